@@ -1,0 +1,1 @@
+"""Disaggregated LLM serving."""

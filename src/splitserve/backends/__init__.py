@@ -1,0 +1,1 @@
+"""Implementations of the ops interface, each with its sampler."""

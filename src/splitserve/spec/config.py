@@ -1,0 +1,173 @@
+"""The engine's options. Each is declared once; flags, keyword arguments and docs derive from it."""
+
+import dataclasses
+import difflib
+import math
+import os
+import types
+import typing
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from splitserve.spec.errors import ConfigError
+from splitserve.spec.geometry import Layout
+from splitserve.spec.status import Role
+
+Mode = Literal["split", "colocated"]
+
+
+def _option(default: Any, help: str, *, low: float | None = None, high: float | None = None) -> Any:
+    return dataclasses.field(default=default, metadata={"help": help, "low": low, "high": high})
+
+
+@dataclass(frozen=True)
+class Option:
+    """One field of `EngineConfig`, described for whoever builds a flag or a page from it."""
+
+    name: str
+    kind: type  # bool, int, float or str
+    choices: tuple[str, ...]
+    default: Any
+    optional: bool
+    help: str
+    low: float | None
+    high: float | None
+
+    @property
+    def flag(self) -> str:
+        return "--" + self.name.replace("_", "-")
+
+    def check(self, value: object) -> None:
+        if value is None and self.optional:
+            return
+        accepted = (int, float) if self.kind is float else self.kind
+        if not isinstance(value, accepted) or isinstance(value, bool) != (self.kind is bool):
+            raise ConfigError(
+                f"{self.flag} takes a value of type {self.kind.__name__}, not {value!r}"
+            )
+        if self.choices and value not in self.choices:
+            raise ConfigError(f"{self.flag} is one of {', '.join(self.choices)}, not {value!r}")
+        if isinstance(value, int | float):
+            if isinstance(value, float) and not math.isfinite(value):
+                raise ConfigError(f"{self.flag} must be a finite number, not {value}")
+            if self.low is not None and value < self.low:
+                raise ConfigError(f"{self.flag} must be at least {self.low}, not {value}")
+            if self.high is not None and value > self.high:
+                raise ConfigError(f"{self.flag} must be at most {self.high}, not {value}")
+
+
+@dataclass(frozen=True)
+class EngineConfig:
+    model: str
+    _: dataclasses.KW_ONLY
+    tokenizer: str | None = _option(None, "tokenizer name or folder; by default the model's")
+    trust_remote_code: bool = _option(False, "let the tokenizer run code that comes with it")
+    load_format: Literal["auto", "dummy"] = _option(
+        "auto", "dummy: random weights, from config.json alone"
+    )
+    seed: int | None = _option(None, "makes the seeds given to unseeded requests repeatable")
+
+    mode: Mode = _option("split", "hand every request off after its prompt, or never")
+    prefill_tp: int | None = _option(None, "tensor parallel size for prefill", low=1)
+    prefill_pp: int | None = _option(None, "pipeline parallel size for prefill", low=1)
+    decode_tp: int | None = _option(None, "tensor parallel size for decode", low=1)
+    decode_pp: int | None = _option(None, "pipeline parallel size for decode", low=1)
+    tensor_parallel_size: int = _option(1, "tensor parallel size for every role", low=1)
+    pipeline_parallel_size: int = _option(1, "pipeline parallel size for every role", low=1)
+
+    device: Literal["auto", "cpu", "cuda"] = _option("auto", "where the model runs")
+    backend: Literal["auto", "native", "triton", "reference"] = _option(
+        "auto", "which kernels run it"
+    )
+    dtype: Literal["auto", "bfloat16", "float16", "float32"] = _option(
+        "auto", "type of weights and KV; auto follows the checkpoint"
+    )
+    threads: int | None = _option(
+        None, "compute threads for each rank; by default its share of the cores", low=1, high=1024
+    )
+
+    max_model_len: int | None = _option(
+        None, "most tokens in a prompt and its output; by default the model's limit", low=2
+    )
+    block_size: int = _option(16, "tokens in a KV block", low=1, high=1024)
+    kv_cache_tokens: int | None = _option(
+        None,
+        "KV pool of each instance, in tokens; on a CPU, by default 2 GiB or one full-length "
+        "request, whichever is more",
+        low=2,
+    )
+    gpu_memory_utilization: float = _option(
+        0.9, "share of each GPU's memory to use; ignored on a CPU", low=0.01, high=1
+    )
+    swap_space: float = _option(
+        0.0, "GiB for preempted requests' KV, per instance; past it they are recomputed", low=0
+    )
+    enable_prefix_caching: bool = _option(True, "reuse the KV of prompts that begin alike")
+
+    max_num_seqs: int = _option(256, "most requests running on an instance", low=1, high=65536)
+    max_num_batched_tokens: int | None = _option(
+        None, "most tokens in a step; longer prompts run in chunks", low=1, high=1 << 20
+    )
+    max_waiting_requests: int = _option(
+        1024, "requests that may wait to start; the server answers 429 past this", low=1
+    )
+
+    transport: Literal["auto", "shm", "tcp"] = _option(
+        "auto", "how KV moves; auto is shm on one machine and tcp between two"
+    )
+    startup_timeout: float = _option(
+        600.0, "seconds that a starting worker may go without progress", low=1
+    )
+    worker_timeout: float = _option(
+        10.0, "seconds of silence after which a worker counts as frozen", low=1
+    )
+    step_timeout: float = _option(300.0, "seconds that one step may take", low=1)
+
+    def __post_init__(self) -> None:
+        for name in ("model", "tokenizer"):
+            if isinstance(path := getattr(self, name), os.PathLike):
+                object.__setattr__(self, name, os.fspath(path))
+        if not isinstance(self.model, str) or not self.model:
+            raise ConfigError(f"the model is a Hugging Face name or a folder, not {self.model!r}")
+        for option in OPTIONS:
+            value = getattr(self, option.name)
+            option.check(value)
+            names_a_role = option.name.startswith(("prefill_", "decode_"))
+            if names_a_role and value is not None and self.mode == "colocated":
+                raise ConfigError(f"{option.flag} needs --mode split; colocated has no such role")
+
+    @classmethod
+    def from_options(cls, model: str, options: Mapping[str, Any]) -> "EngineConfig":
+        """Like the constructor, with a helpful refusal of a name that is no option."""
+        names = [option.name for option in OPTIONS]
+        for name in options.keys() - set(names):
+            close = difflib.get_close_matches(name, names, n=1)
+            hint = f"; did you mean {close[0]!r}?" if close else ""
+            raise ConfigError(f"unknown option {name!r}{hint}")
+        return cls(model, **options)
+
+    @property
+    def roles(self) -> tuple[Role, ...]:
+        return ("prefill", "decode") if self.mode == "split" else ("both",)
+
+    def layout(self, role: Role) -> Layout:
+        tp, pp = {
+            "prefill": (self.prefill_tp, self.prefill_pp),
+            "decode": (self.decode_tp, self.decode_pp),
+            "both": (None, None),
+        }[role]
+        return Layout(tp or self.tensor_parallel_size, pp or self.pipeline_parallel_size)
+
+
+def _describe(field: dataclasses.Field[Any]) -> Option:
+    annotation: Any = field.type
+    optional = typing.get_origin(annotation) in (types.UnionType, typing.Union)
+    if optional:
+        annotation = typing.get_args(annotation)[0]
+    choices = typing.get_args(annotation)
+    kind = str if choices else annotation
+    return Option(field.name, kind, choices, field.default, optional, **field.metadata)
+
+
+OPTIONS = tuple(_describe(field) for field in dataclasses.fields(EngineConfig) if field.metadata)

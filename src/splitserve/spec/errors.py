@@ -1,0 +1,33 @@
+"""Errors that are a user's or a peer's to fix. Each message names the cause and the way out."""
+
+
+class SplitserveError(Exception):
+    """Base of every error that splitserve raises on purpose."""
+
+
+class ConfigError(SplitserveError, ValueError):
+    """A setting that can't work, alone or on this machine."""
+
+
+class ModelError(SplitserveError, ValueError):
+    """A model or tokenizer that can't be found, read or served."""
+
+
+class InvalidRequestError(SplitserveError, ValueError):
+    """A request that no deployment with these settings could serve."""
+
+    def __init__(self, message: str, param: str | None = None) -> None:
+        super().__init__(message)
+        self.param = param
+
+
+class OverloadedError(SplitserveError, RuntimeError):
+    """Too many requests are waiting. The same request may succeed later."""
+
+
+class WorkerError(SplitserveError, RuntimeError):
+    """A worker failed to start, died or froze, or the deployment has been closed."""
+
+
+class PeerError(SplitserveError, ConnectionError):
+    """A connection, a collective or a KV transfer between two processes failed."""
