@@ -1,0 +1,99 @@
+"""Finding a model and checking it, before any worker starts and without torch or transformers."""
+
+import hashlib
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+import msgspec
+
+from splitserve.models.checkpoint import Checkpoint
+from splitserve.models.config import CONFIG, read_config
+from splitserve.models.files import opened
+from splitserve.models.stores import (
+    ENTRY_FILES,
+    SafetensorsStore,
+    are_pickles,
+    check_pickle,
+    weight_files,
+)
+from splitserve.spec.errors import ModelError
+from splitserve.spec.model import ModelSource, ModelSpec
+
+_PICKLE_SAMPLES = 256
+
+
+def find_model(
+    name_or_folder: str | os.PathLike[str], *, dummy_weights: bool = False
+) -> ModelSource:
+    """A folder wins over a Hugging Face model of the same name. Raises `ModelError`."""
+    name = os.fspath(name_or_folder)
+    folder = _locate(name, dummy_weights)
+    _check_folder(folder, dummy_weights)
+    config = read_config(folder)
+    if dummy_weights:
+        dtype, sample = config.dtype, f"dummy {config.dtype}".encode()
+    elif are_pickles(files := weight_files(folder)):
+        dtype, sample = config.dtype, _sample_pickles(files)
+    else:
+        checkpoint = Checkpoint(config.spec, SafetensorsStore(files), name)
+        dtype, sample = checkpoint.dtype, checkpoint.digest()
+    return ModelSource(
+        name=name,
+        folder=str(folder),
+        spec=config.spec,
+        stored_dtype=dtype,
+        eos_token_ids=config.eos_token_ids,
+        digest=_digest(config.spec, sample),
+        dummy_weights=dummy_weights,
+    )
+
+
+def _locate(name: str, dummy_weights: bool) -> Path:
+    path = os.path.expanduser(name)
+    if os.path.isdir(path):
+        return Path(path).absolute()
+    if os.path.exists(path):
+        raise ModelError(f"{name} is a file; give the folder that holds {CONFIG} and the weights")
+    if name.startswith(("/", ".", "~")) or name.endswith("/") or name.count("/") > 1:
+        raise ModelError(f"there is no folder {name!r}; give a model's folder or Hugging Face name")
+
+    from splitserve.models.hub import fetch  # a folder needs no hub client
+
+    return fetch(name, weights=not dummy_weights)
+
+
+def _check_folder(folder: Path, dummy_weights: bool) -> None:
+    try:
+        names = set(os.listdir(folder))
+    except OSError as error:
+        raise ModelError(f"cannot read {folder}: {error.strerror}") from None
+    converted = any(name.startswith("decoder.") and name.endswith(".pt") for name in names)
+    usable = CONFIG in names and (dummy_weights or not names.isdisjoint(ENTRY_FILES))
+    if converted and not usable:
+        raise ModelError(
+            f"{folder} was written by DistServe's converter; use the original Hugging Face "
+            "checkpoint, which loads with no conversion"
+        )
+    if CONFIG not in names:
+        raise ModelError(f"{folder} has no {CONFIG}; give a folder in transformers' format")
+
+
+def _sample_pickles(files: Sequence[Path]) -> bytes:
+    """Bytes from all over the files. Their tensors are checked by the workers, with torch."""
+    sample = hashlib.sha256()
+    for path in files:
+        check_pickle(path)
+        with opened(path) as file:
+            size = os.fstat(file.fileno()).st_size
+            for index in range(_PICKLE_SAMPLES):
+                sample.update(os.pread(file.fileno(), 256, size * index // _PICKLE_SAMPLES))
+    return sample.digest()
+
+
+def _digest(spec: ModelSpec, sample: bytes) -> str:
+    # Two machines' maths libraries may differ in the last bit of a power, so round those.
+    shape = msgspec.structs.replace(spec, rope=None, attention_scale=0.0)
+    powers = (spec.attention_scale, *(spec.rope.frequencies if spec.rope else ()))
+    described = msgspec.json.encode([shape, [f"{power:.7g}" for power in powers]])
+    return hashlib.sha256(described + sample).hexdigest()[:16]

@@ -1,0 +1,15 @@
+import pytest
+
+from tests.support.checkpoints import make_gpt2, make_llama
+
+
+@pytest.fixture(scope="session")
+def tiny_llama(tmp_path_factory):
+    """6 layers, 9 query heads over 3 KV heads of size 16, 2,048 positions and 512 tokens."""
+    return make_llama(tmp_path_factory.mktemp("tiny-llama"))
+
+
+@pytest.fixture(scope="session")
+def tiny_gpt2(tmp_path_factory):
+    """4 layers, 6 heads of size 16, 1,024 positions and 512 tokens."""
+    return make_gpt2(tmp_path_factory.mktemp("tiny-gpt2"))

@@ -1,0 +1,118 @@
+"""Tiny random checkpoints in transformers' format, and the names of the real ones."""
+
+import functools
+import math
+
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GPT2 = "openai-community/gpt2"
+
+VOCAB_SIZE = 512
+BOS, EOS = "<s>", "</s>"
+BOS_ID, EOS_ID = 0, 1
+CHAT_TEMPLATE = (
+    "{{ bos_token }}{% for message in messages %}"
+    "{% if message.role == 'system' and not loop.first %}"
+    "{{ raise_exception('a system message must come first') }}{% endif %}"
+    "[{{ message.role }}] {{ message.content }}{{ eos_token }}{% endfor %}"
+    "{% if add_generation_prompt %}[assistant]{% endif %}"
+)
+PROSE = """\
+The harbour town woke early. Before the sun had cleared the hills, the fishing boats were already \
+heading out past the lighthouse, and the baker on the corner had set the first loaves in the \
+window to cool. Children walked to school along the sea wall, stopping to watch the gulls fight \
+over scraps from the market.
+
+A hundred years ago the town had been much larger. Ships came from all over the world to load \
+timber, wool and salted fish, and the streets near the water were full of sailors speaking a dozen \
+languages. Then the railway was built through the next valley, and the trade slowly moved away. \
+Many families left to find work in the city, and their houses stood empty for years.
+
+Today most people make their living from visitors. In summer the hotels are full, and it can be \
+hard to find a table for dinner. Scientists come too, because the bay is one of the few places \
+where whales can be seen from the shore. They measure the temperature of the water every morning, \
+and they have found that it is rising by about one degree every thirty years. Nobody knows yet \
+what this will mean for the fish, or for the people who still depend on them.
+"""
+
+
+def make_llama(folder, *, seed=0, **config):
+    """Save a Llama in `folder` and return its path. `config` overrides `LlamaConfig`'s keys."""
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    defaults = {
+        "hidden_size": 144,
+        "intermediate_size": 200,
+        "num_hidden_layers": 6,
+        "num_attention_heads": 9,
+        "num_key_value_heads": 3,
+        "max_position_embeddings": 2048,
+        "attention_bias": True,
+        "mlp_bias": True,
+        "tie_word_embeddings": True,
+    }
+    return _save(LlamaForCausalLM(LlamaConfig(**_SHARED | defaults | config)), folder, seed)
+
+
+def make_gpt2(folder, *, seed=0, **config):
+    """Save a GPT-2 in `folder` and return its path. `config` overrides `GPT2Config`'s keys."""
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    defaults = {"n_embd": 96, "n_layer": 4, "n_head": 6, "n_positions": 1024}
+    return _save(GPT2LMHeadModel(GPT2Config(**_SHARED | defaults | config)), folder, seed)
+
+
+_SHARED = {"vocab_size": VOCAB_SIZE, "bos_token_id": BOS_ID, "eos_token_id": EOS_ID}
+
+
+def _save(model, folder, seed):
+    import torch
+    from transformers.utils import logging
+
+    generator = torch.Generator().manual_seed(seed)
+    for name, parameter in model.named_parameters():
+        mean, spread = _distribution(name, parameter.shape)
+        parameter.data.normal_(mean, spread, generator=generator)
+    logging.disable_progress_bar()
+    model.save_pretrained(folder)
+    _tokenizer().save_pretrained(folder)
+    return str(folder)
+
+
+def _distribution(name, shape):
+    """Scales at which every part of the model shapes the output.
+
+    With transformers' own, attention is flat and a tied model repeats its last token for ever.
+    """
+    if name.endswith(".bias"):
+        return 0.0, 0.05
+    if len(shape) == 1:
+        return 1.0, 0.2
+    if any(table in name for table in ("embed_tokens", "wte", "wpe", "lm_head")):
+        return 0.0, 3 / math.sqrt(shape[1])
+    inputs = shape[0] if ".c_" in name else shape[1]
+    sharpens_attention = any(part in name for part in ("q_proj", "k_proj", "c_attn"))
+    return 0.0, (1.5 if sharpens_attention else 1.0) / math.sqrt(inputs)
+
+
+@functools.cache
+def _tokenizer():
+    """Byte-level BPE of `VOCAB_SIZE` tokens. Like Llama's, it puts BOS before a text."""
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+    from transformers import PreTrainedTokenizerFast
+
+    bpe = Tokenizer(models.BPE())
+    bpe.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    bpe.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=VOCAB_SIZE,
+        special_tokens=[BOS, EOS],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    bpe.train_from_iterator([PROSE], trainer)
+    bpe.post_processor = processors.TemplateProcessing(
+        single=f"{BOS} $A", special_tokens=[(BOS, BOS_ID)]
+    )
+    return PreTrainedTokenizerFast(
+        tokenizer_object=bpe, bos_token=BOS, eos_token=EOS, chat_template=CHAT_TEMPLATE
+    )
