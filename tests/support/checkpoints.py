@@ -72,6 +72,8 @@ def _save(model, folder, seed):
     for name, parameter in model.named_parameters():
         mean, spread = _distribution(name, parameter.shape)
         parameter.data.normal_(mean, spread, generator=generator)
+        if name.endswith("mlp.c_proj.weight"):  # or GELU's mean would drown the context
+            parameter.data -= parameter.data.mean(0)
     logging.disable_progress_bar()
     model.save_pretrained(folder)
     _tokenizer().save_pretrained(folder)
@@ -85,10 +87,12 @@ def _distribution(name, shape):
     """
     if name.endswith(".bias"):
         return 0.0, 0.05
+    if name in ("model.norm.weight", "transformer.ln_f.weight"):
+        return 0.0, 1.0  # mixed signs, so that a tied head does not favour the token just read
     if len(shape) == 1:
         return 1.0, 0.2
     if any(table in name for table in ("embed_tokens", "wte", "wpe", "lm_head")):
-        return 0.0, 3 / math.sqrt(shape[1])
+        return 0.0, 4 / math.sqrt(shape[1])
     inputs = shape[0] if ".c_" in name else shape[1]
     sharpens_attention = any(part in name for part in ("q_proj", "k_proj", "c_attn"))
     return 0.0, (1.5 if sharpens_attention else 1.0) / math.sqrt(inputs)

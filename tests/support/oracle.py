@@ -18,9 +18,10 @@ class Oracle:
     @functools.cached_property
     def _model(self):
         import torch
-        from transformers import AutoModelForCausalLM
+        from transformers import AutoModelForCausalLM, GenerationConfig
 
         model = AutoModelForCausalLM.from_pretrained(self._folder, dtype=torch.float32)
+        model.generation_config = GenerationConfig()  # greedy, with no end of sequence
         return model.eval().requires_grad_(False)
 
     def logits(self, token_ids):
@@ -34,13 +35,12 @@ class Oracle:
         import torch
 
         output = self._continuations.setdefault(tuple(prompt_ids), [])
-        unread, cache = [*prompt_ids, *output], None
-        while len(output) < n:
-            step = self._model(
-                torch.tensor([unread]), past_key_values=cache, use_cache=True, logits_to_keep=1
+        if len(output) < n:
+            known = torch.tensor([[*prompt_ids, *output]])
+            whole = self._model.generate(
+                known, attention_mask=torch.ones_like(known), max_new_tokens=n - len(output)
             )
-            unread, cache = [int(step.logits[0, -1].argmax())], step.past_key_values
-            output += unread
+            output += whole[0, known.shape[1] :].tolist()
         return output[:n]
 
 

@@ -88,7 +88,7 @@ def _modules(spec: ModelSpec) -> dict[tuple[str, int | None], _Module]:
 
 def tensor_shapes(spec: ModelSpec) -> dict[str, tuple[int, ...]]:
     """The tensors that a checkpoint must hold, named without the family's prefix."""
-    shapes = {}
+    shapes: dict[str, tuple[int, ...]] = {}
     for module in _modules(spec).values():  # of those that share a tensor, the last one ends it
         shape = (module.rows.stop,) if module.inputs is None else (module.rows.stop, module.inputs)
         shapes[f"{module.path}.weight"] = shape[::-1] if module.transposed else shape

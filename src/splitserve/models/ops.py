@@ -40,7 +40,7 @@ class Ops(Protocol[T]):
         """The model's kind of normalisation."""
 
     def attention(self, layer: int, query: Linear, key: Linear, value: Linear) -> Callable[[T], T]:
-        """Project, rotate, store K and V, and attend causally. `layer` counts from the shard's first.
+        """Project, rotate, store K and V, and attend causally. `layer` counts within the shard.
 
         Query head `h` of `shard.heads` reads KV head `h // group_size`, in the model's indices,
         so the groups at a shard's edges may be partial.

@@ -104,7 +104,7 @@ class ReferenceOps:
             return cache[context.blocks, :, context.slots].transpose(0, 1)[kv_head_of].float()
 
         def attend(x: Tensor) -> Tensor:
-            q, k, v = (project(x).unflatten(1, (-1, keys.shape[-1])) for project in projections)
+            q, k, v = (project(x).view(len(x), -1, keys.shape[-1]) for project in projections)
             q, k = self._rotated(q), self._rotated(k)
             for context in self._step.contexts:
                 count = len(context.visible)
