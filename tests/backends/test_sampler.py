@@ -1,0 +1,160 @@
+"""Every sampler follows the definition in `Backend.sample`."""
+
+import math
+
+import numpy as np
+import pytest
+
+from splitserve.backends.noise import gumbel, noise_key
+from splitserve.spec.plan import NO_TOKEN, Draw
+from splitserve.spec.request import Sampling
+from tests.support.checkpoints import make_llama
+from tests.support.ranks import Ranks
+
+VOCAB = 333  # no multiple of any vector's width
+BATCH = 64
+
+
+@pytest.fixture(scope="session")
+def odd_vocab(tmp_path_factory):
+    return make_llama(tmp_path_factory.mktemp("odd-vocab"), vocab_size=VOCAB, num_hidden_layers=1)
+
+
+@pytest.fixture(scope="module")
+def sample(target, odd_vocab):
+    backend = Ranks(target, odd_vocab, threads=2, max_step_chunks=BATCH).backends[0]
+
+    def sample(rows, draws):
+        rows = np.broadcast_to(np.asarray(rows, np.float32), (len(draws), VOCAB))
+        batches = [slice(first, first + BATCH) for first in range(0, len(draws), BATCH)]
+        return [token for b in batches for token in backend.sample(rows[b].copy(), draws[b])]
+
+    return sample
+
+
+def draw(position=0, prompt=(), output=(), **sampling):
+    settings = Sampling(**sampling)
+    history = [*prompt, *output] if settings.needs_history else []
+    return Draw(settings, position, len(prompt), history)
+
+
+def many(count=200, **settings):
+    return [draw(position, **{"temperature": 1.0} | settings) for position in range(count)]
+
+
+def row(values, rest=-math.inf):
+    return [values.get(token, rest) for token in range(VOCAB)]
+
+
+def defined(logits, draw):
+    """The definition word for word, with no sorting and nothing shared with a back end."""
+    settings, output = draw.sampling, draw.history[draw.prompt_length :]
+    scores = [float(logit) for logit in logits]
+    for token in set(draw.history):
+        penalty = settings.repetition_penalty
+        scores[token] *= 1 / penalty if scores[token] > 0 else penalty
+        scores[token] -= settings.presence_penalty * (token in output)
+        scores[token] -= settings.frequency_penalty * output.count(token)
+    if settings.temperature == 0:
+        return scores.index(max(scores))
+    scores = np.array(scores) / settings.temperature
+    beats = scores[None, :] > scores[:, None]
+    stays = beats.sum(axis=1) < (settings.top_k or VOCAB)
+    mass = np.exp(scores - scores.max()) * stays
+    stays &= beats @ mass < settings.top_p * mass.sum()
+    noisy = scores + gumbel(noise_key(settings.seed, draw.position), VOCAB)
+    return max(np.flatnonzero(stays), key=lambda token: noisy[token])
+
+
+@pytest.mark.parametrize("tied", [False, True], ids=["distinct", "tied"])
+def test_random_settings_give_the_defined_token(sample, tied):
+    random = np.random.default_rng(tied)
+
+    def pick(*choices):
+        return choices[random.integers(len(choices))]
+
+    rows = np.float32([random.normal(pick(-9, 0, 4), pick(0.3, 2, 6), VOCAB) for _ in range(500)])
+    rows = rows.round() if tied else rows
+    draws = [
+        draw(
+            position=int(random.integers(1 << 20)),
+            prompt=random.choice(np.argsort(logits)[-12:], 5).tolist(),
+            output=random.choice(np.argsort(logits)[-12:], pick(0, 1, 9)).tolist(),
+            seed=int(random.integers(1 << 64, dtype=np.uint64)),
+            temperature=pick(0.0, 0.2, 0.7, 1.0, 2.0, 50.0),
+            top_k=pick(0, 0, 1, 2, 40, VOCAB - 1, VOCAB, 10**6),
+            top_p=pick(1.0, 1.0, 0.987, 0.9, 0.513, 0.051),
+            repetition_penalty=pick(1.0, 1.0, 0.5, 2.0),
+            presence_penalty=pick(0.0, 0.0, -1.5, 0.75),
+            frequency_penalty=pick(0.0, 0.0, -0.25, 2.0),
+        )
+        for logits in rows
+    ]
+    assert sample(rows, draws) == [defined(*case) for case in zip(rows, draws, strict=True)]
+
+
+def test_greedy_takes_the_first_of_equal_logits(sample):
+    firsts = [0, 7, 15, 16, 100, VOCAB - 2]
+    rows = [row({first: -1.0, first + 1: -1.0, VOCAB - 1: -1.0}, rest=-2.0) for first in firsts]
+    assert sample(rows, [draw()] * len(rows)) == firsts
+
+
+@pytest.mark.parametrize("limit", [{"top_k": 1}, {"top_p": 1e-9}, {"top_p": 1e-300}], ids=str)
+def test_tokens_that_tie_at_a_limit_all_stay(sample, limit):
+    logits = row({3: 2.0, 200: 2.0, VOCAB - 1: 2.0}, rest=1.99)
+    assert set(sample(logits, many(**limit))) == {3, 200, VOCAB - 1}
+
+
+def test_top_p_measures_what_top_k_left(sample):
+    logits = row({1: math.log(0.4), 2: math.log(0.3), 3: math.log(0.2), 4: math.log(0.1)})
+    assert set(sample(logits, many(top_p=0.5))) == {1, 2}
+    assert set(sample(logits, many(top_p=0.5, top_k=2))) == {1}
+
+
+def test_only_the_repetition_penalty_counts_the_prompt(sample):
+    logits = row({1: 3.0, 2: 2.0, 3: 1.25})
+    draws = [
+        draw(prompt=[1], presence_penalty=2.0, frequency_penalty=2.0),
+        draw(prompt=[1], repetition_penalty=2.0),
+        draw(prompt=[1, 1], output=[1, 2], repetition_penalty=2.0),  # once, however often seen
+        draw(output=[1, 1], presence_penalty=0.75),
+        draw(output=[1, 1], frequency_penalty=0.75),
+    ]
+    assert sample(logits, draws) == [1, 2, 1, 1, 2]
+
+
+@pytest.mark.parametrize("temperature", [1e-6, 1e-30, 1e-42, 5e-324])
+def test_a_tiny_temperature_picks_the_best_token(sample, temperature):
+    rows = np.random.default_rng(0).normal(0, 30, (32, VOCAB)).astype(np.float32)
+    for limits in ({}, {"top_k": 5, "top_p": 0.9}):
+        draws = many(32, temperature=temperature, **limits)
+        assert sample(rows, draws) == rows.argmax(axis=1).tolist()
+
+
+@pytest.mark.parametrize(
+    "settings", [{}, {"top_k": 50}, {"top_p": 0.999}, {"temperature": 1e300}], ids=str
+)
+def test_a_masked_token_is_never_picked(sample, settings):
+    assert set(sample(row({5: -80.0, 330: -80.5}), many(**settings))) == {5, 330}
+
+
+@pytest.mark.parametrize(
+    "settings", [{}, {"temperature": 0.0}, {"top_k": 3, "top_p": 0.5}], ids=str
+)
+def test_a_row_that_is_not_numbers_fails_alone(sample, settings):
+    good = row({9: 0.0})
+    rows = [good, row({}, rest=math.nan), row({}), good]
+    rows += [row({token: math.nan}, rest=1.0) for token in (0, 100, VOCAB - 1)]
+    assert sample(rows, many(7, **settings)) == [9, NO_TOKEN, NO_TOKEN, 9] + [NO_TOKEN] * 3
+
+
+@pytest.mark.parametrize("varied", ["position", "seed"])
+def test_tokens_follow_the_softmax(sample, varied):
+    count, temperature = 4000, 0.8
+    logits = np.linspace(2, -1, 16)
+    draws = [draw(temperature=temperature, **{varied: index}) for index in range(count)]
+    picked = sample(row({20 * i: logit for i, logit in enumerate(logits)}), draws)
+    observed = np.bincount(picked, minlength=VOCAB)[:320:20]
+    expected = count * np.exp(logits / temperature) / np.exp(logits / temperature).sum()
+    assert observed.sum() == count
+    assert ((observed - expected) ** 2 / expected).sum() < 37.7  # chi-squared, 15 degrees, 99.9%

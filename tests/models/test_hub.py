@@ -1,0 +1,146 @@
+"""Hub names, against a small hub on loopback. Each run is a fresh process with an empty cache."""
+
+import hashlib
+import json
+import os
+import subprocess
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+
+from splitserve.models.source import find_model
+
+NAME = "acme/tiny"
+COMMIT = "c" * 40
+SCRIPT = """
+import sys
+from splitserve.models import hub, source
+from splitserve.spec.errors import ModelError
+hub.STALL_TIMEOUT_S = hub.ANSWER_TIMEOUT_S = float(sys.argv[3])
+try:
+    print(source.find_model(sys.argv[1], dummy_weights=sys.argv[2] == "True").digest)
+except ModelError as error:
+    print(error)
+"""
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        hub, file = self.server, self.path.rpartition("/")[2]
+        hub.requests.append(self.path)
+        if self.path.partition("?")[0] == f"/api/models/{NAME}":
+            siblings = [{"rfilename": path.name} for path in hub.folder.iterdir()]
+            self.answer(200, json.dumps({"id": NAME, "sha": COMMIT, "siblings": siblings}).encode())
+        elif not self.path.startswith(f"/{NAME}/resolve/"):
+            self.answer(404, b"", {"X-Error-Code": "RepoNotFound"})
+        elif hub.gated:
+            self.answer(401, b"", {"X-Error-Code": "GatedRepo"})
+        elif file == hub.stalls_on:
+            hub.closing.wait(60)
+        else:
+            body = (hub.folder / file).read_bytes()
+            hub.sent.add(file)
+            etag = hashlib.sha256(body).hexdigest()
+            self.answer(200, body, {"X-Repo-Commit": COMMIT, "ETag": f'"{etag}"'})
+
+    def do_HEAD(self):
+        self.do_GET()
+
+    def answer(self, status, body, headers=None):
+        self.send_response(status)
+        for key, value in {"Content-Length": len(body), **(headers or {})}.items():
+            self.send_header(key, str(value))
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    def log_message(self, *_):
+        pass
+
+
+class Hub(ThreadingHTTPServer):
+    def __init__(self, folder, home):
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.folder, self.home = folder, home
+        self.requests, self.sent = [], set()
+        self.gated, self.stalls_on, self.closing = False, None, threading.Event()
+
+    def find(self, name=NAME, *, dummy=False, timeout_s=30, **variables):
+        """The model's digest, or the refusal."""
+        env = {key: value for key, value in os.environ.items() if not key.startswith("HF_")}
+        env |= {
+            "HF_HOME": str(self.home),
+            "HF_ENDPOINT": f"http://127.0.0.1:{self.server_port}",
+            "HF_HUB_ETAG_TIMEOUT": "1500000000",
+            "HF_HUB_DISABLE_TELEMETRY": "1",
+            "no_proxy": "127.0.0.1",
+        }
+        command = [sys.executable, "-c", SCRIPT, name, str(dummy), str(timeout_s)]
+        (line,) = subprocess.check_output(command, env=env | variables, timeout=50).splitlines()
+        return line.decode()
+
+    def stop(self):
+        self.closing.set()
+        self.shutdown()
+        self.server_close()
+
+
+@pytest.fixture
+def hub(llama, tmp_path):
+    server = Hub(llama.path, tmp_path / "home")
+    threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
+    yield server
+    server.stop()
+
+
+def test_only_the_needed_files_are_fetched_and_only_once(hub, llama):
+    llama.shard()
+    needed = {path.name for path in llama.path.iterdir()}
+    for name in ("pytorch_model.bin", "consolidated.safetensors", "model.onnx", "README.md"):
+        (llama.path / name).write_text("not needed")
+    assert hub.find() == find_model(llama.path).digest
+    assert hub.sent == needed
+    hub.requests.clear()
+    assert hub.find() == find_model(llama.path).digest
+    assert hub.requests == []
+
+
+def test_dummy_weights_fetch_no_weights(hub, llama):
+    assert hub.find(dummy=True) == find_model(llama.path, dummy_weights=True).digest
+    assert "tokenizer.json" in hub.sent
+    assert "model.safetensors" not in hub.sent
+
+
+def test_an_unsupported_model_is_refused_before_its_weights_are_fetched(hub, llama):
+    llama.configure(model_type="mamba")
+    assert "not supported" in hub.find()
+    assert hub.sent == {"config.json"}
+
+
+def test_offline_mode_makes_no_request(hub):
+    assert "HF_HUB_OFFLINE" in hub.find(HF_HUB_OFFLINE="1")
+    assert hub.requests == []
+
+
+def test_an_unknown_name_is_refused(hub):
+    assert "acme/typo is neither a folder nor a model" in hub.find("acme/typo")
+    assert "nor a valid Hugging Face name" in hub.find("two words")
+
+
+def test_a_gated_model_says_how_to_get_access(hub):
+    hub.gated = True
+    assert "is a gated model; accept its terms" in hub.find()
+
+
+def test_an_unreachable_hub_is_named(hub):
+    hub.stop()
+    assert f"fetching it from 127.0.0.1:{hub.server_port} failed" in hub.find()
+
+
+def test_a_stalled_download_ends_at_a_deadline_and_the_next_run_finishes_it(hub, llama):
+    hub.stalls_on = "model.safetensors"
+    assert f"sent nothing of {NAME} for 2 s" in hub.find(timeout_s=2)
+    hub.stalls_on = None
+    assert hub.find() == find_model(llama.path).digest

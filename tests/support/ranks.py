@@ -1,0 +1,184 @@
+"""All the ranks of one instance, as back ends in this process, for the conformance suite."""
+
+import mmap
+import os
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+from unittest import mock
+
+import numpy as np
+
+from splitserve.backends.base import BackendSetup
+from splitserve.models.checkpoint import open_weights
+from splitserve.models.decoder import Decoder
+from splitserve.models.source import find_model
+from splitserve.spec.geometry import Layout, shard_of
+from splitserve.spec.kv import PoolShape
+from splitserve.spec.model import DTYPE_BYTES
+from splitserve.spec.plan import Chunk, Draw
+from splitserve.spec.request import Sampling
+
+
+@dataclass(frozen=True)
+class Target:
+    """A back end under test. To put a new one through the suite, add it to `targets`."""
+
+    name: str  # what its `name` property must say
+    make: Callable  # (setup, build_model) -> Backend
+    dtypes: tuple[str, ...]
+    batch_invariant: bool  # a row's logits are the same bits however the work is divided
+
+
+def targets():
+    from splitserve.backends.cpu.isa import available_isas
+
+    return [REFERENCE] + [
+        Target(f"native-{isa}", partial(_native, isa), ("float32", "bfloat16"), True)
+        for isa in available_isas()
+    ]
+
+
+def _reference(setup, build_model):
+    from splitserve.backends.reference.backend import ReferenceBackend
+
+    return ReferenceBackend(setup, build_model)
+
+
+def _native(isa, setup, build_model):
+    from splitserve.backends.cpu.backend import NativeBackend
+
+    with mock.patch.dict(os.environ, SPLITSERVE_CPU_ISA=isa):
+        return NativeBackend(setup, build_model)
+
+
+REFERENCE = Target("reference", _reference, ("float32", "bfloat16", "float16"), False)
+
+
+class ThreadCollective:
+    """One rank's end of a group of threads."""
+
+    def __init__(self, rank, barrier, offers):
+        self._rank, self._barrier, self._offers = rank, barrier, offers
+
+    def all_reduce(self, rows):
+        assert rows.flags.c_contiguous
+        rows[...] = sum(self._exchange(rows))
+
+    def gather(self, columns, whole):
+        parts = self._exchange(columns)
+        if self._rank == 0:
+            whole[...] = np.concatenate(parts, axis=1)
+
+    def _exchange(self, mine):
+        assert mine.dtype == np.float32
+        self._offers[self._rank] = mine.copy()
+        self._barrier.wait()
+        parts = list(self._offers)
+        self._barrier.wait()
+        return parts
+
+
+@dataclass
+class Sequence:
+    token_ids: list[int]
+    blocks: list[int]
+    computed: int = 0
+
+    @property
+    def left(self):
+        return len(self.token_ids) - self.computed
+
+    def take(self, count, *, draws=True):
+        """The chunk that computes the next `count` tokens."""
+        start, self.computed = self.computed, self.computed + min(count, self.left)
+        draw = Draw(Sampling(), self.computed, len(self.token_ids), []) if draws else None
+        tokens = self.token_ids[start : self.computed]
+        return Chunk(id(self), start, tokens, self.blocks, draw)
+
+
+class Ranks:
+    """Pools start full of NaN, and blocks are handed out in a shuffled order."""
+
+    def __init__(
+        self,
+        target,
+        model,
+        dtype="float32",
+        *,
+        tp=1,
+        pp=1,
+        block_size=16,
+        threads=1,
+        pool_tokens=1024,
+        max_step_tokens=512,
+        max_step_chunks=64,
+    ):
+        source = find_model(model)
+        self.spec, self.layout, self.block_size = source.spec, Layout(tp, pp), block_size
+        blocks = -(-pool_tokens // block_size)
+        self._free = np.random.default_rng(0).permutation(blocks).tolist()
+        self._barrier, offers = threading.Barrier(tp, timeout=60), [None] * tp
+        self.pools, self.backends = [], []
+        for rank in range(self.layout.size):
+            shard = shard_of(self.spec, self.layout, rank)
+            cell_bytes = 2 * block_size * self.spec.head_dim * DTYPE_BYTES[dtype]
+            shape = PoolShape(blocks, len(shard.layers), len(shard.kv_heads), cell_bytes)
+            pool = np.frombuffer(mmap.mmap(-1, shape.size_bytes), np.uint8).reshape(shape.dims)
+            pool.fill(0xFF)
+            collective = ThreadCollective(shard.tp_rank, self._barrier, offers)
+            setup = BackendSetup(
+                model=self.spec,
+                shard=shard,
+                dtype=dtype,
+                block_size=block_size,
+                kv=pool,
+                max_model_len=self.spec.max_positions,
+                max_step_tokens=max_step_tokens,
+                max_step_chunks=max_step_chunks,
+                threads=threads,
+                collective=collective if tp > 1 else None,
+            )
+            build = partial(Decoder, model=self.spec, shard=shard, weights=open_weights(source))
+            self.pools.append(pool)
+            self.backends.append(target.make(setup, build))
+
+    def admit(self, token_ids):
+        needed = -(-len(token_ids) // self.block_size)
+        return Sequence(list(token_ids), [self._free.pop() for _ in range(needed)])
+
+    def forward(self, chunks):
+        """The logits of the chunks that draw."""
+        tp, result = self.layout.tp, None
+        for stage in range(self.layout.pp):
+            group = self.backends[stage * tp : (stage + 1) * tp]
+            if tp == 1:
+                result = self._run(group[0], chunks, result)
+                continue
+            with ThreadPoolExecutor(tp) as threads:
+                runs = [threads.submit(self._run, backend, chunks, result) for backend in group]
+            for run in runs:  # the cause, before the broken barriers that follow from it
+                if not isinstance(run.exception(), threading.BrokenBarrierError):
+                    run.result()
+            result = runs[0].result()
+            if stage < self.layout.pp - 1:
+                assert all(np.array_equal(run.result(), result) for run in runs)
+        assert result.dtype == np.float32
+        assert result.shape == (sum(bool(chunk.draw) for chunk in chunks), self.spec.vocab_size)
+        return result
+
+    def logits(self, token_ids, chunk_sizes):
+        """Run a sequence alone, and return the logits after each chunk."""
+        sequence = self.admit(token_ids)
+        rows = [self.forward([sequence.take(size)]) for size in chunk_sizes]
+        self._free += sequence.blocks  # left dirty, as in service
+        return np.concatenate(rows)
+
+    def _run(self, backend, chunks, residual):
+        try:
+            return np.array(backend.forward(chunks, None if residual is None else residual.copy()))
+        except BaseException:
+            self._barrier.abort()
+            raise
