@@ -12,6 +12,7 @@ from typing import Any, Literal
 
 from splitserve.spec.errors import ConfigError
 from splitserve.spec.geometry import Layout
+from splitserve.spec.network import parse_port_range
 from splitserve.spec.status import Role
 
 Mode = Literal["split", "colocated"]
@@ -116,9 +117,15 @@ class EngineConfig:
     transport: Literal["auto", "shm", "tcp"] = _option(
         "auto", "how KV moves; auto is shm on one machine and tcp between two"
     )
-    startup_timeout: float = _option(
-        600.0, "seconds that a starting worker may go without progress", low=1
+    node_ip: str | None = _option(
+        None,
+        "address that workers listen on and advertise; by default VLLM_HOST_IP, Ray's node "
+        "address or loopback",
     )
+    port_range: str | None = _option(
+        None, "ports that workers may listen on, as FIRST-LAST; by default any free one"
+    )
+    startup_timeout: float = _option(600.0, "seconds that the workers may take to start", low=1)
     worker_timeout: float = _option(
         10.0, "seconds of silence after which a worker counts as frozen", low=1
     )
@@ -136,6 +143,7 @@ class EngineConfig:
             names_a_role = option.name.startswith(("prefill_", "decode_"))
             if names_a_role and value is not None and self.mode == "colocated":
                 raise ConfigError(f"{option.flag} needs --mode split; colocated has no such role")
+        parse_port_range(self.port_range)
 
     @classmethod
     def from_options(cls, model: str, options: Mapping[str, Any]) -> "EngineConfig":

@@ -12,7 +12,7 @@ DTYPE_BYTES: dict[DType, int] = {"bfloat16": 2, "float16": 2, "float32": 4}
 
 
 class Rope(msgspec.Struct, frozen=True, kw_only=True):
-    """Rotary positions: dimensions `i` and `i + head_dim / 2` turn by `position * frequencies[i]`."""
+    """Dimensions `i` and `i + head_dim / 2` turn together by `position * frequencies[i]`."""
 
     frequencies: tuple[float, ...]
 

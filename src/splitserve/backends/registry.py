@@ -1,0 +1,42 @@
+"""Choosing a back end, and importing only the one chosen."""
+
+import logging
+
+from splitserve.backends.base import Backend, BackendSetup, ModelBuilder
+from splitserve.backends.cpu.isa import available_isas, chosen_isa
+from splitserve.backends.cpu.limits import check_supported
+from splitserve.spec.errors import ConfigError
+from splitserve.spec.model import ModelSpec
+from splitserve.spec.ranks import BackendName
+
+logger = logging.getLogger("splitserve")
+
+
+def choose_backend(wanted: str, model: ModelSpec, block_size: int) -> BackendName:
+    """One that is asked for by name is refused if it can't be had. Only `auto` falls back."""
+    if wanted == "reference":
+        return "reference"
+    if wanted == "triton":
+        raise ConfigError("this version has no triton back end; use --backend native")
+    if available_isas():
+        chosen_isa()
+    try:
+        if not available_isas():
+            raise ConfigError("the native kernels are not built; reinstall with a C++ compiler")
+        check_supported(model, block_size)
+    except ConfigError as error:
+        if wanted == "native":
+            raise
+        logger.warning("using the reference back end, which is several times slower: %s", error)
+        return "reference"
+    return "native"
+
+
+def make_backend(name: BackendName, setup: BackendSetup, build_model: ModelBuilder) -> Backend:
+    if name == "native":
+        from splitserve.backends.cpu.backend import NativeBackend
+
+        return NativeBackend(setup, build_model)
+    from splitserve.backends.reference.backend import ReferenceBackend
+
+    return ReferenceBackend(setup, build_model)

@@ -1,0 +1,91 @@
+"""One pool of KV blocks, for allocation and prefix caching alike.
+
+A block is in use while it has references. After that it is free, and if it was published it stays
+findable by its hash until the pool reuses it, least recently used first.
+"""
+
+import hashlib
+from array import array
+from collections import OrderedDict
+from collections.abc import Iterable, Sequence
+
+
+def hash_block(parent: bytes, token_ids: Sequence[int]) -> bytes:
+    """Names a whole prefix. A collision would be a wrong answer, so the hash is cryptographic."""
+    return hashlib.blake2b(parent + array("I", token_ids).tobytes(), digest_size=16).digest()
+
+
+class BlockPool:
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self._references: dict[int, int] = {}
+        # Blank blocks go before untouched ones, since host memory is committed as it is written.
+        self._blank: list[int] = []
+        self._touched = 0
+        self._evictable: OrderedDict[int, None] = OrderedDict()
+        self._block_of: dict[bytes, int] = {}
+        self._hash_of: dict[int, bytes] = {}
+
+    @property
+    def in_use(self) -> int:
+        return len(self._references)
+
+    @property
+    def free(self) -> int:
+        return self.size - self.in_use
+
+    def find(self, hashes: Iterable[bytes]) -> list[int]:
+        """The blocks that hold the longest cached prefix. Takes no reference."""
+        blocks = []
+        for digest in hashes:
+            if (block := self._block_of.get(digest)) is None:
+                break
+            blocks.append(block)
+        return blocks
+
+    def allocate(
+        self, count: int, *, reusing: Sequence[int] = (), spare: int = 0
+    ) -> list[int] | None:
+        """`count` blocks that begin with `reusing`, or None if fewer than `spare` would be left."""
+        fresh = count - len(reusing)
+        if fresh + sum(block in self._evictable for block in reusing) + spare > self.free:
+            return None
+        self.retain(reusing)
+        return [*reusing, *(self._take() for _ in range(fresh))]
+
+    def retain(self, blocks: Iterable[int]) -> None:
+        for block in blocks:
+            if block not in self._references:
+                del self._evictable[block]
+            self._references[block] = self._references.get(block, 0) + 1
+
+    def release(self, blocks: Sequence[int]) -> None:
+        # The tail goes first, so it is evicted first: it is of no use without its head.
+        for block in reversed(blocks):
+            self._references[block] -= 1
+            if self._references[block] == 0:
+                del self._references[block]
+                if block in self._hash_of:
+                    self._evictable[block] = None
+                else:
+                    self._blank.append(block)
+
+    def publish(self, block: int, digest: bytes) -> None:
+        """Make a full, finished block findable."""
+        if digest not in self._block_of:
+            assert block in self._references
+            assert block not in self._hash_of
+            self._block_of[digest] = block
+            self._hash_of[block] = digest
+
+    def _take(self) -> int:
+        if self._blank:
+            block = self._blank.pop()
+        elif self._touched < self.size:
+            block = self._touched
+            self._touched += 1
+        else:
+            block, _ = self._evictable.popitem(last=False)
+            del self._block_of[self._hash_of.pop(block)]
+        self._references[block] = 1
+        return block

@@ -1,0 +1,49 @@
+"""What the core asks its surroundings to do."""
+
+from dataclasses import dataclass
+
+from splitserve.spec.errors import SplitserveError
+from splitserve.spec.messages import Message
+from splitserve.spec.peers import Address, InstanceInfo
+from splitserve.spec.plan import StepPlan
+from splitserve.spec.request import Token
+
+# The address of an instance that we dial, or the number of a connection that dialled us.
+Link = Address | int
+
+
+@dataclass(frozen=True, slots=True)
+class Send:
+    link: Link
+    message: Message
+
+
+@dataclass(frozen=True, slots=True)
+class RunStep:
+    """Answer with `step_done`, in the order asked."""
+
+    plan: StepPlan
+
+
+@dataclass(frozen=True, slots=True)
+class Pull:
+    """Copy blocks from another instance. Answer with `pull_done` once nothing can write them."""
+
+    id: int
+    source: InstanceInfo
+    source_blocks: list[int]
+    target_blocks: list[int]
+
+
+@dataclass(frozen=True, slots=True)
+class Warn:
+    text: str
+
+
+@dataclass(frozen=True, slots=True)
+class Deliver:
+    request: int
+    event: Token | SplitserveError
+
+
+InstanceCommand = Send | RunStep | Pull | Warn

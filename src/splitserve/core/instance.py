@@ -1,0 +1,187 @@
+"""One instance's decisions. Its role is whatever each request asks of it.
+
+Tell it what happened, with `receive`, `step_done`, `pull_done`, `link_lost` and a regular `tick`.
+Then ask for its `commands`.
+"""
+
+from dataclasses import asdict
+
+from splitserve.core.commands import InstanceCommand, Link, RunStep, Send, Warn
+from splitserve.core.imports import Imports
+from splitserve.core.leases import Leases
+from splitserve.core.recent import Recent
+from splitserve.core.scheduler import Scheduler
+from splitserve.core.sequence import Sequence
+from splitserve.core.settings import Limits, Timeouts
+from splitserve.spec import messages
+from splitserve.spec.messages import Attempt, Message, Outcome
+from splitserve.spec.plan import NO_TOKEN
+from splitserve.spec.request import Token
+from splitserve.spec.status import Load
+
+
+class Instance:
+    def __init__(self, limits: Limits, timeouts: Timeouts, incarnation: int) -> None:
+        self.scheduler = Scheduler(limits)
+        self._timeouts = timeouts
+        self._commands: list[InstanceCommand] = []
+        self._leases = Leases(self.scheduler.pool, limits, timeouts, incarnation, self._commands)
+        self._imports = Imports(self.scheduler, timeouts, self._commands)
+        self._sequences: dict[Attempt, Sequence] = {}
+        self._ended: Recent[Attempt, None] = Recent(timeouts.memory_s)
+        self._next_id = 0
+        self._jammed_since: float | None = None
+
+    def receive(self, sender: Link, message: Message, now: float) -> None:
+        match message:
+            case messages.Submit():
+                self._submit(sender, message, now)
+            case messages.Abort(attempt):
+                self._end(attempt, now)
+            case messages.Poll(quiet):
+                unknown = [attempt for attempt in quiet if attempt not in self._sequences]
+                self._commands.append(Send(sender, messages.Report(self.load(), unknown)))
+            case messages.Claim(attempt):
+                self._leases.claim(sender, attempt, now)
+            case messages.Release(attempt) if self._leases.release(sender, message):
+                self._end(attempt, now, "released")
+            case messages.Queued(attempt):
+                self._imports.heard(attempt, now)
+            case messages.Offer():
+                self._imports.offered(message, now)
+            case messages.Closed(attempt) if self._imports.closed(message):
+                self._end(attempt, now)
+
+    def step_done(self, sampled: list[int], now: float) -> None:
+        tokens: dict[Link, list[tuple[Attempt, Token]]] = {}
+        for sequence, token_id in self.scheduler.finish_step(sampled):
+            if token_id == NO_TOKEN:
+                self._refuse(
+                    sequence, "the model's logits are not numbers; try --dtype float32", now
+                )
+                continue
+            token = None if token_id is None else sequence.append(token_id)
+            if token:
+                tokens.setdefault(sequence.origin, []).append((sequence.attempt, token))
+            if token and token.finish_reason:
+                self._end(sequence.attempt, now)
+            elif sequence.hands_off:
+                self._leases.advanced(sequence, token)
+                if token:
+                    self.scheduler.remove(sequence)
+        self._commands += (Send(link, messages.Tokens(batch)) for link, batch in tokens.items())
+
+    def pull_done(self, pull: int, size_bytes: int, error: str | None, now: float) -> None:
+        self._imports.pull_done(pull, size_bytes, error, now)
+
+    def link_lost(self, link: Link, cause: str, now: float) -> None:
+        for sequence in list(self._sequences.values()):
+            if sequence.origin == link:
+                self._end(sequence.attempt, now)
+        self._imports.link_lost(link, cause)
+
+    def tick(self, now: float) -> None:
+        self._ended.forget_old(now)
+        self._imports.tick(now)
+        for sequence in self._leases.expired(now):
+            self._revoke(sequence, f"nobody renewed it for {self._timeouts.lease_s:g} s", now)
+        self._break_jam(now)
+
+    def commands(self, now: float) -> list[InstanceCommand]:
+        self.scheduler.admit_imports()
+        while plan := self.scheduler.plan():
+            # First in line, so that the device is busy again before any message is written.
+            steps = sum(isinstance(command, RunStep) for command in self._commands)
+            self._commands.insert(steps, RunStep(plan))
+        for sequence in self.scheduler.take_admitted():
+            self._admitted(sequence, now)
+        commands = self._commands.copy()
+        self._commands.clear()
+        return commands
+
+    def load(self) -> Load:
+        scheduler = self.scheduler
+        swapped = sum(bool(sequence.swap_slots) for sequence in scheduler.waiting)
+        queued_imports = sum(sequence.imports for sequence in scheduler.waiting)
+        return Load(
+            waiting=len(scheduler.waiting) - swapped - queued_imports,
+            running=len(scheduler.running),
+            swapped=swapped,
+            leased=len(self._leases.complete),
+            importing=len(self._imports),
+            kv_blocks_total=scheduler.pool.size,
+            kv_blocks_in_use=scheduler.pool.in_use,
+            waiting_for=self._waiting_for(),
+            **asdict(scheduler.counters),
+            **asdict(self._imports.counters),
+        )
+
+    def _submit(self, sender: Link, submit: messages.Submit, now: float) -> None:
+        if submit.attempt in self._sequences or submit.attempt in self._ended:
+            return
+        self._next_id += 1
+        request = submit.request
+        sequence = Sequence(
+            self._next_id, submit.attempt, sender, request, request.prompt + submit.output
+        )
+        self._sequences[submit.attempt] = sequence
+        limits = self.scheduler.limits
+        if limits.blocks_for(len(request.prompt) + request.max_tokens) > limits.num_blocks:
+            self._refuse(sequence, "the request is larger than the KV pool", now)
+        elif submit.source:
+            sequence.imports = True
+            self._imports.open(sequence, submit.source, now)
+        else:
+            self.scheduler.add(sequence)
+            if submit.hand_off:
+                sequence.hands_off = True
+                self._leases.open(sequence, now)
+
+    def _admitted(self, sequence: Sequence, now: float) -> None:
+        if sequence.imports:
+            self._imports.admitted(sequence, now)
+            return
+        began = messages.Reached(sequence.attempt, "prefill_began")
+        self._commands.append(Send(sequence.origin, began))
+        if sequence.hands_off:
+            self._leases.admitted(sequence)
+
+    def _end(self, attempt: Attempt, now: float, outcome: Outcome = "ended") -> None:
+        # Remembered even if it is unknown: an abort can overtake its request.
+        self._ended.put(attempt, None, now)
+        if sequence := self._sequences.pop(attempt, None):
+            self.scheduler.remove(sequence)
+            self._imports.drop(attempt)
+            if sequence.hands_off:
+                self._leases.close(attempt, outcome, now)
+
+    def _refuse(self, sequence: Sequence, cause: str, now: float) -> None:
+        self._commands.append(Send(sequence.origin, messages.Failed(sequence.attempt, cause)))
+        self._end(sequence.attempt, now)
+
+    def _revoke(self, sequence: Sequence, cause: str, now: float) -> None:
+        self._commands.append(Warn(f"giving up a lease: {cause}"))
+        self._end(sequence.attempt, now, "revoked")
+
+    def _break_jam(self, now: float) -> None:
+        """Two instances can fill up with leases for each other.
+
+        Such a cycle needs an import to be waiting here. Without one, a jam is only back-pressure.
+        """
+        scheduler = self.scheduler
+        if not (scheduler.is_jammed and any(sequence.imports for sequence in scheduler.waiting)):
+            self._jammed_since = None
+        elif self._jammed_since is None:
+            self._jammed_since = now
+        elif now - self._jammed_since >= self._timeouts.stall_s and self._leases.complete:
+            self._revoke(self._leases.complete[-1], "its blocks hold up another hand-off", now)
+
+    def _waiting_for(self) -> str:
+        if self.scheduler.running:
+            return ""
+        leased = len(self._leases.complete)
+        if self.scheduler.is_jammed:
+            return f"KV room, which {leased} leased prompts hold until a decode instance takes them"
+        if self._imports:
+            return f"the KV of {len(self._imports)} prompts from a prefill instance"
+        return f"a decode instance to take {leased} leased prompts" if leased else ""

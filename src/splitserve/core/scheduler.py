@@ -1,0 +1,247 @@
+"""Continuous batching: each step closes some of the gap between known and computed tokens.
+
+Sequences are admitted in order of arrival, with room for all their known tokens, so only decoding
+can run out of blocks. Then the youngest gives way, to swap if it fits there, and rejoins the front
+of the queue. A block that a step in flight may touch is not released until that step is done.
+"""
+
+from collections import deque
+from dataclasses import dataclass, field
+
+from splitserve.core.blocks import BlockPool
+from splitserve.core.sequence import Sequence, State
+from splitserve.core.settings import Limits
+from splitserve.core.swap import SwapSlots
+from splitserve.spec.plan import StepPlan
+
+
+@dataclass(slots=True)
+class Counters:
+    prompt_tokens_computed: int = 0
+    prompt_tokens_cached: int = 0
+    tokens_generated: int = 0
+    preemptions: int = 0
+
+
+@dataclass(slots=True)
+class _Step:
+    number: int
+    budget: int
+    plan: StepPlan = field(default_factory=lambda: StepPlan([], [], []))
+    sequences: list[Sequence] = field(default_factory=list)  # one for each chunk
+    releases: list[int] = field(default_factory=list)
+    short_of_blocks: bool = False
+    draining: Sequence | None = None  # left out, so that it can be preempted once it is idle
+
+
+class Scheduler:
+    def __init__(self, limits: Limits) -> None:
+        assert limits.stages == 1 or not limits.look_ahead
+        self.limits = limits
+        self.pool = BlockPool(limits.num_blocks)
+        self.swap = SwapSlots(limits.swap_blocks)
+        self.counters = Counters()
+        self.waiting: deque[Sequence] = deque()
+        self.importing: set[Sequence] = set()
+        self.running: list[Sequence] = []  # oldest first
+        self._admitted: list[Sequence] = []
+        self._in_flight: deque[_Step] = deque()
+        self._steps_done = 0
+
+    @property
+    def is_jammed(self) -> bool:
+        """Work waits, and nothing here will make room for it."""
+        return bool(self.waiting) and not (self.running or self.importing or self._in_flight)
+
+    def add(self, sequence: Sequence) -> None:
+        sequence.state = State.WAITING
+        self.waiting.append(sequence)
+
+    def remove(self, sequence: Sequence) -> None:
+        self._detach(sequence)
+        sequence.state = State.ENDED
+
+    def finish_import(self, sequence: Sequence, computed: int) -> None:
+        self.importing.remove(sequence)
+        sequence.imports = False
+        sequence.computed = sequence.scheduled = computed
+        sequence.state = State.RUNNING
+        self.running.append(sequence)
+        self._publish(sequence)
+
+    def abandon_import(self, sequence: Sequence) -> None:
+        """Compute it here instead. It has waited already, so it goes first."""
+        self._detach(sequence)
+        sequence.imports = False
+        sequence.cached_tokens = None
+        self._requeue(sequence)
+
+    def take_admitted(self) -> list[Sequence]:
+        """Sequences that have been given blocks for the first time since the last call."""
+        admitted, self._admitted = self._admitted, []
+        return admitted
+
+    def admit_imports(self) -> None:
+        """An import needs no step, so it does not wait for one."""
+        while self.waiting and self.waiting[0].imports and self._admit_next():
+            pass
+
+    def plan(self) -> StepPlan | None:
+        if len(self._in_flight) >= self.limits.max_steps_in_flight:
+            return None
+        step = _Step(self._steps_done + len(self._in_flight), self.limits.max_step_tokens)
+        self._in_flight.append(step)
+        self._schedule_running(step)
+        while step.budget and self.waiting and not step.short_of_blocks:
+            sequence = self._admit_next()
+            if sequence is None:
+                break
+            if not sequence.imports:
+                self._swap_in(sequence, step)
+                self._schedule(sequence, step)
+        if step.plan.chunks or step.plan.swap_out:
+            return step.plan
+        self._in_flight.pop()
+        return None
+
+    def finish_step(self, sampled: list[int]) -> list[tuple[Sequence, int | None]]:
+        """The live sequences that the oldest step advanced, each with the token it drew, if any."""
+        step = self._in_flight.popleft()
+        self._steps_done += 1
+        self.pool.release(step.releases)
+        draws = iter(sampled)
+        advanced = []
+        for sequence, chunk in zip(step.sequences, step.plan.chunks, strict=True):
+            token_id = next(draws) if chunk.draw else None
+            if sequence.state is not State.RUNNING:
+                continue
+            sequence.computed = chunk.start + len(chunk.token_ids)
+            prompt_end = min(sequence.computed, len(sequence.request.prompt))
+            self.counters.prompt_tokens_computed += max(0, prompt_end - chunk.start)
+            if chunk.draw:
+                sequence.draws_in_flight -= 1
+                self.counters.tokens_generated += 1
+            self._publish(sequence)
+            advanced.append((sequence, token_id))
+        return advanced
+
+    def _schedule_running(self, step: _Step) -> None:
+        gaps = [(sequence, sequence.gap(self.limits.look_ahead)) for sequence in self.running]
+        # Decoding comes first, shared between the steps that a pipeline keeps in flight.
+        share = -(-sum(gap <= 1 for _, gap in gaps) // self.limits.stages)
+        decoding = [sequence for sequence, gap in gaps if gap == 1][:share]
+        prefilling = [sequence for sequence, gap in gaps if gap > 1]
+        for sequence in decoding + prefilling:
+            if not step.budget:
+                break
+            if sequence.state is not State.RUNNING or sequence is step.draining:
+                continue
+            if self._make_room(sequence, step):
+                self._schedule(sequence, step)
+
+    def _schedule(self, sequence: Sequence, step: _Step) -> None:
+        count = min(sequence.gap(self.limits.look_ahead), step.budget)
+        step.budget -= count
+        step.plan.chunks.append(sequence.schedule(count))
+        step.sequences.append(sequence)
+        sequence.last_step = step.number
+
+    def _make_room(self, sequence: Sequence, step: _Step) -> bool:
+        """Find the sequence a slot for its next token, at a younger one's cost if need be."""
+        if sequence.scheduled < len(sequence.blocks) * self.limits.block_size:
+            return True
+        while (block := self.pool.allocate(1)) is None:
+            step.short_of_blocks = True
+            if any(earlier.releases for earlier in self._in_flight):
+                return False
+            # A prompt on its way to a hand-off is spared: its lease would keep the blocks anyway.
+            victim = next(other for other in reversed(self.running) if not other.hands_off)
+            if victim.last_step >= self._steps_done:
+                step.draining = victim
+                return False
+            self._preempt(victim, step)
+            if victim is sequence:
+                return False
+        sequence.blocks += block
+        return True
+
+    def _preempt(self, victim: Sequence, step: _Step) -> None:
+        self.counters.preemptions += 1
+        computed = victim.computed
+        slots = self.swap.allocate(self.limits.blocks_for(computed))
+        if slots:
+            step.plan.swap_out.extend(zip(victim.blocks, slots, strict=False))
+            victim.last_step = step.number
+        self._detach(victim)
+        self._requeue(victim)
+        if slots:
+            victim.swap_slots, victim.computed = slots, computed
+
+    def _swap_in(self, sequence: Sequence, step: _Step) -> None:
+        cached = sequence.published
+        step.plan.swap_in.extend(
+            zip(sequence.swap_slots[cached:], sequence.blocks[cached:], strict=False)
+        )
+        # Steps run in order and swap out first, so only later steps can reuse these.
+        self.swap.release(sequence.swap_slots)
+        sequence.swap_slots = []
+
+    def _admit_next(self) -> Sequence | None:
+        active = [*self.running, *self.importing]
+        if len(active) >= self.limits.max_running:
+            return None
+        sequence = self.waiting[0]
+        # An import brings one more token with it. The last token is computed, for its logits.
+        length = len(sequence.tokens) + sequence.imports
+        cached = self.pool.find(self._hashes(sequence, length - 1))
+        growth = sum(not other.hands_off for other in active)
+        blocks = self.pool.allocate(self.limits.blocks_for(length), reusing=cached, spare=growth)
+        if blocks is None:
+            return None
+        self.waiting.popleft()
+        cached_tokens = len(cached) * self.limits.block_size
+        sequence.blocks, sequence.published = blocks, len(cached)
+        sequence.computed = sequence.scheduled = max(sequence.computed, cached_tokens)
+        if sequence.cached_tokens is None:
+            sequence.cached_tokens = min(cached_tokens, len(sequence.request.prompt))
+            self.counters.prompt_tokens_cached += sequence.cached_tokens
+            self._admitted.append(sequence)
+        if sequence.imports:
+            sequence.state = State.IMPORTING
+            self.importing.add(sequence)
+        else:
+            sequence.state = State.RUNNING
+            self.running.append(sequence)
+        return sequence
+
+    def _requeue(self, sequence: Sequence) -> None:
+        sequence.state = State.WAITING
+        sequence.computed = sequence.scheduled = 0
+        self.waiting.appendleft(sequence)
+
+    def _detach(self, sequence: Sequence) -> None:
+        """Take it out of its queue, and give up all that it holds."""
+        if sequence.state is State.WAITING:
+            self.waiting.remove(sequence)
+        elif sequence.state is State.IMPORTING:
+            self.importing.remove(sequence)
+        elif sequence.state is State.RUNNING:
+            self.running.remove(sequence)
+        if sequence.last_step >= self._steps_done:
+            self._in_flight[sequence.last_step - self._steps_done].releases += sequence.blocks
+        else:
+            self.pool.release(sequence.blocks)
+        self.swap.release(sequence.swap_slots)
+        sequence.blocks, sequence.swap_slots = [], []
+
+    def _publish(self, sequence: Sequence) -> None:
+        if sequence.computed >= (sequence.published + 1) * self.limits.block_size:
+            hashes = self._hashes(sequence, sequence.computed)
+            for index in range(sequence.published, len(hashes)):
+                self.pool.publish(sequence.blocks[index], hashes[index])
+            sequence.published = len(hashes)
+
+    def _hashes(self, sequence: Sequence, tokens: int) -> list[bytes]:
+        if not self.limits.prefix_caching:
+            return []
+        return sequence.hashes(tokens // self.limits.block_size, self.limits.block_size)

@@ -1,0 +1,32 @@
+"""The numbers that the core's decisions depend on."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, kw_only=True)
+class Limits:
+    num_blocks: int
+    block_size: int
+    max_step_tokens: int
+    max_running: int
+    swap_blocks: int = 0
+    stages: int = 1
+    prefix_caching: bool = True
+    look_ahead: bool = False  # plan a step before the last one's tokens are known; one stage only
+
+    @property
+    def max_steps_in_flight(self) -> int:
+        return self.stages + self.look_ahead
+
+    def blocks_for(self, tokens: int) -> int:
+        return -(-tokens // self.block_size)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Timeouts:
+    lease_s: float = 15.0  # either side of a hand-off gives up after this much silence
+    renew_s: float = 1.0
+    transfer_s: float = 30.0  # for one pull
+    stall_s: float = 2.0  # an instance that leases have jammed waits this long to give one up
+    quiet_s: float = 2.0  # the front end asks after a request that has been silent this long
+    memory_s: float = 60.0  # an ended attempt is remembered, so that late messages are harmless

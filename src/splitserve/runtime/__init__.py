@@ -1,0 +1,1 @@
+"""Real processes, sockets and time around the core."""

@@ -1,0 +1,1 @@
+"""Launchers only start and watch processes. No request or token goes through one."""

@@ -1,0 +1,23 @@
+"""The interface that every launcher implements."""
+
+from collections.abc import Callable
+from typing import Protocol
+
+from splitserve.spec.ranks import RankId, RankLaunch
+
+# Called on the loop when a rank's process has gone, with what happened: "was killed by SIGKILL".
+OnExit = Callable[[RankId, str], None]
+
+
+class Launcher(Protocol):
+    async def connect(self) -> str:
+        """Get ready, and return the address at which ranks can reach this process."""
+
+    async def launch(self, launches: list[RankLaunch], on_exit: OnExit) -> None:
+        """Give each rank its host and cores, and start `entry.run_rank` there."""
+
+    def kill(self, instance: str) -> None:
+        """End an instance's ranks, even frozen ones."""
+
+    async def close(self) -> None:
+        """End every rank, and wait until they have gone."""

@@ -1,0 +1,107 @@
+"""Ranks as child processes on this machine."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+
+import msgspec
+
+from splitserve.runtime.launchers.base import OnExit
+from splitserve.runtime.placement import find_cores, seat_ranks
+from splitserve.spec.errors import WorkerError
+from splitserve.spec.ranks import RankId, RankLaunch
+
+logger = logging.getLogger("splitserve")
+
+_REAP_TIMEOUT_S = 10.0
+_MAX_LINE_BYTES = 4096
+
+
+class LocalLauncher:
+    def __init__(self, threads: int | None) -> None:
+        self._threads = threads
+        self._processes: dict[RankId, subprocess.Popen[bytes]] = {}
+
+    async def connect(self) -> str:
+        return "127.0.0.1"
+
+    async def launch(self, launches: list[RankLaunch], on_exit: OnExit) -> None:
+        seats = seat_ranks(len(launches), find_cores(), self._threads)
+        for launch, seat in zip(launches, seats, strict=True):
+            seated = msgspec.structs.replace(launch, threads=seat.threads, cores=seat.cores)
+            self._processes[launch.id] = process = _spawn(launch.id)
+            arguments = (seated, process, asyncio.get_running_loop(), on_exit)
+            threading.Thread(
+                target=_attend, args=arguments, name=str(launch.id), daemon=True
+            ).start()
+
+    def kill(self, instance: str) -> None:
+        for rank, process in self._processes.items():
+            if rank.instance == instance:
+                process.kill()
+
+    async def close(self) -> None:
+        for process in self._processes.values():
+            process.kill()
+        deadline = time.monotonic() + _REAP_TIMEOUT_S
+        for rank, process in self._processes.items():
+            while process.poll() is None and time.monotonic() < deadline:
+                await asyncio.sleep(0.005)
+            if process.returncode is None:
+                logger.warning("%s (pid %d) has not ended since it was killed", rank, process.pid)
+
+
+def _spawn(rank: RankId) -> subprocess.Popen[bytes]:
+    try:
+        return subprocess.Popen(
+            # -m, so that the user's script is not run again. -P keeps their folder off the path.
+            # The rank's name is there only for `ps`.
+            [sys.executable, "-P", "-m", "splitserve.runtime.entry", rank.instance, str(rank.rank)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            # numpy's BLAS is never used, and would start a thread for each core.
+            env={"OPENBLAS_NUM_THREADS": "1", **os.environ},
+            process_group=0,  # Ctrl-C is the front end's to handle
+        )
+    except OSError as error:
+        raise WorkerError(f"{rank} could not be started: {error}") from None
+
+
+def _attend(
+    launch: RankLaunch,
+    process: subprocess.Popen[bytes],
+    loop: asyncio.AbstractEventLoop,
+    on_exit: OnExit,
+) -> None:
+    """Hand a rank its launch, relay what it prints, and report its end."""
+    assert process.stdin is not None
+    assert process.stdout is not None
+    last_line = ""
+    with contextlib.suppress(BrokenPipeError):
+        process.stdin.write(msgspec.json.encode(launch) + b"\n")
+        process.stdin.flush()
+    with process.stdout:
+        while line := process.stdout.readline(_MAX_LINE_BYTES):
+            if text := line.decode(errors="replace").rstrip():
+                logger.warning("%s: %s", launch.id, text)
+                last_line = text
+    cause = _describe_exit(process.wait(), last_line)
+    with contextlib.suppress(BrokenPipeError):
+        process.stdin.close()
+    with contextlib.suppress(RuntimeError):  # the loop has closed
+        loop.call_soon_threadsafe(on_exit, launch.id, cause)
+
+
+def _describe_exit(code: int, last_line: str) -> str:
+    if code >= 0:
+        return f"exited with status {code}" + (f": {last_line}" if last_line else "")
+    name = next((known.name for known in signal.Signals if known == -code), f"signal {-code}")
+    hint = " (the system sends that when memory runs out)" if name == "SIGKILL" else ""
+    return f"was killed by {name}{hint}"

@@ -1,0 +1,104 @@
+"""Rank 0's second job: drive the instance's core, and fan its commands out to every rank."""
+
+import asyncio
+import secrets
+import time
+from collections import deque
+from collections.abc import Callable
+
+from splitserve.core.commands import Link, Pull, RunStep, Send, Warn
+from splitserve.core.instance import Instance
+from splitserve.core.settings import Limits, Timeouts
+from splitserve.runtime.executor import Executor
+from splitserve.runtime.switchboard import Switchboard
+from splitserve.spec.messages import Message
+from splitserve.spec.peers import Address
+from splitserve.spec.ranks import InstanceSettings, PullDone, PullOrder, StepDone, StepOrder
+
+
+def timeouts_for(settings: InstanceSettings) -> Timeouts:
+    # A lease outlasts the supervisor's patience, so a frozen peer is named before it is timed out.
+    lease_s = 1.5 * settings.worker_timeout_s + 2
+    return Timeouts(lease_s=lease_s, transfer_s=2 * lease_s)
+
+
+class Leader:
+    def __init__(
+        self,
+        settings: InstanceSettings,
+        followers: list[Address],
+        executor: Executor,
+        switchboard: Switchboard,
+        warn: Callable[[str], None],
+    ) -> None:
+        limits = Limits(
+            num_blocks=settings.num_blocks,
+            block_size=settings.block_size,
+            max_step_tokens=settings.max_step_tokens,
+            max_running=settings.max_running,
+            swap_blocks=settings.swap_blocks,
+            stages=settings.layout.pp,
+            prefix_caching=settings.prefix_caching,
+        )
+        self._core = Instance(limits, timeouts_for(settings), secrets.randbits(62))
+        self._followers = followers
+        self._executor = executor
+        self._switchboard = switchboard
+        self._warn = warn
+        self._steps_done: list[deque[StepDone]] = [deque() for _ in range(settings.layout.size)]
+        self._pulls_done: dict[int, list[PullDone]] = {}
+        self._flush_is_due = False
+
+    def receive(self, sender: Link, message: Message) -> None:
+        self._core.receive(sender, message, time.monotonic())
+        # Once all that has arrived is read, so that requests sent together start together.
+        if not self._flush_is_due:
+            self._flush_is_due = True
+            asyncio.get_running_loop().call_soon(self._flush)
+
+    def rank_done(self, done: StepDone | PullDone) -> None:
+        """A step or a pull is over when every rank has finished its share."""
+        if isinstance(done, StepDone):
+            self._steps_done[done.rank].append(done)
+            if not all(self._steps_done):
+                return
+            sampled = [token for rank in self._steps_done for token in rank.popleft().sampled]
+            self._core.step_done(sampled, time.monotonic())
+        else:
+            shares = self._pulls_done.setdefault(done.id, [])
+            shares.append(done)
+            if len(shares) <= len(self._followers):
+                return
+            del self._pulls_done[done.id]
+            error = next((share.error for share in shares if share.error), None)
+            size_bytes = sum(share.size_bytes for share in shares)
+            self._core.pull_done(done.id, size_bytes, error, time.monotonic())
+        self._flush()
+
+    def link_lost(self, link: Link, cause: str) -> None:
+        self._core.link_lost(link, cause, time.monotonic())
+        self._flush()
+
+    def tick(self) -> None:
+        self._core.tick(time.monotonic())
+        self._flush()
+
+    def _flush(self) -> None:
+        self._flush_is_due = False
+        for command in self._core.commands(time.monotonic()):
+            match command:
+                case Send(link, message):
+                    self._switchboard.send(link, message)
+                case RunStep(plan):
+                    self._tell_followers(StepOrder(plan))
+                    self._executor.step(plan, self.rank_done)
+                case Pull(id, source, source_blocks, target_blocks):
+                    order = PullOrder(id, source, source_blocks, target_blocks)
+                    self._tell_followers(order)
+                    self._executor.pull(order, self.rank_done)
+                case Warn(text):
+                    self._warn(text)
+
+    def _tell_followers(self, order: StepOrder | PullOrder) -> None:
+        for address in self._followers:
+            self._switchboard.send(address, order)

@@ -1,0 +1,115 @@
+"""One rank's control loop.
+
+    listen -> say hello to the supervisor -> get the roster -> join the group and load -> serve
+
+It runs until it crashes or loses its supervisor. Any exception is a crash: an instance with a
+broken invariant must not go on to give a wrong token.
+"""
+
+import asyncio
+import os
+import traceback
+from functools import partial
+from typing import Any
+
+from splitserve.core.commands import Link
+from splitserve.runtime.channel import AnyMessage
+from splitserve.runtime.executor import Executor
+from splitserve.runtime.leader import Leader, timeouts_for
+from splitserve.runtime.switchboard import Switchboard
+from splitserve.spec import ranks
+from splitserve.spec.errors import PeerError, SplitserveError
+from splitserve.spec.messages import Message
+from splitserve.spec.peers import Address
+from splitserve.worker.collectives.group import GroupDoor
+from splitserve.worker.worker import Worker
+
+_BEAT_S = 0.25
+
+
+class Rank:
+    def __init__(self, launch: ranks.RankLaunch) -> None:
+        self._launch = launch
+        self._switchboard = Switchboard(launch.network, self._on_message, self._on_lost)
+        pull_timeout_s = timeouts_for(launch.instance).transfer_s
+        self._executor = Executor(launch, pull_timeout_s, self._to_next_stage, self._crash)
+        self._door = GroupDoor(launch)
+        self._siblings: list[Address] = []
+        self._leader: Leader | None = None
+        self._ended: asyncio.Future[str] = asyncio.get_running_loop().create_future()
+
+    async def run(self) -> str:
+        """Returns why it ended."""
+        asyncio.get_running_loop().set_exception_handler(self._on_loop_error)
+        contact = self._door.contact(self._switchboard.listen())
+        self._report(ranks.Hello(self._launch.id, os.getpid(), contact))
+        while not self._ended.done():
+            self._report(ranks.Beat(self._executor.step_s))
+            if self._leader:
+                self._leader.tick()
+            await asyncio.wait([self._ended], timeout=_BEAT_S)
+        return self._ended.result()
+
+    def _on_message(self, link: Link, message: AnyMessage) -> None:
+        match message:
+            case ranks.StepOrder(plan):
+                self._executor.step(plan, partial(self._switchboard.send, link))
+            case ranks.Residual():
+                self._executor.take_residual(message)
+            case ranks.PullOrder():
+                self._executor.pull(message, partial(self._switchboard.send, link))
+            case ranks.StepDone() | ranks.PullDone() if self._leader:
+                self._leader.rank_done(message)
+            case ranks.Roster(contacts) if link == self._launch.supervisor:
+                self._siblings = [contact.address for contact in contacts]
+                self._executor.start(
+                    lambda: Worker(self._launch, self._door.join(contacts)), self._on_loaded
+                )
+            case _ if self._leader and isinstance(message, Message):
+                self._leader.receive(link, message)
+
+    def _on_loaded(self, worker: Worker) -> None:
+        if self._launch.rank == 0:
+            self._leader = Leader(
+                self._launch.instance,
+                self._siblings[1:],
+                self._executor,
+                self._switchboard,
+                lambda text: self._report(ranks.Notice(text)),
+            )
+        backend = worker.backend
+        self._report(ranks.Loaded(backend.name, backend.kv_format, worker.kv.endpoint))
+
+    def _on_lost(self, link: Link, cause: str) -> None:
+        if link == self._launch.supervisor:
+            self._end(f"lost the supervisor at {link}: {cause}")
+        elif link in self._siblings:
+            self._crash(PeerError(f"lost rank {self._siblings.index(link)}: {cause}"))
+        elif self._leader:
+            self._leader.link_lost(link, cause)
+
+    def _to_next_stage(self, residual: ranks.Residual) -> None:
+        next_rank = self._launch.rank + self._launch.instance.layout.tp
+        self._switchboard.send(self._siblings[next_rank], residual)
+
+    def _on_loop_error(self, _: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+        error = context.get("exception")
+        # A socket's failure reaches its channel by itself.
+        if error is not None and not isinstance(error, OSError):
+            self._crash(error)
+
+    def _crash(self, error: BaseException) -> None:
+        cause = str(error)
+        if not isinstance(error, SplitserveError):
+            traceback.print_exception(error)
+            cause = f"{type(error).__name__}: {error}"
+        self._report(ranks.Crashed(cause, blames_peer=isinstance(error, PeerError)))
+        self._end("")
+
+    def _end(self, cause: str) -> None:
+        self._leader = None
+        if not self._ended.done():
+            self._ended.set_result(cause)
+
+    def _report(self, message: ranks.RankMessage) -> None:
+        self._switchboard.send(self._launch.supervisor, message)

@@ -1,0 +1,79 @@
+"""From the user's options and the model to each instance's settings. Refuses what can't work."""
+
+import logging
+
+from splitserve.backends.registry import choose_backend
+from splitserve.spec.config import EngineConfig
+from splitserve.spec.errors import ConfigError
+from splitserve.spec.geometry import check_layout
+from splitserve.spec.model import DTYPE_BYTES, DType, ModelSource
+from splitserve.spec.ranks import InstanceSettings, TransportName
+
+logger = logging.getLogger("splitserve")
+
+_CPU_POOL_BYTES = 2 << 30
+# A CPU's matrix products are at full speed well before this, and longer steps only stall streams.
+_CPU_STEP_TOKENS = 512
+
+
+def settle(config: EngineConfig, model: ModelSource) -> list[InstanceSettings]:
+    spec = model.spec
+    if config.device == "cuda":
+        raise ConfigError("this version has no GPU back end; use --device cpu")
+    for role in config.roles:
+        check_layout(spec, config.layout(role))
+    backend = choose_backend(config.backend, spec, config.block_size)
+    dtype = _dtype(config, model)
+    token_bytes = 2 * spec.num_layers * spec.num_kv_heads * spec.head_dim * DTYPE_BYTES[dtype]
+    max_model_len = _length_limit(config, model)
+    pool_tokens = config.kv_cache_tokens or max(_CPU_POOL_BYTES // token_bytes, max_model_len)
+    num_blocks = -(-pool_tokens // config.block_size)
+    if num_blocks * config.block_size < max_model_len:
+        max_model_len = num_blocks * config.block_size
+        logger.info("--kv-cache-tokens limits a request to %d tokens", max_model_len)
+    return [
+        InstanceSettings(
+            id=f"{'instance' if role == 'both' else role}-0",
+            role=role,
+            layout=config.layout(role),
+            model=model,
+            backend=backend,
+            dtype=dtype,
+            max_model_len=max_model_len,
+            block_size=config.block_size,
+            num_blocks=num_blocks,
+            swap_blocks=int(config.swap_space * 2**30) // (token_bytes * config.block_size),
+            prefix_caching=config.enable_prefix_caching,
+            max_running=config.max_num_seqs,
+            max_step_tokens=config.max_num_batched_tokens or _CPU_STEP_TOKENS,
+            transports=_transports(config),
+            worker_timeout_s=config.worker_timeout,
+            step_timeout_s=config.step_timeout,
+            startup_timeout_s=config.startup_timeout,
+        )
+        for role in config.roles
+    ]
+
+
+def _dtype(config: EngineConfig, model: ModelSource) -> DType:
+    dtype = model.stored_dtype if config.dtype == "auto" else config.dtype
+    if dtype == "float16":
+        logger.warning("float16 is served as bfloat16 on a CPU")
+        return "bfloat16"
+    return dtype
+
+
+def _length_limit(config: EngineConfig, model: ModelSource) -> int:
+    longest = model.spec.max_positions
+    if config.max_model_len and config.max_model_len > longest:
+        raise ConfigError(
+            f"--max-model-len {config.max_model_len} is more than the model's {longest} positions; "
+            f"use at most {longest}"
+        )
+    return config.max_model_len or longest
+
+
+def _transports(config: EngineConfig) -> tuple[TransportName, ...]:
+    if config.mode == "colocated":
+        return ()
+    return ("shm", "tcp") if config.transport == "auto" else (config.transport,)

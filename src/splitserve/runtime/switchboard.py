@@ -1,0 +1,82 @@
+"""A process's control connections. It dials an address on first use, and answers callers."""
+
+import asyncio
+from collections.abc import Callable
+from functools import partial
+
+from splitserve.core.commands import Link
+from splitserve.runtime.channel import AnyMessage, Channel
+from splitserve.spec.network import HANDSHAKE_TIMEOUT_S, Network
+from splitserve.spec.peers import Address
+from splitserve.transport.sockets import address_of, listen_tcp
+
+
+class Switchboard:
+    def __init__(
+        self,
+        network: Network,
+        on_message: Callable[[Link, AnyMessage], None],
+        on_lost: Callable[[Link, str], None],
+    ) -> None:
+        self._network = network
+        self._on_message = on_message
+        self._on_lost = on_lost
+        self._channels: dict[Link, Channel] = {}
+        self._dialling: set[asyncio.Task[None]] = set()
+        self._listening: asyncio.Future[asyncio.Server] | None = None
+        self._callers = 0
+        self._closed = False
+
+    def listen(self) -> Address:
+        """The address takes callers at once, and they are answered when the loop next runs."""
+        listener = listen_tcp(self._network)
+        server = asyncio.get_running_loop().create_server(self._answer, sock=listener)
+        self._listening = asyncio.ensure_future(server)
+        return address_of(listener)
+
+    def send(self, link: Link, message: AnyMessage) -> None:
+        """Never blocks or raises. A failure shows as `on_lost`."""
+        channel = self._channels.get(link)
+        if channel is None:
+            if self._closed or isinstance(link, int):
+                return
+            channel = self._open(link)
+            task = asyncio.create_task(self._dial(link, channel))
+            self._dialling.add(task)
+            task.add_done_callback(self._dialling.discard)
+        channel.send(message)
+
+    async def close(self) -> None:
+        self._closed = True
+        for task in self._dialling:
+            task.cancel()
+        if self._listening:
+            (await self._listening).close()
+        for channel in list(self._channels.values()):
+            channel.close("closing")
+
+    def _answer(self) -> Channel:
+        self._callers += 1
+        return self._open(self._callers)
+
+    def _open(self, link: Link) -> Channel:
+        self._channels[link] = Channel(
+            self._network.token,
+            partial(self._on_message, link),
+            partial(self._lost, link),
+            is_caller=not isinstance(link, int),
+        )
+        return self._channels[link]
+
+    async def _dial(self, address: Address, channel: Channel) -> None:
+        try:
+            async with asyncio.timeout(HANDSHAKE_TIMEOUT_S):
+                await asyncio.get_running_loop().create_connection(lambda: channel, *address)
+        except OSError as error:
+            channel.close(f"can't connect to {address}: {error.strerror or 'timed out'}")
+
+    def _lost(self, link: Link, cause: str) -> None:
+        channel = self._channels.pop(link)
+        is_stranger = isinstance(link, int) and not channel.is_trusted
+        if not (self._closed or is_stranger):
+            self._on_lost(link, cause)

@@ -1,0 +1,115 @@
+"""What the front end and the instances say to each other.
+
+Every message names an attempt, and may arrive late, twice or never. None carries a clock reading.
+"""
+
+from typing import Literal, NamedTuple
+
+import msgspec
+
+from splitserve.spec.peers import InstanceInfo
+from splitserve.spec.request import Request, Token
+from splitserve.spec.status import Load
+
+
+class Attempt(NamedTuple):
+    """One try at a request. A new try starts from the tokens that the client already has."""
+
+    request: int
+    number: int
+
+
+class _Message(msgspec.Struct, frozen=True, tag=True, array_like=True):
+    pass
+
+
+# Front end to instance
+
+
+class Submit(_Message, frozen=True):
+    attempt: Attempt
+    request: Request
+    output: list[int]  # delivered by earlier attempts
+    hand_off: bool = False  # sample one token, then keep the KV on lease
+    source: InstanceInfo | None = None  # import the KV from this instance's lease
+
+
+class Abort(_Message, frozen=True):
+    attempt: Attempt
+
+
+class Poll(_Message, frozen=True):
+    quiet: list[Attempt]  # not heard of lately
+
+
+# Instance to front end
+
+
+class Tokens(_Message, frozen=True):
+    tokens: list[tuple[Attempt, Token]]
+
+
+Phase = Literal["prefill_began", "transfer_began", "transfer_ended"]
+
+
+class Reached(_Message, frozen=True):
+    attempt: Attempt
+    phase: Phase
+
+
+class Failed(_Message, frozen=True):
+    attempt: Attempt
+    cause: str
+
+
+class Report(_Message, frozen=True):
+    load: Load
+    unknown: list[Attempt]  # those of `Poll.quiet` that this instance does not hold
+
+
+# Decode instance to prefill instance
+
+
+class Claim(_Message, frozen=True):
+    """Asks how the lease stands, and renews it."""
+
+    attempt: Attempt
+
+
+class Release(_Message, frozen=True):
+    """All the bytes have arrived. Asks whether the lease was live throughout, and ends it."""
+
+    attempt: Attempt
+    lease: int
+
+
+# Prefill instance to decode instance
+
+
+class Queued(_Message, frozen=True):
+    """The prompt has not been admitted, so reserve nothing for it yet."""
+
+    attempt: Attempt
+
+
+class Offer(_Message, frozen=True):
+    attempt: Attempt
+    lease: int
+    blocks: list[int]  # the finished part of the prompt; it grows chunk by chunk
+    token: Token | None  # set once the whole prompt is in `blocks`
+
+
+# released: the copy is good. ended: the request is over. revoked: compute the prompt yourself.
+Outcome = Literal["released", "ended", "revoked"]
+
+
+class Closed(_Message, frozen=True):
+    attempt: Attempt
+    lease: int
+    outcome: Outcome
+
+
+Message = (
+    Submit | Abort | Poll | Tokens | Reached | Failed | Report
+    | Claim | Release | Queued | Offer | Closed
+)  # fmt: skip

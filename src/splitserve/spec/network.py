@@ -1,0 +1,78 @@
+"""Where a process may listen, and how two processes prove that they share the cluster token.
+
+    listener -> greeting:  magic, nonce
+    caller   -> response:  nonce, MAC(token, "caller", both nonces)
+    listener -> verdict:   MAC(token, "listener", both nonces), or zeros for a wrong response
+
+Each part has a fixed size, so a stranger can make us read only a few bytes. The token itself never
+travels. What follows the handshake is not encrypted.
+"""
+
+import hmac
+import re
+import secrets
+
+import msgspec
+
+from splitserve.spec.errors import ConfigError, PeerError
+
+TOKEN_VARIABLE = "SPLITSERVE_CLUSTER_TOKEN"
+HANDSHAKE_TIMEOUT_S = 10.0
+
+_MAGIC = b"splitserve/1"
+_NONCE_BYTES = 16
+VERDICT_BYTES = 32
+GREETING_BYTES = len(_MAGIC) + _NONCE_BYTES
+RESPONSE_BYTES = _NONCE_BYTES + VERDICT_BYTES
+
+
+class Network(msgspec.Struct, frozen=True, kw_only=True):
+    token: str
+    host: str = "127.0.0.1"
+    ports: tuple[int, int] | None = None  # first and last
+
+    def __repr__(self) -> str:
+        return f"Network(host={self.host!r}, ports={self.ports})"
+
+
+def parse_port_range(text: str | None) -> tuple[int, int] | None:
+    if text is None:
+        return None
+    match = re.fullmatch(r"\s*(\d{1,5})\s*[-:]\s*(\d{1,5})\s*", text)
+    if not match or not 1 <= int(match[1]) <= int(match[2]) <= 65535:
+        raise ConfigError(f"--port-range is FIRST-LAST, such as 20000-20100, not {text!r}")
+    return int(match[1]), int(match[2])
+
+
+class ListenerHandshake:
+    def __init__(self, token: str) -> None:
+        self._token = token
+        self.greeting = _MAGIC + secrets.token_bytes(_NONCE_BYTES)
+
+    def judge(self, response: bytes) -> tuple[bool, bytes]:
+        """Whether the caller knows the token, and the verdict to send."""
+        nonces = self.greeting + response[:_NONCE_BYTES]
+        if hmac.compare_digest(response[_NONCE_BYTES:], _mac(self._token, b"caller", nonces)):
+            return True, _mac(self._token, b"listener", nonces)
+        return False, bytes(VERDICT_BYTES)
+
+
+class CallerHandshake:
+    def __init__(self, token: str) -> None:
+        self._token = token
+        self._nonces = b""
+
+    def respond(self, greeting: bytes) -> bytes:
+        if not greeting.startswith(_MAGIC):
+            raise PeerError("it does not speak this version of splitserve's protocol")
+        nonce = secrets.token_bytes(_NONCE_BYTES)
+        self._nonces = greeting + nonce
+        return nonce + _mac(self._token, b"caller", self._nonces)
+
+    def check(self, verdict: bytes) -> None:
+        if not hmac.compare_digest(verdict, _mac(self._token, b"listener", self._nonces)):
+            raise PeerError(f"the cluster token differs; set the same {TOKEN_VARIABLE} on both")
+
+
+def _mac(token: str, side: bytes, nonces: bytes) -> bytes:
+    return hmac.digest(token.encode(errors="surrogateescape"), side + nonces, "sha256")

@@ -1,0 +1,70 @@
+"""How to reach an instance and its KV, and whether its KV means the same as ours."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import msgspec
+
+from splitserve.spec.errors import ConfigError
+from splitserve.spec.geometry import Layout
+from splitserve.spec.model import DType
+
+PROTOCOL_VERSION = 1
+
+
+class Address(NamedTuple):
+    host: str
+    port: int
+
+    @classmethod
+    def parse(cls, text: str) -> "Address":
+        host, _, port = text.rpartition(":")
+        return cls(host.strip("[]"), int(port))
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+
+class Fingerprint(msgspec.Struct, frozen=True, kw_only=True):
+    """What two instances must share for KV to move. Layout and pool size may differ."""
+
+    protocol: int = PROTOCOL_VERSION
+    model: str
+    dtype: DType
+    block_size: int
+    kv_format: str
+
+
+class KvEndpoint(msgspec.Struct, frozen=True, kw_only=True):
+    """Where one rank's pool can be read."""
+
+    machine: str  # equal where two processes can share memory
+    addresses: dict[str, str]  # by transport, each in that transport's own form
+
+
+class InstanceInfo(msgspec.Struct, frozen=True, kw_only=True):
+    id: str
+    address: Address
+    layout: Layout
+    backend: str
+    fingerprint: Fingerprint
+    kv_tokens: int
+    endpoints: list[KvEndpoint]  # by rank
+
+
+def transport_between(ours: KvEndpoint, theirs: KvEndpoint, allowed: Sequence[str]) -> str | None:
+    """The first allowed transport by which our rank can read theirs."""
+    for name in allowed:
+        if name in theirs.addresses and (name != "shm" or ours.machine == theirs.machine):
+            return name
+    return None
+
+
+def check_compatible(first: InstanceInfo, second: InstanceInfo) -> None:
+    for field in Fingerprint.__struct_fields__:
+        ours, theirs = getattr(first.fingerprint, field), getattr(second.fingerprint, field)
+        if ours != theirs:
+            raise ConfigError(
+                f"{first.id} and {second.id} can't share KV: {field} is {ours} on the first and "
+                f"{theirs} on the second; give both the same model and settings"
+            )

@@ -1,0 +1,143 @@
+"""The plain data that starts a rank, and what ranks say to their supervisor and to each other."""
+
+from typing import Literal, NamedTuple
+
+import msgspec
+
+from splitserve.spec.geometry import Layout
+from splitserve.spec.model import DType, ModelSource
+from splitserve.spec.network import Network
+from splitserve.spec.peers import Address, InstanceInfo, KvEndpoint
+from splitserve.spec.plan import StepPlan
+from splitserve.spec.status import Role
+
+BackendName = Literal["native", "reference"]
+TransportName = Literal["shm", "tcp"]
+
+
+class RankId(NamedTuple):
+    instance: str
+    rank: int
+
+    def __str__(self) -> str:
+        return f"{self.instance} rank {self.rank}"
+
+
+class InstanceSettings(msgspec.Struct, frozen=True, kw_only=True):
+    """The engine's options for one instance, with every default worked out."""
+
+    id: str
+    role: Role
+    layout: Layout
+    model: ModelSource
+    backend: BackendName
+    dtype: DType
+    max_model_len: int
+    block_size: int
+    num_blocks: int
+    swap_blocks: int
+    prefix_caching: bool
+    max_running: int
+    max_step_tokens: int
+    transports: tuple[TransportName, ...]  # best first; none if it never hands off
+    worker_timeout_s: float
+    step_timeout_s: float
+    startup_timeout_s: float
+
+
+class RankLaunch(msgspec.Struct, frozen=True, kw_only=True):
+    instance: InstanceSettings
+    rank: int
+    supervisor: Address
+    network: Network
+    threads: int = 1
+    cores: tuple[int, ...] = ()  # for the compute threads; none: wherever the system puts them
+
+    @property
+    def id(self) -> RankId:
+        return RankId(self.instance.id, self.rank)
+
+
+class Contact(msgspec.Struct, frozen=True, kw_only=True):
+    """How the ranks of an instance reach one of their own."""
+
+    address: Address
+    machine: str
+    group_socket: str = ""  # for tensor parallelism on one machine
+    group_store: Address | None = None  # and across machines, on a group's first rank
+
+
+class _Message(msgspec.Struct, frozen=True, tag=True, array_like=True):
+    pass
+
+
+# Rank to supervisor
+
+
+class Hello(_Message, frozen=True):
+    id: RankId
+    pid: int
+    contact: Contact
+
+
+class Loaded(_Message, frozen=True):
+    backend: str
+    kv_format: str
+    endpoint: KvEndpoint
+
+
+class Beat(_Message, frozen=True):
+    step_s: float  # how long the current step has run
+
+
+class Notice(_Message, frozen=True):
+    text: str
+
+
+class Crashed(_Message, frozen=True):
+    cause: str
+    blames_peer: bool  # likely an effect of another rank's failure
+
+
+# Supervisor to rank
+
+
+class Roster(_Message, frozen=True):
+    contacts: list[Contact]  # by rank
+
+
+# Between the ranks of an instance
+
+
+class StepOrder(_Message, frozen=True):
+    plan: StepPlan
+
+
+class StepDone(_Message, frozen=True):
+    rank: int
+    sampled: list[int]  # empty but on the rank that samples
+
+
+class Residual(_Message, frozen=True):
+    """One step's activations, for the next pipeline stage."""
+
+    float32s: bytes
+
+
+class PullOrder(_Message, frozen=True):
+    id: int
+    source: InstanceInfo
+    source_blocks: list[int]
+    target_blocks: list[int]
+
+
+class PullDone(_Message, frozen=True):
+    id: int
+    size_bytes: int
+    error: str | None
+
+
+RankMessage = (
+    Hello | Loaded | Beat | Notice | Crashed | Roster
+    | StepOrder | StepDone | Residual | PullOrder | PullDone
+)  # fmt: skip

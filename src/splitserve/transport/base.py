@@ -1,0 +1,56 @@
+"""The interface that every transport implements."""
+
+from typing import Protocol
+
+import msgspec
+
+from splitserve.spec.errors import PeerError
+from splitserve.spec.kv import PoolShape
+
+
+class Window(msgspec.Struct, frozen=True, array_like=True):
+    """The same rectangle of (layers x heads) in each of some blocks. Spans are half-open."""
+
+    blocks: list[int]
+    layers: tuple[int, int]
+    heads: tuple[int, int]
+
+    @classmethod
+    def of(cls, blocks: list[int], layers: range, heads: range) -> "Window":
+        return cls(blocks, (layers.start, layers.stop), (heads.start, heads.stop))
+
+    @property
+    def rectangle(self) -> tuple[slice, slice]:
+        return slice(*self.layers), slice(*self.heads)
+
+    def within(self, pool: PoolShape) -> PoolShape:
+        """The shape of what it selects. Raises if any of that is outside the pool."""
+        if not (
+            0 <= self.layers[0] < self.layers[1] <= pool.layers
+            and 0 <= self.heads[0] < self.heads[1] <= pool.heads
+            and all(0 <= block < pool.blocks for block in self.blocks)
+        ):
+            raise PeerError("the blocks asked for are outside the KV pool")
+        layers, heads = self.layers[1] - self.layers[0], self.heads[1] - self.heads[0]
+        return PoolShape(len(self.blocks), layers, heads, pool.cell_bytes)
+
+
+def check_same_shape(source: PoolShape, target: PoolShape) -> None:
+    if source != target:
+        raise PeerError(f"the source's KV is shaped {source.dims}, and ours {target.dims}")
+
+
+class Transport(Protocol):
+    """Made as `Transport(pool, network)`. Serves reads of that pool, and reads into it."""
+
+    @property
+    def address(self) -> str | None:
+        """What a peer gives to `pull`. None if this pool can't be read this way."""
+
+    def pull(self, address: str, source: Window, target: Window, timeout_s: float) -> None:
+        """Copy a peer's window into ours, or raise `PeerError`. Safe to call from many threads.
+
+        Once it has returned or raised, nothing more is written.
+        """
+
+    def close(self) -> None: ...

@@ -1,0 +1,81 @@
+"""On one machine: map the peer's pool, read-only, and copy out of it once.
+
+The peer hands over its pool's descriptor when first asked, and takes no part after that.
+"""
+
+import contextlib
+import mmap
+import os
+import threading
+import time
+
+import msgspec
+import numpy as np
+
+from splitserve.spec.kv import PoolShape
+from splitserve.spec.network import Network
+from splitserve.transport.base import Window, check_same_shape
+from splitserve.transport.memory import Bytes, HostPool
+from splitserve.transport.sockets import Connection, Server, blaming, listen_local
+
+
+class ShmTransport:
+    def __init__(self, pool: HostPool, network: Network) -> None:
+        self._pool = pool
+        self._token = network.token
+        self._peers: dict[str, Bytes] = {}
+        self._server: Server | None = None
+        self.address: str | None = None
+        if pool.fd is not None:
+            listener, self.address = listen_local()
+            self._server = Server(listener, network.token, self._share)
+
+    def pull(self, address: str, source: Window, target: Window, timeout_s: float) -> None:
+        with blaming("reading KV through shared memory"):
+            theirs = self._peers.get(address)
+            if theirs is None:
+                theirs = self._attach(address, time.monotonic() + timeout_s)
+            shape = source.within(PoolShape(*theirs.shape))
+            check_same_shape(shape, target.within(self._pool.shape))
+        from_view = theirs[:, *source.rectangle]
+        to_view = self._pool.array[:, *target.rectangle]
+        for from_block, to_block in zip(source.blocks, target.blocks, strict=True):
+            to_view[to_block] = from_view[from_block]
+
+    def close(self) -> None:
+        if self._server:
+            self._server.close()
+
+    def _share(self, connection: Connection) -> None:
+        assert self._pool.fd is not None
+        connection.send_frame(msgspec.msgpack.encode(self._pool.shape))
+        connection.send_fd(self._pool.fd)
+        _wait_for_close(connection)
+
+    def _attach(self, address: str, deadline: float) -> Bytes:
+        connection = Connection.dial(address, self._token, deadline)
+        try:
+            shape = msgspec.msgpack.decode(connection.read_frame(), type=PoolShape)
+            fd = connection.read_fd()
+            try:
+                memory = mmap.mmap(fd, shape.size_bytes, prot=mmap.PROT_READ)
+            finally:
+                os.close(fd)
+        except OSError:
+            connection.close()
+            raise
+        array = self._peers[address] = np.frombuffer(memory, np.uint8).reshape(shape.dims)
+        threading.Thread(target=self._detach, args=(address, connection), daemon=True).start()
+        return array
+
+    def _detach(self, address: str, connection: Connection) -> None:
+        """Our mapping would keep a dead peer's whole pool in memory."""
+        _wait_for_close(connection)
+        self._peers.pop(address, None)
+        connection.close()
+
+
+def _wait_for_close(connection: Connection) -> None:
+    connection.deadline = None
+    with contextlib.suppress(OSError):
+        connection.read(1)

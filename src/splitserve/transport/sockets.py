@@ -1,0 +1,189 @@
+"""Blocking sockets that prove the cluster token, with a deadline on every wait."""
+
+import contextlib
+import errno
+import random
+import secrets
+import socket
+import struct
+import threading
+import time
+from collections.abc import Callable, Iterator
+
+from splitserve.spec import network as handshake
+from splitserve.spec.errors import ConfigError, PeerError
+from splitserve.spec.network import Network
+from splitserve.spec.peers import Address
+
+_BACKLOG = 512
+_MAX_CONNECTIONS = 512
+_MAX_FRAME_BYTES = 1 << 22
+_LENGTH = struct.Struct("<I")
+
+
+def listen_tcp(network: Network) -> socket.socket:
+    """Listen on a port that is free, within the allowed range if there is one."""
+    ports = [0]
+    if network.ports:
+        first, last = network.ports
+        ports = random.SystemRandom().sample(range(first, last + 1), last - first + 1)
+    family = socket.AF_INET6 if ":" in network.host else socket.AF_INET
+    for port in ports:
+        try:
+            return socket.create_server((network.host, port), family=family, backlog=_BACKLOG)
+        except OSError as error:
+            if error.errno != errno.EADDRINUSE:
+                raise ConfigError(
+                    f"can't listen on {network.host}: {error.strerror}; "
+                    "set --node-ip to an address of this machine"
+                ) from None
+    raise ConfigError(f"no port in --port-range is free on {network.host}; widen the range")
+
+
+def address_of(listener: socket.socket) -> Address:
+    return Address(*listener.getsockname()[:2])
+
+
+def listen_local() -> tuple[socket.socket, str]:
+    """A Unix socket and its name. It is abstract, so no file is left behind."""
+    name = f"splitserve-{secrets.token_hex(12)}"
+    listener = socket.socket(socket.AF_UNIX)
+    listener.bind("\0" + name)
+    listener.listen(_BACKLOG)
+    return listener, name
+
+
+@contextlib.contextmanager
+def blaming(action: str) -> Iterator[None]:
+    """Turn a socket's failure into an error that says what was being done, and with whom."""
+    try:
+        yield
+    except OSError as error:
+        raise PeerError(f"{action}: {error.strerror or error}") from None
+
+
+class Connection:
+    """Set `deadline`, on the monotonic clock, before each exchange. None waits for ever."""
+
+    def __init__(self, sock: socket.socket, deadline: float | None) -> None:
+        self.socket = sock
+        self.deadline = deadline
+        if sock.family != socket.AF_UNIX:
+            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+
+    @classmethod
+    def dial(cls, address: Address | str, token: str, deadline: float) -> "Connection":
+        """To a TCP address, or to a name from `listen_local`."""
+        if isinstance(address, str):
+            sock = socket.socket(socket.AF_UNIX)
+        else:
+            sock = socket.socket(socket.AF_INET6 if ":" in address.host else socket.AF_INET)
+        connection = cls(sock, deadline)
+        try:
+            connection._arm()
+            sock.connect("\0" + address if isinstance(address, str) else tuple(address))
+            caller = handshake.CallerHandshake(token)
+            connection.send(caller.respond(connection.read(handshake.GREETING_BYTES)))
+            caller.check(connection.read(handshake.VERDICT_BYTES))
+        except OSError:
+            sock.close()
+            raise
+        return connection
+
+    def challenge(self, token: str) -> None:
+        listener = handshake.ListenerHandshake(token)
+        self.send(listener.greeting)
+        trusted, verdict = listener.judge(self.read(handshake.RESPONSE_BYTES))
+        self.send(verdict)
+        if not trusted:
+            raise PeerError("the caller does not know the cluster token")
+
+    def send(self, data: bytes | memoryview) -> None:
+        self._arm()
+        self.socket.sendall(data)
+
+    def read_into(self, buffer: memoryview) -> None:
+        while buffer:
+            self._arm()
+            count = self.socket.recv_into(buffer)
+            if not count:
+                raise PeerError("the connection closed")
+            buffer = buffer[count:]
+
+    def read(self, size: int) -> bytes:
+        buffer = bytearray(size)
+        self.read_into(memoryview(buffer))
+        return bytes(buffer)
+
+    def send_frame(self, payload: bytes) -> None:
+        self.send(_LENGTH.pack(len(payload)) + payload)
+
+    def read_frame(self) -> bytes:
+        [size] = _LENGTH.unpack(self.read(_LENGTH.size))
+        if size > _MAX_FRAME_BYTES:
+            raise PeerError(f"a frame of {size} bytes is over the limit of {_MAX_FRAME_BYTES}")
+        return self.read(size)
+
+    def send_fd(self, fd: int) -> None:
+        self._arm()
+        socket.send_fds(self.socket, [b"f"], [fd])
+
+    def read_fd(self) -> int:
+        self._arm()
+        _, fds, _, _ = socket.recv_fds(self.socket, 1, 1)
+        if not fds:
+            raise PeerError("no shared memory arrived")
+        return fds[0]
+
+    def close(self) -> None:
+        self.socket.close()
+
+    def _arm(self) -> None:
+        remaining_s = None if self.deadline is None else self.deadline - time.monotonic()
+        if remaining_s is not None and remaining_s <= 0:
+            raise TimeoutError("timed out")
+        self.socket.settimeout(remaining_s)
+
+
+class Server:
+    """Gives each caller that knows the token a thread. A bad caller loses only its connection."""
+
+    def __init__(
+        self, listener: socket.socket, token: str, serve: Callable[[Connection], None]
+    ) -> None:
+        self._listener = listener
+        self._token = token
+        self._serve = serve
+        self._sockets: set[socket.socket] = set()
+        self._closed = threading.Event()
+        threading.Thread(target=self._accept, name="accept", daemon=True).start()
+
+    def close(self) -> None:
+        self._closed.set()
+        for sock in [self._listener, *self._sockets.copy()]:
+            with contextlib.suppress(OSError):
+                sock.shutdown(socket.SHUT_RDWR)
+
+    def _accept(self) -> None:
+        with self._listener:
+            while not self._closed.is_set():
+                try:
+                    sock, _ = self._listener.accept()
+                except OSError:
+                    self._closed.wait(0.1)  # out of descriptors, or closed
+                    continue
+                if len(self._sockets) >= _MAX_CONNECTIONS:
+                    sock.close()
+                    continue
+                self._sockets.add(sock)
+                threading.Thread(target=self._run, args=(sock,), name="serve", daemon=True).start()
+
+    def _run(self, sock: socket.socket) -> None:
+        try:
+            with sock, contextlib.suppress(OSError):
+                connection = Connection(sock, time.monotonic() + handshake.HANDSHAKE_TIMEOUT_S)
+                connection.challenge(self._token)
+                self._serve(connection)
+        finally:
+            self._sockets.discard(sock)

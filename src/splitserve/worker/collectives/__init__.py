@@ -1,0 +1,1 @@
+"""Sums and gathers within a tensor parallel group."""

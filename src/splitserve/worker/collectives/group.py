@@ -1,0 +1,60 @@
+"""Forming a tensor parallel group: shared memory on one machine, and gloo across several."""
+
+import socket
+
+from splitserve.backends.base import Collective
+from splitserve.spec.geometry import shard_of
+from splitserve.spec.peers import Address
+from splitserve.spec.ranks import Contact, RankLaunch
+from splitserve.transport.memory import machine_id
+from splitserve.transport.sockets import address_of, listen_local, listen_tcp
+from splitserve.worker.collectives.member import Member
+from splitserve.worker.collectives.shm import ShmCollective
+
+
+class GroupDoor:
+    """Listens for the group before this rank knows where the others are."""
+
+    def __init__(self, launch: RankLaunch) -> None:
+        self._launch = launch
+        self._local: socket.socket | None = None
+        self._store: socket.socket | None = None
+        self._local_name = ""
+        tp = launch.instance.layout.tp
+        if tp > 1:
+            self._local, self._local_name = listen_local()
+            if launch.rank % tp == 0:
+                self._store = listen_tcp(launch.network)
+
+    def contact(self, address: Address) -> Contact:
+        return Contact(
+            address=address,
+            machine=machine_id(),
+            group_socket=self._local_name,
+            group_store=address_of(self._store) if self._store else None,
+        )
+
+    def join(self, roster: list[Contact]) -> Collective | None:
+        """Blocks until every rank of the group has called it."""
+        if self._local is None:
+            return None
+        launch, settings = self._launch, self._launch.instance
+        first = launch.rank - launch.rank % settings.layout.tp
+        ranks = range(first, first + settings.layout.tp)
+        member = Member(
+            index=launch.rank - first,
+            ranks=ranks,
+            contacts=[roster[rank] for rank in ranks],
+            vocabs=[shard_of(settings.model.spec, settings.layout, rank).vocab for rank in ranks],
+            network=launch.network,
+            join_timeout_s=settings.startup_timeout_s,
+            timeout_s=settings.step_timeout_s,
+        )
+        with self._local:
+            if len({contact.machine for contact in member.contacts}) > 1:
+                from splitserve.worker.collectives.gloo import GlooCollective
+
+                return GlooCollective(member, self._store)
+            if self._store:
+                self._store.close()
+            return ShmCollective(member, self._local)

@@ -1,0 +1,120 @@
+"""Collectives on one machine: each rank writes its slot, all meet, and each reads every slot.
+
+There are two sets of slots, used in turn, so one meeting a round is enough: nobody can start the
+round after next until everybody has finished reading this one. Ranks meet by passing a byte over a
+socket. That orders their memory on any CPU, and shows a dead rank at once.
+"""
+
+import mmap
+import os
+import select
+import socket
+import time
+
+import numpy as np
+
+from splitserve.backends.base import Floats
+from splitserve.spec.errors import PeerError
+from splitserve.transport.memory import shared_file
+from splitserve.transport.sockets import Connection, blaming
+from splitserve.worker.collectives.member import Member
+
+_SLOT_FLOATS = 1 << 19
+# Waking from sleep takes longer than a usual wait. Yielding keeps this kind on shared cores.
+_SPIN_S = 0.002
+
+
+class ShmCollective:
+    def __init__(self, member: Member, listener: socket.socket) -> None:
+        self._member = member
+        self._round = 0
+        self._slot_floats = max(_SLOT_FLOATS, *map(len, member.vocabs))
+        size = len(member.ranks)
+        size_bytes = 2 * size * self._slot_floats * 4
+        with blaming(f"joining ranks {member.ranks[0]} to {member.ranks[-1]}"):
+            connections = _connect_all(member, listener)
+            if member.index == 0:
+                fd = shared_file("splitserve-collective", size_bytes)
+                for connection in connections.values():
+                    connection.send_fd(fd)
+            else:
+                fd = connections[0].read_fd()
+        slots = np.frombuffer(mmap.mmap(fd, size_bytes), np.float32).reshape(2, size, -1)
+        os.close(fd)
+        self._slots: list[list[Floats]] = [list(slots[0]), list(slots[1])]
+        self._peers = [_Peer(member.ranks[index], c.socket) for index, c in connections.items()]
+
+    def all_reduce(self, rows: Floats) -> None:
+        flat = rows.reshape(-1)
+        for start in range(0, len(flat), self._slot_floats):
+            part = flat[start : start + self._slot_floats]
+            count = len(part)
+            first, second, *others = self._exchange(part)
+            np.add(first[:count], second[:count], out=part)
+            for other in others:
+                part += other[:count]
+
+    def gather(self, columns: Floats, whole: Floats | None) -> None:
+        vocabs = self._member.vocabs
+        step = self._slot_floats // max(map(len, vocabs))
+        for start in range(0, len(columns), step):
+            part = columns[start : start + step]
+            slots = self._exchange(part.reshape(-1))
+            if whole is not None:
+                for slot, vocab in zip(slots, vocabs, strict=True):
+                    theirs = slot[: len(part) * len(vocab)].reshape(len(part), len(vocab))
+                    whole[start : start + step, vocab.start : vocab.stop] = theirs
+
+    def _exchange(self, mine: Floats) -> list[Floats]:
+        self._round ^= 1
+        slots = self._slots[self._round]
+        slots[self._member.index][: len(mine)] = mine
+        try:
+            for peer in self._peers:
+                peer.signal()
+            for peer in self._peers:
+                peer.wait(self._member.timeout_s)
+        except OSError as error:
+            raise PeerError(f"waiting for rank {peer.rank}: {error.strerror or error}") from None
+        return slots
+
+
+class _Peer:
+    def __init__(self, rank: int, sock: socket.socket) -> None:
+        self.rank = rank
+        self._socket = sock
+        sock.setblocking(True)
+        self._readable = select.poll()
+        self._readable.register(sock, select.POLLIN)
+
+    def signal(self) -> None:
+        self._socket.send(b"\0")
+
+    def wait(self, timeout_s: float) -> None:
+        sleep_at = time.monotonic() + _SPIN_S
+        while not self._readable.poll(0):
+            if time.monotonic() < sleep_at:
+                os.sched_yield()
+            elif not self._readable.poll(min(timeout_s * 1000, 2**31 - 1)):
+                raise TimeoutError(f"no answer in {timeout_s:g} s")
+        if not self._socket.recv(1):
+            raise PeerError("it has gone")
+
+
+def _connect_all(member: Member, listener: socket.socket) -> dict[int, Connection]:
+    """Each rank dials those before it, and then answers those after it."""
+    deadline = time.monotonic() + member.join_timeout_s
+    token = member.network.token
+    connections = {}
+    for index in range(member.index):
+        connections[index] = Connection.dial(member.contacts[index].group_socket, token, deadline)
+        connections[index].send_frame(str(member.index).encode())
+    while len(connections) < len(member.ranks) - 1:
+        listener.settimeout(max(deadline - time.monotonic(), 0.001))
+        connection = Connection(listener.accept()[0], deadline)
+        try:
+            connection.challenge(token)
+            connections[int(connection.read_frame())] = connection
+        except OSError:
+            connection.close()
+    return connections
