@@ -1,1 +1,55 @@
-"""Disaggregated LLM serving."""
+"""Disaggregated LLM serving.
+
+Every worker imports this package, so the public names load on first use.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from splitserve.frontend.async_llm import AsyncLLM
+    from splitserve.frontend.llm import LLM
+    from splitserve.frontend.outputs import CompletionOutput, RequestOutput
+    from splitserve.frontend.params import SamplingParams
+    from splitserve.spec.errors import (
+        ConfigError,
+        InvalidRequestError,
+        ModelError,
+        SplitserveError,
+        WorkerError,
+    )
+
+    __version__: str
+
+__all__ = [
+    "LLM",
+    "AsyncLLM",
+    "CompletionOutput",
+    "ConfigError",
+    "InvalidRequestError",
+    "ModelError",
+    "RequestOutput",
+    "SamplingParams",
+    "SplitserveError",
+    "WorkerError",
+]
+
+_HOMES = {
+    "LLM": "frontend.llm",
+    "AsyncLLM": "frontend.async_llm",
+    "CompletionOutput": "frontend.outputs",
+    "RequestOutput": "frontend.outputs",
+    "SamplingParams": "frontend.params",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "__version__":
+        return importlib.import_module("importlib.metadata").version(__name__)
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES.get(name, 'spec.errors')}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

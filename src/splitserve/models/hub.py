@@ -59,6 +59,23 @@ def fetch(name: str, *, weights: bool) -> Path:
         return cached  # it lacks only a tokenizer, and the user may name another
 
 
+def fetch_tokenizer(name: str) -> Path:
+    """The repository may hold a model that we can't run, or no model at all."""
+    try:
+        cached = [huggingface_hub.try_to_load_from_cache(name, file) for file in _VOCABULARIES]
+    except errors.HFValidationError:
+        raise ModelError(f"{name!r} is neither a folder nor a valid Hugging Face name") from None
+    if found := [path for path in cached if isinstance(path, str)]:
+        return Path(found[0]).parent
+    if constants.HF_HUB_OFFLINE:
+        raise ModelError(f"{name} is neither a folder nor cached, and HF_HUB_OFFLINE is set")
+    logger.info("Downloading the tokenizer of %s from %s", name, _host())
+    download = partial(
+        huggingface_hub.snapshot_download, name, allow_patterns=[CONFIG, *_SMALL_FILES]
+    )
+    return Path(str(_watched(name, download, ANSWER_TIMEOUT_S * 3)))
+
+
 def _has_weights(folder: Path) -> bool:
     try:
         return all(path.exists() for path in weight_files(folder))

@@ -1,0 +1,1 @@
+"""The `splitserve` command. Each subcommand imports its slow parts only when it runs."""

@@ -1,0 +1,62 @@
+"""The engine's flags, derived from `spec.config.OPTIONS`, and a parser that refuses briefly."""
+
+import argparse
+import difflib
+import re
+import sys
+from collections.abc import Iterable
+from typing import Any, NoReturn
+
+from splitserve.spec.config import OPTIONS, EngineConfig, Option
+
+_FLAG_NAME = re.compile(r"^--[\w-]+(?==|$)")
+
+
+class Parser(argparse.ArgumentParser):
+    """Reads `--max_model_len` as `--max-model-len`, and refuses in one line."""
+
+    def __init__(self, **settings: Any) -> None:
+        # An abbreviation would stop working as soon as a similar flag was added.
+        super().__init__(**settings, allow_abbrev=False)
+
+    def parse_known_args(self, args: Iterable[str] | None = None, namespace: Any = None) -> Any:
+        words = list(sys.argv[1:] if args is None else args)
+        end = words.index("--") if "--" in words else len(words)
+        words[:end] = [_FLAG_NAME.sub(lambda m: m[0].replace("_", "-"), w) for w in words[:end]]
+        parsed, unknown = super().parse_known_args(words, namespace)
+        if unknown:
+            name = unknown[0].partition("=")[0]
+            flags = [flag for action in self._actions for flag in action.option_strings]
+            close = difflib.get_close_matches(name, flags, n=1, cutoff=0.75)
+            self.error(
+                f"unknown argument {name!r}" + (f"; did you mean {close[0]}?" if close else "")
+            )
+        return parsed, unknown
+
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: error: {message} (see {self.prog} --help)\n")
+
+
+def add_engine_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="a Hugging Face name or a folder")
+    group = parser.add_argument_group("engine")
+    for option in OPTIONS:
+        group.add_argument(option.flag, **_settings(option))
+
+
+def engine_config(arguments: argparse.Namespace) -> EngineConfig:
+    names = [option.name for option in OPTIONS]
+    given = {name: value for name, value in vars(arguments).items() if name in names}
+    return EngineConfig(arguments.model, **given)
+
+
+def _settings(option: Option) -> dict[str, Any]:
+    shown = "" if option.default is None else f" (default: {option.default})"
+    # An absent flag is left out, so that the config alone decides what its absence means.
+    common = {"default": argparse.SUPPRESS, "help": option.help.replace("%", "%%") + shown}
+    if option.kind is bool:
+        return {**common, "action": argparse.BooleanOptionalAction}
+    if option.choices:
+        return {**common, "choices": option.choices}
+    metavar = {int: "N", float: "X"}.get(option.kind, "NAME")
+    return {**common, "type": option.kind, "metavar": metavar}

@@ -1,0 +1,56 @@
+"""Picks the subcommand, and turns its outcome into an exit status."""
+
+import argparse
+import logging
+import signal
+import sys
+from collections.abc import Sequence
+
+import splitserve
+from splitserve.cli import flags, generate, serve, signals
+from splitserve.spec.errors import SplitserveError
+
+# Each module has `add_arguments(parser)` and `run(arguments)`, and its docstring is its help.
+COMMANDS = {"serve": serve, "generate": generate}
+
+
+class _Version(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *unused: object, **also: object) -> None:
+        print("splitserve", splitserve.__version__)
+        parser.exit()
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = flags.Parser(prog="splitserve", description="Disaggregated LLM serving.")
+    parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
+    commands = parser.add_subparsers(metavar="COMMAND", required=True)
+    for name, command in COMMANDS.items():
+        subparser = commands.add_parser(name, help=command.__doc__, description=command.__doc__)
+        subparser.set_defaults(run=command.run)
+        command.add_arguments(subparser)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    signals.exit_at_once()
+    arguments = build_parser().parse_args(argv)
+    _show_progress()
+    try:
+        arguments.run(arguments)
+    except SplitserveError as error:
+        print(f"splitserve: error: {error}", file=sys.stderr)
+        signals.leave(1)
+    except signals.Interrupted as interruption:
+        signals.leave(128 + interruption.signal_number)
+    except BrokenPipeError:
+        signals.leave(128 + signal.SIGPIPE)
+    return 0
+
+
+def _show_progress() -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%H:%M:%S"))
+    for name in ("splitserve", "uvicorn"):
+        logging.getLogger(name).addHandler(handler)
+        logging.getLogger(name).propagate = False
+    logging.getLogger("splitserve").setLevel(logging.INFO)

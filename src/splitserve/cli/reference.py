@@ -1,0 +1,55 @@
+"""Writes the flag reference: `python -m splitserve.cli.reference > docs/options.md`."""
+
+import argparse
+
+from splitserve.cli.main import COMMANDS
+from splitserve.spec.config import OPTIONS, Option
+
+_INTRODUCTION = """\
+# Options
+
+`python -m splitserve.cli.reference > docs/options.md` writes this page from the code.
+
+A flag may be written with hyphens or underscores. MODEL is a Hugging Face name or a folder.
+
+## Engine
+
+Every command takes these. `LLM` and `AsyncLLM` take them as keyword arguments, so
+`--max-model-len 512` is `max_model_len=512`. Each switch has an opposite that begins with `--no-`.
+
+| flag | values | default | meaning |
+|---|---|---|---|"""
+
+
+def render() -> str:
+    lines = [_INTRODUCTION, *map(_engine_row, OPTIONS)]
+    engine_names = {option.name for option in OPTIONS}
+    for name, command in COMMANDS.items():
+        parser = argparse.ArgumentParser(prog=f"splitserve {name}", add_help=False)
+        command.add_arguments(parser)
+        usage = parser.format_usage().removeprefix("usage: ").strip()
+        lines += ["", f"## `{usage}`", "", command.__doc__ or "", ""]
+        lines += ["| flag | meaning |", "|---|---|"]
+        for action in parser._actions:
+            if action.option_strings and action.dest not in engine_names:
+                flag = f"{action.option_strings[0]} {action.metavar or ''}".strip()
+                lines.append(f"| `{flag}` | {(action.help or '') % vars(action)} |")
+    return "\n".join(lines)
+
+
+def _engine_row(option: Option) -> str:
+    if option.choices:
+        values = ", ".join(f"`{choice}`" for choice in option.choices)
+    else:
+        values = {bool: "switch", int: "integer", float: "number", str: "text"}[option.kind]
+        values += "" if option.low is None else f" from {option.low}"
+        values += "" if option.high is None else f" to {option.high}"
+    if option.kind is bool:
+        default = "on" if option.default else "off"
+    else:
+        default = "" if option.default is None else f"`{option.default}`"
+    return f"| `{option.flag}` | {values} | {default} | {option.help} |"
+
+
+if __name__ == "__main__":
+    print(render())

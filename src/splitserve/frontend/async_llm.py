@@ -1,0 +1,160 @@
+"""`AsyncLLM`: the engine as streams, for any event loop."""
+
+import asyncio
+import contextlib
+import os
+import uuid
+import weakref
+from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
+from typing import Any, Self
+
+from splitserve.frontend.background import BackgroundEngine
+from splitserve.frontend.engine import Engine
+from splitserve.frontend.generation import Event, Generation
+from splitserve.frontend.outputs import Delta, RequestOutput, Transcript
+from splitserve.frontend.params import SamplingParams
+from splitserve.frontend.prompts import Message, Prompt, PromptInput, read_messages, read_prompt
+from splitserve.spec.config import EngineConfig
+from splitserve.spec.errors import InvalidRequestError
+from splitserve.spec.status import Status
+
+Outputs = AsyncGenerator[RequestOutput, None]
+
+
+class AsyncLLM:
+    """Returns at once, and starts a deployment in the background. `options` are the engine flags.
+
+    `ready`, `async with` and the first request all wait for start-up, and raise if it failed.
+    """
+
+    def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
+        self._engine = Engine(EngineConfig.from_options(model, options))  # type: ignore[arg-type]
+        self._background = BackgroundEngine(self._engine)
+        self._streams: dict[str, _Stream] = {}
+        weakref.finalize(self, self._background.close)
+
+    async def ready(self) -> None:
+        await asyncio.wrap_future(self._background.started)
+
+    def generate(
+        self,
+        prompt: PromptInput,
+        sampling_params: SamplingParams | None = None,
+        request_id: str | None = None,
+    ) -> Outputs:
+        """Yields the output so far, once a token. Cancelling or closing it frees the request."""
+
+        async def encode() -> Prompt:
+            [encoded] = await self._engine.encode([read_prompt(prompt)])
+            return encoded
+
+        return self._stream(encode, sampling_params, request_id)
+
+    def chat(
+        self,
+        messages: Sequence[Message],
+        sampling_params: SamplingParams | None = None,
+        request_id: str | None = None,
+    ) -> Outputs:
+        """Like `generate`, for a conversation."""
+        return self._stream(
+            lambda: self._engine.encode_chat(read_messages(messages)), sampling_params, request_id
+        )
+
+    async def abort(self, request_id: str) -> None:
+        """End a stream with the finish reason `abort`. An id that is not in use is ignored."""
+        if (stream := self._streams.get(request_id)) is not None:
+            stream.aborted = True
+            self._background.abort(stream.batch)
+            stream.post(None)
+
+    async def status(self) -> Status:
+        await self.ready()
+        return await asyncio.wrap_future(self._background.call(self._engine.status))
+
+    def close(self) -> None:
+        """Stop the workers. Open streams raise `WorkerError`."""
+        self._background.close()
+
+    async def aclose(self) -> None:
+        """`close`, without blocking the caller's loop."""
+        self._background.begin_closing()
+        await asyncio.wrap_future(self._background.closed)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    async def __aenter__(self) -> Self:
+        try:
+            await self.ready()
+        except BaseException:
+            await self.aclose()
+            raise
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.aclose()
+
+    async def _stream(
+        self,
+        encode: Callable[[], Awaitable[Prompt]],
+        params: SamplingParams | None,
+        request_id: str | None,
+    ) -> Outputs:
+        if not isinstance(params, SamplingParams | None):
+            raise InvalidRequestError("sampling_params must be a SamplingParams", "sampling_params")
+        request_id = uuid.uuid4().hex if request_id is None else request_id
+        stream = _Stream()
+        if self._streams.setdefault(request_id, stream) is not stream:
+            raise InvalidRequestError(f"request id {request_id!r} is in use", "request_id")
+        try:
+            await self.ready()
+            prompt = await encode()
+            order = (prompt, params or SamplingParams())
+            await asyncio.wrap_future(self._background.submit([order], stream.listen, stream.batch))
+            [generation] = stream.batch
+            transcript = Transcript(request_id, prompt)
+            while True:
+                if (delta := await stream.next()) is None:
+                    transcript.abort()
+                else:
+                    transcript.add(delta)
+                output = transcript.output(generation.cached_tokens, generation.timeline)
+                if output.finished:
+                    break
+                yield output
+        finally:
+            del self._streams[request_id]
+            self._background.abort(stream.batch)
+        # Outside the `try`: a caller that stops at the last output has left nothing behind.
+        yield output
+
+
+class _Stream:
+    """Carries one request's events from the engine's loop to the caller's."""
+
+    def __init__(self) -> None:
+        self.batch: list[Generation] = []
+        self.aborted = False
+        self._loop = asyncio.get_running_loop()
+        self._events: asyncio.Queue[Event | None] = asyncio.Queue()
+
+    def listen(self, generation: Generation, event: Event) -> None:
+        if self._loop.is_closed():
+            generation.abort()
+        else:
+            self.post(event)
+
+    def post(self, event: Event | None) -> None:
+        with contextlib.suppress(RuntimeError):  # the caller's loop has just closed
+            self._loop.call_soon_threadsafe(self._events.put_nowait, event)
+
+    async def next(self) -> Delta | None:
+        """None once the request has been aborted."""
+        event = None if self.aborted else await self._events.get()
+        if isinstance(event, Exception):
+            raise event
+        return event

@@ -1,0 +1,91 @@
+"""Token ids to text, one token at a time.
+
+A token stands for bytes, and a character may span tokens. So each token's bytes go through an
+incremental UTF-8 decoder: constant work a token, and no guessing whether U+FFFD is real.
+"""
+
+import codecs
+import json
+import re
+from collections.abc import Iterable
+from typing import Any
+
+from tokenizers import Tokenizer
+
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+_Utf8Decoder = codecs.getincrementaldecoder("utf-8")
+
+
+class Vocabulary:
+    """The bytes that each token adds to a text. Special and unknown tokens add none."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        added = tokenizer.get_added_tokens_decoder()
+        self._known = {token_id: b"" for token_id, token in added.items() if token.special}
+        decoder = tokenizer.decoder
+        steps = _decoder_steps(json.loads(decoder.__getstate__())) if decoder else set()
+        self._alphabet = _byte_level_alphabet() if "ByteLevel" in steps else None
+        self._has_byte_tokens = "ByteFallback" in steps
+
+    def bytes_of(self, token_id: int) -> bytes:
+        piece = self._known.get(token_id)
+        if piece is None:
+            piece = self._known[token_id] = self._look_up(token_id)
+        return piece
+
+    def opening_bytes_of(self, token_id: int) -> bytes:
+        """The same for a text's first token, whose leading space SentencePiece drops."""
+        piece = self.bytes_of(token_id)
+        alone: bytes = self._tokenizer.decode([token_id]).encode()
+        return alone if piece.endswith(alone) else piece
+
+    def _look_up(self, token_id: int) -> bytes:
+        token: str | None = self._tokenizer.id_to_token(token_id)
+        if token is None:  # models pad their vocabulary
+            return b""
+        if self._alphabet is not None:
+            try:
+                return bytes(self._alphabet[character] for character in token)
+            except KeyError:  # an added token, written as plain text
+                return token.encode()
+        if self._has_byte_tokens and (byte := _BYTE_TOKEN.fullmatch(token)):
+            return bytes.fromhex(byte[1])
+        # Decoders treat a text's first token specially, so put another in front.
+        decoder = self._tokenizer.decoder
+        text: str = decoder.decode(["a", token]) if decoder else f"a {token}"
+        return text[1:].encode()
+
+
+class Detokenizer:
+    """The text that continues one prompt."""
+
+    def __init__(self, vocabulary: Vocabulary, prompt: Iterable[int]) -> None:
+        self._vocabulary = vocabulary
+        self._utf8 = _Utf8Decoder("replace")
+        self._opening = not any(map(vocabulary.bytes_of, prompt))
+
+    def add(self, token_id: int) -> str:
+        """The characters that this token completes."""
+        piece = self._vocabulary.bytes_of(token_id)
+        if self._opening and piece:
+            self._opening = False
+            piece = self._vocabulary.opening_bytes_of(token_id)
+        return self._utf8.decode(piece)
+
+    def finish(self) -> str:
+        """U+FFFD if the output ended inside a character."""
+        return self._utf8.decode(b"", final=True)
+
+
+def _decoder_steps(decoder: dict[str, Any]) -> set[str]:
+    return {decoder["type"]}.union(*map(_decoder_steps, decoder.get("decoders", ())))
+
+
+def _byte_level_alphabet() -> dict[str, int]:
+    """Byte-level BPE writes visible Latin-1 bytes as themselves, and the rest from U+0100 on."""
+    visible = [byte for byte in range(256) if chr(byte).isprintable() and byte != 0x20]
+    others = sorted(set(range(256)).difference(visible))
+    return {chr(byte): byte for byte in visible} | {
+        chr(0x100 + rank): byte for rank, byte in enumerate(others)
+    }

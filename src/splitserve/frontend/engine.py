@@ -1,0 +1,185 @@
+"""A deployment with its tokenizer, on one event loop. Every front end is a layer over this."""
+
+import asyncio
+import concurrent.futures
+import logging
+import random
+import threading
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+from splitserve.frontend.generation import Generation, Listener
+from splitserve.frontend.loading import load_tokenizer
+from splitserve.frontend.params import SamplingParams
+from splitserve.frontend.prompts import Message, Prompt
+from splitserve.frontend.tokenizer import Tokenizer
+from splitserve.models.source import find_model
+from splitserve.runtime.deployment import Deployment
+from splitserve.spec.config import EngineConfig
+from splitserve.spec.errors import InvalidRequestError, WorkerError
+from splitserve.spec.model import ModelSource
+from splitserve.spec.request import Request
+from splitserve.spec.status import Status
+
+_log = logging.getLogger("splitserve")
+_T = TypeVar("_T")
+
+Order = tuple[Prompt, SamplingParams]
+
+# Up to here, tokenising takes about as long as a trip to another thread.
+_INLINE_CHARS = 1024
+# What one more prompt or message costs, in characters' worth of tokenising.
+_ITEM_CHARS = 64
+_STARTING = "the deployment is still starting"
+
+
+class Engine:
+    """Only `tokenizer`, `max_model_len` and the `encode` methods may be used off the loop."""
+
+    tokenizer: Tokenizer
+    max_model_len: int
+
+    def __init__(self, config: EngineConfig, *, hide_torch: bool = False) -> None:
+        self.config = config
+        self._hide_torch = hide_torch
+        self._deployment: Deployment | None = None
+        self._not_serving: str | None = _STARTING
+        self._vocab_size = 0
+        self._eos_token_ids: frozenset[int] = frozenset()
+        self._seeds = random.Random(config.seed)
+        self._tokenising = concurrent.futures.ThreadPoolExecutor(2, "splitserve-tokenise")
+
+    async def start(self) -> None:
+        """Whether this returns, fails or is cancelled, `close` must follow."""
+        config = self.config
+        _log.info("looking for %s", config.model)
+        dummy = config.load_format == "dummy"
+        source = await _in_own_thread(lambda: find_model(config.model, dummy_weights=dummy))
+        self._deployment = deployment = Deployment(config, source)
+
+        # In this order, so that the workers are starting while transformers is imported.
+        parts = [
+            asyncio.create_task(deployment.start()),
+            asyncio.create_task(self._load_tokenizer(source)),
+        ]
+        try:
+            await asyncio.gather(*parts)
+        finally:
+            for part in parts:
+                if not part.cancelling():
+                    part.cancel()
+            await asyncio.wait(parts)
+        self.max_model_len = deployment.max_model_len
+        self._not_serving = None
+
+    async def _load_tokenizer(self, source: ModelSource) -> None:
+        self.tokenizer = await _in_own_thread(
+            lambda: load_tokenizer(self.config, source.folder, hide_torch=self._hide_torch)
+        )
+        self._vocab_size = source.spec.vocab_size
+        # Some chat models name their end-of-turn token only in the tokenizer's config.
+        ends = {*source.eos_token_ids, self.tokenizer.eos_token_id}
+        self._eos_token_ids = frozenset(
+            end for end in ends if end is not None and end < self._vocab_size
+        )
+        _log.info("loaded the tokenizer")
+
+    async def close(self) -> None:
+        """Open requests end with `WorkerError`."""
+        self._not_serving = "the deployment has been closed"
+        if self._deployment is not None:
+            await self._deployment.close()
+        self._tokenising.shutdown(wait=False)
+
+    def unhealthy(self) -> str | None:
+        """Why no request can be served now."""
+        return self._not_serving or self._serving().unhealthy()
+
+    def status(self) -> Status:
+        if self._deployment is None:
+            raise WorkerError(_STARTING)
+        return self._deployment.status()
+
+    def check_started(self) -> None:
+        self._serving()
+
+    def check_capacity(self, count: int) -> None:
+        self._serving().check_capacity(count)
+
+    async def encode(self, prompts: Sequence[str | list[int]]) -> list[Prompt]:
+        chars = sum(len(prompt) + _ITEM_CHARS for prompt in prompts if isinstance(prompt, str))
+        return await self._tokenise(
+            chars, lambda: [self.tokenizer.encode(prompt, self.max_model_len) for prompt in prompts]
+        )
+
+    async def encode_chat(self, messages: list[Message]) -> Prompt:
+        # A template may print a message's other keys, whose size is not known here.
+        chars = sum(
+            len(message["content"]) + (_ITEM_CHARS if len(message) == 2 else _INLINE_CHARS)
+            for message in messages
+        )
+        return await self._tokenise(
+            chars, lambda: self.tokenizer.encode_chat(messages, self.max_model_len)
+        )
+
+    async def _tokenise(self, chars: int, work: Callable[[], _T]) -> _T:
+        self.check_started()
+        if chars <= _INLINE_CHARS:
+            return work()
+        return await asyncio.wrap_future(self._tokenising.submit(work))
+
+    def prepare(self, orders: Sequence[Order], listener: Listener) -> list[Generation]:
+        """Checks every request and starts none, so that one bad prompt refuses them all."""
+        generations = []
+        for index, (prompt, params) in enumerate(orders):
+            try:
+                request = self._checked_request(prompt, params)
+            except InvalidRequestError as error:
+                which = f"prompt {index}: " if len(orders) > 1 else ""
+                field = prompt.field if error.param == "prompt" else error.param
+                raise InvalidRequestError(f"{which}{error}", field) from None
+            vocabulary = self.tokenizer.vocabulary
+            generations.append(Generation(index, request, params, vocabulary, listener))
+        return generations
+
+    def submit(self, generation: Generation) -> None:
+        generation.start(self._serving())
+
+    def _checked_request(self, prompt: Prompt, params: SamplingParams) -> Request:
+        deployment = self._serving()
+        stop_ids = set(params.stop_token_ids or ())
+        if stop_ids and max(stop_ids) >= self._vocab_size:
+            raise InvalidRequestError(
+                f"stop token id {max(stop_ids)} is outside the vocabulary of {self._vocab_size}",
+                "stop_token_ids",
+            )
+        if not params.ignore_eos:
+            stop_ids |= self._eos_token_ids
+        request = Request(
+            prompt=prompt.token_ids,
+            max_tokens=params.max_tokens or max(1, self.max_model_len - len(prompt.token_ids)),
+            sampling=params.sampling(self._seeds.getrandbits(64)),
+            stop_token_ids=tuple(sorted(stop_ids)),
+        )
+        deployment.check(request)
+        return request
+
+    def _serving(self) -> Deployment:
+        if self._not_serving or self._deployment is None:
+            raise WorkerError(self._not_serving)
+        return self._deployment
+
+
+async def _in_own_thread(work: Callable[[], _T]) -> _T:
+    """Unlike a pool's thread, this one does not hold up exit in the middle of a download."""
+    outcome: concurrent.futures.Future[_T] = concurrent.futures.Future()
+    outcome.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            outcome.set_result(work())
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=run, name="splitserve-load", daemon=True).start()
+    return await asyncio.wrap_future(outcome)

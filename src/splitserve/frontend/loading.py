@@ -1,0 +1,71 @@
+"""Finding and loading a tokenizer. Blocking and slow: it imports transformers and may download."""
+
+import importlib
+import os
+import sys
+from pathlib import Path
+
+from splitserve.frontend.tokenizer import Tokenizer
+from splitserve.spec.config import EngineConfig
+from splitserve.spec.errors import ModelError
+
+_VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
+_WAY_OUT = "name a folder or a Hugging Face model that has one with --tokenizer"
+
+
+def load_tokenizer(config: EngineConfig, model_folder: str, *, hide_torch: bool) -> Tokenizer:
+    """`hide_torch` is only for a process that is all ours: transformers there can load no model."""
+    name = config.tokenizer or config.model
+    if config.trust_remote_code:  # transformers knows which files hold the code
+        location = os.path.expanduser(name)
+    else:
+        location = _find(name) if config.tokenizer else model_folder
+    if os.path.isdir(location) and not any(Path(location, f).is_file() for f in _VOCABULARY_FILES):
+        # transformers would build an empty tokenizer from the model's config, without a word.
+        raise ModelError(f"{name} has no tokenizer files; {_WAY_OUT}")
+
+    if hide_torch and not config.trust_remote_code:
+        _import_transformers_without_torch()
+    from transformers import AutoTokenizer
+
+    try:
+        pretrained = AutoTokenizer.from_pretrained(
+            location, trust_remote_code=config.trust_remote_code
+        )
+    except Exception as error:  # transformers and tokenizers raise many kinds, the base included
+        cause = str(error).strip().partition("\n")[0].rstrip(". ")
+        raise ModelError(f"can't load the tokenizer of {name} ({cause}); {_WAY_OUT}") from error
+    if not hasattr(pretrained, "backend_tokenizer"):
+        raise ModelError(f"the tokenizer of {name} needs a tokenizer.json; {_WAY_OUT}")
+    return Tokenizer(pretrained)
+
+
+def _find(name: str) -> str:
+    path = os.path.expanduser(name)
+    if os.path.isdir(path):
+        return path
+    if os.path.exists(path) or name.startswith(("/", ".", "~")):
+        raise ModelError(f"--tokenizer {name} is not a folder; give the tokenizer's folder or name")
+
+    from splitserve.models.hub import fetch_tokenizer  # a folder needs no hub client
+
+    try:
+        return str(fetch_tokenizer(name))
+    except ModelError as error:
+        raise ModelError(f"--tokenizer: {error}") from error
+
+
+def _import_transformers_without_torch() -> None:
+    """Saves seconds and hundreds of megabytes, since a tokenizer has no use for torch.
+
+    transformers looks for torch once, as it is imported, and `None` in `sys.modules` is Python's
+    way to say that a module is absent.
+    """
+    if "torch" in sys.modules or "transformers" in sys.modules:
+        return
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+    sys.modules["torch"] = None  # type: ignore[assignment]
+    try:
+        importlib.import_module("transformers")
+    finally:
+        del sys.modules["torch"]

@@ -1,0 +1,1 @@
+"""The HTTP server: OpenAI's routes and our own, over `frontend.engine.Engine`."""
