@@ -1,0 +1,53 @@
+cmake_minimum_required(VERSION 3.18)
+project(splitserve LANGUAGES CXX)
+
+set(SPLITSERVE_EMULATED_INTRINSICS "" CACHE PATH
+    "For tests: a folder whose immintrin.h lets an AVX2 machine run the AVX-512 kernels")
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+
+find_package(Threads REQUIRED)
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+execute_process(
+  COMMAND "${Python_EXECUTABLE}" -m nanobind --cmake_dir
+  OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
+find_package(nanobind CONFIG REQUIRED)
+
+# Left to fuse multiplies and adds, the compiler would round differently from one tile to the next.
+set(common_options -ffp-contract=off -fno-math-errno -Wall -Wextra)
+
+nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
+  csrc/isa.cpp csrc/memory.cpp csrc/module.cpp csrc/packing.cpp csrc/probe.cpp csrc/program.cpp
+  csrc/sampler.cpp csrc/step.cpp csrc/thread_pool.cpp)
+target_compile_options(_native PRIVATE ${common_options})
+target_link_libraries(_native PRIVATE Threads::Threads)
+
+# Only these objects get instruction set flags, so the module loads on any CPU.
+function(add_kernels isa)
+  string(TOUPPER ${isa} upper)
+  add_library(kernels_${isa} OBJECT csrc/kernels/kernels.cpp)
+  target_compile_definitions(kernels_${isa} PRIVATE
+    SPLITSERVE_${upper} SPLITSERVE_KERNELS=${isa}_kernels)
+  target_compile_options(kernels_${isa} PRIVATE ${common_options} ${ARGN})
+  target_link_libraries(_native PRIVATE kernels_${isa})
+endfunction()
+
+add_kernels(portable)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
+  set(avx2 -mavx2 -mfma)
+  set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
+  set(avx512bf16 ${avx512} -mavx512bf16)
+  if(SPLITSERVE_EMULATED_INTRINSICS)
+    set(avx512 ${avx2} -O1 -Wno-psabi "-I${SPLITSERVE_EMULATED_INTRINSICS}")
+    set(avx512bf16 ${avx512})
+    target_compile_definitions(_native PRIVATE SPLITSERVE_EMULATE_AVX512)
+  endif()
+  foreach(isa avx2 avx512 avx512bf16)
+    add_kernels(${isa} ${${isa}})
+  endforeach()
+endif()
+
+install(TARGETS _native LIBRARY DESTINATION splitserve/backends/cpu)

@@ -1,0 +1,116 @@
+// What the kernels offer: plain data and function pointers, since nothing else may cross between
+// code compiled for different instruction sets.
+//
+// Activations are either *rows*, contiguous float32 `[rows][width]`, or *operands*, the input of a
+// matmul, in an order and a type that only the kernels know (`operands.h`).
+#pragma once
+
+#include "formats.h"
+
+namespace splitserve {
+
+class ThreadPool;
+
+constexpr int kMaxHeadDim = 256;
+constexpr int kFewestCellKeys = 32;  // `block_size * head_dim`: a vector's worth, in bfloat16
+constexpr int kSpanTokens = 16;
+constexpr int kLogitBlock = 64;
+
+// Tokens of one sequence that lie between two multiples of `kSpanTokens` positions.
+struct Span {
+  int first_row;
+  int tokens;
+  int position;       // of the first
+  const int* blocks;  // the sequence's block table
+};
+
+struct Batch {
+  int tokens;
+  const int* token_ids;
+  const int* positions;
+  int span_count;
+  const Span* spans;
+};
+
+// Words as `[panels][depth / kPerWord][kPanel]`, padded with zeros.
+struct Matrix {
+  const Word* words;
+  const float* bias;  // `[panels][kPanel]`, or null
+  int outputs;        // a gate and its partner count as one
+  int inputs;
+  int panels;
+  int depth;   // `inputs`, rounded up to whole strips
+  bool gated;  // each panel is `kStrip` gate columns, then their partners
+};
+
+struct Embed {
+  Matrix tokens;
+  int first_token;   // tokens outside the table give zeros
+  Matrix positions;  // added, unless it has no words
+  float* output;
+};
+
+struct Normalise {
+  const float* input;
+  void* output;
+  const float* weight;  // both padded with zeros to whole strips
+  const float* bias;
+  int width;
+  float epsilon;
+  bool centre;  // layer norm, rather than RMS norm
+};
+
+// What becomes of a product. The first two write rows; the activations write operands.
+enum class Finish { kStore, kAdd, kSilu, kGelu, kGeluTanh, kRelu };
+
+struct Matmul {
+  const void* input;
+  Matrix weights;
+  Finish finish;
+  void* output;
+};
+
+struct Attend {
+  const float* projected;  // rows of queries, then keys, then values
+  const float* rotations;  // rows of `head_dim / 2` cosines and as many sines, or null
+  void* output;
+  std::byte* cells;  // this layer's first cell in block 0
+  size_t block_bytes;
+  int block_size;
+  int heads;
+  int kv_heads;
+  int head_dim;
+  int group_size;
+  int group_offset;  // query heads of the first group that belong to an earlier rank
+  float scale;
+};
+
+// The kernels for one stored type.
+struct ModelKernels {
+  void (*embed)(ThreadPool&, const Embed&, const Batch&);
+  void (*normalise)(ThreadPool&, const Normalise&, int rows);
+  void (*matmul)(ThreadPool&, const Matmul&, int rows);
+  void (*store_kv)(ThreadPool&, const Attend&, const Batch&);
+  void (*attend)(ThreadPool&, const Attend&, const Batch&);
+  // Runs the matmul's multiply-add instruction from registers alone, and returns the FLOPs done.
+  double (*saturate)(int rounds);
+};
+
+struct Kernels {
+  ModelKernels bfloat16;
+  ModelKernels float32;
+
+  // The largest of each `kLogitBlock` logits. False if any logit is NaN.
+  bool (*block_maxima)(const float* logits, int count, float* maxima);
+  // The sum of `exp((logit - top) * scale)` over the logits above `floor`.
+  float (*mass_above)(const float* logits, int count, float floor, float top, float scale);
+  // The noise bits of `kLogitBlock` tokens. Returns the smallest.
+  uint32_t (*noise_bits)(uint64_t key, int first_token, uint32_t* bits);
+
+  // Reads memory as `streams` interleaved runs, and returns the XOR of its words.
+  uint32_t (*read)(const Word* words, size_t count, int streams, int prefetch_bytes);
+};
+
+extern const Kernels portable_kernels, avx2_kernels, avx512_kernels, avx512bf16_kernels;
+
+}  // namespace splitserve

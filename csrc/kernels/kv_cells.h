@@ -1,0 +1,111 @@
+// The inside of a KV cell, in words, and the kernel that fills it.
+//
+//   values  [block_size / kPerWord][head_dim]
+//   keys    [block_size / run][head_dim / kPerWord][run], where run = gcd(block_size, kKeyRun)
+//
+// So both are the right-hand side of a `Tile` as they lie. Values come first because a head that is
+// no whole number of vectors is read a little past its end.
+#pragma once
+
+#include "../thread_pool.h"
+#include "kernels.h"
+#include "vectors.h"
+
+namespace splitserve {
+namespace {
+
+constexpr int kKeyRun = kLineBytes / sizeof(Word);
+
+// One sequence's keys and values, for one head of one layer.
+template <class Stored>
+class Cells {
+ public:
+  Cells(const Attend& op, const int* blocks, int kv_head)
+      : block_size(op.block_size),
+        run(min(block_size & -block_size, kKeyRun)),
+        key_words(op.head_dim / kPerWord<Stored>),
+        blocks_(blocks),
+        block_words_(op.block_bytes / sizeof(Word)),
+        head_(reinterpret_cast<Word*>(op.cells) + size_t(kv_head) * 2 * block_size * key_words) {}
+
+  // The `head_dim` words that hold this position's value, and in bfloat16 its neighbour's.
+  Word* value(int position) const {
+    const int slot = position % block_size;
+    return cell(position) + (slot - slot % kPerWord<Stored>) * key_words;
+  }
+
+  // The first word of this position's key. The others follow `run` words apart.
+  Word* key(int position) const {
+    const int slot = position % block_size, within = slot & (run - 1);
+    return cell(position) + (block_size + slot - within) * key_words + within;
+  }
+
+  const int block_size, run, key_words;
+
+ private:
+  Word* cell(int position) const { return head_ + blocks_[position / block_size] * block_words_; }
+
+  const int* blocks_;
+  size_t block_words_;
+  Word* head_;
+};
+
+// `head` counts through the queries, the keys and the values.
+INLINE const float* projected_head(const Attend& op, int row, int head) {
+  return op.projected + (size_t(row) * (op.heads + 2 * op.kv_heads) + head) * op.head_dim;
+}
+
+// A query or a key, turned to its position.
+template <class T>
+void read_rotated(const Attend& op, int row, int head, float scale, T* __restrict to) {
+  const float* x = projected_head(op, row, head);
+  const int half = op.head_dim / 2;
+  if (!op.rotations) {
+    for (int d = 0; d < 2 * half; ++d) to[d] = from_float<T>(x[d] * scale);
+    return;
+  }
+  const float* cos = op.rotations + size_t(row) * op.head_dim;
+  const float* sin = cos + half;
+  for (int d = 0; d < half; ++d) {
+    to[d] = from_float<T>((x[d] * cos[d] - x[half + d] * sin[d]) * scale);
+    to[half + d] = from_float<T>((x[half + d] * cos[d] + x[d] * sin[d]) * scale);
+  }
+}
+
+// An even position clears the other half of its words: attention gives that half no weight, but
+// zero times a stale NaN is NaN.
+template <class Stored>
+void write_value(const float* value, int head_dim, int position, Word* __restrict to) {
+  if constexpr (kPerWord<Stored> == 1) {
+    __builtin_memcpy(to, value, head_dim * sizeof(float));
+  } else if (position % 2 == 0) {
+    for (int d = 0; d < head_dim; ++d) to[d] = Word(from_float<Bf16>(value[d]));
+  } else {
+    for (int d = 0; d < head_dim; ++d) {
+      to[d] = (to[d] & 0xFFFF) | Word(from_float<Bf16>(value[d])) << 16;
+    }
+  }
+}
+
+template <class Stored>
+void store_kv(ThreadPool& pool, const Attend& op, const Batch& batch) {
+  pool.for_each(op.kv_heads * batch.span_count, [&](int item) {
+    const int kv_head = item / batch.span_count;
+    const Span& span = batch.spans[item % batch.span_count];
+    const Cells<Stored> cells(op, span.blocks, kv_head);
+    for (int token = 0; token < span.tokens; ++token) {
+      const int row = span.first_row + token, position = span.position + token;
+      Stored key[kMaxHeadDim];
+      read_rotated(op, row, op.heads + kv_head, 1, key);
+      Word* to = cells.key(position);
+      for (int w = 0; w < cells.key_words; ++w) {
+        to[w * cells.run] = load<uint32_t>(key + w * kPerWord<Stored>);
+      }
+      write_value<Stored>(projected_head(op, row, op.heads + op.kv_heads + kv_head), op.head_dim,
+                          position, cells.value(position));
+    }
+  });
+}
+
+}  // namespace
+}  // namespace splitserve

@@ -1,0 +1,135 @@
+// Operands times packed weights. An item of work is one panel against a block of row tiles.
+#pragma once
+
+#include "../thread_pool.h"
+#include "kernels.h"
+#include "operands.h"
+
+namespace splitserve {
+namespace {
+
+// A block of rows should stay in the second-level cache while the panels pass it.
+constexpr int kRowBlockBytes = 256 << 10;
+constexpr int kFewestBlockTiles = 48 / kTileRows;
+// How far ahead to fetch weights that will be read only once.
+constexpr int kStreamAheadBytes = 2048;
+
+// Weights to fetch while computing. `next` moves by `pace` bytes for each line of weights read.
+struct Lookahead {
+  const char* next;
+  int pace;
+};
+
+template <class Stored, int Rows>
+[[gnu::noinline]] void multiply_panel(const Operand<Stored>* rows, const Word* panel, int depth,
+                                      Lookahead ahead, float* sums) {
+  constexpr int kVectors = vectors_for(Rows, kPanel / kLanes);
+  constexpr int kColumns = kVectors * kLanes;
+  constexpr int kColumnBytes = kColumns * sizeof(Word);
+  const int advance = ceil_div(ahead.pace * kColumnBytes, kLineBytes);
+
+  for (int column = 0; column < kPanel; column += kColumns) {
+    Tile<Stored, Rows, kVectors> tile;
+    const Word* words = panel + column;
+    for (const auto* strip = rows; strip < rows + depth * Rows; strip += kStrip * Rows) {
+#pragma GCC unroll 2
+      for (int k = 0; k < kStrip; k += kPerWord<Stored>, words += kPanel) {
+        UNROLL for (int line = 0; line < kColumnBytes; line += kLineBytes) {
+          __builtin_prefetch(ahead.next + line, 0, 2);
+        }
+        ahead.next += advance;
+        tile.add(strip + k, kStrip, [&](int v) { return words + v * kLanes; });
+      }
+    }
+    tile.write(sums + column, kPanel);
+  }
+}
+
+INLINE Floats activate(Finish kind, Floats x) {
+  switch (kind) {
+    case Finish::kSilu:
+      return x * sigmoid(x);
+    case Finish::kGelu:
+      return x * normal_cdf(x);
+    case Finish::kGeluTanh:  // (1 + tanh(y)) / 2 is sigmoid(2y)
+      return x * sigmoid(1.59576912f * x * polynomial(x * x, 0.044715f, 1.f));
+    default:
+      return larger(Floats{}, x);
+  }
+}
+
+INLINE void finish_rows(const Matmul& op, const float* sums, int first_row, int rows, int panel) {
+  const int width = op.weights.outputs;
+  const int columns = min(kPanel, width - panel * kPanel);
+  const bool adds = op.finish == Finish::kAdd;
+  float* to = static_cast<float*>(op.output) + size_t(first_row) * width + panel * kPanel;
+  for (int r = 0; r < rows; ++r, to += width, sums += kPanel) {
+    if (columns == kPanel) {
+      UNROLL for (int c = 0; c < kPanel; c += kLanes) {
+        store(to + c, adds ? load(to + c) + load(sums + c) : load(sums + c));
+      }
+    } else {
+      for (int c = 0; c < columns; ++c) to[c] = adds ? to[c] + sums[c] : sums[c];
+    }
+  }
+}
+
+template <class T>
+INLINE void finish_operands(const Matmul& op, const float* sums, const Operands<T>& output,
+                            int tile, int panel) {
+  const int per_panel = op.weights.gated ? kStrip : kPanel;
+  const int first = panel * per_panel;
+  const int columns = min(per_panel, round_up(op.weights.outputs, kStrip) - first);
+  for (int r = 0; r < output.tiles.size(tile); ++r, sums += kPanel) {
+    const auto row = output.row(tile, r);
+    for (int c = 0; c < columns; c += kLanes) {
+      const Floats value = activate(op.finish, load(sums + c));
+      store(row.at(first + c), op.weights.gated ? value * load(sums + kStrip + c) : value);
+    }
+  }
+}
+
+template <class Stored>
+void matmul(ThreadPool& pool, const Matmul& op, int rows) {
+  using T = Operand<Stored>;
+  const Matrix& weights = op.weights;
+  const Operands<T> input(op.input, rows, weights.inputs);
+  const Operands<T> output(op.output, rows, weights.outputs);
+  const int tile_bytes = kTileRows * weights.depth * sizeof(T);
+  const EvenSplit blocks(input.tiles.parts(), max(kFewestBlockTiles, kRowBlockBytes / tile_bytes));
+  const size_t panel_bytes = size_t(weights.depth) * kPanel * sizeof(Stored);
+  const bool one_pass = rows * (kPanel / kLanes) <= 2 * kTileRows;
+
+  pool.for_each(blocks.parts() * weights.panels, [&](int item) {
+    const int block = item / weights.panels, panel = item % weights.panels;
+    const int tiles = blocks.size(block);
+    const Word* words = weights.words + panel * (panel_bytes / sizeof(Word));
+    // The tiles take turns to fetch the next panel, so that memory is busy throughout.
+    Lookahead ahead{reinterpret_cast<const char*>(words), ceil_div(kLineBytes, tiles)};
+    ahead.next += one_pass ? kStreamAheadBytes : panel_bytes;
+    const size_t turn_bytes = panel_bytes / tiles;
+
+    for (int tile = blocks.first(block); tile < blocks.first(block + 1); ++tile) {
+      alignas(kLineBytes) float sums[kTileRows * kPanel];
+      const int height = input.tiles.size(tile);
+      with_constant<kTileRows>(height, [&]<int Rows>() {
+        multiply_panel<Stored, Rows>(input.row(tile, 0).first, words, weights.depth, ahead, sums);
+      });
+      ahead.next += turn_bytes;
+
+      if (weights.bias) {
+        for (int i = 0; i < height * kPanel; i += kLanes) {
+          store(sums + i, load(sums + i) + load(weights.bias + panel * kPanel + i % kPanel));
+        }
+      }
+      if (op.finish == Finish::kStore || op.finish == Finish::kAdd) {
+        finish_rows(op, sums, input.tiles.first(tile), height, panel);
+      } else {
+        finish_operands(op, sums, output, tile, panel);
+      }
+    }
+  });
+}
+
+}  // namespace
+}  // namespace splitserve

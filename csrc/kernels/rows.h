@@ -1,0 +1,66 @@
+// Kernels that treat each row alone: embedding and normalisation.
+#pragma once
+
+#include "../thread_pool.h"
+#include "kernels.h"
+#include "operands.h"
+
+namespace splitserve {
+namespace {
+
+// Reads the packed layout, so that a tied embedding needs no copy of its own.
+template <class Stored>
+void add_table_row(const Matrix& table, int index, float* to) {
+  constexpr int kPer = kPerWord<Stored>;
+  const Stored* column = reinterpret_cast<const Stored*>(table.words) +
+                         size_t(index / kPanel) * table.depth * kPanel + index % kPanel * kPer;
+  for (int k = 0; k < table.inputs; ++k) {
+    to[k] += to_float(column[k / kPer * kPanel * kPer + k % kPer]);
+  }
+}
+
+template <class Stored>
+void embed(ThreadPool& pool, const Embed& op, const Batch& batch) {
+  const int width = op.tokens.inputs;
+  pool.for_each(batch.tokens, [&](int row) {
+    float* to = op.output + size_t(row) * width;
+    __builtin_memset(to, 0, width * sizeof(float));
+    const int index = batch.token_ids[row] - op.first_token;
+    if (index >= 0 && index < op.tokens.outputs) add_table_row<Stored>(op.tokens, index, to);
+    if (op.positions.words) add_table_row<Stored>(op.positions, batch.positions[row], to);
+  });
+}
+
+template <class Row>
+void normalise_row(const Normalise& op, const float* x, Row to) {
+  const int width = op.width;
+  float mean = 0;
+  if (op.centre) {
+    Floats total{};
+    for (int c = 0; c < width; c += kLanes) total += load_first(x + c, width - c, 0);
+    mean = sum_of(total) / width;
+  }
+  const auto centred = [&](int c) { return load_first(x + c, width - c, mean) - mean; };
+
+  Floats squares{};
+  for (int c = 0; c < width; c += kLanes) squares = multiply_add(centred(c), centred(c), squares);
+  const float scale = 1 / __builtin_sqrtf(sum_of(squares) / width + op.epsilon);
+
+  for (int c = 0; c < round_up(width, kStrip); c += kLanes) {
+    store(to.at(c), multiply_add(centred(c) * scale, load(op.weight + c), load(op.bias + c)));
+  }
+}
+
+template <class Stored>
+void normalise(ThreadPool& pool, const Normalise& op, int rows) {
+  const Operands<Operand<Stored>> output(op.output, rows, op.width);
+  pool.for_each(output.tiles.parts(), [&](int tile) {
+    for (int r = 0; r < output.tiles.size(tile); ++r) {
+      const float* x = op.input + size_t(output.tiles.first(tile) + r) * op.width;
+      normalise_row(op, x, output.row(tile, r));
+    }
+  });
+}
+
+}  // namespace
+}  // namespace splitserve

@@ -1,0 +1,70 @@
+// Everything that differs between instruction sets. The rest is in the compiler's vector extensions.
+#pragma once
+
+#include "formats.h"
+
+#if defined(SPLITSERVE_AVX512BF16) || defined(SPLITSERVE_AVX512) || defined(SPLITSERVE_AVX2)
+#include <immintrin.h>
+#endif
+
+#define INLINE [[gnu::always_inline]] inline
+#define UNROLL _Pragma("GCC unroll 32")
+
+namespace splitserve {
+namespace {
+
+#if defined(SPLITSERVE_AVX512BF16) || defined(SPLITSERVE_AVX512)
+constexpr int kLanes = 16;
+constexpr int kTileRows = 12;
+#elif defined(SPLITSERVE_AVX2)
+constexpr int kLanes = 8;
+constexpr int kTileRows = 6;
+#else
+constexpr int kLanes = 4;
+constexpr int kTileRows = 4;
+#endif
+
+using Floats [[gnu::vector_size(4 * kLanes)]] = float;
+using Words [[gnu::vector_size(4 * kLanes)]] = uint32_t;
+
+// `multiply_add` is `a * b + c`. `larger` is `a > b ? a : b`, so it passes on a NaN in `b`.
+#if defined(SPLITSERVE_AVX512BF16) || defined(SPLITSERVE_AVX512)
+INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+// The unmasked form draws a false warning from GCC 12.
+INLINE Floats larger(Floats a, Floats b) { return _mm512_maskz_max_ps(0xFFFF, a, b); }
+#elif defined(SPLITSERVE_AVX2)
+INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+INLINE Floats larger(Floats a, Floats b) { return _mm256_max_ps(a, b); }
+#else
+INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
+#ifdef __FP_FAST_FMAF
+  UNROLL for (int i = 0; i < kLanes; ++i) c[i] = __builtin_fmaf(a[i], b[i], c[i]);
+  return c;
+#else
+  return a * b + c;
+#endif
+}
+INLINE Floats larger(Floats a, Floats b) { return a > b ? a : b; }
+#endif
+
+// `Operand` is the type that activations take to be multiplied by `Stored` values.
+#if defined(SPLITSERVE_AVX512BF16)
+template <class Stored>
+using Operand = Stored;
+
+// Adds the products of both bfloat16 halves of each word.
+INLINE Floats multiply_add(Words a, Words b, Floats c) {
+  return _mm512_dpbf16_ps(c, (__m512bh)a, (__m512bh)b);
+}
+
+INLINE void store(Bf16* to, Floats values) {
+  const __m256bh narrow = _mm512_cvtneps_pbh(values);
+  __builtin_memcpy(to, &narrow, sizeof narrow);
+}
+#else
+template <class Stored>
+using Operand = float;
+#endif
+
+}  // namespace
+}  // namespace splitserve

@@ -1,0 +1,91 @@
+// The one inner loop, shared by matmuls, attention scores and attention values.
+//
+// Each sum takes its terms one at a time, in order, whatever the shape of the tile around it.
+// That is why a token's logits don't depend on the rest of the batch.
+#pragma once
+
+#include "vectors.h"
+
+namespace splitserve {
+namespace {
+
+// The widest tile of this height that fits the registers: a power of two, up to `most` vectors.
+constexpr int vectors_for(int rows, int most) {
+  return rows * most <= 2 * kTileRows ? most : vectors_for(rows, most / 2);
+}
+
+// `Rows x Vectors` registers of sums.
+template <class Stored, int Rows, int Vectors>
+class Tile {
+ public:
+  // Adds one word's worth of terms. Row `r`'s factors are at `left + r * stride`, and vector `v`'s
+  // words are at `right(v)`.
+  template <class Right>
+  INLINE void add(const Operand<Stored>* left, int stride, const Right& right) {
+    if constexpr (sizeof(Operand<Stored>) == sizeof(Bf16)) {
+      add_outer([&](int r) { return splat(load<uint32_t>(left + r * stride)); },
+                [&](int v) { return load<Words>(right(v)); });
+    } else if constexpr (sizeof(Stored) == sizeof(Bf16)) {
+      add_outer([&](int r) { return splat(left[r * stride]); },
+                [&](int v) { return (Floats)(load<Words>(right(v)) << 16); });
+      // Makes the compiler load the words again, where it would spill sums to keep them.
+      asm volatile("" ::: "memory");
+      add_outer([&](int r) { return splat(left[r * stride + 1]); },
+                [&](int v) { return (Floats)(load<Words>(right(v)) & 0xFFFF0000); });
+    } else {
+      add_outer([&](int r) { return splat(left[r * stride]); },
+                [&](int v) { return load(right(v)); });
+    }
+  }
+
+  INLINE void write(float* to, int stride) const {
+    UNROLL for (int r = 0; r < Rows; ++r) {
+      UNROLL for (int v = 0; v < Vectors; ++v) store(to + r * stride + v * kLanes, sums_[r][v]);
+    }
+  }
+
+ private:
+  // Holds the shorter side in registers while the longer one passes by.
+  template <class Left, class Right>
+  INLINE void add_outer(const Left& left, const Right& right) {
+    if constexpr (Vectors <= Rows) {
+      decltype(right(0)) held[Vectors];
+      UNROLL for (int v = 0; v < Vectors; ++v) held[v] = right(v);
+      UNROLL for (int r = 0; r < Rows; ++r) {
+        const auto passing = left(r);
+        UNROLL for (int v = 0; v < Vectors; ++v) {
+          sums_[r][v] = multiply_add(passing, held[v], sums_[r][v]);
+        }
+      }
+    } else {
+      decltype(left(0)) held[Rows];
+      UNROLL for (int r = 0; r < Rows; ++r) held[r] = left(r);
+      UNROLL for (int v = 0; v < Vectors; ++v) {
+        const auto passing = right(v);
+        UNROLL for (int r = 0; r < Rows; ++r) {
+          sums_[r][v] = multiply_add(held[r], passing, sums_[r][v]);
+        }
+      }
+    }
+  }
+
+  Floats sums_[Rows][Vectors] = {};
+};
+
+// `total` things in the fewest parts of at most `most`, as equal as can be: 16 by 12 is 8 + 8.
+class EvenSplit {
+ public:
+  EvenSplit(int total, int most)
+      : parts_(ceil_div(total, most)), size_(total / parts_), larger_(total % parts_) {}
+
+  int parts() const { return parts_; }
+  int first(int part) const { return part * size_ + min(part, larger_); }
+  int size(int part) const { return size_ + (part < larger_); }
+  int part_of(int index) const { return max(index / (size_ + 1), (index - larger_) / size_); }
+
+ private:
+  int parts_, size_, larger_;
+};
+
+}  // namespace
+}  // namespace splitserve

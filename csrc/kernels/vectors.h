@@ -1,0 +1,115 @@
+// Loads, reductions and elementary functions, for any number of lanes.
+#pragma once
+
+#include "simd.h"
+
+namespace splitserve {
+namespace {
+
+constexpr float kInfinity = __builtin_inff();
+
+// Not the standard library's, whose copies the linker would share between instruction sets.
+template <class T>
+constexpr T min(T a, T b) {
+  return b < a ? b : a;
+}
+
+template <class T>
+constexpr T max(T a, T b) {
+  return a < b ? b : a;
+}
+
+// Calls `body.operator()<n>()`, for `n` from 1 to `Most`.
+template <int Most, class Body>
+INLINE void with_constant(int n, const Body& body) {
+  if constexpr (Most > 1) {
+    if (n < Most) return with_constant<Most - 1>(n, body);
+  }
+  body.template operator()<Most>();
+}
+
+template <class T = Floats>
+INLINE T load(const void* from) {
+  T values;
+  __builtin_memcpy(&values, from, sizeof values);
+  return values;
+}
+
+INLINE void store(float* to, Floats values) { __builtin_memcpy(to, &values, sizeof values); }
+
+// Subtracting zero changes no bit, so this compiles to a bare broadcast.
+INLINE Floats splat(float value) { return value - Floats{}; }
+INLINE Words splat(uint32_t value) { return value - Words{}; }
+
+INLINE Words lane_numbers() {
+  static constexpr uint32_t kNumbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  return load<Words>(kNumbers);
+}
+
+// Reads at most `count` values, which may be none. `filler` takes the other lanes.
+INLINE Floats load_first(const float* from, int count, float filler) {
+  if (count >= kLanes) [[likely]] return load(from);
+  float padded[kLanes];
+  for (int i = 0; i < kLanes; ++i) padded[i] = i < count ? from[i] : filler;
+  return load(padded);
+}
+
+// Folds the lanes as a tree, always in the same order.
+template <class Vector, class Combine>
+INLINE auto reduce(Vector values, const Combine& combine) {
+  UNROLL for (int distance = kLanes / 2; distance > 0; distance /= 2) {
+    Vector partners;
+    UNROLL for (int i = 0; i < kLanes; ++i) partners[i] = values[i ^ distance];
+    values = combine(values, partners);
+  }
+  return values[0];
+}
+
+INLINE float sum_of(Floats values) {
+  return reduce(values, [](Floats a, Floats b) { return a + b; });
+}
+
+INLINE float largest_of(Floats values) {
+  return reduce(values, [](Floats a, Floats b) { return larger(a, b); });
+}
+
+// Coefficients go from the highest power down.
+template <class... Rest>
+INLINE Floats polynomial(Floats x, float first, Rest... rest) {
+  Floats sum = splat(first);
+  ((sum = multiply_add(sum, x, splat(rest))), ...);
+  return sum;
+}
+
+// For `x <= 0`, within 3e-7 of the true value. Below -64 it is exactly 0, which keeps products with
+// it clear of the slow denormal numbers.
+INLINE Floats exp_negative(Floats x) {
+  constexpr float kLog2E = 1.44269504f, kLn2High = 0.693359375f, kLn2Low = -2.12194440e-4f;
+  // Adding this rounds to a whole number, and leaves it in the low bits as a biased exponent.
+  constexpr float kRounder = 0x1.8p23f + 127;
+  const Floats rounded = multiply_add(x, splat(kLog2E), splat(kRounder));
+  const Floats n = rounded - kRounder;
+  const Floats r = multiply_add(n, splat(-kLn2Low), multiply_add(n, splat(-kLn2High), x));
+  const Floats series = polynomial(r, 1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 0.5f, 1.f, 1.f);
+  return x < -64.f ? Floats{} : series * (Floats)((Words)rounded << 23);
+}
+
+INLINE Floats magnitude(Floats x) { return (Floats)((Words)x & 0x7FFFFFFF); }
+
+INLINE Floats sigmoid(Floats x) {
+  const Floats small = exp_negative(-magnitude(x));
+  return (x < 0.f ? small : splat(1.f)) / (1.f + small);
+}
+
+// The standard normal distribution function, by Abramowitz and Stegun's formula 7.1.26.
+INLINE Floats normal_cdf(Floats x) {
+  const Floats z = magnitude(x) * 0.70710678f;
+  const Floats t = 1.f / polynomial(z, 0.3275911f, 1.f);
+  const Floats series =
+      polynomial(t, 1.061405429f, -1.453152027f, 1.421413741f, -0.284496736f, 0.254829592f);
+  const Floats tail = 0.5f * t * series * exp_negative(-z * z);
+  return x < 0.f ? tail : 1.f - tail;
+}
+
+}  // namespace
+}  // namespace splitserve

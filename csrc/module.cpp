@@ -1,0 +1,185 @@
+// The Python face of the kernels. `_native.pyi` describes it.
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/function.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include <algorithm>
+#include <stdexcept>
+
+#include "probe.h"
+#include "program.h"
+#include "sampler.h"
+
+namespace nb = nanobind;
+using namespace nb::literals;
+
+namespace splitserve {
+namespace {
+
+using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
+using Bits = nb::ndarray<nb::ro, nb::ndim<2>, nb::device::cpu>;
+using Bias = nb::ndarray<const float, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
+using Logits = nb::ndarray<float, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
+using KvPool = nb::ndarray<uint8_t, nb::ndim<4>, nb::c_contig, nb::device::cpu>;
+using Part = std::tuple<Bits, DType, std::optional<Bias>>;
+
+template <class T>
+T field(nb::handle object, const char* name) {
+  T value{};
+  if (!nb::try_cast(object.attr(name), value)) {
+    throw std::invalid_argument(std::string(name) + " has the wrong type or is out of range");
+  }
+  return value;
+}
+
+Chunk read_chunk(nb::handle chunk) {
+  return {
+      .start = field<int>(chunk, "start"),
+      .token_ids = field<std::vector<int>>(chunk, "token_ids"),
+      .blocks = field<std::vector<int>>(chunk, "blocks"),
+      .draws = !chunk.attr("draw").is_none(),
+  };
+}
+
+Draw read_draw(nb::handle draw) {
+  const nb::object sampling = draw.attr("sampling");
+  return {
+      .temperature = field<double>(sampling, "temperature"),
+      .top_k = int64_t(std::clamp(field<double>(sampling, "top_k"), 0.0, 0x1p31)),
+      .top_p = field<double>(sampling, "top_p"),
+      .seed = field<uint64_t>(sampling, "seed"),
+      .presence_penalty = field<double>(sampling, "presence_penalty"),
+      .frequency_penalty = field<double>(sampling, "frequency_penalty"),
+      .repetition_penalty = field<double>(sampling, "repetition_penalty"),
+      .position = field<int>(draw, "position"),
+      .prompt_length = field<int>(draw, "prompt_length"),
+      .history = field<std::vector<int>>(draw, "history"),
+  };
+}
+
+Linear read_part(const Part& part) {
+  const auto& [bits, dtype, bias] = part;
+  const ptrdiff_t size = bits.itemsize();
+  if (size != (dtype == DType::kFloat32 ? 4 : 2) || (bias && bias->size() != bits.shape(0))) {
+    throw std::invalid_argument("weights don't match their type or their bias");
+  }
+  return {
+      .data = static_cast<const std::byte*>(bits.data()),
+      .dtype = dtype,
+      .outputs = int(bits.shape(0)),
+      .inputs = int(bits.shape(1)),
+      .output_stride_bytes = bits.stride(0) * size,
+      .input_stride_bytes = bits.stride(1) * size,
+      .bias = bias ? bias->data() : nullptr,
+  };
+}
+
+Matrix pack_parts(Program& program, const std::vector<Part>& parts, bool gated) {
+  std::vector<Linear> linears;
+  for (const Part& part : parts) linears.push_back(read_part(part));
+  nb::gil_scoped_release released;
+  return program.pack(linears, gated);
+}
+
+void attend(Program& program, const RowBuffer& projected, const std::optional<RowBuffer>& rotations,
+            const OperandBuffer& output, KvPool kv, int layer, int heads, int head_dim,
+            int group_size, int group_offset, float scale) {
+  const std::span pool(reinterpret_cast<std::byte*>(kv.data()), kv.size());
+  const int layers = kv.shape(1), kv_heads = kv.shape(2);
+  program.attend(projected, rotations,
+                 {pool, layers, layer, heads, kv_heads, head_dim, group_size, group_offset, scale},
+                 output);
+}
+
+std::pair<int, int> run(Program& program, nb::iterable chunks) {
+  std::vector<Chunk> read;
+  for (nb::handle chunk : chunks) read.push_back(read_chunk(chunk));
+  nb::gil_scoped_release released;
+  const Step step(std::move(read), program.limits());
+  program.run(step);
+  return {step.tokens(), step.drawn_rows().size()};
+}
+
+std::vector<int> sample_rows(const std::string& isa, ThreadPool& pool, Logits logits,
+                             nb::iterable draws) {
+  std::vector<Draw> read;
+  for (nb::handle draw : draws) read.push_back(read_draw(draw));
+  if (read.size() != logits.shape(0) || logits.shape(1) == 0) {
+    throw std::invalid_argument("each draw needs one row of logits");
+  }
+  nb::gil_scoped_release released;
+  return sample(kernels_for(isa), pool, logits.data(), logits.shape(1), read);
+}
+
+void bind_data(nb::module_& m) {
+  nb::enum_<DType>(m, "DType")
+      .value("bfloat16", DType::kBfloat16)
+      .value("float16", DType::kFloat16)
+      .value("float32", DType::kFloat32);
+  nb::enum_<Finish>(m, "Activation")
+      .value("silu", Finish::kSilu)
+      .value("gelu", Finish::kGelu)
+      .value("gelu_tanh", Finish::kGeluTanh)
+      .value("relu", Finish::kRelu);
+  nb::class_<Limits>(m, "Limits")
+      .def(nb::init<int, int, int, int, int, int>(), nb::kw_only(), "vocab_size"_a, "positions"_a,
+           "step_tokens"_a, "step_chunks"_a, "blocks"_a, "block_size"_a);
+  nb::class_<Matrix>(m, "Matrix").def_ro("outputs", &Matrix::outputs);
+  nb::class_<Buffer>(m, "Buffer")
+      .def_ro("width", &Buffer::width)
+      .def_ro("per_draw", &Buffer::per_draw);
+  nb::class_<OperandBuffer, Buffer>(m, "OperandBuffer");
+  nb::class_<RowBuffer, Buffer>(m, "RowBuffer")
+      .def(
+          "array",
+          [](const RowBuffer& rows) {
+            return nb::ndarray<nb::numpy, float>(rows.data(),
+                                                 {size_t(rows.capacity), size_t(rows.width)});
+          },
+          nb::rv_policy::reference_internal);
+}
+
+void bind_program(nb::module_& m) {
+  nb::class_<Program>(m, "Program")
+      .def(nb::init<const std::string&, DType, const Limits&, ThreadPool&>(), "isa"_a, "dtype"_a,
+           "limits"_a, "pool"_a, nb::keep_alive<1, 5>())
+      .def("pack", pack_parts, "parts"_a, "gated"_a)
+      .def("rows", &Program::rows, "width"_a, "per_draw"_a)
+      .def("operands", &Program::operands, "width"_a, "per_draw"_a)
+      .def("embed", &Program::embed, "tokens"_a, "first_token"_a, "positions"_a.none(), "output"_a)
+      .def("find_rotations", &Program::find_rotations, "frequencies"_a, "output"_a)
+      .def("normalise", &Program::normalise, "input"_a, "weight"_a, "bias"_a, "epsilon"_a,
+           "centre"_a, "output"_a)
+      .def("project", &Program::project, "input"_a, "weights"_a, "add"_a, "output"_a)
+      .def("activate", &Program::activate, "input"_a, "weights"_a, "activation"_a, "output"_a)
+      .def("attend", attend, "projected"_a, "rotations"_a.none(), "output"_a, "kv"_a.noconvert(),
+           "layer"_a, "heads"_a, "head_dim"_a, "group_size"_a, "group_offset"_a, "scale"_a, nb::keep_alive<1, 5>())
+      .def("select_drawn", &Program::select_drawn, "input"_a, "output"_a)
+      .def("call", &Program::call, "buffer"_a, "callback"_a)
+      .def("run", run, "chunks"_a);
+}
+
+}  // namespace
+}  // namespace splitserve
+
+NB_MODULE(_native, m) {
+  using namespace splitserve;
+  m.def("available_isas", available_isas);
+  nb::class_<ThreadPool>(m, "ThreadPool")
+      .def(nb::init<int>(), "threads"_a)
+      .def_prop_rw("threads", &ThreadPool::threads, &ThreadPool::set_threads);
+  bind_data(m);
+  bind_program(m);
+  m.def("sample", sample_rows, "isa"_a, "pool"_a, "logits"_a, "draws"_a);
+  nb::class_<Probe>(m, "Probe")
+      .def(nb::init<const std::string&, DType, size_t, ThreadPool&>(), "isa"_a, "dtype"_a,
+           "size_bytes"_a, "pool"_a, nb::keep_alive<1, 5>())
+      .def("read_bytes_per_s", &Probe::read_bytes_per_s, "streams"_a, "prefetch_bytes"_a,
+           WithoutGil())
+      .def("flops_per_s", &Probe::flops_per_s, WithoutGil());
+}

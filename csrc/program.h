@@ -1,0 +1,94 @@
+// A forward pass: recorded once, an op at a time, and replayed for each step.
+//
+// Recording checks that the shapes agree, so that replaying needs no checks beyond `Step`'s.
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "packing.h"
+#include "step.h"
+
+namespace splitserve {
+
+// Room for an activation, with a row for each token of a step or for each draw.
+struct Buffer {
+  std::shared_ptr<Mapping> memory;
+  int width;
+  int capacity;  // rows
+  bool per_draw;
+
+  void* data() const { return memory->data(); }
+  int rows(const Step& step) const { return per_draw ? step.drawn_rows().size() : step.tokens(); }
+};
+
+// The two layouts that `kernels.h` describes.
+struct RowBuffer : Buffer {
+  float* floats() const { return static_cast<float*>(data()); }
+};
+struct OperandBuffer : Buffer {};
+
+// One layer's cells in the KV pool, and the query heads that read them.
+struct AttentionLayer {
+  std::span<std::byte> pool;
+  int layers;
+  int layer;
+  int heads;
+  int kv_heads;
+  int head_dim;
+  int group_size;
+  int group_offset;
+  float scale;
+};
+
+class Program {
+ public:
+  Program(const std::string& isa, DType dtype, const Limits& limits, ThreadPool& pool);
+
+  Matrix pack(std::span<const Linear> parts, bool gated);  // lasts as long as the program
+  RowBuffer rows(int width, bool per_draw);
+  OperandBuffer operands(int width, bool per_draw);
+
+  // Each of these records an op.
+  void embed(const Matrix& tokens, int first_token, const std::optional<Matrix>& positions,
+             const RowBuffer& output);
+  void find_rotations(std::vector<float> frequencies, const RowBuffer& output);
+  void normalise(const RowBuffer& input, std::vector<float> weight, std::vector<float> bias,
+                 float epsilon, bool centre, const OperandBuffer& output);
+  void project(const OperandBuffer& input, const Matrix& weights, bool add,
+               const RowBuffer& output);
+  void activate(const OperandBuffer& input, const Matrix& weights, Finish activation,
+                const OperandBuffer& output);
+  void attend(const RowBuffer& projected, const std::optional<RowBuffer>& rotations,
+              const AttentionLayer& layer, const OperandBuffer& output);
+  void select_drawn(const RowBuffer& input, const RowBuffer& output);
+  // Calls `callback` with the number of rows that `buffer` holds, on the thread that runs the step.
+  void call(const RowBuffer& buffer, std::function<void(int)> callback);
+
+  const Limits& limits() const { return limits_; }
+  void run(const Step& step);
+
+ private:
+  // An op is skipped when its output has no rows.
+  struct Op {
+    Buffer output;
+    std::function<void(const Step&, int rows)> run;
+  };
+
+  void record(const Buffer& output, std::function<void(const Step&, int rows)> run);
+  Buffer allocate(int width, bool per_draw);
+  void multiply(const Buffer& input, const Matrix& weights, Finish finish, const Buffer& output);
+
+  const ModelKernels& kernels_;
+  const DType dtype_;
+  const Limits limits_;
+  ThreadPool& pool_;
+  Arena weights_;
+  std::vector<std::shared_ptr<Mapping>> buffers_;  // all that ops may point into
+  std::vector<Op> ops_;
+};
+
+}  // namespace splitserve

@@ -1,0 +1,165 @@
+#include "sampler.h"
+
+#include <algorithm>
+#include <cmath>
+#include <functional>
+#include <limits>
+#include <utility>
+
+#include "step.h"
+#include "thread_pool.h"
+
+namespace splitserve {
+namespace {
+
+constexpr float kInfinity = std::numeric_limits<float>::infinity();
+constexpr float kLargest = std::numeric_limits<float>::max();
+
+// These three repeat `backends/noise.py`.
+uint64_t mix(uint64_t x) {
+  x += 0x9E3779B97F4A7C15;
+  x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9;
+  x = (x ^ x >> 27) * 0x94D049BB133111EB;
+  return x ^ x >> 31;
+}
+
+double uniform(uint32_t bits) { return ((bits >> 1) + 0.5) * 0x1p-31; }
+
+float gumbel(uint32_t bits) { return -std::log(-std::log1p(-uniform(bits))); }
+
+void penalise(std::span<float> logits, const Draw& draw) {
+  if (draw.history.empty()) return;
+  constexpr int kUnseen = -1;
+  std::vector<int> outputs(logits.size(), kUnseen);  // times that each token was generated
+  for (int i = 0; const int token : draw.history) {
+    outputs[token] = std::max(outputs[token], 0) + (i++ >= draw.prompt_length);
+  }
+  for (const int token : draw.history) {
+    const int count = std::exchange(outputs[token], kUnseen);
+    if (count == kUnseen) continue;
+    float& logit = logits[token];
+    logit = logit > 0 ? logit / draw.repetition_penalty : logit * draw.repetition_penalty;
+    if (count > 0) logit -= draw.frequency_penalty * count + draw.presence_penalty;
+  }
+}
+
+float kth_largest(std::vector<float> values, size_t k) {
+  std::ranges::nth_element(values, values.begin() + (k - 1), std::greater());
+  return values[k - 1];
+}
+
+// A row of logits, with the maximum of each block: most blocks then need no second look.
+// Every rule keeps the tokens above some logit, here called the floor.
+class Row {
+ public:
+  Row(const Kernels& kernels, std::span<const float> logits, const Draw& draw)
+      : kernels_(kernels),
+        logits_(logits),
+        draw_(draw),
+        key_(mix(mix(draw.seed) + draw.position)),
+        maxima_(ceil_div(logits.size(), kLogitBlock)) {}
+
+  int pick() {
+    if (!kernels_.block_maxima(logits_.data(), logits_.size(), maxima_.data())) return kNoToken;
+    const auto best_block = std::ranges::max_element(maxima_);
+    top_ = *best_block;
+    if (top_ == -kInfinity) return kNoToken;
+    const auto from = logits_.begin() + (best_block - maxima_.begin()) * kLogitBlock;
+    likeliest_ = std::find(from, logits_.end(), top_) - logits_.begin();
+    if (draw_.temperature == 0) return likeliest_;
+
+    const float floor = top_k_floor();
+    int token = winner_above(floor);
+    if (draw_.top_p >= 1 || logits_[token] == top_) return token;
+    // When a winner lies outside the nucleus, the whole nucleus is likelier than it.
+    const double nucleus = draw_.top_p * mass_above(floor);
+    while (logits_[token] < top_ && mass_above(logits_[token]) >= nucleus) {
+      token = winner_above(logits_[token]);
+    }
+    return token;
+  }
+
+ private:
+  // Calls `visit(first token, logits, their maximum)` for each block that rises above `floor`.
+  template <class Visit>
+  void for_blocks_above(float floor, Visit visit) const {
+    for (size_t first = 0; const float maximum : maxima_) {
+      const size_t count = std::min<size_t>(kLogitBlock, logits_.size() - first);
+      if (maximum > floor) visit(int(first), logits_.subspan(first, count), maximum);
+      first += kLogitBlock;
+    }
+  }
+
+  float top_k_floor() const {
+    const auto just_below = [](float logit) { return std::nextafter(logit, -kInfinity); };
+    const size_t k = draw_.top_k;
+    if (k == 0 || k >= logits_.size()) return -kInfinity;
+    // The best k blocks hold at least k tokens that are as good as the least of their maxima.
+    const float bound = k <= maxima_.size() ? just_below(kth_largest(maxima_, k)) : -kInfinity;
+    std::vector<float> contenders;
+    for_blocks_above(bound, [&](int, std::span<const float> block, float) {
+      std::ranges::copy_if(block, std::back_inserter(contenders),
+                           [&](float logit) { return logit > bound; });
+    });
+    return contenders.size() < k ? -kInfinity : just_below(kth_largest(std::move(contenders), k));
+  }
+
+  double mass_above(float floor) const {
+    const float scale = std::min<double>(1 / draw_.temperature, kLargest);
+    double mass = 0;
+    for_blocks_above(floor, [&](int, std::span<const float> block, float) {
+      mass += kernels_.mass_above(block.data(), block.size(), floor, top_, scale);
+    });
+    return mass;
+  }
+
+  double score(float logit) const {
+    return logit == top_ ? 0 : (double{logit} - top_) / draw_.temperature;  // `top_` may be infinite
+  }
+
+  // The largest score plus noise. Noise is below `-log(uniform)`, so a token can take the lead only
+  // if `uniform < exp(score - lead)`, and hardly any needs its logarithms taken.
+  int winner_above(float floor) const {
+    uint32_t bits[kLogitBlock];
+    kernels_.noise_bits(key_, likeliest_, bits);
+    int winner = likeliest_;
+    double lead = gumbel(bits[0]);
+    for_blocks_above(floor, [&](int first, std::span<const float> block, float maximum) {
+      constexpr float kRoundingMargin = 1.001f;
+      const double bound = kRoundingMargin * std::exp(float(score(maximum) - lead));
+      if (bound < uniform(0) || bound < uniform(kernels_.noise_bits(key_, first, bits))) return;
+      for (size_t i = 0; i < block.size(); ++i) {
+        if (bound < uniform(bits[i]) || block[i] <= floor) continue;
+        if (const double total = score(block[i]) + gumbel(bits[i]); total > lead) {
+          lead = total;
+          winner = first + i;
+        }
+      }
+    });
+    return winner;
+  }
+
+  const Kernels& kernels_;
+  const std::span<const float> logits_;
+  const Draw& draw_;
+  const uint64_t key_;
+  std::vector<float> maxima_;
+  float top_ = 0;
+  int likeliest_ = 0;
+};
+
+}  // namespace
+
+std::vector<int> sample(const Kernels& kernels, ThreadPool& pool, float* logits, int vocab_size,
+                        std::span<const Draw> draws) {
+  for (const Draw& draw : draws) check_range("token id", draw.history, vocab_size);
+  std::vector<int> tokens(draws.size());
+  pool.for_each(draws.size(), [&](int index) {
+    const std::span row(logits + size_t(index) * vocab_size, vocab_size);
+    penalise(row, draws[index]);
+    tokens[index] = Row(kernels, row, draws[index]).pick();
+  });
+  return tokens;
+}
+
+}  // namespace splitserve

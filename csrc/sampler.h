@@ -1,0 +1,28 @@
+// Picks tokens as `Backend.sample` in `backends/base.py` defines, without sorting.
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "kernels/kernels.h"
+
+namespace splitserve {
+
+constexpr int kNoToken = -2;  // `NO_TOKEN` in `spec/plan.py`
+
+struct Draw {
+  double temperature;
+  int64_t top_k;
+  double top_p;
+  uint64_t seed;
+  double presence_penalty, frequency_penalty, repetition_penalty;
+  int position;
+  int prompt_length;
+  std::vector<int> history;
+};
+
+// `logits` has a row of `vocab_size` for each draw, and may be overwritten.
+std::vector<int> sample(const Kernels&, ThreadPool&, float* logits, int vocab_size,
+                        std::span<const Draw> draws);
+
+}  // namespace splitserve

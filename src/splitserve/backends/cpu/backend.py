@@ -1,0 +1,67 @@
+"""The native back end. A step is one call into the kernels, made without the GIL."""
+
+from collections.abc import Sequence
+
+from splitserve.backends.base import BackendSetup, Floats, ModelBuilder
+from splitserve.backends.cpu import _native
+from splitserve.backends.cpu.isa import chosen_isa
+from splitserve.backends.cpu.limits import check_supported
+from splitserve.backends.cpu.recorder import Recorder
+from splitserve.spec.errors import ConfigError
+from splitserve.spec.plan import Chunk, Draw
+
+
+class NativeBackend:
+    """Implements `Backend`."""
+
+    def __init__(self, setup: BackendSetup, build_model: ModelBuilder) -> None:
+        check_supported(setup.model, setup.block_size)
+        if setup.dtype == "float16":
+            raise ConfigError("the native back end has no float16 kernels; use --dtype bfloat16")
+        self._setup = setup
+        self._isa = chosen_isa()
+        self._pool = _native.ThreadPool(setup.threads)
+        limits = _native.Limits(
+            vocab_size=setup.model.vocab_size,
+            positions=setup.max_model_len,
+            step_tokens=setup.max_step_tokens,
+            step_chunks=setup.max_step_chunks,
+            blocks=len(setup.kv),
+            block_size=setup.block_size,
+        )
+        self._program = _native.Program(self._isa, _native.DType[setup.dtype], limits, self._pool)
+        recorder = Recorder(self._program, setup)
+        result: _native.RowBuffer = build_model(recorder)()
+        self._input = recorder.first_residual.array()
+        self._output = result.array()
+
+    @property
+    def name(self) -> str:
+        return f"native-{self._isa}"
+
+    @property
+    def kv_format(self) -> str:
+        """Every instruction set shares the layout in `csrc/kernels/kv_cells.h`."""
+        return f"native-1-{self._setup.dtype}"
+
+    @property
+    def threads(self) -> int:
+        """May be set between steps. No result depends on it."""
+        return self._pool.threads
+
+    @threads.setter
+    def threads(self, threads: int) -> None:
+        self._pool.threads = threads
+
+    def forward(self, chunks: Sequence[Chunk], residual: Floats | None = None) -> Floats:
+        shard = self._setup.shard
+        if not shard.is_first_stage:
+            shape = (sum(len(chunk.token_ids) for chunk in chunks), self._setup.model.hidden_size)
+            if residual is None or residual.shape != shape:
+                raise ValueError(f"pipeline stage {shard.stage} needs a residual of shape {shape}")
+            self._input[: len(residual)] = residual
+        tokens, draws = self._program.run(chunks)
+        return self._output[: draws if shard.is_last_stage else tokens]
+
+    def sample(self, logits: Floats, draws: Sequence[Draw]) -> list[int]:
+        return _native.sample(self._isa, self._pool, logits, draws)

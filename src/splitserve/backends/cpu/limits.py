@@ -1,0 +1,21 @@
+"""The shapes that the kernels can't run. `csrc/program.cpp` enforces the same limits."""
+
+from splitserve.spec.errors import ConfigError
+from splitserve.spec.model import ModelSpec
+
+_MAX_HEAD_DIM = 256
+_FEWEST_CELL_KEYS = 32
+
+
+def check_supported(model: ModelSpec, block_size: int) -> None:
+    if model.head_dim % 2 or model.head_dim > _MAX_HEAD_DIM:
+        raise ConfigError(
+            f"the native back end needs an even head size of at most {_MAX_HEAD_DIM}, and this "
+            f"model's is {model.head_dim}; use --backend reference"
+        )
+    smallest = 2 * -(-_FEWEST_CELL_KEYS // (2 * model.head_dim))
+    if block_size % 2 or block_size < smallest:
+        raise ConfigError(
+            f"the native back end needs an even --block-size of at least {smallest}, not "
+            f"{block_size}; multiples of 16 are the fastest"
+        )
