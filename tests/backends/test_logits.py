@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from splitserve.backends.cpu.isa import available_isas
 from tests.backends.compare import check_alone, check_together
 from tests.support.checkpoints import make_gpt2, make_llama
 
@@ -53,6 +54,10 @@ SHAPES = {
 @pytest.fixture(scope="session")
 def shaped(tmp_path_factory):
     return functools.cache(lambda name: SHAPES[name](tmp_path_factory.mktemp(name)))
+
+
+def test_the_native_kernels_are_built():
+    assert "portable" in available_isas()  # or the suite would pass without running them
 
 
 def test_the_back_end_under_test_is_the_one_that_runs(start, target, tiny_llama):

@@ -3,14 +3,24 @@
 import numpy as np
 import pytest
 
+from splitserve.spec.errors import ConfigError
 from splitserve.spec.geometry import reshard
 from tests.backends.compare import assert_right, check_alone, check_together, tokens
 from tests.support.ranks import Sequence
 
 
-@pytest.mark.parametrize("block_size", [1, 5, 8, 32, 48, 256])
-def test_any_block_size_gives_the_same_answers(start, dtype, tiny_llama, block_size):
+@pytest.mark.parametrize("block_size", [2, 8, 22, 48, 256])
+def test_other_block_sizes_give_the_same_answers(start, dtype, tiny_llama, block_size):
     check_together(start(tiny_llama, block_size=block_size), tiny_llama, dtype, [3, 33, 50])
+
+
+@pytest.mark.parametrize("block_size", [1, 5])
+def test_an_odd_block_size_works_or_is_refused(start, target, dtype, tiny_llama, block_size):
+    if target.odd_block_sizes:
+        check_together(start(tiny_llama, block_size=block_size), tiny_llama, dtype, [3, 33])
+    else:
+        with pytest.raises(ConfigError, match="--block-size"):
+            start(tiny_llama, block_size=block_size)
 
 
 def test_what_a_block_held_before_does_not_show(start, dtype, tiny_llama):

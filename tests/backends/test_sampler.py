@@ -148,6 +148,12 @@ def test_a_row_that_is_not_numbers_fails_alone(sample, settings):
     assert sample(rows, many(7, **settings)) == [9, NO_TOKEN, NO_TOKEN, 9] + [NO_TOKEN] * 3
 
 
+@pytest.mark.parametrize("limit", [{}, {"top_k": 9, "top_p": 0.9}], ids=str)
+def test_an_infinite_logit_beats_every_finite_one(sample, limit):
+    logits = row({4: math.inf, 300: math.inf}, rest=3e38)
+    assert set(sample(logits, many(**limit))) == {4, 300}
+
+
 @pytest.mark.parametrize("varied", ["position", "seed"])
 def test_tokens_follow_the_softmax(sample, varied):
     count, temperature = 4000, 0.8

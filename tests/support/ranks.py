@@ -5,7 +5,7 @@ import os
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from unittest import mock
 
@@ -29,14 +29,21 @@ class Target:
     name: str  # what its `name` property must say
     make: Callable  # (setup, build_model) -> Backend
     dtypes: tuple[str, ...]
-    batch_invariant: bool  # a row's logits are the same bits however the work is divided
+    batch_invariant: bool = False  # a row's logits are the same bits however work is divided
+    odd_block_sizes: bool = True
 
 
 def targets():
     from splitserve.backends.cpu.isa import available_isas
 
     return [REFERENCE] + [
-        Target(f"native-{isa}", partial(_native, isa), ("float32", "bfloat16"), True)
+        Target(
+            f"native-{isa}",
+            partial(_native, isa),
+            ("float32", "bfloat16"),
+            batch_invariant=True,
+            odd_block_sizes=False,
+        )
         for isa in available_isas()
     ]
 
@@ -44,7 +51,8 @@ def targets():
 def _reference(setup, build_model):
     from splitserve.backends.reference.backend import ReferenceBackend
 
-    return ReferenceBackend(setup, build_model)
+    # On tiny models torch's threads only spin, which is slow when the cores are shared.
+    return ReferenceBackend(replace(setup, threads=1), build_model)
 
 
 def _native(isa, setup, build_model):
@@ -54,7 +62,7 @@ def _native(isa, setup, build_model):
         return NativeBackend(setup, build_model)
 
 
-REFERENCE = Target("reference", _reference, ("float32", "bfloat16", "float16"), False)
+REFERENCE = Target("reference", _reference, ("float32", "bfloat16", "float16"))
 
 
 class ThreadCollective:
