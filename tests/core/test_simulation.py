@@ -1,0 +1,109 @@
+"""Thousands of aborts, full pools and bad messages. SPLITSERVE_TEST_SEEDS asks for more seeds."""
+
+import os
+from collections import Counter
+
+import pytest
+
+from splitserve.core import dispatcher, imports, leases, scheduler
+from splitserve.core.commands import Send
+from splitserve.core.instance import Instance
+from splitserve.spec.messages import Closed
+from tests.core.simulation import random_world
+
+SEEDS = int(os.environ.get("SPLITSERVE_TEST_SEEDS", "600"))
+
+
+@pytest.mark.timeout(300 + SEEDS // 10)
+def test_every_request_ends_with_the_right_tokens_and_nothing_stays_held():
+    seen = Counter()
+    for seed in range(SEEDS):
+        world = random_world(seed)
+        try:
+            world.run()
+        except Exception as error:
+            error.add_note(f"seed {seed}")
+            raise
+        for node in world.nodes:
+            load = node.core.load()
+            seen.update(
+                swapped=len(node.swap),
+                preempted=load.preemptions,
+                cached=load.prompt_tokens_cached,
+                handed_off=load.handoffs_completed,
+                recomputed=load.handoffs_failed,
+            )
+    assert min(seen.values()) > SEEDS // 10, f"the worlds are too gentle: {seen}"
+
+
+def confirm_every_release(monkeypatch):
+    def release(self, sender, message):
+        self._commands.append(Send(sender, Closed(message.attempt, message.lease, "released")))
+        return message.attempt in self._open
+
+    monkeypatch.setattr(leases.Leases, "release", release)
+    monkeypatch.setattr(imports.Imports, "_fail", ignoring("it gave up the lease"))
+
+
+def ignoring(ignored_cause):
+    fail = imports.Imports._fail
+    return lambda self, entry, cause: cause == ignored_cause or fail(self, entry, cause)
+
+
+def reuse_blocks_that_a_pull_may_write(monkeypatch):
+    fail = imports.Imports._fail
+
+    def fail_and_free(self, entry, cause):
+        for pull, (owner, blocks) in self._pulls.items():
+            if owner is entry:
+                self._scheduler.pool.release(blocks)
+                self._pulls[pull] = (owner, [])
+        fail(self, entry, cause)
+
+    monkeypatch.setattr(imports.Imports, "_fail", fail_and_free)
+
+
+def free_blocks_under_a_running_step(monkeypatch):
+    detach = scheduler.Scheduler._detach
+
+    def detach_at_once(self, sequence):
+        sequence.last_step = -1
+        detach(self, sequence)
+
+    monkeypatch.setattr(scheduler.Scheduler, "_detach", detach_at_once)
+
+
+def never_break_a_jam(monkeypatch):
+    monkeypatch.setattr(Instance, "_break_jam", lambda self, now: None)
+
+
+def take_any_token_at_the_next_position(monkeypatch):
+    handle = dispatcher.Dispatcher._token
+
+    def trusting(self, flight, sender, token, now):
+        if token.index < len(flight.output):
+            token = type(token)(token.index, flight.output[token.index])
+        handle(self, flight, sender, token, now)
+
+    monkeypatch.setattr(dispatcher.Dispatcher, "_token", trusting)
+
+
+@pytest.mark.parametrize(
+    ("plant", "symptom"),
+    [
+        (confirm_every_release, "wrong token"),
+        (reuse_blocks_that_a_pull_may_write, "wrong token"),
+        (free_blocks_under_a_running_step, "wrong token"),
+        (take_any_token_at_the_next_position, "wrong token"),
+        (never_break_a_jam, "stuck"),
+    ],
+)
+def test_the_simulation_finds_a_planted_bug(plant, symptom, monkeypatch):
+    plant(monkeypatch)
+
+    def run_seeds():
+        for seed in range(3000):
+            random_world(seed).run()
+
+    with pytest.raises(AssertionError, match=symptom):
+        run_seeds()
