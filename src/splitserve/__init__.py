@@ -19,7 +19,7 @@ if TYPE_CHECKING:
         WorkerError,
     )
 
-    __version__: str
+__version__ = "0.1.0"
 
 __all__ = [
     "LLM",
@@ -44,8 +44,6 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name == "__version__":
-        return importlib.import_module("importlib.metadata").version(__name__)
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(importlib.import_module(f"{__name__}.{_HOMES.get(name, 'spec.errors')}"), name)

@@ -4,7 +4,8 @@ import shutil
 import socket
 import subprocess
 import sys
-from importlib.metadata import version
+import tomllib
+from pathlib import Path
 
 import pytest
 
@@ -38,7 +39,8 @@ def config_of(*flags):
 def test_the_installed_command_prints_its_version():
     command = shutil.which("splitserve", path=os.path.dirname(sys.executable))
     output = subprocess.check_output([command, "--version"], text=True)
-    assert output == f"splitserve {version('splitserve')}\n"
+    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
+    assert output == f"splitserve {project['version']}\n"
 
 
 @pytest.mark.parametrize("command", ["serve", "generate"])

@@ -22,6 +22,13 @@ def start(tiny_llama):
         yield start
 
 
+def workers(server):
+    """Past `exec`: until then a child has its parent's command line, and its parent waits."""
+    return [
+        child for child in server.descendants() if "serve" not in (child.cmdline() or ["serve"])
+    ]
+
+
 def open_stream(server):
     fields = {"prompt": ["a"] * 32, "max_tokens": 2000, "extra_body": {"ignore_eos": True}}
     stream = server.client.completions.create(model=server.model, stream=True, **fields)
@@ -50,7 +57,7 @@ def test_a_killed_front_end_leaves_no_worker(start):
 
 def test_a_stuck_start_up_is_live_but_not_healthy_and_stops_at_sigterm(start):
     server = start()
-    wait_until(server.descendants, "a worker")[0].suspend()
+    wait_until(lambda: workers(server), "a worker")[0].suspend()
     assert server.http.get("/live").status_code == 200
     for reply in (
         server.http.get("/health"),
@@ -66,7 +73,7 @@ def test_a_stuck_start_up_is_live_but_not_healthy_and_stops_at_sigterm(start):
 @pytest.mark.parametrize("moment", ["listening", "workers launched"])
 def test_ctrl_c_during_start_up_exits_cleanly(start, moment):
     server = start()
-    wait_until(lambda: server.url if moment == "listening" else server.descendants(), moment)
+    wait_until(lambda: server.url if moment == "listening" else workers(server), moment)
     server.press_ctrl_c()
     assert server.wait() == 0
     assert "Traceback" not in server.log

@@ -97,19 +97,17 @@ def test_seeded_requests_repeat_and_unseeded_ones_differ(llm):
     assert (distinct(seed=3), distinct()) == (1, 4)
 
 
-def test_end_of_sequence_stops_a_request_unless_it_is_ignored(llm):
-    def run(**more):
-        params = [
-            SamplingParams(temperature=100, max_tokens=128, seed=s, **more) for s in range(24)
-        ]
-        return [result.outputs[0] for result in llm.generate(["a"] * 24, params)]
-
-    whole = [output.token_ids for output in run(ignore_eos=True)]
-    assert any(EOS_ID in ids[:-1] for ids in whole)
-    for output, ids in zip(run(), whole, strict=True):
-        ends = EOS_ID in ids
-        assert output.token_ids == (ids[: ids.index(EOS_ID) + 1] if ends else ids)
-        assert (output.finish_reason, output.stop_reason) == ("stop" if ends else "length", None)
+def test_end_of_sequence_as_the_first_token_stops_a_request_unless_ignored(llm, tiny_llama):
+    rng = np.random.default_rng(0)
+    for _ in range(200):
+        text = rng.integers(2, 512, 256).tolist()
+        if (ends := np.flatnonzero(oracle(tiny_llama).logits(text).argmax(1) == EOS_ID)).size:
+            break
+    prompt = text[: ends[0] + 1]
+    results = llm.generate([prompt] * 2, [SamplingParams(temperature=0), GREEDY])
+    stopped, ignored = (result.outputs[0] for result in results)
+    assert (stopped.token_ids, stopped.text, stopped.finish_reason) == ([EOS_ID], "", "stop")
+    assert ignored.token_ids == oracle(tiny_llama).greedy(prompt, 8)
 
 
 def test_ctrl_c_in_generate_frees_its_requests(llm):

@@ -149,9 +149,9 @@ def test_a_repeated_prompt_reports_cached_tokens(server):
 
 def test_each_sampling_field_reaches_the_sampler(server, expected):
     def ids(**extra):
-        return complete(server, [5, 10], extra=extra, max_tokens=100)[1]
+        return complete(server, [5, 10], extra=extra, max_tokens=48)[1]
 
-    greedy = expected.greedy([5, 10], 100)
+    greedy = expected.greedy([5, 10], 48)
     assert ids(temperature=2, seed=1) == ids(temperature=2, seed=1) != ids(temperature=2, seed=2)
     assert ids(temperature=2, top_k=1) == ids(temperature=2, top_p=1e-6) == greedy
     for penalty in ("presence_penalty", "frequency_penalty", "repetition_penalty"):

@@ -14,15 +14,9 @@ from splitserve.spec.errors import SplitserveError
 COMMANDS = {"serve": serve, "generate": generate}
 
 
-class _Version(argparse.Action):
-    def __call__(self, parser: argparse.ArgumentParser, *unused: object, **also: object) -> None:
-        print("splitserve", splitserve.__version__)
-        parser.exit()
-
-
 def build_parser() -> argparse.ArgumentParser:
     parser = flags.Parser(prog="splitserve", description="Disaggregated LLM serving.")
-    parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
+    parser.add_argument("--version", action="version", version=f"%(prog)s {splitserve.__version__}")
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
     for name, command in COMMANDS.items():
         subparser = commands.add_parser(name, help=command.__doc__, description=command.__doc__)

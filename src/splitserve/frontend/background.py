@@ -94,7 +94,7 @@ class BackgroundEngine:
                 self._thread.join(_CLOSE_TIMEOUT_S)
 
     def _run(self) -> None:
-        failure: BaseException = WorkerError(_CLOSED)
+        failure: Exception = WorkerError(_CLOSED)
         with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
             try:
                 self._loop.run_until_complete(self._life)
@@ -104,10 +104,12 @@ class BackgroundEngine:
                 failure = error
             with self._lock:
                 self._accepting = False
-            runner.run(self._shut_down())
-        if not self.started.done():
-            self.started.set_exception(failure)
-        self.closed.set_result(None)
+            try:
+                runner.run(self._shut_down())
+            finally:
+                if not self.started.done():
+                    self.started.set_exception(failure)
+                self.closed.set_result(None)
 
     async def _live(self) -> None:
         await self.engine.start()

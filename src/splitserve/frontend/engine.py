@@ -44,7 +44,6 @@ class Engine:
         self._hide_torch = hide_torch
         self._deployment: Deployment | None = None
         self._not_serving: str | None = _STARTING
-        self._vocab_size = 0
         self._eos_token_ids: frozenset[int] = frozenset()
         self._seeds = random.Random(config.seed)
         self._tokenising = concurrent.futures.ThreadPoolExecutor(2, "splitserve-tokenise")
@@ -76,11 +75,10 @@ class Engine:
         self.tokenizer = await _in_own_thread(
             lambda: load_tokenizer(self.config, source.folder, hide_torch=self._hide_torch)
         )
-        self._vocab_size = source.spec.vocab_size
         # Some chat models name their end-of-turn token only in the tokenizer's config.
         ends = {*source.eos_token_ids, self.tokenizer.eos_token_id}
         self._eos_token_ids = frozenset(
-            end for end in ends if end is not None and end < self._vocab_size
+            end for end in ends if end is not None and end < source.spec.vocab_size
         )
         _log.info("loaded the tokenizer")
 
@@ -126,7 +124,11 @@ class Engine:
         self.check_started()
         if chars <= _INLINE_CHARS:
             return work()
-        return await asyncio.wrap_future(self._tokenising.submit(work))
+        try:
+            outcome = self._tokenising.submit(work)
+        except RuntimeError:  # pools refuse work once the main thread has ended
+            return work()
+        return await asyncio.wrap_future(outcome)
 
     def prepare(self, orders: Sequence[Order], listener: Listener) -> list[Generation]:
         """Checks every request and starts none, so that one bad prompt refuses them all."""
@@ -148,11 +150,6 @@ class Engine:
     def _checked_request(self, prompt: Prompt, params: SamplingParams) -> Request:
         deployment = self._serving()
         stop_ids = set(params.stop_token_ids or ())
-        if stop_ids and max(stop_ids) >= self._vocab_size:
-            raise InvalidRequestError(
-                f"stop token id {max(stop_ids)} is outside the vocabulary of {self._vocab_size}",
-                "stop_token_ids",
-            )
         if not params.ignore_eos:
             stop_ids |= self._eos_token_ids
         request = Request(

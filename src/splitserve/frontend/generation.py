@@ -4,26 +4,18 @@ made by `Engine.prepare` -> `start` -> a `Delta` a token -> a finish reason, an 
 """
 
 from collections.abc import Callable
-from typing import Protocol
 
 from splitserve.frontend.detokenizer import Detokenizer, Vocabulary
 from splitserve.frontend.outputs import Delta, Finish
 from splitserve.frontend.params import SamplingParams
 from splitserve.frontend.stops import StopScanner
-from splitserve.runtime.deployment import Deployment
+from splitserve.runtime.deployment import Deployment, Handle
 from splitserve.spec.errors import SplitserveError
 from splitserve.spec.request import Request, Timeline, Token
 
 Event = Delta | SplitserveError
 # Called on the engine's loop. It must neither block nor raise.
 Listener = Callable[["Generation", Event], None]
-
-
-class _Handle(Protocol):
-    @property
-    def timeline(self) -> Timeline: ...
-
-    def abort(self) -> None: ...
 
 
 class Generation:
@@ -43,7 +35,7 @@ class Generation:
         self._callers_stop_ids = params.stop_token_ids or ()
         self._detokenizer = Detokenizer(vocabulary, request.prompt)
         self._scanner = StopScanner(params.stop) if params.stop else None
-        self._handle: _Handle | None = None
+        self._handle: Handle | None = None
 
     @property
     def timeline(self) -> Timeline | None:

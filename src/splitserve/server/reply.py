@@ -10,7 +10,7 @@ import asyncio
 from collections.abc import Sequence
 
 from starlette.responses import Response
-from starlette.types import Receive, Scope, Send
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from splitserve.frontend.engine import Engine
 from splitserve.frontend.generation import Event, Generation
@@ -26,6 +26,17 @@ _STREAM_HEADERS = (
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),  # or nginx would hold tokens back
 )
+_DIRECT_SEND = "splitserve.direct_send"
+
+
+def with_direct_send(app: ASGIApp) -> ASGIApp:
+    """Lets tokens skip the framework's wrappers of `send`, which only care how a reply begins."""
+
+    async def remember(scope: Scope, receive: Receive, send: Send) -> None:
+        scope[_DIRECT_SEND] = send
+        await app(scope, receive, send)
+
+    return remember
 
 
 class Reply(Response):
@@ -52,7 +63,7 @@ class Reply(Response):
         try:
             self._submit()
             if self._streaming and self._error is None:
-                await self._stream(send)
+                await self._stream(send, scope.get(_DIRECT_SEND, send))
             elif (response := await self._whole()) is not None:
                 await response(scope, receive, send)
         finally:
@@ -103,7 +114,7 @@ class Reply(Response):
         body = self._writer.whole(self._generations, self._outputs)
         return Response(body, media_type="application/json")
 
-    async def _stream(self, send: Send) -> None:
+    async def _stream(self, send: Send, direct_send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         more = True
         while more:
@@ -119,7 +130,8 @@ class Reply(Response):
             elif not self._unfinished:
                 body += self._writer.last_events(self._generations, sum(self._sent))
                 more = False
-            await send({"type": "http.response.body", "body": body, "more_body": more})
+            message = {"type": "http.response.body", "body": body, "more_body": more}
+            await (direct_send if more else send)(message)
 
     def _next_event(self, generation: Generation) -> bytes:
         position = self._sent[generation.index]

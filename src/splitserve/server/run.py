@@ -13,6 +13,7 @@ import uvicorn
 from splitserve.frontend.engine import Engine
 from splitserve.server.app import build_app
 from splitserve.server.listener import BACKLOG, url_of
+from splitserve.server.reply import with_direct_send
 
 _log = logging.getLogger("splitserve")
 
@@ -37,7 +38,7 @@ async def serve(
     url = url_of(listener)
     http = _HttpServer(
         uvicorn.Config(
-            build_app(engine, model_name, api_key),
+            with_direct_send(build_app(engine, model_name, api_key)),
             http="httptools",
             ws="none",
             lifespan="off",
