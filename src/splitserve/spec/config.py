@@ -114,6 +114,17 @@ class EngineConfig:
         1024, "requests that may wait to start; the server answers 429 past this", low=1
     )
 
+    launcher: Literal["local", "ray"] = _option(
+        "local", "who starts the workers: this process, or a Ray cluster"
+    )
+    ray_address: str | None = _option(
+        None,
+        "Ray cluster to join, as HOST:PORT; by default RAY_ADDRESS, then one that `ray start` "
+        "began here, then a new local one",
+    )
+    ray_timeout: float = _option(
+        60.0, "seconds to wait for a Ray cluster to answer, and again for it to have room", low=1
+    )
     transport: Literal["auto", "shm", "tcp"] = _option(
         "auto", "how KV moves; auto is shm on one machine and tcp between two"
     )
@@ -143,6 +154,8 @@ class EngineConfig:
             names_a_role = option.name.startswith(("prefill_", "decode_"))
             if names_a_role and value is not None and self.mode == "colocated":
                 raise ConfigError(f"{option.flag} needs --mode split; colocated has no such role")
+        if self.ray_address is not None and self.launcher != "ray":
+            raise ConfigError("--ray-address needs --launcher ray")
         parse_port_range(self.port_range)
 
     @classmethod
