@@ -1,6 +1,11 @@
+import os
+
 import pytest
 
 from tests.support.checkpoints import make_gpt2, make_llama
+
+# Before torch loads. Its spinning threads make the oracle crawl while workers share the cores.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 
 @pytest.fixture(scope="session")

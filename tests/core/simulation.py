@@ -97,6 +97,8 @@ class Node:
         assert self.steps_in_flight <= self.limits.max_steps_in_flight
         assert sum(len(chunk.token_ids) for chunk in plan.chunks) <= self.limits.max_step_tokens
         assert len(plan.chunks) <= self.limits.max_running
+        known = sum(c.start + sum(t != PENDING_TOKEN for t in c.token_ids) for c in plan.chunks)
+        assert len(plan.chunks) <= 1 or not self.limits.passes_context_limit(known)
         took_s = self.world.random.uniform(0.001, self.world.step_s)
         self.busy_until = max(self.busy_until, self.world.now) + took_s
         self.world.at(self.busy_until, self.finish_step, plan)
@@ -261,6 +263,7 @@ def random_world(seed):
             block_size=block_size,
             max_step_tokens=draw.choice([3, 8, 64]),
             max_running=draw.choice([1, 4, 32]),
+            max_context_tokens=draw.choice([None, None, None, 20, 100]),
             swap_blocks=draw.choice([0, 6, 100]),
             stages=stages,
             prefix_caching=draw.random() < 0.8,

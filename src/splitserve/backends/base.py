@@ -74,5 +74,5 @@ class Backend(Protocol):
         4. The answer has the largest `score + gumbel(seed, position, token)`; see `noise.py`.
 
         So the token depends on nothing but the row and the draw, and back ends agree but for ties.
-        A row with no usable logit (NaN, or all minus infinity) gives `NO_TOKEN`.
+        A row with any NaN, or with nothing but minus infinity, gives `NO_TOKEN`.
         """

@@ -9,7 +9,6 @@ import os
 import threading
 import time
 
-import msgspec
 import numpy as np
 
 from splitserve.spec.kv import PoolShape
@@ -48,14 +47,14 @@ class ShmTransport:
 
     def _share(self, connection: Connection) -> None:
         assert self._pool.fd is not None
-        connection.send_frame(msgspec.msgpack.encode(self._pool.shape))
+        connection.send_value(self._pool.shape)
         connection.send_fd(self._pool.fd)
         _wait_for_close(connection)
 
     def _attach(self, address: str, deadline: float) -> Bytes:
         connection = Connection.dial(address, self._token, deadline)
         try:
-            shape = msgspec.msgpack.decode(connection.read_frame(), type=PoolShape)
+            shape: PoolShape = connection.read_value(PoolShape)
             fd = connection.read_fd()
             try:
                 memory = mmap.mmap(fd, shape.size_bytes, prot=mmap.PROT_READ)

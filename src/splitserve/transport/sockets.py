@@ -9,6 +9,9 @@ import struct
 import threading
 import time
 from collections.abc import Callable, Iterator
+from typing import Any
+
+import msgspec
 
 from splitserve.spec import network as handshake
 from splitserve.spec.errors import ConfigError, PeerError
@@ -124,6 +127,15 @@ class Connection:
         if size > _MAX_FRAME_BYTES:
             raise PeerError(f"a frame of {size} bytes is over the limit of {_MAX_FRAME_BYTES}")
         return self.read(size)
+
+    def send_value(self, value: object) -> None:
+        self.send_frame(msgspec.msgpack.encode(value))
+
+    def read_value(self, kind: Any) -> Any:
+        try:
+            return msgspec.msgpack.decode(self.read_frame(), type=kind)
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+            raise PeerError(f"a frame could not be read: {error}") from None
 
     def send_fd(self, fd: int) -> None:
         self._arm()

@@ -9,9 +9,7 @@ since a system call costs more than copying them.
 import time
 from collections import defaultdict, deque
 from collections.abc import Iterator
-from typing import TypeVar
 
-import msgspec
 import numpy as np
 
 from splitserve.spec.errors import PeerError
@@ -25,10 +23,6 @@ from splitserve.transport.sockets import Connection, Server, address_of, blaming
 _DIRECT_PIECE_BYTES = 1 << 16
 _BATCH_BYTES = 1 << 19
 _SEND_TIMEOUT_S = 60.0
-_WINDOW = msgspec.msgpack.Decoder(Window)
-_REPLY: "msgspec.msgpack.Decoder[PoolShape | str]" = msgspec.msgpack.Decoder(PoolShape | str)
-
-T = TypeVar("T")
 
 
 class TcpTransport:
@@ -72,8 +66,8 @@ class TcpTransport:
                 reused = False
             connection.deadline = deadline
             try:
-                connection.send_frame(msgspec.msgpack.encode(source))
-                return connection, _read(connection, _REPLY)
+                connection.send_value(source)
+                return connection, connection.read_value(PoolShape | str)
             except OSError as error:
                 connection.close()
                 # A firewall may have dropped an idle connection, so a fresh one decides.
@@ -94,14 +88,14 @@ class TcpTransport:
     def _serve(self, connection: Connection) -> None:
         while True:
             connection.deadline = None
-            window = _read(connection, _WINDOW)
+            window = connection.read_value(Window)
             connection.deadline = time.monotonic() + _SEND_TIMEOUT_S
             try:
                 shape = window.within(self._pool.shape)
             except PeerError as error:
-                connection.send_frame(msgspec.msgpack.encode(str(error)))
+                connection.send_value(str(error))
                 return
-            connection.send_frame(msgspec.msgpack.encode(shape))
+            connection.send_value(shape)
             view = self._pool.array[:, *window.rectangle]
             if _is_direct(view):
                 pieces = (view[block] for block in window.blocks)
@@ -119,10 +113,3 @@ def _is_direct(view: Bytes) -> bool:
 def _batches(view: Bytes, blocks: list[int]) -> Iterator[list[int]]:
     size = max(1, _BATCH_BYTES // view[0].nbytes)
     return (blocks[start : start + size] for start in range(0, len(blocks), size))
-
-
-def _read(connection: Connection, decoder: "msgspec.msgpack.Decoder[T]") -> T:
-    try:
-        return decoder.decode(connection.read_frame())
-    except msgspec.DecodeError as error:
-        raise PeerError(f"a frame could not be read: {error}") from None

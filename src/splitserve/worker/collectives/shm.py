@@ -108,13 +108,13 @@ def _connect_all(member: Member, listener: socket.socket) -> dict[int, Connectio
     connections = {}
     for index in range(member.index):
         connections[index] = Connection.dial(member.contacts[index].group_socket, token, deadline)
-        connections[index].send_frame(str(member.index).encode())
+        connections[index].send_value(member.index)
     while len(connections) < len(member.ranks) - 1:
         listener.settimeout(max(deadline - time.monotonic(), 0.001))
         connection = Connection(listener.accept()[0], deadline)
         try:
             connection.challenge(token)
-            connections[int(connection.read_frame())] = connection
+            connections[connection.read_value(int)] = connection
         except OSError:
             connection.close()
     return connections

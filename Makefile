@@ -1,0 +1,55 @@
+# Every target sets up what it needs: the virtual environment, and the C++ extension.
+PYTHON ?= python3
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+ARGS ?=
+
+VENV := .venv
+BIN := $(VENV)/bin
+BUILD_INPUTS := pyproject.toml CMakeLists.txt $(shell find csrc -type f)
+
+.PHONY: serve test test-heavy test-all lint format bench clean
+
+serve: $(VENV)/.installed  ## Serve MODEL on port 8000; more flags go in ARGS
+	$(BIN)/splitserve serve $(MODEL) $(ARGS)
+
+test: $(VENV)/.extra-dev  ## The suites that need only Python packages and a compiler
+	$(BIN)/pytest -m "not heavy and not gpu" $(ARGS)
+
+test-heavy: $(VENV)/.extra-dev $(VENV)/.extra-ray $(VENV)/.extra-cuda  ## Ray, Triton, emulated CPUs
+	$(BIN)/pytest -m "heavy and not gpu" $(ARGS)
+
+test-all: test test-heavy
+
+lint: $(VENV)/.extra-dev $(VENV)/.extra-ray $(VENV)/.extra-cuda
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: $(VENV)/.extra-dev
+	$(BIN)/ruff check --fix .
+	$(BIN)/ruff format .
+
+bench: $(VENV)/.extra-dev  ## The figures in docs/performance.md; keep the machine quiet
+	$(BIN)/python -m benchmarks.step
+	$(BIN)/python -m benchmarks.serving
+	$(BIN)/python -m benchmarks.layouts
+
+clean:
+	rm -rf $(VENV) build dist
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and \
+		"splitserve needs Python 3.11 or newer; name one, as in: make PYTHON=python3.12")'
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.installed: $(BUILD_INPUTS) | $(BIN)/python
+	$(BIN)/pip install -e .
+	@touch $@
+
+# Only the extra's own requirements, so that the extension is not built again.
+$(VENV)/.extra-%: $(VENV)/.installed
+	$(BIN)/python -c 'import tomllib; project = tomllib.load(open("pyproject.toml", "rb"))["project"]; \
+		print(*project["dependencies"], *project["optional-dependencies"]["$*"], sep="\n")' > $@.txt
+	$(BIN)/pip install --quiet -r $@.txt
+	@touch $@

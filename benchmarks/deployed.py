@@ -1,0 +1,52 @@
+"""Running requests through a real deployment, with no tokenizer or HTTP in the way."""
+
+import asyncio
+import contextlib
+import random
+from collections.abc import AsyncIterator
+from typing import Any
+
+from splitserve.models.source import find_model
+from splitserve.runtime.deployment import Deployment
+from splitserve.spec.config import EngineConfig
+from splitserve.spec.errors import SplitserveError
+from splitserve.spec.request import Request, Timeline, Token
+
+_SMALLEST_VOCABULARY = 500
+_DEADLINE_S = 600
+
+
+@contextlib.asynccontextmanager
+async def deployed(model: str, **options: Any) -> AsyncIterator[Deployment]:
+    deployment = Deployment(EngineConfig(model, **options), find_model(model))
+    await deployment.start()
+    try:
+        yield deployment
+    finally:
+        await deployment.close()
+
+
+def fresh_prompt(length: int) -> list[int]:
+    """No two share a block, so the prefix cache never helps."""
+    return random.choices(range(_SMALLEST_VOCABULARY), k=length)
+
+
+async def run(deployment: Deployment, prompt_tokens: int, output_tokens: int) -> Timeline:
+    ended: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+
+    def listen(event: Token | SplitserveError) -> None:
+        if not isinstance(event, Token):
+            ended.set_exception(event)
+        elif event.finish_reason:
+            ended.set_result(None)
+
+    request = Request(prompt=fresh_prompt(prompt_tokens), max_tokens=output_tokens)
+    handle = deployment.submit(request, listen)
+    await asyncio.wait_for(ended, _DEADLINE_S)
+    return handle.timeline
+
+
+def between(start: float | None, end: float | None) -> float:
+    assert start is not None
+    assert end is not None
+    return end - start

@@ -1,0 +1,146 @@
+"""What serving adds to the kernels: start-up, memory, HTTP streaming and the hand-off."""
+
+import argparse
+import asyncio
+import json
+import os
+import re
+import time
+from urllib.parse import urlsplit
+
+import psutil
+import uvloop
+
+from benchmarks.deployed import between, deployed, fresh_prompt, run
+from benchmarks.probe import Spread, cpu_name
+from benchmarks.step import BLOCK_SIZE, Bench, Case
+from splitserve.core.scheduler import Scheduler
+from splitserve.core.sequence import Sequence
+from splitserve.core.settings import Limits
+from splitserve.models.source import find_model
+from splitserve.spec.messages import Attempt
+from splitserve.spec.request import Request
+from tests.support.server import Server
+
+STREAMS, PROMPT_TOKENS, OUTPUT_TOKENS = 16, 256, 128
+STEP_TOKENS = 512
+THREADS = 2
+
+
+def start_up(model: str, rounds: int) -> None:
+    seconds, megabytes = [], []
+    for _ in range(rounds):
+        began = time.monotonic()
+        with Server(model, "--dtype", "bfloat16", env={"PYTHONDONTWRITEBYTECODE": ""}) as server:
+            asyncio.run(_stream(server, 8, 8))
+            seconds.append(time.monotonic() - began)
+            processes = [psutil.Process(server.process.pid), *server.descendants()]
+            megabytes.append(sum(each.memory_info().rss for each in processes) / 1e6)
+    print(f"serve, to the first answer: {Spread.of(seconds):.1f} s")
+    print(f"resident memory of all {len(processes)} processes then: {Spread.of(megabytes):.0f} MB")
+
+
+def streaming(model: str, rounds: int) -> None:
+    whole = Case("streams", STREAMS, 1, PROMPT_TOKENS + OUTPUT_TOKENS)
+    chunk = Case("chunk", 1, STEP_TOKENS, STEP_TOKENS)
+    bench = Bench(find_model(model), "bfloat16", THREADS, [whole, chunk])
+    flags = ("--mode", "colocated", "--dtype", "bfloat16", "--max-num-batched-tokens", STEP_TOKENS)
+
+    async def all_streams() -> float:
+        began = time.monotonic()
+        await asyncio.gather(
+            *(_stream(server, PROMPT_TOKENS, OUTPUT_TOKENS) for _ in range(STREAMS))
+        )
+        return time.monotonic() - began
+
+    with Server(model, *flags) as server:
+        uvloop.run(all_streams())
+        pairs = [
+            (uvloop.run(all_streams()), _bare_loop(bench, STREAMS * whole.blocks_each))
+            for _ in range(rounds)
+        ]
+    served, bare = (STREAMS * OUTPUT_TOKENS / Spread.of(s).median for s in zip(*pairs, strict=True))
+    print(
+        f"{STREAMS} streams: {served:.0f} tokens/s through HTTP, {bare:.0f} in the bare step loop, "
+        f"ratio {Spread.of([b / a for a, b in pairs]):.1%}"
+    )
+
+
+async def hand_off(model: str, rounds: int) -> None:
+    for transport in ("shm", "tcp"):
+        # In one step, so that no part of the transfer hides behind a later chunk.
+        options = {"dtype": "bfloat16", "threads": THREADS, "max_num_batched_tokens": 1024}
+        async with deployed(model, transport=transport, **options) as deployment:
+            timelines = [await run(deployment, 1024, 2) for _ in range(rounds + 1)][1:]
+        moving = [between(each.first_token, each.transfer_ended) for each in timelines]
+        prefill = [between(each.prefill_began, each.first_token) for each in timelines]
+        shares = [a / b for a, b in zip(moving, prefill, strict=True)]
+        print(
+            f"hand-off of 1,024 tokens over {transport}: {Spread.of([1e3 * s for s in moving]):.1f} "
+            f"ms, {Spread.of(shares):.1%} of the prefill"
+        )
+
+
+def _bare_loop(bench: Bench, blocks: int) -> float:
+    """Seconds in the back end for the same steps that the server would plan."""
+    limits = Limits(
+        num_blocks=blocks, block_size=BLOCK_SIZE, max_step_tokens=STEP_TOKENS, max_running=STREAMS
+    )
+    scheduler = Scheduler(limits)
+    for number in range(STREAMS):
+        request = Request(prompt=fresh_prompt(PROMPT_TOKENS), max_tokens=OUTPUT_TOKENS)
+        scheduler.add(Sequence(number, Attempt(number, 0), 0, request, request.prompt.copy()))
+    seconds = 0.0
+    while plan := scheduler.plan():
+        draws = [chunk.draw for chunk in plan.chunks if chunk.draw]
+        began = time.perf_counter()
+        sampled = bench.backend.sample(bench.backend.forward(plan.chunks), draws)
+        seconds += time.perf_counter() - began
+        for sequence, token_id in scheduler.finish_step(sampled):
+            if token_id is not None and sequence.append(token_id).finish_reason:
+                scheduler.remove(sequence)
+    return seconds
+
+
+async def _stream(server: Server, prompt_tokens: int, output_tokens: int) -> None:
+    """A client light enough to share the cores: it reads everything, and parses only the usage."""
+    body = {
+        "model": server.model,
+        "prompt": fresh_prompt(prompt_tokens),
+        "max_tokens": output_tokens,
+        "temperature": 0,
+        "ignore_eos": True,
+        "stream": True,
+        "stream_options": {"include_usage": True},
+    }
+    payload, url = json.dumps(body), urlsplit(server.url)
+    reader, writer = await asyncio.open_connection(url.hostname, url.port)
+    writer.write(
+        f"POST /v1/completions HTTP/1.1\r\nHost: {url.netloc}\r\nConnection: close\r\n"
+        f"Content-Type: application/json\r\nContent-Length: {len(payload)}\r\n\r\n{payload}".encode()
+    )
+    reply = await asyncio.wait_for(reader.read(), 600)
+    writer.close()
+    counts = re.findall(rb'"completion_tokens": ?(\d+)', reply)
+    assert counts == [str(output_tokens).encode()], reply[-500:]
+
+
+def main() -> None:
+    parts = ("start-up", "streaming", "hand-off")
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.serving", description=__doc__)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--only", choices=parts)
+    args = parser.parse_args()
+    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:THREADS])
+    print(f"{args.model} in bfloat16, on two cores of {cpu_name()}; medians (quartiles)")
+    if args.only in (None, "start-up"):
+        start_up(args.model, args.rounds)
+    if args.only in (None, "streaming"):
+        streaming(args.model, args.rounds)
+    if args.only in (None, "hand-off"):
+        uvloop.run(hand_off(args.model, args.rounds))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,184 @@
+"""What every transport must do."""
+
+import contextlib
+import os
+import struct
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+from splitserve.spec.errors import PeerError
+from splitserve.spec.kv import PoolShape
+from splitserve.spec.network import Network
+from splitserve.spec.peers import Address
+from splitserve.transport.base import Window
+from splitserve.transport.memory import HostPool
+from splitserve.transport.shm import ShmTransport
+from splitserve.transport.sockets import Connection, Server, address_of, listen_local, listen_tcp
+from splitserve.transport.tcp import TcpTransport
+from tests.support.server import wait_until
+
+NETWORK = Network(token="secret")
+SMALL = PoolShape(blocks=40, layers=4, heads=3, cell_bytes=512)
+WHOLE = ((0, 4), (0, 3))
+
+
+@pytest.fixture(params=[ShmTransport, TcpTransport])
+def kind(request):
+    return request.param
+
+
+@pytest.fixture
+def rank(kind):
+    """Makes a pool full of noise, and its transport."""
+    noise = np.random.default_rng(0)
+    with contextlib.ExitStack() as stack:
+
+        def make(shape=SMALL, network=NETWORK):
+            pool = HostPool(shape, shareable=True)
+            pool.array[:] = noise.integers(0, 256, shape.dims, np.uint8)
+            return pool.array, stack.enter_context(contextlib.closing(kind(pool, network)))
+
+        yield make
+
+
+@contextlib.contextmanager
+def impostor(kind, serve):
+    """The address of a peer that knows the token, and then does as `serve` says."""
+    if kind is ShmTransport:
+        listener, address = listen_local()
+    else:
+        listener = listen_tcp(NETWORK)
+        address = str(address_of(listener))
+    with contextlib.closing(Server(listener, NETWORK.token, serve)):
+        yield address
+
+
+@pytest.mark.parametrize("cell_bytes", [64, 4096, 65536])
+def test_a_window_arrives_exactly_and_nothing_else_is_touched(rank, cell_bytes):
+    theirs, source = rank(PoolShape(24, 5, 4, cell_bytes))
+    ours, target = rank(PoolShape(30, 3, 4, cell_bytes))
+    draw = np.random.default_rng(1)
+
+    def span(size, total):
+        start = int(draw.integers(total - size + 1))
+        return start, start + size
+
+    for _ in range(12):
+        count, layers, heads = draw.integers(1, [25, 4, 5]).tolist()
+        there = Window(draw.permutation(24)[:count].tolist(), span(layers, 5), span(heads, 4))
+        here = Window(draw.permutation(30)[:count].tolist(), span(layers, 3), span(heads, 4))
+        expected = ours.copy()
+        expected[here.blocks, *here.rectangle] = theirs[there.blocks, *there.rectangle]
+        target.pull(source.address, there, here, 30)
+        assert np.array_equal(ours, expected)
+
+
+def test_a_later_pull_sees_what_the_source_has_since_written(rank):
+    (theirs, source), (ours, target) = rank(), rank()
+    for value in (1, 2):
+        theirs[3] = value
+        target.pull(source.address, Window([3], *WHOLE), Window([0], *WHOLE), 30)
+        assert (ours[0] == value).all()
+
+
+def test_pulls_from_many_threads_do_not_mix(rank):
+    (theirs, source), (ours, target) = rank(), rank()
+
+    def pull(block):
+        target.pull(source.address, Window([block], *WHOLE), Window([39 - block], *WHOLE), 30)
+
+    with ThreadPoolExecutor(8) as threads:
+        list(threads.map(pull, range(40)))
+    assert np.array_equal(ours, theirs[::-1])
+
+
+@pytest.mark.parametrize(
+    ("there", "complaint"),
+    [
+        (Window([40], *WHOLE), "outside"),
+        (Window([-1], *WHOLE), "outside"),
+        (Window([0], (1, 5), (0, 3)), "outside"),
+        (Window([0, 1], *WHOLE), "shaped"),
+        (Window([0], (0, 3), (0, 3)), "shaped"),
+    ],
+)
+def test_a_window_that_does_not_fit_is_refused_before_a_byte_is_written(rank, there, complaint):
+    (theirs, source), (ours, target) = rank(), rank()
+    before = ours.copy()
+    with pytest.raises(PeerError, match=complaint):
+        target.pull(source.address, there, Window([0], *WHOLE), 30)
+    assert np.array_equal(ours, before)
+    target.pull(source.address, Window([5], *WHOLE), Window([0], *WHOLE), 30)
+    assert np.array_equal(ours[0], theirs[5])
+
+
+def test_a_peer_with_another_token_reads_nothing(rank):
+    (_, source), (ours, target) = rank(), rank(network=Network(token="other"))
+    before = ours.copy()
+    with pytest.raises(PeerError, match="SPLITSERVE_CLUSTER_TOKEN"):
+        target.pull(source.address, Window([0], *WHOLE), Window([0], *WHOLE), 30)
+    assert np.array_equal(ours, before)
+
+
+def test_a_peer_that_has_gone_is_an_error(rank):
+    (_, source), (_, target) = rank(), rank()
+    window = Window([0], *WHOLE)
+    target.pull(source.address, window, window, 30)
+    source.close()
+
+    def fails():
+        try:
+            target.pull(source.address, window, window, 30)
+        except PeerError:
+            return True
+
+    wait_until(fails, "the peer to be missed")
+
+
+def test_a_silent_peer_is_an_error_at_the_deadline(rank, kind):
+    _, target = rank()
+    done = threading.Event()
+    with impostor(kind, lambda _: done.wait(60)) as address:
+        with pytest.raises(PeerError, match="timed out"):
+            target.pull(address, Window([0], *WHOLE), Window([0], *WHOLE), 0.2)
+        done.set()
+
+
+@pytest.mark.parametrize("reply", [b"", b"\xc1junk", b"\x93\x01\x02\x03"])
+def test_a_peer_that_answers_nonsense_is_an_error(rank, kind, reply):
+    _, target = rank()
+    with impostor(kind, lambda peer: peer.send_frame(reply)) as address, pytest.raises(PeerError):
+        target.pull(address, Window([0], *WHOLE), Window([0], *WHOLE), 30)
+
+
+def test_junk_closes_only_its_own_connection(rank, kind):
+    (theirs, source), (ours, target) = rank(), rank()
+    address = source.address if kind is ShmTransport else Address.parse(source.address)
+    for junk in (struct.pack("<I", 2**32 - 1), struct.pack("<I", 64) + os.urandom(64)):
+        connection = Connection.dial(address, NETWORK.token, None)
+        connection.socket.settimeout(30)
+        with connection.socket as sock, contextlib.suppress(ConnectionError):
+            sock.sendall(junk)
+            while sock.recv(4096):
+                pass
+    target.pull(source.address, Window([1], *WHOLE), Window([1], *WHOLE), 30)
+    assert np.array_equal(ours[1], theirs[1])
+
+
+def test_a_transfer_cut_halfway_is_an_error():
+    def half(peer):
+        peer.read_frame()
+        shape = PoolShape(1, SMALL.layers, SMALL.heads, SMALL.cell_bytes)
+        peer.send_value(shape)
+        peer.send(bytes(shape.size_bytes // 2))
+
+    target = TcpTransport(HostPool(SMALL, shareable=False), NETWORK)
+    with (
+        contextlib.closing(target),
+        impostor(TcpTransport, half) as address,
+        pytest.raises(PeerError, match=f"from {address}: the connection closed"),
+    ):
+        target.pull(address, Window([0], *WHOLE), Window([0], *WHOLE), 30)
