@@ -27,6 +27,7 @@ class Counters:
 class _Step:
     number: int
     budget: int
+    context: int = 0  # known tokens of its sequences
     plan: StepPlan = field(default_factory=lambda: StepPlan([], [], []))
     sequences: list[Sequence] = field(default_factory=list)  # one for each chunk
     releases: list[int] = field(default_factory=list)
@@ -136,12 +137,16 @@ class Scheduler:
                 break
             if sequence.state is not State.RUNNING or sequence is step.draining:
                 continue
+            context = step.context + len(sequence.tokens)
+            if step.context and self.limits.passes_context_limit(context):
+                break
             if self._make_room(sequence, step):
                 self._schedule(sequence, step)
 
     def _schedule(self, sequence: Sequence, step: _Step) -> None:
         count = min(sequence.gap(self.limits.look_ahead), step.budget)
         step.budget -= count
+        step.context += len(sequence.tokens)
         step.plan.chunks.append(sequence.schedule(count))
         step.sequences.append(sequence)
         sequence.last_step = step.number
@@ -193,6 +198,9 @@ class Scheduler:
         sequence = self.waiting[0]
         # An import brings one more token with it. The last token is computed, for its logits.
         length = len(sequence.tokens) + sequence.imports
+        context = length + sum(len(other.tokens) for other in active)
+        if active and self.limits.passes_context_limit(context):
+            return None
         cached = self.pool.find(self._hashes(sequence, length - 1))
         growth = sum(not other.hands_off for other in active)
         blocks = self.pool.allocate(self.limits.blocks_for(length), reusing=cached, spare=growth)

@@ -9,6 +9,7 @@ class Limits:
     block_size: int
     max_step_tokens: int
     max_running: int
+    max_context_tokens: int | None = None  # known tokens of a batch; one sequence may pass it
     swap_blocks: int = 0
     stages: int = 1
     prefix_caching: bool = True
@@ -17,6 +18,9 @@ class Limits:
     @property
     def max_steps_in_flight(self) -> int:
         return self.stages + self.look_ahead
+
+    def passes_context_limit(self, tokens: int) -> bool:
+        return self.max_context_tokens is not None and tokens > self.max_context_tokens
 
     def blocks_for(self, tokens: int) -> int:
         return -(-tokens // self.block_size)

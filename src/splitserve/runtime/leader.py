@@ -36,6 +36,7 @@ class Leader:
             block_size=settings.block_size,
             max_step_tokens=settings.max_step_tokens,
             max_running=settings.max_running,
+            max_context_tokens=settings.max_context_tokens,
             swap_blocks=settings.swap_blocks,
             stages=settings.layout.pp,
             prefix_caching=settings.prefix_caching,

@@ -31,6 +31,11 @@ def settle(config: EngineConfig, model: ModelSource) -> list[InstanceSettings]:
     if num_blocks * config.block_size < max_model_len:
         max_model_len = num_blocks * config.block_size
         logger.info("--kv-cache-tokens limits a request to %d tokens", max_model_len)
+    running = {"prefill": config.prefill_max_num_seqs, "decode": config.decode_max_num_seqs}
+    budget = {
+        "prefill": config.prefill_max_num_batched_tokens,
+        "decode": config.decode_max_num_batched_tokens,
+    }
     return [
         InstanceSettings(
             id=f"{'instance' if role == 'both' else role}-0",
@@ -44,8 +49,9 @@ def settle(config: EngineConfig, model: ModelSource) -> list[InstanceSettings]:
             num_blocks=num_blocks,
             swap_blocks=int(config.swap_space * 2**30) // (token_bytes * config.block_size),
             prefix_caching=config.enable_prefix_caching,
-            max_running=config.max_num_seqs,
-            max_step_tokens=config.max_num_batched_tokens or _CPU_STEP_TOKENS,
+            max_running=running.get(role) or config.max_num_seqs,
+            max_step_tokens=budget.get(role) or config.max_num_batched_tokens or _CPU_STEP_TOKENS,
+            max_context_tokens=config.decode_max_context_tokens if role == "decode" else None,
             transports=_transports(config),
             worker_timeout_s=config.worker_timeout,
             step_timeout_s=config.step_timeout,
@@ -70,7 +76,8 @@ def _length_limit(config: EngineConfig, model: ModelSource) -> int:
             f"--max-model-len {config.max_model_len} is more than the model's {longest} positions; "
             f"use at most {longest}"
         )
-    return config.max_model_len or longest
+    limit = config.max_model_len or longest
+    return min(limit, (config.max_request_blocks or limit) * config.block_size)
 
 
 def _transports(config: EngineConfig) -> tuple[TransportName, ...]:

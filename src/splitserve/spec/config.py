@@ -92,6 +92,9 @@ class EngineConfig:
         None, "most tokens in a prompt and its output; by default the model's limit", low=2
     )
     block_size: int = _option(16, "tokens in a KV block", low=1, high=1024)
+    max_request_blocks: int | None = _option(
+        None, "most KV blocks for one request; lowers the length limit to fit", low=1
+    )
     kv_cache_tokens: int | None = _option(
         None,
         "KV pool of each instance, in tokens; on a CPU, by default 2 GiB or one full-length "
@@ -109,6 +112,19 @@ class EngineConfig:
     max_num_seqs: int = _option(256, "most requests running on an instance", low=1, high=65536)
     max_num_batched_tokens: int | None = _option(
         None, "most tokens in a step; longer prompts run in chunks", low=1, high=1 << 20
+    )
+    prefill_max_num_seqs: int | None = _option(
+        None, "--max-num-seqs for prefill", low=1, high=65536
+    )
+    decode_max_num_seqs: int | None = _option(None, "--max-num-seqs for decode", low=1, high=65536)
+    prefill_max_num_batched_tokens: int | None = _option(
+        None, "--max-num-batched-tokens for prefill", low=1, high=1 << 20
+    )
+    decode_max_num_batched_tokens: int | None = _option(
+        None, "--max-num-batched-tokens for decode", low=1, high=1 << 20
+    )
+    decode_max_context_tokens: int | None = _option(
+        None, "most prompt and output tokens in a decode batch; a longer request runs alone", low=1
     )
     max_waiting_requests: int = _option(
         1024, "requests that may wait to start; the server answers 429 past this", low=1

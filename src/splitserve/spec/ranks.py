@@ -39,6 +39,7 @@ class InstanceSettings(msgspec.Struct, frozen=True, kw_only=True):
     prefix_caching: bool
     max_running: int
     max_step_tokens: int
+    max_context_tokens: int | None = None
     transports: tuple[TransportName, ...]  # best first; none if it never hands off
     worker_timeout_s: float
     step_timeout_s: float
