@@ -75,9 +75,10 @@ async def hand_off(model: str, rounds: int) -> None:
         moving = [between(each.first_token, each.transfer_ended) for each in timelines]
         prefill = [between(each.prefill_began, each.first_token) for each in timelines]
         shares = [a / b for a, b in zip(moving, prefill, strict=True)]
+        milliseconds = Spread.of([1e3 * seconds for seconds in moving])
         print(
-            f"hand-off of 1,024 tokens over {transport}: {Spread.of([1e3 * s for s in moving]):.1f} "
-            f"ms, {Spread.of(shares):.1%} of the prefill"
+            f"hand-off of 1,024 tokens over {transport}: {milliseconds:.1f} ms, "
+            f"{Spread.of(shares):.1%} of the prefill"
         )
 
 
@@ -115,10 +116,11 @@ async def _stream(server: Server, prompt_tokens: int, output_tokens: int) -> Non
     }
     payload, url = json.dumps(body), urlsplit(server.url)
     reader, writer = await asyncio.open_connection(url.hostname, url.port)
-    writer.write(
+    head = (
         f"POST /v1/completions HTTP/1.1\r\nHost: {url.netloc}\r\nConnection: close\r\n"
-        f"Content-Type: application/json\r\nContent-Length: {len(payload)}\r\n\r\n{payload}".encode()
+        f"Content-Type: application/json\r\nContent-Length: {len(payload)}\r\n\r\n"
     )
+    writer.write((head + payload).encode())
     reply = await asyncio.wait_for(reader.read(), 600)
     writer.close()
     counts = re.findall(rb'"completion_tokens": ?(\d+)', reply)
