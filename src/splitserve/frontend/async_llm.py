@@ -28,7 +28,22 @@ class AsyncLLM:
     """
 
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
-        self._engine = Engine(EngineConfig.from_options(model, options))  # type: ignore[arg-type]
+        self._start(Engine(EngineConfig.from_options(model, options)))  # type: ignore[arg-type]
+
+    @classmethod
+    def from_engine(cls, engine: Engine) -> Self:
+        """Start and own an engine that has not been started. Blocks until it can serve."""
+        llm = cls.__new__(cls)
+        llm._start(engine)
+        try:
+            llm._background.started.result()
+        except BaseException:
+            llm.close()
+            raise
+        return llm
+
+    def _start(self, engine: Engine) -> None:
+        self._engine = engine
         self._background = BackgroundEngine(self._engine)
         self._streams: dict[str, _Stream] = {}
         weakref.finalize(self, self._background.close)

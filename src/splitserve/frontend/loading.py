@@ -1,13 +1,17 @@
 """Finding and loading a tokenizer. Blocking and slow: it imports transformers and may download."""
 
 import importlib
+import logging
 import os
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 from splitserve.frontend.tokenizer import Tokenizer
 from splitserve.spec.config import EngineConfig
 from splitserve.spec.errors import ModelError
+
+_log = logging.getLogger("splitserve")
 
 _VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
 _WAY_OUT = "name a folder or a Hugging Face model that has one with --tokenizer"
@@ -21,6 +25,9 @@ def load_tokenizer(config: EngineConfig, model_folder: str, *, hide_torch: bool)
     else:
         location = _find(name) if config.tokenizer else model_folder
     if os.path.isdir(location) and not any(Path(location, f).is_file() for f in _VOCABULARY_FILES):
+        if config.load_format == "dummy" and not config.tokenizer:
+            _log.warning("%s has no tokenizer files, so each byte of a text is one token", name)
+            return _byte_tokenizer()
         # transformers would build an empty tokenizer from the model's config, without a word.
         raise ModelError(f"{name} has no tokenizer files; {_WAY_OUT}")
 
@@ -38,6 +45,20 @@ def load_tokenizer(config: EngineConfig, model_folder: str, *, hide_torch: bool)
     if not hasattr(pretrained, "backend_tokenizer"):
         raise ModelError(f"the tokenizer of {name} needs a tokenizer.json; {_WAY_OUT}")
     return Tokenizer(pretrained)
+
+
+def _byte_tokenizer() -> Tokenizer:
+    """Random weights give no token a meaning, so any vocabulary will do."""
+    import tokenizers
+
+    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    vocabulary = {character: token_id for token_id, character in enumerate(alphabet)}
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, []))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = tokenizers.decoders.ByteLevel()
+    return Tokenizer(
+        SimpleNamespace(backend_tokenizer=backend, eos_token_id=None, chat_template=None)
+    )
 
 
 def _find(name: str) -> str:

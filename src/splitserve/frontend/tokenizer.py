@@ -34,6 +34,10 @@ class Tokenizer:
         text = self._render(messages)
         return self._encode(text, max_model_len, "messages", add_special_tokens=False)
 
+    def decode(self, token_ids: list[int]) -> str:
+        text: str = self._backend.decode(token_ids, skip_special_tokens=True)
+        return text
+
     def _render(self, messages: list[Message]) -> str:
         if not self._pretrained.chat_template:
             raise InvalidRequestError(

@@ -9,10 +9,11 @@ from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 
 from splitserve.frontend.engine import Engine
-from splitserve.frontend.prompts import read_messages, read_prompts
+from splitserve.frontend.prompts import read_messages, read_prompt, read_prompts
 from splitserve.server.body import read_json_object
 from splitserve.server.calls import MAX_PROMPTS, read_call
 from splitserve.server.errors import RefusalError, error_response
+from splitserve.server.generate import GenerateReply
 from splitserve.server.reply import Reply
 from splitserve.spec.errors import InvalidRequestError, SplitserveError, WorkerError
 
@@ -54,6 +55,13 @@ def _generation_routes(engine: Engine, model_name: str) -> APIRouter:
         body = await read_json_object(request)
         call = read_call(body, model_name, chat=True)
         return Reply(engine, call, [await engine.encode_chat(read_messages(body.get("messages")))])
+
+    @router.post("/generate")
+    async def generate(request: Request) -> Response:
+        body = await read_json_object(request)
+        call = read_call(body, model_name, chat=False)
+        [prompt] = await engine.encode([read_prompt(body.get("prompt"))])
+        return GenerateReply(engine, call, prompt)
 
     return router
 

@@ -1,0 +1,43 @@
+"""Serve a model over HTTP: `splitserve serve`, started with DistServe's flags."""
+
+import sys
+from collections.abc import Iterator
+
+from distserve.config import engine_config
+from distserve.engine import add_engine_cli_args, configs_from_args
+from splitserve.cli import flags, signals
+from splitserve.cli.main import main as splitserve_main
+from splitserve.spec.config import OPTIONS, EngineConfig
+from splitserve.spec.errors import ConfigError
+
+
+def main() -> int:
+    signals.exit_at_once(0)
+    parser = flags.Parser(
+        prog="python -m distserve.api_server.distserve_api_server", description=__doc__
+    )
+    parser.add_argument("--host", default="localhost", help="where to listen (default: localhost)")
+    parser.add_argument(
+        "--port", type=int, default=8000, help="0 takes any free port (default: 8000)"
+    )
+    add_engine_cli_args(parser)
+    args = parser.parse_args()
+    try:
+        config = engine_config(*configs_from_args(args))
+    except ConfigError as error:
+        parser.error(str(error))
+    http = [f"--host={args.host}", f"--port={args.port}"]
+    return splitserve_main(["serve", *http, *_engine_flags(config), "--", config.model])
+
+
+def _engine_flags(config: EngineConfig) -> Iterator[str]:
+    for option in OPTIONS:
+        value = getattr(config, option.name)
+        if option.kind is bool and value is not None:
+            yield option.flag if value else option.flag.replace("--", "--no-", 1)
+        elif value is not None:
+            yield f"{option.flag}={value}"
+
+
+if __name__ == "__main__":
+    sys.exit(main())
