@@ -15,7 +15,9 @@ from splitserve.core.commands import Deliver, Link, Send
 from splitserve.core.dispatcher import Dispatcher, Route
 from splitserve.core.settings import Timeouts
 from splitserve.runtime.channel import AnyMessage
+from splitserve.runtime.launchers.base import Launcher
 from splitserve.runtime.launchers.local import LocalLauncher
+from splitserve.runtime.launchers.ray_launcher import RayLauncher
 from splitserve.runtime.pairing import check_pair
 from splitserve.runtime.settings import settle
 from splitserve.runtime.status import instance_status, status_line
@@ -50,13 +52,19 @@ class Handle:
     abort: Callable[[], None]  # no call to the listener follows it
 
 
+def _make_launcher(config: EngineConfig) -> Launcher:
+    if config.launcher == "ray":
+        return RayLauncher(config.ray_address, config.ray_timeout, config.threads)
+    return LocalLauncher(config.threads)
+
+
 class Deployment:
     def __init__(self, config: EngineConfig, model: ModelSource) -> None:
         self._config = config
         self._model = model
         self._settings = settle(config, model)
         self.max_model_len = min(each.max_model_len for each in self._settings)
-        self._launcher = LocalLauncher(config.threads)
+        self._launcher = _make_launcher(config)
         self._supervisor = Supervisor(self._settings, self._launcher, self._on_failure)
         self._dispatcher = Dispatcher([], Timeouts())
         self._listeners: dict[int, Listener] = {}

@@ -1,0 +1,85 @@
+"""A rank on a node of a Ray cluster. Bytes go in and plain text comes out."""
+
+import dataclasses
+import os
+from pathlib import Path
+
+import msgspec
+
+from splitserve import __version__
+from splitserve.models.source import find_model
+from splitserve.runtime.launchers.ray_messages import Refused
+from splitserve.runtime.placement import find_cores, seat_ranks
+from splitserve.spec.errors import ConfigError, ModelError, SplitserveError
+from splitserve.spec.model import ModelSource
+from splitserve.spec.ranks import RankLaunch
+
+
+class Posting(msgspec.Struct, frozen=True, kw_only=True):
+    """A rank's launch, and what its node needs to fill in the rest."""
+
+    launch: RankLaunch
+    version: str
+    host: str | None  # None: beside the front end, whose address and model folder hold here too
+    index: int  # among the ranks on this node
+    neighbours: int  # how many they are, this one included
+    cpus: int  # that Ray had free here
+    threads: int | None
+
+
+class RankActor:
+    """The posting holds the cluster token, so it is no constructor's argument: Ray stores those."""
+
+    _launch: RankLaunch
+
+    def prepare(self, posting_json: bytes) -> bytes | None:
+        """Returns a `Refused` if the rank can't run here."""
+        try:
+            self._launch = _settle_in(msgspec.json.decode(posting_json, type=Posting))
+        except SplitserveError as error:
+            return msgspec.json.encode(Refused.of(error))
+        return None
+
+    def run(self) -> str:
+        from splitserve.runtime.entry import run_rank  # the driver has no use for a worker's code
+
+        return run_rank(msgspec.json.encode(self._launch))
+
+
+def _settle_in(posting: Posting) -> RankLaunch:
+    if posting.version != __version__:
+        raise ConfigError(f"it has splitserve {__version__}; install {posting.version} there")
+    launch, replace = posting.launch, msgspec.structs.replace
+    if posting.host is not None:
+        host = os.environ.get("VLLM_HOST_IP") or posting.host
+        launch = replace(
+            launch,
+            network=replace(launch.network, host=host),
+            instance=replace(launch.instance, model=find_copy(launch.instance.model)),
+        )
+    cores = find_cores()
+    cores = dataclasses.replace(cores, quota=min(posting.cpus, cores.quota or posting.cpus))
+    seat = seat_ranks(posting.neighbours, cores, posting.threads)[posting.index]
+    return replace(launch, threads=seat.threads, cores=seat.cores)
+
+
+def find_copy(model: ModelSource) -> ModelSource:
+    """This machine's copy of a model that was found on another."""
+    from_hub = Path(model.folder).parent.parent.name == "models--" + model.name.replace("/", "--")
+    if not from_hub and not os.path.isdir(model.folder):
+        raise ModelError(
+            f"there is no folder {model.folder}; copy the model to that path on every node, "
+            "or give a Hugging Face name"
+        )
+    try:
+        copy = find_model(model.folder, dummy_weights=model.dummy_weights)
+    except ModelError:
+        if not from_hub:
+            raise
+        copy = find_model(model.name, dummy_weights=model.dummy_weights)
+    if copy.digest != model.digest:
+        raise ModelError(
+            f"{copy.folder} holds a different model than the front end's {model.name} (digest "
+            f"{copy.digest}, not {model.digest}); give every node the same files"
+        )
+    return msgspec.structs.replace(model, folder=copy.folder)

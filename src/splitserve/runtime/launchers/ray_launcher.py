@@ -1,0 +1,165 @@
+"""Ranks as Ray actors.
+
+Ray runs in a child process, `ray_driver`. In this one it would take over signal handlers, block in
+calls that can't be cancelled, and exit when the cluster's head is lost.
+"""
+
+import asyncio
+import contextlib
+import logging
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+from typing import IO
+
+import msgspec
+
+from splitserve.runtime.launchers import ray_messages as messages
+from splitserve.runtime.launchers.base import OnExit
+from splitserve.runtime.launchers.ray_cluster import Cluster, choose_cluster
+from splitserve.runtime.launchers.ray_driver import LEAVE_TIMEOUT_S
+from splitserve.runtime.launchers.ray_messages import Order, Report
+from splitserve.spec.errors import ConfigError, WorkerError
+from splitserve.spec.network import TOKEN_VARIABLE
+from splitserve.spec.ranks import RankId, RankLaunch
+
+logger = logging.getLogger("splitserve")
+
+_PROGRESS_S = 5.0
+_SLACK_S = 10.0  # on top of the driver's own deadlines, whose errors say more
+_MAX_LINE_BYTES = 4096
+
+
+class RayLauncher:
+    def __init__(self, address: str | None, timeout_s: float, threads: int | None) -> None:
+        self._address = address
+        self._timeout_s = timeout_s
+        self._threads = threads
+        self._driver: subprocess.Popen[bytes] | None = None
+        self._writer: asyncio.StreamWriter | None = None
+        self._listener: asyncio.Task[None] | None = None
+        self._answers: asyncio.Queue[Report] = asyncio.Queue()
+        self._running: list[RankId] = []
+        self._on_exit: OnExit | None = None
+        self._joined = False
+        self._closed = False
+
+    async def connect(self) -> str:
+        cluster = await asyncio.to_thread(choose_cluster, self._address)
+        if self._closed:
+            raise WorkerError("the deployment was closed while it started")
+        logger.info("%s %s", "joining" if cluster.address else "starting", cluster)
+        ours, theirs = socket.socketpair()
+        with theirs:
+            self._driver = _spawn(cluster, theirs)
+        reader, self._writer = await asyncio.open_unix_connection(sock=ours)
+        self._listener = asyncio.create_task(self._listen(reader))
+        self._send(messages.Join(cluster))
+        deadline = time.monotonic() + self._timeout_s
+        while (left_s := deadline - time.monotonic()) > 0:
+            if isinstance(answer := await self._answer(min(left_s, _PROGRESS_S)), messages.Joined):
+                self._joined = True
+                return answer.host
+            logger.info("waiting for %s", cluster)
+        check = "check the address, RAY_AUTH_TOKEN and that `ray start` has been run here, or "
+        raise ConfigError(
+            f"no answer from {cluster} in {self._timeout_s:g} s; "
+            f"{check if cluster.address else ''}raise --ray-timeout"
+        )
+
+    async def launch(self, launches: list[RankLaunch], on_exit: OnExit) -> None:
+        self._on_exit, self._running = on_exit, [launch.id for launch in launches]
+        self._send(messages.Launch(launches, self._threads, self._timeout_s))
+        timeout_s = self._timeout_s + launches[0].instance.startup_timeout_s + _SLACK_S
+        if await self._answer(timeout_s) is None:
+            raise WorkerError(f"Ray started no workers in {timeout_s:g} s; check `ray status`")
+
+    def kill(self, instance: str) -> None:
+        self._send(messages.Kill(instance))
+
+    async def close(self) -> None:
+        self._closed = True
+        if self._writer and not self._writer.is_closing():
+            self._writer.write_eof()  # unlike closing, this works though a fork holds the socket
+        if self._listener and self._joined:
+            await asyncio.wait([self._listener], timeout=LEAVE_TIMEOUT_S)
+        if self._driver and self._driver.returncode is None:
+            # Not yet reaped, so its id still names its group, with any cluster that it started.
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(self._driver.pid, signal.SIGKILL)
+            deadline = time.monotonic() + _SLACK_S
+            while self._driver.poll() is None and time.monotonic() < deadline:
+                await asyncio.sleep(0.005)
+        if self._writer:
+            self._writer.close()
+
+    def _send(self, order: Order) -> None:
+        if self._writer and not self._writer.is_closing() and not self._closed:
+            self._writer.write(msgspec.json.encode(order) + b"\n")
+
+    async def _answer(self, timeout_s: float) -> Report | None:
+        try:
+            async with asyncio.timeout(timeout_s):
+                answer = await self._answers.get()
+        except TimeoutError:
+            return None
+        if isinstance(answer, messages.Refused):
+            raise answer.error()
+        return answer
+
+    async def _listen(self, reader: asyncio.StreamReader) -> None:
+        with contextlib.suppress(OSError):
+            while (line := await reader.readline()).endswith(b"\n"):
+                match report := msgspec.json.decode(line, type=Report):
+                    case messages.Progress(text):
+                        logger.info("%s", text)
+                    case messages.Exited(rank, cause):
+                        self._exited(rank, cause)
+                    case _:
+                        self._answers.put_nowait(report)
+        cause = "Ray's driver process ended; see the lines above, and check `ray status`"
+        if self._closed:
+            cause = "the deployment was closed while it started"
+        self._answers.put_nowait(messages.Refused("worker", cause))
+        for rank in list(self._running):
+            self._exited(rank, f"is lost: {cause}")
+
+    def _exited(self, rank: RankId, cause: str) -> None:
+        assert self._on_exit is not None
+        self._running.remove(rank)
+        self._on_exit(rank, cause)
+
+
+def _spawn(cluster: Cluster, line: socket.socket) -> subprocess.Popen[bytes]:
+    env = {name: value for name, value in os.environ.items() if name != TOKEN_VARIABLE}
+    env |= {"RAY_USAGE_STATS_ENABLED": "0", "RAY_COLOR_PREFIX": "0", "PYTHONUNBUFFERED": "1"}
+    env.pop("RAY_ADDRESS", None)  # the choice has been made
+    if cluster.address is None:
+        env["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # on any system, this keeps Ray on loopback
+    module = "splitserve.runtime.launchers.ray_driver"
+    try:
+        process = subprocess.Popen(
+            [sys.executable, "-P", "-m", module, str(line.fileno())],
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            pass_fds=[line.fileno()],
+            env=env,
+            process_group=0,  # Ctrl-C is the front end's to handle
+        )
+    except OSError as error:
+        raise WorkerError(f"Ray's driver process could not be started: {error}") from None
+    threading.Thread(target=_relay, args=(process.stdout,), name="ray", daemon=True).start()
+    return process
+
+
+def _relay(output: IO[bytes]) -> None:
+    """Ray's warnings, and whatever the actors print."""
+    with output:
+        while line := output.readline(_MAX_LINE_BYTES):
+            if text := line.decode(errors="replace").rstrip():
+                logger.warning("ray: %s", text)

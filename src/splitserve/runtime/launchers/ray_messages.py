@@ -1,0 +1,63 @@
+"""What the Ray launcher and its driver process say to each other, one JSON object a line."""
+
+from typing import Literal
+
+import msgspec
+
+from splitserve.runtime.launchers.ray_cluster import Cluster
+from splitserve.spec.errors import ConfigError, ModelError, SplitserveError, WorkerError
+from splitserve.spec.ranks import RankId, RankLaunch
+
+
+class _Message(msgspec.Struct, frozen=True, tag=True):
+    pass
+
+
+class Join(_Message, frozen=True):
+    cluster: Cluster
+
+
+class Launch(_Message, frozen=True):
+    ranks: list[RankLaunch]
+    threads: int | None
+    room_timeout_s: float
+
+
+class Kill(_Message, frozen=True):
+    instance: str
+
+
+class Joined(_Message, frozen=True):
+    host: str  # of the driver's node
+
+
+class Launched(_Message, frozen=True):
+    pass
+
+
+class Progress(_Message, frozen=True):
+    text: str
+
+
+class Exited(_Message, frozen=True):
+    rank: RankId
+    cause: str
+
+
+class Refused(_Message, frozen=True):
+    kind: Literal["config", "model", "worker"]
+    text: str
+
+    @classmethod
+    def of(cls, error: SplitserveError) -> "Refused":
+        if isinstance(error, ConfigError):
+            return cls("config", str(error))
+        return cls("model" if isinstance(error, ModelError) else "worker", str(error))
+
+    def error(self) -> SplitserveError:
+        kinds = {"config": ConfigError, "model": ModelError, "worker": WorkerError}
+        return kinds[self.kind](self.text)
+
+
+Order = Join | Launch | Kill
+Report = Joined | Launched | Progress | Exited | Refused

@@ -1,0 +1,98 @@
+"""Which node of a cluster each rank goes to, and what it reserves there."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from splitserve.spec.errors import ConfigError
+from splitserve.spec.ranks import InstanceSettings, RankId
+
+Resources = Mapping[str, float]  # by Ray's names, such as CPU and GPU
+
+_THREADS_PER_CPU = 4
+
+
+@dataclass(frozen=True)
+class Node:
+    id: str
+    host: str
+    total: Resources
+    free: Resources
+
+
+@dataclass(frozen=True)
+class Demand:
+    """What one rank takes of the resource that it computes on."""
+
+    resource: str
+    reserved: float
+    wanted: float  # to share with no other rank
+
+
+def cpu_demand(threads: int | None) -> Demand:
+    wanted = threads or 1
+    return Demand("CPU", wanted / _THREADS_PER_CPU, wanted)
+
+
+def check_cluster(ranks: int, demand: Demand, nodes: Sequence[Node]) -> None:
+    """Refuse what would not fit even if the cluster were idle."""
+    amounts = [node.total.get(demand.resource, 0) for node in nodes]
+    room = sum(_slots(amount, demand.reserved) for amount in amounts)
+    if room < ranks:
+        listed = ", ".join(f"{a:g} on {node.host}" for a, node in zip(amounts, nodes, strict=True))
+        raise ConfigError(
+            f"{describe_need(ranks, demand)}, but the Ray cluster has {sum(amounts):g} ({listed}), "
+            f"which is room for {room}; add nodes, or lower the parallel sizes or --threads"
+        )
+
+
+def describe_need(ranks: int, demand: Demand) -> str:
+    who = "1 rank needs" if ranks == 1 else f"{ranks} ranks need"
+    return f"{who} {ranks * demand.reserved:g} {demand.resource} ({demand.reserved:g} each)"
+
+
+def place(
+    instances: Sequence[InstanceSettings], demand: Demand, nodes: Sequence[Node]
+) -> dict[RankId, Node] | None:
+    """None if too little is free. Of two equal nodes, the earlier is taken.
+
+    A tensor parallel group sums its rows twice a layer, so ranks share a node's CPUs before a group
+    is split. Stages and instances talk seldom, so they take another node before they share.
+    """
+    free = [node.free.get(demand.resource, 0) for node in nodes]
+    if nodes and any(each.transports == ("shm",) for each in instances):
+        ranks = sum(each.layout.size for each in instances)
+        if _slots(max(free), demand.reserved) >= ranks:
+            nodes, free = [nodes[free.index(max(free))]], [max(free)]
+    shares = (demand.wanted, max(demand.wanted / 2, demand.reserved), demand.reserved)
+    for share, split_groups in (*((share, False) for share in shares), (demand.reserved, True)):
+        room = [_slots(amount, share) for amount in free]
+        if indices := _fill(instances, room, split_groups):
+            return {rank: nodes[index] for rank, index in indices.items()}
+    return None
+
+
+def _fill(
+    instances: Sequence[InstanceSettings], room: list[int], split_groups: bool
+) -> dict[RankId, int] | None:
+    """As many whole groups as fit go to the roomiest node, and so on. Wide groups choose first."""
+    indices: dict[RankId, int] = {}
+    for instance in sorted(instances, key=lambda each: -each.layout.tp):
+        start, tp = 0, instance.layout.tp
+        while start < instance.layout.size:
+            if not any(room):
+                return None
+            index = room.index(max(room))
+            stop = min(start + room[index], instance.layout.size)
+            if stop - stop % tp > start:
+                stop -= stop % tp
+            elif not split_groups:
+                return None
+            indices |= {RankId(instance.id, rank): index for rank in range(start, stop)}
+            room[index] -= stop - start
+            start = stop
+    return indices
+
+
+def _slots(amount: float, share: float) -> int:
+    return math.floor(amount / share + 1e-6)  # Ray counts in ten-thousandths
