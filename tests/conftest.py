@@ -18,3 +18,12 @@ def tiny_llama(tmp_path_factory):
 def tiny_gpt2(tmp_path_factory):
     """4 layers, 6 heads of size 16, 1,024 positions and 512 tokens."""
     return make_gpt2(tmp_path_factory.mktemp("tiny-gpt2"))
+
+
+@pytest.fixture(scope="module")
+def no_ray_cluster(tmp_path_factory):
+    """Hides this machine's Ray cluster, if it has one, from the `distserve` package."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delenv("RAY_ADDRESS", raising=False)
+        patch.setenv("RAY_TMPDIR", str(tmp_path_factory.mktemp("no-ray")))
+        yield

@@ -115,3 +115,13 @@ def test_used_blocks_are_reused_before_new_memory_is_touched():
         blocks = pool.allocate(3)
         assert sorted(blocks) == [0, 1, 2]
         pool.release(blocks)
+
+
+def test_a_batch_keeps_to_its_context_limit_as_it_grows():
+    bench = Bench(max_context_tokens=10)
+    first, _, _ = bench.add(4), bench.add(4), bench.add(12)
+    assert [len(bench.step().chunks) for _ in range(4)] == [2, 2, 1, 1]
+    bench.scheduler.remove(first)
+    assert sizes(bench.step()) == [(1, 1)]
+    bench.scheduler.remove(bench.scheduler.running[0])
+    assert sizes(bench.step()) == [(2, 12)]
