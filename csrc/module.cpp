@@ -158,7 +158,8 @@ void bind_program(nb::module_& m) {
       .def("project", &Program::project, "input"_a, "weights"_a, "add"_a, "output"_a)
       .def("activate", &Program::activate, "input"_a, "weights"_a, "activation"_a, "output"_a)
       .def("attend", attend, "projected"_a, "rotations"_a.none(), "output"_a, "kv"_a.noconvert(),
-           "layer"_a, "heads"_a, "head_dim"_a, "group_size"_a, "group_offset"_a, "scale"_a, nb::keep_alive<1, 5>())
+           "layer"_a, "heads"_a, "head_dim"_a, "group_size"_a, "group_offset"_a, "scale"_a,
+           nb::keep_alive<1, 5>())
       .def("select_drawn", &Program::select_drawn, "input"_a, "output"_a)
       .def("call", &Program::call, "buffer"_a, "callback"_a)
       .def("run", run, "chunks"_a);

@@ -20,8 +20,8 @@ float to_float(Half value) {
   const uint32_t sign = (uint32_t(value) & 0x8000) << 16, rest = (uint32_t(value) & 0x7FFF) << 13;
   const bool finite = rest < 0x7C00u << 13;
   // Scaling moves the exponent to its new bias, and normalises a denormal.
-  const float size = finite ? std::bit_cast<float>(rest) * 0x1p112f
-                            : std::bit_cast<float>(rest | 0x7F800000);
+  const float size =
+      finite ? std::bit_cast<float>(rest) * 0x1p112f : std::bit_cast<float>(rest | 0x7F800000);
   return std::bit_cast<float>(std::bit_cast<uint32_t>(size) | sign);
 }
 
@@ -37,7 +37,8 @@ std::vector<Column> arrange(std::span<const Linear> parts, bool gated) {
     columns.resize(2 * round_up(parts[0].outputs, kStrip));
     for (int side = 0; side < 2; ++side) {
       for (int output = 0; output < parts[side].outputs; ++output) {
-        columns[output / kStrip * kPanel + side * kStrip + output % kStrip] = {&parts[side], output};
+        columns[output / kStrip * kPanel + side * kStrip + output % kStrip] = {&parts[side],
+                                                                               output};
       }
     }
   } else {
@@ -79,7 +80,7 @@ void read_column(Column column, int first, int count, Stored* to) {
 
 // Transposes a slice at a time, small enough to stay in the first-level cache.
 template <class Stored>
-void pack_panel(const Column* columns, int inputs, Word* to) {
+void pack_panel(const Column* columns, int inputs, Word* panel, size_t plane_words) {
   constexpr int kSlice = 128, kPer = kPerWord<Stored>;
   for (int first = 0; first < inputs; first += kSlice) {
     const int count = std::min(kSlice, inputs - first);
@@ -88,7 +89,10 @@ void pack_panel(const Column* columns, int inputs, Word* to) {
       if (columns[c].part) read_column(columns[c], first, count, slice[c]);
     }
     for (int k = 0; k < count; k += kPer) {
-      for (int c = 0; c < kPanel; ++c) std::memcpy(to++, &slice[c][k], sizeof(Word));
+      for (int c = 0; c < kPanel; c += kLineWords) {
+        Word* line = panel + word_offset(plane_words, (first + k) / kPer, c);
+        for (int i = 0; i < kLineWords; ++i) std::memcpy(line + i, &slice[c + i][k], sizeof(Word));
+      }
     }
   }
 }
@@ -120,14 +124,16 @@ Matrix pack(std::span<const Linear> parts, bool gated, DType stored, Arena& aren
   const std::vector<Column> columns = arrange(parts, gated);
   const int panels = columns.size() / kPanel;
   const bool narrow = stored == DType::kBfloat16;
-  const size_t panel_words = size_t(depth) * kPanel / (narrow ? kPerWord<Bf16> : 1);
-  Word* words = arena.allocate<uint32_t>(panels * panel_words);
+  const size_t panel_words = size_t(depth) * kPanel / kPlanes / (narrow ? kPerWord<Bf16> : 1);
+  const size_t plane_words = panels * panel_words;
+  Word* words = arena.allocate<uint32_t>(kPlanes * plane_words);
   pool.for_each(panels, [&](int panel) {
     const auto pack_one = narrow ? pack_panel<Bf16> : pack_panel<float>;
-    pack_one(&columns[panel * kPanel], inputs, words + panel * panel_words);
+    pack_one(&columns[panel * kPanel], inputs, words + panel * panel_words, plane_words);
   });
   return {
       .words = words,
+      .plane_words = plane_words,
       .bias = biased ? pack_bias(columns, arena) : nullptr,
       .outputs = gated ? outputs / 2 : outputs,
       .inputs = inputs,

@@ -78,7 +78,7 @@ void Program::normalise(const RowBuffer& input, std::vector<float> weight, std::
     return copy;
   };
   const Normalise op{input.floats(), output.data(), padded(weight), padded(bias),
-                     input.width,    epsilon,     centre};
+                     input.width,    epsilon,       centre};
   record(output, [=, this](const Step&, int rows) { kernels_.normalise(pool_, op, rows); });
 }
 
@@ -124,6 +124,7 @@ void Program::attend(const RowBuffer& projected, const std::optional<RowBuffer>&
       .projected = projected.floats(),
       .rotations = rotations ? rotations->floats() : nullptr,
       .output = output.data(),
+      .scratch = attention_scratch_.data(),
       .cells = layer.pool.data() + layer.layer * layer_bytes,
       .block_bytes = block_bytes,
       .block_size = block_size,

@@ -87,6 +87,7 @@ class Program {
   const Limits limits_;
   ThreadPool& pool_;
   Arena weights_;
+  Mapping attention_scratch_{kAttentionScratchBytes};
   std::vector<std::shared_ptr<Mapping>> buffers_;  // all that ops may point into
   std::vector<Op> ops_;
 };

@@ -114,7 +114,8 @@ class Row {
   }
 
   double score(float logit) const {
-    return logit == top_ ? 0 : (double{logit} - top_) / draw_.temperature;  // `top_` may be infinite
+    return logit == top_ ? 0
+                         : (double{logit} - top_) / draw_.temperature;  // `top_` may be infinite
   }
 
   // The largest score plus noise. Noise is below `-log(uniform)`, so a token can take the lead only

@@ -18,8 +18,21 @@ template <class Stored>
 constexpr int kPerWord = sizeof(Word) / sizeof(Stored);
 
 constexpr int kLineBytes = 64;
+constexpr int kLineWords = kLineBytes / sizeof(Word);
 constexpr int kPanel = 32;  // output columns that are packed side by side
 constexpr int kStrip = 16;  // values of one row that stay together in a matmul's input
+
+// A panel of weights is rows of `kPanel` words, two cache lines each. The lines are dealt in turn
+// to `kPlanes` planes, so that reading panel after panel makes that many streams in memory. One
+// stream alone can't keep a core's share of the bandwidth busy.
+constexpr int kPlanes = 4;
+constexpr int kTurns = kPlanes * kLineWords / kPanel;  // rows in one round of dealing
+
+// From the start of a panel in the first plane.
+static constexpr size_t word_offset(size_t plane_words, size_t row, size_t column) {
+  const size_t line = (row * kPanel + column) / kLineWords;
+  return line % kPlanes * plane_words + line / kPlanes * kLineWords + column % kLineWords;
+}
 
 template <class T, class U>
 static constexpr T ceil_div(T value, U unit) {

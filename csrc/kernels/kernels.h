@@ -13,6 +13,7 @@ class ThreadPool;
 
 constexpr int kMaxHeadDim = 256;
 constexpr int kFewestCellKeys = 32;  // `block_size * head_dim`: a vector's worth, in bfloat16
+constexpr size_t kAttentionScratchBytes = 8 << 20;
 constexpr int kSpanTokens = 16;
 constexpr int kLogitBlock = 64;
 
@@ -32,9 +33,10 @@ struct Batch {
   const Span* spans;
 };
 
-// Words as `[panels][depth / kPerWord][kPanel]`, padded with zeros.
+// Panels of `[depth / kPerWord][kPanel]` words, padded with zeros and placed by `word_offset`.
 struct Matrix {
   const Word* words;
+  size_t plane_words;
   const float* bias;  // `[panels][kPanel]`, or null
   int outputs;        // a gate and its partner count as one
   int inputs;
@@ -74,6 +76,7 @@ struct Attend {
   const float* projected;  // rows of queries, then keys, then values
   const float* rotations;  // rows of `head_dim / 2` cosines and as many sines, or null
   void* output;
+  void* scratch;     // `kAttentionScratchBytes`
   std::byte* cells;  // this layer's first cell in block 0
   size_t block_bytes;
   int block_size;

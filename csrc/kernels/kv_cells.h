@@ -14,24 +14,25 @@
 namespace splitserve {
 namespace {
 
-constexpr int kKeyRun = kLineBytes / sizeof(Word);
+constexpr int kKeyRun = kLineWords;
 
-// One sequence's keys and values, for one head of one layer.
+// One sequence's keys and values up to the end of a span, for one head of one layer.
 template <class Stored>
 class Cells {
  public:
-  Cells(const Attend& op, const int* blocks, int kv_head)
-      : block_size(op.block_size),
+  Cells(const Attend& op, const Span& span, int kv_head)
+      : length(span.position + span.tokens),
+        block_size(op.block_size),
         run(min(block_size & -block_size, kKeyRun)),
         key_words(op.head_dim / kPerWord<Stored>),
-        blocks_(blocks),
+        blocks_(span.blocks),
         block_words_(op.block_bytes / sizeof(Word)),
         head_(reinterpret_cast<Word*>(op.cells) + size_t(kv_head) * 2 * block_size * key_words) {}
 
   // The `head_dim` words that hold this position's value, and in bfloat16 its neighbour's.
   Word* value(int position) const {
     const int slot = position % block_size;
-    return cell(position) + (slot - slot % kPerWord<Stored>) * key_words;
+    return cell(position) + (slot - slot % kPerWord<Stored>)*key_words;
   }
 
   // The first word of this position's key. The others follow `run` words apart.
@@ -40,7 +41,7 @@ class Cells {
     return cell(position) + (block_size + slot - within) * key_words + within;
   }
 
-  const int block_size, run, key_words;
+  const int length, block_size, run, key_words;
 
  private:
   Word* cell(int position) const { return head_ + blocks_[position / block_size] * block_words_; }
@@ -92,7 +93,7 @@ void store_kv(ThreadPool& pool, const Attend& op, const Batch& batch) {
   pool.for_each(op.kv_heads * batch.span_count, [&](int item) {
     const int kv_head = item / batch.span_count;
     const Span& span = batch.spans[item % batch.span_count];
-    const Cells<Stored> cells(op, span.blocks, kv_head);
+    const Cells<Stored> cells(op, span, kv_head);
     for (int token = 0; token < span.tokens; ++token) {
       const int row = span.first_row + token, position = span.position + token;
       Stored key[kMaxHeadDim];

@@ -11,34 +11,38 @@ namespace {
 // A block of rows should stay in the second-level cache while the panels pass it.
 constexpr int kRowBlockBytes = 256 << 10;
 constexpr int kFewestBlockTiles = 48 / kTileRows;
-// How far ahead to fetch weights that will be read only once.
-constexpr int kStreamAheadBytes = 2048;
+// How far ahead, in each plane, to fetch weights that will be read only once.
+constexpr int kStreamAheadBytes = 1024;
 
-// Weights to fetch while computing. `next` moves by `pace` bytes for each line of weights read.
+// Weights to fetch while computing: in each plane, from `first`, at `pace` bytes a line read.
 struct Lookahead {
-  const char* next;
+  const char* first;
   int pace;
 };
 
 template <class Stored, int Rows>
-[[gnu::noinline]] void multiply_panel(const Operand<Stored>* rows, const Word* panel, int depth,
-                                      Lookahead ahead, float* sums) {
-  constexpr int kVectors = vectors_for(Rows, kPanel / kLanes);
-  constexpr int kColumns = kVectors * kLanes;
-  constexpr int kColumnBytes = kColumns * sizeof(Word);
-  const int advance = ceil_div(ahead.pace * kColumnBytes, kLineBytes);
+[[gnu::noinline, gnu::flatten]] void multiply_panel(const Operand<Stored>* rows,
+                                                    const Matrix& weights, const Word* panel,
+                                                    Lookahead ahead, float* sums) {
+  constexpr int kVectors = vectors_for(Rows, kPanel / kLanes), kColumns = kVectors * kLanes;
+  constexpr int kPer = kPerWord<Stored>;
+  const size_t plane = weights.plane_words;
+  const auto* end = rows + weights.depth * Rows;
 
-  for (int column = 0; column < kPanel; column += kColumns) {
+  UNROLL for (int column = 0; column < kPanel; column += kColumns) {
     Tile<Stored, Rows, kVectors> tile;
-    const Word* words = panel + column;
-    for (const auto* strip = rows; strip < rows + depth * Rows; strip += kStrip * Rows) {
-#pragma GCC unroll 2
-      for (int k = 0; k < kStrip; k += kPerWord<Stored>, words += kPanel) {
-        UNROLL for (int line = 0; line < kColumnBytes; line += kLineBytes) {
-          __builtin_prefetch(ahead.next + line, 0, 2);
+    const Word* words = panel;
+    const char* next = ahead.first;
+    for (const auto* strip = rows; strip < end; strip += kStrip * Rows) {
+#pragma GCC unroll 1
+      for (int k = 0; k < kStrip; k += kTurns * kPer, words += kLineWords, next += ahead.pace) {
+        UNROLL for (int turn = 0; turn < kTurns; ++turn) {
+          UNROLL for (int c = 0; c < kColumns; c += kLineWords) {
+            prefetch(next + word_offset(plane, turn, column + c) * sizeof(Word));
+          }
+          tile.add(strip + k + turn * kPer, kStrip,
+                   [=](int v) { return words + word_offset(plane, turn, column + v * kLanes); });
         }
-        ahead.next += advance;
-        tile.add(strip + k, kStrip, [&](int v) { return words + v * kLanes; });
       }
     }
     tile.write(sums + column, kPanel);
@@ -97,7 +101,7 @@ void matmul(ThreadPool& pool, const Matmul& op, int rows) {
   const Operands<T> output(op.output, rows, weights.outputs);
   const int tile_bytes = kTileRows * weights.depth * sizeof(T);
   const EvenSplit blocks(input.tiles.parts(), max(kFewestBlockTiles, kRowBlockBytes / tile_bytes));
-  const size_t panel_bytes = size_t(weights.depth) * kPanel * sizeof(Stored);
+  const size_t panel_bytes = weights.plane_words / weights.panels * sizeof(Word);  // in each plane
   const bool one_pass = rows * (kPanel / kLanes) <= 2 * kTileRows;
 
   pool.for_each(blocks.parts() * weights.panels, [&](int item) {
@@ -106,16 +110,16 @@ void matmul(ThreadPool& pool, const Matmul& op, int rows) {
     const Word* words = weights.words + panel * (panel_bytes / sizeof(Word));
     // The tiles take turns to fetch the next panel, so that memory is busy throughout.
     Lookahead ahead{reinterpret_cast<const char*>(words), ceil_div(kLineBytes, tiles)};
-    ahead.next += one_pass ? kStreamAheadBytes : panel_bytes;
+    ahead.first += one_pass ? kStreamAheadBytes : panel_bytes;
     const size_t turn_bytes = panel_bytes / tiles;
 
     for (int tile = blocks.first(block); tile < blocks.first(block + 1); ++tile) {
       alignas(kLineBytes) float sums[kTileRows * kPanel];
       const int height = input.tiles.size(tile);
       with_constant<kTileRows>(height, [&]<int Rows>() {
-        multiply_panel<Stored, Rows>(input.row(tile, 0).first, words, weights.depth, ahead, sums);
+        multiply_panel<Stored, Rows>(input.row(tile, 0).first, weights, words, ahead, sums);
       });
-      ahead.next += turn_bytes;
+      ahead.first += turn_bytes;
 
       if (weights.bias) {
         for (int i = 0; i < height * kPanel; i += kLanes) {

@@ -12,10 +12,10 @@ namespace {
 template <class Stored>
 void add_table_row(const Matrix& table, int index, float* to) {
   constexpr int kPer = kPerWord<Stored>;
-  const Stored* column = reinterpret_cast<const Stored*>(table.words) +
-                         size_t(index / kPanel) * table.depth * kPanel + index % kPanel * kPer;
+  const Word* panel = table.words + index / kPanel * (table.plane_words / table.panels);
   for (int k = 0; k < table.inputs; ++k) {
-    to[k] += to_float(column[k / kPer * kPanel * kPer + k % kPer]);
+    const Word* word = panel + word_offset(table.plane_words, k / kPer, index % kPanel);
+    to[k] += to_float(load<Stored>(reinterpret_cast<const Stored*>(word) + k % kPer));
   }
 }
 

@@ -1,4 +1,5 @@
-// Everything that differs between instruction sets. The rest is in the compiler's vector extensions.
+// Everything that differs between instruction sets. The rest is in the compiler's vector
+// extensions.
 #pragma once
 
 #include "formats.h"
@@ -47,14 +48,25 @@ INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
 INLINE Floats larger(Floats a, Floats b) { return a > b ? a : b; }
 #endif
 
+INLINE void accumulate(Floats& sum, Floats a, Floats b) {
+#if defined(SPLITSERVE_AVX2) || defined(__AVX512F__)
+  // A tile needs nearly every register, and GCC spills unless each sum is pinned to one.
+  Floats pinned = sum;
+  asm volatile("vfmadd231ps %2, %1, %0" : "+v"(pinned) : "v"(a), "v"(b));
+  sum = pinned;
+#else
+  sum = multiply_add(a, b, sum);
+#endif
+}
+
 // `Operand` is the type that activations take to be multiplied by `Stored` values.
 #if defined(SPLITSERVE_AVX512BF16)
 template <class Stored>
 using Operand = Stored;
 
 // Adds the products of both bfloat16 halves of each word.
-INLINE Floats multiply_add(Words a, Words b, Floats c) {
-  return _mm512_dpbf16_ps(c, (__m512bh)a, (__m512bh)b);
+INLINE void accumulate(Floats& sum, Words a, Words b) {
+  sum = _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b);
 }
 
 INLINE void store(Bf16* to, Floats values) {

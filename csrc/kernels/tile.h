@@ -9,6 +9,9 @@
 namespace splitserve {
 namespace {
 
+// Not `const`, so that it is read from memory and leaves the tile a register.
+[[gnu::used]] constinit Words high_halves = 0xFFFF0000 - Words{};
+
 // The widest tile of this height that fits the registers: a power of two, up to `most` vectors.
 constexpr int vectors_for(int rows, int most) {
   return rows * most <= 2 * kTileRows ? most : vectors_for(rows, most / 2);
@@ -21,20 +24,18 @@ class Tile {
   // Adds one word's worth of terms. Row `r`'s factors are at `left + r * stride`, and vector `v`'s
   // words are at `right(v)`.
   template <class Right>
-  INLINE void add(const Operand<Stored>* left, int stride, const Right& right) {
+  INLINE void add(const Operand<Stored>* left, int stride, Right right) {
     if constexpr (sizeof(Operand<Stored>) == sizeof(Bf16)) {
-      add_outer([&](int r) { return splat(load<uint32_t>(left + r * stride)); },
-                [&](int v) { return load<Words>(right(v)); });
+      add_outer([=](int r) { return splat(load<uint32_t>(left + r * stride)); },
+                [=](int v) { return load<Words>(right(v)); });
     } else if constexpr (sizeof(Stored) == sizeof(Bf16)) {
-      add_outer([&](int r) { return splat(left[r * stride]); },
-                [&](int v) { return (Floats)(load<Words>(right(v)) << 16); });
-      // Makes the compiler load the words again, where it would spill sums to keep them.
-      asm volatile("" ::: "memory");
-      add_outer([&](int r) { return splat(left[r * stride + 1]); },
-                [&](int v) { return (Floats)(load<Words>(right(v)) & 0xFFFF0000); });
+      add_outer([=](int r) { return splat(left[r * stride]); },
+                [=](int v) { return (Floats)(load<Words>(right(v)) << 16); });
+      add_outer([=](int r) { return splat(left[r * stride + 1]); },
+                [=](int v) { return (Floats)(load<Words>(right(v)) & high_halves); });
     } else {
-      add_outer([&](int r) { return splat(left[r * stride]); },
-                [&](int v) { return load(right(v)); });
+      add_outer([=](int r) { return splat(left[r * stride]); },
+                [=](int v) { return load(right(v)); });
     }
   }
 
@@ -45,27 +46,20 @@ class Tile {
   }
 
  private:
-  // Holds the shorter side in registers while the longer one passes by.
+  // Holds two vectors in registers at a time, while the rows pass by.
   template <class Left, class Right>
-  INLINE void add_outer(const Left& left, const Right& right) {
-    if constexpr (Vectors <= Rows) {
-      decltype(right(0)) held[Vectors];
-      UNROLL for (int v = 0; v < Vectors; ++v) held[v] = right(v);
+  INLINE void add_outer(Left left, Right right) {
+    constexpr int kHeld = min(Vectors, 2);
+    UNROLL for (int first = 0; first < Vectors; first += kHeld) {
+      decltype(right(0)) held[kHeld];
+      UNROLL for (int v = 0; v < kHeld; ++v) held[v] = right(first + v);
       UNROLL for (int r = 0; r < Rows; ++r) {
         const auto passing = left(r);
-        UNROLL for (int v = 0; v < Vectors; ++v) {
-          sums_[r][v] = multiply_add(passing, held[v], sums_[r][v]);
-        }
+        UNROLL for (int v = 0; v < kHeld; ++v) accumulate(sums_[r][first + v], passing, held[v]);
       }
-    } else {
-      decltype(left(0)) held[Rows];
-      UNROLL for (int r = 0; r < Rows; ++r) held[r] = left(r);
-      UNROLL for (int v = 0; v < Vectors; ++v) {
-        const auto passing = right(v);
-        UNROLL for (int r = 0; r < Rows; ++r) {
-          sums_[r][v] = multiply_add(held[r], passing, sums_[r][v]);
-        }
-      }
+      // Makes the compiler load values again, where it would spill sums in order to keep them.
+      // It would reload references too, which is why the lambdas here capture by value.
+      asm volatile("" ::: "memory");
     }
   }
 

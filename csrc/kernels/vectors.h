@@ -37,6 +37,9 @@ INLINE T load(const void* from) {
 
 INLINE void store(float* to, Floats values) { __builtin_memcpy(to, &values, sizeof values); }
 
+// Into the second-level cache, which can have more misses outstanding than the first.
+INLINE void prefetch(const void* address) { __builtin_prefetch(address, 0, 2); }
+
 // Subtracting zero changes no bit, so this compiles to a bare broadcast.
 INLINE Floats splat(float value) { return value - Floats{}; }
 INLINE Words splat(uint32_t value) { return value - Words{}; }
@@ -48,7 +51,8 @@ INLINE Words lane_numbers() {
 
 // Reads at most `count` values, which may be none. `filler` takes the other lanes.
 INLINE Floats load_first(const float* from, int count, float filler) {
-  if (count >= kLanes) [[likely]] return load(from);
+  if (count >= kLanes) [[likely]]
+    return load(from);
   float padded[kLanes];
   for (int i = 0; i < kLanes; ++i) padded[i] = i < count ? from[i] : filler;
   return load(padded);
