@@ -1,0 +1,229 @@
+"""Times the native back end's steps, against limits probed just before each one.
+
+A step's limit is the longer of two times: to read its weights and KV once, and to do its useful
+multiply-adds. Sampling is inside the time, and adds nothing to the limit.
+"""
+
+import argparse
+import dataclasses
+import json
+import mmap
+import os
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from benchmarks.probe import Limits, Probe, Spread, cpu_name
+from splitserve.backends.base import BackendSetup
+from splitserve.backends.cpu.backend import NativeBackend
+from splitserve.models.checkpoint import open_weights
+from splitserve.models.decoder import Decoder
+from splitserve.models.source import find_model
+from splitserve.spec.errors import SplitserveError
+from splitserve.spec.geometry import Layout, shard_of
+from splitserve.spec.kv import PoolShape
+from splitserve.spec.model import DTYPE_BYTES, DType, ModelSource, ModelSpec
+from splitserve.spec.plan import Chunk, Draw
+from splitserve.spec.request import Sampling
+
+BLOCK_SIZE = 16
+SAMPLING = Sampling(temperature=0.8, top_p=0.9)
+ROUND_S = 0.05  # short steps are repeated for about this long, and averaged
+
+
+@dataclass(frozen=True)
+class Case:
+    """A step in which each of `sequences` computes its last `tokens` of `length`."""
+
+    name: str
+    sequences: int
+    tokens: int
+    length: int
+
+    @property
+    def blocks_each(self) -> int:
+        return -(-self.length // BLOCK_SIZE)
+
+    def size_bytes(self, model: ModelSpec, dtype: DType) -> int:
+        kv_each = self.length * model.num_layers * model.num_kv_heads * 2 * model.head_dim
+        return weight_bytes(model, dtype) + self.sequences * kv_each * DTYPE_BYTES[dtype]
+
+    def flops(self, model: ModelSpec) -> int:
+        pairs = sum(range(self.length - self.tokens + 1, self.length + 1))
+        attention = pairs * model.num_layers * model.num_heads * 2 * model.head_dim
+        each = self.tokens * _layer_weights(model) + attention + _head_weights(model)
+        return 2 * self.sequences * each
+
+
+@dataclass(frozen=True)
+class Result:
+    name: str
+    milliseconds: Spread
+    tokens_per_s: float
+    share_of_limit: Spread
+    limited_by: str
+
+
+@dataclass(frozen=True)
+class Report:
+    cpu: str
+    backend: str
+    model: str
+    dtype: str
+    threads: int
+    gigabytes_per_s: Spread
+    gigaflops_per_s: Spread
+    steps: list[Result]
+
+    def lines(self) -> Iterator[str]:
+        yield f"{self.model} in {self.dtype}, {self.backend}, {self.threads} threads of {self.cpu}"
+        yield f"read {self.gigabytes_per_s:.1f} GB/s, peak {self.gigaflops_per_s:.0f} GFLOP/s"
+        yield f"{'median (quartiles)':<36}{'ms':<30}{'tokens/s':<10}share of the limit"
+        for step in self.steps:
+            yield (
+                f"{step.name:<36}{format(step.milliseconds, '.2f'):<30}{step.tokens_per_s:<10.0f}"
+                f"{step.share_of_limit:.0%} of {step.limited_by}"
+            )
+
+
+def weight_bytes(model: ModelSpec, dtype: DType) -> int:
+    """Of the matrices that every step reads whole."""
+    return (_layer_weights(model) + _head_weights(model)) * DTYPE_BYTES[dtype]
+
+
+def _layer_weights(model: ModelSpec) -> int:
+    attention = 2 * (model.num_heads + model.num_kv_heads) * model.head_dim
+    mlp = (3 if model.gated_mlp else 2) * model.mlp_size
+    return model.num_layers * model.hidden_size * (attention + mlp)
+
+
+def _head_weights(model: ModelSpec) -> int:
+    return model.vocab_size * model.hidden_size
+
+
+class Bench:
+    """A back end with a pool large enough for every case."""
+
+    def __init__(self, source: ModelSource, dtype: DType, threads: int, cases: list[Case]) -> None:
+        model = self._model = source.spec
+        shard = shard_of(model, Layout(), 0)
+        cell_bytes = 2 * BLOCK_SIZE * model.head_dim * DTYPE_BYTES[dtype]
+        blocks = max(case.sequences * case.blocks_each for case in cases)
+        shape = PoolShape(blocks, model.num_layers, model.num_kv_heads, cell_bytes)
+        # Shared memory, as in service. The values don't matter, but each page must exist.
+        kv = np.frombuffer(mmap.mmap(-1, shape.size_bytes), np.uint8).reshape(shape.dims)
+        kv.fill(0x3C)
+        setup = BackendSetup(
+            model=model,
+            shard=shard,
+            dtype=dtype,
+            block_size=BLOCK_SIZE,
+            kv=kv,
+            max_model_len=max(case.length for case in cases),
+            max_step_tokens=max(case.sequences * case.tokens for case in cases),
+            max_step_chunks=max(case.sequences for case in cases),
+            threads=threads,
+        )
+        build = partial(Decoder, model=model, shard=shard, weights=open_weights(source))
+        self.backend = NativeBackend(setup, build)
+        self._random = np.random.default_rng(0)
+
+    def seconds(self, case: Case) -> float:
+        chunks = self._chunks(case)
+        draws = [chunk.draw for chunk in chunks if chunk.draw]
+        steps, began = 0, time.perf_counter()
+        while (elapsed := time.perf_counter() - began) < ROUND_S or not steps:
+            self.backend.sample(self.backend.forward(chunks), draws)
+            steps += 1
+        return elapsed / steps
+
+    def _chunks(self, case: Case) -> list[Chunk]:
+        tables = self._random.permutation(case.sequences * case.blocks_each)
+        return [
+            Chunk(
+                sequence=index,
+                start=case.length - case.tokens,
+                token_ids=self._random.integers(self._model.vocab_size, size=case.tokens).tolist(),
+                blocks=table.tolist(),
+                draw=Draw(SAMPLING, case.length, case.length, []),
+            )
+            for index, table in enumerate(tables.reshape(case.sequences, -1))
+        ]
+
+
+def measure(
+    source: ModelSource, dtype: DType, threads: int, cases: list[Case], rounds: int
+) -> Report:
+    model = source.spec
+    bench = Bench(source, dtype, threads, cases)
+    probe = Probe(threads, dtype, weight_bytes(model, dtype))
+    samples: dict[Case, list[tuple[Limits, float]]] = {case: [] for case in cases}
+    for case in cases:
+        bench.seconds(case)  # commits the buffers
+    for _ in range(rounds):
+        for case in cases:
+            samples[case].append((probe.measure(), bench.seconds(case)))
+    limits = [limit for taken in samples.values() for limit, _ in taken]
+    return Report(
+        cpu=cpu_name(),
+        backend=bench.backend.name,
+        model=source.name,
+        dtype=dtype,
+        threads=threads,
+        gigabytes_per_s=Spread.of([limit.bytes_per_s / 1e9 for limit in limits]),
+        gigaflops_per_s=Spread.of([limit.flops_per_s / 1e9 for limit in limits]),
+        steps=[_summarise(case, samples[case], model, dtype) for case in cases],
+    )
+
+
+def _summarise(
+    case: Case, samples: list[tuple[Limits, float]], model: ModelSpec, dtype: DType
+) -> Result:
+    size_bytes, flops = case.size_bytes(model, dtype), case.flops(model)
+    shares = {
+        "bandwidth": Spread.of([size_bytes / took / limit.bytes_per_s for limit, took in samples]),
+        "peak": Spread.of([flops / took / limit.flops_per_s for limit, took in samples]),
+    }
+    limited_by = max(shares, key=lambda name: shares[name].median)
+    milliseconds = Spread.of([1e3 * took for _, took in samples])
+    tokens_per_s = 1e3 * case.sequences * case.tokens / milliseconds.median
+    return Result(case.name, milliseconds, tokens_per_s, shares[limited_by], limited_by)
+
+
+def _positive(text: str) -> int:
+    if (number := int(text)) < 1:
+        raise argparse.ArgumentTypeError(f"must be at least 1, not {number}")
+    return number
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.step", description=__doc__)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--dtype", choices=("bfloat16", "float32"), default="bfloat16")
+    parser.add_argument("--threads", type=_positive, default=len(os.sched_getaffinity(0)))
+    parser.add_argument("--context", type=_positive, default=256, help="tokens behind a decode")
+    parser.add_argument("--prompt", type=_positive, default=1024, help="tokens in the prefill")
+    parser.add_argument("--rounds", type=_positive, default=9)
+    parser.add_argument("--json", action="store_true", help="print the report as JSON")
+    args = parser.parse_args()
+
+    cases = [
+        Case(f"decode, batch {batch}, context {args.context}", batch, 1, args.context)
+        for batch in (1, 16, 64)
+    ]
+    cases.append(Case(f"prefill, {args.prompt} tokens", 1, args.prompt, args.prompt))
+    try:
+        source = find_model(args.model)
+        if max(args.context, args.prompt) > source.spec.max_positions:
+            parser.error(f"{args.model} has only {source.spec.max_positions} positions")
+        report = measure(source, args.dtype, args.threads, cases, args.rounds)
+    except SplitserveError as error:
+        parser.error(str(error))
+    print(json.dumps(dataclasses.asdict(report)) if args.json else "\n".join(report.lines()))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,65 @@
+"""The AVX-512 kernels' own source, run over emulated intrinsics on any CPU with AVX2."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from splitserve.backends.cpu.isa import available_isas
+
+ROOT = Path(__file__).parents[2]
+TIMEOUT_S = 1200
+
+pytestmark = [
+    pytest.mark.heavy,
+    pytest.mark.timeout(2 * TIMEOUT_S),
+    pytest.mark.skipif("avx2" not in available_isas(), reason="the emulation needs AVX2"),
+]
+
+
+def run(*command, **variables):
+    result = subprocess.run(
+        command,
+        cwd=ROOT,
+        env=os.environ | variables,
+        capture_output=True,
+        text=True,
+        timeout=TIMEOUT_S,
+    )
+    assert result.returncode == 0, result.stdout[-8000:] + result.stderr[-8000:]
+    return result.stdout
+
+
+@pytest.fixture(scope="module")
+def build(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("emulated")
+    run(
+        *("cmake", "-S", ROOT, "-B", folder, "-DCMAKE_BUILD_TYPE=Release"),
+        f"-DPython_EXECUTABLE={sys.executable}",
+        f"-DSPLITSERVE_EMULATED_INTRINSICS={Path(__file__).with_name('emulated')}",
+    )
+    run("cmake", "--build", folder, "--parallel", str(len(os.sched_getaffinity(0))))
+    return folder
+
+
+def test_each_build_of_the_kernels_shares_only_its_table_with_the_linker(build):
+    """A shared inline function could bring one instruction set's code into another's path."""
+    objects = list(build.glob("CMakeFiles/kernels_*.dir/**/kernels.cpp.o"))
+    assert len(objects) == 4
+    for path in objects:
+        symbols = run("nm", "--demangle", "--extern-only", "--defined-only", path).splitlines()
+        assert [symbol.rpartition("_")[2] for symbol in symbols] == ["kernels"], symbols
+        assert "_GLOBAL__sub_I" not in run("nm", path)  # code that would run at import
+
+
+@pytest.mark.parametrize("selection", ["avx512 and not avx512bf16", "avx512bf16"])
+def test_the_avx512_kernels_pass_the_back_ends_suites(build, selection):
+    (extension,) = build.glob("_native*.so")
+    run(
+        *(sys.executable, "-m", "pytest", "-q", "-p", "tests.native.emulated"),
+        *("tests/backends", "tests/native", "-m", "not heavy", "-k", selection),
+        f"--timeout={TIMEOUT_S}",
+        EMULATED_EXTENSION=str(extension),
+    )
