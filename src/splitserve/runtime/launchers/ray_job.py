@@ -6,6 +6,7 @@ join -> reserve room -> prepare the actors -> run them, and report each one's en
 import json
 import logging
 import math
+import textwrap
 import time
 from collections.abc import Callable
 from typing import Any
@@ -36,7 +37,7 @@ _POLL_S = 0.1
 _PROGRESS_S = 5.0
 _GRANT_TIMEOUT_S = 5.0
 _END_TIMEOUT_S = 8.0
-_MAX_CAUSE_CHARS = 300
+_MAX_CAUSE_CHARS = 500
 _ACTOR_ENVIRONMENT = {
     "RAY_worker_niceness": "0",  # at Ray's 15, any other process on the node would starve a rank
     "OPENBLAS_NUM_THREADS": "1",
@@ -65,8 +66,7 @@ class RayJob:
                 logging_level=logging.ERROR,
             )
         except Exception as error:  # Ray raises many kinds
-            cause = _cause(error.__cause__ or error)
-            raise ConfigError(f"can't use {cluster}: {cause}; check `ray status`") from None
+            raise ConfigError(f"can't use {cluster}: {_cause(error.__cause__ or error)}") from None
         return str(ray.util.get_node_ip_address())  # type: ignore[no-untyped-call]
 
     def launch(self, order: Launch) -> None:
@@ -226,4 +226,5 @@ def _cause(error: BaseException) -> str:
     lines = str(error).strip().splitlines() or [type(error).__name__]
     cause = lines[-1].rpartition("Worker exit detail: ")[2]
     # What follows is the same list of guesses every time.
-    return cause.partition(" Some common causes")[0].strip(" .")[:_MAX_CAUSE_CHARS]
+    cause = cause.partition(" Some common causes")[0].strip(" .")
+    return textwrap.shorten(cause, _MAX_CAUSE_CHARS, placeholder=" ...")

@@ -138,6 +138,9 @@ def _spawn(cluster: Cluster, line: socket.socket) -> subprocess.Popen[bytes]:
     env = {name: value for name, value in os.environ.items() if name != TOKEN_VARIABLE}
     env |= {"RAY_USAGE_STATS_ENABLED": "0", "RAY_COLOR_PREFIX": "0", "PYTHONUNBUFFERED": "1"}
     env.pop("RAY_ADDRESS", None)  # the choice has been made
+    if cluster.runtime_env != "{}":
+        # A session's environment already holds its job's, and Ray refuses to merge the two again.
+        env.pop("RAY_JOB_CONFIG_JSON_ENV_VAR", None)
     if cluster.address is None:
         env["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # on any system, this keeps Ray on loopback
     module = "splitserve.runtime.launchers.ray_driver"
