@@ -4,15 +4,11 @@ A block is in use while it has references. After that it is free, and if it was 
 findable by its hash until the pool reuses it, least recently used first.
 """
 
-import hashlib
-from array import array
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 
-
-def hash_block(parent: bytes, token_ids: Sequence[int]) -> bytes:
-    """Names a whole prefix. A collision would be a wrong answer, so the hash is cryptographic."""
-    return hashlib.blake2b(parent + array("I", token_ids).tobytes(), digest_size=16).digest()
+from splitserve.core.prefixes import CacheJournal
+from splitserve.spec.messages import CacheChanges
 
 
 class BlockPool:
@@ -25,6 +21,7 @@ class BlockPool:
         self._evictable: OrderedDict[int, None] = OrderedDict()
         self._block_of: dict[bytes, int] = {}
         self._hash_of: dict[int, bytes] = {}
+        self._journal = CacheJournal()
 
     @property
     def in_use(self) -> int:
@@ -77,6 +74,10 @@ class BlockPool:
             assert block not in self._hash_of
             self._block_of[digest] = block
             self._hash_of[block] = digest
+            self._journal.record(digest, cached=True)
+
+    def cache_changes(self, since: int) -> CacheChanges | None:
+        return self._journal.since(since, self._block_of)
 
     def _take(self) -> int:
         if self._blank:
@@ -86,6 +87,8 @@ class BlockPool:
             self._touched += 1
         else:
             block, _ = self._evictable.popitem(last=False)
-            del self._block_of[self._hash_of.pop(block)]
+            digest = self._hash_of.pop(block)
+            del self._block_of[digest]
+            self._journal.record(digest, cached=False)
         self._references[block] = 1
         return block

@@ -46,4 +46,13 @@ class Deliver:
     event: Token | SplitserveError
 
 
+@dataclass(frozen=True, slots=True)
+class GaveUp:
+    """Hang up on an instance that has gone silent. If it returns, it is added afresh."""
+
+    instance: InstanceInfo
+    cause: str
+
+
 InstanceCommand = Send | RunStep | Pull | Warn
+DispatcherCommand = Send | Deliver | GaveUp

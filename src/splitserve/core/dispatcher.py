@@ -1,63 +1,81 @@
 """The front end's decisions. It owns each request's truth: the prompt and the tokens delivered.
 
-Whatever an instance holds can be rebuilt from that. So a lost request, a gap in its tokens, and two
-instances that disagree about a token all have one cure: a new attempt from what the client has.
+Whatever an instance holds can be rebuilt from that. So a lost instance, a lost request, a gap in
+the tokens, and two instances that disagree on one all have the same cure: a new attempt from what
+the client has. A request that keeps being there when instances die is tried apart from other such
+suspects, and fails if they die again.
 """
 
-from dataclasses import dataclass, field
+import math
+from dataclasses import dataclass
 
-from splitserve.core.commands import Deliver, Link, Send
+from splitserve.core.commands import Deliver, DispatcherCommand, GaveUp, Link, Send
+from splitserve.core.flight import LOSSES_TO_CONVICT, Flight, Leg
+from splitserve.core.members import Member, Members
+from splitserve.core.routing import Job, Policy, Route, expected_tpot_s, expected_ttft_s
 from splitserve.core.settings import Timeouts
 from splitserve.spec import messages
-from splitserve.spec.errors import SplitserveError, WorkerError
+from splitserve.spec.errors import OverloadedError, SplitserveError, WorkerError
 from splitserve.spec.messages import Attempt, Message
 from splitserve.spec.peers import InstanceInfo
 from splitserve.spec.request import Request, Timeline, Token
-from splitserve.spec.status import Load
 
 _MAX_FRUITLESS_ATTEMPTS = 8
 
 
-@dataclass(frozen=True, slots=True)
-class Route:
-    prefill: InstanceInfo
-    decode: InstanceInfo  # the same instance, for no hand-off
-
-
-@dataclass(slots=True)
-class _Flight:
-    request: Request
-    route: Route
-    timeline: Timeline
-    attempt: Attempt
-    output: list[int] = field(default_factory=list)
-    fruitless_attempts: int = 0
-    # The rest describes the current attempt. Its owner is the instance that will finish it.
-    owner: InstanceInfo = field(init=False)
-    owner_next: int = 0  # index of the owner's next token
-    early: dict[int, Token] = field(default_factory=dict)
-    prefilling: bool = False
-    heard_at: float = 0.0
+@dataclass(frozen=True)
+class Objectives:
+    ttft_s: float
+    tpot_s: float
 
 
 class Dispatcher:
-    def __init__(self, instances: list[InstanceInfo], timeouts: Timeouts) -> None:
-        self.loads: dict[str, Load] = {}
+    def __init__(
+        self,
+        policy: Policy,
+        timeouts: Timeouts,
+        *,
+        hands_off: bool = True,
+        shed_past: Objectives | None = None,
+    ) -> None:
+        self.members = Members()
         self.waiting = 0  # requests with no token yet
-        self._instances: dict[Link, InstanceInfo] = {info.address: info for info in instances}
+        self.failovers = 0
+        self._policy = policy
         self._timeouts = timeouts
-        self._flights: dict[int, _Flight] = {}
-        self._commands: list[Send | Deliver] = []
+        self._hands_off = hands_off
+        self._shed_past = shed_past
+        self._flights: dict[int, Flight] = {}
+        self._parked: dict[Flight, None] = {}  # in order of arrival
+        self._commands: list[DispatcherCommand] = []
 
     @property
     def in_flight(self) -> int:
         return len(self._flights)
 
-    def submit(self, request_id: int, request: Request, route: Route, now: float) -> Timeline:
-        flight = _Flight(request, route, Timeline(now), Attempt(request_id, 0))
+    def add(self, info: InstanceInfo) -> None:
+        """It gets requests once it has answered a poll."""
+        self._poll(self.members.add(info), [])
+
+    def remove(self, link: Link, cause: str, now: float) -> None:
+        """Its requests resume elsewhere."""
+        member = self.members.by_link.get(link)
+        if member is None:
+            return
+        self.members.remove(member)
+        for flight in list(self._flights.values()):
+            if flight.leg and flight.leg.depends_on(member):
+                self._fail_over(flight, cause, now, on_purpose=member.outlook.draining)
+
+    def submit(self, request_id: int, request: Request, now: float) -> Timeline:
+        """Raises `OverloadedError`, before any work is sent, for a request that would be late."""
+        flight = Flight(Attempt(request_id, 0), request, Timeline(now))
+        route = self._route(flight, now)
+        if route and self._shed_past:
+            _refuse_if_late(request, route, self._shed_past)
         self._flights[request_id] = flight
         self.waiting += 1
-        self._launch(flight, now)
+        self._launch(flight, route, now)
         return flight.timeline
 
     def abort(self, request_id: int, now: float) -> None:
@@ -65,15 +83,19 @@ class Dispatcher:
             self._recall(flight)
             self._land(flight, now)
 
+    def fail_all(self, error: SplitserveError, now: float) -> None:
+        for flight in list(self._flights.values()):
+            self._fail(flight, error, now)
+
     def receive(self, sender: Link, message: Message, now: float) -> None:
-        instance = self._instances.get(sender)
-        if instance is None:
+        member = self.members.by_link.get(sender)
+        if member is None:
             return
         match message:
             case messages.Tokens(tokens):
                 for attempt, token in tokens:
                     if flight := self._flight(attempt):
-                        self._token(flight, instance, token, now)
+                        self._token(flight, member, token, now)
                     elif not token.finish_reason:
                         # Its abort may have been lost.
                         self._commands.append(Send(sender, messages.Abort(attempt)))
@@ -82,48 +104,78 @@ class Dispatcher:
                     setattr(flight.timeline, phase, now)
             case messages.Failed(attempt, cause):
                 if flight := self._flight(attempt):
-                    self._fail(flight, WorkerError(f"{instance.id}: {cause}"), now)
-            case messages.Report(load, unknown):
-                self.loads[instance.id] = load
-                for attempt in unknown:
+                    self._fail(flight, WorkerError(f"{member.info.id}: {cause}"), now)
+            case messages.Report() if message.incarnation == member.info.incarnation:
+                is_new = member.load is None
+                self.members.reported(member, message)
+                for attempt in message.unknown:
                     if flight := self._flight(attempt):
-                        self._retry(flight, now)
-
-    def instance_lost(self, instance: InstanceInfo, error: SplitserveError, now: float) -> None:
-        """Fail its requests. One whose prompt it had finished carries on at the decode instance."""
-        self._instances.pop(instance.address, None)
-        for flight in list(self._flights.values()):
-            if flight.owner is instance or (flight.prefilling and flight.route.prefill is instance):
-                self._fail(flight, error, now)
+                        self._retry(flight, member, now)
+                if is_new:
+                    self._launch_parked(now)
 
     def tick(self, now: float) -> None:
-        quiet: dict[Link, list[Attempt]] = {link: [] for link in self._instances}
+        silence_s = self._timeouts.silence_s
+        for member in self.members.tick(now, silence_s):
+            cause = f"{member.info.id} is frozen or cut off: it was silent for {silence_s:g} s"
+            self._commands.append(GaveUp(member.info, cause))
+            self.remove(member.info.address, cause, now)
+        self._launch_parked(now)
+        quiet: dict[Member, list[Attempt]] = {each: [] for each in self.members.by_link.values()}
         for flight in list(self._flights.values()):
-            if now - flight.heard_at < self._timeouts.quiet_s:
+            leg = flight.leg
+            if leg is None or now - leg.heard_at < self._timeouts.quiet_s:
                 continue
-            if flight.early:
-                self._retry(flight, now)
+            if leg.early:
+                self._retry(flight, leg.route.decode, now)
             else:
-                flight.heard_at = now
-                quiet[flight.owner.address].append(flight.attempt)
-        self._commands += (Send(link, messages.Poll(attempts)) for link, attempts in quiet.items())
+                leg.heard_at = now
+                quiet[leg.route.decode].append(flight.attempt)
+        for member, attempts in quiet.items():
+            self._poll(member, attempts)
 
-    def commands(self) -> list[Send | Deliver]:
+    def commands(self) -> list[DispatcherCommand]:
         commands, self._commands = self._commands, []
         return commands
 
-    def _flight(self, attempt: Attempt) -> _Flight | None:
-        flight = self._flights.get(attempt.request)
-        return flight if flight and flight.attempt == attempt else None
+    def _poll(self, member: Member, quiet: list[Attempt]) -> None:
+        place = member.cache_place if len(self.members.by_link) > 1 else None
+        self._commands.append(Send(member.info.address, messages.Poll(quiet, place)))
 
-    def _launch(self, flight: _Flight, now: float) -> None:
-        prefill, decode = flight.route.prefill, flight.route.decode
-        if prefill.address not in self._instances:
-            prefill = decode
-        elif flight.request.max_tokens - len(flight.output) == 1:
-            decode = prefill
-        flight.owner, flight.owner_next, flight.early = decode, len(flight.output), {}
-        flight.prefilling, flight.heard_at = prefill is not decode, now
+    def _flight(self, attempt: Attempt) -> Flight | None:
+        flight = self._flights.get(attempt.request)
+        return flight if flight and flight.leg and flight.attempt == attempt else None
+
+    def _route(self, flight: Flight, now: float) -> Route | None:
+        request = flight.request
+        length = len(request.prompt) + request.max_tokens
+        members = [each for each in self.members.usable() if each.info.max_model_len >= length]
+        if members:
+            flight.stranded_at = None
+        elif flight.stranded_at is None:
+            flight.stranded_at = now
+        if flight.is_suspect:
+            members = [member for member in members if not member.is_trying_a_suspect]
+        if not members:
+            return None
+        is_last_token = request.max_tokens - len(flight.output) == 1
+        in_place = is_last_token or flight.is_suspect or not self._hands_off
+        job = Job(request.prompt + flight.output, in_place)
+        return self._policy.route(job, members, self.members.prefixes)
+
+    def _launch(self, flight: Flight, route: Route | None, now: float) -> None:
+        if route is None:
+            self._parked[flight] = None
+            stranded_s = None if flight.stranded_at is None else now - flight.stranded_at
+            if stranded_s is not None and stranded_s >= self._timeouts.stranded_s:
+                cause = flight.last_loss or "no instance can take the request"
+                self._fail(flight, WorkerError(f"{cause}, and no other instance took over"), now)
+            return
+        self._parked.pop(flight, None)
+        length = len(flight.request.prompt) + len(flight.output)
+        flight.leg = Leg(route, length, len(flight.output), now, is_trial=flight.is_suspect)
+        prefill, decode = route.prefill.info, route.decode.info
+        self.members.prefixes.assume(route.prefill.bit | route.decode.bit, route.keys)
         contents = (flight.attempt, flight.request, flight.output.copy())
         if prefill is decode:
             self._commands.append(Send(decode.address, messages.Submit(*contents)))
@@ -131,57 +183,96 @@ class Dispatcher:
             self._commands.append(Send(prefill.address, messages.Submit(*contents, hand_off=True)))
             self._commands.append(Send(decode.address, messages.Submit(*contents, source=prefill)))
 
-    def _token(self, flight: _Flight, sender: InstanceInfo, token: Token, now: float) -> None:
-        if sender is not flight.owner:
-            # The prefill instance's token, ahead of the owner's repeat of it.
-            if token.index == len(flight.output):
-                if token.finish_reason:
-                    self._recall(flight)
+    def _launch_parked(self, now: float) -> None:
+        for flight in list(self._parked):
+            self._launch(flight, self._route(flight, now), now)
+
+    def _token(self, flight: Flight, sender: Member, token: Token, now: float) -> None:
+        leg = flight.leg
+        assert leg is not None
+        if sender is not leg.route.decode:
+            # The prefill instance's token, ahead of the decode instance's repeat of it.
+            if sender is leg.route.prefill and token.index == len(flight.output):
                 self._deliver(flight, token, now)
             return
-        if token.index >= flight.owner_next:
-            flight.early[token.index] = token
-        # The owner's tokens count only in its own order, so each follows what the client has.
-        while (ready := flight.early.pop(flight.owner_next, None)) is not None:
-            flight.owner_next += 1
+        leg.needs_prefill = False
+        if token.index >= leg.next_index:
+            leg.early[token.index] = token
+        # Its tokens count only in its own order, so each follows what the client has.
+        while (ready := leg.early.pop(leg.next_index, None)) is not None:
+            leg.next_index += 1
             if ready.index == len(flight.output):
                 self._deliver(flight, ready, now)
             elif ready.token_id != flight.output[ready.index]:
-                self._retry(flight, now)
+                self._retry(flight, sender, now)
 
-    def _deliver(self, flight: _Flight, token: Token, now: float) -> None:
+    def _deliver(self, flight: Flight, token: Token, now: float) -> None:
         if not flight.output:
             self.waiting -= 1
             flight.timeline.first_token = now
-        flight.output.append(token.token_id)
-        flight.heard_at, flight.prefilling, flight.fruitless_attempts = now, False, 0
+        flight.advance(token, now)
         self._commands.append(Deliver(flight.attempt.request, token))
         if token.finish_reason:
+            if flight.leg and flight.leg.needs_prefill:
+                self._recall(flight)
             self._land(flight, now)
 
-    def _retry(self, flight: _Flight, now: float) -> None:
+    def _fail_over(self, flight: Flight, cause: str, now: float, *, on_purpose: bool) -> None:
+        self.failovers += 1
+        flight.last_loss = cause
+        if not on_purpose:
+            flight.losses, flight.tokens_since_loss = flight.losses + 1, 0
+        if flight.losses >= LOSSES_TO_CONVICT:
+            text = f"{flight.losses} instances in a row failed while serving this request"
+            self._fail(flight, WorkerError(f"{text}; the last time, {cause}"), now)
+        else:
+            self._relaunch(flight, now)
+
+    def _retry(self, flight: Flight, member: Member, now: float) -> None:
         flight.fruitless_attempts += 1
         if flight.fruitless_attempts >= _MAX_FRUITLESS_ATTEMPTS:
-            cause = f"{flight.owner.id} lost the request {_MAX_FRUITLESS_ATTEMPTS} times in a row"
+            cause = f"{member.info.id} lost the request {_MAX_FRUITLESS_ATTEMPTS} times in a row"
             self._fail(flight, WorkerError(cause), now)
-        elif flight.route.decode.address not in self._instances:
-            self._fail(flight, WorkerError(f"{flight.route.decode.id} is gone"), now)
         else:
-            self._recall(flight)
-            flight.attempt = Attempt(flight.attempt.request, flight.attempt.number + 1)
-            self._launch(flight, now)
+            self._relaunch(flight, now)
 
-    def _fail(self, flight: _Flight, error: SplitserveError, now: float) -> None:
+    def _relaunch(self, flight: Flight, now: float) -> None:
+        self._recall(flight)
+        flight.attempt = Attempt(flight.attempt.request, flight.attempt.number + 1)
+        self._launch(flight, self._route(flight, now), now)
+
+    def _fail(self, flight: Flight, error: SplitserveError, now: float) -> None:
         self._commands.append(Deliver(flight.attempt.request, error))
         self.abort(flight.attempt.request, now)
 
-    def _recall(self, flight: _Flight) -> None:
-        for address in dict.fromkeys((flight.route.prefill.address, flight.owner.address)):
-            if address in self._instances:
-                self._commands.append(Send(address, messages.Abort(flight.attempt)))
+    def _recall(self, flight: Flight) -> None:
+        if leg := flight.leg:
+            for member in dict.fromkeys((leg.route.prefill, leg.route.decode)):
+                if self.members.by_link.get(member.info.address) is member:
+                    self._commands.append(Send(member.info.address, messages.Abort(flight.attempt)))
+            leg.close()
+            flight.leg = None
 
-    def _land(self, flight: _Flight, now: float) -> None:
+    def _land(self, flight: Flight, now: float) -> None:
         del self._flights[flight.attempt.request]
+        self._parked.pop(flight, None)
+        if flight.leg:
+            flight.leg.close()
         self.waiting -= not flight.output
-        flight.early.clear()
         flight.timeline.ended = now
+
+
+def _refuse_if_late(request: Request, route: Route, objectives: Objectives) -> None:
+    ttft_s = expected_ttft_s(route)
+    if ttft_s > objectives.ttft_s:
+        raise OverloadedError(
+            f"the first token would take about {ttft_s:.2f} s, past --ttft-slo "
+            f"{objectives.ttft_s:g}; try again later",
+            retry_after_s=ttft_s - objectives.ttft_s,
+        )
+    tpot_s = expected_tpot_s(route, len(request.prompt)) if request.max_tokens > 1 else 0.0
+    if tpot_s > objectives.tpot_s:
+        pace = "wait for room" if math.isinf(tpot_s) else f"take about {tpot_s:.3f} s a token"
+        raise OverloadedError(
+            f"decoding would {pace}, past --tpot-slo {objectives.tpot_s:g}; try again later"
+        )

@@ -9,6 +9,7 @@ from dataclasses import asdict
 from splitserve.core.commands import InstanceCommand, Link, RunStep, Send, Warn
 from splitserve.core.imports import Imports
 from splitserve.core.leases import Leases
+from splitserve.core.pace import Pace
 from splitserve.core.recent import Recent
 from splitserve.core.scheduler import Scheduler
 from splitserve.core.sequence import Sequence
@@ -23,7 +24,11 @@ from splitserve.spec.status import Load
 class Instance:
     def __init__(self, limits: Limits, timeouts: Timeouts, incarnation: int) -> None:
         self.scheduler = Scheduler(limits)
+        self.draining = False  # routers are told, and send nothing new
         self._timeouts = timeouts
+        self._incarnation = incarnation
+        self._pace = Pace()
+        self._origins_heard_at: dict[Link, float] = {}
         self._commands: list[InstanceCommand] = []
         self._leases = Leases(self.scheduler.pool, limits, timeouts, incarnation, self._commands)
         self._imports = Imports(self.scheduler, timeouts, self._commands)
@@ -32,15 +37,19 @@ class Instance:
         self._next_id = 0
         self._jammed_since: float | None = None
 
+    @property
+    def requests(self) -> int:
+        return len(self._sequences)
+
     def receive(self, sender: Link, message: Message, now: float) -> None:
         match message:
             case messages.Submit():
                 self._submit(sender, message, now)
             case messages.Abort(attempt):
                 self._end(attempt, now)
-            case messages.Poll(quiet):
-                unknown = [attempt for attempt in quiet if attempt not in self._sequences]
-                self._commands.append(Send(sender, messages.Report(self.load(), unknown)))
+            case messages.Poll():
+                self._origins_heard_at[sender] = now
+                self._commands.append(Send(sender, self._report(sender, message, now)))
             case messages.Claim(attempt):
                 self._leases.claim(sender, attempt, now)
             case messages.Release(attempt) if self._leases.release(sender, message):
@@ -53,6 +62,7 @@ class Instance:
                 self._end(attempt, now)
 
     def step_done(self, sampled: list[int], now: float) -> None:
+        self._pace.ended(now, self.scheduler.limits.stages)
         tokens: dict[Link, list[tuple[Attempt, Token]]] = {}
         for sequence, token_id in self.scheduler.finish_step(sampled):
             if token_id == NO_TOKEN:
@@ -75,6 +85,7 @@ class Instance:
         self._imports.pull_done(pull, size_bytes, error, now)
 
     def link_lost(self, link: Link, cause: str, now: float) -> None:
+        self._origins_heard_at.pop(link, None)
         for sequence in list(self._sequences.values()):
             if sequence.origin == link:
                 self._end(sequence.attempt, now)
@@ -82,6 +93,10 @@ class Instance:
 
     def tick(self, now: float) -> None:
         self._ended.forget_old(now)
+        for origin, heard_at in list(self._origins_heard_at.items()):
+            # Cut off from us, it will have resumed its requests elsewhere.
+            if now - heard_at >= self._timeouts.lease_s:
+                self.link_lost(origin, "it went silent", now)
         self._imports.tick(now)
         for sequence in self._leases.expired(now):
             self._revoke(sequence, f"nobody renewed it for {self._timeouts.lease_s:g} s", now)
@@ -93,6 +108,7 @@ class Instance:
             # First in line, so that the device is busy again before any message is written.
             steps = sum(isinstance(command, RunStep) for command in self._commands)
             self._commands.insert(steps, RunStep(plan))
+            self._pace.began(plan, now)
         for sequence in self.scheduler.take_admitted():
             self._admitted(sequence, now)
         commands = self._commands.copy()
@@ -116,7 +132,28 @@ class Instance:
             **asdict(self._imports.counters),
         )
 
+    def _report(self, sender: Link, poll: messages.Poll, now: float) -> messages.Report:
+        others = [each for each in self._sequences.values() if each.origin != sender]
+        streams = [each for each in others if not each.hands_off]
+        outlook = messages.Outlook(
+            draining=self.draining,
+            others_queued_tokens=sum(
+                len(each.tokens) - each.computed for each in others if not each.imports
+            ),
+            others_streams=len(streams),
+            others_stream_tokens=sum(len(each.tokens) for each in streams),
+            prefill_token_s=self._pace.prefill_token_s,
+            decode_step_s=self._pace.decode_step_s,
+            decode_batch=self._pace.decode_batch,
+            idle_s=0.0 if self.scheduler.running else now - self._pace.last_step_at,
+        )
+        place = poll.cache_place
+        cache = None if place is None else self.scheduler.pool.cache_changes(place)
+        unknown = [attempt for attempt in poll.quiet if attempt not in self._sequences]
+        return messages.Report(self._incarnation, self.load(), outlook, cache, unknown)
+
     def _submit(self, sender: Link, submit: messages.Submit, now: float) -> None:
+        self._origins_heard_at[sender] = now
         if submit.attempt in self._sequences or submit.attempt in self._ended:
             return
         self._next_id += 1

@@ -10,8 +10,8 @@ preemption all just move the second number.
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
-from splitserve.core.blocks import hash_block
 from splitserve.core.commands import Link
+from splitserve.core.hashing import hash_blocks
 from splitserve.spec.messages import Attempt
 from splitserve.spec.plan import PENDING_TOKEN, Chunk, Draw
 from splitserve.spec.request import FinishReason, Request, Token
@@ -58,10 +58,8 @@ class Sequence:
 
     def hashes(self, blocks: int, block_size: int) -> list[bytes]:
         """Of the first `blocks` blocks, which must be full."""
-        for index in range(len(self._hashes), blocks):
-            parent = self._hashes[-1] if self._hashes else b""
-            start = index * block_size
-            self._hashes.append(hash_block(parent, self.tokens[start : start + block_size]))
+        unhashed = self.tokens[len(self._hashes) * block_size : blocks * block_size]
+        self._hashes += hash_blocks(self._hashes[-1] if self._hashes else b"", unhashed, block_size)
         return self._hashes[:blocks]
 
     def schedule(self, count: int) -> Chunk:

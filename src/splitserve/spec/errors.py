@@ -24,6 +24,10 @@ class InvalidRequestError(SplitserveError, ValueError):
 class OverloadedError(SplitserveError, RuntimeError):
     """Too many requests are waiting. The same request may succeed later."""
 
+    def __init__(self, message: str, retry_after_s: float = 1.0) -> None:
+        super().__init__(message)
+        self.retry_after_s = retry_after_s
+
 
 class WorkerError(SplitserveError, RuntimeError):
     """A worker failed to start, died or froze, or the deployment has been closed."""

@@ -40,6 +40,7 @@ class Abort(_Message, frozen=True):
 
 class Poll(_Message, frozen=True):
     quiet: list[Attempt]  # not heard of lately
+    cache_place: int | None  # how far the sender has read the cache's journal; None: not reading
 
 
 # Instance to front end
@@ -62,8 +63,31 @@ class Failed(_Message, frozen=True):
     cause: str
 
 
+class Outlook(msgspec.Struct, frozen=True, kw_only=True):
+    """What a router can't work out from its own requests. A pace of 0 is not yet known."""
+
+    draining: bool = False
+    others_queued_tokens: int = 0  # from other routers
+    others_streams: int = 0
+    others_stream_tokens: int = 0
+    prefill_token_s: float = 0.0
+    decode_step_s: float = 0.0
+    decode_batch: float = 0.0  # streams in those steps
+    idle_s: float = 0.0
+
+
+class CacheChanges(msgspec.Struct, frozen=True, array_like=True):
+    since: int | None  # None: `added` is the whole cache
+    until: int
+    added: list[int]
+    removed: list[int]
+
+
 class Report(_Message, frozen=True):
+    incarnation: int
     load: Load
+    outlook: Outlook
+    cache: CacheChanges | None
     unknown: list[Attempt]  # those of `Poll.quiet` that this instance does not hold
 
 

@@ -8,6 +8,7 @@ import msgspec
 from splitserve.spec.errors import ConfigError
 from splitserve.spec.geometry import Layout
 from splitserve.spec.model import DType
+from splitserve.spec.status import Role
 
 PROTOCOL_VERSION = 1
 
@@ -44,11 +45,16 @@ class KvEndpoint(msgspec.Struct, frozen=True, kw_only=True):
 
 class InstanceInfo(msgspec.Struct, frozen=True, kw_only=True):
     id: str
+    incarnation: int  # random, and new at each start
+    role: Role
     address: Address
     layout: Layout
     backend: str
     fingerprint: Fingerprint
     kv_tokens: int
+    max_model_len: int
+    max_running: int
+    pids: list[int]  # by rank
     endpoints: list[KvEndpoint]  # by rank
 
 

@@ -1,0 +1,80 @@
+"""The instances that a router knows, and its view of each.
+
+    added -> answering polls, and so usable -> draining -> removed, or given up after a silence
+
+The router counts the work that it has sent itself, which is exact at any moment. Polls add what
+other routers have sent, how fast the instance is, and what its cache holds.
+"""
+
+from dataclasses import dataclass, field
+
+from splitserve.core.commands import Link
+from splitserve.core.prefixes import PrefixIndex
+from splitserve.spec.messages import Outlook, Report
+from splitserve.spec.peers import InstanceInfo
+from splitserve.spec.status import Load
+
+_RECENT_HALF_LIFE_S = 5.0
+# A longer gap between ticks means that we were suspended, which convicts nobody.
+_LONGEST_TICK_S = 1.0
+
+
+@dataclass(slots=True, eq=False)
+class Member:
+    info: InstanceInfo
+    bit: int
+    load: Load | None = None  # None until it has answered
+    outlook: Outlook = field(default_factory=Outlook)
+    silent_s: float = 0.0
+    cache_place: int = 0
+    queued_tokens: int = 0  # of our prompts, yet to be computed there
+    streams: int = 0  # our requests that will decode there
+    stream_tokens: int = 0
+    recent_tokens: float = 0.0  # prompt tokens that we have lately sent it
+    is_trying_a_suspect: bool = False
+
+    @property
+    def is_usable(self) -> bool:
+        return self.load is not None and not self.outlook.draining
+
+
+class Members:
+    def __init__(self) -> None:
+        self.by_link: dict[Link, Member] = {}
+        self.prefixes = PrefixIndex()
+        self._bits_in_use = 0
+        self._ticked_at: float | None = None
+
+    def add(self, info: InstanceInfo) -> Member:
+        assert info.address not in self.by_link
+        bit = ~self._bits_in_use & (self._bits_in_use + 1)
+        self._bits_in_use |= bit
+        member = self.by_link[info.address] = Member(info, bit)
+        return member
+
+    def remove(self, member: Member) -> None:
+        del self.by_link[member.info.address]
+        self._bits_in_use ^= member.bit
+        self.prefixes.forget(member.bit)
+
+    def usable(self) -> list[Member]:
+        return [member for member in self.by_link.values() if member.is_usable]
+
+    def reported(self, member: Member, report: Report) -> None:
+        member.load, member.outlook, member.silent_s = report.load, report.outlook, 0.0
+        changes = report.cache
+        if changes and changes.until > member.cache_place:
+            # A repeat of changes that we have is harmless, since each is a block's latest state.
+            self.prefixes.apply(member.bit, changes)
+            member.cache_place = changes.until
+
+    def tick(self, now: float, patience_s: float) -> list[Member]:
+        """Returns those that have been silent for too long."""
+        elapsed_s = 0.0 if self._ticked_at is None else min(now - self._ticked_at, _LONGEST_TICK_S)
+        self._ticked_at = now
+        self.prefixes.tick(now)
+        kept = 0.5 ** (elapsed_s / _RECENT_HALF_LIFE_S)
+        for member in self.by_link.values():
+            member.silent_s += elapsed_s
+            member.recent_tokens *= kept
+        return [member for member in self.by_link.values() if member.silent_s > patience_s]

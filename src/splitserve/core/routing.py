@@ -1,0 +1,155 @@
+"""Where a request should go, and whether it would be late there."""
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import Protocol
+
+from splitserve.core.members import Member
+from splitserve.core.prefixes import PrefixIndex, prefix_keys
+
+# A token computed again delays the requests behind it too, so it counts for more than one queued.
+_RECOMPUTED_WEIGHT = 3.0
+# Just enough to spread work among instances that are otherwise alike.
+_RECENT_WEIGHT = 0.05
+_POPULAR_PREFIXES = 4096
+# Past this, an idle instance is given a request whatever its last pace was, to learn it again.
+_STALE_PACE_S = 10.0
+
+
+@dataclass(frozen=True, slots=True)
+class Job:
+    token_ids: list[int]
+    in_place: bool  # no hand-off, whatever the roles
+
+
+@dataclass(frozen=True, slots=True)
+class Route:
+    prefill: Member
+    decode: Member  # the same, for no hand-off
+    uncached_tokens: int
+    keys: list[int]  # of the prompt's blocks, if the policy worked them out
+
+
+class Policy(Protocol):
+    def route(self, job: Job, members: list[Member], prefixes: PrefixIndex) -> Route:
+        """Choose among members, of which there is at least one."""
+
+
+def prefill_choices(members: list[Member]) -> list[Member]:
+    """With no instance of a role, the other role does both jobs."""
+    return [member for member in members if member.info.role != "decode"] or members
+
+
+def decode_choices(prefill: Member, members: list[Member]) -> list[Member]:
+    if prefill.info.role == "prefill":
+        return [member for member in members if member.info.role != "prefill"] or [prefill]
+    if prefill.info.role == "both":
+        return [prefill, *(member for member in members if member.info.role == "decode")]
+    return [prefill]
+
+
+class RoundRobin:
+    def __init__(self) -> None:
+        self._turn = 0
+
+    def route(self, job: Job, members: list[Member], prefixes: PrefixIndex) -> Route:
+        self._turn += 1
+        choices = prefill_choices(members)
+        prefill = choices[self._turn % len(choices)]
+        choices = [prefill] if job.in_place else decode_choices(prefill, members)
+        return Route(prefill, choices[self._turn % len(choices)], len(job.token_ids), [])
+
+
+class CacheAware:
+    """Prefill where the first token should come soonest, and decode where there is most room."""
+
+    def __init__(self) -> None:
+        self._matches: Counter[int] = Counter()
+
+    def route(self, job: Job, members: list[Member], prefixes: PrefixIndex) -> Route:
+        block_size = members[0].info.fingerprint.block_size
+        keys = prefix_keys(job.token_ids, block_size) if len(members) > 1 else []
+        depths = prefixes.depths(keys)
+        length = len(job.token_ids)
+
+        def cached(member: Member) -> int:
+            return depths.get(member.bit, 0) * block_size
+
+        choices = prefill_choices(members)
+        best = max(map(cached, choices))
+        # A prefix that many prompts share is worth a second copy: they all share that cost.
+        sharers = self._count_match(keys[best // block_size - 1]) if best else 1
+        weight = _RECOMPUTED_WEIGHT / sharers
+        paces = [member.outlook.prefill_token_s for member in choices]
+        usual_pace = sum(paces) / sum(map(bool, paces)) if any(paces) else 1.0
+        decodes_too = job.in_place or not any(m.info.role == "decode" for m in members)
+
+        def prefill_cost(member: Member) -> float:
+            tokens = queued_tokens(member) + length - best + (best - cached(member)) * weight
+            tokens += _RECENT_WEIGHT * member.recent_tokens
+            if decodes_too or member.info.role == "decode":
+                tokens += length * _decode_cost(member, length)
+            return tokens * _pace_among_peers(member, usual_pace)
+
+        prefill = min(choices, key=prefill_cost)
+        choices = [prefill] if job.in_place else decode_choices(prefill, members)
+        # A cached prefix saves only a copy, so it decides between near equals.
+        decode = min(choices, key=lambda m: _decode_cost(m, length) - 1.5 * cached(m) / length)
+        return Route(prefill, decode, length - cached(prefill), keys)
+
+    def _count_match(self, key: int) -> int:
+        """How many prompts' matches have ended at this block. A conversation's end moves on."""
+        if len(self._matches) >= _POPULAR_PREFIXES:
+            self._matches = Counter(dict(self._matches.most_common(_POPULAR_PREFIXES // 16)))
+        self._matches[key] += 1
+        return self._matches[key]
+
+
+def queued_tokens(member: Member) -> int:
+    return member.queued_tokens + member.outlook.others_queued_tokens
+
+
+def expected_ttft_s(route: Route) -> float:
+    member = route.prefill
+    if member.outlook.idle_s > _STALE_PACE_S and not queued_tokens(member):
+        return 0.0
+    return (queued_tokens(member) + route.uncached_tokens) * member.outlook.prefill_token_s
+
+
+def expected_tpot_s(route: Route, length: int) -> float:
+    """Infinite if it would have to wait for room to decode."""
+    member, outlook = route.decode, route.decode.outlook
+    streams = _streams(member)
+    if outlook.idle_s > _STALE_PACE_S and not streams:
+        return 0.0
+    if streams and not _has_room(member, length):
+        return float("inf")
+    # One more stream costs about one prompt token, and never more than an equal share of the step.
+    share_s = outlook.decode_step_s / max(outlook.decode_batch, 1.0)
+    each_s = min(outlook.prefill_token_s or route.prefill.outlook.prefill_token_s, share_s)
+    return outlook.decode_step_s + (streams + 1 - outlook.decode_batch) * each_s
+
+
+def _pace_among_peers(member: Member, usual_pace: float) -> float:
+    """Like instances differ by noise, so only a large difference counts."""
+    ratio = (member.outlook.prefill_token_s or usual_pace) / usual_pace
+    return 1.0 if 0.6 < ratio < 1.6 else ratio
+
+
+def _decode_cost(member: Member, length: int) -> float:
+    """In streams. The share of the pool in use breaks ties, and no room at all is a last resort."""
+    crowding = _kv_tokens_spoken_for(member) / member.info.kv_tokens
+    return _streams(member) + crowding + (0 if _has_room(member, length) else 1000)
+
+
+def _streams(member: Member) -> int:
+    return member.streams + member.outlook.others_streams
+
+
+def _kv_tokens_spoken_for(member: Member) -> int:
+    return member.stream_tokens + member.outlook.others_stream_tokens
+
+
+def _has_room(member: Member, length: int) -> bool:
+    fits = _kv_tokens_spoken_for(member) + length < member.info.kv_tokens
+    return fits and _streams(member) < member.info.max_running
