@@ -9,19 +9,22 @@ import itertools
 import random
 from dataclasses import dataclass, field
 
-from splitserve.core.commands import Deliver, Pull, RunStep, Send
-from splitserve.core.dispatcher import Dispatcher, Route
+from splitserve.core.commands import Deliver, GaveUp, Pull, RunStep, Send
+from splitserve.core.dispatcher import Dispatcher
 from splitserve.core.instance import Instance
-from splitserve.core.settings import Limits, Timeouts
+from splitserve.core.routing import CacheAware, Route
+from splitserve.core.settings import Timeouts
 from splitserve.spec.geometry import Layout
 from splitserve.spec.peers import Address, Fingerprint, InstanceInfo
 from splitserve.spec.plan import PENDING_TOKEN
-from splitserve.spec.request import Request, Sampling, Token
+from splitserve.spec.request import Request, Token
 
 VOCAB = 1000
-FRONT_END = 0
+POISON = VOCAB  # a prompt with this token crashes whoever computes it
 TICK_S = 0.25
-TIMEOUTS = Timeouts(lease_s=4, renew_s=0.5, transfer_s=3, stall_s=1, quiet_s=1, memory_s=10)
+TIMEOUTS = Timeouts(
+    lease_s=4, renew_s=0.5, transfer_s=3, stall_s=1, quiet_s=1, silence_s=3, memory_s=10
+)
 
 
 @dataclass(frozen=True)
@@ -49,6 +52,7 @@ def right_tokens(slots, tie):
 @dataclass
 class Client:
     request: Request
+    front: "Front"
     tokens: list[Token] = field(default_factory=list)
     error: Exception | None = None
     aborted: bool = False
@@ -59,34 +63,48 @@ class Client:
 
 
 class Node:
-    """An instance: the core, and the memory and device that it commands."""
+    """One run of an instance: the core, and the memory and device that it commands."""
 
-    def __init__(self, world, number, limits):
+    def __init__(self, world, number, limits, role):
         self.world, self.number, self.limits = world, number, limits
-        self.core = Instance(limits, TIMEOUTS, incarnation=number << 32)
+        incarnation = world.random.getrandbits(62)
+        self.core = Instance(limits, TIMEOUTS, incarnation)
+        tokens = limits.num_blocks * limits.block_size
         self.info = InstanceInfo(
             id=f"node-{number}",
-            address=Address("node", number),
+            incarnation=incarnation,
+            role=role,
+            address=Address("node", number),  # every run has the same, as in a narrow port range
             layout=Layout(),
             backend="simulated",
             fingerprint=Fingerprint(
                 model="hash", dtype="float32", block_size=limits.block_size, kv_format="hash"
             ),
-            kv_tokens=limits.num_blocks * limits.block_size,
+            kv_tokens=tokens,
+            max_model_len=tokens,
+            max_running=limits.max_running,
+            pids=[],
+            transports=(),
             endpoints=[],
         )
         self.kv = [[None] * limits.block_size for _ in range(limits.num_blocks)]
         self.swap = {}
         self.last_sampled = {}
-        self.busy_until = 0.0
+        self.busy_until = self.frozen_until = 0.0
         self.steps_in_flight = 0
+        self.is_dead = False
 
     def handle(self, event, *arguments):
+        if self.is_dead:
+            return
+        if self.world.now < self.frozen_until:
+            self.world.at(self.frozen_until, self.handle, event, *arguments)
+            return
         event(*arguments, self.world.now)
         for command in self.core.commands(self.world.now):
             match command:
                 case Send(link, message):
-                    self.world.carry(self, link, message)
+                    self.world.carry(self.info.address, link, message)
                 case RunStep(plan):
                     self.start_step(plan)
                 case Pull():
@@ -104,6 +122,8 @@ class Node:
         self.world.at(self.busy_until, self.finish_step, plan)
 
     def finish_step(self, plan):
+        if any(POISON in chunk.token_ids for chunk in plan.chunks) and not self.is_dead:
+            self.world.crash(self.number, down_s=0.5)
         for block, slot in plan.swap_out:
             assert slot < self.limits.swap_blocks
             self.swap[slot] = self.kv[block].copy()
@@ -137,59 +157,142 @@ class Node:
 
     def finish_pull(self, pull):
         source = self.world.nodes[pull.source.address.port]
-        fails = self.world.happens(self.world.faults.failed_pull)
+        fails = (
+            self.world.happens(self.world.faults.failed_pull)
+            or self.world.is_cut(self.info.address, source.info.address)
+            or max(pull.source_blocks) >= source.limits.num_blocks
+        )
         for theirs, ours in zip(pull.source_blocks, pull.target_blocks, strict=True):
             self.kv[ours] = ["junk"] * self.limits.block_size if fails else source.kv[theirs].copy()
         self.handle(self.core.pull_done, pull.id, len(pull.target_blocks), "cut" if fails else None)
 
 
+class Pinned:
+    """A policy that sends some prompts between given nodes, whatever their roles."""
+
+    def __init__(self, policy):
+        self._policy = policy
+        self.pairs = {}
+
+    def route(self, job, members, prefixes):
+        by_number = {member.info.address.port: member for member in members}
+        pair = self.pairs.get(tuple(job.token_ids), ())
+        if job.in_place or not pair or not set(pair) <= by_number.keys():
+            return self._policy.route(job, members, prefixes)
+        return Route(by_number[pair[0]], by_number[pair[1]], len(job.token_ids), [])
+
+
+class Front:
+    """A router. Like a real one, it hears every live instance announce itself again and again."""
+
+    def __init__(self, world, link, policy, **options):
+        self.world, self.link, self.policy = world, link, Pinned(policy)
+        self.dispatcher = Dispatcher(self.policy, TIMEOUTS, **options)
+        self.members = self.dispatcher.members.by_link
+        self.gave_up = 0
+
+    def tick(self, now):
+        for node in self.world.nodes:
+            address = node.info.address
+            is_heard = not node.is_dead and not self.world.is_cut(self.link, address)
+            if is_heard and address not in self.members:
+                self.dispatcher.add(node.info)
+        self.dispatcher.tick(now)
+
+    def handle(self, event, *arguments):
+        event(*arguments, self.world.now)
+        clients = self.world.clients
+        for command in self.dispatcher.commands():
+            match command:
+                case Send(link, message):
+                    self.world.carry(self.link, link, message)
+                case Deliver(number, Token() as token):
+                    assert not clients[number].is_done
+                    clients[number].tokens.append(token)
+                case Deliver(number, error):
+                    assert not clients[number].is_done
+                    clients[number].error = error
+                case GaveUp():
+                    self.gave_up += 1
+
+
 class World:
-    def __init__(self, limits, faults=None, *, seed=0, step_s=0.02):
+    def __init__(
+        self, limits, faults=None, *, roles=None, fronts=1, policy=CacheAware, seed=0, step_s=0.02,
+        **options,
+    ):  # fmt: skip
         self.random = random.Random(seed)
-        self.faults, self.step_s = faults or Faults(), step_s
+        self.faults, self.step_s = Faults(), step_s
         self.now = 0.0
-        self.nodes = [Node(self, number, each) for number, each in enumerate(limits)]
-        self.dispatcher = Dispatcher([node.info for node in self.nodes], TIMEOUTS)
         self.clients = []
         self._events = []
         self._order = itertools.count()
         self._link_clear_at = {}
+        self._cut_until = {}
+        roles = roles or ["prefill", "decode"]
+        self.nodes = [Node(self, number, each, roles[number]) for number, each in enumerate(limits)]
+        self.fronts = [Front(self, link, policy(), **options) for link in range(fronts)]
+        self.dispatcher = self.fronts[0].dispatcher
         self.at(0, self._tick)
+        self.run_until(lambda: self.now > TICK_S)
+        self.faults = faults or Faults()
 
     def happens(self, probability):
         return self.random.random() < probability
 
     def at(self, time, action, *arguments):
-        heapq.heappush(self._events, (time, next(self._order), action, arguments))
+        heapq.heappush(self._events, (max(time, self.now), next(self._order), action, arguments))
 
-    def request(self, prompt, max_tokens, route=(0, -1), *, at=0.0, abort_at=None, **fields):
-        client = Client(Request(prompt=prompt, max_tokens=max_tokens, **fields))
+    def request(self, prompt, max_tokens, pair=None, *, at=0.0, abort_at=None, **fields):
+        front = self.random.choice(self.fronts)
+        client = Client(Request(prompt=prompt, max_tokens=max_tokens, **fields), front)
         number = len(self.clients)
         self.clients.append(client)
-        path = Route(self.nodes[route[0]].info, self.nodes[route[1]].info)
-        start = max(at, self.now)
-        self.at(start, self._dispatch, self.dispatcher.submit, number, client.request, path)
+        front.policy.pairs[tuple(prompt)] = pair
+        self.at(at, front.handle, front.dispatcher.submit, number, client.request)
         if abort_at is not None:
             self.at(abort_at, self._abort, number)
         return client
 
-    def carry(self, sender, link, message):
-        """`sender` is a node, or None for the front end."""
-        if self.happens(self.faults.lost):
+    def crash(self, number, down_s, *, is_noticed=True):
+        """Peers see its connections close, unless the whole machine has gone."""
+        node = self.nodes[number]
+        if node.is_dead:
+            return
+        node.is_dead = True
+        address = node.info.address
+        if is_noticed:
+            for front in self.fronts:
+                self.at(self.now, front.handle, front.dispatcher.remove, address, "it crashed")
+            for peer in self.nodes:
+                self.at(self.now, peer.handle, peer.core.link_lost, address, "it crashed")
+
+        def restart():
+            self.nodes[number] = Node(self, number, node.limits, node.info.role)
+
+        self.at(self.now + down_s, restart)
+
+    def freeze(self, number, for_s):
+        node = self.nodes[number]
+        node.frozen_until = max(node.frozen_until, self.now + for_s)
+
+    def cut(self, one, other, for_s):
+        self._cut_until[frozenset((one, other))] = self.now + for_s
+
+    def is_cut(self, one, other):
+        return self.now < self._cut_until.get(frozenset((one, other)), 0)
+
+    def carry(self, origin, link, message):
+        if self.happens(self.faults.lost) or (self._cut_until and self.is_cut(origin, link)):
             return
         for _ in range(1 + self.happens(self.faults.repeated)):
             # In order on each link, as over TCP, unless the message is late.
             arrival = self.now + self.random.uniform(0.0001, 0.003)
-            arrival = max(arrival, self._link_clear_at.get((sender, link), 0))
-            self._link_clear_at[sender, link] = arrival
+            arrival = max(arrival, self._link_clear_at.get((origin, link), 0))
+            self._link_clear_at[origin, link] = arrival
             if self.happens(self.faults.late):
                 arrival += self.random.choice([0.05, 1, 15]) * self.random.random()
-            origin = sender.info.address if sender else FRONT_END
-            if link == FRONT_END:
-                self.at(arrival, self._dispatch, self.dispatcher.receive, origin, message)
-            else:
-                node = self.nodes[link.port]
-                self.at(arrival, node.handle, node.core.receive, origin, message)
+            self.at(arrival, self._arrive, origin, link, message)
 
     def run_until(self, condition, within_s=600):
         deadline = self.now + within_s
@@ -206,17 +309,32 @@ class World:
         for client in self.clients:
             self._check(client)
 
+    def _arrive(self, origin, link, message):
+        if isinstance(link, int):
+            front = self.fronts[link]
+            front.handle(front.dispatcher.receive, origin, message)
+        else:
+            node = self.nodes[link.port]
+            node.handle(node.core.receive, origin, message)
+
     def _is_clean(self):
         for node in self.nodes:
-            load = node.core.load()
-            held = (load.waiting, load.running, load.swapped, load.leased, load.importing)
-            if any(held) or load.kv_blocks_in_use or node.core.scheduler.swap.in_use:
+            held = (node.core.requests, node.core.scheduler.pool.in_use)
+            if node.is_dead or any(held) or node.core.scheduler.swap.in_use:
                 return False
-        return self.dispatcher.in_flight == self.dispatcher.waiting == 0
+        for front in self.fronts:
+            assert front.dispatcher.in_flight == front.dispatcher.waiting == 0
+            for each in front.members.values():
+                assert each.queued_tokens == each.streams == each.stream_tokens == 0
+                assert not each.is_trying_a_suspect
+        return True
 
     def _check(self, client):
-        assert client.error is None
         request = client.request
+        if POISON in request.prompt:
+            assert client.aborted or "instances in a row failed" in str(client.error)
+        else:
+            assert client.error is None
         slots = list(itertools.accumulate(request.prompt, chain, initial=0))[1:]
         for index, token in enumerate(client.tokens):
             assert token.index == index
@@ -227,71 +345,15 @@ class World:
             assert token.finish_reason == reason
         assert not any(token.finish_reason for token in client.tokens[:-1])
 
-    def _dispatch(self, event, *arguments):
-        event(*arguments, self.now)
-        for command in self.dispatcher.commands():
-            match command:
-                case Send(link, message):
-                    self.carry(None, link, message)
-                case Deliver(number, Token() as token):
-                    assert not self.clients[number].aborted
-                    self.clients[number].tokens.append(token)
-                case Deliver(number, error):
-                    self.clients[number].error = error
-
     def _abort(self, number):
-        self.clients[number].aborted = True
-        self._dispatch(self.dispatcher.abort, number)
+        client = self.clients[number]
+        client.front.handle(client.front.dispatcher.abort, number)
+        client.aborted = True
 
     def _tick(self):
-        self._dispatch(self.dispatcher.tick)
+        for front in self.fronts:
+            front.handle(front.tick)
         for node in self.nodes:
-            node.handle(node.core.tick)
+            if self.now >= node.frozen_until:
+                node.handle(node.core.tick)
         self.at(self.now + TICK_S, self._tick)
-
-
-def random_world(seed):
-    """Small pools, shared prefixes, aborts, and each kind of fault switched on half the time."""
-    draw = random.Random(seed)
-    block_size = draw.choice([1, 2, 4, 8])
-    longest = 48
-
-    def limits():
-        stages = draw.choice([1, 1, 2, 3])
-        return Limits(
-            num_blocks=-(-longest // block_size) + draw.choice([0, 2, 10, 60]),
-            block_size=block_size,
-            max_step_tokens=draw.choice([3, 8, 64]),
-            max_running=draw.choice([1, 4, 32]),
-            max_context_tokens=draw.choice([None, None, None, 20, 100]),
-            swap_blocks=draw.choice([0, 6, 100]),
-            stages=stages,
-            prefix_caching=draw.random() < 0.8,
-            look_ahead=stages == 1 and draw.random() < 0.5,
-        )
-
-    def maybe(probability):
-        return probability * (draw.random() < 0.5)
-
-    faults = Faults(maybe(0.1), maybe(0.04), maybe(0.1), maybe(0.1), maybe(0.1), maybe(0.3))
-    nodes = draw.choice([1, 2, 2, 2, 3])
-    world = World(
-        [limits() for _ in range(nodes)], faults, seed=seed, step_s=draw.choice([0.005, 0.05])
-    )
-    roles_are_fixed = draw.random() < 0.4
-    stems = [[draw.randrange(VOCAB) for _ in range(longest)] for _ in range(3)]
-    window_s = draw.choice([0, 0.3, 5])
-    for _ in range(draw.randint(4, 24)):
-        length = draw.randint(1, longest - 1)
-        shared = draw.choice([0, length, draw.randint(0, length)])
-        at = draw.uniform(0, window_s)
-        world.request(
-            draw.choice(stems)[:shared] + [draw.randrange(VOCAB) for _ in range(length - shared)],
-            min(draw.choice([1, 2, 10, longest]), longest - length),
-            (0, -1) if roles_are_fixed else (draw.randrange(nodes), draw.randrange(nodes)),
-            at=at,
-            abort_at=at + draw.expovariate(draw.choice([2, 50])) if draw.random() < 0.25 else None,
-            stop_token_ids=tuple(range(draw.choice([0, 0, 30, 300]))),
-            sampling=Sampling(presence_penalty=draw.choice([0, 0, 1])),
-        )
-    return world

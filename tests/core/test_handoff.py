@@ -60,13 +60,3 @@ def test_two_instances_full_of_leases_for_each_other_break_the_cycle():
     world.request(prompt(2, 30), 5, (1, 0))
     world.run()
     assert sum(load.handoffs_failed for load in loads(world)) in (1, 2)
-
-
-def test_a_request_too_large_for_either_pool_fails_without_holding_anything():
-    for sizes in ((5, 100), (100, 5)):
-        world = World([limits(size) for size in sizes])
-        client = world.request(prompt(1, 30), 5)
-        world.run_until(lambda client=client: client.error)
-        assert "larger than the KV pool" in str(client.error)
-        world.clients.clear()
-        world.run()

@@ -9,7 +9,7 @@ from splitserve.core import dispatcher, imports, leases, scheduler
 from splitserve.core.commands import Send
 from splitserve.core.instance import Instance
 from splitserve.spec.messages import Closed
-from tests.core.simulation import random_world
+from tests.core.worlds import random_world
 
 SEEDS = int(os.environ.get("SPLITSERVE_TEST_SEEDS", "600"))
 
@@ -24,6 +24,8 @@ def test_every_request_ends_with_the_right_tokens_and_nothing_stays_held():
         except Exception as error:
             error.add_note(f"seed {seed}")
             raise
+        for front in world.fronts:
+            seen.update(failed_over=front.dispatcher.failovers, gave_up=front.gave_up)
         for node in world.nodes:
             load = node.core.load()
             seen.update(

@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from splitserve.models.source import find_model
-from splitserve.runtime import deployment as deployment_module
+from splitserve.runtime import router
 from splitserve.runtime.deployment import Deployment
 from splitserve.spec.config import EngineConfig
 from splitserve.spec.errors import ConfigError, WorkerError
@@ -33,49 +33,37 @@ def own_children():
     return set(psutil.Process().children())
 
 
-@pytest.mark.parametrize("harm", HARMS)
 @pytest.mark.parametrize(
-    ("layout", "rank"), [({}, 0), ({"decode_tp": 2}, 1), ({"decode_pp": 3}, 1)], ids=str
+    ("harm", "layout", "rank"),
+    [
+        ("kill", {}, 0),
+        ("suspend", {}, 0),
+        ("kill", {"tensor_parallel_size": 2}, 1),
+        ("suspend", {"pipeline_parallel_size": 3}, 1),
+    ],
+    ids=str,
 )
-def test_a_harmed_decode_rank_fails_its_requests_by_name(tiny_llama, harm, layout, rank):
-    with Engine(tiny_llama, worker_timeout=3, max_num_seqs=1, **layout) as engine:
-        ranks = [psutil.Process(pid) for pid in engine.instance("decode").pids]
+def test_with_nobody_to_take_over_a_harmed_rank_fails_its_requests_by_name(
+    tiny_llama, harm, layout, rank
+):
+    options = {"mode": "colocated", "restart": False, "worker_timeout": 2, "max_num_seqs": 1}
+    with Engine(tiny_llama, **options, **layout) as engine:
+        ranks = processes(engine)
         streams = [engine.submit(PROMPT, ENDLESS) for _ in range(8)]
         streams[0].wait_for_tokens(3)
         getattr(ranks[rank], harm)()
-        cause = rf"decode-0 rank {rank} \(pid {ranks[rank].pid}\) {HARMS[harm]}"
+        cause = rf"instance-0 rank {rank} \(pid {ranks[rank].pid}\) {HARMS[harm]}"
         with pytest.raises(WorkerError, match=cause):
             streams[-1].result()
         with pytest.raises(WorkerError, match=cause):
             engine.submit(PROMPT, 2)
-        assert [each.state for each in engine.clean_status().instances] == ["ready", "failed"]
+        assert [each.state for each in engine.clean_status().instances] == ["failed"]
         wait_until(lambda: not any(each.is_running() for each in ranks), "its ranks to end")
 
 
-@pytest.mark.parametrize("harm", HARMS)
-def test_a_harmed_prefill_instance_fails_only_the_prompts_it_had_not_finished(tiny_llama, harm):
-    options = {"transport": "tcp", "worker_timeout": 3, "max_num_seqs": 1}
-    with Engine(tiny_llama, **options) as engine:
-        prefill, decode = processes(engine)
-        # While decode is stopped it claims nothing, so these stay on lease.
-        decode.suspend()
-        leased = [engine.submit(PROMPT, 10), engine.submit(PROMPT[:9], 10)]
-        leased[-1].wait_for_tokens(1)
-        prefill.suspend()
-        unstarted = engine.submit(PROMPT[:5], 10)
-        getattr(prefill, harm)()
-        if harm == "kill":
-            wait_until(lambda: unstarted.error, "the prefill instance to be missed")
-        decode.resume()
-        with pytest.raises(WorkerError, match=f"prefill-0 rank 0 .* {HARMS[harm]}"):
-            unstarted.result()
-        right = [oracle(tiny_llama).greedy(prompt, 10) for prompt in (PROMPT, PROMPT[:9])]
-        assert [stream.result() for stream in leased] == right
-        assert engine.clean_status().handoffs.failed >= 2
-
-
 def test_a_step_that_never_ends_fails_its_instance(tiny_llama):
-    with Engine(tiny_llama, mode="colocated", tensor_parallel_size=2, step_timeout=1) as engine:
+    options = {"tensor_parallel_size": 2, "step_timeout": 1, "restart": False}
+    with Engine(tiny_llama, mode="colocated", **options) as engine:
         processes(engine)[1].suspend()
         with pytest.raises(WorkerError, match=r"rank 0 .*(--step-timeout|waiting for rank 1)"):
             engine.submit(PROMPT, 5).result()
@@ -190,7 +178,7 @@ def test_settings_that_this_machine_cannot_meet_are_refused(tiny_llama, options,
 def test_the_status_line_is_silent_when_idle_and_says_what_each_side_awaits(
     tiny_llama, caplog, monkeypatch
 ):
-    monkeypatch.setattr(deployment_module, "_STATUS_LINE_S", 0.5)
+    monkeypatch.setattr(router, "_STATUS_LINE_S", 0.5)
     caplog.set_level(logging.INFO, "splitserve")
     with Engine(tiny_llama, worker_timeout=60) as engine:
         for _ in range(4):

@@ -100,7 +100,7 @@ def test_a_client_that_leaves_mid_stream_or_mid_body_frees_all_its_prompts(serve
 
 
 def test_a_full_queue_is_a_429_and_a_killed_worker_is_an_error_that_names_it(tiny_llama):
-    with Server(tiny_llama, "--max-waiting-requests", "2") as server:
+    with Server(tiny_llama, "--no-restart", "--max-waiting-requests", "2") as server:
 
         def ask(**more):
             fields = {"prompt": [5], "max_tokens": 2000, "extra_body": {"ignore_eos": True}}
@@ -113,11 +113,17 @@ def test_a_full_queue_is_a_429_and_a_killed_worker_is_an_error_that_names_it(tin
         assert refusal.value.response.headers["retry-after"] == "1"
         server.wait_until_idle()
 
-        with ThreadPoolExecutor(1) as pool, paused(server, "decode") as pid:
+        with (
+            ThreadPoolExecutor(1) as pool,
+            paused(server, "decode") as decode,
+            paused(server, "prefill") as prefill,
+        ):
             stream, whole = ask(stream=True), pool.submit(ask)
-            next(stream)
             wait_for_in_flight(server, 2)
-            os.kill(pid, signal.SIGKILL)
+            os.kill(prefill, signal.SIGKILL)
+            server.wait_for_log("prefill-0 rank 0 .* was killed")
+            assert server.http.get("/health").status_code == 200
+            os.kill(decode, signal.SIGKILL)
             with pytest.raises(openai.APIError, match="decode-0"):
                 list(stream)
             assert whole.exception().status_code == 503

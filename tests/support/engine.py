@@ -84,15 +84,15 @@ class Engine:
 
     def clean_status(self):
         """The status once nothing is held, as every instance has reported since this call."""
-        loads = self.deployment._dispatcher.loads
-        self.on_loop(loads.clear)
+        members = self.deployment._members
+        stale = self.on_loop(lambda: {member: member.load for member in members.values()})
 
         def clean():
-            status = self.on_loop(lambda: (self.deployment.status(), set(loads)))
-            ready = {each.id for each in status[0].instances if each.state == "ready"}
-            return ready <= status[1] and is_idle(msgspec.to_builtins(status[0])) and status[0]
+            is_fresh = all(member.load is not stale.get(member) for member in members.values())
+            status = self.deployment.status()
+            return is_fresh and is_idle(msgspec.to_builtins(status)) and status
 
-        return wait_until(clean, "the deployment to hold nothing")
+        return wait_until(lambda: self.on_loop(clean), "the deployment to hold nothing")
 
     def close(self):
         asyncio.run_coroutine_threadsafe(self.deployment.close(), self._loop).result(30)

@@ -44,6 +44,22 @@ def add_engine_arguments(parser: argparse.ArgumentParser) -> None:
         group.add_argument(option.flag, **_settings(option))
 
 
+def add_join_timeout(group: "argparse._ArgumentGroup") -> None:
+    group.add_argument(
+        "--join-timeout",
+        type=seconds,
+        default=120.0,
+        metavar="X",
+        help="seconds to wait for a first answer from --join (default: %(default)s)",
+    )
+
+
+def seconds(text: str) -> float:
+    if not 0 <= float(text) < float("inf"):
+        raise argparse.ArgumentTypeError(f"must be 0 or more seconds, not {text}")
+    return float(text)
+
+
 def engine_config(arguments: argparse.Namespace) -> EngineConfig:
     names = [option.name for option in OPTIONS]
     given = {name: value for name, value in vars(arguments).items() if name in names}

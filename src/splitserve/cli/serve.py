@@ -4,10 +4,14 @@ import argparse
 import contextlib
 import os
 import resource
+from typing import TYPE_CHECKING
 
 from splitserve.cli import flags, signals
 from splitserve.server.listener import listen
 from splitserve.spec.errors import ConfigError
+
+if TYPE_CHECKING:
+    from splitserve.frontend.engine import MakeRouter
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -34,7 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_engine_arguments(parser)
 
 
-def run(arguments: argparse.Namespace) -> None:
+def run(arguments: argparse.Namespace, make_router: "MakeRouter | None" = None) -> None:
     signals.exit_at_once(0)  # being told to stop is how a server ends
     config = flags.engine_config(arguments)
     api_key = _api_key(arguments.api_key)
@@ -46,10 +50,11 @@ def run(arguments: argparse.Namespace) -> None:
     import uvloop
 
     from splitserve.frontend.engine import Engine
+    from splitserve.runtime.deployment import Deployment
     from splitserve.server.run import serve
 
     async def serve_until_signalled() -> None:
-        engine = Engine(config, hide_torch=True)
+        engine = Engine(config, hide_torch=True, make_router=make_router or Deployment)
         name = arguments.served_model_name or config.model
         task = asyncio.create_task(serve(engine, listener, model_name=name, api_key=api_key))
         signals.on_first_signal(lambda _: task.get_loop().call_soon_threadsafe(task.cancel))

@@ -15,6 +15,7 @@ from splitserve.frontend.prompts import Message, Prompt
 from splitserve.frontend.tokenizer import Tokenizer
 from splitserve.models.source import find_model
 from splitserve.runtime.deployment import Deployment
+from splitserve.runtime.router import Router
 from splitserve.spec.config import EngineConfig
 from splitserve.spec.errors import InvalidRequestError, WorkerError
 from splitserve.spec.model import ModelSource
@@ -25,6 +26,7 @@ _log = logging.getLogger("splitserve")
 _T = TypeVar("_T")
 
 Order = tuple[Prompt, SamplingParams]
+MakeRouter = Callable[[EngineConfig, ModelSource], Router]
 
 # Up to here, tokenising takes about as long as a trip to another thread.
 _INLINE_CHARS = 1024
@@ -37,16 +39,32 @@ class Engine:
     """Only `tokenizer`, `max_model_len` and the `encode` methods may be used off the loop."""
 
     tokenizer: Tokenizer
-    max_model_len: int
 
-    def __init__(self, config: EngineConfig, *, hide_torch: bool = False) -> None:
+    def __init__(
+        self,
+        config: EngineConfig,
+        *,
+        hide_torch: bool = False,
+        make_router: MakeRouter = Deployment,
+    ) -> None:
+        self._make_router = make_router
         self.config = config
         self._hide_torch = hide_torch
-        self._deployment: Deployment | None = None
+        self._deployment: Router | None = None
         self._not_serving: str | None = _STARTING
         self._eos_token_ids: frozenset[int] = frozenset()
         self._seeds = random.Random(config.seed)
         self._tokenising = concurrent.futures.ThreadPoolExecutor(2, "splitserve-tokenise")
+
+    @property
+    def router(self) -> Router:
+        if self._deployment is None:
+            raise WorkerError(_STARTING)
+        return self._deployment
+
+    @property
+    def max_model_len(self) -> int:
+        return self.router.max_model_len
 
     async def start(self) -> None:
         """Whether this returns, fails or is cancelled, `close` must follow."""
@@ -54,7 +72,7 @@ class Engine:
         _log.info("looking for %s", config.model)
         dummy = config.load_format == "dummy"
         source = await _in_own_thread(lambda: find_model(config.model, dummy_weights=dummy))
-        self._deployment = deployment = Deployment(config, source)
+        self._deployment = deployment = self._make_router(config, source)
 
         # In this order, so that the workers are starting while transformers is imported.
         parts = [
@@ -68,7 +86,6 @@ class Engine:
                 if not part.cancelling():
                     part.cancel()
             await asyncio.wait(parts)
-        self.max_model_len = deployment.max_model_len
         self._not_serving = None
 
     async def _load_tokenizer(self, source: ModelSource) -> None:
@@ -94,9 +111,7 @@ class Engine:
         return self._not_serving or self._serving().unhealthy()
 
     def status(self) -> Status:
-        if self._deployment is None:
-            raise WorkerError(_STARTING)
-        return self._deployment.status()
+        return self.router.status()
 
     def check_started(self) -> None:
         self._serving()
@@ -161,7 +176,7 @@ class Engine:
         deployment.check(request)
         return request
 
-    def _serving(self) -> Deployment:
+    def _serving(self) -> Router:
         if self._not_serving or self._deployment is None:
             raise WorkerError(self._not_serving)
         return self._deployment

@@ -9,7 +9,7 @@ from splitserve.frontend.detokenizer import Detokenizer, Vocabulary
 from splitserve.frontend.outputs import Delta, Finish
 from splitserve.frontend.params import SamplingParams
 from splitserve.frontend.stops import StopScanner
-from splitserve.runtime.deployment import Deployment, Handle
+from splitserve.runtime.router import Handle, Router
 from splitserve.spec.errors import SplitserveError
 from splitserve.spec.request import Request, Timeline, Token
 
@@ -41,8 +41,8 @@ class Generation:
     def timeline(self) -> Timeline | None:
         return self._handle.timeline if self._handle else None
 
-    def start(self, deployment: Deployment) -> None:
-        self._handle = deployment.submit(self.request, self._on_token)
+    def start(self, router: Router) -> None:
+        self._handle = router.submit(self.request, self._on_token)
 
     def abort(self) -> None:
         """Frees the request. Harmless at any stage, and the listener hears no more."""

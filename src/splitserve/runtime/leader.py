@@ -1,31 +1,26 @@
 """Rank 0's second job: drive the instance's core, and fan its commands out to every rank."""
 
 import asyncio
-import secrets
 import time
 from collections import deque
 from collections.abc import Callable
 
 from splitserve.core.commands import Link, Pull, RunStep, Send, Warn
 from splitserve.core.instance import Instance
-from splitserve.core.settings import Limits, Timeouts
+from splitserve.core.settings import Limits
 from splitserve.runtime.executor import Executor
 from splitserve.runtime.switchboard import Switchboard
+from splitserve.runtime.timeouts import instance_timeouts
 from splitserve.spec.messages import Message
 from splitserve.spec.peers import Address
 from splitserve.spec.ranks import InstanceSettings, PullDone, PullOrder, StepDone, StepOrder
-
-
-def timeouts_for(settings: InstanceSettings) -> Timeouts:
-    # A lease outlasts the supervisor's patience, so a frozen peer is named before it is timed out.
-    lease_s = 1.5 * settings.worker_timeout_s + 2
-    return Timeouts(lease_s=lease_s, transfer_s=2 * lease_s)
 
 
 class Leader:
     def __init__(
         self,
         settings: InstanceSettings,
+        incarnation: int,
         followers: list[Address],
         executor: Executor,
         switchboard: Switchboard,
@@ -41,7 +36,7 @@ class Leader:
             stages=settings.layout.pp,
             prefix_caching=settings.prefix_caching,
         )
-        self._core = Instance(limits, timeouts_for(settings), secrets.randbits(62))
+        self._core = Instance(limits, instance_timeouts(settings), incarnation)
         self._followers = followers
         self._executor = executor
         self._switchboard = switchboard
@@ -49,6 +44,13 @@ class Leader:
         self._steps_done: list[deque[StepDone]] = [deque() for _ in range(settings.layout.size)]
         self._pulls_done: dict[int, list[PullDone]] = {}
         self._flush_is_due = False
+
+    @property
+    def requests(self) -> int:
+        return self._core.requests
+
+    def drain(self) -> None:
+        self._core.draining = True
 
     def receive(self, sender: Link, message: Message) -> None:
         self._core.receive(sender, message, time.monotonic())

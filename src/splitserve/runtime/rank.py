@@ -8,6 +8,7 @@ broken invariant must not go on to give a wrong token.
 
 import asyncio
 import os
+import secrets
 import traceback
 from functools import partial
 from typing import Any
@@ -15,8 +16,9 @@ from typing import Any
 from splitserve.core.commands import Link
 from splitserve.runtime.channel import AnyMessage
 from splitserve.runtime.executor import Executor
-from splitserve.runtime.leader import Leader, timeouts_for
+from splitserve.runtime.leader import Leader
 from splitserve.runtime.switchboard import Switchboard
+from splitserve.runtime.timeouts import instance_timeouts
 from splitserve.spec import ranks
 from splitserve.spec.errors import PeerError, SplitserveError
 from splitserve.spec.messages import Message
@@ -30,8 +32,9 @@ _BEAT_S = 0.25
 class Rank:
     def __init__(self, launch: ranks.RankLaunch) -> None:
         self._launch = launch
+        self._incarnation = secrets.randbits(62)
         self._switchboard = Switchboard(launch.network, self._on_message, self._on_lost)
-        pull_timeout_s = timeouts_for(launch.instance).transfer_s
+        pull_timeout_s = instance_timeouts(launch.instance).transfer_s
         self._executor = Executor(launch, pull_timeout_s, self._to_next_stage, self._crash)
         self._door = GroupDoor(launch)
         self._siblings: list[Address] = []
@@ -42,9 +45,10 @@ class Rank:
         """Returns why it ended."""
         asyncio.get_running_loop().set_exception_handler(self._on_loop_error)
         contact = self._door.contact(self._switchboard.listen())
-        self._report(ranks.Hello(self._launch.id, os.getpid(), contact))
+        self._report(ranks.Hello(self._launch.id, os.getpid(), self._incarnation, contact))
         while not self._ended.done():
-            self._report(ranks.Beat(self._executor.step_s))
+            requests = self._leader.requests if self._leader else 0
+            self._report(ranks.Beat(self._executor.step_s, requests))
             if self._leader:
                 self._leader.tick()
             await asyncio.wait([self._ended], timeout=_BEAT_S)
@@ -65,6 +69,8 @@ class Rank:
                 self._executor.start(
                     lambda: Worker(self._launch, self._door.join(contacts)), self._on_loaded
                 )
+            case ranks.Drain() if self._leader:
+                self._leader.drain()
             case _ if self._leader and isinstance(message, Message):
                 self._leader.receive(link, message)
 
@@ -72,6 +78,7 @@ class Rank:
         if self._launch.rank == 0:
             self._leader = Leader(
                 self._launch.instance,
+                self._incarnation,
                 self._siblings[1:],
                 self._executor,
                 self._switchboard,

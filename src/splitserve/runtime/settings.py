@@ -8,6 +8,7 @@ from splitserve.spec.errors import ConfigError
 from splitserve.spec.geometry import check_layout
 from splitserve.spec.model import DTYPE_BYTES, DType, ModelSource
 from splitserve.spec.ranks import InstanceSettings, TransportName
+from splitserve.spec.status import Role
 
 logger = logging.getLogger("splitserve")
 
@@ -16,16 +17,18 @@ _CPU_POOL_BYTES = 2 << 30
 _CPU_STEP_TOKENS = 512
 
 
-def settle(config: EngineConfig, model: ModelSource) -> list[InstanceSettings]:
+def settle(
+    config: EngineConfig, model: ModelSource, roles: dict[str, Role]
+) -> list[InstanceSettings]:
     spec = model.spec
     if config.device == "cuda":
         raise ConfigError("this version has no GPU back end; use --device cpu")
-    for role in config.roles:
+    for role in roles.values():
         check_layout(spec, config.layout(role))
     backend = choose_backend(config.backend, spec, config.block_size)
     dtype = _dtype(config, model)
     token_bytes = 2 * spec.num_layers * spec.num_kv_heads * spec.head_dim * DTYPE_BYTES[dtype]
-    max_model_len = _length_limit(config, model)
+    max_model_len = length_limit(config, model)
     pool_tokens = config.kv_cache_tokens or max(_CPU_POOL_BYTES // token_bytes, max_model_len)
     num_blocks = -(-pool_tokens // config.block_size)
     if num_blocks * config.block_size < max_model_len:
@@ -38,7 +41,7 @@ def settle(config: EngineConfig, model: ModelSource) -> list[InstanceSettings]:
     }
     return [
         InstanceSettings(
-            id=f"{'instance' if role == 'both' else role}-0",
+            id=name,
             role=role,
             layout=config.layout(role),
             model=model,
@@ -57,7 +60,7 @@ def settle(config: EngineConfig, model: ModelSource) -> list[InstanceSettings]:
             step_timeout_s=config.step_timeout,
             startup_timeout_s=config.startup_timeout,
         )
-        for role in config.roles
+        for name, role in roles.items()
     ]
 
 
@@ -69,7 +72,7 @@ def _dtype(config: EngineConfig, model: ModelSource) -> DType:
     return dtype
 
 
-def _length_limit(config: EngineConfig, model: ModelSource) -> int:
+def length_limit(config: EngineConfig, model: ModelSource) -> int:
     longest = model.spec.max_positions
     if config.max_model_len and config.max_model_len > longest:
         raise ConfigError(

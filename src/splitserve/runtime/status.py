@@ -1,55 +1,104 @@
 """A deployment's status, as data and as one line for the log."""
 
+from dataclasses import dataclass
+
 from msgspec.structs import asdict
 
-from splitserve.runtime.supervisor import Supervised
-from splitserve.spec.status import InstanceStatus, Load
+from splitserve.core.members import Member
+from splitserve.runtime.supervised import Supervised
+from splitserve.spec.peers import InstanceInfo
+from splitserve.spec.status import HandoffStatus, InstanceState, InstanceStatus, Load
+
+_MOST_INSTANCES_IN_A_LINE = 8
 
 
-def instance_status(instance: Supervised, load: Load | None) -> InstanceStatus:
+@dataclass
+class HandoffTally:
+    """Totals that outlast the instances that counted them."""
+
+    transport: str = "none"
+    completed: int = 0
+    failed: int = 0
+    size_bytes: int = 0
+
+    def count(self, before: Load, now: Load) -> None:
+        self.completed += now.handoffs_completed - before.handoffs_completed
+        self.failed += now.handoffs_failed - before.handoffs_failed
+        self.size_bytes += now.handoff_bytes - before.handoff_bytes
+
+    def status(self) -> HandoffStatus:
+        return HandoffStatus(
+            transport=self.transport,
+            completed=self.completed,
+            failed=self.failed,
+            bytes=self.size_bytes,
+        )
+
+
+def supervised_status(instance: Supervised, member: Member | None) -> InstanceStatus:
     settings = instance.settings
-    fields = asdict(load or Load(kv_blocks_total=settings.num_blocks))
-    if instance.state != "ready":
-        # Its counters stand, but it holds nothing now.
-        fields.update(waiting=0, running=0, swapped=0, leased=0, importing=0)
-        fields.update(kv_blocks_in_use=0, waiting_for="")
+    load = member.load if member and member.info is instance.info else None
     return InstanceStatus(
         id=settings.id,
         role=settings.role,
-        state=instance.state,
+        # It is of no use until the router has reached it.
+        state="starting" if instance.state == "ready" and load is None else instance.state,
         pids=instance.pids,
         backend=instance.info.backend if instance.info else settings.backend,
         tp=settings.layout.tp,
         pp=settings.layout.pp,
+        restarts=instance.restarts,
         error=instance.error,
-        **fields,
+        **asdict(load or Load(kv_blocks_total=settings.num_blocks)),
+    )
+
+
+def joined_status(
+    info: InstanceInfo, state: InstanceState, load: Load | None = None, error: str | None = None
+) -> InstanceStatus:
+    return InstanceStatus(
+        id=info.id,
+        role=info.role,
+        state=state,
+        pids=info.pids,
+        backend=info.backend,
+        tp=info.layout.tp,
+        pp=info.layout.pp,
+        error=error,
+        **asdict(load or Load(kv_blocks_total=info.kv_tokens // info.fingerprint.block_size)),
     )
 
 
 def status_line(now: list[InstanceStatus], before: list[InstanceStatus], elapsed_s: float) -> str:
     """What each instance holds and how fast it goes. If none moves, what each is waiting for."""
-    prompt = [
-        a.prompt_tokens_computed - b.prompt_tokens_computed
-        for a, b in zip(now, before, strict=True)
+    earlier: dict[tuple[object, ...], Load] = {(each.id, *each.pids): each for each in before}
+    rates = []
+    for each in now:
+        then = earlier.get((each.id, *each.pids), Load())
+        prompt = each.prompt_tokens_computed - then.prompt_tokens_computed
+        output = each.tokens_generated - then.tokens_generated
+        rates.append((max(prompt, 0) / elapsed_s, max(output, 0) / elapsed_s))
+    moves = any(map(any, rates))
+    parts = [
+        _describe(each, rate if moves else None) for each, rate in zip(now, rates, strict=True)
     ]
-    output = [a.tokens_generated - b.tokens_generated for a, b in zip(now, before, strict=True)]
-    parts = []
-    for each, prompt_tokens, output_tokens in zip(now, prompt, output, strict=True):
-        if each.state != "ready":
-            parts.append(f"{each.id}: {each.state}")
-            continue
-        part = (
-            f"{each.id}: {each.waiting + each.importing} waiting, {each.running} running, "
-            f"{each.leased} on lease, {each.swapped} swapped, "
-            f"KV {each.kv_blocks_in_use / each.kv_blocks_total:.1%}"
+    if len(parts) > _MOST_INSTANCES_IN_A_LINE:
+        more = len(parts) - _MOST_INSTANCES_IN_A_LINE
+        parts[_MOST_INSTANCES_IN_A_LINE:] = [f"{more} more in /status"]
+    return " | ".join(parts) or "requests are waiting for an instance to join"
+
+
+def _describe(each: InstanceStatus, rates: tuple[float, float] | None) -> str:
+    if each.state not in ("ready", "draining"):
+        return f"{each.id}: {each.state}"
+    if rates:
+        doing = f"{rates[0]:.0f} prompt and {rates[1]:.0f} output tokens/s"
+    else:
+        doing = (
+            f"waiting for {each.waiting_for or ('a step to finish' if each.running else 'work')}"
         )
-        if any(prompt) or any(output):
-            part += (
-                f", {prompt_tokens / elapsed_s:.0f} prompt and "
-                f"{output_tokens / elapsed_s:.0f} output tokens/s"
-            )
-        else:
-            idle = "a step to finish" if each.running else "work"
-            part += f", waiting for {each.waiting_for or idle}"
-        parts.append(part)
-    return " | ".join(parts)
+    return (
+        f"{each.id}: {each.waiting + each.importing} waiting, {each.running} running, "
+        f"{each.leased} on lease, {each.swapped} swapped, "
+        f"KV {each.kv_blocks_in_use / each.kv_blocks_total:.1%}, {doing}"
+    )

@@ -1,26 +1,24 @@
-"""Starts instances through a launcher, and turns any rank's death or silence into a named error.
-
-    starting -> ready -> failed or stopped
+"""Starts instances through a launcher, names any rank's death or silence, and replaces what failed.
 
 An instance is only as good as its every rank, so one failure ends them all.
 """
 
 import asyncio
+import contextlib
 import logging
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
 
 from splitserve.core.commands import Link
 from splitserve.runtime.channel import AnyMessage
 from splitserve.runtime.launchers.base import Launcher
+from splitserve.runtime.supervised import Supervised, SupervisedRank
 from splitserve.runtime.switchboard import Switchboard
 from splitserve.spec import ranks
-from splitserve.spec.errors import WorkerError
+from splitserve.spec.errors import SplitserveError, WorkerError
 from splitserve.spec.network import Network
-from splitserve.spec.peers import Fingerprint, InstanceInfo
+from splitserve.spec.peers import InstanceInfo
 from splitserve.spec.ranks import InstanceSettings, RankId, RankLaunch
-from splitserve.spec.status import InstanceState
 
 logger = logging.getLogger("splitserve")
 
@@ -28,50 +26,33 @@ _WATCH_S = 0.25
 _PROGRESS_S = 5.0
 _STARTING_GRACE_S = 20.0  # imports hold the interpreter, so a starting rank may beat less often
 _ROOT_CAUSE_WAIT_S = 1.0
-
-
-@dataclass
-class _Rank:
-    id: RankId
-    link: Link | None = None
-    hello: ranks.Hello | None = None
-    loaded: ranks.Loaded | None = None
-    silent_s: float = 0.0
-    blames_peer: bool = False  # then its own exit is no news
-
-    def __str__(self) -> str:
-        return f"{self.id} (pid {self.hello.pid})" if self.hello else str(self.id)
-
-
-@dataclass
-class Supervised:
-    settings: InstanceSettings
-    state: InstanceState = "starting"
-    info: InstanceInfo | None = None
-    error: str | None = None
-    ranks: list[_Rank] = field(default_factory=list)
-
-    @property
-    def pids(self) -> list[int]:
-        return [rank.hello.pid for rank in self.ranks if rank.hello]
+_EXIT_TIMEOUT_S = 10.0
+_DRAIN_NOTICE_S = 1.0  # for every router to have polled
+_SHORT_RUN_S = 10.0
+_FIRST_BACK_OFF_S = 0.25
+_LONGEST_BACK_OFF_S = 30.0
 
 
 class Supervisor:
+    """Calls `on_change` when an instance becomes ready, and when it fails."""
+
     def __init__(
         self,
         settings: list[InstanceSettings],
         launcher: Launcher,
-        on_failure: Callable[[Supervised], None],
+        on_change: Callable[[Supervised], None],
+        *,
+        restarts: bool,
     ) -> None:
         self.instances = {each.id: Supervised(each) for each in settings}
-        for name, instance in self.instances.items():
-            instance.ranks = [_Rank(RankId(name, r)) for r in range(instance.settings.layout.size)]
         self._launcher = launcher
-        self._on_failure = on_failure
-        self._by_link: dict[Link, _Rank] = {}
+        self._on_change = on_change
+        self._restarts = restarts
+        self._has_started = False
+        self._by_link: dict[Link, tuple[Supervised, SupervisedRank]] = {}
         self._changed = asyncio.Event()
         self._switchboard: Switchboard | None = None
-        self._watcher: asyncio.Task[None] | None = None
+        self._tasks: set[asyncio.Task[None]] = set()
 
     async def start(self, network: Network, timeout_s: float) -> None:
         self._switchboard = Switchboard(network, self._on_message, self._on_lost)
@@ -84,21 +65,35 @@ class Supervisor:
             for rank in each.ranks
         ]
         await self._launcher.launch(launches, self._on_exit)
-        self._watcher = asyncio.create_task(self._watch())
+        self._tasks.add(asyncio.create_task(self._watch()))
         await self._wait_until_ready(timeout_s)
+        self._has_started = True
 
-    def suspect(self, instance: str, cause: str) -> None:
-        """Fail an instance for a symptom, unless the cause behind it is reported first."""
-        loop = asyncio.get_running_loop()
-        loop.call_later(_ROOT_CAUSE_WAIT_S, self._fail, self.instances[instance], cause)
+    def suspect(self, info: InstanceInfo, cause: str) -> None:
+        if (instance := self.instances[info.id]).info is info:
+            self._suspect(instance, cause)
+
+    async def drain(self, timeout_s: float) -> int:
+        """Have routers send nothing new, and wait for what runs. Returns how much is left."""
+        self._restarts = False
+        ready = [each for each in self.instances.values() if each.state == "ready"]
+        for instance in ready:
+            self._tell(instance.ranks[0], ranks.Drain())
+        deadline = time.monotonic() + timeout_s
+        await asyncio.sleep(min(_DRAIN_NOTICE_S, timeout_s) if ready else 0)
+        while True:
+            remaining = sum(each.ranks[0].requests for each in ready if not each.has_ended)
+            if not remaining or time.monotonic() >= deadline:
+                return remaining
+            await asyncio.sleep(_WATCH_S / 2)
 
     async def close(self) -> None:
         for instance in self.instances.values():
             if instance.state != "failed":
                 instance.state = "stopped"
         self._changed.set()
-        if self._watcher:
-            self._watcher.cancel()
+        for task in self._tasks:
+            task.cancel()
         await self._launcher.close()
         if self._switchboard:
             await self._switchboard.close()
@@ -108,7 +103,7 @@ class Supervisor:
         while True:
             self._changed.clear()
             for each in self.instances.values():
-                if each.state in ("failed", "stopped"):
+                if each.has_ended:
                     raise WorkerError(each.error or "the deployment was closed while it started")
             late = ", ".join(
                 f"{rank.id} ({'loading weights' if rank.hello else 'starting'})"
@@ -133,96 +128,127 @@ class Supervisor:
             # Silence is counted in our own wakings, so our being suspended convicts nobody.
             await asyncio.sleep(_WATCH_S)
             for instance in self.instances.values():
+                settings = instance.settings
                 for rank in instance.ranks:
                     rank.silent_s += _WATCH_S
-                    grace_s = 0 if rank.loaded else _STARTING_GRACE_S
-                    limit_s = instance.settings.worker_timeout_s + grace_s
-                    if rank.silent_s > limit_s:
+                    limit_s = settings.worker_timeout_s + (0 if rank.loaded else _STARTING_GRACE_S)
+                    # A replacement may be waiting for room on a cluster.
+                    if rank.silent_s > limit_s and (rank.hello or not instance.restarts):
                         self._fail(instance, f"{rank} is frozen: it was silent for {limit_s:g} s")
+                is_late = time.monotonic() - instance.began_at > settings.startup_timeout_s
+                if is_late and instance.restarts and instance.state == "starting":
+                    self._fail(instance, f"{settings.id} was not ready within --startup-timeout")
 
     def _on_message(self, link: Link, message: AnyMessage) -> None:
         if isinstance(message, ranks.Hello):
             self._on_hello(link, message)
-        rank = self._by_link.get(link)
-        if rank is None:
+        if link not in self._by_link:
             return
+        instance, rank = self._by_link[link]
         rank.silent_s = 0.0
-        instance = self.instances[rank.id.instance]
         match message:
             case ranks.Loaded():
                 rank.loaded = message
                 self._on_loaded(instance)
-            case ranks.Beat(step_s) if step_s > instance.settings.step_timeout_s:
-                limit_s = instance.settings.step_timeout_s
-                self._fail(instance, f"{rank} is stuck: a step passed --step-timeout {limit_s:g}")
+            case ranks.Beat(step_s, requests):
+                rank.requests = requests
+                if step_s > (limit_s := instance.settings.step_timeout_s):
+                    self._fail(
+                        instance, f"{rank} is stuck: a step passed --step-timeout {limit_s:g}"
+                    )
             case ranks.Notice(text):
                 logger.warning("%s: %s", rank.id.instance, text)
             case ranks.Crashed(cause, blames_peer=True):
                 rank.blames_peer = True
-                self.suspect(rank.id.instance, f"{rank} failed: {cause}")
+                self._suspect(instance, f"{rank} failed: {cause}")
             case ranks.Crashed(cause):
                 self._fail(instance, f"{rank} failed: {cause}")
 
     def _on_hello(self, link: Link, hello: ranks.Hello) -> None:
         instance = self.instances.get(hello.id.instance)
         rank = next((r for r in instance.ranks if r.id == hello.id), None) if instance else None
-        if instance is None or rank is None or rank.hello:
+        if instance is None or rank is None or rank.hello or instance.has_ended:
+            assert self._switchboard is not None
+            self._switchboard.hang_up(link)  # a rank that we have given up, which now exits
             return
         rank.link, rank.hello = link, hello
-        self._by_link[link] = rank
+        self._by_link[link] = (instance, rank)
         contacts = [each.hello.contact for each in instance.ranks if each.hello]
         if len(contacts) == len(instance.ranks):
             logger.info("%s: loading weights (%s)", rank.id.instance, instance.settings.layout)
             for each in instance.ranks:
-                assert self._switchboard is not None
-                assert each.link is not None
-                self._switchboard.send(each.link, ranks.Roster(contacts))
+                self._tell(each, ranks.Roster(contacts))
 
     def _on_loaded(self, instance: Supervised) -> None:
         loaded = [rank.loaded for rank in instance.ranks if rank.loaded]
-        hello, settings = instance.ranks[0].hello, instance.settings
-        if hello is None or len(loaded) < len(instance.ranks) or instance.state != "starting":
+        if len(loaded) < len(instance.ranks) or instance.state != "starting":
             return
         if len(formats := sorted({each.kv_format for each in loaded})) > 1:
-            self._fail(instance, f"the ranks of {settings.id} keep KV in unlike formats: {formats}")
+            name = instance.settings.id
+            self._fail(instance, f"the ranks of {name} keep KV in unlike formats: {formats}")
             return
-        instance.state = "ready"
-        instance.info = InstanceInfo(
-            id=settings.id,
-            address=hello.contact.address,
-            layout=settings.layout,
-            backend=loaded[0].backend,
-            fingerprint=Fingerprint(
-                model=settings.model.digest,
-                dtype=settings.dtype,
-                block_size=settings.block_size,
-                kv_format=loaded[0].kv_format,
-            ),
-            kv_tokens=settings.num_blocks * settings.block_size,
-            endpoints=[each.endpoint for each in loaded],
-        )
-        logger.info(
-            "%s: ready on %s, with KV room for %s tokens",
-            settings.id,
-            instance.info.backend,
-            f"{instance.info.kv_tokens:,}",
-        )
+        info = instance.become_ready(loaded)
+        room = f"{info.kv_tokens:,}"
+        logger.info("%s: ready on %s, with KV room for %s tokens", info.id, info.backend, room)
         self._changed.set()
+        self._on_change(instance)
 
     def _on_lost(self, link: Link, cause: str) -> None:
-        if rank := self._by_link.pop(link, None):
-            self.suspect(rank.id.instance, f"{rank} is out of reach: {cause}")
+        if link in self._by_link:
+            instance, rank = self._by_link.pop(link)
+            self._suspect(instance, f"{rank} is out of reach: {cause}")
 
     def _on_exit(self, rank_id: RankId, cause: str) -> None:
         instance = self.instances[rank_id.instance]
         rank = instance.ranks[rank_id.rank]
+        rank.has_exited = True
         if not rank.blames_peer:
             self._fail(instance, f"{rank} {cause}")
 
+    def _tell(self, rank: SupervisedRank, message: ranks.RankMessage) -> None:
+        if self._switchboard and rank.link is not None:
+            self._switchboard.send(rank.link, message)
+
+    def _suspect(self, instance: Supervised, cause: str) -> None:
+        """Fail an instance for a symptom, unless the cause behind it is reported first."""
+        asyncio.get_running_loop().call_later(_ROOT_CAUSE_WAIT_S, self._fail, instance, cause)
+
     def _fail(self, instance: Supervised, cause: str) -> None:
-        if instance.state in ("failed", "stopped"):
+        if instance.has_ended:
             return
         instance.state, instance.error = "failed", cause
         self._launcher.kill(instance.settings.id)
+        for rank in instance.ranks:
+            if self._switchboard and rank.link is not None and self._by_link.pop(rank.link, None):
+                self._switchboard.hang_up(rank.link)
+        if self._has_started:
+            logger.error("%s", cause)
+            if self._restarts:
+                task = asyncio.create_task(self._replace(instance))
+                self._tasks.add(task)
+                task.add_done_callback(self._tasks.discard)
         self._changed.set()
-        self._on_failure(instance)
+        self._on_change(instance)
+
+    async def _replace(self, failed: Supervised) -> None:
+        name = failed.settings.id
+        was_short = failed.ready_at is None or time.monotonic() - failed.ready_at < _SHORT_RUN_S
+        short_runs = failed.short_runs + 1 if was_short else 0
+        back_off_s = min(_FIRST_BACK_OFF_S * 2 ** min(short_runs, 16), _LONGEST_BACK_OFF_S)
+        logger.info("replacing %s in %g s", name, back_off_s)
+        await asyncio.sleep(back_off_s)
+        # Their memory, on a GPU above all, must be free before their successors want it.
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_EXIT_TIMEOUT_S):
+                while not all(rank.has_exited for rank in failed.ranks):
+                    await asyncio.sleep(_WATCH_S / 4)
+        if not self._restarts:
+            return
+        fresh = Supervised(failed.settings, failed.restarts + 1, short_runs, failed.error)
+        self.instances[name] = fresh
+        try:
+            await self._launcher.relaunch(name)
+        except SplitserveError as error:
+            for rank in fresh.ranks:
+                rank.has_exited = True
+            self._fail(fresh, f"{name} could not be replaced: {error}")

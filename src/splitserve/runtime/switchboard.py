@@ -46,6 +46,11 @@ class Switchboard:
             task.add_done_callback(self._dialling.discard)
         channel.send(message)
 
+    def hang_up(self, link: Link) -> None:
+        """No `on_lost` follows, and the link is free to be dialled afresh."""
+        if channel := self._channels.pop(link, None):
+            channel.close("hung up")
+
     async def close(self) -> None:
         self._closed = True
         for task in self._dialling:
@@ -60,13 +65,14 @@ class Switchboard:
         return self._open(self._callers)
 
     def _open(self, link: Link) -> Channel:
-        self._channels[link] = Channel(
+        channel: Channel = Channel(
             self._network.token,
             partial(self._on_message, link),
-            partial(self._lost, link),
+            lambda cause: self._lost(link, channel, cause),
             is_caller=not isinstance(link, int),
         )
-        return self._channels[link]
+        self._channels[link] = channel
+        return channel
 
     async def _dial(self, address: Address, channel: Channel) -> None:
         try:
@@ -75,8 +81,10 @@ class Switchboard:
         except OSError as error:
             channel.close(f"can't connect to {address}: {error.strerror or 'timed out'}")
 
-    def _lost(self, link: Link, cause: str) -> None:
-        channel = self._channels.pop(link)
+    def _lost(self, link: Link, channel: Channel, cause: str) -> None:
+        if self._channels.get(link) is not channel:
+            return
+        del self._channels[link]
         is_stranger = isinstance(link, int) and not channel.is_trusted
         if not (self._closed or is_stranger):
             self._on_lost(link, cause)

@@ -12,6 +12,7 @@ from splitserve.frontend.engine import Engine
 from splitserve.frontend.prompts import read_messages, read_prompt, read_prompts
 from splitserve.server.body import read_json_object
 from splitserve.server.calls import MAX_PROMPTS, read_call
+from splitserve.server.cluster import cluster_routes
 from splitserve.server.errors import RefusalError, error_response
 from splitserve.server.generate import GenerateReply
 from splitserve.server.reply import Reply
@@ -32,6 +33,7 @@ def build_app(engine: Engine, model_name: str, api_key: str | None) -> FastAPI:
     app.include_router(_generation_routes(engine, model_name), dependencies=guards)
     app.include_router(_description_routes(engine, model_name), dependencies=guards)
     app.include_router(_probe_routes(engine))
+    app.include_router(cluster_routes(engine))
     return app
 
 

@@ -22,7 +22,7 @@ _DEPTH_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
 
 
 async def read_json_object(request: Request) -> dict[str, Any]:
-    body = await _read(request)
+    body = await read_body(request, MAX_BODY_BYTES)
     try:
         if (encoding := json.detect_encoding(body)) != "utf-8":
             body = body.decode(encoding).encode()
@@ -35,14 +35,14 @@ async def read_json_object(request: Request) -> dict[str, Any]:
     return value
 
 
-async def _read(request: Request) -> bytes:
-    _check_size(int(request.headers.get("content-length", 0)))
+async def read_body(request: Request, limit_bytes: int) -> bytes:
+    _check_size(int(request.headers.get("content-length", 0)), limit_bytes)
     chunks, size = [], 0
     try:
         async with asyncio.timeout(BODY_TIMEOUT_S):
             async for chunk in request.stream():
                 size += len(chunk)
-                _check_size(size)
+                _check_size(size, limit_bytes)
                 chunks.append(chunk)
     except TimeoutError:
         message = f"the body did not arrive within {BODY_TIMEOUT_S:.0f} s"
@@ -52,9 +52,9 @@ async def _read(request: Request) -> bytes:
     return b"".join(chunks)
 
 
-def _check_size(size_bytes: int) -> None:
-    if size_bytes > MAX_BODY_BYTES:
-        raise RefusalError(413, f"the body is over the limit of {MAX_BODY_BYTES >> 20} MiB")
+def _check_size(size_bytes: int, limit_bytes: int) -> None:
+    if size_bytes > limit_bytes:
+        raise RefusalError(413, f"the body is over the limit of {limit_bytes / 2**20:g} MiB")
 
 
 def _check_structure(body: bytes) -> None:

@@ -1,5 +1,6 @@
 """Errors as OpenAI writes them."""
 
+import math
 from collections.abc import Mapping
 
 import msgspec
@@ -53,7 +54,8 @@ def _as_refusal(error: Exception) -> RefusalError:
         case InvalidRequestError():
             return RefusalError(400, str(error), param=error.param)
         case OverloadedError():
-            return RefusalError(429, str(error), code="overloaded", headers={"Retry-After": "1"})
+            headers = {"Retry-After": str(max(1, math.ceil(error.retry_after_s)))}
+            return RefusalError(429, str(error), code="overloaded", headers=headers)
         case SplitserveError():
             return RefusalError(503, str(error), code="unavailable")
         case HTTPException():

@@ -70,6 +70,11 @@ class EngineConfig:
     seed: int | None = _option(None, "makes the seeds given to unseeded requests repeatable")
 
     mode: Mode = _option("split", "hand every request off after its prompt, or never")
+    prefill: int | None = _option(None, "prefill instances; by default 1", low=1, high=1024)
+    decode: int | None = _option(None, "decode instances; by default 1", low=1, high=1024)
+    instances: int | None = _option(
+        None, "instances in colocated mode; by default 1", low=1, high=1024
+    )
     prefill_tp: int | None = _option(None, "tensor parallel size for prefill", low=1)
     prefill_pp: int | None = _option(None, "pipeline parallel size for prefill", low=1)
     decode_tp: int | None = _option(None, "tensor parallel size for decode", low=1)
@@ -129,6 +134,12 @@ class EngineConfig:
     max_waiting_requests: int = _option(
         1024, "requests that may wait to start; the server answers 429 past this", low=1
     )
+    shed_late: bool = _option(False, "answer 429 to a request that would miss an objective")
+    ttft_slo: float = _option(2.0, "objective for the time to first token, in seconds", low=0)
+    tpot_slo: float = _option(0.05, "objective for the time per output token, in seconds", low=0)
+    routing: Literal["cache-aware", "round-robin"] = _option(
+        "cache-aware", "how a request's instances are chosen"
+    )
 
     launcher: Literal["local", "ray"] = _option(
         "local", "who starts the workers: this process, or a Ray cluster"
@@ -147,16 +158,20 @@ class EngineConfig:
     node_ip: str | None = _option(
         None,
         "address that workers listen on and advertise; by default VLLM_HOST_IP, Ray's node "
-        "address or loopback",
+        "address, the address that reaches --join, or loopback",
     )
     port_range: str | None = _option(
         None, "ports that workers may listen on, as FIRST-LAST; by default any free one"
     )
     startup_timeout: float = _option(600.0, "seconds that the workers may take to start", low=1)
     worker_timeout: float = _option(
-        10.0, "seconds of silence after which a worker counts as frozen", low=1
+        6.0, "seconds of silence after which a worker counts as frozen", low=1
     )
     step_timeout: float = _option(300.0, "seconds that one step may take", low=1)
+    restart: bool = _option(True, "replace an instance that has failed")
+    failover_timeout: float = _option(
+        120.0, "seconds that a request waits while no instance can take it", low=0
+    )
 
     def __post_init__(self) -> None:
         for name in ("model", "tokenizer"):
@@ -167,11 +182,13 @@ class EngineConfig:
         for option in OPTIONS:
             value = getattr(self, option.name)
             option.check(value)
-            names_a_role = option.name.startswith(("prefill_", "decode_"))
+            names_a_role = option.name.startswith(("prefill", "decode"))
             if names_a_role and value is not None and self.mode == "colocated":
                 raise ConfigError(f"{option.flag} needs --mode split; colocated has no such role")
         if self.ray_address is not None and self.launcher != "ray":
             raise ConfigError("--ray-address needs --launcher ray")
+        if self.instances is not None and self.mode != "colocated":
+            raise ConfigError("--instances needs --mode colocated; else use --prefill and --decode")
         parse_port_range(self.port_range)
 
     @classmethod
@@ -184,9 +201,12 @@ class EngineConfig:
             raise ConfigError(f"unknown option {name!r}{hint}")
         return cls(model, **options)
 
-    @property
-    def roles(self) -> tuple[Role, ...]:
-        return ("prefill", "decode") if self.mode == "split" else ("both",)
+    def instance_roles(self) -> dict[str, Role]:
+        """The instances of a whole deployment, by id."""
+        if self.mode == "colocated":
+            return {f"instance-{number}": "both" for number in range(self.instances or 1)}
+        counts: dict[Role, int] = {"prefill": self.prefill or 1, "decode": self.decode or 1}
+        return {f"{role}-{n}": role for role, count in counts.items() for n in range(count)}
 
     def layout(self, role: Role) -> Layout:
         tp, pp = {

@@ -9,6 +9,7 @@ travels. What follows the handshake is not encrypted.
 """
 
 import hmac
+import os
 import re
 import secrets
 
@@ -33,6 +34,20 @@ class Network(msgspec.Struct, frozen=True, kw_only=True):
 
     def __repr__(self) -> str:
         return f"Network(host={self.host!r}, ports={self.ports})"
+
+
+def cluster_token() -> str | None:
+    # A token that was read from a file often ends in a newline.
+    return os.environ.get(TOKEN_VARIABLE, "").strip() or None
+
+
+def required_cluster_token() -> str:
+    if token := cluster_token():
+        return token
+    raise ConfigError(
+        f"set {TOKEN_VARIABLE} to one secret for every router and instance, such as the output of "
+        "`openssl rand -hex 32`"
+    )
 
 
 def parse_port_range(text: str | None) -> tuple[int, int] | None:

@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 import msgspec
 
-from splitserve.spec.errors import ConfigError
 from splitserve.spec.geometry import Layout
 from splitserve.spec.model import DType
 from splitserve.spec.status import Role
@@ -55,6 +54,7 @@ class InstanceInfo(msgspec.Struct, frozen=True, kw_only=True):
     max_model_len: int
     max_running: int
     pids: list[int]  # by rank
+    transports: tuple[str, ...]  # by which it will read KV, best first
     endpoints: list[KvEndpoint]  # by rank
 
 
@@ -64,13 +64,3 @@ def transport_between(ours: KvEndpoint, theirs: KvEndpoint, allowed: Sequence[st
         if name in theirs.addresses and (name != "shm" or ours.machine == theirs.machine):
             return name
     return None
-
-
-def check_compatible(first: InstanceInfo, second: InstanceInfo) -> None:
-    for field in Fingerprint.__struct_fields__:
-        ours, theirs = getattr(first.fingerprint, field), getattr(second.fingerprint, field)
-        if ours != theirs:
-            raise ConfigError(
-                f"{first.id} and {second.id} can't share KV: {field} is {ours} on the first and "
-                f"{theirs} on the second; give both the same model and settings"
-            )

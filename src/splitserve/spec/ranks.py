@@ -78,6 +78,7 @@ class _Message(msgspec.Struct, frozen=True, tag=True, array_like=True):
 class Hello(_Message, frozen=True):
     id: RankId
     pid: int
+    incarnation: int
     contact: Contact
 
 
@@ -89,6 +90,7 @@ class Loaded(_Message, frozen=True):
 
 class Beat(_Message, frozen=True):
     step_s: float  # how long the current step has run
+    requests: int  # that the instance holds; only rank 0 knows
 
 
 class Notice(_Message, frozen=True):
@@ -105,6 +107,10 @@ class Crashed(_Message, frozen=True):
 
 class Roster(_Message, frozen=True):
     contacts: list[Contact]  # by rank
+
+
+class Drain(_Message, frozen=True):
+    """Tell routers to send nothing new."""
 
 
 # Between the ranks of an instance
@@ -139,6 +145,6 @@ class PullDone(_Message, frozen=True):
 
 
 RankMessage = (
-    Hello | Loaded | Beat | Notice | Crashed | Roster
+    Hello | Loaded | Beat | Notice | Crashed | Roster | Drain
     | StepOrder | StepDone | Residual | PullOrder | PullDone
 )  # fmt: skip

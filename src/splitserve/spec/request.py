@@ -5,6 +5,8 @@ from typing import Literal
 
 import msgspec
 
+from splitserve.spec.errors import InvalidRequestError
+
 FinishReason = Literal["stop", "length"]
 
 
@@ -29,6 +31,28 @@ class Request(msgspec.Struct, frozen=True, kw_only=True):
     max_tokens: int
     sampling: Sampling = Sampling()
     stop_token_ids: tuple[int, ...] = ()  # with the model's end of sequence, unless it is ignored
+
+
+def check_request(request: Request, limit: int, vocab_size: int) -> None:
+    prompt = request.prompt
+    if not prompt:
+        raise InvalidRequestError("the prompt is empty; give at least one token", "prompt")
+    if len(prompt) >= limit:
+        raise InvalidRequestError(
+            f"the prompt has {len(prompt)} tokens, and a request's maximum context length is "
+            f"{limit} tokens, output included; shorten the prompt",
+            "prompt",
+        )
+    if not 1 <= request.max_tokens <= limit - len(prompt):
+        raise InvalidRequestError(
+            f"max_tokens is {request.max_tokens}, but the prompt has {len(prompt)} tokens and "
+            f"the maximum context length is {limit}; ask for 1 to {limit - len(prompt)}",
+            "max_tokens",
+        )
+    for param, ids in (("prompt", prompt), ("stop_token_ids", request.stop_token_ids)):
+        if ids and (min(ids) < 0 or max(ids) >= vocab_size):
+            wrong = min(ids) if min(ids) < 0 else max(ids)
+            raise InvalidRequestError(f"token id {wrong} is not from 0 to {vocab_size - 1}", param)
 
 
 class Token(msgspec.Struct, frozen=True, array_like=True, gc=False):

@@ -5,7 +5,7 @@ from typing import Literal
 import msgspec
 
 Role = Literal["prefill", "decode", "both"]
-InstanceState = Literal["starting", "ready", "failed", "stopped"]
+InstanceState = Literal["starting", "ready", "draining", "failed", "stopped"]
 
 
 class Load(msgspec.Struct, frozen=True, kw_only=True):
@@ -36,6 +36,7 @@ class InstanceStatus(Load, frozen=True, kw_only=True):
     backend: str
     tp: int
     pp: int
+    restarts: int = 0
     error: str | None = None
 
 
@@ -52,5 +53,6 @@ class Status(msgspec.Struct, frozen=True, kw_only=True):
     dtype: str
     max_model_len: int
     requests_in_flight: int
+    failovers: int  # times that a request has moved from a lost instance
     handoffs: HandoffStatus
     instances: list[InstanceStatus]

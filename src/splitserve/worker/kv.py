@@ -29,7 +29,7 @@ class RankKv:
         lends = settings.role != "decode" and "shm" in settings.transports
         self.pool = self._allocate(settings.num_blocks, "--kv-cache-tokens", shareable=lends)
         self._swap = self._allocate(max(1, settings.swap_blocks), "--swap-space", shareable=False)
-        self._transports = {
+        self._transports: dict[str, Transport] = {
             name: _TRANSPORTS[name](self.pool, network) for name in settings.transports
         }
         addresses = {name: t.address for name, t in self._transports.items() if t.address}

@@ -16,6 +16,9 @@ class Launcher(Protocol):
     async def launch(self, launches: list[RankLaunch], on_exit: OnExit) -> None:
         """Give each rank its host and cores, and start `entry.run_rank` there."""
 
+    async def relaunch(self, instance: str) -> None:
+        """Start a killed instance's ranks again. No exit of the old ones is reported after this."""
+
     def kill(self, instance: str) -> None:
         """End an instance's ranks, even frozen ones."""
 

@@ -26,20 +26,25 @@ _MAX_LINE_BYTES = 4096
 class LocalLauncher:
     def __init__(self, threads: int | None) -> None:
         self._threads = threads
+        self._on_exit: OnExit
+        self._launches: list[RankLaunch] = []
         self._processes: dict[RankId, subprocess.Popen[bytes]] = {}
 
     async def connect(self) -> str:
         return "127.0.0.1"
 
     async def launch(self, launches: list[RankLaunch], on_exit: OnExit) -> None:
+        self._on_exit = on_exit
         seats = seat_ranks(len(launches), find_cores(), self._threads)
         for launch, seat in zip(launches, seats, strict=True):
             seated = msgspec.structs.replace(launch, threads=seat.threads, cores=seat.cores)
-            self._processes[launch.id] = process = _spawn(launch.id)
-            arguments = (seated, process, asyncio.get_running_loop(), on_exit)
-            threading.Thread(
-                target=_attend, args=arguments, name=str(launch.id), daemon=True
-            ).start()
+            self._launches.append(seated)
+            self._start(seated)
+
+    async def relaunch(self, instance: str) -> None:
+        for launch in self._launches:
+            if launch.instance.id == instance:
+                self._start(launch)
 
     def kill(self, instance: str) -> None:
         for rank, process in self._processes.items():
@@ -55,6 +60,16 @@ class LocalLauncher:
                 await asyncio.sleep(0.005)
             if process.returncode is None:
                 logger.warning("%s (pid %d) has not ended since it was killed", rank, process.pid)
+
+    def _start(self, launch: RankLaunch) -> None:
+        process = self._processes[launch.id] = _spawn(launch.id)
+
+        def exited(rank: RankId, cause: str) -> None:
+            if self._processes[rank] is process:
+                self._on_exit(rank, cause)
+
+        arguments = (launch, process, asyncio.get_running_loop(), exited)
+        threading.Thread(target=_attend, args=arguments, name=str(launch.id), daemon=True).start()
 
 
 def _spawn(rank: RankId) -> subprocess.Popen[bytes]:

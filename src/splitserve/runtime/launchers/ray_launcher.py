@@ -78,6 +78,9 @@ class RayLauncher:
         if await self._answer(timeout_s) is None:
             raise WorkerError(f"Ray started no workers in {timeout_s:g} s; check `ray status`")
 
+    async def relaunch(self, instance: str) -> None:
+        raise WorkerError("the Ray launcher can't replace an instance")
+
     def kill(self, instance: str) -> None:
         self._send(messages.Kill(instance))
 

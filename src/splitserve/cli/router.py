@@ -1,0 +1,28 @@
+"""Serve HTTP with no instance of its own: instances join it, or it finds them in etcd."""
+
+import argparse
+from functools import partial
+
+from splitserve.cli import flags, serve, signals
+from splitserve.runtime.discovery.base import JoinUrl
+from splitserve.spec.network import required_cluster_token
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    cluster = parser.add_argument_group("cluster")
+    cluster.add_argument(
+        "--join", metavar="URL", help="etcd://HOST:PORT, to share instances with other routers"
+    )
+    flags.add_join_timeout(cluster)
+    serve.add_arguments(parser)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    signals.exit_at_once(0)
+    etcd = JoinUrl.parse(arguments.join, ("etcd",)) if arguments.join is not None else None
+    token = required_cluster_token()
+
+    from splitserve.runtime.gateway import Gateway
+
+    gateway = partial(Gateway, token=token, etcd=etcd, join_timeout_s=arguments.join_timeout)
+    serve.run(arguments, gateway)

@@ -1,0 +1,1 @@
+"""How instances and routers that were started apart find each other."""

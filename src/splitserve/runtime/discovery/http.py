@@ -1,0 +1,51 @@
+"""Joining one router directly, through its HTTP port."""
+
+import asyncio
+import contextlib
+import http.client
+import socket
+
+from splitserve.runtime.discovery.base import JoinUrl
+from splitserve.spec.cluster import JOIN_PATH, MAX_NOTICE_BYTES, WrongTokenError
+from splitserve.spec.errors import PeerError
+
+_TIMEOUT_S = 5.0
+_MEANINGS = {
+    404: "that is no `splitserve router` (`splitserve serve` takes no other instances)",
+    503: "it is still starting",
+}
+
+
+class HttpBoard:
+    def __init__(self, url: JoinUrl) -> None:
+        self._url = url
+
+    async def post(self, announcement: bytes) -> list[bytes]:
+        # Not urllib, which would send this through any proxy that the environment names.
+        secure = self._url.scheme == "https"
+        kind = http.client.HTTPSConnection if secure else http.client.HTTPConnection
+        connection = kind(*self._url.address, timeout=_TIMEOUT_S)
+        try:
+            async with asyncio.timeout(2 * _TIMEOUT_S):
+                status, body = await asyncio.to_thread(self._exchange, connection, announcement)
+        except (OSError, http.client.HTTPException) as error:
+            cause = getattr(error, "strerror", None) or str(error) or "timed out"
+            raise PeerError(cause) from None
+        finally:
+            if sock := connection.sock:
+                with contextlib.suppress(OSError):
+                    sock.shutdown(socket.SHUT_RDWR)
+        if status == 403:
+            raise WrongTokenError("the cluster token differs")
+        if status != 200:
+            raise PeerError(_MEANINGS.get(status, f"it answered with status {status}"))
+        return [body]
+
+    async def close(self) -> None:
+        """The router keeps no notice: it drops an instance that stops answering."""
+
+    def _exchange(self, connection: http.client.HTTPConnection, body: bytes) -> tuple[int, bytes]:
+        with contextlib.closing(connection):
+            connection.request("POST", self._url.path + JOIN_PATH, body)
+            response = connection.getresponse()
+            return response.status, response.read(MAX_NOTICE_BYTES + 1)

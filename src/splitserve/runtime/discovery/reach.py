@@ -1,0 +1,50 @@
+"""Waiting for a meeting place to answer, with progress lines and a deadline."""
+
+import asyncio
+import logging
+import socket
+import time
+
+from splitserve.runtime.discovery.base import JoinUrl
+from splitserve.spec.errors import ConfigError, PeerError
+
+logger = logging.getLogger("splitserve")
+
+RETRY_S = 1.0
+_PROGRESS_S = 5.0
+_LOOK_UP_TIMEOUT_S = 10.0
+
+
+class Patience:
+    """For first contact. After that, a meeting place may be away for as long as it likes."""
+
+    def __init__(self, url: JoinUrl, timeout_s: float) -> None:
+        self._url = url
+        self._timeout_s = timeout_s
+        self._deadline = time.monotonic() + timeout_s
+        self._progress_at = 0.0
+
+    def failed(self, cause: object) -> None:
+        now = time.monotonic()
+        if now >= self._deadline:
+            raise ConfigError(
+                f"can't join {self._url} after {self._timeout_s:g} s: {cause}; check --join, or "
+                "raise --join-timeout"
+            )
+        if now >= self._progress_at:
+            logger.info("waiting for %s: %s", self._url, cause)
+            self._progress_at = now + _PROGRESS_S
+
+
+async def address_that_reaches(url: JoinUrl) -> str:
+    """This machine's own address on the way there. Connecting a UDP socket sends nothing."""
+    try:
+        async with asyncio.timeout(_LOOK_UP_TIMEOUT_S):
+            loop = asyncio.get_running_loop()
+            found = await loop.getaddrinfo(*url.address, type=socket.SOCK_DGRAM)
+        family, *_, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
+        with socket.socket(family, socket.SOCK_DGRAM) as probe:
+            probe.connect(address)
+            return str(probe.getsockname()[0])
+    except OSError as error:
+        raise PeerError(error.strerror or "its name did not resolve in time") from None

@@ -1,0 +1,24 @@
+"""The launcher and the network that the options ask for."""
+
+import os
+
+from splitserve.runtime.launchers.base import Launcher
+from splitserve.runtime.launchers.local import LocalLauncher
+from splitserve.runtime.launchers.ray_launcher import RayLauncher
+from splitserve.spec.config import EngineConfig
+from splitserve.spec.network import Network, parse_port_range
+
+
+def make_launcher(config: EngineConfig) -> Launcher:
+    if config.launcher == "ray":
+        return RayLauncher(config.ray_address, config.ray_timeout, config.threads)
+    return LocalLauncher(config.threads)
+
+
+def chosen_host(config: EngineConfig) -> str | None:
+    return config.node_ip or os.environ.get("VLLM_HOST_IP")
+
+
+def worker_network(config: EngineConfig, token: str, default_host: str) -> Network:
+    host = chosen_host(config) or default_host
+    return Network(token=token, host=host, ports=parse_port_range(config.port_range))

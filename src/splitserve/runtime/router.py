@@ -1,0 +1,247 @@
+"""The front end's side of a cluster: token ids go in, and tokens or an error come out.
+
+Where its instances come from is a subclass's affair. It lives on one event loop, and no method is
+safe to call from another thread.
+"""
+
+import asyncio
+import logging
+import secrets
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from splitserve.core.commands import Deliver, GaveUp, Link, Send
+from splitserve.core.dispatcher import Dispatcher, Objectives
+from splitserve.core.routing import CacheAware, RoundRobin
+from splitserve.runtime.channel import AnyMessage
+from splitserve.runtime.status import HandoffTally, status_line
+from splitserve.runtime.switchboard import Switchboard
+from splitserve.runtime.timeouts import router_timeouts
+from splitserve.spec.config import EngineConfig
+from splitserve.spec.errors import OverloadedError, SplitserveError, WorkerError
+from splitserve.spec.messages import Message, Report
+from splitserve.spec.model import ModelSource
+from splitserve.spec.network import Network
+from splitserve.spec.peers import InstanceInfo
+from splitserve.spec.request import Request, Timeline, Token, check_request
+from splitserve.spec.status import InstanceStatus, Status
+
+logger = logging.getLogger("splitserve")
+
+# Gets each token once and in order, until one has a finish reason or an error ends the request.
+# It is called on the loop, and must not block or raise.
+Listener = Callable[[Token | SplitserveError], None]
+
+_TICK_S = 0.25
+_STATUS_LINE_S = 5.0
+
+
+@dataclass(frozen=True, slots=True)
+class Handle:
+    timeline: Timeline
+    abort: Callable[[], None]  # no call to the listener follows it
+
+
+class Router(ABC):
+    def __init__(self, config: EngineConfig, model: ModelSource, max_model_len: int) -> None:
+        self.max_model_len = max_model_len  # the smallest limit of any instance
+        self._config = config
+        self._model = model
+        self._dispatcher = Dispatcher(
+            CacheAware() if config.routing == "cache-aware" else RoundRobin(),
+            router_timeouts(config),
+            hands_off=config.mode != "colocated",
+            shed_past=Objectives(config.ttft_slo, config.tpot_slo) if config.shed_late else None,
+        )
+        self._members = self._dispatcher.members.by_link
+        self._listeners: dict[int, Listener] = {}
+        # Far from any other router's, since instances tell requests apart by number alone.
+        self._last_request = secrets.randbits(62)
+        self._handoffs = HandoffTally()
+        self._switchboard: Switchboard | None = None
+        self._ticker: asyncio.Task[None] | None = None
+        self._closing: asyncio.Task[None] | None = None
+        self._is_started = False
+        self._is_flushing = False
+
+    async def start(self) -> None:
+        try:
+            await self._start()
+        except BaseException:
+            await self.close()
+            raise
+        self._is_started = True
+
+    async def close(self) -> None:
+        if self._closing is None:
+            self._closing = asyncio.create_task(self._shut_down())
+        await asyncio.shield(self._closing)
+
+    def unhealthy(self) -> str | None:
+        """Why no request can be served now."""
+        if self._closing:
+            return "the deployment is closed"
+        if not self._is_started:
+            return "the deployment is still starting"
+        if any(member.is_usable for member in self._members.values()):
+            return None
+        errors = [each.error for each in self._instance_statuses() if each.error]
+        return "no instance is ready" + (f": {errors[-1]}" if errors else "")
+
+    def check(self, request: Request) -> None:
+        check_request(request, self.max_model_len, self._model.spec.vocab_size)
+
+    def check_capacity(self, count: int) -> None:
+        if (cause := self.unhealthy()) and not self._expects_an_instance():
+            raise WorkerError(cause)
+        limit = self._config.max_waiting_requests
+        if self._dispatcher.waiting + count > limit:
+            raise OverloadedError(
+                f"{self._dispatcher.waiting} requests are waiting, and {count} more would pass "
+                f"--max-waiting-requests {limit}; try again later"
+            )
+
+    def submit(self, request: Request, listener: Listener) -> Handle:
+        self.check(request)
+        self.check_capacity(1)
+        self._last_request += 1
+        request_id = self._last_request
+        timeline = self._dispatcher.submit(request_id, request, time.monotonic())
+        self._listeners[request_id] = listener
+        self._flush()
+        return Handle(timeline, lambda: self._abort(request_id))
+
+    def status(self) -> Status:
+        infos = [member.info for member in self._members.values()]
+        return Status(
+            model=self._model.name,
+            mode=self._config.mode,
+            dtype=infos[0].fingerprint.dtype if infos else self._config.dtype,
+            max_model_len=self.max_model_len,
+            requests_in_flight=self._dispatcher.in_flight,
+            failovers=self._dispatcher.failovers,
+            handoffs=self._handoffs.status(),
+            instances=self._instance_statuses(),
+        )
+
+    @abstractmethod
+    async def _start(self) -> None:
+        """Must call `_connect`."""
+
+    @abstractmethod
+    async def _stop(self) -> None: ...
+
+    @abstractmethod
+    def _instance_statuses(self) -> list[InstanceStatus]: ...
+
+    @abstractmethod
+    def _on_unreachable(self, instance: InstanceInfo, cause: str) -> None:
+        """Must lead to `_remove`."""
+
+    def _on_usable(self, instance: InstanceInfo) -> None:  # noqa: B027
+        """It has answered its first poll."""
+
+    def _expects_an_instance(self) -> bool:
+        """Whether a request should wait, while no instance is ready."""
+        return False
+
+    def _connect(self, network: Network) -> None:
+        self._switchboard = Switchboard(network, self._on_message, self._on_lost)
+        self._ticker = asyncio.create_task(self._tick())
+
+    def _add(self, instance: InstanceInfo) -> None:
+        self._dispatcher.add(instance)
+        self._flush()
+
+    def _remove(self, instance: InstanceInfo, cause: str) -> None:
+        member = self._members.get(instance.address)
+        if member and member.info is not instance:
+            return  # a successor has its address
+        self._dispatcher.remove(instance.address, cause, time.monotonic())
+        if self._switchboard:
+            self._switchboard.hang_up(instance.address)
+        self._flush()
+
+    def _fail_all(self, cause: str) -> None:
+        self._dispatcher.fail_all(WorkerError(cause), time.monotonic())
+        self._flush()
+
+    async def _shut_down(self) -> None:
+        if self._ticker:
+            self._ticker.cancel()
+        self._fail_all("the deployment was closed")
+        await self._stop()
+        if self._switchboard:
+            await self._switchboard.close()
+
+    async def _tick(self) -> None:
+        logged_at, logged = time.monotonic(), self._instance_statuses()
+        was_busy = False
+        while True:
+            now = time.monotonic()
+            self._dispatcher.tick(now)
+            self._flush()
+            is_busy = self._dispatcher.in_flight > 0
+            if is_busy and (not was_busy or now - logged_at >= _STATUS_LINE_S):
+                instances = self._instance_statuses()
+                if was_busy:
+                    logger.info("%s", status_line(instances, logged, now - logged_at))
+                logged_at, logged = now, instances
+            was_busy = is_busy
+            await asyncio.sleep(_TICK_S)
+
+    def _abort(self, request_id: int) -> None:
+        if self._listeners.pop(request_id, None) is not None:
+            self._dispatcher.abort(request_id, time.monotonic())
+            self._flush()
+
+    def _on_message(self, link: Link, message: AnyMessage) -> None:
+        member = self._members.get(link)
+        if member is None or not isinstance(message, Message):
+            return
+        load = member.load
+        self._dispatcher.receive(link, message, time.monotonic())
+        if isinstance(message, Report) and member.load is message.load:
+            self._handoffs.count(load or message.load, message.load)
+            if load is None:
+                self._on_usable(member.info)
+        self._flush()
+
+    def _on_lost(self, link: Link, cause: str) -> None:
+        if member := self._members.get(link):
+            self._on_unreachable(
+                member.info, f"{member.info.id} is out of reach at {link}: {cause}"
+            )
+
+    def _flush(self) -> None:
+        # A listener may abort or submit. Its commands wait their turn, which keeps tokens in order.
+        if self._is_flushing or self._switchboard is None:
+            return
+        self._is_flushing = True
+        try:
+            while commands := self._dispatcher.commands():
+                for command in commands:
+                    match command:
+                        case Deliver():
+                            self._deliver(command)
+                        case Send(link, message) if link in self._members:
+                            self._switchboard.send(link, message)
+                        case GaveUp(instance, cause):
+                            self._on_unreachable(instance, cause)
+        finally:
+            self._is_flushing = False
+
+    def _deliver(self, delivery: Deliver) -> None:
+        listener, event = self._listeners.get(delivery.request), delivery.event
+        if listener is None:
+            return
+        if not isinstance(event, Token) or event.finish_reason:
+            del self._listeners[delivery.request]
+        try:
+            listener(event)
+        except Exception:
+            # The other requests' tokens are in the same batch, and must still be delivered.
+            logger.exception("dropping a request whose listener failed")
+            self._abort(delivery.request)

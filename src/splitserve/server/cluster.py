@@ -1,0 +1,29 @@
+"""The route by which instances join a router. The cluster token guards it, not the API key."""
+
+from fastapi import APIRouter, Request, Response
+
+from splitserve.frontend.engine import Engine
+from splitserve.runtime.gateway import Gateway
+from splitserve.server.body import read_body
+from splitserve.server.errors import RefusalError
+from splitserve.spec.cluster import JOIN_PATH, MAX_NOTICE_BYTES, WrongTokenError
+from splitserve.spec.errors import PeerError
+
+
+def cluster_routes(engine: Engine) -> APIRouter:
+    routes = APIRouter()
+
+    @routes.post(JOIN_PATH, include_in_schema=False)
+    async def join(request: Request) -> Response:
+        gateway = engine.router
+        if not isinstance(gateway, Gateway):
+            raise RefusalError(404, "only `splitserve router` takes instances that join")
+        notice = await read_body(request, MAX_NOTICE_BYTES)
+        try:
+            return Response(gateway.announce(notice), media_type="text/plain")
+        except PeerError as error:
+            raise RefusalError(
+                403 if isinstance(error, WrongTokenError) else 400, str(error)
+            ) from None
+
+    return routes

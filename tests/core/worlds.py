@@ -1,0 +1,79 @@
+"""A world for each seed."""
+
+import random
+from functools import partial
+
+from splitserve.core.routing import CacheAware, RoundRobin
+from splitserve.core.settings import Limits
+from splitserve.spec.request import Sampling
+from tests.core.simulation import VOCAB, Faults, World
+
+
+def random_world(seed):
+    """Small pools, shared prefixes, aborts, and each kind of fault switched on half the time."""
+    draw = random.Random(seed)
+    block_size = draw.choice([1, 2, 4, 8])
+    longest = 48
+
+    def limits():
+        stages = draw.choice([1, 1, 2, 3])
+        return Limits(
+            num_blocks=-(-longest // block_size) + draw.choice([0, 2, 10, 60]),
+            block_size=block_size,
+            max_step_tokens=draw.choice([3, 8, 64]),
+            max_running=draw.choice([1, 4, 32]),
+            max_context_tokens=draw.choice([None, None, None, 20, 100]),
+            swap_blocks=draw.choice([0, 6, 100]),
+            stages=stages,
+            prefix_caching=draw.random() < 0.8,
+            look_ahead=stages == 1 and draw.random() < 0.5,
+        )
+
+    def maybe(probability):
+        return probability * (draw.random() < 0.5)
+
+    faults = Faults(maybe(0.1), maybe(0.04), maybe(0.1), maybe(0.1), maybe(0.1), maybe(0.3))
+    nodes = draw.choice([1, 2, 2, 3, 4])
+    world = World(
+        [limits() for _ in range(nodes)],
+        faults,
+        roles=draw.choices(["prefill", "decode", "both"], k=nodes),
+        fronts=draw.choice([1, 1, 2]),
+        policy=draw.choice([CacheAware, CacheAware, RoundRobin]),
+        seed=seed,
+        step_s=draw.choice([0.005, 0.05]),
+    )
+    follows_roles = draw.random() < 0.5
+    stems = [[draw.randrange(VOCAB) for _ in range(longest)] for _ in range(3)]
+    window_s = draw.choice([0, 0.3, 5])
+    for _ in range(draw.randint(4, 24)):
+        length = draw.randint(1, longest - 1)
+        shared = draw.choice([0, length, draw.randint(0, length)])
+        at = world.now + draw.uniform(0, window_s)
+        world.request(
+            draw.choice(stems)[:shared] + [draw.randrange(VOCAB) for _ in range(length - shared)],
+            min(draw.choice([1, 2, 10, longest]), longest - length),
+            None if follows_roles else (draw.randrange(nodes), draw.randrange(nodes)),
+            at=at,
+            abort_at=at + draw.expovariate(draw.choice([2, 50])) if draw.random() < 0.25 else None,
+            stop_token_ids=tuple(range(draw.choice([0, 0, 30, 300]))),
+            sampling=Sampling(presence_penalty=draw.choice([0, 0, 1])),
+        )
+    # Three losses in a row are the most that a request is promised to outlive.
+    for _ in range(draw.choice([0, 1, 2, 3])):
+        world.at(world.now + draw.uniform(0, window_s + 1), *random_disaster(world, draw))
+    return world
+
+
+def random_disaster(world, draw):
+    number = draw.randrange(len(world.nodes))
+    lasts_s = draw.choice([0.1, 2, 12]) * draw.random()
+    links = [node.info.address for node in world.nodes] + [front.link for front in world.fronts]
+    return draw.choice(
+        [
+            (world.crash, number, lasts_s),
+            (partial(world.crash, is_noticed=False), number, lasts_s),
+            (world.freeze, number, lasts_s),
+            (world.cut, links[number], draw.choice(links), lasts_s),
+        ]
+    )
