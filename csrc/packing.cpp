@@ -117,6 +117,7 @@ Matrix pack(std::span<const Linear> parts, bool gated, DType stored, Arena& aren
   bool biased = false;
   for (const Linear& part : parts) {
     if (part.inputs != inputs) throw std::invalid_argument("a matrix's parts differ in inputs");
+    if (inputs == 0 || part.outputs == 0) throw std::invalid_argument("a matrix is empty");
     outputs += part.outputs;
     biased |= part.bias != nullptr;
   }

@@ -1,4 +1,5 @@
-// The AVX-512 intrinsics that `csrc/kernels/simd.h` uses, lane by lane as Intel's manual defines them.
+// The AVX-512 intrinsics that `csrc/kernels/simd.h` uses, lane by lane as Intel's manual defines
+// them.
 #pragma once
 
 #include <cstdint>
@@ -26,8 +27,9 @@ static inline float widened(uint16_t bits) {
   return b;
 }
 
-[[gnu::noinline, gnu::optimize("O3"), maybe_unused]] static __m512 _mm512_dpbf16_ps(
-    __m512 sum, __m512bh a, __m512bh b) {
+[[gnu::noinline, gnu::optimize("O3"), maybe_unused]] static __m512 _mm512_dpbf16_ps(__m512 sum,
+                                                                                    __m512bh a,
+                                                                                    __m512bh b) {
   for (int i = 0; i < 16; ++i) {
     const float odd = __builtin_fmaf(widened(a[2 * i + 1]), widened(b[2 * i + 1]), flushed(sum[i]));
     sum[i] = flushed(__builtin_fmaf(widened(a[2 * i]), widened(b[2 * i]), flushed(odd)));
