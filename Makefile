@@ -7,7 +7,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(shell find csrc -type f)
 
-.PHONY: serve test test-heavy test-all lint format bench clean
+.PHONY: serve test test-heavy test-all simulate lint format bench clean
 
 serve: $(VENV)/.installed  ## Serve MODEL on port 8000; more flags go in ARGS
 	$(BIN)/splitserve serve $(MODEL) $(ARGS)
@@ -19,6 +19,10 @@ test-heavy: $(VENV)/.extra-dev $(VENV)/.extra-ray $(VENV)/.extra-cuda  ## Ray, T
 	$(BIN)/pytest -m "heavy and not gpu" $(ARGS)
 
 test-all: test test-heavy
+
+SEEDS ?= 10000
+simulate: $(VENV)/.extra-dev  ## The seeded simulation of the core, for many more seeds
+	SPLITSERVE_TEST_SEEDS=$(SEEDS) $(BIN)/pytest tests/core/test_simulation.py
 
 lint: $(VENV)/.extra-dev $(VENV)/.extra-ray $(VENV)/.extra-cuda
 	$(BIN)/ruff check .
@@ -34,6 +38,9 @@ bench: $(VENV)/.extra-dev  ## The figures in docs/performance.md; keep the machi
 	$(BIN)/python -m benchmarks.step
 	$(BIN)/python -m benchmarks.serving
 	$(BIN)/python -m benchmarks.layouts
+	$(BIN)/python -m benchmarks.failover
+	$(BIN)/python -m benchmarks.routing
+	$(BIN)/python -m benchmarks.relay
 
 clean:
 	rm -rf $(VENV) build dist

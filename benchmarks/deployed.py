@@ -18,7 +18,8 @@ _DEADLINE_S = 600
 
 @contextlib.asynccontextmanager
 async def deployed(model: str, **options: Any) -> AsyncIterator[Deployment]:
-    deployment = Deployment(EngineConfig(model, **options), find_model(model))
+    config = EngineConfig(model, **options)
+    deployment = Deployment(config, find_model(model, dummy_weights=config.load_format == "dummy"))
     await deployment.start()
     try:
         yield deployment

@@ -32,7 +32,7 @@ def start_up(model: str, rounds: int) -> None:
     for _ in range(rounds):
         began = time.monotonic()
         with Server(model, "--dtype", "bfloat16", env={"PYTHONDONTWRITEBYTECODE": ""}) as server:
-            asyncio.run(_stream(server, 8, 8))
+            asyncio.run(stream(server.url, model, 8, 8))
             seconds.append(time.monotonic() - began)
             processes = [psutil.Process(server.process.pid), *server.descendants()]
             megabytes.append(sum(each.memory_info().rss for each in processes) / 1e6)
@@ -49,7 +49,7 @@ def streaming(model: str, rounds: int) -> None:
     async def all_streams() -> float:
         began = time.monotonic()
         await asyncio.gather(
-            *(_stream(server, PROMPT_TOKENS, OUTPUT_TOKENS) for _ in range(STREAMS))
+            *(stream(server.url, model, PROMPT_TOKENS, OUTPUT_TOKENS) for _ in range(STREAMS))
         )
         return time.monotonic() - began
 
@@ -103,10 +103,10 @@ def _bare_loop(bench: Bench, blocks: int) -> float:
     return seconds
 
 
-async def _stream(server: Server, prompt_tokens: int, output_tokens: int) -> None:
+async def stream(root: str, model: str, prompt_tokens: int, output_tokens: int) -> None:
     """A client light enough to share the cores: it reads everything, and parses only the usage."""
     body = {
-        "model": server.model,
+        "model": model,
         "prompt": fresh_prompt(prompt_tokens),
         "max_tokens": output_tokens,
         "temperature": 0,
@@ -114,7 +114,7 @@ async def _stream(server: Server, prompt_tokens: int, output_tokens: int) -> Non
         "stream": True,
         "stream_options": {"include_usage": True},
     }
-    payload, url = json.dumps(body), urlsplit(server.url)
+    payload, url = json.dumps(body), urlsplit(root)
     reader, writer = await asyncio.open_connection(url.hostname, url.port)
     head = (
         f"POST /v1/completions HTTP/1.1\r\nHost: {url.netloc}\r\nConnection: close\r\n"

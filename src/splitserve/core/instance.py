@@ -25,6 +25,7 @@ class Instance:
     def __init__(self, limits: Limits, timeouts: Timeouts, incarnation: int) -> None:
         self.scheduler = Scheduler(limits)
         self.draining = False  # routers are told, and send nothing new
+        self.transports: set[str] = set()  # that have brought KV here; only reported
         self._timeouts = timeouts
         self._incarnation = incarnation
         self._pace = Pace()
@@ -127,6 +128,7 @@ class Instance:
             importing=len(self._imports),
             kv_blocks_total=scheduler.pool.size,
             kv_blocks_in_use=scheduler.pool.in_use,
+            handoff_transports=tuple(sorted(self.transports)),
             waiting_for=self._waiting_for(),
             **asdict(scheduler.counters),
             **asdict(self._imports.counters),

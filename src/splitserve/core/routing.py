@@ -1,6 +1,6 @@
 """Where a request should go, and whether it would be late there."""
 
-from collections import Counter
+from collections import deque
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -11,7 +11,8 @@ from splitserve.core.prefixes import PrefixIndex, prefix_keys
 _RECOMPUTED_WEIGHT = 3.0
 # Just enough to spread work among instances that are otherwise alike.
 _RECENT_WEIGHT = 0.05
-_POPULAR_PREFIXES = 4096
+_RECENT_MATCHES = 256
+_FEWEST_SHARERS_TO_SPREAD = 8
 # Past this, an idle instance is given a request whatever its last pace was, to learn it again.
 _STALE_PACE_S = 10.0
 
@@ -64,7 +65,8 @@ class CacheAware:
     """Prefill where the first token should come soonest, and decode where there is most room."""
 
     def __init__(self) -> None:
-        self._matches: Counter[int] = Counter()
+        # Where each recent prompt's cached prefix ended. A conversation's moves on at every turn.
+        self._matches: deque[int | None] = deque(maxlen=_RECENT_MATCHES)
 
     def route(self, job: Job, members: list[Member], prefixes: PrefixIndex) -> Route:
         block_size = members[0].info.fingerprint.block_size
@@ -77,9 +79,7 @@ class CacheAware:
 
         choices = prefill_choices(members)
         best = max(map(cached, choices))
-        # A prefix that many prompts share is worth a second copy: they all share that cost.
-        sharers = self._count_match(keys[best // block_size - 1]) if best else 1
-        weight = _RECOMPUTED_WEIGHT / sharers
+        weight = self._copy_weight(keys[best // block_size - 1] if best else None, len(choices))
         paces = [member.outlook.prefill_token_s for member in choices]
         usual_pace = sum(paces) / sum(map(bool, paces)) if any(paces) else 1.0
         decodes_too = job.in_place or not any(m.info.role == "decode" for m in members)
@@ -97,12 +97,17 @@ class CacheAware:
         decode = min(choices, key=lambda m: _decode_cost(m, length) - 1.5 * cached(m) / length)
         return Route(prefill, decode, length - cached(prefill), keys)
 
-    def _count_match(self, key: int) -> int:
-        """How many prompts' matches have ended at this block. A conversation's end moves on."""
-        if len(self._matches) >= _POPULAR_PREFIXES:
-            self._matches = Counter(dict(self._matches.most_common(_POPULAR_PREFIXES // 16)))
-        self._matches[key] += 1
-        return self._matches[key]
+    def _copy_weight(self, match: int | None, instances: int) -> float:
+        """What it costs, a token, to compute a cached prefix again on another instance.
+
+        The prompts that share it share that cost. It is free once they are more than one
+        instance's fair part of the traffic, so that a system prompt does not pile them up.
+        """
+        self._matches.append(match)
+        sharers = self._matches.count(match)
+        if sharers >= max(_FEWEST_SHARERS_TO_SPREAD, len(self._matches) / instances):
+            return 0.0
+        return _RECOMPUTED_WEIGHT / sharers
 
 
 def queued_tokens(member: Member) -> int:

@@ -1,0 +1,67 @@
+"""How long a stream pauses when its decode instance is killed or frozen, on default settings."""
+
+import argparse
+import asyncio
+import itertools
+import os
+import signal
+import time
+
+from benchmarks.deployed import between, deployed, fresh_prompt, run
+from benchmarks.probe import Spread, cpu_name
+from splitserve.runtime.deployment import Deployment
+from splitserve.spec.errors import SplitserveError
+from splitserve.spec.request import Request, Token
+
+PROMPT_TOKENS, HARM_AT, OUTPUT_TOKENS = 256, 32, 48
+_DEADLINE_S = 120
+
+
+async def longest_gap_s(deployment: Deployment, harm: signal.Signals) -> float:
+    events: asyncio.Queue[Token | SplitserveError] = asyncio.Queue()
+    request = Request(prompt=fresh_prompt(PROMPT_TOKENS), max_tokens=OUTPUT_TOKENS)
+    deployment.submit(request, events.put_nowait)
+    times = []
+    for index in range(OUTPUT_TOKENS):
+        event = await events.get()
+        if not isinstance(event, Token):
+            raise event
+        times.append(time.monotonic())
+        if index == HARM_AT:
+            [victim] = [each for each in deployment.status().instances if each.role == "decode"]
+            os.kill(victim.pids[0], harm)
+    return max(b - a for a, b in itertools.pairwise(times))
+
+
+async def measure(model: str, rounds: int) -> None:
+    print(f"{model}, one prefill and one decode instance, on {cpu_name()}; medians (quartiles)")
+    # With no prefix cache, the instance that takes over recomputes the whole context.
+    async with deployed(model, enable_prefix_caching=False) as deployment:
+        for name, harm in (("kill", signal.SIGKILL), ("freeze", signal.SIGSTOP)):
+            pauses, recomputes = [], []
+            for _ in range(rounds):
+                async with asyncio.timeout(_DEADLINE_S):
+                    while any(each.state != "ready" for each in deployment.status().instances):
+                        await asyncio.sleep(0.1)
+                    alone = await run(deployment, PROMPT_TOKENS + HARM_AT, 1)
+                    recomputes.append(between(alone.submitted, alone.ended))
+                    pauses.append(await longest_gap_s(deployment, harm))
+            beyond = [
+                pause - recompute for pause, recompute in zip(pauses, recomputes, strict=True)
+            ]
+            print(
+                f"{name}: paused {Spread.of(pauses):.2f} s, which is {Spread.of(beyond):.2f} s "
+                f"more than computing its {PROMPT_TOKENS + HARM_AT} tokens"
+            )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.failover", description=__doc__)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--rounds", type=int, default=3)
+    args = parser.parse_args()
+    asyncio.run(measure(args.model, args.rounds))
+
+
+if __name__ == "__main__":
+    main()
