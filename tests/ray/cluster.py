@@ -71,9 +71,9 @@ class TwoNodes(contextlib.ExitStack):
             assert bystander.wait(90) == 0, bystander.log
 
 
-def outcome(driver):
+def outcome(driver, title="outcome"):
     """What `tests.ray.drive` generated, and its status."""
-    return json.loads(driver.wait_for_log(r"outcome (.+)\n", 200)[1])
+    return json.loads(driver.wait_for_log(rf"{title} ({{.+)\n", 200)[1])
 
 
 def refusal(driver):

@@ -14,13 +14,22 @@ PROMPTS = [random_prompt(length, 0) for length in (1, 16, 45, 130)]
 TOKENS = 12
 
 
+def report(engine, title):
+    tokens = engine.generate(PROMPTS, TOKENS, temperature=0)
+    status = engine.clean_status()
+    print(title, json.dumps({"tokens": tokens, **msgspec.to_builtins(status)}), flush=True)
+    return [each.pids for each in status.instances]
+
+
 def drive(model, options, stay):
     with Engine(model, launcher="ray", dtype="float32", **options) as engine:
-        tokens = engine.generate(PROMPTS, TOKENS, temperature=0)
-        status = msgspec.to_builtins(engine.clean_status())
-        print("outcome", json.dumps({"tokens": tokens, **status}), flush=True)
+        pids = report(engine, "outcome")
         while stay:
             time.sleep(0.1)
+            instances = engine.status().instances
+            is_ready = all(each.state == "ready" for each in instances)
+            if is_ready and [each.pids for each in instances] != pids:
+                pids = report(engine, "recovered")
 
 
 if __name__ == "__main__":

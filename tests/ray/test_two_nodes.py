@@ -23,7 +23,7 @@ def pids_of(status):
 def test_a_tensor_parallel_group_spans_nodes_and_a_killed_member_is_named(
     cluster, tiny_llama, right_tokens
 ):
-    options = {"prefill_tp": 3, "threads": 2, "ray_address": ADDRESS}
+    options = {"prefill_tp": 3, "threads": 2, "ray_address": ADDRESS, "restart": False}
     with cluster.head.drive(tiny_llama, stay=True, **options) as driver:
         status = outcome(driver)
         assert status["tokens"] == right_tokens
@@ -44,10 +44,10 @@ def test_a_tensor_parallel_group_spans_nodes_and_a_killed_member_is_named(
     cluster.assert_nothing_is_left()
 
 
-def test_a_pipeline_spans_nodes_and_a_frozen_stage_is_named_and_ended(
+def test_a_pipeline_spans_nodes_and_a_frozen_stage_is_named_and_replaced(
     cluster, tiny_llama, right_tokens
 ):
-    options = {"mode": "colocated", "pipeline_parallel_size": 2, "worker_timeout": 5}
+    options = {"mode": "colocated", "pipeline_parallel_size": 2}
     env = {"RAY_ADDRESS": ADDRESS}
     with cluster.head.drive(tiny_llama, stay=True, env=env, **options) as driver:
         status = outcome(driver)
@@ -60,6 +60,9 @@ def test_a_pipeline_spans_nodes_and_a_frozen_stage_is_named_and_ended(
         os.kill(pids[1], signal.SIGSTOP)
         driver.wait_for_log(rf"instance-0 rank 1 \(pid {pids[1]}\) is frozen")
         wait_until(lambda: not any(map(cluster.host_of, pids)), "both stages to end")
+        status = outcome(driver, "recovered")
+        assert status["tokens"] == right_tokens
+        assert [cluster.host_of(pid) for pid in pids_of(status)["both"]] == [HEAD, SECOND]
 
 
 def test_a_busy_cluster_is_waited_for_and_a_killed_program_leaves_nothing(
@@ -160,3 +163,13 @@ def test_distserves_server_uses_the_cluster_that_ray_start_began(cluster, tiny_l
         assert answer["text"].startswith("The harbour")
         assert len(answer["timestamps"]) == 5
     assert server.process.returncode == 0
+
+
+def test_a_lost_nodes_instance_starts_again_on_another(cluster, tiny_llama, right_tokens):
+    """Last, since it leaves the cluster with one node."""
+    with cluster.head.drive(tiny_llama, stay=True) as driver:
+        assert cluster.host_of(pids_of(outcome(driver))["decode"][0]) == SECOND
+        cluster.second.namespace.kill_everything()
+        status = outcome(driver, "recovered")
+        assert status["tokens"] == right_tokens
+        assert cluster.host_of(pids_of(status)["decode"][0]) == HEAD

@@ -83,7 +83,7 @@ class Namespace:
         every = map(int, filter(str.isdigit, os.listdir("/proc")))
         return {pid for pid in every if _namespace_of(pid) == self._identity} - {self.pid}
 
-    def close(self):
+    def kill_everything(self):
         def kill_what_is_left():
             for pid in (pids := self.pids()):
                 with contextlib.suppress(ProcessLookupError):
@@ -91,6 +91,9 @@ class Namespace:
             return not pids
 
         wait_until(kill_what_is_left, "the namespace to empty")
+
+    def close(self):
+        self.kill_everything()
         self._holder.communicate(timeout=30)
 
     def __enter__(self):

@@ -78,7 +78,7 @@ def _make_job(line: _Line) -> "RayJob":
         if tuple(map(int, re.findall(r"\d+", found)[:2])) >= OLDEST_RAY:
             from splitserve.runtime.launchers.ray_job import RayJob
 
-            return RayJob(line.report, line.pause)
+            return RayJob(line.report)
     except Exception as error:  # a broken installation may raise anything
         missing = isinstance(error, ModuleNotFoundError) and error.name == "ray"
         cause = str(error).strip().partition("\n")[0]
@@ -90,7 +90,7 @@ def _make_job(line: _Line) -> "RayJob":
 def _serve(line: _Line, job: "RayJob") -> NoReturn:
     while True:
         line.pause(_POLL_S)
-        job.report_exits()
+        job.tick()
         while not line.orders.empty():
             match line.orders.get():
                 case messages.Join(cluster):
@@ -99,7 +99,8 @@ def _serve(line: _Line, job: "RayJob") -> NoReturn:
                     line.report(messages.Joined(host))
                 case messages.Launch() as order:
                     job.launch(order)
-                    line.report(messages.Launched())
+                case messages.Relaunch(instance):
+                    job.relaunch(instance)
                 case messages.Kill(instance):
                     job.kill(instance)
 

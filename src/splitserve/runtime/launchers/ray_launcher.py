@@ -14,6 +14,7 @@ import subprocess
 import sys
 import threading
 import time
+from collections import Counter
 from typing import IO
 
 import msgspec
@@ -32,6 +33,8 @@ logger = logging.getLogger("splitserve")
 _PROGRESS_S = 5.0
 _SLACK_S = 10.0  # on top of the driver's own deadlines, whose errors say more
 _MAX_LINE_BYTES = 4096
+_CLOSED = "the deployment was closed while it started"
+_DRIVER_ENDED = "Ray's driver process ended; see the lines above, and check `ray status`"
 
 
 class RayLauncher:
@@ -43,15 +46,16 @@ class RayLauncher:
         self._writer: asyncio.StreamWriter | None = None
         self._listener: asyncio.Task[None] | None = None
         self._answers: asyncio.Queue[Report] = asyncio.Queue()
-        self._running: list[RankId] = []
-        self._on_exit: OnExit | None = None
+        self._ranks: list[RankId] = []
+        self._restarts: Counter[str] = Counter()
+        self._on_exit: OnExit
         self._joined = False
         self._closed = False
 
     async def connect(self) -> str:
         cluster = await asyncio.to_thread(choose_cluster, self._address)
         if self._closed:
-            raise WorkerError("the deployment was closed while it started")
+            raise WorkerError(_CLOSED)
         logger.info("%s %s", "joining" if cluster.address else "starting", cluster)
         ours, theirs = socket.socketpair()
         with theirs:
@@ -72,14 +76,17 @@ class RayLauncher:
         )
 
     async def launch(self, launches: list[RankLaunch], on_exit: OnExit) -> None:
-        self._on_exit, self._running = on_exit, [launch.id for launch in launches]
+        self._on_exit, self._ranks = on_exit, [launch.id for launch in launches]
         self._send(messages.Launch(launches, self._threads, self._timeout_s))
         timeout_s = self._timeout_s + launches[0].instance.startup_timeout_s + _SLACK_S
         if await self._answer(timeout_s) is None:
             raise WorkerError(f"Ray started no workers in {timeout_s:g} s; check `ray status`")
 
     async def relaunch(self, instance: str) -> None:
-        raise WorkerError("the Ray launcher can't replace an instance")
+        if self._listener is None or self._listener.done():
+            raise WorkerError(_DRIVER_ENDED)
+        self._restarts[instance] += 1
+        self._send(messages.Relaunch(instance))
 
     def kill(self, instance: str) -> None:
         self._send(messages.Kill(instance))
@@ -120,21 +127,15 @@ class RayLauncher:
                 match report := msgspec.json.decode(line, type=Report):
                     case messages.Progress(text):
                         logger.info("%s", text)
-                    case messages.Exited(rank, cause):
-                        self._exited(rank, cause)
+                    case messages.Exited(rank, restarts, cause):
+                        if restarts == self._restarts[rank.instance]:
+                            self._on_exit(rank, cause)
                     case _:
                         self._answers.put_nowait(report)
-        cause = "Ray's driver process ended; see the lines above, and check `ray status`"
-        if self._closed:
-            cause = "the deployment was closed while it started"
+        cause = _CLOSED if self._closed else _DRIVER_ENDED
         self._answers.put_nowait(messages.Refused("worker", cause))
-        for rank in list(self._running):
-            self._exited(rank, f"is lost: {cause}")
-
-    def _exited(self, rank: RankId, cause: str) -> None:
-        assert self._on_exit is not None
-        self._running.remove(rank)
-        self._on_exit(rank, cause)
+        for rank in self._ranks:
+            self._on_exit(rank, f"is lost: {cause}")
 
 
 def _spawn(cluster: Cluster, line: socket.socket) -> subprocess.Popen[bytes]:

@@ -23,6 +23,10 @@ class Launch(_Message, frozen=True):
     room_timeout_s: float
 
 
+class Relaunch(_Message, frozen=True):
+    instance: str
+
+
 class Kill(_Message, frozen=True):
     instance: str
 
@@ -41,6 +45,7 @@ class Progress(_Message, frozen=True):
 
 class Exited(_Message, frozen=True):
     rank: RankId
+    restarts: int  # of its instance, when this process began
     cause: str
 
 
@@ -59,5 +64,5 @@ class Refused(_Message, frozen=True):
         return kinds[self.kind](self.text)
 
 
-Order = Join | Launch | Kill
+Order = Join | Launch | Relaunch | Kill
 Report = Joined | Launched | Progress | Exited | Refused

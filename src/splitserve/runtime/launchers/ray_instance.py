@@ -1,0 +1,125 @@
+"""One instance's placement group and actors. No call here waits.
+
+claimed -> preparing -> running -> killed, and from there preparing again, in the same group
+"""
+
+import textwrap
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+import ray
+from ray.exceptions import RayError
+from ray.util.placement_group import (
+    PlacementGroup,
+    placement_group,
+    placement_group_table,
+    remove_placement_group,
+)
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from splitserve.runtime.launchers.ray_actor import Posting, RankActor
+from splitserve.runtime.launchers.ray_messages import Exited, Refused
+from splitserve.runtime.launchers.ray_plan import Demand, Node
+from splitserve.spec.errors import WorkerError
+from splitserve.spec.ranks import RankId, RankLaunch
+
+_MAX_CAUSE_CHARS = 500
+_ACTOR_CLASS: Any = ray.remote(RankActor)
+_ACTOR_OPTION = {"CPU": "num_cpus", "GPU": "num_gpus"}
+_ACTOR_ENVIRONMENT = {
+    "RAY_worker_niceness": "0",  # at Ray's 15, any other process on the node would starve a rank
+    "OPENBLAS_NUM_THREADS": "1",
+    "TORCH_CPP_LOG_LEVEL": "ERROR",  # or gloo warns of every address that has no name
+}
+
+
+class RayInstance:
+    def __init__(self, launches: list[RankLaunch], demand: Demand) -> None:
+        self.launches = launches
+        self.settings = launches[0].instance
+        self.restarts = 0
+        self.nodes: dict[RankId, Node] = {}
+        self._demand = demand
+        self._group: PlacementGroup | None = None
+        self._actors: dict[RankId, Any] = {}
+        self._preparing: dict[Any, RankId] = {}
+        self._running: dict[Any, tuple[RankId, int, str]] = {}  # with its restarts and host
+
+    def claim(self, plan: dict[RankId, Node]) -> None:
+        self.nodes = {launch.id: plan[launch.id] for launch in self.launches}
+        self._group = placement_group(
+            [{self._demand.resource: self._demand.reserved} for _ in self.nodes],
+            bundle_label_selector=[{"ray.io/node-id": node.id} for node in self.nodes.values()],
+        )
+
+    def has_room(self) -> bool:
+        return self._group is not None and placement_group_table(self._group)["state"] == "CREATED"
+
+    def release(self) -> None:
+        if self._group is not None:
+            remove_placement_group(self._group)
+        self._group, self.nodes = None, {}
+
+    def prepare(self, postings: list[Posting]) -> None:
+        assert self._group is not None
+        self._preparing = {}
+        for posting in postings:
+            rank = posting.launch.id
+            self._actors[rank] = actor = _ACTOR_CLASS.options(
+                name=f"{rank}, start {self.restarts + 1}",  # the job has a namespace of its own
+                **{"num_cpus": 0, _ACTOR_OPTION[self._demand.resource]: self._demand.reserved},
+                scheduling_strategy=PlacementGroupSchedulingStrategy(self._group, rank.rank),
+                runtime_env={"env_vars": _ACTOR_ENVIRONMENT},
+            ).remote()
+            self._preparing[actor.prepare.remote(msgspec.json.encode(posting))] = rank
+
+    def unprepared(self) -> list[str]:
+        """Who is not yet ready to run. Raises if one never will be."""
+        for call in _finished(list(self._preparing)):
+            who = self._name(self._preparing.pop(call))
+            try:
+                answer = ray.get(call)
+            except RayError as error:
+                raise WorkerError(f"{who} could not start: {cause_of(error)}") from None
+            if answer is not None:
+                refusal = msgspec.json.decode(answer, type=Refused)
+                raise Refused(refusal.kind, f"{who}: {refusal.text}").error()
+        return [self._name(rank) for rank in self._preparing.values()]
+
+    def run(self) -> None:
+        for rank, actor in self._actors.items():
+            self._running[actor.run.remote()] = (rank, self.restarts, self.nodes[rank].host)
+
+    @property
+    def is_running(self) -> bool:
+        return bool(self._running)
+
+    def exits(self) -> Iterator[Exited]:
+        for call in _finished(list(self._running)):
+            rank, restarts, host = self._running.pop(call)
+            try:
+                cause = f"ended on node {host}: {ray.get(call) or 'it crashed'}"
+            except RayError as error:
+                cause = f"died on node {host}: {cause_of(error)}"
+            yield Exited(rank, restarts, cause)
+
+    def kill(self) -> None:
+        while self._actors:
+            ray.kill(self._actors.popitem()[1])
+
+    def _name(self, rank: RankId) -> str:
+        return f"{rank} on node {self.nodes[rank].host}"
+
+
+def cause_of(error: BaseException) -> str:
+    """Ray's messages run to many lines, with the cause in the last."""
+    lines = str(error).strip().splitlines() or [type(error).__name__]
+    cause = lines[-1].rpartition("Worker exit detail: ")[2]
+    # What follows is the same list of guesses every time.
+    cause = cause.partition(" Some common causes")[0].strip(" .")
+    return textwrap.shorten(cause, _MAX_CAUSE_CHARS, placeholder=" ...")
+
+
+def _finished(calls: list[Any]) -> list[Any]:
+    return ray.wait(calls, num_returns=len(calls), timeout=0)[0] if calls else []
