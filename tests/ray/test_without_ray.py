@@ -94,7 +94,7 @@ def test_a_missing_folder_is_not_looked_for_on_the_hub(tiny_llama, tmp_path, mon
 
 
 def prepare(model, **fields):
-    settings = settle(EngineConfig(model), find_model(model))[0]
+    settings = settle(EngineConfig(model), find_model(model), {"decode-0": "decode"})[0]
     launch = RankLaunch(
         instance=settings, rank=0, supervisor=Address("head", 1), network=Network(token="t")
     )
