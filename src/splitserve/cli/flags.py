@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from typing import Any, NoReturn
 
 from splitserve.spec.config import OPTIONS, EngineConfig, Option
+from splitserve.spec.errors import ConfigError
 
 _FLAG_NAME = re.compile(r"^--[\w-]+(?==|$)")
 
@@ -52,6 +53,12 @@ def add_join_timeout(group: "argparse._ArgumentGroup") -> None:
         metavar="X",
         help="seconds to wait for a first answer from --join (default: %(default)s)",
     )
+
+
+def refuse_instance_counts(arguments: argparse.Namespace) -> None:
+    for name in ("prefill", "decode", "instances"):
+        if name in arguments:
+            raise ConfigError(f"--{name} is for `serve`; run one `splitserve instance` for each")
 
 
 def seconds(text: str) -> float:

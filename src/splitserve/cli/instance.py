@@ -37,6 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     signals.exit_at_once(0)
+    flags.refuse_instance_counts(arguments)
     config = flags.engine_config(arguments)
     url, token = JoinUrl.parse(arguments.join), required_cluster_token()
 
@@ -66,8 +67,9 @@ def run(arguments: argparse.Namespace) -> None:
             await asyncio.wait((running, signalled), return_when=asyncio.FIRST_COMPLETED)
             if running.done():
                 running.result()
-            elif signalled.result() == signal.SIGTERM:
-                await joiner.drain(arguments.drain_timeout)
+            else:
+                is_in_a_hurry = signalled.result() == signal.SIGINT
+                await joiner.drain(0 if is_in_a_hurry else arguments.drain_timeout)
         finally:
             running.cancel()
             await asyncio.wait([running])

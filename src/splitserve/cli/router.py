@@ -19,6 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     signals.exit_at_once(0)
+    flags.refuse_instance_counts(arguments)
     etcd = JoinUrl.parse(arguments.join, ("etcd",)) if arguments.join is not None else None
     token = required_cluster_token()
 

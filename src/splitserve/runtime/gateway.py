@@ -4,17 +4,20 @@ import asyncio
 import logging
 import time
 
+from splitserve.core.commands import Link
 from splitserve.core.recent import Recent
+from splitserve.runtime.channel import AnyMessage
 from splitserve.runtime.discovery.base import JoinUrl
-from splitserve.runtime.discovery.boards import router_board
-from splitserve.runtime.discovery.reach import RETRY_S, Patience
+from splitserve.runtime.discovery.boards import etcd_board
+from splitserve.runtime.discovery.reach import Patience, pause
 from splitserve.runtime.pairing import transports_in_use
 from splitserve.runtime.router import Router
 from splitserve.runtime.settings import length_limit
 from splitserve.runtime.status import joined_status
-from splitserve.spec.cluster import Announcement, Terms, seal, unseal
+from splitserve.spec.cluster import Announcement, Answer, Standing, Terms, seal, ticket_of, unseal
 from splitserve.spec.config import EngineConfig
 from splitserve.spec.errors import ConfigError, PeerError
+from splitserve.spec.messages import Report
 from splitserve.spec.model import ModelSource
 from splitserve.spec.network import Network
 from splitserve.spec.peers import InstanceInfo
@@ -23,6 +26,7 @@ from splitserve.spec.status import InstanceStatus
 logger = logging.getLogger("splitserve")
 
 _REMEMBER_S = 60.0
+_MAX_STRANGERS = 256
 
 
 class Gateway(Router):
@@ -40,36 +44,38 @@ class Gateway(Router):
         self._token = token
         self._etcd = etcd
         self._join_timeout_s = join_timeout_s
-        self._board = router_board(etcd) if etcd else None
+        self._changed = asyncio.Event()
+        self._board = (
+            etcd_board(etcd, "routers", self._is_worth_keeping, self._changed.set) if etcd else None
+        )
         self._following: asyncio.Task[None] | None = None
+        self._settled: Terms | None = None
         self._lost: dict[str, tuple[float, InstanceStatus]] = {}
+        self._strangers: dict[str, None] = {}  # tickets of notices that we can't read, oldest first
+        # These three are by incarnation.
+        self._joined: set[int] = set()
+        self._troubles: Recent[int, str] = Recent(_REMEMBER_S)
+        self._superseded: Recent[int, None] = Recent(_REMEMBER_S)
         self._said: Recent[str, None] = Recent(_REMEMBER_S)
 
     def announce(self, notice: bytes) -> bytes:
-        """Take an instance's notice, and return our terms. Raises `PeerError` for a bad notice."""
-        info = unseal(self._token, notice, Announcement).instance
-        if info and self._switchboard and not self._closing:
-            self._consider(info)
-        return self._sealed_terms()
+        """Take an instance's notice, and return our answer. Raises `PeerError` for a bad notice."""
+        return self._answer([notice], {})
 
     async def _start(self) -> None:
         self._connect(Network(token=self._token))
-        if self._board and self._etcd:
+        if self._etcd:
             patience = Patience(self._etcd, self._join_timeout_s)
-            while True:
-                try:
-                    await self._board.connect()
-                    break
-                except PeerError as error:
-                    patience.failed(error)
-                    await asyncio.sleep(RETRY_S)
-            follow = self._board.follow(self._sealed_terms, self._on_notice)
-            self._following = asyncio.create_task(follow)
+            while error := await self._visit_board():
+                patience.failed(error)
+                await pause(self._changed)
+            self._following = asyncio.create_task(self._follow_board())
         logger.info("waiting for instances to join")
 
     async def _stop(self) -> None:
         if self._following:
             self._following.cancel()
+            await asyncio.wait([self._following])
         if self._board:
             await self._board.close()
 
@@ -83,36 +89,94 @@ class Gateway(Router):
         self._lost = {name: lost for name, lost in self._lost.items() if lost[0] > now}
         return statuses + [status for _, status in self._lost.values()]
 
+    async def _follow_board(self) -> None:
+        was_away = False
+        while True:
+            await pause(self._changed)
+            error = await self._visit_board()
+            if error and not was_away:
+                logger.warning("can't reach %s (%s); serving on", self._etcd, error)
+            elif was_away and not error:
+                logger.info("in touch with %s again", self._etcd)
+            was_away = error is not None
+
+    async def _visit_board(self) -> PeerError | None:
+        """While etcd is away, an instance that was given up can return by its last notice."""
+        assert self._board is not None
+        strangers = dict.fromkeys(self._strangers, Standing())
+        try:
+            await self._board.post(self._answer(self._board.notices, strangers))
+        except PeerError as error:
+            return error
+        return None
+
+    def _is_worth_keeping(self, notice: bytes) -> bool:
+        try:
+            unseal(self._token, notice, Announcement)
+        except PeerError as error:
+            self._warn_once(f"ignoring an entry in {self._etcd}: {error}")
+            if ticket := ticket_of(notice):
+                self._strangers[ticket] = None
+                if len(self._strangers) > _MAX_STRANGERS:
+                    del self._strangers[next(iter(self._strangers))]
+                self._changed.set()
+            return False
+        return True
+
+    def _answer(self, notices: list[bytes], standings: dict[str, Standing]) -> bytes:
+        for memory in (self._troubles, self._superseded):
+            memory.forget_old(time.monotonic())
+        terms = self._terms()
+        for notice in notices:
+            announcement = unseal(self._token, notice, Announcement)
+            info, ticket = announcement.instance, announcement.ticket
+            standing = self._consider(info, terms) if info else Standing()
+            # An old notice with the same ticket may lie beside the present one.
+            if standing.has_joined or ticket not in standings:
+                standings[ticket] = standing
+        return seal(self._token, Answer(terms, standings))
+
     def _terms(self) -> Terms:
-        """An instance counts once it has answered, so a stale notice can't set the terms."""
-        for member in self._members.values():
-            if member.load:
-                return Terms.of(member.info.fingerprint)
+        """Only an instance that has answered settles them, so a stale notice can't.
+
+        They outlast the last instance while a stream waits, which must resume on the same numbers.
+        """
+        if self._settled and (self._joined or self._dispatcher.in_flight):
+            return self._settled
         # A CPU serves float16 as bfloat16, so that request pins nothing.
         dtype = None if self._config.dtype in ("auto", "float16") else self._config.dtype
         return Terms(model=self._model.digest, dtype=dtype, block_size=self._config.block_size)
 
-    def _sealed_terms(self) -> bytes:
-        return seal(self._token, self._terms())
-
-    def _on_notice(self, notice: bytes) -> None:
-        try:
-            self.announce(notice)
-        except PeerError as error:
-            self._warn_once(f"ignoring an entry in {self._etcd}: {error}")
-
-    def _consider(self, info: InstanceInfo) -> None:
-        # If this is a new run at a known address, the old run's connection is about to be missed.
-        if info.address in self._members:
-            return
-        if objection := self._terms().objection(info.fingerprint, "the cluster"):
+    def _consider(self, info: InstanceInfo, terms: Terms) -> Standing:
+        if info.incarnation in self._joined:
+            return Standing(has_joined=True)
+        # If another run holds its address, that one's connection is about to be missed.
+        is_due = info.address not in self._members and info.incarnation not in self._superseded
+        if objection := terms.objection(info.fingerprint, "the cluster"):
             self._warn_once(f"refusing {info.id}: {objection}")
-        else:
+        elif is_due and self._switchboard and not self._closing:
             self._add(info)
+        return Standing(trouble=self._troubles.get(info.incarnation))
+
+    def _on_message(self, link: Link, message: AnyMessage) -> None:
+        member = self._members.get(link) if isinstance(message, Report) else None
+        if (
+            member
+            and isinstance(message, Report)
+            and message.incarnation != member.info.incarnation
+        ):
+            # A stale notice must not keep the present owner of its address out.
+            self._superseded.put(member.info.incarnation, None, time.monotonic())
+            self._on_unreachable(
+                member.info, f"another instance than {member.info.id} is at {link}"
+            )
+        else:
+            super()._on_message(link, message)
 
     def _on_usable(self, instance: InstanceInfo) -> None:
+        self._joined.add(instance.incarnation)
         # Those still being dialled were judged by the terms that held before this one answered.
-        terms = Terms.of(instance.fingerprint)
+        self._settled = terms = Terms.of(instance.fingerprint)
         for member in list(self._members.values()):
             if objection := terms.objection(member.info.fingerprint, "the cluster"):
                 self._remove(member.info, objection)
@@ -121,17 +185,24 @@ class Gateway(Router):
         self._take_stock()
 
     def _on_unreachable(self, instance: InstanceInfo, cause: str) -> None:
-        member = self._members.get(instance.address)
-        if member and member.outlook.draining:
+        member, now = self._members.get(instance.address), time.monotonic()
+        if instance.incarnation not in self._joined:
+            if instance.id not in self._lost:
+                self._warn_once(cause)
+            self._troubles.put(instance.incarnation, cause, now)
+        elif member and member.outlook.draining:
             logger.info("%s has left", instance.id)
         else:
-            self._warn_once(cause)
+            logger.warning("%s", cause)
             status = joined_status(instance, "failed", error=cause)
-            self._lost[instance.id] = (time.monotonic() + _REMEMBER_S, status)
+            self._lost[instance.id] = (now + _REMEMBER_S, status)
         self._remove(instance, cause)
-        self._take_stock()
+        if instance.incarnation in self._joined:
+            self._joined.remove(instance.incarnation)
+            self._take_stock()
 
     def _take_stock(self) -> None:
+        self._changed.set()
         infos = [member.info for member in self._members.values() if member.load]
         self.max_model_len = min([self._own_length_limit, *(info.max_model_len for info in infos)])
         if self._config.mode != "colocated":

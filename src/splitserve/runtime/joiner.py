@@ -2,7 +2,7 @@
 
     find our address -> start the ranks, asking for the terms meanwhile -> announce, every second
 
-Until a router has admitted it, a refusal or a long silence ends it. After that it outlasts both,
+Until a router has admitted it, a refusal or a long wait ends it. After that it outlasts both,
 since the fault is then more likely the router's.
 """
 
@@ -10,18 +10,20 @@ import asyncio
 import logging
 import secrets
 
-from splitserve.runtime.discovery.base import JoinUrl
-from splitserve.runtime.discovery.boards import instance_board
-from splitserve.runtime.discovery.reach import RETRY_S, Patience, address_that_reaches
+from splitserve.runtime.discovery.base import Board, JoinUrl
+from splitserve.runtime.discovery.boards import etcd_board
+from splitserve.runtime.discovery.http import HttpBoard
+from splitserve.runtime.discovery.reach import RETRY_S, Patience, address_that_reaches, pause
 from splitserve.runtime.launchers.choice import chosen_host, make_launcher, worker_network
 from splitserve.runtime.settings import settle
-from splitserve.runtime.supervised import Supervised
 from splitserve.runtime.supervisor import Supervisor
-from splitserve.spec.cluster import Announcement, Terms, WrongTokenError, seal, unseal
+from splitserve.spec import cluster
+from splitserve.spec.cluster import Announcement, Answer, NoJoinersError, Terms, WrongTokenError
 from splitserve.spec.config import EngineConfig
 from splitserve.spec.errors import ConfigError, PeerError, WorkerError
 from splitserve.spec.model import ModelSource
 from splitserve.spec.network import TOKEN_VARIABLE
+from splitserve.spec.peers import InstanceInfo
 from splitserve.spec.status import Role
 
 logger = logging.getLogger("splitserve")
@@ -41,16 +43,22 @@ class Joiner:
         self._config = config
         self._url = url
         self._token = token
-        self._board = instance_board(url)
+        self._ticket = cluster.new_ticket()
+        self._changed = asyncio.Event()
+        self._board: Board = (
+            etcd_board(url, "instances", self._is_worth_keeping, self._changed.set)
+            if url.scheme == "etcd"
+            else HttpBoard(url)
+        )
         self._patience = Patience(url, join_timeout_s)
         self._id = f"{'instance' if role == 'both' else role}-{secrets.token_hex(3)}"
         [self._settings] = settle(config, model, {self._id: role})
         self._launcher = make_launcher(config)
         self._supervisor = Supervisor(
-            [self._settings], self._launcher, self._on_change, restarts=config.restart
+            [self._settings], self._launcher, lambda _: self._changed.set(), restarts=config.restart
         )
-        self._changed = asyncio.Event()
         self._is_admitted = False
+        self._is_draining = False
         self._trouble: str | None = None
 
     async def run(self) -> None:
@@ -65,6 +73,8 @@ class Joiner:
 
     async def drain(self, timeout_s: float) -> None:
         logger.info("%s: draining, for at most %g s", self._id, timeout_s)
+        self._is_draining = True
+        self._changed.set()
         if remaining := await self._supervisor.drain(timeout_s):
             logger.info("%s: leaving %d requests to the other instances", self._id, remaining)
 
@@ -85,62 +95,77 @@ class Joiner:
         await self._supervisor.start(network, self._config.startup_timeout)
 
     async def _keep_announcing(self) -> None:
-        while True:
-            self._changed.clear()
+        while not self._is_draining:
             instance = self._supervisor.instances[self._id]
             if instance.state == "failed" and instance.info and not self._config.restart:
                 raise WorkerError(instance.error)
-            await self._announce(instance)
-            try:
-                await asyncio.wait_for(self._changed.wait(), RETRY_S)
-            except TimeoutError:
-                continue
+            await self._announce(instance.info if instance.state == "ready" else None)
+            await pause(self._changed)
+        await self._board.close()
 
-    async def _announce(self, instance: Supervised) -> None:
-        info = instance.info if instance.state == "ready" else None
-        settings = self._settings
-        ours = (
-            info.fingerprint
-            if info
-            else Terms(
-                model=settings.model.digest, dtype=settings.dtype, block_size=settings.block_size
-            )
-        )
+    async def _announce(self, info: InstanceInfo | None) -> None:
+        notice = cluster.seal(self._token, Announcement(self._ticket, info))
         try:
-            replies = await self._board.post(seal(self._token, Announcement(info)))
-            terms = self._open(replies)
+            self._heed(self._open(await self._board.post(notice)), info)
         except WrongTokenError:
             self._refused(f"its cluster token differs; set the same {TOKEN_VARIABLE} on both")
-            return
+        except NoJoinersError as error:
+            self._refused(str(error))
         except PeerError as error:
-            if not self._is_admitted:
-                self._patience.failed(error)
-            else:
-                self._report(f"can't reach {self._url} ({error}); still trying")
-            return
-        objections = [each.objection(ours, "the cluster") for each in terms]
-        if objections and all(objections):
-            self._refused(str(objections[0]))
-            return
-        if self._trouble:
-            self._trouble = None
-            logger.info("%s: in touch with %s again", self._id, self._url)
-        # Terms with no format are still open: another instance may yet settle them otherwise.
-        if info and not self._is_admitted and Terms.of(info.fingerprint) in terms:
-            self._is_admitted = True
-            logger.info("%s has joined %s, from %s", self._id, self._url, info.address)
+            self._kept_waiting(str(error), "check --join")
 
-    def _open(self, replies: list[bytes]) -> list[Terms]:
-        """The terms of the routers that we can read. Raises if there are routers, and none is."""
-        terms, errors = [], []
+    def _is_worth_keeping(self, reply: bytes) -> bool:
+        """Ours, or from a router with another token that has heard of us."""
+        try:
+            cluster.unseal(self._token, reply, Answer)
+        except PeerError:
+            return len(reply) <= cluster.MAX_NOTICE_BYTES and self._ticket.encode() in reply
+        return True
+
+    def _open(self, replies: list[bytes]) -> list[Answer]:
+        """Those that we can read. Raises unless one of them is meant for us."""
+        answers, errors = [], []
         for reply in replies:
             try:
-                terms.append(unseal(self._token, reply, Terms))
+                answers.append(cluster.unseal(self._token, reply, Answer))
             except PeerError as error:
-                errors.append(error)
-        if errors and not terms:
+                is_for_us = self._ticket.encode() in reply
+                errors.append(error if is_for_us else PeerError("that is no `splitserve router`"))
+        if errors and not answers:
             raise errors[0]
-        return terms
+        if not any(self._ticket in answer.standings for answer in answers):
+            raise PeerError("no router with this cluster token has answered there")
+        return answers
+
+    def _heed(self, answers: list[Answer], info: InstanceInfo | None) -> None:
+        settings = self._settings
+        planned = Terms(
+            model=settings.model.digest, dtype=settings.dtype, block_size=settings.block_size
+        )
+        ours = info.fingerprint if info else planned
+        answers = sorted(answers, key=lambda answer: self._ticket not in answer.standings)
+        objections = [answer.terms.objection(ours, "the cluster") for answer in answers]
+        standings = [each for answer in answers if (each := answer.standings.get(self._ticket))]
+        troubles = [standing.trouble for standing in standings if standing.trouble]
+        if all(objections):
+            self._refused(str(objections[0]))
+        elif info is None:
+            self._patience.renew()  # loading has a deadline of its own
+        elif any(standing.has_joined for standing in standings):
+            if self._trouble or not self._is_admitted:
+                logger.info("%s has joined %s, from %s", self._id, self._url, info.address)
+            self._is_admitted, self._trouble = True, None
+        elif troubles:
+            way_out = "check --node-ip, and that the router may connect to --port-range"
+            self._kept_waiting(f"the router finds that {troubles[0]}", way_out)
+        elif objections[0]:
+            self._kept_waiting(objections[0], "check --join")
+
+    def _kept_waiting(self, cause: str, way_out: str) -> None:
+        if self._is_admitted:
+            self._report(f"out of touch with {self._url} ({cause}); still trying")
+        else:
+            self._patience.failed(cause, way_out)
 
     def _refused(self, objection: str) -> None:
         text = f"this instance can't join {self._url}: {objection}"
@@ -152,6 +177,3 @@ class Joiner:
         if trouble != self._trouble:
             self._trouble = trouble
             logger.warning("%s: %s", self._id, trouble)
-
-    def _on_change(self, _: Supervised) -> None:
-        self._changed.set()

@@ -17,13 +17,14 @@ def cluster_routes(engine: Engine) -> APIRouter:
     async def join(request: Request) -> Response:
         gateway = engine.router
         if not isinstance(gateway, Gateway):
-            raise RefusalError(404, "only `splitserve router` takes instances that join")
+            message = "only `splitserve router` takes instances that join"
+            raise RefusalError(404, message, code="takes_no_joiners")
         notice = await read_body(request, MAX_NOTICE_BYTES)
         try:
             return Response(gateway.announce(notice), media_type="text/plain")
+        except WrongTokenError as error:
+            raise RefusalError(403, str(error), code="wrong_cluster_token") from None
         except PeerError as error:
-            raise RefusalError(
-                403 if isinstance(error, WrongTokenError) else 400, str(error)
-            ) from None
+            raise RefusalError(400, str(error)) from None
 
     return routes

@@ -2,9 +2,12 @@
 
 Each notice is sealed with the cluster token, so whoever carries it need not be trusted. A notice
 admits nobody by itself: the router then dials the instance, and each proves the token to the other.
+An instance acts only on an answer that names its ticket, so an old answer tells it nothing.
 """
 
 import hmac
+import re
+import secrets
 from typing import Self, TypeVar
 
 import msgspec
@@ -16,18 +19,24 @@ MAX_NOTICE_BYTES = 1 << 18
 JOIN_PATH = "/cluster/join"
 
 _SEAL_BYTES = 64
-_Notice = TypeVar("_Notice", "Announcement", "Terms")
+_TICKET = re.compile(rb'[0-9a-f]{64}\n\{"type":"Announcement","ticket":"([0-9a-f]{16})"')
+_Notice = TypeVar("_Notice", "Announcement", "Answer")
 
 
 class WrongTokenError(PeerError):
     """A notice that was not sealed with our token."""
 
 
+class NoJoinersError(PeerError):
+    """The address is that of `splitserve serve`."""
+
+
 class Announcement(msgspec.Struct, frozen=True, tag=True):
+    ticket: str  # random, and new for each process
     instance: InstanceInfo | None  # None: not ready, and only asking for the terms
 
 
-class Terms(msgspec.Struct, frozen=True, kw_only=True, tag=True):
+class Terms(msgspec.Struct, frozen=True, kw_only=True):
     """The fingerprint that a router admits. What is None, its first instance will decide."""
 
     protocol: int = PROTOCOL_VERSION
@@ -50,6 +59,16 @@ class Terms(msgspec.Struct, frozen=True, kw_only=True, tag=True):
         return None
 
 
+class Standing(msgspec.Struct, frozen=True, omit_defaults=True):
+    has_joined: bool = False
+    trouble: str | None = None  # why the router's last call to the instance failed
+
+
+class Answer(msgspec.Struct, frozen=True, tag=True):
+    terms: Terms
+    standings: dict[str, Standing]  # by ticket
+
+
 _CURES = {
     "protocol": "install the same version of splitserve on both",
     "model": "give both the same checkpoint",
@@ -59,7 +78,17 @@ _CURES = {
 }
 
 
-def seal(token: str, notice: Announcement | Terms) -> bytes:
+def new_ticket() -> str:
+    return secrets.token_hex(8)
+
+
+def ticket_of(sealed: bytes) -> str | None:
+    """Unverified, so that an instance with another token can be shown that it was heard."""
+    match = _TICKET.match(sealed)
+    return match[1].decode() if match else None
+
+
+def seal(token: str, notice: Announcement | Answer) -> bytes:
     """A line of hex, and then the notice as JSON that an operator can read."""
     body = msgspec.json.encode(notice)
     return _seal_of(token, body) + b"\n" + body
@@ -69,8 +98,8 @@ def unseal(token: str, sealed: bytes, kind: type[_Notice]) -> _Notice:
     if len(sealed) > MAX_NOTICE_BYTES:
         raise PeerError(f"a notice is at most {MAX_NOTICE_BYTES} bytes")
     body = sealed[_SEAL_BYTES + 1 :]
-    if not hmac.compare_digest(sealed[:_SEAL_BYTES], _seal_of(token, body)):
-        raise WrongTokenError("the cluster token differs")
+    if not hmac.compare_digest(sealed[: _SEAL_BYTES + 1], _seal_of(token, body) + b"\n"):
+        raise WrongTokenError("it is not sealed with this cluster token")
     try:
         return msgspec.json.decode(body, type=kind)
     except msgspec.DecodeError as error:

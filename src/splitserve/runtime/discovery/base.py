@@ -1,6 +1,5 @@
-"""The two sides of a meeting place, and the `--join` URL that names one."""
+"""A meeting place for instances and routers, and the `--join` URL that names one."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 from urllib.parse import urlsplit
@@ -34,25 +33,14 @@ class JoinUrl:
         return f"{self.scheme}://{self.address}{self.path}"
 
 
-class InstanceBoard(Protocol):
-    """Notices are sealed bytes. Each call has a deadline, and raises `PeerError` if it fails."""
+class Board(Protocol):
+    """Carries sealed notices between instances and routers, and need not be trusted."""
 
-    async def post(self, announcement: bytes) -> list[bytes]:
-        """Put up or renew our notice, and return the terms of each router. Called every second."""
+    async def post(self, notice: bytes) -> list[bytes]:
+        """Put up or renew our notice, and return the other side's. Call it every second.
+
+        It has a deadline, and raises `PeerError` if it fails.
+        """
 
     async def close(self) -> None:
         """Take our notice down, if that can be done quickly."""
-
-
-class RouterBoard(Protocol):
-    async def follow(self, terms: Callable[[], bytes], on_notice: Callable[[bytes], None]) -> None:
-        """Until cancelled, keep our terms posted, and pass on every instance's notice.
-
-        Each is passed on when it appears and then every second, since an instance that was given
-        up may have come back. That goes on, from what was last seen, while the board is down.
-        """
-
-    async def connect(self) -> None:
-        """Raises `PeerError` if the board can't be reached now."""
-
-    async def close(self) -> None: ...

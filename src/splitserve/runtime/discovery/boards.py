@@ -1,15 +1,21 @@
-"""The meeting place that a `--join` URL names."""
+"""etcd's client is an extra, so it is imported only for a `--join` URL that needs it."""
 
-from splitserve.runtime.discovery.base import InstanceBoard, JoinUrl, RouterBoard
-from splitserve.runtime.discovery.http import HttpBoard
+import importlib.util
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from splitserve.runtime.discovery.base import JoinUrl
 from splitserve.spec.errors import ConfigError
 
-
-def instance_board(url: JoinUrl) -> InstanceBoard:
-    if url.scheme == "etcd":
-        raise ConfigError("this version can't join through etcd")
-    return HttpBoard(url)
+if TYPE_CHECKING:
+    from splitserve.runtime.discovery.etcd import EtcdBoard, Side
 
 
-def router_board(url: JoinUrl) -> RouterBoard:
-    raise ConfigError("this version can't join through etcd")
+def etcd_board(
+    url: JoinUrl, side: "Side", keep: Callable[[bytes], bool], on_change: Callable[[], None]
+) -> "EtcdBoard":
+    if importlib.util.find_spec("aetcd") is None:
+        raise ConfigError(f"--join {url} needs the etcd extra: pip install 'splitserve[etcd]'")
+    from splitserve.runtime.discovery.etcd import EtcdBoard
+
+    return EtcdBoard(url, side, keep, on_change)

@@ -6,12 +6,13 @@ import http.client
 import socket
 
 from splitserve.runtime.discovery.base import JoinUrl
-from splitserve.spec.cluster import JOIN_PATH, MAX_NOTICE_BYTES, WrongTokenError
+from splitserve.spec.cluster import JOIN_PATH, MAX_NOTICE_BYTES, NoJoinersError, WrongTokenError
 from splitserve.spec.errors import PeerError
 
 _TIMEOUT_S = 5.0
 _MEANINGS = {
-    404: "that is no `splitserve router` (`splitserve serve` takes no other instances)",
+    400: "it can't read our notice; install the same version of splitserve on both",
+    404: "that is no `splitserve router`",
     503: "it is still starting",
 }
 
@@ -20,23 +21,29 @@ class HttpBoard:
     def __init__(self, url: JoinUrl) -> None:
         self._url = url
 
-    async def post(self, announcement: bytes) -> list[bytes]:
+    async def post(self, notice: bytes) -> list[bytes]:
         # Not urllib, which would send this through any proxy that the environment names.
         secure = self._url.scheme == "https"
         kind = http.client.HTTPSConnection if secure else http.client.HTTPConnection
         connection = kind(*self._url.address, timeout=_TIMEOUT_S)
         try:
             async with asyncio.timeout(2 * _TIMEOUT_S):
-                status, body = await asyncio.to_thread(self._exchange, connection, announcement)
-        except (OSError, http.client.HTTPException) as error:
-            cause = getattr(error, "strerror", None) or str(error) or "timed out"
-            raise PeerError(cause) from None
+                status, body = await asyncio.to_thread(self._exchange, connection, notice)
+        except OSError as error:
+            raise PeerError(error.strerror or str(error) or "timed out") from None
+        except http.client.HTTPException:
+            raise PeerError("it does not speak HTTP; for etcd, write etcd://") from None
         finally:
             if sock := connection.sock:
                 with contextlib.suppress(OSError):
                     sock.shutdown(socket.SHUT_RDWR)
-        if status == 403:
+        # By code, since a proxy in between has its own reasons for any status.
+        if b'"wrong_cluster_token"' in body:
             raise WrongTokenError("the cluster token differs")
+        if b'"takes_no_joiners"' in body:
+            raise NoJoinersError(
+                "that is `splitserve serve`, which takes no joiners; run `splitserve router`"
+            )
         if status != 200:
             raise PeerError(_MEANINGS.get(status, f"it answered with status {status}"))
         return [body]

@@ -1,6 +1,7 @@
 """Waiting for a meeting place to answer, with progress lines and a deadline."""
 
 import asyncio
+import contextlib
 import logging
 import socket
 import time
@@ -11,6 +12,7 @@ from splitserve.spec.errors import ConfigError, PeerError
 logger = logging.getLogger("splitserve")
 
 RETRY_S = 1.0
+_SHORTEST_PAUSE_S = 0.1
 _PROGRESS_S = 5.0
 _LOOK_UP_TIMEOUT_S = 10.0
 
@@ -24,16 +26,27 @@ class Patience:
         self._deadline = time.monotonic() + timeout_s
         self._progress_at = 0.0
 
-    def failed(self, cause: object) -> None:
+    def renew(self) -> None:
+        self._deadline = time.monotonic() + self._timeout_s
+
+    def failed(self, cause: object, way_out: str = "check --join") -> None:
         now = time.monotonic()
         if now >= self._deadline:
             raise ConfigError(
-                f"can't join {self._url} after {self._timeout_s:g} s: {cause}; check --join, or "
+                f"can't join {self._url} after {self._timeout_s:g} s: {cause}; {way_out}, or "
                 "raise --join-timeout"
             )
         if now >= self._progress_at:
             logger.info("waiting for %s: %s", self._url, cause)
             self._progress_at = now + _PROGRESS_S
+
+
+async def pause(wake: asyncio.Event) -> None:
+    """Until the next notice is due, or sooner if `wake` is set."""
+    await asyncio.sleep(_SHORTEST_PAUSE_S)
+    with contextlib.suppress(TimeoutError):
+        await asyncio.wait_for(wake.wait(), RETRY_S - _SHORTEST_PAUSE_S)
+    wake.clear()
 
 
 async def address_that_reaches(url: JoinUrl) -> str:
