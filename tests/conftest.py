@@ -6,6 +6,13 @@ from tests.support.checkpoints import make_gpt2, make_llama
 
 # Before torch loads. Its spinning threads make the oracle crawl while workers share the cores.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# Before Triton loads. It also keeps `--device auto` on the CPU. `make test-gpu` sets it to 0.
+os.environ.setdefault("TRITON_INTERPRET", "1")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and os.environ["TRITON_INTERPRET"] == "1":
+        pytest.skip("needs a GPU; run `make test-gpu`")
 
 
 @pytest.fixture(scope="session")

@@ -4,6 +4,7 @@ from functools import partial
 
 import pytest
 
+from tests.support.devices import MARKS
 from tests.support.ranks import Ranks, targets
 
 
@@ -12,11 +13,15 @@ def pytest_generate_tests(metafunc):
         return
     chosen = [each for each in targets() if getattr(metafunc.module, "applies_to", bool)(each)]
     if "dtype" in metafunc.fixturenames:
-        cases = [(each, dtype) for each in chosen for dtype in each.dtypes]
-        ids = [f"{each.name}-{dtype}" for each, dtype in cases]
-        metafunc.parametrize(("target", "dtype"), cases, ids=ids)
+        cases = [_case(each, dtype) for each in chosen for dtype in each.dtypes]
+        metafunc.parametrize(("target", "dtype"), cases)
     else:
-        metafunc.parametrize("target", chosen, ids=[each.name for each in chosen], scope="module")
+        metafunc.parametrize("target", [_case(each) for each in chosen], scope="module")
+
+
+def _case(target, *dtype):
+    name = "-".join(filter(None, (target.name, target.device, *dtype)))
+    return pytest.param(target, *dtype, id=name, marks=MARKS.get(target.device, ()))
 
 
 @pytest.fixture

@@ -49,7 +49,8 @@ class Engine:
 
     def __init__(self, model, **options):
         self.model = model
-        self.deployment = Deployment(EngineConfig(model, **options), find_model(model))
+        source = find_model(model, dummy_weights=options.get("load_format") == "dummy")
+        self.deployment = Deployment(EngineConfig(model, **options), source)
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
         self._thread.start()

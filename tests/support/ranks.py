@@ -20,6 +20,7 @@ from splitserve.spec.kv import PoolShape
 from splitserve.spec.model import DTYPE_BYTES
 from splitserve.spec.plan import Chunk, Draw
 from splitserve.spec.request import Sampling
+from tests.support.devices import TritonOnHostArrays
 
 
 @dataclass(frozen=True)
@@ -31,12 +32,13 @@ class Target:
     dtypes: tuple[str, ...]
     batch_invariant: bool = False  # a row's logits are the same bits however work is divided
     odd_block_sizes: bool = True
+    device: str | None = None  # for Triton: one of `tests.support.devices.MARKS`
 
 
 def targets():
     from splitserve.backends.cpu.isa import available_isas
 
-    return [REFERENCE] + [
+    return [REFERENCE, triton_on("interpreter"), triton_on("gpu")] + [
         Target(
             f"native-{isa}",
             partial(_native, isa),
@@ -46,6 +48,11 @@ def targets():
         )
         for isa in available_isas()
     ]
+
+
+def triton_on(device):
+    dtypes = ("float32", "bfloat16", "float16")
+    return Target("triton", partial(TritonOnHostArrays, device), dtypes, device=device)
 
 
 def _reference(setup, build_model):
@@ -73,14 +80,14 @@ class ThreadCollective:
 
     def all_reduce(self, rows):
         assert rows.flags.c_contiguous
-        rows[...] = sum(self._exchange(rows))
+        rows[...] = sum(self.exchange(rows))
 
     def gather(self, columns, whole):
-        parts = self._exchange(columns)
+        parts = self.exchange(columns)
         if self._rank == 0:
             whole[...] = np.concatenate(parts, axis=1)
 
-    def _exchange(self, mine):
+    def exchange(self, mine):
         assert mine.dtype == np.float32
         self._offers[self._rank] = mine.copy()
         self._barrier.wait()

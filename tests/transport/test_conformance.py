@@ -3,6 +3,7 @@
 import contextlib
 import os
 import struct
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -14,10 +15,13 @@ from splitserve.spec.kv import PoolShape
 from splitserve.spec.network import Network
 from splitserve.spec.peers import Address
 from splitserve.transport.base import Window
+from splitserve.transport.cuda_ipc import CudaIpcTransport
 from splitserve.transport.memory import HostPool
 from splitserve.transport.shm import ShmTransport
 from splitserve.transport.sockets import Connection, Server, address_of, listen_local, listen_tcp
+from splitserve.transport.staged import StagedShmTransport
 from splitserve.transport.tcp import TcpTransport
+from tests.support.devices import MARKS, visible_device_pool
 from tests.support.server import wait_until
 
 NETWORK = Network(token="secret")
@@ -25,21 +29,41 @@ SMALL = PoolShape(blocks=40, layers=4, heads=3, cell_bytes=512)
 WHOLE = ((0, 4), (0, 3))
 
 
-@pytest.fixture(params=[ShmTransport, TcpTransport])
-def kind(request):
+@pytest.fixture(
+    params=[
+        pytest.param((ShmTransport, None), id="shm"),
+        pytest.param((TcpTransport, None), id="tcp"),
+        *(
+            pytest.param((kind, device), id=f"{kind.__name__}-{device}", marks=mark)
+            for kind in (CudaIpcTransport, StagedShmTransport, TcpTransport)
+            for device, mark in MARKS.items()
+        ),
+    ]
+)
+def case(request):
     return request.param
 
 
 @pytest.fixture
-def rank(kind):
+def kind(case):
+    return case[0]
+
+
+@pytest.fixture
+def rank(case):
     """Makes a pool full of noise, and its transport."""
+    kind, device = case
     noise = np.random.default_rng(0)
     with contextlib.ExitStack() as stack:
 
         def make(shape=SMALL, network=NETWORK):
-            pool = HostPool(shape, shareable=True)
-            pool.array[:] = noise.integers(0, 256, shape.dims, np.uint8)
-            return pool.array, stack.enter_context(contextlib.closing(kind(pool, network)))
+            if device:
+                pool, array = visible_device_pool(device, shape)
+            else:
+                pool = HostPool(shape, shareable=True)
+                array = pool.array
+            array[:] = noise.integers(0, 256, shape.dims, np.uint8)
+            return array, stack.enter_context(contextlib.closing(kind(pool, network)))
 
         yield make
 
@@ -47,7 +71,7 @@ def rank(kind):
 @contextlib.contextmanager
 def impostor(kind, serve):
     """The address of a peer that knows the token, and then does as `serve` says."""
-    if kind is ShmTransport:
+    if kind is not TcpTransport:
         listener, address = listen_local()
     else:
         listener = listen_tcp(NETWORK)
@@ -74,6 +98,16 @@ def test_a_window_arrives_exactly_and_nothing_else_is_touched(rank, cell_bytes):
         expected[here.blocks, *here.rectangle] = theirs[there.blocks, *there.rectangle]
         target.pull(source.address, there, here, 30)
         assert np.array_equal(ours, expected)
+
+
+def test_a_window_larger_than_any_buffer_on_its_way_arrives_whole(rank, monkeypatch):
+    monkeypatch.setattr("splitserve.transport.staged._BUFFER_BYTES", 10_000)
+    (theirs, source), (ours, target) = rank(), rank()
+    if staging := sys.modules.get("splitserve.worker.device_kv"):
+        monkeypatch.setattr(staging, "_STAGING_BYTES", 3 * SMALL.block_bytes)
+    blocks = list(range(SMALL.blocks))
+    target.pull(source.address, Window(blocks, *WHOLE), Window(blocks[::-1], *WHOLE), 30)
+    assert np.array_equal(ours, theirs[::-1])
 
 
 def test_a_later_pull_sees_what_the_source_has_since_written(rank):
@@ -156,7 +190,7 @@ def test_a_peer_that_answers_nonsense_is_an_error(rank, kind, reply):
 
 def test_junk_closes_only_its_own_connection(rank, kind):
     (theirs, source), (ours, target) = rank(), rank()
-    address = source.address if kind is ShmTransport else Address.parse(source.address)
+    address = Address.parse(source.address) if kind is TcpTransport else source.address
     for junk in (struct.pack("<I", 2**32 - 1), struct.pack("<I", 64) + os.urandom(64)):
         connection = Connection.dial(address, NETWORK.token, None)
         connection.socket.settimeout(30)

@@ -1,18 +1,21 @@
 """What a rank asks of a back end, and what it gives one to work with."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from splitserve.models.ops import Ops
 from splitserve.spec.geometry import Shard
-from splitserve.spec.model import DType, ModelSpec
+from splitserve.spec.kv import PoolShape
+from splitserve.spec.model import DTYPE_BYTES, DType, ModelSpec
 from splitserve.spec.plan import Chunk, Draw
 
 Floats = NDArray[np.float32]
+# Float32 rows, wherever a back end keeps them: `Floats` on the host, or a tensor on a device.
+Rows = TypeVar("Rows")
 
 # Loads the weights through the given ops, and returns the forward pass.
 ModelBuilder = Callable[[Ops[Any]], Callable[[], Any]]
@@ -29,23 +32,38 @@ class Collective(Protocol):
 
 
 @dataclass(frozen=True, kw_only=True)
-class BackendSetup:
+class ModelSetup:
+    """What every back end is told."""
+
     model: ModelSpec
     shard: Shard
     dtype: DType
     block_size: int
-    # Shaped as `PoolShape.dims`, page-aligned, and `2 * block_size * head_dim` elements a cell.
-    # Slots that were never written may hold any bits, NaN included.
-    kv: NDArray[np.uint8]
     max_model_len: int
     max_step_tokens: int
     max_step_chunks: int
+
+    @property
+    def cell_bytes(self) -> int:
+        return 2 * self.block_size * self.model.head_dim * DTYPE_BYTES[self.dtype]
+
+    def pool_shape(self, blocks: int) -> PoolShape:
+        return PoolShape(blocks, len(self.shard.layers), len(self.shard.kv_heads), self.cell_bytes)
+
+
+@dataclass(frozen=True, kw_only=True)
+class BackendSetup(ModelSetup):
+    """For a back end that works in host memory, made as `Backend(setup, build_model)`."""
+
+    # Shaped as `PoolShape.dims`, and page-aligned.
+    # Slots that were never written may hold any bits, NaN included.
+    kv: NDArray[np.uint8]
     threads: int
     collective: Collective | None = None  # None when `shard.layout.tp` is 1
 
 
-class Backend(Protocol):
-    """Made as `Backend(setup, build_model)`, and then used by one thread at a time."""
+class Backend(Protocol[Rows]):
+    """Used by one thread at a time. On a device, its calls return once their work is queued."""
 
     @property
     def name(self) -> str:
@@ -55,7 +73,7 @@ class Backend(Protocol):
     def kv_format(self) -> str:
         """Names the layout inside a cell. KV moves only between equal formats."""
 
-    def forward(self, chunks: Sequence[Chunk], residual: Floats | None = None) -> Floats:
+    def forward(self, chunks: Sequence[Chunk], residual: Rows | None = None) -> Rows:
         """Run this rank's layers. `residual` is the previous stage's result.
 
         Before the last stage the result is the residual, `[tokens, hidden]`. On the rank that
@@ -63,8 +81,11 @@ class Backend(Protocol):
         unspecified. It is valid until the next call.
         """
 
-    def sample(self, logits: Floats, draws: Sequence[Draw]) -> list[int]:
+    def sample(self, logits: Rows, draws: Sequence[Draw]) -> Iterable[int]:
         """Pick a token for each row. `logits` may be overwritten.
+
+        Reading the result waits for the device. Any thread may do that, once, even after later
+        steps have been queued.
 
         1. The repetition penalty divides positive logits, and multiplies negative ones, of tokens
            in the prompt or the output. Presence and frequency penalties then count the output.

@@ -1,8 +1,10 @@
 """Choosing a back end, and importing only the one chosen."""
 
+import importlib.util
 import logging
+import os
 
-from splitserve.backends.base import Backend, BackendSetup, ModelBuilder
+from splitserve.backends.base import Backend, BackendSetup, Floats, ModelBuilder
 from splitserve.backends.cpu.isa import available_isas, chosen_isa
 from splitserve.backends.cpu.limits import check_supported
 from splitserve.spec.errors import ConfigError
@@ -12,12 +14,24 @@ from splitserve.spec.ranks import BackendName
 logger = logging.getLogger("splitserve")
 
 
-def choose_backend(wanted: str, model: ModelSpec, block_size: int) -> BackendName:
+def is_interpreting() -> bool:
+    """Whether Triton will run its kernels in Python, on the CPU."""
+    return os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y")
+
+
+def choose_cpu_backend(wanted: str, model: ModelSpec, block_size: int) -> BackendName:
     """One that is asked for by name is refused if it can't be had. Only `auto` falls back."""
     if wanted == "reference":
         return "reference"
     if wanted == "triton":
-        raise ConfigError("this version has no triton back end; use --backend native")
+        if not is_interpreting():
+            raise ConfigError(
+                "--backend triton needs a GPU; use --backend native, or set TRITON_INTERPRET=1 to "
+                "test its kernels on a CPU"
+            )
+        if importlib.util.find_spec("triton") is None:
+            raise ConfigError("Triton is not installed; install splitserve[cuda]")
+        return "triton"
     if available_isas():
         chosen_isa()
     try:
@@ -32,7 +46,9 @@ def choose_backend(wanted: str, model: ModelSpec, block_size: int) -> BackendNam
     return "native"
 
 
-def make_backend(name: BackendName, setup: BackendSetup, build_model: ModelBuilder) -> Backend:
+def make_host_backend(
+    name: BackendName, setup: BackendSetup, build_model: ModelBuilder
+) -> Backend[Floats]:
     if name == "native":
         from splitserve.backends.cpu.backend import NativeBackend
 

@@ -1,12 +1,17 @@
-"""A rank's threads: one for steps and a few for pulls. The control loop waits for neither."""
+"""A rank's threads: one for steps and a few for pulls. The control loop waits for neither.
+
+On a device, one more waits for each step's end, so that the next can be queued meanwhile.
+"""
 
 import asyncio
 import os
 import queue
 import threading
 import time
+from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import numpy as np
 
@@ -21,83 +26,94 @@ Reply = Callable[[StepDone | PullDone], None]
 _PULL_THREADS = 4  # so that one stalled peer does not hold up the others
 
 
-class Executor:
-    """Every callback is made on the loop."""
+class MessagePipeline:
+    """Implements `Pipeline` for workers in host memory, over the ranks' control connections."""
 
-    def __init__(
-        self,
-        launch: RankLaunch,
-        pull_timeout_s: float,
-        to_next_stage: Callable[[Residual], None],
-        on_crash: Callable[[BaseException], None],
-    ) -> None:
+    def __init__(self, launch: RankLaunch, to_next_stage: Callable[[Residual], None]) -> None:
         self._launch = launch
-        self._pull_timeout_s = pull_timeout_s
         self._to_next_stage = to_next_stage
-        self._on_crash = on_crash
         self._on_loop = asyncio.get_running_loop().call_soon_threadsafe
-        self._steps: queue.SimpleQueue[tuple[StepPlan, Reply]] = queue.SimpleQueue()
-        self._residuals: queue.SimpleQueue[Residual] = queue.SimpleQueue()
-        self._pulls = ThreadPoolExecutor(_PULL_THREADS, "pull")
-        self._step_began: float | None = None
-        self._worker: Worker
+        self.arrived: queue.SimpleQueue[Residual] = queue.SimpleQueue()
 
-    @property
-    def step_s(self) -> float:
-        """How long the current step has run."""
-        began = self._step_began
-        return 0.0 if began is None else time.monotonic() - began
-
-    def start(self, load: Callable[[], Worker], on_loaded: Callable[[Worker], None]) -> None:
-        def run() -> None:
-            try:
-                if self._launch.cores:
-                    # This thread and those that it starts. Control and copies take any idle core.
-                    os.sched_setaffinity(0, self._launch.cores)
-                self._worker = load()
-                self._on_loop(on_loaded, self._worker)
-                while True:
-                    self._run_step(*self._steps.get())
-            except BaseException as error:
-                self._on_loop(self._on_crash, error)
-
-        threading.Thread(target=run, name="compute", daemon=True).start()
-
-    def step(self, plan: StepPlan, reply: Reply) -> None:
-        self._steps.put((plan, reply))
-
-    def take_residual(self, residual: Residual) -> None:
-        self._residuals.put(residual)
-
-    def pull(self, order: PullOrder, reply: Reply) -> None:
-        self._pulls.submit(self._run_pull, order, reply)
-
-    def _run_step(self, plan: StepPlan, reply: Reply) -> None:
-        self._step_began = time.monotonic()
-        result = self._worker.step(plan, self._previous_stage)
-        self._step_began = None
-        if result.residual is not None:
-            self._on_loop(self._to_next_stage, Residual(result.residual.tobytes()))
-        self._on_loop(reply, StepDone(self._launch.rank, result.sampled))
-
-    def _previous_stage(self) -> Floats:
+    def receive(self, tokens: int) -> Floats:
         settings = self._launch.instance
         try:
-            residual = self._residuals.get(timeout=settings.step_timeout_s)
+            residual = self.arrived.get(timeout=settings.step_timeout_s)
         except queue.Empty:
             rank = self._launch.rank - settings.layout.tp
             raise PeerError(
                 f"waiting for rank {rank}: no activations in {settings.step_timeout_s:g} s"
             ) from None
         rows = np.frombuffer(residual.float32s, np.float32)
-        return rows.reshape(-1, settings.model.spec.hidden_size).copy()
+        return rows.reshape(tokens, settings.model.spec.hidden_size).copy()
+
+    def send(self, residual: Floats) -> None:
+        self._on_loop(self._to_next_stage, Residual(residual.tobytes()))
+
+
+class Executor:
+    """Every callback is made on the loop."""
+
+    def __init__(
+        self, launch: RankLaunch, pull_timeout_s: float, on_crash: Callable[[BaseException], None]
+    ) -> None:
+        self._launch = launch
+        self._pull_timeout_s = pull_timeout_s
+        self._on_crash = on_crash
+        self._on_loop = asyncio.get_running_loop().call_soon_threadsafe
+        self._steps: queue.SimpleQueue[tuple[StepPlan, Reply]] = queue.SimpleQueue()
+        self._endings = ThreadPoolExecutor(1, "ending") if launch.instance.on_device else None
+        self._pulls = ThreadPoolExecutor(_PULL_THREADS, "pull")
+        self._began: deque[float] = deque()  # for each step that has begun and not ended
+        self._worker: Worker[Any]
+
+    @property
+    def step_s(self) -> float:
+        """How long the oldest step has run."""
+        try:
+            began = self._began[0]
+        except IndexError:
+            return 0.0
+        return time.monotonic() - began
+
+    def start(
+        self, load: Callable[[], Worker[Any]], on_loaded: Callable[[Worker[Any]], None]
+    ) -> None:
+        def run() -> None:
+            if self._launch.cores:
+                # This thread and those that it starts. Control and copies take any idle core.
+                os.sched_setaffinity(0, self._launch.cores)
+            self._worker = load()
+            self._on_loop(on_loaded, self._worker)
+            while True:
+                self._begin_step(*self._steps.get())
+
+        threading.Thread(target=self._guarded, args=(run,), name="compute", daemon=True).start()
+
+    def step(self, plan: StepPlan, reply: Reply) -> None:
+        self._steps.put((plan, reply))
+
+    def pull(self, order: PullOrder, reply: Reply) -> None:
+        self._pulls.submit(self._guarded, self._run_pull, order, reply)
+
+    def _begin_step(self, plan: StepPlan, reply: Reply) -> None:
+        self._began.append(time.monotonic())
+        finish = self._worker.step(plan)
+        if self._endings:
+            self._endings.submit(self._guarded, self._end_step, finish, reply)
+        else:
+            self._end_step(finish, reply)
+
+    def _end_step(self, finish: Callable[[], list[int]], reply: Reply) -> None:
+        sampled = finish()
+        self._began.popleft()
+        self._on_loop(reply, StepDone(self._launch.rank, sampled))
 
     def _run_pull(self, order: PullOrder, reply: Reply) -> None:
+        self._on_loop(reply, self._worker.kv.pull(order, self._pull_timeout_s))
+
+    def _guarded(self, work: Callable[..., None], *arguments: object) -> None:
         try:
-            size_bytes = self._worker.kv.pull(order, self._pull_timeout_s)
-        except PeerError as error:
-            self._on_loop(reply, PullDone(order.id, 0, str(error)))
+            work(*arguments)
         except BaseException as error:
             self._on_loop(self._on_crash, error)
-        else:
-            self._on_loop(reply, PullDone(order.id, size_bytes, None))

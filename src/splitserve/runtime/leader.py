@@ -20,6 +20,7 @@ class Leader:
     def __init__(
         self,
         settings: InstanceSettings,
+        num_blocks: int,
         incarnation: int,
         followers: list[Address],
         executor: Executor,
@@ -27,7 +28,7 @@ class Leader:
         warn: Callable[[str], None],
     ) -> None:
         limits = Limits(
-            num_blocks=settings.num_blocks,
+            num_blocks=num_blocks,
             block_size=settings.block_size,
             max_step_tokens=settings.max_step_tokens,
             max_running=settings.max_running,
@@ -35,6 +36,7 @@ class Leader:
             swap_blocks=settings.swap_blocks,
             stages=settings.layout.pp,
             prefix_caching=settings.prefix_caching,
+            look_ahead=settings.on_device and settings.layout.pp == 1,
         )
         self._core = Instance(limits, instance_timeouts(settings), incarnation)
         self._followers = followers
@@ -70,6 +72,7 @@ class Leader:
         else:
             shares = self._pulls_done.setdefault(done.id, [])
             shares.append(done)
+            self._core.transports.update(done.transports)
             if len(shares) <= len(self._followers):
                 return
             del self._pulls_done[done.id]

@@ -15,7 +15,7 @@ from typing import Any
 
 from splitserve.core.commands import Link
 from splitserve.runtime.channel import AnyMessage
-from splitserve.runtime.executor import Executor
+from splitserve.runtime.executor import Executor, MessagePipeline
 from splitserve.runtime.leader import Leader
 from splitserve.runtime.switchboard import Switchboard
 from splitserve.runtime.timeouts import instance_timeouts
@@ -24,6 +24,7 @@ from splitserve.spec.errors import PeerError, SplitserveError
 from splitserve.spec.messages import Message
 from splitserve.spec.peers import Address
 from splitserve.worker.collectives.group import GroupDoor
+from splitserve.worker.loading import load_worker
 from splitserve.worker.worker import Worker
 
 _BEAT_S = 0.25
@@ -35,7 +36,8 @@ class Rank:
         self._incarnation = secrets.randbits(62)
         self._switchboard = Switchboard(launch.network, self._on_message, self._on_lost)
         pull_timeout_s = instance_timeouts(launch.instance).transfer_s
-        self._executor = Executor(launch, pull_timeout_s, self._to_next_stage, self._crash)
+        self._executor = Executor(launch, pull_timeout_s, self._crash)
+        self._pipeline = MessagePipeline(launch, self._to_next_stage)
         self._door = GroupDoor(launch)
         self._siblings: list[Address] = []
         self._leader: Leader | None = None
@@ -59,25 +61,26 @@ class Rank:
             case ranks.StepOrder(plan):
                 self._executor.step(plan, partial(self._switchboard.send, link))
             case ranks.Residual():
-                self._executor.take_residual(message)
+                self._pipeline.arrived.put(message)
             case ranks.PullOrder():
                 self._executor.pull(message, partial(self._switchboard.send, link))
             case ranks.StepDone() | ranks.PullDone() if self._leader:
                 self._leader.rank_done(message)
             case ranks.Roster(contacts) if link == self._launch.supervisor:
                 self._siblings = [contact.address for contact in contacts]
-                self._executor.start(
-                    lambda: Worker(self._launch, self._door.join(contacts)), self._on_loaded
-                )
+                load = partial(load_worker, self._launch, self._door, contacts, self._pipeline)
+                self._executor.start(load, self._on_loaded)
             case ranks.Drain() if self._leader:
                 self._leader.drain()
             case _ if self._leader and isinstance(message, Message):
                 self._leader.receive(link, message)
 
-    def _on_loaded(self, worker: Worker) -> None:
+    def _on_loaded(self, worker: Worker[Any]) -> None:
+        num_blocks = worker.kv.memory.shape.blocks
         if self._launch.rank == 0:
             self._leader = Leader(
                 self._launch.instance,
+                num_blocks,
                 self._incarnation,
                 self._siblings[1:],
                 self._executor,
@@ -85,7 +88,7 @@ class Rank:
                 lambda text: self._report(ranks.Notice(text)),
             )
         backend = worker.backend
-        self._report(ranks.Loaded(backend.name, backend.kv_format, worker.kv.endpoint))
+        self._report(ranks.Loaded(backend.name, backend.kv_format, num_blocks, worker.kv.endpoint))
 
     def _on_lost(self, link: Link, cause: str) -> None:
         if link == self._launch.supervisor:

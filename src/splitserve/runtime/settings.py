@@ -2,12 +2,13 @@
 
 import logging
 
-from splitserve.backends.registry import choose_backend
+from splitserve.backends.registry import choose_cpu_backend
+from splitserve.runtime.gpus import check_gpus, gpu_is_at_hand
 from splitserve.spec.config import EngineConfig
 from splitserve.spec.errors import ConfigError
 from splitserve.spec.geometry import check_layout
 from splitserve.spec.model import DTYPE_BYTES, DType, ModelSource
-from splitserve.spec.ranks import InstanceSettings, TransportName
+from splitserve.spec.ranks import BackendName, DeviceName, InstanceSettings, TransportName
 from splitserve.spec.status import Role
 
 logger = logging.getLogger("splitserve")
@@ -15,23 +16,25 @@ logger = logging.getLogger("splitserve")
 _CPU_POOL_BYTES = 2 << 30
 # A CPU's matrix products are at full speed well before this, and longer steps only stall streams.
 _CPU_STEP_TOKENS = 512
+# On a GPU, a step that shares its time with decoding stays short for the same reason.
+_GPU_STEP_TOKENS: dict[Role, int] = {"prefill": 8192, "decode": 2048, "both": 2048}
 
 
 def settle(
     config: EngineConfig, model: ModelSource, roles: dict[str, Role]
 ) -> list[InstanceSettings]:
     spec = model.spec
-    if config.device == "cuda":
-        raise ConfigError("this version has no GPU back end; use --device cpu")
     for role in roles.values():
         check_layout(spec, config.layout(role))
-    backend = choose_backend(config.backend, spec, config.block_size)
-    dtype = _dtype(config, model)
+    device, backend = _engine(config, model, roles)
+    dtype = _dtype(config, model, backend)
     token_bytes = 2 * spec.num_layers * spec.num_kv_heads * spec.head_dim * DTYPE_BYTES[dtype]
     max_model_len = length_limit(config, model)
-    pool_tokens = config.kv_cache_tokens or max(_CPU_POOL_BYTES // token_bytes, max_model_len)
-    num_blocks = -(-pool_tokens // config.block_size)
-    if num_blocks * config.block_size < max_model_len:
+    pool_tokens = config.kv_cache_tokens
+    if pool_tokens is None and device == "cpu":
+        pool_tokens = max(_CPU_POOL_BYTES // token_bytes, max_model_len)
+    num_blocks = pool_tokens and -(-pool_tokens // config.block_size)
+    if num_blocks and num_blocks * config.block_size < max_model_len:
         max_model_len = num_blocks * config.block_size
         logger.info("--kv-cache-tokens limits a request to %d tokens", max_model_len)
     running = {"prefill": config.prefill_max_num_seqs, "decode": config.decode_max_num_seqs}
@@ -45,17 +48,20 @@ def settle(
             role=role,
             layout=config.layout(role),
             model=model,
+            device=device,
             backend=backend,
             dtype=dtype,
             max_model_len=max_model_len,
             block_size=config.block_size,
             num_blocks=num_blocks,
+            gpu_utilization=config.gpu_memory_utilization,
+            graphs=not config.enforce_eager,
             swap_blocks=int(config.swap_space * 2**30) // (token_bytes * config.block_size),
             prefix_caching=config.enable_prefix_caching,
             max_running=running.get(role) or config.max_num_seqs,
-            max_step_tokens=budget.get(role) or config.max_num_batched_tokens or _CPU_STEP_TOKENS,
+            max_step_tokens=budget.get(role) or _step_tokens(config, device, role),
             max_context_tokens=config.decode_max_context_tokens if role == "decode" else None,
-            transports=_transports(config),
+            transports=_transports(config, device, backend),
             worker_timeout_s=config.worker_timeout,
             step_timeout_s=config.step_timeout,
             startup_timeout_s=config.startup_timeout,
@@ -64,9 +70,23 @@ def settle(
     ]
 
 
-def _dtype(config: EngineConfig, model: ModelSource) -> DType:
+def _engine(
+    config: EngineConfig, model: ModelSource, roles: dict[str, Role]
+) -> tuple[DeviceName, BackendName]:
+    if config.device == "cuda" or (config.device == "auto" and gpu_is_at_hand(config.backend)):
+        check_gpus(config, max(map(config.layout, roles.values()), key=lambda each: each.size))
+        return "cuda", "triton"
+    return "cpu", choose_cpu_backend(config.backend, model.spec, config.block_size)
+
+
+def _step_tokens(config: EngineConfig, device: DeviceName, role: Role) -> int:
+    usual = _GPU_STEP_TOKENS[role] if device == "cuda" else _CPU_STEP_TOKENS
+    return config.max_num_batched_tokens or usual
+
+
+def _dtype(config: EngineConfig, model: ModelSource, backend: BackendName) -> DType:
     dtype = model.stored_dtype if config.dtype == "auto" else config.dtype
-    if dtype == "float16":
+    if dtype == "float16" and backend != "triton":
         logger.warning("float16 is served as bfloat16 on a CPU")
         return "bfloat16"
     return dtype
@@ -83,7 +103,13 @@ def length_limit(config: EngineConfig, model: ModelSource) -> int:
     return min(limit, (config.max_request_blocks or limit) * config.block_size)
 
 
-def _transports(config: EngineConfig) -> tuple[TransportName, ...]:
+def _transports(
+    config: EngineConfig, device: DeviceName, backend: BackendName
+) -> tuple[TransportName, ...]:
+    if config.transport == "cuda-ipc" and device != "cuda":
+        raise ConfigError("--transport cuda-ipc needs GPUs; use --transport auto")
     if config.mode == "colocated":
         return ()
-    return ("shm", "tcp") if config.transport == "auto" else (config.transport,)
+    if config.transport != "auto":
+        return (config.transport,)
+    return ("cuda-ipc", "shm", "tcp") if backend == "triton" else ("shm", "tcp")

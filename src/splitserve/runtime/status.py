@@ -1,6 +1,6 @@
 """A deployment's status, as data and as one line for the log."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from msgspec.structs import asdict
 
@@ -16,19 +16,21 @@ _MOST_INSTANCES_IN_A_LINE = 8
 class HandoffTally:
     """Totals that outlast the instances that counted them."""
 
-    transport: str = "none"
+    transport: str = "none"  # as foreseen
+    used: set[str] = field(default_factory=set)
     completed: int = 0
     failed: int = 0
     size_bytes: int = 0
 
     def count(self, before: Load, now: Load) -> None:
+        self.used.update(now.handoff_transports)
         self.completed += now.handoffs_completed - before.handoffs_completed
         self.failed += now.handoffs_failed - before.handoffs_failed
         self.size_bytes += now.handoff_bytes - before.handoff_bytes
 
     def status(self) -> HandoffStatus:
         return HandoffStatus(
-            transport=self.transport,
+            transport="+".join(sorted(self.used)) or self.transport,
             completed=self.completed,
             failed=self.failed,
             bytes=self.size_bytes,
@@ -49,7 +51,7 @@ def supervised_status(instance: Supervised, member: Member | None) -> InstanceSt
         pp=settings.layout.pp,
         restarts=instance.restarts,
         error=instance.error,
-        **asdict(load or Load(kv_blocks_total=settings.num_blocks)),
+        **asdict(load or Load(kv_blocks_total=settings.num_blocks or 0)),
     )
 
 

@@ -55,6 +55,7 @@ class Supervised:
         hello, settings = self.ranks[0].hello, self.settings
         assert hello is not None
         self.state, self.error, self.ready_at = "ready", None, time.monotonic()
+        kv_tokens = loaded[0].num_blocks * settings.block_size
         self.info = InstanceInfo(
             id=settings.id,
             incarnation=hello.incarnation,
@@ -68,8 +69,8 @@ class Supervised:
                 block_size=settings.block_size,
                 kv_format=loaded[0].kv_format,
             ),
-            kv_tokens=settings.num_blocks * settings.block_size,
-            max_model_len=settings.max_model_len,
+            kv_tokens=kv_tokens,
+            max_model_len=min(settings.max_model_len, kv_tokens),
             max_running=settings.max_running,
             pids=self.pids,
             transports=settings.transports,

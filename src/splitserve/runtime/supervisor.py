@@ -80,7 +80,7 @@ class Supervisor:
         for instance in ready:
             self._tell(instance.ranks[0], ranks.Drain())
         deadline = time.monotonic() + timeout_s
-        await asyncio.sleep(min(_DRAIN_NOTICE_S, timeout_s) if ready else 0)
+        await asyncio.sleep(_DRAIN_NOTICE_S if ready else 0)
         while True:
             remaining = sum(each.ranks[0].requests for each in ready if not each.has_ended)
             if not remaining or time.monotonic() >= deadline:
@@ -190,6 +190,8 @@ class Supervisor:
         info = instance.become_ready(loaded)
         room = f"{info.kv_tokens:,}"
         logger.info("%s: ready on %s, with KV room for %s tokens", info.id, info.backend, room)
+        if info.max_model_len < instance.settings.max_model_len:
+            logger.warning("%s: its GPU memory limits a request to %s tokens", info.id, room)
         self._changed.set()
         self._on_change(instance)
 

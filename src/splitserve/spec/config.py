@@ -89,6 +89,7 @@ class EngineConfig:
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = _option(
         "auto", "type of weights and KV; auto follows the checkpoint"
     )
+    enforce_eager: bool = _option(False, "run decode steps on a GPU without CUDA graphs")
     threads: int | None = _option(
         None, "compute threads for each rank; by default its share of the cores", low=1, high=1024
     )
@@ -102,8 +103,8 @@ class EngineConfig:
     )
     kv_cache_tokens: int | None = _option(
         None,
-        "KV pool of each instance, in tokens; on a CPU, by default 2 GiB or one full-length "
-        "request, whichever is more",
+        "KV pool of each instance, in tokens; by default what fits on a GPU, and on a CPU 2 GiB "
+        "or one full-length request, whichever is more",
         low=2,
     )
     gpu_memory_utilization: float = _option(
@@ -152,8 +153,8 @@ class EngineConfig:
     ray_timeout: float = _option(
         60.0, "seconds to wait for a Ray cluster to answer, and again for it to have room", low=1
     )
-    transport: Literal["auto", "shm", "tcp"] = _option(
-        "auto", "how KV moves; auto is shm on one machine and tcp between two"
+    transport: Literal["auto", "shm", "tcp", "cuda-ipc"] = _option(
+        "auto", "how KV moves; auto is the first of cuda-ipc, shm and tcp that works"
     )
     node_ip: str | None = _option(
         None,

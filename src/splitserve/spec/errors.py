@@ -35,3 +35,7 @@ class WorkerError(SplitserveError, RuntimeError):
 
 class PeerError(SplitserveError, ConnectionError):
     """A connection, a collective or a KV transfer between two processes failed."""
+
+
+class UnmappableError(PeerError):
+    """A live peer's GPU memory can't be mapped here. Another transport may still reach it."""

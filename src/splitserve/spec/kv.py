@@ -25,3 +25,10 @@ class PoolShape(msgspec.Struct, frozen=True):
     @property
     def dims(self) -> tuple[int, int, int, int]:
         return self.blocks, self.layers, self.heads, self.cell_bytes
+
+
+class MemoryHandle(msgspec.Struct, frozen=True):
+    """What lets another process on this machine map some of a GPU's memory."""
+
+    allocation: bytes
+    offset: int

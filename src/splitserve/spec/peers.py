@@ -1,6 +1,5 @@
 """How to reach an instance and its KV, and whether its KV means the same as ours."""
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import msgspec
@@ -35,11 +34,20 @@ class Fingerprint(msgspec.Struct, frozen=True, kw_only=True):
     kv_format: str
 
 
+class GpuReach(msgspec.Struct, frozen=True, kw_only=True):
+    """What is known, before trying, of whose GPU memory a rank can map."""
+
+    id: str
+    ipc_namespace: int
+    out_of_reach: tuple[str, ...]  # of the GPUs that it sees, those with no peer-to-peer access
+
+
 class KvEndpoint(msgspec.Struct, frozen=True, kw_only=True):
     """Where one rank's pool can be read."""
 
     machine: str  # equal where two processes can share memory
     addresses: dict[str, str]  # by transport, each in that transport's own form
+    gpu: GpuReach | None = None
 
 
 class InstanceInfo(msgspec.Struct, frozen=True, kw_only=True):
@@ -58,9 +66,17 @@ class InstanceInfo(msgspec.Struct, frozen=True, kw_only=True):
     endpoints: list[KvEndpoint]  # by rank
 
 
-def transport_between(ours: KvEndpoint, theirs: KvEndpoint, allowed: Sequence[str]) -> str | None:
-    """The first allowed transport by which our rank can read theirs."""
-    for name in allowed:
-        if name in theirs.addresses and (name != "shm" or ours.machine == theirs.machine):
-            return name
+def obstacle(transport: str, ours: KvEndpoint, theirs: KvEndpoint) -> str | None:
+    """Why our rank can't read theirs that way."""
+    if transport not in theirs.addresses:
+        return "the two have different --transport settings"
+    if transport != "tcp" and ours.machine != theirs.machine:
+        return "one is on another machine"
+    if transport == "cuda-ipc":
+        if ours.gpu is None or theirs.gpu is None:
+            return "they are not both on GPUs"
+        if ours.gpu.ipc_namespace != theirs.gpu.ipc_namespace:
+            return "they share no IPC namespace"
+        if theirs.gpu.id in ours.gpu.out_of_reach:
+            return "their GPUs have no peer-to-peer access"
     return None

@@ -30,7 +30,10 @@ class Chunk(msgspec.Struct, frozen=True, array_like=True, gc=False):
 
 
 class StepPlan(msgspec.Struct, frozen=True, array_like=True):
-    """Ranks do the three parts in this order, and the steps in the order given."""
+    """Ranks do the three parts in this order, and the steps in the order given.
+
+    A block that is swapped out is not written again until this step is done.
+    """
 
     swap_out: list[tuple[int, int]]  # (block, slot)
     swap_in: list[tuple[int, int]]  # (slot, block)

@@ -11,8 +11,9 @@ from splitserve.spec.peers import Address, InstanceInfo, KvEndpoint
 from splitserve.spec.plan import StepPlan
 from splitserve.spec.status import Role
 
-BackendName = Literal["native", "reference"]
-TransportName = Literal["shm", "tcp"]
+BackendName = Literal["native", "triton", "reference"]
+DeviceName = Literal["cpu", "cuda"]
+TransportName = Literal["cuda-ipc", "shm", "tcp"]
 
 
 class RankId(NamedTuple):
@@ -30,11 +31,14 @@ class InstanceSettings(msgspec.Struct, frozen=True, kw_only=True):
     role: Role
     layout: Layout
     model: ModelSource
+    device: DeviceName
     backend: BackendName
     dtype: DType
     max_model_len: int
     block_size: int
-    num_blocks: int
+    num_blocks: int | None  # None: as many as the GPUs have room for
+    gpu_utilization: float
+    graphs: bool
     swap_blocks: int
     prefix_caching: bool
     max_running: int
@@ -45,6 +49,11 @@ class InstanceSettings(msgspec.Struct, frozen=True, kw_only=True):
     step_timeout_s: float
     startup_timeout_s: float
 
+    @property
+    def on_device(self) -> bool:
+        """Whether a step is queued on a device, and the host goes on without waiting for it."""
+        return self.backend == "triton"
+
 
 class RankLaunch(msgspec.Struct, frozen=True, kw_only=True):
     instance: InstanceSettings
@@ -53,6 +62,8 @@ class RankLaunch(msgspec.Struct, frozen=True, kw_only=True):
     network: Network
     threads: int = 1
     cores: tuple[int, ...] = ()  # for the compute threads; none: wherever the system puts them
+    gpu: int = 0  # within the rank's `CUDA_VISIBLE_DEVICES`
+    gpu_sharers: int = 1  # ranks on that GPU, this one included
 
     @property
     def id(self) -> RankId:
@@ -65,7 +76,7 @@ class Contact(msgspec.Struct, frozen=True, kw_only=True):
     address: Address
     machine: str
     group_socket: str = ""  # for tensor parallelism on one machine
-    group_store: Address | None = None  # and across machines, on a group's first rank
+    group_store: Address | None = None  # across machines or devices, on the first rank to share it
 
 
 class _Message(msgspec.Struct, frozen=True, tag=True, array_like=True):
@@ -85,6 +96,7 @@ class Hello(_Message, frozen=True):
 class Loaded(_Message, frozen=True):
     backend: str
     kv_format: str
+    num_blocks: int
     endpoint: KvEndpoint
 
 
@@ -141,6 +153,7 @@ class PullOrder(_Message, frozen=True):
 class PullDone(_Message, frozen=True):
     id: int
     size_bytes: int
+    transports: list[str]
     error: str | None
 
 

@@ -1,5 +1,6 @@
 """The interface that every transport implements."""
 
+from collections.abc import Iterator
 from typing import Protocol
 
 import msgspec
@@ -38,6 +39,18 @@ class Window(msgspec.Struct, frozen=True, array_like=True):
 def check_same_shape(source: PoolShape, target: PoolShape) -> None:
     if source != target:
         raise PeerError(f"the source's KV is shaped {source.dims}, and ours {target.dims}")
+
+
+class Pool(Protocol):
+    """KV memory, wherever it is, as bytes in host memory: the window's cells, in order."""
+
+    shape: PoolShape
+
+    def read(self, window: Window) -> Iterator[memoryview]:
+        """Each piece is valid until the next is asked for."""
+
+    def write(self, window: Window) -> Iterator[memoryview]:
+        """Pieces to fill. Each is in the pool by the time that the next is given."""
 
 
 class Transport(Protocol):

@@ -4,17 +4,27 @@ import contextlib
 import mmap
 import os
 import socket
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
 from splitserve.spec.kv import PoolShape
+from splitserve.transport.base import Window
 
 Bytes = NDArray[np.uint8]
 
+_DIRECT_PIECE_BYTES = 1 << 16
+_BATCH_BYTES = 1 << 19
+
 
 class HostPool:
+    """Implements `Pool`. Large contiguous pieces are read and written in place.
+
+    Small or strided ones are packed in batches, since a system call costs more than copying them.
+    """
+
     def __init__(self, shape: PoolShape, *, shareable: bool) -> None:
         self.shape = shape
         self.fd: int | None = None
@@ -27,6 +37,34 @@ class HostPool:
         with contextlib.suppress(OSError):
             memory.madvise(mmap.MADV_HUGEPAGE)
         self.array: Bytes = np.frombuffer(memory, np.uint8).reshape(shape.dims)
+
+    def read(self, window: Window) -> Iterator[memoryview]:
+        view = self.array[:, *window.rectangle]
+        if _is_direct(view):
+            pieces = (view[block] for block in window.blocks)
+        else:
+            pieces = (np.ascontiguousarray(view[b]) for b in _batches(view, window.blocks))
+        return (piece.data.cast("B") for piece in pieces)
+
+    def write(self, window: Window) -> Iterator[memoryview]:
+        view = self.array[:, *window.rectangle]
+        if _is_direct(view):
+            yield from self.read(window)
+            return
+        for batch in _batches(view, window.blocks):
+            packed = np.empty((len(batch), *view.shape[1:]), np.uint8)
+            yield packed.data.cast("B")
+            view[batch] = packed
+
+
+def _is_direct(view: Bytes) -> bool:
+    piece: Bytes = view[0]
+    return piece.flags.c_contiguous and piece.nbytes >= _DIRECT_PIECE_BYTES
+
+
+def _batches(view: Bytes, blocks: list[int]) -> Iterator[list[int]]:
+    size = max(1, _BATCH_BYTES // view[0].nbytes)
+    return (blocks[start : start + size] for start in range(0, len(blocks), size))
 
 
 def shared_file(name: str, size_bytes: int) -> int:

@@ -3,7 +3,6 @@
 The peer hands over its pool's descriptor when first asked, and takes no part after that.
 """
 
-import contextlib
 import mmap
 import os
 import threading
@@ -49,7 +48,7 @@ class ShmTransport:
         assert self._pool.fd is not None
         connection.send_value(self._pool.shape)
         connection.send_fd(self._pool.fd)
-        _wait_for_close(connection)
+        connection.wait_for_close()
 
     def _attach(self, address: str, deadline: float) -> Bytes:
         connection = Connection.dial(address, self._token, deadline)
@@ -69,12 +68,6 @@ class ShmTransport:
 
     def _detach(self, address: str, connection: Connection) -> None:
         """Our mapping would keep a dead peer's whole pool in memory."""
-        _wait_for_close(connection)
+        connection.wait_for_close()
         self._peers.pop(address, None)
         connection.close()
-
-
-def _wait_for_close(connection: Connection) -> None:
-    connection.deadline = None
-    with contextlib.suppress(OSError):
-        connection.read(1)

@@ -148,6 +148,12 @@ class Connection:
             raise PeerError("no shared memory arrived")
         return fds[0]
 
+    def wait_for_close(self) -> None:
+        """For a connection that stays open only to show that its other end is alive."""
+        self.deadline = None
+        with contextlib.suppress(OSError):
+            self.read(1)
+
     def close(self) -> None:
         self.socket.close()
 

@@ -1,57 +1,71 @@
 """One rank's share of the model, and the running of a step on it."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Generic, Protocol
 
-from splitserve.backends.base import BackendSetup, Collective, Floats
-from splitserve.backends.registry import make_backend
+from splitserve.backends.base import Backend, ModelBuilder, ModelSetup, Rows
 from splitserve.models.checkpoint import open_weights
 from splitserve.models.decoder import Decoder
-from splitserve.spec.geometry import shard_of
+from splitserve.spec.geometry import Shard, shard_of
 from splitserve.spec.plan import StepPlan
 from splitserve.spec.ranks import RankLaunch
 from splitserve.worker.kv import RankKv
 
 
-@dataclass(frozen=True, slots=True)
-class StepResult:
-    sampled: list[int] = field(default_factory=list)
-    residual: Floats | None = None  # for the next stage; valid until the next step
+class Pipeline(Protocol[Rows]):
+    """This rank's links to the same rank of the stages before and after it."""
+
+    def receive(self, tokens: int) -> Rows: ...
+
+    def send(self, residual: Rows) -> None:
+        """`residual` may be overwritten by the next step."""
 
 
-class Worker:
-    def __init__(self, launch: RankLaunch, collective: Collective | None) -> None:
-        settings = launch.instance
-        model = settings.model.spec
-        self.shard = shard_of(model, settings.layout, launch.rank)
-        self.kv = RankKv(settings, self.shard, launch.network)
-        setup = BackendSetup(
-            model=model,
-            shard=self.shard,
-            dtype=settings.dtype,
-            block_size=settings.block_size,
-            kv=self.kv.pool.array,
-            max_model_len=settings.max_model_len,
-            max_step_tokens=settings.max_step_tokens,
-            max_step_chunks=min(settings.max_running, settings.max_step_tokens),
-            threads=launch.threads,
-            collective=collective,
-        )
-        self.backend = make_backend(
-            settings.backend,
-            setup,
-            lambda ops: Decoder(ops, model, self.shard, open_weights(settings.model)),
-        )
+@dataclass(frozen=True)
+class Worker(Generic[Rows]):
+    shard: Shard
+    backend: Backend[Rows]
+    kv: RankKv
+    pipeline: Pipeline[Rows]
 
-    def step(self, plan: StepPlan, previous_stage: Callable[[], Floats]) -> StepResult:
-        self.kv.swap(plan)
-        if not plan.chunks:
-            return StepResult()
-        residual = None if self.shard.is_first_stage else previous_stage()
+    def step(self, plan: StepPlan) -> Callable[[], list[int]]:
+        """Begin a step. The result waits until it is complete, and gives its tokens.
+
+        In host memory it is complete already. On a device, begin the next before waiting.
+        """
+        self.kv.memory.swap(plan)
+        sampled = self._compute(plan) if plan.chunks else ()
+        wait = self.kv.memory.fence()
+
+        def finish() -> list[int]:
+            wait()
+            return list(sampled)
+
+        return finish
+
+    def _compute(self, plan: StepPlan) -> Iterable[int]:
+        residual = None
+        if not self.shard.is_first_stage:
+            residual = self.pipeline.receive(sum(len(chunk.token_ids) for chunk in plan.chunks))
         result = self.backend.forward(plan.chunks, residual)
         if not self.shard.is_last_stage:
-            return StepResult(residual=result)
+            self.pipeline.send(result)
         draws = [chunk.draw for chunk in plan.chunks if chunk.draw]
-        return StepResult(
-            self.backend.sample(result, draws) if draws and self.shard.samples else []
-        )
+        return self.backend.sample(result, draws) if draws and self.shard.samples else ()
+
+
+def describe(launch: RankLaunch) -> tuple[ModelSetup, ModelBuilder]:
+    settings = launch.instance
+    model = settings.model.spec
+    shard = shard_of(model, settings.layout, launch.rank)
+    setup = ModelSetup(
+        model=model,
+        shard=shard,
+        dtype=settings.dtype,
+        block_size=settings.block_size,
+        max_model_len=settings.max_model_len,
+        max_step_tokens=settings.max_step_tokens,
+        max_step_chunks=min(settings.max_running, settings.max_step_tokens),
+    )
+    return setup, lambda ops: Decoder(ops, model, shard, open_weights(settings.model))

@@ -12,6 +12,7 @@ import time
 
 import msgspec
 
+from splitserve.runtime.gpus import find_gpus, seat_on_gpus
 from splitserve.runtime.launchers.base import OnExit
 from splitserve.runtime.placement import find_cores, seat_ranks
 from splitserve.spec.errors import WorkerError
@@ -36,7 +37,7 @@ class LocalLauncher:
     async def launch(self, launches: list[RankLaunch], on_exit: OnExit) -> None:
         self._on_exit = on_exit
         seats = seat_ranks(len(launches), find_cores(), self._threads)
-        for launch, seat in zip(launches, seats, strict=True):
+        for launch, seat in zip(_on_gpus(launches), seats, strict=True):
             seated = msgspec.structs.replace(launch, threads=seat.threads, cores=seat.cores)
             self._launches.append(seated)
             self._start(seated)
@@ -70,6 +71,18 @@ class LocalLauncher:
 
         arguments = (launch, process, asyncio.get_running_loop(), exited)
         threading.Thread(target=_attend, args=arguments, name=str(launch.id), daemon=True).start()
+
+
+def _on_gpus(launches: list[RankLaunch]) -> list[RankLaunch]:
+    if launches[0].instance.device != "cuda":
+        return launches
+    sizes = [launch.instance.layout.size for launch in launches if launch.rank == 0]
+    placed = list(zip(launches, seat_on_gpus(sizes, find_gpus().visible), strict=True))
+    logger.info("%s", ", ".join(f"{launch.id} on GPU {seat.gpu}" for launch, seat in placed))
+    return [
+        msgspec.structs.replace(launch, gpu=seat.gpu, gpu_sharers=seat.sharers)
+        for launch, seat in placed
+    ]
 
 
 def _spawn(rank: RankId) -> subprocess.Popen[bytes]:

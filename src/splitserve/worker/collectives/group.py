@@ -18,20 +18,23 @@ class GroupDoor:
     def __init__(self, launch: RankLaunch) -> None:
         self._launch = launch
         self._local: socket.socket | None = None
-        self._store: socket.socket | None = None
+        self.store_listener: socket.socket | None = None
         self._local_name = ""
         tp = launch.instance.layout.tp
-        if tp > 1:
+        if launch.instance.on_device:  # all the instance's devices meet at one store
+            if launch.rank == 0 and launch.instance.layout.size > 1:
+                self.store_listener = listen_tcp(launch.network)
+        elif tp > 1:
             self._local, self._local_name = listen_local()
             if launch.rank % tp == 0:
-                self._store = listen_tcp(launch.network)
+                self.store_listener = listen_tcp(launch.network)
 
     def contact(self, address: Address) -> Contact:
         return Contact(
             address=address,
             machine=machine_id(),
             group_socket=self._local_name,
-            group_store=address_of(self._store) if self._store else None,
+            group_store=address_of(self.store_listener) if self.store_listener else None,
         )
 
     def join(self, roster: list[Contact]) -> Collective | None:
@@ -54,7 +57,7 @@ class GroupDoor:
             if len({contact.machine for contact in member.contacts}) > 1:
                 from splitserve.worker.collectives.gloo import GlooCollective
 
-                return GlooCollective(member, self._store)
-            if self._store:
-                self._store.close()
+                return GlooCollective(member, self.store_listener)
+            if self.store_listener:
+                self.store_listener.close()
             return ShmCollective(member, self._local)

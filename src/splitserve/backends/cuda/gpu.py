@@ -1,0 +1,133 @@
+"""`Device` on an NVIDIA GPU. With `driver.py`, this is the code that only a GPU can run."""
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from splitserve.backends.cuda.device import Fence, Memory, Stream
+from splitserve.backends.cuda.driver import Driver, DriverError
+from splitserve.spec.errors import ConfigError, UnmappableError
+from splitserve.spec.kv import MemoryHandle
+from splitserve.spec.peers import GpuReach
+
+_OLDEST = (8, 0)
+
+
+class _CudaStream:
+    """A new thread is on GPU 0, where a call would make a context. So each sets its GPU first."""
+
+    def __init__(self, stream: Any) -> None:
+        self.stream = stream
+
+    @contextlib.contextmanager
+    def current(self) -> Iterator[None]:
+        torch.cuda.set_device(self.stream.device)
+        with torch.cuda.stream(self.stream):
+            yield
+
+    def follow(self, other: Stream) -> None:
+        assert isinstance(other, _CudaStream)
+        self.stream.wait_stream(other.stream)
+
+    def fence(self) -> Fence:
+        event = self.stream.record_event()
+
+        def wait() -> None:
+            torch.cuda.set_device(self.stream.device)
+            event.synchronize()
+
+        return wait
+
+
+class Gpu:
+    """`index` counts within `CUDA_VISIBLE_DEVICES`. Make it on the thread that will run steps."""
+
+    def __init__(self, index: int) -> None:
+        if index >= (count := torch.cuda.device_count()):
+            raise ConfigError(
+                f"this rank needs GPU {index}, and torch {torch.__version__} sees {count}; "
+                "check CUDA_VISIBLE_DEVICES, and that torch is a CUDA build"
+            )
+        self.place = torch.device("cuda", index)
+        torch.cuda.set_device(self.place)
+        properties: Any = torch.cuda.get_device_properties(self.place)
+        if (properties.major, properties.minor) < _OLDEST:
+            raise ConfigError(
+                f"{properties.name} has compute capability {properties.major}.{properties.minor}, "
+                "and the kernels need 8.0 or newer; use --device cpu"
+            )
+        self.compute: Stream = _CudaStream(torch.cuda.current_stream(self.place))
+        self.processors: int = properties.multi_processor_count
+        self.shared_bytes: int = properties.shared_memory_per_block_optin
+        self.interpreted = False
+        self.reach: GpuReach | None = GpuReach(
+            id=str(properties.uuid),
+            ipc_namespace=os.stat("/proc/self/ns/ipc").st_ino,
+            out_of_reach=tuple(
+                str(torch.cuda.get_device_properties(other).uuid)
+                for other in range(count)
+                if other != index and not torch.cuda.can_device_access_peer(index, other)
+            ),
+        )
+        self._graph_memory = torch.cuda.graph_pool_handle()
+        self._driver = Driver()
+
+    def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
+        kernel[grid](*arguments, **constants, enable_fp_fusion=True)
+
+    def stream(self) -> Stream:
+        # Copies are short and somebody waits for each, so they go ahead of a long prefill.
+        return _CudaStream(torch.cuda.Stream(self.place, priority=-1))  # type: ignore[no-untyped-call]
+
+    def pinned(self, size: int, dtype: torch.dtype) -> Tensor:
+        return torch.empty(size, dtype=dtype, pin_memory=True)
+
+    def capture(self, run: Callable[[], None]) -> Callable[[], None]:
+        run()  # nothing may be compiled, and no library may set itself up, during a capture
+        graph = torch.cuda.CUDAGraph()
+        # NCCL's watchdog thread makes CUDA calls, which in the default mode would spoil this.
+        with torch.cuda.graph(graph, pool=self._graph_memory, capture_error_mode="thread_local"):
+            run()
+        return graph.replay
+
+    def memory(self) -> Memory:
+        torch.cuda.synchronize(self.place)
+        torch.cuda.empty_cache()
+        free_bytes, total_bytes = torch.cuda.mem_get_info(self.place)
+        return Memory(total_bytes, free_bytes, torch.cuda.memory_reserved(self.place))
+
+    def peak_bytes(self, run: Callable[[], None]) -> int:
+        before = self.memory().held_bytes
+        torch.cuda.reset_peak_memory_stats(self.place)
+        run()
+        return torch.cuda.max_memory_reserved(self.place) - before
+
+    def export(self, tensor: Tensor) -> MemoryHandle:
+        try:
+            self._driver.enter(self.place.index)
+            return MemoryHandle(*self._driver.export(tensor.data_ptr()))
+        except DriverError as error:
+            raise UnmappableError(
+                f"the KV pool can't be shared: {error}; one cause is PYTORCH_ALLOC_CONF's "
+                "expandable_segments"
+            ) from None
+
+    @contextlib.contextmanager
+    def mapped(self, handle: MemoryHandle) -> Iterator[int]:
+        try:
+            self._driver.enter(self.place.index)
+            base = self._driver.open(handle.allocation)
+        except DriverError as error:
+            raise UnmappableError(
+                f"{error}; the GPUs need peer-to-peer access, and the processes one IPC namespace"
+            ) from None
+        try:
+            yield base + handle.offset
+        finally:
+            with contextlib.suppress(DriverError):  # its owner has usually died
+                self._driver.enter(self.place.index)
+                self._driver.close(base)

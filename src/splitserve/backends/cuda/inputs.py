@@ -1,0 +1,142 @@
+"""A step's tokens, positions and block tables, at device addresses that never change.
+
+They are written to pinned memory and sent in one copy. The host runs ahead of the GPU, so there are
+several pinned buffers, and none is written again until its copy has been made.
+"""
+
+import itertools
+from collections import deque
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from splitserve.backends.base import ModelSetup
+from splitserve.backends.cuda.device import Device, Fence
+from splitserve.backends.cuda.kernels.attention import SPAN_FIELDS
+from splitserve.backends.cuda.kernels.cells import NO_BLOCK
+from splitserve.backends.cuda.kernels.tiles import parts
+from splitserve.spec.plan import PENDING_TOKEN, Chunk
+
+Array = TypeVar("Array", Tensor, np.typing.NDArray[np.int32])
+
+# Triton compiles a kernel again for a pointer that is not a multiple of 16 bytes.
+_ALIGNMENT = 4
+
+
+@dataclass(frozen=True)
+class StepShape:
+    """All that the host knows of a step as it launches kernels. The rest is in `Fields`."""
+
+    tokens: int
+    singles: int
+    spans: int
+    draws: int
+
+    @classmethod
+    def decoding(cls, sequences: int) -> "StepShape":
+        return cls(sequences, sequences, 0, sequences)
+
+
+@dataclass(frozen=True)
+class Fields(Generic[Array]):
+    token_ids: Array
+    positions: Array
+    blocks: Array  # where each token's KV goes
+    drawing_rows: Array
+    singles: Array  # see `kernels.attention`
+    spans: Array
+    tables: Array  # last, since a step uses only the beginning of it
+
+
+class Inputs:
+    def __init__(self, device: Device, setup: ModelSetup, span_tokens: int) -> None:
+        self._device, self._block_size, self._span_tokens = device, setup.block_size, span_tokens
+        tokens, chunks = setup.max_step_tokens, setup.max_step_chunks
+        spans = tokens // span_tokens + chunks
+        tables = chunks * parts(setup.max_model_len, setup.block_size)
+        sizes = (tokens, tokens, tokens, chunks, chunks * SPAN_FIELDS, spans * SPAN_FIELDS, tables)
+        aligned = (parts(size, _ALIGNMENT) * _ALIGNMENT for size in sizes)
+        self._bounds = [0, *itertools.accumulate(aligned)]
+        self._buffer = torch.zeros(self._bounds[-1], dtype=torch.int32, device=device.place)
+        self._whole = self._cut(self._buffer)
+        self._pinned: deque[tuple[Tensor, Fence]] = deque(
+            (device.pinned(len(self._buffer), torch.int32).zero_(), lambda: None)
+            for _ in range(setup.shard.layout.pp + 1)
+        )
+
+    def on_device(self, shape: StepShape) -> Fields[Tensor]:
+        whole = self._whole
+        return Fields(
+            whole.token_ids[: shape.tokens],
+            whole.positions[: shape.tokens],
+            whole.blocks[: shape.tokens],
+            whole.drawing_rows[: shape.draws],
+            whole.singles[: shape.singles],
+            whole.spans[: shape.spans],
+            whole.tables,
+        )
+
+    def load(self, chunks: Sequence[Chunk], pending: Mapping[int, int], rows: int = 0) -> StepShape:
+        """Queue the copy. Up to `rows` decoding rows, the rest is padding, which stores no KV.
+
+        `pending` has what stands for each sequence's pending token; see `rows.known_token`.
+        """
+        pinned, wait_for_last_copy = self._pinned.popleft()
+        wait_for_last_copy()
+        fields = self._cut(pinned.numpy())
+        fields.token_ids[:rows] = fields.positions[:rows] = 0
+        fields.drawing_rows[:rows] = fields.singles[:rows] = 0
+        fields.blocks[:rows] = NO_BLOCK
+        shape, table_size = self._write(fields, chunks, pending)
+        used = self._bounds[-2] + table_size
+        self._buffer[:used].copy_(pinned[:used], non_blocking=True)
+        self._pinned.append((pinned, self._device.compute.fence()))
+        return shape
+
+    def _write(
+        self,
+        fields: Fields[np.typing.NDArray[np.int32]],
+        chunks: Sequence[Chunk],
+        pending: Mapping[int, int],
+    ) -> tuple[StepShape, int]:
+        token_ids: list[int] = []
+        positions: list[int] = []
+        entries: list[int] = []  # for each token, where its sequence's table begins
+        tables: list[int] = []
+        drawing_rows, singles, spans = [], [], []
+        for chunk in chunks:
+            row, count, table = len(token_ids), len(chunk.token_ids), len(tables)
+            token_ids += chunk.token_ids
+            if token_ids[-1] == PENDING_TOKEN:
+                token_ids[-1] = pending[chunk.sequence]
+            positions += range(chunk.start, chunk.start + count)
+            entries += [table] * count
+            tables += chunk.blocks[: parts(chunk.start + count, self._block_size)]
+            if chunk.draw:
+                drawing_rows.append(row + count - 1)
+            if count == 1:
+                singles.append((row, 1, chunk.start, table))
+                continue
+            for done in range(0, count, self._span_tokens):
+                size = min(self._span_tokens, count - done)
+                spans.append((row + done, size, chunk.start + done, table))
+        tokens = len(token_ids)
+        fields.token_ids[:tokens] = token_ids
+        fields.positions[:tokens] = positions
+        fields.tables[: len(tables)] = tables
+        within = fields.positions[:tokens] // self._block_size
+        fields.blocks[:tokens] = fields.tables[np.array(entries, np.int32) + within]
+        fields.drawing_rows[: len(drawing_rows)] = drawing_rows
+        fields.singles[: len(singles)] = np.reshape(singles, (-1, SPAN_FIELDS))
+        fields.spans[: len(spans)] = np.reshape(spans, (-1, SPAN_FIELDS))
+        return StepShape(tokens, len(singles), len(spans), len(drawing_rows)), len(tables)
+
+    def _cut(self, buffer: Array) -> Fields[Array]:
+        pieces = [buffer[start:stop] for start, stop in itertools.pairwise(self._bounds)]
+        token_ids, positions, blocks, drawing_rows, singles, spans, tables = pieces
+        singles, spans = singles.reshape(-1, SPAN_FIELDS), spans.reshape(-1, SPAN_FIELDS)
+        return Fields(token_ids, positions, blocks, drawing_rows, singles, spans, tables)

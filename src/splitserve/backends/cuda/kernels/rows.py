@@ -1,0 +1,179 @@
+"""Kernels that treat each token alone: embedding, norm with residual, and activation."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from splitserve.backends.cuda.device import Device
+from splitserve.backends.cuda.kernels.tiles import parts, tile_of
+from splitserve.spec.model import Activation, NormKind
+
+
+@triton.jit
+def known_token(token: tl.tensor, sampled: tl.tensor) -> tl.tensor:
+    """A negative token `-1 - row` stands for the one that the last step drew in that row."""
+    drawn = tl.load(sampled + (-1 - token), mask=token < 0, other=0)
+    # A failed draw ends its request, but the step planned behind it still runs.
+    return tl.where(token < 0, tl.maximum(drawn, 0), token)
+
+
+@triton.jit(do_not_specialize=["count"])
+def _embed(
+    out: tl.tensor,
+    table: tl.tensor,
+    learned: tl.tensor,
+    token_ids: tl.tensor,
+    positions: tl.tensor,
+    sampled: tl.tensor,
+    count: tl.tensor,
+    FIRST_TOKEN: tl.constexpr,
+    TOKENS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS))[:, None].to(tl.int64)
+    column = (tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS))[None, :]
+    inside = (row < count) & (column < WIDTH)
+    token = known_token(tl.load(token_ids + row, mask=row < count, other=0), sampled)
+    entry = (token - FIRST_TOKEN).to(tl.int64)
+    mine = inside & (entry >= 0) & (entry < TOKENS)
+    x = tl.load(table + entry * WIDTH + column, mask=mine, other=0.0).to(tl.float32)
+    if learned is not None:
+        position = tl.load(positions + row, mask=row < count, other=0).to(tl.int64)
+        x += tl.load(learned + position * WIDTH + column, mask=inside, other=0.0).to(tl.float32)
+    tl.store(out + row * WIDTH + column, x, mask=inside)
+
+
+def embed(
+    device: Device,
+    out: Tensor,
+    table: Tensor,
+    first_token: int,
+    learned: Tensor | None,
+    token_ids: Tensor,
+    positions: Tensor,
+    sampled: Tensor,
+) -> None:
+    """`table` begins at `first_token`. A token outside it gives zeros."""
+    count, width = out.shape
+    tile = tile_of(width, 2048)
+    device.launch(
+        _embed,
+        (parts(count, tile.rows), parts(width, tile.columns)),
+        *(out, table, learned, token_ids, positions, sampled, count),
+        FIRST_TOKEN=first_token,
+        TOKENS=len(table),
+        WIDTH=width,
+        ROWS=tile.rows,
+        COLUMNS=tile.columns,
+    )
+
+
+@triton.jit(do_not_specialize=["count"])
+def _add_and_norm(
+    out: tl.tensor,
+    residual: tl.tensor,
+    addend: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    count: tl.tensor,
+    EPSILON: tl.constexpr,
+    CENTRED: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS))[:, None].to(tl.int64)
+    column = tl.arange(0, COLUMNS)[None, :]
+    inside = (row < count) & (column < WIDTH)
+    at = row * WIDTH + column
+    x = tl.load(residual + at, mask=inside, other=0.0)
+    if addend is not None:
+        x += tl.load(addend + at, mask=inside, other=0.0).to(tl.float32)
+        tl.store(residual + at, x, mask=inside)
+    if CENTRED:
+        x = tl.where(inside, x - tl.sum(x, 1)[:, None] / WIDTH, 0.0)
+    x *= tl.rsqrt(tl.sum(x * x, 1)[:, None] / WIDTH + EPSILON)
+    x *= tl.load(weight + column, mask=column < WIDTH, other=0.0)
+    if bias is not None:
+        x += tl.load(bias + column, mask=column < WIDTH, other=0.0)
+    tl.store(out + at, x.to(out.dtype.element_ty), mask=inside)
+
+
+def add_and_norm(
+    device: Device,
+    residual: Tensor,
+    addend: Tensor | None,
+    weight: Tensor,
+    bias: Tensor | None,
+    kind: NormKind,
+    epsilon: float,
+    dtype: torch.dtype,
+) -> Tensor:
+    """Add to the float32 `residual` in place, and return its normalised rows in `dtype`."""
+    out = torch.empty_like(residual, dtype=dtype)
+    count, width = residual.shape
+    tile = tile_of(width, 4096, whole_rows=True)
+    device.launch(
+        _add_and_norm,
+        (parts(count, tile.rows),),
+        *(out, residual, addend, weight, bias, count),
+        EPSILON=epsilon,
+        CENTRED=kind == "layer",
+        WIDTH=width,
+        ROWS=tile.rows,
+        COLUMNS=tile.columns,
+        num_warps=8 if tile.columns <= 8192 else 16,
+    )
+    return out
+
+
+@triton.jit(do_not_specialize=["count"])
+def _activate(
+    out: tl.tensor,
+    projected: tl.tensor,
+    count: tl.tensor,
+    ACTIVATION: tl.constexpr,
+    GATED: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS))[:, None].to(tl.int64)
+    column = (tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS))[None, :]
+    inside = (row < count) & (column < WIDTH)
+    at = projected + row * (WIDTH + GATED * WIDTH) + column
+    x = tl.load(at, mask=inside, other=0.0).to(tl.float32)
+    if ACTIVATION == "silu":
+        x = x / (1 + tl.exp(-x))
+    elif ACTIVATION == "gelu":
+        x = 0.5 * x * (1 + tl.erf(x * 0.7071067811865476))
+    elif ACTIVATION == "gelu_tanh":
+        # (1 + tanh(u)) / 2 is the logistic function of 2u.
+        x = x / (1 + tl.exp(-1.5957691216057308 * (x + 0.044715 * x * x * x)))
+    else:
+        tl.static_assert(ACTIVATION == "relu")
+        x = tl.where(x < 0, 0.0, x)
+    if GATED:
+        x *= tl.load(at + WIDTH, mask=inside, other=0.0).to(tl.float32)
+    tl.store(out + row * WIDTH + column, x.to(out.dtype.element_ty), mask=inside)
+
+
+def activate(device: Device, projected: Tensor, activation: Activation, *, gated: bool) -> Tensor:
+    """If `gated`, each row holds the gate and then the values that it multiplies."""
+    count, width = len(projected), projected.shape[1] // (1 + gated)
+    out = projected.new_empty(count, width)
+    tile = tile_of(width, 2048)
+    device.launch(
+        _activate,
+        (parts(count, tile.rows), parts(width, tile.columns)),
+        *(out, projected, count),
+        ACTIVATION=activation,
+        GATED=int(gated),
+        WIDTH=width,
+        ROWS=tile.rows,
+        COLUMNS=tile.columns,
+    )
+    return out

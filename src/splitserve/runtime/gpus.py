@@ -1,0 +1,104 @@
+"""Finding this machine's GPUs and sharing them out. This process never initialises CUDA."""
+
+import ctypes
+import functools
+import importlib.util
+import logging
+import os
+import subprocess
+import sys
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from splitserve.backends.cuda import driver
+from splitserve.backends.registry import is_interpreting
+from splitserve.spec.config import EngineConfig
+from splitserve.spec.errors import ConfigError
+from splitserve.spec.geometry import Layout
+
+logger = logging.getLogger("splitserve")
+
+_COUNT_TIMEOUT_S = 60.0
+_CUDA = "libtorch_cuda.so"
+
+
+class Gpus(NamedTuple):
+    visible: int
+    why_none: str = ""
+
+
+class GpuSeat(NamedTuple):
+    gpu: int  # within `CUDA_VISIBLE_DEVICES`, which the ranks inherit
+    sharers: int  # ranks on it, this one included
+
+
+def gpu_is_at_hand(backend: str) -> bool:
+    """What `--device auto` goes by."""
+    if backend not in ("auto", "triton") or is_interpreting() or not find_gpus().visible:
+        return False
+    if backend == "auto" and (missing := missing_software()):
+        logger.warning("using the CPU, although there is a GPU: %s", missing)
+        return False
+    return True
+
+
+def check_gpus(config: EngineConfig, largest: Layout) -> None:
+    if config.backend not in ("auto", "triton"):
+        raise ConfigError(f"--backend {config.backend} runs only on a CPU; use --backend triton")
+    if config.launcher == "local":  # or the GPUs are the cluster's, and its launcher counts them
+        gpus = find_gpus()
+        if not gpus.visible:
+            raise ConfigError(f"--device cuda needs a GPU: {gpus.why_none}; use --device cpu")
+        if largest.size > gpus.visible:
+            raise ConfigError(
+                f"an instance of {largest} needs {largest.size} GPUs, one for each rank, and this "
+                f"machine shows {gpus.visible}; lower the parallel sizes, or use --launcher ray"
+            )
+        if missing := missing_software():
+            raise ConfigError(f"the GPU can't be used: {missing}")
+    if is_interpreting():
+        raise ConfigError("TRITON_INTERPRET runs kernels on the CPU; unset it, or use --device cpu")
+
+
+def find_gpus() -> Gpus:
+    try:
+        ctypes.CDLL(driver.LIBRARY)
+    except OSError:
+        return Gpus(0, "no NVIDIA driver is installed")
+    return _ask_driver(os.environ.get("CUDA_VISIBLE_DEVICES"))
+
+
+def missing_software() -> str | None:
+    """What this Python lacks to use a GPU, and how to get it."""
+    torch = importlib.util.find_spec("torch")
+    if not (
+        torch and torch.origin and Path(torch.origin).with_name("lib").joinpath(_CUDA).exists()
+    ):
+        return "this torch is a CPU build; install a CUDA build of it"
+    if importlib.util.find_spec("triton") is None:
+        return "Triton is not installed; install splitserve[cuda]"
+    return None
+
+
+def seat_on_gpus(instance_sizes: Sequence[int], gpus: int) -> list[GpuSeat]:
+    """One seat for each rank, in order. An instance never has two ranks on one GPU."""
+    assert max(instance_sizes) <= gpus
+    indices = [rank % gpus for rank in range(sum(instance_sizes))]
+    sharers = Counter(indices)
+    return [GpuSeat(index, sharers[index]) for index in indices]
+
+
+@functools.cache
+def _ask_driver(visible: str | None) -> Gpus:
+    """In a process of its own. Only the driver knows every form that `visible` may take."""
+    command = [sys.executable, "-I", "-S", driver.__file__]
+    try:
+        answer = subprocess.run(command, capture_output=True, text=True, timeout=_COUNT_TIMEOUT_S)
+    except subprocess.TimeoutExpired:
+        return Gpus(0, f"the NVIDIA driver gave no answer in {_COUNT_TIMEOUT_S:g} s")
+    if answer.returncode == 0 and (count := int(answer.stdout.split()[-1])):
+        return Gpus(count)
+    cause = answer.stderr.strip().rpartition("\n")[2] or "the NVIDIA driver finds none"
+    return Gpus(0, cause if visible is None else f"{cause}, with CUDA_VISIBLE_DEVICES={visible!r}")

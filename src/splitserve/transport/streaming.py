@@ -1,0 +1,98 @@
+"""Transports in which the peer takes part: ask it for a window, and it sends the bytes.
+
+caller -> frame: the window       listener -> frame: its shape, or an error; then the bytes
+"""
+
+import abc
+import socket
+import time
+from collections import defaultdict, deque
+from typing import NamedTuple, Protocol
+
+from splitserve.spec.errors import PeerError
+from splitserve.spec.kv import PoolShape
+from splitserve.transport.base import Pool, Window, check_same_shape
+from splitserve.transport.sockets import Connection, Server, blaming
+
+_SEND_TIMEOUT_S = 60.0
+
+
+class Wire(Protocol):
+    """A stream of bytes. The two ends may cut it into different pieces."""
+
+    def send(self, data: memoryview) -> None: ...
+
+    def read_into(self, buffer: memoryview) -> None: ...
+
+
+class Line(NamedTuple):
+    frames: Connection
+    wire: Wire
+
+
+class StreamingTransport(abc.ABC):
+    def __init__(self, pool: Pool, token: str, listener: socket.socket, address: str) -> None:
+        self._pool = pool
+        self._token = token
+        self._idle: defaultdict[str, deque[Line]] = defaultdict(deque)
+        self.address = address
+        self._server = Server(listener, token, self._serve)
+
+    @abc.abstractmethod
+    def _dial(self, address: str, deadline: float) -> Line: ...
+
+    @abc.abstractmethod
+    def _answer(self, connection: Connection) -> Wire: ...
+
+    def pull(self, address: str, source: Window, target: Window, timeout_s: float) -> None:
+        deadline = time.monotonic() + timeout_s
+        with blaming(f"reading KV from {address}"):
+            shape = target.within(self._pool.shape)
+            line, reply = self._ask(address, source, deadline)
+            try:
+                if isinstance(reply, str):
+                    raise PeerError(reply)
+                check_same_shape(reply, shape)
+                for piece in self._pool.write(target):
+                    line.wire.read_into(piece)
+            except OSError:
+                line.frames.close()
+                raise
+        self._idle[address].append(line)
+
+    def close(self) -> None:
+        self._server.close()
+        for lines in self._idle.values():
+            while lines:
+                lines.pop().frames.close()
+
+    def _ask(self, address: str, source: Window, deadline: float) -> tuple[Line, PoolShape | str]:
+        while True:
+            try:
+                line, reused = self._idle[address].pop(), True
+            except IndexError:
+                line, reused = self._dial(address, deadline), False
+            line.frames.deadline = deadline
+            try:
+                line.frames.send_value(source)
+                return line, line.frames.read_value(PoolShape | str)
+            except OSError as error:
+                line.frames.close()
+                # A firewall may have dropped an idle connection, so a fresh one decides.
+                if not reused or isinstance(error, TimeoutError):
+                    raise
+
+    def _serve(self, connection: Connection) -> None:
+        wire = self._answer(connection)
+        while True:
+            connection.deadline = None
+            window = connection.read_value(Window)
+            connection.deadline = time.monotonic() + _SEND_TIMEOUT_S
+            try:
+                shape = window.within(self._pool.shape)
+            except PeerError as error:
+                connection.send_value(str(error))
+                return
+            connection.send_value(shape)
+            for piece in self._pool.read(window):
+                wire.send(piece)

@@ -1,0 +1,79 @@
+"""A worker whose weights and KV are on a GPU, or on the CPU under Triton's interpreter."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from splitserve.backends.base import ModelSetup
+from splitserve.backends.cuda.backend import TritonBackend
+from splitserve.backends.cuda.device import Device, Interpreter
+from splitserve.backends.cuda.gpu import Gpu
+from splitserve.spec.errors import ConfigError
+from splitserve.spec.network import Network
+from splitserve.spec.ranks import RankLaunch
+from splitserve.transport.base import Transport
+from splitserve.transport.cuda_ipc import CudaIpcTransport
+from splitserve.transport.staged import StagedShmTransport
+from splitserve.transport.tcp import TcpTransport
+from splitserve.worker import sizing
+from splitserve.worker.collectives.devices import DeviceLinks
+from splitserve.worker.device_kv import DeviceKv
+from splitserve.worker.kv import RankKv, check_fits_host
+from splitserve.worker.worker import Worker, describe
+
+TRANSPORTS: dict[str, Callable[[DeviceKv, Network], Transport]] = {
+    "cuda-ipc": CudaIpcTransport,
+    "shm": StagedShmTransport,
+    "tcp": TcpTransport,
+}
+
+
+def open_device(launch: RankLaunch) -> Device:
+    torch.set_num_threads(launch.threads)
+    return Gpu(launch.gpu) if launch.instance.device == "cuda" else Interpreter()
+
+
+def load_on_device(launch: RankLaunch, device: Device, links: DeviceLinks) -> Worker[Tensor]:
+    settings = launch.instance
+    setup, build_model = describe(launch)
+    check_fits_host(setup.pool_shape(settings.swap_blocks), "--swap-space")
+    share = None
+    if memory := device.memory():
+        share = sizing.Share(memory.total_bytes, settings.gpu_utilization, launch.gpu_sharers)
+        sizing.check_weights_fit(setup, share, memory.free_bytes)
+    try:
+        backend = TritonBackend(setup, build_model, device, links.group, graphs=settings.graphs)
+        blocks = settings.num_blocks
+        if share:
+            blocks = _measure_pool(backend, device, setup, share, blocks)
+        assert blocks is not None
+        kv = DeviceKv(device, setup.pool_shape(links.least(blocks)))
+        backend.attach(kv.tensor)
+    except torch.OutOfMemoryError as error:
+        raise ConfigError(
+            f"the GPU ran out of memory while loading ({'. '.join(str(error).split('. ')[1:3])}); "
+            "lower --gpu-memory-utilization or --max-num-batched-tokens"
+        ) from None
+    transports: dict[str, Transport] = {
+        name: TRANSPORTS[name](kv, launch.network) for name in settings.transports
+    }
+    rank_kv = RankKv(setup.model, setup.shard, kv, transports, device.reach)
+    return Worker(setup.shard, backend, rank_kv, links)
+
+
+def _measure_pool(
+    backend: TritonBackend,
+    device: Device,
+    setup: ModelSetup,
+    share: sizing.Share,
+    wanted_blocks: int | None,
+) -> int:
+    step_bytes = backend.rehearse()
+    memory = device.memory()
+    assert memory is not None
+    working_bytes = memory.held_bytes - sizing.weight_bytes(setup) + step_bytes
+    blocks = sizing.pool_blocks(setup, share, working_bytes, wanted_blocks)
+    needed_bytes = setup.pool_shape(blocks).size_bytes + step_bytes
+    sizing.check_free(needed_bytes, "the KV pool and a step", memory.free_bytes, share)
+    return blocks

@@ -1,0 +1,64 @@
+"""A worker whose weights and KV are in host memory."""
+
+from collections.abc import Callable
+
+from splitserve.backends.base import BackendSetup, Collective, Floats
+from splitserve.backends.registry import make_host_backend
+from splitserve.spec.kv import PoolShape
+from splitserve.spec.network import Network
+from splitserve.spec.plan import StepPlan
+from splitserve.spec.ranks import RankLaunch
+from splitserve.transport.base import Transport
+from splitserve.transport.memory import HostPool
+from splitserve.transport.shm import ShmTransport
+from splitserve.transport.tcp import TcpTransport
+from splitserve.worker.kv import RankKv, check_fits_host
+from splitserve.worker.worker import Pipeline, Worker, describe
+
+_TRANSPORTS: dict[str, Callable[[HostPool, Network], Transport]] = {
+    "shm": ShmTransport,
+    "tcp": TcpTransport,
+}
+
+
+class HostKv:
+    """Implements `KvMemory`."""
+
+    def __init__(self, shape: PoolShape, swap_shape: PoolShape, *, shareable: bool) -> None:
+        check_fits_host(shape, "--kv-cache-tokens")
+        check_fits_host(swap_shape, "--swap-space")
+        self.shape = shape
+        self.pool = HostPool(shape, shareable=shareable)
+        self._swap = HostPool(swap_shape, shareable=False)
+
+    def swap(self, plan: StepPlan) -> None:
+        pool, swap = self.pool.array, self._swap.array
+        for block, slot in plan.swap_out:
+            swap[slot] = pool[block]
+        for slot, block in plan.swap_in:
+            pool[block] = swap[slot]
+
+    def fence(self) -> Callable[[], None]:
+        return lambda: None
+
+
+def load_on_host(
+    launch: RankLaunch, collective: Collective | None, pipeline: Pipeline[Floats]
+) -> Worker[Floats]:
+    settings = launch.instance
+    setup, build_model = describe(launch)
+    assert settings.num_blocks is not None
+    memory = HostKv(
+        setup.pool_shape(settings.num_blocks),
+        setup.pool_shape(max(1, settings.swap_blocks)),
+        shareable=settings.role != "decode" and "shm" in settings.transports,
+    )
+    transports: dict[str, Transport] = {
+        name: _TRANSPORTS[name](memory.pool, launch.network) for name in settings.transports
+    }
+    on_host = BackendSetup(
+        **vars(setup), kv=memory.pool.array, threads=launch.threads, collective=collective
+    )
+    backend = make_host_backend(settings.backend, on_host, build_model)
+    kv = RankKv(setup.model, setup.shard, memory, transports)
+    return Worker(setup.shard, backend, kv, pipeline)
