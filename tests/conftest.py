@@ -3,6 +3,7 @@ import os
 import pytest
 
 from tests.support.checkpoints import make_gpt2, make_llama
+from tests.support.isolation import is_isolated
 
 # Before torch loads. Its spinning threads make the oracle crawl while workers share the cores.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -13,6 +14,13 @@ os.environ.setdefault("TRITON_INTERPRET", "1")
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and os.environ["TRITON_INTERPRET"] == "1":
         pytest.skip("needs a GPU; run `make test-gpu`")
+
+
+def pytest_collection_modifyitems(config, items):
+    """These run only in a namespace, where `tests/transport/test_isolated.py` starts them."""
+    if not is_isolated():
+        config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("isolated")])
+        items[:] = [item for item in items if not item.get_closest_marker("isolated")]
 
 
 @pytest.fixture(scope="session")

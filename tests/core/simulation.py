@@ -9,7 +9,7 @@ import itertools
 import random
 from dataclasses import dataclass, field
 
-from splitserve.core.commands import Deliver, GaveUp, Pull, RunStep, Send
+from splitserve.core.commands import Deliver, GaveUp, Prove, Pull, Restart, RunStep, Send
 from splitserve.core.dispatcher import Dispatcher
 from splitserve.core.instance import Instance
 from splitserve.core.routing import CacheAware, Route
@@ -37,6 +37,8 @@ class Faults:
     failed_pull: float = 0
     stalled_pull: float = 0  # outlasts its deadline, and then writes all the same
     tie: float = 0  # the model has two right tokens, and instances pick differently
+    stuck_pull: float = 0  # says that it has failed, and writes later all the same
+    failed_proof: float = 0
 
 
 def chain(previous, token_id):
@@ -92,6 +94,7 @@ class Node:
         self.last_sampled = {}
         self.busy_until = self.frozen_until = 0.0
         self.steps_in_flight = 0
+        self.proven = set()
         self.is_dead = False
 
     def handle(self, event, *arguments):
@@ -109,6 +112,11 @@ class Node:
                     self.start_step(plan)
                 case Pull():
                     self.start_pull(command)
+                case Prove(source):
+                    self.start_proof(source)
+                case Restart():
+                    self.world.restarts += not self.is_dead
+                    self.world.crash(self.number, down_s=0.5)
 
     def start_step(self, plan):
         self.steps_in_flight += 1
@@ -118,6 +126,7 @@ class Node:
         known = sum(c.start + sum(t != PENDING_TOKEN for t in c.token_ids) for c in plan.chunks)
         assert len(plan.chunks) <= 1 or not self.limits.passes_context_limit(known)
         took_s = self.world.random.uniform(0.001, self.world.step_s)
+        took_s += self.world.token_s * sum(len(chunk.token_ids) for chunk in plan.chunks)
         self.busy_until = max(self.busy_until, self.world.now) + took_s
         self.world.at(self.busy_until, self.finish_step, plan)
 
@@ -149,10 +158,31 @@ class Node:
         self.last_sampled[chunk.sequence] = choices[self.number % len(choices)]
         return self.last_sampled[chunk.sequence]
 
+    def start_proof(self, source):
+        world = self.world
+        fails = (
+            world.happens(world.faults.failed_proof)
+            or world.is_cut(self.info.address, source.address)
+            or (source.address.port, self.number) in world.broken_paths
+        )
+        if not fails:
+            self.proven.add(source.incarnation)
+        verdict = (self.core.proof_done, source.incarnation, "no path" if fails else None)
+        world.at(world.now + world.random.uniform(0, 0.01), self.handle, *verdict)
+
     def start_pull(self, pull):
         world = self.world
+        assert pull.source.incarnation in self.proven
+        if world.happens(world.faults.stuck_pull):
+            world.stuck_pulls += 1
+            world.at(world.now + 0.1, self.handle, self.core.pull_stuck, pull.id, "timed out")
+            world.at(
+                world.now + 0.2 + world.stuck_s * world.random.random(), self.finish_pull, pull
+            )
+            return
         stalls = world.happens(world.faults.stalled_pull)
         took_s = world.random.uniform(1, 8) if stalls else world.random.uniform(0, 0.02)
+        took_s += world.transfer_token_s * len(pull.source_blocks) * self.limits.block_size
         world.at(world.now + took_s, self.finish_pull, pull)
 
     def finish_pull(self, pull):
@@ -177,7 +207,11 @@ class Pinned:
     def route(self, job, members, prefixes):
         by_number = {member.info.address.port: member for member in members}
         pair = self.pairs.get(tuple(job.token_ids), ())
-        if job.in_place or not pair or not set(pair) <= by_number.keys():
+        if (
+            (job.in_place and len(set(pair or ())) > 1)
+            or not pair
+            or not set(pair) <= by_number.keys()
+        ):
             return self._policy.route(job, members, prefixes)
         return Route(by_number[pair[0]], by_number[pair[1]], len(job.token_ids), [])
 
@@ -219,11 +253,15 @@ class Front:
 class World:
     def __init__(
         self, limits, faults=None, *, roles=None, fronts=1, policy=CacheAware, seed=0, step_s=0.02,
-        **options,
+        broken_paths=(), **options,
     ):  # fmt: skip
         self.random = random.Random(seed)
         self.faults, self.step_s = Faults(), step_s
         self.now = 0.0
+        self.token_s = self.transfer_token_s = 0.0
+        self.stuck_s = 8.0  # at most
+        self.stuck_pulls = self.restarts = 0
+        self.broken_paths = set(broken_paths)  # as (source, reader)
         self.clients = []
         self._events = []
         self._order = itertools.count()
@@ -248,11 +286,18 @@ class World:
         client = Client(Request(prompt=prompt, max_tokens=max_tokens, **fields), front)
         number = len(self.clients)
         self.clients.append(client)
-        front.policy.pairs[tuple(prompt)] = pair
-        self.at(at, front.handle, front.dispatcher.submit, number, client.request)
+        self.at(at, self._submit, number, pair)
         if abort_at is not None:
             self.at(abort_at, self._abort, number)
         return client
+
+    def proxied(self, prompt, max_tokens, pair, *, at=0.0, after_s=1.0, sent=None, **fields):
+        """As an outside proxy does it. The producer may have been `sent` another prompt."""
+        producer, consumer = pair
+        self.request(sent or prompt, 1, (producer, producer), at=at, keeps_kv=True)
+        source = self.nodes[producer].info
+        pair = (consumer, consumer)
+        return self.request(prompt, max_tokens, pair, at=at + after_s, kv_source=source, **fields)
 
     def crash(self, number, down_s, *, is_noticed=True):
         """Peers see its connections close, unless the whole machine has gone."""
@@ -333,8 +378,9 @@ class World:
         request = client.request
         if POISON in request.prompt:
             assert client.aborted or "instances in a row failed" in str(client.error)
-        else:
-            assert client.error is None
+        elif client.error:
+            assert self.restarts
+            assert "instances in a row failed" in str(client.error)
         slots = list(itertools.accumulate(request.prompt, chain, initial=0))[1:]
         for index, token in enumerate(client.tokens):
             assert token.index == index
@@ -344,6 +390,11 @@ class World:
             reason = "stop" if token.token_id in request.stop_token_ids else reason
             assert token.finish_reason == reason
         assert not any(token.finish_reason for token in client.tokens[:-1])
+
+    def _submit(self, number, pair):
+        client = self.clients[number]
+        client.front.policy.pairs[tuple(client.request.prompt)] = pair
+        client.front.handle(client.front.dispatcher.submit, number, client.request)
 
     def _abort(self, number):
         client = self.clients[number]

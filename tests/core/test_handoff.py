@@ -1,5 +1,7 @@
 """The hand-off's promises, one scene each."""
 
+import pytest
+
 from splitserve.core.settings import Limits
 from tests.core.simulation import TIMEOUTS, Faults, World
 
@@ -60,3 +62,72 @@ def test_two_instances_full_of_leases_for_each_other_break_the_cycle():
     world.request(prompt(2, 30), 5, (1, 0))
     world.run()
     assert sum(load.handoffs_failed for load in loads(world)) in (1, 2)
+
+
+@pytest.mark.parametrize("step_tokens", [512, 8192])
+def test_on_a_link_half_as_slow_as_prefill_under_a_quarter_of_the_transfer_is_waited_for(
+    step_tokens,
+):
+    roomy = Limits(num_blocks=400, block_size=16, max_step_tokens=step_tokens, max_running=8)
+    world = World([roomy, roomy], step_s=0.001)
+    world.token_s, world.transfer_token_s = 0.001, 0.0005
+    world.request(prompt(1, 2048), 2)  # shows the instances how slow the link is
+    world.run()
+    client = world.request(prompt(2, 2048), 2)
+    world.run_until(lambda: client.tokens)
+    first_token_at = world.now
+    world.run_until(lambda: client.is_done)
+    assert world.now - first_token_at < 2048 * world.transfer_token_s / 5
+
+
+def test_a_stuck_pull_keeps_its_blocks_while_the_prompt_is_computed_in_others():
+    world = World([limits(), limits()], Faults(stuck_pull=1))
+    world.stuck_s = 100
+    client = world.request(prompt(1, 7), 5)
+    world.run_until(lambda: client.is_done, within_s=1)
+    decode = loads(world)[1]
+    assert (decode.kv_blocks_quarantined, decode.kv_blocks_in_use) == (2, 2)
+    assert decode.handoff_failures == {"transfer": 1}
+    world.run()
+    assert world.restarts == 0
+
+
+def test_an_instance_restarts_when_quarantined_blocks_leave_a_request_no_room():
+    world = World([limits(), limits(num_blocks=3)], Faults(stuck_pull=1))
+    world.stuck_s = 10_000
+    client = world.request(prompt(1, 7), 5)
+    world.run_until(lambda: client.is_done, within_s=2 * TIMEOUTS.lease_s)
+    assert (world.restarts, len(client.tokens)) == (1, 5)
+
+
+def test_a_pair_whose_proof_fails_is_routed_around_until_it_passes():
+    roles = ["prefill", "decode", "decode"]
+    world = World([limits()] * 3, roles=roles, broken_paths=[(0, 1)])
+
+    def hand_offs():
+        for _ in range(6):
+            world.request(prompt(len(world.clients), 20), 5)
+        world.run()
+        return [(load.handoffs_completed, load.handoffs_failed) for load in loads(world)[1:]]
+
+    assert hand_offs() == [(0, 0), (6, 0)]
+    world.broken_paths.clear()
+    world.run_until(lambda: not world.dispatcher.pairs.unproven)
+    assert hand_offs() == [(3, 0), (9, 0)]
+
+
+def test_a_consumer_computes_only_the_last_token_of_a_prompt_that_was_kept():
+    world = World([limits(), limits()])
+    for length in (1, 2, 4, 5, 8, 8, 30):
+        world.proxied(prompt(length, length), 5, (0, 1))
+    world.run()
+    consumer = loads(world)[1]
+    assert (consumer.handoffs_completed, consumer.prompt_tokens_computed) == (7, 7)
+
+
+def test_a_kept_prompt_that_nobody_takes_expires():
+    world = World([limits(), limits()])
+    world.proxied(prompt(1, 20), 5, (0, 1), after_s=TIMEOUTS.lease_s + 2)
+    world.run_until(lambda: loads(world)[0].leased)
+    world.run()
+    assert loads(world)[1].handoff_failures == {"missing": 1}

@@ -5,7 +5,7 @@ from collections import Counter
 
 import pytest
 
-from splitserve.core import dispatcher, imports, leases, scheduler
+from splitserve.core import dispatcher, imports, leases, scheduler, shelf
 from splitserve.core.commands import Send
 from splitserve.core.instance import Instance
 from splitserve.spec.messages import Closed
@@ -24,6 +24,7 @@ def test_every_request_ends_with_the_right_tokens_and_nothing_stays_held():
         except Exception as error:
             error.add_note(f"seed {seed}")
             raise
+        seen.update(quarantined=world.stuck_pulls, restarted=3 * world.restarts)
         for front in world.fronts:
             seen.update(failed_over=front.dispatcher.failovers, gave_up=front.gave_up)
         for node in world.nodes:
@@ -34,6 +35,7 @@ def test_every_request_ends_with_the_right_tokens_and_nothing_stays_held():
                 cached=load.prompt_tokens_cached,
                 handed_off=load.handoffs_completed,
                 recomputed=load.handoffs_failed,
+                not_kept=load.handoff_failures.get("missing", 0),
             )
     assert min(seen.values()) > SEEDS // 10, f"the worlds are too gentle: {seen}"
 
@@ -49,18 +51,18 @@ def confirm_every_release(monkeypatch):
 
 def ignoring(ignored_cause):
     fail = imports.Imports._fail
-    return lambda self, entry, cause: cause == ignored_cause or fail(self, entry, cause)
+    return lambda self, entry, *why: ignored_cause in why or fail(self, entry, *why)
 
 
 def reuse_blocks_that_a_pull_may_write(monkeypatch):
     fail = imports.Imports._fail
 
-    def fail_and_free(self, entry, cause):
+    def fail_and_free(self, entry, *why):
         for pull, (owner, blocks) in self._pulls.items():
             if owner is entry:
                 self._scheduler.pool.release(blocks)
                 self._pulls[pull] = (owner, [])
-        fail(self, entry, cause)
+        fail(self, entry, *why)
 
     monkeypatch.setattr(imports.Imports, "_fail", fail_and_free)
 
@@ -73,6 +75,11 @@ def free_blocks_under_a_running_step(monkeypatch):
         detach(self, sequence)
 
     monkeypatch.setattr(scheduler.Scheduler, "_detach", detach_at_once)
+
+
+def hand_out_any_kept_prompt_of_the_right_length(monkeypatch):
+    for module in (imports, shelf):
+        monkeypatch.setattr(module, "hash_prompt", lambda request: bytes(len(request.prompt)))
 
 
 def never_break_a_jam(monkeypatch):
@@ -97,6 +104,7 @@ def take_any_token_at_the_next_position(monkeypatch):
         (reuse_blocks_that_a_pull_may_write, "wrong token"),
         (free_blocks_under_a_running_step, "wrong token"),
         (take_any_token_at_the_next_position, "wrong token"),
+        (hand_out_any_kept_prompt_of_the_right_length, "wrong token"),
         (never_break_a_jam, "stuck"),
     ],
 )

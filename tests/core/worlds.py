@@ -27,12 +27,22 @@ def random_world(seed):
             stages=stages,
             prefix_caching=draw.random() < 0.8,
             look_ahead=stages == 1 and draw.random() < 0.5,
+            least_tapered_tokens=2,
         )
 
     def maybe(probability):
         return probability * (draw.random() < 0.5)
 
-    faults = Faults(maybe(0.1), maybe(0.04), maybe(0.1), maybe(0.1), maybe(0.1), maybe(0.3))
+    faults = Faults(
+        maybe(0.1),
+        maybe(0.04),
+        maybe(0.1),
+        maybe(0.1),
+        maybe(0.1),
+        maybe(0.3),
+        maybe(0.1),
+        maybe(0.2),
+    )
     nodes = draw.choice([1, 2, 2, 3, 4])
     world = World(
         [limits() for _ in range(nodes)],
@@ -58,6 +68,16 @@ def random_world(seed):
             abort_at=at + draw.expovariate(draw.choice([2, 50])) if draw.random() < 0.25 else None,
             stop_token_ids=tuple(range(draw.choice([0, 0, 30, 300]))),
             sampling=Sampling(presence_penalty=draw.choice([0, 0, 1])),
+        )
+    for _ in range(draw.choice([0, 0, 6]) if nodes > 1 else 0):
+        length = draw.randint(1, longest - 1)
+        world.proxied(
+            draw.choice(stems)[:length],
+            min(draw.choice([1, 10]), longest - length),
+            draw.sample(range(nodes), 2),
+            at=world.now + draw.uniform(0, window_s),
+            after_s=draw.choice([0, 0.5, 1, 6]),
+            sent=draw.choice([None, None, None, stems[0][:length]]),
         )
     # Three losses in a row are the most that a request is promised to outlive.
     for _ in range(draw.choice([0, 1, 2, 3])):

@@ -17,22 +17,29 @@ from splitserve.spec.peers import Address
 from splitserve.transport.base import Window
 from splitserve.transport.cuda_ipc import CudaIpcTransport
 from splitserve.transport.memory import HostPool
+from splitserve.transport.mooncake import MooncakeTransport
+from splitserve.transport.nixl import NixlTransport
 from splitserve.transport.shm import ShmTransport
 from splitserve.transport.sockets import Connection, Server, address_of, listen_local, listen_tcp
 from splitserve.transport.staged import StagedShmTransport
 from splitserve.transport.tcp import TcpTransport
 from tests.support.devices import MARKS, visible_device_pool
+from tests.support.isolation import ISOLATED
 from tests.support.server import wait_until
 
 NETWORK = Network(token="secret")
 SMALL = PoolShape(blocks=40, layers=4, heads=3, cell_bytes=512)
 WHOLE = ((0, 4), (0, 3))
+OVER_TCP = (TcpTransport, MooncakeTransport, NixlTransport)
 
 
 @pytest.fixture(
     params=[
         pytest.param((ShmTransport, None), id="shm"),
         pytest.param((TcpTransport, None), id="tcp"),
+        pytest.param((MooncakeTransport, None), id="mooncake", marks=ISOLATED),
+        pytest.param((NixlTransport, None), id="nixl", marks=ISOLATED),
+        pytest.param((NixlTransport, "interpreter"), id="nixl-interpreter", marks=ISOLATED),
         *(
             pytest.param((kind, device), id=f"{kind.__name__}-{device}", marks=mark)
             for kind in (CudaIpcTransport, StagedShmTransport, TcpTransport)
@@ -71,7 +78,7 @@ def rank(case):
 @contextlib.contextmanager
 def impostor(kind, serve):
     """The address of a peer that knows the token, and then does as `serve` says."""
-    if kind is not TcpTransport:
+    if kind not in OVER_TCP:
         listener, address = listen_local()
     else:
         listener = listen_tcp(NETWORK)
@@ -105,6 +112,7 @@ def test_a_window_larger_than_any_buffer_on_its_way_arrives_whole(rank, monkeypa
     (theirs, source), (ours, target) = rank(), rank()
     if staging := sys.modules.get("splitserve.worker.device_kv"):
         monkeypatch.setattr(staging, "_STAGING_BYTES", 3 * SMALL.block_bytes)
+    monkeypatch.setattr("splitserve.transport.library._STAGING_BYTES", 3 * SMALL.block_bytes)
     blocks = list(range(SMALL.blocks))
     target.pull(source.address, Window(blocks, *WHOLE), Window(blocks[::-1], *WHOLE), 30)
     assert np.array_equal(ours, theirs[::-1])
@@ -190,7 +198,7 @@ def test_a_peer_that_answers_nonsense_is_an_error(rank, kind, reply):
 
 def test_junk_closes_only_its_own_connection(rank, kind):
     (theirs, source), (ours, target) = rank(), rank()
-    address = Address.parse(source.address) if kind is TcpTransport else source.address
+    address = Address.parse(source.address) if kind in OVER_TCP else source.address
     for junk in (struct.pack("<I", 2**32 - 1), struct.pack("<I", 64) + os.urandom(64)):
         connection = Connection.dial(address, NETWORK.token, None)
         connection.socket.settimeout(30)

@@ -45,6 +45,13 @@ def add_engine_arguments(parser: argparse.ArgumentParser) -> None:
         group.add_argument(option.flag, **_settings(option))
 
 
+def add_options(parser: argparse.ArgumentParser, names: Iterable[str]) -> None:
+    """Some of the engine's flags, for a command that runs no model."""
+    for option in OPTIONS:
+        if option.name in names:
+            parser.add_argument(option.flag, **_settings(option))
+
+
 def add_join_timeout(group: "argparse._ArgumentGroup") -> None:
     group.add_argument(
         "--join-timeout",

@@ -7,11 +7,17 @@ import sys
 from collections.abc import Sequence
 
 import splitserve
-from splitserve.cli import flags, generate, instance, router, serve, signals
+from splitserve.cli import bench, flags, generate, instance, router, serve, signals
 from splitserve.spec.errors import SplitserveError
 
 # Each module has `add_arguments(parser)` and `run(arguments)`, and its docstring is its help.
-COMMANDS = {"serve": serve, "generate": generate, "router": router, "instance": instance}
+COMMANDS = {
+    "serve": serve,
+    "generate": generate,
+    "router": router,
+    "instance": instance,
+    "bench": bench,
+}
 
 
 def build_parser() -> argparse.ArgumentParser:

@@ -2,6 +2,7 @@
 
 import argparse
 
+from splitserve.cli import bench
 from splitserve.cli.main import COMMANDS
 from splitserve.spec.config import OPTIONS, Option
 
@@ -24,14 +25,20 @@ Every command takes these. `LLM` and `AsyncLLM` take them as keyword arguments, 
 def render() -> str:
     lines = [_INTRODUCTION, *map(_engine_row, OPTIONS)]
     engine_names = {option.name for option in OPTIONS}
-    for name, command in COMMANDS.items():
+    commands = {name: command for name, command in COMMANDS.items() if command is not bench}
+    commands |= {f"bench {name}": command for name, command in bench.COMMANDS.items()}
+    for name, command in commands.items():
         parser = argparse.ArgumentParser(prog=f"splitserve {name}", add_help=False)
         command.add_arguments(parser)
         usage = parser.format_usage().removeprefix("usage: ").strip()
         lines += ["", f"## `{usage}`", "", command.__doc__ or "", ""]
         lines += ["| flag | meaning |", "|---|---|"]
         for action in parser._actions:
-            if action.option_strings and action.dest not in engine_names:
+            if (
+                action.option_strings
+                and action.dest not in engine_names
+                and action.help != argparse.SUPPRESS
+            ):
                 flag = f"{action.option_strings[0]} {action.metavar or ''}".strip()
                 lines.append(f"| `{flag}` | {(action.help or '') % vars(action)} |")
     return "\n".join(lines)

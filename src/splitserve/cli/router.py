@@ -3,7 +3,7 @@
 import argparse
 from functools import partial
 
-from splitserve.cli import flags, serve, signals
+from splitserve.cli import flags, halves, serve, signals
 from splitserve.runtime.discovery.base import JoinUrl
 from splitserve.spec.network import required_cluster_token
 
@@ -20,6 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     signals.exit_at_once(0)
     flags.refuse_instance_counts(arguments)
+    halves.refuse_half(arguments)
     etcd = JoinUrl.parse(arguments.join, ("etcd",)) if arguments.join is not None else None
     token = required_cluster_token()
 

@@ -6,7 +6,7 @@ import os
 import resource
 from typing import TYPE_CHECKING
 
-from splitserve.cli import flags, signals
+from splitserve.cli import flags, halves, signals
 from splitserve.server.listener import listen
 from splitserve.spec.errors import ConfigError
 
@@ -35,12 +35,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     http.add_argument(
         "--served-model-name", metavar="NAME", help="the model's name in the API; by default MODEL"
     )
+    halves.add_arguments(parser)
     flags.add_engine_arguments(parser)
 
 
 def run(arguments: argparse.Namespace, make_router: "MakeRouter | None" = None) -> None:
     signals.exit_at_once(0)  # being told to stop is how a server ends
     config = flags.engine_config(arguments)
+    if make_router is None:
+        config, make_router = halves.choose_half(arguments, config)
     api_key = _api_key(arguments.api_key)
     listener = listen(arguments.host, arguments.port)
     _allow_many_connections()

@@ -36,6 +36,20 @@ class Pull:
 
 
 @dataclass(frozen=True, slots=True)
+class Prove:
+    """Make a small checked transfer from another instance. Answer with `proof_done`."""
+
+    source: InstanceInfo
+
+
+@dataclass(frozen=True, slots=True)
+class Restart:
+    """End this instance, since only that can free its blocks."""
+
+    cause: str
+
+
+@dataclass(frozen=True, slots=True)
 class Warn:
     text: str
 
@@ -54,5 +68,5 @@ class GaveUp:
     cause: str
 
 
-InstanceCommand = Send | RunStep | Pull | Warn
+InstanceCommand = Send | RunStep | Pull | Prove | Restart | Warn
 DispatcherCommand = Send | Deliver | GaveUp

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from splitserve.core.commands import Deliver, DispatcherCommand, GaveUp, Link, Send
 from splitserve.core.flight import LOSSES_TO_CONVICT, Flight, Leg
 from splitserve.core.members import Member, Members
+from splitserve.core.pairs import Pairs
 from splitserve.core.routing import Job, Policy, Route, expected_tpot_s, expected_ttft_s
 from splitserve.core.settings import Timeouts
 from splitserve.spec import messages
@@ -39,6 +40,7 @@ class Dispatcher:
         shed_past: Objectives | None = None,
     ) -> None:
         self.members = Members()
+        self.pairs = Pairs()
         self.waiting = 0  # requests with no token yet
         self.failovers = 0
         self._policy = policy
@@ -63,6 +65,7 @@ class Dispatcher:
         if member is None:
             return
         self.members.remove(member)
+        self.pairs.left(member)
         for flight in list(self._flights.values()):
             if flight.leg and flight.leg.depends_on(member):
                 self._fail_over(flight, cause, now, on_purpose=member.outlook.draining)
@@ -105,12 +108,16 @@ class Dispatcher:
             case messages.Failed(attempt, cause):
                 if flight := self._flight(attempt):
                     self._fail(flight, WorkerError(f"{member.info.id}: {cause}"), now)
+            case messages.Met():
+                self.pairs.met(member, message)
             case messages.Report() if message.incarnation == member.info.incarnation:
                 is_new = member.load is None
                 self.members.reported(member, message)
                 for attempt in message.unknown:
                     if flight := self._flight(attempt):
                         self._retry(flight, member, now)
+                if is_new and self._hands_off:
+                    self._commands += self.pairs.joined(member, self.members.usable(), now)
                 if is_new:
                     self._launch_parked(now)
 
@@ -120,6 +127,7 @@ class Dispatcher:
             cause = f"{member.info.id} is frozen or cut off: it was silent for {silence_s:g} s"
             self._commands.append(GaveUp(member.info, cause))
             self.remove(member.info.address, cause, now)
+        self._commands += self.pairs.tick(now)
         self._launch_parked(now)
         quiet: dict[Member, list[Attempt]] = {each: [] for each in self.members.by_link.values()}
         for flight in list(self._flights.values()):

@@ -3,6 +3,8 @@
 from array import array
 from hashlib import blake2b
 
+from splitserve.spec.request import Request
+
 
 def hash_blocks(parent: bytes, token_ids: list[int], block_size: int) -> list[bytes]:
     """One name for each full block, covering it and all before it. `parent` names what precedes."""
@@ -13,3 +15,7 @@ def hash_blocks(parent: bytes, token_ids: list[int], block_size: int) -> list[by
         parent = blake2b(parent + data[start : start + size], digest_size=16).digest()
         digests.append(parent)
     return digests
+
+
+def hash_prompt(request: Request) -> bytes:
+    return blake2b(array("I", request.prompt).tobytes(), digest_size=16).digest()

@@ -6,19 +6,23 @@ Then ask for its `commands`.
 
 from dataclasses import asdict
 
-from splitserve.core.commands import InstanceCommand, Link, RunStep, Send, Warn
+from splitserve.core.commands import InstanceCommand, Link, Restart, RunStep, Send, Warn
 from splitserve.core.imports import Imports
 from splitserve.core.leases import Leases
 from splitserve.core.pace import Pace
+from splitserve.core.paths import Paths
 from splitserve.core.recent import Recent
 from splitserve.core.scheduler import Scheduler
 from splitserve.core.sequence import Sequence
 from splitserve.core.settings import Limits, Timeouts
+from splitserve.core.shelf import Shelf
 from splitserve.spec import messages
 from splitserve.spec.messages import Attempt, Message, Outcome
 from splitserve.spec.plan import NO_TOKEN
 from splitserve.spec.request import Token
 from splitserve.spec.status import Load
+
+_SLOW_LINK = 0.2  # moving a token's KV takes this share of the time to compute it
 
 
 class Instance:
@@ -32,11 +36,14 @@ class Instance:
         self._origins_heard_at: dict[Link, float] = {}
         self._commands: list[InstanceCommand] = []
         self._leases = Leases(self.scheduler.pool, limits, timeouts, incarnation, self._commands)
-        self._imports = Imports(self.scheduler, timeouts, self._commands)
+        self._shelf = Shelf(self.scheduler.pool, limits, timeouts, incarnation, self._commands)
+        self._paths = Paths(timeouts, self._commands)
+        self._imports = Imports(self.scheduler, self._paths, timeouts, self._commands)
         self._sequences: dict[Attempt, Sequence] = {}
         self._ended: Recent[Attempt, None] = Recent(timeouts.memory_s)
         self._next_id = 0
         self._jammed_since: float | None = None
+        self._crippled_since: float | None = None
 
     @property
     def requests(self) -> int:
@@ -47,11 +54,19 @@ class Instance:
             case messages.Submit():
                 self._submit(sender, message, now)
             case messages.Abort(attempt):
+                self._shelf.drop(attempt)
                 self._end(attempt, now)
             case messages.Poll():
                 self._origins_heard_at[sender] = now
                 self._commands.append(Send(sender, self._report(sender, message, now)))
-            case messages.Claim(attempt):
+            case messages.Meet(source):
+                self._paths.ask(source, sender)
+            case messages.Fetch():
+                self._shelf.fetch(sender, message, now)
+            case messages.Release() if self._shelf.release(sender, message):
+                pass
+            case messages.Claim(attempt, transfer_token_s):
+                self.scheduler.tapers = transfer_token_s > _SLOW_LINK * self._pace.prefill_token_s
                 self._leases.claim(sender, attempt, now)
             case messages.Release(attempt) if self._leases.release(sender, message):
                 self._end(attempt, now, "released")
@@ -74,6 +89,8 @@ class Instance:
             token = None if token_id is None else sequence.append(token_id)
             if token:
                 tokens.setdefault(sequence.origin, []).append((sequence.attempt, token))
+            if token and token.index == 0 and sequence.request.keeps_kv:
+                self._shelf.put(sequence, now)
             if token and token.finish_reason:
                 self._end(sequence.attempt, now)
             elif sequence.hands_off:
@@ -84,6 +101,15 @@ class Instance:
 
     def pull_done(self, pull: int, size_bytes: int, error: str | None, now: float) -> None:
         self._imports.pull_done(pull, size_bytes, error, now)
+
+    def pull_stuck(self, pull: int, error: str, now: float) -> None:
+        """It has failed, but may write until its `pull_done`."""
+        self._imports.pull_stuck(pull, error)
+
+    def proof_done(self, source: int, error: str | None, now: float) -> None:
+        verdict = messages.Met(source, error)
+        self._paths.settle(verdict, now)
+        self._imports.proof_done(verdict, now)
 
     def link_lost(self, link: Link, cause: str, now: float) -> None:
         self._origins_heard_at.pop(link, None)
@@ -101,7 +127,12 @@ class Instance:
         self._imports.tick(now)
         for sequence in self._leases.expired(now):
             self._revoke(sequence, f"nobody renewed it for {self._timeouts.lease_s:g} s", now)
+        if expired := self._shelf.expire(now):
+            text = f"dropping the KV of {expired} prompts that no consumer took"
+            self._commands.append(Warn(f"{text} in {self._timeouts.lease_s:g} s"))
+        self._paths.tick(now)
         self._break_jam(now)
+        self._check_quarantine(now)
 
     def commands(self, now: float) -> list[InstanceCommand]:
         self.scheduler.admit_imports()
@@ -124,10 +155,11 @@ class Instance:
             waiting=len(scheduler.waiting) - swapped - queued_imports,
             running=len(scheduler.running),
             swapped=swapped,
-            leased=len(self._leases.complete),
+            leased=len(self._leases.complete) + len(self._shelf),
             importing=len(self._imports),
             kv_blocks_total=scheduler.pool.size,
             kv_blocks_in_use=scheduler.pool.in_use,
+            kv_blocks_quarantined=self._imports.quarantined,
             handoff_transports=tuple(sorted(self.transports)),
             waiting_for=self._waiting_for(),
             **asdict(scheduler.counters),
@@ -167,9 +199,9 @@ class Instance:
         limits = self.scheduler.limits
         if limits.blocks_for(len(request.prompt) + request.max_tokens) > limits.num_blocks:
             self._refuse(sequence, "the request is larger than the KV pool", now)
-        elif submit.source:
+        elif source := submit.source or (None if submit.output else request.kv_source):
             sequence.imports = True
-            self._imports.open(sequence, submit.source, now)
+            self._imports.open(sequence, source, now)
         else:
             self.scheduler.add(sequence)
             if submit.hand_off:
@@ -212,13 +244,31 @@ class Instance:
             self._jammed_since = None
         elif self._jammed_since is None:
             self._jammed_since = now
-        elif now - self._jammed_since >= self._timeouts.stall_s and self._leases.complete:
-            self._revoke(self._leases.complete[-1], "its blocks hold up another hand-off", now)
+        elif now - self._jammed_since >= self._timeouts.stall_s:
+            if complete := self._leases.complete:
+                self._revoke(complete[-1], "its blocks hold up another hand-off", now)
+            else:
+                self._shelf.give_up_youngest()
+
+    def _check_quarantine(self, now: float) -> None:
+        """Too many is half of the pool, or enough to keep the next request from ever fitting."""
+        scheduler, held = self.scheduler, self._imports.quarantined
+        size, waiting = scheduler.pool.size, scheduler.waiting
+        needed = scheduler.limits.blocks_for(len(waiting[0].tokens) + 1) if waiting else 0
+        if not held or held <= min(size // 2, size - needed):
+            self._crippled_since = None
+        elif self._crippled_since is None:
+            self._crippled_since = now
+        elif now - self._crippled_since >= self._timeouts.lease_s:
+            cause = f"stalled transfers may still write {held} of its {size} KV blocks"
+            self._commands.append(Restart(cause))
 
     def _waiting_for(self) -> str:
         if self.scheduler.running:
             return ""
-        leased = len(self._leases.complete)
+        leased = len(self._leases.complete) + len(self._shelf)
+        if self.scheduler.is_jammed and (held := self._imports.quarantined):
+            return f"KV room, while stalled transfers hold {held} blocks"
         if self.scheduler.is_jammed:
             return f"KV room, which {leased} leased prompts hold until a decode instance takes them"
         if self._imports:

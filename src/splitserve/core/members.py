@@ -32,6 +32,7 @@ class Member:
     stream_tokens: int = 0
     recent_tokens: float = 0.0  # prompt tokens that we have lately sent it
     is_trying_a_suspect: bool = False
+    unreachable: set["Member"] = field(default_factory=set)  # those whose KV it can't read
 
     @property
     def is_usable(self) -> bool:

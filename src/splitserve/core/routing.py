@@ -42,6 +42,7 @@ def prefill_choices(members: list[Member]) -> list[Member]:
 
 
 def decode_choices(prefill: Member, members: list[Member]) -> list[Member]:
+    members = [member for member in members if prefill not in member.unreachable]
     if prefill.info.role == "prefill":
         return [member for member in members if member.info.role != "prefill"] or [prefill]
     if prefill.info.role == "both":

@@ -45,6 +45,7 @@ class Scheduler:
         self.waiting: deque[Sequence] = deque()
         self.importing: set[Sequence] = set()
         self.running: list[Sequence] = []  # oldest first
+        self.tapers = False  # the link is slow, so a hand-off's last chunks are made shorter
         self._admitted: list[Sequence] = []
         self._in_flight: deque[_Step] = deque()
         self._steps_done = 0
@@ -145,11 +146,19 @@ class Scheduler:
 
     def _schedule(self, sequence: Sequence, step: _Step) -> None:
         count = min(sequence.gap(self.limits.look_ahead), step.budget)
+        if self.tapers and sequence.hands_off:
+            count = min(count, self._tapered(sequence))
         step.budget -= count
         step.context += len(sequence.tokens)
         step.plan.chunks.append(sequence.schedule(count))
         step.sequences.append(sequence)
         sequence.last_step = step.number
+
+    def _tapered(self, sequence: Sequence) -> int:
+        """Only the last chunk's transfer is waited for, and each half hides the one before."""
+        gap = sequence.gap(look_ahead=False)
+        least = max(self.limits.least_tapered_tokens, len(sequence.tokens) // 8)
+        return gap - gap // 2 if gap // 2 >= least else gap
 
     def _make_room(self, sequence: Sequence, step: _Step) -> bool:
         """Find the sequence a slot for its next token, at a younger one's cost if need be."""
@@ -197,7 +206,7 @@ class Scheduler:
             return None
         sequence = self.waiting[0]
         # An import brings one more token with it. The last token is computed, for its logits.
-        length = len(sequence.tokens) + sequence.imports
+        length = len(sequence.tokens) + sequence.awaits_token
         context = length + sum(len(other.tokens) for other in active)
         if active and self.limits.passes_context_limit(context):
             return None

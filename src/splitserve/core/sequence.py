@@ -49,6 +49,11 @@ class Sequence:
     def generated(self) -> int:
         return len(self.tokens) - len(self.request.prompt)
 
+    @property
+    def awaits_token(self) -> bool:
+        """An import brings the first token with it, unless it is from a producer."""
+        return self.imports and self.request.kv_source is None
+
     def gap(self, look_ahead: bool) -> int:
         """Tokens that a step could compute now."""
         known = len(self.tokens)

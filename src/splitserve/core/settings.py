@@ -14,6 +14,7 @@ class Limits:
     stages: int = 1
     prefix_caching: bool = True
     look_ahead: bool = False  # plan a step before the last one's tokens are known; one stage only
+    least_tapered_tokens: int = 256  # a shorter step would compute too slowly
 
     @property
     def max_steps_in_flight(self) -> int:

@@ -14,17 +14,26 @@ from splitserve.runtime.supervisor import Supervisor
 from splitserve.spec.cluster import Terms
 from splitserve.spec.config import EngineConfig
 from splitserve.spec.errors import ConfigError, WorkerError
+from splitserve.spec.messages import Met
 from splitserve.spec.model import ModelSource
 from splitserve.spec.network import cluster_token
 from splitserve.spec.peers import InstanceInfo
-from splitserve.spec.status import InstanceStatus
+from splitserve.spec.status import InstanceStatus, Role
 
 logger = logging.getLogger("splitserve")
 
 
 class Deployment(Router):
-    def __init__(self, config: EngineConfig, model: ModelSource) -> None:
-        self._settings = settle(config, model, config.instance_roles())
+    def __init__(
+        self,
+        config: EngineConfig,
+        model: ModelSource,
+        *,
+        roles: dict[str, Role] | None = None,
+        token: str | None = None,
+    ) -> None:
+        self._token = token or cluster_token() or secrets.token_hex(32)
+        self._settings = settle(config, model, roles or config.instance_roles())
         super().__init__(config, model, min(each.max_model_len for each in self._settings))
         self._launcher = make_launcher(config)
         self._supervisor = Supervisor(
@@ -38,25 +47,26 @@ class Deployment(Router):
         names = ", ".join(supervised)
         logger.info("starting %s for %s, in %s", names, self._model.name, self._settings[0].dtype)
         host = await self._launcher.connect()
-        network = worker_network(config, cluster_token() or secrets.token_hex(32), host)
+        network = worker_network(config, self._token, host)
         await self._supervisor.start(network, config.startup_timeout)
         infos = [each.info for each in supervised.values() if each.info]
         self._terms = Terms.of(infos[0].fingerprint)
         for info in infos:
             if objection := self._terms.objection(info.fingerprint, infos[0].id):
                 raise ConfigError(f"{info.id} can't share KV: {objection}")
-        self._handoffs.transport = transports_in_use(self._model.spec, infos)
-        if config.mode != "colocated":
+        if config.mode != "colocated" and len(infos) > 1:
+            self._handoffs.transport = transports_in_use(self._model.spec, infos)
             logger.info("KV moves over %s", self._handoffs.transport)
         self.max_model_len = min(info.max_model_len for info in infos)
         self._connect(network)
         for info in infos:
             self._add(info)
-        # The dispatcher gives up an instance that does not answer, so this ends.
-        while len(self._dispatcher.members.usable()) < len(infos):
+        # The dispatcher gives up an instance that does not answer, and a proof has a deadline.
+        pairs = self._dispatcher.pairs
+        while len(self._dispatcher.members.usable()) < len(infos) or pairs.unproven:
             self._changed.clear()
             await self._changed.wait()
-            errors = [each.error for each in supervised.values() if each.error]
+            errors = [each.error for each in supervised.values() if each.error] + pairs.errors
             if errors or self._closing:
                 raise WorkerError(errors[0] if errors else "the deployment was closed")
 
@@ -74,6 +84,10 @@ class Deployment(Router):
         return self._is_started and self._config.restart and not self._closing
 
     def _on_usable(self, instance: InstanceInfo) -> None:
+        self._changed.set()
+
+    def _on_proof(self, verdict: Met) -> None:
+        super()._on_proof(verdict)
         self._changed.set()
 
     def _on_unreachable(self, instance: InstanceInfo, cause: str) -> None:

@@ -18,10 +18,20 @@ import numpy as np
 from splitserve.backends.base import Floats
 from splitserve.spec.errors import PeerError
 from splitserve.spec.plan import StepPlan
-from splitserve.spec.ranks import PullDone, PullOrder, RankLaunch, Residual, StepDone
+from splitserve.spec.ranks import (
+    Outcome,
+    ProofOrder,
+    PullDone,
+    PullOrder,
+    PullStuck,
+    RankLaunch,
+    Residual,
+    StepDone,
+)
+from splitserve.transport.base import UnsettledError
 from splitserve.worker.worker import Worker
 
-Reply = Callable[[StepDone | PullDone], None]
+Reply = Callable[[Outcome], None]
 
 _PULL_THREADS = 4  # so that one stalled peer does not hold up the others
 
@@ -64,6 +74,7 @@ class Executor:
         self._steps: queue.SimpleQueue[tuple[StepPlan, Reply]] = queue.SimpleQueue()
         self._endings = ThreadPoolExecutor(1, "ending") if launch.instance.on_device else None
         self._pulls = ThreadPoolExecutor(_PULL_THREADS, "pull")
+        self._proofs = ThreadPoolExecutor(1, "proof")
         self._began: deque[float] = deque()  # for each step that has begun and not ended
         self._worker: Worker[Any]
 
@@ -96,6 +107,15 @@ class Executor:
     def pull(self, order: PullOrder, reply: Reply) -> None:
         self._pulls.submit(self._guarded, self._run_pull, order, reply)
 
+    def prove(self, order: ProofOrder, reply: Reply) -> None:
+        who = f"{self._launch.id} at {self._launch.network.host}"
+
+        def run() -> None:
+            # Soon enough that the next transport can be tried while a request waits.
+            self._on_loop(reply, self._worker.kv.prove(order.source, who, self._pull_timeout_s / 4))
+
+        self._proofs.submit(self._guarded, run)
+
     def _begin_step(self, plan: StepPlan, reply: Reply) -> None:
         self._began.append(time.monotonic())
         finish = self._worker.step(plan)
@@ -110,7 +130,12 @@ class Executor:
         self._on_loop(reply, StepDone(self._launch.rank, sampled))
 
     def _run_pull(self, order: PullOrder, reply: Reply) -> None:
-        self._on_loop(reply, self._worker.kv.pull(order, self._pull_timeout_s))
+        try:
+            self._on_loop(reply, self._worker.kv.pull(order, self._pull_timeout_s))
+        except UnsettledError as error:
+            done = PullDone(order.id, 0, [], str(error))
+            self._on_loop(reply, PullStuck(order.id, str(error)))
+            error.settled.add_done_callback(lambda _: self._on_loop(reply, done))
 
     def _guarded(self, work: Callable[..., None], *arguments: object) -> None:
         try:

@@ -5,15 +5,26 @@ import time
 from collections import deque
 from collections.abc import Callable
 
-from splitserve.core.commands import Link, Pull, RunStep, Send, Warn
+from splitserve.core.commands import Link, Prove, Pull, Restart, RunStep, Send, Warn
 from splitserve.core.instance import Instance
 from splitserve.core.settings import Limits
 from splitserve.runtime.executor import Executor
 from splitserve.runtime.switchboard import Switchboard
 from splitserve.runtime.timeouts import instance_timeouts
+from splitserve.spec.errors import WorkerError
 from splitserve.spec.messages import Message
 from splitserve.spec.peers import Address
-from splitserve.spec.ranks import InstanceSettings, PullDone, PullOrder, StepDone, StepOrder
+from splitserve.spec.ranks import (
+    InstanceSettings,
+    Outcome,
+    ProofDone,
+    ProofOrder,
+    PullDone,
+    PullOrder,
+    PullStuck,
+    StepDone,
+    StepOrder,
+)
 
 
 class Leader:
@@ -26,6 +37,7 @@ class Leader:
         executor: Executor,
         switchboard: Switchboard,
         warn: Callable[[str], None],
+        crash: Callable[[Exception], None],
     ) -> None:
         limits = Limits(
             num_blocks=num_blocks,
@@ -43,8 +55,10 @@ class Leader:
         self._executor = executor
         self._switchboard = switchboard
         self._warn = warn
+        self._crash = crash
         self._steps_done: list[deque[StepDone]] = [deque() for _ in range(settings.layout.size)]
         self._pulls_done: dict[int, list[PullDone]] = {}
+        self._proofs_done: dict[int, list[ProofDone]] = {}
         self._flush_is_due = False
 
     @property
@@ -61,14 +75,24 @@ class Leader:
             self._flush_is_due = True
             asyncio.get_running_loop().call_soon(self._flush)
 
-    def rank_done(self, done: StepDone | PullDone) -> None:
-        """A step or a pull is over when every rank has finished its share."""
+    def rank_done(self, done: Outcome) -> None:
+        """A step, a pull or a proof is over when every rank has finished its share."""
         if isinstance(done, StepDone):
             self._steps_done[done.rank].append(done)
             if not all(self._steps_done):
                 return
             sampled = [token for rank in self._steps_done for token in rank.popleft().sampled]
             self._core.step_done(sampled, time.monotonic())
+        elif isinstance(done, PullStuck):
+            self._core.pull_stuck(done.id, done.error, time.monotonic())
+        elif isinstance(done, ProofDone):
+            proofs = self._proofs_done.setdefault(done.source, [])
+            proofs.append(done)
+            if len(proofs) <= len(self._followers):
+                return
+            del self._proofs_done[done.source]
+            error = next((proof.error for proof in proofs if proof.error), None)
+            self._core.proof_done(done.source, error, time.monotonic())
         else:
             shares = self._pulls_done.setdefault(done.id, [])
             shares.append(done)
@@ -102,9 +126,14 @@ class Leader:
                     order = PullOrder(id, source, source_blocks, target_blocks)
                     self._tell_followers(order)
                     self._executor.pull(order, self.rank_done)
+                case Prove(source):
+                    self._tell_followers(ProofOrder(source))
+                    self._executor.prove(ProofOrder(source), self.rank_done)
+                case Restart(cause):
+                    self._crash(WorkerError(cause))
                 case Warn(text):
                     self._warn(text)
 
-    def _tell_followers(self, order: StepOrder | PullOrder) -> None:
+    def _tell_followers(self, order: StepOrder | PullOrder | ProofOrder) -> None:
         for address in self._followers:
             self._switchboard.send(address, order)

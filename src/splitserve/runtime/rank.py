@@ -64,7 +64,9 @@ class Rank:
                 self._pipeline.arrived.put(message)
             case ranks.PullOrder():
                 self._executor.pull(message, partial(self._switchboard.send, link))
-            case ranks.StepDone() | ranks.PullDone() if self._leader:
+            case ranks.ProofOrder():
+                self._executor.prove(message, partial(self._switchboard.send, link))
+            case _ if self._leader and isinstance(message, ranks.Outcome):
                 self._leader.rank_done(message)
             case ranks.Roster(contacts) if link == self._launch.supervisor:
                 self._siblings = [contact.address for contact in contacts]
@@ -76,7 +78,7 @@ class Rank:
                 self._leader.receive(link, message)
 
     def _on_loaded(self, worker: Worker[Any]) -> None:
-        num_blocks = worker.kv.memory.shape.blocks
+        num_blocks = worker.kv.num_blocks
         if self._launch.rank == 0:
             self._leader = Leader(
                 self._launch.instance,
@@ -86,6 +88,7 @@ class Rank:
                 self._executor,
                 self._switchboard,
                 lambda text: self._report(ranks.Notice(text)),
+                self._crash,
             )
         backend = worker.backend
         self._report(ranks.Loaded(backend.name, backend.kv_format, num_blocks, worker.kv.endpoint))

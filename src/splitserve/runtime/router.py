@@ -21,7 +21,7 @@ from splitserve.runtime.switchboard import Switchboard
 from splitserve.runtime.timeouts import router_timeouts
 from splitserve.spec.config import EngineConfig
 from splitserve.spec.errors import OverloadedError, SplitserveError, WorkerError
-from splitserve.spec.messages import Message, Report
+from splitserve.spec.messages import Message, Met, Report
 from splitserve.spec.model import ModelSource
 from splitserve.spec.network import Network
 from splitserve.spec.peers import InstanceInfo
@@ -143,6 +143,15 @@ class Router(ABC):
     def _on_usable(self, instance: InstanceInfo) -> None:  # noqa: B027
         """It has answered its first poll."""
 
+    def _on_proof(self, verdict: Met) -> None:
+        """Called before the dispatcher hears of it."""
+        if (
+            verdict.error
+            and self._is_started
+            and verdict.error not in self._dispatcher.pairs.errors
+        ):
+            logger.warning("%s", verdict.error)
+
     def _expects_an_instance(self) -> bool:
         """Whether a request should wait, while no instance is ready."""
         return False
@@ -202,6 +211,8 @@ class Router(ABC):
         if member is None or not isinstance(message, Message):
             return
         load = member.load
+        if isinstance(message, Met):
+            self._on_proof(message)
         self._dispatcher.receive(link, message, time.monotonic())
         if isinstance(message, Report) and member.load is message.load:
             self._handoffs.count(load or message.load, message.load)

@@ -8,8 +8,10 @@ from splitserve.spec.config import EngineConfig
 from splitserve.spec.errors import ConfigError
 from splitserve.spec.geometry import check_layout
 from splitserve.spec.model import DTYPE_BYTES, DType, ModelSource
+from splitserve.spec.peers import LIBRARIES
 from splitserve.spec.ranks import BackendName, DeviceName, InstanceSettings, TransportName
 from splitserve.spec.status import Role
+from splitserve.transport.requirements import check_library, exposure
 
 logger = logging.getLogger("splitserve")
 
@@ -37,6 +39,7 @@ def settle(
     if num_blocks and num_blocks * config.block_size < max_model_len:
         max_model_len = num_blocks * config.block_size
         logger.info("--kv-cache-tokens limits a request to %d tokens", max_model_len)
+    transports = _transports(config, device, backend)
     running = {"prefill": config.prefill_max_num_seqs, "decode": config.decode_max_num_seqs}
     budget = {
         "prefill": config.prefill_max_num_batched_tokens,
@@ -61,7 +64,7 @@ def settle(
             max_running=running.get(role) or config.max_num_seqs,
             max_step_tokens=budget.get(role) or _step_tokens(config, device, role),
             max_context_tokens=config.decode_max_context_tokens if role == "decode" else None,
-            transports=_transports(config, device, backend),
+            transports=transports,
             worker_timeout_s=config.worker_timeout,
             step_timeout_s=config.step_timeout,
             startup_timeout_s=config.startup_timeout,
@@ -110,6 +113,11 @@ def _transports(
         raise ConfigError("--transport cuda-ipc needs GPUs; use --transport auto")
     if config.mode == "colocated":
         return ()
+    if config.transport in LIBRARIES:
+        if config.launcher == "local":  # a cluster's nodes answer for themselves
+            check_library(config.transport, config.fabric())
+        logger.warning("%s", exposure(config.transport))
     if config.transport != "auto":
         return (config.transport,)
-    return ("cuda-ipc", "shm", "tcp") if backend == "triton" else ("shm", "tcp")
+    near: tuple[TransportName, ...] = ("cuda-ipc", "shm") if backend == "triton" else ("shm",)
+    return (*near, "nixl", "mooncake", "tcp") if config.trust_network else (*near, "tcp")

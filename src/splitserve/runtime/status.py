@@ -1,5 +1,6 @@
 """A deployment's status, as data and as one line for the log."""
 
+from collections import Counter
 from dataclasses import dataclass, field
 
 from msgspec.structs import asdict
@@ -19,20 +20,21 @@ class HandoffTally:
     transport: str = "none"  # as foreseen
     used: set[str] = field(default_factory=set)
     completed: int = 0
-    failed: int = 0
+    failures: Counter[str] = field(default_factory=Counter)
     size_bytes: int = 0
 
     def count(self, before: Load, now: Load) -> None:
         self.used.update(now.handoff_transports)
         self.completed += now.handoffs_completed - before.handoffs_completed
-        self.failed += now.handoffs_failed - before.handoffs_failed
+        self.failures += Counter(now.handoff_failures) - Counter(before.handoff_failures)
         self.size_bytes += now.handoff_bytes - before.handoff_bytes
 
     def status(self) -> HandoffStatus:
         return HandoffStatus(
             transport="+".join(sorted(self.used)) or self.transport,
             completed=self.completed,
-            failed=self.failed,
+            failed=self.failures.total(),
+            failures=dict(self.failures),
             bytes=self.size_bytes,
         )
 

@@ -38,7 +38,6 @@ _UNSUPPORTED: Mapping[str, tuple[object, ...]] = {
     "truncate_prompt_tokens": (),
     "prompt_embeds": (),
     "cache_salt": (),
-    "kv_transfer_params": ({},),
     "response_format": ({"type": "text"},),
     "structured_outputs": ({},),
     "guided_json": (),
@@ -71,6 +70,7 @@ class Call:
     include_usage: bool
     return_token_ids: bool
     length_field: str  # the caller's name for `max_tokens`
+    kv_params: Body
 
 
 def read_call(body: Body, served_model: str, *, chat: bool) -> Call:
@@ -91,6 +91,7 @@ def read_call(body: Body, served_model: str, *, chat: bool) -> Call:
         include_usage=_field(stream_options, "include_usage", False),
         return_token_ids=_field(body, "return_token_ids", False),
         length_field=length_field,
+        kv_params=_field(body, "kv_transfer_params", {}),
     )
 
 

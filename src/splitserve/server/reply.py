@@ -18,6 +18,7 @@ from splitserve.frontend.outputs import Delta
 from splitserve.frontend.prompts import Prompt
 from splitserve.server.calls import Call, in_callers_words
 from splitserve.server.errors import error_response
+from splitserve.server.halves import direct_kv, with_kv_params
 from splitserve.server.wire import Writer, error_events
 from splitserve.spec.errors import InvalidRequestError, SplitserveError
 
@@ -50,6 +51,8 @@ class Reply(Response):
             self._generations = engine.prepare(orders, self._listen)
         except InvalidRequestError as error:
             raise in_callers_words(error, call.length_field) from None
+        self._kv_params = call.kv_params
+        direct_kv(engine, call.kv_params, self._generations)
         self._outputs: list[list[Delta]] = [[] for _ in prompts]
         self._sent = [0] * len(prompts)
         self._unsent: list[Generation] = []  # one entry a token, in order of arrival
@@ -112,6 +115,7 @@ class Reply(Response):
         if self._client_left:
             return None
         body = self._writer.whole(self._generations, self._outputs)
+        body = with_kv_params(body, self._engine, self._kv_params, self._generations)
         return Response(body, media_type="application/json")
 
     async def _stream(self, send: Send, direct_send: Send) -> None:

@@ -12,7 +12,8 @@ from typing import Any, Literal
 
 from splitserve.spec.errors import ConfigError
 from splitserve.spec.geometry import Layout
-from splitserve.spec.network import parse_port_range
+from splitserve.spec.network import Fabric, parse_host_and_port, parse_port_range
+from splitserve.spec.peers import LIBRARIES, Address
 from splitserve.spec.status import Role
 
 Mode = Literal["split", "colocated"]
@@ -153,8 +154,18 @@ class EngineConfig:
     ray_timeout: float = _option(
         60.0, "seconds to wait for a Ray cluster to answer, and again for it to have room", low=1
     )
-    transport: Literal["auto", "shm", "tcp", "cuda-ipc"] = _option(
+    transport: Literal["auto", "shm", "tcp", "cuda-ipc", "mooncake", "nixl"] = _option(
         "auto", "how KV moves; auto is the first of cuda-ipc, shm and tcp that works"
+    )
+    trust_network: bool = _option(
+        False, "let auto prefer nixl and mooncake to tcp, though their listeners check no token"
+    )
+    transfer_protocol: Literal["tcp", "rdma"] = _option("tcp", "what mooncake and nixl run on")
+    transfer_device: str | None = _option(
+        None, "devices for mooncake and nixl, with commas between, such as mlx5_0; by default all"
+    )
+    mooncake_etcd: str | None = _option(
+        None, "etcd for Mooncake's metadata, as HOST:PORT; by default its peer-to-peer handshake"
     )
     node_ip: str | None = _option(
         None,
@@ -191,6 +202,14 @@ class EngineConfig:
         if self.instances is not None and self.mode != "colocated":
             raise ConfigError("--instances needs --mode colocated; else use --prefill and --decode")
         parse_port_range(self.port_range)
+        has_library = self.transport in LIBRARIES or (
+            self.transport == "auto" and self.trust_network
+        )
+        if self.fabric() != Fabric() and not has_library:
+            raise ConfigError(
+                "--transfer-protocol, --transfer-device and --mooncake-etcd need --transport "
+                "mooncake or nixl, or auto with --trust-network"
+            )
 
     @classmethod
     def from_options(cls, model: str, options: Mapping[str, Any]) -> "EngineConfig":
@@ -208,6 +227,13 @@ class EngineConfig:
             return {f"instance-{number}": "both" for number in range(self.instances or 1)}
         counts: dict[Role, int] = {"prefill": self.prefill or 1, "decode": self.decode or 1}
         return {f"{role}-{n}": role for role, count in counts.items() for n in range(count)}
+
+    def fabric(self) -> Fabric:
+        etcd = self.mooncake_etcd
+        if etcd is not None:
+            etcd = str(Address(*parse_host_and_port(etcd, "--mooncake-etcd", "etcd")))
+        devices = (self.transfer_device or "").replace(",", " ").split()
+        return Fabric(protocol=self.transfer_protocol, devices=tuple(devices), etcd=etcd)
 
     def layout(self, role: Role) -> Layout:
         tp, pp = {

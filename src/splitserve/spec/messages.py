@@ -43,7 +43,22 @@ class Poll(_Message, frozen=True):
     cache_place: int | None  # how far the sender has read the cache's journal; None: not reading
 
 
+class Meet(_Message, frozen=True):
+    """Prove that you can read this instance's KV."""
+
+    source: InstanceInfo
+
+
+class Who(_Message, frozen=True):
+    """From a consumer's front end to a producer's, which answers with a `Meet`."""
+
+
 # Instance to front end
+
+
+class Met(_Message, frozen=True):
+    source: int  # its incarnation
+    error: str | None
 
 
 class Tokens(_Message, frozen=True):
@@ -98,6 +113,15 @@ class Claim(_Message, frozen=True):
     """Asks how the lease stands, and renews it."""
 
     attempt: Attempt
+    transfer_token_s: float = 0.0  # how fast the sender's pulls have lately been
+
+
+class Fetch(_Message, frozen=True):
+    """A `Claim` on a prompt that a producer has kept."""
+
+    attempt: Attempt
+    key: bytes
+    incarnation: int  # the producer's
 
 
 class Release(_Message, frozen=True):
@@ -121,10 +145,16 @@ class Offer(_Message, frozen=True):
     lease: int
     blocks: list[int]  # the finished part of the prompt; it grows chunk by chunk
     token: Token | None  # set once the whole prompt is in `blocks`
+    is_kept: bool = False  # by a producer: all but the last token is in `blocks`
+
+    @property
+    def is_whole(self) -> bool:
+        return self.is_kept or self.token is not None
 
 
 # released: the copy is good. ended: the request is over. revoked: compute the prompt yourself.
-Outcome = Literal["released", "ended", "revoked"]
+# missing: likewise, for a prompt that a producer does not have.
+Outcome = Literal["released", "ended", "revoked", "missing"]
 
 
 class Closed(_Message, frozen=True):
@@ -135,5 +165,5 @@ class Closed(_Message, frozen=True):
 
 Message = (
     Submit | Abort | Poll | Tokens | Reached | Failed | Report
-    | Claim | Release | Queued | Offer | Closed
+    | Claim | Release | Queued | Offer | Closed | Fetch | Meet | Met | Who
 )  # fmt: skip

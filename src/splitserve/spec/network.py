@@ -11,7 +11,9 @@ travels. What follows the handshake is not encrypted.
 import hmac
 import os
 import re
+import reprlib
 import secrets
+from typing import Literal
 
 import msgspec
 
@@ -27,10 +29,19 @@ GREETING_BYTES = len(_MAGIC) + _NONCE_BYTES
 RESPONSE_BYTES = _NONCE_BYTES + VERDICT_BYTES
 
 
+class Fabric(msgspec.Struct, frozen=True, kw_only=True):
+    """How Mooncake and NIXL reach their peers."""
+
+    protocol: Literal["tcp", "rdma"] = "tcp"
+    devices: tuple[str, ...] = ()  # none: whichever the library finds
+    etcd: str | None = None  # HOST:PORT for Mooncake's metadata; None: its peer-to-peer handshake
+
+
 class Network(msgspec.Struct, frozen=True, kw_only=True):
     token: str
     host: str = "127.0.0.1"
     ports: tuple[int, int] | None = None  # first and last
+    fabric: Fabric = Fabric()
 
     def __repr__(self) -> str:
         return f"Network(host={self.host!r}, ports={self.ports})"
@@ -57,6 +68,15 @@ def parse_port_range(text: str | None) -> tuple[int, int] | None:
     if not match or not 1 <= int(match[1]) <= int(match[2]) <= 65535:
         raise ConfigError(f"--port-range is FIRST-LAST, such as 20000-20100, not {text!r}")
     return int(match[1]), int(match[2])
+
+
+def parse_host_and_port(text: str, what: str, scheme: str, lowest_port: int = 1) -> tuple[str, int]:
+    """The scheme may be left out."""
+    name = r"\[(?P<v6>[0-9a-fA-F:.]+)\]|(?P<host>[a-zA-Z0-9_-]{1,63}(\.[a-zA-Z0-9_-]{1,63})*)"
+    match = re.fullmatch(rf"({scheme}://)?({name}):(?P<port>[0-9]{{1,5}})/?", text.strip())
+    if not match or not lowest_port <= int(match["port"]) <= 65535:
+        raise ConfigError(f"{what} is HOST:PORT, not {reprlib.repr(text)}")
+    return match["v6"] or match["host"], int(match["port"])
 
 
 class ListenerHandshake:

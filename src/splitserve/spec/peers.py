@@ -9,6 +9,7 @@ from splitserve.spec.model import DType
 from splitserve.spec.status import Role
 
 PROTOCOL_VERSION = 1
+LIBRARIES = ("nixl", "mooncake")  # transports whose listeners check no token
 
 
 class Address(NamedTuple):
@@ -70,7 +71,9 @@ def obstacle(transport: str, ours: KvEndpoint, theirs: KvEndpoint) -> str | None
     """Why our rank can't read theirs that way."""
     if transport not in theirs.addresses:
         return "the two have different --transport settings"
-    if transport != "tcp" and ours.machine != theirs.machine:
+    if transport in LIBRARIES and transport not in ours.addresses:
+        return f"{transport} did not start on both"
+    if transport in ("shm", "cuda-ipc") and ours.machine != theirs.machine:
         return "one is on another machine"
     if transport == "cuda-ipc":
         if ours.gpu is None or theirs.gpu is None:

@@ -13,7 +13,7 @@ from splitserve.spec.status import Role
 
 BackendName = Literal["native", "triton", "reference"]
 DeviceName = Literal["cpu", "cuda"]
-TransportName = Literal["cuda-ipc", "shm", "tcp"]
+TransportName = Literal["cuda-ipc", "shm", "nixl", "mooncake", "tcp"]
 
 
 class RankId(NamedTuple):
@@ -157,7 +157,24 @@ class PullDone(_Message, frozen=True):
     error: str | None
 
 
+class PullStuck(_Message, frozen=True):
+    """The pull has failed, and may write until its `PullDone`."""
+
+    id: int
+    error: str
+
+
+class ProofOrder(_Message, frozen=True):
+    source: InstanceInfo
+
+
+class ProofDone(_Message, frozen=True):
+    source: int  # its incarnation
+    error: str | None
+
+
+Outcome = StepDone | PullDone | PullStuck | ProofDone
 RankMessage = (
     Hello | Loaded | Beat | Notice | Crashed | Roster | Drain
-    | StepOrder | StepDone | Residual | PullOrder | PullDone
+    | StepOrder | StepDone | Residual | PullOrder | PullDone | PullStuck | ProofOrder | ProofDone
 )  # fmt: skip

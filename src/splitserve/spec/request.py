@@ -6,6 +6,7 @@ from typing import Literal
 import msgspec
 
 from splitserve.spec.errors import InvalidRequestError
+from splitserve.spec.peers import InstanceInfo
 
 FinishReason = Literal["stop", "length"]
 
@@ -31,6 +32,8 @@ class Request(msgspec.Struct, frozen=True, kw_only=True):
     max_tokens: int
     sampling: Sampling = Sampling()
     stop_token_ids: tuple[int, ...] = ()  # with the model's end of sequence, unless it is ignored
+    keeps_kv: bool = False  # on a producer: keep the prompt's KV for a consumer
+    kv_source: InstanceInfo | None = None  # on a consumer: the producer that has kept it
 
 
 def check_request(request: Request, limit: int, vocab_size: int) -> None:

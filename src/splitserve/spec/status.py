@@ -18,12 +18,14 @@ class Load(msgspec.Struct, frozen=True, kw_only=True):
     importing: int = 0  # requests whose KV has yet to arrive here
     kv_blocks_total: int = 0
     kv_blocks_in_use: int = 0
+    kv_blocks_quarantined: int = 0  # of those in use: a failed transfer may still write them
     prompt_tokens_computed: int = 0
     prompt_tokens_cached: int = 0
     tokens_generated: int = 0
     preemptions: int = 0
     handoffs_completed: int = 0
     handoffs_failed: int = 0
+    handoff_failures: dict[str, int] = msgspec.field(default_factory=dict)  # by reason
     handoff_bytes: int = 0
     handoff_transports: tuple[str, ...] = ()  # that have brought KV here
     waiting_for: str = ""  # in words, when there is work and none of it can run
@@ -46,6 +48,7 @@ class HandoffStatus(msgspec.Struct, frozen=True, kw_only=True):
     completed: int
     failed: int
     bytes: int
+    failures: dict[str, int] = msgspec.field(default_factory=dict)  # `failed`, by reason
 
 
 class Status(msgspec.Struct, frozen=True, kw_only=True):

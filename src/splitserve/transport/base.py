@@ -1,6 +1,7 @@
 """The interface that every transport implements."""
 
 from collections.abc import Iterator
+from concurrent.futures import Future
 from typing import Protocol
 
 import msgspec
@@ -20,6 +21,15 @@ class Window(msgspec.Struct, frozen=True, array_like=True):
     def of(cls, blocks: list[int], layers: range, heads: range) -> "Window":
         return cls(blocks, (layers.start, layers.stop), (heads.start, heads.stop))
 
+    @classmethod
+    def whole(cls, pool: PoolShape, blocks: list[int] | None = None) -> "Window":
+        blocks = list(range(pool.blocks)) if blocks is None else blocks
+        return cls(blocks, (0, pool.layers), (0, pool.heads))
+
+    def batches(self, size: int) -> Iterator["Window"]:
+        for start in range(0, len(self.blocks), size):
+            yield Window(self.blocks[start : start + size], self.layers, self.heads)
+
     @property
     def rectangle(self) -> tuple[slice, slice]:
         return slice(*self.layers), slice(*self.heads)
@@ -34,6 +44,20 @@ class Window(msgspec.Struct, frozen=True, array_like=True):
             raise PeerError("the blocks asked for are outside the KV pool")
         layers, heads = self.layers[1] - self.layers[0], self.heads[1] - self.heads[0]
         return PoolShape(len(self.blocks), layers, heads, pool.cell_bytes)
+
+
+class Region(msgspec.Struct, frozen=True, array_like=True):
+    address: int
+    size_bytes: int
+    gpu: int | None  # None: host memory
+
+
+class UnsettledError(PeerError):
+    """A pull has failed, and its library may write to the target until `settled` is done."""
+
+    def __init__(self, message: str, settled: Future[None]) -> None:
+        super().__init__(message)
+        self.settled = settled
 
 
 def check_same_shape(source: PoolShape, target: PoolShape) -> None:
@@ -63,7 +87,7 @@ class Transport(Protocol):
     def pull(self, address: str, source: Window, target: Window, timeout_s: float) -> None:
         """Copy a peer's window into ours, or raise `PeerError`. Safe to call from many threads.
 
-        Once it has returned or raised, nothing more is written.
+        Once it has returned or raised, nothing more is written, but see `UnsettledError`.
         """
 
     def close(self) -> None: ...

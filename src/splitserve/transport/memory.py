@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from splitserve.spec.kv import PoolShape
-from splitserve.transport.base import Window
+from splitserve.transport.base import Region, Window
 
 Bytes = NDArray[np.uint8]
 
@@ -20,7 +20,7 @@ _BATCH_BYTES = 1 << 19
 
 
 class HostPool:
-    """Implements `Pool`. Large contiguous pieces are read and written in place.
+    """Implements `Pool` and `RegisteredPool`. Large contiguous pieces are used in place.
 
     Small or strided ones are packed in batches, since a system call costs more than copying them.
     """
@@ -37,6 +37,22 @@ class HostPool:
         with contextlib.suppress(OSError):
             memory.madvise(mmap.MADV_HUGEPAGE)
         self.array: Bytes = np.frombuffer(memory, np.uint8).reshape(shape.dims)
+
+    @property
+    def region(self) -> Region:
+        return Region(self.array.ctypes.data, self.array.nbytes, None)
+
+    def staging(self, size_bytes: int) -> Bytes:
+        return np.empty(size_bytes, np.uint8)
+
+    def pack(self, window: Window, buffer: Bytes) -> None:
+        view = self.array[:, *window.rectangle]
+        for block, packed in zip(window.blocks, buffer.reshape(-1, *view.shape[1:]), strict=True):
+            packed[...] = view[block]
+
+    def unpack(self, buffer: Bytes, window: Window) -> None:
+        view = self.array[:, *window.rectangle]
+        view[window.blocks] = buffer.reshape(-1, *view.shape[1:])
 
     def read(self, window: Window) -> Iterator[memoryview]:
         view = self.array[:, *window.rectangle]

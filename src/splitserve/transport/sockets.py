@@ -17,6 +17,7 @@ from splitserve.spec import network as handshake
 from splitserve.spec.errors import ConfigError, PeerError
 from splitserve.spec.network import Network
 from splitserve.spec.peers import Address
+from splitserve.transport.base import UnsettledError
 
 _BACKLOG = 512
 _MAX_CONNECTIONS = 512
@@ -61,6 +62,8 @@ def blaming(action: str) -> Iterator[None]:
     """Turn a socket's failure into an error that says what was being done, and with whom."""
     try:
         yield
+    except UnsettledError as error:
+        raise UnsettledError(f"{action}: {error}", error.settled) from None
     except OSError as error:
         raise PeerError(f"{action}: {error.strerror or error}") from None
 

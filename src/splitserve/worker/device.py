@@ -14,17 +14,23 @@ from splitserve.spec.network import Network
 from splitserve.spec.ranks import RankLaunch
 from splitserve.transport.base import Transport
 from splitserve.transport.cuda_ipc import CudaIpcTransport
+from splitserve.transport.mooncake import MooncakeTransport
+from splitserve.transport.nixl import NixlTransport
 from splitserve.transport.staged import StagedShmTransport
 from splitserve.transport.tcp import TcpTransport
 from splitserve.worker import sizing
 from splitserve.worker.collectives.devices import DeviceLinks
 from splitserve.worker.device_kv import DeviceKv
 from splitserve.worker.kv import RankKv, check_fits_host
+from splitserve.worker.proof import SPARE_BLOCKS
+from splitserve.worker.transports import open_transports
 from splitserve.worker.worker import Worker, describe
 
 TRANSPORTS: dict[str, Callable[[DeviceKv, Network], Transport]] = {
     "cuda-ipc": CudaIpcTransport,
     "shm": StagedShmTransport,
+    "nixl": NixlTransport,
+    "mooncake": MooncakeTransport,
     "tcp": TcpTransport,
 }
 
@@ -48,6 +54,7 @@ def load_on_device(launch: RankLaunch, device: Device, links: DeviceLinks) -> Wo
         if share:
             blocks = _measure_pool(backend, device, setup, share, blocks)
         assert blocks is not None
+        blocks += SPARE_BLOCKS if settings.num_blocks else 0  # else they come out of what fits
         kv = DeviceKv(device, setup.pool_shape(links.least(blocks)))
         backend.attach(kv.tensor)
     except torch.OutOfMemoryError as error:
@@ -55,10 +62,9 @@ def load_on_device(launch: RankLaunch, device: Device, links: DeviceLinks) -> Wo
             f"the GPU ran out of memory while loading ({'. '.join(str(error).split('. ')[1:3])}); "
             "lower --gpu-memory-utilization or --max-num-batched-tokens"
         ) from None
-    transports: dict[str, Transport] = {
-        name: TRANSPORTS[name](kv, launch.network) for name in settings.transports
-    }
+    transports = open_transports(TRANSPORTS, settings.transports, kv, launch.network)
     rank_kv = RankKv(setup.model, setup.shard, kv, transports, device.reach)
+    rank_kv.show_pattern()
     return Worker(setup.shard, backend, rank_kv, links)
 
 

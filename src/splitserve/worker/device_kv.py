@@ -17,7 +17,8 @@ from splitserve.backends.cuda.device import Device, Fence, upload
 from splitserve.backends.cuda.kernels.cells import Cells, copy_cells
 from splitserve.spec.kv import MemoryHandle, PoolShape
 from splitserve.spec.plan import StepPlan
-from splitserve.transport.base import Window
+from splitserve.transport.base import Region, Window
+from splitserve.transport.memory import Bytes
 
 # Powers of two, because torch rounds pinned memory up to one.
 _STAGING_BYTES = 1 << 24
@@ -25,7 +26,7 @@ _SLAB_BYTES = 1 << 26
 
 
 class DeviceKv:
-    """Implements `KvMemory`, `Pool` and `MappablePool`."""
+    """Implements `KvMemory`, `Pool`, `MappablePool` and `RegisteredPool`."""
 
     def __init__(self, device: Device, shape: PoolShape) -> None:
         self._device, self.shape = device, shape
@@ -71,6 +72,24 @@ class DeviceKv:
         for batch, staging in self._batches(window):
             yield staging.numpy().data
             self._stage(batch, staging, outward=False)
+
+    @property
+    def pool(self) -> "DeviceKv":
+        return self
+
+    @property
+    def region(self) -> Region:
+        gpu = self.tensor.device.index if self.tensor.is_cuda else None
+        return Region(self.tensor.data_ptr(), self.shape.size_bytes, gpu)
+
+    def staging(self, size_bytes: int) -> Bytes:
+        return self._device.pinned(size_bytes, torch.uint8).numpy()
+
+    def pack(self, window: Window, buffer: Bytes) -> None:
+        self._stage(window, torch.from_numpy(buffer), outward=True)
+
+    def unpack(self, buffer: Bytes, window: Window) -> None:
+        self._stage(window, torch.from_numpy(buffer), outward=False)
 
     def export(self) -> MemoryHandle:
         return self._device.export(self.tensor)

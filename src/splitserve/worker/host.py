@@ -10,13 +10,19 @@ from splitserve.spec.plan import StepPlan
 from splitserve.spec.ranks import RankLaunch
 from splitserve.transport.base import Transport
 from splitserve.transport.memory import HostPool
+from splitserve.transport.mooncake import MooncakeTransport
+from splitserve.transport.nixl import NixlTransport
 from splitserve.transport.shm import ShmTransport
 from splitserve.transport.tcp import TcpTransport
 from splitserve.worker.kv import RankKv, check_fits_host
+from splitserve.worker.proof import SPARE_BLOCKS
+from splitserve.worker.transports import open_transports
 from splitserve.worker.worker import Pipeline, Worker, describe
 
-_TRANSPORTS: dict[str, Callable[[HostPool, Network], Transport]] = {
+TRANSPORTS: dict[str, Callable[[HostPool, Network], Transport]] = {
     "shm": ShmTransport,
+    "nixl": NixlTransport,
+    "mooncake": MooncakeTransport,
     "tcp": TcpTransport,
 }
 
@@ -49,16 +55,15 @@ def load_on_host(
     setup, build_model = describe(launch)
     assert settings.num_blocks is not None
     memory = HostKv(
-        setup.pool_shape(settings.num_blocks),
+        setup.pool_shape(settings.num_blocks + SPARE_BLOCKS),
         setup.pool_shape(max(1, settings.swap_blocks)),
         shareable=settings.role != "decode" and "shm" in settings.transports,
     )
-    transports: dict[str, Transport] = {
-        name: _TRANSPORTS[name](memory.pool, launch.network) for name in settings.transports
-    }
+    transports = open_transports(TRANSPORTS, settings.transports, memory.pool, launch.network)
     on_host = BackendSetup(
         **vars(setup), kv=memory.pool.array, threads=launch.threads, collective=collective
     )
     backend = make_host_backend(settings.backend, on_host, build_model)
     kv = RankKv(setup.model, setup.shard, memory, transports)
+    kv.show_pattern()
     return Worker(setup.shard, backend, kv, pipeline)

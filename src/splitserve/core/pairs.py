@@ -1,0 +1,72 @@
+"""The router's side of proving paths: it introduces each new pair, and routes around broken ones.
+
+A request that is sent meanwhile waits for the verdict in its decode instance.
+"""
+
+from dataclasses import dataclass
+
+from splitserve.core.commands import Send
+from splitserve.core.members import Member
+from splitserve.spec.messages import Meet, Met
+
+_ASK_AGAIN_S = 5.0
+
+
+@dataclass(slots=True)
+class _Unproven:
+    source: Member
+    reader: Member
+    asked_at: float
+    error: str | None = None
+
+
+class Pairs:
+    def __init__(self) -> None:
+        self._unproven: dict[tuple[Member, int], _Unproven] = {}  # by reader and source incarnation
+
+    @property
+    def unproven(self) -> int:
+        return len(self._unproven)
+
+    @property
+    def errors(self) -> list[str]:
+        return [pair.error for pair in self._unproven.values() if pair.error]
+
+    def joined(self, member: Member, others: list[Member], now: float) -> list[Send]:
+        pairs = [
+            _Unproven(source, reader, now)
+            for other in others
+            for source, reader in ((member, other), (other, member))
+            if _hands_off(source, reader)
+        ]
+        self._unproven |= {(pair.reader, pair.source.info.incarnation): pair for pair in pairs}
+        return [_introduce(pair, now) for pair in pairs]
+
+    def left(self, member: Member) -> None:
+        for key, pair in list(self._unproven.items()):
+            if member in (pair.source, pair.reader):
+                pair.reader.unreachable.discard(pair.source)
+                del self._unproven[key]
+
+    def met(self, reader: Member, verdict: Met) -> None:
+        pair = self._unproven.get((reader, verdict.source))
+        if pair and verdict.error:
+            pair.error = verdict.error
+            reader.unreachable.add(pair.source)
+        elif pair:
+            reader.unreachable.discard(pair.source)
+            del self._unproven[reader, verdict.source]
+
+    def tick(self, now: float) -> list[Send]:
+        due = [pair for pair in self._unproven.values() if now - pair.asked_at >= _ASK_AGAIN_S]
+        return [_introduce(pair, now) for pair in due]
+
+
+def _hands_off(source: Member, reader: Member) -> bool:
+    first, second = source.info.role, reader.info.role
+    return first != second and first != "decode" and second != "prefill"
+
+
+def _introduce(pair: _Unproven, now: float) -> Send:
+    pair.asked_at = now
+    return Send(pair.reader.info.address, Meet(pair.source.info))

@@ -1,0 +1,1 @@
+"""One half of a prefill and decode pair, behind a proxy that is not ours."""

@@ -1,0 +1,133 @@
+"""Mooncake's Transfer Engine, as a `Library`."""
+
+import logging
+import os
+import secrets
+import socket
+import time
+from collections import deque
+from typing import Any
+
+from splitserve.spec.errors import ConfigError
+from splitserve.spec.network import Network
+from splitserve.spec.peers import Address
+from splitserve.transport.base import Region
+from splitserve.transport.library import LibraryTransport, RegisteredPool
+from splitserve.transport.pieces import Piece
+from splitserve.transport.requirements import import_library
+
+logger = logging.getLogger("splitserve")
+
+_METADATA_PATIENCE_S = 30.0
+_PROGRESS_S = 5.0
+_COMPLETED, _FAILED = 1, -1
+
+
+class MooncakeTransport(LibraryTransport):
+    def __init__(self, pool: RegisteredPool, network: Network) -> None:
+        super().__init__(pool, network, Mooncake(network))
+
+
+class Mooncake:
+    name = "Mooncake"
+    needs_driving = False
+
+    def __init__(self, network: Network) -> None:
+        fabric = network.fabric
+        host = str(socket.getaddrinfo(network.host, 0, type=socket.SOCK_STREAM)[0][4][0])
+        _configure(network, host)
+        self._module = import_library("mooncake", fabric, ".engine")
+        self._engine = self._module.TransferEngine()
+        if fabric.etcd:
+            _wait_for_etcd(Address.parse(fabric.etcd))
+        # Its keys in etcd outlive a crash, and it refuses a name that is there.
+        name = f"splitserve-{secrets.token_hex(8)}" if fabric.etcd else host
+        metadata = f"etcd://{fabric.etcd}" if fabric.etcd else "P2PHANDSHAKE"
+        if self._engine.initialize(name, metadata, fabric.protocol, ",".join(fabric.devices)):
+            raise ConfigError(
+                f"Mooncake did not start on {host}, with {fabric.protocol} and {metadata}; "
+                "its own log says why"
+            )
+        self._segment = name if fabric.etcd else str(Address(host, self._engine.get_rpc_port()))
+
+    def register(self, regions: list[Region]) -> bytes:
+        for region in regions:
+            if region.gpu is not None and not self._module.SUPPORT_CUDA:
+                raise ConfigError(
+                    "this build of Mooncake can't reach GPU memory; pip uninstall "
+                    "mooncake-transfer-engine-non-cuda, and pip install mooncake-transfer-engine"
+                )
+            if self._engine.register_memory(region.address, region.size_bytes):
+                raise ConfigError(
+                    f"Mooncake can't register {region.size_bytes / 2**30:.1f} GiB; raise "
+                    "`ulimit -l`, and for a GPU load the nvidia-peermem module"
+                )
+        return self._segment.encode()
+
+    def read(self, card: bytes, source: Region, target: Region, pieces: list[Piece]) -> "_Read":
+        return _Read(self._engine, card.decode(errors="replace"), pieces)
+
+    def drive(self) -> None:
+        """It has threads of its own."""
+
+    def close(self) -> None:
+        """The engine stops, and takes its keys out of etcd, when it is collected."""
+
+
+class _Read:
+    """Each piece is a batch of its own.
+
+    A batch of many fails with its first piece, while the others may still be written, and waiting
+    for one spins. The state of a single piece is final, and can be polled.
+    """
+
+    def __init__(self, engine: Any, segment: str, pieces: list[Piece]) -> None:
+        self._engine = engine
+        self._batches: deque[int] = deque()
+        self.error: str | None = None
+        for source, target, size_bytes in pieces:
+            batch = engine.batch_transfer_async_read(segment, [target], [source], [size_bytes])
+            if not 0 < batch < 1 << 63:
+                self.error = f"Mooncake can't reach its segment {segment}"
+                break
+            self._batches.append(batch)
+        self._segment = segment
+
+    def is_over(self) -> bool:
+        while self._batches:
+            state = self._engine.transfer_check_status(self._batches[0])
+            if state not in (_COMPLETED, _FAILED):
+                return False
+            self._batches.popleft()
+            if state == _FAILED:
+                self.error = f"Mooncake's transfer from {self._segment} was refused or cut"
+        return True
+
+
+def _configure(network: Network, host: str) -> None:
+    """It reads these as it starts."""
+    os.environ.setdefault("MC_LOG_LEVEL", "ERROR")
+    os.environ["MC_TCP_BIND_ADDRESS"] = host  # what it advertises; it listens everywhere
+    if network.fabric.protocol == "tcp":
+        os.environ["MC_FORCE_TCP"] = "1"  # or it would take any RDMA device that it finds
+    if network.ports:
+        os.environ["MC_MIN_RPC_PORT"], os.environ["MC_MAX_RPC_PORT"] = map(str, network.ports)
+
+
+def _wait_for_etcd(address: Address) -> None:
+    began = progress_at = time.monotonic()
+    while True:
+        try:
+            socket.create_connection(address, _PROGRESS_S).close()
+            return
+        except OSError as error:
+            cause = error.strerror or str(error)
+        if time.monotonic() - began >= _METADATA_PATIENCE_S:
+            raise ConfigError(
+                f"Mooncake's etcd at {address} did not answer in {_METADATA_PATIENCE_S:g} s: "
+                f"{cause}; start it, or check --mooncake-etcd or metadata_server"
+            )
+        if time.monotonic() >= progress_at:
+            logger.warning("waiting for Mooncake's etcd at %s: %s", address, cause)
+            progress_at = time.monotonic() + _PROGRESS_S
+        time.sleep(0.25)

@@ -1,0 +1,128 @@
+"""NIXL on UCX, as a `Library`. Its progress thread burns a core while idle, so we poll instead."""
+
+import os
+import secrets
+import threading
+from typing import Any
+
+from splitserve.spec.errors import ConfigError, PeerError
+from splitserve.spec.network import Network
+from splitserve.transport.base import Region
+from splitserve.transport.library import LibraryTransport, RegisteredPool
+from splitserve.transport.pieces import Piece
+from splitserve.transport.requirements import import_library
+
+_IDLE_DRIVE_S = 0.05
+
+
+class NixlTransport(LibraryTransport):
+    def __init__(self, pool: RegisteredPool, network: Network) -> None:
+        super().__init__(pool, network, Nixl(network))
+
+
+class Nixl:
+    """Its errors have no common base but `Exception`."""
+
+    name = "NIXL"
+    needs_driving = True
+
+    def __init__(self, network: Network) -> None:
+        _configure(network)
+        api = import_library("nixl", network.fabric, "._api")
+        config = api.nixl_agent_config(enable_prog_thread=False, backends=["UCX"])
+        try:
+            self._agent = api.nixl_agent(f"splitserve-{secrets.token_hex(8)}", config)
+        except Exception as error:
+            raise ConfigError(f"NIXL did not start ({error}); UCX's own log says why") from None
+        self._lock = threading.Lock()
+        self._peers: dict[bytes, str] = {}
+        self._closed = threading.Event()
+        # So that a read which its caller has given up can still come to an end.
+        self._driver = threading.Thread(target=self._drive_slowly, name="nixl", daemon=True)
+        self._driver.start()
+
+    def register(self, regions: list[Region]) -> bytes:
+        with self._lock:
+            for region in regions:
+                entry = (region.address, region.size_bytes, region.gpu or 0, "")
+                try:
+                    self._agent.register_memory([entry], _kind(region))
+                except Exception as error:
+                    raise ConfigError(
+                        f"NIXL can't register {region.size_bytes / 2**30:.1f} GiB of "
+                        f"{_kind(region)} ({error}); raise `ulimit -l`, or check UCX_TLS"
+                    ) from None
+            return bytes(self._agent.get_agent_metadata())
+
+    def read(self, card: bytes, source: Region, target: Region, pieces: list[Piece]) -> "_Read":
+        agent = self._agent
+        theirs = [(piece.source, piece.size_bytes, source.gpu or 0) for piece in pieces]
+        ours = [(piece.target, piece.size_bytes, target.gpu or 0) for piece in pieces]
+        with self._lock:
+            try:
+                # NIXL forgets a peer whose connection has failed.
+                if card not in self._peers or not agent.check_remote_metadata(self._peers[card]):
+                    self._peers[card] = agent.add_remote_agent(card)
+                handle = agent.initialize_xfer(
+                    "READ",
+                    agent.get_xfer_descs(ours, _kind(target)),
+                    agent.get_xfer_descs(theirs, _kind(source)),
+                    self._peers[card],
+                )
+                state = agent.transfer(handle)
+            except Exception as error:
+                raise PeerError(f"NIXL can't reach it ({error})") from None
+        return _Read(agent, self._lock, handle, state)
+
+    def drive(self) -> None:
+        with self._lock:
+            self._agent.get_new_notifs()
+
+    def close(self) -> None:
+        self._closed.set()
+        self._driver.join()
+
+    def _drive_slowly(self) -> None:
+        while not self._closed.wait(_IDLE_DRIVE_S):
+            self.drive()
+
+
+class _Read:
+    def __init__(self, agent: Any, lock: threading.Lock, handle: Any, state: str) -> None:
+        self._agent, self._lock, self._handle, self._state = agent, lock, handle, state
+        self.error: str | None = None
+
+    def is_over(self) -> bool:
+        """UCX fails a connection whole, so an error ends every piece."""
+        with self._lock:
+            try:
+                if self._state == "PROC":
+                    self._state = self._agent.check_xfer_state(self._handle)
+                if self._state == "PROC":
+                    return False
+                self._handle.release()
+            except Exception as error:
+                self._state = str(error)
+        if self._state != "DONE":
+            self.error = f"NIXL's transfer was refused or cut ({self._state})"
+        return True
+
+
+def _kind(region: Region) -> str:
+    return "DRAM" if region.gpu is None else "VRAM"
+
+
+def _configure(network: Network) -> None:
+    """UCX reads these as it starts."""
+    fabric = network.fabric
+    os.environ.setdefault("NIXL_LOG_LEVEL", "ERROR")
+    devices = list(fabric.devices)
+    if fabric.protocol == "tcp":
+        os.environ.setdefault("UCX_TLS", "^ib")
+    else:
+        os.environ.setdefault("UCX_TLS", "^tcp")
+        devices = [name if ":" in name else f"{name}:1" for name in devices]
+    if devices:
+        os.environ["UCX_NET_DEVICES"] = ",".join(devices)
+    if network.ports:
+        os.environ["UCX_TCP_PORT_RANGE"] = "-".join(map(str, network.ports))

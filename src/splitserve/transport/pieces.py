@@ -1,0 +1,51 @@
+"""From two windows to the contiguous pieces that a library is asked to copy."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from splitserve.spec.kv import PoolShape
+from splitserve.transport.base import Window
+
+
+class Place(NamedTuple):
+    """A window, in a pool that begins at `address`."""
+
+    address: int
+    pool: PoolShape
+    window: Window
+
+    @classmethod
+    def packed(cls, address: int, shape: PoolShape) -> "Place":
+        return cls(address, shape, Window.whole(shape))
+
+    @property
+    def run_bytes(self) -> int:
+        """How much of one block's share lies together."""
+        shape = self.window.within(self.pool)
+        return shape.block_bytes // (1 if shape.heads == self.pool.heads else shape.layers)
+
+    def starts(self, runs_per_block: int) -> NDArray[np.int64]:
+        pool, window = self.pool, self.window
+        layers = window.layers[0] + np.arange(runs_per_block, dtype=np.int64)
+        rows = np.array(window.blocks, np.int64)[:, None] * pool.layers + layers
+        return self.address + (rows.ravel() * pool.heads + window.heads[0]) * pool.cell_bytes
+
+
+class Piece(NamedTuple):
+    source: int
+    target: int
+    size_bytes: int
+
+
+def pieces_between(source: Place, target: Place) -> list[Piece]:
+    """Runs that are neighbours at both ends are merged."""
+    run_bytes = min(source.run_bytes, target.run_bytes)
+    runs_per_block = source.window.within(source.pool).block_bytes // run_bytes
+    theirs, ours = source.starts(runs_per_block), target.starts(runs_per_block)
+    is_first = np.ones(len(ours), bool)
+    is_first[1:] = (np.diff(theirs) != run_bytes) | (np.diff(ours) != run_bytes)
+    firsts = np.flatnonzero(is_first)
+    sizes = np.diff(firsts, append=len(ours)) * run_bytes
+    return list(map(Piece, theirs[firsts].tolist(), ours[firsts].tolist(), sizes.tolist()))

@@ -1,0 +1,69 @@
+"""What Mooncake and NIXL need of a machine. Whatever is missing is refused by name."""
+
+import importlib
+import importlib.util
+from pathlib import Path
+from types import ModuleType
+
+from splitserve.spec.errors import ConfigError
+from splitserve.spec.network import Fabric
+
+_MODULES = {"mooncake": ("mooncake",), "nixl": ("nixl_cu12", "nixl_cu13")}
+_RDMA_DEVICES = Path("/sys/class/infiniband")
+_NETWORK_DEVICES = Path("/proc/self/net/dev")
+
+
+def exposure(name: str) -> str:
+    return (
+        f"{name} listens on every interface and checks no token: whoever can reach this machine "
+        "can read and write its KV; keep it on a network that you trust"
+    )
+
+
+def check_library(name: str, fabric: Fabric) -> str:
+    """Returns the name of its package, which it does not import."""
+    package = next(filter(importlib.util.find_spec, _MODULES[name]), None)
+    if package is None:
+        raise ConfigError(
+            f"--transport {name} needs the {name} extra: pip install 'splitserve[{name}]'"
+        )
+    if fabric.protocol == "rdma":
+        _check_rdma(fabric.devices)
+    elif fabric.devices and name == "nixl":
+        lines = _NETWORK_DEVICES.read_text().splitlines()[2:]
+        _check_present(
+            fabric.devices, [line.partition(":")[0].strip() for line in lines], "network"
+        )
+    return package
+
+
+def import_library(name: str, fabric: Fabric, submodule: str = "") -> ModuleType:
+    package = check_library(name, fabric)
+    try:
+        return importlib.import_module(package + submodule)
+    except ImportError as error:
+        cure = (
+            "install Debian's libibverbs1, or your system's rdma-core"
+            if "libibverbs" in str(error)
+            else "install the build that suits this machine; see docs/transports.md"
+        )
+        raise ConfigError(f"{package} can't be loaded ({error}); {cure}") from None
+
+
+def _check_rdma(wanted: tuple[str, ...]) -> None:
+    present = sorted(path.name for path in _RDMA_DEVICES.glob("*"))
+    if not present:
+        raise ConfigError(
+            f"the protocol rdma needs an RDMA device{' named ' if wanted else ''}"
+            f"{', '.join(wanted)}, and {_RDMA_DEVICES} lists none; install rdma-core and the "
+            "card's driver, or use the protocol tcp"
+        )
+    _check_present(tuple(name.partition(":")[0] for name in wanted), present, "RDMA")
+
+
+def _check_present(wanted: tuple[str, ...], present: list[str], kind: str) -> None:
+    for name in wanted:
+        if name not in present:
+            raise ConfigError(
+                f"there is no {kind} device {name!r}; use one of {', '.join(present)}"
+            )
