@@ -7,7 +7,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(shell find csrc -type f)
 
-.PHONY: serve test test-heavy test-all simulate lint format bench clean
+.PHONY: serve test test-heavy test-all test-gpu simulate lint format bench bench-gpu clean
 
 serve: $(VENV)/.installed  ## Serve MODEL on port 8000; more flags go in ARGS
 	$(BIN)/splitserve serve $(MODEL) $(ARGS)
@@ -15,16 +15,28 @@ serve: $(VENV)/.installed  ## Serve MODEL on port 8000; more flags go in ARGS
 test: $(VENV)/.extra-dev  ## The suites that need only Python packages and a compiler
 	$(BIN)/pytest -m "not heavy and not gpu" $(ARGS)
 
-test-heavy: $(VENV)/.extra-dev $(VENV)/.extra-ray $(VENV)/.extra-cuda  ## Ray, Triton, emulated CPUs
+test-heavy: $(VENV)/.extra-dev $(VENV)/.extra-ray $(VENV)/.extra-etcd $(VENV)/.extra-cuda  ## Ray, etcd, Triton, emulated CPUs
 	$(BIN)/pytest -m "heavy and not gpu" $(ARGS)
 
 test-all: test test-heavy
+
+# These two build and fetch nothing: they run the sources with a Python that has a CUDA torch.
+ON_GPU = TRITON_INTERPRET=0 HF_HUB_OFFLINE=1 PYTHONPATH="$(CURDIR)/src$${PYTHONPATH:+:$$PYTHONPATH}" \
+	$(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
+
+test-gpu:  ## The tests that need an NVIDIA GPU; see docs/gpu.md
+	@$(ON_GPU) -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else \
+		f"torch {torch.__version__} sees no GPU; `make test-heavy` runs the kernels without one")'
+	$(ON_GPU) -m pytest -m gpu tests/backends tests/transport tests/triton $(ARGS)
+
+bench-gpu:  ## Steps and a hand-off at the shape of an 8B model, against this GPU's limits
+	$(ON_GPU) -m benchmarks.gpu $(ARGS)
 
 SEEDS ?= 10000
 simulate: $(VENV)/.extra-dev  ## The seeded simulation of the core, for many more seeds
 	SPLITSERVE_TEST_SEEDS=$(SEEDS) $(BIN)/pytest tests/core/test_simulation.py
 
-lint: $(VENV)/.extra-dev $(VENV)/.extra-ray $(VENV)/.extra-cuda
+lint: $(VENV)/.extra-dev $(VENV)/.extra-ray $(VENV)/.extra-etcd $(VENV)/.extra-cuda
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy

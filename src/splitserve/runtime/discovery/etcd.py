@@ -144,8 +144,11 @@ class EtcdBoard:
 
 def _cause(error: BaseException) -> str:
     """gRPC's own words run to several lines, and end with the system's."""
-    text = error.details() if isinstance(error, aetcd.rpc.AioRpcError) else str(error)
-    if "resolving" in (text or "") or "DNS" in (text or ""):
+    text = (error.details() if isinstance(error, aetcd.rpc.AioRpcError) else str(error)) or ""
+    if "resolving" in text or "DNS" in text:
         return "its name does not resolve"
-    cause = (text or "timed out").partition("\n")[0].rpartition(": ")[2]
-    return cause if cause == "Connection refused" else f"it does not answer as etcd does ({cause})"
+    cause = text.partition("\n")[0].rpartition(": ")[2]
+    if cause in ("", "Deadline Exceeded"):
+        return "timed out"
+    is_from_the_system = cause.startswith(("Connection refused", "Network is", "No route"))
+    return cause if is_from_the_system else f"it does not answer as etcd does: {cause}"
