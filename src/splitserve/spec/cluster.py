@@ -74,7 +74,7 @@ _CURES = {
     "model": "give both the same checkpoint",
     "dtype": "give both the same --dtype",
     "block_size": "give both the same --block-size",
-    "kv_format": "give both the same --backend, and on unlike CPUs the same SPLITSERVE_CPU_ISA",
+    "kv_format": "give both the same --backend",
 }
 
 
