@@ -9,7 +9,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from splitserve.backends.cpu import _native
 from splitserve.backends.cpu.isa import chosen_isa
 from splitserve.spec.model import DType
 
@@ -45,6 +44,8 @@ class Probe:
     """Give it the size of the weights, so that caches help it as much as they help a step."""
 
     def __init__(self, threads: int, dtype: DType, size_bytes: int) -> None:
+        from splitserve.backends.cpu import _native  # the rest of this module needs no extension
+
         pool = _native.ThreadPool(threads)
         self._probe = _native.Probe(chosen_isa(), _native.DType[dtype], size_bytes, pool)
 

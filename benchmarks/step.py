@@ -16,6 +16,7 @@ from functools import partial
 
 import numpy as np
 
+from benchmarks.cases import BLOCK_SIZE, Case, weight_bytes
 from benchmarks.probe import Limits, Probe, Spread, cpu_name
 from splitserve.backends.base import BackendSetup
 from splitserve.backends.cpu.backend import NativeBackend
@@ -26,36 +27,8 @@ from splitserve.spec.errors import SplitserveError
 from splitserve.spec.geometry import Layout, shard_of
 from splitserve.spec.kv import PoolShape
 from splitserve.spec.model import DTYPE_BYTES, DType, ModelSource, ModelSpec
-from splitserve.spec.plan import Chunk, Draw
-from splitserve.spec.request import Sampling
 
-BLOCK_SIZE = 16
-SAMPLING = Sampling(temperature=0.8, top_p=0.9)
 ROUND_S = 0.05  # short steps are repeated for about this long, and averaged
-
-
-@dataclass(frozen=True)
-class Case:
-    """A step in which each of `sequences` computes its last `tokens` of `length`."""
-
-    name: str
-    sequences: int
-    tokens: int
-    length: int
-
-    @property
-    def blocks_each(self) -> int:
-        return -(-self.length // BLOCK_SIZE)
-
-    def size_bytes(self, model: ModelSpec, dtype: DType) -> int:
-        kv_each = self.length * model.num_layers * model.num_kv_heads * 2 * model.head_dim
-        return weight_bytes(model, dtype) + self.sequences * kv_each * DTYPE_BYTES[dtype]
-
-    def flops(self, model: ModelSpec) -> int:
-        pairs = sum(range(self.length - self.tokens + 1, self.length + 1))
-        attention = pairs * model.num_layers * model.num_heads * 2 * model.head_dim
-        each = self.tokens * _layer_weights(model) + attention + _head_weights(model)
-        return 2 * self.sequences * each
 
 
 @dataclass(frozen=True)
@@ -89,21 +62,6 @@ class Report:
             )
 
 
-def weight_bytes(model: ModelSpec, dtype: DType) -> int:
-    """Of the matrices that every step reads whole."""
-    return (_layer_weights(model) + _head_weights(model)) * DTYPE_BYTES[dtype]
-
-
-def _layer_weights(model: ModelSpec) -> int:
-    attention = 2 * (model.num_heads + model.num_kv_heads) * model.head_dim
-    mlp = (3 if model.gated_mlp else 2) * model.mlp_size
-    return model.num_layers * model.hidden_size * (attention + mlp)
-
-
-def _head_weights(model: ModelSpec) -> int:
-    return model.vocab_size * model.hidden_size
-
-
 class Bench:
     """A back end with a pool large enough for every case."""
 
@@ -132,26 +90,13 @@ class Bench:
         self._random = np.random.default_rng(0)
 
     def seconds(self, case: Case) -> float:
-        chunks = self._chunks(case)
+        chunks = case.chunks(self._model.vocab_size, self._random)
         draws = [chunk.draw for chunk in chunks if chunk.draw]
         steps, began = 0, time.perf_counter()
         while (elapsed := time.perf_counter() - began) < ROUND_S or not steps:
             self.backend.sample(self.backend.forward(chunks), draws)
             steps += 1
         return elapsed / steps
-
-    def _chunks(self, case: Case) -> list[Chunk]:
-        tables = self._random.permutation(case.sequences * case.blocks_each)
-        return [
-            Chunk(
-                sequence=index,
-                start=case.length - case.tokens,
-                token_ids=self._random.integers(self._model.vocab_size, size=case.tokens).tolist(),
-                blocks=table.tolist(),
-                draw=Draw(SAMPLING, case.length, case.length, []),
-            )
-            for index, table in enumerate(tables.reshape(case.sequences, -1))
-        ]
 
 
 def measure(

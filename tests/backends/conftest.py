@@ -1,11 +1,32 @@
 """A test that takes `target` runs on every back end, and with `dtype` in each of its types."""
 
+import os
+import re
 from functools import partial
 
 import pytest
 
 from tests.support.devices import MARKS
 from tests.support.ranks import Ranks, targets
+
+# For Triton, each dtype of each shape is compiled anew, or interpreted slowly.
+_IN_16_BITS_TOO = re.compile("mqa-128|head-80|gpt2-silu|held_before|last_position")
+_SLOW_TO_INTERPRET = re.compile(
+    "last_position|to_the_last|softmax|tiny_llama-(3-1|9-1|4-2)|tiny_gpt2-2-3|"
+    r"other_block_sizes.*-(2|8|48)]|odd_block_size.*-1]|mixed_batches.*gpt2"
+)
+
+
+def pytest_collection_modifyitems(config, items):
+    if os.environ.get("SPLITSERVE_TEST_EVERY_CASE") != "1":
+        config.hook.pytest_deselected(items=[item for item in items if _is_left_out(item.name)])
+        items[:] = [item for item in items if not _is_left_out(item.name)]
+
+
+def _is_left_out(name):
+    if re.search(r"\[triton-\w+-b?float16", name) and not _IN_16_BITS_TOO.search(name):
+        return True
+    return "[triton-interpreter" in name and bool(_SLOW_TO_INTERPRET.search(name))
 
 
 def pytest_generate_tests(metafunc):

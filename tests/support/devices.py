@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 
 import numpy as np
 import pytest
@@ -59,6 +60,8 @@ class TritonOnHostArrays:
         from splitserve.backends.cuda.backend import TritonBackend
 
         self.device, self._kv = make_device(device_name), setup.kv
+        if device_name == "gpu":
+            gc.collect()  # or an earlier test's graphs could be destroyed during a capture
         group = setup.collective and _HostGroup(setup.collective)
         # A group of threads can't be captured.
         self.inner = TritonBackend(setup, build_model, self.device, group, graphs=group is None)

@@ -53,7 +53,7 @@ def load_on_device(launch: RankLaunch, device: Device, links: DeviceLinks) -> Wo
     except torch.OutOfMemoryError as error:
         raise ConfigError(
             f"the GPU ran out of memory while loading ({'. '.join(str(error).split('. ')[1:3])}); "
-            "lower --gpu-memory-utilization or --max-num-batched-tokens"
+            "lower --gpu-memory-utilization, --max-num-batched-tokens or --max-num-seqs"
         ) from None
     transports: dict[str, Transport] = {
         name: TRANSPORTS[name](kv, launch.network) for name in settings.transports

@@ -57,10 +57,21 @@ def _settle_in(posting: Posting) -> RankLaunch:
             network=replace(launch.network, host=host),
             instance=replace(launch.instance, model=find_copy(launch.instance.model)),
         )
+    if launch.instance.device == "cuda":
+        launch = replace(launch, gpu=_assigned_gpu())
     cores = find_cores()
     cores = dataclasses.replace(cores, quota=min(posting.cpus, cores.quota or posting.cpus))
     seat = seat_ranks(posting.neighbours, cores, posting.threads)[posting.index]
     return replace(launch, threads=seat.threads, cores=seat.cores)
+
+
+def _assigned_gpu() -> int:
+    """Ray hides the other GPUs, unless it has been told to leave `CUDA_VISIBLE_DEVICES` alone."""
+    import ray
+
+    [assigned] = ray.get_runtime_context().get_accelerator_ids()["GPU"]
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return int(assigned) if visible is None else visible.split(",").index(assigned)
 
 
 def find_copy(model: ModelSource) -> ModelSource:

@@ -12,6 +12,7 @@ import math
 import time
 from collections.abc import Callable, Iterator
 
+import msgspec
 import ray
 from ray._private.state import available_resources_per_node
 
@@ -26,6 +27,7 @@ from splitserve.runtime.launchers.ray_plan import (
     check_cluster,
     cpu_demand,
     describe_need,
+    gpu_demand,
     place,
 )
 from splitserve.spec.errors import ConfigError, SplitserveError, WorkerError
@@ -64,7 +66,10 @@ class RayJob:
 
     def launch(self, order: Launch) -> None:
         self._order, self._demand = order, cpu_demand(order.threads)
-        for name in dict.fromkeys(launch.instance.id for launch in order.ranks):
+        instances = {launch.instance.id: launch.instance for launch in order.ranks}
+        if order.ranks[0].instance.device == "cuda":
+            self._demand = gpu_demand(list(instances.values()), _live_nodes())
+        for name in instances:
             launches = [launch for launch in order.ranks if launch.instance.id == name]
             self._instances[name] = RayInstance(launches, self._demand)
         self._starts[None] = self._start(list(self._instances.values()))
@@ -173,6 +178,8 @@ class RayJob:
         node = self._instances[launch.instance.id].nodes[launch.id]
         placed = [pair for each in self._instances.values() for pair in each.nodes.items()]
         neighbours = [rank for rank, theirs in placed if theirs.id == node.id]
+        if self._demand.resource == "GPU":
+            launch = msgspec.structs.replace(launch, gpu_sharers=round(1 / self._demand.reserved))
         return Posting(
             launch=launch,
             version=__version__,

@@ -34,15 +34,29 @@ def cpu_demand(threads: int | None) -> Demand:
     return Demand("CPU", wanted / _THREADS_PER_CPU, wanted)
 
 
+def gpu_demand(instances: Sequence[InstanceSettings], nodes: Sequence[Node]) -> Demand:
+    """A whole GPU, or an equal part of one if there are too few.
+
+    Ray picks the GPU for a part, and might pick the same for two ranks of an instance. So only
+    instances of one rank share.
+    """
+    gpus = sum(math.floor(node.total.get("GPU", 0)) for node in nodes)
+    can_share = gpus and all(each.layout.size == 1 for each in instances)
+    sharers = math.ceil(len(instances) / gpus) if can_share else 1
+    part = 10_000 // sharers / 10_000
+    return Demand("GPU", part, part)
+
+
 def check_cluster(ranks: int, demand: Demand, nodes: Sequence[Node]) -> None:
     """Refuse what would not fit even if the cluster were idle."""
     amounts = [node.total.get(demand.resource, 0) for node in nodes]
     room = sum(_slots(amount, demand.reserved) for amount in amounts)
     if room < ranks:
         listed = ", ".join(f"{a:g} on {node.host}" for a, node in zip(amounts, nodes, strict=True))
+        levers = "the parallel sizes" + (" or --threads" if demand.resource == "CPU" else "")
         raise ConfigError(
             f"{describe_need(ranks, demand)}, but the Ray cluster has {sum(amounts):g} ({listed}), "
-            f"which is room for {room}; add nodes, or lower the parallel sizes or --threads"
+            f"which is room for {room}; add nodes, or lower {levers}"
         )
 
 
@@ -60,7 +74,7 @@ def place(
     is split. Stages and instances talk seldom, so they take another node before they share.
     """
     free = [node.free.get(demand.resource, 0) for node in nodes]
-    if nodes and any(each.transports == ("shm",) for each in instances):
+    if nodes and any(each.transports in (("shm",), ("cuda-ipc",)) for each in instances):
         ranks = sum(each.layout.size for each in instances)
         if _slots(max(free), demand.reserved) >= ranks:
             nodes, free = [nodes[free.index(max(free))]], [max(free)]
