@@ -51,3 +51,10 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
 endif()
 
 install(TARGETS _native LIBRARY DESTINATION splitserve/backends/cpu)
+
+# Transports may not import a back end, so their copy loop is a module of its own.
+if(NOT SPLITSERVE_EMULATED_INTRINSICS)
+  nanobind_add_module(_stream_copy NOMINSIZE NB_SUPPRESS_WARNINGS csrc/stream_copy.cpp)
+  target_compile_options(_stream_copy PRIVATE ${common_options})
+  install(TARGETS _stream_copy LIBRARY DESTINATION splitserve/transport)
+endif()

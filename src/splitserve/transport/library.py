@@ -14,13 +14,15 @@ is watched until the library has finished with it.
 """
 
 import contextlib
+import itertools
 import queue
 import select
 import threading
 import time
 from collections import defaultdict, deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
+from functools import partial
 from typing import NamedTuple, Protocol
 
 import msgspec
@@ -31,12 +33,12 @@ from splitserve.spec.network import Network
 from splitserve.spec.peers import Address
 from splitserve.transport.base import Region, UnsettledError, Window, check_same_shape
 from splitserve.transport.memory import Bytes
-from splitserve.transport.pieces import Piece, Place, pieces_between
+from splitserve.transport.pieces import Pieces, Place, pieces_between
 from splitserve.transport.sockets import Connection, Server, address_of, blaming, listen_tcp
 
 _DIRECT_PIECE_BYTES = 1 << 16
 _STAGING_BYTES = 1 << 22
-_BUFFERS = 8  # for reading, and as many for being read
+_BUFFERS = 8  # transfers that can be packed at once, in each direction
 _PIECES_AT_ONCE = 256  # Mooncake's queue overflows at a few times this
 _POLL_S = 5e-5
 _STALLED_POLL_S = 0.01
@@ -75,7 +77,7 @@ class Library(Protocol):
     def register(self, regions: list[Region]) -> bytes:
         """Returns the card by which peers know us."""
 
-    def read(self, card: bytes, source: Region, target: Region, pieces: list[Piece]) -> Read: ...
+    def read(self, card: bytes, source: Region, target: Region, pieces: Pieces) -> Read: ...
 
     def drive(self) -> None: ...
 
@@ -99,13 +101,21 @@ class _Line(NamedTuple):
     offer: _Offer
 
 
+def _nothing() -> None:
+    pass
+
+
 class LibraryTransport:
     def __init__(self, pool: RegisteredPool, network: Network, library: Library) -> None:
         self._pool, self._library, self._token = pool, library, network.token
         self._buffer_bytes = max(_STAGING_BYTES, pool.shape.block_bytes)
-        staging = pool.staging(2 * _BUFFERS * self._buffer_bytes)
-        buffers = list(staging.reshape(2 * _BUFFERS, -1))
-        self._inbound, self._outbound = _Buffers(buffers[:_BUFFERS]), _Buffers(buffers[_BUFFERS:])
+        staging = pool.staging(3 * _BUFFERS * self._buffer_bytes)
+        buffers = staging.reshape(_BUFFERS, 3, -1)
+        # Reading uses two by turns, so that one is unpacked while the other fills.
+        self._inbound, self._outbound = (
+            _Buffers(list(buffers[:, :2])),
+            _Buffers(list(buffers[:, 2])),
+        )
         card = library.register([pool.region, _region_of(staging)])
         self._offer = _Offer(pool.shape, pool.region, card)
         self._idle: defaultdict[str, deque[_Line]] = defaultdict(deque)
@@ -153,19 +163,14 @@ class LibraryTransport:
 
     def _pull(self, line: _Line, source: Window, target: Window, deadline: float) -> None:
         there = Place(line.offer.pool.address, line.offer.shape, source)
-        here = Place(self._pool.region.address, self._pool.shape, target)
-        size = max(1, _STAGING_BYTES // target.within(here.pool).block_bytes)
-        batches = list(zip(source.batches(size), target.batches(size), strict=True))
-        if there.run_bytes < _DIRECT_PIECE_BYTES:
-            for theirs, ours in batches:
-                with _reading(line, theirs, deadline) as region:
-                    packed = Place.packed(region.address, theirs.within(there.pool))
-                    self._fill(line, region, packed, ours, deadline)
+        if there.run_bytes >= _DIRECT_PIECE_BYTES:
+            with _reading(line, None, deadline) as region:
+                self._fill(line, region, there, target, deadline)
             return
-        with _reading(line, None, deadline) as region:
-            is_direct = here.run_bytes >= _DIRECT_PIECE_BYTES
-            for theirs, ours in [(source, target)] if is_direct else batches:
-                self._fill(line, region, there._replace(window=theirs), ours, deadline)
+        for theirs, ours in self._batches(source, target):
+            with _reading(line, theirs, deadline) as region:
+                packed = Place.packed(region.address, theirs.within(there.pool))
+                self._fill(line, region, packed, ours, deadline)
 
     def _fill(
         self, line: _Line, region: Region, there: Place, target: Window, deadline: float
@@ -174,18 +179,36 @@ class LibraryTransport:
         if here.run_bytes >= _DIRECT_PIECE_BYTES:
             self._read(line, region, self._pool.region, pieces_between(there, here), deadline)
             return
-        shape = target.within(here.pool)
-        with self._inbound.borrow(deadline) as buffer:
-            pieces = pieces_between(there, Place.packed(buffer.ctypes.data, shape))
-            self._read(line, region, _region_of(buffer), pieces, deadline)
-            self._pool.unpack(buffer[: shape.size_bytes], target)
+        with self._inbound.borrow(deadline) as pair:
+            unpack: Callable[[], None] = _nothing
+            batches = self._batches(there.window, target)
+            for (theirs, ours), buffer in zip(batches, itertools.cycle(pair)):
+                shape = ours.within(here.pool)
+                packed = Place.packed(buffer.ctypes.data, shape)
+                pieces = pieces_between(there._replace(window=theirs), packed)
+                self._read(line, region, _region_of(buffer), pieces, deadline, meanwhile=unpack)
+                unpack = partial(self._pool.unpack, buffer[: shape.size_bytes], ours)
+            unpack()
+
+    def _batches(self, source: Window, target: Window) -> Iterator[tuple[Window, Window]]:
+        """Each fits a staging buffer."""
+        size = max(1, _STAGING_BYTES // target.within(self._pool.shape).block_bytes)
+        return zip(source.batches(size), target.batches(size), strict=True)
 
     def _read(
-        self, line: _Line, source: Region, target: Region, pieces: list[Piece], deadline: float
+        self,
+        line: _Line,
+        source: Region,
+        target: Region,
+        pieces: Pieces,
+        deadline: float,
+        meanwhile: Callable[[], None] = _nothing,
     ) -> None:
         for start in range(0, len(pieces), _PIECES_AT_ONCE):
             batch = pieces[start : start + _PIECES_AT_ONCE]
             read = self._library.read(line.offer.card, source, target, batch)
+            if start == 0:
+                meanwhile()
             began = time.monotonic()
             while not read.is_over():
                 if time.monotonic() >= deadline:

@@ -12,11 +12,12 @@ from numpy.typing import NDArray
 
 from splitserve.spec.kv import PoolShape
 from splitserve.transport.base import Region, Window
+from splitserve.transport.pieces import Place, copy
 
 Bytes = NDArray[np.uint8]
 
 _DIRECT_PIECE_BYTES = 1 << 16
-_BATCH_BYTES = 1 << 19
+_BATCH_BYTES = 1 << 20
 
 
 class HostPool:
@@ -42,6 +43,9 @@ class HostPool:
     def region(self) -> Region:
         return Region(self.array.ctypes.data, self.array.nbytes, None)
 
+    def place(self, window: Window) -> Place:
+        return Place(self.array.ctypes.data, self.shape, window)
+
     def staging(self, size_bytes: int) -> Bytes:
         return np.empty(size_bytes, np.uint8)
 
@@ -51,8 +55,9 @@ class HostPool:
             packed[...] = view[block]
 
     def unpack(self, buffer: Bytes, window: Window) -> None:
-        view = self.array[:, *window.rectangle]
-        view[window.blocks] = buffer.reshape(-1, *view.shape[1:])
+        shape = window.within(self.shape)
+        assert buffer.nbytes == shape.size_bytes
+        copy(Place.packed(buffer.ctypes.data, shape), self.place(window))
 
     def read(self, window: Window) -> Iterator[memoryview]:
         view = self.array[:, *window.rectangle]
@@ -70,7 +75,7 @@ class HostPool:
         for batch in _batches(view, window.blocks):
             packed = np.empty((len(batch), *view.shape[1:]), np.uint8)
             yield packed.data.cast("B")
-            view[batch] = packed
+            self.unpack(packed, Window(batch, window.layers, window.heads))
 
 
 def _is_direct(view: Bytes) -> bool:

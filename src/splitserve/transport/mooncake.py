@@ -13,7 +13,7 @@ from splitserve.spec.network import Network
 from splitserve.spec.peers import Address
 from splitserve.transport.base import Region
 from splitserve.transport.library import LibraryTransport, RegisteredPool
-from splitserve.transport.pieces import Piece
+from splitserve.transport.pieces import Pieces
 from splitserve.transport.requirements import import_library
 
 logger = logging.getLogger("splitserve")
@@ -64,7 +64,7 @@ class Mooncake:
                 )
         return self._segment.encode()
 
-    def read(self, card: bytes, source: Region, target: Region, pieces: list[Piece]) -> "_Read":
+    def read(self, card: bytes, source: Region, target: Region, pieces: Pieces) -> "_Read":
         return _Read(self._engine, card.decode(errors="replace"), pieces)
 
     def drive(self) -> None:
@@ -81,11 +81,11 @@ class _Read:
     for one spins. The state of a single piece is final, and can be polled.
     """
 
-    def __init__(self, engine: Any, segment: str, pieces: list[Piece]) -> None:
+    def __init__(self, engine: Any, segment: str, pieces: Pieces) -> None:
         self._engine = engine
         self._batches: deque[int] = deque()
         self.error: str | None = None
-        for source, target, size_bytes in pieces:
+        for source, target, size_bytes in pieces.tolist():
             batch = engine.batch_transfer_async_read(segment, [target], [source], [size_bytes])
             if not 0 < batch < 1 << 63:
                 self.error = f"Mooncake can't reach its segment {segment}"

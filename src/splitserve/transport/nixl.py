@@ -9,7 +9,7 @@ from splitserve.spec.errors import ConfigError, PeerError
 from splitserve.spec.network import Network
 from splitserve.transport.base import Region
 from splitserve.transport.library import LibraryTransport, RegisteredPool
-from splitserve.transport.pieces import Piece
+from splitserve.transport.pieces import Pieces
 from splitserve.transport.requirements import import_library
 
 _IDLE_DRIVE_S = 0.05
@@ -54,10 +54,10 @@ class Nixl:
                     ) from None
             return bytes(self._agent.get_agent_metadata())
 
-    def read(self, card: bytes, source: Region, target: Region, pieces: list[Piece]) -> "_Read":
+    def read(self, card: bytes, source: Region, target: Region, pieces: Pieces) -> "_Read":
         agent = self._agent
-        theirs = [(piece.source, piece.size_bytes, source.gpu or 0) for piece in pieces]
-        ours = [(piece.target, piece.size_bytes, target.gpu or 0) for piece in pieces]
+        theirs = [(address, size, source.gpu or 0) for address, _, size in pieces.tolist()]
+        ours = [(address, size, target.gpu or 0) for _, address, size in pieces.tolist()]
         with self._lock:
             try:
                 # NIXL forgets a peer whose connection has failed.

@@ -1,12 +1,15 @@
-"""From two windows to the contiguous pieces that a library is asked to copy."""
+"""From two windows to the contiguous pieces that must be copied."""
 
+import ctypes
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from splitserve.spec.kv import PoolShape
-from splitserve.transport.base import Window
+from splitserve.transport.base import Window, check_same_shape
+
+Pieces = NDArray[np.int64]  # each row is a source address, a target address and a size
 
 
 class Place(NamedTuple):
@@ -33,13 +36,7 @@ class Place(NamedTuple):
         return self.address + (rows.ravel() * pool.heads + window.heads[0]) * pool.cell_bytes
 
 
-class Piece(NamedTuple):
-    source: int
-    target: int
-    size_bytes: int
-
-
-def pieces_between(source: Place, target: Place) -> list[Piece]:
+def pieces_between(source: Place, target: Place) -> Pieces:
     """Runs that are neighbours at both ends are merged."""
     run_bytes = min(source.run_bytes, target.run_bytes)
     runs_per_block = source.window.within(source.pool).block_bytes // run_bytes
@@ -48,4 +45,21 @@ def pieces_between(source: Place, target: Place) -> list[Piece]:
     is_first[1:] = (np.diff(theirs) != run_bytes) | (np.diff(ours) != run_bytes)
     firsts = np.flatnonzero(is_first)
     sizes = np.diff(firsts, append=len(ours)) * run_bytes
-    return list(map(Piece, theirs[firsts].tolist(), ours[firsts].tolist(), sizes.tolist()))
+    return np.stack([theirs[firsts], ours[firsts], sizes], axis=1)
+
+
+def _copy_plainly(pieces: Pieces) -> None:
+    for source, target, size_bytes in pieces.tolist():
+        ctypes.memmove(target, source, size_bytes)
+
+
+try:
+    from splitserve.transport._stream_copy import copy_pieces
+except ImportError:  # run from a source tree that has not been built
+    copy_pieces = _copy_plainly
+
+
+def copy(source: Place, target: Place) -> None:
+    """Both are in this process's host memory, which the caller keeps mapped."""
+    check_same_shape(source.window.within(source.pool), target.window.within(target.pool))
+    copy_pieces(pieces_between(source, target))

@@ -12,8 +12,9 @@ import numpy as np
 
 from splitserve.spec.kv import PoolShape
 from splitserve.spec.network import Network
-from splitserve.transport.base import Window, check_same_shape
+from splitserve.transport.base import Window
 from splitserve.transport.memory import Bytes, HostPool
+from splitserve.transport.pieces import Place, copy
 from splitserve.transport.sockets import Connection, Server, blaming, listen_local
 
 
@@ -33,12 +34,8 @@ class ShmTransport:
             theirs = self._peers.get(address)
             if theirs is None:
                 theirs = self._attach(address, time.monotonic() + timeout_s)
-            shape = source.within(PoolShape(*theirs.shape))
-            check_same_shape(shape, target.within(self._pool.shape))
-        from_view = theirs[:, *source.rectangle]
-        to_view = self._pool.array[:, *target.rectangle]
-        for from_block, to_block in zip(source.blocks, target.blocks, strict=True):
-            to_view[to_block] = from_view[from_block]
+            there = Place(theirs.ctypes.data, PoolShape(*theirs.shape), source)
+            copy(there, self._pool.place(target))
 
     def close(self) -> None:
         if self._server:

@@ -1,0 +1,25 @@
+"""Runs the tests that are marked `isolated`, each file in a namespace with no route out."""
+
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support.isolation import VARIABLE
+from tests.support.netns import Namespace, why_no_namespaces
+from tests.support.server import Program
+
+TESTS = Path(__file__).parents[1]
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize(
+    "path",
+    ["transport/test_conformance.py", "transport/test_two_machines.py", "halves/test_proxies.py"],
+)
+def test_in_a_namespace(path):
+    if why := why_no_namespaces():
+        pytest.skip(why)
+    command = (sys.executable, "-m", "pytest", "-q", "-m", "isolated", TESTS / path)
+    with Namespace() as inside, Program(*inside.command(*command), env={VARIABLE: "1"}) as suite:
+        assert suite.wait(280) == 0, suite.log
