@@ -70,7 +70,7 @@ def with_driver(tmp_path_factory):
 def test_gpus_are_counted_without_torch_or_cuda_and_a_late_variable_is_honoured(with_driver):
     counts, initialised, has_torch = with_driver("""
 import ctypes, json, os, sys
-import splitserve.runtime.deployment
+import splitserve.runtime.deployment, splitserve.runtime.entry, splitserve.backends.cpu.backend
 from splitserve.runtime.gpus import find_gpus
 counts = [find_gpus()]
 for os.environ["CUDA_VISIBLE_DEVICES"] in ("1", ""):
