@@ -134,6 +134,33 @@ def test_a_request_that_kills_instances_fails_alone(seed):
     assert "4 instances in a row failed while serving this request" in str(poisoned.error)
 
 
+@pytest.mark.parametrize("is_noticed", [True, False])
+@pytest.mark.parametrize("dead", [4, 8])
+@pytest.mark.parametrize("shape", [{"both": 8}, {"prefill": 4, "decode": 4}], ids=str)
+def test_instances_that_die_together_count_as_one_loss(shape, dead, is_noticed):
+    world = cluster(**shape)
+    client = world.request(text(20, 0), 200)
+    world.run_until(lambda: len(client.tokens) > 5)
+    for number in range(dead):
+        world.crash(number, down_s=8, is_noticed=is_noticed)
+    world.run()
+    assert world.dispatcher.failovers <= 1
+
+
+def test_streams_resume_together_when_every_decode_instance_dies():
+    world = cluster(prefill=2, decode=2)
+    clients = [world.request(text(4, number), 30) for number in range(32)]
+    world.run_until(lambda: all(len(client.tokens) > 2 for client in clients))
+    before, crashed_at = [len(client.tokens) for client in clients], world.now
+    for number in (2, 3):
+        world.crash(number, down_s=20)
+    world.run_until(
+        lambda: all(len(c.tokens) > n + 2 for c, n in zip(clients, before, strict=True))
+    )
+    assert world.now - crashed_at < 0.5
+    world.run()
+
+
 def test_a_request_with_nowhere_to_go_fails_at_a_deadline_with_the_cause():
     world = cluster(both=1)
     client = world.request(text(20, 0), 500)

@@ -61,6 +61,13 @@ def refuse_instance_counts(arguments: argparse.Namespace) -> None:
             raise ConfigError(f"--{name} is for `serve`; run one `splitserve instance` for each")
 
 
+def refuse_other_roles_flags(arguments: argparse.Namespace) -> None:
+    for option in OPTIONS:
+        role = option.name.partition("_")[0]
+        if role in ("prefill", "decode") and role != arguments.role and option.name in arguments:
+            raise ConfigError(f"{option.flag} needs --role {role}; this one is {arguments.role}")
+
+
 def seconds(text: str) -> float:
     if not 0 <= float(text) < float("inf"):
         raise argparse.ArgumentTypeError(f"must be 0 or more seconds, not {text}")

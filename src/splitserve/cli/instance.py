@@ -38,6 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     signals.exit_at_once(0)
     flags.refuse_instance_counts(arguments)
+    flags.refuse_other_roles_flags(arguments)
     config = flags.engine_config(arguments)
     url, token = JoinUrl.parse(arguments.join), required_cluster_token()
 

@@ -47,6 +47,8 @@ class Dispatcher:
         self._shed_past = shed_past
         self._flights: dict[int, Flight] = {}
         self._parked: dict[Flight, None] = {}  # in order of arrival
+        self._held: dict[Flight, None] = {}  # routed, and waiting to hear that the route is alive
+        self._sounded: set[Member] = set()
         self._commands: list[DispatcherCommand] = []
 
     @property
@@ -63,6 +65,7 @@ class Dispatcher:
         if member is None:
             return
         self.members.remove(member)
+        self._sounded.clear()
         for flight in list(self._flights.values()):
             if flight.leg and flight.leg.depends_on(member):
                 self._fail_over(flight, cause, now, on_purpose=member.outlook.draining)
@@ -93,12 +96,15 @@ class Dispatcher:
             return
         match message:
             case messages.Tokens(tokens):
+                was_trying = member.is_trying_a_suspect
                 for attempt, token in tokens:
                     if flight := self._flight(attempt):
                         self._token(flight, member, token, now)
                     elif not token.finish_reason:
                         # Its abort may have been lost.
                         self._commands.append(Send(sender, messages.Abort(attempt)))
+                if was_trying and not member.is_trying_a_suspect:
+                    self._launch_parked(now)
             case messages.Reached(attempt, phase):
                 if (flight := self._flight(attempt)) and getattr(flight.timeline, phase) is None:
                     setattr(flight.timeline, phase, now)
@@ -107,10 +113,12 @@ class Dispatcher:
                     self._fail(flight, WorkerError(f"{member.info.id}: {cause}"), now)
             case messages.Report() if message.incarnation == member.info.incarnation:
                 is_new = member.load is None
-                self.members.reported(member, message)
+                self.members.reported(member, message, now)
                 for attempt in message.unknown:
                     if flight := self._flight(attempt):
                         self._retry(flight, member, now)
+                for flight in list(self._held):
+                    self._send_if_alive(flight, now)
                 if is_new:
                     self._launch_parked(now)
 
@@ -124,7 +132,7 @@ class Dispatcher:
         quiet: dict[Member, list[Attempt]] = {each: [] for each in self.members.by_link.values()}
         for flight in list(self._flights.values()):
             leg = flight.leg
-            if leg is None or now - leg.heard_at < self._timeouts.quiet_s:
+            if leg is None or not leg.is_sent or now - leg.heard_at < self._timeouts.quiet_s:
                 continue
             if leg.early:
                 self._retry(flight, leg.route.decode, now)
@@ -174,8 +182,24 @@ class Dispatcher:
         self._parked.pop(flight, None)
         length = len(flight.request.prompt) + len(flight.output)
         flight.leg = Leg(route, length, len(flight.output), now, is_trial=flight.is_suspect)
-        prefill, decode = route.prefill.info, route.decode.info
         self.members.prefixes.assume(route.prefill.bit | route.decode.bit, route.keys)
+        self._send_if_alive(flight, now)
+
+    def _send_if_alive(self, flight: Flight, now: float) -> None:
+        """Instances often die together, and a request must not be blamed for those already dead."""
+        leg, lost_at = flight.leg, flight.last_loss_at
+        assert leg is not None
+        ends = dict.fromkeys((leg.route.prefill, leg.route.decode))
+        if unheard := [end for end in ends if lost_at is not None and end.answered_at <= lost_at]:
+            self._held[flight] = None
+            for member in unheard:
+                if member not in self._sounded:
+                    self._sounded.add(member)
+                    self._poll(member, [])
+            return
+        self._held.pop(flight, None)
+        leg.is_sent, leg.heard_at = True, now
+        prefill, decode = leg.route.prefill.info, leg.route.decode.info
         contents = (flight.attempt, flight.request, flight.output.copy())
         if prefill is decode:
             self._commands.append(Send(decode.address, messages.Submit(*contents)))
@@ -218,9 +242,10 @@ class Dispatcher:
             self._land(flight, now)
 
     def _fail_over(self, flight: Flight, cause: str, now: float, *, on_purpose: bool) -> None:
-        self.failovers += 1
-        flight.last_loss = cause
-        if not on_purpose:
+        was_there = flight.leg is not None and flight.leg.is_sent
+        self.failovers += was_there
+        flight.last_loss, flight.last_loss_at = cause, now
+        if was_there and not on_purpose:
             flight.losses, flight.tokens_since_loss = flight.losses + 1, 0
         if flight.losses >= LOSSES_TO_CONVICT:
             text = f"{flight.losses} instances in a row failed while serving this request"
@@ -246,6 +271,7 @@ class Dispatcher:
         self.abort(flight.attempt.request, now)
 
     def _recall(self, flight: Flight) -> None:
+        self._held.pop(flight, None)
         if leg := flight.leg:
             for member in dict.fromkeys((leg.route.prefill, leg.route.decode)):
                 if self.members.by_link.get(member.info.address) is member:

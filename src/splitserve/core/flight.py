@@ -23,6 +23,7 @@ class Leg:
     heard_at: float
     is_trial: bool
     early: dict[int, Token] = field(default_factory=dict)
+    is_sent: bool = False
     needs_prefill: bool = True  # until the decode instance has spoken
     _queued_tokens: int = 0
 
@@ -69,6 +70,7 @@ class Flight:
     leg: Leg | None = None  # None while it waits for an instance
     stranded_at: float | None = None  # since when no instance has been able to take it
     last_loss: str = ""
+    last_loss_at: float | None = None
     losses: int = 0
     tokens_since_loss: int = 0
     fruitless_attempts: int = 0

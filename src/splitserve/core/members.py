@@ -26,6 +26,7 @@ class Member:
     load: Load | None = None  # None until it has answered
     outlook: Outlook = field(default_factory=Outlook)
     silent_s: float = 0.0
+    answered_at: float = 0.0
     cache_place: int = 0
     queued_tokens: int = 0  # of our prompts, yet to be computed there
     streams: int = 0  # our requests that will decode there
@@ -60,7 +61,8 @@ class Members:
     def usable(self) -> list[Member]:
         return [member for member in self.by_link.values() if member.is_usable]
 
-    def reported(self, member: Member, report: Report) -> None:
+    def reported(self, member: Member, report: Report, now: float) -> None:
+        member.answered_at = now
         member.load, member.outlook, member.silent_s = report.load, report.outlook, 0.0
         changes = report.cache
         if changes and changes.until > member.cache_place:

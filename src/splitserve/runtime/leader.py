@@ -46,6 +46,12 @@ class Leader:
         self._steps_done: list[deque[StepDone]] = [deque() for _ in range(settings.layout.size)]
         self._pulls_done: dict[int, list[PullDone]] = {}
         self._flush_is_due = False
+        self._steps_began: deque[float] = deque()
+
+    @property
+    def step_s(self) -> float:
+        """How long the oldest step has waited for a rank, even one that never heard of it."""
+        return time.monotonic() - self._steps_began[0] if self._steps_began else 0.0
 
     @property
     def requests(self) -> int:
@@ -67,6 +73,7 @@ class Leader:
             self._steps_done[done.rank].append(done)
             if not all(self._steps_done):
                 return
+            self._steps_began.popleft()
             sampled = [token for rank in self._steps_done for token in rank.popleft().sampled]
             self._core.step_done(sampled, time.monotonic())
         else:
@@ -96,6 +103,7 @@ class Leader:
                 case Send(link, message):
                     self._switchboard.send(link, message)
                 case RunStep(plan):
+                    self._steps_began.append(time.monotonic())
                     self._tell_followers(StepOrder(plan))
                     self._executor.step(plan, self.rank_done)
                 case Pull(id, source, source_blocks, target_blocks):

@@ -50,7 +50,7 @@ class Rank:
         self._report(ranks.Hello(self._launch.id, os.getpid(), self._incarnation, contact))
         while not self._ended.done():
             requests = self._leader.requests if self._leader else 0
-            self._report(ranks.Beat(self._executor.step_s, requests))
+            self._report(ranks.Beat((self._leader or self._executor).step_s, requests))
             if self._leader:
                 self._leader.tick()
             await asyncio.wait([self._ended], timeout=_BEAT_S)

@@ -1,6 +1,7 @@
 """From the user's options and the model to each instance's settings. Refuses what can't work."""
 
 import logging
+import os
 
 from splitserve.backends.registry import choose_cpu_backend
 from splitserve.runtime.gpus import check_gpus, gpu_is_at_hand
@@ -37,6 +38,13 @@ def settle(
     if num_blocks and num_blocks * config.block_size < max_model_len:
         max_model_len = num_blocks * config.block_size
         logger.info("--kv-cache-tokens limits a request to %d tokens", max_model_len)
+    # A ceiling, and DistServe's default is more than many machines have.
+    memory_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    swap_bytes = int(min(config.swap_space * 2**30, memory_bytes // 2))
+    if swap_bytes == memory_bytes // 2:
+        logger.info(
+            "swap is limited to %.1f GiB, half of this machine's memory", swap_bytes / 2**30
+        )
     running = {"prefill": config.prefill_max_num_seqs, "decode": config.decode_max_num_seqs}
     budget = {
         "prefill": config.prefill_max_num_batched_tokens,
@@ -56,7 +64,7 @@ def settle(
             num_blocks=num_blocks,
             gpu_utilization=config.gpu_memory_utilization,
             graphs=not config.enforce_eager,
-            swap_blocks=int(config.swap_space * 2**30) // (token_bytes * config.block_size),
+            swap_blocks=swap_bytes // (token_bytes * config.block_size),
             prefix_caching=config.enable_prefix_caching,
             max_running=running.get(role) or config.max_num_seqs,
             max_step_tokens=budget.get(role) or _step_tokens(config, device, role),

@@ -5,8 +5,8 @@ caller -> frame: the window       listener -> frame: its shape, or an error; the
 
 import abc
 import socket
+import threading
 import time
-from collections import defaultdict, deque
 from typing import NamedTuple, Protocol
 
 from splitserve.spec.errors import PeerError
@@ -15,6 +15,9 @@ from splitserve.transport.base import Pool, Window, check_same_shape
 from splitserve.transport.sockets import Connection, Server, blaming
 
 _SEND_TIMEOUT_S = 60.0
+# Peers come and go, and each limits its connections.
+_MOST_IDLE_LINES = 64
+_IDLE_S = 60.0
 
 
 class Wire(Protocol):
@@ -30,11 +33,34 @@ class Line(NamedTuple):
     wire: Wire
 
 
+class _IdleLines:
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._lines: list[tuple[float, str, Line]] = []  # oldest first
+
+    def take(self, address: str) -> Line | None:
+        with self._lock:
+            found = [index for index, (_, to, _) in enumerate(self._lines) if to == address]
+            return self._lines.pop(found[-1])[2] if found else None
+
+    def put(self, address: str, line: Line) -> None:
+        with self._lock:
+            now = time.monotonic()
+            self._lines.append((now, address, line))
+            while len(self._lines) > _MOST_IDLE_LINES or now - self._lines[0][0] > _IDLE_S:
+                self._lines.pop(0)[2].frames.close()
+
+    def close(self) -> None:
+        with self._lock:
+            while self._lines:
+                self._lines.pop()[2].frames.close()
+
+
 class StreamingTransport(abc.ABC):
     def __init__(self, pool: Pool, token: str, listener: socket.socket, address: str) -> None:
         self._pool = pool
         self._token = token
-        self._idle: defaultdict[str, deque[Line]] = defaultdict(deque)
+        self._idle = _IdleLines()
         self.address = address
         self._server = Server(listener, token, self._serve)
 
@@ -58,20 +84,16 @@ class StreamingTransport(abc.ABC):
             except OSError:
                 line.frames.close()
                 raise
-        self._idle[address].append(line)
+        self._idle.put(address, line)
 
     def close(self) -> None:
         self._server.close()
-        for lines in self._idle.values():
-            while lines:
-                lines.pop().frames.close()
+        self._idle.close()
 
     def _ask(self, address: str, source: Window, deadline: float) -> tuple[Line, PoolShape | str]:
         while True:
-            try:
-                line, reused = self._idle[address].pop(), True
-            except IndexError:
-                line, reused = self._dial(address, deadline), False
+            reused = self._idle.take(address)
+            line = reused or self._dial(address, deadline)
             line.frames.deadline = deadline
             try:
                 line.frames.send_value(source)
