@@ -1,5 +1,6 @@
 """The real vllm-router, and Mooncake's first flow with a real etcd."""
 
+import base64
 import json
 import sys
 
@@ -108,7 +109,8 @@ def test_mooncakes_first_flow_on_one_machine(tiny_llama, tmp_path, etcd):
             half.wait_until_idle()
         assert consumer.instance()["prompt_tokens_computed"] == 1 + 1 + 100
         assert consumer.status()["handoffs"]["transport"] == "mooncake"
-        listing = {"key": "AA==", "range_end": "AA==", "count_only": True}
+        first, last = (base64.b64encode(key).decode() for key in (b"mooncake/", b"mooncake0"))
+        listing = {"key": first, "range_end": last, "count_only": True}
         reply = httpx.post("http://127.0.0.1:2379/v3/kv/range", json=listing, trust_env=False)
         assert int(reply.json()["count"]) >= 2
 

@@ -78,7 +78,12 @@ def read_call(body: Body, served_model: str, *, chat: bool) -> Call:
     if model and model != served_model:
         message = f"the model {reprlib.repr(model)} is not served here; use {served_model!r}"
         raise RefusalError(404, message, code="model_not_found", param="model")
-    _refuse_unsupported(body, {**_UNSUPPORTED, "add_special_tokens": (not chat,)})
+    kv_params: dict[str, Any] = _field(body, "kv_transfer_params", {})
+    # vllm-router asks a producer for at least one token, which it then discards.
+    min_tokens = (0, 1) if kv_params.get("do_remote_decode") else (0,)
+    _refuse_unsupported(
+        body, {**_UNSUPPORTED, "add_special_tokens": (not chat,), "min_tokens": min_tokens}
+    )
 
     renamed = body.get("max_completion_tokens") is not None
     length_field = "max_completion_tokens" if renamed else "max_tokens"
@@ -91,7 +96,7 @@ def read_call(body: Body, served_model: str, *, chat: bool) -> Call:
         include_usage=_field(stream_options, "include_usage", False),
         return_token_ids=_field(body, "return_token_ids", False),
         length_field=length_field,
-        kv_params=_field(body, "kv_transfer_params", {}),
+        kv_params=kv_params,
     )
 
 
