@@ -176,7 +176,7 @@ def _be_target(config: EngineConfig, text: str, *, until_eof: bool) -> None:
 
 
 def _measure(end: "End", target: Address, arguments: argparse.Namespace) -> None:
-    from splitserve.worker.survey import MAX_POOL_BYTES, sweep
+    from splitserve.worker.survey import MAX_POOL_BYTES, Sample, sweep
 
     batches = arguments.batch_sizes
     if max(batches) > 1 << 16 or 2 * max(arguments.piece_sizes) * max(batches) > MAX_POOL_BYTES:
@@ -187,7 +187,7 @@ def _measure(end: "End", target: Address, arguments: argparse.Namespace) -> None
     # Libraries log to standard output.
     with open(os.dup(sys.stdout.fileno()), "w", buffering=1) as output:
         os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
-        samples = []
+        samples: list[Sample] = []
         for piece_bytes in arguments.piece_sizes:
             for sample in sweep(end, target, piece_bytes, batches, arguments.seconds):
                 if not (arguments.json or samples):

@@ -33,7 +33,8 @@ class Place(NamedTuple):
         pool, window = self.pool, self.window
         layers = window.layers[0] + np.arange(runs_per_block, dtype=np.int64)
         rows = np.array(window.blocks, np.int64)[:, None] * pool.layers + layers
-        return self.address + (rows.ravel() * pool.heads + window.heads[0]) * pool.cell_bytes
+        cells: NDArray[np.int64] = rows.ravel() * pool.heads + window.heads[0]
+        return self.address + cells * pool.cell_bytes
 
 
 def pieces_between(source: Place, target: Place) -> Pieces:
@@ -54,7 +55,9 @@ def _copy_plainly(pieces: Pieces) -> None:
 
 
 try:
-    from splitserve.transport._stream_copy import copy_pieces
+    from splitserve.transport import _stream_copy
+
+    copy_pieces = _stream_copy.copy_pieces
 except ImportError:  # run from a source tree that has not been built
     copy_pieces = _copy_plainly
 

@@ -41,7 +41,8 @@ class End(NamedTuple):
             pool, kinds = DeviceKv(Gpu(0), shape), device.TRANSPORTS
         else:
             pool, kinds = HostPool(shape, shareable=self.transport == "shm"), host.TRANSPORTS
-        with contextlib.closing(kinds[self.transport](pool, self.network)) as transport:
+        make: Callable[[Any, Network], Transport] = kinds[self.transport]
+        with contextlib.closing(make(pool, self.network)) as transport:
             yield pool, transport
 
 
