@@ -33,6 +33,8 @@ def there():
         run("ip link set eth0 up")
         other.run("ip", "address", "add", f"{THERE}/24", "dev", "eth0")
         other.run("ip", "link", "set", "eth0", "up")
+        # Or its kernel would give a stalled connection up before the transfer's deadline.
+        other.run("sh", "-c", "echo 200 > /proc/sys/net/ipv4/tcp_retries2")
         yield other
         run("ip link del eth0")
 

@@ -180,7 +180,7 @@ class Imports:
         attempt, request = entry.sequence.attempt, entry.sequence.request
         question = entry.release or (
             Fetch(attempt, hash_prompt(request), entry.source.incarnation)
-            if request.kv_source
+            if entry.sequence.fetches
             else Claim(attempt, self._transfer_token_s)
         )
         self._commands.append(Send(entry.source.address, question))

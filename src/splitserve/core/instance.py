@@ -199,9 +199,12 @@ class Instance:
         limits = self.scheduler.limits
         if limits.blocks_for(len(request.prompt) + request.max_tokens) > limits.num_blocks:
             self._refuse(sequence, "the request is larger than the KV pool", now)
-        elif source := submit.source or (None if submit.output else request.kv_source):
+        elif submit.source:
             sequence.imports = True
-            self._imports.open(sequence, source, now)
+            self._imports.open(sequence, submit.source, now)
+        elif request.kv_source and not (submit.hand_off or submit.output):
+            sequence.imports = sequence.fetches = True
+            self._imports.open(sequence, request.kv_source, now)
         else:
             self.scheduler.add(sequence)
             if submit.hand_off:

@@ -34,6 +34,7 @@ class Sequence:
     tokens: list[int]
     hands_off: bool = False
     imports: bool = False
+    fetches: bool = False  # its import is from a producer's shelf
     state: State = State.NEW
     computed: int = 0
     scheduled: int = 0  # computed, or in a step in flight
@@ -52,7 +53,7 @@ class Sequence:
     @property
     def awaits_token(self) -> bool:
         """An import brings the first token with it, unless it is from a producer."""
-        return self.imports and self.request.kv_source is None
+        return self.imports and not self.fetches
 
     def gap(self, look_ahead: bool) -> int:
         """Tokens that a step could compute now."""

@@ -1,8 +1,11 @@
 """NIXL on UCX, as a `Library`. Its progress thread burns a core while idle, so we poll instead."""
 
+import contextlib
 import os
 import secrets
 import threading
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 from splitserve.spec.errors import ConfigError, PeerError
@@ -35,7 +38,7 @@ class Nixl:
         except Exception as error:
             raise ConfigError(f"NIXL did not start ({error}); UCX's own log says why") from None
         self._lock = threading.Lock()
-        self._peers: dict[bytes, str] = {}
+        self._peers: dict[bytes, _Peer] = {}
         self._closed = threading.Event()
         # So that a read which its caller has given up can still come to an end.
         self._driver = threading.Thread(target=self._drive_slowly, name="nixl", daemon=True)
@@ -60,19 +63,20 @@ class Nixl:
         ours = [(address, size, target.gpu or 0) for _, address, size in pieces.tolist()]
         with self._lock:
             try:
-                # NIXL forgets a peer whose connection has failed.
-                if card not in self._peers or not agent.check_remote_metadata(self._peers[card]):
-                    self._peers[card] = agent.add_remote_agent(card)
+                if card not in self._peers or self._peers[card].is_lost:
+                    self._peers[card] = _Peer(agent, agent.add_remote_agent(card))
+                peer = self._peers[card]
                 handle = agent.initialize_xfer(
                     "READ",
                     agent.get_xfer_descs(ours, _kind(target)),
                     agent.get_xfer_descs(theirs, _kind(source)),
-                    self._peers[card],
+                    peer.name,
                 )
-                state = agent.transfer(handle)
             except Exception as error:
                 raise PeerError(f"NIXL can't reach it ({error})") from None
-        return _Read(agent, self._lock, handle, state)
+            read = _Read(peer, self._lock, handle)
+            read.advance(agent.transfer)
+        return read
 
     def drive(self) -> None:
         with self._lock:
@@ -87,25 +91,46 @@ class Nixl:
             self.drive()
 
 
+@dataclass
+class _Peer:
+    """One connection. NIXL does not mend one that has failed, until the peer is added afresh."""
+
+    agent: Any
+    name: str
+    is_lost: bool = False
+
+    def lose(self) -> None:
+        if not self.is_lost:
+            self.is_lost = True
+            with contextlib.suppress(Exception):
+                self.agent.remove_remote_agent(self.name)
+
+
 class _Read:
-    def __init__(self, agent: Any, lock: threading.Lock, handle: Any, state: str) -> None:
-        self._agent, self._lock, self._handle, self._state = agent, lock, handle, state
+    def __init__(self, peer: _Peer, lock: threading.Lock, handle: Any) -> None:
+        self._peer, self._lock, self._handle = peer, lock, handle
+        self._state = "PROC"
         self.error: str | None = None
 
     def is_over(self) -> bool:
-        """UCX fails a connection whole, so an error ends every piece."""
         with self._lock:
-            try:
-                if self._state == "PROC":
-                    self._state = self._agent.check_xfer_state(self._handle)
-                if self._state == "PROC":
-                    return False
-                self._handle.release()
-            except Exception as error:
-                self._state = str(error)
+            if self._state == "PROC":
+                self.advance(self._peer.agent.check_xfer_state)
+        return self._state != "PROC"
+
+    def advance(self, call: Callable[[Any], str]) -> None:
+        """Under the lock. UCX fails a connection whole, so an error ends every piece."""
+        try:
+            self._state = call(self._handle)
+        except Exception as error:
+            self._state = str(error)
+        if self._state == "PROC":
+            return
+        with contextlib.suppress(Exception):
+            self._handle.release()
         if self._state != "DONE":
             self.error = f"NIXL's transfer was refused or cut ({self._state})"
-        return True
+            self._peer.lose()
 
 
 def _kind(region: Region) -> str:
