@@ -202,7 +202,7 @@ class Instance:
         elif submit.source:
             sequence.imports = True
             self._imports.open(sequence, submit.source, now)
-        elif request.kv_source and not (submit.hand_off or submit.output):
+        elif request.kv_source and not (submit.hand_off or submit.attempt.number):
             sequence.imports = sequence.fetches = True
             self._imports.open(sequence, request.kv_source, now)
         else:
