@@ -5,7 +5,13 @@ ARGS ?=
 
 VENV := .venv
 BIN := $(VENV)/bin
+# A file's tests share deployments, so they stay on one process.
+JOBS ?= 2
+PYTEST := $(BIN)/pytest --numprocesses $(JOBS) --dist loadfile
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(shell find csrc -type f)
+
+# Or each worker would compile the sources again as it starts.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: serve test test-heavy test-all test-gpu simulate lint format bench bench-gpu clean
 
@@ -13,10 +19,10 @@ serve: $(VENV)/.installed  ## Serve MODEL on port 8000; more flags go in ARGS
 	$(BIN)/splitserve serve $(MODEL) $(ARGS)
 
 test: $(VENV)/.extra-dev  ## The suites that need only Python packages and a compiler
-	$(BIN)/pytest -m "not heavy and not gpu" $(ARGS)
+	$(PYTEST) -m "not heavy and not gpu" $(ARGS)
 
 test-heavy: $(VENV)/.extra-dev $(VENV)/.extra-ray $(VENV)/.extra-etcd $(VENV)/.extra-cuda  ## Ray, etcd, Triton, emulated CPUs
-	$(BIN)/pytest -m "heavy and not gpu" $(ARGS)
+	$(PYTEST) -m "heavy and not gpu" $(ARGS)
 
 test-all: test test-heavy
 
@@ -46,10 +52,11 @@ format: $(VENV)/.extra-dev
 	$(BIN)/ruff check --fix .
 	$(BIN)/ruff format .
 
-bench: $(VENV)/.extra-dev  ## The figures in docs/performance.md; keep the machine quiet
+bench: $(VENV)/.extra-dev $(VENV)/.extra-ray  ## The figures in docs/performance.md; keep the machine quiet
 	$(BIN)/python -m benchmarks.step
 	$(BIN)/python -m benchmarks.serving
 	$(BIN)/python -m benchmarks.layouts
+	$(BIN)/python -m benchmarks.launchers
 	$(BIN)/python -m benchmarks.failover
 	$(BIN)/python -m benchmarks.routing
 	$(BIN)/python -m benchmarks.relay

@@ -105,12 +105,7 @@ class Supervisor:
             for each in self.instances.values():
                 if each.has_ended:
                     raise WorkerError(each.error or "the deployment was closed while it started")
-            late = ", ".join(
-                f"{rank.id} ({'loading weights' if rank.hello else 'starting'})"
-                for each in self.instances.values()
-                for rank in each.ranks
-                if not rank.loaded
-            )
+            late = self._late_ranks()
             if not late:
                 return
             waited_s = time.monotonic() - began
@@ -121,7 +116,15 @@ class Supervisor:
             try:
                 await asyncio.wait_for(self._changed.wait(), min(_PROGRESS_S, timeout_s - waited_s))
             except TimeoutError:
-                logger.info("waiting for %s", late)
+                logger.info("waiting for %s", self._late_ranks())
+
+    def _late_ranks(self) -> str:
+        return ", ".join(
+            f"{rank.id} ({'loading weights' if rank.hello else 'starting'})"
+            for each in self.instances.values()
+            for rank in each.ranks
+            if not rank.loaded
+        )
 
     async def _watch(self) -> None:
         while True:
