@@ -47,7 +47,8 @@ class HostPool:
         return Place(self.array.ctypes.data, self.shape, window)
 
     def staging(self, size_bytes: int) -> Bytes:
-        return np.empty(size_bytes, np.uint8)
+        # Aligned as a pool is: some CPUs copy at half speed between addresses that nearly are.
+        return HostPool(PoolShape(1, 1, 1, size_bytes), shareable=False).array.reshape(-1)
 
     def pack(self, window: Window, buffer: Bytes) -> None:
         view = self.array[:, *window.rectangle]
