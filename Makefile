@@ -5,6 +5,7 @@ ARGS ?=
 
 VENV := .venv
 BIN := $(VENV)/bin
+CLIENTS ?= $(VENV)/clients
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(shell find csrc -type f)
 
 .PHONY: serve test test-heavy test-all simulate lint format bench clean
@@ -16,7 +17,8 @@ test: $(VENV)/.extra-dev  ## The suites that need only Python packages and a com
 	$(BIN)/pytest -m "not heavy and not gpu" $(ARGS)
 
 test-heavy: $(VENV)/.extra-dev $(VENV)/.extra-ray $(VENV)/.extra-cuda  ## Ray, Triton, emulated CPUs
-	$(BIN)/pytest -m "heavy and not gpu" $(ARGS)
+	SPLITSERVE_TEST_CLIENTS=$(CLIENTS) $(BIN)/pytest -m "heavy and not gpu" $(ARGS)
+test-heavy: $(CLIENTS)/.installed
 
 test-all: test test-heavy
 
@@ -59,4 +61,16 @@ $(VENV)/.extra-%: $(VENV)/.installed
 	$(BIN)/python -c 'import tomllib; project = tomllib.load(open("pyproject.toml", "rb"))["project"]; \
 		print(*project["dependencies"], *project["optional-dependencies"]["$*"], sep="\n")' > $@.txt
 	$(BIN)/pip install --quiet -r $@.txt
+	@touch $@
+
+# Outside clients get an environment of their own, which reads ours and can't write to it. They
+# must make do with our torch: left to choose, pip would fetch a CUDA build of several gigabytes.
+$(CLIENTS)/.installed: tests/clients/requirements.txt | $(VENV)/.installed
+	$(BIN)/python -m venv $(CLIENTS)
+	$(BIN)/python -c 'from importlib.metadata import distribution; \
+		print(distribution("torch").locate_file(""))' \
+		> "$$($(CLIENTS)/bin/python -c 'import site; print(site.getsitepackages()[0])')/product.pth"
+	$(BIN)/python -c 'from importlib.metadata import version; print("torch==" + version("torch"))' \
+		> $(CLIENTS)/torch.txt
+	$(CLIENTS)/bin/pip install --quiet --no-compile -r $< -r $(CLIENTS)/torch.txt
 	@touch $@

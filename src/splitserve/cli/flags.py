@@ -2,14 +2,17 @@
 
 import argparse
 import difflib
+import itertools
 import re
 import sys
 from collections.abc import Iterable
 from typing import Any, NoReturn
 
-from splitserve.spec.config import OPTIONS, EngineConfig, Option
+from splitserve.spec.config import DTYPE_ALIASES, EXECUTOR_LAUNCHERS, OPTIONS, EngineConfig, Option
+from splitserve.spec.errors import ConfigError
 
 _FLAG_NAME = re.compile(r"^--[\w-]+(?==|$)")
+_SHORT_FLAGS = {"tensor_parallel_size": ("-tp",), "pipeline_parallel_size": ("-pp",)}
 
 
 class Parser(argparse.ArgumentParser):
@@ -23,7 +26,7 @@ class Parser(argparse.ArgumentParser):
         words = list(sys.argv[1:] if args is None else args)
         end = words.index("--") if "--" in words else len(words)
         words[:end] = [_FLAG_NAME.sub(lambda m: m[0].replace("_", "-"), w) for w in words[:end]]
-        parsed, unknown = super().parse_known_args(words, namespace)
+        parsed, unknown = super().parse_known_args(self._filed(words[:end]) + words, namespace)
         if unknown:
             name = unknown[0].partition("=")[0]
             flags = [flag for action in self._actions for flag in action.option_strings]
@@ -31,17 +34,66 @@ class Parser(argparse.ArgumentParser):
             self.error(
                 f"unknown argument {name!r}" + (f"; did you mean {close[0]}?" if close else "")
             )
+        if "--model" in self._option_string_actions:
+            parsed.model = parsed.model or parsed.model_flag
+            if parsed.model is None:
+                self.error("give a MODEL: a Hugging Face name or a folder")
         return parsed, unknown
+
+    def _filed(self, words: list[str]) -> list[str]:
+        """The flags in `--config` files. They go first, so that those typed win."""
+        if "--config" not in self._option_string_actions:
+            return []
+        paths = [after for word, after in itertools.pairwise(words) if word == "--config"]
+        paths += [word.partition("=")[2] for word in words if word.startswith("--config=")]
+        if not paths:
+            return []
+        if len(paths) > 1:
+            self.error("--config may be given once")
+        from splitserve.cli.config_file import read_config_file
+
+        try:
+            return read_config_file(paths[0], self._option_string_actions)
+        except ConfigError as error:
+            self.error(str(error))
 
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"{self.prog}: error: {message} (see {self.prog} --help)\n")
 
 
-def add_engine_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help="a Hugging Face name or a folder")
+def add_engine_arguments(parser: argparse.ArgumentParser, *, model_flag: bool = True) -> None:
+    """With other positional arguments, MODEL can't be optional, and so there is no `--model`."""
+    parser.add_argument(
+        "model",
+        metavar="MODEL",
+        nargs="?" if model_flag else None,
+        help="a Hugging Face name or a folder",
+    )
     group = parser.add_argument_group("engine")
+    if model_flag:
+        group.add_argument(
+            "--model", dest="model_flag", metavar="NAME", help="MODEL, if that is left out"
+        )
+    group.add_argument(
+        "--config", metavar="FILE", help="YAML with a `flag-name: value` a line; typed flags win"
+    )
     for option in OPTIONS:
-        group.add_argument(option.flag, **_settings(option))
+        group.add_argument(option.flag, *_SHORT_FLAGS.get(option.name, ()), **_settings(option))
+    group.add_argument(
+        "--distributed-executor-backend",
+        dest="launcher",
+        type=_launcher,
+        default=argparse.SUPPRESS,
+        metavar="NAME",
+        help="vLLM's name for --launcher: mp, uni or ray",
+    )
+
+
+def _launcher(executor: str) -> str:
+    if executor not in EXECUTOR_LAUNCHERS:
+        choices = ", ".join(EXECUTOR_LAUNCHERS)
+        raise argparse.ArgumentTypeError(f"is one of {choices}, not {executor!r}")
+    return EXECUTOR_LAUNCHERS[executor]
 
 
 def add_join_timeout(group: "argparse._ArgumentGroup") -> None:
@@ -72,6 +124,8 @@ def _settings(option: Option) -> dict[str, Any]:
     common = {"default": argparse.SUPPRESS, "help": option.help.replace("%", "%%") + shown}
     if option.kind is bool:
         return {**common, "action": argparse.BooleanOptionalAction}
+    if option.name == "dtype":
+        return {**common, "choices": (*option.choices, *DTYPE_ALIASES)}
     if option.choices:
         return {**common, "choices": option.choices}
     metavar = {int: "N", float: "X"}.get(option.kind, "NAME")

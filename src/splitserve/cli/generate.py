@@ -32,7 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--stop", action="append", metavar="TEXT", help="end before this text; may be repeated"
     )
     sampling.add_argument("--ignore-eos", action="store_true", help="go on past end of sequence")
-    flags.add_engine_arguments(parser)
+    flags.add_engine_arguments(parser, model_flag=False)
     parser.add_argument("prompts", metavar="PROMPT", nargs="+", help="text to continue")
 
 

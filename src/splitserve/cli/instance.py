@@ -44,10 +44,10 @@ def run(arguments: argparse.Namespace) -> None:
 
     import uvloop
 
-    from splitserve.models.source import find_model
+    from splitserve.models.source import find_configured_model
     from splitserve.runtime.joiner import Joiner
 
-    model = find_model(config.model, dummy_weights=config.load_format == "dummy")
+    model = find_configured_model(config)
 
     async def run_until_signalled() -> None:
         joiner = Joiner(

@@ -11,6 +11,22 @@ _INTRODUCTION = """\
 `python -m splitserve.cli.reference > docs/options.md` writes this page from the code.
 
 A flag may be written with hyphens or underscores. MODEL is a Hugging Face name or a folder.
+`-tp` and `-pp` are short for `--tensor-parallel-size` and `--pipeline-parallel-size`, and
+`--distributed-executor-backend mp` or `ray` means `--launcher local` or `ray`.
+
+## A file of flags
+
+```yaml
+# splitserve serve --config serve.yaml
+model: HuggingFaceTB/SmolLM2-135M-Instruct
+max-model-len: 2048
+enable-prefix-caching: false
+allowed-origins: [http://localhost:3000]
+```
+
+Each key is a flag of the command, and flags that are typed win. A switch is `true` or `false`, and
+`null` leaves the default. The file may be UTF-8, UTF-16 or UTF-32, up to 1 MiB. An unknown or
+repeated key, a bad value or a typographic quote is refused with its line.
 
 ## Engine
 

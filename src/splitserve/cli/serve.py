@@ -2,12 +2,14 @@
 
 import argparse
 import contextlib
+import json
 import os
 import resource
 from typing import TYPE_CHECKING
 
 from splitserve.cli import flags, signals
 from splitserve.server.listener import listen
+from splitserve.server.settings import Cors, HttpSettings, Tls
 from splitserve.spec.errors import ConfigError
 
 if TYPE_CHECKING:
@@ -35,13 +37,56 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     http.add_argument(
         "--served-model-name", metavar="NAME", help="the model's name in the API; by default MODEL"
     )
+    http.add_argument(
+        "--enable-auto-tool-choice", action="store_true", help="always on; vLLM needs it"
+    )
+    _add_cors_arguments(parser.add_argument_group("CORS"))
+    _add_tls_arguments(parser.add_argument_group("TLS"))
     flags.add_engine_arguments(parser)
+
+
+def _add_cors_arguments(group: "argparse._ArgumentGroup") -> None:
+    for name, default, help in (
+        ("origins", "", "origins whose pages may call the API, in JSON or with commas, or *"),
+        ("methods", "*", "methods that those pages may use"),
+        ("headers", "*", "headers that they may send"),
+    ):
+        group.add_argument(
+            f"--allowed-{name}",
+            type=_names,
+            default=default,
+            metavar="LIST",
+            help=f"{help} (default: {default or 'none'})",
+        )
+    group.add_argument("--allow-credentials", action="store_true", help="let them send cookies")
+
+
+def _add_tls_arguments(group: "argparse._ArgumentGroup") -> None:
+    for name, help in (
+        ("certfile", "serve HTTPS with this PEM certificate chain"),
+        ("keyfile", "its private key, unless that is in the same file"),
+        ("ca-certs", "authorities that clients' certificates are checked against"),
+    ):
+        group.add_argument(f"--ssl-{name}", type=os.path.expanduser, metavar="FILE", help=help)
+    group.add_argument(
+        "--ssl-cert-reqs",
+        type=int,
+        choices=(0, 1, 2),
+        default=0,
+        metavar="N",
+        help="a client's certificate is 0: not asked for, 1: optional, 2: required (default: 0)",
+    )
 
 
 def run(arguments: argparse.Namespace, make_router: "MakeRouter | None" = None) -> None:
     signals.exit_at_once(0)  # being told to stop is how a server ends
     config = flags.engine_config(arguments)
-    api_key = _api_key(arguments.api_key)
+    settings = HttpSettings(
+        model_name=arguments.served_model_name or config.model,
+        api_key=_api_key(arguments.api_key),
+        cors=_cors(arguments),
+        tls=_tls(arguments),
+    )
     listener = listen(arguments.host, arguments.port)
     _allow_many_connections()
 
@@ -55,8 +100,7 @@ def run(arguments: argparse.Namespace, make_router: "MakeRouter | None" = None) 
 
     async def serve_until_signalled() -> None:
         engine = Engine(config, hide_torch=True, make_router=make_router or Deployment)
-        name = arguments.served_model_name or config.model
-        task = asyncio.create_task(serve(engine, listener, model_name=name, api_key=api_key))
+        task = asyncio.create_task(serve(engine, listener, settings))
         signals.on_first_signal(lambda _: task.get_loop().call_soon_threadsafe(task.cancel))
         try:
             with contextlib.suppress(asyncio.CancelledError):
@@ -66,6 +110,39 @@ def run(arguments: argparse.Namespace, make_router: "MakeRouter | None" = None) 
 
     uvloop.run(serve_until_signalled())
     signals.leave(0)
+
+
+def _names(text: str) -> tuple[str, ...]:
+    if not text.lstrip().startswith("["):
+        return tuple(text.replace(",", " ").split())
+    with contextlib.suppress(ValueError, RecursionError):
+        if all(isinstance(name, str) for name in json.loads(text)):
+            return tuple(json.loads(text))
+    raise argparse.ArgumentTypeError(f'takes a,b or a JSON list such as ["a"], not {text!r}')
+
+
+def _cors(arguments: argparse.Namespace) -> Cors | None:
+    if not arguments.allowed_origins:
+        return None
+    return Cors(
+        origins=tuple(origin.rstrip("/").lower() for origin in arguments.allowed_origins),
+        methods=tuple(method.upper() for method in arguments.allowed_methods),
+        headers=arguments.allowed_headers,
+        credentials=arguments.allow_credentials,
+    )
+
+
+def _tls(arguments: argparse.Namespace) -> Tls | None:
+    if arguments.ssl_certfile is None:
+        if arguments.ssl_keyfile or arguments.ssl_ca_certs or arguments.ssl_cert_reqs:
+            raise ConfigError("the other --ssl flags need --ssl-certfile")
+        return None
+    return Tls(
+        certfile=arguments.ssl_certfile,
+        keyfile=arguments.ssl_keyfile,
+        ca_certs=arguments.ssl_ca_certs,
+        cert_reqs=arguments.ssl_cert_reqs,
+    )
 
 
 def _api_key(flag: str | None) -> str | None:

@@ -3,13 +3,16 @@
 import importlib
 import logging
 import os
+import re
 import sys
 from pathlib import Path
 from types import SimpleNamespace
+from typing import Any
 
 from splitserve.frontend.tokenizer import Tokenizer
 from splitserve.spec.config import EngineConfig
-from splitserve.spec.errors import ModelError
+from splitserve.spec.errors import ConfigError, ModelError
+from splitserve.spec.textfile import read_text
 
 _log = logging.getLogger("splitserve")
 
@@ -19,11 +22,13 @@ _WAY_OUT = "name a folder or a Hugging Face model that has one with --tokenizer"
 
 def load_tokenizer(config: EngineConfig, model_folder: str, *, hide_torch: bool) -> Tokenizer:
     """`hide_torch` is only for a process that is all ours: transformers there can load no model."""
+    template = _read_template(config.chat_template)
     name = config.tokenizer or config.model
+    cache = os.path.expanduser(config.download_dir) if config.download_dir else None
     if config.trust_remote_code:  # transformers knows which files hold the code
         location = os.path.expanduser(name)
     else:
-        location = _find(name) if config.tokenizer else model_folder
+        location = _find(name, cache) if config.tokenizer else model_folder
     if os.path.isdir(location) and not any(Path(location, f).is_file() for f in _VOCABULARY_FILES):
         if config.load_format == "dummy" and not config.tokenizer:
             _log.warning("%s has no tokenizer files, so each byte of a text is one token", name)
@@ -37,14 +42,45 @@ def load_tokenizer(config: EngineConfig, model_folder: str, *, hide_torch: bool)
 
     try:
         pretrained = AutoTokenizer.from_pretrained(
-            location, trust_remote_code=config.trust_remote_code
+            location,
+            trust_remote_code=config.trust_remote_code,
+            revision=None if config.tokenizer else config.revision,
+            cache_dir=cache,
         )
     except Exception as error:  # transformers and tokenizers raise many kinds, the base included
         cause = str(error).strip().partition("\n")[0].rstrip(". ")
         raise ModelError(f"can't load the tokenizer of {name} ({cause}); {_WAY_OUT}") from error
     if not hasattr(pretrained, "backend_tokenizer"):
         raise ModelError(f"the tokenizer of {name} needs a tokenizer.json; {_WAY_OUT}")
+    if template is not None:
+        pretrained.chat_template = template
+        _check_template(pretrained)
     return Tokenizer(pretrained)
+
+
+def _read_template(file_or_text: str | None) -> str | None:
+    if file_or_text is None:
+        return None
+    if re.search(r"\{[{%]", file_or_text) and not os.path.exists(file_or_text):
+        return file_or_text
+    try:
+        template = read_text(file_or_text)
+    except ConfigError as error:
+        raise ConfigError(f"--chat-template: {error}") from None
+    if not re.search(r"\{[{%]", template):
+        raise ConfigError(f"--chat-template: {file_or_text} holds no Jinja template")
+    return template
+
+
+def _check_template(pretrained: Any) -> None:
+    from jinja2 import TemplateSyntaxError
+
+    try:
+        pretrained.apply_chat_template([{"role": "user", "content": "a"}], tokenize=False)
+    except TemplateSyntaxError as error:
+        raise ConfigError(f"--chat-template, line {error.lineno}: {error.message}") from None
+    except Exception:  # it may want more than one message, which is for a request to give
+        return
 
 
 def _byte_tokenizer() -> Tokenizer:
@@ -61,7 +97,7 @@ def _byte_tokenizer() -> Tokenizer:
     )
 
 
-def _find(name: str) -> str:
+def _find(name: str, cache: str | None) -> str:
     path = os.path.expanduser(name)
     if os.path.isdir(path):
         return path
@@ -71,7 +107,7 @@ def _find(name: str) -> str:
     from splitserve.models.hub import fetch_tokenizer  # a folder needs no hub client
 
     try:
-        return str(fetch_tokenizer(name))
+        return str(fetch_tokenizer(name, cache))
     except ModelError as error:
         raise ModelError(f"--tokenizer: {error}") from error
 

@@ -41,9 +41,14 @@ _SMALL_FILES = (
 )
 
 
-def fetch(name: str, *, weights: bool) -> Path:
+def fetch(
+    name: str, *, weights: bool, revision: str | None = None, cache: str | None = None
+) -> Path:
+    """`cache` is a folder to use in place of the client's own."""
     try:
-        config = huggingface_hub.try_to_load_from_cache(name, CONFIG)
+        config = huggingface_hub.try_to_load_from_cache(
+            name, CONFIG, cache_dir=cache, revision=revision
+        )
     except errors.HFValidationError:
         raise ModelError(f"{name!r} is neither a folder nor a valid Hugging Face name") from None
     cached = Path(config).parent if isinstance(config, str) else None
@@ -52,17 +57,20 @@ def fetch(name: str, *, weights: bool) -> Path:
     if cached and any((cached / file).exists() for file in _VOCABULARIES):
         return cached
     try:
-        return _download(name, weights)
+        return _download(name, weights, revision, cache)
     except ModelError:
         if cached is None:
             raise
         return cached  # it lacks only a tokenizer, and the user may name another
 
 
-def fetch_tokenizer(name: str) -> Path:
+def fetch_tokenizer(name: str, cache: str | None = None) -> Path:
     """The repository may hold a model that we can't run, or no model at all."""
     try:
-        cached = [huggingface_hub.try_to_load_from_cache(name, file) for file in _VOCABULARIES]
+        cached = [
+            huggingface_hub.try_to_load_from_cache(name, file, cache_dir=cache)
+            for file in _VOCABULARIES
+        ]
     except errors.HFValidationError:
         raise ModelError(f"{name!r} is neither a folder nor a valid Hugging Face name") from None
     if found := [path for path in cached if isinstance(path, str)]:
@@ -71,9 +79,12 @@ def fetch_tokenizer(name: str) -> Path:
         raise ModelError(f"{name} is neither a folder nor cached, and HF_HUB_OFFLINE is set")
     logger.info("Downloading the tokenizer of %s from %s", name, _host())
     download = partial(
-        huggingface_hub.snapshot_download, name, allow_patterns=[CONFIG, *_SMALL_FILES]
+        huggingface_hub.snapshot_download,
+        name,
+        cache_dir=cache,
+        allow_patterns=[CONFIG, *_SMALL_FILES],
     )
-    return Path(str(_watched(name, download, ANSWER_TIMEOUT_S * 3)))
+    return Path(str(_watched(name, cache, download, ANSWER_TIMEOUT_S * 3)))
 
 
 def _has_weights(folder: Path) -> bool:
@@ -83,23 +94,27 @@ def _has_weights(folder: Path) -> bool:
         return False
 
 
-def _download(name: str, weights: bool) -> Path:
+def _download(name: str, weights: bool, revision: str | None, cache: str | None) -> Path:
     if constants.HF_HUB_OFFLINE:
+        wanted = f"{name} at revision {revision}" if revision else name
         raise ModelError(
-            f"{name} is not a folder, nor complete in the Hugging Face cache, and HF_HUB_OFFLINE "
-            "is set; unset it to download the model"
+            f"{wanted} is not a folder, nor complete in the Hugging Face cache, and "
+            "HF_HUB_OFFLINE is set; unset it to download the model"
         )
     logger.info("Looking up %s at %s", name, _host())
-    look_up = partial(huggingface_hub.model_info, name, timeout=ANSWER_TIMEOUT_S)
-    files = {file.rfilename for file in _watched(name, look_up, ANSWER_TIMEOUT_S).siblings or ()}
+    look_up = partial(huggingface_hub.model_info, name, revision=revision, timeout=ANSWER_TIMEOUT_S)
+    siblings = _watched(name, cache, look_up, ANSWER_TIMEOUT_S).siblings
+    files = {file.rfilename for file in siblings or ()}
     if CONFIG not in files:
         raise ModelError(f"{name} has no {CONFIG}; use a repository in transformers' format")
 
     def get(file: str, revision: str | None, timeout_s: float = STALL_TIMEOUT_S) -> Path:
-        download = partial(huggingface_hub.hf_hub_download, name, file, revision=revision)
-        return Path(str(_watched(name, download, timeout_s)))
+        download = partial(
+            huggingface_hub.hf_hub_download, name, file, revision=revision, cache_dir=cache
+        )
+        return Path(str(_watched(name, cache, download, timeout_s)))
 
-    folder = get(CONFIG, None, ANSWER_TIMEOUT_S).parent
+    folder = get(CONFIG, revision, ANSWER_TIMEOUT_S).parent
     read_config(folder)
     commit = folder.name
     for file in _SMALL_FILES:
@@ -116,7 +131,7 @@ def _download(name: str, weights: bool) -> Path:
     return folder
 
 
-def _watched(name: str, call: Callable[[], T], timeout_s: float) -> T:
+def _watched(name: str, cache: str | None, call: Callable[[], T], timeout_s: float) -> T:
     """Run a hub call, and give up once the model's cache has not changed for `timeout_s`.
 
     The client's own timeouts yield to environment variables, and its retries and file locks have
@@ -131,9 +146,9 @@ def _watched(name: str, call: Callable[[], T], timeout_s: float) -> T:
             outcome.set_exception(error)
 
     threading.Thread(target=run, name="hub", daemon=True).start()
-    seen, deadline = _cache_state(name), time.monotonic() + timeout_s
+    seen, deadline = _cache_state(name, cache), time.monotonic() + timeout_s
     while not wait([outcome], timeout=0.25).done:
-        if (state := _cache_state(name)) != seen:
+        if (state := _cache_state(name, cache)) != seen:
             seen, deadline = state, time.monotonic() + timeout_s
         elif time.monotonic() > deadline:
             raise ModelError(
@@ -146,8 +161,8 @@ def _watched(name: str, call: Callable[[], T], timeout_s: float) -> T:
         raise ModelError(_explain(name, error)) from error
 
 
-def _cache_state(name: str) -> set[tuple[str, int, int]] | None:
-    blobs = Path(constants.HF_HUB_CACHE, f"models--{name.replace('/', '--')}", "blobs")
+def _cache_state(name: str, cache: str | None) -> set[tuple[str, int, int]] | None:
+    blobs = Path(cache or constants.HF_HUB_CACHE, f"models--{name.replace('/', '--')}", "blobs")
     try:
         with os.scandir(blobs) as files:
             return {(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files}
@@ -161,6 +176,8 @@ def _explain(name: str, error: Exception) -> str:
             f"{name} is a gated model; accept its terms on its page at {_host()}, "
             "then set HF_TOKEN or run `hf auth login`"
         )
+    if isinstance(error, errors.RevisionNotFoundError):
+        return f"{name} has no such branch, tag or commit at {_host()}; check --revision"
     status = error.response.status_code if isinstance(error, errors.HfHubHTTPError) else None
     if status in (401, 403, 404) and not isinstance(error, errors.EntryNotFoundError):
         return (

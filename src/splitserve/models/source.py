@@ -1,6 +1,7 @@
 """Finding a model and checking it, before any worker starts and without torch or transformers."""
 
 import hashlib
+import logging
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -17,18 +18,35 @@ from splitserve.models.stores import (
     check_pickle,
     weight_files,
 )
+from splitserve.spec.config import EngineConfig
 from splitserve.spec.errors import ModelError
 from splitserve.spec.model import ModelSource, ModelSpec
+
+_log = logging.getLogger(__name__)
 
 _PICKLE_SAMPLES = 256
 
 
+def find_configured_model(config: EngineConfig) -> ModelSource:
+    return find_model(
+        config.model,
+        dummy_weights=config.load_format == "dummy",
+        revision=config.revision,
+        download_dir=config.download_dir,
+    )
+
+
 def find_model(
-    name_or_folder: str | os.PathLike[str], *, dummy_weights: bool = False
+    name_or_folder: str | os.PathLike[str],
+    *,
+    dummy_weights: bool = False,
+    revision: str | None = None,
+    download_dir: str | None = None,
 ) -> ModelSource:
     """A folder wins over a Hugging Face model of the same name. Raises `ModelError`."""
     name = os.fspath(name_or_folder)
-    folder = _locate(name, dummy_weights)
+    download_dir = os.path.abspath(os.path.expanduser(download_dir)) if download_dir else None
+    folder = _locate(name, dummy_weights, revision or None, download_dir)
     _check_folder(folder, dummy_weights)
     config = read_config(folder)
     if dummy_weights:
@@ -46,12 +64,15 @@ def find_model(
         eos_token_ids=config.eos_token_ids,
         digest=_digest(config.spec, sample),
         dummy_weights=dummy_weights,
+        download_dir=download_dir,
     )
 
 
-def _locate(name: str, dummy_weights: bool) -> Path:
+def _locate(name: str, dummy_weights: bool, revision: str | None, cache: str | None) -> Path:
     path = os.path.expanduser(name)
     if os.path.isdir(path):
+        if revision:
+            _log.warning("%s is a folder, so --revision has no effect", name)
         return Path(path).absolute()
     if os.path.exists(path):
         raise ModelError(f"{name} is a file; give the folder that holds {CONFIG} and the weights")
@@ -60,7 +81,7 @@ def _locate(name: str, dummy_weights: bool) -> Path:
 
     from splitserve.models.hub import fetch  # a folder needs no hub client
 
-    return fetch(name, weights=not dummy_weights)
+    return fetch(name, weights=not dummy_weights, revision=revision, cache=cache)
 
 
 def _check_folder(folder: Path, dummy_weights: bool) -> None:

@@ -56,6 +56,7 @@ def settle(
             max_step_tokens=budget.get(role) or config.max_num_batched_tokens or _CPU_STEP_TOKENS,
             max_context_tokens=config.decode_max_context_tokens if role == "decode" else None,
             transports=_transports(config),
+            custom_all_reduce=not config.disable_custom_all_reduce,
             worker_timeout_s=config.worker_timeout,
             step_timeout_s=config.step_timeout,
             startup_timeout_s=config.startup_timeout,

@@ -7,6 +7,7 @@ import time
 import msgspec
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from starlette.exceptions import HTTPException
+from starlette.types import ASGIApp
 
 from splitserve.frontend.engine import Engine
 from splitserve.frontend.prompts import read_messages, read_prompt, read_prompts
@@ -15,11 +16,13 @@ from splitserve.server.calls import MAX_PROMPTS, read_call
 from splitserve.server.cluster import cluster_routes
 from splitserve.server.errors import RefusalError, error_response
 from splitserve.server.generate import GenerateReply
-from splitserve.server.reply import Reply
+from splitserve.server.reply import Reply, with_direct_send
+from splitserve.server.settings import HttpSettings
 from splitserve.spec.errors import InvalidRequestError, SplitserveError, WorkerError
 
 
-def build_app(engine: Engine, model_name: str, api_key: str | None) -> FastAPI:
+def build_app(engine: Engine, settings: HttpSettings) -> ASGIApp:
+    model_name, api_key = settings.model_name, settings.api_key
     # FastAPI's documentation pages load scripts from other hosts.
     app = FastAPI(title="splitserve", docs_url=None, redoc_url=None, openapi_url=None)
 
@@ -34,7 +37,7 @@ def build_app(engine: Engine, model_name: str, api_key: str | None) -> FastAPI:
     app.include_router(_description_routes(engine, model_name), dependencies=guards)
     app.include_router(_probe_routes(engine))
     app.include_router(cluster_routes(engine))
-    return app
+    return with_direct_send(app)
 
 
 def _generation_routes(engine: Engine, model_name: str) -> APIRouter:

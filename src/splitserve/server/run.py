@@ -13,7 +13,7 @@ import uvicorn
 from splitserve.frontend.engine import Engine
 from splitserve.server.app import build_app
 from splitserve.server.listener import BACKLOG, url_of
-from splitserve.server.reply import with_direct_send
+from splitserve.server.settings import HttpSettings
 
 _log = logging.getLogger("splitserve")
 
@@ -30,15 +30,14 @@ class _HttpServer(uvicorn.Server):
         yield
 
 
-async def serve(
-    engine: Engine, listener: socket.socket, *, model_name: str, api_key: str | None
-) -> None:
+async def serve(engine: Engine, listener: socket.socket, settings: HttpSettings) -> None:
     """Starts the engine, and closes it however this ends."""
     began = time.monotonic()
-    url = url_of(listener)
+    model_name, tls = settings.model_name, settings.tls
+    url = url_of(listener, "https" if tls else "http")
     http = _HttpServer(
         uvicorn.Config(
-            with_direct_send(build_app(engine, model_name, api_key)),
+            build_app(engine, settings),
             http="httptools",
             ws="none",
             lifespan="off",
@@ -50,6 +49,10 @@ async def serve(
             access_log=False,
             log_config=None,
             log_level="warning",
+            ssl_certfile=tls.certfile if tls else None,
+            ssl_keyfile=tls.keyfile if tls else None,
+            ssl_ca_certs=tls.ca_certs if tls else None,
+            ssl_cert_reqs=tls.cert_reqs if tls else 0,
         )
     )
     serving = asyncio.create_task(http.serve([listener]))

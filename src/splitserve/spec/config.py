@@ -17,6 +17,10 @@ from splitserve.spec.status import Role
 
 Mode = Literal["split", "colocated"]
 
+# vLLM's words for our values.
+DTYPE_ALIASES = {"half": "float16", "float": "float32"}
+EXECUTOR_LAUNCHERS = {"mp": "local", "uni": "local", "ray": "ray"}
+
 
 def _option(default: Any, help: str, *, low: float | None = None, high: float | None = None) -> Any:
     return dataclasses.field(default=default, metadata={"help": help, "low": low, "high": high})
@@ -63,11 +67,26 @@ class EngineConfig:
     model: str
     _: dataclasses.KW_ONLY
     tokenizer: str | None = _option(None, "tokenizer name or folder; by default the model's")
+    revision: str | None = _option(
+        None, "branch, tag or commit of a Hugging Face model; by default main"
+    )
+    download_dir: str | None = _option(
+        None, "folder that caches Hugging Face models; by default the hub client's own"
+    )
     trust_remote_code: bool = _option(False, "let the tokenizer run code that comes with it")
     load_format: Literal["auto", "dummy"] = _option(
         "auto", "dummy: random weights, from config.json alone"
     )
     seed: int | None = _option(None, "makes the seeds given to unseeded requests repeatable")
+    chat_template: str | None = _option(
+        None, "a Jinja file, or the template itself; by default the tokenizer's"
+    )
+    tool_call_parser: Literal["auto", "hermes", "llama3_json", "none"] = _option(
+        "auto", "how the model writes tool calls; auto reads it from the chat template"
+    )
+    reasoning_parser: Literal["auto", "qwen3", "none"] = _option(
+        "auto", "how the model marks its reasoning; auto reads it from the chat template"
+    )
 
     mode: Mode = _option("split", "hand every request off after its prompt, or never")
     prefill: int | None = _option(None, "prefill instances; by default 1", low=1, high=1024)
@@ -81,13 +100,16 @@ class EngineConfig:
     decode_pp: int | None = _option(None, "pipeline parallel size for decode", low=1)
     tensor_parallel_size: int = _option(1, "tensor parallel size for every role", low=1)
     pipeline_parallel_size: int = _option(1, "pipeline parallel size for every role", low=1)
+    disable_custom_all_reduce: bool = _option(
+        False, "tensor parallel ranks on one machine reduce through gloo, not shared memory"
+    )
 
     device: Literal["auto", "cpu", "cuda"] = _option("auto", "where the model runs")
     backend: Literal["auto", "native", "triton", "reference"] = _option(
         "auto", "which kernels run it"
     )
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = _option(
-        "auto", "type of weights and KV; auto follows the checkpoint"
+        "auto", "type of weights and KV; auto follows the checkpoint; half and float also work"
     )
     threads: int | None = _option(
         None, "compute threads for each rank; by default its share of the cores", low=1, high=1024
@@ -174,7 +196,9 @@ class EngineConfig:
     )
 
     def __post_init__(self) -> None:
-        for name in ("model", "tokenizer"):
+        if isinstance(self.dtype, str):
+            object.__setattr__(self, "dtype", DTYPE_ALIASES.get(self.dtype, self.dtype))
+        for name in ("model", "tokenizer", "download_dir", "chat_template"):
             if isinstance(path := getattr(self, name), os.PathLike):
                 object.__setattr__(self, name, os.fspath(path))
         if not isinstance(self.model, str) or not self.model:
@@ -194,6 +218,9 @@ class EngineConfig:
     @classmethod
     def from_options(cls, model: str, options: Mapping[str, Any]) -> "EngineConfig":
         """Like the constructor, with a helpful refusal of a name that is no option."""
+        options = dict(options)
+        if (executor := options.pop("distributed_executor_backend", None)) is not None:
+            options.setdefault("launcher", EXECUTOR_LAUNCHERS.get(str(executor), executor))
         names = [option.name for option in OPTIONS]
         for name in options.keys() - set(names):
             close = difflib.get_close_matches(name, names, n=1)

@@ -53,3 +53,4 @@ class ModelSource(msgspec.Struct, frozen=True, kw_only=True):
     eos_token_ids: tuple[int, ...]
     digest: str  # of the config and a sample of the weights; not of the name or path
     dummy_weights: bool = False
+    download_dir: str | None = None

@@ -41,6 +41,7 @@ class InstanceSettings(msgspec.Struct, frozen=True, kw_only=True):
     max_step_tokens: int
     max_context_tokens: int | None = None
     transports: tuple[TransportName, ...]  # best first; none if it never hands off
+    custom_all_reduce: bool = True
     worker_timeout_s: float
     step_timeout_s: float
     startup_timeout_s: float

@@ -76,7 +76,12 @@ def find_copy(model: ModelSource) -> ModelSource:
     except ModelError:
         if not from_hub:
             raise
-        copy = find_model(model.name, dummy_weights=model.dummy_weights)
+        copy = find_model(
+            model.name,
+            dummy_weights=model.dummy_weights,
+            revision=Path(model.folder).name,  # the commit: a branch may have moved since
+            download_dir=model.download_dir,
+        )
     if copy.digest != model.digest:
         raise ModelError(
             f"{copy.folder} holds a different model than the front end's {model.name} (digest "

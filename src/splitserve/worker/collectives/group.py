@@ -51,7 +51,8 @@ class GroupDoor:
             timeout_s=settings.step_timeout_s,
         )
         with self._local:
-            if len({contact.machine for contact in member.contacts}) > 1:
+            machines = {contact.machine for contact in member.contacts}
+            if len(machines) > 1 or not settings.custom_all_reduce:
                 from splitserve.worker.collectives.gloo import GlooCollective
 
                 return GlooCollective(member, self._store)

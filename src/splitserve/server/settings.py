@@ -1,0 +1,65 @@
+"""How the HTTP server meets its clients. Checked when made, before anything slow."""
+
+import re
+from dataclasses import dataclass, field
+from typing import NoReturn
+
+from splitserve.spec.errors import ConfigError
+
+
+@dataclass(frozen=True, kw_only=True)
+class Cors:
+    origins: tuple[str, ...]
+    methods: tuple[str, ...]
+    headers: tuple[str, ...]
+    credentials: bool
+
+    def __post_init__(self) -> None:
+        for origin in self.origins:
+            # Browsers send exactly this form, so any other would never match.
+            if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^/\s*]+", origin):
+                raise ConfigError(
+                    "--allowed-origins takes * or origins such as https://app.example:8443, "
+                    f"with no path, not {origin!r}"
+                )
+        if self.credentials and "*" in self.origins:
+            raise ConfigError("--allow-credentials needs --allowed-origins to name each origin")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tls:
+    certfile: str
+    keyfile: str | None  # None: the key is in `certfile`
+    ca_certs: str | None
+    cert_reqs: int
+
+    def __post_init__(self) -> None:
+        if self.cert_reqs and not self.ca_certs:
+            raise ConfigError("--ssl-cert-reqs needs --ssl-ca-certs, to check clients against")
+        import ssl  # slow to load, and few commands need it
+
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        files = " and ".join(filter(None, (self.certfile, self.keyfile)))
+        try:
+            context.load_cert_chain(self.certfile, self.keyfile, _refuse_password)
+            if self.ca_certs:
+                files = self.ca_certs
+                context.load_verify_locations(self.ca_certs)
+        except OSError as error:
+            raise ConfigError(
+                f"can't load {files} for TLS ({error.strerror}); the --ssl flags take PEM files, "
+                "and the key must be the certificate's"
+            ) from None
+
+
+@dataclass(frozen=True, kw_only=True)
+class HttpSettings:
+    model_name: str
+    api_key: str | None = field(default=None, repr=False)
+    cors: Cors | None = None
+    tls: Tls | None = None
+
+
+def _refuse_password() -> NoReturn:
+    """OpenSSL would otherwise wait for one at the terminal."""
+    raise ConfigError("the TLS key is encrypted; decrypt it with `openssl pkey`")
