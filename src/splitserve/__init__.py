@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from splitserve.frontend.async_llm import AsyncLLM
     from splitserve.frontend.llm import LLM
-    from splitserve.frontend.outputs import CompletionOutput, RequestOutput
+    from splitserve.frontend.outputs import CompletionOutput, Logprob, RequestOutput
     from splitserve.frontend.params import SamplingParams
+    from splitserve.frontend.structured import StructuredOutputsParams
     from splitserve.spec.errors import (
         ConfigError,
         InvalidRequestError,
@@ -27,10 +28,12 @@ __all__ = [
     "CompletionOutput",
     "ConfigError",
     "InvalidRequestError",
+    "Logprob",
     "ModelError",
     "RequestOutput",
     "SamplingParams",
     "SplitserveError",
+    "StructuredOutputsParams",
     "WorkerError",
 ]
 
@@ -38,8 +41,10 @@ _HOMES = {
     "LLM": "frontend.llm",
     "AsyncLLM": "frontend.async_llm",
     "CompletionOutput": "frontend.outputs",
+    "Logprob": "frontend.outputs",
     "RequestOutput": "frontend.outputs",
     "SamplingParams": "frontend.params",
+    "StructuredOutputsParams": "frontend.structured",
 }
 
 

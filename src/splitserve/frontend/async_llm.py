@@ -9,11 +9,12 @@ from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from typing import Any, Self
 
 from splitserve.frontend.background import BackgroundEngine
-from splitserve.frontend.engine import Engine
+from splitserve.frontend.engine import Engine, Order
 from splitserve.frontend.generation import Event, Generation
-from splitserve.frontend.outputs import Delta, RequestOutput, Transcript
+from splitserve.frontend.outputs import Delta, RequestOutput
 from splitserve.frontend.params import SamplingParams
 from splitserve.frontend.prompts import Message, Prompt, PromptInput, read_messages, read_prompt
+from splitserve.frontend.transcript import Transcript
 from splitserve.spec.config import EngineConfig
 from splitserve.spec.errors import InvalidRequestError
 from splitserve.spec.status import Status
@@ -56,6 +57,9 @@ class AsyncLLM:
         prompt: PromptInput,
         sampling_params: SamplingParams | None = None,
         request_id: str | None = None,
+        *,
+        priority: int = 0,
+        cache_salt: str | None = None,
     ) -> Outputs:
         """Yields the output so far, once a token. Cancelling or closing it frees the request."""
 
@@ -63,18 +67,23 @@ class AsyncLLM:
             [encoded] = await self._engine.encode([read_prompt(prompt)])
             return encoded
 
-        return self._stream(encode, sampling_params, request_id)
+        return self._stream(encode, sampling_params, request_id, priority, cache_salt)
 
     def chat(
         self,
         messages: Sequence[Message],
         sampling_params: SamplingParams | None = None,
         request_id: str | None = None,
+        *,
+        priority: int = 0,
+        cache_salt: str | None = None,
     ) -> Outputs:
         """Like `generate`, for a conversation."""
-        return self._stream(
-            lambda: self._engine.encode_chat(read_messages(messages)), sampling_params, request_id
-        )
+
+        async def encode() -> Prompt:
+            return await self._engine.encode_chat(read_messages(messages))
+
+        return self._stream(encode, sampling_params, request_id, priority, cache_salt)
 
     async def abort(self, request_id: str) -> None:
         """End a stream with the finish reason `abort`. An id that is not in use is ignored."""
@@ -118,6 +127,8 @@ class AsyncLLM:
         encode: Callable[[], Awaitable[Prompt]],
         params: SamplingParams | None,
         request_id: str | None,
+        priority: int,
+        cache_salt: str | None,
     ) -> Outputs:
         if not isinstance(params, SamplingParams | None):
             raise InvalidRequestError("sampling_params must be a SamplingParams", "sampling_params")
@@ -128,16 +139,16 @@ class AsyncLLM:
         try:
             await self.ready()
             prompt = await encode()
-            order = (prompt, params or SamplingParams())
+            params = params or self._engine.defaults.params()
+            order = Order(prompt, params, await self._engine.compile(params), priority, cache_salt)
             await asyncio.wrap_future(self._background.submit([order], stream.listen, stream.batch))
-            [generation] = stream.batch
-            transcript = Transcript(request_id, prompt)
+            transcript = Transcript(request_id, prompt, params)
             while True:
-                if (delta := await stream.next()) is None:
+                if (news := await stream.next()) is None:
                     transcript.abort()
                 else:
-                    transcript.add(delta)
-                output = transcript.output(generation.cached_tokens, generation.timeline)
+                    transcript.add(*news)
+                output = transcript.output(stream.batch[0])
                 if output.finished:
                     break
                 yield output
@@ -155,21 +166,24 @@ class _Stream:
         self.batch: list[Generation] = []
         self.aborted = False
         self._loop = asyncio.get_running_loop()
-        self._events: asyncio.Queue[Event | None] = asyncio.Queue()
+        self._events: asyncio.Queue[tuple[int, Event] | None] = asyncio.Queue()
 
     def listen(self, generation: Generation, event: Event) -> None:
         if self._loop.is_closed():
             generation.abort()
         else:
-            self.post(event)
+            self.post((generation.choice, event))
 
-    def post(self, event: Event | None) -> None:
+    def post(self, news: tuple[int, Event] | None) -> None:
         with contextlib.suppress(RuntimeError):  # the caller's loop has just closed
-            self._loop.call_soon_threadsafe(self._events.put_nowait, event)
+            self._loop.call_soon_threadsafe(self._events.put_nowait, news)
 
-    async def next(self) -> Delta | None:
-        """None once the request has been aborted."""
-        event = None if self.aborted else await self._events.get()
+    async def next(self) -> tuple[int, Delta] | None:
+        """A choice's index and its delta. None once the request has been aborted."""
+        news = None if self.aborted else await self._events.get()
+        if news is None:
+            return None
+        choice, event = news
         if isinstance(event, Exception):
             raise event
-        return event
+        return choice, event

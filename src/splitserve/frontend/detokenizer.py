@@ -22,7 +22,8 @@ class Vocabulary:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
         added = tokenizer.get_added_tokens_decoder()
-        self._known = {token_id: b"" for token_id, token in added.items() if token.special}
+        self._special = {i: token.content.encode() for i, token in added.items() if token.special}
+        self._known = dict.fromkeys(self._special, b"")
         decoder = tokenizer.decoder
         steps = _decoder_steps(json.loads(decoder.__getstate__())) if decoder else set()
         self._alphabet = _byte_level_alphabet() if "ByteLevel" in steps else None
@@ -33,6 +34,13 @@ class Vocabulary:
         if piece is None:
             piece = self._known[token_id] = self._look_up(token_id)
         return piece
+
+    def spelling_of(self, token_id: int) -> bytes:
+        """The same, but a special token is spelled out."""
+        return self.bytes_of(token_id) or self._special.get(token_id, b"")
+
+    def text_of(self, token_id: int) -> str:
+        return self.spelling_of(token_id).decode(errors="replace")
 
     def opening_bytes_of(self, token_id: int) -> bytes:
         """The same for a text's first token, whose leading space SentencePiece drops."""
@@ -60,17 +68,21 @@ class Vocabulary:
 class Detokenizer:
     """The text that continues one prompt."""
 
-    def __init__(self, vocabulary: Vocabulary, prompt: Iterable[int]) -> None:
+    def __init__(
+        self, vocabulary: Vocabulary, prompt: Iterable[int], *, skip_special_tokens: bool = True
+    ) -> None:
+        self._bytes_of = vocabulary.bytes_of if skip_special_tokens else vocabulary.spelling_of
         self._vocabulary = vocabulary
         self._utf8 = _Utf8Decoder("replace")
-        self._opening = not any(map(vocabulary.bytes_of, prompt))
+        self._opening = not any(map(self._bytes_of, prompt))
 
     def add(self, token_id: int) -> str:
         """The characters that this token completes."""
-        piece = self._vocabulary.bytes_of(token_id)
+        piece = self._bytes_of(token_id)
         if self._opening and piece:
             self._opening = False
-            piece = self._vocabulary.opening_bytes_of(token_id)
+            if self._vocabulary.bytes_of(token_id):
+                piece = self._vocabulary.opening_bytes_of(token_id)
         return self._utf8.decode(piece)
 
     def finish(self) -> str:

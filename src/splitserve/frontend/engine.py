@@ -4,13 +4,17 @@ import asyncio
 import concurrent.futures
 import logging
 import random
+import secrets
 import threading
 from collections.abc import Callable, Sequence
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
-from splitserve.frontend.generation import Generation, Listener
+from msgspec.structs import replace
+
+from splitserve.frontend.defaults import Defaults, read_defaults
+from splitserve.frontend.generation import Generation, Listener, Place
 from splitserve.frontend.loading import load_tokenizer
-from splitserve.frontend.params import SamplingParams
+from splitserve.frontend.params import SamplingParams, checked_priority, salt_digest
 from splitserve.frontend.prompts import Message, Prompt
 from splitserve.frontend.tokenizer import Tokenizer
 from splitserve.models.source import find_model
@@ -19,13 +23,12 @@ from splitserve.runtime.router import Router
 from splitserve.spec.config import EngineConfig
 from splitserve.spec.errors import InvalidRequestError, WorkerError
 from splitserve.spec.model import ModelSource
-from splitserve.spec.request import Request
+from splitserve.spec.request import Grammar, Request
 from splitserve.spec.status import Status
 
 _log = logging.getLogger("splitserve")
 _T = TypeVar("_T")
 
-Order = tuple[Prompt, SamplingParams]
 MakeRouter = Callable[[EngineConfig, ModelSource], Router]
 
 # Up to here, tokenising takes about as long as a trip to another thread.
@@ -35,8 +38,16 @@ _ITEM_CHARS = 64
 _STARTING = "the deployment is still starting"
 
 
+class Order(NamedTuple):
+    prompt: Prompt
+    params: SamplingParams
+    grammar: Grammar | None = None  # what `Engine.compile` made of `params`
+    priority: int = 0  # lower goes first. This and the next are checked by `prepare`
+    cache_salt: str | None = None
+
+
 class Engine:
-    """Only `tokenizer`, `max_model_len` and the `encode` methods may be used off the loop."""
+    """Only `tokenizer`, `defaults`, `max_model_len`, `compile` and `encode*` work off the loop."""
 
     tokenizer: Tokenizer
 
@@ -49,6 +60,7 @@ class Engine:
     ) -> None:
         self._make_router = make_router
         self.config = config
+        self.defaults = Defaults()
         self._hide_torch = hide_torch
         self._deployment: Router | None = None
         self._not_serving: str | None = _STARTING
@@ -72,6 +84,8 @@ class Engine:
         _log.info("looking for %s", config.model)
         dummy = config.load_format == "dummy"
         source = await _in_own_thread(lambda: find_model(config.model, dummy_weights=dummy))
+        if config.generation_config == "auto":
+            self.defaults = read_defaults(source.folder)
         self._deployment = deployment = self._make_router(config, source)
 
         # In this order, so that the workers are starting while transformers is imported.
@@ -145,36 +159,68 @@ class Engine:
             return work()
         return await asyncio.wrap_future(outcome)
 
+    async def compile(self, params: SamplingParams) -> Grammar | None:
+        """The grammar for an `Order`, if `params` asks for one. Raises `InvalidRequestError`."""
+        if params.structured_outputs is None:
+            return None
+        self.check_started()
+        raise NotImplementedError
+
+    def compile_blocking(self, params: SamplingParams) -> Grammar | None:
+        if params.structured_outputs is None:
+            return None
+        raise NotImplementedError
+
     def prepare(self, orders: Sequence[Order], listener: Listener) -> list[Generation]:
-        """Checks every request and starts none, so that one bad prompt refuses them all."""
-        generations = []
-        for index, (prompt, params) in enumerate(orders):
+        """`n` generations for each order. None starts, so one bad prompt refuses them all."""
+        generations: list[Generation] = []
+        for index, order in enumerate(orders):
+            prompt, params = order.prompt, order.params
             try:
-                request = self._checked_request(prompt, params)
+                requests = self._checked_requests(order)
             except InvalidRequestError as error:
                 which = f"prompt {index}: " if len(orders) > 1 else ""
                 field = prompt.field if error.param == "prompt" else error.param
                 raise InvalidRequestError(f"{which}{error}", field) from None
             vocabulary = self.tokenizer.vocabulary
-            generations.append(Generation(index, request, params, vocabulary, listener))
+            for choice, request in enumerate(requests):
+                place = Place(len(generations), index, choice)
+                generations.append(Generation(place, request, params, vocabulary, listener))
         return generations
 
     def submit(self, generation: Generation) -> None:
         generation.start(self._serving())
 
-    def _checked_request(self, prompt: Prompt, params: SamplingParams) -> Request:
-        deployment = self._serving()
+    def _checked_requests(self, order: Order) -> list[Request]:
+        deployment, params = self._serving(), order.params
+        assert (order.grammar is None) == (params.structured_outputs is None)
         stop_ids = set(params.stop_token_ids or ())
-        if not params.ignore_eos:
+        if not params.ignore_eos or order.grammar:  # a finished grammar allows nothing else
             stop_ids |= self._eos_token_ids
-        request = Request(
-            prompt=prompt.token_ids,
-            max_tokens=params.max_tokens or max(1, self.max_model_len - len(prompt.token_ids)),
-            sampling=params.sampling(self._seeds.getrandbits(64)),
+        max_tokens = params.max_tokens
+        if max_tokens is None:
+            room = self.max_model_len - len(order.prompt.token_ids)
+            max_tokens = min(room, max(self.defaults.max_tokens or room, params.min_tokens))
+        seed = self._seeds.getrandbits(64)
+        first = Request(
+            prompt=order.prompt.token_ids,
+            max_tokens=max(1, max_tokens),
+            sampling=params.sampling(seed),
             stop_token_ids=tuple(sorted(stop_ids)),
+            min_tokens=params.min_tokens,
+            logprobs=params.logprobs,
+            prompt_logprobs=params.prompt_logprobs,
+            grammar=order.grammar,
+            priority=checked_priority(order.priority),
+            cache_salt=salt_digest(order.cache_salt),
+            family=secrets.randbits(63) if params.n > 1 else None,
         )
-        deployment.check(request)
-        return request
+        deployment.check(first)
+        others = (
+            replace(first, sampling=params.sampling(seed, choice), prompt_logprobs=None)
+            for choice in range(1, params.n)
+        )
+        return [first, *others]
 
     def _serving(self) -> Router:
         if self._not_serving or self._deployment is None:

@@ -6,18 +6,20 @@ import queue
 import uuid
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from splitserve.frontend.background import BackgroundEngine
-from splitserve.frontend.engine import Engine
+from splitserve.frontend.engine import Engine, Order
 from splitserve.frontend.generation import Event, Generation
-from splitserve.frontend.outputs import Delta, RequestOutput, Transcript
+from splitserve.frontend.outputs import Delta, RequestOutput
 from splitserve.frontend.params import SamplingParams
 from splitserve.frontend.prompts import Message, Prompt, PromptInput, read_messages, read_prompts
+from splitserve.frontend.transcript import Transcript
 from splitserve.spec.config import EngineConfig
 from splitserve.spec.errors import InvalidRequestError, SplitserveError
 from splitserve.spec.status import Status
 
+_T = TypeVar("_T")
 Params = SamplingParams | Sequence[SamplingParams] | None
 
 
@@ -58,11 +60,13 @@ class LLM:
         sampling_params: Params = None,
         *,
         use_tqdm: bool = False,
+        priority: int | Sequence[int] | None = None,
+        cache_salt: str | None = None,
     ) -> list[RequestOutput]:
-        """Continue each prompt. `sampling_params` is one for all, or one for each."""
+        """Continue each prompt. `sampling_params` and `priority` are one for all, or one each."""
         encode, limit = self._engine.tokenizer.encode, self.max_model_len
         encoded = [encode(prompt, limit) for prompt in read_prompts(prompts)]
-        return self._run(encoded, sampling_params, use_tqdm)
+        return self._run(self._orders(encoded, sampling_params, priority, cache_salt), use_tqdm)
 
     def chat(
         self,
@@ -70,6 +74,8 @@ class LLM:
         sampling_params: Params = None,
         *,
         use_tqdm: bool = False,
+        priority: int | Sequence[int] | None = None,
+        cache_salt: str | None = None,
     ) -> list[RequestOutput]:
         """Answer one conversation, or each of a list of them."""
         several = isinstance(messages, list | tuple) and any(
@@ -77,7 +83,11 @@ class LLM:
         )
         encode, limit = self._engine.tokenizer.encode_chat, self.max_model_len
         encoded = [encode(read_messages(c), limit) for c in (messages if several else [messages])]
-        return self._run(encoded, sampling_params, use_tqdm)
+        return self._run(self._orders(encoded, sampling_params, priority, cache_salt), use_tqdm)
+
+    def get_default_sampling_params(self) -> SamplingParams:
+        """What serves when a call gives none: the model's own recommendation."""
+        return self._engine.defaults.params()
 
     def status(self) -> Status:
         return self._background.call(self._engine.status).result()
@@ -92,14 +102,29 @@ class LLM:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _run(self, prompts: list[Prompt], params: Params, show: bool) -> list[RequestOutput]:
-        orders = list(zip(prompts, _one_each(params, len(prompts)), strict=True))
-        transcripts = [Transcript(uuid.uuid4().hex, prompt) for prompt in prompts]
+    def _orders(
+        self,
+        prompts: list[Prompt],
+        params: Params,
+        priority: int | Sequence[int] | None,
+        cache_salt: str | None,
+    ) -> list[Order]:
+        if params is None:
+            params = self.get_default_sampling_params()
+        all_params = _one_each("sampling_params", params, SamplingParams, len(prompts))
+        priorities = _one_each("priority", 0 if priority is None else priority, int, len(prompts))
+        return [
+            Order(prompt, each, self._engine.compile_blocking(each), urgency, cache_salt)
+            for prompt, each, urgency in zip(prompts, all_params, priorities, strict=True)
+        ]
+
+    def _run(self, orders: list[Order], show: bool) -> list[RequestOutput]:
+        transcripts = [Transcript(uuid.uuid4().hex, each.prompt, each.params) for each in orders]
         endings: queue.SimpleQueue[SplitserveError | None] = queue.SimpleQueue()
 
         def listen(generation: Generation, event: Event) -> None:
             if isinstance(event, Delta):
-                transcripts[generation.index].add(event)
+                transcripts[generation.prompt_index].add(generation.choice, event)
                 if event.finish_reason is not None:
                     endings.put(None)
             else:
@@ -108,33 +133,29 @@ class LLM:
         batch: list[Generation] = []
         try:
             self._background.submit(orders, listen, batch).result()
-            with _progress_bar(len(orders), show) as advance:
-                for _ in orders:
+            with _progress_bar(len(batch), show) as advance:
+                for _ in batch:
                     if (error := endings.get()) is not None:
                         raise error
                     advance()
         except BaseException:
             self._background.abort(batch)
             raise
-        return [
-            transcript.output(generation.cached_tokens, generation.timeline)
-            for transcript, generation in zip(transcripts, batch, strict=True)
-        ]
+        return [transcripts[each.prompt_index].output(each) for each in batch if each.choice == 0]
 
 
-def _one_each(params: Params, count: int) -> Sequence[SamplingParams]:
-    if params is None or isinstance(params, SamplingParams):
-        return [params or SamplingParams()] * count
+def _one_each(name: str, value: object, kind: type[_T], count: int) -> Sequence[_T]:
+    if isinstance(value, kind):
+        return [value] * count
     if (
-        not isinstance(params, list | tuple)
-        or len(params) != count
-        or not all(isinstance(item, SamplingParams) for item in params)
+        not isinstance(value, list | tuple)
+        or len(value) != count
+        or not all(isinstance(item, kind) for item in value)
     ):
         raise InvalidRequestError(
-            f"sampling_params must be one SamplingParams, or {count} of them: one a prompt",
-            "sampling_params",
+            f"{name} must be one {kind.__name__}, or {count} of them: one a prompt", name
         )
-    return params
+    return value
 
 
 @contextlib.contextmanager

@@ -1,32 +1,42 @@
 """What a caller may say about how to generate, checked once for every front end."""
 
 import reprlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from hashlib import blake2b
 from numbers import Integral, Real
 from typing import Any, NoReturn
 
+from splitserve.frontend.structured import StructuredOutputsParams
 from splitserve.spec.errors import InvalidRequestError
 from splitserve.spec.request import Sampling
 
 MAX_STOP_STRINGS = 64
 MAX_STOP_STRING_CHARS = 1024
 MAX_STOP_TOKEN_IDS = 1024
+MAX_CHOICES = 128
+MAX_LOGPROBS = 20
+MAX_LOGIT_BIASES = 1024
 
 _INT32_MAX = 2**31 - 1
 # Samplers work in float32, where dividing by less than this can overflow.
 _GREEDY_BELOW = 1e-5
 # A smaller share could round to zero there, and keep no token at all.
 _LEAST_TOP_P = 1e-9
+# Large and odd, so that the choices of nearby seeds have none in common.
+_SEED_STRIDE = 0xD1B54A32D192ED03
+_SWITCHES = ("ignore_eos", "include_stop_str_in_output", "skip_special_tokens")
 
 
 @dataclass(frozen=True, kw_only=True)
 class SamplingParams:
     """vLLM's names and defaults. A bad value raises `InvalidRequestError`, naming the field."""
 
+    n: int = 1
     temperature: float = 1.0  # 0: greedy
     top_k: int = 0  # 0 or -1: no limit
     top_p: float = 1.0
+    min_p: float = 0.0
     seed: int | None = None  # None or -1: a fresh one for each request
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
@@ -34,10 +44,21 @@ class SamplingParams:
     stop: str | Sequence[str] | None = ()
     stop_token_ids: Sequence[int] | None = ()
     ignore_eos: bool = False
-    max_tokens: int | None = 16  # None: up to the length limit
+    max_tokens: int | None = 16  # None: up to the length limit. 0: only score the prompt
+    min_tokens: int = 0
+    logprobs: int | None = None  # how many of the likeliest tokens to give, beside the one drawn
+    prompt_logprobs: int | None = None
+    logit_bias: Mapping[int, float] | None = None  # a key may be a string of digits, as in JSON
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
+    structured_outputs: StructuredOutputsParams | None = None
 
     def __post_init__(self) -> None:
         checked = {
+            "n": _integer("n", self.n, 1, MAX_CHOICES),
+            "min_p": _number("min_p", self.min_p, 0, 1),
+            "min_tokens": _integer("min_tokens", self.min_tokens, 0, _INT32_MAX),
+            "logit_bias": _logit_bias(self.logit_bias),
             "temperature": _number("temperature", self.temperature, 0, 10_000),
             "top_k": _integer("top_k", self.top_k, -1, _INT32_MAX),
             "top_p": _number("top_p", self.top_p, 0, 1),
@@ -49,26 +70,38 @@ class SamplingParams:
         }
         if self.top_p == 0:
             _refuse("top_p", "above 0", self.top_p)
-        if not isinstance(self.ignore_eos, bool):
-            _refuse("ignore_eos", "true or false", self.ignore_eos)
+        for name in _SWITCHES:
+            if not isinstance(getattr(self, name), bool):
+                _refuse(name, "true or false", getattr(self, name))
+        for name in ("logprobs", "prompt_logprobs"):
+            if getattr(self, name) is not None:
+                checked[name] = _integer(name, getattr(self, name), 0, MAX_LOGPROBS)
+        if not isinstance(self.structured_outputs, StructuredOutputsParams | None):
+            _refuse("structured_outputs", "a StructuredOutputsParams", self.structured_outputs)
         if self.seed is not None:
             seed = _integer("seed", self.seed, -(2**63), 2**64 - 1)
             checked["seed"] = None if seed == -1 else seed
         if self.max_tokens is not None:
-            checked["max_tokens"] = _integer("max_tokens", self.max_tokens, 1, _INT32_MAX)
+            least = 1 if self.prompt_logprobs is None else 0
+            checked["max_tokens"] = _integer("max_tokens", self.max_tokens, least, _INT32_MAX)
+            if self.min_tokens > self.max_tokens:
+                _refuse("min_tokens", f"at most max_tokens, {self.max_tokens}", self.min_tokens)
         for name, value in checked.items():
             object.__setattr__(self, name, value)
 
-    def sampling(self, spare_seed: int) -> Sampling:
+    def sampling(self, spare_seed: int, choice: int = 0) -> Sampling:
         """The part that the sampler needs. `spare_seed` serves if the caller gave none."""
+        seed = spare_seed if self.seed is None else self.seed
         return Sampling(
             temperature=0.0 if self.temperature < _GREEDY_BELOW else self.temperature,
             top_k=max(self.top_k, 0),
             top_p=max(self.top_p, _LEAST_TOP_P),
-            seed=(spare_seed if self.seed is None else self.seed) % 2**64,
+            min_p=self.min_p,
+            seed=(seed + choice * _SEED_STRIDE) % 2**64,
             presence_penalty=self.presence_penalty,
             frequency_penalty=self.frequency_penalty,
             repetition_penalty=self.repetition_penalty,
+            logit_bias=tuple(self.logit_bias.items()) if self.logit_bias else (),
         )
 
 
@@ -112,6 +145,34 @@ def _stop_strings(value: object) -> tuple[str, ...]:
     return tuple(stops)
 
 
+def _logit_bias(value: object) -> dict[int, float] | None:
+    if value is None:
+        return None
+    if not isinstance(value, Mapping) or len(value) > MAX_LOGIT_BIASES:
+        _refuse("logit_bias", f"a map of at most {MAX_LOGIT_BIASES} token ids to numbers", value)
+    biases = {}
+    for key, bias in value.items():
+        is_digits = isinstance(key, str) and key.isdecimal() and len(key) <= 10
+        token_id = int(key) if is_digits else key
+        if not _within(token_id, Integral, 0, _INT32_MAX):
+            _refuse("logit_bias", "keyed by token ids", key)
+        biases[int(token_id)] = _number("logit_bias", bias, -100, 100)
+    return biases
+
+
 def _stop_token_ids(value: object) -> tuple[int, ...]:
     items = _items("stop_token_ids", value, MAX_STOP_TOKEN_IDS)
     return tuple(_integer("stop_token_ids", item, 0, _INT32_MAX) for item in items)
+
+
+def checked_priority(value: object) -> int:
+    return _integer("priority", value, -(2**63), 2**63 - 1)
+
+
+def salt_digest(value: object) -> bytes:
+    """Of a fixed size, so that no salt can pass for another followed by tokens."""
+    if value is None:
+        return b""
+    if not isinstance(value, str) or not value:
+        _refuse("cache_salt", "a string that is not empty", value)
+    return blake2b(value.encode(errors="surrogatepass"), digest_size=16, person=b"salt").digest()

@@ -9,7 +9,8 @@ class StopScanner:
     The stop string that is completed first wins, so the cut never depends on where tokens divide.
     """
 
-    def __init__(self, stops: Sequence[str]) -> None:
+    def __init__(self, stops: Sequence[str], *, keep_stop: bool = False) -> None:
+        self._keep_stop = keep_stop
         self._stops = stops
         self._initials = {stop[0] for stop in stops}
         self._held = ""
@@ -23,8 +24,8 @@ class StopScanner:
             if (start := text.find(stop)) >= 0
         ]
         if matches:
-            _, start, stop = min(matches)
-            return text[:start], stop
+            end, start, stop = min(matches)
+            return text[: end if self._keep_stop else start], stop
         safe = len(text) if last else self._first_possible_start(text)
         self._held = text[safe:]
         return text[:safe], None

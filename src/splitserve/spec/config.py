@@ -78,6 +78,9 @@ class EngineConfig:
         "auto", "dummy: random weights, from config.json alone"
     )
     seed: int | None = _option(None, "makes the seeds given to unseeded requests repeatable")
+    generation_config: Literal["auto", "vllm"] = _option(
+        "auto", "auto: sampling defaults come from the model's generation_config.json; vllm: not"
+    )
     chat_template: str | None = _option(
         None, "a Jinja file, or the template itself; by default the tokenizer's"
     )

@@ -16,21 +16,43 @@ class Sampling(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     temperature: float = 0.0  # 0: greedy
     top_k: int = 0  # 0: no limit
     top_p: float = 1.0
+    min_p: float = 0.0
     seed: int = 0  # unsigned, 64 bits
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     repetition_penalty: float = 1.0
+    logit_bias: tuple[tuple[int, float], ...] = ()  # (token, bias), each token once
 
     @property
     def needs_history(self) -> bool:
         return bool(self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1)
 
 
-class Request(msgspec.Struct, frozen=True, kw_only=True):
+class Lexicon(msgspec.Struct, frozen=True, array_like=True):
+    """A tokenizer, as a grammar needs it. Workers have none of their own."""
+
+    digest: str
+    end_token_ids: tuple[int, ...]
+    packed: bytes | None  # `tokenizer.json`, deflated. None: the receiver has had it before
+
+
+class Grammar(msgspec.Struct, frozen=True, array_like=True):
+    source: str  # in llguidance's form
+    lexicon: Lexicon
+
+
+class Request(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     prompt: list[int]
     max_tokens: int
     sampling: Sampling = Sampling()
     stop_token_ids: tuple[int, ...] = ()  # with the model's end of sequence, unless it is ignored
+    min_tokens: int = 0  # no stop token is drawn until there are this many
+    logprobs: int | None = None  # score each new token, beside this many of the likeliest
+    prompt_logprobs: int | None = None  # the same for the prompt's tokens
+    grammar: Grammar | None = None
+    priority: int = 0  # lower goes first
+    cache_salt: bytes = b""  # prefixes are shared only between equal salts
+    family: int | None = None  # the same for all the choices of one prompt, if there are several
 
 
 def check_request(request: Request, limit: int, vocab_size: int) -> None:
@@ -49,10 +71,26 @@ def check_request(request: Request, limit: int, vocab_size: int) -> None:
             f"the maximum context length is {limit}; ask for 1 to {limit - len(prompt)}",
             "max_tokens",
         )
-    for param, ids in (("prompt", prompt), ("stop_token_ids", request.stop_token_ids)):
+    if request.min_tokens > request.max_tokens:
+        raise InvalidRequestError(
+            f"min_tokens is {request.min_tokens}, but there is room for {request.max_tokens}",
+            "min_tokens",
+        )
+    biased = [token_id for token_id, _ in request.sampling.logit_bias]
+    named = {"prompt": prompt, "stop_token_ids": request.stop_token_ids, "logit_bias": biased}
+    for param, ids in named.items():
         if ids and (min(ids) < 0 or max(ids) >= vocab_size):
             wrong = min(ids) if min(ids) < 0 else max(ids)
             raise InvalidRequestError(f"token id {wrong} is not from 0 to {vocab_size - 1}", param)
+
+
+class Scored(msgspec.Struct, frozen=True, array_like=True, gc=False):
+    """A token's place in the model's own distribution, before any rule of sampling."""
+
+    token_id: int
+    logprob: float
+    rank: int  # one more than the number of likelier tokens
+    likeliest: list[tuple[int, float]]  # (token, logprob), best first
 
 
 class Token(msgspec.Struct, frozen=True, array_like=True, gc=False):
@@ -62,6 +100,8 @@ class Token(msgspec.Struct, frozen=True, array_like=True, gc=False):
     token_id: int
     finish_reason: FinishReason | None = None
     cached_tokens: int = 0  # on the first token: prompt tokens that the prefix cache supplied
+    score: Scored | None = None
+    prompt_scores: list[Scored] | None = None  # on the first token: of all the prompt but its first
 
 
 @dataclass(slots=True)
