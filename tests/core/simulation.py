@@ -16,8 +16,8 @@ from splitserve.core.routing import CacheAware, Route
 from splitserve.core.settings import Timeouts
 from splitserve.spec.geometry import Layout
 from splitserve.spec.peers import Address, Fingerprint, InstanceInfo
-from splitserve.spec.plan import PENDING_TOKEN
-from splitserve.spec.request import Request, Token
+from splitserve.spec.plan import PENDING_TOKEN, Compile, Forget
+from splitserve.spec.request import Request, Scored, Token
 
 VOCAB = 1000
 POISON = VOCAB  # a prompt with this token crashes whoever computes it
@@ -47,6 +47,16 @@ def right_tokens(slots, tie):
     digest = hash(tuple(slots))
     first = digest % VOCAB
     return [first, (first + 1) % VOCAB] if (digest >> 20) % 100 < tie * 100 else [first]
+
+
+def score(slots, token_id, likeliest):
+    return Scored(token_id, float(slots[-1] % 10**6), 1, [(0, 0.0)] * likeliest)
+
+
+def steer(token_id, seed, banned, output):
+    """Whatever else a draw says changes its token too. `output` is what a grammar has taken."""
+    token_id = (token_id + seed + (0 if output is None else hash(tuple(output)))) % VOCAB
+    return VOCAB - 1 if token_id in banned else token_id
 
 
 @dataclass
@@ -90,6 +100,8 @@ class Node:
         self.kv = [[None] * limits.block_size for _ in range(limits.num_blocks)]
         self.swap = {}
         self.last_sampled = {}
+        self.lexicons, self.grammars = set(), {}
+        self.copies = 0
         self.busy_until = self.frozen_until = 0.0
         self.steps_in_flight = 0
         self.is_dead = False
@@ -109,14 +121,32 @@ class Node:
                     self.start_step(plan)
                 case Pull():
                     self.start_pull(command)
+                case Compile():
+                    self.start_compile(command)
+                case Forget(sequence):
+                    self.grammars.pop(sequence, None)
+
+    def start_compile(self, order):
+        lexicon = order.grammar.lexicon
+        assert lexicon.packed or lexicon.digest in self.lexicons
+        self.lexicons.add(lexicon.digest)
+        took_s = self.world.random.choice([0.002, 0.3]) * self.world.random.random()
+        self.world.at(self.world.now + took_s, self.finish_compile, order)
+
+    def finish_compile(self, order):
+        error = "a broken grammar" if order.grammar.source == "broken" else None
+        self.grammars[order.sequence] = order.output.copy()
+        self.handle(self.core.compile_done, order.sequence, error)
 
     def start_step(self, plan):
         self.steps_in_flight += 1
         assert self.steps_in_flight <= self.limits.max_steps_in_flight
         assert sum(len(chunk.token_ids) for chunk in plan.chunks) <= self.limits.max_step_tokens
         assert len(plan.chunks) <= self.limits.max_running
-        known = sum(c.start + sum(t != PENDING_TOKEN for t in c.token_ids) for c in plan.chunks)
-        assert len(plan.chunks) <= 1 or not self.limits.passes_context_limit(known)
+        known = {
+            c.sequence: c.start + sum(t != PENDING_TOKEN for t in c.token_ids) for c in plan.chunks
+        }
+        assert len(known) <= 1 or not self.limits.passes_context_limit(sum(known.values()))
         took_s = self.world.random.uniform(0.001, self.world.step_s)
         self.busy_until = max(self.busy_until, self.world.now) + took_s
         self.world.at(self.busy_until, self.finish_step, plan)
@@ -129,6 +159,9 @@ class Node:
             self.swap[slot] = self.kv[block].copy()
         for slot, block in plan.swap_in:
             self.kv[block] = self.swap[slot].copy()
+        for source, target in plan.copies:
+            self.kv[target] = self.kv[source].copy()
+            self.copies += 1
         sampled = [self.compute(chunk) for chunk in plan.chunks]
         self.steps_in_flight -= 1
         self.handle(self.core.step_done, [token for token in sampled if token is not None])
@@ -141,13 +174,25 @@ class Node:
                 token_id = self.last_sampled[chunk.sequence]
             slots.append(chain(slots[-1] if slots else 0, token_id))
             self.kv[chunk.blocks[position // size]][position % size] = slots[-1]
-        if chunk.draw is None:
-            return None
-        assert chunk.draw.position == len(slots)
-        assert len(chunk.draw.history) == len(slots) * chunk.draw.sampling.needs_history
-        choices = right_tokens(slots, self.world.faults.tie)
-        self.last_sampled[chunk.sequence] = choices[self.number % len(choices)]
-        return self.last_sampled[chunk.sequence]
+        return chunk.draw and self.draw(chunk.sequence, chunk.draw, slots)
+
+    def draw(self, sequence, draw, slots):
+        assert draw.position == len(slots)
+        assert len(draw.history) == len(slots) * draw.sampling.needs_history
+        taken = None
+        if draw.output is not None:
+            if (taken := self.grammars.get(sequence)) is None:
+                self.last_sampled[sequence] = 0
+                return "no grammar"
+            fresh = draw.output[len(taken) :]
+            taken += [self.last_sampled[sequence] if t == PENDING_TOKEN else t for t in fresh]
+        token_id = draw.given
+        if token_id is None:
+            choices = right_tokens(slots, self.world.faults.tie)
+            choice = choices[self.number % len(choices)]
+            token_id = steer(choice, draw.sampling.seed, draw.banned, taken)
+        self.last_sampled[sequence] = token_id
+        return token_id if draw.logprobs is None else score(slots, token_id, draw.logprobs)
 
     def start_pull(self, pull):
         world = self.world
@@ -243,8 +288,10 @@ class World:
     def at(self, time, action, *arguments):
         heapq.heappush(self._events, (max(time, self.now), next(self._order), action, arguments))
 
-    def request(self, prompt, max_tokens, pair=None, *, at=0.0, abort_at=None, **fields):
-        front = self.random.choice(self.fronts)
+    def request(
+        self, prompt, max_tokens, pair=None, *, at=0.0, abort_at=None, front=None, **fields
+    ):
+        front = front or self.random.choice(self.fronts)
         client = Client(Request(prompt=prompt, max_tokens=max_tokens, **fields), front)
         number = len(self.clients)
         self.clients.append(client)
@@ -319,7 +366,7 @@ class World:
 
     def _is_clean(self):
         for node in self.nodes:
-            held = (node.core.requests, node.core.scheduler.pool.in_use)
+            held = (node.core.requests, node.core.scheduler.pool.in_use, node.grammars)
             if node.is_dead or any(held) or node.core.scheduler.swap.in_use:
                 return False
         for front in self.fronts:
@@ -333,17 +380,34 @@ class World:
         request = client.request
         if POISON in request.prompt:
             assert client.aborted or "instances in a row failed" in str(client.error)
+        elif request.grammar and request.grammar.source == "broken":
+            assert client.aborted or "a broken grammar" in str(client.error)
         else:
             assert client.error is None
         slots = list(itertools.accumulate(request.prompt, chain, initial=0))[1:]
         for index, token in enumerate(client.tokens):
             assert token.index == index
-            assert token.token_id in right_tokens(slots, self.faults.tie), "wrong token"
+            banned = request.stop_token_ids if index < request.min_tokens else ()
+            output = request.grammar and [each.token_id for each in client.tokens[:index]]
+            assert token.token_id in [
+                steer(choice, request.sampling.seed, banned, output)
+                for choice in right_tokens(slots, self.faults.tie)
+            ], "wrong token"
+            self._check_scores(request, token, slots)
             slots.append(chain(slots[-1], token.token_id))
             reason = "length" if index + 1 == request.max_tokens else None
             reason = "stop" if token.token_id in request.stop_token_ids else reason
             assert token.finish_reason == reason
         assert not any(token.finish_reason for token in client.tokens[:-1])
+
+    def _check_scores(self, request, token, slots):
+        likeliest = request.logprobs
+        right = None if likeliest is None else score(slots, token.token_id, likeliest)
+        assert token.score == right, "wrong token score"
+        if token.index == 0 and (likeliest := request.prompt_logprobs) is not None:
+            pairs = zip(slots, request.prompt[1:], strict=False)
+            right = [score([slot], given, likeliest) for slot, given in pairs]
+            assert token.prompt_scores == right, "wrong token scores"
 
     def _abort(self, number):
         client = self.clients[number]

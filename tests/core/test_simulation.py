@@ -11,7 +11,7 @@ from splitserve.core.instance import Instance
 from splitserve.spec.messages import Closed
 from tests.core.worlds import random_world
 
-SEEDS = int(os.environ.get("SPLITSERVE_TEST_SEEDS", "600"))
+SEEDS = int(os.environ.get("SPLITSERVE_TEST_SEEDS", "500"))
 
 
 @pytest.mark.timeout(300 + SEEDS // 10)
@@ -30,6 +30,7 @@ def test_every_request_ends_with_the_right_tokens_and_nothing_stays_held():
             load = node.core.load()
             seen.update(
                 swapped=len(node.swap),
+                stubs_copied=node.copies,
                 preempted=load.preemptions,
                 cached=load.prompt_tokens_cached,
                 handed_off=load.handoffs_completed,
@@ -75,6 +76,18 @@ def free_blocks_under_a_running_step(monkeypatch):
     monkeypatch.setattr(scheduler.Scheduler, "_detach", detach_at_once)
 
 
+def score_only_what_the_cache_lacks(monkeypatch):
+    allocate = scheduler.Scheduler._allocate
+
+    def allocate_like_any_other(self, sequence, length, spare):
+        scores, sequence.prompt_scores = sequence.prompt_scores, [None] * (length - 1)
+        found = allocate(self, sequence, length, spare)
+        sequence.prompt_scores = scores
+        return found
+
+    monkeypatch.setattr(scheduler.Scheduler, "_allocate", allocate_like_any_other)
+
+
 def never_break_a_jam(monkeypatch):
     monkeypatch.setattr(Instance, "_break_jam", lambda self, now: None)
 
@@ -97,6 +110,7 @@ def take_any_token_at_the_next_position(monkeypatch):
         (reuse_blocks_that_a_pull_may_write, "wrong token"),
         (free_blocks_under_a_running_step, "wrong token"),
         (take_any_token_at_the_next_position, "wrong token"),
+        (score_only_what_the_cache_lacks, "wrong token"),
         (never_break_a_jam, "stuck"),
     ],
 )

@@ -5,7 +5,7 @@ from functools import partial
 
 from splitserve.core.routing import CacheAware, RoundRobin
 from splitserve.core.settings import Limits
-from splitserve.spec.request import Sampling
+from splitserve.spec.request import Grammar, Lexicon, Sampling
 from tests.core.simulation import VOCAB, Faults, World
 
 
@@ -46,23 +46,41 @@ def random_world(seed):
     follows_roles = draw.random() < 0.5
     stems = [[draw.randrange(VOCAB) for _ in range(longest)] for _ in range(3)]
     window_s = draw.choice([0, 0.3, 5])
-    for _ in range(draw.randint(4, 24)):
+    for _ in range(draw.randint(3, 16)):
         length = draw.randint(1, longest - 1)
         shared = draw.choice([0, length, draw.randint(0, length)])
         at = world.now + draw.uniform(0, window_s)
-        world.request(
-            draw.choice(stems)[:shared] + [draw.randrange(VOCAB) for _ in range(length - shared)],
-            min(draw.choice([1, 2, 10, longest]), longest - length),
-            None if follows_roles else (draw.randrange(nodes), draw.randrange(nodes)),
-            at=at,
-            abort_at=at + draw.expovariate(draw.choice([2, 50])) if draw.random() < 0.25 else None,
-            stop_token_ids=tuple(range(draw.choice([0, 0, 30, 300]))),
-            sampling=Sampling(presence_penalty=draw.choice([0, 0, 1])),
-        )
+        prompt = draw.choice(stems)[:shared] + draw.choices(range(VOCAB), k=length - shared)
+        max_tokens = min(draw.choice([1, 2, 10, longest]), longest - length)
+        pair = None if follows_roles else (draw.randrange(nodes), draw.randrange(nodes))
+        choices = draw.choice([1] * 6 + [2, 4])
+        fields = random_fields(draw) | {"at": at, "front": draw.choice(world.fronts)}
+        fields["family"] = len(world.clients) if choices > 1 else None
+        for choice in range(choices):
+            lasts_s = draw.expovariate(draw.choice([2, 50]))
+            fields["abort_at"] = at + lasts_s if draw.random() < 0.25 else None
+            fields["sampling"] = Sampling(presence_penalty=draw.choice([0, 0, 1]), seed=choice)
+            world.request(prompt, max_tokens, pair, **fields)
     # Three losses in a row are the most that a request is promised to outlive.
     for _ in range(draw.choice([0, 1, 2, 3])):
         world.at(world.now + draw.uniform(0, window_s + 1), *random_disaster(world, draw))
     return world
+
+
+def random_fields(draw):
+    grammar = Grammar(
+        draw.choice(["sound"] * 9 + ["broken"]), Lexicon("digest", VOCAB, (), b"packed")
+    )
+    rare = {
+        "grammar": grammar,
+        "logprobs": 2,
+        "prompt_logprobs": 1,
+        "min_tokens": 5,
+        "priority": draw.choice([-1, 1]),
+        "cache_salt": b"a tenant's bytes",
+    }
+    chosen = {name: value for name, value in rare.items() if draw.random() < 0.15}
+    return chosen | {"stop_token_ids": tuple(range(draw.choice([0, 0, 30, 300])))}
 
 
 def random_disaster(world, draw):

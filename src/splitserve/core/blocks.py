@@ -2,6 +2,9 @@
 
 A block is in use while it has references. After that it is free, and if it was published it stays
 findable by its hash until the pool reuses it, least recently used first.
+
+A *stub* is a second kind of name, for only the beginning of a block. Its owner goes on writing the
+rest, so whoever finds a stub takes a copy.
 """
 
 from collections import OrderedDict
@@ -21,6 +24,8 @@ class BlockPool:
         self._evictable: OrderedDict[int, None] = OrderedDict()
         self._block_of: dict[bytes, int] = {}
         self._hash_of: dict[int, bytes] = {}
+        self._block_of_stub: dict[bytes, int] = {}
+        self._stub_of: dict[int, bytes] = {}
         self._journal = CacheJournal()
 
     @property
@@ -39,6 +44,9 @@ class BlockPool:
                 break
             blocks.append(block)
         return blocks
+
+    def find_stub(self, digest: bytes) -> int | None:
+        return self._block_of_stub.get(digest)
 
     def allocate(
         self, count: int, *, reusing: Sequence[int] = (), spare: int = 0
@@ -62,7 +70,7 @@ class BlockPool:
             self._references[block] -= 1
             if self._references[block] == 0:
                 del self._references[block]
-                if block in self._hash_of:
+                if block in self._hash_of or block in self._stub_of:
                     self._evictable[block] = None
                 else:
                     self._blank.append(block)
@@ -76,6 +84,11 @@ class BlockPool:
             self._hash_of[block] = digest
             self._journal.record(digest, cached=True)
 
+    def publish_stub(self, block: int, digest: bytes) -> None:
+        if digest not in self._block_of_stub and block not in self._stub_of:
+            self._block_of_stub[digest] = block
+            self._stub_of[block] = digest
+
     def cache_changes(self, since: int) -> CacheChanges | None:
         return self._journal.since(since, self._block_of)
 
@@ -87,8 +100,10 @@ class BlockPool:
             self._touched += 1
         else:
             block, _ = self._evictable.popitem(last=False)
-            digest = self._hash_of.pop(block)
-            del self._block_of[digest]
-            self._journal.record(digest, cached=False)
+            if digest := self._hash_of.pop(block, None):
+                del self._block_of[digest]
+                self._journal.record(digest, cached=False)
+            if digest := self._stub_of.pop(block, None):
+                del self._block_of_stub[digest]
         self._references[block] = 1
         return block

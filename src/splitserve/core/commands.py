@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from splitserve.spec.errors import SplitserveError
 from splitserve.spec.messages import Message
 from splitserve.spec.peers import Address, InstanceInfo
-from splitserve.spec.plan import StepPlan
+from splitserve.spec.plan import Compile, Forget, StepPlan
 from splitserve.spec.request import Token
 
 # The address of an instance that we dial, or the number of a connection that dialled us.
@@ -54,5 +54,6 @@ class GaveUp:
     cause: str
 
 
-InstanceCommand = Send | RunStep | Pull | Warn
+# Answer a `Compile` with `compile_done`.
+InstanceCommand = Send | RunStep | Pull | Compile | Forget | Warn
 DispatcherCommand = Send | Deliver | GaveUp

@@ -9,6 +9,8 @@ suspects, and fails if they die again.
 import math
 from dataclasses import dataclass
 
+from msgspec.structs import replace
+
 from splitserve.core.commands import Deliver, DispatcherCommand, GaveUp, Link, Send
 from splitserve.core.flight import LOSSES_TO_CONVICT, Flight, Leg
 from splitserve.core.members import Member, Members
@@ -47,6 +49,7 @@ class Dispatcher:
         self._shed_past = shed_past
         self._flights: dict[int, Flight] = {}
         self._parked: dict[Flight, None] = {}  # in order of arrival
+        self._families: dict[int, dict[Flight, None]] = {}
         self._commands: list[DispatcherCommand] = []
 
     @property
@@ -74,6 +77,8 @@ class Dispatcher:
         if route and self._shed_past:
             _refuse_if_late(request, route, self._shed_past)
         self._flights[request_id] = flight
+        if request.family is not None:
+            self._families.setdefault(request.family, {})[flight] = None
         self.waiting += 1
         self._launch(flight, route, now)
         return flight.timeline
@@ -158,10 +163,19 @@ class Dispatcher:
             members = [member for member in members if not member.is_trying_a_suspect]
         if not members:
             return None
+        if not flight.is_suspect and (home := self._home(request.family, members)):
+            return Route(home, home, len(flight.output), [])
         is_last_token = request.max_tokens - len(flight.output) == 1
         in_place = is_last_token or flight.is_suspect or not self._hands_off
-        job = Job(request.prompt + flight.output, in_place)
+        job = Job(request.prompt + flight.output, in_place, request.cache_salt)
         return self._policy.route(job, members, self.members.prefixes)
+
+    def _home(self, family: int | None, members: list[Member]) -> Member | None:
+        """Where another choice of the same prompt decodes, and so where that prompt will be."""
+        for kin in () if family is None else self._families.get(family, ()):
+            if kin.leg and kin.leg.route.decode in members:
+                return kin.leg.route.decode
+        return None
 
     def _launch(self, flight: Flight, route: Route | None, now: float) -> None:
         if route is None:
@@ -174,14 +188,23 @@ class Dispatcher:
         self._parked.pop(flight, None)
         length = len(flight.request.prompt) + len(flight.output)
         flight.leg = Leg(route, length, len(flight.output), now, is_trial=flight.is_suspect)
-        prefill, decode = route.prefill.info, route.decode.info
-        self.members.prefixes.assume(route.prefill.bit | route.decode.bit, route.keys)
-        contents = (flight.attempt, flight.request, flight.output.copy())
+        prefill, decode = route.prefill, route.decode
+        self.members.prefixes.assume(prefill.bit | decode.bit, route.keys)
         if prefill is decode:
-            self._commands.append(Send(decode.address, messages.Submit(*contents)))
+            self._send(flight, decode)
         else:
-            self._commands.append(Send(prefill.address, messages.Submit(*contents, hand_off=True)))
-            self._commands.append(Send(decode.address, messages.Submit(*contents, source=prefill)))
+            self._send(flight, prefill, hand_off=True)
+            self._send(flight, decode, source=prefill.info)
+
+    def _send(
+        self, flight: Flight, to: Member, hand_off: bool = False, source: InstanceInfo | None = None
+    ) -> None:
+        request = flight.request
+        if (grammar := request.grammar) and grammar.lexicon.digest == to.lexicon:
+            lexicon = replace(grammar.lexicon, packed=None)
+            request = replace(request, grammar=replace(grammar, lexicon=lexicon))
+        submit = messages.Submit(flight.attempt, request, flight.output.copy(), hand_off, source)
+        self._commands.append(Send(to.info.address, submit))
 
     def _launch_parked(self, now: float) -> None:
         for flight in list(self._parked):
@@ -190,6 +213,8 @@ class Dispatcher:
     def _token(self, flight: Flight, sender: Member, token: Token, now: float) -> None:
         leg = flight.leg
         assert leg is not None
+        if grammar := flight.request.grammar:
+            sender.lexicon = grammar.lexicon.digest
         if sender is not leg.route.decode:
             # The prefill instance's token, ahead of the decode instance's repeat of it.
             if sender is leg.route.prefill and token.index == len(flight.output):
@@ -230,6 +255,7 @@ class Dispatcher:
 
     def _retry(self, flight: Flight, member: Member, now: float) -> None:
         flight.fruitless_attempts += 1
+        member.lexicon = None
         if flight.fruitless_attempts >= _MAX_FRUITLESS_ATTEMPTS:
             cause = f"{member.info.id} lost the request {_MAX_FRUITLESS_ATTEMPTS} times in a row"
             self._fail(flight, WorkerError(cause), now)
@@ -256,6 +282,10 @@ class Dispatcher:
     def _land(self, flight: Flight, now: float) -> None:
         del self._flights[flight.attempt.request]
         self._parked.pop(flight, None)
+        if (family := flight.request.family) is not None:
+            del self._families[family][flight]
+            if not self._families[family]:
+                del self._families[family]
         if flight.leg:
             flight.leg.close()
         self.waiting -= not flight.output

@@ -1,7 +1,7 @@
 """One instance's decisions. Its role is whatever each request asks of it.
 
-Tell it what happened, with `receive`, `step_done`, `pull_done`, `link_lost` and a regular `tick`.
-Then ask for its `commands`.
+Tell it what happened, with `receive`, `step_done`, `pull_done`, `compile_done`, `link_lost` and a
+regular `tick`. Then ask for its `commands`.
 """
 
 from dataclasses import asdict
@@ -9,6 +9,7 @@ from dataclasses import asdict
 from splitserve.core.commands import InstanceCommand, Link, RunStep, Send, Warn
 from splitserve.core.imports import Imports
 from splitserve.core.leases import Leases
+from splitserve.core.lobby import Lobby
 from splitserve.core.pace import Pace
 from splitserve.core.recent import Recent
 from splitserve.core.scheduler import Scheduler
@@ -16,9 +17,11 @@ from splitserve.core.sequence import Sequence
 from splitserve.core.settings import Limits, Timeouts
 from splitserve.spec import messages
 from splitserve.spec.messages import Attempt, Message, Outcome
-from splitserve.spec.plan import NO_TOKEN
+from splitserve.spec.plan import NO_TOKEN, Pick
 from splitserve.spec.request import Token
 from splitserve.spec.status import Load
+
+_NOT_NUMBERS = "the model's logits are not numbers; try --dtype float32"
 
 
 class Instance:
@@ -33,6 +36,7 @@ class Instance:
         self._commands: list[InstanceCommand] = []
         self._leases = Leases(self.scheduler.pool, limits, timeouts, incarnation, self._commands)
         self._imports = Imports(self.scheduler, timeouts, self._commands)
+        self._lobby = Lobby(self._commands)
         self._sequences: dict[Attempt, Sequence] = {}
         self._ended: Recent[Attempt, None] = Recent(timeouts.memory_s)
         self._next_id = 0
@@ -62,16 +66,14 @@ class Instance:
             case messages.Closed(attempt) if self._imports.closed(message):
                 self._end(attempt, now)
 
-    def step_done(self, sampled: list[int], now: float) -> None:
+    def step_done(self, sampled: list[Pick], now: float) -> None:
         self._pace.ended(now, self.scheduler.limits.stages)
         tokens: dict[Link, list[tuple[Attempt, Token]]] = {}
-        for sequence, token_id in self.scheduler.finish_step(sampled):
-            if token_id == NO_TOKEN:
-                self._refuse(
-                    sequence, "the model's logits are not numbers; try --dtype float32", now
-                )
+        for sequence, pick in self.scheduler.finish_step(sampled):
+            if isinstance(pick, str) or pick == NO_TOKEN:
+                self._refuse(sequence, pick if isinstance(pick, str) else _NOT_NUMBERS, now)
                 continue
-            token = None if token_id is None else sequence.append(token_id)
+            token = None if pick is None else sequence.append(pick)
             if token:
                 tokens.setdefault(sequence.origin, []).append((sequence.attempt, token))
             if token and token.finish_reason:
@@ -84,6 +86,10 @@ class Instance:
 
     def pull_done(self, pull: int, size_bytes: int, error: str | None, now: float) -> None:
         self._imports.pull_done(pull, size_bytes, error, now)
+
+    def compile_done(self, sequence_id: int, error: str | None, now: float) -> None:
+        if (sequence := self._lobby.compiled(sequence_id)) and error is not None:
+            self._refuse(sequence, error, now)
 
     def link_lost(self, link: Link, cause: str, now: float) -> None:
         self._origins_heard_at.pop(link, None)
@@ -104,6 +110,8 @@ class Instance:
         self._break_jam(now)
 
     def commands(self, now: float) -> list[InstanceCommand]:
+        for sequence, submit in self._lobby.take_ready():
+            self._start(sequence, submit, now)
         self.scheduler.admit_imports()
         while plan := self.scheduler.plan():
             # First in line, so that the device is busy again before any message is written.
@@ -121,7 +129,7 @@ class Instance:
         swapped = sum(bool(sequence.swap_slots) for sequence in scheduler.waiting)
         queued_imports = sum(sequence.imports for sequence in scheduler.waiting)
         return Load(
-            waiting=len(scheduler.waiting) - swapped - queued_imports,
+            waiting=len(scheduler.waiting) + len(self._lobby) - swapped - queued_imports,
             running=len(scheduler.running),
             swapped=swapped,
             leased=len(self._leases.complete),
@@ -140,7 +148,9 @@ class Instance:
         outlook = messages.Outlook(
             draining=self.draining,
             others_queued_tokens=sum(
-                len(each.tokens) - each.computed for each in others if not each.imports
+                len(each.tokens) - each.computed
+                for each in others
+                if not (each.imports or each.follows)
             ),
             others_streams=len(streams),
             others_stream_tokens=sum(len(each.tokens) for each in streams),
@@ -158,16 +168,20 @@ class Instance:
         self._origins_heard_at[sender] = now
         if submit.attempt in self._sequences or submit.attempt in self._ended:
             return
+        if not self._lobby.understands(submit):
+            return  # as if it were lost: the front end will ask after it, and send it whole
         self._next_id += 1
-        request = submit.request
-        sequence = Sequence(
-            self._next_id, submit.attempt, sender, request, request.prompt + submit.output
-        )
+        request, limits = submit.request, self.scheduler.limits
+        tokens = request.prompt + submit.output
+        sequence = Sequence(self._next_id, submit.attempt, sender, request, tokens)
         self._sequences[submit.attempt] = sequence
-        limits = self.scheduler.limits
         if limits.blocks_for(len(request.prompt) + request.max_tokens) > limits.num_blocks:
             self._refuse(sequence, "the request is larger than the KV pool", now)
-        elif submit.source:
+        elif not self._lobby.enter(sequence, submit):
+            self._start(sequence, submit, now)
+
+    def _start(self, sequence: Sequence, submit: messages.Submit, now: float) -> None:
+        if submit.source:
             sequence.imports = True
             self._imports.open(sequence, submit.source, now)
         else:
@@ -190,6 +204,7 @@ class Instance:
         self._ended.put(attempt, None, now)
         if sequence := self._sequences.pop(attempt, None):
             self.scheduler.remove(sequence)
+            self._lobby.ended(sequence)
             self._imports.drop(attempt)
             if sequence.hands_off:
                 self._leases.close(attempt, outcome, now)

@@ -36,7 +36,7 @@ class Pace:
         own_s = now - max(began, self.last_step_at)
         self.last_step_at = now
         tokens = sum(len(chunk.token_ids) for chunk in plan.chunks)
-        if tokens > len(plan.chunks):
+        if tokens > len({chunk.sequence for chunk in plan.chunks}):
             self._prefill_s = self._prefill_s * _KEPT_EACH_STEP + own_s
             self._prefill_tokens = self._prefill_tokens * _KEPT_EACH_STEP + tokens
         elif tokens:

@@ -19,9 +19,9 @@ def short_key(digest: bytes) -> int:
     return int.from_bytes(digest[:8], "little")
 
 
-def prefix_keys(token_ids: list[int], block_size: int) -> list[int]:
+def prefix_keys(token_ids: list[int], block_size: int, salt: bytes = b"") -> list[int]:
     """Of the blocks that a cache could supply. The last token is always computed."""
-    return [short_key(digest) for digest in hash_blocks(b"", token_ids[:-1], block_size)]
+    return [short_key(digest) for digest in hash_blocks(salt, token_ids[:-1], block_size)]
 
 
 class CacheJournal:

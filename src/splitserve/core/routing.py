@@ -21,6 +21,7 @@ _STALE_PACE_S = 10.0
 class Job:
     token_ids: list[int]
     in_place: bool  # no hand-off, whatever the roles
+    cache_salt: bytes = b""
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,7 +71,7 @@ class CacheAware:
 
     def route(self, job: Job, members: list[Member], prefixes: PrefixIndex) -> Route:
         block_size = members[0].info.fingerprint.block_size
-        keys = prefix_keys(job.token_ids, block_size) if len(members) > 1 else []
+        keys = prefix_keys(job.token_ids, block_size, job.cache_salt) if len(members) > 1 else []
         depths = prefixes.depths(keys)
         length = len(job.token_ids)
 

@@ -1,18 +1,24 @@
 """Continuous batching: each step closes some of the gap between known and computed tokens.
 
-Sequences are admitted in order of arrival, with room for all their known tokens, so only decoding
-can run out of blocks. Then the youngest gives way, to swap if it fits there, and rejoins the front
-of the queue. A block that a step in flight may touch is not released until that step is done.
+Sequences are admitted by priority and then in order of arrival, with room for all their known
+tokens, so only decoding can run out of blocks. Then the last in that order gives way, to swap if it
+fits there, and rejoins the queue ahead of its equals. A block that a step in flight may touch is
+not released until that step is done.
 """
 
+from bisect import insort, insort_left
 from collections import deque
 from dataclasses import dataclass, field
+from operator import attrgetter
 
 from splitserve.core.blocks import BlockPool
 from splitserve.core.sequence import Sequence, State
 from splitserve.core.settings import Limits
 from splitserve.core.swap import SwapSlots
-from splitserve.spec.plan import StepPlan
+from splitserve.spec.plan import Pick, StepPlan
+from splitserve.spec.request import Scored
+
+_PRIORITY = attrgetter("priority")
 
 
 @dataclass(slots=True)
@@ -44,7 +50,7 @@ class Scheduler:
         self.counters = Counters()
         self.waiting: deque[Sequence] = deque()
         self.importing: set[Sequence] = set()
-        self.running: list[Sequence] = []  # oldest first
+        self.running: list[Sequence] = []  # by priority, and then oldest first
         self._admitted: list[Sequence] = []
         self._in_flight: deque[_Step] = deque()
         self._steps_done = 0
@@ -56,7 +62,8 @@ class Scheduler:
 
     def add(self, sequence: Sequence) -> None:
         sequence.state = State.WAITING
-        self.waiting.append(sequence)
+        # A choice that has waited for its prompt takes it before the pool can reuse it.
+        (insort_left if sequence.follows else insort)(self.waiting, sequence, key=_PRIORITY)
 
     def remove(self, sequence: Sequence) -> None:
         self._detach(sequence)
@@ -67,7 +74,7 @@ class Scheduler:
         sequence.imports = False
         sequence.computed = sequence.scheduled = computed
         sequence.state = State.RUNNING
-        self.running.append(sequence)
+        insort(self.running, sequence, key=_PRIORITY)
         self._publish(sequence)
 
     def abandon_import(self, sequence: Sequence) -> None:
@@ -99,32 +106,38 @@ class Scheduler:
                 break
             if not sequence.imports:
                 self._swap_in(sequence, step)
+                self._copy_stub(sequence, step)
                 self._schedule(sequence, step)
         if step.plan.chunks or step.plan.swap_out:
             return step.plan
         self._in_flight.pop()
         return None
 
-    def finish_step(self, sampled: list[int]) -> list[tuple[Sequence, int | None]]:
-        """The live sequences that the oldest step advanced, each with the token it drew, if any."""
+    def finish_step(self, sampled: list[Pick]) -> list[tuple[Sequence, Pick | None]]:
+        """The live sequences that the oldest step advanced, each with what it drew, if anything."""
         step = self._in_flight.popleft()
         self._steps_done += 1
         self.pool.release(step.releases)
         draws = iter(sampled)
-        advanced = []
+        advanced: dict[Sequence, Pick | None] = {}
         for sequence, chunk in zip(step.sequences, step.plan.chunks, strict=True):
-            token_id = next(draws) if chunk.draw else None
+            pick = next(draws) if chunk.draw else None
             if sequence.state is not State.RUNNING:
                 continue
             sequence.computed = chunk.start + len(chunk.token_ids)
-            prompt_end = min(sequence.computed, len(sequence.request.prompt))
+            # To a choice that follows, the prompt's last token is just its first step of decoding.
+            prompt_end = min(sequence.computed, len(sequence.request.prompt) - sequence.follows)
             self.counters.prompt_tokens_computed += max(0, prompt_end - chunk.start)
-            if chunk.draw:
+            if chunk.draw and chunk.draw.given is None:
                 sequence.draws_in_flight -= 1
                 self.counters.tokens_generated += 1
+            elif isinstance(pick, Scored):
+                sequence.prompt_scores.append(pick)
+                pick = None
             self._publish(sequence)
-            advanced.append((sequence, token_id))
-        return advanced
+            if advanced.get(sequence) is None:  # or an earlier chunk has failed
+                advanced[sequence] = pick
+        return list(advanced.items())
 
     def _schedule_running(self, step: _Step) -> None:
         gaps = [(sequence, sequence.gap(self.limits.look_ahead)) for sequence in self.running]
@@ -145,10 +158,14 @@ class Scheduler:
 
     def _schedule(self, sequence: Sequence, step: _Step) -> None:
         count = min(sequence.gap(self.limits.look_ahead), step.budget)
-        step.budget -= count
+        chunks, most_chunks = step.plan.chunks, self.limits.max_running
+        for size in [1] * min(count, most_chunks - len(chunks)) if sequence.is_scoring else [count]:
+            chunks.append(sequence.schedule(size))
+            step.sequences.append(sequence)
+            step.budget -= size
+        if len(chunks) == most_chunks:
+            step.budget = 0
         step.context += len(sequence.tokens)
-        step.plan.chunks.append(sequence.schedule(count))
-        step.sequences.append(sequence)
         sequence.last_step = step.number
 
     def _make_room(self, sequence: Sequence, step: _Step) -> bool:
@@ -191,6 +208,12 @@ class Scheduler:
         self.swap.release(sequence.swap_slots)
         sequence.swap_slots = []
 
+    def _copy_stub(self, sequence: Sequence, step: _Step) -> None:
+        if sequence.stub is not None:
+            step.plan.copies.append((sequence.stub, sequence.blocks[sequence.published]))
+            step.releases.append(sequence.stub)
+            sequence.stub = None
+
     def _admit_next(self) -> Sequence | None:
         active = [*self.running, *self.importing]
         if len(active) >= self.limits.max_running:
@@ -201,31 +224,48 @@ class Scheduler:
         context = length + sum(len(other.tokens) for other in active)
         if active and self.limits.passes_context_limit(context):
             return None
-        cached = self.pool.find(self._hashes(sequence, length - 1))
-        growth = sum(not other.hands_off for other in active)
-        blocks = self.pool.allocate(self.limits.blocks_for(length), reusing=cached, spare=growth)
-        if blocks is None:
+        cached_tokens = self._allocate(sequence, length, sum(not each.hands_off for each in active))
+        if cached_tokens is None:
             return None
         self.waiting.popleft()
-        cached_tokens = len(cached) * self.limits.block_size
-        sequence.blocks, sequence.published = blocks, len(cached)
         sequence.computed = sequence.scheduled = max(sequence.computed, cached_tokens)
         if sequence.cached_tokens is None:
             sequence.cached_tokens = min(cached_tokens, len(sequence.request.prompt))
-            self.counters.prompt_tokens_cached += sequence.cached_tokens
+            self.counters.prompt_tokens_cached += 0 if sequence.follows else sequence.cached_tokens
             self._admitted.append(sequence)
         if sequence.imports:
             sequence.state = State.IMPORTING
             self.importing.add(sequence)
         else:
             sequence.state = State.RUNNING
-            self.running.append(sequence)
+            insort(self.running, sequence, key=_PRIORITY)
         return sequence
+
+    def _allocate(self, sequence: Sequence, length: int, spare: int) -> int | None:
+        """Give it blocks, and return how many of its tokens the pool had. None: no room."""
+        size, count = self.limits.block_size, self.limits.blocks_for(length)
+        reusable = len(sequence.prompt_scores) if sequence.is_scoring else length - 1
+        cached = self.pool.find(sequence.hashes(reusable, self.limits))
+        found, stub_end = len(cached) * size, len(sequence.request.prompt) - 1
+        blocks = None
+        if (
+            found < stub_end <= min(reusable, found + size - 1)
+            and not (sequence.imports or sequence.swap_slots)
+            and (digest := sequence.stub_hash(self.limits))
+            and (stub := self.pool.find_stub(digest)) is not None
+            and (blocks := self.pool.allocate(count + 1, reusing=[*cached, stub], spare=spare))
+        ):
+            sequence.stub, found = blocks.pop(len(cached)), stub_end
+        blocks = blocks or self.pool.allocate(count, reusing=cached, spare=spare)
+        if blocks is None:
+            return None
+        sequence.blocks, sequence.published = blocks, len(cached)
+        return found
 
     def _requeue(self, sequence: Sequence) -> None:
         sequence.state = State.WAITING
         sequence.computed = sequence.scheduled = 0
-        self.waiting.appendleft(sequence)
+        insort_left(self.waiting, sequence, key=_PRIORITY)
 
     def _detach(self, sequence: Sequence) -> None:
         """Take it out of its queue, and give up all that it holds."""
@@ -243,13 +283,13 @@ class Scheduler:
         sequence.blocks, sequence.swap_slots = [], []
 
     def _publish(self, sequence: Sequence) -> None:
-        if sequence.computed >= (sequence.published + 1) * self.limits.block_size:
-            hashes = self._hashes(sequence, sequence.computed)
+        size, prompt_length = self.limits.block_size, len(sequence.request.prompt)
+        if not sequence.has_shared_prompt and sequence.computed >= prompt_length:
+            sequence.has_shared_prompt = True
+            if digest := sequence.stub_hash(self.limits):
+                self.pool.publish_stub(sequence.blocks[(prompt_length - 1) // size], digest)
+        if sequence.computed >= (sequence.published + 1) * size:
+            hashes = sequence.hashes(sequence.computed, self.limits)
             for index in range(sequence.published, len(hashes)):
                 self.pool.publish(sequence.blocks[index], hashes[index])
             sequence.published = len(hashes)
-
-    def _hashes(self, sequence: Sequence, tokens: int) -> list[bytes]:
-        if not self.limits.prefix_caching:
-            return []
-        return sequence.hashes(tokens // self.limits.block_size, self.limits.block_size)

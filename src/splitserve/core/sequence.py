@@ -12,9 +12,10 @@ from enum import Enum, auto
 
 from splitserve.core.commands import Link
 from splitserve.core.hashing import hash_blocks
+from splitserve.core.settings import Limits
 from splitserve.spec.messages import Attempt
 from splitserve.spec.plan import PENDING_TOKEN, Chunk, Draw
-from splitserve.spec.request import FinishReason, Request, Token
+from splitserve.spec.request import FinishReason, Request, Sampling, Scored, Token
 
 
 class State(Enum):
@@ -34,6 +35,8 @@ class Sequence:
     tokens: list[int]
     hands_off: bool = False
     imports: bool = False
+    follows: bool = False  # another choice of the same prompt brings that prompt here
+    has_shared_prompt: bool = False
     state: State = State.NEW
     computed: int = 0
     scheduled: int = 0  # computed, or in a step in flight
@@ -43,11 +46,22 @@ class Sequence:
     published: int = 0  # leading blocks that the prefix cache has been told of
     swap_slots: list[int] = field(default_factory=list)
     cached_tokens: int | None = None  # None until it is first admitted
+    stub: int | None = None  # a block that it holds, for its next step to copy
+    prompt_scores: list[Scored] = field(default_factory=list)
     _hashes: list[bytes] = field(default_factory=list)
 
     @property
     def generated(self) -> int:
         return len(self.tokens) - len(self.request.prompt)
+
+    @property
+    def priority(self) -> int:
+        return self.request.priority
+
+    @property
+    def is_scoring(self) -> bool:
+        """If so, it is scheduled a token a chunk, since a chunk has one row of logits."""
+        return self.request.prompt_logprobs is not None and not self.generated and not self.imports
 
     def gap(self, look_ahead: bool) -> int:
         """Tokens that a step could compute now."""
@@ -56,11 +70,23 @@ class Sequence:
             known += self.generated + 1 < self.request.max_tokens
         return known - self.scheduled
 
-    def hashes(self, blocks: int, block_size: int) -> list[bytes]:
-        """Of the first `blocks` blocks, which must be full."""
-        unhashed = self.tokens[len(self._hashes) * block_size : blocks * block_size]
-        self._hashes += hash_blocks(self._hashes[-1] if self._hashes else b"", unhashed, block_size)
+    def hashes(self, tokens: int, limits: Limits) -> list[bytes]:
+        """Of the full blocks in its first `tokens` tokens."""
+        if (root := self._root(limits)) is None:
+            return []
+        size, blocks = limits.block_size, tokens // limits.block_size
+        unhashed = self.tokens[len(self._hashes) * size : blocks * size]
+        self._hashes += hash_blocks(self._hashes[-1] if self._hashes else root, unhashed, size)
         return self._hashes[:blocks]
+
+    def stub_hash(self, limits: Limits) -> bytes | None:
+        """Of the prompt's tokens past its full blocks, leaving out the last, as any hit does."""
+        prompt = self.request.prompt
+        rest = (len(prompt) - 1) % limits.block_size
+        if self.request.family is None or not rest:
+            return None
+        parent = [self._root(limits) or b"", *self.hashes(len(prompt) - 1, limits)][-1]
+        return hash_blocks(parent, prompt[-1 - rest : -1], rest)[0]
 
     def schedule(self, count: int) -> Chunk:
         start = self.scheduled
@@ -68,19 +94,43 @@ class Sequence:
         pending = [PENDING_TOKEN] if self.scheduled > len(self.tokens) else []
         draw = None
         if self.scheduled >= len(self.tokens):
-            sampling = self.request.sampling
-            history = self.tokens + pending if sampling.needs_history else []
-            draw = Draw(sampling, self.scheduled, len(self.request.prompt), history)
+            draw = self._draw(pending)
             self.draws_in_flight += 1
+        elif self.is_scoring and start >= len(self.prompt_scores):
+            likeliest, given = self.request.prompt_logprobs, self.tokens[self.scheduled]
+            draw = Draw(Sampling(), self.scheduled, 0, [], logprobs=likeliest, given=given)
         token_ids = self.tokens[start : self.scheduled] + pending
         return Chunk(self.id, start, token_ids, self.blocks.copy(), draw)
 
-    def append(self, token_id: int) -> Token:
+    def append(self, pick: int | Scored) -> Token:
         index = self.generated
+        token_id, score = (pick, None) if isinstance(pick, int) else (pick.token_id, pick)
         self.tokens.append(token_id)
         reason: FinishReason | None = None
         if token_id in self.request.stop_token_ids:
             reason = "stop"
         elif self.generated >= self.request.max_tokens:
             reason = "length"
-        return Token(index, token_id, reason, (self.cached_tokens or 0) if index == 0 else 0)
+        if index:
+            return Token(index, token_id, reason, 0, score)
+        prompt_scores = None if self.request.prompt_logprobs is None else self.prompt_scores
+        return Token(index, token_id, reason, self.cached_tokens or 0, score, prompt_scores)
+
+    def _draw(self, pending: list[int]) -> Draw:
+        request, prompt_length = self.request, len(self.request.prompt)
+        is_too_soon = self.scheduled - prompt_length < request.min_tokens
+        return Draw(
+            request.sampling,
+            self.scheduled,
+            prompt_length,
+            self.tokens + pending if request.sampling.needs_history else [],
+            banned=request.stop_token_ids if is_too_soon else (),
+            logprobs=request.logprobs,
+            output=self.tokens[prompt_length:] + pending if request.grammar else None,
+        )
+
+    def _root(self, limits: Limits) -> bytes | None:
+        """With prefix caching off, the choices of one prompt still share a cache of their own."""
+        if limits.prefix_caching:
+            return self.request.cache_salt
+        return None if self.request.family is None else self.request.family.to_bytes(16)

@@ -8,6 +8,7 @@ import asyncio
 import contextlib
 import os
 import threading
+from bisect import insort
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
@@ -130,7 +131,8 @@ class _Backlog:
         self._retry: asyncio.TimerHandle | None = None
 
     def extend(self, generations: Sequence[Generation]) -> None:
-        self._queue.extend(generations)
+        for generation in generations:
+            insort(self._queue, generation, key=lambda each: each.request.priority)
         self.drain()
 
     def drain(self) -> None:

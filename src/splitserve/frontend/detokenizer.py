@@ -29,6 +29,10 @@ class Vocabulary:
         self._alphabet = _byte_level_alphabet() if "ByteLevel" in steps else None
         self._has_byte_tokens = "ByteFallback" in steps
 
+    def as_json(self) -> tuple[str, int]:
+        """The tokenizer's file, and one more than its last token id."""
+        return self._tokenizer.to_str(), self._tokenizer.get_vocab_size()
+
     def bytes_of(self, token_id: int) -> bytes:
         piece = self._known.get(token_id)
         if piece is None:

@@ -13,17 +13,18 @@ from msgspec.structs import replace
 
 from splitserve.frontend.defaults import Defaults, read_defaults
 from splitserve.frontend.generation import Generation, Listener, Place
+from splitserve.frontend.grammars import AT_ONCE, GrammarCompiler, pack_lexicon
 from splitserve.frontend.loading import load_tokenizer
 from splitserve.frontend.params import SamplingParams, checked_priority, salt_digest
-from splitserve.frontend.prompts import Message, Prompt
+from splitserve.frontend.prompts import PLAIN_CHAT, ChatOptions, Message, Prompt
 from splitserve.frontend.tokenizer import Tokenizer
-from splitserve.models.source import find_model
+from splitserve.models.source import find_configured_model
 from splitserve.runtime.deployment import Deployment
 from splitserve.runtime.router import Router
 from splitserve.spec.config import EngineConfig
 from splitserve.spec.errors import InvalidRequestError, WorkerError
 from splitserve.spec.model import ModelSource
-from splitserve.spec.request import Grammar, Request
+from splitserve.spec.request import Grammar, Lexicon, Request
 from splitserve.spec.status import Status
 
 _log = logging.getLogger("splitserve")
@@ -50,6 +51,7 @@ class Engine:
     """Only `tokenizer`, `defaults`, `max_model_len`, `compile` and `encode*` work off the loop."""
 
     tokenizer: Tokenizer
+    vocab_size: int  # the model's, which may be padded past the tokenizer's
 
     def __init__(
         self,
@@ -67,6 +69,9 @@ class Engine:
         self._eos_token_ids: frozenset[int] = frozenset()
         self._seeds = random.Random(config.seed)
         self._tokenising = concurrent.futures.ThreadPoolExecutor(2, "splitserve-tokenise")
+        self._vocab_size = 0
+        self._grammars = GrammarCompiler(self._lexicon)
+        self._compiling = concurrent.futures.ThreadPoolExecutor(AT_ONCE, "splitserve-grammar")
 
     @property
     def router(self) -> Router:
@@ -82,8 +87,8 @@ class Engine:
         """Whether this returns, fails or is cancelled, `close` must follow."""
         config = self.config
         _log.info("looking for %s", config.model)
-        dummy = config.load_format == "dummy"
-        source = await _in_own_thread(lambda: find_model(config.model, dummy_weights=dummy))
+        source = await _in_own_thread(lambda: find_configured_model(config))
+        self.vocab_size = source.spec.vocab_size
         if config.generation_config == "auto":
             self.defaults = read_defaults(source.folder)
         self._deployment = deployment = self._make_router(config, source)
@@ -106,6 +111,7 @@ class Engine:
         self.tokenizer = await _in_own_thread(
             lambda: load_tokenizer(self.config, source.folder, hide_torch=self._hide_torch)
         )
+        self._vocab_size = source.spec.vocab_size
         # Some chat models name their end-of-turn token only in the tokenizer's config.
         ends = {*source.eos_token_ids, self.tokenizer.eos_token_id}
         self._eos_token_ids = frozenset(
@@ -119,6 +125,8 @@ class Engine:
         if self._deployment is not None:
             await self._deployment.close()
         self._tokenising.shutdown(wait=False)
+        self._compiling.shutdown(wait=False)
+        self._grammars.close()
 
     def unhealthy(self) -> str | None:
         """Why no request can be served now."""
@@ -133,23 +141,43 @@ class Engine:
     def check_capacity(self, count: int) -> None:
         self._serving().check_capacity(count)
 
-    async def encode(self, prompts: Sequence[str | list[int]]) -> list[Prompt]:
-        chars = sum(len(prompt) + _ITEM_CHARS for prompt in prompts if isinstance(prompt, str))
-        return await self._tokenise(
-            chars, lambda: [self.tokenizer.encode(prompt, self.max_model_len) for prompt in prompts]
-        )
+    async def encode(
+        self,
+        prompts: Sequence[str | list[int]],
+        *,
+        add_special_tokens: bool = True,
+        limit: int | None = None,
+    ) -> list[Prompt]:
+        """A text far over `limit` tokens, by default the length limit, is refused unread."""
 
-    async def encode_chat(self, messages: list[Message]) -> Prompt:
-        # A template may print a message's other keys, whose size is not known here.
+        def encode(prompt: str | list[int]) -> Prompt:
+            most = limit or self.max_model_len
+            return self.tokenizer.encode(prompt, most, add_special_tokens=add_special_tokens)
+
+        chars = sum(len(prompt) + _ITEM_CHARS for prompt in prompts if isinstance(prompt, str))
+        return await self.tokenise(chars, lambda: list(map(encode, prompts)))
+
+    async def encode_chat(
+        self,
+        messages: list[Message],
+        options: ChatOptions = PLAIN_CHAT,
+        *,
+        limit: int | None = None,
+    ) -> Prompt:
+        # A template may print a message's other keys, or tools, whose size is not known here.
         chars = sum(
             len(message["content"]) + (_ITEM_CHARS if len(message) == 2 else _INLINE_CHARS)
             for message in messages
         )
-        return await self._tokenise(
-            chars, lambda: self.tokenizer.encode_chat(messages, self.max_model_len)
+        if options.tools or options.documents or options.chat_template_kwargs:
+            chars += _INLINE_CHARS
+        return await self.tokenise(
+            chars,
+            lambda: self.tokenizer.encode_chat(messages, limit or self.max_model_len, options),
         )
 
-    async def _tokenise(self, chars: int, work: Callable[[], _T]) -> _T:
+    async def tokenise(self, chars: int, work: Callable[[], _T]) -> _T:
+        """Runs `work` with the tokenizer: off the loop, unless it has few `chars` to read."""
         self.check_started()
         if chars <= _INLINE_CHARS:
             return work()
@@ -164,12 +192,23 @@ class Engine:
         if params.structured_outputs is None:
             return None
         self.check_started()
-        raise NotImplementedError
+        if grammar := self._grammars.recall(params.structured_outputs):
+            return grammar
+        try:
+            outcome = self._compiling.submit(self.compile_blocking, params)
+        except RuntimeError:  # pools refuse work once the main thread has ended
+            return self.compile_blocking(params)
+        return await asyncio.wrap_future(outcome)
 
     def compile_blocking(self, params: SamplingParams) -> Grammar | None:
         if params.structured_outputs is None:
             return None
-        raise NotImplementedError
+        self.check_started()
+        return self._grammars.compile(params.structured_outputs)
+
+    def _lexicon(self) -> Lexicon:
+        text, size = self.tokenizer.vocabulary.as_json()
+        return pack_lexicon(text, max(size, self._vocab_size), tuple(sorted(self._eos_token_ids)))
 
     def prepare(self, orders: Sequence[Order], listener: Listener) -> list[Generation]:
         """`n` generations for each order. None starts, so one bad prompt refuses them all."""

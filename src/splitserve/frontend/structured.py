@@ -29,6 +29,8 @@ class StructuredOutputsParams:
             _refuse(f"give exactly one of {', '.join(names)}")
         [name] = given
         value = getattr(self, name)
+        for other in set(names) - {name}:
+            object.__setattr__(self, other, None)
         if name == "json_object":
             if value is not True:
                 _refuse("json_object must be true or false")

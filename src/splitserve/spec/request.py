@@ -32,6 +32,7 @@ class Lexicon(msgspec.Struct, frozen=True, array_like=True):
     """A tokenizer, as a grammar needs it. Workers have none of their own."""
 
     digest: str
+    size: int  # at least the model's vocabulary
     end_token_ids: tuple[int, ...]
     packed: bytes | None  # `tokenizer.json`, deflated. None: the receiver has had it before
 

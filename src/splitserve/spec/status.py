@@ -25,6 +25,7 @@ class Load(msgspec.Struct, frozen=True, kw_only=True):
     handoffs_completed: int = 0
     handoffs_failed: int = 0
     handoff_bytes: int = 0
+    handoff_transports: tuple[str, ...] = ()  # that have brought KV here
     waiting_for: str = ""  # in words, when there is work and none of it can run
 
 

@@ -1,0 +1,106 @@
+"""A process that tries grammars out, so that one that never ends, or crashes, harms nothing else.
+
+It is given a socket. First comes a lexicon, which it answers with an empty verdict, and then one
+specification at a time. It exits when the socket closes.
+"""
+
+import contextlib
+import json
+import resource
+import signal
+import socket
+import sys
+import threading
+from io import BufferedIOBase
+from typing import Literal, TypeVar
+
+import msgspec
+
+from splitserve.spec.request import Lexicon
+from splitserve.worker.matchers import Matchers, failure, in_brief
+
+_T = TypeVar("_T")
+
+_MAX_MEMORY_BYTES = 2 << 30
+# Far less than a worker's threads have, so that what passes here can't overflow theirs.
+_STACK_BYTES = 1 << 20
+# With no limit on white space, a small model can go on writing it until `max_tokens`.
+_JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+
+Form = Literal["json", "regex", "choice", "grammar", "lark"]
+
+
+class Specification(msgspec.Struct, frozen=True):
+    form: Form
+    text: str  # for `choice`, a JSON list
+    limit_s: float
+
+
+class Verdict(msgspec.Struct, frozen=True):
+    source: str = ""
+    error: str | None = None
+
+
+def send(stream: BufferedIOBase, message: object) -> None:
+    data = msgspec.msgpack.encode(message)
+    stream.write(len(data).to_bytes(4) + data)
+    stream.flush()
+
+
+def receive(stream: BufferedIOBase, kind: type[_T]) -> _T:
+    size = int.from_bytes(stream.read(4))
+    data = stream.read(size)
+    if not size or len(data) < size:
+        raise EOFError
+    return msgspec.msgpack.decode(data, type=kind)
+
+
+def _source(form: Form, text: str) -> str:
+    import llguidance
+
+    match form:
+        case "json":
+            schema = json.loads(text)
+            if not isinstance(schema, dict):
+                raise ValueError("a schema must be a JSON object")
+            return json.dumps({"grammars": [{"json_schema": {"x-guidance": _JSON_STYLE} | schema}]})
+        case "choice":
+            # Escaped, a character beyond 16 bits would become two halves of one.
+            quoted = (json.dumps(choice, ensure_ascii=False) for choice in json.loads(text))
+            return _source("lark", f"start: CHOICE\nCHOICE: {' | '.join(quoted)}")
+        case _:
+            return llguidance.grammar_from(form, text)
+
+
+def _try(matchers: Matchers, specification: Specification) -> Verdict:
+    try:
+        source = _source(specification.form, specification.text)
+    except (ValueError, RecursionError) as error:
+        return Verdict(error=in_brief(str(error)))
+    return Verdict(source, failure(matchers.new(source, [])))
+
+
+def _serve(descriptor: int) -> None:
+    stream = socket.socket(fileno=descriptor).makefile("rwb")
+    with contextlib.suppress(EOFError, OSError):
+        try:
+            matchers = Matchers(receive(stream, Lexicon))
+        except ValueError as error:
+            send(stream, Verdict(error=in_brief(str(error))))
+            return
+        send(stream, Verdict())
+        while True:
+            specification = receive(stream, Specification)
+            # The signal ends this process, even within llguidance or with its parent gone.
+            signal.setitimer(signal.ITIMER_PROF, specification.limit_s)
+            verdict = _try(matchers, specification)
+            signal.setitimer(signal.ITIMER_PROF, 0)
+            send(stream, verdict)
+
+
+if __name__ == "__main__":
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    with contextlib.suppress(ValueError):  # the limit is lower already
+        resource.setrlimit(resource.RLIMIT_DATA, (_MAX_MEMORY_BYTES, _MAX_MEMORY_BYTES))
+    threading.stack_size(_STACK_BYTES)
+    threading.Thread(target=_serve, args=(int(sys.argv[1]),)).start()

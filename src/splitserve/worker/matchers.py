@@ -1,0 +1,43 @@
+"""llguidance's matchers, made the same way by the front end's check and by the rank that samples."""
+
+import zlib
+from typing import TYPE_CHECKING
+
+from splitserve.spec.request import Lexicon
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher
+
+_MAX_CAUSE_CHARS = 300
+
+
+class Matchers:
+    """Slow to make, and so made once for a lexicon. Only this loads llguidance."""
+
+    def __init__(self, lexicon: Lexicon) -> None:
+        import llguidance
+
+        assert lexicon.packed is not None
+        self._tokenizer = llguidance.LLTokenizer(
+            zlib.decompress(lexicon.packed).decode(),
+            n_vocab=lexicon.size,
+            eos_token=list(lexicon.end_token_ids),
+        )
+        self._limits = llguidance.LLParserLimits(verbose_errors=False)
+        self._make = llguidance.LLMatcher
+
+    def new(self, source: str, output: list[int]) -> "LLMatcher":
+        """One that has taken `output`. Ask `failure` how that went."""
+        matcher = self._make(self._tokenizer, source, log_level=0, limits=self._limits)
+        matcher.consume_tokens(output)
+        matcher.compute_bitmask()  # the first is much the slowest
+        return matcher
+
+
+def failure(matcher: "LLMatcher") -> str | None:
+    return in_brief(matcher.get_error()) if matcher.is_error() else None
+
+
+def in_brief(error: str) -> str:
+    """llguidance goes on to quote the grammar."""
+    return error.strip().partition("\n")[0][:_MAX_CAUSE_CHARS]
