@@ -106,6 +106,12 @@ def add_join_timeout(group: "argparse._ArgumentGroup") -> None:
     )
 
 
+def refuse_instance_counts(arguments: argparse.Namespace) -> None:
+    for name in ("prefill", "decode", "instances"):
+        if name in arguments:
+            raise ConfigError(f"--{name} is for `serve`; run one `splitserve instance` for each")
+
+
 def seconds(text: str) -> float:
     if not 0 <= float(text) < float("inf"):
         raise argparse.ArgumentTypeError(f"must be 0 or more seconds, not {text}")
