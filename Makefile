@@ -40,6 +40,7 @@ bench: $(VENV)/.extra-dev  ## The figures in docs/performance.md; keep the machi
 	$(BIN)/python -m benchmarks.step
 	$(BIN)/python -m benchmarks.serving
 	$(BIN)/python -m benchmarks.layouts
+	$(BIN)/python -m benchmarks.sampling
 	$(BIN)/python -m benchmarks.failover
 	$(BIN)/python -m benchmarks.routing
 	$(BIN)/python -m benchmarks.relay

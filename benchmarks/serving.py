@@ -95,10 +95,10 @@ def _bare_loop(bench: Bench, blocks: int) -> float:
     while plan := scheduler.plan():
         draws = [chunk.draw for chunk in plan.chunks if chunk.draw]
         began = time.perf_counter()
-        sampled = bench.backend.sample(bench.backend.forward(plan.chunks), draws)
+        sampled = list(bench.backend.sample(bench.backend.forward(plan.chunks), draws))
         seconds += time.perf_counter() - began
-        for sequence, token_id in scheduler.finish_step(sampled):
-            if token_id is not None and sequence.append(token_id).finish_reason:
+        for sequence, pick in scheduler.finish_step(sampled):
+            if isinstance(pick, int) and sequence.append(pick).finish_reason:
                 scheduler.remove(sequence)
     return seconds
 

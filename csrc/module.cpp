@@ -46,12 +46,19 @@ Chunk read_chunk(nb::handle chunk) {
   };
 }
 
+std::string read_bits(nb::handle bits) {
+  if (bits.is_none()) return {};
+  const auto bytes = nb::cast<nb::bytes>(bits);
+  return {bytes.c_str(), bytes.size()};
+}
+
 Draw read_draw(nb::handle draw) {
   const nb::object sampling = draw.attr("sampling");
   return {
       .temperature = field<double>(sampling, "temperature"),
       .top_k = int64_t(std::clamp(field<double>(sampling, "top_k"), 0.0, 0x1p31)),
       .top_p = field<double>(sampling, "top_p"),
+      .min_p = field<double>(sampling, "min_p"),
       .seed = field<uint64_t>(sampling, "seed"),
       .presence_penalty = field<double>(sampling, "presence_penalty"),
       .frequency_penalty = field<double>(sampling, "frequency_penalty"),
@@ -59,6 +66,9 @@ Draw read_draw(nb::handle draw) {
       .position = field<int>(draw, "position"),
       .prompt_length = field<int>(draw, "prompt_length"),
       .history = field<std::vector<int>>(draw, "history"),
+      .biases = field<std::vector<std::pair<int, float>>>(sampling, "logit_bias"),
+      .banned = field<std::vector<int>>(draw, "banned"),
+      .allowed = read_bits(draw.attr("allowed")),
   };
 }
 

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <functional>
 #include <limits>
+#include <stdexcept>
 #include <utility>
 
 #include "step.h"
@@ -26,6 +27,34 @@ uint64_t mix(uint64_t x) {
 double uniform(uint32_t bits) { return ((bits >> 1) + 0.5) * 0x1p-31; }
 
 float gumbel(uint32_t bits) { return -std::log(-std::log1p(-uniform(bits))); }
+
+float just_below(float logit) { return std::nextafter(logit, -kInfinity); }
+
+void check(const Draw& draw, int vocab_size) {
+  check_range("token id", draw.history, vocab_size);
+  check_range("token id", draw.banned, vocab_size);
+  for (const auto& [token, bias] : draw.biases) check_range("token id", {token}, vocab_size);
+  if (!draw.allowed.empty() && draw.allowed.size() * 8 < size_t(vocab_size)) {
+    throw std::invalid_argument("a mask is shorter than the vocabulary");
+  }
+}
+
+void steer(std::span<float> logits, const Draw& draw) {
+  for (const auto& [token, bias] : draw.biases) logits[token] += bias;
+  for (const int token : draw.banned) logits[token] = -kInfinity;
+  if (draw.allowed.empty()) return;
+  for (size_t first = 0; first < logits.size(); first += 8) {
+    const uint8_t bits = draw.allowed[first / 8];
+    if (bits == 0xFF) continue;
+    if (bits == 0 && first + 8 <= logits.size()) {
+      std::fill_n(&logits[first], 8, -kInfinity);
+      continue;
+    }
+    for (size_t token = first; token < std::min(first + 8, logits.size()); ++token) {
+      if (!(bits >> (token - first) & 1)) logits[token] = -kInfinity;
+    }
+  }
+}
 
 void penalise(std::span<float> logits, const Draw& draw) {
   if (draw.history.empty()) return;
@@ -68,7 +97,7 @@ class Row {
     likeliest_ = std::find(from, logits_.end(), top_) - logits_.begin();
     if (draw_.temperature == 0) return likeliest_;
 
-    const float floor = top_k_floor();
+    const float floor = std::max(top_k_floor(), min_p_floor());
     int token = winner_above(floor);
     if (draw_.top_p >= 1 || logits_[token] == top_) return token;
     // When a winner lies outside the nucleus, the whole nucleus is likelier than it.
@@ -91,7 +120,6 @@ class Row {
   }
 
   float top_k_floor() const {
-    const auto just_below = [](float logit) { return std::nextafter(logit, -kInfinity); };
     const size_t k = draw_.top_k;
     if (k == 0 || k >= logits_.size()) return -kInfinity;
     // The best k blocks hold at least k tokens that are as good as the least of their maxima.
@@ -102,6 +130,11 @@ class Row {
                            [&](float logit) { return logit > bound; });
     });
     return contenders.size() < k ? -kInfinity : just_below(kth_largest(std::move(contenders), k));
+  }
+
+  float min_p_floor() const {
+    if (draw_.min_p == 0) return -kInfinity;
+    return just_below(top_ + draw_.temperature * std::log(draw_.min_p));
   }
 
   double mass_above(float floor) const {
@@ -153,10 +186,11 @@ class Row {
 
 std::vector<int> sample(const Kernels& kernels, ThreadPool& pool, float* logits, int vocab_size,
                         std::span<const Draw> draws) {
-  for (const Draw& draw : draws) check_range("token id", draw.history, vocab_size);
+  for (const Draw& draw : draws) check(draw, vocab_size);
   std::vector<int> tokens(draws.size());
   pool.for_each(draws.size(), [&](int index) {
     const std::span row(logits + size_t(index) * vocab_size, vocab_size);
+    steer(row, draws[index]);
     penalise(row, draws[index]);
     tokens[index] = Row(kernels, row, draws[index]).pick();
   });

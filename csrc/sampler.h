@@ -2,6 +2,8 @@
 #pragma once
 
 #include <span>
+#include <string>
+#include <utility>
 #include <vector>
 
 #include "kernels/kernels.h"
@@ -13,12 +15,15 @@ constexpr int kNoToken = -2;  // `NO_TOKEN` in `spec/plan.py`
 struct Draw {
   double temperature;
   int64_t top_k;
-  double top_p;
+  double top_p, min_p;
   uint64_t seed;
   double presence_penalty, frequency_penalty, repetition_penalty;
   int position;
   int prompt_length;
   std::vector<int> history;
+  std::vector<std::pair<int, float>> biases;
+  std::vector<int> banned;
+  std::string allowed;  // a bit a token, the lowest first; empty for no mask
 };
 
 // `logits` has a row of `vocab_size` for each draw, and may be overwritten.

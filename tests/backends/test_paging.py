@@ -47,6 +47,14 @@ def test_a_step_with_no_draw_stores_its_kv(start, dtype, tiny_llama):
     assert_right(ranks.forward([sequence.take(1)]), tiny_llama, sequence.token_ids, [21], dtype)
 
 
+def test_a_chunk_sees_the_earlier_chunks_of_its_own_step(start, dtype, tiny_llama):
+    ranks = start(tiny_llama)
+    sequence = ranks.admit(tokens(19))
+    ranks.forward([sequence.take(13)])
+    logits = ranks.forward([sequence.take(1) for _ in range(6)])
+    assert_right(logits, tiny_llama, sequence.token_ids, range(14, 20), dtype)
+
+
 def test_sequences_may_share_the_blocks_of_a_prefix(start, dtype, tiny_llama):
     ranks = start(tiny_llama)
     first = ranks.admit(tokens(40))

@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 import pytest
+from msgspec.structs import replace
 
 from splitserve.backends.noise import gumbel, noise_key
 from splitserve.spec.plan import NO_TOKEN, Draw
@@ -32,10 +33,11 @@ def sample(target, odd_vocab):
     return sample
 
 
-def draw(position=0, prompt=(), output=(), **sampling):
+def draw(position=0, prompt=(), output=(), banned=(), allowed=None, **sampling):
     settings = Sampling(**sampling)
     history = [*prompt, *output] if settings.needs_history else []
-    return Draw(settings, position, len(prompt), history)
+    mask = None if allowed is None else sum(1 << t for t in set(allowed)).to_bytes(44, "little")
+    return Draw(settings, position, len(prompt), history, banned=banned, allowed=mask)
 
 
 def many(count=200, **settings):
@@ -50,6 +52,12 @@ def defined(logits, draw):
     """The definition word for word, with no sorting and nothing shared with a back end."""
     settings, output = draw.sampling, draw.history[draw.prompt_length :]
     scores = [float(logit) for logit in logits]
+    for token, bias in settings.logit_bias:
+        scores[token] += bias
+    for token in range(VOCAB):
+        is_masked = draw.allowed is not None and not draw.allowed[token // 8] >> token % 8 & 1
+        if is_masked or token in draw.banned:
+            scores[token] = -math.inf
     for token in set(draw.history):
         penalty = settings.repetition_penalty
         scores[token] *= 1 / penalty if scores[token] > 0 else penalty
@@ -60,6 +68,7 @@ def defined(logits, draw):
     scores = np.array(scores) / settings.temperature
     beats = scores[None, :] > scores[:, None]
     stays = beats.sum(axis=1) < (settings.top_k or VOCAB)
+    stays &= np.exp(scores - scores.max()) >= settings.min_p
     mass = np.exp(scores - scores.max()) * stays
     stays &= beats @ mass < settings.top_p * mass.sum()
     noisy = scores + gumbel(noise_key(settings.seed, draw.position), VOCAB)
@@ -84,6 +93,12 @@ def test_random_settings_give_the_defined_token(sample, tied):
             temperature=pick(0.0, 0.2, 0.7, 1.0, 2.0, 50.0),
             top_k=pick(0, 0, 1, 2, 40, VOCAB - 1, VOCAB, 10**6),
             top_p=pick(1.0, 1.0, 0.987, 0.9, 0.513, 0.051),
+            min_p=pick(0.0, 0.0, 0.0, 0.003, 0.31, 1.0),
+            logit_bias=((int(logits.argmax()), -1.5), (int(logits.argmin()), 16.0))[
+                : pick(0, 1, 2)
+            ],
+            banned=tuple(np.argsort(-logits)[: pick(0, 0, 3)].tolist()),
+            allowed=None if pick(0, 1) else random.choice(VOCAB, pick(9, 1500)).tolist(),
             repetition_penalty=pick(1.0, 1.0, 0.5, 2.0),
             presence_penalty=pick(0.0, 0.0, -1.5, 0.75),
             frequency_penalty=pick(0.0, 0.0, -0.25, 2.0),
@@ -109,6 +124,52 @@ def test_top_p_measures_what_top_k_left(sample):
     logits = row({1: math.log(0.4), 2: math.log(0.3), 3: math.log(0.2), 4: math.log(0.1)})
     assert set(sample(logits, many(top_p=0.5))) == {1, 2}
     assert set(sample(logits, many(top_p=0.5, top_k=2))) == {1}
+
+
+def test_min_p_comes_after_the_temperature_and_before_top_p(sample):
+    logits = row({1: math.log(0.4), 2: math.log(0.3), 3: math.log(0.2), 4: math.log(0.1)})
+    assert set(sample(logits, many(64, min_p=0.4))) == {1, 2, 3}
+    assert set(sample(logits, many(64, min_p=0.4, temperature=0.5))) == {1, 2}
+    assert set(sample(logits, many(64, min_p=0.6, top_p=0.5))) == {1}
+
+
+def test_no_bias_lifts_a_token_past_a_ban_or_a_mask(sample):
+    bias = {"logit_bias": ((7, 100.0),)}
+    draws = [
+        draw(**bias),
+        draw(**bias, banned=(7, 0)),
+        draw(**bias, allowed=[VOCAB - 1, VOCAB + 5]),
+        draw(banned=(8,), allowed=[8]),
+    ]
+    assert sample(row({}, rest=0.0), draws) == [7, 1, VOCAB - 1, NO_TOKEN]
+
+
+def test_scores_are_the_models_own_whatever_the_rules_of_sampling(sample):
+    rows = np.random.default_rng(1).normal(0, 4, (40, VOCAB)).astype(np.float32)
+    rules = {"logit_bias": ((5, 9.0),), "repetition_penalty": 2.0, "prompt": range(0, VOCAB, 2)}
+    plain = many(40, temperature=3.0, allowed=range(200), banned=(1, 2), **rules)
+    counts, given = [None, 0, 1, 20] * 10, [None] * 30 + list(range(300, 310))
+    draws = [replace(d, logprobs=c, given=g) for d, c, g in zip(plain, counts, given, strict=True)]
+    answers = zip(rows, draws, sample(rows, plain), sample(rows, draws), strict=True)
+    for logits, asked, token, answer in answers:
+        if asked.logprobs is None:
+            assert answer == token
+            continue
+        logprobs = logits - np.log(np.exp(logits.astype(np.float64)).sum())
+        order = np.argsort(-logits).tolist()
+        assert answer.token_id == (asked.given or token)
+        assert answer.rank == order.index(answer.token_id) + 1
+        assert [other for other, _ in answer.likeliest] == order[: asked.logprobs]
+        for other, logprob in [(answer.token_id, answer.logprob), *answer.likeliest]:
+            assert logprob == pytest.approx(logprobs[other], abs=1e-5)
+
+
+def test_a_row_that_is_not_numbers_has_no_score_even_behind_a_mask(sample):
+    rows = [row({3: math.nan}, rest=0.0)] * 2 + [row({9: 0.0})]
+    draws = [replace(draw(), given=9), draw(allowed=[9]), draw()]
+    *broken, good = sample(rows, [replace(each, logprobs=1) for each in draws])
+    assert broken == [NO_TOKEN] * 2
+    assert (good.token_id, good.logprob, good.rank, good.likeliest) == (9, 0, 1, [(9, 0)])
 
 
 def test_only_the_repetition_penalty_counts_the_prompt(sample):

@@ -18,6 +18,23 @@ BAD = {
     "max_tokens": [0, -1, 1.5, *NEVER_A_NUMBER],
     "stop": ["", [""], [1], 1, ["a"] * 65, "a" * 1025, {"a": 1}],
     "stop_token_ids": [1, [-1], [True], ["1"], [2**31], [1] * 1025],
+    "n": [0, 129, None, *NEVER_A_NUMBER],
+    "min_p": [-0.1, 1.1, *NEVER_A_NUMBER],
+    "min_tokens": [-1, 17, *NEVER_A_NUMBER],
+    "logprobs": [-1, 21, *NEVER_A_NUMBER],
+    "prompt_logprobs": [-1, 21, *NEVER_A_NUMBER],
+    "logit_bias": [
+        [1],
+        {"a": 1},
+        {-1: 1},
+        {"9" * 5000: 1},
+        {1: 101},
+        {1: math.nan},
+        dict.fromkeys(range(1025), 1),
+    ],
+    "structured_outputs": [{"regex": "a"}, "a"],
+    "include_stop_str_in_output": [1, None],
+    "skip_special_tokens": [1, None],
     "ignore_eos": [1, "true", None],
 }
 

@@ -11,7 +11,7 @@ from splitserve.models.ops import Ops
 from splitserve.spec.geometry import Shard
 from splitserve.spec.kv import PoolShape
 from splitserve.spec.model import DTYPE_BYTES, DType, ModelSpec
-from splitserve.spec.plan import Chunk, Draw
+from splitserve.spec.plan import Chunk, Draw, Pick
 
 Floats = NDArray[np.float32]
 # Float32 rows, wherever a back end keeps them: `Floats` on the host, or a tensor on a device.
@@ -81,19 +81,23 @@ class Backend(Protocol[Rows]):
         unspecified. It is valid until the next call.
         """
 
-    def sample(self, logits: Rows, draws: Sequence[Draw]) -> Iterable[int]:
+    def sample(self, logits: Rows, draws: Sequence[Draw]) -> Iterable[Pick]:
         """Pick a token for each row. `logits` may be overwritten.
 
         Reading the result waits for the device. Any thread may do that, once, even after later
         steps have been queued.
 
-        1. The repetition penalty divides positive logits, and multiplies negative ones, of tokens
+        1. Add `logit_bias`. Tokens that are `banned`, or not `allowed`, become minus infinity.
+        2. The repetition penalty divides positive logits, and multiplies negative ones, of tokens
            in the prompt or the output. Presence and frequency penalties then count the output.
-        2. At temperature 0 the answer is the first largest logit. Otherwise divide by it.
-        3. A token stays if fewer than `top_k` tokens score higher, and then if the remaining tokens
-           that score higher hold less than `top_p` of the remaining probability.
-        4. The answer has the largest `score + gumbel(seed, position, token)`; see `noise.py`.
+        3. At temperature 0 the answer is the first largest logit. Otherwise divide by it.
+        4. A token stays if it has `min_p` of the likeliest's probability, and fewer than `top_k`
+           tokens score higher, and then if the remaining tokens that score higher hold less than
+           `top_p` of the remaining probability.
+        5. The answer has the largest `score + gumbel(seed, position, token)`; see `noise.py`.
 
         So the token depends on nothing but the row and the draw, and back ends agree but for ties.
         A row with any NaN, or with nothing but minus infinity, gives `NO_TOKEN`.
+
+        With `logprobs` the answer is a `Scored`, from the row as it came, and `given` is its token.
         """

@@ -142,13 +142,19 @@ class _Backlog:
             generation = self._queue[0]
             try:
                 if not generation.aborted:
-                    self._engine.submit(generation)
+                    self._submit(generation)
             except OverloadedError:
                 self._retry = asyncio.get_running_loop().call_later(_RETRY_S, self.drain)
                 return
             except SplitserveError as error:
                 generation.listener(generation, error)
             self._queue.popleft()
+
+    def _submit(self, generation: Generation) -> None:
+        if generation.choice == 0:  # choices go together, so that they can share their prompt
+            limit = self._engine.config.max_waiting_requests
+            self._engine.check_capacity(min(generation.choices, limit))
+        self._engine.submit(generation)
 
 
 def _promise() -> Future[_T]:

@@ -42,6 +42,7 @@ class Generation:
         self.index = place.overall  # among all that were prepared together, as OpenAI counts
         self.prompt_index = place.prompt
         self.choice = place.choice  # 0 to `n - 1`
+        self.choices = params.n
         self.request = request
         self.listener = listener
         self.cached_tokens = 0

@@ -1,6 +1,7 @@
-"""A rank's threads: one for steps and a few for pulls. The control loop waits for neither.
+"""A rank's threads: one for steps and a few for pulls and grammars.
 
-On a device, one more waits for each step's end, so that the next can be queued meanwhile.
+The control loop waits for none. On a device, one more waits for each step's end, so that the next
+can be queued meanwhile.
 """
 
 import asyncio
@@ -17,13 +18,14 @@ import numpy as np
 
 from splitserve.backends.base import Floats
 from splitserve.spec.errors import PeerError
-from splitserve.spec.plan import StepPlan
-from splitserve.spec.ranks import PullDone, PullOrder, RankLaunch, Residual, StepDone
+from splitserve.spec.plan import Compile, Forget, Pick, StepPlan
+from splitserve.spec.ranks import CompileDone, PullDone, PullOrder, RankLaunch, Residual, StepDone
 from splitserve.worker.worker import Worker
 
-Reply = Callable[[StepDone | PullDone], None]
+Reply = Callable[[StepDone | PullDone | CompileDone], None]
 
 _PULL_THREADS = 4  # so that one stalled peer does not hold up the others
+_COMPILE_THREADS = 2
 
 
 class MessagePipeline:
@@ -64,6 +66,7 @@ class Executor:
         self._steps: queue.SimpleQueue[tuple[StepPlan, Reply]] = queue.SimpleQueue()
         self._endings = ThreadPoolExecutor(1, "ending") if launch.instance.on_device else None
         self._pulls = ThreadPoolExecutor(_PULL_THREADS, "pull")
+        self._compiles = ThreadPoolExecutor(_COMPILE_THREADS, "compile")
         self._began: deque[float] = deque()  # for each step that has begun and not ended
         self._worker: Worker[Any]
 
@@ -96,6 +99,16 @@ class Executor:
     def pull(self, order: PullOrder, reply: Reply) -> None:
         self._pulls.submit(self._guarded, self._run_pull, order, reply)
 
+    def grammar(self, order: Compile | Forget, reply: Reply) -> None:
+        grammars = self._worker.picker.grammars
+        if isinstance(order, Forget):
+            grammars.forget(order.sequence)
+            return
+        work = grammars.accept(order)
+        self._compiles.submit(
+            self._guarded, lambda: self._on_loop(reply, CompileDone(order.sequence, work()))
+        )
+
     def _begin_step(self, plan: StepPlan, reply: Reply) -> None:
         self._began.append(time.monotonic())
         finish = self._worker.step(plan)
@@ -104,7 +117,7 @@ class Executor:
         else:
             self._end_step(finish, reply)
 
-    def _end_step(self, finish: Callable[[], list[int]], reply: Reply) -> None:
+    def _end_step(self, finish: Callable[[], list[Pick]], reply: Reply) -> None:
         sampled = finish()
         self._began.popleft()
         self._on_loop(reply, StepDone(self._launch.rank, sampled))

@@ -13,7 +13,15 @@ from splitserve.runtime.switchboard import Switchboard
 from splitserve.runtime.timeouts import instance_timeouts
 from splitserve.spec.messages import Message
 from splitserve.spec.peers import Address
-from splitserve.spec.ranks import InstanceSettings, PullDone, PullOrder, StepDone, StepOrder
+from splitserve.spec.plan import Compile, Forget
+from splitserve.spec.ranks import (
+    CompileDone,
+    InstanceSettings,
+    PullDone,
+    PullOrder,
+    StepDone,
+    StepOrder,
+)
 
 
 class Leader:
@@ -40,6 +48,8 @@ class Leader:
         )
         self._core = Instance(limits, instance_timeouts(settings), incarnation)
         self._followers = followers
+        sampler = settings.layout.size - settings.layout.tp  # the last stage's first rank
+        self._sampler = followers[sampler - 1] if sampler else None
         self._executor = executor
         self._switchboard = switchboard
         self._warn = warn
@@ -61,9 +71,11 @@ class Leader:
             self._flush_is_due = True
             asyncio.get_running_loop().call_soon(self._flush)
 
-    def rank_done(self, done: StepDone | PullDone) -> None:
+    def rank_done(self, done: StepDone | PullDone | CompileDone) -> None:
         """A step or a pull is over when every rank has finished its share."""
-        if isinstance(done, StepDone):
+        if isinstance(done, CompileDone):
+            self._core.compile_done(done.sequence, done.error, time.monotonic())
+        elif isinstance(done, StepDone):
             self._steps_done[done.rank].append(done)
             if not all(self._steps_done):
                 return
@@ -102,6 +114,10 @@ class Leader:
                     order = PullOrder(id, source, source_blocks, target_blocks)
                     self._tell_followers(order)
                     self._executor.pull(order, self.rank_done)
+                case Compile() | Forget() if self._sampler:
+                    self._switchboard.send(self._sampler, command)
+                case Compile() | Forget():
+                    self._executor.grammar(command, self.rank_done)
                 case Warn(text):
                     self._warn(text)
 

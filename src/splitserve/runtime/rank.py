@@ -23,6 +23,7 @@ from splitserve.spec import ranks
 from splitserve.spec.errors import PeerError, SplitserveError
 from splitserve.spec.messages import Message
 from splitserve.spec.peers import Address
+from splitserve.spec.plan import Compile, Forget
 from splitserve.worker.collectives.group import GroupDoor
 from splitserve.worker.loading import load_worker
 from splitserve.worker.worker import Worker
@@ -64,7 +65,9 @@ class Rank:
                 self._pipeline.arrived.put(message)
             case ranks.PullOrder():
                 self._executor.pull(message, partial(self._switchboard.send, link))
-            case ranks.StepDone() | ranks.PullDone() if self._leader:
+            case Compile() | Forget():
+                self._executor.grammar(message, partial(self._switchboard.send, link))
+            case ranks.StepDone() | ranks.PullDone() | ranks.CompileDone() if self._leader:
                 self._leader.rank_done(message)
             case ranks.Roster(contacts) if link == self._launch.supervisor:
                 self._siblings = [contact.address for contact in contacts]

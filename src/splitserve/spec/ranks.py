@@ -8,7 +8,7 @@ from splitserve.spec.geometry import Layout
 from splitserve.spec.model import DType, ModelSource
 from splitserve.spec.network import Network
 from splitserve.spec.peers import Address, InstanceInfo, KvEndpoint
-from splitserve.spec.plan import StepPlan
+from splitserve.spec.plan import Compile, Forget, Pick, StepPlan
 from splitserve.spec.status import Role
 
 BackendName = Literal["native", "triton", "reference"]
@@ -135,7 +135,7 @@ class StepOrder(_Message, frozen=True):
 
 class StepDone(_Message, frozen=True):
     rank: int
-    sampled: list[int]  # empty but on the rank that samples
+    sampled: list[Pick]  # empty but on the rank that samples
 
 
 class Residual(_Message, frozen=True):
@@ -158,7 +158,12 @@ class PullDone(_Message, frozen=True):
     error: str | None
 
 
+class CompileDone(_Message, frozen=True):
+    sequence: int
+    error: str | None
+
+
 RankMessage = (
     Hello | Loaded | Beat | Notice | Crashed | Roster | Drain
-    | StepOrder | StepDone | Residual | PullOrder | PullDone
+    | StepOrder | StepDone | Residual | PullOrder | PullDone | Compile | Forget | CompileDone
 )  # fmt: skip

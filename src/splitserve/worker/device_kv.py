@@ -39,8 +39,12 @@ class DeviceKv:
             pass
 
     def swap(self, plan: StepPlan) -> None:
-        if not (plan.swap_out or plan.swap_in):
-            return
+        if plan.swap_out or plan.swap_in:
+            self._swap(plan)
+        for source, target in plan.copies:
+            self.tensor[target].copy_(self.tensor[source])
+
+    def _swap(self, plan: StepPlan) -> None:
         compute = self._device.compute
         self._swaps.follow(compute)
         with self._swaps.current():

@@ -37,6 +37,8 @@ class HostKv:
             swap[slot] = pool[block]
         for slot, block in plan.swap_in:
             pool[block] = swap[slot]
+        for source, target in plan.copies:
+            pool[target] = pool[source]
 
     def fence(self) -> Callable[[], None]:
         return lambda: None

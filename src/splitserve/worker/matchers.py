@@ -1,4 +1,4 @@
-"""llguidance's matchers, made the same way by the front end's check and by the rank that samples."""
+"""llguidance's matchers, made alike for the front end's trial and on the rank that samples."""
 
 import zlib
 from typing import TYPE_CHECKING

@@ -1,16 +1,17 @@
 """One rank's share of the model, and the running of a step on it."""
 
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Generic, Protocol
 
 from splitserve.backends.base import Backend, ModelBuilder, ModelSetup, Rows
 from splitserve.models.checkpoint import open_weights
 from splitserve.models.decoder import Decoder
 from splitserve.spec.geometry import Shard, shard_of
-from splitserve.spec.plan import StepPlan
+from splitserve.spec.plan import Pick, StepPlan
 from splitserve.spec.ranks import RankLaunch
 from splitserve.worker.kv import RankKv
+from splitserve.worker.picking import NO_PICKS, Picker, Picks
 
 
 class Pipeline(Protocol[Rows]):
@@ -28,31 +29,33 @@ class Worker(Generic[Rows]):
     backend: Backend[Rows]
     kv: RankKv
     pipeline: Pipeline[Rows]
+    picker: Picker = field(default_factory=Picker)
 
-    def step(self, plan: StepPlan) -> Callable[[], list[int]]:
+    def step(self, plan: StepPlan) -> Callable[[], list[Pick]]:
         """Begin a step. The result waits until it is complete, and gives its tokens.
 
         In host memory it is complete already. On a device, begin the next before waiting.
         """
         self.kv.memory.swap(plan)
-        sampled = self._compute(plan) if plan.chunks else ()
+        picks = self._compute(plan) if plan.chunks else NO_PICKS
         wait = self.kv.memory.fence()
 
-        def finish() -> list[int]:
+        def finish() -> list[Pick]:
             wait()
-            return list(sampled)
+            return picks.read()
 
         return finish
 
-    def _compute(self, plan: StepPlan) -> Iterable[int]:
+    def _compute(self, plan: StepPlan) -> Picks:
         residual = None
         if not self.shard.is_first_stage:
             residual = self.pipeline.receive(sum(len(chunk.token_ids) for chunk in plan.chunks))
         result = self.backend.forward(plan.chunks, residual)
         if not self.shard.is_last_stage:
             self.pipeline.send(result)
-        draws = [chunk.draw for chunk in plan.chunks if chunk.draw]
-        return self.backend.sample(result, draws) if draws and self.shard.samples else ()
+        return (
+            self.picker.pick(self.backend, result, plan.chunks) if self.shard.samples else NO_PICKS
+        )
 
 
 def describe(launch: RankLaunch) -> tuple[ModelSetup, ModelBuilder]:

@@ -7,8 +7,9 @@ from splitserve.backends.cpu import _native
 from splitserve.backends.cpu.isa import chosen_isa
 from splitserve.backends.cpu.limits import check_supported
 from splitserve.backends.cpu.recorder import Recorder
+from splitserve.backends.scores import with_scores
 from splitserve.spec.errors import ConfigError
-from splitserve.spec.plan import Chunk, Draw
+from splitserve.spec.plan import Chunk, Draw, Pick
 
 
 class NativeBackend:
@@ -63,5 +64,7 @@ class NativeBackend:
         tokens, draws = self._program.run(chunks)
         return self._output[: draws if shard.is_last_stage else tokens]
 
-    def sample(self, logits: Floats, draws: Sequence[Draw]) -> list[int]:
-        return _native.sample(self._isa, self._pool, logits, draws)
+    def sample(self, logits: Floats, draws: Sequence[Draw]) -> Sequence[Pick]:
+        return with_scores(
+            logits, draws, lambda: _native.sample(self._isa, self._pool, logits, draws)
+        )

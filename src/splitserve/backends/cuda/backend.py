@@ -18,7 +18,7 @@ from splitserve.backends.cuda.inputs import Inputs, StepShape
 from splitserve.backends.cuda.kernels.tiles import parts
 from splitserve.backends.cuda.ops import Group, TritonOps
 from splitserve.backends.cuda.sampler import Sampler
-from splitserve.spec.plan import PENDING_TOKEN, Chunk, Draw
+from splitserve.spec.plan import PENDING_TOKEN, Chunk, Draw, Pick
 from splitserve.spec.request import Sampling
 
 _GRAPH_SIZES = (1, 2, 4, *range(8, 64, 8), *range(64, 256, 16), *range(256, 513, 32))
@@ -101,7 +101,7 @@ class TritonBackend:
             self._run(shape)
         return self._ops.scores[: shape.draws] if self._setup.shard.is_last_stage else stream
 
-    def sample(self, logits: Tensor, draws: Sequence[Draw]) -> Iterable[int]:
+    def sample(self, logits: Tensor, draws: Sequence[Draw]) -> Iterable[Pick]:
         return self._sampler(logits, draws, self._pending)
 
     def _run(self, shape: StepShape) -> None:
@@ -113,7 +113,9 @@ class TritonBackend:
         self._ops.kv = pool.view(self._ops.dtype).view(*pool.shape[:3], *cell)
 
     def _rehearse(self, sizes: list[int]) -> None:
-        draw = Draw(Sampling(temperature=1.0, presence_penalty=1.0), 1, 1, [0])
+        sampling = Sampling(temperature=1.0, presence_penalty=1.0)
+        allowed = b"\xff" * parts(self._setup.model.vocab_size, 8)
+        draw = Draw(sampling, 1, 1, [0], logprobs=1, allowed=allowed)
         chunks = [
             Chunk(index, 0, [0] * size, [0] * parts(size, self._setup.block_size), draw)
             for index, size in enumerate(sizes)

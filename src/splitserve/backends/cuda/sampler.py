@@ -1,5 +1,6 @@
 """Sampling on the device. Tokens stay there for the next step, and come to the host meanwhile."""
 
+import math
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -9,8 +10,9 @@ from torch import Tensor
 
 from splitserve.backends.cuda.device import Device, Fence, upload
 from splitserve.backends.cuda.kernels import sampling
+from splitserve.backends.cuda.steering import Scores, steer
 from splitserve.backends.noise import noise_key
-from splitserve.spec.plan import PENDING_TOKEN, Draw
+from splitserve.spec.plan import PENDING_TOKEN, Draw, Pick
 
 # Well inside float32's normal range, so that a setting becomes neither zero nor infinite.
 _TINY, _HUGE = 1e-37, 1e37
@@ -23,9 +25,12 @@ class Sampler:
 
     def __call__(
         self, logits: Tensor, draws: Sequence[Draw], pending: Sequence[int]
-    ) -> Iterator[int]:
+    ) -> Iterator[Pick]:
         """`pending` has, for each draw, what stands for a pending token in its history."""
         device = self._device
+        is_scored = any(draw.logprobs is not None for draw in draws)
+        scores = Scores(device, logits, draws) if is_scored else None
+        steer(device, logits, draws)
         if any(draw.sampling.needs_history for draw in draws):
             penalties, seen = _penalties(draws, pending)
             sampling.penalise(
@@ -34,12 +39,17 @@ class Sampler:
         sampling.pick(device, self.sampled, logits, upload(device, _picks(draws, logits.shape[1])))
         tokens = device.pinned(len(draws), torch.int32)
         tokens.copy_(self.sampled[: len(draws)], non_blocking=True)
-        return _once_copied(tokens, device.compute.fence())
+        if scores:
+            scores.measure(self.sampled)
+        return _once_copied(tokens, scores, device.compute.fence())
 
 
-def _once_copied(tokens: Tensor, wait: Fence) -> Iterator[int]:
+def _once_copied(tokens: Tensor, scores: Scores | None, wait: Fence) -> Iterator[Pick]:
     wait()
-    yield from tokens.tolist()
+    picks: list[Pick] = tokens.tolist()
+    if scores:
+        scores.read(picks)
+    yield from picks
 
 
 def _picks(draws: Sequence[Draw], vocab_size: int) -> NDArray[np.int32]:
@@ -47,12 +57,14 @@ def _picks(draws: Sequence[Draw], vocab_size: int) -> NDArray[np.int32]:
     for draw in draws:
         settings = draw.sampling
         if settings.temperature == 0:
-            records.append((0.0, 1.0, 0, (0, 0)))
+            records.append((0.0, 1.0, 0, (0, 0), math.inf))
             continue
         key = noise_key(settings.seed, draw.position)
         top_k = settings.top_k if settings.top_k < vocab_size else 0
         coldness = _bounded(1 / settings.temperature)
-        records.append((coldness, _bounded(settings.top_p), top_k, (key & 0xFFFFFFFF, key >> 32)))
+        reach = -math.log(settings.min_p) / coldness if settings.min_p else math.inf
+        halves = (key & 0xFFFFFFFF, key >> 32)
+        records.append((coldness, _bounded(settings.top_p), top_k, halves, reach))
     return np.array(records, sampling.PICK).view(np.int32).reshape(len(records), -1)
 
 

@@ -7,7 +7,8 @@ import torch
 from splitserve.backends.base import BackendSetup, Floats, ModelBuilder
 from splitserve.backends.reference.ops import ReferenceOps
 from splitserve.backends.reference.sampler import sample_row
-from splitserve.spec.plan import Chunk, Draw
+from splitserve.backends.scores import with_scores
+from splitserve.spec.plan import Chunk, Draw, Pick
 
 
 class ReferenceBackend:
@@ -27,5 +28,6 @@ class ReferenceBackend:
             result: Floats = self._model().numpy()
         return result
 
-    def sample(self, logits: Floats, draws: Sequence[Draw]) -> list[int]:
-        return [sample_row(row, draw) for row, draw in zip(logits, draws, strict=True)]
+    def sample(self, logits: Floats, draws: Sequence[Draw]) -> Sequence[Pick]:
+        rows = zip(logits, draws, strict=True)
+        return with_scores(logits, draws, lambda: [sample_row(row, draw) for row, draw in rows])

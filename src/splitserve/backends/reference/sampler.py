@@ -14,7 +14,7 @@ def sample_row(logits: Floats, draw: Draw) -> int:
     sampling = draw.sampling
     # A score that overflows becomes infinite, which ranks it correctly.
     with np.errstate(over="ignore"):
-        scores = _penalised(logits.astype(np.float64), draw)
+        scores = _penalised(_steered(logits.astype(np.float64), draw), draw)
         best = scores.max()
         if np.isnan(best) or best == -np.inf:
             return NO_TOKEN
@@ -23,11 +23,23 @@ def sample_row(logits: Floats, draw: Draw) -> int:
         # With the best at 0, no temperature is so small that the noise is lost in rounding.
         below = np.subtract(scores, best, out=np.zeros_like(scores), where=scores != best)
         scores = below / sampling.temperature
+    if sampling.min_p:
+        scores[scores < np.log(sampling.min_p)] = -np.inf
     if 0 < sampling.top_k < len(scores):
         scores[scores < np.sort(scores)[-sampling.top_k]] = -np.inf
     if sampling.top_p < 1:
         scores[scores < _top_p_floor(scores, sampling.top_p)] = -np.inf
     return int((scores + gumbel(noise_key(sampling.seed, draw.position), len(scores))).argmax())
+
+
+def _steered(scores: Scores, draw: Draw) -> Scores:
+    for token, bias in draw.sampling.logit_bias:
+        scores[token] += bias
+    scores[list(draw.banned)] = -np.inf
+    if draw.allowed is not None:
+        bits = np.unpackbits(np.frombuffer(draw.allowed, np.uint8), bitorder="little")
+        scores[bits[: len(scores)] == 0] = -np.inf
+    return scores
 
 
 def _penalised(scores: Scores, draw: Draw) -> Scores:

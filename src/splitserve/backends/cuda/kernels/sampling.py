@@ -16,7 +16,10 @@ from splitserve.backends.cuda.kernels.tiles import parts, tile_of
 from splitserve.spec.plan import NO_TOKEN
 
 # One draw's settings. `coldness` is 1 / temperature, and 0 for greedy; `top_k` is 0 for no limit.
-PICK = np.dtype([("coldness", "f4"), ("top_p", "f4"), ("top_k", "i4"), ("key", "u4", 2)])
+# `reach` is how far below the best a logit may be, by min-p.
+PICK = np.dtype(
+    [("coldness", "f4"), ("top_p", "f4"), ("top_k", "i4"), ("key", "u4", 2), ("reach", "f4")]
+)
 # One draw's penalties. `seen` bounds its (token, times in the output) pairs, each token once.
 # `pending` is the last token as `known_token` takes it, or 0 if the pairs include that already.
 PENALTY = np.dtype(
@@ -207,11 +210,13 @@ def _pick(
     answer = tl.min(tl.where(leading == best, leader, VOCAB), 1)[:, None]
     answer = tl.where(best == float("-inf"), _NO_TOKEN, answer)
 
-    settings = picks + 5 * row
+    settings = picks + 6 * row
     coldness = _load_float(settings)
     top_p = _load_float(settings + 1)
     is_open = (coldness > 0) & (answer >= 0)
     floor = _top_k_floor(scores, tl.where(is_open, tl.load(settings + 2), 0), best, VOCAB, COLUMNS)
+    reach = _load_float(settings + 5)
+    floor = tl.where(reach < float("inf"), tl.maximum(floor, _rank(best - reach)), floor)
     has_top_p = tl.max((is_open & (top_p < 1)).to(tl.int32)) > 0
     limit = top_p
     if has_top_p:
