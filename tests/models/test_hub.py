@@ -15,12 +15,19 @@ from splitserve.models.source import find_model
 NAME = "acme/tiny"
 COMMIT = "c" * 40
 SCRIPT = """
-import sys
+import json, os, shutil, sys
 from splitserve.models import hub, source
 from splitserve.spec.errors import ModelError
 hub.STALL_TIMEOUT_S = hub.ANSWER_TIMEOUT_S = float(sys.argv[3])
 try:
-    print(source.find_model(sys.argv[1], dummy_weights=sys.argv[2] == "True").digest)
+    options = json.loads(sys.argv[4])
+    found = source.find_model(sys.argv[1], dummy_weights=sys.argv[2] == "True", **options)
+    if os.environ.get("AS_ANOTHER_NODE"):
+        from splitserve.runtime.launchers.ray_actor import find_copy
+        shutil.rmtree(found.download_dir)
+        print(find_copy(found).folder)
+    else:
+        print(found.digest)
 except ModelError as error:
     print(error)
 """
@@ -30,7 +37,9 @@ class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, file = self.server, self.path.rpartition("/")[2]
         hub.requests.append(self.path)
-        if self.path.partition("?")[0] == f"/api/models/{NAME}":
+        if "/absent" in self.path:
+            self.answer(404, b"", {"X-Error-Code": "RevisionNotFound"})
+        elif self.path.partition("?")[0].partition("/revision/")[0] == f"/api/models/{NAME}":
             siblings = [{"rfilename": path.name} for path in hub.folder.iterdir()]
             self.answer(200, json.dumps({"id": NAME, "sha": COMMIT, "siblings": siblings}).encode())
         elif not self.path.startswith(f"/{NAME}/resolve/"):
@@ -67,7 +76,7 @@ class Hub(ThreadingHTTPServer):
         self.requests, self.sent = [], set()
         self.gated, self.stalls_on, self.closing = False, None, threading.Event()
 
-    def find(self, name=NAME, *, dummy=False, timeout_s=30, **variables):
+    def find(self, name=NAME, *, dummy=False, timeout_s=30, options=None, **variables):
         """The model's digest, or the refusal."""
         env = {key: value for key, value in os.environ.items() if not key.startswith("HF_")}
         env |= {
@@ -77,7 +86,15 @@ class Hub(ThreadingHTTPServer):
             "HF_HUB_DISABLE_TELEMETRY": "1",
             "no_proxy": "127.0.0.1",
         }
-        command = [sys.executable, "-c", SCRIPT, name, str(dummy), str(timeout_s)]
+        command = [
+            sys.executable,
+            "-c",
+            SCRIPT,
+            name,
+            str(dummy),
+            str(timeout_s),
+            json.dumps(options or {}),
+        ]
         (line,) = subprocess.check_output(command, env=env | variables, timeout=50).splitlines()
         return line.decode()
 
@@ -144,3 +161,14 @@ def test_a_stalled_download_ends_at_a_deadline_and_the_next_run_finishes_it(hub,
     assert f"sent nothing of {NAME} for 2 s" in hub.find(timeout_s=2)
     hub.stalls_on = None
     assert hub.find() == find_model(llama.path).digest
+
+
+def test_a_revision_is_fetched_into_the_download_folder_and_nodes_ask_for_its_commit(hub, tmp_path):
+    options = {"revision": "v2", "download_dir": str(tmp_path / "mine")}
+    copy = hub.find(options=options, AS_ANOTHER_NODE="1")
+    assert copy == str(tmp_path / "mine" / "models--acme--tiny" / "snapshots" / COMMIT)
+    asked = [path.partition("?")[0] for path in hub.requests if path.startswith("/api/models")]
+    assert asked == [f"/api/models/{NAME}/revision/{each}" for each in ("v2", COMMIT)]
+    assert not any("/main/" in path for path in hub.requests)
+    assert not (hub.home / "hub" / "models--acme--tiny").exists()
+    assert "check --revision" in hub.find(options={"revision": "absent"})

@@ -1,5 +1,6 @@
 import pytest
 
+from tests.support.chat import make_chat_model
 from tests.support.server import Server
 
 
@@ -11,3 +12,8 @@ def server(tiny_llama):
         yield server
         server.wait_until_idle()
     assert "Traceback" not in server.log
+
+
+@pytest.fixture(scope="package")
+def chat_model(tmp_path_factory):
+    return make_chat_model(tmp_path_factory.mktemp("chat-model"))

@@ -8,6 +8,7 @@ from splitserve.server.body import MAX_BODY_BYTES, MAX_CONTAINERS, MAX_DEPTH
 
 HELLO = [{"role": "user", "content": "Hello"}]
 IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,"}}
+BAD_CALL = {"function": {"name": "f", "arguments": "{"}}
 
 
 def refusal(reply, status):
@@ -45,11 +46,33 @@ def refusal(reply, status):
         ("ignore_eos", "yes"),
         ("stream_options", 1),
         ("model", 5),
-        ("n", 2),
-        ("logprobs", 0),
-        ("echo", True),
-        ("logit_bias", {"5": 100}),
-        ("min_tokens", 5),
+        ("stream_options", {"include_usage": "yes"}),
+        pytest.param("temperature", 10**400, id="temperature-huge"),
+        ("n", 0),
+        ("n", 129),
+        ("best_of", 2),
+        ("logprobs", 21),
+        ("logprobs", True),
+        ("prompt_logprobs", -1),
+        ("echo", 1),
+        ("suffix", "end"),
+        ("logit_bias", {"512": 1}),
+        ("logit_bias", {"five": 1}),
+        ("logit_bias", {"5": 101}),
+        ("min_p", 2),
+        ("min_tokens", 2048),
+        ("priority", 10**30),
+        ("cache_salt", ""),
+        ("request_id", "two\r\nlines"),
+        ("response_format", {"type": "yaml"}),
+        ("response_format", {"type": "json_schema"}),
+        ("response_format", {"type": "json_schema", "json_schema": {"schema": {"type": "no"}}}),
+        ("structured_outputs", {"regex": "a", "choice": ["a"]}),
+        ("structured_outputs", {"structural_tag": "{}"}),
+        ("guided_json", "{"),
+        ("guided_regex", "("),
+        ("guided_choice", []),
+        ("guided_grammar", "start: missing"),
     ],
 )
 def test_a_bad_completion_is_a_400_that_names_the_field_streamed_or_not(server, field, value):
@@ -72,15 +95,25 @@ def test_a_bad_completion_is_a_400_that_names_the_field_streamed_or_not(server, 
         ("messages", [{"role": "user", "content": "\x01" * 2100}], "2048"),
         ("max_completion_tokens", 0, "max_completion_tokens must"),
         ("max_completion_tokens", 2048, "2048"),
-        ("logprobs", True, "not supported"),
-        ("response_format", {"type": "json_object"}, "not supported"),
-        ("tools", [{"type": "function", "function": {"name": "f"}}], "not supported"),
+        ("messages", [{"role": "assistant", "tool_calls": [BAD_CALL]}], "not JSON"),
+        ("messages", [{"role": "assistant", "tool_calls": 5}], "function.name"),
+        ("top_logprobs", 2, "needs logprobs"),
+        ("modalities", ["audio"], "not supported"),
+        ("tools", [{"type": "function", "function": {"name": "f"}}], "--tool-call-parser"),
+        ("tools", [{"type": "custom", "custom": {"name": "f"}}], "must be a function"),
+        ("tools", [{"type": "function", "function": {"name": 'f"'}}], "letters"),
+        ("tools", [{"type": "function", "function": {"name": "f"}}] * 2, "same name"),
+        ("tool_choice", "required", "give tools"),
+        ("tool_choice", "any", '"required"'),
+        ("tool_choice", {"type": "function", "function": {"name": "f"}}, "one of the tools"),
+        ("chat_template", "{{ 1 }}", "not supported"),
+        ("chat_template_kwargs", {"chat_template": "{{ 1 }}"}, "can't set"),
     ],
 )
 def test_the_client_raises_a_bad_chat_before_any_stream(server, field, value, words):
     with pytest.raises(openai.BadRequestError) as error:
         server.client.chat.completions.create(
-            model="tiny", stream=True, **{"messages": HELLO, field: value}
+            model="tiny", stream=True, messages=HELLO, extra_body={field: value}
         )
     assert error.value.param == field
     assert words in error.value.body["message"]
@@ -141,9 +174,15 @@ def test_another_model_or_route_is_a_404_and_no_page_is_served(server):
 def test_only_the_probes_answer_without_the_key(server, header):
     headers = {"Authorization": header} if header else {}
     with httpx.Client(base_url=server.url, headers=headers, trust_env=False) as stranger:
-        for path in ("/v1/completions", "/v1/chat/completions"):
+        for path in (
+            "/v1/completions",
+            "/v1/chat/completions",
+            "/generate",
+            "/tokenize",
+            "/detokenize",
+        ):
             assert refusal(stranger.post(path, json={}), 401)["code"] == "invalid_api_key"
-        for path in ("/v1/models", "/v1/models/tiny", "/status"):
+        for path in ("/v1/models", "/v1/models/tiny", "/status", "/version", "/openapi.json"):
             refusal(stranger.get(path), 401)
         assert [stranger.get(path).status_code for path in ("/health", "/live")] == [200, 200]
     assert "sesame" not in server.log

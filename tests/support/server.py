@@ -115,24 +115,26 @@ class Server(Program):
         server.client.completions.create(model=server.model, prompt="Hello")
     """
 
-    def __init__(self, model, *flags, env=None, api_key=None):
-        self.api_key = api_key
+    def __init__(self, model, *flags, env=None, api_key=None, tls=True):
+        self.api_key, self._tls = api_key, tls
         secret = {"SPLITSERVE_API_KEY": api_key} if api_key else {}
         super().__init__(*COMMAND, "serve", model, "--port", "0", *flags, env=secret | (env or {}))
 
     @functools.cached_property
     def url(self):
         """Known before the server is ready."""
-        return self.wait_for_log(r"listening on (http://\S+)")[1]
+        return self.wait_for_log(r"listening on (https?://\S+)")[1]
 
     @functools.cached_property
     def model(self):
-        return self.wait_for_log(r"ready in .* serving (.+) at http://")[1]
+        return self.wait_for_log(r"ready in .* serving (.+) at https?://")[1]
 
     @functools.cached_property
     def http(self):
         headers = {"Authorization": f"Bearer {self.api_key}"} if self.api_key else {}
-        return httpx.Client(base_url=self.url, headers=headers, timeout=60, trust_env=False)
+        return httpx.Client(
+            base_url=self.url, headers=headers, timeout=60, trust_env=False, verify=self._tls
+        )
 
     @functools.cached_property
     def client(self):
@@ -143,7 +145,7 @@ class Server(Program):
             api_key=self.api_key or "unused",
             max_retries=0,
             timeout=60,
-            http_client=openai.DefaultHttpxClient(trust_env=False),
+            http_client=openai.DefaultHttpxClient(trust_env=False, verify=self._tls),
         )
 
     def status(self):

@@ -122,5 +122,5 @@ def _check(flag: str, text: str, action: argparse.Action) -> None:
         choices = ", ".join(map(str, action.choices))
         raise ConfigError(f"{flag} is one of {choices}, not {text[:60]!r}")
     for option in OPTIONS:
-        if option.flag == flag:
+        if option.flag == flag and not option.choices:
             option.check(value)

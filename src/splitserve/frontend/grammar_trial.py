@@ -25,7 +25,7 @@ _MAX_MEMORY_BYTES = 2 << 30
 # Far less than a worker's threads have, so that what passes here can't overflow theirs.
 _STACK_BYTES = 1 << 20
 # With no limit on white space, a small model can go on writing it until `max_tokens`.
-_JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
 Form = Literal["json", "regex", "choice", "grammar", "lark"]
 
@@ -34,6 +34,7 @@ class Specification(msgspec.Struct, frozen=True):
     form: Form
     text: str  # for `choice`, a JSON list
     limit_s: float
+    frame: str | None = None
 
 
 class Verdict(msgspec.Struct, frozen=True):
@@ -63,7 +64,7 @@ def _source(form: Form, text: str) -> str:
             schema = json.loads(text)
             if not isinstance(schema, dict):
                 raise ValueError("a schema must be a JSON object")
-            return json.dumps({"grammars": [{"json_schema": {"x-guidance": _JSON_STYLE} | schema}]})
+            return json.dumps({"grammars": [{"json_schema": {"x-guidance": JSON_STYLE} | schema}]})
         case "choice":
             # Escaped, a character beyond 16 bits would become two halves of one.
             quoted = (json.dumps(choice, ensure_ascii=False) for choice in json.loads(text))
@@ -72,9 +73,18 @@ def _source(form: Form, text: str) -> str:
             return llguidance.grammar_from(form, text)
 
 
+def _framed(frame: str, source: str) -> str:
+    [inner] = (
+        json.loads(source)["grammars"] if source.startswith("{") else [{"lark_grammar": source}]
+    )
+    return json.dumps({"grammars": [{"lark_grammar": frame}, inner | {"name": "answer"}]})
+
+
 def _try(matchers: Matchers, specification: Specification) -> Verdict:
     try:
         source = _source(specification.form, specification.text)
+        if specification.frame is not None:
+            source = _framed(specification.frame, source)
     except (ValueError, RecursionError) as error:
         return Verdict(error=in_brief(str(error)))
     return Verdict(source, failure(matchers.new(source, [])))

@@ -155,11 +155,11 @@ class _Trial:
 
 def _specification(params: StructuredOutputsParams) -> Specification:
     if params.choice is not None:
-        return Specification("choice", json.dumps(params.choice), MAX_COMPILE_S)
+        return Specification("choice", json.dumps(params.choice), MAX_COMPILE_S, params.frame)
     for form in _TEXT_FORMS:
         if (text := getattr(params, form)) is not None:
-            return Specification(form, text, MAX_COMPILE_S)
-    return Specification("json", '{"type": "object"}', MAX_COMPILE_S)
+            return Specification(form, text, MAX_COMPILE_S, params.frame)
+    return Specification("json", '{"type": "object"}', MAX_COMPILE_S, params.frame)
 
 
 def _refuse(cause: str) -> NoReturn:

@@ -5,7 +5,7 @@ import os
 import queue
 import uuid
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Self, TypeVar
 
 from splitserve.frontend.background import BackgroundEngine
@@ -13,7 +13,14 @@ from splitserve.frontend.engine import Engine, Order
 from splitserve.frontend.generation import Event, Generation
 from splitserve.frontend.outputs import Delta, RequestOutput
 from splitserve.frontend.params import SamplingParams
-from splitserve.frontend.prompts import Message, Prompt, PromptInput, read_messages, read_prompts
+from splitserve.frontend.prompts import (
+    ChatOptions,
+    Message,
+    Prompt,
+    PromptInput,
+    read_messages,
+    read_prompts,
+)
 from splitserve.frontend.transcript import Transcript
 from splitserve.spec.config import EngineConfig
 from splitserve.spec.errors import InvalidRequestError, SplitserveError
@@ -76,13 +83,24 @@ class LLM:
         use_tqdm: bool = False,
         priority: int | Sequence[int] | None = None,
         cache_salt: str | None = None,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
     ) -> list[RequestOutput]:
         """Answer one conversation, or each of a list of them."""
         several = isinstance(messages, list | tuple) and any(
             isinstance(item, list | tuple) for item in messages
         )
         encode, limit = self._engine.tokenizer.encode_chat, self.max_model_len
-        encoded = [encode(read_messages(c), limit) for c in (messages if several else [messages])]
+        options = ChatOptions(
+            tools=tools,
+            chat_template_kwargs=chat_template_kwargs,
+            add_generation_prompt=add_generation_prompt,
+            continue_final_message=continue_final_message,
+        )
+        chats = messages if several else [messages]
+        encoded = [encode(read_messages(chat), limit, options) for chat in chats]
         return self._run(self._orders(encoded, sampling_params, priority, cache_salt), use_tqdm)
 
     def get_default_sampling_params(self) -> SamplingParams:

@@ -1,5 +1,6 @@
 """The shapes that prompts and conversations arrive in, reduced to one of each."""
 
+import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral
@@ -22,6 +23,29 @@ class Prompt:
     token_ids: list[int]
     text: str | None = None  # None if it came as token ids
     field: str = "prompt"  # what a refusal should name
+
+
+@dataclass(frozen=True, kw_only=True)
+class ChatOptions:
+    """What a chat template is told besides the messages, under vLLM's names."""
+
+    tools: Sequence[Mapping[str, Any]] | None = None
+    documents: Sequence[Mapping[str, Any]] | None = None
+    chat_template_kwargs: Mapping[str, Any] | None = None
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    # The template writes the special tokens itself. Adding them again would double the BOS.
+    add_special_tokens: bool = False
+
+    def __post_init__(self) -> None:
+        if self.add_generation_prompt and self.continue_final_message:
+            raise InvalidRequestError(
+                "continue_final_message needs add_generation_prompt to be false",
+                "continue_final_message",
+            )
+
+
+PLAIN_CHAT = ChatOptions()
 
 
 def read_prompts(value: object) -> list[str | list[int]]:
@@ -62,12 +86,40 @@ def _read_message(message: object, where: str) -> Message:
         content = ""
     if not isinstance(content, str):
         raise _bad_messages(f"{where}.content must be a string or a list of text parts")
-    return {**message, "content": content}
+    # Clients send a reply back with its empty fields, and templates ask only if a key is there.
+    read = {key: value for key, value in message.items() if value is not None and value != []}
+    if "tool_calls" in read:
+        read["tool_calls"] = _read_tool_calls(read["tool_calls"], f"{where}.tool_calls")
+    if "reasoning" in read:
+        read.setdefault("reasoning_content", read["reasoning"])
+    if "audio" in read:
+        raise _bad_messages(f"{where}.audio is not supported; send text")
+    return read | {"content": content}
+
+
+def _read_tool_calls(calls: object, where: str) -> list[Message]:
+    """OpenAI keeps arguments as JSON text, and templates want the object."""
+    read: list[Message] = []
+    for call in calls if isinstance(calls, list | tuple) else [None]:
+        match call:
+            case {"function": {"name": str(name), **rest}, **outer}:
+                arguments = rest.get("arguments") or {}
+            case _:
+                raise _bad_messages(f"{where} must be a list of objects with a function.name")
+        if isinstance(arguments, str):
+            try:
+                arguments = json.loads(arguments)
+            except (ValueError, RecursionError):
+                raise _bad_messages(
+                    f"{where}[{len(read)}] has arguments that are not JSON"
+                ) from None
+        read.append({**outer, "function": {"name": name, "arguments": arguments}})
+    return read
 
 
 def _read_part(part: object, where: str) -> str:
     match part:
-        case {"type": "text", "text": str(text)}:
+        case {"type": "text", "text": str(text)} | {"type": "refusal", "refusal": str(text)}:
             return text
     shape = '{"type": "text", "text": "..."}'
     raise _bad_messages(f"{where}.content may hold only text parts, like {shape}")

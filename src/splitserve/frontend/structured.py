@@ -21,13 +21,17 @@ class StructuredOutputsParams:
     choice: Sequence[str] | None = None
     grammar: str | None = None  # GBNF or Lark
     lark: str | None = None  # llguidance's Lark, untouched: it may hold `%json` and special tokens
+    # Not a form, but Lark for what surrounds the one given, which it refers to as `@answer`.
+    frame: str | None = None
 
     def __post_init__(self) -> None:
-        names = [field.name for field in fields(self)]
+        names = [field.name for field in fields(self) if field.name != "frame"]
         given = [n for n in names if getattr(self, n) is not None and getattr(self, n) is not False]
         if len(given) != 1:
             _refuse(f"give exactly one of {', '.join(names)}")
         [name] = given
+        if self.frame is not None:
+            _check_text("frame", self.frame)
         value = getattr(self, name)
         for other in set(names) - {name}:
             object.__setattr__(self, other, None)

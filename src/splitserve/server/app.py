@@ -1,28 +1,33 @@
 """The routes."""
 
+import functools
+import hashlib
 import hmac
-import reprlib
 import time
 
 import msgspec
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp
 
+import splitserve
 from splitserve.frontend.engine import Engine
-from splitserve.frontend.prompts import read_messages, read_prompt, read_prompts
-from splitserve.server.body import read_json_object
-from splitserve.server.calls import MAX_PROMPTS, read_call
+from splitserve.server import formats, schema, tokens
+from splitserve.server.calls import chat_call, completion_call
 from splitserve.server.cluster import cluster_routes
+from splitserve.server.envelope import ID_HEADER, with_envelope
 from splitserve.server.errors import RefusalError, error_response
+from splitserve.server.fields import FieldReader
 from splitserve.server.generate import GenerateReply
-from splitserve.server.reply import Reply, with_direct_send
+from splitserve.server.openapi import build_spec, described
+from splitserve.server.reply import Reply
 from splitserve.server.settings import HttpSettings
-from splitserve.spec.errors import InvalidRequestError, SplitserveError, WorkerError
+from splitserve.spec.errors import SplitserveError, WorkerError
+from splitserve.spec.status import Status
 
 
 def build_app(engine: Engine, settings: HttpSettings) -> ASGIApp:
-    model_name, api_key = settings.model_name, settings.api_key
     # FastAPI's documentation pages load scripts from other hosts.
     app = FastAPI(title="splitserve", docs_url=None, redoc_url=None, openapi_url=None)
 
@@ -32,102 +37,152 @@ def build_app(engine: Engine, settings: HttpSettings) -> ASGIApp:
     for kind in (SplitserveError, HTTPException, Exception):
         app.add_exception_handler(kind, refuse)
 
-    guards = [Depends(_KeyCheck(api_key))] if api_key else []
-    app.include_router(_generation_routes(engine, model_name), dependencies=guards)
-    app.include_router(_description_routes(engine, model_name), dependencies=guards)
-    app.include_router(_probe_routes(engine))
-    app.include_router(cluster_routes(engine))
-    return with_direct_send(app)
+    reader = FieldReader(settings.model_name)
+    guarded = [
+        _generation_routes(engine, reader),
+        _token_routes(engine, reader),
+        _description_routes(engine, reader),
+    ]
+    free = [_probe_routes(engine), cluster_routes(engine)]
+    guarded.append(_spec_route(build_spec(guarded, free, has_key=bool(settings.api_key))))
+    guards = [Depends(_KeyCheck(settings.api_key))] if settings.api_key else []
+    for router in guarded:
+        app.include_router(router, dependencies=guards)
+    for router in free:
+        app.include_router(router)
+    if (cors := settings.cors) is None:
+        return with_envelope(app)
+    # Outside the app, so that a page can read even its 500s.
+    return with_envelope(
+        CORSMiddleware(
+            app,
+            allow_origins=cors.origins,
+            allow_methods=cors.methods,
+            allow_headers=cors.headers,
+            allow_credentials=cors.credentials,
+            expose_headers=(ID_HEADER, "retry-after"),
+        )
+    )
 
 
-def _generation_routes(engine: Engine, model_name: str) -> APIRouter:
+def _generation_routes(engine: Engine, reader: FieldReader) -> APIRouter:
     router = APIRouter()
-    # More than may wait at once could never be accepted.
-    max_prompts = min(MAX_PROMPTS, engine.config.max_waiting_requests)
+    about = functools.partial(described, refusals=(429,), streams=True)
 
-    @router.post("/v1/completions")
+    @router.post(
+        "/v1/completions", **about("Continue prompts", formats.Completion, schema.CompletionRequest)
+    )
     async def completions(request: Request) -> Response:
-        body = await read_json_object(request)
-        call = read_call(body, model_name, chat=False)
-        prompt = body.get("prompt")
-        is_batch = isinstance(prompt, list) and not (prompt and isinstance(prompt[0], int))
-        if is_batch and not 0 < len(body["prompt"]) <= max_prompts:
-            raise InvalidRequestError(f"a request takes 1 to {max_prompts} prompts", "prompt")
-        return Reply(engine, call, await engine.encode(read_prompts(prompt)))
+        fields = await reader.read(request, schema.CompletionRequest)
+        return Reply(engine, await completion_call(engine, fields), reader.model_name)
 
-    @router.post("/v1/chat/completions")
+    @router.post(
+        "/v1/chat/completions", **about("Answer a chat", formats.ChatCompletion, schema.ChatRequest)
+    )
     async def chat_completions(request: Request) -> Response:
-        body = await read_json_object(request)
-        call = read_call(body, model_name, chat=True)
-        return Reply(engine, call, [await engine.encode_chat(read_messages(body.get("messages")))])
+        fields = await reader.read(request, schema.ChatRequest)
+        return Reply(engine, await chat_call(engine, fields), reader.model_name)
 
-    @router.post("/generate")
+    @router.post(
+        "/generate",
+        **about("DistServe's route", formats.Generated, schema.GenerateRequest, streams=False),
+    )
     async def generate(request: Request) -> Response:
-        body = await read_json_object(request)
-        call = read_call(body, model_name, chat=False)
-        [prompt] = await engine.encode([read_prompt(body.get("prompt"))])
-        return GenerateReply(engine, call, prompt)
+        fields = await reader.read(request, schema.GenerateRequest)
+        return GenerateReply(engine, await completion_call(engine, fields))
 
     return router
 
 
-def _description_routes(engine: Engine, model_name: str) -> APIRouter:
+def _token_routes(engine: Engine, reader: FieldReader) -> APIRouter:
+    router = APIRouter()
+
+    @router.post(
+        "/tokenize", **described("Text to token ids", formats.Tokenized, schema.TokenizeRequest)
+    )
+    async def tokenize(request: Request) -> Response:
+        fields = await reader.read(request, schema.TokenizeRequest)
+        return _json(await tokens.tokenize(engine, fields))
+
+    @router.post(
+        "/detokenize",
+        **described("Token ids to text", formats.Detokenized, schema.DetokenizeRequest),
+    )
+    async def detokenize(request: Request) -> Response:
+        fields = await reader.read(request, schema.DetokenizeRequest)
+        return _json(await tokens.detokenize(engine, fields))
+
+    return router
+
+
+def _description_routes(engine: Engine, reader: FieldReader) -> APIRouter:
     router = APIRouter()
     created = int(time.time())
 
-    def card() -> object:
-        return {
-            "id": model_name,
-            "object": "model",
-            "created": created,
-            "owned_by": "splitserve",
-            "max_model_len": engine.max_model_len,
-        }
+    def card() -> formats.Model:
+        engine.check_started()
+        return formats.Model(
+            reader.model_name, "model", created, "splitserve", engine.max_model_len
+        )
 
-    @router.get("/v1/models")
+    @router.get("/v1/models", **described("List the model", formats.ModelList, refusals=(503,)))
     async def models() -> Response:
-        engine.check_started()
-        return _json({"object": "list", "data": [card()]})
+        return _json(formats.ModelList("list", [card()]))
 
-    @router.get("/v1/models/{name:path}")
+    @router.get(
+        "/v1/models/{name:path}", **described("One model", formats.Model, refusals=(404, 503))
+    )
     async def model(name: str) -> Response:
-        engine.check_started()
-        if name != model_name:
-            message = f"the model {reprlib.repr(name)} is not served here; use {model_name!r}"
-            raise RefusalError(404, message, code="model_not_found", param="model")
+        reader.check_model(name)
         return _json(card())
 
-    @router.get("/status")
+    @router.get("/status", **described("Instances and hand-offs", Status, refusals=(503,)))
     async def status() -> Response:
         return _json(engine.status())
+
+    @router.get("/version", **described("The version of splitserve", formats.Version))
+    async def version() -> Response:
+        return _json(formats.Version(splitserve.__version__))
+
+    return router
+
+
+def _spec_route(spec: bytes) -> APIRouter:
+    router = APIRouter()
+
+    @router.get("/openapi.json")
+    async def openapi() -> Response:
+        return Response(spec, media_type="application/json")
 
     return router
 
 
 def _probe_routes(engine: Engine) -> APIRouter:
     router = APIRouter()
+    probe = functools.partial(router.api_route, methods=["GET", "HEAD"])
 
-    @router.api_route("/health", methods=["GET", "HEAD"])
+    @probe("/health", **described("Whether it can serve", formats.Health, refusals=(503,)))
     async def health() -> Response:
         if (reason := engine.unhealthy()) is not None:
             raise WorkerError(reason)
-        return _json({"status": "ok"})
+        return _json(formats.Health("ok"))
 
-    @router.api_route("/live", methods=["GET", "HEAD"])
+    @probe("/live", **described("Whether the process is up", formats.Health))
     async def live() -> Response:
-        return _json({"status": "ok"})
+        return _json(formats.Health("ok"))
 
     return router
 
 
 class _KeyCheck:
     def __init__(self, api_key: str) -> None:
-        self._key = api_key.encode(errors="surrogateescape")
+        self._digest = hashlib.sha256(api_key.encode(errors="surrogateescape")).digest()
 
     async def __call__(self, request: Request) -> None:
         scheme, _, key = request.headers.get("authorization", "").partition(" ")
-        matches = hmac.compare_digest(key.encode("latin-1").strip(), self._key)
-        if not matches or scheme.lower() != "bearer":
+        # Digests are all of one size, so the time taken does not tell even the key's length.
+        digest = hashlib.sha256(key.encode("latin-1").strip()).digest()
+        if not hmac.compare_digest(digest, self._digest) or scheme.lower() != "bearer":
             raise RefusalError(
                 401,
                 "the API key is missing or wrong; send it as 'Authorization: Bearer KEY'",

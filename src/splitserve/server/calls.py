@@ -1,130 +1,194 @@
-"""What an OpenAI request asks for, read from its JSON. A null field counts as absent."""
+"""What a request asks for, in the engine's terms: checked, tokenised, and its grammar compiled."""
 
+import contextlib
 import dataclasses
-import reprlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
+import msgspec
+
+from splitserve.frontend.dialect import Dialect, Markup
+from splitserve.frontend.engine import Engine, Order
 from splitserve.frontend.params import SamplingParams
-from splitserve.server.errors import RefusalError
+from splitserve.frontend.prompts import (
+    ChatOptions,
+    Prompt,
+    read_messages,
+    read_prompt,
+    read_prompts,
+)
+from splitserve.frontend.structured import StructuredOutputsParams
+from splitserve.frontend.tools import read_tool_use
+from splitserve.server.fields import refuse_field
+from splitserve.server.schema import (
+    ChatRequest,
+    CompletionRequest,
+    GenerateRequest,
+    Generating,
+    TokenizeRequest,
+)
 from splitserve.spec.errors import InvalidRequestError
 
-_T = TypeVar("_T")
-Body = Mapping[str, Any]
+MAX_CHOICES = 1024
 
-MAX_PROMPTS = 1024
-
-_SAMPLING_FIELDS = tuple(field.name for field in dataclasses.fields(SamplingParams))
-
-# Fields of OpenAI's and vLLM's that would change the answer, with the values that leave it alone.
-_UNSUPPORTED: Mapping[str, tuple[object, ...]] = {
-    "n": (1,),
-    "best_of": (1,),
-    "use_beam_search": (False,),
-    "logprobs": (False,),
-    "top_logprobs": (0,),
-    "prompt_logprobs": (),
-    "echo": (False,),
-    "suffix": ("",),
-    "logit_bias": ({},),
-    "min_p": (0, 0.0),
-    "min_tokens": (0,),
-    "allowed_token_ids": (),
-    "bad_words": ([],),
-    "logits_processors": ([],),
-    "include_stop_str_in_output": (False,),
-    "skip_special_tokens": (True,),
-    "truncate_prompt_tokens": (),
-    "prompt_embeds": (),
-    "cache_salt": (),
-    "kv_transfer_params": ({},),
-    "response_format": ({"type": "text"},),
-    "structured_outputs": ({},),
-    "guided_json": (),
-    "guided_regex": (),
-    "guided_choice": (),
-    "guided_grammar": (),
-    "tools": ([],),
-    "tool_choice": ("none", "auto"),
-    "functions": ([],),
-    "function_call": ("none", "auto"),
-    "modalities": (["text"],),
-    "audio": (),
-    "web_search_options": (),
-    "documents": ([],),
-    "chat_template": (),
-    "chat_template_kwargs": ({},),
-    "add_generation_prompt": (True,),
-    "continue_final_message": (False,),
-}
+_SHAPE = "structured_outputs"
+_SAME_NAMES = tuple(
+    field.name
+    for field in dataclasses.fields(SamplingParams)
+    if field.name in Generating.__struct_fields__ and field.name != _SHAPE
+)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Call:
-    """Everything in a request but its prompts."""
-
-    chat: bool
-    model: str
-    params: SamplingParams
-    stream: bool
-    include_usage: bool
-    return_token_ids: bool
-    length_field: str  # the caller's name for `max_tokens`
+    fields: Generating
+    orders: list[Order]
+    names: Mapping[str, str]  # the caller's, for those of the engine's fields that differ
+    markup: Markup | None = None
+    echoed: str = ""  # what a chat's reply begins with
 
 
-def read_call(body: Body, served_model: str, *, chat: bool) -> Call:
-    model = _field(body, "model", served_model)
-    if model and model != served_model:
-        message = f"the model {reprlib.repr(model)} is not served here; use {served_model!r}"
-        raise RefusalError(404, message, code="model_not_found", param="model")
-    _refuse_unsupported(body, {**_UNSUPPORTED, "add_special_tokens": (not chat,)})
+async def completion_call(engine: Engine, fields: CompletionRequest | GenerateRequest) -> Call:
+    shape_field, shape = _shape(fields)
+    names = {"max_tokens": _length_field(fields), _SHAPE: shape_field}
+    given: dict[str, Any] = {_SHAPE: shape}
+    if isinstance(fields, GenerateRequest):
+        prompts = [read_prompt(fields.prompt)]
+    else:
+        is_batch = isinstance(fields.prompt, list) and not any(
+            isinstance(first, int) for first in fields.prompt[:1]
+        )
+        _check_count(engine, len(fields.prompt) if is_batch else 1, fields)
+        prompts = read_prompts(fields.prompt)
+        given["logprobs"] = fields.logprobs
+        if fields.echo and (fields.logprobs is not None or _length(fields) == 0):
+            given["prompt_logprobs"] = max(fields.logprobs or 0, fields.prompt_logprobs or 0)
+            if fields.prompt_logprobs is None:
+                names["prompt_logprobs"] = "logprobs"
+    with in_callers_words(names):
+        params = _params(engine, fields, engine.defaults.max_tokens or 16, given)
+        special = fields.add_special_tokens is not False
+        encoded = await engine.encode(prompts, add_special_tokens=special)
+        return Call(
+            fields=fields, orders=await _orders(engine, fields, encoded, params), names=names
+        )
 
-    renamed = body.get("max_completion_tokens") is not None
-    length_field = "max_completion_tokens" if renamed else "max_tokens"
-    stream_options: dict[str, Any] = _field(body, "stream_options", {})
-    return Call(
-        chat=chat,
-        model=served_model,
-        params=_read_params(body, length_field, chat=chat),
-        stream=_field(body, "stream", False),
-        include_usage=_field(stream_options, "include_usage", False),
-        return_token_ids=_field(body, "return_token_ids", False),
-        length_field=length_field,
+
+async def chat_call(engine: Engine, fields: ChatRequest) -> Call:
+    _check_count(engine, 1, fields)
+    if fields.top_logprobs and not fields.logprobs:
+        raise InvalidRequestError("top_logprobs needs logprobs to be true", "top_logprobs")
+    messages, options = read_messages(fields.messages), chat_options(fields)
+    parallel = fields.parallel_tool_calls is not False
+    tools = read_tool_use(fields.tools or (), fields.tool_choice, parallel=parallel)
+    shape_field, shape = _shape(fields)
+    names = {
+        "max_tokens": _length_field(fields),
+        "logprobs": "top_logprobs",
+        _SHAPE: "tools" if tools and tools.required else shape_field,
+    }
+    with in_callers_words(names):
+        prompt = await engine.encode_chat(messages, options)
+        dialect = Dialect.of(engine.config, engine.tokenizer)
+        markup = dialect.markup(prompt.text or "", tools, continues=options.continue_final_message)
+        given: dict[str, Any] = {_SHAPE: dialect.shape(markup, shape) if markup else shape}
+        if markup and dialect.hides_tags(markup):
+            given["skip_special_tokens"] = False
+        if fields.logprobs:
+            given["logprobs"] = fields.top_logprobs or 0
+        orders = await _orders(engine, fields, [prompt], _params(engine, fields, None, given))
+    echoes = fields.echo and messages[-1]["role"] == "assistant"
+    echoed = messages[-1]["content"] if echoes else ""
+    return Call(fields=fields, orders=orders, names=names, markup=markup, echoed=echoed)
+
+
+def chat_options(fields: ChatRequest | TokenizeRequest) -> ChatOptions:
+    variables = fields.chat_template_kwargs or {}
+    if isinstance(fields, ChatRequest) and (effort := fields.reasoning_effort):
+        variables = {"reasoning_effort": effort, "enable_thinking": effort != "none"} | variables
+    continues, begins = bool(fields.continue_final_message), fields.add_generation_prompt
+    return ChatOptions(
+        tools=fields.tools,
+        documents=fields.documents,
+        chat_template_kwargs=variables,
+        add_generation_prompt=not continues if begins is None else begins,
+        continue_final_message=continues,
+        add_special_tokens=bool(fields.add_special_tokens),
     )
 
 
-def in_callers_words(error: InvalidRequestError, length_field: str) -> InvalidRequestError:
-    param = length_field if error.param == "max_tokens" else error.param
-    about_length = error.param in ("max_tokens", "messages", "prompt")
-    message = str(error).replace("max_tokens", length_field) if about_length else str(error)
-    return InvalidRequestError(message, param)
-
-
-def _read_params(body: Body, length_field: str, *, chat: bool) -> SamplingParams:
-    given = {name: body[name] for name in _SAMPLING_FIELDS if body.get(name) is not None}
-    if chat or body.get(length_field) is not None:  # a chat has no default limit
-        given["max_tokens"] = body.get(length_field)
+@contextlib.contextmanager
+def in_callers_words(names: Mapping[str, str]) -> Iterator[None]:
     try:
-        return SamplingParams(**given)
+        yield
     except InvalidRequestError as error:
-        raise in_callers_words(error, length_field) from None
+        ours = error.param or ""
+        renamed = "max_tokens" if ours in ("messages", "prompt", "min_tokens") else ours
+        message = str(error).replace(renamed, names.get(renamed, renamed), 1)
+        raise InvalidRequestError(message, names.get(ours, error.param)) from None
 
 
-def _refuse_unsupported(body: Body, harmless: Mapping[str, tuple[object, ...]]) -> None:
-    for name, values in harmless.items():
-        value = body.get(name)
-        # By type too: `logprobs: 0` asks for something, and `logprobs: false` does not.
-        if value is not None and not any(type(value) is type(v) and value == v for v in values):
-            message = f"{name} = {reprlib.repr(value)} is not supported; leave it out"
-            raise RefusalError(400, message, code="unsupported_parameter", param=name)
+def _check_count(engine: Engine, prompts: int, fields: Generating) -> None:
+    # More than may wait at once could never be accepted.
+    limit = min(MAX_CHOICES, engine.config.max_waiting_requests)
+    if not 0 < prompts <= limit:
+        raise InvalidRequestError(f"a request takes 1 to {limit} prompts", "prompt")
+    if prompts * (fields.n or 1) > limit:
+        raise InvalidRequestError(f"n times the number of prompts must be at most {limit}", "n")
 
 
-def _field(body: Body, name: str, default: _T) -> _T:
-    value = body.get(name)
-    if value is None:
-        return default
-    if not isinstance(value, type(default)):
-        wanted = {bool: "true or false", str: "a string", dict: "an object"}[type(default)]
-        raise InvalidRequestError(f"{name} must be {wanted}, not {reprlib.repr(value)}", name)
-    return value
+def _length_field(fields: Generating) -> str:
+    return "max_tokens" if fields.max_completion_tokens is None else "max_completion_tokens"
+
+
+def _length(fields: Generating) -> int | None:
+    length: int | None = getattr(fields, _length_field(fields))
+    return length
+
+
+def _params(
+    engine: Engine, fields: Generating, usual_length: int | None, given: Mapping[str, Any]
+) -> SamplingParams:
+    if fields.best_of not in (None, 1, fields.n):
+        refuse_field("best_of", "a best_of other than n")
+    plain = {name: value for name in _SAME_NAMES if (value := getattr(fields, name)) is not None}
+    plain["max_tokens"] = _length(fields)
+    if plain["max_tokens"] is None and usual_length:
+        plain["max_tokens"] = max(usual_length, fields.min_tokens or 0)
+    return SamplingParams(**{**engine.defaults.sampling, **plain, **given})
+
+
+async def _orders(
+    engine: Engine, fields: Generating, prompts: list[Prompt], params: SamplingParams
+) -> list[Order]:
+    grammar = await engine.compile(params)
+    return [
+        Order(each, params, grammar, fields.priority or 0, fields.cache_salt) for each in prompts
+    ]
+
+
+def _shape(fields: Generating) -> tuple[str, StructuredOutputsParams | None]:
+    """The field that constrains the answer, and how."""
+    asked: dict[str, dict[str, Any]] = {
+        f"guided_{form}": {form: value}
+        for form in ("json", "regex", "choice", "grammar")
+        if (value := getattr(fields, f"guided_{form}")) is not None
+    }
+    if fields.structured_outputs:
+        forms = msgspec.structs.asdict(fields.structured_outputs)
+        if any(value is not None and value is not False for value in forms.values()):
+            asked[_SHAPE] = forms
+    if (wanted := fields.response_format) and wanted.type == "json_object":
+        asked["response_format"] = {"json_object": True}
+    elif wanted and wanted.type == "json_schema":
+        if wanted.json_schema is None:
+            raise InvalidRequestError("response_format.json_schema is required", "response_format")
+        asked["response_format"] = {"json": wanted.json_schema.schema}
+    if not asked:
+        return _SHAPE, None
+    name, *others = asked
+    if others:
+        raise InvalidRequestError(f"give one of {' and '.join(asked)}", name)
+    with in_callers_words({_SHAPE: name}):
+        return name, StructuredOutputsParams(**asked[name])

@@ -7,6 +7,7 @@ import msgspec
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
+from splitserve.server.formats import Error, ErrorDetails
 from splitserve.spec.errors import InvalidRequestError, OverloadedError, SplitserveError
 
 _MAX_MESSAGE_CHARS = 2000  # a message may quote the request
@@ -38,8 +39,7 @@ def error_json(error: Exception) -> bytes:
     )
     # A path in a worker's error may hold bytes that are not UTF-8.
     message = str(refusal)[:_MAX_MESSAGE_CHARS].encode(errors="replace").decode()
-    fields = {"message": message, "type": kind, "param": refusal.param, "code": refusal.code}
-    return msgspec.json.encode({"error": fields})
+    return msgspec.json.encode(Error(ErrorDetails(message, kind, refusal.param, refusal.code)))
 
 
 def error_response(error: Exception) -> Response:

@@ -14,9 +14,9 @@ from splitserve.frontend.engine import Engine
 from splitserve.frontend.generation import Event, Generation
 from splitserve.frontend.lifetime import lifetime_events
 from splitserve.frontend.outputs import Delta
-from splitserve.frontend.prompts import Prompt
-from splitserve.server.calls import Call
+from splitserve.server.calls import Call, in_callers_words
 from splitserve.server.errors import error_json, error_response
+from splitserve.server.formats import Generated, LifetimeEvent
 from splitserve.spec.errors import SplitserveError
 
 _STREAM_HEADERS = (
@@ -27,12 +27,13 @@ _STREAM_HEADERS = (
 
 
 class GenerateReply(Response):
-    def __init__(self, engine: Engine, call: Call, prompt: Prompt) -> None:
+    def __init__(self, engine: Engine, call: Call) -> None:
         super().__init__()
         self._engine = engine
-        self._prompt = prompt
-        self._streaming = call.stream
-        self._generations = engine.prepare([(prompt, call.params)], self._listen)
+        self._prompt = call.orders[0].prompt
+        self._streaming = call.fields.stream
+        with in_callers_words(call.names):
+            self._generations = engine.prepare(call.orders, self._listen)
         self._texts: list[str] = []
         self._timestamps: list[float] = []
         self._error: SplitserveError | None = None
@@ -85,7 +86,7 @@ class GenerateReply(Response):
         more = True
         while more and await self._next_news():
             # Tokens that came together share a chunk: DistServe's client parses each read alone.
-            text = msgspec.json.encode({"text": "".join(self._texts)})
+            text = msgspec.json.encode(Generated("".join(self._texts)))
             body, more = error_json(self._error) if self._error else text, not self._ended
             await send({"type": "http.response.body", "body": body, "more_body": more})
 
@@ -96,12 +97,10 @@ class GenerateReply(Response):
         prompt = self._prompt.text
         if prompt is None:
             prompt = self._engine.tokenizer.decode(self._prompt.token_ids)
-        reply = {
-            "text": prompt + "".join(self._texts),
-            "timestamps": self._timestamps,
-            "lifetime_events": [
-                {"timestamp": timestamp, "event_type": name}
-                for name, timestamp in lifetime_events(generation.timeline).items()
-            ],
-        }
+        events = lifetime_events(generation.timeline)
+        reply = Generated(
+            prompt + "".join(self._texts),
+            self._timestamps,
+            [LifetimeEvent(timestamp, name) for name, timestamp in events.items()],
+        )
         return Response(msgspec.json.encode(reply), media_type="application/json")

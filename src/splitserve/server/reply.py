@@ -7,53 +7,42 @@ so a refusal always has its own status.
 """
 
 import asyncio
-from collections.abc import Sequence
+import itertools
 
 from starlette.responses import Response
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import Receive, Scope, Send
 
 from splitserve.frontend.engine import Engine
 from splitserve.frontend.generation import Event, Generation
 from splitserve.frontend.outputs import Delta
-from splitserve.frontend.prompts import Prompt
 from splitserve.server.calls import Call, in_callers_words
+from splitserve.server.envelope import direct_send
 from splitserve.server.errors import error_response
 from splitserve.server.wire import Writer, error_events
-from splitserve.spec.errors import InvalidRequestError, SplitserveError
+from splitserve.spec.errors import SplitserveError
 
 _STREAM_HEADERS = (
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),  # or nginx would hold tokens back
 )
-_DIRECT_SEND = "splitserve.direct_send"
-
-
-def with_direct_send(app: ASGIApp) -> ASGIApp:
-    """Lets tokens skip the framework's wrappers of `send`, which only care how a reply begins."""
-
-    async def remember(scope: Scope, receive: Receive, send: Send) -> None:
-        scope[_DIRECT_SEND] = send
-        await app(scope, receive, send)
-
-    return remember
 
 
 class Reply(Response):
-    def __init__(self, engine: Engine, call: Call, prompts: Sequence[Prompt]) -> None:
+    def __init__(self, engine: Engine, call: Call, model: str) -> None:
         super().__init__()
         self._engine = engine
-        self._streaming = call.stream
-        self._writer = Writer(call)
-        orders = [(prompt, call.params) for prompt in prompts]
-        try:
-            self._generations = engine.prepare(orders, self._listen)
-        except InvalidRequestError as error:
-            raise in_callers_words(error, call.length_field) from None
-        self._outputs: list[list[Delta]] = [[] for _ in prompts]
-        self._sent = [0] * len(prompts)
-        self._unsent: list[Generation] = []  # one entry a token, in order of arrival
-        self._unfinished = len(prompts)
+        self._streaming = call.fields.stream
+        with in_callers_words(call.names):
+            self._generations = engine.prepare(call.orders, self._listen)
+        self._writer = Writer(call, engine.tokenizer, self._generations, model)
+        params = call.orders[0].params
+        self._scores_prompts = params.prompt_logprobs is not None
+        self._is_heavy = self._scores_prompts or params.logprobs is not None or bool(call.markup)
+        self._choices = params.n
+        self._outputs: list[list[Delta]] = [[] for _ in self._generations]
+        self._unsent: list[tuple[Generation, Delta]] = []  # in order of arrival
+        self._unfinished = len(self._generations)
         self._error: SplitserveError | None = None
         self._client_left = False
         self._news = asyncio.Event()
@@ -63,13 +52,16 @@ class Reply(Response):
         try:
             self._submit()
             if self._streaming and self._error is None:
-                await self._stream(send, scope.get(_DIRECT_SEND, send))
+                await self._stream(send, direct_send(scope))
             elif (response := await self._whole()) is not None:
                 await response(scope, receive, send)
         finally:
             watcher.cancel()
             self._abort()
-            self._generations.clear()  # they point back here, and a cycle would outlive the reply
+            # These point back here, and a cycle would outlive the reply.
+            del self._writer
+            self._generations.clear()
+            self._unsent.clear()
 
     def _submit(self) -> None:
         try:
@@ -84,10 +76,13 @@ class Reply(Response):
             self._outputs[generation.index].append(event)
             if event.finish_reason is not None:
                 self._unfinished -= 1
-            if self._streaming:
-                self._unsent.append(generation)
-            elif self._unfinished:
-                return
+            if not self._streaming:
+                if self._unfinished:
+                    return
+            elif self._scores_prompts:
+                self._queue(generation, event)
+            else:
+                self._unsent.append((generation, event))
         else:
             self._error = event
             self._abort()
@@ -111,10 +106,13 @@ class Reply(Response):
             return error_response(self._error)
         if self._client_left:
             return None
-        body = self._writer.whole(self._generations, self._outputs)
+        if self._is_heavy:  # other streams go on meanwhile
+            body = await asyncio.to_thread(self._writer.whole, self._outputs)
+        else:
+            body = self._writer.whole(self._outputs)
         return Response(body, media_type="application/json")
 
-    async def _stream(self, send: Send, direct_send: Send) -> None:
+    async def _stream(self, send: Send, send_tokens: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         more = True
         while more:
@@ -123,18 +121,22 @@ class Reply(Response):
             if self._client_left:
                 return
             # Whatever came while a slow client held up the last write leaves in one.
-            body = b"".join(map(self._next_event, self._unsent))
+            body = b"".join(itertools.starmap(self._writer.event, self._unsent))
             self._unsent.clear()
             if self._error is not None:
                 body, more = body + error_events(self._error), False
             elif not self._unfinished:
-                body += self._writer.last_events(self._generations, sum(self._sent))
+                body += self._writer.last_events()
                 more = False
             message = {"type": "http.response.body", "body": body, "more_body": more}
-            await (direct_send if more else send)(message)
+            await (send_tokens if more else send)(message)
 
-    def _next_event(self, generation: Generation) -> bytes:
-        position = self._sent[generation.index]
-        self._sent[generation.index] += 1
-        delta = self._outputs[generation.index][position]
-        return self._writer.event(generation, delta, first=position == 0)
+    def _queue(self, generation: Generation, delta: Delta) -> None:
+        """A prompt's scores come with choice 0, and the others may have to begin with them."""
+        first = generation.index - generation.choice
+        if not self._outputs[first]:
+            return
+        self._unsent.append((generation, delta))
+        if generation.choice == 0 and len(self._outputs[first]) == 1:
+            for other in self._generations[first + 1 : first + self._choices]:
+                self._unsent += [(other, early) for early in self._outputs[other.index]]

@@ -1,105 +1,88 @@
-"""OpenAI's reply formats. `Writer.event` runs once a token, so it encodes only the choice."""
+"""One call's reply as bytes. `Writer.event` runs once a token, so it encodes only the choice."""
 
 import time
-import uuid
 from collections.abc import Sequence
+from typing import Any
 
 import msgspec
 
 from splitserve.frontend.generation import Generation
-from splitserve.frontend.outputs import Delta, Finish
+from splitserve.frontend.outputs import Delta
+from splitserve.frontend.tokenizer import Tokenizer
 from splitserve.server.calls import Call
+from splitserve.server.choices import ChatWriter, Subject, TextWriter
 from splitserve.server.errors import error_json
+from splitserve.server.formats import ChatCompletion, Completion, PromptDetails, Usage
+from splitserve.server.schema import ChatRequest, StreamOptions
 
 DONE = b"data: [DONE]\n\n"
 
 _encode = msgspec.json.Encoder().encode
 
 
-class _Message(msgspec.Struct, omit_defaults=True, gc=False):
-    content: str
-    role: str | None = None
-
-
-class _Choice(msgspec.Struct, omit_defaults=True, gc=False):
-    """Has one of `text`, `message` and `delta`."""
-
-    index: int
-    logprobs: None
-    finish_reason: Finish | None
-    stop_reason: str | int | None = None
-    text: str | None = None
-    message: _Message | None = None
-    delta: _Message | None = None
-    token_ids: list[int] | None = None
-    prompt_token_ids: list[int] | None = None
-
-
-class _PromptDetails(msgspec.Struct):
-    cached_tokens: int
-
-
-class _Usage(msgspec.Struct):
-    prompt_tokens: int
-    completion_tokens: int
-    total_tokens: int
-    prompt_tokens_details: _PromptDetails
-
-
 class Writer:
     """Writes one call's reply, whole or as server-sent events."""
 
-    def __init__(self, call: Call) -> None:
-        self._call = call
-        if call.chat:
-            prefix, kind = "chatcmpl", "chat.completion.chunk" if call.stream else "chat.completion"
-        else:
-            prefix, kind = "cmpl", "text_completion"
-        self.id = f"{prefix}-{uuid.uuid4().hex}"
-        head = {"id": self.id, "object": kind, "created": int(time.time()), "model": call.model}
-        self._head = _encode(head)[:-1]
-        self._before_choice = b"data: " + self._head + b',"choices":['
-        self._after_choice = b'],"usage":null}\n\n' if call.include_usage else b"]}\n\n"
+    def __init__(
+        self, call: Call, tokenizer: Tokenizer, generations: Sequence[Generation], model: str
+    ) -> None:
+        self._chat = chat = isinstance(call.fields, ChatRequest)
+        self._firsts = [each for each in generations if each.choice == 0]
+        self._subjects = [Subject(call, tokenizer, first) for first in self._firsts]
+        kind = ChatWriter if chat else TextWriter
+        self._choices = [
+            kind(each.index, self._subjects[each.prompt_index]) for each in generations
+        ]
+        self._prompt_tokens = sum(len(subject.token_ids) for subject in self._subjects)
+        self._completion_tokens = 0
+        self._makes_tokens = call.orders[0].params.max_tokens != 0
 
-    def event(self, generation: Generation, delta: Delta, *, first: bool) -> bytes:
-        choice = _Choice(generation.index, None, delta.finish_reason, delta.stop_reason)
-        if self._call.chat:
-            choice.delta = _Message(delta.text, "assistant" if first else None)
-        else:
-            choice.text = delta.text
-        if self._call.return_token_ids:
-            choice.token_ids = [delta.token_id]
-            choice.prompt_token_ids = generation.request.prompt if first else None
-        return self._before_choice + _encode(choice) + self._after_choice
+        self._head: dict[str, Any] = {
+            "id": f"{'chatcmpl' if chat else 'cmpl'}-{call.fields.request_id}",
+            "created": int(time.time()),
+            "model": model,
+        }
+        chunk = {"object": "chat.completion.chunk" if chat else "text_completion"}
+        self._before_choice = b'data: %b,"choices":[' % _encode(self._head | chunk)[:-1]
+        options = call.fields.stream_options or StreamOptions()
+        self._ends_with_usage = options.include_usage
+        self._after_choice = b'],"usage":null}\n\n' if options.include_usage else b"]}\n\n"
+        self._always_usage = options.include_usage and options.continuous_usage_stats
+        self._owes_prompt_logprobs = chat and call.fields.prompt_logprobs is not None
 
-    def last_events(self, generations: Sequence[Generation], completion_tokens: int) -> bytes:
-        if not self._call.include_usage:
+    def event(self, generation: Generation, delta: Delta) -> bytes:
+        self._completion_tokens += 1
+        choice = self._choices[generation.index].write(delta.text, (delta,))
+        after = self._after_choice
+        if self._always_usage:
+            after = b'],"usage":%b}\n\n' % _encode(self._usage())
+        if self._owes_prompt_logprobs:
+            self._owes_prompt_logprobs = False
+            scores = _encode(self._subjects[0].prompt_logprobs)
+            after = b'],"prompt_logprobs":%b%b' % (scores, after[1:])
+        return self._before_choice + _encode(choice) + after
+
+    def last_events(self) -> bytes:
+        if not self._ends_with_usage:
             return DONE
-        return b"data: %b\n\n%b" % (self._with_usage([], generations, completion_tokens), DONE)
+        return b'%b],"usage":%b}\n\n%b' % (self._before_choice, _encode(self._usage()), DONE)
 
-    def whole(self, generations: Sequence[Generation], outputs: Sequence[list[Delta]]) -> bytes:
-        choices = [self._whole_choice(*pair) for pair in zip(generations, outputs, strict=True)]
-        return self._with_usage(choices, generations, sum(map(len, outputs)))
+    def whole(self, outputs: Sequence[list[Delta]]) -> bytes:
+        self._completion_tokens = sum(map(len, outputs))
+        choices = [
+            writer.write("".join(delta.text for delta in deltas), deltas)
+            for writer, deltas in zip(self._choices, outputs, strict=True)
+        ]
+        common: dict[str, Any] = self._head | {"choices": choices, "usage": self._usage()}
+        if not self._chat:
+            return _encode(Completion(object="text_completion", **common))
+        scores = self._subjects[0].prompt_logprobs
+        return _encode(ChatCompletion(object="chat.completion", prompt_logprobs=scores, **common))
 
-    def _whole_choice(self, generation: Generation, deltas: list[Delta]) -> _Choice:
-        choice = _Choice(generation.index, None, deltas[-1].finish_reason, deltas[-1].stop_reason)
-        text = "".join(delta.text for delta in deltas)
-        if self._call.chat:
-            choice.message = _Message(text, "assistant")
-        else:
-            choice.text = text
-        if self._call.return_token_ids:
-            choice.token_ids = [delta.token_id for delta in deltas]
-            choice.prompt_token_ids = generation.request.prompt
-        return choice
-
-    def _with_usage(
-        self, choices: list[_Choice], generations: Sequence[Generation], completion_tokens: int
-    ) -> bytes:
-        prompt_tokens = sum(len(generation.request.prompt) for generation in generations)
-        details = _PromptDetails(sum(generation.cached_tokens for generation in generations))
-        usage = _Usage(prompt_tokens, completion_tokens, prompt_tokens + completion_tokens, details)
-        return b'%b,"choices":%b,"usage":%b}' % (self._head, _encode(choices), _encode(usage))
+    def _usage(self) -> Usage:
+        made = self._completion_tokens if self._makes_tokens else 0
+        cached = PromptDetails(sum(first.cached_tokens for first in self._firsts))
+        return Usage(self._prompt_tokens, made, self._prompt_tokens + made, cached)
 
 
 def error_events(error: Exception) -> bytes:

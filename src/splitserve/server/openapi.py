@@ -1,0 +1,102 @@
+"""`/openapi.json`, made from the routes that exist and the types that they read and write."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+from fastapi import APIRouter
+from fastapi.routing import APIRoute
+
+import splitserve
+from splitserve.server.formats import Error
+
+_KEY = "x-splitserve"
+_REFUSALS = {
+    400: "a bad body or field",
+    401: "a missing or wrong API key",
+    404: "another model's name",
+    408: "the body came too slowly",
+    413: "the body is too large",
+    429: "too many requests are waiting",
+    503: "the server is starting or stopping, or a worker failed",
+}
+_EVENTS = "With `stream`: `data:` lines, each with a part of one choice, and then `data: [DONE]`."
+
+
+@dataclass(frozen=True)
+class _Operation:
+    summary: str
+    reply: type
+    body: type | None
+    refusals: tuple[int, ...]
+    streams: bool
+
+
+def described(
+    summary: str,
+    reply: type,
+    body: type | None = None,
+    *,
+    refusals: tuple[int, ...] = (),
+    streams: bool = False,
+) -> dict[str, Any]:
+    """Keywords for a route. FastAPI can't see the types of routes that read their own bodies."""
+    refusals += (400, 404, 408, 413, 503) if body else ()
+    return {"openapi_extra": {_KEY: _Operation(summary, reply, body, refusals, streams)}}
+
+
+def build_spec(guarded: Iterable[APIRouter], free: Iterable[APIRouter], *, has_key: bool) -> bytes:
+    found = [
+        (route, route.openapi_extra[_KEY], needs_key)
+        for routers, needs_key in ((guarded, has_key), (free, False))
+        for router in routers
+        for route in router.routes
+        if isinstance(route, APIRoute) and route.openapi_extra
+    ]
+    kinds = [Error, *(kind for _, each, _ in found for kind in (each.reply, each.body) if kind)]
+    references, schemas = msgspec.json.schema_components(
+        kinds, ref_template="#/components/schemas/{name}"
+    )
+    content = {
+        kind: {"application/json": {"schema": reference}}
+        for kind, reference in zip(kinds, references, strict=True)
+    }
+    paths = {
+        route.path_format: {
+            "post" if each.body else "get": _operation(route, each, content, needs_key)
+        }
+        for route, each, needs_key in found
+    }
+    keys = {"apiKey": {"type": "http", "scheme": "bearer"}} if has_key else {}
+    return msgspec.json.encode(
+        {
+            "openapi": "3.1.0",
+            "info": {"title": "splitserve", "version": splitserve.__version__},
+            "paths": paths,
+            "components": {"schemas": schemas, "securitySchemes": keys},
+        }
+    )
+
+
+def _operation(
+    route: APIRoute, operation: _Operation, content: dict[type, dict[str, Any]], needs_key: bool
+) -> dict[str, Any]:
+    events = {"text/event-stream": {"schema": {"description": _EVENTS}}}
+    success = content[operation.reply] | (events if operation.streams else {})
+    responses = {"200": {"description": "success", "content": success}}
+    for status in sorted((*operation.refusals, 401) if needs_key else operation.refusals):
+        responses[str(status)] = {"description": _REFUSALS[status], "content": content[Error]}
+    entry: dict[str, Any] = {
+        "operationId": route.name,
+        "summary": operation.summary,
+        "parameters": [
+            {"name": name, "in": "path", "required": True, "schema": {"type": "string"}}
+            for name in route.param_convertors
+        ],
+        "responses": responses,
+        "security": [{"apiKey": []}] if needs_key else [],
+    }
+    if operation.body:
+        entry["requestBody"] = {"required": True, "content": content[operation.body]}
+    return entry

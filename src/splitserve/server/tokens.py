@@ -1,0 +1,48 @@
+"""vLLM's `/tokenize` and `/detokenize`."""
+
+from splitserve.frontend.engine import Engine
+from splitserve.frontend.prompts import read_messages
+from splitserve.server.calls import chat_options
+from splitserve.server.formats import Detokenized, Tokenized
+from splitserve.server.schema import DetokenizeRequest, TokenizeRequest
+from splitserve.spec.errors import InvalidRequestError
+
+# Clients count tokens to learn that a text is too long, so the model's limit does not apply.
+MAX_TOKENS = 1 << 20
+
+
+async def tokenize(engine: Engine, fields: TokenizeRequest) -> Tokenized:
+    if (fields.prompt is None) == (fields.messages is None):
+        raise InvalidRequestError("give either prompt or messages", "prompt")
+    if fields.prompt is None:
+        messages = read_messages(fields.messages)
+        prompt = await engine.encode_chat(messages, chat_options(fields), limit=MAX_TOKENS)
+    else:
+        special = fields.add_special_tokens is not False
+        [prompt] = await engine.encode(
+            [fields.prompt], add_special_tokens=special, limit=MAX_TOKENS
+        )
+    tokens, spellings = prompt.token_ids, None
+    _check_count(tokens, prompt.field)
+    if fields.return_token_strs:
+        spell = engine.tokenizer.spelling
+        spellings = await engine.tokenise(len(tokens), lambda: list(map(spell, tokens)))
+    return Tokenized(len(tokens), engine.max_model_len, tokens, spellings)
+
+
+async def detokenize(engine: Engine, fields: DetokenizeRequest) -> Detokenized:
+    tokens = fields.tokens
+    _check_count(tokens, "tokens")
+
+    def decode() -> str:
+        size = max(engine.tokenizer.size, engine.vocab_size)
+        if (wrong := max(tokens, default=0)) >= size:
+            raise InvalidRequestError(f"token id {wrong} is not from 0 to {size - 1}", "tokens")
+        return engine.tokenizer.decode(tokens, skip_special_tokens=False)
+
+    return Detokenized(await engine.tokenise(len(tokens), decode))
+
+
+def _check_count(tokens: list[int], field: str) -> None:
+    if len(tokens) > MAX_TOKENS:
+        raise InvalidRequestError(f"{len(tokens)} tokens are over the limit of {MAX_TOKENS}", field)
