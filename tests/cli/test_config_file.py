@@ -93,7 +93,7 @@ def test_a_fault_is_refused_with_its_line_and_cause(parse, capsys, line, cause):
 
 @pytest.mark.parametrize(
     ("data", "cause"),
-    [("port=1", "a line"), ("a: " + "[" * 2000, "too deeply"), ("#" * 2**21, "1 MiB")],
+    [("port=1", "a line"), ("a: " + "[" * 600, "too deeply"), ("#" * 2**21, "1 MiB")],
     ids=["no map", "deep", "huge"],
 )
 def test_a_file_of_another_kind_is_refused(parse, capsys, data, cause):

@@ -153,9 +153,7 @@ def _params(
     if fields.best_of not in (None, 1, fields.n):
         refuse_field("best_of", "a best_of other than n")
     plain = {name: value for name in _SAME_NAMES if (value := getattr(fields, name)) is not None}
-    plain["max_tokens"] = _length(fields)
-    if plain["max_tokens"] is None and usual_length:
-        plain["max_tokens"] = max(usual_length, fields.min_tokens or 0)
+    plain["max_tokens"] = usual_length if (length := _length(fields)) is None else length
     return SamplingParams(**{**engine.defaults.sampling, **plain, **given})
 
 

@@ -7,23 +7,22 @@ from splitserve.server.formats import Detokenized, Tokenized
 from splitserve.server.schema import DetokenizeRequest, TokenizeRequest
 from splitserve.spec.errors import InvalidRequestError
 
-# Clients count tokens to learn that a text is too long, so the model's limit does not apply.
-MAX_TOKENS = 1 << 20
+# Clients count tokens to learn that a text is too long, so a short length limit does not apply.
+_LEAST_LIMIT = 1 << 18
 
 
 async def tokenize(engine: Engine, fields: TokenizeRequest) -> Tokenized:
     if (fields.prompt is None) == (fields.messages is None):
         raise InvalidRequestError("give either prompt or messages", "prompt")
+    limit = _limit(engine)
     if fields.prompt is None:
         messages = read_messages(fields.messages)
-        prompt = await engine.encode_chat(messages, chat_options(fields), limit=MAX_TOKENS)
+        prompt = await engine.encode_chat(messages, chat_options(fields), limit=limit)
     else:
         special = fields.add_special_tokens is not False
-        [prompt] = await engine.encode(
-            [fields.prompt], add_special_tokens=special, limit=MAX_TOKENS
-        )
+        [prompt] = await engine.encode([fields.prompt], add_special_tokens=special, limit=limit)
     tokens, spellings = prompt.token_ids, None
-    _check_count(tokens, prompt.field)
+    _check_count(tokens, limit, prompt.field)
     if fields.return_token_strs:
         spell = engine.tokenizer.spelling
         spellings = await engine.tokenise(len(tokens), lambda: list(map(spell, tokens)))
@@ -32,7 +31,7 @@ async def tokenize(engine: Engine, fields: TokenizeRequest) -> Tokenized:
 
 async def detokenize(engine: Engine, fields: DetokenizeRequest) -> Detokenized:
     tokens = fields.tokens
-    _check_count(tokens, "tokens")
+    _check_count(tokens, _limit(engine), "tokens")
 
     def decode() -> str:
         size = max(engine.tokenizer.size, engine.vocab_size)
@@ -43,6 +42,10 @@ async def detokenize(engine: Engine, fields: DetokenizeRequest) -> Detokenized:
     return Detokenized(await engine.tokenise(len(tokens), decode))
 
 
-def _check_count(tokens: list[int], field: str) -> None:
-    if len(tokens) > MAX_TOKENS:
-        raise InvalidRequestError(f"{len(tokens)} tokens are over the limit of {MAX_TOKENS}", field)
+def _limit(engine: Engine) -> int:
+    return max(_LEAST_LIMIT, engine.max_model_len)
+
+
+def _check_count(tokens: list[int], limit: int, field: str) -> None:
+    if len(tokens) > limit:
+        raise InvalidRequestError(f"{len(tokens)} tokens are over the limit of {limit}", field)

@@ -104,7 +104,7 @@ class EngineConfig:
     tensor_parallel_size: int = _option(1, "tensor parallel size for every role", low=1)
     pipeline_parallel_size: int = _option(1, "pipeline parallel size for every role", low=1)
     disable_custom_all_reduce: bool = _option(
-        False, "tensor parallel ranks on one machine reduce through gloo, not shared memory"
+        False, "CPU ranks on one machine reduce through gloo, not shared memory; GPUs use NCCL"
     )
 
     device: Literal["auto", "cpu", "cuda"] = _option("auto", "where the model runs")
