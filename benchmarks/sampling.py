@@ -148,7 +148,7 @@ async def deploy(model: str, mode: str, rounds: int, tokens: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.sampling", description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--mode", default="disaggregated")
+    parser.add_argument("--mode", default="split")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--tokens", type=int, default=96, help="for each stream")
     args = parser.parse_args()

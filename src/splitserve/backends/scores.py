@@ -31,8 +31,8 @@ def _scored(logits: Floats, token_id: int, count: int) -> Pick:
     if not np.isfinite(best := logits.max()):
         return NO_TOKEN
     total = float(best) + float(np.log(np.exp(logits - best).sum(dtype=np.float64)))
-    contenders = np.flatnonzero(logits >= np.partition(logits, -count)[-count]) if count else []
-    likeliest = sorted(contenders, key=lambda token: -logits[token])[:count]
+    contenders = np.flatnonzero(logits >= (np.partition(logits, -count)[-count] if count else best))
+    likeliest = contenders[np.argsort(-logits[contenders], kind="stable")[:count]]
     return Scored(
         token_id,
         float(logits[token_id]) - total,

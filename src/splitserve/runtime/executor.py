@@ -125,7 +125,7 @@ class Executor:
     def _run_pull(self, order: PullOrder, reply: Reply) -> None:
         self._on_loop(reply, self._worker.kv.pull(order, self._pull_timeout_s))
 
-    def _guarded(self, work: Callable[..., None], *arguments: object) -> None:
+    def _guarded(self, work: Callable[..., object], *arguments: object) -> None:
         try:
             work(*arguments)
         except BaseException as error:

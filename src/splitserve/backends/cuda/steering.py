@@ -47,8 +47,9 @@ class Scores:
 
     def measure(self, sampled: Tensor) -> None:
         tokens = torch.where(self._given < 0, sampled[self._rows].clamp(min=0), self._given)
-        parts = zip(self._raw.pop().split(_ROWS_AT_ONCE), tokens.split(_ROWS_AT_ONCE), strict=True)
-        table = torch.cat([self._measured(logits, part[:, None]) for logits, part in parts])
+        raw = self._raw.pop()  # so that it is freed now, and not when the scores are read
+        parts = (slice(row, row + _ROWS_AT_ONCE) for row in range(0, len(raw), _ROWS_AT_ONCE))
+        table = torch.cat([self._measured(raw[part], tokens[part, None]) for part in parts])
         self._table.copy_(table.flatten(), non_blocking=True)
 
     def read(self, picks: list[Pick]) -> None:
