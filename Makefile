@@ -16,11 +16,9 @@ serve: $(VENV)/.installed  ## Serve MODEL on port 8000; more flags go in ARGS
 test: $(VENV)/.extra-dev  ## The suites that need only Python packages and a compiler
 	$(BIN)/pytest -m "not heavy and not gpu" $(ARGS)
 
-test-heavy: $(VENV)/.extra-dev $(VENV)/.extra-ray $(VENV)/.extra-cuda  ## Ray, Triton, emulated CPUs
+test-heavy: $(VENV)/.extra-dev $(VENV)/.extra-ray $(VENV)/.extra-etcd $(VENV)/.extra-cuda  ## Ray, etcd, Triton, emulated CPUs
 	SPLITSERVE_TEST_CLIENTS=$(CLIENTS) $(BIN)/pytest -m "heavy and not gpu" $(ARGS)
 test-heavy: $(CLIENTS)/.installed
-test-heavy: $(VENV)/.extra-dev $(VENV)/.extra-ray $(VENV)/.extra-etcd $(VENV)/.extra-cuda  ## Ray, etcd, Triton, emulated CPUs
-	$(BIN)/pytest -m "heavy and not gpu" $(ARGS)
 
 test-all: test test-heavy
 

@@ -4,6 +4,7 @@ import json
 import re
 from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import pytest
 
 from splitserve import InvalidRequestError, SamplingParams, StructuredOutputsParams, WorkerError
@@ -48,6 +49,14 @@ def test_a_json_object_is_one(llm):
     params = shaped({"logit_bias": dict.fromkeys(closer, 30)}, json_object=True)
     for output in llm.generate("The town", params)[0].outputs:
         assert isinstance(json.loads(output.text), dict)
+
+
+def test_a_worker_needs_no_torch_or_tokenizer_library_for_a_grammar(llm):
+    llm.generate("The", shaped(regex="[ab]{4}"))
+    for instance in llm.status().instances:
+        mapped = " ".join(each.path for each in psutil.Process(instance.pids[0]).memory_maps())
+        assert "/llguidance/" in mapped
+        assert not re.search("libtorch|/tokenizers/", mapped)
 
 
 def test_min_tokens_holds_until_the_grammar_allows_only_the_end(llm):
