@@ -5,6 +5,7 @@ The settings take turns on one deployment, and each is compared with greedy in t
 
 import argparse
 import asyncio
+import contextlib
 import itertools
 import os
 import time
@@ -21,6 +22,7 @@ from splitserve.spec.config import EngineConfig
 
 STREAMS = 16
 PROMPT_TOKENS = 32
+_SETTLING_TOKENS = 3
 _DEADLINE_S = 600
 
 _PERSON = {
@@ -35,9 +37,9 @@ _PERSON = {
     "additionalProperties": False,
 }
 # So many that no stream can finish early.
-_PEOPLE = StructuredOutputsParams(json={"type": "array", "items": _PERSON, "minItems": 100})
+_PEOPLE = StructuredOutputsParams(json={"type": "array", "items": _PERSON, "minItems": 999})
 
-GREEDY = SamplingParams(temperature=0, ignore_eos=True)
+GREEDY = SamplingParams(temperature=0, ignore_eos=True, max_tokens=None)
 SETTINGS = {
     "top-p with penalties (target: under 5%)": replace(
         GREEDY,
@@ -53,62 +55,62 @@ SETTINGS = {
 
 
 class Streams:
-    """`STREAMS` requests at once, and when each of their tokens came."""
+    """`STREAMS` requests at once. They run until the last to start has had `tokens` more."""
 
-    def __init__(self) -> None:
-        self.times: list[list[float]] = [[] for _ in range(STREAMS)]
+    def __init__(self, tokens: int) -> None:
         self.all_decoding = asyncio.Event()
-        self._endings: asyncio.Queue[Event] = asyncio.Queue()
+        self.gaps: list[float] = []  # seconds between a stream's tokens, once all were decoding
+        self._tokens = tokens
+        self._counts = [0] * STREAMS
+        self._heard_at = [0.0] * STREAMS
+        self._ended: asyncio.Queue[Event | None] = asyncio.Queue()
 
     async def run(self, engine: Engine, params: SamplingParams) -> None:
         grammar = await engine.compile(params)
-        orders = [Order(Prompt(fresh_prompt(PROMPT_TOKENS)), params, grammar) for _ in self.times]
-        for generation in engine.prepare(orders, self._listen):
+        prompts = [Prompt(fresh_prompt(PROMPT_TOKENS)) for _ in range(STREAMS)]
+        generations = engine.prepare([Order(each, params, grammar) for each in prompts], self._hear)
+        for generation in generations:
             engine.submit(generation)
-        async with asyncio.timeout(_DEADLINE_S):
-            for _ in orders:
-                if isinstance(ending := await self._endings.get(), Exception):
-                    raise ending
-        assert all(len(times) == params.max_tokens for times in self.times)
+        early = await asyncio.wait_for(self._ended.get(), _DEADLINE_S)
+        for generation in generations:
+            generation.abort()
+        if early is not None:
+            raise RuntimeError(f"a stream ended early: {early}")
 
-    def gaps(self) -> list[float]:
-        """Seconds between a stream's tokens, while all the streams were decoding."""
-        first = max(times[1] for times in self.times)
-        last = min(times[-1] for times in self.times)
-        pairs = (pair for times in self.times for pair in itertools.pairwise(times))
-        return [after - before for before, after in pairs if first <= before and after <= last]
-
-    def _listen(self, generation: Generation, event: Event) -> None:
-        self.times[generation.index].append(time.perf_counter())
-        if min(map(len, self.times)) == 3:
-            self.all_decoding.set()
+    def _hear(self, generation: Generation, event: Event) -> None:
+        now, index = time.perf_counter(), generation.index
+        if self.all_decoding.is_set():
+            self.gaps.append(now - self._heard_at[index])
+        self._heard_at[index] = now
+        self._counts[index] += 1
         if not isinstance(event, Delta) or event.finish_reason:
-            self._endings.put_nowait(event)
+            self._ended.put_nowait(event)
+        elif min(self._counts) == _SETTLING_TOKENS:
+            self.all_decoding.set()
+        elif min(self._counts) == _SETTLING_TOKENS + self._tokens:
+            self._ended.put_nowait(None)
 
 
 async def token_s(engine: Engine, params: SamplingParams, tokens: int) -> float:
-    streams = Streams()
-    await streams.run(engine, replace(params, max_tokens=tokens))
-    gaps = streams.gaps()
-    return sum(gaps) / len(gaps)
+    streams = Streams(tokens)
+    await streams.run(engine, params)
+    return sum(streams.gaps) / len(streams.gaps)
 
 
 async def longest_stall_s(engine: Engine, tokens: int, text: str | None) -> float:
     """With `text` being tokenised over and over, if there is one."""
-    streams = Streams()
+    streams = Streams(tokens)
 
     async def tokenise() -> None:
         await streams.all_decoding.wait()
         while text:
-            try:
+            with contextlib.suppress(InvalidRequestError):
                 await engine.encode([text])
-            except InvalidRequestError:
-                continue
 
     tokenising = asyncio.create_task(tokenise())
-    await streams.run(engine, replace(GREEDY, max_tokens=tokens))
+    await streams.run(engine, GREEDY)
     tokenising.cancel()
-    return max(streams.gaps())
+    return max(streams.gaps)
 
 
 async def measure(engine: Engine, rounds: int, tokens: int) -> None:
@@ -148,7 +150,7 @@ async def deploy(model: str, mode: str, rounds: int, tokens: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.sampling", description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--mode", default="split")
+    parser.add_argument("--mode", choices=["colocated", "split"], default="colocated")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--tokens", type=int, default=96, help="for each stream")
     args = parser.parse_args()
