@@ -127,7 +127,7 @@ async def measure(engine: Engine, rounds: int, tokens: int) -> None:
 
     texts = {
         "nothing": None,
-        "a prompt that nearly fills the context": " harbour" * (engine.max_model_len // 2 - 8),
+        "a prompt that nearly fills the context": " the" * (engine.max_model_len - 8),
         "a prompt of 16 MB, which is refused": "The harbour town woke early. " * 550_000,
     }
     stalls: dict[str, list[float]] = {name: [] for name in texts}
