@@ -83,8 +83,13 @@ def _framed(frame: str, source: str) -> str:
 def _try(matchers: Matchers, specification: Specification) -> Verdict:
     try:
         source = _source(specification.form, specification.text)
-        if specification.frame is not None:
-            source = _framed(specification.frame, source)
+        frame = specification.frame
+        # Where only one text can follow, llguidance allows only its usual tokens. If that text
+        # spells a special token, it would allow that one alone, and then refuse it.
+        if matchers.spells_special_token(f"{frame}{specification.text}".replace("\\", "")):
+            frame = '%llguidance {"no_forcing": true}\n' + (frame or "start: @answer")
+        if frame is not None:
+            source = _framed(frame, source)
     except (ValueError, RecursionError) as error:
         return Verdict(error=in_brief(str(error)))
     return Verdict(source, failure(matchers.new(source, [])))

@@ -33,6 +33,9 @@ class Matchers:
         matcher.compute_bitmask()  # the first is much the slowest
         return matcher
 
+    def spells_special_token(self, text: str) -> bool:
+        return any(map(self._tokenizer.is_special_token, self._tokenizer.tokenize_str(text)))
+
 
 def failure(matcher: "LLMatcher") -> str | None:
     return in_brief(matcher.get_error()) if matcher.is_error() else None
