@@ -58,6 +58,8 @@ def test_chat_takes_one_conversation_or_several(llm, tiny_llama):
     results = llm.chat(chat, GREEDY) + llm.chat([chat, chat], GREEDY)
     expected = oracle(tiny_llama).greedy(ids["input_ids"], 8)
     assert [result.outputs[0].token_ids for result in results] == [expected] * 3
+    options = {"chat_template_kwargs": {"bos_token": "!"}, "add_generation_prompt": False}
+    assert llm.chat(chat, GREEDY, **options)[0].prompt == "![user] Hello</s>"
 
 
 def test_many_threads_with_batches_past_the_waiting_limit_get_their_own_answers(llm, tiny_llama):

@@ -67,7 +67,7 @@ def build_app(engine: Engine, settings: HttpSettings) -> ASGIApp:
 
 def _generation_routes(engine: Engine, reader: FieldReader) -> APIRouter:
     router = APIRouter()
-    about = functools.partial(described, refusals=(429,), streams=True)
+    about = functools.partial(described, refusals=(429,), streams="text/event-stream")
 
     @router.post(
         "/v1/completions", **about("Continue prompts", formats.Completion, schema.CompletionRequest)
@@ -85,7 +85,9 @@ def _generation_routes(engine: Engine, reader: FieldReader) -> APIRouter:
 
     @router.post(
         "/generate",
-        **about("DistServe's route", formats.Generated, schema.GenerateRequest, streams=False),
+        **about(
+            "DistServe's route", formats.Generated, schema.GenerateRequest, streams="text/plain"
+        ),
     )
     async def generate(request: Request) -> Response:
         fields = await reader.read(request, schema.GenerateRequest)

@@ -20,7 +20,7 @@ from splitserve.server.formats import Generated, LifetimeEvent
 from splitserve.spec.errors import SplitserveError
 
 _STREAM_HEADERS = (
-    (b"content-type", b"application/json"),
+    (b"content-type", b"text/plain; charset=utf-8"),  # objects in a row are not JSON
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),
 )

@@ -21,7 +21,10 @@ _REFUSALS = {
     429: "too many requests are waiting",
     503: "the server is starting or stopping, or a worker failed",
 }
-_EVENTS = "With `stream`: `data:` lines, each with a part of one choice, and then `data: [DONE]`."
+_STREAMS = {
+    "text/event-stream": "With `stream`: an event for each token, and then `data: [DONE]`.",
+    "text/plain": "With `stream`: JSON objects with no separator, each with the `text` so far.",
+}
 
 
 @dataclass(frozen=True)
@@ -30,7 +33,7 @@ class _Operation:
     reply: type
     body: type | None
     refusals: tuple[int, ...]
-    streams: bool
+    streams: str | None  # the media type
 
 
 def described(
@@ -39,7 +42,7 @@ def described(
     body: type | None = None,
     *,
     refusals: tuple[int, ...] = (),
-    streams: bool = False,
+    streams: str | None = None,
 ) -> dict[str, Any]:
     """Keywords for a route. FastAPI can't see the types of routes that read their own bodies."""
     refusals += (400, 404, 408, 413, 503) if body else ()
@@ -82,8 +85,9 @@ def build_spec(guarded: Iterable[APIRouter], free: Iterable[APIRouter], *, has_k
 def _operation(
     route: APIRoute, operation: _Operation, content: dict[type, dict[str, Any]], needs_key: bool
 ) -> dict[str, Any]:
-    events = {"text/event-stream": {"schema": {"description": _EVENTS}}}
-    success = content[operation.reply] | (events if operation.streams else {})
+    success = dict(content[operation.reply])
+    if operation.streams:
+        success[operation.streams] = {"schema": {"description": _STREAMS[operation.streams]}}
     responses = {"200": {"description": "success", "content": success}}
     for status in sorted((*operation.refusals, 401) if needs_key else operation.refusals):
         responses[str(status)] = {"description": _REFUSALS[status], "content": content[Error]}
