@@ -5,6 +5,7 @@ ARGS ?=
 
 VENV := .venv
 BIN := $(VENV)/bin
+CLIENTS ?= $(VENV)/clients
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(shell find csrc -type f)
 
 .PHONY: serve test test-heavy test-all test-gpu simulate lint format bench bench-gpu clean
@@ -16,7 +17,8 @@ test: $(VENV)/.extra-dev  ## The suites that need only Python packages and a com
 	$(BIN)/pytest -m "not heavy and not gpu" $(ARGS)
 
 test-heavy: $(VENV)/.extra-dev $(VENV)/.extra-ray $(VENV)/.extra-etcd $(VENV)/.extra-cuda  ## Ray, etcd, Triton, emulated CPUs
-	$(BIN)/pytest -m "heavy and not gpu" $(ARGS)
+	SPLITSERVE_TEST_CLIENTS=$(CLIENTS) $(BIN)/pytest -m "heavy and not gpu" $(ARGS)
+test-heavy: $(CLIENTS)/.installed
 
 test-all: test test-heavy
 
@@ -50,6 +52,7 @@ bench: $(VENV)/.extra-dev  ## The figures in docs/performance.md; keep the machi
 	$(BIN)/python -m benchmarks.step
 	$(BIN)/python -m benchmarks.serving
 	$(BIN)/python -m benchmarks.layouts
+	$(BIN)/python -m benchmarks.sampling
 	$(BIN)/python -m benchmarks.failover
 	$(BIN)/python -m benchmarks.routing
 	$(BIN)/python -m benchmarks.relay
@@ -71,4 +74,16 @@ $(VENV)/.extra-%: $(VENV)/.installed
 	$(BIN)/python -c 'import tomllib; project = tomllib.load(open("pyproject.toml", "rb"))["project"]; \
 		print(*project["dependencies"], *project["optional-dependencies"]["$*"], sep="\n")' > $@.txt
 	$(BIN)/pip install --quiet -r $@.txt
+	@touch $@
+
+# Outside clients get an environment of their own, which reads ours and can't write to it. They
+# must make do with our torch: left to choose, pip would fetch a CUDA build of several gigabytes.
+$(CLIENTS)/.installed: tests/clients/requirements.txt | $(VENV)/.installed
+	$(BIN)/python -m venv $(CLIENTS)
+	$(BIN)/python -c 'from importlib.metadata import distribution; \
+		print(distribution("torch").locate_file(""))' \
+		> "$$($(CLIENTS)/bin/python -c 'import site; print(site.getsitepackages()[0])')/product.pth"
+	$(BIN)/python -c 'from importlib.metadata import version; print("torch==" + version("torch"))' \
+		> $(CLIENTS)/torch.txt
+	$(CLIENTS)/bin/pip install --quiet --no-compile -r $< -r $(CLIENTS)/torch.txt
 	@touch $@
