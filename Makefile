@@ -16,9 +16,9 @@ serve: $(VENV)/.installed  ## Serve MODEL on port 8000; more flags go in ARGS
 test: $(VENV)/.extra-dev  ## The suites that need only Python packages and a compiler
 	$(BIN)/pytest -m "not heavy and not gpu" $(ARGS)
 
-test-heavy: $(VENV)/.extra-dev $(VENV)/.extra-ray $(VENV)/.extra-etcd $(VENV)/.extra-cuda  ## Ray, etcd, Triton, emulated CPUs
+HEAVY_EXTRAS := $(addprefix $(VENV)/.extra-,dev ray etcd cuda mooncake nixl proxies)
+test-heavy: $(HEAVY_EXTRAS) $(CLIENTS)/.installed  ## Ray, etcd, Triton, KV libraries, outside clients, emulated CPUs
 	SPLITSERVE_TEST_CLIENTS=$(CLIENTS) $(BIN)/pytest -m "heavy and not gpu" $(ARGS)
-test-heavy: $(CLIENTS)/.installed
 
 test-all: test test-heavy
 
@@ -48,7 +48,7 @@ format: $(VENV)/.extra-dev
 	$(BIN)/ruff check --fix .
 	$(BIN)/ruff format .
 
-bench: $(VENV)/.extra-dev  ## The figures in docs/performance.md; keep the machine quiet
+bench: $(addprefix $(VENV)/.extra-,dev mooncake nixl)  ## The figures in docs/performance.md; keep the machine quiet
 	$(BIN)/python -m benchmarks.step
 	$(BIN)/python -m benchmarks.serving
 	$(BIN)/python -m benchmarks.layouts
@@ -56,6 +56,7 @@ bench: $(VENV)/.extra-dev  ## The figures in docs/performance.md; keep the machi
 	$(BIN)/python -m benchmarks.failover
 	$(BIN)/python -m benchmarks.routing
 	$(BIN)/python -m benchmarks.relay
+	$(BIN)/python -m benchmarks.transports
 
 clean:
 	rm -rf $(VENV) build dist

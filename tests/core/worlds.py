@@ -27,12 +27,22 @@ def random_world(seed):
             stages=stages,
             prefix_caching=draw.random() < 0.8,
             look_ahead=stages == 1 and draw.random() < 0.5,
+            least_tapered_tokens=2,
         )
 
     def maybe(probability):
         return probability * (draw.random() < 0.5)
 
-    faults = Faults(maybe(0.1), maybe(0.04), maybe(0.1), maybe(0.1), maybe(0.1), maybe(0.3))
+    faults = Faults(
+        maybe(0.1),
+        maybe(0.04),
+        maybe(0.1),
+        maybe(0.1),
+        maybe(0.1),
+        maybe(0.3),
+        maybe(0.1),
+        maybe(0.2),
+    )
     nodes = draw.choice([1, 2, 2, 3, 4])
     world = World(
         [limits() for _ in range(nodes)],
@@ -61,6 +71,18 @@ def random_world(seed):
             fields["abort_at"] = at + lasts_s if draw.random() < 0.25 else None
             fields["sampling"] = Sampling(presence_penalty=draw.choice([0, 0, 1]), seed=choice)
             world.request(prompt, max_tokens, pair, **fields)
+    for _ in range(draw.choice([0, 0, 6]) if nodes > 1 else 0):
+        length = draw.randint(1, longest - 1)
+        world.proxied(
+            draw.choice(stems)[:length],
+            min(draw.choice([1, 10]), longest - length),
+            draw.sample(range(nodes), 2),
+            at=world.now + draw.uniform(0, window_s),
+            after_s=draw.choice([0, 0.5, 1, 6]),
+            sent=draw.choice([None, None, None, stems[0][:length]]),
+            choices=draw.choice([1, 1, 3]),
+            **random_fields(draw),
+        )
     # Three losses in a row are the most that a request is promised to outlive.
     for _ in range(draw.choice([0, 1, 2, 3])):
         world.at(world.now + draw.uniform(0, window_s + 1), *random_disaster(world, draw))

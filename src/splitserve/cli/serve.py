@@ -7,7 +7,7 @@ import os
 import resource
 from typing import TYPE_CHECKING
 
-from splitserve.cli import flags, signals
+from splitserve.cli import flags, halves, signals
 from splitserve.server.listener import listen
 from splitserve.server.settings import Cors, HttpSettings, Tls
 from splitserve.spec.errors import ConfigError
@@ -42,6 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     _add_cors_arguments(parser.add_argument_group("CORS"))
     _add_tls_arguments(parser.add_argument_group("TLS"))
+    halves.add_arguments(parser)
     flags.add_engine_arguments(parser)
 
 
@@ -81,6 +82,8 @@ def _add_tls_arguments(group: "argparse._ArgumentGroup") -> None:
 def run(arguments: argparse.Namespace, make_router: "MakeRouter | None" = None) -> None:
     signals.exit_at_once(0)  # being told to stop is how a server ends
     config = flags.engine_config(arguments)
+    if make_router is None:
+        config, make_router = halves.choose_half(arguments, config)
     settings = HttpSettings(
         model_name=arguments.served_model_name or config.model,
         api_key=_api_key(arguments.api_key),

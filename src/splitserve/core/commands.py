@@ -36,6 +36,20 @@ class Pull:
 
 
 @dataclass(frozen=True, slots=True)
+class Prove:
+    """Make a small checked transfer from another instance. Answer with `proof_done`."""
+
+    source: InstanceInfo
+
+
+@dataclass(frozen=True, slots=True)
+class Restart:
+    """End this instance, since only that can free its blocks."""
+
+    cause: str
+
+
+@dataclass(frozen=True, slots=True)
 class Warn:
     text: str
 
@@ -55,5 +69,5 @@ class GaveUp:
 
 
 # Answer a `Compile` with `compile_done`.
-InstanceCommand = Send | RunStep | Pull | Compile | Forget | Warn
+InstanceCommand = Send | RunStep | Pull | Compile | Forget | Prove | Restart | Warn
 DispatcherCommand = Send | Deliver | GaveUp

@@ -14,6 +14,7 @@ from msgspec.structs import replace
 from splitserve.core.commands import Deliver, DispatcherCommand, GaveUp, Link, Send
 from splitserve.core.flight import LOSSES_TO_CONVICT, Flight, Leg
 from splitserve.core.members import Member, Members
+from splitserve.core.pairs import Pairs
 from splitserve.core.routing import Job, Policy, Route, expected_tpot_s, expected_ttft_s
 from splitserve.core.settings import Timeouts
 from splitserve.spec import messages
@@ -41,6 +42,7 @@ class Dispatcher:
         shed_past: Objectives | None = None,
     ) -> None:
         self.members = Members()
+        self.pairs = Pairs()
         self.waiting = 0  # requests with no token yet
         self.failovers = 0
         self._policy = policy
@@ -68,6 +70,7 @@ class Dispatcher:
         if member is None:
             return
         self.members.remove(member)
+        self.pairs.left(member)
         self._sounded.clear()
         for flight in list(self._flights.values()):
             if flight.leg and flight.leg.depends_on(member):
@@ -116,12 +119,16 @@ class Dispatcher:
             case messages.Failed(attempt, cause):
                 if flight := self._flight(attempt):
                     self._fail(flight, WorkerError(f"{member.info.id}: {cause}"), now)
+            case messages.Met():
+                self.pairs.met(member, message)
             case messages.Report() if message.incarnation == member.info.incarnation:
                 is_new = member.load is None
                 self.members.reported(member, message, now)
                 for attempt in message.unknown:
                     if flight := self._flight(attempt):
                         self._retry(flight, member, now)
+                if is_new and self._hands_off:
+                    self._commands += self.pairs.joined(member, self.members.usable(), now)
                 for flight in list(self._held):
                     self._send_if_alive(flight, now)
                 if is_new:
@@ -133,6 +140,7 @@ class Dispatcher:
             cause = f"{member.info.id} is frozen or cut off: it was silent for {silence_s:g} s"
             self._commands.append(GaveUp(member.info, cause))
             self.remove(member.info.address, cause, now)
+        self._commands += self.pairs.tick(now)
         self._launch_parked(now)
         quiet: dict[Member, list[Attempt]] = {each: [] for each in self.members.by_link.values()}
         for flight in list(self._flights.values()):

@@ -37,6 +37,7 @@ class Sequence:
     imports: bool = False
     follows: bool = False  # another choice of the same prompt brings that prompt here
     has_shared_prompt: bool = False
+    fetches: bool = False  # its import is from a producer's shelf
     state: State = State.NEW
     computed: int = 0
     scheduled: int = 0  # computed, or in a step in flight
@@ -62,6 +63,11 @@ class Sequence:
     def is_scoring(self) -> bool:
         """If so, it is scheduled a token a chunk, since a chunk has one row of logits."""
         return self.request.prompt_logprobs is not None and not self.generated and not self.imports
+
+    @property
+    def awaits_token(self) -> bool:
+        """An import brings the first token with it, unless it is from a producer."""
+        return self.imports and not self.fetches
 
     def gap(self, look_ahead: bool) -> int:
         """Tokens that a step could compute now."""

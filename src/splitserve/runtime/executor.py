@@ -19,10 +19,21 @@ import numpy as np
 from splitserve.backends.base import Floats
 from splitserve.spec.errors import PeerError
 from splitserve.spec.plan import Compile, Forget, Pick, StepPlan
-from splitserve.spec.ranks import CompileDone, PullDone, PullOrder, RankLaunch, Residual, StepDone
+from splitserve.spec.ranks import (
+    CompileDone,
+    Outcome,
+    ProofOrder,
+    PullDone,
+    PullOrder,
+    PullStuck,
+    RankLaunch,
+    Residual,
+    StepDone,
+)
+from splitserve.transport.base import UnsettledError
 from splitserve.worker.worker import Worker
 
-Reply = Callable[[StepDone | PullDone | CompileDone], None]
+Reply = Callable[[Outcome], None]
 
 _PULL_THREADS = 4  # so that one stalled peer does not hold up the others
 _COMPILE_THREADS = 2
@@ -67,6 +78,7 @@ class Executor:
         self._endings = ThreadPoolExecutor(1, "ending") if launch.instance.on_device else None
         self._pulls = ThreadPoolExecutor(_PULL_THREADS, "pull")
         self._compiles = ThreadPoolExecutor(_COMPILE_THREADS, "compile")
+        self._proofs = ThreadPoolExecutor(1, "proof")
         self._began: deque[float] = deque()  # for each step that has begun and not ended
         self._worker: Worker[Any]
 
@@ -109,6 +121,15 @@ class Executor:
             self._guarded, lambda: self._on_loop(reply, CompileDone(order.sequence, work()))
         )
 
+    def prove(self, order: ProofOrder, reply: Reply) -> None:
+        who = f"{self._launch.id} at {self._launch.network.host}"
+
+        def run() -> None:
+            # Soon enough that the next transport can be tried while a request waits.
+            self._on_loop(reply, self._worker.kv.prove(order.source, who, self._pull_timeout_s / 4))
+
+        self._proofs.submit(self._guarded, run)
+
     def _begin_step(self, plan: StepPlan, reply: Reply) -> None:
         self._began.append(time.monotonic())
         finish = self._worker.step(plan)
@@ -123,7 +144,12 @@ class Executor:
         self._on_loop(reply, StepDone(self._launch.rank, sampled))
 
     def _run_pull(self, order: PullOrder, reply: Reply) -> None:
-        self._on_loop(reply, self._worker.kv.pull(order, self._pull_timeout_s))
+        try:
+            self._on_loop(reply, self._worker.kv.pull(order, self._pull_timeout_s))
+        except UnsettledError as error:
+            done = PullDone(order.id, 0, [], str(error))
+            self._on_loop(reply, PullStuck(order.id, str(error)))
+            error.settled.add_done_callback(lambda _: self._on_loop(reply, done))
 
     def _guarded(self, work: Callable[..., object], *arguments: object) -> None:
         try:

@@ -5,20 +5,25 @@ import time
 from collections import deque
 from collections.abc import Callable
 
-from splitserve.core.commands import Link, Pull, RunStep, Send, Warn
+from splitserve.core.commands import Link, Prove, Pull, Restart, RunStep, Send, Warn
 from splitserve.core.instance import Instance
 from splitserve.core.settings import Limits
 from splitserve.runtime.executor import Executor
 from splitserve.runtime.switchboard import Switchboard
 from splitserve.runtime.timeouts import instance_timeouts
+from splitserve.spec.errors import WorkerError
 from splitserve.spec.messages import Message
 from splitserve.spec.peers import Address
 from splitserve.spec.plan import Compile, Forget
 from splitserve.spec.ranks import (
     CompileDone,
     InstanceSettings,
+    Outcome,
+    ProofDone,
+    ProofOrder,
     PullDone,
     PullOrder,
+    PullStuck,
     StepDone,
     StepOrder,
 )
@@ -34,6 +39,7 @@ class Leader:
         executor: Executor,
         switchboard: Switchboard,
         warn: Callable[[str], None],
+        crash: Callable[[Exception], None],
     ) -> None:
         limits = Limits(
             num_blocks=num_blocks,
@@ -53,8 +59,10 @@ class Leader:
         self._executor = executor
         self._switchboard = switchboard
         self._warn = warn
+        self._crash = crash
         self._steps_done: list[deque[StepDone]] = [deque() for _ in range(settings.layout.size)]
         self._pulls_done: dict[int, list[PullDone]] = {}
+        self._proofs_done: dict[int, list[ProofDone]] = {}
         self._flush_is_due = False
         self._steps_began: deque[float] = deque()
 
@@ -77,8 +85,8 @@ class Leader:
             self._flush_is_due = True
             asyncio.get_running_loop().call_soon(self._flush)
 
-    def rank_done(self, done: StepDone | PullDone | CompileDone) -> None:
-        """A step or a pull is over when every rank has finished its share."""
+    def rank_done(self, done: Outcome) -> None:
+        """A step, a pull or a proof is over when every rank has finished its share."""
         if isinstance(done, CompileDone):
             self._core.compile_done(done.sequence, done.error, time.monotonic())
         elif isinstance(done, StepDone):
@@ -88,6 +96,16 @@ class Leader:
             self._steps_began.popleft()
             sampled = [token for rank in self._steps_done for token in rank.popleft().sampled]
             self._core.step_done(sampled, time.monotonic())
+        elif isinstance(done, PullStuck):
+            self._core.pull_stuck(done.id, done.error, time.monotonic())
+        elif isinstance(done, ProofDone):
+            proofs = self._proofs_done.setdefault(done.source, [])
+            proofs.append(done)
+            if len(proofs) <= len(self._followers):
+                return
+            del self._proofs_done[done.source]
+            error = next((proof.error for proof in proofs if proof.error), None)
+            self._core.proof_done(done.source, error, time.monotonic())
         else:
             shares = self._pulls_done.setdefault(done.id, [])
             shares.append(done)
@@ -126,9 +144,14 @@ class Leader:
                     self._switchboard.send(self._sampler, command)
                 case Compile() | Forget():
                     self._executor.grammar(command, self.rank_done)
+                case Prove(source):
+                    self._tell_followers(ProofOrder(source))
+                    self._executor.prove(ProofOrder(source), self.rank_done)
+                case Restart(cause):
+                    self._crash(WorkerError(cause))
                 case Warn(text):
                     self._warn(text)
 
-    def _tell_followers(self, order: StepOrder | PullOrder) -> None:
+    def _tell_followers(self, order: StepOrder | PullOrder | ProofOrder) -> None:
         for address in self._followers:
             self._switchboard.send(address, order)

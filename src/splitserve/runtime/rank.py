@@ -67,7 +67,9 @@ class Rank:
                 self._executor.pull(message, partial(self._switchboard.send, link))
             case Compile() | Forget():
                 self._executor.grammar(message, partial(self._switchboard.send, link))
-            case ranks.StepDone() | ranks.PullDone() | ranks.CompileDone() if self._leader:
+            case ranks.ProofOrder():
+                self._executor.prove(message, partial(self._switchboard.send, link))
+            case _ if self._leader and isinstance(message, ranks.Outcome):
                 self._leader.rank_done(message)
             case ranks.Roster(contacts) if link == self._launch.supervisor:
                 self._siblings = [contact.address for contact in contacts]
@@ -79,7 +81,7 @@ class Rank:
                 self._leader.receive(link, message)
 
     def _on_loaded(self, worker: Worker[Any]) -> None:
-        num_blocks = worker.kv.memory.shape.blocks
+        num_blocks = worker.kv.num_blocks
         if self._launch.rank == 0:
             self._leader = Leader(
                 self._launch.instance,
@@ -89,6 +91,7 @@ class Rank:
                 self._executor,
                 self._switchboard,
                 lambda text: self._report(ranks.Notice(text)),
+                self._crash,
             )
         backend = worker.backend
         self._report(ranks.Loaded(backend.name, backend.kv_format, num_blocks, worker.kv.endpoint))

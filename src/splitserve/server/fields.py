@@ -31,7 +31,6 @@ _UNSUPPORTED: _Harmless = {
     "logits_processors": ([],),
     "truncate_prompt_tokens": (),
     "prompt_embeds": (),
-    "kv_transfer_params": ({},),
     "structural_tag": (),
     "guided_whitespace_pattern": (),
     "functions": ([],),

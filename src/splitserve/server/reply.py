@@ -18,6 +18,7 @@ from splitserve.frontend.outputs import Delta
 from splitserve.server.calls import Call, in_callers_words
 from splitserve.server.envelope import direct_send
 from splitserve.server.errors import error_response
+from splitserve.server.halves import direct_kv, with_kv_params
 from splitserve.server.wire import Writer, error_events
 from splitserve.spec.errors import SplitserveError
 
@@ -35,6 +36,8 @@ class Reply(Response):
         self._streaming = call.fields.stream
         with in_callers_words(call.names):
             self._generations = engine.prepare(call.orders, self._listen)
+        self._kv_params = call.fields.kv_transfer_params or {}
+        direct_kv(engine, self._kv_params, self._generations)
         self._writer = Writer(call, engine.tokenizer, self._generations, model)
         params = call.orders[0].params
         self._scores_prompts = params.prompt_logprobs is not None
@@ -110,6 +113,7 @@ class Reply(Response):
             body = await asyncio.to_thread(self._writer.whole, self._outputs)
         else:
             body = self._writer.whole(self._outputs)
+        body = with_kv_params(body, self._engine, self._kv_params, self._generations)
         return Response(body, media_type="application/json")
 
     async def _stream(self, send: Send, send_tokens: Send) -> None:

@@ -118,6 +118,8 @@ class Generating(Addressed, kw_only=True):
     skip_special_tokens: bool | None = None
     add_special_tokens: bool | None = None
 
+    kv_transfer_params: Json | None = None
+
     response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs | None = None
     guided_json: Json | str | None = None

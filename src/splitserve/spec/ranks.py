@@ -13,7 +13,7 @@ from splitserve.spec.status import Role
 
 BackendName = Literal["native", "triton", "reference"]
 DeviceName = Literal["cpu", "cuda"]
-TransportName = Literal["cuda-ipc", "shm", "tcp"]
+TransportName = Literal["cuda-ipc", "shm", "nixl", "mooncake", "tcp"]
 
 
 class RankId(NamedTuple):
@@ -163,7 +163,25 @@ class CompileDone(_Message, frozen=True):
     error: str | None
 
 
+class PullStuck(_Message, frozen=True):
+    """The pull has failed, and may write until its `PullDone`."""
+
+    id: int
+    error: str
+
+
+class ProofOrder(_Message, frozen=True):
+    source: InstanceInfo
+
+
+class ProofDone(_Message, frozen=True):
+    source: int  # its incarnation
+    error: str | None
+
+
+Outcome = StepDone | PullDone | PullStuck | ProofDone | CompileDone
 RankMessage = (
     Hello | Loaded | Beat | Notice | Crashed | Roster | Drain
-    | StepOrder | StepDone | Residual | PullOrder | PullDone | Compile | Forget | CompileDone
+    | StepOrder | StepDone | Residual | PullOrder | PullDone | PullStuck | ProofOrder | ProofDone
+    | Compile | Forget | CompileDone
 )  # fmt: skip

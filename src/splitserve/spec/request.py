@@ -6,6 +6,7 @@ from typing import Literal
 import msgspec
 
 from splitserve.spec.errors import InvalidRequestError
+from splitserve.spec.peers import InstanceInfo
 
 FinishReason = Literal["stop", "length"]
 
@@ -54,6 +55,8 @@ class Request(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     priority: int = 0  # lower goes first
     cache_salt: bytes = b""  # prefixes are shared only between equal salts
     family: int | None = None  # the same for all the choices of one prompt, if there are several
+    keeps_kv: bool = False  # on a producer: keep the prompt's KV for a consumer
+    kv_source: InstanceInfo | None = None  # on a consumer: the producer that has kept it
 
 
 def check_request(request: Request, limit: int, vocab_size: int) -> None:

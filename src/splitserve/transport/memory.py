@@ -11,16 +11,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from splitserve.spec.kv import PoolShape
-from splitserve.transport.base import Window
+from splitserve.transport.base import Region, Window
+from splitserve.transport.pieces import Place, copy
 
 Bytes = NDArray[np.uint8]
 
 _DIRECT_PIECE_BYTES = 1 << 16
-_BATCH_BYTES = 1 << 19
+_BATCH_BYTES = 1 << 20
 
 
 class HostPool:
-    """Implements `Pool`. Large contiguous pieces are read and written in place.
+    """Implements `Pool` and `RegisteredPool`. Large contiguous pieces are used in place.
 
     Small or strided ones are packed in batches, since a system call costs more than copying them.
     """
@@ -38,6 +39,26 @@ class HostPool:
             memory.madvise(mmap.MADV_HUGEPAGE)
         self.array: Bytes = np.frombuffer(memory, np.uint8).reshape(shape.dims)
 
+    @property
+    def region(self) -> Region:
+        return Region(self.array.ctypes.data, self.array.nbytes, None)
+
+    def place(self, window: Window) -> Place:
+        return Place(self.array.ctypes.data, self.shape, window)
+
+    def staging(self, size_bytes: int) -> Bytes:
+        return np.empty(size_bytes, np.uint8)
+
+    def pack(self, window: Window, buffer: Bytes) -> None:
+        view = self.array[:, *window.rectangle]
+        for block, packed in zip(window.blocks, buffer.reshape(-1, *view.shape[1:]), strict=True):
+            packed[...] = view[block]
+
+    def unpack(self, buffer: Bytes, window: Window) -> None:
+        shape = window.within(self.shape)
+        assert buffer.nbytes == shape.size_bytes
+        copy(Place.packed(buffer.ctypes.data, shape), self.place(window))
+
     def read(self, window: Window) -> Iterator[memoryview]:
         view = self.array[:, *window.rectangle]
         if _is_direct(view):
@@ -54,7 +75,7 @@ class HostPool:
         for batch in _batches(view, window.blocks):
             packed = np.empty((len(batch), *view.shape[1:]), np.uint8)
             yield packed.data.cast("B")
-            view[batch] = packed
+            self.unpack(packed, Window(batch, window.layers, window.heads))
 
 
 def _is_direct(view: Bytes) -> bool:
