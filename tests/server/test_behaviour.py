@@ -65,12 +65,8 @@ REQUESTS = LONG_REQUESTS | {
     "auto": ANSWER | {"tools": TOOLS, "guided_choice": [SAID], "logit_bias": {CALL: -100}},
     "none": ANSWER | {"tools": TOOLS, "tool_choice": "none", "guided_choice": [SAID]},
     "opened": THINKS
-    | {
-        "chat_template_kwargs": {"opened": True},
-        "temperature": 3,
-        "logit_bias": {END_THINK: 12},
-        "guided_choice": ["yes"],
-    },
+    | {"messages": [{"role": "user", "content": "Why not?"}], "logit_bias": {END_THINK: 3}}
+    | {"chat_template_kwargs": {"opened": True}, "guided_choice": ["yes"]},
 }
 
 
