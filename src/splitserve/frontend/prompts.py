@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral
-from typing import Any
+from typing import Any, cast
 
 from splitserve.spec.errors import InvalidRequestError
 
@@ -102,7 +102,7 @@ def _read_tool_calls(calls: object, where: str) -> list[Message]:
     read: list[Message] = []
     for call in calls if isinstance(calls, list | tuple) else [None]:
         match call:
-            case {"function": {"name": str(name), **rest}, **outer}:
+            case {"function": {"name": str(name), **rest}}:
                 arguments = rest.get("arguments") or {}
             case _:
                 raise _bad_messages(f"{where} must be a list of objects with a function.name")
@@ -113,7 +113,7 @@ def _read_tool_calls(calls: object, where: str) -> list[Message]:
                 raise _bad_messages(
                     f"{where}[{len(read)}] has arguments that are not JSON"
                 ) from None
-        read.append({**outer, "function": {"name": name, "arguments": arguments}})
+        read.append({**cast(Message, call), "function": {"name": name, "arguments": arguments}})
     return read
 
 
