@@ -6,7 +6,13 @@ ARGS ?=
 VENV := .venv
 BIN := $(VENV)/bin
 CLIENTS ?= $(VENV)/clients
+# A file's tests share deployments, so they stay on one process.
+JOBS ?= 2
+PYTEST := $(BIN)/pytest --numprocesses $(JOBS) --dist loadfile
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(shell find csrc -type f)
+
+# Or each worker would compile the sources again as it starts.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: serve test test-heavy test-all test-gpu simulate lint format bench bench-gpu clean
 
@@ -14,11 +20,11 @@ serve: $(VENV)/.installed  ## Serve MODEL on port 8000; more flags go in ARGS
 	$(BIN)/splitserve serve $(MODEL) $(ARGS)
 
 test: $(VENV)/.extra-dev  ## The suites that need only Python packages and a compiler
-	$(BIN)/pytest -m "not heavy and not gpu" $(ARGS)
+	$(PYTEST) -m "not heavy and not gpu" $(ARGS)
 
 HEAVY_EXTRAS := $(addprefix $(VENV)/.extra-,dev ray etcd cuda mooncake nixl proxies)
 test-heavy: $(HEAVY_EXTRAS) $(CLIENTS)/.installed  ## Ray, etcd, Triton, KV libraries, outside clients, emulated CPUs
-	SPLITSERVE_TEST_CLIENTS=$(CLIENTS) $(BIN)/pytest -m "heavy and not gpu" $(ARGS)
+	SPLITSERVE_TEST_CLIENTS=$(CLIENTS) $(PYTEST) -m "heavy and not gpu" $(ARGS)
 
 test-all: test test-heavy
 
@@ -48,11 +54,12 @@ format: $(VENV)/.extra-dev
 	$(BIN)/ruff check --fix .
 	$(BIN)/ruff format .
 
-bench: $(addprefix $(VENV)/.extra-,dev mooncake nixl)  ## The figures in docs/performance.md; keep the machine quiet
+bench: $(addprefix $(VENV)/.extra-,dev ray mooncake nixl)  ## The figures in docs/performance.md; keep the machine quiet
 	$(BIN)/python -m benchmarks.step
 	$(BIN)/python -m benchmarks.serving
 	$(BIN)/python -m benchmarks.layouts
 	$(BIN)/python -m benchmarks.sampling
+	$(BIN)/python -m benchmarks.launchers
 	$(BIN)/python -m benchmarks.failover
 	$(BIN)/python -m benchmarks.routing
 	$(BIN)/python -m benchmarks.relay
