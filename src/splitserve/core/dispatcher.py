@@ -235,8 +235,6 @@ class Dispatcher:
         if (grammar := request.grammar) and grammar.lexicon.digest == to.lexicon:
             lexicon = replace(grammar.lexicon, packed=None)
             request = replace(request, grammar=replace(grammar, lexicon=lexicon))
-        if request.kv_source and request.kv_source.address == to.info.address:
-            request = replace(request, kv_source=None)  # giving up a fetch would abort itself
         submit = messages.Submit(flight.attempt, request, flight.output.copy(), hand_off, source)
         self._commands.append(Send(to.info.address, submit))
 

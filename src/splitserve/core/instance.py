@@ -218,7 +218,7 @@ class Instance:
         if submit.source:
             sequence.imports = True
             self._imports.open(sequence, submit.source, now)
-        elif request.kv_source and not (submit.hand_off or submit.output or needs_no_copy):
+        elif request.kv_source and not (submit.hand_off or submit.attempt.number or needs_no_copy):
             sequence.imports = sequence.fetches = True
             self._imports.open(sequence, request.kv_source, now)
         else:
