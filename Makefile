@@ -5,6 +5,7 @@ ARGS ?=
 
 VENV := .venv
 BIN := $(VENV)/bin
+CLIENTS ?= $(VENV)/clients
 # A file's tests share deployments, so they stay on one process.
 JOBS ?= 2
 PYTEST := $(BIN)/pytest --numprocesses $(JOBS) --dist loadfile
@@ -22,8 +23,8 @@ test: $(VENV)/.extra-dev  ## The suites that need only Python packages and a com
 	$(PYTEST) -m "not heavy and not gpu" $(ARGS)
 
 HEAVY_EXTRAS := $(addprefix $(VENV)/.extra-,dev ray etcd cuda mooncake nixl proxies)
-test-heavy: $(HEAVY_EXTRAS)  ## Ray, etcd, Triton, Mooncake, NIXL, vllm-router, emulated CPUs
-	$(PYTEST) -m "heavy and not gpu" $(ARGS)
+test-heavy: $(HEAVY_EXTRAS) $(CLIENTS)/.installed  ## Ray, etcd, Triton, KV libraries, outside clients, emulated CPUs
+	SPLITSERVE_TEST_CLIENTS=$(CLIENTS) $(PYTEST) -m "heavy and not gpu" $(ARGS)
 
 test-all: test test-heavy
 
@@ -57,6 +58,7 @@ bench: $(addprefix $(VENV)/.extra-,dev ray mooncake nixl)  ## The figures in doc
 	$(BIN)/python -m benchmarks.step
 	$(BIN)/python -m benchmarks.serving
 	$(BIN)/python -m benchmarks.layouts
+	$(BIN)/python -m benchmarks.sampling
 	$(BIN)/python -m benchmarks.launchers
 	$(BIN)/python -m benchmarks.failover
 	$(BIN)/python -m benchmarks.routing
@@ -80,4 +82,16 @@ $(VENV)/.extra-%: $(VENV)/.installed
 	$(BIN)/python -c 'import tomllib; project = tomllib.load(open("pyproject.toml", "rb"))["project"]; \
 		print(*project["dependencies"], *project["optional-dependencies"]["$*"], sep="\n")' > $@.txt
 	$(BIN)/pip install --quiet -r $@.txt
+	@touch $@
+
+# Outside clients get an environment of their own, which reads ours and can't write to it. They
+# must make do with our torch: left to choose, pip would fetch a CUDA build of several gigabytes.
+$(CLIENTS)/.installed: tests/clients/requirements.txt | $(VENV)/.installed
+	$(BIN)/python -m venv $(CLIENTS)
+	$(BIN)/python -c 'from importlib.metadata import distribution; \
+		print(distribution("torch").locate_file(""))' \
+		> "$$($(CLIENTS)/bin/python -c 'import site; print(site.getsitepackages()[0])')/product.pth"
+	$(BIN)/python -c 'from importlib.metadata import version; print("torch==" + version("torch"))' \
+		> $(CLIENTS)/torch.txt
+	$(CLIENTS)/bin/pip install --quiet --no-compile -r $< -r $(CLIENTS)/torch.txt
 	@touch $@

@@ -18,4 +18,5 @@ def hash_blocks(parent: bytes, token_ids: list[int], block_size: int) -> list[by
 
 
 def hash_prompt(request: Request) -> bytes:
-    return blake2b(array("I", request.prompt).tobytes(), digest_size=16).digest()
+    [digest] = hash_blocks(request.cache_salt, request.prompt, len(request.prompt))
+    return digest

@@ -8,6 +8,7 @@ import asyncio
 import contextlib
 import os
 import threading
+from bisect import insort
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
@@ -130,7 +131,8 @@ class _Backlog:
         self._retry: asyncio.TimerHandle | None = None
 
     def extend(self, generations: Sequence[Generation]) -> None:
-        self._queue.extend(generations)
+        for generation in generations:
+            insort(self._queue, generation, key=lambda each: each.request.priority)
         self.drain()
 
     def drain(self) -> None:
@@ -140,13 +142,19 @@ class _Backlog:
             generation = self._queue[0]
             try:
                 if not generation.aborted:
-                    self._engine.submit(generation)
+                    self._submit(generation)
             except OverloadedError:
                 self._retry = asyncio.get_running_loop().call_later(_RETRY_S, self.drain)
                 return
             except SplitserveError as error:
                 generation.listener(generation, error)
             self._queue.popleft()
+
+    def _submit(self, generation: Generation) -> None:
+        if generation.choice == 0:  # choices go together, so that they can share their prompt
+            limit = self._engine.config.max_waiting_requests
+            self._engine.check_capacity(min(generation.choices, limit))
+        self._engine.submit(generation)
 
 
 def _promise() -> Future[_T]:

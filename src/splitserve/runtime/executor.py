@@ -1,6 +1,7 @@
-"""A rank's threads: one for steps and a few for pulls. The control loop waits for neither.
+"""A rank's threads: one for steps and a few for pulls and grammars.
 
-On a device, one more waits for each step's end, so that the next can be queued meanwhile.
+The control loop waits for none. On a device, one more waits for each step's end, so that the next
+can be queued meanwhile.
 """
 
 import asyncio
@@ -11,14 +12,17 @@ import time
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from splitserve.backends.base import Floats
+from splitserve.runtime.lanes import Lanes
 from splitserve.spec.errors import PeerError
-from splitserve.spec.plan import StepPlan
+from splitserve.spec.plan import Compile, Forget, Pick, StepPlan
 from splitserve.spec.ranks import (
+    CompileDone,
     Outcome,
     ProofOrder,
     PullDone,
@@ -33,7 +37,8 @@ from splitserve.worker.worker import Worker
 
 Reply = Callable[[Outcome], None]
 
-_PULL_THREADS = 4  # so that one stalled peer does not hold up the others
+_PULL_THREADS = 4  # for each source
+_COMPILE_THREADS = 2
 
 
 class MessagePipeline:
@@ -73,8 +78,9 @@ class Executor:
         self._on_loop = asyncio.get_running_loop().call_soon_threadsafe
         self._steps: queue.SimpleQueue[tuple[StepPlan, Reply]] = queue.SimpleQueue()
         self._endings = ThreadPoolExecutor(1, "ending") if launch.instance.on_device else None
-        self._pulls = ThreadPoolExecutor(_PULL_THREADS, "pull")
-        self._proofs = ThreadPoolExecutor(1, "proof")
+        self._pulls = Lanes(_PULL_THREADS, "pull")
+        self._compiles = ThreadPoolExecutor(_COMPILE_THREADS, "compile")
+        self._proofs = Lanes(1, "proof")
         self._began: deque[float] = deque()  # for each step that has begun and not ended
         self._worker: Worker[Any]
 
@@ -105,7 +111,19 @@ class Executor:
         self._steps.put((plan, reply))
 
     def pull(self, order: PullOrder, reply: Reply) -> None:
-        self._pulls.submit(self._guarded, self._run_pull, order, reply)
+        deadline = time.monotonic() + self._pull_timeout_s
+        work = partial(self._guarded, self._run_pull, order, reply, deadline)
+        self._pulls.submit(order.source.incarnation, work)
+
+    def grammar(self, order: Compile | Forget, reply: Reply) -> None:
+        grammars = self._worker.picker.grammars
+        if isinstance(order, Forget):
+            grammars.forget(order.sequence)
+            return
+        work = grammars.accept(order)
+        self._compiles.submit(
+            self._guarded, lambda: self._on_loop(reply, CompileDone(order.sequence, work()))
+        )
 
     def prove(self, order: ProofOrder, reply: Reply) -> None:
         who = f"{self._launch.id} at {self._launch.network.host}"
@@ -114,7 +132,7 @@ class Executor:
             # Soon enough that the next transport can be tried while a request waits.
             self._on_loop(reply, self._worker.kv.prove(order.source, who, self._pull_timeout_s / 4))
 
-        self._proofs.submit(self._guarded, run)
+        self._proofs.submit(order.source.incarnation, partial(self._guarded, run))
 
     def _begin_step(self, plan: StepPlan, reply: Reply) -> None:
         self._began.append(time.monotonic())
@@ -124,20 +142,23 @@ class Executor:
         else:
             self._end_step(finish, reply)
 
-    def _end_step(self, finish: Callable[[], list[int]], reply: Reply) -> None:
+    def _end_step(self, finish: Callable[[], list[Pick]], reply: Reply) -> None:
         sampled = finish()
         self._began.popleft()
         self._on_loop(reply, StepDone(self._launch.rank, sampled))
 
-    def _run_pull(self, order: PullOrder, reply: Reply) -> None:
+    def _run_pull(self, order: PullOrder, reply: Reply, deadline: float) -> None:
+        if (timeout_s := deadline - time.monotonic()) <= 0:
+            self._on_loop(reply, PullDone(order.id, 0, [], "earlier transfers took all its time"))
+            return
         try:
-            self._on_loop(reply, self._worker.kv.pull(order, self._pull_timeout_s))
+            self._on_loop(reply, self._worker.kv.pull(order, timeout_s))
         except UnsettledError as error:
             done = PullDone(order.id, 0, [], str(error))
             self._on_loop(reply, PullStuck(order.id, str(error)))
             error.settled.add_done_callback(lambda _: self._on_loop(reply, done))
 
-    def _guarded(self, work: Callable[..., None], *arguments: object) -> None:
+    def _guarded(self, work: Callable[..., object], *arguments: object) -> None:
         try:
             work(*arguments)
         except BaseException as error:

@@ -14,7 +14,9 @@ from splitserve.runtime.timeouts import instance_timeouts
 from splitserve.spec.errors import WorkerError
 from splitserve.spec.messages import Message
 from splitserve.spec.peers import Address
+from splitserve.spec.plan import Compile, Forget
 from splitserve.spec.ranks import (
+    CompileDone,
     InstanceSettings,
     Outcome,
     ProofDone,
@@ -52,6 +54,8 @@ class Leader:
         )
         self._core = Instance(limits, instance_timeouts(settings), incarnation)
         self._followers = followers
+        sampler = settings.layout.size - settings.layout.tp  # the last stage's first rank
+        self._sampler = followers[sampler - 1] if sampler else None
         self._executor = executor
         self._switchboard = switchboard
         self._warn = warn
@@ -83,7 +87,9 @@ class Leader:
 
     def rank_done(self, done: Outcome) -> None:
         """A step, a pull or a proof is over when every rank has finished its share."""
-        if isinstance(done, StepDone):
+        if isinstance(done, CompileDone):
+            self._core.compile_done(done.sequence, done.error, time.monotonic())
+        elif isinstance(done, StepDone):
             self._steps_done[done.rank].append(done)
             if not all(self._steps_done):
                 return
@@ -134,6 +140,10 @@ class Leader:
                     order = PullOrder(id, source, source_blocks, target_blocks)
                     self._tell_followers(order)
                     self._executor.pull(order, self.rank_done)
+                case Compile() | Forget() if self._sampler:
+                    self._switchboard.send(self._sampler, command)
+                case Compile() | Forget():
+                    self._executor.grammar(command, self.rank_done)
                 case Prove(source):
                     self._tell_followers(ProofOrder(source))
                     self._executor.prove(ProofOrder(source), self.rank_done)

@@ -73,6 +73,7 @@ def settle(
             max_step_tokens=budget.get(role) or _step_tokens(config, device, role),
             max_context_tokens=config.decode_max_context_tokens if role == "decode" else None,
             transports=transports,
+            custom_all_reduce=not config.disable_custom_all_reduce,
             worker_timeout_s=config.worker_timeout,
             step_timeout_s=config.step_timeout,
             startup_timeout_s=config.startup_timeout,

@@ -8,7 +8,7 @@ from splitserve.spec.geometry import Layout
 from splitserve.spec.model import DType, ModelSource
 from splitserve.spec.network import Network
 from splitserve.spec.peers import Address, InstanceInfo, KvEndpoint
-from splitserve.spec.plan import StepPlan
+from splitserve.spec.plan import Compile, Forget, Pick, StepPlan
 from splitserve.spec.status import Role
 
 BackendName = Literal["native", "triton", "reference"]
@@ -45,6 +45,7 @@ class InstanceSettings(msgspec.Struct, frozen=True, kw_only=True):
     max_step_tokens: int
     max_context_tokens: int | None = None
     transports: tuple[TransportName, ...]  # best first; none if it never hands off
+    custom_all_reduce: bool = True
     worker_timeout_s: float
     step_timeout_s: float
     startup_timeout_s: float
@@ -134,7 +135,7 @@ class StepOrder(_Message, frozen=True):
 
 class StepDone(_Message, frozen=True):
     rank: int
-    sampled: list[int]  # empty but on the rank that samples
+    sampled: list[Pick]  # empty but on the rank that samples
 
 
 class Residual(_Message, frozen=True):
@@ -157,6 +158,11 @@ class PullDone(_Message, frozen=True):
     error: str | None
 
 
+class CompileDone(_Message, frozen=True):
+    sequence: int
+    error: str | None
+
+
 class PullStuck(_Message, frozen=True):
     """The pull has failed, and may write until its `PullDone`."""
 
@@ -173,8 +179,9 @@ class ProofDone(_Message, frozen=True):
     error: str | None
 
 
-Outcome = StepDone | PullDone | PullStuck | ProofDone
+Outcome = StepDone | PullDone | PullStuck | ProofDone | CompileDone
 RankMessage = (
     Hello | Loaded | Beat | Notice | Crashed | Roster | Drain
     | StepOrder | StepDone | Residual | PullOrder | PullDone | PullStuck | ProofOrder | ProofDone
+    | Compile | Forget | CompileDone
 )  # fmt: skip

@@ -20,9 +20,8 @@ import select
 import threading
 import time
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterator
-from concurrent.futures import Future
-from functools import partial
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple, Protocol
 
 import msgspec
@@ -101,10 +100,6 @@ class _Line(NamedTuple):
     offer: _Offer
 
 
-def _nothing() -> None:
-    pass
-
-
 class LibraryTransport:
     def __init__(self, pool: RegisteredPool, network: Network, library: Library) -> None:
         self._pool, self._library, self._token = pool, library, network.token
@@ -179,16 +174,21 @@ class LibraryTransport:
         if here.run_bytes >= _DIRECT_PIECE_BYTES:
             self._read(line, region, self._pool.region, pieces_between(there, here), deadline)
             return
-        with self._inbound.borrow(deadline) as pair:
-            unpack: Callable[[], None] = _nothing
-            batches = self._batches(there.window, target)
+        batches = list(self._batches(there.window, target))
+        # Leaving waits for the unpacker, so it writes nothing after a failure.
+        with self._inbound.borrow(deadline) as pair, ThreadPoolExecutor(1, "unpack") as unpacker:
+            unpacking: Future[None] | None = None
             for (theirs, ours), buffer in zip(batches, itertools.cycle(pair)):
                 shape = ours.within(here.pool)
                 packed = Place.packed(buffer.ctypes.data, shape)
                 pieces = pieces_between(there._replace(window=theirs), packed)
-                self._read(line, region, _region_of(buffer), pieces, deadline, meanwhile=unpack)
-                unpack = partial(self._pool.unpack, buffer[: shape.size_bytes], ours)
-            unpack()
+                self._read(line, region, _region_of(buffer), pieces, deadline)
+                if unpacking:
+                    unpacking.result()
+                if ours is batches[-1][1]:
+                    self._pool.unpack(buffer[: shape.size_bytes], ours)
+                else:
+                    unpacking = unpacker.submit(self._pool.unpack, buffer[: shape.size_bytes], ours)
 
     def _batches(self, source: Window, target: Window) -> Iterator[tuple[Window, Window]]:
         """Each fits a staging buffer."""
@@ -196,19 +196,11 @@ class LibraryTransport:
         return zip(source.batches(size), target.batches(size), strict=True)
 
     def _read(
-        self,
-        line: _Line,
-        source: Region,
-        target: Region,
-        pieces: Pieces,
-        deadline: float,
-        meanwhile: Callable[[], None] = _nothing,
+        self, line: _Line, source: Region, target: Region, pieces: Pieces, deadline: float
     ) -> None:
         for start in range(0, len(pieces), _PIECES_AT_ONCE):
             batch = pieces[start : start + _PIECES_AT_ONCE]
             read = self._library.read(line.offer.card, source, target, batch)
-            if start == 0:
-                meanwhile()
             began = time.monotonic()
             while not read.is_over():
                 if time.monotonic() >= deadline:
