@@ -115,6 +115,8 @@ class Server(Program):
         server.client.completions.create(model=server.model, prompt="Hello")
     """
 
+    _tls = True  # for subclasses that start another command
+
     def __init__(self, model, *flags, env=None, api_key=None, tls=True):
         self.api_key, self._tls = api_key, tls
         secret = {"SPLITSERVE_API_KEY": api_key} if api_key else {}
