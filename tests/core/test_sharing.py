@@ -90,7 +90,7 @@ def test_the_least_urgent_stream_is_preempted_though_it_is_the_oldest():
     world.run()
 
 
-def test_a_lexicon_goes_to_each_instance_only_until_it_has_answered():
+def test_a_lexicon_goes_to_each_instance_once_even_in_a_batch():
     world = world_of(["prefill", "decode"])
     carry, whole = world.carry, []
 
@@ -101,6 +101,6 @@ def test_a_lexicon_goes_to_each_instance_only_until_it_has_answered():
 
     world.carry = watch
     for turn in range(3):
-        world.request([turn] * 5, 3, grammar=GRAMMAR, at=1 + 2 * turn)
+        world.request([turn] * 5, 3, grammar=GRAMMAR, at=1)
     world.run()
     assert whole == [True, True, False, False, False, False]

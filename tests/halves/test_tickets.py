@@ -87,6 +87,19 @@ def test_a_ticket_that_is_absent_forged_spent_or_for_another_prompt_costs_only_t
         consumer.consume(other, params)
 
 
+def test_a_producer_keeps_only_what_a_consumer_will_fetch(pair):
+    producer, consumer = pair
+    prompt, asked = random_prompt(50, "choices"), {"do_remote_decode": True}
+    params = producer.complete(prompt, 1, n=3, kv_transfer_params=asked)["kv_transfer_params"]
+    producer.complete(prompt[:30], 1, prompt_logprobs=0, kv_transfer_params=asked)
+    with consumer.counting(completed=1):
+        choices = consumer.complete(prompt, 5, n=3, kv_transfer_params=params)["choices"]
+    right = oracle(consumer.folder).greedy(prompt, 5)
+    assert [choice["token_ids"] for choice in choices] == [right] * 3
+    producer.wait_until_idle()
+    assert "no consumer took" not in producer.log
+
+
 def test_parameters_that_are_no_object_are_refused(pair):
     body = completion([1, 2], 1) | {"kv_transfer_params": json.dumps({})}
     assert pair[0].http.post("/v1/completions", json=body).status_code == 400

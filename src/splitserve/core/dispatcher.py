@@ -235,6 +235,8 @@ class Dispatcher:
         if (grammar := request.grammar) and grammar.lexicon.digest == to.lexicon:
             lexicon = replace(grammar.lexicon, packed=None)
             request = replace(request, grammar=replace(grammar, lexicon=lexicon))
+        elif grammar:
+            to.lexicon = grammar.lexicon.digest  # megabytes, so a batch must not repeat it
         submit = messages.Submit(flight.attempt, request, flight.output.copy(), hand_off, source)
         self._commands.append(Send(to.info.address, submit))
 
@@ -245,8 +247,6 @@ class Dispatcher:
     def _token(self, flight: Flight, sender: Member, token: Token, now: float) -> None:
         leg = flight.leg
         assert leg is not None
-        if grammar := flight.request.grammar:
-            sender.lexicon = grammar.lexicon.digest
         if sender is not leg.route.decode:
             # The prefill instance's token, ahead of the decode instance's repeat of it.
             if sender is leg.route.prefill and token.index == len(flight.output):

@@ -200,7 +200,10 @@ class Instance:
         if submit.attempt in self._sequences or submit.attempt in self._ended:
             return
         if not self._lobby.understands(submit):
-            return  # as if it were lost: the front end will ask after it, and send it whole
+            # Reported as lost, so that the front end sends it whole.
+            lost = self._report(sender, messages.Poll([submit.attempt], None), now)
+            self._commands.append(Send(sender, lost))
+            return
         self._next_id += 1
         request, limits = submit.request, self.scheduler.limits
         tokens = request.prompt + submit.output

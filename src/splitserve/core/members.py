@@ -33,7 +33,7 @@ class Member:
     stream_tokens: int = 0
     recent_tokens: float = 0.0  # prompt tokens that we have lately sent it
     is_trying_a_suspect: bool = False
-    lexicon: str | None = None  # the digest of one that it has shown it holds
+    lexicon: str | None = None  # the digest of the one that we have sent it
     unreachable: set["Member"] = field(default_factory=set)  # those whose KV it can't read
 
     @property

@@ -80,7 +80,7 @@ class Executor:
         self._endings = ThreadPoolExecutor(1, "ending") if launch.instance.on_device else None
         self._pulls = Lanes(_PULL_THREADS, "pull")
         self._compiles = ThreadPoolExecutor(_COMPILE_THREADS, "compile")
-        self._proofs = Lanes(1, "proof")
+        self._proofs = ThreadPoolExecutor(1, "proof")  # they share one spare block
         self._began: deque[float] = deque()  # for each step that has begun and not ended
         self._worker: Worker[Any]
 
@@ -132,7 +132,7 @@ class Executor:
             # Soon enough that the next transport can be tried while a request waits.
             self._on_loop(reply, self._worker.kv.prove(order.source, who, self._pull_timeout_s / 4))
 
-        self._proofs.submit(order.source.incarnation, partial(self._guarded, run))
+        self._proofs.submit(self._guarded, run)
 
     def _begin_step(self, plan: StepPlan, reply: Reply) -> None:
         self._began.append(time.monotonic())

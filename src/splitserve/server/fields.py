@@ -41,7 +41,13 @@ _UNSUPPORTED: _Harmless = {
     "web_search_options": (),
     "chat_template": (),
 }
-_NOT_IN_GENERATE: _Harmless = {"n": (1,), "echo": (False,), "logprobs": (), "prompt_logprobs": ()}
+_NOT_IN_GENERATE: _Harmless = {
+    "kv_transfer_params": ({},),
+    "n": (1,),
+    "echo": (False,),
+    "logprobs": (),
+    "prompt_logprobs": (),
+}
 # These ask nothing of the answer, and clients send them as a matter of course.
 _BOOKKEEPING = frozenset(
     ("user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key")

@@ -14,7 +14,9 @@ def direct_kv(engine: Engine, params: Params, generations: Sequence[Generation])
     """Before they are submitted."""
     if isinstance(half := engine.router, Half):
         for generation in generations:
-            generation.request = half.direct(generation.request, params)
+            # Later choices share the first one's prompt, and scoring a prompt computes it anyway.
+            if generation.choice == 0 and generation.request.prompt_logprobs is None:
+                generation.request = half.direct(generation.request, params)
     elif params:
         message = "kv_transfer_params needs a server with --kv-role; leave it out"
         raise RefusalError(400, message, code="unsupported_parameter", param="kv_transfer_params")
