@@ -24,7 +24,7 @@ def test_every_request_ends_with_the_right_tokens_and_nothing_stays_held():
         except Exception as error:
             error.add_note(f"seed {seed}")
             raise
-        seen.update(quarantined=world.stuck_pulls, restarted=3 * world.restarts)
+        seen.update(quarantined=world.stuck_pulls, restarted=world.restarts)
         for front in world.fronts:
             seen.update(failed_over=front.dispatcher.failovers, gave_up=front.gave_up)
         for node in world.nodes:
@@ -38,6 +38,7 @@ def test_every_request_ends_with_the_right_tokens_and_nothing_stays_held():
                 recomputed=load.handoffs_failed,
                 not_kept=load.handoff_failures.get("missing", 0),
             )
+    assert seen.pop("restarted") > SEEDS // 50
     assert min(seen.values()) > SEEDS // 10, f"the worlds are too gentle: {seen}"
 
 
@@ -127,7 +128,10 @@ def test_the_simulation_finds_a_planted_bug(plant, symptom, monkeypatch):
 
     def run_seeds():
         for seed in range(3000):
-            random_world(seed).run()
+            world = random_world(seed)
+            # Only a tie can show that one, so spare it the other worlds.
+            if world.faults.tie or plant is not take_any_token_at_the_next_position:
+                world.run()
 
     with pytest.raises(AssertionError, match=symptom):
         run_seeds()

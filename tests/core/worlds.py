@@ -34,14 +34,14 @@ def random_world(seed):
         return probability * (draw.random() < 0.5)
 
     faults = Faults(
-        maybe(0.1),
-        maybe(0.04),
-        maybe(0.1),
-        maybe(0.1),
-        maybe(0.1),
-        maybe(0.3),
-        maybe(0.1),
-        maybe(0.2),
+        late=maybe(0.1),
+        lost=maybe(0.04),
+        repeated=maybe(0.1),
+        failed_pull=maybe(0.1),
+        stalled_pull=maybe(0.1),
+        tie=maybe(0.8),
+        stuck_pull=maybe(0.2),
+        failed_proof=maybe(0.2),
     )
     nodes = draw.choice([1, 2, 2, 3, 4])
     world = World(

@@ -34,7 +34,7 @@ def test_each_stages_flags_reach_its_own_instance(tiny_llama):
         "--context-max-batch-size 6 --context-max-tokens-per-batch 70 "
         "--decoding-max-batch-size 800 --decoding-max-tokens-per-batch 900",
     )
-    prefill, decode = settle(config, find_model(tiny_llama))
+    prefill, decode = settle(config, find_model(tiny_llama), config.instance_roles())
     assert (prefill.layout, decode.layout) == (Layout(2, 3), Layout(4, 5))
     assert (prefill.max_running, prefill.max_step_tokens) == (6, 70)
     assert (decode.max_running, decode.max_step_tokens) == (800, 800)
@@ -56,7 +56,10 @@ def test_the_model_and_cache_flags_reach_the_engine():
 @pytest.mark.parametrize(("blocks", "limit"), [(10, 80), (10_000, 2048)])
 def test_the_length_limit_is_the_lesser_of_the_models_and_the_blocks(tiny_llama, blocks, limit):
     config = engine_config(**configs(tiny_llama, cache_config=CacheConfig(8, blocks)))
-    assert [each.max_model_len for each in settle(config, find_model(tiny_llama))] == [limit] * 2
+    assert [
+        each.max_model_len
+        for each in settle(config, find_model(tiny_llama), config.instance_roles())
+    ] == [limit] * 2
 
 
 def test_positional_arguments_come_in_distserves_order():

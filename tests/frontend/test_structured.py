@@ -85,9 +85,10 @@ BAD_GRAMMARS = [
 
 
 def test_a_bad_grammar_is_refused_briefly_before_any_work(llm, monkeypatch):
-    monkeypatch.setattr(grammars, "MAX_COMPILE_S", 0.3)
     before = tokens_generated(llm)
     for form, cause in BAD_GRAMMARS:
+        # No other refusal may race the clock.
+        monkeypatch.setattr(grammars, "MAX_COMPILE_S", 0.3 if "takes over" in cause else 30)
         with pytest.raises(InvalidRequestError, match=cause) as refusal:
             llm.generate(["The", "town"], [GREEDY, shaped(**form)])
         assert refusal.value.param == "structured_outputs"
