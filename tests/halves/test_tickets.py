@@ -89,6 +89,8 @@ def test_a_ticket_that_is_absent_forged_spent_or_for_another_prompt_costs_only_t
 
 def test_a_producer_keeps_only_what_a_consumer_will_fetch(pair):
     producer, consumer = pair
+    producer.wait_until_idle()
+    expired = producer.log.count("no consumer took")
     prompt, asked = random_prompt(50, "choices"), {"do_remote_decode": True}
     params = producer.complete(prompt, 1, n=3, kv_transfer_params=asked)["kv_transfer_params"]
     producer.complete(prompt[:30], 1, prompt_logprobs=0, kv_transfer_params=asked)
@@ -97,7 +99,7 @@ def test_a_producer_keeps_only_what_a_consumer_will_fetch(pair):
     right = oracle(consumer.folder).greedy(prompt, 5)
     assert [choice["token_ids"] for choice in choices] == [right] * 3
     producer.wait_until_idle()
-    assert "no consumer took" not in producer.log
+    assert producer.log.count("no consumer took") == expired
 
 
 def test_parameters_that_are_no_object_are_refused(pair):
