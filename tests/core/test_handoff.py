@@ -3,7 +3,8 @@
 import pytest
 
 from splitserve.core.settings import Limits
-from tests.core.simulation import TIMEOUTS, Faults, World
+from tests.core.node import TIMEOUTS
+from tests.core.simulation import Faults, World
 
 
 def limits(num_blocks=100, max_running=8):

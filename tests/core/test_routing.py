@@ -13,7 +13,8 @@ from splitserve.core.routing import CacheAware, RoundRobin
 from splitserve.core.settings import Limits
 from splitserve.spec.errors import OverloadedError
 from splitserve.spec.request import Request
-from tests.core.simulation import POISON, VOCAB, World
+from tests.core.node import POISON, VOCAB
+from tests.core.simulation import World
 
 LIMITS = Limits(num_blocks=2000, block_size=4, max_step_tokens=32, max_running=32)
 

@@ -6,7 +6,8 @@ from functools import partial
 from splitserve.core.routing import CacheAware, RoundRobin
 from splitserve.core.settings import Limits
 from splitserve.spec.request import Grammar, Lexicon, Sampling
-from tests.core.simulation import VOCAB, Faults, World
+from tests.core.node import VOCAB
+from tests.core.simulation import Faults, World
 
 
 def random_world(seed):
