@@ -25,25 +25,26 @@ LAYOUTS: dict[str, dict[str, Any]] = {
 
 
 async def prefill(deployment: Deployment) -> float:
-    timeline = await run(deployment, 1024, 1)
-    return 1024 / between(timeline.submitted, timeline.ended)
+    timeline = await run(deployment, 256, 1)
+    return 256 / between(timeline.submitted, timeline.ended)
 
 
 async def decode(deployment: Deployment) -> float:
-    timeline = await run(deployment, 128, 33)
+    timeline = await run(deployment, 64, 33)
     return 32 / between(timeline.first_token, timeline.ended)
 
 
 async def prefill_queue(deployment: Deployment) -> float:
     began = time.monotonic()
-    await asyncio.gather(*(run(deployment, 384, 1) for _ in range(10)))
-    return 3840 / (time.monotonic() - began)
+    await asyncio.gather(*(run(deployment, 256, 1) for _ in range(10)))
+    return 2560 / (time.monotonic() - began)
 
 
-COMPARISONS: list[tuple[str, Measure, str, str]] = [
-    ("prefill, 1,024 tokens", prefill, "TP 2", "two threads"),
-    ("decode, one sequence", decode, "TP 2", "two threads"),
-    ("prefill, 10 prompts of 384", prefill_queue, "PP 2", "one thread"),
+# The last is turns a round: the machine drifts, so short measures take many.
+COMPARISONS: list[tuple[str, Measure, str, str, int]] = [
+    ("prefill, 256 tokens", prefill, "TP 2", "two threads", 4),
+    ("decode, one sequence", decode, "TP 2", "two threads", 4),
+    ("prefill, 10 prompts of 256", prefill_queue, "PP 2", "one thread", 1),
 ]
 
 
@@ -61,10 +62,10 @@ async def compare(model: str, rounds: int) -> None:
             running[name] = await stack.enter_async_context(deployment)
             await run(running[name], 16, 4)
             print(f"{name}: resident MB of each rank, {rank_megabytes(running[name])}")
-        for title, measure, ours, baseline in COMPARISONS:
+        for title, measure, ours, baseline, turns in COMPARISONS:
             pairs = [
                 (await measure(running[ours]), await measure(running[baseline]))
-                for _ in range(rounds)
+                for _ in range(rounds * turns)
             ]
             rates = [Spread.of(samples).median for samples in zip(*pairs, strict=True)]
             print(

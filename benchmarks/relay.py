@@ -30,7 +30,8 @@ async def measure(url: str, router: psutil.Process, model: str, token: str, roun
     digest = find_model(model).digest
     instances = [SimulatedInstance(token, digest, STEP_S) for _ in range(INSTANCES)]
     for instance in instances:
-        await HttpBoard(JoinUrl.parse(url)).post(seal(token, Announcement(instance.info)))
+        notice = seal(token, Announcement(instance.info.id, instance.info))
+        await HttpBoard(JoinUrl.parse(url)).post(notice)
     await asyncio.sleep(1)
     rates, costs = [], []
     for _ in range(rounds):

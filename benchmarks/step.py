@@ -7,7 +7,6 @@ multiply-adds. Sampling is inside the time, and adds nothing to the limit.
 import argparse
 import dataclasses
 import json
-import mmap
 import os
 import time
 from collections.abc import Iterator
@@ -71,8 +70,8 @@ class Bench:
         cell_bytes = 2 * BLOCK_SIZE * model.head_dim * DTYPE_BYTES[dtype]
         blocks = max(case.sequences * case.blocks_each for case in cases)
         shape = PoolShape(blocks, model.num_layers, model.num_kv_heads, cell_bytes)
-        # Shared memory, as in service. The values don't matter, but each page must exist.
-        kv = np.frombuffer(mmap.mmap(-1, shape.size_bytes), np.uint8).reshape(shape.dims)
+        # As on an instance that decodes. The values don't matter, but each page must exist.
+        kv = HostPool(shape, shareable=False).array
         kv.fill(0x3C)
         setup = BackendSetup(
             model=model,

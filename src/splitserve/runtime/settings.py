@@ -92,7 +92,9 @@ def _engine(
 
 
 def _step_tokens(config: EngineConfig, device: DeviceName, role: Role) -> int:
-    usual = _GPU_STEP_TOKENS[role] if device == "cuda" else _CPU_STEP_TOKENS
+    # Stages stand idle while a pipeline fills and drains, and for less long with shorter steps.
+    on_cpu = max(_CPU_STEP_TOKENS // config.layout(role).pp, _CPU_STEP_TOKENS // 4)
+    usual = _GPU_STEP_TOKENS[role] if device == "cuda" else on_cpu
     return config.max_num_batched_tokens or usual
 
 
