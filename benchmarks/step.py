@@ -26,6 +26,7 @@ from splitserve.spec.errors import SplitserveError
 from splitserve.spec.geometry import Layout, shard_of
 from splitserve.spec.kv import PoolShape
 from splitserve.spec.model import DTYPE_BYTES, DType, ModelSource, ModelSpec
+from splitserve.transport.memory import HostPool
 
 ROUND_S = 0.05  # short steps are repeated for about this long, and averaged
 
