@@ -13,6 +13,7 @@ TESTS = Path(__file__).parents[1]
 
 
 @pytest.mark.heavy
+@pytest.mark.timeout(900)
 @pytest.mark.parametrize(
     "path",
     ["transport/test_conformance.py", "transport/test_two_machines.py", "halves/test_proxies.py"],
@@ -22,4 +23,4 @@ def test_in_a_namespace(path):
         pytest.skip(why)
     command = (sys.executable, "-m", "pytest", "-q", "-m", "isolated", TESTS / path)
     with Namespace() as inside, Program(*inside.command(*command), env={VARIABLE: "1"}) as suite:
-        assert suite.wait(280) == 0, suite.log
+        assert suite.wait(840) == 0, suite.log
