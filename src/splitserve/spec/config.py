@@ -115,6 +115,9 @@ class EngineConfig:
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = _option(
         "auto", "type of weights and KV; auto follows the checkpoint; half and float also work"
     )
+    quantization: Literal["awq", "gptq", "int8"] | None = _option(
+        None, "int8 quantises a float checkpoint as it loads; awq and gptq only confirm its format"
+    )
     enforce_eager: bool = _option(False, "run decode steps on a GPU without CUDA graphs")
     threads: int | None = _option(
         None, "compute threads for each rank; by default its share of the cores", low=1, high=1024

@@ -1,0 +1,1 @@
+"""Measuring a deployment, predicting one, and searching for the best."""

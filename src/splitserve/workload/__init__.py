@@ -1,0 +1,1 @@
+"""Requests to send, and the score of how they were served."""
