@@ -8,13 +8,13 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from splitserve.backends.base import BackendSetup, Floats
-from splitserve.models.ops import Linear, Norm, Weight
+from splitserve.backends.reference.matrices import copied, product_with
+from splitserve.models.ops import HeadNorms, Linear, Norm, Quantized, Weight
 from splitserve.spec.model import Activation
 from splitserve.spec.plan import Chunk
 
@@ -35,7 +35,17 @@ class _Context:
     rows: slice  # the chunk's rows in the step's activations
     blocks: Tensor  # [positions], the block that holds each
     slots: Tensor  # [positions], its place in that block
-    visible: Tensor  # [rows, positions]
+    ages: Tensor  # [rows, positions], how long before the row's token each came
+
+    def within(self, window: int | None) -> "_Context":
+        """Without the positions that are too old for every row."""
+        if window is None:
+            return self
+        kept = self.ages[0] < window
+        return _Context(self.rows, self.blocks[kept], self.slots[kept], self.ages[:, kept])
+
+    def visible(self, window: int | None) -> Tensor:
+        return self.ages >= 0 if window is None else (self.ages >= 0) & (self.ages < window)
 
 
 class _Step:
@@ -50,8 +60,8 @@ class _Step:
             rows = slice(end - len(chunk.token_ids), end)
             seen = torch.arange(chunk.start + len(chunk.token_ids))
             blocks = _indices(chunk.blocks)[seen // block_size]
-            visible = seen <= self.positions[rows, None]
-            self.contexts.append(_Context(rows, blocks, seen % block_size, visible))
+            ages = self.positions[rows, None].int() - seen.int()
+            self.contexts.append(_Context(rows, blocks, seen % block_size, ages))
 
 
 class ReferenceOps:
@@ -69,16 +79,19 @@ class ReferenceOps:
     def begin_step(self, chunks: Sequence[Chunk], residual: Floats | None) -> None:
         self._step = _Step(chunks, residual, self._block_size)
 
-    def embedding(self, tokens: Weight, positions: Weight | None) -> Callable[[], Tensor]:
-        table = self._tokens = _copy(tokens, self._dtype)
-        learned = None if positions is None else _copy(positions, self._dtype)
+    def embedding(
+        self, tokens: Weight, positions: Weight | None, projection: Linear | None = None
+    ) -> Callable[[], Tensor]:
+        table = self._tokens = copied(tokens, self._dtype)
+        learned = None if positions is None else copied(positions, self._dtype)
+        widen = _unchanged if projection is None else self._linear(projection)
 
         def embed() -> Tensor:
             rows = self._step.token_ids - self._shard.vocab.start
             mine = (rows >= 0) & (rows < len(table))
-            x = torch.zeros(len(rows), self._model.hidden_size)
+            x = torch.zeros(len(rows), table.shape[1])
             x[mine] = table[rows[mine]].float()
-            x = self._summed(x)
+            x = widen(self._summed(x))
             return x if learned is None else x + learned[self._step.positions]
 
         return embed
@@ -86,15 +99,31 @@ class ReferenceOps:
     def stage_input(self) -> Callable[[], Tensor]:
         return lambda: torch.tensor(self._step.residual)
 
-    def norm(self, norm: Norm) -> Function:
-        weight = _copy(norm.weight, torch.float32)
-        bias = None if norm.bias is None else _copy(norm.bias, torch.float32)
+    def norm(self, norm: Norm | None) -> Function:
+        return _unchanged if norm is None else self.residual_norm(norm)
+
+    def residual_norm(self, norm: Norm) -> Function:
+        weight = copied(norm.weight, torch.float32)
+        bias = None if norm.bias is None else copied(norm.bias, torch.float32)
         if self._model.norm == "rms":
             return lambda x: functional.rms_norm(x, weight.shape, weight, self._model.norm_eps)
         return lambda x: functional.layer_norm(x, weight.shape, weight, bias, self._model.norm_eps)
 
-    def attention(self, layer: int, query: Linear, key: Linear, value: Linear) -> Function:
+    def projection(self, whole: Linear) -> Function:
+        return self._linear(whole)
+
+    def attention(
+        self,
+        layer: int,
+        query: Linear,
+        key: Linear,
+        value: Linear,
+        head_norms: HeadNorms | None = None,
+        window: int | None = None,
+    ) -> Function:
         projections = [self._linear(each) for each in (query, key, value)]
+        norm_query = self._head_norm(head_norms.query) if head_norms else _unchanged
+        norm_key = self._head_norm(head_norms.key) if head_norms else _unchanged
         keys, values = self._kv[:, layer].unbind(2)  # each [blocks, heads, slots, head_dim]
         group, first = self._model.group_size, self._shard.kv_heads.start
         kv_head_of = _indices([head // group - first for head in self._shard.heads])
@@ -105,19 +134,19 @@ class ReferenceOps:
 
         def attend(x: Tensor) -> Tensor:
             q, k, v = (project(x).view(len(x), -1, keys.shape[-1]) for project in projections)
-            q, k = self._rotated(q), self._rotated(k)
+            q, k = self._rotated(norm_query(q)), self._rotated(norm_key(k))
             for context in self._step.contexts:
-                count = len(context.visible)
+                count = len(context.ages)
                 blocks, slots = context.blocks[-count:], context.slots[-count:]
                 keys[blocks, :, slots] = k[context.rows].to(self._dtype)
                 values[blocks, :, slots] = v[context.rows].to(self._dtype)
             out = torch.empty_like(q)
-            for context in self._step.contexts:
+            for context in (whole.within(window) for whole in self._step.contexts):
                 out[context.rows] = functional.scaled_dot_product_attention(
                     q[context.rows].transpose(0, 1)[None],
                     read(keys, context)[None],
                     read(values, context)[None],
-                    attn_mask=context.visible,
+                    attn_mask=context.visible(window),
                     scale=self._model.attention_scale,
                 )[0].transpose(0, 1)
             return out.flatten(1)
@@ -138,12 +167,14 @@ class ReferenceOps:
     def sampled_rows(self) -> Function:
         return lambda x: x[self._step.sampled]
 
-    def logits(self, head: Weight | None) -> Function:
-        table = self._tokens if head is None else _copy(head, self._dtype)
-        assert table is not None
+    def logits(self, head: Weight | Quantized | None) -> Function:
+        if head is None:
+            multiply: Function = partial(functional.linear, weight=self._tokens)
+        else:
+            multiply = product_with(head, self._dtype)
 
         def score(x: Tensor) -> Tensor:
-            mine = functional.linear(x.to(self._dtype), table).float()
+            mine = multiply(x.to(self._dtype)).float()
             if self._collective is None or len(x) == 0:
                 return mine if len(x) else torch.empty(0, self._model.vocab_size)
             whole = torch.empty(len(x), self._model.vocab_size) if self._shard.samples else None
@@ -153,9 +184,13 @@ class ReferenceOps:
         return score
 
     def _linear(self, linear: Linear) -> Function:
-        weight = _copy(linear.weight, self._dtype)
-        bias = 0.0 if linear.bias is None else _copy(linear.bias, torch.float32)
-        return lambda x: functional.linear(x.to(self._dtype), weight).float() + bias
+        multiply = product_with(linear.weight, self._dtype)
+        bias = 0.0 if linear.bias is None else copied(linear.bias, torch.float32)
+        return lambda x: multiply(x.to(self._dtype)).float() + bias
+
+    def _head_norm(self, weight: Weight) -> Function:
+        scale = copied(weight, torch.float32)
+        return lambda x: functional.rms_norm(x, scale.shape, scale, self._model.norm_eps)
 
     def _rotated(self, x: Tensor) -> Tensor:
         if self._model.rope is None:
@@ -171,9 +206,8 @@ class ReferenceOps:
         return x
 
 
-def _copy(weight: Weight, dtype: torch.dtype) -> Tensor:
-    # By way of float32, which holds every stored type exactly: torch can't take numpy's bfloat16.
-    return torch.from_numpy(np.array(weight, dtype=np.float32, order="C")).to(dtype)
+def _unchanged(x: Tensor) -> Tensor:
+    return x
 
 
 def _indices(values: list[int]) -> Tensor:
