@@ -72,7 +72,7 @@ class Shapes:
         weight = self._blank(self._model.hidden_size)
         return Norm(weight, weight if self._model.norm == "layer" else None)
 
-    def linear(self, name, layer, *, outputs=None, inputs=None):
+    def linear(self, name, layer=None, *, outputs=None, inputs=None):
         whole = range(self._model.hidden_size)
         return Linear(self._blank(len(outputs or whole), len(inputs or whole)))
 

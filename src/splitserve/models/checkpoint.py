@@ -125,7 +125,12 @@ class Checkpoint:
         return Norm(self._read(f"{module.path}.weight", module.rows), self._bias(module, None))
 
     def linear(
-        self, name: str, layer: int, *, outputs: range | None = None, inputs: range | None = None
+        self,
+        name: str,
+        layer: int | None = None,
+        *,
+        outputs: range | None = None,
+        inputs: range | None = None,
     ) -> Linear:
         module = self._modules[name, layer]
         return Linear(self._matrix(module, outputs, inputs), self._bias(module, outputs))

@@ -1,9 +1,9 @@
 """The one decoder. Families differ in their `ModelSpec` and their tensor names, not here."""
 
 from collections.abc import Callable
-from typing import Generic, Protocol
+from typing import Any, Generic, Protocol
 
-from splitserve.models.ops import Linear, Norm, Ops, T, Weight
+from splitserve.models.ops import HeadNorms, Linear, Norm, Ops, T, Weight
 from splitserve.spec.geometry import Shard
 from splitserve.spec.model import ModelSpec
 
@@ -12,15 +12,23 @@ class Weights(Protocol):
     """A checkpoint under the decoder's own names. Ranges select part of a matrix."""
 
     def table(self, name: str, rows: range | None = None) -> Weight:
-        """`tokens`, `positions` or `head`."""
+        """`tokens` or `positions`."""
 
     def norm(self, name: str, layer: int | None = None) -> Norm:
-        """A layer's `attention_norm` or `mlp_norm`, or `final_norm`."""
+        """A layer's `attention_norm`, `query_norm`, `key_norm` or `mlp_norm`, or `final_norm`."""
 
     def linear(
-        self, name: str, layer: int, *, outputs: range | None = None, inputs: range | None = None
+        self,
+        name: str,
+        layer: int | None = None,
+        *,
+        outputs: range | None = None,
+        inputs: range | None = None,
     ) -> Linear:
-        """A layer's `query`, `key`, `value`, `attention_out`, `gate`, `up` or `down`."""
+        """A layer's `query`, `key`, `value`, `attention_out`, `gate`, `up` or `down`.
+
+        With no layer: `head`, `project_in` or `project_out`.
+        """
 
 
 class Layer(Generic[T]):
@@ -37,15 +45,29 @@ class Layer(Generic[T]):
             part = weights.linear(name, index, inputs=inputs)
             return part if shard.tp_rank == 0 else Linear(part.weight)
 
-        self.attention_norm = ops.norm(weights.norm("attention_norm", index))
+        def norms(name: str) -> tuple[Callable[[T], T], Callable[[T], T]]:
+            """What comes before a branch, and what follows its sum."""
+            norm = weights.norm(name, index)
+            if model.post_norm:
+                return ops.norm(None), ops.residual_norm(norm)
+            return ops.norm(norm), lambda x: x
+
+        extras: dict[str, Any] = {}
+        if model.head_norms:
+            query, key = weights.norm("query_norm", index), weights.norm("key_norm", index)
+            extras["head_norms"] = HeadNorms(query.weight, key.weight)
+        if window := model.window(index):
+            extras["window"] = window
+        self.before_attention, self.after_attention = norms("attention_norm")
         self.attention = ops.attention(
             index - shard.layers.start,
             column_parallel("query", of_heads(shard.heads)),
             column_parallel("key", of_heads(shard.kv_heads)),
             column_parallel("value", of_heads(shard.kv_heads)),
+            **extras,
         )
         self.add_attention = ops.residual(row_parallel("attention_out", of_heads(shard.heads)))
-        self.mlp_norm = ops.norm(weights.norm("mlp_norm", index))
+        self.before_mlp, self.after_mlp = norms("mlp_norm")
         self.mlp = ops.activated(
             column_parallel("up", shard.mlp),
             column_parallel("gate", shard.mlp) if model.gated_mlp else None,
@@ -53,38 +75,38 @@ class Layer(Generic[T]):
         self.add_mlp = ops.residual(row_parallel("down", shard.mlp))
 
     def __call__(self, x: T) -> T:
-        x = self.add_attention(x, self.attention(self.attention_norm(x)))
-        return self.add_mlp(x, self.mlp(self.mlp_norm(x)))
+        x = self.after_attention(self.add_attention(x, self.attention(self.before_attention(x))))
+        return self.after_mlp(self.add_mlp(x, self.mlp(self.before_mlp(x))))
 
 
-class Head(Generic[T]):
-    def __init__(self, ops: Ops[T], model: ModelSpec, shard: Shard, weights: Weights) -> None:
-        self.sampled_rows = ops.sampled_rows()
-        self.norm = ops.norm(weights.norm("final_norm"))
-        if model.tied_embeddings and shard.is_first_stage:
-            self.logits = ops.logits(None)
-        else:
-            name = "tokens" if model.tied_embeddings else "head"
-            self.logits = ops.logits(weights.table(name, shard.vocab))
+def _embedding(ops: Ops[T], model: ModelSpec, shard: Shard, weights: Weights) -> Callable[[], T]:
+    positions = None if model.rope else weights.table("positions")
+    tokens = weights.table("tokens", shard.vocab)
+    if model.embedding_size:
+        return ops.embedding(tokens, positions, weights.linear("project_in"))
+    return ops.embedding(tokens, positions)
 
-    def __call__(self, x: T) -> T:
-        return self.logits(self.norm(self.sampled_rows(x)))
+
+def _head(ops: Ops[T], model: ModelSpec, shard: Shard, weights: Weights) -> list[Callable[[T], T]]:
+    parts = [ops.sampled_rows(), ops.norm(weights.norm("final_norm") if model.final_norm else None)]
+    if model.embedding_size:
+        parts += [ops.projection(weights.linear("project_out")), ops.norm(None)]
+    if not model.tied_embeddings:
+        return [*parts, ops.logits(weights.linear("head", outputs=shard.vocab).weight)]
+    table = None if shard.is_first_stage else weights.table("tokens", shard.vocab)
+    return [*parts, ops.logits(table)]
 
 
 class Decoder(Generic[T]):
     """One rank's part of the forward pass."""
 
     def __init__(self, ops: Ops[T], model: ModelSpec, shard: Shard, weights: Weights) -> None:
-        if shard.is_first_stage:
-            positions = None if model.rope else weights.table("positions")
-            self.input = ops.embedding(weights.table("tokens", shard.vocab), positions)
-        else:
-            self.input = ops.stage_input()
-        self.parts: list[Callable[[T], T]] = [
-            Layer(ops, model, shard, weights, index) for index in shard.layers
-        ]
-        if shard.is_last_stage:
-            self.parts.append(Head(ops, model, shard, weights))
+        first = shard.is_first_stage
+        self.input = _embedding(ops, model, shard, weights) if first else ops.stage_input()
+        # A table is held twice while it loads, so the head loads before the layers fill memory.
+        head = _head(ops, model, shard, weights) if shard.is_last_stage else []
+        layers = [Layer(ops, model, shard, weights, index) for index in shard.layers]
+        self.parts: list[Callable[[T], T]] = [*layers, *head]
 
     def __call__(self) -> T:
         x = self.input()

@@ -3,9 +3,9 @@
 from dataclasses import dataclass, replace
 
 from splitserve.backends.base import ModelSetup
+from splitserve.spec import footprint
 from splitserve.spec.errors import ConfigError
 from splitserve.spec.geometry import Layout, shard_of
-from splitserve.spec.model import DTYPE_BYTES
 
 _GIB = 1 << 30
 # What torch does not count: the CUDA context with its kernels, and NCCL's buffers. It is allowed
@@ -39,13 +39,7 @@ class Share:
 
 
 def weight_bytes(setup: ModelSetup) -> int:
-    """Of the rank's matrices. Norms and biases are too small to matter."""
-    model, shard = setup.model, setup.shard
-    attention = 2 * (len(shard.heads) + len(shard.kv_heads)) * model.head_dim
-    rows = len(shard.layers) * (attention + (2 + model.gated_mlp) * len(shard.mlp))
-    tables = shard.is_first_stage + shard.is_last_stage
-    rows += (min(tables, 1) if model.tied_embeddings else tables) * len(shard.vocab)
-    return rows * model.hidden_size * DTYPE_BYTES[setup.dtype]
+    return footprint.weight_bytes(setup.model, setup.dtype, setup.shard)
 
 
 def check_weights_fit(setup: ModelSetup, share: Share, free_bytes: int) -> None:
