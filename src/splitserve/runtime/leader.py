@@ -5,12 +5,10 @@ import time
 from collections import deque
 from collections.abc import Callable
 
+from splitserve.core.assembly import make_instance
 from splitserve.core.commands import Link, Prove, Pull, Restart, RunStep, Send, Warn
-from splitserve.core.instance import Instance
-from splitserve.core.settings import Limits
 from splitserve.runtime.executor import Executor
 from splitserve.runtime.switchboard import Switchboard
-from splitserve.runtime.timeouts import instance_timeouts
 from splitserve.spec.errors import WorkerError
 from splitserve.spec.messages import Message
 from splitserve.spec.peers import Address
@@ -41,18 +39,7 @@ class Leader:
         warn: Callable[[str], None],
         crash: Callable[[Exception], None],
     ) -> None:
-        limits = Limits(
-            num_blocks=num_blocks,
-            block_size=settings.block_size,
-            max_step_tokens=settings.max_step_tokens,
-            max_running=settings.max_running,
-            max_context_tokens=settings.max_context_tokens,
-            swap_blocks=settings.swap_blocks,
-            stages=settings.layout.pp,
-            prefix_caching=settings.prefix_caching,
-            look_ahead=settings.on_device and settings.layout.pp == 1,
-        )
-        self._core = Instance(limits, instance_timeouts(settings), incarnation)
+        self._core = make_instance(settings, num_blocks, incarnation)
         self._followers = followers
         sampler = settings.layout.size - settings.layout.tp  # the last stage's first rank
         self._sampler = followers[sampler - 1] if sampler else None

@@ -13,12 +13,12 @@ import traceback
 from functools import partial
 from typing import Any
 
+from splitserve.core.assembly import instance_timeouts
 from splitserve.core.commands import Link
 from splitserve.runtime.channel import AnyMessage
 from splitserve.runtime.executor import Executor, MessagePipeline
 from splitserve.runtime.leader import Leader
 from splitserve.runtime.switchboard import Switchboard
-from splitserve.runtime.timeouts import instance_timeouts
 from splitserve.spec import ranks
 from splitserve.spec.errors import PeerError, SplitserveError
 from splitserve.spec.messages import Message

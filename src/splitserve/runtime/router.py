@@ -12,13 +12,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from splitserve.core.assembly import POLL_S, make_dispatcher
 from splitserve.core.commands import Deliver, GaveUp, Link, Send
-from splitserve.core.dispatcher import Dispatcher, Objectives
-from splitserve.core.routing import CacheAware, RoundRobin
 from splitserve.runtime.channel import AnyMessage
 from splitserve.runtime.status import HandoffTally, status_line
 from splitserve.runtime.switchboard import Switchboard
-from splitserve.runtime.timeouts import router_timeouts
 from splitserve.spec.config import EngineConfig
 from splitserve.spec.errors import OverloadedError, SplitserveError, WorkerError
 from splitserve.spec.messages import Message, Met, Report
@@ -34,7 +32,6 @@ logger = logging.getLogger("splitserve")
 # It is called on the loop, and must not block or raise.
 Listener = Callable[[Token | SplitserveError], None]
 
-_TICK_S = 0.25
 _STATUS_LINE_S = 5.0
 
 
@@ -49,12 +46,7 @@ class Router(ABC):
         self.max_model_len = max_model_len  # the smallest limit of any instance
         self._config = config
         self._model = model
-        self._dispatcher = Dispatcher(
-            CacheAware() if config.routing == "cache-aware" else RoundRobin(),
-            router_timeouts(config),
-            hands_off=config.mode != "colocated",
-            shed_past=Objectives(config.ttft_slo, config.tpot_slo) if config.shed_late else None,
-        )
+        self._dispatcher = make_dispatcher(config)
         self._members = self._dispatcher.members.by_link
         self._listeners: dict[int, Listener] = {}
         # Far from any other router's, since instances tell requests apart by number alone.
@@ -199,7 +191,7 @@ class Router(ABC):
                     logger.info("%s", status_line(instances, logged, now - logged_at))
                 logged_at, logged = now, instances
             was_busy = is_busy
-            await asyncio.sleep(_TICK_S)
+            await asyncio.sleep(POLL_S)
 
     def _abort(self, request_id: int) -> None:
         if self._listeners.pop(request_id, None) is not None:

@@ -26,10 +26,22 @@ _GPU_STEP_TOKENS: dict[Role, int] = {"prefill": 8192, "decode": 2048, "both": 20
 def settle(
     config: EngineConfig, model: ModelSource, roles: dict[str, Role]
 ) -> list[InstanceSettings]:
-    spec = model.spec
     for role in roles.values():
-        check_layout(spec, config.layout(role))
+        check_layout(model.spec, config.layout(role))
     device, backend = _engine(config, model, roles)
+    return settle_on(config, model, roles, device, backend, _transports(config, device, backend))
+
+
+def settle_on(
+    config: EngineConfig,
+    model: ModelSource,
+    roles: dict[str, Role],
+    device: DeviceName,
+    backend: BackendName,
+    transports: tuple[TransportName, ...],
+) -> list[InstanceSettings]:
+    """Looks for no device or library, so it also serves for hardware that is only simulated."""
+    spec = model.spec
     dtype = _dtype(config, model, backend)
     token_bytes = 2 * spec.num_layers * spec.num_kv_heads * spec.head_dim * DTYPE_BYTES[dtype]
     max_model_len = length_limit(config, model)
@@ -40,7 +52,6 @@ def settle(
     if num_blocks and num_blocks * config.block_size < max_model_len:
         max_model_len = num_blocks * config.block_size
         logger.info("--kv-cache-tokens limits a request to %d tokens", max_model_len)
-    transports = _transports(config, device, backend)
     # A ceiling, and DistServe's default is more than many machines have.
     memory_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     swap_bytes = int(min(config.swap_space * 2**30, memory_bytes // 2))

@@ -1,0 +1,49 @@
+"""From settings to a core. The live engine and the simulator both build theirs here."""
+
+from splitserve.core.dispatcher import Dispatcher, Objectives
+from splitserve.core.instance import Instance
+from splitserve.core.routing import CacheAware, RoundRobin
+from splitserve.core.settings import Limits, Timeouts
+from splitserve.spec.config import EngineConfig
+from splitserve.spec.ranks import InstanceSettings
+
+POLL_S = 0.25  # how often a router ticks its dispatcher
+
+
+def make_dispatcher(config: EngineConfig) -> Dispatcher:
+    return Dispatcher(
+        CacheAware() if config.routing == "cache-aware" else RoundRobin(),
+        router_timeouts(config),
+        hands_off=config.mode != "colocated",
+        shed_past=Objectives(config.ttft_slo, config.tpot_slo) if config.shed_late else None,
+    )
+
+
+def make_instance(settings: InstanceSettings, num_blocks: int, incarnation: int) -> Instance:
+    return Instance(instance_limits(settings, num_blocks), instance_timeouts(settings), incarnation)
+
+
+def instance_limits(settings: InstanceSettings, num_blocks: int) -> Limits:
+    return Limits(
+        num_blocks=num_blocks,
+        block_size=settings.block_size,
+        max_step_tokens=settings.max_step_tokens,
+        max_running=settings.max_running,
+        max_context_tokens=settings.max_context_tokens,
+        swap_blocks=settings.swap_blocks,
+        stages=settings.layout.pp,
+        prefix_caching=settings.prefix_caching,
+        look_ahead=settings.on_device and settings.layout.pp == 1,
+    )
+
+
+# Of those who wait for each other, the one that can best name a cause gives up first.
+
+
+def router_timeouts(config: EngineConfig) -> Timeouts:
+    return Timeouts(silence_s=config.worker_timeout + 1, stranded_s=config.failover_timeout)
+
+
+def instance_timeouts(settings: InstanceSettings) -> Timeouts:
+    lease_s = 1.5 * settings.worker_timeout_s + 2
+    return Timeouts(lease_s=lease_s, transfer_s=2 * lease_s)
