@@ -1,0 +1,134 @@
+"""Costs estimated for a GPU that is not at hand, from its data sheet and the model's shape."""
+
+import math
+from dataclasses import dataclass
+
+from splitserve.planning.costs import Costs, Hardware, HostCosts, Link, Sharing, StageCost
+from splitserve.planning.work import StageWork, stage_work
+from splitserve.spec.geometry import Layout
+from splitserve.spec.model import DTYPE_BYTES, DType, ModelSpec
+from splitserve.spec.steps import StepShape
+
+# Assumed shares of the data sheet's figures.
+MATMUL_EFFICIENCY = 0.7
+ATTENTION_EFFICIENCY = 0.45
+MEMORY_EFFICIENCY = 0.8
+LINK_EFFICIENCY = 0.75
+# Assumed too: a layer's dozen kernels each take a moment to fill and drain the GPU.
+LAYER_S = 40e-6
+# Times that a token's hidden state crosses memory in a layer, outside the matmuls.
+_ROW_PASSES = 16
+_LOGIT_BYTES = 4
+_NETWORK_LATENCY_S = 50e-6
+
+ASSUMED_HOST = HostCosts(
+    request_s=1e-3,
+    prompt_token_s=1.5e-6,
+    output_token_s=30e-6,
+    client_request_s=0.0,
+    client_token_s=0.0,
+    hop_s=0.2e-3,
+    step_s=0.2e-3,
+    chunk_s=5e-6,
+)
+
+
+@dataclass(frozen=True)
+class Gpu:
+    name: str
+    memory_mib: int
+    bytes_per_s: float
+    half_flops: float  # dense, on tensor cores
+    float32_flops: float
+    peer_bytes_per_s: float  # to another GPU of the node, one way
+    peer_latency_s: float  # of one collective
+    network_bits_per_s: float  # assumed, for each GPU
+
+    def hardware(self) -> Hardware:
+        network_bytes_per_s = self.network_bits_per_s / 8 * LINK_EFFICIENCY
+        return Hardware(
+            name=self.name,
+            device="cuda",
+            devices_per_node=8,
+            memory_bytes=self.memory_mib << 20,
+            within_node=Link(self.peer_latency_s, self.peer_bytes_per_s * LINK_EFFICIENCY),
+            between_nodes=Link(_NETWORK_LATENCY_S, network_bytes_per_s),
+        )
+
+
+GPUS = {
+    "A100": Gpu("A100 SXM 80 GB", 81920, 2.039e12, 312e12, 19.5e12, 300e9, 20e-6, 200e9),
+    "H100": Gpu("H100 SXM 80 GB", 81559, 3.35e12, 989e12, 67e12, 450e9, 15e-6, 400e9),
+    "H200": Gpu("H200 SXM 141 GB", 143771, 4.8e12, 989e12, 67e12, 450e9, 15e-6, 400e9),
+    "L40S": Gpu("L40S 48 GB", 46068, 0.864e12, 362e12, 91.6e12, 32e9, 30e-6, 100e9),
+}
+
+
+def all_reduce_s(link: Link, ranks: int, size_bytes: float) -> float:
+    """A ring sends each rank's share twice around."""
+    return link.seconds(2 * (ranks - 1) / ranks * size_bytes) if ranks > 1 else 0.0
+
+
+@dataclass(frozen=True)
+class Roofline:
+    """Implements `StepModel`."""
+
+    gpu: Gpu
+    model: ModelSpec
+    dtype: DType
+    bytes_per_weight: float  # in the layers' matrices
+
+    def supports(self, layout: Layout) -> bool:
+        return layout.tp <= self.model.num_heads and layout.pp <= self.model.num_layers
+
+    def stages(self, layout: Layout, threads: int) -> tuple[StageCost, ...]:
+        return tuple(self._stage(work, layout.tp) for work in stage_work(self.model, layout))
+
+    def _stage(self, work: StageWork, tp: int) -> StageCost:
+        gpu, size = self.gpu, DTYPE_BYTES[self.dtype]
+        peak = gpu.float32_flops if self.dtype == "float32" else gpu.half_flops
+        byte_s = 1 / (gpu.bytes_per_s * MEMORY_EFFICIENCY)
+        product_s = 2 / (peak * MATMUL_EFFICIENCY)
+        link, row_bytes = gpu.hardware().within_node, self.model.hidden_size * size
+        reduce_s = all_reduce_s(link, tp, 0)
+        reduce_token_s = all_reduce_s(link, tp, row_bytes) - reduce_s
+
+        fixed_s = work.layers * (LAYER_S + 2 * reduce_s)
+        token_s = work.layers * (_ROW_PASSES * row_bytes * byte_s + 2 * reduce_token_s)
+        read_s = work.layer_weights * self.bytes_per_weight * byte_s
+        multiply_s = work.layer_weights * product_s
+        position_s = 2 * work.kv_width * size * byte_s
+        pair_s = 4 * work.query_width / (peak * ATTENTION_EFFICIENCY)
+        logits_read_s = work.logit_weights * size * byte_s
+        logits_multiply_s = work.logit_weights * product_s
+        logit_bytes = self.model.vocab_size * _LOGIT_BYTES if work.logit_weights else 0
+        draw_s = logit_bytes * (2 * byte_s + (tp - 1) / tp / link.bytes_per_s)
+        hypot = math.hypot  # a rounded knee: no kernel reaches both limits at once
+
+        def seconds(shape: StepShape) -> float:
+            streams, stream_context, prompt_tokens, prompt_context, pairs, draws = shape
+            tokens = streams + prompt_tokens
+            total = fixed_s + token_s * tokens + hypot(read_s, multiply_s * tokens)
+            total += position_s * (stream_context + prompt_context) + pair_s * pairs
+            if draws:
+                total += hypot(logits_read_s, logits_multiply_s * draws) + draw_s * draws
+            return total
+
+        return seconds
+
+
+def estimate(gpu: Gpu, model: ModelSpec, dtype: DType, bytes_per_weight: float) -> Costs:
+    return Costs(
+        origin="estimated",
+        label=f"estimated for {gpu.name} from its data sheet; nothing was measured",
+        notes=(
+            f"assumes {MEMORY_EFFICIENCY:.0%} of memory bandwidth, {MATMUL_EFFICIENCY:.0%} of peak "
+            f"in matmuls and {ATTENTION_EFFICIENCY:.0%} in attention",
+        ),
+        dtype=dtype,
+        hardware=gpu.hardware(),
+        host=ASSUMED_HOST,
+        sharing=Sharing(),
+        steps=Roofline(gpu, model, dtype, bytes_per_weight),
+        activation_bytes=model.hidden_size * 4,
+    )
