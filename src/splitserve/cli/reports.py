@@ -1,0 +1,130 @@
+"""Prints results on standard output, as tables or as one JSON object."""
+
+import io
+import sys
+from collections.abc import Mapping, Sequence
+
+import msgspec
+
+from splitserve.workload.goodput import Goodput
+from splitserve.workload.report import FORMAT_VERSION, TARGET_ATTAINMENT, Report, Spread
+
+_MAX_CAUSES_SHOWN = 8
+
+
+def print_report(
+    report: Report,
+    *,
+    as_json: bool,
+    goodput: Goodput | None = None,
+    extra: Mapping[str, object] | None = None,
+) -> None:
+    """`extra` adds keys to the JSON. After a search, give `goodput.report` as the report."""
+    if as_json:
+        search = {} if goodput is None else {"goodput": goodput}
+        print_json({**(extra or {}), **msgspec.structs.asdict(report), **search})
+        return
+    sections = [_totals(report), _times(report), _attainment(report)]
+    if goodput is not None:
+        sections += [_trials(goodput), describe_goodput(goodput)]
+    sections += [f"warning: {warning}" for warning in report.warnings]
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # the locale may lack a character
+    print("\n\n".join(sections), flush=True)
+
+
+def print_json(fields: Mapping[str, object]) -> None:
+    """With a format version. Values may be structs and dataclasses; infinity becomes null."""
+    data = msgspec.json.encode({"format_version": FORMAT_VERSION, **fields})
+    sys.stdout.flush()
+    sys.stdout.buffer.write(data + b"\n")
+    sys.stdout.buffer.flush()
+
+
+def table(rows: Sequence[Sequence[str]], *, left: Sequence[int] = (0,)) -> str:
+    """Plain aligned text, titles first. Columns other than those in `left` align right."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join(
+        "  ".join(
+            cell.ljust(width) if index in left else cell.rjust(width)
+            for index, (cell, width) in enumerate(zip(row, widths, strict=True))
+        ).rstrip()
+        for row in rows
+    )
+
+
+def milliseconds(seconds: float | None) -> str:
+    return "-" if seconds is None else f"{1e3 * seconds:,.1f}"
+
+
+def figure(value: float) -> str:
+    """Three significant digits, and never an exponent for a large value."""
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+
+
+def describe_goodput(goodput: Goodput) -> str:
+    low, high = (figure(rate or 0.0) for rate in (goodput.passed_at, goodput.missed_at))
+    if goodput.bound == "upper":
+        return f"goodput: under {high} requests/s, the lowest rate tried"
+    if goodput.bound == "lower":
+        text = f"goodput: at least {low} requests/s, the highest rate tried"
+    else:
+        text = f"goodput: {figure(goodput.rate)} requests/s (passed at {low}, missed at {high})"
+    if goodput.is_flattered:
+        text += "\nArrivals ended before a queue could build up; raise --num-requests."
+    return text
+
+
+def _totals(report: Report) -> str:
+    offered = "all at once" if report.rate is None else f"at {figure(report.rate)} a second"
+    each_second = report.throughput
+    lines = [
+        f"requests    {report.requests:,} offered {offered}; "
+        f"{report.completed:,} completed in {report.duration:,.1f} s",
+        f"tokens      {report.prompt_tokens:,} prompt, {report.output_tokens:,} output",
+        f"throughput  {figure(each_second.requests)} requests/s, "
+        f"{figure(each_second.prompt_tokens)} prompt tokens/s, "
+        f"{figure(each_second.output_tokens)} output tokens/s",
+    ]
+    causes = list(report.failures.items())
+    lines += [f"failed      {count:,}: {cause}" for cause, count in causes[:_MAX_CAUSES_SHOWN]]
+    if others := sum(count for _, count in causes[_MAX_CAUSES_SHOWN:]):
+        lines.append(f"failed      {others:,}: other causes, which --json lists")
+    return "\n".join(lines)
+
+
+def _times(report: Report) -> str:
+    spreads = {
+        "TTFT": report.ttft,
+        "TPOT": report.tpot,
+        "token gap": report.token_gap,
+        "latency": report.latency,
+    }
+    spreads |= {f"  {name}": spread for name, spread in (report.phases or {}).items()}
+    rows = [
+        [name, *map(milliseconds, msgspec.structs.astuple(spread))]
+        for name, spread in spreads.items()
+    ]
+    return table([["ms", *Spread.__struct_fields__], *rows])
+
+
+def _attainment(report: Report) -> str:
+    objectives = report.objectives
+    text = (
+        f"attainment  {report.attainment:.1%}: {report.ttft_attainment:.1%} within TTFT "
+        f"{objectives.ttft:g} s, {report.tpot_attainment:.1%} within TPOT {objectives.tpot:g} s"
+    )
+    if report.slo_scale is not None:
+        scale = figure(report.slo_scale)
+        text += f"\nSLO scale   {TARGET_ATTAINMENT:.0%} met {scale} times both objectives"
+    return text
+
+
+def _trials(goodput: Goodput) -> str:
+    rows = [["requests/s", "attainment", "TTFT p90 ms", "TPOT p90 ms", "failed"]]
+    for trial in sorted(goodput.trials, key=lambda trial: trial.rate):
+        report = trial.report
+        times = map(milliseconds, (report.ttft.p90, report.tpot.p90))
+        failed = f"{report.requests - report.completed:,}"
+        rows.append([figure(trial.rate), f"{report.attainment:.1%}", *times, failed])
+    return table(rows, left=())

@@ -1,0 +1,170 @@
+"""The flags that say what traffic to send and how to show the result.
+
+`bench serve`, `simulate` and `plan` share them. Each command brings its own `--seed`, `--ttft-slo`
+and `--tpot-slo`, since those are engine flags too.
+"""
+
+import argparse
+import logging
+import math
+import typing
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from splitserve.cli import plots
+from splitserve.spec.errors import ConfigError
+from splitserve.workload.requests import MAX_REQUESTS, TooLong, Workload
+from splitserve.workload.synthetic import GAP_VARIATION, PRESETS, synthetic, with_arrivals
+
+if TYPE_CHECKING:
+    from splitserve.workload.report import Objectives
+
+logger = logging.getLogger("splitserve")
+
+_RATE_HELP = "mean requests a second, to which arrivals are stretched (default: the trace's, or 1)"
+_TOO_LONG_FATES = {
+    "miss": "count as failed; --too-long skip or truncate changes that",
+    "skip": "are left out",
+    "truncate": "are cut to fit",
+}
+
+
+def add_workload_arguments(
+    parser: argparse.ArgumentParser, *, preset_requests: int, rate_help: str = _RATE_HELP
+) -> None:
+    """`preset_requests` is how many requests a preset makes without `--num-requests`."""
+    parser.set_defaults(preset_requests=preset_requests)
+    group = parser.add_argument_group("workload")
+    source = group.add_mutually_exclusive_group()
+    source.add_argument(
+        "--trace", metavar="FILE", help="Azure CSV, Mooncake JSONL, ShareGPT JSON or CSV of lengths"
+    )
+    source.add_argument(
+        "--workload",
+        choices=PRESETS,
+        metavar="NAME",
+        help=f"made-up traffic: {', '.join(PRESETS)} (default: chat)",
+    )
+    group.add_argument(
+        "--num-requests",
+        type=whole_number(1, MAX_REQUESTS),
+        metavar="N",
+        help="a trace is cut or looped to this many "
+        f"(default: all of a trace, {preset_requests} of a preset)",
+    )
+    group.add_argument("--rate", type=_rate, metavar="X", help=rate_help)
+    group.add_argument(
+        "--arrivals",
+        choices=GAP_VARIATION,
+        metavar="NAME",
+        help="poisson or bursty, in place of a trace's own times (default: those, or poisson)",
+    )
+    for part in ("prompt", "output"):
+        group.add_argument(
+            f"--{part}-scale",
+            type=positive_number,
+            default=1.0,
+            metavar="X",
+            help=f"multiplies every {part}'s length (default: 1)",
+        )
+    group.add_argument(
+        "--too-long",
+        choices=typing.get_args(TooLong),
+        default="miss",
+        metavar="NAME",
+        help="for a request over the length limit: miss, skip or truncate (default: miss)",
+    )
+    group.add_argument(
+        "--workload-seed",
+        type=int,
+        default=0,
+        metavar="N",
+        help="draws other made-up lengths and arrival times (default: 0)",
+    )
+    output = parser.add_argument_group("output")
+    output.add_argument("--json", action="store_true", help="print one JSON object, in seconds")
+    output.add_argument(
+        "--plot", metavar="FILE", help="draw attainment to a .png, .svg or .pdf; needs extra `plot`"
+    )
+
+
+def read_workload(
+    arguments: argparse.Namespace, max_length: int | None, *, apply_rate: bool = True
+) -> Workload:
+    """What the flags describe, for a server with this length limit. Checks `--plot` first."""
+    return fit_workload(load_workload(arguments), arguments, max_length, apply_rate=apply_rate)
+
+
+def load_workload(arguments: argparse.Namespace) -> Workload:
+    """The first half of `read_workload`, which needs no server or model."""
+    if arguments.plot is not None:
+        plots.check_plot_file(arguments.plot)
+    count, seed = arguments.num_requests, arguments.workload_seed
+    if arguments.trace is None:
+        preset, arrivals = arguments.workload or "chat", arguments.arrivals or "poisson"
+        workload = synthetic(preset, count or arguments.preset_requests, arrivals, seed)
+    else:
+        from splitserve.workload.traces import read_trace
+
+        workload, is_timed = read_trace(arguments.trace)
+        workload = workload.resized(count) if count else workload
+        if arguments.arrivals or not is_timed:
+            workload = with_arrivals(workload, arguments.arrivals or "poisson", seed)
+    if (arguments.prompt_scale, arguments.output_scale) == (1, 1):
+        return workload
+    return workload.scaled(arguments.prompt_scale, arguments.output_scale)
+
+
+def fit_workload(
+    workload: Workload,
+    arguments: argparse.Namespace,
+    max_length: int | None,
+    *,
+    apply_rate: bool = True,
+) -> Workload:
+    """The second half: the length limit, and then the rate."""
+    if max_length is not None:
+        if max_length < 2:
+            raise ConfigError(f"no request fits a length limit of {max_length}")
+        requests = workload.requests
+        workload = workload.limited(max_length, arguments.too_long)
+        if over := sum(map(workload.is_too_long, requests)):
+            logger.warning(
+                "%s",
+                f"{over:,} of {len(requests):,} requests are over the length limit of "
+                f"{max_length:,} tokens and {_TOO_LONG_FATES[arguments.too_long]}",
+            )
+    return workload.at_rate(arguments.rate) if apply_rate and arguments.rate else workload
+
+
+def objectives(arguments: argparse.Namespace) -> "Objectives":
+    from splitserve.spec.config import EngineConfig
+    from splitserve.workload.report import Objectives
+
+    given = {
+        name: getattr(arguments, name) for name in ("ttft_slo", "tpot_slo") if name in arguments
+    }
+    config = EngineConfig("none", **given)
+    return Objectives(config.ttft_slo, config.tpot_slo)
+
+
+def whole_number(least: int, most: int) -> Callable[[str], int]:
+    def integer(text: str) -> int:
+        if not least <= int(text) <= most:
+            raise argparse.ArgumentTypeError(f"must be from {least} to {most:,}, not {text}")
+        return int(text)
+
+    return integer
+
+
+def positive_number(text: str) -> float:
+    try:
+        if 1e-6 <= float(text) <= 1e9:
+            return float(text)
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"must be a number from 1e-6 to 1e9, not {text!r}")
+
+
+def _rate(text: str) -> float:
+    return math.inf if text.lower() == "inf" else positive_number(text)
