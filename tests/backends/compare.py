@@ -4,6 +4,7 @@ import functools
 
 import numpy as np
 
+from tests.backends.blueprint import Blueprint
 from tests.support.oracle import oracle
 
 # A row's root-mean-square error, over its spread. One wrong key or position costs far more.
@@ -16,7 +17,7 @@ def tokens(count, seed=0, vocab_size=512):
 
 @functools.lru_cache(maxsize=64)
 def _expected(model, token_ids):
-    return oracle(model).logits(token_ids)
+    return (model if isinstance(model, Blueprint) else oracle(model)).logits(token_ids)
 
 
 def assert_right(actual, model, token_ids, ends, dtype):

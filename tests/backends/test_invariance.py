@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
+from tests.backends.cases import CASES
 from tests.backends.compare import run_together, tokens
 from tests.support.checkpoints import make_llama
 
@@ -50,6 +51,25 @@ def test_threads_and_stages_change_nothing(start, model, change):
     expected = start(model).logits(prompt, sizes)
     assert np.isfinite(expected).all()
     assert_array_equal(start(model, **change).logits(prompt, sizes), expected)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        *("window-5", "window-70", "head-norms-of-128", "post-norm-projected"),
+        *("int4-groups-of-128", "int4-scattered-odd", "int8-whole-rows", "int8-groups-of-7"),
+        *("float-key-and-gate", "mixed-bits-and-groups"),
+    ],
+)
+def test_windows_norms_and_packed_weights_are_invariant_too(start, case):
+    model = CASES[case]
+    prompts = [tokens(size, size, model.spec.vocab_size) for size in (130, 3, 9, 20, 41)]
+    alone = [decoded(start(model), prompt) for prompt in prompts]
+    ranks = start(model, threads=3)
+    for sizes in ([130], [1, 16, 97, 2, 14]):
+        assert_array_equal(ranks.logits(prompts[0], sizes), alone[0][np.cumsum(sizes) - 1])
+    for expected, rows in zip(alone, run_together(ranks, prompts, seed=1), strict=True):
+        assert_array_equal(list(rows.values()), expected[np.array(list(rows)) - 1])
 
 
 def test_long_contexts_are_invariant_too(start, wide_heads):

@@ -114,8 +114,20 @@ class Sequence:
         return Chunk(id(self), start, tokens, self.blocks, draw)
 
 
+class _Saved:
+    def __init__(self, name):
+        self._source = find_model(name)
+        self.spec = self._source.spec
+
+    def build(self, ops, shard):
+        return Decoder(ops, self.spec, shard, open_weights(self._source))
+
+
 class Ranks:
-    """Pools start full of NaN, and blocks are handed out in a shuffled order."""
+    """Pools start full of NaN, and blocks are handed out in a shuffled order.
+
+    `model` is a checkpoint's folder or name, or else has a `spec` and a `build(ops, shard)`.
+    """
 
     def __init__(
         self,
@@ -131,8 +143,8 @@ class Ranks:
         max_step_tokens=512,
         max_step_chunks=64,
     ):
-        source = find_model(model)
-        self.spec, self.layout, self.block_size = source.spec, Layout(tp, pp), block_size
+        model = model if hasattr(model, "build") else _Saved(model)
+        self.spec, self.layout, self.block_size = model.spec, Layout(tp, pp), block_size
         blocks = -(-pool_tokens // block_size)
         self._free = np.random.default_rng(0).permutation(blocks).tolist()
         self._barrier, offers = threading.Barrier(tp, timeout=60), [None] * tp
@@ -156,9 +168,8 @@ class Ranks:
                 threads=threads,
                 collective=collective if tp > 1 else None,
             )
-            build = partial(Decoder, model=self.spec, shard=shard, weights=open_weights(source))
             self.pools.append(pool)
-            self.backends.append(target.make(setup, build))
+            self.backends.append(target.make(setup, partial(model.build, shard=shard)))
 
     def admit(self, token_ids):
         needed = -(-len(token_ids) // self.block_size)
