@@ -36,7 +36,7 @@ async def longest_gap_s(deployment: Deployment, harm: signal.Signals) -> float:
 async def measure(model: str, rounds: int) -> None:
     print(f"{model}, one prefill and one decode instance, on {cpu_name()}; medians (quartiles)")
     # With no prefix cache, the instance that takes over recomputes the whole context.
-    async with deployed(model, enable_prefix_caching=False) as deployment:
+    async with deployed(model, mode="split", enable_prefix_caching=False) as deployment:
         for name, harm in (("kill", signal.SIGKILL), ("freeze", signal.SIGSTOP)):
             pauses, recomputes = [], []
             for _ in range(rounds):

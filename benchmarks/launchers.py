@@ -23,7 +23,7 @@ _REQUESTS = 5
 
 
 async def ms_per_token(folder: str, launcher: str) -> float:
-    async with deployed(folder, launcher=launcher, dtype="bfloat16") as deployment:
+    async with deployed(folder, mode="split", launcher=launcher, dtype="bfloat16") as deployment:
         await run(deployment, _PROMPT_TOKENS, _GAPS + 1)
         timelines = [await run(deployment, _PROMPT_TOKENS, _GAPS + 1) for _ in range(_REQUESTS)]
     return statistics.median(between(t.first_token, t.ended) for t in timelines) * 1000 / _GAPS

@@ -70,7 +70,7 @@ async def hand_off(model: str, rounds: int) -> None:
     for transport in ("shm", "tcp"):
         # In one step, so that no part of the transfer hides behind a later chunk.
         options = {"dtype": "bfloat16", "threads": THREADS, "max_num_batched_tokens": 1024}
-        async with deployed(model, transport=transport, **options) as deployment:
+        async with deployed(model, mode="split", transport=transport, **options) as deployment:
             timelines = [await run(deployment, 1024, 2) for _ in range(rounds + 1)][1:]
         moving = [between(each.first_token, each.transfer_ended) for each in timelines]
         prefill = [between(each.prefill_began, each.first_token) for each in timelines]

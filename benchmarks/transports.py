@@ -136,7 +136,7 @@ def _timed(move: Move) -> float:
 async def overlap(model: str, rounds: int) -> None:
     """Without overlap, the wait would be that of the whole transfer alone."""
     options = {"transport": "tcp", "max_model_len": PROMPT_TOKENS + 16}
-    async with deployed(model, **options) as split:
+    async with deployed(model, mode="split", **options) as split:
         await run(split, 64, 2)
         timeline = await run(split, PROMPT_TOKENS, 2)
         await asyncio.sleep(0.6)  # for the counters to be polled

@@ -45,6 +45,7 @@ class Pinned:
     def __init__(self, policy):
         self._policy = policy
         self.pairs = {}
+        self.tick = policy.tick
 
     def route(self, job, members, prefixes):
         by_number = {member.info.address.port: member for member in members}

@@ -7,10 +7,10 @@ import pytest
 
 from splitserve.core import prefixes
 from splitserve.core.blocks import BlockPool
-from splitserve.core.dispatcher import Objectives
 from splitserve.core.prefixes import PrefixIndex, short_key
 from splitserve.core.routing import CacheAware, RoundRobin
 from splitserve.core.settings import Limits
+from splitserve.spec.costs import Objectives
 from splitserve.spec.errors import OverloadedError
 from splitserve.spec.request import Request
 from tests.core.node import POISON, VOCAB

@@ -90,7 +90,7 @@ def test_logits_that_are_not_numbers_fail_that_request_alone(tmp_path):
 async def test_a_worker_that_cannot_load_is_named_with_its_cause(tiny_llama, tmp_path):
     folder = shutil.copytree(tiny_llama, tmp_path / "model")
     before = own_children()
-    deployment = Deployment(EngineConfig(folder), find_model(str(folder)))
+    deployment = Deployment(EngineConfig(folder, mode="split"), find_model(str(folder)))
     os.truncate(folder / "model.safetensors", 1000)
     with pytest.raises(WorkerError, match=r"-0 rank 0 \(pid \d+\) failed: .*model.safetensors"):
         await deployment.start()
@@ -110,7 +110,9 @@ async def test_a_worker_that_never_reports_is_named(
     (tmp_path / "sitecustomize.py").write_text(startup_code)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     before = own_children()
-    deployment = Deployment(EngineConfig(tiny_llama, startup_timeout=3), find_model(tiny_llama))
+    deployment = Deployment(
+        EngineConfig(tiny_llama, mode="split", startup_timeout=3), find_model(tiny_llama)
+    )
     with pytest.raises(WorkerError, match=complaint):
         await deployment.start()
     assert own_children() <= before

@@ -8,7 +8,7 @@ from tests.support.server import Server
 def server(tiny_llama):
     """Split, behind a key."""
     flags = ("--dtype", "float32", "--served-model-name", "tiny")
-    with Server(tiny_llama, *flags, api_key="sesame") as server:
+    with Server(tiny_llama, "--mode", "split", *flags, api_key="sesame") as server:
         yield server
         server.wait_until_idle()
     assert "Traceback" not in server.log

@@ -100,7 +100,8 @@ def test_a_client_that_leaves_mid_stream_or_mid_body_frees_all_its_prompts(serve
 
 
 def test_a_full_queue_is_a_429_and_a_killed_worker_is_an_error_that_names_it(tiny_llama):
-    with Server(tiny_llama, "--no-restart", "--max-waiting-requests", "2") as server:
+    flags = ("--mode", "split", "--no-restart", "--max-waiting-requests", "2")
+    with Server(tiny_llama, *flags) as server:
 
         def ask(**more):
             fields = {"prompt": [5], "max_tokens": 2000, "extra_body": {"ignore_eos": True}}

@@ -15,7 +15,7 @@ from splitserve.spec.geometry import Layout
         ({"block_size": True}, "--block-size takes a value of type int"),
         ({"swap_space": float("nan")}, "--swap-space must be a finite number"),
         ({"gpu_memory_utilization": 90}, "at most 1"),
-        ({"mode": "both"}, "--mode is one of split, colocated"),
+        ({"mode": "both"}, "--mode is one of auto, split, colocated"),
         ({"port_range": "9000"}, "FIRST-LAST"),
         ({"port_range": "9000-80"}, "FIRST-LAST"),
         ({"max_model_length": 5}, "did you mean 'max_model_len'"),

@@ -49,6 +49,7 @@ class Engine:
 
     def __init__(self, model, **options):
         self.model = model
+        options = {"mode": "split"} | options  # most tests are of the hand-off
         source = find_model(model, dummy_weights=options.get("load_format") == "dummy")
         self.deployment = Deployment(EngineConfig(model, **options), source)
         self._loop = asyncio.new_event_loop()

@@ -32,7 +32,7 @@ def start(where, model, gpus=1, **options):
 @pytest.mark.heavy
 def test_the_command_serves_a_split_deployment_and_says_how_kv_moves(small_llama):
     flags = ("--backend", "triton", "--device", "cpu", "--port", 0)
-    with Program(*COMMAND, "serve", small_llama, *flags) as server:
+    with Program(*COMMAND, "serve", small_llama, "--mode", "split", *flags) as server:
         server.wait_for_log("staged through host memory, over shm, because .* not both on GPUs")
         url = server.wait_for_log(r"http://127\.0\.0\.1:\d+")[0]
         wait_until(lambda: httpx.get(f"{url}/health").is_success, "the server", 120)

@@ -2,6 +2,7 @@
 
 import argparse
 import os
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -40,9 +41,10 @@ def choose_half(
         if arguments.kv_config is not None:
             raise ConfigError(f"--kv-config needs --kv-role or {_ROLE_VARIABLE}")
         return config, None
-    if config.mode == "colocated" or max(config.prefill or 1, config.decode or 1) > 1:
+    counts = (config.prefill or 1, config.decode or 1, config.instances or 1)
+    if getattr(arguments, "mode", "split") != "split" or max(counts) > 1:
         raise ConfigError(f"a {role} is one instance; leave out --mode, --prefill and --decode")
-    meeting = None
+    config, meeting = replace(config, mode="split", instances=None), None
     if path := arguments.kv_config or os.environ.get(_FILE_VARIABLE):
         pair = read_pair_file(path)
         config, meeting = pair.applied_to(config, role), pair.producer

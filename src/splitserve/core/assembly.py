@@ -1,21 +1,24 @@
 """From settings to a core. The live engine and the simulator both build theirs here."""
 
-from splitserve.core.dispatcher import Dispatcher, Objectives
+from splitserve.core.dispatcher import Dispatcher
 from splitserve.core.instance import Instance
 from splitserve.core.routing import CacheAware, RoundRobin
 from splitserve.core.settings import Limits, Timeouts
 from splitserve.spec.config import EngineConfig
+from splitserve.spec.costs import Objectives
 from splitserve.spec.ranks import InstanceSettings
 
 POLL_S = 0.25  # how often a router ticks its dispatcher
 
 
 def make_dispatcher(config: EngineConfig) -> Dispatcher:
+    objectives = Objectives(config.ttft_slo, config.tpot_slo)
     return Dispatcher(
         CacheAware() if config.routing == "cache-aware" else RoundRobin(),
         router_timeouts(config),
         hands_off=config.mode != "colocated",
-        shed_past=Objectives(config.ttft_slo, config.tpot_slo) if config.shed_late else None,
+        aims_at=objectives if config.mode == "auto" else None,
+        shed_past=objectives if config.shed_late else None,
     )
 
 

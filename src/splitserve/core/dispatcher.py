@@ -7,29 +7,24 @@ suspects, and fails if they die again.
 """
 
 import math
-from dataclasses import dataclass
 
 from msgspec.structs import replace
 
 from splitserve.core.commands import Deliver, DispatcherCommand, GaveUp, Link, Send
 from splitserve.core.flight import LOSSES_TO_CONVICT, Flight, Leg
+from splitserve.core.lending import lend_cores
 from splitserve.core.members import Member, Members
 from splitserve.core.pairs import Pairs
 from splitserve.core.routing import Job, Policy, Route, expected_tpot_s, expected_ttft_s
 from splitserve.core.settings import Timeouts
 from splitserve.spec import messages
+from splitserve.spec.costs import Objectives
 from splitserve.spec.errors import OverloadedError, SplitserveError, WorkerError
 from splitserve.spec.messages import Attempt, Message
 from splitserve.spec.peers import InstanceInfo
 from splitserve.spec.request import Request, Timeline, Token
 
 _MAX_FRUITLESS_ATTEMPTS = 8
-
-
-@dataclass(frozen=True)
-class Objectives:
-    ttft_s: float
-    tpot_s: float
 
 
 class Dispatcher:
@@ -39,16 +34,19 @@ class Dispatcher:
         timeouts: Timeouts,
         *,
         hands_off: bool = True,
+        aims_at: Objectives | None = None,
         shed_past: Objectives | None = None,
     ) -> None:
         self.members = Members()
-        self.pairs = Pairs()
+        self.pairs = Pairs(roles_change=aims_at is not None)
         self.waiting = 0  # requests with no token yet
         self.failovers = 0
         self._policy = policy
         self._timeouts = timeouts
         self._hands_off = hands_off
+        self._aims_at = aims_at
         self._shed_past = shed_past
+        self._lends_cores = False
         self._flights: dict[int, Flight] = {}
         self._parked: dict[Flight, None] = {}  # in order of arrival
         self._held: dict[Flight, None] = {}  # routed, and waiting to hear that the route is alive
@@ -62,6 +60,7 @@ class Dispatcher:
 
     def add(self, info: InstanceInfo) -> None:
         """It gets requests once it has answered a poll."""
+        self._lends_cores |= info.cores is not None
         self._poll(self.members.add(info), [])
 
     def remove(self, link: Link, cause: str, now: float) -> None:
@@ -141,6 +140,8 @@ class Dispatcher:
             self._commands.append(GaveUp(member.info, cause))
             self.remove(member.info.address, cause, now)
         self._commands += self.pairs.tick(now)
+        self._policy.tick(self.members.usable(), now)
+        self._lend_cores(repeat=True)
         self._launch_parked(now)
         quiet: dict[Member, list[Attempt]] = {each: [] for each in self.members.by_link.values()}
         for flight in list(self._flights.values()):
@@ -158,6 +159,10 @@ class Dispatcher:
     def commands(self) -> list[DispatcherCommand]:
         commands, self._commands = self._commands, []
         return commands
+
+    def _lend_cores(self, *, repeat: bool = False) -> None:
+        if self._lends_cores:
+            self._commands += lend_cores(self.members.by_link.values(), repeat=repeat)
 
     def _poll(self, member: Member, quiet: list[Attempt]) -> None:
         place = member.cache_place if len(self.members.by_link) > 1 else None
@@ -222,14 +227,20 @@ class Dispatcher:
         self._held.pop(flight, None)
         leg.is_sent, leg.heard_at = True, now
         prefill, decode = leg.route.prefill, leg.route.decode
+        self._lend_cores()
         if prefill is decode:
-            self._send(flight, decode)
+            self._send(flight, decode, now)
         else:
-            self._send(flight, prefill, hand_off=True)
-            self._send(flight, decode, source=prefill.info)
+            self._send(flight, prefill, now, hand_off=True)
+            self._send(flight, decode, now, source=prefill.info)
 
     def _send(
-        self, flight: Flight, to: Member, hand_off: bool = False, source: InstanceInfo | None = None
+        self,
+        flight: Flight,
+        to: Member,
+        now: float,
+        hand_off: bool = False,
+        source: InstanceInfo | None = None,
     ) -> None:
         request = flight.request
         if (grammar := request.grammar) and grammar.lexicon.digest == to.lexicon:
@@ -237,7 +248,10 @@ class Dispatcher:
             request = replace(request, grammar=replace(grammar, lexicon=lexicon))
         elif grammar:
             to.lexicon = grammar.lexicon.digest  # megabytes, so a batch must not repeat it
-        submit = messages.Submit(flight.attempt, request, flight.output.copy(), hand_off, source)
+        output, waited_s = flight.output.copy(), now - flight.timeline.submitted
+        submit = messages.Submit(
+            flight.attempt, request, output, hand_off, source, self._aims_at, waited_s
+        )
         self._commands.append(Send(to.info.address, submit))
 
     def _launch_parked(self, now: float) -> None:
@@ -264,10 +278,11 @@ class Dispatcher:
                 self._retry(flight, sender, now)
 
     def _deliver(self, flight: Flight, token: Token, now: float) -> None:
-        if not flight.output:
+        flight.advance(token, now)
+        if len(flight.output) == 1:
             self.waiting -= 1
             flight.timeline.first_token = now
-        flight.advance(token, now)
+            self._lend_cores()
         self._commands.append(Deliver(flight.attempt.request, token))
         if token.finish_reason:
             if flight.leg and flight.leg.needs_prefill:
@@ -324,6 +339,7 @@ class Dispatcher:
             flight.leg.close()
         self.waiting -= not flight.output
         flight.timeline.ended = now
+        self._lend_cores()
 
 
 def _refuse_if_late(request: Request, route: Route, objectives: Objectives) -> None:

@@ -62,6 +62,8 @@ class Instance:
             case messages.Poll():
                 self._origins_heard_at[sender] = now
                 self._commands.append(Send(sender, self._report(sender, message, now)))
+            case messages.UseThreads(threads):
+                self.scheduler.threads = threads
             case messages.Meet(source):
                 self._paths.ask(source, sender)
             case messages.Fetch():

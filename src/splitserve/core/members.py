@@ -12,7 +12,7 @@ from splitserve.core.commands import Link
 from splitserve.core.prefixes import PrefixIndex
 from splitserve.spec.messages import Outlook, Report
 from splitserve.spec.peers import InstanceInfo
-from splitserve.spec.status import Load
+from splitserve.spec.status import Load, Role
 
 _RECENT_HALF_LIFE_S = 5.0
 # A longer gap between ticks means that we were suspended, which convicts nobody.
@@ -23,6 +23,8 @@ _LONGEST_TICK_S = 1.0
 class Member:
     info: InstanceInfo
     bit: int
+    role: Role  # now; auto mode may give one to an instance that has none of its own
+    threads: int = 0  # that we have told it to use
     load: Load | None = None  # None until it has answered
     outlook: Outlook = field(default_factory=Outlook)
     silent_s: float = 0.0
@@ -40,6 +42,10 @@ class Member:
     def is_usable(self) -> bool:
         return self.load is not None and not self.outlook.draining
 
+    @property
+    def is_busy(self) -> bool:
+        return bool(self.streams or self.queued_tokens)
+
 
 class Members:
     def __init__(self) -> None:
@@ -52,7 +58,7 @@ class Members:
         assert info.address not in self.by_link
         bit = ~self._bits_in_use & (self._bits_in_use + 1)
         self._bits_in_use |= bit
-        member = self.by_link[info.address] = Member(info, bit)
+        member = self.by_link[info.address] = Member(info, bit, info.role)
         return member
 
     def remove(self, member: Member) -> None:

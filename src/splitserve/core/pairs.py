@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from splitserve.core.commands import Send
 from splitserve.core.members import Member
 from splitserve.spec.messages import Meet, Met
+from splitserve.spec.peers import InstanceInfo
 
 _ASK_AGAIN_S = 5.0
 
@@ -21,7 +22,8 @@ class _Unproven:
 
 
 class Pairs:
-    def __init__(self) -> None:
+    def __init__(self, *, roles_change: bool = False) -> None:
+        self._roles_change = roles_change
         self._unproven: dict[tuple[Member, int], _Unproven] = {}  # by reader and source incarnation
 
     @property
@@ -37,7 +39,7 @@ class Pairs:
             _Unproven(source, reader, now)
             for other in others
             for source, reader in ((member, other), (other, member))
-            if _hands_off(source, reader)
+            if source is not reader and may_hand_off(source.info, reader.info, self._roles_change)
         ]
         self._unproven |= {(pair.reader, pair.source.info.incarnation): pair for pair in pairs}
         return [_introduce(pair, now) for pair in pairs]
@@ -62,8 +64,10 @@ class Pairs:
         return [_introduce(pair, now) for pair in due]
 
 
-def _hands_off(source: Member, reader: Member) -> bool:
-    first, second = source.info.role, reader.info.role
+def may_hand_off(source: InstanceInfo, reader: InstanceInfo, roles_change: bool) -> bool:
+    first, second = source.role, reader.role
+    if first == second == "both":
+        return roles_change and bool(source.transports and reader.transports)
     return first != second and first != "decode" and second != "prefill"
 
 

@@ -36,6 +36,9 @@ class Policy(Protocol):
     def route(self, job: Job, members: list[Member], prefixes: PrefixIndex) -> Route:
         """Choose among members, of which there is at least one."""
 
+    def tick(self, members: list[Member], now: float) -> None:
+        """A chance to give the members other roles."""
+
 
 def prefill_choices(members: list[Member]) -> list[Member]:
     """With no instance of a role, the other role does both jobs."""
@@ -51,7 +54,7 @@ def decode_choices(prefill: Member, members: list[Member]) -> list[Member]:
     return [prefill]
 
 
-class RoundRobin:
+class RoundRobin(Policy):
     def __init__(self) -> None:
         self._turn = 0
 
@@ -63,7 +66,7 @@ class RoundRobin:
         return Route(prefill, choices[self._turn % len(choices)], len(job.token_ids), [])
 
 
-class CacheAware:
+class CacheAware(Policy):
     """Prefill where the first token should come soonest, and decode where there is most room."""
 
     def __init__(self) -> None:

@@ -32,9 +32,9 @@ class Counters:
 @dataclass(slots=True)
 class _Step:
     number: int
+    plan: StepPlan
     budget: int
     context: int = 0  # known tokens of its sequences
-    plan: StepPlan = field(default_factory=lambda: StepPlan([], [], []))
     sequences: list[Sequence] = field(default_factory=list)  # one for each chunk
     releases: list[int] = field(default_factory=list)
     short_of_blocks: bool = False
@@ -52,6 +52,7 @@ class Scheduler:
         self.importing: set[Sequence] = set()
         self.running: list[Sequence] = []  # by priority, and then oldest first
         self.tapers = False  # the link is slow, so a hand-off's last chunks are made shorter
+        self.threads = 0  # for the next step; 0: the ranks' own
         self._admitted: list[Sequence] = []
         self._in_flight: deque[_Step] = deque()
         self._steps_done = 0
@@ -98,7 +99,8 @@ class Scheduler:
     def plan(self) -> StepPlan | None:
         if len(self._in_flight) >= self.limits.max_steps_in_flight:
             return None
-        step = _Step(self._steps_done + len(self._in_flight), self.limits.max_step_tokens)
+        plan = StepPlan([], [], [], [], self.threads)
+        step = _Step(self._steps_done + len(self._in_flight), plan, self.limits.max_step_tokens)
         self._in_flight.append(step)
         self._schedule_running(step)
         while step.budget and self.waiting and not step.short_of_blocks:

@@ -55,7 +55,9 @@ class Deployment(Router):
             if objection := self._terms.objection(info.fingerprint, infos[0].id):
                 raise ConfigError(f"{info.id} can't share KV: {objection}")
         if config.mode != "colocated" and len(infos) > 1:
-            self._handoffs.transport = transports_in_use(self._model.spec, infos)
+            self._handoffs.transport = transports_in_use(
+                self._model.spec, infos, roles_change=config.mode == "auto"
+            )
             logger.info("KV moves over %s", self._handoffs.transport)
         self.max_model_len = min(info.max_model_len for info in infos)
         self._connect(network)

@@ -13,7 +13,7 @@ from splitserve.runtime.discovery.reach import Patience, pause
 from splitserve.runtime.pairing import transports_in_use
 from splitserve.runtime.router import Router
 from splitserve.runtime.settings import length_limit
-from splitserve.runtime.status import joined_status
+from splitserve.runtime.status import joined_status, member_status
 from splitserve.spec.cluster import Announcement, Answer, Standing, Terms, seal, ticket_of, unseal
 from splitserve.spec.config import EngineConfig
 from splitserve.spec.errors import ConfigError, PeerError
@@ -80,11 +80,7 @@ class Gateway(Router):
             await self._board.close()
 
     def _instance_statuses(self) -> list[InstanceStatus]:
-        statuses = [
-            joined_status(each.info, "draining" if each.outlook.draining else "ready", each.load)
-            for each in self._members.values()
-            if each.load
-        ]
+        statuses = [member_status(each) for each in self._members.values() if each.load]
         now = time.monotonic()
         self._lost = {name: lost for name, lost in self._lost.items() if lost[0] > now}
         return statuses + [status for _, status in self._lost.values()]

@@ -3,6 +3,7 @@
 import logging
 from itertools import product
 
+from splitserve.core.pairs import may_hand_off
 from splitserve.spec.errors import ConfigError
 from splitserve.spec.geometry import reshard
 from splitserve.spec.model import ModelSpec
@@ -11,7 +12,9 @@ from splitserve.spec.peers import InstanceInfo, obstacle
 logger = logging.getLogger("splitserve")
 
 
-def transports_in_use(model: ModelSpec, instances: list[InstanceInfo]) -> str:
+def transports_in_use(
+    model: ModelSpec, instances: list[InstanceInfo], *, roles_change: bool = False
+) -> str:
     """Such as `shm`, `shm+tcp` or `none`. Raises if some pair has no way to move KV."""
     # Instances that are laid out and placed alike pair alike, and a cluster has few kinds.
     kinds = {
@@ -25,7 +28,7 @@ def transports_in_use(model: ModelSpec, instances: list[InstanceInfo]) -> str:
     }.values()
     routes = set()
     for prefill, decode in product(kinds, kinds):
-        if prefill.role != decode.role and prefill.role != "decode" and decode.role != "prefill":
+        if may_hand_off(prefill, decode, roles_change):
             routes |= _routes(model, prefill, decode)
     for name, why in sorted(route for route in routes if route[1]):
         logger.warning("KV is staged through host memory, over %s, because %s", name, why)

@@ -94,7 +94,8 @@ class Rank:
                 self._crash,
             )
         backend = worker.backend
-        self._report(ranks.Loaded(backend.name, backend.kv_format, num_blocks, worker.kv.endpoint))
+        endpoint, cores = worker.kv.endpoint, self._launch.shared_cores
+        self._report(ranks.Loaded(backend.name, backend.kv_format, num_blocks, endpoint, cores))
 
     def _on_lost(self, link: Link, cause: str) -> None:
         if link == self._launch.supervisor:

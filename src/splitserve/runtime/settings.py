@@ -64,10 +64,14 @@ def settle_on(
         "prefill": config.prefill_max_num_batched_tokens,
         "decode": config.decode_max_num_batched_tokens,
     }
+    # An instance that is started by itself keeps the role that it was given.
+    adapts = config.mode == "auto" and roles == config.instance_roles()
+    # No result of the native back end depends on its threads.
+    lends_cores = adapts and len(roles) > 1 and backend == "native" and config.threads is None
     return [
         InstanceSettings(
             id=name,
-            role=role,
+            role="both" if adapts else role,
             layout=config.layout(role),
             model=model,
             device=device,
@@ -85,6 +89,7 @@ def settle_on(
             max_context_tokens=config.decode_max_context_tokens if role == "decode" else None,
             transports=transports,
             custom_all_reduce=not config.disable_custom_all_reduce,
+            lends_cores=lends_cores,
             worker_timeout_s=config.worker_timeout,
             step_timeout_s=config.step_timeout,
             startup_timeout_s=config.startup_timeout,

@@ -3,7 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 
 from splitserve.core.members import Member
 from splitserve.runtime.supervised import Supervised
@@ -44,7 +44,7 @@ def supervised_status(instance: Supervised, member: Member | None) -> InstanceSt
     load = member.load if member and member.info is instance.info else None
     return InstanceStatus(
         id=settings.id,
-        role=settings.role,
+        role=member.role if member else settings.role,
         # It is of no use until the router has reached it.
         state="starting" if instance.state == "ready" and load is None else instance.state,
         pids=instance.pids,
@@ -71,6 +71,11 @@ def joined_status(
         error=error,
         **asdict(load or Load(kv_blocks_total=info.kv_tokens // info.fingerprint.block_size)),
     )
+
+
+def member_status(member: Member) -> InstanceStatus:
+    state: InstanceState = "draining" if member.outlook.draining else "ready"
+    return replace(joined_status(member.info, state, member.load), role=member.role)
 
 
 def status_line(now: list[InstanceStatus], before: list[InstanceStatus], elapsed_s: float) -> str:

@@ -75,5 +75,6 @@ class Supervised:
             pids=self.pids,
             transports=settings.transports,
             endpoints=[each.endpoint for each in loaded],
+            cores=loaded[0].shared_cores,
         )
         return self.info

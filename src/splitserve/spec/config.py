@@ -16,7 +16,7 @@ from splitserve.spec.network import Fabric, parse_host_and_port, parse_port_rang
 from splitserve.spec.peers import LIBRARIES, Address
 from splitserve.spec.status import Role
 
-Mode = Literal["split", "colocated"]
+Mode = Literal["auto", "split", "colocated"]
 
 # vLLM's words for our values.
 DTYPE_ALIASES = {"half": "float16", "float": "float32"}
@@ -92,11 +92,19 @@ class EngineConfig:
         "auto", "how the model marks its reasoning; auto reads it from the chat template"
     )
 
-    mode: Mode = _option("split", "hand every request off after its prompt, or never")
+    mode: Mode = _option(
+        None,
+        "split hands every request off after its prompt, colocated none, and auto decides from the "
+        "objectives; by default auto, or split with any --prefill or --decode flag",
+    )
     prefill: int | None = _option(None, "prefill instances; by default 1", low=1, high=1024)
     decode: int | None = _option(None, "decode instances; by default 1", low=1, high=1024)
     instances: int | None = _option(
-        None, "instances in colocated mode; by default 1", low=1, high=1024
+        None,
+        "instances with no set role; by default 1 in colocated mode, and in auto 2, or 1 if the "
+        "GPUs are too few for two",
+        low=1,
+        high=1024,
     )
     prefill_tp: int | None = _option(None, "tensor parallel size for prefill", low=1)
     prefill_pp: int | None = _option(None, "pipeline parallel size for prefill", low=1)
@@ -221,16 +229,20 @@ class EngineConfig:
                 object.__setattr__(self, name, os.fspath(path))
         if not isinstance(self.model, str) or not self.model:
             raise ConfigError(f"the model is a Hugging Face name or a folder, not {self.model!r}")
+        role_flags = self.role_flags()
+        if self.mode is None:
+            object.__setattr__(self, "mode", "split" if role_flags else "auto")
         for option in OPTIONS:
-            value = getattr(self, option.name)
-            option.check(value)
-            names_a_role = option.name.startswith(("prefill", "decode"))
-            if names_a_role and value is not None and self.mode == "colocated":
-                raise ConfigError(f"{option.flag} needs --mode split; colocated has no such role")
+            option.check(getattr(self, option.name))
+        if role_flags and self.mode == "colocated":
+            raise ConfigError(f"{role_flags[0]} needs --mode split; colocated has no such role")
         if self.ray_address is not None and self.launcher != "ray":
             raise ConfigError("--ray-address needs --launcher ray")
-        if self.instances is not None and self.mode != "colocated":
-            raise ConfigError("--instances needs --mode colocated; else use --prefill and --decode")
+        if self.instances is not None and (role_flags or self.mode == "split"):
+            raise ConfigError(
+                "--instances needs --mode colocated or auto, and no --prefill or --decode flag; "
+                "else use --prefill and --decode"
+            )
         parse_port_range(self.port_range)
         has_library = self.transport in LIBRARIES or (
             self.transport == "auto" and self.trust_network
@@ -254,11 +266,24 @@ class EngineConfig:
             raise ConfigError(f"unknown option {name!r}{hint}")
         return cls(model, **options)
 
+    def role_flags(self) -> list[str]:
+        """Those that are set, of the flags for one role."""
+        return [
+            option.flag
+            for option in OPTIONS
+            if option.name.startswith(("prefill", "decode"))
+            and getattr(self, option.name) is not None
+        ]
+
     def instance_roles(self) -> dict[str, Role]:
-        """The instances of a whole deployment, by id."""
-        if self.mode == "colocated":
-            return {f"instance-{number}": "both" for number in range(self.instances or 1)}
+        """The instances of a whole deployment, by id. In auto mode, a role picks only the flags."""
+        if self.mode != "split" and not self.role_flags():
+            count = self.instances or (2 if self.mode == "auto" else 1)
+            return {f"instance-{number}": "both" for number in range(count)}
         counts: dict[Role, int] = {"prefill": self.prefill or 1, "decode": self.decode or 1}
+        if self.mode == "auto":
+            roles = [role for role, count in counts.items() for _ in range(count)]
+            return {f"instance-{number}": role for number, role in enumerate(roles)}
         return {f"{role}-{n}": role for role, count in counts.items() for n in range(count)}
 
     def fabric(self) -> Fabric:

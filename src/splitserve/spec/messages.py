@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 
 import msgspec
 
+from splitserve.spec.costs import LearnedCosts, Objectives
 from splitserve.spec.peers import InstanceInfo
 from splitserve.spec.request import Request, Token
 from splitserve.spec.status import Load
@@ -32,6 +33,8 @@ class Submit(_Message, frozen=True):
     output: list[int]  # delivered by earlier attempts
     hand_off: bool = False  # sample one token, then keep the KV on lease
     source: InstanceInfo | None = None  # import the KV from this instance's lease
+    objectives: Objectives | None = None  # to schedule by; None: first come, first served
+    waited_s: float = 0.0  # since the request came to the front end
 
 
 class Abort(_Message, frozen=True):
@@ -41,6 +44,12 @@ class Abort(_Message, frozen=True):
 class Poll(_Message, frozen=True):
     quiet: list[Attempt]  # not heard of lately
     cache_place: int | None  # how far the sender has read the cache's journal; None: not reading
+
+
+class UseThreads(_Message, frozen=True):
+    """For each rank, from the next step on. Instances that share your cores use the rest."""
+
+    threads: int
 
 
 class Meet(_Message, frozen=True):
@@ -89,6 +98,7 @@ class Outlook(msgspec.Struct, frozen=True, kw_only=True):
     decode_step_s: float = 0.0
     decode_batch: float = 0.0  # streams in those steps
     idle_s: float = 0.0
+    costs: LearnedCosts | None = None  # only where requests have come with objectives
 
 
 class CacheChanges(msgspec.Struct, frozen=True, array_like=True):
@@ -165,5 +175,5 @@ class Closed(_Message, frozen=True):
 
 Message = (
     Submit | Abort | Poll | Tokens | Reached | Failed | Report
-    | Claim | Release | Queued | Offer | Closed | Fetch | Meet | Met | Who
+    | Claim | Release | Queued | Offer | Closed | Fetch | Meet | Met | Who | UseThreads
 )  # fmt: skip

@@ -51,6 +51,13 @@ class KvEndpoint(msgspec.Struct, frozen=True, kw_only=True):
     gpu: GpuReach | None = None
 
 
+class SharedCores(msgspec.Struct, frozen=True, kw_only=True):
+    """A CPU whose cores go to whichever of its instances have work."""
+
+    pool: str  # equal for those instances
+    threads: int  # for each rank of this instance, when it has them all
+
+
 class InstanceInfo(msgspec.Struct, frozen=True, kw_only=True):
     id: str
     incarnation: int  # random, and new at each start
@@ -65,6 +72,7 @@ class InstanceInfo(msgspec.Struct, frozen=True, kw_only=True):
     pids: list[int]  # by rank
     transports: tuple[str, ...]  # by which it will read KV, best first
     endpoints: list[KvEndpoint]  # by rank
+    cores: SharedCores | None = None
 
 
 def obstacle(transport: str, ours: KvEndpoint, theirs: KvEndpoint) -> str | None:

@@ -50,6 +50,7 @@ class StepPlan(msgspec.Struct, frozen=True, array_like=True):
     swap_in: list[tuple[int, int]]  # (slot, block)
     chunks: list[Chunk]
     copies: list[tuple[int, int]] = []  # (from block, to block); made just before the chunks
+    threads: int = 0  # for each rank, with any that are lent to it; 0: its own
 
 
 class Compile(msgspec.Struct, frozen=True, tag=True, array_like=True):

@@ -7,7 +7,7 @@ import msgspec
 from splitserve.spec.geometry import Layout
 from splitserve.spec.model import DType, ModelSource
 from splitserve.spec.network import Network
-from splitserve.spec.peers import Address, InstanceInfo, KvEndpoint
+from splitserve.spec.peers import Address, InstanceInfo, KvEndpoint, SharedCores
 from splitserve.spec.plan import Compile, Forget, Pick, StepPlan
 from splitserve.spec.status import Role
 
@@ -46,6 +46,7 @@ class InstanceSettings(msgspec.Struct, frozen=True, kw_only=True):
     max_context_tokens: int | None = None
     transports: tuple[TransportName, ...]  # best first; none if it never hands off
     custom_all_reduce: bool = True
+    lends_cores: bool = False
     worker_timeout_s: float
     step_timeout_s: float
     startup_timeout_s: float
@@ -63,6 +64,7 @@ class RankLaunch(msgspec.Struct, frozen=True, kw_only=True):
     network: Network
     threads: int = 1
     cores: tuple[int, ...] = ()  # for the compute threads; none: wherever the system puts them
+    shared_cores: SharedCores | None = None
     gpu: int = 0  # within the rank's `CUDA_VISIBLE_DEVICES`
     gpu_sharers: int = 1  # ranks on that GPU, this one included
 
@@ -99,6 +101,7 @@ class Loaded(_Message, frozen=True):
     kv_format: str
     num_blocks: int
     endpoint: KvEndpoint
+    shared_cores: SharedCores | None = None
 
 
 class Beat(_Message, frozen=True):

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Generic, Protocol
+from typing import Generic, Protocol, cast
 
 from splitserve.backends.base import Backend, ModelBuilder, ModelSetup, Rows
 from splitserve.models.checkpoint import open_weights
@@ -23,6 +23,10 @@ class Pipeline(Protocol[Rows]):
         """`residual` may be overwritten by the next step."""
 
 
+class _Threaded(Protocol):
+    threads: int
+
+
 @dataclass(frozen=True)
 class Worker(Generic[Rows]):
     shard: Shard
@@ -36,6 +40,8 @@ class Worker(Generic[Rows]):
 
         In host memory it is complete already. On a device, begin the next before waiting.
         """
+        if plan.threads:
+            cast(_Threaded, self.backend).threads = plan.threads
         self.kv.memory.swap(plan)
         picks = self._compute(plan) if plan.chunks else NO_PICKS
         wait = self.kv.memory.fence()

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import logging
 import os
+import secrets
 import signal
 import subprocess
 import sys
@@ -16,6 +17,7 @@ from splitserve.runtime.gpus import find_gpus, seat_on_gpus
 from splitserve.runtime.launchers.base import OnExit
 from splitserve.runtime.placement import find_cores, seat_ranks
 from splitserve.spec.errors import WorkerError
+from splitserve.spec.peers import SharedCores
 from splitserve.spec.ranks import RankId, RankLaunch
 
 logger = logging.getLogger("splitserve")
@@ -36,9 +38,15 @@ class LocalLauncher:
 
     async def launch(self, launches: list[RankLaunch], on_exit: OnExit) -> None:
         self._on_exit = on_exit
-        seats = seat_ranks(len(launches), find_cores(), self._threads)
+        cores, pool = find_cores(), secrets.token_hex(8)
+        seats = seat_ranks(len(launches), cores, self._threads)
         for launch, seat in zip(_on_gpus(launches), seats, strict=True):
             seated = msgspec.structs.replace(launch, threads=seat.threads, cores=seat.cores)
+            if launch.instance.lends_cores:
+                # Not pinned: a thread has to follow the cores, and the system knows which are idle.
+                alone = seat_ranks(launch.instance.layout.size, cores)[launch.rank]
+                shared = SharedCores(pool=pool, threads=alone.threads)
+                seated = msgspec.structs.replace(seated, cores=(), shared_cores=shared)
             self._launches.append(seated)
             self._start(seated)
 
