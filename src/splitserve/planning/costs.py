@@ -11,6 +11,7 @@ from typing import Annotated, Literal, Protocol
 
 import msgspec
 
+from splitserve.spec.errors import ConfigError
 from splitserve.spec.geometry import Layout
 from splitserve.spec.model import DType
 from splitserve.spec.ranks import DeviceName
@@ -87,7 +88,7 @@ class StepModel(Protocol):
     def supports(self, layout: Layout) -> bool: ...
 
     def stages(self, layout: Layout, threads: int) -> tuple[StageCost, ...]:
-        """Raises a `ConfigError` for a layout that it does not support."""
+        """Of a layout that it supports."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -110,6 +111,12 @@ class Costs:
 
     def stages(self, layout: Layout, threads: int = 1) -> tuple[StageCost, ...]:
         """One for each pipeline stage. Build them once; `threads` is each CPU rank's."""
+        if not self.supports(layout):
+            sizes = ", ".join(str(tp) for tp in range(1, 65) if self.supports(Layout(tp)))
+            raise ConfigError(
+                f"the profile has no costs for {layout}; it knows TP {sizes}, and a stage needs "
+                "at least one layer"
+            )
         return self.steps.stages(layout, threads)
 
     def stage_hop_s(self, tokens: int, *, same_node: bool = True) -> float:

@@ -19,6 +19,7 @@ LAYER_S = 40e-6
 # Times that a token's hidden state crosses memory in a layer, outside the matmuls.
 _ROW_PASSES = 16
 _LOGIT_BYTES = 4
+_GROUP_BYTES = 4  # a scale and a zero point
 _NETWORK_LATENCY_S = 50e-6
 
 ASSUMED_HOST = HostCosts(
@@ -69,6 +70,12 @@ def all_reduce_s(link: Link, ranks: int, size_bytes: float) -> float:
     return link.seconds(2 * (ranks - 1) / ranks * size_bytes) if ranks > 1 else 0.0
 
 
+def _bytes_per_weight(model: ModelSpec, dtype: DType) -> float:
+    if (packing := model.quantization) is None:
+        return DTYPE_BYTES[dtype]
+    return packing.bits / 8 + _GROUP_BYTES / (packing.group_size or model.hidden_size)
+
+
 @dataclass(frozen=True)
 class Roofline:
     """Implements `StepModel`."""
@@ -76,7 +83,6 @@ class Roofline:
     gpu: Gpu
     model: ModelSpec
     dtype: DType
-    bytes_per_weight: float  # in the layers' matrices
 
     def supports(self, layout: Layout) -> bool:
         return layout.tp <= self.model.num_heads and layout.pp <= self.model.num_layers
@@ -95,7 +101,7 @@ class Roofline:
 
         fixed_s = work.layers * (LAYER_S + 2 * reduce_s)
         token_s = work.layers * (_ROW_PASSES * row_bytes * byte_s + 2 * reduce_token_s)
-        read_s = work.layer_weights * self.bytes_per_weight * byte_s
+        read_s = work.layer_weights * _bytes_per_weight(self.model, self.dtype) * byte_s
         multiply_s = work.layer_weights * product_s
         position_s = 2 * work.kv_width * size * byte_s
         pair_s = 4 * work.query_width / (peak * ATTENTION_EFFICIENCY)
@@ -117,7 +123,7 @@ class Roofline:
         return seconds
 
 
-def estimate(gpu: Gpu, model: ModelSpec, dtype: DType, bytes_per_weight: float) -> Costs:
+def estimate(gpu: Gpu, model: ModelSpec, dtype: DType) -> Costs:
     return Costs(
         origin="estimated",
         label=f"estimated for {gpu.name} from its data sheet; nothing was measured",
@@ -129,6 +135,6 @@ def estimate(gpu: Gpu, model: ModelSpec, dtype: DType, bytes_per_weight: float) 
         hardware=gpu.hardware(),
         host=ASSUMED_HOST,
         sharing=Sharing(),
-        steps=Roofline(gpu, model, dtype, bytes_per_weight),
+        steps=Roofline(gpu, model, dtype),
         activation_bytes=model.hidden_size * 4,
     )

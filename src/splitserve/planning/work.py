@@ -22,7 +22,7 @@ def stage_work(model: ModelSpec, layout: Layout) -> list[StageWork]:
     queries = max(len(rank.heads) for rank in ranks) * model.head_dim
     keys = max(len(rank.kv_heads) for rank in ranks) * model.head_dim
     rows = 2 * (queries + keys) + (2 + model.gated_mlp) * max(len(rank.mlp) for rank in ranks)
-    logit_weights = max(len(rank.vocab) for rank in ranks) * model.hidden_size
+    logit_weights = max(len(rank.vocab) for rank in ranks) * model.table_width
     stages = []
     for stage in range(layout.pp):
         layers = len(shard_of(model, layout, stage * layout.tp).layers)

@@ -19,6 +19,7 @@ import numpy as np
 
 from splitserve.backends.base import Floats
 from splitserve.runtime.lanes import Lanes
+from splitserve.runtime.step_log import StepLog
 from splitserve.spec.errors import PeerError
 from splitserve.spec.plan import Compile, Forget, Pick, StepPlan
 from splitserve.spec.ranks import (
@@ -82,6 +83,8 @@ class Executor:
         self._compiles = ThreadPoolExecutor(_COMPILE_THREADS, "compile")
         self._proofs = ThreadPoolExecutor(1, "proof")  # they share one spare block
         self._began: deque[float] = deque()  # for each step that has begun and not ended
+        self._ended_at = 0.0
+        self._log: StepLog | None = None
         self._worker: Worker[Any]
 
     @property
@@ -101,6 +104,7 @@ class Executor:
                 # This thread and those that it starts. Control and copies take any idle core.
                 os.sched_setaffinity(0, self._launch.cores)
             self._worker = load()
+            self._log = StepLog.if_asked_for(self._launch, self._worker.backend.name)
             self._on_loop(on_loaded, self._worker)
             while True:
                 self._begin_step(*self._steps.get())
@@ -138,14 +142,20 @@ class Executor:
         self._began.append(time.monotonic())
         finish = self._worker.step(plan)
         if self._endings:
-            self._endings.submit(self._guarded, self._end_step, finish, reply)
+            self._endings.submit(self._guarded, self._end_step, plan, finish, reply)
         else:
-            self._end_step(finish, reply)
+            self._end_step(plan, finish, reply)
 
-    def _end_step(self, finish: Callable[[], list[Pick]], reply: Reply) -> None:
+    def _end_step(self, plan: StepPlan, finish: Callable[[], list[Pick]], reply: Reply) -> None:
         sampled = finish()
-        self._began.popleft()
-        self._on_loop(reply, StepDone(self._launch.rank, sampled))
+        began = max(self._began.popleft(), self._ended_at)
+        self._ended_at = time.monotonic()
+        seconds = self._ended_at - began
+        if self._log and plan.chunks:
+            # Not every back end can change its thread count.
+            threads = getattr(self._worker.backend, "threads", self._launch.threads)
+            self._log.record(began, seconds, threads, plan.chunks)
+        self._on_loop(reply, StepDone(self._launch.rank, sampled, seconds))
 
     def _run_pull(self, order: PullOrder, reply: Reply, deadline: float) -> None:
         if (timeout_s := deadline - time.monotonic()) <= 0:

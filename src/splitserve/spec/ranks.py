@@ -139,6 +139,7 @@ class StepOrder(_Message, frozen=True):
 class StepDone(_Message, frozen=True):
     rank: int
     sampled: list[Pick]  # empty but on the rank that samples
+    seconds: float = 0.0  # since it began, or since the step before it ended if that was later
 
 
 class Residual(_Message, frozen=True):

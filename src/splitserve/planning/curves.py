@@ -1,0 +1,148 @@
+"""Measured step costs, and their extension to layouts and thread counts that were not measured."""
+
+import itertools
+import math
+from bisect import bisect_right
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Annotated
+
+import msgspec
+
+from splitserve.planning.costs import Count, Seconds, StageCost
+from splitserve.planning.work import StageWork, stage_work
+from splitserve.spec.geometry import Layout
+from splitserve.spec.model import ModelSpec
+from splitserve.spec.steps import StepShape
+
+
+class Ramp(msgspec.Struct, frozen=True):
+    """Seconds that rise with a count, in straight lines between knots. A count of 0 costs nothing.
+
+    While the weights' bandwidth binds, it is nearly flat. Past the knee, compute sets the slope.
+    """
+
+    first_s: Seconds  # at a count of 1
+    knots: Annotated[tuple[Count, ...], msgspec.Meta(min_length=1, max_length=64)]
+    slopes_s: tuple[Seconds, ...]  # from each knot to the next; the last has no end
+
+    def __post_init__(self) -> None:
+        rises = all(low < high for low, high in itertools.pairwise(self.knots))
+        if self.knots[0] != 1 or not rises or len(self.slopes_s) != len(self.knots):
+            raise ValueError("knots must rise from 1, and each needs a slope")
+
+    def seconds(self, count: int) -> float:
+        if not count:
+            return 0.0
+        passed = self.knots[: bisect_right(self.knots, count)]
+        spans = (high - low for low, high in itertools.pairwise((*passed, count)))
+        return self.first_s + sum(
+            slope_s * span for slope_s, span in zip(self.slopes_s, spans, strict=False)
+        )
+
+
+class Curve(msgspec.Struct, frozen=True, kw_only=True):
+    """One pass through the whole model, by `tp` ranks of `threads` threads each."""
+
+    tp: Count
+    threads: Count
+    tokens: Ramp  # the layers' matmuls, and their collectives
+    draws: Ramp  # logits and sampling
+    # Attention, by the fields of `StepShape`.
+    stream_s: Seconds
+    stream_context_s: Seconds
+    prompt_context_s: Seconds
+    prompt_pair_s: Seconds
+
+    def seconds(self, shape: StepShape) -> float:
+        return (
+            self.tokens.seconds(shape.tokens)
+            + self.draws.seconds(shape.draws)
+            + self.stream_s * shape.streams
+            + self.stream_context_s * shape.stream_context
+            + self.prompt_context_s * shape.prompt_context
+            + self.prompt_pair_s * shape.prompt_pairs
+        )
+
+
+class Collectives(msgspec.Struct, frozen=True):
+    """What each layer gains when the ranks that share it are doubled, waiting included."""
+
+    layer_s: Seconds
+    layer_token_s: Seconds
+
+
+@dataclass(frozen=True)
+class Curves:
+    """Implements `StepModel`."""
+
+    model: ModelSpec
+    curves: Sequence[Curve]
+    collectives: Collectives | None  # None: only the measured TP sizes are known
+
+    def supports(self, layout: Layout) -> bool:
+        is_known = self.collectives is not None or any(c.tp == layout.tp for c in self.curves)
+        return is_known and layout.tp <= self.model.num_heads and layout.pp <= self.model.num_layers
+
+    def stages(self, layout: Layout, threads: int) -> tuple[StageCost, ...]:
+        sizes = sorted({curve.tp for curve in self.curves})
+        tp = max((size for size in sizes if size <= layout.tp), default=sizes[0])
+        blend = _blend([curve for curve in self.curves if curve.tp == tp], threads)
+        [whole] = stage_work(self.model, Layout(tp))
+        doublings = max(0.0, math.log2(layout.tp / tp))
+        added = self.collectives or Collectives(0.0, 0.0)
+        return tuple(
+            _stage(blend, work, whole, added, doublings) for work in stage_work(self.model, layout)
+        )
+
+
+def _blend(curves: list[Curve], threads: int) -> list[tuple[float, Curve]]:
+    """Between two measured counts, time is taken as linear in 1 / threads, as Amdahl has it."""
+    curves = sorted(curves, key=lambda curve: curve.threads)
+    if threads <= curves[0].threads:
+        return [(curves[0].threads / threads, curves[0])]
+    for few, many in itertools.pairwise(curves):
+        if threads < many.threads:
+            share = (1 / threads - 1 / many.threads) / (1 / few.threads - 1 / many.threads)
+            return [(share, few), (1 - share, many)]
+    return [(1.0, curves[-1])]
+
+
+def _stage(
+    blend: list[tuple[float, Curve]],
+    work: StageWork,
+    whole: StageWork,
+    collectives: Collectives,
+    doublings: float,
+) -> StageCost:
+    matmul_share = work.layer_weights / whole.layer_weights
+    logit_share = work.logit_weights / whole.logit_weights
+    query_share, kv_share = work.query_width / whole.query_width, work.kv_width / whole.kv_width
+    stream_s = query_share * sum(weight * curve.stream_s for weight, curve in blend)
+    position_s = kv_share * sum(weight * curve.stream_context_s for weight, curve in blend)
+    context_s = kv_share * sum(weight * curve.prompt_context_s for weight, curve in blend)
+    pair_s = query_share * sum(weight * curve.prompt_pair_s for weight, curve in blend)
+
+    def tokens_s(count: int) -> float:
+        own_s = matmul_share * sum(weight * curve.tokens.seconds(count) for weight, curve in blend)
+        layer_s = collectives.layer_s + collectives.layer_token_s * count
+        return own_s + doublings * work.layers * layer_s
+
+    def draws_s(count: int) -> float:
+        return logit_share * sum(weight * curve.draws.seconds(count) for weight, curve in blend)
+
+    by_tokens, by_draws = cache(tokens_s), cache(draws_s)
+
+    def seconds(shape: StepShape) -> float:
+        streams, stream_context, prompt_tokens, prompt_context, pairs, draws = shape
+        return (
+            by_tokens(streams + prompt_tokens)
+            + by_draws(draws)
+            + stream_s * streams
+            + position_s * stream_context
+            + context_s * prompt_context
+            + pair_s * pairs
+        )
+
+    return seconds

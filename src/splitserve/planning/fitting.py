@@ -1,0 +1,130 @@
+"""Fitting costs to timed steps. No term may be negative, so no larger step is ever quicker."""
+
+import itertools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import msgspec
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from splitserve.planning.costs import Count
+from splitserve.planning.curves import Curve, Ramp
+from splitserve.spec.steps import StepShape
+
+Vector = NDArray[np.float64]
+
+_TOKEN_KNOTS = (1, 4, 8, 16, 32, 64, 128, 256, 1024, 4096)
+_DRAW_KNOTS = (1, 8, 32)
+# A faint pull between neighbouring slopes settles those that no step tells apart.
+_SMOOTHING = 0.03
+
+
+class Sample(NamedTuple):
+    shape: StepShape
+    seconds: float
+
+
+class FitError(msgspec.Struct, frozen=True, kw_only=True):
+    """Of predictions for steps that the fit had not seen, as shares of the measured time."""
+
+    tp: Count
+    threads: Count
+    shapes: int
+    median: float
+    worst: float
+
+
+def fit_and_check(
+    tp: int, threads: int, samples: Sequence[Sample], held_out: Sequence[Sample]
+) -> tuple[Curve, FitError]:
+    """The error is that of a fit to `samples` alone. The curve learns from both."""
+    blind = fit_curve(tp, threads, samples)
+    errors = [abs(blind.seconds(shape) / seconds - 1) for shape, seconds in held_out]
+    error = FitError(
+        tp=tp,
+        threads=threads,
+        shapes=len(errors),
+        median=float(np.median(errors)),
+        worst=max(errors),
+    )
+    return fit_curve(tp, threads, [*samples, *held_out]), error
+
+
+def fit_curve(tp: int, threads: int, samples: Sequence[Sample]) -> Curve:
+    shapes = np.array([sample.shape for sample in samples], np.float64)
+    seconds = np.array([sample.seconds for sample in samples])
+    streams, stream_context, prompt_tokens, prompt_context, pairs, draws = shapes.T
+    token_knots, token_terms = _ramp_terms(streams + prompt_tokens, _TOKEN_KNOTS)
+    draw_knots, draw_terms = _ramp_terms(draws, _DRAW_KNOTS)
+    terms = np.column_stack(
+        [*token_terms, *draw_terms, streams, stream_context, prompt_context, pairs]
+    )
+    smoothing = np.zeros((len(token_knots) - 1, terms.shape[1]))
+    token_s = np.min(seconds / (streams + prompt_tokens))
+    for row in range(len(smoothing)):
+        smoothing[row, row + 1 : row + 3] = _SMOOTHING / token_s, -_SMOOTHING / token_s
+
+    # Errors count as shares of the *predicted* time. Shares of the measured time would favour
+    # the quick runs of a noisy step, and throughput follows the mean.
+    expected = seconds
+    for _ in range(3):
+        weights = nonnegative_fit(
+            np.vstack([terms / expected[:, None], smoothing]),
+            np.concatenate([seconds / expected, np.zeros(len(smoothing))]),
+        )
+        expected = np.maximum(terms @ weights, seconds.min())
+
+    fitted = iter(weights.tolist())
+    return Curve(
+        tp=tp,
+        threads=threads,
+        tokens=Ramp(next(fitted), token_knots, tuple(next(fitted) for _ in token_knots)),
+        draws=Ramp(next(fitted), draw_knots, tuple(next(fitted) for _ in draw_knots)),
+        stream_s=next(fitted),
+        stream_context_s=next(fitted),
+        prompt_context_s=next(fitted),
+        prompt_pair_s=next(fitted),
+    )
+
+
+def fit_line(counts: ArrayLike, seconds: ArrayLike, scale: ArrayLike = 1.0) -> tuple[float, float]:
+    """A fixed cost, and a cost for each one counted. An error counts as a share of its `scale`."""
+    x, y, unit = np.broadcast_arrays(*(np.asarray(a, np.float64) for a in (counts, seconds, scale)))
+    fixed_s, each_s = nonnegative_fit(np.column_stack([1 / unit, x / unit]), y / unit)
+    return float(fixed_s), float(each_s)
+
+
+def nonnegative_fit(terms: Vector, target: Vector) -> Vector:
+    """Least squares with no negative weight, by Lawson and Hanson's active sets."""
+    norms = np.linalg.norm(terms, axis=0)
+    norms[norms == 0] = 1
+    # The triangle has the same solution, and a step log may have a million rows.
+    triangle = np.linalg.qr(np.column_stack([terms / norms, target]), mode="r")
+    matrix, target = triangle[:, :-1], triangle[:, -1]
+    weights = np.zeros(len(norms))
+    free = np.zeros(len(norms), bool)
+    for _ in range(10 * len(norms)):
+        gains = np.where(free, 0, matrix.T @ (target - matrix @ weights))
+        if gains.max() <= 1e-10 * np.linalg.norm(target):
+            break
+        free[gains.argmax()] = True
+        while True:
+            best = np.zeros(len(norms))
+            best[free] = np.linalg.lstsq(matrix[:, free], target, rcond=None)[0]
+            blocked = np.flatnonzero(best < 0)
+            if not len(blocked):
+                break
+            # Go towards it until a weight reaches zero, and hold that one there.
+            reach = weights[blocked] / (weights[blocked] - best[blocked])
+            weights = np.maximum(0, weights + reach.min() * (best - weights))
+            free[blocked[reach.argmin()]] = False
+        weights = best
+    return np.asarray(weights / norms)
+
+
+def _ramp_terms(counts: Vector, knots: Sequence[int]) -> tuple[tuple[int, ...], list[Vector]]:
+    # The last slope is extended without end, so it must rest on a fair span of data.
+    kept = (1, *(knot for knot in knots[1:] if 2 * knot <= counts.max()))
+    spans = itertools.pairwise((*kept, np.inf))
+    return kept, [np.minimum(counts, 1), *(np.clip(counts - a, 0, b - a) for a, b in spans)]

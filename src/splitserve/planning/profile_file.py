@@ -1,0 +1,136 @@
+"""The file that `splitserve profile` saves."""
+
+import contextlib
+import os
+import secrets
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import msgspec
+
+from splitserve.planning.costs import Costs, Hardware, HostCosts, Sharing
+from splitserve.planning.curves import Collectives, Curve, Curves
+from splitserve.planning.fitting import FitError
+from splitserve.spec.errors import ConfigError
+from splitserve.spec.model import DType, ModelSource
+from splitserve.spec.steps import Subject
+
+FORMAT = "splitserve-profile"
+VERSION = 1
+
+
+class Profile(msgspec.Struct, frozen=True, kw_only=True):
+    format: Literal["splitserve-profile"] = "splitserve-profile"
+    version: int = VERSION
+    method: Literal["probes", "step log"]
+    created: str
+    subject: Subject
+    backend: str
+    hardware: Hardware
+    host: HostCosts
+    sharing: Sharing
+    curves: Annotated[list[Curve], msgspec.Meta(min_length=1, max_length=1024)]
+    collectives: Collectives | None
+    errors: list[FitError]
+    notes: list[str]
+
+    def __post_init__(self) -> None:
+        if len({(curve.tp, curve.threads) for curve in self.curves}) < len(self.curves):
+            raise ValueError("two curves have the same tp and threads")
+        if not all(curve.tokens.seconds(1) + curve.draws.seconds(1) for curve in self.curves):
+            raise ValueError("a curve gives a step no time")
+
+    def costs(self, model: ModelSource) -> Costs:
+        verb = "measured" if self.method == "probes" else "measured in a live run"
+        return Costs(
+            origin="measured",
+            label=f"{verb} on {self.hardware.name} ({self.backend}), {self.created[:10]}",
+            notes=tuple(self.notes),
+            dtype=self.subject.dtype,
+            hardware=self.hardware,
+            host=self.host,
+            sharing=self.sharing,
+            steps=Curves(model.spec, self.curves, self.collectives),
+            activation_bytes=model.spec.hidden_size * 4,
+        )
+
+
+def parse_profile(document: dict[str, Any], path: str) -> Profile:
+    version = document.get("version")
+    if type(version) is not int or version < 1:
+        raise ConfigError(f"{path} is a broken profile: it has no version; measure it again")
+    if version > VERSION:
+        raise ConfigError(
+            f"{path} is a profile of version {version}, and this splitserve reads up to {VERSION}; "
+            "upgrade splitserve, or measure it again"
+        )
+    try:
+        return msgspec.convert(document, Profile)
+    except msgspec.ValidationError as error:
+        raise ConfigError(f"{path} is a broken profile: {error}; measure it again") from None
+
+
+def check_subject(timed: Subject, model: ModelSource, dtype: DType, path: str) -> None:
+    wanted = Subject.of(model, dtype)
+    way_out = f"run `splitserve profile {model.name}` with the flags that you will serve with"
+    for name, size in wanted.sizes.items():
+        if timed.sizes.get(name) != size:
+            raise ConfigError(
+                f"{path} is for {timed.name}, whose {name} is {timed.sizes.get(name)}, and that of "
+                f"{model.name} is {size}; {way_out}"
+            )
+    if timed.quantization != wanted.quantization:
+        was, is_now = (each.quantization or "not quantised" for each in (timed, wanted))
+        raise ConfigError(
+            f"{path} is for weights that are {was}, and these are {is_now}; {way_out}"
+        )
+    if timed.dtype != dtype:
+        raise ConfigError(
+            f"{path} is for {timed.dtype}, not {dtype}; give --dtype {timed.dtype}, or {way_out}"
+        )
+
+
+def check_writable(path: str) -> None:
+    target = _target(path)
+    try:
+        _write_beside(target, b"").unlink()
+    except OSError as error:
+        raise ConfigError(f"can't write {path}: {error.strerror}") from None
+
+
+def save_profile(profile: Profile, path: str) -> None:
+    """A reader finds the old file or the new one, and never a part of either."""
+    target = _target(path)
+    try:
+        data = msgspec.json.format(msgspec.json.encode(profile)) + b"\n"
+        _write_beside(target, data).replace(target)
+    except OSError as error:
+        raise ConfigError(f"can't write {path}: {error.strerror}") from None
+
+
+def _target(path: str) -> Path:
+    target = os.path.realpath(os.path.expanduser(path))
+    if path.endswith("/") or (os.path.exists(target) and not os.path.isfile(target)):
+        raise ConfigError(f"can't write {path!r}: it is not a plain file; give a file's name")
+    if os.path.exists(target) and not os.access(target, os.W_OK):
+        raise ConfigError(f"can't write {path}: it is read-only")
+    with contextlib.suppress(OSError):
+        if len(os.fsencode(os.path.basename(target))) > os.pathconf(
+            os.path.dirname(target), "PC_NAME_MAX"
+        ):
+            raise ConfigError(f"can't write {path}: its name is too long")
+    return Path(target)
+
+
+def _write_beside(target: Path, data: bytes) -> Path:
+    draft = target.with_name(f".splitserve-{secrets.token_hex(8)}")
+    try:
+        with draft.open("xb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+    except BaseException:
+        with contextlib.suppress(OSError):
+            draft.unlink()
+        raise
+    return draft
