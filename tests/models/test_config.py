@@ -1,13 +1,18 @@
 """Configs are read as transformers reads them, or refused by name."""
 
 import json
+import os
 
 import numpy as np
 import pytest
 
 from splitserve.models.source import find_model
+from splitserve.models.tensors import expected_tensors
+from splitserve.spec.footprint import weight_bytes
 
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+YARN = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 2048}
+QWEN = {"model_type": "qwen2", "architectures": None}
 
 
 def described(folder, **keys):
@@ -20,7 +25,7 @@ def described(folder, **keys):
     [
         {"model_type": "llama"},
         {"model_type": "llama", "num_attention_heads": 8, "num_key_value_heads": None},
-        {"model_type": "gpt2"},
+        *({"model_type": family} for family in ("mistral", "qwen2", "qwen3", "opt", "gpt2")),
         {"model_type": "gpt2", "hidden_size": 64, "num_attention_heads": 2, "num_hidden_layers": 3},
     ],
     ids=str,
@@ -29,16 +34,18 @@ def test_absent_keys_take_transformers_defaults(tmp_path, keys):
     from transformers import AutoConfig
 
     source, theirs = described(tmp_path, **keys), AutoConfig.from_pretrained(tmp_path)
-    spec, llama = source.spec, keys["model_type"] == "llama"
+    spec, given = source.spec, theirs.to_dict().get
     assert spec.vocab_size == theirs.vocab_size
     assert spec.hidden_size == spec.num_heads * spec.head_dim == theirs.hidden_size
-    assert spec.mlp_size == (theirs.intermediate_size if llama else 4 * theirs.hidden_size)
+    assert spec.mlp_size == given("intermediate_size", given("ffn_dim", 4 * theirs.hidden_size))
     assert spec.num_layers == theirs.num_hidden_layers
-    assert spec.num_heads == spec.num_kv_heads == theirs.num_attention_heads
+    assert spec.num_heads == theirs.num_attention_heads
+    assert spec.num_kv_heads == given("num_key_value_heads", spec.num_heads)
+    assert spec.window(0) == given("sliding_window")
     assert spec.max_positions == theirs.max_position_embeddings
-    assert spec.norm_eps == (theirs.rms_norm_eps if llama else theirs.layer_norm_epsilon)
+    assert spec.norm_eps == given("rms_norm_eps", given("layer_norm_epsilon", 1e-5))
     assert spec.tied_embeddings == theirs.tie_word_embeddings
-    assert source.eos_token_ids == (theirs.eos_token_id,)
+    assert source.eos_token_ids == tuple({theirs.eos_token_id} - {None})
 
 
 @pytest.mark.parametrize(
@@ -51,6 +58,12 @@ def test_absent_keys_take_transformers_defaults(tmp_path, keys):
         {"rope_parameters": {"rope_type": "linear", "factor": 2.0, "rope_theta": 1e3}},
         {"rope_scaling": {}, "rope_parameters": {"rope_theta": 1e3}},
         {"rope_scaling": {"rope_type": "llama3", **LLAMA3}},
+        {"rope_theta": 1e6, "rope_scaling": YARN},
+        {"rope_scaling": YARN, "original_max_position_embeddings": 512},
+        {"rope_scaling": YARN | {"factor": None}, "max_position_embeddings": 16384},
+        {"rope_scaling": YARN | {"beta_fast": 16.0, "beta_slow": 2.0, "truncate": False}},
+        {"rope_scaling": YARN | {"attention_factor": 1.5}},
+        {"rope_scaling": YARN | {"mscale": 1.0, "mscale_all_dim": 0.7}},
         {
             "rope_theta": 5e5,
             "max_position_embeddings": 131072,
@@ -64,9 +77,58 @@ def test_rotary_frequencies_are_transformers(tmp_path, keys):
     from transformers import AutoConfig
     from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
-    ours = described(tmp_path, model_type="llama", **keys).spec.rope.frequencies
-    theirs = LlamaRotaryEmbedding(AutoConfig.from_pretrained(tmp_path)).inv_freq
-    np.testing.assert_allclose(ours, theirs.numpy(), rtol=2e-6)
+    ours = described(tmp_path, model_type="llama", **keys).spec
+    theirs = LlamaRotaryEmbedding(AutoConfig.from_pretrained(tmp_path))
+    np.testing.assert_allclose(ours.rope.frequencies, theirs.inv_freq.numpy(), rtol=2e-6)
+    assert ours.attention_scale == pytest.approx(theirs.attention_scaling**2 / 128**0.5)
+
+
+def test_yarn_lengthens_the_context(tmp_path):
+    assert described(tmp_path, model_type="llama", rope_scaling=YARN).spec.max_positions == 8192
+
+
+@pytest.mark.parametrize(
+    ("keys", "windows"),
+    [
+        ({"model_type": "mistral", "sliding_window": None}, [None, None]),
+        (
+            {"model_type": "mistral", "layer_types": ["sliding_attention", "full_attention"]},
+            [8, None],
+        ),
+        ({"model_type": "qwen2", "max_window_layers": 0}, [None, None]),
+        ({"model_type": "qwen2", "max_window_layers": 1, "use_sliding_window": True}, [None, 8]),
+    ],
+    ids=str,
+)
+def test_each_layer_has_its_window(tmp_path, keys, windows):
+    spec = described(tmp_path, **{"num_hidden_layers": 2, "sliding_window": 8} | keys).spec
+    assert [spec.window(0), spec.window(1)] == windows
+
+
+@pytest.mark.parametrize(
+    ("name", "billions"),
+    [
+        ("Meta-Llama-3.1-70B", 70.6),
+        ("Meta-Llama-3.1-8B", 8.03),
+        ("Mistral-7B-Instruct-v0.3", 7.25),
+        ("Qwen2.5-7B-Instruct", 7.62),
+        ("Qwen3-0.6B", 0.596),
+        ("Qwen3-8B", 8.19),
+    ],
+)
+def test_published_configs_call_for_the_tensors_that_transformers_has(name, billions):
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    if "SPLITSERVE_TEST_DATA" not in os.environ:
+        pytest.skip("SPLITSERVE_TEST_DATA is not set")
+    folder = os.path.join(os.environ["SPLITSERVE_TEST_DATA"], "configs", name)
+    spec = find_model(folder, dummy_weights=True).spec
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder))
+    theirs = {n.removeprefix("model."): tuple(p.shape) for n, p in model.named_parameters()}
+    assert {n: info.shape for n, info in expected_tensors(spec, "bfloat16").items()} == theirs
+    assert weight_bytes(spec, "bfloat16") == pytest.approx(2e9 * billions, rel=0.002)
 
 
 @pytest.mark.parametrize("key", ["dtype", "torch_dtype"])
@@ -113,10 +175,16 @@ def test_bad_json_is_refused_with_the_cause(llama, content, cause):
     [
         ("llama", {"model_type": "mamba", "architectures": ["MambaModel"]}, "'MambaModel'"),
         ("llama", {"architectures": ["LlamaForTokenClassification"]}, "TokenClassification"),
-        ("llama", {"quantization_config": {"quant_method": "awq"}}, "quantised with 'awq'"),
+        ("llama", {"compression_config": {"format": "int-quantized"}}, "compression_config"),
         ("llama", {"auto_map": {"AutoModelForCausalLM": "my.Model"}}, "auto_map"),
         ("llama", {"rope_scaling": {"type": "dynamic", "factor": 2}}, "'dynamic'"),
-        ("llama", {"rope_parameters": {"rope_type": "yarn", "factor": 2}}, "'yarn'"),
+        ("llama", {"rope_parameters": {"rope_type": "longrope"}}, "'longrope'"),
+        ("llama", {"rope_parameters": {"full_attention": {"rope_theta": 9}}}, "full_attention"),
+        ("llama", {"rope_parameters": {"type": "yarn", "rope_theta": 1}}, "rope_theta"),
+        ("llama", QWEN | {"layer_types": ["linear_attention"] * 6}, "'linear_attention'"),
+        ("llama", QWEN | {"layer_types": ["full_attention"]}, "layer_types lists 1"),
+        ("llama", QWEN | {"layer_types": ["sliding_attention"] * 6}, "sliding_window"),
+        ("llama", QWEN | {"dual_chunk_attention_config": {"chunk_size": 8}}, "dual_chunk"),
         ("llama", {"rope_parameters": {"rope_type": "llama3", "factor": 2}}, "low_freq_factor"),
         ("llama", {"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
         ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),

@@ -8,6 +8,7 @@ import msgspec
 
 from splitserve.models.families import FAMILIES, Family
 from splitserve.models.files import parse, read_json
+from splitserve.models.quantization.config import read_quantization
 from splitserve.spec.errors import ModelError
 from splitserve.spec.model import DTYPE_BYTES, DType, ModelSpec
 
@@ -38,6 +39,7 @@ class _Common(msgspec.Struct, frozen=True):
     architectures: list[str] | None = None
     auto_map: dict[str, Any] | None = None
     quantization_config: dict[str, Any] | None = None
+    compression_config: dict[str, Any] | None = None  # once compressed-tensors' name for that
     is_causal: bool = True
     dtype: str | None = None
     torch_dtype: str | None = None  # the older spelling of `dtype`
@@ -53,6 +55,8 @@ def read_config(folder: Path) -> ModelConfig:
         spec = config.spec()
     except ModelError as error:
         raise ModelError(f"{path}: {error}") from None
+    quantization = read_quantization(path, common.quantization_config)
+    spec = msgspec.structs.replace(spec, quantization=quantization)
 
     ends = parse({"eos_token_id": family.default_eos} | keys, _Ending, path).ids
     if (generation := folder / GENERATION_CONFIG).exists():
@@ -69,16 +73,14 @@ def _family(common: _Common, path: Path) -> Family:
     family = FAMILIES.get(common.model_type)
     named = common.architectures or []
     if family is None or (named and set(named).isdisjoint(family.architectures)):
-        supported = " and ".join(each.architectures[0] for each in FAMILIES.values())
+        supported = ", ".join(each.architectures[0] for each in FAMILIES.values())
         raise ModelError(
             f"{path}: the architecture {(named or [common.model_type])[0]!r} (model_type "
             f"{common.model_type!r}) is not supported; {supported} are"
         )
-    if common.quantization_config:
-        method = common.quantization_config.get("quant_method", "an unnamed method")
+    if common.compression_config:
         raise ModelError(
-            f"{path}: the checkpoint is quantised with {method!r}, which is not supported; "
-            "use the model's unquantised checkpoint"
+            f"{path}: compression_config is not supported; use the model's unquantised checkpoint"
         )
     if "AutoModelForCausalLM" in (common.auto_map or {}):
         raise ModelError(

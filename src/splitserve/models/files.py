@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import stat
 from collections.abc import Iterator
 from pathlib import Path
@@ -33,6 +34,13 @@ def opened(path: Path) -> Iterator[BinaryIO]:
         raise ModelError(f"{path} is missing; copy or download it again") from None
     except OSError as error:
         raise ModelError(f"cannot read {path}: {error.strerror or error}") from None
+
+
+def file_names(folder: Path) -> list[str]:
+    try:
+        return os.listdir(folder)
+    except OSError as error:
+        raise ModelError(f"cannot read {folder}: {error.strerror}") from None
 
 
 def read_json(path: Path) -> dict[str, Any]:

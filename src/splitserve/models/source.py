@@ -10,17 +10,18 @@ import msgspec
 
 from splitserve.models.checkpoint import Checkpoint
 from splitserve.models.config import CONFIG, read_config
-from splitserve.models.files import opened
+from splitserve.models.files import file_names, opened
+from splitserve.models.quantization.config import apply_option
 from splitserve.models.stores import (
-    ENTRY_FILES,
     SafetensorsStore,
     are_pickles,
     check_pickle,
+    entry_file,
     weight_files,
 )
 from splitserve.spec.config import EngineConfig
 from splitserve.spec.errors import ModelError
-from splitserve.spec.model import ModelSource, ModelSpec
+from splitserve.spec.model import ModelSource, ModelSpec, QuantizationMethod
 
 _log = logging.getLogger(__name__)
 
@@ -31,6 +32,7 @@ def find_configured_model(config: EngineConfig) -> ModelSource:
     return find_model(
         config.model,
         dummy_weights=config.load_format == "dummy",
+        quantization=config.quantization,
         revision=config.revision,
         download_dir=config.download_dir,
     )
@@ -40,6 +42,7 @@ def find_model(
     name_or_folder: str | os.PathLike[str],
     *,
     dummy_weights: bool = False,
+    quantization: QuantizationMethod | None = None,
     revision: str | None = None,
     download_dir: str | None = None,
 ) -> ModelSource:
@@ -49,6 +52,7 @@ def find_model(
     folder = _locate(name, dummy_weights, revision or None, download_dir)
     _check_folder(folder, dummy_weights)
     config = read_config(folder)
+    stored = config.spec
     if dummy_weights:
         dtype, sample = config.dtype, f"dummy {config.dtype}".encode()
     elif are_pickles(files := weight_files(folder)):
@@ -56,13 +60,16 @@ def find_model(
     else:
         checkpoint = Checkpoint(config.spec, SafetensorsStore(files), name)
         dtype, sample = checkpoint.dtype, checkpoint.digest()
+        if not checkpoint.is_packed:  # saved in floats again, beside its old settings
+            stored = msgspec.structs.replace(stored, quantization=None)
+    served = apply_option(stored.quantization, quantization, name, dummy_weights=dummy_weights)
     return ModelSource(
         name=name,
         folder=str(folder),
-        spec=config.spec,
+        spec=msgspec.structs.replace(stored, quantization=served),
         stored_dtype=dtype,
         eos_token_ids=config.eos_token_ids,
-        digest=_digest(config.spec, sample),
+        digest=_digest(stored, sample),
         dummy_weights=dummy_weights,
         download_dir=download_dir,
     )
@@ -85,12 +92,9 @@ def _locate(name: str, dummy_weights: bool, revision: str | None, cache: str | N
 
 
 def _check_folder(folder: Path, dummy_weights: bool) -> None:
-    try:
-        names = set(os.listdir(folder))
-    except OSError as error:
-        raise ModelError(f"cannot read {folder}: {error.strerror}") from None
+    names = file_names(folder)
     converted = any(name.startswith("decoder.") and name.endswith(".pt") for name in names)
-    usable = CONFIG in names and (dummy_weights or not names.isdisjoint(ENTRY_FILES))
+    usable = CONFIG in names and (dummy_weights or entry_file(names))
     if converted and not usable:
         raise ModelError(
             f"{folder} was written by DistServe's converter; use the original Hugging Face "

@@ -3,8 +3,9 @@
 import math
 import mmap
 import os
+import re
 import zipfile
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Protocol
@@ -13,7 +14,7 @@ import ml_dtypes
 import msgspec
 import numpy as np
 
-from splitserve.models.files import MAX_JSON_BYTES, opened, parse, read_json
+from splitserve.models.files import MAX_JSON_BYTES, file_names, opened, parse, read_json
 from splitserve.models.ops import Weight
 from splitserve.spec.errors import ModelError
 
@@ -30,7 +31,16 @@ FLOATS: Mapping[str, np.dtype[Any]] = {
     "float32": np.dtype(np.float32),
     "float64": np.dtype(np.float64),
 }
-_SAFETENSORS_DTYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32", "F64": "float64"}
+_READABLE: Mapping[str, np.dtype[Any]] = {**FLOATS, "int32": np.dtype(np.int32)}
+_SAFETENSORS_DTYPES = {
+    "BF16": "bfloat16",
+    "F16": "float16",
+    "F32": "float32",
+    "F64": "float64",
+    "I32": "int32",
+}
+_AUTOGPTQ_FILE = re.compile(r"gptq_model-\d+bit--?\d+g\.(safetensors|bin)")
+_MAPPED_PICKLE_BYTES = 64 << 20
 
 Index = tuple[slice, ...]  # one slice for each dimension
 
@@ -38,7 +48,7 @@ Index = tuple[slice, ...]  # one slice for each dimension
 @dataclass(frozen=True)
 class TensorInfo:
     shape: tuple[int, ...]
-    dtype: str  # a key of `FLOATS`, or the format's own name for any other type
+    dtype: str  # a key of `FLOATS`, int32, or the format's own name for any other type
 
 
 class Store(Protocol):
@@ -46,15 +56,19 @@ class Store(Protocol):
     def tensors(self) -> Mapping[str, TensorInfo]: ...
 
     def read(self, name: str, index: Index) -> Weight:
-        """Part of a float tensor. Whatever memory it takes goes when the result is dropped."""
+        """Part of a float or int32 tensor. Its memory goes when the result is dropped."""
 
 
 class _ShardIndex(msgspec.Struct):
     weight_map: dict[str, str]
 
 
-def entry_file(names: Container[str]) -> str | None:
-    return next((name for name in ENTRY_FILES if name in names), None)
+def entry_file(names: Collection[str]) -> str | None:
+    if usual := next((name for name in ENTRY_FILES if name in names), None):
+        return usual
+    # AutoGPTQ names its file after its settings. With several, any choice would be a guess.
+    own = sorted(filter(_AUTOGPTQ_FILE.fullmatch, names))
+    return own[-1] if len({Path(name).stem for name in own}) == 1 else None
 
 
 def shard_names(entry: Path) -> list[str]:
@@ -71,7 +85,7 @@ def shard_names(entry: Path) -> list[str]:
 
 
 def weight_files(folder: Path) -> list[Path]:
-    entry = entry_file([name for name in ENTRY_FILES if os.path.lexists(folder / name)])
+    entry = entry_file(file_names(folder))
     if entry is None:
         if any(folder.glob("model-*-of-*.safetensors")):
             raise ModelError(f"{folder / ENTRY_FILES[1]} is missing; copy or download it again")
@@ -128,14 +142,15 @@ class SafetensorsStore:
         for name, entry in entries.items():
             dtype = _SAFETENSORS_DTYPES.get(entry.dtype, entry.dtype)
             start, stop = entry.data_offsets
-            if dtype in FLOATS and stop - start != math.prod(entry.shape) * FLOATS[dtype].itemsize:
+            known = _READABLE.get(dtype)
+            if known is not None and stop - start != math.prod(entry.shape) * known.itemsize:
                 raise _damaged(path, f"has a damaged header (the size of {name!r})")
             self.tensors[name] = TensorInfo(entry.shape, dtype)
             self._starts[name] = path, data_start + start
 
     def read(self, name: str, index: Index) -> Weight:
         info, (path, start) = self.tensors[name], self._starts[name]
-        dtype = FLOATS[info.dtype]
+        dtype = _READABLE[info.dtype]
         rows = range(info.shape[0])[index[0]]
         shape = (len(rows), *info.shape[1:])
         if not rows:
@@ -169,6 +184,7 @@ class PickleStore:
         self.tensors: dict[str, TensorInfo] = {}
         self._paths: dict[str, Path] = {}
         self._loaded: tuple[Path, Mapping[str, Any]] | None = None
+        self._touched_bytes = 0
         for path in files:
             for name, tensor in self._state(path).items():
                 dtype = str(tensor.dtype).removeprefix("torch.")
@@ -178,10 +194,16 @@ class PickleStore:
     def read(self, name: str, index: Index) -> Weight:
         import torch
 
-        part = self._state(self._paths[name])[name].detach()[index]
+        path = self._paths[name]
+        rows = self._state(path)[name].detach()[index[0]]
+        part = rows[:, *index[1:]]
+        # Pages that were read count against the process until the file's last view has gone.
+        self._touched_bytes += rows.nbytes
+        if self._touched_bytes > _MAPPED_PICKLE_BYTES and zipfile.is_zipfile(path):
+            self._loaded, self._touched_bytes = None, 0
         if part.dtype == torch.bfloat16:
-            return np.array(part.view(torch.int16).numpy()).view(FLOATS["bfloat16"])
-        return np.array(part.numpy())
+            return np.asarray(part.view(torch.int16).numpy()).view(FLOATS["bfloat16"])
+        return np.asarray(part.numpy())
 
     def _state(self, path: Path) -> Mapping[str, Any]:
         """Keeps one file open at a time, since tensors are mostly read in the order saved."""

@@ -141,7 +141,12 @@ class Gateway(Router):
             return self._settled
         # A CPU serves float16 as bfloat16, so that request pins nothing.
         dtype = None if self._config.dtype in ("auto", "float16") else self._config.dtype
-        return Terms(model=self._model.digest, dtype=dtype, block_size=self._config.block_size)
+        return Terms(
+            quantization=self._config.quantization,
+            model=self._model.digest,
+            dtype=dtype,
+            block_size=self._config.block_size,
+        )
 
     def _consider(self, info: InstanceInfo, terms: Terms) -> Standing:
         if info.incarnation in self._joined:

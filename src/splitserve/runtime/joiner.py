@@ -140,7 +140,10 @@ class Joiner:
     def _heed(self, answers: list[Answer], info: InstanceInfo | None) -> None:
         settings = self._settings
         planned = Terms(
-            model=settings.model.digest, dtype=settings.dtype, block_size=settings.block_size
+            quantization=settings.model.spec.quantization_name,
+            model=settings.model.digest,
+            dtype=settings.dtype,
+            block_size=settings.block_size,
         )
         ours = info.fingerprint if info else planned
         answers = sorted(answers, key=lambda answer: self._ticket not in answer.standings)

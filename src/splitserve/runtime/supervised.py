@@ -64,6 +64,7 @@ class Supervised:
             layout=settings.layout,
             backend=loaded[0].backend,
             fingerprint=Fingerprint(
+                quantization=settings.model.spec.quantization_name,
                 model=settings.model.digest,
                 dtype=settings.dtype,
                 block_size=settings.block_size,

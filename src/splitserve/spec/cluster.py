@@ -40,6 +40,7 @@ class Terms(msgspec.Struct, frozen=True, kw_only=True):
     """The fingerprint that a router admits. What is None, its first instance will decide."""
 
     protocol: int = PROTOCOL_VERSION
+    quantization: str | None = None
     model: str
     dtype: str | None
     block_size: int
@@ -71,6 +72,7 @@ class Answer(msgspec.Struct, frozen=True, tag=True):
 
 _CURES = {
     "protocol": "install the same version of splitserve on both",
+    "quantization": "give both the same checkpoint and --quantization",
     "model": "give both the same checkpoint",
     "dtype": "give both the same --dtype",
     "block_size": "give both the same --block-size",

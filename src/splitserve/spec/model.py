@@ -70,6 +70,10 @@ class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
         """Of the token table and the head."""
         return self.embedding_size or self.hidden_size
 
+    @property
+    def quantization_name(self) -> str:
+        return self.quantization.method if self.quantization else "none"
+
     def window(self, layer: int) -> int | None:
         """The positions that a token sees in that layer, its own among them. None for all."""
         return self.windows[layer] if self.windows else None
@@ -83,6 +87,6 @@ class ModelSource(msgspec.Struct, frozen=True, kw_only=True):
     spec: ModelSpec
     stored_dtype: DType
     eos_token_ids: tuple[int, ...]
-    digest: str  # of the config and a sample of the weights; not of the name or path
+    digest: str  # of the config and a sample of the weights; not of the name, path or options
     dummy_weights: bool = False
     download_dir: str | None = None

@@ -29,6 +29,7 @@ class Fingerprint(msgspec.Struct, frozen=True, kw_only=True):
     """What two instances must share for KV to move. Layout and pool size may differ."""
 
     protocol: int = PROTOCOL_VERSION
+    quantization: str = "none"
     model: str
     dtype: DType
     block_size: int

@@ -1,0 +1,64 @@
+"""What differs between model families: the keys of `config.json` and the names of the tensors.
+
+Each config struct has transformers' key names and its defaults for keys that are absent.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Annotated, Protocol
+
+import msgspec
+
+from splitserve.spec.errors import ModelError
+from splitserve.spec.model import Activation, ModelSpec
+
+Size = Annotated[int, msgspec.Meta(ge=1, le=1 << 24)]
+Count = Annotated[int, msgspec.Meta(ge=1, le=4096)]
+Epsilon = Annotated[float, msgspec.Meta(ge=0, le=1)]
+
+_ACTIVATIONS: Mapping[str, Activation] = {
+    "silu": "silu",
+    "swish": "silu",
+    "gelu": "gelu",
+    "gelu_python": "gelu",
+    "gelu_new": "gelu_tanh",
+    "gelu_fast": "gelu_tanh",
+    "gelu_accurate": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "gelu_python_tanh": "gelu_tanh",
+    "relu": "relu",
+}
+
+
+class Config(Protocol):
+    def spec(self) -> ModelSpec:
+        """Raises `ModelError` for a value that changes the maths in a way the decoder lacks."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Family:
+    config: type[Config]
+    architectures: tuple[str, ...]
+    default_eos: int | None
+    prefixes: tuple[str, ...]  # each may come before any name but the head's, in this order
+    layers: str  # before a layer's number
+    # The decoder's name for each module, and the checkpoint's. Where several share one module,
+    # their outputs lie side by side in the order query, key, value.
+    modules: Mapping[str, str]
+    buffers: tuple[str, ...] = ()  # ends of names of saved tensors that the config determines
+    transposed: bool = False  # a layer's matrices are stored as [inputs, outputs]
+    position_offset: int = 0  # unused rows at the start of the table of positions
+
+
+def activation(name: str) -> Activation:
+    if name not in _ACTIVATIONS:
+        raise ModelError(f"the activation {name!r} is not supported; silu, gelu and relu are")
+    return _ACTIVATIONS[name]
+
+
+def divide(config: object, whole: str, parts: str) -> int:
+    total: int = getattr(config, whole)
+    count: int = getattr(config, parts)
+    if total % count:
+        raise ModelError(f"{whole} ({total}) is not a multiple of {parts} ({count})")
+    return total // count

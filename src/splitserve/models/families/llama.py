@@ -1,0 +1,156 @@
+"""Llama, and the families that differ from it in a few details: Mistral, Qwen2 and Qwen3."""
+
+from dataclasses import replace
+from typing import Annotated, Any, Literal
+
+import msgspec
+
+from splitserve.models.families.base import Count, Epsilon, Family, Size, activation, divide
+from splitserve.models.rope import RopeConfig
+from splitserve.spec.errors import ModelError
+from splitserve.spec.model import ModelSpec
+
+_Natural = Annotated[int, msgspec.Meta(ge=0)]
+
+
+class _Config(RopeConfig, frozen=True, kw_only=True):
+    model_type: str
+    vocab_size: Size = 32000
+    hidden_size: Size = 4096
+    intermediate_size: Size = 11008
+    num_hidden_layers: Count = 32
+    num_attention_heads: Count = 32
+    num_key_value_heads: Count | None = None
+    head_dim: Count | None = None
+    max_position_embeddings: Size = 2048
+    hidden_act: str = "silu"
+    rms_norm_eps: Epsilon = 1e-6
+    tie_word_embeddings: bool = False
+    sliding_window: _Natural | None = None
+    layer_types: list[Literal["full_attention", "sliding_attention"]] | None = None
+
+    def _spec(self, window: int | None, first_sliding_layer: int = 0, **details: Any) -> ModelSpec:
+        """`details` are the family's own fields of the spec."""
+        head_dim = self.head_dim or divide(self, "hidden_size", "num_attention_heads")
+        if self.num_key_value_heads:
+            divide(self, "num_attention_heads", "num_key_value_heads")
+        rotary = self.rotary(head_dim, self.max_position_embeddings)
+        return ModelSpec(
+            family=self.model_type,
+            vocab_size=self.vocab_size,
+            hidden_size=self.hidden_size,
+            mlp_size=self.intermediate_size,
+            num_layers=self.num_hidden_layers,
+            num_heads=self.num_attention_heads,
+            num_kv_heads=self.num_key_value_heads or self.num_attention_heads,
+            head_dim=head_dim,
+            max_positions=rotary.max_positions,
+            norm="rms",
+            norm_eps=self.rms_norm_eps,
+            activation=activation(self.hidden_act),
+            gated_mlp=True,
+            attention_scale=head_dim**-0.5 * rotary.score_factor,
+            rope=rotary.rope,
+            tied_embeddings=self.tie_word_embeddings,
+            windows=self._windows(window, first_sliding_layer, rotary.max_positions),
+            **{"attention_bias": False, "mlp_bias": False} | details,
+        )
+
+    def _windows(self, window: int | None, first: int, positions: int) -> tuple[int | None, ...]:
+        layers = self.num_hidden_layers
+        slides = [window is not None and layer >= first for layer in range(layers)]
+        if self.layer_types is not None:
+            slides = [kind == "sliding_attention" for kind in self.layer_types]
+        if len(slides) != layers:
+            raise ModelError(f"layer_types lists {len(slides)} layers, and the model has {layers}")
+        if not any(slides):
+            return ()
+        if not window:
+            raise ModelError("layers with sliding_attention need a sliding_window that is in use")
+        return tuple(window if each else None for each in slides) if window < positions else ()
+
+
+class LlamaConfig(_Config, frozen=True, kw_only=True):
+    attention_bias: bool = False
+    mlp_bias: bool = False
+
+    def spec(self) -> ModelSpec:
+        window = self.sliding_window or None
+        spec = self._spec(window, attention_bias=self.attention_bias, mlp_bias=self.mlp_bias)
+        if spec.windows:  # transformers' Llama slides its cache and not its mask
+            raise ModelError("a Llama has no sliding_window; remove it, or call it a Mistral")
+        return spec
+
+
+class MistralConfig(_Config, frozen=True, kw_only=True):
+    intermediate_size: Size = 14336
+    num_key_value_heads: Count | None = 8
+    max_position_embeddings: Size = 131072
+    sliding_window: _Natural | None = 4096
+
+    def spec(self) -> ModelSpec:
+        return self._spec(self.sliding_window)
+
+
+class _QwenConfig(_Config, frozen=True, kw_only=True):
+    vocab_size: Size = 151936
+    intermediate_size: Size = 22016
+    num_key_value_heads: Count | None = 32
+    max_position_embeddings: Size = 32768
+    sliding_window: _Natural | None = 4096
+    use_sliding_window: bool = False
+    max_window_layers: _Natural = 28  # those that do not slide
+    dual_chunk_attention_config: dict[str, Any] | None = None
+
+    def _qwen(self, **details: Any) -> ModelSpec:
+        if self.dual_chunk_attention_config:
+            raise ModelError("dual_chunk_attention_config is not supported")
+        window = self.sliding_window if self.use_sliding_window else None
+        return self._spec(window, self.max_window_layers, **details)
+
+
+class Qwen2Config(_QwenConfig, frozen=True, kw_only=True):
+    def spec(self) -> ModelSpec:
+        return self._qwen(attention_bias=True, qkv_bias_only=True)
+
+
+class Qwen3Config(_QwenConfig, frozen=True, kw_only=True):
+    head_dim: Count | None = 128
+    attention_bias: bool = False
+
+    def spec(self) -> ModelSpec:
+        return self._qwen(attention_bias=self.attention_bias, head_norms=True)
+
+
+LLAMA = Family(
+    config=LlamaConfig,
+    architectures=("LlamaForCausalLM", "LLaMAForCausalLM", "LlamaModel"),
+    default_eos=2,
+    prefixes=("model.",),
+    layers="layers.",
+    modules={
+        "tokens": "embed_tokens",
+        "attention_norm": "input_layernorm",
+        "query": "self_attn.q_proj",
+        "key": "self_attn.k_proj",
+        "value": "self_attn.v_proj",
+        "attention_out": "self_attn.o_proj",
+        "mlp_norm": "post_attention_layernorm",
+        "gate": "mlp.gate_proj",
+        "up": "mlp.up_proj",
+        "down": "mlp.down_proj",
+        "final_norm": "norm",
+        "head": "lm_head",
+    },
+    buffers=(".rotary_emb.inv_freq",),
+)
+MISTRAL = replace(LLAMA, config=MistralConfig, architectures=("MistralForCausalLM", "MistralModel"))
+QWEN2 = replace(
+    LLAMA, config=Qwen2Config, architectures=("Qwen2ForCausalLM", "Qwen2Model"), default_eos=None
+)
+QWEN3 = replace(
+    QWEN2,
+    config=Qwen3Config,
+    architectures=("Qwen3ForCausalLM", "Qwen3Model"),
+    modules={**LLAMA.modules, "query_norm": "self_attn.q_norm", "key_norm": "self_attn.k_norm"},
+)

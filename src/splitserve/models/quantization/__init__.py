@@ -1,0 +1,1 @@
+"""Weights held as integer codes: AWQ and GPTQ checkpoints, and int8 applied while loading."""

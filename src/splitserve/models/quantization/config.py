@@ -1,0 +1,134 @@
+"""How a checkpoint says that it is quantised, and what `--quantization` does to that."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import msgspec
+
+from splitserve.models.files import parse, read_json
+from splitserve.spec.errors import ModelError
+from splitserve.spec.model import Quantization, QuantizationMethod
+
+# What AutoGPTQ and AutoAWQ wrote before `config.json` had a place for it, and write still.
+SETTINGS_FILES = ("quantize_config.json", "quant_config.json")
+
+_ZERO_OFFSETS = {("gptq", "gptq"): 1, ("gptq", "gptq_v2"): 0, ("awq", "gemm"): 0}
+_USUAL_GROUP_SIZE = 128
+_WAY_OUT = "use a checkpoint in AWQ's GEMM format, in GPTQ's, or unquantised"
+
+_GroupSize = Annotated[int, msgspec.Meta(ge=-1, le=1 << 24)]
+
+
+class _Settings(msgspec.Struct, frozen=True):
+    """Every writer's spellings. Symmetry is not among them: zero points are stored either way."""
+
+    quant_method: str | None = None
+    method: str | None = None
+    checkpoint_format: str | None = None
+    format: str | None = None
+    version: str | None = None  # AWQ's word for the format
+    bits: float | None = None
+    w_bit: int | None = None
+    group_size: _GroupSize | None = None
+    q_group_size: _GroupSize | None = None
+    desc_act: bool | None = None
+    lm_head: bool | None = None
+    # Read only to be refused.
+    load_in_4bit: bool = False
+    load_in_8bit: bool = False
+    is_marlin_format: bool = False
+    backend: str | None = None
+    pack_dtype: str | None = None
+    dynamic: dict[str, Any] | None = None
+    rotation: Any = None
+    adapter: Any = None
+
+
+def read_quantization(config: Path, embedded: Mapping[str, Any] | None) -> Quantization | None:
+    """`embedded` is the config's `quantization_config`. Its keys win over a file's beside it."""
+    beside = next(filter(os.path.lexists, map(config.with_name, SETTINGS_FILES)), None)
+    keys = (read_json(beside) if beside else {}) | dict(embedded or {})
+    if not keys:
+        return None
+    origin = f"{config}: quantization_config" if embedded else beside
+    settings = parse(keys, _Settings, origin)
+    try:
+        return _scheme(settings)
+    except ModelError as unsupported:
+        raise ModelError(f"{origin}: {unsupported} is not supported; {_WAY_OUT}") from None
+
+
+def apply_option(
+    stored: Quantization | None,
+    option: QuantizationMethod | None,
+    name: str,
+    *,
+    dummy_weights: bool,
+) -> Quantization | None:
+    if option is None or (stored and stored.method == option):
+        return stored
+    if stored:
+        raise ModelError(
+            f"{name} is quantised with {stored.method}, not {option}; leave out --quantization"
+        )
+    if option == "int8":
+        return Quantization(method="int8", bits=8)
+    if dummy_weights:  # there is no checkpoint to contradict it
+        return Quantization(method=option, bits=4, group_size=_USUAL_GROUP_SIZE)
+    raise ModelError(
+        f"{name} is not quantised, and --quantization {option} only confirms a checkpoint's "
+        "format; leave it out, or use --quantization int8"
+    )
+
+
+def _scheme(given: _Settings) -> Quantization:
+    """Raises the name of whatever is not supported."""
+    method = _method(given)
+    usual = (given.version or "gemm") if method == "awq" else "gptq"
+    layouts = {each.lower() for each in (given.checkpoint_format, given.format) if each}
+    if method == "awq" or not layouts:
+        layouts.add(usual.lower())
+    if given.is_marlin_format:
+        layouts = {"marlin"}
+    if given.backend == "llm-awq":
+        layouts = {"llm-awq"}
+    if (method, layout := " and ".join(sorted(layouts))) not in _ZERO_OFFSETS:
+        raise ModelError(f"{method.upper()} in the format {layout!r}")
+
+    bits = given.bits or given.w_bit or 4
+    if bits != 4 and (method, bits) != ("gptq", 8):
+        raise ModelError(f"{bits:g}-bit {method.upper()}")
+    if given.pack_dtype not in (None, "int32", "torch.int32"):
+        raise ModelError(f"the pack_dtype {given.pack_dtype!r}")
+    for key in ("rotation", "adapter"):
+        if getattr(given, key):
+            raise ModelError(f"the setting {key!r}")
+    # A pattern that starts with "-:" leaves layers in floats, which their tensors show.
+    if not all(pattern.startswith("-:") for pattern in given.dynamic or ()):
+        raise ModelError("'dynamic' with other settings for some layers")
+    group_size = given.group_size or given.q_group_size or _USUAL_GROUP_SIZE
+    return Quantization(
+        method=method,
+        bits=4 if bits == 4 else 8,
+        group_size=None if group_size == -1 else group_size,
+        act_order=method == "gptq" and bool(given.desc_act),
+        zero_offset=_ZERO_OFFSETS[method, layout],
+        head=bool(given.lm_head),
+    )
+
+
+def _method(given: _Settings) -> Literal["awq", "gptq"]:
+    named = given.quant_method or given.method
+    if named is None:  # the oldest files are known by their keys
+        if given.load_in_4bit or given.load_in_8bit:
+            named = "bitsandbytes"
+        elif given.w_bit or given.bits:
+            named = "awq" if given.w_bit else "gptq"
+    match named and named.lower():
+        case "awq":
+            return "awq"
+        case "gptq":
+            return "gptq"
+    raise ModelError(f"quantisation with {repr(named) if named else 'an unnamed method'}")
