@@ -78,6 +78,8 @@ def place(
         ranks = sum(each.layout.size for each in instances)
         if _slots(max(free), demand.reserved) >= ranks:
             nodes, free = [nodes[free.index(max(free))]], [max(free)]
+        elif indices := _fill_by_stage(instances, [_slots(each, demand.wanted) for each in free]):
+            return {rank: nodes[index] for rank, index in indices.items()}
     shares = (demand.wanted, max(demand.wanted / 2, demand.reserved), demand.reserved)
     for share, split_groups in (*((share, False) for share in shares), (demand.reserved, True)):
         room = [_slots(amount, share) for amount in free]
@@ -105,6 +107,25 @@ def _fill(
             indices |= {RankId(instance.id, rank): index for rank in range(start, stop)}
             room[index] -= stop - start
             start = stop
+    return indices
+
+
+def _fill_by_stage(
+    instances: Sequence[InstanceSettings], room: list[int]
+) -> dict[RankId, int] | None:
+    """The same stage of every instance shares a node, so that KV never leaves it."""
+    if len({each.layout.pp for each in instances}) > 1:
+        return None
+    indices: dict[RankId, int] = {}
+    width = sum(each.layout.tp for each in instances)
+    for stage in range(instances[0].layout.pp):
+        index = next((index for index, slots in enumerate(room) if slots >= width), None)
+        if index is None:
+            return None
+        room[index] -= width
+        for each in instances:
+            ranks = range(stage * each.layout.tp, (stage + 1) * each.layout.tp)
+            indices |= {RankId(each.id, rank): index for rank in ranks}
     return indices
 
 

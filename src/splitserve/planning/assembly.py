@@ -1,0 +1,188 @@
+"""From `serve`'s options to a simulated cluster, by the engine's own rules for memory and seats."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from splitserve.backends.base import ModelSetup
+from splitserve.planning.cluster import Cluster, Placed, Seat
+from splitserve.planning.costs import Costs
+from splitserve.runtime.gpus import seat_on_gpus
+from splitserve.runtime.launchers import ray_plan
+from splitserve.runtime.placement import Cores, seat_ranks
+from splitserve.runtime.settings import settle_on
+from splitserve.spec import footprint
+from splitserve.spec.config import EngineConfig
+from splitserve.spec.errors import ConfigError
+from splitserve.spec.geometry import check_layout, shard_of
+from splitserve.spec.model import DTYPE_BYTES, ModelSource
+from splitserve.spec.ranks import BackendName, InstanceSettings, RankId, TransportName
+from splitserve.worker import sizing
+
+_CPU_RANK_BYTES = 256 << 20  # Python, its libraries and a step's buffers
+
+
+@dataclass(frozen=True)
+class Site:
+    """A model on some hardware."""
+
+    model: ModelSource
+    costs: Costs
+    node_bytes_per_s: float = math.inf
+
+    @property
+    def is_cpu(self) -> bool:
+        return self.costs.hardware.device == "cpu"
+
+    @property
+    def devices_per_node(self) -> int:
+        return self.costs.hardware.devices_per_node
+
+
+def assemble(site: Site, config: EngineConfig, devices: int | None = None) -> Cluster:
+    """By default, on a GPU for each rank or on all of the CPU. Refuses what `serve` would."""
+    instances = _settle(site, config)
+    if site.is_cpu:
+        seats = _seat_on_cores(site, config, instances, devices)
+        _check_host_memory(site, instances)
+    else:
+        seats = _seat_on_gpus(site, instances, devices)
+    sharers = Counter(seat for ranks in seats for seat in ranks)
+    placed = (
+        Placed(each, _pool_blocks(site, each, [sharers[seat] for seat in ranks]), ranks)
+        for each, ranks in zip(instances, seats, strict=True)
+    )
+    cores = (devices or site.devices_per_node) if site.is_cpu else 1
+    return Cluster(config, site.costs, tuple(placed), site.node_bytes_per_s, cores)
+
+
+def _settle(site: Site, config: EngineConfig) -> list[InstanceSettings]:
+    hardware, roles = site.costs.hardware, config.instance_roles()
+    for layout in {config.layout(role) for role in roles.values()}:
+        check_layout(site.model.spec, layout)
+        site.costs.stages(layout)
+    backend: BackendName = "native" if site.is_cpu else "triton"
+    transport: TransportName = "tcp" if config.transport == "auto" else config.transport
+    transports = () if config.mode == "colocated" else (transport,)
+    return settle_on(config, site.model, roles, hardware.device, backend, transports)
+
+
+def _seat_on_cores(
+    site: Site, config: EngineConfig, instances: Sequence[InstanceSettings], devices: int | None
+) -> list[tuple[Seat, ...]]:
+    cores = devices or site.devices_per_node
+    if cores > site.devices_per_node:
+        raise ConfigError(
+            f"a device is a core here, and the profile's CPU has {site.devices_per_node}; "
+            f"use --devices {site.devices_per_node} or fewer"
+        )
+    ranks = sum(each.layout.size for each in instances)
+    seats = iter(seat_ranks(ranks, Cores(tuple((core,) for core in range(cores))), config.threads))
+    return [
+        tuple(Seat(0, 0, next(seats).threads) for _ in range(each.layout.size))
+        for each in instances
+    ]
+
+
+def _seat_on_gpus(
+    site: Site, instances: Sequence[InstanceSettings], devices: int | None
+) -> list[tuple[Seat, ...]]:
+    sizes = [each.layout.size for each in instances]
+    devices = devices or sum(sizes)
+    if max(sizes) > devices:
+        raise ConfigError(
+            f"an instance needs {max(sizes)} GPUs, one for each rank, and --devices is {devices}; "
+            "lower the parallel sizes"
+        )
+    if devices > site.devices_per_node:
+        return _seat_on_nodes(instances, devices, site.devices_per_node)
+    seats = iter(seat_on_gpus(sizes, devices))
+    return [tuple(Seat(0, next(seats).gpu) for _ in range(size)) for size in sizes]
+
+
+def _seat_on_nodes(
+    instances: Sequence[InstanceSettings], devices: int, each_node: int
+) -> list[tuple[Seat, ...]]:
+    """As the Ray launcher does."""
+    counts = [min(each_node, devices - first) for first in range(0, devices, each_node)]
+    nodes = [
+        ray_plan.Node(str(n), f"node {n}", {"GPU": count}, {"GPU": count})
+        for n, count in enumerate(counts)
+    ]
+    demand = ray_plan.gpu_demand(instances, nodes)
+    ray_plan.check_cluster(sum(each.layout.size for each in instances), demand, nodes)
+    hosts = ray_plan.place(instances, demand, nodes)
+    assert hosts is not None
+    taken: Counter[int] = Counter()
+    seats = []
+    for instance in instances:
+        ranks = []
+        for rank in range(instance.layout.size):
+            node = int(hosts[RankId(instance.id, rank)].id)
+            ranks.append(Seat(node, taken[node] % counts[node]))
+            taken[node] += 1
+        if any(seat.node != ranks[r - r % instance.layout.tp].node for r, seat in enumerate(ranks)):
+            raise ConfigError(
+                f"a tensor parallel group of {instance.id} would span nodes of {each_node} GPUs, "
+                "which is not modelled; use a size that divides a node, or a pipeline"
+            )
+        seats.append(tuple(ranks))
+    _check_reach(instances, seats)
+    return seats
+
+
+def _check_reach(instances: Sequence[InstanceSettings], seats: list[tuple[Seat, ...]]) -> None:
+    if instances[0].transports not in (("cuda-ipc",), ("shm",)):
+        return
+    stage_nodes = {
+        tuple(seat.node for seat in ranks[:: each.layout.tp])
+        for each, ranks in zip(instances, seats, strict=True)
+    }
+    if len(stage_nodes) > 1 and len({seat.node for ranks in seats for seat in ranks}) > 1:
+        raise ConfigError(
+            f"--transport {instances[0].transports[0]} stays within a node, and these instances "
+            "neither fit on one nor have matching stages that do; use --transport auto"
+        )
+
+
+def _pool_blocks(site: Site, settings: InstanceSettings, sharers: Sequence[int]) -> int:
+    """The least of any rank."""
+    if site.is_cpu:
+        assert settings.num_blocks is not None
+        return settings.num_blocks
+    blocks = []
+    for rank, count in enumerate(sharers):
+        setup = ModelSetup(
+            model=site.model.spec,
+            shard=shard_of(site.model.spec, settings.layout, rank),
+            dtype=settings.dtype,
+            block_size=settings.block_size,
+            max_model_len=settings.max_model_len,
+            max_step_tokens=settings.max_step_tokens,
+            max_step_chunks=settings.max_running,
+        )
+        share = sizing.Share(site.costs.hardware.memory_bytes, settings.gpu_utilization, count)
+        blocks.append(sizing.pool_blocks(setup, share, _working_bytes(setup), settings.num_blocks))
+    return min(blocks)
+
+
+def _working_bytes(setup: ModelSetup) -> int:
+    """An estimate of what a rank measures as it starts: the largest step's rows, and its logits."""
+    model = setup.model
+    row = 6 * model.hidden_size + 3 * len(setup.shard.mlp)
+    rows_bytes = setup.max_step_tokens * row * DTYPE_BYTES[setup.dtype]
+    return rows_bytes + 3 * 4 * setup.max_step_chunks * model.vocab_size
+
+
+def _check_host_memory(site: Site, instances: Sequence[InstanceSettings]) -> None:
+    spec, needed = site.model.spec, 0
+    for each in instances:
+        pool_tokens = (each.num_blocks or 0) * each.block_size
+        needed += footprint.weight_bytes(spec, each.dtype) + each.layout.size * _CPU_RANK_BYTES
+        needed += pool_tokens * footprint.kv_token_bytes(spec, each.dtype)
+    if needed > (memory := site.costs.hardware.memory_bytes):
+        raise ConfigError(
+            f"the weights and full KV pools need {needed / 2**30:.1f} GiB, and the profile's "
+            f"machine has {memory / 2**30:.1f} GiB; use fewer instances, or lower --kv-cache-tokens"
+        )

@@ -1,0 +1,39 @@
+"""A deployment as the simulator sees it: instances, where their ranks sit, and what things cost."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from splitserve.planning.costs import Costs
+from splitserve.spec.config import EngineConfig
+from splitserve.spec.ranks import InstanceSettings
+
+
+class Seat(NamedTuple):
+    node: int
+    device: int  # a GPU of that node; a CPU counts as one
+    threads: int = 1
+
+
+@dataclass(frozen=True)
+class Placed:
+    settings: InstanceSettings
+    num_blocks: int
+    seats: tuple[Seat, ...]  # by rank
+    is_instant: bool = False  # its steps and hand-offs take no time, to judge the others alone
+
+    @property
+    def max_model_len(self) -> int:
+        return min(self.settings.max_model_len, self.num_blocks * self.settings.block_size)
+
+
+@dataclass(frozen=True)
+class Cluster:
+    config: EngineConfig
+    costs: Costs
+    instances: tuple[Placed, ...]
+    node_bytes_per_s: float  # what all of a node's ranks can send to others together, or receive
+    cores: int = 1  # of a CPU, that its instances may lend each other
+
+    @property
+    def max_model_len(self) -> int:
+        return min(each.max_model_len for each in self.instances)

@@ -1,0 +1,183 @@
+"""A simulated instance: the real core, whose steps and pulls only take time."""
+
+from collections import deque
+from functools import cache, partial
+from typing import NamedTuple, Protocol
+
+from splitserve.core.assembly import make_instance
+from splitserve.core.commands import Link, Prove, Pull, RunStep, Send
+from splitserve.planning.clock import Clock, Task
+from splitserve.planning.cluster import Placed
+from splitserve.planning.costs import Costs
+from splitserve.planning.hardware import Devices
+from splitserve.planning.usage import InstanceUsage
+from splitserve.spec import footprint
+from splitserve.spec.messages import Message
+from splitserve.spec.peers import Address, Fingerprint, InstanceInfo, SharedCores
+from splitserve.spec.plan import Pick, StepPlan
+from splitserve.spec.steps import StepShape, step_shape
+
+_SWAP_BYTES_PER_S = 20e9  # assumed, for each rank: PCIe 4, or a copy within host memory
+
+
+class World(Protocol):
+    clock: Clock
+    costs: Costs
+    devices: Devices
+    nodes: dict[Link, "Node"]
+
+    def carry(self, sender: Address, link: Link, message: Message) -> None: ...
+
+
+class _Step(NamedTuple):
+    shape: StepShape
+    stage_s: list[float]  # with the device to itself
+    threads: int
+
+
+class Node:
+    def __init__(self, world: World, placed: Placed, number: int, cores: int) -> None:
+        settings = placed.settings
+        self.placed = placed
+        self.info = _describe(placed, number, cores)
+        self.core = make_instance(settings, placed.num_blocks, self.info.incarnation)
+        self.usage = InstanceUsage(settings.role, [0.0] * settings.layout.pp)
+        self._world, self._clock, self._costs = world, world.clock, world.costs
+        tp, pp = settings.layout.tp, settings.layout.pp
+        self._seats = [placed.seats[stage * tp : (stage + 1) * tp] for stage in range(pp)]
+        self._threads = min(seat.threads for seat in placed.seats)
+        self._stage_costs = cache(partial(self._costs.stages, settings.layout))
+        self._is_undisturbed = world.devices.has_to_itself(placed)
+        token_bytes = footprint.kv_token_bytes(settings.model.spec, settings.dtype)
+        self._swap_block_s = token_bytes * settings.block_size / (tp * pp) / _SWAP_BYTES_PER_S
+        self._planned_until = 0.0
+        self._free_at = [0.0] * pp
+        self._queues: list[deque[_Step]] = [deque() for _ in range(pp)]  # the first is running
+        self._flush_is_due = False
+        self._pulls = 0
+        self._pulling_since = 0.0
+
+    def receive(self, sender: Link, message: Message) -> None:
+        self.core.receive(sender, message, self._clock.now)
+        # As in a live leader, all that arrives together is read before any of it is acted on.
+        if not self._flush_is_due:
+            self._flush_is_due = True
+            self._clock.at(self._clock.now, self._flush)
+
+    def tick(self) -> None:
+        self.core.tick(self._clock.now)
+        self._flush()
+
+    def _flush(self) -> None:
+        self._flush_is_due = False
+        for command in self.core.commands(self._clock.now):
+            if isinstance(command, Send):
+                self._world.carry(self.info.address, command.link, command.message)
+            elif isinstance(command, RunStep):
+                self._begin_step(command.plan)
+            elif isinstance(command, Pull):
+                self._begin_pull(command)
+            elif isinstance(command, Prove):
+                self._clock.at(self._clock.now, self._proved, command.source.incarnation)
+
+    def _begin_step(self, plan: StepPlan) -> None:
+        clock, shape = self._clock, step_shape(plan.chunks)
+        if self.placed.is_instant:
+            clock.at(clock.now, self._end_step, shape.draws)
+            return
+        swap_s = (len(plan.swap_in) + len(plan.swap_out)) * self._swap_block_s
+        threads = plan.threads or self._threads
+        stage_s = [cost(shape) + swap_s for cost in self._stage_costs(threads)]
+        self.usage.count_step(shape, self.core.scheduler.pool.in_use / self.placed.num_blocks)
+        ready_at = max(clock.now, self._planned_until)
+        ready_at += self._costs.host.between_steps_s(len(plan.chunks))
+        self._planned_until = ready_at
+        if not self._is_undisturbed:
+            clock.at(ready_at, self._reach_stage, 0, _Step(shape, stage_s, threads))
+            return
+        for stage, seconds in enumerate(stage_s):
+            if stage:
+                ready_at += self._hop_s(stage, shape)
+            ready_at = self._free_at[stage] = max(ready_at, self._free_at[stage]) + seconds
+            self.usage.stage_busy_s[stage] += seconds
+        clock.at(ready_at, self._end_step, shape.draws)
+
+    def _hop_s(self, stage: int, shape: StepShape) -> float:
+        same_node = self._seats[stage - 1][0].node == self._seats[stage][0].node
+        return self._costs.stage_hop_s(shape.tokens, same_node=same_node)
+
+    def _reach_stage(self, stage: int, step: _Step) -> None:
+        self._queues[stage].append(step)
+        if len(self._queues[stage]) == 1:
+            self._run_stage(stage)
+
+    def _run_stage(self, stage: int) -> None:
+        step, clock = self._queues[stage][0], self._clock
+        demands = self._world.devices.demands(self._seats[stage], step.threads)
+        Task(clock, step.stage_s[stage], demands, partial(self._leave_stage, stage, clock.now))
+
+    def _leave_stage(self, stage: int, began: float) -> None:
+        clock, queue = self._clock, self._queues[stage]
+        self.usage.stage_busy_s[stage] += clock.now - began
+        step = queue.popleft()
+        if queue:
+            self._run_stage(stage)
+        if (stage := stage + 1) == len(self._queues):
+            self._end_step(step.shape.draws)
+            return
+        # A short step can't overtake a long one on the way.
+        self._free_at[stage] = max(self._free_at[stage], clock.now + self._hop_s(stage, step.shape))
+        clock.at(self._free_at[stage], self._reach_stage, stage, step)
+
+    def _end_step(self, draws: int) -> None:
+        sampled: list[Pick] = [0] * draws
+        self.core.step_done(sampled, self._clock.now)
+        self._flush()
+
+    def _begin_pull(self, pull: Pull) -> None:
+        clock, world = self._clock, self._world
+        path = world.devices.path(world.nodes[pull.source.address].placed, self.placed)
+        tokens = len(pull.target_blocks) * self.placed.settings.block_size
+        if not self._pulls:
+            self._pulling_since = clock.now
+        self._pulls += 1
+        world.devices.steal(tokens * path.token_s)
+        done = partial(self._end_pull, pull.id, tokens * path.token_bytes)
+        clock.at(clock.now + path.latency_s, Task, clock, tokens * path.token_s, path.demands, done)
+
+    def _end_pull(self, pull: int, size_bytes: int) -> None:
+        self._pulls -= 1
+        if not self._pulls:
+            self.usage.pulling_s += self._clock.now - self._pulling_since
+        self.core.pull_done(pull, size_bytes, None, self._clock.now)
+        self._flush()
+
+    def _proved(self, source: int) -> None:
+        self.core.proof_done(source, None, self._clock.now)
+        self._flush()
+
+
+def _describe(placed: Placed, number: int, cores: int) -> InstanceInfo:
+    settings = placed.settings
+    shared = SharedCores(pool="cpu", threads=max(1, cores // settings.layout.size))
+    return InstanceInfo(
+        id=settings.id,
+        incarnation=(number + 1) << 40,
+        role=settings.role,
+        address=Address("simulated", number),
+        layout=settings.layout,
+        backend="simulated",
+        fingerprint=Fingerprint(
+            model=settings.model.digest,
+            dtype=settings.dtype,
+            block_size=settings.block_size,
+            kv_format="none",
+        ),
+        kv_tokens=placed.num_blocks * settings.block_size,
+        max_model_len=placed.max_model_len,
+        max_running=settings.max_running,
+        pids=[],
+        transports=settings.transports,
+        endpoints=[],
+        cores=shared if settings.lends_cores else None,
+    )

@@ -1,0 +1,223 @@
+"""Runs a workload through the real dispatcher and instances, in virtual time.
+
+    client -> front end (one thing at a time) -> instances -> front end -> client
+
+Each arrow is one hop. Nothing is random, so the same cluster and workload give the same run.
+"""
+
+import contextlib
+import gc
+from array import array
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+
+from splitserve.core.assembly import POLL_S, make_dispatcher
+from splitserve.core.commands import Deliver, Link, Send
+from splitserve.planning.clock import Clock
+from splitserve.planning.cluster import Cluster
+from splitserve.planning.hardware import Devices
+from splitserve.planning.node import Node
+from splitserve.planning.usage import Usage, summarise
+from splitserve.spec import messages
+from splitserve.spec import request as engine
+from splitserve.spec.errors import OverloadedError
+from splitserve.spec.peers import Address
+from splitserve.workload.prompts import prompt_token_ids
+from splitserve.workload.report import TOO_LONG, Objectives, Outcome, Phases, Report, score
+from splitserve.workload.requests import Request, Workload
+
+QUEUE_FULL = "refused: past --max-waiting-requests"
+SHED = "refused: it would have been late (--shed-late)"
+
+_FRONT_END: Link = 0
+_WARM_UP_S = 1.0  # for the instances to answer a poll and meet each other
+# Polls are skipped once all has been idle for so long that they would change nothing.
+_DORMANT_S = 15.0
+
+
+@dataclass(frozen=True)
+class Run:
+    outcomes: list[Outcome]  # in order of arrival
+    usage: Usage
+    objectives: Objectives
+    rate: float | None
+
+    def report(self) -> Report:
+        return score(self.outcomes, self.objectives, self.rate)
+
+
+@dataclass(slots=True)
+class _Call:
+    """A request that the front end has accepted."""
+
+    request: Request
+    timeline: engine.Timeline
+    first_at: float = 0.0
+    last_at: float = 0.0
+    gaps_s: "array[float]" = field(default_factory=lambda: array("f"))
+
+
+def simulate(
+    cluster: Cluster, workload: Workload, on_ended: Callable[[], object] = lambda: None
+) -> Run:
+    with _no_collections():
+        return _World(cluster, workload, on_ended).run()
+
+
+@contextlib.contextmanager
+def _no_collections() -> Iterator[None]:
+    """Each would walk every prompt and pool in the cluster, and a request leaves no cycle."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+class _World:
+    def __init__(
+        self, cluster: Cluster, workload: Workload, on_ended: Callable[[], object]
+    ) -> None:
+        self.clock, self.costs, self.devices = Clock(), cluster.costs, Devices(cluster)
+        nodes = (Node(self, each, n, cluster.cores) for n, each in enumerate(cluster.instances))
+        self.nodes: dict[Link, Node] = {node.info.address: node for node in nodes}
+        self._config, self._host = cluster.config, cluster.costs.host
+        self._max_model_len = cluster.max_model_len
+        self._workload, self._on_ended = workload, on_ended
+        self._dispatcher = make_dispatcher(cluster.config)
+        self._calls: dict[int, _Call] = {}
+        self._outcomes: dict[int, Outcome] = {}
+        self._sent = 0
+        self._active_at = 0.0
+        self._front_end_free_at = self._front_end_s = 0.0
+        self._prompt_tokens = self._cached_tokens = 0
+
+    def run(self) -> Run:
+        for node in self.nodes.values():
+            self._dispatcher.add(node.info)
+        self._flush()
+        self.clock.at(POLL_S, self._tick)
+        self.clock.at(_WARM_UP_S, self._send_next)
+        self.clock.run()
+        usage = summarise(
+            [(node.usage, node.core.load()) for node in self.nodes.values()],
+            self._active_at - _WARM_UP_S,
+            self._front_end_s,
+            self._cached_tokens / max(1, self._prompt_tokens),
+        )
+        outcomes = [self._outcomes[number] for number in range(self._sent)]
+        objectives = Objectives(self._config.ttft_slo, self._config.tpot_slo)
+        return Run(outcomes, usage, objectives, self._workload.rate)
+
+    def carry(self, sender: Address, link: Link, message: messages.Message) -> None:
+        host, clock = self._host, self.clock
+        if link != _FRONT_END:
+            clock.at(clock.now + host.hop_s, self.nodes[link].receive, sender, message)
+            return
+        if isinstance(message, messages.Tokens):
+            count = len(message.tokens)
+            read_at = self._queue(count * host.output_token_s, count * host.client_token_s)
+        elif isinstance(message, messages.Report) and not message.unknown:
+            read_at = clock.now + host.hop_s  # a backlog must not pass for an instance's silence
+        else:
+            read_at = self._queue(0.0, 0.0)
+        clock.at(read_at, self._receive, sender, message)
+
+    def _queue(self, own_s: float, client_s: float) -> float:
+        """When the front end will have done some work that is being sent to it now."""
+        begins_at = max(self.clock.now + self._host.hop_s, self._front_end_free_at)
+        self._front_end_free_at = begins_at + own_s
+        self._front_end_s += own_s
+        self.devices.steal(own_s + client_s)
+        return self._front_end_free_at
+
+    def _send_next(self) -> None:
+        requests, host, number = self._workload.requests, self._host, self._sent
+        request = requests[number]
+        self._sent += 1
+        if self._sent < len(requests):
+            self.clock.at(_WARM_UP_S + requests[self._sent].arrival_s, self._send_next)
+        length = request.prompt_tokens + request.output_tokens
+        if length > self._max_model_len or self._workload.is_too_long(request):
+            self._end(number, Outcome(request, error=TOO_LONG))
+            return
+        own_s = host.request_s + host.prompt_token_s * request.prompt_tokens
+        self.clock.at(self._queue(own_s, host.client_request_s), self._submit, number, request)
+
+    def _submit(self, number: int, request: Request) -> None:
+        if self._dispatcher.waiting >= self._config.max_waiting_requests:
+            self._end(number, Outcome(request, error=QUEUE_FULL))
+            return
+        prompt = prompt_token_ids(request, self._config.seed or 0)
+        asked = engine.Request(prompt=prompt, max_tokens=request.output_tokens)
+        try:
+            timeline = self._dispatcher.submit(number, asked, self.clock.now)
+        except OverloadedError:
+            self._end(number, Outcome(request, error=SHED))
+            return
+        self._calls[number] = _Call(request, timeline)
+        self._flush()
+
+    def _receive(self, sender: Link, message: messages.Message) -> None:
+        self._dispatcher.receive(sender, message, self.clock.now)
+        self._flush()
+
+    def _tick(self) -> None:
+        clock, requests = self.clock, self._workload.requests
+        self._dispatcher.tick(clock.now)
+        self._flush()
+        for node in self.nodes.values():
+            node.tick()
+        ended = len(self._outcomes)
+        if ended == len(requests):
+            return
+        ticks = 1
+        if ended == self._sent and clock.now - self._active_at > _DORMANT_S:
+            ticks = int((_WARM_UP_S + requests[ended].arrival_s - clock.now) / POLL_S) - 1
+        clock.at(clock.now + POLL_S * max(1, ticks), self._tick)
+
+    def _flush(self) -> None:
+        calls, arrives_at = self._calls, self.clock.now + self._host.hop_s
+        for command in self._dispatcher.commands():
+            if isinstance(command, Deliver):
+                call, token = calls[command.request], command.event
+                if not isinstance(token, engine.Token):
+                    del calls[command.request]
+                    self._end(command.request, Outcome(call.request, error=str(token)))
+                    continue
+                if token.index:
+                    call.gaps_s.append(arrives_at - call.last_at)
+                else:
+                    call.first_at = arrives_at
+                    self._prompt_tokens += call.request.prompt_tokens
+                    self._cached_tokens += token.cached_tokens
+                call.last_at = arrives_at
+                if token.finish_reason:
+                    self._end(command.request, _outcome(calls.pop(command.request)))
+            elif isinstance(command, Send):
+                node = self.nodes[command.link]
+                self.clock.at(arrives_at, node.receive, _FRONT_END, command.message)
+
+    def _end(self, number: int, outcome: Outcome) -> None:
+        self._outcomes[number] = outcome
+        self._active_at = self.clock.now
+        self._on_ended()
+
+
+def _outcome(call: _Call) -> Outcome:
+    sent_at, timeline = _WARM_UP_S + call.request.arrival_s, call.timeline
+    assert timeline.first_token is not None
+    assert timeline.ended is not None
+    began = timeline.prefill_began or timeline.first_token
+    decoding_from = max(timeline.first_token, timeline.transfer_ended or 0.0)
+    phases = Phases(
+        queueing=began - timeline.submitted,
+        prefill=timeline.first_token - began,
+        transfer=decoding_from - timeline.first_token,
+        decode=timeline.ended - decoding_from,
+    )
+    return Outcome(
+        call.request, call.first_at - sent_at, call.last_at - sent_at, call.gaps_s, phases
+    )
