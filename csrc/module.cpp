@@ -24,9 +24,11 @@ namespace {
 using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
 using Bits = nb::ndarray<nb::ro, nb::ndim<2>, nb::device::cpu>;
 using Bias = nb::ndarray<const float, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
+using Headers = nb::ndarray<const uint32_t, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
 using Logits = nb::ndarray<float, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
 using KvPool = nb::ndarray<uint8_t, nb::ndim<4>, nb::c_contig, nb::device::cpu>;
 using Part = std::tuple<Bits, DType, std::optional<Bias>>;
+using QuantizedPart = std::tuple<Bits, Headers, std::optional<Bias>>;
 
 template <class T>
 T field(nb::handle object, const char* name) {
@@ -72,10 +74,8 @@ Draw read_draw(nb::handle draw) {
   };
 }
 
-Linear read_part(const Part& part) {
-  const auto& [bits, dtype, bias] = part;
-  const ptrdiff_t size = bits.itemsize();
-  if (size != (dtype == DType::kFloat32 ? 4 : 2) || (bias && bias->size() != bits.shape(0))) {
+Linear view(const Bits& bits, DType dtype, ptrdiff_t size, const std::optional<Bias>& bias) {
+  if (ptrdiff_t(bits.itemsize()) != size || (bias && bias->size() != bits.shape(0))) {
     throw std::invalid_argument("weights don't match their type or their bias");
   }
   return {
@@ -86,23 +86,43 @@ Linear read_part(const Part& part) {
       .output_stride_bytes = bits.stride(0) * size,
       .input_stride_bytes = bits.stride(1) * size,
       .bias = bias ? bias->data() : nullptr,
+      .headers = nullptr,
   };
 }
 
-Matrix pack_parts(Program& program, const std::vector<Part>& parts, bool gated) {
+Matrix pack_floats(Program& program, const std::vector<Part>& parts, bool gated) {
   std::vector<Linear> linears;
-  for (const Part& part : parts) linears.push_back(read_part(part));
+  for (const auto& [bits, dtype, bias] : parts) {
+    linears.push_back(view(bits, dtype, dtype == DType::kFloat32 ? 4 : 2, bias));
+  }
   nb::gil_scoped_release released;
-  return program.pack(linears, gated);
+  return program.pack(linears, gated, std::nullopt);
+}
+
+Matrix pack_codes(Program& program, const std::vector<QuantizedPart>& parts, bool gated,
+                  int code_bits, const std::vector<int>& run_lengths) {
+  std::vector<Linear> linears;
+  for (const auto& [codes, headers, bias] : parts) {
+    if (headers.shape(0) != run_lengths.size() || headers.shape(1) != codes.shape(0)) {
+      throw std::invalid_argument("each run of each output needs one header");
+    }
+    linears.push_back(view(codes, {}, 1, bias));
+    linears.back().headers = headers.data();
+  }
+  nb::gil_scoped_release released;
+  return program.pack(linears, gated, Runs{code_bits, run_lengths});
 }
 
 void attend(Program& program, const RowBuffer& projected, const std::optional<RowBuffer>& rotations,
             const OperandBuffer& output, KvPool kv, int layer, int heads, int head_dim,
-            int group_size, int group_offset, float scale) {
+            int group_size, int group_offset, float scale, std::optional<int> window,
+            const std::vector<float>& query_norm, const std::vector<float>& key_norm,
+            float norm_epsilon) {
   const std::span pool(reinterpret_cast<std::byte*>(kv.data()), kv.size());
   const int layers = kv.shape(1), kv_heads = kv.shape(2);
   program.attend(projected, rotations,
-                 {pool, layers, layer, heads, kv_heads, head_dim, group_size, group_offset, scale},
+                 {pool, layers, layer, heads, kv_heads, head_dim, group_size, group_offset, scale,
+                  window, query_norm, key_norm, norm_epsilon},
                  output);
 }
 
@@ -139,6 +159,8 @@ void bind_data(nb::module_& m) {
   nb::class_<Limits>(m, "Limits")
       .def(nb::init<int, int, int, int, int, int>(), nb::kw_only(), "vocab_size"_a, "positions"_a,
            "step_tokens"_a, "step_chunks"_a, "blocks"_a, "block_size"_a);
+  nb::class_<Norm>(m, "Norm").def(nb::init<std::vector<float>, std::vector<float>, float, bool>(),
+                                  "weight"_a, "bias"_a, "epsilon"_a, "centre"_a);
   nb::class_<Matrix>(m, "Matrix").def_ro("outputs", &Matrix::outputs);
   nb::class_<Buffer>(m, "Buffer")
       .def_ro("width", &Buffer::width)
@@ -158,17 +180,26 @@ void bind_program(nb::module_& m) {
   nb::class_<Program>(m, "Program")
       .def(nb::init<const std::string&, DType, const Limits&, ThreadPool&>(), "isa"_a, "dtype"_a,
            "limits"_a, "pool"_a, nb::keep_alive<1, 5>())
-      .def("pack", pack_parts, "parts"_a, "gated"_a)
+      .def("pack", pack_floats, "parts"_a, "gated"_a)
+      .def("pack_codes", pack_codes, "parts"_a, "gated"_a, "code_bits"_a, "run_lengths"_a)
       .def("rows", &Program::rows, "width"_a, "per_draw"_a)
       .def("operands", &Program::operands, "width"_a, "per_draw"_a)
-      .def("embed", &Program::embed, "tokens"_a, "first_token"_a, "positions"_a.none(), "output"_a)
+      .def("embed", &Program::embed, "tokens"_a.none(), "first_token"_a, "positions"_a.none(),
+           "output"_a)
       .def("find_rotations", &Program::find_rotations, "frequencies"_a, "output"_a)
-      .def("normalise", &Program::normalise, "input"_a, "weight"_a, "bias"_a, "epsilon"_a,
-           "centre"_a, "output"_a)
-      .def("project", &Program::project, "input"_a, "weights"_a, "add"_a, "output"_a)
-      .def("activate", &Program::activate, "input"_a, "weights"_a, "activation"_a, "output"_a)
+      .def("normalise",
+           nb::overload_cast<const RowBuffer&, const Norm&, const OperandBuffer&>(
+               &Program::normalise),
+           "input"_a, "norm"_a, "output"_a)
+      .def("normalise_in_place", &Program::normalise_in_place, "rows"_a, "norm"_a)
+      .def("reorder", &Program::reorder, "input"_a, "sources"_a, "output"_a)
+      .def("project", &Program::project, "input"_a, "weights"_a, "add"_a, "output"_a,
+           "first_column"_a = 0)
+      .def("activate", &Program::activate, "input"_a, "weights"_a, "activation"_a, "gates"_a.none(),
+           "output"_a)
       .def("attend", attend, "projected"_a, "rotations"_a.none(), "output"_a, "kv"_a.noconvert(),
            "layer"_a, "heads"_a, "head_dim"_a, "group_size"_a, "group_offset"_a, "scale"_a,
+           "window"_a.none(), "query_norm"_a, "key_norm"_a, "norm_epsilon"_a,
            nb::keep_alive<1, 5>())
       .def("select_drawn", &Program::select_drawn, "input"_a, "output"_a)
       .def("call", &Program::call, "buffer"_a, "callback"_a)
@@ -180,6 +211,9 @@ void bind_program(nb::module_& m) {
 
 NB_MODULE(_native, m) {
   using namespace splitserve;
+  m.attr("STRIP") = kStrip;
+  m.attr("LONGEST_RUN") = kLongestRun;
+  m.attr("ZERO_POINT_BITS") = kZeroPointBits;
   m.def("available_isas", available_isas);
   nb::class_<ThreadPool>(m, "ThreadPool")
       .def(nb::init<int>(), "threads"_a)

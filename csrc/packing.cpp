@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 #include <cstring>
+#include <numeric>
 #include <stdexcept>
 #include <type_traits>
 #include <vector>
@@ -97,51 +98,130 @@ void pack_panel(const Column* columns, int inputs, Word* panel, size_t plane_wor
   }
 }
 
+// Inputs past the end get code 0, since the operands there are zeros.
+void pack_code_line(const Column* columns, int bits, int first, Word* line) {
+  const Linear* part = columns[0].part;
+  const bool side_by_side =
+      part && part == columns[kLineWords - 1].part && part->output_stride_bytes == 1;
+  uint32_t words[kLineWords] = {};
+  for (int index = 0; part && index < std::min(32 / bits, part->inputs - first); ++index) {
+    const auto source = [&](Column column) {
+      return column.part->data + column.output * column.part->output_stride_bytes +
+             (first + index) * column.part->input_stride_bytes;
+    };
+    uint8_t codes[kLineWords] = {};
+    if (side_by_side) {
+      std::memcpy(codes, source(columns[0]), kLineWords);
+    } else {
+      for (int c = 0; c < kLineWords && columns[c].part; ++c)
+        codes[c] = uint8_t(*source(columns[c]));
+    }
+    const int shift = code_shift(bits, index);
+    for (int c = 0; c < kLineWords; ++c) words[c] |= uint32_t{codes[c]} << shift;
+  }
+  std::memcpy(line, words, sizeof words);
+}
+
+void pack_band(const Column* columns, const Runs& runs, Word* line, size_t plane_words) {
+  int input = 0;
+  for (size_t run = 0; run < runs.lengths.size(); ++run) {
+    for (int c = 0; c < kBand; ++c) {
+      const auto [part, output] = columns[c];
+      if (!part) continue;
+      line[c / kLineWords * plane_words + c % kLineWords] =
+          part->headers[run * part->outputs + output];
+    }
+    line += kLineWords;
+    for (const int end = input + runs.lengths[run]; input < end; input += 32 / runs.code_bits) {
+      for (int plane = 0; plane < kPlanes; ++plane) {
+        pack_code_line(columns + plane * kLineWords, runs.code_bits, input,
+                       line + plane * plane_words);
+      }
+      line += kLineWords;
+    }
+  }
+}
+
 const float* pack_bias(const std::vector<Column>& columns, Arena& arena) {
+  const auto biased = [](Column column) { return column.part && column.part->bias; };
+  if (std::ranges::none_of(columns, biased)) return nullptr;
   float* bias = arena.allocate<float>(columns.size());
-  std::ranges::transform(columns, bias, [](Column column) {
-    return column.part && column.part->bias ? column.part->bias[column.output] : 0.f;
+  std::ranges::transform(columns, bias, [&](Column column) {
+    return biased(column) ? column.part->bias[column.output] : 0.f;
   });
   return bias;
+}
+
+// The matrix that the parts make, as yet with no weights.
+Matrix outline(std::span<const Linear> parts, bool gated, bool quantized) {
+  if (parts.empty() || (gated && (parts.size() != 2 || parts[0].outputs != parts[1].outputs))) {
+    throw std::invalid_argument("a matrix needs a part, and a gate needs a partner of its size");
+  }
+  Matrix matrix{};
+  matrix.inputs = parts[0].inputs;
+  matrix.depth = round_up(matrix.inputs, kStrip);
+  matrix.gated = gated;
+  for (const Linear& part : parts) {
+    if (part.inputs != matrix.inputs)
+      throw std::invalid_argument("a matrix's parts differ in inputs");
+    if (part.inputs == 0 || part.outputs == 0) throw std::invalid_argument("a matrix is empty");
+    if (bool(part.headers) != quantized)
+      throw std::invalid_argument("a matrix's parts differ in kind");
+    matrix.outputs += part.outputs;
+  }
+  if (gated) matrix.outputs /= 2;
+  matrix.panels = ceil_div(matrix.outputs, gated ? kStrip : kPanel);
+  return matrix;
 }
 
 }  // namespace
 
 Matrix pack(std::span<const Linear> parts, bool gated, DType stored, Arena& arena,
             ThreadPool& pool) {
-  if (parts.empty() || (gated && (parts.size() != 2 || parts[0].outputs != parts[1].outputs))) {
-    throw std::invalid_argument("a matrix needs a part, and a gate needs a partner of its size");
-  }
-  const int inputs = parts[0].inputs, depth = round_up(inputs, kStrip);
-  int outputs = 0;
-  bool biased = false;
-  for (const Linear& part : parts) {
-    if (part.inputs != inputs) throw std::invalid_argument("a matrix's parts differ in inputs");
-    if (inputs == 0 || part.outputs == 0) throw std::invalid_argument("a matrix is empty");
-    outputs += part.outputs;
-    biased |= part.bias != nullptr;
-  }
-
+  Matrix matrix = outline(parts, gated, false);
   const std::vector<Column> columns = arrange(parts, gated);
-  const int panels = columns.size() / kPanel;
   const bool narrow = stored == DType::kBfloat16;
-  const size_t panel_words = size_t(depth) * kPanel / kPlanes / (narrow ? kPerWord<Bf16> : 1);
-  const size_t plane_words = panels * panel_words;
-  Word* words = arena.allocate<uint32_t>(kPlanes * plane_words);
-  pool.for_each(panels, [&](int panel) {
+  const size_t panel_words =
+      size_t(matrix.depth) * kPanel / kPlanes / (narrow ? kPerWord<Bf16> : 1);
+  matrix.plane_words = matrix.panels * panel_words;
+  Word* words = arena.allocate<uint32_t>(kPlanes * matrix.plane_words);
+  pool.for_each(matrix.panels, [&](int panel) {
     const auto pack_one = narrow ? pack_panel<Bf16> : pack_panel<float>;
-    pack_one(&columns[panel * kPanel], inputs, words + panel * panel_words, plane_words);
+    pack_one(&columns[panel * kPanel], matrix.inputs, words + panel * panel_words,
+             matrix.plane_words);
   });
-  return {
-      .words = words,
-      .plane_words = plane_words,
-      .bias = biased ? pack_bias(columns, arena) : nullptr,
-      .outputs = gated ? outputs / 2 : outputs,
-      .inputs = inputs,
-      .panels = panels,
-      .depth = depth,
-      .gated = gated,
+  matrix.words = words;
+  matrix.bias = pack_bias(columns, arena);
+  return matrix;
+}
+
+Matrix pack(std::span<const Linear> parts, bool gated, const Runs& runs, Arena& arena,
+            ThreadPool& pool) {
+  Matrix matrix = outline(parts, gated, true);
+  const auto fits = [](int length) {
+    return length > 0 && length <= kLongestRun && length % kStrip == 0;
   };
+  if ((runs.code_bits != 4 && runs.code_bits != 8) || !std::ranges::all_of(runs.lengths, fits) ||
+      std::accumulate(runs.lengths.begin(), runs.lengths.end(), int64_t{0}) != matrix.depth) {
+    throw std::invalid_argument("the runs don't cover a quantised matrix's inputs");
+  }
+  std::vector<Column> columns = arrange(parts, gated);
+  columns.resize(round_up(columns.size(), kBand));
+  const int bands = columns.size() / kBand;
+  const size_t band_words = (runs.lengths.size() + matrix.depth * runs.code_bits / 32) * kLineWords;
+  matrix.plane_words = bands * band_words;
+  int* lengths = arena.allocate<int>(runs.lengths.size());
+  std::ranges::copy(runs.lengths, lengths);
+  Word* words = arena.allocate<uint32_t>(kPlanes * matrix.plane_words);
+  pool.for_each(bands, [&](int band) {
+    pack_band(&columns[band * kBand], runs, words + band * band_words, matrix.plane_words);
+  });
+  matrix.words = words;
+  matrix.bias = pack_bias(columns, arena);
+  matrix.code_bits = runs.code_bits;
+  matrix.runs = runs.lengths.size();
+  matrix.run_lengths = lengths;
+  return matrix;
 }
 
 }  // namespace splitserve

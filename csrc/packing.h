@@ -2,6 +2,7 @@
 #pragma once
 
 #include <span>
+#include <vector>
 
 #include "isa.h"
 #include "memory.h"
@@ -16,9 +17,18 @@ struct Linear {
   int outputs, inputs;
   ptrdiff_t output_stride_bytes, input_stride_bytes;
   const float* bias;  // or null
+  // If not null, the weights are codes of a byte each, and these are `[runs][outputs]` headers.
+  const uint32_t* headers;
+};
+
+// How the inputs of a quantised matrix are cut (`kernels/formats.h`).
+struct Runs {
+  int code_bits;
+  std::vector<int> lengths;
 };
 
 // The parts' outputs follow each other. If `gated`, the parts are a gate and its partner.
 Matrix pack(std::span<const Linear> parts, bool gated, DType stored, Arena&, ThreadPool&);
+Matrix pack(std::span<const Linear> parts, bool gated, const Runs&, Arena&, ThreadPool&);
 
 }  // namespace splitserve

@@ -21,7 +21,8 @@ void require_shape(const Buffer& buffer, size_t width, bool per_draw) {
 Program::Program(const std::string& isa, DType dtype, const Limits& limits, ThreadPool& pool)
     : kernels_(kernels_for(isa, dtype)), dtype_(dtype), limits_(limits), pool_(pool) {}
 
-Matrix Program::pack(std::span<const Linear> parts, bool gated) {
+Matrix Program::pack(std::span<const Linear> parts, bool gated, const std::optional<Runs>& runs) {
+  if (runs) return splitserve::pack(parts, gated, *runs, weights_, pool_);
   return splitserve::pack(parts, gated, dtype_, weights_, pool_);
 }
 
@@ -39,14 +40,25 @@ RowBuffer Program::rows(int width, bool per_draw) { return {allocate(width, per_
 
 OperandBuffer Program::operands(int width, bool per_draw) { return {allocate(width, per_draw)}; }
 
-void Program::embed(const Matrix& tokens, int first_token, const std::optional<Matrix>& positions,
-                    const RowBuffer& output) {
-  require_shape(output, tokens.inputs, false);
-  if (positions) {
-    require_shape(output, positions->inputs, false);
-    require(positions->outputs >= limits_.positions, "the table of positions is too short");
+template <class T>
+const T* Program::keep(const std::vector<T>& values, int width) {
+  T* copy = weights_.allocate<T>(round_up(width, kStrip));
+  std::ranges::copy(values, copy);
+  return copy;
+}
+
+void Program::embed(const std::optional<Matrix>& tokens, int first_token,
+                    const std::optional<Matrix>& positions, const RowBuffer& output) {
+  require(tokens || positions, "an embedding needs a table");
+  for (const auto& table : {tokens, positions}) {
+    if (!table) continue;
+    require(table->code_bits == 0, "an embedding's table can't be quantised");
+    require_shape(output, table->inputs, false);
   }
-  const Embed op{tokens, first_token, positions.value_or(Matrix{}), output.floats()};
+  require(!positions || positions->outputs >= limits_.positions,
+          "the table of positions is too short");
+  const Embed op{tokens.value_or(Matrix{}), first_token, positions.value_or(Matrix{}),
+                 output.floats()};
   record(output, [=, this](const Step& step, int) { kernels_.embed(pool_, op, step.batch()); });
 }
 
@@ -67,38 +79,68 @@ void Program::find_rotations(std::vector<float> frequencies, const RowBuffer& ou
   record(output, run);
 }
 
-void Program::normalise(const RowBuffer& input, std::vector<float> weight, std::vector<float> bias,
-                        float epsilon, bool centre, const OperandBuffer& output) {
-  require_shape(input, weight.size(), output.per_draw);
-  require_shape(output, weight.size(), input.per_draw);
-  require(bias.empty() || bias.size() == weight.size(), "a norm's weight and bias differ in size");
-  const auto padded = [&](const std::vector<float>& values) {
-    float* copy = weights_.allocate<float>(round_up(input.width, kStrip));
-    std::ranges::copy(values, copy);
-    return copy;
+void Program::normalise(const RowBuffer& input, const Norm& norm, const Buffer& output,
+                        bool to_rows) {
+  const int width = input.width;
+  require_shape(output, width, input.per_draw);
+  if (!norm.weight.empty()) require_shape(input, norm.weight.size(), output.per_draw);
+  require(norm.bias.empty() || norm.bias.size() == norm.weight.size(),
+          "a norm's weight and bias differ in size");
+  const Normalise op{
+      .input = input.floats(),
+      .output = output.data(),
+      .weight = norm.weight.empty() ? nullptr : keep(norm.weight, width),
+      .bias = keep(norm.bias, width),
+      .width = width,
+      .epsilon = norm.epsilon,
+      .centre = norm.centre,
+      .to_rows = to_rows,
   };
-  const Normalise op{input.floats(), output.data(), padded(weight), padded(bias),
-                     input.width,    epsilon,       centre};
   record(output, [=, this](const Step&, int rows) { kernels_.normalise(pool_, op, rows); });
 }
 
-void Program::multiply(const Buffer& input, const Matrix& weights, Finish finish,
-                       const Buffer& output) {
-  require_shape(input, weights.inputs, output.per_draw);
-  require_shape(output, weights.outputs, input.per_draw);
-  const Matmul op{input.data(), weights, finish, output.data()};
-  record(output, [=, this](const Step&, int rows) { kernels_.matmul(pool_, op, rows); });
+void Program::normalise(const RowBuffer& input, const Norm& norm, const OperandBuffer& output) {
+  normalise(input, norm, output, false);
+}
+
+void Program::normalise_in_place(const RowBuffer& rows, const Norm& norm) {
+  normalise(rows, norm, rows, true);
+}
+
+void Program::reorder(const OperandBuffer& input, const std::vector<int>& sources,
+                      const OperandBuffer& output) {
+  require_shape(output, sources.size(), input.per_draw);
+  const auto exists = [&](int source) { return source >= -1 && source < input.width; };
+  require(output.width % kStrip == 0 && std::ranges::all_of(sources, exists),
+          "an order must fill whole strips, from the input's columns");
+  const Reorder op{input.data(), output.data(), keep(sources, output.width), input.width,
+                   output.width};
+  record(output, [=, this](const Step&, int rows) { kernels_.reorder(pool_, op, rows); });
+}
+
+void Program::multiply(const Buffer& input, const Matmul& op, const Buffer& output) {
+  require_shape(input, op.weights.inputs, output.per_draw);
+  const auto kernel = op.weights.code_bits ? kernels_.quantized_matmul : kernels_.matmul;
+  record(output, [=, this](const Step&, int rows) { kernel(pool_, op, rows); });
 }
 
 void Program::project(const OperandBuffer& input, const Matrix& weights, bool add,
-                      const RowBuffer& output) {
+                      const RowBuffer& output, int first_column) {
   require(!weights.gated, "gated weights need an activation");
-  multiply(input, weights, add ? Finish::kAdd : Finish::kStore, output);
+  require(first_column >= 0 && first_column <= output.width - weights.outputs,
+          "an op's weights and activations differ in shape");
+  const Finish finish = add ? Finish::kAdd : Finish::kStore;
+  float* first = output.floats() + first_column;
+  multiply(input, {input.data(), weights, finish, first, output.width, nullptr}, output);
 }
 
 void Program::activate(const OperandBuffer& input, const Matrix& weights, Finish activation,
-                       const OperandBuffer& output) {
-  multiply(input, weights, activation, output);
+                       const std::optional<RowBuffer>& gates, const OperandBuffer& output) {
+  require_shape(output, weights.outputs, input.per_draw);
+  if (gates) require_shape(*gates, weights.outputs, input.per_draw);
+  require(!gates || !weights.gated, "gated weights have their own gates");
+  const float* apart = gates ? gates->floats() : nullptr;
+  multiply(input, {input.data(), weights, activation, output.data(), output.width, apart}, output);
 }
 
 void Program::attend(const RowBuffer& projected, const std::optional<RowBuffer>& rotations,
@@ -112,6 +154,11 @@ void Program::attend(const RowBuffer& projected, const std::optional<RowBuffer>&
   require_shape(projected, (layer.heads + 2 * layer.kv_heads) * head_dim, false);
   require_shape(output, layer.heads * head_dim, false);
   if (rotations) require_shape(*rotations, head_dim, false);
+  require(layer.window.value_or(1) > 0, "a window holds at least one position");
+  const bool normalised = !layer.query_norm.empty();
+  require(layer.query_norm.size() == layer.key_norm.size() &&
+              (!normalised || layer.key_norm.size() == size_t(head_dim)),
+          "a head's norms don't match its size");
 
   const size_t value_bytes = dtype_ == DType::kBfloat16 ? sizeof(Bf16) : sizeof(float);
   const size_t layer_bytes = value_bytes * 2 * block_size * head_dim * layer.kv_heads;
@@ -134,6 +181,10 @@ void Program::attend(const RowBuffer& projected, const std::optional<RowBuffer>&
       .group_size = layer.group_size,
       .group_offset = layer.group_offset,
       .scale = layer.scale,
+      .window = layer.window.value_or(limits_.positions),
+      .query_norm = normalised ? keep(layer.query_norm, head_dim) : nullptr,
+      .key_norm = normalised ? keep(layer.key_norm, head_dim) : nullptr,
+      .norm_epsilon = layer.norm_epsilon,
   };
   const auto run = [=, this](const Step& step, int) {
     kernels_.store_kv(pool_, op, step.batch());

@@ -42,26 +42,41 @@ struct AttentionLayer {
   int group_size;
   int group_offset;
   float scale;
+  std::optional<int> window;
+  std::vector<float> query_norm, key_norm;  // both empty, or both of `head_dim` weights
+  float norm_epsilon;
+};
+
+// With no weights it changes nothing.
+struct Norm {
+  std::vector<float> weight, bias;
+  float epsilon;
+  bool centre;
 };
 
 class Program {
  public:
   Program(const std::string& isa, DType dtype, const Limits& limits, ThreadPool& pool);
 
-  Matrix pack(std::span<const Linear> parts, bool gated);  // lasts as long as the program
+  // The matrix lasts as long as the program.
+  Matrix pack(std::span<const Linear> parts, bool gated, const std::optional<Runs>& runs);
   RowBuffer rows(int width, bool per_draw);
   OperandBuffer operands(int width, bool per_draw);
 
   // Each of these records an op.
-  void embed(const Matrix& tokens, int first_token, const std::optional<Matrix>& positions,
-             const RowBuffer& output);
+  void embed(const std::optional<Matrix>& tokens, int first_token,
+             const std::optional<Matrix>& positions, const RowBuffer& output);
   void find_rotations(std::vector<float> frequencies, const RowBuffer& output);
-  void normalise(const RowBuffer& input, std::vector<float> weight, std::vector<float> bias,
-                 float epsilon, bool centre, const OperandBuffer& output);
-  void project(const OperandBuffer& input, const Matrix& weights, bool add,
-               const RowBuffer& output);
+  void normalise(const RowBuffer& input, const Norm& norm, const OperandBuffer& output);
+  void normalise_in_place(const RowBuffer& rows, const Norm& norm);
+  void reorder(const OperandBuffer& input, const std::vector<int>& sources,
+               const OperandBuffer& output);
+  // Writes as many columns as the weights have, from `first_column` on.
+  void project(const OperandBuffer& input, const Matrix& weights, bool add, const RowBuffer& output,
+               int first_column);
+  // With `gates`, those are activated and multiply the product.
   void activate(const OperandBuffer& input, const Matrix& weights, Finish activation,
-                const OperandBuffer& output);
+                const std::optional<RowBuffer>& gates, const OperandBuffer& output);
   void attend(const RowBuffer& projected, const std::optional<RowBuffer>& rotations,
               const AttentionLayer& layer, const OperandBuffer& output);
   void select_drawn(const RowBuffer& input, const RowBuffer& output);
@@ -80,7 +95,11 @@ class Program {
 
   void record(const Buffer& output, std::function<void(const Step&, int rows)> run);
   Buffer allocate(int width, bool per_draw);
-  void multiply(const Buffer& input, const Matrix& weights, Finish finish, const Buffer& output);
+  void multiply(const Buffer& input, const Matmul& op, const Buffer& output);
+  void normalise(const RowBuffer& input, const Norm& norm, const Buffer& output, bool to_rows);
+  // A copy that lasts as long as the program, padded with zeros to whole strips of `width`.
+  template <class T>
+  const T* keep(const std::vector<T>& values, int width);
 
   const ModelKernels& kernels_;
   const DType dtype_;

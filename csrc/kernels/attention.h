@@ -15,7 +15,7 @@ constexpr int kMostQueries = 48;  // that share one pass over the context
 // With fewer items of work than this for each thread, the segments are shared out too.
 constexpr int kFewestItemsEach = 4;
 
-// No span crosses a segment's edge, so each of its queries sees part of every segment.
+// No span crosses a segment's edge, so all its queries end in the same segment.
 static_assert(kSegment % kSpanTokens == 0);
 
 // One query's result over some consecutive segments.
@@ -57,7 +57,7 @@ class Attention {
       return run_by_segment(pool, most);
     }
     pool.for_each(items_, [&](int item) {
-      attend(item, 0, segments(item),
+      attend(item, first_segment(span(item).position), segments(item),
              [&](int row, int head, const Attended& result) { write(row, head, result); });
     });
   }
@@ -70,6 +70,8 @@ class Attention {
   int kv_head(int item) const { return item / batch_.span_count; }
   Cells<Stored> cells(int item) const { return {op_, span(item), kv_head(item)}; }
   int segments(int item) const { return span(item).position / kSegment + 1; }
+  int first_seen(int position) const { return max(0, position - op_.window + 1); }
+  int first_segment(int position) const { return first_seen(position) / kSegment; }
 
   void run_by_segment(ThreadPool& pool, int most) const {
     const auto partials = [&](int row, int head) {
@@ -77,7 +79,7 @@ class Attention {
     };
     pool.for_each(items_ * most, [&](int index) {
       const int item = index / most, segment = index % most;
-      if (segment >= segments(item)) return;
+      if (segment < first_segment(span(item).position) || segment >= segments(item)) return;
       attend(item, segment, segment + 1, [&](int row, int head, const Attended& result) {
         partials(row, head)[segment].absorb(true, result.softmax, result.sums, op_.head_dim);
       });
@@ -85,9 +87,10 @@ class Attention {
     pool.for_each(batch_.tokens * op_.heads, [&](int index) {
       const int row = index / op_.heads, head = index % op_.heads;
       Attended whole;
-      for (int segment = 0; segment <= batch_.positions[row] / kSegment; ++segment) {
+      const int first = first_segment(batch_.positions[row]);
+      for (int segment = first; segment <= batch_.positions[row] / kSegment; ++segment) {
         const Attended& part = partials(row, head)[segment];
-        whole.absorb(segment == 0, part.softmax, part.sums, op_.head_dim);
+        whole.absorb(segment == first, part.softmax, part.sums, op_.head_dim);
       }
       write(row, head, whole);
     });
@@ -124,16 +127,19 @@ class Attention {
     Segment<Stored> segment;
     for (int index = begin; index < end; ++index) {
       segment.locate(mine, index * kSegment, following);
-      int visible[kMostQueries];
-      for (int q = 0; q < count; ++q)
-        visible[q] = min(kSegment, positions[q] + 1 - index * kSegment);
+      Sight sights[kMostQueries];
+      for (int q = 0; q < count; ++q) {
+        sights[q] = {first_seen(positions[q]) - index * kSegment,
+                     min(kSegment, positions[q] + 1 - index * kSegment)};
+      }
       for (int tile = 0; tile < tiles.parts(); ++tile) {
         const int first = tiles.first(tile), rows = tiles.size(tile);
-        const SegmentResults<Stored> found(queries + first * kHeadStride, visible + first, rows,
+        const SegmentResults<Stored> found(queries + first * kHeadStride, sights + first, rows,
                                            segment, op_.head_dim);
         for (int r = 0; r < rows; ++r) {
-          results[first + r].absorb(index == begin, found.softmaxes[r],
-                                    found.sums + r * kHeadStride, op_.head_dim);
+          const bool is_first = index <= max(begin, first_segment(positions[first + r]));
+          results[first + r].absorb(is_first, found.softmaxes[r], found.sums + r * kHeadStride,
+                                    op_.head_dim);
         }
       }
     }

@@ -34,6 +34,16 @@ static constexpr size_t word_offset(size_t plane_words, size_t row, size_t colum
   return line % kPlanes * plane_words + line / kPlanes * kLineWords + column % kLineWords;
 }
 
+// Quantised weights are packed by *bands* of `kBand` columns, with a line's worth in each plane.
+// The inputs are cut into *runs* of whole strips that share a scale. A column's run is a header
+// word, and then its codes. The header is the float32 scale, with the zero point in its low bits.
+constexpr int kBand = kPlanes * kLineWords;
+constexpr int kLongestRun = 128;
+constexpr uint32_t kZeroPointBits = 0x1FF;
+
+// Where a word keeps its `index`-th code. Neighbours lie in opposite halves, as bfloat16 values do.
+static constexpr int code_shift(int bits, int index) { return index % 2 * 16 + index / 2 * bits; }
+
 template <class T, class U>
 static constexpr T ceil_div(T value, U unit) {
   return (value + unit - 1) / unit;

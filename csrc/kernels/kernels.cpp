@@ -5,6 +5,7 @@
 #include "logits.h"
 #include "matmul.h"
 #include "probes.h"
+#include "quantized.h"
 #include "rows.h"
 
 namespace splitserve {
@@ -12,8 +13,14 @@ namespace {
 
 template <class Stored>
 constexpr ModelKernels kModelKernels{
-    embed<Stored>,    normalise<Stored>, matmul<Stored>,
-    store_kv<Stored>, attend<Stored>,    saturate<Stored>,
+    embed<Stored>,
+    normalise<Stored>,
+    matmul<Stored>,
+    reorder<Operand<Stored>>,
+    quantized_matmul<Operand<Stored>>,
+    store_kv<Stored>,
+    attend<Stored>,
+    saturate<Stored>,
 };
 
 }  // namespace

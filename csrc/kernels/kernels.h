@@ -33,7 +33,8 @@ struct Batch {
   const Span* spans;
 };
 
-// Panels of `[depth / kPerWord][kPanel]` words, padded with zeros and placed by `word_offset`.
+// Panels of `[depth / kPerWord][kPanel]` words, padded with zeros and placed by `word_offset`, or
+// else bands of codes (`formats.h`).
 struct Matrix {
   const Word* words;
   size_t plane_words;
@@ -43,23 +44,38 @@ struct Matrix {
   int panels;
   int depth;   // `inputs`, rounded up to whole strips
   bool gated;  // each panel is `kStrip` gate columns, then their partners
+
+  int code_bits;  // 4 or 8, or 0 for weights that are not quantised
+  int runs;
+  const int* run_lengths;
 };
 
+// The sum of a row from each table that has words.
 struct Embed {
   Matrix tokens;
-  int first_token;   // tokens outside the table give zeros
-  Matrix positions;  // added, unless it has no words
+  int first_token;  // tokens outside the table give zeros
+  Matrix positions;
   float* output;
 };
 
 struct Normalise {
   const float* input;
   void* output;
-  const float* weight;  // both padded with zeros to whole strips
+  const float* weight;  // both padded with zeros to whole strips; null to leave the values as is
   const float* bias;
   int width;
   float epsilon;
-  bool centre;  // layer norm, rather than RMS norm
+  bool centre;   // layer norm, rather than RMS norm
+  bool to_rows;  // rather than to operands; the output may then be the input
+};
+
+// From operands to operands whose columns are in a quantised matrix's order.
+struct Reorder {
+  const void* input;
+  void* output;
+  const int* sources;  // for each output column; -1 gives a zero
+  int inputs;
+  int outputs;  // whole strips
 };
 
 // What becomes of a product. The first two write rows; the activations write operands.
@@ -70,6 +86,8 @@ struct Matmul {
   Matrix weights;
   Finish finish;
   void* output;
+  int output_width;    // of the rows that `output` points into, which other matmuls may share
+  const float* gates;  // rows, for a gate that is not packed with its partner; or null
 };
 
 struct Attend {
@@ -86,6 +104,10 @@ struct Attend {
   int group_size;
   int group_offset;  // query heads of the first group that belong to an earlier rank
   float scale;
+  int window;               // the most positions that a token sees
+  const float* query_norm;  // `[head_dim]` weights of an RMS norm, or null
+  const float* key_norm;
+  float norm_epsilon;
 };
 
 // The kernels for one stored type.
@@ -93,6 +115,8 @@ struct ModelKernels {
   void (*embed)(ThreadPool&, const Embed&, const Batch&);
   void (*normalise)(ThreadPool&, const Normalise&, int rows);
   void (*matmul)(ThreadPool&, const Matmul&, int rows);
+  void (*reorder)(ThreadPool&, const Reorder&, int rows);
+  void (*quantized_matmul)(ThreadPool&, const Matmul&, int rows);
   void (*store_kv)(ThreadPool&, const Attend&, const Batch&);
   void (*attend)(ThreadPool&, const Attend&, const Batch&);
   // Runs the matmul's multiply-add instruction from registers alone, and returns the FLOPs done.

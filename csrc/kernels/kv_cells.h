@@ -56,10 +56,25 @@ INLINE const float* projected_head(const Attend& op, int row, int head) {
   return op.projected + (size_t(row) * (op.heads + 2 * op.kv_heads) + head) * op.head_dim;
 }
 
-// A query or a key, turned to its position.
+INLINE void normalise_head(const Attend& op, const float* x, const float* weight, float* to) {
+  Floats squares{};
+  for (int d = 0; d < op.head_dim; d += kLanes) {
+    const Floats values = load_first(x + d, op.head_dim - d, 0);
+    squares = multiply_add(values, values, squares);
+  }
+  const float scale = 1 / __builtin_sqrtf(sum_of(squares) / op.head_dim + op.norm_epsilon);
+  for (int d = 0; d < op.head_dim; ++d) to[d] = x[d] * scale * weight[d];
+}
+
+// A query or a key, normalised if the model does that, and turned to its position.
 template <class T>
 void read_rotated(const Attend& op, int row, int head, float scale, T* __restrict to) {
   const float* x = projected_head(op, row, head);
+  float normalised[kMaxHeadDim];
+  if (const float* weight = head < op.heads ? op.query_norm : op.key_norm) {
+    normalise_head(op, x, weight, normalised);
+    x = normalised;
+  }
   const int half = op.head_dim / 2;
   if (!op.rotations) {
     for (int d = 0; d < 2 * half; ++d) to[d] = from_float<T>(x[d] * scale);

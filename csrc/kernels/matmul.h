@@ -2,8 +2,7 @@
 #pragma once
 
 #include "../thread_pool.h"
-#include "kernels.h"
-#include "operands.h"
+#include "finish.h"
 
 namespace splitserve {
 namespace {
@@ -49,50 +48,6 @@ template <class Stored, int Rows>
   }
 }
 
-INLINE Floats activate(Finish kind, Floats x) {
-  switch (kind) {
-    case Finish::kSilu:
-      return x * sigmoid(x);
-    case Finish::kGelu:
-      return x * normal_cdf(x);
-    case Finish::kGeluTanh:  // (1 + tanh(y)) / 2 is sigmoid(2y)
-      return x * sigmoid(1.59576912f * x * polynomial(x * x, 0.044715f, 1.f));
-    default:
-      return larger(Floats{}, x);
-  }
-}
-
-INLINE void finish_rows(const Matmul& op, const float* sums, int first_row, int rows, int panel) {
-  const int width = op.weights.outputs;
-  const int columns = min(kPanel, width - panel * kPanel);
-  const bool adds = op.finish == Finish::kAdd;
-  float* to = static_cast<float*>(op.output) + size_t(first_row) * width + panel * kPanel;
-  for (int r = 0; r < rows; ++r, to += width, sums += kPanel) {
-    if (columns == kPanel) {
-      UNROLL for (int c = 0; c < kPanel; c += kLanes) {
-        store(to + c, adds ? load(to + c) + load(sums + c) : load(sums + c));
-      }
-    } else {
-      for (int c = 0; c < columns; ++c) to[c] = adds ? to[c] + sums[c] : sums[c];
-    }
-  }
-}
-
-template <class T>
-INLINE void finish_operands(const Matmul& op, const float* sums, const Operands<T>& output,
-                            int tile, int panel) {
-  const int per_panel = op.weights.gated ? kStrip : kPanel;
-  const int first = panel * per_panel;
-  const int columns = min(per_panel, round_up(op.weights.outputs, kStrip) - first);
-  for (int r = 0; r < output.tiles.size(tile); ++r, sums += kPanel) {
-    const auto row = output.row(tile, r);
-    for (int c = 0; c < columns; c += kLanes) {
-      const Floats value = activate(op.finish, load(sums + c));
-      store(row.at(first + c), op.weights.gated ? value * load(sums + kStrip + c) : value);
-    }
-  }
-}
-
 template <class Stored>
 void matmul(ThreadPool& pool, const Matmul& op, int rows) {
   using T = Operand<Stored>;
@@ -120,17 +75,7 @@ void matmul(ThreadPool& pool, const Matmul& op, int rows) {
         multiply_panel<Stored, Rows>(input.row(tile, 0).first, weights, words, ahead, sums);
       });
       ahead.first += turn_bytes;
-
-      if (weights.bias) {
-        for (int i = 0; i < height * kPanel; i += kLanes) {
-          store(sums + i, load(sums + i) + load(weights.bias + panel * kPanel + i % kPanel));
-        }
-      }
-      if (op.finish == Finish::kStore || op.finish == Finish::kAdd) {
-        finish_rows(op, sums, input.tiles.first(tile), height, panel);
-      } else {
-        finish_operands(op, sums, output, tile, panel);
-      }
+      finish(op, sums, output, tile, panel);
     }
   });
 }

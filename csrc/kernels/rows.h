@@ -1,4 +1,4 @@
-// Kernels that treat each row alone: embedding and normalisation.
+// Kernels that treat each row alone: embedding, normalisation and reordering.
 #pragma once
 
 #include "../thread_pool.h"
@@ -21,7 +21,7 @@ void add_table_row(const Matrix& table, int index, float* to) {
 
 template <class Stored>
 void embed(ThreadPool& pool, const Embed& op, const Batch& batch) {
-  const int width = op.tokens.inputs;
+  const int width = max(op.tokens.inputs, op.positions.inputs);
   pool.for_each(batch.tokens, [&](int row) {
     float* to = op.output + size_t(row) * width;
     __builtin_memset(to, 0, width * sizeof(float));
@@ -31,9 +31,15 @@ void embed(ThreadPool& pool, const Embed& op, const Batch& batch) {
   });
 }
 
-template <class Row>
-void normalise_row(const Normalise& op, const float* x, Row to) {
+// Calls `put(column, values)` for whole strips.
+template <class Put>
+void normalise_row(const Normalise& op, const float* x, const Put& put) {
   const int width = op.width;
+  if (!op.weight) {
+    for (int c = 0; c < round_up(width, kStrip); c += kLanes)
+      put(c, load_first(x + c, width - c, 0));
+    return;
+  }
   float mean = 0;
   if (op.centre) {
     Floats total{};
@@ -47,7 +53,7 @@ void normalise_row(const Normalise& op, const float* x, Row to) {
   const float scale = 1 / __builtin_sqrtf(sum_of(squares) / width + op.epsilon);
 
   for (int c = 0; c < round_up(width, kStrip); c += kLanes) {
-    store(to.at(c), multiply_add(centred(c) * scale, load(op.weight + c), load(op.bias + c)));
+    put(c, multiply_add(centred(c) * scale, load(op.weight + c), load(op.bias + c)));
   }
 }
 
@@ -56,8 +62,30 @@ void normalise(ThreadPool& pool, const Normalise& op, int rows) {
   const Operands<Operand<Stored>> output(op.output, rows, op.width);
   pool.for_each(output.tiles.parts(), [&](int tile) {
     for (int r = 0; r < output.tiles.size(tile); ++r) {
-      const float* x = op.input + size_t(output.tiles.first(tile) + r) * op.width;
-      normalise_row(op, x, output.row(tile, r));
+      const size_t start = size_t(output.tiles.first(tile) + r) * op.width;
+      if (op.to_rows) {
+        float* to = static_cast<float*>(op.output) + start;
+        normalise_row(op, op.input + start,
+                      [&](int c, Floats values) { store_first(to + c, op.width - c, values); });
+      } else {
+        const auto to = output.row(tile, r);
+        normalise_row(op, op.input + start, [&](int c, Floats values) { store(to.at(c), values); });
+      }
+    }
+  });
+}
+
+template <class T>
+void reorder(ThreadPool& pool, const Reorder& op, int rows) {
+  const Operands<T> input(op.input, rows, op.inputs), output(op.output, rows, op.outputs);
+  pool.for_each(input.tiles.parts(), [&](int tile) {
+    const auto from = input.row(tile, 0), to = output.row(tile, 0);
+    const int end = input.tiles.size(tile) * kStrip;
+    for (int column = 0; column < op.outputs; ++column) {
+      const int source = op.sources[column];
+      for (int offset = 0; offset < end; offset += kStrip) {
+        to.at(column)[offset] = source < 0 ? T{} : from.at(source)[offset];
+      }
     }
   });
 }

@@ -94,9 +94,16 @@ struct Softmax {
   float top, total;
 };
 
-// Weighs the first `visible` scores, and gives the rest of `count` no weight.
+// The positions of a segment that a query sees. A sliding window may leave it none.
+struct Sight {
+  int begin, end;
+};
+
+// Weighs the scores in sight, and gives the rest of `count` no weight.
 template <class T>
-INLINE Softmax soften(float* scores, int visible, int count, T* weights) {
+INLINE Softmax soften(float* scores, Sight sight, int count, T* weights) {
+  const int visible = sight.begin < sight.end ? sight.end : 0;
+  for (int p = 0; p < min(sight.begin, visible); ++p) scores[p] = -kInfinity;
   const int whole = round_up(visible, kLanes);
   if (const int seen = visible % kLanes) {
     float* last = scores + whole - kLanes;
@@ -143,18 +150,18 @@ template <class Stored, int Rows, int Vectors = vectors_for(Rows, kMostVectors)>
 // Each query's softmax over the segment, and its weighted sum of the values.
 template <class Stored>
 struct SegmentResults {
-  // Query `r` sees `visible[r]` positions, and the last sees the most.
-  SegmentResults(const Operand<Stored>* queries, const int* visible, int rows,
+  // The last query sees the furthest.
+  SegmentResults(const Operand<Stored>* queries, const Sight* sights, int rows,
                  const Segment<Stored>& segment, int head_dim) {
     alignas(kLineBytes) float scores[kTileRows * kScoreStride];
     alignas(kLineBytes) Operand<Stored> weights[kTileRows * kScoreStride];
-    const int count = visible[rows - 1];
+    const int count = sights[rows - 1].end;
     with_constant<kTileRows>(rows, [&]<int Rows>() {
       score_keys<Stored, Rows>(queries, segment, count, head_dim, scores);
     });
     for (int r = 0; r < rows; ++r) {
       softmaxes[r] =
-          soften(scores + r * kScoreStride, visible[r], count, weights + r * kScoreStride);
+          soften(scores + r * kScoreStride, sights[r], count, weights + r * kScoreStride);
     }
     with_constant<kTileRows>(rows, [&]<int Rows>() {
       weigh_values<Stored, Rows>(weights, segment, count, head_dim, sums);

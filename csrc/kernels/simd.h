@@ -69,6 +69,11 @@ INLINE void accumulate(Floats& sum, Words a, Words b) {
   sum = _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b);
 }
 
+// Each 16-bit half of the result is the half of `table` that its low five bits in `places` name.
+INLINE Words look_up_halves(Words table, Words places) {
+  return (Words)_mm512_permutexvar_epi16((__m512i)places, (__m512i)table);
+}
+
 INLINE void store(Bf16* to, Floats values) {
   const __m256bh narrow = _mm512_cvtneps_pbh(values);
   __builtin_memcpy(to, &narrow, sizeof narrow);

@@ -45,6 +45,17 @@ class Tile {
     }
   }
 
+  // Adds the sums to those at `to`, after multiplying each column by its scale.
+  INLINE void add_scaled_to(float* to, int stride, const float* scales) const {
+    UNROLL for (int v = 0; v < Vectors; ++v) {
+      const Floats scale = load(scales + v * kLanes);
+      UNROLL for (int r = 0; r < Rows; ++r) {
+        float* at = to + r * stride + v * kLanes;
+        store(at, multiply_add(sums_[r][v], scale, load(at)));
+      }
+    }
+  }
+
  private:
   // Holds two vectors in registers at a time, while the rows pass by.
   template <class Left, class Right>

@@ -58,6 +58,13 @@ INLINE Floats load_first(const float* from, int count, float filler) {
   return load(padded);
 }
 
+// Writes at most `count` values, which may be none.
+INLINE void store_first(float* to, int count, Floats values) {
+  if (count >= kLanes) [[likely]]
+    return store(to, values);
+  for (int i = 0; i < count; ++i) to[i] = values[i];
+}
+
 // Folds the lanes as a tree, always in the same order.
 template <class Vector, class Combine>
 INLINE auto reduce(Vector values, const Combine& combine) {

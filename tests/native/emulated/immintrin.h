@@ -6,6 +6,7 @@
 
 using __m512 [[gnu::vector_size(64)]] = float;
 using __m512bh [[gnu::vector_size(64)]] = uint16_t;
+using __m512i [[gnu::vector_size(64)]] = uint16_t;
 using __m256bh [[gnu::vector_size(32)]] = uint16_t;
 
 // The bfloat16 instructions read and write denormal numbers as zeros.
@@ -45,4 +46,10 @@ static inline float widened(uint16_t bits) {
     narrow[i] = is_nan ? bits >> 16 | 0x40 : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
   }
   return narrow;
+}
+
+[[gnu::noinline, maybe_unused]] static __m512i _mm512_permutexvar_epi16(__m512i places,
+                                                                        __m512i table) {
+  for (int i = 0; i < 32; ++i) places[i] = table[places[i] & 31];
+  return places;
 }

@@ -9,6 +9,10 @@ from numpy.typing import NDArray
 
 from splitserve.spec.plan import Chunk, Draw
 
+STRIP: int
+LONGEST_RUN: int
+ZERO_POINT_BITS: int
+
 class DType(enum.Enum):
     bfloat16 = ...
     float16 = ...
@@ -36,6 +40,11 @@ class Limits:
         block_size: int,
     ) -> None: ...
 
+class Norm:
+    def __init__(
+        self, weight: Sequence[float], bias: Sequence[float], epsilon: float, centre: bool
+    ) -> None: ...
+
 class Matrix:
     @property
     def outputs(self) -> int: ...
@@ -59,26 +68,41 @@ class Program:
     ) -> Matrix:
         """Each part is its weights as unsigned integers, their real type, and a bias."""
 
+    def pack_codes(
+        self,
+        parts: Sequence[tuple[NDArray[np.uint8], NDArray[np.uint32], NDArray[np.float32] | None]],
+        gated: bool,
+        code_bits: int,
+        run_lengths: Sequence[int],
+    ) -> Matrix:
+        """Each part is its codes, their `[runs, outputs]` headers, and a bias."""
+
     def rows(self, width: int, per_draw: bool) -> RowBuffer: ...
     def operands(self, width: int, per_draw: bool) -> OperandBuffer: ...
     def embed(
-        self, tokens: Matrix, first_token: int, positions: Matrix | None, output: RowBuffer
+        self, tokens: Matrix | None, first_token: int, positions: Matrix | None, output: RowBuffer
     ) -> None: ...
     def find_rotations(self, frequencies: Sequence[float], output: RowBuffer) -> None: ...
-    def normalise(
-        self,
-        input: RowBuffer,
-        weight: Sequence[float],
-        bias: Sequence[float],
-        epsilon: float,
-        centre: bool,
-        output: OperandBuffer,
+    def normalise(self, input: RowBuffer, norm: Norm, output: OperandBuffer) -> None: ...
+    def normalise_in_place(self, rows: RowBuffer, norm: Norm) -> None: ...
+    def reorder(
+        self, input: OperandBuffer, sources: Sequence[int], output: OperandBuffer
     ) -> None: ...
     def project(
-        self, input: OperandBuffer, weights: Matrix, add: bool, output: RowBuffer
+        self,
+        input: OperandBuffer,
+        weights: Matrix,
+        add: bool,
+        output: RowBuffer,
+        first_column: int = 0,
     ) -> None: ...
     def activate(
-        self, input: OperandBuffer, weights: Matrix, activation: Activation, output: OperandBuffer
+        self,
+        input: OperandBuffer,
+        weights: Matrix,
+        activation: Activation,
+        gates: RowBuffer | None,
+        output: OperandBuffer,
     ) -> None: ...
     def attend(
         self,
@@ -92,6 +116,10 @@ class Program:
         group_size: int,
         group_offset: int,
         scale: float,
+        window: int | None,
+        query_norm: Sequence[float],
+        key_norm: Sequence[float],
+        norm_epsilon: float,
     ) -> None: ...
     def select_drawn(self, input: RowBuffer, output: RowBuffer) -> None: ...
     def call(self, buffer: RowBuffer, callback: Callable[[int], None]) -> None: ...

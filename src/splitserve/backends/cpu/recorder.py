@@ -6,21 +6,14 @@ reuses the same few buffers, and the residual is updated in place.
 
 from collections.abc import Callable
 from functools import cache, cached_property
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from splitserve.backends.base import BackendSetup
-from splitserve.backends.cpu._native import (
-    Activation,
-    DType,
-    Matrix,
-    OperandBuffer,
-    Program,
-    RowBuffer,
-)
-from splitserve.models.ops import Linear, Norm, Weight
+from splitserve.backends.cpu import _native
+from splitserve.backends.cpu._native import Activation, OperandBuffer, Program, RowBuffer
+from splitserve.backends.cpu.packing import Packed, are_alike, pack
+from splitserve.models.ops import HeadNorms, Linear, Norm, Quantized, Weight
 
 
 class Recorder:
@@ -31,49 +24,92 @@ class Recorder:
         self._setup = setup
         self._model = setup.model
         self._shard = setup.shard
-        self._token_table: Matrix | None = None
+        self._token_table: Packed | None = None
         # The role keeps apart buffers of one shape that are in use at the same time.
         self._rows = cache(lambda role, width, per_draw: program.rows(width, per_draw))
         self._operands = cache(lambda role, width, per_draw: program.operands(width, per_draw))
         self.first_residual = program.rows(setup.model.hidden_size, per_draw=False)
 
-    def embedding(self, tokens: Weight, positions: Weight | None) -> Callable[[], RowBuffer]:
+    def embedding(
+        self, tokens: Weight, positions: Weight | None, projection: Linear | None = None
+    ) -> Callable[[], RowBuffer]:
         table = self._token_table = self._pack(Linear(tokens))
+        widening = None if projection is None else self._pack(projection)
         learned = None
         if positions is not None and self._shard.tp_rank == 0:
-            learned = self._pack(Linear(positions))
+            learned = self._pack(Linear(positions)).matrix
+        program, first_token, residual = self._program, self._shard.vocab.start, self.first_residual
+        width = tokens.shape[1]
 
         def record() -> RowBuffer:
-            self._program.embed(table, self._shard.vocab.start, learned, self.first_residual)
-            return self._summed(self.first_residual)
+            if widening is None:
+                program.embed(table.matrix, first_token, learned, residual)
+            else:
+                narrow = self._rows("embedded", width, False)
+                program.embed(table.matrix, first_token, None, narrow)
+                if learned is not None:
+                    program.embed(None, 0, learned, residual)
+                self._project(self.norm(None)(narrow), widening, residual, add=learned is not None)
+            return self._summed(residual)
 
         return record
 
     def stage_input(self) -> Callable[[], RowBuffer]:
         return lambda: self.first_residual
 
-    def norm(self, norm: Norm) -> Callable[[RowBuffer], OperandBuffer]:
-        weight = norm.weight.astype(np.float32)
-        bias = np.empty(0, np.float32) if norm.bias is None else norm.bias.astype(np.float32)
-        epsilon, centre = self._model.norm_eps, self._model.norm == "layer"
+    def norm(self, norm: Norm | None) -> Callable[[RowBuffer], OperandBuffer]:
+        described = self._describe(norm)
 
         def record(x: RowBuffer) -> OperandBuffer:
             output = self._operands("normalised", x.width, x.per_draw)
-            self._program.normalise(x, weight.tolist(), bias.tolist(), epsilon, centre, output)
+            self._program.normalise(x, described, output)
+            return output
+
+        return record
+
+    def residual_norm(self, norm: Norm) -> Callable[[RowBuffer], RowBuffer]:
+        described = self._describe(norm)
+
+        def record(x: RowBuffer) -> RowBuffer:
+            self._program.normalise_in_place(x, described)
+            return x
+
+        return record
+
+    def projection(self, whole: Linear) -> Callable[[OperandBuffer], RowBuffer]:
+        weights = self._pack(whole)
+
+        def record(x: OperandBuffer) -> RowBuffer:
+            output = self._rows("projection", weights.matrix.outputs, x.per_draw)
+            self._project(x, weights, output)
             return output
 
         return record
 
     def attention(
-        self, layer: int, query: Linear, key: Linear, value: Linear
+        self,
+        layer: int,
+        query: Linear,
+        key: Linear,
+        value: Linear,
+        head_norms: HeadNorms | None = None,
+        window: int | None = None,
     ) -> Callable[[OperandBuffer], OperandBuffer]:
-        weights = self._pack(query, key, value)
+        if are_alike(query, key) and are_alike(query, value):
+            parts = [self._pack(query, key, value)]
+        else:
+            parts = [self._pack(part) for part in (query, key, value)]
         model, heads = self._model, self._shard.heads
+        query_norm = _listed(head_norms.query if head_norms else None)
+        key_norm = _listed(head_norms.key if head_norms else None)
 
         def record(x: OperandBuffer) -> OperandBuffer:
-            projected = self._rows("projected", weights.outputs, False)
+            projected = self._rows("projected", sum(part.matrix.outputs for part in parts), False)
             output = self._operands("attended", len(heads) * model.head_dim, False)
-            self._program.project(x, weights, add=False, output=projected)
+            column = 0
+            for part in parts:
+                self._project(x, part, projected, first_column=column)
+                column += part.matrix.outputs
             self._program.attend(
                 projected,
                 self._rotations,
@@ -85,6 +121,10 @@ class Recorder:
                 group_size=model.group_size,
                 group_offset=heads.start % model.group_size,
                 scale=model.attention_scale,
+                window=window and min(window, self._setup.max_model_len),
+                query_norm=query_norm,
+                key_norm=key_norm,
+                norm_epsilon=model.norm_eps,
             )
             return output
 
@@ -93,11 +133,21 @@ class Recorder:
     def activated(
         self, up: Linear, gate: Linear | None
     ) -> Callable[[OperandBuffer], OperandBuffer]:
-        weights = self._pack(up) if gate is None else self._pack(gate, up, gated=True)
+        if gate is not None and are_alike(gate, up):
+            lone_gate, weights = None, self._pack(gate, up, gated=True)
+        else:
+            lone_gate, weights = gate and self._pack(gate), self._pack(up)
+        activation, width = Activation[self._model.activation], weights.matrix.outputs
 
         def record(x: OperandBuffer) -> OperandBuffer:
-            output = self._operands("activated", weights.outputs, x.per_draw)
-            self._program.activate(x, weights, Activation[self._model.activation], output)
+            gates = None
+            if lone_gate is not None:
+                gates = self._rows("gates", width, x.per_draw)
+                self._project(x, lone_gate, gates)
+            output = self._operands("activated", width, x.per_draw)
+            self._program.activate(
+                self._ordered(x, weights), weights.matrix, activation, gates, output
+            )
             return output
 
         return record
@@ -107,7 +157,7 @@ class Recorder:
 
         def record(residual: RowBuffer, x: OperandBuffer) -> RowBuffer:
             # One rank keeps the old residual, so the group's sum is the new one.
-            self._program.project(x, weights, add=self._shard.tp_rank == 0, output=residual)
+            self._project(x, weights, residual, add=self._shard.tp_rank == 0)
             return self._summed(residual)
 
         return record
@@ -120,13 +170,13 @@ class Recorder:
 
         return record
 
-    def logits(self, head: Weight | None) -> Callable[[OperandBuffer], RowBuffer]:
+    def logits(self, head: Weight | Quantized | None) -> Callable[[OperandBuffer], RowBuffer]:
         weights = self._token_table if head is None else self._pack(Linear(head))
         assert weights is not None, "tied logits come after the embedding"
 
         def record(x: OperandBuffer) -> RowBuffer:
-            output = self._rows("logits", weights.outputs, x.per_draw)
-            self._program.project(x, weights, add=False, output=output)
+            output = self._rows("logits", weights.matrix.outputs, x.per_draw)
+            self._project(x, weights, output)
             return self._gathered(output)
 
         return record
@@ -158,12 +208,32 @@ class Recorder:
         self._program.call(part, lambda rows: group.gather(columns[:rows], array[:rows]))
         return whole
 
-    def _pack(self, *parts: Linear, gated: bool = False) -> Matrix:
-        return self._program.pack([_describe(part) for part in parts], gated)
+    def _pack(self, *parts: Linear, gated: bool = False) -> Packed:
+        return pack(self._program, parts, gated=gated)
+
+    def _project(
+        self,
+        x: OperandBuffer,
+        weights: Packed,
+        output: RowBuffer,
+        *,
+        add: bool = False,
+        first_column: int = 0,
+    ) -> None:
+        self._program.project(self._ordered(x, weights), weights.matrix, add, output, first_column)
+
+    def _ordered(self, x: OperandBuffer, weights: Packed) -> OperandBuffer:
+        if weights.order is None:
+            return x
+        ordered = self._operands("ordered", len(weights.order), x.per_draw)
+        self._program.reorder(x, weights.order, ordered)
+        return ordered
+
+    def _describe(self, norm: Norm | None) -> _native.Norm:
+        weight, bias = (None, None) if norm is None else (norm.weight, norm.bias)
+        model = self._model
+        return _native.Norm(_listed(weight), _listed(bias), model.norm_eps, model.norm == "layer")
 
 
-def _describe(part: Linear) -> tuple[NDArray[Any], DType, NDArray[np.float32] | None]:
-    """Weights cross as bits, since the buffer protocol has no bfloat16."""
-    bits = part.weight.view(f"u{part.weight.itemsize}")
-    bias = None if part.bias is None else np.ascontiguousarray(part.bias, np.float32)
-    return bits, DType[part.weight.dtype.name], bias
+def _listed(weight: Weight | None) -> list[float]:
+    return [] if weight is None else weight.astype(np.float32).tolist()

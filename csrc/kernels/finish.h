@@ -1,0 +1,79 @@
+// What becomes of a tile of a matmul's sums: its bias, then an activation or the residual add.
+#pragma once
+
+#include "kernels.h"
+#include "operands.h"
+
+namespace splitserve {
+namespace {
+
+INLINE Floats activate(Finish kind, Floats x) {
+  switch (kind) {
+    case Finish::kSilu:
+      return x * sigmoid(x);
+    case Finish::kGelu:
+      return x * normal_cdf(x);
+    case Finish::kGeluTanh:  // (1 + tanh(y)) / 2 is sigmoid(2y)
+      return x * sigmoid(1.59576912f * x * polynomial(x * x, 0.044715f, 1.f));
+    default:
+      return larger(Floats{}, x);
+  }
+}
+
+INLINE void finish_rows(const Matmul& op, const float* sums, int first_row, int rows, int panel) {
+  const int width = op.output_width;
+  const int columns = min(kPanel, op.weights.outputs - panel * kPanel);
+  const bool adds = op.finish == Finish::kAdd;
+  float* to = static_cast<float*>(op.output) + size_t(first_row) * width + panel * kPanel;
+  for (int r = 0; r < rows; ++r, to += width, sums += kPanel) {
+    if (columns == kPanel) {
+      UNROLL for (int c = 0; c < kPanel; c += kLanes) {
+        store(to + c, adds ? load(to + c) + load(sums + c) : load(sums + c));
+      }
+    } else {
+      for (int c = 0; c < columns; ++c) to[c] = adds ? to[c] + sums[c] : sums[c];
+    }
+  }
+}
+
+template <class T>
+INLINE void finish_operands(const Matmul& op, const float* sums, const Operands<T>& output,
+                            int tile, int panel) {
+  const int per_panel = op.weights.gated ? kStrip : kPanel;
+  const int first = panel * per_panel;
+  const int columns = min(per_panel, round_up(op.weights.outputs, kStrip) - first);
+  for (int r = 0; r < output.tiles.size(tile); ++r, sums += kPanel) {
+    const auto row = output.row(tile, r);
+    for (int c = 0; c < columns; c += kLanes) {
+      Floats value = load(sums + c);
+      if (op.weights.gated) {
+        value = activate(op.finish, value) * load(sums + kStrip + c);
+      } else if (op.gates) {
+        const float* gates = op.gates + size_t(output.tiles.first(tile) + r) * op.output_width;
+        value *= activate(op.finish, load_first(gates + first + c, op.output_width - first - c, 0));
+      } else {
+        value = activate(op.finish, value);
+      }
+      store(row.at(first + c), value);
+    }
+  }
+}
+
+// `sums` is `[rows of the tile][kPanel]`.
+template <class T>
+INLINE void finish(const Matmul& op, float* sums, const Operands<T>& output, int tile, int panel) {
+  const int height = output.tiles.size(tile);
+  if (const float* bias = op.weights.bias) {
+    for (int i = 0; i < height * kPanel; i += kLanes) {
+      store(sums + i, load(sums + i) + load(bias + panel * kPanel + i % kPanel));
+    }
+  }
+  if (op.finish == Finish::kStore || op.finish == Finish::kAdd) {
+    finish_rows(op, sums, output.tiles.first(tile), height, panel);
+  } else {
+    finish_operands(op, sums, output, tile, panel);
+  }
+}
+
+}  // namespace
+}  // namespace splitserve

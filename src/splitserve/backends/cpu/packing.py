@@ -1,0 +1,87 @@
+"""Handing matrices to the kernels, in the layouts that `csrc/kernels/formats.h` describes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from splitserve.backends.cpu._native import (
+    LONGEST_RUN,
+    STRIP,
+    ZERO_POINT_BITS,
+    DType,
+    Matrix,
+    Program,
+)
+from splitserve.models.ops import Linear, Quantized
+
+_PADDING = -1
+
+
+@dataclass(frozen=True)
+class Packed:
+    matrix: Matrix
+    order: list[int] | None  # the inputs that it wants, if not as they come; -1 stands for a zero
+
+
+class _Runs:
+    """A quantised matrix's inputs, sorted by group and cut into runs of whole strips."""
+
+    def __init__(self, groups: NDArray[np.int32]) -> None:
+        ranked = np.argsort(groups, kind="stable")
+        members = np.split(ranked, np.flatnonzero(np.diff(groups[ranked])) + 1)
+        runs = [
+            inputs[first : first + LONGEST_RUN]
+            for inputs in members
+            for first in range(0, len(inputs), LONGEST_RUN)
+        ]
+        self.groups = [groups[run[0]] for run in runs]
+        self.lengths = [len(run) + -len(run) % STRIP for run in runs]
+        order = np.full(sum(self.lengths), _PADDING)
+        for run, first in zip(runs, np.cumsum([0, *self.lengths]), strict=False):
+            order[first : first + len(run)] = run
+        as_they_come = np.array_equal(order[: len(groups)], np.arange(len(groups)))
+        self.order = None if as_they_come else order
+
+    def codes(self, weight: Quantized) -> NDArray[np.uint8]:
+        return weight.codes if self.order is None else weight.codes.T[self.order].T
+
+    def headers(self, weight: Quantized) -> NDArray[np.uint32]:
+        """A scale keeps 15 significant bits: all of a 16-bit float's."""
+        bits = np.ascontiguousarray(weight.scales.T[self.groups], np.float32).view(np.uint32)
+        rounded = (bits + (ZERO_POINT_BITS + 1) // 2) & ~np.uint32(ZERO_POINT_BITS)
+        return np.ascontiguousarray(rounded | weight.zeros.T[self.groups].astype(np.uint32))
+
+
+def are_alike(first: Linear, second: Linear) -> bool:
+    """Whether the two can be one matrix."""
+    ours, theirs = first.weight, second.weight
+    if isinstance(ours, Quantized) and isinstance(theirs, Quantized):
+        return ours.bits == theirs.bits and np.array_equal(ours.groups, theirs.groups)
+    return isinstance(ours, Quantized) == isinstance(theirs, Quantized)
+
+
+def pack(program: Program, parts: Sequence[Linear], *, gated: bool = False) -> Packed:
+    """The parts are alike."""
+    first = parts[0].weight
+    if not isinstance(first, Quantized):
+        return Packed(program.pack([_floats(part) for part in parts], gated), None)
+    runs = _Runs(first.groups)
+    described = []
+    for part in parts:
+        assert isinstance(part.weight, Quantized)
+        described.append((runs.codes(part.weight), runs.headers(part.weight), _bias(part)))
+    matrix = program.pack_codes(described, gated, first.bits, runs.lengths)
+    return Packed(matrix, None if runs.order is None else runs.order.tolist())
+
+
+def _floats(part: Linear) -> tuple[NDArray[Any], DType, NDArray[np.float32] | None]:
+    """Weights cross as bits, since the buffer protocol has no bfloat16."""
+    assert not isinstance(part.weight, Quantized)
+    return part.weight.view(f"u{part.weight.itemsize}"), DType[part.weight.dtype.name], _bias(part)
+
+
+def _bias(part: Linear) -> NDArray[np.float32] | None:
+    return None if part.bias is None else np.ascontiguousarray(part.bias, np.float32)
