@@ -1,10 +1,10 @@
-"""Measure one part by itself."""
+"""Measure a server under load, or a KV transport."""
 
 import argparse
 
-from splitserve.cli import bench_transfer
+from splitserve.cli import bench_serve, bench_transfer
 
-COMMANDS = {"transfer": bench_transfer}
+COMMANDS = {"serve": bench_serve, "transfer": bench_transfer}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

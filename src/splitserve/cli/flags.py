@@ -34,7 +34,7 @@ class Parser(argparse.ArgumentParser):
             self.error(
                 f"unknown argument {name!r}" + (f"; did you mean {close[0]}?" if close else "")
             )
-        if "--model" in self._option_string_actions:
+        if any(action.dest == "model_flag" for action in self._actions):
             parsed.model = parsed.model or parsed.model_flag
             if parsed.model is None:
                 self.error("give a MODEL: a Hugging Face name or a folder")

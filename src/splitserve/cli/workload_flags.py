@@ -5,6 +5,7 @@ and `--tpot-slo`, since those are engine flags too.
 """
 
 import argparse
+import functools
 import logging
 import math
 import typing
@@ -12,9 +13,11 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from splitserve.cli import plots
+from splitserve.spec.config import EngineConfig
 from splitserve.spec.errors import ConfigError
-from splitserve.workload.requests import MAX_REQUESTS, TooLong, Workload
+from splitserve.workload.requests import MAX_REQUESTS, MAX_TOKENS, TooLong, Workload
 from splitserve.workload.synthetic import GAP_VARIATION, PRESETS, synthetic, with_arrivals
+from splitserve.workload.traces import estimate_tokens, read_trace
 
 if TYPE_CHECKING:
     from splitserve.workload.report import Objectives
@@ -104,10 +107,17 @@ def load_workload(arguments: argparse.Namespace) -> Workload:
         preset, arrivals = arguments.workload or "chat", arguments.arrivals or "poisson"
         workload = synthetic(preset, count or arguments.preset_requests, arrivals, seed)
     else:
-        from splitserve.workload.traces import read_trace
-
-        workload, is_timed = read_trace(arguments.trace)
+        workload, is_timed, empty = read_trace(arguments.trace, count, _TokenCounter(arguments))
+        if empty:
+            logger.warning(
+                "left out %d of the trace's records for an empty prompt or output, "
+                "the first on line %d",
+                len(empty),
+                empty[0],
+            )
         workload = workload.resized(count) if count else workload
+        if not (is_timed or arguments.arrivals):
+            logger.info("the trace has no column of times, so arrivals are Poisson")
         if arguments.arrivals or not is_timed:
             workload = with_arrivals(workload, arguments.arrivals or "poisson", seed)
     if (arguments.prompt_scale, arguments.output_scale) == (1, 1):
@@ -134,11 +144,42 @@ def fit_workload(
                 f"{over:,} of {len(requests):,} requests are over the length limit of "
                 f"{max_length:,} tokens and {_TOO_LONG_FATES[arguments.too_long]}",
             )
+    needs_gaps = not apply_rate or arguments.rate not in (None, math.inf)
+    if workload.rate is None and needs_gaps:
+        if len(workload.requests) > 1:
+            logger.warning("these requests all arrive at once, so a rate spaces them as Poisson")
+        workload = with_arrivals(workload, "poisson", arguments.workload_seed)
     return workload.at_rate(arguments.rate) if apply_rate and arguments.rate else workload
 
 
+class _TokenCounter:
+    """For a trace of texts. The tokenizer is slow to load, and most traces never need it."""
+
+    def __init__(self, arguments: argparse.Namespace) -> None:
+        self._name: str | None = getattr(arguments, "tokenizer", None)
+
+    def __call__(self, text: str) -> int:
+        return self._count(text)
+
+    @functools.cached_property
+    def _count(self) -> Callable[[str], int]:
+        if self._name is None:
+            logger.warning("taking 4 bytes of text as a token; --tokenizer MODEL counts exactly")
+            return estimate_tokens
+
+        from splitserve.frontend.loading import load_tokenizer
+
+        config = EngineConfig(self._name, tokenizer=self._name)
+        encode = load_tokenizer(config, self._name, hide_torch=True).encode
+        # A lone surrogate, which JSON can spell, is no text to a tokenizer.
+        return lambda text: len(
+            encode(
+                text.encode(errors="replace").decode(), MAX_TOKENS, add_special_tokens=False
+            ).token_ids
+        )
+
+
 def objectives(arguments: argparse.Namespace) -> "Objectives":
-    from splitserve.spec.config import EngineConfig
     from splitserve.workload.report import Objectives
 
     given = {

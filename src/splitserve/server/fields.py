@@ -47,6 +47,7 @@ _NOT_IN_GENERATE: _Harmless = {
     "echo": (False,),
     "logprobs": (),
     "prompt_logprobs": (),
+    "return_phases": (False,),
 }
 # These ask nothing of the answer, and clients send them as a matter of course.
 _BOOKKEEPING = frozenset(

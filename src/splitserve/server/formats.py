@@ -85,11 +85,19 @@ class PromptDetails(_Body):
     cached_tokens: int
 
 
+class PhaseSeconds(_Body):
+    queueing: float
+    prefill: float
+    transfer: float
+    decode: float
+
+
 class Usage(_Body):
     prompt_tokens: int
     completion_tokens: int
     total_tokens: int
     prompt_tokens_details: PromptDetails
+    phase_seconds: PhaseSeconds | None = None
 
 
 class Completion(_Body):

@@ -129,6 +129,7 @@ class Generating(Addressed, kw_only=True):
 
     echo: bool | None = None
     prompt_logprobs: Likeliest | None = None
+    return_phases: bool | None = None
     return_token_ids: bool | None = None
     return_tokens_as_token_ids: bool | None = None
     stream: bool | None = None

@@ -12,7 +12,7 @@ from splitserve.frontend.tokenizer import Tokenizer
 from splitserve.server.calls import Call
 from splitserve.server.choices import ChatWriter, Subject, TextWriter
 from splitserve.server.errors import error_json
-from splitserve.server.formats import ChatCompletion, Completion, PromptDetails, Usage
+from splitserve.server.formats import ChatCompletion, Completion, PhaseSeconds, PromptDetails, Usage
 from splitserve.server.schema import ChatRequest, StreamOptions
 
 DONE = b"data: [DONE]\n\n"
@@ -45,7 +45,8 @@ class Writer:
         chunk = {"object": "chat.completion.chunk" if chat else "text_completion"}
         self._before_choice = b'data: %b,"choices":[' % _encode(self._head | chunk)[:-1]
         options = call.fields.stream_options or StreamOptions()
-        self._ends_with_usage = options.include_usage
+        self._returns_phases = call.fields.return_phases
+        self._ends_with_usage = options.include_usage or self._returns_phases
         self._after_choice = b'],"usage":null}\n\n' if options.include_usage else b"]}\n\n"
         self._always_usage = options.include_usage and options.continuous_usage_stats
         self._owes_prompt_logprobs = chat and call.fields.prompt_logprobs is not None
@@ -65,7 +66,7 @@ class Writer:
     def last_events(self) -> bytes:
         if not self._ends_with_usage:
             return DONE
-        return b'%b],"usage":%b}\n\n%b' % (self._before_choice, _encode(self._usage()), DONE)
+        return b'%b],"usage":%b}\n\n%b' % (self._before_choice, _encode(self._last_usage()), DONE)
 
     def whole(self, outputs: Sequence[list[Delta]]) -> bytes:
         self._completion_tokens = sum(map(len, outputs))
@@ -73,11 +74,17 @@ class Writer:
             writer.write("".join(delta.text for delta in deltas), deltas)
             for writer, deltas in zip(self._choices, outputs, strict=True)
         ]
-        common: dict[str, Any] = self._head | {"choices": choices, "usage": self._usage()}
+        common: dict[str, Any] = self._head | {"choices": choices, "usage": self._last_usage()}
         if not self._chat:
             return _encode(Completion(object="text_completion", **common))
         scores = self._subjects[0].prompt_logprobs
         return _encode(ChatCompletion(object="chat.completion", prompt_logprobs=scores, **common))
+
+    def _last_usage(self) -> Usage:
+        usage = self._usage()
+        if self._returns_phases and (timeline := self._firsts[0].timeline):
+            usage.phase_seconds = PhaseSeconds(*timeline.phases())
+        return usage
 
     def _usage(self) -> Usage:
         made = self._completion_tokens if self._makes_tokens else 0

@@ -1,7 +1,8 @@
 """A request as the engine sees it: token ids in, token ids out."""
 
+import itertools
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import msgspec
 
@@ -108,6 +109,15 @@ class Token(msgspec.Struct, frozen=True, array_like=True, gc=False):
     prompt_scores: list[Scored] | None = None  # on the first token: of all the prompt but its first
 
 
+class Phases(NamedTuple):
+    """Where a request's time went, in seconds. The four add up to the whole."""
+
+    queueing: float  # for its prefill to begin, and then for room on a decode instance
+    prefill: float
+    transfer: float  # only what was left to move after the first token
+    decode: float
+
+
 @dataclass(slots=True)
 class Timeline:
     """When the front end learned of each phase, on its monotonic clock. None: not reached."""
@@ -118,3 +128,14 @@ class Timeline:
     transfer_began: float | None = None
     transfer_ended: float | None = None
     ended: float | None = None
+
+    def phases(self) -> Phases:
+        """Of a request that has ended. A phase that was skipped or overlapped has no length."""
+        # A transfer that never ended was given up, and what followed counts as decoding.
+        transfer = (
+            (self.transfer_began, self.transfer_ended) if self.transfer_ended else (None,) * 2
+        )
+        reached = (self.submitted, self.prefill_began, self.first_token, *transfer, self.ended)
+        times = itertools.accumulate((time or self.submitted for time in reached), max)
+        waited, prefill, held, moved, decode = (b - a for a, b in itertools.pairwise(times))
+        return Phases(waited + held, prefill, moved, decode)

@@ -14,7 +14,7 @@ from typing import Literal
 
 import msgspec
 
-from splitserve.workload.report import TARGET_ATTAINMENT, Report
+from splitserve.workload.report import TARGET_ATTAINMENT, TOO_LONG, Report
 
 _MAX_STEP = 4.0
 _MIN_STEP = 1.4
@@ -94,7 +94,10 @@ def _next_rate(
             return min(max_rate, low * _step(1 / max(report.slo_scale or 1.0, 1e-9)))
     elif high is not None:
         is_idle = report.completed and high * (report.latency.mean or 0.0) < _IDLE_CONCURRENCY
-        if high > min_rate and not is_idle:
+        is_hopeless = (
+            report.failures.get(TOO_LONG, 0) > (1 - TARGET_ATTAINMENT) * report.requests + 1e-6
+        )
+        if high > min_rate and not (is_idle or is_hopeless):
             return max(min_rate, high / _step(report.slo_scale or math.inf))
     runs = collections.Counter(trial.rate for trial in found.trials)
     unsure = [rate for rate in (low, high) if rate is not None and runs[rate] < repeats]

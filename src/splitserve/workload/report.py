@@ -4,11 +4,11 @@ import bisect
 import collections
 import math
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
 
 import msgspec
 import numpy as np
 
+from splitserve.spec.request import Phases as Phases
 from splitserve.workload.requests import Request
 
 FORMAT_VERSION = 1
@@ -20,15 +20,6 @@ SLO_SCALES = tuple(round(2 ** (step / 8), 3) for step in range(-24, 25))
 class Objectives(msgspec.Struct, frozen=True):
     ttft: float
     tpot: float
-
-
-class Phases(NamedTuple):
-    """Where a request's time went inside the server."""
-
-    queueing: float
-    prefill: float
-    transfer: float
-    decode: float
 
 
 class Outcome(msgspec.Struct, frozen=True, gc=False):

@@ -1,0 +1,1 @@
+"""The open-loop load generator, for any OpenAI-compatible server."""
