@@ -46,7 +46,7 @@ class TritonBackend:
         self._setup, self._device, self._group = setup, device, group
         self._sampler = Sampler(device, setup.max_step_chunks)
         self._ops = TritonOps(setup, device, group, self._sampler.sampled)
-        self._inputs = Inputs(device, setup, self._ops.attend.span_tokens)
+        self._inputs = Inputs(device, setup, self._ops.span_tokens)
         self._model = build_model(self._ops)
         self._sizes = graph_sizes(setup.max_step_chunks) if graphs else []
         self._graphs: list[Callable[[], None]] = []
@@ -71,7 +71,10 @@ class TritonBackend:
         )
         peaks = [self._device.peak_bytes(partial(self._rehearse, sizes)) for sizes in steps]
         # The graphs keep memory of their own, as much as their largest step needs.
-        return max(peaks) + (peaks[-1] if self._sizes else 0)
+        graph_bytes = peaks[-1] if self._sizes else 0
+        if not self._device.interpreted:
+            peaks.append(self._device.peak_bytes(self._ops.weights.rehearse))
+        return max(peaks) + graph_bytes
 
     def attach(self, pool: Tensor) -> None:
         """`pool` is bytes, shaped as `PoolShape.dims`. The graphs hold its address."""

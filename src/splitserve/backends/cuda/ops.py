@@ -1,14 +1,14 @@
-"""The ops interface in Triton kernels, with torch for the matrix products.
+"""The ops interface in Triton kernels, with torch for products with float weights.
 
 The residual is float32, and all else is in the deployment's dtype. Nothing here waits for the
 device or looks at a step's values, so a step can be captured as a graph.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Protocol
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -18,7 +18,8 @@ from splitserve.backends.cuda.device import Device
 from splitserve.backends.cuda.inputs import Fields
 from splitserve.backends.cuda.kernels import cells, rows
 from splitserve.backends.cuda.kernels.attention import Attention, Heads
-from splitserve.models.ops import Linear, Norm, Weight
+from splitserve.backends.cuda.weights import DeviceWeights, Product
+from splitserve.models.ops import HeadNorms, Linear, Norm, Quantized, Weight
 from splitserve.spec.geometry import shard_of
 
 
@@ -42,7 +43,10 @@ class Rows:
     addend: Tensor | None = None
 
     def settled(self) -> Tensor:
-        return self.values if self.addend is None else self.values.add_(self.addend)
+        if self.addend is not None:
+            self.values.add_(self.addend)
+            self.addend = None
+        return self.values
 
 
 Function = Callable[[Rows], Rows]
@@ -61,55 +65,84 @@ class TritonOps:
         self._model, self._shard = model, shard
         self._device, self._group, self._sampled = device, group, sampled
         self.dtype: torch.dtype = getattr(torch, setup.dtype)
-        heads = Heads(
+        self.weights = DeviceWeights(device, self.dtype)
+        self._heads = Heads(
             count=len(shard.heads),
             group=model.group_size,
             skipped=shard.heads.start % model.group_size,
             size=model.head_dim,
             scale=model.attention_scale,
         )
-        self.attend = Attention(device, heads, self.dtype)
+        self.span_tokens = Attention(device, self._heads, self.dtype).span_tokens
+        self._most_draws = setup.max_step_chunks
         self._turns = self._turn_table(setup.max_model_len)
         self._tokens: Tensor | None = None
         # Results live outside any graph's memory, which the graphs all share.
         self.stream = self._floats(setup.max_step_tokens, model.hidden_size)
         self.scores = self._floats(setup.max_step_chunks if shard.samples else 0, model.vocab_size)
 
-    def embedding(self, tokens: Weight, positions: Weight | None) -> Callable[[], Rows]:
-        table = self._tokens = self._load(self.dtype, tokens)
-        # The group sums its ranks' rows, so only one of them adds the positions.
-        learned = self._optional(self.dtype, None if self._shard.tp_rank else positions)
-        first = self._shard.vocab.start
+    def embedding(
+        self, tokens: Weight, positions: Weight | None, projection: Linear | None = None
+    ) -> Callable[[], Rows]:
+        table = self._tokens = self.weights.load(self.dtype, tokens)
+        learned = self.weights.optional(self.dtype, positions)
+
+        def look_up(x: Tensor, added: Tensor | None) -> Tensor:
+            where = self.step.token_ids, self.step.positions, self._sampled
+            rows.embed(self._device, x, table, self._shard.vocab.start, added, *where)
+            return self._summed(x)
+
+        if projection is None:
+            # The group sums its ranks' rows, so only one of them adds the positions.
+            once = None if self._shard.tp_rank else learned
+            return lambda: Rows(look_up(self._stream(), once))
+        widen = self._linear(projection)
 
         def embed() -> Rows:
-            step, x = self.step, self.stream[: len(self.step.token_ids)]
-            where = step.token_ids, step.positions, self._sampled
-            rows.embed(self._device, x, table, first, learned, *where)
-            return Rows(self._summed(x))
+            x = self._stream()
+            x.copy_(widen(Rows(look_up(table.new_empty(len(x), table.shape[1]), None))))
+            return Rows(
+                x, None if learned is None else learned.index_select(0, self.step.positions)
+            )
 
         return embed
 
     def stage_input(self) -> Callable[[], Rows]:
-        return lambda: Rows(self.stream[: len(self.step.token_ids)])
+        return lambda: Rows(self._stream())
 
-    def norm(self, norm: Norm) -> Function:
-        weight = self._load(torch.float32, norm.weight)
-        bias = self._optional(torch.float32, norm.bias)
-        settings = self._model.norm, self._model.norm_eps, self.dtype
+    def norm(self, norm: Norm | None) -> Function:
+        if norm is None:
+            return lambda x: Rows(x.settled().to(self.dtype))
+        return self._norm_into(norm, lambda x: torch.empty_like(x, dtype=self.dtype))
 
-        def normalise(x: Rows) -> Rows:
-            addend, x.addend = x.addend, None
-            return Rows(rows.add_and_norm(self._device, x.values, addend, weight, bias, *settings))
+    def residual_norm(self, norm: Norm) -> Function:
+        return self._norm_into(norm, lambda x: x)
 
-        return normalise
+    def projection(self, whole: Linear) -> Function:
+        project = self._linear(whole)
+        return lambda x: Rows(project(x).float())
 
-    def attention(self, layer: int, query: Linear, key: Linear, value: Linear) -> Function:
+    def attention(
+        self,
+        layer: int,
+        query: Linear,
+        key: Linear,
+        value: Linear,
+        head_norms: HeadNorms | None = None,
+        window: int | None = None,
+    ) -> Function:
         project = self._linear(query, key, value)
+        attention = Attention(self._device, replace(self._heads, window=window or 0), self.dtype)
+        norms = None
+        if head_norms:
+            both = self.weights.load(torch.float32, head_norms.query, head_norms.key)
+            norms = cells.Norms(both, self._model.norm_eps)
 
         def attend(x: Rows) -> Rows:
             step, kv, qkv = self.step, self.kv[:, layer], project(x)
-            cells.rotate_and_store(self._device, qkv, kv, self._turns, step.positions, step.blocks)
-            return Rows(self.attend(qkv, kv, step.tables, step.singles, step.spans))
+            where = step.positions, step.blocks
+            cells.rotate_and_store(self._device, qkv, kv, self._turns, *where, norms)
+            return Rows(attention(qkv, kv, step.tables, step.singles, step.spans))
 
         return attend
 
@@ -130,15 +163,17 @@ class TritonOps:
 
         return select
 
-    def logits(self, head: Weight | None) -> Function:
-        table = self._tokens if head is None else self._load(self.dtype, head)
-        assert table is not None
+    def logits(self, head: Weight | Quantized | None) -> Function:
+        if head is None:
+            product: Product = partial(functional.linear, weight=self._tokens)
+        else:
+            product = self.weights.product([Linear(head)], self._most_draws)
         layout = self._shard.layout
         vocabs = [shard_of(self._model, layout, rank).vocab for rank in range(layout.tp)]
-        padding = (0, max(map(len, vocabs)) - len(table))
+        padding = (0, max(map(len, vocabs)) - len(self._shard.vocab))
 
         def score(x: Rows) -> Rows:
-            mine, whole = functional.linear(x.values, table), self.scores[: len(x.values)]
+            mine, whole = product(x.values), self.scores[: len(x.values)]
             gathered = mine[None]
             if self._group and len(mine):
                 gathered = self._group.all_gather(functional.pad(mine, padding))
@@ -150,13 +185,23 @@ class TritonOps:
         return score
 
     def _linear(self, *parts: Linear) -> Callable[[Rows], Tensor]:
-        """One product for them all, with their outputs side by side."""
-        weight = self._load(self.dtype, *(part.weight for part in parts))
-        bias = None
-        if any(part.bias is not None for part in parts):
-            biases = (np.zeros(len(p.weight)) if p.bias is None else p.bias for p in parts)
-            bias = self._load(self.dtype, *biases)
-        return lambda x: functional.linear(x.values, weight, bias)
+        product = self.weights.product(parts, len(self.stream))
+        return lambda x: product(x.values)
+
+    def _norm_into(self, norm: Norm, place_for: Callable[[Tensor], Tensor]) -> Function:
+        weight = self.weights.load(torch.float32, norm.weight)
+        bias = self.weights.optional(torch.float32, norm.bias)
+        settings = weight, bias, self._model.norm, self._model.norm_eps
+
+        def normalise(x: Rows) -> Rows:
+            out, addend, x.addend = place_for(x.values), x.addend, None
+            rows.add_and_norm(self._device, out, x.values, addend, *settings)
+            return Rows(out)
+
+        return normalise
+
+    def _stream(self) -> Tensor:
+        return self.stream[: len(self.step.token_ids)]
 
     def _summed(self, x: Tensor) -> Tensor:
         if self._group:
@@ -172,19 +217,3 @@ class TritonOps:
 
     def _floats(self, *shape: int) -> Tensor:
         return torch.zeros(shape, dtype=torch.float32, device=self._device.place)
-
-    def _optional(self, dtype: torch.dtype, weight: Weight | None) -> Tensor | None:
-        return None if weight is None else self._load(dtype, weight)
-
-    def _load(self, dtype: torch.dtype, *parts: Weight) -> Tensor:
-        """One under another. They go straight to their places, so the device holds no spare."""
-        sizes = [len(part) for part in parts]
-        shape = (sum(sizes), *parts[0].shape[1:])
-        whole = torch.empty(shape, dtype=dtype, device=self._device.place)
-        for place, part in zip(whole.split(sizes), parts, strict=True):  # type: ignore[no-untyped-call]
-            copy = np.array(part, order="C")  # torch takes no read-only array
-            if copy.dtype.name == "bfloat16":  # nor numpy's bfloat16
-                place.copy_(torch.from_numpy(copy.view(np.int16)).view(torch.bfloat16))
-            else:
-                place.copy_(torch.from_numpy(copy))
-        return whole

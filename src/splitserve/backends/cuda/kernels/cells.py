@@ -21,9 +21,11 @@ def _rotate_and_store(
     qkv: tl.tensor,
     kv: tl.tensor,
     turns: tl.tensor,
+    norms: tl.tensor,
     positions: tl.tensor,
     blocks: tl.tensor,
     count: tl.tensor,
+    EPSILON: tl.constexpr,
     BLOCK_STRIDE: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
     HEADS: tl.constexpr,
@@ -43,17 +45,23 @@ def _rotate_and_store(
     has_low = (block >= 0) & (column < HALF)
     has_high = (block >= 0) & (column < HEAD_DIM - HALF)
     at = qkv + row.to(tl.int64) * HEAD_DIM + column
-    low = tl.load(at, mask=has_low, other=0.0)
-    high = tl.load(at + HALF, mask=has_high, other=0.0)
+    x = tl.load(at, mask=has_low, other=0.0).to(tl.float32)
+    y = tl.load(at + HALF, mask=has_high, other=0.0).to(tl.float32)
     is_value = head >= HEADS + KV_HEADS
+    if norms is not None:
+        factor = tl.rsqrt(tl.sum(x * x + y * y, 1)[:, None] / HEAD_DIM + EPSILON)
+        factor = tl.where(is_value, 1.0, factor)
+        weight = norms + tl.where(head < HEADS, 0, HEAD_DIM) + column
+        x *= factor * tl.load(weight, mask=has_low & ~is_value, other=1.0)
+        y *= factor * tl.load(weight + HALF, mask=has_high & ~is_value, other=1.0)
     if turns is not None:
         turn = turns + position.to(tl.int64) * HEAD_DIM + column
         cos = tl.load(turn, mask=has_low & ~is_value, other=1.0)
         sin = tl.load(turn + HALF, mask=has_low & ~is_value, other=0.0)
-        x = low.to(tl.float32)
-        y = high.to(tl.float32)
-        low = (x * cos - y * sin).to(low.dtype)
-        high = (y * cos + x * sin).to(high.dtype)
+        x, y = x * cos - y * sin, y * cos + x * sin
+    low = x.to(qkv.dtype.element_ty)
+    high = y.to(qkv.dtype.element_ty)
+    if turns is not None or norms is not None:
         tl.store(at, low, mask=has_low & (head < HEADS))
         tl.store(at + HALF, high, mask=has_high & (head < HEADS))
     half_cell = 2 * (head - HEADS) - tl.where(is_value, 2 * KV_HEADS - 1, 0)
@@ -63,8 +71,22 @@ def _rotate_and_store(
     tl.store(to + HALF, high, mask=has_high & (head >= HEADS))
 
 
+@dataclass(frozen=True)
+class Norms:
+    """RMS norms for each head, before it is rotated."""
+
+    weights: Tensor  # float32: the queries', and then the keys'
+    epsilon: float
+
+
 def rotate_and_store(
-    device: Device, qkv: Tensor, kv: Tensor, turns: Tensor | None, positions: Tensor, blocks: Tensor
+    device: Device,
+    qkv: Tensor,
+    kv: Tensor,
+    turns: Tensor | None,
+    positions: Tensor,
+    blocks: Tensor,
+    norms: Norms | None = None,
 ) -> None:
     """Rotate the queries in place, and put the rotated keys and the values into one layer's `kv`.
 
@@ -77,7 +99,8 @@ def rotate_and_store(
     device.launch(
         _rotate_and_store,
         (parts(len(qkv) * all_heads, tile.rows),),
-        *(qkv, kv, turns, positions, blocks, len(qkv)),
+        *(qkv, kv, turns, norms.weights if norms else None, positions, blocks, len(qkv)),
+        EPSILON=norms.epsilon if norms else 0.0,
         BLOCK_STRIDE=kv.stride(0),
         BLOCK_SIZE=block_size,
         HEADS=all_heads - 2 * kv_heads,

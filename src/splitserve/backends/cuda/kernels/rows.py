@@ -1,6 +1,5 @@
 """Kernels that treat each token alone: embedding, norm with residual, and activation."""
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -104,16 +103,15 @@ def _add_and_norm(
 
 def add_and_norm(
     device: Device,
+    out: Tensor,
     residual: Tensor,
     addend: Tensor | None,
     weight: Tensor,
     bias: Tensor | None,
     kind: NormKind,
     epsilon: float,
-    dtype: torch.dtype,
-) -> Tensor:
-    """Add to the float32 `residual` in place, and return its normalised rows in `dtype`."""
-    out = torch.empty_like(residual, dtype=dtype)
+) -> None:
+    """Add to the float32 `residual` in place, and normalise it into `out`, which may be itself."""
     count, width = residual.shape
     tile = tile_of(width, 4096, whole_rows=True)
     device.launch(
@@ -127,7 +125,6 @@ def add_and_norm(
         COLUMNS=tile.columns,
         num_warps=8 if tile.columns <= 8192 else 16,
     )
-    return out
 
 
 @triton.jit(do_not_specialize=["count"])

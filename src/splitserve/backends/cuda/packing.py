@@ -1,0 +1,104 @@
+"""How a quantised matrix lies on a device.
+
+Inputs are sorted by group, and each group is padded to whole *units* of 16, 32 or 64 inputs. So a
+kernel needs one scale for each output of a unit, however the checkpoint's groups were cut or
+scattered. A *slice* is the units that share bytes: two with 4 bits, and one with 8.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from splitserve.backends.cuda.kernels.tiles import parts
+from splitserve.models.ops import Quantized
+
+PADDING = -1  # in `Packed.order`
+ZERO_MASK = 0x1FF
+
+_UNITS = (64, 32, 16)
+_SPARE_FOR_A_WIDER_UNIT = 1.07
+_CODES_AT_ONCE = 1 << 25
+
+
+@dataclass(frozen=True, kw_only=True)
+class Packed:
+    bits: int
+    inputs: int  # before padding
+    codes: Tensor  # uint8 [slices, outputs, unit]
+    # int32 [groups, outputs]: a float32 scale with the zero point in place of its last nine bits.
+    # Those are clear in any scale that was stored in 16 bits.
+    words: Tensor
+    scales: Tensor | None  # float32 [groups, outputs], only if some scale needs those bits
+    order: Tensor | None  # int32, the input at each place; None if each is at its own
+    unit_groups: Tensor | None  # int32 [units]; None if each group has `group_units` of them
+    group_units: int
+
+    @property
+    def outputs(self) -> int:
+        return self.codes.shape[1]
+
+    @property
+    def unit(self) -> int:
+        return self.codes.shape[2]
+
+
+def can_share_a_product(one: Quantized, other: Quantized) -> bool:
+    return one.bits == other.bits and np.array_equal(one.groups, other.groups)
+
+
+def pack(matrices: Sequence[Quantized], place: torch.device) -> Packed:
+    """One under another. They must be able to share a product."""
+    bits, groups = matrices[0].bits, matrices[0].groups
+    held, counts = np.unique(groups, return_counts=True)
+    unit = _widest_unit(counts)
+    units = -(-counts // unit)
+    units[-1] += units.sum() % (8 // bits)  # to fill the last slice
+    order = np.full(units.sum() * unit, PADDING, np.int32)
+    padding_before = np.cumsum(units * unit - counts) - (units * unit - counts)
+    order[np.arange(len(groups)) + padding_before.repeat(counts)] = groups.argsort(kind="stable")
+    is_in_order = np.array_equal(order[: len(groups)], np.arange(len(groups)))
+    is_regular = (units[:-1] == units[0]).all() and units[-1] <= units[0]
+
+    scales = np.concatenate([each.scales[:, held] for each in matrices]).T
+    zeros = np.concatenate([each.zeros[:, held] for each in matrices]).T
+    scale_bits = scales.view(np.int32)
+
+    def there(values: NDArray[np.generic]) -> Tensor:
+        return torch.from_numpy(np.array(values, order="C")).to(place)
+
+    return Packed(
+        bits=bits,
+        inputs=len(groups),
+        codes=_packed_codes(matrices, there(order.clip(0)), unit),
+        words=there(scale_bits & ~ZERO_MASK | zeros),
+        scales=there(scales) if (scale_bits & ZERO_MASK).any() else None,
+        order=None if is_in_order else there(order),
+        unit_groups=None if is_regular else there(np.arange(len(held), dtype="i4").repeat(units)),
+        group_units=int(units[0]),
+    )
+
+
+def _widest_unit(counts: NDArray[np.intp]) -> int:
+    padded = {unit: (-(-counts // unit)).sum() * unit for unit in _UNITS}
+    allowed = _SPARE_FOR_A_WIDER_UNIT * min(padded.values())
+    return next(unit for unit in _UNITS if padded[unit] <= allowed)
+
+
+def _packed_codes(matrices: Sequence[Quantized], order: Tensor, unit: int) -> Tensor:
+    """A few rows at a time, so that the device never holds much unpacked."""
+    per_byte = 8 // matrices[0].bits
+    slices, outputs = len(order) // (per_byte * unit), sum(len(each.codes) for each in matrices)
+    packed = order.new_empty(slices, outputs, unit, dtype=torch.uint8)
+    done, count = 0, parts(_CODES_AT_ONCE, len(order))
+    for matrix in matrices:
+        for first in range(0, len(matrix.codes), count):
+            rows = torch.from_numpy(np.array(matrix.codes[first : first + count], order="C"))
+            codes = rows.to(order.device).index_select(1, order).view(-1, slices, per_byte, unit)
+            joined = codes[:, :, 0] | (codes[:, :, 1] << 4) if per_byte == 2 else codes[:, :, 0]
+            packed[:, done : done + len(rows)] = joined.transpose(0, 1)
+            done += len(rows)
+    return packed
