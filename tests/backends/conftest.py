@@ -15,15 +15,24 @@ _SLOW_TO_INTERPRET = re.compile(
     "last_position|to_the_last|softmax|tiny_llama-(3-1|9-1|4-2)|tiny_gpt2-2-3|"
     r"other_block_sizes.*-(2|8|48)]|odd_block_size.*-1]|mixed_batches.*gpt2"
 )
+# Of `test_ops.py`, the interpreter takes only these. The kernels' own tests cover each packing.
+_OPS_TO_INTERPRET = re.compile(
+    r"float32-(window-in-one-layer|head-norms-of-24|post-rms-norm|float-query-and-up|int4-head)]|"
+    r"-bfloat16-(packed-projections|head-norms)]|float32-post-norm-projected-2-2|"
+    r"packed_head_by.*-float16"
+)
 
 
 def pytest_collection_modifyitems(config, items):
     if os.environ.get("SPLITSERVE_TEST_EVERY_CASE") != "1":
-        config.hook.pytest_deselected(items=[item for item in items if _is_left_out(item.name)])
-        items[:] = [item for item in items if not _is_left_out(item.name)]
+        config.hook.pytest_deselected(items=[item for item in items if _is_left_out(item)])
+        items[:] = [item for item in items if not _is_left_out(item)]
 
 
-def _is_left_out(name):
+def _is_left_out(item):
+    name = item.name
+    if item.path.name == "test_ops.py" and "[triton-interpreter" in name:
+        return not _OPS_TO_INTERPRET.search(name)
     if re.search(r"\[triton-\w+-b?float16", name) and not _IN_16_BITS_TOO.search(name):
         return True
     return "[triton-interpreter" in name and bool(_SLOW_TO_INTERPRET.search(name))
