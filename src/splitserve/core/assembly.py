@@ -1,8 +1,9 @@
 """From settings to a core. The live engine and the simulator both build theirs here."""
 
+from splitserve.core.adaptive import Adaptive
 from splitserve.core.dispatcher import Dispatcher
 from splitserve.core.instance import Instance
-from splitserve.core.routing import CacheAware, RoundRobin
+from splitserve.core.routing import CacheAware, Policy, RoundRobin
 from splitserve.core.settings import Limits, Timeouts
 from splitserve.spec.config import EngineConfig
 from splitserve.spec.costs import Objectives
@@ -13,8 +14,9 @@ POLL_S = 0.25  # how often a router ticks its dispatcher
 
 def make_dispatcher(config: EngineConfig) -> Dispatcher:
     objectives = Objectives(config.ttft_slo, config.tpot_slo)
+    policy: Policy = Adaptive(objectives) if config.mode == "auto" else CacheAware()
     return Dispatcher(
-        CacheAware() if config.routing == "cache-aware" else RoundRobin(),
+        policy if config.routing == "cache-aware" else RoundRobin(),
         router_timeouts(config),
         hands_off=config.mode != "colocated",
         aims_at=objectives if config.mode == "auto" else None,

@@ -114,6 +114,8 @@ class Imports:
         elif entry.offer.is_whole or len(offer.blocks) < len(entry.offer.blocks):
             return
         entry.offer = offer
+        if offer.token and entry.sequence.first_token_at is None:
+            entry.sequence.first_token_at = now
         self._advance(entry, now)
 
     def admitted(self, sequence: Sequence, now: float) -> None:

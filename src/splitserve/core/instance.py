@@ -11,10 +11,11 @@ from splitserve.core.imports import Imports
 from splitserve.core.leases import Leases
 from splitserve.core.lobby import Lobby
 from splitserve.core.pace import Pace
+from splitserve.core.pacing import Pacer
 from splitserve.core.paths import Paths
 from splitserve.core.recent import Recent
 from splitserve.core.scheduler import Scheduler
-from splitserve.core.sequence import Sequence
+from splitserve.core.sequence import Sequence, Standing
 from splitserve.core.settings import Limits, Timeouts
 from splitserve.core.shelf import Shelf
 from splitserve.spec import messages
@@ -45,6 +46,7 @@ class Instance:
         self._sequences: dict[Attempt, Sequence] = {}
         self._ended: Recent[Attempt, None] = Recent(timeouts.memory_s)
         self._next_id = 0
+        self._threads = 0  # that a router has told us to use
         self._jammed_since: float | None = None
         self._crippled_since: float | None = None
 
@@ -63,7 +65,7 @@ class Instance:
                 self._origins_heard_at[sender] = now
                 self._commands.append(Send(sender, self._report(sender, message, now)))
             case messages.UseThreads(threads):
-                self.scheduler.threads = threads
+                self._threads = threads
             case messages.Meet(source):
                 self._paths.ask(source, sender)
             case messages.Fetch():
@@ -83,7 +85,9 @@ class Instance:
                 self._end(attempt, now)
 
     def step_done(self, sampled: list[Pick], now: float) -> None:
-        self._pace.ended(now, self.scheduler.limits.stages)
+        plan, took_s = self._pace.ended(now, self.scheduler.limits.stages)
+        if pacer := self.scheduler.pacer:
+            pacer.learner.step_done(plan, took_s)
         tokens: dict[Link, list[tuple[Attempt, Token]]] = {}
         for sequence, pick in self.scheduler.finish_step(sampled):
             if isinstance(pick, str) or pick == NO_TOKEN:
@@ -92,8 +96,10 @@ class Instance:
             token = None if pick is None else sequence.append(pick)
             if token:
                 tokens.setdefault(sequence.origin, []).append((sequence.attempt, token))
-            if token and token.index == 0 and sequence.request.keeps_kv:
-                self._shelf.put(sequence, now)
+            if token and token.index == 0:
+                sequence.first_token_at = now
+                if sequence.request.keeps_kv:
+                    self._shelf.put(sequence, now)
             if token and token.finish_reason:
                 self._end(sequence.attempt, now)
             elif sequence.hands_off:
@@ -144,12 +150,15 @@ class Instance:
     def commands(self, now: float) -> list[InstanceCommand]:
         for sequence, submit in self._lobby.take_ready():
             self._start(sequence, submit, now)
+        self._prepare(now)
         self.scheduler.admit_imports()
         while plan := self.scheduler.plan():
             # First in line, so that the device is busy again before any message is written.
             steps = sum(isinstance(command, RunStep) for command in self._commands)
             self._commands.insert(steps, RunStep(plan))
             self._pace.began(plan, now)
+            if pacer := self.scheduler.pacer:
+                pacer.learner.wants_trial = False
         for sequence in self.scheduler.take_admitted():
             self._admitted(sequence, now)
         commands = self._commands.copy()
@@ -175,6 +184,13 @@ class Instance:
             **asdict(self._imports.counters),
         )
 
+    def _prepare(self, now: float) -> None:
+        scheduler, pacer = self.scheduler, self.scheduler.pacer
+        is_trial = pacer is not None and pacer.learner.wants_trial and self._threads > 1
+        scheduler.threads = self._threads // 2 if is_trial else self._threads
+        if pacer:
+            pacer.prepare(scheduler.threads, now)
+
     def _report(self, sender: Link, poll: messages.Poll, now: float) -> messages.Report:
         others = [each for each in self._sequences.values() if each.origin != sender]
         streams = [each for each in others if not each.hands_off]
@@ -191,6 +207,7 @@ class Instance:
             decode_step_s=self._pace.decode_step_s,
             decode_batch=self._pace.decode_batch,
             idle_s=0.0 if self.scheduler.running else now - self._pace.last_step_at,
+            costs=pacer.learner.trusted_costs if (pacer := self.scheduler.pacer) else None,
         )
         place = poll.cache_place
         cache = None if place is None else self.scheduler.pool.cache_changes(place)
@@ -211,6 +228,11 @@ class Instance:
         tokens = request.prompt + submit.output
         sequence = Sequence(self._next_id, submit.attempt, sender, request, tokens)
         self._sequences[submit.attempt] = sequence
+        if objectives := submit.objectives:
+            pacer = self.scheduler.pacer or Pacer(objectives, self._pace, limits.stages)
+            self.scheduler.pacer, pacer.objectives = pacer, objectives
+            if not submit.output:
+                sequence.deadline = pacer.deadline(submit.waited_s, now)
         if limits.blocks_for(len(request.prompt) + request.max_tokens) > limits.num_blocks:
             self._refuse(sequence, "the request is larger than the KV pool", now)
         elif not self._lobby.enter(sequence, submit):
@@ -227,6 +249,8 @@ class Instance:
             sequence.imports = sequence.fetches = True
             self._imports.open(sequence, request.kv_source, now)
         else:
+            if submit.objectives and not (submit.output or sequence.follows):
+                sequence.standing = Standing.ON_TIME
             self.scheduler.add(sequence)
             if submit.hand_off:
                 sequence.hands_off = True

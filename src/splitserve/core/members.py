@@ -43,6 +43,23 @@ class Member:
         return self.load is not None and not self.outlook.draining
 
     @property
+    def all_queued_tokens(self) -> int:
+        """From every router, like the next two."""
+        return self.queued_tokens + self.outlook.others_queued_tokens
+
+    @property
+    def all_streams(self) -> int:
+        return self.streams + self.outlook.others_streams
+
+    @property
+    def all_stream_tokens(self) -> int:
+        return self.stream_tokens + self.outlook.others_stream_tokens
+
+    def has_room(self, length: int) -> bool:
+        fits = self.all_stream_tokens + length < self.info.kv_tokens
+        return fits and self.all_streams < self.info.max_running
+
+    @property
     def is_busy(self) -> bool:
         return bool(self.streams or self.queued_tokens)
 

@@ -2,7 +2,9 @@
 
 from collections import deque
 
+from splitserve.spec.costs import LearnedCosts
 from splitserve.spec.plan import StepPlan
+from splitserve.spec.steps import step_shape
 
 _KEPT_EACH_STEP = 0.8
 
@@ -30,13 +32,22 @@ class Pace:
     def began(self, plan: StepPlan, now: float) -> None:
         self._in_flight.append((plan, now))
 
-    def ended(self, now: float, stages: int) -> None:
+    def free_at(self, now: float, costs: LearnedCosts) -> float:
+        """When the steps in flight should be done."""
+        done_at = self.last_step_at
+        for plan, began in self._in_flight:
+            streams, context, prompt_tokens, _, pairs, _ = step_shape(plan.chunks)
+            done_at = max(done_at, began) + costs.step_s(streams, context, prompt_tokens, pairs)
+        return max(now, done_at)
+
+    def ended(self, now: float, stages: int) -> tuple[StepPlan, float]:
+        """The oldest step, and the time that it took."""
         plan, began = self._in_flight.popleft()
         # Steps that overlap share their time. A token still has to pass through every stage.
         own_s = now - max(began, self.last_step_at)
         self.last_step_at = now
-        tokens = sum(len(chunk.token_ids) for chunk in plan.chunks)
-        if tokens > len({chunk.sequence for chunk in plan.chunks}):
+        tokens = sum([len(chunk.token_ids) for chunk in plan.chunks])
+        if tokens > len(plan.chunks) or tokens > len({chunk.sequence for chunk in plan.chunks}):
             self._prefill_s = self._prefill_s * _KEPT_EACH_STEP + own_s
             self._prefill_tokens = self._prefill_tokens * _KEPT_EACH_STEP + tokens
         elif tokens:
@@ -44,3 +55,4 @@ class Pace:
             self._decode_s = self._decode_s * _KEPT_EACH_STEP + token_s
             self._decode_streams = self._decode_streams * _KEPT_EACH_STEP + tokens * stages
             self._decode_steps = self._decode_steps * _KEPT_EACH_STEP + 1
+        return plan, own_s

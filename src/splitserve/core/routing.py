@@ -10,7 +10,7 @@ from splitserve.core.prefixes import PrefixIndex, prefix_keys
 # A token computed again delays the requests behind it too, so it counts for more than one queued.
 _RECOMPUTED_WEIGHT = 3.0
 # Just enough to spread work among instances that are otherwise alike.
-_RECENT_WEIGHT = 0.05
+RECENT_WEIGHT = 0.05
 _RECENT_MATCHES = 256
 _FEWEST_SHARERS_TO_SPREAD = 8
 # Past this, an idle instance is given a request whatever its last pace was, to learn it again.
@@ -30,6 +30,19 @@ class Route:
     decode: Member  # the same, for no hand-off
     uncached_tokens: int
     keys: list[int]  # of the prompt's blocks, if the policy worked them out
+
+
+@dataclass(frozen=True, slots=True)
+class Hits:
+    """How much of a prompt each instance has cached."""
+
+    keys: list[int]
+    tokens: dict[int, int]  # by the instance's bit
+    best: int  # among those that could prefill it
+    weight: float  # of a token that one of those has, if it is computed again on another
+
+    def cached(self, member: Member) -> int:
+        return self.tokens.get(member.bit, 0)
 
 
 class Policy(Protocol):
@@ -74,24 +87,16 @@ class CacheAware(Policy):
         self._matches: deque[int | None] = deque(maxlen=_RECENT_MATCHES)
 
     def route(self, job: Job, members: list[Member], prefixes: PrefixIndex) -> Route:
-        block_size = members[0].info.fingerprint.block_size
-        keys = prefix_keys(job.token_ids, block_size, job.cache_salt) if len(members) > 1 else []
-        depths = prefixes.depths(keys)
-        length = len(job.token_ids)
-
-        def cached(member: Member) -> int:
-            return depths.get(member.bit, 0) * block_size
-
         choices = prefill_choices(members)
-        best = max(map(cached, choices))
-        weight = self._copy_weight(keys[best // block_size - 1] if best else None, len(choices))
+        hits, length = self.hits(job, members, choices, prefixes), len(job.token_ids)
+        cached, best, weight = hits.cached, hits.best, hits.weight
         paces = [member.outlook.prefill_token_s for member in choices]
         usual_pace = sum(paces) / sum(map(bool, paces)) if any(paces) else 1.0
         decodes_too = job.in_place or not any(m.info.role == "decode" for m in members)
 
         def prefill_cost(member: Member) -> float:
-            tokens = queued_tokens(member) + length - best + (best - cached(member)) * weight
-            tokens += _RECENT_WEIGHT * member.recent_tokens
+            tokens = member.all_queued_tokens + length - best + (best - cached(member)) * weight
+            tokens += RECENT_WEIGHT * member.recent_tokens
             if decodes_too or member.info.role == "decode":
                 tokens += length * _decode_cost(member, length)
             return tokens * _pace_among_peers(member, usual_pace)
@@ -100,7 +105,17 @@ class CacheAware(Policy):
         choices = [prefill] if job.in_place else decode_choices(prefill, members)
         # A cached prefix saves only a copy, so it decides between near equals.
         decode = min(choices, key=lambda m: _decode_cost(m, length) - 1.5 * cached(m) / length)
-        return Route(prefill, decode, length - cached(prefill), keys)
+        return Route(prefill, decode, length - cached(prefill), hits.keys)
+
+    def hits(
+        self, job: Job, members: list[Member], choices: list[Member], prefixes: PrefixIndex
+    ) -> Hits:
+        size = members[0].info.fingerprint.block_size
+        keys = prefix_keys(job.token_ids, size, job.cache_salt) if len(members) > 1 else []
+        tokens = {bit: depth * size for bit, depth in prefixes.depths(keys).items()}
+        best = max(tokens.get(member.bit, 0) for member in choices) if tokens else 0
+        weight = self._copy_weight(keys[best // size - 1] if best else None, len(choices))
+        return Hits(keys, tokens, best, weight)
 
     def _copy_weight(self, match: int | None, instances: int) -> float:
         """What it costs, a token, to compute a cached prefix again on another instance.
@@ -115,24 +130,20 @@ class CacheAware(Policy):
         return _RECOMPUTED_WEIGHT / sharers
 
 
-def queued_tokens(member: Member) -> int:
-    return member.queued_tokens + member.outlook.others_queued_tokens
-
-
 def expected_ttft_s(route: Route) -> float:
     member = route.prefill
-    if member.outlook.idle_s > _STALE_PACE_S and not queued_tokens(member):
+    if member.outlook.idle_s > _STALE_PACE_S and not member.all_queued_tokens:
         return 0.0
-    return (queued_tokens(member) + route.uncached_tokens) * member.outlook.prefill_token_s
+    return (member.all_queued_tokens + route.uncached_tokens) * member.outlook.prefill_token_s
 
 
 def expected_tpot_s(route: Route, length: int) -> float:
     """Infinite if it would have to wait for room to decode."""
     member, outlook = route.decode, route.decode.outlook
-    streams = _streams(member)
+    streams = member.all_streams
     if outlook.idle_s > _STALE_PACE_S and not streams:
         return 0.0
-    if streams and not _has_room(member, length):
+    if streams and not member.has_room(length):
         return float("inf")
     # One more stream costs about one prompt token, and never more than an equal share of the step.
     share_s = outlook.decode_step_s / max(outlook.decode_batch, 1.0)
@@ -148,18 +159,5 @@ def _pace_among_peers(member: Member, usual_pace: float) -> float:
 
 def _decode_cost(member: Member, length: int) -> float:
     """In streams. The share of the pool in use breaks ties, and no room at all is a last resort."""
-    crowding = _kv_tokens_spoken_for(member) / member.info.kv_tokens
-    return _streams(member) + crowding + (0 if _has_room(member, length) else 1000)
-
-
-def _streams(member: Member) -> int:
-    return member.streams + member.outlook.others_streams
-
-
-def _kv_tokens_spoken_for(member: Member) -> int:
-    return member.stream_tokens + member.outlook.others_stream_tokens
-
-
-def _has_room(member: Member, length: int) -> bool:
-    fits = _kv_tokens_spoken_for(member) + length < member.info.kv_tokens
-    return fits and _streams(member) < member.info.max_running
+    crowding = member.all_stream_tokens / member.info.kv_tokens
+    return member.all_streams + crowding + (0 if member.has_room(length) else 1000)

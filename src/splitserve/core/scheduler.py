@@ -4,21 +4,28 @@ Sequences are admitted by priority and then in order of arrival, with room for a
 tokens, so only decoding can run out of blocks. Then the last in that order gives way, to swap if it
 fits there, and rejoins the queue ahead of its equals. A block that a step in flight may touch is
 not released until that step is done.
+
+With a pacer, prompts that can still be on time go before those that can't, and a step gives
+prompts only the time that the pacer allows.
 """
 
 from bisect import insort, insort_left
 from collections import deque
 from dataclasses import dataclass, field
+from itertools import takewhile
 from operator import attrgetter
 
 from splitserve.core.blocks import BlockPool
-from splitserve.core.sequence import Sequence, State
+from splitserve.core.pacing import Allowance, Pacer
+from splitserve.core.sequence import Sequence, Standing, State
 from splitserve.core.settings import Limits
 from splitserve.core.swap import SwapSlots
 from splitserve.spec.plan import Pick, StepPlan
 from splitserve.spec.request import Scored
 
 _PRIORITY = attrgetter("priority")
+_PLACE = attrgetter("priority", "standing")
+_AGE = attrgetter("priority", "standing", "id")
 
 
 @dataclass(slots=True)
@@ -37,8 +44,13 @@ class _Step:
     context: int = 0  # known tokens of its sequences
     sequences: list[Sequence] = field(default_factory=list)  # one for each chunk
     releases: list[int] = field(default_factory=list)
+    allowance: Allowance | None = None
     short_of_blocks: bool = False
     draining: Sequence | None = None  # left out, so that it can be preempted once it is idle
+
+    @property
+    def is_full(self) -> bool:
+        return not self.budget or (self.allowance is not None and self.allowance.is_spent)
 
 
 class Scheduler:
@@ -52,6 +64,7 @@ class Scheduler:
         self.importing: set[Sequence] = set()
         self.running: list[Sequence] = []  # by priority, and then oldest first
         self.tapers = False  # the link is slow, so a hand-off's last chunks are made shorter
+        self.pacer: Pacer | None = None
         self.threads = 0  # for the next step; 0: the ranks' own
         self._admitted: list[Sequence] = []
         self._in_flight: deque[_Step] = deque()
@@ -64,8 +77,11 @@ class Scheduler:
 
     def add(self, sequence: Sequence) -> None:
         sequence.state = State.WAITING
+        if sequence.standing is Standing.ON_TIME and not sequence.is_scoring:
+            cached = self.pool.find(sequence.hashes(len(sequence.tokens) - 1, self.limits))
+            sequence.likely_cached = len(cached) * self.limits.block_size
         # A choice that has waited for its prompt takes it before the pool can reuse it.
-        (insort_left if sequence.follows else insort)(self.waiting, sequence, key=_PRIORITY)
+        (insort_left if sequence.follows else insort)(self.waiting, sequence, key=_PLACE)
 
     def remove(self, sequence: Sequence) -> None:
         self._detach(sequence)
@@ -102,15 +118,19 @@ class Scheduler:
         plan = StepPlan([], [], [], [], self.threads)
         step = _Step(self._steps_done + len(self._in_flight), plan, self.limits.max_step_tokens)
         self._in_flight.append(step)
-        self._schedule_running(step)
-        while step.budget and self.waiting and not step.short_of_blocks:
-            sequence = self._admit_next()
-            if sequence is None:
-                break
-            if not sequence.imports:
-                self._swap_in(sequence, step)
-                self._copy_stub(sequence, step)
-                self._schedule(sequence, step)
+        gaps = [sequence.gap(self.limits.look_ahead) for sequence in self.running]
+        decoding = [each for each, gap in zip(self.running, gaps, strict=True) if gap == 1]
+        prefilling = [each for each, gap in zip(self.running, gaps, strict=True) if gap > 1]
+        # Decoding comes first, shared between the steps that a pipeline keeps in flight.
+        share = -(-(len(gaps) - len(prefilling)) // self.limits.stages)
+        self._schedule_streams(decoding[:share], step)
+        if self.pacer:
+            self.pacer.earn(len(step.sequences))
+        if self.pacer and (prefilling or self.waiting):
+            self._schedule_by_deadline(self.pacer, prefilling, step)
+        else:
+            self._schedule_running(prefilling, step)
+            self._schedule_waiting(step)
         if step.plan.chunks or step.plan.swap_out:
             return step.plan
         self._in_flight.pop()
@@ -129,8 +149,8 @@ class Scheduler:
                 continue
             sequence.computed = chunk.start + len(chunk.token_ids)
             # To a choice that follows, the prompt's last token is just its first step of decoding.
-            prompt_end = min(sequence.computed, len(sequence.request.prompt) - sequence.follows)
-            self.counters.prompt_tokens_computed += max(0, prompt_end - chunk.start)
+            if (prompt_left := len(sequence.request.prompt) - sequence.follows - chunk.start) > 0:
+                self.counters.prompt_tokens_computed += min(prompt_left, len(chunk.token_ids))
             if chunk.draw and chunk.draw.given is None:
                 sequence.draws_in_flight -= 1
                 self.counters.tokens_generated += 1
@@ -142,19 +162,71 @@ class Scheduler:
                 advanced[sequence] = pick
         return list(advanced.items())
 
-    def _schedule_running(self, step: _Step) -> None:
-        gaps = [(sequence, sequence.gap(self.limits.look_ahead)) for sequence in self.running]
-        # Decoding comes first, shared between the steps that a pipeline keeps in flight.
-        share = -(-sum(gap <= 1 for _, gap in gaps) // self.limits.stages)
-        decoding = [sequence for sequence, gap in gaps if gap == 1][:share]
-        prefilling = [sequence for sequence, gap in gaps if gap > 1]
-        for sequence in decoding + prefilling:
-            if not step.budget:
+    def _schedule_streams(self, streams: list[Sequence], step: _Step) -> None:
+        """`_schedule_running`, with a short way for the usual token: this runs for every one."""
+        limits, chunks = self.limits, step.plan.chunks
+        size, is_plain = limits.block_size, limits.max_context_tokens is None
+        for stream in streams:
+            if (
+                is_plain
+                and step.budget > 1
+                and stream.scheduled < len(stream.blocks) * size
+                and len(chunks) + 1 < limits.max_running
+                and stream is not step.draining
+            ):
+                chunks.append(stream.schedule(1))
+                step.sequences.append(stream)
+                step.budget -= 1
+                stream.last_step = step.number
+            else:
+                self._schedule_running([stream], step)
+
+    def _schedule_by_deadline(self, pacer: Pacer, prefilling: list[Sequence], step: _Step) -> None:
+        begun = set(prefilling := [each for each in prefilling if each.state is State.RUNNING])
+        streams = [each for each in self.running if not (each.hands_off or each in begun)]
+        queued = list(takewhile(lambda each: each.standing is not Standing.LATE, self.waiting))
+        late = [each for each in prefilling if each.standing is Standing.LATE]
+        if len(queued) < len(self.waiting):
+            late.append(self.waiting[len(queued)])
+        prompts = [each for each in prefilling if each.standing is not Standing.LATE]
+        prompts += [each for each in queued if not each.imports]
+        oldest = min(late, key=_AGE, default=None)
+        if pacer.pardons(oldest) and oldest:
+            self._restand(oldest, Standing.DUE)
+            prompts.insert(0, oldest)
+        step.allowance, hopeless = pacer.allow(streams, prompts, has_late=bool(late))
+        for sequence in hopeless:
+            self._restand(sequence, Standing.LATE)
+        streams_only = len(step.plan.chunks)
+        for standing in Standing:
+            self._schedule_running([each for each in prefilling if each.standing is standing], step)
+            self._schedule_waiting(step, standing)
+        pacer.earn(sum(len(chunk.token_ids) for chunk in step.plan.chunks[streams_only:]))
+
+    def _restand(self, sequence: Sequence, standing: Standing) -> None:
+        sequence.standing = standing
+        if sequence.state is State.WAITING:
+            self.waiting.remove(sequence)
+            insort(self.waiting, sequence, key=_AGE if standing is Standing.LATE else _PLACE)
+
+    def _schedule_waiting(self, step: _Step, down_to: Standing = Standing.LATE) -> None:
+        while self.waiting and self.waiting[0].standing <= down_to:
+            if step.is_full or step.short_of_blocks or not (sequence := self._admit_next()):
+                break
+            if not sequence.imports:
+                self._swap_in(sequence, step)
+                self._copy_stub(sequence, step)
+                self._schedule(sequence, step)
+
+    def _schedule_running(self, sequences: list[Sequence], step: _Step) -> None:
+        for sequence in sequences:
+            if step.is_full:
                 break
             if sequence.state is not State.RUNNING or sequence is step.draining:
                 continue
             context = step.context + len(sequence.tokens)
             if step.context and self.limits.passes_context_limit(context):
+                step.budget = 0
                 break
             if self._make_room(sequence, step):
                 self._schedule(sequence, step)
@@ -163,6 +235,8 @@ class Scheduler:
         count = min(sequence.gap(self.limits.look_ahead), step.budget)
         if self.tapers and sequence.hands_off:
             count = min(count, self._tapered(sequence))
+        if step.allowance:
+            count = step.allowance.grant(sequence, count)
         chunks, most_chunks = step.plan.chunks, self.limits.max_running
         for size in [1] * min(count, most_chunks - len(chunks)) if sequence.is_scoring else [count]:
             chunks.append(sequence.schedule(size))
@@ -235,6 +309,8 @@ class Scheduler:
         context = length + sum(len(other.tokens) for other in active)
         if active and self.limits.passes_context_limit(context):
             return None
+        if self.pacer and not self.pacer.has_time_for(sequence, active):
+            return None
         cached_tokens = self._allocate(sequence, length, sum(not each.hands_off for each in active))
         if cached_tokens is None:
             return None
@@ -275,8 +351,9 @@ class Scheduler:
 
     def _requeue(self, sequence: Sequence) -> None:
         sequence.state = State.WAITING
-        sequence.computed = sequence.scheduled = 0
-        insort_left(self.waiting, sequence, key=_PRIORITY)
+        sequence.standing = Standing.DUE
+        sequence.computed = sequence.scheduled = sequence.likely_cached = 0
+        insort_left(self.waiting, sequence, key=_PLACE)
 
     def _detach(self, sequence: Sequence) -> None:
         """Take it out of its queue, and give up all that it holds."""
@@ -294,11 +371,12 @@ class Scheduler:
         sequence.blocks, sequence.swap_slots = [], []
 
     def _publish(self, sequence: Sequence) -> None:
-        size, prompt_length = self.limits.block_size, len(sequence.request.prompt)
-        if not sequence.has_shared_prompt and sequence.computed >= prompt_length:
+        size = self.limits.block_size
+        if not sequence.has_shared_prompt and sequence.computed >= len(sequence.request.prompt):
             sequence.has_shared_prompt = True
             if digest := sequence.stub_hash(self.limits):
-                self.pool.publish_stub(sequence.blocks[(prompt_length - 1) // size], digest)
+                last = sequence.blocks[(len(sequence.request.prompt) - 1) // size]
+                self.pool.publish_stub(last, digest)
         if sequence.computed >= (sequence.published + 1) * size:
             hashes = sequence.hashes(sequence.computed, self.limits)
             for index in range(sequence.published, len(hashes)):

@@ -7,8 +7,9 @@ preemption all just move the second number.
               `-> IMPORTING -^                and so does one whose import fails
 """
 
+import math
 from dataclasses import dataclass, field
-from enum import Enum, auto
+from enum import Enum, IntEnum, auto
 
 from splitserve.core.commands import Link
 from splitserve.core.hashing import hash_blocks
@@ -26,6 +27,14 @@ class State(Enum):
     ENDED = auto()
 
 
+class Standing(IntEnum):
+    """Its place in the queue, among those of its priority."""
+
+    DUE = auto()  # has no objectives, or has begun already, or has waited long enough
+    ON_TIME = auto()
+    LATE = auto()
+
+
 @dataclass(slots=True, eq=False)
 class Sequence:
     id: int
@@ -39,6 +48,10 @@ class Sequence:
     has_shared_prompt: bool = False
     fetches: bool = False  # its import is from a producer's shelf
     state: State = State.NEW
+    standing: Standing = Standing.DUE
+    deadline: float = -math.inf  # for its first token
+    first_token_at: float | None = None
+    likely_cached: int = 0  # tokens that the pool had when it came
     computed: int = 0
     scheduled: int = 0  # computed, or in a step in flight
     draws_in_flight: int = 0
@@ -60,6 +73,11 @@ class Sequence:
         return self.request.priority
 
     @property
+    def prompt_start(self) -> int:
+        """Where computing it will go on from."""
+        return self.scheduled if self.blocks else max(self.computed, self.likely_cached)
+
+    @property
     def is_scoring(self) -> bool:
         """If so, it is scheduled a token a chunk, since a chunk has one row of logits."""
         return self.request.prompt_logprobs is not None and not self.generated and not self.imports
@@ -73,7 +91,7 @@ class Sequence:
         """Tokens that a step could compute now."""
         known = len(self.tokens)
         if look_ahead and self.draws_in_flight and not self.hands_off:
-            known += self.generated + 1 < self.request.max_tokens
+            known += known - len(self.request.prompt) + 1 < self.request.max_tokens
         return known - self.scheduled
 
     def hashes(self, tokens: int, limits: Limits) -> list[bytes]:
@@ -115,7 +133,7 @@ class Sequence:
         reason: FinishReason | None = None
         if token_id in self.request.stop_token_ids:
             reason = "stop"
-        elif self.generated >= self.request.max_tokens:
+        elif index + 1 >= self.request.max_tokens:
             reason = "length"
         if index:
             return Token(index, token_id, reason, 0, score)

@@ -27,7 +27,9 @@ class LearnedCosts(msgspec.Struct, frozen=True, kw_only=True):
         """What one more step costs, when it has tokens enough to hide the weights."""
         return max(0.0, self.floor_s - self.free_tokens * self.token_s)
 
-    def step_s(self, streams: int, context: int, prompt_tokens: int = 0, pairs: float = 0) -> float:
+    def step_s(
+        self, streams: float, context: float, prompt_tokens: float = 0, pairs: float = 0
+    ) -> float:
         return (
             self.floor_s
             + self.token_s * max(0, streams + prompt_tokens - self.free_tokens)

@@ -1,0 +1,207 @@
+"""Scheduling by the objectives: which prompts can still be on time, and how long a step may take.
+
+A stream's nth token is due n TPOTs after its first, so one that has run fast has *slack*. A stream
+is *protected* while it can still meet both objectives. A step gives prompts the time that it can
+without making a protected stream late, and stays a little under one TPOT unless a prompt would
+otherwise miss its deadline.
+
+    ON_TIME -> LATE, once it can't be saved or would cost others theirs -> DUE, in its turn
+"""
+
+import heapq
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from splitserve.core.learning import Learner
+from splitserve.core.pace import Pace
+from splitserve.core.sequence import Sequence, Standing
+from splitserve.spec.costs import LearnedCosts, Objectives
+
+# Each of these is in TPOTs.
+USUAL_GAP = 0.8
+MEAN_GAP = 0.95  # what streams are held to, with a margin for the way to the client
+_LONGEST_GAP = 4.0
+_PAST_SAVING = 10.0  # a stream this far behind holds up no prompt
+_DUE_PROMPTS_GET = 0.15
+_LATE_STREAMS_FILL = 0.6
+
+_FIRST_TOKEN_MARGIN = 0.03  # of the TTFT
+_OVERDUE_TTFTS = 5.0
+_LATE_SHARE = 0.1  # of the tokens computed, which overdue prompts get however busy the instance is
+_UNTRIED_TOKENS = 32
+_TILE = 8  # matrix products waste a partial tile
+
+
+@dataclass(slots=True)
+class Allowance:
+    """The time that one step has for prompts."""
+
+    costs: LearnedCosts
+    ends_at: float  # with what it has been given so far
+    limit_at: float
+    step_tokens: int
+    most_tokens: float
+
+    @property
+    def is_spent(self) -> bool:
+        """A step is never left empty, whatever the costs say."""
+        is_out = self.ends_at + self.costs.token_s >= self.limit_at or self.most_tokens < 1
+        return is_out and self.step_tokens > 0
+
+    def grant(self, sequence: Sequence, wanted: int) -> int:
+        start = sequence.scheduled
+        fits = min(self.costs.tokens_within(self.limit_at - self.ends_at, start), self.most_tokens)
+        if wanted <= max(fits, 1):
+            count = wanted
+            self.ends_at += self.costs.prompt_s(start, count)
+            if start + count >= len(sequence.tokens) and self.ends_at < sequence.deadline:
+                # Its first token comes with the step's end.
+                self.limit_at = min(self.limit_at, (self.ends_at + sequence.deadline) / 2)
+        else:
+            count = max(int(fits), 1)
+            if count >= 4 * _TILE:
+                count -= (self.step_tokens + count) % _TILE
+            self.limit_at = self.ends_at
+        self.step_tokens += count
+        self.most_tokens -= count
+        return count
+
+
+class Pacer:
+    def __init__(self, objectives: Objectives, pace: Pace, stages: int) -> None:
+        self.objectives = objectives
+        self.learner = Learner()
+        self._pace = pace
+        self._stages = stages
+        self._now = self._starts_at = 0.0  # the second is for the next step
+        self._threads = 1
+        self._owed_tokens = 0.0
+
+    @property
+    def costs(self) -> LearnedCosts | None:
+        return self.learner.costs and self.learner.costs.on(self._threads)
+
+    def prepare(self, threads: int, now: float) -> None:
+        self._threads, self._now, self._starts_at = threads or 1, now, now
+
+    def deadline(self, waited_s: float, now: float) -> float:
+        return now - waited_s + self.objectives.ttft_s * (1 - _FIRST_TOKEN_MARGIN)
+
+    def has_time_for(self, sequence: Sequence, active: list[Sequence]) -> bool:
+        """Whether one more stream leaves the protected ones within the TPOT."""
+        if self.costs is None or sequence.hands_off:
+            return True
+        streams = [each for each in active if not each.hands_off]
+        share = _LATE_STREAMS_FILL if sequence.standing is Standing.LATE else MEAN_GAP
+        if self._round_s([*streams, sequence]) <= share * self.objectives.tpot_s:
+            return True
+        return self._slack_s(streams, self._round_s(streams)) == math.inf
+
+    def allow(
+        self, streams: list[Sequence], prompts: list[Sequence], *, has_late: bool
+    ) -> tuple[Allowance | None, list[Sequence]]:
+        """The next step's allowance, and those of the prompts, which are in order, to give up on."""
+        costs, tpot_s = self.costs, self.objectives.tpot_s
+        if costs is None:
+            return None, []
+        self._starts_at = self._pace.free_at(self._now, costs)
+        count = -(-len(streams) // self._stages)
+        context = sum([each.scheduled for each in streams]) // self._stages
+        decode_s = costs.step_s(count, context)
+        overhead_s = costs.overhead_s + costs.streams_s(count, context)
+        slack_s = self._slack_s(streams, decode_s * self._stages) / self._stages
+        tpot_s /= self._stages
+        if not streams or (has_late and slack_s == math.inf):
+            gap_s = math.inf  # nothing is left to lose, so throughput decides
+            late, _ = self._triage(prompts, 1.0)
+        else:
+            usual_s = max(USUAL_GAP * tpot_s, decode_s * (3 if slack_s == math.inf else 1.25))
+            longest_s = max(_LONGEST_GAP * tpot_s, usual_s)
+            best_s = min(max(slack_s, MEAN_GAP * tpot_s), longest_s)
+            late, needed = self._triage(prompts, max(0.05, 1 - overhead_s / max(best_s, 1e-9)))
+            needed_s = overhead_s / (1 - needed) if needed < 1 else math.inf
+            least_s = MEAN_GAP * tpot_s if has_late else 0.0
+            gap_s = min(max(usual_s, needed_s, least_s), longest_s, slack_s)
+        if any(each.standing is Standing.DUE for each in prompts):
+            gap_s = max(gap_s, decode_s + max(_DUE_PROMPTS_GET * tpot_s, 2 * costs.token_s))
+        hidden_s = costs.token_s * max(0, costs.free_tokens - count)
+        tried = max(_UNTRIED_TOKENS, 3 * self.learner.most_tokens) if streams else math.inf
+        ends_at = self._starts_at + decode_s - hidden_s
+        return Allowance(costs, ends_at, self._starts_at + gap_s, count, tried), late
+
+    def earn(self, tokens: int) -> None:
+        self._owed_tokens += _LATE_SHARE * tokens
+
+    def pardons(self, oldest_late: Sequence | None) -> bool:
+        """Whether it is this prompt's turn, ahead of those that are on time."""
+        patience_s = (_OVERDUE_TTFTS - 1) * self.objectives.ttft_s
+        if oldest_late is None or self._starts_at < oldest_late.deadline + patience_s:
+            self._owed_tokens = 0.0
+            return False
+        tokens = len(oldest_late.tokens) - oldest_late.prompt_start
+        if self._owed_tokens < tokens:
+            return False
+        self._owed_tokens = 0.0
+        return True
+
+    def _round_s(self, streams: list[Sequence]) -> float:
+        """From one of a stream's tokens to the next, with no prompt in the way."""
+        assert self.costs is not None
+        stages, context = self._stages, sum([len(each.tokens) for each in streams])
+        return stages * self.costs.step_s(len(streams) / stages, context / stages)
+
+    def _slack_s(self, streams: Iterable[Sequence], round_s: float) -> float:
+        """Until the first protected stream needs its next token. Infinite if there is none."""
+        assert self.costs is not None
+        now, tpot_s = self._starts_at, self.objectives.tpot_s
+        least_s = math.inf
+        if self.costs.floor_s > tpot_s:
+            return least_s
+        gap_s, gain_s = MEAN_GAP * tpot_s, max(0.0, tpot_s - round_s)
+        for stream in streams:
+            request = stream.request
+            index = len(stream.tokens) - len(request.prompt) + stream.draws_in_flight
+            began = stream.first_token_at
+            if began is None:
+                began = now  # its first token is in the step before
+            slack_s = began + index * gap_s - now
+            if slack_s >= least_s or began > stream.deadline or not 0 < index < request.max_tokens:
+                continue
+            behind_s = round_s - slack_s - index * (tpot_s - gap_s)
+            if behind_s > min((request.max_tokens - index) * gain_s, _PAST_SAVING * tpot_s):
+                continue
+            # One that can't stop yet may borrow against half of what it could make up by then.
+            sure = request.min_tokens if request.stop_token_ids else request.max_tokens
+            least_s = min(least_s, slack_s + max(0, sure - index - 1) * gain_s / 2)
+        return least_s
+
+    def _triage(self, prompts: list[Sequence], share: float) -> tuple[list[Sequence], float]:
+        """Moore and Hodgson's rule: when a prompt would be late, give up the longest so far.
+
+        Prompts can have `share` of the time. Also returns the share that those kept ask for.
+        """
+        assert self.costs is not None
+        late: list[Sequence] = []
+        kept: list[tuple[int, float, int, Sequence]] = []  # the least urgent and longest first
+        total_s = needed = 0.0
+        for prompt in prompts:
+            start, left_s = prompt.prompt_start, prompt.deadline - self._starts_at
+            work_s = self.costs.prompt_s(start, len(prompt.tokens) - start)
+            if prompt.standing is Standing.DUE:
+                total_s += work_s
+                continue
+            if work_s >= left_s * share:
+                late.append(prompt)
+                continue
+            total_s += work_s
+            heapq.heappush(kept, (-prompt.priority, -work_s, -prompt.id, prompt))
+            while kept and total_s > left_s * share:
+                _, less_s, _, dropped = heapq.heappop(kept)
+                total_s += less_s
+                late.append(dropped)
+                if dropped is prompt:
+                    break
+            # A queue is worked off with time to spare, for those that have yet to come.
+            needed = max(needed, total_s / (left_s * (0.9 if len(kept) == 1 else 0.6)))
+        return late, needed
