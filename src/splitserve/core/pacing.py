@@ -101,7 +101,7 @@ class Pacer:
     def allow(
         self, streams: list[Sequence], prompts: list[Sequence], *, has_late: bool
     ) -> tuple[Allowance | None, list[Sequence]]:
-        """The next step's allowance, and those of the prompts, which are in order, to give up on."""
+        """The next step's allowance, and which of the prompts to give up on. They are in order."""
         costs, tpot_s = self.costs, self.objectives.tpot_s
         if costs is None:
             return None, []
