@@ -43,6 +43,11 @@ class Hardware(msgspec.Struct, frozen=True, kw_only=True):
     within_node: Link  # from one rank's KV pool to another's
     between_nodes: Link  # likewise
 
+    def sharing(self, crowding: float, theft: float) -> "Sharing":
+        if self.device == "cuda":
+            return Sharing()
+        return Sharing(cores=self.devices_per_node, crowding=crowding, theft=theft)
+
 
 class HostCosts(msgspec.Struct, frozen=True, kw_only=True):
     """The Python around the steps."""

@@ -66,6 +66,16 @@ class Curve(msgspec.Struct, frozen=True, kw_only=True):
         )
 
 
+class FitError(msgspec.Struct, frozen=True, kw_only=True):
+    """Of predictions for steps that the fit had not seen, as shares of the measured time."""
+
+    tp: Count
+    threads: Count
+    shapes: int
+    median: float  # 0, as is the next, if there were no such steps
+    worst: float
+
+
 class Collectives(msgspec.Struct, frozen=True):
     """What each layer gains when the ranks that share it are doubled, waiting included."""
 

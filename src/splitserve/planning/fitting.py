@@ -4,12 +4,10 @@ import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import msgspec
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from splitserve.planning.costs import Count
-from splitserve.planning.curves import Curve, Ramp
+from splitserve.planning.curves import Curve, FitError, Ramp
 from splitserve.spec.steps import StepShape
 
 Vector = NDArray[np.float64]
@@ -25,16 +23,6 @@ class Sample(NamedTuple):
     seconds: float
 
 
-class FitError(msgspec.Struct, frozen=True, kw_only=True):
-    """Of predictions for steps that the fit had not seen, as shares of the measured time."""
-
-    tp: Count
-    threads: Count
-    shapes: int
-    median: float
-    worst: float
-
-
 def fit_and_check(
     tp: int, threads: int, samples: Sequence[Sample], held_out: Sequence[Sample]
 ) -> tuple[Curve, FitError]:
@@ -45,8 +33,8 @@ def fit_and_check(
         tp=tp,
         threads=threads,
         shapes=len(errors),
-        median=float(np.median(errors)),
-        worst=max(errors),
+        median=float(np.median(errors or 0)),
+        worst=max(errors, default=0.0),
     )
     return fit_curve(tp, threads, [*samples, *held_out]), error
 

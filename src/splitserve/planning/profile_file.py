@@ -1,6 +1,7 @@
 """The file that `splitserve profile` saves."""
 
 import contextlib
+import datetime
 import os
 import secrets
 from pathlib import Path
@@ -9,8 +10,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 
 from splitserve.planning.costs import Costs, Hardware, HostCosts, Sharing
-from splitserve.planning.curves import Collectives, Curve, Curves
-from splitserve.planning.fitting import FitError
+from splitserve.planning.curves import Collectives, Curve, Curves, FitError
 from splitserve.spec.errors import ConfigError
 from splitserve.spec.model import DType, ModelSource
 from splitserve.spec.steps import Subject
@@ -53,6 +53,10 @@ class Profile(msgspec.Struct, frozen=True, kw_only=True):
             steps=Curves(model.spec, self.curves, self.collectives),
             activation_bytes=model.spec.hidden_size * 4,
         )
+
+
+def timestamp() -> str:
+    return datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
 
 
 def parse_profile(document: dict[str, Any], path: str) -> Profile:

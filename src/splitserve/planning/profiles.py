@@ -5,15 +5,13 @@ import json
 import os
 from typing import Any
 
-import msgspec
-
 from splitserve.planning.costs import Costs
 from splitserve.planning.distserve_profile import import_costs
 from splitserve.planning.profile_file import FORMAT, Profile, check_subject, parse_profile
 from splitserve.planning.roofline import GPUS, estimate
 from splitserve.spec.config import EngineConfig
 from splitserve.spec.errors import ConfigError
-from splitserve.spec.model import DType, ModelSource, Quantization
+from splitserve.spec.model import DType, ModelSource
 from splitserve.spec.ranks import DeviceName
 from splitserve.spec.textfile import read_text
 
@@ -50,9 +48,6 @@ def served_dtype(config: EngineConfig, model: ModelSource, device: DeviceName) -
 
 
 def _load(profile: str, config: EngineConfig, model: ModelSource) -> Costs:
-    if config.quantization == "int8" and not model.spec.quantization:
-        spec = msgspec.structs.replace(model.spec, quantization=Quantization(method="int8", bits=8))
-        model = msgspec.structs.replace(model, spec=spec)
     on_gpu = served_dtype(config, model, "cuda")
     path = os.path.expanduser(profile)
     if not os.path.isfile(path) and (gpu := GPUS.get(profile.upper())):

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from splitserve.planning.costs import Costs, Hardware, HostCosts, Link, Sharing, StageCost
 from splitserve.planning.work import StageWork, stage_work
+from splitserve.spec.footprint import head_bytes, layer_bytes
 from splitserve.spec.geometry import Layout
 from splitserve.spec.model import DTYPE_BYTES, DType, ModelSpec
 from splitserve.spec.steps import StepShape
@@ -19,7 +20,6 @@ LAYER_S = 40e-6
 # Times that a token's hidden state crosses memory in a layer, outside the matmuls.
 _ROW_PASSES = 16
 _LOGIT_BYTES = 4
-_GROUP_BYTES = 4  # a scale and a zero point
 _NETWORK_LATENCY_S = 50e-6
 
 ASSUMED_HOST = HostCosts(
@@ -70,12 +70,6 @@ def all_reduce_s(link: Link, ranks: int, size_bytes: float) -> float:
     return link.seconds(2 * (ranks - 1) / ranks * size_bytes) if ranks > 1 else 0.0
 
 
-def _bytes_per_weight(model: ModelSpec, dtype: DType) -> float:
-    if (packing := model.quantization) is None:
-        return DTYPE_BYTES[dtype]
-    return packing.bits / 8 + _GROUP_BYTES / (packing.group_size or model.hidden_size)
-
-
 @dataclass(frozen=True)
 class Roofline:
     """Implements `StepModel`."""
@@ -101,11 +95,14 @@ class Roofline:
 
         fixed_s = work.layers * (LAYER_S + 2 * reduce_s)
         token_s = work.layers * (_ROW_PASSES * row_bytes * byte_s + 2 * reduce_token_s)
-        read_s = work.layer_weights * _bytes_per_weight(self.model, self.dtype) * byte_s
+        [whole] = stage_work(self.model, Layout())
+        layers_bytes = whole.layers * layer_bytes(self.model, self.dtype)
+        read_s = work.layer_weights / whole.layer_weights * layers_bytes * byte_s
         multiply_s = work.layer_weights * product_s
         position_s = 2 * work.kv_width * size * byte_s
         pair_s = 4 * work.query_width / (peak * ATTENTION_EFFICIENCY)
-        logits_read_s = work.logit_weights * size * byte_s
+        logits_share = work.logit_weights / whole.logit_weights
+        logits_read_s = logits_share * head_bytes(self.model, self.dtype) * byte_s
         logits_multiply_s = work.logit_weights * product_s
         logit_bytes = self.model.vocab_size * _LOGIT_BYTES if work.logit_weights else 0
         draw_s = logit_bytes * (2 * byte_s + (tp - 1) / tp / link.bytes_per_s)

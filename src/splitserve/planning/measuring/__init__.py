@@ -1,0 +1,1 @@
+"""Timing the real engine, to make a profile."""

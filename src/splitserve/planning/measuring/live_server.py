@@ -1,0 +1,88 @@
+"""`splitserve serve` as a child process, on a loopback port and under a key of its own."""
+
+import asyncio
+import contextlib
+import os
+import re
+import secrets
+import sys
+import time
+from pathlib import Path
+
+from splitserve.planning.load.http import Endpoint
+from splitserve.planning.load.target import Target, find_target
+from splitserve.spec.config import OPTIONS, EngineConfig
+from splitserve.spec.errors import WorkerError
+from splitserve.spec.steps import STEP_LOG_VARIABLE
+
+# It ends when our end of its standard input closes, even if we were killed.
+_SERVE_WHILE_WANTED = (
+    "import os, runpy, threading; "
+    "threading.Thread(target=lambda: (os.read(0, 1), os._exit(0)), daemon=True).start(); "
+    "runpy.run_module('splitserve', run_name='__main__')"
+)
+_READY = re.compile(r"ready in .* at (http://\S+)$")
+_EXIT_TIMEOUT_S = 15.0
+_LINE_BYTES = 1 << 20
+
+
+class LiveServer:
+    """Whether `start` returns or fails, `close` must follow."""
+
+    def __init__(self, config: EngineConfig, step_log: Path) -> None:
+        self._config, self._step_log = config, step_log
+        self._process: asyncio.subprocess.Process | None = None
+        self._drain: asyncio.Task[bytes] | None = None
+
+    async def start(self) -> Target:
+        key = secrets.token_hex(16)
+        ours = {"SPLITSERVE_API_KEY": key, STEP_LOG_VARIABLE: str(self._step_log)}
+        self._process = process = await asyncio.create_subprocess_exec(
+            *(sys.executable, "-P", "-c", _SERVE_WHILE_WANTED),
+            *("serve", "--port=0", *_flags(self._config)),
+            stdin=asyncio.subprocess.PIPE,
+            stdout=asyncio.subprocess.PIPE,
+            stderr=asyncio.subprocess.STDOUT,
+            env=os.environ | ours,
+            start_new_session=True,  # Ctrl-C is ours to handle
+            limit=_LINE_BYTES,
+        )
+        assert process.stdout is not None
+        last = "it said nothing"
+        while line := await process.stdout.readline():  # it keeps to --startup-timeout itself
+            last = line.decode(errors="replace").strip() or last
+            if ready := _READY.search(last):
+                self._drain = asyncio.create_task(process.stdout.read())
+                endpoint = Endpoint.parse(ready[1], key)
+                return await find_target(endpoint, timeout_s=self._config.step_timeout)
+        raise WorkerError(f"`serve` did not start: {last.removeprefix('splitserve: error: ')}")
+
+    def front_end_s(self) -> float:
+        """The core time that the front end has used so far."""
+        assert self._process is not None
+        try:
+            # Linux's name for another process's CPU clock, as clock_getcpuclockid gives it.
+            return time.clock_gettime(~self._process.pid << 3 | 2)
+        except OSError:
+            raise WorkerError("`serve` ended while it was being measured") from None
+
+    async def close(self) -> None:
+        if (process := self._process) is None:
+            return
+        with contextlib.suppress(ProcessLookupError):
+            process.terminate()
+            try:
+                await asyncio.wait_for(process.wait(), _EXIT_TIMEOUT_S)
+            except TimeoutError:
+                process.kill()
+        if self._drain:
+            self._drain.cancel()
+
+
+def _flags(config: EngineConfig) -> list[str]:
+    words = [f"--model={config.model}"]
+    for option in OPTIONS:
+        if (value := getattr(config, option.name)) != option.default:
+            switch = option.flag if value else f"--no-{option.flag[2:]}"
+            words.append(switch if option.kind is bool else f"{option.flag}={value}")
+    return words

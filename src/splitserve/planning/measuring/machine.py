@@ -1,0 +1,74 @@
+"""What hardware this is."""
+
+import contextlib
+import os
+import platform
+import subprocess
+import sys
+from pathlib import Path
+
+from splitserve.planning.costs import Hardware, Link
+from splitserve.runtime.gpus import find_gpus
+from splitserve.runtime.placement import find_cores, seat_ranks
+from splitserve.spec.errors import WorkerError
+from splitserve.spec.ranks import DeviceName
+
+# One machine can't measure these. 5 GB/s is a slow copy, and the networks are 10 and 100 Gbit/s.
+_ASSUMED_COPY = Link(0.3e-3, 5e9)
+_ASSUMED_NETWORK = {"cpu": Link(0.5e-3, 1.1e9), "cuda": Link(0.1e-3, 11e9)}
+_ASK_TORCH = "import torch; p = torch.cuda.get_device_properties(0); print(p.total_memory, p.name)"
+_ASK_TIMEOUT_S = 120
+
+
+def this_machine(device: DeviceName) -> Hardware:
+    if device == "cuda":
+        devices, (memory_bytes, name) = find_gpus().visible, _first_gpu()
+    else:
+        devices, memory_bytes = seat_ranks(1, find_cores())[0].threads, _memory_bytes()
+        name = f"{devices} core{'s' * (devices > 1)} of {_cpu_name()}"
+    return Hardware(
+        name=name,
+        device=device,
+        devices_per_node=devices,
+        memory_bytes=memory_bytes,
+        within_node=_ASSUMED_COPY,
+        between_nodes=_ASSUMED_NETWORK[device],
+    )
+
+
+def available_bytes() -> int:
+    """Of host memory."""
+    with contextlib.suppress(OSError, KeyError, ValueError):
+        return min(_memory_bytes(), int(_facts("/proc/meminfo")["MemAvailable"].split()[0]) << 10)
+    return _memory_bytes()
+
+
+def _memory_bytes() -> int:
+    physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    with contextlib.suppress(OSError, ValueError):
+        return min(physical, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return physical
+
+
+def _cpu_name() -> str:
+    with contextlib.suppress(OSError, KeyError):
+        return _facts("/proc/cpuinfo")["model name"]
+    return platform.machine()
+
+
+def _facts(path: str) -> dict[str, str]:
+    lines = (line.partition(":") for line in Path(path).read_text().splitlines())
+    return {key.strip(): value.strip() for key, _, value in lines}
+
+
+def _first_gpu() -> tuple[int, str]:
+    """In a process of its own, so that this one holds none of the GPU's memory."""
+    command = [sys.executable, "-P", "-c", _ASK_TORCH]
+    try:
+        answer = subprocess.run(command, capture_output=True, text=True, timeout=_ASK_TIMEOUT_S)
+    except subprocess.TimeoutExpired:
+        raise WorkerError(f"the GPU gave no answer in {_ASK_TIMEOUT_S} s") from None
+    if answer.returncode:
+        raise WorkerError(f"the GPU can't be used: {answer.stderr.strip().splitlines()[-1:]}")
+    size, _, name = answer.stdout.splitlines()[-1].partition(" ")
+    return int(size), name
