@@ -7,7 +7,17 @@ import sys
 from collections.abc import Sequence
 
 import splitserve
-from splitserve.cli import bench, flags, generate, instance, router, serve, signals
+from splitserve.cli import (
+    bench,
+    flags,
+    generate,
+    instance,
+    profile,
+    router,
+    serve,
+    signals,
+    simulate,
+)
 from splitserve.spec.errors import SplitserveError
 
 # Each module has `add_arguments(parser)` and `run(arguments)`, and its docstring is its help.
@@ -17,6 +27,8 @@ COMMANDS = {
     "router": router,
     "instance": instance,
     "bench": bench,
+    "profile": profile,
+    "simulate": simulate,
 }
 
 

@@ -46,7 +46,9 @@ def _others(profile: Profile) -> str:
         rows.append(["doubling TP", each])
     if hardware.device == "cpu" and profile.method == "probes":
         rows.append(["a busy neighbour", f"adds {sharing.crowding:.0%} to a step"])
-        rows.append(["front end and client", f"take {sharing.theft:.1f} times their time from steps"])
+        rows.append(
+            ["front end and client", f"take {sharing.theft:.1f} times their time from steps"]
+        )
     return table(rows, left=(0, 1))
 
 

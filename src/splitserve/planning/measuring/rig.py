@@ -4,7 +4,6 @@ import asyncio
 import secrets
 import time
 
-
 from splitserve.core.commands import Link
 from splitserve.planning.fitting import Sample
 from splitserve.planning.measuring.probes import Plans, Probe, Span

@@ -81,12 +81,10 @@ class _Session:
         if wide.size <= hardware.devices_per_node and wide.tp <= model.spec.num_heads:
             threads = min(self._thread_counts(wide)[0], hardware.devices_per_node // wide.size)
             self._collective = CollectiveStation(config, [self._settings("wide", wide)], threads)
-        self._front_end = FrontEndStation(
-            self._alone(first), reader, self._thread_counts(first)[0]
-        )
+        self._front_end = FrontEndStation(self._alone(first), reader, self._thread_counts(first)[0])
 
     async def run(self, duration_s: float, on_progress: OnProgress) -> None:
-        weights: dict[Station, float] = {station: 6.0 for station in self._steps}
+        weights: dict[Station, float] = dict.fromkeys(self._steps, 6.0)
         weights |= {self._collective: 1.0} if self._collective else {}
         weights[self._front_end] = 2.0
         shares = {station: weight / sum(weights.values()) for station, weight in weights.items()}
@@ -186,7 +184,9 @@ async def _run_wave(
             for station in shares:
                 await station.turn()
                 spent = (time.monotonic() - began) / duration_s
-                on_progress(done + min(spent, whole * rounds / _FEWEST_ROUNDS, whole), f"round {rounds}")
+                on_progress(
+                    done + min(spent, whole * rounds / _FEWEST_ROUNDS, whole), f"round {rounds}"
+                )
     finally:
         for start in starts:
             start.cancel()

@@ -38,7 +38,9 @@ def host_bytes(settings: InstanceSettings) -> int:
 
 
 class _OnRig:
-    def __init__(self, config: EngineConfig, settings: list[InstanceSettings], threads: int) -> None:
+    def __init__(
+        self, config: EngineConfig, settings: list[InstanceSettings], threads: int
+    ) -> None:
         self.settings = settings[0]
         self.size_bytes = sum(map(host_bytes, settings))
         self._threads = threads

@@ -79,7 +79,9 @@ def fit_to_logs(logs: Sequence[Log], base: Profile | None) -> Profile:
     hardware = base.hardware if base else this_machine(header.device)
     notes = ["it holds for traffic and layouts like that run's, whose contention it includes"]
     if base is None:
-        notes.append("the front end's costs and the links are assumed; --base-profile supplies them")
+        notes.append(
+            "the front end's costs and the links are assumed; --base-profile supplies them"
+        )
     return Profile(
         method="step log",
         created=timestamp(),
@@ -116,14 +118,18 @@ def with_gaps_of(logs: Sequence[Log], host: HostCosts) -> HostCosts:
 def _read_log(path: Path) -> Log:
     try:
         if not path.is_file() or path.stat().st_size > steps.MAX_STEP_LOG_BYTES:
-            raise ConfigError(f"{path} is not a file of at most {steps.MAX_STEP_LOG_BYTES >> 20} MiB")
+            raise ConfigError(
+                f"{path} is not a file of at most {steps.MAX_STEP_LOG_BYTES >> 20} MiB"
+            )
         # What follows the last line end was cut short by the rank's death, or is being written.
         first, *lines = path.read_bytes().split(b"\n")[:-1] or [b""]
     except OSError as error:
         raise ConfigError(f"can't read {path}: {error.strerror}") from None
     number, decoder, logged = 1, msgspec.json.Decoder(LoggedStep), []
     try:
-        if (version := msgspec.json.decode(first, type=_Versioned).version) > steps.STEP_LOG_VERSION:
+        if (
+            version := msgspec.json.decode(first, type=_Versioned).version
+        ) > steps.STEP_LOG_VERSION:
             raise ConfigError(f"{path} is a step log of version {version}; upgrade splitserve")
         header = msgspec.json.decode(first, type=StepLogHeader)
         for line in lines:
