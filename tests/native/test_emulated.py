@@ -56,6 +56,9 @@ def test_each_build_of_the_kernels_shares_only_its_table_with_the_linker(build):
 
 @pytest.mark.parametrize("selection", ["avx512 and not avx512bf16", "avx512bf16"])
 def test_the_avx512_kernels_pass_the_back_ends_suites(build, selection):
+    if selection.split()[0] in available_isas():
+        # This CPU runs those suites for real, so only the emulation itself needs a check.
+        selection = f"({selection}) and every_height_of_tile"
     (extension,) = build.glob("_native*.so")
     run(
         *(sys.executable, "-m", "pytest", "-q", "-p", "tests.native.emulated"),

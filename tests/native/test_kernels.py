@@ -6,13 +6,22 @@ from numpy.testing import assert_array_equal
 
 from splitserve.backends.cpu.isa import ISA_VARIABLE
 from splitserve.backends.reference.backend import ReferenceBackend
+from splitserve.spec.model import Quantization
 from tests.native.rig import chunk, model_with, relative_error, start
 
 TOLERANCE = {"float32": 1e-4, "bfloat16": 0.03}
 
 
-def test_every_height_of_tile_gives_a_row_the_same_bits(isa, dtype):
-    backend, _ = start(dtype=dtype, blocks=32)
+QUANTIZATIONS = {
+    "floats": None,
+    "int8": Quantization(method="int8", bits=8),
+    "int4": Quantization(method="gptq", bits=4, group_size=32, act_order=True),
+}
+
+
+@pytest.mark.parametrize("weights", QUANTIZATIONS)
+def test_every_height_of_tile_gives_a_row_the_same_bits(isa, dtype, weights):
+    backend, _ = start(model_with(quantization=QUANTIZATIONS[weights]), dtype, blocks=32)
     chunks = [chunk(0, 1, [seed], seed) for seed in range(26)]
     alone = np.concatenate([backend.forward([each]).copy() for each in chunks])
     assert np.isfinite(alone).all()
@@ -52,6 +61,20 @@ def test_sharing_out_segments_among_threads_changes_no_bit(isa, dtype):
     assert np.isfinite(expected).all()
     backend.threads = 4
     assert_array_equal(backend.forward(step), expected)
+
+
+@pytest.mark.parametrize("window", [1, 7, 256, 261])
+def test_a_window_may_leave_a_segment_in_the_middle_of_a_span(isa, dtype, window):
+    model, blocks = model_with(windows=(window, window)), range(34)
+    backend, _ = start(model, dtype, blocks=34, max_step_tokens=544)
+    backend.forward([chunk(0, 544, blocks)])
+    steps = [chunk(position, position + 1, blocks) for position in range(508, 528)]
+    alone = np.concatenate([backend.forward([step]).copy() for step in steps])
+    reference, _ = start(model, kind=ReferenceBackend, blocks=34, max_step_tokens=544)
+    assert relative_error(alone[-1:], reference.forward([chunk(0, 528, blocks)])) < TOLERANCE[dtype]
+    for backend.threads in (1, 4):
+        for step, expected in zip(steps, alone, strict=True):
+            assert_array_equal(backend.forward([chunk(505, step.start + 1, blocks)])[0], expected)
 
 
 def test_a_context_of_32k_tokens_matches_the_reference():
