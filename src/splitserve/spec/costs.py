@@ -48,8 +48,8 @@ class LearnedCosts(msgspec.Struct, frozen=True, kw_only=True):
 
     def tokens_within(self, time_s: float, start: int) -> float:
         """The inverse of `prompt_s`."""
-        if time_s <= 0:
-            return 0.0
+        if not 0 < time_s < math.inf:
+            return max(time_s, 0.0)
         first_s = self.token_s + self.pair_s * start
         root = math.sqrt(first_s**2 + 2 * self.pair_s * time_s)
         return 2 * time_s / (first_s + root) if root else math.inf
