@@ -6,7 +6,7 @@ import random
 from collections.abc import AsyncIterator
 from typing import Any
 
-from splitserve.models.source import find_model
+from splitserve.models.source import find_configured_model
 from splitserve.runtime.deployment import Deployment
 from splitserve.spec.config import EngineConfig
 from splitserve.spec.errors import SplitserveError
@@ -19,7 +19,7 @@ _DEADLINE_S = 600
 @contextlib.asynccontextmanager
 async def deployed(model: str, **options: Any) -> AsyncIterator[Deployment]:
     config = EngineConfig(model, **options)
-    deployment = Deployment(config, find_model(model, dummy_weights=config.load_format == "dummy"))
+    deployment = Deployment(config, find_configured_model(config))
     await deployment.start()
     try:
         yield deployment

@@ -17,6 +17,9 @@ def assert_misfits_are_refused(model, other_model, url):
         "dtype is bfloat16, and that of the cluster is float32": Instance(
             model, url, "--dtype", "bfloat16"
         ),
+        "quantization is int8, and that of the cluster is none": Instance(
+            model, url, "--quantization", "int8"
+        ),
         "block_size is 32, and that of the cluster is 16": Instance(
             model, url, "--block-size", "32"
         ),

@@ -1,3 +1,4 @@
+import functools
 import json
 import shutil
 from pathlib import Path
@@ -7,6 +8,9 @@ from safetensors.numpy import load_file, save_file
 
 from splitserve.models.source import find_model
 from splitserve.spec.errors import ModelError
+from tests.models.cases import MODELS, PACKED
+from tests.support.checkpoints import make_model
+from tests.support.packing import pack_checkpoint
 
 
 class Folder:
@@ -51,3 +55,47 @@ def llama(tiny_llama, tmp_path):
 @pytest.fixture
 def gpt2(tiny_gpt2, tmp_path):
     return Folder(tiny_gpt2, tmp_path / "my gpt2")
+
+
+@pytest.fixture
+def opt(saved, tmp_path):
+    return Folder(saved("opt-350m"), tmp_path / "my opt")
+
+
+@pytest.fixture
+def qwen3(saved, tmp_path):
+    return Folder(saved("qwen3"), tmp_path / "my qwen3")
+
+
+@pytest.fixture
+def gptq(packed, tmp_path):
+    return Folder(packed("gptq")[0], tmp_path / "my gptq")
+
+
+@pytest.fixture
+def awq(packed, tmp_path):
+    return Folder(packed("awq")[0], tmp_path / "my awq")
+
+
+@pytest.fixture(scope="session")
+def saved(tmp_path_factory):
+    """`saved(name)` is the folder of one of `MODELS`."""
+
+    @functools.cache
+    def save(name):
+        model_type, keys = MODELS[name]
+        return make_model(tmp_path_factory.mktemp(name), model_type, **keys)
+
+    return save
+
+
+@pytest.fixture(scope="session")
+def packed(saved, tmp_path_factory):
+    """`packed(name)` is the folders of one of `PACKED`, and of its dequantised twin."""
+
+    @functools.cache
+    def pack(name):
+        model, recipe = PACKED[name]
+        return pack_checkpoint(saved(model), tmp_path_factory.mktemp(name), recipe)
+
+    return pack

@@ -8,8 +8,10 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
+from splitserve.frontend.loading import load_tokenizer
 from splitserve.models.checkpoint import open_weights
 from splitserve.models.source import find_model
+from splitserve.spec.config import EngineConfig
 from splitserve.spec.errors import ModelError
 from tests.support.checkpoints import GPT2, PROSE, SMOLLM
 from tests.support.oracle import oracle
@@ -26,10 +28,14 @@ def as_pickle(folder, *, dtype="float32", shards=1, **save_options):
     import torch
     from safetensors.torch import load_file
 
-    tensors = load_file(folder.weights)
+    kind = getattr(torch, dtype)
+    tensors = {
+        name: tensor.to(kind) if tensor.is_floating_point() else tensor
+        for name, tensor in load_file(folder.weights).items()
+    }
     weight_map = {name: f"part-{i % shards}.bin" for i, name in enumerate(tensors)}
     for file in set(weight_map.values()):
-        part = {n: t.to(getattr(torch, dtype)) for n, t in tensors.items() if weight_map[n] == file}
+        part = {n: t for n, t in tensors.items() if weight_map[n] == file}
         torch.save(part, folder.path / file, **save_options)
     folder.weights.unlink()
     if shards == 1:
@@ -54,6 +60,14 @@ def added(name, tensor):
     return lambda folder: folder.rewrite(lambda tensors: tensors | {name: tensor(tensors).copy()})
 
 
+def settings_beside(file, **keys):
+    def move(folder):
+        folder.configure(without=["quantization_config"])
+        (folder.path / file).write_text(json.dumps(keys))
+
+    return move
+
+
 FORMS = {
     "llama-sharded": lambda folder: folder.shard(),
     "llama-no-prefix": renamed("model.", ""),
@@ -65,6 +79,26 @@ FORMS = {
     "llama-value-head": added("v_head.summary.weight", lambda _: np.ones((1, 144))),
     "gpt2-misaligned": misalign,
     "gpt2-pickle": as_pickle,
+    "qwen3-no-prefix": renamed("model.", ""),
+    "qwen3-sharded-pickle": lambda folder: as_pickle(folder, shards=3),
+    "opt-decoder-prefix": renamed("model.", ""),
+    "opt-no-prefix": renamed("model.decoder.", ""),
+    "opt-tied-twice": added("lm_head.weight", lambda ts: ts["model.decoder.embed_tokens.weight"]),
+    "opt-version": added("model.decoder.version", lambda _: np.ones(1)),
+    "opt-pickle": as_pickle,
+    "gptq-pickle": as_pickle,
+    "gptq-no-prefix": renamed("model.", ""),
+    "gptq-blank-bias": added("model.layers.0.mlp.up_proj.bias", lambda _: np.zeros(160, "f2")),
+    "gptq-blank-g_idx": added("model.layers.0.mlp.up_proj.g_idx", lambda _: np.zeros(96, "i4")),
+    "gptq-no-g_idx": lambda f: f.rewrite(lambda ts: {n: ts[n] for n in ts if "g_idx" not in n}),
+    "gptq-named-by-autogptq": lambda f: f.weights.rename(
+        f.path / "gptq_model-4bit-32g.safetensors"
+    ),
+    "gptq-settings-beside": settings_beside("quantize_config.json", bits=4, group_size=32),
+    "awq-settings-beside": settings_beside(
+        "quant_config.json", w_bit=4, q_group_size=32, version="GEMM", zero_point=True
+    ),
+    "llama-stale-settings": settings_beside("quantize_config.json", bits=4, group_size=32),
     "llama-pickle-sharded": lambda folder: as_pickle(folder, shards=2),
     "llama-pickle-before-zip": lambda f: as_pickle(f, _use_new_zipfile_serialization=False),
 }
@@ -163,3 +197,37 @@ def test_only_the_rows_in_use_are_mapped(llama):
     assert part.nbytes <= mapped_bytes(llama.weights) < 1.5 * part.nbytes
     del part
     assert mapped_bytes(llama.weights) == 0
+
+
+def test_a_pickle_is_unmapped_as_it_is_read(llama, monkeypatch):
+    path = as_pickle(llama)
+    monkeypatch.setattr("splitserve.models.stores._MAPPED_PICKLE_BYTES", 200_000)
+    weights = open_weights(find_model(llama.path))
+    weights.linear("up", 0)
+    assert mapped_bytes(path) > 0
+    weights.table("tokens")
+    assert mapped_bytes(path) == 0
+
+
+def test_a_sentencepiece_model_alone_is_a_tokenizer(llama):
+    import sentencepiece
+
+    for path in llama.path.glob("tokenizer*"):
+        path.unlink()
+    with open(llama.path / "tokenizer.model", "wb") as file:
+        sentencepiece.SentencePieceTrainer.train(  # as Llama 2's was
+            sentence_iterator=iter(PROSE.splitlines()),
+            model_writer=file,
+            model_type="bpe",
+            vocab_size=400,
+            byte_fallback=True,
+            normalization_rule_name="identity",
+            remove_extra_whitespaces=False,
+            minloglevel=2,
+        )
+    settings = {"tokenizer_class": "LlamaTokenizer", "add_bos_token": True, "bos_token": "<s>"}
+    (llama.path / "tokenizer_config.json").write_text(json.dumps(settings))
+    ours = load_tokenizer(EngineConfig(str(llama.path)), str(llama.path), hide_torch=False)
+    theirs = sentencepiece.SentencePieceProcessor(str(llama.path / "tokenizer.model"))
+    text = "The whales woke early, caf\u00e9 \u9be8."
+    assert ours.encode(text, 100).token_ids == theirs.encode(text, add_bos=True)

@@ -61,6 +61,24 @@ def make_gpt2(folder, *, seed=0, **config):
     return _save(GPT2LMHeadModel(GPT2Config(**_SHARED | defaults | config)), folder, seed)
 
 
+def make_model(folder, model_type, *, seed=0, **config):
+    """Save a model of any family. Its sizes suit a 4-bit packer, and no even split of 3."""
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    defaults = {
+        "hidden_size": 96,
+        "num_hidden_layers": 3,
+        "num_attention_heads": 4,
+        "max_position_embeddings": 256,
+    }
+    if model_type == "opt":
+        defaults |= {"ffn_dim": 160}
+    elif model_type != "gpt2":
+        defaults |= {"intermediate_size": 160, "num_key_value_heads": 2}
+    described = AutoConfig.for_model(model_type, **_SHARED | defaults | config)
+    return _save(AutoModelForCausalLM.from_config(described), folder, seed)
+
+
 _SHARED = {"vocab_size": VOCAB_SIZE, "bos_token_id": BOS_ID, "eos_token_id": EOS_ID}
 
 
@@ -72,6 +90,8 @@ def _save(model, folder, seed):
     for name, parameter in model.named_parameters():
         mean, spread = _distribution(name, parameter.shape)
         parameter.data.normal_(mean, spread, generator=generator)
+        if name.endswith("fc2.weight"):  # as below
+            parameter.data -= parameter.data.mean(1, keepdim=True)
         if name.endswith("mlp.c_proj.weight"):  # or GELU's mean would drown the context
             parameter.data -= parameter.data.mean(0)
     logging.disable_progress_bar()
@@ -87,11 +107,11 @@ def _distribution(name, shape):
     """
     if name.endswith(".bias"):
         return 0.0, 0.05
-    if name in ("model.norm.weight", "transformer.ln_f.weight"):
+    if name.endswith(("model.norm.weight", "ln_f.weight", "decoder.final_layer_norm.weight")):
         return 0.0, 1.0  # mixed signs, so that a tied head does not favour the token just read
     if len(shape) == 1:
         return 1.0, 0.2
-    if any(table in name for table in ("embed_tokens", "wte", "wpe", "lm_head")):
+    if any(table in name for table in ("embed_", "wte", "wpe", "lm_head")):
         return 0.0, 4 / math.sqrt(shape[1])
     inputs = shape[0] if ".c_" in name else shape[1]
     sharpens_attention = any(part in name for part in ("q_proj", "k_proj", "c_attn"))

@@ -6,7 +6,7 @@ import threading
 
 import msgspec
 
-from splitserve.models.source import find_model
+from splitserve.models.source import find_configured_model
 from splitserve.runtime.deployment import Deployment
 from splitserve.spec.config import EngineConfig
 from splitserve.spec.request import Request, Sampling, Token
@@ -50,8 +50,8 @@ class Engine:
     def __init__(self, model, **options):
         self.model = model
         options = {"mode": "split"} | options  # most tests are of the hand-off
-        source = find_model(model, dummy_weights=options.get("load_format") == "dummy")
-        self.deployment = Deployment(EngineConfig(model, **options), source)
+        config = EngineConfig(model, **options)
+        self.deployment = Deployment(config, find_configured_model(config))
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
         self._thread.start()

@@ -25,5 +25,6 @@ def quantize(rows: Weight, inputs: range) -> Quantized:
 
 def _held_by_16_bits(scales: NDArray[np.float32]) -> NDArray[np.float32]:
     """Rounded up to bfloat16's 8 significant bits, and to float16's smallest step."""
+    scales = np.maximum(scales, 2.0**-24)
     step = np.ldexp(np.float32(1), np.maximum(np.frexp(scales)[1] - 8, -24))
-    return np.asarray(np.maximum(np.ceil(scales / step), 1) * step, np.float32)
+    return np.asarray(np.ceil(scales / step) * step, np.float32)

@@ -1,0 +1,81 @@
+"""A model's perplexity on a text file, as it is and with `--quantization int8`.
+
+Windows spread over the text run side by side on the native back end, a token at a time. Each is
+scored from its second token on.
+"""
+
+import argparse
+import math
+import os
+
+import numpy as np
+from numpy.typing import NDArray
+
+from benchmarks.cases import SAMPLING, Case
+from benchmarks.step import Bench
+from splitserve.models.source import find_model
+from splitserve.spec.errors import SplitserveError
+from splitserve.spec.model import DType, ModelSource
+from splitserve.spec.plan import Chunk, Draw
+from splitserve.spec.textfile import read_text
+
+
+def surprises(
+    source: ModelSource, dtype: DType, threads: int, windows: NDArray[np.int64]
+) -> NDArray[np.float64]:
+    """Each window's mean negative log-likelihood."""
+    count, length = windows.shape
+    case = Case("", count, 1, length)
+    backend = Bench(source, dtype, threads, [case]).backend
+    tables = np.arange(count * case.blocks_each).reshape(count, -1).tolist()
+    total = np.zeros(count)
+    for position in range(length - 1):
+        draw = Draw(SAMPLING, position + 1, length, [])
+        tokens = windows[:, position].tolist()
+        chunks = [Chunk(i, position, [tokens[i]], tables[i], draw) for i in range(count)]
+        logits = np.array(backend.forward(chunks))
+        logits -= logits.max(axis=1, keepdims=True)
+        total += np.log(np.exp(logits).sum(axis=1)) - logits[range(count), windows[:, position + 1]]
+    return total / (length - 1)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.perplexity", description=__doc__)
+    parser.add_argument("text", help="a text file")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--dtype", choices=("bfloat16", "float32"), default="bfloat16")
+    parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
+    parser.add_argument("--windows", type=int, default=32)
+    parser.add_argument("--length", type=int, default=256, help="tokens in a window")
+    args = parser.parse_args()
+    if min(args.windows, args.length) < 2 or args.threads < 1:
+        parser.error("--windows and --length must be at least 2, and --threads at least 1")
+    try:
+        text = read_text(args.text)
+        sources = find_model(args.model), find_model(args.model, quantization="int8")
+    except SplitserveError as error:
+        parser.error(str(error))
+    if args.length > sources[0].spec.max_positions:
+        parser.error(f"{args.model} has only {sources[0].spec.max_positions} positions")
+
+    from transformers import AutoTokenizer
+
+    tokens = AutoTokenizer.from_pretrained(sources[0].folder).encode(text, verbose=False)
+    stride = len(tokens) // args.windows
+    if stride < args.length:
+        parser.error(
+            f"{args.text} has {len(tokens)} tokens, of {args.windows * args.length} needed"
+        )
+    windows = np.array(tokens[: stride * args.windows]).reshape(-1, stride)[:, : args.length]
+    plain, int8 = (surprises(source, args.dtype, args.threads, windows) for source in sources)
+    rise = int8 - plain
+    print(f"{args.model}, {args.windows} windows of {args.length} tokens")
+    print(f"perplexity {math.exp(plain.mean()):.3f} in {args.dtype}")
+    print(
+        f"perplexity {math.exp(int8.mean()):.3f} with int8: {math.expm1(rise.mean()):+.2%}, "
+        f"standard error {rise.std(ddof=1) / math.sqrt(len(rise)):.2%}"
+    )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,109 @@
+"""One stream's decode and prefill rates with int8 and 4-bit weights, as ratios to bfloat16's.
+
+The three take turns on the native back end, and a ratio is taken within each round. The 4-bit model
+is a GPTQ copy, rounded to the nearest, that is made in a temporary folder.
+"""
+
+import argparse
+import json
+import os
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+from safetensors.numpy import save_file
+
+from benchmarks.cases import Case
+from benchmarks.probe import Spread, cpu_name
+from benchmarks.step import Bench
+from splitserve.models.checkpoint import open_weights
+from splitserve.models.files import read_json
+from splitserve.models.ops import Weight
+from splitserve.models.source import find_model
+from splitserve.models.tensors import modules
+from splitserve.spec.errors import SplitserveError
+from splitserve.spec.model import ModelSource
+
+
+def write_gptq(source: ModelSource, folder: Path, group_size: int) -> None:
+    """For a Llama with no biases, such as SmolLM2."""
+    weights, tensors = open_weights(source), {}
+    for (name, layer), module in modules(source.spec).items():
+        if module.inputs is None:
+            parts = {"weight": weights.norm(name, layer).weight}
+        elif layer is None:
+            parts = {"weight": weights.table(name)}
+        else:
+            parts = _pack(np.asarray(weights.linear(name, layer).weight, np.float32), group_size)
+        tensors |= {f"{module.path}.{key}": part.copy(order="C") for key, part in parts.items()}
+    save_file(tensors, folder / "model.safetensors")
+    settings = {"quant_method": "gptq", "bits": 4, "group_size": group_size, "sym": True}
+    config = read_json(Path(source.folder, "config.json")) | {"quantization_config": settings}
+    (folder / "config.json").write_text(json.dumps(config))
+
+
+def _pack(weight: Weight, group_size: int) -> dict[str, Weight]:
+    outputs = len(weight)
+    groups = weight.reshape(outputs, -1, group_size)
+    scales = np.maximum(np.abs(groups).max(axis=2) / 7.5, 1e-6).astype(np.float16)
+    codes = np.rint(groups / scales[..., None].astype(np.float32) + 8).clip(0, 15).astype(np.uint8)
+    pairs = codes[..., ::2] | codes[..., 1::2] << 4
+    return {
+        "qweight": pairs.reshape(outputs, -1).view(np.int32).T,
+        "qzeros": np.full((scales.shape[1], outputs // 8), 0x77777777, np.int32),
+        "scales": scales.T,
+    }
+
+
+def compare(benches: dict[str, Bench], case: Case, rounds: int) -> Iterator[str]:
+    """The first of `benches` is the baseline."""
+    names = list(benches)
+    rates: dict[str, list[float]] = {name: [] for name in names}
+    for bench in benches.values():
+        bench.seconds(case)  # commits the buffers
+    for turn in range(rounds):
+        for name in names[turn % len(names) :] + names[: turn % len(names)]:
+            rates[name].append(case.tokens / benches[name].seconds(case))
+    for name, taken in rates.items():
+        ratios = Spread.of([a / b for a, b in zip(taken, rates[names[0]], strict=True)])
+        yield f"{case.name:<24}{name:<10}{format(Spread.of(taken), '.1f'):<30}{ratios:.2f}"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.quantized", description=__doc__)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
+    parser.add_argument("--group-size", type=int, choices=(32, 64, 128), default=64)
+    parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
+    parser.add_argument("--context", type=int, default=256, help="tokens behind a decode")
+    parser.add_argument("--prompt", type=int, default=512, help="tokens in the prefill")
+    parser.add_argument(
+        "--rounds", type=int, default=12, help="of prefill; decode has 5 times more"
+    )
+    args = parser.parse_args()
+    if min(args.threads, args.context, args.prompt, args.rounds) < 1:
+        parser.error("every number must be at least 1")
+
+    decode = Case(f"decode, context {args.context}", 1, 1, args.context)
+    prefill = Case(f"prefill, {args.prompt} tokens", 1, args.prompt, args.prompt)
+    try:
+        with tempfile.TemporaryDirectory() as folder:
+            plain, int8 = find_model(args.model), find_model(args.model, quantization="int8")
+            if plain.spec.hidden_size % args.group_size or plain.spec.mlp_size % args.group_size:
+                parser.error(f"--group-size must divide the widths of {args.model}")
+            write_gptq(plain, Path(folder), args.group_size)
+            sources = {"bfloat16": plain, "int8": int8, "4 bits": find_model(folder)}
+            benches = {
+                name: Bench(source, "bfloat16", args.threads, [decode, prefill])
+                for name, source in sources.items()
+            }
+    except SplitserveError as error:
+        parser.error(str(error))
+    print(f"{args.model}, {benches['int8'].backend.name}, {args.threads} threads of {cpu_name()}")
+    print(f"{'median (quartiles)':<34}{'tokens/s':<30}ratio")
+    print(*compare(benches, decode, 5 * args.rounds), sep="\n")
+    print(*compare(benches, prefill, args.rounds), sep="\n")
+
+
+if __name__ == "__main__":
+    main()

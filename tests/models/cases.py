@@ -1,0 +1,67 @@
+"""The tiny checkpoints that stand for each family and format, and the back ends that run them."""
+
+import pytest
+
+from splitserve.models.ops import Quantized
+from tests.support.devices import MARKS
+from tests.support.packing import Recipe
+from tests.support.ranks import REFERENCE, targets, triton_on
+
+WINDOW = 12
+
+_YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
+_LLAMA3 = _YARN | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+_SLIDING = {"use_sliding_window": True, "sliding_window": WINDOW}
+_ALTERNATE = ["sliding_attention", "full_attention", "sliding_attention"]
+
+MODELS = {
+    "llama2": ("llama", {"num_key_value_heads": 4}),
+    "llama-linear": ("llama", {"rope_parameters": {"rope_type": "linear", "factor": 4.0}}),
+    "llama3": ("llama", {"rope_parameters": _LLAMA3}),
+    "llama-yarn": ("llama", {"rope_parameters": _YARN}),
+    "mistral": ("mistral", {"sliding_window": WINDOW, "head_dim": 32}),
+    "qwen2": ("qwen2", {"max_window_layers": 1, **_SLIDING}),
+    "qwen3": (
+        "qwen3",
+        {"head_dim": 32, "layer_types": _ALTERNATE, "tie_word_embeddings": True, **_SLIDING},
+    ),
+    "qwen3-biased-yarn": (
+        "qwen3",
+        {"head_dim": 16, "attention_bias": True, "rope_parameters": _YARN},
+    ),
+    "opt": ("opt", {}),
+    "opt-350m": ("opt", {"word_embed_proj_dim": 64, "do_layer_norm_before": False}),
+    "opt-bare": (
+        "opt",
+        {
+            "enable_bias": False,
+            "layer_norm_elementwise_affine": False,
+            "tie_word_embeddings": False,
+            "activation_function": "gelu",
+        },
+    ),
+    "opt-no-final-norm": ("opt", {"_remove_final_layer_norm": True, "word_embed_proj_dim": 128}),
+    "gpt2": ("gpt2", {}),
+}
+
+PACKED = {
+    "gptq": ("llama3", Recipe()),
+    "gptq-v2-head": ("mistral", Recipe("gptq_v2", head=True)),
+    "gptq-act-order": ("qwen2", Recipe(act_order=True, symmetric=True)),
+    "gptq-no-groups": ("opt-350m", Recipe(group_size=-1, symmetric=True)),
+    "gptq-ragged-groups": ("qwen3", Recipe(group_size=128)),
+    "gptq-8-bits": ("llama2", Recipe(bits=8, group_size=64, act_order=True)),
+    "gptq-fused": ("gpt2", Recipe(act_order=True)),
+    "awq": ("qwen2", Recipe("awq")),
+    "awq-in-part": ("llama3", Recipe("awq", skip=r"k_proj|0\.mlp|1\.mlp\.gate")),
+}
+
+NATIVE = next(each for each in targets() if each.name.startswith("native"))  # the fastest
+BACK_ENDS = [pytest.param(REFERENCE, id="reference"), pytest.param(NATIVE, id="native")]
+TRITON = [pytest.param(triton_on(device), id=device, marks=mark) for device, mark in MARKS.items()]
+
+
+def values(weight):
+    if not isinstance(weight, Quantized):
+        return weight
+    return (weight.codes - weight.zeros[:, weight.groups]) * weight.scales[:, weight.groups]

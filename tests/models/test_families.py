@@ -1,0 +1,37 @@
+"""Every family computes what transformers computes, whole or divided."""
+
+import pytest
+
+from tests.backends.compare import check_alone, check_together
+from tests.models.cases import BACK_ENDS, MODELS, TRITON, WINDOW
+from tests.support.engine import Engine, random_prompt
+from tests.support.oracle import oracle
+from tests.support.ranks import Ranks
+
+QUICK = ["qwen3", "opt-350m"]  # between them, every op that Llama and GPT-2 do not use
+ONE_OF_EACH = ["llama-yarn", "mistral", "qwen2", "opt", *QUICK]
+
+
+@pytest.mark.parametrize("target", BACK_ENDS)
+@pytest.mark.parametrize("name", MODELS)
+def test_a_family_gives_transformers_logits(saved, name, target):
+    model = saved(name)
+    check_together(Ranks(target, model), model, "float32", [3, 4 * WINDOW])
+    check_alone(Ranks(target, model, tp=3, pp=2), model, "float32", [2 * WINDOW, 7, 1])
+
+
+@pytest.mark.parametrize("target", TRITON)
+@pytest.mark.parametrize("name", ONE_OF_EACH)
+def test_a_family_gives_transformers_logits_with_triton(saved, name, target):
+    check_alone(Ranks(target, saved(name), pp=2), saved(name), "float32", [2 * WINDOW, 1])
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=() if n in QUICK else pytest.mark.heavy) for n in ONE_OF_EACH]
+)
+def test_a_family_split_between_unequal_layouts_gives_transformers_tokens(saved, name):
+    model, prompts = saved(name), [random_prompt(length, 0) for length in (5, 4 * WINDOW)]
+    with Engine(model, backend="native", prefill_tp=3, decode_pp=2, threads=1) as engine:
+        outputs = engine.generate(prompts, 2 * WINDOW)
+    assert outputs == [oracle(model).greedy(prompt, 2 * WINDOW) for prompt in prompts]
+    assert len(set(outputs[1])) > 3  # a model that repeats itself would prove little

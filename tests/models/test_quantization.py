@@ -1,0 +1,205 @@
+"""Packed checkpoints hold the values that their packer meant, and int8 is near the original."""
+
+import shutil
+from functools import partial
+from types import SimpleNamespace
+
+import ml_dtypes
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+from safetensors.numpy import load_file
+
+from splitserve.models.checkpoint import open_weights
+from splitserve.models.decoder import Decoder
+from splitserve.models.quantization.int8 import quantize
+from splitserve.models.source import find_model
+from splitserve.models.tensors import modules
+from splitserve.spec.footprint import layer_bytes
+from tests.backends.compare import assert_right, check_alone, tokens
+from tests.models.cases import BACK_ENDS, NATIVE, PACKED, TRITON, WINDOW, values
+from tests.support.checkpoints import PROSE, SMOLLM
+from tests.support.engine import Engine, random_prompt
+from tests.support.oracle import oracle
+from tests.support.packing import Recipe, pack_checkpoint
+from tests.support.ranks import Ranks
+
+UP = "model.layers.0.mlp.up_proj"
+CHUNKS = [2 * WINDOW, 7, 1]
+
+
+def loaded(folder, **options):
+    """What `Ranks` takes in place of a folder."""
+    source = find_model(folder, **options)
+    build = partial(Decoder, model=source.spec, weights=open_weights(source))
+    return SimpleNamespace(spec=source.spec, build=build)
+
+
+@pytest.mark.parametrize("name", PACKED)
+def test_any_part_of_a_packed_matrix_has_the_packers_values(packed, name):
+    source, twin = map(find_model, packed(name))
+    ours, theirs, random = open_weights(source), open_weights(twin), np.random.default_rng(0)
+    for key, module in modules(source.spec).items():
+        if not module.is_linear:
+            continue
+        assert_array_equal(values(ours.linear(*key).weight), theirs.linear(*key).weight)
+        outputs, inputs = (
+            range(*sorted(random.choice(size + 1, 2, replace=False)))
+            for size in (len(module.rows), module.inputs)
+        )
+        part, expected = (w.linear(*key, outputs=outputs, inputs=inputs) for w in (ours, theirs))
+        assert_array_equal(values(part.weight), expected.weight)
+        assert_array_equal(part.bias, expected.bias)
+    assert ours.linear("up", 2).weight.codes.strides[0] == 1  # as the native packer reads fastest
+
+
+@pytest.mark.parametrize(
+    ("name", "word", "first"),
+    [("gptq", 0x76543210, np.s_[:8, 0]), ("awq", 0x75316420, np.s_[0, :8])],
+)
+def test_a_word_holds_its_codes_in_the_formats_order(name, word, first, request):
+    folder = request.getfixturevalue(name)
+    filled = {f"{UP}.qweight": word, f"{UP}.qzeros": 0x77777777}
+    folder.rewrite(lambda ts: ts | {n: np.full_like(ts[n], each) for n, each in filled.items()})
+    weight = open_weights(find_model(folder.path)).linear("up", 0).weight
+    assert weight.codes.T[first].tolist() == list(range(8))
+    assert (weight.zeros == (8 if name == "gptq" else 7)).all()
+
+
+@pytest.mark.parametrize("target", BACK_ENDS)
+@pytest.mark.parametrize("name", PACKED)
+def test_a_packed_checkpoint_matches_transformers_on_its_dequantised_weights(packed, name, target):
+    model, twin = packed(name)
+    check_alone(Ranks(target, model, tp=3, pp=2), twin, "float32", CHUNKS)
+    check_alone(Ranks(target, model, "bfloat16"), twin, "bfloat16", CHUNKS)
+
+
+@pytest.mark.parametrize("target", TRITON)
+@pytest.mark.parametrize("name", ["gptq-act-order", "awq-in-part"])
+def test_a_packed_checkpoint_matches_transformers_with_triton(packed, name, target):
+    model, twin = packed(name)
+    check_alone(Ranks(target, model), twin, "float32", [2 * WINDOW, 1])
+
+
+def test_a_packed_checkpoint_split_between_unequal_layouts_gives_transformers_tokens(packed):
+    (model, twin), prompt = packed("gptq-act-order"), random_prompt(4 * WINDOW, 0)
+    with Engine(model, backend="native", quantization="gptq", decode_tp=3, threads=1) as engine:
+        assert engine.generate([prompt], 20) == [oracle(twin).greedy(prompt, 20)]
+
+
+@pytest.mark.heavy
+def test_a_real_model_in_4_bits_matches_transformers_on_its_dequantised_weights(tmp_path):
+    recipe = Recipe(group_size=64, act_order=True)
+    model, twin = pack_checkpoint(find_model(SMOLLM).folder, tmp_path, recipe)
+    prompt = oracle(twin).tokenizer.encode(PROSE)[:40]
+    for dtype in ("float32", "bfloat16"):
+        actual = Ranks(NATIVE, model, dtype, tp=2, pool_tokens=48).logits(prompt, [30, 9, 1])
+        assert_right(actual, twin, prompt, [30, 39, 40], dtype)
+    shutil.rmtree(tmp_path)
+
+
+@pytest.mark.parametrize("size", [0, 1e-9, 1e-4, 0.03, 500])
+def test_int8_rounds_to_the_nearest_step_of_a_scale_that_16_bits_hold(size):
+    weight = np.random.default_rng(0).normal(0, size, (100, 70)).astype(np.float32)
+    whole = quantize(weight, range(70))
+    assert (np.abs(values(whole) - weight) <= whole.scales * 0.5001).all()
+    tightest = np.abs(weight).max(axis=1, keepdims=True) / 127
+    assert (whole.scales <= tightest * 1.01 + 2**-24).all()
+    for kind in (np.float16, ml_dtypes.bfloat16):
+        assert_array_equal(whole.scales.astype(kind).astype(np.float32), whole.scales)
+    assert_array_equal(values(quantize(weight[7:90], range(5, 9))), values(whole)[7:90, 5:9])
+
+
+@pytest.mark.parametrize("target", BACK_ENDS)
+@pytest.mark.parametrize("name", ["qwen2", "gpt2", "opt-350m"])
+def test_int8_is_near_the_original_and_the_same_in_every_layout(saved, name, target):
+    model, prompt = loaded(saved(name), quantization="int8"), tokens(sum(CHUNKS))
+    whole = Ranks(target, model).logits(prompt, CHUNKS)
+    assert_right(whole, saved(name), prompt, np.cumsum(CHUNKS), "bfloat16")
+    with pytest.raises(AssertionError):  # it is quantised at all
+        assert_right(whole, saved(name), prompt, np.cumsum(CHUNKS), "float32")
+    divided = Ranks(target, model, tp=3, pp=2).logits(prompt, CHUNKS)
+    np.testing.assert_allclose(divided, whole, atol=1e-4 * np.abs(whole).max())
+
+
+@pytest.mark.parametrize("method", ["int8", "gptq", "awq"])
+def test_dummy_weights_are_quantised_on_request(saved, method):
+    source = find_model(saved("llama3"), dummy_weights=True, quantization=method)
+    whole = open_weights(source).linear("down", 1).weight
+    assert whole.bits == (8 if method == "int8" else 4)
+    assert values(whole).std() == pytest.approx(0.02, rel=0.1)
+    assert abs(values(whole).mean()) < 0.001
+    part = open_weights(source).linear("down", 1, outputs=range(3, 50), inputs=range(130, 141))
+    assert_array_equal(values(part.weight), values(whole)[3:50, 130:141])
+
+
+def test_the_footprint_of_a_packed_layer_is_near_its_size_on_disk(awq):
+    stored = sum(t.nbytes for n, t in load_file(awq.weights).items() if ".0." in n and t.ndim == 2)
+    assert stored <= layer_bytes(find_model(awq.path).spec, "float16") < 1.1 * stored
+
+
+def test_the_option_only_confirms_a_packed_format(gptq, llama):
+    assert find_model(gptq.path, quantization="gptq") == find_model(gptq.path)
+    assert "quantised with gptq, not awq" in gptq.refusal(quantization="awq")
+    assert "quantised with gptq, not int8" in gptq.refusal(quantization="int8")
+    assert "is not quantised" in llama.refusal(quantization="awq")
+
+
+def test_the_digest_tells_formats_apart_and_leaves_int8_to_its_own_field(gptq, llama):
+    assert find_model(llama.path, quantization="int8").digest == find_model(llama.path).digest
+    first = find_model(gptq.path).digest
+    gptq.configure(quantization_config=Recipe("gptq_v2").settings)
+    assert find_model(gptq.path).digest != first
+
+
+GPTQ, AWQ = Recipe().settings, Recipe("awq").settings
+
+
+@pytest.mark.parametrize(
+    ("settings", "named"),
+    [
+        ({"quant_method": "fp8"}, "with 'fp8'"),
+        ({"quant_method": "compressed-tensors", "format": "pack-quantized"}, "compressed-tensors"),
+        ({"load_in_8bit": True}, "'bitsandbytes'"),
+        ({"group_size": 64}, "an unnamed method"),
+        (AWQ | {"version": "GEMV"}, "AWQ in the format 'gemv'"),
+        (AWQ | {"version": "marlin"}, "'marlin'"),
+        (AWQ | {"format": "gemv_fast"}, "gemv_fast"),
+        (AWQ | {"backend": "llm-awq"}, "'llm-awq'"),
+        (AWQ | {"bits": 8}, "8-bit AWQ"),
+        (GPTQ | {"checkpoint_format": "marlin"}, "GPTQ in the format 'marlin'"),
+        (GPTQ | {"is_marlin_format": True}, "'marlin'"),
+        (GPTQ | {"format": "gptq_v2"}, "'gptq and gptq_v2'"),
+        (GPTQ | {"bits": 3}, "3-bit GPTQ"),
+        (GPTQ | {"pack_dtype": "int16"}, "'int16'"),
+        (GPTQ | {"rotation": "hadamard"}, "'rotation'"),
+        (GPTQ | {"adapter": {"name": "lora"}}, "'adapter'"),
+        (GPTQ | {"dynamic": {"+:.*mlp.*": {"bits": 8}}}, "'dynamic'"),
+        (GPTQ | {"group_size": -2}, "group_size"),
+        (GPTQ | {"group_size": 64}, "qzeros has shape [3, 12], and config.json calls for [2, 12]"),
+        (AWQ, "q_proj.qweight has shape"),
+        (None, "q_proj is quantised, and the config has no quantization_config"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_other_quantisation_is_refused_by_name(gptq, settings, named):
+    gptq.configure(quantization_config=settings)
+    assert named in gptq.refusal()
+
+
+@pytest.mark.parametrize(
+    ("part", "tensor", "cause"),
+    [
+        ("g_idx", None, "lack layers.0.mlp.up_proj.g_idx"),
+        ("g_idx", np.full(96, 3, np.int32), "names a group beyond its 3"),
+        ("scales", None, "lack layers.0.mlp.up_proj.scales"),
+        ("qweight", np.zeros((12, 160), np.int16), "packed in 'I16'"),
+        ("bias", np.ones(160, np.float16), "hold 'layers.0.mlp.up_proj.bias'"),
+    ],
+    ids=range(5),
+)
+def test_packed_tensors_that_cannot_be_right_are_refused(gptq, part, tensor, cause):
+    gptq.configure(quantization_config=GPTQ | {"desc_act": True})
+    changed = {f"{UP}.{part}": tensor}
+    gptq.rewrite(lambda ts: {n: t for n, t in (ts | changed).items() if t is not None})
+    assert cause in gptq.refusal()
