@@ -4,6 +4,7 @@ A script, since one process can't both interpret and compile. It prints each ker
 """
 
 import json
+import re
 import sys
 from types import SimpleNamespace
 from unittest import mock
@@ -15,13 +16,16 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from splitserve.backends.base import ModelSetup
+from splitserve.backends.cuda import packing
 from splitserve.backends.cuda.backend import TritonBackend
 from splitserve.backends.cuda.device import Interpreter
 from splitserve.backends.cuda.kernels.attention import Attention, Heads
-from splitserve.backends.cuda.ops import TritonOps
+from splitserve.backends.cuda.kernels.products import WIDENING_TOKENS, PackedProduct
+from splitserve.backends.cuda.weights import DeviceWeights
 from splitserve.models.decoder import Decoder
-from splitserve.models.ops import Linear, Norm
+from splitserve.models.ops import Linear, Norm, Quantized
 from splitserve.spec.geometry import Layout, shard_of
+from splitserve.spec.model import Quantization
 from splitserve.spec.plan import PENDING_TOKEN, Chunk, Draw, StepPlan
 from splitserve.spec.request import Sampling
 from splitserve.transport.base import Window
@@ -55,6 +59,7 @@ class Compiler(Interpreter):
                 "cubin_bytes": len(binary.asm["cubin"]),
                 "matrix_units": "mma" in binary.asm["ptx"],
                 "wide_loads": ".v4." in binary.asm["ptx"],
+                "loads_ahead": bool(re.search("async_copy.*xi8", binary.asm["ttgir"])),
             }
             print(json.dumps(facts), flush=True)
 
@@ -69,20 +74,34 @@ class Shapes:
         return self._blank(len(rows or range(self._model.max_positions)), self._model.hidden_size)
 
     def norm(self, name, layer=None):
-        weight = self._blank(self._model.hidden_size)
+        of_a_head = name in ("query_norm", "key_norm")
+        weight = self._blank(self._model.head_dim if of_a_head else self._model.hidden_size)
         return Norm(weight, weight if self._model.norm == "layer" else None)
 
     def linear(self, name, layer=None, *, outputs=None, inputs=None):
         whole = range(self._model.hidden_size)
-        return Linear(self._blank(len(outputs or whole), len(inputs or whole)))
+        shape, scheme = (len(outputs or whole), len(inputs or whole)), self._model.quantization
+        if scheme is None or layer is None:
+            return Linear(self._blank(*shape))
+        return Linear(blank_codes(scheme.bits, shape, np.arange(shape[1]) // scheme.group_size))
 
     def _blank(self, *shape):
         return np.broadcast_to(np.float32(0), shape)
 
 
-def whole_model(device, model, dtype, name):
+def blank_codes(bits, shape, groups, scale=1.0):
+    each = (shape[0], groups.max() + 1)
+    codes, zeros = np.broadcast_to(np.uint8(0), shape), np.zeros(each, np.int16)
+    return Quantized(bits, codes, np.full(each, scale, np.float32), zeros, groups)
+
+
+def whole_model(device, model, dtype, name, step_tokens=64):
     shard = shard_of(model, Layout(), 0)
-    limits = {"max_model_len": 512, "max_step_tokens": 64, "max_step_chunks": 18}
+    limits = {
+        "max_model_len": max(512, step_tokens),
+        "max_step_tokens": step_tokens,
+        "max_step_chunks": 18,
+    }
     setup = ModelSetup(model=model, shard=shard, dtype=dtype, block_size=16, **limits)
     device.case = f"{name} {dtype}"
     backend = TritonBackend(setup, lambda ops: Decoder(ops, model, shard, Shapes(model)), device)
@@ -95,6 +114,8 @@ def whole_model(device, model, dtype, name):
     for sizes in ([1], [2], [16, 1], [1] * 16, [1] * 17, [33, 1, 1, 5]):
         chunks = [Chunk(i, 17, [7] * size, [1, 2, 3, 4], draw) for i, size in enumerate(sizes)]
         backend.sample(backend.forward(chunks), [draw] * len(chunks))
+    for size in range(100, step_tokens, 97):
+        backend.forward([Chunk(0, 0, [7] * size, [1] * size, None)])
     backend.forward([Chunk(0, 50, [PENDING_TOKEN], [1, 2, 3, 4], None)])
     kv.swap(StepPlan([(1, 0)], [(slot, slot) for slot in range(16)], []))
     for _ in kv.write(Window([3, 5], (1, 2), (1, 2))):
@@ -111,21 +132,53 @@ def attention_alone(device, dtype, size, group, window=0):
     Attention(device, heads, kind)(qkv, kv, spans[0], spans, spans)
 
 
-def unloaded(ops, dtype, *parts):
+def product_alone(device, dtype, matrix, *counts):
+    device.case = f"int{matrix.bits} {dtype}"
+    kind = getattr(torch, dtype)
+    bias = torch.empty(len(matrix.codes), dtype=kind)
+    product = PackedProduct(device, packing.pack([matrix], device.place), bias)
+    for count in counts:
+        product(torch.empty(count, matrix.shape[1], dtype=kind))
+
+
+def packed_weights(device):
+    scheme = Quantization(method="gptq", bits=4, group_size=128)
+    changes = {"quantization": scheme, "num_layers": 1, "head_norms": True}
+    model = msgspec.structs.replace(LLAMA_8B, **changes)
+    whole_model(device, model, "bfloat16", "gptq", WIDENING_TOKENS + 100)
+    rows = blank_codes(8, (4096, 4096), np.zeros(4096, np.int32), scale=0.1)
+    product_alone(device, "float16", rows, 1, 512, WIDENING_TOKENS)
+    scattered = blank_codes(4, (4096, 2048), np.random.default_rng(0).integers(32, size=2048))
+    product_alone(device, "float16", scattered, 1)
+    product_alone(device, "float32", scattered, 1)
+
+
+def unpacked(matrices, order, unit):
+    slices, outputs = len(order) * matrices[0].bits // 8 // unit, sum(m.shape[0] for m in matrices)
+    return torch.empty(slices, outputs, unit, dtype=torch.uint8)
+
+
+def unloaded(weights, dtype, *parts):
     return torch.empty(sum(map(len, parts)), *parts[0].shape[1:], dtype=dtype)
+
+
+def unmultiplied(x, weight, bias=None):
+    return x.new_empty(len(x), len(weight))
 
 
 def main(capability):
     device = Compiler(capability)
     with (
-        mock.patch.object(TritonOps, "_load", unloaded),
-        mock.patch("torch.nn.functional.linear", lambda x, w, b=None: x.new_empty(len(x), len(w))),
+        mock.patch.object(DeviceWeights, "load", unloaded),
+        mock.patch.object(packing, "_packed_codes", unpacked),
+        mock.patch("torch.nn.functional.linear", unmultiplied),
     ):
         for dtype in DTYPES:
             whole_model(device, LLAMA_8B, dtype, "llama-8b")
             whole_model(device, GPT2, dtype, "gpt2")
             attention_alone(device, dtype, 256, 2, window=4096)  # Gemma's
         attention_alone(device, "bfloat16", 96, 7)
+        packed_weights(device)
         for activation in ("gelu", "relu"):
             model = msgspec.structs.replace(GPT2, activation=activation)
             whole_model(device, model, "bfloat16", activation)

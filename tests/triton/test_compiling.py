@@ -13,6 +13,7 @@ pytestmark = [pytest.mark.heavy, pytest.mark.timeout(900)]
 
 EVERY_DTYPE = {"_embed", "_add_and_norm", "_rotate_and_store", "_attend", "_merge", "_activate"}
 ANY_DTYPE = {"_penalise", "_pick", "_copy_cells"}
+PACKED = {"_multiply", "_add_splits", "_widen", "_reorder"}
 
 
 @pytest.fixture(scope="module")
@@ -47,7 +48,7 @@ def kernels(compilers, capability):
 def test_every_kernel_compiles_in_every_dtype(kernels):
     for dtype in DTYPES:
         assert {k["kernel"] for k in kernels if k["case"] == f"llama-8b {dtype}"} >= EVERY_DTYPE
-    assert {each["kernel"] for each in kernels} == EVERY_DTYPE | ANY_DTYPE
+    assert {each["kernel"] for each in kernels} == EVERY_DTYPE | ANY_DTYPE | PACKED
     assert all(each["cubin_bytes"] for each in kernels)
 
 
@@ -59,10 +60,14 @@ def test_nothing_is_left_to_compile_once_an_instance_serves(kernels):
     assert [each for each in kernels if each["case"].startswith("serving")] == []
 
 
-def test_attention_uses_matrix_units_except_where_they_would_round_float32(kernels):
+def test_products_use_matrix_units_except_where_they_would_round_float32(kernels):
     for each in kernels:
-        if each["kernel"] == "_attend":
+        if each["kernel"] in ("_attend", "_multiply"):
             assert each["matrix_units"] != each["case"].endswith("float32"), each
+
+
+def test_packed_weights_are_loaded_ahead_of_their_use(kernels):
+    assert all(each["loads_ahead"] for each in kernels if each["kernel"] == "_multiply")
 
 
 def test_kv_is_moved_sixteen_bytes_at_a_time(kernels):
