@@ -47,6 +47,18 @@ class _Burst(NamedTuple):
     steps: list[LoggedStep]
 
 
+class _Turn(NamedTuple):
+    request_s: float  # of the front end's core time, for a request of one token
+    prompt_token_s: float
+    token_s: float
+    client_request_s: float
+    client_token_s: float
+    beyond_step_s: float  # of a lone request's time to its first token
+    single_host_s: float  # the front end's and the client's, for each step of one stream
+    single_lost_s: float  # by such a step
+    long_lost_s: float  # by a step of many streams
+
+
 class FrontEndStation:
     def __init__(self, config: EngineConfig, settings: InstanceSettings, threads: int) -> None:
         self.size_bytes = host_bytes(settings)
@@ -59,10 +71,7 @@ class FrontEndStation:
         self._logs: list[Log] = []
         self._lone_s = 0.0
         self._prompt_tokens = self._output_tokens = 1
-        self._lone: list[_Burst] = []
-        self._batched: list[_Burst] = []
-        self._prompt_token_s: list[float] = []
-        self._lost_s: list[float] = []  # by a step, for each of its streams
+        self._turns: list[_Turn] = []
 
     def compare_with(self, bare: StepStation) -> None:
         self._bare = bare
@@ -83,44 +92,51 @@ class FrontEndStation:
         self._output_tokens = min(most, limit - self._prompt_tokens)
 
     async def turn(self) -> None:
-        self._lone.append(await self._burst(_LONE_REQUESTS, 1, gap_s=2 * self._lone_s))
-        await self._burst(1, self._output_tokens)  # for the gaps between small steps
-        self._batched.append(burst := await self._burst(self._streams, self._output_tokens))
-        await self._replay(burst)
-        await self._tokenise()
+        streams, length = self._streams, self._output_tokens
+        lone = await self._burst(_LONE_REQUESTS, 1, gap_s=2 * self._lone_s)
+        single = await self._burst(1, length)
+        single_lost_s = await self._lost_s(single, 1)
+        # Requests that come together cost less each, so the two that are compared both do.
+        short, long = await self._burst(streams, 1), await self._burst(streams, length)
+        long_lost_s = await self._lost_s(long, streams)
+        tokens = streams * max(1, length - 1)
+        self._turns.append(
+            _Turn(
+                request_s=lone.front_end_s / _LONE_REQUESTS,
+                prompt_token_s=await self._tokenising_s(),
+                token_s=(long.front_end_s - short.front_end_s) / tokens,
+                client_request_s=lone.client_s / _LONE_REQUESTS,
+                client_token_s=(long.client_s - short.client_s) / tokens,
+                beyond_step_s=lone.ttft_s - statistics.median(s.seconds for s in lone.steps),
+                single_host_s=(single.front_end_s + single.client_s) / length,
+                single_lost_s=single_lost_s,
+                long_lost_s=long_lost_s,
+            )
+        )
 
     def costs(self, cores: int) -> tuple[HostCosts, float]:
         """With `Sharing.theft`. Where that could not be measured, all their time is taken."""
-        request_s, token_s = self._split([b.front_end_s for b in self._lone + self._batched])
-        client_s, client_token_s = self._split([b.client_s for b in self._lone + self._batched])
+        usual = _Turn(*(max(0.0, statistics.median(each)) for each in zip(*self._turns, strict=True)))
         gaps = with_gaps_of(self._logs, ASSUMED_HOST)
-        beyond_steps_s = statistics.median(
-            burst.ttft_s - statistics.median(step.seconds for step in burst.steps)
-            for burst in self._lone
-        )
-        hops_s = beyond_steps_s - request_s - token_s - gaps.between_steps_s(1)
-        host = msgspec.structs.replace(
-            gaps,
-            request_s=request_s,
-            prompt_token_s=statistics.median(self._prompt_token_s),
-            output_token_s=token_s,
-            client_request_s=client_s,
-            client_token_s=client_token_s,
-            # Some of a request's core time is spent after its first token, so this may be nothing.
+        hops_s = usual.beyond_step_s - usual.request_s - gaps.between_steps_s(1)
+        # Each step wakes the control loop, the front end and the client, however few its tokens.
+        stream_s = max(0.0, usual.long_lost_s - usual.single_lost_s) / max(1, self._streams - 1)
+        waking_s = min(max(0.0, usual.single_lost_s - stream_s), usual.single_host_s)
+        host = HostCosts(
+            request_s=max(0.0, usual.request_s - usual.token_s),
+            prompt_token_s=usual.prompt_token_s,
+            output_token_s=usual.token_s,
+            client_request_s=max(0.0, usual.client_request_s - usual.client_token_s),
+            client_token_s=usual.client_token_s,
+            # A request's core time is partly spent after its first token, and can hide the hops.
             hop_s=max(gaps.step_s / 2, hops_s / _HOPS_TO_A_TOKEN),
+            step_s=gaps.step_s + waking_s,
+            chunk_s=gaps.chunk_s,
         )
-        if not self._lost_s or not token_s:
+        if self._bare is None or not usual.token_s:
             return host, 1.0
-        theft = statistics.median(self._lost_s) * cores / (token_s + client_token_s)
-        return host, min(_MOST_THEFT, max(0.0, theft))
-
-    def _split(self, spent_s: list[float]) -> tuple[float, float]:
-        """The lone bursts' core time and then the batched ones', as a request's and a token's."""
-        turns, extra_tokens = len(self._lone), max(1, self._output_tokens - 1)
-        short_s = statistics.median(spent_s[:turns]) / _LONE_REQUESTS
-        long_s = statistics.median(spent_s[turns:]) / self._streams
-        token_s = min(short_s, max(0.0, long_s - short_s) / extra_tokens)
-        return short_s - token_s, token_s
+        lost_s = max(0.0, usual.long_lost_s - waking_s) / self._streams
+        return host, min(_MOST_THEFT, lost_s * cores / (usual.token_s + usual.client_token_s))
 
     async def _burst(self, count: int, output_tokens: int, gap_s: float = 0.0) -> _Burst:
         requests = (Request(n, n * gap_s, self._prompt_tokens, output_tokens) for n in range(count))
@@ -138,19 +154,18 @@ class FrontEndStation:
         ttft_s = statistics.median(each.ttft_s for each in run.outcomes)
         return _Burst(front_end_s, client_s, ttft_s, steps)
 
-    async def _replay(self, burst: _Burst) -> None:
-        live = [step for step in burst.steps if step.shape.streams == self._streams]
+    async def _lost_s(self, burst: _Burst, streams: int) -> float:
+        """What each of its full steps took beyond the same step on bare ranks."""
+        live = [step for step in burst.steps if step.shape.streams == streams]
         if self._bare is None or not live:
-            return
-        context = live[len(live) // 2].shape.stream_context // self._streams
-        probe = (Span(context - 1, 1),) * self._streams
+            return 0.0
+        probe = (Span(live[len(live) // 2].shape.stream_context // streams - 1, 1),) * streams
         replays = min(_REPLAYS, len(live))
         bare = [(await self._bare.time(probe, self._threads)).seconds for _ in range(replays)]
         # The profile's own figures are medians, so what the mean adds to them is counted here.
-        lost_s = statistics.fmean(step.seconds for step in live) - statistics.median(bare)
-        self._lost_s.append(lost_s / self._streams)
+        return statistics.fmean(step.seconds for step in live) - statistics.median(bare)
 
-    async def _tokenise(self) -> None:
+    async def _tokenising_s(self) -> float:
         endpoint = self._target.endpoint
         text = prompt_text(Request(0, 0.0, _TOKENISED_WORDS, 1), secrets.randbits(32))
         spent_s, counts = [], []
@@ -160,4 +175,4 @@ class FrontEndStation:
             body = await connection.send(endpoint.request("/tokenize", {"prompt": prompt}))
             spent_s.append(self._server.front_end_s() - before_s)
             counts.append(msgspec.json.decode(body)["count"])
-        self._prompt_token_s.append(max(0.0, spent_s[1] - spent_s[0]) / max(1, counts[1]))
+        return (spent_s[1] - spent_s[0]) / max(1, int(counts[1]))

@@ -85,7 +85,7 @@ def probes_to_hold_out(bounds: Bounds) -> list[Probe]:
 
 
 class Plans:
-    """Makes probes into steps. Blocks are taken in turn, so their KV is cold, as it is in service."""
+    """Makes probes into steps. Blocks are taken in turn, so their KV is as cold as in service."""
 
     def __init__(self, blocks: int, block_size: int, vocab_size: int) -> None:
         self._blocks: Iterator[int] = itertools.cycle(range(blocks))

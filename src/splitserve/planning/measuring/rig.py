@@ -1,4 +1,4 @@
-"""Real ranks, started as `serve` starts them, whose steps the profiler orders in a scheduler's place."""
+"""Real ranks, started as `serve` starts them. The profiler orders their steps itself."""
 
 import asyncio
 import secrets
@@ -86,6 +86,7 @@ class Remote:
         self.addresses = [rank.hello.contact.address for rank in instance.ranks if rank.hello]
         block_size = self.settings.block_size
         self.blocks = min(self.info.kv_tokens, kv_tokens) // block_size
+        self.first_touch_s = 0.0  # for a token
         self._plans = Plans(self.blocks, block_size, self.settings.model.spec.vocab_size)
 
     async def fill_pool(self) -> None:
@@ -94,22 +95,20 @@ class Remote:
         length = min(settings.block_size, settings.max_step_tokens, settings.max_model_len)
         await self.time((Span(0, length),))
         copies = [(0, block) for block in range(1, self.blocks)]
-        await self._ask(ranks.StepOrder(StepPlan([], [], [], copies)))
+        order = ranks.StepOrder(StepPlan([], [], [], copies))
+        fresh_s, again_s = [_slowest(await self._ask(order)) for _ in range(2)]
+        self.first_touch_s = max(0.0, fresh_s - again_s) / (self.blocks * settings.block_size)
 
     async def time(self, probe: Probe, threads: int = 0) -> Sample:
         """By the clock of the slowest rank. With a pipeline, that is a pass through all stages."""
         plan = self._plans.of(probe, threads)
+        orders = [ranks.StepOrder(plan)]
         if self.settings.on_device:
-            # A GPU is kept a step ahead. The first of the two also compiles what is new.
-            is_ahead = self.settings.layout.pp == 1
-            first = ranks.StepOrder(self._plans.of(probe))
-            if not is_ahead:
-                await self._ask(first)
-            answers = await self._ask(*[first] * is_ahead, ranks.StepOrder(plan))
-        else:
-            answers = await self._ask(ranks.StepOrder(plan))
-        seconds = max(each.seconds for each in answers if isinstance(each, ranks.StepDone))
-        return Sample(step_shape(plan.chunks), seconds)
+            # The first of two compiles what is new. Without a pipeline, a GPU is kept a step ahead.
+            orders.append(ranks.StepOrder(self._plans.of(probe)))
+            if self.settings.layout.pp > 1:
+                await self._ask(orders.pop())
+        return Sample(step_shape(plan.chunks), _slowest(await self._ask(*orders)))
 
     async def meet(self, source: "Remote") -> None:
         """Settle which transport reaches it, as a router has instances do."""
@@ -135,3 +134,7 @@ class Remote:
                 self._rig.send(address, order)
         answers = [await self._rig.answer(address) for _ in orders for address in self.addresses]
         return answers[-len(self.addresses) :]
+
+
+def _slowest(answers: list[AnyMessage]) -> float:
+    return max(each.seconds for each in answers if isinstance(each, ranks.StepDone))

@@ -32,6 +32,7 @@ _FEWEST_ROUNDS = 3
 _THREAD_COUNTS = 4
 _MEMORY_SHARE = 0.7
 _SHAKY_ERROR = 0.1
+_NOTABLE_SHARE = 0.02
 
 
 class Station(Protocol):
@@ -104,6 +105,12 @@ class _Session:
             hardware = replace(hardware, within_node=link)
         else:
             notes.append("two instances did not fit here, so the speed of a hand-off is assumed")
+        touch_s, token_s = self._steps[0].first_touch_s(), curves[0].tokens.slopes_s[-1]
+        if self._is_cpu and touch_s > _NOTABLE_SHARE * token_s:
+            notes.append(
+                "these are the costs of a server that has been running: until it has been once "
+                f"through its KV pool, page faults add about {touch_s * 1e6:,.0f} us to each token"
+            )
         if max(error.median for error in errors) > _SHAKY_ERROR:
             notes.append("the fit is poor; if the machine was busy, measure again when it is idle")
         host, theft = self._front_end.costs(hardware.devices_per_node)

@@ -146,6 +146,10 @@ class StepStation(_OnRig):
         latency_s, byte_s = fit_line(list(self._pulls), seconds, seconds)
         return Link(latency_s, 1 / max(byte_s, 1e-13))
 
+    def first_touch_s(self) -> float:
+        """What a token costs more, while it lands in a part of the pool that was never written."""
+        return statistics.fmean(remote.first_touch_s for remote in self._remotes)
+
     def crowding(self) -> float | None:
         return max(0.0, statistics.median(self._slowdowns) - 1) if self._slowdowns else None
 
@@ -172,7 +176,7 @@ class StepStation(_OnRig):
 
 
 class CollectiveStation(_OnRig):
-    """Twice the ranks of a measured layout. What they lose against its costs is the collectives'."""
+    """Twice the ranks of a measured layout. What they lose against it is the collectives' cost."""
 
     _work: list[tuple[int, Probe]]
 
