@@ -6,6 +6,7 @@ ARGS ?=
 VENV := .venv
 BIN := $(VENV)/bin
 CLIENTS ?= $(VENV)/clients
+PEERS ?= .peers
 # A file's tests share deployments, so they stay on one process.
 JOBS ?= 2
 PYTEST := $(BIN)/pytest --numprocesses $(JOBS) --dist loadfile
@@ -14,7 +15,7 @@ BUILD_INPUTS := pyproject.toml CMakeLists.txt $(shell find csrc -type f)
 # Or each worker would compile the sources again as it starts.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: serve test test-heavy test-all test-gpu simulate lint format bench bench-gpu clean
+.PHONY: serve test test-heavy test-all test-gpu simulate lint format bench bench-peers bench-gpu clean
 
 serve: $(VENV)/.installed  ## Serve MODEL on port 8000; more flags go in ARGS
 	$(BIN)/splitserve serve $(MODEL) $(ARGS)
@@ -64,6 +65,9 @@ bench: $(addprefix $(VENV)/.extra-,dev ray mooncake nixl)  ## The figures in doc
 	$(BIN)/python -m benchmarks.routing
 	$(BIN)/python -m benchmarks.relay
 	$(BIN)/python -m benchmarks.transports
+
+bench-peers: $(VENV)/.extra-dev  ## Against vLLM, OpenVINO GenAI and llama.cpp, installed in PEERS; see docs/peers.md
+	$(BIN)/python -m benchmarks.peers --folder "$(PEERS)" --model "$(MODEL)" $(ARGS)
 
 clean:
 	rm -rf $(VENV) build dist

@@ -1,0 +1,1 @@
+"""splitserve against vLLM, OpenVINO GenAI and llama.cpp. docs/peers.md gives the method."""

@@ -1,0 +1,174 @@
+"""Compares splitserve with vLLM, OpenVINO GenAI and llama.cpp, in turns on the same cores.
+
+The tables go to standard output as Markdown. docs/peers.md gives the method.
+"""
+
+import argparse
+import math
+import os
+import signal
+import sys
+import time
+from collections.abc import Callable, Collection
+from pathlib import Path
+
+import msgspec
+
+from benchmarks.peers.install import Environment, Unavailable
+from benchmarks.peers.isolation import has_only_loopback, run_isolated
+from benchmarks.peers.results import Plan, Results
+from benchmarks.peers.systems import ROWS, SYSTEMS, Machine
+from benchmarks.peers.table import markdown
+from benchmarks.peers.turns import Contest
+from benchmarks.probe import cpu_name
+from splitserve.backends.cpu.isa import chosen_isa
+from splitserve.models.source import find_model
+from splitserve.spec.errors import ConfigError, SplitserveError
+
+_CHECKOUT = Path(__file__).parents[2]
+_GROUPS = {
+    "ours": [name for name, system in SYSTEMS.items() if system.side != "peer"],
+    "peers": [name for name, system in SYSTEMS.items() if system.side == "peer"],
+}
+_BEGAN = time.monotonic()
+
+
+def main() -> int:
+    args = _parser().parse_args()
+    try:
+        if args.show:
+            print(markdown(Results.load(args.show)))
+            return 0
+        return _measure(args) if args.inside else _prepare(args)
+    except (SplitserveError, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+
+
+def _prepare(args: argparse.Namespace) -> int:
+    """Does all that needs the network, then runs this program again where there is none."""
+    folder, plan = args.folder.absolute(), _plan(args)
+    model = find_model(plan.model)
+    if plan.longest > model.spec.max_positions:
+        raise ConfigError(
+            f"{plan.model} has {model.spec.max_positions} positions, not {plan.longest}"
+        )
+    results = Results(cpu=cpu_name(), cores=len(Machine.here().cores), isa=chosen_isa(), plan=plan)
+    for peer in dict.fromkeys(SYSTEMS[name].engine for name in plan.systems):
+        try:
+            if peer != "splitserve":
+                Environment(folder, peer).install(_say)
+        except Unavailable as error:
+            _say(f"{peer} drops out: {error}")
+            names = (name for name in plan.systems if SYSTEMS[name].engine == peer)
+            results.failures.update(dict.fromkeys(names, str(error)))
+    output = (args.output or folder / time.strftime("results/%Y%m%d-%H%M%S.json")).absolute()
+    for each in (folder / "logs", output.parent):
+        each.mkdir(parents=True, exist_ok=True)
+    results.save(output)
+    os.chdir(_CHECKOUT)  # where the wrappers are imported from
+    os.environ["HF_HUB_OFFLINE"] = "1"
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+    words = ["--inside", "--folder", str(folder), "--output", str(output), "--model", model.folder]
+    return run_isolated([sys.executable, "-m", __package__, *words])
+
+
+def _measure(args: argparse.Namespace) -> int:
+    if not has_only_loopback():
+        raise ConfigError("peers run only where there is no route out")
+    # The first process of a PID namespace ignores any signal that it has no handler for.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    results = Results.load(args.output)
+    try:
+        Contest(results, find_model(args.model), args.folder, args.output, _say).run()
+    finally:
+        results.save(args.output)
+        print(markdown(results), flush=True)
+        _say(f"the raw results are in {args.output}")
+    return 1 if results.failures else 0
+
+
+def _plan(args: argparse.Namespace) -> Plan:
+    chosen = {name for word in args.systems for name in _GROUPS.get(word, [word])}
+    systems = [
+        name for name, each in SYSTEMS.items() if name in chosen and set(each.rows) & set(args.rows)
+    ]
+    if not systems:
+        raise ConfigError("none of those systems runs any of those rows")
+    if min(args.one_stream[1], args.streams[2]) < 2:
+        raise ConfigError("a stream needs at least 2 tokens out")
+    if args.requests < 2:
+        raise ConfigError("a rate needs at least 2 requests")
+    settled = {
+        "systems": systems,
+        "time_scale": args.time_scale or (1.0 if Machine.here().has_bf16 else 2.0),
+    }
+    return msgspec.convert(vars(args) | settled, Plan)
+
+
+def _say(text: str) -> None:
+    minutes, seconds = divmod(int(time.monotonic() - _BEGAN), 60)
+    print(f"{minutes:2}:{seconds:02} {text}", file=sys.stderr, flush=True)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.peers", description=__doc__)
+
+    def add(flag: str, kind: Callable, default: object, meaning: str, **more: object) -> None:
+        shown = f" (default: {default})" if default else ""
+        default = None if default is None else str(default)
+        parser.add_argument(flag, type=kind, default=default, help=meaning + shown, **more)
+
+    systems, whole, number = [*SYSTEMS, *_GROUPS], _positive(int), _positive(float)
+    add("--model", str, "HuggingFaceTB/SmolLM2-135M-Instruct", "a Hugging Face name or a folder")
+    add("--systems", _names(systems), "ours,peers", f"some of {', '.join(systems)}")
+    add("--rows", _names(ROWS), ",".join(ROWS), "which rows to run")
+    add("--rounds", whole, 5, "turns at one-stream and prefill; the slower rows take fewer")
+    add("--goodput-minutes", number, 18, "no goodput run begins after this long")
+    add("--one-stream", _counts(2), "128,128", "tokens", metavar="IN,OUT")
+    add("--prefill", whole, 1024, "tokens in the prefill row's prompt")
+    add("--streams", _counts(3), "16,256,128", "streams at once, and tokens", metavar="N,IN,OUT")
+    add("--long-prompt", whole, 2000, "tokens in each interfering prompt")
+    add("--requests", whole, 40, "different requests in a goodput run")
+    add("--length-scale", number, 1, "multiplies the lengths of chat and summary")
+    add("--time-scale", number, None, "multiplies the objectives; by default 1, or 2 without BF16")
+    add("--seed", int, "0", "draws the goodput rows' lengths and arrivals")
+    add("--folder", Path, _CHECKOUT / ".peers", "for the peers' environments, caches and logs")
+    add("--output", Path, None, "JSON file for the raw results; by default a new one in --folder")
+    add("--show", Path, None, "only print the tables of these saved results", metavar="FILE")
+    parser.add_argument("--inside", action="store_true", help=argparse.SUPPRESS)
+    return parser
+
+
+def _positive(kind: Callable[[str], float]) -> Callable[[str], float]:
+    def number(text: str) -> float:
+        if not 0 < (value := kind(text)) < math.inf:
+            raise argparse.ArgumentTypeError(f"must be above 0, not {text}")
+        return value
+
+    return number
+
+
+def _counts(size: int) -> Callable[[str], list[float]]:
+    def counts(text: str) -> list[float]:
+        if len(words := text.split(",")) != size:
+            raise argparse.ArgumentTypeError(f"needs {size} numbers, with commas between")
+        return [_positive(int)(word) for word in words]
+
+    return counts
+
+
+def _names(known: Collection[str]) -> Callable[[str], list[str]]:
+    def names(text: str) -> list[str]:
+        words = [word.strip() for word in text.split(",")]
+        if unknown := [word for word in words if word not in known]:
+            raise argparse.ArgumentTypeError(f"{unknown[0]!r} is not one of {', '.join(known)}")
+        return words
+
+    return names
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,155 @@
+"""The work of each row, sent by the client of `splitserve bench serve` to every system alike."""
+
+import asyncio
+import collections
+import contextlib
+import math
+import secrets
+import time
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
+from itertools import pairwise
+
+from benchmarks.peers.install import Unavailable
+from splitserve.planning.load.http import Endpoint
+from splitserve.planning.load.stream import Stream
+from splitserve.planning.load.target import Target
+from splitserve.workload.report import TARGET_ATTAINMENT, Objectives, Outcome, Report, score
+from splitserve.workload.requests import Request, Workload
+
+_SILENCE_S = 300.0
+_POLL_S = 0.05
+_FIELDS = {
+    "ignore_eos": True,
+    "skip_special_tokens": False,  # so that every token has text, and is sent at once
+    "stream_options": {"include_usage": True},
+}
+BYSTANDERS, BYSTANDER_PROMPT, LONG_PROMPTS = 8, 128, 4
+
+
+class Call:
+    """One request, with a fresh prompt. Its times count from `due`."""
+
+    def __init__(self, target: Target, request: Request, due: float) -> None:
+        self.request, self.due = request, due
+        self._stream = Stream(request.output_tokens)
+        self.times = self._stream.times
+        self.task = asyncio.create_task(self._send(target))
+
+    @property
+    def outcome(self) -> Outcome:
+        first, last = self.times[0], self.times[-1]
+        return Outcome(self.request, first - self.due, last - self.due)
+
+    def has_missed(self, objectives: Objectives, now: float) -> bool:
+        """Whether it has, or is by now sure to."""
+        if self.task.done():
+            return self.outcome.scale_needed(objectives) > 1
+        first = self.times[0] if self.times else now
+        is_complete = len(self.times) >= self.request.output_tokens
+        allowed_s = objectives.tpot * (self.request.output_tokens - 1)
+        return first - self.due > objectives.ttft or (not is_complete and now - first > allowed_s)
+
+    async def _send(self, target: Target) -> None:
+        message = target.message(self.request, secrets.randbits(64))
+        await asyncio.sleep(self.due - time.perf_counter())
+        connection = await target.endpoint.connect(target.timeout_s)
+        await connection.send(message, self._stream.feed)
+        _, self.times = self._stream.tokens()
+        usage, request = self._stream.usage, self.request
+        counts = (usage.prompt_tokens, usage.completion_tokens)
+        if counts != (wanted := (request.prompt_tokens, request.output_tokens)):
+            raise Unavailable(f"its usage counts {counts} tokens in and out, not {wanted}")
+
+
+class _Calls(list[Call]):
+    def __init__(self, url: str) -> None:
+        super().__init__()
+        self._target = Target(Endpoint.parse(url), "model", None, _SILENCE_S, dict(_FIELDS))
+
+    def send(
+        self, prompt_tokens: int, output_tokens: int, due: float, arrival_s: float = 0
+    ) -> Call:
+        self.append(Call(self._target, Request(0, arrival_s, prompt_tokens, output_tokens), due))
+        return self[-1]
+
+    def unfinished(self) -> list[Call]:
+        """Raises the error of any that failed."""
+        for call in self:
+            if call.task.done():
+                call.task.result()
+        return [call for call in self if not call.task.done()]
+
+    async def until(self, condition: Callable[[], bool]) -> None:
+        while self.unfinished() and not condition():
+            await asyncio.sleep(_POLL_S)
+
+
+@contextlib.asynccontextmanager
+async def _calling(url: str) -> AsyncIterator[_Calls]:
+    """Whatever is unfinished at the end is given up."""
+    calls = _Calls(url)
+    try:
+        yield calls
+    finally:
+        for call in calls:
+            call.task.cancel()
+        await asyncio.gather(*(call.task for call in calls), return_exceptions=True)
+
+
+async def at_once(url: str, lengths: Iterable[tuple[int, int]]) -> list[Outcome]:
+    async with _calling(url) as calls:
+        due = time.perf_counter() + _POLL_S  # time to make the prompts
+        await asyncio.gather(*(calls.send(*each, due).task for each in lengths))
+        return [call.outcome for call in calls]
+
+
+async def interference(
+    url: str, prompt_tokens: int, interval_s: float, bystander_tokens: int
+) -> list[tuple[float, float]]:
+    """For each long prompt, the streams' longest stall and its own TTFT."""
+    async with _calling(url) as calls:
+        now = time.perf_counter()
+        streams = [calls.send(BYSTANDER_PROMPT, bystander_tokens, now) for _ in range(BYSTANDERS)]
+        await calls.until(lambda: all(len(stream.times) >= 4 for stream in streams))
+        now = time.perf_counter() + _POLL_S
+        # With a second token, a prompt's hand-off is part of what may stall the streams.
+        prompts = [calls.send(prompt_tokens, 2, now + n * interval_s) for n in range(LONG_PROMPTS)]
+        await asyncio.gather(*(prompt.task for prompt in prompts))
+        end = time.perf_counter()
+        await calls.until(lambda: all(stream.times[-1] > end for stream in streams))
+        if any(stream.times[-1] <= end for stream in streams):
+            raise Unavailable(
+                "a stream ended before the last long prompt; the context is too short"
+            )
+        times = [stream.times for stream in streams]
+        return [(longest_gap(times, p.due, p.times[-1]), p.outcome.ttft_s) for p in prompts]
+
+
+def longest_gap(streams: Iterable[Sequence[float]], start: float, end: float) -> float:
+    """A gap counts whole if any of it lies between `start` and `end`."""
+    gaps = (gap for times in streams for gap in pairwise(times))
+    return max(later - earlier for earlier, later in gaps if later > start and earlier < end)
+
+
+async def open_loop(url: str, workload: Workload, objectives: Objectives) -> Report:
+    """Ends as soon as too many requests have missed, and scores those that are decided.
+
+    While nothing is in flight the clock jumps to the next arrival, which changes no request's fate.
+    """
+    may_miss = math.floor(len(workload.requests) * (1 - TARGET_ATTAINMENT) + 1e-9)
+    waiting, start = collections.deque(workload.requests), time.perf_counter() + _POLL_S
+    async with _calling(url) as calls:
+        while (unfinished := calls.unfinished()) or waiting:
+            now = time.perf_counter()
+            missed = [call for call in calls if call.has_missed(objectives, now)]
+            if len(missed) > may_miss:
+                break
+            if not unfinished:
+                start = min(start, now + _POLL_S - waiting[0].arrival_s)
+            while waiting and (due := start + waiting[0].arrival_s) < now + 2 * _POLL_S:
+                request = waiting.popleft()
+                calls.send(request.prompt_tokens, request.output_tokens, due, request.arrival_s)
+            await asyncio.sleep(_POLL_S)
+        outcomes = [call.outcome for call in calls if call not in unfinished]
+        outcomes += [Outcome(c.request, error="given up") for c in unfinished if c in missed]
+    return score(outcomes, objectives, workload.rate)

@@ -1,0 +1,137 @@
+"""The systems' lifecycle: each starts once, is checked, and is frozen outside its turns."""
+
+import contextlib
+import json
+import os
+import time
+import urllib.request
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from http.client import HTTPException
+from pathlib import Path
+
+from benchmarks.peers.install import Unavailable, last_line
+from benchmarks.peers.isolation import free_port
+from benchmarks.peers.oracle import Expected
+from benchmarks.peers.processes import ProcessTree
+from benchmarks.peers.results import Results, Started
+from benchmarks.peers.systems import Launcher, System
+from splitserve.spec.errors import PeerError
+
+_START_S = 1200  # vLLM compiles the model the first time
+_ANSWER_S = 300
+_http = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+
+@dataclass(frozen=True)
+class _Server:
+    tree: ProcessTree
+    url: str
+    log: Path
+
+
+class Servers:
+    """A system that fails is ended and noted in the results, and the rest go on."""
+
+    def __init__(
+        self, launcher: Launcher, expected: Expected, results: Results, say: Callable[[str], None]
+    ) -> None:
+        self._launcher, self._expected, self._results, self._say = launcher, expected, results, say
+        self._running: dict[str, _Server] = {}
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._running
+
+    def start(self, system: System, row: str) -> None:
+        """With the objectives of that workload, if it takes any."""
+        self.stop(system.name)
+        with self._dropping_on_failure(system.name):
+            port = free_port()
+            launch = self._launcher.launch(system, port, self._results.plan.objectives(row))
+            log = self._launcher.folder / "logs" / f"{system.name}.log"
+            tree = ProcessTree(launch.command, os.environ | launch.variables, log)
+            server = self._running[system.name] = _Server(tree, f"http://127.0.0.1:{port}", log)
+            _wait_until_ready(server)
+            version = {} if system.engine == "splitserve" else _get(f"{server.url}/version")
+            if system.engine == "llama.cpp" and (
+                unused := self._launcher.machine.unused_by_llama(version["built_for"])
+            ):
+                raise Unavailable(f"it was built without {', '.join(unused)}, which this CPU has")
+            check_text(server.url, self._expected)
+            self._results.started[system.name] = Started(launch.command, launch.variables, version)
+            tree.freeze()
+
+    def turn(self, name: str, work: Callable[[str], None]) -> None:
+        """`work` is given the server's address, and has the machine to itself."""
+        if (server := self._running.get(name)) is None:
+            return
+        with self._dropping_on_failure(name):
+            server.tree.thaw()
+            self._touch(server)  # wakes its threads
+            work(server.url)
+            self._touch(server)  # waits behind any requests that were given up
+            server.tree.freeze()
+
+    def stop(self, name: str) -> None:
+        if server := self._running.pop(name, None):
+            server.tree.kill()
+
+    def close(self) -> None:
+        for name in list(self._running):
+            self.stop(name)
+
+    def _touch(self, server: _Server) -> None:
+        _complete(server.url, self._expected.prompt[:4], 2)
+
+    @contextlib.contextmanager
+    def _dropping_on_failure(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except (Unavailable, PeerError, OSError, HTTPException) as error:
+            self._results.failures[name] = str(error)
+            self._say(f"{name} drops out: {error}")
+            self.stop(name)
+
+
+def check_text(url: str, expected: Expected) -> None:
+    text, counts = _complete(url, expected.prompt, expected.tokens)
+    if text != expected.text:
+        raise Unavailable(f"it wrote {text!r} where transformers writes {expected.text!r}")
+    if counts != (wanted := (len(expected.prompt), expected.tokens)):
+        raise Unavailable(f"its usage counts {counts} tokens in and out, not {wanted}")
+
+
+def _wait_until_ready(server: _Server) -> None:
+    deadline = time.monotonic() + _START_S
+    while not server.tree.has_ended and time.monotonic() < deadline:
+        with contextlib.suppress(OSError):
+            _get(f"{server.url}/v1/models")
+            return
+        time.sleep(0.2)
+    raise Unavailable(f"it did not start: {last_line(server.log)}")
+
+
+def _get(url: str) -> dict[str, str]:
+    with _http.open(url, timeout=_ANSWER_S) as response:
+        return json.load(response)
+
+
+def _complete(url: str, prompt: list[int], tokens: int) -> tuple[str, tuple[int, int] | None]:
+    """The text, and the counts in `usage`. Nothing here is timed."""
+    body = {
+        "model": "model",
+        "prompt": prompt,
+        "max_tokens": tokens,
+        "temperature": 0,
+        "ignore_eos": True,
+        "stream": True,
+        "stream_options": {"include_usage": True},
+    }
+    request = urllib.request.Request(
+        f"{url}/v1/completions", json.dumps(body).encode(), {"Content-Type": "application/json"}
+    )
+    with _http.open(request, timeout=_ANSWER_S) as response:
+        events = [json.loads(line[5:]) for line in response if line.startswith(b"data: {")]
+    text = "".join(choice["text"] for event in events for choice in event.get("choices", ()))
+    usage = events[-1].get("usage") if events else None
+    return text, (usage["prompt_tokens"], usage["completion_tokens"]) if usage else None

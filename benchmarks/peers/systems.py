@@ -1,0 +1,165 @@
+"""Who is compared, and the settings at which each is fastest on this CPU."""
+
+import ctypes.util
+import os
+import subprocess
+import sys
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from benchmarks.peers.install import Environment, Unavailable, last_line
+from splitserve.spec.model import ModelSource
+from splitserve.workload.report import Objectives
+
+Engine = Literal["splitserve", "vllm", "openvino", "llama.cpp"]
+# A ratio sets one side's best against another's.
+Side = Literal["auto", "fixed", "peer"]
+
+ROWS = ("one-stream", "prefill", "streams", "interference", "chat", "summary")
+GOODPUT_ROWS = ROWS[4:]
+_WRAPPERS = "benchmarks.peers.wrappers"
+# What /proc/cpuinfo calls an instruction set, and what llama.cpp does.
+_LLAMA_ISAS = {"avx2": "AVX2", "avx512f": "AVX512", "avx512_bf16": "AVX512_BF16", "asimd": "NEON"}
+
+
+@dataclass(frozen=True)
+class System:
+    name: str
+    engine: Engine
+    side: Side
+    rows: tuple[str, ...] = ROWS
+    flags: tuple[str, ...] = ()
+
+
+SYSTEMS = {
+    system.name: system
+    for system in (
+        System("auto", "splitserve", "auto"),
+        System("split", "splitserve", "fixed", flags=("--mode", "split")),
+        System("colocated", "splitserve", "fixed", flags=("--mode", "colocated")),
+        System("openvino", "openvino", "peer", flags=("--step-tokens", "256")),
+        System("openvino-2048", "openvino", "peer", ROWS[1:3], ("--step-tokens", "2048")),
+        System("vllm", "vllm", "peer"),
+        System("vllm-256", "vllm", "peer", ROWS[3:], ("--max-num-batched-tokens", "256")),
+        System("llama.cpp", "llama.cpp", "peer", ROWS[:2]),
+    )
+}
+
+
+@dataclass(frozen=True)
+class Machine:
+    cores: tuple[int, ...]
+    features: frozenset[str]
+
+    @classmethod
+    def here(cls) -> "Machine":
+        lines = (line.partition(":") for line in Path("/proc/cpuinfo").read_text().splitlines())
+        features = next(value for key, _, value in lines if key.strip() in ("flags", "Features"))
+        return cls(tuple(sorted(os.sched_getaffinity(0))), frozenset(features.split()))
+
+    @property
+    def has_bf16(self) -> bool:
+        return not self.features.isdisjoint(("avx512_bf16", "amx_bf16", "bf16"))
+
+    def unused_by_llama(self, built_for: str) -> list[str]:
+        """The CPU's instruction sets that are missing from llama.cpp's report of its build."""
+        used = {each.rpartition(":")[2].strip() for each in built_for.split("|")}
+        offered = (name for flag, name in _LLAMA_ISAS.items() if flag in self.features)
+        return [name for name in offered if f"{name} = 1" not in used]
+
+
+@dataclass(frozen=True)
+class Launch:
+    command: list[str]
+    variables: dict[str, str] = field(default_factory=dict)  # beside the inherited ones
+
+
+@dataclass(frozen=True)
+class Launcher:
+    """Call it only where there is no route out: it runs the peers' own tools."""
+
+    folder: Path
+    model: ModelSource
+    machine: Machine
+    context: int  # the longest prompt and output
+
+    def launch(self, system: System, port: int, objectives: Objectives) -> Launch:
+        if system.engine == "splitserve":
+            launch = self._ours(objectives)
+        else:
+            environment = Environment(self.folder, system.engine)
+            prepare = {"vllm": self._vllm, "openvino": self._openvino, "llama.cpp": self._llama}
+            launch = prepare[system.engine](environment)
+        return Launch([*launch.command, *system.flags, "--port", str(port)], launch.variables)
+
+    @property
+    def _quiet(self) -> dict[str, str]:
+        """Peers keep their caches and their consent to telemetry in a home of their own."""
+        home = self.folder / "home"
+        home.mkdir(exist_ok=True)
+        return {"HOME": str(home), "DO_NOT_TRACK": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+
+    def _ours(self, objectives: Objectives) -> Launch:
+        command = [str(Path(sys.executable).with_name("splitserve")), "serve", self.model.folder]
+        command += ["--served-model-name", "model", "--dtype", "bfloat16"]
+        command += ["--ttft-slo", str(objectives.ttft), "--tpot-slo", str(objectives.tpot)]
+        # Being frozen is no fault here. Heartbeats are sent just as often.
+        return Launch([*command, "--worker-timeout", "86400"])
+
+    def _vllm(self, environment: Environment) -> Launch:
+        tcmalloc = ctypes.util.find_library("tcmalloc_minimal")
+        if not tcmalloc:
+            raise Unavailable("it is unfairly slow without tcmalloc (libtcmalloc-minimal4)")
+        preloads = [tcmalloc, *map(str, environment.root.glob("lib/libiomp5.so"))]
+        programs = environment.python.parent
+        command = [
+            str(programs / "vllm"),
+            "serve",
+            self.model.folder,
+            "--served-model-name",
+            "model",
+        ]
+        command += ["--dtype", "bfloat16" if self.machine.has_bf16 else "float32"]
+        command += ["--host", "127.0.0.1", "--no-enable-prefix-caching"]
+        command += ["--disable-log-stats", "--disable-uvicorn-access-log"]
+        variables = {
+            "LD_PRELOAD": ":".join(preloads),
+            "PATH": f"{programs}:{os.environ['PATH']}",
+            "TORCHINDUCTOR_CACHE_DIR": str(self.folder / "home" / "inductor"),
+            "VLLM_CPU_KVCACHE_SPACE": "2",
+            "VLLM_CPU_OMP_THREADS_BIND": ",".join(map(str, self.machine.cores)),
+            "VLLM_HOST_IP": "127.0.0.1",
+            "VLLM_NO_USAGE_STATS": "1",
+        }
+        return Launch(command, self._quiet | variables)
+
+    def _openvino(self, environment: Environment) -> Launch:
+        self._run(environment.python.with_name("opt_in_out"), "--opt_out")
+        compute, kv = ("bf16", "bf16") if self.machine.has_bf16 else ("f32", "f16")
+        command = self._wrapper(environment, "openvino_server", "F16")
+        return Launch([*command, "--compute", compute, "--kv", kv], self._quiet)
+
+    def _llama(self, environment: Environment) -> Launch:
+        precision = "BF16" if self.machine.has_bf16 else "F16"
+        command = self._wrapper(environment, "llama_server", precision)
+        return Launch([*command, "--context", str(max(self.context, 256))], self._quiet)
+
+    def _wrapper(self, environment: Environment, module: str, precision: str) -> list[str]:
+        python = str(environment.python)
+        gguf = self.folder / "gguf" / f"{self.model.digest}-{precision}.gguf"
+        if not gguf.exists():
+            gguf.parent.mkdir(exist_ok=True)
+            self._run(python, "-m", f"{_WRAPPERS}.write_gguf", self.model.folder, gguf, precision)
+        command = [python, "-m", f"{_WRAPPERS}.{module}", "--gguf", str(gguf)]
+        command += ["--tokenizer", f"{self.model.folder}/tokenizer.json"]
+        return [*command, "--threads", str(len(self.machine.cores))]
+
+    def _run(self, *command: str | Path) -> None:
+        log = self.folder / "logs" / "prepare.log"
+        with log.open("w") as output:
+            ended = subprocess.run(
+                command, stdout=output, stderr=output, env=os.environ | self._quiet
+            )
+        if ended.returncode:
+            raise Unavailable(f"it could not be prepared: {last_line(log)}")

@@ -1,0 +1,181 @@
+"""The results as Markdown: each system's figures, then the ratios and their targets."""
+
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from benchmarks.peers.results import Results
+from benchmarks.peers.systems import GOODPUT_ROWS, SYSTEMS, Side
+from benchmarks.probe import Spread
+from splitserve.workload.goodput import Trial, estimate_goodput
+
+_AUTO_TARGET = 0.95  # of our better fixed mode's goodput
+
+
+@dataclass(frozen=True)
+class Figure:
+    key: str
+    label: str
+    digits: int
+    target: float  # times the best peer's
+    is_time: bool = False  # so less is better
+    # Reaching this share of the hardware's limit meets the target too.
+    limit: str | None = None
+    share: float = math.inf
+
+    def reaches(self, ratio: float, target: float) -> bool:
+        return ratio <= target if self.is_time else ratio >= target
+
+
+@dataclass(frozen=True)
+class Ratio:
+    spread: Spread
+    rival: str
+
+
+def markdown(results: Results) -> str:
+    figures = [each for each in _figures(results) if _spreads(results, each)]
+    tables = (_systems_table(results, figures), _targets_table(results, figures)) if figures else ()
+    parts = (_heading(results), *tables, _notes(results))
+    return "\n\n".join(text for lines in parts if (text := "\n".join(lines)))
+
+
+def _figures(results: Results) -> Sequence[Figure]:
+    streams = results.plan.streams[0]
+    return (
+        Figure("chat", "`chat` goodput, requests/s", 2, 2.0),
+        Figure("summary", "`summary` goodput, requests/s", 2, 2.0),
+        Figure("streams", f"{streams} streams, tokens/s", 0, 1.5),
+        Figure("one-stream", "one stream, tokens/s", 0, 1.2, limit="read bandwidth", share=0.92),
+        Figure("prefill", "prefill, tokens/s", 0, 1.1, limit="peak", share=0.85),
+        Figure("stall", "stall, ms", 0, 1 / 3, is_time=True),
+        Figure("long-ttft", "long prompt's TTFT, ms", 0, 1.33, is_time=True),
+    )
+
+
+def _spreads(results: Results, figure: Figure) -> Mapping[str, Spread]:
+    if figure.key in GOODPUT_ROWS:
+        trials = results.trials.get(figure.key, {})
+        return {name: _goodput(each) for name, each in trials.items() if each}
+    return {name: Spread.of(each) for name, each in results.samples.get(figure.key, {}).items()}
+
+
+def _goodput(trials: Sequence[Trial]) -> Spread:
+    found = estimate_goodput(trials)
+    return Spread(found.passed_at or 0.0, found.rate, found.missed_at or math.inf)
+
+
+def _ratio(results: Results, figure: Figure, side: Side) -> Ratio | None:
+    """`auto` over the best of that side."""
+    spreads = _spreads(results, figure)
+    rivals = {name: each for name, each in spreads.items() if SYSTEMS[name].side == side}
+    if "auto" not in spreads or not rivals:
+        return None
+    sign = -1 if figure.is_time else 1
+    best = max(rivals, key=lambda name: (sign * rivals[name].median, rivals[name].high))
+    if figure.key not in GOODPUT_ROWS:
+        samples = results.samples[figure.key]
+        turns = zip(samples["auto"], samples[best], strict=False)
+        return Ratio(Spread.of([ours / theirs for ours, theirs in turns]), best)
+    ours, theirs = spreads["auto"], rivals[best]
+    # A rival whose search was cut short may be better than the best so far.
+    low = ours.low / max(each.high for each in rivals.values())
+    high = ours.high / theirs.low if theirs.low else math.inf
+    return Ratio(Spread(low, ours.median / theirs.median if theirs.median else low, high), best)
+
+
+def _cell(spread: Spread | None, digits: int) -> str:
+    style = f",.{digits}f"
+    if spread is None:
+        return "not run"
+    if spread.high == math.inf:
+        return f"at least {spread.low:{style}}" if spread.low else "unknown"
+    if not spread.median:
+        return f"under {spread.high:{style}}"
+    if not spread.low:
+        return f"at most {spread.high:{style}}"
+    return format(spread.median if spread.low == spread.high else spread, style)
+
+
+def _verdict(figure: Figure, ratio: Ratio | None, target: float, share: Spread | None) -> str:
+    if share and share.median >= figure.share:
+        return "met"
+    if ratio is None:
+        return "not run"
+    spread = ratio.spread
+    ends = {figure.reaches(end, target) for end in (spread.low, spread.high)}
+    if len(ends) == 2 and (spread.high == math.inf or not spread.low):
+        return "unknown"
+    verdict = "met" if figure.reaches(spread.median, target) else "missed"
+    return verdict if len(ends) == 1 else f"{verdict}, within the spread"
+
+
+def _heading(results: Results) -> Iterator[str]:
+    plan = results.plan
+    yield f"{plan.model} on {results.cores} cores of {results.cpu}; our kernels use {results.isa}."
+    yield "Medians, with quartiles; for goodput, the rates that passed and missed."
+    for key, unit in (("read bandwidth", "GB/s"), ("peak", "GFLOP/s")):
+        if probed := [value for each in results.samples.get(key, {}).values() for value in each]:
+            yield f"Probed {key}: {_cell(Spread.of([value / 1e9 for value in probed]), 0)} {unit}."
+    if not results.is_complete:
+        yield "**This run did not finish.**"
+
+
+def _systems_table(results: Results, figures: Sequence[Figure]) -> Iterator[str]:
+    names = [name for name in results.plan.systems if name in results.started]
+    yield from _header("figure", *names)
+    for figure in figures:
+        spreads = _spreads(results, figure)
+        yield _line([figure.label, *(_cell(spreads.get(name), figure.digits) for name in names)])
+
+
+def _targets_table(results: Results, figures: Sequence[Figure]) -> Iterator[str]:
+    yield from _header(
+        *("figure", "`auto` / best peer", "share of the limit", "target", "result"),
+        *("`auto` / better fixed mode", f"target of {_AUTO_TARGET}"),
+    )
+    for figure in figures:
+        peer, fixed = _ratio(results, figure, "peer"), _ratio(results, figure, "fixed")
+        shares = results.samples.get(f"share of {figure.limit}", {}).get("auto")
+        share = Spread.of(shares) if shares else None
+        target = f"{'at most ' if figure.is_time else ''}{figure.target:.2f}"
+        yield _line(
+            [
+                figure.label.rpartition(",")[0],
+                _ratio_cell(peer),
+                f"{share:.0%} of {figure.limit}" if share else "",
+                f"{target}, or {figure.share:.0%}" if figure.limit else target,
+                _verdict(figure, peer, figure.target, share),
+                _ratio_cell(fixed),
+                _verdict(figure, fixed, _AUTO_TARGET, None) if figure.key in GOODPUT_ROWS else "",
+            ]
+        )
+
+
+def _ratio_cell(ratio: Ratio | None) -> str:
+    return f"{_cell(ratio.spread, 2)} of {ratio.rival}" if ratio else "not run"
+
+
+def _notes(results: Results) -> Iterator[str]:
+    versions = {
+        SYSTEMS[name].engine: started.version.get("version", "of an unknown version")
+        for name, started in results.started.items()
+        if SYSTEMS[name].side == "peer"
+    }
+    if versions:
+        yield f"- Peers: {'; '.join(f'{engine} {text}' for engine, text in versions.items())}."
+    if results.plan.time_scale != 1:
+        yield f"- Objectives are {results.plan.time_scale:g} times the usual."
+    for row in results.out_of_time:
+        yield f"- The search for `{row}` goodput ran out of time, so some rates were not repeated."
+    for name, reason in results.failures.items():
+        yield f"- **{name} dropped out**: {reason}"
+
+
+def _header(*titles: str) -> Iterator[str]:
+    yield _line(titles)
+    yield "|" + "---|" * len(titles)
+
+
+def _line(cells: Iterable[str]) -> str:
+    return f"| {' | '.join(cells)} |"
