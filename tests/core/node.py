@@ -8,7 +8,7 @@ from splitserve.core.commands import Prove, Pull, Restart, RunStep, Send
 from splitserve.core.instance import Instance
 from splitserve.core.settings import Timeouts
 from splitserve.spec.geometry import Layout
-from splitserve.spec.peers import Address, Fingerprint, InstanceInfo
+from splitserve.spec.peers import Address, Fingerprint, InstanceInfo, SharedCores
 from splitserve.spec.plan import PENDING_TOKEN, Compile, Forget
 from splitserve.spec.request import Scored
 
@@ -62,14 +62,16 @@ class Node:
             max_model_len=tokens,
             max_running=limits.max_running,
             pids=[],
-            transports=(),
+            transports=("tcp",),
             endpoints=[],
+            cores=SharedCores(pool="cpu", threads=world.cores) if world.cores else None,
         )
         self.kv = [[None] * limits.block_size for _ in range(limits.num_blocks)]
         self.swap = {}
         self.last_sampled = {}
         self.lexicons, self.grammars = set(), {}
         self.copies = 0
+        self.threads_used = []
         self.busy_until = self.frozen_until = 0.0
         self.steps_in_flight = 0
         self.proven = set()
@@ -123,6 +125,9 @@ class Node:
         assert len(known) <= 1 or not self.limits.passes_context_limit(sum(known.values()))
         took_s = self.world.random.uniform(0.001, self.world.step_s)
         took_s += self.world.token_s * sum(len(chunk.token_ids) for chunk in plan.chunks)
+        if self.world.cores:
+            self.threads_used.append(plan.threads)
+            took_s *= (self.world.cores / max(plan.threads, 1)) ** self.world.scaling
         self.busy_until = max(self.busy_until, self.world.now) + took_s
         self.world.at(self.busy_until, self.finish_step, plan)
 

@@ -30,7 +30,9 @@ class Faults:
 class Client:
     request: Request
     front: "Front"
+    at: float
     tokens: list[Token] = field(default_factory=list)
+    times: list[float] = field(default_factory=list)
     error: Exception | None = None
     aborted: bool = False
 
@@ -45,7 +47,12 @@ class Pinned:
     def __init__(self, policy):
         self._policy = policy
         self.pairs = {}
-        self.tick = policy.tick
+        self.role_changes = 0
+
+    def tick(self, members, now):
+        before = [member.role for member in members]
+        self._policy.tick(members, now)
+        self.role_changes += before != [member.role for member in members]
 
     def route(self, job, members, prefixes):
         by_number = {member.info.address.port: member for member in members}
@@ -86,6 +93,7 @@ class Front:
                 case Deliver(number, Token() as token):
                     assert not clients[number].is_done
                     clients[number].tokens.append(token)
+                    clients[number].times.append(self.world.now)
                 case Deliver(number, error):
                     assert not clients[number].is_done
                     clients[number].error = error
@@ -96,11 +104,12 @@ class Front:
 class World:
     def __init__(
         self, limits, faults=None, *, roles=None, fronts=1, policy=CacheAware, seed=0, step_s=0.02,
-        broken_paths=(), **options,
+        broken_paths=(), cores=0, **options,
     ):  # fmt: skip
         self.random = random.Random(seed)
         self.faults, self.step_s = Faults(), step_s
         self.now = 0.0
+        self.cores, self.scaling = cores, 1.0  # of a CPU that the nodes share
         self.token_s = self.transfer_token_s = 0.0
         self.stuck_s = 8.0  # at most
         self.stuck_pulls = self.restarts = 0
@@ -128,7 +137,9 @@ class World:
         self, prompt, max_tokens, pair=None, *, at=0.0, abort_at=None, front=None, **fields
     ):
         front = front or self.random.choice(self.fronts)
-        client = Client(Request(prompt=prompt, max_tokens=max_tokens, **fields), front)
+        client = Client(
+            Request(prompt=prompt, max_tokens=max_tokens, **fields), front, max(at, self.now)
+        )
         number = len(self.clients)
         self.clients.append(client)
         self.at(at, self._submit, number, pair)

@@ -27,10 +27,12 @@ def test_every_request_ends_with_the_right_tokens_and_nothing_stays_held():
         seen.update(quarantined=world.stuck_pulls, restarted=world.restarts)
         for front in world.fronts:
             seen.update(failed_over=front.dispatcher.failovers, gave_up=front.gave_up)
+            seen.update(role_changes=front.policy.role_changes)
         for node in world.nodes:
             load = node.core.load()
             seen.update(
                 swapped=len(node.swap),
+                borrowed=len(set(node.threads_used)) > 1,
                 stubs_copied=node.copies,
                 preempted=load.preemptions,
                 cached=load.prompt_tokens_cached,
@@ -38,7 +40,7 @@ def test_every_request_ends_with_the_right_tokens_and_nothing_stays_held():
                 recomputed=load.handoffs_failed,
                 not_kept=load.handoff_failures.get("missing", 0),
             )
-    assert seen.pop("restarted") > SEEDS // 50
+    assert min(seen.pop("restarted"), seen.pop("borrowed")) > SEEDS // 50
     assert min(seen.values()) > SEEDS // 10, f"the worlds are too gentle: {seen}"
 
 

@@ -3,11 +3,39 @@
 import random
 from functools import partial
 
+from splitserve.core.adaptive import Adaptive
 from splitserve.core.routing import CacheAware, RoundRobin
 from splitserve.core.settings import Limits
+from splitserve.spec.costs import Objectives
 from splitserve.spec.request import Grammar, Lexicon, Sampling
 from tests.core.node import VOCAB
 from tests.core.simulation import Faults, World
+
+
+class Restless(Adaptive):
+    """Changes roles far more often than traffic would make it, so that changes meet every fault."""
+
+    def __init__(self, objectives, draw):
+        super().__init__(objectives)
+        self._draw = draw
+
+    def tick(self, members, now):
+        super().tick(members, now)
+        for member in members:
+            if self._draw.random() < 0.5:
+                member.role = self._draw.choice(["prefill", "decode", "both"])
+
+
+def auto_mode(seed, nodes):
+    """Objectives from hopeless to easy."""
+    draw = random.Random(f"auto {seed}")
+    objectives = Objectives(draw.choice([0, 0.05, 0.3, 5]), draw.choice([0, 0.01, 0.05, 1]))
+    return {
+        "roles": ["both"] * nodes,
+        "policy": draw.choice([partial(Adaptive, objectives), partial(Restless, objectives, draw)]),
+        "aims_at": objectives,
+        "cores": draw.choice([0, 0, 4]),
+    }
 
 
 def random_world(seed):
@@ -45,15 +73,16 @@ def random_world(seed):
         failed_proof=maybe(0.2),
     )
     nodes = draw.choice([1, 2, 2, 3, 4])
-    world = World(
-        [limits() for _ in range(nodes)],
-        faults,
-        roles=draw.choices(["prefill", "decode", "both"], k=nodes),
-        fronts=draw.choice([1, 1, 2]),
-        policy=draw.choice([CacheAware, CacheAware, RoundRobin]),
-        seed=seed,
-        step_s=draw.choice([0.005, 0.05]),
-    )
+    sizes = [limits() for _ in range(nodes)]
+    options = {
+        "roles": draw.choices(["prefill", "decode", "both"], k=nodes),
+        "fronts": draw.choice([1, 1, 2]),
+        "policy": draw.choice([CacheAware, CacheAware, RoundRobin]),
+        "step_s": draw.choice([0.005, 0.05]),
+    }
+    is_auto = seed % 5 < 2
+    world = World(sizes, faults, seed=seed, **options | (auto_mode(seed, nodes) if is_auto else {}))
+    world.token_s = 0.002 * is_auto
     follows_roles = draw.random() < 0.5
     stems = [[draw.randrange(VOCAB) for _ in range(longest)] for _ in range(3)]
     window_s = draw.choice([0, 0.3, 5])

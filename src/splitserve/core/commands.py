@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+import msgspec
+
 from splitserve.spec.errors import SplitserveError
 from splitserve.spec.messages import Message
 from splitserve.spec.peers import Address, InstanceInfo
@@ -54,8 +56,7 @@ class Warn:
     text: str
 
 
-@dataclass(frozen=True, slots=True)
-class Deliver:
+class Deliver(msgspec.Struct, frozen=True):  # one for every token, and quicker to make this way
     request: int
     event: Token | SplitserveError
 

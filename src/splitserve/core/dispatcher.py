@@ -267,6 +267,10 @@ class Dispatcher:
                 self._deliver(flight, token, now)
             return
         leg.needs_prefill = False
+        if token.index == leg.next_index == len(flight.output) and not leg.early:
+            leg.next_index += 1
+            self._deliver(flight, token, now)
+            return
         if token.index >= leg.next_index:
             leg.early[token.index] = token
         # Its tokens count only in its own order, so each follows what the client has.

@@ -41,7 +41,8 @@ class Leg:
 
     def grow(self) -> None:
         """A token has come, so the prompt has been computed."""
-        self._unqueue()
+        if self._queued_tokens:
+            self._unqueue()
         self.length += 1
         self.route.decode.stream_tokens += 1
 

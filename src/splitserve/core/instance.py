@@ -4,6 +4,7 @@ Tell it what happened, with `receive`, `step_done`, `pull_done`, `compile_done`,
 regular `tick`. Then ask for its `commands`.
 """
 
+from collections import defaultdict
 from dataclasses import asdict
 
 from splitserve.core.commands import InstanceCommand, Link, Restart, RunStep, Send, Warn
@@ -88,14 +89,14 @@ class Instance:
         plan, took_s = self._pace.ended(now, self.scheduler.limits.stages)
         if pacer := self.scheduler.pacer:
             pacer.learner.step_done(plan, took_s)
-        tokens: dict[Link, list[tuple[Attempt, Token]]] = {}
+        tokens: dict[Link, list[tuple[Attempt, Token]]] = defaultdict(list)
         for sequence, pick in self.scheduler.finish_step(sampled):
             if isinstance(pick, str) or pick == NO_TOKEN:
                 self._refuse(sequence, pick if isinstance(pick, str) else _NOT_NUMBERS, now)
                 continue
             token = None if pick is None else sequence.append(pick)
             if token:
-                tokens.setdefault(sequence.origin, []).append((sequence.attempt, token))
+                tokens[sequence.origin].append((sequence.attempt, token))
             if token and token.index == 0:
                 sequence.first_token_at = now
                 if sequence.request.keeps_kv:

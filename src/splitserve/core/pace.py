@@ -47,7 +47,9 @@ class Pace:
         own_s = now - max(began, self.last_step_at)
         self.last_step_at = now
         tokens = sum([len(chunk.token_ids) for chunk in plan.chunks])
-        if tokens > len(plan.chunks) or tokens > len({chunk.sequence for chunk in plan.chunks}):
+        chunks = plan.chunks
+        # A prompt that is being scored has a chunk for each token, and comes last.
+        if tokens > len(chunks) or (tokens > 1 and chunks[-1].sequence == chunks[-2].sequence):
             self._prefill_s = self._prefill_s * _KEPT_EACH_STEP + own_s
             self._prefill_tokens = self._prefill_tokens * _KEPT_EACH_STEP + tokens
         elif tokens:

@@ -118,7 +118,8 @@ class Scheduler:
         plan = StepPlan([], [], [], [], self.threads)
         step = _Step(self._steps_done + len(self._in_flight), plan, self.limits.max_step_tokens)
         self._in_flight.append(step)
-        gaps = [sequence.gap(self.limits.look_ahead) for sequence in self.running]
+        look_ahead = self.limits.look_ahead
+        gaps = [sequence.gap(look_ahead) for sequence in self.running]
         decoding = [each for each, gap in zip(self.running, gaps, strict=True) if gap == 1]
         prefilling = [each for each, gap in zip(self.running, gaps, strict=True) if gap > 1]
         # Decoding comes first, shared between the steps that a pipeline keeps in flight.
@@ -141,7 +142,7 @@ class Scheduler:
         step = self._in_flight.popleft()
         self._steps_done += 1
         self.pool.release(step.releases)
-        draws = iter(sampled)
+        draws, size = iter(sampled), self.limits.block_size
         advanced: dict[Sequence, Pick | None] = {}
         for sequence, chunk in zip(step.sequences, step.plan.chunks, strict=True):
             pick = next(draws) if chunk.draw else None
@@ -157,7 +158,8 @@ class Scheduler:
             elif isinstance(pick, Scored):
                 sequence.prompt_scores.append(pick)
                 pick = None
-            self._publish(sequence)
+            if sequence.computed >= (sequence.published + 1) * size or prompt_left >= 0:
+                self._publish(sequence)
             if advanced.get(sequence) is None:  # or an earlier chunk has failed
                 advanced[sequence] = pick
         return list(advanced.items())
@@ -269,7 +271,7 @@ class Scheduler:
             self._preempt(victim, step)
             if victim is sequence:
                 return False
-        sequence.blocks += block
+        sequence.blocks = sequence.blocks + block  # a new list, since plans share the old one
         return True
 
     def _preempt(self, victim: Sequence, step: _Step) -> None:

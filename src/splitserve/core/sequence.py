@@ -124,16 +124,17 @@ class Sequence:
             likeliest, given = self.request.prompt_logprobs, self.tokens[self.scheduled]
             draw = Draw(Sampling(), self.scheduled, 0, [], logprobs=likeliest, given=given)
         token_ids = self.tokens[start : self.scheduled] + pending
-        return Chunk(self.id, start, token_ids, self.blocks.copy(), draw)
+        return Chunk(self.id, start, token_ids, self.blocks, draw)
 
     def append(self, pick: int | Scored) -> Token:
-        index = self.generated
+        request = self.request
+        index = len(self.tokens) - len(request.prompt)
         token_id, score = (pick, None) if isinstance(pick, int) else (pick.token_id, pick)
         self.tokens.append(token_id)
         reason: FinishReason | None = None
-        if token_id in self.request.stop_token_ids:
+        if token_id in request.stop_token_ids:
             reason = "stop"
-        elif index + 1 >= self.request.max_tokens:
+        elif index + 1 >= request.max_tokens:
             reason = "length"
         if index:
             return Token(index, token_id, reason, 0, score)
@@ -143,14 +144,15 @@ class Sequence:
     def _draw(self, pending: list[int]) -> Draw:
         request, prompt_length = self.request, len(self.request.prompt)
         is_too_soon = self.scheduled - prompt_length < request.min_tokens
-        return Draw(
+        return Draw(  # by position, which is quicker
             request.sampling,
             self.scheduled,
             prompt_length,
             self.tokens + pending if request.sampling.needs_history else [],
-            banned=request.stop_token_ids if is_too_soon else (),
-            logprobs=request.logprobs,
-            output=self.tokens[prompt_length:] + pending if request.grammar else None,
+            request.stop_token_ids if is_too_soon else (),
+            request.logprobs,
+            None,
+            self.tokens[prompt_length:] + pending if request.grammar else None,
         )
 
     def _root(self, limits: Limits) -> bytes | None:

@@ -1,0 +1,137 @@
+"""Auto mode against the best fixed deployments, in the simulator. Nothing here is a timing.
+
+    python -m benchmarks.adaptive --model FOLDER --devices 8
+
+FOLDER needs only a config.json. The traffic `alternating` is 4,000 tokens in and 50 out for one
+phase, and then 200 in and 800 out. On GPUs the front end takes no time, as if there were routers
+enough: a single one would set the limit for every mode alike.
+"""
+
+import argparse
+import dataclasses
+import functools
+import random
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import msgspec
+
+from splitserve.models.source import find_model
+from splitserve.planning.assembly import Site, assemble
+from splitserve.planning.profiles import load_costs
+from splitserve.planning.simulator import simulate
+from splitserve.spec.config import EngineConfig
+from splitserve.workload.goodput import search_goodput
+from splitserve.workload.report import TARGET_ATTAINMENT, Report
+from splitserve.workload.requests import Request, Workload
+from splitserve.workload.synthetic import PRESETS, synthetic
+
+PHASES = ((4000, 50), (200, 800))
+GPU_BUDGETS = (1536, 1280, 2048, 1024, 512)
+CPU_BUDGETS = (128, 64, 256, 512)
+
+Options = dict[str, Any]
+
+
+def alternating(rate: float, phase_s: float, phases: int) -> Workload:
+    draw, requests, now_s = random.Random(0), [], 0.0
+    while now_s < phase_s * phases:
+        requests.append(Request(len(requests), now_s, *PHASES[int(now_s / phase_s) % 2]))
+        now_s += draw.expovariate(rate)
+    return Workload("alternating", tuple(requests), rate)
+
+
+def make_site(model: str, profile: str) -> Site:
+    source = find_model(model, dummy_weights=True)
+    costs = load_costs(profile, EngineConfig(model), source)
+    if costs.hardware.device == "cuda":
+        free = {"request_s": 0.0, "prompt_token_s": 0.0, "output_token_s": 0.0}
+        costs = dataclasses.replace(costs, host=msgspec.structs.replace(costs.host, **free))
+    return Site(source, costs)
+
+
+def run(args: argparse.Namespace, site: Site, options: Options, rate: float) -> Report:
+    slos = {"ttft_slo": args.ttft_slo, "tpot_slo": args.tpot_slo}
+    cluster = assemble(site, EngineConfig(args.model, **slos, **options), args.devices)
+    if args.traffic == "alternating":
+        workload = alternating(rate, args.phase, args.phases)
+    else:
+        workload = synthetic(args.traffic, args.requests, args.arrivals).at_rate(rate)
+    done = simulate(cluster, workload)
+    report = done.report()
+    print(
+        f"  {describe(options)} at {rate:.4g}/s: {report.attainment:.1%} meet both "
+        f"(TTFT {report.ttft_attainment:.1%}, TPOT {report.tpot_attainment:.1%}), "
+        f"{done.usage.handoffs} hand-offs",
+        flush=True,
+    )
+    return report
+
+
+def best_of(
+    candidates: Iterable[Options],
+    measure: Callable[[Options, float], Report],
+    start_rate: float,
+    tolerance: float,
+) -> tuple[float, Options]:
+    """A candidate gets a search only if it passes at the best goodput so far."""
+    best: tuple[float, Options] = (0.0, {})
+    for options in candidates:
+        at = functools.cache(functools.partial(measure, options))
+        if not best[0] or at(best[0]).attainment >= TARGET_ATTAINMENT:
+            found = search_goodput(at, best[0] or start_rate, tolerance=tolerance)
+            best = max(best, (found.rate, options), key=lambda each: each[0])
+    return best
+
+
+def deployments(args: argparse.Namespace, site: Site) -> dict[str, list[Options]]:
+    size = 2 if site.is_cpu else args.devices
+    # From the likeliest outwards, which spares the rest their searches.
+    prefills = args.prefills or sorted(range(1, size), key=lambda count: abs(count - 0.7 * size))
+    budgets = args.budgets or (CPU_BUDGETS if site.is_cpu else GPU_BUDGETS)
+    colocated = {"mode": "colocated", "instances": 1 if site.is_cpu else size}
+    return {
+        "auto": [{"mode": "auto", "instances": size}],
+        "split": [{"prefill": count, "decode": size - count} for count in prefills],
+        "colocated": [colocated | {"max_num_batched_tokens": budget} for budget in budgets],
+    }
+
+
+def describe(options: Options) -> str:
+    return " ".join(f"--{name.replace('_', '-')} {value}" for name, value in options.items())
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--model", required=True)
+    parser.add_argument("--profile", default="H100", help="a GPU's name, or a saved profile")
+    parser.add_argument("--devices", type=int, default=8)
+    parser.add_argument("--traffic", choices=["alternating", *PRESETS], default="alternating")
+    parser.add_argument("--phase", type=float, default=120, help="seconds, for alternating")
+    parser.add_argument("--phases", type=int, default=2)
+    parser.add_argument("--requests", type=int, default=5000, help="for the other traffic")
+    parser.add_argument("--arrivals", choices=["poisson", "bursty"], default="poisson")
+    parser.add_argument("--ttft-slo", type=float, default=2.0)
+    parser.add_argument("--tpot-slo", type=float, default=0.05)
+    parser.add_argument("--modes", nargs="+", default=["auto", "split", "colocated"])
+    parser.add_argument("--prefills", type=int, nargs="+", help="the splits to try; by default all")
+    parser.add_argument("--budgets", type=int, nargs="+", help="the token budgets for colocated")
+    parser.add_argument("--start", type=float, help="the rate that each search begins at")
+    parser.add_argument("--tolerance", type=float, default=0.03)
+    parser.add_argument("--rates", type=float, nargs="+", help="run just these, with no search")
+    args = parser.parse_args()
+    site = make_site(args.model, args.profile)
+    measure, candidates = functools.partial(run, args, site), deployments(args, site)
+    start_rate = args.start or args.devices * (1 if site.is_cpu else 7)
+    for mode in args.modes:
+        if args.rates:
+            for options in candidates[mode]:
+                for rate in args.rates:
+                    measure(options, rate)
+        else:
+            goodput, options = best_of(candidates[mode], measure, start_rate, args.tolerance)
+            print(f"{mode}: goodput {goodput:.4g} requests/s, with {describe(options)}", flush=True)
+
+
+if __name__ == "__main__":
+    main()
