@@ -4,6 +4,7 @@ import importlib.util
 import itertools
 import os
 import statistics
+import textwrap
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -59,7 +60,8 @@ def plot_attainment(
         _against_scale(panels[-1], chosen, colours)
         objectives = next(iter(chosen.values())).objectives
         stated = f"TTFT {objectives.ttft:g} s, TPOT {objectives.tpot:g} s"
-        figure.suptitle(f"{title}: {stated}" if title else stated, wrap=True)
+        heading = f"{title}: {stated}" if title else stated
+        figure.suptitle(textwrap.fill(heading, 110 if has_rates else 64))
         try:
             figure.savefig(os.path.expanduser(path), dpi=130)
         except OSError as error:

@@ -36,6 +36,7 @@ class Goodput(msgspec.Struct, frozen=True):
     # lower: nothing missed, so goodput is at least `rate`. upper: it is under `missed_at`.
     bound: Literal["lower", "upper"] | None
     trials: list[Trial]  # in the order run
+    settled: bool = False  # whether a search ended by itself, with runs to spare
 
     @property
     def report(self) -> Report:
@@ -68,7 +69,7 @@ def search_goodput(
     while rate is not None and len(trials) < max_runs:
         trials.append(Trial(rate, run(rate)))
         rate = _next_rate(estimate_goodput(trials), tolerance, repeats, min_rate, max_rate)
-    return estimate_goodput(trials)
+    return msgspec.structs.replace(estimate_goodput(trials), settled=rate is None)
 
 
 def estimate_goodput(trials: Sequence[Trial]) -> Goodput:
@@ -86,7 +87,12 @@ def _next_rate(
     found: Goodput, tolerance: float, repeats: int, min_rate: float, max_rate: float
 ) -> float | None:
     low, high, report = found.passed_at, found.missed_at, found.report
+    runs = collections.Counter(trial.rate for trial in found.trials)
     if low is not None and high is not None:
+        # An end that the last two runs have only closed in on may rest on one unlucky run.
+        passes = {trial.rate <= low for trial in found.trials[-2:]}
+        if len(passes) == 1 and runs[unmoved := high if passes.pop() else low] < repeats:
+            return unmoved
         if high > low * (1 + tolerance) * (1 + 1e-9):
             return _between(found.trials, low, high, tolerance)
     elif low is not None:
@@ -99,7 +105,6 @@ def _next_rate(
         )
         if high > min_rate and not (is_idle or is_hopeless):
             return max(min_rate, high / _step(report.slo_scale or math.inf))
-    runs = collections.Counter(trial.rate for trial in found.trials)
     unsure = [rate for rate in (low, high) if rate is not None and runs[rate] < repeats]
     return min(unsure, key=runs.__getitem__, default=None)
 

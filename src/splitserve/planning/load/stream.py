@@ -75,6 +75,8 @@ class Stream:
         count = max(0, self.usage.completion_tokens or 0)
         if not count and self._finish_reason == "length":
             count = self._max_tokens
+        if not count and len(self._textless) == len(self.times):
+            raise PeerError("the reply held no streamed token")
         times = self._token_times(count)
         return count or len(times), times
 
