@@ -7,6 +7,8 @@ from splitserve.cli import flags, site_flags, workload_flags
 from splitserve.cli.progress import progress_bar
 
 if TYPE_CHECKING:
+    from splitserve.planning.cluster import Cluster
+    from splitserve.planning.traffic import Mix
     from splitserve.planning.usage import Usage
 
 _PRESET_REQUESTS = 2000
@@ -29,7 +31,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     from splitserve.cli import plots, reports
     from splitserve.planning.assembly import assemble
+    from splitserve.planning.bounds import cluster_ceiling
     from splitserve.planning.simulator import simulate
+    from splitserve.planning.traffic import mix_of
     from splitserve.workload.goodput import search_goodput
     from splitserve.workload.report import Report
 
@@ -38,6 +42,7 @@ def run(arguments: argparse.Namespace) -> None:
     site = site_flags.read_site(arguments, config)
     cluster = assemble(site, config, arguments.devices)
     workload = workload_flags.fit_workload(workload, arguments, cluster.max_model_len)
+    mix = mix_of(workload, config.enable_prefix_caching)
     usages: dict[float | None, Usage] = {}
 
     def run_at(rate: float | None) -> Report:
@@ -46,17 +51,35 @@ def run(arguments: argparse.Namespace) -> None:
         with progress_bar(label, len(offered.requests)) as advance:
             result = simulate(cluster, offered, advance)
         usages[result.rate] = result.usage
-        return result.report()
+        return result.report(_overload(cluster, mix.with_cached(result.usage.cached), result.rate))
 
-    goodput = search_goodput(run_at, workload.rate or 1.0) if arguments.goodput else None
+    goodput = None
+    if arguments.goodput:
+        ceiling = cluster_ceiling(cluster, mix).rate
+        goodput = search_goodput(run_at, arguments.rate or ceiling / 2, max_rate=ceiling)
     report = goodput.report if goodput else run_at(None)
     extra = {"costs": site_flags.describe_costs(site), "usage": usages[report.rate]}
     if not arguments.json:
-        print(f"simulated, with costs {site.costs.label}\n\n{_usage(usages[report.rate])}\n")
+        heading = [f"simulated, with costs {site.costs.label}"]
+        heading += [f"note: {note}" for note in site.costs.notes]
+        site_flags.print_text("\n".join([*heading, "", _usage(usages[report.rate]), ""]))
     reports.print_report(report, as_json=arguments.json, goodput=goodput, extra=extra)
     if arguments.plot:
         runs = [trial.report for trial in goodput.trials] if goodput else [report]
         plots.plot_attainment(arguments.plot, {"simulated": runs}, title=workload.name)
+
+
+def _overload(cluster: "Cluster", mix: "Mix", rate: float | None) -> list[str]:
+    from splitserve.cli.reports import figure
+    from splitserve.planning.bounds import cluster_ceiling
+
+    ceiling = cluster_ceiling(cluster, mix)
+    if rate is None or rate < ceiling.rate:
+        return []
+    return [
+        f"this deployment can keep up at most {figure(ceiling.rate)} requests/s ({ceiling.cause}), "
+        "so its queues would go on growing in a longer run"
+    ]
 
 
 def _usage(usage: "Usage") -> str:

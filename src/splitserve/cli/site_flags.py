@@ -2,7 +2,9 @@
 
 import argparse
 import dataclasses
+import io
 import math
+import sys
 from typing import TYPE_CHECKING
 
 import msgspec
@@ -66,6 +68,12 @@ def read_site(arguments: argparse.Namespace, config: EngineConfig) -> "Site":
         link = replace(hardware.within_node, bytes_per_s=arguments.peer_gbps * _BYTES_PER_GIGABIT)
         hardware = replace(hardware, within_node=link)
     return Site(model, dataclasses.replace(costs, hardware=hardware), node_bytes_per_s)
+
+
+def print_text(text: str) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # the locale may lack a character
+    print(text, flush=True)
 
 
 def describe_costs(site: "Site") -> dict[str, object]:

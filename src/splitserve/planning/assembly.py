@@ -18,6 +18,7 @@ from splitserve.spec.errors import ConfigError
 from splitserve.spec.geometry import check_layout, shard_of
 from splitserve.spec.model import DTYPE_BYTES, ModelSource
 from splitserve.spec.ranks import BackendName, InstanceSettings, RankId, TransportName
+from splitserve.spec.status import Role
 from splitserve.worker import sizing
 
 _CPU_RANK_BYTES = 256 << 20  # Python, its libraries and a step's buffers
@@ -39,10 +40,17 @@ class Site:
     def devices_per_node(self) -> int:
         return self.costs.hardware.devices_per_node
 
+    def check_cores(self, devices: int | None) -> None:
+        if devices and devices > self.devices_per_node:
+            raise ConfigError(
+                f"a device is a core here, and the profile's CPU has {self.devices_per_node}; "
+                f"use --devices {self.devices_per_node} or fewer"
+            )
+
 
 def assemble(site: Site, config: EngineConfig, devices: int | None = None) -> Cluster:
     """By default, on a GPU for each rank or on all of the CPU. Refuses what `serve` would."""
-    instances = _settle(site, config)
+    instances = _settle(site, config, config.instance_roles())
     if site.is_cpu:
         seats = _seat_on_cores(site, config, instances, devices)
         _check_host_memory(site, instances)
@@ -57,8 +65,20 @@ def assemble(site: Site, config: EngineConfig, devices: int | None = None) -> Cl
     return Cluster(config, site.costs, tuple(placed), site.node_bytes_per_s, cores)
 
 
-def _settle(site: Site, config: EngineConfig) -> list[InstanceSettings]:
-    hardware, roles = site.costs.hardware, config.instance_roles()
+def place_alone(site: Site, config: EngineConfig, role: Role, threads: int) -> Placed:
+    """One instance of a role, on devices of its own."""
+    [settings] = _settle(site, config, {role: role})
+    size, node = settings.layout.size, site.devices_per_node
+    if site.is_cpu:
+        _check_host_memory(site, [settings])
+        seats = (Seat(0, 0, threads),) * size
+    else:
+        seats = tuple(Seat(*divmod(rank, node)) for rank in range(size))
+    return Placed(settings, _pool_blocks(site, settings, [1] * size), seats)
+
+
+def _settle(site: Site, config: EngineConfig, roles: dict[str, Role]) -> list[InstanceSettings]:
+    hardware = site.costs.hardware
     for layout in {config.layout(role) for role in roles.values()}:
         check_layout(site.model.spec, layout)
         site.costs.stages(layout)
@@ -71,12 +91,8 @@ def _settle(site: Site, config: EngineConfig) -> list[InstanceSettings]:
 def _seat_on_cores(
     site: Site, config: EngineConfig, instances: Sequence[InstanceSettings], devices: int | None
 ) -> list[tuple[Seat, ...]]:
+    site.check_cores(devices)
     cores = devices or site.devices_per_node
-    if cores > site.devices_per_node:
-        raise ConfigError(
-            f"a device is a core here, and the profile's CPU has {site.devices_per_node}; "
-            f"use --devices {site.devices_per_node} or fewer"
-        )
     ranks = sum(each.layout.size for each in instances)
     seats = iter(seat_ranks(ranks, Cores(tuple((core,) for core in range(cores))), config.threads))
     return [

@@ -8,7 +8,7 @@ Each arrow is one hop. Nothing is random, so the same cluster and workload give 
 import contextlib
 import gc
 from array import array
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 
 from splitserve.core.assembly import POLL_S, make_dispatcher
@@ -42,8 +42,8 @@ class Run:
     objectives: Objectives
     rate: float | None
 
-    def report(self) -> Report:
-        return score(self.outcomes, self.objectives, self.rate)
+    def report(self, warnings: Iterable[str] = ()) -> Report:
+        return score(self.outcomes, self.objectives, self.rate, warnings)
 
 
 @dataclass(slots=True)

@@ -1,0 +1,174 @@
+"""What a deployment can do at best, by arithmetic: its unloaded latencies and its highest rate.
+
+The rates treat traffic as a fluid, so that every step holds the same mix of prompts and streams.
+They are steady states, which a short simulation may never reach.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Callable
+from typing import Literal, NamedTuple
+
+from splitserve.core.assembly import instance_limits
+from splitserve.planning.cluster import Cluster, Placed
+from splitserve.planning.costs import Costs
+from splitserve.planning.traffic import Mix, shared_tokens
+from splitserve.spec.status import Role
+from splitserve.spec.steps import StepShape, decode_shape, prefill_shape
+from splitserve.workload.report import TARGET_ATTAINMENT, Objectives
+from splitserve.workload.requests import Workload
+
+Cause = Literal["compute", "KV memory", "--max-num-seqs", "TPOT", "front end"]
+
+
+class Ceiling(NamedTuple):
+    rate: float
+    cause: Cause
+    role: Role | None = None
+    streams: float = 0.0  # in one step, at that rate
+    decoding_s: float = 0.0  # of the mean request, likewise
+
+
+class Replica:
+    def __init__(self, placed: Placed, costs: Costs) -> None:
+        settings = placed.settings
+        self._limits = instance_limits(settings, placed.num_blocks)
+        self._max_model_len = placed.max_model_len
+        self._costs = costs
+        self._stages = costs.stages(settings.layout, min(seat.threads for seat in placed.seats))
+
+    def step_s(self, shape: StepShape) -> tuple[float, float]:
+        """The least time between such steps, and the time that one takes from end to end."""
+        stage_s = [cost(shape) for cost in self._stages]
+        host_s = self._costs.host.between_steps_s(shape.draws)
+        whole_s = host_s + sum(stage_s) + (len(stage_s) - 1) * self._costs.stage_hop_s(shape.tokens)
+        return max(*stage_s, host_s, whole_s / self._limits.max_steps_in_flight), whole_s
+
+    def ceiling(self, role: Role, mix: Mix, tpot_s: float = math.inf) -> Ceiling:
+        """The highest rate that it can keep up, with its mean TPOT within `tpot_s`."""
+        limits = self._limits
+        prompts, streams = role != "decode", role != "prefill" and mix.decode_steps > 0
+        if not (prompts or streams):
+            return Ceiling(math.inf, "compute", role)
+        tokens = prompts * mix.computed + streams * mix.decode_steps
+        # In requests' worth of work in one step.
+        most: dict[Cause, float] = {"compute": limits.max_step_tokens / tokens}
+        held = mix.decode_steps if streams else 1.0
+        most["--max-num-seqs"] = limits.max_running / limits.stages / held
+        if streams:
+            context = mix.decode_context * (mix.computed / mix.prompt)  # shared blocks count once
+            most["KV memory"] = limits.num_blocks * limits.block_size / limits.stages / context
+
+        def interval_s(share: float) -> float:
+            return self.step_s(_fluid_shape(mix, share * prompts, share * streams))[0]
+
+        if streams and interval_s(min(most.values())) * limits.stages > tpot_s:
+            most["TPOT"] = largest(
+                lambda share: interval_s(share) * limits.stages <= tpot_s, min(most.values())
+            )
+        cause = min(most, key=most.__getitem__)
+        share = most[cause]
+        step_s = interval_s(share)
+        steps = streams * mix.decode_steps
+        return Ceiling(share / step_s, cause, role, share * steps, step_s * limits.stages * steps)
+
+    def unloaded_scale(self, role: Role, workload: Workload, objectives: Objectives) -> float:
+        """The multiple of the objectives that enough requests would meet, if each came alone."""
+        scales = []
+        for request, (ttft_s, _) in zip(workload.requests, self._prompts(workload), strict=True):
+            prompt, output = request.prompt_tokens, request.output_tokens
+            scale = ttft_s / max(objectives.ttft, 1e-9) if role != "decode" else 0.0
+            if role != "prefill" and output > 1:
+                interval_s, whole_s = self.step_s(decode_shape(1, prompt + output // 2))
+                tpot_s = interval_s if self._limits.look_ahead else whole_s
+                scale = max(scale, tpot_s / max(objectives.tpot, 1e-9))
+            scales.append(scale if prompt + output <= self._max_model_len else math.inf)
+        return sorted(scales)[math.ceil(TARGET_ATTAINMENT * len(scales)) - 1]
+
+    def queueing_ceiling(self, workload: Workload, ttft_s: float, most: float) -> float:
+        """The highest rate within `ttft_s` for a queue of these prompts, batched for free."""
+        assert workload.rate is not None
+        times = [each.arrival_s * workload.rate for each in workload.requests]
+        prompts = self._prompts(workload)
+
+        def passes(rate: float) -> bool:
+            free_at, met = 0.0, 0
+            for time, (alone_s, service_s) in zip(times, prompts, strict=True):
+                arrival_s = time / rate
+                free_at = max(free_at, arrival_s)
+                met += free_at - arrival_s + alone_s <= ttft_s
+                free_at += service_s
+            return met >= TARGET_ATTAINMENT * len(times)
+
+        return largest(passes, most) if most else 0.0
+
+    def _prompts(self, workload: Workload) -> list[tuple[float, float]]:
+        """Each one's time when alone, and its share of the time of full steps."""
+        budget, times = self._limits.max_step_tokens, []
+        starts = shared_tokens(workload.requests, self._limits.prefix_caching)
+        for request, start in zip(workload.requests, starts, strict=True):
+            tokens = request.prompt_tokens - start
+            chunks = -(-tokens // budget)
+            size = -(-tokens // chunks)
+            shape = prefill_shape(size, start + (tokens - size) // 2)
+            interval_s, whole_s = self.step_s(shape)
+            fill = budget / size
+            full_s, _ = self.step_s(StepShape(*(round(fill * each) for each in shape)))
+            times.append((whole_s + (chunks - 1) * interval_s, full_s * tokens / budget))
+        return times
+
+
+def front_end_rate(costs: Costs, mix: Mix) -> float:
+    host = costs.host
+    each_s = host.request_s + host.prompt_token_s * mix.prompt
+    each_s += host.output_token_s * (1 + mix.decode_steps)
+    return 1 / each_s if each_s else math.inf
+
+
+def cluster_ceiling(cluster: Cluster, mix: Mix, tpot_s: float = math.inf) -> Ceiling:
+    """The rate past which its queues would grow for ever. Instances that share count in full."""
+    by_role: dict[Role, Ceiling] = {}
+    kinds = {(each.settings.role, each.settings.layout): each for each in cluster.instances}
+    counts = Counter((each.settings.role, each.settings.layout) for each in cluster.instances)
+    for (role, layout), placed in kinds.items():
+        if placed.is_instant:
+            continue
+        replica = Replica(placed, cluster.costs)
+        one = replica.ceiling(role, mix, tpot_s)
+        if cluster.config.mode == "auto":
+            halves = [replica.ceiling(half, mix, tpot_s).rate for half in ("prefill", "decode")]
+            apart = 1 / sum(1 / rate for rate in halves) if all(halves) else 0.0
+            one = one._replace(rate=max(one.rate, apart))
+        earlier = by_role[role].rate if role in by_role else 0.0
+        by_role[role] = one._replace(rate=earlier + one.rate * counts[role, layout])
+    front_end = Ceiling(front_end_rate(cluster.costs, mix), "front end")
+    lowest = min(*by_role.values(), front_end, key=lambda each: each.rate)
+    # What the streams are like, whichever role is the limit.
+    decoding = by_role.get("decode") or by_role.get("both") or lowest
+    load = lowest.rate / decoding.rate if decoding.rate else 0.0
+    return lowest._replace(streams=decoding.streams * load**2, decoding_s=decoding.decoding_s)
+
+
+def largest(holds: Callable[[float], bool], most: float) -> float:
+    """The largest value up to `most` that holds, to about 1%; 0 if it is under a 10,000th of it."""
+    low, high = most / 1e4, most
+    if holds(high):
+        return high
+    if not holds(low):
+        return 0.0
+    for _ in range(10):
+        middle = math.sqrt(low * high)
+        low, high = (middle, high) if holds(middle) else (low, middle)
+    return low
+
+
+def _fluid_shape(mix: Mix, prompts: float, streams: float) -> StepShape:
+    """Of so many requests' prompts, and of so many requests' decoding."""
+    count = math.floor(streams * mix.decode_steps + 1e-9)
+    return StepShape(
+        streams=count,
+        stream_context=round(streams * mix.decode_context),
+        prompt_tokens=round(prompts * mix.computed),
+        prompt_pairs=round(prompts * mix.pairs),
+        draws=count + round(prompts),
+    )

@@ -1,0 +1,1 @@
+"""The search for the best deployment: bounds, then single replicas, then whole deployments."""

@@ -1,0 +1,146 @@
+"""What is asked, and the deployments that could answer it."""
+
+import math
+import shlex
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from splitserve.planning.assembly import Site, assemble, place_alone
+from splitserve.planning.cluster import Cluster, Placed
+from splitserve.planning.traffic import Mix, mix_of
+from splitserve.spec.config import OPTIONS, EngineConfig, Mode
+from splitserve.spec.geometry import Layout
+from splitserve.spec.status import Role
+from splitserve.workload.report import Objectives
+from splitserve.workload.requests import Workload
+
+_BLOCKS_IN_A_PROMPT = 16
+_LARGEST_BLOCK = 256
+# Each role's own options, and the option that stands for it in every role.
+_SHARED_NAMES = {
+    "tp": "tensor_parallel_size",
+    "pp": "pipeline_parallel_size",
+    "max_num_batched_tokens": "max_num_batched_tokens",
+}
+
+
+class Phase(NamedTuple):
+    """One kind of instance."""
+
+    role: Role
+    layout: Layout
+    threads: int = 1  # of each rank, on a CPU
+    budget: int | None = None  # tokens in a step; None: the engine's default
+
+    @property
+    def devices(self) -> int:
+        return self.layout.size * self.threads
+
+
+class Choice(NamedTuple):
+    """`copies` deployments, each one `splitserve serve`, that share the traffic evenly."""
+
+    mode: Mode
+    groups: tuple[tuple[Phase, int], ...]  # with how many instances of each
+    room: int  # devices that one copy is given, which its ranks share if they are too few
+    copies: int = 1
+    pairs_stages: bool = False  # it spans nodes, and matching stages share one
+
+    @property
+    def devices(self) -> int:
+        return self.copies * min(self.room, sum(each.devices * n for each, n in self.groups))
+
+
+@dataclass(frozen=True)
+class Problem:
+    site: Site
+    given: Mapping[str, Any]  # the engine's options that the user has set, and the search keeps
+    workload: Workload
+    devices: int  # the most that may be used
+    rate: float | None = None  # find the fewest devices for this, and not the most goodput
+    effort: float = 1.0
+
+    @cached_property
+    def config(self) -> EngineConfig:
+        return EngineConfig(self.site.model.name, **self.given)
+
+    @cached_property
+    def mix(self) -> Mix:
+        return mix_of(self.workload, self.config.enable_prefix_caching)
+
+    @property
+    def objectives(self) -> Objectives:
+        return Objectives(self.config.ttft_slo, self.config.tpot_slo)
+
+    @property
+    def modes(self) -> tuple[Mode, ...]:
+        if "mode" in self.given or self.config.role_flags():
+            return (self.config.mode,)
+        return (
+            ("colocated", "auto") if "instances" in self.given else ("colocated", "split", "auto")
+        )
+
+    def pinned(self, role: Role, name: str) -> int | None:
+        """The user's `tp`, `pp` or `max_num_batched_tokens` for a role."""
+        value: int | None = self.given.get(f"{role}_{name}") or self.given.get(_SHARED_NAMES[name])
+        return value
+
+    def pinned_count(self, role: Role) -> int | None:
+        return self.given.get("instances" if role == "both" else role)
+
+    def options(self, choice: Choice) -> dict[str, Any]:
+        """Of `splitserve serve`, for one copy."""
+        site, found = self.site, dict[str, Any](mode=choice.mode)
+        for phase, count in choice.groups:
+            found["instances" if phase.role == "both" else phase.role] = count
+            values = phase.layout.tp, phase.layout.pp, phase.budget
+            for (name, shared), value in zip(_SHARED_NAMES.items(), values, strict=True):
+                if value not in (None, 1) and not self.pinned(phase.role, name):
+                    found[shared if phase.role == "both" else f"{phase.role}_{name}"] = value
+        if site.is_cpu:
+            found["device"] = "cpu"
+            if choice.devices < site.devices_per_node:
+                found["threads"] = choice.groups[0][0].threads
+        elif choice.room > site.devices_per_node:
+            found["launcher"] = "ray"
+        if choice.pairs_stages:
+            found["transport"] = "cuda-ipc"
+        objectives = {"ttft_slo": self.config.ttft_slo, "tpot_slo": self.config.tpot_slo}
+        return found | objectives | dict(self.given)
+
+    def command(self, choice: Choice) -> str:
+        flags = {option.name: option.flag for option in OPTIONS}
+        words = ["splitserve", "serve", self.site.model.name]
+        for name, value in self.options(choice).items():
+            if isinstance(value, bool):
+                words.append(flags[name] if value else flags[name].replace("--", "--no-", 1))
+            elif (text := _text(value)).startswith("-"):
+                words.append(f"{flags[name]}={text}")
+            else:
+                words += [flags[name], text]
+        return shlex.join(words)
+
+    def cluster(self, choice: Choice) -> Cluster:
+        """One copy."""
+        config = self._simulated_config(choice)
+        return assemble(self.site, config, None if self.site.is_cpu else choice.room)
+
+    def alone(self, phase: Phase) -> Placed:
+        """One instance of the phase, with devices of its own."""
+        mode: Mode = "colocated" if phase.role == "both" else "split"
+        config = self._simulated_config(Choice(mode, ((phase, 1),), phase.devices))
+        return place_alone(self.site, config, phase.role, phase.threads)
+
+    def _simulated_config(self, choice: Choice) -> EngineConfig:
+        """Long prompts get larger blocks, which are much quicker to simulate."""
+        options, size = self.options(choice), self.config.block_size
+        if self.config.max_request_blocks is None:
+            growth = min(self.mix.prompt / _BLOCKS_IN_A_PROMPT, _LARGEST_BLOCK) / size
+            options["block_size"] = size << max(0, math.floor(math.log2(growth)))
+        return EngineConfig(self.site.model.name, **options)
+
+
+def _text(value: object) -> str:
+    return repr(value).removesuffix(".0") if isinstance(value, float) else str(value)
