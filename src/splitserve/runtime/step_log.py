@@ -50,6 +50,9 @@ class StepLog:
             shape = steps.step_shape(chunks)
             self._write(steps.LoggedStep(round(began, 6), round(seconds, 7), threads, shape))
 
+    def close(self) -> None:
+        self._file.close()
+
     def _write(self, entry: steps.StepLogHeader | steps.LoggedStep) -> None:
         line = msgspec.json.encode(entry) + b"\n"
         self._room_bytes -= len(line)
@@ -63,4 +66,4 @@ class StepLog:
 
     def _give_up(self, cause: str) -> None:
         logger.warning("no more steps go to %s: %s", self._path, cause)
-        self._file.close()
+        self.close()

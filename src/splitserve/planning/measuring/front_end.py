@@ -116,7 +116,9 @@ class FrontEndStation:
 
     def costs(self, cores: int) -> tuple[HostCosts, float]:
         """With `Sharing.theft`. Where that could not be measured, all their time is taken."""
-        usual = _Turn(*(max(0.0, statistics.median(each)) for each in zip(*self._turns, strict=True)))
+        usual = _Turn(
+            *(max(0.0, statistics.median(each)) for each in zip(*self._turns, strict=True))
+        )
         gaps = with_gaps_of(self._logs, ASSUMED_HOST)
         hops_s = usual.beyond_step_s - usual.request_s - gaps.between_steps_s(1)
         # Each step wakes the control loop, the front end and the client, however few its tokens.
