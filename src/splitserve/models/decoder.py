@@ -1,7 +1,7 @@
 """The one decoder. Families differ in their `ModelSpec` and their tensor names, not here."""
 
 from collections.abc import Callable
-from typing import Any, Generic, Protocol
+from typing import Generic, Protocol
 
 from splitserve.models.ops import HeadNorms, Linear, Norm, Ops, T, Weight
 from splitserve.spec.geometry import Shard
@@ -52,19 +52,18 @@ class Layer(Generic[T]):
                 return ops.norm(None), ops.residual_norm(norm)
             return ops.norm(norm), lambda x: x
 
-        extras: dict[str, Any] = {}
+        head_norms = None
         if model.head_norms:
             query, key = weights.norm("query_norm", index), weights.norm("key_norm", index)
-            extras["head_norms"] = HeadNorms(query.weight, key.weight)
-        if window := model.window(index):
-            extras["window"] = window
+            head_norms = HeadNorms(query.weight, key.weight)
         self.before_attention, self.after_attention = norms("attention_norm")
         self.attention = ops.attention(
             index - shard.layers.start,
             column_parallel("query", of_heads(shard.heads)),
             column_parallel("key", of_heads(shard.kv_heads)),
             column_parallel("value", of_heads(shard.kv_heads)),
-            **extras,
+            head_norms,
+            model.window(index),
         )
         self.add_attention = ops.residual(row_parallel("attention_out", of_heads(shard.heads)))
         self.before_mlp, self.after_mlp = norms("mlp_norm")
@@ -81,10 +80,8 @@ class Layer(Generic[T]):
 
 def _embedding(ops: Ops[T], model: ModelSpec, shard: Shard, weights: Weights) -> Callable[[], T]:
     positions = None if model.rope else weights.table("positions")
-    tokens = weights.table("tokens", shard.vocab)
-    if model.embedding_size:
-        return ops.embedding(tokens, positions, weights.linear("project_in"))
-    return ops.embedding(tokens, positions)
+    projection = weights.linear("project_in") if model.embedding_size else None
+    return ops.embedding(weights.table("tokens", shard.vocab), positions, projection)
 
 
 def _head(ops: Ops[T], model: ModelSpec, shard: Shard, weights: Weights) -> list[Callable[[T], T]]:

@@ -31,6 +31,7 @@ class _Config(RopeConfig, frozen=True, kw_only=True):
 
     def _spec(self, window: int | None, first_sliding_layer: int = 0, **details: Any) -> ModelSpec:
         """`details` are the family's own fields of the spec."""
+        details = {"attention_bias": False, "mlp_bias": False, **details}
         head_dim = self.head_dim or divide(self, "hidden_size", "num_attention_heads")
         if self.num_key_value_heads:
             divide(self, "num_attention_heads", "num_key_value_heads")
@@ -53,7 +54,7 @@ class _Config(RopeConfig, frozen=True, kw_only=True):
             rope=rotary.rope,
             tied_embeddings=self.tie_word_embeddings,
             windows=self._windows(window, first_sliding_layer, rotary.max_positions),
-            **{"attention_bias": False, "mlp_bias": False} | details,
+            **details,
         )
 
     def _windows(self, window: int | None, first: int, positions: int) -> tuple[int | None, ...]:
