@@ -12,6 +12,7 @@ from splitserve.cli import (
     flags,
     generate,
     instance,
+    plan,
     profile,
     router,
     serve,
@@ -29,6 +30,7 @@ COMMANDS = {
     "bench": bench,
     "profile": profile,
     "simulate": simulate,
+    "plan": plan,
 }
 
 
