@@ -32,7 +32,7 @@ from splitserve.spec.status import Role
 _LAYOUT_ROUNDS, _BUDGET_ROUNDS, _JOBS_IN_A_ROUND = 4, 3, 4
 _KINDS_TO_PAIR = 10
 _FINALISTS = 2  # of each mode
-_SMALL = 4  # devices, on which there is time for twice the finalists
+_SMALL = 2  # devices, on which there is time for twice the finalists
 _IDLE_LOAD = 0.02
 
 
@@ -169,7 +169,7 @@ class Planner:
         return [Draft(Family("split", pair), choice, min(kind.estimate for kind in pair) / 2)]
 
     def _startable(self, drafts: Iterable[Draft], count: int) -> list[Draft]:
-        """The first that `serve` would take. One that can't meet the objectives only stands alone."""
+        """The first that `serve` would take. A hopeless one counts only if all are."""
         found: list[Draft] = []
         for draft in drafts:
             if len(found) == count or (found and not draft.estimate):
