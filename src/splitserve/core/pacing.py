@@ -159,21 +159,26 @@ class Pacer:
         if self.costs.floor_s > tpot_s:
             return least_s
         gap_s, gain_s = MEAN_GAP * tpot_s, max(0.0, tpot_s - round_s)
+        grace_s = _FIRST_TOKEN_MARGIN * self.objectives.ttft_s
         for stream in streams:
             request = stream.request
-            index = len(stream.tokens) - len(request.prompt) + stream.draws_in_flight
+            # Of its token in the step being planned, which is counted as in flight already.
+            index = len(stream.tokens) - len(request.prompt) + (stream.draws_in_flight > 1)
             began = stream.first_token_at
             if began is None:
                 began = now  # its first token is in the step before
             slack_s = began + index * gap_s - now
-            if slack_s >= least_s or began > stream.deadline or not 0 < index < request.max_tokens:
+            is_lost = began > stream.deadline + grace_s
+            if slack_s >= least_s or is_lost or not index:
                 continue
             behind_s = round_s - slack_s - index * (tpot_s - gap_s)
-            if behind_s > min((request.max_tokens - index) * gain_s, _PAST_SAVING * tpot_s):
+            if behind_s > (request.max_tokens - index) * gain_s:
                 continue
             # One that can't stop yet may borrow against half of what it could make up by then.
             sure = request.min_tokens if request.stop_token_ids else request.max_tokens
-            least_s = min(least_s, slack_s + max(0, sure - index - 1) * gain_s / 2)
+            slack_s += max(0, sure - index - 1) * gain_s / 2
+            if slack_s > -_PAST_SAVING * tpot_s:
+                least_s = min(least_s, slack_s)
         return least_s
 
     def _triage(self, prompts: list[Sequence], share: float) -> tuple[list[Sequence], float]:
@@ -203,5 +208,5 @@ class Pacer:
                 if dropped is prompt:
                     break
             # A queue is worked off with time to spare, for those that have yet to come.
-            needed = max(needed, total_s / (left_s * (0.9 if len(kept) == 1 else 0.6)))
+            needed = max(needed, total_s / (left_s * (0.9 if len(kept) == 1 else 0.4)))
         return late, needed
