@@ -3,10 +3,14 @@
 import contextlib
 import signal
 import subprocess
+import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import psutil
+
+_GLANCE_S = 0.1
+_IDLE_CORES = 0.25
 
 
 class ProcessTree:
@@ -27,6 +31,14 @@ class ProcessTree:
     def has_ended(self) -> bool:
         return self._root.poll() is not None
 
+    def wait_until_idle(self, most_s: float) -> None:
+        self._find_new_members()
+        for _ in range(round(most_s / _GLANCE_S)):
+            used_s = self._cpu_s()
+            time.sleep(_GLANCE_S)
+            if self._cpu_s() - used_s < _IDLE_CORES * _GLANCE_S:
+                return
+
     def freeze(self) -> None:
         self._signal(signal.SIGSTOP)
         while self._find_new_members():  # one may have forked just before it stopped
@@ -39,6 +51,13 @@ class ProcessTree:
         self.freeze()
         self._signal(signal.SIGKILL)
         self._root.wait()
+
+    def _cpu_s(self) -> float:
+        total_s = 0.0
+        for member in self._members:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                total_s += sum(member.cpu_times()[:2])
+        return total_s
 
     def _find_new_members(self) -> bool:
         known = len(self._members)

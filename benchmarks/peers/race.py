@@ -16,9 +16,9 @@ from splitserve.workload.requests import Workload
 # Rates lie on one grid, so that systems meet at the same rates and runs repeat exactly.
 _GRID = 2 ** (1 / 8)
 _STRIDE = 4  # grid steps, until one rate has passed and one has missed
-_MOST_STRIDES_DOWN = 3
+_MOST_STRIDES_DOWN = 5
 _REPEATS = 2
-_MOST_RUNS = 12
+_MOST_RUNS = 14
 _FIRST_LOAD = 0.7  # of the rate that would keep the system always busy
 # Arrivals last this many TTFT objectives, so that a backlog has time to show.
 _LEAST_OBJECTIVES = 12

@@ -20,6 +20,7 @@ from splitserve.spec.errors import PeerError
 
 _START_S = 1200  # vLLM compiles the model the first time
 _ANSWER_S = 300
+_SETTLE_S = 2
 _http = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
@@ -59,6 +60,7 @@ class Servers:
                 raise Unavailable(f"it was built without {', '.join(unused)}, which this CPU has")
             check_text(server.url, self._expected)
             self._results.started[system.name] = Started(launch.command, launch.variables, version)
+            tree.wait_until_idle(_SETTLE_S)
             tree.freeze()
 
     def turn(self, name: str, work: Callable[[str], None]) -> None:
@@ -70,6 +72,8 @@ class Servers:
             self._touch(server)  # wakes its threads
             work(server.url)
             self._touch(server)  # waits behind any requests that were given up
+            # A step frozen half-way would seem to its engine to have taken minutes.
+            server.tree.wait_until_idle(_SETTLE_S)
             server.tree.freeze()
 
     def stop(self, name: str) -> None:

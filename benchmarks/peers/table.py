@@ -153,7 +153,7 @@ def _targets_table(results: Results, figures: Sequence[Figure]) -> Iterator[str]
 
 
 def _ratio_cell(ratio: Ratio | None) -> str:
-    return f"{_cell(ratio.spread, 2)} of {ratio.rival}" if ratio else "not run"
+    return f"{_cell(ratio.spread, 2)} against {ratio.rival}" if ratio else "not run"
 
 
 def _notes(results: Results) -> Iterator[str]:

@@ -82,7 +82,7 @@ def test_a_slow_rival_is_spared_the_long_runs_at_low_rates():
 
 
 def test_the_search_gives_up_on_a_system_that_never_passes():
-    assert len(race({"a": 0}, {"a": 1.0})["a"]) == 4
+    assert len(race({"a": 0}, {"a": 1.0})["a"]) == 6
 
 
 def test_a_faster_rate_gets_whole_laps_of_the_same_requests():
@@ -108,9 +108,9 @@ def test_a_ratio_pairs_turns_with_the_best_peer():
     streams = {"auto": [300, 600, 330], "vllm": [200, 400, 220], "openvino": [100, 900, 100]}
     stall = {"auto": [90], "vllm": [900], "openvino": [200], "split": [45], "colocated": [500]}
     results = results_with({"streams": streams, "stall": stall})
-    assert ratio_cells(results, "16 streams")[:4] == ["1.50 of vllm", "", "1.50", "met"]
+    assert ratio_cells(results, "16 streams")[:4] == ["1.50 against vllm", "", "1.50", "met"]
     assert ratio_cells(results, "stall")[:5] == [
-        *("0.45 of openvino", "", "at most 0.33", "missed", "2.00 of split")
+        *("0.45 against openvino", "", "at most 0.33", "missed", "2.00 against split")
     ]
 
 
@@ -135,7 +135,7 @@ def test_the_hardwares_limit_also_meets_a_target(share, verdict):
 def test_a_goodput_ratio_claims_no_more_than_its_brackets(peer, ratio, verdict):
     trials = {"auto": [trial(4.0, True), trial(5.0, False)], "vllm": [trial(*run) for run in peer]}
     cells = ratio_cells(results_with(trials={"chat": trials}), "`chat` goodput")
-    assert (cells[0], cells[3]) == (f"{ratio} of vllm", verdict)
+    assert (cells[0], cells[3]) == (f"{ratio} against vllm", verdict)
 
 
 def test_saved_results_read_back_unless_they_are_of_another_format(tmp_path):
