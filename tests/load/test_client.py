@@ -111,13 +111,13 @@ async def test_every_kind_of_failure_is_a_miss_with_its_cause():
     }
     with OtherServer(lambda b: faults.get(b["max_tokens"], lambda: tokens(b))()) as server:
         work = workload(1, 3, *faults, 999).limited(200, "miss")
-        report = await load(server, work, timeout_s=2)
+        report = await load(server, work, timeout_s=4)
     busy, *others = report.failures.items()
     assert (busy[0][:22], busy[1]) == ("HTTP 429: busy? with 1", 2)
     assert dict(others) == {
         "the stream ended before its last token": 1,
         "in the stream: worker lost": 1,
-        "no token for 2 s (--timeout)": 1,
+        "no token for 4 s (--timeout)": 1,
         "an event is not the JSON of a completion": 1,
         "the stream ran far past max_tokens": 1,
         "the server ended it with finish_reason abort": 1,

@@ -118,7 +118,9 @@ def test_the_search_says_when_it_has_only_a_bound():
     assert "at least" in describe_goodput(short)
     assert search_goodput(queue, 1, max_rate=2).rate == 2
     too_long = score([OUTCOMES[0], Outcome(OUTCOMES[3].request, error=TOO_LONG)], OBJECTIVES, 1)
-    assert len(search_goodput(lambda rate: too_long, 1).trials) == 1
+    hopeless = search_goodput(lambda rate: too_long, 1)
+    assert len(hopeless.trials) == 1
+    assert "--too-long" in describe_goodput(hopeless)
 
 
 def test_a_plot_has_both_panels_and_labels_as_written(tmp_path):

@@ -64,6 +64,8 @@ def figure(value: float) -> str:
 
 def describe_goodput(goodput: Goodput) -> str:
     low, high = (figure(rate or 0.0) for rate in (goodput.passed_at, goodput.missed_at))
+    if goodput.is_hopeless:
+        return "goodput: 0, since too many requests are over the length limit; see --too-long"
     if goodput.bound == "upper":
         return f"goodput: under {high} requests/s, the lowest rate tried"
     if goodput.bound == "lower":

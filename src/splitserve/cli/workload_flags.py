@@ -16,7 +16,7 @@ from splitserve.cli import plots
 from splitserve.spec.config import EngineConfig
 from splitserve.spec.errors import ConfigError
 from splitserve.workload.requests import MAX_REQUESTS, MAX_TOKENS, TooLong, Workload
-from splitserve.workload.synthetic import GAP_VARIATION, PRESETS, synthetic, with_arrivals
+from splitserve.workload.synthetic import GAP_VARIATION, PRESETS, Arrivals, synthetic, with_arrivals
 from splitserve.workload.traces import estimate_tokens, read_trace
 
 if TYPE_CHECKING:
@@ -103,8 +103,9 @@ def load_workload(arguments: argparse.Namespace) -> Workload:
     if arguments.plot is not None:
         plots.check_plot_file(arguments.plot)
     count, seed = arguments.num_requests, arguments.workload_seed
+    arrivals: Arrivals = arguments.arrivals or "poisson"
     if arguments.trace is None:
-        preset, arrivals = arguments.workload or "chat", arguments.arrivals or "poisson"
+        preset = arguments.workload or "chat"
         workload = synthetic(preset, count or arguments.preset_requests, arrivals, seed)
     else:
         workload, is_timed, empty = read_trace(arguments.trace, count, _TokenCounter(arguments))
@@ -119,7 +120,7 @@ def load_workload(arguments: argparse.Namespace) -> Workload:
         if not (is_timed or arguments.arrivals):
             logger.info("the trace has no column of times, so arrivals are Poisson")
         if arguments.arrivals or not is_timed:
-            workload = with_arrivals(workload, arguments.arrivals or "poisson", seed)
+            workload = with_arrivals(workload, arrivals, seed)
     if (arguments.prompt_scale, arguments.output_scale) == (1, 1):
         return workload
     return workload.scaled(arguments.prompt_scale, arguments.output_scale)

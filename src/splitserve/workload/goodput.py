@@ -45,6 +45,12 @@ class Goodput(msgspec.Struct, frozen=True):
         return next(trial.report for trial in reversed(self.trials) if trial.rate == rate)
 
     @property
+    def is_hopeless(self) -> bool:
+        """Whether so many requests are over the length limit that no rate could pass."""
+        fitting = self.report.requests - self.report.failures.get(TOO_LONG, 0)
+        return fitting < TARGET_ATTAINMENT * self.report.requests - 1e-6
+
+    @property
     def is_flattered(self) -> bool:
         """Whether the workload was too short to show that this rate can be kept up."""
         return self.rate > 0 and _arrivals_in_objectives(self.report, self.rate) < _SHORT_RUN
@@ -100,10 +106,7 @@ def _next_rate(
             return min(max_rate, low * _step(1 / max(report.slo_scale or 1.0, 1e-9)))
     elif high is not None:
         is_idle = report.completed and high * (report.latency.mean or 0.0) < _IDLE_CONCURRENCY
-        is_hopeless = (
-            report.failures.get(TOO_LONG, 0) > (1 - TARGET_ATTAINMENT) * report.requests + 1e-6
-        )
-        if high > min_rate and not (is_idle or is_hopeless):
+        if high > min_rate and not (is_idle or found.is_hopeless):
             return max(min_rate, high / _step(report.slo_scale or math.inf))
     unsure = [rate for rate in (low, high) if rate is not None and runs[rate] < repeats]
     return min(unsure, key=runs.__getitem__, default=None)

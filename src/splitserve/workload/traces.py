@@ -175,7 +175,8 @@ def _first_exchange(turns: Any) -> tuple[str, str]:
     """All that comes before the first answer to a user, and that answer. Empty if there is none."""
     if not isinstance(turns, list) or not all(isinstance(turn, dict) for turn in turns):
         raise ValueError("a conversation is a list of objects with `from` and `value`")
-    before, is_asked = [], False
+    before: list[str] = []
+    is_asked = False
     for turn in turns:
         fields = {key.lower(): value for key, value in turn.items()}
         speaker = str(fields.get("from", fields.get("role"))).lower()

@@ -27,6 +27,7 @@ from splitserve.workload.requests import Request, Workload
 # The prompt is made and the connection opened this much early, which keeps both out of TTFT.
 _LEAD_S = 0.25
 _WATCH_INTERVAL_S = 0.05
+_BURST = 256  # requests that may start before tokens are read again
 _MAX_CAUSES = 64
 _OUT_OF_SOCKETS = tuple(map(os.strerror, (errno.EMFILE, errno.ENFILE, errno.EADDRNOTAVAIL)))
 
@@ -61,7 +62,9 @@ class Run:
         cpu_start_s, watcher = time.thread_time(), asyncio.create_task(self._watch_loop())
         try:
             async with asyncio.TaskGroup() as tasks:
-                for request in self._workload.requests:
+                for count, request in enumerate(self._workload.requests):
+                    if count % _BURST == 0:
+                        await asyncio.sleep(0)
                     await _sleep_until(self._start + request.arrival_s - _LEAD_S)
                     if self._workload.is_too_long(request):
                         self._record(Outcome(request, error=TOO_LONG))
@@ -154,7 +157,6 @@ class Run:
 
 
 async def _sleep_until(when: float) -> None:
-    """Never wakes early, as a loop with a coarse clock may, and always lets others run."""
-    await asyncio.sleep(max(0.0, when - time.perf_counter()))
+    """Never wakes early, as a loop with a coarse clock may."""
     while (left_s := when - time.perf_counter()) > 0:
         await asyncio.sleep(left_s)
