@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 import subprocess
 import sys
 import threading
@@ -11,15 +12,22 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from splitserve.models.source import find_model
+from tests.support.server import wait_until
+from tests.support.vocabularies import write_sentencepiece, write_vocab_and_merges
 
 NAME = "acme/tiny"
 COMMIT = "c" * 40
+LARGE_BYTES = 20_000_000
 SCRIPT = """
-import json, os, shutil, sys
+import json, logging, os, shutil, sys
 from splitserve.models import hub, source
 from splitserve.spec.errors import ModelError
 hub.STALL_TIMEOUT_S = hub.ANSWER_TIMEOUT_S = float(sys.argv[3])
+hub.PROGRESS_INTERVAL_S = 0
+logging.basicConfig(filename=os.environ["HF_HOME"] + ".log", level="INFO")
 try:
+    if os.environ.get("ONLY_TOKENIZER"):
+        sys.exit(print(*sorted(os.listdir(hub.fetch_tokenizer(sys.argv[1])))))
     options = json.loads(sys.argv[4])
     found = source.find_model(sys.argv[1], dummy_weights=sys.argv[2] == "True", **options)
     if os.environ.get("AS_ANOTHER_NODE"):
@@ -35,12 +43,15 @@ except ModelError as error:
 
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
-        hub, file = self.server, self.path.rpartition("/")[2]
+        hub, file = self.server, self.path.partition("/resolve/")[2].partition("/")[2]
         hub.requests.append(self.path)
         if "/absent" in self.path:
             self.answer(404, b"", {"X-Error-Code": "RevisionNotFound"})
         elif self.path.partition("?")[0].partition("/revision/")[0] == f"/api/models/{NAME}":
-            siblings = [{"rfilename": path.name} for path in hub.folder.iterdir()]
+            siblings = [
+                {"rfilename": str(path.relative_to(hub.folder)), "size": path.stat().st_size}
+                for path in hub.folder.rglob("*.*")
+            ]
             self.answer(200, json.dumps({"id": NAME, "sha": COMMIT, "siblings": siblings}).encode())
         elif not self.path.startswith(f"/{NAME}/resolve/"):
             self.answer(404, b"", {"X-Error-Code": "RepoNotFound"})
@@ -63,7 +74,11 @@ class Handler(BaseHTTPRequestHandler):
             self.send_header(key, str(value))
         self.end_headers()
         if self.command == "GET":
-            self.wfile.write(body)
+            self.wfile.write(body[:-1])
+            if len(body) > LARGE_BYTES:  # until it has been seen to be under way
+                log = self.server.home.with_suffix(".log")
+                wait_until(lambda: " MB of " in log.read_text(), "a report of progress")
+            self.wfile.write(body[-1:])
 
     def log_message(self, *_):
         pass
@@ -115,13 +130,54 @@ def hub(llama, tmp_path):
 def test_only_the_needed_files_are_fetched_and_only_once(hub, llama):
     llama.shard()
     needed = {path.name for path in llama.path.iterdir()}
-    for name in ("pytorch_model.bin", "consolidated.safetensors", "model.onnx", "README.md"):
+    (llama.path / "original").mkdir()
+    for name in (
+        *("pytorch_model.bin", "consolidated.safetensors", "model.onnx", "README.md"),
+        *("original/consolidated.00.pth", "original/tokenizer.model"),
+        *("tokenizer.model", "vocab.json", "merges.txt"),  # beside a tokenizer.json
+    ):
         (llama.path / name).write_text("not needed")
     assert hub.find() == find_model(llama.path).digest
     assert hub.sent == needed
     hub.requests.clear()
     assert hub.find() == find_model(llama.path).digest
     assert hub.requests == []
+
+
+@pytest.mark.parametrize("write", [write_sentencepiece, write_vocab_and_merges])
+def test_a_tokenizer_in_an_older_form_is_fetched_alone_or_with_its_model(hub, llama, write):
+    write(llama.path)
+    everything = {path.name for path in llama.path.iterdir()}
+    tokenizer = everything - {"model.safetensors", "generation_config.json"}
+    assert set(hub.find(ONLY_TOKENIZER="1").split()) == hub.sent == tokenizer
+    assert set(hub.find(ONLY_TOKENIZER="1", HF_HUB_OFFLINE="1").split()) == tokenizer
+    assert hub.find() == find_model(llama.path).digest
+    assert hub.sent == everything
+
+
+@pytest.mark.parametrize(
+    ("file", "settings"),
+    [("quantize_config.json", {"bits": 3}), ("quant_config.json", {"w_bit": 3})],
+)
+def test_quantisation_settings_are_checked_before_the_weights(hub, llama, file, settings):
+    (llama.path / file).write_text(json.dumps(settings))
+    assert file in hub.find()
+    assert hub.sent == {"config.json", file}
+
+
+def test_a_shard_that_the_hub_lacks_is_named_before_any_is_fetched(hub, llama):
+    missing = llama.shard()[-1]
+    missing.unlink()
+    assert f"{NAME} lacks {missing.name}" in hub.find()
+    assert not any(file.endswith(".safetensors") for file in hub.sent)
+
+
+def test_a_long_download_logs_its_progress(hub, llama):
+    llama.weights.write_bytes(bytes(25_000_000))
+    hub.find()
+    log = hub.home.with_suffix(".log").read_text()
+    assert f"Downloading model.safetensors of {NAME} (1 of 1, 25 MB)" in log
+    assert re.search(r"model\.safetensors: \d+ MB of 25 MB", log)
 
 
 def test_dummy_weights_fetch_no_weights(hub, llama):
@@ -148,7 +204,8 @@ def test_an_unknown_name_is_refused(hub):
 
 def test_a_gated_model_says_how_to_get_access(hub):
     hub.gated = True
-    assert "is a gated model; accept its terms" in hub.find()
+    assert f"{NAME} is a gated model; accept its terms" in hub.find()
+    assert f"{NAME} is a gated model" in hub.find(ONLY_TOKENIZER="1")
 
 
 def test_an_unreachable_hub_is_named(hub):

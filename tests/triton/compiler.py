@@ -115,7 +115,7 @@ def whole_model(device, model, dtype, name, step_tokens=64):
         chunks = [Chunk(i, 17, [7] * size, [1, 2, 3, 4], draw) for i, size in enumerate(sizes)]
         backend.sample(backend.forward(chunks), [draw] * len(chunks))
     for size in range(100, step_tokens, 97):
-        backend.forward([Chunk(0, 0, [7] * size, [1] * size, None)])
+        backend.forward([Chunk(0, 0, [7] * size, [1] * size, draw)])
     backend.forward([Chunk(0, 50, [PENDING_TOKEN], [1, 2, 3, 4], None)])
     kv.swap(StepPlan([(1, 0)], [(slot, slot) for slot in range(16)], []))
     for _ in kv.write(Window([3, 5], (1, 2), (1, 2))):

@@ -10,6 +10,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from splitserve.frontend.tokenizer import Tokenizer
+from splitserve.models.files import opened
 from splitserve.spec.config import EngineConfig
 from splitserve.spec.errors import ConfigError, ModelError
 from splitserve.spec.textfile import read_text
@@ -35,6 +36,11 @@ def load_tokenizer(config: EngineConfig, model_folder: str, *, hide_torch: bool)
             return _byte_tokenizer()
         # transformers would build an empty tokenizer from the model's config, without a word.
         raise ModelError(f"{name} has no tokenizer files; {_WAY_OUT}")
+    if os.path.isdir(location) and not config.trust_remote_code:
+        try:
+            _check_vocabulary(Path(location))
+        except ModelError as error:
+            raise ModelError(f"{error}, or {_WAY_OUT}") from None
 
     if hide_torch and not config.trust_remote_code:
         _import_transformers_without_torch()
@@ -56,6 +62,24 @@ def load_tokenizer(config: EngineConfig, model_folder: str, *, hide_torch: bool)
         pretrained.chat_template = template
         _check_template(pretrained)
     return Tokenizer(pretrained)
+
+
+def _check_vocabulary(folder: Path) -> None:
+    """transformers blames a missing library for a damaged file, and accepts an empty one."""
+    path = next(folder / name for name in _VOCABULARY_FILES if (folder / name).is_file())
+    for each in (path, folder / "merges.txt") if path.name == "vocab.json" else (path,):
+        with opened(each) as file:
+            if not file.read(1):
+                raise ModelError(f"{each} is empty; copy or download it again")
+    if path.name == "tokenizer.model":
+        from sentencepiece import SentencePieceProcessor
+
+        try:
+            SentencePieceProcessor(model_file=str(path))
+        except (OSError, RuntimeError):
+            raise ModelError(
+                f"{path} is not a whole SentencePiece model; copy or download it again"
+            ) from None
 
 
 def _read_template(file_or_text: str | None) -> str | None:

@@ -9,7 +9,7 @@ import logging
 import os
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from concurrent.futures import Future, wait
 from functools import partial
 from pathlib import Path
@@ -20,6 +20,7 @@ import huggingface_hub
 from huggingface_hub import constants, errors
 
 from splitserve.models.config import CONFIG, GENERATION_CONFIG, read_config
+from splitserve.models.quantization.config import SETTINGS_FILES
 from splitserve.models.stores import entry_file, shard_names, weight_files
 from splitserve.spec.errors import ModelError
 
@@ -28,16 +29,21 @@ logger = logging.getLogger(__name__)
 
 ANSWER_TIMEOUT_S = 20.0
 STALL_TIMEOUT_S = 180.0  # the client writes in pieces of many megabytes, even on a slow link
+PROGRESS_INTERVAL_S = 10.0
 
-_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
-_SMALL_FILES = (
-    GENERATION_CONFIG,
+# The forms that a tokenizer comes in, the best first. Each ends with the file that marks it.
+_TOKENIZER_FORMS = (
+    ("tokenizer.json",),
+    ("tokenizer.model",),
+    ("merges.txt", "vocab.json"),
+    ("vocab.txt",),
+)
+_TOKENIZER_SETTINGS = (
     "tokenizer_config.json",
     "special_tokens_map.json",
     "added_tokens.json",
     "chat_template.jinja",
-    "merges.txt",
-    *_VOCABULARIES,
+    "additional_chat_templates/tool_use.jinja",
 )
 
 
@@ -45,16 +51,10 @@ def fetch(
     name: str, *, weights: bool, revision: str | None = None, cache: str | None = None
 ) -> Path:
     """`cache` is a folder to use in place of the client's own."""
-    try:
-        config = huggingface_hub.try_to_load_from_cache(
-            name, CONFIG, cache_dir=cache, revision=revision
-        )
-    except errors.HFValidationError:
-        raise ModelError(f"{name!r} is neither a folder nor a valid Hugging Face name") from None
-    cached = Path(config).parent if isinstance(config, str) else None
+    cached = _cached(name, CONFIG, revision, cache)
     if cached and weights and not _has_weights(cached):
         cached = None
-    if cached and any((cached / file).exists() for file in _VOCABULARIES):
+    if cached and _has_tokenizer(cached):
         return cached
     try:
         return _download(name, weights, revision, cache)
@@ -66,25 +66,37 @@ def fetch(
 
 def fetch_tokenizer(name: str, cache: str | None = None) -> Path:
     """The repository may hold a model that we can't run, or no model at all."""
-    try:
-        cached = [
-            huggingface_hub.try_to_load_from_cache(name, file, cache_dir=cache)
-            for file in _VOCABULARIES
-        ]
-    except errors.HFValidationError:
-        raise ModelError(f"{name!r} is neither a folder nor a valid Hugging Face name") from None
-    if found := [path for path in cached if isinstance(path, str)]:
-        return Path(found[0]).parent
+    for form in _TOKENIZER_FORMS:
+        if (cached := _cached(name, form[-1], None, cache)) and _has_tokenizer(cached):
+            return cached
     if constants.HF_HUB_OFFLINE:
         raise ModelError(f"{name} is neither a folder nor cached, and HF_HUB_OFFLINE is set")
-    logger.info("Downloading the tokenizer of %s from %s", name, _host())
-    download = partial(
-        huggingface_hub.snapshot_download,
-        name,
-        cache_dir=cache,
-        allow_patterns=[CONFIG, *_SMALL_FILES],
-    )
-    return Path(str(_watched(name, cache, download, ANSWER_TIMEOUT_S * 3)))
+    repository = _Repository(name, None, cache)
+    if not (files := _tokenizer_files(repository.sizes)):
+        raise ModelError(f"{name} has no tokenizer.json, tokenizer.model or vocab.json")
+    # The config may be all that says which kind of tokenizer it is.
+    return repository.get_any(CONFIG, *files)[-1].parent
+
+
+def _cached(name: str, file: str, revision: str | None, cache: str | None) -> Path | None:
+    """The folder in the cache that holds the file."""
+    try:
+        path = huggingface_hub.try_to_load_from_cache(
+            name, file, cache_dir=cache, revision=revision
+        )
+    except errors.HFValidationError:
+        raise ModelError(f"{name!r} is neither a folder nor a valid Hugging Face name") from None
+    return Path(path).parent if isinstance(path, str) else None
+
+
+def _tokenizer_files(names: Collection[str]) -> tuple[str, ...]:
+    """Empty if `names` holds no whole tokenizer."""
+    whole = (form for form in _TOKENIZER_FORMS if all(file in names for file in form))
+    return next(((*_TOKENIZER_SETTINGS, *form) for form in whole), ())
+
+
+def _has_tokenizer(folder: Path) -> bool:
+    return any(all((folder / file).exists() for file in form) for form in _TOKENIZER_FORMS)
 
 
 def _has_weights(folder: Path) -> bool:
@@ -101,42 +113,97 @@ def _download(name: str, weights: bool, revision: str | None, cache: str | None)
             f"{wanted} is not a folder, nor complete in the Hugging Face cache, and "
             "HF_HUB_OFFLINE is set; unset it to download the model"
         )
-    logger.info("Looking up %s at %s", name, _host())
-    look_up = partial(huggingface_hub.model_info, name, revision=revision, timeout=ANSWER_TIMEOUT_S)
-    siblings = _watched(name, cache, look_up, ANSWER_TIMEOUT_S).siblings
-    files = {file.rfilename for file in siblings or ()}
-    if CONFIG not in files:
+    repository = _Repository(name, revision, cache)
+    if CONFIG not in repository.sizes:
         raise ModelError(f"{name} has no {CONFIG}; use a repository in transformers' format")
-
-    def get(file: str, revision: str | None, timeout_s: float = STALL_TIMEOUT_S) -> Path:
-        download = partial(
-            huggingface_hub.hf_hub_download, name, file, revision=revision, cache_dir=cache
-        )
-        return Path(str(_watched(name, cache, download, timeout_s)))
-
-    folder = get(CONFIG, revision, ANSWER_TIMEOUT_S).parent
+    folder = repository.get(CONFIG, ANSWER_TIMEOUT_S).parent
+    repository.get_any(*SETTINGS_FILES)
     read_config(folder)
-    commit = folder.name
-    for file in _SMALL_FILES:
-        if file in files:
-            get(file, commit)
+    repository.get_any(GENERATION_CONFIG, *_tokenizer_files(repository.sizes))
     if weights:
-        entry = entry_file(files)
-        if entry is None:
-            raise ModelError(f"{name} has no model.safetensors or pytorch_model.bin")
-        shards = shard_names(get(entry, commit) if entry.endswith(".json") else folder / entry)
-        for number, shard in enumerate(shards, 1):
-            logger.info("Downloading %s of %s (%d of %d)", shard, name, number, len(shards))
-            get(shard, commit)
+        _download_weights(name, repository)
     return folder
 
 
-def _watched(name: str, cache: str | None, call: Callable[[], T], timeout_s: float) -> T:
-    """Run a hub call, and give up once the model's cache has not changed for `timeout_s`.
+def _download_weights(name: str, repository: "_Repository") -> None:
+    entry = entry_file(repository.sizes)
+    if entry is None:
+        raise ModelError(f"{name} has no model.safetensors or pytorch_model.bin")
+    shards = shard_names(repository.get(entry) if entry.endswith(".json") else Path(entry))
+    if missing := [shard for shard in shards if shard not in repository.sizes]:
+        raise ModelError(f"{name} lacks {missing[0]}, which its {entry} lists; try a --revision")
+    for number, shard in enumerate(shards, 1):
+        size = _megabytes(repository.sizes[shard])
+        logger.info("Downloading %s of %s (%d of %d, %s)", shard, name, number, len(shards), size)
+        repository.get(shard)
 
-    The client's own timeouts yield to environment variables, and its retries and file locks have
-    none. Watching the cache also counts another process's download of the same file as progress.
-    """
+
+class _Repository:
+    """One commit of a model on the hub."""
+
+    def __init__(self, name: str, revision: str | None, cache: str | None) -> None:
+        self._name, self._revision, self._cache = name, revision, cache
+        logger.info("Looking up %s at %s", name, _host())
+        look_up = partial(
+            huggingface_hub.model_info,
+            name,
+            revision=revision,
+            timeout=ANSWER_TIMEOUT_S,
+            files_metadata=True,
+        )
+        siblings = self._watched(look_up, ANSWER_TIMEOUT_S).siblings
+        self.sizes = {file.rfilename: file.size for file in siblings or ()}
+
+    def get(self, file: str, timeout_s: float | None = None) -> Path:
+        download = partial(
+            huggingface_hub.hf_hub_download,
+            self._name,
+            file,
+            revision=self._revision,
+            cache_dir=self._cache,
+        )
+        path = Path(str(self._watched(download, timeout_s or STALL_TIMEOUT_S, file)))
+        # The first file is asked for by the branch, which the cache notes. The rest must match it.
+        self._revision = path.parents[file.count("/")].name
+        return path
+
+    def get_any(self, *files: str) -> list[Path]:
+        """Those of them that it has."""
+        return [self.get(file) for file in files if file in self.sizes]
+
+    def _watched(self, call: Callable[[], T], timeout_s: float, file: str | None = None) -> T:
+        """Run a hub call, and give up once the model's cache has not changed for `timeout_s`.
+
+        The client's own timeouts yield to environment variables, and its retries and file locks
+        have none. Watching the cache also counts another process's download as progress.
+        """
+        seen = _cache_state(self._name, self._cache)
+        outcome, changed_at = _started(call), time.monotonic()
+        reported_at = changed_at
+        while not wait([outcome], timeout=0.25).done:
+            state, now = _cache_state(self._name, self._cache), time.monotonic()
+            if grown := state - seen:
+                seen, changed_at = state, now
+                if file and now > reported_at + PROGRESS_INTERVAL_S:
+                    reported_at = now
+                    self._report(file, max(size for _, size, _ in grown))
+            elif now > changed_at + timeout_s:
+                raise ModelError(
+                    f"{_host()} sent nothing of {self._name} for {timeout_s:g} s; "
+                    "check the network and HF_ENDPOINT, or give a folder"
+                )
+        try:
+            return outcome.result()
+        except Exception as error:  # the client lets its HTTP library's errors through
+            raise ModelError(_explain(self._name, error)) from error
+
+    def _report(self, file: str, done_bytes: int) -> None:
+        if not os.isatty(2):  # on a terminal, the client draws a bar
+            logger.info("%s: %s of %s", file, _megabytes(done_bytes), _megabytes(self.sizes[file]))
+
+
+def _started(call: Callable[[], T]) -> Future[T]:
+    """On a thread that can be abandoned, which an executor's can't."""
     outcome: Future[T] = Future()
 
     def run() -> None:
@@ -146,28 +213,20 @@ def _watched(name: str, cache: str | None, call: Callable[[], T], timeout_s: flo
             outcome.set_exception(error)
 
     threading.Thread(target=run, name="hub", daemon=True).start()
-    seen, deadline = _cache_state(name, cache), time.monotonic() + timeout_s
-    while not wait([outcome], timeout=0.25).done:
-        if (state := _cache_state(name, cache)) != seen:
-            seen, deadline = state, time.monotonic() + timeout_s
-        elif time.monotonic() > deadline:
-            raise ModelError(
-                f"{_host()} sent nothing of {name} for {timeout_s:g} s; "
-                "check the network and HF_ENDPOINT, or give a folder"
-            )
-    try:
-        return outcome.result()
-    except Exception as error:  # the client lets its HTTP library's errors through
-        raise ModelError(_explain(name, error)) from error
+    return outcome
 
 
-def _cache_state(name: str, cache: str | None) -> set[tuple[str, int, int]] | None:
+def _megabytes(size_bytes: int | None) -> str:
+    return "an unknown size" if size_bytes is None else f"{size_bytes / 1e6:,.0f} MB"
+
+
+def _cache_state(name: str, cache: str | None) -> set[tuple[str, int, int]]:
     blobs = Path(cache or constants.HF_HUB_CACHE, f"models--{name.replace('/', '--')}", "blobs")
     try:
         with os.scandir(blobs) as files:
             return {(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files}
     except OSError:
-        return None
+        return set()
 
 
 def _explain(name: str, error: Exception) -> str:
