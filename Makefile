@@ -23,7 +23,7 @@ serve: $(VENV)/.installed  ## Serve MODEL on port 8000; more flags go in ARGS
 test: $(VENV)/.extra-dev  ## The suites that need only Python packages and a compiler
 	$(PYTEST) -m "not heavy and not gpu" $(ARGS)
 
-HEAVY_EXTRAS := $(addprefix $(VENV)/.extra-,dev ray etcd cuda mooncake nixl proxies)
+HEAVY_EXTRAS := $(addprefix $(VENV)/.extra-,dev ray etcd cuda mooncake nixl proxies browser)
 test-heavy: $(HEAVY_EXTRAS) $(CLIENTS)/.installed  ## Ray, etcd, Triton, KV libraries, outside clients, emulated CPUs
 	SPLITSERVE_TEST_CLIENTS=$(CLIENTS) $(PYTEST) -m "heavy and not gpu" $(ARGS)
 

@@ -158,7 +158,10 @@ def test_the_spec_lists_the_routes_and_real_replies_fit_it(server):
     for path, methods in spec["paths"].items():
         [(method, operation)] = methods.items()
         reply = server.http.request(method, path.replace("{name}", "tiny"), json=bodies.get(path))
-        check(reply.raise_for_status().json(), operation["responses"]["200"])
+        media_type = reply.raise_for_status().headers["content-type"].partition(";")[0]
+        assert media_type in operation["responses"]["200"]["content"]
+        if path != "/metrics":
+            check(reply.json(), operation["responses"]["200"])
         if method == "post":
             check(bodies[path], operation["requestBody"])
             check(server.http.post(path, json={}).json(), operation["responses"]["400"])

@@ -1,9 +1,7 @@
 """Picks the subcommand, and turns its outcome into an exit status."""
 
 import argparse
-import logging
 import signal
-import sys
 from collections.abc import Sequence
 
 import splitserve
@@ -12,6 +10,7 @@ from splitserve.cli import (
     flags,
     generate,
     instance,
+    logs,
     plan,
     profile,
     router,
@@ -42,29 +41,22 @@ def build_parser() -> argparse.ArgumentParser:
         subparser = commands.add_parser(name, help=command.__doc__, description=command.__doc__)
         subparser.set_defaults(run=command.run)
         command.add_arguments(subparser)
+        if command in (serve, router, instance):
+            logs.add_arguments(subparser)
     return parser
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     signals.exit_at_once()
     arguments = build_parser().parse_args(argv)
-    _show_progress()
+    logs.set_up(arguments)
     try:
         arguments.run(arguments)
     except SplitserveError as error:
-        print(f"splitserve: error: {error}", file=sys.stderr)
+        logs.report_failure(error)
         signals.leave(1)
     except signals.Interrupted as interruption:
         signals.leave(128 + interruption.signal_number)
     except BrokenPipeError:
         signals.leave(128 + signal.SIGPIPE)
     return 0
-
-
-def _show_progress() -> None:
-    handler = logging.StreamHandler()
-    handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%H:%M:%S"))
-    for name in ("splitserve", "uvicorn"):
-        logging.getLogger(name).addHandler(handler)
-        logging.getLogger(name).propagate = False
-    logging.getLogger("splitserve").setLevel(logging.INFO)

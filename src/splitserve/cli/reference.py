@@ -29,6 +29,11 @@ Each key is a flag of the command, and flags that are typed win. A switch is `tr
 `null` leaves the default. The file may be UTF-8, UTF-16 or UTF-32, up to 1 MiB. An unknown or
 repeated key, a bad value or a typographic quote is refused with its line.
 
+## The log
+
+`serve`, `router` and `instance` take `--log-format text` or `json`, and `--log-requests`.
+[Monitoring](monitoring.md#logs) describes them.
+
 ## Engine
 
 Every command takes these. `LLM` and `AsyncLLM` take them as keyword arguments, so

@@ -7,6 +7,7 @@ import time
 
 import msgspec
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
+from fastapi.routing import APIRoute
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp
@@ -20,6 +21,9 @@ from splitserve.server.envelope import ID_HEADER, with_envelope
 from splitserve.server.errors import RefusalError, error_response
 from splitserve.server.fields import FieldReader
 from splitserve.server.generate import GenerateReply
+from splitserve.server.monitoring.bottleneck import Bottleneck
+from splitserve.server.monitoring.monitor import Monitor
+from splitserve.server.monitoring.routes import monitor_routes, page_route
 from splitserve.server.openapi import build_spec, described
 from splitserve.server.reply import Reply
 from splitserve.server.settings import HttpSettings
@@ -27,7 +31,11 @@ from splitserve.spec.errors import SplitserveError, WorkerError
 from splitserve.spec.status import Status
 
 
-def build_app(engine: Engine, settings: HttpSettings) -> ASGIApp:
+class ServerStatus(Status, frozen=True, kw_only=True):
+    bottleneck: Bottleneck
+
+
+def build_app(engine: Engine, settings: HttpSettings, monitor: Monitor) -> ASGIApp:
     # FastAPI's documentation pages load scripts from other hosts.
     app = FastAPI(title="splitserve", docs_url=None, redoc_url=None, openapi_url=None)
 
@@ -38,24 +46,28 @@ def build_app(engine: Engine, settings: HttpSettings) -> ASGIApp:
         app.add_exception_handler(kind, refuse)
 
     reader = FieldReader(settings.model_name)
+    generating = _generation_routes(engine, reader)
     guarded = [
-        _generation_routes(engine, reader),
+        generating,
         _token_routes(engine, reader),
-        _description_routes(engine, reader),
+        _description_routes(engine, reader, monitor),
+        monitor_routes(monitor),
     ]
-    free = [_probe_routes(engine), cluster_routes(engine)]
+    free = [_probe_routes(engine), cluster_routes(engine), page_route()]
     guarded.append(_spec_route(build_spec(guarded, free, has_key=bool(settings.api_key))))
     guards = [Depends(_KeyCheck(settings.api_key))] if settings.api_key else []
     for router in guarded:
         app.include_router(router, dependencies=guards)
     for router in free:
         app.include_router(router)
+    paths = frozenset(route.path for route in generating.routes if isinstance(route, APIRoute))
+    watched = monitor.watching(app, paths)
     if (cors := settings.cors) is None:
-        return with_envelope(app)
+        return with_envelope(watched)
     # Outside the app, so that a page can read even its 500s.
     return with_envelope(
         CORSMiddleware(
-            app,
+            watched,
             allow_origins=cors.origins,
             allow_methods=cors.methods,
             allow_headers=cors.headers,
@@ -117,7 +129,7 @@ def _token_routes(engine: Engine, reader: FieldReader) -> APIRouter:
     return router
 
 
-def _description_routes(engine: Engine, reader: FieldReader) -> APIRouter:
+def _description_routes(engine: Engine, reader: FieldReader, monitor: Monitor) -> APIRouter:
     router = APIRouter()
     created = int(time.time())
 
@@ -138,9 +150,11 @@ def _description_routes(engine: Engine, reader: FieldReader) -> APIRouter:
         reader.check_model(name)
         return _json(card())
 
-    @router.get("/status", **described("Instances and hand-offs", Status, refusals=(503,)))
+    @router.get("/status", **described("Instances and hand-offs", ServerStatus, refusals=(503,)))
     async def status() -> Response:
-        return _json(engine.status())
+        now = engine.status()
+        fields = msgspec.structs.asdict(now)
+        return _json(ServerStatus(**fields, bottleneck=monitor.bottleneck(now)))
 
     @router.get("/version", **described("The version of splitserve", formats.Version))
     async def version() -> Response:

@@ -17,6 +17,7 @@ from splitserve.frontend.outputs import Delta
 from splitserve.server.calls import Call, in_callers_words
 from splitserve.server.errors import error_json, error_response
 from splitserve.server.formats import Generated, LifetimeEvent
+from splitserve.server.monitoring.exchange import Exchange
 from splitserve.spec.errors import SplitserveError
 
 _STREAM_HEADERS = (
@@ -34,6 +35,7 @@ class GenerateReply(Response):
         self._streaming = call.fields.stream
         with in_callers_words(call.names):
             self._generations = engine.prepare(call.orders, self._listen)
+        self._deltas: list[Delta] = []
         self._texts: list[str] = []
         self._timestamps: list[float] = []
         self._error: SplitserveError | None = None
@@ -48,6 +50,7 @@ class GenerateReply(Response):
         except SplitserveError as error:
             await error_response(error)(scope, receive, send)
             return
+        Exchange.of(scope).follow([generation], [self._deltas])
         watcher = asyncio.create_task(self._watch_client(receive, generation))
         try:
             if self._streaming:
@@ -56,10 +59,12 @@ class GenerateReply(Response):
                 await self._whole(generation)(scope, receive, send)
         finally:
             watcher.cancel()
+            Exchange.of(scope).error = self._error
             generation.abort()
 
     def _listen(self, generation: Generation, event: Event) -> None:
         if isinstance(event, Delta):
+            self._deltas.append(event)
             self._texts.append(event.text)
             self._timestamps.append(time.monotonic())
             self._ended = event.finish_reason is not None

@@ -30,7 +30,7 @@ _STREAMS = {
 @dataclass(frozen=True)
 class _Operation:
     summary: str
-    reply: type
+    reply: type  # `str` for plain text
     body: type | None
     refusals: tuple[int, ...]
     streams: str | None  # the media type
@@ -62,7 +62,7 @@ def build_spec(guarded: Iterable[APIRouter], free: Iterable[APIRouter], *, has_k
         kinds, ref_template="#/components/schemas/{name}"
     )
     content = {
-        kind: {"application/json": {"schema": reference}}
+        kind: {"text/plain" if kind is str else "application/json": {"schema": reference}}
         for kind, reference in zip(kinds, references, strict=True)
     }
     paths = {

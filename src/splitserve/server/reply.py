@@ -19,6 +19,7 @@ from splitserve.server.calls import Call, in_callers_words
 from splitserve.server.envelope import direct_send
 from splitserve.server.errors import error_response
 from splitserve.server.halves import direct_kv, with_kv_params
+from splitserve.server.monitoring.exchange import Exchange
 from splitserve.server.wire import Writer, error_events
 from splitserve.spec.errors import SplitserveError
 
@@ -51,6 +52,7 @@ class Reply(Response):
         self._news = asyncio.Event()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        Exchange.of(scope).follow(self._generations, self._outputs)
         watcher = asyncio.create_task(self._watch_client(receive))
         try:
             self._submit()
@@ -60,6 +62,7 @@ class Reply(Response):
                 await response(scope, receive, send)
         finally:
             watcher.cancel()
+            Exchange.of(scope).error = self._error
             self._abort()
             # These point back here, and a cycle would outlive the reply.
             del self._writer

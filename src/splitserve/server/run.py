@@ -13,6 +13,7 @@ import uvicorn
 from splitserve.frontend.engine import Engine
 from splitserve.server.app import build_app
 from splitserve.server.listener import BACKLOG, url_of
+from splitserve.server.monitoring.monitor import Monitor
 from splitserve.server.settings import HttpSettings
 
 _log = logging.getLogger("splitserve")
@@ -35,9 +36,10 @@ async def serve(engine: Engine, listener: socket.socket, settings: HttpSettings)
     began = time.monotonic()
     model_name, tls = settings.model_name, settings.tls
     url = url_of(listener, "https" if tls else "http")
+    monitor = Monitor(engine, model_name)
     http = _HttpServer(
         uvicorn.Config(
-            build_app(engine, settings),
+            build_app(engine, settings, monitor),
             http="httptools",
             ws="none",
             lifespan="off",
@@ -56,14 +58,17 @@ async def serve(engine: Engine, listener: socket.socket, settings: HttpSettings)
         )
     )
     serving = asyncio.create_task(http.serve([listener]))
+    monitoring = asyncio.create_task(monitor.run())
     _log.info("listening on %s", url)
     try:
         await engine.start()
         # A full collection would otherwise walk every imported module, between two tokens.
         gc.freeze()
         _log.info("ready in %.1f s: serving %s at %s", time.monotonic() - began, model_name, url)
+        _log.info("the dashboard is at %s/", url)
         await asyncio.shield(serving)
     finally:
+        monitoring.cancel()
         # Closing ends each open request with an error that its client is still there to read.
         await engine.close()
         http.should_exit = True

@@ -128,6 +128,8 @@ class Timeline:
     transfer_began: float | None = None
     transfer_ended: float | None = None
     ended: float | None = None
+    prefill_instance: str | None = None  # the ids, of its latest attempt
+    decode_instance: str | None = None
 
     def phases(self) -> Phases:
         """Of a request that has ended. A phase that was skipped or overlapped has no length."""

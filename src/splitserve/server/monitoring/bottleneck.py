@@ -1,0 +1,181 @@
+"""One sentence on what holds the deployment back, and the setting that would help.
+
+Faults come first. Then it takes the objective that more requests missed, the phase where those
+requests spent the most time, and the limit that the instances of that phase have reached.
+"""
+
+from typing import Literal
+
+import msgspec
+
+from splitserve.server.monitoring.metrics import kv_use
+from splitserve.server.monitoring.window import Window
+from splitserve.spec.config import EngineConfig
+from splitserve.spec.status import InstanceStatus, Status
+from splitserve.workload.report import TARGET_ATTAINMENT
+
+Level = Literal["idle", "ok", "warning", "fault"]
+_Job = Literal["prefill", "decode"]
+
+_FULL = 0.85  # of a KV pool; the next prompt seldom fits in the rest
+_MORE_KV = "raise `--kv-cache-tokens`"
+
+
+class Bottleneck(msgspec.Struct, frozen=True):
+    level: Level
+    cause: str  # a short name that stays the same, for programs
+    sentence: str  # flags and commands stand between backquotes
+
+
+def find_bottleneck(
+    status: Status, window: Window, config: EngineConfig, *, is_router: bool = False
+) -> Bottleneck:
+    return _Case(status, window, config, is_router).verdict()
+
+
+class _Case:
+    def __init__(self, status: Status, window: Window, config: EngineConfig, is_router: bool):
+        self._status, self._window, self._config = status, window, config
+        self._is_router = is_router
+        self._ready = [each for each in status.instances if each.state == "ready"]
+
+    def verdict(self) -> Bottleneck:
+        window = self._window
+        if fault := self._fault():
+            return fault
+        if window.attainment is not None and window.attainment < TARGET_ATTAINMENT:
+            if window.errors > max(window.late_first_tokens, window.slow_streams):
+                said = f"{_count(window.errors, 'request')} failed in the last minute"
+                advice = "the log says why, and `--failover-timeout` lets them wait for an instance"
+                return Bottleneck("fault", "errors", f"{said}; {advice}.")
+            if window.late_first_tokens >= window.slow_streams:
+                symptom, (cause, why, advice) = "First tokens are late", self._late_first_tokens()
+            else:
+                symptom, (cause, why, advice) = "Streams are slow", self._slow_streams()
+            return Bottleneck("warning", cause, f"{symptom} because {why}; {advice}.")
+        if window.overloaded:
+            said = f"{_count(window.overloaded, 'request')} met a 429 in the last minute"
+            advice = self._add(self._nearer_limit())
+            if not self._config.shed_late:
+                advice = f"raise `--max-waiting-requests`, or {advice}"
+            return Bottleneck("warning", "refusals", f"{said}; {advice}.")
+        if window.attainment is None:
+            if self._status.requests_in_flight:
+                return Bottleneck("idle", "none", "Requests are running, and none has ended yet.")
+            return Bottleneck("idle", "none", "Idle: no request has ended in the last minute.")
+        job = self._nearer_limit()
+        said = f"Requests meet their objectives, and {job} has the least room to spare"
+        return Bottleneck("ok", "none", f"{said}; for more load, {self._add(job)}.")
+
+    def _fault(self) -> Bottleneck | None:
+        instances, window = self._status.instances, self._window
+        down = [
+            each
+            for each in instances
+            if each.state == "failed" or (each.state == "starting" and each.restarts)
+        ]
+        # A router lists those that it has lost for a while, though they may have been replaced.
+        if self._is_router:
+            down = [each for each in down if not any(up.role == each.role for up in self._ready)]
+        if down:
+            who = down[0].id + (f" and {len(down) - 1} more have" if down[1:] else " has")
+            if self._is_router:
+                advice = f"start a new `splitserve instance --role {down[0].role}`"
+            elif self._config.restart:
+                advice = "a replacement is on its way, and the log has the cause"
+            else:
+                advice = "`--restart` would bring a replacement"
+            return Bottleneck("fault", "instance_failed", f"{who} failed; {advice}.")
+        if not self._ready:
+            if self._is_router:
+                said = "No instance is ready; start one with `splitserve instance --join`."
+                return Bottleneck("fault", "no_instance", said)
+            return Bottleneck("idle", "starting", "The instances are starting.")
+        if window.handoffs_failed * 10 > window.handoffs_completed:
+            said = f"{_count(window.handoffs_failed, 'hand-off')} failed in the last minute"
+            advice = "check `--node-ip` and `--port-range`, or try another `--transport`"
+            return Bottleneck(
+                "warning", "handoffs_failing", f"{said}, so prompts are computed twice; {advice}."
+            )
+        return None
+
+    def _late_first_tokens(self) -> tuple[str, str, str]:
+        spans = self._window.late_spans
+        if spans.intake > max(spans.queue, spans.prefill):
+            why = "the front end is slow to read and tokenise requests"
+            return "front_end", why, "leave it a core with `--threads`, or run more routers"
+        if spans.prefill >= spans.queue:
+            why = "computing a prompt takes that long"
+            return "prefill_compute", why, f"{self._widen('prefill')}, or raise `--ttft-slo`"
+        for each in self._doing("prefill"):
+            if kv_use(each) >= _FULL and each.leased > each.running:
+                return self._no_room(f"{each.id} is full of prompts that decode has no room for")
+            if kv_use(each) >= _FULL:
+                return "kv_cache", f"the KV pool of {each.id} is full", _MORE_KV
+            if each.waiting and (flag := self._batch_limit(each)):
+                return "batch_size", f"the batch of {each.id} is full", f"raise `{flag}`"
+        advice = self._add("prefill")
+        if not self._config.shed_late:
+            advice += ", or refuse the excess with `--shed-late`"
+        return "prefill_queue", "prompts queue for prefill", advice
+
+    def _slow_streams(self) -> tuple[str, str, str]:
+        spans = self._window.slow_spans
+        if spans.hold > max(spans.transfer, spans.decode):
+            return self._no_room("they wait for room on a decode instance")
+        if spans.transfer > spans.decode:
+            why = f"their KV takes long to cross {self._status.handoffs.transport}"
+            advice = "try a faster `--transport`"
+            advice += ", or `--mode auto`" if self._status.mode == "split" else ""
+            return "transfer", why, advice
+        if self._window.preemptions:
+            return "kv_cache", "a full KV pool preempts them", f"{_MORE_KV} or `--swap-space`"
+        if self._status.mode == "colocated" and self._window.requests > 1:
+            advice = "lower `--max-num-batched-tokens`, or use `--mode auto`"
+            return "interference", "prompts and streams share each step", advice
+        advice = f"{self._add('decode')}, or {self._widen('decode')}"
+        return "decode_compute", "each decode step takes too long", advice
+
+    def _no_room(self, why: str) -> tuple[str, str, str]:
+        flags = (self._batch_limit(each) for each in self._doing("decode"))
+        flag = next(filter(None, flags), None)
+        advice = f"raise `{flag}`" if flag else _MORE_KV
+        return "decode_room", why, f"{advice}, or {self._add('decode')}"
+
+    def _doing(self, job: _Job) -> list[InstanceStatus]:
+        """An instance does the other role's job too, while that role has none."""
+        return [each for each in self._ready if each.role in (job, "both")] or self._ready
+
+    def _batch_limit(self, instance: InstanceStatus) -> str | None:
+        """The flag whose limit it has reached. A router does not know its instances' flags."""
+        own: int | None = getattr(self._config, f"{instance.role}_max_num_seqs", None)
+        if self._is_router or instance.running < (own or self._config.max_num_seqs):
+            return None
+        return f"--{instance.role}-max-num-seqs" if own else "--max-num-seqs"
+
+    def _nearer_limit(self) -> _Job:
+        ttft, tpot = self._window.ttft, self._window.tpot
+        if ttft and tpot and tpot.p90 * self._config.ttft_slo > ttft.p90 * self._config.tpot_slo:
+            return "decode"
+        return "prefill"
+
+    @property
+    def _has_role_flags(self) -> bool:
+        return self._status.mode == "split" or bool(self._config.role_flags())
+
+    def _add(self, job: _Job) -> str:
+        if self._is_router:
+            role = "both" if self._status.mode == "colocated" else job
+            return f"start another `splitserve instance --role {role}`"
+        if self._has_role_flags:
+            return f"add an instance with `--{job} {(getattr(self._config, job) or 1) + 1}`"
+        return f"add an instance with `--instances {len(self._status.instances) + 1}`"
+
+    def _widen(self, job: _Job) -> str:
+        has_own = self._has_role_flags and not self._is_router
+        flag = f"--{job}-tp" if has_own else "--tensor-parallel-size"
+        return f"spread it over more devices with `{flag}`"
+
+
+def _count(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -1,0 +1,146 @@
+"""One HTTP request for tokens, and the record that each of its choices leaves.
+
+Nothing here runs for a token: a record is read off what the reply keeps anyway. No record holds
+any of a prompt or an answer, nor an error's words, which may quote them.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+import msgspec
+from starlette.types import Scope
+
+from splitserve.frontend.generation import Generation
+from splitserve.frontend.outputs import Delta
+from splitserve.spec.costs import Objectives
+from splitserve.spec.errors import SplitserveError
+from splitserve.spec.request import Timeline
+
+Outcome = Literal["running", "stop", "length", "abort", "error"]
+
+_KEY = "splitserve.exchange"
+
+
+class Spans(msgspec.Struct, frozen=True, gc=False):
+    """Seconds in each phase, in the order that they come. They add up to the whole."""
+
+    intake: float = 0.0  # reading the body, tokenising, compiling a grammar
+    queue: float = 0.0
+    prefill: float = 0.0
+    hold: float = 0.0  # after the first token, for room on the decode instance
+    transfer: float = 0.0
+    decode: float = 0.0
+
+    @property
+    def to_first_token(self) -> float:
+        return self.intake + self.queue + self.prefill
+
+    @property
+    def after_first_token(self) -> float:
+        return self.hold + self.transfer + self.decode
+
+    @property
+    def whole(self) -> float:
+        return self.to_first_token + self.after_first_token
+
+
+class Record(msgspec.Struct, frozen=True, kw_only=True, gc=False):
+    """One choice of one request. Times are in seconds."""
+
+    request_id: str
+    choice: int = 0
+    outcome: Outcome
+    prompt_tokens: int
+    cached_tokens: int = 0
+    output_tokens: int
+    spans: Spans
+    ttft: float | None  # None with no token
+    tpot: float | None  # None with fewer than two
+    handed_off: bool = False
+    prefill_instance: str | None = None
+    decode_instance: str | None = None
+
+    @property
+    def is_complete(self) -> bool:
+        return self.outcome in ("stop", "length")
+
+    def misses_ttft(self, objectives: Objectives) -> bool:
+        """Also of one that has no token yet, and has waited too long already."""
+        return self.spans.to_first_token > objectives.ttft_s
+
+    def misses_tpot(self, objectives: Objectives) -> bool:
+        return self.tpot is not None and self.tpot > objectives.tpot_s
+
+    def meets(self, objectives: Objectives) -> bool | None:
+        """None where it is too early to say, or its client left while it was on time."""
+        if self.outcome == "error" or self.misses_ttft(objectives):
+            return False
+        return not self.misses_tpot(objectives) if self.is_complete else None
+
+
+@dataclass(slots=True, eq=False)
+class Exchange:
+    """The monitor opens it, and the reply tells it what to `follow` and of any `error`."""
+
+    arrived: float
+    request_id: str = ""
+    error: SplitserveError | None = None
+    choices: list[tuple[Generation, list[Delta]]] = field(default_factory=list)
+    timed: set[int] = field(default_factory=set)  # the choices whose TTFT has been counted
+
+    @staticmethod
+    def of(scope: Scope) -> "Exchange":
+        exchange: Exchange = scope[_KEY]
+        return exchange
+
+    def attach(self, scope: Scope) -> None:
+        scope[_KEY] = self
+
+    def follow(self, generations: Sequence[Generation], outputs: Sequence[list[Delta]]) -> None:
+        self.choices = list(zip(generations, outputs, strict=True))
+
+    def records(self, now: float) -> list[Record]:
+        """Of the choices that the engine accepted."""
+        return [
+            self._record(generation, timeline, deltas, now)
+            for generation, deltas in self.choices
+            if (timeline := generation.timeline)
+        ]
+
+    def _record(
+        self, generation: Generation, timeline: Timeline, deltas: list[Delta], now: float
+    ) -> Record:
+        outcome: Outcome | None = deltas[-1].finish_reason if deltas else None
+        if outcome is None:
+            outcome = "running" if timeline.ended is None else "error" if self.error else "abort"
+        spans = spans_of(self.arrived, timeline, now)
+        return Record(
+            request_id=self.request_id,
+            choice=generation.index,
+            outcome=outcome,
+            prompt_tokens=len(generation.request.prompt),
+            cached_tokens=generation.cached_tokens,
+            output_tokens=len(deltas) if deltas and deltas[0].token_id is not None else 0,
+            spans=spans,
+            ttft=spans.to_first_token if deltas else None,
+            tpot=spans.after_first_token / (len(deltas) - 1) if len(deltas) > 1 else None,
+            handed_off=timeline.transfer_ended is not None,
+            prefill_instance=timeline.prefill_instance,
+            decode_instance=timeline.decode_instance,
+        )
+
+
+def spans_of(arrived: float, timeline: Timeline, now: float) -> Spans:
+    """A request that is still on its way, or ended early, spends the rest where it had got to."""
+    end = timeline.ended or now
+    first = timeline.first_token or end
+    began = min(timeline.prefill_began or first, first)
+    phases = dataclasses.replace(
+        timeline, prefill_began=began, first_token=first, ended=end
+    ).phases()
+    queue = began - timeline.submitted
+    hold = max(0.0, phases.queueing - queue)
+    intake = timeline.submitted - arrived
+    return Spans(intake, queue, phases.prefill, hold, phases.transfer, phases.decode)

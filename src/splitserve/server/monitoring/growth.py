@@ -1,0 +1,63 @@
+"""How much each instance's counters have grown, through restarts and losses of contact."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+from splitserve.spec.status import InstanceStatus
+
+# Keys of a growth, beside `FAILED` and a reason.
+COUNTERS = (
+    "prompt_tokens_computed",
+    "prompt_tokens_cached",
+    "tokens_generated",
+    "preemptions",
+    "handoffs_completed",
+    "handoffs_failed",
+    "handoff_bytes",
+)
+FAILED = "failed:"
+
+# An instance that has left is remembered for some scrapes more, and in case it returns.
+REMEMBERED_S = 300.0
+MOST_REMEMBERED = 64
+
+
+@dataclass(slots=True)
+class _Seen:
+    at: float
+    run: tuple[int, ...]
+    highest: Counter[str] = field(default_factory=Counter)
+
+
+class Growth:
+    def __init__(self) -> None:
+        self._seen: dict[str, _Seen] = {}
+
+    def __contains__(self, instance_id: str) -> bool:
+        return instance_id in self._seen
+
+    def since_last(self, instance: InstanceStatus, now: float) -> Counter[str]:
+        counts = Counter({name: getattr(instance, name) for name in COUNTERS})
+        counts.update({FAILED + why: count for why, count in instance.handoff_failures.items()})
+        run = (instance.restarts, *instance.pids)
+        seen = self._seen.get(instance.id)
+        # One that is out of reach shows zeros, and may come back with its old counts. In a
+        # container, a new run may have the pids of the last.
+        if seen is None or seen.run != run or (counts.total() and seen.highest - counts):
+            seen = self._seen[instance.id] = _Seen(now, run)
+        grown = counts - seen.highest
+        seen.at, seen.highest = now, seen.highest | counts
+        return grown
+
+    def forget_departed(self, now: float) -> list[str]:
+        """Call it after `since_last`, with the same time. Returns the ids that it has dropped."""
+        departed = sorted((seen.at, name) for name, seen in self._seen.items() if seen.at < now)
+        excess = len(departed) - MOST_REMEMBERED
+        dropped = [
+            name
+            for place, (at, name) in enumerate(departed)
+            if place < excess or now - at > REMEMBERED_S
+        ]
+        for name in dropped:
+            del self._seen[name]
+        return dropped

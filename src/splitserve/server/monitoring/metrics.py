@@ -1,0 +1,212 @@
+"""The Prometheus series. A name that vLLM also has means the same here, after the prefix."""
+
+import itertools
+import math
+from collections import Counter as Tally
+from collections.abc import Callable, Iterable, Sequence
+from typing import TypeVar
+
+import prometheus_client
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
+from prometheus_client.metrics import MetricWrapperBase
+
+from splitserve.server.monitoring.exchange import Record
+from splitserve.server.monitoring.growth import FAILED
+from splitserve.spec.costs import Objectives
+from splitserve.spec.status import InstanceStatus, Role, Status
+
+PREFIX = "splitserve:"
+REFUSALS = {401: "unauthorized", 429: "overloaded", 500: "internal", 503: "unavailable"}
+OTHER_REFUSAL = "invalid"
+
+_Metric = TypeVar("_Metric", bound=MetricWrapperBase)
+_BY_INSTANCE = ("instance_id", "role")  # Prometheus keeps `instance` for the target's address
+_NOWHERE = ("", "")
+
+# Each by the sum of some of an instance's counters.
+_COUNTERS = {
+    "prompt_tokens_computed": ("Prompt tokens computed.", "prompt_tokens_computed"),
+    "prefix_cache_queries": (
+        "Prompt tokens that the prefix cache supplied or could not.",
+        "prompt_tokens_computed prompt_tokens_cached",
+    ),
+    "prefix_cache_hits": ("Prompt tokens that the prefix cache supplied.", "prompt_tokens_cached"),
+    "generation_tokens": ("Tokens generated.", "tokens_generated"),
+    "num_preemptions": ("Streams swapped out or dropped for want of KV room.", "preemptions"),
+    "handoffs": ("Hand-offs that arrived here.", "handoffs_completed"),
+    "handoff_bytes": ("Bytes of KV that arrived here.", "handoff_bytes"),
+}
+_GAUGES: dict[str, tuple[str, Callable[[InstanceStatus], float]]] = {
+    "instance_up": ("1 while the instance is ready.", lambda each: each.state == "ready"),
+    "num_requests_running": ("Requests in the running batch.", lambda each: each.running),
+    "num_requests_waiting": ("Requests that wait to run.", lambda each: each.waiting),
+    "num_requests_swapped": ("Requests whose KV is in swap.", lambda each: each.swapped),
+    "num_requests_leased": ("Prompts whose KV waits to be pulled.", lambda each: each.leased),
+    "num_requests_importing": ("Requests whose KV has yet to arrive.", lambda each: each.importing),
+    "kv_cache_blocks": ("Blocks in the KV pool.", lambda each: each.kv_blocks_total),
+    "kv_cache_usage_perc": ("Share of the KV pool in use, from 0 to 1.", lambda each: kv_use(each)),
+}
+
+
+def kv_use(instance: InstanceStatus) -> float:
+    return instance.kv_blocks_in_use / (instance.kv_blocks_total or 1)
+
+
+class Metrics:
+    """One server's. It is fed on the loop, and `render` works on any thread."""
+
+    def __init__(self, model_name: str, objectives: Objectives) -> None:
+        # They would double the series of each counter, and few scrapers read them.
+        prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
+        self._registry = CollectorRegistry()
+        prometheus_client.ProcessCollector(registry=self._registry)
+        self._model_name, self._objectives = model_name, objectives
+        self._roles: dict[str, Role] = {}  # the latest, of each instance that has series
+        self._series: dict[str, set[tuple[MetricWrapperBase, tuple[str, ...]]]] = {}
+        self._failovers_seen = 0
+        self._restarts_seen: dict[str, int] = {}
+        self._declare_instances()
+        self._declare_requests()
+        self._declare_server()
+
+    def render(self) -> bytes:
+        return prometheus_client.generate_latest(self._registry)
+
+    def count_first_token(self, record: Record) -> None:
+        assert record.ttft is not None
+        self._at(self._ttft, record.prefill_instance).observe(record.ttft)
+        self._at(self._queue, record.prefill_instance).observe(record.spans.queue)
+        self._at(self._prefill, record.prefill_instance).observe(record.spans.prefill)
+        self._at(self._prompt_total, record.prefill_instance).inc(record.prompt_tokens)
+
+    def count_ending(self, record: Record) -> None:
+        at, spans = record.decode_instance, record.spans
+        self._at(self._endings, at, record.outcome).inc()
+        if (met := record.meets(self._objectives)) is not None:
+            self._at(self._judged, at).inc()
+            self._at(self._met, at).inc(met)
+        if not record.is_complete:
+            return
+        self._at(self._latency, at).observe(spans.whole)
+        self._at(self._decode, at).observe(spans.after_first_token)
+        self._at(self._prompt_tokens, record.prefill_instance).observe(record.prompt_tokens)
+        self._at(self._output_tokens, at).observe(record.output_tokens)
+        if record.tpot is not None:
+            self._at(self._tpot, at).observe(record.tpot)
+        if record.handed_off:
+            self._at(self._hold, at).observe(spans.hold)
+            self._at(self._transfer, at).observe(spans.transfer)
+
+    def count_refusal(self, status: int) -> None:
+        self._refusals.labels(self._model_name, REFUSALS.get(status, OTHER_REFUSAL)).inc()
+
+    def count_instance(self, instance: InstanceStatus, grown: Tally[str]) -> None:
+        """What has `grown` goes to its present role. Its earlier roles keep what they had."""
+        name = instance.id
+        if self._roles.get(name, instance.role) != instance.role:
+            self.drop_gauges(name)
+        self._roles[name] = instance.role
+        for counter, parts in self._counters:
+            self._at(counter, name).inc(sum(grown[part] for part in parts))
+        for key, count in grown.items():
+            if key.startswith(FAILED):
+                self._at(self._handoff_failures, name, key.removeprefix(FAILED)).inc(count)
+        restarts = max(0, instance.restarts - self._restarts_seen.get(name, 0))
+        self._restarts_seen[name] = instance.restarts
+        self._at(self._restarts, name).inc(restarts)
+        for gauge, read in self._gauges:
+            self._at(gauge, name).set(read(instance))
+
+    def count_server(self, status: Status, attainment: float | None) -> None:
+        self._failovers.inc(status.failovers - self._failovers_seen)
+        self._failovers_seen = status.failovers
+        self._in_flight.set(status.requests_in_flight)
+        self._attainment.set(math.nan if attainment is None else attainment)
+
+    def drop_gauges(self, instance_id: str) -> None:
+        series = self._series.get(instance_id, set())
+        for metric, labels in [each for each in series if isinstance(each[0], Gauge)]:
+            metric.remove(*labels)
+            series.remove((metric, labels))
+
+    def forget(self, instance_id: str) -> None:
+        for metric, labels in self._series.pop(instance_id, ()):
+            metric.remove(*labels)
+        self._roles.pop(instance_id, None)
+        self._restarts_seen.pop(instance_id, None)
+
+    def _at(self, metric: _Metric, instance_id: str | None, *more: str) -> _Metric:
+        if instance_id is None or instance_id not in self._roles:
+            return metric.labels(self._model_name, *_NOWHERE, *more)
+        labels = (self._model_name, instance_id, self._roles[instance_id], *more)
+        self._series.setdefault(instance_id, set()).add((metric, labels))
+        return metric.labels(*labels)
+
+    def _declare_instances(self) -> None:
+        self._counters = [
+            (self._declare(Counter, name, help), parts.split())
+            for name, (help, parts) in _COUNTERS.items()
+        ]
+        self._gauges = [
+            (self._declare(Gauge, name, help), read) for name, (help, read) in _GAUGES.items()
+        ]
+        self._restarts = self._declare(Counter, "instance_restarts", "Times it was replaced.")
+        self._handoff_failures = self._declare(
+            Counter, "handoff_failures", "Hand-offs to here that failed.", (*_BY_INSTANCE, "reason")
+        )
+
+    def _declare_requests(self) -> None:
+        def histogram(name: str, help: str, buckets: Iterable[float]) -> Histogram:
+            labels, bounds = ("model_name", *_BY_INSTANCE), sorted(set(buckets))
+            return Histogram(PREFIX + name, help, labels, registry=self._registry, buckets=bounds)
+
+        brief, long, tokens = _steps(-3, 1), _steps(-2, 3), _steps(0, 5)
+        # With a bound at each objective, the share that meets it is exact.
+        ttft, tpot = [*long, self._objectives.ttft_s], [*brief, self._objectives.tpot_s]
+        self._ttft = histogram("time_to_first_token_seconds", "Arrival to first token.", ttft)
+        self._tpot = histogram(
+            "request_time_per_output_token_seconds", "A request's mean gap between tokens.", tpot
+        )
+        self._latency = histogram("e2e_request_latency_seconds", "Arrival to last token.", long)
+        self._queue = histogram("request_queue_time_seconds", "The wait for prefill.", long)
+        self._prefill = histogram("request_prefill_time_seconds", "Prefill to first token.", long)
+        self._decode = histogram("request_decode_time_seconds", "First token to last.", long)
+        self._hold = histogram("request_hold_time_seconds", "The wait for room to decode.", long)
+        self._transfer = histogram(
+            "request_transfer_time_seconds", "Moving the KV left after the first token.", brief
+        )
+        self._prompt_tokens = histogram("request_prompt_tokens", "Tokens in a prompt.", tokens)
+        self._output_tokens = histogram("request_generation_tokens", "Tokens in an answer.", tokens)
+        self._prompt_total = self._declare(Counter, "prompt_tokens", "Prompt tokens served.")
+        self._endings = self._declare(
+            Counter, "request_success", "Requests that ended.", (*_BY_INSTANCE, "finished_reason")
+        )
+        self._judged = self._declare(Counter, "slo_requests", "Requests held to the objectives.")
+        self._met = self._declare(Counter, "slo_requests_met", "Requests that met both objectives.")
+
+    def _declare_server(self) -> None:
+        def alone(kind: type[_Metric], name: str, help: str) -> _Metric:
+            return self._declare(kind, name, help, ()).labels(self._model_name)
+
+        self._in_flight = alone(Gauge, "num_requests_in_flight", "Requests accepted and not ended.")
+        self._failovers = alone(Counter, "failovers", "Moves of a request from a lost instance.")
+        self._attainment = alone(
+            Gauge, "slo_attainment", "Share of the last minute's requests that met both objectives."
+        )
+        self._attainment.set(math.nan)
+        alone(Gauge, "slo_ttft_seconds", "--ttft-slo.").set(self._objectives.ttft_s)
+        alone(Gauge, "slo_tpot_seconds", "--tpot-slo.").set(self._objectives.tpot_s)
+        self._refusals = self._declare(Counter, "refusals", "Requests refused.", ("reason",))
+        for reason in (*REFUSALS.values(), OTHER_REFUSAL):
+            self._refusals.labels(self._model_name, reason)
+
+    def _declare(
+        self, kind: type[_Metric], name: str, help: str, labels: Sequence[str] = _BY_INSTANCE
+    ) -> _Metric:
+        return kind(PREFIX + name, help, ("model_name", *labels), registry=self._registry)
+
+
+def _steps(first_power: int, last_power: int) -> list[float]:
+    """1, 2, 5, 10 and so on."""
+    powers = range(first_power, last_power + 1)
+    return [float(f"{digit}e{power}") for power, digit in itertools.product(powers, (1, 2, 5))]

@@ -1,0 +1,215 @@
+"""One server's watcher.
+
+A request is touched twice: as it arrives and as it ends. Once a second, `run` reads the instances'
+counters and looks over the requests on their way. A scrape reads the counters afresh.
+"""
+
+import asyncio
+import itertools
+import time
+from collections import Counter, deque
+from dataclasses import dataclass, field
+
+from msgspec.structs import replace
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from splitserve.frontend.engine import Engine
+from splitserve.runtime.gateway import Gateway
+from splitserve.server.envelope import request_id
+from splitserve.server.monitoring.bottleneck import Bottleneck, find_bottleneck
+from splitserve.server.monitoring.exchange import Exchange, Record
+from splitserve.server.monitoring.growth import Growth
+from splitserve.server.monitoring.metrics import Metrics
+from splitserve.server.monitoring.overview import Moment, Overview
+from splitserve.server.monitoring.request_log import log_request
+from splitserve.server.monitoring.window import WINDOW_S, Quantiles, Window, summarise
+from splitserve.spec.costs import Objectives
+from splitserve.spec.errors import WorkerError
+from splitserve.spec.status import Status
+
+_TICK_S = 1.0
+_RATE_TICKS = 5
+_CHART_TICKS = 120
+_CHART_SMOOTHING_S = 10.0
+# The window holds no more, so that a tick's work is bounded.
+_MOST_ENDED, _MOST_RUNNING = 1024, 256
+_SHOWN_RUNNING, _SHOWN_ENDED = 4, 12
+
+
+@dataclass(slots=True)
+class _Tick:
+    began: float
+    events: Counter[str] = field(default_factory=Counter)
+    grown: dict[str, Counter[str]] = field(default_factory=dict)  # by instance
+
+
+class Monitor:
+    def __init__(self, engine: Engine, model_name: str) -> None:
+        self._engine, self._model_name = engine, model_name
+        self._objectives = Objectives(engine.config.ttft_slo, engine.config.tpot_slo)
+        self._metrics = Metrics(model_name, self._objectives)
+        self._growth = Growth()
+        self._present: set[str] = set()
+        self._open: dict[Exchange, Scope] = {}  # in order of arrival
+        self._ended: deque[tuple[float, Record]] = deque(maxlen=_MOST_ENDED)
+        self._running: list[Record] = []
+        self._ticks = deque([_Tick(time.monotonic())], maxlen=int(WINDOW_S / _TICK_S))
+        self._history: deque[Moment] = deque(maxlen=_CHART_TICKS)
+        self._window = Window()
+
+    def watching(self, app: ASGIApp, paths: frozenset[str]) -> ASGIApp:
+        """`app`, with each POST to one of `paths` counted and logged."""
+
+        async def watched(scope: Scope, receive: Receive, send: Send) -> None:
+            if scope["path"] not in paths or scope["method"] != "POST":
+                return await app(scope, receive, send)
+            exchange, status = Exchange(time.monotonic()), None
+
+            async def send_and_note(message: Message) -> None:
+                nonlocal status
+                status = message.get("status", status)
+                await send(message)
+
+            exchange.attach(scope)
+            self._open[exchange] = scope
+            try:
+                await app(scope, receive, send_and_note)
+            finally:
+                self._close(exchange, status)
+
+        return watched
+
+    async def run(self) -> None:
+        """Until it is cancelled."""
+        while True:
+            await asyncio.sleep(_TICK_S)
+            now = time.monotonic()
+            self._read_instances(now)
+            self._look_over_requests(now)
+            self._history.append(self._moment(now))
+            self._ticks.append(_Tick(now))
+
+    async def metrics(self) -> bytes:
+        self._read_instances(time.monotonic())
+        return await asyncio.to_thread(self._metrics.render)  # streams go on meanwhile
+
+    def bottleneck(self, status: Status) -> Bottleneck:
+        is_router = isinstance(self._engine.router, Gateway)
+        return find_bottleneck(status, self._window, self._engine.config, is_router=is_router)
+
+    def overview(self) -> Overview:
+        """Raises `WorkerError` until there is a deployment."""
+        now, status = time.monotonic(), self._engine.status()
+        # The last tick has only begun.
+        *ticks, last = list(self._ticks)[-_RATE_TICKS - 1 :]
+        seconds = last.began - ticks[0].began if ticks else _TICK_S
+        grown: dict[str, Counter[str]] = {}
+        for tick in ticks:
+            for name, counts in tick.grown.items():
+                grown.setdefault(name, Counter()).update(counts)
+        latest = (record for _, record in reversed(self._ended))
+        tokenizer = getattr(self._engine, "tokenizer", None)  # it may still be loading
+        return Overview(
+            now=now,
+            model_name=self._model_name,
+            can_chat=bool(tokenizer and tokenizer.chat_template),
+            objectives=self._objectives,
+            status=status,
+            bottleneck=self.bottleneck(status),
+            window=self._window,
+            requests_per_s=sum(tick.events["completed"] for tick in ticks) / seconds,
+            rates={
+                name: {key: count / seconds for key, count in counts.items()}
+                for name, counts in grown.items()
+            },
+            history=list(self._history),
+            running=self._records_so_far(now, _SHOWN_RUNNING),
+            ended=list(itertools.islice(latest, _SHOWN_ENDED)),
+        )
+
+    def _close(self, exchange: Exchange, status: int | None) -> None:
+        now, scope = time.monotonic(), self._open.pop(exchange)
+        exchange.request_id = request_id(scope)
+        # Some of a refused request's choices may have been accepted first.
+        records = [] if status == 429 else exchange.records(now)
+        if any(self._is_news(record.decode_instance) for record in records):
+            self._read_instances(now)
+        self._count_first_tokens(exchange, records)
+        events = self._ticks[-1].events
+        for record in records:
+            self._metrics.count_ending(record)
+            self._ended.append((now, record))
+            events["completed"] += record.is_complete
+        if status is not None and status >= 400 and not records:
+            self._metrics.count_refusal(status)
+            events["overloaded"] += status == 429
+        log_request(exchange.request_id, scope["path"], status, records, self._objectives)
+        exchange.choices.clear()
+
+    def _is_news(self, instance_id: str | None) -> bool:
+        return instance_id is not None and instance_id not in self._growth
+
+    def _count_first_tokens(self, exchange: Exchange, records: list[Record]) -> None:
+        for record in records:
+            if record.ttft is not None and record.choice not in exchange.timed:
+                exchange.timed.add(record.choice)
+                self._metrics.count_first_token(record)
+
+    def _records_so_far(self, now: float, most: int) -> list[Record]:
+        """Of the oldest requests on their way."""
+        found: list[Record] = []
+        for exchange, scope in self._open.items():
+            if len(found) >= most:
+                break
+            if exchange.choices:  # so its body has been read, which may name its id
+                exchange.request_id = request_id(scope)
+                records = exchange.records(now)
+                self._count_first_tokens(exchange, records)
+                found += records
+        return found[:most]
+
+    def _look_over_requests(self, now: float) -> None:
+        self._running = self._records_so_far(now, _MOST_RUNNING)
+        ended = [record for at, record in self._ended if now - at <= WINDOW_S]
+        events: Counter[str] = Counter()
+        for tick in self._ticks:
+            events.update(tick.events)
+        self._window = replace(
+            summarise(ended + self._running, self._objectives),
+            overloaded=events["overloaded"],
+            preemptions=events["preemptions"],
+            handoffs_completed=events["handoffs_completed"],
+            handoffs_failed=events["handoffs_failed"],
+        )
+
+    def _read_instances(self, now: float) -> None:
+        try:
+            status = self._engine.status()
+        except WorkerError:  # there is no deployment yet
+            return
+        # A lost instance may be listed beside a successor of the same name.
+        ranked = sorted(status.instances, key=lambda each: each.state == "ready")
+        instances, tick = {each.id: each for each in ranked}, self._ticks[-1]
+        for name, instance in instances.items():
+            # What it did before it joined this router is no part of any rate.
+            is_known = name in self._growth
+            grown = self._growth.since_last(instance, now)
+            self._metrics.count_instance(instance, grown)
+            if is_known and grown:
+                tick.grown.setdefault(name, Counter()).update(grown)
+                tick.events.update(grown)
+        for name in self._present - instances.keys():
+            self._metrics.drop_gauges(name)
+        self._present = set(instances)
+        for name in self._growth.forget_departed(now):
+            self._metrics.forget(name)
+        self._metrics.count_server(status, self._window.attainment)
+
+    def _moment(self, now: float) -> Moment:
+        records = [record for at, record in self._ended if now - at <= _CHART_SMOOTHING_S]
+        records += self._running
+        return Moment(
+            now,
+            Quantiles.of(record.ttft for record in records),
+            Quantiles.of(record.tpot for record in records),
+        )

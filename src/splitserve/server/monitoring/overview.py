@@ -1,0 +1,32 @@
+"""What the dashboard shows. It is the page's own affair, and no part of the API."""
+
+import msgspec
+
+from splitserve.server.monitoring.bottleneck import Bottleneck
+from splitserve.server.monitoring.exchange import Record
+from splitserve.server.monitoring.window import Quantiles, Window
+from splitserve.spec.costs import Objectives
+from splitserve.spec.status import Status
+
+
+class Moment(msgspec.Struct, frozen=True, array_like=True):
+    """A point of the charts: the requests of the few seconds before it."""
+
+    at: float
+    ttft: Quantiles | None
+    tpot: Quantiles | None
+
+
+class Overview(msgspec.Struct, frozen=True, kw_only=True):
+    now: float  # on the clock of `history`
+    model_name: str
+    can_chat: bool
+    objectives: Objectives
+    status: Status
+    bottleneck: Bottleneck
+    window: Window
+    requests_per_s: float
+    rates: dict[str, dict[str, float]]  # each instance's counters, per second
+    history: list[Moment]
+    running: list[Record]  # the oldest
+    ended: list[Record]  # the latest, first
