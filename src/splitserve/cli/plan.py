@@ -101,7 +101,10 @@ def _plot(path: str, problem: "Problem", workers: "Workers", shown: Sequence["Ve
     common = problem.rate or reach(shown[0])
     rates = [sorted({common, *(load * reach(each) for load in _PLOTTED_LOADS)}) for each in shown]
     with progress_bar("plotting", len(shown)) as advance:
-        jobs = [(trials.sweep, each.choice, r) for each, r in zip(shown, rates, strict=True)]
+        jobs = [
+            (trials.sweep, each.choice, r, each.requests)
+            for each, r in zip(shown, rates, strict=True)
+        ]
         sweeps = workers(jobs, advance)
     labels = [f"{each.choice.mode}: {plan_report.describe(problem, each.choice)}" for each in shown]
     runs = dict(zip(labels, sweeps, strict=True))

@@ -56,7 +56,7 @@ def run(arguments: argparse.Namespace) -> None:
     goodput = None
     if arguments.goodput:
         ceiling = cluster_ceiling(cluster, mix).rate
-        goodput = search_goodput(run_at, arguments.rate or ceiling / 2, max_rate=ceiling)
+        goodput = search_goodput(run_at, arguments.rate or 0.6 * ceiling)
     report = goodput.report if goodput else run_at(None)
     extra = {"costs": site_flags.describe_costs(site), "usage": usages[report.rate]}
     if not arguments.json:

@@ -207,17 +207,7 @@ class _World:
 
 
 def _outcome(call: _Call) -> Outcome:
-    sent_at, timeline = _WARM_UP_S + call.request.arrival_s, call.timeline
-    assert timeline.first_token is not None
-    assert timeline.ended is not None
-    began = timeline.prefill_began or timeline.first_token
-    decoding_from = max(timeline.first_token, timeline.transfer_ended or 0.0)
-    phases = Phases(
-        queueing=began - timeline.submitted,
-        prefill=timeline.first_token - began,
-        transfer=decoding_from - timeline.first_token,
-        decode=timeline.ended - decoding_from,
-    )
+    sent_at, phases = _WARM_UP_S + call.request.arrival_s, Phases(*call.timeline.phases())
     return Outcome(
         call.request, call.first_at - sent_at, call.last_at - sent_at, call.gaps_s, phases
     )

@@ -25,6 +25,8 @@ _MOST_SHARERS = 32
 _BOUND_ERROR = 1.05
 _NOISE = 1.02
 _UNBOUNDED = 1e9
+# Steps of unequal length leave a pipeline's stages idle. A guess, for each doubling of them.
+_PIPELINE_FILL = 0.95
 
 
 @dataclass(eq=False)
@@ -37,6 +39,13 @@ class Kind:
     sharers: int  # replicas that a deployment is expected to have
     measured: dict[int | None, float] = field(default_factory=dict)  # by budget
     estimate: float = 0.0
+    requests: int | None = None  # in each of its runs
+
+    @property
+    def likeness(self) -> tuple[Role, int, bool]:
+        """Kinds that share this fall about equally short of their bounds."""
+        role, layout, threads, _ = self.phase
+        return role, layout.tp * threads, layout.pp > 1
 
 
 class Kinds:
@@ -62,7 +71,7 @@ class Kinds:
         known = [each for each in kinds if each.measured and each.bound]
         for other in kinds:
             if known and not other.measured:
-                alike = [each for each in known if _width(each) == _width(other)]
+                alike = [each for each in known if each.likeness == other.likeness]
                 ratio = max(each.estimate / each.bound for each in alike or known)
                 other.estimate = other.bound * min(1.0, ratio * (1.0 if alike else 1.25))
 
@@ -95,6 +104,7 @@ class Kinds:
         if role != "decode":
             ttft_s = objectives.ttft * max(1.0, scales[budget])
             rate = replica.queueing_ceiling(self._sample(sharers), ttft_s, rate)
+            rate *= _PIPELINE_FILL ** math.log2(phase.layout.pp)
         return Kind(phase._replace(budget=budget), scales[budget], rate, sharers, estimate=rate)
 
     def _likely_budgets(self, phase: Phase) -> list[int | None]:
@@ -118,10 +128,6 @@ class Kinds:
         if sharers not in self._samples:
             self._samples[sharers] = excerpt(self._problem.workload, _SAMPLE_REQUESTS, sharers)
         return self._samples[sharers]
-
-
-def _width(kind: Kind) -> int:
-    return kind.phase.layout.tp * kind.phase.threads
 
 
 def _phases(problem: Problem, role: Role) -> Iterator[Phase]:

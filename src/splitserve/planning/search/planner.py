@@ -29,7 +29,7 @@ from splitserve.spec.config import Mode
 from splitserve.spec.errors import ConfigError
 from splitserve.spec.status import Role
 
-_LAYOUT_ROUNDS, _BUDGET_ROUNDS, _JOBS_IN_A_ROUND = 4, 3, 4
+_LAYOUT_ROUNDS, _BUDGET_ROUNDS, _JOBS_IN_A_ROUND = 4, 2, 5
 _KINDS_TO_PAIR = 10
 _FINALISTS = 2  # of each mode
 _SMALL = 2  # devices, on which there is time for twice the finalists
@@ -52,8 +52,11 @@ class Planner:
     def plan(self) -> list[Verdict]:
         """The best first."""
         for _ in range(_LAYOUT_ROUNDS):
-            untried = [kind for kind in self._leading(depth=3) if not kind.measured]
-            self._measure([(kind, kind.phase.budget) for kind in untried], "layouts")
+            unalike: dict[object, Kind] = {}
+            for kind in self._leading(depth=4):
+                if not kind.measured:
+                    unalike.setdefault(kind.likeness, kind)
+            self._measure([(kind, kind.phase.budget) for kind in unalike.values()], "layouts")
         for _ in range(_BUDGET_ROUNDS):
             leaders = [kind for kind in self._leading(depth=1, measured=True) if kind.estimate]
             budgets = [(kind, b) for kind in leaders for b in self._kinds.budgets_to_try(kind)]
@@ -63,18 +66,27 @@ class Planner:
                 f"the layouts and counts asked for need more than {self._problem.devices} devices; "
                 "raise --devices, or leave them to the search"
             )
-        verdicts = self._confirm([self._confirmation(draft) for draft in finalists])
+        estimates = [(draft.choice, draft.estimate) for draft in finalists]
+        count = trials.common_count(self._problem, estimates)
+        verdicts = self._confirm([(*self._confirmation(draft), count) for draft in finalists])
         verdicts += self._confirm(self._rebalanced(verdicts))
         return sorted({each.choice: each for each in verdicts}.values(), key=self._rank)
 
     def _measure(self, wanted: Sequence[tuple[Kind, int | None]], note: str) -> None:
         wanted = wanted[:_JOBS_IN_A_ROUND]
         jobs: list[Job] = [
-            (trials.measure_phase, kind.phase._replace(budget=budget), kind.sharers, kind.estimate)
+            (
+                trials.measure_phase,
+                kind.phase._replace(budget=budget),
+                kind.sharers,
+                kind.estimate,
+                kind.requests,
+            )
             for kind, budget in wanted
         ]
-        goodputs = self._workers(jobs, lambda: self._on_done(f"single replicas: {note}"))
-        for (kind, budget), goodput in zip(wanted, goodputs, strict=True):
+        results = self._workers(jobs, lambda: self._on_done(f"single replicas: {note}"))
+        for (kind, budget), (goodput, requests) in zip(wanted, results, strict=True):
+            kind.requests = requests
             self._kinds.record(kind, budget, goodput)
 
     def _confirm(self, jobs: Sequence[Job]) -> list[Verdict]:
@@ -217,7 +229,7 @@ class Planner:
         counts = {spare: fewer, short: (room - fewer * spare.devices) // short.devices}
         choice = best.choice._replace(groups=tuple((p, counts[p]) for p, _ in best.choice.groups))
         is_new = fewer > 0 and self._starts(choice)
-        return [(trials.confirm, choice, best.goodput)] if is_new else []
+        return [(trials.confirm, choice, best.goodput, best.requests)] if is_new else []
 
     def _rank(self, verdict: Verdict) -> tuple[float, ...]:
         rate = self._problem.rate

@@ -1,7 +1,9 @@
 """What is asked, and the deployments that could answer it."""
 
+import itertools
 import math
 import shlex
+import statistics
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -69,6 +71,15 @@ class Problem:
     @cached_property
     def mix(self) -> Mix:
         return mix_of(self.workload, self.config.enable_prefix_caching)
+
+    @cached_property
+    def is_irregular(self) -> bool:
+        """With bursts or shared prefixes, a little of the workload says little of the rest."""
+        requests = self.workload.requests
+        gaps_s = [b.arrival_s - a.arrival_s for a, b in itertools.pairwise(requests)] or [0.0]
+        mean_s, mean_square = statistics.fmean(gaps_s), statistics.fmean(g * g for g in gaps_s)
+        # For Poisson arrivals it is twice.
+        return mean_square > 2.5 * mean_s**2 or any(each.prefix_ids for each in requests)
 
     @property
     def objectives(self) -> Objectives:

@@ -26,6 +26,7 @@ _STEADY_LIFETIMES = 12
 _SHORT_LIFETIMES = 4
 # No queue is stable at exactly its ceiling.
 _SUSTAINABLE = 0.98
+_MOST_SHARERS = 32
 
 
 class _Allowance(NamedTuple):
@@ -36,27 +37,19 @@ class _Allowance(NamedTuple):
     tolerance: float
 
 
-_PHASE = _Allowance(run_s=0.4, fewest=50, enough=400, runs=6, tolerance=0.12)
-_WHOLE = _Allowance(run_s=3.0, fewest=150, enough=1500, runs=6, tolerance=0.08)
+_PHASE = _Allowance(run_s=0.4, fewest=50, enough=400, runs=5, tolerance=0.15)
+_WHOLE = _Allowance(run_s=2.5, fewest=150, enough=1500, runs=5, tolerance=0.08)
 
 
 class _Bench:
     """One cluster, and an excerpt to run on it at any rate."""
 
     def __init__(
-        self,
-        problem: Problem,
-        cluster: Cluster,
-        rate: float,
-        allowance: _Allowance,
-        sharers: int = 1,
-        mix: Mix | None = None,
+        self, cluster: Cluster, workload: Workload, mix: Mix, allowance: _Allowance
     ) -> None:
-        self.cluster, self._problem, self._allowance = cluster, problem, allowance
-        self.mix = mix or problem.mix
+        self.cluster, self.workload, self.mix, self._allowance = cluster, workload, mix, allowance
         self.usages: dict[float, Usage] = {}
         self._reports: dict[float, Report] = {}
-        self.workload = excerpt(problem.workload, self._count(rate), sharers)
 
     def run(self, rate: float) -> Report:
         if rate not in self._reports:
@@ -64,15 +57,19 @@ class _Bench:
             self._reports[rate], self.usages[rate] = _steady_report(run), run.usage
         return self._reports[rate]
 
-    def search(self, start_rate: float, runs: int | None = None) -> Goodput:
-        allowance = self._allowance
+    def search(self, start_rate: float, runs: int) -> Goodput:
         return search_goodput(
             self.run,
             start_rate,
-            tolerance=allowance.tolerance,
-            max_runs=runs or allowance.runs,
+            tolerance=self._allowance.tolerance,
+            max_runs=runs,
             max_rate=_SUSTAINABLE * cluster_ceiling(self.cluster, self.mix).rate,
         )
+
+    def bracket(self, start_rate: float) -> Goodput:
+        """A search that goes on for longer if it began far from the goodput."""
+        found = self.search(start_rate, self._allowance.runs)
+        return self.search(start_rate, self._allowance.runs + 3) if found.bound else found
 
     def is_short(self, report: Report) -> bool:
         assert report.rate is not None
@@ -87,15 +84,32 @@ class _Bench:
         found = cluster_ceiling(self.cluster, mix, tpot_s)
         return found._replace(rate=_SUSTAINABLE * found.rate)
 
-    def _count(self, rate: float) -> int:
-        allowance, mix, objectives = self._allowance, self.mix, self._problem.objectives
-        steady = cluster_ceiling(self.cluster, mix, objectives.tpot)
-        load = min(1.0, rate / steady.rate) if steady.rate else 0.0
-        each_s = _REQUEST_S + _PROMPT_TOKEN_S * mix.prompt
-        each_s += mix.decode_steps * (_OUTPUT_TOKEN_S + _STEP_S / max(1, steady.streams * load**2))
-        needed = _STEADY_LIFETIMES * rate * (steady.decoding_s + objectives.ttft)
-        count = min(max(allowance.enough, needed), allowance.run_s / each_s)
-        return max(20, round(max(allowance.fewest, count) * self._problem.effort))
+
+def _count(problem: Problem, cluster: Cluster, mix: Mix, rate: float, allowance: _Allowance) -> int:
+    """The requests for a run near this rate."""
+    steady = cluster_ceiling(cluster, mix, problem.objectives.tpot)
+    load = min(1.0, rate / steady.rate) if steady.rate else 0.0
+    each_s = _REQUEST_S + _PROMPT_TOKEN_S * mix.prompt
+    each_s += mix.decode_steps * (_OUTPUT_TOKEN_S + _STEP_S / max(1, steady.streams * load**2))
+    needed = _STEADY_LIFETIMES * rate * (steady.decoding_s + problem.objectives.ttft)
+    enough = len(problem.workload.requests) if problem.is_irregular else 0
+    count = min(max(allowance.enough, enough, needed), allowance.run_s / each_s)
+    return max(20, round(max(allowance.fewest, count) * problem.effort))
+
+
+def common_count(problem: Problem, estimates: Sequence[tuple[Choice, float]]) -> int:
+    """Deployments compare best on the very same requests."""
+    return statistics.median_low(
+        _count(problem, problem.cluster(choice), problem.mix, rate / choice.copies, _WHOLE)
+        for choice, rate in estimates
+    )
+
+
+def _whole(problem: Problem, choice: Choice, count: int) -> _Bench:
+    """One copy, with its share of the traffic."""
+    sharers = min(choice.copies, _MOST_SHARERS) if problem.is_irregular else 1
+    workload = excerpt(problem.workload, count, sharers)
+    return _Bench(problem.cluster(choice), workload, problem.mix, _WHOLE)
 
 
 def _steady_report(run: Run) -> Report:
@@ -108,11 +122,18 @@ def _steady_report(run: Run) -> Report:
     return score(kept, run.objectives, run.rate)
 
 
-def measure_phase(problem: Problem, phase: Phase, sharers: int, estimate: float) -> float:
-    """The goodput of one replica of `sharers`, if the other phase and the front end were free."""
-    placed, mix = problem.alone(phase), problem.mix
+def measure_phase(
+    problem: Problem, phase: Phase, sharers: int, estimate: float, count: int | None
+) -> tuple[float, int | None]:
+    """The goodput of one replica of `sharers`, if the other phase and the front end were free.
+
+    Also the count of requests, with which another budget can be tried on the same ones.
+    """
+    placed, mix, costs = problem.alone(phase), problem.mix, problem.site.costs
+    if phase.role == "decode" and not mix.decode_steps:
+        return estimate, count
     host = msgspec.structs.replace(
-        problem.site.costs.host, request_s=0.0, prompt_token_s=0.0, output_token_s=0.0
+        costs.host, request_s=0.0, prompt_token_s=0.0, output_token_s=0.0
     )
     instances = (placed, _instant_prefill(placed)) if phase.role == "decode" else (placed,)
     config = dataclasses.replace(
@@ -121,21 +142,18 @@ def measure_phase(problem: Problem, phase: Phase, sharers: int, estimate: float)
         instances=None,
         routing="round-robin",
     )
-    cluster = Cluster(
-        config, dataclasses.replace(problem.site.costs, host=host), instances, math.inf
-    )
+    cluster = Cluster(config, dataclasses.replace(costs, host=host), instances, math.inf)
     if phase.role == "prefill":
         mix = dataclasses.replace(mix, decode_steps=0.0, decode_context=0.0)
-    elif phase.role == "decode" and not mix.decode_steps:
-        return estimate
-    bench = _Bench(problem, cluster, estimate, _PHASE, sharers, mix)
-    if phase.role == "prefill":
-        bench.workload = _prompts_only(bench.workload)
+    count = count or _count(problem, cluster, mix, estimate, _PHASE)
+    workload = excerpt(problem.workload, count, sharers)
+    workload = _prompts_only(workload) if phase.role == "prefill" else workload
+    bench = _Bench(cluster, workload, mix_of(workload, config.enable_prefix_caching), _PHASE)
     # The excerpt's requests are by chance lighter or heavier than the workload's.
-    bench.mix = mix_of(bench.workload, problem.config.enable_prefix_caching)
-    bias = cluster_ceiling(cluster, mix).rate / cluster_ceiling(cluster, bench.mix).rate
-    found = bench.search(estimate)
-    return bias * min(found.rate, bench.ceiling(found.report).rate)
+    usual, here = (cluster_ceiling(cluster, each).rate for each in (mix, bench.mix))
+    found = bench.search(estimate, _PHASE.runs)
+    rate = min(found.rate, bench.ceiling(found.report).rate) or (found.missed_at or estimate) / 2
+    return rate * (usual / here if math.isfinite(here) else 1.0), count
 
 
 def _instant_prefill(beside: Placed) -> Placed:
@@ -158,21 +176,20 @@ def _prompts_only(workload: Workload) -> Workload:
     return dataclasses.replace(workload, requests=requests)
 
 
-def confirm(problem: Problem, choice: Choice, estimate: float) -> Verdict:
+def confirm(problem: Problem, choice: Choice, estimate: float, count: int) -> Verdict:
     """Simulates one whole copy. `estimate` is of all the copies' goodput."""
-    rate = estimate / choice.copies
-    bench = _Bench(problem, problem.cluster(choice), rate, _WHOLE)
-    return _verdict(bench, choice, bench.search(rate))
+    bench = _whole(problem, choice, count)
+    return _verdict(bench, choice, bench.bracket(estimate / choice.copies))
 
 
-def confirm_idle(problem: Problem, choice: Choice, rate: float) -> Verdict:
+def confirm_idle(problem: Problem, choice: Choice, rate: float, count: int) -> Verdict:
     """For one that is expected to miss the objectives even at this low rate."""
-    bench = _Bench(problem, problem.cluster(choice), rate / choice.copies, _PHASE)
+    bench = _whole(problem, choice, min(count, _PHASE.enough))
     found = bench.search(rate / choice.copies, runs=1)
-    return confirm(problem, choice, rate) if found.rate else _verdict(bench, choice, found)
+    return confirm(problem, choice, rate, count) if found.rate else _verdict(bench, choice, found)
 
 
-def confirm_fewest(problem: Problem, ladder: Sequence[Choice], start: int) -> Verdict:
+def confirm_fewest(problem: Problem, ladder: Sequence[Choice], start: int, count: int) -> Verdict:
     """The first of these ever larger deployments that serves the problem's rate, or the last."""
     assert problem.rate is not None
     rate = problem.rate
@@ -180,7 +197,7 @@ def confirm_fewest(problem: Problem, ladder: Sequence[Choice], start: int) -> Ve
     kept: _Bench | None = None
     while passed - missed > 1:
         each_rate = rate / ladder[place].copies
-        bench = _Bench(problem, problem.cluster(ladder[place]), each_rate, _WHOLE)
+        bench = _whole(problem, ladder[place], count)
         if _serves(bench, each_rate):
             passed, kept = place, bench
         else:
@@ -191,7 +208,7 @@ def confirm_fewest(problem: Problem, ladder: Sequence[Choice], start: int) -> Ve
             place = max(passed - stride, 0) if missed < 0 else (missed + passed) // 2
         stride *= 2
     choice = ladder[min(passed, len(ladder) - 1)]
-    found = (kept or bench).search(rate / choice.copies, runs=3 if kept else None)
+    found = kept.search(rate / choice.copies, 4) if kept else bench.bracket(rate / choice.copies)
     return _verdict(kept or bench, choice, found)
 
 
@@ -202,9 +219,9 @@ def _serves(bench: _Bench, rate: float) -> bool:
     return report.attainment >= TARGET_ATTAINMENT and rate <= bench.ceiling(report).rate
 
 
-def sweep(problem: Problem, choice: Choice, rates: Sequence[float]) -> list[Report]:
+def sweep(problem: Problem, choice: Choice, rates: Sequence[float], count: int) -> list[Report]:
     """Each report's rate is that of all the copies."""
-    bench = _Bench(problem, problem.cluster(choice), max(rates) / choice.copies, _WHOLE)
+    bench = _whole(problem, choice, count)
     return [msgspec.structs.replace(bench.run(r / choice.copies), rate=r) for r in rates]
 
 

@@ -55,7 +55,7 @@ def explain_miss(report: Report, usage: Usage, cluster: Cluster) -> Limit:
     decoding, name = usage.roles[writer], _NAMES.get(writer, "")
     most_streams = cluster.instances[-1].settings.max_running
     stages = cluster.instances[-1].settings.layout.pp
-    waits_for_room = transfer > decode / 5 or (objective == "TTFT" and writer == "both")
+    waits_for_room = queueing > decode / 10 if objective == "TPOT" else writer == "both"
     if decoding.preemptions or (waits_for_room and decoding.peak_kv > _FULL_POOL):
         return Limit(f"{objective}: {name}KV memory is full", writer)
     if waits_for_room and decoding.mean_batch * stages > 0.75 * most_streams:
