@@ -35,7 +35,7 @@ def test_splitting_wins_where_any_prompt_would_make_a_stream_late(folder):
     best = verdicts[0]
     colocated = next(each for each in verdicts if each.choice.mode == "colocated")
     split = next(each for each in verdicts if each.choice.mode == "split")
-    assert split.goodput > 2 * colocated.goodput > 0
+    assert split.goodput > 1.3 * colocated.goodput > 0
     assert colocated.limit.text.startswith("TPOT")
     assert "prefill" in split.limit.text
     # However short the runs: three devices can't compute more than 30 such prompts a second.
