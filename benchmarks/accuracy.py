@@ -1,0 +1,208 @@
+"""The simulator and the planner against live runs. Keep the machine quiet.
+
+Each mode is profiled, and then serves each workload: near saturation, at 30% and 60% of its
+capacity, and in a search for goodput. The simulator gets the same requests at the same times.
+The last column is the live steps' time over the profile's, which shows drift and contention.
+"""
+
+import argparse
+import asyncio
+import contextlib
+import json
+import math
+import secrets
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, get_args
+
+import msgspec
+import uvloop
+
+from benchmarks.accuracy_rows import HEADING, Cell, Kind, LiveRun, Record, Twin, plan_row
+from benchmarks.probe import cpu_name
+from splitserve.planning.load.run import Run
+from splitserve.planning.load.target import Target
+from splitserve.planning.measuring.live_server import LiveServer
+from splitserve.spec.config import EngineConfig
+from splitserve.workload.goodput import search_goodput
+from splitserve.workload.report import Objectives, Report
+from splitserve.workload.requests import Request, Workload
+from splitserve.workload.synthetic import synthetic
+
+OBJECTIVES = {"summary": (2.0, 0.05), "code": (2.0, 0.05), "chat": (1.0, 0.05)}
+MODES = ("colocated", "split")
+LOADS: dict[Kind, float] = {"saturation": 0.9, "30%": 0.3, "60%": 0.6}
+# A profile is of a pool whose pages are in place. A small one soon is.
+POOL_TOKENS = 16384
+FEWEST_REQUESTS = {"saturation": 10, "30%": 5, "60%": 7, "goodput": 10, "plan": 10}
+# The search's first step is 1.4 times, so it can end with the run that brackets its first.
+BRACKET, MOST_RUNS = 0.45, 3
+
+
+class Live:
+    """A running server."""
+
+    def __init__(self, runner: asyncio.Runner, target: Target) -> None:
+        self._runner, self._target = runner, target
+        self._prompt_tokens = 0
+
+    def run(self, workload: Workload, objectives: Objectives) -> LiveRun:
+        # New contents each time, or the prefix cache would know them.
+        run = Run(self._target, workload, objectives, secrets.randbits(32))
+        began = time.monotonic()
+        self._runner.run(run.send_all())
+        self._prompt_tokens += sum(each.prompt_tokens for each in workload.requests)
+        outcomes = [(each.request.index, each.ttft_s, each.latency_s) for each in run.outcomes]
+        report = run.report()
+        for trouble in (*report.failures, *report.warnings):
+            print(f"  warning: {trouble}", flush=True)
+        return LiveRun(workload.rate or 0.0, report, began, time.monotonic(), sorted(outcomes))
+
+    def touch_whole_pool(self) -> None:
+        if (count := math.ceil((POOL_TOKENS - self._prompt_tokens) / 256)) > 0:
+            requests = tuple(Request(index, 0.0, 256, 2) for index in range(count))
+            self.run(Workload("warm-up", requests, None), Objectives(math.inf, math.inf))
+
+
+class Session:
+    def __init__(self, args: argparse.Namespace) -> None:
+        self._args, self._folder = args, Path(args.output)
+        self._folder.mkdir(parents=True)
+        self._profiles: list[str] = []
+
+    def check_mode(self, mode: str, kinds: list[Kind]) -> None:
+        profile, options = self._take_profile(), {"mode": mode, "kv_cache_tokens": POOL_TOKENS}
+        with self._serving(options, f"steps-{mode}") as live:
+            for preset in self._args.workloads:
+                aimed = options | self._objectives(preset)
+                name = f"{mode} {preset}"
+                cell = Cell(name, self._args.model, aimed, preset, profile, f"steps-{mode}")
+                for kind in kinds:
+                    # Costs that are fitted to a run's own steps include its page faults.
+                    if kind != "saturation":
+                        live.touch_whole_pool()
+                    self._check(live, cell, kind)
+
+    def check_plan(self) -> None:
+        args, preset = self._args, self._args.plan_workload
+        profile = self._profiles[-1] if self._profiles else self._take_profile()
+        objectives = [f"--{name}={value}" for name, value in self._objectives(preset).items()]
+        where = f"--profile={self._folder / profile}"
+        text = _splitserve("plan", args.model, where, f"--workload={preset}", *objectives, "--json")
+        (self._folder / "plan.json").write_text(text)
+        plan = json.loads(text)
+        leaders = [plan["best"], *plan["best_by_mode"].values(), *plan["candidates"]]
+        choices = list({each["command"]: each["options"] for each in leaders}.items())
+        records = []
+        for number, (command, options) in enumerate(choices[: args.candidates], 1):
+            print(f"choice {number}: {command}", flush=True)
+            steps = f"steps-choice-{number}"
+            with self._serving(options, steps) as live:
+                cell = Cell(
+                    f"choice {number} {preset}", args.model, options, preset, profile, steps
+                )
+                size = records[0].requests if records else None
+                records.append(self._check(live, cell, "plan", size))
+        print(plan_row(records), flush=True)
+
+    def _check(self, live: Live, cell: Cell, kind: Kind, requests: int | None = None) -> Record:
+        twin, runs = Twin(self._folder, cell), []
+        objectives = Objectives(twin.config.ttft_slo, twin.config.tpot_slo)
+        rate = LOADS[kind] * twin.capacity() if kind in LOADS else twin.goodput(40).rate
+        requests = requests or max(FEWEST_REQUESTS[kind], round(rate * self._args.seconds))
+
+        def run_at(rate: float) -> Report:
+            runs.append(live.run(synthetic(cell.preset, requests).at_rate(rate), objectives))
+            return runs[-1].report
+
+        if kind in LOADS:
+            run_at(rate)
+        else:
+            start = twin.goodput(requests).rate or twin.capacity() / 2
+            search_goodput(run_at, start, tolerance=BRACKET, max_runs=MOST_RUNS, min_rate=start / 2)
+        record = Record(cell, kind, requests, runs)
+        with (self._folder / "runs.jsonl").open("ab") as file:
+            file.write(msgspec.json.encode(record) + b"\n")
+        print(*twin.rows(record), sep="\n", flush=True)
+        return record
+
+    def _take_profile(self) -> str:
+        path = self._folder / f"profile-{len(self._profiles) + 1}.json"
+        if self._args.profile:
+            path.write_bytes(Path(self._args.profile).read_bytes())
+        else:
+            duration = f"--duration={self._args.profile_seconds}"
+            print(_splitserve("profile", self._args.model, f"--output={path}", duration))
+        print(HEADING, flush=True)
+        self._profiles.append(path.name)
+        return path.name
+
+    def _objectives(self, preset: str) -> dict[str, float]:
+        ttft_s, tpot_s = (self._args.slo_scale * each for each in OBJECTIVES[preset])
+        return {"ttft_slo": ttft_s, "tpot_slo": tpot_s}
+
+    @contextlib.contextmanager
+    def _serving(self, options: dict[str, Any], steps: str) -> Iterator[Live]:
+        server = LiveServer(EngineConfig(self._args.model, **options), self._folder / steps)
+        with asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner:
+            try:
+                yield Live(runner, runner.run(server.start()))
+            finally:
+                runner.run(server.close())
+
+
+def replay(folder: Path, profile: str | None) -> None:
+    lines = (folder / "runs.jsonl").read_bytes().splitlines()
+    records = [msgspec.json.decode(line, type=Record) for line in lines]
+    print(HEADING)
+    for record in records:
+        other = {"profile": str(Path(profile).absolute())} if profile else {}
+        twin = Twin(folder, msgspec.structs.replace(record.cell, **other))
+        print(*twin.rows(record), sep="\n", flush=True)
+    if choices := [record for record in records if record.kind == "plan"]:
+        print(plan_row(choices))
+
+
+def _splitserve(*words: str) -> str:
+    done = subprocess.run([sys.executable, "-m", "splitserve", *words], stdout=subprocess.PIPE)
+    if done.returncode:
+        sys.exit(f"`splitserve {words[0]}` failed")
+    return done.stdout.decode()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.accuracy", description=__doc__)
+    add, checks = parser.add_argument, sorted(get_args(Kind), key=lambda k: k != "saturation")
+    add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    add("--output", default=f"build/accuracy-{time.strftime('%Y%m%d-%H%M%S')}", help="a new folder")
+    add("--replay", metavar="FOLDER", help="run nothing live, and simulate a saved folder again")
+    add("--profile", metavar="FILE", help="use this profile, and take none")
+    add("--modes", nargs="+", choices=MODES, default=MODES)
+    add("--workloads", nargs="+", choices=OBJECTIVES, default=list(OBJECTIVES))
+    add("--checks", nargs="+", choices=checks, default=checks)
+    add("--plan-workload", choices=OBJECTIVES, default="chat")
+    add("--candidates", type=int, default=4, help="of the plan's, to run live")
+    add("--seconds", type=float, default=10.0, help="of arrivals in each live run")
+    add("--profile-seconds", type=float, default=35.0)
+    add("--slo-scale", type=float, default=1.0, help="2 suits a CPU with no BF16 instructions")
+    args = parser.parse_args()
+    if args.replay:
+        replay(Path(args.replay), args.profile)
+        return
+    if Path(args.output).exists():
+        parser.error(f"{args.output} exists; name a new folder")
+    print(f"{args.model} on {cpu_name()}; raw data in {args.output}", flush=True)
+    session, began = Session(args), time.monotonic()
+    if kinds := [kind for kind in checks if kind in args.checks and kind != "plan"]:
+        for mode in args.modes:
+            session.check_mode(mode, kinds)
+    if "plan" in args.checks:
+        session.check_plan()
+    print(f"took {time.monotonic() - began:.0f} s")
+
+
+if __name__ == "__main__":
+    main()

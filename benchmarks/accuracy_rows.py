@@ -1,0 +1,147 @@
+"""What `benchmarks.accuracy` saves of its live runs, and the simulator's side of each row."""
+
+import math
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+import msgspec
+
+from splitserve.models.source import find_configured_model
+from splitserve.planning.assembly import Site, assemble
+from splitserve.planning.cluster import Cluster
+from splitserve.planning.costs import Costs
+from splitserve.planning.measuring.step_logs import Log, fit_to_logs, read_logs
+from splitserve.planning.profiles import read_profile
+from splitserve.planning.simulator import simulate
+from splitserve.spec.config import EngineConfig
+from splitserve.spec.errors import ConfigError
+from splitserve.workload.goodput import Goodput, Trial, estimate_goodput, search_goodput
+from splitserve.workload.report import Report
+from splitserve.workload.synthetic import synthetic
+
+FORMAT_VERSION = 1
+TARGET, PLAN_TARGET = 0.15, 0.10
+HEADING = f"{'cell':<20}{'figure':<38}{'live':>9}{'simulated':>11}{'error':>8}{'':<6}{'steps':>7}"
+
+Kind = Literal["30%", "60%", "saturation", "goodput", "plan"]
+
+
+class Cell(msgspec.Struct, frozen=True):
+    """One deployment under one workload. Files are named within the results' folder."""
+
+    name: str
+    model: str
+    options: dict[str, Any]
+    preset: str
+    profile: str
+    steps: str
+
+
+class LiveRun(msgspec.Struct, frozen=True):
+    rate: float
+    report: Report
+    began: float  # on the step logs' clock
+    ended: float
+    outcomes: list[tuple[int, float | None, float | None]]  # index, TTFT and latency; None: failed
+
+
+class Record(msgspec.Struct, frozen=True):
+    """A line of `runs.jsonl`: the first `requests` of the cell's preset, at one rate or several."""
+
+    cell: Cell
+    kind: Kind
+    requests: int
+    runs: list[LiveRun]
+    format_version: int = FORMAT_VERSION
+
+    @property
+    def goodput(self) -> Goodput:
+        return estimate_goodput([Trial(run.rate, run.report) for run in self.runs])
+
+
+class Twin:
+    """A cell in the simulator."""
+
+    def __init__(self, folder: Path, cell: Cell) -> None:
+        self._folder, self._cell = folder, cell
+        self.config = EngineConfig(cell.model, **cell.options)
+        self._model = find_configured_model(self.config)
+        self._profile = read_profile(str(folder / cell.profile), self.config, self._model)
+        self._cluster = self._cluster_with(self._profile.costs(self._model))
+
+    def report(self, requests: int, rate: float, cluster: Cluster | None = None) -> Report:
+        workload = synthetic(self._cell.preset, requests).at_rate(rate)
+        return simulate(cluster or self._cluster, workload).report()
+
+    def capacity(self) -> float:
+        """Requests a second with a full queue. Utilisation is a share of this."""
+        return self.report(100, math.inf).throughput.requests
+
+    def goodput(self, requests: int) -> Goodput:
+        return search_goodput(
+            lambda rate: self.report(requests, rate), self.capacity() / 2, tolerance=0.02
+        )
+
+    def rows(self, record: Record) -> Iterator[str]:
+        name, [first, *_] = record.cell.name, record.runs
+        pace = self._pace(record.runs)
+        if record.kind in ("goodput", "plan"):
+            live, simulated = record.goodput, self.goodput(record.requests)
+            unsure = f" ({live.bound} bound)" if live.bound else ""
+            figure = f"goodput of {record.requests}{unsure}"
+            yield _row(name, figure, live.rate, simulated.rate, pace, is_sure=not unsure)
+            return
+        cluster = None
+        if record.kind == "saturation":
+            try:
+                fitted = fit_to_logs(self._logs(record.runs), self._profile)
+            except ConfigError as error:
+                yield f"{name:<20}saturation: {error}"
+                return
+            cluster = self._cluster_with(fitted.costs(self._model))
+        predicted = self.report(record.requests, first.rate, cluster)
+        for label in ("TTFT", "TPOT"):
+            live_s, simulated_s = (getattr(r, label.lower()).p50 for r in (first.report, predicted))
+            figure = f"{label} ms, {record.kind}, {record.requests} at {first.rate:.2f}/s"
+            milliseconds = 1e3 * (live_s or 0.0), 1e3 * (simulated_s or 0.0)
+            yield _row(name, figure, *milliseconds, pace, is_sure=not first.report.failures)
+
+    def _cluster_with(self, costs: Costs) -> Cluster:
+        return assemble(Site(self._model, costs), self.config)
+
+    def _logs(self, runs: Sequence[LiveRun]) -> list[Log]:
+        return [
+            Log(header, [s for s in steps if any(r.began <= s.began <= r.ended for r in runs)])
+            for header, steps in read_logs(self._folder / self._cell.steps)
+        ]
+
+    def _pace(self, runs: Sequence[LiveRun]) -> float:
+        """The live steps' time over the profile's for undisturbed ones: contention, and drift."""
+        costs, live_s, expected_s = self._cluster.costs, 0.0, 0.0
+        for header, steps in self._logs(runs):
+            first_stage = {n: costs.stages(header.layout, n)[0] for n in {s.threads for s in steps}}
+            live_s += sum(step.seconds for step in steps)
+            expected_s += sum(first_stage[step.threads](step.shape) for step in steps)
+        return live_s / expected_s if expected_s else math.nan
+
+
+def plan_row(records: Sequence[Record]) -> str:
+    """The first is of the plan's first choice."""
+    first, best = records[0], max(records, key=lambda each: each.goodput.rate)
+    share = first.goodput.rate / best.goodput.rate if best.goodput.rate else math.nan
+    is_sure = len(records) > 1 and not any(each.goodput.bound == "lower" for each in records[1:])
+    verdict = "ok" if share >= 1 - PLAN_TARGET and is_sure else "MISS" if is_sure else "unsure"
+    return (
+        f"the plan's first choice reaches {share:.0%} of the best of {len(records)} run live, "
+        f"which is {best.cell.name}: {verdict}"
+    )
+
+
+def _row(
+    name: str, figure: str, live: float, simulated: float, pace: float, *, is_sure: bool
+) -> str:
+    error = simulated / live - 1 if live else math.nan
+    verdict = "ok" if abs(error) <= TARGET and is_sure else "MISS"
+    figures = f"{live:>9.4g}{simulated:>11.4g}{error:>+8.1%}"
+    return f"{name:<20}{figure:<38}{figures} {verdict:<5}{pace:>7.2f}"
