@@ -58,12 +58,13 @@ class _Bench:
         return self._reports[rate]
 
     def search(self, start_rate: float, runs: int) -> Goodput:
+        most = _SUSTAINABLE * cluster_ceiling(self.cluster, self.mix).rate
         return search_goodput(
             self.run,
-            start_rate,
+            most if start_rate > 0.85 * most and self._allowance is _PHASE else start_rate,
             tolerance=self._allowance.tolerance,
             max_runs=runs,
-            max_rate=_SUSTAINABLE * cluster_ceiling(self.cluster, self.mix).rate,
+            max_rate=most,
         )
 
     def bracket(self, start_rate: float) -> Goodput:
