@@ -1,12 +1,14 @@
 """Times the Triton back end's steps and a hand-off, against limits measured on the same GPU.
 
 Weights are random. Steps are queued one ahead, as in service, and include sampling. The hand-off is
-timed in a real split deployment, as its front end sees it, so its messages count too.
+timed in a real split deployment, as its front end sees it, so its messages count too. The
+steps are timed again with 4-bit weights, and with int8 ones.
 """
 
 import argparse
 import asyncio
 import dataclasses
+import gc
 import json
 import tempfile
 import time
@@ -15,6 +17,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+import msgspec
 import numpy as np
 
 from benchmarks.cases import BLOCK_SIZE, Case, weight_bytes
@@ -24,14 +27,19 @@ from splitserve.models.checkpoint import open_weights
 from splitserve.models.decoder import Decoder
 from splitserve.models.source import find_model
 from splitserve.runtime.deployment import Deployment
+from splitserve.spec import footprint
 from splitserve.spec.config import EngineConfig
 from splitserve.spec.errors import SplitserveError
 from splitserve.spec.geometry import Layout, shard_of
-from splitserve.spec.model import DType, ModelSource
+from splitserve.spec.model import DType, ModelSource, ModelSpec, Quantization
 from splitserve.spec.request import Request, Token
 
 DTYPE: DType = "bfloat16"
 ROUND_S = 0.2
+SCHEMES = {
+    "4-bit": Quantization(method="gptq", bits=4, group_size=128),
+    "int8": Quantization(method="gptq", bits=8),  # laid out as `--quantization int8` is
+}
 _LLAMA_8B = {
     "model_type": "llama",
     "vocab_size": 128256,
@@ -47,9 +55,9 @@ _LLAMA_8B = {
 }
 
 
-def write_llama_8b(folder: Path) -> str:
+def write_llama_8b(folder: Path, **changes: object) -> str:
     """Llama-3.1-8B's shape, RoPE scaling aside, for `--load-format dummy`."""
-    (folder / "config.json").write_text(json.dumps(_LLAMA_8B))
+    (folder / "config.json").write_text(json.dumps(_LLAMA_8B | changes))
     return str(folder)
 
 
@@ -59,7 +67,7 @@ class Figure:
     milliseconds: Spread
     share: Spread
     of: str
-    target: str
+    target: str | None
 
 
 @dataclass(frozen=True)
@@ -75,15 +83,15 @@ class Report:
         for each in self.figures:
             yield (
                 f"{each.name:<40}{format(each.milliseconds, '.2f'):<30}"
-                f"{each.share:.1%} of {each.of}; the target is {each.target}"
-            )
+                f"{each.share:.1%} of {each.of}"
+            ) + (f"; the target is {each.target}" if each.target else "")
 
 
 async def time_handoff(source: ModelSource, device: str, tokens: int, rounds: int) -> Figure:
     config = EngineConfig.from_options(
         source.folder,
         {"device": device, "backend": "triton", "dtype": DTYPE, "load_format": "dummy"}
-        | {"kv_cache_tokens": 2 * tokens + BLOCK_SIZE, "max_num_seqs": 8},
+        | {"mode": "split", "kv_cache_tokens": 2 * tokens + BLOCK_SIZE, "max_num_seqs": 8},
     )
     deployment, random = Deployment(config, source), np.random.default_rng(0)
     events: asyncio.Queue[Token | SplitserveError] = asyncio.Queue()
@@ -188,6 +196,12 @@ class Bench:
         return min(samples)
 
 
+def _read_bytes(case: Case, model: ModelSpec) -> int:
+    kv_bytes = case.sequences * case.length * footprint.kv_token_bytes(model, DTYPE)
+    layers_bytes = model.num_layers * footprint.layer_bytes(model, DTYPE)
+    return kv_bytes + layers_bytes + footprint.head_bytes(model, DTYPE)
+
+
 def measure(
     source: ModelSource, device: str, *, batch: int, context: int, prompt: int, rounds: int
 ) -> Report:
@@ -195,22 +209,23 @@ def measure(
     handoff = asyncio.run(time_handoff(source, device, prompt, rounds))
     decodes = [Case(f"decode, batch {n}, context {context}", n, 1, context) for n in (1, batch)]
     prefill = Case(f"prefill, {prompt} tokens", 1, prompt, prompt)
-    bench = Bench(source, device, [*decodes, prefill])
-    bytes_per_s, flops_per_s = bench.bytes_per_s(), bench.flops_per_s()
-
-    def figure(case: Case, least_s: float, of: str, target: str) -> Figure:
-        samples = bench.step_seconds(case, rounds)
-        milliseconds = Spread.of([1e3 * took for took in samples])
-        return Figure(
-            case.name, milliseconds, Spread.of([least_s / s for s in samples]), of, target
-        )
-
-    figures = [
-        figure(case, case.size_bytes(source.spec, DTYPE) / bytes_per_s, "bandwidth", "75%")
-        for case in decodes
-    ]
-    figures.append(figure(prefill, prefill.flops(source.spec) / flops_per_s, "matrix peak", "55%"))
-    return Report(bench.name, bytes_per_s / 1e9, flops_per_s / 1e12, [*figures, handoff])
+    figures = []
+    for label, scheme in {"": None, **SCHEMES}.items():
+        model = msgspec.structs.replace(source.spec, quantization=scheme)
+        bench = Bench(msgspec.structs.replace(source, spec=model), device, [*decodes, prefill])
+        if scheme is None:
+            name, bytes_per_s, flops_per_s = bench.name, bench.bytes_per_s(), bench.flops_per_s()
+        limits = [(c, _read_bytes(c, model) / bytes_per_s, "bandwidth", "75%") for c in decodes]
+        limits.append((prefill, prefill.flops(model) / flops_per_s, "matrix peak", "55%"))
+        for case, least_s, of, target in limits:
+            samples = bench.step_seconds(case, rounds)
+            milliseconds = Spread.of([1e3 * took for took in samples])
+            share = Spread.of([least_s / took for took in samples])
+            title = f"{label} {case.name}".lstrip()
+            figures.append(Figure(title, milliseconds, share, of, None if scheme else target))
+        del bench
+        gc.collect()  # now, since its graphs must not be destroyed while the next are captured
+    return Report(name, bytes_per_s / 1e9, flops_per_s / 1e12, [*figures, handoff])
 
 
 def main() -> None:

@@ -143,7 +143,7 @@ def product_alone(device, dtype, matrix, *counts):
 
 def packed_weights(device):
     scheme = Quantization(method="gptq", bits=4, group_size=128)
-    changes = {"quantization": scheme, "num_layers": 1, "head_norms": True}
+    changes = {"quantization": scheme, "num_layers": 2, "head_norms": True}
     model = msgspec.structs.replace(LLAMA_8B, **changes)
     whole_model(device, model, "bfloat16", "gptq", WIDENING_TOKENS + 100)
     rows = blank_codes(8, (4096, 4096), np.zeros(4096, np.int32), scale=0.1)

@@ -33,11 +33,10 @@ def test_it_reports_every_figure_without_the_extension_or_a_server(small_llama, 
         env=os.environ | {"PYTHONPATH": path},
     )
     figures = json.loads(output)["figures"]
+    steps = ["decode, batch 1, context 16", "decode, batch 2, context 16", "prefill, 20 tokens"]
     assert [each["name"] for each in figures] == [
-        "decode, batch 1, context 16",
-        "decode, batch 2, context 16",
-        "prefill, 20 tokens",
+        *(weights + step for weights in ("", "4-bit ", "int8 ") for step in steps),
         "hand-off, 20 tokens, shm",
     ]
     assert all(each["milliseconds"]["median"] > 0 for each in figures)
-    assert all(0 < each["share"]["median"] < 1 for each in figures[:3])
+    assert all(0 < each["share"]["median"] < 1 for each in figures[:-1])

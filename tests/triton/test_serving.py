@@ -124,6 +124,22 @@ def test_an_8b_model_fills_its_share_of_the_gpu_and_serves(llama_8b):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("act_order", [False, True])
+def test_a_4_bit_8b_model_serves_in_less_memory_than_its_floats_would_take(tmp_path, act_order):
+    import torch
+
+    scheme = {"quant_method": "gptq", "bits": 4, "group_size": 128, "desc_act": act_order}
+    model = write_llama_8b(tmp_path, quantization_config=scheme)
+    share = (14 << 30) / torch.cuda.mem_get_info(0)[1]
+    if share > 0.8:
+        pytest.skip("needs room for 14 GiB")
+    options = {"mode": "colocated", "max_model_len": 4096, "gpu_memory_utilization": share}
+    with Engine(model, load_format="dummy", **options) as engine:
+        prompts = [random_prompt(length, "packed") for length in (1, 40, 300, 3000)]
+        assert [len(output) for output in engine.generate(prompts, 32)] == [32] * 4
+
+
+@pytest.mark.gpu
 def test_an_8b_model_is_refused_a_share_that_is_too_small(llama_8b):
     engine = Engine(llama_8b, load_format="dummy", mode="colocated", gpu_memory_utilization=0.08)
     with pytest.raises(WorkerError, match=r"does not fit.* 15\.0 GiB of weights"), engine:

@@ -52,6 +52,7 @@ def load_tokenizer(config: EngineConfig, model_folder: str, *, hide_torch: bool)
             trust_remote_code=config.trust_remote_code,
             revision=None if config.tokenizer else config.revision,
             cache_dir=cache,
+            mistral_format=False,  # mistral-common's tokenizer has no `tokenizers` back end
         )
     except Exception as error:  # transformers and tokenizers raise many kinds, the base included
         cause = str(error).strip().partition("\n")[0].rstrip(". ")
