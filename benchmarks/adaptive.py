@@ -51,8 +51,9 @@ def make_site(model: str, profile: str) -> Site:
 
 
 def run(args: argparse.Namespace, site: Site, options: Options, rate: float) -> Report:
-    slos = {"ttft_slo": args.ttft_slo, "tpot_slo": args.tpot_slo}
-    cluster = assemble(site, EngineConfig(args.model, **slos, **options), args.devices)
+    # These prompts share nothing, so a prefix cache would only slow the simulation.
+    common = {"ttft_slo": args.ttft_slo, "tpot_slo": args.tpot_slo, "enable_prefix_caching": False}
+    cluster = assemble(site, EngineConfig(args.model, **common, **options), args.devices)
     if args.traffic == "alternating":
         workload = alternating(rate, args.phase, args.phases)
     else:

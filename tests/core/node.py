@@ -123,7 +123,7 @@ class Node:
             c.sequence: c.start + sum(t != PENDING_TOKEN for t in c.token_ids) for c in plan.chunks
         }
         assert len(known) <= 1 or not self.limits.passes_context_limit(sum(known.values()))
-        took_s = self.world.random.uniform(0.001, self.world.step_s)
+        took_s = self.world.random.uniform(self.world.least_step_s, self.world.step_s)
         took_s += self.world.token_s * sum(len(chunk.token_ids) for chunk in plan.chunks)
         if self.world.cores:
             self.threads_used.append(plan.threads)

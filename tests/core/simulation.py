@@ -108,7 +108,7 @@ class World:
     ):  # fmt: skip
         self.random = random.Random(seed)
         self.faults, self.step_s = Faults(), step_s
-        self.now = 0.0
+        self.now, self.least_step_s = 0.0, 0.001
         self.cores, self.scaling = cores, 1.0  # of a CPU that the nodes share
         self.token_s = self.transfer_token_s = 0.0
         self.stuck_s = 8.0  # at most

@@ -111,6 +111,23 @@ def test_instances_share_gpus_only_when_there_are_too_few(sizes, count, seats):
     assert seat_on_gpus(sizes, count) == seats
 
 
+@pytest.mark.parametrize(
+    ("count", "options", "instances"),
+    [
+        (1, {}, 1),
+        (2, {}, 2),
+        (2, {"tensor_parallel_size": 2}, 1),
+        (1, {"instances": 2}, 2),
+        (1, {"mode": "split"}, 2),
+        (1, {"device": "cpu"}, 2),
+        (0, {}, 2),
+    ],
+)
+def test_auto_mode_shares_no_gpu_unless_it_is_told_to(count, options, instances, monkeypatch):
+    monkeypatch.setattr(gpus, "find_gpus", lambda: Gpus(count))
+    assert len(gpus.fitted_to_gpus(EngineConfig("model", **options)).instance_roles()) == instances
+
+
 @pytest.fixture
 def settled(tiny_llama, monkeypatch):
     monkeypatch.delenv("TRITON_INTERPRET")

@@ -45,6 +45,7 @@ class Learner:
     def __init__(self) -> None:
         self.costs: LearnedCosts | None = None  # for the threads of the first step
         self.most_tokens = 0  # in any step so far; beyond it the costs are a guess
+        self.deepest = 0  # likewise, of the mean position of a step's prompt tokens
         self._means: dict[tuple[int, ...], _Mean] = {}  # least recently seen first
         self._steps = 0
         self._threads = 0
@@ -112,6 +113,7 @@ class Learner:
     def _remember(self, shape: StepShape, seconds: float) -> None:
         streams, context, prompt_tokens, _, pairs, _ = shape
         depth = int(pairs) // max(prompt_tokens, 1)
+        self.deepest = max(self.deepest, depth)
         key = (
             (streams + prompt_tokens).bit_length(),
             prompt_tokens > streams,

@@ -186,13 +186,16 @@ class Pacer:
 
         Prompts can have `share` of the time. Also returns the share that those kept ask for.
         """
-        assert self.costs is not None
+        costs = self.costs
+        assert costs is not None
         late: list[Sequence] = []
         kept: list[tuple[int, float, int, Sequence]] = []  # the least urgent and longest first
         total_s = needed = 0.0
         for prompt in prompts:
             start, left_s = prompt.prompt_start, prompt.deadline - self._starts_at
-            work_s = self.costs.prompt_s(start, len(prompt.tokens) - start)
+            count = len(prompt.tokens) - start
+            # Far past any depth that has been tried, the cost of attention is too poor a guess.
+            work_s = costs.prompt_s(min(start, 3 * self.learner.deepest - count / 2), count)
             if prompt.standing is Standing.DUE:
                 total_s += work_s
                 continue

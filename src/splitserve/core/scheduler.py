@@ -186,6 +186,7 @@ class Scheduler:
     def _schedule_by_deadline(self, pacer: Pacer, prefilling: list[Sequence], step: _Step) -> None:
         begun = set(prefilling := [each for each in prefilling if each.state is State.RUNNING])
         streams = [each for each in self.running if not (each.hands_off or each in begun)]
+        streams += self.importing  # or a long step would keep one waiting for its second token
         queued = list(takewhile(lambda each: each.standing is not Standing.LATE, self.waiting))
         late = [each for each in prefilling if each.standing is Standing.LATE]
         if len(queued) < len(self.waiting):

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import secrets
 
+from splitserve.runtime.gpus import fitted_to_gpus
 from splitserve.runtime.launchers.choice import make_launcher, worker_network
 from splitserve.runtime.pairing import transports_in_use
 from splitserve.runtime.router import Router
@@ -32,6 +33,7 @@ class Deployment(Router):
         roles: dict[str, Role] | None = None,
         token: str | None = None,
     ) -> None:
+        config = config if roles else fitted_to_gpus(config)
         self._token = token or cluster_token() or secrets.token_hex(32)
         self._settings = settle(config, model, roles or config.instance_roles())
         super().__init__(config, model, min(each.max_model_len for each in self._settings))

@@ -1,6 +1,7 @@
 """Finding this machine's GPUs and sharing them out. This process never initialises CUDA."""
 
 import ctypes
+import dataclasses
 import functools
 import importlib.util
 import logging
@@ -42,6 +43,17 @@ def gpu_is_at_hand(backend: str) -> bool:
         logger.warning("using the CPU, although there is a GPU: %s", missing)
         return False
     return True
+
+
+def fitted_to_gpus(config: EngineConfig) -> EngineConfig:
+    """Two instances on one GPU would only hold the weights twice, so auto's default yields."""
+    is_default = config.mode == "auto" and config.instances is None and not config.role_flags()
+    if not is_default or config.launcher != "local" or config.device == "cpu":
+        return config
+    if config.device == "auto" and config.backend not in ("auto", "triton"):
+        return config
+    is_short = 0 < find_gpus().visible < 2 * config.layout("both").size
+    return dataclasses.replace(config, instances=1) if is_short else config
 
 
 def check_gpus(config: EngineConfig, largest: Layout) -> None:

@@ -42,7 +42,7 @@ class LearnedCosts(msgspec.Struct, frozen=True, kw_only=True):
         """What streams add to a step that has a prompt in it."""
         return (self.token_s + self.stream_s) * streams + self.context_s * context
 
-    def prompt_s(self, start: int, count: int) -> float:
+    def prompt_s(self, start: float, count: int) -> float:
         """What a prompt's tokens add to their steps."""
         return count * (self.token_s + self.pair_s * (start + count / 2))
 
