@@ -77,6 +77,17 @@ def test_metrics_agree_with_the_requests_that_were_sent(server):
     assert server.status()["bottleneck"]["level"] == "ok"
 
 
+def test_a_prefix_hit_counts_once_though_both_instances_have_it(server):
+    prompt = list(range(100, 140))
+    server.ask("cold", prompt=prompt)
+    before = server.scrape()
+    _, line = server.ask("warm", prompt=prompt, n=2)
+    after = server.scrape()
+    assert (line["prompt_tokens"], line["cached_tokens"]) == (40, 32)
+    for name, tokens in (("prefix_cache_queries_total", 40), ("prefix_cache_hits_total", 32)):
+        assert after.total(name) - before.total(name) == tokens
+
+
 def test_a_request_leaves_one_line_whose_phases_add_up(server):
     _, line = server.ask(MARKUP, n=2)
     assert (line["status"], line["outcome"], line["choices"]) == (200, "length", 2)

@@ -20,8 +20,14 @@ const NOTHING = "–";
 const sum = (values) => values.reduce((total, value) => total + value, 0);
 const count = (value) => Math.round(value).toLocaleString("en");
 const rate = (value) => (value > 0 && value < 10 ? value.toFixed(1) : count(value));
-const percent = (share) => (share === null ? NOTHING : `${Math.round(share * 100)}%`);
 const plural = (number, noun) => `${count(number)} ${noun}${number === 1 ? "" : "s"}`;
+
+// Rounded down, so that a figure just short of its target never seems to reach it.
+function percent(share) {
+  if (share === null) return NOTHING;
+  const tenths = Math.floor(share * 1000 + 1e-6);
+  return `${tenths < 100 ? tenths / 10 : Math.floor(tenths / 10)}%`;
+}
 
 function duration(seconds) {
   if (seconds === null || seconds === undefined) return NOTHING;

@@ -34,7 +34,8 @@ function instanceCard(instance, rates) {
     isUp(instance)
       ? html("dl", {}, facts.flatMap(([name, value]) => [html("dt", {}, name), html("dd", {}, value)]))
       : instance.error && html("p", { class: "failure" }, instance.error.slice(0, 240)),
-    isUp(instance) && instance.waiting_for &&
+    // Brief waits are normal, and a line that came and went would shake the page.
+    isUp(instance) && instance.waiting_for && Object.keys(rates).length === 0 &&
       html("p", { class: "note" }, `Waiting for ${instance.waiting_for}`),
   ];
 }
@@ -80,13 +81,13 @@ function hub(handoffs, bytesPerSecond) {
   );
 }
 
-// Drawn once the boxes have their places: side by side, or stacked on a narrow screen.
+// Drawn once the boxes have their places: side by side, or stacked if they lack room.
 function drawLinks(pair, isFlowing) {
   const [senders, middle, receivers] = pair.children;
   const origin = pair.getBoundingClientRect();
   const isStacked = senders.offsetLeft === receivers.offsetLeft;
   const ends = (group) =>
-    isStacked || group.matches(".dense") ? [group.querySelector("ul")] : [...group.querySelectorAll("li")];
+    isStacked ? [group.querySelector("ul")] : [...group.querySelectorAll("li")];
   const link = (from, to, end) => {
     const [a, b] = [from, to].map((node) => node.getBoundingClientRect());
     const [y1, y2] = [a, b].map((box) => box.top + box.height / 2 - origin.top);
@@ -115,7 +116,7 @@ function showInstances({ status, rates }) {
   const flow = sum(Object.values(rates).map((each) => each.handoff_bytes ?? 0));
   const transfers = hub(status.handoffs, flow);
   const pair = byRole.prefill.length > 0 && byRole.decode.length > 0 &&
-    html("div", { class: "pair" }, group("prefill"), transfers, group("decode"));
+    html("div", { class: isDense ? "pair stacked" : "pair" }, group("prefill"), transfers, group("decode"));
   const mayHandOff = status.mode !== "colocated" && status.instances.length > 1;
   const parts = pair
     ? [pair, group("both")]

@@ -5,15 +5,14 @@ const TARGET_ATTAINMENT = 0.9;
 
 function showFigures({ window: recent, rates, status, requests_per_s: requestRate }) {
   const total = (name) => sum(Object.values(rates).map((each) => each[name] ?? 0));
-  const [computed, cached] = [total("prompt_tokens_computed"), total("prompt_tokens_cached")];
   const isShort = recent.attainment !== null && recent.attainment < TARGET_ATTAINMENT;
   const figures = [
     ["Within objectives", percent(recent.attainment), isShort],
     ["Requests/s", rate(requestRate)],
     ["In flight", count(status.requests_in_flight)],
-    ["Prompt tokens/s", rate(computed)],
+    ["Prompt tokens/s", rate(total("prompt_tokens_computed"))],
     ["Output tokens/s", rate(total("tokens_generated"))],
-    ["Prefix hits", percent(computed + cached ? cached / (computed + cached) : null)],
+    ["Prefix hits", percent(recent.prefix_hits)],
   ];
   byId("figures").replaceChildren(
     ...figures.map(([name, value, missed]) =>
@@ -27,7 +26,7 @@ function showChart(name, points, recent, objective) {
   const box = byId(name);
   const [width, floor] = [box.clientWidth, box.clientHeight - 16];
   const peak = Math.max(0, ...points.map(([, quantiles]) => quantiles?.p90 ?? 0));
-  const ceiling = Math.max(objective * 1.35, peak * 1.1) || 1;
+  const ceiling = Math.max(objective * 1.35, peak * 1.12) || 1;
   const y = (seconds) => (floor * (1 - seconds / ceiling)).toFixed(1);
   const line = (key) => {
     const steps = points.map(([ago, quantiles], index) => {
@@ -45,12 +44,12 @@ function showChart(name, points, recent, objective) {
       { role: "img", "aria-label": recent ? label : "No requests in the last minute" },
       svg("line", { class: "axis", x2: width, y1: floor, y2: floor }),
       svg("line", { class: "objective", x2: width, y1: y(objective), y2: y(objective) }),
-      svg("text", { y: y(objective) - 5 }, `objective ${duration(objective)}`),
-      hasPeakLabel && svg("text", { y: y(peak) }, `peak ${duration(peak)}`),
       svg("text", { y: floor + 14 }, "2 min ago"),
       svg("text", { x: width, y: floor + 14, "text-anchor": "end" }, "now"),
       line("p50"),
       line("p90"),
+      svg("text", { y: y(objective) - 5 }, `objective ${duration(objective)}`),
+      hasPeakLabel && svg("text", { y: y(peak) }, `peak ${duration(peak)}`),
     ),
   );
   byId(`${name}-note`).replaceChildren(
@@ -61,8 +60,8 @@ function showChart(name, points, recent, objective) {
   );
 }
 
-function showLatency({ now, history, window: recent, objectives }) {
+function showLatency({ now, history, window: recent, ttft_slo, tpot_slo }) {
   const shown = history.filter(([at]) => now - at <= CHART_SECONDS);
-  showChart("ttft", shown.map(([at, ttft]) => [now - at, ttft]), recent.ttft, objectives.ttft_s);
-  showChart("tpot", shown.map(([at, , tpot]) => [now - at, tpot]), recent.tpot, objectives.tpot_s);
+  showChart("ttft", shown.map(([at, ttft]) => [now - at, ttft]), recent.ttft, ttft_slo);
+  showChart("tpot", shown.map(([at, , tpot]) => [now - at, tpot]), recent.tpot, tpot_slo);
 }

@@ -39,12 +39,13 @@ function requestRow(record, longest, objectives) {
         tag && html("span", { class: record.outcome === "error" ? "failure" : "note" }, tag),
       ),
     ),
-    timing(record.ttft, objectives.ttft_s),
-    timing(record.tpot, objectives.tpot_s),
+    timing(record.ttft, objectives.ttft_slo),
+    timing(record.tpot, objectives.tpot_slo),
   );
 }
 
-function showRequests({ running, ended, objectives }) {
+function showRequests({ running, ended, ttft_slo, tpot_slo }) {
+  const objectives = { ttft_slo, tpot_slo };
   const records = [...running.toReversed(), ...ended].slice(0, MOST_ROWS);
   // A row with a tag leaves room for it.
   const room = (record) => wholeTime(record) * (record.outcome in OUTCOME_TAGS ? 1.25 : 1);

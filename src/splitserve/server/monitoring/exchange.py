@@ -53,6 +53,7 @@ class Record(msgspec.Struct, frozen=True, kw_only=True, gc=False):
     choice: int = 0
     outcome: Outcome
     prompt_tokens: int
+    shares_prompt: bool = False  # with an earlier choice, which speaks for it
     cached_tokens: int = 0
     output_tokens: int
     spans: Spans
@@ -121,6 +122,7 @@ class Exchange:
             choice=generation.index,
             outcome=outcome,
             prompt_tokens=len(generation.request.prompt),
+            shares_prompt=generation.choice > 0,
             cached_tokens=generation.cached_tokens,
             output_tokens=len(deltas) if deltas and deltas[0].token_id is not None else 0,
             spans=spans,

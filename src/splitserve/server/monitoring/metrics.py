@@ -23,14 +23,10 @@ _Metric = TypeVar("_Metric", bound=MetricWrapperBase)
 _BY_INSTANCE = ("instance_id", "role")  # Prometheus keeps `instance` for the target's address
 _NOWHERE = ("", "")
 
-# Each by the sum of some of an instance's counters.
+# With the field of an instance's status that each follows.
 _COUNTERS = {
     "prompt_tokens_computed": ("Prompt tokens computed.", "prompt_tokens_computed"),
-    "prefix_cache_queries": (
-        "Prompt tokens that the prefix cache supplied or could not.",
-        "prompt_tokens_computed prompt_tokens_cached",
-    ),
-    "prefix_cache_hits": ("Prompt tokens that the prefix cache supplied.", "prompt_tokens_cached"),
+    "prompt_tokens_reused": ("Prompt tokens found in its own pool.", "prompt_tokens_cached"),
     "generation_tokens": ("Tokens generated.", "tokens_generated"),
     "num_preemptions": ("Streams swapped out or dropped for want of KV room.", "preemptions"),
     "handoffs": ("Hand-offs that arrived here.", "handoffs_completed"),
@@ -78,6 +74,9 @@ class Metrics:
         self._at(self._queue, record.prefill_instance).observe(record.spans.queue)
         self._at(self._prefill, record.prefill_instance).observe(record.spans.prefill)
         self._at(self._prompt_total, record.prefill_instance).inc(record.prompt_tokens)
+        if not record.shares_prompt:
+            self._at(self._queries, record.prefill_instance).inc(record.prompt_tokens)
+            self._at(self._hits, record.prefill_instance).inc(record.cached_tokens)
 
     def count_ending(self, record: Record) -> None:
         at, spans = record.decode_instance, record.spans
@@ -106,8 +105,8 @@ class Metrics:
         if self._roles.get(name, instance.role) != instance.role:
             self.drop_gauges(name)
         self._roles[name] = instance.role
-        for counter, parts in self._counters:
-            self._at(counter, name).inc(sum(grown[part] for part in parts))
+        for counter, field in self._counters:
+            self._at(counter, name).inc(grown[field])
         for key, count in grown.items():
             if key.startswith(FAILED):
                 self._at(self._handoff_failures, name, key.removeprefix(FAILED)).inc(count)
@@ -144,8 +143,7 @@ class Metrics:
 
     def _declare_instances(self) -> None:
         self._counters = [
-            (self._declare(Counter, name, help), parts.split())
-            for name, (help, parts) in _COUNTERS.items()
+            (self._declare(Counter, name, help), field) for name, (help, field) in _COUNTERS.items()
         ]
         self._gauges = [
             (self._declare(Gauge, name, help), read) for name, (help, read) in _GAUGES.items()
@@ -178,6 +176,8 @@ class Metrics:
         self._prompt_tokens = histogram("request_prompt_tokens", "Tokens in a prompt.", tokens)
         self._output_tokens = histogram("request_generation_tokens", "Tokens in an answer.", tokens)
         self._prompt_total = self._declare(Counter, "prompt_tokens", "Prompt tokens served.")
+        self._queries = self._declare(Counter, "prefix_cache_queries", "Prompt tokens looked up.")
+        self._hits = self._declare(Counter, "prefix_cache_hits", "Prompt tokens found cached.")
         self._endings = self._declare(
             Counter, "request_success", "Requests that ended.", (*_BY_INSTANCE, "finished_reason")
         )

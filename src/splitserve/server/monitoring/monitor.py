@@ -6,6 +6,7 @@ counters and looks over the requests on their way. A scrape reads the counters a
 
 import asyncio
 import itertools
+import logging
 import time
 from collections import Counter, deque
 from dataclasses import dataclass, field
@@ -26,6 +27,8 @@ from splitserve.server.monitoring.window import WINDOW_S, Quantiles, Window, sum
 from splitserve.spec.costs import Objectives
 from splitserve.spec.errors import WorkerError
 from splitserve.spec.status import Status
+
+_log = logging.getLogger("splitserve")
 
 _TICK_S = 1.0
 _RATE_TICKS = 5
@@ -81,13 +84,16 @@ class Monitor:
 
     async def run(self) -> None:
         """Until it is cancelled."""
-        while True:
-            await asyncio.sleep(_TICK_S)
-            now = time.monotonic()
-            self._read_instances(now)
-            self._look_over_requests(now)
-            self._history.append(self._moment(now))
-            self._ticks.append(_Tick(now))
+        try:
+            while True:
+                await asyncio.sleep(_TICK_S)
+                now = time.monotonic()
+                self._read_instances(now)
+                self._look_over_requests(now)
+                self._history.append(self._moment(now))
+                self._ticks.append(_Tick(now))
+        except Exception:
+            _log.exception("the dashboard's figures have stopped; serving on")
 
     async def metrics(self) -> bytes:
         self._read_instances(time.monotonic())
@@ -113,7 +119,8 @@ class Monitor:
             now=now,
             model_name=self._model_name,
             can_chat=bool(tokenizer and tokenizer.chat_template),
-            objectives=self._objectives,
+            ttft_slo=self._objectives.ttft_s,
+            tpot_slo=self._objectives.tpot_s,
             status=status,
             bottleneck=self.bottleneck(status),
             window=self._window,

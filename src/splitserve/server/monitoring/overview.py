@@ -5,7 +5,6 @@ import msgspec
 from splitserve.server.monitoring.bottleneck import Bottleneck
 from splitserve.server.monitoring.exchange import Record
 from splitserve.server.monitoring.window import Quantiles, Window
-from splitserve.spec.costs import Objectives
 from splitserve.spec.status import Status
 
 
@@ -21,7 +20,8 @@ class Overview(msgspec.Struct, frozen=True, kw_only=True):
     now: float  # on the clock of `history`
     model_name: str
     can_chat: bool
-    objectives: Objectives
+    ttft_slo: float
+    tpot_slo: float
     status: Status
     bottleneck: Bottleneck
     window: Window

@@ -28,7 +28,7 @@ def log_request(
         fields |= {
             "outcome": worst.outcome,
             "choices": len(records),
-            "prompt_tokens": sum(each.prompt_tokens for each in records),
+            "prompt_tokens": sum(each.prompt_tokens for each in records if not each.shares_prompt),
             "cached_tokens": sum(each.cached_tokens for each in records),
             "output_tokens": output_tokens,
             "ttft_s": _rounded(worst.ttft),

@@ -31,6 +31,7 @@ class Window(msgspec.Struct, frozen=True, kw_only=True):
     attainment: float | None = None
     ttft: Quantiles | None = None
     tpot: Quantiles | None = None
+    prefix_hits: float | None = None  # as a share of the prompts' tokens
     late_first_tokens: int = 0
     slow_streams: int = 0
     errors: int = 0
@@ -47,11 +48,14 @@ def summarise(records: Sequence[Record], objectives: Objectives) -> Window:
     verdicts = [met for record in records if (met := record.meets(objectives)) is not None]
     late = [each.spans for each in records if each.misses_ttft(objectives)]
     slow = [each.spans for each in records if each.is_complete and each.misses_tpot(objectives)]
+    prompts = [each for each in records if each.ttft is not None and not each.shares_prompt]
+    asked = sum(each.prompt_tokens for each in prompts)
     return Window(
         requests=len(verdicts),
         attainment=sum(verdicts) / len(verdicts) if verdicts else None,
         ttft=Quantiles.of(record.ttft for record in records),
         tpot=Quantiles.of(record.tpot for record in records if record.is_complete),
+        prefix_hits=sum(each.cached_tokens for each in prompts) / asked if asked else None,
         late_first_tokens=len(late),
         slow_streams=len(slow),
         errors=sum(record.outcome == "error" for record in records),
