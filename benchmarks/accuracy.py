@@ -90,8 +90,8 @@ class Session:
         args, preset = self._args, self._args.plan_workload
         profile = self._profiles[-1] if self._profiles else self._take_profile()
         objectives = [f"--{name}={value}" for name, value in self._objectives(preset).items()]
-        where = f"--profile={self._folder / profile}"
-        text = _splitserve("plan", args.model, where, f"--workload={preset}", *objectives, "--json")
+        flags = f"--profile={self._folder / profile}", f"--effort={args.plan_effort}", *objectives
+        text = _splitserve("plan", args.model, f"--workload={preset}", *flags, "--json")
         (self._folder / "plan.json").write_text(text)
         plan = json.loads(text)
         leaders = [plan["best"], *plan["best_by_mode"].values(), *plan["candidates"]]
@@ -184,6 +184,7 @@ def main() -> None:
     add("--workloads", nargs="+", choices=OBJECTIVES, default=list(OBJECTIVES))
     add("--checks", nargs="+", choices=checks, default=checks)
     add("--plan-workload", choices=OBJECTIVES, default="chat")
+    add("--plan-effort", type=float, default=1.0)
     add("--candidates", type=int, default=4, help="of the plan's, to run live")
     add("--seconds", type=float, default=10.0, help="of arrivals in each live run")
     add("--profile-seconds", type=float, default=35.0)

@@ -88,7 +88,7 @@ def nonnegative_fit(terms: Vector, target: Vector) -> Vector:
     norms = np.linalg.norm(terms, axis=0)
     norms[norms == 0] = 1
     # The triangle has the same solution, and a step log may have a million rows.
-    triangle = np.linalg.qr(np.column_stack([terms / norms, target]), mode="r")
+    triangle = np.asarray(np.linalg.qr(np.column_stack([terms / norms, target]), mode="r"))
     matrix, target = triangle[:, :-1], triangle[:, -1]
     weights = np.zeros(len(norms))
     free = np.zeros(len(norms), bool)

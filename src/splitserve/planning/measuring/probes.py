@@ -1,6 +1,7 @@
 """The steps that a profile times: prefill, decode and mixed, at short and long contexts."""
 
 import itertools
+import math
 import random
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -70,7 +71,7 @@ def probes_to_hold_out(bounds: Bounds) -> list[Probe]:
     rng = random.Random(0)
 
     def up_to(most: int, least: int = 1) -> int:
-        return round(least * (max(most, least) / least) ** rng.random())
+        return round(least * math.pow(max(most, least) / least, rng.random()))
 
     def draw(kind: int) -> Probe:
         streams, context = up_to(bounds.streams), up_to(bounds.positions, 32)

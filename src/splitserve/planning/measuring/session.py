@@ -132,7 +132,7 @@ class _Session:
         """The user's options, for one instance of this layout."""
         roles = ("prefill", "decode")
         cleared = {name: None for name in vars(self._config) if name.startswith(roles)}
-        ours = {
+        ours: dict[str, Any] = {
             "mode": "colocated",
             "instances": None,
             "tensor_parallel_size": layout.tp,
@@ -141,7 +141,8 @@ class _Session:
             "shed_late": False,
             "restart": False,
         }
-        return dataclasses.replace(self._config, **(cleared | ours | changes))
+        options: dict[str, Any] = cleared | ours | changes
+        return dataclasses.replace(self._config, **options)
 
     def _settings(self, name: str, layout: Layout) -> InstanceSettings:
         config = self._alone(layout, mode="split", swap_space=0.0)
