@@ -24,6 +24,7 @@ def test_its_default_model_is_the_one_that_the_kernels_are_compiled_for(tmp_path
 
 
 @pytest.mark.heavy
+@pytest.mark.timeout(600)
 def test_it_reports_every_figure_without_the_extension_or_a_server(small_llama, tmp_path):
     (tmp_path / "sitecustomize.py").write_text(HIDE)  # which reaches the workers too
     path = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))

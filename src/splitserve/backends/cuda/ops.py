@@ -165,6 +165,7 @@ class TritonOps:
 
     def logits(self, head: Weight | Quantized | None) -> Function:
         if head is None:
+            assert self._tokens is not None
             product: Product = partial(functional.linear, weight=self._tokens)
         else:
             product = self.weights.product([Linear(head)], self._most_draws)

@@ -169,6 +169,7 @@ class ReferenceOps:
 
     def logits(self, head: Weight | Quantized | None) -> Function:
         if head is None:
+            assert self._tokens is not None
             multiply: Function = partial(functional.linear, weight=self._tokens)
         else:
             multiply = product_with(head, self._dtype)
