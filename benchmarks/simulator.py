@@ -92,7 +92,7 @@ def large_cluster(site, trace, instances, laps):
         site.costs.host, request_s=0.0, prompt_token_s=0.0, output_token_s=0.0
     )
     site = dataclasses.replace(site, costs=dataclasses.replace(site.costs, host=host))
-    workload, _ = read_trace(trace)
+    workload = read_trace(trace)[0]
     workload = workload.resized(round(laps * len(workload.requests)))
     decode = max(1, instances // 8)
     counts = {"prefill": instances - decode, "decode": decode}
