@@ -20,7 +20,7 @@ from splitserve.workload.report import TARGET_ATTAINMENT, Report, score
 from splitserve.workload.requests import Workload
 
 # Roughly the seconds that one core takes to simulate each of these.
-_REQUEST_S, _PROMPT_TOKEN_S, _OUTPUT_TOKEN_S, _STEP_S = 250e-6, 0.1e-6, 6e-6, 40e-6
+_REQUEST_S, _PROMPT_TOKEN_S, _OUTPUT_TOKEN_S, _STEP_S = 300e-6, 0.15e-6, 6e-6, 40e-6
 # A run should last this many times as long as a request may.
 _STEADY_LIFETIMES = 12
 _SHORT_LIFETIMES = 4
