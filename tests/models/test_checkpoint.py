@@ -231,3 +231,15 @@ def test_a_sentencepiece_model_alone_is_a_tokenizer(llama):
     theirs = sentencepiece.SentencePieceProcessor(str(llama.path / "tokenizer.model"))
     text = "The whales woke early, caf\u00e9 \u9be8."
     assert ours.encode(text, 100).token_ids == theirs.encode(text, add_bos=True)
+
+
+def test_a_vocabulary_and_its_merges_alone_are_a_tokenizer(opt):
+    from tokenizers import Tokenizer
+
+    whole = Tokenizer.from_file(str(opt.path / "tokenizer.json"))
+    whole.model.save(str(opt.path))
+    (opt.path / "tokenizer.json").unlink()
+    settings = {"add_bos_token": True, "bos_token": "<s>", "eos_token": "</s>", "unk_token": "</s>"}
+    (opt.path / "tokenizer_config.json").write_text(json.dumps(settings))  # as OPT's is
+    ours = load_tokenizer(EngineConfig(str(opt.path)), str(opt.path), hide_torch=False)
+    assert ours.encode(PROSE[:200], 200).token_ids == whole.encode(PROSE[:200]).ids
