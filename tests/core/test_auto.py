@@ -189,6 +189,17 @@ def test_light_traffic_is_not_handed_off():
     assert handoffs(world) == 0
 
 
+@pytest.mark.parametrize(("streams", "handed_off"), [(20, 0), (76, 1)])
+def test_a_request_prefills_by_its_cache_and_leaves_only_if_it_is_crowded(streams, handed_off):
+    world, prefix = cluster(2), random.Random(0).choices(range(VOCAB), k=800)
+    world.request(prefix, 1, (0, 0))
+    for n in range(streams):
+        world.request([n], 40, (0, 0), at=1.0)
+    client = world.request([*prefix, 1, 2], 4, at=1.3)
+    world.run()
+    assert (client.tokens[0].cached_tokens, handoffs(world)) == (800, handed_off)
+
+
 def test_roles_that_instances_were_started_with_stand():
     world = cluster(2, roles=["prefill", "decode"])
     for _ in range(4):

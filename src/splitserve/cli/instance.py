@@ -15,7 +15,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--role",
         choices=("prefill", "decode", "both"),
         default="both",
-        help="its job while the other role has instances (default: %(default)s)",
+        help="its job while the other role has instances; a router in auto mode may give one to "
+        "both (default: %(default)s)",
     )
     cluster.add_argument(
         "--join",
