@@ -112,7 +112,7 @@ def _wait_until_ready(server: _Server) -> None:
             _get(f"{server.url}/v1/models")
             return
         time.sleep(0.2)
-    raise Unavailable(f"it did not start: {last_line(server.log)}")
+    raise Unavailable(f"it did not start, and last said: {last_line(server.log)}")
 
 
 def _get(url: str) -> dict[str, str]:
