@@ -32,7 +32,7 @@ def _others(profile: Profile) -> str:
     host, hardware, sharing = profile.host, profile.hardware, profile.sharing
     near, far = hardware.within_node, hardware.between_nodes
     rows = [
-        ["hand-off", f"{_us(near.latency_s)}, then {near.bytes_per_s / 1e9:.1f} GB/s"],
+        ["hand-off", f"{_us(near.latency_s)}, then {near.bytes_per_s / 1e9:,.2f} GB/s"],
         ["between nodes", f"{far.bytes_per_s / 1e9:.1f} GB/s, assumed"],
         ["between steps", f"{_us(host.step_s)}, and {_us(host.chunk_s)} a sequence"],
         [
@@ -45,7 +45,8 @@ def _others(profile: Profile) -> str:
         each = f"{_us(added.layer_s)} a layer, and {_us(added.layer_token_s)} for each token in it"
         rows.append(["doubling TP", each])
     if hardware.device == "cpu" and profile.method == "probes":
-        rows.append(["a busy neighbour", f"adds {sharing.crowding:.0%} to a step"])
+        if any(curve.threads > 1 for curve in profile.curves):
+            rows.append(["a busy neighbour", f"adds {sharing.crowding:.0%} to a step"])
         rows.append(
             ["front end and client", f"take {sharing.theft:.1f} times their time from steps"]
         )

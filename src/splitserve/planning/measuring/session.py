@@ -111,8 +111,13 @@ class _Session:
                 "these are the costs of a server that has been running: until it has been once "
                 f"through its KV pool, page faults add about {touch_s * 1e6:,.0f} us to each token"
             )
-        if max(error.median for error in errors) > _SHAKY_ERROR:
-            notes.append("the fit is poor; if the machine was busy, measure again when it is idle")
+        if (scatter := max(each.scatter() for each in self._steps)) > _SHAKY_ERROR:
+            notes.append(
+                f"a step's time varied by {scatter:.0%} between rounds; if the machine was busy, "
+                "measure again when it is idle"
+            )
+        if (error := max(each.median for each in errors)) > _SHAKY_ERROR:
+            notes.append(f"the fit is off by {error:.0%} on steps that it had not seen")
         host, theft = self._front_end.costs(hardware.devices_per_node)
         return Profile(
             method="probes",

@@ -139,6 +139,11 @@ class StepStation(_OnRig):
             fits.append(fit_and_check(self.settings.layout.tp, threads, *samples))
         return fits
 
+    def scatter(self) -> float:
+        """How much one step's time usually varied between rounds, as a share of it."""
+        runs = ([sample.seconds for sample in run] for run in self._timings.values())
+        return statistics.median(statistics.pstdev(run) / statistics.median(run) for run in runs)
+
     def link(self) -> Link | None:
         if not self._pulls:
             return None
