@@ -51,6 +51,7 @@ class Policy(Protocol):
 
     def tick(self, members: list[Member], now: float) -> None:
         """A chance to give the members other roles."""
+        return
 
 
 def prefill_choices(members: list[Member]) -> list[Member]:
