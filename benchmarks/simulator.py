@@ -101,10 +101,11 @@ def large_cluster(site, trace, instances, laps):
     rate = UTILISATION * one.rate * counts["prefill"]
     run, wall_s = timed(cluster, workload.at_rate(rate))
     report = run.report()
+    busy = run.usage.roles["prefill"].busy * report.duration / (report.requests / rate)
     print(
         f"{instances} instances, {report.requests:,} requests at {rate:,.0f} a second: "
         f"{report.completed:,} completed in {wall_s:.0f} s of wall time; prefill "
-        f"{run.usage.roles['prefill'].busy:.0%} busy, {run.usage.failed_handoffs} failed "
+        f"{busy:.0%} busy while they arrive, {run.usage.failed_handoffs} failed "
         f"hand-offs, attainment {report.attainment:.1%}"
     )
 
@@ -116,7 +117,7 @@ def main():
     parser.add_argument("--requests", type=int, default=1000, help="in the shortest timed run")
     parser.add_argument("--effort", type=float, default=1.0)
     parser.add_argument("--instances", type=int, default=256)
-    parser.add_argument("--laps", type=float, default=4.0)
+    parser.add_argument("--laps", type=float, default=2.0)
     arguments = parser.parse_args()
     print(cpu_name())
     with tempfile.TemporaryDirectory() as folder:

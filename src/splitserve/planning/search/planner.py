@@ -151,7 +151,8 @@ class Planner:
             return compose(problem, family, problem.devices)
         if not all(kind.estimate for kind in family.kinds):
             # More devices would not help.
-            least = sum(kind.phase.devices for kind in family.kinds)
+            phases = [kind.phase for kind in family.kinds]
+            least = sum(each.devices * (problem.pinned_count(each.role) or 1) for each in phases)
             return compose(problem, family, min(least, problem.devices))
         return fewest(problem, family, problem.rate)
 
