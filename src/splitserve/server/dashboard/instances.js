@@ -55,13 +55,13 @@ function roleGroup(role, instances, allRates, isDense) {
   const items = instances.map((instance) => {
     const rates = allRates[instance.id] ?? {};
     const facts = instanceFacts(instance, rates).map((fact) => fact.join(": "));
-    const moved = role === "prefill" ? rates.prompt_tokens_computed || rates.prompt_tokens_cached : rates.handoff_bytes;
+    const sends = role !== "decode" && (rates.prompt_tokens_computed || rates.prompt_tokens_cached);
     return html(
       "li",
       {
         class: `instance ${instance.state}`,
         title: isDense && [instance.id, ...(isUp(instance) ? facts : [instance.error ?? ""])].join("\n"),
-        "data-moving": isUp(instance) && moved > 0,
+        "data-moving": isUp(instance) && Boolean(sends || rates.handoff_bytes),
       },
       isDense ? instanceTile(instance) : instanceCard(instance, rates),
     );
@@ -115,12 +115,21 @@ function showInstances({ status, rates }) {
   const group = (role) => byRole[role].length > 0 && roleGroup(role, byRole[role], rates, isDense);
   const flow = sum(Object.values(rates).map((each) => each.handoff_bytes ?? 0));
   const transfers = hub(status.handoffs, flow);
-  const pair = byRole.prefill.length > 0 && byRole.decode.length > 0 &&
-    html("div", { class: isDense ? "pair stacked" : "pair" }, group("prefill"), transfers, group("decode"));
   const mayHandOff = status.mode !== "colocated" && status.instances.length > 1;
-  const parts = pair
-    ? [pair, group("both")]
-    : [group("prefill"), group("decode"), group("both"), mayHandOff && transfers];
+  let pair = null;
+  let parts;
+  if (byRole.prefill.length > 0 && byRole.decode.length > 0) {
+    pair = html("div", { class: isDense ? "pair stacked" : "pair" }, group("prefill"), transfers, group("decode"));
+    parts = [pair, group("both")];
+  } else if (mayHandOff && status.instances.length === 2) {
+    // Either may hand off to the other, and the dots run the way that more KV does.
+    const [left, right] = status.instances.map((each) => roleGroup(each.role, [each], rates, false));
+    const [toLeft, toRight] = status.instances.map((each) => rates[each.id]?.handoff_bytes ?? 0);
+    pair = html("div", { class: toLeft > toRight ? "pair backward" : "pair" }, left, transfers, right);
+    parts = [pair];
+  } else {
+    parts = [group("prefill"), group("decode"), group("both"), mayHandOff && transfers];
+  }
   if (!status.instances.length) parts.push(html("p", { class: "empty" }, "No instance has joined yet."));
   byId("fleet").replaceChildren(...parts.filter(Boolean));
   if (pair) drawLinks(pair, flow > 0);
