@@ -165,7 +165,9 @@ def test_other_peoples_text_stays_text(page, server):
     assert_fits(page)
 
 
-@pytest.mark.parametrize(("prefill", "decode", "both"), [(0, 0, 0), (0, 0, 1), (0, 0, 2), (24, 38, 2)])
+@pytest.mark.parametrize(
+    ("prefill", "decode", "both"), [(0, 0, 0), (0, 0, 1), (0, 0, 2), (24, 38, 2)]
+)
 def test_any_number_of_instances_fits_any_width(page, server, prefill, decode, both):
     counts = {"prefill": prefill, "decode": decode, "both": both}
     fleet = [instance(f"{role}-{n}") for role, count in counts.items() for n in range(count)]
