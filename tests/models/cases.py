@@ -49,7 +49,7 @@ PACKED = {
     "gptq-v2-head": ("mistral", Recipe("gptq_v2", head=True)),
     "gptq-act-order": ("qwen2", Recipe(act_order=True, symmetric=True)),
     "gptq-no-groups": ("opt-350m", Recipe(group_size=-1, symmetric=True)),
-    "gptq-ragged-groups": ("qwen3", Recipe(group_size=128)),
+    "gptq-ragged-groups": ("qwen3", Recipe(group_size=128, by_gptqmodel=True)),
     "gptq-8-bits": ("llama2", Recipe(bits=8, group_size=64, act_order=True)),
     "gptq-fused": ("gpt2", Recipe(act_order=True)),
     "awq": ("qwen2", Recipe("awq")),

@@ -75,6 +75,7 @@ FORMS = {
     "llama-tied-under-the-heads-name": renamed("model.embed_tokens", "lm_head"),
     "llama-tied-twice": added("lm_head.weight", lambda ts: ts["model.embed_tokens.weight"]),
     "llama-buffer": added("model.layers.0.self_attn.rotary_emb.inv_freq", lambda _: np.ones(8)),
+    "llama-cosines": added("model.layers.0.self_attn.rotary_emb.cos_cached", lambda _: np.ones(8)),
     "gpt2-buffer": added("transformer.h.0.attn.bias", lambda _: np.ones((1, 1, 4, 4), bool)),
     "llama-value-head": added("v_head.summary.weight", lambda _: np.ones((1, 144))),
     "gpt2-misaligned": misalign,

@@ -18,6 +18,7 @@ from splitserve.models.tensors import modules
 from splitserve.spec.footprint import layer_bytes
 from tests.backends.compare import assert_right, check_alone, tokens
 from tests.models.cases import BACK_ENDS, NATIVE, PACKED, TRITON, WINDOW, values
+from tests.models.conftest import Folder
 from tests.support.checkpoints import PROSE, SMOLLM
 from tests.support.engine import Engine, random_prompt
 from tests.support.oracle import oracle
@@ -64,6 +65,32 @@ def test_a_word_holds_its_codes_in_the_formats_order(name, word, first, request)
     weight = open_weights(find_model(folder.path)).linear("up", 0).weight
     assert weight.codes.T[first].tolist() == list(range(8))
     assert (weight.zeros == (8 if name == "gptq" else 7)).all()
+
+
+@pytest.mark.parametrize(
+    ("meta", "zeros"),
+    [(None, [0, 7, 8]), ({"quantizer": ["optimum:1.24.0", "gptqmodel:2.2.0"]}, [0, 8, 8])],
+)
+def test_a_zero_point_of_0_borrows_from_its_neighbour_only_in_gptqmodel(gptq, meta, zeros):
+    gptq.configure(quantization_config=Recipe().settings | {"meta": meta})
+    gptq.rewrite(lambda ts: ts | {f"{UP}.qzeros": np.full_like(ts[f"{UP}.qzeros"], 0x7777776F)})
+    assert open_weights(find_model(gptq.path)).linear("up", 0).weight.zeros[:3, 0].tolist() == zeros
+
+
+@pytest.mark.parametrize(("part", "kind"), [("g_idx", np.int64), ("scales", np.float32)])
+def test_a_wider_type_holds_the_same_values(gptq, packed, part, kind):
+    gptq.rewrite(lambda ts: ts | {f"{UP}.{part}": ts[f"{UP}.{part}"].astype(kind)})
+    ours, twin = (open_weights(find_model(each)) for each in (gptq.path, packed("gptq")[1]))
+    assert_array_equal(values(ours.linear("up", 0).weight), twin.linear("up", 0).weight)
+
+
+def test_act_order_with_no_groups_needs_no_g_idx(packed, tmp_path):
+    model, twin = packed("gptq-no-groups")
+    folder = Folder(model, tmp_path / "model")
+    folder.configure(quantization_config=Recipe(group_size=-1, act_order=True).settings)
+    folder.rewrite(lambda ts: {n: t for n, t in ts.items() if not n.endswith(".g_idx")})
+    ours, theirs = (open_weights(find_model(each)).linear("up", 0) for each in (folder.path, twin))
+    assert_array_equal(values(ours.weight), theirs.weight)
 
 
 @pytest.mark.parametrize("target", BACK_ENDS)

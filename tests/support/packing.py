@@ -20,6 +20,7 @@ class Recipe:
     symmetric: bool = False
     act_order: bool = False
     head: bool = False
+    by_gptqmodel: bool = False
     skip: str | None = None  # a pattern for the matrices that stay in floats
 
     @property
@@ -33,6 +34,7 @@ class Recipe:
             "sym": self.symmetric,
             "desc_act": self.act_order,
             "lm_head": self.head,
+            "meta": {"quantizer": ["gptqmodel:2.2.0"]} if self.by_gptqmodel else None,
         }
 
 
@@ -86,8 +88,10 @@ def _quantise(weight, recipe, random):
         order = range(32 // recipe.bits)
         parts = {"qweight": _words(codes.T, order).T, "qzeros": _words(zeros, order)}
         parts["g_idx"] = g_idx
-        if recipe.format == "gptq":
+        if recipe.format == "gptq" and recipe.by_gptqmodel:
             parts["qzeros"] -= _words(np.ones_like(zeros), order)
+        elif recipe.format == "gptq":
+            parts["qzeros"] = _words((zeros - 1) % (top + 1), order)
     return {key: np.ascontiguousarray(t) for key, t in (parts | {"scales": scales}).items()}, values
 
 

@@ -117,7 +117,8 @@ class Checkpoint:
 
     def _is_optional(self, name: str) -> bool:
         scheme = self._spec.quantization
-        return name.endswith(".g_idx") and not (scheme and scheme.act_order)
+        is_scattered = scheme and scheme.act_order and scheme.group_size
+        return name.endswith(".g_idx") and not is_scattered
 
     def _check_tensor(self, name: str, expected: TensorInfo) -> None:
         path = name.rpartition(".")[0]
@@ -136,7 +137,8 @@ class Checkpoint:
                 f"{name} is quantised to {info.dtype!r}, which is not supported; "
                 "use the model's unquantised, AWQ or GPTQ checkpoint"
             )
-        if expected.dtype not in (*FLOATS, info.dtype):
+        is_wide_index = name.endswith(".g_idx") and info.dtype == "int64"
+        if expected.dtype not in (*FLOATS, info.dtype) and not is_wide_index:
             raise self._refusal(f"{name} is packed in {info.dtype!r}; only int32 is supported")
         if info.shape != expected.shape:
             raise self._refusal(

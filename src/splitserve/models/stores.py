@@ -31,13 +31,18 @@ FLOATS: Mapping[str, np.dtype[Any]] = {
     "float32": np.dtype(np.float32),
     "float64": np.dtype(np.float64),
 }
-_READABLE: Mapping[str, np.dtype[Any]] = {**FLOATS, "int32": np.dtype(np.int32)}
+_READABLE: Mapping[str, np.dtype[Any]] = {
+    **FLOATS,
+    "int32": np.dtype(np.int32),
+    "int64": np.dtype(np.int64),
+}
 _SAFETENSORS_DTYPES = {
     "BF16": "bfloat16",
     "F16": "float16",
     "F32": "float32",
     "F64": "float64",
     "I32": "int32",
+    "I64": "int64",
 }
 _AUTOGPTQ_FILE = re.compile(r"gptq_model-\d+bit--?\d+g\.(safetensors|bin)")
 _MAPPED_PICKLE_BYTES = 64 << 20
@@ -48,7 +53,7 @@ Index = tuple[slice, ...]  # one slice for each dimension
 @dataclass(frozen=True)
 class TensorInfo:
     shape: tuple[int, ...]
-    dtype: str  # a key of `FLOATS`, int32, or the format's own name for any other type
+    dtype: str  # a key of `_READABLE`, or the format's own name for any other type
 
 
 class Store(Protocol):
@@ -56,7 +61,7 @@ class Store(Protocol):
     def tensors(self) -> Mapping[str, TensorInfo]: ...
 
     def read(self, name: str, index: Index) -> Weight:
-        """Part of a float or int32 tensor. Its memory goes when the result is dropped."""
+        """Part of a float, int32 or int64 tensor. Its memory goes when the result is dropped."""
 
 
 class _ShardIndex(msgspec.Struct):

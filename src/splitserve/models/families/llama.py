@@ -143,7 +143,7 @@ LLAMA = Family(
         "final_norm": "norm",
         "head": "lm_head",
     },
-    buffers=(".rotary_emb.inv_freq",),
+    buffers=(".rotary_emb.inv_freq", ".rotary_emb.cos_cached", ".rotary_emb.sin_cached"),
 )
 MISTRAL = replace(LLAMA, config=MistralConfig, architectures=("MistralForCausalLM", "MistralModel"))
 QWEN2 = replace(

@@ -35,6 +35,7 @@ class _Settings(msgspec.Struct, frozen=True):
     q_group_size: _GroupSize | None = None
     desc_act: bool | None = None
     lm_head: bool | None = None
+    meta: dict[str, Any] | None = None
     # Read only to be refused.
     load_in_4bit: bool = False
     load_in_8bit: bool = False
@@ -115,6 +116,7 @@ def _scheme(given: _Settings) -> Quantization:
         group_size=None if group_size == -1 else group_size,
         act_order=method == "gptq" and bool(given.desc_act),
         zero_offset=_ZERO_OFFSETS[method, layout],
+        zeros_borrow="gptqmodel" in str((given.meta or {}).get("quantizer")).lower(),
         head=bool(given.lm_head),
     )
 

@@ -56,16 +56,22 @@ def unpack(
         codes = _codes(scheme, read("qweight", _words(scheme, inputs), outputs), inputs, axis=0)
     groups = groups[inputs.start : inputs.stop]
     used = range(int(groups.min()), int(groups.max()) + 1)
-    # GPTQModel takes the offset from whole words, so a zero point of 0 borrows from the next.
-    offsets = np.uint32(scheme.zero_offset * (0x11111111 if scheme.bits == 4 else 0x01010101))
-    zeros = read("qzeros", used, output_words).view(np.uint32) + offsets
     return Quantized(
         bits=scheme.bits,
         codes=codes.T,
         scales=read("scales", used, outputs).astype(np.float32).T,
-        zeros=_codes(scheme, zeros, outputs, axis=1).astype(np.int16).T,
+        zeros=_zeros(scheme, read("qzeros", used, output_words), outputs).T,
         groups=groups - np.int32(used.start),
     )
+
+
+def _zeros(scheme: Quantization, words: Weight, outputs: range) -> NDArray[np.int16]:
+    """Less the offset, a zero point of 0 wraps around. In GPTQModel it borrows from the next."""
+    if scheme.zeros_borrow:
+        offsets = np.uint32(scheme.zero_offset * (0x11111111 if scheme.bits == 4 else 0x01010101))
+        return _codes(scheme, words.view(np.uint32) + offsets, outputs, axis=1).astype(np.int16)
+    stored = _codes(scheme, words, outputs, axis=1).astype(np.int16)
+    return (stored + np.int16(scheme.zero_offset)) & np.int16((1 << scheme.bits) - 1)
 
 
 def _words(scheme: Quantization, codes: range) -> range:
