@@ -102,6 +102,16 @@ def test_a_file_of_another_kind_is_refused(parse, capsys, data, cause):
     assert cause in capsys.readouterr().err
 
 
+@pytest.mark.parametrize(
+    ("word", "method"), [("awq_marlin", "awq"), ("gptq_marlin", "gptq"), ("AWQ", "awq")]
+)
+def test_vllms_names_for_a_packed_format_confirm_it(word, method):
+    assert (
+        engine_config(build_parser().parse_args(["serve", "m", "-q", word])).quantization == method
+    )
+    assert EngineConfig.from_options("m", {"quantization": word}).quantization == method
+
+
 def test_vllms_spellings_work_as_flags_and_as_keywords():
     words = "serve -tp 2 -pp=3 --dtype half --model m --distributed_executor_backend ray"
     sizes = {"tensor_parallel_size": 2, "pipeline_parallel_size": 3}

@@ -8,11 +8,15 @@ import sys
 from collections.abc import Iterable
 from typing import Any, NoReturn
 
-from splitserve.spec.config import DTYPE_ALIASES, EXECUTOR_LAUNCHERS, OPTIONS, EngineConfig, Option
+from splitserve.spec.config import EXECUTOR_LAUNCHERS, OPTIONS, VALUE_ALIASES, EngineConfig, Option
 from splitserve.spec.errors import ConfigError
 
 _FLAG_NAME = re.compile(r"^--[\w-]+(?==|$)")
-_SHORT_FLAGS = {"tensor_parallel_size": ("-tp",), "pipeline_parallel_size": ("-pp",)}
+_SHORT_FLAGS = {
+    "tensor_parallel_size": ("-tp",),
+    "pipeline_parallel_size": ("-pp",),
+    "quantization": ("-q",),
+}
 
 
 class Parser(argparse.ArgumentParser):
@@ -144,9 +148,7 @@ def _settings(option: Option) -> dict[str, Any]:
     common = {"default": argparse.SUPPRESS, "help": option.help.replace("%", "%%") + shown}
     if option.kind is bool:
         return {**common, "action": argparse.BooleanOptionalAction}
-    if option.name == "dtype":
-        return {**common, "choices": (*option.choices, *DTYPE_ALIASES)}
     if option.choices:
-        return {**common, "choices": option.choices}
+        return {**common, "choices": (*option.choices, *VALUE_ALIASES.get(option.name, ()))}
     metavar = {int: "N", float: "X"}.get(option.kind, "NAME")
     return {**common, "type": option.kind, "metavar": metavar}

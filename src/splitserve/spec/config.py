@@ -19,7 +19,10 @@ from splitserve.spec.status import Role
 Mode = Literal["auto", "split", "colocated"]
 
 # vLLM's words for our values.
-DTYPE_ALIASES = {"half": "float16", "float": "float32"}
+VALUE_ALIASES = {
+    "dtype": {"half": "float16", "float": "float32"},
+    "quantization": {"awq_marlin": "awq", "gptq_marlin": "gptq", "AWQ": "awq", "GPTQ": "gptq"},
+}
 EXECUTOR_LAUNCHERS = {"mp": "local", "uni": "local", "ray": "ray"}
 
 
@@ -222,8 +225,9 @@ class EngineConfig:
     )
 
     def __post_init__(self) -> None:
-        if isinstance(self.dtype, str):
-            object.__setattr__(self, "dtype", DTYPE_ALIASES.get(self.dtype, self.dtype))
+        for name, aliases in VALUE_ALIASES.items():
+            if isinstance(word := getattr(self, name), str):
+                object.__setattr__(self, name, aliases.get(word, word))
         for name in ("model", "tokenizer", "download_dir", "chat_template"):
             if isinstance(path := getattr(self, name), os.PathLike):
                 object.__setattr__(self, name, os.fspath(path))
