@@ -48,7 +48,10 @@ def test_the_decode_batch_obeys_littles_law(folder):
     ("options", "cause"),
     [
         ({"mode": "colocated", "max_num_batched_tokens": 32}, "compute"),
-        ({"mode": "split", "decode_max_num_seqs": 2}, "--max-num-seqs"),
+        (
+            {"mode": "split", "decode_max_num_seqs": 2, "max_num_batched_tokens": 256},
+            "--max-num-seqs",
+        ),
         ({"mode": "split", "prefill_pp": 2, "max_num_batched_tokens": 64}, "compute"),
     ],
 )

@@ -62,7 +62,7 @@ def unmet(problem: Problem, best: Verdict) -> str | None:
 def describe(problem: Problem, choice: Choice) -> str:
     parts = []
     for phase, count in choice.groups:
-        words = [] if phase.role == "both" else [phase.role]
+        words: list[str] = [] if phase.role == "both" else [phase.role]
         words.append(f"TP{phase.layout.tp}" + f" PP{phase.layout.pp}" * (phase.layout.pp > 1))
         if problem.site.is_cpu:
             words.append(f"on {phase.devices} core{'s' * (phase.devices > 1)}")

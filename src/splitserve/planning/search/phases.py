@@ -116,7 +116,8 @@ class Kinds:
         replica = self._replica(phase._replace(budget=self._budgets[0]))
         longest_s = objectives.ttft / 3
         if phase.role == "both" and problem.mix.decode_steps:
-            longest_s = min(objectives.ttft / 2, objectives.tpot)  # in a burst, every step is full
+            # In a burst every step is full. Otherwise the shorter ones make up for those.
+            longest_s = min(objectives.ttft, objectives.tpot * (1 if problem.is_irregular else 2))
         short = [b for b in self._budgets[:-1] if replica.step_s(prefill_shape(b))[1] <= longest_s]
         first = max(short, default=self._budgets[0])
         return [*sorted(self._budgets, key=lambda each: abs(math.log2(each / first) - 0.25))]

@@ -34,6 +34,7 @@ _KINDS_TO_PAIR = 10
 _FINALISTS = 2  # of each mode
 _SMALL = 2  # devices, on which there is time for twice the finalists
 _IDLE_LOAD = 0.02
+_NEAR = 0.7  # of the leading draft's merit
 
 
 class Planner:
@@ -163,6 +164,7 @@ class Planner:
             drafts = self._drafts(mode, keeps_kv_in_nodes, measured=True)
             if mode == "split" and not drafts and not keeps_kv_in_nodes:
                 drafts = self._sharing()
+            drafts = _most_pooled_second(drafts)
             few = problem.rate or (mode != "colocated" and len(contests) > 2)
             finalists += self._startable(drafts, 1 if few else count)
             if mode == "colocated" and "auto" in problem.modes:
@@ -175,7 +177,8 @@ class Planner:
         """With too few devices for an instance of each role, the two share them."""
         problem, kinds = self._problem, self._kinds.by_role
         is_part = problem.site.is_cpu and problem.devices < problem.site.devices_per_node
-        if is_part or not (kinds["prefill"] and kinds["decode"]):
+        is_pinned = any(map(problem.pinned_count, ("prefill", "decode")))
+        if is_part or is_pinned or not (kinds["prefill"] and kinds["decode"]):
             return []
         pair = kinds["prefill"][0], kinds["decode"][0]
         choice = Choice("split", tuple((kind.phase, 1) for kind in pair), problem.devices)
@@ -237,6 +240,15 @@ class Planner:
         suffices = rate and verdict.goodput >= rate * (1 - 1e-9)
         scale = verdict.report.slo_scale or math.inf
         return verdict.choice.devices if suffices else math.inf, -verdict.goodput, scale
+
+
+def _most_pooled_second(drafts: list[Draft]) -> list[Draft]:
+    """Many small replicas share a queue, and so do better than one of them alone would suggest."""
+    near = [each for each in drafts[1:] if each.merit > _NEAR * drafts[0].merit]
+    if not near:
+        return drafts
+    pooled = max(near, key=lambda each: each.choice.groups[0][1])
+    return [drafts[0], pooled, *(each for each in drafts[1:] if each is not pooled)]
 
 
 def _in_auto(draft: Draft) -> Draft:
