@@ -11,6 +11,7 @@ import pytest
 
 from splitserve.cli.flags import engine_config
 from splitserve.cli.main import build_parser
+from splitserve.planning.roofline import GPUS
 from splitserve.spec.config import OPTIONS, EngineConfig
 from tests.support.oracle import oracle
 from tests.support.server import COMMAND
@@ -50,6 +51,13 @@ def test_help_lists_every_option_and_imports_nothing_heavy(command):
     imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
     assert "argparse" in imported
     assert not imported & {"torch", "transformers", "numpy", "fastapi", "asyncio"}
+    assert not imported & {"splitserve.planning", "splitserve.workload.traces"}
+
+
+def test_help_names_every_gpu_that_can_be_estimated(capsys):
+    with pytest.raises(SystemExit):
+        build_parser().parse_args(["plan", "--help"])
+    assert f"estimate for: {', '.join(GPUS)} " in " ".join(capsys.readouterr().out.split())
 
 
 def test_flags_become_the_config_with_hyphens_or_underscores():

@@ -50,7 +50,6 @@ class Bench:
             self._task.get_loop().call_soon_threadsafe(self._task.cancel)
 
     def run(self, rate: float | None = None) -> Report:
-
         workload = self.workload if rate is None else self.workload.at_rate(rate)
         count, span_s = len(workload.requests), workload.requests[-1].arrival_s
         logger.info("%s", f"requests to send: {count:,}, over {span_s:,.1f} s")
@@ -77,7 +76,6 @@ class Bench:
         return run.report()
 
     def search(self, arguments: argparse.Namespace) -> tuple[Report, Goodput | None]:
-
         trials: list[Trial] = []
 
         def trial(rate: float) -> Report:
@@ -115,7 +113,6 @@ class Bench:
 
 def _with_bracket_warnings(goodput: Goodput, warnings: list[str]) -> Report:
     """The report at the goodput, with what casts doubt on the run that missed just above it."""
-
     report = goodput.report
     above = [each for each in goodput.trials if each.rate == goodput.missed_at]
     for trial in above[-1:]:

@@ -1,7 +1,6 @@
 """Load any OpenAI-compatible server, and report its latency, throughput and attainment."""
 
 import argparse
-import asyncio
 import gc
 import logging
 import math
@@ -96,6 +95,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    import asyncio
+
     import uvloop
 
     from splitserve.cli.bench_runs import Bench

@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING
 import msgspec
 
 from splitserve.cli.workload_flags import positive_number, whole_number
-from splitserve.planning.profiles import PROFILE_HELP, load_costs
 from splitserve.spec.config import EngineConfig
 from splitserve.spec.errors import ConfigError
 
@@ -19,11 +18,16 @@ if TYPE_CHECKING:
 
 MAX_DEVICES = 4096
 _BYTES_PER_GIGABIT = 1e9 / 8
+# Spelled out, since importing the cost models for their names would slow every command's start.
+_PROFILE_HELP = (
+    "a file from `splitserve profile`, one in DistServe's format, or a GPU to estimate for: "
+    "A100, H100, H200, L40S"
+)
 
 
 def add_site_arguments(parser: argparse.ArgumentParser, devices_help: str) -> None:
     group = parser.add_argument_group("hardware")
-    group.add_argument("--profile", required=True, metavar="FILE", help=PROFILE_HELP)
+    group.add_argument("--profile", required=True, metavar="FILE", help=_PROFILE_HELP)
     count = whole_number(1, MAX_DEVICES)
     group.add_argument("--devices", type=count, metavar="N", help=devices_help)
     group.add_argument(
@@ -49,6 +53,7 @@ def add_site_arguments(parser: argparse.ArgumentParser, devices_help: str) -> No
 def read_site(arguments: argparse.Namespace, config: EngineConfig) -> "Site":
     from splitserve.models.source import find_configured_model
     from splitserve.planning.assembly import Site
+    from splitserve.planning.profiles import load_costs
 
     model = find_configured_model(dataclasses.replace(config, load_format="dummy"))
     costs = load_costs(arguments.profile, config, model)

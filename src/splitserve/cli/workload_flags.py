@@ -17,7 +17,6 @@ from splitserve.spec.config import EngineConfig
 from splitserve.spec.errors import ConfigError
 from splitserve.workload.requests import MAX_REQUESTS, MAX_TOKENS, TooLong, Workload
 from splitserve.workload.synthetic import GAP_VARIATION, PRESETS, Arrivals, synthetic, with_arrivals
-from splitserve.workload.traces import estimate_tokens, read_trace
 
 if TYPE_CHECKING:
     from splitserve.workload.report import Objectives
@@ -100,6 +99,8 @@ def read_workload(
 
 def load_workload(arguments: argparse.Namespace) -> Workload:
     """The first half of `read_workload`, which needs no server or model."""
+    from splitserve.workload.traces import read_trace
+
     if arguments.plot is not None:
         plots.check_plot_file(arguments.plot)
     count, seed = arguments.num_requests, arguments.workload_seed
@@ -164,6 +165,8 @@ class _TokenCounter:
 
     @functools.cached_property
     def _count(self) -> Callable[[str], int]:
+        from splitserve.workload.traces import estimate_tokens
+
         if self._name is None:
             logger.warning("taking 4 bytes of text as a token; --tokenizer MODEL counts exactly")
             return estimate_tokens

@@ -15,11 +15,6 @@ from splitserve.spec.model import DType, ModelSource
 from splitserve.spec.ranks import DeviceName
 from splitserve.spec.textfile import read_text
 
-PROFILE_HELP = (
-    "a file from `splitserve profile`, one in DistServe's format, or a GPU to estimate for: "
-    + ", ".join(GPUS)
-)
-
 
 def load_costs(profile: str, config: EngineConfig, model: ModelSource) -> Costs:
     """Only the model's config is used, so it may have been found without its weights."""
@@ -53,7 +48,10 @@ def _load(profile: str, config: EngineConfig, model: ModelSource) -> Costs:
     if not os.path.isfile(path) and (gpu := GPUS.get(profile.upper())):
         return estimate(gpu, model.spec, on_gpu)
     if not os.path.exists(path):
-        raise ConfigError(f"there is no file {profile!r}; --profile is {PROFILE_HELP}")
+        raise ConfigError(
+            f"there is no file {profile!r}; --profile is a file from `splitserve profile`, one in "
+            f"DistServe's format, or a GPU to estimate for: {', '.join(GPUS)}"
+        )
     document = _read_object(profile)
     if document.get("format") == FORMAT:
         return _checked(document, profile, config, model).costs(model)
