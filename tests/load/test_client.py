@@ -15,7 +15,7 @@ from splitserve.planning.load.target import find_target
 from splitserve.spec.errors import ConfigError, PeerError
 from splitserve.workload.report import TOO_LONG, Objectives
 from splitserve.workload.requests import Request, Workload
-from tests.load.other_server import DONE, OtherServer, data, event, tokens
+from tests.load.other_server import DONE, OtherServer, data, event, prompt_length, tokens
 
 PATIENT = Objectives(60, 60)
 
@@ -147,6 +147,17 @@ async def test_a_choosy_server_gets_prompts_of_the_right_length(accepts, prompt_
         report = await load(server, workload(8))
     assert (report.prompt_tokens, report.output_tokens) == (prompt_tokens, 3)
     assert any("1 of 1 replies had another output length" in each for each in report.warnings)
+
+
+@pytest.mark.parametrize("limit", [48, 128, 512])
+async def test_texts_are_sized_by_the_servers_count_under_a_short_length_limit(limit):
+    def answer(body):
+        return (400, "too long") if prompt_length(body) + 2 > limit else tokens(body)
+
+    work = Workload("test", (Request(0, 0.0, limit - 3, 2),), None)
+    with OtherServer(answer, max_model_len=limit) as server:
+        report = await load(server, work, prompt_format="chat")
+    assert (report.failures, report.prompt_tokens) == ({}, limit - 3)
 
 
 async def test_a_passing_fault_does_not_change_the_form_but_a_lasting_one_is_an_error():

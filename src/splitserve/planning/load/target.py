@@ -24,6 +24,7 @@ _FORMS: tuple[tuple[PromptFormat, range], ...] = (
 # A strict server refuses a field that it does not know, and names it.
 _OPTIONAL_FIELDS = {"ignore_eos": True, "stream_options": {"include_usage": True}}
 _PROBE_TOKENS = (16, 80)
+_PROBE_SHARE = 0.75  # of the length limit, at most
 _PROBE_ATTEMPTS = 3
 _LISTING_TIMEOUT_S = 15.0
 
@@ -136,9 +137,12 @@ async def _calibrated(target: Target) -> Target:
             raise
         fields = {name: value for name, value in target.fields.items() if name != named[0]}
         return await _calibrated(replace(target, fields=fields))
-    if target.prompt_format == "ids" or not counted or (target.max_length or 1024) < 8 * long:
+    if target.prompt_format == "ids" or not counted:
         return target
-    per_word = ((await _probe(target, long) or 0) - counted) / (long - short)
+    # A second length tells the words from the template. With little room, it is a shorter one.
+    fitting = int(_PROBE_SHARE * target.max_length * short / counted) if target.max_length else long
+    other = min(long, fitting) if fitting >= 2 * short else short // 4
+    per_word = ((await _probe(target, other) or counted) - counted) / (other - short)
     if per_word <= 0:
         return target
     return replace(target, tokens_per_word=per_word, template_tokens=counted - short * per_word)
