@@ -67,6 +67,8 @@ def test_metrics_agree_with_the_requests_that_were_sent(server):
     wait_until(lambda: grown("handoffs_total", instance_id="decode-0") == 3, "three hand-offs")
     assert grown("request_success_total", finished_reason="length") == 3
     assert grown("prompt_tokens_total") == 9
+    assert grown("time_to_first_token_seconds_count", instance_id="prefill-0") == 3
+    assert grown("slo_requests_total", instance_id="decode-0", role="decode") == 3
     assert grown("request_generation_tokens_sum") == 15
     assert grown("slo_requests_met_total") == 3
     assert grown("refusals_total", reason="invalid") == 1
@@ -95,6 +97,7 @@ def test_a_request_leaves_one_line_whose_phases_add_up(server):
     phases = ("intake", "queue", "prefill", "hold", "transfer", "decode")
     assert sum(line[f"{name}_s"] for name in phases) == pytest.approx(line["latency_s"], abs=1e-5)
     assert 0 < line["ttft_s"] < line["latency_s"]
+    assert line["decode_instance"] == "decode-0"
 
 
 def test_a_client_that_leaves_is_an_abort(server):

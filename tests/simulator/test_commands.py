@@ -23,6 +23,13 @@ def test_simulate_warns_of_a_rate_that_only_a_short_run_survives(folder):
     assert "would go on growing" in result.stdout
 
 
+def test_a_trace_with_no_gaps_is_spaced_out_to_find_its_goodput(folder, tmp_path):
+    trace = tmp_path / "trace.csv"
+    trace.write_text("timestamp,prompt_tokens,output_tokens\n" + "0,100,4\n" * 10)
+    result = run("simulate", folder, "--profile", "H100", "--trace", trace, "--goodput", "--json")
+    assert json.loads(result.stdout)["goodput"]["rate"] > 0
+
+
 def test_a_plan_that_misses_still_answers_and_says_by_how_much(folder, tmp_path):
     flags = ("--devices", 1, "--effort", 0.01, "--output-scale", 0.1, "--ttft-slo", 1e-4)
     result = run(
@@ -41,6 +48,7 @@ def test_a_plan_that_misses_still_answers_and_says_by_how_much(folder, tmp_path)
     [
         (("plan",), "give --devices"),
         (("plan", "--devices", 2, "--prefill", 2, "--decode", 2), "more than 2 devices"),
+        (("simulate", "--goodput", "--rate", "inf"), "finite --rate"),
         (("simulate", "--devices", 1, "-tp", 2), "needs 2 GPUs"),
     ],
 )

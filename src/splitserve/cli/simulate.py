@@ -1,10 +1,12 @@
 """Predict how one deployment serves a workload, from a profile and the model's config."""
 
 import argparse
+import math
 from typing import TYPE_CHECKING
 
 from splitserve.cli import flags, site_flags, workload_flags
 from splitserve.cli.progress import progress_bar
+from splitserve.spec.errors import ConfigError
 
 if TYPE_CHECKING:
     from splitserve.planning.cluster import Cluster
@@ -37,11 +39,15 @@ def run(arguments: argparse.Namespace) -> None:
     from splitserve.workload.goodput import search_goodput
     from splitserve.workload.report import Report
 
+    if arguments.goodput and arguments.rate == math.inf:
+        raise ConfigError("--goodput starts from a finite --rate")
     config = flags.engine_config(arguments)
     workload = workload_flags.load_workload(arguments)
     site = site_flags.read_site(arguments, config)
     cluster = assemble(site, config, arguments.devices)
-    workload = workload_flags.fit_workload(workload, arguments, cluster.max_model_len)
+    workload = workload_flags.fit_workload(
+        workload, arguments, cluster.max_model_len, apply_rate=not arguments.goodput
+    )
     mix = mix_of(workload, config.enable_prefix_caching)
     usages: dict[float | None, Usage] = {}
 

@@ -227,6 +227,8 @@ class Dispatcher:
         self._held.pop(flight, None)
         leg.is_sent, leg.heard_at = True, now
         prefill, decode = leg.route.prefill, leg.route.decode
+        flight.timeline.prefill_instance = prefill.info.id
+        flight.timeline.decode_instance = decode.info.id
         self._lend_cores()
         if prefill is decode:
             self._send(flight, decode, now)

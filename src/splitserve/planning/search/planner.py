@@ -239,7 +239,9 @@ class Planner:
         rate = self._problem.rate
         suffices = rate and verdict.goodput >= rate * (1 - 1e-9)
         scale = verdict.report.slo_scale or math.inf
-        return verdict.choice.devices if suffices else math.inf, -verdict.goodput, scale
+        choice = verdict.choice
+        ranks = choice.copies * sum(phase.layout.size * count for phase, count in choice.groups)
+        return choice.devices if suffices else math.inf, -verdict.goodput, ranks, scale
 
 
 def _most_pooled_second(drafts: list[Draft]) -> list[Draft]:
