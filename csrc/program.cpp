@@ -152,7 +152,7 @@ void Program::attend(const RowBuffer& projected, const std::optional<RowBuffer>&
   require(ceil_div(layer.group_offset + layer.heads, layer.group_size) == layer.kv_heads,
           "the query heads don't match the KV heads");
   require_shape(projected, (layer.heads + 2 * layer.kv_heads) * head_dim, false);
-  require_shape(output, layer.heads * head_dim, false);
+  require_shape(output, layer.heads * head_dim, output.per_draw);
   if (rotations) require_shape(*rotations, head_dim, false);
   require(layer.window.value_or(1) > 0, "a window holds at least one position");
   const bool normalised = !layer.query_norm.empty();
@@ -167,7 +167,7 @@ void Program::attend(const RowBuffer& projected, const std::optional<RowBuffer>&
               layer.pool.size() == block_bytes * limits_.blocks,
           "the KV pool's shape doesn't match the model's");
 
-  const Attend op{
+  Attend op{
       .projected = projected.floats(),
       .rotations = rotations ? rotations->floats() : nullptr,
       .output = output.data(),
@@ -186,11 +186,19 @@ void Program::attend(const RowBuffer& projected, const std::optional<RowBuffer>&
       .key_norm = normalised ? keep(layer.key_norm, head_dim) : nullptr,
       .norm_epsilon = layer.norm_epsilon,
   };
-  const auto run = [=, this](const Step& step, int) {
-    kernels_.store_kv(pool_, op, step.batch());
-    kernels_.attend(pool_, op, step.batch());
-  };
-  record(output, run);
+  record(projected, [=, this](const Step& step, int) { kernels_.store_kv(pool_, op, step.batch()); });
+  if (output.per_draw) {
+    const auto drawn = [this](const RowBuffer& all) {
+      const RowBuffer some = rows(all.width, true);
+      select_drawn(all, some);
+      return some.floats();
+    };
+    op.projected = drawn(projected);
+    if (rotations) op.rotations = drawn(*rotations);
+  }
+  record(output, [=, this](const Step& step, int) {
+    kernels_.attend(pool_, op, output.per_draw ? step.drawn_batch() : step.batch());
+  });
 }
 
 void Program::select_drawn(const RowBuffer& input, const RowBuffer& output) {

@@ -77,6 +77,7 @@ class Program {
   // With `gates`, those are activated and multiply the product.
   void activate(const OperandBuffer& input, const Matrix& weights, Finish activation,
                 const std::optional<RowBuffer>& gates, const OperandBuffer& output);
+  // Stores every token's KV. An output with a row for each draw takes only those rows' queries.
   void attend(const RowBuffer& projected, const std::optional<RowBuffer>& rotations,
               const AttentionLayer& layer, const OperandBuffer& output);
   void select_drawn(const RowBuffer& input, const RowBuffer& output);

@@ -53,11 +53,19 @@ void Step::append(const Chunk& chunk) {
     token_ids_.push_back(token_id);
     positions_.push_back(position++);
   }
-  if (chunk.draws) drawn_rows_.push_back(tokens() - 1);
+  if (!chunk.draws) return;
+  drawn_spans_.push_back({int(drawn_rows_.size()), 1, position - 1, chunk.blocks.data()});
+  drawn_rows_.push_back(tokens() - 1);
+  drawn_positions_.push_back(position - 1);
 }
 
 Batch Step::batch() const {
   return {tokens(), token_ids_.data(), positions_.data(), int(spans_.size()), spans_.data()};
+}
+
+Batch Step::drawn_batch() const {
+  const int count = drawn_rows_.size();
+  return {count, nullptr, drawn_positions_.data(), count, drawn_spans_.data()};
 }
 
 }  // namespace splitserve

@@ -32,6 +32,7 @@ class Step {
   Step(const Step&) = delete;
 
   Batch batch() const;
+  Batch drawn_batch() const;  // of the drawn rows alone, numbered afresh
   int tokens() const { return token_ids_.size(); }
   // The rows whose logits are wanted.
   const std::vector<int>& drawn_rows() const { return drawn_rows_; }
@@ -40,8 +41,8 @@ class Step {
   void append(const Chunk& chunk);
 
   std::vector<Chunk> chunks_;  // spans point at their block tables
-  std::vector<int> token_ids_, positions_, drawn_rows_;
-  std::vector<Span> spans_;
+  std::vector<int> token_ids_, positions_, drawn_rows_, drawn_positions_;
+  std::vector<Span> spans_, drawn_spans_;
 };
 
 }  // namespace splitserve

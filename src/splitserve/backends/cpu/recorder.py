@@ -1,7 +1,8 @@
 """The decoder's ops, as entries in a native program.
 
 Calling the model once, on buffers rather than values, records its whole forward pass. Every layer
-reuses the same few buffers, and the residual is updated in place.
+reuses the same few buffers, and the residual is updated in place. Once the last layer has stored
+its KV, only the rows that draw a token go on.
 """
 
 from collections.abc import Callable
@@ -100,12 +101,13 @@ class Recorder:
         else:
             parts = [self._pack(part) for part in (query, key, value)]
         model, heads = self._model, self._shard.heads
+        is_last = self._shard.layers[layer] == model.num_layers - 1
         query_norm = _listed(head_norms.query if head_norms else None)
         key_norm = _listed(head_norms.key if head_norms else None)
 
         def record(x: OperandBuffer) -> OperandBuffer:
             projected = self._rows("projected", sum(part.matrix.outputs for part in parts), False)
-            output = self._operands("attended", len(heads) * model.head_dim, False)
+            output = self._operands("attended", len(heads) * model.head_dim, is_last)
             column = 0
             for part in parts:
                 self._project(x, part, projected, first_column=column)
@@ -136,7 +138,7 @@ class Recorder:
         if gate is not None and are_alike(gate, up):
             lone_gate, weights = None, self._pack(gate, up, gated=True)
         else:
-            lone_gate, weights = gate and self._pack(gate), self._pack(up)
+            lone_gate, weights = None if gate is None else self._pack(gate), self._pack(up)
         activation, width = Activation[self._model.activation], weights.matrix.outputs
 
         def record(x: OperandBuffer) -> OperandBuffer:
@@ -156,6 +158,8 @@ class Recorder:
         weights = self._pack(projection)
 
         def record(residual: RowBuffer, x: OperandBuffer) -> RowBuffer:
+            if x.per_draw:
+                residual = self._drawn(residual)
             # One rank keeps the old residual, so the group's sum is the new one.
             self._project(x, weights, residual, add=self._shard.tp_rank == 0)
             return self._summed(residual)
@@ -163,12 +167,7 @@ class Recorder:
         return record
 
     def sampled_rows(self) -> Callable[[RowBuffer], RowBuffer]:
-        def record(x: RowBuffer) -> RowBuffer:
-            output = self._rows("drawn", x.width, True)
-            self._program.select_drawn(x, output)
-            return output
-
-        return record
+        return self._drawn
 
     def logits(self, head: Weight | Quantized | None) -> Callable[[OperandBuffer], RowBuffer]:
         weights = self._token_table if head is None else self._pack(Linear(head))
@@ -189,6 +188,13 @@ class Recorder:
         rotations = self._program.rows(self._model.head_dim, per_draw=False)
         self._program.find_rotations(self._model.rope.frequencies, rotations)
         return rotations
+
+    def _drawn(self, x: RowBuffer) -> RowBuffer:
+        if x.per_draw:
+            return x
+        output = self._rows("drawn", x.width, True)
+        self._program.select_drawn(x, output)
+        return output
 
     def _summed(self, part: RowBuffer) -> RowBuffer:
         if (group := self._setup.collective) is not None:
