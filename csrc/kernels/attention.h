@@ -29,10 +29,10 @@ struct Attended {
       for (int d = 0; d < head_dim; d += kLanes) store(sums + d, load(next_sums + d));
       return;
     }
-    const float top = max(softmax.top, next.top);
-    const Floats mine = exp_negative(splat(softmax.top - top));
-    const Floats theirs = exp_negative(splat(next.top - top));
-    softmax = {top, softmax.total * mine[0] + next.total * theirs[0]};
+    const bool rises = next.top > softmax.top;
+    const Floats lesser = exp_negative(-magnitude(splat(softmax.top - next.top)));
+    const Floats mine = rises ? lesser : splat(1.f), theirs = rises ? splat(1.f) : lesser;
+    softmax = {rises ? next.top : softmax.top, softmax.total * mine[0] + next.total * theirs[0]};
     for (int d = 0; d < head_dim; d += kLanes) {
       store(sums + d, multiply_add(load(sums + d), mine, load(next_sums + d) * theirs));
     }

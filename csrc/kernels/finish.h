@@ -7,14 +7,15 @@
 namespace splitserve {
 namespace {
 
+template <class T>
 INLINE Floats activate(Finish kind, Floats x) {
   switch (kind) {
     case Finish::kSilu:
-      return x * sigmoid(x);
+      return x * sigmoid<T>(x);
     case Finish::kGelu:
       return x * normal_cdf(x);
     case Finish::kGeluTanh:  // (1 + tanh(y)) / 2 is sigmoid(2y)
-      return x * sigmoid(1.59576912f * x * polynomial(x * x, 0.044715f, 1.f));
+      return x * sigmoid<T>(1.59576912f * x * polynomial(x * x, 0.044715f, 1.f));
     default:
       return larger(Floats{}, x);
   }
@@ -36,6 +37,16 @@ INLINE void finish_rows(const Matmul& op, const float* sums, int first_row, int 
   }
 }
 
+// The usual case of `finish_operands`, with no choice left to make for each row.
+template <class T>
+INLINE void finish_gated_silu(const float* sums, int rows, T* to) {
+  for (int r = 0; r < rows; ++r, sums += kPanel, to += kStrip) {
+    UNROLL for (int c = 0; c < kStrip; c += kLanes) {
+      store(to + c, activate<T>(Finish::kSilu, load(sums + c)) * load(sums + kStrip + c));
+    }
+  }
+}
+
 template <class T>
 INLINE void finish_operands(const Matmul& op, const float* sums, const Operands<T>& output,
                             int tile, int panel) {
@@ -47,12 +58,12 @@ INLINE void finish_operands(const Matmul& op, const float* sums, const Operands<
     for (int c = 0; c < columns; c += kLanes) {
       Floats value = load(sums + c);
       if (op.weights.gated) {
-        value = activate(op.finish, value) * load(sums + kStrip + c);
+        value = activate<T>(op.finish, value) * load(sums + kStrip + c);
       } else if (op.gates) {
         const float* gates = op.gates + size_t(output.tiles.first(tile) + r) * op.output_width;
-        value *= activate(op.finish, load_first(gates + first + c, op.output_width - first - c, 0));
+        value *= activate<T>(op.finish, load_first(gates + first + c, op.output_width - first - c, 0));
       } else {
-        value = activate(op.finish, value);
+        value = activate<T>(op.finish, value);
       }
       store(row.at(first + c), value);
     }
@@ -70,6 +81,8 @@ INLINE void finish(const Matmul& op, float* sums, const Operands<T>& output, int
   }
   if (op.finish == Finish::kStore || op.finish == Finish::kAdd) {
     finish_rows(op, sums, output.tiles.first(tile), height, panel);
+  } else if (op.finish == Finish::kSilu && op.weights.gated) {
+    finish_gated_silu(sums, height, output.row(tile, 0).at(panel * kStrip));
   } else {
     finish_operands(op, sums, output, tile, panel);
   }

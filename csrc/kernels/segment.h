@@ -110,10 +110,15 @@ INLINE Softmax soften(float* scores, Sight sight, int count, T* weights) {
     store(last, lane_numbers() < uint32_t(seen) ? load(last) : splat(-kInfinity));
   }
   Floats tops = splat(-kInfinity), totals{};
-  for (int p = 0; p < whole; p += kLanes) tops = larger(tops, load(scores + p));
+  const auto pair = [=](int p) { return larger(load(scores + p), load(scores + p + kLanes)); };
+  const int fours = whole - whole % (4 * kLanes);  // one at a time would wait for the last
+  for (int p = 0; p < fours; p += 4 * kLanes) {
+    tops = larger(tops, larger(pair(p), pair(p + 2 * kLanes)));
+  }
+  for (int p = fours; p < whole; p += kLanes) tops = larger(tops, load(scores + p));
   const float top = largest_of(tops);
   for (int p = 0; p < whole; p += kLanes) {
-    const Floats weight = exp_negative(load(scores + p) - top);
+    const Floats weight = exp_negative_for<T>(load(scores + p) - top);
     totals += weight;
     store(weights + p, weight);
   }

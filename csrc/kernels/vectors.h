@@ -105,10 +105,21 @@ INLINE Floats exp_negative(Floats x) {
   return x < -64.f ? Floats{} : series * (Floats)((Words)rounded << 23);
 }
 
+// The same, as exactly as a result of type `T` can show: for bfloat16, within 1e-4.
+template <class T>
+INLINE Floats exp_negative_for(Floats x) {
+  if constexpr (sizeof(T) == sizeof(float)) return exp_negative(x);
+  constexpr float kLog2E = 1.44269504f, kRounder = 0x1.8p23f + 127;
+  const Floats power = larger(splat(-127.f), x * kLog2E);  // whose exponent's bits make a zero
+  const Floats rounded = power + kRounder, rest = power - (rounded - kRounder);
+  return polynomial(rest, 0.05517f, 0.24261f, 0.69326f, 0.99993f) * (Floats)((Words)rounded << 23);
+}
+
 INLINE Floats magnitude(Floats x) { return (Floats)((Words)x & 0x7FFFFFFF); }
 
+template <class T>
 INLINE Floats sigmoid(Floats x) {
-  const Floats small = exp_negative(-magnitude(x));
+  const Floats small = exp_negative_for<T>(-magnitude(x));
   return (x < 0.f ? small : splat(1.f)) / (1.f + small);
 }
 
