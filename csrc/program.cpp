@@ -186,7 +186,8 @@ void Program::attend(const RowBuffer& projected, const std::optional<RowBuffer>&
       .key_norm = normalised ? keep(layer.key_norm, head_dim) : nullptr,
       .norm_epsilon = layer.norm_epsilon,
   };
-  record(projected, [=, this](const Step& step, int) { kernels_.store_kv(pool_, op, step.batch()); });
+  record(projected,
+         [=, this](const Step& step, int) { kernels_.store_kv(pool_, op, step.batch()); });
   if (output.per_draw) {
     const auto drawn = [this](const RowBuffer& all) {
       const RowBuffer some = rows(all.width, true);

@@ -61,7 +61,8 @@ INLINE void finish_operands(const Matmul& op, const float* sums, const Operands<
         value = activate<T>(op.finish, value) * load(sums + kStrip + c);
       } else if (op.gates) {
         const float* gates = op.gates + size_t(output.tiles.first(tile) + r) * op.output_width;
-        value *= activate<T>(op.finish, load_first(gates + first + c, op.output_width - first - c, 0));
+        value *=
+            activate<T>(op.finish, load_first(gates + first + c, op.output_width - first - c, 0));
       } else {
         value = activate<T>(op.finish, value);
       }
