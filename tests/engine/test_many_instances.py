@@ -6,7 +6,8 @@ from splitserve.spec.errors import OverloadedError
 from tests.support.engine import Engine, random_prompt
 from tests.support.oracle import oracle
 
-PROMPTS = [random_prompt(30 + n, "many") for n in range(16)]
+# Nearly all of each is in whole blocks, so its cache outweighs an instance's pace.
+PROMPTS = [random_prompt(65 + n % 4, f"many {n}") for n in range(16)]
 
 
 @pytest.mark.parametrize(
@@ -28,7 +29,7 @@ def test_every_instance_serves_and_a_repeated_prompt_finds_its_cache(tiny_llama,
             for prompt in PROMPTS:
                 stream = engine.submit(prompt, 2)
                 stream.result()
-                assert stream.tokens[0].cached_tokens >= 16
+                assert stream.tokens[0].cached_tokens == 64
 
 
 def test_shedding_refuses_a_late_request_before_any_compute(tiny_llama):

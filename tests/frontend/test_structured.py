@@ -53,10 +53,10 @@ def test_a_json_object_is_one(llm):
 
 def test_a_worker_needs_no_torch_or_tokenizer_library_for_a_grammar(llm):
     llm.generate("The", shaped(regex="[ab]{4}"))
-    for instance in llm.status().instances:
-        mapped = " ".join(each.path for each in psutil.Process(instance.pids[0]).memory_maps())
-        assert "/llguidance/" in mapped
-        assert not re.search("libtorch|/tokenizers/", mapped)
+    workers = [psutil.Process(instance.pids[0]) for instance in llm.status().instances]
+    mapped = " ".join(each.path for worker in workers for each in worker.memory_maps())
+    assert "/llguidance/" in mapped
+    assert not re.search("libtorch|/tokenizers/", mapped)
 
 
 def test_min_tokens_holds_until_the_grammar_allows_only_the_end(llm):

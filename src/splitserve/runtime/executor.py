@@ -40,6 +40,7 @@ Reply = Callable[[Outcome], None]
 
 _PULL_THREADS = 4  # for each source
 _COMPILE_THREADS = 2
+_IDLE_S = 0.005  # longer than the scheduler takes between two steps
 
 
 class MessagePipeline:
@@ -107,7 +108,7 @@ class Executor:
             self._log = StepLog.if_asked_for(self._launch, self._worker.backend.name)
             self._on_loop(on_loaded, self._worker)
             while True:
-                self._begin_step(*self._steps.get())
+                self._begin_step(*self._next_step())
 
         threading.Thread(target=self._guarded, args=(run,), name="compute", daemon=True).start()
 
@@ -137,6 +138,14 @@ class Executor:
             self._on_loop(reply, self._worker.kv.prove(order.source, who, self._pull_timeout_s / 4))
 
         self._proofs.submit(self._guarded, run)
+
+    def _next_step(self) -> tuple[StepPlan, Reply]:
+        try:
+            return self._steps.get(timeout=_IDLE_S)
+        except queue.Empty:
+            while self._steps.empty() and self._worker.kv.memory.commit_ahead():
+                pass
+            return self._steps.get()
 
     def _begin_step(self, plan: StepPlan, reply: Reply) -> None:
         self._began.append(time.monotonic())

@@ -1,6 +1,7 @@
 """A KV pool in host memory. Pages are committed as they are first written."""
 
 import contextlib
+import ctypes
 import mmap
 import os
 import socket
@@ -18,6 +19,9 @@ Bytes = NDArray[np.uint8]
 
 _DIRECT_PIECE_BYTES = 1 << 16
 _BATCH_BYTES = 1 << 20
+_MADV_POPULATE_WRITE = 23
+_madvise = ctypes.CDLL(None).madvise  # `mmap.madvise` would keep the GIL
+_madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
 
 
 class HostPool:
@@ -42,6 +46,11 @@ class HostPool:
     @property
     def region(self) -> Region:
         return Region(self.array.ctypes.data, self.array.nbytes, None)
+
+    def commit(self, start: int, end: int) -> bool:
+        """Fault these bytes in, and change none. False where that fails, as before Linux 5.14."""
+        start -= start % mmap.PAGESIZE
+        return not _madvise(self.array.ctypes.data + start, end - start, _MADV_POPULATE_WRITE)
 
     def place(self, window: Window) -> Place:
         return Place(self.array.ctypes.data, self.shape, window)

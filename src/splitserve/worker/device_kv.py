@@ -67,6 +67,9 @@ class DeviceKv:
 
         return wait
 
+    def commit_ahead(self) -> bool:
+        return False
+
     def read(self, window: Window) -> Iterator[memoryview]:
         for batch, staging in self._batches(window):
             self._stage(batch, staging, outward=True)

@@ -26,6 +26,10 @@ TRANSPORTS: dict[str, Callable[[HostPool, Network], Transport]] = {
     "tcp": TcpTransport,
 }
 
+# On a virtual machine, the faults of a new pool can add a tenth to a prefill.
+_COMMITTED_AHEAD_BYTES = 64 << 20
+_COMMIT_BYTES = 256 << 10  # a step that arrives waits for this much
+
 
 class HostKv:
     """Implements `KvMemory`."""
@@ -36,6 +40,7 @@ class HostKv:
         self.shape = shape
         self.pool = HostPool(shape, shareable=shareable)
         self._swap = HostPool(swap_shape, shareable=False)
+        self._used_bytes = self._committed_bytes = 0  # the pool is used from its start onwards
 
     def swap(self, plan: StepPlan) -> None:
         pool, swap = self.pool.array, self._swap.array
@@ -45,9 +50,22 @@ class HostKv:
             pool[block] = swap[slot]
         for source, target in plan.copies:
             pool[target] = pool[source]
+        if plan.chunks:
+            blocks = 1 + max([chunk.blocks[-1] for chunk in plan.chunks])
+            self._used_bytes = max(self._used_bytes, blocks * pool.strides[0])
 
     def fence(self) -> Callable[[], None]:
         return lambda: None
+
+    def commit_ahead(self) -> bool:
+        start = max(self._committed_bytes, self._used_bytes)
+        end = min(self._used_bytes + _COMMITTED_AHEAD_BYTES, self.shape.size_bytes)
+        if not self._used_bytes or start >= end:
+            return False
+        self._committed_bytes = min(start + _COMMIT_BYTES, end)
+        if not self.pool.commit(start, self._committed_bytes):
+            self._committed_bytes = self.shape.size_bytes
+        return True
 
 
 def load_on_host(

@@ -33,6 +33,9 @@ class KvMemory(Protocol):
     def fence(self) -> Callable[[], None]:
         """Calling the result waits for the steps and swaps that have been begun so far."""
 
+    def commit_ahead(self) -> bool:
+        """Take a few of the page faults that later steps would. False once there are none."""
+
 
 class RankKv:
     def __init__(
