@@ -97,10 +97,11 @@ class CacheAware(Policy):
 
         def prefill_cost(member: Member) -> float:
             tokens = member.all_queued_tokens + length - best + (best - cached(member)) * weight
-            tokens += RECENT_WEIGHT * member.recent_tokens
             if decodes_too or member.info.role == "decode":
                 tokens += length * _decode_cost(member, length)
-            return tokens * _pace_among_peers(member, usual_pace)
+            # Recent work only breaks ties, so a hiccup in the pace must not magnify it.
+            recent = RECENT_WEIGHT * member.recent_tokens
+            return tokens * _pace_among_peers(member, usual_pace) + recent
 
         prefill = min(choices, key=prefill_cost)
         choices = [prefill] if job.in_place else decode_choices(prefill, members)
