@@ -58,6 +58,7 @@ format: $(VENV)/.extra-dev
 bench: $(addprefix $(VENV)/.extra-,dev ray mooncake nixl)  ## The figures in docs/performance.md; keep the machine quiet
 	$(BIN)/python -m benchmarks.step
 	$(BIN)/python -m benchmarks.serving
+	$(BIN)/python -m benchmarks.quantized
 	$(BIN)/python -m benchmarks.layouts
 	$(BIN)/python -m benchmarks.sampling
 	$(BIN)/python -m benchmarks.launchers
@@ -65,6 +66,9 @@ bench: $(addprefix $(VENV)/.extra-,dev ray mooncake nixl)  ## The figures in doc
 	$(BIN)/python -m benchmarks.routing
 	$(BIN)/python -m benchmarks.relay
 	$(BIN)/python -m benchmarks.transports
+	$(BIN)/python -m benchmarks.observing
+	$(BIN)/python -m benchmarks.simulator
+	$(BIN)/python -m benchmarks.accuracy
 
 bench-peers: $(VENV)/.extra-dev  ## Against vLLM, OpenVINO GenAI and llama.cpp, installed in PEERS; see docs/peers.md
 	$(BIN)/python -m benchmarks.peers --folder "$(PEERS)" --model "$(MODEL)" $(ARGS)

@@ -2,7 +2,8 @@
 
 Each mode is profiled, and then serves each workload: near saturation, at 30% and 60% of its
 capacity, and in a search for goodput. The simulator gets the same requests at the same times.
-The last column is the live steps' time over the profile's, which shows drift and contention.
+The last two columns tell drift from the simulator's own error: the live steps' time over the
+profile's, and the error with costs fitted to those very steps.
 """
 
 import argparse
@@ -27,8 +28,8 @@ from splitserve.planning.load.run import Run
 from splitserve.planning.load.target import Target
 from splitserve.planning.measuring.live_server import LiveServer
 from splitserve.spec.config import EngineConfig
-from splitserve.workload.goodput import search_goodput
-from splitserve.workload.report import Objectives, Report
+from splitserve.workload.goodput import Trial, estimate_goodput
+from splitserve.workload.report import Objectives
 from splitserve.workload.requests import Request, Workload
 from splitserve.workload.synthetic import synthetic
 
@@ -37,9 +38,9 @@ MODES = ("colocated", "split")
 LOADS: dict[Kind, float] = {"saturation": 0.9, "30%": 0.3, "60%": 0.6}
 # A profile is of a pool whose pages are in place. A small one soon is.
 POOL_TOKENS = 16384
-FEWEST_REQUESTS = {"saturation": 10, "30%": 5, "60%": 7, "goodput": 10, "plan": 10}
-# The search's first step is 1.4 times, so it can end with the run that brackets its first.
-BRACKET, MOST_RUNS = 0.45, 3
+FEWEST_REQUESTS = {"saturation": 20, "30%": 11, "60%": 21, "goodput": 20, "plan": 20}
+# A search starts half a step under the prediction, and goes on until two runs bracket the answer.
+STEP, MOST_RUNS = 1.2, 4
 
 
 class Live:
@@ -100,7 +101,9 @@ class Session:
         for number, (command, options) in enumerate(choices[: args.candidates], 1):
             print(f"choice {number}: {command}", flush=True)
             steps = f"steps-choice-{number}"
+            options |= {"kv_cache_tokens": POOL_TOKENS}
             with self._serving(options, steps) as live:
+                live.touch_whole_pool()
                 cell = Cell(
                     f"choice {number} {preset}", args.model, options, preset, profile, steps
                 )
@@ -114,15 +117,18 @@ class Session:
         rate = LOADS[kind] * twin.capacity() if kind in LOADS else twin.goodput(40).rate
         requests = requests or max(FEWEST_REQUESTS[kind], round(rate * self._args.seconds))
 
-        def run_at(rate: float) -> Report:
+        def run_at(rate: float) -> None:
             runs.append(live.run(synthetic(cell.preset, requests).at_rate(rate), objectives))
-            return runs[-1].report
 
         if kind in LOADS:
             run_at(rate)
         else:
-            start = twin.goodput(requests).rate or twin.capacity() / 2
-            search_goodput(run_at, start, tolerance=BRACKET, max_runs=MOST_RUNS, min_rate=start / 2)
+            run_at((twin.goodput(requests).rate or twin.capacity() / 2) / STEP**0.5)
+            while len(runs) < MOST_RUNS:
+                found = estimate_goodput([Trial(run.rate, run.report) for run in runs])
+                if not found.bound:
+                    break
+                run_at(found.passed_at * STEP if found.passed_at else found.missed_at / STEP)
         record = Record(cell, kind, requests, runs)
         with (self._folder / "runs.jsonl").open("ab") as file:
             file.write(msgspec.json.encode(record) + b"\n")

@@ -22,7 +22,10 @@ from splitserve.workload.synthetic import synthetic
 
 FORMAT_VERSION = 1
 TARGET, PLAN_TARGET = 0.15, 0.10
-HEADING = f"{'cell':<20}{'figure':<38}{'live':>9}{'simulated':>11}{'error':>8}{'':<6}{'steps':>7}"
+HEADING = (
+    f"{'cell':<20}{'figure':<38}{'live':>9}{'simulated':>11}{'error':>8}{'':<6}{'steps':>7}"
+    f"{'refitted':>10}"
+)
 
 Kind = Literal["30%", "60%", "saturation", "goodput", "plan"]
 
@@ -78,33 +81,32 @@ class Twin:
         """Requests a second with a full queue. Utilisation is a share of this."""
         return self.report(100, math.inf).throughput.requests
 
-    def goodput(self, requests: int) -> Goodput:
+    def goodput(self, requests: int, cluster: Cluster | None = None) -> Goodput:
         return search_goodput(
-            lambda rate: self.report(requests, rate), self.capacity() / 2, tolerance=0.02
+            lambda rate: self.report(requests, rate, cluster), self.capacity() / 2, tolerance=0.02
         )
 
     def rows(self, record: Record) -> Iterator[str]:
         name, [first, *_] = record.cell.name, record.runs
         pace = self._pace(record.runs)
+        try:
+            fitted = fit_to_logs(self._logs(record.runs), self._profile)
+        except ConfigError as error:
+            yield f"{name:<20}{record.kind}: {error}"
+            return
+        refitted = self._cluster_with(fitted.costs(self._model))
+        clusters = refitted if record.kind == "saturation" else self._cluster, refitted
         if record.kind in ("goodput", "plan"):
-            live, simulated = record.goodput, self.goodput(record.requests)
+            live = record.goodput
+            simulated = [self.goodput(record.requests, each).rate for each in clusters]
             unsure = f" ({live.bound} bound)" if live.bound else ""
             figure = f"goodput of {record.requests}{unsure}"
-            yield _row(name, figure, live.rate, simulated.rate, pace, is_sure=not unsure)
+            yield _row(name, figure, live.rate, *simulated, pace, is_sure=not unsure)
             return
-        cluster = None
-        if record.kind == "saturation":
-            try:
-                fitted = fit_to_logs(self._logs(record.runs), self._profile)
-            except ConfigError as error:
-                yield f"{name:<20}saturation: {error}"
-                return
-            cluster = self._cluster_with(fitted.costs(self._model))
-        predicted = self.report(record.requests, first.rate, cluster)
+        reports = first.report, *(self.report(record.requests, first.rate, c) for c in clusters)
         for label in ("TTFT", "TPOT"):
-            live_s, simulated_s = (getattr(r, label.lower()).p50 for r in (first.report, predicted))
+            milliseconds = [1e3 * (getattr(each, label.lower()).p50 or 0.0) for each in reports]
             figure = f"{label} ms, {record.kind}, {record.requests} at {first.rate:.2f}/s"
-            milliseconds = 1e3 * (live_s or 0.0), 1e3 * (simulated_s or 0.0)
             yield _row(name, figure, *milliseconds, pace, is_sure=not first.report.failures)
 
     def _cluster_with(self, costs: Costs) -> Cluster:
@@ -139,9 +141,16 @@ def plan_row(records: Sequence[Record]) -> str:
 
 
 def _row(
-    name: str, figure: str, live: float, simulated: float, pace: float, *, is_sure: bool
+    name: str,
+    figure: str,
+    live: float,
+    simulated: float,
+    refitted: float,
+    pace: float,
+    *,
+    is_sure: bool,
 ) -> str:
-    error = simulated / live - 1 if live else math.nan
+    error, own_error = (each / live - 1 if live else math.nan for each in (simulated, refitted))
     verdict = "ok" if abs(error) <= TARGET and is_sure else "MISS"
     figures = f"{live:>9.4g}{simulated:>11.4g}{error:>+8.1%}"
-    return f"{name:<20}{figure:<38}{figures} {verdict:<5}{pace:>7.2f}"
+    return f"{name:<20}{figure:<38}{figures} {verdict:<5}{pace:>7.2f}{own_error:>+10.1%}"

@@ -33,7 +33,11 @@ class Case:
         pairs = sum(range(self.length - self.tokens + 1, self.length + 1))
         attention = pairs * model.num_layers * model.num_heads * 2 * model.head_dim
         each = self.tokens * _layer_weights(model) + attention + _head_weights(model)
-        return 2 * self.sequences * each
+        # Rows that draw no token need only their K and V from the last layer.
+        kv_weights = 2 * model.num_kv_heads * model.head_dim * model.hidden_size
+        spared = (self.tokens - 1) * (_layer_weights(model) // model.num_layers - kv_weights)
+        spared += (pairs - self.length) * model.num_heads * 2 * model.head_dim
+        return 2 * self.sequences * (each - spared)
 
     def chunks(self, vocab_size: int, random: np.random.Generator) -> list[Chunk]:
         tables = random.permutation(self.sequences * self.blocks_each)

@@ -12,6 +12,9 @@ def test_the_limits_count_smollms_matrices_and_kv():
     decode = Case("decode", sequences=16, tokens=1, length=256)
     assert decode.size_bytes(model, "bfloat16") == 2 * matrices + 16 * 256 * 23_040
     assert decode.flops(model) == 16 * (2 * matrices + 256 * 30 * 4 * 576)
+    layer, kv = (matrices - 49_152 * 576) // 30, 2 * 192 * 576
+    first_row = 2 * (29 * layer + kv) + 29 * 4 * 576
+    assert Case("", 1, 2, 2).flops(model) == Case("", 1, 1, 2).flops(model) + first_row
 
 
 def test_a_report_has_a_line_for_each_case(tiny_llama):

@@ -12,8 +12,8 @@ _INTRODUCTION = """\
 `python -m splitserve.cli.reference > docs/options.md` writes this page from the code.
 
 A flag may be written with hyphens or underscores. MODEL is a Hugging Face name or a folder.
-`-tp` and `-pp` are short for `--tensor-parallel-size` and `--pipeline-parallel-size`, and
-`--distributed-executor-backend mp` or `ray` means `--launcher local` or `ray`.
+`-tp`, `-pp` and `-q` are short for `--tensor-parallel-size`, `--pipeline-parallel-size` and
+`--quantization`, and `--distributed-executor-backend mp` or `ray` means `--launcher local` or `ray`.
 
 ## A file of flags
 
