@@ -59,7 +59,7 @@ def test_vllm_router_joins_the_halves(tiny_llama):
         chunks = [json.loads(event[6:]) for event in events if event.startswith("data: {")]
         assert "".join(chunk["choices"][0]["text"] for chunk in chunks) == whole["text"]
         for half in halves:
-            half.wait_until_idle()
+            half.wait_for_counters()
         assert consumer.instance()["prompt_tokens_computed"] == 3
         direct = producer.client.chat.completions.create(
             model=producer.model,
@@ -106,7 +106,7 @@ def test_mooncakes_first_flow_on_one_machine(tiny_llama, tmp_path, etcd):
             consumer.consume(next(fresh))
         consumer.wait_for_log("it never had this prompt")
         for half in halves:
-            half.wait_until_idle()
+            half.wait_for_counters()
         assert consumer.instance()["prompt_tokens_computed"] == 1 + 1 + 100
         assert consumer.status()["handoffs"]["transport"] == "mooncake"
         first, last = (base64.b64encode(key).decode() for key in (b"mooncake/", b"mooncake0"))

@@ -50,7 +50,7 @@ def test_models_and_status_describe_the_deployment(server):
     assert (model.id, model.max_model_len) == ("tiny", 2048)
     assert server.client.models.retrieve("tiny") == model
 
-    server.wait_until_idle()
+    server.wait_for_counters()
     before = server.status()["handoffs"]["completed"]
     server.http.post("/v1/completions", json=LONG | {"max_tokens": 4}).raise_for_status()
     wait_until(lambda: server.status()["handoffs"]["completed"] == before + 1, "the hand-off")
@@ -87,7 +87,7 @@ def test_clients_that_leave_while_they_wait_free_their_requests(server, tiny_lla
 
 def test_a_client_that_leaves_mid_stream_or_mid_body_frees_all_its_prompts(server):
     def generated():
-        server.wait_until_idle()
+        server.wait_for_counters()
         return sum(each["tokens_generated"] for each in server.status()["instances"])
 
     before = generated()

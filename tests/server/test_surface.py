@@ -23,7 +23,7 @@ def post(server, path, **body):
 
 def test_three_choices_of_eight_requests_compute_and_count_each_prompt_once(server):
     def computed():
-        server.wait_until_idle()
+        server.wait_for_counters()
         return sum(each["prompt_tokens_computed"] for each in server.status()["instances"])
 
     before = computed()

@@ -160,6 +160,12 @@ class Server(Program):
     def wait_until_idle(self):
         wait_until(lambda: is_idle(self.status()), "the server to hold nothing")
 
+    def wait_for_counters(self):
+        """A status may be a second old, so an idle one may predate work that has come and gone."""
+        self.wait_until_idle()
+        time.sleep(1)
+        self.wait_until_idle()
+
     def stop(self):
         for name in ("http", "client"):
             if name in vars(self):
