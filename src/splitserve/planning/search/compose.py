@@ -34,7 +34,8 @@ class Draft(NamedTuple):
     @property
     def merit(self) -> float:
         stages = sum(phase.layout.size for phase, _ in self.choice.groups)
-        return self.estimate * (1 - _COST_OF_COPIES) ** math.log2(self.choice.copies) / stages**0.01
+        discount = math.pow(1 - _COST_OF_COPIES, math.log2(self.choice.copies))
+        return self.estimate * discount / math.pow(stages, 0.01)
 
 
 def compose(problem: Problem, family: Family, devices: int) -> Draft | None:

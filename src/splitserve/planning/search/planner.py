@@ -177,8 +177,7 @@ class Planner:
         """With too few devices for an instance of each role, the two share them."""
         problem, kinds = self._problem, self._kinds.by_role
         is_part = problem.site.is_cpu and problem.devices < problem.site.devices_per_node
-        is_pinned = any(map(problem.pinned_count, ("prefill", "decode")))
-        if is_part or is_pinned or not (kinds["prefill"] and kinds["decode"]):
+        if is_part or problem.pins_a_role or not (kinds["prefill"] and kinds["decode"]):
             return []
         pair = kinds["prefill"][0], kinds["decode"][0]
         choice = Choice("split", tuple((kind.phase, 1) for kind in pair), problem.devices)
@@ -220,7 +219,7 @@ class Planner:
         """The best split, with devices moved to the role that limits it."""
         problem = self._problem
         splits = [each for each in verdicts if each.choice.mode == "split" and each.goodput]
-        if not splits or problem.rate or any(map(problem.pinned_count, ("prefill", "decode"))):
+        if not splits or problem.rate or problem.pins_a_role:
             return []
         best = min(splits, key=self._rank)
         if best.limit.role is None:

@@ -98,6 +98,10 @@ class Problem:
         value: int | None = self.given.get(f"{role}_{name}") or self.given.get(_SHARED_NAMES[name])
         return value
 
+    @property
+    def pins_a_role(self) -> bool:
+        return bool(self.pinned_count("prefill") or self.pinned_count("decode"))
+
     def pinned_count(self, role: Role) -> int | None:
         return self.given.get("instances" if role == "both" else role)
 
