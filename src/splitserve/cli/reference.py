@@ -13,7 +13,7 @@ _INTRODUCTION = """\
 
 A flag may be written with hyphens or underscores. MODEL is a Hugging Face name or a folder.
 `-tp`, `-pp` and `-q` are short for `--tensor-parallel-size`, `--pipeline-parallel-size` and
-`--quantization`, and `--distributed-executor-backend mp` or `ray` means `--launcher local` or `ray`.
+`--quantization`. `--distributed-executor-backend mp` or `ray` means `--launcher local` or `ray`.
 
 ## A file of flags
 
