@@ -14,6 +14,7 @@ from splitserve.runtime.pairing import transports_in_use
 from splitserve.runtime.router import Router
 from splitserve.runtime.settings import length_limit
 from splitserve.runtime.status import joined_status, member_status
+from splitserve.runtime.tasks import cancel_and_wait
 from splitserve.spec.cluster import Announcement, Answer, Standing, Terms, seal, ticket_of, unseal
 from splitserve.spec.config import EngineConfig
 from splitserve.spec.errors import ConfigError, PeerError
@@ -74,8 +75,7 @@ class Gateway(Router):
 
     async def _stop(self) -> None:
         if self._following:
-            self._following.cancel()
-            await asyncio.wait([self._following])
+            await cancel_and_wait(self._following)
         if self._board:
             await self._board.close()
 

@@ -17,6 +17,7 @@ from splitserve.runtime.discovery.reach import RETRY_S, Patience, address_that_r
 from splitserve.runtime.launchers.choice import chosen_host, make_launcher, worker_network
 from splitserve.runtime.settings import settle
 from splitserve.runtime.supervisor import Supervisor
+from splitserve.runtime.tasks import cancel_and_wait
 from splitserve.spec import cluster
 from splitserve.spec.cluster import Announcement, Answer, NoJoinersError, Terms, WrongTokenError
 from splitserve.spec.config import EngineConfig
@@ -67,9 +68,7 @@ class Joiner:
         try:
             await asyncio.gather(*parts)
         finally:
-            for part in parts:
-                part.cancel()
-            await asyncio.wait(parts)
+            await cancel_and_wait(*parts)
 
     async def drain(self, timeout_s: float) -> None:
         logger.info("%s: draining, for at most %g s", self._id, timeout_s)
