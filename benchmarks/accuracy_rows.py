@@ -8,12 +8,12 @@ from typing import Any, Literal
 import msgspec
 
 from splitserve.models.source import find_configured_model
-from splitserve.planning.assembly import Site, assemble
-from splitserve.planning.cluster import Cluster
-from splitserve.planning.costs import Costs
+from splitserve.planning.costs.base import Costs
+from splitserve.planning.costs.loading import read_profile
 from splitserve.planning.measuring.step_logs import Log, fit_to_logs, read_logs
-from splitserve.planning.profiles import read_profile
-from splitserve.planning.simulator import simulate
+from splitserve.planning.simulator.assembly import Site, assemble
+from splitserve.planning.simulator.cluster import Cluster
+from splitserve.planning.simulator.run import simulate
 from splitserve.spec.config import EngineConfig
 from splitserve.spec.errors import ConfigError
 from splitserve.workload.goodput import Goodput, Trial, estimate_goodput, search_goodput

@@ -17,9 +17,9 @@ from typing import Any
 import msgspec
 
 from splitserve.models.source import find_model
-from splitserve.planning.assembly import Site, assemble
-from splitserve.planning.profiles import load_costs
-from splitserve.planning.simulator import simulate
+from splitserve.planning.costs.loading import load_costs
+from splitserve.planning.simulator.assembly import Site, assemble
+from splitserve.planning.simulator.run import simulate
 from splitserve.spec.config import EngineConfig
 from splitserve.workload.goodput import search_goodput
 from splitserve.workload.report import TARGET_ATTAINMENT, Report

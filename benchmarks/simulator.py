@@ -16,11 +16,11 @@ import msgspec
 
 from benchmarks.probe import cpu_name
 from splitserve.models.source import find_model
-from splitserve.planning.assembly import Site, assemble
-from splitserve.planning.bounds import Replica, largest
-from splitserve.planning.profiles import load_costs
-from splitserve.planning.simulator import simulate
-from splitserve.planning.traffic import mix_of
+from splitserve.planning.costs.loading import load_costs
+from splitserve.planning.simulator.assembly import Site, assemble
+from splitserve.planning.simulator.bounds import Replica, largest
+from splitserve.planning.simulator.run import simulate
+from splitserve.planning.simulator.traffic import mix_of
 from splitserve.spec.config import EngineConfig
 from splitserve.workload.synthetic import synthetic
 from splitserve.workload.traces import read_trace

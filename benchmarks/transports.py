@@ -24,7 +24,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from benchmarks.deployed import between, deployed, run
-from splitserve.cli.bench_transfer import local_target
+from splitserve.cli.bench.transfer import local_target
 from splitserve.models.source import find_model
 from splitserve.spec.errors import ConfigError
 from splitserve.spec.kv import PoolShape

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
-from splitserve.runtime.launchers.ray_cluster import cluster_is_at_hand
+from splitserve.runtime.launchers.ray.cluster import cluster_is_at_hand
 from splitserve.spec.config import OPTIONS, EngineConfig
 from splitserve.spec.errors import ConfigError
 

@@ -11,7 +11,7 @@ import pytest
 
 from splitserve.cli.flags import engine_config
 from splitserve.cli.main import build_parser
-from splitserve.planning.roofline import GPUS
+from splitserve.planning.costs.roofline import GPUS
 from splitserve.spec.config import OPTIONS, EngineConfig
 from tests.support.oracle import oracle
 from tests.support.server import COMMAND

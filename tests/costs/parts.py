@@ -3,10 +3,10 @@
 import json
 
 from splitserve.models.source import find_model
-from splitserve.planning.costs import Hardware, Link, Sharing
-from splitserve.planning.curves import Collectives, Curve, Ramp
-from splitserve.planning.profile_file import Profile
-from splitserve.planning.roofline import ASSUMED_HOST
+from splitserve.planning.costs.base import Hardware, Link, Sharing
+from splitserve.planning.costs.curves import Collectives, Curve, Ramp
+from splitserve.planning.costs.profile_file import Profile
+from splitserve.planning.costs.roofline import ASSUMED_HOST
 from splitserve.spec.steps import Subject
 
 LLAMA_8B = {

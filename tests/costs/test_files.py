@@ -7,9 +7,9 @@ import random
 import msgspec
 import pytest
 
+from splitserve.planning.costs.loading import load_costs, read_profile
+from splitserve.planning.costs.profile_file import check_writable, save_profile
 from splitserve.planning.measuring.step_logs import fit_to_logs, read_logs
-from splitserve.planning.profile_file import check_writable, save_profile
-from splitserve.planning.profiles import load_costs, read_profile
 from splitserve.runtime.step_log import StepLog
 from splitserve.spec import steps
 from splitserve.spec.config import EngineConfig

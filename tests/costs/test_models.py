@@ -9,10 +9,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from splitserve.planning.costs import Sharing
-from splitserve.planning.fitting import Sample, fit_and_check, fit_curve, nonnegative_fit
+from splitserve.planning.costs.base import Sharing
+from splitserve.planning.costs.fitting import Sample, fit_and_check, fit_curve, nonnegative_fit
+from splitserve.planning.costs.loading import load_costs
 from splitserve.planning.measuring.probes import Bounds, Plans, probes_to_fit, probes_to_hold_out
-from splitserve.planning.profiles import load_costs
 from splitserve.spec.config import EngineConfig
 from splitserve.spec.errors import ConfigError
 from splitserve.spec.geometry import Layout

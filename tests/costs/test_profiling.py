@@ -7,8 +7,8 @@ import signal
 import pytest
 
 from splitserve.models.source import find_model
+from splitserve.planning.costs.loading import load_costs, read_profile
 from splitserve.planning.measuring.step_logs import read_logs
-from splitserve.planning.profiles import load_costs, read_profile
 from splitserve.runtime.placement import find_cores, seat_ranks
 from splitserve.spec.config import EngineConfig
 from splitserve.spec.geometry import Layout

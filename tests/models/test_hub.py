@@ -31,7 +31,7 @@ try:
     options = json.loads(sys.argv[4])
     found = source.find_model(sys.argv[1], dummy_weights=sys.argv[2] == "True", **options)
     if os.environ.get("AS_ANOTHER_NODE"):
-        from splitserve.runtime.launchers.ray_actor import find_copy
+        from splitserve.runtime.launchers.ray.actor import find_copy
         shutil.rmtree(found.download_dir)
         print(find_copy(found).folder)
     else:

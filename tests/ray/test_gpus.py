@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from splitserve.runtime.launchers.ray_plan import Node, check_cluster, gpu_demand
+from splitserve.runtime.launchers.ray.reservations import Node, check_cluster, gpu_demand
 from splitserve.spec.errors import ConfigError
 from splitserve.spec.geometry import Layout
 

@@ -10,9 +10,9 @@ import pytest
 
 from splitserve import ConfigError, ModelError, __version__
 from splitserve.models.source import find_model
-from splitserve.runtime.launchers.ray_actor import Posting, RankActor, find_copy
-from splitserve.runtime.launchers.ray_cluster import choose_cluster, cluster_is_at_hand
-from splitserve.runtime.launchers.ray_plan import Node, check_cluster, cpu_demand, place
+from splitserve.runtime.launchers.ray.actor import Posting, RankActor, find_copy
+from splitserve.runtime.launchers.ray.cluster import choose_cluster, cluster_is_at_hand
+from splitserve.runtime.launchers.ray.reservations import Node, check_cluster, cpu_demand, place
 from splitserve.runtime.placement import Cores
 from splitserve.runtime.settings import settle
 from splitserve.spec.config import EngineConfig
@@ -111,7 +111,7 @@ def test_a_rank_takes_its_nodes_address_and_a_share_of_what_was_free(
     fields, threads, cores, tiny_llama, monkeypatch
 ):
     eight = Cores(tuple((cpu,) for cpu in range(8)))
-    monkeypatch.setattr("splitserve.runtime.launchers.ray_actor.find_cores", lambda: eight)
+    monkeypatch.setattr("splitserve.runtime.launchers.ray.actor.find_cores", lambda: eight)
     monkeypatch.delenv("VLLM_HOST_IP", raising=False)
     launch = prepare(tiny_llama, **fields)
     assert (launch.network.host, launch.threads, launch.cores) == ("node", threads, cores)

@@ -5,9 +5,9 @@ import shlex
 import pytest
 
 from splitserve import ConfigError
-from splitserve.cli import plan_report
 from splitserve.cli.flags import engine_config
 from splitserve.cli.main import build_parser
+from splitserve.cli.output import plan_report
 from splitserve.planning.search.planner import Planner
 from splitserve.planning.search.problem import Problem
 from splitserve.planning.search.workers import start_workers

@@ -4,10 +4,10 @@ import statistics
 
 import pytest
 
-from splitserve.planning.assembly import assemble
-from splitserve.planning.bounds import cluster_ceiling
-from splitserve.planning.costs import Link
-from splitserve.planning.traffic import excerpt, mix_of
+from splitserve.planning.costs.base import Link
+from splitserve.planning.simulator.assembly import assemble
+from splitserve.planning.simulator.bounds import cluster_ceiling
+from splitserve.planning.simulator.traffic import excerpt, mix_of
 from splitserve.spec.config import EngineConfig
 from splitserve.workload.synthetic import synthetic, with_arrivals
 from tests.simulator.toys import KV_TOKEN_BYTES, LinearSteps, run, toy_site, workload_of

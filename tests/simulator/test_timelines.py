@@ -3,9 +3,9 @@
 import pytest
 
 from splitserve import ConfigError
-from splitserve.planning.assembly import assemble
-from splitserve.planning.costs import Link, Sharing
-from splitserve.planning.simulator import QUEUE_FULL, SHED
+from splitserve.planning.costs.base import Link, Sharing
+from splitserve.planning.simulator.assembly import assemble
+from splitserve.planning.simulator.run import QUEUE_FULL, SHED
 from splitserve.spec.config import EngineConfig
 from splitserve.workload.report import TOO_LONG
 from tests.simulator.toys import KV_TOKEN_BYTES, LinearSteps, run, toy_site, workload_of

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import msgspec
 
 from splitserve.models.source import find_model
-from splitserve.planning.assembly import Site, assemble
-from splitserve.planning.costs import Costs, Hardware, HostCosts, Link, Sharing
-from splitserve.planning.simulator import simulate
+from splitserve.planning.costs.base import Costs, Hardware, HostCosts, Link, Sharing
+from splitserve.planning.simulator.assembly import Site, assemble
+from splitserve.planning.simulator.run import simulate
 from splitserve.spec.config import EngineConfig
 from splitserve.workload.requests import Request, Workload
 

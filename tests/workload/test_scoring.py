@@ -5,8 +5,8 @@ import statistics
 
 import pytest
 
-from splitserve.cli.plots import plot_attainment
-from splitserve.cli.reports import describe_goodput, print_report
+from splitserve.cli.output.plots import plot_attainment
+from splitserve.cli.output.reports import describe_goodput, print_report
 from splitserve.spec.request import Phases, Timeline
 from splitserve.workload.goodput import Trial, estimate_goodput, search_goodput
 from splitserve.workload.report import TOO_LONG, Objectives, Outcome, attainment, score

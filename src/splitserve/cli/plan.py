@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from splitserve.cli import flags, site_flags, workload_flags
-from splitserve.cli.progress import progress_bar
+from splitserve.cli.output.progress import progress_bar
 from splitserve.spec.config import OPTIONS
 from splitserve.spec.errors import ConfigError
 
@@ -44,7 +44,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from splitserve.cli import plan_report
+    from splitserve.cli.output import plan_report
     from splitserve.planning.search.planner import Planner
     from splitserve.planning.search.workers import start_workers
 
@@ -63,7 +63,7 @@ def run(arguments: argparse.Namespace) -> None:
 
 def _read_problem(arguments: argparse.Namespace) -> "Problem":
     from splitserve.planning.search.problem import Problem
-    from splitserve.planning.traffic import excerpt
+    from splitserve.planning.simulator.traffic import excerpt
     from splitserve.runtime.settings import length_limit
 
     config = flags.engine_config(arguments)
@@ -92,7 +92,7 @@ def _read_problem(arguments: argparse.Namespace) -> "Problem":
 
 
 def _plot(path: str, problem: "Problem", workers: "Workers", shown: Sequence["Verdict"]) -> None:
-    from splitserve.cli import plan_report, plots
+    from splitserve.cli.output import plan_report, plots
     from splitserve.planning.search import trials
 
     def reach(verdict: "Verdict") -> float:

@@ -10,7 +10,7 @@ from splitserve.spec.errors import ConfigError
 from splitserve.spec.steps import STEP_LOG_VARIABLE
 
 if TYPE_CHECKING:
-    from splitserve.planning.profile_file import Profile
+    from splitserve.planning.costs.profile_file import Profile
     from splitserve.spec.model import ModelSource
 
 _DURATION_S = 50.0
@@ -41,9 +41,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from splitserve.cli.profile_summary import summary
-    from splitserve.cli.reports import print_json
-    from splitserve.planning.profile_file import check_writable, save_profile
+    from splitserve.cli.output.profile_summary import summary
+    from splitserve.cli.output.reports import print_json
+    from splitserve.planning.costs.profile_file import check_writable, save_profile
 
     config = flags.engine_config(arguments)
     is_fitting = arguments.from_steps is not None
@@ -71,9 +71,9 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _fit(config: EngineConfig, model: "ModelSource", folder: str, base: str | None) -> "Profile":
+    from splitserve.planning.costs.loading import read_profile, served_dtype
+    from splitserve.planning.costs.profile_file import check_subject
     from splitserve.planning.measuring.step_logs import fit_to_logs, read_logs
-    from splitserve.planning.profile_file import check_subject
-    from splitserve.planning.profiles import read_profile, served_dtype
 
     logs = read_logs(folder)
     for header, _ in logs:
@@ -87,7 +87,7 @@ def _measure(config: EngineConfig, model: "ModelSource", duration_s: float) -> "
 
     import uvloop
 
-    from splitserve.cli.progress import progress_bar
+    from splitserve.cli.output.progress import progress_bar
     from splitserve.planning.measuring.session import measure
 
     logging.getLogger("splitserve").setLevel(logging.ERROR)  # a dozen ranks would each report

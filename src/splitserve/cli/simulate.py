@@ -5,13 +5,13 @@ import math
 from typing import TYPE_CHECKING
 
 from splitserve.cli import flags, site_flags, workload_flags
-from splitserve.cli.progress import progress_bar
+from splitserve.cli.output.progress import progress_bar
 from splitserve.spec.errors import ConfigError
 
 if TYPE_CHECKING:
-    from splitserve.planning.cluster import Cluster
-    from splitserve.planning.traffic import Mix
-    from splitserve.planning.usage import Usage
+    from splitserve.planning.simulator.cluster import Cluster
+    from splitserve.planning.simulator.traffic import Mix
+    from splitserve.planning.simulator.usage import Usage
 
 _PRESET_REQUESTS = 2000
 
@@ -31,11 +31,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from splitserve.cli import plots, reports
-    from splitserve.planning.assembly import assemble
-    from splitserve.planning.bounds import cluster_ceiling
-    from splitserve.planning.simulator import simulate
-    from splitserve.planning.traffic import mix_of
+    from splitserve.cli.output import plots, reports
+    from splitserve.planning.simulator.assembly import assemble
+    from splitserve.planning.simulator.bounds import cluster_ceiling
+    from splitserve.planning.simulator.run import simulate
+    from splitserve.planning.simulator.traffic import mix_of
     from splitserve.workload.goodput import search_goodput
     from splitserve.workload.report import Report
 
@@ -76,8 +76,8 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _overload(cluster: "Cluster", mix: "Mix", rate: float | None) -> list[str]:
-    from splitserve.cli.reports import figure
-    from splitserve.planning.bounds import cluster_ceiling
+    from splitserve.cli.output.reports import figure
+    from splitserve.planning.simulator.bounds import cluster_ceiling
 
     ceiling = cluster_ceiling(cluster, mix)
     if rate is None or rate < ceiling.rate:
@@ -89,7 +89,7 @@ def _overload(cluster: "Cluster", mix: "Mix", rate: float | None) -> list[str]:
 
 
 def _usage(usage: "Usage") -> str:
-    from splitserve.cli.reports import table
+    from splitserve.cli.output.reports import table
 
     rows = [["role", "instances", "busy", "pulling KV", "mean batch", "peak KV", "preemptions"]]
     for role, each in usage.roles.items():

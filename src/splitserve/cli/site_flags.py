@@ -14,7 +14,7 @@ from splitserve.spec.config import EngineConfig
 from splitserve.spec.errors import ConfigError
 
 if TYPE_CHECKING:
-    from splitserve.planning.assembly import Site
+    from splitserve.planning.simulator.assembly import Site
 
 MAX_DEVICES = 4096
 _BYTES_PER_GIGABIT = 1e9 / 8
@@ -52,8 +52,8 @@ def add_site_arguments(parser: argparse.ArgumentParser, devices_help: str) -> No
 
 def read_site(arguments: argparse.Namespace, config: EngineConfig) -> "Site":
     from splitserve.models.source import find_configured_model
-    from splitserve.planning.assembly import Site
-    from splitserve.planning.profiles import load_costs
+    from splitserve.planning.costs.loading import load_costs
+    from splitserve.planning.simulator.assembly import Site
 
     model = find_configured_model(dataclasses.replace(config, load_format="dummy"))
     costs = load_costs(arguments.profile, config, model)

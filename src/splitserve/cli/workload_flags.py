@@ -12,7 +12,7 @@ import typing
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from splitserve.cli import plots
+from splitserve.cli.output import plots
 from splitserve.spec.config import EngineConfig
 from splitserve.spec.errors import ConfigError
 from splitserve.workload.requests import MAX_REQUESTS, MAX_TOKENS, TooLong, Workload

@@ -14,7 +14,8 @@ from typing import NamedTuple
 
 import msgspec
 
-from splitserve.planning.costs import HostCosts
+from splitserve.planning.costs.base import HostCosts
+from splitserve.planning.costs.roofline import ASSUMED_HOST
 from splitserve.planning.load.run import Run
 from splitserve.planning.load.target import Target
 from splitserve.planning.load.words import prompt_text
@@ -22,7 +23,6 @@ from splitserve.planning.measuring.live_server import LiveServer
 from splitserve.planning.measuring.probes import Span
 from splitserve.planning.measuring.stations import StepStation, host_bytes
 from splitserve.planning.measuring.step_logs import Log, read_logs, with_gaps_of
-from splitserve.planning.roofline import ASSUMED_HOST
 from splitserve.spec.config import EngineConfig
 from splitserve.spec.errors import WorkerError
 from splitserve.spec.ranks import InstanceSettings

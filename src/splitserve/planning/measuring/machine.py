@@ -7,7 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from splitserve.planning.costs import Hardware, Link
+from splitserve.planning.costs.base import Hardware, Link
 from splitserve.runtime.gpus import find_gpus
 from splitserve.runtime.placement import find_cores, seat_ranks
 from splitserve.spec.errors import WorkerError

@@ -5,7 +5,7 @@ import secrets
 import time
 
 from splitserve.core.commands import Link
-from splitserve.planning.fitting import Sample
+from splitserve.planning.costs.fitting import Sample
 from splitserve.planning.measuring.probes import Plans, Probe, Span
 from splitserve.runtime.channel import AnyMessage
 from splitserve.runtime.launchers.choice import worker_network

@@ -8,6 +8,7 @@ from typing import Any, Protocol
 
 from msgspec.structs import replace
 
+from splitserve.planning.costs.profile_file import Profile, timestamp
 from splitserve.planning.measuring.front_end import FrontEndStation
 from splitserve.planning.measuring.machine import available_bytes, this_machine
 from splitserve.planning.measuring.stations import (
@@ -15,7 +16,6 @@ from splitserve.planning.measuring.stations import (
     StepStation,
     probed_kv_tokens,
 )
-from splitserve.planning.profile_file import Profile, timestamp
 from splitserve.runtime.settings import settle
 from splitserve.spec.config import EngineConfig
 from splitserve.spec.errors import ConfigError

@@ -6,9 +6,9 @@ import random
 import statistics
 from collections import defaultdict
 
-from splitserve.planning.costs import Link
-from splitserve.planning.curves import Collectives, Curve, Curves, FitError
-from splitserve.planning.fitting import Sample, fit_and_check, fit_line
+from splitserve.planning.costs.base import Link
+from splitserve.planning.costs.curves import Collectives, Curve, Curves, FitError
+from splitserve.planning.costs.fitting import Sample, fit_and_check, fit_line
 from splitserve.planning.measuring.probes import Bounds, Probe, probes_to_fit, probes_to_hold_out
 from splitserve.planning.measuring.rig import Remote, Rig
 from splitserve.spec.config import EngineConfig

@@ -11,11 +11,11 @@ import msgspec
 import numpy as np
 from msgspec.structs import replace
 
-from splitserve.planning.costs import HostCosts
-from splitserve.planning.fitting import Sample, fit_and_check, fit_line
+from splitserve.planning.costs.base import HostCosts
+from splitserve.planning.costs.fitting import Sample, fit_and_check, fit_line
+from splitserve.planning.costs.profile_file import Profile, timestamp
+from splitserve.planning.costs.roofline import ASSUMED_HOST
 from splitserve.planning.measuring.machine import this_machine
-from splitserve.planning.profile_file import Profile, timestamp
-from splitserve.planning.roofline import ASSUMED_HOST
 from splitserve.spec import steps
 from splitserve.spec.errors import ConfigError
 from splitserve.spec.steps import LoggedStep, StepLogHeader

@@ -4,9 +4,9 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from splitserve.planning.bounds import front_end_rate
 from splitserve.planning.search.phases import Kind
 from splitserve.planning.search.problem import Choice, Problem
+from splitserve.planning.simulator.bounds import front_end_rate
 from splitserve.spec import footprint
 from splitserve.spec.config import Mode
 

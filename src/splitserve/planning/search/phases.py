@@ -6,9 +6,9 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from splitserve.planning.bounds import Replica
 from splitserve.planning.search.problem import Phase, Problem
-from splitserve.planning.traffic import excerpt
+from splitserve.planning.simulator.bounds import Replica
+from splitserve.planning.simulator.traffic import excerpt
 from splitserve.spec.errors import ConfigError
 from splitserve.spec.geometry import Layout
 from splitserve.spec.status import Role

@@ -11,7 +11,6 @@ import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence
 
-from splitserve.planning.bounds import cluster_ceiling
 from splitserve.planning.search import trials
 from splitserve.planning.search.compose import (
     Draft,
@@ -25,6 +24,7 @@ from splitserve.planning.search.phases import Kind, Kinds
 from splitserve.planning.search.problem import Choice, Problem
 from splitserve.planning.search.verdict import Verdict
 from splitserve.planning.search.workers import Job, Workers
+from splitserve.planning.simulator.bounds import cluster_ceiling
 from splitserve.spec.config import Mode
 from splitserve.spec.errors import ConfigError
 from splitserve.spec.status import Role

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from splitserve.planning.assembly import Site, assemble, place_alone
-from splitserve.planning.cluster import Cluster, Placed
-from splitserve.planning.traffic import Mix, mix_of
+from splitserve.planning.simulator.assembly import Site, assemble, place_alone
+from splitserve.planning.simulator.cluster import Cluster, Placed
+from splitserve.planning.simulator.traffic import Mix, mix_of
 from splitserve.spec.config import OPTIONS, EngineConfig, Mode
 from splitserve.spec.geometry import Layout
 from splitserve.spec.status import Role

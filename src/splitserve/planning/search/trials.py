@@ -8,13 +8,13 @@ from typing import NamedTuple
 
 import msgspec
 
-from splitserve.planning.bounds import Ceiling, cluster_ceiling
-from splitserve.planning.cluster import Cluster, Placed
 from splitserve.planning.search.problem import Choice, Phase, Problem
 from splitserve.planning.search.verdict import Verdict, explain_ceiling, explain_miss
-from splitserve.planning.simulator import Run, simulate
-from splitserve.planning.traffic import Mix, excerpt, mix_of
-from splitserve.planning.usage import Usage
+from splitserve.planning.simulator.bounds import Ceiling, cluster_ceiling
+from splitserve.planning.simulator.cluster import Cluster, Placed
+from splitserve.planning.simulator.run import Run, simulate
+from splitserve.planning.simulator.traffic import Mix, excerpt, mix_of
+from splitserve.planning.simulator.usage import Usage
 from splitserve.workload.goodput import Goodput, search_goodput
 from splitserve.workload.report import TARGET_ATTAINMENT, Report, score
 from splitserve.workload.requests import Workload

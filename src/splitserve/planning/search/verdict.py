@@ -2,10 +2,10 @@
 
 from typing import NamedTuple
 
-from splitserve.planning.bounds import Ceiling
-from splitserve.planning.cluster import Cluster
 from splitserve.planning.search.problem import Choice
-from splitserve.planning.usage import Usage
+from splitserve.planning.simulator.bounds import Ceiling
+from splitserve.planning.simulator.cluster import Cluster
+from splitserve.planning.simulator.usage import Usage
 from splitserve.spec.status import Role
 from splitserve.workload.report import TARGET_ATTAINMENT, Report
 

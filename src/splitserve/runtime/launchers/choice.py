@@ -4,7 +4,7 @@ import os
 
 from splitserve.runtime.launchers.base import Launcher
 from splitserve.runtime.launchers.local import LocalLauncher
-from splitserve.runtime.launchers.ray_launcher import RayLauncher
+from splitserve.runtime.launchers.ray.launcher import RayLauncher
 from splitserve.spec.config import EngineConfig
 from splitserve.spec.network import Network, parse_port_range
 

@@ -8,7 +8,7 @@ import msgspec
 
 from splitserve import __version__
 from splitserve.models.source import find_model
-from splitserve.runtime.launchers.ray_messages import Refused
+from splitserve.runtime.launchers.ray.messages import Refused
 from splitserve.runtime.placement import find_cores, seat_ranks
 from splitserve.spec.errors import ConfigError, ModelError, SplitserveError
 from splitserve.spec.model import ModelSource

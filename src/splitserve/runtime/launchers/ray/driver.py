@@ -18,12 +18,12 @@ from typing import TYPE_CHECKING, NoReturn
 
 import msgspec
 
-from splitserve.runtime.launchers import ray_messages as messages
-from splitserve.runtime.launchers.ray_messages import Order, Report
+from splitserve.runtime.launchers.ray import messages
+from splitserve.runtime.launchers.ray.messages import Order, Report
 from splitserve.spec.errors import ConfigError, SplitserveError
 
 if TYPE_CHECKING:
-    from splitserve.runtime.launchers.ray_job import RayJob
+    from splitserve.runtime.launchers.ray.job import RayJob
 
 OLDEST_RAY = (2, 60)
 LEAVE_TIMEOUT_S = 15.0
@@ -76,7 +76,7 @@ def _make_job(line: _Line) -> "RayJob":
 
         found = ray.__version__
         if tuple(map(int, re.findall(r"\d+", found)[:2])) >= OLDEST_RAY:
-            from splitserve.runtime.launchers.ray_job import RayJob
+            from splitserve.runtime.launchers.ray.job import RayJob
 
             return RayJob(line.report)
     except Exception as error:  # a broken installation may raise anything

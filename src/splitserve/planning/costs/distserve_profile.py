@@ -13,8 +13,8 @@ from typing import Annotated, Any
 
 import msgspec
 
-from splitserve.planning.costs import Costs, Count, Sharing, StageCost
-from splitserve.planning.roofline import ASSUMED_HOST, GPUS
+from splitserve.planning.costs.base import Costs, Count, Sharing, StageCost
+from splitserve.planning.costs.roofline import ASSUMED_HOST, GPUS
 from splitserve.spec.errors import ConfigError
 from splitserve.spec.geometry import Layout
 from splitserve.spec.model import DTYPE_BYTES, DType, ModelSource, ModelSpec

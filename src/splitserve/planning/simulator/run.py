@@ -13,11 +13,11 @@ from dataclasses import dataclass, field
 
 from splitserve.core.assembly import POLL_S, make_dispatcher
 from splitserve.core.commands import Deliver, Link, Send
-from splitserve.planning.clock import Clock
-from splitserve.planning.cluster import Cluster
-from splitserve.planning.hardware import Devices
-from splitserve.planning.node import Node
-from splitserve.planning.usage import Usage, summarise
+from splitserve.planning.simulator.clock import Clock
+from splitserve.planning.simulator.cluster import Cluster
+from splitserve.planning.simulator.hardware import Devices
+from splitserve.planning.simulator.node import Node
+from splitserve.planning.simulator.usage import Usage, summarise
 from splitserve.spec import messages
 from splitserve.spec import request as engine
 from splitserve.spec.errors import OverloadedError

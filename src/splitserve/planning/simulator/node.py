@@ -6,11 +6,11 @@ from typing import NamedTuple, Protocol
 
 from splitserve.core.assembly import make_instance
 from splitserve.core.commands import Link, Prove, Pull, RunStep, Send
-from splitserve.planning.clock import Clock, Task
-from splitserve.planning.cluster import Placed
-from splitserve.planning.costs import Costs
-from splitserve.planning.hardware import Devices
-from splitserve.planning.usage import InstanceUsage
+from splitserve.planning.costs.base import Costs
+from splitserve.planning.simulator.clock import Clock, Task
+from splitserve.planning.simulator.cluster import Placed
+from splitserve.planning.simulator.hardware import Devices
+from splitserve.planning.simulator.usage import InstanceUsage
 from splitserve.spec import footprint
 from splitserve.spec.messages import Message
 from splitserve.spec.peers import Address, Fingerprint, InstanceInfo, SharedCores

@@ -10,8 +10,8 @@ from typing import Annotated
 
 import msgspec
 
-from splitserve.planning.costs import Count, Seconds, StageCost
-from splitserve.planning.work import StageWork, stage_work
+from splitserve.planning.costs.base import Count, Seconds, StageCost
+from splitserve.planning.costs.work import StageWork, stage_work
 from splitserve.spec.geometry import Layout
 from splitserve.spec.model import ModelSpec
 from splitserve.spec.steps import StepShape

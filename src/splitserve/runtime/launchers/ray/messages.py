@@ -4,7 +4,7 @@ from typing import Literal
 
 import msgspec
 
-from splitserve.runtime.launchers.ray_cluster import Cluster
+from splitserve.runtime.launchers.ray.cluster import Cluster
 from splitserve.spec.errors import ConfigError, ModelError, SplitserveError, WorkerError
 from splitserve.spec.ranks import RankId, RankLaunch
 

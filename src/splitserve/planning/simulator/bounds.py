@@ -10,9 +10,9 @@ from collections.abc import Callable
 from typing import Literal, NamedTuple
 
 from splitserve.core.assembly import instance_limits
-from splitserve.planning.cluster import Cluster, Placed
-from splitserve.planning.costs import Costs
-from splitserve.planning.traffic import Mix, shared_tokens
+from splitserve.planning.costs.base import Costs
+from splitserve.planning.simulator.cluster import Cluster, Placed
+from splitserve.planning.simulator.traffic import Mix, shared_tokens
 from splitserve.spec.status import Role
 from splitserve.spec.steps import StepShape, decode_shape, prefill_shape
 from splitserve.workload.report import TARGET_ATTAINMENT, Objectives

@@ -10,14 +10,15 @@ import secrets
 from typing import TYPE_CHECKING
 
 import splitserve
-from splitserve.cli import flags, plots, signals, workload_flags
-from splitserve.cli.progress import progress_bar
+from splitserve.cli import flags, signals, workload_flags
+from splitserve.cli.output import plots
+from splitserve.cli.output.progress import progress_bar
 from splitserve.cli.workload_flags import positive_number, whole_number
 from splitserve.spec.errors import ConfigError
 from splitserve.workload.requests import MAX_TOKENS
 
 if TYPE_CHECKING:
-    from splitserve.cli.bench_runs import Bench
+    from splitserve.cli.bench.runs import Bench
     from splitserve.workload.goodput import Goodput
     from splitserve.workload.report import Report
 
@@ -99,7 +100,7 @@ def run(arguments: argparse.Namespace) -> None:
 
     import uvloop
 
-    from splitserve.cli.bench_runs import Bench
+    from splitserve.cli.bench.runs import Bench
     from splitserve.planning.load.http import Endpoint, printable
     from splitserve.planning.load.target import find_target
 
@@ -151,7 +152,7 @@ def run(arguments: argparse.Namespace) -> None:
 def _show(
     arguments: argparse.Namespace, bench: "Bench", report: "Report", goodput: "Goodput | None"
 ) -> None:
-    from splitserve.cli.reports import print_report
+    from splitserve.cli.output.reports import print_report
 
     about = {
         "splitserve_version": splitserve.__version__,

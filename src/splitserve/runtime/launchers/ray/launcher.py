@@ -1,6 +1,6 @@
 """Ranks as Ray actors.
 
-Ray runs in a child process, `ray_driver`. In this one it would take over signal handlers, block in
+Ray runs in a child process, `driver`. In this one it would take over signal handlers, block in
 calls that can't be cancelled, and exit when the cluster's head is lost.
 """
 
@@ -19,11 +19,11 @@ from typing import IO
 
 import msgspec
 
-from splitserve.runtime.launchers import ray_messages as messages
 from splitserve.runtime.launchers.base import OnExit
-from splitserve.runtime.launchers.ray_cluster import Cluster, choose_cluster
-from splitserve.runtime.launchers.ray_driver import LEAVE_TIMEOUT_S
-from splitserve.runtime.launchers.ray_messages import Order, Report
+from splitserve.runtime.launchers.ray import messages
+from splitserve.runtime.launchers.ray.cluster import Cluster, choose_cluster
+from splitserve.runtime.launchers.ray.driver import LEAVE_TIMEOUT_S
+from splitserve.runtime.launchers.ray.messages import Order, Report
 from splitserve.spec.errors import ConfigError, WorkerError
 from splitserve.spec.network import TOKEN_VARIABLE
 from splitserve.spec.ranks import RankId, RankLaunch
@@ -147,7 +147,7 @@ def _spawn(cluster: Cluster, line: socket.socket) -> subprocess.Popen[bytes]:
         env.pop("RAY_JOB_CONFIG_JSON_ENV_VAR", None)
     if cluster.address is None:
         env["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # on any system, this keeps Ray on loopback
-    module = "splitserve.runtime.launchers.ray_driver"
+    module = "splitserve.runtime.launchers.ray.driver"
     try:
         process = subprocess.Popen(
             [sys.executable, "-P", "-m", module, str(line.fileno())],

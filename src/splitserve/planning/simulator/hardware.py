@@ -4,8 +4,8 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from splitserve.planning.clock import Demands, Resource
-from splitserve.planning.cluster import Cluster, Placed, Seat
+from splitserve.planning.simulator.clock import Demands, Resource
+from splitserve.planning.simulator.cluster import Cluster, Placed, Seat
 from splitserve.spec import footprint
 from splitserve.spec.geometry import reshard
 

@@ -9,8 +9,8 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
-from splitserve.planning.costs import Costs, Hardware, HostCosts, Sharing
-from splitserve.planning.curves import Collectives, Curve, Curves, FitError
+from splitserve.planning.costs.base import Costs, Hardware, HostCosts, Sharing
+from splitserve.planning.costs.curves import Collectives, Curve, Curves, FitError
 from splitserve.spec.errors import ConfigError
 from splitserve.spec.model import DType, ModelSource
 from splitserve.spec.steps import Subject

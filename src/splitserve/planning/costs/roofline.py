@@ -3,8 +3,8 @@
 import math
 from dataclasses import dataclass
 
-from splitserve.planning.costs import Costs, Hardware, HostCosts, Link, Sharing, StageCost
-from splitserve.planning.work import StageWork, stage_work
+from splitserve.planning.costs.base import Costs, Hardware, HostCosts, Link, Sharing, StageCost
+from splitserve.planning.costs.work import StageWork, stage_work
 from splitserve.spec.footprint import head_bytes, layer_bytes
 from splitserve.spec.geometry import Layout
 from splitserve.spec.model import DTYPE_BYTES, DType, ModelSpec

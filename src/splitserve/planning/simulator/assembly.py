@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from splitserve.backends.base import ModelSetup
-from splitserve.planning.cluster import Cluster, Placed, Seat
-from splitserve.planning.costs import Costs
+from splitserve.planning.costs.base import Costs
+from splitserve.planning.simulator.cluster import Cluster, Placed, Seat
 from splitserve.runtime.gpus import seat_on_gpus
-from splitserve.runtime.launchers import ray_plan
+from splitserve.runtime.launchers.ray import reservations
 from splitserve.runtime.placement import Cores, seat_ranks
 from splitserve.runtime.settings import settle_on
 from splitserve.spec import footprint
@@ -123,12 +123,12 @@ def _seat_on_nodes(
     """As the Ray launcher does."""
     counts = [min(each_node, devices - first) for first in range(0, devices, each_node)]
     nodes = [
-        ray_plan.Node(str(n), f"node {n}", {"GPU": count}, {"GPU": count})
+        reservations.Node(str(n), f"node {n}", {"GPU": count}, {"GPU": count})
         for n, count in enumerate(counts)
     ]
-    demand = ray_plan.gpu_demand(instances, nodes)
-    ray_plan.check_cluster(sum(each.layout.size for each in instances), demand, nodes)
-    hosts = ray_plan.place(instances, demand, nodes)
+    demand = reservations.gpu_demand(instances, nodes)
+    reservations.check_cluster(sum(each.layout.size for each in instances), demand, nodes)
+    hosts = reservations.place(instances, demand, nodes)
     assert hosts is not None
     taken: Counter[int] = Counter()
     seats = []

@@ -5,10 +5,10 @@ import json
 import os
 from typing import Any
 
-from splitserve.planning.costs import Costs
-from splitserve.planning.distserve_profile import import_costs
-from splitserve.planning.profile_file import FORMAT, Profile, check_subject, parse_profile
-from splitserve.planning.roofline import GPUS, estimate
+from splitserve.planning.costs.base import Costs
+from splitserve.planning.costs.distserve_profile import import_costs
+from splitserve.planning.costs.profile_file import FORMAT, Profile, check_subject, parse_profile
+from splitserve.planning.costs.roofline import GPUS, estimate
 from splitserve.spec.config import EngineConfig
 from splitserve.spec.errors import ConfigError
 from splitserve.spec.model import DType, ModelSource

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from splitserve.cli import site_flags
-from splitserve.cli.reports import figure, milliseconds, print_json, table
+from splitserve.cli.output.reports import figure, milliseconds, print_json, table
 from splitserve.planning.search.problem import Choice, Problem
 from splitserve.planning.search.verdict import Verdict, shortfall
 

@@ -2,9 +2,9 @@
 
 import argparse
 
-from splitserve.cli import bench_serve, bench_transfer
+from splitserve.cli.bench import serve, transfer
 
-COMMANDS = {"serve": bench_serve, "transfer": bench_transfer}
+COMMANDS = {"serve": serve, "transfer": transfer}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

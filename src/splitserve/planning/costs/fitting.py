@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from splitserve.planning.curves import Curve, FitError, Ramp
+from splitserve.planning.costs.curves import Curve, FitError, Ramp
 from splitserve.spec.steps import StepShape
 
 Vector = NDArray[np.float64]

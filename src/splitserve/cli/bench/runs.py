@@ -6,7 +6,7 @@ import logging
 
 import msgspec
 
-from splitserve.cli.progress import progress_bar
+from splitserve.cli.output.progress import progress_bar
 from splitserve.planning.load.run import Run
 from splitserve.planning.load.target import Target
 from splitserve.workload.goodput import Goodput, Trial, estimate_goodput, search_goodput

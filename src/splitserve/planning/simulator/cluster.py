@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from splitserve.planning.costs import Costs
+from splitserve.planning.costs.base import Costs
 from splitserve.spec.config import EngineConfig
 from splitserve.spec.ranks import InstanceSettings
 

@@ -18,9 +18,9 @@ from ray.util.placement_group import (
 )
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from splitserve.runtime.launchers.ray_actor import Posting, RankActor
-from splitserve.runtime.launchers.ray_messages import Exited, Refused
-from splitserve.runtime.launchers.ray_plan import Demand, Node
+from splitserve.runtime.launchers.ray.actor import Posting, RankActor
+from splitserve.runtime.launchers.ray.messages import Exited, Refused
+from splitserve.runtime.launchers.ray.reservations import Demand, Node
 from splitserve.spec.errors import WorkerError
 from splitserve.spec.ranks import RankId, RankLaunch
 

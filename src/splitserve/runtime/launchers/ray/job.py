@@ -17,11 +17,11 @@ import ray
 from ray._private.state import available_resources_per_node
 
 from splitserve import __version__
-from splitserve.runtime.launchers.ray_actor import Posting
-from splitserve.runtime.launchers.ray_cluster import Cluster
-from splitserve.runtime.launchers.ray_instance import RayInstance, cause_of
-from splitserve.runtime.launchers.ray_messages import Exited, Launch, Launched, Progress, Report
-from splitserve.runtime.launchers.ray_plan import (
+from splitserve.runtime.launchers.ray.actor import Posting
+from splitserve.runtime.launchers.ray.cluster import Cluster
+from splitserve.runtime.launchers.ray.instance import RayInstance, cause_of
+from splitserve.runtime.launchers.ray.messages import Exited, Launch, Launched, Progress, Report
+from splitserve.runtime.launchers.ray.reservations import (
     Demand,
     Node,
     check_cluster,

@@ -1,7 +1,7 @@
 """A profile in a few tables."""
 
-from splitserve.cli.reports import milliseconds, table
-from splitserve.planning.profile_file import Profile
+from splitserve.cli.output.reports import milliseconds, table
+from splitserve.planning.costs.profile_file import Profile
 from splitserve.spec.model import ModelSource
 from splitserve.spec.steps import decode_shape, prefill_shape
 

@@ -1,0 +1,1 @@
+"""What steps, hand-offs and the front end cost: measured, imported or estimated."""

@@ -1,0 +1,1 @@
+"""Predicting how a deployment serves a workload: by arithmetic, and in virtual time."""
