@@ -53,7 +53,8 @@ def make_site(model: str, profile: str) -> Site:
 def run(args: argparse.Namespace, site: Site, options: Options, rate: float) -> Report:
     # These prompts share nothing, so a prefix cache would only slow the simulation.
     common = {"ttft_slo": args.ttft_slo, "tpot_slo": args.tpot_slo, "enable_prefix_caching": False}
-    cluster = assemble(site, EngineConfig(args.model, **common, **options), args.devices)
+    config = EngineConfig(args.model, max_num_seqs=args.max_num_seqs, **common, **options)
+    cluster = assemble(site, config, args.devices)
     if args.traffic == "alternating":
         workload = alternating(rate, args.phase, args.phases)
     else:
@@ -114,6 +115,7 @@ def main() -> None:
     parser.add_argument("--arrivals", choices=["poisson", "bursty"], default="poisson")
     parser.add_argument("--ttft-slo", type=float, default=2.0)
     parser.add_argument("--tpot-slo", type=float, default=0.05)
+    parser.add_argument("--max-num-seqs", type=int, default=1024, help="so that only memory binds")
     parser.add_argument("--modes", nargs="+", default=["auto", "split", "colocated"])
     parser.add_argument("--prefills", type=int, nargs="+", help="the splits to try; by default all")
     parser.add_argument("--budgets", type=int, nargs="+", help="the token budgets for colocated")
