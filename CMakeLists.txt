@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.18)
-project(splitserve LANGUAGES CXX)
+project(splitserve LANGUAGES NONE)
 
 set(SPLITSERVE_EMULATED_INTRINSICS "" CACHE PATH
     "For tests: a folder whose immintrin.h lets an AVX2 machine run the AVX-512 kernels")
@@ -9,8 +9,26 @@ set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 
+# Sets `lack` if the extensions can't be built here.
+include(cmake/toolchain.cmake)
+if(lack)
+  if(NOT SKBUILD OR "$ENV{SPLITSERVE_REQUIRE_NATIVE}")
+    message(FATAL_ERROR "The native kernels can't be built: ${lack}")
+  endif()
+  message(WARNING "Falling back to the reference back end: ${lack}")
+  # pip hides the output of a build that succeeds, so the package says this again as it starts.
+  file(WRITE "${PROJECT_BINARY_DIR}/why_not_built.txt" "${lack}")
+  install(FILES "${PROJECT_BINARY_DIR}/why_not_built.txt" DESTINATION splitserve/backends/cpu)
+  return()
+endif()
+
+# This overrides the compiler's own default, and a -march=native in CXXFLAGS.
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
+  set(is_x86 ON)
+  add_compile_options(-march=x86-64 -mtune=generic)
+endif()
+
 find_package(Threads REQUIRED)
-find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 execute_process(
   COMMAND "${Python_EXECUTABLE}" -m nanobind --cmake_dir
   OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
@@ -36,7 +54,7 @@ function(add_kernels isa)
 endfunction()
 
 add_kernels(portable)
-if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
+if(is_x86)
   set(avx2 -mavx2 -mfma)
   set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
   set(avx512bf16 ${avx512} -mavx512bf16)

@@ -10,12 +10,12 @@ PEERS ?= .peers
 # A file's tests share deployments, so they stay on one process.
 JOBS ?= 2
 PYTEST := $(BIN)/pytest --numprocesses $(JOBS) --dist loadfile
-BUILD_INPUTS := pyproject.toml CMakeLists.txt $(shell find csrc -type f)
+BUILD_INPUTS := pyproject.toml CMakeLists.txt $(shell find cmake csrc -type f)
 
 # Or each worker would compile the sources again as it starts.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: serve test test-heavy test-all test-gpu simulate lint format bench bench-peers bench-gpu clean
+.PHONY: serve test test-heavy test-all test-gpu simulate lint format bench bench-peers bench-gpu dist clean
 
 serve: $(VENV)/.installed  ## Serve MODEL on port 8000; more flags go in ARGS
 	$(BIN)/splitserve serve $(MODEL) $(ARGS)
@@ -23,7 +23,7 @@ serve: $(VENV)/.installed  ## Serve MODEL on port 8000; more flags go in ARGS
 test: $(VENV)/.extra-dev  ## The suites that need only Python packages and a compiler
 	$(PYTEST) -m "not heavy and not gpu" $(ARGS)
 
-HEAVY_EXTRAS := $(addprefix $(VENV)/.extra-,dev ray etcd cuda mooncake nixl proxies browser)
+HEAVY_EXTRAS := $(addprefix $(VENV)/.extra-,dev ray etcd cuda mooncake nixl proxies browser packaging)
 test-heavy: $(HEAVY_EXTRAS) $(CLIENTS)/.installed  ## Ray, etcd, Triton, KV libraries, outside clients, emulated CPUs
 	SPLITSERVE_TEST_CLIENTS=$(CLIENTS) $(PYTEST) -m "heavy and not gpu" $(ARGS)
 
@@ -73,6 +73,11 @@ bench: $(addprefix $(VENV)/.extra-,dev ray mooncake nixl)  ## The figures in doc
 bench-peers: $(VENV)/.extra-dev  ## Against vLLM, OpenVINO GenAI and llama.cpp, installed in PEERS; see docs/peers.md
 	$(BIN)/python -m benchmarks.peers --folder "$(PEERS)" --model "$(MODEL)" $(ARGS)
 
+# The wheel is built from the sdist, which shows that the sdist is whole.
+dist: $(VENV)/.build  ## An sdist and a wheel, in dist/; see docs/deploying.md
+	rm -rf dist
+	SPLITSERVE_REQUIRE_NATIVE=1 $(BIN)/python -m build
+
 clean:
 	rm -rf $(VENV) build dist
 
@@ -83,6 +88,10 @@ $(BIN)/python:
 
 $(VENV)/.installed: $(BUILD_INPUTS) | $(BIN)/python
 	$(BIN)/pip install -e .
+	@touch $@
+
+$(VENV)/.build: | $(BIN)/python
+	$(BIN)/pip install --quiet build
 	@touch $@
 
 # Only the extra's own requirements, so that the extension is not built again.

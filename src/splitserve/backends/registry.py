@@ -5,6 +5,7 @@ import logging
 import os
 
 from splitserve.backends.base import Backend, BackendSetup, Floats, ModelBuilder
+from splitserve.backends.cpu.absence import why_no_kernels
 from splitserve.backends.cpu.isa import available_isas, chosen_isa
 from splitserve.backends.cpu.limits import check_supported
 from splitserve.spec.errors import ConfigError
@@ -36,7 +37,7 @@ def choose_cpu_backend(wanted: str, model: ModelSpec, block_size: int) -> Backen
         chosen_isa()
     try:
         if not available_isas():
-            raise ConfigError("the native kernels are not built; reinstall with a C++ compiler")
+            raise ConfigError(why_no_kernels())
         check_supported(model, block_size)
     except ConfigError as error:
         if wanted == "native":

@@ -1,0 +1,28 @@
+"""Why an install has no native kernels, and how to get them."""
+
+import importlib
+import importlib.resources
+
+_PACKAGE = "splitserve.backends.cpu"
+_NOTE = "why_not_built.txt"  # CMakeLists.txt leaves it in the extension's place
+# Or pip would reuse the wheel that it built the first time.
+_REINSTALL = "repeat the pip install with --force-reinstall --no-deps --no-cache-dir"
+
+
+def why_no_kernels() -> str | None:
+    """The cause and its fix, in a line. None if the extension loads."""
+    try:
+        importlib.import_module(f"{_PACKAGE}._native")
+    except ModuleNotFoundError:
+        note = importlib.resources.files(_PACKAGE) / _NOTE
+        cause = f" ({note.read_text(errors='replace')})" if note.is_file() else ""
+        return (
+            f"the native kernels are not built{cause}; install GCC 11 or newer, CMake and Python's "
+            f"headers, as with `apt install g++ cmake python3-dev`, and {_REINSTALL}"
+        )
+    except ImportError as error:
+        return (
+            f"the native kernels don't load ({error}); to build them for this system, "
+            f"{_REINSTALL}, from the sdist or a clone"
+        )
+    return None
