@@ -21,6 +21,7 @@ from splitserve.frontend.tokenizer import Tokenizer
 from splitserve.models.source import find_configured_model
 from splitserve.runtime.deployment import Deployment
 from splitserve.runtime.router import Router
+from splitserve.runtime.tasks import cancel_and_wait
 from splitserve.spec.config import EngineConfig
 from splitserve.spec.errors import InvalidRequestError, WorkerError
 from splitserve.spec.model import ModelSource
@@ -101,10 +102,7 @@ class Engine:
         try:
             await asyncio.gather(*parts)
         finally:
-            for part in parts:
-                if not part.cancelling():
-                    part.cancel()
-            await asyncio.wait(parts)
+            await cancel_and_wait(*parts)
         self._not_serving = None
 
     async def _load_tokenizer(self, source: ModelSource) -> None:

@@ -39,7 +39,11 @@ class Deployment(Router):
         super().__init__(config, model, min(each.max_model_len for each in self._settings))
         self._launcher = make_launcher(config)
         self._supervisor = Supervisor(
-            self._settings, self._launcher, self._on_change, restarts=config.restart
+            self._settings,
+            self._launcher,
+            self._on_change,
+            self._break_down,
+            restarts=config.restart,
         )
         self._terms: Terms | None = None
         self._changed = asyncio.Event()
@@ -72,7 +76,7 @@ class Deployment(Router):
             await self._changed.wait()
             errors = [each.error for each in supervised.values() if each.error] + pairs.errors
             if errors or self._closing:
-                raise WorkerError(errors[0] if errors else "the deployment was closed")
+                raise WorkerError(errors[0] if errors else self.unhealthy())
 
     async def _stop(self) -> None:
         self._changed.set()

@@ -14,7 +14,6 @@ from splitserve.runtime.pairing import transports_in_use
 from splitserve.runtime.router import Router
 from splitserve.runtime.settings import length_limit
 from splitserve.runtime.status import joined_status, member_status
-from splitserve.runtime.tasks import cancel_and_wait
 from splitserve.spec.cluster import Announcement, Answer, Standing, Terms, seal, ticket_of, unseal
 from splitserve.spec.config import EngineConfig
 from splitserve.spec.errors import ConfigError, PeerError
@@ -49,7 +48,6 @@ class Gateway(Router):
         self._board = (
             etcd_board(etcd, "routers", self._is_worth_keeping, self._changed.set) if etcd else None
         )
-        self._following: asyncio.Task[None] | None = None
         self._settled: Terms | None = None
         self._lost: dict[str, tuple[float, InstanceStatus]] = {}
         self._strangers: dict[str, None] = {}  # tickets of notices that we can't read, oldest first
@@ -70,12 +68,10 @@ class Gateway(Router):
             while error := await self._visit_board():
                 patience.failed(error)
                 await pause(self._changed)
-            self._following = asyncio.create_task(self._follow_board())
+            self._chores.start(self._follow_board(), f"following {self._etcd}")
         logger.info("waiting for instances to join")
 
     async def _stop(self) -> None:
-        if self._following:
-            await cancel_and_wait(self._following)
         if self._board:
             await self._board.close()
 

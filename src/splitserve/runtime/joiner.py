@@ -56,11 +56,16 @@ class Joiner:
         [self._settings] = settle(config, model, {self._id: role})
         self._launcher = make_launcher(config)
         self._supervisor = Supervisor(
-            [self._settings], self._launcher, lambda _: self._changed.set(), restarts=config.restart
+            [self._settings],
+            self._launcher,
+            lambda _: self._changed.set(),
+            self._break_down,
+            restarts=config.restart,
         )
         self._is_admitted = False
         self._is_draining = False
         self._trouble: str | None = None
+        self._breakdown: str | None = None
 
     async def run(self) -> None:
         """Until it is cancelled or fails. Either way, `close` must follow."""
@@ -77,8 +82,22 @@ class Joiner:
         if remaining := await self._supervisor.drain(timeout_s):
             logger.info("%s: leaving %d requests to the other instances", self._id, remaining)
 
+    def unhealthy(self) -> str | None:
+        """Why routers can't give it a request, if they can't."""
+        if self._is_draining:
+            return "it is draining"
+        if (state := self._supervisor.instances[self._id].state) != "ready":
+            return f"its state is {state}"
+        if not self._is_admitted or self._trouble:
+            return "it is not joined to a router"
+        return None
+
     async def close(self) -> None:
         await asyncio.gather(self._supervisor.close(), self._board.close())
+
+    def _break_down(self, cause: str) -> None:
+        self._breakdown = cause
+        self._changed.set()
 
     async def _start(self) -> None:
         logger.info("starting %s for %s", self._id, self._settings.model.name)
@@ -95,6 +114,8 @@ class Joiner:
 
     async def _keep_announcing(self) -> None:
         while not self._is_draining:
+            if self._breakdown:
+                raise WorkerError(self._breakdown)
             instance = self._supervisor.instances[self._id]
             if instance.state == "failed" and instance.info and not self._config.restart:
                 raise WorkerError(instance.error)

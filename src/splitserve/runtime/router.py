@@ -11,12 +11,14 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NoReturn
 
 from splitserve.core.assembly import POLL_S, make_dispatcher
 from splitserve.core.commands import Deliver, GaveUp, Link, Send
 from splitserve.runtime.channel import AnyMessage
 from splitserve.runtime.status import HandoffTally, status_line
 from splitserve.runtime.switchboard import Switchboard
+from splitserve.runtime.tasks import Chores
 from splitserve.spec.config import EngineConfig
 from splitserve.spec.errors import OverloadedError, SplitserveError, WorkerError
 from splitserve.spec.messages import Message, Met, Report
@@ -50,10 +52,12 @@ class Router(ABC):
         self._members = self._dispatcher.members.by_link
         self._listeners: dict[int, Listener] = {}
         # Far from any other router's, since instances tell requests apart by number alone.
-        self._last_request = secrets.randbits(62)
+        self._first_request = self._last_request = secrets.randbits(62)
         self._handoffs = HandoffTally()
         self._switchboard: Switchboard | None = None
-        self._ticker: asyncio.Task[None] | None = None
+        self._chores = Chores(self._break_down)
+        self._breakdown: str | None = None
+        self._has_broken_down = asyncio.Event()
         self._closing: asyncio.Task[None] | None = None
         self._is_started = False
         self._is_flushing = False
@@ -67,14 +71,17 @@ class Router(ABC):
         self._is_started = True
 
     async def close(self) -> None:
-        if self._closing is None:
-            self._closing = asyncio.create_task(self._shut_down())
-        await asyncio.shield(self._closing)
+        await asyncio.shield(self._begin_closing())
+
+    async def watch(self) -> NoReturn:
+        """Raises `WorkerError` once an internal error has closed the deployment."""
+        await self._has_broken_down.wait()
+        raise WorkerError(self._breakdown)
 
     def unhealthy(self) -> str | None:
         """Why no request can be served now."""
         if self._closing:
-            return "the deployment is closed"
+            return self._breakdown or "the deployment is closed"
         if not self._is_started:
             return "the deployment is still starting"
         if any(member.is_usable for member in self._members.values()):
@@ -95,12 +102,14 @@ class Router(ABC):
                 f"--max-waiting-requests {limit}; try again later"
             )
 
-    def submit(self, request: Request, listener: Listener) -> Handle:
+    def submit(self, request: Request, listener: Listener, name: str | None = None) -> Handle:
+        """`name` is for the log and the status. By default, requests are numbered from 1."""
         self.check(request)
         self.check_capacity(1)
         self._last_request += 1
         request_id = self._last_request
         timeline = self._dispatcher.submit(request_id, request, time.monotonic())
+        timeline.name = name or f"#{request_id - self._first_request}"
         self._listeners[request_id] = listener
         self._flush()
         return Handle(timeline, lambda: self._abort(request_id))
@@ -150,7 +159,7 @@ class Router(ABC):
 
     def _connect(self, network: Network) -> None:
         self._switchboard = Switchboard(network, self._on_message, self._on_lost)
-        self._ticker = asyncio.create_task(self._tick())
+        self._chores.start(self._tick(), "polling the instances")
 
     def _add(self, instance: InstanceInfo) -> None:
         self._dispatcher.add(instance)
@@ -169,13 +178,27 @@ class Router(ABC):
         self._dispatcher.fail_all(WorkerError(cause), time.monotonic())
         self._flush()
 
+    def _break_down(self, cause: str) -> None:
+        """Every deadline is kept by a chore, so without one a request could hang."""
+        self._breakdown = self._breakdown or f"the deployment was closed by {cause}"
+        self._has_broken_down.set()
+        self._begin_closing()
+
+    def _begin_closing(self) -> asyncio.Task[None]:
+        self._closing = self._closing or asyncio.create_task(self._shut_down())
+        return self._closing
+
     async def _shut_down(self) -> None:
-        if self._ticker:
-            self._ticker.cancel()
-        self._fail_all("the deployment was closed")
-        await self._stop()
-        if self._switchboard:
-            await self._switchboard.close()
+        cause = self._breakdown or "the deployment was closed"
+        try:
+            self._fail_all(cause)
+        finally:  # the dispatcher may be what is broken
+            for request_id in list(self._listeners):
+                self._deliver(Deliver(request_id, WorkerError(cause)))
+            await self._chores.close()
+            await self._stop()
+            if self._switchboard:
+                await self._switchboard.close()
 
     async def _tick(self) -> None:
         logged_at, logged = time.monotonic(), self._instance_statuses()

@@ -19,6 +19,7 @@ class SupervisedRank:
     hello: Hello | None = None
     loaded: Loaded | None = None
     silent_s: float = 0.0
+    step_s: float = 0.0  # of its present step, at most
     requests: int = 0
     blames_peer: bool = False  # then its own exit is no news
     has_exited: bool = False

@@ -14,6 +14,7 @@ from splitserve.runtime.channel import AnyMessage
 from splitserve.runtime.launchers.base import Launcher
 from splitserve.runtime.supervised import Supervised, SupervisedRank
 from splitserve.runtime.switchboard import Switchboard
+from splitserve.runtime.tasks import Chores
 from splitserve.spec import ranks
 from splitserve.spec.errors import SplitserveError, WorkerError
 from splitserve.spec.network import Network
@@ -34,13 +35,14 @@ _LONGEST_BACK_OFF_S = 30.0
 
 
 class Supervisor:
-    """Calls `on_change` when an instance becomes ready, and when it fails."""
+    """Calls `on_change` when an instance is ready or fails, and `on_broken` if it fails itself."""
 
     def __init__(
         self,
         settings: list[InstanceSettings],
         launcher: Launcher,
         on_change: Callable[[Supervised], None],
+        on_broken: Callable[[str], None] = lambda _: None,
         *,
         restarts: bool,
     ) -> None:
@@ -52,7 +54,7 @@ class Supervisor:
         self._by_link: dict[Link, tuple[Supervised, SupervisedRank]] = {}
         self._changed = asyncio.Event()
         self._switchboard: Switchboard | None = None
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._chores = Chores(on_broken)
 
     async def start(self, network: Network, timeout_s: float) -> None:
         self._switchboard = Switchboard(network, self._on_message, self._on_lost)
@@ -65,7 +67,7 @@ class Supervisor:
             for rank in each.ranks
         ]
         await self._launcher.launch(launches, self._on_exit)
-        self._tasks.add(asyncio.create_task(self._watch()))
+        self._chores.start(self._watch(), "watching the workers")
         await self._wait_until_ready(timeout_s)
         self._has_started = True
 
@@ -88,12 +90,12 @@ class Supervisor:
             await asyncio.sleep(_WATCH_S / 2)
 
     async def close(self) -> None:
+        self._restarts = False
         for instance in self.instances.values():
             if instance.state != "failed":
                 instance.state = "stopped"
         self._changed.set()
-        for task in self._tasks:
-            task.cancel()
+        await self._chores.close()
         await self._launcher.close()
         if self._switchboard:
             await self._switchboard.close()
@@ -114,7 +116,8 @@ class Supervisor:
                     f"not ready after {timeout_s:g} s: {late}; raise --startup-timeout"
                 )
             try:
-                await asyncio.wait_for(self._changed.wait(), min(_PROGRESS_S, timeout_s - waited_s))
+                async with asyncio.timeout(min(_PROGRESS_S, timeout_s - waited_s)):
+                    await self._changed.wait()
             except TimeoutError:
                 logger.info("waiting for %s", self._late_ranks())
 
@@ -128,12 +131,13 @@ class Supervisor:
 
     async def _watch(self) -> None:
         while True:
-            # Silence is counted in our own wakings, so our being suspended convicts nobody.
+            # Time is counted in our own wakings, so our being suspended convicts nobody.
             await asyncio.sleep(_WATCH_S)
             for instance in self.instances.values():
                 settings = instance.settings
                 for rank in instance.ranks:
                     rank.silent_s += _WATCH_S
+                    rank.step_s += _WATCH_S
                     limit_s = settings.worker_timeout_s + (0 if rank.loaded else _STARTING_GRACE_S)
                     # A replacement may be waiting for room on a cluster.
                     if rank.silent_s > limit_s and (rank.hello or not instance.restarts):
@@ -154,8 +158,8 @@ class Supervisor:
                 rank.loaded = message
                 self._on_loaded(instance)
             case ranks.Beat(step_s, requests):
-                rank.requests = requests
-                if step_s > (limit_s := instance.settings.step_timeout_s):
+                rank.requests, rank.step_s = requests, min(rank.step_s, step_s)
+                if rank.step_s > (limit_s := instance.settings.step_timeout_s):
                     self._fail(
                         instance, f"{rank} is stuck: a step passed --step-timeout {limit_s:g}"
                     )
@@ -229,9 +233,7 @@ class Supervisor:
         if self._has_started:
             logger.error("%s", cause)
             if self._restarts:
-                task = asyncio.create_task(self._replace(instance))
-                self._tasks.add(task)
-                task.add_done_callback(self._tasks.discard)
+                self._chores.start(self._replace(instance), f"replacing {instance.settings.id}")
         self._changed.set()
         self._on_change(instance)
 
@@ -253,7 +255,7 @@ class Supervisor:
         self.instances[name] = fresh
         try:
             await self._launcher.relaunch(name)
-        except SplitserveError as error:
+        except (SplitserveError, OSError) as error:
             for rank in fresh.ranks:
                 rank.has_exited = True
             self._fail(fresh, f"{name} could not be replaced: {error}")

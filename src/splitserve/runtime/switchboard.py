@@ -6,6 +6,7 @@ from functools import partial
 
 from splitserve.core.commands import Link
 from splitserve.runtime.channel import AnyMessage, Channel
+from splitserve.runtime.tasks import Chores
 from splitserve.spec.network import HANDSHAKE_TIMEOUT_S, Network
 from splitserve.spec.peers import Address
 from splitserve.transport.sockets import address_of, listen_tcp
@@ -22,7 +23,7 @@ class Switchboard:
         self._on_message = on_message
         self._on_lost = on_lost
         self._channels: dict[Link, Channel] = {}
-        self._dialling: set[asyncio.Task[None]] = set()
+        self._dialling = Chores()  # after a failure, the handshake's deadline closes the channel
         self._listening: asyncio.Future[asyncio.Server] | None = None
         self._callers = 0
         self._closed = False
@@ -41,9 +42,7 @@ class Switchboard:
             if self._closed or isinstance(link, int):
                 return
             channel = self._open(link)
-            task = asyncio.create_task(self._dial(link, channel))
-            self._dialling.add(task)
-            task.add_done_callback(self._dialling.discard)
+            self._dialling.start(self._dial(link, channel), f"dialling {link}")
         channel.send(message)
 
     def hang_up(self, link: Link) -> None:
@@ -53,8 +52,7 @@ class Switchboard:
 
     async def close(self) -> None:
         self._closed = True
-        for task in self._dialling:
-            task.cancel()
+        await self._dialling.close()
         if self._listening:
             (await self._listening).close()
         for channel in list(self._channels.values()):

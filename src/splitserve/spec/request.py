@@ -1,6 +1,7 @@
 """A request as the engine sees it: token ids in, token ids out."""
 
 import itertools
+import math
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -130,14 +131,20 @@ class Timeline:
     ended: float | None = None
     prefill_instance: str | None = None  # the ids, of its latest attempt
     decode_instance: str | None = None
+    name: str = ""  # of the request, for the log
 
     def phases(self) -> Phases:
-        """Of a request that has ended. A phase that was skipped or overlapped has no length."""
+        """Of a request that has ended. A phase that was skipped or overlapped has no length.
+
+        One that ended before its first token spent the rest of its time where it had got to.
+        """
+        first_token = self.first_token or self.ended
+        began = min(self.prefill_began or math.inf, first_token or self.submitted)
         # A transfer that never ended was given up, and what followed counts as decoding.
         transfer = (
             (self.transfer_began, self.transfer_ended) if self.transfer_ended else (None,) * 2
         )
-        reached = (self.submitted, self.prefill_began, self.first_token, *transfer, self.ended)
+        reached = (self.submitted, began, first_token, *transfer, self.ended)
         times = itertools.accumulate((time or self.submitted for time in reached), max)
         waited, prefill, held, moved, decode = (b - a for a, b in itertools.pairwise(times))
         return Phases(waited + held, prefill, moved, decode)

@@ -17,6 +17,7 @@ import aetcd.rpc
 import aetcd.utils
 
 from splitserve.runtime.discovery.base import JoinUrl
+from splitserve.runtime.tasks import Chores
 from splitserve.spec.errors import PeerError
 
 Side = Literal["instances", "routers"]
@@ -52,6 +53,7 @@ class EtcdBoard:
         self._on_change = on_change
         self._entries: dict[bytes, bytes] = {}
         self._client: aetcd.Client | None = None
+        self._chores = Chores()  # after a failure, the next `post` connects afresh
         self._watching: asyncio.Task[None] | None = None
         self._lease: int | None = None
 
@@ -86,7 +88,7 @@ class EtcdBoard:
         await client.connect()
         revision = await self._list(client)
         events = await client.watch_prefix(self._prefix, start_revision=revision + 1)
-        self._watching = asyncio.create_task(self._watch(aiter(events)))
+        self._watching = self._chores.start(self._watch(aiter(events)), "watching etcd")
         return client
 
     async def _list(self, client: aetcd.Client) -> int:

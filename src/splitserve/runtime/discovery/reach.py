@@ -45,7 +45,8 @@ async def pause(wake: asyncio.Event) -> None:
     """Until the next notice is due, or sooner if `wake` is set."""
     await asyncio.sleep(_SHORTEST_PAUSE_S)
     with contextlib.suppress(TimeoutError):
-        await asyncio.wait_for(wake.wait(), RETRY_S - _SHORTEST_PAUSE_S)
+        async with asyncio.timeout(RETRY_S - _SHORTEST_PAUSE_S):
+            await wake.wait()
     wake.clear()
 
 

@@ -137,12 +137,8 @@ class Exchange:
 def spans_of(arrived: float, timeline: Timeline, now: float) -> Spans:
     """A request that is still on its way, or ended early, spends the rest where it had got to."""
     end = timeline.ended or now
-    first = timeline.first_token or end
-    began = min(timeline.prefill_began or first, first)
-    phases = dataclasses.replace(
-        timeline, prefill_began=began, first_token=first, ended=end
-    ).phases()
-    queue = began - timeline.submitted
+    phases = dataclasses.replace(timeline, ended=end).phases()
+    queue = (timeline.first_token or end) - phases.prefill - timeline.submitted
     hold = max(0.0, phases.queueing - queue)
     intake = timeline.submitted - arrived
     return Spans(intake, queue, phases.prefill, hold, phases.transfer, phases.decode)

@@ -83,17 +83,22 @@ class Monitor:
         return watched
 
     async def run(self) -> None:
-        """Until it is cancelled."""
-        try:
-            while True:
-                await asyncio.sleep(_TICK_S)
-                now = time.monotonic()
+        """Until it is cancelled. No request depends on it, so it outlasts its own errors."""
+        is_failing = False
+        while True:
+            await asyncio.sleep(_TICK_S)
+            now = time.monotonic()
+            try:
                 self._read_instances(now)
                 self._look_over_requests(now)
                 self._history.append(self._moment(now))
-                self._ticks.append(_Tick(now))
-        except Exception:
-            _log.exception("the dashboard's figures have stopped; serving on")
+            except Exception:
+                if not is_failing:
+                    _log.exception("an internal error while updating the dashboard; serving on")
+                is_failing = True
+            else:
+                is_failing = False
+            self._ticks.append(_Tick(now))
 
     async def metrics(self) -> bytes:
         self._read_instances(time.monotonic())
