@@ -53,7 +53,7 @@ def test_a_servers_step_log_holds_its_work_and_can_be_fitted(tiny_llama, tmp_pat
     assert [step.shape for step in decode] == [decode_shape(1, n) for n in range(101, 141)]
     status, log = profile(tiny_llama, "--output", path, "--from-steps", logs, "--json")
     assert status == 0, log
-    assert json.loads(log)["profile"] == json.loads(path.read_text())
+    assert json.loads(log) == json.loads(path.read_text())
     status, log = profile(tiny_llama, "--output", path, "--from-steps", logs, "--quantization=int8")
     assert status == 1
     assert "not quantised" in log

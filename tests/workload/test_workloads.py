@@ -34,7 +34,9 @@ def shared(first, second, seeds=(0, 0)):
 def from_flags(*words, max_length=None):
     parser = argparse.ArgumentParser()
     workload_flags.add_workload_arguments(parser, preset_requests=7)
-    return workload_flags.read_workload(parser.parse_args(map(str, words)), max_length)
+    arguments = parser.parse_args(map(str, words))
+    workload = workload_flags.load_workload(arguments)
+    return workload_flags.fit_workload(workload, arguments, max_length)
 
 
 def test_presets_have_their_stated_lengths():

@@ -1,13 +1,11 @@
 """Serve a model over HTTP: `splitserve serve`, started with DistServe's flags."""
 
 import sys
-from collections.abc import Iterator
 
 from distserve.config import engine_config
 from distserve.engine import add_engine_cli_args, configs_from_args
 from splitserve.cli import flags, signals
 from splitserve.cli.main import main as splitserve_main
-from splitserve.spec.config import OPTIONS, EngineConfig
 from splitserve.spec.errors import ConfigError
 
 
@@ -27,16 +25,7 @@ def main() -> int:
     except ConfigError as error:
         parser.error(str(error))
     http = [f"--host={args.host}", f"--port={args.port}"]
-    return splitserve_main(["serve", *http, *_engine_flags(config), "--", config.model])
-
-
-def _engine_flags(config: EngineConfig) -> Iterator[str]:
-    for option in OPTIONS:
-        value = getattr(config, option.name)
-        if option.kind is bool and value is not None:
-            yield option.flag if value else option.flag.replace("--", "--no-", 1)
-        elif value is not None:
-            yield f"{option.flag}={value}"
+    return splitserve_main(["serve", *http, *config.flags(), "--", config.model])
 
 
 if __name__ == "__main__":

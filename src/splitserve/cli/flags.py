@@ -5,7 +5,7 @@ import difflib
 import itertools
 import re
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, NoReturn
 
 from splitserve.spec.config import EXECUTOR_LAUNCHERS, OPTIONS, VALUE_ALIASES, EngineConfig, Option
@@ -128,6 +128,24 @@ def refuse_other_roles_flags(arguments: argparse.Namespace) -> None:
         role = option.name.partition("_")[0]
         if role in ("prefill", "decode") and role != arguments.role and option.name in arguments:
             raise ConfigError(f"{option.flag} needs --role {role}; this one is {arguments.role}")
+
+
+def whole_number(least: int, most: int) -> Callable[[str], int]:
+    def integer(text: str) -> int:
+        if not least <= int(text) <= most:
+            raise argparse.ArgumentTypeError(f"must be from {least} to {most:,}, not {text}")
+        return int(text)
+
+    return integer
+
+
+def positive_number(text: str) -> float:
+    try:
+        if 1e-6 <= float(text) <= 1e9:
+            return float(text)
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"must be a number from 1e-6 to 1e9, not {text!r}")
 
 
 def seconds(text: str) -> float:

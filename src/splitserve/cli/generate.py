@@ -1,11 +1,9 @@
 """Continue prompts offline, and print each result."""
 
 import argparse
-import io
-import json
-import sys
 
 from splitserve.cli import flags, signals
+from splitserve.cli.output.printing import print_json, print_text
 
 # Flag name: (type, help). Each is the `SamplingParams` field of that name.
 _SAMPLING_FLAGS = {
@@ -55,13 +53,10 @@ def run(arguments: argparse.Namespace) -> None:
             results = llm.generate(arguments.prompts, params, use_tqdm=True)
     signals.exit_at_once()
 
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # the locale may lack a character
     for prompt, result in zip(arguments.prompts, results, strict=True):
         [output] = result.outputs
         if arguments.json:
             fields = ("text", "token_ids", "finish_reason")
-            print(json.dumps({"prompt": prompt} | {name: getattr(output, name) for name in fields}))
+            print_json({"prompt": prompt} | {name: getattr(output, name) for name in fields})
         else:
-            print(output.text if arguments.chat else prompt + output.text)
-    sys.stdout.flush()
+            print_text(output.text if arguments.chat else prompt + output.text)

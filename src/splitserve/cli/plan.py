@@ -35,7 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--effort",
-        type=workload_flags.positive_number,
+        type=flags.positive_number,
         default=1.0,
         metavar="X",
         help=f"multiplies the length of each simulation, by up to {_MOST_EFFORT} (default: 1)",

@@ -2,9 +2,13 @@
 
 import argparse
 import logging
+import sys
 from typing import TYPE_CHECKING
 
+import msgspec
+
 from splitserve.cli import flags, signals
+from splitserve.cli.output.printing import print_text
 from splitserve.spec.config import EngineConfig
 from splitserve.spec.errors import ConfigError
 from splitserve.spec.steps import STEP_LOG_VARIABLE
@@ -42,7 +46,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     from splitserve.cli.output.profile_summary import summary
-    from splitserve.cli.output.reports import print_json
     from splitserve.planning.costs.profile_file import check_writable, save_profile
 
     config = flags.engine_config(arguments)
@@ -64,10 +67,10 @@ def run(arguments: argparse.Namespace) -> None:
         profile = _measure(config, model, arguments.duration or _DURATION_S)
     save_profile(profile, arguments.output)
     if arguments.json:
-        print_json({"profile": profile})
+        sys.stdout.buffer.write(msgspec.json.encode(profile) + b"\n")
+        sys.stdout.buffer.flush()
     else:
-        text = f"{summary(profile, model)}\n\nsaved in {arguments.output}"
-        print(text.encode("ascii", "backslashreplace").decode(), flush=True)
+        print_text(f"{summary(profile, model)}\n\nsaved in {arguments.output}")
 
 
 def _fit(config: EngineConfig, model: "ModelSource", folder: str, base: str | None) -> "Profile":

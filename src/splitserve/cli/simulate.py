@@ -5,6 +5,7 @@ import math
 from typing import TYPE_CHECKING
 
 from splitserve.cli import flags, site_flags, workload_flags
+from splitserve.cli.output.printing import figure, print_text, table
 from splitserve.cli.output.progress import progress_bar
 from splitserve.spec.errors import ConfigError
 
@@ -53,7 +54,7 @@ def run(arguments: argparse.Namespace) -> None:
 
     def run_at(rate: float | None) -> Report:
         offered = workload.at_rate(rate) if rate else workload
-        label = f"simulating {reports.figure(rate)} requests/s" if rate else "simulating"
+        label = f"simulating {figure(rate)} requests/s" if rate else "simulating"
         with progress_bar(label, len(offered.requests)) as advance:
             result = simulate(cluster, offered, advance)
         usages[result.rate] = result.usage
@@ -68,7 +69,7 @@ def run(arguments: argparse.Namespace) -> None:
     if not arguments.json:
         heading = [f"simulated, with costs {site.costs.label}"]
         heading += [f"note: {note}" for note in site.costs.notes]
-        site_flags.print_text("\n".join([*heading, "", _usage(usages[report.rate]), ""]))
+        print_text("\n".join([*heading, "", _usage(usages[report.rate]), ""]))
     reports.print_report(report, as_json=arguments.json, goodput=goodput, extra=extra)
     if arguments.plot:
         runs = [trial.report for trial in goodput.trials] if goodput else [report]
@@ -76,7 +77,6 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _overload(cluster: "Cluster", mix: "Mix", rate: float | None) -> list[str]:
-    from splitserve.cli.output.reports import figure
     from splitserve.planning.simulator.bounds import cluster_ceiling
 
     ceiling = cluster_ceiling(cluster, mix)
@@ -89,8 +89,6 @@ def _overload(cluster: "Cluster", mix: "Mix", rate: float | None) -> list[str]:
 
 
 def _usage(usage: "Usage") -> str:
-    from splitserve.cli.output.reports import table
-
     rows = [["role", "instances", "busy", "pulling KV", "mean batch", "peak KV", "preemptions"]]
     for role, each in usage.roles.items():
         shares = f"{each.busy:.0%}", f"{each.pulling:.0%}"

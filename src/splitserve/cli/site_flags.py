@@ -2,14 +2,12 @@
 
 import argparse
 import dataclasses
-import io
 import math
-import sys
 from typing import TYPE_CHECKING
 
 import msgspec
 
-from splitserve.cli.workload_flags import positive_number, whole_number
+from splitserve.cli.flags import positive_number, whole_number
 from splitserve.spec.config import EngineConfig
 from splitserve.spec.errors import ConfigError
 
@@ -73,12 +71,6 @@ def read_site(arguments: argparse.Namespace, config: EngineConfig) -> "Site":
         link = replace(hardware.within_node, bytes_per_s=arguments.peer_gbps * _BYTES_PER_GIGABIT)
         hardware = replace(hardware, within_node=link)
     return Site(model, dataclasses.replace(costs, hardware=hardware), node_bytes_per_s)
-
-
-def print_text(text: str) -> None:
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # the locale may lack a character
-    print(text, flush=True)
 
 
 def describe_costs(site: "Site") -> dict[str, object]:

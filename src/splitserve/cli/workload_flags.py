@@ -12,6 +12,7 @@ import typing
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+from splitserve.cli.flags import positive_number, whole_number
 from splitserve.cli.output import plots
 from splitserve.spec.config import EngineConfig
 from splitserve.spec.errors import ConfigError
@@ -90,15 +91,8 @@ def add_workload_arguments(
     )
 
 
-def read_workload(
-    arguments: argparse.Namespace, max_length: int | None, *, apply_rate: bool = True
-) -> Workload:
-    """What the flags describe, for a server with this length limit. Checks `--plot` first."""
-    return fit_workload(load_workload(arguments), arguments, max_length, apply_rate=apply_rate)
-
-
 def load_workload(arguments: argparse.Namespace) -> Workload:
-    """The first half of `read_workload`, which needs no server or model."""
+    """What the flags describe, before any server or model is known. Checks `--plot` first."""
     from splitserve.workload.traces import read_trace
 
     if arguments.plot is not None:
@@ -134,7 +128,7 @@ def fit_workload(
     *,
     apply_rate: bool = True,
 ) -> Workload:
-    """The second half: the length limit, and then the rate."""
+    """Applies a server's length limit, and then the rate."""
     if max_length is not None:
         if max_length < 2:
             raise ConfigError(f"no request fits a length limit of {max_length}")
@@ -191,24 +185,6 @@ def objectives(arguments: argparse.Namespace) -> "Objectives":
     }
     config = EngineConfig("none", **given)
     return Objectives(config.ttft_slo, config.tpot_slo)
-
-
-def whole_number(least: int, most: int) -> Callable[[str], int]:
-    def integer(text: str) -> int:
-        if not least <= int(text) <= most:
-            raise argparse.ArgumentTypeError(f"must be from {least} to {most:,}, not {text}")
-        return int(text)
-
-    return integer
-
-
-def positive_number(text: str) -> float:
-    try:
-        if 1e-6 <= float(text) <= 1e9:
-            return float(text)
-    except ValueError:
-        pass
-    raise argparse.ArgumentTypeError(f"must be a number from 1e-6 to 1e9, not {text!r}")
 
 
 def _rate(text: str) -> float:

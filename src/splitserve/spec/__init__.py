@@ -1,1 +1,1 @@
-"""Frozen data that every layer shares. Nothing here does I/O or imports torch."""
+"""Frozen data that every layer shares. Only `textfile` does I/O, and nothing imports torch."""

@@ -47,6 +47,12 @@ class Option:
     def flag(self) -> str:
         return "--" + self.name.replace("_", "-")
 
+    def word(self, value: object) -> str:
+        """As it is typed on a command line."""
+        if self.kind is bool:
+            return self.flag if value else self.flag.replace("--", "--no-", 1)
+        return f"{self.flag}={value}"
+
     def check(self, value: object) -> None:
         if value is None and self.optional:
             return
@@ -269,6 +275,11 @@ class EngineConfig:
             hint = f"; did you mean {close[0]!r}?" if close else ""
             raise ConfigError(f"unknown option {name!r}{hint}")
         return cls(model, **options)
+
+    def flags(self) -> list[str]:
+        """The words that give another command these options."""
+        values = ((option, getattr(self, option.name)) for option in OPTIONS)
+        return [option.word(value) for option, value in values if value != option.default]
 
     def role_flags(self) -> list[str]:
         """Those that are set, of the flags for one role."""

@@ -11,7 +11,6 @@ import numpy as np
 from splitserve.spec.request import Phases as Phases
 from splitserve.workload.requests import Request
 
-FORMAT_VERSION = 1
 TARGET_ATTAINMENT = 0.9
 TOO_LONG = "over the length limit"
 SLO_SCALES = tuple(round(2 ** (step / 8), 3) for step in range(-24, 25))

@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING
 
 import splitserve
 from splitserve.cli import flags, signals, workload_flags
+from splitserve.cli.flags import positive_number, whole_number
 from splitserve.cli.output import plots
 from splitserve.cli.output.progress import progress_bar
-from splitserve.cli.workload_flags import positive_number, whole_number
 from splitserve.spec.errors import ConfigError
 from splitserve.workload.requests import MAX_TOKENS
 
@@ -27,6 +27,23 @@ logger = logging.getLogger("splitserve")
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s --url URL [flags]"
+    _add_server_arguments(parser)
+    workload_flags.add_workload_arguments(parser, preset_requests=100)
+    prompts = parser.add_argument_group("prompts")
+    prompts.add_argument(
+        "--seed",
+        type=whole_number(0, 2**63),
+        metavar="N",
+        help="picks the prompts' contents; by default new ones, which no cache holds",
+    )
+    prompts.add_argument(
+        "--tokenizer", metavar="NAME", help="counts the tokens of a ShareGPT trace's texts"
+    )
+    flags.add_options(parser, ("ttft_slo", "tpot_slo"))
+    _add_search_arguments(parser)
+
+
+def _add_server_arguments(parser: argparse.ArgumentParser) -> None:
     server = parser.add_argument_group("server")
     server.add_argument("--url", required=True, metavar="URL", help="the server's root")
     server.add_argument(
@@ -54,18 +71,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="X",
         help="a request fails after this many seconds without a token (default: 120)",
     )
-    workload_flags.add_workload_arguments(parser, preset_requests=100)
-    prompts = parser.add_argument_group("prompts")
-    prompts.add_argument(
-        "--seed",
-        type=whole_number(0, 2**63),
-        metavar="N",
-        help="picks the prompts' contents; by default new ones, which no cache holds",
-    )
-    prompts.add_argument(
-        "--tokenizer", metavar="NAME", help="counts the tokens of a ShareGPT trace's texts"
-    )
-    flags.add_options(parser, ("ttft_slo", "tpot_slo"))
+
+
+def _add_search_arguments(parser: argparse.ArgumentParser) -> None:
     search = parser.add_argument_group("goodput")
     search.add_argument(
         "--goodput",

@@ -7,15 +7,15 @@ import logging
 import os
 import re
 import secrets
+import select
 import signal
 import subprocess
 import sys
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-import msgspec
-
 from splitserve.cli import flags, signals
+from splitserve.cli.output.printing import json_line
 from splitserve.runtime.token_file import shared_token
 from splitserve.spec.config import EngineConfig
 from splitserve.spec.errors import ConfigError, WorkerError
@@ -31,6 +31,7 @@ _ENGINE_OPTIONS = (
     "transport", "transfer_protocol", "transfer_device", "mooncake_etcd", "device", "node_ip",
     "port_range",
 )  # fmt: skip
+_START_TIMEOUT_S = 120.0
 _UNITS = {"": 1, "k": 1 << 10, "m": 1 << 20}
 
 
@@ -123,12 +124,14 @@ def local_target(end: "End") -> Iterator[Address]:
     ) as child:
         assert child.stdout is not None
         try:
+            if not select.select([child.stdout], [], [], _START_TIMEOUT_S)[0]:
+                raise WorkerError(f"the target did not start in {_START_TIMEOUT_S:g} s")
             if not (line := child.stdout.readline()):
                 raise WorkerError("the target did not start")
             child.stdout.close()
             yield Address.parse(line.split()[-1])
         finally:
-            child.terminate()
+            child.kill()
 
 
 def _end(config: EngineConfig, host: str, token: str) -> "End":
@@ -200,7 +203,7 @@ def _measure(end: "End", target: Address, arguments: argparse.Namespace) -> None
                     print(sizes, *(f"{figure:11.3f}" for figure in figures), file=output)
         report = {"transport": end.transport, "verified": True, "results": samples}
         summary = f"every byte that {end.transport} moved was checked"
-        print(msgspec.json.encode(report).decode() if arguments.json else summary, file=output)
+        output.write(json_line(report).decode() if arguments.json else summary + "\n")
 
 
 def _counts(text: str) -> list[int]:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from splitserve.cli import site_flags
-from splitserve.cli.output.reports import figure, milliseconds, print_json, table
+from splitserve.cli.output.printing import figure, milliseconds, print_json, print_text, table
 from splitserve.planning.search.problem import Choice, Problem
 from splitserve.planning.search.verdict import Verdict, shortfall
 
@@ -31,7 +31,7 @@ def print_plan(
     sections = [_heading(problem), _candidates(problem, verdicts)]
     sections += [_offer(problem, each, each is verdicts[0] and not unmet) for each in leaders]
     sections.append("\n".join([*_comparison(problem, leaders), *(f"note: {n}" for n in notes)]))
-    site_flags.print_text("\n\n".join(sections))
+    print_text("\n\n".join(sections))
 
 
 def best_of_each_mode(verdicts: Sequence[Verdict]) -> list[Verdict]:

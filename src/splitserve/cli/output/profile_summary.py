@@ -1,6 +1,6 @@
 """A profile in a few tables."""
 
-from splitserve.cli.output.reports import milliseconds, table
+from splitserve.cli.output.printing import milliseconds, table
 from splitserve.planning.costs.profile_file import Profile
 from splitserve.spec.model import ModelSource
 from splitserve.spec.steps import decode_shape, prefill_shape

@@ -1,13 +1,12 @@
-"""Prints results on standard output, as tables or as one JSON object."""
+"""Prints the report of a run or a goodput search, as text or as one JSON object."""
 
-import io
-import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 import msgspec
 
+from splitserve.cli.output.printing import figure, milliseconds, print_json, print_text, table
 from splitserve.workload.goodput import Goodput
-from splitserve.workload.report import FORMAT_VERSION, TARGET_ATTAINMENT, Report, Spread
+from splitserve.workload.report import TARGET_ATTAINMENT, Report, Spread
 
 _MAX_CAUSES_SHOWN = 8
 
@@ -28,38 +27,7 @@ def print_report(
     if goodput is not None:
         sections += [_trials(goodput), describe_goodput(goodput)]
     sections += [f"warning: {warning}" for warning in report.warnings]
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # the locale may lack a character
-    print("\n\n".join(sections), flush=True)
-
-
-def print_json(fields: Mapping[str, object]) -> None:
-    """With a format version. Values may be structs and dataclasses; infinity becomes null."""
-    data = msgspec.json.encode({"format_version": FORMAT_VERSION, **fields})
-    sys.stdout.flush()
-    sys.stdout.buffer.write(data + b"\n")
-    sys.stdout.buffer.flush()
-
-
-def table(rows: Sequence[Sequence[str]], *, left: Sequence[int] = (0,)) -> str:
-    """Plain aligned text, titles first. Columns other than those in `left` align right."""
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join(
-        "  ".join(
-            cell.ljust(width) if index in left else cell.rjust(width)
-            for index, (cell, width) in enumerate(zip(row, widths, strict=True))
-        ).rstrip()
-        for row in rows
-    )
-
-
-def milliseconds(seconds: float | None) -> str:
-    return "-" if seconds is None else f"{1e3 * seconds:,.1f}"
-
-
-def figure(value: float) -> str:
-    """Three significant digits, and never an exponent for a large value."""
-    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+    print_text("\n\n".join(sections))
 
 
 def describe_goodput(goodput: Goodput) -> str:

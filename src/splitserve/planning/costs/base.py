@@ -98,7 +98,7 @@ class StepModel(Protocol):
 
 @dataclass(frozen=True, kw_only=True)
 class Costs:
-    """Of one model on one kind of hardware. `planning.profiles.load_costs` makes it."""
+    """Of one model on one kind of hardware. `loading.load_costs` makes it."""
 
     origin: Origin
     label: str  # a line for reports, that says where the figures are from

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from splitserve.planning.load.http import Endpoint
 from splitserve.planning.load.target import Target, find_target
-from splitserve.spec.config import OPTIONS, EngineConfig
+from splitserve.spec.config import EngineConfig
 from splitserve.spec.errors import WorkerError
 from splitserve.spec.steps import STEP_LOG_VARIABLE
 
@@ -39,7 +39,7 @@ class LiveServer:
         ours = {"SPLITSERVE_API_KEY": key, STEP_LOG_VARIABLE: str(self._step_log)}
         self._process = process = await asyncio.create_subprocess_exec(
             *(sys.executable, "-P", "-c", _SERVE_WHILE_WANTED),
-            *("serve", "--port=0", *_flags(self._config)),
+            *("serve", "--port=0", f"--model={self._config.model}", *self._config.flags()),
             stdin=asyncio.subprocess.PIPE,
             stdout=asyncio.subprocess.PIPE,
             stderr=asyncio.subprocess.STDOUT,
@@ -77,12 +77,3 @@ class LiveServer:
                 process.kill()
         if self._drain:
             self._drain.cancel()
-
-
-def _flags(config: EngineConfig) -> list[str]:
-    words = [f"--model={config.model}"]
-    for option in OPTIONS:
-        if (value := getattr(config, option.name)) != option.default:
-            switch = option.flag if value else f"--no-{option.flag[2:]}"
-            words.append(switch if option.kind is bool else f"{option.flag}={value}")
-    return words

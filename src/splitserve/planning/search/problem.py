@@ -126,15 +126,13 @@ class Problem:
         return found | objectives | dict(self.given)
 
     def command(self, choice: Choice) -> str:
-        flags = {option.name: option.flag for option in OPTIONS}
+        options = {option.name: option for option in OPTIONS}
         words = ["splitserve", "serve", self.site.model.name]
         for name, value in self.options(choice).items():
-            if isinstance(value, bool):
-                words.append(flags[name] if value else flags[name].replace("--", "--no-", 1))
-            elif (text := _text(value)).startswith("-"):
-                words.append(f"{flags[name]}={text}")
+            if isinstance(value, bool) or (text := _text(value)).startswith("-"):
+                words.append(options[name].word(value))
             else:
-                words += [flags[name], text]
+                words += [options[name].flag, text]
         return shlex.join(words)
 
     def cluster(self, choice: Choice) -> Cluster:
