@@ -1,0 +1,68 @@
+"""Mixed requests, disconnects and kills, against a split server and an auto one at once."""
+
+import argparse
+import asyncio
+import contextlib
+import os
+import tempfile
+
+import uvloop
+
+from benchmarks.soak.cases import MAX_LENGTH, Case, make_cases
+from benchmarks.soak.ordeal import Ordeal
+from benchmarks.targets import Check, conclude
+from tests.support.checkpoints import make_llama
+from tests.support.server import Server
+
+# A worker that a busy machine holds up must not pass for a frozen one.
+_FLAGS = ("--dtype", "float32", "--max-model-len", MAX_LENGTH, "--worker-timeout", 30)
+_CRAMPED = ("--kv-cache-tokens", MAX_LENGTH, "--max-num-batched-tokens", 128)
+_MODES = {
+    "split": ("--prefill", 2, "--decode", 2, "--swap-space", 0.0005),
+    "auto": ("--instances", 2),
+}
+_ROUND_S = 30
+_FEWEST_ROUNDS = 3
+
+
+def undisturbed_cases(model: str, count: int, seed: int) -> list[Case]:
+    with Server(model, *_FLAGS, "--mode", "colocated", "--no-enable-prefix-caching") as server:
+        return make_cases(model, server, count, seed)
+
+
+def soak(model: str, cases: list[Case], seconds: float, rate: float, seed: int) -> list[Check]:
+    async def run_all() -> None:
+        rounds = max(_FEWEST_ROUNDS, round(seconds / _ROUND_S))
+        await asyncio.gather(*(ordeal.run(seconds, rounds, rate) for ordeal in ordeals))
+
+    # Stopping a server fails if any process that it started lives on.
+    with contextlib.ExitStack() as stack:
+        servers = {}
+        for mode, flags in _MODES.items():
+            servers[mode] = Server(model, *_FLAGS, *_CRAMPED, "--mode", mode, *flags)
+            stack.push(servers[mode])
+        ordeals = [
+            Ordeal(mode, server.wait_until_ready(), cases, seed) for mode, server in servers.items()
+        ]
+        uvloop.run(run_all())
+    return [check for ordeal in ordeals for check in ordeal.checks()]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.soak", description=__doc__)
+    parser.add_argument("--minutes", type=float, default=30)
+    parser.add_argument("--rate", type=float, default=10, help="most requests a second, a server")
+    parser.add_argument("--cases", type=int, default=105, help="different requests")
+    parser.add_argument("--seed", type=int, default=0)
+    args = parser.parse_args()
+    os.environ.setdefault("OMP_NUM_THREADS", "1")  # torch's spinning threads would starve workers
+    with tempfile.TemporaryDirectory() as folder:
+        model = make_llama(folder, num_hidden_layers=2)
+        cases = undisturbed_cases(model, args.cases, args.seed)
+        print(f"transformers agrees with {len(cases)} undisturbed answers", flush=True)
+        checks = soak(model, cases, 60 * args.minutes, args.rate, args.seed)
+    conclude(checks)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,23 @@
+"""Figures beside their targets, for the programs that fail on a miss."""
+
+import sys
+from collections.abc import Iterable
+from typing import NamedTuple, NoReturn
+
+
+class Check(NamedTuple):
+    name: str
+    figure: str
+    target: str
+    is_met: bool
+
+
+def missed(checks: Iterable[Check]) -> list[str]:
+    return [check.name for check in checks if not check.is_met]
+
+
+def conclude(checks: list[Check]) -> NoReturn:
+    width = max(len(check.name) for check in checks)
+    for name, figure, target, is_met in checks:
+        print(f"{'met ' if is_met else 'MISS'}  {name:{width}}  {figure}; target: {target}")
+    sys.exit(f"missed: {'; '.join(names)}" if (names := missed(checks)) else 0)
