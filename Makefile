@@ -15,7 +15,7 @@ BUILD_INPUTS := pyproject.toml CMakeLists.txt $(shell find cmake csrc -type f)
 # Or each worker would compile the sources again as it starts.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: serve test test-heavy test-all test-gpu simulate lint format bench bench-peers bench-gpu dist clean
+.PHONY: serve test test-heavy test-all test-gpu simulate soak lint format bench bench-peers bench-gpu dist clean
 
 serve: $(VENV)/.installed  ## Serve MODEL on port 8000; more flags go in ARGS
 	$(BIN)/splitserve serve $(MODEL) $(ARGS)
@@ -44,6 +44,9 @@ bench-gpu:  ## Steps and a hand-off at the shape of an 8B model, against this GP
 SEEDS ?= 10000
 simulate: $(VENV)/.extra-dev  ## The seeded simulation of the core, for many more seeds
 	SPLITSERVE_TEST_SEEDS=$(SEEDS) $(BIN)/pytest tests/core/test_simulation.py
+
+soak: $(VENV)/.extra-dev  ## 30 minutes of requests, disconnects and kills; see docs/soak.md
+	$(BIN)/python -m benchmarks.soak $(ARGS)
 
 lint: $(VENV)/.extra-dev $(VENV)/.extra-ray $(VENV)/.extra-etcd $(VENV)/.extra-cuda
 	$(BIN)/ruff check .
