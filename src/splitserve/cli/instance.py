@@ -1,9 +1,8 @@
 """Run one instance, and join it to a router or to etcd."""
 
 import argparse
-import signal
 
-from splitserve.cli import flags, signals
+from splitserve.cli import flags, serve, signals
 from splitserve.runtime.discovery.base import JoinUrl
 from splitserve.spec.network import required_cluster_token
 
@@ -25,14 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="the router's http://HOST:PORT, or etcd://HOST:PORT",
     )
     flags.add_join_timeout(cluster)
-    cluster.add_argument(
-        "--drain-timeout",
-        type=flags.seconds,
-        default=20.0,
-        metavar="X",
-        help="seconds that streams may run on after SIGTERM, before they move to other instances "
-        "(default: %(default)s)",
-    )
+    serve.add_drain_timeout(cluster, "move to other instances")
     flags.add_engine_arguments(parser)
 
 
@@ -45,14 +37,15 @@ def run(arguments: argparse.Namespace) -> None:
 
     import asyncio
 
-    import uvloop
-
+    from splitserve.cli.stopping import run_until_stopped
     from splitserve.models.source import find_configured_model
     from splitserve.runtime.joiner import Joiner
+    from splitserve.runtime.stop import Stop, unless
+    from splitserve.runtime.tasks import cancel_and_wait
 
-    model = find_configured_model(config)
+    model, drain_s = find_configured_model(config), arguments.drain_timeout
 
-    async def run_until_signalled() -> None:
+    async def take_part(stop: Stop) -> None:
         joiner = Joiner(
             config,
             model,
@@ -61,23 +54,13 @@ def run(arguments: argparse.Namespace) -> None:
             token=token,
             join_timeout_s=arguments.join_timeout,
         )
-        loop = asyncio.get_running_loop()
-        signalled: asyncio.Future[int] = loop.create_future()
-        signals.on_first_signal(lambda got: loop.call_soon_threadsafe(signalled.set_result, got))
         running = asyncio.create_task(joiner.run())
         try:
-            await asyncio.wait((running, signalled), return_when=asyncio.FIRST_COMPLETED)
-            if running.done():
-                running.result()
-            else:
-                is_in_a_hurry = signalled.result() == signal.SIGINT
-                await joiner.drain(0 if is_in_a_hurry else arguments.drain_timeout)
+            await unless(stop.asked, asyncio.shield(running))
+            if stop.hurried.is_set() or not await unless(stop.hurried, joiner.drain(drain_s)):
+                await joiner.drain(0)  # so that routers take it for a departure, not a fault
         finally:
-            running.cancel()
-            await asyncio.wait([running])
+            await cancel_and_wait(running)
             await joiner.close()
-            signals.exit_at_once()
 
-    # Not `uvloop.run`, whose ending would wait for a look-up of a name that does not resolve.
-    uvloop.new_event_loop().run_until_complete(run_until_signalled())
-    signals.leave(0)
+    run_until_stopped(take_part, drain_s)

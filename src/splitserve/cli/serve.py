@@ -5,6 +5,7 @@ import contextlib
 import json
 import os
 import resource
+from functools import partial
 from typing import TYPE_CHECKING
 
 from splitserve.cli import flags, halves, signals
@@ -40,10 +41,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     http.add_argument(
         "--enable-auto-tool-choice", action="store_true", help="always on; vLLM needs it"
     )
+    add_drain_timeout(http, "end with an error")
     _add_cors_arguments(parser.add_argument_group("CORS"))
     _add_tls_arguments(parser.add_argument_group("TLS"))
     halves.add_arguments(parser)
     flags.add_engine_arguments(parser)
+
+
+def add_drain_timeout(group: "argparse._ArgumentGroup", and_then: str) -> None:
+    group.add_argument(
+        "--drain-timeout",
+        type=flags.seconds,
+        default=30.0,
+        metavar="X",
+        help=f"seconds that requests may run on after SIGTERM, before they {and_then} "
+        "(default: %(default)s)",
+    )
 
 
 def _add_cors_arguments(group: "argparse._ArgumentGroup") -> None:
@@ -93,26 +106,13 @@ def run(arguments: argparse.Namespace, make_router: "MakeRouter | None" = None) 
     listener = listen(arguments.host, arguments.port)
     _allow_many_connections()
 
-    import asyncio
-
-    import uvloop
-
+    from splitserve.cli.stopping import run_until_stopped
     from splitserve.frontend.engine import Engine
     from splitserve.runtime.deployment import Deployment
     from splitserve.server.run import serve
 
-    async def serve_until_signalled() -> None:
-        engine = Engine(config, hide_torch=True, make_router=make_router or Deployment)
-        task = asyncio.create_task(serve(engine, listener, settings))
-        signals.on_first_signal(lambda _: task.get_loop().call_soon_threadsafe(task.cancel))
-        try:
-            with contextlib.suppress(asyncio.CancelledError):
-                await task
-        finally:
-            signals.exit_at_once()
-
-    uvloop.run(serve_until_signalled())
-    signals.leave(0)
+    engine = Engine(config, hide_torch=True, make_router=make_router or Deployment)
+    run_until_stopped(partial(serve, engine, listener, settings), arguments.drain_timeout)
 
 
 def _names(text: str) -> tuple[str, ...]:

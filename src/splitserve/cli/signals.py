@@ -1,7 +1,7 @@
 """What Ctrl-C and SIGTERM do.
 
 Before there are workers, they end the process at once. After, the first asks for a tidy stop, and
-a second ends it at once, leaving the workers to notice that their parent is gone.
+a later one ends it at once, leaving the workers to notice that their parent is gone.
 """
 
 import contextlib
@@ -19,10 +19,14 @@ class Interrupted(BaseException):
         self.signal_number = signal_number
 
 
+def on_every_signal(handle: Callable[[int, object], object]) -> None:
+    for number in _STOP_SIGNALS:
+        signal.signal(number, handle)
+
+
 def exit_at_once(status: int | None = None) -> None:
     """By default, with the status that a shell gives to death by that signal."""
-    for number in _STOP_SIGNALS:
-        signal.signal(number, lambda got, _: os._exit(128 + got if status is None else status))
+    on_every_signal(lambda got, _: os._exit(128 + got if status is None else status))
 
 
 def on_first_signal(stop: Callable[[int], object]) -> None:
@@ -30,8 +34,7 @@ def on_first_signal(stop: Callable[[int], object]) -> None:
         exit_at_once()
         stop(number)
 
-    for number in _STOP_SIGNALS:
-        signal.signal(number, handle)
+    on_every_signal(handle)
 
 
 def interrupt(signal_number: int) -> NoReturn:

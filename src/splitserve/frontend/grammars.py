@@ -17,6 +17,7 @@ from typing import NoReturn
 from splitserve.frontend import grammar_trial
 from splitserve.frontend.grammar_trial import Form, Specification, Verdict, receive, send
 from splitserve.frontend.structured import FIELD, StructuredOutputsParams
+from splitserve.runtime.stop import shielding_children
 from splitserve.spec.errors import InvalidRequestError, OverloadedError, WorkerError
 from splitserve.spec.request import Grammar, Lexicon
 
@@ -112,7 +113,7 @@ class _Trial:
             if self._is_closed:
                 raise WorkerError("the deployment has been closed")
             ours, theirs = socket.socketpair()
-            with ours, theirs:
+            with ours, theirs, shielding_children():
                 ours.settimeout(_PATIENCE_S)
                 self._stream = ours.makefile("rwb")  # it keeps the socket open
                 self._process = subprocess.Popen(

@@ -15,6 +15,7 @@ from starlette.types import ASGIApp
 import splitserve
 from splitserve.frontend.engine import Engine
 from splitserve.server import formats, schema, tokens
+from splitserve.server.admission import Admission
 from splitserve.server.calls import chat_call, completion_call
 from splitserve.server.cluster import cluster_routes
 from splitserve.server.envelope import ID_HEADER, with_envelope
@@ -35,7 +36,9 @@ class ServerStatus(Status, frozen=True, kw_only=True):
     bottleneck: Bottleneck
 
 
-def build_app(engine: Engine, settings: HttpSettings, monitor: Monitor) -> ASGIApp:
+def build_app(
+    engine: Engine, settings: HttpSettings, monitor: Monitor, admission: Admission
+) -> ASGIApp:
     # FastAPI's documentation pages load scripts from other hosts.
     app = FastAPI(title="splitserve", docs_url=None, redoc_url=None, openapi_url=None)
 
@@ -46,22 +49,22 @@ def build_app(engine: Engine, settings: HttpSettings, monitor: Monitor) -> ASGIA
         app.add_exception_handler(kind, refuse)
 
     reader = FieldReader(settings.model_name)
-    generating = _generation_routes(engine, reader)
+    generating, tokenising = _generation_routes(engine, reader), _token_routes(engine, reader)
     guarded = [
         generating,
-        _token_routes(engine, reader),
+        tokenising,
         _description_routes(engine, reader, monitor),
         monitor_routes(monitor),
     ]
-    free = [_probe_routes(engine), cluster_routes(engine), page_route()]
+    free = [_probe_routes(engine, admission), cluster_routes(engine), page_route()]
     guarded.append(_spec_route(build_spec(guarded, free, has_key=bool(settings.api_key))))
     guards = [Depends(_KeyCheck(settings.api_key))] if settings.api_key else []
     for router in guarded:
         app.include_router(router, dependencies=guards)
     for router in free:
         app.include_router(router)
-    paths = frozenset(route.path for route in generating.routes if isinstance(route, APIRoute))
-    watched = monitor.watching(app, paths)
+    admitting = admission.guarding(app, _paths(generating) | _paths(tokenising))
+    watched = monitor.watching(admitting, _paths(generating))
     if (cors := settings.cors) is None:
         return with_envelope(watched)
     # Outside the app, so that a page can read even its 500s.
@@ -75,6 +78,10 @@ def build_app(engine: Engine, settings: HttpSettings, monitor: Monitor) -> ASGIA
             expose_headers=(ID_HEADER, "retry-after"),
         )
     )
+
+
+def _paths(router: APIRouter) -> frozenset[str]:
+    return frozenset(route.path for route in router.routes if isinstance(route, APIRoute))
 
 
 def _generation_routes(engine: Engine, reader: FieldReader) -> APIRouter:
@@ -173,12 +180,13 @@ def _spec_route(spec: bytes) -> APIRouter:
     return router
 
 
-def _probe_routes(engine: Engine) -> APIRouter:
+def _probe_routes(engine: Engine, admission: Admission) -> APIRouter:
     router = APIRouter()
     probe = functools.partial(router.api_route, methods=["GET", "HEAD"])
 
     @probe("/health", **described("Whether it can serve", formats.Health, refusals=(503,)))
     async def health() -> Response:
+        admission.check_open()
         if (reason := engine.unhealthy()) is not None:
             raise WorkerError(reason)
         return _json(formats.Health("ok"))

@@ -1,13 +1,17 @@
 """`kv_transfer_params`, by which an outside proxy joins a producer to a consumer."""
 
+import asyncio
 from collections.abc import Sequence
 
 import msgspec
 
 from splitserve.frontend.engine import Engine
 from splitserve.frontend.generation import Generation
-from splitserve.runtime.halves.half import Half, Params
+from splitserve.runtime.halves.half import Half, Params, Producer
 from splitserve.server.errors import RefusalError
+
+_COLLECTION_S = 5.0
+_LOOK_S = 0.25
 
 
 def direct_kv(engine: Engine, params: Params, generations: Sequence[Generation]) -> None:
@@ -30,3 +34,12 @@ def with_kv_params(
     if isinstance(half, Half) and (reply := half.reply_params(requests, params)):
         return b'%b,"kv_transfer_params":%b}' % (body[:-1], msgspec.json.encode(reply))
     return body
+
+
+async def kv_collected(engine: Engine) -> None:
+    """A producer replies before its KV is fetched. The wait is short: a consumer can do without."""
+    if isinstance(engine.router, Producer):
+        for _ in range(round(_COLLECTION_S / _LOOK_S)):
+            await asyncio.sleep(_LOOK_S)  # first, so that the status is from after the last reply
+            if not any(instance.leased for instance in engine.status().instances):
+                return

@@ -16,6 +16,7 @@ import msgspec
 from splitserve.runtime.gpus import find_gpus, seat_on_gpus
 from splitserve.runtime.launchers.base import OnExit
 from splitserve.runtime.placement import find_cores, seat_ranks
+from splitserve.runtime.stop import shielding_children
 from splitserve.spec.errors import WorkerError
 from splitserve.spec.peers import SharedCores
 from splitserve.spec.ranks import RankId, RankLaunch
@@ -71,7 +72,8 @@ class LocalLauncher:
                 logger.warning("%s (pid %d) has not ended since it was killed", rank, process.pid)
 
     def _start(self, launch: RankLaunch) -> None:
-        process = self._processes[launch.id] = _spawn(launch.id)
+        with shielding_children():
+            process = self._processes[launch.id] = _spawn(launch.id)
 
         def exited(rank: RankId, cause: str) -> None:
             if self._processes[rank] is process:
