@@ -8,6 +8,7 @@ from splitserve import ConfigError
 from splitserve.cli.flags import engine_config
 from splitserve.cli.main import build_parser
 from splitserve.cli.output import plan_report
+from splitserve.planning.search.phases import Kinds
 from splitserve.planning.search.planner import Planner
 from splitserve.planning.search.problem import Problem
 from splitserve.planning.search.workers import start_workers
@@ -110,3 +111,12 @@ def test_a_cpus_commands_parse_and_fit_its_cores_and_processes_change_nothing(fo
         ranks = sum(config.layout(role).size for role in config.instance_roles().values())
         assert ranks * config.threads <= 2
     assert plan(site, 2, processes=2, **given)[1] == verdicts
+
+
+def test_a_colocated_pipeline_starts_from_steps_that_keep_its_streams_on_time(folder):
+    problem = Problem(toy_site(folder), {"tpot_slo": 0.3}, WORKLOAD, 2)
+    kinds = Kinds(problem, ["both"]).by_role["both"]
+    budgets = {
+        each.phase.layout.pp: each.phase.budget for each in kinds if each.phase.layout.tp == 1
+    }
+    assert budgets == {1: 512, 2: 256}  # steps of 522 and 266 ms

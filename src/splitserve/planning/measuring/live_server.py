@@ -22,6 +22,7 @@ _SERVE_WHILE_WANTED = (
     "runpy.run_module('splitserve', run_name='__main__')"
 )
 _READY = re.compile(r"ready in .* at (http://\S+)$")
+_START_SLACK_S = 60.0  # on top of its own --startup-timeout, whose error says more
 _EXIT_TIMEOUT_S = 15.0
 _LINE_BYTES = 1 << 20
 
@@ -48,14 +49,17 @@ class LiveServer:
             limit=_LINE_BYTES,
         )
         assert process.stdout is not None
-        last = "it said nothing"
-        while line := await process.stdout.readline():  # it keeps to --startup-timeout itself
-            last = line.decode(errors="replace").strip() or last
-            if ready := _READY.search(last):
-                self._drain = asyncio.create_task(process.stdout.read())
-                endpoint = Endpoint.parse(ready[1], key)
-                return await find_target(endpoint, timeout_s=self._config.step_timeout)
-        raise WorkerError(f"`serve` did not start: {last.removeprefix('splitserve: error: ')}")
+        timeout_s = self._config.startup_timeout + _START_SLACK_S
+        try:
+            async with asyncio.timeout(timeout_s):
+                url = await _url_once_ready(process.stdout)
+        except TimeoutError:
+            raise WorkerError(
+                f"`serve` (pid {process.pid}) was not ready after {timeout_s:g} s; "
+                "raise --startup-timeout"
+            ) from None
+        self._drain = asyncio.create_task(process.stdout.read())
+        return await find_target(Endpoint.parse(url, key), timeout_s=self._config.step_timeout)
 
     def front_end_s(self) -> float:
         """The core time that the front end has used so far."""
@@ -77,3 +81,12 @@ class LiveServer:
                 process.kill()
         if self._drain:
             self._drain.cancel()
+
+
+async def _url_once_ready(output: asyncio.StreamReader) -> str:
+    last = "it said nothing"
+    while line := await output.readline():
+        last = line.decode(errors="replace").strip() or last
+        if ready := _READY.search(last):
+            return ready[1]
+    raise WorkerError(f"`serve` did not start: {last.removeprefix('splitserve: error: ')}")

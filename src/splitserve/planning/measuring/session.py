@@ -2,6 +2,7 @@
 
 import asyncio
 import dataclasses
+import logging
 import time
 from collections.abc import Callable
 from typing import Any, Protocol
@@ -25,6 +26,8 @@ from splitserve.spec.model import ModelSource
 from splitserve.spec.ranks import InstanceSettings
 from splitserve.spec.steps import Subject
 
+logger = logging.getLogger("splitserve")
+
 # Told the share of the whole that is done, and what is going on.
 OnProgress = Callable[[float, str], None]
 
@@ -33,12 +36,15 @@ _THREAD_COUNTS = 4
 _MEMORY_SHARE = 0.7
 _SHAKY_ERROR = 0.1
 _NOTABLE_SHARE = 0.02
+_CANCEL_TIMEOUT_S = 5.0
+_CLOSE_TIMEOUT_S = 30.0  # past the deadlines of the stations' own waits
 
 
 class Station(Protocol):
     size_bytes: int
 
-    async def start(self) -> None: ...
+    async def start(self) -> None:
+        """Like the others, it raises `WorkerError` if a process dies or passes its timeout."""
 
     async def prepare(self, turn_s: float) -> None:
         """Choose work that takes at most about this long a turn. Nothing else is running."""
@@ -201,7 +207,17 @@ async def _run_wave(
                     done + min(spent, whole * rounds / _FEWEST_ROUNDS, whole), f"round {rounds}"
                 )
     finally:
-        for start in starts:
-            start.cancel()
-        await asyncio.gather(*starts, return_exceptions=True)
-        await asyncio.gather(*(station.close() for station in shares))
+        await _shut_down(list(shares), starts)
+
+
+async def _shut_down(stations: list[Station], starts: list[asyncio.Task[None]]) -> None:
+    """Every station is closed, even if a start drops its cancellation or another's close fails."""
+    for start in starts:
+        start.cancel()
+    await asyncio.wait(starts, timeout=_CANCEL_TIMEOUT_S)
+    closes = [asyncio.create_task(station.close()) for station in stations]
+    closed, late = await asyncio.wait(closes, timeout=_CLOSE_TIMEOUT_S)
+    if late:  # the ranks notice when this process has gone, so the profile is still good
+        logger.error("the profiler's workers have not ended in %g s", _CLOSE_TIMEOUT_S)
+    for close in closed:
+        close.result()

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from splitserve.planning.search.problem import Phase, Problem
 from splitserve.planning.simulator.bounds import Replica
-from splitserve.planning.simulator.traffic import excerpt
+from splitserve.planning.simulator.traffic import MOST_SHARERS, excerpt
 from splitserve.spec.errors import ConfigError
 from splitserve.spec.geometry import Layout
 from splitserve.spec.status import Role
@@ -20,7 +20,6 @@ _CPU_STAGES = (1, 2, 4)
 _GPU_BUDGETS = tuple(1 << power for power in range(7, 15))
 _CPU_BUDGETS = tuple(1 << power for power in range(5, 12))
 _SAMPLE_REQUESTS = 300
-_MOST_SHARERS = 32
 # A bound may be this much too low, and a budget must gain this much to be believed.
 _BOUND_ERROR = 1.05
 _NOISE = 1.02
@@ -100,7 +99,7 @@ class Kinds:
         sharers = problem.devices / phase.devices / (1 if role == "both" else 2)
         if problem.rate and rate:
             sharers = problem.rate / rate
-        sharers = min(_MOST_SHARERS, 1 << int(math.log2(max(1, sharers))))
+        sharers = min(MOST_SHARERS, 1 << int(math.log2(max(1, sharers))))
         if role != "decode":
             ttft_s = objectives.ttft * max(1.0, scales[budget])
             rate = replica.queueing_ceiling(self._sample(sharers), ttft_s, rate)
@@ -116,8 +115,10 @@ class Kinds:
         replica = self._replica(phase._replace(budget=self._budgets[0]))
         longest_s = objectives.ttft / 3
         if phase.role == "both" and problem.mix.decode_steps:
-            # In a burst every step is full. Otherwise the shorter ones make up for those.
-            longest_s = min(objectives.ttft, objectives.tpot * (1 if problem.is_irregular else 2))
+            # Short steps make up for full ones. But in a burst all are full, and in a pipeline
+            # the short ones queue behind them at every stage.
+            evens_out = not problem.is_irregular and phase.layout.pp == 1
+            longest_s = min(objectives.ttft, objectives.tpot * (2 if evens_out else 1))
         short = [b for b in self._budgets[:-1] if replica.step_s(prefill_shape(b))[1] <= longest_s]
         first = max(short, default=self._budgets[0])
         return [*sorted(self._budgets, key=lambda each: abs(math.log2(each / first) - 0.25))]

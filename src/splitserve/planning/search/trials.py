@@ -13,7 +13,7 @@ from splitserve.planning.search.verdict import Verdict, explain_ceiling, explain
 from splitserve.planning.simulator.bounds import Ceiling, cluster_ceiling
 from splitserve.planning.simulator.cluster import Cluster, Placed
 from splitserve.planning.simulator.run import Run, simulate
-from splitserve.planning.simulator.traffic import Mix, excerpt, mix_of
+from splitserve.planning.simulator.traffic import MOST_SHARERS, Mix, excerpt, mix_of
 from splitserve.planning.simulator.usage import Usage
 from splitserve.workload.goodput import Goodput, search_goodput
 from splitserve.workload.report import TARGET_ATTAINMENT, Report, score
@@ -26,7 +26,6 @@ _STEADY_LIFETIMES = 12
 _SHORT_LIFETIMES = 4
 # No queue is stable at exactly its ceiling.
 _SUSTAINABLE = 0.98
-_MOST_SHARERS = 32
 
 
 class _Allowance(NamedTuple):
@@ -108,7 +107,7 @@ def common_count(problem: Problem, estimates: Sequence[tuple[Choice, float]]) ->
 
 def _whole(problem: Problem, choice: Choice, count: int) -> _Bench:
     """One copy, with its share of the traffic."""
-    sharers = min(choice.copies, _MOST_SHARERS) if problem.is_irregular else 1
+    sharers = min(choice.copies, MOST_SHARERS) if problem.is_irregular else 1
     workload = excerpt(problem.workload, count, sharers)
     return _Bench(problem.cluster(choice), workload, problem.mix, _WHOLE)
 

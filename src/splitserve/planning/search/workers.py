@@ -5,8 +5,9 @@ import multiprocessing
 import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ProcessPoolExecutor, as_completed
+from concurrent.futures import FIRST_COMPLETED, ProcessPoolExecutor, wait
 from concurrent.futures.process import BrokenProcessPool
+from functools import partial
 from typing import Any, Protocol
 
 from splitserve.planning.search.problem import Problem
@@ -14,6 +15,8 @@ from splitserve.spec.errors import WorkerError
 
 # A function of the problem, and its other arguments.
 Job = tuple[Callable[..., Any], *tuple[Any, ...]]
+
+_JOB_TIMEOUT_S = 600.0  # at an effort of 1, at which a job takes seconds
 
 _problem: Problem  # a worker's, which it inherits and so need not be sent with each job
 
@@ -26,33 +29,49 @@ class Workers(Protocol):
 @contextlib.contextmanager
 def start_workers(problem: Problem, count: int) -> Iterator[Workers]:
     """It forks, so call it before starting any thread. A count of 1 uses only this process."""
-
-    def run_here(jobs: Sequence[Job], on_done: Callable[[], object]) -> list[Any]:
-        results = []
-        for function, *arguments in jobs:
-            results.append(function(problem, *arguments))
-            on_done()
-        return results
-
-    def run_apart(jobs: Sequence[Job], on_done: Callable[[], object]) -> list[Any]:
-        futures = [pool.submit(_run, *job) for job in jobs]
-        for _ in as_completed(futures):
-            on_done()
-        return [future.result() for future in futures]
-
     if count == 1:
-        yield run_here
+        yield partial(_run_here, problem)
         return
-    with ProcessPoolExecutor(
-        count, multiprocessing.get_context("fork"), _begin, (problem,)
-    ) as pool:
-        try:
-            pool.submit(int).result()
-            yield run_apart
-        except BrokenProcessPool:
+    others = set(multiprocessing.active_children())
+    pool = ProcessPoolExecutor(count, multiprocessing.get_context("fork"), _begin, (problem,))
+    try:
+        pool.submit(int)  # forks them all
+        yield partial(_run_apart, pool, _JOB_TIMEOUT_S * max(1.0, problem.effort))
+    except BrokenProcessPool:
+        raise WorkerError(
+            "a simulation's process was killed, perhaps for memory; lower --effort"
+        ) from None
+    finally:
+        # The pool would wait for each to finish its job, or for ever for one that is frozen.
+        for process in set(multiprocessing.active_children()) - others:
+            process.kill()
+        pool.shutdown(wait=False)
+
+
+def _run_here(problem: Problem, jobs: Sequence[Job], on_done: Callable[[], object]) -> list[Any]:
+    results = []
+    for function, *arguments in jobs:
+        results.append(function(problem, *arguments))
+        on_done()
+    return results
+
+
+def _run_apart(
+    pool: ProcessPoolExecutor, timeout_s: float, jobs: Sequence[Job], on_done: Callable[[], object]
+) -> list[Any]:
+    futures = [pool.submit(_run, *job) for job in jobs]
+    running = set(futures)
+    while running:
+        done, running = wait(running, timeout_s, FIRST_COMPLETED)
+        if not done:
             raise WorkerError(
-                "a simulation's process was killed, perhaps for memory; lower --effort"
-            ) from None
+                f"no simulation has ended in {timeout_s:g} s, so its process is frozen or the "
+                "machine is overloaded; run it again when the machine is idle"
+            )
+        for future in done:
+            future.result()
+            on_done()
+    return [future.result() for future in futures]
 
 
 def _begin(problem: Problem) -> None:

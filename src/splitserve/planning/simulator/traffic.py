@@ -8,6 +8,7 @@ import msgspec
 
 from splitserve.workload.requests import Request, Workload
 
+MOST_SHARERS = 32  # that an excerpt need be made for
 _STRETCHES = 4  # that an excerpt takes from a longer trace
 
 
