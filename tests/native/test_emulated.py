@@ -1,16 +1,11 @@
 """The AVX-512 kernels' own source, run over emulated intrinsics on any CPU with AVX2."""
 
-import os
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 
 from splitserve.backends.cpu.isa import available_isas
-
-ROOT = Path(__file__).parents[2]
-TIMEOUT_S = 1200
+from tests.native.building import TIMEOUT_S, build_extensions, run, run_tests
 
 pytestmark = [
     pytest.mark.heavy,
@@ -19,29 +14,13 @@ pytestmark = [
 ]
 
 
-def run(*command, **variables):
-    result = subprocess.run(
-        command,
-        cwd=ROOT,
-        env=os.environ | variables,
-        capture_output=True,
-        text=True,
-        timeout=TIMEOUT_S,
-    )
-    assert result.returncode == 0, result.stdout[-8000:] + result.stderr[-8000:]
-    return result.stdout
-
-
 @pytest.fixture(scope="module")
 def build(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("emulated")
-    run(
-        *("cmake", "-S", ROOT, "-B", folder, "-DCMAKE_BUILD_TYPE=Release"),
-        f"-DPython_EXECUTABLE={sys.executable}",
+    return build_extensions(
+        tmp_path_factory.mktemp("emulated"),
+        "-DCMAKE_BUILD_TYPE=Release",
         f"-DSPLITSERVE_EMULATED_INTRINSICS={Path(__file__).with_name('emulated')}",
     )
-    run("cmake", "--build", folder, "--parallel", str(len(os.sched_getaffinity(0))))
-    return folder
 
 
 def test_each_build_of_the_kernels_shares_only_its_table_with_the_linker(build):
@@ -59,10 +38,4 @@ def test_the_avx512_kernels_pass_the_back_ends_suites(build, selection):
     if selection.split()[0] in available_isas():
         # This CPU runs those suites for real, so only the emulation itself needs a check.
         selection = f"({selection}) and every_height_of_tile"
-    (extension,) = build.glob("_native*.so")
-    run(
-        *(sys.executable, "-m", "pytest", "-q", "-p", "tests.native.emulated"),
-        *("tests/backends", "tests/native", "-m", "not heavy", "-k", selection),
-        f"--timeout={TIMEOUT_S}",
-        EMULATED_EXTENSION=str(extension),
-    )
+    run_tests(build, "tests/backends", "tests/native", "-k", selection)
