@@ -6,29 +6,32 @@ Values stay as they were written, so the flag alone decides whether `0123` or `n
 import argparse
 import difflib
 import json
+import re
 from collections.abc import Mapping
 
 import yaml
 
 from splitserve.spec.config import OPTIONS
 from splitserve.spec.errors import ConfigError
-from splitserve.spec.textfile import read_text
+from splitserve.spec.textfile import TYPOGRAPHIC_QUOTES, read_text
+
+FORMAT_VERSION = 1
 
 _SWITCHES = dict.fromkeys(("true", "yes", "on"), True) | dict.fromkeys(
     ("false", "no", "off"), False
 )
-_TYPOGRAPHIC_QUOTES = tuple("\u2018\u2019\u201a\u201c\u201d\u201e\u00ab\u00bb")
 # What comes along when text is copied from a web page: no-break and zero-width spaces.
 _PASTED_SPACES = str.maketrans({"\u00a0": " ", "\u202f": " ", "\u200b": None, "\ufeff": None})
 _SHAPE = "write one `flag-name: value` a line"
 
+_Entries = list[tuple[yaml.Node, yaml.Node]]
 Actions = Mapping[str, argparse.Action]  # by flag
 
 
 def read_config_file(path: str, actions: Actions) -> list[str]:
     words: list[str] = []
     lines: dict[str, int] = {}
-    for key, value in _entries(path):
+    for key, value in _without_version(_entries(path), path):
         line = key.start_mark.line + 1
         try:
             flag = _flag(_text(key), actions)
@@ -42,10 +45,27 @@ def read_config_file(path: str, actions: Actions) -> list[str]:
     return words
 
 
-def _entries(path: str) -> list[tuple[yaml.Node, yaml.Node]]:
+def _without_version(entries: _Entries, path: str) -> _Entries:
+    """The version comes before all else, since a newer file may have flags that are unknown."""
+    flags = []
+    for key, value in entries:
+        if key.value not in ("format-version", "format_version"):
+            flags.append((key, value))
+        elif not (isinstance(value.value, str) and re.fullmatch("[1-9][0-9]{0,8}", value.value)):
+            line = key.start_mark.line + 1
+            raise ConfigError(f"{path}, line {line}: format-version is a whole number from 1")
+        elif int(value.value) > FORMAT_VERSION:
+            raise ConfigError(
+                f"{path} is of format version {value.value}, and this splitserve reads up to "
+                f"{FORMAT_VERSION}; upgrade splitserve"
+            )
+    return flags
+
+
+def _entries(path: str) -> _Entries:
     text = read_text(path).translate(_PASTED_SPACES)
     try:
-        root = yaml.compose(text, yaml.SafeLoader)
+        root = (loader := yaml.SafeLoader(text)).get_single_node()
     except yaml.MarkedYAMLError as error:
         mark = error.context_mark or error.problem_mark
         cause = ", ".join(filter(None, (error.context, error.problem)))
@@ -55,6 +75,9 @@ def _entries(path: str) -> list[tuple[yaml.Node, yaml.Node]]:
         raise ConfigError(f"{path}, line {line}: remove {text[error.position]!r}") from None
     except RecursionError:
         raise ConfigError(f"{path} nests too deeply; {_SHAPE}") from None
+    except (ValueError, OverflowError):
+        line = loader.line + 1
+        raise ConfigError(f"{path}, line {line}: an escape or a number is out of range") from None
     if root is None:
         return []
     if not isinstance(root, yaml.MappingNode):
@@ -100,9 +123,13 @@ def _words(flag: str, node: yaml.Node, action: argparse.Action) -> list[str]:
 def _text(node: yaml.Node) -> str:
     if not isinstance(node, yaml.ScalarNode):
         raise ConfigError(f"values don't nest; {_SHAPE}")
-    text: str = node.value
+    # JSON writes an emoji as two escapes, and YAML leaves those apart.
+    halves: bytes = node.value.encode("utf-16", "surrogatepass")
+    text = halves.decode("utf-16", "surrogatepass")
+    if stray := re.search("[\0\ud800-\udfff]", text):
+        raise ConfigError(f"{stray[0]!r} is not text; put a backslash within single quotes")
     if not node.style:
-        if text.startswith(_TYPOGRAPHIC_QUOTES) or text.endswith(_TYPOGRAPHIC_QUOTES):
+        if set(text[:1] + text[-1:]) & set(TYPOGRAPHIC_QUOTES):
             raise ConfigError("YAML does not read typographic quotes; use straight ones, \" or '")
         if node.end_mark.line != node.start_mark.line:
             raise ConfigError(f"the indented line below runs into this value; {_SHAPE}")

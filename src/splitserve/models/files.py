@@ -1,7 +1,6 @@
 """Reading a model folder's files, with errors that name the file and the way out."""
 
 import contextlib
-import json
 import os
 import stat
 from collections.abc import Iterator
@@ -10,7 +9,8 @@ from typing import Any, BinaryIO, TypeVar
 
 import msgspec
 
-from splitserve.spec.errors import ModelError
+from splitserve.spec.errors import ConfigError, ModelError
+from splitserve.spec.textfile import decode_text, parse_json_object
 
 T = TypeVar("T")
 
@@ -50,18 +50,9 @@ def read_json(path: Path) -> dict[str, Any]:
     if len(data) > MAX_JSON_BYTES:
         raise ModelError(f"{path} is over the limit of {MAX_JSON_BYTES >> 20} MiB for JSON")
     try:
-        value = json.loads(data)
-    except json.JSONDecodeError as error:
-        found = error.doc[error.pos : error.pos + 1]
-        raise ModelError(
-            f"{path} is not valid JSON: line {error.lineno}, column {error.colno}: {error.msg}, "
-            f"found {repr(found) if found else 'the end of the file'}"
-        ) from None
-    except (ValueError, RecursionError) as error:
-        raise ModelError(f"{path} is not valid JSON: {error}") from None
-    if not isinstance(value, dict):
-        raise ModelError(f"{path} must hold a JSON object")
-    return value
+        return parse_json_object(decode_text(data, str(path)), str(path))
+    except ConfigError as error:
+        raise ModelError(str(error)) from None
 
 
 def parse(value: object, kind: type[T], origin: object) -> T:

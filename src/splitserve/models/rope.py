@@ -11,6 +11,7 @@ from splitserve.spec.model import Rope
 
 Positive = Annotated[float, msgspec.Meta(ge=1e-9, le=1e30)]
 _MOST_POSITIONS = 1 << 24
+_WIDEST_HEAD = 4096
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,7 @@ class RopeParameters(msgspec.Struct, frozen=True):
     low_freq_factor: Positive | None = None
     high_freq_factor: Positive | None = None
     original_max_position_embeddings: Positive | None = None
-    attention_factor: Positive | None = None
+    attention_factor: Annotated[float, msgspec.Meta(ge=1e-3, le=1e3)] | None = None
     beta_fast: Positive | None = None
     beta_slow: Positive | None = None
     mscale: Annotated[float, msgspec.Meta(ge=0, le=1e3)] | None = None
@@ -64,6 +65,8 @@ class RopeConfig(msgspec.Struct, frozen=True, kw_only=True):
         for key in ("full_attention", "sliding_attention", "mrope_section"):
             if getattr(given, key):
                 raise ModelError(f"RoPE parameters with {key!r} are not supported")
+        if head_dim > _WIDEST_HEAD:
+            raise ModelError(f"a head size of {head_dim} is over the limit of {_WIDEST_HEAD}")
         if head_dim % 2:
             raise ModelError(f"rotary positions need an even head size, not {head_dim}")
 

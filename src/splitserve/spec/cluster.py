@@ -104,7 +104,7 @@ def unseal(token: str, sealed: bytes, kind: type[_Notice]) -> _Notice:
         raise WrongTokenError("it is not sealed with this cluster token")
     try:
         return msgspec.json.decode(body, type=kind)
-    except msgspec.DecodeError as error:
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise PeerError(f"a notice can't be read ({error}); {_CURES['protocol']}") from None
 
 

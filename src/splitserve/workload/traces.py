@@ -59,7 +59,7 @@ def read_trace(
     requests = [
         Request(
             index,
-            times[place] - times[order[0]],
+            round(times[place] - times[order[0]], 9),  # any finer, and a rate could overflow
             (row := rows[place]).prompt_tokens,
             row.output_tokens,
             row.prefix_ids,

@@ -29,8 +29,8 @@ class _Settings(msgspec.Struct, frozen=True):
     checkpoint_format: str | None = None
     format: str | None = None
     version: str | None = None  # AWQ's word for the format
-    bits: float | None = None
-    w_bit: int | None = None
+    bits: Annotated[float, msgspec.Meta(ge=0, le=64)] | None = None
+    w_bit: Annotated[int, msgspec.Meta(ge=0, le=64)] | None = None
     group_size: _GroupSize | None = None
     q_group_size: _GroupSize | None = None
     desc_act: bool | None = None

@@ -1,9 +1,10 @@
 """From the `--profile` argument to costs."""
 
 import dataclasses
-import json
 import os
 from typing import Any
+
+import msgspec
 
 from splitserve.planning.costs.base import Costs
 from splitserve.planning.costs.distserve_profile import import_costs
@@ -11,14 +12,23 @@ from splitserve.planning.costs.profile_file import FORMAT, Profile, check_subjec
 from splitserve.planning.costs.roofline import GPUS, estimate
 from splitserve.spec.config import EngineConfig
 from splitserve.spec.errors import ConfigError
+from splitserve.spec.footprint import kv_token_bytes
+from splitserve.spec.geometry import Layout
 from splitserve.spec.model import DType, ModelSource
 from splitserve.spec.ranks import DeviceName
-from splitserve.spec.textfile import read_text
+from splitserve.spec.steps import decode_shape, prefill_shape
+from splitserve.spec.textfile import parse_json_object, read_text
+
+# A simulation's own time grows with the time that it simulates, so an absurd figure would hang it.
+_PROBE_TOKENS = 128
+_LONGEST_PROBE_S = 3600
 
 
 def load_costs(profile: str, config: EngineConfig, model: ModelSource) -> Costs:
     """Only the model's config is used, so it may have been found without its weights."""
     costs = _load(profile, config, model)
+    if costs.origin != "estimated":
+        _check_plausible(costs, model, profile)
     if config.device not in ("auto", costs.hardware.device):
         raise ConfigError(
             f"--device is {config.device}, but {profile} is for {costs.hardware.name}"
@@ -68,16 +78,21 @@ def _checked(
     return profile
 
 
+def _check_plausible(costs: Costs, model: ModelSource, path: str) -> None:
+    host, tokens = costs.host, _PROBE_TOKENS
+    kv_bytes = tokens * kv_token_bytes(model.spec, costs.dtype)
+    around_s = sum(msgspec.structs.astuple(host)) + tokens * host.prompt_token_s
+    around_s += max(costs.transfer_s(kv_bytes, same_node=same) for same in (True, False))
+    for layout in filter(costs.supports, map(Layout, range(1, min(model.spec.num_heads, 64) + 1))):
+        [step] = costs.stages(layout)
+        steps_s = step(prefill_shape(tokens)), step(decode_shape(1, tokens))
+        if min(steps_s) < 1e-9 or around_s + sum(steps_s) > _LONGEST_PROBE_S:
+            takes = "no time" if min(steps_s) < 1e-9 else f"{around_s + sum(steps_s):.3g} s"
+            raise ConfigError(
+                f"by {path}, a prompt of {tokens} tokens and one more step take {takes} at TP "
+                f"{layout.tp}; check the units of its figures, or measure it again"
+            )
+
+
 def _read_object(path: str) -> dict[str, Any]:
-    text = read_text(path)
-    try:
-        document = json.loads(text)
-    except json.JSONDecodeError as error:
-        raise ConfigError(f"{path}, line {error.lineno}: not JSON: {error.msg}") from None
-    except (RecursionError, ValueError):
-        raise ConfigError(
-            f"{path} is not a profile: it nests too deeply, or a number is too long"
-        ) from None
-    if not isinstance(document, dict):
-        raise ConfigError(f"{path} is not a profile: it holds no JSON object")
-    return document
+    return parse_json_object(read_text(path), path)

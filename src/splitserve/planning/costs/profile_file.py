@@ -17,6 +17,7 @@ from splitserve.spec.steps import Subject
 
 FORMAT = "splitserve-profile"
 VERSION = 1
+_MOST_DEVICES = 4096
 
 
 class Profile(msgspec.Struct, frozen=True, kw_only=True):
@@ -39,6 +40,8 @@ class Profile(msgspec.Struct, frozen=True, kw_only=True):
             raise ValueError("two curves have the same tp and threads")
         if not all(curve.tokens.seconds(1) + curve.draws.seconds(1) for curve in self.curves):
             raise ValueError("a curve gives a step no time")
+        if self.hardware.devices_per_node > _MOST_DEVICES or self.hardware.memory_bytes >> 60:
+            raise ValueError(f"a node has over {_MOST_DEVICES} devices, or an exabyte of memory")
 
     def costs(self, model: ModelSource) -> Costs:
         verb = "measured" if self.method == "probes" else "measured in a live run"

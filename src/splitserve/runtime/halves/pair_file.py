@@ -1,22 +1,20 @@
 """`mooncake.json`, the one file that both halves read."""
 
 import dataclasses
-import json
 import os
 import reprlib
-import stat
 from dataclasses import dataclass
-from typing import Any, Literal, NoReturn
+from typing import Literal, NoReturn
 
 from splitserve.spec.config import EngineConfig
 from splitserve.spec.errors import ConfigError
 from splitserve.spec.network import parse_host_and_port
 from splitserve.spec.peers import LIBRARIES, Address
+from splitserve.spec.textfile import parse_json_object, read_text
 
 KvRole = Literal["producer", "consumer"]
 
 _MAX_BYTES = 1 << 16
-_TYPOGRAPHIC_QUOTES = "\u201c\u201d\u201e\u2018\u2019"
 
 
 @dataclass(frozen=True)
@@ -72,39 +70,18 @@ def read_pair_file(path: str) -> PairFile:
 
 
 def _read_text(path: str) -> str:
-    try:
-        expanded = os.path.expanduser(path)
-        if not stat.S_ISREG(os.stat(expanded).st_mode):  # a pipe would wait for ever
-            raise ConfigError(f"{path} is not a regular file")
-        with open(expanded, "rb") as file:
-            data = file.read(_MAX_BYTES + 1)
-    except OSError as error:
+    if not os.path.isfile(os.path.expanduser(path)):  # a pipe would wait for ever
         raise ConfigError(
-            f"can't read {path}: {error.strerror}; check --kv-config or MOONCAKE_CONFIG_PATH"
-        ) from None
-    if len(data) > _MAX_BYTES:
-        raise ConfigError(f"{path} is over the limit of {_MAX_BYTES >> 10} KiB")
-    encoding = json.detect_encoding(data)
-    try:
-        return data.decode(encoding)
-    except UnicodeDecodeError as error:
-        line = data[: error.start].decode(encoding, "replace").count("\n") + 1
-        raise ConfigError(f"{path}, line {line}: this is not Unicode; save it as UTF-8") from None
+            f"can't read {path}: there is no such regular file; check --kv-config or "
+            "MOONCAKE_CONFIG_PATH"
+        )
+    return read_text(path, _MAX_BYTES)
 
 
 class _Fields:
     def __init__(self, path: str, text: str) -> None:
         self._path, self._text = path, text
-        try:
-            self._values: Any = json.loads(text)
-        except json.JSONDecodeError as error:
-            has_curly = set(text.split("\n")[error.lineno - 1]) & set(_TYPOGRAPHIC_QUOTES)
-            cause = 'it has typographic quotes; use plain " ones' if has_curly else error.msg
-            raise ConfigError(f"{path}, line {error.lineno}: not valid JSON: {cause}") from None
-        except (ValueError, RecursionError) as error:
-            raise ConfigError(f"{path} is not valid JSON: {error}") from None
-        if not isinstance(self._values, dict):
-            raise ConfigError(f"{path} must hold a JSON object")
+        self._values = parse_json_object(text, path)
 
     def text(self, key: str, default: str | None = None) -> str:
         value = self._values.get(key)
@@ -114,6 +91,8 @@ class _Fields:
             return default
         if not isinstance(value, str):
             self.refuse(key, f"{key} is a string, not {reprlib.repr(value)}")
+        if not value.strip().isprintable():
+            self.refuse(key, f"{key} has a hidden character: {reprlib.repr(value)}")
         return value.strip()
 
     def address(self, key: str, scheme: str) -> Address:

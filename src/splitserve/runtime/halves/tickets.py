@@ -6,6 +6,7 @@ no time: the KV expires at the producer, by that machine's own clock.
 
 import base64
 import hmac
+import ipaddress
 
 import msgspec
 
@@ -20,6 +21,13 @@ _MAX_CHARS = 1 << 18
 class Ticket(msgspec.Struct, frozen=True, array_like=True):
     producer: InstanceInfo  # with its fingerprint
     prompts: list[bytes]  # their hashes
+
+    def __post_init__(self) -> None:
+        host, port = self.producer.address
+        ipaddress.ip_address(host)
+        layout, ranks = self.producer.layout, len(self.producer.endpoints)
+        if not (0 < port < 1 << 16 and layout.tp > 0 and layout.size == ranks > 0):
+            raise ValueError("the producer needs a port, and an endpoint for each rank")
 
     def sign(self, token: str) -> str:
         body = msgspec.msgpack.encode(self)
@@ -40,7 +48,7 @@ class Ticket(msgspec.Struct, frozen=True, array_like=True):
             )
         try:
             return msgspec.msgpack.decode(body, type=cls)
-        except msgspec.DecodeError:
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
             raise PeerError("its ticket is from another version of splitserve") from None
 
 
