@@ -1,0 +1,118 @@
+"""The files of a model's folder that we read ourselves."""
+
+import functools
+import json
+import math
+import tempfile
+from pathlib import Path
+
+import msgspec
+
+from splitserve.frontend.defaults import read_defaults
+from splitserve.models.source import find_model
+from splitserve.models.stores import SafetensorsStore
+from splitserve.spec import footprint
+from splitserve.spec.errors import ModelError
+from splitserve.spec.model import ModelSource
+from tests.costs.parts import LLAMA_8B, OPT_13B
+from tests.fuzz.harness import Target, written
+from tests.fuzz.mutation import mutate_json
+from tests.simulator.toys import CONFIG, write_model
+
+FLOAT32_MAX = 3.4e38
+SCALINGS = [
+    {"type": "linear", "factor": 2.0, "partial_rotary_factor": 1.0},
+    {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0},
+    {"rope_type": "yarn", "factor": 4.0, "beta_fast": 32, "beta_slow": 1, "attention_factor": 1.1},
+    {"rope_type": "yarn", "original_max_position_embeddings": 64, "mscale": 1, "mscale_all_dim": 2},
+]
+WINDOWS = {"use_sliding_window": True, "sliding_window": 64, "max_window_layers": 2}
+CONFIGS = [
+    LLAMA_8B | {"eos_token_id": [1, 2], "rms_norm_eps": 1e-5, "hidden_act": "silu"},
+    OPT_13B | {"do_layer_norm_before": False},
+    {"model_type": "gpt2", "n_embd": 96, "n_head": 6, "n_layer": 4, "n_inner": 200},
+    CONFIG | {"model_type": "qwen3", "head_dim": 32} | WINDOWS,
+    CONFIG | {"model_type": "mistral", "layer_types": ["sliding_attention", "full_attention"] * 2},
+    *(CONFIG | {"rope_theta": 5e5, "rope_scaling": scaling} for scaling in SCALINGS),
+]
+QUANTIZATIONS = [
+    {"quant_method": "gptq", "bits": 8, "group_size": -1, "desc_act": True, "lm_head": True},
+    {"method": "gptq", "format": "gptq_v2", "meta": {"quantizer": ["a"]}, "dynamic": {"-:a": {}}},
+    {"quant_method": "awq", "version": "GEMM", "pack_dtype": "int32", "backend": "autoawq"},
+    {"w_bit": 4, "q_group_size": 64},
+]
+GENERATION = {
+    "eos_token_id": [1, 2],
+    "temperature": 0.6,
+    "top_k": 20,
+    "top_p": 0.9,
+    "min_p": 0.0,
+    "repetition_penalty": 1.1,
+    "max_new_tokens": 64,
+}
+TENSORS = {
+    "__metadata__": {"format": "pt"},
+    "a": {"dtype": "F32", "shape": [2, 4], "data_offsets": [0, 32]},
+    "b": {"dtype": "BF16", "shape": [16], "data_offsets": [32, 64]},
+}
+
+
+@functools.cache
+def toy_model():
+    with tempfile.TemporaryDirectory() as folder:
+        return find_model(write_model(Path(folder)), dummy_weights=True)
+
+
+def encoded(documents):
+    return lambda: [json.dumps(document).encode() for document in documents]
+
+
+def use_model(folder):
+    model = find_model(folder, dummy_weights=True)
+    spec = model.spec
+    assert msgspec.msgpack.decode(msgspec.msgpack.encode(model), type=ModelSource) == model
+    assert spec.group_size * spec.num_kv_heads == spec.num_heads
+    assert footprint.weight_bytes(spec, model.stored_dtype) > 0
+    assert footprint.kv_token_bytes(spec, model.stored_dtype) > 0
+    assert all(0 <= token_id < spec.vocab_size for token_id in model.eos_token_ids)
+    # Kernels hold these in 32 bits.
+    assert 0 < spec.attention_scale < FLOAT32_MAX
+    for frequency in spec.rope.frequencies if spec.rope else ():
+        assert 0 <= frequency * spec.max_positions < FLOAT32_MAX
+    return model
+
+
+def read_config(data, folder):
+    written(folder, "config.json", data)
+    use_model(folder)
+
+
+def read_quantization(data, folder):
+    written(write_model(folder), "quantize_config.json", data)
+    scheme = use_model(folder).spec.quantization
+    assert scheme is None or scheme.groups(256) > 0
+
+
+def read_generation(data, folder):
+    written(write_model(folder), "generation_config.json", data)
+    use_model(folder)
+    defaults = read_defaults(str(folder))
+    assert defaults.params().max_tokens > 0
+    assert all(map(math.isfinite, defaults.sampling.values()))
+
+
+def read_safetensors(header, folder):
+    data = len(header).to_bytes(8, "little") + header + bytes(64)
+    store = SafetensorsStore([Path(written(folder, "model.safetensors", data))])
+    for name, info in store.tensors.items():
+        # A checkpoint reads only tensors of the shapes that its config implies.
+        if info.dtype in ("float32", "bfloat16") and len(info.shape) in (1, 2) and all(info.shape):
+            assert store.read(name, (slice(None),)).shape == info.shape
+
+
+TARGETS = {
+    "model-config": Target(encoded(CONFIGS), mutate_json, read_config, ModelError, 800),
+    "quantization": Target(encoded(QUANTIZATIONS), mutate_json, read_quantization, ModelError),
+    "generation-config": Target(encoded([GENERATION]), mutate_json, read_generation, ModelError),
+    "safetensors": Target(encoded([TENSORS]), mutate_json, read_safetensors, ModelError),
+}
