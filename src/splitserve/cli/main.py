@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import splitserve
 from splitserve.cli import (
     bench,
+    doctor,
     flags,
     generate,
     instance,
@@ -30,6 +31,7 @@ COMMANDS = {
     "profile": profile,
     "simulate": simulate,
     "plan": plan,
+    "doctor": doctor,
 }
 
 

@@ -119,6 +119,7 @@ class Gateway(Router):
         for memory in (self._troubles, self._superseded):
             memory.forget_old(time.monotonic())
         terms = self._terms()
+        members: tuple[InstanceInfo, ...] = ()
         for notice in notices:
             announcement = unseal(self._token, notice, Announcement)
             info, ticket = announcement.instance, announcement.ticket
@@ -126,7 +127,9 @@ class Gateway(Router):
             # An old notice with the same ticket may lie beside the present one.
             if standing.has_joined or ticket not in standings:
                 standings[ticket] = standing
-        return seal(self._token, Answer(terms, standings))
+            if announcement.wants_members:
+                members = tuple(member.info for member in self._members.values())
+        return seal(self._token, Answer(terms, standings, members))
 
     def _terms(self) -> Terms:
         """Only an instance that has answered settles them, so a stale notice can't.

@@ -34,6 +34,7 @@ class NoJoinersError(PeerError):
 class Announcement(msgspec.Struct, frozen=True, tag=True):
     ticket: str  # random, and new for each process
     instance: InstanceInfo | None  # None: not ready, and only asking for the terms
+    wants_members: bool = False  # as `splitserve doctor` does
 
 
 class Terms(msgspec.Struct, frozen=True, kw_only=True):
@@ -68,6 +69,7 @@ class Standing(msgspec.Struct, frozen=True, omit_defaults=True):
 class Answer(msgspec.Struct, frozen=True, tag=True):
     terms: Terms
     standings: dict[str, Standing]  # by ticket
+    members: tuple[InstanceInfo, ...] = ()  # only for whoever asked
 
 
 _CURES = {

@@ -62,12 +62,14 @@ class EtcdBoard:
         """The other side's, as last seen."""
         return list(dict.fromkeys(self._entries.values()))
 
-    async def post(self, notice: bytes) -> list[bytes]:
+    async def post(self, notice: bytes | None) -> list[bytes]:
+        """With no notice, it only reads."""
         try:
             if self._watching and self._watching.done():
                 await self._hang_up()
             client = self._client or await self._connect()
-            await self._put(client, notice)
+            if notice is not None:
+                await self._put(client, notice)
         except _FAILURES as error:
             await self._hang_up()
             raise PeerError(_cause(error)) from None

@@ -1,0 +1,135 @@
+"""etcd, used as routers and instances use it. The one entry written is where neither looks."""
+
+import asyncio
+import contextlib
+import dataclasses
+import secrets
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from splitserve.doctor.findings import Finding, count, fail, ok, refusal, warn
+from splitserve.doctor.instances import check_instances
+from splitserve.doctor.router import judge_roles
+from splitserve.runtime.discovery.base import JoinUrl
+from splitserve.runtime.discovery.boards import etcd_board
+from splitserve.spec import cluster
+from splitserve.spec.errors import ConfigError, PeerError
+from splitserve.spec.network import TOKEN_VARIABLE
+from splitserve.spec.peers import InstanceInfo
+
+if TYPE_CHECKING:
+    from splitserve.runtime.discovery.etcd import Side
+
+CHECK_ETCD = (
+    "check the address and etcd's --listen-client-urls; its TLS and accounts are not supported"
+)
+
+
+def check_etcd(url: JoinUrl, token: str | None, timeout_s: float) -> Iterator[Finding]:
+    run = asyncio.new_event_loop().run_until_complete
+    try:
+        announcements = run(_read(url, "routers"))
+        answers = run(_read(url, "instances"))
+    except ConfigError as error:
+        cause, _, fix = str(error).rpartition(": ")
+        yield fail("etcd", cause, fix)
+        return
+    except PeerError as error:
+        yield fail("etcd", f"can't reach {url}: {error}", CHECK_ETCD)
+        return
+    try:
+        run(_try_a_lease(url, timeout_s))
+    except PeerError as error:
+        fix = "see `etcdctl endpoint health` and `etcdctl alarm list`: it needs a quorum and space"
+        yield fail("etcd", f"{url} can be read, but a write under a lease failed: {error}", fix)
+    else:
+        yield ok(
+            "etcd", f"{url} took a write, reported it to a watch, and dropped it with its lease"
+        )
+    if token is None:
+        detail = f"not set, so {count(len(announcements + answers), 'notice')} can't be read"
+        yield fail("cluster token", detail, f"set {TOKEN_VARIABLE} to the cluster's")
+    else:
+        yield from _check_members(announcements, answers, token, timeout_s)
+
+
+def _check_members(
+    announcements: list[bytes], answers: list[bytes], token: str, timeout_s: float
+) -> Iterator[Finding]:
+    """Only addresses in notices that were sealed with the token are dialled."""
+    routers, starting, errors = 0, 0, []
+    instances: dict[int, InstanceInfo] = {}
+    for notice in answers:
+        try:
+            cluster.unseal(token, notice, cluster.Answer)
+            routers += 1
+        except PeerError as error:
+            errors.append(error)
+    for notice in announcements:
+        try:
+            if info := cluster.unseal(token, notice, cluster.Announcement).instance:
+                instances[info.incarnation] = info
+            else:
+                starting += 1
+        except PeerError as error:
+            errors.append(error)
+    total = len(announcements + answers)
+    if errors:
+        detail = f"{len(errors)} of {count(total, 'notice')} can't be used: {errors[0]}"
+        fix = f"set one {TOKEN_VARIABLE} for all, or keep clusters apart with a path in --join"
+        yield refusal("cluster token", detail, fix, is_needed=len(errors) == total)
+        if len(errors) == total:
+            return
+    elif total:
+        yield ok("cluster token", f"it opens {count(total, 'notice')} of {total}")
+    if routers:
+        yield ok("routers", f"{routers} registered")
+    else:
+        fix = "start one with `splitserve router MODEL --join URL`, or check the path in --join"
+        yield warn("routers", "none is registered", fix)
+    what = f"registered, beside {starting} still starting" if starting else "registered"
+    yield judge_roles("instances", what, [each.role for each in instances.values()])
+    yield from check_instances(list(instances.values()), token, timeout_s)
+
+
+async def _read(url: JoinUrl, side: "Side") -> list[bytes]:
+    """The notices that one side sees. The board's own list would merge those that are equal."""
+    notices: list[bytes] = []
+
+    def note(notice: bytes) -> bool:
+        notices.append(notice[: cluster.MAX_NOTICE_BYTES + 1])
+        return False
+
+    board = etcd_board(url, side, note, lambda: None)
+    try:
+        await board.post(None)
+        return notices.copy()
+    finally:
+        await board.close()
+
+
+async def _try_a_lease(url: JoinUrl, timeout_s: float) -> None:
+    from splitserve.runtime.discovery.etcd import EtcdBoard
+
+    apart = dataclasses.replace(url, path=f"{url.path}/splitserve/doctor/{secrets.token_hex(8)}")
+    writer, watcher = (
+        EtcdBoard(apart, side, lambda _: True, lambda: None) for side in ("instances", "routers")
+    )
+
+    async def until_seen(wanted: list[bytes], trouble: str) -> None:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(timeout_s):
+                while await watcher.post(None) != wanted:
+                    await asyncio.sleep(0.02)
+                return
+        raise PeerError(f"{trouble} within {timeout_s:g} s")
+
+    try:
+        await watcher.post(None)
+        await writer.post(b"a trial")
+        await until_seen([b"a trial"], "a watch did not report the entry")
+        await writer.close()
+        await until_seen([], "the entry did not go with its lease")
+    finally:
+        await writer.close()
+        await watcher.close()

@@ -1,0 +1,97 @@
+"""Moving KV between two processes by the real transports, with `bench transfer`'s two ends."""
+
+import contextlib
+import os
+import secrets
+import time
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from splitserve.doctor.addresses import network_towards
+from splitserve.doctor.findings import Finding, cause_of, fail, ok, refusal, skip
+from splitserve.doctor.gpus import gpus_are_usable
+from splitserve.doctor.runner import forked
+from splitserve.runtime.discovery.base import JoinUrl
+from splitserve.runtime.token_file import shared_token
+from splitserve.spec.config import EngineConfig
+from splitserve.spec.errors import ConfigError, PeerError, SplitserveError
+from splitserve.spec.network import Network
+from splitserve.spec.peers import Address
+from splitserve.transport.sockets import Connection, address_of, listen_tcp
+
+if TYPE_CHECKING:
+    from splitserve.worker.survey import End
+
+OTHER_TRANSPORT = "use another --transport; `splitserve bench transfer` shows this one's own log"
+
+_BLOCK_BYTES = 64 << 10
+_BLOCKS = 16  # in a scattered batch; the pool has twice as many
+
+
+def check_local_path(config: EngineConfig, transport: str) -> Iterator[Finding]:
+    from splitserve.worker.survey import End
+
+    name, is_named = f"kv {transport}", config.transport == transport
+    device = "cuda" if gpus_are_usable(config) else "cpu"
+    if transport == "cuda-ipc" and device != "cuda":
+        if is_named:
+            yield fail(name, "it needs a GPU that can be used", "use --transport auto")
+        return
+    # On loopback and any port, so that this fails for no reason that `addresses.py` reports.
+    end = End(transport, device, Network(token=secrets.token_hex(32), fabric=config.fabric()))
+    try:
+        with _local_target(end) as target:
+            proved = _pull(end, target)
+    except (SplitserveError, OSError) as error:
+        # `auto` passes over cuda-ipc where that fails.
+        yield refusal(name, error, OTHER_TRANSPORT, is_needed=is_named or transport != "cuda-ipc")
+    else:
+        place = "GPU 0" if device == "cuda" else "this machine"
+        yield ok(name, f"between two processes on {place}, {proved}")
+
+
+def check_remote_path(config: EngineConfig, target: Address, timeout_s: float) -> Iterator[Finding]:
+    from splitserve.worker.survey import End
+
+    name, transport = "kv target", "tcp" if config.transport == "auto" else config.transport
+    if config.device == "cuda" and not gpus_are_usable(config):
+        yield skip(name, "--device cuda has no GPU to use")
+        return
+    try:
+        token = shared_token()
+        network = network_towards(config, JoinUrl("tcp", target, ""), token)
+        Connection.dial(target, token, time.monotonic() + timeout_s).close()
+    except (ConfigError, OSError) as error:
+        cause = cause_of(error) if isinstance(error, OSError) else error
+        fix = f"run `splitserve bench transfer --listen {target}` there, and open that port"
+        yield refusal(name, f"can't reach {target}: {cause}", fix)
+        return
+    end = End(transport, "cuda" if config.device == "cuda" else "cpu", network)
+    try:
+        yield ok(name, f"from {target} to {network.host} over {transport}, {_pull(end, target)}")
+    except (ConfigError, PeerError) as error:
+        yield refusal(name, error, "give the target a --port-range that this machine may reach")
+
+
+def _pull(end: "End", target: Address) -> str:
+    """Returns what was proved."""
+    from splitserve.worker.survey import sweep
+
+    [_] = sweep(end, target, _BLOCK_BYTES, [_BLOCKS], seconds=0)
+    size_mib = 2 * _BLOCKS * _BLOCK_BYTES >> 20
+    return f"a pool of {size_mib} MiB was read whole and in scattered blocks; every byte was right"
+
+
+@contextlib.contextmanager
+def _local_target(end: "End") -> Iterator[Address]:
+    from splitserve.worker.survey import serve_pools
+
+    lifeline, held = os.pipe()
+
+    def serve() -> None:
+        os.close(held)
+        serve_pools(end, listener)
+        os.read(lifeline, 1)
+
+    with listen_tcp(end.network) as listener, forked(serve):
+        yield address_of(listener)

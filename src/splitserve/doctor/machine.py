@@ -1,0 +1,145 @@
+"""The CPU, memory and limits that this process has, and that a server started beside it would."""
+
+import contextlib
+import os
+import platform
+import resource
+from collections.abc import Iterator
+from pathlib import Path
+
+from splitserve.backends.cpu.absence import why_no_kernels
+from splitserve.backends.cpu.isa import ISA_VARIABLE, available_isas, chosen_isa
+from splitserve.doctor.findings import Finding, cause_of, count, fail, gib, ok, refusal, warn
+from splitserve.runtime.placement import find_cores
+from splitserve.spec.config import EngineConfig
+from splitserve.spec.errors import ConfigError
+from splitserve.spec.kv import PoolShape
+from splitserve.spec.plan import Draw
+from splitserve.spec.request import Sampling
+
+REBUILD = f"set {ISA_VARIABLE}=portable, or install splitserve again from its source"
+
+_PROC = Path("/proc")
+_CGROUPS = Path("/sys/fs/cgroup")
+_POOL = PoolShape(2048, 1, 1, 1 << 20)  # as large as a CPU instance's default
+_OWN_FILES = 64  # beside clients' connections
+
+
+def check_kernels(config: EngineConfig) -> Iterator[Finding]:
+    name = "kernels"
+    if why := why_no_kernels():
+        detail = f"a CPU falls back to the reference back end, several times slower, because {why}"
+        yield refusal(name, detail, REBUILD, is_needed=config.backend == "native")
+        return
+    try:
+        isa, available = chosen_isa(), available_isas()
+    except ConfigError as error:
+        yield refusal(name, error, f"unset {ISA_VARIABLE}")
+        return
+
+    import numpy as np
+
+    from splitserve.backends.cpu import _native
+
+    logits = np.random.default_rng(0).standard_normal((1, 4096), np.float32)
+    [pick] = _native.sample(isa, _native.ThreadPool(2), logits, [Draw(Sampling(), 1, 1, [])])
+    detail = f"native-{isa} loads and runs; this {platform.machine()} CPU has "
+    detail += ", ".join(available)
+    if pick != logits.argmax():
+        yield fail(name, f"native-{isa} picked a wrong token", REBUILD)
+    elif isa != available[0]:
+        yield warn(name, detail, f"unset {ISA_VARIABLE}, which forces a slower one")
+    elif isa == "portable" and platform.machine() == "x86_64":
+        yield warn(name, detail, "use a CPU with AVX2 and FMA; a virtual machine may hide them")
+    else:
+        yield ok(name, detail)
+
+
+def check_cores() -> Iterator[Finding]:
+    cores = find_cores()
+    usable = min(len(cores.physical), cores.quota or len(cores.physical))
+    detail = f"{count(len(cores.physical), 'physical core')}, "
+    detail += count(sum(map(len, cores.physical)), "hardware thread")
+    if cores.quota:
+        detail += f", and a cgroup quota of {cores.quota}"
+    if usable < 2:
+        fix = "give it two cores or more, or serve with --mode colocated"
+        yield warn("cores", f"{detail}: prefill and decode would take turns", fix)
+    else:
+        yield ok("cores", detail)
+
+
+def check_memory() -> Iterator[Finding]:
+    lines = (line.split() for line in (_PROC / "meminfo").read_text().splitlines())
+    sizes = {words[0]: int(words[1]) << 10 for words in lines}
+    total, room = sizes["MemTotal:"], sizes["MemAvailable:"]
+    detail = f"{gib(room)} available of {gib(total)}"
+    if (limit := min(_cgroup_memory_limits(), default=total)) < total:
+        detail += f", and a cgroup limit of {gib(limit)}"
+    if min(room, limit) < 2 * _POOL.size_bytes:
+        detail += f": on a CPU, two default KV pools alone may grow to {gib(2 * _POOL.size_bytes)}"
+        yield warn("memory", detail, "add memory, or lower --kv-cache-tokens")
+    else:
+        yield ok("memory", detail)
+
+
+def check_shared_memory() -> Iterator[Finding]:
+    """`kv.py` shows that another process can read such a pool."""
+    from splitserve.transport.memory import HostPool
+
+    name, pool = "shared memory", f"a shareable KV pool of {gib(_POOL.size_bytes)}"
+    try:
+        HostPool(_POOL, shareable=True).array[[0, -1]] = 1
+    except OSError as error:
+        fix = "lift `ulimit -f` and `ulimit -v`, and let any sandbox allow memfd_create"
+        yield fail(name, f"can't make {pool}: {cause_of(error)}", fix)
+    else:
+        yield ok(name, f"mapped {pool} and wrote to both ends; /dev/shm's size is no limit")
+
+
+def check_limits(config: EngineConfig) -> Iterator[Finding]:
+    """Only the hard limit on files counts, since a server raises its soft one."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    for_running = _OWN_FILES + config.max_num_seqs
+    for_waiting = for_running + config.max_waiting_requests
+    detail = f"a server may open {hard:,} (the soft limit, {soft:,}, is raised as it starts)"
+    if hard >= for_waiting:
+        yield ok("open files", detail)
+    else:
+        needed, what = (
+            (for_running, "--max-num-seqs")
+            if hard < for_running
+            else (for_waiting, "--max-num-seqs and --max-waiting-requests")
+        )
+        yield fail(
+            "open files",
+            f"the hard limit is {hard:,}, and the connections that {what} would admit need "
+            f"{needed:,}",
+            "raise it: `ulimit -Hn 65536` as root, LimitNOFILE=65536 under systemd, or "
+            "--ulimit nofile=65536 for Docker",
+            is_needed=hard < for_running,
+        )
+    if config.transfer_protocol == "rdma":
+        locked, _ = resource.getrlimit(resource.RLIMIT_MEMLOCK)
+        if locked == resource.RLIM_INFINITY:
+            yield ok("locked memory", "unlimited")
+        else:
+            yield warn(
+                "locked memory",
+                f"the limit is {locked >> 20:,} MiB, and RDMA pins the whole KV pool",
+                "`ulimit -l unlimited`, or LimitMEMLOCK=infinity under systemd",
+            )
+
+
+def _cgroup_memory_limits() -> Iterator[int]:
+    """Of this process's cgroup and each one above it, in either version of the hierarchy."""
+    with contextlib.suppress(OSError):
+        for line in (_PROC / "self/cgroup").read_text().splitlines():
+            _, controllers, path = line.split(":", 2)
+            if controllers not in ("", "memory"):
+                continue
+            own = Path(os.path.relpath(path, "/"))
+            for group in (own, *own.parents):
+                file = "memory.limit_in_bytes" if controllers else "memory.max"
+                with contextlib.suppress(OSError, ValueError):  # "max" is no limit
+                    yield int((_CGROUPS / controllers / group / file).read_text())

@@ -1,0 +1,177 @@
+"""A running server or router, asked as a client and an instance would ask it."""
+
+import asyncio
+import contextlib
+import http.client
+import ssl
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import msgspec
+
+import splitserve
+from splitserve.doctor.findings import Finding, cause_of, count, fail, ok, refusal, skip, warn
+from splitserve.doctor.instances import check_instances
+from splitserve.runtime.discovery.base import JoinUrl
+from splitserve.runtime.discovery.http import HttpBoard
+from splitserve.spec import cluster
+from splitserve.spec.errors import PeerError
+from splitserve.spec.network import TOKEN_VARIABLE
+from splitserve.spec.status import Status
+
+CHECK_ADDRESS = (
+    "check the address and any firewall; a server answers other machines only if its --host says so"
+)
+
+_MAX_REPLY_BYTES = 16 << 20
+_SAME_VERSION = "install the same version of splitserve on both"
+
+
+class _Message(msgspec.Struct):
+    message: str
+
+
+class _Refusal(msgspec.Struct):
+    error: _Message
+
+
+class _Version(msgspec.Struct):
+    version: str
+
+
+@dataclass(frozen=True, repr=False)
+class RouterCheck:
+    url: JoinUrl
+    api_key: str | None
+    token: str | None
+    timeout_s: float
+    as_instance: bool  # which needs the token and no key; a client needs the reverse
+
+    def __call__(self) -> Iterator[Finding]:
+        try:
+            status, body = self._get("/live")
+            if status != 200 or b'"ok"' not in body:
+                detail = f"{self.url} answers /live with status {status}, and not as splitserve"
+                yield fail("router", detail, "give the server's root, with no /v1 after it")
+                return
+            yield ok("router", f"{self.url} is alive")
+            yield self._health()
+            yield from self._behind_the_key()
+        except ssl.SSLCertVerificationError as error:
+            fix = "use the name on its certificate, and set SSL_CERT_FILE to its authority's"
+            yield fail("router", f"{self.url} is not trusted: {error.verify_message}", fix)
+        except (ssl.SSLError, http.client.HTTPException) as error:
+            detail = f"{self.url} does not speak {self.url.scheme} ({type(error).__name__})"
+            yield fail("router", detail, "check the port, and the scheme: http, https or etcd")
+        except OSError as error:
+            yield fail("router", f"can't reach {self.url}: {cause_of(error)}", CHECK_ADDRESS)
+        else:
+            yield from self._behind_the_token()
+
+    def _health(self) -> Finding:
+        status, body = self._get("/health")
+        if status == 200:
+            return ok("health", "it can serve a request")
+        fix = "wait if it is starting; else read its log, or join a `splitserve instance` to it"
+        return fail("health", f"it can't serve: {_reason(status, body)}", fix)
+
+    def _behind_the_key(self) -> Iterator[Finding]:
+        # The key goes only to a server that asks for one.
+        key, (status, body) = None, self._get("/version")
+        give_key = "give the server's own with --api-key or SPLITSERVE_API_KEY"
+        if status != 401:
+            yield ok("api key", "the server asks for none")
+        elif self.api_key is None:
+            detail = "the server asks for one, and none was given"
+            yield (skip if self.as_instance else fail)("api key", detail, give_key)
+            return
+        else:
+            key = self.api_key
+            status, body = self._get("/version", key)
+            if status == 401:
+                yield fail("api key", "the server refuses it", give_key)
+                return
+            yield ok("api key", "accepted")
+        with contextlib.suppress(msgspec.DecodeError):
+            theirs = msgspec.json.decode(body, type=_Version).version
+            if theirs != splitserve.__version__:
+                detail = f"the server has {theirs}, and this machine {splitserve.__version__}"
+                yield warn("version", detail, _SAME_VERSION)
+        status, body = self._get("/status", key)
+        if status != 200:
+            yield skip("instances", f"/status is not to be had: {_reason(status, body)}")
+            return
+        try:
+            yield from judge_status(msgspec.json.decode(body, type=Status))
+        except msgspec.DecodeError as error:
+            yield fail("instances", f"/status can't be read: {error}", _SAME_VERSION)
+
+    def _behind_the_token(self) -> Iterator[Finding]:
+        name, fix = "cluster token", f"set {TOKEN_VARIABLE} to the router's"
+        # An announcement of no instance changes nothing in the router.
+        question = cluster.Announcement(cluster.new_ticket(), None, wants_members=True)
+        token = self.token or ""
+        try:
+            [reply] = asyncio.run(HttpBoard(self.url).post(cluster.seal(token, question)))
+            members = cluster.unseal(token, reply, cluster.Answer).members
+        except cluster.NoJoinersError as error:
+            unused = "unused: that is `splitserve serve`, which proved its KV paths as it started"
+            yield refusal(name, error, "") if self.as_instance else skip(name, unused)
+        except cluster.WrongTokenError:
+            if self.token:
+                yield fail(name, "the router has another", fix)
+            else:
+                detail = "not set, so the instances' addresses and KV paths can't be checked"
+                yield (fail if self.as_instance else skip)(name, detail, fix)
+        except PeerError as error:
+            yield refusal(name, f"{cluster.JOIN_PATH} failed: {error}", "read the router's log")
+        else:
+            yield ok(name, "accepted")
+            yield from check_instances(list(members), token, self.timeout_s)
+
+    def _get(self, path: str, key: str | None = None) -> tuple[int, bytes]:
+        # Not urllib, which would follow a redirect or a proxy variable with the key.
+        secure = self.url.scheme == "https"
+        kind = http.client.HTTPSConnection if secure else http.client.HTTPConnection
+        headers = {"Authorization": f"Bearer {key}".encode(errors="surrogateescape")} if key else {}
+        with contextlib.closing(kind(*self.url.address, timeout=self.timeout_s)) as connection:
+            connection.request("GET", self.url.path + path, headers=headers)
+            response = connection.getresponse()
+            return response.status, response.read(_MAX_REPLY_BYTES)
+
+
+def judge_status(status: Status) -> Iterator[Finding]:
+    ready = [each for each in status.instances if each.state == "ready"]
+    yield judge_roles("instances", f"ready for {status.model}", [each.role for each in ready])
+    for each in status.instances:
+        if each.state == "failed":
+            fix = "read its log; `serve` and `instance` replace it unless given --no-restart"
+            yield warn("instances", f"{each.id} has failed: {each.error}", fix)
+    handoffs = status.handoffs
+    detail = f"{count(handoffs.completed, 'hand-off')} so far, by transport {handoffs.transport}"
+    if handoffs.failed:
+        reasons = ", ".join(f"{reason} {number}" for reason, number in handoffs.failures.items())
+        fix = "the decode instance's log says why, and each cost only a second prefill"
+        yield warn("hand-offs", f"{detail}, and {handoffs.failed:,} failed ({reasons})", fix)
+    elif handoffs.completed:
+        yield ok("hand-offs", f"{detail}, and none failed")
+
+
+def judge_roles(name: str, what: str, roles: list[str]) -> Finding:
+    counts = Counter(roles)
+    detail = f"{what}: " + ", ".join(f"{counts[r]} {r}" for r in ("prefill", "decode", "both"))
+    if not roles:
+        return warn(name, detail, "start one with `splitserve instance MODEL --join URL`")
+    for role in ("prefill", "decode"):
+        if not counts[role] and not counts["both"]:
+            fix = f"start one with `splitserve instance MODEL --role {role} --join URL`"
+            return warn(name, f"{detail}; the other role is doing both jobs", fix)
+    return ok(name, detail)
+
+
+def _reason(status: int, body: bytes) -> str:
+    try:
+        return msgspec.json.decode(body, type=_Refusal).error.message
+    except msgspec.DecodeError:
+        return f"status {status}"

@@ -1,0 +1,114 @@
+"""Runs each check in a process of its own, since a broken library may crash or hang as it loads.
+
+The processes are forked, so the caller must have started no thread and must not have used CUDA.
+"""
+
+import contextlib
+import os
+import signal
+from collections.abc import Callable, Iterable, Iterator
+from multiprocessing.connection import Connection, Pipe
+from typing import IO
+
+import msgspec
+
+from splitserve.doctor.findings import Check, Finding, fail
+
+_MOST_CHARS = 600
+_SHORTEST_SECRET = 4  # hiding a shorter one would garble every word that holds it
+_ORPHAN_GRACE_S = 5.0
+
+
+def run_checks(
+    checks: Iterable[Check], silence_s: float, secrets: Iterable[str | None] = ()
+) -> Iterator[Finding]:
+    """A check is ended once it has found nothing for `silence_s`."""
+    hidden = sorted((s for s in secrets if s and len(s) >= _SHORTEST_SECRET), key=len, reverse=True)
+    for check in checks:
+        yield from _run(check, silence_s, hidden)
+
+
+@contextlib.contextmanager
+def forked(job: Callable[[], object]) -> Iterator[int]:
+    """The id of a child that does the job. It is killed on the way out, unless it was reaped."""
+    if not (pid := os.fork()):
+        try:
+            job()
+            os._exit(0)
+        finally:
+            os._exit(1)
+    try:
+        yield pid
+    finally:
+        with contextlib.suppress(ChildProcessError):
+            if not os.waitpid(pid, os.WNOHANG)[0]:
+                os.kill(pid, signal.SIGKILL)
+
+
+def _run(check: Check, silence_s: float, hidden: list[str]) -> Iterator[Finding]:
+    try:
+        ours, theirs = Pipe(duplex=False)
+        with (
+            ours,
+            theirs,
+            open(os.memfd_create("splitserve-doctor"), "w+b") as noise,
+            forked(lambda: _report(check, theirs, noise, silence_s, hidden)) as pid,
+        ):
+            theirs.close()
+            trouble = f"gave no answer in {silence_s:g} s"
+            try:
+                while ours.poll(silence_s):
+                    if not (frame := ours.recv_bytes()):
+                        return
+                    yield msgspec.json.decode(frame, type=Finding)
+            except EOFError:
+                trouble = _death(pid, noise)
+        finding = fail(check.name, f"the check {trouble}", check.fix, is_needed=check.is_needed)
+        yield _printable(finding, hidden)
+    except OSError as error:
+        fix = "raise `ulimit -n` and `ulimit -u`, or the container's limit on processes"
+        yield fail(check.name, f"the check could not start: {error.strerror}", fix)
+
+
+def _report(
+    check: Check, pipe: Connection, noise: IO[bytes], silence_s: float, hidden: list[str]
+) -> None:
+    """In the child. An empty frame says that the check is over."""
+
+    def send(finding: Finding) -> None:
+        pipe.send_bytes(msgspec.json.encode(_printable(finding, hidden)))
+        signal.setitimer(signal.ITIMER_REAL, silence_s + _ORPHAN_GRACE_S)
+
+    for output in (1, 2):
+        os.dup2(noise.fileno(), output)
+    # This ends a check that hangs after its parent has been killed.
+    signal.signal(signal.SIGALRM, signal.SIG_DFL)
+    signal.setitimer(signal.ITIMER_REAL, silence_s + _ORPHAN_GRACE_S)
+    try:
+        for finding in check.run():
+            send(finding)
+    except (Exception, SystemExit) as error:
+        detail = f"{type(error).__name__}: {error}"
+        send(fail(check.name, detail, check.fix, is_needed=check.is_needed))
+    pipe.send_bytes(b"")
+
+
+def _death(pid: int, noise: IO[bytes]) -> str:
+    status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+    how = f"crashed ({signal.strsignal(-status)})" if status < 0 else f"exited with status {status}"
+    noise.seek(max(0, noise.seek(0, os.SEEK_END) - (1 << 16)))
+    last_words = noise.read().decode(errors="replace").strip().rpartition("\n")[2]
+    return f"{how}: {last_words}" if last_words else how
+
+
+def _printable(finding: Finding, hidden: list[str]) -> Finding:
+    """One line each, with no secret and no control code: a peer or a library wrote some of it."""
+
+    def clean(text: str) -> str:
+        for secret in hidden:
+            text = text.replace(secret, "***")
+        text = "".join(char if char.isprintable() else " " for char in text[: _MOST_CHARS + 1])
+        return " ".join(text[:_MOST_CHARS].split()) + ("..." if len(text) > _MOST_CHARS else "")
+
+    fix = finding.fix and clean(finding.fix)
+    return Finding(clean(finding.name), finding.status, clean(finding.detail), fix)
