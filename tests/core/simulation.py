@@ -5,7 +5,7 @@ import itertools
 import random
 from dataclasses import dataclass, field
 
-from splitserve.core.commands import Deliver, GaveUp, Send
+from splitserve.core.commands import Deliver, GaveUp, Send, Stalled
 from splitserve.core.dispatcher import Dispatcher
 from splitserve.core.routing import CacheAware, Route
 from splitserve.spec.request import Request, Token
@@ -74,6 +74,7 @@ class Front:
         self.dispatcher = Dispatcher(self.policy, TIMEOUTS, **options)
         self.members = self.dispatcher.members.by_link
         self.gave_up = 0
+        self.stalls = []
 
     def tick(self, now):
         for node in self.world.nodes:
@@ -99,6 +100,8 @@ class Front:
                     clients[number].error = error
                 case GaveUp():
                     self.gave_up += 1
+                case Stalled(stall):
+                    self.stalls.append(stall)
 
 
 class World:
@@ -113,6 +116,7 @@ class World:
         self.token_s = self.transfer_token_s = 0.0
         self.stuck_s = 8.0  # at most
         self.stuck_pulls = self.restarts = 0
+        self.may_stall = False
         self.broken_paths = set(broken_paths)  # as (source, reader)
         self.clients = []
         self._events = []
@@ -126,6 +130,10 @@ class World:
         self.at(0, self._tick)
         self.run_until(lambda: self.now > TICK_S)
         self.faults = faults or Faults()
+
+    @property
+    def stalls(self):
+        return [stall for front in self.fronts for stall in front.stalls]
 
     def happens(self, probability):
         return self.random.random() < probability
@@ -215,6 +223,8 @@ class World:
         self.run_until(lambda: self.now >= last_straggler and self._is_clean())
         for client in self.clients:
             self._check(client)
+        # The deadlines of leases, pulls and polls cure every fault of this world sooner.
+        assert self.may_stall or all(each.instance is None for each in self.stalls), self.stalls
 
     def _arrive(self, origin, link, message):
         if isinstance(link, int):
@@ -242,7 +252,7 @@ class World:
             assert client.aborted or "instances in a row failed" in str(client.error)
         elif request.grammar and request.grammar.source == "broken":
             assert client.aborted or "a broken grammar" in str(client.error)
-        elif client.error:
+        elif client.error and not (self.may_stall and "stalled" in str(client.error)):
             assert self.restarts
             assert "instances in a row failed" in str(client.error)
         slots = list(itertools.accumulate(request.prompt, chain, initial=0))[1:]

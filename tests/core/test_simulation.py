@@ -122,7 +122,7 @@ def take_any_token_at_the_next_position(monkeypatch):
         (take_any_token_at_the_next_position, "wrong token"),
         (score_only_what_the_cache_lacks, "wrong token"),
         (hand_out_any_kept_prompt_of_the_right_length, "wrong token"),
-        (never_break_a_jam, "stuck"),
+        (never_break_a_jam, "kv_room"),
     ],
 )
 def test_the_simulation_finds_a_planted_bug(plant, symptom, monkeypatch):

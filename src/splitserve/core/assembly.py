@@ -46,7 +46,11 @@ def instance_limits(settings: InstanceSettings, num_blocks: int) -> Limits:
 
 
 def router_timeouts(config: EngineConfig) -> Timeouts:
-    return Timeouts(silence_s=config.worker_timeout + 1, stranded_s=config.failover_timeout)
+    return Timeouts(
+        silence_s=config.worker_timeout + 1,
+        stranded_s=config.failover_timeout,
+        stall_s=config.stall_timeout,
+    )
 
 
 def instance_timeouts(settings: InstanceSettings) -> Timeouts:

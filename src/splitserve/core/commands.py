@@ -9,6 +9,7 @@ from splitserve.spec.messages import Message
 from splitserve.spec.peers import Address, InstanceInfo
 from splitserve.spec.plan import Compile, Forget, StepPlan
 from splitserve.spec.request import Token
+from splitserve.spec.status import Stall
 
 # The address of an instance that we dial, or the number of a connection that dialled us.
 Link = Address | int
@@ -46,7 +47,7 @@ class Prove:
 
 @dataclass(frozen=True, slots=True)
 class Restart:
-    """End this instance, since only that can free its blocks."""
+    """End this instance, since only that can cure it."""
 
     cause: str
 
@@ -69,6 +70,14 @@ class GaveUp:
     cause: str
 
 
+@dataclass(frozen=True, slots=True)
+class Stalled:
+    """Log it. Its recovery has begun."""
+
+    stall: Stall
+    others: int  # requests that stalled with it, in the same way
+
+
 # Answer a `Compile` with `compile_done`.
 InstanceCommand = Send | RunStep | Pull | Compile | Forget | Prove | Restart | Warn
-DispatcherCommand = Send | Deliver | GaveUp
+DispatcherCommand = Send | Deliver | GaveUp | Stalled

@@ -6,8 +6,6 @@ the client has. A request that keeps being there when instances die is tried apa
 suspects, and fails if they die again.
 """
 
-import math
-
 from msgspec.structs import replace
 
 from splitserve.core.commands import Deliver, DispatcherCommand, GaveUp, Link, Send
@@ -15,11 +13,12 @@ from splitserve.core.flight import LOSSES_TO_CONVICT, Flight, Leg
 from splitserve.core.lending import lend_cores
 from splitserve.core.members import Member, Members
 from splitserve.core.pairs import Pairs
-from splitserve.core.routing import Job, Policy, Route, expected_tpot_s, expected_ttft_s
+from splitserve.core.routing import Job, Policy, Route, refuse_if_late
 from splitserve.core.settings import Timeouts
+from splitserve.core.stalls import Watchdog
 from splitserve.spec import messages
 from splitserve.spec.costs import Objectives
-from splitserve.spec.errors import OverloadedError, SplitserveError, WorkerError
+from splitserve.spec.errors import SplitserveError, WorkerError
 from splitserve.spec.messages import Attempt, Message
 from splitserve.spec.peers import InstanceInfo
 from splitserve.spec.request import Request, Timeline, Token
@@ -39,6 +38,7 @@ class Dispatcher:
     ) -> None:
         self.members = Members()
         self.pairs = Pairs(roles_change=aims_at is not None)
+        self.watchdog = Watchdog(timeouts.stall_s)
         self.waiting = 0  # requests with no token yet
         self.failovers = 0
         self._policy = policy
@@ -80,7 +80,7 @@ class Dispatcher:
         flight = Flight(Attempt(request_id, 0), request, Timeline(now))
         route = self._route(flight, now)
         if route and self._shed_past:
-            _refuse_if_late(request, route, self._shed_past)
+            refuse_if_late(request, route, self._shed_past)
         self._flights[request_id] = flight
         if request.family is not None:
             self._families.setdefault(request.family, {})[flight] = None
@@ -126,6 +126,8 @@ class Dispatcher:
                 for attempt in message.unknown:
                     if flight := self._flight(attempt):
                         self._retry(flight, member, now)
+                if message.waits:
+                    self._heed(member, message, now)
                 if is_new and self._hands_off:
                     self._commands += self.pairs.joined(member, self.members.usable(), now)
                 for flight in list(self._held):
@@ -143,7 +145,17 @@ class Dispatcher:
         self._policy.tick(self.members.usable(), now)
         self._lend_cores(repeat=True)
         self._launch_parked(now)
+        self._ask_after_quiet_ones(now)
+        self.watchdog.tick(now)
+        self._commands += self.watchdog.take_news()
+
+    def commands(self) -> list[DispatcherCommand]:
+        commands, self._commands = self._commands, []
+        return commands
+
+    def _ask_after_quiet_ones(self, now: float) -> None:
         quiet: dict[Member, list[Attempt]] = {each: [] for each in self.members.by_link.values()}
+        prompts: dict[Member, list[Attempt]] = {each: [] for each in quiet}
         for flight in list(self._flights.values()):
             leg = flight.leg
             if leg is None or not leg.is_sent or now - leg.heard_at < self._timeouts.quiet_s:
@@ -153,29 +165,47 @@ class Dispatcher:
             else:
                 leg.heard_at = now
                 quiet[leg.route.decode].append(flight.attempt)
+                if leg.needs_prefill and leg.route.prefill is not leg.route.decode:
+                    prompts[leg.route.prefill].append(flight.attempt)
         for member, attempts in quiet.items():
-            self._poll(member, attempts)
+            self._poll(member, attempts, tuple(prompts[member]))
 
-    def commands(self) -> list[DispatcherCommand]:
-        commands, self._commands = self._commands, []
-        return commands
+    def _heed(self, member: Member, report: messages.Report, now: float) -> None:
+        for attempt, wait in report.waits:
+            flight = self._flight(attempt)
+            if flight is None or not self.watchdog.is_stalled(flight, member, wait):
+                continue
+            stall = self.watchdog.prescribe(flight, member, self._able(flight.request), now)
+            if stall.recovery == "resubmit":
+                self._relaunch(flight, now)
+            elif stall.recovery == "restart":  # its requests fail over once it has gone
+                order = messages.Quit(member.info.incarnation, f"a request {stall.symptom}")
+                self._commands.append(Send(member.info.address, order))
+            elif stall.recovery == "fail":
+                text = f"the request stalled three times; the last time, it {stall.symptom}"
+                self._fail(flight, WorkerError(text), now)
 
     def _lend_cores(self, *, repeat: bool = False) -> None:
         if self._lends_cores:
             self._commands += lend_cores(self.members.by_link.values(), repeat=repeat)
 
-    def _poll(self, member: Member, quiet: list[Attempt]) -> None:
+    def _poll(
+        self, member: Member, quiet: list[Attempt], prompts: tuple[Attempt, ...] = ()
+    ) -> None:
         place = member.cache_place if len(self.members.by_link) > 1 else None
-        self._commands.append(Send(member.info.address, messages.Poll(quiet, place)))
+        self._commands.append(Send(member.info.address, messages.Poll(quiet, place, prompts)))
 
     def _flight(self, attempt: Attempt) -> Flight | None:
         flight = self._flights.get(attempt.request)
         return flight if flight and flight.leg and flight.attempt == attempt else None
 
+    def _able(self, request: Request) -> list[Member]:
+        length = len(request.prompt) + request.max_tokens
+        return [each for each in self.members.usable() if each.info.max_model_len >= length]
+
     def _route(self, flight: Flight, now: float) -> Route | None:
         request = flight.request
-        length = len(request.prompt) + request.max_tokens
-        members = [each for each in self.members.usable() if each.info.max_model_len >= length]
+        members = self._able(request)
         if members:
             flight.stranded_at = None
         elif flight.stranded_at is None:
@@ -184,6 +214,8 @@ class Dispatcher:
             members = [member for member in members if not member.is_trying_a_suspect]
         if not members:
             return None
+        members = [member for member in members if not member.is_stuck] or members
+        members = [member for member in members if member is not flight.avoids] or members
         if not flight.is_suspect and (home := self._home(request.family, members)):
             return Route(home, home, len(flight.output), [])
         is_last_token = request.max_tokens - len(flight.output) == 1
@@ -201,8 +233,10 @@ class Dispatcher:
     def _launch(self, flight: Flight, route: Route | None, now: float) -> None:
         if route is None:
             self._parked[flight] = None
-            stranded_s = None if flight.stranded_at is None else now - flight.stranded_at
-            if stranded_s is not None and stranded_s >= self._timeouts.stranded_s:
+            if flight.stranded_at is None:
+                return
+            self.watchdog.stranded(flight, now - flight.stranded_at, now)
+            if now - flight.stranded_at >= self._timeouts.stranded_s:
                 cause = flight.last_loss or "no instance can take the request"
                 self._fail(flight, WorkerError(f"{cause}, and no other instance took over"), now)
             return
@@ -346,19 +380,3 @@ class Dispatcher:
         self.waiting -= not flight.output
         flight.timeline.ended = now
         self._lend_cores()
-
-
-def _refuse_if_late(request: Request, route: Route, objectives: Objectives) -> None:
-    ttft_s = expected_ttft_s(route)
-    if ttft_s > objectives.ttft_s:
-        raise OverloadedError(
-            f"the first token would take about {ttft_s:.2f} s, past --ttft-slo "
-            f"{objectives.ttft_s:g}; try again later",
-            retry_after_s=ttft_s - objectives.ttft_s,
-        )
-    tpot_s = expected_tpot_s(route, len(request.prompt)) if request.max_tokens > 1 else 0.0
-    if tpot_s > objectives.tpot_s:
-        pace = "wait for room" if math.isinf(tpot_s) else f"take about {tpot_s:.3f} s a token"
-        raise OverloadedError(
-            f"decoding would {pace}, past --tpot-slo {objectives.tpot_s:g}; try again later"
-        )

@@ -4,13 +4,23 @@ from dataclasses import dataclass, field
 
 from splitserve.core.members import Member
 from splitserve.core.routing import Route
-from splitserve.spec.messages import Attempt
+from splitserve.spec.messages import Attempt, Wait
 from splitserve.spec.request import Request, Timeline, Token
+from splitserve.spec.status import Stall
 
 # Losses with no progress between. A request may be the cause, or may only have shared the batch.
 LOSSES_TO_SUSPECT = 2
 LOSSES_TO_CONVICT = 4
 _TOKENS_TO_ACQUIT = 16
+
+
+@dataclass(slots=True)
+class Vigil:
+    """What one end of a leg has been saying that the request waits for."""
+
+    wait: Wait | None
+    tokens: int  # that the client had then
+    since: float  # on that member's `watched_s`
 
 
 @dataclass(slots=True, eq=False)
@@ -23,6 +33,7 @@ class Leg:
     heard_at: float
     is_trial: bool
     early: dict[int, Token] = field(default_factory=dict)
+    vigils: dict[Member, Vigil] = field(default_factory=dict)
     is_sent: bool = False
     needs_prefill: bool = True  # until the decode instance has spoken
     _queued_tokens: int = 0
@@ -75,6 +86,8 @@ class Flight:
     losses: int = 0
     tokens_since_loss: int = 0
     fruitless_attempts: int = 0
+    stalls: list[Stall] = field(default_factory=list)  # since its last token
+    avoids: Member | None = None  # where it last stalled
 
     @property
     def is_suspect(self) -> bool:
@@ -85,6 +98,8 @@ class Flight:
         self.output.append(token.token_id)
         self.leg.heard_at, self.fruitless_attempts = now, 0
         self.leg.grow()
+        if self.stalls:
+            self.stalls, self.avoids = [], None
         self.tokens_since_loss += 1
         if self.tokens_since_loss == _TOKENS_TO_ACQUIT:
             self.losses = 0

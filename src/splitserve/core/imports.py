@@ -82,6 +82,16 @@ class Imports:
     def quarantined(self) -> int:
         return sum(len(self._pulls[pull][1]) for pull in self._stuck)
 
+    @property
+    def is_pulling(self) -> bool:
+        return bool(self._pulls)
+
+    def standing(self, attempt: Attempt) -> tuple[bool, int]:
+        """Whether it waits for the source's prefill, and how many of its blocks are here."""
+        entry = self._open[attempt]
+        is_moving_kv = entry.release or (entry.pulling_since, entry.unproven_since) != (None, None)
+        return not is_moving_kv, entry.blocks_here
+
     def open(self, sequence: Sequence, source: InstanceInfo, now: float) -> None:
         entry = self._open[sequence.attempt] = _Import(sequence, source, now, now, now)
         self._ask(entry, now)

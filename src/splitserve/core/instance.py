@@ -19,6 +19,7 @@ from splitserve.core.scheduler import Scheduler
 from splitserve.core.sequence import Sequence, Standing
 from splitserve.core.settings import Limits, Timeouts
 from splitserve.core.shelf import Shelf
+from splitserve.core.waits import Waits
 from splitserve.spec import messages
 from splitserve.spec.messages import Attempt, Message, Outcome
 from splitserve.spec.plan import NO_TOKEN, Pick
@@ -55,6 +56,10 @@ class Instance:
     def requests(self) -> int:
         return len(self._sequences)
 
+    @property
+    def _leased(self) -> int:
+        return len(self._leases.complete) + len(self._shelf)
+
     def receive(self, sender: Link, message: Message, now: float) -> None:
         match message:
             case messages.Submit():
@@ -65,6 +70,8 @@ class Instance:
             case messages.Poll():
                 self._origins_heard_at[sender] = now
                 self._commands.append(Send(sender, self._report(sender, message, now)))
+            case messages.Quit(incarnation, cause) if incarnation == self._incarnation:
+                self._commands.append(Restart(cause))
             case messages.UseThreads(threads):
                 self._threads = threads
             case messages.Meet(source):
@@ -174,7 +181,7 @@ class Instance:
             waiting=len(scheduler.waiting) + len(self._lobby) - swapped - queued_imports,
             running=len(scheduler.running),
             swapped=swapped,
-            leased=len(self._leases.complete) + len(self._shelf),
+            leased=self._leased,
             importing=len(self._imports),
             kv_blocks_total=scheduler.pool.size,
             kv_blocks_in_use=scheduler.pool.in_use,
@@ -208,12 +215,27 @@ class Instance:
             decode_step_s=self._pace.decode_step_s,
             decode_batch=self._pace.decode_batch,
             idle_s=0.0 if self.scheduler.running else now - self._pace.last_step_at,
+            steps_done=self.scheduler.steps_done,
             costs=pacer.learner.trusted_costs if (pacer := self.scheduler.pacer) else None,
         )
         place = poll.cache_place
         cache = None if place is None else self.scheduler.pool.cache_changes(place)
         unknown = [attempt for attempt in poll.quiet if attempt not in self._sequences]
-        return messages.Report(self._incarnation, self.load(), outlook, cache, unknown)
+        waits = self._explain(poll) if poll.quiet or poll.quiet_prompts else ()
+        return messages.Report(self._incarnation, self.load(), outlook, cache, unknown, waits)
+
+    def _explain(self, poll: messages.Poll) -> tuple[tuple[Attempt, messages.Wait | None], ...]:
+        held = self._sequences
+        waits = Waits(
+            held.values(),
+            self.scheduler,
+            self._imports,
+            self._pace,
+            self._timeouts,
+            has_leases=self._leased > 0,
+        )
+        asked = [*filter(held.__contains__, poll.quiet), *poll.quiet_prompts]
+        return tuple([(attempt, waits.of(held.get(attempt))) for attempt in asked])
 
     def _submit(self, sender: Link, submit: messages.Submit, now: float) -> None:
         self._origins_heard_at[sender] = now
@@ -294,7 +316,7 @@ class Instance:
             self._jammed_since = None
         elif self._jammed_since is None:
             self._jammed_since = now
-        elif now - self._jammed_since >= self._timeouts.stall_s:
+        elif now - self._jammed_since >= self._timeouts.jam_s:
             if complete := self._leases.complete:
                 self._revoke(complete[-1], "its blocks hold up another hand-off", now)
             else:
@@ -316,7 +338,7 @@ class Instance:
     def _waiting_for(self) -> str:
         if self.scheduler.running:
             return ""
-        leased = len(self._leases.complete) + len(self._shelf)
+        leased = self._leased
         if self.scheduler.is_jammed and (held := self._imports.quarantined):
             return f"KV room, while stalled transfers hold {held} blocks"
         if self.scheduler.is_jammed:

@@ -6,6 +6,7 @@ The router counts the work that it has sent itself, which is exact at any moment
 other routers have sent, how fast the instance is, and what its cache holds.
 """
 
+import math
 from dataclasses import dataclass, field
 
 from splitserve.core.commands import Link
@@ -29,6 +30,9 @@ class Member:
     outlook: Outlook = field(default_factory=Outlook)
     silent_s: float = 0.0
     answered_at: float = 0.0
+    watched_s: float = 0.0  # a clock that runs only while it answers
+    stalled_at: float = -math.inf  # on that clock
+    stuck_step: int | None = None  # the number of one that was overdue
     cache_place: int = 0
     queued_tokens: int = 0  # of our prompts, yet to be computed there
     streams: int = 0  # our requests that will decode there
@@ -41,6 +45,10 @@ class Member:
     @property
     def is_usable(self) -> bool:
         return self.load is not None and not self.outlook.draining
+
+    @property
+    def is_stuck(self) -> bool:
+        return self.stuck_step == self.outlook.steps_done
 
     @property
     def all_queued_tokens(self) -> int:
@@ -87,6 +95,7 @@ class Members:
         return [member for member in self.by_link.values() if member.is_usable]
 
     def reported(self, member: Member, report: Report, now: float) -> None:
+        member.watched_s += min(now - member.answered_at, _LONGEST_TICK_S)
         member.answered_at = now
         member.load, member.outlook, member.silent_s = report.load, report.outlook, 0.0
         changes = report.cache

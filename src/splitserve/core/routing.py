@@ -1,11 +1,15 @@
 """Where a request should go, and whether it would be late there."""
 
+import math
 from collections import deque
 from dataclasses import dataclass
 from typing import Protocol
 
 from splitserve.core.members import Member
 from splitserve.core.prefixes import PrefixIndex, prefix_keys
+from splitserve.spec.costs import Objectives
+from splitserve.spec.errors import OverloadedError
+from splitserve.spec.request import Request
 
 # A token computed again delays the requests behind it too, so it counts for more than one queued.
 _RECOMPUTED_WEIGHT = 3.0
@@ -151,6 +155,22 @@ def expected_tpot_s(route: Route, length: int) -> float:
     share_s = outlook.decode_step_s / max(outlook.decode_batch, 1.0)
     each_s = min(outlook.prefill_token_s or route.prefill.outlook.prefill_token_s, share_s)
     return outlook.decode_step_s + (streams + 1 - outlook.decode_batch) * each_s
+
+
+def refuse_if_late(request: Request, route: Route, objectives: Objectives) -> None:
+    ttft_s = expected_ttft_s(route)
+    if ttft_s > objectives.ttft_s:
+        raise OverloadedError(
+            f"the first token would take about {ttft_s:.2f} s, past --ttft-slo "
+            f"{objectives.ttft_s:g}; try again later",
+            retry_after_s=ttft_s - objectives.ttft_s,
+        )
+    tpot_s = expected_tpot_s(route, len(request.prompt)) if request.max_tokens > 1 else 0.0
+    if tpot_s > objectives.tpot_s:
+        pace = "wait for room" if math.isinf(tpot_s) else f"take about {tpot_s:.3f} s a token"
+        raise OverloadedError(
+            f"decoding would {pace}, past --tpot-slo {objectives.tpot_s:g}; try again later"
+        )
 
 
 def _pace_among_peers(member: Member, usual_pace: float) -> float:

@@ -68,12 +68,16 @@ class Scheduler:
         self.threads = 0  # for the next step; 0: the ranks' own
         self._admitted: list[Sequence] = []
         self._in_flight: deque[_Step] = deque()
-        self._steps_done = 0
+        self.steps_done = 0
 
     @property
     def is_jammed(self) -> bool:
         """Work waits, and nothing here will make room for it."""
         return bool(self.waiting) and not (self.running or self.importing or self._in_flight)
+
+    @property
+    def oldest_step(self) -> StepPlan | None:
+        return self._in_flight[0].plan if self._in_flight else None
 
     def add(self, sequence: Sequence) -> None:
         sequence.state = State.WAITING
@@ -116,7 +120,7 @@ class Scheduler:
         if len(self._in_flight) >= self.limits.max_steps_in_flight:
             return None
         plan = StepPlan([], [], [], [], self.threads)
-        step = _Step(self._steps_done + len(self._in_flight), plan, self.limits.max_step_tokens)
+        step = _Step(self.steps_done + len(self._in_flight), plan, self.limits.max_step_tokens)
         self._in_flight.append(step)
         look_ahead = self.limits.look_ahead
         gaps = [sequence.gap(look_ahead) for sequence in self.running]
@@ -140,7 +144,7 @@ class Scheduler:
     def finish_step(self, sampled: list[Pick]) -> list[tuple[Sequence, Pick | None]]:
         """The live sequences that the oldest step advanced, each with what it drew, if anything."""
         step = self._in_flight.popleft()
-        self._steps_done += 1
+        self.steps_done += 1
         self.pool.release(step.releases)
         draws, size = iter(sampled), self.limits.block_size
         advanced: dict[Sequence, Pick | None] = {}
@@ -266,7 +270,7 @@ class Scheduler:
                 return False
             # A prompt on its way to a hand-off is spared: its lease would keep the blocks anyway.
             victim = next(other for other in reversed(self.running) if not other.hands_off)
-            if victim.last_step >= self._steps_done:
+            if victim.last_step >= self.steps_done:
                 step.draining = victim
                 return False
             self._preempt(victim, step)
@@ -366,8 +370,8 @@ class Scheduler:
             self.importing.remove(sequence)
         elif sequence.state is State.RUNNING:
             self.running.remove(sequence)
-        if sequence.last_step >= self._steps_done:
-            self._in_flight[sequence.last_step - self._steps_done].releases += sequence.blocks
+        if sequence.last_step >= self.steps_done:
+            self._in_flight[sequence.last_step - self.steps_done].releases += sequence.blocks
         else:
             self.pool.release(sequence.blocks)
         self.swap.release(sequence.swap_slots)

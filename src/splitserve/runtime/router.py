@@ -14,9 +14,9 @@ from dataclasses import dataclass
 from typing import NoReturn
 
 from splitserve.core.assembly import POLL_S, make_dispatcher
-from splitserve.core.commands import Deliver, GaveUp, Link, Send
+from splitserve.core.commands import Deliver, GaveUp, Link, Send, Stalled
 from splitserve.runtime.channel import AnyMessage
-from splitserve.runtime.status import HandoffTally, status_line
+from splitserve.runtime.status import HandoffTally, stall_line, status_line
 from splitserve.runtime.switchboard import Switchboard
 from splitserve.runtime.tasks import Chores
 from splitserve.spec.config import EngineConfig
@@ -125,6 +125,8 @@ class Router(ABC):
             failovers=self._dispatcher.failovers,
             handoffs=self._handoffs.status(),
             instances=self._instance_statuses(),
+            stalls=tuple(self._dispatcher.watchdog.stalls),
+            stalls_total=self._dispatcher.watchdog.count,
         )
 
     @abstractmethod
@@ -256,6 +258,8 @@ class Router(ABC):
                             self._switchboard.send(link, message)
                         case GaveUp(instance, cause):
                             self._on_unreachable(instance, cause)
+                        case Stalled(stall, others):
+                            logger.warning("%s", stall_line(stall, others))
         finally:
             self._is_flushing = False
 

@@ -8,7 +8,7 @@ from msgspec.structs import asdict, replace
 from splitserve.core.members import Member
 from splitserve.runtime.supervised import Supervised
 from splitserve.spec.peers import InstanceInfo
-from splitserve.spec.status import HandoffStatus, InstanceState, InstanceStatus, Load
+from splitserve.spec.status import HandoffStatus, InstanceState, InstanceStatus, Load, Stall
 
 _MOST_INSTANCES_IN_A_LINE = 8
 
@@ -76,6 +76,18 @@ def joined_status(
 def member_status(member: Member) -> InstanceStatus:
     state: InstanceState = "draining" if member.outlook.draining else "ready"
     return replace(joined_status(member.info, state, member.load), role=member.role)
+
+
+def stall_line(stall: Stall, others: int) -> str:
+    deadline = "--step-timeout" if stall.instance else "--failover-timeout"
+    cure = {
+        "resubmit": "resubmitting",
+        "restart": f"restarting {stall.instance}",
+        "fail": "giving up",
+        "wait": f"with nowhere else to go, waiting until {deadline}",
+    }[stall.recovery]
+    more = f" and {others} more" if others else ""
+    return f"stall: request {stall.request}{more} {stall.symptom}; {cure}"
 
 
 def status_line(now: list[InstanceStatus], before: list[InstanceStatus], elapsed_s: float) -> str:

@@ -225,6 +225,9 @@ class EngineConfig:
         6.0, "seconds of silence after which a worker counts as frozen", low=1
     )
     step_timeout: float = _option(300.0, "seconds that one step may take", low=1)
+    stall_timeout: float = _option(
+        60.0, "seconds that nothing may move a request before it is reported and recovered", low=1
+    )
     restart: bool = _option(True, "replace an instance that has failed")
     failover_timeout: float = _option(
         120.0, "seconds that a request waits while no instance can take it", low=0

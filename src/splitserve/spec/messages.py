@@ -10,7 +10,7 @@ import msgspec
 from splitserve.spec.costs import LearnedCosts, Objectives
 from splitserve.spec.peers import InstanceInfo
 from splitserve.spec.request import Request, Token
-from splitserve.spec.status import Load
+from splitserve.spec.status import Awaited, Load
 
 
 class Attempt(NamedTuple):
@@ -44,6 +44,14 @@ class Abort(_Message, frozen=True):
 class Poll(_Message, frozen=True):
     quiet: list[Attempt]  # not heard of lately
     cache_place: int | None  # how far the sender has read the cache's journal; None: not reading
+    quiet_prompts: tuple[Attempt, ...] = ()  # likewise, but this instance only prefills them
+
+
+class Quit(_Message, frozen=True):
+    """Requests keep stalling here. End, so that your supervisor replaces you."""
+
+    incarnation: int
+    cause: str
 
 
 class UseThreads(_Message, frozen=True):
@@ -98,6 +106,7 @@ class Outlook(msgspec.Struct, frozen=True, kw_only=True):
     decode_step_s: float = 0.0
     decode_batch: float = 0.0  # streams in those steps
     idle_s: float = 0.0
+    steps_done: int = 0
     costs: LearnedCosts | None = None  # only where requests have come with objectives
 
 
@@ -108,12 +117,20 @@ class CacheChanges(msgspec.Struct, frozen=True, array_like=True):
     removed: list[int]
 
 
+class Wait(NamedTuple):
+    what: Awaited
+    mark: int  # changes whenever that advances
+    patience_s: float = 0.0  # it may stand still this long, however short --stall-timeout is
+
+
 class Report(_Message, frozen=True):
     incarnation: int
     load: Load
     outlook: Outlook
     cache: CacheChanges | None
     unknown: list[Attempt]  # those of `Poll.quiet` that this instance does not hold
+    # Of the other quiet ones. None: it queues behind requests that are watched themselves.
+    waits: tuple[tuple[Attempt, Wait | None], ...] = ()
 
 
 # Decode instance to prefill instance
@@ -174,6 +191,6 @@ class Closed(_Message, frozen=True):
 
 
 Message = (
-    Submit | Abort | Poll | Tokens | Reached | Failed | Report
+    Submit | Abort | Poll | Quit | Tokens | Reached | Failed | Report
     | Claim | Release | Queued | Offer | Closed | Fetch | Meet | Met | Who | UseThreads
 )  # fmt: skip

@@ -6,6 +6,18 @@ import msgspec
 
 Role = Literal["prefill", "decode", "both"]
 InstanceState = Literal["starting", "ready", "draining", "failed", "stopped"]
+Awaited = Literal["step", "kv_room", "handoff", "transfer", "grammar", "scheduler", "instance"]
+Recovery = Literal["resubmit", "restart", "fail", "wait"]
+
+_AWAITED: dict[Awaited, str] = {
+    "step": "an overdue step to end",
+    "kv_room": "KV blocks that nothing is about to free",
+    "handoff": "its hand-off to begin",
+    "transfer": "its KV to arrive",
+    "grammar": "its grammar to compile",
+    "scheduler": "a place in a step",
+    "instance": "an instance that can take it",
+}
 
 
 class Load(msgspec.Struct, frozen=True, kw_only=True):
@@ -51,6 +63,22 @@ class HandoffStatus(msgspec.Struct, frozen=True, kw_only=True):
     failures: dict[str, int] = msgspec.field(default_factory=dict)  # `failed`, by reason
 
 
+class Stall(msgspec.Struct, frozen=True, kw_only=True):
+    """A request that nothing moved for `--stall-timeout`, and what was done about it."""
+
+    request: str
+    instance: str | None
+    waits_for: Awaited
+    waited_s: float  # when it was noticed
+    recovery: Recovery
+    is_over: bool = False  # the request has had a token since, or has ended
+
+    @property
+    def symptom(self) -> str:
+        where = f" on {self.instance}" if self.instance else ""
+        return f"waited {self.waited_s:.0f} s{where} for {_AWAITED[self.waits_for]}"
+
+
 class Status(msgspec.Struct, frozen=True, kw_only=True):
     model: str
     mode: str
@@ -60,3 +88,5 @@ class Status(msgspec.Struct, frozen=True, kw_only=True):
     failovers: int  # times that a request has moved from a lost instance
     handoffs: HandoffStatus
     instances: list[InstanceStatus]
+    stalls: tuple[Stall, ...] = ()  # open, or over in the last minute; oldest first
+    stalls_total: int = 0

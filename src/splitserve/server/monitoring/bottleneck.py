@@ -91,6 +91,18 @@ class _Case:
                 said = "No instance is ready; start one with `splitserve instance --join`."
                 return Bottleneck("fault", "no_instance", said)
             return Bottleneck("idle", "starting", "The instances are starting.")
+        if stalls := self._status.stalls:
+            stall = next((each for each in stalls if not each.is_over), stalls[-1])
+            advice = {
+                "resubmit": "it was resubmitted",
+                "restart": "that instance was told to restart",
+                "fail": "it was failed",
+                "wait": f"`--{'step' if stall.instance else 'failover'}-timeout` limits that",
+            }[stall.recovery]
+            said = (
+                f"A request stalled: it {stall.symptom}; {advice}, and `/status` lists each stall."
+            )
+            return Bottleneck("warning" if stall.is_over else "fault", "stalled", said)
         if window.handoffs_failed * 10 > window.handoffs_completed:
             said = f"{_count(window.handoffs_failed, 'hand-off')} failed in the last minute"
             advice = "check `--node-ip` and `--port-range`, or try another `--transport`"
