@@ -13,8 +13,9 @@ from splitserve.core.flight import LOSSES_TO_CONVICT, Flight, Leg
 from splitserve.core.lending import lend_cores
 from splitserve.core.members import Member, Members
 from splitserve.core.pairs import Pairs
-from splitserve.core.routing import Job, Policy, Route, refuse_if_late
+from splitserve.core.routing import Job, Policy, Route
 from splitserve.core.settings import Timeouts
+from splitserve.core.shedding import Shedder
 from splitserve.core.stalls import Watchdog
 from splitserve.spec import messages
 from splitserve.spec.costs import Objectives
@@ -45,7 +46,7 @@ class Dispatcher:
         self._timeouts = timeouts
         self._hands_off = hands_off
         self._aims_at = aims_at
-        self._shed_past = shed_past
+        self._shedder = Shedder(shed_past, is_paced=bool(aims_at)) if shed_past else None
         self._lends_cores = False
         self._flights: dict[int, Flight] = {}
         self._parked: dict[Flight, None] = {}  # in order of arrival
@@ -79,8 +80,8 @@ class Dispatcher:
         """Raises `OverloadedError`, before any work is sent, for a request that would be late."""
         flight = Flight(Attempt(request_id, 0), request, Timeline(now))
         route = self._route(flight, now)
-        if route and self._shed_past:
-            refuse_if_late(request, route, self._shed_past)
+        if route and self._shedder:
+            self._shedder.admit(request, route, now)
         self._flights[request_id] = flight
         if request.family is not None:
             self._families.setdefault(request.family, {})[flight] = None

@@ -1,15 +1,11 @@
-"""Where a request should go, and whether it would be late there."""
+"""Where a request should go."""
 
-import math
 from collections import deque
 from dataclasses import dataclass
 from typing import Protocol
 
 from splitserve.core.members import Member
 from splitserve.core.prefixes import PrefixIndex, prefix_keys
-from splitserve.spec.costs import Objectives
-from splitserve.spec.errors import OverloadedError
-from splitserve.spec.request import Request
 
 # A token computed again delays the requests behind it too, so it counts for more than one queued.
 _RECOMPUTED_WEIGHT = 3.0
@@ -17,8 +13,6 @@ _RECOMPUTED_WEIGHT = 3.0
 RECENT_WEIGHT = 0.05
 _RECENT_MATCHES = 256
 _FEWEST_SHARERS_TO_SPREAD = 8
-# Past this, an idle instance is given a request whatever its last pace was, to learn it again.
-_STALE_PACE_S = 10.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -134,43 +128,6 @@ class CacheAware(Policy):
         if sharers >= max(_FEWEST_SHARERS_TO_SPREAD, len(self._matches) / instances):
             return 0.0
         return _RECOMPUTED_WEIGHT / sharers
-
-
-def expected_ttft_s(route: Route) -> float:
-    member = route.prefill
-    if member.outlook.idle_s > _STALE_PACE_S and not member.all_queued_tokens:
-        return 0.0
-    return (member.all_queued_tokens + route.uncached_tokens) * member.outlook.prefill_token_s
-
-
-def expected_tpot_s(route: Route, length: int) -> float:
-    """Infinite if it would have to wait for room to decode."""
-    member, outlook = route.decode, route.decode.outlook
-    streams = member.all_streams
-    if outlook.idle_s > _STALE_PACE_S and not streams:
-        return 0.0
-    if streams and not member.has_room(length):
-        return float("inf")
-    # One more stream costs about one prompt token, and never more than an equal share of the step.
-    share_s = outlook.decode_step_s / max(outlook.decode_batch, 1.0)
-    each_s = min(outlook.prefill_token_s or route.prefill.outlook.prefill_token_s, share_s)
-    return outlook.decode_step_s + (streams + 1 - outlook.decode_batch) * each_s
-
-
-def refuse_if_late(request: Request, route: Route, objectives: Objectives) -> None:
-    ttft_s = expected_ttft_s(route)
-    if ttft_s > objectives.ttft_s:
-        raise OverloadedError(
-            f"the first token would take about {ttft_s:.2f} s, past --ttft-slo "
-            f"{objectives.ttft_s:g}; try again later",
-            retry_after_s=ttft_s - objectives.ttft_s,
-        )
-    tpot_s = expected_tpot_s(route, len(request.prompt)) if request.max_tokens > 1 else 0.0
-    if tpot_s > objectives.tpot_s:
-        pace = "wait for room" if math.isinf(tpot_s) else f"take about {tpot_s:.3f} s a token"
-        raise OverloadedError(
-            f"decoding would {pace}, past --tpot-slo {objectives.tpot_s:g}; try again later"
-        )
 
 
 def _pace_among_peers(member: Member, usual_pace: float) -> float:
