@@ -15,7 +15,7 @@ BUILD_INPUTS := pyproject.toml CMakeLists.txt $(shell find cmake csrc -type f)
 # Or each worker would compile the sources again as it starts.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: serve test test-heavy test-all test-gpu simulate soak lint format bench bench-peers bench-gpu dist clean
+.PHONY: serve test test-heavy test-all test-gpu simulate fuzz soak lint format bench bench-peers bench-gpu dist clean
 
 serve: $(VENV)/.installed  ## Serve MODEL on port 8000; more flags go in ARGS
 	$(BIN)/splitserve serve $(MODEL) $(ARGS)
@@ -45,6 +45,9 @@ SEEDS ?= 10000
 simulate: $(VENV)/.extra-dev  ## The seeded simulation of the core, for many more seeds
 	SPLITSERVE_TEST_SEEDS=$(SEEDS) $(BIN)/pytest tests/core/test_simulation.py
 
+fuzz: $(VENV)/.extra-dev  ## Every parser, on changed inputs, for 30 s each
+	$(BIN)/python -m tests.fuzz $(ARGS)
+
 soak: $(VENV)/.extra-dev  ## 30 minutes of requests, disconnects and kills; see docs/soak.md
 	$(BIN)/python -m benchmarks.soak $(ARGS)
 
@@ -70,6 +73,8 @@ bench: $(addprefix $(VENV)/.extra-,dev ray mooncake nixl)  ## The figures in doc
 	$(BIN)/python -m benchmarks.relay
 	$(BIN)/python -m benchmarks.transports
 	$(BIN)/python -m benchmarks.observing
+	$(BIN)/python -m benchmarks.overload
+	$(BIN)/python -m benchmarks.scaling
 	$(BIN)/python -m benchmarks.simulator
 	$(BIN)/python -m benchmarks.accuracy
 

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import random
 import resource
 import signal
 from collections.abc import Callable
@@ -34,6 +35,10 @@ class Target:
             change = self.mutate_syntax if rng.random() < 0.85 else mutate_bytes
             data = change(data, rng)[:MAX_INPUT_BYTES]
         return data
+
+    def inputs(self, seed, count):
+        rng, samples = random.Random(seed), self.samples()
+        return (self.mutate(rng.choice(samples), rng) for _ in range(count))
 
     def accepts(self, data, folder):
         try:

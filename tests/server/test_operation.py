@@ -64,6 +64,18 @@ def test_models_and_status_describe_the_deployment(server):
     }
 
 
+def test_every_listener_is_on_loopback(server):
+    processes = [psutil.Process(server.process.pid), *server.descendants()]
+    listening = [
+        each.laddr.ip
+        for process in processes
+        for each in process.net_connections()
+        if each.status in (psutil.CONN_LISTEN, psutil.CONN_NONE)
+    ]
+    assert len(listening) >= 4
+    assert set(listening) == {"127.0.0.1"}
+
+
 def test_the_front_end_does_not_load_torch(server):
     libraries = [area.path for area in psutil.Process(server.process.pid).memory_maps()]
     assert any("tokenizers" in path for path in libraries)

@@ -25,6 +25,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     flags.add_join_timeout(cluster)
     serve.add_drain_timeout(cluster, "move to other instances")
+    cluster.add_argument(
+        "--probe-port",
+        type=int,
+        metavar="N",
+        help="answer /health and /live on this port, at --node-ip or else on loopback",
+    )
     flags.add_engine_arguments(parser)
 
 
@@ -40,9 +46,13 @@ def run(arguments: argparse.Namespace) -> None:
     from splitserve.cli.stopping import run_until_stopped
     from splitserve.models.source import find_configured_model
     from splitserve.runtime.joiner import Joiner
+    from splitserve.runtime.launchers.choice import chosen_host
     from splitserve.runtime.stop import Stop, unless
     from splitserve.runtime.tasks import cancel_and_wait
+    from splitserve.server.probes import answer_probes, listen_for_probes
 
+    port = arguments.probe_port
+    probes = None if port is None else listen_for_probes(chosen_host(config) or "127.0.0.1", port)
     model, drain_s = find_configured_model(config), arguments.drain_timeout
 
     async def take_part(stop: Stop) -> None:
@@ -54,6 +64,8 @@ def run(arguments: argparse.Namespace) -> None:
             token=token,
             join_timeout_s=arguments.join_timeout,
         )
+        if probes:
+            await answer_probes(probes, joiner.unhealthy)
         running = asyncio.create_task(joiner.run())
         try:
             await unless(stop.asked, asyncio.shield(running))

@@ -5,11 +5,14 @@ import datetime
 import io
 import json
 import logging
+import os
+import select
 import sys
 import threading
 
 _log = logging.getLogger("splitserve")
 _MOST_UNFINISHED_CHARS = 1 << 16
+WRITE_TIMEOUT_S = 0.5
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -30,7 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def set_up(arguments: argparse.Namespace) -> None:
     is_json = getattr(arguments, "log_format", "text") == "json"
     wants_requests = getattr(arguments, "log_requests", None)
-    handler = logging.StreamHandler()
+    handler = _ImpatientHandler() if "log_format" in arguments else logging.StreamHandler()
     if is_json:
         handler.setFormatter(JsonFormatter())
         logging.getLogger().addHandler(handler)
@@ -69,6 +72,43 @@ class JsonFormatter(logging.Formatter):
             line["exception"] = self.formatException(record.exc_info)
         # In ASCII, so that no character of anyone's text can end the line.
         return json.dumps(line, default=str)
+
+
+class _ImpatientHandler(logging.Handler):
+    """Drops lines while nobody reads them, since a full pipe would freeze the whole server."""
+
+    def __init__(self, descriptor: int = 2) -> None:
+        super().__init__()
+        self._descriptor = descriptor
+        self._poller = select.poll()
+        self._poller.register(descriptor, select.POLLOUT)
+        self._unwritten = b""  # the end of a line that was begun
+        self._dropped = 0
+
+    def emit(self, record: logging.LogRecord) -> None:
+        try:
+            if self._unwritten and not self._write(b"", timeout_s=0):
+                self._dropped += 1
+                return
+            records = [record]
+            if self._dropped:
+                text = f"{self._dropped} lines were dropped, since nothing was reading this log"
+                records.insert(0, _log.makeRecord(_log.name, logging.WARNING, "", 0, text, (), None))
+                self._dropped = 0
+            lines = "".join(f"{self.format(each)}\n" for each in records)
+            self._write(lines.encode(errors="backslashreplace"), WRITE_TIMEOUT_S)
+        except OSError:  # the reader has gone
+            self._unwritten = b""
+        except Exception:
+            self.handleError(record)
+
+    def _write(self, more: bytes, timeout_s: float) -> bool:
+        self._unwritten += more
+        while self._unwritten and self._poller.poll(1000 * timeout_s):
+            # A pipe that polls as writable has room for this much.
+            written = os.write(self._descriptor, self._unwritten[: select.PIPE_BUF])
+            self._unwritten = self._unwritten[written:]
+        return not self._unwritten
 
 
 class _StrayLines(io.TextIOBase):

@@ -2,14 +2,17 @@
 
 import asyncio
 import contextlib
+import logging
 import socket
 from collections.abc import Callable
 from http import HTTPStatus
 
 import msgspec
 
-from splitserve.server.listener import listen
+from splitserve.server.listener import listen, url_of
 from splitserve.spec.errors import ConfigError
+
+_log = logging.getLogger("splitserve")
 
 MAX_HEAD_BYTES = 8192
 TIMEOUT_S = 5.0
@@ -39,6 +42,7 @@ async def answer_probes(listener: socket.socket, unhealthy: Unhealthy) -> asynci
                 head = await reader.readuntil(b"\r\n\r\n")
             writer.write(_reply(head, unhealthy))
 
+    _log.info("answering probes on %s", url_of(listener, "http"))
     return await asyncio.start_server(answer, sock=listener, limit=MAX_HEAD_BYTES)
 
 

@@ -1,0 +1,130 @@
+"""Each check against a machine or an installation that has the fault."""
+
+import json
+import os
+import resource
+import socket
+import subprocess
+import sys
+import time
+
+import pytest
+
+from splitserve.doctor import addresses, gpus, kv, machine, packages
+from splitserve.spec.config import EngineConfig
+from splitserve.spec.network import Fabric
+from splitserve.spec.peers import GpuReach
+
+
+def config(**options):
+    return EngineConfig("none", **options)
+
+
+def only(findings):
+    [finding] = findings
+    assert finding.status in ("ok", "skip") or finding.fix
+    return finding
+
+
+@pytest.mark.parametrize(("hard", "status"), [(100, "fail"), (1024, "warn"), (4096, "ok")])
+def test_the_file_limit_is_held_against_the_queues(monkeypatch, hard, status):
+    monkeypatch.setattr(resource, "getrlimit", lambda _: (64, hard))
+    assert only(machine.check_limits(config())).status == status
+
+
+@pytest.mark.parametrize(("isa", "status"), [("portable", "warn"), ("mmx", "fail")])
+def test_a_forced_instruction_set_is_pointed_out(monkeypatch, isa, status):
+    if machine.available_isas() == ["portable"]:
+        pytest.skip("this CPU has no other")
+    monkeypatch.setenv(machine.ISA_VARIABLE, isa)
+    finding = only(machine.check_kernels(config()))
+    assert finding.status == status
+    assert machine.ISA_VARIABLE in finding.detail + finding.fix
+
+
+def test_a_small_limit_on_a_parent_cgroup_is_found(monkeypatch, tmp_path):
+    files = {
+        "meminfo": "MemTotal: 67108864 kB\nMemAvailable: 67108864 kB\n",
+        "self/cgroup": "0::/pods/one\n",
+        "pods/memory.max": str(1 << 30),
+        "pods/one/memory.max": "max",
+    }
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    for name in ("_PROC", "_CGROUPS"):
+        monkeypatch.setattr(machine, name, tmp_path)
+    finding = only(machine.check_memory())
+    assert (finding.status, "cgroup limit of 1.0 GiB" in finding.detail) == ("warn", True)
+
+
+@pytest.mark.parametrize(
+    ("version", "is_needed", "status", "fix"),
+    [
+        (None, False, "skip", None),
+        (None, True, "fail", "pip install 'splitserve[ray]'"),
+        ("2.9.0", False, "warn", "pip install 'ray>=2.60'"),
+        ("2.9.0", True, "fail", "pip install 'ray>=2.60'"),
+        ("99.0", True, "fail", "pip install --force-reinstall 'ray>=2.60'"),
+    ],
+)
+def test_an_extra_that_is_missing_old_or_broken(monkeypatch, version, is_needed, status, fix):
+    monkeypatch.setattr(packages, "_version", lambda _: version)
+    monkeypatch.setitem(sys.modules, "ray", None)
+    finding = only(packages.check_extra("ray", Fabric(), is_needed=is_needed))
+    assert (finding.status, finding.fix) == (status, fix)
+
+
+def test_an_address_of_another_machine_and_taken_ports_fail():
+    assert only(addresses.check_addresses(config(node_ip="192.0.2.1"), None)).status == "fail"
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        *_, ports = addresses.check_addresses(config(port_range=f"{port}-{port}"), None)
+    assert (ports.status, ports.detail[:7]) == ("fail", "0 ports")
+
+
+def test_gpus_that_cannot_map_each_other_are_named():
+    cuts = [("c",), (), ()]
+    reaches = {i: GpuReach(id="abc"[i], out_of_reach=cut) for i, cut in enumerate(cuts)}
+    assert "between GPUs 0-2," in gpus._peer_access(reaches).detail
+    del reaches[2]
+    assert gpus._peer_access(reaches).status == "ok"
+
+
+def misbehaving_checks():
+    from splitserve.doctor.findings import Check, ok
+    from splitserve.transport.tcp import TcpTransport
+
+    def crash():
+        yield ok("first", "a peer said \x1b[2J\nsesame")
+        os.write(2, b"its last words\n")
+        os.abort()
+
+    def lose_bytes():
+        TcpTransport.pull = lambda *_: None
+        return kv.check_local_path(config(), "tcp")
+
+    return [
+        Check("crash", crash, "a fix"),
+        Check("hang", lambda: time.sleep(600), "a fix", is_needed=False),
+        Check("raise", lambda: 1 / 0, "a fix"),
+        Check("kv", lose_bytes, "a fix"),
+    ]
+
+
+def test_a_check_that_crashes_hangs_or_raises_is_a_finding_and_the_rest_run():
+    # In a fresh process, since the runner forks.
+    script = (
+        f"import msgspec, {__name__} as t; from splitserve.doctor.runner import run_checks\n"
+        "found = [f for c in t.misbehaving_checks()"
+        " for f in run_checks([c], 0.1 if c.name == 'hang' else 60, ['sesame'])]\n"
+        "print(msgspec.json.encode(found).decode())"
+    )
+    found = json.loads(subprocess.check_output([sys.executable, "-c", script], timeout=120))
+    assert [(each["status"], each["detail"]) for each in found[:4]] == [
+        ("ok", "a peer said [2J ***"),
+        ("fail", "the check crashed (Aborted): its last words"),
+        ("warn", "the check gave no answer in 0.1 s"),
+        ("fail", "ZeroDivisionError: division by zero"),
+    ]
+    assert (found[4]["status"], "arrived wrong" in found[4]["detail"]) == ("fail", True)
