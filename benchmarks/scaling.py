@@ -81,8 +81,10 @@ def checks(name: str, costs: list[tuple[Cost, Cost]], work_growth: float) -> lis
 
 def prompt_flops(model: str, tokens: int) -> float:
     """Attention's share grows with the square of the length."""
-    config = oracle(model).model.config
-    layers = oracle(model).model.model.layers
+    from transformers import AutoModel
+
+    decoder = AutoModel.from_pretrained(model)
+    config, layers = decoder.config, decoder.layers
     pair = 4 * len(layers) * config.num_attention_heads * config.head_dim
     return 2 * tokens * sum(each.numel() for each in layers.parameters()) + pair * tokens**2 / 2
 

@@ -88,7 +88,7 @@ class Clients:
         self._judge(case, answer, departure if answer.usage is None else None)
 
     def _varied(self, body: Body, streams: bool) -> Body:
-        """With the same answer, but often new to every cache, so that each is seen to be bounded."""
+        """With the same answer, but often new to every cache, to show that each is bounded."""
         body, fresh = body.copy(), f"{self._rng.getrandbits(64):x}"
         if streams:
             body |= {"stream": True, "stream_options": {"include_usage": True}}

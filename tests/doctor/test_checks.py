@@ -85,7 +85,9 @@ def test_an_address_of_another_machine_and_taken_ports_fail():
 
 def test_gpus_that_cannot_map_each_other_are_named():
     cuts = [("c",), (), ()]
-    reaches = {i: GpuReach(id="abc"[i], out_of_reach=cut) for i, cut in enumerate(cuts)}
+    reaches = {
+        i: GpuReach(id="abc"[i], ipc_namespace=1, out_of_reach=cut) for i, cut in enumerate(cuts)
+    }
     assert "between GPUs 0-2," in gpus._peer_access(reaches).detail
     del reaches[2]
     assert gpus._peer_access(reaches).status == "ok"

@@ -96,7 +96,9 @@ def test_the_suites_pass_on_every_instruction_set_of_this_cpu(build, variables):
     # A report is written to the descriptor as the process dies, so pytest must not hold that.
     words = ("-vv", "--capture=sys", "-k", "not [reference")
     passed = [
-        line for line in run_tests(build, *suites, *words, **variables).splitlines() if "PASSED" in line
+        line
+        for line in run_tests(build, *suites, *words, **variables).splitlines()
+        if "PASSED" in line
     ]
     for isa in available_isas():
         assert any(f"[native-{isa}-" in line for line in passed)

@@ -29,12 +29,9 @@ async def site(monkeypatch):
     state.stream_ended, writers = asyncio.Event(), []
 
     async def endless():
-        try:
-            while True:
-                yield bytes(1 << 16)
-                await asyncio.sleep(0)
-        finally:
-            state.stream_ended.set()
+        while True:
+            yield bytes(1 << 16)
+            await asyncio.sleep(0)
 
     async def app(scope, receive, send):
         try:
@@ -43,6 +40,7 @@ async def site(monkeypatch):
         except SplitserveError as error:
             reply = error_response(error)
         await reply(scope, receive, send)
+        state.stream_ended.set()
 
     async def dial(data=b""):
         reader, writer = await asyncio.open_connection(*listener.getsockname())

@@ -93,7 +93,9 @@ class _ImpatientHandler(logging.Handler):
             records = [record]
             if self._dropped:
                 text = f"{self._dropped} lines were dropped, since nothing was reading this log"
-                records.insert(0, _log.makeRecord(_log.name, logging.WARNING, "", 0, text, (), None))
+                records.insert(
+                    0, _log.makeRecord(_log.name, logging.WARNING, "", 0, text, (), None)
+                )
                 self._dropped = 0
             lines = "".join(f"{self.format(each)}\n" for each in records)
             self._write(lines.encode(errors="backslashreplace"), WRITE_TIMEOUT_S)

@@ -39,7 +39,9 @@ def decode_text(data: bytes, path: str) -> str:
 def parse_json_object(text: str, path: str) -> dict[str, Any]:
     try:
         # JSON can spell half of a surrogate pair, which nothing could encode later. It becomes "?".
-        value = json.loads(json.dumps(json.loads(text), ensure_ascii=False).encode(errors="replace"))
+        value = json.loads(
+            json.dumps(json.loads(text), ensure_ascii=False).encode(errors="replace")
+        )
     except json.JSONDecodeError as error:
         raise ConfigError(
             f"{path}, line {error.lineno}: not valid JSON: {_json_fault(error)}"

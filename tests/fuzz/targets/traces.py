@@ -15,8 +15,10 @@ from tests.fuzz.mutation import mutate_bytes, mutate_json, mutate_json_lines, mu
 TABLES = [
     b"TIMESTAMP,ContextTokens,GeneratedTokens\n2023-11-16 18:17:03.9799600,4808,10\n"
     b"2023-11-16 18:17:04.0319600,3180,8\n2023-11-17T00:00:01+02:00,110,27\n",
-    b'A title\n\ntime_s;prompt;output;hash_ids\n0,5;1.200;4;"[1, 2]"\n# a note\n2;7;0;\n3;9;1;[1]\n',
-    b"date\ttime\tinput_len\toutput_len\n13/02/2024\t11:59 PM\t5\t6\nWed 14th Feb 2024\t0:01\t7\t8\n",
+    b'A title\n\ntime_s;prompt;output;hash_ids\n0,5;1.200;4;"[1, 2]"\n# a note\n'
+    b"2;7;0;\n3;9;1;[1]\n",
+    b"date\ttime\tinput_len\toutput_len\n13/02/2024\t11:59 PM\t5\t6\n"
+    b"Wed 14th Feb 2024\t0:01\t7\t8\n",
     b"timestamp prompt output\n1700000000 10 2\n1700000003 20 3\n",
     b"time|isl|osl\n23:59:58|10|2\n00:00:01|20|3\n",
     b"10,2\n20,3\n",
