@@ -56,9 +56,9 @@ def test_a_profile_serves_models_of_its_shape_and_no_others(saved, llama, tmp_pa
 @pytest.mark.parametrize(
     ("spoil", "cause"),
     [
-        (lambda text: text[:200], "not JSON"),
-        (lambda text: "", "not JSON"),
-        (lambda text: "[1]", "no JSON object"),
+        (lambda text: text[:200], "not valid JSON"),
+        (lambda text: "", "not valid JSON"),
+        (lambda text: "[1]", "must hold a JSON object"),
         (lambda text: "[" * 100_000, "nests too deeply"),
         (lambda text: text + " " * (1 << 20), "over the limit"),
         (lambda text: json.dumps(LLAMA_8B), "neither a splitserve profile"),

@@ -154,10 +154,10 @@ def test_a_config_saved_on_windows_reads_like_a_clean_one(llama, encoding):
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
-        ('{\n"a": 1,\n\u201cb\u201d: 2}'.encode(), "line 3, column 1"),
-        ("{\u201cb\u201d: 2}".encode(), "found '\u201c'"),
+        ('{\n"a": 1,\n\u201cb\u201d: 2}'.encode(), "line 3: not valid JSON: it has typographic"),
+        (b'{"a": 1 "b": 2}', "column 9, found '\"'"),
         (b"", "the end of the file"),
-        (b'{"a": "\xe9\xe9"}', "not valid JSON"),
+        (b'{"a": "\xe9\xe9"}', "byte 0xe9 is not valid UTF-8"),
         (b"[" * 100_000, "not valid JSON"),
         (b"[]", "JSON object"),
         (b"{}", "model_type"),
