@@ -13,8 +13,10 @@ from tests.monitoring.parts import MARKUP, instance, record, status
 from tests.support.chat import make_chat_model
 from tests.support.server import Server
 
-playwright = pytest.importorskip("playwright.sync_api")
-expect = playwright.expect
+# `make test` collects this file without Playwright, and must report no skip for it.
+with contextlib.suppress(ModuleNotFoundError):
+    from playwright.sync_api import expect
+
 pytestmark = pytest.mark.heavy
 
 KEY = "sésame"
@@ -32,6 +34,7 @@ OFFLINE = (
 
 @pytest.fixture(scope="module")
 def browser():
+    playwright = pytest.importorskip("playwright.sync_api")
     if (program := shutil.which("chromium")) is None:
         pytest.skip("needs chromium on PATH")
     expect.set_options(timeout=60_000)

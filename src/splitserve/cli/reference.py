@@ -27,8 +27,8 @@ allowed-origins: [http://localhost:3000]
 
 Each key is a flag of the command, and flags that are typed win. A switch is `true` or `false`, and
 `null` leaves the default. The file may be UTF-8, UTF-16 or UTF-32, up to 1 MiB. An unknown or
-repeated key, a bad value or a typographic quote is refused with its line. `format-version: 1` may be
-given, and a file without it is read as that version.
+repeated key, a bad value or a typographic quote is refused with its line. `format-version: 1` may
+be given, and a file without it is read as that version.
 
 ## The log
 
@@ -37,8 +37,9 @@ given, and a file without it is read as that version.
 
 ## Engine
 
-Every command that runs or models the engine takes these. `LLM` and `AsyncLLM` take them as keyword arguments, so
-`--max-model-len 512` is `max_model_len=512`. Each switch has an opposite that begins with `--no-`.
+Every command that runs or models the engine takes these. `LLM` and `AsyncLLM` take them as keyword
+arguments, so `--max-model-len 512` is `max_model_len=512`. Each switch has an opposite that begins
+with `--no-`.
 
 | flag | values | default | meaning |
 |---|---|---|---|"""

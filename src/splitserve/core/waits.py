@@ -53,8 +53,8 @@ class Waits:
             return Wait("handoff" if awaits_source else "transfer", blocks_here, self._hand_off_s)
         if sequence.follows and sequence.request.family in self._prompts_on_their_way:
             return None
-        what = "grammar" if sequence.request.grammar else "scheduler"
-        return Wait(what, self._places_in_lobby[sequence])
+        place = self._places_in_lobby[sequence]
+        return Wait("grammar" if sequence.request.grammar else "scheduler", place)
 
     @cached_property
     def _step(self) -> Wait | None:

@@ -15,7 +15,7 @@ def why_no_kernels() -> str | None:
         importlib.import_module(f"{_PACKAGE}._native")
     except ModuleNotFoundError:
         note = importlib.resources.files(_PACKAGE) / _NOTE
-        cause = f" ({note.read_text(errors='replace')})" if note.is_file() else ""
+        cause = f" ({note.read_bytes().decode(errors='replace')})" if note.is_file() else ""
         return (
             f"the native kernels are not built{cause}; install GCC 11 or newer, CMake and Python's "
             f"headers, as with `apt install g++ cmake python3-dev`, and {_REINSTALL}"
