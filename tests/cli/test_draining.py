@@ -32,16 +32,20 @@ def terminate_all(program):
     program.send_signal(signal.SIGTERM)
 
 
+def terminate_alone(program):
+    program.send_signal(signal.SIGTERM)
+
+
 def wait_until_draining(server):
     wait_until(lambda: server.http.get("/health").status_code == 503, "the drain")
 
 
-def assert_drains(server, model):
+def assert_drains(server, model, terminate=terminate_all):
     with slowed(worker_pids(server)), ThreadPoolExecutor(1) as pool:
         streams = begin_streams(server, 2, 1000)
         whole = pool.submit(server.http.post, "/v1/completions", json=completion([5], 50))
         wait_until(lambda: whole.done() or server.status()["requests_in_flight"] == 3, "a third")
-        terminate_all(server)
+        terminate(server)
         wait_until_draining(server)
         assert server.http.get("/live").status_code == 200
         for path in ("/v1/completions", "/generate", "/tokenize"):
@@ -73,12 +77,13 @@ def test_a_router_drains_too(tiny_llama):
 
 @pytest.mark.heavy
 def test_a_deployment_on_ray_drains_too(tiny_llama):
+    """Ray's own daemons exit at SIGTERM, so only the command may get it."""
     if reason := why_no_namespaces() or (not importlib.util.find_spec("ray") and "needs Ray"):
         pytest.skip(reason)
     script = (
         f"from {__name__} import *\n"
         f"with Server({str(tiny_llama)!r}, '--launcher=ray', '--mode=colocated', *FLAGS) as s:\n"
-        f"    try: assert_drains(s, {str(tiny_llama)!r})\n"
+        f"    try: assert_drains(s, {str(tiny_llama)!r}, terminate_alone)\n"
         "    finally: print(s.log)"
     )
     with Machine() as machine, machine.python("-c", script) as program:
