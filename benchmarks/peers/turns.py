@@ -27,7 +27,7 @@ _WARM_UP_TOKENS = 16
 _USUAL = "summary"  # whose objectives hold in the rows that have none; they are our defaults
 _SHARE_OF_ROUNDS = {"one-stream": 1.0, "prefill": 1.0, "streams": 0.6, "interference": 0.2}
 # Of the time that is left. Its lower rates make `summary` the slower search.
-_SHARE_OF_TIME = {"summary": 0.65, "chat": 1.0}
+_SHARE_OF_TIME = {"summary": 0.55, "chat": 1.0}
 
 Work = Callable[[str, str], Awaitable[None]]  # takes a system's name and its address
 
