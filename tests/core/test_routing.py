@@ -5,7 +5,6 @@ from collections import Counter
 
 import pytest
 
-from splitserve.core import prefixes
 from splitserve.core.blocks import BlockPool
 from splitserve.core.prefixes import PrefixIndex, short_key
 from splitserve.core.routing import CacheAware, RoundRobin
@@ -215,8 +214,7 @@ def test_a_pace_that_was_once_slow_does_not_shut_an_idle_cluster_for_ever():
     assert offer(world, 3, 320, 10)["admitted"] == 1
 
 
-def test_the_index_matches_the_cache_through_lost_replies_and_an_overrun_journal(monkeypatch):
-    monkeypatch.setattr(prefixes, "_JOURNAL_ENTRIES", 20)
+def test_the_index_matches_the_cache_through_lost_replies_and_an_overrun_journal():
     draw = random.Random(0)
     pool, index, place = BlockPool(8), PrefixIndex(), 0
     digests = [bytes([number]) * 16 for number in range(30)]
@@ -231,3 +229,15 @@ def test_the_index_matches_the_cache_through_lost_replies_and_an_overrun_journal
             place = changes.until
             for digest in digests:
                 assert index.depths([short_key(digest)]) == ({4: 1} if pool.find([digest]) else {})
+
+
+def test_a_journal_remembers_no_more_changes_than_its_pool_has_blocks():
+    pool = BlockPool(8)
+    for number in range(100):
+        [block] = pool.allocate(1)
+        pool.publish(block, bytes([number]) * 16)
+        pool.release([block])
+    end = pool.cache_changes(0).until
+    assert pool.cache_changes(end - 8).since == end - 8
+    whole = pool.cache_changes(end - 9)
+    assert (whole.since, len(whole.added)) == (None, 8)

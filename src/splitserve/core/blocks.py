@@ -26,7 +26,7 @@ class BlockPool:
         self._hash_of: dict[int, bytes] = {}
         self._block_of_stub: dict[bytes, int] = {}
         self._stub_of: dict[int, bytes] = {}
-        self._journal = CacheJournal()
+        self._journal = CacheJournal(size)
 
     @property
     def in_use(self) -> int:

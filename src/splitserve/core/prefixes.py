@@ -27,8 +27,9 @@ def prefix_keys(token_ids: list[int], block_size: int, salt: bytes = b"") -> lis
 class CacheJournal:
     """Each reader keeps its own place, so several routers can follow, and a lost reply heals."""
 
-    def __init__(self) -> None:
-        self._entries: deque[tuple[bytes, bool]] = deque(maxlen=_JOURNAL_ENTRIES)
+    def __init__(self, blocks: int) -> None:
+        # For a reader that is further behind, a list of the whole cache is no longer.
+        self._entries: deque[tuple[bytes, bool]] = deque(maxlen=min(blocks, _JOURNAL_ENTRIES))
         self._written = 0
 
     def record(self, digest: bytes, *, cached: bool) -> None:
