@@ -22,7 +22,7 @@ from splitserve.planning.simulator.assembly import Site, assemble
 from splitserve.planning.simulator.run import simulate
 from splitserve.spec.config import EngineConfig
 from splitserve.workload.goodput import search_goodput
-from splitserve.workload.report import TARGET_ATTAINMENT, Report
+from splitserve.workload.report import TARGET_ATTAINMENT, Report, attainment
 from splitserve.workload.requests import Request, Workload
 from splitserve.workload.synthetic import PRESETS, synthetic
 
@@ -60,11 +60,14 @@ def run(args: argparse.Namespace, site: Site, options: Options, rate: float) -> 
     else:
         workload = synthetic(args.traffic, args.requests, args.arrivals).at_rate(rate)
     done = simulate(cluster, workload)
-    report = done.report()
+    report, by_phase = done.report(), ""
+    for shape in PHASES if args.traffic == "alternating" else ():
+        if part := [each for each in done.outcomes if each.request.prompt_tokens == shape[0]]:
+            by_phase += f"; {attainment(part, done.objectives):.1%} of those with {shape[0]} in"
     print(
         f"  {describe(options)} at {rate:.4g}/s: {report.attainment:.1%} meet both "
         f"(TTFT {report.ttft_attainment:.1%}, TPOT {report.tpot_attainment:.1%}), "
-        f"{done.usage.handoffs} hand-offs",
+        f"{done.usage.handoffs} hand-offs{by_phase}",
         flush=True,
     )
     return report
