@@ -38,9 +38,10 @@ _SEARCH_RUNS = 4
 
 @dataclass(frozen=True)
 class Flood:
-    """What came of an overload, and of the light load that followed it with no pause."""
+    """What came of an overload, and of one light load both before it and straight after."""
 
     seconds: float
+    before: list[Outcome]
     during: list[Outcome]
     after: list[Outcome]
     health_s: list[float]  # infinite for a probe that failed
@@ -61,7 +62,15 @@ def checks(flood: Flood, capacity: float) -> list[Check]:
         statistics.fmean([each.request.prompt_tokens for each in part] or [0])
         for part in (on_time, flood.during)
     ]
-    recovered, slowest_s = attainment(flood.after, OBJECTIVES), max(flood.health_s)
+    # The first request arrives as the overload ends, so it is still a part of that.
+    usual, recovered = (attainment(part[1:], OBJECTIVES) for part in (flood.before, flood.after))
+    slowest_s = max(flood.health_s)
+    misses = "".join(
+        f"; one of {each.request.prompt_tokens} tokens, {each.request.arrival_s:.1f} s after, "
+        f"was {'refused' if each.error else 'late'}"
+        for each in flood.after
+        if each.scale_needed(OBJECTIVES) > 1
+    )
     return [
         Check(
             "refusals",
@@ -85,9 +94,9 @@ def checks(flood: Flood, capacity: float) -> list[Check]:
         ),
         Check(
             "recovery",
-            f"{recovered:.0%} of the next {len(flood.after)} requests were on time",
-            f"{TARGET_ATTAINMENT:.0%}",
-            recovered >= TARGET_ATTAINMENT,
+            f"{recovered:.0%} of the next {len(flood.after) - 1} requests were on time{misses}",
+            f"{TARGET_ATTAINMENT:.0%}, or the {usual:.0%} that they had before the overload",
+            recovered >= min(TARGET_ATTAINMENT, usual),
         ),
     ]
 
@@ -111,7 +120,9 @@ def find_capacity(server: Server, start_rate: float, seconds: float) -> float:
 async def flood(target: Target, capacity: float, seconds: float) -> Flood:
     seed = secrets.randbits(32)
     during = Run(target, _chat(OVERLOAD * capacity, seconds), OBJECTIVES, seed)
-    after = Run(target, _chat(RECOVERY_LOAD * capacity, seconds / 3), OBJECTIVES, seed + 1)
+    light = _chat(RECOVERY_LOAD * capacity, seconds / 3)
+    before, after = (Run(target, light, OBJECTIVES, seed + n) for n in (1, 2))
+    await before.send_all()
     health_s: list[float] = []
     prober = asyncio.create_task(_probe_health(target.endpoint, health_s))
     async with asyncio.TaskGroup() as group:
@@ -121,7 +132,7 @@ async def flood(target: Target, capacity: float, seconds: float) -> Flood:
     prober.cancel()
     for warning in during.report().warnings:
         print(f"warning: {warning}")
-    return Flood(seconds, during.outcomes, after.outcomes, health_s)
+    return Flood(seconds, before.outcomes, during.outcomes, after.outcomes, health_s)
 
 
 async def _probe_health(endpoint: Endpoint, seconds: list[float]) -> None:
@@ -167,7 +178,7 @@ def main() -> None:
         before_s = sum(front_end.cpu_times()[:2])
         result = uvloop.run(flood(target, capacity, args.seconds))
         spent_s = sum(front_end.cpu_times()[:2]) - before_s
-    each_ms = 1e3 * spent_s / len(result.during + result.after)
+    each_ms = 1e3 * spent_s / len(result.before + result.during + result.after)
     print(f"the front end's processor time, streaming included: {each_ms:.2f} ms a request")
     conclude(checks(result, capacity))
 
