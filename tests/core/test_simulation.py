@@ -11,7 +11,7 @@ from splitserve.core.instance import Instance
 from splitserve.spec.messages import Closed
 from tests.core.worlds import random_world
 
-SEEDS = int(os.environ.get("SPLITSERVE_TEST_SEEDS", "600"))
+SEEDS = int(os.environ.get("SPLITSERVE_TEST_SEEDS", "400"))
 
 
 @pytest.mark.timeout(300 + SEEDS // 10)

@@ -160,7 +160,7 @@ def test_listeners_keep_to_their_address_and_ports_and_shrug_off_junk(tiny_llama
                     with contextlib.suppress(ConnectionResetError):
                         while stranger.recv(4096):
                             pass
-        assert stream.result() == oracle(tiny_llama).greedy(PROMPT, 200)
+        oracle(tiny_llama).assert_greedy(PROMPT, stream.result(), 200)
         assert engine.clean_status().handoffs.failed == 0
 
 

@@ -38,10 +38,8 @@ def test_a_stream_whose_decode_rank_is_harmed_goes_on_at_the_prefill_instance(pa
     streams = [pair.submit(PROMPT, 600), pair.submit(PROMPT, 600, **SEEDED)]
     streams[1].wait_for_tokens(5)
     getattr(rank, harm)()
-    assert [each.result() for each in streams] == [
-        oracle(pair.model).greedy(PROMPT, 600),
-        undisturbed,
-    ]
+    oracle(pair.model).assert_greedy(PROMPT, streams[0].result(), 600)
+    assert streams[1].result() == undisturbed
     assert [token.index for token in streams[0].tokens] == list(range(600))
     wait_until_whole(pair)
     after = pair.clean_status()
@@ -88,7 +86,7 @@ def test_a_request_that_keeps_killing_the_only_worker_fails_alone(tiny_llama, po
         with pytest.raises(WorkerError, match=r"4 instances in a row .* exited with status 9"):
             guilty.result()
         late = engine.submit(PROMPT, 5)  # no instance is ready, but one is on its way
-        assert innocent.result() == oracle(tiny_llama).greedy(PROMPT, 600)
+        oracle(tiny_llama).assert_greedy(PROMPT, innocent.result(), 600)
         assert late.result() == oracle(tiny_llama).greedy(PROMPT, 5)
         assert engine.clean_status().instances[0].restarts == 4
 

@@ -62,8 +62,8 @@ def test_a_stop_token_that_comes_first_drops_the_hand_off(engine):
 
 
 def test_512_output_tokens_are_right(engine):
-    prompts = [random_prompt(30, "long")]
-    assert engine.generate(prompts, 512) == right(engine, prompts, 512)
+    prompt = random_prompt(30, "long")
+    oracle(engine.model).assert_greedy(prompt, engine.submit(prompt, 512).result(), 512)
 
 
 def test_a_repeated_prompt_is_served_from_the_cache(engine):
@@ -100,7 +100,8 @@ def test_a_seed_gives_the_same_tokens_alone_in_a_batch_split_and_colocated(engin
 def test_sixteen_long_requests_share_a_pool_that_fits_one(tiny_llama, options):
     prompts = [random_prompt(100, seed) for seed in range(16)]
     with Engine(tiny_llama, kv_cache_tokens=512, **options) as engine:
-        assert engine.generate(prompts, 200) == right(engine, prompts, 200)
+        for prompt, output in zip(prompts, engine.generate(prompts, 200), strict=True):
+            oracle(tiny_llama).assert_greedy(prompt, output, 200)
         status = engine.clean_status()
     assert status.instances[-1].preemptions > 0
     assert status.handoffs.failed == 0

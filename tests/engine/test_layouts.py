@@ -37,9 +37,9 @@ def check_alone_and_crowded(engine, prompts, count):
         ("1x2 1x3", "shm"),
         ("3x1 2x2", "tcp"),
         ("1x4 5x1", "tcp"),
-        ("9x1 1x1", "shm"),
+        pytest.param("9x1 1x1", "shm", marks=pytest.mark.heavy),
         ("1x1 1x6", "shm"),
-        ("2x3 3x2", "shm"),
+        pytest.param("2x3 3x2", "shm", marks=pytest.mark.heavy),
     ],
 )
 def test_a_hand_off_between_unlike_layouts_is_exact(tiny_llama, pairing, transport):

@@ -1,6 +1,7 @@
 """Fuzz the parsers for a while. An input that one accepts is changed further."""
 
 import argparse
+import logging
 import random
 import secrets
 import sys
@@ -43,6 +44,7 @@ def main():
     parser.add_argument("--seconds", type=float, default=30, help="for each target")
     parser.add_argument("--seed", type=int, default=secrets.randbits(32))
     args = parser.parse_args()
+    logging.disable(logging.WARNING)  # parsers warn of each value that they ignore
     print(f"seed {args.seed}")
     results = []
     for name in args.targets:

@@ -43,6 +43,11 @@ class Oracle:
             output += whole[0, known.shape[1] :].tolist()
         return output[:n]
 
+    def assert_greedy(self, prompt_ids, output, n):
+        """The same check as `output == greedy(prompt_ids, n)`, in one pass: for long outputs."""
+        logits = self.logits([*prompt_ids, *output])[len(prompt_ids) - 1 : -1]
+        assert (len(output), output) == (n, logits.argmax(axis=1).tolist())
+
 
 def oracle(model):
     """The oracle for a folder or a Hugging Face name, loaded once."""
