@@ -145,6 +145,8 @@ def test_a_step_log_gives_back_the_costs_that_made_it(llama, tmp_path):
         (lambda data: data.replace(b'"version":1', b'"version":2'), "upgrade splitserve"),
         (lambda data: b"".join(data.splitlines(keepends=True)[:10]), "too few steps"),
         (lambda data: data.replace(b'"pp":1', b'"pp":2'), "ran as a pipeline"),
+        (lambda data: data.replace(b'"tp":1', b'"tp":-1'), "line 1.*layout is out of range"),
+        (lambda data: data + b"[1.0,1e-300,2,[1,1,0,0,0,1]]\n", "line 302.*out of range"),
     ],
 )
 def test_a_step_log_that_cannot_be_fitted_is_refused(llama, tmp_path, spoil, cause):

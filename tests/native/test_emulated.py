@@ -38,5 +38,4 @@ def test_the_avx512_kernels_pass_the_back_ends_suites(build, selection):
     if selection.split()[0] in available_isas():
         # This CPU runs those suites for real, so only the emulation itself needs a check.
         selection = f"({selection}) and every_height_of_tile"
-    # The longest context would take minutes here, and runs no instruction that the rest don't.
-    run_tests(build, "tests/backends", "tests/native", "-k", f"({selection}) and not 32k")
+    run_tests(build, "tests/backends", "tests/native", "-k", selection)

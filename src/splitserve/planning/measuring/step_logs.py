@@ -24,7 +24,8 @@ _FEWEST_STEPS = 20
 _MOST_LOGS = 4096
 _MOST_STEPS_FITTED = 200_000  # for each curve
 _HELD_OUT_EVERY = 5
-_LONGEST_STEP_S = 3600
+_SHORTEST_STEP_S, _LONGEST_STEP_S = 1e-7, 3600
+_LARGEST_COUNT = 1 << 20
 # Past this many times the usual, a gap was a wait for work.
 _IDLE_GAP = 10
 
@@ -56,6 +57,15 @@ def read_logs(folder: str | Path) -> list[Log]:
 
 def fit_to_logs(logs: Sequence[Log], base: Profile | None) -> Profile:
     """`base` supplies what a step log can't tell: the front end's costs, and the links."""
+    try:  # read back, so that no profile is saved that would not load
+        return msgspec.json.decode(msgspec.json.encode(_fit(logs, base)), type=Profile)
+    except ConfigError:
+        raise
+    except (ValueError, msgspec.ValidationError) as error:
+        raise ConfigError(f"the logs give costs that no profile can hold: {error}") from None
+
+
+def _fit(logs: Sequence[Log], base: Profile | None) -> Profile:
     header = logs[0].header
     samples: dict[tuple[int, int], list[Sample]] = defaultdict(list)
     for log in logs:
@@ -132,6 +142,8 @@ def _read_log(path: Path) -> Log:
         ) > steps.STEP_LOG_VERSION:
             raise ConfigError(f"{path} is a step log of version {version}; upgrade splitserve")
         header = msgspec.json.decode(first, type=StepLogHeader)
+        if not all(0 < count <= _LARGEST_COUNT for count in (header.layout.tp, header.layout.pp)):
+            raise msgspec.DecodeError("the layout is out of range")
         for line in lines:
             number += 1
             if line.strip():
@@ -143,6 +155,7 @@ def _read_log(path: Path) -> Log:
 
 def _checked(step: LoggedStep) -> LoggedStep:
     counts_fit = min(step.shape) >= 0 and max(step.shape) < 1 << 53 and step.shape.tokens > 0
-    if not (counts_fit and 0 < step.seconds < _LONGEST_STEP_S and 0 < step.threads <= 1 << 20):
+    threads_fit = 0 < step.threads <= _LARGEST_COUNT
+    if not (counts_fit and threads_fit and _SHORTEST_STEP_S <= step.seconds < _LONGEST_STEP_S):
         raise msgspec.DecodeError("a figure is out of range")
     return step
