@@ -110,6 +110,7 @@ class Attention {
       const auto head = [&](int query) { return first_head + (done + query) % heads; };
       alignas(kLineBytes) T queries[kMostQueries * kHeadStride];
       int positions[kMostQueries];
+      for (int q = 0; q < count; ++q) prefetch(projected_head(op_, row(q), head(q)), op_.head_dim);
       for (int q = 0; q < count; ++q) {
         read_rotated(op_, row(q), head(q), op_.scale, queries + q * kHeadStride);
         positions[q] = batch_.positions[row(q)];

@@ -21,6 +21,15 @@ INLINE Floats activate(Finish kind, Floats x) {
   }
 }
 
+// A tile's rows lie far apart, and often in another core's cache. This fetches them in good time.
+INLINE void prefetch_rows(const Matmul& op, int first_row, int rows, int panel) {
+  const int width = op.output_width;
+  float* to = static_cast<float*>(op.output) + size_t(first_row) * width + panel * kPanel;
+  for (int r = 0; r < rows; ++r, to += width) {
+    UNROLL for (int c = 0; c < kPanel; c += kLineWords) prefetch(to + c);
+  }
+}
+
 INLINE void finish_rows(const Matmul& op, const float* sums, int first_row, int rows, int panel) {
   const int width = op.output_width;
   const int columns = min(kPanel, op.weights.outputs - panel * kPanel);

@@ -82,7 +82,13 @@ void read_rotated(const Attend& op, int row, int head, float scale, T* __restric
   }
   const float* cos = op.rotations + size_t(row) * op.head_dim;
   const float* sin = cos + half;
-  for (int d = 0; d < half; ++d) {
+  int d = 0;
+  for (; d + kLanes <= half; d += kLanes) {
+    const Floats low = load(x + d), high = load(x + half + d);
+    store(to + d, (low * load(cos + d) - high * load(sin + d)) * scale);
+    store(to + half + d, (high * load(cos + d) + low * load(sin + d)) * scale);
+  }
+  for (; d < half; ++d) {
     to[d] = from_float<T>((x[d] * cos[d] - x[half + d] * sin[d]) * scale);
     to[half + d] = from_float<T>((x[half + d] * cos[d] + x[d] * sin[d]) * scale);
   }
@@ -109,6 +115,10 @@ void store_kv(ThreadPool& pool, const Attend& op, const Batch& batch) {
     const int kv_head = item / batch.span_count;
     const Span& span = batch.spans[item % batch.span_count];
     const Cells<Stored> cells(op, span, kv_head);
+    for (int row = span.first_row; row < span.first_row + span.tokens; ++row) {
+      prefetch(projected_head(op, row, op.heads + kv_head), op.head_dim);
+      prefetch(projected_head(op, row, op.heads + op.kv_heads + kv_head), op.head_dim);
+    }
     for (int token = 0; token < span.tokens; ++token) {
       const int row = span.first_row + token, position = span.position + token;
       Stored key[kMaxHeadDim];

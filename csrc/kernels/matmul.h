@@ -71,6 +71,9 @@ void matmul(ThreadPool& pool, const Matmul& op, int rows) {
     for (int tile = blocks.first(block); tile < blocks.first(block + 1); ++tile) {
       alignas(kLineBytes) float sums[kTileRows * kPanel];
       const int height = input.tiles.size(tile);
+      if (op.finish == Finish::kStore || op.finish == Finish::kAdd) {
+        prefetch_rows(op, input.tiles.first(tile), height, panel);
+      }
       with_constant<kTileRows>(height, [&]<int Rows>() {
         multiply_panel<Stored, Rows>(input.row(tile, 0).first, weights, words, ahead, sums);
       });

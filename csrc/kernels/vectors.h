@@ -40,6 +40,10 @@ INLINE void store(float* to, Floats values) { __builtin_memcpy(to, &values, size
 // Into the second-level cache, which can have more misses outstanding than the first.
 INLINE void prefetch(const void* address) { __builtin_prefetch(address, 0, 2); }
 
+INLINE void prefetch(const float* values, int count) {
+  for (int i = 0; i < count; i += kLineWords) prefetch(values + i);
+}
+
 // Subtracting zero changes no bit, so this compiles to a bare broadcast.
 INLINE Floats splat(float value) { return value - Floats{}; }
 INLINE Words splat(uint32_t value) { return value - Words{}; }
