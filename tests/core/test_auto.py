@@ -92,6 +92,28 @@ def test_slack_is_spent_to_save_a_prompt():
     assert good([long, *streams]) == 25
 
 
+@pytest.mark.parametrize("length", [1600, 1650, 1700])
+def test_a_prompt_that_can_just_be_on_time_gets_no_margin_from_long_gaps(length):
+    world = cluster()
+    streams = [stream(world, 300) for _ in range(8)]
+    send(world, 600, 1, after_s=0.3)
+    long = send(world, length, 1, after_s=1.5)
+    world.run()
+    assert longest_gap(streams, long.at) < 1.6 * GOALS.tpot_s
+    assert good([long, *streams]) == 9
+
+
+def test_a_lone_prompt_is_not_given_up_for_a_slow_spell():
+    world = cluster()
+    streams = [stream(world, 300) for _ in range(8)]
+    send(world, 600, 1, after_s=0.3)
+    long = send(world, 1600, 1, after_s=1.5)
+    world.at(long.at, setattr, world, "token_s", 0.00065)
+    world.at(long.at + 0.2, setattr, world, "token_s", 0.0005)
+    world.run()
+    assert good([long, *streams]) == 9
+
+
 def test_a_streams_last_token_is_protected_too():
     for length in range(2, 8):
         world = cluster()

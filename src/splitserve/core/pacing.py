@@ -21,12 +21,14 @@ from splitserve.spec.costs import LearnedCosts, Objectives
 # Each of these is in TPOTs.
 USUAL_GAP = 0.8
 MEAN_GAP = 0.95  # what streams are held to, with a margin for the way to the client
+_CAUTIOUS_GAP = 1.5
 _LONGEST_GAP = 4.0
 _PAST_SAVING = 10.0  # a stream this far behind holds up no prompt
 _DUE_PROMPTS_GET = 0.15
 _LATE_STREAMS_FILL = 0.6
 
 _FIRST_TOKEN_MARGIN = 0.03  # of the TTFT
+_FORECAST_ERROR = 1.2
 _OVERDUE_TTFTS = 5.0
 _LATE_SHARE = 0.1  # of the tokens computed, which overdue prompts get however busy the instance is
 _UNTRIED_TOKENS = 32
@@ -66,6 +68,25 @@ class Allowance:
         self.step_tokens += count
         self.most_tokens -= count
         return count
+
+
+@dataclass(slots=True)
+class _Need:
+    """The shares of the time that prompts must have, to be just on time."""
+
+    first: float = 0.0
+    queue: float = 0.0  # behind the first
+    is_in_doubt: bool = False  # the first looks a little too late
+
+    def gap_s(self, overhead_s: float, tpot_s: float) -> float:
+        def giving(share: float) -> float:
+            return overhead_s / (1 - share) if share < 1 else math.inf
+
+        # As the share nears 1, a little margin costs a far longer gap.
+        wanted_s = math.inf if self.is_in_doubt else giving(self.first / 0.9)
+        cautious_s = min(wanted_s, _CAUTIOUS_GAP * tpot_s)
+        # A queue is worked off with time to spare, for those that have yet to come.
+        return max(giving(self.first), cautious_s, giving(self.queue / 0.4))
 
 
 class Pacer:
@@ -119,8 +140,8 @@ class Pacer:
             usual_s = max(USUAL_GAP * tpot_s, decode_s * (3 if slack_s == math.inf else 1.25))
             longest_s = max(_LONGEST_GAP * tpot_s, usual_s)
             best_s = min(max(slack_s, MEAN_GAP * tpot_s), longest_s)
-            late, needed = self._triage(prompts, max(0.05, 1 - overhead_s / max(best_s, 1e-9)))
-            needed_s = overhead_s / (1 - needed) if needed < 1 else math.inf
+            late, need = self._triage(prompts, max(0.05, 1 - overhead_s / max(best_s, 1e-9)))
+            needed_s = need.gap_s(overhead_s, tpot_s)
             least_s = MEAN_GAP * tpot_s if has_late else 0.0
             gap_s = min(max(usual_s, needed_s, least_s), longest_s, slack_s)
         if any(each.standing is Standing.DUE for each in prompts):
@@ -181,16 +202,16 @@ class Pacer:
                 least_s = min(least_s, slack_s)
         return least_s
 
-    def _triage(self, prompts: list[Sequence], share: float) -> tuple[list[Sequence], float]:
+    def _triage(self, prompts: list[Sequence], share: float) -> tuple[list[Sequence], _Need]:
         """Moore and Hodgson's rule: when a prompt would be late, give up the longest so far.
 
-        Prompts can have `share` of the time. Also returns the share that those kept ask for.
+        Prompts can have `share` of the time. Also returns what those kept need.
         """
         costs = self.costs
         assert costs is not None
         late: list[Sequence] = []
         kept: list[tuple[int, float, int, Sequence]] = []  # the least urgent and longest first
-        total_s = needed = 0.0
+        total_s, need = 0.0, _Need()
         for prompt in prompts:
             start, left_s = prompt.prompt_start, prompt.deadline - self._starts_at
             count = len(prompt.tokens) - start
@@ -200,7 +221,11 @@ class Pacer:
                 total_s += work_s
                 continue
             if work_s >= left_s * share:
-                late.append(prompt)
+                # Hope for a lone prompt is at no other's expense.
+                if len(prompts) == 1 and work_s < left_s * share * _FORECAST_ERROR:
+                    need.is_in_doubt = True
+                else:
+                    late.append(prompt)
                 continue
             total_s += work_s
             heapq.heappush(kept, (-prompt.priority, -work_s, -prompt.id, prompt))
@@ -210,6 +235,8 @@ class Pacer:
                 late.append(dropped)
                 if dropped is prompt:
                     break
-            # A queue is worked off with time to spare, for those that have yet to come.
-            needed = max(needed, total_s / (left_s * (0.9 if len(kept) == 1 else 0.4)))
-        return late, needed
+            if len(kept) == 1:
+                need.first = max(need.first, total_s / left_s)
+            else:
+                need.queue = max(need.queue, total_s / left_s)
+        return late, need
