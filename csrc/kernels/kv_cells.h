@@ -82,13 +82,7 @@ void read_rotated(const Attend& op, int row, int head, float scale, T* __restric
   }
   const float* cos = op.rotations + size_t(row) * op.head_dim;
   const float* sin = cos + half;
-  int d = 0;
-  for (; d + kLanes <= half; d += kLanes) {
-    const Floats low = load(x + d), high = load(x + half + d);
-    store(to + d, (low * load(cos + d) - high * load(sin + d)) * scale);
-    store(to + half + d, (high * load(cos + d) + low * load(sin + d)) * scale);
-  }
-  for (; d < half; ++d) {
+  for (int d = 0; d < half; ++d) {
     to[d] = from_float<T>((x[d] * cos[d] - x[half + d] * sin[d]) * scale);
     to[half + d] = from_float<T>((x[half + d] * cos[d] + x[d] * sin[d]) * scale);
   }
