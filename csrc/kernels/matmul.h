@@ -12,6 +12,10 @@ constexpr int kRowBlockBytes = 256 << 10;
 constexpr int kFewestBlockTiles = 48 / kTileRows;
 // How far ahead, in each plane, to fetch weights that will be read only once.
 constexpr int kStreamAheadBytes = 1024;
+// On older Xeons a prefetch holds a first-level fill buffer wherever it leaves the line. So there,
+// each line is fetched just once, all the way and this far ahead.
+constexpr int kNearWeightLines = 14;
+constexpr int kNearStrips = 2;
 
 // Weights to fetch while computing: in each plane, from `first`, at `pace` bytes a line read.
 struct Lookahead {
@@ -35,9 +39,19 @@ template <class Stored, int Rows>
     for (const auto* strip = rows; strip < end; strip += kStrip * Rows) {
 #pragma GCC unroll 1
       for (int k = 0; k < kStrip; k += kTurns * kPer, words += kLineWords, next += ahead.pace) {
+        if constexpr (kIsOlderXeon) {
+          UNROLL for (int i = 0; i < kTurns * kPer * Rows; i += kLineWords) {
+            prefetch_near(strip + (kNearStrips * kStrip + k) * Rows + i);
+          }
+        }
         UNROLL for (int turn = 0; turn < kTurns; ++turn) {
           UNROLL for (int c = 0; c < kColumns; c += kLineWords) {
-            prefetch(next + word_offset(plane, turn, column + c) * sizeof(Word));
+            const size_t offset = word_offset(plane, turn, column + c);
+            if constexpr (kIsOlderXeon) {
+              prefetch_near(words + offset + kNearWeightLines * kLineWords);
+            } else {
+              prefetch(next + offset * sizeof(Word));
+            }
           }
           tile.add(strip + k + turn * kPer, kStrip,
                    [=](int v) { return words + word_offset(plane, turn, column + v * kLanes); });

@@ -25,6 +25,13 @@ constexpr int kLanes = 4;
 constexpr int kTileRows = 4;
 #endif
 
+// AVX-512 without BF16 means a Xeon from Skylake to Ice Lake, where other habits pay.
+#if defined(SPLITSERVE_AVX512)
+constexpr bool kIsOlderXeon = true;
+#else
+constexpr bool kIsOlderXeon = false;
+#endif
+
 using Floats [[gnu::vector_size(4 * kLanes)]] = float;
 using Words [[gnu::vector_size(4 * kLanes)]] = uint32_t;
 
@@ -56,6 +63,17 @@ INLINE void accumulate(Floats& sum, Floats a, Floats b) {
   sum = pinned;
 #else
   sum = multiply_add(a, b, sum);
+#endif
+}
+
+// The same sum, with a broadcast that takes a load but no instruction of its own.
+INLINE void accumulate(Floats& sum, const float* a, Floats b) {
+#if defined(__AVX512F__) && (defined(SPLITSERVE_AVX512BF16) || defined(SPLITSERVE_AVX512))
+  Floats pinned = sum;
+  asm volatile("vfmadd231ps %2%{1to16%}, %1, %0" : "+v"(pinned) : "v"(b), "m"(*a));
+  sum = pinned;
+#else
+  accumulate(sum, *a - Floats{}, b);
 #endif
 }
 

@@ -26,16 +26,13 @@ class Tile {
   template <class Right>
   INLINE void add(const Operand<Stored>* left, int stride, Right right) {
     if constexpr (sizeof(Operand<Stored>) == sizeof(Bf16)) {
-      add_outer([=](int r) { return splat(load<uint32_t>(left + r * stride)); },
-                [=](int v) { return load<Words>(right(v)); });
+      add_outer(left, stride, [=](int v) { return load<Words>(right(v)); });
     } else if constexpr (sizeof(Stored) == sizeof(Bf16)) {
-      add_outer([=](int r) { return splat(left[r * stride]); },
-                [=](int v) { return (Floats)(load<Words>(right(v)) << 16); });
-      add_outer([=](int r) { return splat(left[r * stride + 1]); },
+      add_outer(left, stride, [=](int v) { return (Floats)(load<Words>(right(v)) << 16); });
+      add_outer(left + 1, stride,
                 [=](int v) { return (Floats)(load<Words>(right(v)) & high_halves); });
     } else {
-      add_outer([=](int r) { return splat(left[r * stride]); },
-                [=](int v) { return load(right(v)); });
+      add_outer(left, stride, [=](int v) { return load(right(v)); });
     }
   }
 
@@ -58,20 +55,31 @@ class Tile {
 
  private:
   // Holds two vectors in registers at a time, while the rows pass by.
-  template <class Left, class Right>
-  INLINE void add_outer(Left left, Right right) {
+  template <class Right>
+  INLINE void add_outer(const Operand<Stored>* left, int stride, Right right) {
     constexpr int kHeld = min(Vectors, 2);
     UNROLL for (int first = 0; first < Vectors; first += kHeld) {
       decltype(right(0)) held[kHeld];
       UNROLL for (int v = 0; v < kHeld; ++v) held[v] = right(first + v);
       UNROLL for (int r = 0; r < Rows; ++r) {
-        const auto passing = left(r);
-        UNROLL for (int v = 0; v < kHeld; ++v) accumulate(sums_[r][first + v], passing, held[v]);
+        if constexpr (sizeof(*left) == sizeof(Bf16)) {
+          add_row(r, first, held, splat(load<uint32_t>(left + r * stride)));
+        } else if (kIsOlderXeon && r % 4 < 2) {
+          // For every row this would run short of load ports, and for none, of issue slots.
+          add_row(r, first, held, left + r * stride);
+        } else {
+          add_row(r, first, held, splat(left[r * stride]));
+        }
       }
       // Makes the compiler load values again, where it would spill sums in order to keep them.
       // It would reload references too, which is why the lambdas here capture by value.
       asm volatile("" ::: "memory");
     }
+  }
+
+  template <class Held, int Count, class Factor>
+  INLINE void add_row(int row, int first, const Held (&held)[Count], Factor factor) {
+    UNROLL for (int v = 0; v < Count; ++v) accumulate(sums_[row][first + v], factor, held[v]);
   }
 
   Floats sums_[Rows][Vectors] = {};

@@ -40,6 +40,9 @@ INLINE void store(float* to, Floats values) { __builtin_memcpy(to, &values, size
 // Into the second-level cache, which can have more misses outstanding than the first.
 INLINE void prefetch(const void* address) { __builtin_prefetch(address, 0, 2); }
 
+// Into the first-level cache.
+INLINE void prefetch_near(const void* address) { __builtin_prefetch(address, 0, 3); }
+
 INLINE void prefetch(const float* values, int count) {
   for (int i = 0; i < count; i += kLineWords) prefetch(values + i);
 }
