@@ -126,7 +126,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--systems", _names(systems), "ours,peers", f"some of {', '.join(systems)}")
     add("--rows", _names(ROWS), ",".join(ROWS), "which rows to run")
     add("--rounds", whole, 5, "turns at one-stream and prefill; the slower rows take fewer")
-    add("--goodput-minutes", number, 18, "no goodput run begins after this long")
+    add("--goodput-minutes", number, 40, "no goodput run begins after this long")
     add("--one-stream", _counts(2), "128,128", "tokens", metavar="IN,OUT")
     add("--prefill", whole, 1024, "tokens in the prefill row's prompt")
     add("--streams", _counts(3), "16,256,128", "streams at once, and tokens", metavar="N,IN,OUT")
