@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 
@@ -9,6 +10,8 @@ from tests.support.isolation import is_isolated
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 # Before Triton loads. It also keeps `--device auto` on the CPU. `make test-gpu` sets it to 0.
 os.environ.setdefault("TRITON_INTERPRET", "1")
+# A shell's background job ignores Ctrl-C, and so would every program that the tests start.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_runtest_setup(item):

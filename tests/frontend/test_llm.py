@@ -121,13 +121,9 @@ def test_ctrl_c_in_generate_frees_its_requests(llm):
         os.kill(os.getpid(), signal.SIGINT)
 
     before = tokens_generated(llm)
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
-    try:
-        threading.Thread(target=interrupt).start()
-        with pytest.raises(KeyboardInterrupt):
-            llm.generate([PROSE[:50]] * 50, ENDLESS)
-    finally:
-        signal.signal(signal.SIGINT, previous)
+    threading.Thread(target=interrupt).start()
+    with pytest.raises(KeyboardInterrupt):
+        llm.generate([PROSE[:50]] * 50, ENDLESS)
     assert tokens_generated(llm) - before < 2000
 
 
