@@ -1,5 +1,6 @@
 #include "step.h"
 
+#include <algorithm>
 #include <stdexcept>
 #include <string>
 
@@ -41,20 +42,35 @@ Step::Step(std::vector<Chunk> chunks, const Limits& limits) : chunks_(std::move(
     check_at_most("tokens in a step", tokens() + chunk.token_ids.size(), limits.step_tokens);
     append(chunk);
   }
+  mark_continued_spans(limits.block_size);
+}
+
+// By slots of the pool, since chunks don't say whose they are, and may come in any order.
+void Step::mark_continued_spans(int block_size) {
+  const auto slot = [=](const Span& span, int position) {
+    return int64_t{span.blocks[position / block_size]} * block_size + position % block_size;
+  };
+  std::vector<int64_t> starts;
+  for (const Span& span : spans_) starts.push_back(slot(span, span.position));
+  std::ranges::sort(starts);
+  for (Span& span : spans_) {
+    const int end = span.position + span.tokens;
+    span.is_continued = end % block_size && std::ranges::binary_search(starts, slot(span, end));
+  }
 }
 
 void Step::append(const Chunk& chunk) {
   int position = chunk.start;
   for (const int token_id : chunk.token_ids) {
     if (position == chunk.start || position % kSpanTokens == 0) {
-      spans_.push_back({tokens(), 0, position, chunk.blocks.data()});
+      spans_.push_back({tokens(), 0, position, chunk.blocks.data(), false});
     }
     ++spans_.back().tokens;
     token_ids_.push_back(token_id);
     positions_.push_back(position++);
   }
   if (!chunk.draws) return;
-  drawn_spans_.push_back({int(drawn_rows_.size()), 1, position - 1, chunk.blocks.data()});
+  drawn_spans_.push_back({int(drawn_rows_.size()), 1, position - 1, chunk.blocks.data(), false});
   drawn_rows_.push_back(tokens() - 1);
   drawn_positions_.push_back(position - 1);
 }

@@ -39,6 +39,7 @@ class Step {
 
  private:
   void append(const Chunk& chunk);
+  void mark_continued_spans(int block_size);
 
   std::vector<Chunk> chunks_;  // spans point at their block tables
   std::vector<int> token_ids_, positions_, drawn_rows_, drawn_positions_;

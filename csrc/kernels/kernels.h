@@ -23,6 +23,7 @@ struct Span {
   int tokens;
   int position;       // of the first
   const int* blocks;  // the sequence's block table
+  bool is_continued;  // another span of this step goes on from it, within the same block
 };
 
 struct Batch {

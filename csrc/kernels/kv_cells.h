@@ -89,16 +89,18 @@ void read_rotated(const Attend& op, int row, int head, float scale, T* __restric
 }
 
 // An even position clears the other half of its words: attention gives that half no weight, but
-// zero times a stale NaN is NaN.
+// zero times a stale NaN is NaN. If `is_shared`, another thread writes that half, so it is left.
 template <class Stored>
-void write_value(const float* value, int head_dim, int position, Word* __restrict to) {
+void write_value(const float* value, int head_dim, int position, bool is_shared,
+                 Word* __restrict to) {
   if constexpr (kPerWord<Stored> == 1) {
     __builtin_memcpy(to, value, head_dim * sizeof(float));
-  } else if (position % 2 == 0) {
+  } else if (position % 2 == 0 && !is_shared) {
     for (int d = 0; d < head_dim; ++d) to[d] = Word(from_float<Bf16>(value[d]));
   } else {
     for (int d = 0; d < head_dim; ++d) {
-      to[d] = (to[d] & 0xFFFF) | Word(from_float<Bf16>(value[d])) << 16;
+      const Bf16 half = from_float<Bf16>(value[d]);
+      __builtin_memcpy(reinterpret_cast<Bf16*>(to + d) + position % 2, &half, sizeof(half));
     }
   }
 }
@@ -121,8 +123,9 @@ void store_kv(ThreadPool& pool, const Attend& op, const Batch& batch) {
       for (int w = 0; w < cells.key_words; ++w) {
         to[w * cells.run] = load<uint32_t>(key + w * kPerWord<Stored>);
       }
+      const bool is_shared = span.is_continued && token == span.tokens - 1;
       write_value<Stored>(projected_head(op, row, op.heads + op.kv_heads + kv_head), op.head_dim,
-                          position, cells.value(position));
+                          position, is_shared, cells.value(position));
     }
   });
 }

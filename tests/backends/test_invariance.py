@@ -37,6 +37,19 @@ def test_prefill_in_any_chunks_equals_decode(start, model, sizes):
     assert_array_equal(ranks.logits(prompt, sizes), decoded(ranks, prompt)[np.cumsum(sizes) - 1])
 
 
+@pytest.mark.parametrize("threads", [1, 2, 3])
+@pytest.mark.parametrize("order", [1, -1], ids=["in-order", "reversed"])
+def test_many_chunks_of_one_sequence_in_a_step_equal_decode(start, model, threads, order):
+    """In bfloat16, two positions share each word of the value cache."""
+    prompt = tokens(63)
+    expected = decoded(start(model), prompt)
+    ranks = start(model, threads=threads)
+    for _ in range(5):
+        sequence = ranks.admit(prompt)
+        chunks = [sequence.take(1) for _ in prompt]
+        assert_array_equal(ranks.forward(chunks[::order]), expected[::order])
+
+
 def test_neighbours_change_nothing(start, model):
     prompts = [tokens(3 + 3 * seed, seed) for seed in range(18)]
     ranks = start(model)
