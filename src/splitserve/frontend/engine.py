@@ -25,7 +25,7 @@ from splitserve.runtime.tasks import cancel_and_wait
 from splitserve.spec.config import EngineConfig
 from splitserve.spec.errors import InvalidRequestError, WorkerError
 from splitserve.spec.model import ModelSource
-from splitserve.spec.request import Grammar, Lexicon, Request
+from splitserve.spec.request import Grammar, Lexicon, Request, tenant_salt
 from splitserve.spec.status import Status
 
 _log = logging.getLogger("splitserve")
@@ -46,6 +46,7 @@ class Order(NamedTuple):
     grammar: Grammar | None = None  # what `Engine.compile` made of `params`
     priority: int = 0  # lower goes first. This and the next are checked by `prepare`
     cache_salt: str | None = None
+    tenant: bytes = b""  # a digest of the caller's API key, if it has one
 
 
 class Engine:
@@ -211,10 +212,11 @@ class Engine:
     def prepare(self, orders: Sequence[Order], listener: Listener) -> list[Generation]:
         """`n` generations for each order. None starts, so one bad prompt refuses them all."""
         generations: list[Generation] = []
+        call = secrets.randbits(63)
         for index, order in enumerate(orders):
             prompt, params = order.prompt, order.params
             try:
-                requests = self._checked_requests(order)
+                requests = self._checked_requests(order, call)
             except InvalidRequestError as error:
                 which = f"prompt {index}: " if len(orders) > 1 else ""
                 field = prompt.field if error.param == "prompt" else error.param
@@ -228,7 +230,7 @@ class Engine:
     def submit(self, generation: Generation) -> None:
         generation.start(self._serving())
 
-    def _checked_requests(self, order: Order) -> list[Request]:
+    def _checked_requests(self, order: Order, call: int) -> list[Request]:
         deployment, params = self._serving(), order.params
         assert (order.grammar is None) == (params.structured_outputs is None)
         stop_ids = set(params.stop_token_ids or ())
@@ -249,7 +251,9 @@ class Engine:
             prompt_logprobs=params.prompt_logprobs,
             grammar=order.grammar,
             priority=checked_priority(order.priority),
-            cache_salt=salt_digest(order.cache_salt),
+            cache_salt=tenant_salt(order.tenant, salt_digest(order.cache_salt)),
+            tenant=order.tenant,
+            call=call,
             family=secrets.randbits(63) if params.n > 1 else None,
         )
         deployment.check(first)

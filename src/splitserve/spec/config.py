@@ -94,6 +94,9 @@ class EngineConfig:
     chat_template: str | None = _option(
         None, "a Jinja file, or the template itself; by default the tokenizer's"
     )
+    trust_message_tokens: bool = _option(
+        False, "let special tokens in a chat's messages, tools and documents count as special"
+    )
     tool_call_parser: Literal["auto", "hermes", "llama3_json", "none"] = _option(
         "auto", "how the model writes tool calls; auto reads it from the chat template"
     )
@@ -203,7 +206,8 @@ class EngineConfig:
         "auto", "how KV moves; auto is the first of cuda-ipc, shm and tcp that works"
     )
     trust_network: bool = _option(
-        False, "let auto prefer nixl and mooncake to tcp, though their listeners check no token"
+        False,
+        "send KV over tcp without TLS, and let auto prefer nixl and mooncake, which check no token",
     )
     transfer_protocol: Literal["tcp", "rdma"] = _option("tcp", "what mooncake and nixl run on")
     transfer_device: str | None = _option(

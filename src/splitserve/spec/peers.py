@@ -8,7 +8,7 @@ from splitserve.spec.geometry import Layout
 from splitserve.spec.model import DType
 from splitserve.spec.status import Role
 
-PROTOCOL_VERSION = 1
+PROTOCOL_VERSION = 2
 LIBRARIES = ("nixl", "mooncake")  # transports whose listeners check no token
 
 

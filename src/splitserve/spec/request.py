@@ -3,6 +3,7 @@
 import itertools
 import math
 from dataclasses import dataclass
+from hashlib import blake2b
 from typing import Literal, NamedTuple
 
 import msgspec
@@ -56,9 +57,18 @@ class Request(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     grammar: Grammar | None = None
     priority: int = 0  # lower goes first
     cache_salt: bytes = b""  # prefixes are shared only between equal salts
+    tenant: bytes = b""  # stands for an API key. Tenants get fair shares of an instance
+    call: int = 0  # the same for all the prompts and choices of one API call
     family: int | None = None  # the same for all the choices of one prompt, if there are several
     keeps_kv: bool = False  # on a producer: keep the prompt's KV for a consumer
     kv_source: InstanceInfo | None = None  # on a consumer: the producer that has kept it
+
+
+def tenant_salt(tenant: bytes, salt: bytes) -> bytes:
+    """A cache salt that no other tenant can have, whatever salt it asks for."""
+    if not tenant:
+        return salt
+    return blake2b(salt, key=tenant, digest_size=16, person=b"tenant").digest()
 
 
 def check_request(request: Request, limit: int, vocab_size: int) -> None:
