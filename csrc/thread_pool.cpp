@@ -53,11 +53,15 @@ void Signal::wait_while(uint32_t value) {
   --sleepers_;
 }
 
+// Taking an item only acquires the loop; `finished_` publishes the results. A release here would
+// order one thread's items before another's, and hide their races from ThreadSanitizer.
 int ThreadPool::Share::take(bool front) {
-  Range left = items.load();
+  Range left = items.load(std::memory_order_relaxed);
   while (left.begin < left.end) {
     const Range rest{left.begin + front, left.end - !front};
-    if (items.compare_exchange_weak(left, rest)) return front ? left.begin : rest.end;
+    if (items.compare_exchange_weak(left, rest, std::memory_order_acquire)) {
+      return front ? left.begin : rest.end;
+    }
   }
   return -1;
 }

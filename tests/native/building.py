@@ -7,6 +7,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
 TIMEOUT_S = 2400
+COMPILER = os.environ.get("CXX", "c++")
 
 
 def attempt(*command, **variables):
@@ -39,3 +40,23 @@ def run_tests(build, *words, **variables):
         OTHER_BUILD=str(build),
         **variables,
     )
+
+
+def passed_tests(build, *words, **variables):
+    """Like `run_tests`, for a sanitized build. Returns a line for each test that passed."""
+    # A report is written to the descriptor as the process dies, so pytest must not hold that.
+    output = run_tests(build, "-vv", "--capture=sys", *words, **variables)
+    return [line for line in output.splitlines() if "PASSED" in line]
+
+
+def run_python(build, code, **variables):
+    return attempt(
+        *(sys.executable, "-c", f"import tests.native.other_build{code}"),
+        OTHER_BUILD=str(build),
+        **variables,
+    )
+
+
+def library(name):
+    """The path of one of the compiler's own shared libraries."""
+    return run(COMPILER, f"-print-file-name={name}.so").strip()

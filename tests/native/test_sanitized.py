@@ -1,16 +1,24 @@
 """The kernels' suites under AddressSanitizer and UBSan, and proof that an overrun would show."""
 
-import os
-import sys
+from functools import partial
 
 import pytest
 
 from splitserve.backends.cpu.isa import available_isas
-from tests.native.building import ROOT, TIMEOUT_S, attempt, build_extensions, run, run_tests
+from tests.native.building import (
+    COMPILER,
+    ROOT,
+    TIMEOUT_S,
+    attempt,
+    build_extensions,
+    library,
+    passed_tests,
+    run,
+    run_python,
+)
 
 pytestmark = [pytest.mark.heavy, pytest.mark.timeout(2 * TIMEOUT_S)]
 
-COMPILER = os.environ.get("CXX", "c++")
 # UBSan's checks of every pointer are slow to compile, and AddressSanitizer catches what they would.
 FLAGS = (
     "-O1 -g1 -fsanitize=address,undefined -fno-sanitize=null,vptr,pointer-overflow,object-size "
@@ -43,10 +51,9 @@ def build():
 
 @pytest.fixture(scope="module")
 def variables():
-    # Python links neither, and the sanitizer must find C++'s `throw` as it starts.
-    libraries = (run(COMPILER, f"-print-file-name={name}.so") for name in ("libasan", "libstdc++"))
     return {
-        "LD_PRELOAD": " ".join(map(str.strip, libraries)),
+        # Python links neither, and the sanitizer must find C++'s `throw` as it starts.
+        "LD_PRELOAD": f"{library('libasan')} {library('libstdc++')}",
         # Python frees little as it exits, and noting who made each of its objects is slow.
         "ASAN_OPTIONS": "detect_leaks=0:malloc_context_size=0",
         "UBSAN_OPTIONS": "print_stacktrace=1",
@@ -63,11 +70,7 @@ def overrun(tmp_path_factory):
 
 @pytest.fixture
 def python(build, variables):
-    return lambda code: attempt(
-        *(sys.executable, "-c", f"import tests.native.other_build{code}"),
-        OTHER_BUILD=str(build),
-        **variables,
-    )
+    return partial(run_python, build, **variables)
 
 
 @pytest.mark.parametrize("memory", ["arena", "mapping"])
@@ -93,13 +96,7 @@ def test_a_copy_that_runs_past_its_source_is_caught(python):
 
 def test_the_suites_pass_on_every_instruction_set_of_this_cpu(build, variables):
     suites = ("tests/backends", "tests/native", "tests/transport/test_pieces.py")
-    # A report is written to the descriptor as the process dies, so pytest must not hold that.
-    words = ("-vv", "--capture=sys", "-k", "not [reference")
-    passed = [
-        line
-        for line in run_tests(build, *suites, *words, **variables).splitlines()
-        if "PASSED" in line
-    ]
+    passed = passed_tests(build, *suites, "-k", "not [reference", **variables)
     for isa in available_isas():
         assert any(f"[native-{isa}-" in line for line in passed)
     print(f"{len(passed)} tests passed on {', '.join(available_isas())}")

@@ -1,0 +1,113 @@
+"""Any cutting of sequences into chunks and steps, on any threads, gives the same bits.
+
+`tests/native/test_races.py` runs this under ThreadSanitizer, where torch is too slow to load.
+"""
+
+import dataclasses
+import os
+import random
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+from splitserve.spec.plan import Draw
+from splitserve.spec.request import Sampling
+from tests.backends.blueprint import Blueprint
+from tests.backends.cases import CASES, ODD, OPT
+from tests.backends.compare import tokens
+
+# Between them, every op. Each gets a second layer, since the last attends only for rows that draw.
+MODELS = [
+    dataclasses.replace(model, windows=(model.windows[-1], None))
+    for model in (
+        Blueprint(),
+        Blueprint(shape=OPT | ODD | {"activation": "gelu_tanh", "tied_embeddings": True}),
+        Blueprint(shape={"activation": "gelu", "num_kv_heads": 4, "head_dim": 18}),
+        *map(CASES.get, ("window-23", "head-norms-of-128", "post-rms-norm", "packed-projections")),
+        *map(CASES.get, ("int4-scattered-odd", "int8-groups-of-7", "int4-head")),
+        *map(CASES.get, ("float-key-and-gate", "mixed-bits-and-groups")),
+    )
+]
+SEEDS = range(int(os.environ.get("SPLITSERVE_TEST_SEEDS", len(MODELS))))
+BLOCK_SIZES = (2, 6, 16, 22, 48, 256)
+THREADS = (1, 2, 2, 3, 5, 8)
+SAMPLINGS = [
+    Sampling(),
+    Sampling(temperature=1.3, top_p=0.8, seed=1, logit_bias=((3, 2.0),)),
+    Sampling(temperature=0.9, top_k=9, min_p=0.01, repetition_penalty=1.3, presence_penalty=0.5),
+]
+
+
+def applies_to(target):
+    return target.batch_invariant
+
+
+def one_token_a_step(sequences):
+    for sequence in sequences:
+        while sequence.left:
+            yield [sequence.take(1)]
+
+
+def random_steps(sequences, rng):
+    """A step has any number of chunks of each sequence, in any order. Only some of them draw."""
+    while live := [sequence for sequence in sequences if sequence.left]:
+        step = []
+        for sequence in rng.sample(live, rng.randint(1, len(live))):
+            sizes = rng.choice([(1,), (1, 2, 3), (1, 5, 16, 17, 40)])
+            for _ in range(rng.choice([1, 1, 2, 5, 12])):
+                if sequence.left:
+                    step.append(sequence.take(rng.choice(sizes), draws=rng.random() < 0.7))
+        if rng.random() < 0.5:
+            rng.shuffle(step)
+        yield step
+
+
+def with_random_threads(ranks, steps, rng):
+    for step in steps:
+        for backend in ranks.backends:
+            backend.threads = rng.choice(THREADS)
+        yield step
+
+
+def run(ranks, sequences, steps):
+    """The logits and the sampler's pick, by (index of the sequence, position of the new token)."""
+    indices = {id(sequence): index for index, sequence in enumerate(sequences)}
+    sampler, results = ranks.backends[-ranks.layout.tp], {}
+    for step in steps:
+        logits = ranks.forward(step)
+        assert np.isfinite(logits).all()  # or NaN would compare equal to NaN
+        keys = [(indices[chunk.sequence], chunk.draw.position) for chunk in step if chunk.draw]
+        draws = [
+            Draw(SAMPLINGS[end % 3], end, end // 2, sequences[index].token_ids[:end], logprobs=2)
+            for index, end in keys
+        ]
+        picks = sampler.sample(logits.copy(), draws) if draws else []
+        results.update(zip(keys, zip(logits, picks, strict=True), strict=True))
+    return results
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_any_cutting_on_any_threads_gives_the_same_logits_tokens_and_kv(start, seed):
+    rng, model = random.Random(seed), MODELS[seed % len(MODELS)]
+    lengths = [rng.randint(1, 50) for _ in range(rng.randint(2, 4))]
+    if seed % 3 == 0:
+        lengths[0] += 270  # past attention's first segment
+    prompts = [tokens(size, [seed, n], model.spec.vocab_size) for n, size in enumerate(lengths)]
+    block_size, other_block_size = rng.sample(BLOCK_SIZES, 2)
+    options = {"tp": rng.choice([1, 1, 1, 2]), "pool_tokens": 1280}
+
+    plain = start(model, block_size=block_size, **options)
+    sequences = [plain.admit(prompt) for prompt in prompts]
+    expected = run(plain, sequences, one_token_a_step(sequences))
+
+    for size in (block_size, other_block_size):
+        ranks = start(model, block_size=size, threads=3, pp=rng.choice([1, 2]), **options)
+        sequences = [ranks.admit(prompt) for prompt in prompts]
+        steps = with_random_threads(ranks, random_steps(sequences, rng), rng)
+        for key, (logits, pick) in run(ranks, sequences, steps).items():
+            assert (logits.tobytes(), pick) == (expected[key][0].tobytes(), expected[key][1]), key
+        if size == block_size:  # whole pools, so a write to any other slot shows too
+            for rank, pool in enumerate(plain.pools):
+                stages = ranks.pools[rank :: len(plain.pools)]
+                assert_array_equal(np.concatenate(stages, axis=1), pool)
