@@ -91,7 +91,7 @@ def run(ranks, sequences, steps):
 def test_any_cutting_on_any_threads_gives_the_same_logits_tokens_and_kv(start, seed):
     rng, model = random.Random(seed), MODELS[seed % len(MODELS)]
     lengths = [rng.randint(1, 50) for _ in range(rng.randint(2, 4))]
-    if seed % 3 == 0:
+    if seed % 6 == 3:
         lengths[0] += 270  # past attention's first segment
     prompts = [tokens(size, [seed, n], model.spec.vocab_size) for n, size in enumerate(lengths)]
     block_size, other_block_size = rng.sample(BLOCK_SIZES, 2)

@@ -3,6 +3,11 @@
 import functools
 import os
 
+from tests.support.checkpoints import PROSE
+
+# What the order of a sum may change in a log-probability, in nats.
+_FLOAT32_TOLERANCE = 2e-3
+
 
 class Oracle:
     def __init__(self, model):
@@ -17,10 +22,12 @@ class Oracle:
 
     @functools.cached_property
     def _model(self):
-        import torch
+        return self._loaded("float32")
+
+    def _loaded(self, dtype):
         from transformers import AutoModelForCausalLM, GenerationConfig
 
-        model = AutoModelForCausalLM.from_pretrained(self._folder, dtype=torch.float32)
+        model = AutoModelForCausalLM.from_pretrained(self._folder, dtype=dtype)
         model.generation_config = GenerationConfig()  # greedy, with no end of sequence
         return model.eval().requires_grad_(False)
 
@@ -29,6 +36,23 @@ class Oracle:
         import torch
 
         return self._model(torch.tensor([list(token_ids)]), use_cache=False).logits[0].numpy()
+
+    def tolerance(self, dtype):
+        """How far a log-probability computed in `dtype` may be from this oracle's, in nats."""
+        assert dtype in ("float32", "bfloat16")
+        return self._bfloat16_error if dtype == "bfloat16" else _FLOAT32_TOLERANCE
+
+    @functools.cached_property
+    def _bfloat16_error(self):
+        """transformers' own worst error in bfloat16, over the 20 likeliest tokens along a text."""
+        import torch
+
+        token_ids = torch.tensor([self.tokenizer.encode(PROSE)[:64]])
+        exact, rounded = (
+            model(token_ids, use_cache=False).logits[0].double().log_softmax(1)
+            for model in (self._model, self._loaded("bfloat16"))
+        )
+        return (rounded - exact).gather(1, exact.topk(20).indices).abs().max().item()
 
     def greedy(self, prompt_ids, n):
         """The next `n` tokens, going on past any end of sequence."""
