@@ -19,6 +19,14 @@ namespace {
 constexpr int kSpins = 200;
 constexpr std::chrono::microseconds kYieldFor{200};
 
+// On a busy machine the caller runs most short loops alone, and ThreadSanitizer would see no race
+// in them. So there, the last item of each share waits for its owner.
+#if defined(__SANITIZE_THREAD__)
+constexpr int kItemsLeftToOwner = 1;
+#else
+constexpr int kItemsLeftToOwner = 0;
+#endif
+
 void relax() {
 #if defined(__x86_64__)
   __builtin_ia32_pause();
@@ -57,7 +65,7 @@ void Signal::wait_while(uint32_t value) {
 // order one thread's items before another's, and hide their races from ThreadSanitizer.
 int ThreadPool::Share::take(bool front) {
   Range left = items.load(std::memory_order_relaxed);
-  while (left.begin < left.end) {
+  while (left.end - left.begin > (front ? 0 : kItemsLeftToOwner)) {
     const Range rest{left.begin + front, left.end - !front};
     if (items.compare_exchange_weak(left, rest, std::memory_order_acquire)) {
       return front ? left.begin : rest.end;

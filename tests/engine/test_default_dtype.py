@@ -115,8 +115,9 @@ def test_chunks_a_hand_off_a_pipeline_and_swapping_change_no_bit(chosen, expecte
         assert answers(generate(llm, chosen)) == answers(expected)
         assert_two_threads_a_rank(llm.status())
         wait_for_preemptions(llm)
-        handoffs = llm.status().handoffs
-        assert (handoffs.transport, handoffs.failed) == ("shm", 0)
+        status = llm.status()
+    assert (status.handoffs.transport, status.handoffs.failed) == ("shm", 0)
+    assert status.instances[1].prompt_tokens_computed == 0  # so it swapped, and did not recompute
 
 
 async def test_a_fail_over_changes_no_bit(chosen, expected):
@@ -135,7 +136,7 @@ async def test_a_fail_over_changes_no_bit(chosen, expected):
 
 
 def test_every_feature_is_right_between_unlike_tensor_parallel_layouts(check, chosen):
-    with LLM(SMOLLM, prefill_tp=2, **TWO_THREADS) as llm:
+    with LLM(SMOLLM, prefill_tp=2, decode_tp=3, **TWO_THREADS) as llm:
         results = generate(llm, chosen)
         assert_two_threads_a_rank(llm.status())
         wait_until(lambda: llm.status().handoffs.completed, "a hand-off to be reported")
@@ -143,6 +144,7 @@ def test_every_feature_is_right_between_unlike_tensor_parallel_layouts(check, ch
     check.assert_all_right(chosen, results)
 
 
+@pytest.mark.heavy
 def test_every_feature_is_right_on_gpt2():
     chosen = cases(GPT2)
     with LLM(GPT2, mode="split", **TWO_THREADS) as llm:

@@ -1,4 +1,4 @@
-"""Every family and every weight format in bfloat16, as published checkpoints run, on two threads."""
+"""Every family and weight format in bfloat16, as published checkpoints run, on two threads."""
 
 import shutil
 
@@ -32,6 +32,14 @@ def check_features(model, twin, **options):
     Checker(twin, "bfloat16").assert_all_right(chosen, results)
 
 
+def saved_in_bfloat16(original, folder):
+    from transformers import AutoModelForCausalLM
+
+    shutil.copytree(original, folder)
+    AutoModelForCausalLM.from_pretrained(original, dtype="bfloat16").save_pretrained(folder)
+    return folder
+
+
 def rounded_to_int8(original, folder):
     """A float32 checkpoint of the values that `--quantization int8` gives a Llama's weights."""
     shutil.copytree(original, folder, ignore=shutil.ignore_patterns("*.safetensors"))
@@ -60,8 +68,9 @@ def test_a_packed_checkpoint_gives_transformers_logits(packed, name):
     ["qwen3"]
     + [pytest.param(n, marks=pytest.mark.heavy) for n in ("mistral", "qwen2", "opt-350m", "gpt2")],
 )
-def test_every_feature_is_right_in_a_family(saved, name):
-    check_features(saved(name), saved(name), dtype="bfloat16")
+def test_every_feature_is_right_in_a_family(saved, name, tmp_path):
+    model = saved_in_bfloat16(saved(name), tmp_path / name)
+    check_features(model, model)
 
 
 @pytest.mark.heavy

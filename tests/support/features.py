@@ -79,7 +79,7 @@ def answers(results):
 
 
 class Checker:
-    """Compares the answers of a deployment that computes in `dtype` with transformers on `model`."""
+    """Compares the answers of a deployment in `dtype` with transformers on `model`."""
 
     def __init__(self, model, dtype):
         self._oracle = oracle(model)

@@ -7,6 +7,9 @@ from tests.support.checkpoints import PROSE
 
 # What the order of a sum may change in a log-probability, in nats.
 _FLOAT32_TOLERANCE = 2e-3
+# transformers' own worst error in bfloat16 is about this many times its root mean square, which
+# varies less from one CPU to the next. For SmolLM2-135M, that makes 0.4 nats.
+_BFLOAT16_HEADROOM = 7
 
 
 class Oracle:
@@ -39,12 +42,14 @@ class Oracle:
 
     def tolerance(self, dtype):
         """How far a log-probability computed in `dtype` may be from this oracle's, in nats."""
-        assert dtype in ("float32", "bfloat16")
-        return self._bfloat16_error if dtype == "bfloat16" else _FLOAT32_TOLERANCE
+        if dtype == "float32":
+            return _FLOAT32_TOLERANCE
+        assert dtype == "bfloat16"
+        return _BFLOAT16_HEADROOM * self._bfloat16_error
 
     @functools.cached_property
     def _bfloat16_error(self):
-        """transformers' own worst error in bfloat16, over the 20 likeliest tokens along a text."""
+        """transformers' own in bfloat16: a root mean square over the likeliest tokens of a text."""
         import torch
 
         token_ids = torch.tensor([self.tokenizer.encode(PROSE)[:64]])
@@ -52,7 +57,7 @@ class Oracle:
             model(token_ids, use_cache=False).logits[0].double().log_softmax(1)
             for model in (self._model, self._loaded("bfloat16"))
         )
-        return (rounded - exact).gather(1, exact.topk(20).indices).abs().max().item()
+        return (rounded - exact).gather(1, exact.topk(20).indices).square().mean().sqrt().item()
 
     def greedy(self, prompt_ids, n):
         """The next `n` tokens, going on past any end of sequence."""
