@@ -1,4 +1,7 @@
-"""How long a stream pauses when its decode instance is killed or frozen, on default settings."""
+"""How long a stream pauses when its decode instance is killed or frozen, on default settings.
+
+Also how long a killed rank takes to be ready again.
+"""
 
 import argparse
 import asyncio
@@ -15,6 +18,7 @@ from splitserve.spec.request import Request, Token
 
 PROMPT_TOKENS, HARM_AT, OUTPUT_TOKENS = 256, 32, 48
 _DEADLINE_S = 120
+_SETTLED_S = 10.5  # an instance that fails sooner than this is replaced after a longer pause
 
 
 async def longest_gap_s(deployment: Deployment, harm: signal.Signals) -> float:
@@ -33,16 +37,34 @@ async def longest_gap_s(deployment: Deployment, harm: signal.Signals) -> float:
     return max(b - a for a, b in itertools.pairwise(times))
 
 
+async def until_ready(deployment: Deployment) -> None:
+    while any(each.state != "ready" for each in deployment.status().instances):
+        await asyncio.sleep(0.005)
+
+
+async def replacement_s(deployment: Deployment) -> float:
+    await until_ready(deployment)
+    await asyncio.sleep(_SETTLED_S)
+    victim, began = deployment.status().instances[-1], time.monotonic()
+    os.kill(victim.pids[0], signal.SIGKILL)
+    while deployment.status().instances[-1].restarts == victim.restarts:
+        await asyncio.sleep(0.005)
+    await until_ready(deployment)
+    return time.monotonic() - began
+
+
 async def measure(model: str, rounds: int) -> None:
     print(f"{model}, one prefill and one decode instance, on {cpu_name()}; medians (quartiles)")
     # With no prefix cache, the instance that takes over recomputes the whole context.
     async with deployed(model, mode="split", enable_prefix_caching=False) as deployment:
+        async with asyncio.timeout(_DEADLINE_S * rounds):
+            replacements = [await replacement_s(deployment) for _ in range(rounds)]
+        print(f"a killed rank is ready again after {Spread.of(replacements):.2f} s")
         for name, harm in (("kill", signal.SIGKILL), ("freeze", signal.SIGSTOP)):
             pauses, recomputes = [], []
             for _ in range(rounds):
                 async with asyncio.timeout(_DEADLINE_S):
-                    while any(each.state != "ready" for each in deployment.status().instances):
-                        await asyncio.sleep(0.1)
+                    await until_ready(deployment)
                     alone = await run(deployment, PROMPT_TOKENS + HARM_AT, 1)
                     recomputes.append(between(alone.submitted, alone.ended))
                     pauses.append(await longest_gap_s(deployment, harm))

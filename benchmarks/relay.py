@@ -16,6 +16,7 @@ from benchmarks.probe import Spread, cpu_name
 from benchmarks.serving import stream
 from benchmarks.simulated import SimulatedInstance
 from splitserve.models.source import find_model
+from splitserve.models.version import weights_version
 from splitserve.runtime.discovery.base import JoinUrl
 from splitserve.runtime.discovery.http import HttpBoard
 from splitserve.spec.cluster import Announcement, seal
@@ -27,8 +28,9 @@ STEP_S = 0.01
 
 
 async def measure(url: str, router: psutil.Process, model: str, token: str, rounds: int) -> None:
-    digest = find_model(model).digest
-    instances = [SimulatedInstance(token, digest, STEP_S) for _ in range(INSTANCES)]
+    source = find_model(model)
+    digest, version = source.digest, weights_version(source)
+    instances = [SimulatedInstance(token, digest, version, STEP_S) for _ in range(INSTANCES)]
     for instance in instances:
         notice = seal(token, Announcement(instance.info.id, instance.info))
         await HttpBoard(JoinUrl.parse(url)).post(notice)

@@ -20,7 +20,9 @@ _LIMITS = Limits(num_blocks=1 << 20, block_size=16, max_step_tokens=8192, max_ru
 _WORDS = range(1000, 20000)
 
 
-def simulated_info(address: Address, role: Role, model_digest: str) -> InstanceInfo:
+def simulated_info(
+    address: Address, role: Role, model_digest: str, version: str = ""
+) -> InstanceInfo:
     return InstanceInfo(
         id=f"simulated-{address.port}",
         incarnation=address.port,
@@ -29,7 +31,11 @@ def simulated_info(address: Address, role: Role, model_digest: str) -> InstanceI
         layout=Layout(),
         backend="simulated",
         fingerprint=Fingerprint(
-            model=model_digest, dtype="bfloat16", block_size=_LIMITS.block_size, kv_format="none"
+            model=model_digest,
+            weights_version=version,
+            dtype="bfloat16",
+            block_size=_LIMITS.block_size,
+            kv_format="none",
         ),
         kv_tokens=_LIMITS.num_blocks * _LIMITS.block_size,
         max_model_len=1 << 20,
@@ -41,10 +47,10 @@ def simulated_info(address: Address, role: Role, model_digest: str) -> InstanceI
 
 
 class SimulatedInstance:
-    def __init__(self, token: str, model_digest: str, step_s: float) -> None:
+    def __init__(self, token: str, model_digest: str, version: str, step_s: float) -> None:
         self._step_s = step_s
         self._switchboard = Switchboard(Network(token=token), self._receive, lambda *_: None)
-        self.info = simulated_info(self._switchboard.listen(), "both", model_digest)
+        self.info = simulated_info(self._switchboard.listen(), "both", model_digest, version)
         self._core = Instance(_LIMITS, Timeouts(), self.info.incarnation)
 
     def _receive(self, link: Link, message: AnyMessage) -> None:

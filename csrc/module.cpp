@@ -90,16 +90,25 @@ Linear view(const Bits& bits, DType dtype, ptrdiff_t size, const std::optional<B
   };
 }
 
-Matrix pack_floats(Program& program, const std::vector<Part>& parts, bool gated) {
+struct Packer {
+  Packer(int fd, DType stored, ThreadPool& pool) : arena(fd), stored(stored), pool(pool) {}
+  Packer(const Packer&) = delete;
+
+  FileArena arena;
+  DType stored;
+  ThreadPool& pool;
+};
+
+size_t pack_floats(Packer& packer, const std::vector<Part>& parts, bool gated) {
   std::vector<Linear> linears;
   for (const auto& [bits, dtype, bias] : parts) {
     linears.push_back(view(bits, dtype, dtype == DType::kFloat32 ? 4 : 2, bias));
   }
   nb::gil_scoped_release released;
-  return program.pack(linears, gated, std::nullopt);
+  return pack(linears, gated, packer.stored, packer.arena, packer.pool);
 }
 
-Matrix pack_codes(Program& program, const std::vector<QuantizedPart>& parts, bool gated,
+size_t pack_codes(Packer& packer, const std::vector<QuantizedPart>& parts, bool gated,
                   int code_bits, const std::vector<int>& run_lengths) {
   std::vector<Linear> linears;
   for (const auto& [codes, headers, bias] : parts) {
@@ -110,7 +119,7 @@ Matrix pack_codes(Program& program, const std::vector<QuantizedPart>& parts, boo
     linears.back().headers = headers.data();
   }
   nb::gil_scoped_release released;
-  return program.pack(linears, gated, Runs{code_bits, run_lengths});
+  return pack(linears, gated, Runs{code_bits, run_lengths}, packer.arena, packer.pool);
 }
 
 void attend(Program& program, const RowBuffer& projected, const std::optional<RowBuffer>& rotations,
@@ -176,12 +185,21 @@ void bind_data(nb::module_& m) {
           nb::rv_policy::reference_internal);
 }
 
+void bind_weights(nb::module_& m) {
+  nb::class_<Packer>(m, "Packer")
+      .def(nb::init<int, DType, ThreadPool&>(), "fd"_a, "dtype"_a, "pool"_a, nb::keep_alive<1, 4>())
+      .def("pack", pack_floats, "parts"_a, "gated"_a)
+      .def("pack_codes", pack_codes, "parts"_a, "gated"_a, "code_bits"_a, "run_lengths"_a)
+      .def("finish", [](Packer& packer) { packer.arena.finish(); }, WithoutGil());
+  nb::class_<FileView>(m, "FileView").def("matrix", matrix_at, "offset_bytes"_a);
+}
+
 void bind_program(nb::module_& m) {
   nb::class_<Program>(m, "Program")
       .def(nb::init<const std::string&, DType, const Limits&, ThreadPool&>(), "isa"_a, "dtype"_a,
            "limits"_a, "pool"_a, nb::keep_alive<1, 5>())
-      .def("pack", pack_floats, "parts"_a, "gated"_a)
-      .def("pack_codes", pack_codes, "parts"_a, "gated"_a, "code_bits"_a, "run_lengths"_a)
+      .def("map_weights", &Program::map_weights, "fd"_a, "size_bytes"_a,
+           nb::rv_policy::reference_internal, WithoutGil())
       .def("rows", &Program::rows, "width"_a, "per_draw"_a)
       .def("operands", &Program::operands, "width"_a, "per_draw"_a)
       .def("embed", &Program::embed, "tokens"_a.none(), "first_token"_a, "positions"_a.none(),
@@ -219,6 +237,7 @@ NB_MODULE(_native, m) {
       .def(nb::init<int>(), "threads"_a)
       .def_prop_rw("threads", &ThreadPool::threads, &ThreadPool::set_threads);
   bind_data(m);
+  bind_weights(m);
   bind_program(m);
   m.def("sample", sample_rows, "isa"_a, "pool"_a, "logits"_a, "draws"_a);
   nb::class_<Probe>(m, "Probe")

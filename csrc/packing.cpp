@@ -142,14 +142,26 @@ void pack_band(const Column* columns, const Runs& runs, Word* line, size_t plane
   }
 }
 
-const float* pack_bias(const std::vector<Column>& columns, Arena& arena) {
+// A matrix as the file describes it, with extents in place of its pointers.
+struct StoredMatrix {
+  Matrix matrix;
+  Extent words, bias, run_lengths;
+};
+
+size_t store(const StoredMatrix& stored, FileArena& arena) {
+  const auto piece = arena.allocate<StoredMatrix>(1);
+  *piece.data = stored;
+  return piece.extent.offset_bytes;
+}
+
+Extent pack_bias(const std::vector<Column>& columns, FileArena& arena) {
   const auto biased = [](Column column) { return column.part && column.part->bias; };
-  if (std::ranges::none_of(columns, biased)) return nullptr;
-  float* bias = arena.allocate<float>(columns.size());
-  std::ranges::transform(columns, bias, [&](Column column) {
+  if (std::ranges::none_of(columns, biased)) return {};
+  const auto bias = arena.allocate<float>(columns.size());
+  std::ranges::transform(columns, bias.data, [&](Column column) {
     return biased(column) ? column.part->bias[column.output] : 0.f;
   });
-  return bias;
+  return bias.extent;
 }
 
 // The matrix that the parts make, as yet with no weights.
@@ -176,7 +188,7 @@ Matrix outline(std::span<const Linear> parts, bool gated, bool quantized) {
 
 }  // namespace
 
-Matrix pack(std::span<const Linear> parts, bool gated, DType stored, Arena& arena,
+size_t pack(std::span<const Linear> parts, bool gated, DType stored, FileArena& arena,
             ThreadPool& pool) {
   Matrix matrix = outline(parts, gated, false);
   const std::vector<Column> columns = arrange(parts, gated);
@@ -184,18 +196,16 @@ Matrix pack(std::span<const Linear> parts, bool gated, DType stored, Arena& aren
   const size_t panel_words =
       size_t(matrix.depth) * kPanel / kPlanes / (narrow ? kPerWord<Bf16> : 1);
   matrix.plane_words = matrix.panels * panel_words;
-  Word* words = arena.allocate<uint32_t>(kPlanes * matrix.plane_words);
+  const auto words = arena.allocate<uint32_t>(kPlanes * matrix.plane_words);
   pool.for_each(matrix.panels, [&](int panel) {
     const auto pack_one = narrow ? pack_panel<Bf16> : pack_panel<float>;
-    pack_one(&columns[panel * kPanel], matrix.inputs, words + panel * panel_words,
+    pack_one(&columns[panel * kPanel], matrix.inputs, words.data + panel * panel_words,
              matrix.plane_words);
   });
-  matrix.words = words;
-  matrix.bias = pack_bias(columns, arena);
-  return matrix;
+  return store({matrix, words.extent, pack_bias(columns, arena), {}}, arena);
 }
 
-Matrix pack(std::span<const Linear> parts, bool gated, const Runs& runs, Arena& arena,
+size_t pack(std::span<const Linear> parts, bool gated, const Runs& runs, FileArena& arena,
             ThreadPool& pool) {
   Matrix matrix = outline(parts, gated, true);
   const auto fits = [](int length) {
@@ -210,17 +220,23 @@ Matrix pack(std::span<const Linear> parts, bool gated, const Runs& runs, Arena& 
   const int bands = columns.size() / kBand;
   const size_t band_words = (runs.lengths.size() + matrix.depth * runs.code_bits / 32) * kLineWords;
   matrix.plane_words = bands * band_words;
-  int* lengths = arena.allocate<int>(runs.lengths.size());
-  std::ranges::copy(runs.lengths, lengths);
-  Word* words = arena.allocate<uint32_t>(kPlanes * matrix.plane_words);
+  const auto lengths = arena.allocate<int>(runs.lengths.size());
+  std::ranges::copy(runs.lengths, lengths.data);
+  const auto words = arena.allocate<uint32_t>(kPlanes * matrix.plane_words);
   pool.for_each(bands, [&](int band) {
-    pack_band(&columns[band * kBand], runs, words + band * band_words, matrix.plane_words);
+    pack_band(&columns[band * kBand], runs, words.data + band * band_words, matrix.plane_words);
   });
-  matrix.words = words;
-  matrix.bias = pack_bias(columns, arena);
   matrix.code_bits = runs.code_bits;
   matrix.runs = runs.lengths.size();
-  matrix.run_lengths = lengths;
+  return store({matrix, words.extent, pack_bias(columns, arena), lengths.extent}, arena);
+}
+
+Matrix matrix_at(const FileView& file, size_t offset_bytes) {
+  const StoredMatrix& stored = *file.at<StoredMatrix>({offset_bytes, sizeof(StoredMatrix)});
+  Matrix matrix = stored.matrix;
+  matrix.words = file.at<uint32_t>(stored.words);
+  matrix.bias = file.at<float>(stored.bias);
+  matrix.run_lengths = file.at<int>(stored.run_lengths);
   return matrix;
 }
 

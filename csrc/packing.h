@@ -1,4 +1,4 @@
-// Copies a checkpoint's weights into the layout of `Matrix`.
+// Copies a checkpoint's weights into a file, in the layout of `Matrix`, and finds them there again.
 #pragma once
 
 #include <span>
@@ -28,7 +28,11 @@ struct Runs {
 };
 
 // The parts' outputs follow each other. If `gated`, the parts are a gate and its partner.
-Matrix pack(std::span<const Linear> parts, bool gated, DType stored, Arena&, ThreadPool&);
-Matrix pack(std::span<const Linear> parts, bool gated, const Runs&, Arena&, ThreadPool&);
+// Returns the matrix's offset in the file, which holds in any process.
+size_t pack(std::span<const Linear> parts, bool gated, DType stored, FileArena&, ThreadPool&);
+size_t pack(std::span<const Linear> parts, bool gated, const Runs&, FileArena&, ThreadPool&);
+
+// The matrix lasts as long as the view.
+Matrix matrix_at(const FileView&, size_t offset_bytes);
 
 }  // namespace splitserve

@@ -21,9 +21,8 @@ void require_shape(const Buffer& buffer, size_t width, bool per_draw) {
 Program::Program(const std::string& isa, DType dtype, const Limits& limits, ThreadPool& pool)
     : kernels_(kernels_for(isa, dtype)), dtype_(dtype), limits_(limits), pool_(pool) {}
 
-Matrix Program::pack(std::span<const Linear> parts, bool gated, const std::optional<Runs>& runs) {
-  if (runs) return splitserve::pack(parts, gated, *runs, weights_, pool_);
-  return splitserve::pack(parts, gated, dtype_, weights_, pool_);
+const FileView& Program::map_weights(int fd, size_t size_bytes) {
+  return weights_.emplace_back(fd, size_bytes);
 }
 
 void Program::record(const Buffer& output, std::function<void(const Step&, int rows)> run) {
@@ -42,7 +41,7 @@ OperandBuffer Program::operands(int width, bool per_draw) { return {allocate(wid
 
 template <class T>
 const T* Program::keep(const std::vector<T>& values, int width) {
-  T* copy = weights_.allocate<T>(round_up(width, kStrip));
+  T* copy = constants_.allocate<T>(round_up(width, kStrip));
   std::ranges::copy(values, copy);
   return copy;
 }

@@ -3,6 +3,7 @@
 // Recording checks that the shapes agree, so that replaying needs no checks beyond `Step`'s.
 #pragma once
 
+#include <deque>
 #include <functional>
 #include <memory>
 #include <optional>
@@ -58,8 +59,8 @@ class Program {
  public:
   Program(const std::string& isa, DType dtype, const Limits& limits, ThreadPool& pool);
 
-  // The matrix lasts as long as the program.
-  Matrix pack(std::span<const Linear> parts, bool gated, const std::optional<Runs>& runs);
+  // Its matrices last as long as the program.
+  const FileView& map_weights(int fd, size_t size_bytes);
   RowBuffer rows(int width, bool per_draw);
   OperandBuffer operands(int width, bool per_draw);
 
@@ -106,7 +107,8 @@ class Program {
   const DType dtype_;
   const Limits limits_;
   ThreadPool& pool_;
-  Arena weights_;
+  std::deque<FileView> weights_;
+  Arena constants_;
   Mapping attention_scratch_{kAttentionScratchBytes};
   std::vector<std::shared_ptr<Mapping>> buffers_;  // all that ops may point into
   std::vector<Op> ops_;

@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 import threading
@@ -12,6 +13,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from splitserve.models.source import find_model
+from splitserve.models.version import weights_version
 from tests.support.server import wait_until
 from tests.support.vocabularies import write_sentencepiece, write_vocab_and_merges
 
@@ -22,7 +24,7 @@ SCRIPT = """
 import json, logging, os, shutil, sys
 from splitserve.models import hub, source
 from splitserve.spec.errors import ModelError
-hub.STALL_TIMEOUT_S = hub.ANSWER_TIMEOUT_S = float(sys.argv[3])
+hub.STALL_TIMEOUT_S = hub.ANSWER_TIMEOUT_S = hub.CHECK_TIMEOUT_S = float(sys.argv[3])
 hub.PROGRESS_INTERVAL_S = 0
 logging.basicConfig(filename=os.environ["HF_HOME"] + ".log", level="INFO")
 try:
@@ -30,7 +32,12 @@ try:
         sys.exit(print(*sorted(os.listdir(hub.fetch_tokenizer(sys.argv[1])))))
     options = json.loads(sys.argv[4])
     found = source.find_model(sys.argv[1], dummy_weights=sys.argv[2] == "True", **options)
-    if os.environ.get("AS_ANOTHER_NODE"):
+    if os.environ.get("VERSION"):
+        from splitserve.models import version
+        hashed, sha256 = [], version._sha256
+        version._sha256 = lambda path, slots: hashed.append(path) or sha256(path, slots)
+        print(version.weights_version(found), len(hashed))
+    elif os.environ.get("AS_ANOTHER_NODE"):
         from splitserve.runtime.launchers.ray.actor import find_copy
         shutil.rmtree(found.download_dir)
         print(find_copy(found).folder)
@@ -45,7 +52,9 @@ class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, file = self.server, self.path.partition("/resolve/")[2].partition("/")[2]
         hub.requests.append(self.path)
-        if "/absent" in self.path:
+        if hub.is_silent:
+            hub.closing.wait(60)
+        elif "/absent" in self.path:
             self.answer(404, b"", {"X-Error-Code": "RevisionNotFound"})
         elif self.path.partition("?")[0].partition("/revision/")[0] == f"/api/models/{NAME}":
             siblings = [
@@ -88,7 +97,8 @@ class Hub(ThreadingHTTPServer):
     def __init__(self, folder, home):
         super().__init__(("127.0.0.1", 0), Handler)
         self.folder, self.home = folder, home
-        self.requests, self.sent = [], set()
+        self.requests, self.sent, self.is_silent = [], set(), False
+        self.cached = home / "hub" / "models--acme--tiny" / "snapshots" / COMMIT
         self.gated, self.stalls_on, self.closing = False, None, threading.Event()
 
     def find(self, name=NAME, *, dummy=False, timeout_s=30, options=None, **variables):
@@ -142,6 +152,61 @@ def test_only_the_needed_files_are_fetched_and_only_once(hub, llama):
     hub.requests.clear()
     assert hub.find() == find_model(llama.path).digest
     assert hub.requests == []
+
+
+def forget(hub, *files):
+    """As if another program had filled the cache, and had not asked for these."""
+    for file in files:
+        (hub.cached / file).unlink()
+    shutil.rmtree(hub.cached.parent.parent / ".no_exist", ignore_errors=True)
+    hub.requests.clear()
+
+
+@pytest.mark.parametrize(
+    "file", ["generation_config.json", "tokenizer_config.json", "chat_template.jinja"]
+)
+def test_settings_that_the_cache_lacks_are_fetched_at_its_commit(hub, llama, file):
+    digest = hub.find()
+    forget(hub, file)
+    assert hub.find() == digest
+    assert (hub.cached / file).read_text() == (llama.path / file).read_text()
+    assert all(COMMIT in path and "safetensors" not in path for path in hub.requests)
+
+
+def test_a_tokenizer_alone_gets_the_settings_that_the_cache_lacks(hub):
+    files = hub.find(ONLY_TOKENIZER="1")
+    forget(hub, "tokenizer_config.json")
+    assert hub.find(ONLY_TOKENIZER="1") == files
+
+
+def test_settings_that_the_repository_lacks_are_asked_for_once(hub, llama):
+    for file in ("generation_config.json", "tokenizer_config.json"):
+        (llama.path / file).unlink()
+    digest = hub.find()
+    hub.requests.clear()
+    assert (hub.find(), hub.requests) == (digest, [])
+    forget(hub)
+    assert (hub.find(), len(hub.requests)) == (digest, 1)
+    assert (hub.find(), len(hub.requests)) == (digest, 1)
+
+
+def test_a_cache_that_lacks_settings_starts_with_no_hub_and_says_so(hub):
+    digest = hub.find()
+    forget(hub, "generation_config.json")
+    assert (hub.find(HF_HUB_OFFLINE="1"), hub.requests) == (digest, [])
+    hub.is_silent = True
+    assert hub.find(timeout_s=0.3) == digest
+    log = hub.home.with_suffix(".log").read_text()
+    assert log.count(f"the cache has no generation_config.json of {NAME}") == 2
+
+
+def test_the_hubs_own_hashes_give_the_version_until_a_file_is_written(hub, llama):
+    assert hub.find(VERSION="1") == f"{weights_version(find_model(llama.path))} 0"
+    for folder in (llama.path, hub.cached):
+        with (folder / "model.safetensors").open("r+b") as file:
+            file.seek(-1, os.SEEK_END)
+            file.write(b"\x01")
+    assert hub.find(VERSION="1") == f"{weights_version(find_model(llama.path))} 1"
 
 
 @pytest.mark.parametrize("write", [write_sentencepiece, write_vocab_and_merges])

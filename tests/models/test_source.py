@@ -6,6 +6,7 @@ import sys
 
 import numpy as np
 import pytest
+from safetensors.numpy import load_file
 
 from splitserve.models.source import find_model
 from splitserve.spec.errors import ModelError
@@ -129,9 +130,15 @@ def test_integer_weights_are_refused_as_quantised(llama):
     assert "up_proj.weight is quantised to 'I8'" in llama.refusal()
 
 
-def test_a_head_that_is_called_tied_and_is_not_is_refused(llama):
-    llama.rewrite(lambda tensors: tensors | {"lm_head.weight": tensors[TOKENS] + 1})
-    assert "set tie_word_embeddings to false" in llama.refusal()
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_a_stored_head_stays_tied_only_if_every_value_is_the_tables(llama, dtype, monkeypatch):
+    monkeypatch.setattr("splitserve.models.checkpoint._COMPARED_VALUES", 1000)
+    head = load_file(llama.weights)[TOKENS].astype(dtype)
+    llama.rewrite(lambda tensors: tensors | {"lm_head.weight": head})
+    assert find_model(llama.path).spec.tied_embeddings
+    head[-1, -1] += 1
+    llama.rewrite(lambda tensors: tensors | {"lm_head.weight": head})
+    assert not find_model(llama.path).spec.tied_embeddings
 
 
 def test_the_digest_ignores_the_path_the_sharding_and_keys_of_no_effect(llama, tiny_llama):

@@ -1,5 +1,7 @@
 """Weights keep their values, whatever type and strides they arrive in."""
 
+import os
+
 import numpy as np
 import pytest
 from ml_dtypes import bfloat16
@@ -16,10 +18,16 @@ def packed_and_read_back(table, dtype):
     limits = _native.Limits(
         vocab_size=rows, positions=rows, step_tokens=rows, step_chunks=1, blocks=1, block_size=rows
     )
-    program = _native.Program("portable", _native.DType[dtype], limits, _native.ThreadPool(2))
+    pool, fd = _native.ThreadPool(2), os.memfd_create("weights")
+    program = _native.Program("portable", _native.DType[dtype], limits, pool)
     part = (table.view(f"u{table.itemsize}"), _native.DType[table.dtype.name], None)
+    packer = _native.Packer(fd, _native.DType[dtype], pool)
+    offset = packer.pack([part], gated=False)
+    packer.finish()
+    matrix = program.map_weights(fd, os.fstat(fd).st_size).matrix(offset)
+    os.close(fd)
     output = program.rows(width, per_draw=False)
-    program.embed(program.pack([part], gated=False), 0, None, output)
+    program.embed(matrix, 0, None, output)
     program.run([Chunk(0, 0, list(range(rows)), [0], None)])
     return output.array()
 

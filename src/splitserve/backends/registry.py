@@ -1,10 +1,9 @@
-"""Choosing a back end, and importing only the one chosen."""
+"""Choosing a back end, without importing any."""
 
 import importlib.util
 import logging
 import os
 
-from splitserve.backends.base import Backend, BackendSetup, Floats, ModelBuilder
 from splitserve.backends.cpu.absence import why_no_kernels
 from splitserve.backends.cpu.isa import available_isas, chosen_isa
 from splitserve.backends.cpu.limits import check_supported
@@ -45,15 +44,3 @@ def choose_cpu_backend(wanted: str, model: ModelSpec, block_size: int) -> Backen
         logger.warning("using the reference back end, which is several times slower: %s", error)
         return "reference"
     return "native"
-
-
-def make_host_backend(
-    name: BackendName, setup: BackendSetup, build_model: ModelBuilder
-) -> Backend[Floats]:
-    if name == "native":
-        from splitserve.backends.cpu.backend import NativeBackend
-
-        return NativeBackend(setup, build_model)
-    from splitserve.backends.reference.backend import ReferenceBackend
-
-    return ReferenceBackend(setup, build_model)

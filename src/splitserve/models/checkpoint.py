@@ -4,9 +4,9 @@ import hashlib
 from functools import reduce
 from pathlib import Path
 
+import msgspec
 import numpy as np
 
-from splitserve.models.decoder import Weights
 from splitserve.models.dummy import DummyStore
 from splitserve.models.families import FAMILIES
 from splitserve.models.ops import Linear, Norm, Quantized, Weight
@@ -25,25 +25,25 @@ from splitserve.spec.errors import ModelError
 from splitserve.spec.model import DTYPE_BYTES, DType, ModelSource, ModelSpec
 
 _SAMPLED_VALUES = 256
+_COMPARED_VALUES = 1 << 22
 _USE_ITS_CONFIG = "use the config that was saved with these weights"
 
 
-def open_weights(source: ModelSource) -> Weights:
+def open_weights(source: ModelSource) -> "Checkpoint":
     """Drop the result once the model is built: for `pytorch_model.bin` it holds a file open."""
-    store: Store
     if source.dummy_weights:
-        store = DummyStore(source.spec, source.stored_dtype)
-    else:
-        files = weight_files(Path(source.folder))
-        store = PickleStore(files) if are_pickles(files) else SafetensorsStore(files)
-    return Checkpoint(source.spec, store, source.name)
+        return Checkpoint(source.spec, DummyStore(source.spec, source.stored_dtype), source.name)
+    files = weight_files(Path(source.folder))
+    if are_pickles(files):  # `find_model` has no torch, so it could not look at their head
+        return Checkpoint(source.spec, PickleStore(files), source.name).with_its_own_head()
+    return Checkpoint(source.spec, SafetensorsStore(files), source.name)
 
 
 class Checkpoint:
     """Implements `Weights`. Making one proves that the store holds exactly this model."""
 
     def __init__(self, spec: ModelSpec, store: Store, origin: str) -> None:
-        self._spec, self._store, self._origin = spec, store, origin
+        self.spec, self._store, self._origin = spec, store, origin
         self._family = family = FAMILIES[spec.family]
         self._modules = modules(spec)
         self._names = {reduce(str.removeprefix, family.prefixes, n): n for n in store.tensors}
@@ -60,11 +60,14 @@ class Checkpoint:
         for name, info in expected.items():
             self._check_tensor(name, info)
         self._check_nothing_is_unused(self._names.keys() - expected.keys())
-        if tied_head and self._sample(head) != self._sample(tokens):
-            raise self._refusal(
-                f"config.json ties the embeddings, but {head} differs from {tokens}; "
-                "set tie_word_embeddings to false"
-            )
+        self._tied = (tokens, head) if tied_head else None
+
+    def with_its_own_head(self) -> "Checkpoint":
+        """As in transformers, a head that differs from the token table is used, though "tied"."""
+        if self._tied is None or self._are_equal(*self._tied):
+            return self
+        untied = msgspec.structs.replace(self.spec, tied_embeddings=False)
+        return Checkpoint(untied, self._store, self._origin)
 
     def table(self, name: str, rows: range | None = None) -> Weight:
         module = self._modules[name, None]
@@ -72,7 +75,7 @@ class Checkpoint:
 
     def norm(self, name: str, layer: int | None = None) -> Norm:
         module = self._modules[name, layer]
-        if not self._spec.affine_norms:
+        if not self.spec.affine_norms:
             return Norm(np.ones(len(module.rows), np.float32))
         return Norm(self._read(f"{module.path}.weight", module.rows), self._bias(module, None))
 
@@ -90,7 +93,7 @@ class Checkpoint:
         weight: Weight | Quantized
         if self._is_packed(module):
             weight = self._unpacked(module, rows, columns)
-        elif self._spec.quantization_name == "int8" and layer is not None:
+        elif self.spec.quantization_name == "int8" and layer is not None:
             weight = int8.quantize(self._floats(module, rows, every_input), columns)
         else:
             weight = self._floats(module, rows, columns)
@@ -112,11 +115,25 @@ class Checkpoint:
         """Of a few values from each tensor, however they are named and spread over files."""
         return hashlib.sha256(b"".join(map(self._sample, self._expected))).digest()
 
+    def _are_equal(self, first: str, second: str) -> bool:
+        if self._names[first] == self._names[second]:
+            return True
+        rows, columns = map(range, self._info(first).shape)
+        count = max(1, _COMPARED_VALUES // len(columns))
+        for start in rows[::count]:
+            parts = [self._read(n, rows[start : start + count], columns) for n in (first, second)]
+            if parts[0].dtype != parts[1].dtype:
+                parts = [part.astype(np.float32) for part in parts]
+            # As bits: it is faster, and a NaN equals itself.
+            if not np.array_equal(*(part.view(f"u{part.itemsize}") for part in parts)):
+                return False
+        return True
+
     def _is_packed(self, module: Module) -> bool:
         return f"{module.path}.qweight" in self._names
 
     def _is_optional(self, name: str) -> bool:
-        scheme = self._spec.quantization
+        scheme = self.spec.quantization
         is_scattered = scheme and scheme.act_order and scheme.group_size
         return name.endswith(".g_idx") and not is_scattered
 
@@ -181,7 +198,7 @@ class Checkpoint:
         def read(part: str, *ranges: range) -> Weight:
             return self._read(f"{module.path}.{part}", *ranges)
 
-        scheme, order = self._spec.quantization, f"{module.path}.g_idx"
+        scheme, order = self.spec.quantization, f"{module.path}.g_idx"
         assert scheme is not None
         stored = self._whole(order) if order in self._expected else None
         groups = packed.input_groups(scheme, module.inputs or 0, stored)

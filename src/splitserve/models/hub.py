@@ -3,14 +3,17 @@
 A complete copy in the cache is used as it is, with no network. Otherwise `config.json` comes
 first, so that an unsupported model is refused before its weights are fetched, and the weights
 come last, so that their presence marks a finished download.
+
+Other programs fill the cache too, and may leave out files of settings. So a copy is complete only
+if it has each of those, or a mark that the repository has none.
 """
 
+import contextlib
 import logging
 import os
-import threading
 import time
 from collections.abc import Callable, Collection
-from concurrent.futures import Future, wait
+from concurrent.futures import wait
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
@@ -20,14 +23,17 @@ import huggingface_hub
 from huggingface_hub import constants, errors
 
 from splitserve.models.config import CONFIG, GENERATION_CONFIG, read_config
+from splitserve.models.files import read_json
 from splitserve.models.quantization.config import SETTINGS_FILES
 from splitserve.models.stores import entry_file, shard_names, weight_files
+from splitserve.models.threads import in_background
 from splitserve.spec.errors import ModelError
 
 T = TypeVar("T")
 logger = logging.getLogger(__name__)
 
 ANSWER_TIMEOUT_S = 20.0
+CHECK_TIMEOUT_S = 3.0  # where the model can start without an answer
 STALL_TIMEOUT_S = 180.0  # the client writes in pieces of many megabytes, even on a slow link
 PROGRESS_INTERVAL_S = 10.0
 
@@ -38,11 +44,13 @@ _TOKENIZER_FORMS = (
     ("merges.txt", "vocab.json"),
     ("vocab.txt",),
 )
+_TOKENIZER_CONFIG = "tokenizer_config.json"
+_CHAT_TEMPLATE = "chat_template.jinja"
+_TOKEN_LISTS = ("special_tokens_map.json", "added_tokens.json")
 _TOKENIZER_SETTINGS = (
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "chat_template.jinja",
+    _TOKENIZER_CONFIG,
+    *_TOKEN_LISTS,
+    _CHAT_TEMPLATE,
     "additional_chat_templates/tool_use.jinja",
 )
 
@@ -55,6 +63,7 @@ def fetch(
     if cached and weights and not _has_weights(cached):
         cached = None
     if cached and _has_tokenizer(cached):
+        _complete(name, cached, cache, GENERATION_CONFIG)
         return cached
     try:
         return _download(name, weights, revision, cache)
@@ -68,6 +77,7 @@ def fetch_tokenizer(name: str, cache: str | None = None) -> Path:
     """The repository may hold a model that we can't run, or no model at all."""
     for form in _TOKENIZER_FORMS:
         if (cached := _cached(name, form[-1], None, cache)) and _has_tokenizer(cached):
+            _complete(name, cached, cache)
             return cached
     if constants.HF_HUB_OFFLINE:
         raise ModelError(f"{name} is neither a folder nor cached, and HF_HUB_OFFLINE is set")
@@ -76,6 +86,40 @@ def fetch_tokenizer(name: str, cache: str | None = None) -> Path:
         raise ModelError(f"{name} has no tokenizer.json, tokenizer.model or vocab.json")
     # The config may be all that says which kind of tokenizer it is.
     return repository.get_any(CONFIG, *files)[-1].parent
+
+
+def _complete(name: str, folder: Path, cache: str | None, *others: str) -> None:
+    """Fetch the tokenizer's settings and `others`, if the cached commit may have them."""
+    wanted = (*others, *_needed_tokenizer_settings(folder))
+    unknown = [f for f in wanted if not (folder / f).exists() and not _absence(folder, f).exists()]
+    if not unknown:
+        return
+    cause = "HF_HUB_OFFLINE is set"
+    if not constants.HF_HUB_OFFLINE:
+        try:
+            repository = _Repository(name, folder.name, cache, CHECK_TIMEOUT_S)
+            repository.get_any(*others, *_TOKENIZER_SETTINGS, timeout_s=ANSWER_TIMEOUT_S)
+        except ModelError as error:
+            cause = f"asking {_host()} for it failed ({type(error.__cause__ or error).__name__})"
+        else:
+            return
+    logger.warning("the cache has no %s of %s, and %s; going on without", unknown[0], name, cause)
+
+
+def _needed_tokenizer_settings(folder: Path) -> list[str]:
+    """The tokenizer's config may hold what the other files do."""
+    try:
+        config = read_json(folder / _TOKENIZER_CONFIG)
+    except ModelError:
+        return [_TOKENIZER_CONFIG]
+    template = () if "chat_template" in config else (_CHAT_TEMPLATE,)
+    lists_tokens = "added_tokens_decoder" in config or "eos_token" in config
+    return [*template, *(() if lists_tokens else _TOKEN_LISTS)]
+
+
+def _absence(folder: Path, file: str) -> Path:
+    """The hub client's own mark, which transformers leaves and reads too."""
+    return folder.parent.parent / ".no_exist" / folder.name / file
 
 
 def _cached(name: str, file: str, revision: str | None, cache: str | None) -> Path | None:
@@ -141,18 +185,23 @@ def _download_weights(name: str, repository: "_Repository") -> None:
 class _Repository:
     """One commit of a model on the hub."""
 
-    def __init__(self, name: str, revision: str | None, cache: str | None) -> None:
+    def __init__(
+        self, name: str, revision: str | None, cache: str | None, timeout_s: float | None = None
+    ) -> None:
+        timeout_s = timeout_s or ANSWER_TIMEOUT_S
         self._name, self._revision, self._cache = name, revision, cache
         logger.info("Looking up %s at %s", name, _host())
         look_up = partial(
             huggingface_hub.model_info,
             name,
             revision=revision,
-            timeout=ANSWER_TIMEOUT_S,
+            timeout=timeout_s,
             files_metadata=True,
         )
-        siblings = self._watched(look_up, ANSWER_TIMEOUT_S).siblings
-        self.sizes = {file.rfilename: file.size for file in siblings or ()}
+        info = self._watched(look_up, timeout_s)
+        self.sizes = {file.rfilename: file.size for file in info.siblings or ()}
+        commit = Path(info.sha or revision or "main").name
+        self._listed = _repository_cache(name, cache) / "snapshots" / commit
 
     def get(self, file: str, timeout_s: float | None = None) -> Path:
         download = partial(
@@ -167,9 +216,14 @@ class _Repository:
         self._revision = path.parents[file.count("/")].name
         return path
 
-    def get_any(self, *files: str) -> list[Path]:
-        """Those of them that it has."""
-        return [self.get(file) for file in files if file in self.sizes]
+    def get_any(self, *files: str, timeout_s: float | None = None) -> list[Path]:
+        """Those of them that it has. The cache notes the rest, so that nobody asks again."""
+        paths = [self.get(file, timeout_s) for file in files if file in self.sizes]
+        for mark in (_absence(self._listed, file) for file in files if file not in self.sizes):
+            with contextlib.suppress(OSError):  # the cache may be read-only
+                mark.parent.mkdir(parents=True, exist_ok=True)
+                mark.touch()
+        return paths
 
     def _watched(self, call: Callable[[], T], timeout_s: float, file: str | None = None) -> T:
         """Run a hub call, and give up once the model's cache has not changed for `timeout_s`.
@@ -178,7 +232,7 @@ class _Repository:
         have none. Watching the cache also counts another process's download as progress.
         """
         seen = _cache_state(self._name, self._cache)
-        outcome, changed_at = _started(call), time.monotonic()
+        outcome, changed_at = in_background(call, "hub"), time.monotonic()
         reported_at = changed_at
         while not wait([outcome], timeout=0.25).done:
             state, now = _cache_state(self._name, self._cache), time.monotonic()
@@ -202,26 +256,16 @@ class _Repository:
             logger.info("%s: %s of %s", file, _megabytes(done_bytes), _megabytes(self.sizes[file]))
 
 
-def _started(call: Callable[[], T]) -> Future[T]:
-    """On a thread that can be abandoned, which an executor's can't."""
-    outcome: Future[T] = Future()
-
-    def run() -> None:
-        try:
-            outcome.set_result(call())
-        except Exception as error:
-            outcome.set_exception(error)
-
-    threading.Thread(target=run, name="hub", daemon=True).start()
-    return outcome
-
-
 def _megabytes(size_bytes: int | None) -> str:
     return "an unknown size" if size_bytes is None else f"{size_bytes / 1e6:,.0f} MB"
 
 
+def _repository_cache(name: str, cache: str | None) -> Path:
+    return Path(cache or constants.HF_HUB_CACHE, f"models--{name.replace('/', '--')}")
+
+
 def _cache_state(name: str, cache: str | None) -> set[tuple[str, int, int]]:
-    blobs = Path(cache or constants.HF_HUB_CACHE, f"models--{name.replace('/', '--')}", "blobs")
+    blobs = _repository_cache(name, cache) / "blobs"
     try:
         with os.scandir(blobs) as files:
             return {(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files}

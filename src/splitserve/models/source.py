@@ -19,6 +19,7 @@ from splitserve.models.stores import (
     entry_file,
     weight_files,
 )
+from splitserve.models.version import stamp_of
 from splitserve.spec.config import EngineConfig
 from splitserve.spec.errors import ModelError
 from splitserve.spec.model import ModelSource, ModelSpec, QuantizationMethod
@@ -53,12 +54,17 @@ def find_model(
     _check_folder(folder, dummy_weights)
     config = read_config(folder)
     stored = config.spec
+    files = [] if dummy_weights else weight_files(folder)
+    stamp = stamp_of(files) if files else ""  # before anything is read from them
     if dummy_weights:
         dtype, sample = config.dtype, f"dummy {config.dtype}".encode()
-    elif are_pickles(files := weight_files(folder)):
+    elif are_pickles(files):
         dtype, sample = config.dtype, _sample_pickles(files)
     else:
-        checkpoint = Checkpoint(config.spec, SafetensorsStore(files), name)
+        checkpoint = Checkpoint(config.spec, SafetensorsStore(files), name).with_its_own_head()
+        if checkpoint.spec != stored:
+            _log.warning("%s ties its embeddings, but has a head that differs; using that", name)
+            stored = checkpoint.spec
         dtype, sample = checkpoint.dtype, checkpoint.digest()
         if not checkpoint.is_packed:  # saved in floats again, beside its old settings
             stored = msgspec.structs.replace(stored, quantization=None)
@@ -70,6 +76,7 @@ def find_model(
         stored_dtype=dtype,
         eos_token_ids=config.eos_token_ids,
         digest=_digest(stored, sample),
+        stamp=stamp,
         dummy_weights=dummy_weights,
         download_dir=download_dir,
     )

@@ -56,6 +56,7 @@ class Deployment(Router):
         network = worker_network(config, self._token, host)
         await self._supervisor.start(network, config.startup_timeout)
         infos = [each.info for each in supervised.values() if each.info]
+        self.weights_version = self._supervisor.weights_version
         self._terms = Terms.of(infos[0].fingerprint)
         for info in infos:
             if objection := self._terms.objection(info.fingerprint, infos[0].id):

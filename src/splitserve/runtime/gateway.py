@@ -3,9 +3,12 @@
 import asyncio
 import logging
 import time
+from functools import partial
 
 from splitserve.core.commands import Link
 from splitserve.core.recent import Recent
+from splitserve.models.threads import in_background
+from splitserve.models.version import weights_version
 from splitserve.runtime.channel import AnyMessage
 from splitserve.runtime.discovery.base import JoinUrl
 from splitserve.runtime.discovery.boards import etcd_board
@@ -16,7 +19,7 @@ from splitserve.runtime.settings import length_limit
 from splitserve.runtime.status import joined_status, member_status
 from splitserve.spec.cluster import Announcement, Answer, Standing, Terms, seal, ticket_of, unseal
 from splitserve.spec.config import EngineConfig
-from splitserve.spec.errors import ConfigError, PeerError
+from splitserve.spec.errors import ConfigError, ModelError, PeerError
 from splitserve.spec.messages import Report
 from splitserve.spec.model import ModelSource
 from splitserve.spec.network import Network
@@ -63,6 +66,7 @@ class Gateway(Router):
 
     async def _start(self) -> None:
         self._connect(Network(token=self._token))
+        self._chores.start(self._find_weights_version(), "hashing the checkpoint")
         if self._etcd:
             patience = Patience(self._etcd, self._join_timeout_s)
             while error := await self._visit_board():
@@ -80,6 +84,15 @@ class Gateway(Router):
         now = time.monotonic()
         self._lost = {name: lost for name, lost in self._lost.items() if lost[0] > now}
         return statuses + [status for _, status in self._lost.values()]
+
+    async def _find_weights_version(self) -> None:
+        """Instances load meanwhile, and none is admitted until it is known."""
+        hashing = in_background(partial(weights_version, self._model), "hash")
+        try:
+            self.weights_version = await asyncio.wrap_future(hashing)
+        except ModelError as error:
+            self._break_down(f"an error: {error}")
+        self._changed.set()
 
     async def _follow_board(self) -> None:
         was_away = False
@@ -143,6 +156,7 @@ class Gateway(Router):
         return Terms(
             quantization=self._config.quantization,
             model=self._model.digest,
+            weights_version=self.weights_version,
             dtype=dtype,
             block_size=self._config.block_size,
         )
@@ -154,7 +168,7 @@ class Gateway(Router):
         is_due = info.address not in self._members and info.incarnation not in self._superseded
         if objection := terms.objection(info.fingerprint, "the cluster"):
             self._warn_once(f"refusing {info.id}: {objection}")
-        elif is_due and self._switchboard and not self._closing:
+        elif is_due and terms.weights_version and self._switchboard and not self._closing:
             self._add(info)
         return Standing(trouble=self._troubles.get(info.incarnation))
 

@@ -73,7 +73,7 @@ class Rank:
                 self._leader.rank_done(message)
             case ranks.Roster(contacts) if link == self._launch.supervisor:
                 self._siblings = [contact.address for contact in contacts]
-                load = partial(load_worker, self._launch, self._door, contacts, self._pipeline)
+                load = partial(load_worker, self._launch, self._door, message, self._pipeline)
                 self._executor.start(load, self._on_loaded)
             case ranks.Drain() if self._leader:
                 self._leader.drain()
@@ -93,9 +93,12 @@ class Rank:
                 lambda text: self._report(ranks.Notice(text)),
                 self._crash,
             )
-        backend = worker.backend
+        backend, weights = worker.backend, worker.weights
+        assert weights is not None
         endpoint, cores = worker.kv.endpoint, self._launch.shared_cores
-        self._report(ranks.Loaded(backend.name, backend.kv_format, num_blocks, endpoint, cores))
+        self._report(
+            ranks.Loaded(backend.name, backend.kv_format, num_blocks, endpoint, weights, cores)
+        )
 
     def _on_lost(self, link: Link, cause: str) -> None:
         if link == self._launch.supervisor:

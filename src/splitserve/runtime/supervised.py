@@ -67,6 +67,7 @@ class Supervised:
             fingerprint=Fingerprint(
                 quantization=settings.model.spec.quantization_name,
                 model=settings.model.digest,
+                weights_version=loaded[0].weights.version,
                 dtype=settings.dtype,
                 block_size=settings.block_size,
                 kv_format=loaded[0].kv_format,

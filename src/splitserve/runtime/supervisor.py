@@ -11,6 +11,7 @@ from collections.abc import Callable
 
 from splitserve.core.commands import Link
 from splitserve.runtime.channel import AnyMessage
+from splitserve.runtime.held_weights import HeldWeights
 from splitserve.runtime.launchers.base import Launcher
 from splitserve.runtime.supervised import Supervised, SupervisedRank
 from splitserve.runtime.switchboard import Switchboard
@@ -47,6 +48,8 @@ class Supervisor:
         restarts: bool,
     ) -> None:
         self.instances = {each.id: Supervised(each) for each in settings}
+        self.weights_version: str | None = None  # the first rank's to load, and then every rank's
+        self._held_weights: HeldWeights | None = None
         self._launcher = launcher
         self._on_change = on_change
         self._restarts = restarts
@@ -58,6 +61,7 @@ class Supervisor:
 
     async def start(self, network: Network, timeout_s: float) -> None:
         self._switchboard = Switchboard(network, self._on_message, self._on_lost)
+        self._held_weights = HeldWeights(network.token) if self._restarts else None
         address = self._switchboard.listen()
         launches = [
             RankLaunch(
@@ -97,6 +101,8 @@ class Supervisor:
         self._changed.set()
         await self._chores.close()
         await self._launcher.close()
+        if self._held_weights:
+            self._held_weights.close()
         if self._switchboard:
             await self._switchboard.close()
 
@@ -155,8 +161,7 @@ class Supervisor:
         rank.silent_s = 0.0
         match message:
             case ranks.Loaded():
-                rank.loaded = message
-                self._on_loaded(instance)
+                self._chores.start(self._accept(instance, rank, message), f"readying {rank.id}")
             case ranks.Beat(step_s, requests):
                 rank.requests, rank.step_s = requests, min(rank.step_s, step_s)
                 if rank.step_s > (limit_s := instance.settings.step_timeout_s):
@@ -184,7 +189,25 @@ class Supervisor:
         if len(contacts) == len(instance.ranks):
             logger.info("%s: loading weights (%s)", rank.id.instance, instance.settings.layout)
             for each in instance.ranks:
-                self._tell(each, ranks.Roster(contacts))
+                self._tell(each, ranks.Roster(contacts, self.weights_version))
+
+    async def _accept(
+        self, instance: Supervised, rank: SupervisedRank, loaded: ranks.Loaded
+    ) -> None:
+        version, shared_as = loaded.weights
+        self.weights_version = self.weights_version or version
+        if version != self.weights_version:
+            cause = (
+                f"{rank} loaded weights of version {version}, and other ranks "
+                f"{self.weights_version}: the checkpoint changed, or differs between machines; "
+                "give every machine the same files"
+            )
+            self._fail(instance, cause)
+            return
+        if shared_as and self._held_weights:
+            await self._held_weights.hold(shared_as)
+        rank.loaded = loaded
+        self._on_loaded(instance)
 
     def _on_loaded(self, instance: Supervised) -> None:
         loaded = [rank.loaded for rank in instance.ranks if rank.loaded]

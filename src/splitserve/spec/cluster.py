@@ -43,6 +43,7 @@ class Terms(msgspec.Struct, frozen=True, kw_only=True):
     protocol: int = PROTOCOL_VERSION
     quantization: str | None = None
     model: str
+    weights_version: str | None = None
     dtype: str | None
     block_size: int
     kv_format: str | None = None
@@ -56,7 +57,7 @@ class Terms(msgspec.Struct, frozen=True, kw_only=True):
         for field in Fingerprint.__struct_fields__:
             wanted, given = getattr(self, field), getattr(offered, field)
             if None not in (wanted, given) and wanted != given:
-                name = "model digest" if field == "model" else field
+                name = _NAMES.get(field, field)
                 return f"its {name} is {given}, and that of {whose} is {wanted}; {_CURES[field]}"
         return None
 
@@ -72,10 +73,12 @@ class Answer(msgspec.Struct, frozen=True, tag=True):
     members: tuple[InstanceInfo, ...] = ()  # only for whoever asked
 
 
+_NAMES = {"model": "model digest", "weights_version": "weights version"}
 _CURES = {
     "protocol": "install the same version of splitserve on both",
     "quantization": "give both the same checkpoint and --quantization",
     "model": "give both the same checkpoint",
+    "weights_version": "give both copies of the same checkpoint files",
     "dtype": "give both the same --dtype",
     "block_size": "give both the same --block-size",
     "kv_format": "give both the same --backend",

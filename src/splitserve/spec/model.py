@@ -89,5 +89,6 @@ class ModelSource(msgspec.Struct, frozen=True, kw_only=True):
     stored_dtype: DType
     eos_token_ids: tuple[int, ...]
     digest: str  # of the config and a sample of the weights; not of the name, path or options
+    stamp: str = ""  # of the weight files here, as they were found; see `models/version.py`
     dummy_weights: bool = False
     download_dir: str | None = None

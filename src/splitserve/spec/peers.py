@@ -30,7 +30,8 @@ class Fingerprint(msgspec.Struct, frozen=True, kw_only=True):
 
     protocol: int = PROTOCOL_VERSION
     quantization: str = "none"
-    model: str
+    model: str  # its digest, which is known before anything loads
+    weights_version: str = ""  # of every byte that was loaded; empty for a simulated instance
     dtype: DType
     block_size: int
     kv_format: str

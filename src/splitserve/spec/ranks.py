@@ -82,6 +82,11 @@ class Contact(msgspec.Struct, frozen=True, kw_only=True):
     group_store: Address | None = None  # across machines or devices, on the first rank to share it
 
 
+class LoadedWeights(NamedTuple):
+    version: str  # of what the rank holds
+    shared_as: str | None = None  # the name by which others on its machine can get them
+
+
 class _Message(msgspec.Struct, frozen=True, tag=True, array_like=True):
     pass
 
@@ -101,6 +106,7 @@ class Loaded(_Message, frozen=True):
     kv_format: str
     num_blocks: int
     endpoint: KvEndpoint
+    weights: LoadedWeights
     shared_cores: SharedCores | None = None
 
 
@@ -123,6 +129,7 @@ class Crashed(_Message, frozen=True):
 
 class Roster(_Message, frozen=True):
     contacts: list[Contact]  # by rank
+    weights_version: str | None = None  # the only one that may be loaded, once any rank has loaded
 
 
 class Drain(_Message, frozen=True):

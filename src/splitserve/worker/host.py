@@ -2,8 +2,7 @@
 
 from collections.abc import Callable
 
-from splitserve.backends.base import BackendSetup, Collective, Floats
-from splitserve.backends.registry import make_host_backend
+from splitserve.backends.base import Backend, BackendSetup, Collective, Floats
 from splitserve.spec.kv import PoolShape
 from splitserve.spec.network import Network
 from splitserve.spec.plan import StepPlan
@@ -69,10 +68,13 @@ class HostKv:
 
 
 def load_on_host(
-    launch: RankLaunch, collective: Collective | None, pipeline: Pipeline[Floats]
+    launch: RankLaunch,
+    collective: Collective | None,
+    pipeline: Pipeline[Floats],
+    make_backend: Callable[[BackendSetup], Backend[Floats]],
 ) -> Worker[Floats]:
     settings = launch.instance
-    setup, build_model = describe(launch)
+    setup, _ = describe(launch)
     assert settings.num_blocks is not None
     memory = HostKv(
         setup.pool_shape(settings.num_blocks + SPARE_BLOCKS),
@@ -83,7 +85,7 @@ def load_on_host(
     on_host = BackendSetup(
         **vars(setup), kv=memory.pool.array, threads=launch.threads, collective=collective
     )
-    backend = make_host_backend(settings.backend, on_host, build_model)
+    backend = make_backend(on_host)
     kv = RankKv(setup.model, setup.shard, memory, transports)
     kv.show_pattern()
     return Worker(setup.shard, backend, kv, pipeline)

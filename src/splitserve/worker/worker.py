@@ -2,14 +2,15 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Generic, Protocol, cast
+from typing import Any, Generic, Protocol, cast
 
 from splitserve.backends.base import Backend, ModelBuilder, ModelSetup, Rows
 from splitserve.models.checkpoint import open_weights
 from splitserve.models.decoder import Decoder
+from splitserve.models.ops import Ops
 from splitserve.spec.geometry import Shard, shard_of
 from splitserve.spec.plan import Pick, StepPlan
-from splitserve.spec.ranks import RankLaunch
+from splitserve.spec.ranks import LoadedWeights, RankLaunch
 from splitserve.worker.kv import RankKv
 from splitserve.worker.picking import NO_PICKS, Picker, Picks
 
@@ -34,6 +35,7 @@ class Worker(Generic[Rows]):
     kv: RankKv
     pipeline: Pipeline[Rows]
     picker: Picker = field(default_factory=Picker)
+    weights: LoadedWeights | None = None  # known once all has loaded
 
     def step(self, plan: StepPlan) -> Callable[[], list[Pick]]:
         """Begin a step. The result waits until it is complete, and gives its tokens.
@@ -77,4 +79,9 @@ def describe(launch: RankLaunch) -> tuple[ModelSetup, ModelBuilder]:
         max_step_tokens=settings.max_step_tokens,
         max_step_chunks=min(settings.max_running, settings.max_step_tokens),
     )
-    return setup, lambda ops: Decoder(ops, model, shard, open_weights(settings.model))
+
+    def build_model(ops: Ops[Any]) -> Decoder[Any]:
+        weights = open_weights(settings.model)
+        return Decoder(ops, weights.spec, shard, weights)
+
+    return setup, build_model

@@ -61,11 +61,13 @@ class RowBuffer(Buffer):
     def array(self) -> NDArray[np.float32]:
         """A view of every row that the buffer has room for."""
 
-class Program:
-    def __init__(self, isa: str, dtype: DType, limits: Limits, pool: ThreadPool) -> None: ...
+class Packer:
+    """Fills an empty memfd. Packing returns the matrix's offset there."""
+
+    def __init__(self, fd: int, dtype: DType, pool: ThreadPool) -> None: ...
     def pack(
         self, parts: Sequence[tuple[NDArray[Any], DType, NDArray[np.float32] | None]], gated: bool
-    ) -> Matrix:
+    ) -> int:
         """Each part is its weights as unsigned integers, their real type, and a bias."""
 
     def pack_codes(
@@ -74,9 +76,18 @@ class Program:
         gated: bool,
         code_bits: int,
         run_lengths: Sequence[int],
-    ) -> Matrix:
+    ) -> int:
         """Each part is its codes, their `[runs, outputs]` headers, and a bias."""
 
+    def finish(self) -> None:
+        """Unmap the file, so that it can be sealed."""
+
+class FileView:
+    def matrix(self, offset_bytes: int) -> Matrix: ...
+
+class Program:
+    def __init__(self, isa: str, dtype: DType, limits: Limits, pool: ThreadPool) -> None: ...
+    def map_weights(self, fd: int, size_bytes: int) -> FileView: ...
     def rows(self, width: int, per_draw: bool) -> RowBuffer: ...
     def operands(self, width: int, per_draw: bool) -> OperandBuffer: ...
     def embed(

@@ -7,15 +7,21 @@ from splitserve.backends.cpu import _native
 from splitserve.backends.cpu.isa import chosen_isa
 from splitserve.backends.cpu.limits import check_supported
 from splitserve.backends.cpu.recorder import Recorder
+from splitserve.backends.cpu.weights import MappedWeights, pack_weights
 from splitserve.backends.scores import with_scores
 from splitserve.spec.errors import ConfigError
 from splitserve.spec.plan import Chunk, Draw, Pick
 
 
 class NativeBackend:
-    """Implements `Backend`."""
+    """Implements `Backend`.
 
-    def __init__(self, setup: BackendSetup, build_model: ModelBuilder) -> None:
+    `weights_fd` is a file from `pack_weights`. With one, `build_model` need give no real weights.
+    """
+
+    def __init__(
+        self, setup: BackendSetup, build_model: ModelBuilder, weights_fd: int | None = None
+    ) -> None:
         check_supported(setup.model, setup.block_size)
         if setup.dtype == "float16":
             raise ConfigError("the native back end has no float16 kernels; use --dtype bfloat16")
@@ -31,7 +37,12 @@ class NativeBackend:
             block_size=setup.block_size,
         )
         self._program = _native.Program(self._isa, _native.DType[setup.dtype], limits, self._pool)
-        recorder = Recorder(self._program, setup)
+        if weights_fd is None:
+            with pack_weights(setup, build_model, setup.threads) as file:
+                weights = MappedWeights(self._program, file.fileno())
+        else:
+            weights = MappedWeights(self._program, weights_fd)
+        recorder = Recorder(self._program, setup, weights)
         result: _native.RowBuffer = build_model(recorder)()
         self._input = recorder.first_residual.array()
         self._output = result.array()

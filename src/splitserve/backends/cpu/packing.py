@@ -1,28 +1,20 @@
 """Handing matrices to the kernels, in the layouts that `csrc/kernels/formats.h` describes."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from splitserve.backends.cpu._native import (
-    LONGEST_RUN,
-    STRIP,
-    ZERO_POINT_BITS,
-    DType,
-    Matrix,
-    Program,
-)
+from splitserve.backends.cpu._native import LONGEST_RUN, STRIP, ZERO_POINT_BITS, DType, Packer
 from splitserve.models.ops import Linear, Quantized
 
 _PADDING = -1
 
 
-@dataclass(frozen=True)
-class Packed:
-    matrix: Matrix
+class Packed(msgspec.Struct, frozen=True, array_like=True):
+    offset_bytes: int  # in the file of packed weights
     order: list[int] | None  # the inputs that it wants, if not as they come; -1 stands for a zero
 
 
@@ -63,18 +55,18 @@ def are_alike(first: Linear, second: Linear) -> bool:
     return isinstance(ours, Quantized) == isinstance(theirs, Quantized)
 
 
-def pack(program: Program, parts: Sequence[Linear], *, gated: bool = False) -> Packed:
+def pack(packer: Packer, parts: Sequence[Linear], *, gated: bool = False) -> Packed:
     """The parts are alike."""
     first = parts[0].weight
     if not isinstance(first, Quantized):
-        return Packed(program.pack([_floats(part) for part in parts], gated), None)
+        return Packed(packer.pack([_floats(part) for part in parts], gated), None)
     runs = _Runs(first.groups)
     described = []
     for part in parts:
         assert isinstance(part.weight, Quantized)
         described.append((runs.codes(part.weight), runs.headers(part.weight), _bias(part)))
-    matrix = program.pack_codes(described, gated, first.bits, runs.lengths)
-    return Packed(matrix, None if runs.order is None else runs.order.tolist())
+    offset_bytes = packer.pack_codes(described, gated, first.bits, runs.lengths)
+    return Packed(offset_bytes, None if runs.order is None else runs.order.tolist())
 
 
 def _floats(part: Linear) -> tuple[NDArray[Any], DType, NDArray[np.float32] | None]:

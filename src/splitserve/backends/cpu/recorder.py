@@ -8,24 +8,27 @@ its KV, only the rows that draw a token go on.
 from collections.abc import Callable
 from functools import cache, cached_property
 
-import numpy as np
-
 from splitserve.backends.base import BackendSetup
 from splitserve.backends.cpu import _native
 from splitserve.backends.cpu._native import Activation, OperandBuffer, Program, RowBuffer
-from splitserve.backends.cpu.packing import Packed, are_alike, pack
+from splitserve.backends.cpu.weights import MappedMatrix, MappedWeights
 from splitserve.models.ops import HeadNorms, Linear, Norm, Quantized, Weight
 
 
 class Recorder:
-    """Implements `Ops`. Its activations are rows, or operands where a matmul reads them next."""
+    """Implements `Ops`. Its activations are rows, or operands where a matmul reads them next.
 
-    def __init__(self, program: Program, setup: BackendSetup) -> None:
+    It reads no weight that it is given. Each op takes the entry that `WeightPacker` made for the
+    same call, so a rank that maps packed weights needs no checkpoint.
+    """
+
+    def __init__(self, program: Program, setup: BackendSetup, weights: MappedWeights) -> None:
+        self._weights = weights
         self._program = program
         self._setup = setup
         self._model = setup.model
         self._shard = setup.shard
-        self._token_table: Packed | None = None
+        self._token_table: MappedMatrix | None = None
         # The role keeps apart buffers of one shape that are in use at the same time.
         self._rows = cache(lambda role, width, per_draw: program.rows(width, per_draw))
         self._operands = cache(lambda role, width, per_draw: program.operands(width, per_draw))
@@ -34,13 +37,12 @@ class Recorder:
     def embedding(
         self, tokens: Weight, positions: Weight | None, projection: Linear | None = None
     ) -> Callable[[], RowBuffer]:
-        table = self._token_table = self._pack(Linear(tokens))
-        widening = None if projection is None else self._pack(projection)
-        learned = None
-        if positions is not None and self._shard.tp_rank == 0:
-            learned = self._pack(Linear(positions)).matrix
+        matrices = self._weights.take("embedding").matrices
+        table = self._token_table = matrices["tokens"]
+        widening = matrices.get("projection")
+        learned = matrices["positions"].matrix if "positions" in matrices else None
         program, first_token, residual = self._program, self._shard.vocab.start, self.first_residual
-        width = tokens.shape[1]
+        width = self._model.table_width
 
         def record() -> RowBuffer:
             if widening is None:
@@ -50,7 +52,8 @@ class Recorder:
                 program.embed(table.matrix, first_token, None, narrow)
                 if learned is not None:
                     program.embed(None, 0, learned, residual)
-                self._project(self.norm(None)(narrow), widening, residual, add=learned is not None)
+                operand = self._normalising(self._describe([], []))(narrow)
+                self._project(operand, widening, residual, add=learned is not None)
             return self._summed(residual)
 
         return record
@@ -59,8 +62,9 @@ class Recorder:
         return lambda: self.first_residual
 
     def norm(self, norm: Norm | None) -> Callable[[RowBuffer], OperandBuffer]:
-        described = self._describe(norm)
+        return self._normalising(self._take_norm())
 
+    def _normalising(self, described: _native.Norm) -> Callable[[RowBuffer], OperandBuffer]:
         def record(x: RowBuffer) -> OperandBuffer:
             output = self._operands("normalised", x.width, x.per_draw)
             self._program.normalise(x, described, output)
@@ -69,7 +73,7 @@ class Recorder:
         return record
 
     def residual_norm(self, norm: Norm) -> Callable[[RowBuffer], RowBuffer]:
-        described = self._describe(norm)
+        described = self._take_norm()
 
         def record(x: RowBuffer) -> RowBuffer:
             self._program.normalise_in_place(x, described)
@@ -78,7 +82,7 @@ class Recorder:
         return record
 
     def projection(self, whole: Linear) -> Callable[[OperandBuffer], RowBuffer]:
-        weights = self._pack(whole)
+        weights = self._weights.take("projection").matrices["whole"]
 
         def record(x: OperandBuffer) -> RowBuffer:
             output = self._rows("projection", weights.matrix.outputs, x.per_draw)
@@ -96,14 +100,10 @@ class Recorder:
         head_norms: HeadNorms | None = None,
         window: int | None = None,
     ) -> Callable[[OperandBuffer], OperandBuffer]:
-        if are_alike(query, key) and are_alike(query, value):
-            parts = [self._pack(query, key, value)]
-        else:
-            parts = [self._pack(part) for part in (query, key, value)]
+        entry = self._weights.take("attention")
+        parts = list(entry.matrices.values())
         model, heads = self._model, self._shard.heads
         is_last = self._shard.layers[layer] == model.num_layers - 1
-        query_norm = _listed(head_norms.query if head_norms else None)
-        key_norm = _listed(head_norms.key if head_norms else None)
 
         def record(x: OperandBuffer) -> OperandBuffer:
             projected = self._rows("projected", sum(part.matrix.outputs for part in parts), False)
@@ -124,8 +124,8 @@ class Recorder:
                 group_offset=heads.start % model.group_size,
                 scale=model.attention_scale,
                 window=window and min(window, self._setup.max_model_len),
-                query_norm=query_norm,
-                key_norm=key_norm,
+                query_norm=entry.vector("query_norm"),
+                key_norm=entry.vector("key_norm"),
                 norm_epsilon=model.norm_eps,
             )
             return output
@@ -135,10 +135,8 @@ class Recorder:
     def activated(
         self, up: Linear, gate: Linear | None
     ) -> Callable[[OperandBuffer], OperandBuffer]:
-        if gate is not None and are_alike(gate, up):
-            lone_gate, weights = None, self._pack(gate, up, gated=True)
-        else:
-            lone_gate, weights = None if gate is None else self._pack(gate), self._pack(up)
+        matrices = self._weights.take("activated").matrices
+        lone_gate, weights = matrices.get("gate"), matrices["up"]
         activation, width = Activation[self._model.activation], weights.matrix.outputs
 
         def record(x: OperandBuffer) -> OperandBuffer:
@@ -155,7 +153,7 @@ class Recorder:
         return record
 
     def residual(self, projection: Linear) -> Callable[[RowBuffer, OperandBuffer], RowBuffer]:
-        weights = self._pack(projection)
+        weights = self._weights.take("residual").matrices["projection"]
 
         def record(residual: RowBuffer, x: OperandBuffer) -> RowBuffer:
             if x.per_draw:
@@ -170,7 +168,7 @@ class Recorder:
         return self._drawn
 
     def logits(self, head: Weight | Quantized | None) -> Callable[[OperandBuffer], RowBuffer]:
-        weights = self._token_table if head is None else self._pack(Linear(head))
+        weights = self._weights.take("logits").matrices.get("head", self._token_table)
         assert weights is not None, "tied logits come after the embedding"
 
         def record(x: OperandBuffer) -> RowBuffer:
@@ -214,13 +212,10 @@ class Recorder:
         self._program.call(part, lambda rows: group.gather(columns[:rows], array[:rows]))
         return whole
 
-    def _pack(self, *parts: Linear, gated: bool = False) -> Packed:
-        return pack(self._program, parts, gated=gated)
-
     def _project(
         self,
         x: OperandBuffer,
-        weights: Packed,
+        weights: MappedMatrix,
         output: RowBuffer,
         *,
         add: bool = False,
@@ -228,18 +223,16 @@ class Recorder:
     ) -> None:
         self._program.project(self._ordered(x, weights), weights.matrix, add, output, first_column)
 
-    def _ordered(self, x: OperandBuffer, weights: Packed) -> OperandBuffer:
+    def _ordered(self, x: OperandBuffer, weights: MappedMatrix) -> OperandBuffer:
         if weights.order is None:
             return x
         ordered = self._operands("ordered", len(weights.order), x.per_draw)
         self._program.reorder(x, weights.order, ordered)
         return ordered
 
-    def _describe(self, norm: Norm | None) -> _native.Norm:
-        weight, bias = (None, None) if norm is None else (norm.weight, norm.bias)
-        model = self._model
-        return _native.Norm(_listed(weight), _listed(bias), model.norm_eps, model.norm == "layer")
+    def _take_norm(self) -> _native.Norm:
+        entry = self._weights.take("norm")
+        return self._describe(entry.vector("weight"), entry.vector("bias"))
 
-
-def _listed(weight: Weight | None) -> list[float]:
-    return [] if weight is None else weight.astype(np.float32).tolist()
+    def _describe(self, weight: list[float], bias: list[float]) -> _native.Norm:
+        return _native.Norm(weight, bias, self._model.norm_eps, self._model.norm == "layer")

@@ -25,6 +25,10 @@ logger = logging.getLogger("splitserve")
 
 _REAP_TIMEOUT_S = 10.0
 _MAX_LINE_BYTES = 4096
+_SIGNAL_HINTS = {
+    "SIGKILL": " (the system sends that when memory runs out)",
+    "SIGBUS": " (the system sends that if the checkpoint changed while it was loading)",
+}
 
 
 class LocalLauncher:
@@ -141,5 +145,4 @@ def _describe_exit(code: int, last_line: str) -> str:
     if code >= 0:
         return f"exited with status {code}" + (f": {last_line}" if last_line else "")
     name = next((known.name for known in signal.Signals if known == -code), f"signal {-code}")
-    hint = " (the system sends that when memory runs out)" if name == "SIGKILL" else ""
-    return f"was killed by {name}{hint}"
+    return f"was killed by {name}{_SIGNAL_HINTS.get(name, '')}"

@@ -1,0 +1,54 @@
+"""Getting a rank's packed weights from another process on the machine, or else packing them."""
+
+from typing import BinaryIO
+
+import msgspec
+import numpy as np
+
+from splitserve.backends.cpu.weights import pack_weights, packing_format
+from splitserve.models.ops import Linear, Norm, Weight
+from splitserve.models.version import read_unchanged
+from splitserve.spec.ranks import RankLaunch
+from splitserve.transport.shared_files import SharedFile, fetch_or_make, name_for
+from splitserve.worker.worker import describe
+
+_NOTHING = np.empty((0, 0), np.float32)
+
+
+class BlankWeights:
+    """Implements `Weights`, for a back end that has them packed already."""
+
+    def table(self, name: str, rows: range | None = None) -> Weight:
+        return _NOTHING
+
+    def norm(self, name: str, layer: int | None = None) -> Norm:
+        return Norm(_NOTHING)
+
+    def linear(
+        self,
+        name: str,
+        layer: int | None = None,
+        *,
+        outputs: range | None = None,
+        inputs: range | None = None,
+    ) -> Linear:
+        return Linear(_NOTHING)
+
+
+def shared_weights(launch: RankLaunch, expected_version: str | None) -> tuple[str, SharedFile]:
+    """Returns their name, and their file, whose label is their version."""
+    settings, token = launch.instance, launch.network.token
+    source = settings.model
+    # The stamp is that of the files as they were found, so a replacement asks for the originals.
+    checkpoint = (source.digest, source.stamp, source.spec)
+    key = (packing_format(), checkpoint, settings.dtype, settings.layout, launch.rank)
+    name = name_for(msgspec.msgpack.encode(key), token)
+    # Instances that share these cores are waiting for the same weights.
+    threads = launch.shared_cores.threads if launch.shared_cores else launch.threads
+
+    def pack() -> tuple[BinaryIO, str]:
+        return read_unchanged(
+            source, expected_version, lambda: pack_weights(*describe(launch), threads)
+        )
+
+    return name, fetch_or_make(name, token, pack)
