@@ -1,6 +1,7 @@
-"""What the default server's second instance costs in memory, after both have served requests.
+"""What the default server's second instance costs in memory, after it has served requests.
 
-Memory is the sum of PSS over a server's processes, which counts a shared page once.
+Memory is the sum of PSS over a server's processes, which counts a shared page once. Under a
+light load `auto` may leave one instance idle, so `--mode split` shows the cost when both work.
 """
 
 import argparse
@@ -36,12 +37,11 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--rounds", type=int, default=2, help=f"of {STREAMS} requests at once")
     args = parser.parse_args()
-    totals = []
-    for name, flags in (("--instances 1", ("--instances", "1")), ("no flags", ())):
-        parts = memory_mib(args.model, args.rounds, *flags)
-        totals.append(sum(parts))
-        print(f"{name}: {sum(parts):.0f} MiB ({' + '.join(f'{part:.0f}' for part in parts)})")
-    print(f"the difference: {totals[1] - totals[0]:.0f} MiB; the target is at most {TARGET_MIB}")
+    alone = sum(memory_mib(args.model, args.rounds, "--instances", "1"))
+    print(f"--instances 1: {alone:.0f} MiB; the default's target is at most {TARGET_MIB} more")
+    for flags in ((), ("--mode", "split")):
+        total = sum(memory_mib(args.model, args.rounds, *flags))
+        print(f"{' '.join(flags) or 'no flags'}: {total:.0f} MiB, {total - alone:.0f} more")
 
 
 if __name__ == "__main__":

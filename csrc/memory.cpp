@@ -71,7 +71,7 @@ Mapping::Mapping(size_t size_bytes)
 
 Mapping::Mapping(int fd, size_t offset_bytes, size_t size_bytes, bool writable)
     : Mapping(size_bytes) {
-  // Before Linux 6.7, a sealed file can only be mapped privately. Its pages are shared all the same.
+  // Before Linux 6.7, a sealed file can only be mapped privately. Its pages are still shared.
   const int protection = writable ? PROT_READ | PROT_WRITE : PROT_READ;
   const int flags = (writable ? MAP_SHARED : MAP_PRIVATE) | MAP_FIXED;
   check(mmap(data_, size_bytes, protection, flags, fd, offset_bytes) != MAP_FAILED,

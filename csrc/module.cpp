@@ -170,7 +170,9 @@ void bind_data(nb::module_& m) {
            "step_tokens"_a, "step_chunks"_a, "blocks"_a, "block_size"_a);
   nb::class_<Norm>(m, "Norm").def(nb::init<std::vector<float>, std::vector<float>, float, bool>(),
                                   "weight"_a, "bias"_a, "epsilon"_a, "centre"_a);
-  nb::class_<Matrix>(m, "Matrix").def_ro("outputs", &Matrix::outputs);
+  nb::class_<Matrix>(m, "Matrix")
+      .def_ro("inputs", &Matrix::inputs)
+      .def_ro("outputs", &Matrix::outputs);
   nb::class_<Buffer>(m, "Buffer")
       .def_ro("width", &Buffer::width)
       .def_ro("per_draw", &Buffer::per_draw);

@@ -8,6 +8,9 @@ from pathlib import Path
 import pytest
 from safetensors.numpy import load_file, save_file
 
+from splitserve.models.source import find_model
+from splitserve.models.version import weights_version
+from splitserve.spec.errors import WorkerError
 from tests.support.checkpoints import make_llama
 from tests.support.engine import Engine, random_prompt
 from tests.support.oracle import oracle
@@ -103,9 +106,6 @@ def test_ranks_with_the_same_shard_map_one_sealed_copy_until_the_deployment_clos
 
 
 def test_every_layout_and_copy_reports_the_version_of_the_files(tiny_llama, weights):
-    from splitserve.models.source import find_model
-    from splitserve.models.version import weights_version
-
     with Engine(weights.parent, prefill_tp=2) as engine:
         members = engine.deployment._members.values()
         versions = {member.info.fingerprint.weights_version for member in members}
@@ -123,13 +123,9 @@ def test_a_replacement_that_reads_the_files_takes_only_the_originals(
             file.write(other_weights.read_bytes())
         assert engine.generate([PROMPT[:4]], 2) == expected
         kill(engine, *engine.status().instances)
-
-        def outcome():
-            [instance] = engine.status().instances
-            assert instance.state != "ready"
-            return "the checkpoint changed" in instance.error
-
-        wait_until(outcome, "the replacement to be refused", 90)
+        for _ in ("one that waits for the replacement", "one that comes after its failure"):
+            with pytest.raises(WorkerError, match="the checkpoint changed"):
+                engine.generate([PROMPT[:4]], 2)
         weights.write_bytes(original)
         wait_until_ready(engine)
         assert engine.generate([PROMPT[:4]], 2) == expected

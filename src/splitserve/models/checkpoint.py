@@ -125,7 +125,8 @@ class Checkpoint:
             if parts[0].dtype != parts[1].dtype:
                 parts = [part.astype(np.float32) for part in parts]
             # As bits: it is faster, and a NaN equals itself.
-            if not np.array_equal(*(part.view(f"u{part.itemsize}") for part in parts)):
+            bits = f"u{parts[0].itemsize}"
+            if not np.array_equal(parts[0].view(bits), parts[1].view(bits)):
                 return False
         return True
 

@@ -90,7 +90,8 @@ class Deployment(Router):
         ]
 
     def _expects_an_instance(self) -> bool:
-        return self._is_started and self._config.restart and not self._closing
+        can_load = not all(each.lacks_checkpoint for each in self._supervisor.instances.values())
+        return self._is_started and self._config.restart and can_load and not self._closing
 
     def _on_usable(self, instance: InstanceInfo) -> None:
         self._changed.set()
@@ -105,14 +106,15 @@ class Deployment(Router):
 
     def _on_change(self, instance: Supervised) -> None:
         self._changed.set()
-        if self._terms is None or instance.info is None:
+        if self._terms is None:
             return
-        if instance.state == "ready":
+        if instance.state == "ready" and instance.info:
             if objection := self._terms.objection(instance.info.fingerprint, "the others"):
                 self._supervisor.suspect(instance.info, f"{instance.info.id}: {objection}")
             else:
                 self._add(instance.info)
         elif instance.error:
-            self._remove(instance.info, instance.error)
+            if instance.info:
+                self._remove(instance.info, instance.error)
             if not self._members and not self._expects_an_instance():
                 self._fail_all(instance.error)

@@ -20,7 +20,7 @@ from splitserve.runtime.executor import Executor, MessagePipeline
 from splitserve.runtime.leader import Leader
 from splitserve.runtime.switchboard import Switchboard
 from splitserve.spec import ranks
-from splitserve.spec.errors import PeerError, SplitserveError
+from splitserve.spec.errors import ModelError, PeerError, SplitserveError
 from splitserve.spec.messages import Message
 from splitserve.spec.peers import Address
 from splitserve.spec.plan import Compile, Forget
@@ -123,7 +123,9 @@ class Rank:
         if not isinstance(error, SplitserveError):
             traceback.print_exception(error)
             cause = f"{type(error).__name__}: {error}"
-        self._report(ranks.Crashed(cause, blames_peer=isinstance(error, PeerError)))
+        self._report(
+            ranks.Crashed(cause, isinstance(error, PeerError), isinstance(error, ModelError))
+        )
         self._end("")
 
     def _end(self, cause: str) -> None:

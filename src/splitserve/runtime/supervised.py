@@ -34,6 +34,7 @@ class Supervised:
     restarts: int = 0
     short_runs: int = 0  # in a row, before this one
     error: str | None = None  # why it failed, or why the run that it replaces did
+    lacks_checkpoint: bool = False  # that error is that the original weights can't be read
     state: InstanceState = "starting"
     info: InstanceInfo | None = None
     began_at: float = field(default_factory=time.monotonic)
@@ -56,6 +57,7 @@ class Supervised:
         hello, settings = self.ranks[0].hello, self.settings
         assert hello is not None
         self.state, self.error, self.ready_at = "ready", None, time.monotonic()
+        self.lacks_checkpoint = False
         kv_tokens = loaded[0].num_blocks * settings.block_size
         self.info = InstanceInfo(
             id=settings.id,

@@ -174,7 +174,9 @@ class Supervisor:
                 rank.blames_peer = True
                 self._suspect(instance, f"{rank} failed: {cause}")
             case ranks.Crashed(cause):
-                self._fail(instance, f"{rank} failed: {cause}")
+                self._fail(
+                    instance, f"{rank} failed: {cause}", lacks_checkpoint=message.blames_checkpoint
+                )
 
     def _on_hello(self, link: Link, hello: ranks.Hello) -> None:
         instance = self.instances.get(hello.id.instance)
@@ -202,7 +204,7 @@ class Supervisor:
                 f"{self.weights_version}: the checkpoint changed, or differs between machines; "
                 "give every machine the same files"
             )
-            self._fail(instance, cause)
+            self._fail(instance, cause, lacks_checkpoint=True)
             return
         if shared_as and self._held_weights:
             await self._held_weights.hold(shared_as)
@@ -245,10 +247,11 @@ class Supervisor:
         """Fail an instance for a symptom, unless the cause behind it is reported first."""
         asyncio.get_running_loop().call_later(_ROOT_CAUSE_WAIT_S, self._fail, instance, cause)
 
-    def _fail(self, instance: Supervised, cause: str) -> None:
+    def _fail(self, instance: Supervised, cause: str, *, lacks_checkpoint: bool = False) -> None:
         if instance.has_ended:
             return
         instance.state, instance.error = "failed", cause
+        instance.lacks_checkpoint = lacks_checkpoint
         self._launcher.kill(instance.settings.id)
         for rank in instance.ranks:
             if self._switchboard and rank.link is not None and self._by_link.pop(rank.link, None):
@@ -274,7 +277,9 @@ class Supervisor:
                     await asyncio.sleep(_WATCH_S / 4)
         if not self._restarts:
             return
-        fresh = Supervised(failed.settings, failed.restarts + 1, short_runs, failed.error)
+        fresh = Supervised(
+            failed.settings, failed.restarts + 1, short_runs, failed.error, failed.lacks_checkpoint
+        )
         self.instances[name] = fresh
         try:
             await self._launcher.relaunch(name)

@@ -122,6 +122,7 @@ class Notice(_Message, frozen=True):
 class Crashed(_Message, frozen=True):
     cause: str
     blames_peer: bool  # likely an effect of another rank's failure
+    blames_checkpoint: bool = False  # so a replacement will fail too, until the files are put right
 
 
 # Supervisor to rank

@@ -47,6 +47,8 @@ class Norm:
 
 class Matrix:
     @property
+    def inputs(self) -> int: ...
+    @property
     def outputs(self) -> int: ...
 
 class Buffer:

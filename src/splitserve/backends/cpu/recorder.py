@@ -42,7 +42,7 @@ class Recorder:
         widening = matrices.get("projection")
         learned = matrices["positions"].matrix if "positions" in matrices else None
         program, first_token, residual = self._program, self._shard.vocab.start, self.first_residual
-        width = self._model.table_width
+        width = table.matrix.inputs
 
         def record() -> RowBuffer:
             if widening is None:
