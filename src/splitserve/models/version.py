@@ -62,12 +62,13 @@ def read_unchanged(
         return read(), _hash(source.digest)
     files, stamp = _look_at(source)
     if stamp != source.stamp and expected is None:
-        raise _changed(source, "while it was loading")
+        raise _changed(source, files, "while it was loading")
     hashing = in_background(partial(_version, source, files, stamp), "hash")
 
     def checked_version() -> str:
         if expected not in (None, version := hashing.result()):
-            raise _changed(source, f"since it was loaded (version {version}, not {expected})")
+            how = f"since it was loaded (version {version}, not {expected})"
+            raise _changed(source, files, how)
         return version
 
     try:
@@ -84,17 +85,19 @@ def _look_at(source: ModelSource) -> tuple[list[Path], str]:
         files = weight_files(Path(source.folder))
         return files, stamp_of(files)
     except ModelError as error:
-        raise _changed(source, f"and can't be read ({str(error).partition(';')[0]})") from None
+        raise _changed(source, [], f"and can't be read ({str(error).partition(';')[0]})") from None
 
 
 def _require_stamp(source: ModelSource, stamp: str) -> None:
-    if _look_at(source)[1] != stamp:
-        raise _changed(source, "while it was loading")
+    files, now = _look_at(source)
+    if now != stamp:
+        raise _changed(source, files, "while it was loading")
 
 
-def _changed(source: ModelSource, how: str) -> ModelError:
+def _changed(source: ModelSource, files: Sequence[Path], how: str) -> ModelError:
+    where = files[0] if len(files) == 1 else source.folder
     return ModelError(
-        f"{source.folder}: the checkpoint changed {how}; put the original files back, or start "
+        f"{where}: the checkpoint changed {how}; put the original files back, or start "
         "again to serve the new ones"
     )
 
