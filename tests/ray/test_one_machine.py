@@ -7,6 +7,7 @@ import signal
 import psutil
 import pytest
 
+from tests.engine.test_weights import mapped_weights
 from tests.ray.cluster import outcome, refusal
 from tests.support.server import wait_until
 
@@ -35,6 +36,8 @@ def test_a_local_cluster_stays_on_loopback_and_ends_with_a_killed_program(
         assert outcome(driver)["tokens"] == right_tokens
         assert "starting a new local Ray cluster" in driver.log
         assert "node 127.0.0.1: prefill-0 rank 0, decode-0 rank 0" in driver.log
+        prefill, decode = (each["pids"][0] for each in outcome(driver)["instances"])
+        assert mapped_weights(prefill) == mapped_weights(decode)
         # With none of Ray in the user's process, its signal handlers are its own.
         assert not [
             m.path for m in psutil.Process(driver.process.pid).memory_maps() if "/ray/" in m.path
