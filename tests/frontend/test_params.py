@@ -10,7 +10,7 @@ NEVER_A_NUMBER = [math.nan, math.inf, -math.inf, True, "1", [1], 10**5000, -(10*
 BAD = {
     "temperature": [-0.1, 1e30, None, *NEVER_A_NUMBER],
     "top_k": [-2, 1.5, 2**31, *NEVER_A_NUMBER],
-    "top_p": [0, 1.01, *NEVER_A_NUMBER],
+    "top_p": [-0.01, 1.01, *NEVER_A_NUMBER],
     "seed": [2**64, -(2**63) - 1, 0.5, *NEVER_A_NUMBER],
     "presence_penalty": [2.1, -2.1, *NEVER_A_NUMBER],
     "frequency_penalty": [2.1, -2.1, *NEVER_A_NUMBER],
@@ -62,3 +62,7 @@ def test_values_reach_the_sampler_in_its_own_ranges():
 def test_numpy_numbers_become_plain_ones():
     params = SamplingParams(temperature=np.float32(0.5), max_tokens=np.int64(3))
     assert (type(params.temperature), type(params.max_tokens)) == (float, int)
+
+
+def test_a_top_p_of_zero_is_greedy_even_where_tokens_tie():
+    assert SamplingParams(top_p=0, temperature=2).sampling(7).temperature == 0

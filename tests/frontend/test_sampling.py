@@ -140,6 +140,18 @@ def test_unusable_defaults_are_left_out(tmp_path):
     assert read_defaults(str(tmp_path)) == Defaults({"top_p": 0.5})
 
 
+def test_each_key_that_changes_the_output_is_used_or_reported(tmp_path, caplog):
+    used = {"presence_penalty": 1.5, "frequency_penalty": -0.5, "stop_strings": ["\n"]}
+    keys = used | {"do_sample": False, "temperature": 0.7, "typical_p": 0.9, "num_beams": 1}
+    (tmp_path / "generation_config.json").write_text(json.dumps(keys))
+    expected = SamplingParams(
+        presence_penalty=1.5, frequency_penalty=-0.5, stop="\n", temperature=0
+    )
+    assert read_defaults(str(tmp_path)).params() == expected
+    [warning] = [record.message for record in caplog.records if record.levelname == "WARNING"]
+    assert "typical_p" in warning
+
+
 @pytest.mark.parametrize("source", ["auto", pytest.param("vllm", marks=pytest.mark.heavy)])
 def test_a_stream_with_no_parameters_follows_the_models_advice(tmp_path, source):
     model = make_llama(tmp_path, num_hidden_layers=1)

@@ -35,7 +35,7 @@ class SamplingParams:
     n: int = 1
     temperature: float = 1.0  # 0: greedy
     top_k: int = 0  # 0 or -1: no limit
-    top_p: float = 1.0
+    top_p: float = 1.0  # 0: greedy
     min_p: float = 0.0
     seed: int | None = None  # None or -1: a fresh one for each request
     presence_penalty: float = 0.0
@@ -68,8 +68,6 @@ class SamplingParams:
             "stop": _stop_strings(self.stop),
             "stop_token_ids": _stop_token_ids(self.stop_token_ids),
         }
-        if self.top_p == 0:
-            _refuse("top_p", "above 0", self.top_p)
         for name in _SWITCHES:
             if not isinstance(getattr(self, name), bool):
                 _refuse(name, "true or false", getattr(self, name))
@@ -92,8 +90,10 @@ class SamplingParams:
     def sampling(self, spare_seed: int, choice: int = 0) -> Sampling:
         """The part that the sampler needs. `spare_seed` serves if the caller gave none."""
         seed = spare_seed if self.seed is None else self.seed
+        # The least share would still draw among tokens that tie.
+        is_greedy = self.temperature < _GREEDY_BELOW or self.top_p == 0
         return Sampling(
-            temperature=0.0 if self.temperature < _GREEDY_BELOW else self.temperature,
+            temperature=0.0 if is_greedy else self.temperature,
             top_k=max(self.top_k, 0),
             top_p=max(self.top_p, _LEAST_TOP_P),
             min_p=self.min_p,
