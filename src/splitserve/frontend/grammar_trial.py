@@ -6,6 +6,7 @@ specification at a time. It exits when the socket closes.
 
 import contextlib
 import json
+import re
 import resource
 import signal
 import socket
@@ -26,6 +27,8 @@ _MAX_MEMORY_BYTES = 2 << 30
 _STACK_BYTES = 1 << 20
 # With no limit on white space, a small model can go on writing it until `max_tokens`.
 JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+# A character by its number, as JSON, Lark and regular expressions write it, or any other escape.
+_ESCAPE = re.compile(r"\\+(?:[xuU]\{(\w{1,6})\}|u(\w{4})|U(\w{8})|x(\w{2}))?")
 
 Form = Literal["json", "regex", "choice", "grammar", "lark"]
 
@@ -80,13 +83,21 @@ def _framed(frame: str, source: str) -> str:
     return json.dumps({"grammars": [{"lark_grammar": frame}, inner | {"name": "answer"}]})
 
 
+def _unescaped(escape: re.Match[str]) -> str:
+    try:
+        return chr(int(escape[escape.lastindex or 0], 16)).encode().decode()
+    except (ValueError, OverflowError):  # no number, or no whole character
+        return ""
+
+
 def _try(matchers: Matchers, specification: Specification) -> Verdict:
     try:
         source = _source(specification.form, specification.text)
         frame = specification.frame
         # Where only one text can follow, llguidance allows only its usual tokens. If that text
-        # spells a special token, it would allow that one alone, and then refuse it.
-        if matchers.spells_special_token(f"{frame}{specification.text}".replace("\\", "")):
+        # spells a special token, or holds SentencePiece's sign for a space, it would allow the
+        # wrong token alone, and then refuse it.
+        if not matchers.encodes_as_text(_ESCAPE.sub(_unescaped, f"{frame}{specification.text}")):
             frame = '%llguidance {"no_forcing": true}\n' + (frame or "start: @answer")
         if frame is not None:
             source = _framed(frame, source)

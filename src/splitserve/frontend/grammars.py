@@ -12,7 +12,9 @@ import zlib
 from collections import OrderedDict
 from collections.abc import Callable
 from hashlib import blake2b
-from typing import NoReturn
+from typing import Any, NoReturn
+
+import msgspec
 
 from splitserve.frontend import grammar_trial
 from splitserve.frontend.grammar_trial import Form, Specification, Verdict, receive, send
@@ -29,9 +31,39 @@ _TEXT_FORMS: tuple[Form, ...] = ("json", "regex", "grammar", "lark")
 
 
 def pack_lexicon(tokenizer_json: str, size: int, end_token_ids: tuple[int, ...]) -> Lexicon:
-    packed = zlib.compress(tokenizer_json.encode(), 1)
+    packed = zlib.compress(_lossless(tokenizer_json), 1)
     digest = blake2b(repr((size, end_token_ids)).encode() + packed, digest_size=16).hexdigest()
     return Lexicon(digest, size, end_token_ids, packed)
+
+
+def _lossless(tokenizer_json: str) -> bytes:
+    """The tokenizer without the steps that change a text, such as adding a space before it.
+
+    llguidance encodes the text that a grammar forces, from the middle of an output, and fails if
+    the tokens spell anything else.
+    """
+    parts: dict[str, Any] = msgspec.json.decode(tokenizer_json, type=dict[str, msgspec.Raw])
+    normalizer, splitter, added = (
+        msgspec.json.decode(parts[name]) for name in ("normalizer", "pre_tokenizer", "added_tokens")
+    )
+    spaces = [s for s in _steps(normalizer, "normalizers") if s.get("pattern") == {"String": " "}]
+    for step in _steps(splitter, "pretokenizers"):
+        if step["type"] == "ByteLevel":
+            step["add_prefix_space"] = False
+    return msgspec.json.encode(
+        parts
+        | {
+            "normalizer": {"type": "Sequence", "normalizers": spaces},
+            "pre_tokenizer": splitter,
+            "added_tokens": [token | {"lstrip": False, "rstrip": False} for token in added],
+        }
+    )
+
+
+def _steps(step: dict[str, Any] | None, key: str) -> list[dict[str, Any]]:
+    if step is None:
+        return []
+    return [each for part in step[key] for each in _steps(part, key)] if key in step else [step]
 
 
 class GrammarCompiler:

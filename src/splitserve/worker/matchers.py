@@ -33,8 +33,11 @@ class Matchers:
         matcher.compute_bitmask()  # the first is much the slowest
         return matcher
 
-    def spells_special_token(self, text: str) -> bool:
-        return any(map(self._tokenizer.is_special_token, self._tokenizer.tokenize_str(text)))
+    def encodes_as_text(self, text: str) -> bool:
+        """Whether its usual tokens are all ordinary ones, and spell it exactly."""
+        tokens = self._tokenizer.tokenize_str(text)
+        has_special = any(map(self._tokenizer.is_special_token, tokens))
+        return not has_special and self._tokenizer.decode_bytes(tokens) == text.encode()
 
 
 def failure(matcher: "LLMatcher") -> str | None:
