@@ -73,3 +73,29 @@ def test_a_missing_or_broken_tokenizer_is_refused_with_the_flag_to_use(folder, d
 def test_a_tokenizer_folder_that_does_not_exist_is_refused(tiny_llama, tmp_path):
     with pytest.raises(ModelError, match=r"--tokenizer .* is not a folder"):
         load(tiny_llama, tokenizer=tmp_path / "absent")
+
+
+@pytest.mark.parametrize(
+    ("family", "named"),
+    [
+        ("llama", "LlamaTokenizerFast"),
+        ("llama", "CodeLlamaTokenizer"),
+        ("llama", None),
+        ("mistral", "LlamaTokenizer"),
+        ("qwen2", "LlamaTokenizerFast"),
+    ],
+)
+def test_a_byte_level_file_is_used_as_it_is_though_llamas_class_is_named(folder, family, named):
+    from tokenizers import Tokenizer
+
+    for name, changes in (
+        ("config.json", {"model_type": family}),
+        ("tokenizer_config.json", {"tokenizer_class": named, "legacy": True}),
+    ):
+        saved = json.loads((folder / name).read_text()) | changes
+        (folder / name).write_text(json.dumps({k: v for k, v in saved.items() if v is not None}))
+    text, tokenizer = f"{PROSE} In 1984, cafe\u0301.\n\n", load(folder)
+    token_ids = tokenizer.encode(text, 2048).token_ids
+    assert token_ids == Tokenizer.from_file(str(folder / "tokenizer.json")).encode(text).ids
+    assert tokenizer.decode(token_ids) == text
+    assert tokenizer.encode_chat(HELLO, 100).token_ids.count(BOS_ID) == 1

@@ -10,6 +10,7 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
+import msgspec
 from tokenizers import Tokenizer
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
@@ -70,15 +71,20 @@ class Vocabulary:
 
 
 class Detokenizer:
-    """The text that continues one prompt."""
+    """The text that continues one prompt. After an empty one, it begins a text of its own."""
 
     def __init__(
-        self, vocabulary: Vocabulary, prompt: Iterable[int], *, skip_special_tokens: bool = True
+        self,
+        vocabulary: Vocabulary,
+        prompt: Iterable[int],
+        *,
+        skip_special_tokens: bool = True,
+        keep_first_space: bool = False,
     ) -> None:
         self._bytes_of = vocabulary.bytes_of if skip_special_tokens else vocabulary.spelling_of
         self._vocabulary = vocabulary
         self._utf8 = _Utf8Decoder("replace")
-        self._opening = not any(map(self._bytes_of, prompt))
+        self._opening = not keep_first_space and not any(map(self._bytes_of, prompt))
 
     def add(self, token_id: int) -> str:
         """The characters that this token completes."""
@@ -92,6 +98,12 @@ class Detokenizer:
     def finish(self) -> str:
         """U+FFFD if the output ended inside a character."""
         return self._utf8.decode(b"", final=True)
+
+
+def is_byte_level(tokenizer_json: bytes) -> bool:
+    parts = msgspec.json.decode(tokenizer_json, type=dict[str, msgspec.Raw])
+    decoder = msgspec.json.decode(parts.get("decoder", b"null"))
+    return decoder is not None and "ByteLevel" in _decoder_steps(decoder)
 
 
 def _decoder_steps(decoder: dict[str, Any]) -> set[str]:

@@ -221,10 +221,12 @@ class Engine:
                 which = f"prompt {index}: " if len(orders) > 1 else ""
                 field = prompt.field if error.param == "prompt" else error.param
                 raise InvalidRequestError(f"{which}{error}", field) from None
-            vocabulary = self.tokenizer.vocabulary
+            vocabulary, opens = self.tokenizer.vocabulary, prompt.opens_reply
             for choice, request in enumerate(requests):
                 place = Place(len(generations), index, choice)
-                generations.append(Generation(place, request, params, vocabulary, listener))
+                generations.append(
+                    Generation(place, request, params, vocabulary, listener, opens_reply=opens)
+                )
         return generations
 
     def submit(self, generation: Generation) -> None:

@@ -38,6 +38,8 @@ class Generation:
         params: SamplingParams,
         vocabulary: Vocabulary,
         listener: Listener,
+        *,
+        opens_reply: bool = False,
     ) -> None:
         self.index = place.overall  # among all that were prepared together, as OpenAI counts
         self.prompt_index = place.prompt
@@ -51,7 +53,10 @@ class Generation:
         self._params = params
         self._vocabulary = vocabulary
         self._detokenizer = Detokenizer(
-            vocabulary, request.prompt, skip_special_tokens=params.skip_special_tokens
+            vocabulary,
+            () if opens_reply else request.prompt,
+            skip_special_tokens=params.skip_special_tokens,
+            keep_first_space=request.grammar is not None,  # the grammar has counted it as text
         )
         keep_stop = params.include_stop_str_in_output
         self._scanner = StopScanner(params.stop, keep_stop=keep_stop) if params.stop else None

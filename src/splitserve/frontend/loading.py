@@ -9,6 +9,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
+from splitserve.frontend.detokenizer import is_byte_level
 from splitserve.frontend.tokenizer import Tokenizer
 from splitserve.models.files import opened
 from splitserve.spec.config import EngineConfig
@@ -44,15 +45,12 @@ def load_tokenizer(config: EngineConfig, model_folder: str, *, hide_torch: bool)
 
     if hide_torch and not config.trust_remote_code:
         _import_transformers_without_torch()
-    from transformers import AutoTokenizer
-
     try:
-        pretrained = AutoTokenizer.from_pretrained(
+        pretrained = _load(
             location,
             trust_remote_code=config.trust_remote_code,
             revision=None if config.tokenizer else config.revision,
             cache_dir=cache,
-            mistral_format=False,  # mistral-common's tokenizer has no `tokenizers` back end
         )
     except Exception as error:  # transformers and tokenizers raise many kinds, the base included
         cause = str(error).strip().partition("\n")[0].rstrip(". ")
@@ -62,7 +60,34 @@ def load_tokenizer(config: EngineConfig, model_folder: str, *, hide_torch: bool)
     if template is not None:
         pretrained.chat_template = template
         _check_template(pretrained)
-    return Tokenizer(pretrained)
+    return Tokenizer(pretrained, trust_message_tokens=config.trust_message_tokens)
+
+
+def _load(location: str, *, trust_remote_code: bool, **where: Any) -> Any:
+    from transformers import AutoTokenizer, PreTrainedTokenizerFast
+    from transformers.models.auto.tokenization_auto import get_tokenizer_config
+    from transformers.utils.hub import cached_file
+
+    pretrained = AutoTokenizer.from_pretrained(
+        location,
+        trust_remote_code=trust_remote_code,
+        mistral_format=False,  # mistral-common's tokenizer has no `tokenizers` back end
+        **where,
+    )
+    # A model's own class builds its pipeline anew, and takes only the vocabulary from the file.
+    # DeepSeek's models and others name Llama's, which is SentencePiece's, for a byte-level one.
+    loaded = type(pretrained)
+    if loaded is PreTrainedTokenizerFast or not loaded.__module__.startswith("transformers."):
+        return pretrained
+    named = get_tokenizer_config(location, **where).get("tokenizer_class")
+    if "Llama" not in f"{named} {loaded.__name__}":
+        return pretrained
+    file = cached_file(
+        location, "tokenizer.json", _raise_exceptions_for_missing_entries=False, **where
+    )
+    if file is None or not is_byte_level(Path(file).read_bytes()):
+        return pretrained
+    return PreTrainedTokenizerFast.from_pretrained(location, **where)
 
 
 def _check_vocabulary(folder: Path) -> None:

@@ -23,6 +23,7 @@ class Prompt:
     token_ids: list[int]
     text: str | None = None  # None if it came as token ids
     field: str = "prompt"  # what a refusal should name
+    opens_reply: bool = False  # the output is a text of its own, not more of this one
 
 
 @dataclass(frozen=True, kw_only=True)
