@@ -49,7 +49,7 @@ def parse(tmp_path):
 def test_a_file_reads_the_same_however_it_was_saved(parse, encoding, old, new):
     arguments = parse(FILE.replace(old, new).encode(encoding))
     assert engine_config(arguments) == CONFIG
-    assert arguments.api_key == "a: b"
+    assert arguments.api_key == ["a: b"]
     assert arguments.allowed_origins == ("http://a.test", "http://b.test")
 
 
@@ -72,6 +72,9 @@ def test_typed_flags_win_and_a_file_may_supply_required_ones(parse):
         ("dtype: int8", "one of"),
         ("restart: maybe", "true or false"),
         ("api-key:", "no value"),
+        ("api-key: []", "lacks a value"),
+        ("api-key: [a, null]", "lacks a value"),
+        ("model: [a, b]", "one value"),
         ("port: 2", "line 1 already sets --port"),
         ("seed: [1, 2]", "one value"),
         ("seed: {a: 1}", "don't nest"),

@@ -38,6 +38,7 @@ BODY = {
 @pytest.fixture(scope="module")
 def http(tiny_llama):
     flags = "--port 0 --dtype fp32 --context-pipeline-parallel-size 2 --max-num-blocks-per-req 100"
+    flags += " --allowed-hosts llm.test --allowed-origins http://app.test"
     with Program(*COMMAND, "--model", tiny_llama, *flags.split()) as server:
         url = server.wait_for_log(r"ready in .* at (http://\S+)")[1]
         with httpx.Client(base_url=url, timeout=60, trust_env=False) as http:
@@ -50,6 +51,13 @@ def continuation(model, length):
     truth = oracle(model)
     token_ids = truth.greedy(truth.tokenizer.encode(PROMPT), length)
     return truth.tokenizer.decode(token_ids, skip_special_tokens=True)
+
+
+def test_only_the_allowed_origins_and_host_names_are_served(http):
+    allowed = {"Host": "llm.test", "Origin": "http://app.test"}
+    others = ({}, {"Host": "other.test"}, {"Origin": "http://other.test"})
+    replies = [http.post("/generate", json=BODY, headers=allowed | each) for each in others]
+    assert [reply.status_code for reply in replies] == [200, 403, 403]
 
 
 def test_the_flags_shape_the_deployment(http):

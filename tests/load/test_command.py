@@ -1,4 +1,5 @@
 import json
+import os
 import signal
 import socket
 import subprocess
@@ -9,9 +10,11 @@ from tests.load.other_server import OtherServer, event, tokens
 from tests.support.server import COMMAND, Server, wait_until
 
 
-def start(url, *flags):
+def start(url, *flags, **variables):
     words = [*COMMAND, "bench", "serve", "--url", url, "--json", *map(str, flags)]
-    return subprocess.Popen(words, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+    return subprocess.Popen(
+        words, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, env=os.environ | variables
+    )
 
 
 def finish(process, status=0):
@@ -31,6 +34,7 @@ def test_against_splitserve(tiny_llama, tmp_path):
     flags = ("--trace", trace, "--rate", 50, "--ttft-slo", 60, "--tpot-slo", 60)
     with Server(tiny_llama, "--mode", "split", "--dtype", "float32", api_key="sesame") as server:
         assert "give its key with --api-key" in finish(start(server.url, *flags), 1)[1]
+        finish(start(server.url, *flags, VLLM_API_KEY="sesame"))
         report, log = finish(start(server.url, *flags, "--api-key", "sesame"))
 
         chat = {"prompt": "Hello", "max_tokens": 4, "ignore_eos": True}

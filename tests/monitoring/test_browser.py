@@ -69,7 +69,7 @@ def page(browser):
 
 @contextlib.contextmanager
 def under_prefix(url, prefix):
-    """A proxy that serves `url` under `prefix`, and nothing outside it."""
+    """A proxy that serves `url` under `prefix`, and nothing outside it. It rewrites Host."""
 
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_GET(self):
@@ -77,6 +77,7 @@ def under_prefix(url, prefix):
                 return self.send_error(404)
             body = self.rfile.read(int(self.headers.get("content-length", 0)))
             headers = {name: value.encode("latin-1") for name, value in self.headers.items()}
+            del headers["Host"]
             target = url + self.path.removeprefix(prefix)
             reply = client.request(self.command, target, content=body, headers=headers)
             self.send_response(reply.status_code)
@@ -150,6 +151,15 @@ def test_a_newcomer_unlocks_it_and_tries_a_prompt_by_keyboard_behind_a_prefix(pa
         expect(page.locator("#board")).to_be_visible()
         page.goto("about:blank")
     assert [each for each in fetched if not each.startswith(url)] == []
+
+
+def test_a_page_of_another_origin_cannot_make_its_visitor_send_a_request(browser, server):
+    with under_prefix(server.url, "/other") as url, browser.new_page() as page:
+        page.goto(f"{url}/live")
+        send = "url => fetch(url, {method: 'POST', mode: 'no-cors', body: '{}'}).then(() => 0)"
+        with page.expect_response("**/v1/completions") as reply:
+            page.evaluate(send, f"{server.url}/v1/completions")
+        assert reply.value.status == 403
 
 
 def test_other_peoples_text_stays_text(page, server):

@@ -35,8 +35,10 @@ async def site(monkeypatch):
 
     async def app(scope, receive, send):
         try:
-            await body.read_body(Request(scope, receive), body.MAX_BODY_BYTES)
-            reply = StreamingResponse(endless()) if scope["path"] == "/endless" else Response("ok")
+            sent = await body.read_body(Request(scope, receive), body.MAX_BODY_BYTES)
+            reply = Response(sent if scope["path"] == "/echo" else "ok")
+            if scope["path"] == "/endless":
+                reply = StreamingResponse(endless())
         except SplitserveError as error:
             reply = error_response(error)
         await reply(scope, receive, send)
@@ -116,6 +118,22 @@ async def test_what_is_not_http_is_a_400_in_json(site):
     assert b'{"error":{"message":"the request is not valid HTTP/1.1"' in await all_of(reader)
 
 
+@pytest.mark.parametrize("piece_bytes", [1, 1000])
+@pytest.mark.parametrize(
+    "rest",
+    [b"Content-Length: 2\r\n\r\nhi", b"Transfer-Encoding: chunked\r\n\r\n2\r\nhi\r\n0\r\n\r\n"],
+)
+async def test_an_offer_to_upgrade_is_declined_and_the_body_is_read(site, rest, piece_bytes):
+    offer = b"POST /echo HTTP/1.1\r\nHost: a\r\nUpgrade: h2c\r\nConnection: Upgrade%b\r\n"
+    data = offer % b"" + rest + GET + offer % b", close" + rest
+    reader, writer = await site.dial()
+    for start in range(0, len(data), piece_bytes):
+        writer.write(data[start : start + piece_bytes])
+        await asyncio.sleep(0)
+    replies = (await all_of(reader)).split(b"HTTP/1.1 200")[1:]
+    assert [reply[-2:] for reply in replies] == [b"hi", b"ok", b"hi"]
+
+
 async def test_only_so_many_pipelined_requests_are_taken(site):
     reader, _ = await site.dial(GET * 100)
     assert (await all_of(reader)).count(b"HTTP/1.1 200") == connections.MAX_PIPELINED
@@ -140,6 +158,15 @@ async def test_with_no_files_to_spare_the_quiet_give_way_and_the_busy_do_not(sit
     for reader, writer in busy:
         writer.write(b"a")
         assert await status_of(reader) == 200
+
+
+async def test_idle_connections_give_up_their_files_as_instances_join(site):
+    count = connections.MIN_CONNECTIONS + 1
+    readers = [(await site.dial())[0] for _ in range(count)]
+    await until(lambda: len(site.all.open) == count)
+    site.all.reserve_files(ranks=1 << 30)
+    assert await all_of(readers[0]) == b""
+    assert len(site.all.open) == connections.MIN_CONNECTIONS
 
 
 async def test_large_bodies_share_a_budget_and_small_ones_pass_anyway(site, monkeypatch):

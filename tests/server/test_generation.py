@@ -160,7 +160,19 @@ def test_each_sampling_field_reaches_the_sampler(server, expected):
 
 def test_unknown_null_and_neutral_fields_change_nothing(server, expected):
     extra = {"no_stop_trim": False, "user": "x", "n": 1, "logprobs": None, "top_p": None}
+    extra |= {"thinking_token_budget": -1, "lora_path": None, "repetition_detection": {}}
+    # What vllm-router adds, or routes by.
+    extra |= {"separate_reasoning": True, "stream_reasoning": True, "return_hidden_states": False}
+    extra |= {"session_params": {"session_id": "a"}}
     assert complete(server, [5, 10], extra=extra)[1] == expected.greedy([5, 10], 16)
+
+
+def test_sglangs_no_stop_trim_keeps_the_stop_string(server):
+    def text(**fields):
+        body = {"prompt": "a", "guided_choice": ["high water"], "stop": " wa"} | fields
+        return server.http.post("/v1/completions", json=body).json()["choices"][0]["text"]
+
+    assert (text(no_stop_trim=False), text(no_stop_trim=True)) == ("high", "high wa")
 
 
 def test_a_stream_is_server_sent_events_ending_in_done(server):

@@ -37,7 +37,7 @@ class Program:
     """A process in a session of its own, with both of its outputs gathered in `log`."""
 
     def __init__(self, *command, env=None):
-        inherited = {k: v for k, v in os.environ.items() if k != "SPLITSERVE_API_KEY"}
+        inherited = {k: v for k, v in os.environ.items() if not k.endswith("_API_KEY")}
         self.process = subprocess.Popen(
             [str(word) for word in command],
             stdin=subprocess.DEVNULL,

@@ -1,10 +1,11 @@
 """Serve a model over HTTP: `splitserve serve`, started with DistServe's flags."""
 
+import json
 import sys
 
 from distserve.config import engine_config
 from distserve.engine import add_engine_cli_args, configs_from_args
-from splitserve.cli import flags, signals
+from splitserve.cli import access_flags, flags, signals
 from splitserve.cli.main import main as splitserve_main
 from splitserve.spec.errors import ConfigError
 
@@ -18,13 +19,21 @@ def main() -> int:
     parser.add_argument(
         "--port", type=int, default=8000, help="0 takes any free port (default: 8000)"
     )
+    access_flags.add_api_key(parser)
+    access_flags.add_allowed(parser)
     add_engine_cli_args(parser)
     args = parser.parse_args()
     try:
         config = engine_config(*configs_from_args(args))
     except ConfigError as error:
         parser.error(str(error))
-    http = [f"--host={args.host}", f"--port={args.port}"]
+    http = [
+        *(["--api-key", *args.api_key] if args.api_key else []),
+        f"--host={args.host}",
+        f"--port={args.port}",
+        f"--allowed-hosts={json.dumps(args.allowed_hosts)}",
+        f"--allowed-origins={json.dumps(args.allowed_origins)}",
+    ]
     return splitserve_main(["serve", *http, *config.flags(), "--", config.model])
 
 

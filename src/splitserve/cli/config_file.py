@@ -28,8 +28,13 @@ _Entries = list[tuple[yaml.Node, yaml.Node]]
 Actions = Mapping[str, argparse.Action]  # by flag
 
 
-def read_config_file(path: str, actions: Actions) -> list[str]:
+def read_config_file(path: str, actions: Actions) -> tuple[list[str], dict[str, list[str]]]:
+    """The words, and apart the lists for flags that take several, by `dest`.
+
+    As words, such a list would lose a value that begins with a hyphen, and take a MODEL after it.
+    """
     words: list[str] = []
+    lists: dict[str, list[str]] = {}
     lines: dict[str, int] = {}
     for key, value in _without_version(_entries(path), path):
         line = key.start_mark.line + 1
@@ -39,10 +44,13 @@ def read_config_file(path: str, actions: Actions) -> list[str]:
             if name in lines:
                 raise ConfigError(f"line {lines[name]} already sets {flag}; keep one")
             lines[name] = line
-            words += _words(flag, value, actions[flag])
+            if actions[flag].nargs == "+" and isinstance(value, yaml.SequenceNode):
+                lists[name] = _values(flag, value)
+            else:
+                words += _words(flag, value, actions[flag])
         except ConfigError as error:
             raise ConfigError(f"{path}, line {line}: {error}") from None
-    return words
+    return words, lists
 
 
 def _without_version(entries: _Entries, path: str) -> _Entries:
@@ -118,6 +126,12 @@ def _words(flag: str, node: yaml.Node, action: argparse.Action) -> list[str]:
     if _SWITCHES[text.lower()]:
         return [flag]
     return [other for other in action.option_strings if other != flag]
+
+
+def _values(flag: str, node: yaml.SequenceNode) -> list[str]:
+    if not node.value or any(item.tag.endswith(":null") for item in node.value):
+        raise ConfigError(f"{flag} lacks a value; give one, or remove the line")
+    return [_text(item) for item in node.value]
 
 
 def _text(node: yaml.Node) -> str:

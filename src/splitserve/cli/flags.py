@@ -8,8 +8,11 @@ import sys
 from collections.abc import Callable, Iterable
 from typing import Any, NoReturn
 
+from splitserve.cli.model_argument import choose_model
 from splitserve.spec.config import EXECUTOR_LAUNCHERS, OPTIONS, VALUE_ALIASES, EngineConfig, Option
 from splitserve.spec.errors import ConfigError
+
+_Lists = dict[str, list[str]]
 
 _FLAG_NAME = re.compile(r"^--[\w-]+(?==|$)")
 _SHORT_FLAGS = {
@@ -30,7 +33,10 @@ class Parser(argparse.ArgumentParser):
         words = list(sys.argv[1:] if args is None else args)
         end = words.index("--") if "--" in words else len(words)
         words[:end] = [_FLAG_NAME.sub(lambda m: m[0].replace("_", "-"), w) for w in words[:end]]
-        parsed, unknown = super().parse_known_args(self._filed(words[:end]) + words, namespace)
+        filed, lists = self._filed(words[:end])
+        namespace = namespace or argparse.Namespace()
+        vars(namespace).update(lists)
+        parsed, unknown = super().parse_known_args(filed + words, namespace)
         if unknown:
             name = unknown[0].partition("=")[0]
             flags = [flag for action in self._actions for flag in action.option_strings]
@@ -39,19 +45,32 @@ class Parser(argparse.ArgumentParser):
                 f"unknown argument {name!r}" + (f"; did you mean {close[0]}?" if close else "")
             )
         if any(action.dest == "model_flag" for action in self._actions):
-            parsed.model = parsed.model or parsed.model_flag
-            if parsed.model is None:
-                self.error("give a MODEL: a Hugging Face name or a folder")
+            parsed.model = self._model(parsed, filed, lists)
         return parsed, unknown
 
-    def _filed(self, words: list[str]) -> list[str]:
+    def _model(self, parsed: argparse.Namespace, filed: list[str], lists: _Lists) -> str:
+        typed = list(parsed.model_flag or ())
+        in_file = typed.pop(0) if any(word.startswith("--model=") for word in filed) else None
+        typed_lists = {
+            action.option_strings[0]: values
+            for action in self._actions
+            if action.nargs == "+"
+            and (values := getattr(parsed, action.dest))
+            and values is not lists.get(action.dest)
+        }
+        try:
+            return choose_model(typed + [parsed.model] * bool(parsed.model), in_file, typed_lists)
+        except ConfigError as error:
+            self.error(str(error))
+
+    def _filed(self, words: list[str]) -> tuple[list[str], _Lists]:
         """The flags in `--config` files. They go first, so that those typed win."""
         if "--config" not in self._option_string_actions:
-            return []
+            return [], {}
         paths = [after for word, after in itertools.pairwise(words) if word == "--config"]
         paths += [word.partition("=")[2] for word in words if word.startswith("--config=")]
         if not paths:
-            return []
+            return [], {}
         if len(paths) > 1:
             self.error("--config may be given once")
         from splitserve.cli.config_file import read_config_file
@@ -65,6 +84,13 @@ class Parser(argparse.ArgumentParser):
         self.exit(2, f"{self.prog}: error: {message} (see {self.prog} --help)\n")
 
 
+class _Each(argparse.Action):
+    """Keeps every value that is given, as `append` does, though a file may give only one."""
+
+    def __call__(self, parser: Any, namespace: Any, value: Any, flag: str | None = None) -> None:
+        setattr(namespace, self.dest, [*(getattr(namespace, self.dest) or ()), value])
+
+
 def add_engine_arguments(parser: argparse.ArgumentParser, *, model_flag: bool = True) -> None:
     """With other positional arguments, MODEL can't be optional, and so there is no `--model`."""
     parser.add_argument(
@@ -76,7 +102,11 @@ def add_engine_arguments(parser: argparse.ArgumentParser, *, model_flag: bool = 
     group = parser.add_argument_group("engine")
     if model_flag:
         group.add_argument(
-            "--model", dest="model_flag", metavar="NAME", help="MODEL, if that is left out"
+            "--model",
+            dest="model_flag",
+            action=_Each,
+            metavar="NAME",
+            help="another way to give MODEL",
         )
     group.add_argument(
         "--config", metavar="FILE", help="YAML with a `flag-name: value` a line; typed flags win"

@@ -26,7 +26,8 @@ allowed-origins: [http://localhost:3000]
 ```
 
 Each key is a flag of the command, and flags that are typed win. A switch is `true` or `false`, and
-`null` leaves the default. The file may be UTF-8, UTF-16 or UTF-32, up to 1 MiB. An unknown or
+`null` leaves the default. A flag that takes several values takes a list.
+The file may be UTF-8, UTF-16 or UTF-32, up to 1 MiB. An unknown or
 repeated key, a bad value or a typographic quote is refused with its line. `format-version: 1` may
 be given, and a file without it is read as that version.
 
@@ -63,6 +64,7 @@ def render() -> str:
                 and action.help != argparse.SUPPRESS
             ):
                 flag = f"{action.option_strings[0]} {action.metavar or ''}".strip()
+                flag += "..." if action.nargs == "+" else ""
                 lines.append(f"| `{flag}` | {(action.help or '') % vars(action)} |")
     return "\n".join(lines)
 

@@ -1,14 +1,12 @@
 """Serve a model over HTTP, with OpenAI's routes."""
 
 import argparse
-import contextlib
-import json
 import os
 import resource
 from functools import partial
 from typing import TYPE_CHECKING
 
-from splitserve.cli import flags, halves, signals
+from splitserve.cli import access_flags, api_keys, flags, halves, signals
 from splitserve.server.listener import listen
 from splitserve.server.settings import Cors, HttpSettings, Tls
 from splitserve.spec.errors import ConfigError
@@ -30,19 +28,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="0 takes any free port (default: %(default)s)",
     )
+    access_flags.add_api_key(http)
     http.add_argument(
-        "--api-key",
-        metavar="KEY",
-        help="bearer token that clients must send; by default SPLITSERVE_API_KEY, or none",
-    )
-    http.add_argument(
-        "--served-model-name", metavar="NAME", help="the model's name in the API; by default MODEL"
+        "--served-model-name",
+        nargs="+",
+        metavar="NAME",
+        help="the model's names in the API; replies and metrics have the first; by default MODEL",
     )
     http.add_argument(
         "--enable-auto-tool-choice", action="store_true", help="always on; vLLM needs it"
     )
     add_drain_timeout(http, "end with an error")
-    _add_cors_arguments(parser.add_argument_group("CORS"))
+    _add_cors_arguments(parser.add_argument_group("host names and CORS"))
     _add_tls_arguments(parser.add_argument_group("TLS"))
     halves.add_arguments(parser)
     flags.add_engine_arguments(parser)
@@ -60,17 +57,17 @@ def add_drain_timeout(group: "argparse._ArgumentGroup", and_then: str) -> None:
 
 
 def _add_cors_arguments(group: "argparse._ArgumentGroup") -> None:
-    for name, default, help in (
-        ("origins", "", "origins whose pages may call the API, in JSON or with commas, or *"),
-        ("methods", "*", "methods that those pages may use"),
-        ("headers", "*", "headers that they may send"),
+    access_flags.add_allowed(group)
+    for name, help in (
+        ("methods", "methods that those pages may use"),
+        ("headers", "headers that they may send"),
     ):
         group.add_argument(
             f"--allowed-{name}",
-            type=_names,
-            default=default,
+            type=access_flags.names,
+            default="*",
             metavar="LIST",
-            help=f"{help} (default: {default or 'none'})",
+            help=f"{help} (default: *)",
         )
     group.add_argument("--allow-credentials", action="store_true", help="let them send cookies")
 
@@ -97,9 +94,11 @@ def run(arguments: argparse.Namespace, make_router: "MakeRouter | None" = None) 
     config = flags.engine_config(arguments)
     if make_router is None:
         config, make_router = halves.choose_half(arguments, config)
+    names = dict.fromkeys(filter(None, arguments.served_model_name or ()))
     settings = HttpSettings(
-        model_name=arguments.served_model_name or config.model,
-        api_key=_api_key(arguments.api_key),
+        model_names=tuple(names) or (config.model,),
+        api_keys=api_keys.take_server_keys(arguments.api_key),
+        allowed=access_flags.allowed(arguments, arguments.host),
         cors=_cors(arguments),
         tls=_tls(arguments),
     )
@@ -115,20 +114,8 @@ def run(arguments: argparse.Namespace, make_router: "MakeRouter | None" = None) 
     run_until_stopped(partial(serve, engine, listener, settings), arguments.drain_timeout)
 
 
-def _names(text: str) -> tuple[str, ...]:
-    if not text.lstrip().startswith("["):
-        return tuple(text.replace(",", " ").split())
-    with contextlib.suppress(ValueError, RecursionError):
-        if all(isinstance(name, str) for name in json.loads(text)):
-            return tuple(json.loads(text))
-    raise argparse.ArgumentTypeError(f'takes a,b or a JSON list such as ["a"], not {text!r}')
-
-
-def _cors(arguments: argparse.Namespace) -> Cors | None:
-    if not arguments.allowed_origins:
-        return None
+def _cors(arguments: argparse.Namespace) -> Cors:
     return Cors(
-        origins=tuple(origin.rstrip("/").lower() for origin in arguments.allowed_origins),
         methods=tuple(method.upper() for method in arguments.allowed_methods),
         headers=arguments.allowed_headers,
         credentials=arguments.allow_credentials,
@@ -146,17 +133,6 @@ def _tls(arguments: argparse.Namespace) -> Tls | None:
         ca_certs=arguments.ssl_ca_certs,
         cert_reqs=arguments.ssl_cert_reqs,
     )
-
-
-def _api_key(flag: str | None) -> str | None:
-    key = os.environ.get("SPLITSERVE_API_KEY") if flag is None else flag
-    if key is None:
-        return None
-    if not key.strip():
-        # Most likely an unset variable in a script, whose author wanted a key.
-        source = "SPLITSERVE_API_KEY" if flag is None else "--api-key"
-        raise ConfigError(f"{source} is empty; give a key, or leave it out to serve without one")
-    return key.strip()
 
 
 def _allow_many_connections() -> None:

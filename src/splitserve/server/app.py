@@ -1,8 +1,6 @@
 """The routes."""
 
 import functools
-import hashlib
-import hmac
 import time
 
 import msgspec
@@ -15,13 +13,15 @@ from starlette.types import ASGIApp
 import splitserve
 from splitserve.frontend.engine import Engine
 from splitserve.server import formats, schema, tokens
+from splitserve.server.access import AccessPolicy
 from splitserve.server.admission import Admission
 from splitserve.server.calls import chat_call, completion_call
 from splitserve.server.cluster import cluster_routes
 from splitserve.server.envelope import ID_HEADER, with_envelope
-from splitserve.server.errors import RefusalError, error_response
+from splitserve.server.errors import error_response
 from splitserve.server.fields import FieldReader
 from splitserve.server.generate import GenerateReply
+from splitserve.server.keys import KeyCheck, tenant_of
 from splitserve.server.monitoring.bottleneck import Bottleneck
 from splitserve.server.monitoring.monitor import Monitor
 from splitserve.server.monitoring.routes import monitor_routes, page_route
@@ -37,7 +37,11 @@ class ServerStatus(Status, frozen=True, kw_only=True):
 
 
 def build_app(
-    engine: Engine, settings: HttpSettings, monitor: Monitor, admission: Admission
+    engine: Engine,
+    settings: HttpSettings,
+    access: AccessPolicy,
+    monitor: Monitor,
+    admission: Admission,
 ) -> ASGIApp:
     # FastAPI's documentation pages load scripts from other hosts.
     app = FastAPI(title="splitserve", docs_url=None, redoc_url=None, openapi_url=None)
@@ -48,7 +52,7 @@ def build_app(
     for kind in (SplitserveError, HTTPException, Exception):
         app.add_exception_handler(kind, refuse)
 
-    reader = FieldReader(settings.model_name)
+    reader = FieldReader(settings.model_names)
     generating, tokenising = _generation_routes(engine, reader), _token_routes(engine, reader)
     guarded = [
         generating,
@@ -57,27 +61,25 @@ def build_app(
         monitor_routes(monitor),
     ]
     free = [_probe_routes(engine, admission), cluster_routes(engine), page_route()]
-    guarded.append(_spec_route(build_spec(guarded, free, has_key=bool(settings.api_key))))
-    guards = [Depends(_KeyCheck(settings.api_key))] if settings.api_key else []
+    guarded.append(_spec_route(build_spec(guarded, free, has_key=bool(settings.api_keys))))
+    guards = [Depends(KeyCheck(settings.api_keys))] if settings.api_keys else []
     for router in guarded:
         app.include_router(router, dependencies=guards)
     for router in free:
         app.include_router(router)
     admitting = admission.guarding(app, _paths(generating) | _paths(tokenising))
     watched = monitor.watching(admitting, _paths(generating))
-    if (cors := settings.cors) is None:
-        return with_envelope(watched)
-    # Outside the app, so that a page can read even its 500s.
-    return with_envelope(
-        CORSMiddleware(
+    if settings.allowed.origins:
+        # Outside the app, so that a page can read even its 500s.
+        watched = CORSMiddleware(
             watched,
-            allow_origins=cors.origins,
-            allow_methods=cors.methods,
-            allow_headers=cors.headers,
-            allow_credentials=cors.credentials,
+            allow_origins=settings.allowed.origins,
+            allow_methods=settings.cors.methods,
+            allow_headers=settings.cors.headers,
+            allow_credentials=settings.cors.credentials,
             expose_headers=(ID_HEADER, "retry-after"),
         )
-    )
+    return with_envelope(access.guarding(watched))
 
 
 def _paths(router: APIRouter) -> frozenset[str]:
@@ -93,14 +95,16 @@ def _generation_routes(engine: Engine, reader: FieldReader) -> APIRouter:
     )
     async def completions(request: Request) -> Response:
         fields = await reader.read(request, schema.CompletionRequest)
-        return Reply(engine, await completion_call(engine, fields), reader.model_name)
+        call = await completion_call(engine, fields, tenant_of(request))
+        return Reply(engine, call, reader.model_names[0])
 
     @router.post(
         "/v1/chat/completions", **about("Answer a chat", formats.ChatCompletion, schema.ChatRequest)
     )
     async def chat_completions(request: Request) -> Response:
         fields = await reader.read(request, schema.ChatRequest)
-        return Reply(engine, await chat_call(engine, fields), reader.model_name)
+        call = await chat_call(engine, fields, tenant_of(request))
+        return Reply(engine, call, reader.model_names[0])
 
     @router.post(
         "/generate",
@@ -110,7 +114,7 @@ def _generation_routes(engine: Engine, reader: FieldReader) -> APIRouter:
     )
     async def generate(request: Request) -> Response:
         fields = await reader.read(request, schema.GenerateRequest)
-        return GenerateReply(engine, await completion_call(engine, fields))
+        return GenerateReply(engine, await completion_call(engine, fields, tenant_of(request)))
 
     return router
 
@@ -140,22 +144,22 @@ def _description_routes(engine: Engine, reader: FieldReader, monitor: Monitor) -
     router = APIRouter()
     created = int(time.time())
 
-    def card() -> formats.Model:
+    def card(name: str) -> formats.Model:
         engine.check_started()
-        return formats.Model(
-            reader.model_name, "model", created, "splitserve", engine.max_model_len
-        )
+        return formats.Model(name, "model", created, "splitserve", engine.max_model_len)
 
-    @router.get("/v1/models", **described("List the model", formats.ModelList, refusals=(503,)))
+    @router.get(
+        "/v1/models", **described("List the model's names", formats.ModelList, refusals=(503,))
+    )
     async def models() -> Response:
-        return _json(formats.ModelList("list", [card()]))
+        return _json(formats.ModelList("list", [card(name) for name in reader.model_names]))
 
     @router.get(
         "/v1/models/{name:path}", **described("One model", formats.Model, refusals=(404, 503))
     )
     async def model(name: str) -> Response:
         reader.check_model(name)
-        return _json(card())
+        return _json(card(name))
 
     @router.get("/status", **described("Instances and hand-offs", ServerStatus, refusals=(503,)))
     async def status() -> Response:
@@ -196,23 +200,6 @@ def _probe_routes(engine: Engine, admission: Admission) -> APIRouter:
         return _json(formats.Health("ok"))
 
     return router
-
-
-class _KeyCheck:
-    def __init__(self, api_key: str) -> None:
-        self._digest = hashlib.sha256(api_key.encode(errors="surrogateescape")).digest()
-
-    async def __call__(self, request: Request) -> None:
-        scheme, _, key = request.headers.get("authorization", "").partition(" ")
-        # Digests are all of one size, so the time taken does not tell even the key's length.
-        digest = hashlib.sha256(key.encode("latin-1").strip()).digest()
-        if not hmac.compare_digest(digest, self._digest) or scheme.lower() != "bearer":
-            raise RefusalError(
-                401,
-                "the API key is missing or wrong; send it as 'Authorization: Bearer KEY'",
-                code="invalid_api_key",
-                headers={"WWW-Authenticate": "Bearer"},
-            )
 
 
 def _json(value: object) -> Response:

@@ -49,7 +49,9 @@ class Call:
     echoed: str = ""  # what a chat's reply begins with
 
 
-async def completion_call(engine: Engine, fields: CompletionRequest | GenerateRequest) -> Call:
+async def completion_call(
+    engine: Engine, fields: CompletionRequest | GenerateRequest, tenant: bytes
+) -> Call:
     shape_field, shape = _shape(fields)
     names = {"max_tokens": _length_field(fields), _SHAPE: shape_field}
     given: dict[str, Any] = {_SHAPE: shape}
@@ -70,12 +72,11 @@ async def completion_call(engine: Engine, fields: CompletionRequest | GenerateRe
         params = _params(engine, fields, engine.defaults.max_tokens or 16, given)
         special = fields.add_special_tokens is not False
         encoded = await engine.encode(prompts, add_special_tokens=special)
-        return Call(
-            fields=fields, orders=await _orders(engine, fields, encoded, params), names=names
-        )
+        orders = await _orders(engine, fields, encoded, params, tenant)
+    return Call(fields=fields, orders=orders, names=names)
 
 
-async def chat_call(engine: Engine, fields: ChatRequest) -> Call:
+async def chat_call(engine: Engine, fields: ChatRequest, tenant: bytes) -> Call:
     _check_count(engine, 1, fields)
     if fields.top_logprobs and not fields.logprobs:
         raise InvalidRequestError("top_logprobs needs logprobs to be true", "top_logprobs")
@@ -97,7 +98,8 @@ async def chat_call(engine: Engine, fields: ChatRequest) -> Call:
             given["skip_special_tokens"] = False
         if fields.logprobs:
             given["logprobs"] = fields.top_logprobs or 0
-        orders = await _orders(engine, fields, [prompt], _params(engine, fields, None, given))
+        params = _params(engine, fields, None, given)
+        orders = await _orders(engine, fields, [prompt], params, tenant)
     echoes = fields.echo and messages[-1]["role"] == "assistant"
     echoed = messages[-1]["content"] if echoes else ""
     return Call(fields=fields, orders=orders, names=names, markup=markup, echoed=echoed)
@@ -153,16 +155,19 @@ def _params(
     if fields.best_of not in (None, 1, fields.n):
         refuse_field("best_of", "a best_of other than n")
     plain = {name: value for name in _SAME_NAMES if (value := getattr(fields, name)) is not None}
+    if fields.no_stop_trim:
+        plain["include_stop_str_in_output"] = True
     plain["max_tokens"] = usual_length if (length := _length(fields)) is None else length
     return SamplingParams(**{**engine.defaults.sampling, **plain, **given})
 
 
 async def _orders(
-    engine: Engine, fields: Generating, prompts: list[Prompt], params: SamplingParams
+    engine: Engine, fields: Generating, prompts: list[Prompt], params: SamplingParams, tenant: bytes
 ) -> list[Order]:
     grammar = await engine.compile(params)
     return [
-        Order(each, params, grammar, fields.priority or 0, fields.cache_salt) for each in prompts
+        Order(each, params, grammar, fields.priority or 0, fields.cache_salt, tenant)
+        for each in prompts
     ]
 
 

@@ -1,6 +1,6 @@
 """What a client's connection may cost. uvicorn bounds neither a head nor a client's slowness.
 
-    awaiting a head -> replying -> idle -> awaiting a head -> ...
+    accepted -> (TLS handshake ->) awaiting a head -> replying -> idle -> awaiting a head -> ...
 
 A body is read while replying, within `body.py`'s limits. If the reply comes first, what is left of
 the body counts against the time for the next head.
@@ -9,9 +9,12 @@ the body counts against the time for the next head.
 import asyncio
 import logging
 import resource
+import socket
+import ssl
 from http import HTTPStatus
 from typing import Any
 
+import httptools
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
 from splitserve.server.admission import stopping_error
@@ -25,8 +28,12 @@ HEAD_TIMEOUT_S = 30
 # Longer than clients and load balancers keep an idle connection, so that they close it first.
 IDLE_TIMEOUT_S = 75
 UNREAD_TIMEOUT_S = 60
-# The rest is for connections to workers, and for starting them again.
-_SHARE_OF_FILES = 15 / 16
+MIN_CONNECTIONS = 16
+# Files that clients never get: for the process itself, and for each rank its pipes, sockets and
+# weights, with as many again for the time in which it is being replaced.
+_OWN_FILES = 48
+_FILES_PER_RANK = 10
+_MOST_REFUSING = 4  # connections over the limit that are being told so
 _TICK_S = 1.0
 
 
@@ -34,12 +41,27 @@ class Connections:
     """All of one server's. Time is counted in `watch`'s wakings, so our own pause convicts none."""
 
     def __init__(self) -> None:
-        self.most = int(resource.getrlimit(resource.RLIMIT_NOFILE)[0] * _SHARE_OF_FILES)
         self.open: set[Connection] = set()
         self.quiet: dict[Connection, None] = {}  # with no reply under way, the longest so first
+        self.refusing: dict[Connection, None] = {}  # the oldest first
+        self.reserve_files(0)
 
-    def protocol(self, **uvicorns: Any) -> "Connection":
-        return Connection(self, **uvicorns)
+    def reserve_files(self, ranks: int) -> None:
+        """Leave enough of the limit on open files to reach this many ranks, and to replace them."""
+        limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        reserved = max(limit // 16, _OWN_FILES + _FILES_PER_RANK * ranks)
+        self.most = max(MIN_CONNECTIONS, limit - reserved)
+        while len(self.open) > self.most and self._drop_quietest():
+            pass
+
+    def admit(self, connection: "Connection") -> None:
+        if len(self.open) < self.most or self._drop_quietest():
+            self.quiet[connection] = None
+        else:
+            self.refusing[connection] = None
+            if len(self.refusing) > _MOST_REFUSING:
+                next(iter(self.refusing)).abort()
+        self.open.add(connection)
 
     async def watch(self) -> None:
         """Until it is cancelled."""
@@ -62,9 +84,7 @@ class Connections:
         for connection in list(self.open):
             connection.abort()
 
-    def make_room(self) -> bool:
-        if len(self.open) < self.most:
-            return True
+    def _drop_quietest(self) -> bool:
         oldest = next((each for each in self.quiet if not each.unsent_bytes), None)
         if oldest is not None:
             oldest.abort()
@@ -81,12 +101,28 @@ class Connection(HttpToolsProtocol):
         self._is_idle = False
         self._is_in_head = False
         self._is_deaf = False
+        self._opening: asyncio.Task[object] | None = None
+        self._plain_head = b""  # of a request that offered an upgrade, to be parsed again
         self._unread_s = 0.0
         self._unsent_before = 0
 
+    def take(self, accepted: socket.socket, tls: ssl.SSLContext | None) -> None:
+        """It counts from now, since it holds a file throughout a handshake that may never end."""
+
+        def opened(task: asyncio.Task[object]) -> None:
+            if task.cancelled() or task.exception():
+                accepted.close()
+                self._forget()
+
+        self._opening = asyncio.create_task(
+            self.loop.connect_accepted_socket(lambda: self, accepted, ssl=tls)
+        )
+        self._opening.add_done_callback(opened)
+        self._all.admit(self)
+
     @property
     def unsent_bytes(self) -> int:
-        return self.transport.get_write_buffer_size()
+        return 0 if self._opening else self.transport.get_write_buffer_size()
 
     @property
     def awaits_body(self) -> bool:
@@ -103,7 +139,9 @@ class Connection(HttpToolsProtocol):
             self._patience_s -= seconds
             if self._patience_s >= 0:
                 return
-            if self._is_in_head:
+            if self._opening:
+                self.abort()
+            elif self._is_in_head:
                 message = f"the request's head did not arrive within {HEAD_TIMEOUT_S:g} s"
                 self.refuse(RefusalError(408, message))
             else:
@@ -123,15 +161,17 @@ class Connection(HttpToolsProtocol):
     def abort(self) -> None:
         self._hang_up()
         self._forget()
-        self.transport.abort()
+        if self._opening:
+            self._opening.cancel()
+        else:
+            self.transport.abort()
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
-        has_room = self._all.make_room()
-        self._all.open.add(self)
-        if has_room:
-            self._all.quiet[self] = None
-        else:
+        self._opening = None
+        if self._is_deaf:
+            transport.abort()
+        elif self in self._all.refusing:
             message = f"{self._all.most} connections are in use; try again, or raise `ulimit -Hn`"
             self.refuse(RefusalError(503, message, code="unavailable"))
 
@@ -151,11 +191,18 @@ class Connection(HttpToolsProtocol):
                 return
             part, data = data[:room], data[room:]
             self._head_bytes += len(part)
-            super().data_received(part)
-
-    def send_400_response(self, msg: str) -> None:
-        if not self._is_deaf:
-            self.refuse(RefusalError(400, "the request is not valid HTTP/1.1"))
+            try:
+                self.parser.feed_data(part)
+            except httptools.HttpParserUpgrade as upgrade:
+                # The parser skips the body of a request that offers an upgrade, such as curl's to
+                # HTTP/2. We decline, and so a fresh one reads the request without the offer.
+                data = self._plain_head + part[upgrade.args[0] :] + data
+                self._plain_head = b""
+                self.parser = httptools.HttpRequestParser(self)
+                self.parser.set_dangerous_leniencies(lenient_data_after_close=True)  # as uvicorn's
+            except httptools.HttpParserError:
+                if not self._is_deaf:
+                    self.refuse(RefusalError(400, "the request is not valid HTTP/1.1"))
 
     def on_message_begin(self) -> None:
         self._is_in_head = True
@@ -163,6 +210,12 @@ class Connection(HttpToolsProtocol):
 
     def on_headers_complete(self) -> None:
         self._is_in_head, self._is_idle, self._head_bytes = False, False, 0
+        if self.parser.should_upgrade() and b"upgrade" in dict(self.headers):
+            version = self.parser.get_http_version().encode()
+            lines = [b"%b %b HTTP/%b" % (self.parser.get_method(), self.url, version)]
+            lines += [b"%b:%b" % header for header in self.headers if header[0] != b"upgrade"]
+            self._plain_head = b"\r\n".join(lines) + b"\r\n\r\n"
+            return
         if len(self._unanswered) >= MAX_PIPELINED:
             # The connection ends after the last that we took, and the client sends the rest again.
             self._is_deaf, self.cycle.keep_alive = True, False
@@ -178,7 +231,7 @@ class Connection(HttpToolsProtocol):
 
     def on_message_complete(self) -> None:
         self._head_bytes = 0
-        if not self._is_deaf:
+        if not (self._is_deaf or self._plain_head):
             super().on_message_complete()
             if not self._unanswered:
                 self._rest()
@@ -210,4 +263,5 @@ class Connection(HttpToolsProtocol):
 
     def _forget(self) -> None:
         self._all.open.discard(self)
+        self._all.refusing.pop(self, None)
         self._all.quiet.pop(self, None)

@@ -3,7 +3,7 @@
 import logging
 import re
 import reprlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NoReturn, TypeVar
 
 import msgspec
@@ -22,7 +22,7 @@ _Harmless = Mapping[str, tuple[object, ...]]
 MAX_LOGGED_FIELDS = 128
 _LOGGED_CHARS = 64
 
-# Fields of OpenAI's and vLLM's that would change the answer, with the values that leave it alone.
+# Fields of other servers that would change the answer, with the values that leave it alone.
 _UNSUPPORTED: _Harmless = {
     "use_beam_search": (False,),
     "suffix": ("",),
@@ -40,6 +40,45 @@ _UNSUPPORTED: _Harmless = {
     "moderation": (),
     "web_search_options": (),
     "chat_template": (),
+    "verbosity": ("medium",),
+    # vLLM's
+    "thinking_token_budget": (-1,),
+    "logprob_token_ids": ([],),
+    "repetition_detection": (
+        {},
+        {"max_pattern_size": 0},
+        {"max_pattern_size": 0, "min_pattern_size": 0, "min_count": 0},
+    ),
+    "vllm_xargs": ({},),
+    "watermarking": (False,),
+    # SGLang's
+    "lora_path": ("", [], [None]),
+    "json_schema": ("",),
+    "regex": ("",),
+    "ebnf": ("",),
+    "stop_regex": ("", []),
+    "custom_logit_processor": ("", []),
+    "separate_reasoning": (True,),
+    "reasoning": ({},),
+    "watermark": ({}, {"enabled": False}),
+    "extra_key": ("",),
+    "sampling_params": ({},),
+    "input_ids": (),
+    "input_embeds": (),
+    "image_data": ([],),
+    "audio_data": ([],),
+    "video_data": ([],),
+}
+_INSTEAD = {
+    "functions": "tools",
+    "function_call": "tool_choice",
+    "json_schema": "structured_outputs.json",
+    "regex": "structured_outputs.regex",
+    "ebnf": "structured_outputs.grammar",
+    "reasoning": "reasoning_effort",
+    "extra_key": "cache_salt",
+    "sampling_params": "its fields at the top of the body",
+    "input_ids": "token ids as a completion's prompt",
 }
 _NOT_IN_GENERATE: _Harmless = {
     "kv_transfer_params": ({},),
@@ -56,8 +95,8 @@ _BOOKKEEPING = frozenset(
 
 
 class FieldReader:
-    def __init__(self, model_name: str) -> None:
-        self.model_name = model_name
+    def __init__(self, model_names: Sequence[str]) -> None:
+        self.model_names = model_names
         self._logged: set[str] = set()
 
     async def read(self, request: Request, kind: type[_Body]) -> _Body:
@@ -71,6 +110,9 @@ class FieldReader:
             for name in shape.keys() - StructuredOutputs.__struct_fields__:
                 if shape[name]:
                     refuse_field("structured_outputs", f"structured_outputs.{name[:_LOGGED_CHARS]}")
+        # An `id` continues one of SGLang's sessions. vllm-router's `session_id` only routes.
+        if isinstance(session := body.get("session_params"), dict) and session.get("id"):
+            refuse_field("session_params", "session_params.id")
         try:
             fields = msgspec.convert(body, kind)
         except msgspec.ValidationError as error:
@@ -81,8 +123,9 @@ class FieldReader:
         return fields
 
     def check_model(self, name: str) -> None:
-        if name != self.model_name:
-            message = f"the model {reprlib.repr(name)} is not served here; use {self.model_name!r}"
+        if name not in self.model_names:
+            names = " or ".join(map(repr, self.model_names))
+            message = f"the model {reprlib.repr(name)} is not served here; use {names}"
             raise RefusalError(404, message, code="model_not_found", param="model")
 
     def _log_unknown(self, names: Iterable[str]) -> None:
@@ -96,7 +139,8 @@ class FieldReader:
 
 
 def refuse_field(name: str, what: str) -> NoReturn:
-    message = f"{what} is not supported; leave it out"
+    way_out = f"use {_INSTEAD[name]}" if name in _INSTEAD else "leave it out"
+    message = f"{what} is not supported; {way_out}"
     raise RefusalError(400, message, code="unsupported_parameter", param=name)
 
 

@@ -15,8 +15,10 @@ def listen(host: str, port: int) -> socket.socket:
         found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
         # `localhost` has both kinds of address, and containers often lack IPv6.
         family, *_, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
-        return socket.create_server(address, family=family, backlog=BACKLOG)
-    except (OSError, UnicodeError) as error:
+        return socket.create_server(
+            address, family=family, backlog=BACKLOG, dualstack_ipv6=address[0] == "::"
+        )
+    except (OSError, ValueError) as error:
         if isinstance(error, OSError) and error.errno == errno.EADDRINUSE:
             raise ConfigError(
                 f"port {port} on {host} is already in use; choose another with --port, "

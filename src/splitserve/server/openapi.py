@@ -15,6 +15,7 @@ _KEY = "x-splitserve"
 _REFUSALS = {
     400: "a bad body or field",
     401: "a missing or wrong API key",
+    403: "a foreign Origin or Host",
     404: "another model's name",
     408: "the body came too slowly",
     413: "the body is too large",
@@ -89,7 +90,7 @@ def _operation(
     if operation.streams:
         success[operation.streams] = {"schema": {"description": _STREAMS[operation.streams]}}
     responses = {"200": {"description": "success", "content": success}}
-    for status in sorted((*operation.refusals, 401) if needs_key else operation.refusals):
+    for status in sorted((*operation.refusals, 403, *((401,) if needs_key else ()))):
         responses[str(status)] = {"description": _REFUSALS[status], "content": content[Error]}
     entry: dict[str, Any] = {
         "operationId": route.name,

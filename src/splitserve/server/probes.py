@@ -9,13 +9,17 @@ from http import HTTPStatus
 
 import msgspec
 
+from splitserve.server.access import AccessPolicy
 from splitserve.server.listener import listen, url_of
+from splitserve.server.settings import Allowed
 from splitserve.spec.errors import ConfigError
 
 _log = logging.getLogger("splitserve")
 
 MAX_HEAD_BYTES = 8192
 TIMEOUT_S = 5.0
+# Few, since this process needs files to start ranks again.
+MAX_CONNECTIONS = 16
 
 Unhealthy = Callable[[], str | None]
 
@@ -30,33 +34,48 @@ def listen_for_probes(host: str, port: int) -> socket.socket:
         ) from None
 
 
-async def answer_probes(listener: socket.socket, unhealthy: Unhealthy) -> asyncio.Server:
+async def answer_probes(
+    listener: socket.socket, unhealthy: Unhealthy, allowed: Allowed
+) -> asyncio.Server:
     """Replies come from the running loop, so they stop if it does."""
+    access = AccessPolicy.of(listener, allowed, has_key=False)
+    waiting: dict[asyncio.StreamWriter, None] = {}  # the oldest first
 
     async def answer(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        with (
-            contextlib.closing(writer),
-            contextlib.suppress(OSError, EOFError, asyncio.LimitOverrunError),
-        ):
-            async with asyncio.timeout(TIMEOUT_S):
-                head = await reader.readuntil(b"\r\n\r\n")
-            writer.write(_reply(head, unhealthy))
+        waiting[writer] = None
+        if len(waiting) > MAX_CONNECTIONS:
+            oldest = next(iter(waiting))
+            del waiting[oldest]
+            oldest.close()
+        try:
+            with contextlib.suppress(OSError, EOFError, asyncio.LimitOverrunError):
+                async with asyncio.timeout(TIMEOUT_S):
+                    head = await reader.readuntil(b"\r\n\r\n")
+                if writer in waiting:
+                    writer.write(_reply(head, unhealthy, access))
+        finally:
+            waiting.pop(writer, None)
+            writer.close()
 
     _log.info("answering probes on %s", url_of(listener, "http"))
     return await asyncio.start_server(answer, sock=listener, limit=MAX_HEAD_BYTES)
 
 
-def _reply(head: bytes, unhealthy: Unhealthy) -> bytes:
+def _reply(head: bytes, unhealthy: Unhealthy, access: AccessPolicy) -> bytes:
     method, _, rest = head.partition(b" ")
     path = rest.partition(b" ")[0].partition(b"?")[0]
+    lines = (line.partition(b":") for line in head.split(b"\r\n")[1:])
     status, trouble = HTTPStatus.OK, None
-    if method not in (b"GET", b"HEAD") or path not in (b"/health", b"/live"):
+    if refusal := access.refusal((name.lower(), value) for name, _, value in lines):
+        status, trouble = HTTPStatus.FORBIDDEN, str(refusal)
+    elif method not in (b"GET", b"HEAD") or path not in (b"/health", b"/live"):
         status, trouble = HTTPStatus.NOT_FOUND, "an instance answers only GET /health and GET /live"
     elif path == b"/health" and (trouble := unhealthy()):
         status = HTTPStatus.SERVICE_UNAVAILABLE
+    cors = "" if refusal else "Access-Control-Allow-Origin: *\r\n"  # foreign ones were refused
     body = msgspec.json.encode({"error": {"message": trouble}} if trouble else {"status": "ok"})
     headers = (
         f"HTTP/1.1 {status.value} {status.phrase}\r\nContent-Type: application/json\r\n"
-        f"Content-Length: {len(body)}\r\nConnection: close\r\n\r\n"
+        f"{cors}Content-Length: {len(body)}\r\nConnection: close\r\n\r\n"
     )
     return headers.encode() + (b"" if method == b"HEAD" else body)

@@ -10,25 +10,28 @@ import logging
 import socket
 import time
 from collections.abc import Generator
-from typing import Any, cast
 
 import uvicorn
 from starlette.types import ASGIApp
 
 from splitserve.frontend.engine import Engine
 from splitserve.runtime.stop import Stop, unless
+from splitserve.server.access import AccessPolicy
 from splitserve.server.admission import Admission
 from splitserve.server.app import build_app
-from splitserve.server.connections import Connections
+from splitserve.server.connections import Connection, Connections
 from splitserve.server.halves import kv_collected
-from splitserve.server.listener import BACKLOG, url_of
+from splitserve.server.listener import url_of
 from splitserve.server.monitoring.monitor import Monitor
 from splitserve.server.settings import HttpSettings, Tls
+from splitserve.spec.errors import WorkerError
 
 _log = logging.getLogger("splitserve")
 
 # For clients to take their last bytes, once there is no more time to drain.
 _FAREWELL_S = 1
+_RECOUNT_S = 1.0
+_ACCEPT_PAUSE_S = 0.1
 
 
 async def serve(
@@ -36,11 +39,15 @@ async def serve(
 ) -> None:
     """Starts the engine, and closes it however this ends."""
     began = time.monotonic()
-    model_name, url = settings.model_name, url_of(listener, "https" if settings.tls else "http")
+    model_name = settings.model_names[0]
+    url = url_of(listener, "https" if settings.tls else "http")
     monitor, admission, connections = Monitor(engine, model_name), Admission(), Connections()
-    http = _HttpServer(build_app(engine, settings, monitor, admission), connections, settings.tls)
+    access = AccessPolicy.of(listener, settings.allowed, has_key=bool(settings.api_keys))
+    app = build_app(engine, settings, access, monitor, admission)
+    http = _HttpServer(app, connections, settings.tls)
+    jobs = (_reserve_files(engine, connections), monitor.run(), connections.watch())
+    chores = [asyncio.create_task(job) for job in jobs]
     serving = asyncio.create_task(http.serve([listener]))
-    chores = [asyncio.create_task(monitor.run()), asyncio.create_task(connections.watch())]
     _log.info("listening on %s", url)
     try:
         if not await unless(stop.asked, engine.start()):
@@ -70,6 +77,17 @@ async def serve(
         await serving
 
 
+async def _reserve_files(engine: Engine, connections: Connections) -> None:
+    """Until it is cancelled, since instances join a router at any time."""
+    config = engine.config
+    ranks = sum(config.layout(role).size for role in config.instance_roles().values())
+    while True:
+        with contextlib.suppress(WorkerError):  # there is no deployment yet
+            ranks = max(ranks, len(engine.status().instances))
+        connections.reserve_files(ranks)
+        await asyncio.sleep(_RECOUNT_S)
+
+
 async def _drained(engine: Engine, admission: Admission, connections: Connections) -> None:
     await admission.emptied()
     await connections.flushed()
@@ -77,14 +95,15 @@ async def _drained(engine: Engine, admission: Admission, connections: Connection
 
 
 class _HttpServer(uvicorn.Server):
+    """Accepts by itself: the loop's server tells of a connection only after its TLS handshake."""
+
     def __init__(self, app: ASGIApp, connections: Connections, tls: Tls | None) -> None:
         self._connections = connections
         config = uvicorn.Config(
             app,
-            http=cast(Any, connections.protocol),  # typed as a class, but only ever called
+            http=Connection,
             ws="none",
             lifespan="off",
-            backlog=BACKLOG,
             proxy_headers=False,
             server_header=False,
             access_log=False,
@@ -102,8 +121,36 @@ class _HttpServer(uvicorn.Server):
         """Signals are the command's to handle: they must stop a start-up too."""
         yield
 
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup([])
+        for listener in sockets or ():
+            listener.setblocking(False)
+            self._watch(listener)
+
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         """Whoever is still here has had their time."""
-        for server in self.servers:
-            server.close()
+        for listener in sockets or ():
+            asyncio.get_running_loop().remove_reader(listener.fileno())
+            listener.close()
         self._connections.abort()
+
+    def _watch(self, listener: socket.socket) -> None:
+        if not self.should_exit:
+            asyncio.get_running_loop().add_reader(listener.fileno(), self._accept, listener)
+
+    def _accept(self, listener: socket.socket) -> None:
+        """One for each turn of the loop, so that those that gave way are closed in between."""
+        try:
+            accepted, _ = listener.accept()
+        except (BlockingIOError, ConnectionAbortedError):
+            return
+        except OSError:  # out of files or memory, and clients can wait in the backlog
+            loop = asyncio.get_running_loop()
+            loop.remove_reader(listener.fileno())
+            loop.call_later(_ACCEPT_PAUSE_S, self._watch, listener)
+            return
+        accepted.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        connection = Connection(
+            self._connections, config=self.config, server_state=self.server_state, app_state={}
+        )
+        connection.take(accepted, self.config.ssl)

@@ -115,6 +115,7 @@ class Generating(Addressed, kw_only=True):
     stop_token_ids: list[Count] | None = None
     ignore_eos: bool | None = None
     include_stop_str_in_output: bool | None = None
+    no_stop_trim: bool | None = None  # SGLang's name for the same
     skip_special_tokens: bool | None = None
     add_special_tokens: bool | None = None
 

@@ -8,11 +8,10 @@ from splitserve.spec.errors import ConfigError
 
 
 @dataclass(frozen=True, kw_only=True)
-class Cors:
-    origins: tuple[str, ...]
-    methods: tuple[str, ...]
-    headers: tuple[str, ...]
-    credentials: bool
+class Allowed:
+    origins: tuple[str, ...] = ()
+    hosts: tuple[str, ...] = ()
+    own_host: str = "localhost"  # what it was told to listen on
 
     def __post_init__(self) -> None:
         for origin in self.origins:
@@ -22,8 +21,20 @@ class Cors:
                     "--allowed-origins takes * or origins such as https://app.example:8443, "
                     f"with no path, not {origin!r}"
                 )
-        if self.credentials and "*" in self.origins:
-            raise ConfigError("--allow-credentials needs --allowed-origins to name each origin")
+        for host in self.hosts:
+            if not re.fullmatch(r"\*|[\w.-]+|\[[0-9a-f:.]+\]", host, re.ASCII):
+                raise ConfigError(
+                    f"--allowed-hosts takes * or whole names such as llm.example, not {host!r}"
+                )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Cors:
+    """What the pages of an allowed origin may send."""
+
+    methods: tuple[str, ...] = ("*",)
+    headers: tuple[str, ...] = ("*",)
+    credentials: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,10 +65,15 @@ class Tls:
 
 @dataclass(frozen=True, kw_only=True)
 class HttpSettings:
-    model_name: str
-    api_key: str | None = field(default=None, repr=False)
-    cors: Cors | None = None
+    model_names: tuple[str, ...]  # replies and metrics have the first
+    api_keys: tuple[str, ...] = field(default=(), repr=False)
+    allowed: Allowed = Allowed()
+    cors: Cors = Cors()
     tls: Tls | None = None
+
+    def __post_init__(self) -> None:
+        if self.cors.credentials and "*" in self.allowed.origins:
+            raise ConfigError("--allow-credentials needs --allowed-origins to name each origin")
 
 
 def _refuse_password() -> NoReturn:

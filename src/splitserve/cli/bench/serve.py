@@ -4,13 +4,12 @@ import argparse
 import gc
 import logging
 import math
-import os
 import resource
 import secrets
 from typing import TYPE_CHECKING
 
 import splitserve
-from splitserve.cli import flags, signals, workload_flags
+from splitserve.cli import api_keys, flags, signals, workload_flags
 from splitserve.cli.flags import positive_number, whole_number
 from splitserve.cli.output import plots
 from splitserve.cli.output.progress import progress_bar
@@ -50,7 +49,7 @@ def _add_server_arguments(parser: argparse.ArgumentParser) -> None:
         "--model", metavar="NAME", help="the model to ask for; by default the first of /v1/models"
     )
     server.add_argument(
-        "--api-key", metavar="KEY", help="bearer token; by default SPLITSERVE_API_KEY, or none"
+        "--api-key", metavar="KEY", help=f"bearer token; {api_keys.BY_DEFAULT}, or none"
     )
     server.add_argument(
         "--max-model-len",
@@ -114,9 +113,7 @@ def run(arguments: argparse.Namespace) -> None:
 
     if arguments.goodput and arguments.rate == math.inf:
         raise ConfigError("--goodput starts from a finite --rate")
-    key = os.environ.get("SPLITSERVE_API_KEY") or None
-    key = key if arguments.api_key is None else arguments.api_key
-    endpoint = Endpoint.parse(arguments.url, key and key.strip())
+    endpoint = Endpoint.parse(arguments.url, api_keys.client_key(arguments.api_key))
     objectives = workload_flags.objectives(arguments)
     workload = workload_flags.load_workload(arguments)
     _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)

@@ -124,7 +124,8 @@ class Consumer(Half):
             except PeerError as error:
                 raise _NoKvError("bad_ticket", str(error)) from None
             if hash_prompt(request) not in ticket.prompts:
-                raise _NoKvError("other_prompt", "its ticket is for another prompt")
+                text = "its ticket is for another prompt, cache_salt or API key"
+                raise _NoKvError("other_prompt", text)
             return ticket.producer
         if self._meeting is None:
             raise _NoKvError("no_ticket", "it has no ticket from a producer in kv_transfer_params")

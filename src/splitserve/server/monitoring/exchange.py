@@ -62,6 +62,7 @@ class Record(msgspec.Struct, frozen=True, kw_only=True, gc=False):
     handed_off: bool = False
     prefill_instance: str | None = None
     decode_instance: str | None = None
+    tenant: bytes | msgspec.UnsetType = msgspec.UNSET  # unset before it is shown
 
     @property
     def is_complete(self) -> bool:
@@ -131,6 +132,7 @@ class Exchange:
             handed_off=timeline.transfer_ended is not None,
             prefill_instance=timeline.prefill_instance,
             decode_instance=timeline.decode_instance,
+            tenant=generation.request.tenant,
         )
 
 

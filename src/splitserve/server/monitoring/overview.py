@@ -1,6 +1,7 @@
 """What the dashboard shows. It is the page's own affair, and no part of the API."""
 
 import msgspec
+from msgspec.structs import replace
 
 from splitserve.server.monitoring.bottleneck import Bottleneck
 from splitserve.server.monitoring.exchange import Record
@@ -30,3 +31,13 @@ class Overview(msgspec.Struct, frozen=True, kw_only=True):
     history: list[Moment]
     running: list[Record]  # the oldest
     ended: list[Record]  # the latest, first
+
+    def as_seen_by(self, tenant: bytes) -> "Overview":
+        """A client chooses its requests' ids, so those are for its own key alone."""
+
+        def shown(record: Record) -> Record:
+            request_id = record.request_id if record.tenant == tenant else "(another key)"
+            return replace(record, request_id=request_id, tenant=msgspec.UNSET)
+
+        running, ended = list(map(shown, self.running)), list(map(shown, self.ended))
+        return replace(self, running=running, ended=ended)

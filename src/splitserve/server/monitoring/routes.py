@@ -5,8 +5,9 @@ import hashlib
 from importlib import resources
 
 import msgspec
-from fastapi import APIRouter, Response
+from fastapi import APIRouter, Request, Response
 
+from splitserve.server.keys import tenant_of
 from splitserve.server.monitoring.monitor import Monitor
 from splitserve.server.openapi import described
 
@@ -22,8 +23,8 @@ def monitor_routes(monitor: Monitor) -> APIRouter:
         return Response(await monitor.metrics(), media_type=_PROMETHEUS_TEXT)
 
     @router.get("/dashboard.json")
-    async def overview() -> Response:
-        body = msgspec.json.encode(monitor.overview())
+    async def overview(request: Request) -> Response:
+        body = msgspec.json.encode(monitor.overview().as_seen_by(tenant_of(request)))
         return Response(body, headers={"Cache-Control": "no-store"}, media_type="application/json")
 
     return router
