@@ -1,10 +1,11 @@
 """Each transport against its limit, and the wait for KV on a slow link.
 
-    python -m benchmarks.transports [--rounds N] [--only shm tcp mooncake nixl overlap]
+    python -m benchmarks.transports [--rounds N] [--only shm tcp tls mooncake nixl overlap]
 
 It moves the scattered blocks of a 2,048-token prompt, at Llama-3.1-8B's KV shape, from another
 process. It runs in a network namespace of its own, since the libraries listen on every interface
-and the slow link is a real queue on that namespace's loopback.
+and the slow link is a real queue on that namespace's loopback. `tls` is the `tcp` transport at an
+address that is not a loopback one, and its limit is the same plain socket stream.
 """
 
 import argparse
@@ -34,13 +35,14 @@ from splitserve.transport.memory import HostPool
 from splitserve.transport.requirements import check_library
 from splitserve.worker.survey import TIMEOUT_S, End, block_contents, remote_pool
 
-PARTS = ("shm", "tcp", "mooncake", "nixl", "overlap")
+PARTS = ("shm", "tcp", "tls", "mooncake", "nixl", "overlap")
 PROMPT_TOKENS = 2048
 BLOCKS = PROMPT_TOKENS // 16
 POOL = PoolShape(blocks=2 * BLOCKS, layers=32, heads=8, cell_bytes=2 * 16 * 128 * 2)
 SHARD = PoolShape(blocks=2 * BLOCKS, layers=16, heads=2, cell_bytes=POOL.cell_bytes)
 SIZE_BYTES = BLOCKS * POOL.block_bytes
 OVERLAP_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_OUTER_HOST = "10.0.0.1"
 _ISOLATED = "SPLITSERVE_BENCH_ISOLATED"
 
 Move = Callable[[], None]
@@ -83,7 +85,8 @@ def socket_stream(pool: HostPool) -> Iterator[Move]:
 
 def measure(name: str, rounds: int) -> list[float]:
     """Median GB/s: the limit, TP 1 to TP 1, and TP 4 x PP 2 to TP 1."""
-    end = End(name, "cpu", Network(token=secrets.token_hex(32)))
+    kind, host = ("tcp", _OUTER_HOST) if name == "tls" else (name, "127.0.0.1")
+    end = End(kind, "cpu", Network(token=secrets.token_hex(32), host=host))
     theirs, ours = (random.sample(range(POOL.blocks), BLOCKS) for _ in range(2))
     rectangles = [
         ((layer, layer + SHARD.layers), (head, head + SHARD.heads))
@@ -116,7 +119,7 @@ def measure(name: str, rounds: int) -> list[float]:
                     arrived = pool.array[block, *Window([], *part).rectangle]
                     assert arrived.tobytes() == expected, f"{name} moved the wrong bytes"
 
-        plain = {"shm": memory_copy, "tcp": socket_stream}.get(name)
+        plain = {"shm": memory_copy, "tcp": socket_stream}.get(kind)
         limit = stack.enter_context(plain(pool)) if plain else one_piece
         limit()
         scattered()
@@ -184,6 +187,7 @@ def _slow_link(bytes_per_s: float) -> Iterator[None]:
 def _isolate(model: str | None) -> None:
     if os.environ.get(_ISOLATED) and [name for _, name in socket.if_nameindex()] == ["lo"]:
         subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
+        subprocess.run(["ip", "address", "add", f"{_OUTER_HOST}/32", "dev", "lo"], check=True)
         return
     if model:
         find_model(model)  # downloads it while there is a route

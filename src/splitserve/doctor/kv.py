@@ -60,7 +60,7 @@ def check_remote_path(config: EngineConfig, target: Address, timeout_s: float) -
     try:
         token = shared_token()
         network = network_towards(config, JoinUrl("tcp", target, ""), token)
-        Connection.dial(target, token, time.monotonic() + timeout_s).close()
+        Connection.dial(target, token, time.monotonic() + timeout_s, allow_forwarding=True).close()
     except (ConfigError, OSError) as error:
         cause = cause_of(error) if isinstance(error, OSError) else error
         fix = f"run `splitserve bench transfer --listen {target}` there, and open that port"

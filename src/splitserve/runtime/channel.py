@@ -1,6 +1,10 @@
-"""One control connection: the token handshake, then typed messages in length-prefixed frames."""
+"""One control connection, which carries typed messages in length-prefixed frames.
+
+token handshake -> beyond loopback: TLS handshake -> the listener's address -> frames
+"""
 
 import asyncio
+import ssl
 import struct
 from collections.abc import Callable
 from typing import cast
@@ -10,7 +14,9 @@ import msgspec
 from splitserve.spec import network as handshake
 from splitserve.spec.errors import PeerError
 from splitserve.spec.messages import Message
+from splitserve.spec.peers import Address
 from splitserve.spec.ranks import RankMessage
+from splitserve.transport import tls
 
 AnyMessage = Message | RankMessage
 
@@ -22,7 +28,10 @@ _decode: Callable[[bytearray], AnyMessage] = msgspec.msgpack.Decoder(AnyMessage)
 
 
 class Channel(asyncio.Protocol):
-    """Messages sent before the handshake is over wait for it. `on_lost` is called once."""
+    """Messages sent before the handshake is over wait for it. `on_lost` is called once.
+
+    A caller that is given `listener_address` accepts no other listener over TLS.
+    """
 
     def __init__(
         self,
@@ -31,7 +40,12 @@ class Channel(asyncio.Protocol):
         on_lost: Callable[[str], None],
         *,
         is_caller: bool,
+        listener_address: Address | None = None,
     ) -> None:
+        self._token = token
+        self._is_caller = is_caller
+        self._listener_address = listener_address
+        self._tls: tls.TlsStream | None = None
         self._on_message = on_message
         self._on_lost = on_lost
         self._transport: asyncio.Transport | None = None
@@ -41,14 +55,6 @@ class Channel(asyncio.Protocol):
         self.is_trusted = False
         # What to read next: its size, and who takes it.
         self._expected: tuple[int, Callable[[bytearray], None]]
-        if is_caller:
-            self._caller = handshake.CallerHandshake(token)
-            self._greeting = b""
-            self._expected = (handshake.GREETING_BYTES, self._on_greeting)
-        else:
-            self._listener = handshake.ListenerHandshake(token)
-            self._greeting = self._listener.greeting
-            self._expected = (handshake.RESPONSE_BYTES, self._on_response)
         timeout_s = handshake.HANDSHAKE_TIMEOUT_S
         self._deadline = asyncio.get_running_loop().call_later(
             timeout_s, self.close, f"no handshake within {timeout_s:g} s"
@@ -74,16 +80,28 @@ class Channel(asyncio.Protocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
-        if self._closed:
+        peer = transport.get_extra_info("peername")  # None if it has hung up already
+        if self._closed or peer is None:
             self._transport.abort()
-        elif self._greeting:
-            self._write(self._greeting)
+            return
+        wants_tls = tls.is_beyond_loopback(peer[0])
+        if self._is_caller:
+            self._caller = handshake.CallerHandshake(self._token, wants_tls=wants_tls)
+            self._expected = (handshake.GREETING_BYTES, self._on_greeting)
+        else:
+            self._own_address = Address(*transport.get_extra_info("sockname")[:2])
+            self._listener = handshake.ListenerHandshake(self._token, wants_tls=wants_tls)
+            self._expected = (handshake.RESPONSE_BYTES, self._on_response)
+            self._write(self._listener.greeting)
 
     def connection_lost(self, exc: Exception | None) -> None:
         self.close("the connection closed")
 
     def data_received(self, data: bytes) -> None:
-        self._received += data
+        if self._tls:
+            self._decrypt(self._tls, data)
+        else:
+            self._received += data
         while not self._closed and len(self._received) >= self._expected[0]:
             size, take = self._expected
             part = self._received[:size]
@@ -103,15 +121,46 @@ class Channel(asyncio.Protocol):
         except PeerError as error:
             self.close(str(error))
         else:
-            self._trust()
+            self._proceed(uses_tls=self._caller.uses_tls)
 
     def _on_response(self, response: bytearray) -> None:
         trusted, verdict = self._listener.judge(bytes(response))
         self._write(verdict)
         if trusted:
-            self._trust()
+            self._proceed(uses_tls=self._listener.uses_tls)
         else:
             self.close("the caller does not know the cluster token")
+
+    def _proceed(self, *, uses_tls: bool) -> None:
+        if not uses_tls:
+            self._trust()
+            return
+        # Bytes that came in the clear behind the handshake must not pass for decrypted ones.
+        early = bytes(self._received)
+        self._received.clear()
+        self._expected = (tls.ADDRESS_BYTES, self._on_address)
+        self._tls = tls.TlsStream(self._token, is_caller=self._is_caller)
+        self._decrypt(self._tls, early)
+
+    def _decrypt(self, stream: tls.TlsStream, data: bytes) -> None:
+        try:
+            if reply := stream.decrypt(data, self._received):
+                self._write_raw(reply)
+        except ssl.SSLError as error:
+            self.close(tls.describe(error))
+            return
+        if stream.is_established and not (self._is_caller or self.is_trusted):
+            self._write(tls.encode_address(self._own_address))
+            self._trust()
+
+    def _on_address(self, stated: bytearray) -> None:
+        try:
+            if self._listener_address:
+                tls.check_address(bytes(stated), self._listener_address)
+        except PeerError as error:
+            self.close(str(error))
+        else:
+            self._trust()
 
     def _trust(self) -> None:
         self.is_trusted = True
@@ -136,6 +185,10 @@ class Channel(asyncio.Protocol):
             self._on_message(message)
 
     def _write(self, data: bytes) -> None:
+        if not self._closed:
+            self._write_raw(self._tls.encrypt(data) if self._tls else data)
+
+    def _write_raw(self, data: bytes) -> None:
         if self._closed or self._transport is None or self._transport.is_closing():
             return
         if self._transport.get_write_buffer_size() > MAX_FRAME_BYTES:

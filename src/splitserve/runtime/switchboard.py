@@ -13,12 +13,17 @@ from splitserve.transport.sockets import address_of, listen_tcp
 
 
 class Switchboard:
+    """`allow_forwarding` is for addresses that a user gave, which may lead through a proxy."""
+
     def __init__(
         self,
         network: Network,
         on_message: Callable[[Link, AnyMessage], None],
         on_lost: Callable[[Link, str], None],
+        *,
+        allow_forwarding: bool = False,
     ) -> None:
+        self._allow_forwarding = allow_forwarding
         self._network = network
         self._on_message = on_message
         self._on_lost = on_lost
@@ -68,6 +73,7 @@ class Switchboard:
             partial(self._on_message, link),
             lambda cause: self._lost(link, channel, cause),
             is_caller=not isinstance(link, int),
+            listener_address=None if isinstance(link, int) or self._allow_forwarding else link,
         )
         self._channels[link] = channel
         return channel

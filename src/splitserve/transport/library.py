@@ -1,6 +1,7 @@
 """What Mooncake and NIXL have in common: a library that reads a peer's registered memory.
 
-Beside the library runs a connection of ours, which proves the cluster token:
+Beside the library runs a connection of ours, which proves the cluster token and always uses TLS
+beyond loopback:
 
     listener -> its pool's shape and address, and the library's card
     caller   -> "I am about to read", with a window if that should be packed first

@@ -1,10 +1,11 @@
-"""Blocking sockets that prove the cluster token, with a deadline on every wait."""
+"""Blocking sockets that prove the cluster token and use TLS beyond loopback. Waits have deadlines."""
 
 import contextlib
 import errno
 import random
 import secrets
 import socket
+import ssl
 import struct
 import threading
 import time
@@ -17,12 +18,17 @@ from splitserve.spec import network as handshake
 from splitserve.spec.errors import ConfigError, PeerError
 from splitserve.spec.network import Network
 from splitserve.spec.peers import Address
+from splitserve.transport import tls
 from splitserve.transport.base import UnsettledError
 
 _BACKLOG = 512
 _MAX_CONNECTIONS = 512
 _MAX_FRAME_BYTES = 1 << 22
 _LENGTH = struct.Struct("<I")
+_TLS_RECORD_BYTES = 1 << 14
+_TLS_SEND_BYTES = 1 << 20
+# Setting a time-out is a system call, and TLS reads only one record at a time.
+_REARM_S = 0.01
 
 
 def listen_tcp(network: Network) -> socket.socket:
@@ -65,7 +71,13 @@ def blaming(action: str) -> Iterator[None]:
     except UnsettledError as error:
         raise UnsettledError(f"{action}: {error}", error.settled) from None
     except OSError as error:
-        raise PeerError(f"{action}: {error.strerror or error}") from None
+        raise PeerError(f"{action}: {_cause(error)}") from None
+
+
+def _cause(error: OSError) -> str:
+    if isinstance(error, ssl.SSLError):
+        return tls.describe(error)
+    return error.strerror or ("timed out" if isinstance(error, TimeoutError) else str(error))
 
 
 class Connection:
@@ -79,8 +91,19 @@ class Connection:
             sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
 
     @classmethod
-    def dial(cls, address: Address | str, token: str, deadline: float) -> "Connection":
-        """To a TCP address, or to a name from `listen_local`."""
+    def dial(
+        cls,
+        address: Address | str,
+        token: str,
+        deadline: float,
+        *,
+        trust_network: bool = False,
+        allow_forwarding: bool = False,
+    ) -> "Connection":
+        """To a TCP address, or to a name from `listen_local`.
+
+        `allow_forwarding` is for an address that a user gave, which may lead through a proxy.
+        """
         if isinstance(address, str):
             sock = socket.socket(socket.AF_UNIX)
         else:
@@ -89,29 +112,45 @@ class Connection:
         try:
             connection._arm()
             sock.connect("\0" + address if isinstance(address, str) else tuple(address))
-            caller = handshake.CallerHandshake(token)
+            wants_tls = not trust_network and _is_beyond_loopback(sock)
+            caller = handshake.CallerHandshake(token, wants_tls=wants_tls)
             connection.send(caller.respond(connection.read(handshake.GREETING_BYTES)))
             caller.check(connection.read(handshake.VERDICT_BYTES))
+            if caller.uses_tls:
+                connection._start_tls(token, is_caller=True)
+                stated = connection.read(tls.ADDRESS_BYTES)
+                if not (allow_forwarding or isinstance(address, str)):
+                    tls.check_address(stated, address)
         except OSError:
-            sock.close()
+            connection.close()
             raise
         return connection
 
-    def challenge(self, token: str) -> None:
-        listener = handshake.ListenerHandshake(token)
+    def challenge(self, token: str, *, trust_network: bool = False) -> None:
+        wants_tls = not trust_network and _is_beyond_loopback(self.socket)
+        listener = handshake.ListenerHandshake(token, wants_tls=wants_tls)
         self.send(listener.greeting)
         trusted, verdict = listener.judge(self.read(handshake.RESPONSE_BYTES))
         self.send(verdict)
         if not trusted:
             raise PeerError("the caller does not know the cluster token")
+        if listener.uses_tls:
+            self._start_tls(token, is_caller=False)
+            self.send(tls.encode_address(address_of(self.socket)))
 
     def send(self, data: bytes | memoryview) -> None:
-        self._arm()
-        self.socket.sendall(data)
+        if isinstance(self.socket, ssl.SSLSocket) and len(data) > _TLS_RECORD_BYTES:
+            self._send_records(memoryview(data))
+        else:
+            self._arm()
+            self.socket.sendall(data)
 
     def read_into(self, buffer: memoryview) -> None:
+        rearm_at = 0.0
         while buffer:
-            self._arm()
+            if (now := time.monotonic()) >= rearm_at:
+                self._arm()
+                rearm_at = now + _REARM_S
             count = self.socket.recv_into(buffer)
             if not count:
                 raise PeerError("the connection closed")
@@ -160,6 +199,21 @@ class Connection:
     def close(self) -> None:
         self.socket.close()
 
+    def _start_tls(self, token: str, *, is_caller: bool) -> None:
+        self.socket = secured = tls.context(token, is_caller=is_caller).wrap_socket(
+            self.socket, server_side=not is_caller, do_handshake_on_connect=False
+        )
+        self._arm()
+        secured.do_handshake()
+
+    def _send_records(self, data: memoryview) -> None:
+        # OpenSSL writes each record by itself. Corked, they leave in full-sized segments.
+        self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_CORK, 1)
+        while data:
+            self._arm()
+            data = data[self.socket.send(data[:_TLS_SEND_BYTES]) :]
+        self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_CORK, 0)
+
     def _arm(self) -> None:
         remaining_s = None if self.deadline is None else self.deadline - time.monotonic()
         if remaining_s is not None and remaining_s <= 0:
@@ -167,24 +221,35 @@ class Connection:
         self.socket.settimeout(remaining_s)
 
 
+def _is_beyond_loopback(sock: socket.socket) -> bool:
+    return sock.family != socket.AF_UNIX and tls.is_beyond_loopback(sock.getpeername()[0])
+
+
 class Server:
     """Gives each caller that knows the token a thread. A bad caller loses only its connection."""
 
     def __init__(
-        self, listener: socket.socket, token: str, serve: Callable[[Connection], None]
+        self,
+        listener: socket.socket,
+        token: str,
+        serve: Callable[[Connection], None],
+        *,
+        trust_network: bool = False,
     ) -> None:
         self._listener = listener
         self._token = token
         self._serve = serve
-        self._sockets: set[socket.socket] = set()
+        self._trust_network = trust_network
+        self._connections: set[Connection] = set()
         self._closed = threading.Event()
         threading.Thread(target=self._accept, name="accept", daemon=True).start()
 
     def close(self) -> None:
         self._closed.set()
-        for sock in [self._listener, *self._sockets.copy()]:
+        for sock in [self._listener, *(each.socket for each in self._connections.copy())]:
             with contextlib.suppress(OSError):
-                sock.shutdown(socket.SHUT_RDWR)
+                # `SSLSocket.shutdown` drops TLS first, and a sending thread would go on without it.
+                socket.socket.shutdown(sock, socket.SHUT_RDWR)
 
     def _accept(self) -> None:
         with self._listener:
@@ -194,17 +259,18 @@ class Server:
                 except OSError:
                     self._closed.wait(0.1)  # out of descriptors, or closed
                     continue
-                if len(self._sockets) >= _MAX_CONNECTIONS:
+                if len(self._connections) >= _MAX_CONNECTIONS:
                     sock.close()
                     continue
-                self._sockets.add(sock)
-                threading.Thread(target=self._run, args=(sock,), name="serve", daemon=True).start()
+                caller = Connection(sock, time.monotonic() + handshake.HANDSHAKE_TIMEOUT_S)
+                self._connections.add(caller)
+                threading.Thread(target=self._run, args=[caller], name="serve", daemon=True).start()
 
-    def _run(self, sock: socket.socket) -> None:
+    def _run(self, connection: Connection) -> None:
         try:
-            with sock, contextlib.suppress(OSError):
-                connection = Connection(sock, time.monotonic() + handshake.HANDSHAKE_TIMEOUT_S)
-                connection.challenge(self._token)
-                self._serve(connection)
+            with contextlib.closing(connection), contextlib.suppress(OSError):
+                connection.challenge(self._token, trust_network=self._trust_network)
+                if not self._closed.is_set():  # `close` misses a socket that is being wrapped
+                    self._serve(connection)
         finally:
-            self._sockets.discard(sock)
+            self._connections.discard(connection)

@@ -17,10 +17,10 @@ _BUFFER_BYTES = 1 << 23
 
 class StagedShmTransport(StreamingTransport):
     def __init__(self, pool: Pool, network: Network) -> None:
-        super().__init__(pool, network.token, *listen_local())
+        super().__init__(pool, network, *listen_local())
 
     def _dial(self, address: str, deadline: float) -> Line:
-        connection = Connection.dial(address, self._token, deadline)
+        connection = Connection.dial(address, self._network.token, deadline)
         try:
             return Line(connection, _SharedBuffer(connection, connection.read_fd()))
         except OSError:

@@ -11,6 +11,7 @@ from typing import NamedTuple, Protocol
 
 from splitserve.spec.errors import PeerError
 from splitserve.spec.kv import PoolShape
+from splitserve.spec.network import Network
 from splitserve.transport.base import Pool, Window, check_same_shape
 from splitserve.transport.sockets import Connection, Server, blaming
 
@@ -57,12 +58,14 @@ class _IdleLines:
 
 
 class StreamingTransport(abc.ABC):
-    def __init__(self, pool: Pool, token: str, listener: socket.socket, address: str) -> None:
+    def __init__(self, pool: Pool, network: Network, listener: socket.socket, address: str) -> None:
         self._pool = pool
-        self._token = token
+        self._network = network
         self._idle = _IdleLines()
         self.address = address
-        self._server = Server(listener, token, self._serve)
+        self._server = Server(
+            listener, network.token, self._serve, trust_network=network.trust_network
+        )
 
     @abc.abstractmethod
     def _dial(self, address: str, deadline: float) -> Line: ...

@@ -85,7 +85,9 @@ def remote_pool(end: End, target: Address, shape: PoolShape) -> Iterator[str]:
     """The address of a pool that is filled with `block_contents`."""
     action = f"asking the target at {target}"
     with blaming(action):
-        connection = Connection.dial(target, end.network.token, time.monotonic() + TIMEOUT_S)
+        connection = Connection.dial(
+            target, end.network.token, time.monotonic() + TIMEOUT_S, allow_forwarding=True
+        )
     with contextlib.closing(connection):
         with blaming(action):
             connection.send_value(_Order(end.transport, shape))

@@ -64,6 +64,7 @@ def messages():
 
 class _Recorder(asyncio.Transport):
     def __init__(self):
+        super().__init__({"peername": ("127.0.0.1", 1), "sockname": ("127.0.0.1", 2)})
         self.sent = b""
 
     def write(self, data):

@@ -29,7 +29,7 @@ logger = logging.getLogger("splitserve")
 
 _ENGINE_OPTIONS = (
     "transport", "transfer_protocol", "transfer_device", "mooncake_etcd", "device", "node_ip",
-    "port_range",
+    "port_range", "trust_network",
 )  # fmt: skip
 _START_TIMEOUT_S = 120.0
 _UNITS = {"": 1, "k": 1 << 10, "m": 1 << 20}
@@ -115,6 +115,7 @@ def local_target(end: "End") -> Iterator[Address]:
         "--port-range": "-".join(map(str, end.network.ports or ())),
     }
     words = [f"{flag}={value}" for flag, value in options.items() if value]
+    words += ["--trust-network"] if end.network.trust_network else []
     with subprocess.Popen(
         [sys.executable, "-m", "splitserve", "bench", "transfer", "--until-eof", *words],
         stdin=subprocess.PIPE,
@@ -137,8 +138,10 @@ def local_target(end: "End") -> Iterator[Address]:
 def _end(config: EngineConfig, host: str, token: str) -> "End":
     from splitserve.worker.survey import End
 
-    ports = parse_port_range(config.port_range)
-    network = Network(token=token, host=host, ports=ports, fabric=config.fabric())
+    ports, trust = parse_port_range(config.port_range), config.trust_network
+    network = Network(
+        token=token, host=host, ports=ports, fabric=config.fabric(), trust_network=trust
+    )
     return End(config.transport, config.device, network)
 
 

@@ -22,4 +22,10 @@ def chosen_host(config: EngineConfig) -> str | None:
 def worker_network(config: EngineConfig, token: str, default_host: str) -> Network:
     host = chosen_host(config) or default_host
     ports = parse_port_range(config.port_range)
-    return Network(token=token, host=host, ports=ports, fabric=config.fabric())
+    return Network(
+        token=token,
+        host=host,
+        ports=ports,
+        fabric=config.fabric(),
+        trust_network=config.trust_network,
+    )
