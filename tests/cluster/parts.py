@@ -94,20 +94,30 @@ class Instance(Program):
 
 
 class Etcd:
-    def __init__(self, port, peer_port, folder):
+    """`peers` are the peer ports of all the members, if there are several."""
+
+    def __init__(self, port, peer_port, folder, *flags, peers=()):
         self.port, self.url = port, f"etcd://127.0.0.1:{port}"
-        client, peer = (f"http://127.0.0.1:{each}" for each in (port, peer_port))
+        client = f"{'https' if '--cert-file' in flags else 'http'}://127.0.0.1:{port}"
+        peer = f"http://127.0.0.1:{peer_port}"
+        members = ",".join(f"{each}=http://127.0.0.1:{each}" for each in peers or [peer_port])
         self.folder = folder
         self._command = (
-            *("etcd", "--data-dir", folder, "--initial-cluster", f"default={peer}"),
+            *("etcd", "--name", peer_port, "--data-dir", folder, "--initial-cluster", members),
             *("--listen-client-urls", client, "--advertise-client-urls", client),
-            *("--listen-peer-urls", peer, "--initial-advertise-peer-urls", peer),
+            *("--listen-peer-urls", peer, "--initial-advertise-peer-urls", peer, *flags),
         )
         self.program = None
 
-    def start(self):
+    def launch(self):
         self.program = Program(*self._command, env={"no_proxy": "*", "NO_PROXY": "*"})
-        self.program.wait_for_log("serving insecure client requests|serving client traffic")
+
+    def wait_until_ready(self):
+        self.program.wait_for_log("serving (insecure )?client (requests|traffic)")
+
+    def start(self):
+        self.launch()
+        self.wait_until_ready()
 
     def kill(self):
         if self.program:

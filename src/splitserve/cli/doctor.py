@@ -8,7 +8,7 @@ import textwrap
 from collections import Counter
 
 import splitserve
-from splitserve.cli import flags, signals
+from splitserve.cli import etcd_flags, flags, signals
 from splitserve.cli.output.printing import print_json, print_text
 from splitserve.doctor.findings import Finding, count
 from splitserve.runtime.discovery.base import JoinUrl
@@ -20,6 +20,7 @@ from splitserve.spec.peers import Address
 _ENGINE_OPTIONS = (
     "device", "backend", "launcher", "transport", "transfer_protocol", "transfer_device",
     "mooncake_etcd", "node_ip", "port_range", "max_num_seqs", "max_waiting_requests",
+    "trust_network",
 )  # fmt: skip
 _LONGEST_TIMEOUT_S = 3600
 _NAME_COLUMNS = 18
@@ -52,6 +53,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="seconds to wait for a server, an instance or a target (default: %(default)s)",
     )
     parser.add_argument("--json", action="store_true", help="print one JSON object")
+    etcd_flags.add_arguments(parser)
     flags.add_options(parser, _ENGINE_OPTIONS)
 
 
@@ -61,11 +63,11 @@ def run(arguments: argparse.Namespace) -> None:
     if not 0 < arguments.timeout <= _LONGEST_TIMEOUT_S:
         raise ConfigError(f"--timeout is above 0, and at most {_LONGEST_TIMEOUT_S} seconds")
     given = {name: value for name, value in vars(arguments).items() if name in _ENGINE_OPTIONS}
-    target = arguments.target
+    join, target = _url(arguments.join, "--join", ("http", "https", "etcd")), arguments.target
     checkup = Checkup(
         config=EngineConfig("none", **given),
         url=_url(arguments.url, "--url", ("http", "https")),
-        join=_url(arguments.join, "--join", ("http", "https", "etcd")),
+        join=etcd_flags.with_access(join, arguments),
         target=None if target is None else Address(*parse_host_and_port(target, "--target", "tcp")),
         timeout_s=arguments.timeout,
         api_key=_api_key(arguments.api_key),
@@ -91,7 +93,8 @@ def _url(text: str | None, flag: str, schemes: tuple[str, ...]) -> JoinUrl | Non
         return None
     # Neither is shown, since either may be a secret.
     if "@" in text or "?" in text:
-        raise ConfigError(f"{flag} takes no user, password or query; give a key with --api-key")
+        way_out = "give a key with --api-key" + (", or --etcd-user" if "etcd" in schemes else "")
+        raise ConfigError(f"{flag} takes no user, password or query; {way_out}")
     try:
         return JoinUrl.parse(text, schemes)
     except ConfigError as error:

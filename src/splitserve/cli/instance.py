@@ -2,7 +2,7 @@
 
 import argparse
 
-from splitserve.cli import flags, serve, signals
+from splitserve.cli import etcd_flags, flags, serve, signals
 from splitserve.runtime.discovery.base import JoinUrl
 from splitserve.spec.network import required_cluster_token
 
@@ -21,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--join",
         metavar="URL",
         required=True,
-        help="the router's http://HOST:PORT, or etcd://HOST:PORT",
+        help="the router's http://HOST:PORT, or etcd://HOST:PORT; list several members with commas",
     )
     flags.add_join_timeout(cluster)
     serve.add_drain_timeout(cluster, "move to other instances")
@@ -31,6 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="answer /health and /live on this port, at --node-ip or else on loopback",
     )
+    etcd_flags.add_arguments(parser)
     flags.add_engine_arguments(parser)
 
 
@@ -39,7 +40,8 @@ def run(arguments: argparse.Namespace) -> None:
     flags.refuse_instance_counts(arguments)
     flags.refuse_other_roles_flags(arguments)
     config = flags.engine_config(arguments)
-    url, token = JoinUrl.parse(arguments.join), required_cluster_token()
+    url = etcd_flags.with_access(JoinUrl.parse(arguments.join), arguments)
+    token = required_cluster_token()
 
     import asyncio
 

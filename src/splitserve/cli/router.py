@@ -3,7 +3,7 @@
 import argparse
 from functools import partial
 
-from splitserve.cli import flags, halves, serve, signals
+from splitserve.cli import etcd_flags, flags, halves, serve, signals
 from splitserve.runtime.discovery.base import JoinUrl
 from splitserve.spec.network import required_cluster_token
 
@@ -11,9 +11,12 @@ from splitserve.spec.network import required_cluster_token
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     cluster = parser.add_argument_group("cluster")
     cluster.add_argument(
-        "--join", metavar="URL", help="etcd://HOST:PORT, to share instances with other routers"
+        "--join",
+        metavar="URL",
+        help="etcd://HOST:PORT, to share instances with other routers; list several members with commas",
     )
     flags.add_join_timeout(cluster)
+    etcd_flags.add_arguments(parser)
     serve.add_arguments(parser)
 
 
@@ -22,6 +25,7 @@ def run(arguments: argparse.Namespace) -> None:
     flags.refuse_instance_counts(arguments)
     halves.refuse_half(arguments)
     etcd = JoinUrl.parse(arguments.join, ("etcd",)) if arguments.join is not None else None
+    etcd = etcd_flags.with_access(etcd, arguments)
     token = required_cluster_token()
 
     from splitserve.runtime.gateway import Gateway

@@ -29,7 +29,8 @@ class Checkup:
 
     def run(self) -> Iterator[Finding]:
         checks = [*self._of_machine(), *self._of_deployment()]
-        return run_checks(checks, _SILENCE_S + 2 * self.timeout_s, (self.api_key, self.token))
+        secrets = (self.api_key, self.token, self.join.access.password if self.join else None)
+        return run_checks(checks, _SILENCE_S + 2 * self.timeout_s, secrets)
 
     def _of_machine(self) -> Iterator[Check]:
         config = self.config

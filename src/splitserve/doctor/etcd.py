@@ -20,9 +20,7 @@ from splitserve.spec.peers import InstanceInfo
 if TYPE_CHECKING:
     from splitserve.runtime.discovery.etcd import Side
 
-CHECK_ETCD = (
-    "check the address and etcd's --listen-client-urls; its TLS and accounts are not supported"
-)
+CHECK_ETCD = "check the address, the --etcd-* flags, and etcd's --listen-client-urls"
 
 
 def check_etcd(url: JoinUrl, token: str | None, timeout_s: float) -> Iterator[Finding]:
@@ -35,8 +33,17 @@ def check_etcd(url: JoinUrl, token: str | None, timeout_s: float) -> Iterator[Fi
         yield fail("etcd", cause, fix)
         return
     except PeerError as error:
-        yield fail("etcd", f"can't reach {url}: {error}", CHECK_ETCD)
+        yield refusal("etcd", f"can't reach {url}: {error}", CHECK_ETCD)
         return
+    for member in url.addresses if url.fallbacks else ():
+        try:
+            run(_read(dataclasses.replace(url, address=member, fallbacks=()), "routers"))
+        except PeerError as error:
+            yield refusal(
+                "etcd member", f"can't use {member}: {error}", CHECK_ETCD, is_needed=False
+            )
+        else:
+            yield ok("etcd member", f"{member} answers")
     try:
         run(_try_a_lease(url, timeout_s))
     except PeerError as error:

@@ -132,7 +132,7 @@ class Joiner:
         except NoJoinersError as error:
             self._refused(str(error))
         except PeerError as error:
-            self._kept_waiting(str(error), "check --join")
+            self._kept_waiting(error, "check --join")
 
     def _is_worth_keeping(self, reply: bytes) -> bool:
         """Ours, or from a router with another token that has heard of us."""
@@ -184,7 +184,7 @@ class Joiner:
         elif objections[0]:
             self._kept_waiting(objections[0], "check --join")
 
-    def _kept_waiting(self, cause: str, way_out: str) -> None:
+    def _kept_waiting(self, cause: str | PeerError, way_out: str) -> None:
         if self._is_admitted:
             self._report(f"out of touch with {self._url} ({cause}); still trying")
         else:

@@ -6,8 +6,9 @@ import logging
 import socket
 import time
 
-from splitserve.runtime.discovery.base import JoinUrl
+from splitserve.runtime.discovery.base import AccessError, JoinUrl
 from splitserve.spec.errors import ConfigError, PeerError
+from splitserve.spec.peers import Address
 
 logger = logging.getLogger("splitserve")
 
@@ -30,6 +31,8 @@ class Patience:
         self._deadline = time.monotonic() + self._timeout_s
 
     def failed(self, cause: object, way_out: str = "check --join") -> None:
+        if isinstance(cause, AccessError):
+            raise ConfigError(f"can't join {self._url}: {cause}")
         now = time.monotonic()
         if now >= self._deadline:
             raise ConfigError(
@@ -51,11 +54,19 @@ async def pause(wake: asyncio.Event) -> None:
 
 
 async def address_that_reaches(url: JoinUrl) -> str:
-    """This machine's own address on the way there. Connecting a UDP socket sends nothing."""
+    """This machine's own address on the way to the first of its hosts that has a route."""
+    for address in url.addresses[:-1]:
+        with contextlib.suppress(PeerError):
+            return await _source_address(address)
+    return await _source_address(url.addresses[-1])
+
+
+async def _source_address(peer: Address) -> str:
+    """Connecting a UDP socket sends nothing."""
     try:
         async with asyncio.timeout(_LOOK_UP_TIMEOUT_S):
             loop = asyncio.get_running_loop()
-            found = await loop.getaddrinfo(*url.address, type=socket.SOCK_DGRAM)
+            found = await loop.getaddrinfo(*peer, type=socket.SOCK_DGRAM)
         family, *_, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
         with socket.socket(family, socket.SOCK_DGRAM) as probe:
             probe.connect(address)
