@@ -16,7 +16,12 @@ TESTS = Path(__file__).parents[1]
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize(
     "path",
-    ["transport/test_conformance.py", "transport/test_two_machines.py", "halves/test_proxies.py"],
+    [
+        "transport/test_conformance.py",
+        "transport/test_libraries.py",
+        "transport/test_two_machines.py",
+        "halves/test_proxies.py",
+    ],
 )
 def test_in_a_namespace(path):
     if why := why_no_namespaces():

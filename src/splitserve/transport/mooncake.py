@@ -20,6 +20,8 @@ logger = logging.getLogger("splitserve")
 
 _METADATA_PATIENCE_S = 30.0
 _PROGRESS_S = 5.0
+_MOST_POOLED_CONNECTIONS = 16
+_RETRY_WINDOW_S = 2.0
 _COMPLETED, _FAILED = 1, -1
 
 
@@ -49,6 +51,7 @@ class Mooncake:
                 "its own log says why"
             )
         self._segment = name if fabric.etcd else str(Address(host, self._engine.get_rpc_port()))
+        self._runs_seen: dict[str, list[str]] = {}  # by peer's segment, in the order met
 
     def register(self, regions: list[Region]) -> bytes:
         for region in regions:
@@ -62,16 +65,30 @@ class Mooncake:
                     f"Mooncake can't register {region.size_bytes / 2**30:.1f} GiB; raise "
                     "`ulimit -l`, and for a GPU load the nvidia-peermem module"
                 )
-        return self._segment.encode()
+        return f"{self._segment} {secrets.token_hex(8)}".encode()
 
     def read(self, card: bytes, source: Region, target: Region, pieces: Pieces) -> "_Read":
-        return _Read(self._engine, card.decode(errors="replace"), pieces)
+        return _Read(self._engine, self._name_of(card), pieces)
 
     def drive(self) -> None:
         """It has threads of its own."""
 
     def close(self) -> None:
         """The engine stops, and takes its keys out of etcd, when it is collected."""
+
+    def _name_of(self, card: bytes) -> str:
+        """A name that no earlier process at that address has had.
+
+        Mooncake caches a segment by name for good, and has no call that drops one. Turning the
+        cache off would cost a connection for each piece. So each restart adds a leading zero to
+        the port. Names in etcd are never reused, and stay as they are.
+        """
+        segment, _, run = card.decode(errors="replace").partition(" ")
+        runs = self._runs_seen.setdefault(segment, [])
+        if run not in runs:
+            runs.append(run)
+        host, colon, port = segment.rpartition(":")
+        return host + colon + "0" * runs.index(run) + port
 
 
 class _Read:
@@ -83,25 +100,43 @@ class _Read:
 
     def __init__(self, engine: Any, segment: str, pieces: Pieces) -> None:
         self._engine = engine
-        self._batches: deque[int] = deque()
-        self.error: str | None = None
-        for source, target, size_bytes in pieces.tolist():
-            batch = engine.batch_transfer_async_read(segment, [target], [source], [size_bytes])
-            if not 0 < batch < 1 << 63:
-                self.error = f"Mooncake can't reach its segment {segment}"
-                break
-            self._batches.append(batch)
         self._segment = segment
+        self._batches: deque[tuple[int, list[int]]] = deque()
+        self._failed: list[list[int]] = []
+        self._retries_left = _MOST_POOLED_CONNECTIONS
+        self._retry_until = time.monotonic() + _RETRY_WINDOW_S
+        self.error: str | None = None
+        self._submit(pieces.tolist())
 
     def is_over(self) -> bool:
         while self._batches:
-            state = self._engine.transfer_check_status(self._batches[0])
+            state = self._engine.transfer_check_status(self._batches[0][0])
             if state not in (_COMPLETED, _FAILED):
                 return False
-            self._batches.popleft()
+            _, piece = self._batches.popleft()
             if state == _FAILED:
+                self._failed.append(piece)
+        failed, self._failed = self._failed, []
+        if failed and not self.error:
+            # Mooncake pools connections by port. Each one to a process that has since been
+            # replaced fails at its next use, at once, and is then made afresh.
+            if self._retries_left and time.monotonic() < self._retry_until:
+                self._retries_left -= 1
+                self._submit(failed)
+            else:
                 self.error = f"Mooncake's transfer from {self._segment} was refused or cut"
-        return True
+        return not self._batches
+
+    def _submit(self, pieces: list[list[int]]) -> None:
+        for piece in pieces:
+            source, target, size = piece
+            batch = self._engine.batch_transfer_async_read(
+                self._segment, [target], [source], [size]
+            )
+            if not 0 < batch < 1 << 63:
+                self.error = f"Mooncake can't reach its segment {self._segment}"
+                break
+            self._batches.append((batch, piece))
 
 
 def _configure(network: Network, host: str) -> None:
@@ -110,6 +145,9 @@ def _configure(network: Network, host: str) -> None:
     os.environ["MC_TCP_BIND_ADDRESS"] = host  # what it advertises; it listens everywhere
     if network.fabric.protocol == "tcp":
         os.environ["MC_FORCE_TCP"] = "1"  # or it would take any RDMA device that it finds
+    else:
+        os.environ.pop("MC_FORCE_TCP", None)
+        os.environ["MC_FORCE_HCA"] = "1"  # or with no card that it can use, it would take TCP
     if network.ports:
         os.environ["MC_MIN_RPC_PORT"], os.environ["MC_MAX_RPC_PORT"] = map(str, network.ports)
 

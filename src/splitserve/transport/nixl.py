@@ -36,7 +36,9 @@ class Nixl:
         try:
             self._agent = api.nixl_agent(f"splitserve-{secrets.token_hex(8)}", config)
         except Exception as error:
-            raise ConfigError(f"NIXL did not start ({error}); UCX's own log says why") from None
+            raise ConfigError(
+                f"NIXL did not start with {network.fabric.protocol} ({error}); UCX's own log says why"
+            ) from None
         self._lock = threading.Lock()
         self._peers: dict[bytes, _Peer] = {}
         self._closed = threading.Event()

@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.util
+import os
 from pathlib import Path
 from types import ModuleType
 
@@ -10,6 +11,8 @@ from splitserve.spec.network import Fabric
 
 _MODULES = {"mooncake": ("mooncake",), "nixl": ("nixl_cu12", "nixl_cu13")}
 _RDMA_DEVICES = Path("/sys/class/infiniband")
+_VERBS_DEVICES = Path("/sys/class/infiniband_verbs")
+_DEVICE_FILES = Path("/dev/infiniband")
 _NETWORK_DEVICES = Path("/proc/self/net/dev")
 
 
@@ -58,7 +61,27 @@ def _check_rdma(wanted: tuple[str, ...]) -> None:
             f"{', '.join(wanted)}, and {_RDMA_DEVICES} lists none; install rdma-core and the "
             "card's driver, or use the protocol tcp"
         )
-    _check_present(tuple(name.partition(":")[0] for name in wanted), present, "RDMA")
+    names = tuple(name.partition(":")[0] for name in wanted)
+    _check_present(names, present, "RDMA")
+    # A container sees its host's cards in sysfs, whether or not it was given them.
+    obstacles = {name: why for name in names or present if (why := _why_not_openable(name))}
+    if obstacles and (names or len(obstacles) == len(present)):
+        name, why = next(iter(obstacles.items()))
+        raise ConfigError(
+            f"the RDMA device {name} can't be opened ({why}); load the ib_uverbs module and give "
+            f"this process {_DEVICE_FILES}, or use the protocol tcp"
+        )
+
+
+def _why_not_openable(name: str) -> str | None:
+    for link in _VERBS_DEVICES.glob("uverbs*/ibdev"):
+        if link.read_text().strip() == name:
+            try:
+                os.close(os.open(_DEVICE_FILES / link.parent.name, os.O_RDWR))
+            except OSError as error:
+                return f"{error.filename}: {error.strerror}"
+            return None
+    return f"{_VERBS_DEVICES} does not list it"
 
 
 def _check_present(wanted: tuple[str, ...], present: list[str], kind: str) -> None:
