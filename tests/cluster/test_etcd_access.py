@@ -7,7 +7,6 @@ import json
 import shutil
 import signal
 import subprocess
-import time
 from types import SimpleNamespace
 
 import pytest
@@ -124,11 +123,9 @@ async def test_an_expired_login_is_renewed_and_no_call_fails(etcd):
     async with boards(etcd.url) as (writer, reader):
         await pass_notice(writer, reader, b"before")
         await once.log_in()
-        deadline = time.monotonic() + 60
+        await asyncio.sleep(LOGIN_S + 2)  # a token's expiry is in whole seconds
         with pytest.raises(PeerError, match="invalid auth token"):
-            while time.monotonic() < deadline:
-                await once.get(b"/splitserve/anything")
-                await asyncio.sleep(0.1)
+            await once.get(b"/splitserve/anything")
         await writer.post(b"after")
         await pass_notice(writer, reader, b"after")
     await once.close()

@@ -13,7 +13,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     cluster.add_argument(
         "--join",
         metavar="URL",
-        help="etcd://HOST:PORT, to share instances with other routers; list several members with commas",
+        help="etcd://HOST:PORT, to share instances with other routers; list several "
+        "members with commas",
     )
     flags.add_join_timeout(cluster)
     etcd_flags.add_arguments(parser)

@@ -37,7 +37,8 @@ class Nixl:
             self._agent = api.nixl_agent(f"splitserve-{secrets.token_hex(8)}", config)
         except Exception as error:
             raise ConfigError(
-                f"NIXL did not start with {network.fabric.protocol} ({error}); UCX's own log says why"
+                f"NIXL did not start with {network.fabric.protocol} ({error}); "
+                "UCX's own log says why"
             ) from None
         self._lock = threading.Lock()
         self._peers: dict[bytes, _Peer] = {}

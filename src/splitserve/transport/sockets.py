@@ -1,4 +1,4 @@
-"""Blocking sockets that prove the cluster token and use TLS beyond loopback. Waits have deadlines."""
+"""Blocking sockets that prove the cluster token and use TLS beyond loopback."""
 
 import contextlib
 import errno
