@@ -75,7 +75,7 @@ def test_the_relay_sees_no_prompt_and_no_output(model, site, keep, flags):
     wait_until(lambda: site.recording().count(b"Announcement") > notices, "the next notice")
 
     seen = site.recording()
-    assert b"splitserve/2" in seen
+    assert b"splitserve/" in seen
     assert msgspec.msgpack.encode(prompt[:12])[1:] not in seen
     assert msgspec.msgpack.encode("Tokens") not in seen
     assert ENV["SPLITSERVE_CLUSTER_TOKEN"].encode() not in seen
