@@ -10,10 +10,9 @@ from typing import Any, NamedTuple
 
 from splitserve.spec.errors import ConfigError
 from splitserve.workload.requests import MAX_REQUESTS, Request, Workload
+from splitserve.workload.trace_blocks import Prompt, block_tokens, time_unit_s
 from splitserve.workload.trace_files import TIME_UNITS_S, BadRowError, Record, open_records
 from splitserve.workload.trace_values import DAY_S, LengthReader, days_apart, read_time
-
-MOONCAKE_SPAN_TOKENS = 512
 
 _TIME_COLUMNS = (*TIME_UNITS_S, "time")
 _ASKERS = ("human", "user")
@@ -49,10 +48,12 @@ def read_trace(
         reader = _RowReader(is_json, count_tokens)
         unread = reader.rows(records)
         rows = list(itertools.islice(unread, limit))
-        times = reader.arrivals_s(rows)
+        block = _block_tokens(rows)
+        times = reader.arrivals_s(rows, block)
         if limit and any(earlier > later for earlier, later in itertools.pairwise(times)):
             rows += unread
-            times = reader.arrivals_s(rows)
+            block = _block_tokens(rows)
+            times = reader.arrivals_s(rows, block)
     if not rows:
         raise ConfigError(f"{path} holds no request with both a prompt and an output")
     order = sorted(range(len(rows)), key=times.__getitem__)[:limit]
@@ -63,7 +64,7 @@ def read_trace(
             (row := rows[place]).prompt_tokens,
             row.output_tokens,
             row.prefix_ids,
-            MOONCAKE_SPAN_TOKENS if row.prefix_ids else 0,
+            block if row.prefix_ids else 0,
         )
         for index, place in enumerate(order)
     ]
@@ -94,7 +95,7 @@ class _RowReader:
             else:
                 self.empty_lines.append(line)
 
-    def arrivals_s(self, rows: list[_Row]) -> list[float]:
+    def arrivals_s(self, rows: list[_Row], block: int) -> list[float]:
         for row in rows:
             if _time_kind(row) != _time_kind(rows[0]):
                 problem = f"has {_time_kind(row)}, but line {rows[0].line} has"
@@ -108,7 +109,7 @@ class _RowReader:
                     f"the time {times[0]} may be seconds, or a spreadsheet's date; "
                     "name the column time_s or time_days",
                 )
-            unit_s = self._unit_s(start)
+            unit_s = self._unit_s(times, block, rows[0].line) if rows else 1.0
             return [(time - start) * unit_s for time in times]
         if not rows[0].date:
             return _past_midnight(times)
@@ -118,11 +119,15 @@ class _RowReader:
         days = days_apart(first_lines)
         return [days[row.date or ""] * DAY_S + time for row, time in zip(rows, times, strict=True)]
 
-    def _unit_s(self, earliest: float) -> float:
+    def _unit_s(self, times: list[float], block: int, line: int) -> float:
         if self._time_column in TIME_UNITS_S:
             return TIME_UNITS_S[self._time_column]
-        usual_s = 1e-3 if self._is_mooncake else 1.0
-        return next((unit_s for least, unit_s in _EPOCH_UNITS_S if earliest >= least), usual_s)
+        earliest = min(times)
+        if unit_s := next((unit for least, unit in _EPOCH_UNITS_S if earliest >= least), None):
+            return unit_s
+        if block:
+            return time_unit_s(times, block, line)
+        return 1e-3 if self._is_mooncake else 1.0
 
     def _row(self, line: int, record: Record) -> _Row:
         if "turns" in record and not {"prompt", "output"} <= record.keys():
@@ -141,6 +146,11 @@ class _RowReader:
             date, time = read_time(record["date"])
         self._is_mooncake |= "prefix" in record
         return _Row(line, date, time, prompt, output, _prefix_ids(record.get("prefix")))
+
+
+def _block_tokens(rows: list[_Row]) -> int:
+    named = (row for row in rows if row.prefix_ids)
+    return block_tokens([Prompt(row.line, row.prompt_tokens, len(row.prefix_ids)) for row in named])
 
 
 def _time_kind(row: _Row) -> str:
