@@ -38,6 +38,7 @@ int cuInit(unsigned flags) {
   return visible ? 0 : 100;
 }
 int cuDeviceGetCount(int* count) { *count = visible; return 0; }
+int cuDriverGetVersion(int* version) { *version = 12040; return 0; }
 int cuGetErrorString(int code, const char** text) {
   *text = code == 100 ? "no CUDA-capable device is detected" : "invalid argument";
   return 0;
@@ -79,9 +80,45 @@ initialised = ctypes.CDLL("libcuda.so.1").pretending_is_initialised()
 print(json.dumps([counts, initialised, "torch" in sys.modules]))
 """)
     why = "no CUDA-capable device is detected (cuInit), with CUDA_VISIBLE_DEVICES=''"
-    assert counts == [[2, ""], [1, ""], [0, why]]
+    assert counts == [[2, "", [12, 4]], [1, "", [12, 4]], [0, why, None]]
     assert not initialised
     assert not has_torch
+
+
+@pytest.mark.parametrize(("cuda", "is_usable"), [("13.0", False), ("12.8", True), ("11.8", True)])
+def test_a_driver_that_is_too_old_for_torch_is_not_used(
+    with_driver, tiny_llama, tmp_path, cuda, is_usable
+):
+    for name in ("torch/__init__.py", "torch/lib/libtorch_cuda.so", "triton/__init__.py"):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).touch()
+    (tmp_path / "torch/version.py").write_text(f"cuda: str | None = {cuda!r}")
+    auto, by_name, warnings = with_driver(f"""
+import json, logging, os, sys
+sys.path.insert(0, {str(tmp_path)!r})
+os.environ |= {{"TRITON_INTERPRET": "0", "CUDA_VISIBLE_DEVICES": "0"}}
+from splitserve import ConfigError
+from splitserve.models.source import find_model
+from splitserve.runtime.gpus import fitted_to_gpus
+from splitserve.runtime.settings import settle
+from splitserve.spec.config import EngineConfig
+warnings = []
+logging.getLogger("splitserve").addFilter(lambda record: warnings.append(record.getMessage()))
+def devices(device):
+    config = fitted_to_gpus(EngineConfig({str(tiny_llama)!r}, device=device))
+    try:
+        return [e.device for e in settle(config, find_model(config.model), config.instance_roles())]
+    except ConfigError as error:
+        return str(error)
+print(json.dumps([devices("auto"), devices("cuda"), warnings]))
+""")
+    if is_usable:
+        assert (auto, by_name, warnings) == (["cuda"], ["cuda"], [])
+        return
+    assert auto == ["cpu", "cpu"]
+    [warning] = warnings
+    for said in (warning, by_name):
+        assert "runs CUDA 12.4 at most, and this torch is built for CUDA 13.0; update" in said
 
 
 def test_a_handle_carries_an_address_within_a_larger_allocation(with_driver):
@@ -125,6 +162,7 @@ def test_instances_share_gpus_only_when_there_are_too_few(sizes, count, seats):
 )
 def test_auto_mode_shares_no_gpu_unless_it_is_told_to(count, options, instances, monkeypatch):
     monkeypatch.setattr(gpus, "find_gpus", lambda: Gpus(count))
+    monkeypatch.setattr(gpus, "missing_software", lambda: None)
     assert len(gpus.fitted_to_gpus(EngineConfig("model", **options)).instance_roles()) == instances
 
 

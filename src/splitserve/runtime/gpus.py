@@ -6,6 +6,8 @@ import functools
 import importlib.util
 import logging
 import os
+import re
+import runpy
 import subprocess
 import sys
 from collections import Counter
@@ -28,6 +30,7 @@ _CUDA = "libtorch_cuda.so"
 class Gpus(NamedTuple):
     visible: int
     why_none: str = ""
+    cuda: tuple[int, int] | None = None  # the newest version that the driver runs
 
 
 class GpuSeat(NamedTuple):
@@ -53,7 +56,9 @@ def fitted_to_gpus(config: EngineConfig) -> EngineConfig:
     if config.device == "auto" and config.backend not in ("auto", "triton"):
         return config
     is_short = 0 < find_gpus().visible < 2 * config.layout("both").size
-    return dataclasses.replace(config, instances=1) if is_short else config
+    if not is_short or missing_software():  # then it runs on the CPU, if at all
+        return config
+    return dataclasses.replace(config, instances=1)
 
 
 def check_gpus(config: EngineConfig, largest: Layout) -> None:
@@ -83,12 +88,20 @@ def find_gpus() -> Gpus:
 
 
 def missing_software() -> str | None:
-    """What this Python lacks to use a GPU, and how to get it."""
+    """What this Python or the driver lacks to use a GPU, and how to get it."""
     torch = importlib.util.find_spec("torch")
     if not (
         torch and torch.origin and Path(torch.origin).with_name("lib").joinpath(_CUDA).exists()
     ):
         return "this torch is a CPU build; install a CUDA build of it"
+    # A driver runs any CUDA of its own major version, and of those before.
+    needed, found = _cuda_of_torch(Path(torch.origin)), find_gpus().cuda
+    if needed and found and found[0] < needed[0]:
+        return (
+            f"the NVIDIA driver runs CUDA {found[0]}.{found[1]} at most, and this torch is built "
+            f"for CUDA {needed[0]}.{needed[1]}; update the driver, or install a torch for CUDA "
+            f"{found[0]}"
+        )
     if importlib.util.find_spec("triton") is None:
         return "Triton is not installed; install splitserve[cuda]"
     return None
@@ -102,6 +115,13 @@ def seat_on_gpus(instance_sizes: Sequence[int], gpus: int) -> list[GpuSeat]:
     return [GpuSeat(index, sharers[index]) for index in indices]
 
 
+def _cuda_of_torch(origin: Path) -> tuple[int, int] | None:
+    """`torch.version.cuda`, without the seconds that importing torch takes."""
+    cuda = runpy.run_path(str(origin.with_name("version.py"))).get("cuda")
+    match = re.match(r"(\d+)\.(\d+)", cuda or "")
+    return (int(match[1]), int(match[2])) if match else None
+
+
 @functools.cache
 def _ask_driver(visible: str | None) -> Gpus:
     """In a process of its own. Only the driver knows every form that `visible` may take."""
@@ -110,7 +130,9 @@ def _ask_driver(visible: str | None) -> Gpus:
         answer = subprocess.run(command, capture_output=True, text=True, timeout=_COUNT_TIMEOUT_S)
     except subprocess.TimeoutExpired:
         return Gpus(0, f"the NVIDIA driver gave no answer in {_COUNT_TIMEOUT_S:g} s")
-    if answer.returncode == 0 and (count := int(answer.stdout.split()[-1])):
-        return Gpus(count)
+    if answer.returncode == 0:
+        count, version = map(int, answer.stdout.split()[-2:])
+        if count:
+            return Gpus(count, cuda=(version // 1000, version % 1000 // 10))
     cause = answer.stderr.strip().rpartition("\n")[2] or "the NVIDIA driver finds none"
     return Gpus(0, cause if visible is None else f"{cause}, with CUDA_VISIBLE_DEVICES={visible!r}")

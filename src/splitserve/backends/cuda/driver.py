@@ -1,6 +1,6 @@
 """The few calls into NVIDIA's driver that torch does not offer. It imports no torch.
 
-Run as a script, it prints how many GPUs a new process would see.
+Run as a script, it prints how many GPUs a new process would see, and the driver's CUDA version.
 """
 
 import ctypes
@@ -30,6 +30,12 @@ class Driver:
         count = ctypes.c_int()
         self._call("cuDeviceGetCount", ctypes.byref(count))
         return count.value
+
+    def version(self) -> int:
+        """The newest CUDA that it runs, as 1000 * major + 10 * minor."""
+        version = ctypes.c_int()
+        self._call("cuDriverGetVersion", ctypes.byref(version))
+        return version.value
 
     def enter(self, index: int) -> None:
         """Give the calling thread the context that torch uses for this GPU."""
@@ -68,6 +74,7 @@ class Driver:
 
 if __name__ == "__main__":
     try:
-        print(Driver().count())
+        driver = Driver()
+        print(driver.count(), driver.version())
     except OSError as error:
         raise SystemExit(str(error)) from None
