@@ -7,6 +7,8 @@ VENV := .venv
 BIN := $(VENV)/bin
 CLIENTS ?= $(VENV)/clients
 PEERS ?= .peers
+# The tested release. A newer one may come only as a CUDA build, of several gigabytes.
+TORCH ?= 2.13.0
 # A file's tests share deployments, so they stay on one process.
 JOBS ?= 2
 PYTEST := $(BIN)/pytest --numprocesses $(JOBS) --dist loadfile
@@ -94,7 +96,15 @@ $(BIN)/python:
 		"splitserve needs Python 3.11 or newer; name one, as in: make PYTHON=python3.12")'
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/.installed: $(BUILD_INPUTS) | $(BIN)/python
+# With a torch already, with a GPU, or on a Python that TORCH has no wheel for, pip chooses.
+$(VENV)/.torch: | $(BIN)/python
+	@$(BIN)/python -c 'from importlib.metadata import version; version("torch")' 2>/dev/null \
+		|| $(BIN)/python -I src/splitserve/backends/cuda/driver.py >/dev/null 2>&1 \
+		|| $(BIN)/pip install torch==$(TORCH) \
+		|| echo "torch $(TORCH) can't be installed here, so pip will choose a release"
+	@touch $@
+
+$(VENV)/.installed: $(BUILD_INPUTS) | $(VENV)/.torch
 	$(BIN)/pip install -e .
 	@touch $@
 

@@ -6,6 +6,8 @@ Every worker imports this package, so the public names load on first use.
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from splitserve.linux import why_unsupported
+
 if TYPE_CHECKING:
     from splitserve.frontend.async_llm import AsyncLLM
     from splitserve.frontend.llm import LLM
@@ -51,6 +53,10 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    if name in _HOMES and (reason := why_unsupported()):
+        from splitserve.spec.errors import ConfigError
+
+        raise ConfigError(reason)
     return getattr(importlib.import_module(f"{__name__}.{_HOMES.get(name, 'spec.errors')}"), name)
 
 
