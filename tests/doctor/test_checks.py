@@ -14,6 +14,7 @@ from splitserve.doctor import addresses, gpus, kv, machine, packages
 from splitserve.spec.config import EngineConfig
 from splitserve.spec.network import Fabric
 from splitserve.spec.peers import GpuReach
+from tests.support.cgroups import fake_machine
 
 
 def config(**options):
@@ -43,17 +44,8 @@ def test_a_forced_instruction_set_is_pointed_out(monkeypatch, isa, status):
 
 
 def test_a_small_limit_on_a_parent_cgroup_is_found(monkeypatch, tmp_path):
-    files = {
-        "meminfo": "MemTotal: 67108864 kB\nMemAvailable: 67108864 kB\n",
-        "self/cgroup": "0::/pods/one\n",
-        "pods/memory.max": str(1 << 30),
-        "pods/one/memory.max": "max",
-    }
-    for name, text in files.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text)
-    for name in ("_PROC", "_CGROUPS"):
-        monkeypatch.setattr(machine, name, tmp_path)
+    files = {"pods/memory.max": 1 << 30, "pods/one/memory.max": "max"}
+    fake_machine(monkeypatch, tmp_path, "0::/pods/one", files)
     finding = only(machine.check_memory())
     assert (finding.status, "cgroup limit of 1.0 GiB" in finding.detail) == ("warn", True)
 

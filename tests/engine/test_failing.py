@@ -168,7 +168,7 @@ def test_listeners_keep_to_their_address_and_ports_and_shrug_off_junk(tiny_llama
     ("options", "error", "complaint"),
     [
         ({"port_range": "21100-21100"}, WorkerError, "no port in --port-range is free"),
-        ({"kv_cache_tokens": 10**12}, WorkerError, "do not fit .* lower --kv-cache-tokens"),
+        ({"kv_cache_tokens": 10**12}, ConfigError, "do not fit .* lower --kv-cache-tokens"),
         ({"max_model_len": 5000}, ConfigError, "more than the model's 2048 positions"),
     ],
 )

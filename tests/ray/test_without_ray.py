@@ -12,6 +12,7 @@ from splitserve import ConfigError, ModelError, __version__
 from splitserve.models.source import find_model
 from splitserve.runtime.launchers.ray.actor import Posting, RankActor, find_copy
 from splitserve.runtime.launchers.ray.cluster import choose_cluster, cluster_is_at_hand
+from splitserve.runtime.launchers.ray.messages import Prepared, Refused
 from splitserve.runtime.launchers.ray.reservations import Node, check_cluster, cpu_demand, place
 from splitserve.runtime.placement import Cores
 from splitserve.runtime.settings import settle
@@ -100,7 +101,10 @@ def prepare(model, **fields):
     )
     usual = {"version": __version__, "host": "node", "index": 1, "neighbours": 2, "cpus": 8}
     actor, posting = RankActor(), Posting(launch=launch, threads=None, **usual | fields)
-    return actor.prepare(msgspec.json.encode(posting)) or actor._launch
+    answer = msgspec.json.decode(
+        actor.prepare(msgspec.json.encode(posting)), type=Prepared | Refused
+    )
+    return answer.text if isinstance(answer, Refused) else actor._launch
 
 
 @pytest.mark.parametrize(
@@ -118,7 +122,7 @@ def test_a_rank_takes_its_nodes_address_and_a_share_of_what_was_free(
 
 
 def test_a_node_with_another_version_is_refused(tiny_llama):
-    assert b"install 0.0.1 there" in prepare(tiny_llama, version="0.0.1")
+    assert "install 0.0.1 there" in prepare(tiny_llama, version="0.0.1")
 
 
 def nodes_of(cpus):

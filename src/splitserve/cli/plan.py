@@ -3,7 +3,6 @@
 import argparse
 import logging
 import math
-import os
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -47,10 +46,11 @@ def run(arguments: argparse.Namespace) -> None:
     from splitserve.cli.output import plan_report
     from splitserve.planning.search.planner import Planner
     from splitserve.planning.search.workers import start_workers
+    from splitserve.runtime.placement import find_cores
 
     problem = _read_problem(arguments)
     logging.getLogger("splitserve").setLevel(logging.ERROR)  # or each draft repeats its notices
-    with start_workers(problem, min(_MOST_WORKERS, len(os.sched_getaffinity(0)))) as workers:
+    with start_workers(problem, min(_MOST_WORKERS, find_cores().usable)) as workers:
         with progress_bar("planning", None) as advance:
             verdicts = Planner(problem, workers, lambda note: advance(note=note)).plan()
         unmet = plan_report.unmet(problem, verdicts[0])

@@ -1,15 +1,13 @@
 """The CPU, memory and limits that this process has, and that a server started beside it would."""
 
-import contextlib
-import os
 import platform
 import resource
 from collections.abc import Iterator
-from pathlib import Path
 
 from splitserve.backends.cpu.absence import why_no_kernels
 from splitserve.backends.cpu.isa import ISA_VARIABLE, available_isas, chosen_isa
 from splitserve.doctor.findings import Finding, cause_of, count, fail, gib, ok, refusal, warn
+from splitserve.runtime.limits import find_memory
 from splitserve.runtime.placement import find_cores
 from splitserve.spec.config import EngineConfig
 from splitserve.spec.errors import ConfigError
@@ -19,8 +17,6 @@ from splitserve.spec.request import Sampling
 
 REBUILD = f"set {ISA_VARIABLE}=portable, or install splitserve again from its source"
 
-_PROC = Path("/proc")
-_CGROUPS = Path("/sys/fs/cgroup")
 _POOL = PoolShape(2048, 1, 1, 1 << 20)  # as large as a CPU instance's default
 _OWN_FILES = 64  # beside clients' connections
 
@@ -57,12 +53,11 @@ def check_kernels(config: EngineConfig) -> Iterator[Finding]:
 
 def check_cores() -> Iterator[Finding]:
     cores = find_cores()
-    usable = min(len(cores.physical), cores.quota or len(cores.physical))
     detail = f"{count(len(cores.physical), 'physical core')}, "
     detail += count(sum(map(len, cores.physical)), "hardware thread")
     if cores.quota:
         detail += f", and a cgroup quota of {cores.quota}"
-    if usable < 2:
+    if cores.usable < 2:
         fix = "give it two cores or more, or serve with --mode colocated"
         yield warn("cores", f"{detail}: prefill and decode would take turns", fix)
     else:
@@ -70,15 +65,13 @@ def check_cores() -> Iterator[Finding]:
 
 
 def check_memory() -> Iterator[Finding]:
-    lines = (line.split() for line in (_PROC / "meminfo").read_text().splitlines())
-    sizes = {words[0]: int(words[1]) << 10 for words in lines}
-    total, room = sizes["MemTotal:"], sizes["MemAvailable:"]
-    detail = f"{gib(room)} available of {gib(total)}"
-    if (limit := min(_cgroup_memory_limits(), default=total)) < total:
-        detail += f", and a cgroup limit of {gib(limit)}"
-    if min(room, limit) < 2 * _POOL.size_bytes:
-        detail += f": on a CPU, two default KV pools alone may grow to {gib(2 * _POOL.size_bytes)}"
-        yield warn("memory", detail, "add memory, or lower --kv-cache-tokens")
+    memory, pools = find_memory(), 2 * _POOL.size_bytes
+    detail = f"{gib(memory.free_bytes)} available of {gib(memory.machine_bytes)}"
+    if memory.is_from_cgroup:
+        detail += f", under a cgroup limit of {gib(memory.limit_bytes)}"
+    if memory.free_bytes < pools:
+        detail += f": on a CPU, two default KV pools will get less than their usual {gib(pools)}"
+        yield warn("memory", detail, "add memory, for longer requests and more of them at once")
     else:
         yield ok("memory", detail)
 
@@ -129,17 +122,3 @@ def check_limits(config: EngineConfig) -> Iterator[Finding]:
                 f"the limit is {locked >> 20:,} MiB, and RDMA pins the whole KV pool",
                 "`ulimit -l unlimited`, or LimitMEMLOCK=infinity under systemd",
             )
-
-
-def _cgroup_memory_limits() -> Iterator[int]:
-    """Of this process's cgroup and each one above it, in either version of the hierarchy."""
-    with contextlib.suppress(OSError):
-        for line in (_PROC / "self/cgroup").read_text().splitlines():
-            _, controllers, path = line.split(":", 2)
-            if controllers not in ("", "memory"):
-                continue
-            own = Path(os.path.relpath(path, "/"))
-            for group in (own, *own.parents):
-                file = "memory.limit_in_bytes" if controllers else "memory.max"
-                with contextlib.suppress(OSError, ValueError):  # "max" is no limit
-                    yield int((_CGROUPS / controllers / group / file).read_text())

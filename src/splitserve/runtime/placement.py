@@ -1,14 +1,13 @@
 """Sharing one machine's cores between the ranks that run on it."""
 
-import contextlib
 import itertools
-import math
 import os
 from dataclasses import dataclass
 from pathlib import Path
 
+from splitserve.runtime.limits import find_cpu_quota
+
 _CPUS = Path("/sys/devices/system/cpu")
-_CGROUP_LIMIT = Path("/sys/fs/cgroup/cpu.max")
 
 
 @dataclass(frozen=True)
@@ -17,6 +16,11 @@ class Cores:
 
     physical: tuple[tuple[int, ...], ...]
     quota: int | None = None
+
+    @property
+    def usable(self) -> int:
+        """How many threads can compute at full speed."""
+        return min(len(self.physical), self.quota or len(self.physical))
 
 
 @dataclass(frozen=True)
@@ -35,11 +39,7 @@ def find_cores() -> Cores:
         except (OSError, ValueError):
             package, core = 0, cpu
         groups.setdefault((package, core), []).append(cpu)
-    quota = None
-    with contextlib.suppress(OSError, ValueError):
-        allowed_us, period_us = _CGROUP_LIMIT.read_text().split()
-        quota = math.ceil(int(allowed_us) / int(period_us))
-    return Cores(tuple(tuple(groups[key]) for key in sorted(groups)), quota)
+    return Cores(tuple(tuple(groups[key]) for key in sorted(groups)), find_cpu_quota())
 
 
 def seat_ranks(ranks: int, cores: Cores, threads: int | None = None) -> list[Seat]:
@@ -48,8 +48,7 @@ def seat_ranks(ranks: int, cores: Cores, threads: int | None = None) -> list[Sea
     Ranks are pinned only when they divide the whole machine between them. Otherwise the system
     does better, since it knows who is idle.
     """
-    available = len(cores.physical)
-    usable = min(available, cores.quota or available)
+    available, usable = len(cores.physical), cores.usable
     if threads is not None or usable < available or not 1 < ranks <= available:
         return [Seat(threads or max(1, usable // ranks))] * ranks
     bounds = [available * rank // ranks for rank in range(ranks + 1)]

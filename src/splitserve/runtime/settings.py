@@ -1,10 +1,11 @@
 """From the user's options and the model to each instance's settings. Refuses what can't work."""
 
 import logging
-import os
 
 from splitserve.backends.registry import choose_cpu_backend
 from splitserve.runtime.gpus import check_gpus, gpu_is_at_hand
+from splitserve.runtime.limits import find_memory
+from splitserve.runtime.memory import FEWEST_USEFUL_TOKENS, HostRank, Machine, fit_memory
 from splitserve.spec.config import EngineConfig
 from splitserve.spec.errors import ConfigError
 from splitserve.spec.geometry import check_layout
@@ -17,6 +18,7 @@ from splitserve.transport.requirements import check_library, exposure
 logger = logging.getLogger("splitserve")
 
 _CPU_POOL_BYTES = 2 << 30
+_MOST_SWAP_GIB = 1 << 20  # more than any machine has, so that a count of blocks fits a message
 # A CPU's matrix products are at full speed well before this, and longer steps only stall streams.
 _CPU_STEP_TOKENS = 512
 # On a GPU, a step that shares its time with decoding stays short for the same reason.
@@ -24,12 +26,28 @@ _GPU_STEP_TOKENS: dict[Role, int] = {"prefill": 8192, "decode": 2048, "both": 20
 
 
 def settle(
-    config: EngineConfig, model: ModelSource, roles: dict[str, Role]
+    config: EngineConfig, model: ModelSource, roles: dict[str, Role], *, has_front_end: bool = True
 ) -> list[InstanceSettings]:
     for role in roles.values():
         check_layout(model.spec, config.layout(role))
     device, backend = _engine(config, model, roles)
-    return settle_on(config, model, roles, device, backend, _transports(config, device, backend))
+    transports = _transports(config, device, backend)
+    instances = settle_on(config, model, roles, device, backend, transports)
+    if config.launcher != "local":  # its launcher fits them to the nodes that they get
+        return instances
+    ranks = [HostRank(each, rank) for each in instances for rank in range(each.layout.size)]
+    machine = Machine("this machine", find_memory(), ranks, has_front_end, shares_weights=True)
+    fitted = fit_memory(instances, [machine], fewest_pool_tokens(config))
+    for note in fitted.notes:
+        logger.info("%s", note)
+    for warning in fitted.warnings:
+        logger.warning("%s", warning)
+    return fitted.instances
+
+
+def fewest_pool_tokens(config: EngineConfig) -> int | None:
+    """How far a pool may shrink to fit its machine. One that the user sized may not."""
+    return FEWEST_USEFUL_TOKENS if config.kv_cache_tokens is None else None
 
 
 def settle_on(
@@ -40,7 +58,7 @@ def settle_on(
     backend: BackendName,
     transports: tuple[TransportName, ...],
 ) -> list[InstanceSettings]:
-    """Looks for no device or library, so it also serves for hardware that is only simulated."""
+    """Looks for no device, library or limit, so it also serves for simulated hardware."""
     spec = model.spec
     dtype = _dtype(config, model, backend)
     token_bytes = 2 * spec.num_layers * spec.num_kv_heads * spec.head_dim * DTYPE_BYTES[dtype]
@@ -52,13 +70,7 @@ def settle_on(
     if num_blocks and num_blocks * config.block_size < max_model_len:
         max_model_len = num_blocks * config.block_size
         logger.info("--kv-cache-tokens limits a request to %d tokens", max_model_len)
-    # A ceiling, and DistServe's default is more than many machines have.
-    memory_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    swap_bytes = int(min(config.swap_space * 2**30, memory_bytes // 2))
-    if swap_bytes == memory_bytes // 2:
-        logger.info(
-            "swap is limited to %.1f GiB, half of this machine's memory", swap_bytes / 2**30
-        )
+    swap_bytes = int(min(config.swap_space, _MOST_SWAP_GIB) * 2**30)
     running = {"prefill": config.prefill_max_num_seqs, "decode": config.decode_max_num_seqs}
     budget = {
         "prefill": config.prefill_max_num_batched_tokens,

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import errno
 import mmap
 import os
 import socket
@@ -11,6 +12,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from splitserve.spec.errors import ConfigError
 from splitserve.spec.kv import PoolShape
 from splitserve.transport.base import Region, Window
 from splitserve.transport.pieces import Place, copy
@@ -22,6 +24,11 @@ _BATCH_BYTES = 1 << 20
 _MADV_POPULATE_WRITE = 23
 _madvise = ctypes.CDLL(None).madvise  # `mmap.madvise` would keep the GIL
 _madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
+_LIMITS = {errno.ENOMEM: "`ulimit -v` or `ulimit -d`", errno.EFBIG: "`ulimit -f`"}
+
+
+class PoolTooLargeError(ConfigError, OSError):
+    """The system refused the mapping. It is an `OSError` too, for a transfer that is staging."""
 
 
 class HostPool:
@@ -33,12 +40,20 @@ class HostPool:
     def __init__(self, shape: PoolShape, *, shareable: bool) -> None:
         self.shape = shape
         self.fd: int | None = None
-        if shareable:
-            self.fd = shared_file("splitserve-kv", shape.size_bytes)
-            memory = mmap.mmap(self.fd, shape.size_bytes)
-        else:
-            # Private memory can have huge pages, which most systems deny to shared memory.
-            memory = mmap.mmap(-1, shape.size_bytes, flags=mmap.MAP_PRIVATE)
+        try:
+            if shareable:
+                self.fd = shared_file("splitserve-kv", shape.size_bytes)
+                memory = mmap.mmap(self.fd, shape.size_bytes)
+            else:
+                # Private memory can have huge pages, which most systems deny to shared memory.
+                memory = mmap.mmap(-1, shape.size_bytes, flags=mmap.MAP_PRIVATE)
+        except OSError as error:
+            if error.errno not in _LIMITS:
+                raise
+            raise PoolTooLargeError(
+                f"can't map {shape.size_bytes >> 20:,} MiB of KV ({error.strerror}); raise "
+                f"{_LIMITS[error.errno]}, or lower --kv-cache-tokens or --swap-space"
+            ) from None
         with contextlib.suppress(OSError):
             memory.madvise(mmap.MADV_HUGEPAGE)
         self.array: Bytes = np.frombuffer(memory, np.uint8).reshape(shape.dims)

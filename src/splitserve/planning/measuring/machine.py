@@ -1,7 +1,6 @@
 """What hardware this is."""
 
 import contextlib
-import os
 import platform
 import subprocess
 import sys
@@ -9,7 +8,8 @@ from pathlib import Path
 
 from splitserve.planning.costs.base import Hardware, Link
 from splitserve.runtime.gpus import find_gpus
-from splitserve.runtime.placement import find_cores, seat_ranks
+from splitserve.runtime.limits import find_memory
+from splitserve.runtime.placement import find_cores
 from splitserve.spec.errors import WorkerError
 from splitserve.spec.ranks import DeviceName
 
@@ -24,7 +24,7 @@ def this_machine(device: DeviceName) -> Hardware:
     if device == "cuda":
         devices, (memory_bytes, name) = find_gpus().visible, _first_gpu()
     else:
-        devices, memory_bytes = seat_ranks(1, find_cores())[0].threads, _memory_bytes()
+        devices, memory_bytes = find_cores().usable, find_memory().limit_bytes
         name = f"{devices} core{'s' * (devices > 1)} of {_cpu_name()}"
     return Hardware(
         name=name,
@@ -34,20 +34,6 @@ def this_machine(device: DeviceName) -> Hardware:
         within_node=_ASSUMED_COPY,
         between_nodes=_ASSUMED_NETWORK[device],
     )
-
-
-def available_bytes() -> int:
-    """Of host memory."""
-    with contextlib.suppress(OSError, KeyError, ValueError):
-        return min(_memory_bytes(), int(_facts("/proc/meminfo")["MemAvailable"].split()[0]) << 10)
-    return _memory_bytes()
-
-
-def _memory_bytes() -> int:
-    physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    with contextlib.suppress(OSError, ValueError):
-        return min(physical, int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    return physical
 
 
 def _cpu_name() -> str:

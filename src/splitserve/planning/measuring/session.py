@@ -11,12 +11,13 @@ from msgspec.structs import replace
 
 from splitserve.planning.costs.profile_file import Profile, timestamp
 from splitserve.planning.measuring.front_end import FrontEndStation
-from splitserve.planning.measuring.machine import available_bytes, this_machine
+from splitserve.planning.measuring.machine import this_machine
 from splitserve.planning.measuring.stations import (
     CollectiveStation,
     StepStation,
     probed_kv_tokens,
 )
+from splitserve.runtime.limits import find_memory
 from splitserve.runtime.settings import settle
 from splitserve.spec.config import EngineConfig
 from splitserve.spec.errors import ConfigError
@@ -96,7 +97,7 @@ class _Session:
         weights[self._front_end] = 2.0
         shares = {station: weight / sum(weights.values()) for station, weight in weights.items()}
         needed_bytes = sum(station.size_bytes for station in shares)
-        together = self._is_cpu and needed_bytes < _MEMORY_SHARE * available_bytes()
+        together = self._is_cpu and needed_bytes < _MEMORY_SHARE * find_memory().free_bytes
         if together:
             self._front_end.compare_with(self._steps[0])
         done = 0.0
@@ -171,7 +172,7 @@ class _Session:
         hardware, size = self._hardware, settings.layout.size
         size_bytes = 2 * weight_bytes(self._model.spec, settings.dtype)
         if self._is_cpu:
-            return size_bytes < _MEMORY_SHARE * available_bytes()
+            return size_bytes < _MEMORY_SHARE * find_memory().free_bytes
         has_gpus = 2 * size <= hardware.devices_per_node
         return has_gpus or size_bytes / size < _MEMORY_SHARE * hardware.memory_bytes
 

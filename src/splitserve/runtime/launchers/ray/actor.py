@@ -8,7 +8,8 @@ import msgspec
 
 from splitserve import __version__
 from splitserve.models.source import find_model
-from splitserve.runtime.launchers.ray.messages import Refused
+from splitserve.runtime.launchers.ray.messages import Prepared, Refused
+from splitserve.runtime.limits import find_memory
 from splitserve.runtime.placement import find_cores, seat_ranks
 from splitserve.spec.errors import ConfigError, ModelError, SplitserveError
 from splitserve.spec.model import ModelSource
@@ -32,18 +33,28 @@ class RankActor:
 
     _launch: RankLaunch
 
-    def prepare(self, posting_json: bytes) -> bytes | None:
-        """Returns a `Refused` if the rank can't run here."""
+    def prepare(self, posting_json: bytes) -> bytes:
+        """Returns a `Prepared`, or a `Refused` if the rank can't run here."""
         try:
             self._launch = _settle_in(msgspec.json.decode(posting_json, type=Posting))
         except SplitserveError as error:
             return msgspec.json.encode(Refused.of(error))
-        return None
+        # The driver counts this process as a rank, not as a front end.
+        memory = msgspec.structs.replace(find_memory(), own_bytes=0)
+        return msgspec.json.encode(Prepared(memory))
 
-    def run(self) -> str:
+    def run(self, num_blocks: int | None, swap_blocks: int, max_model_len: int) -> str:
+        """With the sizes that fit every node of its instance."""
         from splitserve.runtime.entry import run_rank  # the driver has no use for a worker's code
 
-        return run_rank(msgspec.json.encode(self._launch))
+        replace = msgspec.structs.replace
+        instance = replace(
+            self._launch.instance,
+            num_blocks=num_blocks,
+            swap_blocks=swap_blocks,
+            max_model_len=max_model_len,
+        )
+        return run_rank(msgspec.json.encode(replace(self._launch, instance=instance)))
 
 
 def _settle_in(posting: Posting) -> RankLaunch:

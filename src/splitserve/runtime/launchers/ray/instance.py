@@ -19,8 +19,9 @@ from ray.util.placement_group import (
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from splitserve.runtime.launchers.ray.actor import Posting, RankActor
-from splitserve.runtime.launchers.ray.messages import Exited, Refused
+from splitserve.runtime.launchers.ray.messages import Exited, Prepared, Refused
 from splitserve.runtime.launchers.ray.reservations import Demand, Node
+from splitserve.runtime.limits import Memory
 from splitserve.spec.errors import WorkerError
 from splitserve.spec.ranks import RankId, RankLaunch
 
@@ -40,6 +41,8 @@ class RayInstance:
         self.settings = launches[0].instance
         self.restarts = 0
         self.nodes: dict[RankId, Node] = {}
+        self.memory: dict[str, Memory] = {}  # by node id, as its actors found it
+        self.is_fitted = False  # whether `settings` fit those nodes
         self._demand = demand
         self._group: PlacementGroup | None = None
         self._actors: dict[RankId, Any] = {}
@@ -59,11 +62,11 @@ class RayInstance:
     def release(self) -> None:
         if self._group is not None:
             remove_placement_group(self._group)
-        self._group, self.nodes = None, {}
+        self._group, self.nodes, self.is_fitted = None, {}, False
 
     def prepare(self, postings: list[Posting]) -> None:
         assert self._group is not None
-        self._preparing = {}
+        self._preparing, self.memory = {}, {}
         for posting in postings:
             rank = posting.launch.id
             self._actors[rank] = actor = _ACTOR_CLASS.options(
@@ -77,19 +80,21 @@ class RayInstance:
     def unprepared(self) -> list[str]:
         """Who is not yet ready to run. Raises if one never will be."""
         for call in _finished(list(self._preparing)):
-            who = self._name(self._preparing.pop(call))
+            rank = self._preparing.pop(call)
+            who = self._name(rank)
             try:
-                answer = ray.get(call)
+                answer = msgspec.json.decode(ray.get(call), type=Prepared | Refused)
             except RayError as error:
                 raise WorkerError(f"{who} could not start: {cause_of(error)}") from None
-            if answer is not None:
-                refusal = msgspec.json.decode(answer, type=Refused)
-                raise Refused(refusal.kind, f"{who}: {refusal.text}").error()
+            if isinstance(answer, Refused):
+                raise Refused(answer.kind, f"{who}: {answer.text}").error()
+            self.memory[self.nodes[rank].id] = answer.memory
         return [self._name(rank) for rank in self._preparing.values()]
 
     def run(self) -> None:
+        sizes = (self.settings.num_blocks, self.settings.swap_blocks, self.settings.max_model_len)
         for rank, actor in self._actors.items():
-            self._running[actor.run.remote()] = (rank, self.restarts, self.nodes[rank].host)
+            self._running[actor.run.remote(*sizes)] = (rank, self.restarts, self.nodes[rank].host)
 
     @property
     def is_running(self) -> bool:

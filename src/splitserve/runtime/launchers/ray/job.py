@@ -1,6 +1,7 @@
 """One deployment as a Ray job, in the driver process.
 
-join -> reserve room -> prepare the actors -> run them, and replace instances on request -> leave
+join -> reserve room -> prepare the actors -> fit their pools to their nodes -> run them, and
+replace instances on request -> leave
 
 A start is a generator that yields whenever it would wait, and `tick` advances each. So one
 instance's slow replacement delays no news of another.
@@ -30,6 +31,7 @@ from splitserve.runtime.launchers.ray.reservations import (
     gpu_demand,
     place,
 )
+from splitserve.runtime.memory import HostRank, Machine, fit_memory
 from splitserve.spec.errors import ConfigError, SplitserveError, WorkerError
 from splitserve.spec.ranks import RankLaunch
 
@@ -106,7 +108,10 @@ class RayJob:
 
     def _start(self, instances: list[RayInstance]) -> Steps:
         yield from self._reserve(instances)
-        yield from self._run(instances)
+        yield from self._prepare(instances)
+        self._fit(instances, self._order.fewest_pool_tokens)
+        for instance in instances:
+            instance.run()
         self._report(Launched())
 
     def _replace(self, instance: RayInstance) -> Steps:
@@ -115,7 +120,12 @@ class RayJob:
             if not instance.has_room():
                 instance.release()
                 yield from self._reserve([instance])
-            yield from self._run([instance])
+            yield from self._prepare([instance])
+            if not instance.is_fitted:
+                # Clients have been told the length limit, so that much must still fit.
+                may_shrink = self._order.fewest_pool_tokens is not None
+                self._fit([instance], instance.settings.max_model_len if may_shrink else None)
+            instance.run()
         except SplitserveError as error:
             for launch in instance.launches:
                 self._report(Exited(launch.id, instance.restarts, f"was not replaced: {error}"))
@@ -151,7 +161,7 @@ class RayJob:
                 progress_at = time.monotonic() + _PROGRESS_S
             yield
 
-    def _run(self, instances: list[RayInstance]) -> Steps:
+    def _prepare(self, instances: list[RayInstance]) -> Steps:
         placed = [pair for each in instances for pair in each.nodes.items()]
         for host in sorted({node.host for _, node in placed}):
             ranks = ", ".join(str(rank) for rank, node in placed if node.host == host)
@@ -171,8 +181,24 @@ class RayJob:
                 self._report(Progress(f"waiting for {late} (starting, or fetching the model)"))
                 progress_at = now
             yield
-        for instance in instances:
-            instance.run()
+
+    def _fit(self, instances: list[RayInstance], fewest_tokens: int | None) -> None:
+        here, machines = ray.get_runtime_context().get_node_id(), []
+        memories = {node: found for each in instances for node, found in each.memory.items()}
+        for node_id, memory in memories.items():
+            placed = [
+                (HostRank(each.settings, rank.rank), node)
+                for each in self._instances.values()
+                for rank, node in each.nodes.items()
+                if node.id == node_id
+            ]
+            name, ranks = f"node {placed[0][1].host}", [rank for rank, _ in placed]
+            machines.append(Machine(name, memory, ranks, node_id == here, shares_weights=False))
+        fitted = fit_memory([each.settings for each in instances], machines, fewest_tokens)
+        for instance, settings in zip(instances, fitted.instances, strict=True):
+            instance.settings, instance.is_fitted = settings, True
+        for text in (*fitted.notes, *fitted.warnings):
+            self._report(Progress(text))
 
     def _posting(self, launch: RankLaunch) -> Posting:
         node = self._instances[launch.instance.id].nodes[launch.id]

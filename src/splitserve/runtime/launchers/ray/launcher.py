@@ -38,10 +38,17 @@ _DRIVER_ENDED = "Ray's driver process ended; see the lines above, and check `ray
 
 
 class RayLauncher:
-    def __init__(self, address: str | None, timeout_s: float, threads: int | None) -> None:
+    def __init__(
+        self,
+        address: str | None,
+        timeout_s: float,
+        threads: int | None,
+        fewest_pool_tokens: int | None = None,
+    ) -> None:
         self._address = address
         self._timeout_s = timeout_s
         self._threads = threads
+        self._fewest_pool_tokens = fewest_pool_tokens
         self._driver: subprocess.Popen[bytes] | None = None
         self._writer: asyncio.StreamWriter | None = None
         self._listener: asyncio.Task[None] | None = None
@@ -77,7 +84,9 @@ class RayLauncher:
 
     async def launch(self, launches: list[RankLaunch], on_exit: OnExit) -> None:
         self._on_exit, self._ranks = on_exit, [launch.id for launch in launches]
-        self._send(messages.Launch(launches, self._threads, self._timeout_s))
+        self._send(
+            messages.Launch(launches, self._threads, self._timeout_s, self._fewest_pool_tokens)
+        )
         timeout_s = self._timeout_s + launches[0].instance.startup_timeout_s + _SLACK_S
         if await self._answer(timeout_s) is None:
             raise WorkerError(f"Ray started no workers in {timeout_s:g} s; check `ray status`")

@@ -5,6 +5,7 @@ from typing import Literal
 import msgspec
 
 from splitserve.runtime.launchers.ray.cluster import Cluster
+from splitserve.runtime.limits import Memory
 from splitserve.spec.errors import ConfigError, ModelError, SplitserveError, WorkerError
 from splitserve.spec.ranks import RankId, RankLaunch
 
@@ -21,6 +22,7 @@ class Launch(_Message, frozen=True):
     ranks: list[RankLaunch]
     threads: int | None
     room_timeout_s: float
+    fewest_pool_tokens: int | None  # to which a pool may shrink to fit its nodes
 
 
 class Relaunch(_Message, frozen=True):
@@ -47,6 +49,12 @@ class Exited(_Message, frozen=True):
     rank: RankId
     restarts: int  # of its instance, when this process began
     cause: str
+
+
+class Prepared(_Message, frozen=True):
+    """From an actor to the driver."""
+
+    memory: Memory  # of its node
 
 
 class Refused(_Message, frozen=True):
