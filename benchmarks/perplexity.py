@@ -6,7 +6,6 @@ scored from its second token on.
 
 import argparse
 import math
-import os
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +13,7 @@ from numpy.typing import NDArray
 from benchmarks.cases import SAMPLING, Case
 from benchmarks.step import Bench
 from splitserve.models.source import find_model
+from splitserve.runtime.placement import find_cores
 from splitserve.spec.errors import SplitserveError
 from splitserve.spec.model import DType, ModelSource
 from splitserve.spec.plan import Chunk, Draw
@@ -44,7 +44,7 @@ def main() -> None:
     parser.add_argument("text", help="a text file")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--dtype", choices=("bfloat16", "float32"), default="bfloat16")
-    parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
+    parser.add_argument("--threads", type=int, default=find_cores().usable)
     parser.add_argument("--windows", type=int, default=32)
     parser.add_argument("--length", type=int, default=256, help="tokens in a window")
     args = parser.parse_args()

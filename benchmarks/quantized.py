@@ -6,7 +6,6 @@ is a GPTQ copy, rounded to the nearest, that is made in a temporary folder.
 
 import argparse
 import json
-import os
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -22,6 +21,7 @@ from splitserve.models.files import read_json
 from splitserve.models.ops import Weight
 from splitserve.models.source import find_model
 from splitserve.models.tensors import modules
+from splitserve.runtime.placement import find_cores
 from splitserve.spec.errors import SplitserveError
 from splitserve.spec.model import ModelSource
 
@@ -74,7 +74,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.quantized", description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
     parser.add_argument("--group-size", type=int, choices=(32, 64, 128), default=64)
-    parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
+    parser.add_argument("--threads", type=int, default=find_cores().usable)
     parser.add_argument("--context", type=int, default=256, help="tokens behind a decode")
     parser.add_argument("--prompt", type=int, default=512, help="tokens in the prefill")
     parser.add_argument(

@@ -7,7 +7,6 @@ multiply-adds. Sampling is inside the time, and adds nothing to the limit.
 import argparse
 import dataclasses
 import json
-import os
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -22,6 +21,7 @@ from splitserve.backends.cpu.backend import NativeBackend
 from splitserve.models.checkpoint import open_weights
 from splitserve.models.decoder import Decoder
 from splitserve.models.source import find_model
+from splitserve.runtime.placement import find_cores
 from splitserve.spec.errors import SplitserveError
 from splitserve.spec.geometry import Layout, shard_of
 from splitserve.spec.kv import PoolShape
@@ -148,7 +148,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.step", description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--dtype", choices=("bfloat16", "float32"), default="bfloat16")
-    parser.add_argument("--threads", type=_positive, default=len(os.sched_getaffinity(0)))
+    parser.add_argument("--threads", type=_positive, default=find_cores().usable)
     parser.add_argument("--context", type=_positive, default=256, help="tokens behind a decode")
     parser.add_argument("--prompt", type=_positive, default=1024, help="tokens in the prefill")
     parser.add_argument("--rounds", type=_positive, default=9)

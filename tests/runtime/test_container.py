@@ -66,6 +66,11 @@ def test_too_little_address_space_is_refused_with_a_pool_that_works(tiny_llama):
         assert (handoffs["transport"], handoffs["completed"]) == ("shm", 1)
 
 
+def test_too_little_address_space_for_the_imports_is_refused(tiny_llama):
+    refusal = last_words(LimitedServer(ulimit("-v", 200 << 10), tiny_llama))
+    assert re.search(r"`ulimit -v` gives 200 MiB .* need 384 MiB", refusal)
+
+
 def test_a_pool_that_the_kernel_will_not_map_is_refused(tiny_llama):
     refusal = last_words(LimitedServer(ulimit("-f", 1 << 18), tiny_llama))
     assert re.search(r"can't map 2,04\d MiB of KV .* `ulimit -f`, or lower --kv-cache", refusal)

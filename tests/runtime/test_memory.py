@@ -109,7 +109,7 @@ def test_simulated_hardware_and_ray_know_nothing_of_this_machine(settled, model)
 
 def node(gib, *ranks):
     memory = Memory(machine_bytes=gib * GIB, limit_bytes=gib * GIB, free_bytes=gib * GIB)
-    return Machine("a node", memory, [HostRank(*each) for each in ranks], False, False)
+    return Machine("a node", memory, [HostRank(*each) for each in ranks], has_front_end=False)
 
 
 def test_an_instance_gets_the_pool_of_its_tightest_node(settled):

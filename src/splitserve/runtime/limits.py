@@ -42,14 +42,18 @@ def find_memory() -> Memory:
             names = ("total_rss", "total_shmem") if "total_rss" in stat else ("anon", "shmem")
             used = sum(stat.get(name, 0) for name in names)
             limit, free = min(limit, least), min(free, max(0, least - used))
-    address_space, _ = resource.getrlimit(resource.RLIMIT_AS)
     return Memory(
         machine_bytes=machine_bytes,
         limit_bytes=limit,
         free_bytes=free,
         own_bytes=_numbers(ROOT / "proc/self/status").get("RssAnon", 0) << 10,
-        address_space_bytes=None if address_space == resource.RLIM_INFINITY else address_space,
+        address_space_bytes=find_address_space(),
     )
+
+
+def find_address_space() -> int | None:
+    limit, _ = resource.getrlimit(resource.RLIMIT_AS)
+    return None if limit == resource.RLIM_INFINITY else limit
 
 
 def find_cpu_quota() -> int | None:

@@ -85,7 +85,6 @@ class Machine:
     memory: Memory
     ranks: Sequence[HostRank]
     has_front_end: bool
-    shares_weights: bool  # whether native ranks with the same shard map one copy
 
 
 @dataclass
@@ -206,7 +205,7 @@ def _resized(machine: Machine, instances: Sequence[InstanceSettings]) -> list[Ho
 
 def _need(machine: Machine, ranks: Sequence[HostRank]) -> _Need:
     first = ranks[0].instance
-    is_shared = machine.shares_weights and first.backend == "native"
+    is_shared = first.backend == "native"  # its ranks with the same shard map one copy
     copies = {(r.instance.layout if is_shared else r.instance.id, r.rank): r for r in ranks}
     front_end = machine.memory.own_bytes + _SUPERVISOR_BYTES
     if machine.has_front_end:

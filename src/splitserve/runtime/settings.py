@@ -36,7 +36,7 @@ def settle(
     if config.launcher != "local":  # its launcher fits them to the nodes that they get
         return instances
     ranks = [HostRank(each, rank) for each in instances for rank in range(each.layout.size)]
-    machine = Machine("this machine", find_memory(), ranks, has_front_end, shares_weights=True)
+    machine = Machine("this machine", find_memory(), ranks, has_front_end)
     fitted = fit_memory(instances, [machine], fewest_pool_tokens(config))
     for note in fitted.notes:
         logger.info("%s", note)

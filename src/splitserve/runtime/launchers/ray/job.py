@@ -193,7 +193,7 @@ class RayJob:
                 if node.id == node_id
             ]
             name, ranks = f"node {placed[0][1].host}", [rank for rank, _ in placed]
-            machines.append(Machine(name, memory, ranks, node_id == here, shares_weights=False))
+            machines.append(Machine(name, memory, ranks, has_front_end=node_id == here))
         fitted = fit_memory([each.settings for each in instances], machines, fewest_tokens)
         for instance, settings in zip(instances, fitted.instances, strict=True):
             instance.settings, instance.is_fitted = settings, True
