@@ -20,6 +20,10 @@ COPY csrc csrc
 COPY src src
 ARG EXTRAS=etcd
 ARG PIP_EXTRA_INDEX_URL
+# The tested release. A newer one may come only as a CUDA build, of several gigabytes.
+ARG TORCH=2.13.0
+RUN /opt/splitserve/bin/pip install --no-cache-dir "torch==${TORCH}" \
+    || echo "torch ${TORCH} can't be installed here, so pip will choose a release"
 RUN SPLITSERVE_REQUIRE_NATIVE=1 /opt/splitserve/bin/pip install --no-cache-dir ".[${EXTRAS}]"
 
 FROM python

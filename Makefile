@@ -66,6 +66,7 @@ format: $(VENV)/.extra-dev
 bench: $(addprefix $(VENV)/.extra-,dev ray mooncake nixl)  ## The figures in docs/performance.md; keep the machine quiet
 	$(BIN)/python -m benchmarks.step
 	$(BIN)/python -m benchmarks.serving
+	$(BIN)/python -m benchmarks.memory
 	$(BIN)/python -m benchmarks.quantized
 	$(BIN)/python -m benchmarks.layouts
 	$(BIN)/python -m benchmarks.sampling

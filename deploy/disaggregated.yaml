@@ -276,7 +276,7 @@ spec:
         - {name: tmp, emptyDir: {}}
         - {name: shm, emptyDir: {medium: Memory, sizeLimit: 1Gi}}
 ---
-# Control and KV connections are not encrypted, so only these pods may make them.
+# Only these pods have any need of control and KV connections.
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:

@@ -81,7 +81,7 @@ def test_positional_arguments_come_in_distserves_order():
         (lambda: SamplingParams(n=2), "^n = 2"),
         (lambda: SamplingParams(best_of=2), "best_of"),
         (lambda: SamplingParams(logprobs=0), "logprobs"),
-        (lambda: SamplingParams(top_p=0), "top_p"),
+        (lambda: SamplingParams(top_p=2), "top_p"),
         (lambda: ModelConfig("m", None, tokenizer_mode="slow"), "tokenizer_mode"),
         (lambda: ModelConfig("m", None, dtype="int8"), "dtype = 'int8'"),
         (lambda: ParallelConfig(2, 1), "tensor_parallel_rank"),

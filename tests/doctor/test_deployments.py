@@ -43,6 +43,8 @@ def test_a_server_with_a_key_and_a_kv_target(tiny_llama):
             }
             found = doctor("--url", server.url, "--api-key=barley", "--join", server.url)
             assert named(found, "fail") == {"api key", "cluster token"}
+            found = doctor("--url", server.url, env=ENV | {"VLLM_API_KEY": "sesame"})
+            assert found["api key"]["detail"] == "accepted"
 
 
 def test_addresses_where_nothing_listens():

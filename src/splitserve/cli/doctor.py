@@ -8,7 +8,7 @@ import textwrap
 from collections import Counter
 
 import splitserve
-from splitserve.cli import etcd_flags, flags, signals
+from splitserve.cli import api_keys, etcd_flags, flags, signals
 from splitserve.cli.output.printing import print_json, print_text
 from splitserve.doctor.findings import Finding, count
 from splitserve.runtime.discovery.base import JoinUrl
@@ -42,9 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="HOST:PORT",
         help="read KV from the `splitserve bench transfer --listen` there",
     )
-    parser.add_argument(
-        "--api-key", metavar="KEY", help="the server's key; by default SPLITSERVE_API_KEY"
-    )
+    parser.add_argument("--api-key", metavar="KEY", help=f"the server's key; {api_keys.BY_DEFAULT}")
     parser.add_argument(
         "--timeout",
         type=flags.seconds,
@@ -102,7 +100,7 @@ def _url(text: str | None, flag: str, schemes: tuple[str, ...]) -> JoinUrl | Non
 
 
 def _api_key(flag: str | None) -> str | None:
-    key = (os.environ.get("SPLITSERVE_API_KEY", "") if flag is None else flag).strip()
+    key = api_keys.client_key(flag) or ""
     if "\n" in key or "\r" in key:
         raise ConfigError("the API key has a line break in it; give it as one line")
     return key or None

@@ -2,7 +2,7 @@
 
 import argparse
 
-from splitserve.cli import etcd_flags, flags, serve, signals
+from splitserve.cli import access_flags, etcd_flags, flags, serve, signals
 from splitserve.runtime.discovery.base import JoinUrl
 from splitserve.spec.network import required_cluster_token
 
@@ -32,6 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="answer /health and /live on this port, at --node-ip or else on loopback",
     )
     etcd_flags.add_arguments(parser)
+    access_flags.add_allowed(parser.add_argument_group("who may reach --probe-port"))
     flags.add_engine_arguments(parser)
 
 
@@ -54,6 +55,7 @@ def run(arguments: argparse.Namespace) -> None:
     from splitserve.server.probes import answer_probes, listen_for_probes
 
     port = arguments.probe_port
+    allowed = access_flags.allowed(arguments, chosen_host(config) or "localhost")
     probes = None if port is None else listen_for_probes(chosen_host(config) or "127.0.0.1", port)
     model, drain_s = find_configured_model(config), arguments.drain_timeout
 
@@ -67,7 +69,7 @@ def run(arguments: argparse.Namespace) -> None:
             join_timeout_s=arguments.join_timeout,
         )
         if probes:
-            await answer_probes(probes, joiner.unhealthy)
+            await answer_probes(probes, joiner.unhealthy, allowed)
         running = asyncio.create_task(joiner.run())
         try:
             await unless(stop.asked, asyncio.shield(running))

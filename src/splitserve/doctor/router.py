@@ -51,6 +51,10 @@ class RouterCheck:
     def __call__(self) -> Iterator[Finding]:
         try:
             status, body = self._get("/live")
+            if b'"host_not_allowed"' in body:
+                detail = f"{self.url} does not answer to that name"
+                yield fail("router", detail, "use its address, or give the server --allowed-hosts")
+                return
             if status != 200 or b'"ok"' not in body:
                 detail = f"{self.url} answers /live with status {status}, and not as splitserve"
                 yield fail("router", detail, "give the server's root, with no /v1 after it")

@@ -53,7 +53,7 @@ class Joiner:
         )
         self._patience = Patience(url, join_timeout_s)
         self._id = f"{'instance' if role == 'both' else role}-{secrets.token_hex(3)}"
-        [self._settings] = settle(config, model, {self._id: role})
+        [self._settings] = settle(config, model, {self._id: role}, has_front_end=False)
         self._launcher = make_launcher(config)
         self._supervisor = Supervisor(
             [self._settings],

@@ -46,6 +46,7 @@ class Handle:
 class Router(ABC):
     def __init__(self, config: EngineConfig, model: ModelSource, max_model_len: int) -> None:
         self.max_model_len = max_model_len  # the smallest limit of any instance
+        self.weights_version: str | None = None  # None until the checkpoint has been hashed
         self._config = config
         self._model = model
         self._dispatcher = make_dispatcher(config)
@@ -118,6 +119,7 @@ class Router(ABC):
         infos = [member.info for member in self._members.values()]
         return Status(
             model=self._model.name,
+            weights_version=self.weights_version,
             mode=self._config.mode,
             dtype=infos[0].fingerprint.dtype if infos else self._config.dtype,
             max_model_len=self.max_model_len,

@@ -223,7 +223,7 @@ class Supervisor:
         room = f"{info.kv_tokens:,}"
         logger.info("%s: ready on %s, with KV room for %s tokens", info.id, info.backend, room)
         if info.max_model_len < instance.settings.max_model_len:
-            logger.warning("%s: its GPU memory limits a request to %s tokens", info.id, room)
+            logger.warning("%s: its memory limits a request to %s tokens", info.id, room)
         self._changed.set()
         self._on_change(instance)
 

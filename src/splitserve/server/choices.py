@@ -63,7 +63,12 @@ class Subject:
 
     def detokenizer(self) -> Detokenizer:
         skip = self._order.params.skip_special_tokens
-        return Detokenizer(self._tokenizer.vocabulary, self.token_ids, skip_special_tokens=skip)
+        return Detokenizer(
+            self._tokenizer.vocabulary,
+            self.token_ids,
+            skip_special_tokens=skip,
+            keep_first_space=self._order.grammar is not None,
+        )
 
 
 class TextWriter:

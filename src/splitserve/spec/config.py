@@ -153,14 +153,14 @@ class EngineConfig:
     kv_cache_tokens: int | None = _option(
         None,
         "KV pool of each instance, in tokens; by default what fits on a GPU, and on a CPU 2 GiB "
-        "or one full-length request, whichever is more",
+        "or one full-length request, whichever is more, as far as memory allows",
         low=2,
     )
     gpu_memory_utilization: float = _option(
         0.9, "share of each GPU's memory to use; ignored on a CPU", low=0.01, high=1
     )
     swap_space: float = _option(
-        0.0, "GiB for preempted requests' KV, per instance; past it they are recomputed", low=0
+        0.0, "most GiB for preempted requests' KV, per instance; past it they are recomputed", low=0
     )
     enable_prefix_caching: bool = _option(True, "reuse the KV of prompts that begin alike")
 

@@ -81,6 +81,7 @@ class Stall(msgspec.Struct, frozen=True, kw_only=True):
 
 class Status(msgspec.Struct, frozen=True, kw_only=True):
     model: str
+    weights_version: str | None = None  # of every instance's weights; None until it is known
     mode: str
     dtype: str
     max_model_len: int

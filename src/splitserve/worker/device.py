@@ -21,7 +21,7 @@ from splitserve.transport.tcp import TcpTransport
 from splitserve.worker import sizing
 from splitserve.worker.collectives.devices import DeviceLinks
 from splitserve.worker.device_kv import DeviceKv
-from splitserve.worker.kv import RankKv, check_fits_host
+from splitserve.worker.kv import RankKv
 from splitserve.worker.proof import SPARE_BLOCKS
 from splitserve.worker.transports import open_transports
 from splitserve.worker.worker import Worker, describe
@@ -43,7 +43,6 @@ def open_device(launch: RankLaunch) -> Device:
 def load_on_device(launch: RankLaunch, device: Device, links: DeviceLinks) -> Worker[Tensor]:
     settings = launch.instance
     setup, build_model = describe(launch)
-    check_fits_host(setup.pool_shape(settings.swap_blocks), "--swap-space")
     share = None
     if memory := device.memory():
         share = sizing.Share(memory.total_bytes, settings.gpu_utilization, launch.gpu_sharers)

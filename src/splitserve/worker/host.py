@@ -13,7 +13,7 @@ from splitserve.transport.mooncake import MooncakeTransport
 from splitserve.transport.nixl import NixlTransport
 from splitserve.transport.shm import ShmTransport
 from splitserve.transport.tcp import TcpTransport
-from splitserve.worker.kv import RankKv, check_fits_host
+from splitserve.worker.kv import RankKv
 from splitserve.worker.proof import SPARE_BLOCKS
 from splitserve.worker.transports import open_transports
 from splitserve.worker.worker import Pipeline, Worker, describe
@@ -34,8 +34,6 @@ class HostKv:
     """Implements `KvMemory`."""
 
     def __init__(self, shape: PoolShape, swap_shape: PoolShape, *, shareable: bool) -> None:
-        check_fits_host(shape, "--kv-cache-tokens")
-        check_fits_host(swap_shape, "--swap-space")
         self.shape = shape
         self.pool = HostPool(shape, shareable=shareable)
         self._swap = HostPool(swap_shape, shareable=False)

@@ -1,11 +1,10 @@
 """One rank's KV: the memory that holds it, and the ways in which a peer's reaches it."""
 
 import logging
-import os
 from collections.abc import Callable, Mapping
 from typing import Protocol
 
-from splitserve.spec.errors import ConfigError, PeerError, UnmappableError
+from splitserve.spec.errors import PeerError, UnmappableError
 from splitserve.spec.geometry import Overlap, Shard, reshard
 from splitserve.spec.kv import PoolShape
 from splitserve.spec.model import ModelSpec
@@ -138,12 +137,3 @@ class RankKv:
         self._transports[name].pull(address, there, here, timeout_s)
         if proof.get(pool, here) != expected:
             raise PeerError(f"the bytes from {address} arrived wrong")
-
-
-def check_fits_host(shape: PoolShape, flag: str) -> None:
-    memory_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    if shape.size_bytes > memory_bytes:
-        raise ConfigError(
-            f"{shape.size_bytes / 2**30:.1f} GiB of KV do not fit this machine's "
-            f"{memory_bytes / 2**30:.1f} GiB; lower {flag}"
-        )

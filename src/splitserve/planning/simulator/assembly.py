@@ -10,9 +10,10 @@ from splitserve.planning.costs.base import Costs
 from splitserve.planning.simulator.cluster import Cluster, Placed, Seat
 from splitserve.runtime.gpus import seat_on_gpus
 from splitserve.runtime.launchers.ray import reservations
+from splitserve.runtime.limits import Memory
+from splitserve.runtime.memory import HostRank, Machine, fit_memory
 from splitserve.runtime.placement import Cores, seat_ranks
-from splitserve.runtime.settings import settle_on
-from splitserve.spec import footprint
+from splitserve.runtime.settings import fewest_pool_tokens, settle_on
 from splitserve.spec.config import EngineConfig
 from splitserve.spec.errors import ConfigError
 from splitserve.spec.geometry import check_layout, shard_of
@@ -20,8 +21,6 @@ from splitserve.spec.model import DTYPE_BYTES, ModelSource
 from splitserve.spec.ranks import BackendName, InstanceSettings, RankId, TransportName
 from splitserve.spec.status import Role
 from splitserve.worker import sizing
-
-_CPU_RANK_BYTES = 256 << 20  # Python, its libraries and a step's buffers
 
 
 @dataclass(frozen=True)
@@ -53,7 +52,6 @@ def assemble(site: Site, config: EngineConfig, devices: int | None = None) -> Cl
     instances = _settle(site, config, config.instance_roles())
     if site.is_cpu:
         seats = _seat_on_cores(site, config, instances, devices)
-        _check_host_memory(site, instances)
     else:
         seats = _seat_on_gpus(site, instances, devices)
     sharers = Counter(seat for ranks in seats for seat in ranks)
@@ -70,7 +68,6 @@ def place_alone(site: Site, config: EngineConfig, role: Role, threads: int) -> P
     [settings] = _settle(site, config, {role: role})
     size, node = settings.layout.size, site.devices_per_node
     if site.is_cpu:
-        _check_host_memory(site, [settings])
         seats = (Seat(0, 0, threads),) * size
     else:
         seats = tuple(Seat(*divmod(rank, node)) for rank in range(size))
@@ -85,7 +82,8 @@ def _settle(site: Site, config: EngineConfig, roles: dict[str, Role]) -> list[In
     backend: BackendName = "native" if site.is_cpu else "triton"
     transport: TransportName = "tcp" if config.transport == "auto" else config.transport
     transports = () if config.mode == "colocated" else (transport,)
-    return settle_on(config, site.model, roles, hardware.device, backend, transports)
+    instances = settle_on(config, site.model, roles, hardware.device, backend, transports)
+    return _fit_host(site, config, instances) if site.is_cpu else instances
 
 
 def _seat_on_cores(
@@ -191,14 +189,11 @@ def _working_bytes(setup: ModelSetup) -> int:
     return rows_bytes + 3 * 4 * setup.max_step_chunks * model.vocab_size
 
 
-def _check_host_memory(site: Site, instances: Sequence[InstanceSettings]) -> None:
-    spec, needed = site.model.spec, 0
-    for each in instances:
-        pool_tokens = (each.num_blocks or 0) * each.block_size
-        needed += footprint.weight_bytes(spec, each.dtype) + each.layout.size * _CPU_RANK_BYTES
-        needed += pool_tokens * footprint.kv_token_bytes(spec, each.dtype)
-    if needed > (memory := site.costs.hardware.memory_bytes):
-        raise ConfigError(
-            f"the weights and full KV pools need {needed / 2**30:.1f} GiB, and the profile's "
-            f"machine has {memory / 2**30:.1f} GiB; use fewer instances, or lower --kv-cache-tokens"
-        )
+def _fit_host(
+    site: Site, config: EngineConfig, instances: list[InstanceSettings]
+) -> list[InstanceSettings]:
+    size_bytes = site.costs.hardware.memory_bytes
+    memory = Memory(machine_bytes=size_bytes, limit_bytes=size_bytes, free_bytes=size_bytes)
+    ranks = [HostRank(each, rank) for each in instances for rank in range(each.layout.size)]
+    machine = Machine("the profile's machine", memory, ranks, has_front_end=True)
+    return fit_memory(instances, [machine], fewest_pool_tokens(config)).instances

@@ -44,6 +44,8 @@ class HttpBoard:
             raise NoJoinersError(
                 "that is `splitserve serve`, which takes no joiners; run `splitserve router`"
             )
+        if b'"host_not_allowed"' in body:
+            raise PeerError("it refuses that name; use its address, or give it --allowed-hosts")
         if status != 200:
             raise PeerError(_MEANINGS.get(status, f"it answered with status {status}"))
         return [body]

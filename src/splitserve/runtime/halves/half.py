@@ -154,7 +154,9 @@ class Consumer(Half):
 
     async def _keep_asking(self, meeting: Address) -> None:
         network = Network(token=self._token)
-        self._other_half = Switchboard(network, self._on_answer, self._on_producer_lost)
+        self._other_half = Switchboard(
+            network, self._on_answer, self._on_producer_lost, allow_forwarding=True
+        )
         while True:
             self._other_half.send(meeting, Who())
             await asyncio.sleep(_ASK_S)

@@ -5,13 +5,16 @@ import os
 from splitserve.runtime.launchers.base import Launcher
 from splitserve.runtime.launchers.local import LocalLauncher
 from splitserve.runtime.launchers.ray.launcher import RayLauncher
+from splitserve.runtime.settings import fewest_pool_tokens
 from splitserve.spec.config import EngineConfig
 from splitserve.spec.network import Network, parse_port_range
 
 
 def make_launcher(config: EngineConfig) -> Launcher:
     if config.launcher == "ray":
-        return RayLauncher(config.ray_address, config.ray_timeout, config.threads)
+        return RayLauncher(
+            config.ray_address, config.ray_timeout, config.threads, fewest_pool_tokens(config)
+        )
     return LocalLauncher(config.threads)
 
 

@@ -107,6 +107,7 @@ def find_copy(model: ModelSource) -> ModelSource:
     if copy.digest != model.digest:
         raise ModelError(
             f"{copy.folder} holds a different model than the front end's {model.name} (digest "
-            f"{copy.digest}, not {model.digest}); give every node the same files"
+            f"{copy.digest}, not {model.digest}): the checkpoint changed, or differs between "
+            "nodes; give every node the same files"
         )
-    return msgspec.structs.replace(model, folder=copy.folder)
+    return msgspec.structs.replace(model, folder=copy.folder, stamp=copy.stamp)
