@@ -45,7 +45,7 @@ bench-gpu:  ## Steps and a hand-off at the shape of an 8B model, against this GP
 
 SEEDS ?= 10000
 simulate: $(VENV)/.extra-dev  ## The seeded simulation of the core, for many more seeds
-	SPLITSERVE_TEST_SEEDS=$(SEEDS) $(BIN)/pytest tests/core/test_simulation.py
+	SPLITSERVE_TEST_SEEDS=$(SEEDS) $(BIN)/pytest tests/core/test_simulation.py tests/simulator/test_waiting.py
 
 fuzz: $(VENV)/.extra-dev  ## Every parser, on changed inputs, for 30 s each
 	$(BIN)/python -m tests.fuzz $(ARGS)

@@ -8,6 +8,7 @@ from benchmarks.peers.results import Results
 from benchmarks.peers.systems import GOODPUT_ROWS, SYSTEMS, Side
 from benchmarks.probe import Spread
 from splitserve.workload.goodput import Trial, estimate_goodput
+from splitserve.workload.report import TARGET_ATTAINMENT
 
 _AUTO_TARGET = 0.95  # of our better fixed mode's goodput
 
@@ -127,6 +128,20 @@ def _systems_table(results: Results, figures: Sequence[Figure]) -> Iterator[str]
     for figure in figures:
         spreads = _spreads(results, figure)
         yield _line([figure.label, *(_cell(spreads.get(name), figure.digits) for name in names)])
+        if figure.key in GOODPUT_ROWS:
+            trials = results.trials[figure.key]
+            tails = (_tail_cell(trials.get(name, ())) for name in names)
+            yield _line(["p99 and worst TTFT at that goodput, s", *tails])
+
+
+def _tail_cell(trials: Sequence[Trial]) -> str:
+    """The worst of the runs that passed, at the highest rate that did. The others end early."""
+    rate = estimate_goodput(trials).passed_at if trials else None
+    reports = (each.report for each in trials if each.rate == rate)
+    spreads = [each.ttft for each in reports if each.attainment >= TARGET_ATTAINMENT]
+    if not spreads:
+        return ""
+    return f"{max(each.p99 for each in spreads):.1f} and {max(each.max for each in spreads):.1f}"
 
 
 def _targets_table(results: Results, figures: Sequence[Figure]) -> Iterator[str]:

@@ -8,8 +8,10 @@ from itertools import pairwise
 import pytest
 
 from splitserve.core.adaptive import Adaptive
+from splitserve.core.assembly import MAX_DELAY_TTFTS, make_dispatcher
 from splitserve.core.routing import CacheAware
 from splitserve.core.settings import Limits
+from splitserve.spec.config import EngineConfig
 from splitserve.spec.costs import Objectives
 from tests.core.node import VOCAB
 from tests.core.simulation import World
@@ -24,6 +26,7 @@ def cluster(size=1, *, is_auto=True, goals=GOALS, limits=LIMITS, roles=None, **o
         roles=roles or ["both"] * size,
         policy=partial(Adaptive, goals) if is_auto else CacheAware,
         aims_at=goals if is_auto else None,
+        max_delay_s=MAX_DELAY_TTFTS * goals.ttft_s,
         **options,
     )
     world.least_step_s = world.step_s = 0.004
@@ -149,16 +152,14 @@ def test_priority_still_comes_before_deadlines():
     assert urgent.times[0] < first[1].times[0]
 
 
-def test_under_overload_most_are_on_time_and_the_rest_do_not_starve():
-    counts = {}
+def test_under_overload_more_are_on_time_and_none_is_far_later_than_in_order_of_arrival():
+    runs = {}
     for is_auto in (False, True):
         world = cluster(is_auto=is_auto)
-        clients = [send(world, 300, 4, after_s=n / 9) for n in range(180)]
+        runs[is_auto] = [send(world, 300, 4, after_s=n / 9) for n in range(180)]
         world.run()
-        counts[is_auto] = good(clients)
-    assert counts[True] > 90 > 3 * counts[False]
-    late = [each for each in clients if ttft(each) > GOALS.ttft_s]
-    assert sum(each.times[0] < clients[-1].at for each in late) >= 5
+    assert good(runs[True]) > 2 * good(runs[False])
+    assert max(ttft(a) - ttft(b) for a, b in zip(runs[True], runs[False], strict=True)) < 3
 
 
 def test_a_stream_is_not_admitted_at_the_cost_of_all_the_others():
@@ -265,3 +266,21 @@ def test_a_lender_gets_its_cores_back_and_lends_them_again(ending):
     wait(world, 0.03)
     assert borrower.threads_used[-1] == 4
     world.run()
+
+
+def test_round_robin_takes_turns_and_still_hands_off_from_a_crowded_instance():
+    config = EngineConfig("any", routing="round-robin", ttft_slo=1.0)
+    world = World(
+        [LIMITS] * 2,
+        roles=["both"] * 2,
+        policy=lambda: make_dispatcher(config)._policy,
+        aims_at=GOALS,
+    )
+    world.least_step_s, world.step_s, world.token_s = 0.004, 0.004, 0.0005
+    for n in range(76):
+        world.request([n], 40, (0, 0))
+    for _ in range(4):
+        send(world, 10, 4, after_s=0.5)
+    world.run()
+    computed = [node.core.load().prompt_tokens_computed for node in world.nodes]
+    assert (computed, handoffs(world)) == ([76 + 20, 20], 2)

@@ -80,6 +80,8 @@ def random_world(seed):
         "policy": draw.choice([CacheAware, CacheAware, RoundRobin]),
         "step_s": draw.choice([0.005, 0.05]),
     }
+    clients = random.Random(f"clients {seed}")
+    options["max_delay_s"] = clients.choice([0, 0.1, 1, 15])
     is_auto = seed % 5 < 2
     world = World(sizes, faults, seed=seed, **options | (auto_mode(seed, nodes) if is_auto else {}))
     world.token_s = 0.002 * is_auto
@@ -96,6 +98,8 @@ def random_world(seed):
         choices = draw.choice([1] * 6 + [2, 4])
         fields = random_fields(draw) | {"at": at, "front": draw.choice(world.fronts)}
         fields["family"] = len(world.clients) if choices > 1 else None
+        fields["tenant"] = clients.choice([b"", b"", b"other"])
+        fields["call"] = 2 * clients.choice([1, 2 + len(world.clients)]) + bool(fields["tenant"])
         for choice in range(choices):
             lasts_s = draw.expovariate(draw.choice([2, 50]))
             fields["abort_at"] = at + lasts_s if draw.random() < 0.25 else None

@@ -16,7 +16,7 @@ DEAD = replace(D, state="failed")
 
 def verdict(records=(), instances=(P, D), *, events=None, is_router=False, mode="split", **options):
     window = replace(summarise(records, OBJECTIVES), **events or {})
-    config = EngineConfig("tiny", mode=mode, **options)
+    config = EngineConfig("tiny", mode=mode, **{"threads": 2} | options)  # so cores may be idle
     return find_bottleneck(status(*instances, mode=mode), window, config, is_router=is_router)
 
 
@@ -24,10 +24,13 @@ CASES = [
     (verdict(), "none", "Idle"),
     (verdict([record(prefill=1.5)]), "none", "`--prefill 2`"),
     (verdict([record(decode=0.4)], decode=3), "none", "`--decode 4`"),
-    (verdict([record()] * 9 + [QUEUED]), "none", "meet their objectives"),
+    (verdict([record()] * 9 + [QUEUED]), "none", "90% of requests meet their objectives"),
     (verdict([QUEUED]), "prefill_queue", "`--prefill 2`"),
     (verdict([record("running", queue=5)]), "prefill_queue", "`--shed-late`"),
     (verdict([QUEUED], mode="auto"), "prefill_queue", "`--instances 3`"),
+    (verdict([QUEUED], mode="auto", threads=None), "prefill_queue", "; run it on more cores"),
+    (verdict([SLOW], threads=None), "decode_compute", "on a GPU, or raise `--tpot-slo`."),
+    (verdict([QUEUED], [replace(FULL, backend="triton"), D]), "kv_cache", "`--gpu-memory-util"),
     (verdict([QUEUED], is_router=True), "prefill_queue", "instance --role prefill`"),
     (verdict([QUEUED], [FULL, D]), "kv_cache", "`--kv-cache-tokens`"),
     (verdict([QUEUED], [replace(FULL, leased=9), D]), "decode_room", "`--decode 2`"),

@@ -1,10 +1,12 @@
 """Auto mode's routing: prefill where the first token comes soonest, and stay unless that harms.
 
 Roles are preferences. A long prompt goes to a prefill instance, and a short one to where it will
-decode, but either goes elsewhere once the wait would cost a good part of its TTFT.
+decode, but either goes elsewhere once the wait would cost a good part of its TTFT. With round-robin
+routing, the instances of the preferred role take turns instead.
 """
 
 import math
+from dataclasses import replace
 
 from splitserve.core.lending import core_pools
 from splitserve.core.members import Member
@@ -12,19 +14,21 @@ from splitserve.core.pacing import MEAN_GAP, USUAL_GAP
 from splitserve.core.pairs import may_hand_off
 from splitserve.core.prefixes import PrefixIndex
 from splitserve.core.roles import Roles
-from splitserve.core.routing import RECENT_WEIGHT, CacheAware, Hits, Job, Policy, Route
+from splitserve.core.routing import RECENT_WEIGHT, CacheAware, Hits, Job, Policy, RoundRobin, Route
 from splitserve.spec.costs import LearnedCosts, Objectives
 
 _LONG_PROMPT = 0.5  # in TPOTs: a shorter one slips into a step or two
 _OUT_OF_ROLE = 0.2  # in TTFTs
+_OVERLOADED = 3.0  # in TTFTs
 _SPREADING_MUST_GAIN = 0.8
 
 
 class Adaptive(Policy):
-    def __init__(self, objectives: Objectives) -> None:
+    def __init__(self, objectives: Objectives, *, round_robin: bool = False) -> None:
         self._ttft_s = objectives.ttft_s
         self._tpot_s = max(objectives.tpot_s, 1e-6)
-        self._by_role = CacheAware()
+        self._by_cache = CacheAware()
+        self._by_turn = RoundRobin() if round_robin else None
         self._roles = Roles(self._tpot_s)
         self._generated: dict[Member, int] = {}
         # For instances that have learned nothing yet: a peer's, and until then any that balance.
@@ -32,10 +36,11 @@ class Adaptive(Policy):
 
     def route(self, job: Job, members: list[Member], prefixes: PrefixIndex) -> Route:
         if _have_set_roles(members):
-            return self._by_role.route(job, members, prefixes)
+            return (self._by_turn or self._by_cache).route(job, members, prefixes)
         length = len(job.token_ids)
-        hits = self._by_role.hits(job, members, members, prefixes)
-        members = self._worth_using(members, hits, length)
+        hits = self._by_cache.hits(job, members, members, prefixes)
+        if self._by_turn is None:
+            members = self._worth_using(members, hits, length)
         work_s = self._usual.prompt_s(hits.best, length - hits.best)
         is_long = work_s > _LONG_PROMPT * self._tpot_s
         demand = self._roles.demand
@@ -48,7 +53,13 @@ class Adaptive(Policy):
             penalty = _OUT_OF_ROLE * (member.role == out_of_role) + (not member.has_room(length))
             return self._first_token_s(member, hits, length) + penalty * self._ttft_s
 
-        prefill = min(members, key=cost_s)
+        if self._by_turn:
+            prefill = self._by_turn.next([m for m in members if m.role != out_of_role] or members)
+        else:
+            prefill = min(members, key=cost_s)
+            if not prefill.has_room(length) or cost_s(prefill) > _OVERLOADED * self._ttft_s:
+                # No choice can save it, so balance the queues as colocated instances would.
+                return self._by_cache.place(replace(job, in_place=True), members, hits)
         decode = prefill if job.in_place else self._decoder(prefill, members, length)
         return Route(prefill, decode, length - hits.cached(prefill), hits.keys)
 
@@ -109,12 +120,20 @@ class Adaptive(Policy):
     def _worth_using(self, members: list[Member], hits: Hits, length: int) -> list[Member]:
         """Of instances that share cores, just one, unless it is full or two would do more."""
         for pool in core_pools(members):
-            roomy = [member for member in pool if member.has_room(length)] or pool
+            roomy = [member for member in pool if member.has_room(length)]
+            busy = [member for member in pool if member.is_busy]
+            if len(busy) == 1 and self._has_long_queue(busy[0]):
+                roomy = busy  # a later request on another would take cores from that queue
+            elif not roomy:
+                continue
             home = max(roomy, key=lambda m: (m.streams, hits.cached(m), m.recent_tokens))
             prompts_s = self._costs(home).prompt_s(0, home.queued_tokens + length)
             if home.role == "both" and self._gathers(pool, prompts_s):
                 members = [member for member in members if member is home or member not in pool]
         return members
+
+    def _has_long_queue(self, member: Member) -> bool:
+        return member.queued_tokens * self._costs(member).token_s > self._ttft_s
 
     def _gathers(self, pool: list[Member], prompts_s: float) -> bool:
         """Whether one batch on all the cores beats a batch for each instance on its share."""

@@ -10,17 +10,22 @@ from splitserve.spec.costs import Objectives
 from splitserve.spec.ranks import InstanceSettings
 
 POLL_S = 0.25  # how often a router ticks its dispatcher
+MAX_DELAY_TTFTS = 3.0  # how much later than in order of arrival a first token may come
 
 
 def make_dispatcher(config: EngineConfig) -> Dispatcher:
     objectives = Objectives(config.ttft_slo, config.tpot_slo)
-    policy: Policy = Adaptive(objectives) if config.mode == "auto" else CacheAware()
+    round_robin = config.routing == "round-robin"
+    policy: Policy = RoundRobin() if round_robin else CacheAware()
+    if config.mode == "auto":
+        policy = Adaptive(objectives, round_robin=round_robin)
     return Dispatcher(
-        policy if config.routing == "cache-aware" else RoundRobin(),
+        policy,
         router_timeouts(config),
         hands_off=config.mode != "colocated",
         aims_at=objectives if config.mode == "auto" else None,
         shed_past=objectives if config.shed_late else None,
+        max_delay_s=MAX_DELAY_TTFTS * config.ttft_slo,
     )
 
 

@@ -6,6 +6,9 @@ the client has. A request that keeps being there when instances die is tried apa
 suspects, and fails if they die again.
 """
 
+import math
+from collections import Counter
+
 from msgspec.structs import replace
 
 from splitserve.core.commands import Deliver, DispatcherCommand, GaveUp, Link, Send
@@ -19,12 +22,13 @@ from splitserve.core.shedding import Shedder
 from splitserve.core.stalls import Watchdog
 from splitserve.spec import messages
 from splitserve.spec.costs import Objectives
-from splitserve.spec.errors import SplitserveError, WorkerError
+from splitserve.spec.errors import NanLogitsError, SplitserveError, WorkerError
 from splitserve.spec.messages import Attempt, Message
 from splitserve.spec.peers import InstanceInfo
 from splitserve.spec.request import Request, Timeline, Token
 
 _MAX_FRUITLESS_ATTEMPTS = 8
+_MOVE_AFTER = 0.1  # of the bound on a request's delay
 
 
 class Dispatcher:
@@ -36,16 +40,18 @@ class Dispatcher:
         hands_off: bool = True,
         aims_at: Objectives | None = None,
         shed_past: Objectives | None = None,
+        max_delay_s: float = math.inf,
     ) -> None:
         self.members = Members()
         self.pairs = Pairs(roles_change=aims_at is not None)
         self.watchdog = Watchdog(timeouts.stall_s)
-        self.waiting = 0  # requests with no token yet
+        self.waiting_by_tenant: Counter[bytes] = Counter()  # requests with no token yet
         self.failovers = 0
         self._policy = policy
         self._timeouts = timeouts
         self._hands_off = hands_off
         self._aims_at = aims_at
+        self._max_delay_s = max_delay_s
         self._shedder = Shedder(shed_past, is_paced=bool(aims_at)) if shed_past else None
         self._lends_cores = False
         self._flights: dict[int, Flight] = {}
@@ -58,6 +64,17 @@ class Dispatcher:
     @property
     def in_flight(self) -> int:
         return len(self._flights)
+
+    @property
+    def waiting(self) -> int:
+        return self.waiting_by_tenant.total()
+
+    def may_queue(self, count: int, tenant: bytes, limit: int) -> bool:
+        """A full queue still takes a tenant's even share, or one could shut the others out."""
+        if self.waiting + count <= limit:
+            return True
+        tenants = len({tenant, *+self.waiting_by_tenant})
+        return self.waiting_by_tenant[tenant] + count <= limit // tenants
 
     def add(self, info: InstanceInfo) -> None:
         """It gets requests once it has answered a poll."""
@@ -85,7 +102,7 @@ class Dispatcher:
         self._flights[request_id] = flight
         if request.family is not None:
             self._families.setdefault(request.family, {})[flight] = None
-        self.waiting += 1
+        self.waiting_by_tenant[request.tenant] += 1
         self._launch(flight, route, now)
         return flight.timeline
 
@@ -116,9 +133,9 @@ class Dispatcher:
             case messages.Reached(attempt, phase):
                 if (flight := self._flight(attempt)) and getattr(flight.timeline, phase) is None:
                     setattr(flight.timeline, phase, now)
-            case messages.Failed(attempt, cause):
+            case messages.Failed(attempt):
                 if flight := self._flight(attempt):
-                    self._fail(flight, WorkerError(f"{member.info.id}: {cause}"), now)
+                    self._fail(flight, _error_of(message, member.info), now)
             case messages.Met():
                 self.pairs.met(member, message)
             case messages.Report() if message.incarnation == member.info.incarnation:
@@ -146,6 +163,7 @@ class Dispatcher:
         self._policy.tick(self.members.usable(), now)
         self._lend_cores(repeat=True)
         self._launch_parked(now)
+        self._move_to_idle_instances(now)
         self._ask_after_quiet_ones(now)
         self.watchdog.tick(now)
         self._commands += self.watchdog.take_news()
@@ -153,6 +171,20 @@ class Dispatcher:
     def commands(self) -> list[DispatcherCommand]:
         commands, self._commands = self._commands, []
         return commands
+
+    def _move_to_idle_instances(self, now: float) -> None:
+        """A queue's length was only a guess when its requests were routed."""
+        idle = {member for member in self.members.usable() if member.is_idle}
+        settled: set[Member] = set()  # their oldest request is best left where it is
+        for flight in list(self._flights.values()) if idle else ():
+            if now - flight.timeline.submitted < _MOVE_AFTER * self._max_delay_s:
+                break
+            if not (flight.leg and flight.is_movable) or flight.leg.route.prefill in settled | idle:
+                continue
+            if (route := self._route(flight, now)) and route.prefill in idle:
+                self._relaunch(flight, now, route)
+            else:
+                settled.add(flight.leg.route.prefill)
 
     def _ask_after_quiet_ones(self, now: float) -> None:
         quiet: dict[Member, list[Attempt]] = {each: [] for each in self.members.by_link.values()}
@@ -168,8 +200,10 @@ class Dispatcher:
                 quiet[leg.route.decode].append(flight.attempt)
                 if leg.needs_prefill and leg.route.prefill is not leg.route.decode:
                     prompts[leg.route.prefill].append(flight.attempt)
+        idle = {member for member in self.members.usable() if member.is_idle}
         for member, attempts in quiet.items():
-            self._poll(member, attempts, tuple(prompts[member]))
+            is_peer_idle = len(idle) > (member in idle)
+            self._poll(member, attempts, tuple(prompts[member]), is_peer_idle)
 
     def _heed(self, member: Member, report: messages.Report, now: float) -> None:
         for attempt, wait in report.waits:
@@ -191,10 +225,15 @@ class Dispatcher:
             self._commands += lend_cores(self.members.by_link.values(), repeat=repeat)
 
     def _poll(
-        self, member: Member, quiet: list[Attempt], prompts: tuple[Attempt, ...] = ()
+        self,
+        member: Member,
+        quiet: list[Attempt],
+        prompts: tuple[Attempt, ...] = (),
+        is_peer_idle: bool = False,
     ) -> None:
         place = member.cache_place if len(self.members.by_link) > 1 else None
-        self._commands.append(Send(member.info.address, messages.Poll(quiet, place, prompts)))
+        poll = messages.Poll(quiet, place, prompts, is_peer_idle)
+        self._commands.append(Send(member.info.address, poll))
 
     def _flight(self, attempt: Attempt) -> Flight | None:
         flight = self._flights.get(attempt.request)
@@ -286,9 +325,8 @@ class Dispatcher:
         elif grammar:
             to.lexicon = grammar.lexicon.digest  # megabytes, so a batch must not repeat it
         output, waited_s = flight.output.copy(), now - flight.timeline.submitted
-        submit = messages.Submit(
-            flight.attempt, request, output, hand_off, source, self._aims_at, waited_s
-        )
+        timing = self._aims_at, waited_s, self._max_delay_s
+        submit = messages.Submit(flight.attempt, request, output, hand_off, source, *timing)
         self._commands.append(Send(to.info.address, submit))
 
     def _launch_parked(self, now: float) -> None:
@@ -321,7 +359,7 @@ class Dispatcher:
     def _deliver(self, flight: Flight, token: Token, now: float) -> None:
         flight.advance(token, now)
         if len(flight.output) == 1:
-            self.waiting -= 1
+            self.waiting_by_tenant[flight.request.tenant] -= 1
             flight.timeline.first_token = now
             self._lend_cores()
         self._commands.append(Deliver(flight.attempt.request, token))
@@ -351,10 +389,10 @@ class Dispatcher:
         else:
             self._relaunch(flight, now)
 
-    def _relaunch(self, flight: Flight, now: float) -> None:
+    def _relaunch(self, flight: Flight, now: float, route: Route | None = None) -> None:
         self._recall(flight)
         flight.attempt = Attempt(flight.attempt.request, flight.attempt.number + 1)
-        self._launch(flight, self._route(flight, now), now)
+        self._launch(flight, route or self._route(flight, now), now)
 
     def _fail(self, flight: Flight, error: SplitserveError, now: float) -> None:
         self._commands.append(Deliver(flight.attempt.request, error))
@@ -378,6 +416,12 @@ class Dispatcher:
                 del self._families[family]
         if flight.leg:
             flight.leg.close()
-        self.waiting -= not flight.output
+        self.waiting_by_tenant[flight.request.tenant] -= not flight.output
         flight.timeline.ended = now
         self._lend_cores()
+
+
+def _error_of(failure: messages.Failed, instance: InstanceInfo) -> WorkerError:
+    if failure.cause is None:
+        return NanLogitsError.on(instance.id, instance.fingerprint.dtype)
+    return WorkerError(f"{instance.id}: {failure.cause}")

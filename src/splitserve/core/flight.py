@@ -93,6 +93,13 @@ class Flight:
     def is_suspect(self) -> bool:
         return self.losses >= LOSSES_TO_SUSPECT
 
+    @property
+    def is_movable(self) -> bool:
+        """It only queues, and nothing ties it to its instance."""
+        request = self.request
+        is_tied = request.family is not None or request.kv_source is not None
+        return self.timeline.prefill_began is None and not (self.output or is_tied)
+
     def advance(self, token: Token, now: float) -> None:
         assert self.leg is not None
         self.output.append(token.token_id)

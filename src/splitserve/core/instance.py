@@ -26,7 +26,6 @@ from splitserve.spec.plan import NO_TOKEN, Pick
 from splitserve.spec.request import Token
 from splitserve.spec.status import Load
 
-_NOT_NUMBERS = "the model's logits are not numbers; try --dtype float32"
 _SLOW_LINK = 0.2  # moving a token's KV takes this share of the time to compute it
 
 
@@ -41,6 +40,7 @@ class Instance:
         self._origins_heard_at: dict[Link, float] = {}
         self._commands: list[InstanceCommand] = []
         self._leases = Leases(self.scheduler.pool, limits, timeouts, incarnation, self._commands)
+        self.scheduler.leased = lambda: self._leases.complete
         self._shelf = Shelf(self.scheduler.pool, limits, timeouts, incarnation, self._commands)
         self._paths = Paths(timeouts, self._commands)
         self._imports = Imports(self.scheduler, self._paths, timeouts, self._commands)
@@ -69,6 +69,8 @@ class Instance:
                 self._end(attempt, now)
             case messages.Poll():
                 self._origins_heard_at[sender] = now
+                if self.scheduler.pacer:
+                    self.scheduler.pacer.is_peer_idle = message.is_peer_idle
                 self._commands.append(Send(sender, self._report(sender, message, now)))
             case messages.Quit(incarnation, cause) if incarnation == self._incarnation:
                 self._commands.append(Restart(cause))
@@ -99,7 +101,7 @@ class Instance:
         tokens: dict[Link, list[tuple[Attempt, Token]]] = defaultdict(list)
         for sequence, pick in self.scheduler.finish_step(sampled):
             if isinstance(pick, str) or pick == NO_TOKEN:
-                self._refuse(sequence, pick if isinstance(pick, str) else _NOT_NUMBERS, now)
+                self._refuse(sequence, pick if isinstance(pick, str) else None, now)
                 continue
             token = None if pick is None else sequence.append(pick)
             if token:
@@ -169,16 +171,21 @@ class Instance:
                 pacer.learner.wants_trial = False
         for sequence in self.scheduler.take_admitted():
             self._admitted(sequence, now)
+        if to_revoke := dict.fromkeys(self.scheduler.to_revoke):
+            self.scheduler.to_revoke.clear()
+            for sequence in to_revoke:
+                self._revoke(sequence, "another request has a better claim to its blocks", now)
+            return self.commands(now)
         commands = self._commands.copy()
         self._commands.clear()
         return commands
 
     def load(self) -> Load:
-        scheduler = self.scheduler
-        swapped = sum(bool(sequence.swap_slots) for sequence in scheduler.waiting)
-        queued_imports = sum(sequence.imports for sequence in scheduler.waiting)
+        scheduler, waiting = self.scheduler, self.scheduler.waiting
+        swapped = sum(bool(sequence.swap_slots) for sequence in waiting)
+        queued_imports = sum(sequence.imports for sequence in waiting)
         return Load(
-            waiting=len(scheduler.waiting) + len(self._lobby) - swapped - queued_imports,
+            waiting=len(waiting) + len(self._lobby) - swapped - queued_imports,
             running=len(scheduler.running),
             swapped=swapped,
             leased=self._leased,
@@ -196,6 +203,7 @@ class Instance:
         scheduler, pacer = self.scheduler, self.scheduler.pacer
         is_trial = pacer is not None and pacer.learner.wants_trial and self._threads > 1
         scheduler.threads = self._threads // 2 if is_trial else self._threads
+        scheduler.delays.prepare(now, self._pace.prefill_token_s)
         if pacer:
             pacer.prepare(scheduler.threads, now)
 
@@ -251,6 +259,7 @@ class Instance:
         tokens = request.prompt + submit.output
         sequence = Sequence(self._next_id, submit.attempt, sender, request, tokens)
         self._sequences[submit.attempt] = sequence
+        self.scheduler.delays.bound_s = submit.max_delay_s
         if objectives := submit.objectives:
             pacer = self.scheduler.pacer or Pacer(objectives, self._pace, limits.stages)
             self.scheduler.pacer, pacer.objectives = pacer, objectives
@@ -272,7 +281,7 @@ class Instance:
             sequence.imports = sequence.fetches = True
             self._imports.open(sequence, request.kv_source, now)
         else:
-            if submit.objectives and not (submit.output or sequence.follows):
+            if not (submit.output or sequence.follows):
                 sequence.standing = Standing.ON_TIME
             self.scheduler.add(sequence)
             if submit.hand_off:
@@ -298,7 +307,7 @@ class Instance:
             if sequence.hands_off:
                 self._leases.close(attempt, outcome, now)
 
-    def _refuse(self, sequence: Sequence, cause: str, now: float) -> None:
+    def _refuse(self, sequence: Sequence, cause: str | None, now: float) -> None:
         self._commands.append(Send(sequence.origin, messages.Failed(sequence.attempt, cause)))
         self._end(sequence.attempt, now)
 

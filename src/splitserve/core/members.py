@@ -68,7 +68,12 @@ class Member:
         return fits and self.all_streams < self.info.max_running
 
     @property
+    def is_idle(self) -> bool:
+        return not (self.all_streams or self.all_queued_tokens)
+
+    @property
     def is_busy(self) -> bool:
+        """With our requests."""
         return bool(self.streams or self.queued_tokens)
 
 

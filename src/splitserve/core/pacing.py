@@ -5,7 +5,8 @@ is *protected* while it can still meet both objectives. A step gives prompts the
 without making a protected stream late, and stays a little under one TPOT unless a prompt would
 otherwise miss its deadline.
 
-    ON_TIME -> LATE, once it can't be saved or would cost others theirs -> DUE, in its turn
+A prompt is LATE once it can't be saved, or would cost others their deadlines. It then gets the time
+that is left, until it nears the bound on waiting.
 """
 
 import heapq
@@ -29,8 +30,6 @@ _LATE_STREAMS_FILL = 0.6
 
 _FIRST_TOKEN_MARGIN = 0.03  # of the TTFT
 _FORECAST_ERROR = 1.2
-_OVERDUE_TTFTS = 5.0
-_LATE_SHARE = 0.1  # of the tokens computed, which overdue prompts get however busy the instance is
 _UNTRIED_TOKENS = 32
 _TILE = 8  # matrix products waste a partial tile
 
@@ -40,31 +39,43 @@ class Allowance:
     """The time that one step has for prompts."""
 
     costs: LearnedCosts
+    starts_at: float
     ends_at: float  # with what it has been given so far
     limit_at: float
+    unheld_limit_at: float  # for the prompts that are never held back, if it is later
     step_tokens: int
     most_tokens: float
+    prompts_s: float = 0.0
 
     @property
-    def is_spent(self) -> bool:
+    def overhead_share(self) -> float:
+        """Of the step's time, what does not go to prompts."""
+        return 1 - self.prompts_s / max(self.ends_at - self.starts_at, self.prompts_s, 1e-9)
+
+    def is_open_to(self, sequence: Sequence) -> bool:
         """A step is never left empty, whatever the costs say."""
-        is_out = self.ends_at + self.costs.token_s >= self.limit_at or self.most_tokens < 1
-        return is_out and self.step_tokens > 0
+        if sequence.is_overdue or not self.step_tokens:
+            return True
+        return self._left_s(sequence) > self.costs.token_s and self.most_tokens >= 1
+
+    def _left_s(self, sequence: Sequence) -> float:
+        is_unheld = sequence.has_claim or sequence.request.max_tokens == 1
+        return max(self.limit_at, self.unheld_limit_at if is_unheld else 0.0) - self.ends_at
 
     def grant(self, sequence: Sequence, wanted: int) -> int:
         start = sequence.scheduled
-        fits = min(self.costs.tokens_within(self.limit_at - self.ends_at, start), self.most_tokens)
-        if wanted <= max(fits, 1):
-            count = wanted
-            self.ends_at += self.costs.prompt_s(start, count)
-            if start + count >= len(sequence.tokens) and self.ends_at < sequence.deadline:
-                # Its first token comes with the step's end.
-                self.limit_at = min(self.limit_at, (self.ends_at + sequence.deadline) / 2)
-        else:
-            count = max(int(fits), 1)
-            if count >= 4 * _TILE:
-                count -= (self.step_tokens + count) % _TILE
+        fits = min(self.costs.tokens_within(self._left_s(sequence), start), self.most_tokens)
+        count = wanted if sequence.is_overdue else max(int(min(fits, wanted)), 1)
+        if 4 * _TILE <= count < wanted:
+            count -= (self.step_tokens + count) % _TILE
+        work_s = self.costs.prompt_s(start, count)
+        self.ends_at += work_s
+        self.prompts_s += work_s
+        if count < wanted:
             self.limit_at = self.ends_at
+        elif start + count >= len(sequence.tokens) and self.ends_at < sequence.deadline:
+            # Its first token comes with the step's end.
+            self.limit_at = min(self.limit_at, (self.ends_at + sequence.deadline) / 2)
         self.step_tokens += count
         self.most_tokens -= count
         return count
@@ -97,7 +108,7 @@ class Pacer:
         self._stages = stages
         self._now = self._starts_at = 0.0  # the second is for the next step
         self._threads = 1
-        self._owed_tokens = 0.0
+        self.is_peer_idle = False  # another instance has nothing to do
 
     @property
     def costs(self) -> LearnedCosts | None:
@@ -111,7 +122,9 @@ class Pacer:
 
     def has_time_for(self, sequence: Sequence, active: list[Sequence]) -> bool:
         """Whether one more stream leaves the protected ones within the TPOT."""
-        if self.costs is None or sequence.hands_off:
+        if self.costs is None or self.is_peer_idle or not sequence.will_decode:
+            return True
+        if sequence.is_overdue or sequence.has_claim:
             return True
         streams = [each for each in active if not each.hands_off]
         share = _LATE_STREAMS_FILL if sequence.standing is Standing.LATE else MEAN_GAP
@@ -120,12 +133,14 @@ class Pacer:
         return self._slack_s(streams, self._round_s(streams)) == math.inf
 
     def allow(
-        self, streams: list[Sequence], prompts: list[Sequence], *, has_late: bool
+        self, streams: list[Sequence], queue: list[Sequence]
     ) -> tuple[Allowance | None, list[Sequence]]:
-        """The next step's allowance, and which of the prompts to give up on. They are in order."""
+        """The next step's allowance, and which of the queue's prompts to give up on."""
         costs, tpot_s = self.costs, self.objectives.tpot_s
         if costs is None:
             return None, []
+        prompts = [each for each in queue if not (each.imports or _is_late(each))]
+        has_late = any(map(_is_late, queue))
         self._starts_at = self._pace.free_at(self._now, costs)
         count = -(-len(streams) // self._stages)
         context = sum([each.scheduled for each in streams]) // self._stages
@@ -144,27 +159,16 @@ class Pacer:
             needed_s = need.gap_s(overhead_s, tpot_s)
             least_s = MEAN_GAP * tpot_s if has_late else 0.0
             gap_s = min(max(usual_s, needed_s, least_s), longest_s, slack_s)
-        if any(each.standing is Standing.DUE for each in prompts):
+        if self.is_peer_idle or any(each.standing is Standing.DUE for each in prompts):
             gap_s = max(gap_s, decode_s + max(_DUE_PROMPTS_GET * tpot_s, 2 * costs.token_s))
         hidden_s = costs.token_s * max(0, costs.free_tokens - count)
         tried = max(_UNTRIED_TOKENS, 3 * self.learner.most_tokens) if streams else math.inf
         ends_at = self._starts_at + decode_s - hidden_s
-        return Allowance(costs, ends_at, self._starts_at + gap_s, count, tried), late
-
-    def earn(self, tokens: int) -> None:
-        self._owed_tokens += _LATE_SHARE * tokens
-
-    def pardons(self, oldest_late: Sequence | None) -> bool:
-        """Whether it is this prompt's turn, ahead of those that are on time."""
-        patience_s = (_OVERDUE_TTFTS - 1) * self.objectives.ttft_s
-        if oldest_late is None or self._starts_at < oldest_late.deadline + patience_s:
-            self._owed_tokens = 0.0
-            return False
-        tokens = len(oldest_late.tokens) - oldest_late.prompt_start
-        if self._owed_tokens < tokens:
-            return False
-        self._owed_tokens = 0.0
-        return True
+        unheld_s = decode_s + max(decode_s, _DUE_PROMPTS_GET * tpot_s)
+        starts_at = self._starts_at
+        return Allowance(
+            costs, starts_at, ends_at, starts_at + gap_s, starts_at + unheld_s, count, tried
+        ), late
 
     def _round_s(self, streams: list[Sequence]) -> float:
         """From one of a stream's tokens to the next, with no prompt in the way."""
@@ -217,7 +221,7 @@ class Pacer:
             count = len(prompt.tokens) - start
             # Far past any depth that has been tried, the cost of attention is too poor a guess.
             work_s = costs.prompt_s(min(start, 3 * self.learner.deepest - count / 2), count)
-            if prompt.standing is Standing.DUE:
+            if prompt.standing is Standing.DUE or prompt.is_overdue:
                 total_s += work_s
                 continue
             if work_s >= left_s * share:
@@ -240,3 +244,7 @@ class Pacer:
             else:
                 need.queue = max(need.queue, total_s / left_s)
         return late, need
+
+
+def _is_late(sequence: Sequence) -> bool:
+    return sequence.standing is Standing.LATE and not sequence.is_overdue

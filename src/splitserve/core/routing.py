@@ -71,11 +71,13 @@ class RoundRobin(Policy):
         self._turn = 0
 
     def route(self, job: Job, members: list[Member], prefixes: PrefixIndex) -> Route:
-        self._turn += 1
-        choices = prefill_choices(members)
-        prefill = choices[self._turn % len(choices)]
+        prefill = self.next(prefill_choices(members))
         choices = [prefill] if job.in_place else decode_choices(prefill, members)
         return Route(prefill, choices[self._turn % len(choices)], len(job.token_ids), [])
+
+    def next(self, choices: list[Member]) -> Member:
+        self._turn += 1
+        return choices[self._turn % len(choices)]
 
 
 class CacheAware(Policy):
@@ -86,8 +88,10 @@ class CacheAware(Policy):
         self._matches: deque[int | None] = deque(maxlen=_RECENT_MATCHES)
 
     def route(self, job: Job, members: list[Member], prefixes: PrefixIndex) -> Route:
-        choices = prefill_choices(members)
-        hits, length = self.hits(job, members, choices, prefixes), len(job.token_ids)
+        return self.place(job, members, self.hits(job, members, prefill_choices(members), prefixes))
+
+    def place(self, job: Job, members: list[Member], hits: Hits) -> Route:
+        choices, length = prefill_choices(members), len(job.token_ids)
         cached, best, weight = hits.cached, hits.best, hits.weight
         paces = [member.outlook.prefill_token_s for member in choices]
         usual_pace = sum(paces) / sum(map(bool, paces)) if any(paces) else 1.0

@@ -1,31 +1,33 @@
 """Continuous batching: each step closes some of the gap between known and computed tokens.
 
-Sequences are admitted by priority and then in order of arrival, with room for all their known
-tokens, so only decoding can run out of blocks. Then the last in that order gives way, to swap if it
-fits there, and rejoins the queue ahead of its equals. A block that a step in flight may touch is
-not released until that step is done.
+Sequences are admitted in the queue's order, with room for all their known tokens, so only decoding
+can run out of blocks. Then the youngest of the least urgent gives way, to swap if it fits there,
+and rejoins the queue. A client that holds more than its fair share gives way first, also to those
+that wait. A block that a step in flight may touch is not released until that step is done.
 
 With a pacer, prompts that can still be on time go before those that can't, and a step gives
-prompts only the time that the pacer allows.
+prompts only the time that the pacer allows. Neither applies to a sequence that is overdue.
 """
 
-from bisect import insort, insort_left
+from bisect import insort
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from itertools import takewhile
 from operator import attrgetter
 
 from splitserve.core.blocks import BlockPool
+from splitserve.core.delay_bound import DelayBound
+from splitserve.core.fair_share import FairShares
 from splitserve.core.pacing import Allowance, Pacer
+from splitserve.core.request_queue import RequestQueue
 from splitserve.core.sequence import Sequence, Standing, State
 from splitserve.core.settings import Limits
 from splitserve.core.swap import SwapSlots
 from splitserve.spec.plan import Pick, StepPlan
 from splitserve.spec.request import Scored
 
-_PRIORITY = attrgetter("priority")
-_PLACE = attrgetter("priority", "standing")
-_AGE = attrgetter("priority", "standing", "id")
+_PRIORITY_AND_AGE = attrgetter("priority", "id")
+_CLAIMS_A_STEP = 8
 
 
 @dataclass(slots=True)
@@ -46,11 +48,7 @@ class _Step:
     releases: list[int] = field(default_factory=list)
     allowance: Allowance | None = None
     short_of_blocks: bool = False
-    draining: Sequence | None = None  # left out, so that it can be preempted once it is idle
-
-    @property
-    def is_full(self) -> bool:
-        return not self.budget or (self.allowance is not None and self.allowance.is_spent)
+    draining: set[Sequence] = field(default_factory=set)  # left out, to be preempted once idle
 
 
 class Scheduler:
@@ -60,32 +58,45 @@ class Scheduler:
         self.pool = BlockPool(limits.num_blocks)
         self.swap = SwapSlots(limits.swap_blocks)
         self.counters = Counters()
-        self.waiting: deque[Sequence] = deque()
+        self.queue = RequestQueue()
+        self.delays = DelayBound(self.queue, limits.max_step_tokens)
         self.importing: set[Sequence] = set()
         self.running: list[Sequence] = []  # by priority, and then oldest first
         self.tapers = False  # the link is slow, so a hand-off's last chunks are made shorter
         self.pacer: Pacer | None = None
         self.threads = 0  # for the next step; 0: the ranks' own
+        self.leased: Callable[[], list[Sequence]] = list  # finished prompts that still hold blocks
+        self.to_revoke: list[Sequence] = []  # of those, the ones that must give way
+        self._is_short_of_room = False
         self._admitted: list[Sequence] = []
         self._in_flight: deque[_Step] = deque()
         self.steps_done = 0
 
     @property
+    def waiting(self) -> list[Sequence]:
+        return self.queue.waiting
+
+    @property
     def is_jammed(self) -> bool:
         """Work waits, and nothing here will make room for it."""
-        return bool(self.waiting) and not (self.running or self.importing or self._in_flight)
+        return bool(self.queue) and not (self.running or self.importing or self._in_flight)
 
     @property
     def oldest_step(self) -> StepPlan | None:
         return self._in_flight[0].plan if self._in_flight else None
+
+    @property
+    def _free_slots(self) -> int:
+        return self.limits.max_running - len(self.running) - len(self.importing)
 
     def add(self, sequence: Sequence) -> None:
         sequence.state = State.WAITING
         if sequence.standing is Standing.ON_TIME and not sequence.is_scoring:
             cached = self.pool.find(sequence.hashes(len(sequence.tokens) - 1, self.limits))
             sequence.likely_cached = len(cached) * self.limits.block_size
+        self.delays.arrived(sequence)
         # A choice that has waited for its prompt takes it before the pool can reuse it.
-        (insort_left if sequence.follows else insort)(self.waiting, sequence, key=_PLACE)
+        self.queue.add(sequence, has_had_turn=sequence.follows)
 
     def remove(self, sequence: Sequence) -> None:
         self._detach(sequence)
@@ -96,7 +107,7 @@ class Scheduler:
         sequence.imports = False
         sequence.computed = sequence.scheduled = computed
         sequence.state = State.RUNNING
-        insort(self.running, sequence, key=_PRIORITY)
+        insort(self.running, sequence, key=_PRIORITY_AND_AGE)
         self._publish(sequence)
 
     def abandon_import(self, sequence: Sequence) -> None:
@@ -113,8 +124,11 @@ class Scheduler:
 
     def admit_imports(self) -> None:
         """An import needs no step, so it does not wait for one."""
-        while self.waiting and self.waiting[0].imports and self._admit_next():
-            pass
+        for sequence in self.queue.order:
+            if sequence.state is State.WAITING and not (
+                sequence.imports and self._has_time_for(sequence) and self._admit(sequence)
+            ):
+                break
 
     def plan(self) -> StepPlan | None:
         if len(self._in_flight) >= self.limits.max_steps_in_flight:
@@ -122,20 +136,17 @@ class Scheduler:
         plan = StepPlan([], [], [], [], self.threads)
         step = _Step(self.steps_done + len(self._in_flight), plan, self.limits.max_step_tokens)
         self._in_flight.append(step)
+        self.queue.set_crowded(self._is_crowded())
+        self._mark_overdue()
+        if self.queue and (self._is_short_of_room or not self._free_slots):
+            self._share_room(step)
         look_ahead = self.limits.look_ahead
         gaps = [sequence.gap(look_ahead) for sequence in self.running]
         decoding = [each for each, gap in zip(self.running, gaps, strict=True) if gap == 1]
-        prefilling = [each for each, gap in zip(self.running, gaps, strict=True) if gap > 1]
         # Decoding comes first, shared between the steps that a pipeline keeps in flight.
-        share = -(-(len(gaps) - len(prefilling)) // self.limits.stages)
+        share = -(-(len(decoding) + gaps.count(0)) // self.limits.stages)
         self._schedule_streams(decoding[:share], step)
-        if self.pacer:
-            self.pacer.earn(len(step.sequences))
-        if self.pacer and (prefilling or self.waiting):
-            self._schedule_by_deadline(self.pacer, prefilling, step)
-        else:
-            self._schedule_running(prefilling, step)
-            self._schedule_waiting(step)
+        self._schedule_queue(step)
         if step.plan.chunks or step.plan.swap_out:
             return step.plan
         self._in_flight.pop()
@@ -178,65 +189,126 @@ class Scheduler:
                 and step.budget > 1
                 and stream.scheduled < len(stream.blocks) * size
                 and len(chunks) + 1 < limits.max_running
-                and stream is not step.draining
+                and stream not in step.draining
             ):
                 chunks.append(stream.schedule(1))
                 step.sequences.append(stream)
                 step.budget -= 1
                 stream.last_step = step.number
             else:
-                self._schedule_running([stream], step)
+                self._schedule_running(stream, step)
 
-    def _schedule_by_deadline(self, pacer: Pacer, prefilling: list[Sequence], step: _Step) -> None:
-        begun = set(prefilling := [each for each in prefilling if each.state is State.RUNNING])
-        streams = [each for each in self.running if not (each.hands_off or each in begun)]
-        streams += self.importing  # or a long step would keep one waiting for its second token
-        queued = list(takewhile(lambda each: each.standing is not Standing.LATE, self.waiting))
-        late = [each for each in prefilling if each.standing is Standing.LATE]
-        if len(queued) < len(self.waiting):
-            late.append(self.waiting[len(queued)])
-        prompts = [each for each in prefilling if each.standing is not Standing.LATE]
-        prompts += [each for each in queued if not each.imports]
-        oldest = min(late, key=_AGE, default=None)
-        if pacer.pardons(oldest) and oldest:
-            self._restand(oldest, Standing.DUE)
-            prompts.insert(0, oldest)
-        step.allowance, hopeless = pacer.allow(streams, prompts, has_late=bool(late))
-        for sequence in hopeless:
-            self._restand(sequence, Standing.LATE)
-        streams_only = len(step.plan.chunks)
-        for standing in Standing:
-            self._schedule_running([each for each in prefilling if each.standing is standing], step)
-            self._schedule_waiting(step, standing)
-        pacer.earn(sum(len(chunk.token_ids) for chunk in step.plan.chunks[streams_only:]))
-
-    def _restand(self, sequence: Sequence, standing: Standing) -> None:
-        sequence.standing = standing
-        if sequence.state is State.WAITING:
-            self.waiting.remove(sequence)
-            insort(self.waiting, sequence, key=_AGE if standing is Standing.LATE else _PLACE)
-
-    def _schedule_waiting(self, step: _Step, down_to: Standing = Standing.LATE) -> None:
-        while self.waiting and self.waiting[0].standing <= down_to:
-            if step.is_full or step.short_of_blocks or not (sequence := self._admit_next()):
+    def _schedule_queue(self, step: _Step) -> None:
+        if self.pacer and self.queue:
+            step.allowance = self._allowance(self.pacer)
+        fair_order, budget = self.queue.fair_order, step.budget
+        tokens: dict[Sequence, int] = {}
+        is_short_of_room, is_cut_short = step.short_of_blocks, False
+        for sequence in self.queue.order:
+            if not step.budget:
                 break
-            if not sequence.imports:
+            if step.allowance and not step.allowance.is_open_to(sequence):
+                is_cut_short = True
+                continue
+            if sequence.state is State.WAITING:
+                if is_short_of_room:
+                    continue
+                if not self._has_time_for(sequence):
+                    is_cut_short = True
+                    continue
+                if not self._admit(sequence):
+                    is_short_of_room = True
+                    continue
+                if sequence.imports:
+                    continue
                 self._swap_in(sequence, step)
                 self._copy_stub(sequence, step)
+                start = sequence.scheduled
                 self._schedule(sequence, step)
+            else:
+                start = sequence.scheduled
+                self._schedule_running(sequence, step)
+            tokens[sequence] = max(0, sequence.scheduled - start)
+            is_cut_short |= bool(step.budget and sequence in self.queue and step.allowance)
+        is_short_of_room |= not self._free_slots and bool(self.waiting)
+        self._is_short_of_room = is_short_of_room
+        if step.plan.chunks or is_short_of_room or len(self._in_flight) == 1:
+            lost = 0.0
+            if is_cut_short and step.allowance:
+                lost = step.allowance.overhead_share * step.budget / budget
+            holders = self._holders() if is_short_of_room else None
+            self.delays.planned(fair_order, tokens, lost, holders)
 
-    def _schedule_running(self, sequences: list[Sequence], step: _Step) -> None:
-        for sequence in sequences:
-            if step.is_full:
-                break
-            if sequence.state is not State.RUNNING or sequence is step.draining:
-                continue
-            context = step.context + len(sequence.tokens)
-            if step.context and self.limits.passes_context_limit(context):
-                step.budget = 0
-                break
-            if self._make_room(sequence, step):
-                self._schedule(sequence, step)
+    def _allowance(self, pacer: Pacer) -> Allowance | None:
+        streams = [each for each in self.running if not (each.hands_off or each in self.queue)]
+        streams += self.importing  # or a long step would keep one waiting for its second token
+        allowance, hopeless = pacer.allow(streams, self.queue.order)
+        for sequence in hopeless:
+            sequence.standing = Standing.LATE
+            self.queue.reorder()
+        return allowance
+
+    def _mark_overdue(self) -> None:
+        if not (overdue := self.delays.find_overdue()):
+            return
+        # Or a more urgent stream that grows would preempt it again.
+        most_urgent = min(each.priority for each in (*self.running, *self.queue.fair_order))
+        for sequence in overdue:
+            sequence.is_overdue, sequence.priority = True, most_urgent
+        self.running.sort(key=_PRIORITY_AND_AGE)
+        self.queue.reorder()
+
+    def _is_crowded(self) -> bool:
+        if not (waiting := self.waiting):
+            return False
+        active = len(self.running) + len(self.importing)
+        tokens = sum([len(each.tokens) - each.likely_cached for each in waiting])
+        blocks = self.limits.blocks_for(tokens) + len(waiting) + active
+        return len(waiting) > self._free_slots or blocks > self.pool.free
+
+    def _holders(self) -> list[Sequence]:
+        return [*self.running, *self.importing, *self.leased()]
+
+    def _share_room(self, step: _Step) -> None:
+        """Preempt for the waiting sequences that have a better claim to the room."""
+        shares, limits = FairShares(self._holders()), self.limits
+        waiting = [each for each in self.queue.fair_order if each.state is State.WAITING]
+        streams = [each for each in self.running if not each.hands_off]
+        leased = self.leased()
+        slots = self._free_slots
+        blocks = self.pool.free + sum(len(each.releases) for each in self._in_flight)
+        for _ in range(min(_CLAIMS_A_STEP, len(waiting))):
+            claimants = dict.fromkeys((min(waiting, key=shares.held), waiting[0]))
+            claimant = next((c for c in claimants if shares.victim(c, streams + leased)), None)
+            if claimant is None:
+                return
+            waiting.remove(claimant)
+            claimant.has_claim = True
+            self.queue.reorder()
+            slots -= 1
+            blocks -= limits.blocks_for(len(claimant.tokens) + 1)
+            while (slots < 0 or blocks < len(streams)) and (
+                victim := shares.victim(claimant, streams if slots < 0 else streams + leased)
+            ):
+                shares.count(victim, -1)
+                blocks += limits.blocks_for(len(victim.tokens))
+                if victim in leased:
+                    leased.remove(victim)
+                    self.to_revoke.append(victim)
+                else:
+                    streams.remove(victim)
+                    slots += 1
+                    victim.gave_way = self._preempt(victim, step)
+            shares.count(claimant, 1)
+
+    def _schedule_running(self, sequence: Sequence, step: _Step) -> None:
+        if not step.budget or sequence.state is not State.RUNNING or sequence in step.draining:
+            return
+        context = step.context + len(sequence.tokens)
+        if step.context and self.limits.passes_context_limit(context):
+            step.budget = 0
+        elif self._make_room(sequence, step):
+            self._schedule(sequence, step)
 
     def _schedule(self, sequence: Sequence, step: _Step) -> None:
         count = min(sequence.gap(self.limits.look_ahead), step.budget)
@@ -253,6 +325,9 @@ class Scheduler:
             step.budget = 0
         step.context += len(sequence.tokens)
         sequence.last_step = step.number
+        if sequence.gap(look_ahead=False) <= 1:  # it goes on among the streams
+            self.queue.discard(sequence)
+            sequence.delay_s = 0.0
 
     def _tapered(self, sequence: Sequence) -> int:
         """Only the last chunk's transfer is waited for, and each half hides the one before."""
@@ -269,17 +344,19 @@ class Scheduler:
             if any(earlier.releases for earlier in self._in_flight):
                 return False
             # A prompt on its way to a hand-off is spared: its lease would keep the blocks anyway.
-            victim = next(other for other in reversed(self.running) if not other.hands_off)
-            if victim.last_step >= self.steps_done:
-                step.draining = victim
-                return False
-            self._preempt(victim, step)
-            if victim is sequence:
+            streams = [each for each in self.running if not each.hands_off]
+            shares = FairShares(streams)
+            victim = shares.victim(min(streams, key=shares.held), streams) or streams[-1]
+            if not self._preempt(victim, step) or victim is sequence:
                 return False
         sequence.blocks = sequence.blocks + block  # a new list, since plans share the old one
         return True
 
-    def _preempt(self, victim: Sequence, step: _Step) -> None:
+    def _preempt(self, victim: Sequence, step: _Step) -> bool:
+        """False if it must first leave the steps in flight."""
+        if victim.last_step >= self.steps_done:
+            step.draining.add(victim)
+            return False
         self.counters.preemptions += 1
         computed = victim.computed
         slots = self.swap.allocate(self.limits.blocks_for(computed))
@@ -290,6 +367,7 @@ class Scheduler:
         self._requeue(victim)
         if slots:
             victim.swap_slots, victim.computed = slots, computed
+        return True
 
     def _swap_in(self, sequence: Sequence, step: _Step) -> None:
         cached = sequence.published
@@ -306,22 +384,24 @@ class Scheduler:
             step.releases.append(sequence.stub)
             sequence.stub = None
 
-    def _admit_next(self) -> Sequence | None:
+    def _has_time_for(self, sequence: Sequence) -> bool:
+        return not self.pacer or self.pacer.has_time_for(sequence, [*self.running, *self.importing])
+
+    def _admit(self, sequence: Sequence) -> bool:
+        """False if there is no room."""
+        if not self._free_slots:
+            return False
         active = [*self.running, *self.importing]
-        if len(active) >= self.limits.max_running:
-            return None
-        sequence = self.waiting[0]
         # An import brings one more token with it. The last token is computed, for its logits.
         length = len(sequence.tokens) + sequence.awaits_token
         context = length + sum(len(other.tokens) for other in active)
         if active and self.limits.passes_context_limit(context):
-            return None
-        if self.pacer and not self.pacer.has_time_for(sequence, active):
-            return None
+            return False
         cached_tokens = self._allocate(sequence, length, sum(not each.hands_off for each in active))
         if cached_tokens is None:
-            return None
-        self.waiting.popleft()
+            return False
+        first = next(each for each in self.queue.fair_order if each.state is State.WAITING)
+        sequence.has_overtaken = first is not sequence and not sequence.has_claim
         sequence.computed = sequence.scheduled = max(sequence.computed, cached_tokens)
         if sequence.cached_tokens is None:
             sequence.cached_tokens = min(cached_tokens, len(sequence.request.prompt))
@@ -330,10 +410,11 @@ class Scheduler:
         if sequence.imports:
             sequence.state = State.IMPORTING
             self.importing.add(sequence)
+            self.queue.discard(sequence)
         else:
             sequence.state = State.RUNNING
-            insort(self.running, sequence, key=_PRIORITY)
-        return sequence
+            insort(self.running, sequence, key=_PRIORITY_AND_AGE)
+        return True
 
     def _allocate(self, sequence: Sequence, length: int, spare: int) -> int | None:
         """Give it blocks, and return how many of its tokens the pool had. None: no room."""
@@ -360,13 +441,12 @@ class Scheduler:
         sequence.state = State.WAITING
         sequence.standing = Standing.DUE
         sequence.computed = sequence.scheduled = sequence.likely_cached = 0
-        insort_left(self.waiting, sequence, key=_PLACE)
+        self.queue.add(sequence, has_had_turn=True)
 
     def _detach(self, sequence: Sequence) -> None:
         """Take it out of its queue, and give up all that it holds."""
-        if sequence.state is State.WAITING:
-            self.waiting.remove(sequence)
-        elif sequence.state is State.IMPORTING:
+        self.queue.discard(sequence)
+        if sequence.state is State.IMPORTING:
             self.importing.remove(sequence)
         elif sequence.state is State.RUNNING:
             self.running.remove(sequence)

@@ -30,7 +30,7 @@ class State(Enum):
 class Standing(IntEnum):
     """Its place in the queue, among those of its priority."""
 
-    DUE = auto()  # has no objectives, or has begun already, or has waited long enough
+    DUE = auto()  # has begun already, or has waited long enough
     ON_TIME = auto()
     LATE = auto()
 
@@ -49,6 +49,13 @@ class Sequence:
     fetches: bool = False  # its import is from a producer's shelf
     state: State = State.NEW
     standing: Standing = Standing.DUE
+    priority: int = field(init=False)  # its request's, until waiting raises it
+    call: int = field(init=False)
+    delay_s: float = 0.0  # against the fair order
+    is_overdue: bool = False  # that delay has reached the bound
+    has_claim: bool = False  # others have been preempted to make room for it
+    gave_way: bool = False  # it was preempted for another's claim, and has yet to catch up
+    has_overtaken: bool = False  # it got its room out of the fair order
     deadline: float = -math.inf  # for its first token
     first_token_at: float | None = None
     likely_cached: int = 0  # tokens that the pool had when it came
@@ -64,18 +71,28 @@ class Sequence:
     prompt_scores: list[Scored] = field(default_factory=list)
     _hashes: list[bytes] = field(default_factory=list)
 
+    def __post_init__(self) -> None:
+        self.priority = self.request.priority
+        self.call = self.request.call or -self.id
+
     @property
     def generated(self) -> int:
         return len(self.tokens) - len(self.request.prompt)
 
     @property
-    def priority(self) -> int:
-        return self.request.priority
-
-    @property
     def prompt_start(self) -> int:
         """Where computing it will go on from."""
         return self.scheduled if self.blocks else max(self.computed, self.likely_cached)
+
+    @property
+    def prompt_left(self) -> int:
+        """Tokens to compute here before its next one is sampled."""
+        return 0 if self.imports else len(self.tokens) - self.prompt_start
+
+    @property
+    def will_decode(self) -> bool:
+        """Here, after the step that ends its prompt."""
+        return not self.hands_off and self.request.max_tokens - self.generated > 1
 
     @property
     def is_scoring(self) -> bool:

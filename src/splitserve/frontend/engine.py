@@ -137,8 +137,8 @@ class Engine:
     def check_started(self) -> None:
         self._serving()
 
-    def check_capacity(self, count: int) -> None:
-        self._serving().check_capacity(count)
+    def check_capacity(self, count: int, tenant: bytes = b"") -> None:
+        self._serving().check_capacity(count, tenant)
 
     async def encode(
         self,

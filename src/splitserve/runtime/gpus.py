@@ -49,16 +49,26 @@ def gpu_is_at_hand(backend: str) -> bool:
 
 
 def fitted_to_gpus(config: EngineConfig) -> EngineConfig:
-    """Two instances on one GPU would only hold the weights twice, so auto's default yields."""
-    is_default = config.mode == "auto" and config.instances is None and not config.role_flags()
-    if not is_default or config.launcher != "local" or config.device == "cpu":
+    """`with_default_instances`, for this machine's GPUs."""
+    if not _has_default_instances(config) or config.device == "cpu":
         return config
     if config.device == "auto" and config.backend not in ("auto", "triton"):
         return config
-    is_short = 0 < find_gpus().visible < 2 * config.layout("both").size
-    if not is_short or missing_software():  # then it runs on the CPU, if at all
-        return config
-    return dataclasses.replace(config, instances=1)
+    fitted = with_default_instances(config, find_gpus().visible)
+    # Without the software it runs on the CPU, if at all.
+    return config if fitted is config or missing_software() else fitted
+
+
+def with_default_instances(config: EngineConfig, gpus: int) -> EngineConfig:
+    """Two instances on one GPU would only hold the weights twice, so auto's default yields."""
+    if _has_default_instances(config) and 0 < gpus < 2 * config.layout("both").size:
+        return dataclasses.replace(config, instances=1)
+    return config
+
+
+def _has_default_instances(config: EngineConfig) -> bool:
+    is_unset = config.instances is None and not config.role_flags()
+    return is_unset and config.mode == "auto" and config.launcher == "local"
 
 
 def check_gpus(config: EngineConfig, largest: Layout) -> None:

@@ -16,11 +16,12 @@ from typing import NoReturn
 from splitserve.core.assembly import POLL_S, make_dispatcher
 from splitserve.core.commands import Deliver, GaveUp, Link, Send, Stalled
 from splitserve.runtime.channel import AnyMessage
+from splitserve.runtime.model_check import ModelCheck
 from splitserve.runtime.status import HandoffTally, stall_line, status_line
 from splitserve.runtime.switchboard import Switchboard
 from splitserve.runtime.tasks import Chores
 from splitserve.spec.config import EngineConfig
-from splitserve.spec.errors import OverloadedError, SplitserveError, WorkerError
+from splitserve.spec.errors import NanLogitsError, OverloadedError, SplitserveError, WorkerError
 from splitserve.spec.messages import Message, Met, Report
 from splitserve.spec.model import ModelSource
 from splitserve.spec.network import Network
@@ -55,6 +56,7 @@ class Router(ABC):
         # Far from any other router's, since instances tell requests apart by number alone.
         self._first_request = self._last_request = secrets.randbits(62)
         self._handoffs = HandoffTally()
+        self.model_check = ModelCheck(model.spec.vocab_size, self.submit)
         self._switchboard: Switchboard | None = None
         self._chores = Chores(self._break_down)
         self._breakdown: str | None = None
@@ -81,6 +83,9 @@ class Router(ABC):
 
     def unhealthy(self) -> str | None:
         """Why no request can be served now."""
+        return self._unavailable() or self.model_check.fault
+
+    def _unavailable(self) -> str | None:
         if self._closing:
             return self._breakdown or "the deployment is closed"
         if not self._is_started:
@@ -93,11 +98,11 @@ class Router(ABC):
     def check(self, request: Request) -> None:
         check_request(request, self.max_model_len, self._model.spec.vocab_size)
 
-    def check_capacity(self, count: int) -> None:
-        if (cause := self.unhealthy()) and not self._expects_an_instance():
+    def check_capacity(self, count: int, tenant: bytes = b"") -> None:
+        if (cause := self._unavailable()) and not self._expects_an_instance():
             raise WorkerError(cause)
         limit = self._config.max_waiting_requests
-        if self._dispatcher.waiting + count > limit:
+        if not self._dispatcher.may_queue(count, tenant, limit):
             raise OverloadedError(
                 f"{self._dispatcher.waiting} requests are waiting, and {count} more would pass "
                 f"--max-waiting-requests {limit}; try again later"
@@ -106,7 +111,7 @@ class Router(ABC):
     def submit(self, request: Request, listener: Listener, name: str | None = None) -> Handle:
         """`name` is for the log and the status. By default, requests are numbered from 1."""
         self.check(request)
-        self.check_capacity(1)
+        self.check_capacity(1, request.tenant)
         self._last_request += 1
         request_id = self._last_request
         timeline = self._dispatcher.submit(request_id, request, time.monotonic())
@@ -271,6 +276,10 @@ class Router(ABC):
             return
         if not isinstance(event, Token) or event.finish_reason:
             del self._listeners[delivery.request]
+            if isinstance(event, Token):
+                self.model_check.gave_token()
+            elif isinstance(event, NanLogitsError):
+                self.model_check.gave_nan(event, time.monotonic())
         try:
             listener(event)
         except Exception:

@@ -71,7 +71,7 @@ class Reply(Response):
 
     def _submit(self) -> None:
         try:
-            self._engine.check_capacity(len(self._generations))
+            self._engine.check_capacity(len(self._generations), self._generations[0].request.tenant)
             for generation in self._generations:
                 self._engine.submit(generation)
         except SplitserveError as error:

@@ -39,3 +39,17 @@ class PeerError(SplitserveError, ConnectionError):
 
 class UnmappableError(PeerError):
     """A live peer's GPU memory can't be mapped here. Another transport may still reach it."""
+
+
+class NanLogitsError(WorkerError):
+    """A request's logits were NaN or infinite."""
+
+    @classmethod
+    def on(cls, instance: str, dtype: str) -> "NanLogitsError":
+        # bfloat16 has the range of float32, so only float16 overflows where another type won't.
+        advice = (
+            "float16 may have overflowed, so try --dtype bfloat16"
+            if dtype == "float16"
+            else "the checkpoint probably holds NaN or infinite weights, so get a sound copy"
+        )
+        return cls(f"{instance}: the model's logits are not numbers; {advice}")

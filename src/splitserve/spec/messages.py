@@ -3,6 +3,7 @@
 Every message names an attempt, and may arrive late, twice or never. None carries a clock reading.
 """
 
+import math
 from typing import Literal, NamedTuple
 
 import msgspec
@@ -35,6 +36,7 @@ class Submit(_Message, frozen=True):
     source: InstanceInfo | None = None  # import the KV from this instance's lease
     objectives: Objectives | None = None  # to schedule by; None: first come, first served
     waited_s: float = 0.0  # since the request came to the front end
+    max_delay_s: float = math.inf  # of its first token, against the order of arrival
 
 
 class Abort(_Message, frozen=True):
@@ -45,6 +47,7 @@ class Poll(_Message, frozen=True):
     quiet: list[Attempt]  # not heard of lately
     cache_place: int | None  # how far the sender has read the cache's journal; None: not reading
     quiet_prompts: tuple[Attempt, ...] = ()  # likewise, but this instance only prefills them
+    is_peer_idle: bool = False  # another instance has no work, so hold no request back
 
 
 class Quit(_Message, frozen=True):
@@ -92,7 +95,7 @@ class Reached(_Message, frozen=True):
 
 class Failed(_Message, frozen=True):
     attempt: Attempt
-    cause: str
+    cause: str | None  # None: its logits were not numbers
 
 
 class Outlook(msgspec.Struct, frozen=True, kw_only=True):

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from splitserve.backends.base import ModelSetup
 from splitserve.planning.costs.base import Costs
 from splitserve.planning.simulator.cluster import Cluster, Placed, Seat
-from splitserve.runtime.gpus import seat_on_gpus
+from splitserve.runtime.gpus import seat_on_gpus, with_default_instances
 from splitserve.runtime.launchers.ray import reservations
 from splitserve.runtime.limits import Memory
 from splitserve.runtime.memory import HostRank, Machine, fit_memory
@@ -49,6 +49,8 @@ class Site:
 
 def assemble(site: Site, config: EngineConfig, devices: int | None = None) -> Cluster:
     """By default, on a GPU for each rank or on all of the CPU. Refuses what `serve` would."""
+    if devices and not site.is_cpu:
+        config = with_default_instances(config, devices)
     instances = _settle(site, config, config.instance_roles())
     if site.is_cpu:
         seats = _seat_on_cores(site, config, instances, devices)

@@ -18,7 +18,7 @@ Level = Literal["idle", "ok", "warning", "fault"]
 _Job = Literal["prefill", "decode"]
 
 _FULL = 0.85  # of a KV pool; the next prompt seldom fits in the rest
-_MORE_KV = "raise `--kv-cache-tokens`"
+_MORE_CORES = "run it on more cores or on a GPU"
 
 
 class Bottleneck(msgspec.Struct, frozen=True):
@@ -28,8 +28,16 @@ class Bottleneck(msgspec.Struct, frozen=True):
 
 
 def find_bottleneck(
-    status: Status, window: Window, config: EngineConfig, *, is_router: bool = False
+    status: Status,
+    window: Window,
+    config: EngineConfig,
+    *,
+    is_router: bool = False,
+    model_fault: bool = False,
 ) -> Bottleneck:
+    if model_fault:
+        said = "The model's logits are not numbers for any prompt; `/health` says what to do."
+        return Bottleneck("fault", "model", said)
     return _Case(status, window, config, is_router).verdict()
 
 
@@ -38,6 +46,10 @@ class _Case:
         self._status, self._window, self._config = status, window, config
         self._is_router = is_router
         self._ready = [each for each in status.instances if each.state == "ready"]
+        self._is_on_gpus = any(each.backend.startswith("triton") for each in self._ready)
+        # Ranks that divide one CPU between them gain nothing from more instances or ranks.
+        is_local = not is_router and config.launcher == "local"
+        self._fills_cpu = is_local and not self._is_on_gpus and config.threads is None
 
     def verdict(self) -> Bottleneck:
         window = self._window
@@ -46,8 +58,7 @@ class _Case:
         if window.attainment is not None and window.attainment < TARGET_ATTAINMENT:
             if window.errors > max(window.late_first_tokens, window.slow_streams):
                 said = f"{_count(window.errors, 'request')} failed in the last minute"
-                advice = "the log says why, and `--failover-timeout` lets them wait for an instance"
-                return Bottleneck("fault", "errors", f"{said}; {advice}.")
+                return Bottleneck("fault", "errors", f"{said}; the log says why.")
             if window.late_first_tokens >= window.slow_streams:
                 symptom, (cause, why, advice) = "First tokens are late", self._late_first_tokens()
             else:
@@ -64,7 +75,9 @@ class _Case:
                 return Bottleneck("idle", "none", "Requests are running, and none has ended yet.")
             return Bottleneck("idle", "none", "Idle: no request has ended in the last minute.")
         job = self._nearer_limit()
-        said = f"Requests meet their objectives, and {job} has the least room to spare"
+        percent = int(100 * window.attainment)
+        who = "Requests" if percent == 100 else f"{percent}% of requests"
+        said = f"{who} meet their objectives, and {job} has the least room to spare"
         return Bottleneck("ok", "none", f"{said}; for more load, {self._add(job)}.")
 
     def _fault(self) -> Bottleneck | None:
@@ -123,7 +136,7 @@ class _Case:
             if kv_use(each) >= _FULL and each.leased > each.running:
                 return self._no_room(f"{each.id} is full of prompts that decode has no room for")
             if kv_use(each) >= _FULL:
-                return "kv_cache", f"the KV pool of {each.id} is full", _MORE_KV
+                return "kv_cache", f"the KV pool of {each.id} is full", self._more_kv
             if each.waiting and (flag := self._batch_limit(each)):
                 return "batch_size", f"the batch of {each.id} is full", f"raise `{flag}`"
         advice = self._add("prefill")
@@ -141,17 +154,18 @@ class _Case:
             advice += ", or `--mode auto`" if self._status.mode == "split" else ""
             return "transfer", why, advice
         if self._window.preemptions:
-            return "kv_cache", "a full KV pool preempts them", f"{_MORE_KV} or `--swap-space`"
+            return "kv_cache", "a full KV pool preempts them", f"{self._more_kv} or `--swap-space`"
         if self._status.mode == "colocated" and self._window.requests > 1:
             advice = "lower `--max-num-batched-tokens`, or use `--mode auto`"
             return "interference", "prompts and streams share each step", advice
-        advice = f"{self._add('decode')}, or {self._widen('decode')}"
+        advice = self._add("decode")
+        advice += ", or raise `--tpot-slo`" if self._fills_cpu else f", or {self._widen('decode')}"
         return "decode_compute", "each decode step takes too long", advice
 
     def _no_room(self, why: str) -> tuple[str, str, str]:
         flags = (self._batch_limit(each) for each in self._doing("decode"))
         flag = next(filter(None, flags), None)
-        advice = f"raise `{flag}`" if flag else _MORE_KV
+        advice = f"raise `{flag}`" if flag else self._more_kv
         return "decode_room", why, f"{advice}, or {self._add('decode')}"
 
     def _doing(self, job: _Job) -> list[InstanceStatus]:
@@ -175,15 +189,25 @@ class _Case:
     def _has_role_flags(self) -> bool:
         return self._status.mode == "split" or bool(self._config.role_flags())
 
+    @property
+    def _more_kv(self) -> str:
+        takes_what_fits = self._is_on_gpus and self._config.kv_cache_tokens is None
+        return f"raise `--{'gpu-memory-utilization' if takes_what_fits else 'kv-cache-tokens'}`"
+
     def _add(self, job: _Job) -> str:
+        if self._fills_cpu:
+            return _MORE_CORES
         if self._is_router:
             role = "both" if self._status.mode == "colocated" else job
             return f"start another `splitserve instance --role {role}`"
+        flag = f"--instances {len(self._status.instances) + 1}"
         if self._has_role_flags:
-            return f"add an instance with `--{job} {(getattr(self._config, job) or 1) + 1}`"
-        return f"add an instance with `--instances {len(self._status.instances) + 1}`"
+            flag = f"--{job} {(getattr(self._config, job) or 1) + 1}"
+        return f"add an instance on devices of its own with `{flag}`"
 
     def _widen(self, job: _Job) -> str:
+        if self._fills_cpu:
+            return _MORE_CORES
         has_own = self._has_role_flags and not self._is_router
         flag = f"--{job}-tp" if has_own else "--tensor-parallel-size"
         return f"spread it over more devices with `{flag}`"

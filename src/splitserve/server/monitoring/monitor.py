@@ -7,6 +7,7 @@ counters and looks over the requests on their way. A scrape reads the counters a
 import asyncio
 import itertools
 import logging
+import math
 import time
 from collections import Counter, deque
 from dataclasses import dataclass, field
@@ -27,6 +28,7 @@ from splitserve.server.monitoring.window import WINDOW_S, Quantiles, Window, sum
 from splitserve.spec.costs import Objectives
 from splitserve.spec.errors import WorkerError
 from splitserve.spec.status import Status
+from splitserve.workload.report import TARGET_ATTAINMENT
 
 _log = logging.getLogger("splitserve")
 
@@ -59,6 +61,7 @@ class Monitor:
         self._ticks = deque([_Tick(time.monotonic())], maxlen=int(WINDOW_S / _TICK_S))
         self._history: deque[Moment] = deque(maxlen=_CHART_TICKS)
         self._window = Window()
+        self._misses_logged_at = -math.inf
 
     def watching(self, app: ASGIApp, paths: frozenset[str]) -> ASGIApp:
         """`app`, with each POST to one of `paths` counted and logged."""
@@ -91,6 +94,7 @@ class Monitor:
             try:
                 self._read_instances(now)
                 self._look_over_requests(now)
+                self._log_misses(now)
                 self._history.append(self._moment(now))
             except Exception:
                 if not is_failing:
@@ -105,8 +109,14 @@ class Monitor:
         return await asyncio.to_thread(self._metrics.render)  # streams go on meanwhile
 
     def bottleneck(self, status: Status) -> Bottleneck:
-        is_router = isinstance(self._engine.router, Gateway)
-        return find_bottleneck(status, self._window, self._engine.config, is_router=is_router)
+        router = self._engine.router
+        return find_bottleneck(
+            status,
+            self._window,
+            self._engine.config,
+            is_router=isinstance(router, Gateway),
+            model_fault=router.model_check.fault is not None,
+        )
 
     def overview(self) -> Overview:
         """Raises `WorkerError` until there is a deployment."""
@@ -193,6 +203,24 @@ class Monitor:
             handoffs_completed=events["handoffs_completed"],
             handoffs_failed=events["handoffs_failed"],
         )
+
+    def _log_misses(self, now: float) -> None:
+        """At once, and then for each window that has any."""
+        window, goals = self._window, self._objectives
+        if not (window.late_first_tokens or window.slow_streams):
+            return
+        if now - self._misses_logged_at < WINDOW_S:
+            return
+        self._misses_logged_at = now
+        text = (
+            f"objectives are being missed: of {window.requests} requests in the last minute, "
+            f"{window.late_first_tokens} missed --ttft-slo {goals.ttft_s:g} and "
+            f"{window.slow_streams} missed --tpot-slo {goals.tpot_s:g}"
+        )
+        if (window.attainment or 0.0) >= TARGET_ATTAINMENT:
+            _log.info("%s", text)
+        else:
+            _log.warning("%s. %s", text, self.bottleneck(self._engine.status()).sentence)
 
     def _read_instances(self, now: float) -> None:
         try:
