@@ -20,8 +20,8 @@ from itertools import takewhile
 from splitserve.core.request_queue import RequestQueue
 from splitserve.core.sequence import Sequence, Standing, State
 
-# The rest is for what is not counted, such as streams that began late and so end late. That
-# matters most when the queue waits for their room.
+# Shares of the bound. The rest is for what is not counted, such as streams that began late and so
+# end late. That matters most when the queue waits for their room.
 _OVERDUE_AT = 0.9
 _OVERDUE_WHEN_CROWDED_AT = 0.4
 _PACED_SLOWDOWN = 0.5
@@ -52,32 +52,30 @@ class DelayBound:
             self._behind_s = min(self._behind_s, tokens * self._token_s)
         sequence.delay_s = self._behind_s
 
-    def find_overdue(self) -> list[Sequence]:
-        """Counts the time since the last call. Returns those that have just become overdue."""
+    def mark_overdue(self, running: list[Sequence]) -> bool:
+        """Counts the time since the last call. Returns whether any sequence has become overdue."""
         elapsed_s, self._counted_at = self._now - self._counted_at, self._now
         self._behind_s += self._lost * elapsed_s
         for sequence, share in self._losses:
             sequence.delay_s += share * elapsed_s
         if not (order := self._queue.fair_order):
-            return []
-        if self._queue.is_crowded:
-            limit_s = _OVERDUE_WHEN_CROWDED_AT * self.bound_s
-        else:
-            limit_s = _OVERDUE_AT * self.bound_s
-        # A token comes at the end of a step, so a small delay can become one of a whole step.
-        limit_s = max(0.0, limit_s - self._step_s(order))
-        ahead = takewhile(lambda each: each is not order[0], self._queue.order)
-        limit_s = min(limit_s, self.bound_s - self._step_s(s for s in ahead if not s.has_claim))
-        for each in order:
-            # Begun now, it can end in the pacer's short steps, and spare the streams long ones.
-            needs_s = _PACED_SLOWDOWN * each.prompt_left * self._token_s if each.delay_s else 0.0
-            if each.standing is Standing.LATE and each.delay_s + needs_s > limit_s:
+            return False
+        limit_s, count = self._limit_s(order), 0
+        for place, each in enumerate(order):
+            if each.delay_s > limit_s:
+                count = place + 1
+            if each.standing is Standing.LATE and each.delay_s + self._paced_s(each) > limit_s:
+                # Begun now, it can end in the pacer's short steps, and spare the streams long ones.
                 each.standing = Standing.DUE
                 self._queue.reorder()
-        for place in reversed(range(len(order))):
-            if order[place].delay_s > limit_s:
-                return [each for each in order[: place + 1] if not each.is_overdue]
-        return []
+        if not (overdue := [each for each in order[:count] if not each.is_overdue]):
+            return False
+        # Or a more urgent stream that grows would preempt it again.
+        most_urgent = min(each.priority for each in (*running, *order))
+        for sequence in overdue:
+            sequence.is_overdue, sequence.priority = True, most_urgent
+        self._queue.reorder()
+        return True
 
     def planned(
         self,
@@ -109,6 +107,18 @@ class DelayBound:
                 without_room += 1
             if share:
                 self._losses.append((sequence, share))
+
+    def _limit_s(self, order: list[Sequence]) -> float:
+        share = _OVERDUE_WHEN_CROWDED_AT if self._queue.is_crowded else _OVERDUE_AT
+        # A token comes at the end of a step, so a small delay can become one of a whole step.
+        limit_s = max(0.0, share * self.bound_s - self._step_s(order))
+        # And a step can't be called back, so what would overtake in the next one counts already.
+        ahead = takewhile(lambda each: each is not order[0], self._queue.order)
+        return min(limit_s, self.bound_s - self._step_s(s for s in ahead if not s.has_claim))
+
+    def _paced_s(self, prompt: Sequence) -> float:
+        """What short steps would add to the delay of a prompt that has some."""
+        return _PACED_SLOWDOWN * prompt.prompt_left * self._token_s if prompt.delay_s else 0.0
 
     def _step_s(self, prompts: Iterable[Sequence]) -> float:
         """Of the longest step that these could fill."""

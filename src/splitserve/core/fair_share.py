@@ -6,12 +6,23 @@ the one that gets it, so the two never swap back and forth.
 
 from collections import Counter
 from collections.abc import Iterable
+from typing import NamedTuple
 
 from splitserve.core.sequence import Sequence
+from splitserve.core.settings import Limits
 
 # A call that holds less of the room than this is left whole. Otherwise a queue of requests with a
 # few choices each would run one choice at a time, and keep preempting the rest.
 _LEAST_CALL_SHARE = 1 / 16
+_CLAIMS_A_STEP = 8
+
+
+class Room(NamedTuple):
+    """What is free on an instance."""
+
+    slots: int
+    blocks: int
+    limits: Limits
 
 
 class FairShares:
@@ -24,7 +35,7 @@ class FairShares:
         """By its tenant, and by its call."""
         return self._tenants.get(sequence.request.tenant, 0), self._calls.get(sequence.call, 0)
 
-    def count(self, sequence: Sequence, change: int) -> None:
+    def _count(self, sequence: Sequence, change: int) -> None:
         self._tenants[sequence.request.tenant] += change
         self._calls[sequence.call] += change
 
@@ -35,6 +46,40 @@ class FairShares:
             key=lambda each: (self.held(each), each.priority, each.id),
             default=None,
         )
+
+    def settle_claims(
+        self, waiting: list[Sequence], streams: list[Sequence], leased: list[Sequence], room: Room
+    ) -> tuple[list[Sequence], list[Sequence]]:
+        """The waiting sequences with a better claim to the room, and the holders that give way.
+
+        `waiting` is in the fair order. A stream holds a slot and blocks, and a lease only blocks.
+        """
+        claimants: list[Sequence] = []
+        victims: list[Sequence] = []
+        slots, blocks, limits = room
+        while waiting and len(claimants) < _CLAIMS_A_STEP:
+            poorest_and_first = dict.fromkeys((min(waiting, key=self.held), waiting[0]))
+            claimant = next(
+                (c for c in poorest_and_first if self.victim(c, streams + leased)), None
+            )
+            if claimant is None:
+                break
+            claimants.append(claimant)
+            waiting = [each for each in waiting if each is not claimant]
+            slots -= 1
+            blocks -= limits.blocks_for(len(claimant.tokens) + 1)
+            # Admission leaves a block for each stream to grow into.
+            while (slots < 0 or blocks < len(streams)) and (
+                victim := self.victim(claimant, streams if slots < 0 else streams + leased)
+            ):
+                victims.append(victim)
+                self._count(victim, -1)
+                slots += not victim.hands_off
+                blocks += limits.blocks_for(len(victim.tokens))
+                streams = [each for each in streams if each is not victim]
+                leased = [each for each in leased if each is not victim]
+            self._count(claimant, 1)
+        return claimants, victims
 
     def _gives_way(self, holder: Sequence, claimant: Sequence) -> bool:
         theirs, ours = holder.request.tenant, claimant.request.tenant

@@ -120,12 +120,12 @@ class Pacer:
     def deadline(self, waited_s: float, now: float) -> float:
         return now - waited_s + self.objectives.ttft_s * (1 - _FIRST_TOKEN_MARGIN)
 
+    def may_hold(self, sequence: Sequence) -> bool:
+        is_exempt = self.is_peer_idle or sequence.is_overdue or sequence.has_claim
+        return self.costs is not None and sequence.will_decode and not is_exempt
+
     def has_time_for(self, sequence: Sequence, active: list[Sequence]) -> bool:
         """Whether one more stream leaves the protected ones within the TPOT."""
-        if self.costs is None or self.is_peer_idle or not sequence.will_decode:
-            return True
-        if sequence.is_overdue or sequence.has_claim:
-            return True
         streams = [each for each in active if not each.hands_off]
         share = _LATE_STREAMS_FILL if sequence.standing is Standing.LATE else MEAN_GAP
         if self._round_s([*streams, sequence]) <= share * self.objectives.tpot_s:

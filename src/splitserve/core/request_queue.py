@@ -10,6 +10,7 @@ from bisect import insort
 from collections.abc import Collection
 from operator import attrgetter
 
+from splitserve.core.fair_share import Room
 from splitserve.core.sequence import Sequence, Standing, State
 
 _ID = attrgetter("id")
@@ -89,7 +90,11 @@ class RequestQueue:
         """Call after changing anything that a sequence's urgency depends on."""
         self._order = None
 
-    def set_crowded(self, is_crowded: bool) -> None:
+    def check_fit(self, room: Room) -> None:
+        waiting = self.waiting
+        tokens = sum([len(each.tokens) - each.likely_cached for each in waiting])
+        blocks = room.limits.blocks_for(tokens) + len(waiting)
+        is_crowded = bool(waiting) and (len(waiting) > room.slots or blocks > room.blocks)
         if is_crowded != self.is_crowded:
             self.is_crowded, self._order = is_crowded, None
 

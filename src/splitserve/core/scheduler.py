@@ -17,7 +17,7 @@ from operator import attrgetter
 
 from splitserve.core.blocks import BlockPool
 from splitserve.core.delay_bound import DelayBound
-from splitserve.core.fair_share import FairShares
+from splitserve.core.fair_share import FairShares, Room
 from splitserve.core.pacing import Allowance, Pacer
 from splitserve.core.request_queue import RequestQueue
 from splitserve.core.sequence import Sequence, Standing, State
@@ -27,7 +27,6 @@ from splitserve.spec.plan import Pick, StepPlan
 from splitserve.spec.request import Scored
 
 _PRIORITY_AND_AGE = attrgetter("priority", "id")
-_CLAIMS_A_STEP = 8
 
 
 @dataclass(slots=True)
@@ -126,7 +125,7 @@ class Scheduler:
         """An import needs no step, so it does not wait for one."""
         for sequence in self.queue.order:
             if sequence.state is State.WAITING and not (
-                sequence.imports and self._has_time_for(sequence) and self._admit(sequence)
+                sequence.imports and not self._is_held(sequence) and self._admit(sequence)
             ):
                 break
 
@@ -136,8 +135,10 @@ class Scheduler:
         plan = StepPlan([], [], [], [], self.threads)
         step = _Step(self.steps_done + len(self._in_flight), plan, self.limits.max_step_tokens)
         self._in_flight.append(step)
-        self.queue.set_crowded(self._is_crowded())
-        self._mark_overdue()
+        spare = len(self.running) + len(self.importing)
+        self.queue.check_fit(Room(self._free_slots, self.pool.free - spare, self.limits))
+        if self.delays.mark_overdue(self.running):
+            self.running.sort(key=_PRIORITY_AND_AGE)
         if self.queue and (self._is_short_of_room or not self._free_slots):
             self._share_room(step)
         look_ahead = self.limits.look_ahead
@@ -203,7 +204,7 @@ class Scheduler:
             step.allowance = self._allowance(self.pacer)
         fair_order, budget = self.queue.fair_order, step.budget
         tokens: dict[Sequence, int] = {}
-        is_short_of_room, is_cut_short = step.short_of_blocks, False
+        is_short_of_room, is_cut_short, is_holding = step.short_of_blocks, False, False
         for sequence in self.queue.order:
             if not step.budget:
                 break
@@ -213,8 +214,8 @@ class Scheduler:
             if sequence.state is State.WAITING:
                 if is_short_of_room:
                     continue
-                if not self._has_time_for(sequence):
-                    is_cut_short = True
+                if self._is_held(sequence, after_another=is_holding):
+                    is_cut_short = is_holding = True
                     continue
                 if not self._admit(sequence):
                     is_short_of_room = True
@@ -248,58 +249,26 @@ class Scheduler:
             self.queue.reorder()
         return allowance
 
-    def _mark_overdue(self) -> None:
-        if not (overdue := self.delays.find_overdue()):
-            return
-        # Or a more urgent stream that grows would preempt it again.
-        most_urgent = min(each.priority for each in (*self.running, *self.queue.fair_order))
-        for sequence in overdue:
-            sequence.is_overdue, sequence.priority = True, most_urgent
-        self.running.sort(key=_PRIORITY_AND_AGE)
-        self.queue.reorder()
-
-    def _is_crowded(self) -> bool:
-        if not (waiting := self.waiting):
-            return False
-        active = len(self.running) + len(self.importing)
-        tokens = sum([len(each.tokens) - each.likely_cached for each in waiting])
-        blocks = self.limits.blocks_for(tokens) + len(waiting) + active
-        return len(waiting) > self._free_slots or blocks > self.pool.free
-
     def _holders(self) -> list[Sequence]:
         return [*self.running, *self.importing, *self.leased()]
 
     def _share_room(self, step: _Step) -> None:
         """Preempt for the waiting sequences that have a better claim to the room."""
-        shares, limits = FairShares(self._holders()), self.limits
-        waiting = [each for each in self.queue.fair_order if each.state is State.WAITING]
-        streams = [each for each in self.running if not each.hands_off]
-        leased = self.leased()
-        slots = self._free_slots
         blocks = self.pool.free + sum(len(each.releases) for each in self._in_flight)
-        for _ in range(min(_CLAIMS_A_STEP, len(waiting))):
-            claimants = dict.fromkeys((min(waiting, key=shares.held), waiting[0]))
-            claimant = next((c for c in claimants if shares.victim(c, streams + leased)), None)
-            if claimant is None:
-                return
-            waiting.remove(claimant)
+        claimants, victims = FairShares(self._holders()).settle_claims(
+            [each for each in self.queue.fair_order if each.state is State.WAITING],
+            [each for each in self.running if not each.hands_off],
+            self.leased(),
+            Room(self._free_slots, blocks, self.limits),
+        )
+        for claimant in claimants:
             claimant.has_claim = True
             self.queue.reorder()
-            slots -= 1
-            blocks -= limits.blocks_for(len(claimant.tokens) + 1)
-            while (slots < 0 or blocks < len(streams)) and (
-                victim := shares.victim(claimant, streams if slots < 0 else streams + leased)
-            ):
-                shares.count(victim, -1)
-                blocks += limits.blocks_for(len(victim.tokens))
-                if victim in leased:
-                    leased.remove(victim)
-                    self.to_revoke.append(victim)
-                else:
-                    streams.remove(victim)
-                    slots += 1
-                    victim.gave_way = self._preempt(victim, step)
-            shares.count(claimant, 1)
+        for victim in victims:
+            if victim.hands_off:
+                self.to_revoke.append(victim)
+            else:
+                victim.gave_way = self._preempt(victim, step)
 
     def _schedule_running(self, sequence: Sequence, step: _Step) -> None:
         if not step.budget or sequence.state is not State.RUNNING or sequence in step.draining:
@@ -384,8 +353,12 @@ class Scheduler:
             step.releases.append(sequence.stub)
             sequence.stub = None
 
-    def _has_time_for(self, sequence: Sequence) -> bool:
-        return not self.pacer or self.pacer.has_time_for(sequence, [*self.running, *self.importing])
+    def _is_held(self, sequence: Sequence, *, after_another: bool = False) -> bool:
+        """Whether it must wait, for the sake of the streams' TPOT."""
+        if not (self.pacer and self.pacer.may_hold(sequence)):
+            return False
+        active = [*self.running, *self.importing]
+        return after_another or not self.pacer.has_time_for(sequence, active)
 
     def _admit(self, sequence: Sequence) -> bool:
         """False if there is no room."""
