@@ -7,7 +7,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from splitserve.models.ops import Weight
 from splitserve.models.quantization.packed import input_groups
-from splitserve.models.stores import FLOATS, Index
+from splitserve.models.stores import Index, numpy_dtype
 from splitserve.models.tensors import expected_tensors
 from splitserve.spec.model import DType, ModelSpec, Quantization
 
@@ -24,7 +24,7 @@ class DummyStore:
         longest = max(max(info.shape) for info in self.tensors.values())
         self._windows = max(longest, _MIN_WINDOWS)
         random, length = np.random.default_rng(0), self._windows + longest
-        self._floats: Weight = random.normal(0, _SPREAD, length).astype(FLOATS[dtype])
+        self._floats: Weight = random.normal(0, _SPREAD, length).astype(numpy_dtype(dtype))
         self._packed = _packed_noise(self._scheme, random, length) if self._scheme else {}
 
     def read(self, name: str, index: Index) -> Weight:

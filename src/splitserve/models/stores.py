@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Protocol
 
-import ml_dtypes
 import msgspec
 import numpy as np
 
@@ -25,17 +24,8 @@ ENTRY_FILES = (
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
 )
-FLOATS: Mapping[str, np.dtype[Any]] = {
-    "bfloat16": np.dtype(ml_dtypes.bfloat16),
-    "float16": np.dtype(np.float16),
-    "float32": np.dtype(np.float32),
-    "float64": np.dtype(np.float64),
-}
-_READABLE: Mapping[str, np.dtype[Any]] = {
-    **FLOATS,
-    "int32": np.dtype(np.int32),
-    "int64": np.dtype(np.int64),
-}
+FLOATS = ("bfloat16", "float16", "float32", "float64")
+_ITEM_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4, "float64": 8, "int32": 4, "int64": 8}
 _SAFETENSORS_DTYPES = {
     "BF16": "bfloat16",
     "F16": "float16",
@@ -50,10 +40,16 @@ _MAPPED_PICKLE_BYTES = 64 << 20
 Index = tuple[slice, ...]  # one slice for each dimension
 
 
+def numpy_dtype(name: str) -> np.dtype[Any]:
+    import ml_dtypes  # slow to load, and a rank that maps packed weights reads no tensor
+
+    return np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name)
+
+
 @dataclass(frozen=True)
 class TensorInfo:
     shape: tuple[int, ...]
-    dtype: str  # a key of `_READABLE`, or the format's own name for any other type
+    dtype: str  # a key of `_ITEM_BYTES`, or the format's own name for any other type
 
 
 class Store(Protocol):
@@ -147,15 +143,15 @@ class SafetensorsStore:
         for name, entry in entries.items():
             dtype = _SAFETENSORS_DTYPES.get(entry.dtype, entry.dtype)
             start, stop = entry.data_offsets
-            known = _READABLE.get(dtype)
-            if known is not None and stop - start != math.prod(entry.shape) * known.itemsize:
+            item_bytes = _ITEM_BYTES.get(dtype)
+            if item_bytes and stop - start != math.prod(entry.shape) * item_bytes:
                 raise _damaged(path, f"has a damaged header (the size of {name!r})")
             self.tensors[name] = TensorInfo(entry.shape, dtype)
             self._starts[name] = path, data_start + start
 
     def read(self, name: str, index: Index) -> Weight:
         info, (path, start) = self.tensors[name], self._starts[name]
-        dtype = _READABLE[info.dtype]
+        dtype = numpy_dtype(info.dtype)
         rows = range(info.shape[0])[index[0]]
         shape = (len(rows), *info.shape[1:])
         if not rows:
@@ -207,7 +203,7 @@ class PickleStore:
         if self._touched_bytes > _MAPPED_PICKLE_BYTES and zipfile.is_zipfile(path):
             self._loaded, self._touched_bytes = None, 0
         if part.dtype == torch.bfloat16:
-            return np.asarray(part.view(torch.int16).numpy()).view(FLOATS["bfloat16"])
+            return np.asarray(part.view(torch.int16).numpy()).view(numpy_dtype("bfloat16"))
         return np.asarray(part.numpy())
 
     def _state(self, path: Path) -> Mapping[str, Any]:
