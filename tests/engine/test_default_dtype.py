@@ -112,10 +112,14 @@ def test_recomputing_after_preemption_changes_no_bit(chosen, expected):
 def test_chunks_a_hand_off_a_pipeline_and_swapping_change_no_bit(chosen, expected):
     options = {"decode_pp": 2, "max_num_batched_tokens": 23, "swap_space": 0.1}
     with LLM(SMOLLM, **options, **CRAMPED, **TWO_THREADS) as llm:
-        assert answers(generate(llm, chosen)) == answers(expected)
+        # A later choice may find its prompt evicted, and compute it, so those come afterwards.
+        single = {name: each for name, each in chosen.items() if each.params.n == 1}
+        results = generate(llm, single)
         assert_two_threads_a_rank(llm.status())
         wait_for_preemptions(llm)
         status = llm.status()
+        results |= generate(llm, {name: chosen[name] for name in chosen.keys() - single.keys()})
+        assert answers(results) == answers(expected)
     assert (status.handoffs.transport, status.handoffs.failed) == ("shm", 0)
     assert status.instances[1].prompt_tokens_computed == 0  # so it swapped, and did not recompute
 

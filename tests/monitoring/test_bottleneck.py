@@ -40,6 +40,7 @@ CASES = [
         "`--prefill-max-num-seqs`",
     ),
     (verdict([record(prefill=5)]), "prefill_compute", "`--prefill-tp`"),
+    (verdict([QUEUED, *[replace(QUEUED, choice=1, shares_prompt=True)] * 9]), "choices", "`n`"),
     (verdict([record(intake=5)]), "front_end", "`--threads`"),
     (verdict([QUEUED, SLOW, SLOW]), "decode_compute", "`--decode-tp`"),
     (verdict([record(hold=5)]), "decode_room", "`--kv-cache-tokens`"),

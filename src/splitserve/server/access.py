@@ -51,7 +51,8 @@ class AccessPolicy:
         if (origin := sent.get(b"origin")) is not None and not self._allows_origin(origin, sent):
             message = (
                 f"pages from the origin {origin[:_QUOTED_CHARS]!r} may not call this server; "
-                f"add {'*' if origin == 'null' else 'it'} to --allowed-origins"
+                f"add {'*, which admits every site,' if origin == 'null' else 'it'} "
+                "to --allowed-origins"
             )
             return RefusalError(403, message, code="origin_not_allowed")
         return None

@@ -109,7 +109,9 @@ def _spawn(rank: RankId) -> subprocess.Popen[bytes]:
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             # numpy's BLAS is never used, and would start a thread for each core.
-            env={"OPENBLAS_NUM_THREADS": "1", **os.environ},
+            # Each of malloc's arenas reserves 64 MiB of address space, and by default any thread
+            # may add one.
+            env={"OPENBLAS_NUM_THREADS": "1", "MALLOC_ARENA_MAX": "3", **os.environ},
             process_group=0,  # Ctrl-C is the front end's to handle
         )
     except OSError as error:

@@ -18,6 +18,7 @@ Level = Literal["idle", "ok", "warning", "fault"]
 _Job = Literal["prefill", "decode"]
 
 _FULL = 0.85  # of a KV pool; the next prompt seldom fits in the rest
+_MOSTLY = 0.8
 _MORE_CORES = "run it on more cores or on a GPU"
 
 
@@ -95,7 +96,7 @@ class _Case:
             if self._is_router:
                 advice = f"start a new `splitserve instance --role {down[0].role}`"
             elif self._config.restart:
-                advice = "a replacement is on its way, and the log has the cause"
+                advice = "replacements are tried until one starts, and the log has the cause"
             else:
                 advice = "`--restart` would bring a replacement"
             return Bottleneck("fault", "instance_failed", f"{who} failed; {advice}.")
@@ -129,6 +130,9 @@ class _Case:
         if spans.intake > max(spans.queue, spans.prefill):
             why = "the front end is slow to read and tokenise requests"
             return "front_end", why, "leave it a core with `--threads`, or run more routers"
+        if self._window.late_choices > _MOSTLY * self._window.late_first_tokens:
+            why = "requests with many choices fill the steps"
+            return "choices", why, f"lower their `n`, or {self._add('decode')}"
         if spans.prefill >= spans.queue:
             why = "computing a prompt takes that long"
             return "prefill_compute", why, f"{self._widen('prefill')}, or raise `--ttft-slo`"

@@ -61,7 +61,7 @@ class Monitor:
         self._ticks = deque([_Tick(time.monotonic())], maxlen=int(WINDOW_S / _TICK_S))
         self._history: deque[Moment] = deque(maxlen=_CHART_TICKS)
         self._window = Window()
-        self._misses_logged_at = -math.inf
+        self._misses_logged_at: dict[int, float] = {}  # by level
 
     def watching(self, app: ASGIApp, paths: frozenset[str]) -> ASGIApp:
         """`app`, with each POST to one of `paths` counted and logged."""
@@ -205,22 +205,23 @@ class Monitor:
         )
 
     def _log_misses(self, now: float) -> None:
-        """At once, and then for each window that has any."""
+        """At the first miss, on falling below the target, and then once for each window."""
         window, goals = self._window, self._objectives
         if not (window.late_first_tokens or window.slow_streams):
             return
-        if now - self._misses_logged_at < WINDOW_S:
+        is_on_target = (window.attainment or 0.0) >= TARGET_ATTAINMENT
+        level = logging.INFO if is_on_target else logging.WARNING
+        if now - self._misses_logged_at.get(level, -math.inf) < WINDOW_S:
             return
-        self._misses_logged_at = now
+        self._misses_logged_at[logging.INFO] = self._misses_logged_at[level] = now
         text = (
             f"objectives are being missed: of {window.requests} requests in the last minute, "
             f"{window.late_first_tokens} missed --ttft-slo {goals.ttft_s:g} and "
             f"{window.slow_streams} missed --tpot-slo {goals.tpot_s:g}"
         )
-        if (window.attainment or 0.0) >= TARGET_ATTAINMENT:
-            _log.info("%s", text)
-        else:
-            _log.warning("%s. %s", text, self.bottleneck(self._engine.status()).sentence)
+        if not is_on_target:
+            text += f". {self.bottleneck(self._engine.status()).sentence}"
+        _log.log(level, "%s", text)
 
     def _read_instances(self, now: float) -> None:
         try:

@@ -33,6 +33,7 @@ class Window(msgspec.Struct, frozen=True, kw_only=True):
     tpot: Quantiles | None = None
     prefix_hits: float | None = None  # as a share of the prompts' tokens
     late_first_tokens: int = 0
+    late_choices: int = 0  # of those, the ones whose prompt another choice computed
     slow_streams: int = 0
     errors: int = 0
     late_spans: Spans = Spans()  # summed over the requests whose first token was late
@@ -57,6 +58,7 @@ def summarise(records: Sequence[Record], objectives: Objectives) -> Window:
         tpot=Quantiles.of(record.tpot for record in records if record.is_complete),
         prefix_hits=sum(each.cached_tokens for each in prompts) / asked if asked else None,
         late_first_tokens=len(late),
+        late_choices=sum(each.shares_prompt and each.misses_ttft(objectives) for each in records),
         slow_streams=len(slow),
         errors=sum(record.outcome == "error" for record in records),
         late_spans=_total(late),
