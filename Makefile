@@ -38,14 +38,14 @@ ON_GPU = TRITON_INTERPRET=0 HF_HUB_OFFLINE=1 PYTHONPATH="$(CURDIR)/src$${PYTHONP
 test-gpu:  ## The tests that need an NVIDIA GPU; see docs/gpu.md
 	@$(ON_GPU) -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else \
 		f"torch {torch.__version__} sees no GPU; `make test-heavy` runs the kernels without one")'
-	$(ON_GPU) -m pytest -m gpu tests/backends tests/transport tests/triton $(ARGS)
+	$(ON_GPU) -m pytest -m gpu tests/backends tests/transport $(ARGS)
 
 bench-gpu:  ## Steps and a hand-off at the shape of an 8B model, against this GPU's limits
 	$(ON_GPU) -m benchmarks.gpu $(ARGS)
 
 SEEDS ?= 10000
 simulate: $(VENV)/.extra-dev  ## The seeded simulation of the core, for many more seeds
-	SPLITSERVE_TEST_SEEDS=$(SEEDS) $(BIN)/pytest tests/core/test_simulation.py tests/simulator/test_waiting.py
+	SPLITSERVE_TEST_SEEDS=$(SEEDS) $(BIN)/pytest tests/core/test_simulation.py tests/planning/simulator/test_waiting.py
 
 fuzz: $(VENV)/.extra-dev  ## Every parser, on changed inputs, for 30 s each
 	$(BIN)/python -m tests.fuzz $(ARGS)

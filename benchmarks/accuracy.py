@@ -24,14 +24,14 @@ import uvloop
 
 from benchmarks.accuracy_rows import HEADING, Cell, Kind, LiveRun, Record, Twin, plan_row
 from benchmarks.probe import cpu_name
-from splitserve.planning.load.run import Run
-from splitserve.planning.load.target import Target
-from splitserve.planning.measuring.live_server import LiveServer
-from splitserve.spec.config import EngineConfig
-from splitserve.workload.goodput import Trial, estimate_goodput
-from splitserve.workload.report import Objectives
-from splitserve.workload.requests import Request, Workload
-from splitserve.workload.synthetic import synthetic
+from splitserve.bench.goodput import Trial, estimate_goodput
+from splitserve.bench.load.run import LoadRun
+from splitserve.bench.load.target import Target
+from splitserve.bench.report import Objectives
+from splitserve.bench.workloads.requests import Workload, WorkloadRequest
+from splitserve.bench.workloads.synthetic import synthetic
+from splitserve.config.engine import EngineConfig
+from splitserve.planning.profiler.live_server import LiveServer
 
 OBJECTIVES = {"summary": (2.0, 0.05), "code": (2.0, 0.05), "chat": (1.0, 0.05)}
 MODES = ("colocated", "split")
@@ -52,7 +52,7 @@ class Live:
 
     def run(self, workload: Workload, objectives: Objectives) -> LiveRun:
         # New contents each time, or the prefix cache would know them.
-        run = Run(self._target, workload, objectives, secrets.randbits(32))
+        run = LoadRun(self._target, workload, objectives, secrets.randbits(32))
         began = time.monotonic()
         self._runner.run(run.send_all())
         self._prompt_tokens += sum(each.prompt_tokens for each in workload.requests)
@@ -64,7 +64,7 @@ class Live:
 
     def touch_whole_pool(self) -> None:
         if (count := math.ceil((POOL_TOKENS - self._prompt_tokens) / 256)) > 0:
-            requests = tuple(Request(index, 0.0, 256, 2) for index in range(count))
+            requests = tuple(WorkloadRequest(index, 0.0, 256, 2) for index in range(count))
             self.run(Workload("warm-up", requests, None), Objectives(math.inf, math.inf))
 
 

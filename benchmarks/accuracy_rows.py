@@ -7,18 +7,18 @@ from typing import Any, Literal
 
 import msgspec
 
-from splitserve.models.source import find_configured_model
+from splitserve.bench.goodput import Goodput, Trial, estimate_goodput, search_goodput
+from splitserve.bench.report import BenchReport
+from splitserve.bench.workloads.synthetic import synthetic
+from splitserve.config.engine import EngineConfig
+from splitserve.errors import ConfigError
+from splitserve.models.loader.source import find_configured_model
 from splitserve.planning.costs.base import Costs
 from splitserve.planning.costs.loading import read_profile
-from splitserve.planning.measuring.step_logs import Log, fit_to_logs, read_logs
+from splitserve.planning.profiler.step_logs import Log, fit_to_logs, read_logs
 from splitserve.planning.simulator.assembly import Site, assemble
-from splitserve.planning.simulator.cluster import Cluster
+from splitserve.planning.simulator.cluster import SimulatedCluster
 from splitserve.planning.simulator.run import simulate
-from splitserve.spec.config import EngineConfig
-from splitserve.spec.errors import ConfigError
-from splitserve.workload.goodput import Goodput, Trial, estimate_goodput, search_goodput
-from splitserve.workload.report import Report
-from splitserve.workload.synthetic import synthetic
 
 FORMAT_VERSION = 1
 TARGET, PLAN_TARGET = 0.15, 0.10
@@ -43,7 +43,7 @@ class Cell(msgspec.Struct, frozen=True):
 
 class LiveRun(msgspec.Struct, frozen=True):
     rate: float
-    report: Report
+    report: BenchReport
     began: float  # on the step logs' clock
     ended: float
     outcomes: list[tuple[int, float | None, float | None]]  # index, TTFT and latency; None: failed
@@ -73,7 +73,9 @@ class Twin:
         self._profile = read_profile(str(folder / cell.profile), self.config, self._model)
         self._cluster = self._cluster_with(self._profile.costs(self._model))
 
-    def report(self, requests: int, rate: float, cluster: Cluster | None = None) -> Report:
+    def report(
+        self, requests: int, rate: float, cluster: SimulatedCluster | None = None
+    ) -> BenchReport:
         workload = synthetic(self._cell.preset, requests).at_rate(rate)
         return simulate(cluster or self._cluster, workload).report()
 
@@ -81,7 +83,7 @@ class Twin:
         """Requests a second with a full queue. Utilisation is a share of this."""
         return self.report(100, math.inf).throughput.requests
 
-    def goodput(self, requests: int, cluster: Cluster | None = None) -> Goodput:
+    def goodput(self, requests: int, cluster: SimulatedCluster | None = None) -> Goodput:
         return search_goodput(
             lambda rate: self.report(requests, rate, cluster), self.capacity() / 2, tolerance=0.02
         )
@@ -109,7 +111,7 @@ class Twin:
             figure = f"{label} ms, {record.kind}, {record.requests} at {first.rate:.2f}/s"
             yield _row(name, figure, *milliseconds, pace, is_sure=not first.report.failures)
 
-    def _cluster_with(self, costs: Costs) -> Cluster:
+    def _cluster_with(self, costs: Costs) -> SimulatedCluster:
         return assemble(Site(self._model, costs), self.config)
 
     def _logs(self, runs: Sequence[LiveRun]) -> list[Log]:

@@ -16,15 +16,15 @@ from typing import Any
 
 import msgspec
 
-from splitserve.models.source import find_model
+from splitserve.bench.goodput import search_goodput
+from splitserve.bench.report import TARGET_ATTAINMENT, BenchReport, attainment
+from splitserve.bench.workloads.requests import Workload, WorkloadRequest
+from splitserve.bench.workloads.synthetic import PRESETS, synthetic
+from splitserve.config.engine import EngineConfig
+from splitserve.models.loader.source import find_model
 from splitserve.planning.costs.loading import load_costs
 from splitserve.planning.simulator.assembly import Site, assemble
 from splitserve.planning.simulator.run import simulate
-from splitserve.spec.config import EngineConfig
-from splitserve.workload.goodput import search_goodput
-from splitserve.workload.report import TARGET_ATTAINMENT, Report, attainment
-from splitserve.workload.requests import Request, Workload
-from splitserve.workload.synthetic import PRESETS, synthetic
 
 PHASES = ((4000, 50), (200, 800))
 GPU_BUDGETS = (1536, 1280, 2048, 1024, 512)
@@ -36,7 +36,7 @@ Options = dict[str, Any]
 def alternating(rate: float, phase_s: float, phases: int) -> Workload:
     draw, requests, now_s = random.Random(0), [], 0.0
     while now_s < phase_s * phases:
-        requests.append(Request(len(requests), now_s, *PHASES[int(now_s / phase_s) % 2]))
+        requests.append(WorkloadRequest(len(requests), now_s, *PHASES[int(now_s / phase_s) % 2]))
         now_s += draw.expovariate(rate)
     return Workload("alternating", tuple(requests), rate)
 
@@ -50,7 +50,7 @@ def make_site(model: str, profile: str) -> Site:
     return Site(source, costs)
 
 
-def run(args: argparse.Namespace, site: Site, options: Options, rate: float) -> Report:
+def run(args: argparse.Namespace, site: Site, options: Options, rate: float) -> BenchReport:
     # These prompts share nothing, so a prefix cache would only slow the simulation.
     common = {"ttft_slo": args.ttft_slo, "tpot_slo": args.tpot_slo, "enable_prefix_caching": False}
     config = EngineConfig(args.model, max_num_seqs=args.max_num_seqs, **common, **options)
@@ -75,7 +75,7 @@ def run(args: argparse.Namespace, site: Site, options: Options, rate: float) -> 
 
 def best_of(
     candidates: Iterable[Options],
-    measure: Callable[[Options, float], Report],
+    measure: Callable[[Options, float], BenchReport],
     start_rate: float,
     tolerance: float,
 ) -> tuple[float, Options]:

@@ -4,9 +4,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from splitserve.spec.model import DTYPE_BYTES, DType, ModelSpec
-from splitserve.spec.plan import Chunk, Draw
-from splitserve.spec.request import Sampling
+from splitserve.config.model import DTYPE_BYTES, DType
+from splitserve.models.spec import ModelSpec
+from splitserve.protocol.request import Sampling
+from splitserve.protocol.step import Chunk, SamplingMetadata
 
 BLOCK_SIZE = 16
 SAMPLING = Sampling(temperature=0.8, top_p=0.9)
@@ -47,7 +48,7 @@ class Case:
                 start=self.length - self.tokens,
                 token_ids=random.integers(vocab_size, size=self.tokens).tolist(),
                 blocks=table.tolist(),
-                draw=Draw(SAMPLING, self.length, self.length, []),
+                draw=SamplingMetadata(SAMPLING, self.length, self.length, []),
             )
             for index, table in enumerate(tables.reshape(self.sequences, -1))
         ]

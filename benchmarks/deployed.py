@@ -6,11 +6,11 @@ import random
 from collections.abc import AsyncIterator
 from typing import Any
 
-from splitserve.models.source import find_configured_model
+from splitserve.config.engine import EngineConfig
+from splitserve.errors import SplitserveError
+from splitserve.models.loader.source import find_configured_model
+from splitserve.protocol.request import Request, Timeline, Token
 from splitserve.runtime.deployment import Deployment
-from splitserve.spec.config import EngineConfig
-from splitserve.spec.errors import SplitserveError
-from splitserve.spec.request import Request, Timeline, Token
 
 _SMALLEST_VOCABULARY = 500
 _DEADLINE_S = 600

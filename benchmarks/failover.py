@@ -12,9 +12,9 @@ import time
 
 from benchmarks.deployed import between, deployed, fresh_prompt, run
 from benchmarks.probe import Spread, cpu_name
+from splitserve.errors import SplitserveError
+from splitserve.protocol.request import Request, Token
 from splitserve.runtime.deployment import Deployment
-from splitserve.spec.errors import SplitserveError
-from splitserve.spec.request import Request, Token
 
 PROMPT_TOKENS, HARM_AT, OUTPUT_TOKENS = 256, 32, 48
 _DEADLINE_S = 120

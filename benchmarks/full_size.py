@@ -17,14 +17,15 @@ from safetensors.numpy import save_file
 
 from benchmarks.deployed import between, deployed, run
 from benchmarks.probe import Spread, cpu_name
-from splitserve.models.config import CONFIG, read_config
-from splitserve.models.dummy import DummyStore
+from splitserve.config.parallel import Layout
+from splitserve.errors import SplitserveError
 from splitserve.models.families import FAMILIES
-from splitserve.models.files import read_json
+from splitserve.models.footprint import weight_bytes
+from splitserve.models.loader.dummy import DummyStore
+from splitserve.models.loader.files import read_json
+from splitserve.models.loader.hf_config import CONFIG, read_config
 from splitserve.models.ops import Weight
-from splitserve.spec.errors import SplitserveError
-from splitserve.spec.footprint import weight_bytes
-from splitserve.spec.geometry import Layout, shard_of
+from splitserve.models.sharding import shard_of
 
 _INDEX = "model.safetensors.index.json"
 _SHARD_BYTES = 1 << 30

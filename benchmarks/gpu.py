@@ -23,16 +23,18 @@ import numpy as np
 from benchmarks.cases import BLOCK_SIZE, Case, weight_bytes
 from benchmarks.probe import Spread
 from splitserve.backends.base import ModelSetup
-from splitserve.models.checkpoint import open_weights
+from splitserve.config.engine import EngineConfig
+from splitserve.config.model import DType
+from splitserve.config.parallel import Layout
+from splitserve.errors import SplitserveError
+from splitserve.models import footprint
 from splitserve.models.decoder import Decoder
-from splitserve.models.source import find_model
+from splitserve.models.loader.checkpoint import open_weights
+from splitserve.models.loader.source import find_model
+from splitserve.models.sharding import shard_of
+from splitserve.models.spec import ModelSource, ModelSpec, Quantization
+from splitserve.protocol.request import Request, Token
 from splitserve.runtime.deployment import Deployment
-from splitserve.spec import footprint
-from splitserve.spec.config import EngineConfig
-from splitserve.spec.errors import SplitserveError
-from splitserve.spec.geometry import Layout, shard_of
-from splitserve.spec.model import DType, ModelSource, ModelSpec, Quantization
-from splitserve.spec.request import Request, Token
 
 DTYPE: DType = "bfloat16"
 ROUND_S = 0.2
@@ -140,7 +142,7 @@ class Bench:
             dtype=DTYPE,
             block_size=BLOCK_SIZE,
             max_model_len=max(case.length for case in cases),
-            max_step_tokens=max(case.sequences * case.tokens for case in cases),
+            max_num_batched_tokens=max(case.sequences * case.tokens for case in cases),
             max_step_chunks=max(case.sequences for case in cases),
         )
         self._device = Gpu(0) if device == "cuda" else Interpreter()

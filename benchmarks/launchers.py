@@ -14,7 +14,7 @@ import tempfile
 
 from benchmarks.deployed import between, deployed, run
 from benchmarks.probe import Spread, cpu_name
-from splitserve.models.source import find_model
+from splitserve.models.loader.source import find_model
 from tests.support.netns import Namespace, quiet_ray_environment, why_no_namespaces
 
 _PROMPT_TOKENS = 128

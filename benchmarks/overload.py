@@ -13,15 +13,15 @@ import uvloop
 
 from benchmarks.probe import cpu_name
 from benchmarks.targets import Check, conclude
-from splitserve.planning.load.http import Endpoint
-from splitserve.planning.load.run import Run
-from splitserve.planning.load.target import Target, find_target
-from splitserve.spec.config import EngineConfig
-from splitserve.spec.errors import PeerError
-from splitserve.workload.goodput import search_goodput
-from splitserve.workload.report import TARGET_ATTAINMENT, Objectives, Outcome, attainment
-from splitserve.workload.requests import Workload
-from splitserve.workload.synthetic import synthetic
+from splitserve.bench.goodput import search_goodput
+from splitserve.bench.load.http import Endpoint
+from splitserve.bench.load.run import LoadRun
+from splitserve.bench.load.target import Target, find_target
+from splitserve.bench.report import TARGET_ATTAINMENT, Objectives, RequestResult, attainment
+from splitserve.bench.workloads.requests import Workload
+from splitserve.bench.workloads.synthetic import synthetic
+from splitserve.config.engine import EngineConfig
+from splitserve.errors import PeerError
 from tests.support.checkpoints import SMOLLM
 from tests.support.server import Server
 
@@ -41,9 +41,9 @@ class Flood:
     """What came of an overload, and of one light load both before it and straight after."""
 
     seconds: float
-    before: list[Outcome]
-    during: list[Outcome]
-    after: list[Outcome]
+    before: list[RequestResult]
+    during: list[RequestResult]
+    after: list[RequestResult]
     health_s: list[float]  # infinite for a probe that failed
 
 
@@ -105,7 +105,7 @@ def find_capacity(server: Server, start_rate: float, seconds: float) -> float:
     target = uvloop.run(find_target(Endpoint.parse(server.url)))
 
     def trial(rate: float):
-        run = Run(target, _chat(rate, seconds), OBJECTIVES, secrets.randbits(32))
+        run = LoadRun(target, _chat(rate, seconds), OBJECTIVES, secrets.randbits(32))
         uvloop.run(run.send_all())
         report = run.report()
         print(f"{report.attainment:.0%} on time at {rate:.2f} requests/s", flush=True)
@@ -119,9 +119,9 @@ def find_capacity(server: Server, start_rate: float, seconds: float) -> float:
 
 async def flood(target: Target, capacity: float, seconds: float) -> Flood:
     seed = secrets.randbits(32)
-    during = Run(target, _chat(OVERLOAD * capacity, seconds), OBJECTIVES, seed)
+    during = LoadRun(target, _chat(OVERLOAD * capacity, seconds), OBJECTIVES, seed)
     light = _chat(RECOVERY_LOAD * capacity, seconds / 3)
-    before, after = (Run(target, light, OBJECTIVES, seed + n) for n in (1, 2))
+    before, after = (LoadRun(target, light, OBJECTIVES, seed + n) for n in (1, 2))
     await before.send_all()
     health_s: list[float] = []
     prober = asyncio.create_task(_probe_health(target.endpoint, health_s))

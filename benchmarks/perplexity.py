@@ -12,12 +12,13 @@ from numpy.typing import NDArray
 
 from benchmarks.cases import SAMPLING, Case
 from benchmarks.step import Bench
-from splitserve.models.source import find_model
-from splitserve.runtime.placement import find_cores
-from splitserve.spec.errors import SplitserveError
-from splitserve.spec.model import DType, ModelSource
-from splitserve.spec.plan import Chunk, Draw
-from splitserve.spec.textfile import read_text
+from splitserve.config.model import DType
+from splitserve.config.text_files import read_text
+from splitserve.errors import SplitserveError
+from splitserve.models.loader.source import find_model
+from splitserve.models.spec import ModelSource
+from splitserve.protocol.step import Chunk, SamplingMetadata
+from splitserve.runtime.resources.cpu_placement import find_cores
 
 
 def surprises(
@@ -30,7 +31,7 @@ def surprises(
     tables = np.arange(count * case.blocks_each).reshape(count, -1).tolist()
     total = np.zeros(count)
     for position in range(length - 1):
-        draw = Draw(SAMPLING, position + 1, length, [])
+        draw = SamplingMetadata(SAMPLING, position + 1, length, [])
         tokens = windows[:, position].tolist()
         chunks = [Chunk(i, position, [tokens[i]], tables[i], draw) for i in range(count)]
         logits = np.array(backend.forward(chunks))

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from splitserve.backends.cpu.isa import chosen_isa
-from splitserve.spec.model import DType
+from splitserve.config.model import DType
 
 # (interleaved streams, bytes prefetched ahead). Which is fastest depends on the CPU.
 _READ_PATTERNS = ((1, 0), (1, 2048), (2, 1024), (4, 0), (4, 1024), (8, 0))

@@ -16,14 +16,14 @@ from safetensors.numpy import save_file
 from benchmarks.cases import Case
 from benchmarks.probe import Spread, cpu_name
 from benchmarks.step import Bench
-from splitserve.models.checkpoint import open_weights
-from splitserve.models.files import read_json
+from splitserve.errors import SplitserveError
+from splitserve.models.loader.checkpoint import open_weights
+from splitserve.models.loader.files import read_json
+from splitserve.models.loader.source import find_model
+from splitserve.models.loader.tensors import modules
 from splitserve.models.ops import Weight
-from splitserve.models.source import find_model
-from splitserve.models.tensors import modules
-from splitserve.runtime.placement import find_cores
-from splitserve.spec.errors import SplitserveError
-from splitserve.spec.model import ModelSource
+from splitserve.models.spec import ModelSource
+from splitserve.runtime.resources.cpu_placement import find_cores
 
 
 def write_gptq(source: ModelSource, folder: Path, group_size: int) -> None:

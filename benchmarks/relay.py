@@ -15,12 +15,12 @@ import uvloop
 from benchmarks.probe import Spread, cpu_name
 from benchmarks.serving import stream
 from benchmarks.simulated import SimulatedInstance
-from splitserve.models.source import find_model
-from splitserve.models.version import weights_version
+from splitserve.config.network import TOKEN_VARIABLE
+from splitserve.models.loader.source import find_model
+from splitserve.models.loader.version import weights_version
+from splitserve.protocol.membership import Announcement, seal
 from splitserve.runtime.discovery.base import JoinUrl
-from splitserve.runtime.discovery.http import HttpBoard
-from splitserve.spec.cluster import Announcement, seal
-from splitserve.spec.network import TOKEN_VARIABLE
+from splitserve.runtime.discovery.http import HttpRegistry
 from tests.support.server import COMMAND, Program
 
 INSTANCES, STREAMS, OUTPUT_TOKENS = 4, 512, 256
@@ -33,7 +33,7 @@ async def measure(url: str, router: psutil.Process, model: str, token: str, roun
     instances = [SimulatedInstance(token, digest, version, STEP_S) for _ in range(INSTANCES)]
     for instance in instances:
         notice = seal(token, Announcement(instance.info.id, instance.info))
-        await HttpBoard(JoinUrl.parse(url)).post(notice)
+        await HttpRegistry(JoinUrl.parse(url)).post(notice)
     await asyncio.sleep(1)
     rates, costs = [], []
     for _ in range(rounds):

@@ -17,16 +17,16 @@ from pathlib import Path
 from benchmarks.deployed import between, deployed, fresh_prompt
 from benchmarks.probe import Spread, cpu_name
 from benchmarks.simulated import simulated_info
-from splitserve.core.dispatcher import Dispatcher
-from splitserve.core.prefixes import prefix_keys
-from splitserve.core.routing import CacheAware
-from splitserve.core.settings import Timeouts
+from splitserve.config.network import Address
+from splitserve.core.router.dispatcher import Dispatcher
+from splitserve.core.router.policies import CacheAware
+from splitserve.core.router.prefix_index import prefix_keys
+from splitserve.core.timeouts import Timeouts
+from splitserve.errors import SplitserveError
+from splitserve.protocol.messages import CacheChanges, InstanceReport, InstanceStats
+from splitserve.protocol.request import Request, Token
+from splitserve.protocol.status import InstanceLoad
 from splitserve.runtime.deployment import Deployment
-from splitserve.spec.errors import SplitserveError
-from splitserve.spec.messages import CacheChanges, Outlook, Report
-from splitserve.spec.peers import Address
-from splitserve.spec.request import Request, Token
-from splitserve.spec.status import Load
 
 CONVERSATIONS, TURNS, TURN_TOKENS, ANSWER_TOKENS = 64, 6, 200, 8
 SYSTEM_TOKENS = 512
@@ -109,8 +109,10 @@ def choice_time(instances: int, prompt_tokens: int) -> None:
         )
         dispatcher.add(info)
         cache = CacheChanges(0, 1, keys[: random.randint(0, len(keys))], [])
-        outlook = Outlook(prefill_token_s=random.uniform(1e-4, 2e-4))
-        dispatcher.receive(info.address, Report(info.incarnation, Load(), outlook, cache, []), 0)
+        stats = InstanceStats(prefill_token_s=random.uniform(1e-4, 2e-4))
+        dispatcher.receive(
+            info.address, InstanceReport(info.incarnation, InstanceLoad(), stats, cache, []), 0
+        )
     milliseconds = []
     for number in range(1000):
         request = Request(prompt=stem + fresh_prompt(64), max_tokens=100)

@@ -14,11 +14,11 @@ from dataclasses import replace
 from benchmarks.deployed import fresh_prompt
 from benchmarks.probe import Spread, cpu_name
 from splitserve import InvalidRequestError, SamplingParams, StructuredOutputsParams
+from splitserve.config.engine import EngineConfig
 from splitserve.frontend.engine import Engine, Order
 from splitserve.frontend.generation import Event, Generation
 from splitserve.frontend.outputs import Delta
-from splitserve.frontend.prompts import Prompt
-from splitserve.spec.config import EngineConfig
+from splitserve.frontend.tokenization.prompts import Prompt
 
 STREAMS = 16
 PROMPT_TOKENS = 32

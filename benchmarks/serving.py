@@ -14,12 +14,12 @@ import uvloop
 from benchmarks.deployed import between, deployed, fresh_prompt, run
 from benchmarks.probe import Spread, cpu_name
 from benchmarks.step import BLOCK_SIZE, Bench, Case
-from splitserve.core.scheduler import Scheduler
-from splitserve.core.sequence import Sequence
-from splitserve.core.settings import Limits
-from splitserve.models.source import find_model
-from splitserve.spec.messages import Attempt
-from splitserve.spec.request import Request
+from splitserve.core.scheduler.scheduler import Scheduler
+from splitserve.core.scheduler.sequence import Sequence
+from splitserve.core.timeouts import Limits
+from splitserve.models.loader.source import find_model
+from splitserve.protocol.messages import Attempt
+from splitserve.protocol.request import Request
 from tests.support.server import Server
 
 STREAMS, PROMPT_TOKENS, OUTPUT_TOKENS = 16, 256, 128
@@ -85,7 +85,10 @@ async def hand_off(model: str, rounds: int) -> None:
 def _bare_loop(bench: Bench, blocks: int) -> float:
     """Seconds in the back end for the same steps that the server would plan."""
     limits = Limits(
-        num_blocks=blocks, block_size=BLOCK_SIZE, max_step_tokens=STEP_TOKENS, max_running=STREAMS
+        num_blocks=blocks,
+        block_size=BLOCK_SIZE,
+        max_num_batched_tokens=STEP_TOKENS,
+        max_num_seqs=STREAMS,
     )
     scheduler = Scheduler(limits)
     for number in range(STREAMS):

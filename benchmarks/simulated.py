@@ -4,19 +4,18 @@ import asyncio
 import random
 import time
 
-from splitserve.core.commands import Link, RunStep, Send
+from splitserve.config.network import Address, Network
+from splitserve.config.parallel import Layout, Role
+from splitserve.core.commands import PeerLink, RunStep, Send
 from splitserve.core.instance import Instance
-from splitserve.core.settings import Limits, Timeouts
-from splitserve.runtime.channel import AnyMessage
-from splitserve.runtime.switchboard import Switchboard
-from splitserve.spec.geometry import Layout
-from splitserve.spec.messages import Message
-from splitserve.spec.network import Network
-from splitserve.spec.peers import Address, Fingerprint, InstanceInfo
-from splitserve.spec.plan import StepPlan
-from splitserve.spec.status import Role
+from splitserve.core.timeouts import Limits, Timeouts
+from splitserve.protocol.instance_info import Fingerprint, InstanceInfo
+from splitserve.protocol.messages import Message
+from splitserve.protocol.step import StepPlan
+from splitserve.runtime.rpc.channel import AnyMessage
+from splitserve.runtime.rpc.connection_pool import ConnectionPool
 
-_LIMITS = Limits(num_blocks=1 << 20, block_size=16, max_step_tokens=8192, max_running=1024)
+_LIMITS = Limits(num_blocks=1 << 20, block_size=16, max_num_batched_tokens=8192, max_num_seqs=1024)
 _WORDS = range(1000, 20000)
 
 
@@ -39,7 +38,7 @@ def simulated_info(
         ),
         kv_tokens=_LIMITS.num_blocks * _LIMITS.block_size,
         max_model_len=1 << 20,
-        max_running=_LIMITS.max_running,
+        max_num_seqs=_LIMITS.max_num_seqs,
         pids=[],
         transports=(),
         endpoints=[],
@@ -49,11 +48,11 @@ def simulated_info(
 class SimulatedInstance:
     def __init__(self, token: str, model_digest: str, version: str, step_s: float) -> None:
         self._step_s = step_s
-        self._switchboard = Switchboard(Network(token=token), self._receive, lambda *_: None)
-        self.info = simulated_info(self._switchboard.listen(), "both", model_digest, version)
+        self._connections = ConnectionPool(Network(token=token), self._receive, lambda *_: None)
+        self.info = simulated_info(self._connections.listen(), "both", model_digest, version)
         self._core = Instance(_LIMITS, Timeouts(), self.info.incarnation)
 
-    def _receive(self, link: Link, message: AnyMessage) -> None:
+    def _receive(self, link: PeerLink, message: AnyMessage) -> None:
         assert isinstance(message, Message)
         self._core.receive(link, message, time.monotonic())
         self._flush()
@@ -66,6 +65,6 @@ class SimulatedInstance:
     def _flush(self) -> None:
         for command in self._core.commands(time.monotonic()):
             if isinstance(command, Send):
-                self._switchboard.send(command.link, command.message)
+                self._connections.send(command.link, command.message)
             elif isinstance(command, RunStep):
                 asyncio.get_running_loop().call_later(self._step_s, self._finish, command.plan)

@@ -15,15 +15,15 @@ from pathlib import Path
 import msgspec
 
 from benchmarks.probe import cpu_name
-from splitserve.models.source import find_model
+from splitserve.bench.traces.reader import read_trace
+from splitserve.bench.workloads.synthetic import synthetic
+from splitserve.config.engine import EngineConfig
+from splitserve.models.loader.source import find_model
 from splitserve.planning.costs.loading import load_costs
 from splitserve.planning.simulator.assembly import Site, assemble
 from splitserve.planning.simulator.bounds import Replica, largest
 from splitserve.planning.simulator.run import simulate
 from splitserve.planning.simulator.traffic import mix_of
-from splitserve.spec.config import EngineConfig
-from splitserve.workload.synthetic import synthetic
-from splitserve.workload.traces import read_trace
 
 SHAPE = {
     "model_type": "llama",

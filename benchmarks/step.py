@@ -18,14 +18,16 @@ from benchmarks.cases import BLOCK_SIZE, Case, weight_bytes
 from benchmarks.probe import Limits, Probe, Spread, cpu_name
 from splitserve.backends.base import BackendSetup
 from splitserve.backends.cpu.backend import NativeBackend
-from splitserve.models.checkpoint import open_weights
+from splitserve.config.model import DTYPE_BYTES, DType
+from splitserve.config.parallel import Layout
+from splitserve.errors import SplitserveError
 from splitserve.models.decoder import Decoder
-from splitserve.models.source import find_model
-from splitserve.runtime.placement import find_cores
-from splitserve.spec.errors import SplitserveError
-from splitserve.spec.geometry import Layout, shard_of
-from splitserve.spec.kv import PoolShape
-from splitserve.spec.model import DTYPE_BYTES, DType, ModelSource, ModelSpec
+from splitserve.models.loader.checkpoint import open_weights
+from splitserve.models.loader.source import find_model
+from splitserve.models.sharding import shard_of
+from splitserve.models.spec import ModelSource, ModelSpec
+from splitserve.protocol.kv_pool import PoolShape
+from splitserve.runtime.resources.cpu_placement import find_cores
 from splitserve.transport.memory import HostPool
 
 ROUND_S = 0.05  # short steps are repeated for about this long, and averaged
@@ -68,9 +70,9 @@ class Bench:
     def __init__(self, source: ModelSource, dtype: DType, threads: int, cases: list[Case]) -> None:
         model = self._model = source.spec
         shard = shard_of(model, Layout(), 0)
-        cell_bytes = 2 * BLOCK_SIZE * model.head_dim * DTYPE_BYTES[dtype]
+        page_bytes = 2 * BLOCK_SIZE * model.head_dim * DTYPE_BYTES[dtype]
         blocks = max(case.sequences * case.blocks_each for case in cases)
-        shape = PoolShape(blocks, model.num_layers, model.num_kv_heads, cell_bytes)
+        shape = PoolShape(blocks, model.num_layers, model.num_kv_heads, page_bytes)
         # As on an instance that decodes. The values don't matter, but each page must exist.
         kv = HostPool(shape, shareable=False).array
         kv.fill(0x3C)
@@ -81,7 +83,7 @@ class Bench:
             block_size=BLOCK_SIZE,
             kv=kv,
             max_model_len=max(case.length for case in cases),
-            max_step_tokens=max(case.sequences * case.tokens for case in cases),
+            max_num_batched_tokens=max(case.sequences * case.tokens for case in cases),
             max_step_chunks=max(case.sequences for case in cases),
             threads=threads,
         )

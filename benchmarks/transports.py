@@ -25,21 +25,21 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from benchmarks.deployed import between, deployed, run
-from splitserve.cli.bench.transfer import local_target
-from splitserve.models.source import find_model
-from splitserve.spec.errors import ConfigError
-from splitserve.spec.kv import PoolShape
-from splitserve.spec.network import Network
-from splitserve.transport.base import Window
+from splitserve.cli.commands.bench.transfer import local_target
+from splitserve.config.network import Network
+from splitserve.errors import ConfigError
+from splitserve.models.loader.source import find_model
+from splitserve.protocol.kv_pool import PoolShape
+from splitserve.transport.base import PageRange
 from splitserve.transport.memory import HostPool
 from splitserve.transport.requirements import check_library
-from splitserve.worker.survey import TIMEOUT_S, End, block_contents, remote_pool
+from splitserve.worker.kv.transport_bench import TIMEOUT_S, End, block_contents, remote_pool
 
 PARTS = ("shm", "tcp", "tls", "mooncake", "nixl", "overlap")
 PROMPT_TOKENS = 2048
 BLOCKS = PROMPT_TOKENS // 16
-POOL = PoolShape(blocks=2 * BLOCKS, layers=32, heads=8, cell_bytes=2 * 16 * 128 * 2)
-SHARD = PoolShape(blocks=2 * BLOCKS, layers=16, heads=2, cell_bytes=POOL.cell_bytes)
+POOL = PoolShape(blocks=2 * BLOCKS, layers=32, heads=8, page_bytes=2 * 16 * 128 * 2)
+SHARD = PoolShape(blocks=2 * BLOCKS, layers=16, heads=2, page_bytes=POOL.page_bytes)
 SIZE_BYTES = BLOCKS * POOL.block_bytes
 OVERLAP_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _OUTER_HOST = "10.0.0.1"
@@ -101,22 +101,24 @@ def measure(name: str, rounds: int) -> list[float]:
         assert isinstance(pool, HostPool)
 
         def one_piece() -> None:
-            first = Window.whole(POOL, list(range(BLOCKS)))
+            first = PageRange.whole(POOL, list(range(BLOCKS)))
             transport.pull(whole, first, first, TIMEOUT_S)
 
         def scattered() -> None:
-            transport.pull(whole, Window.whole(POOL, theirs), Window.whole(POOL, ours), TIMEOUT_S)
+            transport.pull(
+                whole, PageRange.whole(POOL, theirs), PageRange.whole(POOL, ours), TIMEOUT_S
+            )
 
         def resharded() -> None:
             for shard, rectangle in zip(shards, rectangles, strict=True):
-                here = Window(ours, *rectangle)
-                transport.pull(shard, Window.whole(SHARD, theirs), here, TIMEOUT_S)
+                here = PageRange(ours, *rectangle)
+                transport.pull(shard, PageRange.whole(SHARD, theirs), here, TIMEOUT_S)
 
         def check(parts: list[tuple[tuple[int, int], tuple[int, int]]], shape: PoolShape) -> None:
             for source, block in zip(theirs, ours, strict=True):
                 expected = block_contents(source, shape.block_bytes)
                 for part in parts:
-                    arrived = pool.array[block, *Window([], *part).rectangle]
+                    arrived = pool.array[block, *PageRange([], *part).rectangle]
                     assert arrived.tobytes() == expected, f"{name} moved the wrong bytes"
 
         plain = {"shm": memory_copy, "tcp": socket_stream}.get(kind)
@@ -171,7 +173,9 @@ def _whole_transfer(size_bytes: int) -> Iterator[Move]:
         remote_pool(end, target, shape) as address,
         end.open(shape) as (_, transport),
     ):
-        yield lambda: transport.pull(address, Window.whole(shape), Window.whole(shape), TIMEOUT_S)
+        yield lambda: transport.pull(
+            address, PageRange.whole(shape), PageRange.whole(shape), TIMEOUT_S
+        )
 
 
 @contextlib.contextmanager

@@ -10,7 +10,7 @@
 
 namespace splitserve {
 
-constexpr int kNoToken = -2;  // `NO_TOKEN` in `spec/plan.py`
+constexpr int kNoToken = -2;  // `NO_TOKEN` in `protocol/step.py`
 
 struct Draw {
   double temperature;

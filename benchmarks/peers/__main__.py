@@ -22,8 +22,8 @@ from benchmarks.peers.table import markdown
 from benchmarks.peers.turns import Contest
 from benchmarks.probe import cpu_name
 from splitserve.backends.cpu.isa import chosen_isa
-from splitserve.models.source import find_model
-from splitserve.spec.errors import ConfigError, SplitserveError
+from splitserve.errors import ConfigError, SplitserveError
+from splitserve.models.loader.source import find_model
 
 _CHECKOUT = Path(__file__).parents[2]
 _GROUPS = {

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 import psutil
 
-from splitserve.spec.errors import ConfigError
+from splitserve.errors import ConfigError
 
 # vLLM leaves shared memory behind when it is killed, so /dev/shm is private too.
 _SET_UP = 'ip link set lo up && mount -t tmpfs tmpfs /dev/shm && exec "$@"'

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import msgspec
 
-from splitserve.spec.model import ModelSource
+from splitserve.models.spec import ModelSource
 
 # Copying needs positions, so a wrong rotary layout fails; and the answer is never a near tie.
 _SENTENCE = "Seven red kites flew over the old mill, while a baker sold warm bread by the river."

@@ -9,9 +9,9 @@ import math
 import statistics
 from collections.abc import Mapping, Sequence
 
-from splitserve.workload.goodput import Trial, estimate_goodput
-from splitserve.workload.report import TARGET_ATTAINMENT, Objectives
-from splitserve.workload.requests import Workload
+from splitserve.bench.goodput import Trial, estimate_goodput
+from splitserve.bench.report import TARGET_ATTAINMENT, Objectives
+from splitserve.bench.workloads.requests import Workload
 
 # Rates lie on one grid, so that systems meet at the same rates and runs repeat exactly.
 _GRID = 2 ** (1 / 8)

@@ -4,9 +4,9 @@ from pathlib import Path
 
 import msgspec
 
-from splitserve.spec.errors import ConfigError
-from splitserve.workload.goodput import Trial
-from splitserve.workload.report import Objectives
+from splitserve.bench.goodput import Trial
+from splitserve.bench.report import Objectives
+from splitserve.errors import ConfigError
 
 FORMAT_VERSION = 1
 _TTFT_S = {"chat": 1.0, "summary": 2.0}

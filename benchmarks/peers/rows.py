@@ -10,11 +10,11 @@ from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from itertools import pairwise
 
 from benchmarks.peers.install import Unavailable
-from splitserve.planning.load.http import Endpoint
-from splitserve.planning.load.stream import Stream
-from splitserve.planning.load.target import Target
-from splitserve.workload.report import TARGET_ATTAINMENT, Objectives, Outcome, Report, score
-from splitserve.workload.requests import Request, Workload
+from splitserve.bench.load.http import Endpoint
+from splitserve.bench.load.stream import Stream
+from splitserve.bench.load.target import Target
+from splitserve.bench.report import TARGET_ATTAINMENT, BenchReport, Objectives, RequestResult, score
+from splitserve.bench.workloads.requests import Workload, WorkloadRequest
 
 _SILENCE_S = 300.0
 _POLL_S = 0.05
@@ -29,16 +29,16 @@ BYSTANDERS, BYSTANDER_PROMPT, LONG_PROMPTS = 8, 128, 4
 class Call:
     """One request, with a fresh prompt. Its times count from `due`."""
 
-    def __init__(self, target: Target, request: Request, due: float) -> None:
+    def __init__(self, target: Target, request: WorkloadRequest, due: float) -> None:
         self.request, self.due = request, due
         self._stream = Stream(request.output_tokens)
         self.times = self._stream.times
         self.task = asyncio.create_task(self._send(target))
 
     @property
-    def outcome(self) -> Outcome:
+    def outcome(self) -> RequestResult:
         first, last = self.times[0], self.times[-1]
-        return Outcome(self.request, first - self.due, last - self.due)
+        return RequestResult(self.request, first - self.due, last - self.due)
 
     def has_missed(self, objectives: Objectives, now: float) -> bool:
         """Whether it has, or is by now sure to."""
@@ -69,7 +69,9 @@ class _Calls(list[Call]):
     def send(
         self, prompt_tokens: int, output_tokens: int, due: float, arrival_s: float = 0
     ) -> Call:
-        self.append(Call(self._target, Request(0, arrival_s, prompt_tokens, output_tokens), due))
+        self.append(
+            Call(self._target, WorkloadRequest(0, arrival_s, prompt_tokens, output_tokens), due)
+        )
         return self[-1]
 
     def unfinished(self) -> list[Call]:
@@ -96,7 +98,7 @@ async def _calling(url: str) -> AsyncIterator[_Calls]:
         await asyncio.gather(*(call.task for call in calls), return_exceptions=True)
 
 
-async def at_once(url: str, lengths: Iterable[tuple[int, int]]) -> list[Outcome]:
+async def at_once(url: str, lengths: Iterable[tuple[int, int]]) -> list[RequestResult]:
     async with _calling(url) as calls:
         due = time.perf_counter() + _POLL_S  # time to make the prompts
         await asyncio.gather(*(calls.send(*each, due).task for each in lengths))
@@ -131,7 +133,7 @@ def longest_gap(streams: Iterable[Sequence[float]], start: float, end: float) ->
     return max(later - earlier for earlier, later in gaps if later > start and earlier < end)
 
 
-async def open_loop(url: str, workload: Workload, objectives: Objectives) -> Report:
+async def open_loop(url: str, workload: Workload, objectives: Objectives) -> BenchReport:
     """Ends as soon as too many requests have missed, and scores those that are decided.
 
     While nothing is in flight the clock jumps to the next arrival, which changes no request's fate.
@@ -151,5 +153,5 @@ async def open_loop(url: str, workload: Workload, objectives: Objectives) -> Rep
                 calls.send(request.prompt_tokens, request.output_tokens, due, request.arrival_s)
             await asyncio.sleep(_POLL_S)
         outcomes = [call.outcome for call in calls if call not in unfinished]
-        outcomes += [Outcome(c.request, error="given up") for c in unfinished if c in missed]
+        outcomes += [RequestResult(c.request, error="given up") for c in unfinished if c in missed]
     return score(outcomes, objectives, workload.rate)

@@ -16,7 +16,7 @@ from benchmarks.peers.oracle import Expected
 from benchmarks.peers.processes import ProcessTree
 from benchmarks.peers.results import Results, Started
 from benchmarks.peers.systems import Launcher, System
-from splitserve.spec.errors import PeerError
+from splitserve.errors import PeerError
 
 _START_S = 1200  # vLLM compiles the model the first time
 _ANSWER_S = 300

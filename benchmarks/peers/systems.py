@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Literal
 
 from benchmarks.peers.install import Environment, Unavailable, last_line
-from splitserve.spec.model import ModelSource
-from splitserve.workload.report import Objectives
+from splitserve.bench.report import Objectives
+from splitserve.models.spec import ModelSource
 
 Engine = Literal["splitserve", "vllm", "openvino", "llama.cpp"]
 # A ratio sets one side's best against another's.

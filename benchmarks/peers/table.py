@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from benchmarks.peers.results import Results
 from benchmarks.peers.systems import GOODPUT_ROWS, SYSTEMS, Side
 from benchmarks.probe import Spread
-from splitserve.workload.goodput import Trial, estimate_goodput
-from splitserve.workload.report import TARGET_ATTAINMENT
+from splitserve.bench.goodput import Trial, estimate_goodput
+from splitserve.bench.report import TARGET_ATTAINMENT
 
 _AUTO_TARGET = 0.95  # of our better fixed mode's goodput
 

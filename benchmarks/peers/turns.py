@@ -16,10 +16,10 @@ from benchmarks.peers.results import Results
 from benchmarks.peers.servers import Servers
 from benchmarks.peers.systems import GOODPUT_ROWS, SYSTEMS, Launcher, Machine, System
 from benchmarks.probe import Limits, Probe
-from splitserve.spec.model import ModelSource
-from splitserve.workload.goodput import Trial
-from splitserve.workload.requests import Workload
-from splitserve.workload.synthetic import synthetic
+from splitserve.bench.goodput import Trial
+from splitserve.bench.workloads.requests import Workload
+from splitserve.bench.workloads.synthetic import synthetic
+from splitserve.models.spec import ModelSource
 
 _LONG_PROMPT_INTERVAL_S = 3.0
 _BYSTANDER_CONTEXT = 4096

@@ -10,8 +10,8 @@ from collections import Counter
 
 from benchmarks.soak.answers import Answer, difference
 from benchmarks.soak.cases import Body, Case
-from splitserve.planning.load.http import Connection, Endpoint
-from splitserve.spec.errors import PeerError
+from splitserve.bench.load.http import Connection, Endpoint
+from splitserve.errors import PeerError
 
 # Far past any wait for a busy machine, so only a hang reaches it.
 PATIENCE_S = 300.0

@@ -5,9 +5,9 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
+from splitserve.config.engine import OPTIONS, EngineConfig
+from splitserve.errors import ConfigError
 from splitserve.runtime.launchers.ray.cluster import cluster_is_at_hand
-from splitserve.spec.config import OPTIONS, EngineConfig
-from splitserve.spec.errors import ConfigError
 
 Options = dict[str, Any]  # keyword arguments of `EngineConfig`
 

@@ -24,8 +24,8 @@ from distserve.single_stage_engine import StepOutput
 from splitserve import InvalidRequestError, RequestOutput
 from splitserve.frontend.engine import Engine
 from splitserve.frontend.lifetime import lifetime_events
-from splitserve.spec.request import Timeline
-from splitserve.spec.status import Status
+from splitserve.protocol.request import Timeline
+from splitserve.protocol.status import Status
 
 # Few callers ever collect a request's lifetime events, so only the latest are kept.
 _KEPT_TIMELINES = 65536

@@ -9,18 +9,18 @@ from typing import TYPE_CHECKING, Any
 from splitserve.linux import why_unsupported
 
 if TYPE_CHECKING:
-    from splitserve.frontend.async_llm import AsyncLLM
-    from splitserve.frontend.llm import LLM
-    from splitserve.frontend.outputs import CompletionOutput, Logprob, RequestOutput
-    from splitserve.frontend.params import SamplingParams
-    from splitserve.frontend.structured import StructuredOutputsParams
-    from splitserve.spec.errors import (
+    from splitserve.errors import (
         ConfigError,
         InvalidRequestError,
         ModelError,
         SplitserveError,
         WorkerError,
     )
+    from splitserve.frontend.async_llm import AsyncLLM
+    from splitserve.frontend.llm import LLM
+    from splitserve.frontend.outputs import CompletionOutput, Logprob, RequestOutput
+    from splitserve.frontend.sampling_params import SamplingParams
+    from splitserve.frontend.structured.params import StructuredOutputsParams
 
 __version__ = "0.1.0"
 
@@ -45,8 +45,8 @@ _HOMES = {
     "CompletionOutput": "frontend.outputs",
     "Logprob": "frontend.outputs",
     "RequestOutput": "frontend.outputs",
-    "SamplingParams": "frontend.params",
-    "StructuredOutputsParams": "frontend.structured",
+    "SamplingParams": "frontend.sampling_params",
+    "StructuredOutputsParams": "frontend.structured.params",
 }
 
 
@@ -54,10 +54,10 @@ def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     if name in _HOMES and (reason := why_unsupported()):
-        from splitserve.spec.errors import ConfigError
+        from splitserve.errors import ConfigError
 
         raise ConfigError(reason)
-    return getattr(importlib.import_module(f"{__name__}.{_HOMES.get(name, 'spec.errors')}"), name)
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES.get(name, 'errors')}"), name)
 
 
 def __dir__() -> list[str]:

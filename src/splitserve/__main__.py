@@ -11,7 +11,7 @@ def main() -> int:
     if reason := why_unsupported():
         sys.exit(reason)
 
-    from splitserve.runtime.limits import find_address_space
+    from splitserve.runtime.resources.cgroups import find_address_space
 
     if (limit := find_address_space()) is not None and limit < _IMPORTS_BYTES:
         sys.exit(

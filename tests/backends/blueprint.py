@@ -11,8 +11,8 @@ import msgspec
 import numpy as np
 
 from splitserve.models.ops import HeadNorms, Linear, Norm, Quantized
-from splitserve.spec.model import Rope
-from tests.triton.shapes import LLAMA_8B
+from splitserve.models.spec import Rope
+from tests.backends.cuda.shapes import LLAMA_8B
 
 MATRICES = ("query", "key", "value", "out", "gate", "up", "down")
 _SHAPE = {

@@ -1,6 +1,6 @@
 """Any cutting of sequences into chunks and steps, on any threads, gives the same bits.
 
-`tests/native/test_races.py` runs this under ThreadSanitizer, where torch is too slow to load.
+`tests/backends/cpu/test_races.py` runs this under ThreadSanitizer, where torch is too slow to load.
 """
 
 import dataclasses
@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from splitserve.spec.plan import Draw
-from splitserve.spec.request import Sampling
+from splitserve.protocol.request import Sampling
+from splitserve.protocol.step import SamplingMetadata
 from tests.backends.blueprint import Blueprint
 from tests.backends.cases import CASES, ODD, OPT
 from tests.backends.compare import tokens
@@ -79,7 +79,9 @@ def run(ranks, sequences, steps):
         assert np.isfinite(logits).all()  # or NaN would compare equal to NaN
         keys = [(indices[chunk.sequence], chunk.draw.position) for chunk in step if chunk.draw]
         draws = [
-            Draw(SAMPLINGS[end % 3], end, end // 2, sequences[index].token_ids[:end], logprobs=2)
+            SamplingMetadata(
+                SAMPLINGS[end % 3], end, end // 2, sequences[index].token_ids[:end], logprobs=2
+            )
             for index, end in keys
         ]
         picks = sampler.sample(logits.copy(), draws) if draws else []

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from splitserve.spec.errors import ConfigError
-from splitserve.spec.geometry import reshard
+from splitserve.errors import ConfigError
+from splitserve.models.sharding import reshard
 from tests.backends.compare import assert_right, check_alone, check_together, tokens
 from tests.support.ranks import Sequence
 

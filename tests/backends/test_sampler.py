@@ -7,8 +7,8 @@ import pytest
 from msgspec.structs import replace
 
 from splitserve.backends.noise import gumbel, noise_key
-from splitserve.spec.plan import NO_TOKEN, Draw
-from splitserve.spec.request import Sampling
+from splitserve.protocol.request import Sampling
+from splitserve.protocol.step import NO_TOKEN, SamplingMetadata
 from tests.support.checkpoints import make_llama
 from tests.support.ranks import Ranks
 
@@ -37,7 +37,7 @@ def draw(position=0, prompt=(), output=(), banned=(), allowed=None, **sampling):
     settings = Sampling(**sampling)
     history = [*prompt, *output] if settings.needs_history else []
     mask = None if allowed is None else sum(1 << t for t in set(allowed)).to_bytes(44, "little")
-    return Draw(settings, position, len(prompt), history, banned=banned, allowed=mask)
+    return SamplingMetadata(settings, position, len(prompt), history, banned=banned, allowed=mask)
 
 
 def many(count=200, **settings):

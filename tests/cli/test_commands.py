@@ -9,10 +9,10 @@ from pathlib import Path
 
 import pytest
 
-from splitserve.cli.flags import engine_config
+from splitserve.cli.arguments.flags import engine_config
 from splitserve.cli.main import build_parser
+from splitserve.config.engine import OPTIONS, EngineConfig
 from splitserve.planning.costs.roofline import GPUS
-from splitserve.spec.config import OPTIONS, EngineConfig
 from tests.support.oracle import oracle
 from tests.support.server import COMMAND
 
@@ -51,7 +51,7 @@ def test_help_lists_every_option_and_imports_nothing_heavy(command):
     imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
     assert "argparse" in imported
     assert not imported & {"torch", "transformers", "numpy", "fastapi", "asyncio"}
-    assert not imported & {"splitserve.planning", "splitserve.workload.traces"}
+    assert not imported & {"splitserve.planning", "splitserve.bench.traces.reader"}
 
 
 def test_help_names_every_gpu_that_can_be_estimated(capsys):

@@ -1,8 +1,8 @@
 import pytest
 
-from splitserve.cli.flags import engine_config
+from splitserve.cli.arguments.flags import engine_config
 from splitserve.cli.main import build_parser
-from splitserve.spec.config import EngineConfig
+from splitserve.config.engine import EngineConfig
 
 FILE = """\
 # “Quotes” in a comment are harmless.

@@ -10,9 +10,9 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from tests.cluster.parts import Instance, Router, begin_streams, completion, slowed
-from tests.halves.parts import Half, prompts, running
-from tests.ray.cluster import Machine
+from tests.runtime.discovery.parts import Instance, Router, begin_streams, completion, slowed
+from tests.runtime.external_proxy.parts import Half, prompts, running
+from tests.runtime.ray.cluster import Machine
 from tests.support.netns import why_no_namespaces
 from tests.support.server import Server, wait_until
 

@@ -4,9 +4,9 @@ import os
 
 import pytest
 
-from splitserve.cli import api_keys
+from splitserve.cli.arguments import api_keys
 from splitserve.cli.main import build_parser
-from splitserve.spec.errors import ConfigError
+from splitserve.errors import ConfigError
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import splitserve
 from splitserve.cli.main import build_parser
-from splitserve.spec.config import OPTIONS
+from splitserve.config.engine import OPTIONS
 
 RECORD = Path(__file__).with_name("surface.txt")
 DISTSERVE = ("", ".config", ".llm", ".request", ".lifetime", ".single_stage_engine")

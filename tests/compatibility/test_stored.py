@@ -4,15 +4,15 @@ from pathlib import Path
 
 import pytest
 
-from splitserve.cli.flags import engine_config
+from splitserve.cli.arguments.flags import engine_config
 from splitserve.cli.main import build_parser
+from splitserve.config.engine import EngineConfig
+from splitserve.config.parallel import Layout
 from splitserve.planning.costs.loading import load_costs
-from splitserve.planning.measuring.step_logs import fit_to_logs, read_logs
-from splitserve.spec.config import EngineConfig
-from splitserve.spec.geometry import Layout
-from splitserve.spec.steps import decode_shape
-from tests.costs.parts import profile_of
+from splitserve.planning.profiler.step_logs import fit_to_logs, read_logs
+from splitserve.protocol.step_shape import decode_shape
 from tests.fuzz.targets.models import toy_model
+from tests.planning.costs.parts import profile_of
 
 STORED = Path(__file__).with_name("stored")
 

@@ -4,13 +4,14 @@ Each KV slot holds a hash of its token and of every slot before it, and a sample
 the slots that the step really read. So a stale, missing or overwritten slot shows as a wrong token.
 """
 
+from splitserve.config.network import Address
+from splitserve.config.parallel import Layout
 from splitserve.core.commands import Prove, Pull, Restart, RunStep, Send
 from splitserve.core.instance import Instance
-from splitserve.core.settings import Timeouts
-from splitserve.spec.geometry import Layout
-from splitserve.spec.peers import Address, Fingerprint, InstanceInfo, SharedCores
-from splitserve.spec.plan import PENDING_TOKEN, Compile, Forget
-from splitserve.spec.request import Scored
+from splitserve.core.timeouts import Timeouts
+from splitserve.protocol.instance_info import Fingerprint, InstanceInfo, SharedCores
+from splitserve.protocol.request import TokenLogprobs
+from splitserve.protocol.step import PENDING_TOKEN, CompileGrammar, ReleaseGrammar
 
 VOCAB = 1000
 POISON = VOCAB  # a prompt with this token crashes whoever computes it
@@ -31,7 +32,7 @@ def right_tokens(slots, tie):
 
 
 def score(slots, token_id, likeliest):
-    return Scored(token_id, float(slots[-1] % 10**6), 1, [(0, 0.0)] * likeliest)
+    return TokenLogprobs(token_id, float(slots[-1] % 10**6), 1, [(0, 0.0)] * likeliest)
 
 
 def steer(token_id, seed, banned, output):
@@ -60,7 +61,7 @@ class Node:
             ),
             kv_tokens=tokens,
             max_model_len=tokens,
-            max_running=limits.max_running,
+            max_num_seqs=limits.max_num_seqs,
             pids=[],
             transports=("tcp",),
             endpoints=[],
@@ -97,15 +98,15 @@ class Node:
                 case Restart():
                     self.world.restarts += not self.is_dead
                     self.world.crash(self.number, down_s=0.5)
-                case Compile():
+                case CompileGrammar():
                     self.start_compile(command)
-                case Forget(sequence):
+                case ReleaseGrammar(sequence):
                     self.grammars.pop(sequence, None)
 
     def start_compile(self, order):
-        lexicon = order.grammar.lexicon
-        assert lexicon.packed or lexicon.digest in self.lexicons
-        self.lexicons.add(lexicon.digest)
+        tokenizer_info = order.grammar.tokenizer_info
+        assert tokenizer_info.packed or tokenizer_info.digest in self.lexicons
+        self.lexicons.add(tokenizer_info.digest)
         took_s = self.world.random.choice([0.002, 0.3]) * self.world.random.random()
         self.world.at(self.world.now + took_s, self.finish_compile, order)
 
@@ -117,8 +118,10 @@ class Node:
     def start_step(self, plan):
         self.steps_in_flight += 1
         assert self.steps_in_flight <= self.limits.max_steps_in_flight
-        assert sum(len(chunk.token_ids) for chunk in plan.chunks) <= self.limits.max_step_tokens
-        assert len(plan.chunks) <= self.limits.max_running
+        assert (
+            sum(len(chunk.token_ids) for chunk in plan.chunks) <= self.limits.max_num_batched_tokens
+        )
+        assert len(plan.chunks) <= self.limits.max_num_seqs
         known = {
             c.sequence: c.start + sum(t != PENDING_TOKEN for t in c.token_ids) for c in plan.chunks
         }

@@ -6,9 +6,9 @@ import random
 from dataclasses import dataclass, field
 
 from splitserve.core.commands import Deliver, GaveUp, Send, Stalled
-from splitserve.core.dispatcher import Dispatcher
-from splitserve.core.routing import CacheAware, Route
-from splitserve.spec.request import Request, Token
+from splitserve.core.router.dispatcher import Dispatcher
+from splitserve.core.router.policies import CacheAware, Route
+from splitserve.protocol.request import Request, Token
 from tests.core.node import POISON, TICK_S, TIMEOUTS, Node, chain, right_tokens, score, steer
 
 

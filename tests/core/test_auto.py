@@ -7,24 +7,24 @@ from itertools import pairwise
 
 import pytest
 
-from splitserve.core.adaptive import Adaptive
-from splitserve.core.assembly import MAX_DELAY_TTFTS, make_dispatcher
-from splitserve.core.routing import CacheAware
-from splitserve.core.settings import Limits
-from splitserve.spec.config import EngineConfig
-from splitserve.spec.costs import Objectives
+from splitserve.config.engine import EngineConfig
+from splitserve.config.slo import SLOConfig
+from splitserve.core.factory import MAX_DELAY_TTFTS, make_dispatcher
+from splitserve.core.router.auto_policy import AutoPolicy
+from splitserve.core.router.policies import CacheAware
+from splitserve.core.timeouts import Limits
 from tests.core.node import VOCAB
 from tests.core.simulation import World
 
-LIMITS = Limits(num_blocks=2000, block_size=16, max_step_tokens=512, max_running=256)
-GOALS = Objectives(ttft_s=1.0, tpot_s=0.05)
+LIMITS = Limits(num_blocks=2000, block_size=16, max_num_batched_tokens=512, max_num_seqs=256)
+GOALS = SLOConfig(ttft_s=1.0, tpot_s=0.05)
 
 
 def cluster(size=1, *, is_auto=True, goals=GOALS, limits=LIMITS, roles=None, **options):
     world = World(
         [limits] * size,
         roles=roles or ["both"] * size,
-        policy=partial(Adaptive, goals) if is_auto else CacheAware,
+        policy=partial(AutoPolicy, goals) if is_auto else CacheAware,
         aims_at=goals if is_auto else None,
         max_delay_s=MAX_DELAY_TTFTS * goals.ttft_s,
         **options,
@@ -145,7 +145,7 @@ def test_a_hopeless_prompt_gives_way_to_those_that_can_be_on_time():
 
 
 def test_priority_still_comes_before_deadlines():
-    world = cluster(limits=replace(LIMITS, max_running=1))
+    world = cluster(limits=replace(LIMITS, max_num_seqs=1))
     first = [send(world, 300, 2) for _ in range(3)]
     urgent = send(world, 300, 2, after_s=0.05, priority=-1)
     world.run()
@@ -175,7 +175,7 @@ def test_a_stream_is_not_admitted_at_the_cost_of_all_the_others():
 def test_objectives_that_nothing_can_meet_cost_no_throughput():
     ended = {}
     for is_auto in (False, True):
-        world = cluster(is_auto=is_auto, goals=Objectives(0.001, 0.001))
+        world = cluster(is_auto=is_auto, goals=SLOConfig(0.001, 0.001))
         clients = [send(world, 200, 20) for _ in range(20)]
         world.run()
         ended[is_auto] = max(each.times[-1] for each in clients)
@@ -241,7 +241,7 @@ def test_instances_on_one_cpu_gather_their_work_on_all_its_cores():
 
 
 def test_instances_on_one_cpu_spread_out_once_more_threads_prove_to_be_no_use():
-    world = cluster(2, cores=4, limits=replace(LIMITS, max_step_tokens=48))
+    world = cluster(2, cores=4, limits=replace(LIMITS, max_num_batched_tokens=48))
     world.scaling = 0.0
     for n in range(100):
         send(world, 480, 2, after_s=n * 0.25)
@@ -251,7 +251,7 @@ def test_instances_on_one_cpu_spread_out_once_more_threads_prove_to_be_no_use():
 
 @pytest.mark.parametrize("ending", ["finishes", "dies"])
 def test_a_lender_gets_its_cores_back_and_lends_them_again(ending):
-    world = cluster(2, cores=4, limits=replace(LIMITS, max_running=1))
+    world = cluster(2, cores=4, limits=replace(LIMITS, max_num_seqs=1))
     first = send(world, 20, 300)
     world.run_until(lambda: first.tokens)
     borrower, lender = sorted(world.nodes, key=lambda node: not node.threads_used)

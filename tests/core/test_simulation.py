@@ -5,10 +5,12 @@ from collections import Counter
 
 import pytest
 
-from splitserve.core import dispatcher, imports, leases, scheduler, shelf
 from splitserve.core.commands import Send
 from splitserve.core.instance import Instance
-from splitserve.spec.messages import Closed
+from splitserve.core.kv_transfer import leases, receiver, shelf
+from splitserve.core.router import dispatcher
+from splitserve.core.scheduler import scheduler
+from splitserve.protocol.messages import Closed
 from tests.core.worlds import random_world
 
 SEEDS = int(os.environ.get("SPLITSERVE_TEST_SEEDS", "400"))
@@ -50,16 +52,16 @@ def confirm_every_release(monkeypatch):
         return message.attempt in self._open
 
     monkeypatch.setattr(leases.Leases, "release", release)
-    monkeypatch.setattr(imports.Imports, "_fail", ignoring("it gave up the lease"))
+    monkeypatch.setattr(receiver.KVReceiver, "_fail", ignoring("it gave up the lease"))
 
 
 def ignoring(ignored_cause):
-    fail = imports.Imports._fail
+    fail = receiver.KVReceiver._fail
     return lambda self, entry, *why: ignored_cause in why or fail(self, entry, *why)
 
 
 def reuse_blocks_that_a_pull_may_write(monkeypatch):
-    fail = imports.Imports._fail
+    fail = receiver.KVReceiver._fail
 
     def fail_and_free(self, entry, *why):
         for pull, (owner, blocks) in self._pulls.items():
@@ -68,7 +70,7 @@ def reuse_blocks_that_a_pull_may_write(monkeypatch):
                 self._pulls[pull] = (owner, [])
         fail(self, entry, *why)
 
-    monkeypatch.setattr(imports.Imports, "_fail", fail_and_free)
+    monkeypatch.setattr(receiver.KVReceiver, "_fail", fail_and_free)
 
 
 def free_blocks_under_a_running_step(monkeypatch):
@@ -94,7 +96,7 @@ def score_only_what_the_cache_lacks(monkeypatch):
 
 
 def hand_out_any_kept_prompt_of_the_right_length(monkeypatch):
-    for module in (imports, shelf):
+    for module in (receiver, shelf):
         monkeypatch.setattr(module, "hash_prompt", lambda request: bytes(len(request.prompt)))
 
 

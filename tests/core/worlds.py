@@ -3,16 +3,16 @@
 import random
 from functools import partial
 
-from splitserve.core.adaptive import Adaptive
-from splitserve.core.routing import CacheAware, RoundRobin
-from splitserve.core.settings import Limits
-from splitserve.spec.costs import Objectives
-from splitserve.spec.request import Grammar, Lexicon, Sampling
+from splitserve.config.slo import SLOConfig
+from splitserve.core.router.auto_policy import AutoPolicy
+from splitserve.core.router.policies import CacheAware, RoundRobin
+from splitserve.core.timeouts import Limits
+from splitserve.protocol.request import Grammar, Sampling, TokenizerInfo
 from tests.core.node import VOCAB
 from tests.core.simulation import Faults, World
 
 
-class Restless(Adaptive):
+class Restless(AutoPolicy):
     """Changes roles far more often than traffic would make it, so that changes meet every fault."""
 
     def __init__(self, objectives, draw):
@@ -29,10 +29,12 @@ class Restless(Adaptive):
 def auto_mode(seed, nodes):
     """Objectives from hopeless to easy."""
     draw = random.Random(f"auto {seed}")
-    objectives = Objectives(draw.choice([0, 0.05, 0.3, 5]), draw.choice([0, 0.01, 0.05, 1]))
+    objectives = SLOConfig(draw.choice([0, 0.05, 0.3, 5]), draw.choice([0, 0.01, 0.05, 1]))
     return {
         "roles": ["both"] * nodes,
-        "policy": draw.choice([partial(Adaptive, objectives), partial(Restless, objectives, draw)]),
+        "policy": draw.choice(
+            [partial(AutoPolicy, objectives), partial(Restless, objectives, draw)]
+        ),
         "aims_at": objectives,
         "cores": draw.choice([0, 0, 4]),
     }
@@ -49,8 +51,8 @@ def random_world(seed):
         return Limits(
             num_blocks=-(-longest // block_size) + draw.choice([0, 2, 10, 60]),
             block_size=block_size,
-            max_step_tokens=draw.choice([3, 8, 64]),
-            max_running=draw.choice([1, 4, 32]),
+            max_num_batched_tokens=draw.choice([3, 8, 64]),
+            max_num_seqs=draw.choice([1, 4, 32]),
             max_context_tokens=draw.choice([None, None, None, 20, 100]),
             swap_blocks=draw.choice([0, 6, 100]),
             stages=stages,
@@ -125,7 +127,7 @@ def random_world(seed):
 
 def random_fields(draw):
     grammar = Grammar(
-        draw.choice(["sound"] * 9 + ["broken"]), Lexicon("digest", VOCAB, (), b"packed")
+        draw.choice(["sound"] * 9 + ["broken"]), TokenizerInfo("digest", VOCAB, (), b"packed")
     )
     rare = {
         "grammar": grammar,

@@ -6,7 +6,7 @@ import httpx
 import pytest
 
 from splitserve.frontend.lifetime import lifetime_events
-from splitserve.spec.request import Timeline
+from splitserve.protocol.request import Timeline
 from tests.support.oracle import oracle
 from tests.support.server import Program, is_idle, wait_until
 

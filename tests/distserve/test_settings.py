@@ -14,9 +14,9 @@ from distserve.config import (
     engine_config,
 )
 from distserve.engine import add_engine_cli_args, configs_from_args
-from splitserve.models.source import find_model
-from splitserve.runtime.settings import settle
-from splitserve.spec.geometry import Layout
+from splitserve.config.parallel import Layout
+from splitserve.models.loader.source import find_model
+from splitserve.runtime.resolve_config import resolve_config
 from tests.distserve.configs import configs
 
 
@@ -34,11 +34,14 @@ def test_each_stages_flags_reach_its_own_instance(tiny_llama):
         "--context-max-batch-size 6 --context-max-tokens-per-batch 70 "
         "--decoding-max-batch-size 800 --decoding-max-tokens-per-batch 900",
     )
-    prefill, decode = settle(config, find_model(tiny_llama), config.instance_roles())
+    prefill, decode = resolve_config(config, find_model(tiny_llama), config.instance_roles())
     assert (prefill.layout, decode.layout) == (Layout(2, 3), Layout(4, 5))
-    assert (prefill.max_running, prefill.max_step_tokens) == (6, 70)
-    assert (decode.max_running, decode.max_step_tokens) == (800, 800)
-    assert (prefill.max_context_tokens, decode.max_context_tokens) == (None, 900)
+    assert (prefill.scheduler.max_num_seqs, prefill.scheduler.max_num_batched_tokens) == (6, 70)
+    assert (decode.scheduler.max_num_seqs, decode.scheduler.max_num_batched_tokens) == (800, 800)
+    assert (prefill.scheduler.max_context_tokens, decode.scheduler.max_context_tokens) == (
+        None,
+        900,
+    )
 
 
 def test_the_model_and_cache_flags_reach_the_engine():
@@ -58,7 +61,7 @@ def test_the_length_limit_is_the_lesser_of_the_models_and_the_blocks(tiny_llama,
     config = engine_config(**configs(tiny_llama, cache_config=CacheConfig(8, blocks)))
     assert [
         each.max_model_len
-        for each in settle(config, find_model(tiny_llama), config.instance_roles())
+        for each in resolve_config(config, find_model(tiny_llama), config.instance_roles())
     ] == [limit] * 2
 
 

@@ -6,15 +6,20 @@ from pathlib import Path
 
 import pytest
 
+from splitserve.bench.workloads import requests
 from splitserve.cli import logs
 from splitserve.cli.main import build_parser
-from splitserve.frontend import grammar_trial, grammars, params, prompts, structured, tools
-from splitserve.models import files
-from splitserve.runtime.halves import pair_file
-from splitserve.server import admission, body, calls, connections
-from splitserve.spec import textfile
-from splitserve.spec.config import EngineConfig
-from splitserve.workload import requests
+from splitserve.config import text_files
+from splitserve.config.engine import EngineConfig
+from splitserve.frontend import sampling_params
+from splitserve.frontend.parsers import tool_choice
+from splitserve.frontend.structured import check_process, compiler
+from splitserve.frontend.structured import params as structured
+from splitserve.frontend.tokenization import prompts
+from splitserve.models.loader import files
+from splitserve.runtime.external_proxy import mooncake_config
+from splitserve.server.http import admission, body, connections
+from splitserve.server.openai import calls
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -26,17 +31,17 @@ LIMITS = {
     "JSON depth": body.MAX_DEPTH,
     "JSON arrays and objects": body.MAX_CONTAINERS,
     "prompts in a request, times `n`": calls.MAX_CHOICES,
-    "`n`": params.MAX_CHOICES,
+    "`n`": sampling_params.MAX_CHOICES,
     "messages in a chat": prompts.MAX_MESSAGES,
-    "stop strings": params.MAX_STOP_STRINGS,
-    "characters in a stop string": params.MAX_STOP_STRING_CHARS,
-    "`stop_token_ids`": params.MAX_STOP_TOKEN_IDS,
-    "`logit_bias`": params.MAX_LOGIT_BIASES,
-    "likeliest tokens at a position": params.MAX_LOGPROBS,
-    "tools": tools.MAX_TOOLS,
+    "stop strings": sampling_params.MAX_STOP_STRINGS,
+    "characters in a stop string": sampling_params.MAX_STOP_STRING_CHARS,
+    "`stop_token_ids`": sampling_params.MAX_STOP_TOKEN_IDS,
+    "`logit_bias`": sampling_params.MAX_LOGIT_BIASES,
+    "likeliest tokens at a position": sampling_params.MAX_LOGPROBS,
+    "tools": tool_choice.MAX_TOOLS,
     "characters in a schema or grammar": structured.MAX_GRAMMAR_CHARS,
-    "processor time to compile one": grammars.MAX_COMPILE_S,
-    "memory to compile one": grammar_trial._MAX_MEMORY_BYTES,
+    "processor time to compile one": compiler.MAX_COMPILE_S,
+    "memory to compile one": check_process._MAX_MEMORY_BYTES,
     "requests with no first token yet": EngineConfig.max_waiting_requests,
     "bodies of all open requests": admission.MAX_HELD_BODY_BYTES,
     "request line and headers": connections.MAX_HEAD_BYTES,
@@ -46,8 +51,8 @@ LIMITS = {
     "idle time between requests": connections.IDLE_TIMEOUT_S,
     "pipelined requests": connections.MAX_PIPELINED,
     "time in which the log's reader takes nothing": logs.WRITE_TIMEOUT_S,
-    "`--config` and `--profile`": textfile.MAX_TEXT_BYTES,
-    "`--kv-config`": pair_file._MAX_BYTES,
+    "`--config` and `--profile`": text_files.MAX_TEXT_BYTES,
+    "`--kv-config`": mooncake_config._MAX_BYTES,
     "a model's JSON files": files.MAX_JSON_BYTES,
     "requests in a trace": requests.MAX_REQUESTS,
 }

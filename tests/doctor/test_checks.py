@@ -10,10 +10,10 @@ import time
 
 import pytest
 
+from splitserve.config.engine import EngineConfig
+from splitserve.config.network import Fabric
 from splitserve.doctor import addresses, gpus, kv, machine, packages
-from splitserve.spec.config import EngineConfig
-from splitserve.spec.network import Fabric
-from splitserve.spec.peers import GpuReach
+from splitserve.protocol.instance_info import GpuReach
 from tests.support.cgroups import fake_machine
 
 

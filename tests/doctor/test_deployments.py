@@ -7,7 +7,15 @@ import subprocess
 
 import pytest
 
-from tests.cluster.parts import ENV, TOKEN, Etcd, Instance, Router, assert_serves, reserved_port
+from tests.runtime.discovery.parts import (
+    ENV,
+    TOKEN,
+    Etcd,
+    Instance,
+    Router,
+    assert_serves,
+    reserved_port,
+)
 from tests.support.server import COMMAND, Program, Server
 
 pytestmark = pytest.mark.heavy

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from splitserve import InvalidRequestError, SamplingParams
-from splitserve.spec.request import Sampling
+from splitserve.protocol.request import Sampling
 
 NEVER_A_NUMBER = [math.nan, math.inf, -math.inf, True, "1", [1], 10**5000, -(10**5000)]
 BAD = {

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from splitserve import AsyncLLM, InvalidRequestError, SamplingParams
-from splitserve.frontend.defaults import Defaults, read_defaults
+from splitserve.frontend.generation_config import Defaults, read_defaults
 from tests.frontend.test_llm import wait_until_idle
 from tests.support.checkpoints import BOS, BOS_ID, EOS, EOS_ID, make_llama
 from tests.support.engine import random_prompt

@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from splitserve.models.source import find_model
-from splitserve.spec.errors import ModelError
+from splitserve.errors import ModelError
+from splitserve.models.loader.source import find_model
 from tests.models.cases import MODELS, PACKED
 from tests.support.checkpoints import make_model
 from tests.support.packing import pack_checkpoint

@@ -6,9 +6,9 @@ import pytest
 from benchmarks.full_size import generate
 from benchmarks.perplexity import surprises
 from benchmarks.quantized import write_gptq
-from splitserve.models.checkpoint import open_weights
-from splitserve.models.files import read_json
-from splitserve.models.source import find_model
+from splitserve.models.loader.checkpoint import open_weights
+from splitserve.models.loader.files import read_json
+from splitserve.models.loader.source import find_model
 from tests.backends.compare import tokens
 from tests.models.cases import values
 from tests.support.checkpoints import make_model

@@ -7,8 +7,8 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from splitserve import LLM
+from splitserve.models.loader.source import find_model
 from splitserve.models.quantization.int8 import quantize
-from splitserve.models.source import find_model
 from tests.backends.compare import check_alone, check_together
 from tests.models.cases import MODELS, NATIVE, PACKED, WINDOW, values
 from tests.support.checkpoints import SMOLLM
@@ -62,7 +62,7 @@ def test_a_packed_checkpoint_gives_transformers_logits(packed, name):
     check_logits(*packed(name))
 
 
-# `tests/engine/test_default_dtype.py` has Llama, on real weights.
+# `tests/end_to_end/test_default_dtype.py` has Llama, on real weights.
 @pytest.mark.parametrize(
     "name",
     ["qwen3"]

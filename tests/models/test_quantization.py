@@ -10,12 +10,12 @@ import pytest
 from numpy.testing import assert_array_equal
 from safetensors.numpy import load_file
 
-from splitserve.models.checkpoint import open_weights
 from splitserve.models.decoder import Decoder
+from splitserve.models.footprint import layer_bytes
+from splitserve.models.loader.checkpoint import open_weights
+from splitserve.models.loader.source import find_model
+from splitserve.models.loader.tensors import modules
 from splitserve.models.quantization.int8 import quantize
-from splitserve.models.source import find_model
-from splitserve.models.tensors import modules
-from splitserve.spec.footprint import layer_bytes
 from tests.backends.compare import assert_right, check_alone, tokens
 from tests.models.cases import BACK_ENDS, NATIVE, PACKED, TRITON, WINDOW, values
 from tests.models.conftest import Folder

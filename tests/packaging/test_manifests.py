@@ -10,8 +10,8 @@ import yaml
 
 from splitserve import __version__
 from splitserve.cli.main import build_parser
-from tests.cluster.parts import completion
 from tests.packaging.installs import ROOT
+from tests.runtime.discovery.parts import completion
 from tests.support.server import COMMAND, Program, wait_until
 
 MANIFESTS = sorted((ROOT / "deploy").glob("*.yaml"))

@@ -9,7 +9,7 @@ import pytest
 from packaging.requirements import Requirement
 
 from tests.packaging.installs import ROOT, run
-from tests.runtime.test_gpus import DRIVER
+from tests.runtime.resources.test_gpus import DRIVER
 
 pytestmark = pytest.mark.heavy
 

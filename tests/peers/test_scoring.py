@@ -7,18 +7,20 @@ from benchmarks.peers.results import Plan, Results, Started
 from benchmarks.peers.rows import longest_gap
 from benchmarks.peers.systems import SYSTEMS, Machine
 from benchmarks.peers.table import markdown
-from splitserve.spec.errors import ConfigError
-from splitserve.workload.goodput import Trial, estimate_goodput
-from splitserve.workload.report import Objectives, Outcome, score
-from splitserve.workload.requests import Request, Workload
-from splitserve.workload.synthetic import synthetic
+from splitserve.bench.goodput import Trial, estimate_goodput
+from splitserve.bench.report import Objectives, RequestResult, score
+from splitserve.bench.workloads.requests import Workload, WorkloadRequest
+from splitserve.bench.workloads.synthetic import synthetic
+from splitserve.errors import ConfigError
 
 OBJECTIVES = Objectives(1.0, 0.05)
 
 
 def trial(rate, passes):
-    request = Request(0, 0.0, 1, 1)
-    outcome = Outcome(request, 0.5, 0.5) if passes else Outcome(request, error="given up")
+    request = WorkloadRequest(0, 0.0, 1, 1)
+    outcome = (
+        RequestResult(request, 0.5, 0.5) if passes else RequestResult(request, error="given up")
+    )
     return Trial(rate, score([outcome], OBJECTIVES, rate))
 
 
@@ -95,7 +97,7 @@ def test_a_faster_rate_gets_whole_laps_of_the_same_requests():
 
 def test_the_first_rate_counts_a_prompts_time_once():
     # 16 streams of 200 in and 100 out took 3.2 s for prompts and 3.2 s for outputs.
-    workload = Workload("one", (Request(0, 0.0, 500, 250),), 1.0)
+    workload = Workload("one", (WorkloadRequest(0, 0.0, 500, 250),), 1.0)
     assert first_rate(workload, 1000, 1600 / 6.4, (16, 200, 100)) == pytest.approx(0.7)
 
 

@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from tests.server.test_refusals import refusal
+from tests.server.openai.test_refusals import refusal
 from tests.support.server import Server
 
 BODY = {"prompt": "a", "max_tokens": 2, "ignore_eos": True}

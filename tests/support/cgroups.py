@@ -21,7 +21,7 @@ def fake_machine(monkeypatch, root, cgroup="0::/", files=None, *, gib=64, free_g
     for name, text in texts.items():
         (root / name).parent.mkdir(parents=True, exist_ok=True)
         (root / name).write_text(f"{text}\n")
-    monkeypatch.setattr("splitserve.runtime.limits.ROOT", root)
+    monkeypatch.setattr("splitserve.runtime.resources.cgroups.ROOT", root)
 
 
 class MemoryCgroup:

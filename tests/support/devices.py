@@ -42,8 +42,8 @@ def visible_device_pool(device_name, shape):
     """
     import torch
 
-    from splitserve.spec.kv import MemoryHandle
-    from splitserve.worker.device_kv import DeviceKv
+    from splitserve.protocol.kv_pool import MemoryHandle
+    from splitserve.worker.kv.device_memory import DeviceKv
 
     device = make_device(device_name)
     device.export = lambda tensor: MemoryHandle(b"", tensor.data_ptr())

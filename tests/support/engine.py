@@ -6,10 +6,10 @@ import threading
 
 import msgspec
 
-from splitserve.models.source import find_configured_model
+from splitserve.config.engine import EngineConfig
+from splitserve.models.loader.source import find_configured_model
+from splitserve.protocol.request import Request, Sampling, Token
 from splitserve.runtime.deployment import Deployment
-from splitserve.spec.config import EngineConfig
-from splitserve.spec.request import Request, Sampling, Token
 from tests.support.checkpoints import VOCAB_SIZE
 from tests.support.server import is_idle, wait_until
 

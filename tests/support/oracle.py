@@ -87,6 +87,6 @@ _oracle = functools.cache(Oracle)
 
 
 def _downloaded(name):
-    from splitserve.models.hub import fetch
+    from splitserve.models.loader.hub import fetch
 
     return str(fetch(name, weights=True))

@@ -12,14 +12,15 @@ from unittest import mock
 import numpy as np
 
 from splitserve.backends.base import BackendSetup
-from splitserve.models.checkpoint import open_weights
+from splitserve.config.model import DTYPE_BYTES
+from splitserve.config.parallel import Layout
 from splitserve.models.decoder import Decoder
-from splitserve.models.source import find_model
-from splitserve.spec.geometry import Layout, shard_of
-from splitserve.spec.kv import PoolShape
-from splitserve.spec.model import DTYPE_BYTES
-from splitserve.spec.plan import Chunk, Draw
-from splitserve.spec.request import Sampling
+from splitserve.models.loader.checkpoint import open_weights
+from splitserve.models.loader.source import find_model
+from splitserve.models.sharding import shard_of
+from splitserve.protocol.kv_pool import PoolShape
+from splitserve.protocol.request import Sampling
+from splitserve.protocol.step import Chunk, SamplingMetadata
 from tests.support.devices import TritonOnHostArrays
 
 
@@ -109,7 +110,9 @@ class Sequence:
     def take(self, count, *, draws=True):
         """The chunk that computes the next `count` tokens."""
         start, self.computed = self.computed, self.computed + min(count, self.left)
-        draw = Draw(Sampling(), self.computed, len(self.token_ids), []) if draws else None
+        draw = (
+            SamplingMetadata(Sampling(), self.computed, len(self.token_ids), []) if draws else None
+        )
         tokens = self.token_ids[start : self.computed]
         return Chunk(id(self), start, tokens, self.blocks, draw)
 
@@ -140,7 +143,7 @@ class Ranks:
         block_size=16,
         threads=1,
         pool_tokens=1024,
-        max_step_tokens=512,
+        max_num_batched_tokens=512,
         max_step_chunks=64,
     ):
         model = model if hasattr(model, "build") else _Saved(model)
@@ -151,8 +154,8 @@ class Ranks:
         self.pools, self.backends = [], []
         for rank in range(self.layout.size):
             shard = shard_of(self.spec, self.layout, rank)
-            cell_bytes = 2 * block_size * self.spec.head_dim * DTYPE_BYTES[dtype]
-            shape = PoolShape(blocks, len(shard.layers), len(shard.kv_heads), cell_bytes)
+            page_bytes = 2 * block_size * self.spec.head_dim * DTYPE_BYTES[dtype]
+            shape = PoolShape(blocks, len(shard.layers), len(shard.kv_heads), page_bytes)
             pool = np.frombuffer(mmap.mmap(-1, shape.size_bytes), np.uint8).reshape(shape.dims)
             pool.fill(0xFF)
             collective = ThreadCollective(shard.tp_rank, self._barrier, offers)
@@ -163,7 +166,7 @@ class Ranks:
                 block_size=block_size,
                 kv=pool,
                 max_model_len=self.spec.max_positions,
-                max_step_tokens=max_step_tokens,
+                max_num_batched_tokens=max_num_batched_tokens,
                 max_step_chunks=max_step_chunks,
                 threads=threads,
                 collective=collective if tp > 1 else None,

@@ -5,11 +5,11 @@ import subprocess
 
 import pytest
 
-from splitserve.spec.errors import PeerError
-from splitserve.spec.network import Network
+from splitserve.config.network import Network
+from splitserve.errors import PeerError
 from splitserve.transport.sockets import address_of, listen_tcp
 from splitserve.transport.tcp import TcpTransport
-from splitserve.worker.survey import End, serve_pools, sweep
+from splitserve.worker.kv.transport_bench import End, serve_pools, sweep
 from tests.support.server import COMMAND
 
 

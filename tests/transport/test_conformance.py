@@ -10,11 +10,10 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from splitserve.spec.errors import PeerError
-from splitserve.spec.kv import PoolShape
-from splitserve.spec.network import Network
-from splitserve.spec.peers import Address
-from splitserve.transport.base import Window
+from splitserve.config.network import Address, Network
+from splitserve.errors import PeerError
+from splitserve.protocol.kv_pool import PoolShape
+from splitserve.transport.base import PageRange
 from splitserve.transport.cuda_ipc import CudaIpcTransport
 from splitserve.transport.memory import HostPool
 from splitserve.transport.mooncake import MooncakeTransport
@@ -28,7 +27,7 @@ from tests.support.isolation import ISOLATED
 from tests.support.server import wait_until
 
 NETWORK = Network(token="secret")
-SMALL = PoolShape(blocks=40, layers=4, heads=3, cell_bytes=512)
+SMALL = PoolShape(blocks=40, layers=4, heads=3, page_bytes=512)
 WHOLE = ((0, 4), (0, 3))
 OVER_TCP = (TcpTransport, MooncakeTransport, NixlTransport)
 
@@ -87,10 +86,10 @@ def impostor(kind, serve):
         yield address
 
 
-@pytest.mark.parametrize("cell_bytes", [64, 4096, 65536])
-def test_a_window_arrives_exactly_and_nothing_else_is_touched(rank, cell_bytes):
-    theirs, source = rank(PoolShape(24, 5, 4, cell_bytes))
-    ours, target = rank(PoolShape(30, 3, 4, cell_bytes))
+@pytest.mark.parametrize("page_bytes", [64, 4096, 65536])
+def test_a_window_arrives_exactly_and_nothing_else_is_touched(rank, page_bytes):
+    theirs, source = rank(PoolShape(24, 5, 4, page_bytes))
+    ours, target = rank(PoolShape(30, 3, 4, page_bytes))
     draw = np.random.default_rng(1)
 
     def span(size, total):
@@ -99,8 +98,8 @@ def test_a_window_arrives_exactly_and_nothing_else_is_touched(rank, cell_bytes):
 
     for _ in range(12):
         count, layers, heads = draw.integers(1, [25, 4, 5]).tolist()
-        there = Window(draw.permutation(24)[:count].tolist(), span(layers, 5), span(heads, 4))
-        here = Window(draw.permutation(30)[:count].tolist(), span(layers, 3), span(heads, 4))
+        there = PageRange(draw.permutation(24)[:count].tolist(), span(layers, 5), span(heads, 4))
+        here = PageRange(draw.permutation(30)[:count].tolist(), span(layers, 3), span(heads, 4))
         expected = ours.copy()
         expected[here.blocks, *here.rectangle] = theirs[there.blocks, *there.rectangle]
         target.pull(source.address, there, here, 30)
@@ -110,11 +109,11 @@ def test_a_window_arrives_exactly_and_nothing_else_is_touched(rank, cell_bytes):
 def test_a_window_larger_than_any_buffer_on_its_way_arrives_whole(rank, monkeypatch):
     monkeypatch.setattr("splitserve.transport.staged._BUFFER_BYTES", 10_000)
     (theirs, source), (ours, target) = rank(), rank()
-    if staging := sys.modules.get("splitserve.worker.device_kv"):
+    if staging := sys.modules.get("splitserve.worker.kv.device_memory"):
         monkeypatch.setattr(staging, "_STAGING_BYTES", 3 * SMALL.block_bytes)
     monkeypatch.setattr("splitserve.transport.library._STAGING_BYTES", 3 * SMALL.block_bytes)
     blocks = list(range(SMALL.blocks))
-    target.pull(source.address, Window(blocks, *WHOLE), Window(blocks[::-1], *WHOLE), 30)
+    target.pull(source.address, PageRange(blocks, *WHOLE), PageRange(blocks[::-1], *WHOLE), 30)
     assert np.array_equal(ours, theirs[::-1])
 
 
@@ -122,7 +121,7 @@ def test_a_later_pull_sees_what_the_source_has_since_written(rank):
     (theirs, source), (ours, target) = rank(), rank()
     for value in (1, 2):
         theirs[3] = value
-        target.pull(source.address, Window([3], *WHOLE), Window([0], *WHOLE), 30)
+        target.pull(source.address, PageRange([3], *WHOLE), PageRange([0], *WHOLE), 30)
         assert (ours[0] == value).all()
 
 
@@ -130,7 +129,7 @@ def test_pulls_from_many_threads_do_not_mix(rank):
     (theirs, source), (ours, target) = rank(), rank()
 
     def pull(block):
-        target.pull(source.address, Window([block], *WHOLE), Window([39 - block], *WHOLE), 30)
+        target.pull(source.address, PageRange([block], *WHOLE), PageRange([39 - block], *WHOLE), 30)
 
     with ThreadPoolExecutor(8) as threads:
         list(threads.map(pull, range(40)))
@@ -140,20 +139,20 @@ def test_pulls_from_many_threads_do_not_mix(rank):
 @pytest.mark.parametrize(
     ("there", "complaint"),
     [
-        (Window([40], *WHOLE), "outside"),
-        (Window([-1], *WHOLE), "outside"),
-        (Window([0], (1, 5), (0, 3)), "outside"),
-        (Window([0, 1], *WHOLE), "shaped"),
-        (Window([0], (0, 3), (0, 3)), "shaped"),
+        (PageRange([40], *WHOLE), "outside"),
+        (PageRange([-1], *WHOLE), "outside"),
+        (PageRange([0], (1, 5), (0, 3)), "outside"),
+        (PageRange([0, 1], *WHOLE), "shaped"),
+        (PageRange([0], (0, 3), (0, 3)), "shaped"),
     ],
 )
 def test_a_window_that_does_not_fit_is_refused_before_a_byte_is_written(rank, there, complaint):
     (theirs, source), (ours, target) = rank(), rank()
     before = ours.copy()
     with pytest.raises(PeerError, match=complaint):
-        target.pull(source.address, there, Window([0], *WHOLE), 30)
+        target.pull(source.address, there, PageRange([0], *WHOLE), 30)
     assert np.array_equal(ours, before)
-    target.pull(source.address, Window([5], *WHOLE), Window([0], *WHOLE), 30)
+    target.pull(source.address, PageRange([5], *WHOLE), PageRange([0], *WHOLE), 30)
     assert np.array_equal(ours[0], theirs[5])
 
 
@@ -161,13 +160,13 @@ def test_a_peer_with_another_token_reads_nothing(rank):
     (_, source), (ours, target) = rank(), rank(network=Network(token="other"))
     before = ours.copy()
     with pytest.raises(PeerError, match="SPLITSERVE_CLUSTER_TOKEN"):
-        target.pull(source.address, Window([0], *WHOLE), Window([0], *WHOLE), 30)
+        target.pull(source.address, PageRange([0], *WHOLE), PageRange([0], *WHOLE), 30)
     assert np.array_equal(ours, before)
 
 
 def test_a_peer_that_has_gone_is_an_error(rank):
     (_, source), (_, target) = rank(), rank()
-    window = Window([0], *WHOLE)
+    window = PageRange([0], *WHOLE)
     target.pull(source.address, window, window, 30)
     source.close()
 
@@ -185,7 +184,7 @@ def test_a_silent_peer_is_an_error_at_the_deadline(rank, kind):
     done = threading.Event()
     with impostor(kind, lambda _: done.wait(60)) as address:
         with pytest.raises(PeerError, match="timed out"):
-            target.pull(address, Window([0], *WHOLE), Window([0], *WHOLE), 0.2)
+            target.pull(address, PageRange([0], *WHOLE), PageRange([0], *WHOLE), 0.2)
         done.set()
 
 
@@ -193,7 +192,7 @@ def test_a_silent_peer_is_an_error_at_the_deadline(rank, kind):
 def test_a_peer_that_answers_nonsense_is_an_error(rank, kind, reply):
     _, target = rank()
     with impostor(kind, lambda peer: peer.send_frame(reply)) as address, pytest.raises(PeerError):
-        target.pull(address, Window([0], *WHOLE), Window([0], *WHOLE), 30)
+        target.pull(address, PageRange([0], *WHOLE), PageRange([0], *WHOLE), 30)
 
 
 def test_junk_closes_only_its_own_connection(rank, kind):
@@ -206,14 +205,14 @@ def test_junk_closes_only_its_own_connection(rank, kind):
             sock.sendall(junk)
             while sock.recv(4096):
                 pass
-    target.pull(source.address, Window([1], *WHOLE), Window([1], *WHOLE), 30)
+    target.pull(source.address, PageRange([1], *WHOLE), PageRange([1], *WHOLE), 30)
     assert np.array_equal(ours[1], theirs[1])
 
 
 def test_a_transfer_cut_halfway_is_an_error():
     def half(peer):
         peer.read_frame()
-        shape = PoolShape(1, SMALL.layers, SMALL.heads, SMALL.cell_bytes)
+        shape = PoolShape(1, SMALL.layers, SMALL.heads, SMALL.page_bytes)
         peer.send_value(shape)
         peer.send(bytes(shape.size_bytes // 2))
 
@@ -223,4 +222,4 @@ def test_a_transfer_cut_halfway_is_an_error():
         impostor(TcpTransport, half) as address,
         pytest.raises(PeerError, match=f"from {address}: the connection closed"),
     ):
-        target.pull(address, Window([0], *WHOLE), Window([0], *WHOLE), 30)
+        target.pull(address, PageRange([0], *WHOLE), PageRange([0], *WHOLE), 30)

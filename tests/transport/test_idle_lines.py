@@ -2,10 +2,10 @@ import contextlib
 
 import psutil
 
-from splitserve.spec.kv import PoolShape
-from splitserve.spec.network import Network
+from splitserve.config.network import Network
+from splitserve.protocol.kv_pool import PoolShape
 from splitserve.transport import streaming
-from splitserve.transport.base import Window
+from splitserve.transport.base import PageRange
 from splitserve.transport.memory import HostPool
 from splitserve.transport.tcp import TcpTransport
 from tests.support.server import wait_until
@@ -13,7 +13,7 @@ from tests.support.server import wait_until
 
 def test_peers_that_come_and_go_leave_no_pile_of_sockets(monkeypatch):
     monkeypatch.setattr(streaming, "_MOST_IDLE_LINES", 3)
-    pool, window = HostPool(PoolShape(1, 1, 1, 64), shareable=False), Window([0], (0, 1), (0, 1))
+    pool, window = HostPool(PoolShape(1, 1, 1, 64), shareable=False), PageRange([0], (0, 1), (0, 1))
 
     def transport():
         return contextlib.closing(TcpTransport(pool, Network(token="secret")))

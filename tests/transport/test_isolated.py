@@ -20,7 +20,7 @@ TESTS = Path(__file__).parents[1]
         "transport/test_conformance.py",
         "transport/test_libraries.py",
         "transport/test_two_machines.py",
-        "halves/test_proxies.py",
+        "runtime/external_proxy/test_proxies.py",
     ],
 )
 def test_in_a_namespace(path):

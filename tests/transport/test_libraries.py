@@ -5,15 +5,14 @@ from pathlib import Path
 
 import pytest
 
-from splitserve.cli.bench.transfer import local_target
-from splitserve.spec.errors import ConfigError
-from splitserve.spec.kv import PoolShape
-from splitserve.spec.network import Fabric, Network
-from splitserve.spec.peers import LIBRARIES
+from splitserve.cli.commands.bench.transfer import local_target
+from splitserve.config.network import LIBRARIES, Fabric, Network
+from splitserve.errors import ConfigError
+from splitserve.protocol.kv_pool import PoolShape
 from splitserve.transport import requirements
-from splitserve.transport.base import Window
-from splitserve.worker.survey import End, block_contents, remote_pool
-from tests.cluster.parts import refusal
+from splitserve.transport.base import PageRange
+from splitserve.worker.kv.transport_bench import End, block_contents, remote_pool
+from tests.runtime.discovery.parts import refusal
 from tests.support.isolation import ISOLATED
 from tests.support.netns import Namespace
 from tests.support.server import COMMAND, Program
@@ -70,7 +69,7 @@ def test_a_peer_that_restarts_on_its_old_ports_is_reachable(name):
     Path("/proc/sys/net/ipv4/tcp_max_tw_buckets").write_text("0")
     shape = PoolShape(32, 1, 1, 1 << 16)
     blocks = list(range(shape.blocks))
-    there, here = Window.whole(shape, blocks[::-1]), Window.whole(shape, blocks)
+    there, here = PageRange.whole(shape, blocks[::-1]), PageRange.whole(shape, blocks)
     expected = b"".join(block_contents(block, shape.block_bytes) for block in there.blocks)
     theirs = End(name, "cpu", Network(token="secret", ports=(20000, 20005)))
     with End(name, "cpu", Network(token="secret")).open(shape) as (pool, transport):

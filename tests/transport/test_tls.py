@@ -1,7 +1,7 @@
 """TLS on control and KV connections, seen from a relay in the middle.
 
-Everything stays on loopback, and is made to count as beyond it. `tests/cluster/test_encryption.py`
-has real links.
+Everything stays on loopback, and is made to count as beyond it.
+`tests/runtime/discovery/test_encryption.py` has real links.
 """
 
 import asyncio
@@ -15,23 +15,22 @@ import time
 import numpy as np
 import pytest
 
-from splitserve.runtime.switchboard import Switchboard
-from splitserve.spec import network
-from splitserve.spec.errors import PeerError
-from splitserve.spec.kv import PoolShape
-from splitserve.spec.network import Network
-from splitserve.spec.peers import Address
-from splitserve.spec.ranks import Notice
+from splitserve.config.network import Address, Network
+from splitserve.errors import PeerError
+from splitserve.protocol import handshake
+from splitserve.protocol.kv_pool import PoolShape
+from splitserve.protocol.rank_messages import RankWarning
+from splitserve.runtime.rpc.connection_pool import ConnectionPool
 from splitserve.transport import tls
-from splitserve.transport.base import Window
+from splitserve.transport.base import PageRange
 from splitserve.transport.memory import HostPool
 from splitserve.transport.sockets import Connection, Server, address_of, listen_tcp
 from splitserve.transport.tcp import TcpTransport
-from tests.cluster.relay import Relay, flipping
+from tests.runtime.discovery.relay import Relay, flipping
 
 TOKEN = "secret"
-SHAPE = PoolShape(blocks=6, layers=2, heads=2, cell_bytes=1 << 17)
-WHOLE = Window.whole(SHAPE)
+SHAPE = PoolShape(blocks=6, layers=2, heads=2, page_bytes=1 << 17)
+WHOLE = PageRange.whole(SHAPE)
 PROMPT = "the user's own words"
 is_really_beyond_loopback = tls.is_beyond_loopback
 
@@ -75,12 +74,12 @@ async def control_ends(*, trust_network=False, token=TOKEN, **relaying):
         def note(link, event):
             queue.put_nowait((link, event))
 
-        return Switchboard(Network(token=token, trust_network=trust_network), note, note)
+        return ConnectionPool(Network(token=token, trust_network=trust_network), note, note)
 
     caller, listener = board(queues[0], token), board(queues[1], TOKEN)
     try:
         with Relay(listener.listen(), **relaying) as relay:
-            caller.send(relay.address, Notice(PROMPT))
+            caller.send(relay.address, RankWarning(PROMPT))
             async with asyncio.timeout(60):
                 yield caller, listener, *queues, relay
     finally:
@@ -103,10 +102,10 @@ def test_kv_is_hidden_unless_both_ends_trust_the_network(transparent, source_tru
 @pytest.mark.parametrize("trust_network", [False, True])
 async def test_control_messages_are_always_hidden(transparent, trust_network):
     async with control_ends(trust_network=trust_network) as (caller, listener, back, heard, relay):
-        large = Notice(PROMPT * 200_000)
+        large = RankWarning(PROMPT * 200_000)
         caller.send(relay.address, large)
         link, first = await heard.get()
-        assert [first, (await heard.get())[1]] == [Notice(PROMPT), large]
+        assert [first, (await heard.get())[1]] == [RankWarning(PROMPT), large]
         listener.send(link, large)
         assert (await back.get())[1] == large
     assert PROMPT.encode() not in relay.recording
@@ -123,7 +122,7 @@ async def test_loopback_stays_plain(monkeypatch):
 
 
 def test_nothing_imports_cryptography_until_tls_is_needed():
-    script = "import sys, splitserve.runtime.entry; sys.exit('cryptography' in sys.modules)"
+    script = "import sys, splitserve.runtime.rank.main; sys.exit('cryptography' in sys.modules)"
     subprocess.run([sys.executable, "-c", script], check=True, timeout=60)
 
 
@@ -144,13 +143,13 @@ async def test_an_altered_message_is_not_delivered(transparent):
         heard,
         relay,
     ):
-        caller.send(relay.address, Notice("x" * 100_000))
-        while (event := (await heard.get())[1]) == Notice(PROMPT):
+        caller.send(relay.address, RankWarning("x" * 100_000))
+        while (event := (await heard.get())[1]) == RankWarning(PROMPT):
             pass
         assert event.startswith("TLS failed")
 
 
-CHOICES_OF_TLS = [(network.RESPONSE_BYTES - 33, True), (network.GREETING_BYTES, False)]
+CHOICES_OF_TLS = [(handshake.RESPONSE_BYTES - 33, True), (handshake.GREETING_BYTES, False)]
 
 
 @pytest.mark.parametrize(("position", "from_caller"), CHOICES_OF_TLS)
@@ -219,14 +218,17 @@ async def test_plain_text_behind_the_handshake_is_not_taken_for_a_message(transp
 
 
 async def test_a_tls_handshake_that_stalls_ends_at_the_deadline(monkeypatch):
-    monkeypatch.setattr(network, "HANDSHAKE_TIMEOUT_S", 0.5)
-    board, listener = Switchboard(Network(token=TOKEN), print, print), listen_tcp(Network(token=""))
+    monkeypatch.setattr(handshake, "HANDSHAKE_TIMEOUT_S", 0.5)
+    board, listener = (
+        ConnectionPool(Network(token=TOKEN), print, print),
+        listen_tcp(Network(token="")),
+    )
 
     def stall(address):
         with socket.create_connection(address, 30) as sock:
-            greeting = sock.recv(network.GREETING_BYTES, socket.MSG_WAITALL)
-            sock.sendall(network.CallerHandshake(TOKEN).respond(greeting))
-            assert sock.recv(network.VERDICT_BYTES)[0] == 1
+            greeting = sock.recv(handshake.GREETING_BYTES, socket.MSG_WAITALL)
+            sock.sendall(handshake.CallerHandshake(TOKEN).respond(greeting))
+            assert sock.recv(handshake.VERDICT_BYTES)[0] == 1
             assert sock.recv(1) == b""
 
     with contextlib.closing(Server(listener, TOKEN, print)):

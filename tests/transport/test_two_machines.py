@@ -7,9 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from splitserve.runtime.halves.tickets import Ticket
-from tests.cluster.parts import ENV, TOKEN
-from tests.halves.parts import Half, prompts, running
+from splitserve.runtime.external_proxy.transfer_params import KVTransferParams
+from tests.runtime.discovery.parts import ENV, TOKEN
+from tests.runtime.external_proxy.parts import Half, prompts, running
 from tests.support.isolation import ISOLATED
 from tests.support.netns import Namespace
 from tests.support.server import COMMAND, Program, wait_until
@@ -72,7 +72,7 @@ def pair(model, there, *flags):
 
 
 def producer_of(params):
-    return Ticket.verify(TOKEN, params["splitserve_ticket"]).producer
+    return KVTransferParams.verify(TOKEN, params["splitserve_ticket"]).producer
 
 
 @pytest.mark.parametrize("transport", ["tcp", "mooncake", "nixl"])

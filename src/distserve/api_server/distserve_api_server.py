@@ -5,9 +5,10 @@ import sys
 
 from distserve.config import engine_config
 from distserve.engine import add_engine_cli_args, configs_from_args
-from splitserve.cli import access_flags, flags, signals
+from splitserve.cli import signals
+from splitserve.cli.arguments import access_flags, flags
 from splitserve.cli.main import main as splitserve_main
-from splitserve.spec.errors import ConfigError
+from splitserve.errors import ConfigError
 
 
 def main() -> int:

@@ -7,11 +7,12 @@ from typing import Any, Protocol, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from splitserve.config.model import DTYPE_BYTES, DType
 from splitserve.models.ops import Ops
-from splitserve.spec.geometry import Shard
-from splitserve.spec.kv import PoolShape
-from splitserve.spec.model import DTYPE_BYTES, DType, ModelSpec
-from splitserve.spec.plan import Chunk, Draw, Pick
+from splitserve.models.sharding import Shard
+from splitserve.models.spec import ModelSpec
+from splitserve.protocol.kv_pool import PoolShape
+from splitserve.protocol.step import Chunk, Pick, SamplingMetadata
 
 Floats = NDArray[np.float32]
 # Float32 rows, wherever a back end keeps them: `Floats` on the host, or a tensor on a device.
@@ -40,15 +41,15 @@ class ModelSetup:
     dtype: DType
     block_size: int
     max_model_len: int
-    max_step_tokens: int
+    max_num_batched_tokens: int
     max_step_chunks: int
 
     @property
-    def cell_bytes(self) -> int:
+    def page_bytes(self) -> int:
         return 2 * self.block_size * self.model.head_dim * DTYPE_BYTES[self.dtype]
 
     def pool_shape(self, blocks: int) -> PoolShape:
-        return PoolShape(blocks, len(self.shard.layers), len(self.shard.kv_heads), self.cell_bytes)
+        return PoolShape(blocks, len(self.shard.layers), len(self.shard.kv_heads), self.page_bytes)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -81,7 +82,7 @@ class Backend(Protocol[Rows]):
         unspecified. It is valid until the next call.
         """
 
-    def sample(self, logits: Rows, draws: Sequence[Draw]) -> Iterable[Pick]:
+    def sample(self, logits: Rows, draws: Sequence[SamplingMetadata]) -> Iterable[Pick]:
         """Pick a token for each row. `logits` may be overwritten.
 
         Reading the result waits for the device. Any thread may do that, once, even after later

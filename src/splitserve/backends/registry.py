@@ -7,9 +7,9 @@ import os
 from splitserve.backends.cpu.absence import why_no_kernels
 from splitserve.backends.cpu.isa import available_isas, chosen_isa
 from splitserve.backends.cpu.limits import check_supported
-from splitserve.spec.errors import ConfigError
-from splitserve.spec.model import ModelSpec
-from splitserve.spec.ranks import BackendName
+from splitserve.config.device import BackendName
+from splitserve.errors import ConfigError
+from splitserve.models.spec import ModelSpec
 
 logger = logging.getLogger("splitserve")
 

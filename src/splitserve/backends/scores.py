@@ -5,12 +5,12 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from splitserve.backends.base import Floats
-from splitserve.spec.plan import NO_TOKEN, Draw, Pick
-from splitserve.spec.request import Scored
+from splitserve.protocol.request import TokenLogprobs
+from splitserve.protocol.step import NO_TOKEN, Pick, SamplingMetadata
 
 
 def with_scores(
-    logits: Floats, draws: Sequence[Draw], sample: Callable[[], list[int]]
+    logits: Floats, draws: Sequence[SamplingMetadata], sample: Callable[[], list[int]]
 ) -> Sequence[Pick]:
     """`sample` picks the tokens, and may overwrite the logits."""
     wanted = [row for row, draw in enumerate(draws) if draw.logprobs is not None]
@@ -33,7 +33,7 @@ def _scored(logits: Floats, token_id: int, count: int) -> Pick:
     total = float(best) + float(np.log(np.exp(logits - best).sum(dtype=np.float64)))
     contenders = np.flatnonzero(logits >= (np.partition(logits, -count)[-count] if count else best))
     likeliest = contenders[np.argsort(-logits[contenders], kind="stable")[:count]]
-    return Scored(
+    return TokenLogprobs(
         token_id,
         float(logits[token_id]) - total,
         1 + int(np.count_nonzero(logits > logits[token_id])),

@@ -5,21 +5,20 @@ import signal
 from collections.abc import Sequence
 
 import splitserve
-from splitserve.cli import (
+from splitserve.cli import logs, signals
+from splitserve.cli.arguments import flags
+from splitserve.cli.commands import (
     bench,
     doctor,
-    flags,
     generate,
     instance,
-    logs,
     plan,
     profile,
     router,
     serve,
-    signals,
     simulate,
 )
-from splitserve.spec.errors import SplitserveError
+from splitserve.errors import SplitserveError
 
 # Each module has `add_arguments(parser)` and `run(arguments)`, and its docstring is its help.
 COMMANDS = {

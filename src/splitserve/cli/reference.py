@@ -2,9 +2,10 @@
 
 import argparse
 
-from splitserve.cli import bench
+from splitserve.cli.commands import bench
 from splitserve.cli.main import COMMANDS
-from splitserve.spec.config import OPTIONS, Option
+from splitserve.config.engine import OPTIONS
+from splitserve.config.options import Option
 
 _INTRODUCTION = """\
 # Options

@@ -16,7 +16,7 @@ from typing import NoReturn
 import uvloop
 
 from splitserve.cli import signals
-from splitserve.runtime.stop import Stop
+from splitserve.runtime.shutdown import Shutdown
 
 _log = logging.getLogger("splitserve")
 
@@ -26,10 +26,12 @@ _ECHO_S = 0.2
 _CLOSING_S = 30.0
 
 
-def run_until_stopped(main: Callable[[Stop], Awaitable[None]], drain_timeout_s: float) -> NoReturn:
+def run_until_stopped(
+    main: Callable[[Shutdown], Awaitable[None]], drain_timeout_s: float
+) -> NoReturn:
     # Not `uvloop.run`, whose ending would wait for a look-up of a name that does not resolve.
     loop = uvloop.new_event_loop()
-    stop = Stop()
+    stop = Shutdown()
     last_number, last_at = 0, 0.0
 
     def on_signal(number: int, frame: object) -> None:

@@ -4,20 +4,21 @@ from dataclasses import dataclass
 
 import msgspec
 
-from splitserve.spec.errors import SplitserveError
-from splitserve.spec.messages import Message
-from splitserve.spec.peers import Address, InstanceInfo
-from splitserve.spec.plan import Compile, Forget, StepPlan
-from splitserve.spec.request import Token
-from splitserve.spec.status import Stall
+from splitserve.config.network import Address
+from splitserve.errors import SplitserveError
+from splitserve.protocol.instance_info import InstanceInfo
+from splitserve.protocol.messages import Message
+from splitserve.protocol.request import Token
+from splitserve.protocol.status import Stall
+from splitserve.protocol.step import CompileGrammar, ReleaseGrammar, StepPlan
 
 # The address of an instance that we dial, or the number of a connection that dialled us.
-Link = Address | int
+PeerLink = Address | int
 
 
 @dataclass(frozen=True, slots=True)
 class Send:
-    link: Link
+    link: PeerLink
     message: Message
 
 
@@ -78,6 +79,6 @@ class Stalled:
     others: int  # requests that stalled with it, in the same way
 
 
-# Answer a `Compile` with `compile_done`.
-InstanceCommand = Send | RunStep | Pull | Compile | Forget | Prove | Restart | Warn
+# Answer a `CompileGrammar` with `compile_done`.
+InstanceCommand = Send | RunStep | Pull | CompileGrammar | ReleaseGrammar | Prove | Restart | Warn
 DispatcherCommand = Send | Deliver | GaveUp | Stalled

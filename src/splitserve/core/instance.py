@@ -7,24 +7,24 @@ regular `tick`. Then ask for its `commands`.
 from collections import defaultdict
 from dataclasses import asdict
 
-from splitserve.core.commands import InstanceCommand, Link, Restart, RunStep, Send, Warn
-from splitserve.core.imports import Imports
-from splitserve.core.leases import Leases
-from splitserve.core.lobby import Lobby
-from splitserve.core.pace import Pace
-from splitserve.core.pacing import Pacer
-from splitserve.core.paths import Paths
-from splitserve.core.recent import Recent
-from splitserve.core.scheduler import Scheduler
-from splitserve.core.sequence import Sequence, Standing
-from splitserve.core.settings import Limits, Timeouts
-from splitserve.core.shelf import Shelf
-from splitserve.core.waits import Waits
-from splitserve.spec import messages
-from splitserve.spec.messages import Attempt, Message, Outcome
-from splitserve.spec.plan import NO_TOKEN, Pick
-from splitserve.spec.request import Token
-from splitserve.spec.status import Load
+from splitserve.core.commands import InstanceCommand, PeerLink, Restart, RunStep, Send, Warn
+from splitserve.core.costs.step_stats import StepStats
+from splitserve.core.kv_transfer.handshake import KVHandshakes
+from splitserve.core.kv_transfer.leases import Leases
+from splitserve.core.kv_transfer.receiver import KVReceiver
+from splitserve.core.kv_transfer.shelf import Shelf
+from splitserve.core.scheduler.blocked_queue import BlockedQueue
+from splitserve.core.scheduler.scheduler import Scheduler
+from splitserve.core.scheduler.sequence import DeadlineClass, Sequence
+from splitserve.core.scheduler.slo import SLOScheduler
+from splitserve.core.scheduler.wait_reasons import WaitReasons
+from splitserve.core.timeouts import Limits, Timeouts
+from splitserve.core.ttl_cache import TTLCache
+from splitserve.protocol import messages
+from splitserve.protocol.messages import Attempt, LeaseOutcome, Message
+from splitserve.protocol.request import Token
+from splitserve.protocol.status import InstanceLoad
+from splitserve.protocol.step import NO_TOKEN, Pick
 
 _SLOW_LINK = 0.2  # moving a token's KV takes this share of the time to compute it
 
@@ -36,17 +36,17 @@ class Instance:
         self.transports: set[str] = set()  # that have brought KV here; only reported
         self._timeouts = timeouts
         self._incarnation = incarnation
-        self._pace = Pace()
-        self._origins_heard_at: dict[Link, float] = {}
+        self._pace = StepStats()
+        self._origins_heard_at: dict[PeerLink, float] = {}
         self._commands: list[InstanceCommand] = []
         self._leases = Leases(self.scheduler.pool, limits, timeouts, incarnation, self._commands)
         self.scheduler.leased = lambda: self._leases.complete
         self._shelf = Shelf(self.scheduler.pool, limits, timeouts, incarnation, self._commands)
-        self._paths = Paths(timeouts, self._commands)
-        self._imports = Imports(self.scheduler, self._paths, timeouts, self._commands)
-        self._lobby = Lobby(self._commands)
+        self._paths = KVHandshakes(timeouts, self._commands)
+        self._imports = KVReceiver(self.scheduler, self._paths, timeouts, self._commands)
+        self._lobby = BlockedQueue(self._commands)
         self._sequences: dict[Attempt, Sequence] = {}
-        self._ended: Recent[Attempt, None] = Recent(timeouts.memory_s)
+        self._ended: TTLCache[Attempt, None] = TTLCache(timeouts.memory_s)
         self._next_id = 0
         self._threads = 0  # that a router has told us to use
         self._jammed_since: float | None = None
@@ -60,7 +60,7 @@ class Instance:
     def _leased(self) -> int:
         return len(self._leases.complete) + len(self._shelf)
 
-    def receive(self, sender: Link, message: Message, now: float) -> None:
+    def receive(self, sender: PeerLink, message: Message, now: float) -> None:
         match message:
             case messages.Submit():
                 self._submit(sender, message, now)
@@ -69,14 +69,14 @@ class Instance:
                 self._end(attempt, now)
             case messages.Poll():
                 self._origins_heard_at[sender] = now
-                if self.scheduler.pacer:
-                    self.scheduler.pacer.is_peer_idle = message.is_peer_idle
+                if self.scheduler.slo:
+                    self.scheduler.slo.is_peer_idle = message.is_peer_idle
                 self._commands.append(Send(sender, self._report(sender, message, now)))
             case messages.Quit(incarnation, cause) if incarnation == self._incarnation:
                 self._commands.append(Restart(cause))
             case messages.UseThreads(threads):
                 self._threads = threads
-            case messages.Meet(source):
+            case messages.StartHandshake(source):
                 self._paths.ask(source, sender)
             case messages.Fetch():
                 self._shelf.fetch(sender, message, now)
@@ -96,9 +96,9 @@ class Instance:
 
     def step_done(self, sampled: list[Pick], now: float) -> None:
         plan, took_s = self._pace.ended(now, self.scheduler.limits.stages)
-        if pacer := self.scheduler.pacer:
-            pacer.learner.step_done(plan, took_s)
-        tokens: dict[Link, list[tuple[Attempt, Token]]] = defaultdict(list)
+        if slo := self.scheduler.slo:
+            slo.learner.step_done(plan, took_s)
+        tokens: dict[PeerLink, list[tuple[Attempt, Token]]] = defaultdict(list)
         for sequence, pick in self.scheduler.finish_step(sampled):
             if isinstance(pick, str) or pick == NO_TOKEN:
                 self._refuse(sequence, pick if isinstance(pick, str) else None, now)
@@ -130,11 +130,11 @@ class Instance:
         self._imports.pull_stuck(pull, error)
 
     def proof_done(self, source: int, error: str | None, now: float) -> None:
-        verdict = messages.Met(source, error)
+        verdict = messages.HandshakeResult(source, error)
         self._paths.settle(verdict, now)
         self._imports.proof_done(verdict, now)
 
-    def link_lost(self, link: Link, cause: str, now: float) -> None:
+    def link_lost(self, link: PeerLink, cause: str, now: float) -> None:
         self._origins_heard_at.pop(link, None)
         for sequence in list(self._sequences.values()):
             if sequence.origin == link:
@@ -167,8 +167,8 @@ class Instance:
             steps = sum(isinstance(command, RunStep) for command in self._commands)
             self._commands.insert(steps, RunStep(plan))
             self._pace.began(plan, now)
-            if pacer := self.scheduler.pacer:
-                pacer.learner.wants_trial = False
+            if slo := self.scheduler.slo:
+                slo.learner.wants_trial = False
         for sequence in self.scheduler.take_admitted():
             self._admitted(sequence, now)
         if to_revoke := dict.fromkeys(self.scheduler.to_revoke):
@@ -180,11 +180,11 @@ class Instance:
         self._commands.clear()
         return commands
 
-    def load(self) -> Load:
+    def load(self) -> InstanceLoad:
         scheduler, waiting = self.scheduler, self.scheduler.waiting
         swapped = sum(bool(sequence.swap_slots) for sequence in waiting)
         queued_imports = sum(sequence.imports for sequence in waiting)
-        return Load(
+        return InstanceLoad(
             waiting=len(waiting) + len(self._lobby) - swapped - queued_imports,
             running=len(scheduler.running),
             swapped=swapped,
@@ -200,17 +200,17 @@ class Instance:
         )
 
     def _prepare(self, now: float) -> None:
-        scheduler, pacer = self.scheduler, self.scheduler.pacer
-        is_trial = pacer is not None and pacer.learner.wants_trial and self._threads > 1
+        scheduler, slo = self.scheduler, self.scheduler.slo
+        is_trial = slo is not None and slo.learner.wants_trial and self._threads > 1
         scheduler.threads = self._threads // 2 if is_trial else self._threads
         scheduler.delays.prepare(now, self._pace.prefill_token_s)
-        if pacer:
-            pacer.prepare(scheduler.threads, now)
+        if slo:
+            slo.prepare(scheduler.threads, now)
 
-    def _report(self, sender: Link, poll: messages.Poll, now: float) -> messages.Report:
+    def _report(self, sender: PeerLink, poll: messages.Poll, now: float) -> messages.InstanceReport:
         others = [each for each in self._sequences.values() if each.origin != sender]
         streams = [each for each in others if not each.hands_off]
-        outlook = messages.Outlook(
+        stats = messages.InstanceStats(
             draining=self.draining,
             others_queued_tokens=sum(
                 len(each.tokens) - each.computed
@@ -224,17 +224,17 @@ class Instance:
             decode_batch=self._pace.decode_batch,
             idle_s=0.0 if self.scheduler.running else now - self._pace.last_step_at,
             steps_done=self.scheduler.steps_done,
-            costs=pacer.learner.trusted_costs if (pacer := self.scheduler.pacer) else None,
+            costs=slo.learner.trusted_costs if (slo := self.scheduler.slo) else None,
         )
         place = poll.cache_place
         cache = None if place is None else self.scheduler.pool.cache_changes(place)
         unknown = [attempt for attempt in poll.quiet if attempt not in self._sequences]
         waits = self._explain(poll) if poll.quiet or poll.quiet_prompts else ()
-        return messages.Report(self._incarnation, self.load(), outlook, cache, unknown, waits)
+        return messages.InstanceReport(self._incarnation, self.load(), stats, cache, unknown, waits)
 
     def _explain(self, poll: messages.Poll) -> tuple[tuple[Attempt, messages.Wait | None], ...]:
         held = self._sequences
-        waits = Waits(
+        waits = WaitReasons(
             held.values(),
             self.scheduler,
             self._imports,
@@ -245,7 +245,7 @@ class Instance:
         asked = [*filter(held.__contains__, poll.quiet), *poll.quiet_prompts]
         return tuple([(attempt, waits.of(held.get(attempt))) for attempt in asked])
 
-    def _submit(self, sender: Link, submit: messages.Submit, now: float) -> None:
+    def _submit(self, sender: PeerLink, submit: messages.Submit, now: float) -> None:
         self._origins_heard_at[sender] = now
         if submit.attempt in self._sequences or submit.attempt in self._ended:
             return
@@ -261,10 +261,10 @@ class Instance:
         self._sequences[submit.attempt] = sequence
         self.scheduler.delays.bound_s = submit.max_delay_s
         if objectives := submit.objectives:
-            pacer = self.scheduler.pacer or Pacer(objectives, self._pace, limits.stages)
-            self.scheduler.pacer, pacer.objectives = pacer, objectives
+            slo = self.scheduler.slo or SLOScheduler(objectives, self._pace, limits.stages)
+            self.scheduler.slo, slo.objectives = slo, objectives
             if not submit.output:
-                sequence.deadline = pacer.deadline(submit.waited_s, now)
+                sequence.deadline = slo.deadline(submit.waited_s, now)
         if limits.blocks_for(len(request.prompt) + request.max_tokens) > limits.num_blocks:
             self._refuse(sequence, "the request is larger than the KV pool", now)
         elif not self._lobby.enter(sequence, submit):
@@ -282,7 +282,7 @@ class Instance:
             self._imports.open(sequence, request.kv_source, now)
         else:
             if not (submit.output or sequence.follows):
-                sequence.standing = Standing.ON_TIME
+                sequence.standing = DeadlineClass.ON_TIME
             self.scheduler.add(sequence)
             if submit.hand_off:
                 sequence.hands_off = True
@@ -292,12 +292,12 @@ class Instance:
         if sequence.imports:
             self._imports.admitted(sequence, now)
             return
-        began = messages.Reached(sequence.attempt, "prefill_began")
+        began = messages.PhaseReached(sequence.attempt, "prefill_began")
         self._commands.append(Send(sequence.origin, began))
         if sequence.hands_off:
             self._leases.admitted(sequence)
 
-    def _end(self, attempt: Attempt, now: float, outcome: Outcome = "ended") -> None:
+    def _end(self, attempt: Attempt, now: float, outcome: LeaseOutcome = "ended") -> None:
         # Remembered even if it is unknown: an abort can overtake its request.
         self._ended.put(attempt, None, now)
         if sequence := self._sequences.pop(attempt, None):

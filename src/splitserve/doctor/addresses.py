@@ -5,13 +5,13 @@ import contextlib
 import ipaddress
 from collections.abc import Iterator
 
+from splitserve.config.engine import EngineConfig
+from splitserve.config.network import Network
 from splitserve.doctor.findings import Finding, count, fail, ok, refusal, skip, warn
+from splitserve.errors import ConfigError, PeerError
 from splitserve.runtime.discovery.base import JoinUrl
 from splitserve.runtime.discovery.reach import address_that_reaches
 from splitserve.runtime.launchers.choice import chosen_host, worker_network
-from splitserve.spec.config import EngineConfig
-from splitserve.spec.errors import ConfigError, PeerError
-from splitserve.spec.network import Network
 from splitserve.transport.sockets import address_of, listen_tcp
 
 _LOOPBACK = "127.0.0.1"

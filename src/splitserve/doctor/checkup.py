@@ -4,13 +4,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import partial
 
+from splitserve.config.engine import EngineConfig
+from splitserve.config.network import Address, Fabric
 from splitserve.doctor import addresses, etcd, gpus, kv, machine, packages, router
 from splitserve.doctor.findings import Check, Finding
 from splitserve.doctor.runner import run_checks
 from splitserve.runtime.discovery.base import JoinUrl
-from splitserve.spec.config import EngineConfig
-from splitserve.spec.network import Fabric
-from splitserve.spec.peers import Address
 
 # Importing torch from a cold network disk can take most of this.
 _SILENCE_S = 60.0

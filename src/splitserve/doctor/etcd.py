@@ -7,15 +7,15 @@ import secrets
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from splitserve.config.network import TOKEN_VARIABLE
 from splitserve.doctor.findings import Finding, count, fail, ok, refusal, warn
 from splitserve.doctor.instances import check_instances
 from splitserve.doctor.router import judge_roles
+from splitserve.errors import ConfigError, PeerError
+from splitserve.protocol import membership
+from splitserve.protocol.instance_info import InstanceInfo
 from splitserve.runtime.discovery.base import JoinUrl
-from splitserve.runtime.discovery.boards import etcd_board
-from splitserve.spec import cluster
-from splitserve.spec.errors import ConfigError, PeerError
-from splitserve.spec.network import TOKEN_VARIABLE
-from splitserve.spec.peers import InstanceInfo
+from splitserve.runtime.discovery.registries import etcd_board
 
 if TYPE_CHECKING:
     from splitserve.runtime.discovery.etcd import Side
@@ -68,13 +68,13 @@ def _check_members(
     instances: dict[int, InstanceInfo] = {}
     for notice in answers:
         try:
-            cluster.unseal(token, notice, cluster.Answer)
+            membership.unseal(token, notice, membership.Answer)
             routers += 1
         except PeerError as error:
             errors.append(error)
     for notice in announcements:
         try:
-            if info := cluster.unseal(token, notice, cluster.Announcement).instance:
+            if info := membership.unseal(token, notice, membership.Announcement).instance:
                 instances[info.incarnation] = info
             else:
                 starting += 1
@@ -104,7 +104,7 @@ async def _read(url: JoinUrl, side: "Side") -> list[bytes]:
     notices: list[bytes] = []
 
     def note(notice: bytes) -> bool:
-        notices.append(notice[: cluster.MAX_NOTICE_BYTES + 1])
+        notices.append(notice[: membership.MAX_NOTICE_BYTES + 1])
         return False
 
     board = etcd_board(url, side, note, lambda: None)
@@ -116,11 +116,11 @@ async def _read(url: JoinUrl, side: "Side") -> list[bytes]:
 
 
 async def _try_a_lease(url: JoinUrl, timeout_s: float) -> None:
-    from splitserve.runtime.discovery.etcd import EtcdBoard
+    from splitserve.runtime.discovery.etcd import EtcdRegistry
 
     apart = dataclasses.replace(url, path=f"{url.path}/splitserve/doctor/{secrets.token_hex(8)}")
     writer, watcher = (
-        EtcdBoard(apart, side, lambda _: True, lambda: None) for side in ("instances", "routers")
+        EtcdRegistry(apart, side, lambda _: True, lambda: None) for side in ("instances", "routers")
     )
 
     async def until_seen(wanted: list[bytes], trouble: str) -> None:

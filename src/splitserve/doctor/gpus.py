@@ -4,11 +4,11 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from splitserve.backends.registry import is_interpreting
+from splitserve.config.engine import EngineConfig
 from splitserve.doctor.findings import Finding, count, fail, gib, ok, refusal, skip, warn
-from splitserve.runtime.gpus import find_gpus, missing_software
-from splitserve.spec.config import EngineConfig
-from splitserve.spec.errors import ConfigError
-from splitserve.spec.peers import GpuReach
+from splitserve.errors import ConfigError
+from splitserve.protocol.instance_info import GpuReach
+from splitserve.runtime.resources.gpus import find_gpus, missing_software
 
 if TYPE_CHECKING:
     from splitserve.backends.cuda.gpu import Gpu

@@ -8,10 +8,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 from msgspec.structs import replace
 
-from splitserve.core.pairs import may_hand_off
+from splitserve.core.router.kv_handshakes import may_hand_off
 from splitserve.doctor.findings import Finding, cause_of, count, fail, ok, refusal, skip
-from splitserve.spec.messages import Meet, Met
-from splitserve.spec.peers import InstanceInfo
+from splitserve.protocol.instance_info import InstanceInfo
+from splitserve.protocol.messages import HandshakeResult, StartHandshake
 from splitserve.transport.sockets import Connection
 
 _THREADS = 32
@@ -90,6 +90,6 @@ def _failed_proofs(reader: Connection, sources: list[InstanceInfo]) -> list[str]
     for source in sources:
         # Verdicts are remembered by incarnation. A new one makes bytes move now, and keeps this
         # verdict apart from the one that requests go by.
-        reader.send_value(Meet(replace(source, incarnation=secrets.randbits(62))))
-    verdicts: list[Met] = [reader.read_value(Met) for _ in sources]
+        reader.send_value(StartHandshake(replace(source, incarnation=secrets.randbits(62))))
+    verdicts: list[HandshakeResult] = [reader.read_value(HandshakeResult) for _ in sources]
     return [verdict.error for verdict in verdicts if verdict.error]

@@ -7,20 +7,19 @@ import time
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from splitserve.config.engine import EngineConfig
+from splitserve.config.network import Address, Network
 from splitserve.doctor.addresses import network_towards
 from splitserve.doctor.findings import Finding, cause_of, fail, ok, refusal, skip
 from splitserve.doctor.gpus import gpus_are_usable
 from splitserve.doctor.runner import forked
+from splitserve.errors import ConfigError, PeerError, SplitserveError
 from splitserve.runtime.discovery.base import JoinUrl
-from splitserve.runtime.token_file import shared_token
-from splitserve.spec.config import EngineConfig
-from splitserve.spec.errors import ConfigError, PeerError, SplitserveError
-from splitserve.spec.network import Network
-from splitserve.spec.peers import Address
+from splitserve.runtime.rpc.token_file import shared_token
 from splitserve.transport.sockets import Connection, address_of, listen_tcp
 
 if TYPE_CHECKING:
-    from splitserve.worker.survey import End
+    from splitserve.worker.kv.transport_bench import End
 
 OTHER_TRANSPORT = "use another --transport; `splitserve bench transfer` shows this one's own log"
 
@@ -29,7 +28,7 @@ _BLOCKS = 16  # in a scattered batch; the pool has twice as many
 
 
 def check_local_path(config: EngineConfig, transport: str) -> Iterator[Finding]:
-    from splitserve.worker.survey import End
+    from splitserve.worker.kv.transport_bench import End
 
     name, is_named = f"kv {transport}", config.transport == transport
     device = "cuda" if gpus_are_usable(config) else "cpu"
@@ -51,7 +50,7 @@ def check_local_path(config: EngineConfig, transport: str) -> Iterator[Finding]:
 
 
 def check_remote_path(config: EngineConfig, target: Address, timeout_s: float) -> Iterator[Finding]:
-    from splitserve.worker.survey import End
+    from splitserve.worker.kv.transport_bench import End
 
     name, transport = "kv target", "tcp" if config.transport == "auto" else config.transport
     if config.device == "cuda" and not gpus_are_usable(config):
@@ -75,7 +74,7 @@ def check_remote_path(config: EngineConfig, target: Address, timeout_s: float) -
 
 def _pull(end: "End", target: Address) -> str:
     """Returns what was proved."""
-    from splitserve.worker.survey import sweep
+    from splitserve.worker.kv.transport_bench import sweep
 
     [_] = sweep(end, target, _BLOCK_BYTES, [_BLOCKS], seconds=0)
     size_mib = 2 * _BLOCKS * _BLOCK_BYTES >> 20
@@ -84,7 +83,7 @@ def _pull(end: "End", target: Address) -> str:
 
 @contextlib.contextmanager
 def _local_target(end: "End") -> Iterator[Address]:
-    from splitserve.worker.survey import serve_pools
+    from splitserve.worker.kv.transport_bench import serve_pools
 
     lifeline, held = os.pipe()
 

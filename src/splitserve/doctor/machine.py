@@ -6,14 +6,14 @@ from collections.abc import Iterator
 
 from splitserve.backends.cpu.absence import why_no_kernels
 from splitserve.backends.cpu.isa import ISA_VARIABLE, available_isas, chosen_isa
+from splitserve.config.engine import EngineConfig
 from splitserve.doctor.findings import Finding, cause_of, count, fail, gib, ok, refusal, warn
-from splitserve.runtime.limits import find_memory
-from splitserve.runtime.placement import find_cores
-from splitserve.spec.config import EngineConfig
-from splitserve.spec.errors import ConfigError
-from splitserve.spec.kv import PoolShape
-from splitserve.spec.plan import Draw
-from splitserve.spec.request import Sampling
+from splitserve.errors import ConfigError
+from splitserve.protocol.kv_pool import PoolShape
+from splitserve.protocol.request import Sampling
+from splitserve.protocol.step import SamplingMetadata
+from splitserve.runtime.resources.cgroups import find_memory
+from splitserve.runtime.resources.cpu_placement import find_cores
 
 REBUILD = f"set {ISA_VARIABLE}=portable, or install splitserve again from its source"
 
@@ -38,7 +38,9 @@ def check_kernels(config: EngineConfig) -> Iterator[Finding]:
     from splitserve.backends.cpu import _native
 
     logits = np.random.default_rng(0).standard_normal((1, 4096), np.float32)
-    [pick] = _native.sample(isa, _native.ThreadPool(2), logits, [Draw(Sampling(), 1, 1, [])])
+    [pick] = _native.sample(
+        isa, _native.ThreadPool(2), logits, [SamplingMetadata(Sampling(), 1, 1, [])]
+    )
     detail = f"native-{isa} loads and runs; this {platform.machine()} CPU has "
     detail += ", ".join(available)
     if pick != logits.argmax():

@@ -9,10 +9,9 @@ from typing import NamedTuple
 from packaging.requirements import Requirement
 
 import splitserve
+from splitserve.config.network import LIBRARIES, Fabric
 from splitserve.doctor.findings import Finding, fail, ok, refusal, skip
-from splitserve.spec.errors import ConfigError
-from splitserve.spec.network import Fabric
-from splitserve.spec.peers import LIBRARIES
+from splitserve.errors import ConfigError
 from splitserve.transport.requirements import import_library
 
 

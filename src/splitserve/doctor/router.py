@@ -11,14 +11,14 @@ from dataclasses import dataclass
 import msgspec
 
 import splitserve
+from splitserve.config.network import TOKEN_VARIABLE
 from splitserve.doctor.findings import Finding, cause_of, count, fail, ok, refusal, skip, warn
 from splitserve.doctor.instances import check_instances
+from splitserve.errors import PeerError
+from splitserve.protocol import membership
+from splitserve.protocol.status import Status
 from splitserve.runtime.discovery.base import JoinUrl
-from splitserve.runtime.discovery.http import HttpBoard
-from splitserve.spec import cluster
-from splitserve.spec.errors import PeerError
-from splitserve.spec.network import TOKEN_VARIABLE
-from splitserve.spec.status import Status
+from splitserve.runtime.discovery.http import HttpRegistry
 
 CHECK_ADDRESS = (
     "check the address and any firewall; a server answers other machines only if its --host says so"
@@ -114,22 +114,22 @@ class RouterCheck:
     def _behind_the_token(self) -> Iterator[Finding]:
         name, fix = "cluster token", f"set {TOKEN_VARIABLE} to the router's"
         # An announcement of no instance changes nothing in the router.
-        question = cluster.Announcement(cluster.new_ticket(), None, wants_members=True)
+        question = membership.Announcement(membership.new_ticket(), None, wants_members=True)
         token = self.token or ""
         try:
-            [reply] = asyncio.run(HttpBoard(self.url).post(cluster.seal(token, question)))
-            members = cluster.unseal(token, reply, cluster.Answer).members
-        except cluster.NoJoinersError as error:
+            [reply] = asyncio.run(HttpRegistry(self.url).post(membership.seal(token, question)))
+            members = membership.unseal(token, reply, membership.Answer).members
+        except membership.NoJoinersError as error:
             unused = "unused: that is `splitserve serve`, which proved its KV paths as it started"
             yield refusal(name, error, "") if self.as_instance else skip(name, unused)
-        except cluster.WrongTokenError:
+        except membership.WrongTokenError:
             if self.token:
                 yield fail(name, "the router has another", fix)
             else:
                 detail = "not set, so the instances' addresses and KV paths can't be checked"
                 yield (fail if self.as_instance else skip)(name, detail, fix)
         except PeerError as error:
-            yield refusal(name, f"{cluster.JOIN_PATH} failed: {error}", "read the router's log")
+            yield refusal(name, f"{membership.JOIN_PATH} failed: {error}", "read the router's log")
         else:
             yield ok(name, "accepted")
             yield from check_instances(list(members), token, self.timeout_s)

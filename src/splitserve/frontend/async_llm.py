@@ -8,16 +8,22 @@ import weakref
 from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from typing import Any, Self
 
+from splitserve.config.engine import EngineConfig
+from splitserve.errors import InvalidRequestError
 from splitserve.frontend.background import BackgroundEngine
 from splitserve.frontend.engine import Engine, Order
 from splitserve.frontend.generation import Event, Generation
+from splitserve.frontend.output_collector import Transcript
 from splitserve.frontend.outputs import Delta, RequestOutput
-from splitserve.frontend.params import SamplingParams
-from splitserve.frontend.prompts import Message, Prompt, PromptInput, read_messages, read_prompt
-from splitserve.frontend.transcript import Transcript
-from splitserve.spec.config import EngineConfig
-from splitserve.spec.errors import InvalidRequestError
-from splitserve.spec.status import Status
+from splitserve.frontend.sampling_params import SamplingParams
+from splitserve.frontend.tokenization.prompts import (
+    Message,
+    Prompt,
+    PromptInput,
+    read_messages,
+    read_prompt,
+)
+from splitserve.protocol.status import Status
 
 Outputs = AsyncGenerator[RequestOutput, None]
 

@@ -16,9 +16,9 @@ from typing import TypeVar
 
 import uvloop
 
+from splitserve.errors import OverloadedError, SplitserveError, WorkerError
 from splitserve.frontend.engine import Engine, Order
 from splitserve.frontend.generation import Generation, Listener
-from splitserve.spec.errors import OverloadedError, SplitserveError, WorkerError
 
 _T = TypeVar("_T")
 

@@ -11,22 +11,22 @@ from typing import NamedTuple, TypeVar
 
 from msgspec.structs import replace
 
-from splitserve.frontend.defaults import Defaults, read_defaults
+from splitserve.config.engine import EngineConfig
+from splitserve.errors import InvalidRequestError, WorkerError
 from splitserve.frontend.generation import Generation, Listener, Place
-from splitserve.frontend.grammars import AT_ONCE, GrammarCompiler, pack_lexicon
-from splitserve.frontend.loading import load_tokenizer
-from splitserve.frontend.params import SamplingParams, checked_priority, salt_digest
-from splitserve.frontend.prompts import PLAIN_CHAT, ChatOptions, Message, Prompt
-from splitserve.frontend.tokenizer import Tokenizer
-from splitserve.models.source import find_configured_model
+from splitserve.frontend.generation_config import Defaults, read_defaults
+from splitserve.frontend.sampling_params import SamplingParams, checked_priority, salt_digest
+from splitserve.frontend.structured.compiler import AT_ONCE, GrammarCompiler, pack_lexicon
+from splitserve.frontend.tokenization.loading import load_tokenizer
+from splitserve.frontend.tokenization.prompts import PLAIN_CHAT, ChatOptions, Message, Prompt
+from splitserve.frontend.tokenization.tokenizer import Tokenizer
+from splitserve.models.loader.source import find_configured_model
+from splitserve.models.spec import ModelSource
+from splitserve.protocol.request import Grammar, Request, TokenizerInfo, tenant_salt
+from splitserve.protocol.status import Status
 from splitserve.runtime.deployment import Deployment
-from splitserve.runtime.router import Router
+from splitserve.runtime.router.router import Router
 from splitserve.runtime.tasks import cancel_and_wait
-from splitserve.spec.config import EngineConfig
-from splitserve.spec.errors import InvalidRequestError, WorkerError
-from splitserve.spec.model import ModelSource
-from splitserve.spec.request import Grammar, Lexicon, Request, tenant_salt
-from splitserve.spec.status import Status
 
 _log = logging.getLogger("splitserve")
 _T = TypeVar("_T")
@@ -205,7 +205,7 @@ class Engine:
         self.check_started()
         return self._grammars.compile(params.structured_outputs)
 
-    def _lexicon(self) -> Lexicon:
+    def _lexicon(self) -> TokenizerInfo:
         text, size = self.tokenizer.vocabulary.as_json()
         return pack_lexicon(text, max(size, self._vocab_size), tuple(sorted(self._eos_token_ids)))
 

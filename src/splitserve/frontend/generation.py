@@ -6,13 +6,13 @@ made by `Engine.prepare` -> `start` -> a `Delta` a token -> a finish reason, an 
 from collections.abc import Callable
 from typing import NamedTuple
 
-from splitserve.frontend.detokenizer import Detokenizer, Vocabulary
+from splitserve.errors import SplitserveError
 from splitserve.frontend.outputs import Delta, Finish, Logprob, Logprobs, PromptLogprobs
-from splitserve.frontend.params import SamplingParams
-from splitserve.frontend.stops import StopScanner
-from splitserve.runtime.router import Handle, Router
-from splitserve.spec.errors import SplitserveError
-from splitserve.spec.request import Request, Scored, Timeline, Token
+from splitserve.frontend.sampling_params import SamplingParams
+from splitserve.frontend.tokenization.detokenizer import Detokenizer, Vocabulary
+from splitserve.frontend.tokenization.stop_strings import StopScanner
+from splitserve.protocol.request import Request, Timeline, Token, TokenLogprobs
+from splitserve.runtime.router.router import Handle, Router
 
 Event = Delta | SplitserveError
 # Called on the engine's loop. It must neither block nor raise.
@@ -105,7 +105,7 @@ class Generation:
         logprobs = None if token.score is None else self._logprobs(token.score)
         return Delta(token.token_id, text, finish, stop_reason, logprobs)
 
-    def _logprobs(self, score: Scored) -> Logprobs:
+    def _logprobs(self, score: TokenLogprobs) -> Logprobs:
         text_of = self._vocabulary.text_of
         found = {score.token_id: Logprob(score.logprob, score.rank, text_of(score.token_id))}
         for rank, (token_id, logprob) in enumerate(score.likeliest, 1):

@@ -2,7 +2,7 @@
 
 import itertools
 
-from splitserve.spec.request import Timeline
+from splitserve.protocol.request import Timeline
 
 
 def lifetime_events(timeline: Timeline) -> dict[str, float]:

@@ -8,12 +8,15 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Self, TypeVar
 
+from splitserve.config.engine import EngineConfig
+from splitserve.errors import InvalidRequestError, SplitserveError
 from splitserve.frontend.background import BackgroundEngine
 from splitserve.frontend.engine import Engine, Order
 from splitserve.frontend.generation import Event, Generation
+from splitserve.frontend.output_collector import Transcript
 from splitserve.frontend.outputs import Delta, RequestOutput
-from splitserve.frontend.params import SamplingParams
-from splitserve.frontend.prompts import (
+from splitserve.frontend.sampling_params import SamplingParams
+from splitserve.frontend.tokenization.prompts import (
     ChatOptions,
     Message,
     Prompt,
@@ -21,10 +24,7 @@ from splitserve.frontend.prompts import (
     read_messages,
     read_prompts,
 )
-from splitserve.frontend.transcript import Transcript
-from splitserve.spec.config import EngineConfig
-from splitserve.spec.errors import InvalidRequestError, SplitserveError
-from splitserve.spec.status import Status
+from splitserve.protocol.status import Status
 
 _T = TypeVar("_T")
 Params = SamplingParams | Sequence[SamplingParams] | None

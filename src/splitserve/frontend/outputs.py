@@ -5,7 +5,7 @@ from typing import Literal
 
 import msgspec
 
-from splitserve.spec.request import Timeline
+from splitserve.protocol.request import Timeline
 
 Finish = Literal["stop", "length", "abort"]
 

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from typing import Generic, Protocol
 
 from splitserve.models.ops import HeadNorms, Linear, Norm, Ops, T, Weight
-from splitserve.spec.geometry import Shard
-from splitserve.spec.model import ModelSpec
+from splitserve.models.sharding import Shard
+from splitserve.models.spec import ModelSpec
 
 
 class Weights(Protocol):

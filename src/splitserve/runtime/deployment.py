@@ -4,22 +4,23 @@ import asyncio
 import logging
 import secrets
 
-from splitserve.runtime.gpus import fitted_to_gpus
+from splitserve.config.engine import EngineConfig
+from splitserve.config.network import cluster_token
+from splitserve.config.parallel import Role
+from splitserve.errors import ConfigError, WorkerError
+from splitserve.models.spec import ModelSource
+from splitserve.protocol.instance_info import InstanceInfo
+from splitserve.protocol.membership import CompatibilityKey
+from splitserve.protocol.messages import HandshakeResult
+from splitserve.protocol.status import InstanceStatus
 from splitserve.runtime.launchers.choice import make_launcher, worker_network
-from splitserve.runtime.pairing import transports_in_use
-from splitserve.runtime.router import Router
-from splitserve.runtime.settings import settle
-from splitserve.runtime.status import supervised_status
-from splitserve.runtime.supervised import Supervised
-from splitserve.runtime.supervisor import Supervisor
-from splitserve.spec.cluster import Terms
-from splitserve.spec.config import EngineConfig
-from splitserve.spec.errors import ConfigError, WorkerError
-from splitserve.spec.messages import Met
-from splitserve.spec.model import ModelSource
-from splitserve.spec.network import cluster_token
-from splitserve.spec.peers import InstanceInfo
-from splitserve.spec.status import InstanceStatus, Role
+from splitserve.runtime.resolve_config import resolve_config
+from splitserve.runtime.resources.gpus import fitted_to_gpus
+from splitserve.runtime.router.router import Router
+from splitserve.runtime.router.status import supervised_status
+from splitserve.runtime.router.transport_check import transports_in_use
+from splitserve.runtime.supervisor.instance_state import Supervised
+from splitserve.runtime.supervisor.supervisor import Supervisor
 
 logger = logging.getLogger("splitserve")
 
@@ -35,7 +36,7 @@ class Deployment(Router):
     ) -> None:
         config = config if roles else fitted_to_gpus(config)
         self._token = token or cluster_token() or secrets.token_hex(32)
-        self._settings = settle(config, model, roles or config.instance_roles())
+        self._settings = resolve_config(config, model, roles or config.instance_roles())
         super().__init__(config, model, min(each.max_model_len for each in self._settings))
         self._launcher = make_launcher(config)
         self._supervisor = Supervisor(
@@ -45,7 +46,7 @@ class Deployment(Router):
             self._break_down,
             restarts=config.restart,
         )
-        self._terms: Terms | None = None
+        self._terms: CompatibilityKey | None = None
         self._changed = asyncio.Event()
 
     async def _start(self) -> None:
@@ -57,7 +58,7 @@ class Deployment(Router):
         await self._supervisor.start(network, config.startup_timeout)
         infos = [each.info for each in supervised.values() if each.info]
         self.weights_version = self._supervisor.weights_version
-        self._terms = Terms.of(infos[0].fingerprint)
+        self._terms = CompatibilityKey.of(infos[0].fingerprint)
         for info in infos:
             if objection := self._terms.objection(info.fingerprint, infos[0].id):
                 raise ConfigError(f"{info.id} can't share KV: {objection}")
@@ -96,7 +97,7 @@ class Deployment(Router):
     def _on_usable(self, instance: InstanceInfo) -> None:
         self._changed.set()
 
-    def _on_proof(self, verdict: Met) -> None:
+    def _on_proof(self, verdict: HandshakeResult) -> None:
         super()._on_proof(verdict)
         self._changed.set()
 

@@ -11,7 +11,7 @@ _RETRY_S = 0.1
 _GIVE_UP_S = 10.0
 
 
-class Chores:
+class BackgroundTasks:
     """Tasks that nobody awaits. An exception in one is logged, and `on_failure` gets its cause."""
 
     def __init__(self, on_failure: Callable[[str], object] = lambda _: None) -> None:

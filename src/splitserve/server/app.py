@@ -11,25 +11,25 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp
 
 import splitserve
+from splitserve.errors import SplitserveError, WorkerError
 from splitserve.frontend.engine import Engine
-from splitserve.server import formats, schema, tokens
-from splitserve.server.access import AccessPolicy
-from splitserve.server.admission import Admission
-from splitserve.server.calls import chat_call, completion_call
-from splitserve.server.cluster import cluster_routes
-from splitserve.server.envelope import ID_HEADER, with_envelope
-from splitserve.server.errors import error_response
-from splitserve.server.fields import FieldReader
-from splitserve.server.generate import GenerateReply
-from splitserve.server.keys import KeyCheck, tenant_of
+from splitserve.protocol.status import Status
+from splitserve.server.distserve_generate import GenerateReply
+from splitserve.server.http.access import AccessPolicy
+from splitserve.server.http.admission import Admission
+from splitserve.server.http.api_keys import KeyCheck, tenant_of
+from splitserve.server.http.errors import error_response
+from splitserve.server.http.middleware import ID_HEADER, with_envelope
+from splitserve.server.join_route import cluster_routes
 from splitserve.server.monitoring.bottleneck import Bottleneck
 from splitserve.server.monitoring.monitor import Monitor
 from splitserve.server.monitoring.routes import monitor_routes, page_route
-from splitserve.server.openapi import build_spec, described
-from splitserve.server.reply import Reply
+from splitserve.server.openai import request_types, response_types, tokenize_routes
+from splitserve.server.openai.calls import chat_call, completion_call
+from splitserve.server.openai.fields import FieldReader
+from splitserve.server.openai.openapi import build_spec, described
+from splitserve.server.openai.reply import Reply
 from splitserve.server.settings import HttpSettings
-from splitserve.spec.errors import SplitserveError, WorkerError
-from splitserve.spec.status import Status
 
 
 class ServerStatus(Status, frozen=True, kw_only=True):
@@ -91,29 +91,34 @@ def _generation_routes(engine: Engine, reader: FieldReader) -> APIRouter:
     about = functools.partial(described, refusals=(429,), streams="text/event-stream")
 
     @router.post(
-        "/v1/completions", **about("Continue prompts", formats.Completion, schema.CompletionRequest)
+        "/v1/completions",
+        **about("Continue prompts", response_types.Completion, request_types.CompletionRequest),
     )
     async def completions(request: Request) -> Response:
-        fields = await reader.read(request, schema.CompletionRequest)
+        fields = await reader.read(request, request_types.CompletionRequest)
         call = await completion_call(engine, fields, tenant_of(request))
         return Reply(engine, call, reader.model_names[0])
 
     @router.post(
-        "/v1/chat/completions", **about("Answer a chat", formats.ChatCompletion, schema.ChatRequest)
+        "/v1/chat/completions",
+        **about("Answer a chat", response_types.ChatCompletion, request_types.ChatRequest),
     )
     async def chat_completions(request: Request) -> Response:
-        fields = await reader.read(request, schema.ChatRequest)
+        fields = await reader.read(request, request_types.ChatRequest)
         call = await chat_call(engine, fields, tenant_of(request))
         return Reply(engine, call, reader.model_names[0])
 
     @router.post(
         "/generate",
         **about(
-            "DistServe's route", formats.Generated, schema.GenerateRequest, streams="text/plain"
+            "DistServe's route",
+            response_types.Generated,
+            request_types.GenerateRequest,
+            streams="text/plain",
         ),
     )
     async def generate(request: Request) -> Response:
-        fields = await reader.read(request, schema.GenerateRequest)
+        fields = await reader.read(request, request_types.GenerateRequest)
         return GenerateReply(engine, await completion_call(engine, fields, tenant_of(request)))
 
     return router
@@ -123,19 +128,22 @@ def _token_routes(engine: Engine, reader: FieldReader) -> APIRouter:
     router = APIRouter()
 
     @router.post(
-        "/tokenize", **described("Text to token ids", formats.Tokenized, schema.TokenizeRequest)
+        "/tokenize",
+        **described("Text to token ids", response_types.Tokenized, request_types.TokenizeRequest),
     )
     async def tokenize(request: Request) -> Response:
-        fields = await reader.read(request, schema.TokenizeRequest)
-        return _json(await tokens.tokenize(engine, fields))
+        fields = await reader.read(request, request_types.TokenizeRequest)
+        return _json(await tokenize_routes.tokenize(engine, fields))
 
     @router.post(
         "/detokenize",
-        **described("Token ids to text", formats.Detokenized, schema.DetokenizeRequest),
+        **described(
+            "Token ids to text", response_types.Detokenized, request_types.DetokenizeRequest
+        ),
     )
     async def detokenize(request: Request) -> Response:
-        fields = await reader.read(request, schema.DetokenizeRequest)
-        return _json(await tokens.detokenize(engine, fields))
+        fields = await reader.read(request, request_types.DetokenizeRequest)
+        return _json(await tokenize_routes.detokenize(engine, fields))
 
     return router
 
@@ -144,18 +152,20 @@ def _description_routes(engine: Engine, reader: FieldReader, monitor: Monitor) -
     router = APIRouter()
     created = int(time.time())
 
-    def card(name: str) -> formats.Model:
+    def card(name: str) -> response_types.Model:
         engine.check_started()
-        return formats.Model(name, "model", created, "splitserve", engine.max_model_len)
+        return response_types.Model(name, "model", created, "splitserve", engine.max_model_len)
 
     @router.get(
-        "/v1/models", **described("List the model's names", formats.ModelList, refusals=(503,))
+        "/v1/models",
+        **described("List the model's names", response_types.ModelList, refusals=(503,)),
     )
     async def models() -> Response:
-        return _json(formats.ModelList("list", [card(name) for name in reader.model_names]))
+        return _json(response_types.ModelList("list", [card(name) for name in reader.model_names]))
 
     @router.get(
-        "/v1/models/{name:path}", **described("One model", formats.Model, refusals=(404, 503))
+        "/v1/models/{name:path}",
+        **described("One model", response_types.Model, refusals=(404, 503)),
     )
     async def model(name: str) -> Response:
         reader.check_model(name)
@@ -167,9 +177,9 @@ def _description_routes(engine: Engine, reader: FieldReader, monitor: Monitor) -
         fields = msgspec.structs.asdict(now)
         return _json(ServerStatus(**fields, bottleneck=monitor.bottleneck(now)))
 
-    @router.get("/version", **described("The version of splitserve", formats.Version))
+    @router.get("/version", **described("The version of splitserve", response_types.Version))
     async def version() -> Response:
-        return _json(formats.Version(splitserve.__version__))
+        return _json(response_types.Version(splitserve.__version__))
 
     return router
 
@@ -188,16 +198,16 @@ def _probe_routes(engine: Engine, admission: Admission) -> APIRouter:
     router = APIRouter()
     probe = functools.partial(router.api_route, methods=["GET", "HEAD"])
 
-    @probe("/health", **described("Whether it can serve", formats.Health, refusals=(503,)))
+    @probe("/health", **described("Whether it can serve", response_types.Health, refusals=(503,)))
     async def health() -> Response:
         admission.check_open()
         if (reason := engine.unhealthy()) is not None:
             raise WorkerError(reason)
-        return _json(formats.Health("ok"))
+        return _json(response_types.Health("ok"))
 
-    @probe("/live", **described("Whether the process is up", formats.Health))
+    @probe("/live", **described("Whether the process is up", response_types.Health))
     async def live() -> Response:
-        return _json(formats.Health("ok"))
+        return _json(response_types.Health("ok"))
 
     return router
 

@@ -14,17 +14,17 @@ from collections.abc import Generator
 import uvicorn
 from starlette.types import ASGIApp
 
+from splitserve.errors import WorkerError
 from splitserve.frontend.engine import Engine
-from splitserve.runtime.stop import Stop, unless
-from splitserve.server.access import AccessPolicy
-from splitserve.server.admission import Admission
+from splitserve.runtime.shutdown import Shutdown, unless
 from splitserve.server.app import build_app
-from splitserve.server.connections import Connection, Connections
-from splitserve.server.halves import kv_collected
-from splitserve.server.listener import url_of
+from splitserve.server.http.access import AccessPolicy
+from splitserve.server.http.admission import Admission
+from splitserve.server.http.connections import Connection, Connections
+from splitserve.server.http.listener import url_of
 from splitserve.server.monitoring.monitor import Monitor
+from splitserve.server.openai.kv_transfer_params import kv_collected
 from splitserve.server.settings import HttpSettings, Tls
-from splitserve.spec.errors import WorkerError
 
 _log = logging.getLogger("splitserve")
 
@@ -35,7 +35,7 @@ _ACCEPT_PAUSE_S = 0.1
 
 
 async def serve(
-    engine: Engine, listener: socket.socket, settings: HttpSettings, stop: Stop
+    engine: Engine, listener: socket.socket, settings: HttpSettings, stop: Shutdown
 ) -> None:
     """Starts the engine, and closes it however this ends."""
     began = time.monotonic()

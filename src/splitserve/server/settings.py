@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, field
 from typing import NoReturn
 
-from splitserve.spec.errors import ConfigError
+from splitserve.errors import ConfigError
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,11 +6,11 @@ from typing import Protocol
 
 import msgspec
 
-from splitserve.spec.errors import PeerError
-from splitserve.spec.kv import PoolShape
+from splitserve.errors import PeerError
+from splitserve.protocol.kv_pool import PoolShape
 
 
-class Window(msgspec.Struct, frozen=True, array_like=True):
+class PageRange(msgspec.Struct, frozen=True, array_like=True):
     """The same rectangle of (layers x heads) in each of some blocks. Spans are half-open."""
 
     blocks: list[int]
@@ -18,17 +18,17 @@ class Window(msgspec.Struct, frozen=True, array_like=True):
     heads: tuple[int, int]
 
     @classmethod
-    def of(cls, blocks: list[int], layers: range, heads: range) -> "Window":
+    def of(cls, blocks: list[int], layers: range, heads: range) -> "PageRange":
         return cls(blocks, (layers.start, layers.stop), (heads.start, heads.stop))
 
     @classmethod
-    def whole(cls, pool: PoolShape, blocks: list[int] | None = None) -> "Window":
+    def whole(cls, pool: PoolShape, blocks: list[int] | None = None) -> "PageRange":
         blocks = list(range(pool.blocks)) if blocks is None else blocks
         return cls(blocks, (0, pool.layers), (0, pool.heads))
 
-    def batches(self, size: int) -> Iterator["Window"]:
+    def batches(self, size: int) -> Iterator["PageRange"]:
         for start in range(0, len(self.blocks), size):
-            yield Window(self.blocks[start : start + size], self.layers, self.heads)
+            yield PageRange(self.blocks[start : start + size], self.layers, self.heads)
 
     @property
     def rectangle(self) -> tuple[slice, slice]:
@@ -43,7 +43,7 @@ class Window(msgspec.Struct, frozen=True, array_like=True):
         ):
             raise PeerError("the blocks asked for are outside the KV pool")
         layers, heads = self.layers[1] - self.layers[0], self.heads[1] - self.heads[0]
-        return PoolShape(len(self.blocks), layers, heads, pool.cell_bytes)
+        return PoolShape(len(self.blocks), layers, heads, pool.page_bytes)
 
 
 class Region(msgspec.Struct, frozen=True, array_like=True):
@@ -70,10 +70,10 @@ class Pool(Protocol):
 
     shape: PoolShape
 
-    def read(self, window: Window) -> Iterator[memoryview]:
+    def read(self, window: PageRange) -> Iterator[memoryview]:
         """Each piece is valid until the next is asked for."""
 
-    def write(self, window: Window) -> Iterator[memoryview]:
+    def write(self, window: PageRange) -> Iterator[memoryview]:
         """Pieces to fill. Each is in the pool by the time that the next is given."""
 
 
@@ -84,7 +84,7 @@ class Transport(Protocol):
     def address(self) -> str | None:
         """What a peer gives to `pull`. None if this pool can't be read this way."""
 
-    def pull(self, address: str, source: Window, target: Window, timeout_s: float) -> None:
+    def pull(self, address: str, source: PageRange, target: PageRange, timeout_s: float) -> None:
         """Copy a peer's window into ours, or raise `PeerError`. Safe to call from many threads.
 
         Once it has returned or raised, nothing more is written, but see `UnsettledError`.

@@ -11,10 +11,10 @@ from typing import Protocol
 
 import msgspec
 
-from splitserve.spec.errors import PeerError, UnmappableError
-from splitserve.spec.kv import MemoryHandle, PoolShape
-from splitserve.spec.network import Network
-from splitserve.transport.base import Window, check_same_shape
+from splitserve.config.network import Network
+from splitserve.errors import PeerError, UnmappableError
+from splitserve.protocol.kv_pool import MemoryHandle, PoolShape
+from splitserve.transport.base import PageRange, check_same_shape
 from splitserve.transport.sockets import Connection, Server, blaming, listen_local
 
 _ACTION = "reading KV from a peer's GPU"
@@ -29,7 +29,9 @@ class MappablePool(Protocol):
     def mapped(self, handle: MemoryHandle) -> AbstractContextManager[int]:
         """A peer's pool, as an address that `copy_from` can read. Raises as `export` does."""
 
-    def copy_from(self, address: int, shape: PoolShape, source: Window, target: Window) -> None:
+    def copy_from(
+        self, address: int, shape: PoolShape, source: PageRange, target: PageRange
+    ) -> None:
         """Returns when the copy is complete."""
 
 
@@ -48,7 +50,7 @@ class CudaIpcTransport:
         listener, self.address = listen_local()
         self._server = Server(listener, network.token, self._share)
 
-    def pull(self, address: str, source: Window, target: Window, timeout_s: float) -> None:
+    def pull(self, address: str, source: PageRange, target: PageRange, timeout_s: float) -> None:
         if address not in self._peers:
             self._attach(address, time.monotonic() + timeout_s)
         with blaming(_ACTION), self._mappings:

@@ -27,11 +27,10 @@ from typing import NamedTuple, Protocol
 
 import msgspec
 
-from splitserve.spec.errors import PeerError
-from splitserve.spec.kv import PoolShape
-from splitserve.spec.network import Network
-from splitserve.spec.peers import Address
-from splitserve.transport.base import Region, UnsettledError, Window, check_same_shape
+from splitserve.config.network import Address, Network
+from splitserve.errors import PeerError
+from splitserve.protocol.kv_pool import PoolShape
+from splitserve.transport.base import PageRange, Region, UnsettledError, check_same_shape
 from splitserve.transport.memory import Bytes
 from splitserve.transport.pieces import Pieces, Place, pieces_between
 from splitserve.transport.sockets import Connection, Server, address_of, blaming, listen_tcp
@@ -55,9 +54,9 @@ class RegisteredPool(Protocol):
     def staging(self, size_bytes: int) -> Bytes:
         """Host memory that `pack` and `unpack` can use."""
 
-    def pack(self, window: Window, buffer: Bytes) -> None: ...
+    def pack(self, window: PageRange, buffer: Bytes) -> None: ...
 
-    def unpack(self, buffer: Bytes, window: Window) -> None: ...
+    def unpack(self, buffer: Bytes, window: PageRange) -> None: ...
 
 
 class Read(Protocol):
@@ -91,7 +90,7 @@ class _Offer(msgspec.Struct, frozen=True):
 
 
 class _Ask(msgspec.Struct, frozen=True):
-    pack: Window | None
+    pack: PageRange | None
     timeout_s: float
 
 
@@ -121,7 +120,7 @@ class LibraryTransport:
         self.address = str(address_of(listener))
         self._server = Server(listener, network.token, self._serve)
 
-    def pull(self, address: str, source: Window, target: Window, timeout_s: float) -> None:
+    def pull(self, address: str, source: PageRange, target: PageRange, timeout_s: float) -> None:
         deadline = time.monotonic() + timeout_s
         with blaming(f"reading KV from {address} with {self._library.name}"):
             if address in self._unsettled.copy().values():
@@ -157,7 +156,7 @@ class LibraryTransport:
             connection.close()
             raise
 
-    def _pull(self, line: _Line, source: Window, target: Window, deadline: float) -> None:
+    def _pull(self, line: _Line, source: PageRange, target: PageRange, deadline: float) -> None:
         there = Place(line.offer.pool.address, line.offer.shape, source)
         if there.run_bytes >= _DIRECT_PIECE_BYTES:
             with _reading(line, None, deadline) as region:
@@ -169,7 +168,7 @@ class LibraryTransport:
                 self._fill(line, region, packed, ours, deadline)
 
     def _fill(
-        self, line: _Line, region: Region, there: Place, target: Window, deadline: float
+        self, line: _Line, region: Region, there: Place, target: PageRange, deadline: float
     ) -> None:
         here = Place(self._pool.region.address, self._pool.shape, target)
         if here.run_bytes >= _DIRECT_PIECE_BYTES:
@@ -191,7 +190,9 @@ class LibraryTransport:
                 else:
                     unpacking = unpacker.submit(self._pool.unpack, buffer[: shape.size_bytes], ours)
 
-    def _batches(self, source: Window, target: Window) -> Iterator[tuple[Window, Window]]:
+    def _batches(
+        self, source: PageRange, target: PageRange
+    ) -> Iterator[tuple[PageRange, PageRange]]:
         """Each fits a staging buffer."""
         size = max(1, _STAGING_BYTES // target.within(self._pool.shape).block_bytes)
         return zip(source.batches(size), target.batches(size), strict=True)
@@ -279,7 +280,7 @@ class _Buffers:
 
 
 @contextlib.contextmanager
-def _reading(line: _Line, pack: Window | None, deadline: float) -> Iterator[Region]:
+def _reading(line: _Line, pack: PageRange | None, deadline: float) -> Iterator[Region]:
     line.connection.send_value(_Ask(pack, deadline - time.monotonic()))
     yield line.connection.read_value(Region)
     line.connection.send(b"\0")

@@ -12,9 +12,9 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from splitserve.spec.errors import ConfigError
-from splitserve.spec.kv import PoolShape
-from splitserve.transport.base import Region, Window
+from splitserve.errors import ConfigError
+from splitserve.protocol.kv_pool import PoolShape
+from splitserve.transport.base import PageRange, Region
 from splitserve.transport.pieces import Place, copy
 
 Bytes = NDArray[np.uint8]
@@ -67,24 +67,24 @@ class HostPool:
         start -= start % mmap.PAGESIZE
         return not _madvise(self.array.ctypes.data + start, end - start, _MADV_POPULATE_WRITE)
 
-    def place(self, window: Window) -> Place:
+    def place(self, window: PageRange) -> Place:
         return Place(self.array.ctypes.data, self.shape, window)
 
     def staging(self, size_bytes: int) -> Bytes:
         # Aligned as a pool is: some CPUs copy at half speed between addresses that nearly are.
         return HostPool(PoolShape(1, 1, 1, size_bytes), shareable=False).array.reshape(-1)
 
-    def pack(self, window: Window, buffer: Bytes) -> None:
+    def pack(self, window: PageRange, buffer: Bytes) -> None:
         view = self.array[:, *window.rectangle]
         for block, packed in zip(window.blocks, buffer.reshape(-1, *view.shape[1:]), strict=True):
             packed[...] = view[block]
 
-    def unpack(self, buffer: Bytes, window: Window) -> None:
+    def unpack(self, buffer: Bytes, window: PageRange) -> None:
         shape = window.within(self.shape)
         assert buffer.nbytes == shape.size_bytes
         copy(Place.packed(buffer.ctypes.data, shape), self.place(window))
 
-    def read(self, window: Window) -> Iterator[memoryview]:
+    def read(self, window: PageRange) -> Iterator[memoryview]:
         view = self.array[:, *window.rectangle]
         if _is_direct(view):
             pieces = (view[block] for block in window.blocks)
@@ -92,7 +92,7 @@ class HostPool:
             pieces = (np.ascontiguousarray(view[b]) for b in _batches(view, window.blocks))
         return (piece.data.cast("B") for piece in pieces)
 
-    def write(self, window: Window) -> Iterator[memoryview]:
+    def write(self, window: PageRange) -> Iterator[memoryview]:
         view = self.array[:, *window.rectangle]
         if _is_direct(view):
             yield from self.read(window)
@@ -100,7 +100,7 @@ class HostPool:
         for batch in _batches(view, window.blocks):
             packed = np.empty((len(batch), *view.shape[1:]), np.uint8)
             yield packed.data.cast("B")
-            self.unpack(packed, Window(batch, window.layers, window.heads))
+            self.unpack(packed, PageRange(batch, window.layers, window.heads))
 
 
 def _is_direct(view: Bytes) -> bool:

@@ -8,9 +8,8 @@ import time
 from collections import deque
 from typing import Any
 
-from splitserve.spec.errors import ConfigError
-from splitserve.spec.network import Network
-from splitserve.spec.peers import Address
+from splitserve.config.network import Address, Network
+from splitserve.errors import ConfigError
 from splitserve.transport.base import Region
 from splitserve.transport.library import LibraryTransport, RegisteredPool
 from splitserve.transport.pieces import Pieces

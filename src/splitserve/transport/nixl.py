@@ -8,8 +8,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from splitserve.spec.errors import ConfigError, PeerError
-from splitserve.spec.network import Network
+from splitserve.config.network import Network
+from splitserve.errors import ConfigError, PeerError
 from splitserve.transport.base import Region
 from splitserve.transport.library import LibraryTransport, RegisteredPool
 from splitserve.transport.pieces import Pieces

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from splitserve.spec.kv import PoolShape
-from splitserve.transport.base import Window, check_same_shape
+from splitserve.protocol.kv_pool import PoolShape
+from splitserve.transport.base import PageRange, check_same_shape
 
 Pieces = NDArray[np.int64]  # each row is a source address, a target address and a size
 
@@ -17,11 +17,11 @@ class Place(NamedTuple):
 
     address: int
     pool: PoolShape
-    window: Window
+    window: PageRange
 
     @classmethod
     def packed(cls, address: int, shape: PoolShape) -> "Place":
-        return cls(address, shape, Window.whole(shape))
+        return cls(address, shape, PageRange.whole(shape))
 
     @property
     def run_bytes(self) -> int:
@@ -34,7 +34,7 @@ class Place(NamedTuple):
         layers = window.layers[0] + np.arange(runs_per_block, dtype=np.int64)
         rows = np.array(window.blocks, np.int64)[:, None] * pool.layers + layers
         cells: NDArray[np.int64] = rows.ravel() * pool.heads + window.heads[0]
-        return self.address + cells * pool.cell_bytes
+        return self.address + cells * pool.page_bytes
 
 
 def pieces_between(source: Place, target: Place) -> Pieces:

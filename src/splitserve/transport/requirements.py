@@ -6,8 +6,8 @@ import os
 from pathlib import Path
 from types import ModuleType
 
-from splitserve.spec.errors import ConfigError
-from splitserve.spec.network import Fabric
+from splitserve.config.network import Fabric
+from splitserve.errors import ConfigError
 
 _MODULES = {"mooncake": ("mooncake",), "nixl": ("nixl_cu12", "nixl_cu13")}
 _RDMA_DEVICES = Path("/sys/class/infiniband")

@@ -10,9 +10,9 @@ import time
 
 import numpy as np
 
-from splitserve.spec.kv import PoolShape
-from splitserve.spec.network import Network
-from splitserve.transport.base import Window
+from splitserve.config.network import Network
+from splitserve.protocol.kv_pool import PoolShape
+from splitserve.transport.base import PageRange
 from splitserve.transport.memory import Bytes, HostPool
 from splitserve.transport.pieces import Place, copy
 from splitserve.transport.sockets import Connection, Server, blaming, listen_local
@@ -29,7 +29,7 @@ class ShmTransport:
             listener, self.address = listen_local()
             self._server = Server(listener, network.token, self._share)
 
-    def pull(self, address: str, source: Window, target: Window, timeout_s: float) -> None:
+    def pull(self, address: str, source: PageRange, target: PageRange, timeout_s: float) -> None:
         with blaming("reading KV through shared memory"):
             theirs = self._peers.get(address)
             if theirs is None:

@@ -14,10 +14,9 @@ from typing import Any
 
 import msgspec
 
-from splitserve.spec import network as handshake
-from splitserve.spec.errors import ConfigError, PeerError
-from splitserve.spec.network import Network
-from splitserve.spec.peers import Address
+from splitserve.config.network import Address, Network
+from splitserve.errors import ConfigError, PeerError
+from splitserve.protocol import handshake
 from splitserve.transport import tls
 from splitserve.transport.base import UnsettledError
 

@@ -5,8 +5,8 @@ import os
 
 import numpy as np
 
-from splitserve.spec.errors import PeerError
-from splitserve.spec.network import Network
+from splitserve.config.network import Network
+from splitserve.errors import PeerError
 from splitserve.transport.base import Pool
 from splitserve.transport.memory import shared_file
 from splitserve.transport.sockets import Connection, listen_local

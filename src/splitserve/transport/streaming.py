@@ -9,10 +9,10 @@ import threading
 import time
 from typing import NamedTuple, Protocol
 
-from splitserve.spec.errors import PeerError
-from splitserve.spec.kv import PoolShape
-from splitserve.spec.network import Network
-from splitserve.transport.base import Pool, Window, check_same_shape
+from splitserve.config.network import Network
+from splitserve.errors import PeerError
+from splitserve.protocol.kv_pool import PoolShape
+from splitserve.transport.base import PageRange, Pool, check_same_shape
 from splitserve.transport.sockets import Connection, Server, blaming
 
 _SEND_TIMEOUT_S = 60.0
@@ -73,7 +73,7 @@ class StreamingTransport(abc.ABC):
     @abc.abstractmethod
     def _answer(self, connection: Connection) -> Wire: ...
 
-    def pull(self, address: str, source: Window, target: Window, timeout_s: float) -> None:
+    def pull(self, address: str, source: PageRange, target: PageRange, timeout_s: float) -> None:
         deadline = time.monotonic() + timeout_s
         with blaming(f"reading KV from {address}"):
             shape = target.within(self._pool.shape)
@@ -93,7 +93,9 @@ class StreamingTransport(abc.ABC):
         self._server.close()
         self._idle.close()
 
-    def _ask(self, address: str, source: Window, deadline: float) -> tuple[Line, PoolShape | str]:
+    def _ask(
+        self, address: str, source: PageRange, deadline: float
+    ) -> tuple[Line, PoolShape | str]:
         while True:
             reused = self._idle.take(address)
             line = reused or self._dial(address, deadline)
@@ -111,7 +113,7 @@ class StreamingTransport(abc.ABC):
         wire = self._answer(connection)
         while True:
             connection.deadline = None
-            window = connection.read_value(Window)
+            window = connection.read_value(PageRange)
             connection.deadline = time.monotonic() + _SEND_TIMEOUT_S
             try:
                 shape = window.within(self._pool.shape)

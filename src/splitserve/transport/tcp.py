@@ -1,7 +1,6 @@
 """Between machines: the bytes follow their frame on the same socket, under TLS by default."""
 
-from splitserve.spec.network import Network
-from splitserve.spec.peers import Address
+from splitserve.config.network import Address, Network
 from splitserve.transport.base import Pool
 from splitserve.transport.sockets import Connection, address_of, listen_tcp
 from splitserve.transport.streaming import Line, StreamingTransport, Wire

@@ -14,9 +14,9 @@ import ipaddress
 import os
 import ssl
 
-from splitserve.spec.errors import PeerError
-from splitserve.spec.network import tls_seed
-from splitserve.spec.peers import Address
+from splitserve.config.network import Address
+from splitserve.errors import PeerError
+from splitserve.protocol.handshake import tls_seed
 
 ADDRESS_BYTES = 80
 _CHUNK_BYTES = 1 << 18

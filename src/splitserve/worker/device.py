@@ -9,21 +9,21 @@ from splitserve.backends.base import ModelSetup
 from splitserve.backends.cuda.backend import TritonBackend
 from splitserve.backends.cuda.device import Device, Interpreter
 from splitserve.backends.cuda.gpu import Gpu
-from splitserve.spec.errors import ConfigError
-from splitserve.spec.network import Network
-from splitserve.spec.ranks import RankLaunch
+from splitserve.config.network import Network
+from splitserve.errors import ConfigError
+from splitserve.protocol.launch import RankLaunch
 from splitserve.transport.base import Transport
 from splitserve.transport.cuda_ipc import CudaIpcTransport
 from splitserve.transport.mooncake import MooncakeTransport
 from splitserve.transport.nixl import NixlTransport
 from splitserve.transport.staged import StagedShmTransport
 from splitserve.transport.tcp import TcpTransport
-from splitserve.worker import sizing
 from splitserve.worker.collectives.devices import DeviceLinks
-from splitserve.worker.device_kv import DeviceKv
-from splitserve.worker.kv import RankKv
-from splitserve.worker.proof import SPARE_BLOCKS
-from splitserve.worker.transports import open_transports
+from splitserve.worker.kv import sizing
+from splitserve.worker.kv.device_memory import DeviceKv
+from splitserve.worker.kv.handshake import SPARE_BLOCKS
+from splitserve.worker.kv.transfer import RankKv
+from splitserve.worker.kv.transports import open_transports
 from splitserve.worker.worker import Worker, describe
 
 TRANSPORTS: dict[str, Callable[[DeviceKv, Network], Transport]] = {
@@ -45,15 +45,19 @@ def load_on_device(launch: RankLaunch, device: Device, links: DeviceLinks) -> Wo
     setup, build_model = describe(launch)
     share = None
     if memory := device.memory():
-        share = sizing.Share(memory.total_bytes, settings.gpu_utilization, launch.gpu_sharers)
+        share = sizing.Share(
+            memory.total_bytes, settings.cache.gpu_memory_utilization, launch.gpu_sharers
+        )
         sizing.check_weights_fit(setup, share, memory.free_bytes)
     try:
         backend = TritonBackend(setup, build_model, device, links.group, graphs=settings.graphs)
-        blocks = settings.num_blocks
+        blocks = settings.cache.num_blocks
         if share:
             blocks = _measure_pool(backend, device, setup, share, blocks)
         assert blocks is not None
-        blocks += SPARE_BLOCKS if settings.num_blocks else 0  # else they come out of what fits
+        blocks += (
+            SPARE_BLOCKS if settings.cache.num_blocks else 0
+        )  # else they come out of what fits
         kv = DeviceKv(device, setup.pool_shape(links.least(blocks)))
         backend.attach(kv.tensor)
     except torch.OutOfMemoryError as error:

@@ -3,19 +3,19 @@
 from collections.abc import Callable
 
 from splitserve.backends.base import Backend, BackendSetup, Collective, Floats
-from splitserve.spec.kv import PoolShape
-from splitserve.spec.network import Network
-from splitserve.spec.plan import StepPlan
-from splitserve.spec.ranks import RankLaunch
+from splitserve.config.network import Network
+from splitserve.protocol.kv_pool import PoolShape
+from splitserve.protocol.launch import RankLaunch
+from splitserve.protocol.step import StepPlan
 from splitserve.transport.base import Transport
 from splitserve.transport.memory import HostPool
 from splitserve.transport.mooncake import MooncakeTransport
 from splitserve.transport.nixl import NixlTransport
 from splitserve.transport.shm import ShmTransport
 from splitserve.transport.tcp import TcpTransport
-from splitserve.worker.kv import RankKv
-from splitserve.worker.proof import SPARE_BLOCKS
-from splitserve.worker.transports import open_transports
+from splitserve.worker.kv.handshake import SPARE_BLOCKS
+from splitserve.worker.kv.transfer import RankKv
+from splitserve.worker.kv.transports import open_transports
 from splitserve.worker.worker import Pipeline, Worker, describe
 
 TRANSPORTS: dict[str, Callable[[HostPool, Network], Transport]] = {
@@ -73,10 +73,10 @@ def load_on_host(
 ) -> Worker[Floats]:
     settings = launch.instance
     setup, _ = describe(launch)
-    assert settings.num_blocks is not None
+    assert settings.cache.num_blocks is not None
     memory = HostKv(
-        setup.pool_shape(settings.num_blocks + SPARE_BLOCKS),
-        setup.pool_shape(max(1, settings.swap_blocks)),
+        setup.pool_shape(settings.cache.num_blocks + SPARE_BLOCKS),
+        setup.pool_shape(max(1, settings.cache.swap_blocks)),
         shareable=settings.role != "decode" and "shm" in settings.transports,
     )
     transports = open_transports(TRANSPORTS, settings.transports, memory.pool, launch.network)

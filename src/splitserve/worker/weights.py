@@ -6,9 +6,9 @@ import msgspec
 import numpy as np
 
 from splitserve.backends.cpu.weights import pack_weights, packing_format
+from splitserve.models.loader.version import read_unchanged
 from splitserve.models.ops import Linear, Norm, Weight
-from splitserve.models.version import read_unchanged
-from splitserve.spec.ranks import RankLaunch
+from splitserve.protocol.launch import RankLaunch
 from splitserve.transport.shared_files import SharedFile, fetch_or_make, name_for
 from splitserve.worker.worker import describe
 

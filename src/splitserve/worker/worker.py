@@ -5,14 +5,15 @@ from dataclasses import dataclass, field
 from typing import Any, Generic, Protocol, cast
 
 from splitserve.backends.base import Backend, ModelBuilder, ModelSetup, Rows
-from splitserve.models.checkpoint import open_weights
 from splitserve.models.decoder import Decoder
+from splitserve.models.loader.checkpoint import open_weights
 from splitserve.models.ops import Ops
-from splitserve.spec.geometry import Shard, shard_of
-from splitserve.spec.plan import Pick, StepPlan
-from splitserve.spec.ranks import LoadedWeights, RankLaunch
-from splitserve.worker.kv import RankKv
-from splitserve.worker.picking import NO_PICKS, Picker, Picks
+from splitserve.models.sharding import Shard, shard_of
+from splitserve.protocol.launch import RankLaunch
+from splitserve.protocol.rank_messages import LoadedWeights
+from splitserve.protocol.step import Pick, StepPlan
+from splitserve.worker.kv.transfer import RankKv
+from splitserve.worker.sampling.sampler import NO_PICKS, Picker, Picks
 
 
 class Pipeline(Protocol[Rows]):
@@ -74,10 +75,12 @@ def describe(launch: RankLaunch) -> tuple[ModelSetup, ModelBuilder]:
         model=model,
         shard=shard,
         dtype=settings.dtype,
-        block_size=settings.block_size,
+        block_size=settings.cache.block_size,
         max_model_len=settings.max_model_len,
-        max_step_tokens=settings.max_step_tokens,
-        max_step_chunks=min(settings.max_running, settings.max_step_tokens),
+        max_num_batched_tokens=settings.scheduler.max_num_batched_tokens,
+        max_step_chunks=min(
+            settings.scheduler.max_num_seqs, settings.scheduler.max_num_batched_tokens
+        ),
     )
 
     def build_model(ops: Ops[Any]) -> Decoder[Any]:

@@ -5,12 +5,13 @@ import json
 
 import msgspec
 
-from splitserve.cli import flags, serve
-from splitserve.runtime.halves.pair_file import read_pair_file
-from splitserve.runtime.settings import settle_on
-from splitserve.spec.config import OPTIONS, EngineConfig
-from splitserve.spec.errors import ConfigError
-from splitserve.spec.geometry import check_layout
+from splitserve.cli.arguments import flags
+from splitserve.cli.commands import serve
+from splitserve.config.engine import OPTIONS, EngineConfig
+from splitserve.errors import ConfigError
+from splitserve.models.sharding import check_layout
+from splitserve.runtime.external_proxy.mooncake_config import read_pair_file
+from splitserve.runtime.resolve_config import resolve_for_device
 from tests.fuzz.harness import Target, written
 from tests.fuzz.mutation import mutate_json, mutate_text
 from tests.fuzz.targets.models import toy_model
@@ -70,7 +71,7 @@ def read_config(data, folder):
     roles = config.instance_roles()
     for role in set(roles.values()):
         check_layout(model.spec, config.layout(role))
-    _as_workers_get(settle_on(config, model, roles, "cpu", "native", ("tcp",)))
+    _as_workers_get(resolve_for_device(config, model, roles, "cpu", "native", ("tcp",)))
 
 
 def read_pair(data, folder):

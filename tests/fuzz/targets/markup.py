@@ -1,7 +1,7 @@
 """What a model writes: tool calls and reasoning. Any text is valid, however it is cut up."""
 
-from splitserve.frontend.reasoning import ReasoningReader
-from splitserve.frontend.tool_calls import ToolCallReader
+from splitserve.frontend.parsers.reasoning import ReasoningReader
+from splitserve.frontend.parsers.tool_calls import ToolCallReader
 from tests.fuzz.harness import Target
 from tests.fuzz.mutation import mutate_text
 

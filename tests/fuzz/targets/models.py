@@ -8,16 +8,16 @@ from pathlib import Path
 
 import msgspec
 
-from splitserve.frontend.defaults import read_defaults
-from splitserve.models.source import find_model
-from splitserve.models.stores import SafetensorsStore
-from splitserve.spec import footprint
-from splitserve.spec.errors import ModelError
-from splitserve.spec.model import ModelSource
-from tests.costs.parts import LLAMA_8B, OPT_13B
+from splitserve.errors import ModelError
+from splitserve.frontend.generation_config import read_defaults
+from splitserve.models import footprint
+from splitserve.models.loader.source import find_model
+from splitserve.models.loader.stores import SafetensorsStore
+from splitserve.models.spec import ModelSource
 from tests.fuzz.harness import Target, written
 from tests.fuzz.mutation import mutate_json
-from tests.simulator.toys import CONFIG, write_model
+from tests.planning.costs.parts import LLAMA_8B, OPT_13B
+from tests.planning.simulator.toys import CONFIG, write_model
 
 FLOAT32_MAX = 3.4e38
 SCALINGS = [

@@ -5,21 +5,21 @@ import math
 
 import msgspec
 
+from splitserve.config.engine import EngineConfig
+from splitserve.config.parallel import Layout
+from splitserve.errors import ConfigError
 from splitserve.planning.costs.loading import load_costs
-from splitserve.planning.measuring.step_logs import fit_to_logs, read_logs
+from splitserve.planning.profiler.step_logs import fit_to_logs, read_logs
 from splitserve.planning.simulator.assembly import Site, assemble
 from splitserve.planning.simulator.bounds import cluster_ceiling
 from splitserve.planning.simulator.run import simulate
 from splitserve.planning.simulator.traffic import mix_of
-from splitserve.spec import steps
-from splitserve.spec.config import EngineConfig
-from splitserve.spec.errors import ConfigError
-from splitserve.spec.geometry import Layout
-from tests.costs.parts import profile_of
+from splitserve.protocol import step_log
 from tests.fuzz.harness import Target, written
 from tests.fuzz.mutation import mutate_json, mutate_json_lines
 from tests.fuzz.targets.models import toy_model
-from tests.simulator.toys import workload_of
+from tests.planning.costs.parts import profile_of
+from tests.planning.simulator.toys import workload_of
 
 ENTRY = {
     "decoding_large_small_bs_threshold": 95,
@@ -39,7 +39,7 @@ def use_profile(path):
     costs = load_costs(path, CONFIG, _model())
     "".join((costs.label, *costs.notes)).encode()
     for layout in filter(costs.supports, (Layout(), Layout(2, 2))):
-        for shape in (steps.decode_shape(1, 1), steps.prefill_shape(4096)):
+        for shape in (step_log.decode_shape(1, 1), step_log.prefill_shape(4096)):
             assert 0 < sum(stage(shape) for stage in costs.stages(layout)) < math.inf
     cluster = assemble(Site(_model(), costs), CONFIG)
     rate = cluster_ceiling(cluster, mix_of(WORKLOAD, True)).rate
@@ -60,22 +60,24 @@ def profiles():
 
 def read_step_log(data, folder):
     """What is fitted and saved must be a profile that loads."""
-    written(folder, "a" + steps.STEP_LOG_SUFFIX, data)
+    written(folder, "a" + step_log.STEP_LOG_SUFFIX, data)
     profile = fit_to_logs(read_logs(folder), profile_of(_model()))
     assert msgspec.json.decode(msgspec.json.encode(profile), type=type(profile))
 
 
 def step_logs():
-    header = steps.StepLogHeader(
-        subject=steps.Subject.of(_model(), "bfloat16"),
+    header = step_log.StepLogHeader(
+        subject=step_log.ProfiledModel.of(_model(), "bfloat16"),
         instance="decode-0",
         layout=Layout(),
         device="cpu",
         backend="native-avx2",
     )
-    shapes = [steps.decode_shape(1 + n // 4, 10 + n) for n in range(20)] + [steps.prefill_shape(99)]
+    shapes = [step_log.decode_shape(1 + n // 4, 10 + n) for n in range(20)] + [
+        step_log.prefill_shape(99)
+    ]
     logged = [
-        steps.LoggedStep(0.02 * n, 0.01 + 1e-3 * shape.tokens, 2, shape)
+        step_log.LoggedStep(0.02 * n, 0.01 + 1e-3 * shape.tokens, 2, shape)
         for n, shape in enumerate(shapes)
     ]
     return [b"".join(msgspec.json.encode(line) + b"\n" for line in (header, *logged))]

@@ -4,11 +4,11 @@ import gzip
 import json
 import math
 
-from splitserve.spec.errors import ConfigError
-from splitserve.workload.prompts import prompt_token_ids
-from splitserve.workload.requests import MAX_TOKENS
-from splitserve.workload.synthetic import with_arrivals
-from splitserve.workload.traces import read_trace
+from splitserve.bench.traces.reader import read_trace
+from splitserve.bench.workloads.prompts import prompt_token_ids
+from splitserve.bench.workloads.requests import MAX_TOKENS
+from splitserve.bench.workloads.synthetic import with_arrivals
+from splitserve.errors import ConfigError
 from tests.fuzz.harness import Target, written
 from tests.fuzz.mutation import mutate_bytes, mutate_json, mutate_json_lines, mutate_text
 

@@ -11,19 +11,19 @@ import typing
 import msgspec
 from msgspec import inspect
 
-from splitserve.runtime.channel import AnyMessage, Channel
-from splitserve.runtime.halves import tickets
-from splitserve.spec import cluster, network
-from splitserve.spec.errors import PeerError
-from splitserve.spec.kv import PoolShape
-from splitserve.transport.base import Window
+from splitserve.errors import PeerError
+from splitserve.protocol import handshake, membership
+from splitserve.protocol.kv_pool import PoolShape
+from splitserve.runtime.external_proxy import transfer_params
+from splitserve.runtime.rpc.channel import AnyMessage, Channel
+from splitserve.transport.base import PageRange
 from splitserve.transport.pieces import Place, pieces_between
 from splitserve.transport.sockets import Connection
 from tests.fuzz.harness import Target
 from tests.fuzz.mutation import mutate_bytes, mutate_json, mutate_msgpack
 
 TOKEN = "a token"
-POOL = PoolShape(blocks=8, layers=4, heads=3, cell_bytes=16)
+POOL = PoolShape(blocks=8, layers=4, heads=3, page_bytes=16)
 
 
 def example(kind):
@@ -86,7 +86,7 @@ async def _heard(pieces, *, knows_token=True, is_caller=False):
     channel = Channel(TOKEN, heard.append, causes.append, is_caller=is_caller)
     channel.connection_made(transport)
     if knows_token:
-        channel.data_received(network.CallerHandshake(TOKEN).respond(transport.sent))
+        channel.data_received(handshake.CallerHandshake(TOKEN).respond(transport.sent))
     for piece in pieces:
         channel.data_received(piece)
     assert channel.is_trusted == knows_token
@@ -125,7 +125,7 @@ def read_kv_request(data, _):
     with ours, theirs:
         theirs.sendall(data)
         theirs.shutdown(socket.SHUT_WR)
-        window = Connection(ours, time.monotonic() + 60).read_value(Window)
+        window = Connection(ours, time.monotonic() + 60).read_value(PageRange)
     shape = window.within(POOL)
     pieces = pieces_between(Place(0, POOL, window), Place.packed(0, shape)).tolist()
     assert sum(size for _, _, size in pieces) == shape.size_bytes
@@ -133,18 +133,18 @@ def read_kv_request(data, _):
 
 
 def kv_requests():
-    windows = (Window.whole(POOL), Window([5, 0], (1, 3), (2, 3)))
+    windows = (PageRange.whole(POOL), PageRange([5, 0], (1, 3), (2, 3)))
     return [framed(msgspec.msgpack.encode(window)) for window in windows]
 
 
 def read_ticket_text(data, _):
-    ticket = tickets.Ticket.verify(TOKEN, data.decode("latin-1"))
-    assert ticket.sign(TOKEN) == example(tickets.Ticket).sign(TOKEN)
+    ticket = transfer_params.KVTransferParams.verify(TOKEN, data.decode("latin-1"))
+    assert ticket.sign(TOKEN) == example(transfer_params.KVTransferParams).sign(TOKEN)
 
 
 def read_signed_ticket(body, _):
-    text = base64.urlsafe_b64encode(tickets._signature(TOKEN, body) + body).decode()
-    producer = tickets.Ticket.verify(TOKEN, text).producer
+    text = base64.urlsafe_b64encode(transfer_params._signature(TOKEN, body) + body).decode()
+    producer = transfer_params.KVTransferParams.verify(TOKEN, text).producer
     # What a consumer looks at before it dials.
     ipaddress.ip_address(producer.address.host)
     assert 0 < producer.address.port < 1 << 16
@@ -153,10 +153,10 @@ def read_signed_ticket(body, _):
 
 
 def read_notice(body, _):
-    sealed = cluster._seal_of(TOKEN, body) + b"\n" + body
-    cluster.ticket_of(sealed)
-    kind = cluster.Answer if b'"Answer"' in body else cluster.Announcement
-    cluster.seal(TOKEN, cluster.unseal(TOKEN, sealed, kind))
+    sealed = membership._seal_of(TOKEN, body) + b"\n" + body
+    membership.ticket_of(sealed)
+    kind = membership.Answer if b'"Answer"' in body else membership.Announcement
+    membership.seal(TOKEN, membership.unseal(TOKEN, sealed, kind))
 
 
 TARGETS = {
@@ -169,19 +169,21 @@ TARGETS = {
         PeerError,
     ),
     "ticket-text": Target(
-        lambda: [example(tickets.Ticket).sign(TOKEN).encode()],
+        lambda: [example(transfer_params.KVTransferParams).sign(TOKEN).encode()],
         mutate_bytes,
         read_ticket_text,
         PeerError,
     ),
     "ticket-body": Target(
-        lambda: [msgspec.msgpack.encode(example(tickets.Ticket))],
+        lambda: [msgspec.msgpack.encode(example(transfer_params.KVTransferParams))],
         mutate_msgpack,
         read_signed_ticket,
         PeerError,
     ),
     "notice": Target(
-        lambda: [msgspec.json.encode(example(k)) for k in (cluster.Announcement, cluster.Answer)],
+        lambda: [
+            msgspec.json.encode(example(k)) for k in (membership.Announcement, membership.Answer)
+        ],
         mutate_json,
         read_notice,
         PeerError,

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from splitserve.spec.plan import Chunk, Draw
+from splitserve.protocol.step import Chunk, SamplingMetadata
 
 STRIP: int
 LONGEST_RUN: int
@@ -146,5 +146,5 @@ class Probe:
 
 def available_isas() -> list[str]: ...
 def sample(
-    isa: str, pool: ThreadPool, logits: NDArray[np.float32], draws: Iterable[Draw]
+    isa: str, pool: ThreadPool, logits: NDArray[np.float32], draws: Iterable[SamplingMetadata]
 ) -> list[int]: ...

@@ -9,8 +9,8 @@ from splitserve.backends.cpu.limits import check_supported
 from splitserve.backends.cpu.recorder import Recorder
 from splitserve.backends.cpu.weights import MappedWeights, pack_weights
 from splitserve.backends.scores import with_scores
-from splitserve.spec.errors import ConfigError
-from splitserve.spec.plan import Chunk, Draw, Pick
+from splitserve.errors import ConfigError
+from splitserve.protocol.step import Chunk, Pick, SamplingMetadata
 
 
 class NativeBackend:
@@ -31,7 +31,7 @@ class NativeBackend:
         limits = _native.Limits(
             vocab_size=setup.model.vocab_size,
             positions=setup.max_model_len,
-            step_tokens=setup.max_step_tokens,
+            step_tokens=setup.max_num_batched_tokens,
             step_chunks=setup.max_step_chunks,
             blocks=len(setup.kv),
             block_size=setup.block_size,
@@ -75,7 +75,7 @@ class NativeBackend:
         tokens, draws = self._program.run(chunks)
         return self._output[: draws if shard.is_last_stage else tokens]
 
-    def sample(self, logits: Floats, draws: Sequence[Draw]) -> Sequence[Pick]:
+    def sample(self, logits: Floats, draws: Sequence[SamplingMetadata]) -> Sequence[Pick]:
         return with_scores(
             logits, draws, lambda: _native.sample(self._isa, self._pool, logits, draws)
         )

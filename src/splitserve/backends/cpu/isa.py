@@ -2,7 +2,7 @@
 
 import os
 
-from splitserve.spec.errors import ConfigError
+from splitserve.errors import ConfigError
 
 ISA_VARIABLE = "SPLITSERVE_CPU_ISA"
 

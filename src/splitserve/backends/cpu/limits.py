@@ -1,7 +1,7 @@
 """The shapes that the kernels can't run. `csrc/program.cpp` enforces the same limits."""
 
-from splitserve.spec.errors import ConfigError
-from splitserve.spec.model import ModelSpec
+from splitserve.errors import ConfigError
+from splitserve.models.spec import ModelSpec
 
 _MAX_HEAD_DIM = 256
 _FEWEST_CELL_KEYS = 32

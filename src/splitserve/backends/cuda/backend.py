@@ -18,8 +18,8 @@ from splitserve.backends.cuda.inputs import Inputs, StepShape
 from splitserve.backends.cuda.kernels.tiles import parts
 from splitserve.backends.cuda.ops import Group, TritonOps
 from splitserve.backends.cuda.sampler import Sampler
-from splitserve.spec.plan import PENDING_TOKEN, Chunk, Draw, Pick
-from splitserve.spec.request import Sampling
+from splitserve.protocol.request import Sampling
+from splitserve.protocol.step import PENDING_TOKEN, Chunk, Pick, SamplingMetadata
 
 _GRAPH_SIZES = (1, 2, 4, *range(8, 64, 8), *range(64, 256, 16), *range(256, 513, 32))
 
@@ -63,10 +63,10 @@ class TritonBackend:
             torch.zeros(setup.pool_shape(1).dims, dtype=torch.uint8, device=self._device.place)
         )
         most = setup.max_step_chunks
-        each, extra = divmod(min(setup.max_step_tokens, most * setup.max_model_len), most)
+        each, extra = divmod(min(setup.max_num_batched_tokens, most * setup.max_model_len), most)
         steps = (
             [each + (index < extra) for index in range(most)],
-            [min(setup.max_step_tokens, setup.max_model_len)],
+            [min(setup.max_num_batched_tokens, setup.max_model_len)],
             [1] * most,
         )
         peaks = [self._device.peak_bytes(partial(self._rehearse, sizes)) for sizes in steps]
@@ -104,7 +104,7 @@ class TritonBackend:
             self._run(shape)
         return self._ops.scores[: shape.draws] if self._setup.shard.is_last_stage else stream
 
-    def sample(self, logits: Tensor, draws: Sequence[Draw]) -> Iterable[Pick]:
+    def sample(self, logits: Tensor, draws: Sequence[SamplingMetadata]) -> Iterable[Pick]:
         return self._sampler(logits, draws, self._pending)
 
     def _run(self, shape: StepShape) -> None:
@@ -118,7 +118,7 @@ class TritonBackend:
     def _rehearse(self, sizes: list[int]) -> None:
         sampling = Sampling(temperature=1.0, presence_penalty=1.0)
         allowed = b"\xff" * parts(self._setup.model.vocab_size, 8)
-        draw = Draw(sampling, 1, 1, [0], logprobs=1, allowed=allowed)
+        draw = SamplingMetadata(sampling, 1, 1, [0], logprobs=1, allowed=allowed)
         chunks = [
             Chunk(index, 0, [0] * size, [0] * parts(size, self._setup.block_size), draw)
             for index, size in enumerate(sizes)

@@ -12,9 +12,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from splitserve.spec.errors import UnmappableError
-from splitserve.spec.kv import MemoryHandle
-from splitserve.spec.peers import GpuReach
+from splitserve.errors import UnmappableError
+from splitserve.protocol.instance_info import GpuReach
+from splitserve.protocol.kv_pool import MemoryHandle
 
 # Calling it waits for the work that had been queued when it was made.
 Fence = Callable[[], None]

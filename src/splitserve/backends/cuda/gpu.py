@@ -10,9 +10,9 @@ from torch import Tensor
 
 from splitserve.backends.cuda.device import Fence, Memory, Stream
 from splitserve.backends.cuda.driver import Driver, DriverError
-from splitserve.spec.errors import ConfigError, UnmappableError
-from splitserve.spec.kv import MemoryHandle
-from splitserve.spec.peers import GpuReach
+from splitserve.errors import ConfigError, UnmappableError
+from splitserve.protocol.instance_info import GpuReach
+from splitserve.protocol.kv_pool import MemoryHandle
 
 _OLDEST = (8, 0)
 

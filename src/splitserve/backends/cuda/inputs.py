@@ -17,9 +17,9 @@ from torch import Tensor
 from splitserve.backends.base import ModelSetup
 from splitserve.backends.cuda.device import Device, Fence
 from splitserve.backends.cuda.kernels.attention import SPAN_FIELDS
-from splitserve.backends.cuda.kernels.cells import NO_BLOCK
+from splitserve.backends.cuda.kernels.kv_pages import NO_BLOCK
 from splitserve.backends.cuda.kernels.tiles import parts
-from splitserve.spec.plan import PENDING_TOKEN, Chunk
+from splitserve.protocol.step import PENDING_TOKEN, Chunk
 
 Array = TypeVar("Array", Tensor, np.typing.NDArray[np.int32])
 
@@ -55,7 +55,7 @@ class Fields(Generic[Array]):
 class Inputs:
     def __init__(self, device: Device, setup: ModelSetup, span_tokens: int) -> None:
         self._device, self._block_size, self._span_tokens = device, setup.block_size, span_tokens
-        tokens, chunks = setup.max_step_tokens, setup.max_step_chunks
+        tokens, chunks = setup.max_num_batched_tokens, setup.max_step_chunks
         spans = tokens // span_tokens + chunks
         tables = chunks * parts(setup.max_model_len, setup.block_size)
         sizes = (tokens, tokens, tokens, chunks, chunks * SPAN_FIELDS, spans * SPAN_FIELDS, tables)

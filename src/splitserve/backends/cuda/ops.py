@@ -16,11 +16,11 @@ from torch.nn import functional
 from splitserve.backends.base import ModelSetup
 from splitserve.backends.cuda.device import Device
 from splitserve.backends.cuda.inputs import Fields
-from splitserve.backends.cuda.kernels import cells, rows
+from splitserve.backends.cuda.kernels import kv_pages, rows
 from splitserve.backends.cuda.kernels.attention import Attention, Heads
 from splitserve.backends.cuda.weights import DeviceWeights, Product
 from splitserve.models.ops import HeadNorms, Linear, Norm, Quantized, Weight
-from splitserve.spec.geometry import shard_of
+from splitserve.models.sharding import shard_of
 
 
 class Group(Protocol):
@@ -78,7 +78,7 @@ class TritonOps:
         self._turns = self._turn_table(setup.max_model_len)
         self._tokens: Tensor | None = None
         # Results live outside any graph's memory, which the graphs all share.
-        self.stream = self._floats(setup.max_step_tokens, model.hidden_size)
+        self.stream = self._floats(setup.max_num_batched_tokens, model.hidden_size)
         self.scores = self._floats(setup.max_step_chunks if shard.samples else 0, model.vocab_size)
 
     def embedding(
@@ -136,12 +136,12 @@ class TritonOps:
         norms = None
         if head_norms:
             both = self.weights.load(torch.float32, head_norms.query, head_norms.key)
-            norms = cells.Norms(both, self._model.norm_eps)
+            norms = kv_pages.Norms(both, self._model.norm_eps)
 
         def attend(x: Rows) -> Rows:
             step, kv, qkv = self.step, self.kv[:, layer], project(x)
             where = step.positions, step.blocks
-            cells.rotate_and_store(self._device, qkv, kv, self._turns, *where, norms)
+            kv_pages.rotate_and_store(self._device, qkv, kv, self._turns, *where, norms)
             return Rows(attention(qkv, kv, step.tables, step.singles, step.spans))
 
         return attend

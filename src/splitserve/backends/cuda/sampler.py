@@ -10,9 +10,9 @@ from torch import Tensor
 
 from splitserve.backends.cuda.device import Device, Fence, upload
 from splitserve.backends.cuda.kernels import sampling
-from splitserve.backends.cuda.steering import Scores, steer
+from splitserve.backends.cuda.logits_processors import Scores, steer
 from splitserve.backends.noise import noise_key
-from splitserve.spec.plan import PENDING_TOKEN, Draw, Pick
+from splitserve.protocol.step import PENDING_TOKEN, Pick, SamplingMetadata
 
 # Well inside float32's normal range, so that a setting becomes neither zero nor infinite.
 _TINY, _HUGE = 1e-37, 1e37
@@ -24,7 +24,7 @@ class Sampler:
         self.sampled = torch.zeros(max_draws, dtype=torch.int32, device=device.place)
 
     def __call__(
-        self, logits: Tensor, draws: Sequence[Draw], pending: Sequence[int]
+        self, logits: Tensor, draws: Sequence[SamplingMetadata], pending: Sequence[int]
     ) -> Iterator[Pick]:
         """`pending` has, for each draw, what stands for a pending token in its history."""
         device = self._device
@@ -52,7 +52,7 @@ def _once_copied(tokens: Tensor, scores: Scores | None, wait: Fence) -> Iterator
     yield from picks
 
 
-def _picks(draws: Sequence[Draw], vocab_size: int) -> NDArray[np.int32]:
+def _picks(draws: Sequence[SamplingMetadata], vocab_size: int) -> NDArray[np.int32]:
     records = []
     for draw in draws:
         settings = draw.sampling
@@ -69,7 +69,7 @@ def _picks(draws: Sequence[Draw], vocab_size: int) -> NDArray[np.int32]:
 
 
 def _penalties(
-    draws: Sequence[Draw], pending: Sequence[int]
+    draws: Sequence[SamplingMetadata], pending: Sequence[int]
 ) -> tuple[NDArray[np.int32], NDArray[np.int32]]:
     records, pairs, end = [], [], 0
     for row, draw in enumerate(draws):

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from splitserve.backends.cuda.device import Device
-from splitserve.backends.cuda.kernels.products import PackedProduct, telling_counts
+from splitserve.backends.cuda.kernels.matmul import PackedProduct, telling_counts
 from splitserve.backends.cuda.packing import can_share_a_product, pack
 from splitserve.models.ops import Linear, Quantized, Weight
 

@@ -15,8 +15,8 @@ from torch.nn import functional
 from splitserve.backends.base import BackendSetup, Floats
 from splitserve.backends.reference.matrices import copied, product_with
 from splitserve.models.ops import HeadNorms, Linear, Norm, Quantized, Weight
-from splitserve.spec.model import Activation
-from splitserve.spec.plan import Chunk
+from splitserve.models.spec import Activation
+from splitserve.protocol.step import Chunk
 
 Function = Callable[[Tensor], Tensor]
 

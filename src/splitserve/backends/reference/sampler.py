@@ -5,12 +5,12 @@ from numpy.typing import NDArray
 
 from splitserve.backends.base import Floats
 from splitserve.backends.noise import gumbel, noise_key
-from splitserve.spec.plan import NO_TOKEN, Draw
+from splitserve.protocol.step import NO_TOKEN, SamplingMetadata
 
 Scores = NDArray[np.float64]
 
 
-def sample_row(logits: Floats, draw: Draw) -> int:
+def sample_row(logits: Floats, draw: SamplingMetadata) -> int:
     sampling = draw.sampling
     # A score that overflows becomes infinite, which ranks it correctly.
     with np.errstate(over="ignore"):
@@ -32,7 +32,7 @@ def sample_row(logits: Floats, draw: Draw) -> int:
     return int((scores + gumbel(noise_key(sampling.seed, draw.position), len(scores))).argmax())
 
 
-def _steered(scores: Scores, draw: Draw) -> Scores:
+def _steered(scores: Scores, draw: SamplingMetadata) -> Scores:
     for token, bias in draw.sampling.logit_bias:
         scores[token] += bias
     scores[list(draw.banned)] = -np.inf
@@ -42,7 +42,7 @@ def _steered(scores: Scores, draw: Draw) -> Scores:
     return scores
 
 
-def _penalised(scores: Scores, draw: Draw) -> Scores:
+def _penalised(scores: Scores, draw: SamplingMetadata) -> Scores:
     sampling = draw.sampling
     if not sampling.needs_history:
         return scores

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from splitserve.cli import site_flags
+from splitserve.cli.arguments import hardware_flags
 from splitserve.cli.output.printing import figure, milliseconds, print_json, print_text, table
 from splitserve.planning.search.problem import Choice, Problem
 from splitserve.planning.search.verdict import Verdict, shortfall
@@ -23,7 +23,7 @@ def print_plan(
                 "candidates": [_fields(problem, each) for each in verdicts],
                 "unmet": unmet,
                 "objectives": problem.objectives,
-                "costs": site_flags.describe_costs(problem.site),
+                "costs": hardware_flags.describe_costs(problem.site),
                 "notes": notes,
             }
         )

@@ -9,12 +9,12 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from splitserve.spec.errors import ConfigError
+from splitserve.errors import ConfigError
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-    from splitserve.workload.report import Report
+    from splitserve.bench.report import BenchReport
 
 _SUFFIXES = (".png", ".svg", ".pdf")
 _MARKERS = "osD^vP"
@@ -35,9 +35,9 @@ def check_plot_file(path: str) -> None:
 
 def plot_attainment(
     path: str,
-    runs: Mapping[str, Sequence["Report"]],
+    runs: Mapping[str, Sequence["BenchReport"]],
     *,
-    at_scale: Mapping[str, "Report"] | None = None,
+    at_scale: Mapping[str, "BenchReport"] | None = None,
     title: str = "",
 ) -> None:
     """`runs` has each labelled deployment's reports, at any rates.
@@ -68,15 +68,15 @@ def plot_attainment(
             raise ConfigError(f"can't write {path}: {error.strerror}") from None
 
 
-def _fastest_passing(reports: Sequence["Report"]) -> "Report":
-    from splitserve.workload.report import TARGET_ATTAINMENT
+def _fastest_passing(reports: Sequence["BenchReport"]) -> "BenchReport":
+    from splitserve.bench.report import TARGET_ATTAINMENT
 
     by_rate = sorted(reports, key=lambda report: report.rate or 0.0)
     return next((r for r in reversed(by_rate) if r.attainment >= TARGET_ATTAINMENT), by_rate[0])
 
 
 def _against_rate(
-    axes: "Axes", runs: Mapping[str, Sequence["Report"]], colours: Mapping[str, str]
+    axes: "Axes", runs: Mapping[str, Sequence["BenchReport"]], colours: Mapping[str, str]
 ) -> None:
     for (label, reports), marker in zip(runs.items(), itertools.cycle(_MARKERS)):
         points = sorted((report.rate, report.attainment) for report in reports if report.rate)
@@ -92,7 +92,9 @@ def _against_rate(
     _finish(axes, "rate, requests/s", list(runs))
 
 
-def _against_scale(axes: "Axes", runs: Mapping[str, "Report"], colours: Mapping[str, str]) -> None:
+def _against_scale(
+    axes: "Axes", runs: Mapping[str, "BenchReport"], colours: Mapping[str, str]
+) -> None:
     labels = []
     for label, report in runs.items():
         scales, shares = zip(*report.attainment_by_slo_scale, strict=True)
@@ -109,7 +111,7 @@ def _against_scale(axes: "Axes", runs: Mapping[str, "Report"], colours: Mapping[
 def _finish(axes: "Axes", x_label: str, labels: Sequence[str]) -> None:
     from matplotlib.ticker import PercentFormatter
 
-    from splitserve.workload.report import TARGET_ATTAINMENT
+    from splitserve.bench.report import TARGET_ATTAINMENT
 
     axes.axhline(TARGET_ATTAINMENT, color="grey", linestyle="--", linewidth=1)
     axes.set(xlabel=x_label, ylabel="attainment", ylim=(-0.02, 1.03))

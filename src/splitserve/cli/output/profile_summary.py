@@ -1,9 +1,9 @@
 """A profile in a few tables."""
 
 from splitserve.cli.output.printing import milliseconds, table
+from splitserve.models.spec import ModelSource
 from splitserve.planning.costs.profile_file import Profile
-from splitserve.spec.model import ModelSource
-from splitserve.spec.steps import decode_shape, prefill_shape
+from splitserve.protocol.step_shape import decode_shape, prefill_shape
 
 _CONTEXT = 512
 _BATCHES = (1, 16, 64)

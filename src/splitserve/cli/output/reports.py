@@ -4,15 +4,15 @@ from collections.abc import Mapping
 
 import msgspec
 
+from splitserve.bench.goodput import Goodput
+from splitserve.bench.report import TARGET_ATTAINMENT, BenchReport, Spread
 from splitserve.cli.output.printing import figure, milliseconds, print_json, print_text, table
-from splitserve.workload.goodput import Goodput
-from splitserve.workload.report import TARGET_ATTAINMENT, Report, Spread
 
 _MAX_CAUSES_SHOWN = 8
 
 
 def print_report(
-    report: Report,
+    report: BenchReport,
     *,
     as_json: bool,
     goodput: Goodput | None = None,
@@ -45,7 +45,7 @@ def describe_goodput(goodput: Goodput) -> str:
     return text
 
 
-def _totals(report: Report) -> str:
+def _totals(report: BenchReport) -> str:
     offered = "all at once" if report.rate is None else f"at {figure(report.rate)} a second"
     each_second = report.throughput
     lines = [
@@ -63,7 +63,7 @@ def _totals(report: Report) -> str:
     return "\n".join(lines)
 
 
-def _times(report: Report) -> str:
+def _times(report: BenchReport) -> str:
     spreads = {
         "TTFT": report.ttft,
         "TPOT": report.tpot,
@@ -78,7 +78,7 @@ def _times(report: Report) -> str:
     return table([["ms", *Spread.__struct_fields__], *rows])
 
 
-def _attainment(report: Report) -> str:
+def _attainment(report: BenchReport) -> str:
     objectives = report.objectives
     text = (
         f"attainment  {report.attainment:.1%}: {report.ttft_attainment:.1%} within TTFT "

@@ -9,8 +9,8 @@ from typing import Annotated, Protocol
 
 import msgspec
 
-from splitserve.spec.errors import ModelError
-from splitserve.spec.model import Activation, ModelSpec
+from splitserve.errors import ModelError
+from splitserve.models.spec import Activation, ModelSpec
 
 Size = Annotated[int, msgspec.Meta(ge=1, le=1 << 24)]
 Count = Annotated[int, msgspec.Meta(ge=1, le=4096)]

@@ -2,9 +2,9 @@
 
 import msgspec
 
+from splitserve.errors import ModelError
 from splitserve.models.families.base import Count, Epsilon, Family, Size, activation, divide
-from splitserve.spec.errors import ModelError
-from splitserve.spec.model import ModelSpec
+from splitserve.models.spec import ModelSpec
 
 
 class Gpt2Config(msgspec.Struct, frozen=True, kw_only=True):

@@ -5,10 +5,10 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
+from splitserve.errors import ModelError
 from splitserve.models.families.base import Count, Epsilon, Family, Size, activation, divide
-from splitserve.models.rope import RopeConfig
-from splitserve.spec.errors import ModelError
-from splitserve.spec.model import ModelSpec
+from splitserve.models.layers.rope import RopeConfig
+from splitserve.models.spec import ModelSpec
 
 _Natural = Annotated[int, msgspec.Meta(ge=0)]
 

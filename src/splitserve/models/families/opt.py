@@ -3,7 +3,7 @@
 import msgspec
 
 from splitserve.models.families.base import Count, Family, Size, activation, divide
-from splitserve.spec.model import ModelSpec
+from splitserve.models.spec import ModelSpec
 
 
 class OptConfig(msgspec.Struct, frozen=True, kw_only=True):

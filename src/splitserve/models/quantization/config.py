@@ -7,9 +7,9 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
-from splitserve.models.files import parse, read_json
-from splitserve.spec.errors import ModelError
-from splitserve.spec.model import Quantization, QuantizationMethod
+from splitserve.errors import ModelError
+from splitserve.models.loader.files import parse, read_json
+from splitserve.models.spec import Quantization, QuantizationMethod
 
 # What AutoGPTQ and AutoAWQ wrote before `config.json` had a place for it, and write still.
 SETTINGS_FILES = ("quantize_config.json", "quant_config.json")

@@ -15,9 +15,9 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import NDArray
 
+from splitserve.models.loader.stores import TensorInfo
 from splitserve.models.ops import Quantized, Weight
-from splitserve.models.stores import TensorInfo
-from splitserve.spec.model import Quantization
+from splitserve.models.spec import Quantization
 
 Read = Callable[..., Weight]  # (one of the names above, a range for each dimension)
 

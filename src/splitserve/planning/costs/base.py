@@ -11,11 +11,11 @@ from typing import Annotated, Literal, Protocol
 
 import msgspec
 
-from splitserve.spec.errors import ConfigError
-from splitserve.spec.geometry import Layout
-from splitserve.spec.model import DType
-from splitserve.spec.ranks import DeviceName
-from splitserve.spec.steps import StepShape
+from splitserve.config.device import DeviceName
+from splitserve.config.model import DType
+from splitserve.config.parallel import Layout
+from splitserve.errors import ConfigError
+from splitserve.protocol.step_shape import StepShape
 
 Origin = Literal["measured", "imported", "estimated"]
 # One stage's seconds for a step, with its collectives and, on the last stage, the sampling.
@@ -27,7 +27,7 @@ Count = Annotated[int, msgspec.Meta(ge=1, le=1 << 20)]
 Ratio = Annotated[float, msgspec.Meta(ge=0, le=100)]
 
 
-class Link(msgspec.Struct, frozen=True):
+class LinkSpeed(msgspec.Struct, frozen=True):
     latency_s: Seconds
     bytes_per_s: Annotated[float, msgspec.Meta(ge=1, le=1e15)]
 
@@ -40,8 +40,8 @@ class Hardware(msgspec.Struct, frozen=True, kw_only=True):
     device: DeviceName
     devices_per_node: Count
     memory_bytes: Annotated[int, msgspec.Meta(ge=1)]  # of one GPU; on a CPU, of the whole node
-    within_node: Link  # from one rank's KV pool to another's
-    between_nodes: Link  # likewise
+    within_node: LinkSpeed  # from one rank's KV pool to another's
+    between_nodes: LinkSpeed  # likewise
 
     def sharing(self, crowding: float, theft: float) -> "Sharing":
         if self.device == "cuda":

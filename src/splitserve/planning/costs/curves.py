@@ -10,11 +10,11 @@ from typing import Annotated
 
 import msgspec
 
+from splitserve.config.parallel import Layout
+from splitserve.models.spec import ModelSpec
 from splitserve.planning.costs.base import Count, Seconds, StageCost
 from splitserve.planning.costs.work import StageWork, stage_work
-from splitserve.spec.geometry import Layout
-from splitserve.spec.model import ModelSpec
-from splitserve.spec.steps import StepShape
+from splitserve.protocol.step_shape import StepShape
 
 
 class Ramp(msgspec.Struct, frozen=True):

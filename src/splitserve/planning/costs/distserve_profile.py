@@ -13,12 +13,13 @@ from typing import Annotated, Any
 
 import msgspec
 
+from splitserve.config.model import DTYPE_BYTES, DType
+from splitserve.config.parallel import Layout
+from splitserve.errors import ConfigError
+from splitserve.models.spec import ModelSource, ModelSpec
 from splitserve.planning.costs.base import Costs, Count, Sharing, StageCost
 from splitserve.planning.costs.roofline import ASSUMED_HOST, GPUS
-from splitserve.spec.errors import ConfigError
-from splitserve.spec.geometry import Layout
-from splitserve.spec.model import DTYPE_BYTES, DType, ModelSource, ModelSpec
-from splitserve.spec.steps import StepShape
+from splitserve.protocol.step_shape import StepShape
 
 _Term = Annotated[float, msgspec.Meta(ge=-1e6, le=1e6)]
 _Fit = tuple[Annotated[float, msgspec.Meta(gt=0, le=1e6)], _Term, _Term]

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from splitserve.planning.costs.curves import Curve, FitError, Ramp
-from splitserve.spec.steps import StepShape
+from splitserve.protocol.step_shape import StepShape
 
 Vector = NDArray[np.float64]
 

@@ -6,18 +6,19 @@ from typing import Any
 
 import msgspec
 
+from splitserve.config.device import DeviceName
+from splitserve.config.engine import EngineConfig
+from splitserve.config.model import DType
+from splitserve.config.parallel import Layout
+from splitserve.config.text_files import parse_json_object, read_text
+from splitserve.errors import ConfigError
+from splitserve.models.footprint import kv_token_bytes
+from splitserve.models.spec import ModelSource
 from splitserve.planning.costs.base import Costs
 from splitserve.planning.costs.distserve_profile import import_costs
 from splitserve.planning.costs.profile_file import FORMAT, Profile, check_subject, parse_profile
 from splitserve.planning.costs.roofline import GPUS, estimate
-from splitserve.spec.config import EngineConfig
-from splitserve.spec.errors import ConfigError
-from splitserve.spec.footprint import kv_token_bytes
-from splitserve.spec.geometry import Layout
-from splitserve.spec.model import DType, ModelSource
-from splitserve.spec.ranks import DeviceName
-from splitserve.spec.steps import decode_shape, prefill_shape
-from splitserve.spec.textfile import parse_json_object, read_text
+from splitserve.protocol.step_shape import decode_shape, prefill_shape
 
 # A simulation's own time grows with the time that it simulates, so an absurd figure would hang it.
 _PROBE_TOKENS = 128

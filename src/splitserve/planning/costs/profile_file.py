@@ -9,11 +9,12 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
+from splitserve.config.model import DType
+from splitserve.errors import ConfigError
+from splitserve.models.spec import ModelSource
 from splitserve.planning.costs.base import Costs, Hardware, HostCosts, Sharing
 from splitserve.planning.costs.curves import Collectives, Curve, Curves, FitError
-from splitserve.spec.errors import ConfigError
-from splitserve.spec.model import DType, ModelSource
-from splitserve.spec.steps import Subject
+from splitserve.protocol.step_log import ProfiledModel
 
 FORMAT = "splitserve-profile"
 VERSION = 1
@@ -25,7 +26,7 @@ class Profile(msgspec.Struct, frozen=True, kw_only=True):
     version: int = VERSION
     method: Literal["probes", "step log"]
     created: str
-    subject: Subject
+    subject: ProfiledModel
     backend: str
     hardware: Hardware
     host: HostCosts
@@ -77,8 +78,8 @@ def parse_profile(document: dict[str, Any], path: str) -> Profile:
         raise ConfigError(f"{path} is a broken profile: {error}; measure it again") from None
 
 
-def check_subject(timed: Subject, model: ModelSource, dtype: DType, path: str) -> None:
-    wanted = Subject.of(model, dtype)
+def check_subject(timed: ProfiledModel, model: ModelSource, dtype: DType, path: str) -> None:
+    wanted = ProfiledModel.of(model, dtype)
     way_out = f"run `splitserve profile {model.name}` with the flags that you will serve with"
     for name, size in wanted.sizes.items():
         if timed.sizes.get(name) != size:

@@ -3,12 +3,13 @@
 import math
 from dataclasses import dataclass
 
-from splitserve.planning.costs.base import Costs, Hardware, HostCosts, Link, Sharing, StageCost
+from splitserve.config.model import DTYPE_BYTES, DType
+from splitserve.config.parallel import Layout
+from splitserve.models.footprint import head_bytes, layer_bytes
+from splitserve.models.spec import ModelSpec
+from splitserve.planning.costs.base import Costs, Hardware, HostCosts, LinkSpeed, Sharing, StageCost
 from splitserve.planning.costs.work import StageWork, stage_work
-from splitserve.spec.footprint import head_bytes, layer_bytes
-from splitserve.spec.geometry import Layout
-from splitserve.spec.model import DTYPE_BYTES, DType, ModelSpec
-from splitserve.spec.steps import StepShape
+from splitserve.protocol.step_shape import StepShape
 
 # Assumed shares of the data sheet's figures.
 MATMUL_EFFICIENCY = 0.7
@@ -35,7 +36,7 @@ ASSUMED_HOST = HostCosts(
 
 
 @dataclass(frozen=True)
-class Gpu:
+class GpuSheet:
     name: str
     memory_mib: int
     bytes_per_s: float
@@ -52,20 +53,20 @@ class Gpu:
             device="cuda",
             devices_per_node=8,
             memory_bytes=self.memory_mib << 20,
-            within_node=Link(self.peer_latency_s, self.peer_bytes_per_s * LINK_EFFICIENCY),
-            between_nodes=Link(_NETWORK_LATENCY_S, network_bytes_per_s),
+            within_node=LinkSpeed(self.peer_latency_s, self.peer_bytes_per_s * LINK_EFFICIENCY),
+            between_nodes=LinkSpeed(_NETWORK_LATENCY_S, network_bytes_per_s),
         )
 
 
 GPUS = {
-    "A100": Gpu("A100 SXM 80 GB", 81920, 2.039e12, 312e12, 19.5e12, 300e9, 20e-6, 200e9),
-    "H100": Gpu("H100 SXM 80 GB", 81559, 3.35e12, 989e12, 67e12, 450e9, 15e-6, 400e9),
-    "H200": Gpu("H200 SXM 141 GB", 143771, 4.8e12, 989e12, 67e12, 450e9, 15e-6, 400e9),
-    "L40S": Gpu("L40S 48 GB", 46068, 0.864e12, 362e12, 91.6e12, 32e9, 30e-6, 100e9),
+    "A100": GpuSheet("A100 SXM 80 GB", 81920, 2.039e12, 312e12, 19.5e12, 300e9, 20e-6, 200e9),
+    "H100": GpuSheet("H100 SXM 80 GB", 81559, 3.35e12, 989e12, 67e12, 450e9, 15e-6, 400e9),
+    "H200": GpuSheet("H200 SXM 141 GB", 143771, 4.8e12, 989e12, 67e12, 450e9, 15e-6, 400e9),
+    "L40S": GpuSheet("L40S 48 GB", 46068, 0.864e12, 362e12, 91.6e12, 32e9, 30e-6, 100e9),
 }
 
 
-def all_reduce_s(link: Link, ranks: int, size_bytes: float) -> float:
+def all_reduce_s(link: LinkSpeed, ranks: int, size_bytes: float) -> float:
     """A ring sends each rank's share twice around."""
     return link.seconds(2 * (ranks - 1) / ranks * size_bytes) if ranks > 1 else 0.0
 
@@ -74,7 +75,7 @@ def all_reduce_s(link: Link, ranks: int, size_bytes: float) -> float:
 class Roofline:
     """Implements `StepModel`."""
 
-    gpu: Gpu
+    gpu: GpuSheet
     model: ModelSpec
     dtype: DType
 
@@ -120,7 +121,7 @@ class Roofline:
         return seconds
 
 
-def estimate(gpu: Gpu, model: ModelSpec, dtype: DType) -> Costs:
+def estimate(gpu: GpuSheet, model: ModelSpec, dtype: DType) -> Costs:
     return Costs(
         origin="estimated",
         label=f"estimated for {gpu.name} from its data sheet; nothing was measured",

@@ -2,8 +2,9 @@
 
 from dataclasses import dataclass
 
-from splitserve.spec.geometry import Layout, check_layout, shard_of
-from splitserve.spec.model import ModelSpec
+from splitserve.config.parallel import Layout
+from splitserve.models.sharding import check_layout, shard_of
+from splitserve.models.spec import ModelSpec
 
 
 @dataclass(frozen=True)

@@ -4,11 +4,11 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from splitserve.config.engine import Mode
+from splitserve.models import footprint
 from splitserve.planning.search.phases import Kind
 from splitserve.planning.search.problem import Choice, Problem
 from splitserve.planning.simulator.bounds import front_end_rate
-from splitserve.spec import footprint
-from splitserve.spec.config import Mode
 
 # How busy the front end and the network can be before their queues cost goodput.
 _FRONT_END_LOAD = 0.85

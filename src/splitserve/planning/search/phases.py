@@ -6,14 +6,13 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from splitserve.bench.workloads.requests import Workload
+from splitserve.config.parallel import Layout, Role
+from splitserve.errors import ConfigError
 from splitserve.planning.search.problem import Phase, Problem
 from splitserve.planning.simulator.bounds import Replica
 from splitserve.planning.simulator.traffic import MOST_SHARERS, excerpt
-from splitserve.spec.errors import ConfigError
-from splitserve.spec.geometry import Layout
-from splitserve.spec.status import Role
-from splitserve.spec.steps import prefill_shape
-from splitserve.workload.requests import Workload
+from splitserve.protocol.step_shape import prefill_shape
 
 _STAGES = (1, 2, 3, 4, 6, 8, 12, 16)
 _CPU_STAGES = (1, 2, 4)

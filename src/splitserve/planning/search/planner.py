@@ -11,6 +11,9 @@ import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence
 
+from splitserve.config.engine import Mode
+from splitserve.config.parallel import Role
+from splitserve.errors import ConfigError
 from splitserve.planning.search import trials
 from splitserve.planning.search.compose import (
     Draft,
@@ -25,9 +28,6 @@ from splitserve.planning.search.problem import Choice, Problem
 from splitserve.planning.search.verdict import Verdict
 from splitserve.planning.search.workers import Job, Workers
 from splitserve.planning.simulator.bounds import cluster_ceiling
-from splitserve.spec.config import Mode
-from splitserve.spec.errors import ConfigError
-from splitserve.spec.status import Role
 
 _LAYOUT_ROUNDS, _BUDGET_ROUNDS, _JOBS_IN_A_ROUND = 4, 2, 5
 _KINDS_TO_PAIR = 10

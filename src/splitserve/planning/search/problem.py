@@ -9,14 +9,13 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
+from splitserve.bench.report import Objectives
+from splitserve.bench.workloads.requests import Workload
+from splitserve.config.engine import OPTIONS, EngineConfig, Mode
+from splitserve.config.parallel import Layout, Role
 from splitserve.planning.simulator.assembly import Site, assemble, place_alone
-from splitserve.planning.simulator.cluster import Cluster, Placed
+from splitserve.planning.simulator.cluster import Placed, SimulatedCluster
 from splitserve.planning.simulator.traffic import Mix, mix_of
-from splitserve.spec.config import OPTIONS, EngineConfig, Mode
-from splitserve.spec.geometry import Layout
-from splitserve.spec.status import Role
-from splitserve.workload.report import Objectives
-from splitserve.workload.requests import Workload
 
 _BLOCKS_IN_A_PROMPT = 16
 _LARGEST_BLOCK = 256
@@ -135,7 +134,7 @@ class Problem:
                 words += [options[name].flag, text]
         return shlex.join(words)
 
-    def cluster(self, choice: Choice) -> Cluster:
+    def cluster(self, choice: Choice) -> SimulatedCluster:
         """One copy."""
         config = self._simulated_config(choice)
         return assemble(self.site, config, None if self.site.is_cpu else choice.room)

@@ -8,16 +8,16 @@ from typing import NamedTuple
 
 import msgspec
 
+from splitserve.bench.goodput import Goodput, search_goodput
+from splitserve.bench.report import TARGET_ATTAINMENT, BenchReport, score
+from splitserve.bench.workloads.requests import Workload
 from splitserve.planning.search.problem import Choice, Phase, Problem
 from splitserve.planning.search.verdict import Verdict, explain_ceiling, explain_miss
 from splitserve.planning.simulator.bounds import Ceiling, cluster_ceiling
-from splitserve.planning.simulator.cluster import Cluster, Placed
-from splitserve.planning.simulator.run import Run, simulate
+from splitserve.planning.simulator.cluster import Placed, SimulatedCluster
+from splitserve.planning.simulator.run import Simulation, simulate
 from splitserve.planning.simulator.traffic import MOST_SHARERS, Mix, excerpt, mix_of
 from splitserve.planning.simulator.usage import Usage
-from splitserve.workload.goodput import Goodput, search_goodput
-from splitserve.workload.report import TARGET_ATTAINMENT, Report, score
-from splitserve.workload.requests import Workload
 
 # Roughly the seconds that one core takes to simulate each of these.
 _REQUEST_S, _PROMPT_TOKEN_S, _OUTPUT_TOKEN_S, _STEP_S = 300e-6, 0.15e-6, 6e-6, 40e-6
@@ -44,13 +44,13 @@ class _Bench:
     """One cluster, and an excerpt to run on it at any rate."""
 
     def __init__(
-        self, cluster: Cluster, workload: Workload, mix: Mix, allowance: _Allowance
+        self, cluster: SimulatedCluster, workload: Workload, mix: Mix, allowance: _Allowance
     ) -> None:
         self.cluster, self.workload, self.mix, self._allowance = cluster, workload, mix, allowance
         self.usages: dict[float, Usage] = {}
-        self._reports: dict[float, Report] = {}
+        self._reports: dict[float, BenchReport] = {}
 
-    def run(self, rate: float) -> Report:
+    def run(self, rate: float) -> BenchReport:
         if rate not in self._reports:
             run = simulate(self.cluster, self.workload.at_rate(rate))
             self._reports[rate], self.usages[rate] = _steady_report(run), run.usage
@@ -71,12 +71,12 @@ class _Bench:
         found = self.search(start_rate, self._allowance.runs)
         return self.search(start_rate, self._allowance.runs + 3) if found.bound else found
 
-    def is_short(self, report: Report) -> bool:
+    def is_short(self, report: BenchReport) -> bool:
         assert report.rate is not None
         span_s = len(self.workload.requests) / report.rate
         return span_s < _SHORT_LIFETIMES * (report.latency.mean or 0.0)
 
-    def ceiling(self, report: Report) -> Ceiling:
+    def ceiling(self, report: BenchReport) -> Ceiling:
         """With the cache hits of that run. If it was short, its TPOT is not believed either."""
         assert report.rate is not None
         mix = self.mix.with_cached(self.usages[report.rate].cached)
@@ -85,7 +85,9 @@ class _Bench:
         return found._replace(rate=_SUSTAINABLE * found.rate)
 
 
-def _count(problem: Problem, cluster: Cluster, mix: Mix, rate: float, allowance: _Allowance) -> int:
+def _count(
+    problem: Problem, cluster: SimulatedCluster, mix: Mix, rate: float, allowance: _Allowance
+) -> int:
     """The requests for a run near this rate."""
     steady = cluster_ceiling(cluster, mix, problem.objectives.tpot)
     load = min(1.0, rate / steady.rate) if steady.rate else 0.0
@@ -112,7 +114,7 @@ def _whole(problem: Problem, choice: Choice, count: int) -> _Bench:
     return _Bench(problem.cluster(choice), workload, problem.mix, _WHOLE)
 
 
-def _steady_report(run: Run) -> Report:
+def _steady_report(run: Simulation) -> BenchReport:
     """Leaves out the first requests, which find no queue, and the last, which no others follow."""
     latencies = [each.latency_s for each in run.outcomes if each.error is None]
     span_s = run.outcomes[-1].request.arrival_s
@@ -142,7 +144,7 @@ def measure_phase(
         instances=None,
         routing="round-robin",
     )
-    cluster = Cluster(config, dataclasses.replace(costs, host=host), instances, math.inf)
+    cluster = SimulatedCluster(config, dataclasses.replace(costs, host=host), instances, math.inf)
     if phase.role == "prefill":
         mix = dataclasses.replace(mix, decode_steps=0.0, decode_context=0.0)
     count = count or _count(problem, cluster, mix, estimate, _PHASE)
@@ -161,7 +163,7 @@ def _instant_prefill(beside: Placed) -> Placed:
         beside.settings,
         id="instant",
         role="prefill",
-        max_step_tokens=1 << 24,
+        max_num_batched_tokens=1 << 24,
         max_context_tokens=None,
         prefix_caching=False,
     )
@@ -219,7 +221,9 @@ def _serves(bench: _Bench, rate: float) -> bool:
     return report.attainment >= TARGET_ATTAINMENT and rate <= bench.ceiling(report).rate
 
 
-def sweep(problem: Problem, choice: Choice, rates: Sequence[float], count: int) -> list[Report]:
+def sweep(
+    problem: Problem, choice: Choice, rates: Sequence[float], count: int
+) -> list[BenchReport]:
     """Each report's rate is that of all the copies."""
     bench = _whole(problem, choice, count)
     return [msgspec.structs.replace(bench.run(r / choice.copies), rate=r) for r in rates]

@@ -2,12 +2,12 @@
 
 from typing import NamedTuple
 
+from splitserve.bench.report import TARGET_ATTAINMENT, BenchReport
+from splitserve.config.parallel import Role
 from splitserve.planning.search.problem import Choice
 from splitserve.planning.simulator.bounds import Ceiling
-from splitserve.planning.simulator.cluster import Cluster
+from splitserve.planning.simulator.cluster import SimulatedCluster
 from splitserve.planning.simulator.usage import Usage
-from splitserve.spec.status import Role
-from splitserve.workload.report import TARGET_ATTAINMENT, Report
 
 _NEARLY_ALL = 0.9
 _FULL_POOL = 0.97
@@ -23,7 +23,7 @@ class Verdict(NamedTuple):
     choice: Choice
     goodput: float  # of all its copies
     limit: Limit
-    report: Report  # of one copy, at the highest rate that passed, or else the lowest tried
+    report: BenchReport  # of one copy, at the highest rate that passed, or else the lowest tried
     requests: int  # in each run
     is_short: bool  # its runs ended before they were steady
 
@@ -40,7 +40,7 @@ def explain_ceiling(ceiling: Ceiling, passed_at: float) -> Limit:
     return Limit(f"throughput: {name}{cause or ceiling.cause}", ceiling.role)
 
 
-def explain_miss(report: Report, usage: Usage, cluster: Cluster) -> Limit:
+def explain_miss(report: BenchReport, usage: Usage, cluster: SimulatedCluster) -> Limit:
     """From a run just past the goodput."""
     failed = 1 - report.completed / report.requests
     if 2 * failed > 1 - report.attainment:
@@ -53,7 +53,7 @@ def explain_miss(report: Report, usage: Usage, cluster: Cluster) -> Limit:
     reader: Role = "prefill" if "prefill" in usage.roles else "both"
     writer: Role = "decode" if "decode" in usage.roles else "both"
     decoding, name = usage.roles[writer], _NAMES.get(writer, "")
-    most_streams = cluster.instances[-1].settings.max_running
+    most_streams = cluster.instances[-1].settings.scheduler.max_num_seqs
     stages = cluster.instances[-1].settings.layout.pp
     waits_for_room = queueing > decode / 10 if objective == "TPOT" else writer == "both"
     if decoding.preemptions or (waits_for_room and decoding.peak_kv > _FULL_POOL):
@@ -72,7 +72,7 @@ def explain_miss(report: Report, usage: Usage, cluster: Cluster) -> Limit:
     return Limit(f"TPOT: {name}steps, at a batch of {decoding.mean_batch:.0f}", writer)
 
 
-def shortfall(report: Report) -> list[str]:
+def shortfall(report: BenchReport) -> list[str]:
     """Which objectives a run missed, and by how much."""
     objectives, misses = report.objectives, []
     failed = 1 - report.completed / report.requests

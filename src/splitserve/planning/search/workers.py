@@ -10,8 +10,8 @@ from concurrent.futures.process import BrokenProcessPool
 from functools import partial
 from typing import Any, Protocol
 
+from splitserve.errors import WorkerError
 from splitserve.planning.search.problem import Problem
-from splitserve.spec.errors import WorkerError
 
 # A function of the problem, and its other arguments.
 Job = tuple[Callable[..., Any], *tuple[Any, ...]]

@@ -6,21 +6,23 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from splitserve.backends.base import ModelSetup
+from splitserve.config.device import BackendName, TransportName
+from splitserve.config.engine import EngineConfig
+from splitserve.config.model import DTYPE_BYTES
+from splitserve.config.parallel import Role
+from splitserve.errors import ConfigError
+from splitserve.models.sharding import check_layout, shard_of
+from splitserve.models.spec import ModelSource
 from splitserve.planning.costs.base import Costs
-from splitserve.planning.simulator.cluster import Cluster, Placed, Seat
-from splitserve.runtime.gpus import seat_on_gpus, with_default_instances
+from splitserve.planning.simulator.cluster import Placed, RankPlacement, SimulatedCluster
+from splitserve.protocol.launch import InstanceConfig, RankId
 from splitserve.runtime.launchers.ray import reservations
-from splitserve.runtime.limits import Memory
-from splitserve.runtime.memory import HostRank, Machine, fit_memory
-from splitserve.runtime.placement import Cores, seat_ranks
-from splitserve.runtime.settings import fewest_pool_tokens, settle_on
-from splitserve.spec.config import EngineConfig
-from splitserve.spec.errors import ConfigError
-from splitserve.spec.geometry import check_layout, shard_of
-from splitserve.spec.model import DTYPE_BYTES, ModelSource
-from splitserve.spec.ranks import BackendName, InstanceSettings, RankId, TransportName
-from splitserve.spec.status import Role
-from splitserve.worker import sizing
+from splitserve.runtime.resolve_config import fewest_pool_tokens, resolve_for_device
+from splitserve.runtime.resources.cgroups import MemoryLimits
+from splitserve.runtime.resources.cpu_placement import Cores, seat_ranks
+from splitserve.runtime.resources.gpus import seat_on_gpus, with_default_instances
+from splitserve.runtime.resources.memory import HostRank, Machine, fit_memory
+from splitserve.worker.kv import sizing
 
 
 @dataclass(frozen=True)
@@ -47,7 +49,7 @@ class Site:
             )
 
 
-def assemble(site: Site, config: EngineConfig, devices: int | None = None) -> Cluster:
+def assemble(site: Site, config: EngineConfig, devices: int | None = None) -> SimulatedCluster:
     """By default, on a GPU for each rank or on all of the CPU. Refuses what `serve` would."""
     if devices and not site.is_cpu:
         config = with_default_instances(config, devices)
@@ -62,7 +64,7 @@ def assemble(site: Site, config: EngineConfig, devices: int | None = None) -> Cl
         for each, ranks in zip(instances, seats, strict=True)
     )
     cores = (devices or site.devices_per_node) if site.is_cpu else 1
-    return Cluster(config, site.costs, tuple(placed), site.node_bytes_per_s, cores)
+    return SimulatedCluster(config, site.costs, tuple(placed), site.node_bytes_per_s, cores)
 
 
 def place_alone(site: Site, config: EngineConfig, role: Role, threads: int) -> Placed:
@@ -70,13 +72,13 @@ def place_alone(site: Site, config: EngineConfig, role: Role, threads: int) -> P
     [settings] = _settle(site, config, {role: role})
     size, node = settings.layout.size, site.devices_per_node
     if site.is_cpu:
-        seats = (Seat(0, 0, threads),) * size
+        seats = (RankPlacement(0, 0, threads),) * size
     else:
-        seats = tuple(Seat(*divmod(rank, node)) for rank in range(size))
+        seats = tuple(RankPlacement(*divmod(rank, node)) for rank in range(size))
     return Placed(settings, _pool_blocks(site, settings, [1] * size), seats)
 
 
-def _settle(site: Site, config: EngineConfig, roles: dict[str, Role]) -> list[InstanceSettings]:
+def _settle(site: Site, config: EngineConfig, roles: dict[str, Role]) -> list[InstanceConfig]:
     hardware = site.costs.hardware
     for layout in {config.layout(role) for role in roles.values()}:
         check_layout(site.model.spec, layout)
@@ -84,26 +86,26 @@ def _settle(site: Site, config: EngineConfig, roles: dict[str, Role]) -> list[In
     backend: BackendName = "native" if site.is_cpu else "triton"
     transport: TransportName = "tcp" if config.transport == "auto" else config.transport
     transports = () if config.mode == "colocated" else (transport,)
-    instances = settle_on(config, site.model, roles, hardware.device, backend, transports)
+    instances = resolve_for_device(config, site.model, roles, hardware.device, backend, transports)
     return _fit_host(site, config, instances) if site.is_cpu else instances
 
 
 def _seat_on_cores(
-    site: Site, config: EngineConfig, instances: Sequence[InstanceSettings], devices: int | None
-) -> list[tuple[Seat, ...]]:
+    site: Site, config: EngineConfig, instances: Sequence[InstanceConfig], devices: int | None
+) -> list[tuple[RankPlacement, ...]]:
     site.check_cores(devices)
     cores = devices or site.devices_per_node
     ranks = sum(each.layout.size for each in instances)
     seats = iter(seat_ranks(ranks, Cores(tuple((core,) for core in range(cores))), config.threads))
     return [
-        tuple(Seat(0, 0, next(seats).threads) for _ in range(each.layout.size))
+        tuple(RankPlacement(0, 0, next(seats).threads) for _ in range(each.layout.size))
         for each in instances
     ]
 
 
 def _seat_on_gpus(
-    site: Site, instances: Sequence[InstanceSettings], devices: int | None
-) -> list[tuple[Seat, ...]]:
+    site: Site, instances: Sequence[InstanceConfig], devices: int | None
+) -> list[tuple[RankPlacement, ...]]:
     sizes = [each.layout.size for each in instances]
     devices = devices or sum(sizes)
     if max(sizes) > devices:
@@ -114,12 +116,12 @@ def _seat_on_gpus(
     if devices > site.devices_per_node:
         return _seat_on_nodes(instances, devices, site.devices_per_node)
     seats = iter(seat_on_gpus(sizes, devices))
-    return [tuple(Seat(0, next(seats).gpu) for _ in range(size)) for size in sizes]
+    return [tuple(RankPlacement(0, next(seats).gpu) for _ in range(size)) for size in sizes]
 
 
 def _seat_on_nodes(
-    instances: Sequence[InstanceSettings], devices: int, each_node: int
-) -> list[tuple[Seat, ...]]:
+    instances: Sequence[InstanceConfig], devices: int, each_node: int
+) -> list[tuple[RankPlacement, ...]]:
     """As the Ray launcher does."""
     counts = [min(each_node, devices - first) for first in range(0, devices, each_node)]
     nodes = [
@@ -136,7 +138,7 @@ def _seat_on_nodes(
         ranks = []
         for rank in range(instance.layout.size):
             node = int(hosts[RankId(instance.id, rank)].id)
-            ranks.append(Seat(node, taken[node] % counts[node]))
+            ranks.append(RankPlacement(node, taken[node] % counts[node]))
             taken[node] += 1
         if any(seat.node != ranks[r - r % instance.layout.tp].node for r, seat in enumerate(ranks)):
             raise ConfigError(
@@ -148,7 +150,9 @@ def _seat_on_nodes(
     return seats
 
 
-def _check_reach(instances: Sequence[InstanceSettings], seats: list[tuple[Seat, ...]]) -> None:
+def _check_reach(
+    instances: Sequence[InstanceConfig], seats: list[tuple[RankPlacement, ...]]
+) -> None:
     if instances[0].transports not in (("cuda-ipc",), ("shm",)):
         return
     stage_nodes = {
@@ -162,24 +166,28 @@ def _check_reach(instances: Sequence[InstanceSettings], seats: list[tuple[Seat, 
         )
 
 
-def _pool_blocks(site: Site, settings: InstanceSettings, sharers: Sequence[int]) -> int:
+def _pool_blocks(site: Site, settings: InstanceConfig, sharers: Sequence[int]) -> int:
     """The least of any rank."""
     if site.is_cpu:
-        assert settings.num_blocks is not None
-        return settings.num_blocks
+        assert settings.cache.num_blocks is not None
+        return settings.cache.num_blocks
     blocks = []
     for rank, count in enumerate(sharers):
         setup = ModelSetup(
             model=site.model.spec,
             shard=shard_of(site.model.spec, settings.layout, rank),
             dtype=settings.dtype,
-            block_size=settings.block_size,
+            block_size=settings.cache.block_size,
             max_model_len=settings.max_model_len,
-            max_step_tokens=settings.max_step_tokens,
-            max_step_chunks=settings.max_running,
+            max_num_batched_tokens=settings.scheduler.max_num_batched_tokens,
+            max_step_chunks=settings.scheduler.max_num_seqs,
         )
-        share = sizing.Share(site.costs.hardware.memory_bytes, settings.gpu_utilization, count)
-        blocks.append(sizing.pool_blocks(setup, share, _working_bytes(setup), settings.num_blocks))
+        share = sizing.Share(
+            site.costs.hardware.memory_bytes, settings.cache.gpu_memory_utilization, count
+        )
+        blocks.append(
+            sizing.pool_blocks(setup, share, _working_bytes(setup), settings.cache.num_blocks)
+        )
     return min(blocks)
 
 
@@ -187,15 +195,15 @@ def _working_bytes(setup: ModelSetup) -> int:
     """An estimate of what a rank measures as it starts: the largest step's rows, and its logits."""
     model = setup.model
     row = 6 * model.hidden_size + 3 * len(setup.shard.mlp)
-    rows_bytes = setup.max_step_tokens * row * DTYPE_BYTES[setup.dtype]
+    rows_bytes = setup.max_num_batched_tokens * row * DTYPE_BYTES[setup.dtype]
     return rows_bytes + 3 * 4 * setup.max_step_chunks * model.vocab_size
 
 
 def _fit_host(
-    site: Site, config: EngineConfig, instances: list[InstanceSettings]
-) -> list[InstanceSettings]:
+    site: Site, config: EngineConfig, instances: list[InstanceConfig]
+) -> list[InstanceConfig]:
     size_bytes = site.costs.hardware.memory_bytes
-    memory = Memory(machine_bytes=size_bytes, limit_bytes=size_bytes, free_bytes=size_bytes)
+    memory = MemoryLimits(machine_bytes=size_bytes, limit_bytes=size_bytes, free_bytes=size_bytes)
     ranks = [HostRank(each, rank) for each in instances for rank in range(each.layout.size)]
     machine = Machine("the profile's machine", memory, ranks, has_front_end=True)
     return fit_memory(instances, [machine], fewest_pool_tokens(config)).instances

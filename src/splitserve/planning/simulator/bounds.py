@@ -9,14 +9,13 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Literal, NamedTuple
 
-from splitserve.core.assembly import instance_limits
+from splitserve.bench.report import TARGET_ATTAINMENT, Objectives
+from splitserve.bench.workloads.requests import Workload
+from splitserve.config.parallel import Role
 from splitserve.planning.costs.base import Costs
-from splitserve.planning.simulator.cluster import Cluster, Placed
+from splitserve.planning.simulator.cluster import Placed, SimulatedCluster
 from splitserve.planning.simulator.traffic import Mix, shared_tokens
-from splitserve.spec.status import Role
-from splitserve.spec.steps import StepShape, decode_shape, prefill_shape
-from splitserve.workload.report import TARGET_ATTAINMENT, Objectives
-from splitserve.workload.requests import Workload
+from splitserve.protocol.step_shape import StepShape, decode_shape, prefill_shape
 
 Cause = Literal["compute", "KV memory", "--max-num-seqs", "TPOT", "front end"]
 
@@ -32,7 +31,8 @@ class Ceiling(NamedTuple):
 class Replica:
     def __init__(self, placed: Placed, costs: Costs) -> None:
         settings = placed.settings
-        self._limits = instance_limits(settings, placed.num_blocks)
+        self._limits, self._cache = settings.scheduler, settings.cache
+        self._kv_tokens = placed.num_blocks * settings.cache.block_size
         self._max_model_len = placed.max_model_len
         self._costs = costs
         self._stages = costs.stages(settings.layout, min(seat.threads for seat in placed.seats))
@@ -52,25 +52,28 @@ class Replica:
             return Ceiling(math.inf, "compute", role)
         tokens = prompts * mix.computed + streams * mix.decode_steps
         # In requests' worth of work in one step.
-        most: dict[Cause, float] = {"compute": limits.max_step_tokens / tokens}
+        most: dict[Cause, float] = {"compute": limits.max_num_batched_tokens / tokens}
         held = mix.decode_steps if streams else 1.0
-        most["--max-num-seqs"] = limits.max_running / limits.stages / held
+        most["--max-num-seqs"] = limits.max_num_seqs / limits.pipeline_stages / held
         if streams:
             context = mix.decode_context * (mix.computed / mix.prompt)  # shared blocks count once
-            most["KV memory"] = limits.num_blocks * limits.block_size / limits.stages / context
+            most["KV memory"] = self._kv_tokens / limits.pipeline_stages / context
 
         def interval_s(share: float) -> float:
             return self.step_s(_fluid_shape(mix, share * prompts, share * streams))[0]
 
-        if streams and interval_s(min(most.values())) * limits.stages > tpot_s:
+        if streams and interval_s(min(most.values())) * limits.pipeline_stages > tpot_s:
             most["TPOT"] = largest(
-                lambda share: interval_s(share) * limits.stages <= tpot_s, min(most.values())
+                lambda share: interval_s(share) * limits.pipeline_stages <= tpot_s,
+                min(most.values()),
             )
         cause = min(most, key=most.__getitem__)
         share = most[cause]
         step_s = interval_s(share)
         steps = streams * mix.decode_steps
-        return Ceiling(share / step_s, cause, role, share * steps, step_s * limits.stages * steps)
+        return Ceiling(
+            share / step_s, cause, role, share * steps, step_s * limits.pipeline_stages * steps
+        )
 
     def unloaded_scale(self, role: Role, workload: Workload, objectives: Objectives) -> float:
         """The multiple of the objectives that enough requests would meet, if each came alone."""
@@ -80,7 +83,7 @@ class Replica:
             scale = ttft_s / max(objectives.ttft, 1e-9) if role != "decode" else 0.0
             if role != "prefill" and output > 1:
                 interval_s, whole_s = self.step_s(decode_shape(1, prompt + output // 2))
-                tpot_s = interval_s if self._limits.look_ahead else whole_s
+                tpot_s = interval_s if self._limits.async_scheduling else whole_s
                 scale = max(scale, tpot_s / max(objectives.tpot, 1e-9))
             scales.append(scale if prompt + output <= self._max_model_len else math.inf)
         return sorted(scales)[math.ceil(TARGET_ATTAINMENT * len(scales)) - 1]
@@ -104,8 +107,8 @@ class Replica:
 
     def _prompts(self, workload: Workload) -> list[tuple[float, float]]:
         """Each one's time when alone, and its share of the time of full steps."""
-        budget, times = self._limits.max_step_tokens, []
-        starts = shared_tokens(workload.requests, self._limits.prefix_caching)
+        budget, times = self._limits.max_num_batched_tokens, []
+        starts = shared_tokens(workload.requests, self._cache.enable_prefix_caching)
         for request, start in zip(workload.requests, starts, strict=True):
             tokens = request.prompt_tokens - start
             chunks = -(-tokens // budget)
@@ -125,7 +128,7 @@ def front_end_rate(costs: Costs, mix: Mix) -> float:
     return 1 / each_s if each_s else math.inf
 
 
-def cluster_ceiling(cluster: Cluster, mix: Mix, tpot_s: float = math.inf) -> Ceiling:
+def cluster_ceiling(cluster: SimulatedCluster, mix: Mix, tpot_s: float = math.inf) -> Ceiling:
     """The rate past which its queues would grow for ever. Instances that share count in full."""
     by_role: dict[Role, Ceiling] = {}
     kinds = {(each.settings.role, each.settings.layout): each for each in cluster.instances}

@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from splitserve.config.engine import EngineConfig
 from splitserve.planning.costs.base import Costs
-from splitserve.spec.config import EngineConfig
-from splitserve.spec.ranks import InstanceSettings
+from splitserve.protocol.launch import InstanceConfig
 
 
-class Seat(NamedTuple):
+class RankPlacement(NamedTuple):
     node: int
     device: int  # a GPU of that node; a CPU counts as one
     threads: int = 1
@@ -16,18 +16,18 @@ class Seat(NamedTuple):
 
 @dataclass(frozen=True)
 class Placed:
-    settings: InstanceSettings
+    settings: InstanceConfig
     num_blocks: int
-    seats: tuple[Seat, ...]  # by rank
+    seats: tuple[RankPlacement, ...]  # by rank
     is_instant: bool = False  # its steps and hand-offs take no time, to judge the others alone
 
     @property
     def max_model_len(self) -> int:
-        return min(self.settings.max_model_len, self.num_blocks * self.settings.block_size)
+        return min(self.settings.max_model_len, self.num_blocks * self.settings.cache.block_size)
 
 
 @dataclass(frozen=True)
-class Cluster:
+class SimulatedCluster:
     config: EngineConfig
     costs: Costs
     instances: tuple[Placed, ...]

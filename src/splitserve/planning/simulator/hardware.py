@@ -4,10 +4,10 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from splitserve.models import footprint
+from splitserve.models.sharding import reshard
 from splitserve.planning.simulator.clock import Demands, Resource
-from splitserve.planning.simulator.cluster import Cluster, Placed, Seat
-from splitserve.spec import footprint
-from splitserve.spec.geometry import reshard
+from splitserve.planning.simulator.cluster import Placed, RankPlacement, SimulatedCluster
 
 
 class Path(NamedTuple):
@@ -21,7 +21,7 @@ class Path(NamedTuple):
 
 
 class Devices:
-    def __init__(self, cluster: Cluster) -> None:
+    def __init__(self, cluster: SimulatedCluster) -> None:
         self._cluster = cluster
         self._sharing = cluster.costs.sharing
         self._is_cpu = cluster.costs.hardware.device == "cpu"
@@ -39,7 +39,7 @@ class Devices:
         alone = all(self._ranks_on[seat[:2]] == 1 for seat in instance.seats)
         return instance.is_instant or (alone and not self._is_cpu)
 
-    def demands(self, seats: Sequence[Seat], threads: int) -> Demands:
+    def demands(self, seats: Sequence[RankPlacement], threads: int) -> Demands:
         """Of a stage whose ranks sit here."""
         ranks = Counter(seat[:2] for seat in seats)
         return tuple((self._processors[key], count * threads) for key, count in ranks.items())
@@ -64,7 +64,7 @@ class Devices:
             return Path(0.0, 0.0, 0, (), False)
         hardware, settings = self._cluster.costs.hardware, target.settings
         model = settings.model.spec
-        cell_bytes = footprint.kv_token_bytes(model, settings.dtype) // (
+        page_bytes = footprint.kv_token_bytes(model, settings.dtype) // (
             model.num_layers * model.num_kv_heads
         )
         busy_s: dict[object, float] = defaultdict(float)
@@ -72,7 +72,7 @@ class Devices:
         for rank, here in enumerate(target.seats):
             for overlap in reshard(model, source.settings.layout, settings.layout, rank):
                 there = source.seats[overlap.source_rank]
-                size_bytes = len(overlap.target_layers) * len(overlap.target_heads) * cell_bytes
+                size_bytes = len(overlap.target_layers) * len(overlap.target_heads) * page_bytes
                 is_far = here.node != there.node
                 link = hardware.between_nodes if is_far else hardware.within_node
                 busy_s["into", here[:2], is_far] += size_bytes / link.bytes_per_s

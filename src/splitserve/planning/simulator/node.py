@@ -4,18 +4,19 @@ from collections import deque
 from functools import cache, partial
 from typing import NamedTuple, Protocol
 
-from splitserve.core.assembly import make_instance
-from splitserve.core.commands import Link, Prove, Pull, RunStep, Send
+from splitserve.config.network import Address
+from splitserve.core.commands import PeerLink, Prove, Pull, RunStep, Send
+from splitserve.core.factory import make_instance
+from splitserve.models import footprint
 from splitserve.planning.costs.base import Costs
 from splitserve.planning.simulator.clock import Clock, Task
 from splitserve.planning.simulator.cluster import Placed
 from splitserve.planning.simulator.hardware import Devices
 from splitserve.planning.simulator.usage import InstanceUsage
-from splitserve.spec import footprint
-from splitserve.spec.messages import Message
-from splitserve.spec.peers import Address, Fingerprint, InstanceInfo, SharedCores
-from splitserve.spec.plan import Pick, StepPlan
-from splitserve.spec.steps import StepShape, step_shape
+from splitserve.protocol.instance_info import Fingerprint, InstanceInfo, SharedCores
+from splitserve.protocol.messages import Message
+from splitserve.protocol.step import Pick, StepPlan
+from splitserve.protocol.step_shape import StepShape, step_shape
 
 _SWAP_BYTES_PER_S = 20e9  # assumed, for each rank: PCIe 4, or a copy within host memory
 
@@ -24,9 +25,9 @@ class World(Protocol):
     clock: Clock
     costs: Costs
     devices: Devices
-    nodes: dict[Link, "Node"]
+    nodes: dict[PeerLink, "SimulatedInstance"]
 
-    def carry(self, sender: Address, link: Link, message: Message) -> None: ...
+    def carry(self, sender: Address, link: PeerLink, message: Message) -> None: ...
 
 
 class _Step(NamedTuple):
@@ -35,7 +36,7 @@ class _Step(NamedTuple):
     threads: int
 
 
-class Node:
+class SimulatedInstance:
     def __init__(self, world: World, placed: Placed, number: int, cores: int) -> None:
         settings = placed.settings
         self.placed = placed
@@ -49,7 +50,7 @@ class Node:
         self._stage_costs = cache(partial(self._costs.stages, settings.layout))
         self._is_undisturbed = world.devices.has_to_itself(placed)
         token_bytes = footprint.kv_token_bytes(settings.model.spec, settings.dtype)
-        self._swap_block_s = token_bytes * settings.block_size / (tp * pp) / _SWAP_BYTES_PER_S
+        self._swap_block_s = token_bytes * settings.cache.block_size / (tp * pp) / _SWAP_BYTES_PER_S
         self._planned_until = 0.0
         self._free_at = [0.0] * pp
         self._queues: list[deque[_Step]] = [deque() for _ in range(pp)]  # the first is running
@@ -57,7 +58,7 @@ class Node:
         self._pulls = 0
         self._pulling_since = 0.0
 
-    def receive(self, sender: Link, message: Message) -> None:
+    def receive(self, sender: PeerLink, message: Message) -> None:
         self.core.receive(sender, message, self._clock.now)
         # As in a live leader, all that arrives together is read before any of it is acted on.
         if not self._flush_is_due:
@@ -137,7 +138,7 @@ class Node:
     def _begin_pull(self, pull: Pull) -> None:
         clock, world = self._clock, self._world
         path = world.devices.path(world.nodes[pull.source.address].placed, self.placed)
-        tokens = len(pull.target_blocks) * self.placed.settings.block_size
+        tokens = len(pull.target_blocks) * self.placed.settings.cache.block_size
         if not self._pulls:
             self._pulling_since = clock.now
         self._pulls += 1
@@ -170,12 +171,12 @@ def _describe(placed: Placed, number: int, cores: int) -> InstanceInfo:
         fingerprint=Fingerprint(
             model=settings.model.digest,
             dtype=settings.dtype,
-            block_size=settings.block_size,
+            block_size=settings.cache.block_size,
             kv_format="none",
         ),
-        kv_tokens=placed.num_blocks * settings.block_size,
+        kv_tokens=placed.num_blocks * settings.cache.block_size,
         max_model_len=placed.max_model_len,
-        max_running=settings.max_running,
+        max_num_seqs=settings.scheduler.max_num_seqs,
         pids=[],
         transports=settings.transports,
         endpoints=[],

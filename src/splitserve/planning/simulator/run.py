@@ -11,38 +11,38 @@ from array import array
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 
-from splitserve.core.assembly import POLL_S, make_dispatcher
-from splitserve.core.commands import Deliver, Link, Send
+from splitserve.bench.report import TOO_LONG, BenchReport, Objectives, Phases, RequestResult, score
+from splitserve.bench.workloads.prompts import prompt_token_ids
+from splitserve.bench.workloads.requests import Workload, WorkloadRequest
+from splitserve.config.network import Address
+from splitserve.core.commands import Deliver, PeerLink, Send
+from splitserve.core.factory import POLL_S, make_dispatcher
+from splitserve.errors import OverloadedError
 from splitserve.planning.simulator.clock import Clock
-from splitserve.planning.simulator.cluster import Cluster
+from splitserve.planning.simulator.cluster import SimulatedCluster
 from splitserve.planning.simulator.hardware import Devices
-from splitserve.planning.simulator.node import Node
+from splitserve.planning.simulator.node import SimulatedInstance
 from splitserve.planning.simulator.usage import Usage, summarise
-from splitserve.spec import messages
-from splitserve.spec import request as engine
-from splitserve.spec.errors import OverloadedError
-from splitserve.spec.peers import Address
-from splitserve.workload.prompts import prompt_token_ids
-from splitserve.workload.report import TOO_LONG, Objectives, Outcome, Phases, Report, score
-from splitserve.workload.requests import Request, Workload
+from splitserve.protocol import messages
+from splitserve.protocol import request as engine
 
 QUEUE_FULL = "refused: past --max-waiting-requests"
 SHED = "refused: it would have been late (--shed-late)"
 
-_FRONT_END: Link = 0
+_FRONT_END: PeerLink = 0
 _WARM_UP_S = 1.0  # for the instances to answer a poll and meet each other
 # Polls are skipped once all has been idle for so long that they would change nothing.
 _DORMANT_S = 15.0
 
 
 @dataclass(frozen=True)
-class Run:
-    outcomes: list[Outcome]  # in order of arrival
+class Simulation:
+    outcomes: list[RequestResult]  # in order of arrival
     usage: Usage
     objectives: Objectives
     rate: float | None
 
-    def report(self, warnings: Iterable[str] = ()) -> Report:
+    def report(self, warnings: Iterable[str] = ()) -> BenchReport:
         return score(self.outcomes, self.objectives, self.rate, warnings)
 
 
@@ -50,7 +50,7 @@ class Run:
 class _Call:
     """A request that the front end has accepted."""
 
-    request: Request
+    request: WorkloadRequest
     timeline: engine.Timeline
     first_at: float = 0.0
     last_at: float = 0.0
@@ -58,8 +58,8 @@ class _Call:
 
 
 def simulate(
-    cluster: Cluster, workload: Workload, on_ended: Callable[[], object] = lambda: None
-) -> Run:
+    cluster: SimulatedCluster, workload: Workload, on_ended: Callable[[], object] = lambda: None
+) -> Simulation:
     with _no_collections():
         return _World(cluster, workload, on_ended).run()
 
@@ -78,23 +78,26 @@ def _no_collections() -> Iterator[None]:
 
 class _World:
     def __init__(
-        self, cluster: Cluster, workload: Workload, on_ended: Callable[[], object]
+        self, cluster: SimulatedCluster, workload: Workload, on_ended: Callable[[], object]
     ) -> None:
         self.clock, self.costs, self.devices = Clock(), cluster.costs, Devices(cluster)
-        nodes = (Node(self, each, n, cluster.cores) for n, each in enumerate(cluster.instances))
-        self.nodes: dict[Link, Node] = {node.info.address: node for node in nodes}
+        nodes = (
+            SimulatedInstance(self, each, n, cluster.cores)
+            for n, each in enumerate(cluster.instances)
+        )
+        self.nodes: dict[PeerLink, SimulatedInstance] = {node.info.address: node for node in nodes}
         self._config, self._host = cluster.config, cluster.costs.host
         self._max_model_len = cluster.max_model_len
         self._workload, self._on_ended = workload, on_ended
         self._dispatcher = make_dispatcher(cluster.config)
         self._calls: dict[int, _Call] = {}
-        self._outcomes: dict[int, Outcome] = {}
+        self._outcomes: dict[int, RequestResult] = {}
         self._sent = 0
         self._active_at = 0.0
         self._front_end_free_at = self._front_end_s = 0.0
         self._prompt_tokens = self._cached_tokens = 0
 
-    def run(self) -> Run:
+    def run(self) -> Simulation:
         for node in self.nodes.values():
             self._dispatcher.add(node.info)
         self._flush()
@@ -109,9 +112,9 @@ class _World:
         )
         outcomes = [self._outcomes[number] for number in range(self._sent)]
         objectives = Objectives(self._config.ttft_slo, self._config.tpot_slo)
-        return Run(outcomes, usage, objectives, self._workload.rate)
+        return Simulation(outcomes, usage, objectives, self._workload.rate)
 
-    def carry(self, sender: Address, link: Link, message: messages.Message) -> None:
+    def carry(self, sender: Address, link: PeerLink, message: messages.Message) -> None:
         host, clock = self._host, self.clock
         if link != _FRONT_END:
             clock.at(clock.now + host.hop_s, self.nodes[link].receive, sender, message)
@@ -119,7 +122,7 @@ class _World:
         if isinstance(message, messages.Tokens):
             count = len(message.tokens)
             read_at = self._queue(count * host.output_token_s, count * host.client_token_s)
-        elif isinstance(message, messages.Report) and not message.unknown:
+        elif isinstance(message, messages.InstanceReport) and not message.unknown:
             read_at = clock.now + host.hop_s  # a backlog must not pass for an instance's silence
         else:
             read_at = self._queue(0.0, 0.0)
@@ -141,26 +144,26 @@ class _World:
             self.clock.at(_WARM_UP_S + requests[self._sent].arrival_s, self._send_next)
         length = request.prompt_tokens + request.output_tokens
         if length > self._max_model_len or self._workload.is_too_long(request):
-            self._end(number, Outcome(request, error=TOO_LONG))
+            self._end(number, RequestResult(request, error=TOO_LONG))
             return
         own_s = host.request_s + host.prompt_token_s * request.prompt_tokens
         self.clock.at(self._queue(own_s, host.client_request_s), self._submit, number, request)
 
-    def _submit(self, number: int, request: Request) -> None:
+    def _submit(self, number: int, request: WorkloadRequest) -> None:
         if self._dispatcher.waiting >= self._config.max_waiting_requests:
-            self._end(number, Outcome(request, error=QUEUE_FULL))
+            self._end(number, RequestResult(request, error=QUEUE_FULL))
             return
         prompt = prompt_token_ids(request, self._config.seed or 0)
         asked = engine.Request(prompt=prompt, max_tokens=request.output_tokens)
         try:
             timeline = self._dispatcher.submit(number, asked, self.clock.now)
         except OverloadedError:
-            self._end(number, Outcome(request, error=SHED))
+            self._end(number, RequestResult(request, error=SHED))
             return
         self._calls[number] = _Call(request, timeline)
         self._flush()
 
-    def _receive(self, sender: Link, message: messages.Message) -> None:
+    def _receive(self, sender: PeerLink, message: messages.Message) -> None:
         self._dispatcher.receive(sender, message, self.clock.now)
         self._flush()
 
@@ -185,7 +188,7 @@ class _World:
                 call, token = calls[command.request], command.event
                 if not isinstance(token, engine.Token):
                     del calls[command.request]
-                    self._end(command.request, Outcome(call.request, error=str(token)))
+                    self._end(command.request, RequestResult(call.request, error=str(token)))
                     continue
                 if token.index:
                     call.gaps_s.append(arrives_at - call.last_at)
@@ -200,14 +203,14 @@ class _World:
                 node = self.nodes[command.link]
                 self.clock.at(arrives_at, node.receive, _FRONT_END, command.message)
 
-    def _end(self, number: int, outcome: Outcome) -> None:
+    def _end(self, number: int, outcome: RequestResult) -> None:
         self._outcomes[number] = outcome
         self._active_at = self.clock.now
         self._on_ended()
 
 
-def _outcome(call: _Call) -> Outcome:
+def _outcome(call: _Call) -> RequestResult:
     sent_at, phases = _WARM_UP_S + call.request.arrival_s, Phases(*call.timeline.phases())
-    return Outcome(
+    return RequestResult(
         call.request, call.first_at - sent_at, call.last_at - sent_at, call.gaps_s, phases
     )

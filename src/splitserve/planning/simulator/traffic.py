@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import msgspec
 
-from splitserve.workload.requests import Request, Workload
+from splitserve.bench.workloads.requests import Workload, WorkloadRequest
 
 MOST_SHARERS = 32  # that an excerpt need be made for
 _STRETCHES = 4  # that an excerpt takes from a longer trace
@@ -40,7 +40,7 @@ def mix_of(workload: Workload, prefix_caching: bool) -> Mix:
     return Mix(*map(statistics.fmean, zip(*rows, strict=True)))
 
 
-def shared_tokens(requests: Sequence[Request], prefix_caching: bool) -> list[int]:
+def shared_tokens(requests: Sequence[WorkloadRequest], prefix_caching: bool) -> list[int]:
     """How many of each prompt's tokens an earlier prompt began with too."""
     seen: set[int] = set()
     counts = []
@@ -63,7 +63,7 @@ def excerpt(workload: Workload, count: int, sharers: int = 1) -> Workload:
     workload = workload.at_rate(workload.rate or 1.0)  # refuses one with no times
     if count * sharers > len(workload.requests):
         workload = workload.resized(count * sharers)
-    requests: Sequence[Request] = workload.requests
+    requests: Sequence[WorkloadRequest] = workload.requests
     if sharers > 1:
         turns: dict[object, int] = {}
         share = [r for r in requests if turns.setdefault(_talk(r), len(turns)) % sharers == 0]
@@ -80,16 +80,16 @@ def excerpt(workload: Workload, count: int, sharers: int = 1) -> Workload:
     return _timed(workload, chosen)
 
 
-def _talk(request: Request) -> object:
+def _talk(request: WorkloadRequest) -> object:
     """The first span is often a system prompt that all share."""
     return (request.lap, *request.prefix_ids[:2]) if len(request.prefix_ids) > 1 else request.index
 
 
-def _moved(request: Request, seconds: float) -> Request:
+def _moved(request: WorkloadRequest, seconds: float) -> WorkloadRequest:
     return msgspec.structs.replace(request, arrival_s=request.arrival_s + seconds)
 
 
-def _timed(workload: Workload, requests: list[Request]) -> Workload:
+def _timed(workload: Workload, requests: list[WorkloadRequest]) -> Workload:
     held = workload.holding(requests)
     if held.rate:
         return held

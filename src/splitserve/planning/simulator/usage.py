@@ -6,8 +6,9 @@ from dataclasses import dataclass
 
 import msgspec
 
-from splitserve.spec.status import Load, Role
-from splitserve.spec.steps import StepShape
+from splitserve.config.parallel import Role
+from splitserve.protocol.status import InstanceLoad
+from splitserve.protocol.step_shape import StepShape
 
 
 @dataclass(slots=True)
@@ -48,7 +49,7 @@ class Usage(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def summarise(
-    instances: Sequence[tuple[InstanceUsage, Load]],
+    instances: Sequence[tuple[InstanceUsage, InstanceLoad]],
     span_s: float,
     front_end_s: float,
     cached: float,

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from typing import Protocol
 from urllib.parse import SplitResult, urlsplit
 
-from splitserve.spec.errors import ConfigError, PeerError
-from splitserve.spec.peers import Address
+from splitserve.config.network import Address
+from splitserve.errors import ConfigError, PeerError
 
 PASSWORD_VARIABLE = "ETCDCTL_PASSWORD"
 _DEFAULT_PORTS = {"http": 80, "https": 443, "etcd": 2379}
@@ -71,7 +71,7 @@ def _address(url: SplitResult) -> Address:
     return Address(url.hostname, url.port or _DEFAULT_PORTS[url.scheme])
 
 
-class Board(Protocol):
+class Registry(Protocol):
     """Carries sealed notices between instances and routers, and need not be trusted."""
 
     async def post(self, notice: bytes) -> list[bytes]:

@@ -15,11 +15,11 @@ from collections import deque
 from collections.abc import AsyncIterator, Callable
 from typing import Literal
 
+from splitserve.config.network import Address
+from splitserve.errors import PeerError
 from splitserve.runtime.discovery.base import AccessError, JoinUrl
 from splitserve.runtime.discovery.etcd_session import EtcdSession, MemberDownError
-from splitserve.runtime.tasks import Chores
-from splitserve.spec.errors import PeerError
-from splitserve.spec.peers import Address
+from splitserve.runtime.tasks import BackgroundTasks
 
 logger = logging.getLogger("splitserve")
 
@@ -30,7 +30,7 @@ _FAREWELL_S = 1.0
 _MAX_KEY_BYTES = 1024
 
 
-class EtcdBoard:
+class EtcdRegistry:
     """`keep` judges each of the other side's entries once, so junk costs no memory."""
 
     def __init__(
@@ -47,7 +47,7 @@ class EtcdBoard:
         self._entries: dict[bytes, bytes] = {}
         self._session: EtcdSession | None = None
         self._last_used: Address | None = None
-        self._chores = Chores()  # after a failure, the next `post` connects afresh
+        self._chores = BackgroundTasks()  # after a failure, the next `post` connects afresh
         self._watching: asyncio.Task[None] | None = None
         self._lease: int | None = None
 

@@ -17,9 +17,9 @@ import grpc
 from aetcd import rpc
 from aetcd.utils import prefix_range_end
 
+from splitserve.config.network import Address
+from splitserve.errors import PeerError
 from splitserve.runtime.discovery.base import PASSWORD_VARIABLE, AccessError, EtcdAccess
-from splitserve.spec.errors import PeerError
-from splitserve.spec.peers import Address
 
 _TIMEOUT_S = 5
 # etcd takes values of 1.5 MiB, so a listing comes in pages that any junk leaves readable.

@@ -5,9 +5,14 @@ import contextlib
 import http.client
 import socket
 
+from splitserve.errors import PeerError
+from splitserve.protocol.membership import (
+    JOIN_PATH,
+    MAX_NOTICE_BYTES,
+    NoJoinersError,
+    WrongTokenError,
+)
 from splitserve.runtime.discovery.base import JoinUrl
-from splitserve.spec.cluster import JOIN_PATH, MAX_NOTICE_BYTES, NoJoinersError, WrongTokenError
-from splitserve.spec.errors import PeerError
 
 _TIMEOUT_S = 5.0
 _MEANINGS = {
@@ -17,7 +22,7 @@ _MEANINGS = {
 }
 
 
-class HttpBoard:
+class HttpRegistry:
     def __init__(self, url: JoinUrl) -> None:
         self._url = url
 

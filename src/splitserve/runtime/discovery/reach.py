@@ -6,9 +6,9 @@ import logging
 import socket
 import time
 
+from splitserve.config.network import Address
+from splitserve.errors import ConfigError, PeerError
 from splitserve.runtime.discovery.base import AccessError, JoinUrl
-from splitserve.spec.errors import ConfigError, PeerError
-from splitserve.spec.peers import Address
 
 logger = logging.getLogger("splitserve")
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Protocol
 
-from splitserve.spec.ranks import RankId, RankLaunch
+from splitserve.protocol.launch import RankId, RankLaunch
 
 # Called on the loop when a rank's process has gone, with what happened: "was killed by SIGKILL".
 OnExit = Callable[[RankId, str], None]

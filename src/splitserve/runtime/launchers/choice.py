@@ -2,12 +2,12 @@
 
 import os
 
+from splitserve.config.engine import EngineConfig
+from splitserve.config.network import Network, parse_port_range
 from splitserve.runtime.launchers.base import Launcher
 from splitserve.runtime.launchers.local import LocalLauncher
 from splitserve.runtime.launchers.ray.launcher import RayLauncher
-from splitserve.runtime.settings import fewest_pool_tokens
-from splitserve.spec.config import EngineConfig
-from splitserve.spec.network import Network, parse_port_range
+from splitserve.runtime.resolve_config import fewest_pool_tokens
 
 
 def make_launcher(config: EngineConfig) -> Launcher:

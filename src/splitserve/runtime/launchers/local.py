@@ -13,13 +13,13 @@ import time
 
 import msgspec
 
-from splitserve.runtime.gpus import find_gpus, seat_on_gpus
+from splitserve.errors import WorkerError
+from splitserve.protocol.instance_info import SharedCores
+from splitserve.protocol.launch import RankId, RankLaunch
 from splitserve.runtime.launchers.base import OnExit
-from splitserve.runtime.placement import find_cores, seat_ranks
-from splitserve.runtime.stop import shielding_children
-from splitserve.spec.errors import WorkerError
-from splitserve.spec.peers import SharedCores
-from splitserve.spec.ranks import RankId, RankLaunch
+from splitserve.runtime.resources.cpu_placement import find_cores, seat_ranks
+from splitserve.runtime.resources.gpus import find_gpus, seat_on_gpus
+from splitserve.runtime.shutdown import shielding_children
 
 logger = logging.getLogger("splitserve")
 
@@ -104,7 +104,14 @@ def _spawn(rank: RankId) -> subprocess.Popen[bytes]:
         return subprocess.Popen(
             # -m, so that the user's script is not run again. -P keeps their folder off the path.
             # The rank's name is there only for `ps`.
-            [sys.executable, "-P", "-m", "splitserve.runtime.entry", rank.instance, str(rank.rank)],
+            [
+                sys.executable,
+                "-P",
+                "-m",
+                "splitserve.runtime.rank.main",
+                rank.instance,
+                str(rank.rank),
+            ],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,

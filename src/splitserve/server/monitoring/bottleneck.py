@@ -8,11 +8,11 @@ from typing import Literal
 
 import msgspec
 
+from splitserve.bench.report import TARGET_ATTAINMENT
+from splitserve.config.engine import EngineConfig
+from splitserve.protocol.status import InstanceStatus, Status
 from splitserve.server.monitoring.metrics import kv_use
 from splitserve.server.monitoring.window import Window
-from splitserve.spec.config import EngineConfig
-from splitserve.spec.status import InstanceStatus, Status
-from splitserve.workload.report import TARGET_ATTAINMENT
 
 Level = Literal["idle", "ok", "warning", "fault"]
 _Job = Literal["prefill", "decode"]

@@ -12,13 +12,13 @@ from typing import Literal
 import msgspec
 from starlette.types import Scope
 
+from splitserve.config.slo import SLOConfig
+from splitserve.errors import SplitserveError
 from splitserve.frontend.generation import Generation
 from splitserve.frontend.outputs import Delta
-from splitserve.spec.costs import Objectives
-from splitserve.spec.errors import SplitserveError
-from splitserve.spec.request import Timeline
+from splitserve.protocol.request import Timeline
 
-Outcome = Literal["running", "stop", "length", "abort", "error"]
+ChoiceOutcome = Literal["running", "stop", "length", "abort", "error"]
 
 _KEY = "splitserve.exchange"
 
@@ -51,7 +51,7 @@ class Record(msgspec.Struct, frozen=True, kw_only=True, gc=False):
 
     request_id: str
     choice: int = 0
-    outcome: Outcome
+    outcome: ChoiceOutcome
     prompt_tokens: int
     shares_prompt: bool = False  # with an earlier choice, which speaks for it
     cached_tokens: int = 0
@@ -68,14 +68,14 @@ class Record(msgspec.Struct, frozen=True, kw_only=True, gc=False):
     def is_complete(self) -> bool:
         return self.outcome in ("stop", "length")
 
-    def misses_ttft(self, objectives: Objectives) -> bool:
+    def misses_ttft(self, objectives: SLOConfig) -> bool:
         """Also of one that has no token yet, and has waited too long already."""
         return self.spans.to_first_token > objectives.ttft_s
 
-    def misses_tpot(self, objectives: Objectives) -> bool:
+    def misses_tpot(self, objectives: SLOConfig) -> bool:
         return self.tpot is not None and self.tpot > objectives.tpot_s
 
-    def meets(self, objectives: Objectives) -> bool | None:
+    def meets(self, objectives: SLOConfig) -> bool | None:
         """None where it is too early to say, or its client left while it was on time."""
         if self.outcome == "error" or self.misses_ttft(objectives):
             return False
@@ -114,7 +114,7 @@ class Exchange:
     def _record(
         self, generation: Generation, timeline: Timeline, deltas: list[Delta], now: float
     ) -> Record:
-        outcome: Outcome | None = deltas[-1].finish_reason if deltas else None
+        outcome: ChoiceOutcome | None = deltas[-1].finish_reason if deltas else None
         if outcome is None:
             outcome = "running" if timeline.ended is None else "error" if self.error else "abort"
         spans = spans_of(self.arrived, timeline, now)

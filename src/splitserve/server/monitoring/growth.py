@@ -3,7 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
-from splitserve.spec.status import InstanceStatus
+from splitserve.protocol.status import InstanceStatus
 
 # Keys of a growth, beside `FAILED` and a reason.
 COUNTERS = (

@@ -10,10 +10,11 @@ import prometheus_client
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 from prometheus_client.metrics import MetricWrapperBase
 
+from splitserve.config.parallel import Role
+from splitserve.config.slo import SLOConfig
+from splitserve.protocol.status import InstanceStatus, Status
 from splitserve.server.monitoring.exchange import Record
 from splitserve.server.monitoring.growth import FAILED
-from splitserve.spec.costs import Objectives
-from splitserve.spec.status import InstanceStatus, Role, Status
 
 PREFIX = "splitserve:"
 REFUSALS = {401: "unauthorized", 429: "overloaded", 500: "internal", 503: "unavailable"}
@@ -51,7 +52,7 @@ def kv_use(instance: InstanceStatus) -> float:
 class Metrics:
     """One server's. It is fed on the loop, and `render` works on any thread."""
 
-    def __init__(self, model_name: str, objectives: Objectives) -> None:
+    def __init__(self, model_name: str, objectives: SLOConfig) -> None:
         # They would double the series of each counter, and few scrapers read them.
         prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
         self._registry = CollectorRegistry()

@@ -15,9 +15,13 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from splitserve.bench.report import TARGET_ATTAINMENT
+from splitserve.config.slo import SLOConfig
+from splitserve.errors import WorkerError
 from splitserve.frontend.engine import Engine
-from splitserve.runtime.gateway import Gateway
-from splitserve.server.envelope import request_id
+from splitserve.protocol.status import Status
+from splitserve.runtime.router.standalone import StandaloneRouter
+from splitserve.server.http.middleware import request_id
 from splitserve.server.monitoring.bottleneck import Bottleneck, find_bottleneck
 from splitserve.server.monitoring.exchange import Exchange, Record
 from splitserve.server.monitoring.growth import Growth
@@ -25,10 +29,6 @@ from splitserve.server.monitoring.metrics import Metrics
 from splitserve.server.monitoring.overview import Moment, Overview
 from splitserve.server.monitoring.request_log import log_request
 from splitserve.server.monitoring.window import WINDOW_S, Quantiles, Window, summarise
-from splitserve.spec.costs import Objectives
-from splitserve.spec.errors import WorkerError
-from splitserve.spec.status import Status
-from splitserve.workload.report import TARGET_ATTAINMENT
 
 _log = logging.getLogger("splitserve")
 
@@ -51,7 +51,7 @@ class _Tick:
 class Monitor:
     def __init__(self, engine: Engine, model_name: str) -> None:
         self._engine, self._model_name = engine, model_name
-        self._objectives = Objectives(engine.config.ttft_slo, engine.config.tpot_slo)
+        self._objectives = SLOConfig(engine.config.ttft_slo, engine.config.tpot_slo)
         self._metrics = Metrics(model_name, self._objectives)
         self._growth = Growth()
         self._present: set[str] = set()
@@ -114,7 +114,7 @@ class Monitor:
             status,
             self._window,
             self._engine.config,
-            is_router=isinstance(router, Gateway),
+            is_router=isinstance(router, StandaloneRouter),
             model_fault=router.model_check.fault is not None,
         )
 

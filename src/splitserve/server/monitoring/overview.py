@@ -3,10 +3,10 @@
 import msgspec
 from msgspec.structs import replace
 
+from splitserve.protocol.status import Status
 from splitserve.server.monitoring.bottleneck import Bottleneck
 from splitserve.server.monitoring.exchange import Record
 from splitserve.server.monitoring.window import Quantiles, Window
-from splitserve.spec.status import Status
 
 
 class Moment(msgspec.Struct, frozen=True, array_like=True):

@@ -5,14 +5,14 @@ from collections.abc import Sequence
 
 from msgspec.structs import asdict
 
+from splitserve.config.slo import SLOConfig
 from splitserve.server.monitoring.exchange import Record
-from splitserve.spec.costs import Objectives
 
 _log = logging.getLogger("splitserve.requests")
 
 
 def log_request(
-    request_id: str, path: str, status: int | None, records: Sequence[Record], aims: Objectives
+    request_id: str, path: str, status: int | None, records: Sequence[Record], aims: SLOConfig
 ) -> None:
     """`status` is None if the client left before any reply."""
     if not _log.isEnabledFor(logging.INFO):

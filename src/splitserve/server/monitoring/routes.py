@@ -7,9 +7,9 @@ from importlib import resources
 import msgspec
 from fastapi import APIRouter, Request, Response
 
-from splitserve.server.keys import tenant_of
+from splitserve.server.http.api_keys import tenant_of
 from splitserve.server.monitoring.monitor import Monitor
-from splitserve.server.openapi import described
+from splitserve.server.openai.openapi import described
 
 _PROMETHEUS_TEXT = "text/plain; version=0.0.4; charset=utf-8"
 _SCRIPTS = ("elements", "instances", "latency", "requests", "prompt", "main")

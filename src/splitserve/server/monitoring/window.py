@@ -6,8 +6,8 @@ from collections.abc import Iterable, Sequence
 import msgspec
 from msgspec.structs import astuple
 
+from splitserve.config.slo import SLOConfig
 from splitserve.server.monitoring.exchange import Record, Spans
-from splitserve.spec.costs import Objectives
 
 WINDOW_S = 60.0
 
@@ -44,7 +44,7 @@ class Window(msgspec.Struct, frozen=True, kw_only=True):
     handoffs_failed: int = 0
 
 
-def summarise(records: Sequence[Record], objectives: Objectives) -> Window:
+def summarise(records: Sequence[Record], objectives: SLOConfig) -> Window:
     """Requests on their way count too, as soon as they are late."""
     verdicts = [met for record in records if (met := record.meets(objectives)) is not None]
     late = [each.spans for each in records if each.misses_ttft(objectives)]

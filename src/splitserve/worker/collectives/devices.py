@@ -16,9 +16,9 @@ import torch
 from torch import Tensor
 from torch._C import _distributed_c10d
 
-from splitserve.spec.errors import PeerError
-from splitserve.spec.peers import Address
-from splitserve.spec.ranks import RankLaunch
+from splitserve.config.network import Address
+from splitserve.errors import PeerError
+from splitserve.protocol.launch import RankLaunch
 
 # The groups are built by hand, so that MASTER_ADDR, MASTER_PORT and the host's name play no part.
 _c10d: Any = _distributed_c10d

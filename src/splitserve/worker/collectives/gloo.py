@@ -10,12 +10,12 @@ import torch
 from torch._C._distributed_c10d import ProcessGroupGloo, TCPStore
 
 from splitserve.backends.base import Floats
-from splitserve.spec.errors import PeerError
-from splitserve.worker.collectives.member import Member
+from splitserve.errors import PeerError
+from splitserve.worker.collectives.member import GroupMember
 
 
 class GlooCollective:
-    def __init__(self, member: Member, store_listener: socket.socket | None) -> None:
+    def __init__(self, member: GroupMember, store_listener: socket.socket | None) -> None:
         self._member = member
         address = member.contacts[0].group_store
         assert address is not None

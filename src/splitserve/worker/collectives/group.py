@@ -3,12 +3,13 @@
 import socket
 
 from splitserve.backends.base import Collective
-from splitserve.spec.geometry import shard_of
-from splitserve.spec.peers import Address
-from splitserve.spec.ranks import Contact, RankLaunch
+from splitserve.config.network import Address
+from splitserve.models.sharding import shard_of
+from splitserve.protocol.launch import RankLaunch
+from splitserve.protocol.rank_messages import RankAddresses
 from splitserve.transport.memory import machine_id
 from splitserve.transport.sockets import address_of, listen_local, listen_tcp
-from splitserve.worker.collectives.member import Member
+from splitserve.worker.collectives.member import GroupMember
 from splitserve.worker.collectives.shm import ShmCollective
 
 
@@ -29,22 +30,22 @@ class GroupDoor:
             if launch.rank % tp == 0:
                 self.store_listener = listen_tcp(launch.network)
 
-    def contact(self, address: Address) -> Contact:
-        return Contact(
+    def contact(self, address: Address) -> RankAddresses:
+        return RankAddresses(
             address=address,
             machine=machine_id(),
             group_socket=self._local_name,
             group_store=address_of(self.store_listener) if self.store_listener else None,
         )
 
-    def join(self, roster: list[Contact]) -> Collective | None:
+    def join(self, roster: list[RankAddresses]) -> Collective | None:
         """Blocks until every rank of the group has called it."""
         if self._local is None:
             return None
         launch, settings = self._launch, self._launch.instance
         first = launch.rank - launch.rank % settings.layout.tp
         ranks = range(first, first + settings.layout.tp)
-        member = Member(
+        member = GroupMember(
             index=launch.rank - first,
             ranks=ranks,
             contacts=[roster[rank] for rank in ranks],

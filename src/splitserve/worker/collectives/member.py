@@ -2,15 +2,15 @@
 
 from dataclasses import dataclass
 
-from splitserve.spec.network import Network
-from splitserve.spec.ranks import Contact
+from splitserve.config.network import Network
+from splitserve.protocol.rank_messages import RankAddresses
 
 
 @dataclass(frozen=True, kw_only=True)
-class Member:
+class GroupMember:
     index: int  # into the three sequences below
     ranks: range  # as numbered in the instance
-    contacts: list[Contact]
+    contacts: list[RankAddresses]
     vocabs: list[range]
     network: Network
     join_timeout_s: float

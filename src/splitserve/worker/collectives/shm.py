@@ -14,10 +14,10 @@ import time
 import numpy as np
 
 from splitserve.backends.base import Floats
-from splitserve.spec.errors import PeerError
+from splitserve.errors import PeerError
 from splitserve.transport.memory import shared_file
 from splitserve.transport.sockets import Connection, blaming
-from splitserve.worker.collectives.member import Member
+from splitserve.worker.collectives.member import GroupMember
 
 _SLOT_FLOATS = 1 << 19
 # Waking from sleep takes longer than a usual wait. Yielding keeps this kind on shared cores.
@@ -25,7 +25,7 @@ _SPIN_S = 0.002
 
 
 class ShmCollective:
-    def __init__(self, member: Member, listener: socket.socket) -> None:
+    def __init__(self, member: GroupMember, listener: socket.socket) -> None:
         self._member = member
         self._round = 0
         self._slot_floats = max(_SLOT_FLOATS, *map(len, member.vocabs))
@@ -101,7 +101,7 @@ class _Peer:
             raise PeerError("it has gone")
 
 
-def _connect_all(member: Member, listener: socket.socket) -> dict[int, Connection]:
+def _connect_all(member: GroupMember, listener: socket.socket) -> dict[int, Connection]:
     """Each rank dials those before it, and then answers those after it."""
     deadline = time.monotonic() + member.join_timeout_s
     token = member.network.token

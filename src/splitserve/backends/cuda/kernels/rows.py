@@ -6,7 +6,7 @@ from torch import Tensor
 
 from splitserve.backends.cuda.device import Device
 from splitserve.backends.cuda.kernels.tiles import parts, tile_of
-from splitserve.spec.model import Activation, NormKind
+from splitserve.models.spec import Activation, NormKind
 
 
 @triton.jit

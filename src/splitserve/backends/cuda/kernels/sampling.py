@@ -13,7 +13,7 @@ from torch import Tensor
 from splitserve.backends.cuda.device import Device
 from splitserve.backends.cuda.kernels.rows import known_token
 from splitserve.backends.cuda.kernels.tiles import parts, tile_of
-from splitserve.spec.plan import NO_TOKEN
+from splitserve.protocol.step import NO_TOKEN
 
 # One draw's settings. `coldness` is 1 / temperature, and 0 for greedy; `top_k` is 0 for no limit.
 # `reach` is how far below the best a logit may be, by min-p.

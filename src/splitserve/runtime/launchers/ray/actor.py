@@ -7,13 +7,13 @@ from pathlib import Path
 import msgspec
 
 from splitserve import __version__
-from splitserve.models.source import find_model
+from splitserve.errors import ConfigError, ModelError, SplitserveError
+from splitserve.models.loader.source import find_model
+from splitserve.models.spec import ModelSource
+from splitserve.protocol.launch import RankLaunch
 from splitserve.runtime.launchers.ray.messages import Prepared, Refused
-from splitserve.runtime.limits import find_memory
-from splitserve.runtime.placement import find_cores, seat_ranks
-from splitserve.spec.errors import ConfigError, ModelError, SplitserveError
-from splitserve.spec.model import ModelSource
-from splitserve.spec.ranks import RankLaunch
+from splitserve.runtime.resources.cgroups import find_memory
+from splitserve.runtime.resources.cpu_placement import find_cores, seat_ranks
 
 
 class Posting(msgspec.Struct, frozen=True, kw_only=True):
@@ -45,7 +45,9 @@ class RankActor:
 
     def run(self, num_blocks: int | None, swap_blocks: int, max_model_len: int) -> str:
         """With the sizes that fit every node of its instance."""
-        from splitserve.runtime.entry import run_rank  # the driver has no use for a worker's code
+        from splitserve.runtime.rank.main import (
+            run_rank,  # the driver has no use for a worker's code
+        )
 
         replace = msgspec.structs.replace
         instance = replace(

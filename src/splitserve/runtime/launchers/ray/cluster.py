@@ -8,7 +8,7 @@ from pathlib import Path
 
 import msgspec
 
-from splitserve.spec.errors import ConfigError
+from splitserve.errors import ConfigError
 
 _NO_CLIENT = "run this on one of the cluster's nodes, since the workers connect back to it"
 

@@ -18,9 +18,9 @@ from typing import TYPE_CHECKING, NoReturn
 
 import msgspec
 
+from splitserve.errors import ConfigError, SplitserveError
 from splitserve.runtime.launchers.ray import messages
 from splitserve.runtime.launchers.ray.messages import Order, Report
-from splitserve.spec.errors import ConfigError, SplitserveError
 
 if TYPE_CHECKING:
     from splitserve.runtime.launchers.ray.job import RayJob

@@ -18,12 +18,12 @@ from ray.util.placement_group import (
 )
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
+from splitserve.errors import WorkerError
+from splitserve.protocol.launch import RankId, RankLaunch
 from splitserve.runtime.launchers.ray.actor import Posting, RankActor
 from splitserve.runtime.launchers.ray.messages import Exited, Prepared, Refused
 from splitserve.runtime.launchers.ray.reservations import Demand, Node
-from splitserve.runtime.limits import Memory
-from splitserve.spec.errors import WorkerError
-from splitserve.spec.ranks import RankId, RankLaunch
+from splitserve.runtime.resources.cgroups import MemoryLimits
 
 _MAX_CAUSE_CHARS = 500
 _ACTOR_CLASS: Any = ray.remote(RankActor)
@@ -41,7 +41,7 @@ class RayInstance:
         self.settings = launches[0].instance
         self.restarts = 0
         self.nodes: dict[RankId, Node] = {}
-        self.memory: dict[str, Memory] = {}  # by node id, as its actors found it
+        self.memory: dict[str, MemoryLimits] = {}  # by node id, as its actors found it
         self.is_fitted = False  # whether `settings` fit those nodes
         self._demand = demand
         self._group: PlacementGroup | None = None
@@ -92,7 +92,11 @@ class RayInstance:
         return [self._name(rank) for rank in self._preparing.values()]
 
     def run(self) -> None:
-        sizes = (self.settings.num_blocks, self.settings.swap_blocks, self.settings.max_model_len)
+        sizes = (
+            self.settings.cache.num_blocks,
+            self.settings.cache.swap_blocks,
+            self.settings.max_model_len,
+        )
         for rank, actor in self._actors.items():
             self._running[actor.run.remote(*sizes)] = (rank, self.restarts, self.nodes[rank].host)
 

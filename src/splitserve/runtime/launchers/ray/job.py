@@ -18,6 +18,8 @@ import ray
 from ray._private.state import available_resources_per_node
 
 from splitserve import __version__
+from splitserve.errors import ConfigError, SplitserveError, WorkerError
+from splitserve.protocol.launch import RankLaunch
 from splitserve.runtime.launchers.ray.actor import Posting
 from splitserve.runtime.launchers.ray.cluster import Cluster
 from splitserve.runtime.launchers.ray.instance import RayInstance, cause_of
@@ -31,9 +33,7 @@ from splitserve.runtime.launchers.ray.reservations import (
     gpu_demand,
     place,
 )
-from splitserve.runtime.memory import HostRank, Machine, fit_memory
-from splitserve.spec.errors import ConfigError, SplitserveError, WorkerError
-from splitserve.spec.ranks import RankLaunch
+from splitserve.runtime.resources.memory import HostRank, Machine, fit_memory
 
 Steps = Iterator[None]
 

@@ -19,14 +19,14 @@ from typing import IO
 
 import msgspec
 
+from splitserve.config.network import TOKEN_VARIABLE
+from splitserve.errors import ConfigError, WorkerError
+from splitserve.protocol.launch import RankId, RankLaunch
 from splitserve.runtime.launchers.base import OnExit
 from splitserve.runtime.launchers.ray import messages
 from splitserve.runtime.launchers.ray.cluster import Cluster, choose_cluster
 from splitserve.runtime.launchers.ray.driver import LEAVE_TIMEOUT_S
 from splitserve.runtime.launchers.ray.messages import Order, Report
-from splitserve.spec.errors import ConfigError, WorkerError
-from splitserve.spec.network import TOKEN_VARIABLE
-from splitserve.spec.ranks import RankId, RankLaunch
 
 logger = logging.getLogger("splitserve")
 

@@ -4,10 +4,10 @@ from typing import Literal
 
 import msgspec
 
+from splitserve.errors import ConfigError, ModelError, SplitserveError, WorkerError
+from splitserve.protocol.launch import RankId, RankLaunch
 from splitserve.runtime.launchers.ray.cluster import Cluster
-from splitserve.runtime.limits import Memory
-from splitserve.spec.errors import ConfigError, ModelError, SplitserveError, WorkerError
-from splitserve.spec.ranks import RankId, RankLaunch
+from splitserve.runtime.resources.cgroups import MemoryLimits
 
 
 class _Message(msgspec.Struct, frozen=True, tag=True):
@@ -54,7 +54,7 @@ class Exited(_Message, frozen=True):
 class Prepared(_Message, frozen=True):
     """From an actor to the driver."""
 
-    memory: Memory  # of its node
+    memory: MemoryLimits  # of its node
 
 
 class Refused(_Message, frozen=True):

@@ -4,8 +4,8 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from splitserve.spec.errors import ConfigError
-from splitserve.spec.ranks import InstanceSettings, RankId
+from splitserve.errors import ConfigError
+from splitserve.protocol.launch import InstanceConfig, RankId
 
 Resources = Mapping[str, float]  # by Ray's names, such as CPU and GPU
 
@@ -34,7 +34,7 @@ def cpu_demand(threads: int | None) -> Demand:
     return Demand("CPU", wanted / _THREADS_PER_CPU, wanted)
 
 
-def gpu_demand(instances: Sequence[InstanceSettings], nodes: Sequence[Node]) -> Demand:
+def gpu_demand(instances: Sequence[InstanceConfig], nodes: Sequence[Node]) -> Demand:
     """A whole GPU, or an equal part of one if there are too few.
 
     Ray picks the GPU for a part, and might pick the same for two ranks of an instance. So only
@@ -66,7 +66,7 @@ def describe_need(ranks: int, demand: Demand) -> str:
 
 
 def place(
-    instances: Sequence[InstanceSettings], demand: Demand, nodes: Sequence[Node]
+    instances: Sequence[InstanceConfig], demand: Demand, nodes: Sequence[Node]
 ) -> dict[RankId, Node] | None:
     """None if too little is free. Of two equal nodes, the earlier is taken.
 
@@ -89,7 +89,7 @@ def place(
 
 
 def _fill(
-    instances: Sequence[InstanceSettings], room: list[int], split_groups: bool
+    instances: Sequence[InstanceConfig], room: list[int], split_groups: bool
 ) -> dict[RankId, int] | None:
     """As many whole groups as fit go to the roomiest node, and so on. Wide groups choose first."""
     indices: dict[RankId, int] = {}
@@ -111,7 +111,7 @@ def _fill(
 
 
 def _fill_by_stage(
-    instances: Sequence[InstanceSettings], room: list[int]
+    instances: Sequence[InstanceConfig], room: list[int]
 ) -> dict[RankId, int] | None:
     """The same stage of every instance shares a node, so that KV never leaves it."""
     if len({each.layout.pp for each in instances}) > 1:

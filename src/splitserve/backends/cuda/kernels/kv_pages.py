@@ -1,0 +1,193 @@
+"""Kernels that write KV cells: a step's new keys and values, and copies of whole cells.
+
+A cell is `[key or value][slot][head_dim]`.
+"""
+
+from dataclasses import dataclass
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from splitserve.backends.cuda.device import Device
+from splitserve.backends.cuda.kernels.tiles import parts, tile_of
+from splitserve.protocol.kv_pool import PoolShape
+
+NO_BLOCK = -1  # a row that is only padding
+
+
+@triton.jit(do_not_specialize=["count"])
+def _rotate_and_store(
+    qkv: tl.tensor,
+    kv: tl.tensor,
+    turns: tl.tensor,
+    norms: tl.tensor,
+    positions: tl.tensor,
+    blocks: tl.tensor,
+    count: tl.tensor,
+    EPSILON: tl.constexpr,
+    BLOCK_STRIDE: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    HALF: tl.constexpr = (HEAD_DIM + 1) // 2
+    # A row here is one head of one token: the queries, then the keys, then the values.
+    row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS))[:, None]
+    token = row // (HEADS + 2 * KV_HEADS)
+    head = row % (HEADS + 2 * KV_HEADS)
+    column = tl.arange(0, COLUMNS)[None, :]
+    block = tl.load(blocks + token, mask=token < count, other=-1)
+    position = tl.load(positions + token, mask=token < count, other=0)
+    has_low = (block >= 0) & (column < HALF)
+    has_high = (block >= 0) & (column < HEAD_DIM - HALF)
+    at = qkv + row.to(tl.int64) * HEAD_DIM + column
+    x = tl.load(at, mask=has_low, other=0.0).to(tl.float32)
+    y = tl.load(at + HALF, mask=has_high, other=0.0).to(tl.float32)
+    is_value = head >= HEADS + KV_HEADS
+    if norms is not None:
+        factor = tl.rsqrt(tl.sum(x * x + y * y, 1)[:, None] / HEAD_DIM + EPSILON)
+        factor = tl.where(is_value, 1.0, factor)
+        weight = norms + tl.where(head < HEADS, 0, HEAD_DIM) + column
+        x *= factor * tl.load(weight, mask=has_low & ~is_value, other=1.0)
+        y *= factor * tl.load(weight + HALF, mask=has_high & ~is_value, other=1.0)
+    if turns is not None:
+        turn = turns + position.to(tl.int64) * HEAD_DIM + column
+        cos = tl.load(turn, mask=has_low & ~is_value, other=1.0)
+        sin = tl.load(turn + HALF, mask=has_low & ~is_value, other=0.0)
+        x, y = x * cos - y * sin, y * cos + x * sin
+    low = x.to(qkv.dtype.element_ty)
+    high = y.to(qkv.dtype.element_ty)
+    if turns is not None or norms is not None:
+        tl.store(at, low, mask=has_low & (head < HEADS))
+        tl.store(at + HALF, high, mask=has_high & (head < HEADS))
+    half_cell = 2 * (head - HEADS) - tl.where(is_value, 2 * KV_HEADS - 1, 0)
+    slot = half_cell * BLOCK_SIZE + position % BLOCK_SIZE
+    to = kv + (block.to(tl.int64) * BLOCK_STRIDE + slot * HEAD_DIM) + column
+    tl.store(to, low, mask=has_low & (head >= HEADS))
+    tl.store(to + HALF, high, mask=has_high & (head >= HEADS))
+
+
+@dataclass(frozen=True)
+class Norms:
+    """RMS norms for each head, before it is rotated."""
+
+    weights: Tensor  # float32: the queries', and then the keys'
+    epsilon: float
+
+
+def rotate_and_store(
+    device: Device,
+    qkv: Tensor,
+    kv: Tensor,
+    turns: Tensor | None,
+    positions: Tensor,
+    blocks: Tensor,
+    norms: Norms | None = None,
+) -> None:
+    """Rotate the queries in place, and put the rotated keys and the values into one layer's `kv`.
+
+    `kv` is `[blocks, heads, 2, block_size, head_dim]`, and `turns` holds each position's cosines
+    and then its sines. `blocks` has each token's block, or `NO_BLOCK`.
+    """
+    _, kv_heads, _, block_size, head_dim = kv.shape
+    all_heads = qkv.shape[1] // head_dim
+    tile = tile_of(parts(head_dim, 2), 1024, whole_rows=True)
+    device.launch(
+        _rotate_and_store,
+        (parts(len(qkv) * all_heads, tile.rows),),
+        *(qkv, kv, turns, norms.weights if norms else None, positions, blocks, len(qkv)),
+        EPSILON=norms.epsilon if norms else 0.0,
+        BLOCK_STRIDE=kv.stride(0),
+        BLOCK_SIZE=block_size,
+        HEADS=all_heads - 2 * kv_heads,
+        KV_HEADS=kv_heads,
+        HEAD_DIM=head_dim,
+        ROWS=tile.rows,
+        COLUMNS=tile.columns,
+    )
+
+
+@dataclass(frozen=True)
+class Cells:
+    """One end of a copy. An address serves, since a peer's pool is no tensor of ours."""
+
+    address: int
+    pool: PoolShape
+    blocks: Tensor  # int32, on the device
+    first_layer: int = 0
+    first_head: int = 0
+
+
+@triton.jit(
+    do_not_specialize=[
+        *("source_first", "source_layers", "source_heads"),
+        *("target_first", "target_layers", "target_heads"),
+        *("cells", "layers", "heads"),
+    ]
+)
+def _copy_cells(
+    source: tl.int64,
+    source_blocks: tl.tensor,
+    source_first: tl.tensor,
+    source_layers: tl.tensor,
+    source_heads: tl.tensor,
+    target: tl.int64,
+    target_blocks: tl.tensor,
+    target_first: tl.tensor,
+    target_layers: tl.tensor,
+    target_heads: tl.tensor,
+    cells: tl.tensor,
+    layers: tl.tensor,
+    heads: tl.tensor,
+    WORDS: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    source_words = tl.multiple_of(source.to(tl.pointer_type(tl.int32)), 16)
+    target_words = tl.multiple_of(target.to(tl.pointer_type(tl.int32)), 16)
+    for first in range(tl.program_id(0) * ROWS, cells, tl.num_programs(0) * ROWS):
+        cell = (first + tl.arange(0, ROWS))[:, None]
+        index = cell // (layers * heads)
+        layer = cell // heads % layers
+        head = cell % heads
+        block = tl.load(source_blocks + index, mask=cell < cells, other=0).to(tl.int64)
+        there = (block * source_layers + layer) * source_heads + head + source_first
+        block = tl.load(target_blocks + index, mask=cell < cells, other=0).to(tl.int64)
+        here = (block * target_layers + layer) * target_heads + head + target_first
+        for start in range(0, WORDS, COLUMNS):
+            column = (start + tl.arange(0, COLUMNS))[None, :]
+            inside = (cell < cells) & (column < WORDS)
+            words = tl.load(source_words + there * WORDS + column, mask=inside)
+            tl.store(target_words + here * WORDS + column, words, mask=inside)
+
+
+def copy_cells(
+    device: Device, source: Cells, target: Cells, shape: PoolShape, *, bus: bool
+) -> None:
+    """Pack, unpack, swap and transfer are all this: copy `shape` cells from one pool to another.
+
+    `bus` says that one of them is in host memory. A few programs fill the bus, and the rest of the
+    GPU is left to the step that is running.
+    """
+
+    def described(end: Cells) -> tuple[int, Tensor, int, int, int]:
+        assert end.address % 16 == 0
+        first = end.first_layer * end.pool.heads + end.first_head
+        return end.address, end.blocks, first, end.pool.layers, end.pool.heads
+
+    cells, words = shape.blocks * shape.layers * shape.heads, shape.page_bytes // 4
+    tile = tile_of(words, 8192)
+    programs = parts(device.processors, 8) if bus else 4 * device.processors
+    device.launch(
+        _copy_cells,
+        (max(1, min(programs, parts(cells, tile.rows))),),
+        *(*described(source), *described(target), cells, shape.layers, shape.heads),
+        WORDS=words,
+        ROWS=tile.rows,
+        COLUMNS=tile.columns,
+        num_warps=8,
+    )

@@ -1,0 +1,71 @@
+"""Biases, masks and log-probabilities on the device. A step that asks for none pays for none."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from splitserve.backends.cuda.device import Device, upload
+from splitserve.protocol.request import TokenLogprobs
+from splitserve.protocol.step import NO_TOKEN, Pick, SamplingMetadata
+
+_ROWS_AT_ONCE = 32  # bounds the working memory
+
+
+def steer(device: Device, logits: Tensor, draws: Sequence[SamplingMetadata]) -> None:
+    """Rule 1 of `Backend.sample`."""
+    vocab = logits.shape[1]
+    biases = [(r, *pair) for r, draw in enumerate(draws) for pair in draw.sampling.logit_bias]
+    if biases:
+        rows, tokens, amounts = zip(*biases, strict=True)
+        places = tuple(upload(device, np.array([rows, tokens], np.int64)))
+        logits[places] += upload(device, np.array(amounts, np.float32))
+    if banned := [(row, token) for row, draw in enumerate(draws) for token in draw.banned]:
+        places = tuple(upload(device, np.array(banned, np.int64)).T)
+        logits.index_put_(places, logits.new_full((), -torch.inf))
+    masked = [(row, draw.allowed) for row, draw in enumerate(draws) if draw.allowed is not None]
+    for first in range(0, len(masked), _ROWS_AT_ONCE):
+        rows, masks = zip(*masked[first : first + _ROWS_AT_ONCE], strict=True)
+        packed = upload(device, np.stack([np.frombuffer(mask, np.uint8) for mask in masks]))
+        bits = packed[:, :, None] >> torch.arange(8, dtype=torch.uint8, device=device.place) & 1
+        which = upload(device, np.array(rows, np.int64))
+        logits[which] = logits[which].masked_fill_(bits.flatten(1)[:, :vocab] == 0, -torch.inf)
+
+
+class Scores:
+    """Make it while the logits are still the model's, `measure` after sampling, and `read` last."""
+
+    def __init__(self, device: Device, logits: Tensor, draws: Sequence[SamplingMetadata]) -> None:
+        self._device = device
+        self._wanted = [(row, draw) for row, draw in enumerate(draws) if draw.logprobs is not None]
+        plan = [(row, -1 if draw.given is None else draw.given) for row, draw in self._wanted]
+        self._rows, self._given = upload(device, np.array(plan, np.int64)).T
+        self._raw = [logits[self._rows]]
+        self._count = min(max(draw.logprobs or 0 for _, draw in self._wanted), logits.shape[1])
+        self._table = device.pinned(len(plan) * (4 + 2 * self._count), torch.float64)
+
+    def measure(self, sampled: Tensor) -> None:
+        tokens = torch.where(self._given < 0, sampled[self._rows].clamp(min=0), self._given)
+        raw = self._raw.pop()  # so that it is freed now, and not when the scores are read
+        parts = (slice(row, row + _ROWS_AT_ONCE) for row in range(0, len(raw), _ROWS_AT_ONCE))
+        table = torch.cat([self._measured(raw[part], tokens[part, None]) for part in parts])
+        self._table.copy_(table.flatten(), non_blocking=True)
+
+    def read(self, picks: list[Pick]) -> None:
+        """Put each score in its token's place."""
+        table = self._table.view(len(self._wanted), -1).tolist()
+        for (row, draw), (total, token, logit, rank, *top) in zip(self._wanted, table, strict=True):
+            if picks[row] == NO_TOKEN or not np.isfinite(total):
+                picks[row] = NO_TOKEN
+                continue
+            pairs = zip(map(int, top[: self._count]), top[self._count :], strict=True)
+            ranked = sorted(pairs, key=lambda pair: (-pair[1], pair[0]))[: draw.logprobs]
+            likeliest = [(other, score - total) for other, score in ranked]
+            picks[row] = TokenLogprobs(int(token), logit - total, int(rank), likeliest)
+
+    def _measured(self, logits: Tensor, tokens: Tensor) -> Tensor:
+        own, top = logits.gather(1, tokens), logits.topk(self._count)
+        rank = 1 + (logits > own).sum(1, keepdim=True)
+        columns = (logits.logsumexp(1, keepdim=True), tokens, own, rank, top.indices, top.values)
+        return torch.cat([column.double() for column in columns], dim=1)

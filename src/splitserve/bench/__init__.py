@@ -1,0 +1,1 @@
+"""Workloads, the load generator that sends them, and the score of a run."""

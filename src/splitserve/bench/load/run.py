@@ -1,0 +1,164 @@
+"""One open-loop run: each request leaves at its time, however the earlier ones are doing.
+
+Latency counts from when a request was due, so a late client can only make the server look worse,
+and the report says when that happened.
+"""
+
+import asyncio
+import contextlib
+import errno
+import os
+import re
+import time
+from array import array
+from collections.abc import Callable, Iterator
+
+import msgspec
+import numpy as np
+
+from splitserve.bench.load.fidelity import Fidelity
+from splitserve.bench.load.stream import Stream
+from splitserve.bench.load.target import Target
+from splitserve.bench.report import TOO_LONG, BenchReport, Objectives, RequestResult, score, spread
+from splitserve.bench.workloads.requests import Workload, WorkloadRequest
+from splitserve.errors import PeerError
+from splitserve.protocol.request import Phases
+
+# The prompt is made and the connection opened this much early, which keeps both out of TTFT.
+_LEAD_S = 0.25
+_WATCH_INTERVAL_S = 0.05
+_BURST = 256  # requests that may start before tokens are read again
+_MAX_CAUSES = 64
+_OUT_OF_SOCKETS = tuple(map(os.strerror, (errno.EMFILE, errno.ENFILE, errno.EADDRNOTAVAIL)))
+
+
+class LoadRun:
+    """`await run.send_all()`, and then `run.report()`, even if that was cancelled."""
+
+    def __init__(
+        self,
+        target: Target,
+        workload: Workload,
+        objectives: Objectives,
+        seed: int,
+        on_outcome: Callable[[RequestResult], object] = lambda outcome: None,
+    ) -> None:
+        self.outcomes: list[
+            RequestResult
+        ] = []  # in order of ending; lengths are the server's counts
+        self.in_flight = 0
+        self._target = target
+        self._workload = workload
+        self._objectives = objectives
+        self._seed = seed
+        self._on_outcome = on_outcome
+        self._start = 0.0
+        self._causes: dict[str, str] = {}
+        self._fidelity = Fidelity()
+        self._lateness_s = array("f")
+        self._stalls_s = array("f")
+        self._cpu_share = 0.0
+
+    async def send_all(self) -> None:
+        self._start = time.perf_counter() + _LEAD_S
+        cpu_start_s, watcher = time.thread_time(), asyncio.create_task(self._watch_loop())
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                for count, request in enumerate(self._workload.requests):
+                    if count % _BURST == 0:
+                        await asyncio.sleep(0)
+                    await _sleep_until(self._start + request.arrival_s - _LEAD_S)
+                    if self._workload.is_too_long(request):
+                        self._record(RequestResult(request, error=TOO_LONG))
+                    else:
+                        tasks.create_task(self._send(request))
+        finally:
+            watcher.cancel()
+            wall_s = time.perf_counter() - self._start + _LEAD_S
+            self._cpu_share = (time.thread_time() - cpu_start_s) / wall_s
+
+    def report(self) -> BenchReport:
+        report = score(self.outcomes, self._objectives, self._workload.rate)
+        warnings = [*self._client_warnings(report), *self._fidelity.warnings()]
+        if left := len(self._workload.requests) - len(self.outcomes):
+            warnings.append(f"interrupted: {left:,} requests, unsent or unfinished, are left out")
+        return msgspec.structs.replace(report, warnings=tuple(warnings))
+
+    async def _send(self, request: WorkloadRequest) -> None:
+        due, stream = self._start + request.arrival_s, Stream(request.output_tokens)
+        message = self._target.message(request, self._seed)
+        self.in_flight += 1
+        try:
+            began = time.perf_counter()
+            connection = await self._target.endpoint.connect(self._target.timeout_s)
+            with contextlib.closing(connection):
+                # A server that is slow to accept is no fault of the client's.
+                ready = max(due, time.perf_counter() - max(0.0, began - due))
+                await _sleep_until(due)
+                self._lateness_s.append(time.perf_counter() - ready)
+                await connection.send(message, stream.feed)
+            outcome = self._completed(request, stream, due)
+        except PeerError as error:
+            outcome = RequestResult(request, error=self._cause(str(error)))
+        except asyncio.CancelledError:
+            # To leave out a request that has already missed would flatter the server.
+            first = stream.times[0] if stream.times else time.perf_counter()
+            if first - due > self._objectives.ttft:
+                self._record(RequestResult(request, error="interrupted after missing its TTFT"))
+            raise
+        finally:
+            self.in_flight -= 1
+        self._record(outcome)
+
+    def _completed(self, request: WorkloadRequest, stream: Stream, due: float) -> RequestResult:
+        count, times = stream.tokens()
+        prompt_tokens = stream.usage.prompt_tokens or request.prompt_tokens
+        served = msgspec.structs.replace(request, prompt_tokens=prompt_tokens, output_tokens=count)
+        self._fidelity.add(request, served, stream, len(times))
+        seconds, phases = stream.usage.phase_seconds, None
+        if seconds and seconds.keys() >= set(Phases._fields):
+            phases = Phases(*(seconds[name] for name in Phases._fields))
+        gaps_s = array("f", np.diff(times).astype(np.float32).tobytes())
+        return RequestResult(served, times[0] - due, times[-1] - due, gaps_s, phases)
+
+    def _record(self, outcome: RequestResult) -> None:
+        self.outcomes.append(outcome)
+        self._on_outcome(outcome)
+
+    def _cause(self, message: str) -> str:
+        """Messages that differ only in numbers and ids go under the first of them."""
+        kind = message[:8] + re.sub(r"[\w-]*\d[\w-]*", "", message[8:])
+        if kind not in self._causes and len(self._causes) == _MAX_CAUSES:
+            return "other causes"
+        return self._causes.setdefault(kind, message)
+
+    async def _watch_loop(self) -> None:
+        """A token that comes while this loop is busy, or has no core, is timed late by as much."""
+        while True:
+            due = time.perf_counter() + _WATCH_INTERVAL_S
+            await asyncio.sleep(_WATCH_INTERVAL_S)
+            self._stalls_s.append(time.perf_counter() - due)
+
+    def _client_warnings(self, report: BenchReport) -> Iterator[str]:
+        late, stalls, signs = spread(self._lateness_s), spread(self._stalls_s), []
+        if (late.p90 or 0) > max(0.005, 0.1 * (report.ttft.p50 or 0)):
+            signs.append(f"a tenth of the requests left over {1e3 * (late.p90 or 0):,.0f} ms late")
+        if (stalls.max or 0) > max(0.1, 0.25 * self._objectives.ttft):
+            signs.append(f"it stalled for {1e3 * (stalls.max or 0):,.0f} ms")
+        elif (stalls.p90 or 0) > max(0.005, 0.5 * (report.tpot.p50 or 0)):
+            signs.append(f"it often read tokens {1e3 * (stalls.p90 or 0):,.0f} ms late")
+        if self._cpu_share > 0.8:
+            signs.append(f"it used {self._cpu_share:.0%} of a core")
+        if any(cause.endswith(_OUT_OF_SOCKETS) for cause in report.failures):
+            signs.append("it ran out of sockets")
+        if signs:
+            yield (
+                f"the client was a bottleneck: {', and '.join(signs)}. The server may be better "
+                "than these figures; give the client a core or a machine of its own"
+            )
+
+
+async def _sleep_until(when: float) -> None:
+    """Never wakes early, as a loop with a coarse clock may."""
+    while (left_s := when - time.perf_counter()) > 0:
+        await asyncio.sleep(left_s)

@@ -1,0 +1,117 @@
+"""Reads one streamed completion, and notes when each token came."""
+
+from array import array
+from typing import Any
+
+import msgspec
+
+from splitserve.bench.load.http import MAX_BODY_BYTES, error_message
+from splitserve.errors import PeerError
+
+
+class _Delta(msgspec.Struct, gc=False):
+    content: str | None = None
+    reasoning: str | None = None
+    reasoning_content: str | None = None
+
+
+class _Choice(msgspec.Struct, gc=False):
+    text: str | None = None
+    delta: _Delta | None = None
+    finish_reason: str | None = None
+
+
+class _PromptDetails(msgspec.Struct, gc=False):
+    cached_tokens: int | None = None
+
+
+class Usage(msgspec.Struct, gc=False):
+    prompt_tokens: int | None = None
+    completion_tokens: int | None = None
+    prompt_tokens_details: _PromptDetails | None = None
+    phase_seconds: dict[str, float] | None = None
+
+
+class _Event(msgspec.Struct, gc=False):
+    choices: list[_Choice] | None = None
+    usage: Usage | None = None
+    error: Any = None
+    object: str | None = None
+
+
+_decode = msgspec.json.Decoder(_Event).decode
+
+
+class Stream:
+    def __init__(self, max_tokens: int) -> None:
+        self.usage = Usage()
+        self.times = array("d")  # of every event that has a choice
+        self._max_tokens = max_tokens
+        self._textless: list[int] = []  # places in `times`
+        self._partial_line = b""
+        self._finish_reason: str | None = None
+        self._is_done = False
+
+    def feed(self, piece: bytes, now: float) -> bool | None:
+        """An `http.Reader`. Comments that keep the line alive are not progress."""
+        *lines, self._partial_line = (self._partial_line + piece).split(b"\n")
+        if len(self._partial_line) > MAX_BODY_BYTES:
+            raise PeerError(f"an event is over {MAX_BODY_BYTES >> 20} MiB")
+        before = len(self.times)
+        for line in lines:
+            if line.startswith(b"data:") and (data := line[5:].strip()):
+                if data == b"[DONE]":
+                    self._is_done = True
+                    return None
+                self._add(data, now)
+        return len(self.times) > before
+
+    def tokens(self) -> tuple[int, "array[float]"]:
+        """Once it has ended: how many tokens came, and when each chunk of them did."""
+        if not self.times:
+            raise PeerError("the reply held no streamed token")
+        if not (self._is_done or self._finish_reason):
+            raise PeerError("the stream ended before its last token")
+        count = max(0, self.usage.completion_tokens or 0)
+        if not count and self._finish_reason == "length":
+            count = self._max_tokens
+        if not count and len(self._textless) == len(self.times):
+            raise PeerError("the reply held no streamed token")
+        times = self._token_times(count)
+        return count or len(times), times
+
+    def _add(self, data: bytes, now: float) -> None:
+        try:
+            event = _decode(data)
+        except (msgspec.DecodeError, RecursionError, UnicodeDecodeError):
+            raise PeerError("an event is not the JSON of a completion") from None
+        if event.error or event.object == "error":
+            raise PeerError(f"in the stream: {error_message(data)}")
+        if event.usage is not None:
+            self.usage = event.usage
+        if not event.choices:
+            return
+        choice = event.choices[0]
+        delta = choice.delta
+        if not (
+            choice.text or (delta and (delta.content or delta.reasoning or delta.reasoning_content))
+        ):
+            self._textless.append(len(self.times))
+        self.times.append(now)
+        if choice.finish_reason:
+            if choice.finish_reason in ("abort", "error"):
+                raise PeerError(f"the server ended it with finish_reason {choice.finish_reason}")
+            self._finish_reason = choice.finish_reason
+        if len(self.times) > 2 * self._max_tokens + 64:
+            raise PeerError("the stream ran far past max_tokens")
+
+    def _token_times(self, count: int) -> "array[float]":
+        """An event with no text may be a token that is part of a character, or a mere opening or
+        closing event. The count tells which: such events are tokens only if it needs just them.
+        """
+        surplus, last = len(self.times) - count, len(self.times) - 1
+        if surplus == 0 or len(self._textless) == len(self.times):
+            return self.times[-count:]
+        closing_first = sorted(self._textless, key=lambda place: place != last)
+        dropped = set(closing_first[:surplus] if surplus > 0 else closing_first)
+        return array("d", (time for place, time in enumerate(self.times) if place not in dropped))

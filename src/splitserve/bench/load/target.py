@@ -1,0 +1,173 @@
+"""The server under test: its model, its length limit, and the form of request that it accepts."""
+
+import secrets
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+import msgspec
+
+from splitserve.bench.load.http import Endpoint, RefusedError, SilenceError
+from splitserve.bench.load.stream import Stream
+from splitserve.bench.load.words import prompt_text
+from splitserve.bench.workloads.prompts import SAFE_TOKEN_IDS, prompt_token_ids
+from splitserve.bench.workloads.requests import WorkloadRequest
+from splitserve.errors import PeerError
+
+PromptFormat = Literal["ids", "text", "chat"]
+
+_FORMS: tuple[tuple[PromptFormat, range], ...] = (
+    ("ids", SAFE_TOKEN_IDS),
+    ("ids", range(32, 127)),  # for a toy vocabulary
+    ("text", range(0)),
+    ("chat", range(0)),
+)
+# A strict server refuses a field that it does not know, and names it.
+_OPTIONAL_FIELDS = {"ignore_eos": True, "stream_options": {"include_usage": True}}
+_PROBE_TOKENS = (16, 80)
+_PROBE_SHARE = 0.75  # of the length limit, at most
+_PROBE_ATTEMPTS = 3
+_LISTING_TIMEOUT_S = 15.0
+
+
+class _Model(msgspec.Struct):
+    id: str
+    owned_by: Any = None
+    max_model_len: Any = None
+
+
+class _Models(msgspec.Struct):
+    data: list[_Model]
+
+
+@dataclass(frozen=True)
+class Target:
+    endpoint: Endpoint
+    model: str
+    max_length: int | None
+    timeout_s: float
+    fields: dict[str, object]  # beyond those that every server knows
+    prompt_format: PromptFormat = "ids"
+    token_ids: range = SAFE_TOKEN_IDS
+    # What the server makes of a text: this many tokens, and then this many a word.
+    template_tokens: float = 0.0
+    tokens_per_word: float = 1.0
+
+    def message(self, request: WorkloadRequest, seed: int) -> bytes:
+        if self.prompt_format == "ids":
+            return self.message_with(prompt_token_ids(request, seed, self.token_ids), request)
+        words = int((request.prompt_tokens - self.template_tokens) / self.tokens_per_word)
+        in_words = msgspec.structs.replace(
+            request,
+            prompt_tokens=max(1, words),
+            prefix_span_tokens=request.prefix_span_tokens / self.tokens_per_word,
+        )
+        return self.message_with(prompt_text(in_words, seed), request)
+
+    def message_with(self, prompt: str | list[int], request: WorkloadRequest) -> bytes:
+        body = {"model": self.model, "max_tokens": request.output_tokens, "temperature": 0}
+        body |= {"stream": True, **self.fields}
+        if self.prompt_format == "chat":
+            messages = [{"role": "user", "content": prompt}]
+            return self.endpoint.request("/v1/chat/completions", body | {"messages": messages})
+        return self.endpoint.request("/v1/completions", body | {"prompt": prompt})
+
+
+async def find_target(
+    endpoint: Endpoint,
+    *,
+    model: str | None = None,
+    prompt_format: PromptFormat | None = None,
+    timeout_s: float = 120.0,
+) -> Target:
+    """Tries tiny requests until one form works, which also warms the server up."""
+    try:
+        card = await _model_card(endpoint, model, min(timeout_s, _LISTING_TIMEOUT_S))
+        fields = _OPTIONAL_FIELDS | (
+            {"return_phases": True} if card.owned_by == "splitserve" else {}
+        )
+        limit = card.max_model_len if type(card.max_model_len) is int else None
+        return await _first_form(Target(endpoint, card.id, limit, timeout_s, fields), prompt_format)
+    except PeerError as error:
+        hint = "; give its key with --api-key or SPLITSERVE_API_KEY" if _wants_key(error) else ""
+        raise PeerError(f"{endpoint.url}: {error}{hint}") from None
+
+
+async def _model_card(endpoint: Endpoint, name: str | None, timeout_s: float) -> _Model:
+    connection = await endpoint.connect(timeout_s)
+    try:
+        body = await connection.send(endpoint.request("/v1/models"))
+        cards = msgspec.json.decode(body, type=_Models).data
+    except SilenceError:
+        raise PeerError(f"/v1/models did not answer in {timeout_s:g} s") from None
+    except RefusedError as error:
+        if error.status not in (404, 405, 501):
+            raise
+        cards = []
+    except (msgspec.DecodeError, RecursionError, UnicodeDecodeError):
+        cards = []
+    if name is not None:
+        return next((card for card in cards if card.id == name), _Model(name))
+    if not cards:
+        raise PeerError("/v1/models lists no model; check that --url is the root, or give --model")
+    return cards[0]
+
+
+async def _first_form(target: Target, wanted: PromptFormat | None) -> Target:
+    errors = []
+    for prompt_format, token_ids in _FORMS:
+        if wanted in (None, prompt_format):
+            try:
+                form = replace(target, prompt_format=prompt_format, token_ids=token_ids)
+                return await _calibrated(form)
+            except PeerError as error:
+                if isinstance(error, SilenceError) or _wants_key(error):
+                    raise
+                errors.append(error)
+    telling = next((e for e in errors if getattr(e, "status", 0) != 404), errors[0])
+    raise PeerError(f"a trial request failed: {telling}")
+
+
+async def _calibrated(target: Target) -> Target:
+    short, long = _PROBE_TOKENS
+    try:
+        counted = await _probe(target, short)
+    except RefusedError as error:
+        # Only the message counts, since some servers quote the whole request beside it.
+        if not (named := [name for name in target.fields if name in str(error)]):
+            raise
+        fields = {name: value for name, value in target.fields.items() if name != named[0]}
+        return await _calibrated(replace(target, fields=fields))
+    if target.prompt_format == "ids" or not counted:
+        return target
+    # A second length tells the words from the template. With little room, it is a shorter one.
+    fitting = int(_PROBE_SHARE * target.max_length * short / counted) if target.max_length else long
+    other = min(long, fitting) if fitting >= 2 * short else short // 4
+    per_word = ((await _probe(target, other) or counted) - counted) / (other - short)
+    if per_word <= 0:
+        return target
+    return replace(target, tokens_per_word=per_word, template_tokens=counted - short * per_word)
+
+
+async def _probe(target: Target, length: int, attempts: int = _PROBE_ATTEMPTS) -> int | None:
+    """The server's count of the prompt's tokens."""
+    request, stream = WorkloadRequest(0, 0.0, length, 2), Stream(2)
+    if target.prompt_format == "ids":  # the highest, so that no later prompt can be refused
+        ids = prompt_token_ids(request, secrets.randbits(32), target.token_ids)
+        message = target.message_with([*ids[:-1], target.token_ids[-1]], request)
+    else:
+        message = target.message(request, secrets.randbits(32))
+    try:
+        connection = await target.endpoint.connect(target.timeout_s)
+        await connection.send(message, stream.feed)
+        stream.tokens()
+    except PeerError as error:
+        # A passing fault must not be taken for a refusal of this form.
+        status = getattr(error, "status", 500)
+        if attempts == 1 or isinstance(error, SilenceError) or (status < 500 and status != 429):
+            raise
+        return await _probe(target, length, attempts - 1)
+    return stream.usage.prompt_tokens
+
+
+def _wants_key(error: PeerError) -> bool:
+    return isinstance(error, RefusedError) and error.status in (401, 403)

@@ -1,0 +1,148 @@
+"""What became of each request, and the score of a run. Every time is in seconds."""
+
+import bisect
+import collections
+import math
+from collections.abc import Iterable, Sequence
+
+import msgspec
+import numpy as np
+
+from splitserve.bench.workloads.requests import WorkloadRequest
+from splitserve.protocol.request import Phases as Phases
+
+TARGET_ATTAINMENT = 0.9
+TOO_LONG = "over the length limit"
+SLO_SCALES = tuple(round(2 ** (step / 8), 3) for step in range(-24, 25))
+
+
+class Objectives(msgspec.Struct, frozen=True):
+    ttft: float
+    tpot: float
+
+
+class RequestResult(msgspec.Struct, frozen=True, gc=False):
+    request: WorkloadRequest
+    ttft_s: float = math.inf  # from the arrival, to the first token
+    latency_s: float = math.inf  # and to the last
+    gaps_s: Sequence[float] = ()  # between tokens; an `array("f")` keeps a long run small
+    phases: Phases | None = None
+    error: str | None = None  # a cause, worded alike for all the requests that it failed
+
+    @property
+    def tpot_s(self) -> float:
+        """0 for an output of one token, which can't miss this objective."""
+        later_tokens = self.request.output_tokens - 1
+        return (self.latency_s - self.ttft_s) / later_tokens if later_tokens else 0.0
+
+    def scale_needed(self, objectives: Objectives) -> float:
+        """The least multiple of both objectives that this request meets."""
+        if self.error is not None:
+            return math.inf
+        return max(_ratio(self.ttft_s, objectives.ttft), _ratio(self.tpot_s, objectives.tpot))
+
+
+class Spread(msgspec.Struct, frozen=True):
+    """All None if there was nothing to measure."""
+
+    mean: float | None = None
+    p50: float | None = None
+    p90: float | None = None
+    p99: float | None = None
+    max: float | None = None
+
+
+class Throughput(msgspec.Struct, frozen=True):
+    """Completed work a second, from the first arrival to the last token."""
+
+    requests: float
+    prompt_tokens: float
+    output_tokens: float
+
+
+class BenchReport(msgspec.Struct, frozen=True, kw_only=True):
+    """Tokens and times cover the completed requests. Attainment covers all of them."""
+
+    requests: int
+    completed: int
+    failures: dict[str, int]  # by cause, the commonest first
+    prompt_tokens: int
+    output_tokens: int
+    rate: float | None
+    duration: float
+    throughput: Throughput
+    objectives: Objectives
+    attainment: float
+    ttft_attainment: float
+    tpot_attainment: float
+    # The least multiple of both objectives that gives the target; None if too many failed.
+    slo_scale: float | None
+    ttft: Spread
+    tpot: Spread
+    token_gap: Spread
+    latency: Spread
+    phases: dict[str, Spread] | None
+    attainment_by_slo_scale: list[tuple[float, float]]
+    warnings: tuple[str, ...] = ()
+
+
+def attainment(
+    outcomes: Sequence[RequestResult], objectives: Objectives, scale: float = 1.0
+) -> float:
+    """The share of requests that met `scale` times both objectives. A failure meets neither."""
+    return sum(each.scale_needed(objectives) <= scale for each in outcomes) / len(outcomes)
+
+
+def score(
+    outcomes: Sequence[RequestResult],
+    objectives: Objectives,
+    rate: float | None,
+    warnings: Iterable[str] = (),
+) -> BenchReport:
+    """`rate` is the one offered."""
+    count = max(1, len(outcomes))
+    done = [each for each in outcomes if each.error is None]
+    causes = collections.Counter(each.error for each in outcomes if each.error is not None)
+    prompt_tokens = sum(each.request.prompt_tokens for each in done)
+    output_tokens = sum(each.request.output_tokens for each in done)
+    duration = max((each.request.arrival_s + each.latency_s for each in done), default=0.0)
+    totals = (len(done), prompt_tokens, output_tokens)
+    scales = sorted(each.scale_needed(objectives) for each in outcomes) or [math.inf]
+    slo_scale = scales[math.ceil(TARGET_ATTAINMENT * count) - 1]
+    gaps = [np.asarray(each.gaps_s) for each in done if len(each.gaps_s)]
+    columns = zip(*(each.phases for each in done if each.phases), strict=True)
+    return BenchReport(
+        requests=len(outcomes),
+        completed=len(done),
+        failures=dict(causes.most_common()),
+        prompt_tokens=prompt_tokens,
+        output_tokens=output_tokens,
+        rate=rate,
+        duration=duration,
+        throughput=Throughput(*(total / duration if duration else 0.0 for total in totals)),
+        objectives=objectives,
+        attainment=bisect.bisect_right(scales, 1.0) / count,
+        ttft_attainment=sum(each.ttft_s <= objectives.ttft for each in done) / count,
+        tpot_attainment=sum(each.tpot_s <= objectives.tpot for each in done) / count,
+        slo_scale=slo_scale if math.isfinite(slo_scale) else None,
+        ttft=spread([each.ttft_s for each in done]),
+        tpot=spread([each.tpot_s for each in done if each.request.output_tokens > 1]),
+        token_gap=spread(np.concatenate(gaps) if gaps else []),
+        latency=spread([each.latency_s for each in done]),
+        phases=dict(zip(Phases._fields, map(spread, columns), strict=False)) or None,
+        attainment_by_slo_scale=[(s, bisect.bisect_right(scales, s) / count) for s in SLO_SCALES],
+        warnings=tuple(warnings),
+    )
+
+
+def spread(values: Sequence[float] | np.ndarray) -> Spread:
+    if not len(values):
+        return Spread()
+    array = np.asarray(values)
+    return Spread(float(array.mean()), *np.percentile(array, (50, 90, 99, 100)).tolist())
+
+
+def _ratio(time_s: float, objective_s: float) -> float:
+    if objective_s:
+        return time_s / objective_s
+    return math.inf if time_s else 0.0

@@ -1,0 +1,1 @@
+"""Reading trace files as workloads."""

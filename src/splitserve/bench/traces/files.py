@@ -1,0 +1,180 @@
+"""The records of a trace file, CSV or JSON, each with its line. Files are read as a stream."""
+
+import contextlib
+import csv
+import functools
+import gzip
+import io
+import itertools
+import json
+import os
+import re
+import zlib
+from collections.abc import Iterator
+from typing import Any, TextIO
+
+from splitserve.errors import ConfigError
+
+MAX_FILE_CHARS = 1 << 31
+MAX_RECORD_CHARS = 1 << 24
+MAX_LINES_ABOVE_HEADER = 100
+
+# By the names that `column_of` gives.
+Record = dict[str, Any]
+TIME_UNITS_S = {"days": 86_400.0, "time_s": 1.0, "time_ms": 1e-3, "time_us": 1e-6, "time_ns": 1e-9}
+
+_COUNT = "(tokens?|len|lengths?|size|count)*"
+_TIME = "(timestamp|ts|time|datetime|(arrival|start)(time|timestamp)?|arrivedat|createdat)"
+_COLUMNS = {
+    "prompt": f"(num|n)?(prompt|input|context|prefill){_COUNT}|requesttokens|isl",
+    "output": f"(num|n)?(output|generated|completion|decode|response){_COUNT}|osl",
+    "time": f"{_TIME}(utc)?",
+    "time_s": f"{_TIME}(s|secs?|seconds)",
+    "time_ms": f"{_TIME}(ms|millis|milliseconds)",
+    "time_us": f"{_TIME}(us|micros|microseconds)",
+    "time_ns": f"{_TIME}(ns|nanos|nanoseconds)",
+    "days": f"{_TIME}days",
+    "date": "date",
+    "prefix": "hashids",
+    "turns": "conversations?|messages",
+}
+_SEPARATORS = ",;\t| "
+_BETWEEN_OBJECTS = re.compile(r"(?:[\s,\ufeff\x1a]|(?:#|//|```)[^\n]*\n|```\Z)*+")
+_OBJECT_OR_ARRAY = re.compile(_BETWEEN_OBJECTS.pattern + r"(\{|\[\s*[{\]])")
+_COMMENT = re.compile(r"//|```|#(?!#|[A-Z/0]+[!?]?$)")  # but not a spreadsheet's #REF! or ####
+_READ_CHARS = 1 << 20
+
+
+class BadRowError(Exception):
+    """The reader adds the file's name."""
+
+    def __init__(self, line: int, problem: str) -> None:
+        super().__init__(f"line {line}: {problem}")
+
+
+@functools.lru_cache(maxsize=1024)
+def column_of(title: str) -> str | None:
+    letters = re.sub(r"[\W_]", "", re.sub("[\xb5\u03bc]", "u", title.lower()))
+    return next((name for name, form in _COLUMNS.items() if re.fullmatch(form, letters)), None)
+
+
+@contextlib.contextmanager
+def open_records(path: str) -> Iterator[tuple[bool, Iterator[tuple[int, Record]]]]:
+    """Whether the file is JSON, and its records. Reading errors become a `ConfigError`."""
+    try:
+        with contextlib.ExitStack() as stack:
+            file: Any = stack.enter_context(open(os.path.expanduser(path), "rb"))
+            if file.peek(2).startswith(b"\x1f\x8b"):
+                file = stack.enter_context(gzip.open(file))
+            head = file.peek(4096)
+            if head.startswith((b"PK\x03\x04", b"PAR1", b"\xd0\xcf\x11\xe0")):
+                raise ConfigError(f"{path} is a spreadsheet, archive or Parquet; save it as CSV")
+            # Only digits matter, so a title or a note in a legacy encoding does no harm.
+            encoding = json.detect_encoding(head)
+            text = stack.enter_context(io.TextIOWrapper(file, encoding, errors="replace"))
+            is_json = bool(_OBJECT_OR_ARRAY.match(head.decode(encoding, "replace")))
+            yield is_json, _json_records(text) if is_json else _csv_records(_lines(text))
+    except BadRowError as error:
+        raise ConfigError(f"{path}, {error}") from None
+    except (OSError, EOFError, zlib.error) as error:
+        raise ConfigError(f"can't read {path}: {getattr(error, 'strerror', 0) or error}") from None
+
+
+def _lines(text: TextIO) -> Iterator[str]:
+    size = 0
+    for number, line in enumerate(iter(lambda: text.readline(MAX_RECORD_CHARS), ""), 1):
+        size += len(line)
+        _check_sizes(number, len(line), size)
+        yield line
+
+
+def _check_sizes(line: int, record_chars: int, file_chars: int) -> None:
+    if record_chars >= MAX_RECORD_CHARS:
+        raise BadRowError(line, f"a record is over the limit of {MAX_RECORD_CHARS >> 20} MiB")
+    if file_chars > MAX_FILE_CHARS:
+        raise BadRowError(
+            line, f"the file is over the limit of {MAX_FILE_CHARS >> 30} GiB; use --num-requests"
+        )
+
+
+def _csv_records(lines: Iterator[str]) -> Iterator[tuple[int, Record]]:
+    above, separator, titles, rest = _find_header(lines)
+    names = list(map(column_of, titles))
+    columns = {name: place for place, name in enumerate(names) if name}
+    # Beside `prompt_tokens`, a bare `prompt` is the text.
+    for place, (name, title) in enumerate(zip(names, titles, strict=True)):
+        if name and columns[name] != place and len(title) > len(titles[columns[name]]):
+            columns[name] = place
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARS))
+    reader = csv.reader(rest, delimiter=separator, skipinitialspace=separator != "\t")
+    line = above + 1
+    try:
+        for row in reader:
+            cells = [cell.strip(" \t\xa0\ufeff\x1a") for cell in row]
+            if any(cells) and cells != titles and not _COMMENT.match(cells[0]):
+                if len(cells) <= max(columns.values()) or any(cells[len(titles) :]):
+                    raise BadRowError(line, f"expected {len(titles)} values, found {len(cells)}")
+                yield line, {name: cells[place] for name, place in columns.items()}
+            line = above + reader.line_num + 1
+    except csv.Error as error:
+        raise BadRowError(line, str(error)) from None
+
+
+def _find_header(lines: Iterator[str]) -> tuple[int, str, list[str], Iterator[str]]:
+    """How many lines come before the data, the separator, the titles, and the data."""
+    opening = list(itertools.islice(lines, MAX_LINES_ABOVE_HEADER + 1))
+    splits = [
+        (number, separator, [cell.strip() for cell in cells])
+        for number, line in enumerate(opening)
+        for separator in _SEPARATORS
+        for cells in csv.reader([line[:10_000].strip("\n")], delimiter=separator)
+    ]
+    # A title may well say "prompt and output lengths", so spaces are the last resort.
+    for number, separator, cells in sorted(splits, key=lambda split: split[1] == " "):
+        cells = [cell for cell in cells if cell] if separator == " " else cells
+        is_comment = separator == " " and cells[:1] == ["#"]
+        if {"prompt", "output"} <= set(map(column_of, cells)) and not is_comment:
+            return number + 1, separator, cells, itertools.chain(opening[number + 1 :], lines)
+    first = next((number for number, line in enumerate(opening) if line.strip()), None)
+    if first is None:
+        return 0, ",", ["prompt", "output"], iter(())
+    for number, separator, cells in splits:
+        if number == first and len(cells) == 2 and all(map(str.isdecimal, cells)):
+            return 0, separator, ["prompt", "output"], itertools.chain(opening, lines)
+    raise BadRowError(
+        first + 1,
+        "no header names the lengths; use one such as timestamp,prompt_tokens,output_tokens",
+    )
+
+
+def _json_records(text: TextIO) -> Iterator[tuple[int, Record]]:
+    """Objects a line each, in an array, or simply one after another."""
+    decode = json.JSONDecoder(strict=False).raw_decode
+    buffer, place, line, size, open_arrays = "", 0, 1, 0, 0
+    while True:
+        start = _BETWEEN_OBJECTS.match(buffer, place).end()  # type: ignore[union-attr]
+        line, place = line + buffer.count("\n", place, start), start
+        if bracket := {"[": 1, "]": -1}.get(buffer[place : place + 1]):
+            open_arrays, place = open_arrays + bracket, place + 1
+            continue
+        try:
+            value, end = decode(buffer, place)
+        except json.JSONDecodeError as error:
+            if len(buffer) - place < MAX_RECORD_CHARS and (more := text.read(_READ_CHARS)):
+                buffer, place, size = buffer[place:] + more, 0, size + len(more)
+                _check_sizes(line, 0, size)
+                continue
+            if place < len(buffer):
+                is_cut = error.pos > len(buffer) - 16 or error.msg.startswith("Unterminated")
+                _check_sizes(line, len(buffer) - place if is_cut else 0, size)
+                raise BadRowError(line, f"this record is not valid JSON ({error.msg})") from None
+            if open_arrays:
+                raise BadRowError(line, "the brackets do not match; is the file cut?") from None
+            return
+        except (RecursionError, ValueError):
+            raise BadRowError(line, "this record nests too deep, or has a huge number") from None
+        if not isinstance(value, dict):
+            raise BadRowError(line, "expected a JSON object")
+        # The longer title wins, as in a header.
+        yield line, {name: value[k] for k in sorted(value, key=len) if (name := column_of(k))}
+        line, place = line + buffer.count("\n", place, end), end

@@ -1,0 +1,59 @@
+"""Made-up traffic: preset lengths, and Poisson or bursty arrivals."""
+
+import math
+import random
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal
+
+import msgspec
+
+from splitserve.bench.workloads.requests import Workload, WorkloadRequest
+
+Arrivals = Literal["poisson", "bursty"]
+Length = Callable[[random.Random], int]
+
+# Gaps follow a gamma distribution with this standard deviation over its mean.
+GAP_VARIATION: dict[Arrivals, float] = {"poisson": 1.0, "bursty": 3.0}
+
+
+def _log_normal(median: int, sigma: float, most: int) -> Length:
+    return lambda rng: min(most, max(1, round(rng.lognormvariate(math.log(median), sigma))))
+
+
+def _uniform(least: int, most: int) -> Length:
+    return lambda rng: rng.randint(least, most)
+
+
+@dataclass(frozen=True)
+class Preset:
+    prompt: Length
+    output: Length
+
+
+# Each fits a model of 2,048 tokens.
+PRESETS = {
+    "chat": Preset(_log_normal(192, 0.8, 1500), _log_normal(48, 0.6, 200)),
+    "summary": Preset(_uniform(600, 1200), _uniform(32, 96)),
+    "code": Preset(_log_normal(768, 0.7, 1900), _log_normal(13, 0.9, 128)),
+}
+
+
+def synthetic(preset: str, count: int, arrivals: Arrivals = "poisson", seed: int = 0) -> Workload:
+    """At one request a second; `Workload.at_rate` gives any other."""
+    lengths, rng = PRESETS[preset], random.Random(f"lengths {seed}")
+    requests = tuple(
+        WorkloadRequest(index, 0.0, lengths.prompt(rng), lengths.output(rng))
+        for index in range(count)
+    )
+    return with_arrivals(Workload(preset, requests, None), arrivals, seed).at_rate(1.0)
+
+
+def with_arrivals(workload: Workload, arrivals: Arrivals, seed: int = 0) -> Workload:
+    """The same requests at drawn times, at exactly the same mean rate, or else one a second."""
+    rng, shape = random.Random(f"arrivals {seed}"), GAP_VARIATION[arrivals] ** -2
+    requests, now_s = [], 0.0
+    for request in workload.requests:
+        requests.append(msgspec.structs.replace(request, arrival_s=now_s))
+        now_s += rng.gammavariate(shape, 1.0)
+    return workload.holding(requests).at_rate(workload.rate or 1.0)

@@ -1,0 +1,1 @@
+"""Flags and config files that several commands share."""

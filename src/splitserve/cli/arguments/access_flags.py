@@ -1,0 +1,51 @@
+"""The flags that say who may reach an HTTP port."""
+
+import argparse
+import contextlib
+import json
+import re
+
+from splitserve.cli.arguments import api_keys
+from splitserve.server.settings import Allowed
+
+
+def add_api_key(group: "argparse._ActionsContainer") -> None:
+    group.add_argument(
+        "--api-key",
+        nargs="+",
+        metavar="KEY",
+        help="bearer tokens, one of which clients must send; each has its own prefix cache and "
+        f"its fair share; {api_keys.BY_DEFAULT}, or none",
+    )
+
+
+def add_allowed(group: "argparse._ActionsContainer") -> None:
+    for name, help in (
+        ("hosts", "names that a loopback server answers to, besides localhost and addresses"),
+        ("origins", "other origins whose pages may call it"),
+    ):
+        group.add_argument(
+            f"--allowed-{name}",
+            type=names,
+            default=(),
+            metavar="LIST",
+            help=f"{help}; in JSON or with commas, or * (default: none)",
+        )
+
+
+def allowed(arguments: argparse.Namespace, own_host: str) -> Allowed:
+    return Allowed(
+        origins=tuple(origin.rstrip("/").lower() for origin in arguments.allowed_origins),
+        # A name counts on any port, since a forwarded one differs from ours.
+        hosts=tuple(re.sub(r"\.?(:\d+)?$", "", host.lower()) for host in arguments.allowed_hosts),
+        own_host=own_host,
+    )
+
+
+def names(text: str) -> tuple[str, ...]:
+    if not text.lstrip().startswith("["):
+        return tuple(text.replace(",", " ").split())
+    with contextlib.suppress(ValueError, RecursionError):
+        if all(isinstance(name, str) for name in json.loads(text)):
+            return tuple(json.loads(text))
+    raise argparse.ArgumentTypeError(f'takes a,b or a JSON list such as ["a"], not {text!r}')

@@ -1,0 +1,78 @@
+"""The flags that say what hardware to simulate. `simulate` and `plan` share them."""
+
+import argparse
+import dataclasses
+import math
+from typing import TYPE_CHECKING
+
+import msgspec
+
+from splitserve.cli.arguments.flags import positive_number, whole_number
+from splitserve.config.engine import EngineConfig
+from splitserve.errors import ConfigError
+
+if TYPE_CHECKING:
+    from splitserve.planning.simulator.assembly import Site
+
+MAX_DEVICES = 4096
+_BYTES_PER_GIGABIT = 1e9 / 8
+# Spelled out, since importing the cost models for their names would slow every command's start.
+_PROFILE_HELP = (
+    "a file from `splitserve profile`, one in DistServe's format, or a GPU to estimate for: "
+    "A100, H100, H200, L40S"
+)
+
+
+def add_site_arguments(parser: argparse.ArgumentParser, devices_help: str) -> None:
+    group = parser.add_argument_group("hardware")
+    group.add_argument("--profile", required=True, metavar="FILE", help=_PROFILE_HELP)
+    count = whole_number(1, MAX_DEVICES)
+    group.add_argument("--devices", type=count, metavar="N", help=devices_help)
+    group.add_argument(
+        "--devices-per-node",
+        type=count,
+        metavar="N",
+        help="GPUs in a node (default: the profile's)",
+    )
+    group.add_argument(
+        "--network-gbps",
+        type=positive_number,
+        metavar="X",
+        help="gigabits a second between nodes, for a whole node (default: the profile's)",
+    )
+    group.add_argument(
+        "--peer-gbps",
+        type=positive_number,
+        metavar="X",
+        help="gigabits a second at which KV moves within a node (default: the profile's)",
+    )
+
+
+def read_site(arguments: argparse.Namespace, config: EngineConfig) -> "Site":
+    from splitserve.models.loader.source import find_configured_model
+    from splitserve.planning.costs.loading import load_costs
+    from splitserve.planning.simulator.assembly import Site
+
+    model = find_configured_model(dataclasses.replace(config, load_format="dummy"))
+    costs = load_costs(arguments.profile, config, model)
+    hardware, node_bytes_per_s = costs.hardware, math.inf
+    replace = msgspec.structs.replace
+    if hardware.device == "cpu" and (arguments.devices_per_node or arguments.network_gbps):
+        raise ConfigError(
+            "a CPU's profile is of one machine; leave out --devices-per-node and --network-gbps"
+        )
+    if arguments.devices_per_node:
+        hardware = replace(hardware, devices_per_node=arguments.devices_per_node)
+    if arguments.network_gbps:
+        node_bytes_per_s = arguments.network_gbps * _BYTES_PER_GIGABIT
+        link = replace(hardware.between_nodes, bytes_per_s=node_bytes_per_s)
+        hardware = replace(hardware, between_nodes=link)
+    if arguments.peer_gbps:
+        link = replace(hardware.within_node, bytes_per_s=arguments.peer_gbps * _BYTES_PER_GIGABIT)
+        hardware = replace(hardware, within_node=link)
+    return Site(model, dataclasses.replace(costs, hardware=hardware), node_bytes_per_s)
+
+
+def describe_costs(site: "Site") -> dict[str, object]:
+    costs = site.costs
+    return {"origin": costs.origin, "label": costs.label, "notes": costs.notes}

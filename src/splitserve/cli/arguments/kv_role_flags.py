@@ -1,0 +1,69 @@
+"""`serve`'s flags for being one half of a pair, and the variables that vLLM's users set instead."""
+
+import argparse
+import os
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING
+
+from splitserve.config.engine import EngineConfig
+from splitserve.errors import ConfigError
+from splitserve.runtime.external_proxy.mooncake_config import KvRole, read_pair_file
+from splitserve.runtime.rpc.token_file import shared_token
+
+if TYPE_CHECKING:
+    from splitserve.frontend.engine import MakeRouter
+
+_ROLE_VARIABLE = "VLLM_DISTRIBUTED_KV_ROLE"
+_FILE_VARIABLE = "MOONCAKE_CONFIG_PATH"
+_ROLES: dict[str, KvRole] = {"producer": "producer", "consumer": "consumer"}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("behind an outside proxy")
+    group.add_argument(
+        "--kv-role",
+        metavar="ROLE",
+        help=f"producer or consumer: serve as one half of a pair; by default {_ROLE_VARIABLE}",
+    )
+    group.add_argument(
+        "--kv-config",
+        metavar="FILE",
+        help=f"the mooncake.json that both halves read; by default {_FILE_VARIABLE}, or none",
+    )
+
+
+def choose_half(
+    arguments: argparse.Namespace, config: EngineConfig
+) -> tuple[EngineConfig, "MakeRouter | None"]:
+    role = _role(arguments.kv_role)
+    if role is None:
+        if arguments.kv_config is not None:
+            raise ConfigError(f"--kv-config needs --kv-role or {_ROLE_VARIABLE}")
+        return config, None
+    counts = (config.prefill or 1, config.decode or 1, config.instances or 1)
+    if getattr(arguments, "mode", "split") != "split" or max(counts) > 1:
+        raise ConfigError(f"a {role} is one instance; leave out --mode, --prefill and --decode")
+    config, meeting = replace(config, mode="split", instances=None), None
+    if path := arguments.kv_config or os.environ.get(_FILE_VARIABLE):
+        pair = read_pair_file(path)
+        config, meeting = pair.applied_to(config, role), pair.producer
+
+    from splitserve.runtime.external_proxy.kv_roles import Consumer, Producer
+
+    kind: type[Producer | Consumer] = Producer if role == "producer" else Consumer
+    return config, partial(kind, token=shared_token(), meeting=meeting)
+
+
+def refuse_half(arguments: argparse.Namespace) -> None:
+    if arguments.kv_role is not None or arguments.kv_config is not None:
+        raise ConfigError("--kv-role and --kv-config are for `splitserve serve`")
+
+
+def _role(flag: str | None) -> KvRole | None:
+    text = os.environ.get(_ROLE_VARIABLE, "") if flag is None else flag
+    role = _ROLES.get(text.strip().removeprefix("kv_"))
+    if role is None and (text or flag is not None):
+        source = _ROLE_VARIABLE if flag is None else "--kv-role"
+        raise ConfigError(f"{source} is producer or consumer, not {text!r}")
+    return role

@@ -1,0 +1,197 @@
+"""The flags that say what traffic to send and how to show the result.
+
+`bench serve`, `simulate` and `plan` share them. Each command brings its own `--seed`, `--ttft-slo`
+and `--tpot-slo`, since those are engine flags too.
+"""
+
+import argparse
+import functools
+import logging
+import math
+import typing
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from splitserve.bench.workloads.requests import MAX_REQUESTS, MAX_TOKENS, TooLong, Workload
+from splitserve.bench.workloads.synthetic import (
+    GAP_VARIATION,
+    PRESETS,
+    Arrivals,
+    synthetic,
+    with_arrivals,
+)
+from splitserve.cli.arguments.flags import positive_number, whole_number
+from splitserve.cli.output import plots
+from splitserve.config.engine import EngineConfig
+from splitserve.errors import ConfigError
+
+if TYPE_CHECKING:
+    from splitserve.bench.report import Objectives
+
+logger = logging.getLogger("splitserve")
+
+_RATE_HELP = "mean requests a second, to which arrivals are stretched (default: the trace's, or 1)"
+_TOO_LONG_FATES = {
+    "miss": "count as failed; --too-long skip or truncate changes that",
+    "skip": "are left out",
+    "truncate": "are cut to fit",
+}
+
+
+def add_workload_arguments(
+    parser: argparse.ArgumentParser, *, preset_requests: int, rate_help: str = _RATE_HELP
+) -> None:
+    """`preset_requests` is how many requests a preset makes without `--num-requests`."""
+    parser.set_defaults(preset_requests=preset_requests)
+    group = parser.add_argument_group("workload")
+    source = group.add_mutually_exclusive_group()
+    source.add_argument(
+        "--trace", metavar="FILE", help="Azure CSV, Mooncake JSONL, ShareGPT JSON or CSV of lengths"
+    )
+    source.add_argument(
+        "--workload",
+        choices=PRESETS,
+        metavar="NAME",
+        help=f"made-up traffic: {', '.join(PRESETS)} (default: chat)",
+    )
+    group.add_argument(
+        "--num-requests",
+        type=whole_number(1, MAX_REQUESTS),
+        metavar="N",
+        help="a trace is cut or looped to this many "
+        f"(default: all of a trace, {preset_requests} of a preset)",
+    )
+    group.add_argument("--rate", type=_rate, metavar="X", help=rate_help)
+    group.add_argument(
+        "--arrivals",
+        choices=GAP_VARIATION,
+        metavar="NAME",
+        help="poisson or bursty, in place of a trace's own times (default: those, or poisson)",
+    )
+    for part in ("prompt", "output"):
+        group.add_argument(
+            f"--{part}-scale",
+            type=positive_number,
+            default=1.0,
+            metavar="X",
+            help=f"multiplies every {part}'s length (default: 1)",
+        )
+    group.add_argument(
+        "--too-long",
+        choices=typing.get_args(TooLong),
+        default="miss",
+        metavar="NAME",
+        help="for a request over the length limit: miss, skip or truncate (default: miss)",
+    )
+    group.add_argument(
+        "--workload-seed",
+        type=int,
+        default=0,
+        metavar="N",
+        help="draws other made-up lengths and arrival times (default: 0)",
+    )
+    output = parser.add_argument_group("output")
+    output.add_argument("--json", action="store_true", help="print one JSON object, in seconds")
+    output.add_argument(
+        "--plot", metavar="FILE", help="draw attainment to a .png, .svg or .pdf; needs extra `plot`"
+    )
+
+
+def load_workload(arguments: argparse.Namespace) -> Workload:
+    """What the flags describe, before any server or model is known. Checks `--plot` first."""
+    from splitserve.bench.traces.reader import read_trace
+
+    if arguments.plot is not None:
+        plots.check_plot_file(arguments.plot)
+    count, seed = arguments.num_requests, arguments.workload_seed
+    arrivals: Arrivals = arguments.arrivals or "poisson"
+    if arguments.trace is None:
+        preset = arguments.workload or "chat"
+        workload = synthetic(preset, count or arguments.preset_requests, arrivals, seed)
+    else:
+        workload, is_timed, empty = read_trace(arguments.trace, count, _TokenCounter(arguments))
+        if empty:
+            logger.warning(
+                "left out %d of the trace's records for an empty prompt or output, "
+                "the first on line %d",
+                len(empty),
+                empty[0],
+            )
+        workload = workload.resized(count) if count else workload
+        if not (is_timed or arguments.arrivals):
+            logger.info("the trace has no column of times, so arrivals are Poisson")
+        if arguments.arrivals or not is_timed:
+            workload = with_arrivals(workload, arrivals, seed)
+    if (arguments.prompt_scale, arguments.output_scale) == (1, 1):
+        return workload
+    return workload.scaled(arguments.prompt_scale, arguments.output_scale)
+
+
+def fit_workload(
+    workload: Workload,
+    arguments: argparse.Namespace,
+    max_length: int | None,
+    *,
+    apply_rate: bool = True,
+) -> Workload:
+    """Applies a server's length limit, and then the rate."""
+    if max_length is not None:
+        if max_length < 2:
+            raise ConfigError(f"no request fits a length limit of {max_length}")
+        requests = workload.requests
+        workload = workload.limited(max_length, arguments.too_long)
+        if over := sum(map(workload.is_too_long, requests)):
+            logger.warning(
+                "%s",
+                f"{over:,} of {len(requests):,} requests are over the length limit of "
+                f"{max_length:,} tokens and {_TOO_LONG_FATES[arguments.too_long]}",
+            )
+    needs_gaps = not apply_rate or arguments.rate not in (None, math.inf)
+    if workload.rate is None and needs_gaps:
+        if len(workload.requests) > 1:
+            logger.warning("these requests all arrive at once, so a rate spaces them as Poisson")
+        workload = with_arrivals(workload, "poisson", arguments.workload_seed)
+    return workload.at_rate(arguments.rate) if apply_rate and arguments.rate else workload
+
+
+class _TokenCounter:
+    """For a trace of texts. The tokenizer is slow to load, and most traces never need it."""
+
+    def __init__(self, arguments: argparse.Namespace) -> None:
+        self._name: str | None = getattr(arguments, "tokenizer", None)
+
+    def __call__(self, text: str) -> int:
+        return self._count(text)
+
+    @functools.cached_property
+    def _count(self) -> Callable[[str], int]:
+        from splitserve.bench.traces.reader import estimate_tokens
+
+        if self._name is None:
+            logger.warning("taking 4 bytes of text as a token; --tokenizer MODEL counts exactly")
+            return estimate_tokens
+
+        from splitserve.frontend.tokenization.loading import load_tokenizer
+
+        config = EngineConfig(self._name, tokenizer=self._name)
+        encode = load_tokenizer(config, self._name, hide_torch=True).encode
+        # A lone surrogate, which JSON can spell, is no text to a tokenizer.
+        return lambda text: len(
+            encode(
+                text.encode(errors="replace").decode(), MAX_TOKENS, add_special_tokens=False
+            ).token_ids
+        )
+
+
+def objectives(arguments: argparse.Namespace) -> "Objectives":
+    from splitserve.bench.report import Objectives
+
+    given = {
+        name: getattr(arguments, name) for name in ("ttft_slo", "tpot_slo") if name in arguments
+    }
+    config = EngineConfig("none", **given)
+    return Objectives(config.ttft_slo, config.tpot_slo)
+
+
+def _rate(text: str) -> float:
+    return math.inf if text.lower() == "inf" else positive_number(text)

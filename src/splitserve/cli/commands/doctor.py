@@ -1,0 +1,119 @@
+"""Check this machine and, given addresses, a deployment. Each failure comes with its fix."""
+
+import argparse
+import os
+import shutil
+import sys
+import textwrap
+from collections import Counter
+
+import splitserve
+from splitserve.cli import signals
+from splitserve.cli.arguments import api_keys, etcd_flags, flags
+from splitserve.cli.output.printing import print_json, print_text
+from splitserve.config.engine import EngineConfig
+from splitserve.config.network import Address, cluster_token, parse_host_and_port
+from splitserve.doctor.findings import Finding, count
+from splitserve.errors import ConfigError
+from splitserve.runtime.discovery.base import JoinUrl
+
+_ENGINE_OPTIONS = (
+    "device", "backend", "launcher", "transport", "transfer_protocol", "transfer_device",
+    "mooncake_etcd", "node_ip", "port_range", "max_num_seqs", "max_waiting_requests",
+    "trust_network",
+)  # fmt: skip
+_LONGEST_TIMEOUT_S = 3600
+_NAME_COLUMNS = 18
+_COLOURS = {"ok": 32, "warn": 33, "fail": 31, "skip": 2}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s [flags]"
+    parser.add_argument(
+        "--url", metavar="URL", help="the root of a server or router, to check as its client"
+    )
+    parser.add_argument(
+        "--join",
+        metavar="URL",
+        help="a router's http://HOST:PORT, or etcd://HOST:PORT, to check as a joining instance",
+    )
+    parser.add_argument(
+        "--target",
+        metavar="HOST:PORT",
+        help="read KV from the `splitserve bench transfer --listen` there",
+    )
+    parser.add_argument("--api-key", metavar="KEY", help=f"the server's key; {api_keys.BY_DEFAULT}")
+    parser.add_argument(
+        "--timeout",
+        type=flags.seconds,
+        default=5.0,
+        metavar="X",
+        help="seconds to wait for a server, an instance or a target (default: %(default)s)",
+    )
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    etcd_flags.add_arguments(parser)
+    flags.add_options(parser, _ENGINE_OPTIONS)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from splitserve.doctor.checkup import Checkup
+
+    if not 0 < arguments.timeout <= _LONGEST_TIMEOUT_S:
+        raise ConfigError(f"--timeout is above 0, and at most {_LONGEST_TIMEOUT_S} seconds")
+    given = {name: value for name, value in vars(arguments).items() if name in _ENGINE_OPTIONS}
+    join, target = _url(arguments.join, "--join", ("http", "https", "etcd")), arguments.target
+    checkup = Checkup(
+        config=EngineConfig("none", **given),
+        url=_url(arguments.url, "--url", ("http", "https")),
+        join=etcd_flags.with_access(join, arguments),
+        target=None if target is None else Address(*parse_host_and_port(target, "--target", "tcp")),
+        timeout_s=arguments.timeout,
+        api_key=_api_key(arguments.api_key),
+        token=cluster_token(),
+    )
+    findings = []
+    for finding in checkup.run():
+        findings.append(finding)
+        if not arguments.json:
+            print_text(_row(finding))
+    counts = Counter(finding.status for finding in findings)
+    if arguments.json:
+        print_json(
+            {"ok": not counts["fail"], "version": splitserve.__version__, "checks": findings}
+        )
+    else:
+        print(f"\n{count(counts['fail'], 'failure')}, {count(counts['warn'], 'warning')}")
+    signals.leave(1 if counts["fail"] else 0)
+
+
+def _url(text: str | None, flag: str, schemes: tuple[str, ...]) -> JoinUrl | None:
+    if text is None:
+        return None
+    # Neither is shown, since either may be a secret.
+    if "@" in text or "?" in text:
+        way_out = "give a key with --api-key" + (", or --etcd-user" if "etcd" in schemes else "")
+        raise ConfigError(f"{flag} takes no user, password or query; {way_out}")
+    try:
+        return JoinUrl.parse(text, schemes)
+    except ConfigError as error:
+        raise ConfigError(str(error).replace("--join", flag, 1)) from None
+
+
+def _api_key(flag: str | None) -> str | None:
+    key = api_keys.client_key(flag) or ""
+    if "\n" in key or "\r" in key:
+        raise ConfigError("the API key has a line break in it; give it as one line")
+    return key or None
+
+
+def _row(finding: Finding) -> str:
+    """Only a terminal gets colours and wrapped lines. A fix stays whole, to be copied."""
+    status, detail = f"{finding.status:4}", finding.detail
+    margin = "\n" + " " * (len(status) + _NAME_COLUMNS + 4)
+    if sys.stdout.isatty():
+        width = max(40, shutil.get_terminal_size().columns - len(margin))
+        detail = margin.join(textwrap.wrap(detail, width, break_on_hyphens=False))
+        if not os.environ.get("NO_COLOR"):
+            status = f"\x1b[{_COLOURS[finding.status]}m{status}\x1b[0m"
+    row = f"{status}  {finding.name:{_NAME_COLUMNS}}  {detail}"
+    return f"{row}{margin}fix: {finding.fix}" if finding.fix else row

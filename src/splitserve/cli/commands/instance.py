@@ -1,0 +1,84 @@
+"""Run one instance, and join it to a router or to etcd."""
+
+import argparse
+
+from splitserve.cli import signals
+from splitserve.cli.arguments import access_flags, etcd_flags, flags
+from splitserve.cli.commands import serve
+from splitserve.config.network import required_cluster_token
+from splitserve.runtime.discovery.base import JoinUrl
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s MODEL --role ROLE --join URL [flags]"
+    cluster = parser.add_argument_group("cluster")
+    cluster.add_argument(
+        "--role",
+        choices=("prefill", "decode", "both"),
+        default="both",
+        help="its job while the other role has instances; a router in auto mode may give one to "
+        "both (default: %(default)s)",
+    )
+    cluster.add_argument(
+        "--join",
+        metavar="URL",
+        required=True,
+        help="the router's http://HOST:PORT, or etcd://HOST:PORT; list several members with commas",
+    )
+    flags.add_join_timeout(cluster)
+    serve.add_drain_timeout(cluster, "move to other instances")
+    cluster.add_argument(
+        "--probe-port",
+        type=int,
+        metavar="N",
+        help="answer /health and /live on this port, at --node-ip or else on loopback",
+    )
+    etcd_flags.add_arguments(parser)
+    access_flags.add_allowed(parser.add_argument_group("who may reach --probe-port"))
+    flags.add_engine_arguments(parser)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    signals.exit_at_once(0)
+    flags.refuse_instance_counts(arguments)
+    flags.refuse_other_roles_flags(arguments)
+    config = flags.engine_config(arguments)
+    url = etcd_flags.with_access(JoinUrl.parse(arguments.join), arguments)
+    token = required_cluster_token()
+
+    import asyncio
+
+    from splitserve.cli.stopping import run_until_stopped
+    from splitserve.models.loader.source import find_configured_model
+    from splitserve.runtime.discovery.registration import Registration
+    from splitserve.runtime.launchers.choice import chosen_host
+    from splitserve.runtime.shutdown import Shutdown, unless
+    from splitserve.runtime.tasks import cancel_and_wait
+    from splitserve.server.http.probes import answer_probes, listen_for_probes
+
+    port = arguments.probe_port
+    allowed = access_flags.allowed(arguments, chosen_host(config) or "localhost")
+    probes = None if port is None else listen_for_probes(chosen_host(config) or "127.0.0.1", port)
+    model, drain_s = find_configured_model(config), arguments.drain_timeout
+
+    async def take_part(stop: Shutdown) -> None:
+        joiner = Registration(
+            config,
+            model,
+            role=arguments.role,
+            url=url,
+            token=token,
+            join_timeout_s=arguments.join_timeout,
+        )
+        if probes:
+            await answer_probes(probes, joiner.unhealthy, allowed)
+        running = asyncio.create_task(joiner.run())
+        try:
+            await unless(stop.asked, asyncio.shield(running))
+            if stop.hurried.is_set() or not await unless(stop.hurried, joiner.drain(drain_s)):
+                await joiner.drain(0)  # so that routers take it for a departure, not a fault
+        finally:
+            await cancel_and_wait(running)
+            await joiner.close()
+
+    run_until_stopped(take_part, drain_s)

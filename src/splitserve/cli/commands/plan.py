@@ -1,0 +1,114 @@
+"""Search for the deployment with the most goodput per device, or the fewest devices for a rate."""
+
+import argparse
+import logging
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from splitserve.cli.arguments import flags, hardware_flags, workload_flags
+from splitserve.cli.output.progress import progress_bar
+from splitserve.config.engine import OPTIONS
+from splitserve.errors import ConfigError
+
+if TYPE_CHECKING:
+    from splitserve.planning.search.problem import Problem
+    from splitserve.planning.search.verdict import Verdict
+    from splitserve.planning.search.workers import Workers
+
+_PRESET_REQUESTS = 20_000
+_MOST_REQUESTS = 100_000  # of a trace, from which the search takes its excerpts
+_MOST_WORKERS = 8
+_MOST_EFFORT = 100
+_PLOTTED_LOADS = (0.25, 0.5, 0.7, 0.85, 1.0, 1.15, 1.4)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s MODEL --profile FILE (--devices N | --rate X) [flags]"
+    parser.epilog = "The search keeps any engine flag that is given, such as --mode or --decode-tp."
+    hardware_flags.add_site_arguments(
+        parser, "GPUs to use, or a CPU's cores (default: all of a CPU)"
+    )
+    workload_flags.add_workload_arguments(
+        parser,
+        preset_requests=_PRESET_REQUESTS,
+        rate_help="find the fewest devices for this many requests a second, within any --devices",
+    )
+    parser.add_argument(
+        "--effort",
+        type=flags.positive_number,
+        default=1.0,
+        metavar="X",
+        help=f"multiplies the length of each simulation, by up to {_MOST_EFFORT} (default: 1)",
+    )
+    flags.add_engine_arguments(parser)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from splitserve.cli.output import plan_report
+    from splitserve.planning.search.planner import Planner
+    from splitserve.planning.search.workers import start_workers
+    from splitserve.runtime.resources.cpu_placement import find_cores
+
+    problem = _read_problem(arguments)
+    logging.getLogger("splitserve").setLevel(logging.ERROR)  # or each draft repeats its notices
+    with start_workers(problem, min(_MOST_WORKERS, find_cores().usable)) as workers:
+        with progress_bar("planning", None) as advance:
+            verdicts = Planner(problem, workers, lambda note: advance(note=note)).plan()
+        unmet = plan_report.unmet(problem, verdicts[0])
+        plan_report.print_plan(problem, verdicts, unmet, as_json=arguments.json)
+        if arguments.plot:
+            _plot(arguments.plot, problem, workers, plan_report.best_of_each_mode(verdicts))
+    if unmet:
+        raise ConfigError(unmet)
+
+
+def _read_problem(arguments: argparse.Namespace) -> "Problem":
+    from splitserve.planning.search.problem import Problem
+    from splitserve.planning.simulator.traffic import excerpt
+    from splitserve.runtime.resolve_config import length_limit
+
+    config = flags.engine_config(arguments)
+    if arguments.effort > _MOST_EFFORT:
+        raise ConfigError(f"--effort is at most {_MOST_EFFORT}, not {arguments.effort:g}")
+    if arguments.rate == math.inf:
+        raise ConfigError("no deployment serves --rate inf; give a number, or --devices alone")
+    workload = workload_flags.load_workload(arguments)
+    site = hardware_flags.read_site(arguments, config)
+    if site.is_cpu:
+        site.check_cores(arguments.devices)
+    elif not (arguments.devices or arguments.rate):
+        raise ConfigError(
+            "give --devices for the best use of so many GPUs, or --rate for the fewest"
+        )
+    limit = length_limit(config, site.model)
+    workload = workload_flags.fit_workload(workload, arguments, limit, apply_rate=False)
+    if len(workload.requests) > _MOST_REQUESTS:
+        workload = excerpt(workload, _MOST_REQUESTS)
+    names = [option.name for option in OPTIONS if option.name != "seed"]  # that is the prompts'
+    given = {name: getattr(arguments, name) for name in names if name in arguments}
+    most = site.devices_per_node if site.is_cpu else hardware_flags.MAX_DEVICES
+    return Problem(
+        site, given, workload, arguments.devices or most, arguments.rate, arguments.effort
+    )
+
+
+def _plot(path: str, problem: "Problem", workers: "Workers", shown: Sequence["Verdict"]) -> None:
+    from splitserve.cli.output import plan_report, plots
+    from splitserve.planning.search import trials
+
+    def reach(verdict: "Verdict") -> float:
+        return verdict.goodput or (verdict.report.rate or 1.0) * verdict.choice.copies
+
+    common = problem.rate or reach(shown[0])
+    rates = [sorted({common, *(load * reach(each) for load in _PLOTTED_LOADS)}) for each in shown]
+    with progress_bar("plotting", len(shown)) as advance:
+        jobs = [
+            (trials.sweep, each.choice, r, each.requests)
+            for each, r in zip(shown, rates, strict=True)
+        ]
+        sweeps = workers(jobs, advance)
+    labels = [f"{each.choice.mode}: {plan_report.describe(problem, each.choice)}" for each in shown]
+    runs = dict(zip(labels, sweeps, strict=True))
+    at_scale = {label: next(r for r in runs[label] if r.rate == common) for label in labels}
+    plots.plot_attainment(path, runs, at_scale=at_scale, title=problem.workload.name)

@@ -1,0 +1,98 @@
+"""Predict how one deployment serves a workload, from a profile and the model's config."""
+
+import argparse
+import math
+from typing import TYPE_CHECKING
+
+from splitserve.cli.arguments import flags, hardware_flags, workload_flags
+from splitserve.cli.output.printing import figure, print_text, table
+from splitserve.cli.output.progress import progress_bar
+from splitserve.errors import ConfigError
+
+if TYPE_CHECKING:
+    from splitserve.planning.simulator.cluster import SimulatedCluster
+    from splitserve.planning.simulator.traffic import Mix
+    from splitserve.planning.simulator.usage import Usage
+
+_PRESET_REQUESTS = 2000
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s MODEL --profile FILE [flags]"
+    hardware_flags.add_site_arguments(
+        parser,
+        "GPUs, which ranks share if there are too few, or a CPU's cores "
+        "(default: a GPU for each rank, or all of the CPU)",
+    )
+    workload_flags.add_workload_arguments(parser, preset_requests=_PRESET_REQUESTS)
+    parser.add_argument(
+        "--goodput", action="store_true", help="search for the highest rate at 90%% attainment"
+    )
+    flags.add_engine_arguments(parser)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from splitserve.bench.goodput import search_goodput
+    from splitserve.bench.report import BenchReport
+    from splitserve.cli.output import plots, reports
+    from splitserve.planning.simulator.assembly import assemble
+    from splitserve.planning.simulator.bounds import cluster_ceiling
+    from splitserve.planning.simulator.run import simulate
+    from splitserve.planning.simulator.traffic import mix_of
+
+    if arguments.goodput and arguments.rate == math.inf:
+        raise ConfigError("--goodput starts from a finite --rate")
+    config = flags.engine_config(arguments)
+    workload = workload_flags.load_workload(arguments)
+    site = hardware_flags.read_site(arguments, config)
+    cluster = assemble(site, config, arguments.devices)
+    workload = workload_flags.fit_workload(
+        workload, arguments, cluster.max_model_len, apply_rate=not arguments.goodput
+    )
+    mix = mix_of(workload, config.enable_prefix_caching)
+    usages: dict[float | None, Usage] = {}
+
+    def run_at(rate: float | None) -> BenchReport:
+        offered = workload.at_rate(rate) if rate else workload
+        label = f"simulating {figure(rate)} requests/s" if rate else "simulating"
+        with progress_bar(label, len(offered.requests)) as advance:
+            result = simulate(cluster, offered, advance)
+        usages[result.rate] = result.usage
+        return result.report(_overload(cluster, mix.with_cached(result.usage.cached), result.rate))
+
+    goodput = None
+    if arguments.goodput:
+        ceiling = cluster_ceiling(cluster, mix).rate
+        goodput = search_goodput(run_at, arguments.rate or 0.6 * ceiling)
+    report = goodput.report if goodput else run_at(None)
+    extra = {"costs": hardware_flags.describe_costs(site), "usage": usages[report.rate]}
+    if not arguments.json:
+        heading = [f"simulated, with costs {site.costs.label}"]
+        heading += [f"note: {note}" for note in site.costs.notes]
+        print_text("\n".join([*heading, "", _usage(usages[report.rate]), ""]))
+    reports.print_report(report, as_json=arguments.json, goodput=goodput, extra=extra)
+    if arguments.plot:
+        runs = [trial.report for trial in goodput.trials] if goodput else [report]
+        plots.plot_attainment(arguments.plot, {"simulated": runs}, title=workload.name)
+
+
+def _overload(cluster: "SimulatedCluster", mix: "Mix", rate: float | None) -> list[str]:
+    from splitserve.planning.simulator.bounds import cluster_ceiling
+
+    ceiling = cluster_ceiling(cluster, mix)
+    if rate is None or rate < ceiling.rate:
+        return []
+    return [
+        f"this deployment can keep up at most {figure(ceiling.rate)} requests/s ({ceiling.cause}), "
+        "so its queues would go on growing in a longer run"
+    ]
+
+
+def _usage(usage: "Usage") -> str:
+    rows = [["role", "instances", "busy", "pulling KV", "mean batch", "peak KV", "preemptions"]]
+    for role, each in usage.roles.items():
+        shares = f"{each.busy:.0%}", f"{each.pulling:.0%}"
+        batch = f"{each.mean_batch:.1f}", f"{each.peak_kv:.0%}", f"{each.preemptions:,}"
+        rows.append([role, str(each.instances), *shares, *batch])
+    rows.append(["front end", "1", f"{usage.front_end_busy:.0%}", "", "", "", ""])
+    return table(rows)

@@ -1,0 +1,283 @@
+"""The engine's options. Each is declared once; flags, keyword arguments and docs derive from it."""
+
+import dataclasses
+import difflib
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from splitserve.config.network import (
+    LIBRARIES,
+    Address,
+    Fabric,
+    parse_host_and_port,
+    parse_port_range,
+)
+from splitserve.config.options import describe_field, option
+from splitserve.config.parallel import Layout, Role
+from splitserve.errors import ConfigError
+
+Mode = Literal["auto", "split", "colocated"]
+
+# vLLM's words for our values.
+VALUE_ALIASES = {
+    "dtype": {"half": "float16", "float": "float32"},
+    "quantization": {"awq_marlin": "awq", "gptq_marlin": "gptq", "AWQ": "awq", "GPTQ": "gptq"},
+}
+EXECUTOR_LAUNCHERS = {"mp": "local", "uni": "local", "ray": "ray"}
+
+
+@dataclass(frozen=True)
+class EngineConfig:
+    model: str
+    _: dataclasses.KW_ONLY
+    tokenizer: str | None = option(None, "tokenizer name or folder; by default the model's")
+    revision: str | None = option(
+        None, "branch, tag or commit of a Hugging Face model; by default main"
+    )
+    download_dir: str | None = option(
+        None, "folder that caches Hugging Face models; by default the hub client's own"
+    )
+    trust_remote_code: bool = option(False, "let the tokenizer run code that comes with it")
+    load_format: Literal["auto", "dummy"] = option(
+        "auto", "dummy: random weights, from config.json alone"
+    )
+    seed: int | None = option(None, "makes the seeds given to unseeded requests repeatable")
+    generation_config: Literal["auto", "vllm"] = option(
+        "auto", "auto: sampling defaults come from the model's generation_config.json; vllm: not"
+    )
+    chat_template: str | None = option(
+        None, "a Jinja file, or the template itself; by default the tokenizer's"
+    )
+    trust_message_tokens: bool = option(
+        False, "let special tokens in a chat's messages, tools and documents count as special"
+    )
+    tool_call_parser: Literal["auto", "hermes", "llama3_json", "none"] = option(
+        "auto", "how the model writes tool calls; auto reads it from the chat template"
+    )
+    reasoning_parser: Literal["auto", "qwen3", "none"] = option(
+        "auto", "how the model marks its reasoning; auto reads it from the chat template"
+    )
+
+    mode: Mode = option(
+        None,
+        "split hands every request off after its prompt, colocated none, and auto decides from the "
+        "objectives; by default auto, or split with any --prefill or --decode flag",
+    )
+    prefill: int | None = option(None, "prefill instances; by default 1", low=1, high=1024)
+    decode: int | None = option(None, "decode instances; by default 1", low=1, high=1024)
+    instances: int | None = option(
+        None,
+        "instances with no set role; by default 1 in colocated mode, and in auto 2, or 1 if the "
+        "GPUs are too few for two",
+        low=1,
+        high=1024,
+    )
+    prefill_tp: int | None = option(None, "tensor parallel size for prefill", low=1)
+    prefill_pp: int | None = option(None, "pipeline parallel size for prefill", low=1)
+    decode_tp: int | None = option(None, "tensor parallel size for decode", low=1)
+    decode_pp: int | None = option(None, "pipeline parallel size for decode", low=1)
+    tensor_parallel_size: int = option(1, "tensor parallel size for every role", low=1)
+    pipeline_parallel_size: int = option(1, "pipeline parallel size for every role", low=1)
+    disable_custom_all_reduce: bool = option(
+        False, "CPU ranks on one machine reduce through gloo, not shared memory; GPUs use NCCL"
+    )
+
+    device: Literal["auto", "cpu", "cuda"] = option("auto", "where the model runs")
+    backend: Literal["auto", "native", "triton", "reference"] = option(
+        "auto", "which kernels run it"
+    )
+    dtype: Literal["auto", "bfloat16", "float16", "float32"] = option(
+        "auto", "type of weights and KV; auto follows the checkpoint; half and float also work"
+    )
+    quantization: Literal["awq", "gptq", "int8"] | None = option(
+        None, "int8 quantises a float checkpoint as it loads; awq and gptq only confirm its format"
+    )
+    enforce_eager: bool = option(False, "run decode steps on a GPU without CUDA graphs")
+    threads: int | None = option(
+        None, "compute threads for each rank; by default its share of the cores", low=1, high=1024
+    )
+
+    max_model_len: int | None = option(
+        None, "most tokens in a prompt and its output; by default the model's limit", low=2
+    )
+    block_size: int = option(16, "tokens in a KV block", low=1, high=1024)
+    max_request_blocks: int | None = option(
+        None, "most KV blocks for one request; lowers the length limit to fit", low=1
+    )
+    kv_cache_tokens: int | None = option(
+        None,
+        "KV pool of each instance, in tokens; by default what fits on a GPU, and on a CPU 2 GiB "
+        "or one full-length request, whichever is more, as far as memory allows",
+        low=2,
+    )
+    gpu_memory_utilization: float = option(
+        0.9, "share of each GPU's memory to use; ignored on a CPU", low=0.01, high=1
+    )
+    swap_space: float = option(
+        0.0, "most GiB for preempted requests' KV, per instance; past it they are recomputed", low=0
+    )
+    enable_prefix_caching: bool = option(True, "reuse the KV of prompts that begin alike")
+
+    max_num_seqs: int = option(256, "most requests running on an instance", low=1, high=65536)
+    max_num_batched_tokens: int | None = option(
+        None, "most tokens in a step; longer prompts run in chunks", low=1, high=1 << 20
+    )
+    prefill_max_num_seqs: int | None = option(None, "--max-num-seqs for prefill", low=1, high=65536)
+    decode_max_num_seqs: int | None = option(None, "--max-num-seqs for decode", low=1, high=65536)
+    prefill_max_num_batched_tokens: int | None = option(
+        None, "--max-num-batched-tokens for prefill", low=1, high=1 << 20
+    )
+    decode_max_num_batched_tokens: int | None = option(
+        None, "--max-num-batched-tokens for decode", low=1, high=1 << 20
+    )
+    decode_max_context_tokens: int | None = option(
+        None, "most prompt and output tokens in a decode batch; a longer request runs alone", low=1
+    )
+    max_waiting_requests: int = option(
+        1024, "requests that may wait to start; the server answers 429 past this", low=1
+    )
+    shed_late: bool = option(False, "answer 429 to a request that would miss an objective")
+    ttft_slo: float = option(2.0, "objective for the time to first token, in seconds", low=0)
+    tpot_slo: float = option(0.05, "objective for the time per output token, in seconds", low=0)
+    routing: Literal["cache-aware", "round-robin"] = option(
+        "cache-aware", "how a request's instances are chosen"
+    )
+
+    launcher: Literal["local", "ray"] = option(
+        "local", "who starts the workers: this process, or a Ray cluster"
+    )
+    ray_address: str | None = option(
+        None,
+        "Ray cluster to join, as HOST:PORT; by default RAY_ADDRESS, then one that `ray start` "
+        "began here, then a new local one",
+    )
+    ray_timeout: float = option(
+        60.0, "seconds to wait for a Ray cluster to answer, and again for it to have room", low=1
+    )
+    transport: Literal["auto", "shm", "tcp", "cuda-ipc", "mooncake", "nixl"] = option(
+        "auto", "how KV moves; auto is the first of cuda-ipc, shm and tcp that works"
+    )
+    trust_network: bool = option(
+        False,
+        "send KV over tcp without TLS, and let auto prefer nixl and mooncake, which check no token",
+    )
+    transfer_protocol: Literal["tcp", "rdma"] = option("tcp", "what mooncake and nixl run on")
+    transfer_device: str | None = option(
+        None, "devices for mooncake and nixl, with commas between, such as mlx5_0; by default all"
+    )
+    mooncake_etcd: str | None = option(
+        None, "etcd for Mooncake's metadata, as HOST:PORT; by default its peer-to-peer handshake"
+    )
+    node_ip: str | None = option(
+        None,
+        "address that workers listen on and advertise; by default VLLM_HOST_IP, Ray's node "
+        "address, the address that reaches --join, or loopback",
+    )
+    port_range: str | None = option(
+        None, "ports that workers may listen on, as FIRST-LAST; by default any free one"
+    )
+    startup_timeout: float = option(600.0, "seconds that the workers may take to start", low=1)
+    worker_timeout: float = option(
+        6.0, "seconds of silence after which a worker counts as frozen", low=1
+    )
+    step_timeout: float = option(300.0, "seconds that one step may take", low=1)
+    stall_timeout: float = option(
+        60.0, "seconds that nothing may move a request before it is reported and recovered", low=1
+    )
+    restart: bool = option(True, "replace an instance that has failed")
+    failover_timeout: float = option(
+        120.0, "seconds that a request waits while no instance can take it", low=0
+    )
+
+    def __post_init__(self) -> None:
+        for name, aliases in VALUE_ALIASES.items():
+            if isinstance(word := getattr(self, name), str):
+                object.__setattr__(self, name, aliases.get(word, word))
+        for name in ("model", "tokenizer", "download_dir", "chat_template"):
+            if isinstance(path := getattr(self, name), os.PathLike):
+                object.__setattr__(self, name, os.fspath(path))
+        if not isinstance(self.model, str) or not self.model:
+            raise ConfigError(f"the model is a Hugging Face name or a folder, not {self.model!r}")
+        role_flags = self.role_flags()
+        if self.mode is None:
+            object.__setattr__(self, "mode", "split" if role_flags else "auto")
+        for each in OPTIONS:
+            each.check(getattr(self, each.name))
+        if role_flags and self.mode == "colocated":
+            raise ConfigError(f"{role_flags[0]} needs --mode split; colocated has no such role")
+        if self.ray_address is not None and self.launcher != "ray":
+            raise ConfigError("--ray-address needs --launcher ray")
+        if self.instances is not None and (role_flags or self.mode == "split"):
+            raise ConfigError(
+                "--instances needs --mode colocated or auto, and no --prefill or --decode flag; "
+                "else use --prefill and --decode"
+            )
+        parse_port_range(self.port_range)
+        has_library = self.transport in LIBRARIES or (
+            self.transport == "auto" and self.trust_network
+        )
+        if self.fabric() != Fabric() and not has_library:
+            raise ConfigError(
+                "--transfer-protocol, --transfer-device and --mooncake-etcd need --transport "
+                "mooncake or nixl, or auto with --trust-network"
+            )
+
+    @classmethod
+    def from_options(cls, model: str, options: Mapping[str, Any]) -> "EngineConfig":
+        """Like the constructor, with a helpful refusal of a name that is no option."""
+        options = dict(options)
+        if (executor := options.pop("distributed_executor_backend", None)) is not None:
+            options.setdefault("launcher", EXECUTOR_LAUNCHERS.get(str(executor), executor))
+        names = [option.name for option in OPTIONS]
+        for name in options.keys() - set(names):
+            close = difflib.get_close_matches(name, names, n=1)
+            hint = f"; did you mean {close[0]!r}?" if close else ""
+            raise ConfigError(f"unknown option {name!r}{hint}")
+        return cls(model, **options)
+
+    def flags(self) -> list[str]:
+        """The words that give another command these options."""
+        values = ((option, getattr(self, option.name)) for option in OPTIONS)
+        return [option.word(value) for option, value in values if value != option.default]
+
+    def role_flags(self) -> list[str]:
+        """Those that are set, of the flags for one role."""
+        return [
+            option.flag
+            for option in OPTIONS
+            if option.name.startswith(("prefill", "decode"))
+            and getattr(self, option.name) is not None
+        ]
+
+    def instance_roles(self) -> dict[str, Role]:
+        """The instances of a whole deployment, by id. In auto mode, a role picks only the flags."""
+        if self.mode != "split" and not self.role_flags():
+            count = self.instances or (2 if self.mode == "auto" else 1)
+            return {f"instance-{number}": "both" for number in range(count)}
+        counts: dict[Role, int] = {"prefill": self.prefill or 1, "decode": self.decode or 1}
+        if self.mode == "auto":
+            roles = [role for role, count in counts.items() for _ in range(count)]
+            return {f"instance-{number}": role for number, role in enumerate(roles)}
+        return {f"{role}-{n}": role for role, count in counts.items() for n in range(count)}
+
+    def fabric(self) -> Fabric:
+        etcd = self.mooncake_etcd
+        if etcd is not None:
+            etcd = str(Address(*parse_host_and_port(etcd, "--mooncake-etcd", "etcd")))
+        devices = (self.transfer_device or "").replace(",", " ").split()
+        return Fabric(protocol=self.transfer_protocol, devices=tuple(devices), etcd=etcd)
+
+    def layout(self, role: Role) -> Layout:
+        tp, pp = {
+            "prefill": (self.prefill_tp, self.prefill_pp),
+            "decode": (self.decode_tp, self.decode_pp),
+            "both": (None, None),
+        }[role]
+        return Layout(tp or self.tensor_parallel_size, pp or self.pipeline_parallel_size)
+
+
+OPTIONS = tuple(
+    describe_field(field) for field in dataclasses.fields(EngineConfig) if field.metadata
+)

@@ -1,0 +1,66 @@
+"""How an option is declared, and how its value is checked."""
+
+import dataclasses
+import math
+import types
+import typing
+from dataclasses import dataclass
+from typing import Any
+
+from splitserve.errors import ConfigError
+
+
+def option(default: Any, help: str, *, low: float | None = None, high: float | None = None) -> Any:
+    return dataclasses.field(default=default, metadata={"help": help, "low": low, "high": high})
+
+
+@dataclass(frozen=True)
+class Option:
+    """One field of `EngineConfig`, described for whoever builds a flag or a page from it."""
+
+    name: str
+    kind: type  # bool, int, float or str
+    choices: tuple[str, ...]
+    default: Any
+    optional: bool
+    help: str
+    low: float | None
+    high: float | None
+
+    @property
+    def flag(self) -> str:
+        return "--" + self.name.replace("_", "-")
+
+    def word(self, value: object) -> str:
+        """As it is typed on a command line."""
+        if self.kind is bool:
+            return self.flag if value else self.flag.replace("--", "--no-", 1)
+        return f"{self.flag}={value}"
+
+    def check(self, value: object) -> None:
+        if value is None and self.optional:
+            return
+        accepted = (int, float) if self.kind is float else self.kind
+        if not isinstance(value, accepted) or isinstance(value, bool) != (self.kind is bool):
+            raise ConfigError(
+                f"{self.flag} takes a value of type {self.kind.__name__}, not {value!r}"
+            )
+        if self.choices and value not in self.choices:
+            raise ConfigError(f"{self.flag} is one of {', '.join(self.choices)}, not {value!r}")
+        if isinstance(value, int | float):
+            if isinstance(value, float) and not math.isfinite(value):
+                raise ConfigError(f"{self.flag} must be a finite number, not {value}")
+            if self.low is not None and value < self.low:
+                raise ConfigError(f"{self.flag} must be at least {self.low}, not {value}")
+            if self.high is not None and value > self.high:
+                raise ConfigError(f"{self.flag} must be at most {self.high}, not {value}")
+
+
+def describe_field(field: dataclasses.Field[Any]) -> Option:
+    annotation: Any = field.type
+    optional = typing.get_origin(annotation) in (types.UnionType, typing.Union)
+    if optional:
+        annotation = typing.get_args(annotation)[0]
+    choices = typing.get_args(annotation)
+    kind = str if choices else annotation
+    return Option(field.name, kind, choices, field.default, optional, **field.metadata)

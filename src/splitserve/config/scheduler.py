@@ -1,0 +1,27 @@
+"""How much an instance takes on at once."""
+
+import msgspec
+
+# With this many rows, a scored prompt's matrix products run at full speed.
+_PROMPT_LOGIT_ROWS = 256
+
+
+class SchedulerConfig(msgspec.Struct, frozen=True, kw_only=True):
+    max_num_seqs: int
+    max_num_batched_tokens: int
+    max_context_tokens: int | None = None  # known tokens of a batch; one sequence may pass it
+    pipeline_stages: int = 1
+    async_scheduling: bool = False  # plan a step before the last one's tokens are known
+    min_tapered_tokens: int = 256  # of a hand-off's last chunk; a shorter one computes too slowly
+
+    @property
+    def max_steps_in_flight(self) -> int:
+        return self.pipeline_stages + self.async_scheduling
+
+    @property
+    def max_logit_rows(self) -> int:
+        """In one step. Each is as long as the vocabulary."""
+        return min(max(self.max_num_seqs, _PROMPT_LOGIT_ROWS), self.max_num_batched_tokens)
+
+    def passes_context_limit(self, tokens: int) -> bool:
+        return self.max_context_tokens is not None and tokens > self.max_context_tokens

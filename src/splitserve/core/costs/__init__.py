@@ -1,0 +1,1 @@
+"""What a step costs, learned from an instance's own steps."""

@@ -1,0 +1,155 @@
+"""What steps cost on this instance, learned from its own as they run.
+
+    steps of like shape share a running mean -> a regression over those means, now and then
+    -> two factors, for reading and for computing, that follow the drift in between
+
+Means by shape keep a long spell of decoding from erasing what prompts cost. A change of speed that
+comes with a change of threads is put down to the threads.
+"""
+
+import math
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from splitserve.core.costs.least_squares import Sample, fit_costs
+from splitserve.protocol.step import StepPlan
+from splitserve.protocol.step_costs import LearnedCosts
+from splitserve.protocol.step_shape import StepShape, step_shape
+
+_MOST_SHAPES = 48
+_STEPS_IN_A_MEAN = 8
+_HALF_LIFE_STEPS = 500
+_OUTLIER = 1.5  # one step counts as at most this many times faster or slower than expected
+_DRIFT_GAIN = 0.2
+_FIRST_STEPS = 32  # each of these may cause a fit
+_FIT_EVERY_S = 0.5  # of steps, at most, so that fitting takes about a thousandth of the time
+_TOLERANCE = 0.05
+_STEPS_TO_BLAME_THREADS = 4
+_SCALING_GAIN = 0.2
+_DECODE_STEPS_A_LESSON = 4  # they are many and alike
+_TRUSTED_TOKENS = 48
+# With a whole CPU on loan, a few steps use half of it, to show what the other half is worth.
+_TRIALS = 12
+_PROMPT_STEPS_A_TRIAL = 128
+
+
+@dataclass(slots=True)
+class _Mean:
+    values: list[float]  # a `Sample`, less its weight
+    count: int = 0
+    seen_at: int = 0
+
+
+class CostLearner:
+    def __init__(self) -> None:
+        self.costs: LearnedCosts | None = None  # for the threads of the first step
+        self.most_tokens = 0  # in any step so far; beyond it the costs are a guess
+        self.deepest = 0  # likewise, of the mean position of a step's prompt tokens
+        self._means: dict[tuple[int, ...], _Mean] = {}  # least recently seen first
+        self._steps = 0
+        self._threads = 0
+        self._steps_on_threads = 0
+        self._since_fit_s = 0.0
+        self._misfit = 0.0
+        self._prompt_steps = self._decode_steps = self._trials = 0
+        self.wants_trial = False  # of the next step on half the threads
+
+    @property
+    def trusted_costs(self) -> LearnedCosts | None:
+        """Only once there has been a step long enough to show what a token costs."""
+        costs = self.costs
+        return costs if costs and costs.token_s and self.most_tokens >= _TRUSTED_TOKENS else None
+
+    def step_done(self, plan: StepPlan, seconds: float) -> None:
+        if not plan.chunks or plan.swap_in or plan.swap_out:
+            return
+        # Prompts come last in a plan.
+        if len(plan.chunks[-1].token_ids) > 1:
+            self._prompt_steps += 1
+            is_turn = self._prompt_steps >= (self._trials + 1) * _PROMPT_STEPS_A_TRIAL
+            goes_on = plan.chunks[-1].draw is None
+            if is_turn and goes_on and plan.threads > 1 and self._trials < _TRIALS:
+                self._trials, self.wants_trial = self._trials + 1, True
+        else:
+            self._decode_steps += 1
+            if self._steps > _FIRST_STEPS and self._decode_steps % _DECODE_STEPS_A_LESSON:
+                return
+        self.observe(step_shape(plan.chunks), plan.threads or 1, seconds)
+
+    def observe(self, shape: StepShape, threads: int, seconds: float) -> None:
+        if seconds <= 0:
+            return
+        streams, context, prompt_tokens, _, pairs, _ = shape
+        self._steps_on_threads = self._steps_on_threads + 1 if threads == self._threads else 1
+        self._threads = threads
+        costs, error = self.costs, 0.0
+        if costs:
+            more_threads = threads / costs.threads
+            seconds *= more_threads**costs.scaling
+            expected_s = costs.step_s(streams, context, prompt_tokens, pairs)
+            error = math.log(seconds / max(expected_s, seconds / 100))
+            if more_threads != 1 and self._steps_on_threads <= _STEPS_TO_BLAME_THREADS:
+                if prompt_tokens > costs.free_tokens:
+                    scaling = costs.scaling - _SCALING_GAIN * _clip(error) / math.log(more_threads)
+                    self.costs = replace(costs, scaling=min(1.0, max(0.0, scaling)))
+                return
+        self._steps += 1
+        self._since_fit_s += seconds
+        self._misfit += (abs(_clip(error)) - self._misfit) * _DRIFT_GAIN
+        is_beyond = streams + prompt_tokens > 1.5 * self.most_tokens
+        self.most_tokens = max(self.most_tokens, streams + prompt_tokens)
+        self._remember(shape, seconds)
+        is_early = self._steps <= _FIRST_STEPS and abs(error) > _TOLERANCE
+        # A good fit is redone too, more seldom: the factors may be hiding a wrong term.
+        due_s = _FIT_EVERY_S * (1 if self._misfit > _TOLERANCE else 10)
+        if costs is None or is_beyond or is_early or self._since_fit_s >= due_s:
+            self._fit(threads)
+        else:
+            factor = math.exp(_DRIFT_GAIN * _clip(error))
+            computes = prompt_tokens > costs.free_tokens
+            self.costs = costs.scaled(1, factor) if computes else costs.scaled(factor, 1)
+
+    def _remember(self, shape: StepShape, seconds: float) -> None:
+        streams, context, prompt_tokens, _, pairs, _ = shape
+        depth = int(pairs) // max(prompt_tokens, 1)
+        self.deepest = max(self.deepest, depth)
+        key = (
+            (streams + prompt_tokens).bit_length(),
+            prompt_tokens > streams,
+            (context >> 10).bit_length(),
+            (depth >> 8).bit_length(),
+        )
+        values = [streams, context, prompt_tokens, pairs, seconds]
+        mean = self._means.pop(key, None) or _Mean(values)
+        self._means[key] = mean
+        # Steps of one key differ by up to twice, so only a longer one is a hiccup.
+        values[-1] = min(seconds, 2 * _OUTLIER * mean.values[-1])
+        mean.count, mean.seen_at = min(mean.count + 1, _STEPS_IN_A_MEAN), self._steps
+        mean.values = [
+            old + (new - old) / mean.count for old, new in zip(mean.values, values, strict=True)
+        ]
+        if len(self._means) > _MOST_SHAPES:
+            del self._means[next(iter(self._means))]
+
+    def _fit(self, threads: int) -> None:
+        before = self.costs
+        samples = []
+        for mean in self._means.values():
+            age = (self._steps - mean.seen_at) / _HALF_LIFE_STEPS
+            samples.append(Sample._make([*mean.values, mean.count * max(0.5**age, 0.02)]))
+        costs = fit_costs(samples, before.threads if before else threads)
+        # Again, without those that the rest contradict, such as a first step's page faults.
+        errors = [costs.step_s(*each[:4]) / each.seconds - 1 for each in samples]
+        if max(map(abs, errors)) > 4 * _TOLERANCE:
+            samples = [
+                each._replace(weight=each.weight / (1 + (error / (2 * _TOLERANCE)) ** 2))
+                for each, error in zip(samples, errors, strict=True)
+            ]
+            costs = fit_costs(samples, costs.threads)
+        self.costs = replace(costs, scaling=before.scaling) if before else costs
+        self._since_fit_s = 0.0
+
+
+def _clip(log_error: float) -> float:
+    return min(math.log(_OUTLIER), max(-math.log(_OUTLIER), log_error))

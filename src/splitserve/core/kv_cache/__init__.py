@@ -1,0 +1,1 @@
+"""Which KV blocks each sequence holds, and which prefixes are cached."""

@@ -1,0 +1,26 @@
+"""Names for prefixes. A collision would be a wrong answer, so the hash is cryptographic."""
+
+from array import array
+from hashlib import blake2b
+
+from splitserve.protocol.request import Request
+
+
+def hash_blocks(parent: bytes, token_ids: list[int], block_size: int) -> list[bytes]:
+    """One name for each full block, covering it and all before it. `parent` names what precedes."""
+    data = array("I", token_ids).tobytes()
+    size = block_size * array("I").itemsize
+    digests = []
+    for start in range(0, len(data) - size + 1, size):
+        parent = blake2b(parent + data[start : start + size], digest_size=16).digest()
+        digests.append(parent)
+    return digests
+
+
+def hash_prompt(request: Request) -> bytes:
+    [digest] = hash_blocks(request.cache_salt, request.prompt, len(request.prompt))
+    return digest
+
+
+def short_key(digest: bytes) -> int:
+    return int.from_bytes(digest[:8], "little")

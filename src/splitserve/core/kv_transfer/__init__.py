@@ -1,0 +1,1 @@
+"""Moving a prompt's KV between instances."""

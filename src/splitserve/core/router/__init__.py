@@ -1,0 +1,1 @@
+"""Which instances serve a request, and what happens when one fails."""

@@ -1,0 +1,122 @@
+"""The instances that a router knows, and its view of each.
+
+    added -> answering polls, and so usable -> draining -> removed, or given up after a silence
+
+The router counts the work that it has sent itself, which is exact at any moment. Polls add what
+other routers have sent, how fast the instance is, and what its cache holds.
+"""
+
+import math
+from dataclasses import dataclass, field
+
+from splitserve.config.parallel import Role
+from splitserve.core.commands import PeerLink
+from splitserve.core.router.prefix_index import PrefixIndex
+from splitserve.protocol.instance_info import InstanceInfo
+from splitserve.protocol.messages import InstanceReport, InstanceStats
+from splitserve.protocol.status import InstanceLoad
+
+_RECENT_HALF_LIFE_S = 5.0
+# A longer gap between ticks means that we were suspended, which convicts nobody.
+_LONGEST_TICK_S = 1.0
+
+
+@dataclass(slots=True, eq=False)
+class InstanceView:
+    info: InstanceInfo
+    bit: int
+    role: Role  # now; auto mode may give one to an instance that has none of its own
+    threads: int = 0  # that we have told it to use
+    load: InstanceLoad | None = None  # None until it has answered
+    stats: InstanceStats = field(default_factory=InstanceStats)
+    silent_s: float = 0.0
+    answered_at: float = 0.0
+    watched_s: float = 0.0  # a clock that runs only while it answers
+    stalled_at: float = -math.inf  # on that clock
+    stuck_step: int | None = None  # the number of one that was overdue
+    cache_place: int = 0
+    queued_tokens: int = 0  # of our prompts, yet to be computed there
+    streams: int = 0  # our requests that will decode there
+    stream_tokens: int = 0
+    recent_tokens: float = 0.0  # prompt tokens that we have lately sent it
+    is_trying_a_suspect: bool = False
+    tokenizer_info: str | None = None  # the digest of the one that we have sent it
+    unreachable: set["InstanceView"] = field(default_factory=set)  # those whose KV it can't read
+
+    @property
+    def is_usable(self) -> bool:
+        return self.load is not None and not self.stats.draining
+
+    @property
+    def is_stuck(self) -> bool:
+        return self.stuck_step == self.stats.steps_done
+
+    @property
+    def all_queued_tokens(self) -> int:
+        """From every router, like the next two."""
+        return self.queued_tokens + self.stats.others_queued_tokens
+
+    @property
+    def all_streams(self) -> int:
+        return self.streams + self.stats.others_streams
+
+    @property
+    def all_stream_tokens(self) -> int:
+        return self.stream_tokens + self.stats.others_stream_tokens
+
+    def has_room(self, length: int) -> bool:
+        fits = self.all_stream_tokens + length < self.info.kv_tokens
+        return fits and self.all_streams < self.info.max_num_seqs
+
+    @property
+    def is_idle(self) -> bool:
+        return not (self.all_streams or self.all_queued_tokens)
+
+    @property
+    def is_busy(self) -> bool:
+        """With our requests."""
+        return bool(self.streams or self.queued_tokens)
+
+
+class InstanceTable:
+    def __init__(self) -> None:
+        self.by_link: dict[PeerLink, InstanceView] = {}
+        self.prefixes = PrefixIndex()
+        self._bits_in_use = 0
+        self._ticked_at: float | None = None
+
+    def add(self, info: InstanceInfo) -> InstanceView:
+        assert info.address not in self.by_link
+        bit = ~self._bits_in_use & (self._bits_in_use + 1)
+        self._bits_in_use |= bit
+        member = self.by_link[info.address] = InstanceView(info, bit, info.role)
+        return member
+
+    def remove(self, member: InstanceView) -> None:
+        del self.by_link[member.info.address]
+        self._bits_in_use ^= member.bit
+        self.prefixes.forget(member.bit)
+
+    def usable(self) -> list[InstanceView]:
+        return [member for member in self.by_link.values() if member.is_usable]
+
+    def reported(self, member: InstanceView, report: InstanceReport, now: float) -> None:
+        member.watched_s += min(now - member.answered_at, _LONGEST_TICK_S)
+        member.answered_at = now
+        member.load, member.stats, member.silent_s = report.load, report.stats, 0.0
+        changes = report.cache
+        if changes and changes.until > member.cache_place:
+            # A repeat of changes that we have is harmless, since each is a block's latest state.
+            self.prefixes.apply(member.bit, changes)
+            member.cache_place = changes.until
+
+    def tick(self, now: float, patience_s: float) -> list[InstanceView]:
+        """Returns those that have been silent for too long."""
+        elapsed_s = 0.0 if self._ticked_at is None else min(now - self._ticked_at, _LONGEST_TICK_S)
+        self._ticked_at = now
+        self.prefixes.tick(now)
+        kept = 0.5 ** (elapsed_s / _RECENT_HALF_LIFE_S)
+        for member in self.by_link.values():
+            member.silent_s += elapsed_s
+            member.recent_tokens *= kept
+        return [member for member in self.by_link.values() if member.silent_s > patience_s]

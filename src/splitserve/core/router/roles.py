@@ -1,0 +1,78 @@
+"""How many instances should do nothing but prefill, from the traffic of the last few seconds.
+
+Long prompts get instances of their own while there is capacity to spare, since streams then never
+wait for them. Near the limit, the roles stay only if they carry more than mixed steps would. A role
+is only where the router sends things, so a change moves nothing and interrupts nothing.
+"""
+
+import statistics
+from collections import deque
+from dataclasses import dataclass
+
+from splitserve.core.router.instances import InstanceView
+from splitserve.core.scheduler.slo import MEAN_GAP
+from splitserve.protocol.step_costs import LearnedCosts
+
+_WINDOW_S = 3.0
+_WINDOW_REQUESTS = 20  # or the window goes on, up to its longest
+_LONGEST_WINDOW_S = 20.0
+_WINDOWS_TO_AGREE = 3
+# Each pair is for taking up roles, and for keeping them.
+_LEAST_PROMPT_LOAD = (0.3, 0.15)
+_MOST_UTILISATION = (0.6, 0.75)
+_MOST_AGAINST_MIXED = (0.9, 0.97)
+
+
+@dataclass(slots=True)
+class Demand:
+    """Seconds of steps that one window's traffic asks for, leaving out what every step costs."""
+
+    long_prompts_s: float = 0.0
+    rest_s: float = 0.0
+    requests: int = 0
+
+
+class Roles:
+    def __init__(self, tpot_s: float) -> None:
+        self.demand = Demand()
+        self._gap_s = MEAN_GAP * tpot_s
+        self._began_at: float | None = None
+        self._wishes: deque[int] = deque(maxlen=_WINDOWS_TO_AGREE)
+
+    def review(self, members: list[InstanceView], costs: LearnedCosts, now: float) -> None:
+        if self._began_at is None:
+            self._began_at = now
+        count = sum(member.role == "prefill" for member in members)
+        elapsed_s = now - self._began_at
+        if elapsed_s >= (
+            _WINDOW_S if self.demand.requests >= _WINDOW_REQUESTS else _LONGEST_WINDOW_S
+        ):
+            self._wishes.append(self._wish(len(members), count, costs, elapsed_s))
+            self.demand, self._began_at = Demand(), now
+            wishes = self._wishes
+            if len(wishes) == _WINDOWS_TO_AGREE and not min(wishes) <= count <= max(wishes):
+                count = statistics.median_low(wishes)
+                wishes.clear()
+        _assign(members, min(count, len(members) - 1))
+
+    def _wish(self, size: int, count: int, costs: LearnedCosts, elapsed_s: float) -> int:
+        prompts, rest = self.demand.long_prompts_s / elapsed_s, self.demand.rest_s / elapsed_s
+        keeping = count > 0
+        if size < 2 or prompts < _LEAST_PROMPT_LOAD[keeping] or costs.floor_s >= self._gap_s:
+            return 0
+        mixed = (prompts + rest) / (1 - costs.overhead_s / self._gap_s) / size
+        # Steps of prompts alone are long. Those of streams alone don't hide the weights.
+        rest /= 1 - costs.floor_s / self._gap_s
+        ideal = min(2 * prompts, size * prompts / (prompts + rest))
+        is_near = keeping and abs(ideal - count) < max(0.75, 0.15 * count)
+        wish = min(max(count if is_near else round(ideal), 1), size - 1)
+        split = max(prompts / wish, rest / (size - wish))
+        pays = split < _MOST_UTILISATION[keeping] or split < mixed * _MOST_AGAINST_MIXED[keeping]
+        return wish if pays else 0
+
+
+def _assign(members: list[InstanceView], prefills: int) -> None:
+    """Those that prefill go on doing so. Then those with the fewest streams to finish."""
+    ranked = sorted(members, key=lambda member: (member.role != "prefill", member.streams))
+    for place, member in enumerate(ranked):
+        member.role = "both" if prefills <= 0 else "prefill" if place < prefills else "decode"

@@ -1,0 +1,1 @@
+"""Which tokens of which sequences an instance computes next."""

@@ -1,0 +1,251 @@
+"""Scheduling by the objectives: which prompts can still be on time, and how long a step may take.
+
+A stream's nth token is due n TPOTs after its first, so one that has run fast has *slack*. A stream
+is *protected* while it can still meet both objectives. A step gives prompts the time that it can
+without making a protected stream late, and stays a little under one TPOT unless a prompt would
+otherwise miss its deadline.
+
+A prompt is LATE once it can't be saved, or would cost others their deadlines. It then gets the time
+that is left, until it nears the bound on waiting.
+"""
+
+import heapq
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from splitserve.config.slo import SLOConfig
+from splitserve.core.costs.learner import CostLearner
+from splitserve.core.costs.step_stats import StepStats
+from splitserve.core.scheduler.sequence import DeadlineClass, Sequence
+from splitserve.protocol.step_costs import LearnedCosts
+
+# Each of these is in TPOTs.
+USUAL_GAP = 0.8
+MEAN_GAP = 0.95  # what streams are held to, with a margin for the way to the client
+_CAUTIOUS_GAP = 1.5
+_LONGEST_GAP = 4.0
+_PAST_SAVING = 10.0  # a stream this far behind holds up no prompt
+_DUE_PROMPTS_GET = 0.15
+_LATE_STREAMS_FILL = 0.6
+
+_FIRST_TOKEN_MARGIN = 0.03  # of the TTFT
+_FORECAST_ERROR = 1.2
+_UNTRIED_TOKENS = 32
+_TILE = 8  # matrix products waste a partial tile
+
+
+@dataclass(slots=True)
+class PrefillBudget:
+    """The time that one step has for prompts."""
+
+    costs: LearnedCosts
+    starts_at: float
+    ends_at: float  # with what it has been given so far
+    limit_at: float
+    unheld_limit_at: float  # for the prompts that are never held back, if it is later
+    step_tokens: int
+    most_tokens: float
+    prompts_s: float = 0.0
+
+    @property
+    def overhead_share(self) -> float:
+        """Of the step's time, what does not go to prompts."""
+        return 1 - self.prompts_s / max(self.ends_at - self.starts_at, self.prompts_s, 1e-9)
+
+    def is_open_to(self, sequence: Sequence) -> bool:
+        """A step is never left empty, whatever the costs say."""
+        if sequence.is_overdue or not self.step_tokens:
+            return True
+        return self._left_s(sequence) > self.costs.token_s and self.most_tokens >= 1
+
+    def _left_s(self, sequence: Sequence) -> float:
+        is_unheld = sequence.has_claim or sequence.request.max_tokens == 1
+        return max(self.limit_at, self.unheld_limit_at if is_unheld else 0.0) - self.ends_at
+
+    def grant(self, sequence: Sequence, wanted: int) -> int:
+        start = sequence.scheduled
+        fits = min(self.costs.tokens_within(self._left_s(sequence), start), self.most_tokens)
+        count = wanted if sequence.is_overdue else max(int(min(fits, wanted)), 1)
+        if 4 * _TILE <= count < wanted:
+            count -= (self.step_tokens + count) % _TILE
+        work_s = self.costs.prompt_s(start, count)
+        self.ends_at += work_s
+        self.prompts_s += work_s
+        if count < wanted:
+            self.limit_at = self.ends_at
+        elif start + count >= len(sequence.tokens) and self.ends_at < sequence.deadline:
+            # Its first token comes with the step's end.
+            self.limit_at = min(self.limit_at, (self.ends_at + sequence.deadline) / 2)
+        self.step_tokens += count
+        self.most_tokens -= count
+        return count
+
+
+@dataclass(slots=True)
+class _Need:
+    """The shares of the time that prompts must have, to be just on time."""
+
+    first: float = 0.0
+    queue: float = 0.0  # behind the first
+    is_in_doubt: bool = False  # the first looks a little too late
+
+    def gap_s(self, overhead_s: float, tpot_s: float) -> float:
+        def giving(share: float) -> float:
+            return overhead_s / (1 - share) if share < 1 else math.inf
+
+        # As the share nears 1, a little margin costs a far longer gap.
+        wanted_s = math.inf if self.is_in_doubt else giving(self.first / 0.9)
+        cautious_s = min(wanted_s, _CAUTIOUS_GAP * tpot_s)
+        # A queue is worked off with time to spare, for those that have yet to come.
+        return max(giving(self.first), cautious_s, giving(self.queue / 0.4))
+
+
+class SLOScheduler:
+    def __init__(self, objectives: SLOConfig, pace: StepStats, stages: int) -> None:
+        self.objectives = objectives
+        self.learner = CostLearner()
+        self._pace = pace
+        self._stages = stages
+        self._now = self._starts_at = 0.0  # the second is for the next step
+        self._threads = 1
+        self.is_peer_idle = False  # another instance has nothing to do
+
+    @property
+    def costs(self) -> LearnedCosts | None:
+        return self.learner.costs and self.learner.costs.on(self._threads)
+
+    def prepare(self, threads: int, now: float) -> None:
+        self._threads, self._now, self._starts_at = threads or 1, now, now
+
+    def deadline(self, waited_s: float, now: float) -> float:
+        return now - waited_s + self.objectives.ttft_s * (1 - _FIRST_TOKEN_MARGIN)
+
+    def may_hold(self, sequence: Sequence) -> bool:
+        is_exempt = self.is_peer_idle or sequence.is_overdue or sequence.has_claim
+        return self.costs is not None and sequence.will_decode and not is_exempt
+
+    def has_time_for(self, sequence: Sequence, active: list[Sequence]) -> bool:
+        """Whether one more stream leaves the protected ones within the TPOT."""
+        streams = [each for each in active if not each.hands_off]
+        share = _LATE_STREAMS_FILL if sequence.standing is DeadlineClass.LATE else MEAN_GAP
+        if self._round_s([*streams, sequence]) <= share * self.objectives.tpot_s:
+            return True
+        return self._slack_s(streams, self._round_s(streams)) == math.inf
+
+    def allow(
+        self, streams: list[Sequence], queue: list[Sequence]
+    ) -> tuple[PrefillBudget | None, list[Sequence]]:
+        """The next step's allowance, and which of the queue's prompts to give up on."""
+        costs, tpot_s = self.costs, self.objectives.tpot_s
+        if costs is None:
+            return None, []
+        prompts = [each for each in queue if not (each.imports or _is_late(each))]
+        has_late = any(map(_is_late, queue))
+        self._starts_at = self._pace.free_at(self._now, costs)
+        count = -(-len(streams) // self._stages)
+        context = sum([each.scheduled for each in streams]) // self._stages
+        decode_s = costs.step_s(count, context)
+        overhead_s = costs.overhead_s + costs.streams_s(count, context)
+        slack_s = self._slack_s(streams, decode_s * self._stages) / self._stages
+        tpot_s /= self._stages
+        if not streams or (has_late and slack_s == math.inf):
+            gap_s = math.inf  # nothing is left to lose, so throughput decides
+            late, _ = self._triage(prompts, 1.0)
+        else:
+            usual_s = max(USUAL_GAP * tpot_s, decode_s * (3 if slack_s == math.inf else 1.25))
+            longest_s = max(_LONGEST_GAP * tpot_s, usual_s)
+            best_s = min(max(slack_s, MEAN_GAP * tpot_s), longest_s)
+            late, need = self._triage(prompts, max(0.05, 1 - overhead_s / max(best_s, 1e-9)))
+            needed_s = need.gap_s(overhead_s, tpot_s)
+            least_s = MEAN_GAP * tpot_s if has_late else 0.0
+            gap_s = min(max(usual_s, needed_s, least_s), longest_s, slack_s)
+        if self.is_peer_idle or any(each.standing is DeadlineClass.DUE for each in prompts):
+            gap_s = max(gap_s, decode_s + max(_DUE_PROMPTS_GET * tpot_s, 2 * costs.token_s))
+        hidden_s = costs.token_s * max(0, costs.free_tokens - count)
+        tried = max(_UNTRIED_TOKENS, 3 * self.learner.most_tokens) if streams else math.inf
+        ends_at = self._starts_at + decode_s - hidden_s
+        unheld_s = decode_s + max(decode_s, _DUE_PROMPTS_GET * tpot_s)
+        starts_at = self._starts_at
+        return PrefillBudget(
+            costs, starts_at, ends_at, starts_at + gap_s, starts_at + unheld_s, count, tried
+        ), late
+
+    def _round_s(self, streams: list[Sequence]) -> float:
+        """From one of a stream's tokens to the next, with no prompt in the way."""
+        assert self.costs is not None
+        stages, context = self._stages, sum([len(each.tokens) for each in streams])
+        return stages * self.costs.step_s(len(streams) / stages, context / stages)
+
+    def _slack_s(self, streams: Iterable[Sequence], round_s: float) -> float:
+        """Until the first protected stream needs its next token. Infinite if there is none."""
+        assert self.costs is not None
+        now, tpot_s = self._starts_at, self.objectives.tpot_s
+        least_s = math.inf
+        if self.costs.floor_s > tpot_s:
+            return least_s
+        gap_s, gain_s = MEAN_GAP * tpot_s, max(0.0, tpot_s - round_s)
+        grace_s = _FIRST_TOKEN_MARGIN * self.objectives.ttft_s
+        for stream in streams:
+            request = stream.request
+            # Of its token in the step being planned, which is counted as in flight already.
+            index = len(stream.tokens) - len(request.prompt) + (stream.draws_in_flight > 1)
+            began = stream.first_token_at
+            if began is None:
+                began = now  # its first token is in the step before
+            slack_s = began + index * gap_s - now
+            is_lost = began > stream.deadline + grace_s
+            if slack_s >= least_s or is_lost or not index:
+                continue
+            behind_s = round_s - slack_s - index * (tpot_s - gap_s)
+            if behind_s > (request.max_tokens - index) * gain_s:
+                continue
+            # One that can't stop yet may borrow against half of what it could make up by then.
+            sure = request.min_tokens if request.stop_token_ids else request.max_tokens
+            slack_s += max(0, sure - index - 1) * gain_s / 2
+            if slack_s > -_PAST_SAVING * tpot_s:
+                least_s = min(least_s, slack_s)
+        return least_s
+
+    def _triage(self, prompts: list[Sequence], share: float) -> tuple[list[Sequence], _Need]:
+        """Moore and Hodgson's rule: when a prompt would be late, give up the longest so far.
+
+        Prompts can have `share` of the time. Also returns what those kept need.
+        """
+        costs = self.costs
+        assert costs is not None
+        late: list[Sequence] = []
+        kept: list[tuple[int, float, int, Sequence]] = []  # the least urgent and longest first
+        total_s, need = 0.0, _Need()
+        for prompt in prompts:
+            start, left_s = prompt.prompt_start, prompt.deadline - self._starts_at
+            count = len(prompt.tokens) - start
+            # Far past any depth that has been tried, the cost of attention is too poor a guess.
+            work_s = costs.prompt_s(min(start, 3 * self.learner.deepest - count / 2), count)
+            if prompt.standing is DeadlineClass.DUE or prompt.is_overdue:
+                total_s += work_s
+                continue
+            if work_s >= left_s * share:
+                # Hope for a lone prompt is at no other's expense.
+                if len(prompts) == 1 and work_s < left_s * share * _FORECAST_ERROR:
+                    need.is_in_doubt = True
+                else:
+                    late.append(prompt)
+                continue
+            total_s += work_s
+            heapq.heappush(kept, (-prompt.priority, -work_s, -prompt.id, prompt))
+            while kept and total_s > left_s * share:
+                _, less_s, _, dropped = heapq.heappop(kept)
+                total_s += less_s
+                late.append(dropped)
+                if dropped is prompt:
+                    break
+            if len(kept) == 1:
+                need.first = max(need.first, total_s / left_s)
+            else:
+                need.queue = max(need.queue, total_s / left_s)
+        return late, need
+
+
+def _is_late(sequence: Sequence) -> bool:
+    return sequence.standing is DeadlineClass.LATE and not sequence.is_overdue

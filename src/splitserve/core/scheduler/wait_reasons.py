@@ -1,0 +1,97 @@
+"""What a quiet request waits for at an instance. A router's `Watchdog` judges the answers.
+
+A request that queues behind others is excused, since those are watched too. So a stall is reported
+where it begins, and a queue may be as long as it likes.
+"""
+
+import math
+from collections.abc import Collection
+from functools import cached_property
+
+from splitserve.core.costs.step_stats import StepStats
+from splitserve.core.kv_transfer.receiver import KVReceiver
+from splitserve.core.scheduler.scheduler import Scheduler
+from splitserve.core.scheduler.sequence import Sequence, SequenceStatus
+from splitserve.core.timeouts import Timeouts
+from splitserve.protocol.messages import Wait
+from splitserve.protocol.step_shape import step_shape
+
+_OVERDUE = 20  # times as long as a step should take, at the pace of those before it
+
+
+class WaitReasons:
+    """Of one moment."""
+
+    def __init__(
+        self,
+        sequences: Collection[Sequence],
+        scheduler: Scheduler,
+        imports: KVReceiver,
+        pace: StepStats,
+        timeouts: Timeouts,
+        *,
+        has_leases: bool,
+    ) -> None:
+        self._sequences = sequences
+        self._scheduler = scheduler
+        self._imports = imports
+        self._pace = pace
+        self._has_leases = has_leases
+        # A hand-off's own deadlines pass first, since they have a cheaper cure.
+        self._hand_off_s = 2 * timeouts.transfer_s + timeouts.lease_s
+
+    def of(self, sequence: Sequence | None) -> Wait | None:
+        """None if it is excused."""
+        if sequence is None or sequence.state is SequenceStatus.ENDED:  # its prompt is computed
+            return Wait("handoff", 0, self._hand_off_s)
+        if sequence.state is SequenceStatus.WAITING:
+            return self._step or self._room
+        if sequence.state is SequenceStatus.RUNNING:
+            return self._step or Wait("scheduler", self._scheduler.steps_done)
+        if sequence.imports:
+            awaits_source, blocks_here = self._imports.standing(sequence.attempt)
+            return Wait("handoff" if awaits_source else "transfer", blocks_here, self._hand_off_s)
+        if sequence.follows and sequence.request.family in self._prompts_on_their_way:
+            return None
+        place = self._places_in_lobby[sequence]
+        return Wait("grammar" if sequence.request.grammar else "scheduler", place)
+
+    @cached_property
+    def _step(self) -> Wait | None:
+        if (plan := self._scheduler.oldest_step) is None:
+            return None
+        pace, shape = self._pace, step_shape(plan.chunks)
+        stream_s = pace.decode_step_s / max(pace.decode_batch, 1.0)
+        usual_s = (
+            pace.decode_step_s
+            + shape.streams * (stream_s or pace.prefill_token_s)
+            + shape.prompt_tokens * (pace.prefill_token_s or stream_s)
+        )
+        return Wait("step", self._scheduler.steps_done, _OVERDUE * usual_s or math.inf)
+
+    @cached_property
+    def _room(self) -> Wait | None:
+        scheduler = self._scheduler
+        # With an import in the queue, leases could be waiting for each other.
+        is_back_pressure = self._has_leases and not any(each.imports for each in scheduler.waiting)
+        if is_back_pressure or scheduler.importing:
+            return None
+        patience_s = self._hand_off_s if self._has_leases or self._imports.is_pulling else 0.0
+        return Wait("kv_room", scheduler.steps_done, patience_s)
+
+    @cached_property
+    def _prompts_on_their_way(self) -> set[int | None]:
+        return {
+            each.request.family
+            for each in self._sequences
+            if not (each.follows or each.hands_off or each.has_shared_prompt)
+        }
+
+    @cached_property
+    def _places_in_lobby(self) -> dict[Sequence, int]:
+        lobby = (
+            each
+            for each in self._sequences
+            if each.state is SequenceStatus.NEW and not each.imports
+        )
+        return {sequence: place for place, sequence in enumerate(lobby)}

@@ -1,0 +1,1 @@
+"""Finding reasoning and tool calls in a model's output."""

@@ -1,0 +1,1 @@
+"""Structured outputs: from a schema, a pattern or a choice to a grammar."""

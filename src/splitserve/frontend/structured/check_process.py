@@ -1,0 +1,132 @@
+"""A process that tries grammars out, so that one that never ends, or crashes, harms nothing else.
+
+It is given a socket. First comes a tokenizer_info, which it answers with an empty verdict, and then
+one specification at a time. It exits when the socket closes.
+"""
+
+import contextlib
+import json
+import re
+import resource
+import signal
+import socket
+import sys
+import threading
+from io import BufferedIOBase
+from typing import Literal, TypeVar
+
+import msgspec
+
+from splitserve.protocol.request import TokenizerInfo
+from splitserve.worker.sampling.matchers import Matchers, failure, in_brief
+
+_T = TypeVar("_T")
+
+_MAX_MEMORY_BYTES = 2 << 30
+# Far less than a worker's threads have, so that what passes here can't overflow theirs.
+_STACK_BYTES = 1 << 20
+# With no limit on white space, a small model can go on writing it until `max_tokens`.
+JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+# A character by its number, as JSON, Lark and regular expressions write it, or any other escape.
+_ESCAPE = re.compile(r"\\+(?:[xuU]\{(\w{1,6})\}|u(\w{4})|U(\w{8})|x(\w{2}))?")
+
+Form = Literal["json", "regex", "choice", "grammar", "lark"]
+
+
+class Specification(msgspec.Struct, frozen=True):
+    form: Form
+    text: str  # for `choice`, a JSON list
+    limit_s: float
+    frame: str | None = None
+
+
+class Verdict(msgspec.Struct, frozen=True):
+    source: str = ""
+    error: str | None = None
+
+
+def send(stream: BufferedIOBase, message: object) -> None:
+    data = msgspec.msgpack.encode(message)
+    stream.write(len(data).to_bytes(4) + data)
+    stream.flush()
+
+
+def receive(stream: BufferedIOBase, kind: type[_T]) -> _T:
+    size = int.from_bytes(stream.read(4))
+    data = stream.read(size)
+    if not size or len(data) < size:
+        raise EOFError
+    return msgspec.msgpack.decode(data, type=kind)
+
+
+def _source(form: Form, text: str) -> str:
+    import llguidance
+
+    match form:
+        case "json":
+            schema = json.loads(text)
+            if not isinstance(schema, dict):
+                raise ValueError("a schema must be a JSON object")
+            return json.dumps({"grammars": [{"json_schema": {"x-guidance": JSON_STYLE} | schema}]})
+        case "choice":
+            # Escaped, a character beyond 16 bits would become two halves of one.
+            quoted = (json.dumps(choice, ensure_ascii=False) for choice in json.loads(text))
+            return _source("lark", f"start: CHOICE\nCHOICE: {' | '.join(quoted)}")
+        case _:
+            return llguidance.grammar_from(form, text)
+
+
+def _framed(frame: str, source: str) -> str:
+    [inner] = (
+        json.loads(source)["grammars"] if source.startswith("{") else [{"lark_grammar": source}]
+    )
+    return json.dumps({"grammars": [{"lark_grammar": frame}, inner | {"name": "answer"}]})
+
+
+def _unescaped(escape: re.Match[str]) -> str:
+    try:
+        return chr(int(escape[escape.lastindex or 0], 16)).encode().decode()
+    except (ValueError, OverflowError):  # no number, or no whole character
+        return ""
+
+
+def _try(matchers: Matchers, specification: Specification) -> Verdict:
+    try:
+        source = _source(specification.form, specification.text)
+        frame = specification.frame
+        # Where only one text can follow, llguidance allows only its usual tokens. If that text
+        # spells a special token, or holds SentencePiece's sign for a space, it would allow the
+        # wrong token alone, and then refuse it.
+        if not matchers.encodes_as_text(_ESCAPE.sub(_unescaped, f"{frame}{specification.text}")):
+            frame = '%llguidance {"no_forcing": true}\n' + (frame or "start: @answer")
+        if frame is not None:
+            source = _framed(frame, source)
+    except (ValueError, RecursionError) as error:
+        return Verdict(error=in_brief(str(error)))
+    return Verdict(source, failure(matchers.new(source, [])))
+
+
+def _serve(descriptor: int) -> None:
+    stream = socket.socket(fileno=descriptor).makefile("rwb")
+    with contextlib.suppress(EOFError, OSError):
+        try:
+            matchers = Matchers(receive(stream, TokenizerInfo))
+        except ValueError as error:
+            send(stream, Verdict(error=in_brief(str(error))))
+            return
+        send(stream, Verdict())
+        while True:
+            specification = receive(stream, Specification)
+            # The signal ends this process, even within llguidance or with its parent gone.
+            signal.setitimer(signal.ITIMER_PROF, specification.limit_s)
+            verdict = _try(matchers, specification)
+            signal.setitimer(signal.ITIMER_PROF, 0)
+            send(stream, verdict)
+
+
+if __name__ == "__main__":
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    with contextlib.suppress(ValueError):  # the limit is lower already
+        resource.setrlimit(resource.RLIMIT_DATA, (_MAX_MEMORY_BYTES, _MAX_MEMORY_BYTES))
+    threading.stack_size(_STACK_BYTES)
+    threading.Thread(target=_serve, args=(int(sys.argv[1]),)).start()

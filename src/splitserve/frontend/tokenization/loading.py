@@ -1,0 +1,178 @@
+"""Finding and loading a tokenizer. Blocking and slow: it imports transformers and may download."""
+
+import importlib
+import logging
+import os
+import re
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+from splitserve.config.engine import EngineConfig
+from splitserve.config.text_files import read_text
+from splitserve.errors import ConfigError, ModelError
+from splitserve.frontend.tokenization.detokenizer import is_byte_level
+from splitserve.frontend.tokenization.tokenizer import Tokenizer
+from splitserve.models.loader.files import opened
+
+_log = logging.getLogger("splitserve")
+
+_VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
+_WAY_OUT = "name a folder or a Hugging Face model that has one with --tokenizer"
+
+
+def load_tokenizer(config: EngineConfig, model_folder: str, *, hide_torch: bool) -> Tokenizer:
+    """`hide_torch` is only for a process that is all ours: transformers there can load no model."""
+    template = _read_template(config.chat_template)
+    name = config.tokenizer or config.model
+    cache = os.path.expanduser(config.download_dir) if config.download_dir else None
+    if config.trust_remote_code:  # transformers knows which files hold the code
+        location = os.path.expanduser(name)
+    else:
+        location = _find(name, cache) if config.tokenizer else model_folder
+    if os.path.isdir(location) and not any(Path(location, f).is_file() for f in _VOCABULARY_FILES):
+        if config.load_format == "dummy" and not config.tokenizer:
+            _log.warning("%s has no tokenizer files, so each byte of a text is one token", name)
+            return _byte_tokenizer()
+        # transformers would build an empty tokenizer from the model's config, without a word.
+        raise ModelError(f"{name} has no tokenizer files; {_WAY_OUT}")
+    if os.path.isdir(location) and not config.trust_remote_code:
+        try:
+            _check_vocabulary(Path(location))
+        except ModelError as error:
+            raise ModelError(f"{error}, or {_WAY_OUT}") from None
+
+    if hide_torch and not config.trust_remote_code:
+        _import_transformers_without_torch()
+    try:
+        pretrained = _load(
+            location,
+            trust_remote_code=config.trust_remote_code,
+            revision=None if config.tokenizer else config.revision,
+            cache_dir=cache,
+        )
+    except Exception as error:  # transformers and tokenizers raise many kinds, the base included
+        cause = str(error).strip().partition("\n")[0].rstrip(". ")
+        raise ModelError(f"can't load the tokenizer of {name} ({cause}); {_WAY_OUT}") from error
+    if not hasattr(pretrained, "backend_tokenizer"):
+        raise ModelError(f"the tokenizer of {name} needs a tokenizer.json; {_WAY_OUT}")
+    if template is not None:
+        pretrained.chat_template = template
+        _check_template(pretrained)
+    return Tokenizer(pretrained, trust_message_tokens=config.trust_message_tokens)
+
+
+def _load(location: str, *, trust_remote_code: bool, **where: Any) -> Any:
+    from transformers import AutoTokenizer, PreTrainedTokenizerFast
+    from transformers.models.auto.tokenization_auto import get_tokenizer_config
+    from transformers.utils.hub import cached_file
+
+    pretrained = AutoTokenizer.from_pretrained(
+        location,
+        trust_remote_code=trust_remote_code,
+        mistral_format=False,  # mistral-common's tokenizer has no `tokenizers` back end
+        **where,
+    )
+    # A model's own class builds its pipeline anew, and takes only the vocabulary from the file.
+    # DeepSeek's models and others name Llama's, which is SentencePiece's, for a byte-level one.
+    loaded = type(pretrained)
+    if loaded is PreTrainedTokenizerFast or not loaded.__module__.startswith("transformers."):
+        return pretrained
+    named = get_tokenizer_config(location, **where).get("tokenizer_class")
+    if "Llama" not in f"{named} {loaded.__name__}":
+        return pretrained
+    file = cached_file(
+        location, "tokenizer.json", _raise_exceptions_for_missing_entries=False, **where
+    )
+    if file is None or not is_byte_level(Path(file).read_bytes()):
+        return pretrained
+    return PreTrainedTokenizerFast.from_pretrained(location, **where)
+
+
+def _check_vocabulary(folder: Path) -> None:
+    """transformers blames a missing library for a damaged file, and accepts an empty one."""
+    path = next(folder / name for name in _VOCABULARY_FILES if (folder / name).is_file())
+    for each in (path, folder / "merges.txt") if path.name == "vocab.json" else (path,):
+        with opened(each) as file:
+            if not file.read(1):
+                raise ModelError(f"{each} is empty; copy or download it again")
+    if path.name == "tokenizer.model":
+        from sentencepiece import SentencePieceProcessor
+
+        try:
+            SentencePieceProcessor(model_file=str(path))
+        except (OSError, RuntimeError):
+            raise ModelError(
+                f"{path} is not a whole SentencePiece model; copy or download it again"
+            ) from None
+
+
+def _read_template(file_or_text: str | None) -> str | None:
+    if file_or_text is None:
+        return None
+    if re.search(r"\{[{%]", file_or_text) and not os.path.exists(file_or_text):
+        return file_or_text
+    try:
+        template = read_text(file_or_text)
+    except ConfigError as error:
+        raise ConfigError(f"--chat-template: {error}") from None
+    if not re.search(r"\{[{%]", template):
+        raise ConfigError(f"--chat-template: {file_or_text} holds no Jinja template")
+    return template
+
+
+def _check_template(pretrained: Any) -> None:
+    from jinja2 import TemplateSyntaxError
+
+    try:
+        pretrained.apply_chat_template([{"role": "user", "content": "a"}], tokenize=False)
+    except TemplateSyntaxError as error:
+        raise ConfigError(f"--chat-template, line {error.lineno}: {error.message}") from None
+    except Exception:  # it may want more than one message, which is for a request to give
+        return
+
+
+def _byte_tokenizer() -> Tokenizer:
+    """Random weights give no token a meaning, so any vocabulary will do."""
+    import tokenizers
+
+    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    vocabulary = {character: token_id for token_id, character in enumerate(alphabet)}
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, []))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = tokenizers.decoders.ByteLevel()
+    return Tokenizer(
+        SimpleNamespace(backend_tokenizer=backend, eos_token_id=None, chat_template=None)
+    )
+
+
+def _find(name: str, cache: str | None) -> str:
+    path = os.path.expanduser(name)
+    if os.path.isdir(path):
+        return path
+    if os.path.exists(path) or name.startswith(("/", ".", "~")):
+        raise ModelError(f"--tokenizer {name} is not a folder; give the tokenizer's folder or name")
+
+    from splitserve.models.loader.hub import fetch_tokenizer  # a folder needs no hub client
+
+    try:
+        return str(fetch_tokenizer(name, cache))
+    except ModelError as error:
+        raise ModelError(f"--tokenizer: {error}") from error
+
+
+def _import_transformers_without_torch() -> None:
+    """Saves seconds and hundreds of megabytes, since a tokenizer has no use for torch.
+
+    transformers looks for torch once, as it is imported, and `None` in `sys.modules` is Python's
+    way to say that a module is absent.
+    """
+    if "torch" in sys.modules or "transformers" in sys.modules:
+        return
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+    sys.modules["torch"] = None  # type: ignore[assignment]
+    try:
+        importlib.import_module("transformers")
+    finally:
+        del sys.modules["torch"]

@@ -1,0 +1,135 @@
+"""The shapes that prompts and conversations arrive in, reduced to one of each."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from numbers import Integral
+from typing import Any, cast
+
+from splitserve.errors import InvalidRequestError
+
+MAX_MESSAGES = 10_000
+
+# Text, token ids, or vLLM's `{"prompt": text}` and `{"prompt_token_ids": ids}`.
+PromptInput = str | Sequence[int] | Mapping[str, Any]
+# OpenAI's message. Keys other than `role` and `content` are the chat template's business.
+Message = Mapping[str, Any]
+
+
+@dataclass(frozen=True, slots=True)
+class Prompt:
+    """A tokenised prompt."""
+
+    token_ids: list[int]
+    text: str | None = None  # None if it came as token ids
+    field: str = "prompt"  # what a refusal should name
+    opens_reply: bool = False  # the output is a text of its own, not more of this one
+
+
+@dataclass(frozen=True, kw_only=True)
+class ChatOptions:
+    """What a chat template is told besides the messages, under vLLM's names."""
+
+    tools: Sequence[Mapping[str, Any]] | None = None
+    documents: Sequence[Mapping[str, Any]] | None = None
+    chat_template_kwargs: Mapping[str, Any] | None = None
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    # The template writes the special tokens itself. Adding them again would double the BOS.
+    add_special_tokens: bool = False
+
+    def __post_init__(self) -> None:
+        if self.add_generation_prompt and self.continue_final_message:
+            raise InvalidRequestError(
+                "continue_final_message needs add_generation_prompt to be false",
+                "continue_final_message",
+            )
+
+
+PLAIN_CHAT = ChatOptions()
+
+
+def read_prompts(value: object) -> list[str | list[int]]:
+    """One prompt, or a list of them."""
+    value = _without_arrays(value)
+    if isinstance(value, list | tuple) and not (value and isinstance(value[0], Integral)):
+        return [read_prompt(item) for item in value]
+    return [read_prompt(value)]
+
+
+def read_prompt(value: object) -> str | list[int]:
+    if isinstance(value, Mapping):
+        value = value.get("prompt_token_ids", value.get("prompt"))
+    value = _without_arrays(value)
+    if isinstance(value, str):
+        return value
+    if isinstance(value, list | tuple):
+        kinds = set(map(type, value))
+        if bool not in kinds and all(issubclass(kind, Integral) for kind in kinds):
+            return list(value) if kinds == {int} else [int(item) for item in value]
+    raise InvalidRequestError("a prompt must be text or a list of integer token ids", "prompt")
+
+
+def read_messages(value: object) -> list[Message]:
+    """A conversation in which every `content` is a string."""
+    if not isinstance(value, list | tuple) or not 0 < len(value) <= MAX_MESSAGES:
+        raise _bad_messages(f"messages must be a list of 1 to {MAX_MESSAGES} messages")
+    return [_read_message(message, f"messages[{index}]") for index, message in enumerate(value)]
+
+
+def _read_message(message: object, where: str) -> Message:
+    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+        raise _bad_messages(f"{where} must be an object with a role and content")
+    content = message.get("content")
+    if isinstance(content, list | tuple):
+        content = "\n".join(_read_part(part, where) for part in content)
+    elif content is None and message["role"] == "assistant":
+        content = ""
+    if not isinstance(content, str):
+        raise _bad_messages(f"{where}.content must be a string or a list of text parts")
+    # Clients send a reply back with its empty fields, and templates ask only if a key is there.
+    read = {key: value for key, value in message.items() if value is not None and value != []}
+    if "tool_calls" in read:
+        read["tool_calls"] = _read_tool_calls(read["tool_calls"], f"{where}.tool_calls")
+    if "reasoning" in read:
+        read.setdefault("reasoning_content", read["reasoning"])
+    if "audio" in read:
+        raise _bad_messages(f"{where}.audio is not supported; send text")
+    return read | {"content": content}
+
+
+def _read_tool_calls(calls: object, where: str) -> list[Message]:
+    """OpenAI keeps arguments as JSON text, and templates want the object."""
+    read: list[Message] = []
+    for call in calls if isinstance(calls, list | tuple) else [None]:
+        match call:
+            case {"function": {"name": str(name), **rest}}:
+                arguments = rest.get("arguments") or {}
+            case _:
+                raise _bad_messages(f"{where} must be a list of objects with a function.name")
+        if isinstance(arguments, str):
+            try:
+                arguments = json.loads(arguments)
+            except (ValueError, RecursionError):
+                raise _bad_messages(
+                    f"{where}[{len(read)}] has arguments that are not JSON"
+                ) from None
+        read.append({**cast(Message, call), "function": {"name": name, "arguments": arguments}})
+    return read
+
+
+def _read_part(part: object, where: str) -> str:
+    match part:
+        case {"type": "text", "text": str(text)} | {"type": "refusal", "refusal": str(text)}:
+            return text
+    shape = '{"type": "text", "text": "..."}'
+    raise _bad_messages(f"{where}.content may hold only text parts, like {shape}")
+
+
+def _bad_messages(message: str) -> InvalidRequestError:
+    return InvalidRequestError(message, "messages")
+
+
+def _without_arrays(value: Any) -> object:
+    """Tokenizers hand out numpy arrays and tensors."""
+    return value.tolist() if hasattr(value, "tolist") else value

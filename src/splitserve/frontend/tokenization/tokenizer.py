@@ -1,0 +1,86 @@
+"""Text and conversations to token ids. Safe to use from any thread."""
+
+from typing import Any
+
+from splitserve.errors import InvalidRequestError
+from splitserve.frontend.tokenization.chat_template import ChatTemplates
+from splitserve.frontend.tokenization.detokenizer import Vocabulary
+from splitserve.frontend.tokenization.prompts import PLAIN_CHAT, ChatOptions, Message, Prompt
+
+# Few texts have more characters a token than this, so few that fit are tokenised twice.
+_CHARS_PER_TOKEN = 8
+# Cutting a text can add a few tokens at the cut.
+_CUT_SLACK_TOKENS = 256
+
+
+class Tokenizer:
+    """Wraps a transformers tokenizer that has a `tokenizers` back end."""
+
+    def __init__(self, pretrained: Any, *, trust_message_tokens: bool = False) -> None:
+        self._backend = pretrained.backend_tokenizer
+        # A tokenizer.json may ask for these, and a prompt is never cut short in silence.
+        self._backend.no_truncation()
+        self._backend.no_padding()
+        self.vocabulary = Vocabulary(self._backend)
+        self.eos_token_id: int | None = pretrained.eos_token_id
+        self.size: int = self._backend.get_vocab_size()
+        self._templates = ChatTemplates(pretrained, trust_message_tokens=trust_message_tokens)
+        self.chat_template = self._templates.text
+        added = self._backend.get_added_tokens_decoder()
+        self.added_tokens: dict[str, int] = {token.content: id for id, token in added.items()}
+        self.special_tokens = {token.content for token in added.values() if token.special}
+
+    def encode(
+        self, prompt: str | list[int], max_model_len: int, *, add_special_tokens: bool = True
+    ) -> Prompt:
+        if not isinstance(prompt, str):
+            return Prompt(prompt)
+        return Prompt(self._encode(prompt, max_model_len, "prompt", add_special_tokens), prompt)
+
+    def encode_chat(
+        self, messages: list[Message], max_model_len: int, options: ChatOptions = PLAIN_CHAT
+    ) -> Prompt:
+        """Control tokens count only where the template wrote them. Elsewhere they are text."""
+        pieces, control_tokens = self._templates.render(messages, options)
+        text, special = "".join(pieces), options.add_special_tokens
+        token_ids = self._encode(text, max_model_len, "messages", special)
+        if control_tokens is not None:
+            places = control_tokens.places(pieces)
+            token_ids = control_tokens.confine(text, token_ids, places, add_special_tokens=special)
+        continues = options.continue_final_message and bool(messages[-1]["content"])
+        return Prompt(token_ids, text, "messages", opens_reply=not continues)
+
+    def decode(self, token_ids: list[int], *, skip_special_tokens: bool = True) -> str:
+        # The batch call releases the GIL.
+        [text] = self._backend.decode_batch([token_ids], skip_special_tokens=skip_special_tokens)
+        return str(text)
+
+    def spelling(self, token_id: int) -> str:
+        """The token as the vocabulary lists it. Empty for an id that only pads the model's."""
+        return self._backend.id_to_token(token_id) or ""
+
+    def _encode(self, text: str, limit: int, field: str, add_special_tokens: bool) -> list[int]:
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise InvalidRequestError(
+                f"the text is not valid Unicode: character {error.start} is a lone surrogate", field
+            ) from None
+        # Trying ever longer beginnings bounds the work by the limit, whatever the text's size.
+        enough = limit + _CUT_SLACK_TOKENS
+        size = enough * _CHARS_PER_TOKEN
+        while size < len(text):
+            if len(self._token_ids(text[:size], add_special_tokens)) > enough:
+                raise InvalidRequestError(
+                    f"the prompt of {len(text)} characters is far over the limit of {limit} "
+                    "tokens; shorten it",
+                    field,
+                )
+            size *= 2
+        return self._token_ids(text, add_special_tokens)
+
+    def _token_ids(self, text: str, add_special_tokens: bool) -> list[int]:
+        # The batch call releases the GIL, and this form of it skips the offsets.
+        [encoding] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        token_ids: list[int] = encoding.ids
+        return token_ids

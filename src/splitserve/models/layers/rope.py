@@ -1,0 +1,139 @@
+"""From a config's rotary settings to the frequency of each pair of dimensions."""
+
+import math
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+import msgspec
+
+from splitserve.errors import ModelError
+from splitserve.models.spec import Rope
+
+Positive = Annotated[float, msgspec.Meta(ge=1e-9, le=1e30)]
+_MOST_POSITIONS = 1 << 24
+_WIDEST_HEAD = 4096
+
+
+@dataclass(frozen=True)
+class Rotary:
+    rope: Rope
+    max_positions: int
+    score_factor: float = 1.0  # for attention's scale
+
+
+class RopeParameters(msgspec.Struct, frozen=True):
+    """`rope_parameters`, or its older spelling `rope_scaling`."""
+
+    rope_type: str | None = None
+    type: str = "default"  # the older spelling of `rope_type`
+    rope_theta: Positive | None = None
+    partial_rotary_factor: float | None = None
+    factor: Positive | None = None
+    low_freq_factor: Positive | None = None
+    high_freq_factor: Positive | None = None
+    original_max_position_embeddings: Positive | None = None
+    attention_factor: Annotated[float, msgspec.Meta(ge=1e-3, le=1e3)] | None = None
+    beta_fast: Positive | None = None
+    beta_slow: Positive | None = None
+    mscale: Annotated[float, msgspec.Meta(ge=0, le=1e3)] | None = None
+    mscale_all_dim: Annotated[float, msgspec.Meta(ge=0, le=1e3)] | None = None
+    truncate: bool = True
+    # Read only to be refused.
+    full_attention: dict[str, Any] | None = None
+    sliding_attention: dict[str, Any] | None = None
+    mrope_section: list[int] | None = None
+
+
+class RopeConfig(msgspec.Struct, frozen=True, kw_only=True):
+    """The keys of `config.json` that rotary families share."""
+
+    rope_theta: Positive = 10000.0
+    rope_parameters: RopeParameters | None = None
+    rope_scaling: RopeParameters | None = None
+    rope_interleaved: bool = False
+    partial_rotary_factor: float | None = None
+    original_max_position_embeddings: Positive | None = None
+
+    def rotary(self, head_dim: int, max_positions: int) -> Rotary:
+        blank = RopeParameters()
+        scaling = self.rope_scaling if self.rope_scaling != blank else None
+        given = scaling or self.rope_parameters or blank
+        if self.rope_interleaved:
+            raise ModelError("rope_interleaved is not supported")
+        if {self.partial_rotary_factor, given.partial_rotary_factor} - {None, 1.0}:
+            raise ModelError("a partial_rotary_factor other than 1 is not supported")
+        for key in ("full_attention", "sliding_attention", "mrope_section"):
+            if getattr(given, key):
+                raise ModelError(f"RoPE parameters with {key!r} are not supported")
+        if head_dim > _WIDEST_HEAD:
+            raise ModelError(f"a head size of {head_dim} is over the limit of {_WIDEST_HEAD}")
+        if head_dim % 2:
+            raise ModelError(f"rotary positions need an even head size, not {head_dim}")
+
+        theta = given.rope_theta or self.rope_theta
+        plain = [theta ** (-i / head_dim) for i in range(0, head_dim, 2)]
+        trained = (
+            self.original_max_position_embeddings
+            or given.original_max_position_embeddings
+            or max_positions
+        )
+        match given.rope_type or given.type:
+            case "default":
+                scaled = plain
+            case "linear":
+                scaled = [frequency / _needed(given, "factor") for frequency in plain]
+            case "llama3":
+                scaled = [_llama3(frequency, given, trained) for frequency in plain]
+            case "yarn":
+                return _yarn(plain, theta, given, trained, max_positions)
+            case other:
+                raise ModelError(
+                    f"RoPE scaling of type {other!r} is not supported; linear, llama3 and yarn are"
+                )
+        return Rotary(Rope(frequencies=tuple(scaled)), max_positions)
+
+
+def _llama3(frequency: float, given: RopeParameters, trained: float) -> float:
+    """Slow down the dimensions that turned few times in training, and keep the fast ones."""
+    low, high = _needed(given, "low_freq_factor"), _needed(given, "high_freq_factor")
+    turns = trained * frequency / math.tau
+    kept = 0.0 if turns <= low else 1.0 if turns >= high else (turns - low) / (high - low)
+    return frequency * (kept + (1 - kept) / _needed(given, "factor"))
+
+
+def _yarn(
+    plain: list[float], theta: float, given: RopeParameters, trained: float, max_positions: int
+) -> Rotary:
+    """Like llama3's, but blending by a pair's index, and with sharper attention."""
+    if theta <= 1:
+        raise ModelError("RoPE scaling of type 'yarn' needs a rope_theta above 1")
+    factor = given.factor or max_positions / trained
+
+    def pair_that_makes(turns: float) -> float:
+        return len(plain) * math.log(trained / (turns * math.tau), theta)
+
+    def gain(strength: float) -> float:
+        return 1 + 0.1 * strength * math.log(max(factor, 1))
+
+    first, last = pair_that_makes(given.beta_fast or 32), pair_that_makes(given.beta_slow or 1)
+    if given.truncate:
+        first, last = math.floor(first), math.ceil(last)
+    first, last = max(first, 0), min(last, 2 * len(plain) - 1)
+    slowed = (min(max((i - first) / (last - first or 0.001), 0), 1) for i in range(len(plain)))
+    scaled = (each * (1 - part + part / factor) for each, part in zip(plain, slowed, strict=True))
+    usual = gain(1)
+    if given.mscale and given.mscale_all_dim:
+        usual = gain(given.mscale) / gain(given.mscale_all_dim)
+    return Rotary(
+        Rope(frequencies=tuple(scaled)),
+        # Qwen's way to a longer context is to add the scaling, and leave the limit as it was.
+        max(max_positions, min(int(trained * factor), _MOST_POSITIONS)),
+        (given.attention_factor or usual) ** 2,  # it lengthens both the query and the key
+    )
+
+
+def _needed(given: RopeParameters, key: str) -> float:
+    value: float | None = getattr(given, key)
+    if value is None:
+        raise ModelError(f"RoPE scaling of type {given.rope_type or given.type!r} needs {key!r}")
+    return value

@@ -1,0 +1,1 @@
+"""Finding a checkpoint, checking it and reading its tensors."""

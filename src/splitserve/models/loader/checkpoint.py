@@ -1,0 +1,233 @@
+"""A checkpoint's tensors under the decoder's names, checked against the model's shape."""
+
+import hashlib
+from functools import reduce
+from pathlib import Path
+
+import msgspec
+import numpy as np
+
+from splitserve.config.model import DTYPE_BYTES, DType
+from splitserve.errors import ModelError
+from splitserve.models.families import FAMILIES
+from splitserve.models.loader.dummy import DummyStore
+from splitserve.models.loader.stores import (
+    FLOATS,
+    PickleStore,
+    SafetensorsStore,
+    Store,
+    TensorInfo,
+    are_pickles,
+    weight_files,
+)
+from splitserve.models.loader.tensors import Module, expected_tensors, modules
+from splitserve.models.ops import Linear, Norm, Quantized, Weight
+from splitserve.models.quantization import int8, packed
+from splitserve.models.spec import ModelSource, ModelSpec
+
+_SAMPLED_VALUES = 256
+_COMPARED_VALUES = 1 << 22
+_USE_ITS_CONFIG = "use the config that was saved with these weights"
+
+
+def open_weights(source: ModelSource) -> "Checkpoint":
+    """Drop the result once the model is built: for `pytorch_model.bin` it holds a file open."""
+    if source.dummy_weights:
+        return Checkpoint(source.spec, DummyStore(source.spec, source.stored_dtype), source.name)
+    files = weight_files(Path(source.folder))
+    if are_pickles(files):  # `find_model` has no torch, so it could not look at their head
+        return Checkpoint(source.spec, PickleStore(files), source.name).with_its_own_head()
+    return Checkpoint(source.spec, SafetensorsStore(files), source.name)
+
+
+class Checkpoint:
+    """Implements `Weights`. Making one proves that the store holds exactly this model."""
+
+    def __init__(self, spec: ModelSpec, store: Store, origin: str) -> None:
+        self.spec, self._store, self._origin = spec, store, origin
+        self._family = family = FAMILIES[spec.family]
+        self._modules = modules(spec)
+        self._names = {reduce(str.removeprefix, family.prefixes, n): n for n in store.tensors}
+        self._expected = {
+            name: info
+            for name, info in expected_tensors(spec, "float32", self._is_packed).items()
+            if name in self._names or not self._is_optional(name)
+        }
+        tokens, head = (f"{family.modules[name]}.weight" for name in ("tokens", "head"))
+        tied_head = spec.tied_embeddings and head in self._names
+        if tied_head:  # writers keep either name of a shared tensor, or both
+            self._names.setdefault(tokens, self._names[head])
+        expected = self._expected | ({head: self._expected[tokens]} if tied_head else {})
+        for name, info in expected.items():
+            self._check_tensor(name, info)
+        self._check_nothing_is_unused(self._names.keys() - expected.keys())
+        self._tied = (tokens, head) if tied_head else None
+
+    def with_its_own_head(self) -> "Checkpoint":
+        """As in transformers, a head that differs from the token table is used, though "tied"."""
+        if self._tied is None or self._are_equal(*self._tied):
+            return self
+        untied = msgspec.structs.replace(self.spec, tied_embeddings=False)
+        return Checkpoint(untied, self._store, self._origin)
+
+    def table(self, name: str, rows: range | None = None) -> Weight:
+        module = self._modules[name, None]
+        return self._floats(module, _part(module.rows, rows), range(module.inputs or 0))
+
+    def norm(self, name: str, layer: int | None = None) -> Norm:
+        module = self._modules[name, layer]
+        if not self.spec.affine_norms:
+            return Norm(np.ones(len(module.rows), np.float32))
+        return Norm(self._read(f"{module.path}.weight", module.rows), self._bias(module, None))
+
+    def linear(
+        self,
+        name: str,
+        layer: int | None = None,
+        *,
+        outputs: range | None = None,
+        inputs: range | None = None,
+    ) -> Linear:
+        module = self._modules[name, layer]
+        rows, every_input = _part(module.rows, outputs), range(module.inputs or 0)
+        columns = _part(every_input, inputs)
+        weight: Weight | Quantized
+        if self._is_packed(module):
+            weight = self._unpacked(module, rows, columns)
+        elif self.spec.quantization_name == "int8" and layer is not None:
+            weight = int8.quantize(self._floats(module, rows, every_input), columns)
+        else:
+            weight = self._floats(module, rows, columns)
+        return Linear(weight, self._bias(module, outputs))
+
+    @property
+    def is_packed(self) -> bool:
+        return any(map(self._is_packed, self._modules.values()))
+
+    @property
+    def dtype(self) -> DType:
+        """The type of the layers' matrices, which are most of a model, or else of its tokens."""
+        up = self._modules["up", 0]
+        module = self._modules["tokens", None] if self._is_packed(up) else up
+        stored = self._info(f"{module.path}.weight").dtype
+        return next((dtype for dtype in DTYPE_BYTES if dtype == stored), "float32")
+
+    def digest(self) -> bytes:
+        """Of a few values from each tensor, however they are named and spread over files."""
+        return hashlib.sha256(b"".join(map(self._sample, self._expected))).digest()
+
+    def _are_equal(self, first: str, second: str) -> bool:
+        if self._names[first] == self._names[second]:
+            return True
+        rows, columns = map(range, self._info(first).shape)
+        count = max(1, _COMPARED_VALUES // len(columns))
+        for start in rows[::count]:
+            parts = [self._read(n, rows[start : start + count], columns) for n in (first, second)]
+            if parts[0].dtype != parts[1].dtype:
+                parts = [part.astype(np.float32) for part in parts]
+            # As bits: it is faster, and a NaN equals itself.
+            bits = f"u{parts[0].itemsize}"
+            if not np.array_equal(parts[0].view(bits), parts[1].view(bits)):
+                return False
+        return True
+
+    def _is_packed(self, module: Module) -> bool:
+        return f"{module.path}.qweight" in self._names
+
+    def _is_optional(self, name: str) -> bool:
+        scheme = self.spec.quantization
+        is_scattered = scheme and scheme.act_order and scheme.group_size
+        return name.endswith(".g_idx") and not is_scattered
+
+    def _check_tensor(self, name: str, expected: TensorInfo) -> None:
+        path = name.rpartition(".")[0]
+        if name not in self._names:
+            if name.endswith(".weight") and f"{path}.qweight" in self._names:
+                raise self._refusal(
+                    f"{path} is quantised, and the config has no quantization_config that covers "
+                    f"it; {_USE_ITS_CONFIG}"
+                )
+            raise self._refusal(
+                f"the weights lack {name}, which the config calls for; {_USE_ITS_CONFIG}"
+            )
+        info = self._info(name)
+        if expected.dtype in FLOATS and info.dtype not in FLOATS:
+            raise self._refusal(
+                f"{name} is quantised to {info.dtype!r}, which is not supported; "
+                "use the model's unquantised, AWQ or GPTQ checkpoint"
+            )
+        is_wide_index = name.endswith(".g_idx") and info.dtype == "int64"
+        if expected.dtype not in (*FLOATS, info.dtype) and not is_wide_index:
+            raise self._refusal(f"{name} is packed in {info.dtype!r}; only int32 is supported")
+        if info.shape != expected.shape:
+            raise self._refusal(
+                f"{name} has shape {list(info.shape)}, and config.json calls for "
+                f"{list(expected.shape)}; {_USE_ITS_CONFIG}"
+            )
+        if name.endswith(".g_idx"):
+            groups, count = self._whole(name), self._expected[f"{path}.scales"].shape[0]
+            if groups.min() < 0 or groups.max() >= count:
+                raise self._refusal(f"{name} names a group beyond its {count}; download it again")
+
+    def _check_nothing_is_unused(self, names: set[str]) -> None:
+        """Heads for other tasks may ride along, but nothing within the decoder may go unused."""
+        within = (self._family.layers, *(f"{path}." for path in self._family.modules.values()))
+        for name in sorted(names):
+            if not name.startswith(within) or name.endswith(self._family.buffers):
+                continue
+            if not self._is_blank_bias(name):
+                raise self._refusal(
+                    f"the weights hold {name!r}, which config.json has no place for; "
+                    + _USE_ITS_CONFIG
+                )
+
+    def _is_blank_bias(self, name: str) -> bool:
+        """AutoGPTQ gives a bias of zeros to each matrix that has none."""
+        info = self._info(name)
+        is_bias = name.endswith(".bias") and info.dtype in FLOATS and len(info.shape) == 1
+        return is_bias and not self._whole(name).any()
+
+    def _refusal(self, reason: str) -> ModelError:
+        return ModelError(f"{self._origin}: {reason}")
+
+    def _floats(self, module: Module, rows: range, columns: range) -> Weight:
+        name = f"{module.path}.weight"
+        if module.transposed:
+            return self._read(name, columns, rows).T
+        return self._read(name, rows, columns)
+
+    def _unpacked(self, module: Module, rows: range, columns: range) -> Quantized:
+        def read(part: str, *ranges: range) -> Weight:
+            return self._read(f"{module.path}.{part}", *ranges)
+
+        scheme, order = self.spec.quantization, f"{module.path}.g_idx"
+        assert scheme is not None
+        stored = self._whole(order) if order in self._expected else None
+        groups = packed.input_groups(scheme, module.inputs or 0, stored)
+        return packed.unpack(scheme, read, groups, rows, columns)
+
+    def _bias(self, module: Module, outputs: range | None) -> Weight | None:
+        if not module.biased:
+            return None
+        return self._read(f"{module.path}.bias", _part(module.rows, outputs))
+
+    def _info(self, name: str) -> TensorInfo:
+        return self._store.tensors[self._names[name]]
+
+    def _whole(self, name: str) -> Weight:
+        return self._read(name, *map(range, self._info(name).shape))
+
+    def _read(self, name: str, *ranges: range) -> Weight:
+        index = tuple(slice(each.start, each.stop) for each in ranges)
+        part = self._store.read(self._names[name], index)
+        return part.astype(np.float32) if part.dtype == np.float64 else part
+
+    def _sample(self, name: str) -> bytes:
+        *rows, columns = self._info(name).shape
+        middle_row = [range(count // 2, count // 2 + 1) for count in rows]
+        part = self._read(name, *middle_row, range(min(columns, _SAMPLED_VALUES)))
+        return (part if part.dtype == np.int32 else part.astype(np.float32)).tobytes()
+
+
+def _part(whole: range, part: range | None) -> range:
+    return whole if part is None else whole[part.start : part.stop]

@@ -1,0 +1,298 @@
+"""From a Hugging Face name to a folder in the local cache.
+
+A complete copy in the cache is used as it is, with no network. Otherwise `config.json` comes
+first, so that an unsupported model is refused before its weights are fetched, and the weights
+come last, so that their presence marks a finished download.
+
+Other programs fill the cache too, and may leave out files of settings. So a copy is complete only
+if it has each of those, or a mark that the repository has none.
+"""
+
+import contextlib
+import logging
+import os
+import time
+from collections.abc import Callable, Collection
+from concurrent.futures import wait
+from functools import partial
+from pathlib import Path
+from typing import TypeVar
+from urllib.parse import urlsplit
+
+import huggingface_hub
+from huggingface_hub import constants, errors
+
+from splitserve.errors import ModelError
+from splitserve.models.loader.files import read_json
+from splitserve.models.loader.hf_config import CONFIG, GENERATION_CONFIG, read_config
+from splitserve.models.loader.stores import entry_file, shard_names, weight_files
+from splitserve.models.loader.threads import in_background
+from splitserve.models.quantization.config import SETTINGS_FILES
+
+T = TypeVar("T")
+logger = logging.getLogger(__name__)
+
+ANSWER_TIMEOUT_S = 20.0
+CHECK_TIMEOUT_S = 3.0  # where the model can start without an answer
+STALL_TIMEOUT_S = 180.0  # the client writes in pieces of many megabytes, even on a slow link
+PROGRESS_INTERVAL_S = 10.0
+
+# The forms that a tokenizer comes in, the best first. Each ends with the file that marks it.
+_TOKENIZER_FORMS = (
+    ("tokenizer.json",),
+    ("tokenizer.model",),
+    ("merges.txt", "vocab.json"),
+    ("vocab.txt",),
+)
+_TOKENIZER_CONFIG = "tokenizer_config.json"
+_CHAT_TEMPLATE = "chat_template.jinja"
+_TOKEN_LISTS = ("special_tokens_map.json", "added_tokens.json")
+_TOKENIZER_SETTINGS = (
+    _TOKENIZER_CONFIG,
+    *_TOKEN_LISTS,
+    _CHAT_TEMPLATE,
+    "additional_chat_templates/tool_use.jinja",
+)
+
+
+def fetch(
+    name: str, *, weights: bool, revision: str | None = None, cache: str | None = None
+) -> Path:
+    """`cache` is a folder to use in place of the client's own."""
+    cached = _cached(name, CONFIG, revision, cache)
+    if cached and weights and not _has_weights(cached):
+        cached = None
+    if cached and _has_tokenizer(cached):
+        _complete(name, cached, cache, GENERATION_CONFIG)
+        return cached
+    try:
+        return _download(name, weights, revision, cache)
+    except ModelError:
+        if cached is None:
+            raise
+        return cached  # it lacks only a tokenizer, and the user may name another
+
+
+def fetch_tokenizer(name: str, cache: str | None = None) -> Path:
+    """The repository may hold a model that we can't run, or no model at all."""
+    for form in _TOKENIZER_FORMS:
+        if (cached := _cached(name, form[-1], None, cache)) and _has_tokenizer(cached):
+            _complete(name, cached, cache)
+            return cached
+    if constants.HF_HUB_OFFLINE:
+        raise ModelError(f"{name} is neither a folder nor cached, and HF_HUB_OFFLINE is set")
+    repository = _Repository(name, None, cache)
+    if not (files := _tokenizer_files(repository.sizes)):
+        raise ModelError(f"{name} has no tokenizer.json, tokenizer.model or vocab.json")
+    # The config may be all that says which kind of tokenizer it is.
+    return repository.get_any(CONFIG, *files)[-1].parent
+
+
+def _complete(name: str, folder: Path, cache: str | None, *others: str) -> None:
+    """Fetch the tokenizer's settings and `others`, if the cached commit may have them."""
+    wanted = (*others, *_needed_tokenizer_settings(folder))
+    unknown = [f for f in wanted if not (folder / f).exists() and not _absence(folder, f).exists()]
+    if not unknown:
+        return
+    cause = "HF_HUB_OFFLINE is set"
+    if not constants.HF_HUB_OFFLINE:
+        try:
+            repository = _Repository(name, folder.name, cache, CHECK_TIMEOUT_S)
+            repository.get_any(*others, *_TOKENIZER_SETTINGS, timeout_s=ANSWER_TIMEOUT_S)
+        except ModelError as error:
+            cause = f"asking {_host()} for it failed ({type(error.__cause__ or error).__name__})"
+        else:
+            return
+    logger.warning("the cache has no %s of %s, and %s; going on without", unknown[0], name, cause)
+
+
+def _needed_tokenizer_settings(folder: Path) -> list[str]:
+    """The tokenizer's config may hold what the other files do."""
+    try:
+        config = read_json(folder / _TOKENIZER_CONFIG)
+    except ModelError:
+        return [_TOKENIZER_CONFIG]
+    template = () if "chat_template" in config else (_CHAT_TEMPLATE,)
+    lists_tokens = "added_tokens_decoder" in config or "eos_token" in config
+    return [*template, *(() if lists_tokens else _TOKEN_LISTS)]
+
+
+def _absence(folder: Path, file: str) -> Path:
+    """The hub client's own mark, which transformers leaves and reads too."""
+    return folder.parent.parent / ".no_exist" / folder.name / file
+
+
+def _cached(name: str, file: str, revision: str | None, cache: str | None) -> Path | None:
+    """The folder in the cache that holds the file."""
+    try:
+        path = huggingface_hub.try_to_load_from_cache(
+            name, file, cache_dir=cache, revision=revision
+        )
+    except errors.HFValidationError:
+        raise ModelError(f"{name!r} is neither a folder nor a valid Hugging Face name") from None
+    return Path(path).parent if isinstance(path, str) else None
+
+
+def _tokenizer_files(names: Collection[str]) -> tuple[str, ...]:
+    """Empty if `names` holds no whole tokenizer."""
+    whole = (form for form in _TOKENIZER_FORMS if all(file in names for file in form))
+    return next(((*_TOKENIZER_SETTINGS, *form) for form in whole), ())
+
+
+def _has_tokenizer(folder: Path) -> bool:
+    return any(all((folder / file).exists() for file in form) for form in _TOKENIZER_FORMS)
+
+
+def _has_weights(folder: Path) -> bool:
+    try:
+        return all(path.exists() for path in weight_files(folder))
+    except ModelError:
+        return False
+
+
+def _download(name: str, weights: bool, revision: str | None, cache: str | None) -> Path:
+    if constants.HF_HUB_OFFLINE:
+        wanted = f"{name} at revision {revision}" if revision else name
+        raise ModelError(
+            f"{wanted} is not a folder, nor complete in the Hugging Face cache, and "
+            "HF_HUB_OFFLINE is set; unset it to download the model"
+        )
+    repository = _Repository(name, revision, cache)
+    if CONFIG not in repository.sizes:
+        raise ModelError(f"{name} has no {CONFIG}; use a repository in transformers' format")
+    folder = repository.get(CONFIG, ANSWER_TIMEOUT_S).parent
+    repository.get_any(*SETTINGS_FILES)
+    read_config(folder)
+    repository.get_any(GENERATION_CONFIG, *_tokenizer_files(repository.sizes))
+    if weights:
+        _download_weights(name, repository)
+    return folder
+
+
+def _download_weights(name: str, repository: "_Repository") -> None:
+    entry = entry_file(repository.sizes)
+    if entry is None:
+        raise ModelError(f"{name} has no model.safetensors or pytorch_model.bin")
+    shards = shard_names(repository.get(entry) if entry.endswith(".json") else Path(entry))
+    if missing := [shard for shard in shards if shard not in repository.sizes]:
+        raise ModelError(f"{name} lacks {missing[0]}, which its {entry} lists; try a --revision")
+    for number, shard in enumerate(shards, 1):
+        size = _megabytes(repository.sizes[shard])
+        logger.info("Downloading %s of %s (%d of %d, %s)", shard, name, number, len(shards), size)
+        repository.get(shard)
+
+
+class _Repository:
+    """One commit of a model on the hub."""
+
+    def __init__(
+        self, name: str, revision: str | None, cache: str | None, timeout_s: float | None = None
+    ) -> None:
+        timeout_s = timeout_s or ANSWER_TIMEOUT_S
+        self._name, self._revision, self._cache = name, revision, cache
+        logger.info("Looking up %s at %s", name, _host())
+        look_up = partial(
+            huggingface_hub.model_info,
+            name,
+            revision=revision,
+            timeout=timeout_s,
+            files_metadata=True,
+        )
+        info = self._watched(look_up, timeout_s)
+        self.sizes = {file.rfilename: file.size for file in info.siblings or ()}
+        commit = Path(info.sha or revision or "main").name
+        self._listed = _repository_cache(name, cache) / "snapshots" / commit
+
+    def get(self, file: str, timeout_s: float | None = None) -> Path:
+        download = partial(
+            huggingface_hub.hf_hub_download,
+            self._name,
+            file,
+            revision=self._revision,
+            cache_dir=self._cache,
+        )
+        path = Path(str(self._watched(download, timeout_s or STALL_TIMEOUT_S, file)))
+        # The first file is asked for by the branch, which the cache notes. The rest must match it.
+        self._revision = path.parents[file.count("/")].name
+        return path
+
+    def get_any(self, *files: str, timeout_s: float | None = None) -> list[Path]:
+        """Those of them that it has. The cache notes the rest, so that nobody asks again."""
+        paths = [self.get(file, timeout_s) for file in files if file in self.sizes]
+        for mark in (_absence(self._listed, file) for file in files if file not in self.sizes):
+            with contextlib.suppress(OSError):  # the cache may be read-only
+                mark.parent.mkdir(parents=True, exist_ok=True)
+                mark.touch()
+        return paths
+
+    def _watched(self, call: Callable[[], T], timeout_s: float, file: str | None = None) -> T:
+        """Run a hub call, and give up once the model's cache has not changed for `timeout_s`.
+
+        The client's own timeouts yield to environment variables, and its retries and file locks
+        have none. Watching the cache also counts another process's download as progress.
+        """
+        seen = _cache_state(self._name, self._cache)
+        outcome, changed_at = in_background(call, "hub"), time.monotonic()
+        reported_at = changed_at
+        while not wait([outcome], timeout=0.25).done:
+            state, now = _cache_state(self._name, self._cache), time.monotonic()
+            if grown := state - seen:
+                seen, changed_at = state, now
+                if file and now > reported_at + PROGRESS_INTERVAL_S:
+                    reported_at = now
+                    self._report(file, max(size for _, size, _ in grown))
+            elif now > changed_at + timeout_s:
+                raise ModelError(
+                    f"{_host()} sent nothing of {self._name} for {timeout_s:g} s; "
+                    "check the network and HF_ENDPOINT, or give a folder"
+                )
+        try:
+            return outcome.result()
+        except Exception as error:  # the client lets its HTTP library's errors through
+            raise ModelError(_explain(self._name, error)) from error
+
+    def _report(self, file: str, done_bytes: int) -> None:
+        if not os.isatty(2):  # on a terminal, the client draws a bar
+            logger.info("%s: %s of %s", file, _megabytes(done_bytes), _megabytes(self.sizes[file]))
+
+
+def _megabytes(size_bytes: int | None) -> str:
+    return "an unknown size" if size_bytes is None else f"{size_bytes / 1e6:,.0f} MB"
+
+
+def _repository_cache(name: str, cache: str | None) -> Path:
+    return Path(cache or constants.HF_HUB_CACHE, f"models--{name.replace('/', '--')}")
+
+
+def _cache_state(name: str, cache: str | None) -> set[tuple[str, int, int]]:
+    blobs = _repository_cache(name, cache) / "blobs"
+    try:
+        with os.scandir(blobs) as files:
+            return {(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files}
+    except OSError:
+        return set()
+
+
+def _explain(name: str, error: Exception) -> str:
+    if isinstance(error, errors.GatedRepoError):
+        return (
+            f"{name} is a gated model; accept its terms on its page at {_host()}, "
+            "then set HF_TOKEN or run `hf auth login`"
+        )
+    if isinstance(error, errors.RevisionNotFoundError):
+        return f"{name} has no such branch, tag or commit at {_host()}; check --revision"
+    status = error.response.status_code if isinstance(error, errors.HfHubHTTPError) else None
+    if status in (401, 403, 404) and not isinstance(error, errors.EntryNotFoundError):
+        return (
+            f"{name} is neither a folder nor a model that {_host()} offers (HTTP {status}); "
+            "check the spelling, and set HF_TOKEN if it is private"
+        )
+    cause = str(error).strip().partition("\n")[0] or type(error).__name__
+    return (
+        f"{name} is not a folder, and fetching it from {_host()} failed ({cause}); "
+        "check the network, HF_ENDPOINT and the disk"
+    )
+
+
+def _host() -> str:
+    return urlsplit(constants.ENDPOINT).netloc.rpartition("@")[2] or constants.ENDPOINT

@@ -1,0 +1,131 @@
+"""Finding a model and checking it, before any worker starts and without torch or transformers."""
+
+import hashlib
+import logging
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+import msgspec
+
+from splitserve.config.engine import EngineConfig
+from splitserve.errors import ModelError
+from splitserve.models.loader.checkpoint import Checkpoint
+from splitserve.models.loader.files import file_names, opened
+from splitserve.models.loader.hf_config import CONFIG, read_config
+from splitserve.models.loader.stores import (
+    SafetensorsStore,
+    are_pickles,
+    check_pickle,
+    entry_file,
+    weight_files,
+)
+from splitserve.models.loader.version import stamp_of
+from splitserve.models.quantization.config import apply_option
+from splitserve.models.spec import ModelSource, ModelSpec, QuantizationMethod
+
+_log = logging.getLogger(__name__)
+
+_PICKLE_SAMPLES = 256
+
+
+def find_configured_model(config: EngineConfig) -> ModelSource:
+    return find_model(
+        config.model,
+        dummy_weights=config.load_format == "dummy",
+        quantization=config.quantization,
+        revision=config.revision,
+        download_dir=config.download_dir,
+    )
+
+
+def find_model(
+    name_or_folder: str | os.PathLike[str],
+    *,
+    dummy_weights: bool = False,
+    quantization: QuantizationMethod | None = None,
+    revision: str | None = None,
+    download_dir: str | None = None,
+) -> ModelSource:
+    """A folder wins over a Hugging Face model of the same name. Raises `ModelError`."""
+    name = os.fspath(name_or_folder)
+    download_dir = os.path.abspath(os.path.expanduser(download_dir)) if download_dir else None
+    folder = _locate(name, dummy_weights, revision or None, download_dir)
+    _check_folder(folder, dummy_weights)
+    config = read_config(folder)
+    stored = config.spec
+    files = [] if dummy_weights else weight_files(folder)
+    stamp = stamp_of(files) if files else ""  # before anything is read from them
+    if dummy_weights:
+        dtype, sample = config.dtype, f"dummy {config.dtype}".encode()
+    elif are_pickles(files):
+        dtype, sample = config.dtype, _sample_pickles(files)
+    else:
+        checkpoint = Checkpoint(config.spec, SafetensorsStore(files), name).with_its_own_head()
+        if checkpoint.spec != stored:
+            _log.warning("%s ties its embeddings, but has a head that differs; using that", name)
+            stored = checkpoint.spec
+        dtype, sample = checkpoint.dtype, checkpoint.digest()
+        if not checkpoint.is_packed:  # saved in floats again, beside its old settings
+            stored = msgspec.structs.replace(stored, quantization=None)
+    served = apply_option(stored.quantization, quantization, name, dummy_weights=dummy_weights)
+    return ModelSource(
+        name=name,
+        folder=str(folder),
+        spec=msgspec.structs.replace(stored, quantization=served),
+        stored_dtype=dtype,
+        eos_token_ids=config.eos_token_ids,
+        digest=_digest(stored, sample),
+        stamp=stamp,
+        dummy_weights=dummy_weights,
+        download_dir=download_dir,
+    )
+
+
+def _locate(name: str, dummy_weights: bool, revision: str | None, cache: str | None) -> Path:
+    path = os.path.expanduser(name)
+    if os.path.isdir(path):
+        if revision:
+            _log.warning("%s is a folder, so --revision has no effect", name)
+        return Path(path).absolute()
+    if os.path.exists(path):
+        raise ModelError(f"{name} is a file; give the folder that holds {CONFIG} and the weights")
+    if name.startswith(("/", ".", "~")) or name.endswith("/") or name.count("/") > 1:
+        raise ModelError(f"there is no folder {name!r}; give a model's folder or Hugging Face name")
+
+    from splitserve.models.loader.hub import fetch  # a folder needs no hub client
+
+    return fetch(name, weights=not dummy_weights, revision=revision, cache=cache)
+
+
+def _check_folder(folder: Path, dummy_weights: bool) -> None:
+    names = file_names(folder)
+    converted = any(name.startswith("decoder.") and name.endswith(".pt") for name in names)
+    usable = CONFIG in names and (dummy_weights or entry_file(names))
+    if converted and not usable:
+        raise ModelError(
+            f"{folder} was written by DistServe's converter; use the original Hugging Face "
+            "checkpoint, which loads with no conversion"
+        )
+    if CONFIG not in names:
+        raise ModelError(f"{folder} has no {CONFIG}; give a folder in transformers' format")
+
+
+def _sample_pickles(files: Sequence[Path]) -> bytes:
+    """Bytes from all over the files. Their tensors are checked by the workers, with torch."""
+    sample = hashlib.sha256()
+    for path in files:
+        check_pickle(path)
+        with opened(path) as file:
+            size = os.fstat(file.fileno()).st_size
+            for index in range(_PICKLE_SAMPLES):
+                sample.update(os.pread(file.fileno(), 256, size * index // _PICKLE_SAMPLES))
+    return sample.digest()
+
+
+def _digest(spec: ModelSpec, sample: bytes) -> str:
+    # Two machines' maths libraries may differ in the last bit of a power, so round those.
+    shape = msgspec.structs.replace(spec, rope=None, attention_scale=0.0)
+    powers = (spec.attention_scale, *(spec.rope.frequencies if spec.rope else ()))
+    described = msgspec.json.encode([shape, [f"{power:.7g}" for power in powers]])
+    return hashlib.sha256(described + sample).hexdigest()[:16]

@@ -1,0 +1,131 @@
+"""Which part of a model each rank holds, and how KV maps from one layout onto another."""
+
+from dataclasses import dataclass
+
+from splitserve.config.parallel import Layout
+from splitserve.errors import ConfigError
+from splitserve.models.spec import ModelSpec
+
+# Kernels work on panels of columns, so MLP and vocabulary shards start on multiples of this.
+_COLUMN_ALIGNMENT = 32
+
+
+@dataclass(frozen=True)
+class Shard:
+    """One rank's part of the model, in the whole model's indices."""
+
+    layout: Layout
+    rank: int
+    layers: range
+    heads: range
+    kv_heads: range  # those that `heads` read; a neighbour may hold one of them too
+    mlp: range
+    vocab: range
+
+    @property
+    def tp_rank(self) -> int:
+        return self.rank % self.layout.tp
+
+    @property
+    def stage(self) -> int:
+        return self.rank // self.layout.tp
+
+    @property
+    def is_first_stage(self) -> bool:
+        return self.stage == 0
+
+    @property
+    def is_last_stage(self) -> bool:
+        return self.stage == self.layout.pp - 1
+
+    @property
+    def samples(self) -> bool:
+        """Whether this is the rank that gathers the logits and picks tokens."""
+        return self.is_last_stage and self.tp_rank == 0
+
+
+@dataclass(frozen=True)
+class Overlap:
+    """A rectangle of (layers x KV heads) to copy, in each side's own indices."""
+
+    source_rank: int
+    source_layers: range
+    source_heads: range
+    target_layers: range
+    target_heads: range
+
+
+def check_layout(model: ModelSpec, layout: Layout) -> None:
+    if layout.tp > model.num_heads:
+        raise ConfigError(
+            f"tensor parallel size {layout.tp} needs {layout.tp} attention heads, and the model "
+            f"has {model.num_heads}; use at most {model.num_heads}"
+        )
+    if layout.pp > model.num_layers:
+        raise ConfigError(
+            f"pipeline parallel size {layout.pp} needs {layout.pp} layers, and the model "
+            f"has {model.num_layers}; use at most {model.num_layers}"
+        )
+
+
+def shard_of(model: ModelSpec, layout: Layout, rank: int) -> Shard:
+    stage, tp_rank = divmod(rank, layout.tp)
+    heads = _split(model.num_heads, layout.tp, tp_rank)
+    group = model.group_size
+    return Shard(
+        layout=layout,
+        rank=rank,
+        layers=_split(model.num_layers, layout.pp, stage),
+        heads=heads,
+        kv_heads=range(heads.start // group, (heads.stop - 1) // group + 1),
+        mlp=_split_columns(model.mlp_size, layout.tp, tp_rank),
+        vocab=_split_columns(model.vocab_size, layout.tp, tp_rank),
+    )
+
+
+def reshard(model: ModelSpec, source: Layout, target: Layout, target_rank: int) -> list[Overlap]:
+    """The copies that fill one target rank's KV, each cell exactly once."""
+    mine = shard_of(model, target, target_rank)
+    overlaps = []
+    for stage in range(source.pp):
+        # Source ranks may replicate a head; the first that holds it supplies it.
+        missing = mine.kv_heads
+        for tp_rank in range(source.tp):
+            theirs = shard_of(model, source, stage * source.tp + tp_rank)
+            layers = _intersect(mine.layers, theirs.layers)
+            heads = _intersect(missing, theirs.kv_heads)
+            if layers and heads:
+                missing = range(heads.stop, missing.stop)
+                overlaps.append(
+                    Overlap(
+                        source_rank=theirs.rank,
+                        source_layers=_relative(layers, theirs.layers),
+                        source_heads=_relative(heads, theirs.kv_heads),
+                        target_layers=_relative(layers, mine.layers),
+                        target_heads=_relative(heads, mine.kv_heads),
+                    )
+                )
+    return overlaps
+
+
+def _split(total: int, parts: int, index: int) -> range:
+    """Near-equal parts, the larger ones first: the last stage also computes the logits."""
+    size, extra = divmod(total, parts)
+    start = index * size + min(index, extra)
+    return range(start, start + size + (index < extra))
+
+
+def _split_columns(total: int, parts: int, index: int) -> range:
+    unit = _COLUMN_ALIGNMENT if total >= parts * _COLUMN_ALIGNMENT else 1
+    # From the far end, so that a rank with an extra head is not also given extra columns.
+    units = -(-total // unit)
+    mirrored = _split(units, parts, parts - 1 - index)
+    return range((units - mirrored.stop) * unit, min((units - mirrored.start) * unit, total))
+
+
+def _intersect(a: range, b: range) -> range:
+    return range(max(a.start, b.start), min(a.stop, b.stop))
+
+
+def _relative(part: range, whole: range) -> range:
+    return range(part.start - whole.start, part.stop - whole.start)

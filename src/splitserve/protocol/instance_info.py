@@ -1,0 +1,79 @@
+"""How to reach an instance and its KV, and whether its KV means the same as ours."""
+
+import msgspec
+
+from splitserve.config.model import DType
+from splitserve.config.network import LIBRARIES, Address
+from splitserve.config.parallel import Layout, Role
+
+PROTOCOL_VERSION = 3
+
+
+class Fingerprint(msgspec.Struct, frozen=True, kw_only=True):
+    """What two instances must share for KV to move. Layout and pool size may differ."""
+
+    protocol: int = PROTOCOL_VERSION
+    quantization: str = "none"
+    model: str  # its digest, which is known before anything loads
+    weights_version: str = ""  # of every byte that was loaded; empty for a simulated instance
+    dtype: DType
+    block_size: int
+    kv_format: str
+
+
+class GpuReach(msgspec.Struct, frozen=True, kw_only=True):
+    """What is known, before trying, of whose GPU memory a rank can map."""
+
+    id: str
+    ipc_namespace: int
+    out_of_reach: tuple[str, ...]  # of the GPUs that it sees, those with no peer-to-peer access
+
+
+class KvEndpoint(msgspec.Struct, frozen=True, kw_only=True):
+    """Where one rank's pool can be read."""
+
+    machine: str  # equal where two processes can share memory
+    addresses: dict[str, str]  # by transport, each in that transport's own form
+    gpu: GpuReach | None = None
+
+
+class SharedCores(msgspec.Struct, frozen=True, kw_only=True):
+    """A CPU whose cores go to whichever of its instances have work."""
+
+    pool: str  # equal for those instances
+    threads: int  # for each rank of this instance, when it has them all
+
+
+class InstanceInfo(msgspec.Struct, frozen=True, kw_only=True):
+    id: str
+    incarnation: int  # random, and new at each start
+    role: Role
+    address: Address
+    layout: Layout
+    backend: str
+    fingerprint: Fingerprint
+    kv_tokens: int
+    max_model_len: int
+    max_num_seqs: int
+    pids: list[int]  # by rank
+    transports: tuple[str, ...]  # by which it will read KV, best first
+    endpoints: list[KvEndpoint]  # by rank
+    cores: SharedCores | None = None
+
+
+def obstacle(transport: str, ours: KvEndpoint, theirs: KvEndpoint) -> str | None:
+    """Why our rank can't read theirs that way."""
+    if transport not in theirs.addresses:
+        return "the two have different --transport settings"
+    if transport in LIBRARIES and transport not in ours.addresses:
+        return f"{transport} did not start on both"
+    if transport in ("shm", "cuda-ipc") and ours.machine != theirs.machine:
+        return "one is on another machine"
+    if transport == "cuda-ipc":
+        if ours.gpu is None or theirs.gpu is None:
+            return "they are not both on GPUs"
+        if ours.gpu.ipc_namespace != theirs.gpu.ipc_namespace:
+            return "they share no IPC namespace"
+        if theirs.gpu.id in ours.gpu.out_of_reach:
+            return "their GPUs have no peer-to-peer access"
+    return None

@@ -1,0 +1,65 @@
+"""The plain data that starts a rank."""
+
+from typing import NamedTuple
+
+import msgspec
+
+from splitserve.config.cache import CacheConfig
+from splitserve.config.device import BackendName, DeviceName, TransportName
+from splitserve.config.model import DType
+from splitserve.config.network import Address, Network
+from splitserve.config.parallel import Layout, Role
+from splitserve.config.scheduler import SchedulerConfig
+from splitserve.models.spec import ModelSource
+from splitserve.protocol.instance_info import SharedCores
+
+
+class RankId(NamedTuple):
+    instance: str
+    rank: int
+
+    def __str__(self) -> str:
+        return f"{self.instance} rank {self.rank}"
+
+
+class InstanceConfig(msgspec.Struct, frozen=True, kw_only=True):
+    """The engine's options for one instance, with every default worked out."""
+
+    id: str
+    role: Role
+    layout: Layout
+    model: ModelSource
+    device: DeviceName
+    backend: BackendName
+    dtype: DType
+    max_model_len: int
+    cache: CacheConfig
+    scheduler: SchedulerConfig
+    graphs: bool
+    transports: tuple[TransportName, ...]  # best first; none if it never hands off
+    custom_all_reduce: bool = True
+    lends_cores: bool = False
+    worker_timeout_s: float
+    step_timeout_s: float
+    startup_timeout_s: float
+
+    @property
+    def on_device(self) -> bool:
+        """Whether a step is queued on a device, and the host goes on without waiting for it."""
+        return self.backend == "triton"
+
+
+class RankLaunch(msgspec.Struct, frozen=True, kw_only=True):
+    instance: InstanceConfig
+    rank: int
+    supervisor: Address
+    network: Network
+    threads: int = 1
+    cores: tuple[int, ...] = ()  # for the compute threads; none: wherever the system puts them
+    shared_cores: SharedCores | None = None
+    gpu: int = 0  # within the rank's `CUDA_VISIBLE_DEVICES`
+    gpu_sharers: int = 1  # ranks on that GPU, this one included
+
+    @property
+    def id(self) -> RankId:
+        return RankId(self.instance.id, self.rank)

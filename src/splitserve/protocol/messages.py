@@ -1,0 +1,201 @@
+"""What the front end and the instances say to each other.
+
+Every message names an attempt, and may arrive late, twice or never. None carries a clock reading.
+"""
+
+import math
+from typing import Literal, NamedTuple
+
+import msgspec
+
+from splitserve.config.slo import SLOConfig
+from splitserve.protocol.instance_info import InstanceInfo
+from splitserve.protocol.request import Request, Token
+from splitserve.protocol.status import Awaited, InstanceLoad
+from splitserve.protocol.step_costs import LearnedCosts
+
+
+class Attempt(NamedTuple):
+    """One try at a request. A new try starts from the tokens that the client already has."""
+
+    request: int
+    number: int
+
+
+class _Message(msgspec.Struct, frozen=True, tag=True, array_like=True):
+    pass
+
+
+# Front end to instance
+
+
+class Submit(_Message, frozen=True):
+    attempt: Attempt
+    request: Request
+    output: list[int]  # delivered by earlier attempts
+    hand_off: bool = False  # sample one token, then keep the KV on lease
+    source: InstanceInfo | None = None  # import the KV from this instance's lease
+    objectives: SLOConfig | None = None  # to schedule by; None: first come, first served
+    waited_s: float = 0.0  # since the request came to the front end
+    max_delay_s: float = math.inf  # of its first token, against the order of arrival
+
+
+class Abort(_Message, frozen=True):
+    attempt: Attempt
+
+
+class Poll(_Message, frozen=True):
+    quiet: list[Attempt]  # not heard of lately
+    cache_place: int | None  # how far the sender has read the cache's journal; None: not reading
+    quiet_prompts: tuple[Attempt, ...] = ()  # likewise, but this instance only prefills them
+    is_peer_idle: bool = False  # another instance has no work, so hold no request back
+
+
+class Quit(_Message, frozen=True):
+    """Requests keep stalling here. End, so that your supervisor replaces you."""
+
+    incarnation: int
+    cause: str
+
+
+class UseThreads(_Message, frozen=True):
+    """For each rank, from the next step on. Instances that share your cores use the rest."""
+
+    threads: int
+
+
+class StartHandshake(_Message, frozen=True):
+    """Prove that you can read this instance's KV."""
+
+    source: InstanceInfo
+
+
+class GetInstanceInfo(_Message, frozen=True):
+    """From a consumer's front end to a producer's, which answers with a `StartHandshake`."""
+
+
+# Instance to front end
+
+
+class HandshakeResult(_Message, frozen=True):
+    source: int  # its incarnation
+    error: str | None
+
+
+class Tokens(_Message, frozen=True):
+    tokens: list[tuple[Attempt, Token]]
+
+
+RequestPhase = Literal["prefill_began", "transfer_began", "transfer_ended"]
+
+
+class PhaseReached(_Message, frozen=True):
+    attempt: Attempt
+    phase: RequestPhase
+
+
+class Failed(_Message, frozen=True):
+    attempt: Attempt
+    cause: str | None  # None: its logits were not numbers
+
+
+class InstanceStats(msgspec.Struct, frozen=True, kw_only=True):
+    """What a router can't work out from its own requests. A pace of 0 is not yet known."""
+
+    draining: bool = False
+    others_queued_tokens: int = 0  # from other routers
+    others_streams: int = 0
+    others_stream_tokens: int = 0
+    prefill_token_s: float = 0.0
+    decode_step_s: float = 0.0
+    decode_batch: float = 0.0  # streams in those steps
+    idle_s: float = 0.0
+    steps_done: int = 0
+    costs: LearnedCosts | None = None  # only where requests have come with objectives
+
+
+class CacheChanges(msgspec.Struct, frozen=True, array_like=True):
+    since: int | None  # None: `added` is the whole cache
+    until: int
+    added: list[int]
+    removed: list[int]
+
+
+class Wait(NamedTuple):
+    what: Awaited
+    mark: int  # changes whenever that advances
+    patience_s: float = 0.0  # it may stand still this long, however short --stall-timeout is
+
+
+class InstanceReport(_Message, frozen=True):
+    incarnation: int
+    load: InstanceLoad
+    stats: InstanceStats
+    cache: CacheChanges | None
+    unknown: list[Attempt]  # those of `Poll.quiet` that this instance does not hold
+    # Of the other quiet ones. None: it queues behind requests that are watched themselves.
+    waits: tuple[tuple[Attempt, Wait | None], ...] = ()
+
+
+# Decode instance to prefill instance
+
+
+class Claim(_Message, frozen=True):
+    """Asks how the lease stands, and renews it."""
+
+    attempt: Attempt
+    transfer_token_s: float = 0.0  # how fast the sender's pulls have lately been
+
+
+class Fetch(_Message, frozen=True):
+    """A `Claim` on a prompt that a producer has kept."""
+
+    attempt: Attempt
+    key: bytes
+    incarnation: int  # the producer's
+
+
+class Release(_Message, frozen=True):
+    """All the bytes have arrived. Asks whether the lease was live throughout, and ends it."""
+
+    attempt: Attempt
+    lease: int
+
+
+# Prefill instance to decode instance
+
+
+class Queued(_Message, frozen=True):
+    """The prompt has not been admitted, so reserve nothing for it yet."""
+
+    attempt: Attempt
+
+
+class Offer(_Message, frozen=True):
+    attempt: Attempt
+    lease: int
+    blocks: list[int]  # the finished part of the prompt; it grows chunk by chunk
+    token: Token | None  # set once the whole prompt is in `blocks`
+    is_kept: bool = False  # by a producer: all but the last token is in `blocks`
+
+    @property
+    def is_whole(self) -> bool:
+        return self.is_kept or self.token is not None
+
+
+# released: the copy is good. ended: the request is over. revoked: compute the prompt yourself.
+# missing: likewise, for a prompt that a producer does not have.
+LeaseOutcome = Literal["released", "ended", "revoked", "missing"]
+
+
+class Closed(_Message, frozen=True):
+    attempt: Attempt
+    lease: int
+    outcome: LeaseOutcome
+
+
+Message = (
+    Submit | Abort | Poll | Quit | Tokens | PhaseReached | Failed | InstanceReport
+    | Claim | Release | Queued | Offer | Closed | Fetch
+    | StartHandshake | HandshakeResult | GetInstanceInfo | UseThreads
+)  # fmt: skip

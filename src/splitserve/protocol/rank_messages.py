@@ -1,0 +1,136 @@
+"""What ranks say to their supervisor and to each other."""
+
+from typing import NamedTuple
+
+import msgspec
+
+from splitserve.config.network import Address
+from splitserve.protocol.instance_info import InstanceInfo, KvEndpoint, SharedCores
+from splitserve.protocol.launch import RankId
+from splitserve.protocol.step import CompileGrammar, Pick, ReleaseGrammar, StepPlan
+
+
+class RankAddresses(msgspec.Struct, frozen=True, kw_only=True):
+    """How the ranks of an instance reach one of their own."""
+
+    address: Address
+    machine: str
+    group_socket: str = ""  # for tensor parallelism on one machine
+    group_store: Address | None = None  # across machines or devices, on the first rank to share it
+
+
+class LoadedWeights(NamedTuple):
+    version: str  # of what the rank holds
+    shared_as: str | None = None  # the name by which others on its machine can get them
+
+
+class _RankMessage(msgspec.Struct, frozen=True, tag=True, array_like=True):
+    pass
+
+
+# Rank to supervisor
+
+
+class Hello(_RankMessage, frozen=True):
+    id: RankId
+    pid: int
+    incarnation: int
+    contact: RankAddresses
+
+
+class Loaded(_RankMessage, frozen=True):
+    backend: str
+    kv_format: str
+    num_blocks: int
+    endpoint: KvEndpoint
+    weights: LoadedWeights
+    shared_cores: SharedCores | None = None
+
+
+class Heartbeat(_RankMessage, frozen=True):
+    step_s: float  # how long the current step has run
+    requests: int  # that the instance holds; only rank 0 knows
+
+
+class RankWarning(_RankMessage, frozen=True):
+    text: str
+
+
+class Crashed(_RankMessage, frozen=True):
+    cause: str
+    blames_peer: bool  # likely an effect of another rank's failure
+    blames_checkpoint: bool = False  # so a replacement will fail too, until the files are put right
+
+
+# Supervisor to rank
+
+
+class RankTable(_RankMessage, frozen=True):
+    contacts: list[RankAddresses]  # by rank
+    weights_version: str | None = None  # the only one that may be loaded, once any rank has loaded
+
+
+class Drain(_RankMessage, frozen=True):
+    """Tell routers to send nothing new."""
+
+
+# Between the ranks of an instance
+
+
+class StepOrder(_RankMessage, frozen=True):
+    plan: StepPlan
+
+
+class StepDone(_RankMessage, frozen=True):
+    rank: int
+    sampled: list[Pick]  # empty but on the rank that samples
+    seconds: float = 0.0  # since it began, or since the step before it ended if that was later
+
+
+class Residual(_RankMessage, frozen=True):
+    """One step's activations, for the next pipeline stage."""
+
+    float32s: bytes
+
+
+class PullOrder(_RankMessage, frozen=True):
+    id: int
+    source: InstanceInfo
+    source_blocks: list[int]
+    target_blocks: list[int]
+
+
+class PullDone(_RankMessage, frozen=True):
+    id: int
+    size_bytes: int
+    transports: list[str]
+    error: str | None
+
+
+class CompileDone(_RankMessage, frozen=True):
+    sequence: int
+    error: str | None
+
+
+class PullStuck(_RankMessage, frozen=True):
+    """The pull has failed, and may write until its `PullDone`."""
+
+    id: int
+    error: str
+
+
+class ProofOrder(_RankMessage, frozen=True):
+    source: InstanceInfo
+
+
+class HandshakeDone(_RankMessage, frozen=True):
+    source: int  # its incarnation
+    error: str | None
+
+
+RankResult = StepDone | PullDone | PullStuck | HandshakeDone | CompileDone
+RankMessage = (
+    Hello | Loaded | Heartbeat | RankWarning | Crashed | RankTable | Drain
+    | StepOrder | StepDone | Residual | PullOrder | PullDone | PullStuck | ProofOrder
+    | HandshakeDone | CompileGrammar | ReleaseGrammar | CompileDone
+)  # fmt: skip

@@ -1,0 +1,94 @@
+"""What a deployment reports about itself. `/status` is `Status` as JSON."""
+
+from typing import Literal
+
+import msgspec
+
+from splitserve.config.parallel import Role
+
+InstanceState = Literal["starting", "ready", "draining", "failed", "stopped"]
+Awaited = Literal["step", "kv_room", "handoff", "transfer", "grammar", "scheduler", "instance"]
+Recovery = Literal["resubmit", "restart", "fail", "wait"]
+
+_AWAITED: dict[Awaited, str] = {
+    "step": "an overdue step to end",
+    "kv_room": "KV blocks that nothing is about to free",
+    "handoff": "its hand-off to begin",
+    "transfer": "its KV to arrive",
+    "grammar": "its grammar to compile",
+    "scheduler": "a place in a step",
+    "instance": "an instance that can take it",
+}
+
+
+class InstanceLoad(msgspec.Struct, frozen=True, kw_only=True):
+    """One instance's queues now, and its counters since it started."""
+
+    waiting: int = 0
+    running: int = 0
+    swapped: int = 0
+    leased: int = 0  # prompts whose KV waits here for a decode instance
+    importing: int = 0  # requests whose KV has yet to arrive here
+    kv_blocks_total: int = 0
+    kv_blocks_in_use: int = 0
+    kv_blocks_quarantined: int = 0  # of those in use: a failed transfer may still write them
+    prompt_tokens_computed: int = 0
+    prompt_tokens_cached: int = 0
+    tokens_generated: int = 0
+    preemptions: int = 0
+    handoffs_completed: int = 0
+    handoffs_failed: int = 0
+    handoff_failures: dict[str, int] = msgspec.field(default_factory=dict)  # by reason
+    handoff_bytes: int = 0
+    handoff_transports: tuple[str, ...] = ()  # that have brought KV here
+    waiting_for: str = ""  # in words, when there is work and none of it can run
+
+
+class InstanceStatus(InstanceLoad, frozen=True, kw_only=True):
+    id: str
+    role: Role
+    state: InstanceState
+    pids: list[int]
+    backend: str
+    tp: int
+    pp: int
+    restarts: int = 0
+    error: str | None = None
+
+
+class HandoffStatus(msgspec.Struct, frozen=True, kw_only=True):
+    transport: str
+    completed: int
+    failed: int
+    bytes: int
+    failures: dict[str, int] = msgspec.field(default_factory=dict)  # `failed`, by reason
+
+
+class Stall(msgspec.Struct, frozen=True, kw_only=True):
+    """A request that nothing moved for `--stall-timeout`, and what was done about it."""
+
+    request: str
+    instance: str | None
+    waits_for: Awaited
+    waited_s: float  # when it was noticed
+    recovery: Recovery
+    is_over: bool = False  # the request has had a token since, or has ended
+
+    @property
+    def symptom(self) -> str:
+        where = f" on {self.instance}" if self.instance else ""
+        return f"waited {self.waited_s:.0f} s{where} for {_AWAITED[self.waits_for]}"
+
+
+class Status(msgspec.Struct, frozen=True, kw_only=True):
+    model: str
+    weights_version: str | None = None  # of every instance's weights; None until it is known
+    mode: str
+    dtype: str
+    max_model_len: int
+    requests_in_flight: int
+    failovers: int  # times that a request has moved from a lost instance
+    handoffs: HandoffStatus
+    instances: list[InstanceStatus]
+    stalls: tuple[Stall, ...] = ()  # open, or over in the last minute; oldest first
+    stalls_total: int = 0

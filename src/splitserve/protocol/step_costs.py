@@ -1,0 +1,66 @@
+"""What an instance has learned of its own speed."""
+
+import math
+
+import msgspec
+
+
+class LearnedCosts(msgspec.Struct, frozen=True, kw_only=True):
+    """A step reads the weights, which hides the compute of its first tokens. Attention is extra."""
+
+    floor_s: float
+    free_tokens: int = 0
+    token_s: float = 0.0  # for each token past those
+    stream_s: float = 0.0  # for each chunk of one token
+    context_s: float = 0.0  # for each token that such a chunk attends to
+    pair_s: float = 0.0  # for each token of a longer chunk, and each that it attends to
+    threads: int = 1  # that these figures are for
+    scaling: float = 1.0  # twice the threads are 2 ** scaling times as fast
+
+    @property
+    def overhead_s(self) -> float:
+        """What one more step costs, when it has tokens enough to hide the weights."""
+        return max(0.0, self.floor_s - self.free_tokens * self.token_s)
+
+    def step_s(
+        self, streams: float, context: float, prompt_tokens: float = 0, pairs: float = 0
+    ) -> float:
+        return (
+            self.floor_s
+            + self.token_s * max(0, streams + prompt_tokens - self.free_tokens)
+            + self.stream_s * streams
+            + self.context_s * context
+            + self.pair_s * pairs
+        )
+
+    def streams_s(self, streams: float, context: float) -> float:
+        """What streams add to a step that has a prompt in it."""
+        return (self.token_s + self.stream_s) * streams + self.context_s * context
+
+    def prompt_s(self, start: float, count: int) -> float:
+        """What a prompt's tokens add to their steps."""
+        return count * (self.token_s + self.pair_s * (start + count / 2))
+
+    def tokens_within(self, time_s: float, start: int) -> float:
+        """The inverse of `prompt_s`."""
+        if not 0 < time_s < math.inf:
+            return max(time_s, 0.0)
+        first_s = self.token_s + self.pair_s * start
+        root = math.sqrt(first_s**2 + 2 * self.pair_s * time_s)
+        return 2 * time_s / (first_s + root) if root else math.inf
+
+    def on(self, threads: int) -> "LearnedCosts":
+        if threads == self.threads:
+            return self
+        factor = (self.threads / threads) ** self.scaling
+        return msgspec.structs.replace(self.scaled(factor, factor), threads=threads)
+
+    def scaled(self, reading: float, computing: float) -> "LearnedCosts":
+        return msgspec.structs.replace(
+            self,
+            floor_s=self.floor_s * reading,
+            stream_s=self.stream_s * reading,
+            context_s=self.context_s * reading,
+            token_s=self.token_s * computing,
+            pair_s=self.pair_s * computing,
+        )

@@ -1,0 +1,65 @@
+"""The format of a step log."""
+
+from typing import Literal, NamedTuple
+
+import msgspec
+
+from splitserve.config.model import DType
+from splitserve.config.parallel import Layout
+from splitserve.models.spec import ModelSource
+from splitserve.protocol.step_shape import StepShape
+
+STEP_LOG_VARIABLE = "SPLITSERVE_STEP_LOG"
+
+
+STEP_LOG_SUFFIX = ".steps.jsonl"
+
+
+STEP_LOG_VERSION = 1
+
+
+MAX_STEP_LOG_BYTES = 64 << 20
+
+
+_COSTLY_FIELDS = (
+    "num_layers", "hidden_size", "mlp_size", "gated_mlp", "num_heads", "num_kv_heads", "head_dim",
+    "vocab_size",
+)  # fmt: skip
+
+
+class ProfiledModel(msgspec.Struct, frozen=True, kw_only=True):
+    """What was timed. Models of one shape cost the same, whatever their names and weights."""
+
+    name: str
+    sizes: dict[str, int]
+    dtype: DType
+    quantization: str | None
+
+    @classmethod
+    def of(cls, model: ModelSource, dtype: DType) -> "ProfiledModel":
+        spec, packing = model.spec, model.spec.quantization
+        return cls(
+            name=model.name,
+            sizes={name: int(getattr(spec, name)) for name in _COSTLY_FIELDS},
+            dtype=dtype,
+            quantization=f"{packing.method} in {packing.bits} bits" if packing else None,
+        )
+
+
+class StepLogHeader(msgspec.Struct, frozen=True, kw_only=True):
+    """A step log's first line. Each line after it is a `LoggedStep`."""
+
+    format: Literal["splitserve-steps"] = "splitserve-steps"
+    version: int = STEP_LOG_VERSION
+    subject: ProfiledModel
+    instance: str
+    layout: Layout
+    device: Literal["cpu", "cuda"]
+    backend: str
+
+
+class LoggedStep(NamedTuple):
+    began: float  # on the machine's monotonic clock
+    seconds: float
+    threads: int
+    shape: StepShape

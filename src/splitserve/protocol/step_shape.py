@@ -1,0 +1,47 @@
+"""The few sums over a step's chunks that decide how long it takes."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from splitserve.protocol.step import Chunk
+
+
+class StepShape(NamedTuple):
+    """A stream is a chunk of one token. A piece is any longer chunk: all or part of a prompt."""
+
+    streams: int = 0
+    stream_context: int = 0  # positions that the streams attend to, their own included
+    prompt_tokens: int = 0  # in the pieces
+    prompt_context: int = 0  # positions before the pieces, whose KV they read
+    prompt_pairs: int = 0  # (token of a piece, position that it attends to)
+    draws: int = 0
+
+    @property
+    def tokens(self) -> int:
+        return self.streams + self.prompt_tokens
+
+
+def step_shape(chunks: Iterable[Chunk]) -> StepShape:
+    streams = stream_context = tokens = context = pairs = draws = 0
+    for chunk in chunks:
+        length = len(chunk.token_ids)
+        if length == 1:
+            streams += 1
+            stream_context += chunk.start + 1
+        else:
+            tokens += length
+            context += chunk.start
+            pairs += length * chunk.start + length * (length + 1) // 2
+        if chunk.draw is not None:
+            draws += 1
+    return StepShape(streams, stream_context, tokens, context, pairs, draws)
+
+
+def decode_shape(streams: int, context: int) -> StepShape:
+    """Of a step of streams that each attend to `context` positions."""
+    return StepShape(streams, streams * context, draws=streams)
+
+
+def prefill_shape(tokens: int, start: int = 0) -> StepShape:
+    """Of a step that ends one prompt, whose first `start` positions are computed already."""
+    return StepShape(0, 0, tokens, start, tokens * start + tokens * (tokens + 1) // 2, 1)

@@ -1,0 +1,208 @@
+"""One instance by itself, kept announced to the routers of a cluster.
+
+    find our address -> start the ranks, asking for the terms meanwhile -> announce, every second
+
+Until a router has admitted it, a refusal or a long wait ends it. After that it outlasts both,
+since the fault is then more likely the router's.
+"""
+
+import asyncio
+import logging
+import secrets
+
+from splitserve.config.engine import EngineConfig
+from splitserve.config.network import TOKEN_VARIABLE
+from splitserve.config.parallel import Role
+from splitserve.errors import ConfigError, PeerError, WorkerError
+from splitserve.models.spec import ModelSource
+from splitserve.protocol import membership
+from splitserve.protocol.instance_info import InstanceInfo
+from splitserve.protocol.membership import (
+    Announcement,
+    Answer,
+    CompatibilityKey,
+    NoJoinersError,
+    WrongTokenError,
+)
+from splitserve.runtime.discovery.base import JoinUrl, Registry
+from splitserve.runtime.discovery.http import HttpRegistry
+from splitserve.runtime.discovery.reach import RETRY_S, Patience, address_that_reaches, pause
+from splitserve.runtime.discovery.registries import etcd_board
+from splitserve.runtime.launchers.choice import chosen_host, make_launcher, worker_network
+from splitserve.runtime.resolve_config import resolve_config
+from splitserve.runtime.supervisor.supervisor import Supervisor
+from splitserve.runtime.tasks import cancel_and_wait
+
+logger = logging.getLogger("splitserve")
+
+
+class Registration:
+    def __init__(
+        self,
+        config: EngineConfig,
+        model: ModelSource,
+        *,
+        role: Role,
+        url: JoinUrl,
+        token: str,
+        join_timeout_s: float,
+    ) -> None:
+        self._config = config
+        self._url = url
+        self._token = token
+        self._ticket = membership.new_ticket()
+        self._changed = asyncio.Event()
+        self._board: Registry = (
+            etcd_board(url, "instances", self._is_worth_keeping, self._changed.set)
+            if url.scheme == "etcd"
+            else HttpRegistry(url)
+        )
+        self._patience = Patience(url, join_timeout_s)
+        self._id = f"{'instance' if role == 'both' else role}-{secrets.token_hex(3)}"
+        [self._settings] = resolve_config(config, model, {self._id: role}, has_front_end=False)
+        self._launcher = make_launcher(config)
+        self._supervisor = Supervisor(
+            [self._settings],
+            self._launcher,
+            lambda _: self._changed.set(),
+            self._break_down,
+            restarts=config.restart,
+        )
+        self._is_admitted = False
+        self._is_draining = False
+        self._trouble: str | None = None
+        self._breakdown: str | None = None
+
+    async def run(self) -> None:
+        """Until it is cancelled or fails. Either way, `close` must follow."""
+        parts = [asyncio.create_task(self._start()), asyncio.create_task(self._keep_announcing())]
+        try:
+            await asyncio.gather(*parts)
+        finally:
+            await cancel_and_wait(*parts)
+
+    async def drain(self, timeout_s: float) -> None:
+        logger.info("%s: draining, for at most %g s", self._id, timeout_s)
+        self._is_draining = True
+        self._changed.set()
+        if remaining := await self._supervisor.drain(timeout_s):
+            logger.info("%s: leaving %d requests to the other instances", self._id, remaining)
+
+    def unhealthy(self) -> str | None:
+        """Why routers can't give it a request, if they can't."""
+        if self._is_draining:
+            return "it is draining"
+        if (state := self._supervisor.instances[self._id].state) != "ready":
+            return f"its state is {state}"
+        if not self._is_admitted or self._trouble:
+            return "it is not joined to a router"
+        return None
+
+    async def close(self) -> None:
+        await asyncio.gather(self._supervisor.close(), self._board.close())
+
+    def _break_down(self, cause: str) -> None:
+        self._breakdown = cause
+        self._changed.set()
+
+    async def _start(self) -> None:
+        logger.info("starting %s for %s", self._id, self._settings.model.name)
+        host = await self._launcher.connect()
+        while self._config.launcher == "local" and not chosen_host(self._config):
+            try:
+                host = await address_that_reaches(self._url)
+                break
+            except PeerError as error:
+                self._patience.failed(error)
+                await asyncio.sleep(RETRY_S)
+        network = worker_network(self._config, self._token, host)
+        await self._supervisor.start(network, self._config.startup_timeout)
+
+    async def _keep_announcing(self) -> None:
+        while not self._is_draining:
+            if self._breakdown:
+                raise WorkerError(self._breakdown)
+            instance = self._supervisor.instances[self._id]
+            if instance.state == "failed" and instance.info and not self._config.restart:
+                raise WorkerError(instance.error)
+            await self._announce(instance.info if instance.state == "ready" else None)
+            await pause(self._changed)
+        await self._board.close()
+
+    async def _announce(self, info: InstanceInfo | None) -> None:
+        notice = membership.seal(self._token, Announcement(self._ticket, info))
+        try:
+            self._heed(self._open(await self._board.post(notice)), info)
+        except WrongTokenError:
+            self._refused(f"its cluster token differs; set the same {TOKEN_VARIABLE} on both")
+        except NoJoinersError as error:
+            self._refused(str(error))
+        except PeerError as error:
+            self._kept_waiting(error, "check --join")
+
+    def _is_worth_keeping(self, reply: bytes) -> bool:
+        """Ours, or from a router with another token that has heard of us."""
+        try:
+            membership.unseal(self._token, reply, Answer)
+        except PeerError:
+            return len(reply) <= membership.MAX_NOTICE_BYTES and self._ticket.encode() in reply
+        return True
+
+    def _open(self, replies: list[bytes]) -> list[Answer]:
+        """Those that we can read. Raises unless one of them is meant for us."""
+        answers, errors = [], []
+        for reply in replies:
+            try:
+                answers.append(membership.unseal(self._token, reply, Answer))
+            except PeerError as error:
+                is_for_us = self._ticket.encode() in reply
+                errors.append(error if is_for_us else PeerError("that is no `splitserve router`"))
+        if errors and not answers:
+            raise errors[0]
+        if not any(self._ticket in answer.standings for answer in answers):
+            raise PeerError("no router with this cluster token has answered there")
+        return answers
+
+    def _heed(self, answers: list[Answer], info: InstanceInfo | None) -> None:
+        settings = self._settings
+        planned = CompatibilityKey(
+            quantization=settings.model.spec.quantization_name,
+            model=settings.model.digest,
+            dtype=settings.dtype,
+            block_size=settings.cache.block_size,
+        )
+        ours = info.fingerprint if info else planned
+        answers = sorted(answers, key=lambda answer: self._ticket not in answer.standings)
+        objections = [answer.terms.objection(ours, "the cluster") for answer in answers]
+        standings = [each for answer in answers if (each := answer.standings.get(self._ticket))]
+        troubles = [standing.trouble for standing in standings if standing.trouble]
+        if all(objections):
+            self._refused(str(objections[0]))
+        elif info is None:
+            self._patience.renew()  # loading has a deadline of its own
+        elif any(standing.has_joined for standing in standings):
+            if self._trouble or not self._is_admitted:
+                logger.info("%s has joined %s, from %s", self._id, self._url, info.address)
+            self._is_admitted, self._trouble = True, None
+        elif troubles:
+            way_out = "check --node-ip, and that the router may connect to --port-range"
+            self._kept_waiting(f"the router finds that {troubles[0]}", way_out)
+        elif objections[0]:
+            self._kept_waiting(objections[0], "check --join")
+
+    def _kept_waiting(self, cause: str | PeerError, way_out: str) -> None:
+        if self._is_admitted:
+            self._report(f"out of touch with {self._url} ({cause}); still trying")
+        else:
+            self._patience.failed(cause, way_out)
+
+    def _refused(self, objection: str) -> None:
+        text = f"this instance can't join {self._url}: {objection}"
+        if not self._is_admitted:
+            raise ConfigError(text)
+        self._report(text)
+
+    def _report(self, trouble: str) -> None:
+        if trouble != self._trouble:
+            self._trouble = trouble
+            logger.warning("%s: %s", self._id, trouble)

@@ -1,0 +1,1 @@
+"""A KV producer or consumer, behind a proxy that is not ours."""

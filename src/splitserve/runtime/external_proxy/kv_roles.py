@@ -1,0 +1,186 @@
+"""A deployment of one instance, which either keeps each prompt's KV or fetches it.
+
+A consumer learns who the producer is from a ticket in the request. With a `mooncake.json` it needs
+none: the producer answers at the file's `prefill_url`.
+"""
+
+import asyncio
+import ipaddress
+import logging
+from abc import abstractmethod
+from collections.abc import Mapping
+
+from msgspec.structs import replace
+
+from splitserve.config.engine import EngineConfig
+from splitserve.config.network import Address, Network
+from splitserve.config.parallel import Role
+from splitserve.core.commands import PeerLink
+from splitserve.core.kv_cache.hashing import hash_prompt
+from splitserve.errors import ConfigError, PeerError
+from splitserve.models.spec import ModelSource
+from splitserve.protocol.instance_info import InstanceInfo
+from splitserve.protocol.messages import GetInstanceInfo, StartHandshake
+from splitserve.protocol.request import Request
+from splitserve.runtime.deployment import Deployment
+from splitserve.runtime.external_proxy.transfer_params import KVTransferParams
+from splitserve.runtime.rpc.channel import AnyMessage
+from splitserve.runtime.rpc.connection_pool import ConnectionPool
+
+logger = logging.getLogger("splitserve")
+
+# The `kv_transfer_params` of vLLM's contract.
+Params = Mapping[str, object]
+
+_TICKET_FIELD = "splitserve_ticket"
+_ASK_S = 0.2
+
+
+class KVRoleDeployment(Deployment):
+    _role: Role
+
+    def __init__(
+        self, config: EngineConfig, model: ModelSource, *, token: str, meeting: Address | None
+    ) -> None:
+        super().__init__(config, model, roles={f"{self._role}-0": self._role}, token=token)
+        self._meeting = meeting
+        self._other_half: ConnectionPool | None = None
+        if config.transport != "auto":
+            self._handoffs.transport = config.transport
+
+    @abstractmethod
+    def direct(self, request: Request, params: Params) -> Request:
+        """The request, marked with what should become of its KV."""
+
+    def reply_params(self, requests: list[Request], params: Params) -> Params | None:
+        return None
+
+    @property
+    def _instance(self) -> InstanceInfo | None:
+        return next((member.info for member in self._members.values()), None)
+
+    async def _stop(self) -> None:
+        if self._other_half:
+            await self._other_half.close()
+        await super()._stop()
+
+
+class Producer(KVRoleDeployment):
+    _role = "prefill"
+
+    def direct(self, request: Request, params: Params) -> Request:
+        keeps_kv = bool(self._meeting or params.get("do_remote_decode"))
+        return replace(request, keeps_kv=keeps_kv)
+
+    def reply_params(self, requests: list[Request], params: Params) -> Params | None:
+        if not params.get("do_remote_decode") or self._instance is None:
+            return None
+        ticket = KVTransferParams(self._instance, sorted(set(map(hash_prompt, requests))))
+        return {
+            "do_remote_decode": False,
+            "do_remote_prefill": True,
+            _TICKET_FIELD: ticket.sign(self._token),
+        }
+
+    async def _start(self) -> None:
+        if self._meeting:
+            host, port = self._meeting
+            network = Network(token=self._token, host=host, ports=(port, port))
+            self._other_half = ConnectionPool(network, self._on_question, lambda *_: None)
+            try:
+                self._other_half.listen()
+            except ConfigError:
+                raise ConfigError(
+                    f"can't listen on prefill_url {self._meeting}; give an address of this "
+                    "machine, and a port that is free"
+                ) from None
+        await super()._start()
+
+    def _on_question(self, link: PeerLink, message: AnyMessage) -> None:
+        if isinstance(message, GetInstanceInfo) and self._other_half and self._instance:
+            self._other_half.send(link, StartHandshake(self._instance))
+
+
+class Consumer(KVRoleDeployment):
+    _role = "decode"
+    _producer: InstanceInfo | None = None
+    _absence = "it is still starting"
+    _asking: asyncio.Task[None] | None = None
+
+    def direct(self, request: Request, params: Params) -> Request:
+        try:
+            producer = self._find_producer(request, params)
+            self._check(producer)
+        except _NoKvError as error:
+            self._handoffs.failures[error.reason] += 1
+            logger.warning("computing a prompt here: %s", error)
+            return request
+        return replace(request, kv_source=producer)
+
+    def _find_producer(self, request: Request, params: Params) -> InstanceInfo:
+        if _TICKET_FIELD in params:
+            try:
+                ticket = KVTransferParams.verify(self._token, params[_TICKET_FIELD])
+            except PeerError as error:
+                raise _NoKvError("bad_ticket", str(error)) from None
+            if hash_prompt(request) not in ticket.prompts:
+                text = "its ticket is for another prompt, cache_salt or API key"
+                raise _NoKvError("other_prompt", text)
+            return ticket.producer
+        if self._meeting is None:
+            raise _NoKvError("no_ticket", "it has no ticket from a producer in kv_transfer_params")
+        if self._producer is None:
+            raise _NoKvError("no_producer", f"no producer at {self._meeting}: {self._absence}")
+        return self._producer
+
+    def _check(self, producer: InstanceInfo) -> None:
+        if self._terms and (why := self._terms.objection(producer.fingerprint, "this consumer")):
+            raise _NoKvError("mismatch", f"the producer can't share KV: {why}")
+        ours = self._instance
+        is_elsewhere = ours and ours.endpoints[0].machine != producer.endpoints[0].machine
+        if is_elsewhere and ipaddress.ip_address(producer.address.host).is_loopback:
+            text = "the producer listens on another machine's loopback; give it --node-ip"
+            raise _NoKvError("unreachable", text)
+
+    async def _start(self) -> None:
+        await super()._start()
+        if self._meeting:
+            self._asking = asyncio.create_task(self._keep_asking(self._meeting))
+
+    async def _stop(self) -> None:
+        if self._asking:
+            self._asking.cancel()
+        await super()._stop()
+
+    async def _keep_asking(self, meeting: Address) -> None:
+        network = Network(token=self._token)
+        self._other_half = ConnectionPool(
+            network, self._on_answer, self._on_producer_lost, allow_forwarding=True
+        )
+        while True:
+            self._other_half.send(meeting, GetInstanceInfo())
+            await asyncio.sleep(_ASK_S)
+
+    def _on_answer(self, _: PeerLink, message: AnyMessage) -> None:
+        if not isinstance(message, StartHandshake) or message.source == self._producer:
+            return
+        self._producer, self._absence = message.source, ""
+        logger.info("found the producer at %s", self._meeting)
+        try:
+            self._check(message.source)
+        except _NoKvError as error:
+            logger.warning("%s", error)
+        else:
+            if self._connections and self._instance:
+                self._connections.send(self._instance.address, message)
+
+    def _on_producer_lost(self, _: PeerLink, cause: str) -> None:
+        if cause != self._absence:
+            logger.warning("waiting for the producer at %s: %s", self._meeting, cause)
+        self._producer, self._absence = None, cause
+
+
+class _NoKvError(Exception):
+    def __init__(self, reason: str, cause: str) -> None:
+        super().__init__(cause)
+        self.reason = reason

@@ -1,1 +1,0 @@
-"""One half of a prefill and decode pair, behind a proxy that is not ours."""

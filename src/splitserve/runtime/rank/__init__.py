@@ -1,0 +1,1 @@
+"""The process of one rank: its control loop, and the threads that run its worker."""

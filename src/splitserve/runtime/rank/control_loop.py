@@ -1,0 +1,142 @@
+"""One rank's control loop.
+
+    listen -> say hello to the supervisor -> get the roster -> join the group and load -> serve
+
+It runs until it crashes or loses its supervisor. Any exception is a crash: an instance with a
+broken invariant must not go on to give a wrong token.
+"""
+
+import asyncio
+import os
+import secrets
+import traceback
+from functools import partial
+from typing import Any
+
+from splitserve.config.network import Address
+from splitserve.core.commands import PeerLink
+from splitserve.core.factory import instance_timeouts
+from splitserve.errors import ModelError, PeerError, SplitserveError
+from splitserve.protocol import rank_messages
+from splitserve.protocol.launch import RankLaunch
+from splitserve.protocol.messages import Message
+from splitserve.protocol.step import CompileGrammar, ReleaseGrammar
+from splitserve.runtime.rank.executor import Executor, MessagePipeline
+from splitserve.runtime.rank.leader import Leader
+from splitserve.runtime.rpc.channel import AnyMessage
+from splitserve.runtime.rpc.connection_pool import ConnectionPool
+from splitserve.worker.collectives.group import GroupDoor
+from splitserve.worker.loading import load_worker
+from splitserve.worker.worker import Worker
+
+_BEAT_S = 0.25
+
+
+class Rank:
+    def __init__(self, launch: RankLaunch) -> None:
+        self._launch = launch
+        self._incarnation = secrets.randbits(62)
+        self._connections = ConnectionPool(launch.network, self._on_message, self._on_lost)
+        pull_timeout_s = instance_timeouts(launch.instance).transfer_s
+        self._executor = Executor(launch, pull_timeout_s, self._crash)
+        self._pipeline = MessagePipeline(launch, self._to_next_stage)
+        self._door = GroupDoor(launch)
+        self._siblings: list[Address] = []
+        self._leader: Leader | None = None
+        self._ended: asyncio.Future[str] = asyncio.get_running_loop().create_future()
+
+    async def run(self) -> str:
+        """Returns why it ended."""
+        asyncio.get_running_loop().set_exception_handler(self._on_loop_error)
+        contact = self._door.contact(self._connections.listen())
+        self._report(rank_messages.Hello(self._launch.id, os.getpid(), self._incarnation, contact))
+        while not self._ended.done():
+            requests = self._leader.requests if self._leader else 0
+            self._report(rank_messages.Heartbeat((self._leader or self._executor).step_s, requests))
+            if self._leader:
+                self._leader.tick()
+            await asyncio.wait([self._ended], timeout=_BEAT_S)
+        return self._ended.result()
+
+    def _on_message(self, link: PeerLink, message: AnyMessage) -> None:
+        match message:
+            case rank_messages.StepOrder(plan):
+                self._executor.step(plan, partial(self._connections.send, link))
+            case rank_messages.Residual():
+                self._pipeline.arrived.put(message)
+            case rank_messages.PullOrder():
+                self._executor.pull(message, partial(self._connections.send, link))
+            case CompileGrammar() | ReleaseGrammar():
+                self._executor.grammar(message, partial(self._connections.send, link))
+            case rank_messages.ProofOrder():
+                self._executor.prove(message, partial(self._connections.send, link))
+            case _ if self._leader and isinstance(message, rank_messages.RankResult):
+                self._leader.rank_done(message)
+            case rank_messages.RankTable(contacts) if link == self._launch.supervisor:
+                self._siblings = [contact.address for contact in contacts]
+                load = partial(load_worker, self._launch, self._door, message, self._pipeline)
+                self._executor.start(load, self._on_loaded)
+            case rank_messages.Drain() if self._leader:
+                self._leader.drain()
+            case _ if self._leader and isinstance(message, Message):
+                self._leader.receive(link, message)
+
+    def _on_loaded(self, worker: Worker[Any]) -> None:
+        num_blocks = worker.kv.num_blocks
+        if self._launch.rank == 0:
+            self._leader = Leader(
+                self._launch.instance,
+                num_blocks,
+                self._incarnation,
+                self._siblings[1:],
+                self._executor,
+                self._connections,
+                lambda text: self._report(rank_messages.RankWarning(text)),
+                self._crash,
+            )
+        backend, weights = worker.backend, worker.weights
+        assert weights is not None
+        endpoint, cores = worker.kv.endpoint, self._launch.shared_cores
+        self._report(
+            rank_messages.Loaded(
+                backend.name, backend.kv_format, num_blocks, endpoint, weights, cores
+            )
+        )
+
+    def _on_lost(self, link: PeerLink, cause: str) -> None:
+        if link == self._launch.supervisor:
+            self._end(f"lost the supervisor at {link}: {cause}")
+        elif link in self._siblings:
+            self._crash(PeerError(f"lost rank {self._siblings.index(link)}: {cause}"))
+        elif self._leader:
+            self._leader.link_lost(link, cause)
+
+    def _to_next_stage(self, residual: rank_messages.Residual) -> None:
+        next_rank = self._launch.rank + self._launch.instance.layout.tp
+        self._connections.send(self._siblings[next_rank], residual)
+
+    def _on_loop_error(self, _: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+        error = context.get("exception")
+        # A socket's failure reaches its channel by itself.
+        if error is not None and not isinstance(error, OSError):
+            self._crash(error)
+
+    def _crash(self, error: BaseException) -> None:
+        cause = str(error)
+        if not isinstance(error, SplitserveError):
+            traceback.print_exception(error)
+            cause = f"{type(error).__name__}: {error}"
+        self._report(
+            rank_messages.Crashed(
+                cause, isinstance(error, PeerError), isinstance(error, ModelError)
+            )
+        )
+        self._end("")
+
+    def _end(self, cause: str) -> None:
+        self._leader = None
+        if not self._ended.done():
+            self._ended.set_result(cause)
+
+    def _report(self, message: rank_messages.RankMessage) -> None:
+        self._connections.send(self._launch.supervisor, message)

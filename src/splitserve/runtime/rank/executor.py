@@ -1,0 +1,184 @@
+"""A rank's threads: one for steps and a few for pulls and grammars.
+
+The control loop waits for none. On a device, one more waits for each step's end, so that the next
+can be queued meanwhile.
+"""
+
+import asyncio
+import os
+import queue
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from splitserve.backends.base import Floats
+from splitserve.errors import PeerError
+from splitserve.protocol.launch import RankLaunch
+from splitserve.protocol.rank_messages import (
+    CompileDone,
+    ProofOrder,
+    PullDone,
+    PullOrder,
+    PullStuck,
+    RankResult,
+    Residual,
+    StepDone,
+)
+from splitserve.protocol.step import CompileGrammar, Pick, ReleaseGrammar, StepPlan
+from splitserve.runtime.rank.per_peer_executor import PerPeerExecutor
+from splitserve.runtime.rank.step_log import StepLog
+from splitserve.transport.base import UnsettledError
+from splitserve.worker.worker import Worker
+
+Reply = Callable[[RankResult], None]
+
+_PULL_THREADS = 4  # for each source
+_COMPILE_THREADS = 2
+_IDLE_S = 0.005  # longer than the scheduler takes between two steps
+
+
+class MessagePipeline:
+    """Implements `Pipeline` for workers in host memory, over the ranks' control connections."""
+
+    def __init__(self, launch: RankLaunch, to_next_stage: Callable[[Residual], None]) -> None:
+        self._launch = launch
+        self._to_next_stage = to_next_stage
+        self._on_loop = asyncio.get_running_loop().call_soon_threadsafe
+        self.arrived: queue.SimpleQueue[Residual] = queue.SimpleQueue()
+
+    def receive(self, tokens: int) -> Floats:
+        settings = self._launch.instance
+        try:
+            residual = self.arrived.get(timeout=settings.step_timeout_s)
+        except queue.Empty:
+            rank = self._launch.rank - settings.layout.tp
+            raise PeerError(
+                f"waiting for rank {rank}: no activations in {settings.step_timeout_s:g} s"
+            ) from None
+        rows = np.frombuffer(residual.float32s, np.float32)
+        return rows.reshape(tokens, settings.model.spec.hidden_size).copy()
+
+    def send(self, residual: Floats) -> None:
+        self._on_loop(self._to_next_stage, Residual(residual.tobytes()))
+
+
+class Executor:
+    """Every callback is made on the loop."""
+
+    def __init__(
+        self, launch: RankLaunch, pull_timeout_s: float, on_crash: Callable[[BaseException], None]
+    ) -> None:
+        self._launch = launch
+        self._pull_timeout_s = pull_timeout_s
+        self._on_crash = on_crash
+        self._on_loop = asyncio.get_running_loop().call_soon_threadsafe
+        self._steps: queue.SimpleQueue[tuple[StepPlan, Reply]] = queue.SimpleQueue()
+        self._endings = ThreadPoolExecutor(1, "ending") if launch.instance.on_device else None
+        self._pulls = PerPeerExecutor(_PULL_THREADS, "pull")
+        self._compiles = ThreadPoolExecutor(_COMPILE_THREADS, "compile")
+        self._proofs = ThreadPoolExecutor(1, "proof")  # they share one spare block
+        self._began: deque[float] = deque()  # for each step that has begun and not ended
+        self._ended_at = 0.0
+        self._log: StepLog | None = None
+        self._worker: Worker[Any]
+
+    @property
+    def step_s(self) -> float:
+        """How long the oldest step has run."""
+        try:
+            began = self._began[0]
+        except IndexError:
+            return 0.0
+        return time.monotonic() - began
+
+    def start(
+        self, load: Callable[[], Worker[Any]], on_loaded: Callable[[Worker[Any]], None]
+    ) -> None:
+        def run() -> None:
+            if self._launch.cores:
+                # This thread and those that it starts. Control and copies take any idle core.
+                os.sched_setaffinity(0, self._launch.cores)
+            self._worker = load()
+            self._log = StepLog.if_asked_for(self._launch, self._worker.backend.name)
+            self._on_loop(on_loaded, self._worker)
+            while True:
+                self._begin_step(*self._next_step())
+
+        threading.Thread(target=self._guarded, args=(run,), name="compute", daemon=True).start()
+
+    def step(self, plan: StepPlan, reply: Reply) -> None:
+        self._steps.put((plan, reply))
+
+    def pull(self, order: PullOrder, reply: Reply) -> None:
+        deadline = time.monotonic() + self._pull_timeout_s
+        work = partial(self._guarded, self._run_pull, order, reply, deadline)
+        self._pulls.submit(order.source.incarnation, work)
+
+    def grammar(self, order: CompileGrammar | ReleaseGrammar, reply: Reply) -> None:
+        grammars = self._worker.picker.grammars
+        if isinstance(order, ReleaseGrammar):
+            grammars.forget(order.sequence)
+            return
+        work = grammars.accept(order)
+        self._compiles.submit(
+            self._guarded, lambda: self._on_loop(reply, CompileDone(order.sequence, work()))
+        )
+
+    def prove(self, order: ProofOrder, reply: Reply) -> None:
+        who = f"{self._launch.id} at {self._launch.network.host}"
+
+        def run() -> None:
+            # Soon enough that the next transport can be tried while a request waits.
+            self._on_loop(reply, self._worker.kv.prove(order.source, who, self._pull_timeout_s / 4))
+
+        self._proofs.submit(self._guarded, run)
+
+    def _next_step(self) -> tuple[StepPlan, Reply]:
+        try:
+            return self._steps.get(timeout=_IDLE_S)
+        except queue.Empty:
+            while self._steps.empty() and self._worker.kv.memory.commit_ahead():
+                pass
+            return self._steps.get()
+
+    def _begin_step(self, plan: StepPlan, reply: Reply) -> None:
+        self._began.append(time.monotonic())
+        finish = self._worker.step(plan)
+        if self._endings:
+            self._endings.submit(self._guarded, self._end_step, plan, finish, reply)
+        else:
+            self._end_step(plan, finish, reply)
+
+    def _end_step(self, plan: StepPlan, finish: Callable[[], list[Pick]], reply: Reply) -> None:
+        sampled = finish()
+        began = max(self._began.popleft(), self._ended_at)
+        self._ended_at = time.monotonic()
+        seconds = self._ended_at - began
+        if self._log and plan.chunks:
+            # Not every back end can change its thread count.
+            threads = getattr(self._worker.backend, "threads", self._launch.threads)
+            self._log.record(began, seconds, threads, plan.chunks)
+        self._on_loop(reply, StepDone(self._launch.rank, sampled, seconds))
+
+    def _run_pull(self, order: PullOrder, reply: Reply, deadline: float) -> None:
+        if (timeout_s := deadline - time.monotonic()) <= 0:
+            self._on_loop(reply, PullDone(order.id, 0, [], "earlier transfers took all its time"))
+            return
+        try:
+            self._on_loop(reply, self._worker.kv.pull(order, timeout_s))
+        except UnsettledError as error:
+            done = PullDone(order.id, 0, [], str(error))
+            self._on_loop(reply, PullStuck(order.id, str(error)))
+            error.settled.add_done_callback(lambda _: self._on_loop(reply, done))
+
+    def _guarded(self, work: Callable[..., object], *arguments: object) -> None:
+        try:
+            work(*arguments)
+        except BaseException as error:
+            self._on_loop(self._on_crash, error)

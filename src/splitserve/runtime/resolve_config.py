@@ -1,0 +1,176 @@
+"""From the user's options and the model to each instance's settings. Refuses what can't work."""
+
+import logging
+
+from splitserve.backends.registry import choose_cpu_backend
+from splitserve.config.cache import CacheConfig
+from splitserve.config.device import BackendName, DeviceName, TransportName
+from splitserve.config.engine import EngineConfig
+from splitserve.config.model import DTYPE_BYTES, DType
+from splitserve.config.network import LIBRARIES
+from splitserve.config.parallel import Role
+from splitserve.config.scheduler import SchedulerConfig
+from splitserve.errors import ConfigError
+from splitserve.models.sharding import check_layout
+from splitserve.models.spec import ModelSource
+from splitserve.protocol.launch import InstanceConfig
+from splitserve.runtime.resources.cgroups import find_memory
+from splitserve.runtime.resources.gpus import check_gpus, gpu_is_at_hand
+from splitserve.runtime.resources.memory import FEWEST_USEFUL_TOKENS, HostRank, Machine, fit_memory
+from splitserve.transport.requirements import check_library, exposure
+
+logger = logging.getLogger("splitserve")
+
+_CPU_POOL_BYTES = 2 << 30
+_MOST_SWAP_GIB = 1 << 20  # more than any machine has, so that a count of blocks fits a message
+# A CPU's matrix products are at full speed well before this, and longer steps only stall streams.
+_CPU_STEP_TOKENS = 512
+# On a GPU, a step that shares its time with decoding stays short for the same reason.
+_GPU_STEP_TOKENS: dict[Role, int] = {"prefill": 8192, "decode": 2048, "both": 2048}
+
+
+def resolve_config(
+    config: EngineConfig, model: ModelSource, roles: dict[str, Role], *, has_front_end: bool = True
+) -> list[InstanceConfig]:
+    for role in roles.values():
+        check_layout(model.spec, config.layout(role))
+    device, backend = _engine(config, model, roles)
+    transports = _transports(config, device, backend)
+    instances = resolve_for_device(config, model, roles, device, backend, transports)
+    if config.launcher != "local":  # its launcher fits them to the nodes that they get
+        return instances
+    ranks = [HostRank(each, rank) for each in instances for rank in range(each.layout.size)]
+    machine = Machine("this machine", find_memory(), ranks, has_front_end)
+    fitted = fit_memory(instances, [machine], fewest_pool_tokens(config))
+    for note in fitted.notes:
+        logger.info("%s", note)
+    for warning in fitted.warnings:
+        logger.warning("%s", warning)
+    return fitted.instances
+
+
+def fewest_pool_tokens(config: EngineConfig) -> int | None:
+    """How far a pool may shrink to fit its machine. One that the user sized may not."""
+    return FEWEST_USEFUL_TOKENS if config.kv_cache_tokens is None else None
+
+
+def resolve_for_device(
+    config: EngineConfig,
+    model: ModelSource,
+    roles: dict[str, Role],
+    device: DeviceName,
+    backend: BackendName,
+    transports: tuple[TransportName, ...],
+) -> list[InstanceConfig]:
+    """Looks for no device, library or limit, so it also serves for simulated hardware."""
+    spec = model.spec
+    dtype = _dtype(config, model, backend)
+    token_bytes = 2 * spec.num_layers * spec.num_kv_heads * spec.head_dim * DTYPE_BYTES[dtype]
+    max_model_len = length_limit(config, model)
+    pool_tokens = config.kv_cache_tokens
+    if pool_tokens is None and device == "cpu":
+        pool_tokens = max(_CPU_POOL_BYTES // token_bytes, max_model_len)
+    num_blocks = pool_tokens and -(-pool_tokens // config.block_size)
+    if num_blocks and num_blocks * config.block_size < max_model_len:
+        max_model_len = num_blocks * config.block_size
+        logger.info("--kv-cache-tokens limits a request to %d tokens", max_model_len)
+    swap_bytes = int(min(config.swap_space, _MOST_SWAP_GIB) * 2**30)
+    cache = CacheConfig(
+        block_size=config.block_size,
+        num_blocks=num_blocks,
+        swap_blocks=swap_bytes // (token_bytes * config.block_size),
+        enable_prefix_caching=config.enable_prefix_caching,
+        gpu_memory_utilization=config.gpu_memory_utilization,
+    )
+    # An instance that is started by itself keeps the role that it was given.
+    adapts = config.mode == "auto" and roles == config.instance_roles()
+    # No result of the native back end depends on its threads.
+    lends_cores = adapts and len(roles) > 1 and backend == "native" and config.threads is None
+    return [
+        InstanceConfig(
+            id=name,
+            role="both" if adapts else role,
+            layout=config.layout(role),
+            model=model,
+            device=device,
+            backend=backend,
+            dtype=dtype,
+            max_model_len=max_model_len,
+            cache=cache,
+            scheduler=_scheduler(config, device, backend, role),
+            graphs=not config.enforce_eager,
+            transports=transports,
+            custom_all_reduce=not config.disable_custom_all_reduce,
+            lends_cores=lends_cores,
+            worker_timeout_s=config.worker_timeout,
+            step_timeout_s=config.step_timeout,
+            startup_timeout_s=config.startup_timeout,
+        )
+        for name, role in roles.items()
+    ]
+
+
+def _engine(
+    config: EngineConfig, model: ModelSource, roles: dict[str, Role]
+) -> tuple[DeviceName, BackendName]:
+    if config.device == "cuda" or (config.device == "auto" and gpu_is_at_hand(config.backend)):
+        check_gpus(config, max(map(config.layout, roles.values()), key=lambda each: each.size))
+        return "cuda", "triton"
+    return "cpu", choose_cpu_backend(config.backend, model.spec, config.block_size)
+
+
+def _scheduler(
+    config: EngineConfig, device: DeviceName, backend: BackendName, role: Role
+) -> SchedulerConfig:
+    stages = config.layout(role).pp
+    seqs, tokens = {
+        "prefill": (config.prefill_max_num_seqs, config.prefill_max_num_batched_tokens),
+        "decode": (config.decode_max_num_seqs, config.decode_max_num_batched_tokens),
+        "both": (None, None),
+    }[role]
+    # Stages stand idle while a pipeline fills and drains, and for less long with shorter steps.
+    on_cpu = max(_CPU_STEP_TOKENS // stages, _CPU_STEP_TOKENS // 4)
+    usual = _GPU_STEP_TOKENS[role] if device == "cuda" else on_cpu
+    return SchedulerConfig(
+        max_num_seqs=seqs or config.max_num_seqs,
+        max_num_batched_tokens=tokens or config.max_num_batched_tokens or usual,
+        max_context_tokens=config.decode_max_context_tokens if role == "decode" else None,
+        pipeline_stages=stages,
+        async_scheduling=backend == "triton" and stages == 1,
+    )
+
+
+def _dtype(config: EngineConfig, model: ModelSource, backend: BackendName) -> DType:
+    dtype = model.stored_dtype if config.dtype == "auto" else config.dtype
+    if dtype == "float16" and backend != "triton":
+        logger.warning("float16 is served as bfloat16 on a CPU")
+        return "bfloat16"
+    return dtype
+
+
+def length_limit(config: EngineConfig, model: ModelSource) -> int:
+    longest = model.spec.max_positions
+    if config.max_model_len and config.max_model_len > longest:
+        raise ConfigError(
+            f"--max-model-len {config.max_model_len} is more than the model's {longest} positions; "
+            f"use at most {longest}"
+        )
+    limit = config.max_model_len or longest
+    return min(limit, (config.max_request_blocks or limit) * config.block_size)
+
+
+def _transports(
+    config: EngineConfig, device: DeviceName, backend: BackendName
+) -> tuple[TransportName, ...]:
+    if config.transport == "cuda-ipc" and device != "cuda":
+        raise ConfigError("--transport cuda-ipc needs GPUs; use --transport auto")
+    if config.mode == "colocated":
+        return ()
+    if config.transport in LIBRARIES:
+        if config.launcher == "local":  # a cluster's nodes answer for themselves
+            check_library(config.transport, config.fabric())
+        logger.warning("%s", exposure(config.transport))
+    if config.transport != "auto":
+        return (config.transport,)
+    near: tuple[TransportName, ...] = ("cuda-ipc", "shm") if backend == "triton" else ("shm",)
+    return (*near, "nixl", "mooncake", "tcp") if config.trust_network else (*near, "tcp")

@@ -1,0 +1,1 @@
+"""Sharing a machine's memory, cores and GPUs between ranks."""

@@ -1,0 +1,314 @@
+"""Fitting KV pools and swap into the host memory of each machine, for all of its ranks together.
+
+Pages are committed as they are first written, so a pool that is too large starts well and gets the
+server killed later. Everything is therefore counted at its fullest.
+
+What can't shrink is held against the limit, so a refusal does not depend on what else is running.
+Default pools and swap then share what is free, so that they leave other programs their memory.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from splitserve.errors import ConfigError
+from splitserve.models import footprint
+from splitserve.models.sharding import Shard, reshard, shard_of
+from splitserve.protocol.launch import InstanceConfig
+from splitserve.runtime.resources.cgroups import MemoryLimits
+from splitserve.worker.kv.handshake import SPARE_BLOCKS
+
+FEWEST_USEFUL_TOKENS = 512
+
+# Resident sizes, measured on x86-64 and rounded up. The front end's includes a grammar's trial.
+_FRONT_END_BYTES = 160 << 20
+_TOKENIZER_BYTES_PER_TOKEN = 1536
+_SUPERVISOR_BYTES = 64 << 20  # also what a front end that is already large may still grow by
+_NATIVE_RANK_BYTES = 48 << 20
+_TORCH_RANK_BYTES = 256 << 20
+_KERNEL_SHARE = 1 / 32  # page tables, socket buffers and the code that processes share
+# Address space that a rank reserves and hardly touches: libraries, stacks and malloc's arenas.
+_NATIVE_RESERVED_BYTES = 768 << 20
+_TORCH_RESERVED_BYTES = 1536 << 20
+
+
+class HostRank(NamedTuple):
+    instance: InstanceConfig
+    rank: int
+
+    @property
+    def shard(self) -> Shard:
+        return shard_of(self.instance.model.spec, self.instance.layout, self.rank)
+
+    @property
+    def block_bytes(self) -> int:
+        each = self.instance
+        return each.cache.block_size * footprint.kv_token_bytes(
+            each.model.spec, each.dtype, self.shard
+        )
+
+    @property
+    def pool_bytes(self) -> int:
+        """A GPU's pool takes no host memory."""
+        blocks = self.instance.cache.num_blocks
+        is_on_host = blocks and self.instance.device == "cpu"
+        return ((blocks or 0) + SPARE_BLOCKS) * self.block_bytes if is_on_host else 0
+
+    @property
+    def swap_bytes(self) -> int:
+        return self.instance.cache.swap_blocks * self.block_bytes
+
+    @property
+    def weight_bytes(self) -> int:
+        each = self.instance
+        size_bytes = footprint.weight_bytes(each.model.spec, each.dtype, self.shard)
+        return size_bytes if each.device == "cpu" else 0
+
+    @property
+    def working_bytes(self) -> int:
+        """The process, and the float32 rows of its largest step."""
+        each, model, shard = self.instance, self.instance.model.spec, self.shard
+        process_bytes = _NATIVE_RANK_BYTES if each.backend == "native" else _TORCH_RANK_BYTES
+        if each.device != "cpu":
+            return process_bytes
+        floats = each.scheduler.max_num_batched_tokens * (
+            8 * model.hidden_size + 3 * len(shard.mlp)
+        )
+        if shard.is_last_stage:
+            # The rank's own logits, those that a group gathers, and a copy for log-probabilities.
+            widths = len(shard.vocab) + model.vocab_size * ((each.layout.tp > 1) + shard.samples)
+            floats += (
+                min(each.scheduler.max_num_seqs, each.scheduler.max_num_batched_tokens) * widths
+            )
+        return process_bytes + 4 * floats
+
+
+@dataclass(frozen=True)
+class Machine:
+    name: str
+    memory: MemoryLimits
+    ranks: Sequence[HostRank]
+    has_front_end: bool
+
+
+@dataclass
+class Fitted:
+    instances: list[InstanceConfig]
+    notes: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+
+class _Need(NamedTuple):
+    """Of one machine, in bytes."""
+
+    weights: int
+    working: int
+    front_end: int
+    pools: int
+    swap: int
+
+    def __str__(self) -> str:
+        names = ("weights", "working memory", "the front end", "KV pools", "swap")
+        parts = (f"{size(n)} for {name}" for name, n in zip(names, self, strict=True) if n)
+        return f"{size(sum(self))} ({', '.join(parts)})"
+
+
+class _Shortage(NamedTuple):
+    fitting_tokens: int
+    problem: str
+
+
+def fit_memory(
+    instances: Sequence[InstanceConfig], machines: Sequence[Machine], fewest_tokens: int | None
+) -> Fitted:
+    """Shrinks swap, and pools down to `fewest_tokens`, or with None not at all. Else it refuses.
+
+    A machine's ranks of other instances than these keep their sizes.
+    """
+    fitted = Fitted(list(instances))
+    for machine in machines:
+        _fit_machine(fitted, machine, fewest_tokens)
+    for machine in machines:
+        _check_address_space(machine, _resized(machine, fitted.instances))
+    return fitted
+
+
+def size(size_bytes: float) -> str:
+    return (
+        f"{size_bytes / 2**30:.1f} GiB" if size_bytes >= 2**30 else f"{size_bytes / 2**20:.0f} MiB"
+    )
+
+
+def _fit_machine(fitted: Fitted, machine: Machine, fewest_tokens: int | None) -> None:
+    memory, here = machine.memory, {each.instance.id for each in machine.ranks}
+    asked = [each for each in fitted.instances if each.id in here]
+    if not asked:
+        return
+    first, ids = asked[0], {each.id for each in asked}
+
+    def need(tokens: int | None, swap_blocks: int = 0) -> _Need:
+        return _need(machine, _resized(machine, [_capped(e, tokens, swap_blocks) for e in asked]))
+
+    least = need(fewest_tokens)
+    kernel_bytes = int(_KERNEL_SHARE * memory.limit_bytes)
+    token_bytes = sum(r.block_bytes for r in machine.ranks if r.instance.id in ids)
+    token_bytes //= first.cache.block_size
+    is_on_host = first.device == "cpu"
+    if is_on_host and (excess := sum(least) + kernel_bytes - memory.limit_bytes) > 0:
+        raise ConfigError(_refusal(machine, least, excess, token_bytes, fewest_tokens, first))
+    room = min(memory.limit_bytes, memory.free_bytes + memory.own_bytes) - kernel_bytes
+    if is_on_host and sum(least) > room:
+        fitted.warnings.append(
+            f"{_who(machine)} may grow to {least}, and other programs leave only "
+            f"{size(max(0, room))} of {_limit(machine)}"
+        )
+
+    # Swap only saves computing a request again, so a full-length request comes before it, and
+    # pools that may shrink keep at least half of the rest.
+    spare = room - sum(need(fewest_tokens and first.max_model_len))
+    swap_room = min(spare // 2 if fewest_tokens and is_on_host else spare, memory.limit_bytes // 2)
+    swap_blocks = max(0, swap_room) // (token_bytes * first.cache.block_size)
+    tokens = None
+    if fewest_tokens and is_on_host:
+        more_tokens = max(0, room - sum(need(fewest_tokens, swap_blocks))) // token_bytes
+        tokens = fewest_tokens + more_tokens - more_tokens % first.cache.block_size
+    fitted.instances = [
+        _capped(each, tokens, swap_blocks) if each.id in ids else each for each in fitted.instances
+    ]
+
+    got, total = _capped(first, tokens, swap_blocks), need(tokens, swap_blocks)
+    why = f"so that {_who(machine)} fit {_limit(machine)}, with {total}"
+    if got.max_model_len < first.max_model_len:
+        fitted.warnings.append(
+            f"the length limit is lowered from {first.max_model_len:,} to {got.max_model_len:,} "
+            f"tokens, all that a KV pool holds, {why}; for more, {_ways_out(machine)}"
+        )
+    elif got.cache.num_blocks != first.cache.num_blocks:
+        held = (got.cache.num_blocks or 0) * got.cache.block_size
+        fitted.notes.append(f"each KV pool is limited to {held:,} tokens, {why}")
+    if got.cache.swap_blocks < first.cache.swap_blocks:
+        each_bytes = total.swap / len(asked)
+        fitted.notes.append(
+            f"swap is limited to {size(each_bytes)} an instance by {_limit(machine)}"
+        )
+
+
+def _capped(instance: InstanceConfig, tokens: int | None, swap_blocks: int) -> InstanceConfig:
+    cache = replace(instance.cache, swap_blocks=min(instance.cache.swap_blocks, swap_blocks))
+    if tokens is None or cache.num_blocks is None:
+        return replace(instance, cache=cache)
+    blocks = min(cache.num_blocks, cache.blocks_for(tokens))
+    max_model_len = min(instance.max_model_len, blocks * instance.cache.block_size)
+    return replace(instance, cache=replace(cache, num_blocks=blocks), max_model_len=max_model_len)
+
+
+def _resized(machine: Machine, instances: Sequence[InstanceConfig]) -> list[HostRank]:
+    by_id = {each.id: each for each in instances}
+    return [HostRank(by_id.get(each.id, each), rank) for each, rank in machine.ranks]
+
+
+def _need(machine: Machine, ranks: Sequence[HostRank]) -> _Need:
+    first = ranks[0].instance
+    is_shared = first.backend == "native"  # its ranks with the same shard map one copy
+    copies = {(r.instance.layout if is_shared else r.instance.id, r.rank): r for r in ranks}
+    front_end = machine.memory.own_bytes + _SUPERVISOR_BYTES
+    if machine.has_front_end:
+        tokenizer_bytes = first.model.spec.vocab_size * _TOKENIZER_BYTES_PER_TOKEN
+        front_end = max(front_end, _FRONT_END_BYTES + tokenizer_bytes)
+    return _Need(
+        weights=sum(each.weight_bytes for each in copies.values()),
+        working=sum(each.working_bytes for each in ranks),
+        front_end=front_end,
+        pools=sum(each.pool_bytes for each in ranks),
+        swap=sum(each.swap_bytes for each in ranks),
+    )
+
+
+def _refusal(
+    machine: Machine,
+    least: _Need,
+    excess_bytes: int,
+    token_bytes: int,
+    fewest_tokens: int | None,
+    first: InstanceConfig,
+) -> str:
+    problem = f"{_who(machine)} do not fit {_limit(machine)}: they need {least}"
+    if fewest_tokens:
+        return f"{problem}, even with --kv-cache-tokens {fewest_tokens}; {_ways_out(machine)}"
+    if (tokens := _tokens_without(first, excess_bytes, token_bytes)) > 0:
+        return f"{problem}; lower --kv-cache-tokens to {tokens} or less, or leave it out"
+    return f"{problem}, and no --kv-cache-tokens is small enough; {_ways_out(machine)}"
+
+
+def _check_address_space(machine: Machine, ranks: Sequence[HostRank]) -> None:
+    """A rank maps the whole of its pool at once, and of each pool that it reads."""
+    limit = machine.memory.address_space_bytes
+    if limit is None or ranks[0].instance.device != "cpu":
+        return
+    if shortages := [short for rank in ranks if (short := _shortage(rank, ranks, limit))]:
+        raise ConfigError(
+            f"`ulimit -v` gives a process on {machine.name} {size(limit)} of address space, and "
+            + min(shortages).problem
+        )
+
+
+def _shortage(rank: HostRank, ranks: Sequence[HostRank], limit: int) -> _Shortage | None:
+    each = rank.instance
+    mapped = [rank, *(source for source in ranks if _reads(rank, source))]
+    pools = sum(one.pool_bytes for one in mapped)
+    rest = _NATIVE_RESERVED_BYTES if each.backend == "native" else _TORCH_RESERVED_BYTES
+    rest += rank.weight_bytes + rank.working_bytes
+    rest += footprint.weight_bytes(each.model.spec, each.model.stored_dtype)  # mapped to be read
+    if (total := pools + rank.swap_bytes + rest) <= limit:
+        return None
+    token_bytes = sum(one.block_bytes for one in mapped) // each.cache.block_size
+    tokens = _tokens_without(each, pools + rest - limit, token_bytes)
+    swap = f"{size(rank.swap_bytes)} for swap, " if rank.swap_bytes else ""
+    lower = f"or use --kv-cache-tokens {tokens} or less{' and no --swap-space' if swap else ''}"
+    return _Shortage(
+        tokens,
+        f"{each.id} needs {size(total)} ({size(pools)} for the KV pools that it maps, {swap}"
+        f"{size(rest)} for weights and the rest); raise `ulimit -v`, "
+        + (lower if tokens > 0 else "since no --kv-cache-tokens is small enough"),
+    )
+
+
+def _reads(rank: HostRank, source: HostRank) -> bool:
+    ours, theirs = rank.instance, source.instance
+    if ours.id == theirs.id or "shm" not in ours.transports:
+        return False
+    if ours.role == "prefill" or theirs.role == "decode":
+        return False
+    overlaps = reshard(ours.model.spec, theirs.layout, ours.layout, rank.rank)
+    return any(each.source_rank == source.rank for each in overlaps)
+
+
+def _tokens_without(instance: InstanceConfig, excess_bytes: int, token_bytes: int) -> int:
+    """The size of a pool, in whole blocks, once the pools have given up so many bytes."""
+    block_size = instance.cache.block_size
+    return (
+        (instance.cache.num_blocks or 0) + -excess_bytes // (token_bytes * block_size)
+    ) * block_size
+
+
+def _who(machine: Machine) -> str:
+    count = len(machine.ranks)
+    return f"{count} rank{'s' * (count > 1)} and {'their' if count > 1 else 'its'} KV"
+
+
+def _limit(machine: Machine) -> str:
+    limit = size(machine.memory.limit_bytes)
+    if machine.memory.is_from_cgroup:
+        return f"the cgroup limit of {limit} on {machine.name}"
+    return f"the {limit} of {machine.name}"
+
+
+def _ways_out(machine: Machine) -> str:
+    ways = ["add memory", "lower --max-num-seqs"]
+    if len({each.instance.id for each in machine.ranks}) > 1:
+        ways.append("run one instance with --mode colocated")
+    if machine.ranks[0].instance.model.spec.quantization is None:
+        ways.append("use --quantization int8")
+    return f"{', '.join(ways[:-1])}, or {ways[-1]}"

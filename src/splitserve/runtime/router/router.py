@@ -1,0 +1,288 @@
+"""The front end's side of a cluster: token ids go in, and tokens or an error come out.
+
+Where its instances come from is a subclass's affair. It lives on one event loop, and no method is
+safe to call from another thread.
+"""
+
+import asyncio
+import logging
+import secrets
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NoReturn
+
+from splitserve.config.engine import EngineConfig
+from splitserve.config.network import Network
+from splitserve.core.commands import Deliver, GaveUp, PeerLink, Send, Stalled
+from splitserve.core.factory import POLL_S, make_dispatcher
+from splitserve.errors import NanLogitsError, OverloadedError, SplitserveError, WorkerError
+from splitserve.models.spec import ModelSource
+from splitserve.protocol.instance_info import InstanceInfo
+from splitserve.protocol.messages import HandshakeResult, InstanceReport, Message
+from splitserve.protocol.request import Request, Timeline, Token, check_request
+from splitserve.protocol.status import InstanceStatus, Status
+from splitserve.runtime.router.model_check import ModelCheck
+from splitserve.runtime.router.status import HandoffTally, stall_line, status_line
+from splitserve.runtime.rpc.channel import AnyMessage
+from splitserve.runtime.rpc.connection_pool import ConnectionPool
+from splitserve.runtime.tasks import BackgroundTasks
+
+logger = logging.getLogger("splitserve")
+
+# Gets each token once and in order, until one has a finish reason or an error ends the request.
+# It is called on the loop, and must not block or raise.
+Listener = Callable[[Token | SplitserveError], None]
+
+_STATUS_LINE_S = 5.0
+
+
+@dataclass(frozen=True, slots=True)
+class Handle:
+    timeline: Timeline
+    abort: Callable[[], None]  # no call to the listener follows it
+
+
+class Router(ABC):
+    def __init__(self, config: EngineConfig, model: ModelSource, max_model_len: int) -> None:
+        self.max_model_len = max_model_len  # the smallest limit of any instance
+        self.weights_version: str | None = None  # None until the checkpoint has been hashed
+        self._config = config
+        self._model = model
+        self._dispatcher = make_dispatcher(config)
+        self._members = self._dispatcher.members.by_link
+        self._listeners: dict[int, Listener] = {}
+        # Far from any other router's, since instances tell requests apart by number alone.
+        self._first_request = self._last_request = secrets.randbits(62)
+        self._handoffs = HandoffTally()
+        self.model_check = ModelCheck(model.spec.vocab_size, self.submit)
+        self._connections: ConnectionPool | None = None
+        self._chores = BackgroundTasks(self._break_down)
+        self._breakdown: str | None = None
+        self._has_broken_down = asyncio.Event()
+        self._closing: asyncio.Task[None] | None = None
+        self._is_started = False
+        self._is_flushing = False
+
+    async def start(self) -> None:
+        try:
+            await self._start()
+        except BaseException:
+            await self.close()
+            raise
+        self._is_started = True
+
+    async def close(self) -> None:
+        await asyncio.shield(self._begin_closing())
+
+    async def watch(self) -> NoReturn:
+        """Raises `WorkerError` once an internal error has closed the deployment."""
+        await self._has_broken_down.wait()
+        raise WorkerError(self._breakdown)
+
+    def unhealthy(self) -> str | None:
+        """Why no request can be served now."""
+        return self._unavailable() or self.model_check.fault
+
+    def _unavailable(self) -> str | None:
+        if self._closing:
+            return self._breakdown or "the deployment is closed"
+        if not self._is_started:
+            return "the deployment is still starting"
+        if any(member.is_usable for member in self._members.values()):
+            return None
+        errors = [each.error for each in self._instance_statuses() if each.error]
+        return "no instance is ready" + (f": {errors[-1]}" if errors else "")
+
+    def check(self, request: Request) -> None:
+        check_request(request, self.max_model_len, self._model.spec.vocab_size)
+
+    def check_capacity(self, count: int, tenant: bytes = b"") -> None:
+        if (cause := self._unavailable()) and not self._expects_an_instance():
+            raise WorkerError(cause)
+        limit = self._config.max_waiting_requests
+        if not self._dispatcher.may_queue(count, tenant, limit):
+            raise OverloadedError(
+                f"{self._dispatcher.waiting} requests are waiting, and {count} more would pass "
+                f"--max-waiting-requests {limit}; try again later"
+            )
+
+    def submit(self, request: Request, listener: Listener, name: str | None = None) -> Handle:
+        """`name` is for the log and the status. By default, requests are numbered from 1."""
+        self.check(request)
+        self.check_capacity(1, request.tenant)
+        self._last_request += 1
+        request_id = self._last_request
+        timeline = self._dispatcher.submit(request_id, request, time.monotonic())
+        timeline.name = name or f"#{request_id - self._first_request}"
+        self._listeners[request_id] = listener
+        self._flush()
+        return Handle(timeline, lambda: self._abort(request_id))
+
+    def status(self) -> Status:
+        infos = [member.info for member in self._members.values()]
+        return Status(
+            model=self._model.name,
+            weights_version=self.weights_version,
+            mode=self._config.mode,
+            dtype=infos[0].fingerprint.dtype if infos else self._config.dtype,
+            max_model_len=self.max_model_len,
+            requests_in_flight=self._dispatcher.in_flight,
+            failovers=self._dispatcher.failovers,
+            handoffs=self._handoffs.status(),
+            instances=self._instance_statuses(),
+            stalls=tuple(self._dispatcher.watchdog.stalls),
+            stalls_total=self._dispatcher.watchdog.count,
+        )
+
+    @abstractmethod
+    async def _start(self) -> None:
+        """Must call `_connect`."""
+
+    @abstractmethod
+    async def _stop(self) -> None: ...
+
+    @abstractmethod
+    def _instance_statuses(self) -> list[InstanceStatus]: ...
+
+    @abstractmethod
+    def _on_unreachable(self, instance: InstanceInfo, cause: str) -> None:
+        """Must lead to `_remove`."""
+
+    def _on_usable(self, instance: InstanceInfo) -> None:  # noqa: B027
+        """It has answered its first poll."""
+
+    def _on_proof(self, verdict: HandshakeResult) -> None:
+        """Called before the dispatcher hears of it."""
+        if (
+            verdict.error
+            and self._is_started
+            and verdict.error not in self._dispatcher.pairs.errors
+        ):
+            logger.warning("%s", verdict.error)
+
+    def _expects_an_instance(self) -> bool:
+        """Whether a request should wait, while no instance is ready."""
+        return False
+
+    def _connect(self, network: Network) -> None:
+        self._connections = ConnectionPool(network, self._on_message, self._on_lost)
+        self._chores.start(self._tick(), "polling the instances")
+
+    def _add(self, instance: InstanceInfo) -> None:
+        self._dispatcher.add(instance)
+        self._flush()
+
+    def _remove(self, instance: InstanceInfo, cause: str) -> None:
+        member = self._members.get(instance.address)
+        if member and member.info is not instance:
+            return  # a successor has its address
+        self._dispatcher.remove(instance.address, cause, time.monotonic())
+        if self._connections:
+            self._connections.hang_up(instance.address)
+        self._flush()
+
+    def _fail_all(self, cause: str) -> None:
+        self._dispatcher.fail_all(WorkerError(cause), time.monotonic())
+        self._flush()
+
+    def _break_down(self, cause: str) -> None:
+        """Every deadline is kept by a chore, so without one a request could hang."""
+        self._breakdown = self._breakdown or f"the deployment was closed by {cause}"
+        self._has_broken_down.set()
+        self._begin_closing()
+
+    def _begin_closing(self) -> asyncio.Task[None]:
+        self._closing = self._closing or asyncio.create_task(self._shut_down())
+        return self._closing
+
+    async def _shut_down(self) -> None:
+        cause = self._breakdown or "the deployment was closed"
+        try:
+            self._fail_all(cause)
+        finally:  # the dispatcher may be what is broken
+            for request_id in list(self._listeners):
+                self._deliver(Deliver(request_id, WorkerError(cause)))
+            await self._chores.close()
+            await self._stop()
+            if self._connections:
+                await self._connections.close()
+
+    async def _tick(self) -> None:
+        logged_at, logged = time.monotonic(), self._instance_statuses()
+        was_busy = False
+        while True:
+            now = time.monotonic()
+            self._dispatcher.tick(now)
+            self._flush()
+            is_busy = self._dispatcher.in_flight > 0
+            if is_busy and (not was_busy or now - logged_at >= _STATUS_LINE_S):
+                instances = self._instance_statuses()
+                if was_busy:
+                    logger.info("%s", status_line(instances, logged, now - logged_at))
+                logged_at, logged = now, instances
+            was_busy = is_busy
+            await asyncio.sleep(POLL_S)
+
+    def _abort(self, request_id: int) -> None:
+        if self._listeners.pop(request_id, None) is not None:
+            self._dispatcher.abort(request_id, time.monotonic())
+            self._flush()
+
+    def _on_message(self, link: PeerLink, message: AnyMessage) -> None:
+        member = self._members.get(link)
+        if member is None or not isinstance(message, Message):
+            return
+        load = member.load
+        if isinstance(message, HandshakeResult):
+            self._on_proof(message)
+        self._dispatcher.receive(link, message, time.monotonic())
+        if isinstance(message, InstanceReport) and member.load is message.load:
+            self._handoffs.count(load or message.load, message.load)
+            if load is None:
+                self._on_usable(member.info)
+        self._flush()
+
+    def _on_lost(self, link: PeerLink, cause: str) -> None:
+        if member := self._members.get(link):
+            self._on_unreachable(
+                member.info, f"{member.info.id} is out of reach at {link}: {cause}"
+            )
+
+    def _flush(self) -> None:
+        # A listener may abort or submit. Its commands wait their turn, which keeps tokens in order.
+        if self._is_flushing or self._connections is None:
+            return
+        self._is_flushing = True
+        try:
+            while commands := self._dispatcher.commands():
+                for command in commands:
+                    match command:
+                        case Deliver():
+                            self._deliver(command)
+                        case Send(link, message) if link in self._members:
+                            self._connections.send(link, message)
+                        case GaveUp(instance, cause):
+                            self._on_unreachable(instance, cause)
+                        case Stalled(stall, others):
+                            logger.warning("%s", stall_line(stall, others))
+        finally:
+            self._is_flushing = False
+
+    def _deliver(self, delivery: Deliver) -> None:
+        listener, event = self._listeners.get(delivery.request), delivery.event
+        if listener is None:
+            return
+        if not isinstance(event, Token) or event.finish_reason:
+            del self._listeners[delivery.request]
+            if isinstance(event, Token):
+                self.model_check.gave_token()
+            elif isinstance(event, NanLogitsError):
+                self.model_check.gave_nan(event, time.monotonic())
+        try:
+            listener(event)
+        except Exception:
+            # The other requests' tokens are in the same batch, and must still be delivered.
+            logger.exception("dropping a request whose listener failed")
+            self._abort(delivery.request)

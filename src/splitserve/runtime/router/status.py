@@ -1,0 +1,138 @@
+"""A deployment's status, as data and as one line for the log."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+from msgspec.structs import asdict, replace
+
+from splitserve.core.router.instances import InstanceView
+from splitserve.protocol.instance_info import InstanceInfo
+from splitserve.protocol.status import (
+    HandoffStatus,
+    InstanceLoad,
+    InstanceState,
+    InstanceStatus,
+    Stall,
+)
+from splitserve.runtime.supervisor.instance_state import Supervised
+
+_MOST_INSTANCES_IN_A_LINE = 8
+
+
+@dataclass
+class HandoffTally:
+    """Totals that outlast the instances that counted them."""
+
+    transport: str = "none"  # as foreseen
+    used: set[str] = field(default_factory=set)
+    completed: int = 0
+    failures: Counter[str] = field(default_factory=Counter)
+    size_bytes: int = 0
+
+    def count(self, before: InstanceLoad, now: InstanceLoad) -> None:
+        self.used.update(now.handoff_transports)
+        self.completed += now.handoffs_completed - before.handoffs_completed
+        self.failures += Counter(now.handoff_failures) - Counter(before.handoff_failures)
+        self.size_bytes += now.handoff_bytes - before.handoff_bytes
+
+    def status(self) -> HandoffStatus:
+        return HandoffStatus(
+            transport="+".join(sorted(self.used)) or self.transport,
+            completed=self.completed,
+            failed=self.failures.total(),
+            failures=dict(self.failures),
+            bytes=self.size_bytes,
+        )
+
+
+def supervised_status(instance: Supervised, member: InstanceView | None) -> InstanceStatus:
+    settings = instance.settings
+    load = member.load if member and member.info is instance.info else None
+    return InstanceStatus(
+        id=settings.id,
+        role=member.role if member else settings.role,
+        # It is of no use until the router has reached it.
+        state="starting" if instance.state == "ready" and load is None else instance.state,
+        pids=instance.pids,
+        backend=instance.info.backend if instance.info else settings.backend,
+        tp=settings.layout.tp,
+        pp=settings.layout.pp,
+        restarts=instance.restarts,
+        error=instance.error,
+        **asdict(load or InstanceLoad(kv_blocks_total=settings.cache.num_blocks or 0)),
+    )
+
+
+def joined_status(
+    info: InstanceInfo,
+    state: InstanceState,
+    load: InstanceLoad | None = None,
+    error: str | None = None,
+) -> InstanceStatus:
+    return InstanceStatus(
+        id=info.id,
+        role=info.role,
+        state=state,
+        pids=info.pids,
+        backend=info.backend,
+        tp=info.layout.tp,
+        pp=info.layout.pp,
+        error=error,
+        **asdict(
+            load or InstanceLoad(kv_blocks_total=info.kv_tokens // info.fingerprint.block_size)
+        ),
+    )
+
+
+def member_status(member: InstanceView) -> InstanceStatus:
+    state: InstanceState = "draining" if member.stats.draining else "ready"
+    return replace(joined_status(member.info, state, member.load), role=member.role)
+
+
+def stall_line(stall: Stall, others: int) -> str:
+    deadline = "--step-timeout" if stall.instance else "--failover-timeout"
+    cure = {
+        "resubmit": "resubmitting",
+        "restart": f"restarting {stall.instance}",
+        "fail": "giving up",
+        "wait": f"with nowhere else to go, waiting until {deadline}",
+    }[stall.recovery]
+    more = f" and {others} more" if others else ""
+    return f"stall: request {stall.request}{more} {stall.symptom}; {cure}"
+
+
+def status_line(now: list[InstanceStatus], before: list[InstanceStatus], elapsed_s: float) -> str:
+    """What each instance holds and how fast it goes. If none moves, what each is waiting for."""
+    earlier: dict[tuple[object, ...], InstanceLoad] = {
+        (each.id, *each.pids): each for each in before
+    }
+    rates = []
+    for each in now:
+        then = earlier.get((each.id, *each.pids), InstanceLoad())
+        prompt = each.prompt_tokens_computed - then.prompt_tokens_computed
+        output = each.tokens_generated - then.tokens_generated
+        rates.append((max(prompt, 0) / elapsed_s, max(output, 0) / elapsed_s))
+    moves = any(map(any, rates))
+    parts = [
+        _describe(each, rate if moves else None) for each, rate in zip(now, rates, strict=True)
+    ]
+    if len(parts) > _MOST_INSTANCES_IN_A_LINE:
+        more = len(parts) - _MOST_INSTANCES_IN_A_LINE
+        parts[_MOST_INSTANCES_IN_A_LINE:] = [f"{more} more in /status"]
+    return " | ".join(parts) or "requests are waiting for an instance to join"
+
+
+def _describe(each: InstanceStatus, rates: tuple[float, float] | None) -> str:
+    if each.state not in ("ready", "draining"):
+        return f"{each.id}: {each.state}"
+    if rates:
+        doing = f"{rates[0]:.0f} prompt and {rates[1]:.0f} output tokens/s"
+    else:
+        doing = (
+            f"waiting for {each.waiting_for or ('a step to finish' if each.running else 'work')}"
+        )
+    return (
+        f"{each.id}: {each.waiting + each.importing} waiting, {each.running} running, "
+        f"{each.leased} on lease, {each.swapped} swapped, "
+        f"KV {each.kv_blocks_in_use / each.kv_blocks_total:.1%}, {doing}"
+    )

@@ -1,0 +1,45 @@
+"""Stopping in two stages, and keeping our child processes out of the first."""
+
+import asyncio
+import contextlib
+import signal
+from collections.abc import Awaitable, Iterator
+from dataclasses import dataclass, field
+
+from splitserve.runtime.tasks import cancel_and_wait
+
+
+@dataclass(frozen=True)
+class Shutdown:
+    asked: asyncio.Event = field(default_factory=asyncio.Event)  # take no more work
+    hurried: asyncio.Event = field(default_factory=asyncio.Event)  # wait for none either
+
+
+async def unless(event: asyncio.Event, work: Awaitable[object]) -> bool:
+    """Whether `work` ran to its end. If `event` comes first, it is cancelled."""
+    working, waiting = asyncio.ensure_future(work), asyncio.ensure_future(event.wait())
+    try:
+        await asyncio.wait((working, waiting), return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        waiting.cancel()
+        # Once only at first, so that its own tidying is not cut short.
+        if working.cancel():
+            await asyncio.wait([working], timeout=1)
+            await cancel_and_wait(working)
+    if working.cancelled():
+        return False
+    working.result()
+    return True
+
+
+@contextlib.contextmanager
+def shielding_children() -> Iterator[None]:
+    """Processes started within never get SIGTERM, nor do theirs: a signal mask is inherited.
+
+    systemd sends it to every process of a service at once, and a drain needs the workers.
+    """
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)

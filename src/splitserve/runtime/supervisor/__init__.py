@@ -1,0 +1,1 @@
+"""Starting instances, watching their ranks, and replacing those that fail."""

@@ -1,0 +1,86 @@
+"""One run of an instance, as its supervisor knows it. A replacement is a new run.
+
+starting -> ready -> failed or stopped
+"""
+
+import time
+from dataclasses import dataclass, field
+
+from splitserve.core.commands import PeerLink
+from splitserve.protocol.instance_info import Fingerprint, InstanceInfo
+from splitserve.protocol.launch import InstanceConfig, RankId
+from splitserve.protocol.rank_messages import Hello, Loaded
+from splitserve.protocol.status import InstanceState
+
+
+@dataclass
+class SupervisedRank:
+    id: RankId
+    link: PeerLink | None = None
+    hello: Hello | None = None
+    loaded: Loaded | None = None
+    silent_s: float = 0.0
+    step_s: float = 0.0  # of its present step, at most
+    requests: int = 0
+    blames_peer: bool = False  # then its own exit is no news
+    has_exited: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.id} (pid {self.hello.pid})" if self.hello else str(self.id)
+
+
+@dataclass
+class Supervised:
+    settings: InstanceConfig
+    restarts: int = 0
+    short_runs: int = 0  # in a row, before this one
+    error: str | None = None  # why it failed, or why the run that it replaces did
+    lacks_checkpoint: bool = False  # that error is that the original weights can't be read
+    state: InstanceState = "starting"
+    info: InstanceInfo | None = None
+    began_at: float = field(default_factory=time.monotonic)
+    ready_at: float | None = None
+    ranks: list[SupervisedRank] = field(init=False)
+
+    def __post_init__(self) -> None:
+        size = self.settings.layout.size
+        self.ranks = [SupervisedRank(RankId(self.settings.id, rank)) for rank in range(size)]
+
+    @property
+    def pids(self) -> list[int]:
+        return [rank.hello.pid for rank in self.ranks if rank.hello]
+
+    @property
+    def has_ended(self) -> bool:
+        return self.state in ("failed", "stopped")
+
+    def become_ready(self, loaded: list[Loaded]) -> InstanceInfo:
+        hello, settings = self.ranks[0].hello, self.settings
+        assert hello is not None
+        self.state, self.error, self.ready_at = "ready", None, time.monotonic()
+        self.lacks_checkpoint = False
+        kv_tokens = loaded[0].num_blocks * settings.cache.block_size
+        self.info = InstanceInfo(
+            id=settings.id,
+            incarnation=hello.incarnation,
+            role=settings.role,
+            address=hello.contact.address,
+            layout=settings.layout,
+            backend=loaded[0].backend,
+            fingerprint=Fingerprint(
+                quantization=settings.model.spec.quantization_name,
+                model=settings.model.digest,
+                weights_version=loaded[0].weights.version,
+                dtype=settings.dtype,
+                block_size=settings.cache.block_size,
+                kv_format=loaded[0].kv_format,
+            ),
+            kv_tokens=kv_tokens,
+            max_model_len=min(settings.max_model_len, kv_tokens),
+            max_num_seqs=settings.scheduler.max_num_seqs,
+            pids=self.pids,
+            transports=settings.transports,
+            endpoints=[each.endpoint for each in loaded],
+            cores=loaded[0].shared_cores,
+        )
+        return self.info

@@ -1,0 +1,289 @@
+"""Starts instances through a launcher, names any rank's death or silence, and replaces what failed.
+
+An instance is only as good as its every rank, so one failure ends them all.
+"""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import Callable
+
+from splitserve.config.network import Network
+from splitserve.core.commands import PeerLink
+from splitserve.errors import SplitserveError, WorkerError
+from splitserve.protocol import rank_messages
+from splitserve.protocol.instance_info import InstanceInfo
+from splitserve.protocol.launch import InstanceConfig, RankId, RankLaunch
+from splitserve.runtime.launchers.base import Launcher
+from splitserve.runtime.rpc.channel import AnyMessage
+from splitserve.runtime.rpc.connection_pool import ConnectionPool
+from splitserve.runtime.supervisor.held_weights import HeldWeights
+from splitserve.runtime.supervisor.instance_state import Supervised, SupervisedRank
+from splitserve.runtime.tasks import BackgroundTasks
+
+logger = logging.getLogger("splitserve")
+
+_WATCH_S = 0.25
+_PROGRESS_S = 5.0
+_STARTING_GRACE_S = 20.0  # imports hold the interpreter, so a starting rank may beat less often
+_ROOT_CAUSE_WAIT_S = 1.0
+_EXIT_TIMEOUT_S = 10.0
+_DRAIN_NOTICE_S = 1.0  # for every router to have polled
+_SHORT_RUN_S = 10.0
+_FIRST_BACK_OFF_S = 0.25
+_LONGEST_BACK_OFF_S = 30.0
+
+
+class Supervisor:
+    """Calls `on_change` when an instance is ready or fails, and `on_broken` if it fails itself."""
+
+    def __init__(
+        self,
+        settings: list[InstanceConfig],
+        launcher: Launcher,
+        on_change: Callable[[Supervised], None],
+        on_broken: Callable[[str], None] = lambda _: None,
+        *,
+        restarts: bool,
+    ) -> None:
+        self.instances = {each.id: Supervised(each) for each in settings}
+        self.weights_version: str | None = None  # the first rank's to load, and then every rank's
+        self._held_weights: HeldWeights | None = None
+        self._launcher = launcher
+        self._on_change = on_change
+        self._restarts = restarts
+        self._has_started = False
+        self._by_link: dict[PeerLink, tuple[Supervised, SupervisedRank]] = {}
+        self._changed = asyncio.Event()
+        self._connections: ConnectionPool | None = None
+        self._chores = BackgroundTasks(on_broken)
+
+    async def start(self, network: Network, timeout_s: float) -> None:
+        self._connections = ConnectionPool(network, self._on_message, self._on_lost)
+        self._held_weights = HeldWeights(network.token) if self._restarts else None
+        address = self._connections.listen()
+        launches = [
+            RankLaunch(
+                instance=each.settings, rank=rank.id.rank, supervisor=address, network=network
+            )
+            for each in self.instances.values()
+            for rank in each.ranks
+        ]
+        await self._launcher.launch(launches, self._on_exit)
+        self._chores.start(self._watch(), "watching the workers")
+        await self._wait_until_ready(timeout_s)
+        self._has_started = True
+
+    def suspect(self, info: InstanceInfo, cause: str) -> None:
+        if (instance := self.instances[info.id]).info is info:
+            self._suspect(instance, cause)
+
+    async def drain(self, timeout_s: float) -> int:
+        """Have routers send nothing new, and wait for what runs. Returns how much is left."""
+        self._restarts = False
+        ready = [each for each in self.instances.values() if each.state == "ready"]
+        for instance in ready:
+            self._tell(instance.ranks[0], rank_messages.Drain())
+        deadline = time.monotonic() + timeout_s
+        await asyncio.sleep(_DRAIN_NOTICE_S if ready else 0)
+        while True:
+            remaining = sum(each.ranks[0].requests for each in ready if not each.has_ended)
+            if not remaining or time.monotonic() >= deadline:
+                return remaining
+            await asyncio.sleep(_WATCH_S / 2)
+
+    async def close(self) -> None:
+        self._restarts = False
+        for instance in self.instances.values():
+            if instance.state != "failed":
+                instance.state = "stopped"
+        self._changed.set()
+        await self._chores.close()
+        await self._launcher.close()
+        if self._held_weights:
+            self._held_weights.close()
+        if self._connections:
+            await self._connections.close()
+
+    async def _wait_until_ready(self, timeout_s: float) -> None:
+        began = time.monotonic()
+        while True:
+            self._changed.clear()
+            for each in self.instances.values():
+                if each.has_ended:
+                    raise WorkerError(each.error or "the deployment was closed while it started")
+            late = self._late_ranks()
+            if not late:
+                return
+            waited_s = time.monotonic() - began
+            if waited_s >= timeout_s:
+                raise WorkerError(
+                    f"not ready after {timeout_s:g} s: {late}; raise --startup-timeout"
+                )
+            try:
+                async with asyncio.timeout(min(_PROGRESS_S, timeout_s - waited_s)):
+                    await self._changed.wait()
+            except TimeoutError:
+                logger.info("waiting for %s", self._late_ranks())
+
+    def _late_ranks(self) -> str:
+        return ", ".join(
+            f"{rank.id} ({'loading weights' if rank.hello else 'starting'})"
+            for each in self.instances.values()
+            for rank in each.ranks
+            if not rank.loaded
+        )
+
+    async def _watch(self) -> None:
+        while True:
+            # Time is counted in our own wakings, so our being suspended convicts nobody.
+            await asyncio.sleep(_WATCH_S)
+            for instance in self.instances.values():
+                settings = instance.settings
+                for rank in instance.ranks:
+                    rank.silent_s += _WATCH_S
+                    rank.step_s += _WATCH_S
+                    limit_s = settings.worker_timeout_s + (0 if rank.loaded else _STARTING_GRACE_S)
+                    # A replacement may be waiting for room on a cluster.
+                    if rank.silent_s > limit_s and (rank.hello or not instance.restarts):
+                        self._fail(instance, f"{rank} is frozen: it was silent for {limit_s:g} s")
+                is_late = time.monotonic() - instance.began_at > settings.startup_timeout_s
+                if is_late and instance.restarts and instance.state == "starting":
+                    self._fail(instance, f"{settings.id} was not ready within --startup-timeout")
+
+    def _on_message(self, link: PeerLink, message: AnyMessage) -> None:
+        if isinstance(message, rank_messages.Hello):
+            self._on_hello(link, message)
+        if link not in self._by_link:
+            return
+        instance, rank = self._by_link[link]
+        rank.silent_s = 0.0
+        match message:
+            case rank_messages.Loaded():
+                self._chores.start(self._accept(instance, rank, message), f"readying {rank.id}")
+            case rank_messages.Heartbeat(step_s, requests):
+                rank.requests, rank.step_s = requests, min(rank.step_s, step_s)
+                if rank.step_s > (limit_s := instance.settings.step_timeout_s):
+                    self._fail(
+                        instance, f"{rank} is stuck: a step passed --step-timeout {limit_s:g}"
+                    )
+            case rank_messages.RankWarning(text):
+                logger.warning("%s: %s", rank.id.instance, text)
+            case rank_messages.Crashed(cause, blames_peer=True):
+                rank.blames_peer = True
+                self._suspect(instance, f"{rank} failed: {cause}")
+            case rank_messages.Crashed(cause):
+                self._fail(
+                    instance, f"{rank} failed: {cause}", lacks_checkpoint=message.blames_checkpoint
+                )
+
+    def _on_hello(self, link: PeerLink, hello: rank_messages.Hello) -> None:
+        instance = self.instances.get(hello.id.instance)
+        rank = next((r for r in instance.ranks if r.id == hello.id), None) if instance else None
+        if instance is None or rank is None or rank.hello or instance.has_ended:
+            assert self._connections is not None
+            self._connections.hang_up(link)  # a rank that we have given up, which now exits
+            return
+        rank.link, rank.hello = link, hello
+        self._by_link[link] = (instance, rank)
+        contacts = [each.hello.contact for each in instance.ranks if each.hello]
+        if len(contacts) == len(instance.ranks):
+            logger.info("%s: loading weights (%s)", rank.id.instance, instance.settings.layout)
+            for each in instance.ranks:
+                self._tell(each, rank_messages.RankTable(contacts, self.weights_version))
+
+    async def _accept(
+        self, instance: Supervised, rank: SupervisedRank, loaded: rank_messages.Loaded
+    ) -> None:
+        version, shared_as = loaded.weights
+        self.weights_version = self.weights_version or version
+        if version != self.weights_version:
+            cause = (
+                f"{rank} loaded weights of version {version}, and other ranks "
+                f"{self.weights_version}: the checkpoint changed, or differs between machines; "
+                "give every machine the same files"
+            )
+            self._fail(instance, cause, lacks_checkpoint=True)
+            return
+        if shared_as and self._held_weights:
+            await self._held_weights.hold(shared_as)
+        rank.loaded = loaded
+        self._on_loaded(instance)
+
+    def _on_loaded(self, instance: Supervised) -> None:
+        loaded = [rank.loaded for rank in instance.ranks if rank.loaded]
+        if len(loaded) < len(instance.ranks) or instance.state != "starting":
+            return
+        if len(formats := sorted({each.kv_format for each in loaded})) > 1:
+            name = instance.settings.id
+            self._fail(instance, f"the ranks of {name} keep KV in unlike formats: {formats}")
+            return
+        info = instance.become_ready(loaded)
+        room = f"{info.kv_tokens:,}"
+        logger.info("%s: ready on %s, with KV room for %s tokens", info.id, info.backend, room)
+        if info.max_model_len < instance.settings.max_model_len:
+            logger.warning("%s: its memory limits a request to %s tokens", info.id, room)
+        self._changed.set()
+        self._on_change(instance)
+
+    def _on_lost(self, link: PeerLink, cause: str) -> None:
+        if link in self._by_link:
+            instance, rank = self._by_link.pop(link)
+            self._suspect(instance, f"{rank} is out of reach: {cause}")
+
+    def _on_exit(self, rank_id: RankId, cause: str) -> None:
+        instance = self.instances[rank_id.instance]
+        rank = instance.ranks[rank_id.rank]
+        rank.has_exited = True
+        if not rank.blames_peer:
+            self._fail(instance, f"{rank} {cause}")
+
+    def _tell(self, rank: SupervisedRank, message: rank_messages.RankMessage) -> None:
+        if self._connections and rank.link is not None:
+            self._connections.send(rank.link, message)
+
+    def _suspect(self, instance: Supervised, cause: str) -> None:
+        """Fail an instance for a symptom, unless the cause behind it is reported first."""
+        asyncio.get_running_loop().call_later(_ROOT_CAUSE_WAIT_S, self._fail, instance, cause)
+
+    def _fail(self, instance: Supervised, cause: str, *, lacks_checkpoint: bool = False) -> None:
+        if instance.has_ended:
+            return
+        instance.state, instance.error = "failed", cause
+        instance.lacks_checkpoint = lacks_checkpoint
+        self._launcher.kill(instance.settings.id)
+        for rank in instance.ranks:
+            if self._connections and rank.link is not None and self._by_link.pop(rank.link, None):
+                self._connections.hang_up(rank.link)
+        if self._has_started:
+            logger.error("%s", cause)
+            if self._restarts:
+                self._chores.start(self._replace(instance), f"replacing {instance.settings.id}")
+        self._changed.set()
+        self._on_change(instance)
+
+    async def _replace(self, failed: Supervised) -> None:
+        name = failed.settings.id
+        was_short = failed.ready_at is None or time.monotonic() - failed.ready_at < _SHORT_RUN_S
+        short_runs = failed.short_runs + 1 if was_short else 0
+        back_off_s = min(_FIRST_BACK_OFF_S * 2 ** min(short_runs, 16), _LONGEST_BACK_OFF_S)
+        logger.info("replacing %s in %g s", name, back_off_s)
+        await asyncio.sleep(back_off_s)
+        # Their memory, on a GPU above all, must be free before their successors want it.
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_EXIT_TIMEOUT_S):
+                while not all(rank.has_exited for rank in failed.ranks):
+                    await asyncio.sleep(_WATCH_S / 4)
+        if not self._restarts:
+            return
+        fresh = Supervised(
+            failed.settings, failed.restarts + 1, short_runs, failed.error, failed.lacks_checkpoint
+        )
+        self.instances[name] = fresh
+        try:
+            await self._launcher.relaunch(name)
+        except (SplitserveError, OSError) as error:
+            for rank in fresh.ranks:
+                rank.has_exited = True
+            self._fail(fresh, f"{name} could not be replaced: {error}")

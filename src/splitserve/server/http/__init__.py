@@ -1,0 +1,1 @@
+"""HTTP plumbing for every route: connections, access checks, bodies and errors."""

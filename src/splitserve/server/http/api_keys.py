@@ -1,0 +1,42 @@
+"""API keys. Each is a tenant, with its own prefix cache and its fair share."""
+
+import hashlib
+from collections.abc import Iterable
+
+from starlette.requests import Request
+
+from splitserve.server.http.errors import RefusalError
+
+_TENANT_KEY = "splitserve.tenant"
+
+
+class KeyCheck:
+    """A route's dependency: refuses a request with none of the keys, and notes whose it is."""
+
+    def __init__(self, keys: Iterable[str]) -> None:
+        encoded = {key.encode(errors="surrogateescape") for key in keys}
+        # By digest, so that the time that a look-up takes tells nothing about a key.
+        self._tenants = {hashlib.sha256(key).digest(): _tenant_id(key) for key in encoded}
+
+    async def __call__(self, request: Request) -> None:
+        scheme, _, key = request.headers.get("authorization", "").partition(" ")
+        tenant = self._tenants.get(hashlib.sha256(key.encode("latin-1").strip()).digest())
+        if tenant is None or scheme.lower() != "bearer":
+            raise RefusalError(
+                401,
+                "the API key is missing or wrong; send it as 'Authorization: Bearer KEY'",
+                code="invalid_api_key",
+                headers={"WWW-Authenticate": "Bearer"},
+            )
+        request.scope[_TENANT_KEY] = tenant
+
+
+def tenant_of(request: Request) -> bytes:
+    """Empty on a server that has no keys."""
+    tenant: bytes = request.scope.get(_TENANT_KEY, b"")
+    return tenant
+
+
+def _tenant_id(key: bytes) -> bytes:
+    """Instances see this, so the hash is a slow one. A fixed salt makes every server agree."""
+    return hashlib.scrypt(key, salt=b"splitserve tenant", n=1 << 13, r=8, p=1, dklen=16)

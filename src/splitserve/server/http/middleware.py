@@ -1,0 +1,48 @@
+"""What surrounds every route: a request id, and a short way out for tokens."""
+
+import re
+import uuid
+
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from splitserve.errors import InvalidRequestError
+
+ID_HEADER = "x-request-id"
+ID_PATTERN = r"[!-~]{1,128}"  # it goes back in a header
+
+_ID = re.compile(ID_PATTERN)
+_ID_KEY = "splitserve.request_id"
+_SEND_KEY = "splitserve.direct_send"
+
+
+def with_envelope(app: ASGIApp) -> ASGIApp:
+    async def enveloped(scope: Scope, receive: Receive, send: Send) -> None:
+        async def send_with_id(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                header = (ID_HEADER.encode(), request_id(scope).encode())
+                message["headers"] = [*message.get("headers", ()), header]
+            await send(message)
+
+        scope[_SEND_KEY] = send
+        await app(scope, receive, send_with_id)
+
+    return enveloped
+
+
+def direct_send(scope: Scope) -> Send:
+    """Skips the wrappers of `send`, which only care how a reply begins and ends."""
+    send: Send = scope[_SEND_KEY]
+    return send
+
+
+def request_id(scope: Scope, asked: str | None = None) -> str:
+    """The client's header, else the id that its body `asked` for, else a fresh one."""
+    if asked is not None and not _ID.fullmatch(asked):
+        raise InvalidRequestError(
+            "request_id must be 1 to 128 visible ASCII characters", "request_id"
+        )
+    if _ID_KEY not in scope:
+        # A proxy may have added the header, so a bad one is no reason to refuse the client.
+        sent = dict(scope["headers"]).get(ID_HEADER.encode(), b"").decode("latin-1")
+        scope[_ID_KEY] = sent if _ID.fullmatch(sent) else asked or uuid.uuid4().hex
+    return str(scope[_ID_KEY])

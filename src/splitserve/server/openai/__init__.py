@@ -1,0 +1,1 @@
+"""OpenAI's and vLLM's routes: their requests, and the writing of their replies."""

@@ -1,0 +1,45 @@
+"""`kv_transfer_params`, by which an outside proxy joins a producer to a consumer."""
+
+import asyncio
+from collections.abc import Sequence
+
+import msgspec
+
+from splitserve.frontend.engine import Engine
+from splitserve.frontend.generation import Generation
+from splitserve.runtime.external_proxy.kv_roles import KVRoleDeployment, Params, Producer
+from splitserve.server.http.errors import RefusalError
+
+_COLLECTION_S = 5.0
+_LOOK_S = 0.25
+
+
+def direct_kv(engine: Engine, params: Params, generations: Sequence[Generation]) -> None:
+    """Before they are submitted."""
+    if isinstance(half := engine.router, KVRoleDeployment):
+        for generation in generations:
+            # Later choices share the first one's prompt, and scoring a prompt computes it anyway.
+            if generation.choice == 0 and generation.request.prompt_logprobs is None:
+                generation.request = half.direct(generation.request, params)
+    elif params:
+        message = "kv_transfer_params needs a server with --kv-role; leave it out"
+        raise RefusalError(400, message, code="unsupported_parameter", param="kv_transfer_params")
+
+
+def with_kv_params(
+    body: bytes, engine: Engine, params: Params, generations: Sequence[Generation]
+) -> bytes:
+    """A whole reply, with the producer's ticket if one was asked for."""
+    half, requests = engine.router, [generation.request for generation in generations]
+    if isinstance(half, KVRoleDeployment) and (reply := half.reply_params(requests, params)):
+        return b'%b,"kv_transfer_params":%b}' % (body[:-1], msgspec.json.encode(reply))
+    return body
+
+
+async def kv_collected(engine: Engine) -> None:
+    """A producer replies before its KV is fetched. The wait is short: a consumer can do without."""
+    if isinstance(engine.router, Producer):
+        for _ in range(round(_COLLECTION_S / _LOOK_S)):
+            await asyncio.sleep(_LOOK_S)  # first, so that the status is from after the last reply
+            if not any(instance.leased for instance in engine.status().instances):
+                return

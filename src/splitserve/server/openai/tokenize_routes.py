@@ -1,0 +1,51 @@
+"""vLLM's `/tokenize` and `/detokenize`."""
+
+from splitserve.errors import InvalidRequestError
+from splitserve.frontend.engine import Engine
+from splitserve.frontend.tokenization.prompts import read_messages
+from splitserve.server.openai.calls import chat_options
+from splitserve.server.openai.request_types import DetokenizeRequest, TokenizeRequest
+from splitserve.server.openai.response_types import Detokenized, Tokenized
+
+# Clients count tokens to learn that a text is too long, so a short length limit does not apply.
+_LEAST_LIMIT = 1 << 18
+
+
+async def tokenize(engine: Engine, fields: TokenizeRequest) -> Tokenized:
+    if (fields.prompt is None) == (fields.messages is None):
+        raise InvalidRequestError("give either prompt or messages", "prompt")
+    limit = _limit(engine)
+    if fields.prompt is None:
+        messages = read_messages(fields.messages)
+        prompt = await engine.encode_chat(messages, chat_options(fields), limit=limit)
+    else:
+        special = fields.add_special_tokens is not False
+        [prompt] = await engine.encode([fields.prompt], add_special_tokens=special, limit=limit)
+    tokens, spellings = prompt.token_ids, None
+    _check_count(tokens, limit, prompt.field)
+    if fields.return_token_strs:
+        spell = engine.tokenizer.spelling
+        spellings = await engine.tokenise(len(tokens), lambda: list(map(spell, tokens)))
+    return Tokenized(len(tokens), engine.max_model_len, tokens, spellings)
+
+
+async def detokenize(engine: Engine, fields: DetokenizeRequest) -> Detokenized:
+    tokens = fields.tokens
+    _check_count(tokens, _limit(engine), "tokens")
+
+    def decode() -> str:
+        size = max(engine.tokenizer.size, engine.vocab_size)
+        if (wrong := max(tokens, default=0)) >= size:
+            raise InvalidRequestError(f"token id {wrong} is not from 0 to {size - 1}", "tokens")
+        return engine.tokenizer.decode(tokens, skip_special_tokens=False)
+
+    return Detokenized(await engine.tokenise(len(tokens), decode))
+
+
+def _limit(engine: Engine) -> int:
+    return max(_LEAST_LIMIT, engine.max_model_len)
+
+
+def _check_count(tokens: list[int], limit: int, field: str) -> None:
+    if len(tokens) > limit:
+        raise InvalidRequestError(f"{len(tokens)} tokens are over the limit of {limit}", field)

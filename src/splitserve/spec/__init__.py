@@ -1,1 +1,0 @@
-"""Frozen data that every layer shares. Only `textfile` does I/O, and nothing imports torch."""

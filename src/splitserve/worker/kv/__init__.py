@@ -1,0 +1,1 @@
+"""A rank's KV memory, and copying KV into it."""

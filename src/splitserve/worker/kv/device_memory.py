@@ -1,0 +1,163 @@
+"""A KV pool on a device, and every copy in and out of it. None of them is on the compute stream.
+
+A transfer needs no ordering against steps: the scheduler lends a block only once the step that
+wrote it is complete, and gives a transfer only blocks that no step in flight can touch.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import AbstractContextManager
+
+import msgspec
+import numpy as np
+import torch
+from torch import Tensor
+
+from splitserve.backends.cuda.device import Device, Fence, upload
+from splitserve.backends.cuda.kernels.kv_pages import Cells, copy_cells
+from splitserve.protocol.kv_pool import MemoryHandle, PoolShape
+from splitserve.protocol.step import StepPlan
+from splitserve.transport.base import PageRange, Region
+from splitserve.transport.memory import Bytes
+
+# Powers of two, because torch rounds pinned memory up to one.
+_STAGING_BYTES = 1 << 24
+_SLAB_BYTES = 1 << 26
+
+
+class DeviceKv:
+    """Implements `KvMemory`, `Pool`, `MappablePool` and `RegisteredPool`."""
+
+    def __init__(self, device: Device, shape: PoolShape) -> None:
+        self._device, self.shape = device, shape
+        self.tensor = torch.empty(shape.dims, dtype=torch.uint8, device=device.place)
+        self._transfers, self._swaps = device.stream(), device.stream()
+        # Pinned memory is committed at once, so swap space is taken a slab at a time.
+        self._slab_shape = _with_blocks(shape, max(1, _SLAB_BYTES // shape.block_bytes))
+        self._slabs: dict[int, Tensor] = {}
+        self._swapped: Fence = lambda: None
+        for _ in self.read(self._whole([0])):  # compiles the kernel before a request waits for it
+            pass
+
+    def swap(self, plan: StepPlan) -> None:
+        if plan.swap_out or plan.swap_in:
+            self._swap(plan)
+        for source, target in plan.copies:
+            self.tensor[target].copy_(self.tensor[source])
+
+    def _swap(self, plan: StepPlan) -> None:
+        compute = self._device.compute
+        self._swaps.follow(compute)
+        with self._swaps.current():
+            for pool, slab, shape in self._by_slab(plan.swap_out):
+                copy_cells(self._device, pool, slab, shape, bus=True)
+            for pool, slab, shape in self._by_slab([(b, slot) for slot, b in plan.swap_in]):
+                copy_cells(self._device, slab, pool, shape, bus=True)
+        self._swapped = self._swaps.fence()
+        # Swapping out runs beside the step, since its blocks are not reused until that is complete.
+        if plan.swap_in:
+            compute.follow(self._swaps)
+
+    def fence(self) -> Fence:
+        swapped, computed = self._swapped, self._device.compute.fence()
+
+        def wait() -> None:
+            computed()
+            swapped()
+
+        return wait
+
+    def commit_ahead(self) -> bool:
+        return False
+
+    def read(self, window: PageRange) -> Iterator[memoryview]:
+        for batch, staging in self._batches(window):
+            self._stage(batch, staging, outward=True)
+            yield staging.numpy().data
+
+    def write(self, window: PageRange) -> Iterator[memoryview]:
+        for batch, staging in self._batches(window):
+            yield staging.numpy().data
+            self._stage(batch, staging, outward=False)
+
+    @property
+    def pool(self) -> "DeviceKv":
+        return self
+
+    @property
+    def region(self) -> Region:
+        gpu = self.tensor.device.index if self.tensor.is_cuda else None
+        return Region(self.tensor.data_ptr(), self.shape.size_bytes, gpu)
+
+    def staging(self, size_bytes: int) -> Bytes:
+        return self._device.pinned(size_bytes, torch.uint8).numpy()
+
+    def pack(self, window: PageRange, buffer: Bytes) -> None:
+        self._stage(window, torch.from_numpy(buffer), outward=True)
+
+    def unpack(self, buffer: Bytes, window: PageRange) -> None:
+        self._stage(window, torch.from_numpy(buffer), outward=False)
+
+    def export(self) -> MemoryHandle:
+        return self._device.export(self.tensor)
+
+    def mapped(self, handle: MemoryHandle) -> AbstractContextManager[int]:
+        return self._device.mapped(handle)
+
+    def copy_from(
+        self, address: int, shape: PoolShape, source: PageRange, target: PageRange
+    ) -> None:
+        with self._transfers.current():
+            theirs, ours = self._cells(address, shape, source), self._own(target)
+            copy_cells(self._device, theirs, ours, target.within(self.shape), bus=False)
+            self._transfers.fence()()
+
+    def _batches(self, window: PageRange) -> Iterator[tuple[PageRange, Tensor]]:
+        """Parts of the window, each with pinned memory of its size. The memory is reused."""
+        block_bytes = window.within(self.shape).block_bytes
+        size = max(1, min(len(window.blocks), _STAGING_BYTES // block_bytes))
+        with self._transfers.current():
+            staging = self._device.pinned(size * block_bytes, torch.uint8)
+        for start in range(0, len(window.blocks), size):
+            blocks = window.blocks[start : start + size]
+            yield (
+                PageRange(blocks, window.layers, window.heads),
+                staging[: len(blocks) * block_bytes],
+            )
+
+    def _stage(self, window: PageRange, staging: Tensor, *, outward: bool) -> None:
+        shape = window.within(self.shape)
+        in_order = PageRange(list(range(shape.blocks)), (0, shape.layers), (0, shape.heads))
+        with self._transfers.current():
+            pool, packed = self._own(window), self._cells(staging.data_ptr(), shape, in_order)
+            source, target = (pool, packed) if outward else (packed, pool)
+            copy_cells(self._device, source, target, shape, bus=True)
+            self._transfers.fence()()
+
+    def _by_slab(self, pairs: list[tuple[int, int]]) -> Iterator[tuple[Cells, Cells, PoolShape]]:
+        """Both ends of the copies for some (block, slot) pairs."""
+        blocks, places = defaultdict[int, list[int]](list), defaultdict[int, list[int]](list)
+        for block, slot in pairs:
+            slab, place = divmod(slot, self._slab_shape.blocks)
+            blocks[slab].append(block)
+            places[slab].append(place)
+        for slab, window in ((slab, self._whole(blocks[slab])) for slab in blocks):
+            if slab not in self._slabs:
+                self._slabs[slab] = self._device.pinned(self._slab_shape.size_bytes, torch.uint8)
+            address = self._slabs[slab].data_ptr()
+            slots = self._cells(address, self._slab_shape, self._whole(places[slab]))
+            yield self._own(window), slots, window.within(self.shape)
+
+    def _whole(self, blocks: list[int]) -> PageRange:
+        return PageRange(blocks, (0, self.shape.layers), (0, self.shape.heads))
+
+    def _own(self, window: PageRange) -> Cells:
+        return self._cells(self.tensor.data_ptr(), self.shape, window)
+
+    def _cells(self, address: int, pool: PoolShape, window: PageRange) -> Cells:
+        blocks = upload(self._device, np.array(window.blocks, np.int32))
+        return Cells(address, pool, blocks, window.layers[0], window.heads[0])
+
+
+def _with_blocks(shape: PoolShape, blocks: int) -> PoolShape:
+    return msgspec.structs.replace(shape, blocks=blocks)

@@ -1,0 +1,121 @@
+"""How much KV a rank's share of a GPU holds, or why the model does not fit in it."""
+
+from dataclasses import dataclass, replace
+
+from splitserve.backends.base import ModelSetup
+from splitserve.config.parallel import Layout
+from splitserve.errors import ConfigError
+from splitserve.models import footprint
+from splitserve.models.sharding import shard_of
+
+_GIB = 1 << 30
+# What torch does not count: the CUDA context with its kernels, and NCCL's buffers. It is allowed
+# for rather than measured, since ranks that share a GPU load at the same time.
+_CONTEXT_BYTES = 3 * _GIB // 4
+_COMMUNICATOR_BYTES = _GIB // 2
+# In suggesting a layout, there must be room for steps and for a useful pool too.
+_GUESSED_WORKING_BYTES = 2 * _GIB
+_USEFUL_TOKENS = 8192
+_WIDEST_TP = 8
+
+
+@dataclass(frozen=True)
+class Share:
+    """A rank's part of a GPU's memory."""
+
+    total_bytes: int
+    utilization: float
+    sharers: int  # ranks on the GPU, this one included
+
+    @property
+    def size_bytes(self) -> int:
+        return int(self.total_bytes * self.utilization / self.sharers)
+
+    def __str__(self) -> str:
+        shared = f", divided between {self.sharers} ranks" if self.sharers > 1 else ""
+        return (
+            f"{_gib(self.size_bytes)} (--gpu-memory-utilization {self.utilization:g} "
+            f"of {_gib(self.total_bytes)}{shared})"
+        )
+
+
+def weight_bytes(setup: ModelSetup) -> int:
+    return footprint.weight_bytes(setup.model, setup.dtype, setup.shard)
+
+
+def check_weights_fit(setup: ModelSetup, share: Share, free_bytes: int) -> None:
+    """Before anything is loaded."""
+    if weight_bytes(setup) + _runtime_bytes(setup.shard.layout) > share.size_bytes:
+        raise _does_not_fit(setup, share, 0)
+    check_free(weight_bytes(setup), "the weights", free_bytes, share)
+
+
+def pool_blocks(
+    setup: ModelSetup, share: Share, working_bytes: int, wanted_blocks: int | None
+) -> int:
+    """`working_bytes` is what torch needs beside the weights and the pool, as measured."""
+    used_bytes = weight_bytes(setup) + working_bytes + _runtime_bytes(setup.shard.layout)
+    block_bytes = setup.pool_shape(1).block_bytes
+    blocks = (share.size_bytes - used_bytes) // block_bytes
+    if blocks < 2:
+        raise _does_not_fit(setup, share, working_bytes)
+    if wanted_blocks and wanted_blocks > blocks:
+        raise ConfigError(
+            f"--kv-cache-tokens needs {_gib(wanted_blocks * block_bytes)}, and the model leaves "
+            f"{_gib(blocks * block_bytes)} of this rank's {share}; "
+            f"use at most {blocks * setup.block_size}"
+        )
+    return wanted_blocks or blocks
+
+
+def check_free(needed_bytes: int, purpose: str, free_bytes: int, share: Share) -> None:
+    if needed_bytes > free_bytes:
+        raise ConfigError(
+            f"{purpose} need {_gib(needed_bytes)}, and only {_gib(free_bytes)} of the GPU's "
+            f"{_gib(share.total_bytes)} are free; end what else uses it, choose another with "
+            "CUDA_VISIBLE_DEVICES, or lower --gpu-memory-utilization"
+        )
+
+
+def _does_not_fit(setup: ModelSetup, share: Share, working_bytes: int) -> ConfigError:
+    layout = _smallest_layout(setup, replace(share, sharers=1), working_bytes)
+    if layout is None:
+        way_out = "no layout would fit: raise --gpu-memory-utilization, or use larger GPUs"
+    elif layout.size == 1:
+        way_out = "it would fit on a GPU of its own: add one, or use --mode colocated"
+    else:
+        way_out = (
+            f"it would fit with --tensor-parallel-size {layout.tp} --pipeline-parallel-size "
+            f"{layout.pp}, on {layout.size} such GPUs for each instance"
+        )
+    other_bytes = working_bytes + _runtime_bytes(setup.shard.layout)
+    return ConfigError(
+        f"the model does not fit: at {setup.shard.layout}, {_gib(weight_bytes(setup))} of weights "
+        f"and {_gib(other_bytes)} of working memory leave no room for KV in this rank's {share}; "
+        f"{way_out}"
+    )
+
+
+def _smallest_layout(setup: ModelSetup, share: Share, working_bytes: int) -> Layout | None:
+    """On the fewest GPUs, and of those the widest, which is the quickest for one request."""
+    model = setup.model
+    blocks = -(-min(_USEFUL_TOKENS, setup.max_model_len) // setup.block_size)
+    room_bytes = share.size_bytes - (working_bytes or _GUESSED_WORKING_BYTES)
+
+    def fits(layout: Layout) -> bool:
+        ranks = (replace(setup, shard=shard_of(model, layout, r)) for r in range(layout.size))
+        largest = max(weight_bytes(rank) + rank.pool_shape(blocks).size_bytes for rank in ranks)
+        return largest + _runtime_bytes(layout) <= room_bytes
+
+    widths = range(1, min(_WIDEST_TP, model.num_heads) + 1)
+    layouts = (Layout(tp, pp) for tp in widths for pp in range(1, model.num_layers + 1))
+    return next(filter(fits, sorted(layouts, key=lambda each: (each.size, -each.tp))), None)
+
+
+def _runtime_bytes(layout: Layout) -> int:
+    communicators = (layout.tp > 1) + min(layout.pp - 1, 2)
+    return _CONTEXT_BYTES + communicators * _COMMUNICATOR_BYTES
+
+
+def _gib(size_bytes: int) -> str:
+    return f"{size_bytes / _GIB:.1f} GiB"

@@ -1,0 +1,145 @@
+"""One rank's KV: the memory that holds it, and the ways in which a peer's reaches it."""
+
+import logging
+from collections.abc import Callable, Mapping
+from typing import Protocol
+
+from splitserve.errors import PeerError, UnmappableError
+from splitserve.models.sharding import Overlap, Shard, reshard
+from splitserve.models.spec import ModelSpec
+from splitserve.protocol.instance_info import GpuReach, InstanceInfo, KvEndpoint, obstacle
+from splitserve.protocol.kv_pool import PoolShape
+from splitserve.protocol.rank_messages import HandshakeDone, PullDone, PullOrder
+from splitserve.protocol.step import StepPlan
+from splitserve.transport.base import PageRange, Pool, Transport, UnsettledError
+from splitserve.transport.memory import machine_id
+from splitserve.worker.kv import handshake
+
+logger = logging.getLogger("splitserve")
+
+
+class KvMemory(Protocol):
+    """A pool and its swap space."""
+
+    shape: PoolShape
+
+    @property
+    def pool(self) -> Pool: ...
+
+    def swap(self, plan: StepPlan) -> None:
+        """A step that begins after this finds the blocks that were swapped in."""
+
+    def fence(self) -> Callable[[], None]:
+        """Calling the result waits for the steps and swaps that have been begun so far."""
+
+    def commit_ahead(self) -> bool:
+        """Take a few of the page faults that later steps would. False once there are none."""
+
+
+class RankKv:
+    def __init__(
+        self,
+        model: ModelSpec,
+        shard: Shard,
+        memory: KvMemory,
+        transports: Mapping[str, Transport],  # best first
+        gpu: GpuReach | None = None,
+    ) -> None:
+        self._model, self._shard, self._transports = model, shard, transports
+        self.memory = memory
+        addresses = {name: t.address for name, t in transports.items() if t.address}
+        self.endpoint = KvEndpoint(machine=machine_id(), addresses=addresses, gpu=gpu)
+        self.num_blocks = memory.shape.blocks - handshake.SPARE_BLOCKS  # for the scheduler
+        self._passed_over: set[str] = set()  # addresses that failed where another transport worked
+
+    def show_pattern(self) -> None:
+        shard, shape = self._shard, self.memory.shape
+        if self._transports:
+            contents = handshake.pattern(shard.layers, shard.kv_heads, shape.page_bytes)
+            handshake.put(self.memory.pool, PageRange.whole(shape, [self.num_blocks]), contents)
+
+    def prove(self, source: InstanceInfo, who: str, timeout_s: float) -> HandshakeDone:
+        """Read and check the source's pattern. One at a time, since they share a block."""
+        shard = self._shard
+        for overlap in reshard(self._model, source.layout, shard.layout, shard.rank):
+            theirs = source.endpoints[overlap.source_rank]
+            failures: dict[str, str] = {}
+            for name in self._choices(theirs):
+                try:
+                    self._check(name, source, overlap, timeout_s)
+                    break
+                except PeerError as error:
+                    failures[name] = f"{name} failed: {error}"
+            else:
+                reasons = [obstacle(name, self.endpoint, theirs) for name in self._transports]
+                cause = "; ".join(failures.values()) or next(filter(None, reasons[::-1]), "")
+                return HandshakeDone(
+                    source.incarnation,
+                    (
+                        f"{who} can't read the KV of {source.id} rank {overlap.source_rank} "
+                        f"at {source.address}: {cause or 'it has no transport'}"
+                    ),
+                )
+            for failed, why in failures.items():
+                self._passed_over.add(theirs.addresses[failed])
+                logger.warning("KV from %s comes over %s, because %s", source.id, name, why)
+        return HandshakeDone(source.incarnation, None)
+
+    def pull(self, order: PullOrder, timeout_s: float) -> PullDone:
+        """Fill this rank's share of the blocks, from whichever ranks hold it.
+
+        Raises `UnsettledError` if it has failed and the blocks may still be written.
+        """
+        source, shard, used = order.source, self._shard, []
+        try:
+            for overlap in reshard(self._model, source.layout, shard.layout, shard.rank):
+                there = PageRange.of(
+                    order.source_blocks, overlap.source_layers, overlap.source_heads
+                )
+                here = PageRange.of(
+                    order.target_blocks, overlap.target_layers, overlap.target_heads
+                )
+                used.append(self._pull(source, overlap.source_rank, there, here, timeout_s))
+        except UnsettledError:
+            raise
+        except PeerError as error:
+            return PullDone(order.id, 0, [], str(error))
+        size_bytes = len(order.target_blocks) * self.memory.shape.block_bytes
+        return PullDone(order.id, size_bytes, used, None)
+
+    def _pull(
+        self, source: InstanceInfo, rank: int, there: PageRange, here: PageRange, timeout_s: float
+    ) -> str:
+        """By the best transport that works, whose name it returns."""
+        theirs = source.endpoints[rank]
+        names = self._choices(theirs)
+        for name in names:
+            address, is_last = theirs.addresses[name], name == names[-1]
+            try:
+                self._transports[name].pull(address, there, here, timeout_s)
+                return name
+            except UnmappableError as error:
+                if is_last:
+                    raise
+                self._passed_over.add(address)
+                logger.warning("KV from %s is staged through host memory: %s", source.id, error)
+        raise PeerError(f"no transport reaches {source.id} rank {rank}")
+
+    def _choices(self, theirs: KvEndpoint) -> list[str]:
+        names = [name for name in self._transports if not obstacle(name, self.endpoint, theirs)]
+        return [name for name in names if theirs.addresses[name] not in self._passed_over]
+
+    def _check(self, name: str, source: InstanceInfo, overlap: Overlap, timeout_s: float) -> None:
+        pool, shard = self.memory.pool, self._shard
+        first_spare = source.kv_tokens // source.fingerprint.block_size
+        there = PageRange.of([first_spare], overlap.source_layers, overlap.source_heads)
+        here = PageRange.of([self.num_blocks + 1], overlap.target_layers, overlap.target_heads)
+        layers, heads = here.rectangle
+        expected = handshake.pattern(
+            shard.layers[layers], shard.kv_heads[heads], pool.shape.page_bytes
+        )
+        handshake.put(pool, here, bytes(len(expected)))
+        address = source.endpoints[overlap.source_rank].addresses[name]
+        self._transports[name].pull(address, there, here, timeout_s)
+        if handshake.get(pool, here) != expected:
+            raise PeerError(f"the bytes from {address} arrived wrong")

@@ -1,0 +1,143 @@
+"""Measuring a transport by itself. A target makes pools to order, and an initiator reads them."""
+
+import contextlib
+import socket
+import time
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import msgspec
+import numpy as np
+
+from splitserve.config.network import Address, Network
+from splitserve.errors import ConfigError, PeerError, SplitserveError
+from splitserve.protocol.instance_info import KvEndpoint, obstacle
+from splitserve.protocol.kv_pool import PoolShape
+from splitserve.transport.base import PageRange, Pool, Transport
+from splitserve.transport.memory import HostPool, machine_id
+from splitserve.transport.sockets import Connection, Server, blaming
+from splitserve.worker import host
+from splitserve.worker.kv import handshake
+
+MAX_POOL_BYTES = 1 << 30
+TIMEOUT_S = 60.0
+
+
+class End(NamedTuple):
+    """How one side keeps its pools and reaches the other."""
+
+    transport: str
+    device: str
+    network: Network
+
+    @contextlib.contextmanager
+    def open(self, shape: PoolShape) -> Iterator[tuple[Pool, Transport]]:
+        pool: Pool
+        kinds: Mapping[str, Callable[[Any, Network], Transport]]
+        if self.device == "cuda":
+            from splitserve.backends.cuda.gpu import Gpu
+            from splitserve.worker import device
+            from splitserve.worker.kv.device_memory import DeviceKv
+
+            pool, kinds = DeviceKv(Gpu(0), shape), device.TRANSPORTS
+        else:
+            pool, kinds = HostPool(shape, shareable=self.transport == "shm"), host.TRANSPORTS
+        make: Callable[[Any, Network], Transport] = kinds[self.transport]
+        with contextlib.closing(make(pool, self.network)) as transport:
+            yield pool, transport
+
+
+class _Order(msgspec.Struct, frozen=True):
+    transport: str
+    shape: PoolShape
+
+
+class Sample(msgspec.Struct, frozen=True):
+    piece_bytes: int
+    batch: int
+    gb_per_s: float
+    latency_s: dict[str, float]  # of a whole batch, by percentile
+
+
+def serve_pools(end: End, listener: socket.socket) -> Server:
+    """Each pool lasts as long as the connection that asked for it."""
+
+    def serve(connection: Connection) -> None:
+        order: _Order = connection.read_value(_Order)
+        connection.deadline = None
+        try:
+            if order.transport != end.transport:
+                raise ConfigError(f"it runs --transport {end.transport}; use the same on both")
+            if min(order.shape.dims) < 1 or order.shape.size_bytes > MAX_POOL_BYTES:
+                raise ConfigError(f"a pool is at most {MAX_POOL_BYTES >> 20} MiB")
+            with end.open(order.shape) as (pool, transport):
+                _fill(pool, PageRange.whole(order.shape), block_contents)
+                addresses = {end.transport: transport.address or ""}
+                connection.send_value(KvEndpoint(machine=machine_id(), addresses=addresses))
+                connection.wait_for_close()
+        except SplitserveError as error:
+            connection.send_value(str(error))
+
+    return Server(listener, end.network.token, serve)
+
+
+@contextlib.contextmanager
+def remote_pool(end: End, target: Address, shape: PoolShape) -> Iterator[str]:
+    """The address of a pool that is filled with `block_contents`."""
+    action = f"asking the target at {target}"
+    with blaming(action):
+        connection = Connection.dial(
+            target, end.network.token, time.monotonic() + TIMEOUT_S, allow_forwarding=True
+        )
+    with contextlib.closing(connection):
+        with blaming(action):
+            connection.send_value(_Order(end.transport, shape))
+            theirs: KvEndpoint | str = connection.read_value(KvEndpoint | str)
+            if isinstance(theirs, str):
+                raise PeerError(theirs)
+        ours = KvEndpoint(machine=machine_id(), addresses=theirs.addresses)
+        if end.transport != "cuda-ipc" and (why := obstacle(end.transport, ours, theirs)):
+            raise ConfigError(f"--transport {end.transport} can't reach {target}: {why}")
+        yield theirs.addresses[end.transport]
+
+
+def block_contents(block: int, size_bytes: int) -> bytes:
+    words = np.random.SFC64(block).random_raw(-(-size_bytes // 8))
+    return np.asarray(words).tobytes()[:size_bytes]
+
+
+def sweep(
+    end: End, target: Address, piece_bytes: int, batches: list[int], seconds: float
+) -> Iterator[Sample]:
+    """Pieces are scattered at both ends, and every batch that is timed is checked."""
+    shape = PoolShape(2 * max(batches), 1, 1, piece_bytes)
+    draw = np.random.default_rng(0)
+    with remote_pool(end, target, shape) as address, end.open(shape) as (pool, transport):
+
+        def scattered(batch: int) -> PageRange:
+            return PageRange.whole(shape, draw.permutation(shape.blocks)[:batch].tolist())
+
+        def timed(there: PageRange, here: PageRange) -> float:
+            _fill(pool, here, lambda _, size_bytes: bytes(size_bytes))
+            began = time.perf_counter()
+            transport.pull(address, there, here, TIMEOUT_S)
+            took_s = time.perf_counter() - began
+            for theirs, ours in zip(there.blocks, here.batches(1), strict=True):
+                if handshake.get(pool, ours) != block_contents(theirs, piece_bytes):
+                    raise PeerError(f"a piece of {piece_bytes} bytes from {address} arrived wrong")
+            return took_s
+
+        timed(PageRange.whole(shape), PageRange.whole(shape))  # connects, and maps every page
+        for batch in batches:
+            times: list[float] = []
+            deadline = time.monotonic() + seconds
+            while len(times) < 3 or time.monotonic() < deadline:
+                times.append(timed(scattered(batch), scattered(batch)))
+            latency_s = {f"p{rank}": float(np.percentile(times, rank)) for rank in (50, 90, 99)}
+            rate = piece_bytes * batch * len(times) / sum(times) / 1e9
+            yield Sample(piece_bytes, batch, rate, latency_s)
+
+
+def _fill(pool: Pool, window: PageRange, contents: Callable[[int, int], bytes]) -> None:
+    for one in window.batches(1):
+        handshake.put(pool, one, contents(one.blocks[0], pool.shape.block_bytes))

@@ -1,0 +1,1 @@
+"""Sampling on the last stage's first rank, under each request's grammar."""

@@ -1,1 +1,0 @@
-"""Requests to send, and the score of how they were served."""

@@ -1,0 +1,107 @@
+"""One back end with random weights, on a pool that has a forbidden page on either side."""
+
+import ctypes
+import mmap
+from functools import partial
+
+import numpy as np
+from msgspec.structs import replace
+
+from splitserve.backends.base import BackendSetup
+from splitserve.backends.cpu.backend import NativeBackend
+from splitserve.config.model import DTYPE_BYTES
+from splitserve.config.parallel import Layout
+from splitserve.models.decoder import Decoder
+from splitserve.models.loader.checkpoint import open_weights
+from splitserve.models.sharding import shard_of
+from splitserve.models.spec import ModelSource, ModelSpec, Rope
+from splitserve.protocol.kv_pool import PoolShape
+from splitserve.protocol.request import Sampling
+from splitserve.protocol.step import Chunk, SamplingMetadata
+
+MODEL = ModelSpec(
+    family="llama",
+    vocab_size=100,
+    hidden_size=72,
+    mlp_size=88,
+    num_layers=2,
+    num_heads=6,
+    num_kv_heads=2,
+    head_dim=16,
+    max_positions=2048,
+    norm="rms",
+    norm_eps=1e-5,
+    activation="silu",
+    gated_mlp=True,
+    attention_bias=True,
+    mlp_bias=True,
+    attention_scale=20.0,  # the weights are small, and attention should not be flat
+    rope=None,
+    tied_embeddings=True,
+)
+
+
+def model_with(**changes):
+    model = replace(MODEL, **changes)
+    half = model.head_dim // 2
+    return replace(model, rope=Rope(frequencies=tuple(1e4 ** (-i / half) for i in range(half))))
+
+
+def fenced_pool(shape):
+    """Its last byte is next to the fence, and it starts full of NaN."""
+    page = mmap.PAGESIZE
+    inner_bytes = -(-shape.size_bytes // page) * page
+    memory = np.frombuffer(mmap.mmap(-1, inner_bytes + 2 * page), np.uint8)
+    for fence in (memory[:page], memory[-page:]):
+        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(fence.ctypes.data), page, 0) == 0
+    pool = memory[-page - shape.size_bytes : -page].reshape(shape.dims)
+    pool.fill(0xFF)
+    return pool
+
+
+def start(
+    model=None,
+    dtype="float32",
+    *,
+    kind=NativeBackend,
+    blocks=8,
+    block_size=16,
+    layout=None,
+    rank=0,
+    **options,
+):
+    """Returns the back end and its pool."""
+    model = model or model_with()
+    shard = shard_of(model, layout or Layout(), rank)
+    page_bytes = 2 * block_size * model.head_dim * DTYPE_BYTES[dtype]
+    pool = fenced_pool(PoolShape(blocks, len(shard.layers), len(shard.kv_heads), page_bytes))
+    defaults = {
+        "max_model_len": model.max_positions,
+        "max_num_batched_tokens": 512,
+        "max_step_chunks": 32,
+        "threads": 1,
+    }
+    setup = BackendSetup(
+        model=model, shard=shard, dtype=dtype, block_size=block_size, kv=pool, **defaults | options
+    )
+    source = ModelSource(
+        name="random",
+        folder="",
+        spec=model,
+        stored_dtype="bfloat16",
+        eos_token_ids=(),
+        digest="",
+        dummy_weights=True,
+    )
+    build = partial(Decoder, model=model, shard=shard, weights=open_weights(source))
+    return kind(setup, build), pool
+
+
+def chunk(begin, end, blocks, seed=0):
+    """Positions `begin` to `end` of the sequence that `seed` names."""
+    token_ids = np.random.default_rng(seed).integers(MODEL.vocab_size, size=end)[begin:].tolist()
+    return Chunk(seed, begin, token_ids, list(blocks), SamplingMetadata(Sampling(), end, end, []))
+
+
+def relative_error(actual, expected):
+    return np.sqrt(np.mean((actual - expected) ** 2)) / expected.std()

@@ -1,0 +1,128 @@
+"""What the conformance suite's tiny models don't reach: real head sizes, windows, large pools."""
+
+import numpy as np
+import pytest
+import torch
+import triton
+import triton.language as tl
+
+from splitserve.backends import noise
+from splitserve.backends.cuda.kernels import sampling
+from splitserve.backends.cuda.kernels.attention import Attention, Heads
+from splitserve.backends.cuda.kernels.kv_pages import Cells, copy_cells, rotate_and_store
+from splitserve.backends.cuda.sampler import Sampler
+from splitserve.backends.reference.sampler import sample_row
+from splitserve.protocol.kv_pool import PoolShape
+from splitserve.protocol.request import Sampling
+from splitserve.protocol.step import PENDING_TOKEN, SamplingMetadata
+from tests.support.devices import to_device
+
+BLOCK = 16
+TOLERANCE = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 4e-2}
+
+
+def ints(device, values, *shape):
+    return to_device(device, np.array(values, np.int32).reshape(shape or -1))
+
+
+def plain_attention(q, k, v, start, heads):
+    """`q` is `[tokens, heads, size]`, and `k` and `v` are `[positions, size]`."""
+    age = start + torch.arange(len(q))[:, None, None] - torch.arange(len(k))
+    hidden = (age < 0) | (age >= (heads.window or len(k)))
+    return (q @ k.T * heads.scale).masked_fill(hidden, -torch.inf).softmax(-1) @ v
+
+
+def check_attention(device, heads, dtype, length, prompt, first_block=0):
+    """One sequence's last token is decoded, beside a chunk of the `prompt` tokens before it."""
+    random = torch.Generator().manual_seed(0)
+    whole = torch.randn(length, heads.count + 2, heads.size, generator=random).to(dtype)
+    count = -(-length // BLOCK)
+    table = first_block + torch.randperm(count, generator=random)
+    kv = torch.empty(first_block + count, 1, 2, BLOCK, heads.size, dtype=dtype, device=device.place)
+    kv[first_block:] = torch.nan
+    qkv, positions = whole.flatten(1).to(device.place), torch.arange(length)
+    where = ints(device, positions.tolist()), ints(device, table[positions // BLOCK].tolist())
+    rotate_and_store(device, qkv, kv, None, *where)
+
+    attend, start = Attention(device, heads, dtype), length - 1 - prompt
+    step = attend.span_tokens
+    spans = [(p, min(step, length - 1 - p), p, 0) for p in range(start, length - 1, step)]
+    singles = ints(device, [length - 1, 1, length - 1, 0, 0, 0, 0, 0], -1, 4)  # and one of padding
+    out = attend(qkv, kv, ints(device, table.tolist()), singles, ints(device, spans, -1, 4))
+    whole = whole.float()
+    expected = plain_attention(whole[start:, :-2], whole[:, -2], whole[:, -1], start, heads)
+    assert (out[start:].cpu().float() - expected.flatten(1)).abs().max() < TOLERANCE[dtype]
+
+
+@pytest.mark.parametrize("dtype", TOLERANCE, ids=str)
+@pytest.mark.parametrize(("size", "group"), [(64, 3), (128, 4), (256, 2)])
+def test_attention_at_real_head_sizes_with_its_keys_split(device, size, group, dtype):
+    heads = Heads(count=group, group=group, skipped=0, size=size, scale=size**-0.5)
+    check_attention(device, heads, dtype, length=300, prompt=45)
+
+
+@pytest.mark.parametrize("window", [1, 7, 64, 200, 1000])
+def test_a_sliding_window_hides_older_keys(device, window):
+    heads = Heads(count=2, group=2, skipped=0, size=16, scale=0.5, window=window)
+    check_attention(device, heads, torch.float32, length=330, prompt=150)
+
+
+def test_a_long_context_uses_every_split(device):
+    device.processors = 132
+    heads = Heads(count=2, group=2, skipped=0, size=16, scale=1.0)
+    check_attention(device, heads, torch.float32, length=32 * 128 - 5, prompt=2)
+
+
+def test_blocks_past_two_to_the_31_elements_are_reached(device):
+    heads = Heads(count=1, group=1, skipped=0, size=64, scale=0.125)
+    check_attention(device, heads, torch.float16, 40, 20, first_block=2**31 // (2 * BLOCK * 64))
+
+
+def test_cells_past_two_to_the_31_words_are_copied(device):
+    shape = PoolShape(2**17 + 2, 2, 2, 16384)
+    pool = torch.empty(shape.dims, dtype=torch.uint8, device=device.place)
+    pool[-2:] = to_device(device, np.random.default_rng(0).integers(256, size=pool[-2:].shape))
+    source, target = (
+        Cells(pool.data_ptr(), shape, ints(device, [shape.blocks - back])) for back in (1, 2)
+    )
+    assert not torch.equal(pool[-1], pool[-2])
+    copy_cells(device, source, target, PoolShape(1, 2, 2, 16384), bus=False)
+    assert torch.equal(pool[-1], pool[-2])
+
+
+@triton.jit
+def _noise(out, key, SIZE: tl.constexpr):
+    token = tl.program_id(0) * SIZE + tl.arange(0, SIZE)
+    low = tl.load(key).to(tl.uint32, bitcast=True)
+    high = tl.load(key + 1).to(tl.uint32, bitcast=True)
+    tl.store(out + token, sampling.gumbel(token, low, high))
+
+
+def test_the_noise_is_the_defined_noise_at_both_ends_of_its_range(device):
+    key, out = noise.noise_key(2**64 - 1, 77), torch.empty(1 << 17, device=device.place)
+    halves = to_device(device, np.array([key], np.uint64).view(np.int32))
+    device.launch(_noise, (32,), out, halves, SIZE=4096)
+    assert np.abs(out.cpu().numpy() - noise.gumbel(key, len(out))).max() < 1e-5
+
+
+def test_a_vocabulary_of_many_tiles_is_sampled_as_defined(device):
+    logits = np.random.default_rng(0).normal(0, 2, (6, 20_011)).astype(np.float32)
+    limits = [{}, {"top_p": 0.3}, {"top_k": 50}, {"top_k": 4000, "top_p": 0.6}]
+    settings = [Sampling(temperature=1.1, seed=9, **each) for each in limits]
+    settings += [Sampling(), Sampling(repetition_penalty=3.0, frequency_penalty=1.0)]
+    history = np.argsort(logits[-1])[-3000:].tolist()
+    draws = [SamplingMetadata(each, 5, 2000, history * each.needs_history) for each in settings]
+    tokens = Sampler(device, 6)(to_device(device, logits), draws, [0] * 6)
+    assert list(tokens) == list(map(sample_row, logits, draws))
+
+
+@pytest.mark.parametrize("known", [[1, 2], [1, 7], [7, 2], [7, 7]], ids=str)
+def test_a_pending_token_is_penalised_as_if_it_were_known(device, known):
+    settings = Sampling(repetition_penalty=2.0, presence_penalty=0.5, frequency_penalty=0.25)
+    sampler, rows = Sampler(device, 2), []
+    for last in (7, PENDING_TOKEN):
+        sampler.sampled[1] = 7
+        rows.append(torch.full((1, 10), 8.0, device=device.place))
+        sampler(rows[-1], [SamplingMetadata(settings, 3, 1, [*known, last])], [-2])
+    assert rows[0][0, 7] == 8 / 2 - 0.5 - 0.25 * (1 + (known[1] == 7))
+    assert torch.equal(*rows)

@@ -1,0 +1,162 @@
+"""Graphs and their padding, buffers that are reused, and steps queued ahead of their tokens."""
+
+from functools import partial
+
+import pytest
+import torch
+
+from splitserve.backends.base import ModelSetup
+from splitserve.backends.cuda.backend import TritonBackend, graph_sizes
+from splitserve.backends.cuda.inputs import Inputs
+from splitserve.config.parallel import Layout
+from splitserve.models.decoder import Decoder
+from splitserve.models.loader.checkpoint import open_weights
+from splitserve.models.loader.source import find_model
+from splitserve.models.sharding import shard_of
+from splitserve.protocol.request import Sampling
+from splitserve.protocol.step import PENDING_TOKEN, Chunk, SamplingMetadata
+from tests.backends.compare import assert_right, tokens
+from tests.support.devices import make_device
+from tests.support.oracle import oracle
+
+GREEDY = SamplingMetadata(Sampling(), 0, 0, [])
+
+
+def describe(model):
+    source = find_model(model)
+    shard = shard_of(source.spec, Layout(), 0)
+    limits = {"max_model_len": 32, "max_num_batched_tokens": 64, "max_step_chunks": 6}
+    setup = ModelSetup(model=source.spec, shard=shard, dtype="float32", block_size=16, **limits)
+    return setup, partial(Decoder, model=source.spec, shard=shard, weights=open_weights(source))
+
+
+def start(device, model, **options):
+    """Sequence `i` lives in block `i`, and the pool starts full of NaN."""
+    setup, build = describe(model)
+    backend = TritonBackend(setup, build, device, **options)
+    pool = torch.full(setup.pool_shape(6).dims, 0xFF, dtype=torch.uint8, device=device.place)
+    backend.attach(pool)
+    return backend, pool
+
+
+def chunk(sequence, start, token_ids, draw=GREEDY):
+    return Chunk(sequence, start, token_ids, [sequence], draw)
+
+
+def spy_on_replays(device):
+    """Gives the list to which each replay adds its graph's number, the largest graph being 0."""
+    capture, graphs, replayed = device.capture, [], []
+
+    def spy(run):
+        number, replay = len(graphs), capture(run)
+        graphs.append(replay)
+        return lambda: (replayed.append(number), replay())
+
+    device.capture = spy
+    return replayed
+
+
+@pytest.mark.heavy
+def test_graph_sizes_reach_the_most_sequences_and_waste_few_rows():
+    assert graph_sizes(1) == [1]
+    assert graph_sizes(6) == [1, 2, 4, 6]
+    assert graph_sizes(100)[-3:] == [80, 96, 100]
+    sizes = graph_sizes(10_000)
+    assert all(min(s for s in sizes if s >= n) - n <= max(7, n // 4) for n in range(1, 513))
+
+
+def test_a_decode_step_takes_the_smallest_graph_and_its_padding_writes_nothing(device, small_llama):
+    replayed = spy_on_replays(device)
+    backend, pool = start(device, small_llama)
+    assert (pool == 0xFF).all()  # after capturing
+    texts, done = [tokens(10, seed) for seed in range(6)], [2] * 6
+    backend.forward([chunk(i, 0, text[:2]) for i, text in enumerate(texts)])
+    # Each smaller step's padding lies where the step before it had live rows.
+    for chosen in ([0, 1, 2, 3, 4, 5], [5, 4, 3, 2, 1], [2, 5, 3], [4], [1, 3, 5]):
+        expected = pool.clone()
+        chunks = [chunk(i, done[i], [texts[i][done[i]]]) for i in chosen]
+        logits = backend.forward(chunks).cpu().numpy()
+        for row, i in zip(logits, chosen, strict=True):
+            slots = pool.view(6, -1, 16, 16 * 4)[i, :, done[i]]
+            expected.view(6, -1, 16, 16 * 4)[i, :, done[i]] = slots
+            done[i] += 1
+            assert_right(row[None], small_llama, texts[i], [done[i]], "float32")
+        assert torch.equal(pool, expected)
+    assert [graph_sizes(6)[-1 - number] for number in replayed] == [6, 6, 4, 1, 4]
+
+
+def test_enforce_eager_replays_nothing(device, small_llama):
+    replayed = spy_on_replays(device)
+    backend, _ = start(device, small_llama, graphs=False)
+    logits = backend.forward([chunk(0, 0, [5])]).cpu().numpy()
+    assert_right(logits, small_llama, [5], [1], "float32")
+    assert not replayed
+
+
+@pytest.mark.heavy
+def test_steps_that_share_a_graph_launch_the_very_same_kernels(small_llama):
+    """A real replay repeats what was captured, so only the inputs' contents may differ."""
+    device = make_device("interpreter")
+    backend, _ = start(device, small_llama)
+    launches = []
+
+    def record(kernel, grid, *arguments, **constants):
+        launches.append((kernel, grid, constants, arguments))
+
+    device.launch = record
+    backend.forward([chunk(i, 3, [9]) for i in range(3)])
+    first, launches = launches, []
+    backend.forward([chunk(i, 9 + i, [i], None) for i in range(4)])
+    assert [each[:3] for each in first] == [each[:3] for each in launches]
+    pairs = [p for a, b in zip(first, launches, strict=True) for p in zip(a[3], b[3], strict=True)]
+    for before, after in pairs:
+        if not torch.is_tensor(before):
+            assert before == after
+            continue
+        assert before.shape == after.shape
+        if before.dtype == torch.int32:  # the step's inputs
+            assert before.data_ptr() == after.data_ptr()
+
+
+@pytest.mark.heavy
+def test_a_pinned_buffer_is_not_written_until_its_last_copy_is_made(small_llama):
+    device, pinned, copies = make_device("interpreter"), [], []
+    device.pinned = lambda size, dtype: pinned.append(torch.empty(size, dtype=dtype)) or pinned[-1]
+    inputs = Inputs(device, describe(small_llama)[0], span_tokens=4)
+
+    def fence():
+        """Stands for a GPU that makes the copy as late as it may."""
+        source = next(each for each in pinned if each[0] == token)
+        return lambda: copies.append(int(source[0]))
+
+    device.compute.fence = fence
+    for token in range(1, 7):
+        inputs.load([chunk(0, 0, [token])], {})
+    assert copies == [1, 2, 3, 4]  # and two are in flight
+
+
+@pytest.mark.parametrize("graphs", [True, False])
+def test_steps_queued_ahead_take_their_tokens_from_the_device(device, small_llama, graphs):
+    backend, _ = start(device, small_llama, graphs=graphs)
+    prompts = [tokens(3 + i, seed=i) for i in range(3)]
+    orders, queued = [[0, 1, 2], [2, 0, 1], [1, 2, 0], [2, 1], [1]], []
+    for step, order in enumerate(orders):
+        chunks = [chunk(i, len(prompts[i]) + step - 1, [PENDING_TOKEN]) for i in order]
+        chunks = chunks if step else [chunk(i, 0, prompts[i]) for i in order]
+        queued.append(backend.sample(backend.forward(chunks), [GREEDY] * len(order)))
+    for step, (order, sampled) in enumerate(zip(orders, queued, strict=True)):
+        assert list(sampled) == [oracle(small_llama).greedy(prompts[i], 5)[step] for i in order]
+
+
+@pytest.mark.gpu
+def test_no_step_waits_for_the_device(small_llama):
+    backend, _ = start(make_device("gpu"), small_llama)
+    settings = Sampling(temperature=1.0, top_k=5, top_p=0.5, presence_penalty=1.0)
+    draw = SamplingMetadata(settings, 3, 1, [1, 2, 3])
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        for each in (chunk(0, 0, [1, 2, 3], draw), chunk(0, 3, [PENDING_TOKEN], draw)):
+            sampled = backend.sample(backend.forward([each]), [draw])
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert len(list(sampled)) == 1

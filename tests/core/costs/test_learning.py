@@ -1,0 +1,72 @@
+"""Step costs are learned from noisy steps, and follow the machine when it changes."""
+
+import random
+
+import pytest
+
+from splitserve.core.costs.learner import CostLearner
+from splitserve.protocol.step_costs import LearnedCosts
+from splitserve.protocol.step_shape import StepShape
+
+CPU = LearnedCosts(floor_s=7e-3, free_tokens=10, token_s=4e-4, context_s=6e-7, pair_s=1e-7)
+GPU = LearnedCosts(floor_s=6e-3, free_tokens=180, token_s=3e-5, context_s=5e-8, pair_s=2e-9)
+
+
+def shape(streams, tokens=0, start=0):
+    return StepShape(streams, 400 * streams, tokens, start, tokens * (start + tokens // 2), streams)
+
+
+def seconds(costs, step):
+    return costs.step_s(step.streams, step.stream_context, step.prompt_tokens, step.prompt_pairs)
+
+
+def teach(learner, truth, steps, *, threads=1, most_tokens=400, seed=0):
+    draw = random.Random(seed)
+    for _ in range(steps):
+        tokens = draw.choice([0, draw.randint(0, most_tokens)])
+        step = shape(draw.randint(1, 24), tokens, draw.randint(0, 1500))
+        noise = draw.lognormvariate(0, 0.08) * (10 if draw.random() < 0.02 else 1)
+        learner.observe(step, threads, seconds(truth, step) * noise)
+
+
+def assert_knows(costs, truth, most_tokens=400):
+    for step in (shape(2), shape(20), shape(8, most_tokens // 4, 1200), shape(0, most_tokens)):
+        assert seconds(costs, step) == pytest.approx(seconds(truth, step), rel=0.2)
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize(("truth", "most_tokens"), [(CPU, 400), (GPU, 2000)])
+def test_costs_are_learned_through_noise_and_hiccups(truth, most_tokens, seed):
+    learner = CostLearner()
+    teach(learner, truth, 400, most_tokens=most_tokens, seed=seed)
+    assert_knows(learner.costs, truth, most_tokens)
+
+
+def test_a_machine_that_slows_down_is_followed():
+    learner, slower = CostLearner(), CPU.scaled(2, 1.5)
+    teach(learner, CPU, 300)
+    teach(learner, slower, 300)
+    assert_knows(learner.costs, slower)
+
+
+def test_a_long_spell_of_decoding_does_not_erase_what_prompts_cost():
+    learner = CostLearner()
+    teach(learner, CPU, 300)
+    teach(learner, CPU, 4000, most_tokens=0)
+    assert_knows(learner.costs, CPU)
+
+
+@pytest.mark.parametrize("scaling", [0.3, 0.9])
+def test_a_change_of_threads_teaches_their_worth_and_spoils_nothing(scaling):
+    learner, slower = CostLearner(), CPU.scaled(2**scaling, 2**scaling)
+    for turn in range(12):
+        teach(learner, CPU, 30, threads=8, seed=turn)
+        teach(learner, slower, 4, threads=4, seed=turn + 100)
+    assert learner.costs.scaling == pytest.approx(scaling, abs=0.2)
+    assert_knows(learner.costs.on(8), CPU)
+
+
+def test_tokens_within_a_time_take_that_time():
+    assert CPU.prompt_s(900, CPU.tokens_within(0.04, 900)) == pytest.approx(0.04)
+    assert CPU.tokens_within(float("inf"), 900) == float("inf")
+    assert CPU.tokens_within(-1, 900) == 0

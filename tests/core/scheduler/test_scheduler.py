@@ -1,0 +1,132 @@
+"""What the scheduler prefers. That it is never wrong is the simulation's to show."""
+
+import itertools
+
+from splitserve.core.kv_cache.block_pool import BlockPool
+from splitserve.core.scheduler.scheduler import Scheduler
+from splitserve.core.scheduler.sequence import Sequence
+from splitserve.core.timeouts import Limits
+from splitserve.protocol.messages import Attempt
+from splitserve.protocol.request import Request
+from splitserve.protocol.step import PENDING_TOKEN
+
+
+class Bench:
+    def __init__(self, **limits):
+        defaults = {
+            "num_blocks": 100,
+            "block_size": 4,
+            "max_num_batched_tokens": 16,
+            "max_num_seqs": 16,
+        }
+        self.scheduler = Scheduler(Limits(**defaults | limits))
+        self._ids = itertools.count()
+
+    def add(self, length, max_tokens=50):
+        number = next(self._ids)
+        request = Request(prompt=[number] * length, max_tokens=max_tokens)
+        sequence = Sequence(number, Attempt(number, 0), 0, request, request.prompt.copy())
+        self.scheduler.add(sequence)
+        return sequence
+
+    def finish(self, plan):
+        for sequence, token in self.scheduler.finish_step([7 for c in plan.chunks if c.draw]):
+            if token is not None:
+                sequence.append(token)
+        return plan
+
+    def step(self):
+        return self.finish(self.scheduler.plan())
+
+    def fill_pipeline(self):
+        return list(iter(self.scheduler.plan, None))
+
+
+def sizes(plan):
+    return [(chunk.sequence, len(chunk.token_ids)) for chunk in plan.chunks]
+
+
+def test_a_long_prompt_runs_in_chunks_beside_the_streams():
+    bench = Bench()
+    bench.add(3)
+    bench.step()
+    bench.add(40)
+    bench.add(8)
+    assert [sizes(bench.step()) for _ in range(4)] == [
+        [(0, 1), (1, 15)],
+        [(0, 1), (1, 15)],
+        [(0, 1), (1, 10), (2, 5)],
+        [(0, 1), (1, 1), (2, 3)],
+    ]
+
+
+def test_the_chunks_of_one_prompt_follow_each_other_down_a_pipeline():
+    bench = Bench(stages=3)
+    bench.add(60)
+    assert [plan.chunks[0].start for plan in bench.fill_pipeline()] == [0, 16, 32]
+
+
+def test_a_pipeline_shares_its_streams_between_its_steps():
+    bench = Bench(stages=2)
+    for _ in range(6):
+        bench.add(2)
+    bench.step()
+    assert [len(plan.chunks) for plan in bench.fill_pipeline()] == [3, 3]
+
+
+def test_looking_ahead_counts_a_token_before_it_is_known_but_never_past_the_last():
+    bench = Bench(look_ahead=True)
+    bench.add(3, max_tokens=2)
+    first, second = bench.fill_pipeline()
+    assert second.chunks[0].token_ids == [PENDING_TOKEN]
+    bench.finish(first)
+    assert bench.scheduler.plan() is None
+
+
+def crowd_out_the_youngest(bench):
+    old, young = bench.add(4), bench.add(4)
+    plans = [bench.step() for _ in range(6)]
+    assert (bench.scheduler.running, list(bench.scheduler.waiting)) == ([old], [young])
+    bench.scheduler.remove(old)
+    return plans[-1], bench.step()
+
+
+def test_the_youngest_gives_way_to_swap_and_resumes_where_it_was():
+    out, back = crowd_out_the_youngest(Bench(num_blocks=4, swap_blocks=2, prefix_caching=False))
+    assert (len(out.swap_out), len(back.swap_in), sizes(back)) == (2, 2, [(1, 1)])
+
+
+def test_the_youngest_is_recomputed_when_swap_is_full():
+    out, back = crowd_out_the_youngest(Bench(num_blocks=4, swap_blocks=1, prefix_caching=False))
+    assert (out.swap_out, sizes(back)) == ([], [(1, 9)])
+
+
+def test_a_cached_prefix_is_evicted_last_and_from_its_tail():
+    pool = BlockPool(4)
+    cached = pool.allocate(2)
+    for block, digest in zip(cached, [b"head", b"tail"], strict=True):
+        pool.publish(block, digest)
+    pool.release(cached)
+    assert pool.in_use == 0
+    pool.allocate(2)
+    assert pool.find([b"head", b"tail"]) == cached
+    pool.allocate(1)
+    assert pool.find([b"head", b"tail"]) == cached[:1]
+
+
+def test_used_blocks_are_reused_before_new_memory_is_touched():
+    pool = BlockPool(10**9)
+    for _ in range(5):
+        blocks = pool.allocate(3)
+        assert sorted(blocks) == [0, 1, 2]
+        pool.release(blocks)
+
+
+def test_a_batch_keeps_to_its_context_limit_as_it_grows():
+    bench = Bench(max_context_tokens=10)
+    first, _, _ = bench.add(4), bench.add(4), bench.add(12)
+    assert [len(bench.step().chunks) for _ in range(4)] == [2, 2, 1, 1]
+    bench.scheduler.remove(first)
+    assert sizes(bench.step()) == [(1, 1)]
+    bench.scheduler.remove(bench.scheduler.running[0])
+    assert sizes(bench.step()) == [(2, 12)]

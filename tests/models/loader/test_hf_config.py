@@ -1,0 +1,210 @@
+"""Configs are read as transformers reads them, or refused by name."""
+
+import json
+import os
+
+import numpy as np
+import pytest
+
+from splitserve.models.footprint import weight_bytes
+from splitserve.models.loader.source import find_model
+from splitserve.models.loader.tensors import expected_tensors
+
+LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+YARN = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 2048}
+QWEN = {"model_type": "qwen2", "architectures": None}
+
+
+def described(folder, **keys):
+    (folder / "config.json").write_text(json.dumps(keys))
+    return find_model(folder, dummy_weights=True)
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"model_type": "llama"},
+        {"model_type": "llama", "num_attention_heads": 8, "num_key_value_heads": None},
+        *({"model_type": family} for family in ("mistral", "qwen2", "qwen3", "opt", "gpt2")),
+        {"model_type": "gpt2", "hidden_size": 64, "num_attention_heads": 2, "num_hidden_layers": 3},
+    ],
+    ids=str,
+)
+def test_absent_keys_take_transformers_defaults(tmp_path, keys):
+    from transformers import AutoConfig
+
+    source, theirs = described(tmp_path, **keys), AutoConfig.from_pretrained(tmp_path)
+    spec, given = source.spec, theirs.to_dict().get
+    assert spec.vocab_size == theirs.vocab_size
+    assert spec.hidden_size == spec.num_heads * spec.head_dim == theirs.hidden_size
+    assert spec.mlp_size == given("intermediate_size", given("ffn_dim", 4 * theirs.hidden_size))
+    assert spec.num_layers == theirs.num_hidden_layers
+    assert spec.num_heads == theirs.num_attention_heads
+    assert spec.num_kv_heads == given("num_key_value_heads", spec.num_heads)
+    assert spec.window(0) == given("sliding_window")
+    assert spec.max_positions == theirs.max_position_embeddings
+    assert spec.norm_eps == given("rms_norm_eps", given("layer_norm_epsilon", 1e-5))
+    assert spec.tied_embeddings == theirs.tie_word_embeddings
+    assert source.eos_token_ids == tuple({theirs.eos_token_id} - {None})
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {},
+        {"rope_theta": 100000, "rope_scaling": None},
+        {"rope_parameters": {"rope_type": "default", "rope_theta": 5e5}},
+        {"rope_theta": 5e5, "rope_scaling": {"type": "linear", "factor": 4.0}},
+        {"rope_parameters": {"rope_type": "linear", "factor": 2.0, "rope_theta": 1e3}},
+        {"rope_scaling": {}, "rope_parameters": {"rope_theta": 1e3}},
+        {"rope_scaling": {"rope_type": "llama3", **LLAMA3}},
+        {"rope_theta": 1e6, "rope_scaling": YARN},
+        {"rope_scaling": YARN, "original_max_position_embeddings": 512},
+        {"rope_scaling": YARN | {"factor": None}, "max_position_embeddings": 16384},
+        {"rope_scaling": YARN | {"beta_fast": 16.0, "beta_slow": 2.0, "truncate": False}},
+        {"rope_scaling": YARN | {"attention_factor": 1.5}},
+        {"rope_scaling": YARN | {"mscale": 1.0, "mscale_all_dim": 0.7}},
+        {
+            "rope_theta": 5e5,
+            "max_position_embeddings": 131072,
+            "rope_scaling": {"rope_type": "llama3", "original_max_position_embeddings": 8192}
+            | LLAMA3,
+        },
+    ],
+    ids=str,
+)
+def test_rotary_frequencies_are_transformers(tmp_path, keys):
+    from transformers import AutoConfig
+    from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
+
+    ours = described(tmp_path, model_type="llama", **keys).spec
+    theirs = LlamaRotaryEmbedding(AutoConfig.from_pretrained(tmp_path))
+    np.testing.assert_allclose(ours.rope.frequencies, theirs.inv_freq.numpy(), rtol=2e-6)
+    assert ours.attention_scale == pytest.approx(theirs.attention_scaling**2 / 128**0.5)
+
+
+def test_yarn_lengthens_the_context(tmp_path):
+    assert described(tmp_path, model_type="llama", rope_scaling=YARN).spec.max_positions == 8192
+
+
+@pytest.mark.parametrize(
+    ("keys", "windows"),
+    [
+        ({"model_type": "mistral", "sliding_window": None}, [None, None]),
+        (
+            {"model_type": "mistral", "layer_types": ["sliding_attention", "full_attention"]},
+            [8, None],
+        ),
+        ({"model_type": "qwen2", "max_window_layers": 0}, [None, None]),
+        ({"model_type": "qwen2", "max_window_layers": 1, "use_sliding_window": True}, [None, 8]),
+    ],
+    ids=str,
+)
+def test_each_layer_has_its_window(tmp_path, keys, windows):
+    spec = described(tmp_path, **{"num_hidden_layers": 2, "sliding_window": 8} | keys).spec
+    assert [spec.window(0), spec.window(1)] == windows
+
+
+@pytest.mark.parametrize(
+    ("name", "billions"),
+    [
+        ("Meta-Llama-3.1-70B", 70.6),
+        ("Meta-Llama-3.1-8B", 8.03),
+        ("Mistral-7B-Instruct-v0.3", 7.25),
+        ("Qwen2.5-7B-Instruct", 7.62),
+        ("Qwen3-0.6B", 0.596),
+        ("Qwen3-8B", 8.19),
+    ],
+)
+def test_published_configs_call_for_the_tensors_that_transformers_has(name, billions):
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    if "SPLITSERVE_TEST_DATA" not in os.environ:
+        pytest.skip("SPLITSERVE_TEST_DATA is not set")
+    folder = os.path.join(os.environ["SPLITSERVE_TEST_DATA"], "configs", name)
+    spec = find_model(folder, dummy_weights=True).spec
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder))
+    theirs = {n.removeprefix("model."): tuple(p.shape) for n, p in model.named_parameters()}
+    assert {n: info.shape for n, info in expected_tensors(spec, "bfloat16").items()} == theirs
+    assert weight_bytes(spec, "bfloat16") == pytest.approx(2e9 * billions, rel=0.002)
+
+
+@pytest.mark.parametrize("key", ["dtype", "torch_dtype"])
+def test_dummy_weights_take_the_declared_dtype(tmp_path, key):
+    assert described(tmp_path, model_type="llama", **{key: "float16"}).stored_dtype == "float16"
+
+
+def test_end_of_sequence_ids_come_from_both_configs(llama):
+    (llama.path / "generation_config.json").write_text('{"eos_token_id": [7, 9, 7, 99999]}')
+    assert find_model(llama.path).eos_token_ids == (7, 9, 1)
+    (llama.path / "generation_config.json").unlink()
+    llama.configure(eos_token_id=None)
+    assert find_model(llama.path).eos_token_ids == ()
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be"])
+def test_a_config_saved_on_windows_reads_like_a_clean_one(llama, encoding):
+    path, clean = llama.path / "config.json", find_model(llama.path)
+    path.write_bytes(path.read_text().replace("\n", "\r\n").encode(encoding))
+    assert find_model(llama.path) == clean
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ('{\n"a": 1,\n\u201cb\u201d: 2}'.encode(), "line 3: not valid JSON: it has typographic"),
+        (b'{"a": 1 "b": 2}', "column 9, found '\"'"),
+        (b"", "the end of the file"),
+        (b'{"a": "\xe9\xe9"}', "byte 0xe9 is not valid UTF-8"),
+        (b"[" * 100_000, "not valid JSON"),
+        (b"[]", "JSON object"),
+        (b"{}", "model_type"),
+    ],
+    ids=range(7),
+)
+def test_bad_json_is_refused_with_the_cause(llama, content, cause):
+    (llama.path / "config.json").write_bytes(content)
+    assert "FOLDER/config.json" in llama.refusal()
+    assert cause in llama.refusal()
+
+
+@pytest.mark.parametrize(
+    ("family", "keys", "named"),
+    [
+        ("llama", {"model_type": "mamba", "architectures": ["MambaModel"]}, "'MambaModel'"),
+        ("llama", {"architectures": ["LlamaForTokenClassification"]}, "TokenClassification"),
+        ("llama", {"compression_config": {"format": "int-quantized"}}, "compression_config"),
+        ("llama", {"auto_map": {"AutoModelForCausalLM": "my.Model"}}, "auto_map"),
+        ("llama", {"rope_scaling": {"type": "dynamic", "factor": 2}}, "'dynamic'"),
+        ("llama", {"rope_parameters": {"rope_type": "longrope"}}, "'longrope'"),
+        ("llama", {"rope_parameters": {"full_attention": {"rope_theta": 9}}}, "full_attention"),
+        ("llama", {"rope_parameters": {"type": "yarn", "rope_theta": 1}}, "rope_theta"),
+        ("llama", QWEN | {"layer_types": ["linear_attention"] * 6}, "'linear_attention'"),
+        ("llama", QWEN | {"layer_types": ["full_attention"]}, "layer_types lists 1"),
+        ("llama", QWEN | {"layer_types": ["sliding_attention"] * 6}, "sliding_window"),
+        ("llama", QWEN | {"dual_chunk_attention_config": {"chunk_size": 8}}, "dual_chunk"),
+        ("llama", {"rope_parameters": {"rope_type": "llama3", "factor": 2}}, "low_freq_factor"),
+        ("llama", {"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
+        ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ("llama", {"rope_interleaved": True}, "rope_interleaved"),
+        ("llama", {"rope_theta": float("nan")}, "rope_theta"),
+        ("llama", {"sliding_window": 128}, "sliding_window"),
+        ("llama", {"is_causal": False}, "is_causal"),
+        ("llama", {"hidden_act": "relu2"}, "'relu2'"),
+        ("llama", {"head_dim": 15}, "even head size"),
+        ("llama", {"num_key_value_heads": 2}, "num_key_value_heads (2)"),
+        ("llama", {"num_hidden_layers": 0}, "num_hidden_layers"),
+        ("llama", {"num_hidden_layers": 10**9}, "num_hidden_layers"),
+        ("llama", {"hidden_size": "wide"}, "hidden_size"),
+        ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx"),
+        ("gpt2", {"add_cross_attention": True}, "add_cross_attention"),
+        ("gpt2", {"n_head": 5}, "n_head (5)"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_what_the_decoder_cannot_honour_is_refused_by_name(family, keys, named, request):
+    folder = request.getfixturevalue(family)
+    folder.configure(**keys)
+    assert named in folder.refusal(dummy_weights=True)

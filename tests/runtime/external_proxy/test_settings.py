@@ -1,0 +1,119 @@
+"""`mooncake.json` as people save it, and the flags and variables around it."""
+
+import importlib.util
+import json
+
+import pytest
+
+from splitserve.cli.arguments import flags
+from splitserve.cli.arguments.kv_role_flags import choose_half
+from splitserve.cli.main import build_parser
+from splitserve.config.engine import EngineConfig
+from splitserve.config.network import Fabric
+from splitserve.errors import ConfigError
+from splitserve.runtime.external_proxy.mooncake_config import MooncakeConfig, read_pair_file
+from splitserve.transport import requirements
+
+FIELDS = {
+    "prefill_url": "192.168.0.137:13003",
+    "decode_url": "192.168.0.139:13003",
+    "metadata_server": "192.168.0.139:2379",
+    "protocol": "rdma",
+    "device_name": "erdma_0",
+}
+TEXT = json.dumps(FIELDS, indent=2)
+
+
+def saved(folder, data):
+    path = folder / "mooncake.json"
+    path.write_bytes(data if isinstance(data, bytes) else data.encode())
+    return str(path)
+
+
+def changed(**fields):
+    return json.dumps(FIELDS | fields, indent=2)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+def test_the_file_reads_alike_however_it_was_saved(tmp_path, encoding, newline):
+    pair = read_pair_file(saved(tmp_path, TEXT.replace("\n", newline).encode(encoding)))
+    hosts = ("192.168.0.137", 13003), ("192.168.0.139", 13003), ("192.168.0.139", 2379)
+    assert pair == MooncakeConfig(*hosts, "rdma", "erdma_0")
+
+
+@pytest.mark.parametrize(
+    ("data", "complaint"),
+    [
+        (TEXT.replace('"rdma"', "\u201crdma\u201d"), "line 5: .*typographic quotes"),
+        (TEXT.replace('"rdma"', "\u201crdma\u201d").encode("cp1252"), "line 5: .*UTF-8"),
+        (TEXT.replace('2379",', '2379"').encode("utf-16"), "line 5: not valid JSON"),
+        (changed(decode_url=None), 'has no "decode_url"'),
+        (changed(prefill_url="somewhere"), "line 2: prefill_url is HOST:PORT"),
+        (changed(decode_url="a:70000"), "line 3: decode_url is HOST:PORT"),
+        (changed(protocol="udp"), "line 5: protocol is tcp or rdma"),
+        (changed(device_name=0), "line 6: device_name is a string"),
+        (changed(metadata_backend="redis"), "line 7: metadata in 'redis'"),
+        (changed(metadata_server="http://a:1/metadata"), "line 4: metadata in 'http'"),
+        ("", "line 1"),
+        ("[]", "a JSON object"),
+        ("[" * 60_000, "not valid JSON"),
+        (" " * 70_000, "over the limit"),
+    ],
+    ids=range(14),
+)
+def test_a_bad_file_is_refused_with_the_line_and_the_cause(tmp_path, data, complaint):
+    with pytest.raises(ConfigError, match=complaint):
+        read_pair_file(saved(tmp_path, data))
+
+
+def choose(*words):
+    arguments = build_parser().parse_args(["serve", "model", *words])
+    return choose_half(arguments, flags.engine_config(arguments))
+
+
+def test_the_variables_choose_the_half_and_flags_win(tmp_path, monkeypatch):
+    monkeypatch.setenv("SPLITSERVE_CLUSTER_TOKEN", "secret")
+    monkeypatch.setenv("MOONCAKE_CONFIG_PATH", saved(tmp_path, TEXT))
+    assert choose()[1] is None
+    monkeypatch.setenv("VLLM_DISTRIBUTED_KV_ROLE", "consumer")
+    config, _ = choose()
+    assert (config.transport, config.node_ip) == ("mooncake", "192.168.0.139")
+    assert config.fabric() == Fabric(
+        protocol="rdma", devices=("erdma_0",), etcd="192.168.0.139:2379"
+    )
+    config, _ = choose("--kv-role", "producer", "--transport", "tcp")
+    assert (config.transport, config.node_ip) == ("tcp", "192.168.0.137")
+
+
+@pytest.mark.parametrize(
+    ("words", "complaint"),
+    [
+        ("--kv-role both", "producer or consumer"),
+        ("--kv-config x.json", "needs --kv-role"),
+        ("--kv-role producer --kv-config absent.json", "can't read absent.json"),
+        ("--kv-role producer --prefill 2", "one instance"),
+        ("--transfer-protocol rdma", "need --transport mooncake or nixl"),
+        ("--transport mooncake --mooncake-etcd nowhere", "HOST:PORT"),
+    ],
+)
+def test_flags_that_cannot_work_are_refused(words, complaint):
+    with pytest.raises(ConfigError, match=complaint):
+        choose(*words.split())
+
+
+@pytest.mark.parametrize("name", ["mooncake", "nixl"])
+def test_a_missing_library_or_device_is_refused_by_name(name, tmp_path, monkeypatch):
+    fabric = EngineConfig(
+        "model", transport=name, transfer_protocol="rdma", transfer_device="mlx5_1"
+    ).fabric()
+    monkeypatch.setattr(importlib.util, "find_spec", lambda _: None)
+    with pytest.raises(ConfigError, match=rf"pip install 'splitserve\[{name}\]'"):
+        requirements.check_library(name, fabric)
+    monkeypatch.setattr(importlib.util, "find_spec", lambda _: True)
+    monkeypatch.setattr(requirements, "_RDMA_DEVICES", tmp_path)
+    with pytest.raises(ConfigError, match=r"device named mlx5_1, .* install rdma-core"):
+        requirements.check_library(name, fabric)
+    (tmp_path / "mlx5_0").mkdir()
+    with pytest.raises(ConfigError, match="no RDMA device 'mlx5_1'; use one of mlx5_0"):
+        requirements.check_library(name, fabric)
