@@ -15,6 +15,7 @@ from splitserve.planning.simulator.bounds import cluster_ceiling
 from splitserve.planning.simulator.run import simulate
 from splitserve.planning.simulator.traffic import mix_of
 from splitserve.protocol import step_log
+from splitserve.protocol.step_shape import decode_shape, prefill_shape
 from tests.fuzz.harness import Target, written
 from tests.fuzz.mutation import mutate_json, mutate_json_lines
 from tests.fuzz.targets.models import toy_model
@@ -39,7 +40,7 @@ def use_profile(path):
     costs = load_costs(path, CONFIG, _model())
     "".join((costs.label, *costs.notes)).encode()
     for layout in filter(costs.supports, (Layout(), Layout(2, 2))):
-        for shape in (step_log.decode_shape(1, 1), step_log.prefill_shape(4096)):
+        for shape in (decode_shape(1, 1), prefill_shape(4096)):
             assert 0 < sum(stage(shape) for stage in costs.stages(layout)) < math.inf
     cluster = assemble(Site(_model(), costs), CONFIG)
     rate = cluster_ceiling(cluster, mix_of(WORKLOAD, True)).rate
@@ -73,9 +74,7 @@ def step_logs():
         device="cpu",
         backend="native-avx2",
     )
-    shapes = [step_log.decode_shape(1 + n // 4, 10 + n) for n in range(20)] + [
-        step_log.prefill_shape(99)
-    ]
+    shapes = [decode_shape(1 + n // 4, 10 + n) for n in range(20)] + [prefill_shape(99)]
     logged = [
         step_log.LoggedStep(0.02 * n, 0.01 + 1e-3 * shape.tokens, 2, shape)
         for n, shape in enumerate(shapes)

@@ -15,6 +15,7 @@ from splitserve.planning.costs.profile_file import check_writable, save_profile
 from splitserve.planning.profiler.step_logs import fit_to_logs, read_logs
 from splitserve.protocol import step_log
 from splitserve.protocol.step import Chunk
+from splitserve.protocol.step_shape import StepShape, step_shape
 from splitserve.runtime.rank.step_log import StepLog
 from tests.planning.costs.parts import LLAMA_8B, curve, model_of, profile_of
 
@@ -114,7 +115,7 @@ def write_log(folder, model, count=300):
         chunks = [Chunk(n, 50 + number, [1], [], None) for n in range(1 + number // 10)]
         if number % 7 == 0:
             chunks.append(Chunk(99, rng.randrange(500), [1] * rng.randrange(2, 400), [], None))
-        seconds = curve().seconds(step_log.step_shape(chunks))
+        seconds = curve().seconds(step_shape(chunks))
         log.record(now, seconds, 2, chunks)
         now += seconds + (5.0 if number == 100 else 300e-6)
     log.close()
@@ -127,7 +128,7 @@ def test_a_step_log_gives_back_the_costs_that_made_it(llama, tmp_path):
     base = profile_of(llama)
     profile = fit_to_logs(read_logs(path.parent), base)
     [fitted], [error] = profile.curves, profile.errors
-    shape = step_log.StepShape(10, 2000, 100, 50, 10_050, 0)
+    shape = StepShape(10, 2000, 100, 50, 10_050, 0)
     assert fitted.threads == 2
     assert fitted.seconds(shape) == pytest.approx(curve().seconds(shape), rel=0.01)
     assert error.shapes == 60

@@ -101,14 +101,15 @@ os.environ |= {{"TRITON_INTERPRET": "0", "CUDA_VISIBLE_DEVICES": "0"}}
 from splitserve import ConfigError
 from splitserve.models.loader.source import find_model
 from splitserve.runtime.resources.gpus import fitted_to_gpus
-from splitserve.runtime.resolve_config import settle
+from splitserve.runtime.resolve_config import resolve_config
 from splitserve.config.engine import EngineConfig
 warnings = []
 logging.getLogger("splitserve").addFilter(lambda record: warnings.append(record.getMessage()))
 def devices(device):
     config = fitted_to_gpus(EngineConfig({str(tiny_llama)!r}, device=device))
+    roles = config.instance_roles()
     try:
-        return [e.device for e in settle(config, find_model(config.model), config.instance_roles())]
+        return [e.device for e in resolve_config(config, find_model(config.model), roles)]
     except ConfigError as error:
         return str(error)
 print(json.dumps([devices("auto"), devices("cuda"), warnings]))
