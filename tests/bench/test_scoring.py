@@ -6,14 +6,15 @@ import statistics
 import pytest
 
 from splitserve.bench.goodput import Trial, estimate_goodput, search_goodput
-from splitserve.bench.report import TOO_LONG, Objectives, RequestResult, attainment, score
+from splitserve.bench.report import TOO_LONG, RequestResult, attainment, score
 from splitserve.bench.workloads.requests import WorkloadRequest
 from splitserve.bench.workloads.synthetic import synthetic
 from splitserve.cli.output.plots import plot_attainment
 from splitserve.cli.output.reports import describe_goodput, print_report
+from splitserve.config.slo import SLOConfig
 from splitserve.protocol.request import Phases, Timeline
 
-OBJECTIVES = Objectives(1.0, 0.1)
+OBJECTIVES = SLOConfig(1.0, 0.1)
 OUTCOMES = [
     RequestResult(
         WorkloadRequest(0, 0.0, 100, 3), 0.5, 0.6, [0.02, 0.08], Phases(0.1, 0.4, 0.0, 0.1)
@@ -59,7 +60,7 @@ def test_a_report_by_hand():
 
 @pytest.mark.parametrize("outcomes", [OUTCOMES[3:], []])
 def test_a_report_of_nothing_still_prints(outcomes, capsys):
-    report = score(outcomes, Objectives(0, 0), None)
+    report = score(outcomes, SLOConfig(0, 0), None)
     print_report(report, as_json=True)
     printed = json.loads(capsys.readouterr().out)
     assert (printed["format_version"], printed["attainment"], printed["ttft"]["p50"]) == (
@@ -133,7 +134,8 @@ def test_the_search_says_when_it_has_only_a_bound():
 
 def test_a_plot_has_both_panels_and_labels_as_written(tmp_path):
     runs = {"_a $x$": [queue(1), queue(8)], "b": [queue(1, 1000), queue(8, 1000)]}
-    plot_attainment(str(tmp_path / "plot.svg"), runs, title=r"$\bad$")
+    at_scale = {label: reports[0] for label, reports in runs.items()}
+    plot_attainment(str(tmp_path / "plot.svg"), runs, at_scale=at_scale, title=r"$\bad$")
     picture = (tmp_path / "plot.svg").read_text()
     for text in ("rate, requests/s", "SLO scale", "_a $x$, at 1 requests/s", r"$\bad$: TTFT 1 s"):
         assert text in picture

@@ -50,6 +50,8 @@ SAVED = {
     "bom-crlf": "\ufeff" + AZURE.replace("\n", "\r\n"),
     "old-mac": AZURE.replace("\n", "\r"),
     "utf-16-tabs": AZURE.replace(",", "\t").encode("utf-16"),
+    "utf-16-json": JSON_LINES.encode("utf-16"),
+    "long-notes": AZURE.replace("\n", "\n# " + "note " * 1000 + "\n"),
     "legacy-title": ("Requêtes: prompt and output\n\n" + AZURE).encode("cp1252"),
     "gzip": gzip.compress(AZURE.encode()),
     "lower-case": AZURE.lower(),
@@ -119,6 +121,7 @@ def test_a_bad_trace_is_refused_with_its_line(read, message, contents):
 
 
 def test_mooncake_keeps_its_prefixes_across_the_reads_of_a_long_file(read, monkeypatch):
+    monkeypatch.setattr(files, "_SNIFF_CHARS", 7)
     monkeypatch.setattr(files, "_READ_CHARS", 7)
     requests = read(JSON_LINES).workload.requests
     assert [each.prefix_ids for each in requests] == [(0, 1), (0, 2), (3,)]
@@ -157,6 +160,7 @@ def test_a_limit_takes_the_earliest_and_lets_an_oversized_file_through(read, mon
 @pytest.mark.parametrize("contents", [AZURE, JSON_LINES.replace("[0, 1]", str([0] * 99))])
 def test_an_oversized_record_is_refused(read, monkeypatch, contents):
     monkeypatch.setattr(files, "MAX_RECORD_CHARS", 30)
+    monkeypatch.setattr(files, "_SNIFF_CHARS", 7)
     monkeypatch.setattr(files, "_READ_CHARS", 7)
     with pytest.raises(ConfigError, match="line 1: a record is over the limit"):
         read(contents)

@@ -157,4 +157,4 @@ def _bracket(trials: Sequence[Trial]) -> tuple[float | None, float | None]:
 
 
 def _arrivals_in_objectives(report: BenchReport, rate: float) -> float:
-    return report.requests / rate / max(report.objectives.ttft, 1e-9)
+    return report.requests / rate / max(report.objectives.ttft_s, 1e-9)

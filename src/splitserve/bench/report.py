@@ -9,16 +9,12 @@ import msgspec
 import numpy as np
 
 from splitserve.bench.workloads.requests import WorkloadRequest
-from splitserve.protocol.request import Phases as Phases
+from splitserve.config.slo import SLOConfig
+from splitserve.protocol.request import Phases
 
 TARGET_ATTAINMENT = 0.9
 TOO_LONG = "over the length limit"
 SLO_SCALES = tuple(round(2 ** (step / 8), 3) for step in range(-24, 25))
-
-
-class Objectives(msgspec.Struct, frozen=True):
-    ttft: float
-    tpot: float
 
 
 class RequestResult(msgspec.Struct, frozen=True, gc=False):
@@ -35,11 +31,11 @@ class RequestResult(msgspec.Struct, frozen=True, gc=False):
         later_tokens = self.request.output_tokens - 1
         return (self.latency_s - self.ttft_s) / later_tokens if later_tokens else 0.0
 
-    def scale_needed(self, objectives: Objectives) -> float:
+    def scale_needed(self, objectives: SLOConfig) -> float:
         """The least multiple of both objectives that this request meets."""
         if self.error is not None:
             return math.inf
-        return max(_ratio(self.ttft_s, objectives.ttft), _ratio(self.tpot_s, objectives.tpot))
+        return max(_ratio(self.ttft_s, objectives.ttft_s), _ratio(self.tpot_s, objectives.tpot_s))
 
 
 class Spread(msgspec.Struct, frozen=True):
@@ -71,7 +67,7 @@ class BenchReport(msgspec.Struct, frozen=True, kw_only=True):
     rate: float | None
     duration: float
     throughput: Throughput
-    objectives: Objectives
+    objectives: SLOConfig
     attainment: float
     ttft_attainment: float
     tpot_attainment: float
@@ -87,7 +83,7 @@ class BenchReport(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def attainment(
-    outcomes: Sequence[RequestResult], objectives: Objectives, scale: float = 1.0
+    outcomes: Sequence[RequestResult], objectives: SLOConfig, scale: float = 1.0
 ) -> float:
     """The share of requests that met `scale` times both objectives. A failure meets neither."""
     return sum(each.scale_needed(objectives) <= scale for each in outcomes) / len(outcomes)
@@ -95,7 +91,7 @@ def attainment(
 
 def score(
     outcomes: Sequence[RequestResult],
-    objectives: Objectives,
+    objectives: SLOConfig,
     rate: float | None,
     warnings: Iterable[str] = (),
 ) -> BenchReport:
@@ -122,8 +118,8 @@ def score(
         throughput=Throughput(*(total / duration if duration else 0.0 for total in totals)),
         objectives=objectives,
         attainment=bisect.bisect_right(scales, 1.0) / count,
-        ttft_attainment=sum(each.ttft_s <= objectives.ttft for each in done) / count,
-        tpot_attainment=sum(each.tpot_s <= objectives.tpot for each in done) / count,
+        ttft_attainment=sum(each.ttft_s <= objectives.ttft_s for each in done) / count,
+        tpot_attainment=sum(each.tpot_s <= objectives.tpot_s for each in done) / count,
         slo_scale=slo_scale if math.isfinite(slo_scale) else None,
         ttft=spread([each.ttft_s for each in done]),
         tpot=spread([each.tpot_s for each in done if each.request.output_tokens > 1]),

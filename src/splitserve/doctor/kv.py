@@ -1,7 +1,5 @@
 """Moving KV between two processes by the real transports, with `bench transfer`'s two ends."""
 
-import contextlib
-import os
 import secrets
 import time
 from collections.abc import Iterator
@@ -12,11 +10,10 @@ from splitserve.config.network import Address, Network
 from splitserve.doctor.addresses import network_towards
 from splitserve.doctor.findings import Finding, cause_of, fail, ok, refusal, skip
 from splitserve.doctor.gpus import gpus_are_usable
-from splitserve.doctor.runner import forked
 from splitserve.errors import ConfigError, PeerError, SplitserveError
 from splitserve.runtime.discovery.base import JoinUrl
 from splitserve.runtime.rpc.token_file import shared_token
-from splitserve.transport.sockets import Connection, address_of, listen_tcp
+from splitserve.transport.sockets import Connection
 
 if TYPE_CHECKING:
     from splitserve.worker.kv.transport_bench import End
@@ -28,6 +25,7 @@ _BLOCKS = 16  # in a scattered batch; the pool has twice as many
 
 
 def check_local_path(config: EngineConfig, transport: str) -> Iterator[Finding]:
+    from splitserve.bench.local_target import local_target
     from splitserve.worker.kv.transport_bench import End
 
     name, is_named = f"kv {transport}", config.transport == transport
@@ -39,7 +37,7 @@ def check_local_path(config: EngineConfig, transport: str) -> Iterator[Finding]:
     # On loopback and any port, so that this fails for no reason that `addresses.py` reports.
     end = End(transport, device, Network(token=secrets.token_hex(32), fabric=config.fabric()))
     try:
-        with _local_target(end) as target:
+        with local_target(end) as target:
             proved = _pull(end, target)
     except (SplitserveError, OSError) as error:
         # `auto` passes over cuda-ipc where that fails.
@@ -79,18 +77,3 @@ def _pull(end: "End", target: Address) -> str:
     [_] = sweep(end, target, _BLOCK_BYTES, [_BLOCKS], seconds=0)
     size_mib = 2 * _BLOCKS * _BLOCK_BYTES >> 20
     return f"a pool of {size_mib} MiB was read whole and in scattered blocks; every byte was right"
-
-
-@contextlib.contextmanager
-def _local_target(end: "End") -> Iterator[Address]:
-    from splitserve.worker.kv.transport_bench import serve_pools
-
-    lifeline, held = os.pipe()
-
-    def serve() -> None:
-        os.close(held)
-        serve_pools(end, listener)
-        os.read(lifeline, 1)
-
-    with listen_tcp(end.network) as listener, forked(serve):
-        yield address_of(listener)

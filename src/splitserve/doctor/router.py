@@ -2,12 +2,12 @@
 
 import asyncio
 import contextlib
-import http.client
 import ssl
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+import httpx
 import msgspec
 
 import splitserve
@@ -62,16 +62,22 @@ class RouterCheck:
             yield ok("router", f"{self.url} is alive")
             yield self._health()
             yield from self._behind_the_key()
-        except ssl.SSLCertVerificationError as error:
-            fix = "use the name on its certificate, and set SSL_CERT_FILE to its authority's"
-            yield fail("router", f"{self.url} is not trusted: {error.verify_message}", fix)
-        except (ssl.SSLError, http.client.HTTPException) as error:
-            detail = f"{self.url} does not speak {self.url.scheme} ({type(error).__name__})"
-            yield fail("router", detail, "check the port, and the scheme: http, https or etcd")
-        except OSError as error:
-            yield fail("router", f"can't reach {self.url}: {cause_of(error)}", CHECK_ADDRESS)
+        except (httpx.TransportError, httpx.InvalidURL) as error:
+            yield self._explain(error)
         else:
             yield from self._behind_the_token()
+
+    def _explain(self, error: BaseException) -> Finding:
+        cause: BaseException | None = error
+        while cause and not isinstance(cause, OSError):  # httpx wraps the socket's error
+            cause = cause.__cause__ or cause.__context__
+        if isinstance(cause, ssl.SSLCertVerificationError):
+            fix = "use the name on its certificate, and set SSL_CERT_FILE to its authority's"
+            return fail("router", f"{self.url} is not trusted: {cause.verify_message}", fix)
+        if isinstance(cause, OSError) and not isinstance(cause, ssl.SSLError):
+            return fail("router", f"can't reach {self.url}: {cause_of(cause)}", CHECK_ADDRESS)
+        detail = f"{self.url} does not speak {self.url.scheme} ({type(cause or error).__name__})"
+        return fail("router", detail, "check the port, and the scheme: http, https or etcd")
 
     def _health(self) -> Finding:
         status, body = self._get("/health")
@@ -135,14 +141,18 @@ class RouterCheck:
             yield from check_instances(list(members), token, self.timeout_s)
 
     def _get(self, path: str, key: str | None = None) -> tuple[int, bytes]:
-        # Not urllib, which would follow a redirect or a proxy variable with the key.
-        secure = self.url.scheme == "https"
-        kind = http.client.HTTPSConnection if secure else http.client.HTTPConnection
-        headers = {"Authorization": f"Bearer {key}".encode(errors="surrogateescape")} if key else {}
-        with contextlib.closing(kind(*self.url.address, timeout=self.timeout_s)) as connection:
-            connection.request("GET", self.url.path + path, headers=headers)
-            response = connection.getresponse()
-            return response.status, response.read(_MAX_REPLY_BYTES)
+        headers = {b"Accept-Encoding": b"identity"}
+        if key:
+            headers[b"Authorization"] = f"Bearer {key}".encode(errors="surrogateescape")
+        with httpx.stream(
+            "GET",
+            f"{self.url}{path}",
+            headers=headers,
+            timeout=self.timeout_s,
+            verify=ssl.create_default_context(),
+            trust_env=False,  # the key must not go to a proxy that the environment names
+        ) as response:
+            return response.status_code, next(response.iter_raw(_MAX_REPLY_BYTES), b"")
 
 
 def judge_status(status: Status) -> Iterator[Finding]:

@@ -3,11 +3,11 @@
 The processes are forked, so the caller must have started no thread and must not have used CUDA.
 """
 
-import contextlib
 import os
 import signal
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from multiprocessing.connection import Connection, Pipe
+from multiprocessing.context import ForkProcess
 from typing import IO
 
 import msgspec
@@ -28,32 +28,12 @@ def run_checks(
         yield from _run(check, silence_s, hidden)
 
 
-@contextlib.contextmanager
-def forked(job: Callable[[], object]) -> Iterator[int]:
-    """The id of a child that does the job. It is killed on the way out, unless it was reaped."""
-    if not (pid := os.fork()):
-        try:
-            job()
-            os._exit(0)
-        finally:
-            os._exit(1)
-    try:
-        yield pid
-    finally:
-        with contextlib.suppress(ChildProcessError):
-            if not os.waitpid(pid, os.WNOHANG)[0]:
-                os.kill(pid, signal.SIGKILL)
-
-
 def _run(check: Check, silence_s: float, hidden: list[str]) -> Iterator[Finding]:
     try:
         ours, theirs = Pipe(duplex=False)
-        with (
-            ours,
-            theirs,
-            open(os.memfd_create("splitserve-doctor"), "w+b") as noise,
-            forked(lambda: _report(check, theirs, noise, silence_s, hidden)) as pid,
-        ):
+        with ours, theirs, open(os.memfd_create("splitserve-doctor"), "w+b") as output:
+            child = ForkProcess(target=_report, args=(check, theirs, output, silence_s, hidden))
+            child.start()
             theirs.close()
             trouble = f"gave no answer in {silence_s:g} s"
             try:
@@ -62,7 +42,9 @@ def _run(check: Check, silence_s: float, hidden: list[str]) -> Iterator[Finding]
                         return
                     yield msgspec.json.decode(frame, type=Finding)
             except EOFError:
-                trouble = _death(pid, noise)
+                trouble = _describe_exit(child, output)
+            finally:
+                child.kill()
         finding = fail(check.name, f"the check {trouble}", check.fix, is_needed=check.is_needed)
         yield _printable(finding, hidden)
     except OSError as error:
@@ -71,7 +53,7 @@ def _run(check: Check, silence_s: float, hidden: list[str]) -> Iterator[Finding]
 
 
 def _report(
-    check: Check, pipe: Connection, noise: IO[bytes], silence_s: float, hidden: list[str]
+    check: Check, pipe: Connection, output: IO[bytes], silence_s: float, hidden: list[str]
 ) -> None:
     """In the child. An empty frame says that the check is over."""
 
@@ -79,8 +61,8 @@ def _report(
         pipe.send_bytes(msgspec.json.encode(_printable(finding, hidden)))
         signal.setitimer(signal.ITIMER_REAL, silence_s + _ORPHAN_GRACE_S)
 
-    for output in (1, 2):
-        os.dup2(noise.fileno(), output)
+    for descriptor in (1, 2):
+        os.dup2(output.fileno(), descriptor)
     # This ends a check that hangs after its parent has been killed.
     signal.signal(signal.SIGALRM, signal.SIG_DFL)
     signal.setitimer(signal.ITIMER_REAL, silence_s + _ORPHAN_GRACE_S)
@@ -93,12 +75,13 @@ def _report(
     pipe.send_bytes(b"")
 
 
-def _death(pid: int, noise: IO[bytes]) -> str:
-    status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+def _describe_exit(child: ForkProcess, output: IO[bytes]) -> str:
+    child.join()
+    status = child.exitcode or 0
     how = f"crashed ({signal.strsignal(-status)})" if status < 0 else f"exited with status {status}"
-    noise.seek(max(0, noise.seek(0, os.SEEK_END) - (1 << 16)))
-    last_words = noise.read().decode(errors="replace").strip().rpartition("\n")[2]
-    return f"{how}: {last_words}" if last_words else how
+    output.seek(max(0, output.seek(0, os.SEEK_END) - (1 << 16)))
+    last_line = output.read().decode(errors="replace").strip().rpartition("\n")[2]
+    return f"{how}: {last_line}" if last_line else how
 
 
 def _printable(finding: Finding, hidden: list[str]) -> Finding:

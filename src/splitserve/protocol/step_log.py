@@ -10,16 +10,9 @@ from splitserve.models.spec import ModelSource
 from splitserve.protocol.step_shape import StepShape
 
 STEP_LOG_VARIABLE = "SPLITSERVE_STEP_LOG"
-
-
 STEP_LOG_SUFFIX = ".steps.jsonl"
-
-
 STEP_LOG_VERSION = 1
-
-
 MAX_STEP_LOG_BYTES = 64 << 20
-
 
 _COSTLY_FIELDS = (
     "num_layers", "hidden_size", "mlp_size", "gated_mlp", "num_heads", "num_kv_heads", "head_dim",

@@ -12,12 +12,13 @@ from splitserve.bench.load.http import Endpoint
 from splitserve.bench.load.run import LoadRun
 from splitserve.bench.load.stream import Stream
 from splitserve.bench.load.target import find_target
-from splitserve.bench.report import TOO_LONG, Objectives
+from splitserve.bench.report import TOO_LONG
 from splitserve.bench.workloads.requests import Workload, WorkloadRequest
+from splitserve.config.slo import SLOConfig
 from splitserve.errors import ConfigError, PeerError
 from tests.bench.load.other_server import DONE, OtherServer, data, event, prompt_length, tokens
 
-PATIENT = Objectives(60, 60)
+PATIENT = SLOConfig(60, 60)
 
 
 def workload(*outputs, gap_s=0.002):
@@ -88,7 +89,7 @@ async def test_times_are_never_less_than_the_servers_delays():
         yield from (event("cd", "length"), usage(4), DONE)
 
     with OtherServer(answer) as server:
-        report = await load(server, workload(4), Objectives(0.1, 60))
+        report = await load(server, workload(4), SLOConfig(0.1, 60))
     assert report.ttft.p50 >= 0.2
     assert report.latency.p50 >= 0.5
     assert report.tpot.p50 == pytest.approx(report.token_gap.max / 3, abs=1e-6)
@@ -176,7 +177,7 @@ async def test_a_passing_fault_does_not_change_the_form_but_a_lasting_one_is_an_
 async def test_a_stalled_client_owns_up_and_does_not_hide_the_delay():
     with OtherServer() as server:
         target = await find_target(Endpoint.parse(server.url))
-        run = LoadRun(target, workload(*[2] * 10), Objectives(1, 1), seed=1)
+        run = LoadRun(target, workload(*[2] * 10), SLOConfig(1, 1), seed=1)
         asyncio.get_running_loop().call_later(0.1, time.sleep, 0.7)
         await run.send_all()
     report = run.report()

@@ -28,7 +28,7 @@ def compared(site, workload, devices=None, **options):
     )
     assert not any(each.error for each in auto.outcomes + in_order.outcomes)
     pairs = zip(auto.outcomes, in_order.outcomes, strict=True)
-    return [(a.ttft_s - b.ttft_s) / auto.objectives.ttft for a, b in pairs], in_order
+    return [(a.ttft_s - b.ttft_s) / auto.objectives.ttft_s for a, b in pairs], in_order
 
 
 def delays(*arguments, **options):

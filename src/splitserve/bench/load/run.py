@@ -19,8 +19,9 @@ import numpy as np
 from splitserve.bench.load.fidelity import Fidelity
 from splitserve.bench.load.stream import Stream
 from splitserve.bench.load.target import Target
-from splitserve.bench.report import TOO_LONG, BenchReport, Objectives, RequestResult, score, spread
+from splitserve.bench.report import TOO_LONG, BenchReport, RequestResult, score, spread
 from splitserve.bench.workloads.requests import Workload, WorkloadRequest
+from splitserve.config.slo import SLOConfig
 from splitserve.errors import PeerError
 from splitserve.protocol.request import Phases
 
@@ -39,7 +40,7 @@ class LoadRun:
         self,
         target: Target,
         workload: Workload,
-        objectives: Objectives,
+        objectives: SLOConfig,
         seed: int,
         on_outcome: Callable[[RequestResult], object] = lambda outcome: None,
     ) -> None:
@@ -103,7 +104,7 @@ class LoadRun:
         except asyncio.CancelledError:
             # To leave out a request that has already missed would flatter the server.
             first = stream.times[0] if stream.times else time.perf_counter()
-            if first - due > self._objectives.ttft:
+            if first - due > self._objectives.ttft_s:
                 self._record(RequestResult(request, error="interrupted after missing its TTFT"))
             raise
         finally:
@@ -143,7 +144,7 @@ class LoadRun:
         late, stalls, signs = spread(self._lateness_s), spread(self._stalls_s), []
         if (late.p90 or 0) > max(0.005, 0.1 * (report.ttft.p50 or 0)):
             signs.append(f"a tenth of the requests left over {1e3 * (late.p90 or 0):,.0f} ms late")
-        if (stalls.max or 0) > max(0.1, 0.25 * self._objectives.ttft):
+        if (stalls.max or 0) > max(0.1, 0.25 * self._objectives.ttft_s):
             signs.append(f"it stalled for {1e3 * (stalls.max or 0):,.0f} ms")
         elif (stalls.p90 or 0) > max(0.005, 0.5 * (report.tpot.p50 or 0)):
             signs.append(f"it often read tokens {1e3 * (stalls.p90 or 0):,.0f} ms late")

@@ -39,9 +39,10 @@ _COLUMNS = {
     "turns": "conversations?|messages",
 }
 _SEPARATORS = ",;\t| "
-_BETWEEN_OBJECTS = re.compile(r"(?:[\s,\ufeff\x1a]|(?:#|//|```)[^\n]*\n|```\Z)*+")
+_BETWEEN_OBJECTS = re.compile(r"(?:[\s,\x1a]|(?:#|//|```)[^\n]*\n|```\Z)*+")
 _OBJECT_OR_ARRAY = re.compile(_BETWEEN_OBJECTS.pattern + r"(\{|\[\s*[{\]])")
 _COMMENT = re.compile(r"//|```|#(?!#|[A-Z/0]+[!?]?$)")  # but not a spreadsheet's #REF! or ####
+_SNIFF_CHARS = 8192  # enough to tell JSON from CSV
 _READ_CHARS = 1 << 20
 
 
@@ -66,23 +67,29 @@ def open_records(path: str) -> Iterator[tuple[bool, Iterator[tuple[int, Record]]
             file: Any = stack.enter_context(open(os.path.expanduser(path), "rb"))
             if file.peek(2).startswith(b"\x1f\x8b"):
                 file = stack.enter_context(gzip.open(file))
-            head = file.peek(4096)
+            head = file.peek(4)
             if head.startswith((b"PK\x03\x04", b"PAR1", b"\xd0\xcf\x11\xe0")):
                 raise ConfigError(f"{path} is a spreadsheet, archive or Parquet; save it as CSV")
-            # Only digits matter, so a title or a note in a legacy encoding does no harm.
-            encoding = json.detect_encoding(head)
-            text = stack.enter_context(io.TextIOWrapper(file, encoding, errors="replace"))
-            is_json = bool(_OBJECT_OR_ARRAY.match(head.decode(encoding, "replace")))
-            yield is_json, _json_records(text) if is_json else _csv_records(_lines(text))
+            # A Windows code page reads as UTF-8 too, since only its ASCII matters.
+            text = stack.enter_context(
+                io.TextIOWrapper(file, json.detect_encoding(head), errors="replace")
+            )
+            start = text.read(_SNIFF_CHARS)
+            is_json = bool(_OBJECT_OR_ARRAY.match(start))
+            yield (
+                is_json,
+                _json_records(start, text) if is_json else _csv_records(_lines(start, text)),
+            )
     except BadRowError as error:
         raise ConfigError(f"{path}, {error}") from None
     except (OSError, EOFError, zlib.error) as error:
         raise ConfigError(f"can't read {path}: {getattr(error, 'strerror', 0) or error}") from None
 
 
-def _lines(text: TextIO) -> Iterator[str]:
+def _lines(start: str, rest: TextIO) -> Iterator[str]:
+    later = iter(lambda: rest.readline(MAX_RECORD_CHARS), "")
     size = 0
-    for number, line in enumerate(iter(lambda: text.readline(MAX_RECORD_CHARS), ""), 1):
+    for number, line in enumerate(itertools.chain(io.StringIO(start + next(later, "")), later), 1):
         size += len(line)
         _check_sizes(number, len(line), size)
         yield line
@@ -110,7 +117,7 @@ def _csv_records(lines: Iterator[str]) -> Iterator[tuple[int, Record]]:
     line = above + 1
     try:
         for row in reader:
-            cells = [cell.strip(" \t\xa0\ufeff\x1a") for cell in row]
+            cells = [cell.strip(" \t\xa0\x1a") for cell in row]
             if any(cells) and cells != titles and not _COMMENT.match(cells[0]):
                 if len(cells) <= max(columns.values()) or any(cells[len(titles) :]):
                     raise BadRowError(line, f"expected {len(titles)} values, found {len(cells)}")
@@ -147,10 +154,10 @@ def _find_header(lines: Iterator[str]) -> tuple[int, str, list[str], Iterator[st
     )
 
 
-def _json_records(text: TextIO) -> Iterator[tuple[int, Record]]:
+def _json_records(buffer: str, text: TextIO) -> Iterator[tuple[int, Record]]:
     """Objects a line each, in an array, or simply one after another."""
     decode = json.JSONDecoder(strict=False).raw_decode
-    buffer, place, line, size, open_arrays = "", 0, 1, 0, 0
+    place, line, size, open_arrays = 0, 1, len(buffer), 0
     while True:
         start = _BETWEEN_OBJECTS.match(buffer, place).end()  # type: ignore[union-attr]
         line, place = line + buffer.count("\n", place, start), start

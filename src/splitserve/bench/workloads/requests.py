@@ -23,6 +23,9 @@ class WorkloadRequest(msgspec.Struct, frozen=True, gc=False):
     prefix_span_tokens: float = 0.0
     lap: int = 0  # of a looped trace; laps share no tokens
 
+    def arriving_at(self, arrival_s: float) -> Self:
+        return msgspec.structs.replace(self, arrival_s=arrival_s)
+
 
 @dataclass(frozen=True)
 class Workload:
@@ -100,18 +103,14 @@ class Workload:
     def holding(self, requests: list[WorkloadRequest]) -> Self:
         """With these requests instead, which are in order of arrival."""
         if start_s := requests[0].arrival_s:
-            requests = [_arriving(each, each.arrival_s - start_s) for each in requests]
+            requests = [each.arriving_at(each.arrival_s - start_s) for each in requests]
         span_s = requests[-1].arrival_s
         rate = (len(requests) - 1) / span_s if span_s else None
         return replace(self, requests=tuple(requests), rate=rate)
 
     def _stretched(self, factor: float, rate: float | None) -> Self:
-        requests = tuple(_arriving(each, each.arrival_s * factor) for each in self.requests)
+        requests = tuple(each.arriving_at(each.arrival_s * factor) for each in self.requests)
         return replace(self, requests=requests, rate=rate)
-
-
-def _arriving(request: WorkloadRequest, arrival_s: float) -> WorkloadRequest:
-    return msgspec.structs.replace(request, arrival_s=arrival_s)
 
 
 def _truncated(request: WorkloadRequest, max_length: int) -> WorkloadRequest:

@@ -6,8 +6,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
-import msgspec
-
 from splitserve.bench.workloads.requests import Workload, WorkloadRequest
 
 Arrivals = Literal["poisson", "bursty"]
@@ -54,6 +52,6 @@ def with_arrivals(workload: Workload, arrivals: Arrivals, seed: int = 0) -> Work
     rng, shape = random.Random(f"arrivals {seed}"), GAP_VARIATION[arrivals] ** -2
     requests, now_s = [], 0.0
     for request in workload.requests:
-        requests.append(msgspec.structs.replace(request, arrival_s=now_s))
+        requests.append(request.arriving_at(now_s))
         now_s += rng.gammavariate(shape, 1.0)
     return workload.holding(requests).at_rate(workload.rate or 1.0)

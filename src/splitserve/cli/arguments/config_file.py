@@ -21,7 +21,7 @@ _SWITCHES = dict.fromkeys(("true", "yes", "on"), True) | dict.fromkeys(
     ("false", "no", "off"), False
 )
 # What comes along when text is copied from a web page: no-break and zero-width spaces.
-_PASTED_SPACES = str.maketrans({"\u00a0": " ", "\u202f": " ", "\u200b": None, "\ufeff": None})
+_PASTED_SPACES = str.maketrans({"\u00a0": " ", "\u202f": " ", "\u200b": None})
 _SHAPE = "write one `flag-name: value` a line"
 
 _Entries = list[tuple[yaml.Node, yaml.Node]]
@@ -108,7 +108,7 @@ def _flag(key: str, actions: Actions) -> str:
 def _words(flag: str, node: yaml.Node, action: argparse.Action) -> list[str]:
     if isinstance(node, yaml.SequenceNode):
         items = [_text(item) for item in node.value]
-        if isinstance(action, argparse._AppendAction):
+        if isinstance(action, argparse._AppendAction) and flag != "--model":
             return [f"{flag}={item}" for item in items]
         if action.metavar == "LIST":
             return [f"{flag}={json.dumps(items)}"]

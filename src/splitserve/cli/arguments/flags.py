@@ -1,11 +1,11 @@
-"""The engine's flags, derived from `spec.config.OPTIONS`, and a parser that refuses briefly."""
+"""The engine's flags, derived from `config.engine.OPTIONS`, and a parser that refuses briefly."""
 
 import argparse
 import difflib
 import itertools
 import re
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from typing import Any, NoReturn
 
 from splitserve.cli.arguments.model_argument import choose_model
@@ -85,13 +85,6 @@ class Parser(argparse.ArgumentParser):
         self.exit(2, f"{self.prog}: error: {message} (see {self.prog} --help)\n")
 
 
-class _Each(argparse.Action):
-    """Keeps every value that is given, as `append` does, though a file may give only one."""
-
-    def __call__(self, parser: Any, namespace: Any, value: Any, flag: str | None = None) -> None:
-        setattr(namespace, self.dest, [*(getattr(namespace, self.dest) or ()), value])
-
-
 def add_engine_arguments(parser: argparse.ArgumentParser, *, model_flag: bool = True) -> None:
     """With other positional arguments, MODEL can't be optional, and so there is no `--model`."""
     parser.add_argument(
@@ -105,7 +98,7 @@ def add_engine_arguments(parser: argparse.ArgumentParser, *, model_flag: bool = 
         group.add_argument(
             "--model",
             dest="model_flag",
-            action=_Each,
+            action="append",
             metavar="NAME",
             help="another way to give MODEL",
         )
@@ -185,10 +178,13 @@ def seconds(text: str) -> float:
     return float(text)
 
 
+def given_options(arguments: argparse.Namespace, names: Container[str]) -> dict[str, Any]:
+    """Those of the named engine options that the user has set."""
+    return {name: value for name, value in vars(arguments).items() if name in names}
+
+
 def engine_config(arguments: argparse.Namespace) -> EngineConfig:
-    names = [option.name for option in OPTIONS]
-    given = {name: value for name, value in vars(arguments).items() if name in names}
-    return EngineConfig(arguments.model, **given)
+    return EngineConfig(arguments.model, **given_options(arguments, [o.name for o in OPTIONS]))
 
 
 def _settings(option: Option) -> dict[str, Any]:

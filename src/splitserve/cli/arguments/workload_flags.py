@@ -10,7 +10,6 @@ import logging
 import math
 import typing
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 from splitserve.bench.workloads.requests import MAX_REQUESTS, MAX_TOKENS, TooLong, Workload
 from splitserve.bench.workloads.synthetic import (
@@ -24,9 +23,6 @@ from splitserve.cli.arguments.flags import positive_number, whole_number
 from splitserve.cli.output import plots
 from splitserve.config.engine import EngineConfig
 from splitserve.errors import ConfigError
-
-if TYPE_CHECKING:
-    from splitserve.bench.report import Objectives
 
 logger = logging.getLogger("splitserve")
 
@@ -109,7 +105,9 @@ def load_workload(arguments: argparse.Namespace) -> Workload:
         preset = arguments.workload or "chat"
         workload = synthetic(preset, count or arguments.preset_requests, arrivals, seed)
     else:
-        workload, is_timed, empty = read_trace(arguments.trace, count, _TokenCounter(arguments))
+        # The tokenizer is slow to load, and only a trace of texts needs it.
+        counter = functools.cache(lambda: _token_counter(getattr(arguments, "tokenizer", None)))
+        workload, is_timed, empty = read_trace(arguments.trace, count, lambda text: counter()(text))
         if empty:
             logger.warning(
                 "left out %d of the trace's records for an empty prompt or output, "
@@ -154,43 +152,24 @@ def fit_workload(
     return workload.at_rate(arguments.rate) if apply_rate and arguments.rate else workload
 
 
-class _TokenCounter:
-    """For a trace of texts. The tokenizer is slow to load, and most traces never need it."""
+def _token_counter(tokenizer: str | None) -> Callable[[str], int]:
+    from splitserve.bench.traces.reader import estimate_tokens
 
-    def __init__(self, arguments: argparse.Namespace) -> None:
-        self._name: str | None = getattr(arguments, "tokenizer", None)
+    if tokenizer is None:
+        logger.warning("taking 4 bytes of text as a token; --tokenizer MODEL counts exactly")
+        return estimate_tokens
 
-    def __call__(self, text: str) -> int:
-        return self._count(text)
+    from splitserve.frontend.tokenization.loading import load_tokenizer
 
-    @functools.cached_property
-    def _count(self) -> Callable[[str], int]:
-        from splitserve.bench.traces.reader import estimate_tokens
+    config = EngineConfig(tokenizer, tokenizer=tokenizer)
+    encode = load_tokenizer(config, tokenizer, hide_torch=True).encode
 
-        if self._name is None:
-            logger.warning("taking 4 bytes of text as a token; --tokenizer MODEL counts exactly")
-            return estimate_tokens
+    def count_tokens(text: str) -> int:
+        # JSON can spell a lone surrogate, which a tokenizer refuses.
+        text = text.encode(errors="replace").decode()
+        return len(encode(text, MAX_TOKENS, add_special_tokens=False).token_ids)
 
-        from splitserve.frontend.tokenization.loading import load_tokenizer
-
-        config = EngineConfig(self._name, tokenizer=self._name)
-        encode = load_tokenizer(config, self._name, hide_torch=True).encode
-        # A lone surrogate, which JSON can spell, is no text to a tokenizer.
-        return lambda text: len(
-            encode(
-                text.encode(errors="replace").decode(), MAX_TOKENS, add_special_tokens=False
-            ).token_ids
-        )
-
-
-def objectives(arguments: argparse.Namespace) -> "Objectives":
-    from splitserve.bench.report import Objectives
-
-    given = {
-        name: getattr(arguments, name) for name in ("ttft_slo", "tpot_slo") if name in arguments
-    }
-    config = EngineConfig("none", **given)
-    return Objectives(config.ttft_slo, config.tpot_slo)
+    return count_tokens
 
 
 def _rate(text: str) -> float:

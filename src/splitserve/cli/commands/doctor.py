@@ -60,10 +60,9 @@ def run(arguments: argparse.Namespace) -> None:
 
     if not 0 < arguments.timeout <= _LONGEST_TIMEOUT_S:
         raise ConfigError(f"--timeout is above 0, and at most {_LONGEST_TIMEOUT_S} seconds")
-    given = {name: value for name, value in vars(arguments).items() if name in _ENGINE_OPTIONS}
     join, target = _url(arguments.join, "--join", ("http", "https", "etcd")), arguments.target
     checkup = Checkup(
-        config=EngineConfig("none", **given),
+        config=EngineConfig("none", **flags.given_options(arguments, _ENGINE_OPTIONS)),
         url=_url(arguments.url, "--url", ("http", "https")),
         join=etcd_flags.with_access(join, arguments),
         target=None if target is None else Address(*parse_host_and_port(target, "--target", "tcp")),

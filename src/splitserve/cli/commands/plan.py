@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from splitserve.cli.arguments import flags, hardware_flags, workload_flags
-from splitserve.cli.output.progress import progress_bar
 from splitserve.config.engine import OPTIONS
 from splitserve.errors import ConfigError
+from splitserve.frontend.progress import progress_bar
 
 if TYPE_CHECKING:
     from splitserve.planning.search.problem import Problem
@@ -86,7 +86,7 @@ def _read_problem(arguments: argparse.Namespace) -> "Problem":
     if len(workload.requests) > _MOST_REQUESTS:
         workload = excerpt(workload, _MOST_REQUESTS)
     names = [option.name for option in OPTIONS if option.name != "seed"]  # that is the prompts'
-    given = {name: getattr(arguments, name) for name in names if name in arguments}
+    given = flags.given_options(arguments, names)
     most = site.devices_per_node if site.is_cpu else hardware_flags.MAX_DEVICES
     return Problem(
         site, given, workload, arguments.devices or most, arguments.rate, arguments.effort

@@ -91,7 +91,7 @@ def _measure(config: EngineConfig, model: "ModelSource", duration_s: float) -> "
 
     import uvloop
 
-    from splitserve.cli.output.progress import progress_bar
+    from splitserve.frontend.progress import progress_bar
     from splitserve.planning.profiler.session import measure
 
     logging.getLogger("splitserve").setLevel(logging.ERROR)  # a dozen ranks would each report

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 
 from splitserve.cli.arguments import flags, hardware_flags, workload_flags
 from splitserve.cli.output.printing import figure, print_text, table
-from splitserve.cli.output.progress import progress_bar
 from splitserve.errors import ConfigError
+from splitserve.frontend.progress import progress_bar
 
 if TYPE_CHECKING:
     from splitserve.planning.simulator.cluster import SimulatedCluster
@@ -73,7 +73,10 @@ def run(arguments: argparse.Namespace) -> None:
     reports.print_report(report, as_json=arguments.json, goodput=goodput, extra=extra)
     if arguments.plot:
         runs = [trial.report for trial in goodput.trials] if goodput else [report]
-        plots.plot_attainment(arguments.plot, {"simulated": runs}, title=workload.name)
+        at_scale = {"simulated": report}
+        plots.plot_attainment(
+            arguments.plot, {"simulated": runs}, at_scale=at_scale, title=workload.name
+        )
 
 
 def _overload(cluster: "SimulatedCluster", mix: "Mix", rate: float | None) -> list[str]:

@@ -101,7 +101,7 @@ def _heading(problem: Problem) -> str:
     return (
         f"workload    {problem.workload.name}: {figure(mix.prompt)} tokens in and "
         f"{figure(mix.decode_steps + 1)} out, on average\n"
-        f"objectives  TTFT {objectives.ttft:g} s and TPOT {objectives.tpot:g} s, "
+        f"objectives  TTFT {objectives.ttft_s:g} s and TPOT {objectives.tpot_s:g} s, "
         "for 90% of requests\n"
         f"costs       {problem.site.costs.label}"
     )

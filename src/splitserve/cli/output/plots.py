@@ -37,42 +37,33 @@ def plot_attainment(
     path: str,
     runs: Mapping[str, Sequence["BenchReport"]],
     *,
-    at_scale: Mapping[str, "BenchReport"] | None = None,
-    title: str = "",
+    at_scale: Mapping[str, "BenchReport"],
+    title: str,
 ) -> None:
     """`runs` has each labelled deployment's reports, at any rates.
 
-    `at_scale` has the run of each to draw against SLO scale; by default its fastest that passed.
+    `at_scale` has the run of each to draw against SLO scale.
     Deployments compare best there at one rate. With one rate each, that is the only panel.
     """
     import matplotlib
     from matplotlib.figure import Figure
 
-    chosen = at_scale or {label: _fastest_passing(reports) for label, reports in runs.items()}
     has_rates = any(len({each.rate for each in reports}) > 1 for reports in runs.values())
     # Labels are the user's text, and a dollar sign in one is no formula.
     with matplotlib.rc_context({"text.parse_math": False}):
         figure = Figure(figsize=(11 if has_rates else 6.5, 4.6), layout="constrained")
         panels = figure.subplots(1, 1 + has_rates, squeeze=False)[0]
-        colours = {label: f"C{index}" for index, label in enumerate({**runs, **chosen})}
+        colours = {label: f"C{index}" for index, label in enumerate({**runs, **at_scale})}
         if has_rates:
             _against_rate(panels[0], runs, colours)
-        _against_scale(panels[-1], chosen, colours)
-        objectives = next(iter(chosen.values())).objectives
-        stated = f"TTFT {objectives.ttft:g} s, TPOT {objectives.tpot:g} s"
-        heading = f"{title}: {stated}" if title else stated
+        _against_scale(panels[-1], at_scale, colours)
+        objectives = next(iter(at_scale.values())).objectives
+        heading = f"{title}: TTFT {objectives.ttft_s:g} s, TPOT {objectives.tpot_s:g} s"
         figure.suptitle(textwrap.fill(heading, 110 if has_rates else 64))
         try:
             figure.savefig(os.path.expanduser(path), dpi=130)
         except OSError as error:
             raise ConfigError(f"can't write {path}: {error.strerror}") from None
-
-
-def _fastest_passing(reports: Sequence["BenchReport"]) -> "BenchReport":
-    from splitserve.bench.report import TARGET_ATTAINMENT
-
-    by_rate = sorted(reports, key=lambda report: report.rate or 0.0)
-    return next((r for r in reversed(by_rate) if r.attainment >= TARGET_ATTAINMENT), by_rate[0])
 
 
 def _against_rate(

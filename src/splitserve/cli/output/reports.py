@@ -82,7 +82,7 @@ def _attainment(report: BenchReport) -> str:
     objectives = report.objectives
     text = (
         f"attainment  {report.attainment:.1%}: {report.ttft_attainment:.1%} within TTFT "
-        f"{objectives.ttft:g} s, {report.tpot_attainment:.1%} within TPOT {objectives.tpot:g} s"
+        f"{objectives.ttft_s:g} s, {report.tpot_attainment:.1%} within TPOT {objectives.tpot_s:g} s"
     )
     if report.slo_scale is not None:
         scale = figure(report.slo_scale)

@@ -7,6 +7,7 @@ A pipeline stage takes 1 / pp of that, and for a prefill pp ms more. The format 
 chunks nor mixed steps, so those are extended from it here.
 """
 
+import dataclasses
 import os
 from dataclasses import dataclass
 from typing import Annotated, Any
@@ -17,8 +18,8 @@ from splitserve.config.model import DTYPE_BYTES, DType
 from splitserve.config.parallel import Layout
 from splitserve.errors import ConfigError
 from splitserve.models.spec import ModelSource, ModelSpec
-from splitserve.planning.costs.base import Costs, Count, Sharing, StageCost
-from splitserve.planning.costs.roofline import ASSUMED_HOST, GPUS
+from splitserve.planning.costs.base import Costs, Count, StageCost
+from splitserve.planning.costs.roofline import GPUS, estimate
 from splitserve.protocol.step_shape import StepShape
 
 _Term = Annotated[float, msgspec.Meta(ge=-1e6, le=1e6)]
@@ -93,14 +94,11 @@ def import_costs(document: dict[str, Any], path: str, model: ModelSource, dtype:
     entries = models[name].values()
     if any(min(*e.prefill, *e.decoding_smallbs, *e.decoding_largebs) < 0 for e in entries):
         notes.append("a negative coefficient is read as zero")
-    return Costs(
+    return dataclasses.replace(
+        estimate(gpu, model.spec, dtype),
         origin="imported",
         label=f"imported from {file_name}, entry {name}",
         notes=tuple(notes),
-        dtype=dtype,
-        hardware=gpu.hardware(),
-        host=ASSUMED_HOST,
-        sharing=Sharing(),
         steps=_Fits(model.spec, models[name]),
         activation_bytes=model.spec.hidden_size * DTYPE_BYTES[dtype],
     )

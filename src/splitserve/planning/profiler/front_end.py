@@ -17,9 +17,9 @@ import msgspec
 from splitserve.bench.load.run import LoadRun
 from splitserve.bench.load.target import Target
 from splitserve.bench.load.words import prompt_text
-from splitserve.bench.report import Objectives
 from splitserve.bench.workloads.requests import Workload, WorkloadRequest
 from splitserve.config.engine import EngineConfig
+from splitserve.config.slo import SLOConfig
 from splitserve.errors import WorkerError
 from splitserve.planning.costs.base import HostCosts
 from splitserve.planning.costs.roofline import ASSUMED_HOST
@@ -145,7 +145,7 @@ class FrontEndStation:
             WorkloadRequest(n, n * gap_s, self._prompt_tokens, output_tokens) for n in range(count)
         )
         workload = Workload("probe", tuple(requests), None)
-        run = LoadRun(self._target, workload, Objectives(0.0, 0.0), secrets.randbits(32))
+        run = LoadRun(self._target, workload, SLOConfig(0.0, 0.0), secrets.randbits(32))
         began, front_end_s = time.monotonic(), self._server.front_end_s()
         client_s = time.thread_time()
         await run.send_all()

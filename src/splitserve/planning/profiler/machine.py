@@ -2,6 +2,7 @@
 
 import contextlib
 import platform
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -37,14 +38,10 @@ def this_machine(device: DeviceName) -> Hardware:
 
 
 def _cpu_name() -> str:
-    with contextlib.suppress(OSError, KeyError):
-        return _facts("/proc/cpuinfo")["model name"]
+    with contextlib.suppress(OSError):
+        if found := re.search(r"^model name\s*:(.*)", Path("/proc/cpuinfo").read_text(), re.M):
+            return found[1].strip()
     return platform.machine()
-
-
-def _facts(path: str) -> dict[str, str]:
-    lines = (line.partition(":") for line in Path(path).read_text().splitlines())
-    return {key.strip(): value.strip() for key, _, value in lines}
 
 
 def _first_gpu() -> tuple[int, str]:

@@ -73,7 +73,7 @@ def network_is_slow(problem: Problem) -> bool:
         return False
     link = site.costs.hardware.between_nodes
     each_gpu = min(link.bytes_per_s, site.node_bytes_per_s / site.devices_per_node)
-    return _kv_bytes(problem) / each_gpu > 0.05 * problem.objectives.tpot * mix.decode_steps
+    return _kv_bytes(problem) / each_gpu > 0.05 * problem.objectives.tpot_s * mix.decode_steps
 
 
 def _kv_bytes(problem: Problem) -> float:

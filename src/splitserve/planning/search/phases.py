@@ -94,13 +94,13 @@ class Kinds:
         budget = min(scales, key=scales.__getitem__)
         replica, rate = replicas[budget], 0.0
         if scales[budget] <= _BOUND_ERROR:
-            rate = min(_UNBOUNDED, replica.ceiling(role, problem.mix, objectives.tpot).rate)
+            rate = min(_UNBOUNDED, replica.ceiling(role, problem.mix, objectives.tpot_s).rate)
         sharers = problem.devices / phase.devices / (1 if role == "both" else 2)
         if problem.rate and rate:
             sharers = problem.rate / rate
         sharers = min(MOST_SHARERS, 1 << int(math.log2(max(1, sharers))))
         if role != "decode":
-            ttft_s = objectives.ttft * max(1.0, scales[budget])
+            ttft_s = objectives.ttft_s * max(1.0, scales[budget])
             rate = replica.queueing_ceiling(self._sample(sharers), ttft_s, rate)
             rate *= _PIPELINE_FILL ** math.log2(phase.layout.pp)
         return Kind(phase._replace(budget=budget), scales[budget], rate, sharers, estimate=rate)
@@ -112,12 +112,12 @@ class Kinds:
             self._replica(phase)
             return [None]
         replica = self._replica(phase._replace(budget=self._budgets[0]))
-        longest_s = objectives.ttft / 3
+        longest_s = objectives.ttft_s / 3
         if phase.role == "both" and problem.mix.decode_steps:
             # Short steps make up for full ones. But in a burst all are full, and in a pipeline
             # the short ones queue behind them at every stage.
             evens_out = not problem.is_irregular and phase.layout.pp == 1
-            longest_s = min(objectives.ttft, objectives.tpot * (2 if evens_out else 1))
+            longest_s = min(objectives.ttft_s, objectives.tpot_s * (2 if evens_out else 1))
         short = [b for b in self._budgets[:-1] if replica.step_s(prefill_shape(b))[1] <= longest_s]
         first = max(short, default=self._budgets[0])
         return [*sorted(self._budgets, key=lambda each: abs(math.log2(each / first) - 0.25))]

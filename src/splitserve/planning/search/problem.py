@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from splitserve.bench.report import Objectives
 from splitserve.bench.workloads.requests import Workload
 from splitserve.config.engine import OPTIONS, EngineConfig, Mode
 from splitserve.config.parallel import Layout, Role
+from splitserve.config.slo import SLOConfig
 from splitserve.planning.simulator.assembly import Site, assemble, place_alone
 from splitserve.planning.simulator.cluster import Placed, SimulatedCluster
 from splitserve.planning.simulator.traffic import Mix, mix_of
@@ -81,8 +81,8 @@ class Problem:
         return mean_square > 2.5 * mean_s**2 or any(each.prefix_ids for each in requests)
 
     @property
-    def objectives(self) -> Objectives:
-        return Objectives(self.config.ttft_slo, self.config.tpot_slo)
+    def objectives(self) -> SLOConfig:
+        return SLOConfig(self.config.ttft_slo, self.config.tpot_slo)
 
     @property
     def modes(self) -> tuple[Mode, ...]:

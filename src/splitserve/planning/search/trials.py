@@ -80,7 +80,7 @@ class _Bench:
         """With the cache hits of that run. If it was short, its TPOT is not believed either."""
         assert report.rate is not None
         mix = self.mix.with_cached(self.usages[report.rate].cached)
-        tpot_s = report.objectives.tpot if self.is_short(report) else math.inf
+        tpot_s = report.objectives.tpot_s if self.is_short(report) else math.inf
         found = cluster_ceiling(self.cluster, mix, tpot_s)
         return found._replace(rate=_SUSTAINABLE * found.rate)
 
@@ -89,11 +89,11 @@ def _count(
     problem: Problem, cluster: SimulatedCluster, mix: Mix, rate: float, allowance: _Allowance
 ) -> int:
     """The requests for a run near this rate."""
-    steady = cluster_ceiling(cluster, mix, problem.objectives.tpot)
+    steady = cluster_ceiling(cluster, mix, problem.objectives.tpot_s)
     load = min(1.0, rate / steady.rate) if steady.rate else 0.0
     each_s = _REQUEST_S + _PROMPT_TOKEN_S * mix.prompt
     each_s += mix.decode_steps * (_OUTPUT_TOKEN_S + _STEP_S / max(1, steady.streams * load**2))
-    needed = _STEADY_LIFETIMES * rate * (steady.decoding_s + problem.objectives.ttft)
+    needed = _STEADY_LIFETIMES * rate * (steady.decoding_s + problem.objectives.ttft_s)
     enough = len(problem.workload.requests) if problem.is_irregular else 0
     count = min(max(allowance.enough, enough, needed), allowance.run_s / each_s)
     return max(20, round(max(allowance.fewest, count) * problem.effort))

@@ -79,8 +79,8 @@ def shortfall(report: BenchReport) -> list[str]:
     if failed > 1 - TARGET_ATTAINMENT:
         return [f"{failed:.0%} of requests fail ({next(iter(report.failures))})"]
     for name, spread, objective_s in (
-        ("TTFT", report.ttft, objectives.ttft),
-        ("TPOT", report.tpot, objectives.tpot),
+        ("TTFT", report.ttft, objectives.ttft_s),
+        ("TPOT", report.tpot, objectives.tpot_s),
     ):
         if spread.p90 is not None and spread.p90 > objective_s:
             times = f"{spread.p90 / objective_s:.2f} times" if objective_s else "over"

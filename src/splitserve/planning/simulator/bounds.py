@@ -9,9 +9,10 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Literal, NamedTuple
 
-from splitserve.bench.report import TARGET_ATTAINMENT, Objectives
+from splitserve.bench.report import TARGET_ATTAINMENT
 from splitserve.bench.workloads.requests import Workload
 from splitserve.config.parallel import Role
+from splitserve.config.slo import SLOConfig
 from splitserve.planning.costs.base import Costs
 from splitserve.planning.simulator.cluster import Placed, SimulatedCluster
 from splitserve.planning.simulator.traffic import Mix, shared_tokens
@@ -75,16 +76,16 @@ class Replica:
             share / step_s, cause, role, share * steps, step_s * limits.pipeline_stages * steps
         )
 
-    def unloaded_scale(self, role: Role, workload: Workload, objectives: Objectives) -> float:
+    def unloaded_scale(self, role: Role, workload: Workload, objectives: SLOConfig) -> float:
         """The multiple of the objectives that enough requests would meet, if each came alone."""
         scales = []
         for request, (ttft_s, _) in zip(workload.requests, self._prompts(workload), strict=True):
             prompt, output = request.prompt_tokens, request.output_tokens
-            scale = ttft_s / max(objectives.ttft, 1e-9) if role != "decode" else 0.0
+            scale = ttft_s / max(objectives.ttft_s, 1e-9) if role != "decode" else 0.0
             if role != "prefill" and output > 1:
                 interval_s, whole_s = self.step_s(decode_shape(1, prompt + output // 2))
                 tpot_s = interval_s if self._limits.async_scheduling else whole_s
-                scale = max(scale, tpot_s / max(objectives.tpot, 1e-9))
+                scale = max(scale, tpot_s / max(objectives.tpot_s, 1e-9))
             scales.append(scale if prompt + output <= self._max_model_len else math.inf)
         return sorted(scales)[math.ceil(TARGET_ATTAINMENT * len(scales)) - 1]
 

@@ -11,10 +11,11 @@ from array import array
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 
-from splitserve.bench.report import TOO_LONG, BenchReport, Objectives, Phases, RequestResult, score
+from splitserve.bench.report import TOO_LONG, BenchReport, RequestResult, score
 from splitserve.bench.workloads.prompts import prompt_token_ids
 from splitserve.bench.workloads.requests import Workload, WorkloadRequest
 from splitserve.config.network import Address
+from splitserve.config.slo import SLOConfig
 from splitserve.core.commands import Deliver, PeerLink, Send
 from splitserve.core.factory import POLL_S, make_dispatcher
 from splitserve.errors import OverloadedError
@@ -39,7 +40,7 @@ _DORMANT_S = 15.0
 class Simulation:
     outcomes: list[RequestResult]  # in order of arrival
     usage: Usage
-    objectives: Objectives
+    objectives: SLOConfig
     rate: float | None
 
     def report(self, warnings: Iterable[str] = ()) -> BenchReport:
@@ -111,7 +112,7 @@ class _World:
             self._cached_tokens / max(1, self._prompt_tokens),
         )
         outcomes = [self._outcomes[number] for number in range(self._sent)]
-        objectives = Objectives(self._config.ttft_slo, self._config.tpot_slo)
+        objectives = SLOConfig(self._config.ttft_slo, self._config.tpot_slo)
         return Simulation(outcomes, usage, objectives, self._workload.rate)
 
     def carry(self, sender: Address, link: PeerLink, message: messages.Message) -> None:
@@ -210,7 +211,7 @@ class _World:
 
 
 def _outcome(call: _Call) -> RequestResult:
-    sent_at, phases = _WARM_UP_S + call.request.arrival_s, Phases(*call.timeline.phases())
+    sent_at, phases = _WARM_UP_S + call.request.arrival_s, engine.Phases(*call.timeline.phases())
     return RequestResult(
         call.request, call.first_at - sent_at, call.last_at - sent_at, call.gaps_s, phases
     )

@@ -4,8 +4,6 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-import msgspec
-
 from splitserve.bench.workloads.requests import Workload, WorkloadRequest
 
 MOST_SHARERS = 32  # that an excerpt need be made for
@@ -75,7 +73,9 @@ def excerpt(workload: Workload, count: int, sharers: int = 1) -> Workload:
     for stretch in range(_STRETCHES):
         first = max(0, (2 * stretch + 1) * len(requests) // (2 * _STRETCHES) - size // 2)
         shift_s = begins_at - requests[first].arrival_s
-        chosen += [_moved(each, shift_s) for each in requests[first : first + size]]
+        chosen += [
+            each.arriving_at(each.arrival_s + shift_s) for each in requests[first : first + size]
+        ]
         begins_at = chosen[-1].arrival_s + gap_s
     return _timed(workload, chosen)
 
@@ -85,13 +85,11 @@ def _talk(request: WorkloadRequest) -> object:
     return (request.lap, *request.prefix_ids[:2]) if len(request.prefix_ids) > 1 else request.index
 
 
-def _moved(request: WorkloadRequest, seconds: float) -> WorkloadRequest:
-    return msgspec.structs.replace(request, arrival_s=request.arrival_s + seconds)
-
-
 def _timed(workload: Workload, requests: list[WorkloadRequest]) -> Workload:
     held = workload.holding(requests)
     if held.rate:
         return held
     # All from one burst.
-    return workload.holding([_moved(each, place) for place, each in enumerate(requests)])
+    return workload.holding(
+        [each.arriving_at(each.arrival_s + place) for place, each in enumerate(requests)]
+    )

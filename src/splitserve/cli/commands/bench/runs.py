@@ -9,9 +9,10 @@ import msgspec
 from splitserve.bench.goodput import Goodput, Trial, estimate_goodput, search_goodput
 from splitserve.bench.load.run import LoadRun
 from splitserve.bench.load.target import Target
-from splitserve.bench.report import BenchReport, Objectives, RequestResult
+from splitserve.bench.report import BenchReport, RequestResult
 from splitserve.bench.workloads.requests import Workload
-from splitserve.cli.output.progress import progress_bar
+from splitserve.config.slo import SLOConfig
+from splitserve.frontend.progress import progress_bar
 
 logger = logging.getLogger("splitserve")
 
@@ -32,7 +33,7 @@ class Bench:
         runner: asyncio.Runner,
         target: Target,
         workload: Workload,
-        objectives: Objectives,
+        objectives: SLOConfig,
         seed: int,
     ) -> None:
         self.target = target

@@ -14,8 +14,10 @@ from splitserve.cli import signals
 from splitserve.cli.arguments import api_keys, flags, workload_flags
 from splitserve.cli.arguments.flags import positive_number, whole_number
 from splitserve.cli.output import plots
-from splitserve.cli.output.progress import progress_bar
+from splitserve.config.engine import EngineConfig
+from splitserve.config.slo import SLOConfig
 from splitserve.errors import ConfigError
+from splitserve.frontend.progress import progress_bar
 
 if TYPE_CHECKING:
     from splitserve.bench.goodput import Goodput
@@ -23,6 +25,8 @@ if TYPE_CHECKING:
     from splitserve.cli.commands.bench.runs import Bench
 
 logger = logging.getLogger("splitserve")
+
+_ENGINE_OPTIONS = ("ttft_slo", "tpot_slo")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -39,7 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     prompts.add_argument(
         "--tokenizer", metavar="NAME", help="counts the tokens of a ShareGPT trace's texts"
     )
-    flags.add_options(parser, ("ttft_slo", "tpot_slo"))
+    flags.add_options(parser, _ENGINE_OPTIONS)
     _add_search_arguments(parser)
 
 
@@ -115,7 +119,8 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.goodput and arguments.rate == math.inf:
         raise ConfigError("--goodput starts from a finite --rate")
     endpoint = Endpoint.parse(arguments.url, api_keys.client_key(arguments.api_key))
-    objectives = workload_flags.objectives(arguments)
+    config = EngineConfig("none", **flags.given_options(arguments, _ENGINE_OPTIONS))
+    objectives = SLOConfig(config.ttft_slo, config.tpot_slo)
     workload = workload_flags.load_workload(arguments)
     _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))  # a socket a request

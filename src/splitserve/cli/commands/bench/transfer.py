@@ -7,11 +7,8 @@ import logging
 import os
 import re
 import secrets
-import select
 import signal
-import subprocess
 import sys
-from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from splitserve.cli import signals
@@ -20,13 +17,12 @@ from splitserve.cli.output.printing import json_line
 from splitserve.config.engine import EngineConfig
 from splitserve.config.network import (
     LIBRARIES,
-    TOKEN_VARIABLE,
     Address,
     Network,
     parse_host_and_port,
     parse_port_range,
 )
-from splitserve.errors import ConfigError, WorkerError
+from splitserve.errors import ConfigError
 from splitserve.runtime.rpc.token_file import shared_token
 
 if TYPE_CHECKING:
@@ -38,7 +34,6 @@ _ENGINE_OPTIONS = (
     "transport", "transfer_protocol", "transfer_device", "mooncake_etcd", "device", "node_ip",
     "port_range", "trust_network",
 )  # fmt: skip
-_START_TIMEOUT_S = 120.0
 _UNITS = {"": 1, "k": 1 << 10, "m": 1 << 20}
 
 
@@ -73,19 +68,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="time for each pair of sizes (default: %(default)s)",
     )
     parser.add_argument("--json", action="store_true", help="print one JSON object")
-    parser.add_argument("--until-eof", action="store_true", help=argparse.SUPPRESS)
     flags.add_options(parser, _ENGINE_OPTIONS)
 
 
 def run(arguments: argparse.Namespace) -> None:
-    given = {name: value for name, value in vars(arguments).items() if name in _ENGINE_OPTIONS}
-    config = EngineConfig("none", **given)
+    config = EngineConfig("none", **flags.given_options(arguments, _ENGINE_OPTIONS))
     is_local = not (arguments.listen or arguments.target)
     if config.transport == "auto":
         config = dataclasses.replace(config, transport="shm" if is_local else "tcp")
     if config.transport == "cuda-ipc" and config.device != "cuda":
         raise ConfigError("--transport cuda-ipc needs GPUs, and --device cuda")
 
+    from splitserve.bench.local_target import local_target
     from splitserve.runtime.resources.gpus import check_gpus
     from splitserve.transport.requirements import check_library, exposure
 
@@ -93,10 +87,9 @@ def run(arguments: argparse.Namespace) -> None:
         check_gpus(config, config.layout("both"))
     if config.transport in LIBRARIES:
         check_library(config.transport, config.fabric())
-        if not arguments.until_eof:
-            logger.warning("%s", exposure(config.transport))
+        logger.warning("%s", exposure(config.transport))
     if arguments.listen:
-        _be_target(config, arguments.listen, until_eof=arguments.until_eof)
+        _be_target(config, arguments.listen)
     elif arguments.target:
         target = Address(*parse_host_and_port(arguments.target, "--target", "tcp"))
         host = config.node_ip or _address_that_reaches(target)
@@ -106,40 +99,6 @@ def run(arguments: argparse.Namespace) -> None:
         with local_target(end) as target:
             _measure(end, target, arguments)
     signals.leave(0)  # a library's own threads can hold up Python's shutdown
-
-
-@contextlib.contextmanager
-def local_target(end: "End") -> Iterator[Address]:
-    """A target in another process, which ends with this one."""
-    fabric = end.network.fabric
-    options = {
-        "--listen": Address(end.network.host, 0),
-        "--transport": end.transport,
-        "--device": end.device,
-        "--transfer-protocol": fabric.protocol,
-        "--transfer-device": ",".join(fabric.devices),
-        "--mooncake-etcd": fabric.etcd,
-        "--port-range": "-".join(map(str, end.network.ports or ())),
-    }
-    words = [f"{flag}={value}" for flag, value in options.items() if value]
-    words += ["--trust-network"] if end.network.trust_network else []
-    with subprocess.Popen(
-        [sys.executable, "-m", "splitserve", "bench", "transfer", "--until-eof", *words],
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        env=os.environ | {TOKEN_VARIABLE: end.network.token},
-        text=True,
-    ) as child:
-        assert child.stdout is not None
-        try:
-            if not select.select([child.stdout], [], [], _START_TIMEOUT_S)[0]:
-                raise WorkerError(f"the target did not start in {_START_TIMEOUT_S:g} s")
-            if not (line := child.stdout.readline()):
-                raise WorkerError("the target did not start")
-            child.stdout.close()
-            yield Address.parse(line.split()[-1])
-        finally:
-            child.kill()
 
 
 def _end(config: EngineConfig, host: str, token: str) -> "End":
@@ -163,7 +122,7 @@ def _address_that_reaches(target: Address) -> str:
         return asyncio.run(address_that_reaches(JoinUrl("tcp", target, "")))
 
 
-def _be_target(config: EngineConfig, text: str, *, until_eof: bool) -> None:
+def _be_target(config: EngineConfig, text: str) -> None:
     from splitserve.transport.sockets import address_of, listen_tcp
     from splitserve.worker.kv.transport_bench import serve_pools
 
@@ -179,13 +138,8 @@ def _be_target(config: EngineConfig, text: str, *, until_eof: bool) -> None:
             f"can't listen on {text}; give an address of this machine, and a port that is free"
         ) from None
     print(f"the target is listening on {address_of(listener)}", flush=True)
-    if until_eof:
-        os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
     with contextlib.closing(serve_pools(end, listener)):
-        if until_eof:
-            sys.stdin.read()
-        else:
-            signal.pause()
+        signal.pause()
 
 
 def _measure(end: "End", target: Address, arguments: argparse.Namespace) -> None:

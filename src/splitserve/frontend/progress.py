@@ -15,9 +15,12 @@ class Advance(Protocol):
 
 
 @contextlib.contextmanager
-def progress_bar(label: str, total: float | None) -> Iterator[Advance]:
-    """With no total, the bar only shows that work goes on. Advancing is cheap."""
-    if sys.stderr is None or not sys.stderr.isatty():
+def progress_bar(label: str, total: float | None, *, keep: bool = False) -> Iterator[Advance]:
+    """With no total, the bar only shows that work goes on. Advancing is cheap.
+
+    With `keep`, the finished bar stays in the output, even of a log or a notebook.
+    """
+    if not keep and (sys.stderr is None or not sys.stderr.isatty()):
         yield _Lines(label, total)
         return
 
@@ -31,8 +34,9 @@ def progress_bar(label: str, total: float | None) -> Iterator[Advance]:
         progress.TextColumn("{task.fields[note]}", markup=False),
         console=console.Console(stderr=True),
         refresh_per_second=2,
-        transient=True,
+        transient=not keep,
         redirect_stdout=False,
+        redirect_stderr=not keep,
     ) as bar:
         task = bar.add_task(label, total=total, note="")
 
