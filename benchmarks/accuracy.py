@@ -27,10 +27,10 @@ from benchmarks.probe import cpu_name
 from splitserve.bench.goodput import Trial, estimate_goodput
 from splitserve.bench.load.run import LoadRun
 from splitserve.bench.load.target import Target
-from splitserve.bench.report import Objectives
 from splitserve.bench.workloads.requests import Workload, WorkloadRequest
 from splitserve.bench.workloads.synthetic import synthetic
 from splitserve.config.engine import EngineConfig
+from splitserve.config.slo import SLOConfig
 from splitserve.planning.profiler.live_server import LiveServer
 
 OBJECTIVES = {"summary": (2.0, 0.05), "code": (2.0, 0.05), "chat": (1.0, 0.05)}
@@ -50,7 +50,7 @@ class Live:
         self._runner, self._target = runner, target
         self._prompt_tokens = 0
 
-    def run(self, workload: Workload, objectives: Objectives) -> LiveRun:
+    def run(self, workload: Workload, objectives: SLOConfig) -> LiveRun:
         # New contents each time, or the prefix cache would know them.
         run = LoadRun(self._target, workload, objectives, secrets.randbits(32))
         began = time.monotonic()
@@ -65,7 +65,7 @@ class Live:
     def touch_whole_pool(self) -> None:
         if (count := math.ceil((POOL_TOKENS - self._prompt_tokens) / 256)) > 0:
             requests = tuple(WorkloadRequest(index, 0.0, 256, 2) for index in range(count))
-            self.run(Workload("warm-up", requests, None), Objectives(math.inf, math.inf))
+            self.run(Workload("warm-up", requests, None), SLOConfig(math.inf, math.inf))
 
 
 class Session:
@@ -113,7 +113,7 @@ class Session:
 
     def _check(self, live: Live, cell: Cell, kind: Kind, requests: int | None = None) -> Record:
         twin, runs = Twin(self._folder, cell), []
-        objectives = Objectives(twin.config.ttft_slo, twin.config.tpot_slo)
+        objectives = SLOConfig(twin.config.ttft_slo, twin.config.tpot_slo)
         rate = LOADS[kind] * twin.capacity() if kind in LOADS else twin.goodput(40).rate
         requests = requests or max(FEWEST_REQUESTS[kind], round(rate * self._args.seconds))
 

@@ -17,10 +17,11 @@ from splitserve.bench.goodput import search_goodput
 from splitserve.bench.load.http import Endpoint
 from splitserve.bench.load.run import LoadRun
 from splitserve.bench.load.target import Target, find_target
-from splitserve.bench.report import TARGET_ATTAINMENT, Objectives, RequestResult, attainment
+from splitserve.bench.report import TARGET_ATTAINMENT, RequestResult, attainment
 from splitserve.bench.workloads.requests import Workload
 from splitserve.bench.workloads.synthetic import synthetic
 from splitserve.config.engine import EngineConfig
+from splitserve.config.slo import SLOConfig
 from splitserve.errors import PeerError
 from tests.support.checkpoints import SMOLLM
 from tests.support.server import Server
@@ -29,7 +30,7 @@ OVERLOAD = 10
 KEPT_GOODPUT = 0.8
 HEALTH_S = 1.0
 RECOVERY_LOAD = 0.5  # of the capacity
-OBJECTIVES = Objectives(EngineConfig.ttft_slo, EngineConfig.tpot_slo)
+OBJECTIVES = SLOConfig(EngineConfig.ttft_slo, EngineConfig.tpot_slo)
 
 _REFUSED = "HTTP 429"
 _HEALTH_EVERY_S = 0.1

@@ -25,7 +25,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from benchmarks.deployed import between, deployed, run
-from splitserve.cli.commands.bench.transfer import local_target
+from splitserve.bench.local_target import local_target
 from splitserve.config.network import Network
 from splitserve.errors import ConfigError
 from splitserve.models.loader.source import find_model

@@ -10,8 +10,9 @@ import statistics
 from collections.abc import Mapping, Sequence
 
 from splitserve.bench.goodput import Trial, estimate_goodput
-from splitserve.bench.report import TARGET_ATTAINMENT, Objectives
+from splitserve.bench.report import TARGET_ATTAINMENT
 from splitserve.bench.workloads.requests import Workload
+from splitserve.config.slo import SLOConfig
 
 # Rates lie on one grid, so that systems meet at the same rates and runs repeat exactly.
 _GRID = 2 ** (1 / 8)
@@ -36,10 +37,10 @@ def first_rate(
     )
 
 
-def run_at(workload: Workload, rate: float, objectives: Objectives) -> Workload:
+def run_at(workload: Workload, rate: float, objectives: SLOConfig) -> Workload:
     """Whole laps, so that every system meets the same mix of lengths and bursts at any rate."""
     size = len(workload.requests)
-    laps = math.ceil(rate * objectives.ttft * _LEAST_OBJECTIVES / size)
+    laps = math.ceil(rate * objectives.ttft_s * _LEAST_OBJECTIVES / size)
     return workload.at_rate(rate).resized(size * laps)
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 import msgspec
 
 from splitserve.bench.goodput import Trial
-from splitserve.bench.report import Objectives
+from splitserve.config.slo import SLOConfig
 from splitserve.errors import ConfigError
 
 FORMAT_VERSION = 1
@@ -34,8 +34,8 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
         lengths = (sum(self.one_stream), self.prefill + 1, sum(self.streams[1:]))
         return max(*lengths, self.long_prompt + 2)
 
-    def objectives(self, row: str) -> Objectives:
-        return Objectives(_TTFT_S[row] * self.time_scale, _TPOT_S * self.time_scale)
+    def objectives(self, row: str) -> SLOConfig:
+        return SLOConfig(_TTFT_S[row] * self.time_scale, _TPOT_S * self.time_scale)
 
 
 class Started(msgspec.Struct, frozen=True):

@@ -13,8 +13,9 @@ from benchmarks.peers.install import Unavailable
 from splitserve.bench.load.http import Endpoint
 from splitserve.bench.load.stream import Stream
 from splitserve.bench.load.target import Target
-from splitserve.bench.report import TARGET_ATTAINMENT, BenchReport, Objectives, RequestResult, score
+from splitserve.bench.report import TARGET_ATTAINMENT, BenchReport, RequestResult, score
 from splitserve.bench.workloads.requests import Workload, WorkloadRequest
+from splitserve.config.slo import SLOConfig
 
 _SILENCE_S = 300.0
 _POLL_S = 0.05
@@ -40,14 +41,14 @@ class Call:
         first, last = self.times[0], self.times[-1]
         return RequestResult(self.request, first - self.due, last - self.due)
 
-    def has_missed(self, objectives: Objectives, now: float) -> bool:
+    def has_missed(self, objectives: SLOConfig, now: float) -> bool:
         """Whether it has, or is by now sure to."""
         if self.task.done():
             return self.outcome.scale_needed(objectives) > 1
         first = self.times[0] if self.times else now
         is_complete = len(self.times) >= self.request.output_tokens
-        allowed_s = objectives.tpot * (self.request.output_tokens - 1)
-        return first - self.due > objectives.ttft or (not is_complete and now - first > allowed_s)
+        allowed_s = objectives.tpot_s * (self.request.output_tokens - 1)
+        return first - self.due > objectives.ttft_s or (not is_complete and now - first > allowed_s)
 
     async def _send(self, target: Target) -> None:
         message = target.message(self.request, secrets.randbits(64))
@@ -133,7 +134,7 @@ def longest_gap(streams: Iterable[Sequence[float]], start: float, end: float) ->
     return max(later - earlier for earlier, later in gaps if later > start and earlier < end)
 
 
-async def open_loop(url: str, workload: Workload, objectives: Objectives) -> BenchReport:
+async def open_loop(url: str, workload: Workload, objectives: SLOConfig) -> BenchReport:
     """Ends as soon as too many requests have missed, and scores those that are decided.
 
     While nothing is in flight the clock jumps to the next arrival, which changes no request's fate.

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Literal
 
 from benchmarks.peers.install import Environment, Unavailable, last_line
-from splitserve.bench.report import Objectives
+from splitserve.config.slo import SLOConfig
 from splitserve.models.spec import ModelSource
 
 Engine = Literal["splitserve", "vllm", "openvino", "llama.cpp"]
@@ -84,7 +84,7 @@ class Launcher:
     machine: Machine
     context: int  # the longest prompt and output
 
-    def launch(self, system: System, port: int, objectives: Objectives) -> Launch:
+    def launch(self, system: System, port: int, objectives: SLOConfig) -> Launch:
         if system.engine == "splitserve":
             launch = self._ours(objectives)
         else:
@@ -100,10 +100,10 @@ class Launcher:
         home.mkdir(exist_ok=True)
         return {"HOME": str(home), "DO_NOT_TRACK": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
 
-    def _ours(self, objectives: Objectives) -> Launch:
+    def _ours(self, objectives: SLOConfig) -> Launch:
         command = [str(Path(sys.executable).with_name("splitserve")), "serve", self.model.folder]
         command += ["--served-model-name", "model", "--dtype", "bfloat16"]
-        command += ["--ttft-slo", str(objectives.ttft), "--tpot-slo", str(objectives.tpot)]
+        command += ["--ttft-slo", str(objectives.ttft_s), "--tpot-slo", str(objectives.tpot_s)]
         # Being frozen is no fault here. Heartbeats are sent just as often.
         return Launch([*command, "--worker-timeout", "86400"])
 

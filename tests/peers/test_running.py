@@ -16,8 +16,8 @@ from benchmarks.peers.oracle import Expected
 from benchmarks.peers.processes import ProcessTree
 from benchmarks.peers.servers import check_text
 from benchmarks.peers.wrappers.completions import Server
-from splitserve.bench.report import Objectives
 from splitserve.bench.workloads.requests import Workload, WorkloadRequest
+from splitserve.config.slo import SLOConfig
 from tests.support.netns import why_no_namespaces
 from tests.support.server import wait_until
 
@@ -71,14 +71,14 @@ def test_a_system_must_write_the_oracles_text(served):
 async def test_a_run_skips_the_time_when_nothing_is_in_flight(served):
     _, url = served
     requests = tuple(WorkloadRequest(n, 3600.0 * n, 5, 3) for n in range(4))
-    report = await rows.open_loop(url, Workload("slow", requests, 1 / 3600), Objectives(60, 60))
+    report = await rows.open_loop(url, Workload("slow", requests, 1 / 3600), SLOConfig(60, 60))
     assert (report.completed, report.output_tokens, report.attainment) == (4, 12, 1.0)
 
 
 async def test_a_run_stops_once_it_cannot_pass_and_gives_up_its_requests(served):
     engine, url = served
     requests = tuple(WorkloadRequest(n, 0.0 if n < 2 else 3600.0, 1, 3) for n in range(10))
-    report = await rows.open_loop(url, Workload("stuck", requests, 1.0), Objectives(0.3, 60))
+    report = await rows.open_loop(url, Workload("stuck", requests, 1.0), SLOConfig(0.3, 60))
     assert report.failures == {"given up": 2}
     wait_until(lambda: not engine.prompts, "the requests to be dropped")
     assert engine.added <= 2

@@ -8,12 +8,13 @@ from benchmarks.peers.rows import longest_gap
 from benchmarks.peers.systems import SYSTEMS, Machine
 from benchmarks.peers.table import markdown
 from splitserve.bench.goodput import Trial, estimate_goodput
-from splitserve.bench.report import Objectives, RequestResult, score
+from splitserve.bench.report import RequestResult, score
 from splitserve.bench.workloads.requests import Workload, WorkloadRequest
 from splitserve.bench.workloads.synthetic import synthetic
+from splitserve.config.slo import SLOConfig
 from splitserve.errors import ConfigError
 
-OBJECTIVES = Objectives(1.0, 0.05)
+OBJECTIVES = SLOConfig(1.0, 0.05)
 
 
 def trial(rate, passes):

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from splitserve.cli.commands.bench.transfer import local_target
+from splitserve.bench.local_target import local_target
 from splitserve.config.network import LIBRARIES, Fabric, Network
 from splitserve.errors import ConfigError
 from splitserve.protocol.kv_pool import PoolShape

@@ -3,6 +3,8 @@
 import msgspec
 
 
-class SLOConfig(msgspec.Struct, frozen=True, array_like=True):
+class SLOConfig(msgspec.Struct, frozen=True, rename={"ttft_s": "ttft", "tpot_s": "tpot"}):
+    """The `--json` reports show it, under the shorter names."""
+
     ttft_s: float
     tpot_s: float

@@ -5,7 +5,7 @@ import os
 import queue
 import uuid
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Self, TypeVar
 
 from splitserve.config.engine import EngineConfig
@@ -15,6 +15,7 @@ from splitserve.frontend.engine import Engine, Order
 from splitserve.frontend.generation import Event, Generation
 from splitserve.frontend.output_collector import Transcript
 from splitserve.frontend.outputs import Delta, RequestOutput
+from splitserve.frontend.progress import progress_bar
 from splitserve.frontend.sampling_params import SamplingParams
 from splitserve.frontend.tokenization.prompts import (
     ChatOptions,
@@ -151,7 +152,8 @@ class LLM:
         batch: list[Generation] = []
         try:
             self._background.submit(orders, listen, batch).result()
-            with _progress_bar(len(batch), show) as advance:
+            bar = progress_bar("generating", len(batch), keep=True)
+            with bar if show else contextlib.nullcontext(lambda: None) as advance:
                 for _ in batch:
                     if (error := endings.get()) is not None:
                         raise error
@@ -174,23 +176,3 @@ def _one_each(name: str, value: object, kind: type[_T], count: int) -> Sequence[
             f"{name} must be one {kind.__name__}, or {count} of them: one a prompt", name
         )
     return value
-
-
-@contextlib.contextmanager
-def _progress_bar(total: int, show: bool) -> Iterator[Callable[[], None]]:
-    if not show:
-        yield lambda: None
-        return
-    from rich import console, progress
-
-    with progress.Progress(
-        "generating",
-        progress.BarColumn(),
-        progress.MofNCompleteColumn(),
-        progress.TimeElapsedColumn(),
-        console=console.Console(stderr=True),
-        redirect_stdout=False,
-        redirect_stderr=False,
-    ) as bar:
-        task = bar.add_task("", total=total)
-        yield lambda: bar.advance(task)
