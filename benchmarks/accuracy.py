@@ -24,7 +24,7 @@ import uvloop
 
 from benchmarks.accuracy_rows import HEADING, Cell, Kind, LiveRun, Record, Twin, plan_row
 from benchmarks.probe import cpu_name
-from splitserve.bench.goodput import Trial, estimate_goodput
+from splitserve.bench.goodput import GoodputTrial, estimate_goodput
 from splitserve.bench.load.run import LoadRun
 from splitserve.bench.load.target import Target
 from splitserve.bench.workloads.requests import Workload, WorkloadRequest
@@ -56,7 +56,7 @@ class Live:
         began = time.monotonic()
         self._runner.run(run.send_all())
         self._prompt_tokens += sum(each.prompt_tokens for each in workload.requests)
-        outcomes = [(each.request.index, each.ttft_s, each.latency_s) for each in run.outcomes]
+        outcomes = [(each.request.index, each.ttft_s, each.latency_s) for each in run.results]
         report = run.report()
         for trouble in (*report.failures, *report.warnings):
             print(f"  warning: {trouble}", flush=True)
@@ -125,7 +125,7 @@ class Session:
         else:
             run_at((twin.goodput(requests).rate or twin.capacity() / 2) / STEP**0.5)
             while len(runs) < MOST_RUNS:
-                found = estimate_goodput([Trial(run.rate, run.report) for run in runs])
+                found = estimate_goodput([GoodputTrial(run.rate, run.report) for run in runs])
                 if not found.bound:
                     break
                 run_at(found.passed_at * STEP if found.passed_at else found.missed_at / STEP)

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import msgspec
 
-from splitserve.bench.goodput import Goodput, Trial, estimate_goodput, search_goodput
+from splitserve.bench.goodput import Goodput, GoodputTrial, estimate_goodput, search_goodput
 from splitserve.bench.report import BenchReport
 from splitserve.bench.workloads.synthetic import synthetic
 from splitserve.config.engine import EngineConfig
@@ -15,9 +15,9 @@ from splitserve.errors import ConfigError
 from splitserve.models.loader.source import find_configured_model
 from splitserve.planning.costs.base import Costs
 from splitserve.planning.costs.loading import read_profile
-from splitserve.planning.profiler.step_logs import Log, fit_to_logs, read_logs
-from splitserve.planning.simulator.assembly import Site, assemble
+from splitserve.planning.profiler.step_logs import ParsedStepLog, fit_to_logs, read_logs
 from splitserve.planning.simulator.cluster import SimulatedCluster
+from splitserve.planning.simulator.placement import Testbed, build_cluster
 from splitserve.planning.simulator.run import simulate
 
 FORMAT_VERSION = 1
@@ -60,7 +60,7 @@ class Record(msgspec.Struct, frozen=True):
 
     @property
     def goodput(self) -> Goodput:
-        return estimate_goodput([Trial(run.rate, run.report) for run in self.runs])
+        return estimate_goodput([GoodputTrial(run.rate, run.report) for run in self.runs])
 
 
 class Twin:
@@ -112,11 +112,13 @@ class Twin:
             yield _row(name, figure, *milliseconds, pace, is_sure=not first.report.failures)
 
     def _cluster_with(self, costs: Costs) -> SimulatedCluster:
-        return assemble(Site(self._model, costs), self.config)
+        return build_cluster(Testbed(self._model, costs), self.config)
 
-    def _logs(self, runs: Sequence[LiveRun]) -> list[Log]:
+    def _logs(self, runs: Sequence[LiveRun]) -> list[ParsedStepLog]:
         return [
-            Log(header, [s for s in steps if any(r.began <= s.began <= r.ended for r in runs)])
+            ParsedStepLog(
+                header, [s for s in steps if any(r.began <= s.began <= r.ended for r in runs)]
+            )
             for header, steps in read_logs(self._folder / self._cell.steps)
         ]
 

@@ -133,7 +133,7 @@ async def flood(target: Target, capacity: float, seconds: float) -> Flood:
     prober.cancel()
     for warning in during.report().warnings:
         print(f"warning: {warning}")
-    return Flood(seconds, before.outcomes, during.outcomes, after.outcomes, health_s)
+    return Flood(seconds, before.results, during.results, after.results, health_s)
 
 
 async def _probe_health(endpoint: Endpoint, seconds: list[float]) -> None:

@@ -20,10 +20,10 @@ from splitserve.bench.workloads.synthetic import synthetic
 from splitserve.config.engine import EngineConfig
 from splitserve.models.loader.source import find_model
 from splitserve.planning.costs.loading import load_costs
-from splitserve.planning.simulator.assembly import Site, assemble
-from splitserve.planning.simulator.bounds import Replica, largest
+from splitserve.planning.simulator.bounds import ReplicaBounds, largest
+from splitserve.planning.simulator.placement import Testbed, build_cluster
 from splitserve.planning.simulator.run import simulate
-from splitserve.planning.simulator.traffic import mix_of
+from splitserve.planning.simulator.traffic import mean_request
 
 SHAPE = {
     "model_type": "llama",
@@ -60,7 +60,7 @@ def rate_for_batch(cluster, workload):
 
 def speed(site, requests):
     for options in ({"mode": "colocated"}, {"mode": "split", "prefill": 2}, {"mode": "auto"}):
-        cluster = assemble(site, EngineConfig(site.model.name, **options))
+        cluster = build_cluster(site, EngineConfig(site.model.name, **options))
         rate = rate_for_batch(cluster, synthetic("chat", requests))
         for count in (requests, 4 * requests, 16 * requests):
             run, wall_s = timed(cluster, synthetic("chat", count).at_rate(rate))
@@ -96,8 +96,12 @@ def large_cluster(site, trace, instances, laps):
     workload = workload.resized(round(laps * len(workload.requests)))
     decode = max(1, instances // 8)
     counts = {"prefill": instances - decode, "decode": decode}
-    cluster = assemble(site, EngineConfig(site.model.name, max_waiting_requests=1 << 20, **counts))
-    one = Replica(cluster.instances[0], site.costs).ceiling("prefill", mix_of(workload, True))
+    cluster = build_cluster(
+        site, EngineConfig(site.model.name, max_waiting_requests=1 << 20, **counts)
+    )
+    one = ReplicaBounds(cluster.instances[0], site.costs).rate_bound(
+        "prefill", mean_request(workload, True)
+    )
     rate = UTILISATION * one.rate * counts["prefill"]
     run, wall_s = timed(cluster, workload.at_rate(rate))
     report = run.report()
@@ -123,7 +127,7 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(SHAPE))
         model = find_model(folder, dummy_weights=True)
-        site = Site(model, load_costs("A100", EngineConfig(folder), model))
+        site = Testbed(model, load_costs("A100", EngineConfig(folder), model))
         if "speed" in arguments.checks:
             speed(site, arguments.requests)
         if "plan" in arguments.checks:

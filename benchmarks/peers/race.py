@@ -9,7 +9,7 @@ import math
 import statistics
 from collections.abc import Mapping, Sequence
 
-from splitserve.bench.goodput import Trial, estimate_goodput
+from splitserve.bench.goodput import GoodputTrial, estimate_goodput
 from splitserve.bench.report import TARGET_ATTAINMENT
 from splitserve.bench.workloads.requests import Workload
 from splitserve.config.slo import SLOConfig
@@ -45,7 +45,7 @@ def run_at(workload: Workload, rate: float, objectives: SLOConfig) -> Workload:
 
 
 def next_run(
-    trials: Mapping[str, Sequence[Trial]], first_rates: Mapping[str, float]
+    trials: Mapping[str, Sequence[GoodputTrial]], first_rates: Mapping[str, float]
 ) -> tuple[str, float] | None:
     """Among the rivals in `first_rates`, who runs and at what rate. None once all is settled."""
     passed = {name: estimate_goodput(each).passed_at for name, each in trials.items() if each}
@@ -57,7 +57,7 @@ def next_run(
     return max(wanted.items(), key=lambda item: item[1], default=None)
 
 
-def _next_rate(trials: Sequence[Trial], first_rate: float, bar: float) -> float | None:
+def _next_rate(trials: Sequence[GoodputTrial], first_rate: float, bar: float) -> float | None:
     if not trials:
         return max(_rate(_place(first_rate)), bar)
     if len(trials) >= _MOST_RUNS:

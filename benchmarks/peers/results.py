@@ -4,7 +4,7 @@ from pathlib import Path
 
 import msgspec
 
-from splitserve.bench.goodput import Trial
+from splitserve.bench.goodput import GoodputTrial
 from splitserve.config.slo import SLOConfig
 from splitserve.errors import ConfigError
 
@@ -55,7 +55,7 @@ class Results(msgspec.Struct, kw_only=True):
     failures: dict[str, str] = {}  # by system
     # By figure, then by system, in the order taken: equal places are from the same turn.
     samples: dict[str, dict[str, list[float]]] = {}
-    trials: dict[str, dict[str, list[Trial]]] = {}  # by workload, then by system
+    trials: dict[str, dict[str, list[GoodputTrial]]] = {}  # by workload, then by system
     out_of_time: list[str] = []  # workloads whose search was cut short
 
     def add(self, figure: str, system: str, *values: float) -> None:

@@ -11,7 +11,7 @@ from itertools import pairwise
 
 from benchmarks.peers.install import Unavailable
 from splitserve.bench.load.http import Endpoint
-from splitserve.bench.load.stream import Stream
+from splitserve.bench.load.stream import CompletionStream
 from splitserve.bench.load.target import Target
 from splitserve.bench.report import TARGET_ATTAINMENT, BenchReport, RequestResult, score
 from splitserve.bench.workloads.requests import Workload, WorkloadRequest
@@ -32,7 +32,7 @@ class Call:
 
     def __init__(self, target: Target, request: WorkloadRequest, due: float) -> None:
         self.request, self.due = request, due
-        self._stream = Stream(request.output_tokens)
+        self._stream = CompletionStream(request.output_tokens)
         self.times = self._stream.times
         self.task = asyncio.create_task(self._send(target))
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from benchmarks.peers.results import Results
 from benchmarks.peers.systems import GOODPUT_ROWS, SYSTEMS, Side
 from benchmarks.probe import Spread
-from splitserve.bench.goodput import Trial, estimate_goodput
+from splitserve.bench.goodput import GoodputTrial, estimate_goodput
 from splitserve.bench.report import TARGET_ATTAINMENT
 
 _AUTO_TARGET = 0.95  # of our better fixed mode's goodput
@@ -61,7 +61,7 @@ def _spreads(results: Results, figure: Figure) -> Mapping[str, Spread]:
     return {name: Spread.of(each) for name, each in results.samples.get(figure.key, {}).items()}
 
 
-def _goodput(trials: Sequence[Trial]) -> Spread:
+def _goodput(trials: Sequence[GoodputTrial]) -> Spread:
     found = estimate_goodput(trials)
     return Spread(found.passed_at or 0.0, found.rate, found.missed_at or math.inf)
 
@@ -134,7 +134,7 @@ def _systems_table(results: Results, figures: Sequence[Figure]) -> Iterator[str]
             yield _line(["p99 and worst TTFT at that goodput, s", *tails])
 
 
-def _tail_cell(trials: Sequence[Trial]) -> str:
+def _tail_cell(trials: Sequence[GoodputTrial]) -> str:
     """The worst of the runs that passed, at the highest rate that did. The others end early."""
     rate = estimate_goodput(trials).passed_at if trials else None
     reports = (each.report for each in trials if each.rate == rate)

@@ -16,7 +16,7 @@ from benchmarks.peers.results import Results
 from benchmarks.peers.servers import Servers
 from benchmarks.peers.systems import GOODPUT_ROWS, SYSTEMS, Launcher, Machine, System
 from benchmarks.probe import Limits, Probe
-from splitserve.bench.goodput import Trial
+from splitserve.bench.goodput import GoodputTrial
 from splitserve.bench.workloads.requests import Workload
 from splitserve.bench.workloads.synthetic import synthetic
 from splitserve.models.spec import ModelSource
@@ -205,7 +205,7 @@ class Contest:
         objectives = self._plan.objectives(row)
         workload = run_at(self._workload(row), rate, objectives)
         report = await rows.open_loop(url, workload, objectives)
-        self._results.trials[row].setdefault(name, []).append(Trial(rate, report))
+        self._results.trials[row].setdefault(name, []).append(GoodputTrial(rate, report))
         met = round(report.attainment * report.requests)
         self._say(
             f"{row}, {name} at {rate:.2f}/s: {met} met, {report.requests - met} missed, "

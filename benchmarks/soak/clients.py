@@ -10,7 +10,7 @@ from collections import Counter
 
 from benchmarks.soak.answers import Answer, difference
 from benchmarks.soak.cases import Body, Case
-from splitserve.bench.load.http import Connection, Endpoint
+from splitserve.bench.load.http import ClientConnection, Endpoint
 from splitserve.errors import PeerError
 
 # Far past any wait for a busy machine, so only a hang reaches it.
@@ -66,7 +66,7 @@ class Clients:
             answer.feed(piece)
             return None if answer.tokens >= leaves_after else True
 
-        async def exchange(connection: Connection, message: bytes) -> None:
+        async def exchange(connection: ClientConnection, message: bytes) -> None:
             if body := await connection.send(message, read if streams else None):
                 answer.add(json.loads(body))
 

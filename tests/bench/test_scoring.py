@@ -5,7 +5,7 @@ import statistics
 
 import pytest
 
-from splitserve.bench.goodput import Trial, estimate_goodput, search_goodput
+from splitserve.bench.goodput import GoodputTrial, estimate_goodput, search_goodput
 from splitserve.bench.report import TOO_LONG, RequestResult, attainment, score
 from splitserve.bench.workloads.requests import WorkloadRequest
 from splitserve.bench.workloads.synthetic import synthetic
@@ -15,7 +15,7 @@ from splitserve.config.slo import SLOConfig
 from splitserve.protocol.request import Phases, Timeline
 
 OBJECTIVES = SLOConfig(1.0, 0.1)
-OUTCOMES = [
+RESULTS = [
     RequestResult(
         WorkloadRequest(0, 0.0, 100, 3), 0.5, 0.6, [0.02, 0.08], Phases(0.1, 0.4, 0.0, 0.1)
     ),
@@ -30,13 +30,13 @@ CHAT = synthetic("chat", 200)
 
 def queue(rate, tokens_per_s=2000.0, workload=CHAT):
     """One server that takes prompts in turn."""
-    free_s, outcomes = 0.0, []
+    free_s, results = 0.0, []
     for request in workload.at_rate(rate).requests:
         free_s = max(free_s, request.arrival_s) + request.prompt_tokens / tokens_per_s
-        outcomes.append(
+        results.append(
             RequestResult(request, free_s - request.arrival_s, free_s - request.arrival_s)
         )
-    return score(outcomes, OBJECTIVES, rate)
+    return score(results, OBJECTIVES, rate)
 
 
 @pytest.fixture(scope="module")
@@ -45,7 +45,7 @@ def true_goodput():
 
 
 def test_a_report_by_hand():
-    report = score(OUTCOMES, OBJECTIVES, 1.0)
+    report = score(RESULTS, OBJECTIVES, 1.0)
     assert (report.requests, report.completed, report.failures) == (4, 3, {"[red]HTTP 500": 1})
     assert (report.prompt_tokens, report.output_tokens, report.duration) == (600, 7, 4.0)
     assert (report.attainment, report.ttft_attainment, report.tpot_attainment) == (0.25, 0.5, 0.5)
@@ -53,14 +53,14 @@ def test_a_report_by_hand():
     assert report.tpot.mean == pytest.approx((0.05 + 0.5) / 2)
     assert report.throughput.output_tokens == 7 / 4
     assert report.phases["queueing"].mean == pytest.approx(0.2)
-    assert [attainment(OUTCOMES, OBJECTIVES, scale) for scale in (1.5, 5, 1e9)] == [0.5, 0.75, 0.75]
+    assert [attainment(RESULTS, OBJECTIVES, scale) for scale in (1.5, 5, 1e9)] == [0.5, 0.75, 0.75]
     assert dict(report.attainment_by_slo_scale)[2] == 0.5
-    assert score(OUTCOMES[:3], OBJECTIVES, 1.0).slo_scale == 5
+    assert score(RESULTS[:3], OBJECTIVES, 1.0).slo_scale == 5
 
 
-@pytest.mark.parametrize("outcomes", [OUTCOMES[3:], []])
-def test_a_report_of_nothing_still_prints(outcomes, capsys):
-    report = score(outcomes, SLOConfig(0, 0), None)
+@pytest.mark.parametrize("outcomes", [RESULTS[3:], []])
+def test_a_report_of_nothing_still_prints(results, capsys):
+    report = score(results, SLOConfig(0, 0), None)
     print_report(report, as_json=True)
     printed = json.loads(capsys.readouterr().out)
     assert (printed["format_version"], printed["attainment"], printed["ttft"]["p50"]) == (
@@ -69,7 +69,7 @@ def test_a_report_of_nothing_still_prints(outcomes, capsys):
         None,
     )
     print_report(report, as_json=False)
-    assert capsys.readouterr().out.count("[red]HTTP 500") == len(outcomes)
+    assert capsys.readouterr().out.count("[red]HTTP 500") == len(results)
 
 
 def test_phases_add_up_whatever_was_skipped_or_overlapped():
@@ -82,7 +82,7 @@ def test_phases_add_up_whatever_was_skipped_or_overlapped():
 @pytest.mark.parametrize("start", [0.1, 1, 4, 100])
 def test_the_search_agrees_with_a_sweep_in_few_runs(start, true_goodput):
     found = search_goodput(queue, start)
-    assert (found.bound, found.is_flattered) == (None, False)
+    assert (found.bound, found.is_too_short) == (None, False)
     assert found.rate == pytest.approx(true_goodput, rel=0.05)
     assert found.passed_at <= found.rate <= found.missed_at <= found.passed_at * 1.0501
     assert found.report.attainment >= 0.9
@@ -109,7 +109,10 @@ def test_an_unlucky_first_run_is_tried_again(true_goodput):
 
 
 def test_one_unlucky_run_below_several_that_pass_is_outvoted():
-    trials = [Trial(1, queue(1, 700)), *(Trial(r, queue(r, 9000)) for r in (2, 3, 60))]
+    trials = [
+        GoodputTrial(1, queue(1, 700)),
+        *(GoodputTrial(r, queue(r, 9000)) for r in (2, 3, 60)),
+    ]
     assert 0.7 < trials[0].report.attainment < 0.9
     found = estimate_goodput(trials)
     assert (found.passed_at, found.missed_at) == (3, 60)
@@ -121,12 +124,10 @@ def test_the_search_says_when_it_has_only_a_bound():
     assert len(slow.trials) < 6
     assert "under" in describe_goodput(slow)
     short = search_goodput(lambda rate: queue(rate, 1e6), 1)
-    assert (short.bound, short.missed_at, short.is_flattered) == ("lower", None, True)
+    assert (short.bound, short.missed_at, short.is_too_short) == ("lower", None, True)
     assert "at least" in describe_goodput(short)
     assert search_goodput(queue, 1, max_rate=2).rate == 2
-    too_long = score(
-        [OUTCOMES[0], RequestResult(OUTCOMES[3].request, error=TOO_LONG)], OBJECTIVES, 1
-    )
+    too_long = score([RESULTS[0], RequestResult(RESULTS[3].request, error=TOO_LONG)], OBJECTIVES, 1)
     hopeless = search_goodput(lambda rate: too_long, 1)
     assert len(hopeless.trials) == 1
     assert "--too-long" in describe_goodput(hopeless)

@@ -7,7 +7,7 @@ from splitserve.cli import logs
 def test_a_log_that_nobody_reads_drops_whole_lines_and_then_says_how_many(monkeypatch):
     monkeypatch.setattr(logs, "WRITE_TIMEOUT_S", 0.01)
     reading, writing = os.pipe()
-    handler, line = logs._ImpatientHandler(writing), "é" * 5000
+    handler, line = logs._NonBlockingHandler(writing), "é" * 5000
 
     def log(text):
         handler.handle(logging.makeLogRecord({"msg": text}))

@@ -21,10 +21,10 @@ def config(**options):
     return EngineConfig("none", **options)
 
 
-def only(findings):
-    [finding] = findings
-    assert finding.status in ("ok", "skip") or finding.fix
-    return finding
+def only(results):
+    [result] = results
+    assert result.status in ("ok", "skip") or result.fix
+    return result
 
 
 @pytest.mark.parametrize(("hard", "status"), [(100, "fail"), (1024, "warn"), (4096, "ok")])
@@ -38,16 +38,16 @@ def test_a_forced_instruction_set_is_pointed_out(monkeypatch, isa, status):
     if machine.available_isas() == ["portable"]:
         pytest.skip("this CPU has no other")
     monkeypatch.setenv(machine.ISA_VARIABLE, isa)
-    finding = only(machine.check_kernels(config()))
-    assert finding.status == status
-    assert machine.ISA_VARIABLE in finding.detail + finding.fix
+    result = only(machine.check_kernels(config()))
+    assert result.status == status
+    assert machine.ISA_VARIABLE in result.detail + result.fix
 
 
 def test_a_small_limit_on_a_parent_cgroup_is_found(monkeypatch, tmp_path):
     files = {"pods/memory.max": 1 << 30, "pods/one/memory.max": "max"}
     fake_machine(monkeypatch, tmp_path, "0::/pods/one", files)
-    finding = only(machine.check_memory())
-    assert (finding.status, "cgroup limit of 1.0 GiB" in finding.detail) == ("warn", True)
+    result = only(machine.check_memory())
+    assert (result.status, "cgroup limit of 1.0 GiB" in result.detail) == ("warn", True)
 
 
 @pytest.mark.parametrize(
@@ -63,8 +63,8 @@ def test_a_small_limit_on_a_parent_cgroup_is_found(monkeypatch, tmp_path):
 def test_an_extra_that_is_missing_old_or_broken(monkeypatch, version, is_needed, status, fix):
     monkeypatch.setattr(packages, "_version", lambda _: version)
     monkeypatch.setitem(sys.modules, "ray", None)
-    finding = only(packages.check_extra("ray", Fabric(), is_needed=is_needed))
-    assert (finding.status, finding.fix) == (status, fix)
+    result = only(packages.check_extra("ray", Fabric(), is_needed=is_needed))
+    assert (result.status, result.fix) == (status, fix)
 
 
 def test_an_address_of_another_machine_and_taken_ports_fail():
@@ -86,7 +86,7 @@ def test_gpus_that_cannot_map_each_other_are_named():
 
 
 def misbehaving_checks():
-    from splitserve.doctor.findings import Check, ok
+    from splitserve.doctor.results import Check, ok
     from splitserve.transport.tcp import TcpTransport
 
     def crash():

@@ -35,8 +35,8 @@ def doctor(*flags, env=ENV):
     return {each["name"]: each for each in report["checks"]}
 
 
-def named(findings, status):
-    return {name for name, each in findings.items() if each["status"] == status}
+def named(results, status):
+    return {name for name, each in results.items() if each["status"] == status}
 
 
 def test_a_server_with_a_key_and_a_kv_target(tiny_llama):

@@ -7,7 +7,7 @@ from benchmarks.peers.results import Plan, Results, Started
 from benchmarks.peers.rows import longest_gap
 from benchmarks.peers.systems import SYSTEMS, Machine
 from benchmarks.peers.table import markdown
-from splitserve.bench.goodput import Trial, estimate_goodput
+from splitserve.bench.goodput import GoodputTrial, estimate_goodput
 from splitserve.bench.report import RequestResult, score
 from splitserve.bench.workloads.requests import Workload, WorkloadRequest
 from splitserve.bench.workloads.synthetic import synthetic
@@ -22,7 +22,7 @@ def trial(rate, passes):
     outcome = (
         RequestResult(request, 0.5, 0.5) if passes else RequestResult(request, error="given up")
     )
-    return Trial(rate, score([outcome], OBJECTIVES, rate))
+    return GoodputTrial(rate, score([outcome], OBJECTIVES, rate))
 
 
 def race(goodputs, first_rates):

@@ -18,13 +18,13 @@ from splitserve.bench.report import TARGET_ATTAINMENT, TOO_LONG, BenchReport
 
 _MAX_STEP = 4.0
 _MIN_STEP = 1.4
-# With fewer requests than this in flight on average, they hardly meet, and slowing down can't help.
+# With fewer requests than this in flight on average, they seldom overlap: a lower rate can't help.
 _IDLE_CONCURRENCY = 0.05
 # Arrivals that last under this many TTFT objectives end before a queue can show.
 _SHORT_RUN = 5.0
 
 
-class Trial(msgspec.Struct, frozen=True):
+class GoodputTrial(msgspec.Struct, frozen=True):
     rate: float
     report: BenchReport
 
@@ -33,25 +33,25 @@ class Goodput(msgspec.Struct, frozen=True):
     rate: float  # the estimate, between the next two; 0 if nothing passed
     passed_at: float | None
     missed_at: float | None
-    # lower: nothing missed, so goodput is at least `rate`. upper: it is under `missed_at`.
+    # "lower": nothing missed, so goodput is at least `rate`. "upper": it is under `missed_at`.
     bound: Literal["lower", "upper"] | None
-    trials: list[Trial]  # in the order run
-    settled: bool = False  # whether a search ended by itself, with runs to spare
+    trials: list[GoodputTrial]  # in the order run
+    settled: bool = False  # whether the search converged before `max_runs`
 
     @property
     def report(self) -> BenchReport:
-        """Of the last run at the highest rate that passed, or else at the lowest tried."""
+        """The report of the last run at the highest rate that passed, or else at the lowest tried."""
         rate = self.passed_at or self.missed_at
         return next(trial.report for trial in reversed(self.trials) if trial.rate == rate)
 
     @property
-    def is_hopeless(self) -> bool:
+    def is_over_length_limit(self) -> bool:
         """Whether so many requests are over the length limit that no rate could pass."""
         fitting = self.report.requests - self.report.failures.get(TOO_LONG, 0)
         return fitting < TARGET_ATTAINMENT * self.report.requests - 1e-6
 
     @property
-    def is_flattered(self) -> bool:
+    def is_too_short(self) -> bool:
         """Whether the workload was too short to show that this rate can be kept up."""
         return self.rate > 0 and _arrivals_in_objectives(self.report, self.rate) < _SHORT_RUN
 
@@ -70,16 +70,16 @@ def search_goodput(
 
     Where runs are noisy, each of those two must also have been run `repeats` times.
     """
-    trials: list[Trial] = []
+    trials: list[GoodputTrial] = []
     rate: float | None = min(max(start_rate, min_rate), max_rate)
     while rate is not None and len(trials) < max_runs:
-        trials.append(Trial(rate, run(rate)))
+        trials.append(GoodputTrial(rate, run(rate)))
         rate = _next_rate(estimate_goodput(trials), tolerance, repeats, min_rate, max_rate)
     return msgspec.structs.replace(estimate_goodput(trials), settled=rate is None)
 
 
-def estimate_goodput(trials: Sequence[Trial]) -> Goodput:
-    """The best reading of one or more runs, at any rates."""
+def estimate_goodput(trials: Sequence[GoodputTrial]) -> Goodput:
+    """Estimates goodput from one or more runs, at any rates."""
     passed_at, missed_at = _bracket(trials)
     if passed_at is None:
         return Goodput(0.0, None, missed_at, "upper", list(trials))
@@ -95,7 +95,7 @@ def _next_rate(
     low, high, report = found.passed_at, found.missed_at, found.report
     runs = collections.Counter(trial.rate for trial in found.trials)
     if low is not None and high is not None:
-        # An end that the last two runs have only closed in on may rest on one unlucky run.
+        # If the last two runs both moved one end, the other may be one unlucky run: repeat it.
         passes = {trial.rate <= low for trial in found.trials[-2:]}
         if len(passes) == 1 and runs[unmoved := high if passes.pop() else low] < repeats:
             return unmoved
@@ -106,7 +106,7 @@ def _next_rate(
             return min(max_rate, low * _step(1 / max(report.slo_scale or 1.0, 1e-9)))
     elif high is not None:
         is_idle = report.completed and high * (report.latency.mean or 0.0) < _IDLE_CONCURRENCY
-        if high > min_rate and not (is_idle or found.is_hopeless):
+        if high > min_rate and not (is_idle or found.is_over_length_limit):
             return max(min_rate, high / _step(report.slo_scale or math.inf))
     unsure = [rate for rate in (low, high) if rate is not None and runs[rate] < repeats]
     return min(unsure, key=runs.__getitem__, default=None)
@@ -116,7 +116,7 @@ def _step(slack: float) -> float:
     return min(_MAX_STEP, max(_MIN_STEP, slack))
 
 
-def _between(trials: Sequence[Trial], low: float, high: float, tolerance: float) -> float:
+def _between(trials: Sequence[GoodputTrial], low: float, high: float, tolerance: float) -> float:
     """Near the expected crossing, yet far enough from both ends to be worth a run."""
     crossing = _crossing(trials, low, high)
     margin = min(0.5, max(0.25, math.log1p(tolerance) / math.log(high / low)))
@@ -124,7 +124,7 @@ def _between(trials: Sequence[Trial], low: float, high: float, tolerance: float)
     return low * math.pow(high / low, share)
 
 
-def _crossing(trials: Sequence[Trial], low: float, high: float) -> float | None:
+def _crossing(trials: Sequence[GoodputTrial], low: float, high: float) -> float | None:
     """How far from `low` to `high`, on a log scale, the objectives stop being met."""
     below, above = (
         statistics.median(each.report.slo_scale or math.inf for each in trials if each.rate == rate)
@@ -135,8 +135,8 @@ def _crossing(trials: Sequence[Trial], low: float, high: float) -> float | None:
     return math.log(below) / math.log(below / above)
 
 
-def _bracket(trials: Sequence[Trial]) -> tuple[float | None, float | None]:
-    """The highest rate that passes and the lowest that misses, once attainment only falls."""
+def _bracket(trials: Sequence[GoodputTrial]) -> tuple[float | None, float | None]:
+    """The highest rate that passes and the lowest that misses, after isotonic regression."""
     by_rate = collections.defaultdict(list)
     for trial in trials:
         by_rate[trial.rate].append(trial.report.attainment)

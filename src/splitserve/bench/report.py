@@ -1,4 +1,4 @@
-"""What became of each request, and the score of a run. Every time is in seconds."""
+"""The result of each request, and the score of a run. Every time is in seconds."""
 
 import bisect
 import collections
@@ -38,7 +38,7 @@ class RequestResult(msgspec.Struct, frozen=True, gc=False):
         return max(_ratio(self.ttft_s, objectives.ttft_s), _ratio(self.tpot_s, objectives.tpot_s))
 
 
-class Spread(msgspec.Struct, frozen=True):
+class LatencyStats(msgspec.Struct, frozen=True):
     """All None if there was nothing to measure."""
 
     mean: float | None = None
@@ -73,42 +73,42 @@ class BenchReport(msgspec.Struct, frozen=True, kw_only=True):
     tpot_attainment: float
     # The least multiple of both objectives that gives the target; None if too many failed.
     slo_scale: float | None
-    ttft: Spread
-    tpot: Spread
-    token_gap: Spread
-    latency: Spread
-    phases: dict[str, Spread] | None
+    ttft: LatencyStats
+    tpot: LatencyStats
+    token_gap: LatencyStats
+    latency: LatencyStats
+    phases: dict[str, LatencyStats] | None
     attainment_by_slo_scale: list[tuple[float, float]]
     warnings: tuple[str, ...] = ()
 
 
 def attainment(
-    outcomes: Sequence[RequestResult], objectives: SLOConfig, scale: float = 1.0
+    results: Sequence[RequestResult], objectives: SLOConfig, scale: float = 1.0
 ) -> float:
     """The share of requests that met `scale` times both objectives. A failure meets neither."""
-    return sum(each.scale_needed(objectives) <= scale for each in outcomes) / len(outcomes)
+    return sum(each.scale_needed(objectives) <= scale for each in results) / len(results)
 
 
 def score(
-    outcomes: Sequence[RequestResult],
+    results: Sequence[RequestResult],
     objectives: SLOConfig,
     rate: float | None,
     warnings: Iterable[str] = (),
 ) -> BenchReport:
     """`rate` is the one offered."""
-    count = max(1, len(outcomes))
-    done = [each for each in outcomes if each.error is None]
-    causes = collections.Counter(each.error for each in outcomes if each.error is not None)
+    count = max(1, len(results))
+    done = [each for each in results if each.error is None]
+    causes = collections.Counter(each.error for each in results if each.error is not None)
     prompt_tokens = sum(each.request.prompt_tokens for each in done)
     output_tokens = sum(each.request.output_tokens for each in done)
     duration = max((each.request.arrival_s + each.latency_s for each in done), default=0.0)
     totals = (len(done), prompt_tokens, output_tokens)
-    scales = sorted(each.scale_needed(objectives) for each in outcomes) or [math.inf]
+    scales = sorted(each.scale_needed(objectives) for each in results) or [math.inf]
     slo_scale = scales[math.ceil(TARGET_ATTAINMENT * count) - 1]
     gaps = [np.asarray(each.gaps_s) for each in done if len(each.gaps_s)]
     columns = zip(*(each.phases for each in done if each.phases), strict=True)
     return BenchReport(
-        requests=len(outcomes),
+        requests=len(results),
         completed=len(done),
         failures=dict(causes.most_common()),
         prompt_tokens=prompt_tokens,
@@ -121,21 +121,21 @@ def score(
         ttft_attainment=sum(each.ttft_s <= objectives.ttft_s for each in done) / count,
         tpot_attainment=sum(each.tpot_s <= objectives.tpot_s for each in done) / count,
         slo_scale=slo_scale if math.isfinite(slo_scale) else None,
-        ttft=spread([each.ttft_s for each in done]),
-        tpot=spread([each.tpot_s for each in done if each.request.output_tokens > 1]),
-        token_gap=spread(np.concatenate(gaps) if gaps else []),
-        latency=spread([each.latency_s for each in done]),
-        phases=dict(zip(Phases._fields, map(spread, columns), strict=False)) or None,
+        ttft=latency_stats([each.ttft_s for each in done]),
+        tpot=latency_stats([each.tpot_s for each in done if each.request.output_tokens > 1]),
+        token_gap=latency_stats(np.concatenate(gaps) if gaps else []),
+        latency=latency_stats([each.latency_s for each in done]),
+        phases=dict(zip(Phases._fields, map(latency_stats, columns), strict=False)) or None,
         attainment_by_slo_scale=[(s, bisect.bisect_right(scales, s) / count) for s in SLO_SCALES],
         warnings=tuple(warnings),
     )
 
 
-def spread(values: Sequence[float] | np.ndarray) -> Spread:
+def latency_stats(values: Sequence[float] | np.ndarray) -> LatencyStats:
     if not len(values):
-        return Spread()
+        return LatencyStats()
     array = np.asarray(values)
-    return Spread(float(array.mean()), *np.percentile(array, (50, 90, 99, 100)).tolist())
+    return LatencyStats(float(array.mean()), *np.percentile(array, (50, 90, 99, 100)).tolist())
 
 
 def _ratio(time_s: float, objective_s: float) -> float:

@@ -33,12 +33,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def set_up(arguments: argparse.Namespace) -> None:
     is_json = getattr(arguments, "log_format", "text") == "json"
     wants_requests = getattr(arguments, "log_requests", None)
-    handler = _ImpatientHandler() if "log_format" in arguments else logging.StreamHandler()
+    handler = _NonBlockingHandler() if "log_format" in arguments else logging.StreamHandler()
     if is_json:
         handler.setFormatter(JsonFormatter())
         logging.getLogger().addHandler(handler)
         logging.captureWarnings(True)
-        sys.stderr = _StrayLines(handler)
+        sys.stderr = _StderrToLog(handler)
     else:
         handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%H:%M:%S"))
     for name in ("splitserve", "uvicorn"):
@@ -50,7 +50,7 @@ def set_up(arguments: argparse.Namespace) -> None:
 
 
 def report_failure(error: Exception) -> None:
-    if isinstance(sys.stderr, _StrayLines):
+    if isinstance(sys.stderr, _StderrToLog):
         _log.error("%s", error)
     else:
         print(f"splitserve: error: {error}", file=sys.stderr)
@@ -74,7 +74,7 @@ class JsonFormatter(logging.Formatter):
         return json.dumps(line, default=str)
 
 
-class _ImpatientHandler(logging.Handler):
+class _NonBlockingHandler(logging.Handler):
     """Drops lines while nobody reads them, since a full pipe would freeze the whole server."""
 
     def __init__(self, descriptor: int = 2) -> None:
@@ -113,7 +113,7 @@ class _ImpatientHandler(logging.Handler):
         return not self._unwritten
 
 
-class _StrayLines(io.TextIOBase):
+class _StderrToLog(io.TextIOBase):
     """Stands in for standard error, so that what libraries print there is JSON too."""
 
     def __init__(self, handler: logging.Handler) -> None:

@@ -1,6 +1,6 @@
 """What Ctrl-C and SIGTERM do.
 
-Before there are workers, they end the process at once. After, the first asks for a tidy stop, and
+Before there are workers, they end the process at once. After, the first asks for a clean stop, and
 a later one ends it at once, leaving the workers to notice that their parent is gone.
 """
 

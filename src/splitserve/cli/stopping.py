@@ -1,4 +1,4 @@
-"""How the commands that run until they are told to stop end. Slow to import, so do that late.
+"""Shutdown of `serve`, `router` and `instance`. It is slow to import, so import it late.
 
 running -- SIGTERM --> draining -- a second signal --> hurrying -- one more --> gone at once
         -- Ctrl-C ------------------------------------^
@@ -20,8 +20,8 @@ from splitserve.runtime.shutdown import Shutdown
 
 _log = logging.getLogger("splitserve")
 
-# A wrapper such as `timeout` or `uv run` passes on a signal that we got with the group too.
-_ECHO_S = 0.2
+# A wrapper such as `timeout` or `uv run` forwards a signal that our process group got too.
+_DUPLICATE_SIGNAL_S = 0.2
 # More than any launcher's own deadlines add up to.
 _CLOSING_S = 30.0
 
@@ -36,7 +36,7 @@ def run_until_stopped(
 
     def on_signal(number: int, frame: object) -> None:
         nonlocal last_number, last_at
-        if number == last_number and time.monotonic() - last_at < _ECHO_S:
+        if number == last_number and time.monotonic() - last_at < _DUPLICATE_SIGNAL_S:
             return
         is_hurried = number == signal.SIGINT or last_number != 0
         if stop.hurried.is_set() and last_number:

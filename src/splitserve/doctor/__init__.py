@@ -1,1 +1,1 @@
-"""The checks of `splitserve doctor`. `checkup.py` lists them, and `runner.py` runs them."""
+"""The checks of `splitserve doctor`. `checklist.py` lists them, and `runner.py` runs them."""

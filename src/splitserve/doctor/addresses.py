@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from splitserve.config.engine import EngineConfig
 from splitserve.config.network import Network
-from splitserve.doctor.findings import Finding, count, fail, ok, refusal, skip, warn
+from splitserve.doctor.results import CheckResult, count, fail, from_error, ok, skip, warn
 from splitserve.errors import ConfigError, PeerError
 from splitserve.runtime.discovery.base import JoinUrl
 from splitserve.runtime.discovery.reach import address_that_reaches
@@ -22,12 +22,12 @@ _MOST_PORTS_TRIED = 16
 
 
 def network_towards(config: EngineConfig, peer: JoinUrl | None, token: str) -> Network:
-    """As an instance that joins `peer` would have it. Raises `PeerError` if there is no route."""
+    """The network of an instance that joins `peer`. Raises `PeerError` if there is no route."""
     is_found = peer is not None and not chosen_host(config)
     return worker_network(config, token, _route_to(peer) if peer and is_found else _LOOPBACK)
 
 
-def check_addresses(config: EngineConfig, join: JoinUrl | None) -> Iterator[Finding]:
+def check_addresses(config: EngineConfig, join: JoinUrl | None) -> Iterator[CheckResult]:
     name = "address"
     try:
         route = _route_to(join) if join else _LOOPBACK
@@ -40,7 +40,7 @@ def check_addresses(config: EngineConfig, join: JoinUrl | None) -> Iterator[Find
             bound = ipaddress.ip_address(address_of(listener).host)
     except ConfigError as error:
         source = "" if config.node_ip else ", which overrides VLLM_HOST_IP"
-        yield refusal(name, f"{error}{source}", _SET_NODE_IP)
+        yield from_error(name, f"{error}{source}", _SET_NODE_IP)
         return
     if chosen_host(config):
         origin = "from --node-ip" if config.node_ip else "from VLLM_HOST_IP"
@@ -57,7 +57,7 @@ def check_addresses(config: EngineConfig, join: JoinUrl | None) -> Iterator[Find
         yield _check_ports(network, network.ports)
 
 
-def _check_ports(network: Network, ports: tuple[int, int]) -> Finding:
+def _check_ports(network: Network, ports: tuple[int, int]) -> CheckResult:
     free = 0
     with contextlib.ExitStack() as held, contextlib.suppress(ConfigError):
         while free < _MOST_PORTS_TRIED:

@@ -1,4 +1,4 @@
-"""etcd, used as routers and instances use it. The one entry written is where neither looks."""
+"""etcd, used as routers and instances use it. It writes one key, outside their prefixes."""
 
 import asyncio
 import contextlib
@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from splitserve.config.network import TOKEN_VARIABLE
-from splitserve.doctor.findings import Finding, count, fail, ok, refusal, warn
 from splitserve.doctor.instances import check_instances
-from splitserve.doctor.router import judge_roles
+from splitserve.doctor.results import CheckResult, count, fail, from_error, ok, warn
+from splitserve.doctor.router import check_roles
 from splitserve.errors import ConfigError, PeerError
 from splitserve.protocol import membership
 from splitserve.protocol.instance_info import InstanceInfo
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 CHECK_ETCD = "check the address, the --etcd-* flags, and etcd's --listen-client-urls"
 
 
-def check_etcd(url: JoinUrl, token: str | None, timeout_s: float) -> Iterator[Finding]:
+def check_etcd(url: JoinUrl, token: str | None, timeout_s: float) -> Iterator[CheckResult]:
     run = asyncio.new_event_loop().run_until_complete
     try:
         announcements = run(_read(url, "routers"))
@@ -33,13 +33,13 @@ def check_etcd(url: JoinUrl, token: str | None, timeout_s: float) -> Iterator[Fi
         yield fail("etcd", cause, fix)
         return
     except PeerError as error:
-        yield refusal("etcd", f"can't reach {url}: {error}", CHECK_ETCD)
+        yield from_error("etcd", f"can't reach {url}: {error}", CHECK_ETCD)
         return
     for member in url.addresses if url.fallbacks else ():
         try:
             run(_read(dataclasses.replace(url, address=member, fallbacks=()), "routers"))
         except PeerError as error:
-            yield refusal(
+            yield from_error(
                 "etcd member", f"can't use {member}: {error}", CHECK_ETCD, is_needed=False
             )
         else:
@@ -62,7 +62,7 @@ def check_etcd(url: JoinUrl, token: str | None, timeout_s: float) -> Iterator[Fi
 
 def _check_members(
     announcements: list[bytes], answers: list[bytes], token: str, timeout_s: float
-) -> Iterator[Finding]:
+) -> Iterator[CheckResult]:
     """Only addresses in notices that were sealed with the token are dialled."""
     routers, starting, errors = 0, 0, []
     instances: dict[int, InstanceInfo] = {}
@@ -84,7 +84,7 @@ def _check_members(
     if errors:
         detail = f"{len(errors)} of {count(total, 'notice')} can't be used: {errors[0]}"
         fix = f"set one {TOKEN_VARIABLE} for all, or keep clusters apart with a path in --join"
-        yield refusal("cluster token", detail, fix, is_needed=len(errors) == total)
+        yield from_error("cluster token", detail, fix, is_needed=len(errors) == total)
         if len(errors) == total:
             return
     elif total:
@@ -95,24 +95,24 @@ def _check_members(
         fix = "start one with `splitserve router MODEL --join URL`, or check the path in --join"
         yield warn("routers", "none is registered", fix)
     what = f"registered, beside {starting} still starting" if starting else "registered"
-    yield judge_roles("instances", what, [each.role for each in instances.values()])
+    yield check_roles("instances", what, [each.role for each in instances.values()])
     yield from check_instances(list(instances.values()), token, timeout_s)
 
 
 async def _read(url: JoinUrl, side: "Side") -> list[bytes]:
-    """The notices that one side sees. The board's own list would merge those that are equal."""
+    """The entries that one side sees. The registry's own list would merge equal ones."""
     notices: list[bytes] = []
 
     def note(notice: bytes) -> bool:
         notices.append(notice[: membership.MAX_NOTICE_BYTES + 1])
         return False
 
-    board = etcd_board(url, side, note, lambda: None)
+    registry = etcd_board(url, side, note, lambda: None)
     try:
-        await board.post(None)
+        await registry.post(None)
         return notices.copy()
     finally:
-        await board.close()
+        await registry.close()
 
 
 async def _try_a_lease(url: JoinUrl, timeout_s: float) -> None:
@@ -123,18 +123,18 @@ async def _try_a_lease(url: JoinUrl, timeout_s: float) -> None:
         EtcdRegistry(apart, side, lambda _: True, lambda: None) for side in ("instances", "routers")
     )
 
-    async def until_seen(wanted: list[bytes], trouble: str) -> None:
+    async def until_seen(wanted: list[bytes], problem: str) -> None:
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(timeout_s):
                 while await watcher.post(None) != wanted:
                     await asyncio.sleep(0.02)
                 return
-        raise PeerError(f"{trouble} within {timeout_s:g} s")
+        raise PeerError(f"{problem} within {timeout_s:g} s")
 
     try:
         await watcher.post(None)
-        await writer.post(b"a trial")
-        await until_seen([b"a trial"], "a watch did not report the entry")
+        await writer.post(b"a test")
+        await until_seen([b"a test"], "a watch did not report the entry")
         await writer.close()
         await until_seen([], "the entry did not go with its lease")
     finally:

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from splitserve.backends.registry import is_interpreting
 from splitserve.config.engine import EngineConfig
-from splitserve.doctor.findings import Finding, count, fail, gib, ok, refusal, skip, warn
+from splitserve.doctor.results import CheckResult, count, fail, from_error, gib, ok, skip, warn
 from splitserve.errors import ConfigError
 from splitserve.protocol.instance_info import GpuReach
 from splitserve.runtime.resources.gpus import find_gpus, missing_software
@@ -17,10 +17,10 @@ CHECK_DRIVER = "see what nvidia-smi says, and that the driver is new enough for 
 
 
 def gpus_are_usable(config: EngineConfig) -> bool:
-    return config.device != "cpu" and not _obstacle() and bool(find_gpus().visible)
+    return config.device != "cpu" and not _why_unusable() and bool(find_gpus().visible)
 
 
-def check_gpus(config: EngineConfig) -> Iterator[Finding]:
+def check_gpus(config: EngineConfig) -> Iterator[CheckResult]:
     name, is_needed = "gpus", config.device == "cuda"
     if config.device == "cpu":
         yield skip(name, "--device cpu uses none")
@@ -31,40 +31,40 @@ def check_gpus(config: EngineConfig) -> Iterator[Finding]:
         yield fail(name, f"--device cuda needs a GPU: {gpus.why_none}", fix)
     elif not gpus.visible:
         yield skip(name, f"none, so models run on the CPU: {gpus.why_none}")
-    elif obstacle := _obstacle():
-        detail = f"{count(gpus.visible, 'GPU')} would go unused: {obstacle}"
-        yield refusal(name, detail, CHECK_DRIVER, is_needed=is_needed)
+    elif why := _why_unusable():
+        detail = f"{count(gpus.visible, 'GPU')} would go unused: {why}"
+        yield from_error(name, detail, CHECK_DRIVER, is_needed=is_needed)
     else:
         yield from _check_each(gpus.visible)
 
 
-def _obstacle() -> str | None:
+def _why_unusable() -> str | None:
     if is_interpreting():
         return "TRITON_INTERPRET runs kernels on the CPU; unset it"
     return missing_software()
 
 
-def _check_each(visible: int) -> Iterator[Finding]:
+def _check_each(visible: int) -> Iterator[CheckResult]:
     from splitserve.backends.cuda.gpu import Gpu
 
     reaches: dict[int, GpuReach] = {}
     for index in range(visible):
         try:
             gpu = Gpu(index)
-            finding = _check_one(index, gpu)
+            result = _check_one(index, gpu)
         except ConfigError as error:
-            yield refusal(f"gpu {index}", error, CHECK_DRIVER)
+            yield from_error(f"gpu {index}", error, CHECK_DRIVER)
         except (RuntimeError, OSError) as error:
             yield fail(f"gpu {index}", str(error).partition("\n")[0], CHECK_DRIVER)
         else:
             assert gpu.reach is not None
             reaches[index] = gpu.reach
-            yield finding
+            yield result
     if len(reaches) > 1:
         yield _peer_access(reaches)
 
 
-def _check_one(index: int, gpu: "Gpu") -> Finding:
+def _check_one(index: int, gpu: "Gpu") -> CheckResult:
     import torch
 
     name, memory = f"gpu {index}", gpu.memory()
@@ -78,7 +78,7 @@ def _check_one(index: int, gpu: "Gpu") -> Finding:
     return ok(name, detail)
 
 
-def _peer_access(reaches: dict[int, GpuReach]) -> Finding:
+def _peer_access(reaches: dict[int, GpuReach]) -> CheckResult:
     cut = {
         (min(ours, theirs), max(ours, theirs))
         for ours, reach in reaches.items()

@@ -1,4 +1,4 @@
-"""A cluster's running instances: whether this machine reaches them, and they each other's KV."""
+"""A cluster's running instances: whether they can be reached, and can read each other's KV."""
 
 import contextlib
 import secrets
@@ -9,15 +9,15 @@ from concurrent.futures import ThreadPoolExecutor
 from msgspec.structs import replace
 
 from splitserve.core.router.kv_handshakes import may_hand_off
-from splitserve.doctor.findings import Finding, cause_of, count, fail, ok, refusal, skip
+from splitserve.doctor.results import CheckResult, cause_of, count, fail, from_error, ok, skip
 from splitserve.protocol.instance_info import InstanceInfo
 from splitserve.protocol.messages import HandshakeResult, StartHandshake
 from splitserve.transport.sockets import Connection
 
 _THREADS = 32
 _MOST_SOURCES = 16  # for each reader
-# Past an instance's own deadline for a pull, so that its account of a failure comes first.
-_VERDICTS_S = 40.0
+# Longer than an instance's own deadline for a pull, so that its more precise error comes first.
+_HANDSHAKES_TIMEOUT_S = 40.0
 _OPEN_PORTS = (
     "every machine must reach the others' --node-ip on all of --port-range; an instance that "
     "advertises loopback serves only its own machine"
@@ -26,29 +26,29 @@ _OPEN_PORTS = (
 
 def check_instances(
     instances: list[InstanceInfo], token: str, timeout_s: float
-) -> Iterator[Finding]:
+) -> Iterator[CheckResult]:
     def dial(instance: InstanceInfo) -> Connection:
         return Connection.dial(instance.address, token, time.monotonic() + timeout_s)
 
-    def greet(instance: InstanceInfo) -> str | None:
+    def try_connect(instance: InstanceInfo) -> str | None:
         try:
             dial(instance).close()
         except OSError as error:
             return f"can't reach {instance.id} at {instance.address}: {cause_of(error)}"
         return None
 
-    def prove(reader: InstanceInfo, sources: list[InstanceInfo]) -> list[str]:
+    def handshake(reader: InstanceInfo, sources: list[InstanceInfo]) -> list[str]:
         try:
             with contextlib.closing(dial(reader)) as connection:
-                return _failed_proofs(connection, sources)
+                return _failed_handshakes(connection, sources)
         except OSError as error:
             return [f"{reader.id} gave no verdict on its KV paths: {cause_of(error)}"]
 
     with ThreadPoolExecutor(_THREADS) as threads:
         reached = []
-        for instance, trouble in zip(instances, threads.map(greet, instances), strict=True):
-            if trouble:
-                yield refusal("instance addresses", trouble, _OPEN_PORTS)
+        for instance, problem in zip(instances, threads.map(try_connect, instances), strict=True):
+            if problem:
+                yield from_error("instance addresses", problem, _OPEN_PORTS)
             else:
                 reached.append(instance)
         if reached:
@@ -58,7 +58,7 @@ def check_instances(
         sources = [_sources(reader, turn, instances) for turn, reader in enumerate(reached)]
         readers = [reader for reader, its in zip(reached, sources, strict=True) if its]
         has_failed = False
-        for errors in threads.map(prove, readers, filter(None, sources)):
+        for errors in threads.map(handshake, readers, filter(None, sources)):
             for error in errors:
                 has_failed = True
                 yield fail("kv path", error, f"give both the same --transport; {_OPEN_PORTS}")
@@ -73,7 +73,7 @@ def check_instances(
 
 
 def _sources(reader: InstanceInfo, turn: int, instances: list[InstanceInfo]) -> list[InstanceInfo]:
-    """Where there are too many, each reader takes the next few."""
+    """The instances that `reader` pulls KV from. With too many, each reader checks a few."""
     sources = [
         each
         for each in instances
@@ -85,11 +85,11 @@ def _sources(reader: InstanceInfo, turn: int, instances: list[InstanceInfo]) -> 
     return (sources[first:] + sources[:first])[:_MOST_SOURCES]
 
 
-def _failed_proofs(reader: Connection, sources: list[InstanceInfo]) -> list[str]:
-    reader.deadline = time.monotonic() + _VERDICTS_S
+def _failed_handshakes(reader: Connection, sources: list[InstanceInfo]) -> list[str]:
+    reader.deadline = time.monotonic() + _HANDSHAKES_TIMEOUT_S
     for source in sources:
-        # Verdicts are remembered by incarnation. A new one makes bytes move now, and keeps this
-        # verdict apart from the one that requests go by.
+        # Handshakes are cached by incarnation. A new one forces a real transfer, and keeps this
+        # result apart from the one that routing uses.
         reader.send_value(StartHandshake(replace(source, incarnation=secrets.randbits(62))))
-    verdicts: list[HandshakeResult] = [reader.read_value(HandshakeResult) for _ in sources]
-    return [verdict.error for verdict in verdicts if verdict.error]
+    answers: list[HandshakeResult] = [reader.read_value(HandshakeResult) for _ in sources]
+    return [answer.error for answer in answers if answer.error]

@@ -1,4 +1,4 @@
-"""Moving KV between two processes by the real transports, with `bench transfer`'s two ends."""
+"""Moving KV between two processes by the real transports, as `bench transfer` does."""
 
 import secrets
 import time
@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 from splitserve.config.engine import EngineConfig
 from splitserve.config.network import Address, Network
 from splitserve.doctor.addresses import network_towards
-from splitserve.doctor.findings import Finding, cause_of, fail, ok, refusal, skip
 from splitserve.doctor.gpus import gpus_are_usable
+from splitserve.doctor.results import CheckResult, cause_of, fail, from_error, ok, skip
 from splitserve.errors import ConfigError, PeerError, SplitserveError
 from splitserve.runtime.discovery.base import JoinUrl
 from splitserve.runtime.rpc.token_file import shared_token
@@ -24,7 +24,7 @@ _BLOCK_BYTES = 64 << 10
 _BLOCKS = 16  # in a scattered batch; the pool has twice as many
 
 
-def check_local_path(config: EngineConfig, transport: str) -> Iterator[Finding]:
+def check_local_path(config: EngineConfig, transport: str) -> Iterator[CheckResult]:
     from splitserve.bench.local_target import local_target
     from splitserve.worker.kv.transport_bench import End
 
@@ -38,16 +38,20 @@ def check_local_path(config: EngineConfig, transport: str) -> Iterator[Finding]:
     end = End(transport, device, Network(token=secrets.token_hex(32), fabric=config.fabric()))
     try:
         with local_target(end) as target:
-            proved = _pull(end, target)
+            verified = _pull(end, target)
     except (SplitserveError, OSError) as error:
         # `auto` passes over cuda-ipc where that fails.
-        yield refusal(name, error, OTHER_TRANSPORT, is_needed=is_named or transport != "cuda-ipc")
+        yield from_error(
+            name, error, OTHER_TRANSPORT, is_needed=is_named or transport != "cuda-ipc"
+        )
     else:
         place = "GPU 0" if device == "cuda" else "this machine"
-        yield ok(name, f"between two processes on {place}, {proved}")
+        yield ok(name, f"between two processes on {place}, {verified}")
 
 
-def check_remote_path(config: EngineConfig, target: Address, timeout_s: float) -> Iterator[Finding]:
+def check_remote_path(
+    config: EngineConfig, target: Address, timeout_s: float
+) -> Iterator[CheckResult]:
     from splitserve.worker.kv.transport_bench import End
 
     name, transport = "kv target", "tcp" if config.transport == "auto" else config.transport
@@ -61,17 +65,17 @@ def check_remote_path(config: EngineConfig, target: Address, timeout_s: float) -
     except (ConfigError, OSError) as error:
         cause = cause_of(error) if isinstance(error, OSError) else error
         fix = f"run `splitserve bench transfer --listen {target}` there, and open that port"
-        yield refusal(name, f"can't reach {target}: {cause}", fix)
+        yield from_error(name, f"can't reach {target}: {cause}", fix)
         return
     end = End(transport, "cuda" if config.device == "cuda" else "cpu", network)
     try:
         yield ok(name, f"from {target} to {network.host} over {transport}, {_pull(end, target)}")
     except (ConfigError, PeerError) as error:
-        yield refusal(name, error, "give the target a --port-range that this machine may reach")
+        yield from_error(name, error, "give the target a --port-range that this machine may reach")
 
 
 def _pull(end: "End", target: Address) -> str:
-    """Returns what was proved."""
+    """Returns a description of what was verified."""
     from splitserve.worker.kv.transport_bench import sweep
 
     [_] = sweep(end, target, _BLOCK_BYTES, [_BLOCKS], seconds=0)

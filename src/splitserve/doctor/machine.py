@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from splitserve.backends.cpu.absence import why_no_kernels
 from splitserve.backends.cpu.isa import ISA_VARIABLE, available_isas, chosen_isa
 from splitserve.config.engine import EngineConfig
-from splitserve.doctor.findings import Finding, cause_of, count, fail, gib, ok, refusal, warn
+from splitserve.doctor.results import CheckResult, cause_of, count, fail, from_error, gib, ok, warn
 from splitserve.errors import ConfigError
 from splitserve.protocol.kv_pool import PoolShape
 from splitserve.protocol.request import Sampling
@@ -21,16 +21,16 @@ _POOL = PoolShape(2048, 1, 1, 1 << 20)  # as large as a CPU instance's default
 _OWN_FILES = 64  # beside clients' connections
 
 
-def check_kernels(config: EngineConfig) -> Iterator[Finding]:
+def check_kernels(config: EngineConfig) -> Iterator[CheckResult]:
     name = "kernels"
     if why := why_no_kernels():
         detail = f"a CPU falls back to the reference back end, several times slower, because {why}"
-        yield refusal(name, detail, REBUILD, is_needed=config.backend == "native")
+        yield from_error(name, detail, REBUILD, is_needed=config.backend == "native")
         return
     try:
         isa, available = chosen_isa(), available_isas()
     except ConfigError as error:
-        yield refusal(name, error, f"unset {ISA_VARIABLE}")
+        yield from_error(name, error, f"unset {ISA_VARIABLE}")
         return
 
     import numpy as np
@@ -53,7 +53,7 @@ def check_kernels(config: EngineConfig) -> Iterator[Finding]:
         yield ok(name, detail)
 
 
-def check_cores() -> Iterator[Finding]:
+def check_cores() -> Iterator[CheckResult]:
     cores = find_cores()
     detail = f"{count(len(cores.physical), 'physical core')}, "
     detail += count(sum(map(len, cores.physical)), "hardware thread")
@@ -66,7 +66,7 @@ def check_cores() -> Iterator[Finding]:
         yield ok("cores", detail)
 
 
-def check_memory() -> Iterator[Finding]:
+def check_memory() -> Iterator[CheckResult]:
     memory, pools = find_memory(), 2 * _POOL.size_bytes
     detail = f"{gib(memory.free_bytes)} available of {gib(memory.machine_bytes)}"
     if memory.is_from_cgroup:
@@ -78,7 +78,7 @@ def check_memory() -> Iterator[Finding]:
         yield ok("memory", detail)
 
 
-def check_shared_memory() -> Iterator[Finding]:
+def check_shared_memory() -> Iterator[CheckResult]:
     """`kv.py` shows that another process can read such a pool."""
     from splitserve.transport.memory import HostPool
 
@@ -92,7 +92,7 @@ def check_shared_memory() -> Iterator[Finding]:
         yield ok(name, f"mapped {pool} and wrote to both ends; /dev/shm's size is no limit")
 
 
-def check_limits(config: EngineConfig) -> Iterator[Finding]:
+def check_limits(config: EngineConfig) -> Iterator[CheckResult]:
     """Only the hard limit on files counts, since a server raises its soft one."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     for_running = _OWN_FILES + config.max_num_seqs

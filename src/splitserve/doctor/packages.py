@@ -10,7 +10,7 @@ from packaging.requirements import Requirement
 
 import splitserve
 from splitserve.config.network import LIBRARIES, Fabric
-from splitserve.doctor.findings import Finding, fail, ok, refusal, skip
+from splitserve.doctor.results import CheckResult, fail, from_error, ok, skip
 from splitserve.errors import ConfigError
 from splitserve.transport.requirements import import_library
 
@@ -37,7 +37,7 @@ _MODULES = (
 REINSTALL = "install splitserve again, in a fresh virtual environment"
 
 
-def check_dependencies() -> Iterator[Finding]:
+def check_dependencies() -> Iterator[CheckResult]:
     name, faults = "packages", []
     requirements = _requirements("")
     for requirement in requirements:
@@ -62,7 +62,7 @@ def check_dependencies() -> Iterator[Finding]:
             yield skip(name, f"{versions}; it runs from source, so no requirements are on record")
 
 
-def check_extra(extra: str, fabric: Fabric, *, is_needed: bool) -> Iterator[Finding]:
+def check_extra(extra: str, fabric: Fabric, *, is_needed: bool) -> Iterator[CheckResult]:
     name, about = f"extra {extra}", EXTRAS[extra]
     install = f"pip install 'splitserve[{extra}]'"
     found = []
@@ -92,7 +92,7 @@ def check_extra(extra: str, fabric: Fabric, *, is_needed: bool) -> Iterator[Find
         else:
             importlib.import_module(about.module)
     except ConfigError as error:
-        yield refusal(name, error, install, is_needed=is_needed)
+        yield from_error(name, error, install, is_needed=is_needed)
     except Exception as error:  # a broken installation may raise anything
         detail = f"{', '.join(found)} is installed, but can't be imported ({_describe(error)})"
         yield fail(name, detail, reinstall(extra), is_needed=is_needed)

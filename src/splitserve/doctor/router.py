@@ -12,8 +12,8 @@ import msgspec
 
 import splitserve
 from splitserve.config.network import TOKEN_VARIABLE
-from splitserve.doctor.findings import Finding, cause_of, count, fail, ok, refusal, skip, warn
 from splitserve.doctor.instances import check_instances
+from splitserve.doctor.results import CheckResult, cause_of, count, fail, from_error, ok, skip, warn
 from splitserve.errors import PeerError
 from splitserve.protocol import membership
 from splitserve.protocol.status import Status
@@ -28,15 +28,15 @@ _MAX_REPLY_BYTES = 16 << 20
 _SAME_VERSION = "install the same version of splitserve on both"
 
 
-class _Message(msgspec.Struct):
+class _ErrorMessage(msgspec.Struct):
     message: str
 
 
-class _Refusal(msgspec.Struct):
-    error: _Message
+class _ErrorReply(msgspec.Struct):
+    error: _ErrorMessage
 
 
-class _Version(msgspec.Struct):
+class _VersionReply(msgspec.Struct):
     version: str
 
 
@@ -48,7 +48,7 @@ class RouterCheck:
     timeout_s: float
     as_instance: bool  # which needs the token and no key; a client needs the reverse
 
-    def __call__(self) -> Iterator[Finding]:
+    def __call__(self) -> Iterator[CheckResult]:
         try:
             status, body = self._get("/live")
             if b'"host_not_allowed"' in body:
@@ -61,13 +61,13 @@ class RouterCheck:
                 return
             yield ok("router", f"{self.url} is alive")
             yield self._health()
-            yield from self._behind_the_key()
+            yield from self._check_with_api_key()
         except (httpx.TransportError, httpx.InvalidURL) as error:
             yield self._explain(error)
         else:
-            yield from self._behind_the_token()
+            yield from self._check_with_cluster_token()
 
-    def _explain(self, error: BaseException) -> Finding:
+    def _explain(self, error: BaseException) -> CheckResult:
         cause: BaseException | None = error
         while cause and not isinstance(cause, OSError):  # httpx wraps the socket's error
             cause = cause.__cause__ or cause.__context__
@@ -79,14 +79,14 @@ class RouterCheck:
         detail = f"{self.url} does not speak {self.url.scheme} ({type(cause or error).__name__})"
         return fail("router", detail, "check the port, and the scheme: http, https or etcd")
 
-    def _health(self) -> Finding:
+    def _health(self) -> CheckResult:
         status, body = self._get("/health")
         if status == 200:
             return ok("health", "it can serve a request")
         fix = "wait if it is starting; else read its log, or join a `splitserve instance` to it"
         return fail("health", f"it can't serve: {_reason(status, body)}", fix)
 
-    def _behind_the_key(self) -> Iterator[Finding]:
+    def _check_with_api_key(self) -> Iterator[CheckResult]:
         # The key goes only to a server that asks for one.
         key, (status, body) = None, self._get("/version")
         give_key = "give the server's own with --api-key or SPLITSERVE_API_KEY"
@@ -104,7 +104,7 @@ class RouterCheck:
                 return
             yield ok("api key", "accepted")
         with contextlib.suppress(msgspec.DecodeError):
-            theirs = msgspec.json.decode(body, type=_Version).version
+            theirs = msgspec.json.decode(body, type=_VersionReply).version
             if theirs != splitserve.__version__:
                 detail = f"the server has {theirs}, and this machine {splitserve.__version__}"
                 yield warn("version", detail, _SAME_VERSION)
@@ -113,11 +113,11 @@ class RouterCheck:
             yield skip("instances", f"/status is not to be had: {_reason(status, body)}")
             return
         try:
-            yield from judge_status(msgspec.json.decode(body, type=Status))
+            yield from check_status(msgspec.json.decode(body, type=Status))
         except msgspec.DecodeError as error:
             yield fail("instances", f"/status can't be read: {error}", _SAME_VERSION)
 
-    def _behind_the_token(self) -> Iterator[Finding]:
+    def _check_with_cluster_token(self) -> Iterator[CheckResult]:
         name, fix = "cluster token", f"set {TOKEN_VARIABLE} to the router's"
         # An announcement of no instance changes nothing in the router.
         question = membership.Announcement(membership.new_ticket(), None, wants_members=True)
@@ -127,7 +127,7 @@ class RouterCheck:
             members = membership.unseal(token, reply, membership.Answer).members
         except membership.NoJoinersError as error:
             unused = "unused: that is `splitserve serve`, which proved its KV paths as it started"
-            yield refusal(name, error, "") if self.as_instance else skip(name, unused)
+            yield from_error(name, error, "") if self.as_instance else skip(name, unused)
         except membership.WrongTokenError:
             if self.token:
                 yield fail(name, "the router has another", fix)
@@ -135,7 +135,9 @@ class RouterCheck:
                 detail = "not set, so the instances' addresses and KV paths can't be checked"
                 yield (fail if self.as_instance else skip)(name, detail, fix)
         except PeerError as error:
-            yield refusal(name, f"{membership.JOIN_PATH} failed: {error}", "read the router's log")
+            yield from_error(
+                name, f"{membership.JOIN_PATH} failed: {error}", "read the router's log"
+            )
         else:
             yield ok(name, "accepted")
             yield from check_instances(list(members), token, self.timeout_s)
@@ -155,9 +157,9 @@ class RouterCheck:
             return response.status_code, next(response.iter_raw(_MAX_REPLY_BYTES), b"")
 
 
-def judge_status(status: Status) -> Iterator[Finding]:
+def check_status(status: Status) -> Iterator[CheckResult]:
     ready = [each for each in status.instances if each.state == "ready"]
-    yield judge_roles("instances", f"ready for {status.model}", [each.role for each in ready])
+    yield check_roles("instances", f"ready for {status.model}", [each.role for each in ready])
     for each in status.instances:
         if each.state == "failed":
             fix = "read its log; `serve` and `instance` replace it unless given --no-restart"
@@ -172,7 +174,7 @@ def judge_status(status: Status) -> Iterator[Finding]:
         yield ok("hand-offs", f"{detail}, and none failed")
 
 
-def judge_roles(name: str, what: str, roles: list[str]) -> Finding:
+def check_roles(name: str, what: str, roles: list[str]) -> CheckResult:
     counts = Counter(roles)
     detail = f"{what}: " + ", ".join(f"{counts[r]} {r}" for r in ("prefill", "decode", "both"))
     if not roles:
@@ -186,6 +188,6 @@ def judge_roles(name: str, what: str, roles: list[str]) -> Finding:
 
 def _reason(status: int, body: bytes) -> str:
     try:
-        return msgspec.json.decode(body, type=_Refusal).error.message
+        return msgspec.json.decode(body, type=_ErrorReply).error.message
     except msgspec.DecodeError:
         return f"status {status}"

@@ -12,7 +12,7 @@ from typing import IO
 
 import msgspec
 
-from splitserve.doctor.findings import Check, Finding, fail
+from splitserve.doctor.results import Check, CheckResult, fail
 
 _MOST_CHARS = 600
 _SHORTEST_SECRET = 4  # hiding a shorter one would garble every word that holds it
@@ -20,55 +20,55 @@ _ORPHAN_GRACE_S = 5.0
 
 
 def run_checks(
-    checks: Iterable[Check], silence_s: float, secrets: Iterable[str | None] = ()
-) -> Iterator[Finding]:
-    """A check is ended once it has found nothing for `silence_s`."""
+    checks: Iterable[Check], timeout_s: float, secrets: Iterable[str | None] = ()
+) -> Iterator[CheckResult]:
+    """A check is ended once it has reported nothing for `timeout_s`."""
     hidden = sorted((s for s in secrets if s and len(s) >= _SHORTEST_SECRET), key=len, reverse=True)
     for check in checks:
-        yield from _run(check, silence_s, hidden)
+        yield from _run(check, timeout_s, hidden)
 
 
-def _run(check: Check, silence_s: float, hidden: list[str]) -> Iterator[Finding]:
+def _run(check: Check, timeout_s: float, hidden: list[str]) -> Iterator[CheckResult]:
     try:
         ours, theirs = Pipe(duplex=False)
         with ours, theirs, open(os.memfd_create("splitserve-doctor"), "w+b") as output:
-            child = ForkProcess(target=_report, args=(check, theirs, output, silence_s, hidden))
+            child = ForkProcess(target=_report, args=(check, theirs, output, timeout_s, hidden))
             child.start()
             theirs.close()
-            trouble = f"gave no answer in {silence_s:g} s"
+            problem = f"gave no answer in {timeout_s:g} s"
             try:
-                while ours.poll(silence_s):
+                while ours.poll(timeout_s):
                     if not (frame := ours.recv_bytes()):
                         return
-                    yield msgspec.json.decode(frame, type=Finding)
+                    yield msgspec.json.decode(frame, type=CheckResult)
             except EOFError:
-                trouble = _describe_exit(child, output)
+                problem = _describe_exit(child, output)
             finally:
                 child.kill()
-        finding = fail(check.name, f"the check {trouble}", check.fix, is_needed=check.is_needed)
-        yield _printable(finding, hidden)
+        result = fail(check.name, f"the check {problem}", check.fix, is_needed=check.is_needed)
+        yield _printable(result, hidden)
     except OSError as error:
         fix = "raise `ulimit -n` and `ulimit -u`, or the container's limit on processes"
         yield fail(check.name, f"the check could not start: {error.strerror}", fix)
 
 
 def _report(
-    check: Check, pipe: Connection, output: IO[bytes], silence_s: float, hidden: list[str]
+    check: Check, pipe: Connection, output: IO[bytes], timeout_s: float, hidden: list[str]
 ) -> None:
     """In the child. An empty frame says that the check is over."""
 
-    def send(finding: Finding) -> None:
-        pipe.send_bytes(msgspec.json.encode(_printable(finding, hidden)))
-        signal.setitimer(signal.ITIMER_REAL, silence_s + _ORPHAN_GRACE_S)
+    def send(result: CheckResult) -> None:
+        pipe.send_bytes(msgspec.json.encode(_printable(result, hidden)))
+        signal.setitimer(signal.ITIMER_REAL, timeout_s + _ORPHAN_GRACE_S)
 
     for descriptor in (1, 2):
         os.dup2(output.fileno(), descriptor)
     # This ends a check that hangs after its parent has been killed.
     signal.signal(signal.SIGALRM, signal.SIG_DFL)
-    signal.setitimer(signal.ITIMER_REAL, silence_s + _ORPHAN_GRACE_S)
+    signal.setitimer(signal.ITIMER_REAL, timeout_s + _ORPHAN_GRACE_S)
     try:
-        for finding in check.run():
-            send(finding)
+        for result in check.run():
+            send(result)
     except (Exception, SystemExit) as error:
         detail = f"{type(error).__name__}: {error}"
         send(fail(check.name, detail, check.fix, is_needed=check.is_needed))
@@ -84,7 +84,7 @@ def _describe_exit(child: ForkProcess, output: IO[bytes]) -> str:
     return f"{how}: {last_line}" if last_line else how
 
 
-def _printable(finding: Finding, hidden: list[str]) -> Finding:
+def _printable(result: CheckResult, hidden: list[str]) -> CheckResult:
     """One line each, with no secret and no control code: a peer or a library wrote some of it."""
 
     def clean(text: str) -> str:
@@ -93,5 +93,5 @@ def _printable(finding: Finding, hidden: list[str]) -> Finding:
         text = "".join(char if char.isprintable() else " " for char in text[: _MOST_CHARS + 1])
         return " ".join(text[:_MOST_CHARS].split()) + ("..." if len(text) > _MOST_CHARS else "")
 
-    fix = finding.fix and clean(finding.fix)
-    return Finding(clean(finding.name), finding.status, clean(finding.detail), fix)
+    fix = result.fix and clean(result.fix)
+    return CheckResult(clean(result.name), result.status, clean(result.detail), fix)

@@ -153,11 +153,12 @@ class LLM:
         try:
             self._background.submit(orders, listen, batch).result()
             bar = progress_bar("generating", len(batch), keep=True)
-            with bar if show else contextlib.nullcontext(lambda: None) as advance:
+            with bar if show else contextlib.nullcontext() as advance:
                 for _ in batch:
                     if (error := endings.get()) is not None:
                         raise error
-                    advance()
+                    if advance:
+                        advance()
         except BaseException:
             self._background.abort(batch)
             raise

@@ -10,7 +10,7 @@ import pytest
 
 from splitserve.bench.load.http import Endpoint
 from splitserve.bench.load.run import LoadRun
-from splitserve.bench.load.stream import Stream
+from splitserve.bench.load.stream import CompletionStream
 from splitserve.bench.load.target import find_target
 from splitserve.bench.report import TOO_LONG
 from splitserve.bench.workloads.requests import Workload, WorkloadRequest
@@ -53,7 +53,7 @@ def usage(count):
     ],
 )
 def test_tokens_are_told_from_other_events_wherever_reads_end(events, count, times):
-    stream = Stream(max_tokens=3)
+    stream = CompletionStream(max_tokens=3)
     for now, each in enumerate(events):
         for place in range(len(each)):
             stream.feed(each[place : place + 1], now)

@@ -10,10 +10,10 @@ from splitserve.config.parallel import Layout
 from splitserve.errors import ConfigError
 from splitserve.planning.costs.loading import load_costs
 from splitserve.planning.profiler.step_logs import fit_to_logs, read_logs
-from splitserve.planning.simulator.assembly import Site, assemble
-from splitserve.planning.simulator.bounds import cluster_ceiling
+from splitserve.planning.simulator.bounds import cluster_bound
+from splitserve.planning.simulator.placement import Testbed, build_cluster
 from splitserve.planning.simulator.run import simulate
-from splitserve.planning.simulator.traffic import mix_of
+from splitserve.planning.simulator.traffic import mean_request
 from splitserve.protocol import step_log
 from splitserve.protocol.step_shape import decode_shape, prefill_shape
 from tests.fuzz.harness import Target, written
@@ -42,11 +42,11 @@ def use_profile(path):
     for layout in filter(costs.supports, (Layout(), Layout(2, 2))):
         for shape in (decode_shape(1, 1), prefill_shape(4096)):
             assert 0 < sum(stage(shape) for stage in costs.stages(layout)) < math.inf
-    cluster = assemble(Site(_model(), costs), CONFIG)
-    rate = cluster_ceiling(cluster, mix_of(WORKLOAD, True)).rate
+    cluster = build_cluster(Testbed(_model(), costs), CONFIG)
+    rate = cluster_bound(cluster, mean_request(WORKLOAD, True)).rate
     assert 0 < rate < math.inf
     if rate > 0.1:  # a slow machine is slow to simulate, too
-        assert all(outcome.ttft_s >= 0 for outcome in simulate(cluster, WORKLOAD).outcomes)
+        assert all(outcome.ttft_s >= 0 for outcome in simulate(cluster, WORKLOAD).results)
 
 
 def read_profile(data, folder):

@@ -3,8 +3,8 @@
 import json
 
 from splitserve.models.loader.source import find_model
-from splitserve.planning.costs.base import Hardware, LinkSpeed, Sharing
-from splitserve.planning.costs.curves import Collectives, Curve, Ramp
+from splitserve.planning.costs.base import Contention, Hardware, LinkSpeed
+from splitserve.planning.costs.curves import Collectives, Curve, PiecewiseLinear
 from splitserve.planning.costs.profile_file import Profile
 from splitserve.planning.costs.roofline import ASSUMED_HOST
 from splitserve.protocol.step_log import ProfiledModel
@@ -47,8 +47,8 @@ def curve(threads=1, slowness=1.0):
     return Curve(
         tp=1,
         threads=threads,
-        tokens=Ramp(8e-3 * slowness, (1, 16), (0.0, 5e-4 * slowness)),
-        draws=Ramp(2e-3 * slowness, (1,), (5e-5 * slowness,)),
+        tokens=PiecewiseLinear(8e-3 * slowness, (1, 16), (0.0, 5e-4 * slowness)),
+        draws=PiecewiseLinear(2e-3 * slowness, (1,), (5e-5 * slowness,)),
         stream_s=0.0,
         stream_context_s=1e-6 * slowness,
         prompt_context_s=5e-7 * slowness,
@@ -72,7 +72,7 @@ def profile_of(model):
             between_nodes=link,
         ),
         host=ASSUMED_HOST,
-        sharing=Sharing(cores=8, crowding=0.2, theft=1.0),
+        sharing=Contention(cores=8, crowding=0.2, theft=1.0),
         curves=[curve(2), curve(8, 0.4)],
         collectives=Collectives(1e-5, 1e-6),
         errors=[],

@@ -55,8 +55,8 @@ async def test_one_stations_failure_is_reported_though_another_is_stuck(monkeypa
     monkeypatch.setattr(session, "_CANCEL_TIMEOUT_S", 0.05)
     monkeypatch.setattr(session, "_CLOSE_TIMEOUT_S", 0.05)
     shares = {Stuck(): 0.5, Failing(): 0.5}
-    wave = asyncio.create_task(session._run_wave(shares, 1.0, 0.0, lambda *_: None))
-    await asyncio.wait([wave], timeout=30)
+    group = asyncio.create_task(session._run_group(shares, 1.0, 0.0, lambda *_: None))
+    await asyncio.wait([group], timeout=30)
     with pytest.raises(WorkerError, match="a rank died"):
-        wave.result()
-    assert all(station.is_closed for station in shares)
+        group.result()
+    assert all(benchmark.is_closed for benchmark in shares)

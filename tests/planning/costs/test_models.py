@@ -12,15 +12,20 @@ import pytest
 from splitserve.config.engine import EngineConfig
 from splitserve.config.parallel import Layout
 from splitserve.errors import ConfigError
-from splitserve.planning.costs.base import Sharing
-from splitserve.planning.costs.fitting import Sample, fit_and_check, fit_curve, nonnegative_fit
+from splitserve.planning.costs.base import Contention
+from splitserve.planning.costs.fitting import TimedStep, fit_and_check, fit_curve, nonnegative_fit
 from splitserve.planning.costs.loading import load_costs
-from splitserve.planning.profiler.step_cases import Bounds, Plans, probes_to_fit, probes_to_hold_out
+from splitserve.planning.profiler.step_cases import (
+    StepLimits,
+    StepPlanBuilder,
+    cases_to_fit,
+    cases_to_hold_out,
+)
 from splitserve.protocol.step import Chunk
 from splitserve.protocol.step_shape import StepShape, decode_shape, prefill_shape, step_shape
 from tests.planning.costs.parts import LLAMA_8B, OPT_13B, curve, model_of, profile_of
 
-BOUNDS = Bounds(tokens=512, streams=96, positions=2048, kv_tokens=20_000)
+BOUNDS = StepLimits(tokens=512, streams=96, positions=2048, kv_tokens=20_000)
 ENTRY = {
     "prefill": [20, 0.1, 1e-5],
     "decoding_smallbs": [18, 5e-4, 0.04],
@@ -42,9 +47,9 @@ def pass_s(costs, shape, tp=1, pp=1, threads=1):
     return sum(stage(shape) for stage in costs.stages(Layout(tp, pp), threads))
 
 
-def shapes_of(probes):
-    plans = Plans(2048, 16, 100)
-    return [step_shape(plans.of(probe).chunks) for probe in probes]
+def shapes_of(cases):
+    plans = StepPlanBuilder(2048, 16, 100)
+    return [step_shape(plans.of(case).chunks) for case in cases]
 
 
 def test_a_shape_counts_what_each_token_attends_to():
@@ -70,8 +75,8 @@ def test_the_nonnegative_fit_is_the_best_over_every_set_of_terms():
 def test_the_probes_find_the_knee_and_predict_shapes_beyond_them():
     rng, truth = random.Random(0), curve()
     seen, unseen = (
-        [Sample(s, truth.seconds(s) * rng.gauss(1, 0.01)) for s in shapes_of(probes(BOUNDS))]
-        for probes in (probes_to_fit, probes_to_hold_out)
+        [TimedStep(s, truth.seconds(s) * rng.gauss(1, 0.01)) for s in shapes_of(cases(BOUNDS))]
+        for cases in (cases_to_fit, cases_to_hold_out)
     )
     fitted, error = fit_and_check(1, 1, seen, unseen)
     assert 0 < error.median <= error.worst < 0.05
@@ -82,24 +87,24 @@ def test_the_probes_find_the_knee_and_predict_shapes_beyond_them():
 
 def test_the_error_is_of_steps_that_the_fit_has_not_seen():
     truth = curve()
-    seen = [Sample(shape, truth.seconds(shape)) for shape in shapes_of(probes_to_fit(BOUNDS))]
+    seen = [TimedStep(shape, truth.seconds(shape)) for shape in shapes_of(cases_to_fit(BOUNDS))]
     odd = decode_shape(40, 100)
-    _, error = fit_and_check(1, 1, seen, [Sample(odd, 2 * truth.seconds(odd))])
+    _, error = fit_and_check(1, 1, seen, [TimedStep(odd, 2 * truth.seconds(odd))])
     assert error.worst == pytest.approx(0.5, abs=0.02)
 
 
 def test_a_fit_to_noisy_steps_keeps_their_mean():
     shape = decode_shape(4, 100)
-    samples = [Sample(shape, seconds) for seconds in (0.01, 0.01, 0.01, 0.05) * 10]
+    samples = [TimedStep(shape, seconds) for seconds in (0.01, 0.01, 0.01, 0.05) * 10]
     assert fit_curve(1, 1, samples).seconds(shape) == pytest.approx(0.02)
 
 
-@pytest.mark.parametrize("bounds", [BOUNDS, Bounds(16, 1, 2, 16), Bounds(16, 2, 64, 32)])
-def test_probes_keep_within_their_bounds(bounds):
-    for probe in probes_to_fit(bounds) + probes_to_hold_out(bounds):
-        assert 0 < sum(span.length for span in probe) <= bounds.tokens
-        assert len(probe) <= bounds.streams
-        assert all(0 <= span.start <= bounds.positions - span.length for span in probe)
+@pytest.mark.parametrize("bounds", [BOUNDS, StepLimits(16, 1, 2, 16), StepLimits(16, 2, 64, 32)])
+def test_probes_keep_within_their_bounds(limits):
+    for case in cases_to_fit(limits) + cases_to_hold_out(limits):
+        assert 0 < sum(chunk.length for chunk in case) <= limits.tokens
+        assert len(case) <= limits.streams
+        assert all(0 <= chunk.start <= limits.positions - chunk.length for chunk in case)
 
 
 def test_measured_costs_extend_to_other_threads_and_layouts(llama):
@@ -115,10 +120,10 @@ def test_measured_costs_extend_to_other_threads_and_layouts(llama):
 
 
 def test_neighbours_slow_a_step_and_an_idle_core_spares_it():
-    cpu = Sharing(cores=4, crowding=0.2, theft=1.0)
+    cpu = Contention(cores=4, crowding=0.2, theft=1.0)
     assert [cpu.slowdown(2, others) for others in (0, 1, 2, 6)] == pytest.approx([1, 1.1, 1.2, 2.4])
     assert [cpu.stolen_s(1.0, busy) for busy in (3, 4)] == [0, 0.25]
-    assert Sharing().slowdown(1, 2) == 3
+    assert Contention().slowdown(1, 2) == 3
 
 
 def test_a_roofline_is_bound_by_bandwidth_and_then_by_compute(llama, tmp_path):

@@ -7,10 +7,10 @@ import pytest
 from splitserve.bench.workloads.synthetic import synthetic, with_arrivals
 from splitserve.config.engine import EngineConfig
 from splitserve.planning.costs.base import LinkSpeed
-from splitserve.planning.simulator.assembly import assemble
-from splitserve.planning.simulator.bounds import cluster_ceiling
-from splitserve.planning.simulator.traffic import excerpt, mix_of
-from tests.planning.simulator.toys import KV_TOKEN_BYTES, LinearSteps, run, toy_site, workload_of
+from splitserve.planning.simulator.bounds import cluster_bound
+from splitserve.planning.simulator.placement import build_cluster
+from splitserve.planning.simulator.traffic import excerpt, mean_request
+from tests.planning.simulator.toys import KV_TOKEN_BYTES, LinearSteps, run, toy_testbed, workload_of
 
 
 def poisson(count, rate, prompt, output):
@@ -20,25 +20,27 @@ def poisson(count, rate, prompt, output):
 def test_one_prompt_at_a_time_is_an_m_d_1_queue(folder):
     service_s, load = 0.02, 0.6
     workload = poisson(5000, load / service_s, 10, 1)
-    result = run(toy_site(folder), workload, max_num_seqs=1)
+    result = run(toy_testbed(folder), workload, max_num_seqs=1)
     free_at = 0.0
-    for request, outcome in zip(workload.requests, result.outcomes, strict=True):
+    for request, result in zip(workload.requests, result.results, strict=True):
         free_at = max(free_at, request.arrival_s) + service_s  # Lindley's recursion
-        assert outcome.ttft_s == pytest.approx(free_at - request.arrival_s)
+        assert each.ttft_s == pytest.approx(free_at - request.arrival_s)
     wait_s = result.report().phases["queueing"].mean
     assert wait_s == pytest.approx(load * service_s / (2 * (1 - load)), rel=0.1)
 
 
 def test_a_link_is_a_processor_sharing_queue(folder):
     service_s, load = 0.016, 0.5
-    site = toy_site(folder, LinearSteps(1e-6, 0), within_node=LinkSpeed(0.0, KV_TOKEN_BYTES * 1000))
-    result = run(site, poisson(2000, load / service_s, 16, 2), mode="split")
+    testbed = toy_testbed(
+        folder, LinearSteps(1e-6, 0), within_node=LinkSpeed(0.0, KV_TOKEN_BYTES * 1000)
+    )
+    result = run(testbed, poisson(2000, load / service_s, 16, 2), mode="split")
     assert result.report().phases["transfer"].mean == pytest.approx(service_s / (1 - load), rel=0.1)
 
 
 def test_the_decode_batch_obeys_littles_law(folder):
     steps, rate, later_tokens = LinearSteps(0.01, 0, stream_s=0.001), 25, 20
-    result = run(toy_site(folder, steps), poisson(600, rate, 16, 1 + later_tokens), mode="split")
+    result = run(toy_testbed(folder, steps), poisson(600, rate, 16, 1 + later_tokens), mode="split")
     step_s = steps.step_s / (1 - rate * later_tokens * steps.stream_s)
     batch = result.usage.roles["decode"].mean_batch
     assert batch == pytest.approx(rate * later_tokens * step_s, rel=0.05)
@@ -56,23 +58,23 @@ def test_the_decode_batch_obeys_littles_law(folder):
     ],
 )
 def test_a_ceiling_is_the_throughput_of_a_saturated_run(folder, options, cause):
-    site, workload = toy_site(folder), poisson(300, 1e4, 64, 20)
-    cluster = assemble(site, EngineConfig(str(folder), **options))
-    ceiling = cluster_ceiling(cluster, mix_of(workload, prefix_caching=True))
-    served = run(site, workload, **options).report().throughput.requests
-    assert ceiling.cause == cause
-    assert 0.88 * ceiling.rate < served < 1.01 * ceiling.rate
+    testbed, workload = toy_testbed(folder), poisson(300, 1e4, 64, 20)
+    cluster = build_cluster(testbed, EngineConfig(str(folder), **options))
+    rate_bound = cluster_bound(cluster, mean_request(workload, prefix_caching=True))
+    served = run(testbed, workload, **options).report().throughput.requests
+    assert rate_bound.cause == cause
+    assert 0.88 * rate_bound.rate < served < 1.01 * rate_bound.rate
 
 
 @pytest.mark.parametrize("mode", ["colocated", "split", "auto"])
 def test_a_crowded_run_ends_every_request_and_repeats_exactly(folder, mode):
-    site = toy_site(folder, LinearSteps(0.01, 1e-4), cores=4, host={"hop_s": 1e-3})
+    testbed = toy_testbed(folder, LinearSteps(0.01, 1e-4), cores=4, host={"hop_s": 1e-3})
     workload = synthetic("chat", 60, "bursty").at_rate(40)
     options = {"mode": mode, "kv_cache_tokens": 2048, "pipeline_parallel_size": 2}
-    first, second = (run(site, workload, **options) for _ in range(2))
+    first, second = (run(testbed, workload, **options) for _ in range(2))
     assert first == second
     assert max(role.peak_kv for role in first.usage.roles.values()) > 0.95
-    assert [len(each.gaps_s) + 1 for each in first.outcomes] == [
+    assert [len(each.gaps_s) + 1 for each in first.results] == [
         each.output_tokens for each in workload.requests
     ]
 
@@ -82,5 +84,9 @@ def test_an_excerpt_samples_the_whole_trace_and_keeps_conversations_together():
     lengths = [each.prompt_tokens for each in excerpt(rising, 200).requests]
     assert statistics.fmean(lengths) == pytest.approx(2100, rel=0.01)
     talks = workload_of(*[(float(n), 100, 1, (0, n % 10), 32.0) for n in range(400)])
-    assert {each.prefix_ids[1] for each in excerpt(talks, 100, sharers=4).requests} == {0, 4, 8}
+    assert {each.prefix_ids[1] for each in excerpt(talks, 100, num_replicas=4).requests} == {
+        0,
+        4,
+        8,
+    }
     assert len(excerpt(talks, 1000).requests) == 1000

@@ -9,8 +9,8 @@ import msgspec
 from splitserve.bench.workloads.requests import Workload, WorkloadRequest
 from splitserve.config.engine import EngineConfig
 from splitserve.models.loader.source import find_model
-from splitserve.planning.costs.base import Costs, Hardware, HostCosts, LinkSpeed, Sharing
-from splitserve.planning.simulator.assembly import Site, assemble
+from splitserve.planning.costs.base import Contention, Costs, Hardware, HostCosts, LinkSpeed
+from splitserve.planning.simulator.placement import Testbed, build_cluster
 from splitserve.planning.simulator.run import simulate
 
 CONFIG = {
@@ -64,7 +64,9 @@ def write_model(folder, **changes):
     return folder
 
 
-def toy_site(folder, steps=None, *, cores=0, host=None, sharing=None, network=math.inf, **hardware):
+def toy_testbed(
+    folder, steps=None, *, cores=0, host=None, sharing=None, network=math.inf, **hardware
+):
     defaults = {
         "name": "a toy",
         "device": "cpu" if cores else "cuda",
@@ -79,19 +81,19 @@ def toy_site(folder, steps=None, *, cores=0, host=None, sharing=None, network=ma
         dtype="bfloat16",
         hardware=Hardware(**defaults | hardware),
         host=msgspec.structs.replace(FREE_HOST, **host or {}),
-        sharing=sharing or Sharing(cores=cores or 1),
+        sharing=sharing or Contention(cores=cores or 1),
         steps=steps or LinearSteps(),
         activation_bytes=512,
     )
-    return Site(find_model(folder, dummy_weights=True), costs, network)
+    return Testbed(find_model(folder, dummy_weights=True), costs, network)
 
 
 def workload_of(*requests):
     """Each is (arrival, prompt, output), and then any prefix ids and their span."""
     listed = [WorkloadRequest(index, *fields) for index, fields in enumerate(requests)]
-    return Workload("toy", (), None).holding(listed)
+    return Workload("toy", (), None).with_requests(listed)
 
 
-def run(site, workload, devices=None, **options):
-    config = EngineConfig(site.model.name, **{"mode": "colocated"} | options)
-    return simulate(assemble(site, config, devices), workload)
+def run(testbed, workload, devices=None, **options):
+    config = EngineConfig(testbed.model.name, **{"mode": "colocated"} | options)
+    return simulate(build_cluster(testbed, config, devices), workload)

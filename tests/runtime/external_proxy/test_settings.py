@@ -6,7 +6,7 @@ import json
 import pytest
 
 from splitserve.cli.arguments import flags
-from splitserve.cli.arguments.kv_role_flags import choose_half
+from splitserve.cli.arguments.kv_role_flags import apply_kv_role
 from splitserve.cli.main import build_parser
 from splitserve.config.engine import EngineConfig
 from splitserve.config.network import Fabric
@@ -69,7 +69,7 @@ def test_a_bad_file_is_refused_with_the_line_and_the_cause(tmp_path, data, compl
 
 def choose(*words):
     arguments = build_parser().parse_args(["serve", "model", *words])
-    return choose_half(arguments, flags.engine_config(arguments))
+    return apply_kv_role(arguments, flags.engine_config(arguments))
 
 
 def test_the_variables_choose_the_half_and_flags_win(tmp_path, monkeypatch):

@@ -1,6 +1,6 @@
-"""The least HTTP client that will do: one request a connection, and the time of each read.
+"""The load generator's HTTP client: one request for each connection, and the time of each read.
 
-connected -> `send` -> the body, in pieces, to a reader -> whole | the reader has enough | failed
+connected -> `send` -> each read goes to a `BodyReader` -> complete | the reader is done | failed
 
 A general client costs many times more for each token, on cores that the server may need.
 """
@@ -26,7 +26,7 @@ _CONNECT_TIMEOUT_S = 10.0
 _MESSAGE_CHARS = 200
 
 
-class RefusedError(PeerError):
+class HTTPStatusError(PeerError):
     """The server answered with a status other than 200."""
 
     def __init__(self, status: int, body: bytes) -> None:
@@ -34,7 +34,7 @@ class RefusedError(PeerError):
         super().__init__(f"HTTP {status}: {error_message(body)}".removesuffix(": "))
 
 
-class SilenceError(PeerError):
+class ServerTimeoutError(PeerError):
     """The server took too long."""
 
 
@@ -69,7 +69,7 @@ class Endpoint:
         return cls(f"{parts.scheme}://{authority}{root}", host, port, root, tls, headers)
 
     def request(self, path: str, body: object = None) -> bytes:
-        """A POST of this JSON, or with none a GET."""
+        """A POST of `body` as JSON, or a GET if there is no body."""
         head = f"{self.root}{path} HTTP/1.1\r\n{self.headers}"
         if body is None:
             return f"GET {head}\r\n".encode()
@@ -77,16 +77,16 @@ class Endpoint:
         head += f"Content-Type: application/json\r\nContent-Length: {len(data)}\r\n"
         return f"POST {head}\r\n".encode() + data
 
-    async def connect(self, timeout_s: float) -> "Connection":
-        """`timeout_s` is the longest that the server may then keep its reader waiting."""
+    async def connect(self, timeout_s: float) -> "ClientConnection":
+        """`timeout_s` also bounds each later wait for progress."""
         loop = asyncio.get_running_loop()
         try:
             async with asyncio.timeout(min(timeout_s, _CONNECT_TIMEOUT_S)):
                 _, connection = await loop.create_connection(
-                    lambda: Connection(timeout_s), self.host, self.port, ssl=self.tls
+                    lambda: ClientConnection(timeout_s), self.host, self.port, ssl=self.tls
                 )
         except TimeoutError:
-            raise SilenceError("can't connect: timed out") from None
+            raise ServerTimeoutError("can't connect: timed out") from None
         except ssl.SSLCertVerificationError as error:
             raise PeerError(
                 f"can't connect: {error.verify_message}; SSL_CERT_FILE names certificates to trust"
@@ -98,12 +98,12 @@ class Endpoint:
         return connection
 
 
-# Takes a piece of the body and when it came. Returns whether that was progress, or None if it has
+# Takes part of the body and when it came. Returns whether that was progress, or None if it has
 # all that it needs. It may raise `PeerError`.
-Reader = Callable[[bytes, float], bool | None]
+BodyReader = Callable[[bytes, float], bool | None]
 
 
-class Connection(asyncio.Protocol):
+class ClientConnection(asyncio.Protocol):
     """The `on_` methods are the parser's callbacks."""
 
     def __init__(self, timeout_s: float) -> None:
@@ -111,29 +111,29 @@ class Connection(asyncio.Protocol):
         self._loop = asyncio.get_running_loop()
         self._ended: asyncio.Future[PeerError | None] = self._loop.create_future()
         self._parser: httptools.HttpResponseParser | None = httptools.HttpResponseParser(self)
-        self._reader: Reader | None = None
+        self._reader: BodyReader | None = None
         self._body = bytearray()
         self._status = 0
         self._head_bytes = 0
         self._has_length = False
         self._read_at = self._progressed_at = 0.0
 
-    async def send(self, request: bytes, reader: Reader | None = None) -> bytes:
+    async def send(self, request: bytes, reader: BodyReader | None = None) -> bytes:
         """Returns the body, unless a reader took it. Raises `PeerError`."""
         self._reader, self._progressed_at = reader, time.perf_counter()
         if not self._ended.done():
             self._transport.write(request)
         try:
-            # One timer for each timeout's length, where resetting it would cost one for each token.
+            # Check on waking, since resetting a timer for every token would be slow.
             while not self._ended.done():
                 left_s = self._progressed_at + self._timeout_s - time.perf_counter()
                 if left_s <= 0:
-                    raise SilenceError(f"no token for {self._timeout_s:g} s (--timeout)")
+                    raise ServerTimeoutError(f"no token for {self._timeout_s:g} s (--timeout)")
                 await asyncio.wait([self._ended], timeout=left_s)
         finally:
             self.close()
         if self._status not in (0, 200):
-            raise RefusedError(self._status, bytes(self._body))
+            raise HTTPStatusError(self._status, bytes(self._body))
         if error := self._ended.result():
             raise error
         return bytes(self._body)
@@ -170,16 +170,16 @@ class Connection(asyncio.Protocol):
         status = self._parser.get_status_code()
         self._status = status if status >= 200 else 0
 
-    def on_body(self, piece: bytes) -> None:
+    def on_body(self, data: bytes) -> None:
         if self._ended.done():
             return
         if self._reader is None or self._status != 200:
-            self._body += piece
+            self._body += data
             if len(self._body) > MAX_BODY_BYTES:
                 self._end(PeerError(f"the reply is over {MAX_BODY_BYTES >> 20} MiB"))
             return
         try:
-            progressed = self._reader(piece, self._read_at)
+            progressed = self._reader(data, self._read_at)
         except PeerError as error:
             self._end(error)
             return
@@ -198,7 +198,7 @@ class Connection(asyncio.Protocol):
 
 
 def error_message(body: bytes) -> str:
-    """What the server said, as one short line that is safe to print."""
+    """The server's error message, as one short line that is safe to print."""
     try:
         said = msgspec.json.decode(body)
     except (msgspec.DecodeError, RecursionError, UnicodeDecodeError):

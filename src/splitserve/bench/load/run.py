@@ -16,10 +16,10 @@ from collections.abc import Callable, Iterator
 import msgspec
 import numpy as np
 
-from splitserve.bench.load.fidelity import Fidelity
-from splitserve.bench.load.stream import Stream
+from splitserve.bench.load.stream import CompletionStream
 from splitserve.bench.load.target import Target
-from splitserve.bench.report import TOO_LONG, BenchReport, RequestResult, score, spread
+from splitserve.bench.load.usage_check import UsageCheck
+from splitserve.bench.report import TOO_LONG, BenchReport, RequestResult, latency_stats, score
 from splitserve.bench.workloads.requests import Workload, WorkloadRequest
 from splitserve.config.slo import SLOConfig
 from splitserve.errors import PeerError
@@ -42,20 +42,19 @@ class LoadRun:
         workload: Workload,
         objectives: SLOConfig,
         seed: int,
-        on_outcome: Callable[[RequestResult], object] = lambda outcome: None,
+        on_result: Callable[[RequestResult], object] = lambda result: None,
     ) -> None:
-        self.outcomes: list[
-            RequestResult
-        ] = []  # in order of ending; lengths are the server's counts
+        # In order of ending. Lengths are the server's counts.
+        self.results: list[RequestResult] = []
         self.in_flight = 0
         self._target = target
         self._workload = workload
         self._objectives = objectives
         self._seed = seed
-        self._on_outcome = on_outcome
+        self._on_result = on_result
         self._start = 0.0
         self._causes: dict[str, str] = {}
-        self._fidelity = Fidelity()
+        self._usage_check = UsageCheck()
         self._lateness_s = array("f")
         self._stalls_s = array("f")
         self._cpu_share = 0.0
@@ -79,14 +78,14 @@ class LoadRun:
             self._cpu_share = (time.thread_time() - cpu_start_s) / wall_s
 
     def report(self) -> BenchReport:
-        report = score(self.outcomes, self._objectives, self._workload.rate)
-        warnings = [*self._client_warnings(report), *self._fidelity.warnings()]
-        if left := len(self._workload.requests) - len(self.outcomes):
+        report = score(self.results, self._objectives, self._workload.rate)
+        warnings = [*self._client_warnings(report), *self._usage_check.warnings()]
+        if left := len(self._workload.requests) - len(self.results):
             warnings.append(f"interrupted: {left:,} requests, unsent or unfinished, are left out")
         return msgspec.structs.replace(report, warnings=tuple(warnings))
 
     async def _send(self, request: WorkloadRequest) -> None:
-        due, stream = self._start + request.arrival_s, Stream(request.output_tokens)
+        due, stream = self._start + request.arrival_s, CompletionStream(request.output_tokens)
         message = self._target.message(request, self._seed)
         self.in_flight += 1
         try:
@@ -98,50 +97,52 @@ class LoadRun:
                 await _sleep_until(due)
                 self._lateness_s.append(time.perf_counter() - ready)
                 await connection.send(message, stream.feed)
-            outcome = self._completed(request, stream, due)
+            result = self._completed(request, stream, due)
         except PeerError as error:
-            outcome = RequestResult(request, error=self._cause(str(error)))
+            result = RequestResult(request, error=self._cause(str(error)))
         except asyncio.CancelledError:
-            # To leave out a request that has already missed would flatter the server.
+            # Leaving out a request that has already missed would overstate attainment.
             first = stream.times[0] if stream.times else time.perf_counter()
             if first - due > self._objectives.ttft_s:
                 self._record(RequestResult(request, error="interrupted after missing its TTFT"))
             raise
         finally:
             self.in_flight -= 1
-        self._record(outcome)
+        self._record(result)
 
-    def _completed(self, request: WorkloadRequest, stream: Stream, due: float) -> RequestResult:
+    def _completed(
+        self, request: WorkloadRequest, stream: CompletionStream, due: float
+    ) -> RequestResult:
         count, times = stream.tokens()
         prompt_tokens = stream.usage.prompt_tokens or request.prompt_tokens
         served = msgspec.structs.replace(request, prompt_tokens=prompt_tokens, output_tokens=count)
-        self._fidelity.add(request, served, stream, len(times))
+        self._usage_check.add(request, served, stream, len(times))
         seconds, phases = stream.usage.phase_seconds, None
         if seconds and seconds.keys() >= set(Phases._fields):
             phases = Phases(*(seconds[name] for name in Phases._fields))
         gaps_s = array("f", np.diff(times).astype(np.float32).tobytes())
         return RequestResult(served, times[0] - due, times[-1] - due, gaps_s, phases)
 
-    def _record(self, outcome: RequestResult) -> None:
-        self.outcomes.append(outcome)
-        self._on_outcome(outcome)
+    def _record(self, result: RequestResult) -> None:
+        self.results.append(result)
+        self._on_result(result)
 
     def _cause(self, message: str) -> str:
-        """Messages that differ only in numbers and ids go under the first of them."""
+        """Groups error messages that differ only in numbers and ids under the first one seen."""
         kind = message[:8] + re.sub(r"[\w-]*\d[\w-]*", "", message[8:])
         if kind not in self._causes and len(self._causes) == _MAX_CAUSES:
             return "other causes"
         return self._causes.setdefault(kind, message)
 
     async def _watch_loop(self) -> None:
-        """A token that comes while this loop is busy, or has no core, is timed late by as much."""
+        """Measures event loop lag, since tokens that come during a stall are timed late."""
         while True:
             due = time.perf_counter() + _WATCH_INTERVAL_S
             await asyncio.sleep(_WATCH_INTERVAL_S)
             self._stalls_s.append(time.perf_counter() - due)
 
     def _client_warnings(self, report: BenchReport) -> Iterator[str]:
-        late, stalls, signs = spread(self._lateness_s), spread(self._stalls_s), []
+        late, stalls, signs = latency_stats(self._lateness_s), latency_stats(self._stalls_s), []
         if (late.p90 or 0) > max(0.005, 0.1 * (report.ttft.p50 or 0)):
             signs.append(f"a tenth of the requests left over {1e3 * (late.p90 or 0):,.0f} ms late")
         if (stalls.max or 0) > max(0.1, 0.25 * self._objectives.ttft_s):

@@ -9,52 +9,52 @@ from splitserve.bench.load.http import MAX_BODY_BYTES, error_message
 from splitserve.errors import PeerError
 
 
-class _Delta(msgspec.Struct, gc=False):
+class _ChunkDelta(msgspec.Struct, gc=False):
     content: str | None = None
     reasoning: str | None = None
     reasoning_content: str | None = None
 
 
-class _Choice(msgspec.Struct, gc=False):
+class _ChunkChoice(msgspec.Struct, gc=False):
     text: str | None = None
-    delta: _Delta | None = None
+    delta: _ChunkDelta | None = None
     finish_reason: str | None = None
 
 
-class _PromptDetails(msgspec.Struct, gc=False):
+class _CachedTokens(msgspec.Struct, gc=False):
     cached_tokens: int | None = None
 
 
-class Usage(msgspec.Struct, gc=False):
+class ReportedUsage(msgspec.Struct, gc=False):
     prompt_tokens: int | None = None
     completion_tokens: int | None = None
-    prompt_tokens_details: _PromptDetails | None = None
+    prompt_tokens_details: _CachedTokens | None = None
     phase_seconds: dict[str, float] | None = None
 
 
-class _Event(msgspec.Struct, gc=False):
-    choices: list[_Choice] | None = None
-    usage: Usage | None = None
+class _StreamEvent(msgspec.Struct, gc=False):
+    choices: list[_ChunkChoice] | None = None
+    usage: ReportedUsage | None = None
     error: Any = None
     object: str | None = None
 
 
-_decode = msgspec.json.Decoder(_Event).decode
+_decode = msgspec.json.Decoder(_StreamEvent).decode
 
 
-class Stream:
+class CompletionStream:
     def __init__(self, max_tokens: int) -> None:
-        self.usage = Usage()
+        self.usage = ReportedUsage()
         self.times = array("d")  # of every event that has a choice
         self._max_tokens = max_tokens
-        self._textless: list[int] = []  # places in `times`
+        self._textless: list[int] = []  # indices into `times`
         self._partial_line = b""
         self._finish_reason: str | None = None
         self._is_done = False
 
-    def feed(self, piece: bytes, now: float) -> bool | None:
-        """An `http.Reader`. Comments that keep the line alive are not progress."""
-        *lines, self._partial_line = (self._partial_line + piece).split(b"\n")
+    def feed(self, received: bytes, now: float) -> bool | None:
+        """An `http.BodyReader`. Keep-alive comments are not progress."""
+        *lines, self._partial_line = (self._partial_line + received).split(b"\n")
         if len(self._partial_line) > MAX_BODY_BYTES:
             raise PeerError(f"an event is over {MAX_BODY_BYTES >> 20} MiB")
         before = len(self.times)
@@ -106,12 +106,15 @@ class Stream:
             raise PeerError("the stream ran far past max_tokens")
 
     def _token_times(self, count: int) -> "array[float]":
-        """An event with no text may be a token that is part of a character, or a mere opening or
-        closing event. The count tells which: such events are tokens only if it needs just them.
+        """Drops the events with no text that `count` shows were not tokens.
+
+        Such an event is either a token that is part of a character, or only opens or ends a reply.
         """
         surplus, last = len(self.times) - count, len(self.times) - 1
         if surplus == 0 or len(self._textless) == len(self.times):
             return self.times[-count:]
-        closing_first = sorted(self._textless, key=lambda place: place != last)
+        closing_first = sorted(self._textless, key=lambda position: position != last)
         dropped = set(closing_first[:surplus] if surplus > 0 else closing_first)
-        return array("d", (time for place, time in enumerate(self.times) if place not in dropped))
+        return array(
+            "d", (time for position, time in enumerate(self.times) if position not in dropped)
+        )

@@ -6,8 +6,8 @@ from typing import Any, Literal
 
 import msgspec
 
-from splitserve.bench.load.http import Endpoint, RefusedError, SilenceError
-from splitserve.bench.load.stream import Stream
+from splitserve.bench.load.http import Endpoint, HTTPStatusError, ServerTimeoutError
+from splitserve.bench.load.stream import CompletionStream
 from splitserve.bench.load.words import prompt_text
 from splitserve.bench.workloads.prompts import SAFE_TOKEN_IDS, prompt_token_ids
 from splitserve.bench.workloads.requests import WorkloadRequest
@@ -15,7 +15,7 @@ from splitserve.errors import PeerError
 
 PromptFormat = Literal["ids", "text", "chat"]
 
-_FORMS: tuple[tuple[PromptFormat, range], ...] = (
+_PROMPT_FORMATS: tuple[tuple[PromptFormat, range], ...] = (
     ("ids", SAFE_TOKEN_IDS),
     ("ids", range(32, 127)),  # for a toy vocabulary
     ("text", range(0)),
@@ -29,14 +29,14 @@ _PROBE_ATTEMPTS = 3
 _LISTING_TIMEOUT_S = 15.0
 
 
-class _Model(msgspec.Struct):
+class _ListedModel(msgspec.Struct):
     id: str
     owned_by: Any = None
     max_model_len: Any = None
 
 
-class _Models(msgspec.Struct):
-    data: list[_Model]
+class _ModelListing(msgspec.Struct):
+    data: list[_ListedModel]
 
 
 @dataclass(frozen=True)
@@ -45,10 +45,10 @@ class Target:
     model: str
     max_length: int | None
     timeout_s: float
-    fields: dict[str, object]  # beyond those that every server knows
+    fields: dict[str, object]  # request fields that not every server knows
     prompt_format: PromptFormat = "ids"
     token_ids: range = SAFE_TOKEN_IDS
-    # What the server makes of a text: this many tokens, and then this many a word.
+    # A text prompt becomes `template_tokens + words * tokens_per_word` tokens on the server.
     template_tokens: float = 0.0
     tokens_per_word: float = 1.0
 
@@ -86,52 +86,54 @@ async def find_target(
             {"return_phases": True} if card.owned_by == "splitserve" else {}
         )
         limit = card.max_model_len if type(card.max_model_len) is int else None
-        return await _first_form(Target(endpoint, card.id, limit, timeout_s, fields), prompt_format)
+        return await _first_accepted_format(
+            Target(endpoint, card.id, limit, timeout_s, fields), prompt_format
+        )
     except PeerError as error:
         hint = "; give its key with --api-key or SPLITSERVE_API_KEY" if _wants_key(error) else ""
         raise PeerError(f"{endpoint.url}: {error}{hint}") from None
 
 
-async def _model_card(endpoint: Endpoint, name: str | None, timeout_s: float) -> _Model:
+async def _model_card(endpoint: Endpoint, name: str | None, timeout_s: float) -> _ListedModel:
     connection = await endpoint.connect(timeout_s)
     try:
         body = await connection.send(endpoint.request("/v1/models"))
-        cards = msgspec.json.decode(body, type=_Models).data
-    except SilenceError:
+        cards = msgspec.json.decode(body, type=_ModelListing).data
+    except ServerTimeoutError:
         raise PeerError(f"/v1/models did not answer in {timeout_s:g} s") from None
-    except RefusedError as error:
+    except HTTPStatusError as error:
         if error.status not in (404, 405, 501):
             raise
         cards = []
     except (msgspec.DecodeError, RecursionError, UnicodeDecodeError):
         cards = []
     if name is not None:
-        return next((card for card in cards if card.id == name), _Model(name))
+        return next((card for card in cards if card.id == name), _ListedModel(name))
     if not cards:
         raise PeerError("/v1/models lists no model; check that --url is the root, or give --model")
     return cards[0]
 
 
-async def _first_form(target: Target, wanted: PromptFormat | None) -> Target:
+async def _first_accepted_format(target: Target, wanted: PromptFormat | None) -> Target:
     errors = []
-    for prompt_format, token_ids in _FORMS:
+    for prompt_format, token_ids in _PROMPT_FORMATS:
         if wanted in (None, prompt_format):
             try:
                 form = replace(target, prompt_format=prompt_format, token_ids=token_ids)
                 return await _calibrated(form)
             except PeerError as error:
-                if isinstance(error, SilenceError) or _wants_key(error):
+                if isinstance(error, ServerTimeoutError) or _wants_key(error):
                     raise
                 errors.append(error)
-    telling = next((e for e in errors if getattr(e, "status", 0) != 404), errors[0])
-    raise PeerError(f"a trial request failed: {telling}")
+    most_useful = next((e for e in errors if getattr(e, "status", 0) != 404), errors[0])
+    raise PeerError(f"a trial request failed: {most_useful}")
 
 
 async def _calibrated(target: Target) -> Target:
     short, long = _PROBE_TOKENS
     try:
         counted = await _probe(target, short)
-    except RefusedError as error:
+    except HTTPStatusError as error:
         # Only the message counts, since some servers quote the whole request beside it.
         if not (named := [name for name in target.fields if name in str(error)]):
             raise
@@ -139,7 +141,7 @@ async def _calibrated(target: Target) -> Target:
         return await _calibrated(replace(target, fields=fields))
     if target.prompt_format == "ids" or not counted:
         return target
-    # A second length tells the words from the template. With little room, it is a shorter one.
+    # A second length separates the words' tokens from the template's. It must fit the limit.
     fitting = int(_PROBE_SHARE * target.max_length * short / counted) if target.max_length else long
     other = min(long, fitting) if fitting >= 2 * short else short // 4
     per_word = ((await _probe(target, other) or counted) - counted) / (other - short)
@@ -150,7 +152,7 @@ async def _calibrated(target: Target) -> Target:
 
 async def _probe(target: Target, length: int, attempts: int = _PROBE_ATTEMPTS) -> int | None:
     """The server's count of the prompt's tokens."""
-    request, stream = WorkloadRequest(0, 0.0, length, 2), Stream(2)
+    request, stream = WorkloadRequest(0, 0.0, length, 2), CompletionStream(2)
     if target.prompt_format == "ids":  # the highest, so that no later prompt can be refused
         ids = prompt_token_ids(request, secrets.randbits(32), target.token_ids)
         message = target.message_with([*ids[:-1], target.token_ids[-1]], request)
@@ -161,13 +163,17 @@ async def _probe(target: Target, length: int, attempts: int = _PROBE_ATTEMPTS) -
         await connection.send(message, stream.feed)
         stream.tokens()
     except PeerError as error:
-        # A passing fault must not be taken for a refusal of this form.
+        # Retry a transient failure, or it would be mistaken for a refusal of this format.
         status = getattr(error, "status", 500)
-        if attempts == 1 or isinstance(error, SilenceError) or (status < 500 and status != 429):
+        if (
+            attempts == 1
+            or isinstance(error, ServerTimeoutError)
+            or (status < 500 and status != 429)
+        ):
             raise
         return await _probe(target, length, attempts - 1)
     return stream.usage.prompt_tokens
 
 
 def _wants_key(error: PeerError) -> bool:
-    return isinstance(error, RefusedError) and error.status in (401, 403)
+    return isinstance(error, HTTPStatusError) and error.status in (401, 403)

@@ -1,4 +1,4 @@
-"""What a trace with `hash_ids` leaves unsaid: the tokens that an id stands for, and its time unit.
+"""Infers the block size and the time unit of a trace with `hash_ids`, which states neither.
 
 Mooncake's traces have 512 tokens an id and whole milliseconds. Qwen's Bailian traces have the same
 keys, with 16 tokens an id and seconds with a fraction.
@@ -15,18 +15,18 @@ _LARGER_TOKENS = (1024, 2048, 4096, 8192)
 _SAMPLE_PROMPTS = 500
 
 
-class Prompt(NamedTuple):
+class HashedPrompt(NamedTuple):
     line: int
     tokens: int
     ids: int
 
 
-def block_tokens(prompts: Sequence[Prompt]) -> int:
+def block_tokens(prompts: Sequence[HashedPrompt]) -> int:
     """The size whose blocks match the ids. A prompt's last, partial block may have one or not."""
     if not prompts:
         return 0
-    crowded = next((each for each in prompts if each.ids > _blocks(each, _MOONCAKE_TOKENS)), None)
-    if crowded is None:
+    overfull = next((each for each in prompts if each.ids > _blocks(each, _MOONCAKE_TOKENS)), None)
+    if overfull is None:
         # Few ids may also name just the start of a prompt, so a larger size needs good evidence.
         sizes = _LARGER_TOKENS if len({each.ids for each in prompts}) > 2 else ()
         exact = (size for size in sizes if all(p.ids == _blocks(p, size) for p in prompts))
@@ -40,15 +40,15 @@ def block_tokens(prompts: Sequence[Prompt]) -> int:
     size = max(range(_MOONCAKE_TOKENS, 0, -1), key=lambda n: (matches(n), n.bit_count() == 1))
     if 2 * matches(size) <= len(sample) and size != _MOONCAKE_TOKENS:
         raise BadRowError(
-            crowded.line,
-            f"{crowded.ids:,} hash_ids for {crowded.tokens:,} tokens, and no block size matches "
+            overfull.line,
+            f"{overfull.ids:,} hash_ids for {overfull.tokens:,} tokens, and no block size matches "
             "most lines; give each block of a prompt one id",
         )
     return size
 
 
 def time_unit_s(times: Sequence[float], block: int, line: int) -> float:
-    """Of times that look like one format's beside the other's blocks, the mean gap decides."""
+    """If the times suggest one format and the block size the other, the mean gap decides."""
     has_fractions = any(time % 1 for time in times)
     if has_fractions == (block == _BAILIAN_TOKENS):
         return 1.0 if has_fractions else 1e-3
@@ -63,5 +63,5 @@ def time_unit_s(times: Sequence[float], block: int, line: int) -> float:
     return 1.0 if gap < unclear_from else 1e-3
 
 
-def _blocks(prompt: Prompt, size: int) -> int:
+def _blocks(prompt: HashedPrompt, size: int) -> int:
     return -(-prompt.tokens // size)

@@ -20,7 +20,7 @@ MAX_RECORD_CHARS = 1 << 24
 MAX_LINES_ABOVE_HEADER = 100
 
 # By the names that `column_of` gives.
-Record = dict[str, Any]
+TraceRecord = dict[str, Any]
 TIME_UNITS_S = {"days": 86_400.0, "time_s": 1.0, "time_ms": 1e-3, "time_us": 1e-6, "time_ns": 1e-9}
 
 _COUNT = "(tokens?|len|lengths?|size|count)*"
@@ -60,7 +60,7 @@ def column_of(title: str) -> str | None:
 
 
 @contextlib.contextmanager
-def open_records(path: str) -> Iterator[tuple[bool, Iterator[tuple[int, Record]]]]:
+def open_records(path: str) -> Iterator[tuple[bool, Iterator[tuple[int, TraceRecord]]]]:
     """Whether the file is JSON, and its records. Reading errors become a `ConfigError`."""
     try:
         with contextlib.ExitStack() as stack:
@@ -104,14 +104,14 @@ def _check_sizes(line: int, record_chars: int, file_chars: int) -> None:
         )
 
 
-def _csv_records(lines: Iterator[str]) -> Iterator[tuple[int, Record]]:
+def _csv_records(lines: Iterator[str]) -> Iterator[tuple[int, TraceRecord]]:
     above, separator, titles, rest = _find_header(lines)
     names = list(map(column_of, titles))
-    columns = {name: place for place, name in enumerate(names) if name}
+    columns = {name: position for position, name in enumerate(names) if name}
     # Beside `prompt_tokens`, a bare `prompt` is the text.
-    for place, (name, title) in enumerate(zip(names, titles, strict=True)):
-        if name and columns[name] != place and len(title) > len(titles[columns[name]]):
-            columns[name] = place
+    for position, (name, title) in enumerate(zip(names, titles, strict=True)):
+        if name and columns[name] != position and len(title) > len(titles[columns[name]]):
+            columns[name] = position
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARS))
     reader = csv.reader(rest, delimiter=separator, skipinitialspace=separator != "\t")
     line = above + 1
@@ -121,7 +121,7 @@ def _csv_records(lines: Iterator[str]) -> Iterator[tuple[int, Record]]:
             if any(cells) and cells != titles and not _COMMENT.match(cells[0]):
                 if len(cells) <= max(columns.values()) or any(cells[len(titles) :]):
                     raise BadRowError(line, f"expected {len(titles)} values, found {len(cells)}")
-                yield line, {name: cells[place] for name, place in columns.items()}
+                yield line, {name: cells[position] for name, position in columns.items()}
             line = above + reader.line_num + 1
     except csv.Error as error:
         raise BadRowError(line, str(error)) from None
@@ -154,26 +154,26 @@ def _find_header(lines: Iterator[str]) -> tuple[int, str, list[str], Iterator[st
     )
 
 
-def _json_records(buffer: str, text: TextIO) -> Iterator[tuple[int, Record]]:
+def _json_records(buffer: str, text: TextIO) -> Iterator[tuple[int, TraceRecord]]:
     """Objects a line each, in an array, or simply one after another."""
     decode = json.JSONDecoder(strict=False).raw_decode
-    place, line, size, open_arrays = 0, 1, len(buffer), 0
+    position, line, size, open_arrays = 0, 1, len(buffer), 0
     while True:
-        start = _BETWEEN_OBJECTS.match(buffer, place).end()  # type: ignore[union-attr]
-        line, place = line + buffer.count("\n", place, start), start
-        if bracket := {"[": 1, "]": -1}.get(buffer[place : place + 1]):
-            open_arrays, place = open_arrays + bracket, place + 1
+        start = _BETWEEN_OBJECTS.match(buffer, position).end()  # type: ignore[union-attr]
+        line, position = line + buffer.count("\n", position, start), start
+        if bracket := {"[": 1, "]": -1}.get(buffer[position : position + 1]):
+            open_arrays, position = open_arrays + bracket, position + 1
             continue
         try:
-            value, end = decode(buffer, place)
+            value, end = decode(buffer, position)
         except json.JSONDecodeError as error:
-            if len(buffer) - place < MAX_RECORD_CHARS and (more := text.read(_READ_CHARS)):
-                buffer, place, size = buffer[place:] + more, 0, size + len(more)
+            if len(buffer) - position < MAX_RECORD_CHARS and (more := text.read(_READ_CHARS)):
+                buffer, position, size = buffer[position:] + more, 0, size + len(more)
                 _check_sizes(line, 0, size)
                 continue
-            if place < len(buffer):
+            if position < len(buffer):
                 is_cut = error.pos > len(buffer) - 16 or error.msg.startswith("Unterminated")
-                _check_sizes(line, len(buffer) - place if is_cut else 0, size)
+                _check_sizes(line, len(buffer) - position if is_cut else 0, size)
                 raise BadRowError(line, f"this record is not valid JSON ({error.msg})") from None
             if open_arrays:
                 raise BadRowError(line, "the brackets do not match; is the file cut?") from None
@@ -182,6 +182,6 @@ def _json_records(buffer: str, text: TextIO) -> Iterator[tuple[int, Record]]:
             raise BadRowError(line, "this record nests too deep, or has a huge number") from None
         if not isinstance(value, dict):
             raise BadRowError(line, "expected a JSON object")
-        # The longer title wins, as in a header.
+        # Of two keys for one column the longer wins, as in a CSV header.
         yield line, {name: value[k] for k in sorted(value, key=len) if (name := column_of(k))}
-        line, place = line + buffer.count("\n", place, end), end
+        line, position = line + buffer.count("\n", position, end), end

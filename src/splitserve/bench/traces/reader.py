@@ -8,16 +8,16 @@ import reprlib
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from splitserve.bench.traces.blocks import Prompt, block_tokens, time_unit_s
-from splitserve.bench.traces.files import TIME_UNITS_S, BadRowError, Record, open_records
+from splitserve.bench.traces.blocks import HashedPrompt, block_tokens, time_unit_s
+from splitserve.bench.traces.files import TIME_UNITS_S, BadRowError, TraceRecord, open_records
 from splitserve.bench.traces.values import DAY_S, LengthReader, days_apart, read_time
 from splitserve.bench.workloads.requests import MAX_REQUESTS, Workload, WorkloadRequest
 from splitserve.errors import ConfigError
 
 _TIME_COLUMNS = (*TIME_UNITS_S, "time")
-_ASKERS = ("human", "user")
-_ANSWERERS = ("gpt", "assistant", "chatgpt", "bing", "bard", "model")
-# A number this large counts from 1970, and its size gives away its unit.
+_USER_ROLES = ("human", "user")
+_ASSISTANT_ROLES = ("gpt", "assistant", "chatgpt", "bing", "bard", "model")
+# A number this large is a Unix timestamp, and its magnitude gives its unit.
 _EPOCH_UNITS_S = ((1e18, 1e-9), (1e15, 1e-6), (1e12, 1e-3), (1e9, 1.0))
 
 
@@ -60,16 +60,16 @@ def read_trace(
     requests = [
         WorkloadRequest(
             index,
-            round(times[place] - times[order[0]], 9),  # any finer, and a rate could overflow
-            (row := rows[place]).prompt_tokens,
+            round(times[position] - times[order[0]], 9),  # any finer, and a rate could overflow
+            (row := rows[position]).prompt_tokens,
             row.output_tokens,
             row.prefix_ids,
             block if row.prefix_ids else 0,
         )
-        for index, place in enumerate(order)
+        for index, position in enumerate(order)
     ]
     name = os.path.basename(path).encode(errors="replace").decode()
-    workload = Workload(name, (), None).holding(requests)
+    workload = Workload(name, (), None).with_requests(requests)
     return Trace(workload, rows[0].time is not None, reader.empty_lines)
 
 
@@ -81,7 +81,7 @@ class _RowReader:
         self._lengths = LengthReader()
         self._time_column: str | None = None
 
-    def rows(self, records: Iterator[tuple[int, Record]]) -> Iterator[_Row]:
+    def rows(self, records: Iterator[tuple[int, TraceRecord]]) -> Iterator[_Row]:
         for count, (line, record) in enumerate(records):
             if count == MAX_REQUESTS:
                 problem = f"over the limit of {MAX_REQUESTS:,} requests; use --num-requests"
@@ -129,7 +129,7 @@ class _RowReader:
             return time_unit_s(times, block, line)
         return 1e-3 if self._is_mooncake else 1.0
 
-    def _row(self, line: int, record: Record) -> _Row:
+    def _row(self, line: int, record: TraceRecord) -> _Row:
         if "turns" in record and not {"prompt", "output"} <= record.keys():
             prompt, output = map(self._count_tokens, _first_exchange(record["turns"]))
         elif "prompt" in record and "output" in record:
@@ -150,7 +150,9 @@ class _RowReader:
 
 def _block_tokens(rows: list[_Row]) -> int:
     named = (row for row in rows if row.prefix_ids)
-    return block_tokens([Prompt(row.line, row.prompt_tokens, len(row.prefix_ids)) for row in named])
+    return block_tokens(
+        [HashedPrompt(row.line, row.prompt_tokens, len(row.prefix_ids)) for row in named]
+    )
 
 
 def _time_kind(row: _Row) -> str:
@@ -193,8 +195,8 @@ def _first_exchange(turns: Any) -> tuple[str, str]:
         text = fields.get("value", fields.get("content")) or ""
         if not isinstance(text, str):
             raise ValueError(f"a turn's text is {reprlib.repr(text)}, not a string")
-        if is_asked and speaker in _ANSWERERS:
+        if is_asked and speaker in _ASSISTANT_ROLES:
             return "\n".join(before), text
         before.append(text)
-        is_asked |= speaker in _ASKERS
+        is_asked |= speaker in _USER_ROLES
     return "", ""

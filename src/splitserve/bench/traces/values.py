@@ -27,7 +27,7 @@ _MONTH_FIRST = ("%m %d %Y", "%m %d %y")
 
 
 class LengthReader:
-    """Learns from a file's plain cases whether its 4.000 is four or four thousand."""
+    """Learns from a file's unambiguous values whether its 4.000 is four or four thousand."""
 
     def __init__(self) -> None:
         self._groups_with: dict[str, bool] = {}

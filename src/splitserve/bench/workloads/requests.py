@@ -70,12 +70,12 @@ class Workload:
     def resized(self, count: int) -> Self:
         """The first `count` requests, going round the trace again if it has too few."""
         size = len(self.requests)
-        # One mean gap lies between laps. A lone request has no gap but its rate's.
+        # Laps are one mean gap apart.
         lap_s = size / self.rate if self.rate else 0.0
         requests = list(self.requests[:count])
         for index in range(size, count):
-            lap, place = divmod(index, size)
-            request = self.requests[place]
+            lap, position = divmod(index, size)
+            request = self.requests[position]
             requests.append(
                 msgspec.structs.replace(
                     request,
@@ -84,7 +84,7 @@ class Workload:
                     lap=lap * (self.requests[-1].lap + 1) + request.lap,
                 )
             )
-        return self.holding(requests)
+        return self.with_requests(requests)
 
     def limited(self, max_length: int, too_long: TooLong) -> Self:
         """For a server that takes at most `max_length` tokens of prompt and output together."""
@@ -98,9 +98,9 @@ class Workload:
                 f"every request of {self.name} is over the length limit of {max_length:,} tokens; "
                 "use --too-long truncate or --prompt-scale"
             )
-        return limited.holding(fitting) if too_long == "skip" else limited
+        return limited.with_requests(fitting) if too_long == "skip" else limited
 
-    def holding(self, requests: list[WorkloadRequest]) -> Self:
+    def with_requests(self, requests: list[WorkloadRequest]) -> Self:
         """With these requests instead, which are in order of arrival."""
         if start_s := requests[0].arrival_s:
             requests = [each.arriving_at(each.arrival_s - start_s) for each in requests]
@@ -114,7 +114,7 @@ class Workload:
 
 
 def _truncated(request: WorkloadRequest, max_length: int) -> WorkloadRequest:
-    """The prompt loses its end first, but never to leave it under half the limit."""
+    """Cuts the prompt first, to no less than half the limit, and then the output."""
     prompt = min(request.prompt_tokens, max(max_length - request.output_tokens, max_length // 2))
     output = min(request.output_tokens, max_length - prompt)
     return msgspec.structs.replace(request, prompt_tokens=prompt, output_tokens=output)

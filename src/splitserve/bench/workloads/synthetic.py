@@ -1,4 +1,4 @@
-"""Made-up traffic: preset lengths, and Poisson or bursty arrivals."""
+"""Synthetic traffic: preset lengths, and Poisson or bursty arrivals."""
 
 import math
 import random
@@ -48,10 +48,10 @@ def synthetic(preset: str, count: int, arrivals: Arrivals = "poisson", seed: int
 
 
 def with_arrivals(workload: Workload, arrivals: Arrivals, seed: int = 0) -> Workload:
-    """The same requests at drawn times, at exactly the same mean rate, or else one a second."""
+    """The same requests at random times, at exactly the same mean rate, or else one a second."""
     rng, shape = random.Random(f"arrivals {seed}"), GAP_VARIATION[arrivals] ** -2
     requests, now_s = [], 0.0
     for request in workload.requests:
         requests.append(request.arriving_at(now_s))
         now_s += rng.gammavariate(shape, 1.0)
-    return workload.holding(requests).at_rate(workload.rate or 1.0)
+    return workload.with_requests(requests).at_rate(workload.rate or 1.0)

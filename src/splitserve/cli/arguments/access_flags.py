@@ -36,7 +36,7 @@ def add_allowed(group: "argparse._ActionsContainer") -> None:
 def allowed(arguments: argparse.Namespace, own_host: str) -> Allowed:
     return Allowed(
         origins=tuple(origin.rstrip("/").lower() for origin in arguments.allowed_origins),
-        # A name counts on any port, since a forwarded one differs from ours.
+        # Ports are ignored, since a forwarded port differs from the one we listen on.
         hosts=tuple(re.sub(r"\.?(:\d+)?$", "", host.lower()) for host in arguments.allowed_hosts),
         own_host=own_host,
     )

@@ -26,7 +26,7 @@ def take_server_keys(flag: Sequence[str] | None) -> tuple[str, ...]:
 
 
 def client_key(flag: str | None) -> str | None:
-    """Of a variable that holds several keys, the first."""
+    """If a variable holds several keys, the first is used."""
     if flag is not None:
         return flag.strip()
     return next((key for name in VARIABLES for key in _lines(os.environ.get(name, ""))), None)

@@ -29,7 +29,7 @@ Actions = Mapping[str, argparse.Action]  # by flag
 
 
 def read_config_file(path: str, actions: Actions) -> tuple[list[str], dict[str, list[str]]]:
-    """The words, and apart the lists for flags that take several, by `dest`.
+    """Returns command-line words, and separately the lists of multi-value flags, by `dest`.
 
     As words, such a list would lose a value that begins with a hyphen, and take a MODEL after it.
     """
@@ -54,7 +54,7 @@ def read_config_file(path: str, actions: Actions) -> tuple[list[str], dict[str, 
 
 
 def _without_version(entries: _Entries, path: str) -> _Entries:
-    """The version comes before all else, since a newer file may have flags that are unknown."""
+    """Checks the version first, since a newer file may have flags that are unknown."""
     flags = []
     for key, value in entries:
         if key.value not in ("format-version", "format_version"):
@@ -137,9 +137,9 @@ def _values(flag: str, node: yaml.SequenceNode) -> list[str]:
 def _text(node: yaml.Node) -> str:
     if not isinstance(node, yaml.ScalarNode):
         raise ConfigError(f"values don't nest; {_SHAPE}")
-    # JSON writes an emoji as two escapes, and YAML leaves those apart.
-    halves: bytes = node.value.encode("utf-16", "surrogatepass")
-    text = halves.decode("utf-16", "surrogatepass")
+    # JSON escapes an emoji as a surrogate pair, which PyYAML does not join.
+    code_units: bytes = node.value.encode("utf-16", "surrogatepass")
+    text = code_units.decode("utf-16", "surrogatepass")
     if stray := re.search("[\0\ud800-\udfff]", text):
         raise ConfigError(f"{stray[0]!r} is not text; put a backslash within single quotes")
     if not node.style:

@@ -1,4 +1,4 @@
-"""The engine's flags, derived from `config.engine.OPTIONS`, and a parser that refuses briefly."""
+"""The engine's flags, derived from `config.engine.OPTIONS`, and a parser with short errors."""
 
 import argparse
 import difflib
@@ -24,20 +24,20 @@ _SHORT_FLAGS = {
 
 
 class Parser(argparse.ArgumentParser):
-    """Reads `--max_model_len` as `--max-model-len`, and refuses in one line."""
+    """Reads `--max_model_len` as `--max-model-len`, and reports errors in one line."""
 
-    def __init__(self, **settings: Any) -> None:
+    def __init__(self, **keywords: Any) -> None:
         # An abbreviation would stop working as soon as a similar flag was added.
-        super().__init__(**settings, allow_abbrev=False)
+        super().__init__(**keywords, allow_abbrev=False)
 
     def parse_known_args(self, args: Iterable[str] | None = None, namespace: Any = None) -> Any:
         words = list(sys.argv[1:] if args is None else args)
         end = words.index("--") if "--" in words else len(words)
         words[:end] = [_FLAG_NAME.sub(lambda m: m[0].replace("_", "-"), w) for w in words[:end]]
-        filed, lists = self._filed(words[:end])
+        from_file, lists = self._from_config_file(words[:end])
         namespace = namespace or argparse.Namespace()
         vars(namespace).update(lists)
-        parsed, unknown = super().parse_known_args(filed + words, namespace)
+        parsed, unknown = super().parse_known_args(from_file + words, namespace)
         if unknown:
             name = unknown[0].partition("=")[0]
             flags = [flag for action in self._actions for flag in action.option_strings]
@@ -46,12 +46,12 @@ class Parser(argparse.ArgumentParser):
                 f"unknown argument {name!r}" + (f"; did you mean {close[0]}?" if close else "")
             )
         if any(action.dest == "model_flag" for action in self._actions):
-            parsed.model = self._model(parsed, filed, lists)
+            parsed.model = self._model(parsed, from_file, lists)
         return parsed, unknown
 
-    def _model(self, parsed: argparse.Namespace, filed: list[str], lists: _Lists) -> str:
+    def _model(self, parsed: argparse.Namespace, from_file: list[str], lists: _Lists) -> str:
         typed = list(parsed.model_flag or ())
-        in_file = typed.pop(0) if any(word.startswith("--model=") for word in filed) else None
+        in_file = typed.pop(0) if any(word.startswith("--model=") for word in from_file) else None
         typed_lists = {
             action.option_strings[0]: values
             for action in self._actions
@@ -64,7 +64,7 @@ class Parser(argparse.ArgumentParser):
         except ConfigError as error:
             self.error(str(error))
 
-    def _filed(self, words: list[str]) -> tuple[list[str], _Lists]:
+    def _from_config_file(self, words: list[str]) -> tuple[list[str], _Lists]:
         """The flags in `--config` files. They go first, so that those typed win."""
         if "--config" not in self._option_string_actions:
             return [], {}
@@ -106,7 +106,9 @@ def add_engine_arguments(parser: argparse.ArgumentParser, *, model_flag: bool = 
         "--config", metavar="FILE", help="YAML with a `flag-name: value` a line; typed flags win"
     )
     for option in OPTIONS:
-        group.add_argument(option.flag, *_SHORT_FLAGS.get(option.name, ()), **_settings(option))
+        group.add_argument(
+            option.flag, *_SHORT_FLAGS.get(option.name, ()), **_argparse_keywords(option)
+        )
     group.add_argument(
         "--distributed-executor-backend",
         dest="launcher",
@@ -128,7 +130,7 @@ def add_options(parser: argparse.ArgumentParser, names: Iterable[str]) -> None:
     """Some of the engine's flags, for a command that runs no model."""
     for option in OPTIONS:
         if option.name in names:
-            parser.add_argument(option.flag, **_settings(option))
+            parser.add_argument(option.flag, **_argparse_keywords(option))
 
 
 def add_join_timeout(group: "argparse._ArgumentGroup") -> None:
@@ -187,7 +189,7 @@ def engine_config(arguments: argparse.Namespace) -> EngineConfig:
     return EngineConfig(arguments.model, **given_options(arguments, [o.name for o in OPTIONS]))
 
 
-def _settings(option: Option) -> dict[str, Any]:
+def _argparse_keywords(option: Option) -> dict[str, Any]:
     shown = "" if option.default is None else f" (default: {option.default})"
     # An absent flag is left out, so that the config alone decides what its absence means.
     common = {"default": argparse.SUPPRESS, "help": option.help.replace("%", "%%") + shown}

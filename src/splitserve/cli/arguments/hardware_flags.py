@@ -12,7 +12,7 @@ from splitserve.config.engine import EngineConfig
 from splitserve.errors import ConfigError
 
 if TYPE_CHECKING:
-    from splitserve.planning.simulator.assembly import Site
+    from splitserve.planning.simulator.placement import Testbed
 
 MAX_DEVICES = 4096
 _BYTES_PER_GIGABIT = 1e9 / 8
@@ -23,7 +23,7 @@ _PROFILE_HELP = (
 )
 
 
-def add_site_arguments(parser: argparse.ArgumentParser, devices_help: str) -> None:
+def add_arguments(parser: argparse.ArgumentParser, devices_help: str) -> None:
     group = parser.add_argument_group("hardware")
     group.add_argument("--profile", required=True, metavar="FILE", help=_PROFILE_HELP)
     count = whole_number(1, MAX_DEVICES)
@@ -48,10 +48,10 @@ def add_site_arguments(parser: argparse.ArgumentParser, devices_help: str) -> No
     )
 
 
-def read_site(arguments: argparse.Namespace, config: EngineConfig) -> "Site":
+def read_testbed(arguments: argparse.Namespace, config: EngineConfig) -> "Testbed":
     from splitserve.models.loader.source import find_configured_model
     from splitserve.planning.costs.loading import load_costs
-    from splitserve.planning.simulator.assembly import Site
+    from splitserve.planning.simulator.placement import Testbed
 
     model = find_configured_model(dataclasses.replace(config, load_format="dummy"))
     costs = load_costs(arguments.profile, config, model)
@@ -70,9 +70,9 @@ def read_site(arguments: argparse.Namespace, config: EngineConfig) -> "Site":
     if arguments.peer_gbps:
         link = replace(hardware.within_node, bytes_per_s=arguments.peer_gbps * _BYTES_PER_GIGABIT)
         hardware = replace(hardware, within_node=link)
-    return Site(model, dataclasses.replace(costs, hardware=hardware), node_bytes_per_s)
+    return Testbed(model, dataclasses.replace(costs, hardware=hardware), node_bytes_per_s)
 
 
-def describe_costs(site: "Site") -> dict[str, object]:
-    costs = site.costs
+def describe_costs(testbed: "Testbed") -> dict[str, object]:
+    costs = testbed.costs
     return {"origin": costs.origin, "label": costs.label, "notes": costs.notes}

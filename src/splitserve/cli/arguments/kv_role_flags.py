@@ -1,4 +1,4 @@
-"""`serve`'s flags for being one half of a pair, and the variables that vLLM's users set instead."""
+"""`serve`'s flags for a KV role behind an external proxy, and the variables that vLLM's users set instead."""
 
 import argparse
 import os
@@ -33,7 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def choose_half(
+def apply_kv_role(
     arguments: argparse.Namespace, config: EngineConfig
 ) -> tuple[EngineConfig, "MakeRouter | None"]:
     role = _role(arguments.kv_role)
@@ -55,7 +55,7 @@ def choose_half(
     return config, partial(kind, token=shared_token(), meeting=meeting)
 
 
-def refuse_half(arguments: argparse.Namespace) -> None:
+def refuse_kv_role(arguments: argparse.Namespace) -> None:
     if arguments.kv_role is not None or arguments.kv_config is not None:
         raise ConfigError("--kv-role and --kv-config are for `splitserve serve`")
 

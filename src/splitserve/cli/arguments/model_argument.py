@@ -6,8 +6,10 @@ from collections.abc import Mapping, Sequence
 from splitserve.errors import ConfigError
 
 
-def choose_model(typed: Sequence[str], filed: str | None, lists: Mapping[str, list[str]]) -> str:
-    """`typed` has MODEL and each `--model`, and `filed` is a config file's.
+def choose_model(
+    typed: Sequence[str], from_file: str | None, lists: Mapping[str, list[str]]
+) -> str:
+    """`typed` has MODEL and each `--model`, and `from_file` is a config file's.
 
     `lists` has the typed values of each flag that takes several. argparse gives such a flag the
     MODEL that follows it, as in `--api-key KEY MODEL`, and then this takes it out of that list.
@@ -17,15 +19,15 @@ def choose_model(typed: Sequence[str], filed: str | None, lists: Mapping[str, li
     if typed:
         return typed[0]
     long = {flag: values for flag, values in lists.items() if len(values) > 1}
-    if filed is None and not long:
+    if from_file is None and not long:
         raise ConfigError("give a MODEL: a Hugging Face name or a folder")
-    if filed is None and len(long) == 1:
+    if from_file is None and len(long) == 1:
         return next(iter(long.values())).pop()
     likely = [values for values in long.values() if "/" in values[-1] or os.path.isdir(values[-1])]
-    if filed is not None and not likely:
-        return filed
+    if from_file is not None and not likely:
+        return from_file
     # Only a folder overrides the file: a name or a key may have a slash too.
-    if len(likely) == 1 and (filed is None or os.path.isdir(likely[0][-1])):
+    if len(likely) == 1 and (from_file is None or os.path.isdir(likely[0][-1])):
         return likely[0].pop()
     flags = " or ".join(long)
     raise ConfigError(f"can't tell whether {flags} ends with MODEL; give MODEL before the flags")

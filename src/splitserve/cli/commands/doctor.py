@@ -13,7 +13,7 @@ from splitserve.cli.arguments import api_keys, etcd_flags, flags
 from splitserve.cli.output.printing import print_json, print_text
 from splitserve.config.engine import EngineConfig
 from splitserve.config.network import Address, cluster_token, parse_host_and_port
-from splitserve.doctor.findings import Finding, count
+from splitserve.doctor.results import CheckResult, count
 from splitserve.errors import ConfigError
 from splitserve.runtime.discovery.base import JoinUrl
 
@@ -56,12 +56,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from splitserve.doctor.checkup import Checkup
+    from splitserve.doctor.checklist import Checklist
 
     if not 0 < arguments.timeout <= _LONGEST_TIMEOUT_S:
         raise ConfigError(f"--timeout is above 0, and at most {_LONGEST_TIMEOUT_S} seconds")
     join, target = _url(arguments.join, "--join", ("http", "https", "etcd")), arguments.target
-    checkup = Checkup(
+    checklist = Checklist(
         config=EngineConfig("none", **flags.given_options(arguments, _ENGINE_OPTIONS)),
         url=_url(arguments.url, "--url", ("http", "https")),
         join=etcd_flags.with_access(join, arguments),
@@ -70,16 +70,14 @@ def run(arguments: argparse.Namespace) -> None:
         api_key=_api_key(arguments.api_key),
         token=cluster_token(),
     )
-    findings = []
-    for finding in checkup.run():
-        findings.append(finding)
+    results = []
+    for result in checklist.run():
+        results.append(result)
         if not arguments.json:
-            print_text(_row(finding))
-    counts = Counter(finding.status for finding in findings)
+            print_text(_row(result))
+    counts = Counter(result.status for result in results)
     if arguments.json:
-        print_json(
-            {"ok": not counts["fail"], "version": splitserve.__version__, "checks": findings}
-        )
+        print_json({"ok": not counts["fail"], "version": splitserve.__version__, "checks": results})
     else:
         print(f"\n{count(counts['fail'], 'failure')}, {count(counts['warn'], 'warning')}")
     signals.leave(1 if counts["fail"] else 0)
@@ -90,8 +88,8 @@ def _url(text: str | None, flag: str, schemes: tuple[str, ...]) -> JoinUrl | Non
         return None
     # Neither is shown, since either may be a secret.
     if "@" in text or "?" in text:
-        way_out = "give a key with --api-key" + (", or --etcd-user" if "etcd" in schemes else "")
-        raise ConfigError(f"{flag} takes no user, password or query; {way_out}")
+        own_fix = "give a key with --api-key" + (", or --etcd-user" if "etcd" in schemes else "")
+        raise ConfigError(f"{flag} takes no user, password or query; {own_fix}")
     try:
         return JoinUrl.parse(text, schemes)
     except ConfigError as error:
@@ -105,14 +103,14 @@ def _api_key(flag: str | None) -> str | None:
     return key or None
 
 
-def _row(finding: Finding) -> str:
+def _row(result: CheckResult) -> str:
     """Only a terminal gets colours and wrapped lines. A fix stays whole, to be copied."""
-    status, detail = f"{finding.status:4}", finding.detail
+    status, detail = f"{result.status:4}", result.detail
     margin = "\n" + " " * (len(status) + _NAME_COLUMNS + 4)
     if sys.stdout.isatty():
         width = max(40, shutil.get_terminal_size().columns - len(margin))
         detail = margin.join(textwrap.wrap(detail, width, break_on_hyphens=False))
         if not os.environ.get("NO_COLOR"):
-            status = f"\x1b[{_COLOURS[finding.status]}m{status}\x1b[0m"
-    row = f"{status}  {finding.name:{_NAME_COLUMNS}}  {detail}"
-    return f"{row}{margin}fix: {finding.fix}" if finding.fix else row
+            status = f"\x1b[{_COLOURS[result.status]}m{status}\x1b[0m"
+    row = f"{status}  {result.name:{_NAME_COLUMNS}}  {detail}"
+    return f"{row}{margin}fix: {result.fix}" if result.fix else row

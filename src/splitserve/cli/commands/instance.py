@@ -61,8 +61,8 @@ def run(arguments: argparse.Namespace) -> None:
     probes = None if port is None else listen_for_probes(chosen_host(config) or "127.0.0.1", port)
     model, drain_s = find_configured_model(config), arguments.drain_timeout
 
-    async def take_part(stop: Shutdown) -> None:
-        joiner = Registration(
+    async def serve_until_stopped(stop: Shutdown) -> None:
+        registration = Registration(
             config,
             model,
             role=arguments.role,
@@ -71,14 +71,14 @@ def run(arguments: argparse.Namespace) -> None:
             join_timeout_s=arguments.join_timeout,
         )
         if probes:
-            await answer_probes(probes, joiner.unhealthy, allowed)
-        running = asyncio.create_task(joiner.run())
+            await answer_probes(probes, registration.unhealthy, allowed)
+        running = asyncio.create_task(registration.run())
         try:
             await unless(stop.asked, asyncio.shield(running))
-            if stop.hurried.is_set() or not await unless(stop.hurried, joiner.drain(drain_s)):
-                await joiner.drain(0)  # so that routers take it for a departure, not a fault
+            if stop.hurried.is_set() or not await unless(stop.hurried, registration.drain(drain_s)):
+                await registration.drain(0)  # so that routers see a clean exit
         finally:
             await cancel_and_wait(running)
-            await joiner.close()
+            await registration.close()
 
-    run_until_stopped(take_part, drain_s)
+    run_until_stopped(serve_until_stopped, drain_s)

@@ -13,7 +13,7 @@ from splitserve.frontend.progress import progress_bar
 
 if TYPE_CHECKING:
     from splitserve.planning.search.problem import Problem
-    from splitserve.planning.search.verdict import Verdict
+    from splitserve.planning.search.results import PlanResult
     from splitserve.planning.search.workers import Workers
 
 _PRESET_REQUESTS = 20_000
@@ -26,9 +26,7 @@ _PLOTTED_LOADS = (0.25, 0.5, 0.7, 0.85, 1.0, 1.15, 1.4)
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s MODEL --profile FILE (--devices N | --rate X) [flags]"
     parser.epilog = "The search keeps any engine flag that is given, such as --mode or --decode-tp."
-    hardware_flags.add_site_arguments(
-        parser, "GPUs to use, or a CPU's cores (default: all of a CPU)"
-    )
+    hardware_flags.add_arguments(parser, "GPUs to use, or a CPU's cores (default: all of a CPU)")
     workload_flags.add_workload_arguments(
         parser,
         preset_requests=_PRESET_REQUESTS,
@@ -51,14 +49,14 @@ def run(arguments: argparse.Namespace) -> None:
     from splitserve.runtime.resources.cpu_placement import find_cores
 
     problem = _read_problem(arguments)
-    logging.getLogger("splitserve").setLevel(logging.ERROR)  # or each draft repeats its notices
+    logging.getLogger("splitserve").setLevel(logging.ERROR)  # or each candidate repeats warnings
     with start_workers(problem, min(_MOST_WORKERS, find_cores().usable)) as workers:
         with progress_bar("planning", None) as advance:
-            verdicts = Planner(problem, workers, lambda note: advance(note=note)).plan()
-        unmet = plan_report.unmet(problem, verdicts[0])
-        plan_report.print_plan(problem, verdicts, unmet, as_json=arguments.json)
+            results = Planner(problem, workers, lambda note: advance(note=note)).search()
+        unmet = plan_report.unmet(problem, results[0])
+        plan_report.print_plan(problem, results, unmet, as_json=arguments.json)
         if arguments.plot:
-            _plot(arguments.plot, problem, workers, plan_report.best_of_each_mode(verdicts))
+            _plot(arguments.plot, problem, workers, plan_report.best_of_each_mode(results))
     if unmet:
         raise ConfigError(unmet)
 
@@ -74,41 +72,41 @@ def _read_problem(arguments: argparse.Namespace) -> "Problem":
     if arguments.rate == math.inf:
         raise ConfigError("no deployment serves --rate inf; give a number, or --devices alone")
     workload = workload_flags.load_workload(arguments)
-    site = hardware_flags.read_site(arguments, config)
-    if site.is_cpu:
-        site.check_cores(arguments.devices)
+    testbed = hardware_flags.read_testbed(arguments, config)
+    if testbed.is_cpu:
+        testbed.check_cores(arguments.devices)
     elif not (arguments.devices or arguments.rate):
         raise ConfigError(
             "give --devices for the best use of so many GPUs, or --rate for the fewest"
         )
-    limit = length_limit(config, site.model)
+    limit = length_limit(config, testbed.model)
     workload = workload_flags.fit_workload(workload, arguments, limit, apply_rate=False)
     if len(workload.requests) > _MOST_REQUESTS:
         workload = excerpt(workload, _MOST_REQUESTS)
-    names = [option.name for option in OPTIONS if option.name != "seed"]  # that is the prompts'
+    names = [option.name for option in OPTIONS if option.name != "seed"]  # it seeds prompts here
     given = flags.given_options(arguments, names)
-    most = site.devices_per_node if site.is_cpu else hardware_flags.MAX_DEVICES
+    most = testbed.devices_per_node if testbed.is_cpu else hardware_flags.MAX_DEVICES
     return Problem(
-        site, given, workload, arguments.devices or most, arguments.rate, arguments.effort
+        testbed, given, workload, arguments.devices or most, arguments.rate, arguments.effort
     )
 
 
-def _plot(path: str, problem: "Problem", workers: "Workers", shown: Sequence["Verdict"]) -> None:
+def _plot(path: str, problem: "Problem", workers: "Workers", shown: Sequence["PlanResult"]) -> None:
     from splitserve.cli.output import plan_report, plots
-    from splitserve.planning.search import trials
+    from splitserve.planning.search import evaluate
 
-    def reach(verdict: "Verdict") -> float:
-        return verdict.goodput or (verdict.report.rate or 1.0) * verdict.choice.copies
+    def reach(result: "PlanResult") -> float:
+        return result.goodput or (result.report.rate or 1.0) * result.plan.copies
 
     common = problem.rate or reach(shown[0])
     rates = [sorted({common, *(load * reach(each) for load in _PLOTTED_LOADS)}) for each in shown]
     with progress_bar("plotting", len(shown)) as advance:
         jobs = [
-            (trials.sweep, each.choice, r, each.requests)
+            (evaluate.sweep, each.plan, r, each.requests)
             for each, r in zip(shown, rates, strict=True)
         ]
         sweeps = workers(jobs, advance)
-    labels = [f"{each.choice.mode}: {plan_report.describe(problem, each.choice)}" for each in shown]
+    labels = [f"{each.plan.mode}: {plan_report.describe(problem, each.plan)}" for each in shown]
     runs = dict(zip(labels, sweeps, strict=True))
     at_scale = {label: next(r for r in runs[label] if r.rate == common) for label in labels}
     plots.plot_attainment(path, runs, at_scale=at_scale, title=problem.workload.name)

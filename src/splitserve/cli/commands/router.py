@@ -26,14 +26,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     signals.exit_at_once(0)
     flags.refuse_instance_counts(arguments)
-    kv_role_flags.refuse_half(arguments)
+    kv_role_flags.refuse_kv_role(arguments)
     etcd = JoinUrl.parse(arguments.join, ("etcd",)) if arguments.join is not None else None
     etcd = etcd_flags.with_access(etcd, arguments)
     token = required_cluster_token()
 
     from splitserve.runtime.router.standalone import StandaloneRouter
 
-    gateway = partial(
+    make_router = partial(
         StandaloneRouter, token=token, etcd=etcd, join_timeout_s=arguments.join_timeout
     )
-    serve.run(arguments, gateway)
+    serve.run(arguments, make_router)

@@ -94,7 +94,7 @@ def run(arguments: argparse.Namespace, make_router: "MakeRouter | None" = None) 
     signals.exit_at_once(0)  # being told to stop is how a server ends
     config = flags.engine_config(arguments)
     if make_router is None:
-        config, make_router = kv_role_flags.choose_half(arguments, config)
+        config, make_router = kv_role_flags.apply_kv_role(arguments, config)
     names = dict.fromkeys(filter(None, arguments.served_model_name or ()))
     settings = HttpSettings(
         model_names=tuple(names) or (config.model,),

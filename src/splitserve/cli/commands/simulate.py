@@ -11,15 +11,15 @@ from splitserve.frontend.progress import progress_bar
 
 if TYPE_CHECKING:
     from splitserve.planning.simulator.cluster import SimulatedCluster
-    from splitserve.planning.simulator.traffic import Mix
-    from splitserve.planning.simulator.usage import Usage
+    from splitserve.planning.simulator.traffic import MeanRequest
+    from splitserve.planning.simulator.usage import ClusterUsage
 
 _PRESET_REQUESTS = 2000
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s MODEL --profile FILE [flags]"
-    hardware_flags.add_site_arguments(
+    hardware_flags.add_arguments(
         parser,
         "GPUs, which ranks share if there are too few, or a CPU's cores "
         "(default: a GPU for each rank, or all of the CPU)",
@@ -35,22 +35,22 @@ def run(arguments: argparse.Namespace) -> None:
     from splitserve.bench.goodput import search_goodput
     from splitserve.bench.report import BenchReport
     from splitserve.cli.output import plots, reports
-    from splitserve.planning.simulator.assembly import assemble
-    from splitserve.planning.simulator.bounds import cluster_ceiling
+    from splitserve.planning.simulator.bounds import cluster_bound
+    from splitserve.planning.simulator.placement import build_cluster
     from splitserve.planning.simulator.run import simulate
-    from splitserve.planning.simulator.traffic import mix_of
+    from splitserve.planning.simulator.traffic import mean_request
 
     if arguments.goodput and arguments.rate == math.inf:
         raise ConfigError("--goodput starts from a finite --rate")
     config = flags.engine_config(arguments)
     workload = workload_flags.load_workload(arguments)
-    site = hardware_flags.read_site(arguments, config)
-    cluster = assemble(site, config, arguments.devices)
+    testbed = hardware_flags.read_testbed(arguments, config)
+    cluster = build_cluster(testbed, config, arguments.devices)
     workload = workload_flags.fit_workload(
         workload, arguments, cluster.max_model_len, apply_rate=not arguments.goodput
     )
-    mix = mix_of(workload, config.enable_prefix_caching)
-    usages: dict[float | None, Usage] = {}
+    mean = mean_request(workload, config.enable_prefix_caching)
+    usages: dict[float | None, ClusterUsage] = {}
 
     def run_at(rate: float | None) -> BenchReport:
         offered = workload.at_rate(rate) if rate else workload
@@ -58,17 +58,17 @@ def run(arguments: argparse.Namespace) -> None:
         with progress_bar(label, len(offered.requests)) as advance:
             result = simulate(cluster, offered, advance)
         usages[result.rate] = result.usage
-        return result.report(_overload(cluster, mix.with_cached(result.usage.cached), result.rate))
+        return result.report(_overload(cluster, mean.with_cached(result.usage.cached), result.rate))
 
     goodput = None
     if arguments.goodput:
-        ceiling = cluster_ceiling(cluster, mix).rate
-        goodput = search_goodput(run_at, arguments.rate or 0.6 * ceiling)
+        bound = cluster_bound(cluster, mean).rate
+        goodput = search_goodput(run_at, arguments.rate or 0.6 * bound)
     report = goodput.report if goodput else run_at(None)
-    extra = {"costs": hardware_flags.describe_costs(site), "usage": usages[report.rate]}
+    extra = {"costs": hardware_flags.describe_costs(testbed), "usage": usages[report.rate]}
     if not arguments.json:
-        heading = [f"simulated, with costs {site.costs.label}"]
-        heading += [f"note: {note}" for note in site.costs.notes]
+        heading = [f"simulated, with costs {testbed.costs.label}"]
+        heading += [f"note: {note}" for note in testbed.costs.notes]
         print_text("\n".join([*heading, "", _usage(usages[report.rate]), ""]))
     reports.print_report(report, as_json=arguments.json, goodput=goodput, extra=extra)
     if arguments.plot:
@@ -79,19 +79,19 @@ def run(arguments: argparse.Namespace) -> None:
         )
 
 
-def _overload(cluster: "SimulatedCluster", mix: "Mix", rate: float | None) -> list[str]:
-    from splitserve.planning.simulator.bounds import cluster_ceiling
+def _overload(cluster: "SimulatedCluster", mean: "MeanRequest", rate: float | None) -> list[str]:
+    from splitserve.planning.simulator.bounds import cluster_bound
 
-    ceiling = cluster_ceiling(cluster, mix)
-    if rate is None or rate < ceiling.rate:
+    bound = cluster_bound(cluster, mean)
+    if rate is None or rate < bound.rate:
         return []
     return [
-        f"this deployment can keep up at most {figure(ceiling.rate)} requests/s ({ceiling.cause}), "
+        f"this deployment can keep up at most {figure(bound.rate)} requests/s ({bound.cause}), "
         "so its queues would go on growing in a longer run"
     ]
 
 
-def _usage(usage: "Usage") -> str:
+def _usage(usage: "ClusterUsage") -> str:
     rows = [["role", "instances", "busy", "pulling KV", "mean batch", "peak KV", "preemptions"]]
     for role, each in usage.roles.items():
         shares = f"{each.busy:.0%}", f"{each.pulling:.0%}"

@@ -4,48 +4,50 @@ from collections.abc import Sequence
 
 from splitserve.cli.arguments import hardware_flags
 from splitserve.cli.output.printing import figure, milliseconds, print_json, print_text, table
-from splitserve.planning.search.problem import Choice, Problem
-from splitserve.planning.search.verdict import Verdict, shortfall
+from splitserve.planning.search.problem import DeploymentPlan, Problem
+from splitserve.planning.search.results import PlanResult, shortfall
 
 _NOISE = 0.05  # of a simulated goodput
 
 
 def print_plan(
-    problem: Problem, verdicts: Sequence[Verdict], unmet: str | None, *, as_json: bool
+    problem: Problem, results: Sequence[PlanResult], unmet: str | None, *, as_json: bool
 ) -> None:
-    leaders = best_of_each_mode(verdicts)
-    notes = _notes(problem, verdicts)
+    leaders = best_of_each_mode(results)
+    notes = _notes(problem, results)
     if as_json:
         print_json(
             {
-                "best": _fields(problem, verdicts[0]),
-                "best_by_mode": {each.choice.mode: _fields(problem, each) for each in leaders},
-                "candidates": [_fields(problem, each) for each in verdicts],
+                "best": _fields(problem, results[0]),
+                "best_by_mode": {each.plan.mode: _fields(problem, each) for each in leaders},
+                "candidates": [_fields(problem, each) for each in results],
                 "unmet": unmet,
                 "objectives": problem.objectives,
-                "costs": hardware_flags.describe_costs(problem.site),
+                "costs": hardware_flags.describe_costs(problem.testbed),
                 "notes": notes,
             }
         )
         return
-    sections = [_heading(problem), _candidates(problem, verdicts)]
-    sections += [_offer(problem, each, each is verdicts[0] and not unmet) for each in leaders]
+    sections = [_heading(problem), _candidates(problem, results)]
+    sections += [
+        _recommendation(problem, each, each is results[0] and not unmet) for each in leaders
+    ]
     sections.append("\n".join([*_comparison(problem, leaders), *(f"note: {n}" for n in notes)]))
     print_text("\n\n".join(sections))
 
 
-def best_of_each_mode(verdicts: Sequence[Verdict]) -> list[Verdict]:
-    leaders: dict[str, Verdict] = {}
-    for verdict in verdicts:
-        leaders.setdefault(verdict.choice.mode, verdict)
+def best_of_each_mode(results: Sequence[PlanResult]) -> list[PlanResult]:
+    leaders: dict[str, PlanResult] = {}
+    for result in results:
+        leaders.setdefault(result.plan.mode, result)
     return list(leaders.values())
 
 
-def unmet(problem: Problem, best: Verdict) -> str | None:
-    """Why even the best will not do."""
-    closest = f"{best.choice.mode}, {describe(problem, best.choice)}"
+def unmet(problem: Problem, best: PlanResult) -> str | None:
+    """Why even the best deployment misses the request, if it does."""
+    closest = f"{best.plan.mode}, {describe(problem, best.plan)}"
     if not best.goodput:
-        rate = figure((best.report.rate or 0.0) * best.choice.copies)
+        rate = figure((best.report.rate or 0.0) * best.plan.copies)
         return (
             f"no deployment meets the objectives. On the closest ({closest}), even at {rate} "
             f"requests/s, {', and '.join(shortfall(best.report))}"
@@ -59,86 +61,86 @@ def unmet(problem: Problem, best: Verdict) -> str | None:
     return None
 
 
-def describe(problem: Problem, choice: Choice) -> str:
+def describe(problem: Problem, plan: DeploymentPlan) -> str:
     parts = []
-    for phase, count in choice.groups:
-        words: list[str] = [] if phase.role == "both" else [phase.role]
-        words.append(f"TP{phase.layout.tp}" + f" PP{phase.layout.pp}" * (phase.layout.pp > 1))
-        if problem.site.is_cpu:
-            words.append(f"on {phase.devices} core{'s' * (phase.devices > 1)}")
+    for spec, count in plan.groups:
+        words: list[str] = [] if spec.role == "both" else [spec.role]
+        words.append(f"TP{spec.layout.tp}" + f" PP{spec.layout.pp}" * (spec.layout.pp > 1))
+        if problem.testbed.is_cpu:
+            words.append(f"on {spec.devices} core{'s' * (spec.devices > 1)}")
         parts.append(f"{count} x {' '.join(words)}")
     text = " + ".join(parts)
-    if sum(phase.devices * count for phase, count in choice.groups) > choice.room:
+    if sum(spec.devices * count for spec, count in plan.groups) > plan.copy_devices:
         text += ", sharing"
-    return f"{choice.copies} copies of ({text})" if choice.copies > 1 else text
+    return f"{plan.copies} copies of ({text})" if plan.copies > 1 else text
 
 
-def _per_device(problem: Problem, verdict: Verdict) -> float:
-    """Of a given number of devices, those left idle count too."""
-    return verdict.goodput / (verdict.choice.devices if problem.rate else problem.devices)
+def _per_device(problem: Problem, result: PlanResult) -> float:
+    """With a fixed number of devices, those left idle count too."""
+    return result.goodput / (result.plan.devices if problem.rate else problem.devices)
 
 
-def _fields(problem: Problem, verdict: Verdict) -> dict[str, object]:
-    choice = verdict.choice
+def _fields(problem: Problem, result: PlanResult) -> dict[str, object]:
+    plan = result.plan
     return {
-        "goodput": verdict.goodput,
-        "goodput_per_device": _per_device(problem, verdict),
-        "command": problem.command(choice),
-        "mode": choice.mode,
-        "description": describe(problem, choice),
-        "devices": choice.devices,
-        "copies": choice.copies,
-        "options": problem.options(choice),
-        "limit": verdict.limit.text,
-        "ttft": verdict.report.ttft,
-        "tpot": verdict.report.tpot,
-        "simulated_requests": verdict.requests,
+        "goodput": result.goodput,
+        "goodput_per_device": _per_device(problem, result),
+        "command": problem.command(plan),
+        "mode": plan.mode,
+        "description": describe(problem, plan),
+        "devices": plan.devices,
+        "copies": plan.copies,
+        "options": problem.options(plan),
+        "limit": result.limit.text,
+        "ttft": result.report.ttft,
+        "tpot": result.report.tpot,
+        "simulated_requests": result.requests,
     }
 
 
 def _heading(problem: Problem) -> str:
-    mix, objectives = problem.mix, problem.objectives
+    mean, objectives = problem.mean, problem.objectives
     return (
-        f"workload    {problem.workload.name}: {figure(mix.prompt)} tokens in and "
-        f"{figure(mix.decode_steps + 1)} out, on average\n"
+        f"workload    {problem.workload.name}: {figure(mean.prompt)} tokens in and "
+        f"{figure(mean.decode_steps + 1)} out, on average\n"
         f"objectives  TTFT {objectives.ttft_s:g} s and TPOT {objectives.tpot_s:g} s, "
         "for 90% of requests\n"
-        f"costs       {problem.site.costs.label}"
+        f"costs       {problem.testbed.costs.label}"
     )
 
 
-def _candidates(problem: Problem, verdicts: Sequence[Verdict]) -> str:
+def _candidates(problem: Problem, results: Sequence[PlanResult]) -> str:
     rows = [["mode", "instances", "budget", "devices", "goodput", "per device", "limited by"]]
-    for each in verdicts:
-        choice = each.choice
-        phase = choice.groups[0][0]
-        budget = problem.pinned(phase.role, "max_num_batched_tokens") or phase.budget or "-"
-        figures = str(budget), str(choice.devices), figure(each.goodput)
+    for each in results:
+        plan = each.plan
+        spec = plan.groups[0][0]
+        budget = problem.pinned(spec.role, "max_num_batched_tokens") or spec.budget or "-"
+        figures = str(budget), str(plan.devices), figure(each.goodput)
         per_device = figure(_per_device(problem, each))
-        rows.append([choice.mode, describe(problem, choice), *figures, per_device, each.limit.text])
+        rows.append([plan.mode, describe(problem, plan), *figures, per_device, each.limit.text])
     return table(rows, left=(0, 1, 6))
 
 
-def _offer(problem: Problem, verdict: Verdict, is_best: bool) -> str:
-    choice, report = verdict.choice, verdict.report
-    title = f"best, {choice.mode}" if is_best else f"best {choice.mode}"
+def _recommendation(problem: Problem, result: PlanResult, is_best: bool) -> str:
+    plan, report = result.plan, result.report
+    title = f"best, {plan.mode}" if is_best else f"best {plan.mode}"
     lines = [
-        f"{title}: {figure(verdict.goodput)} requests/s; p90 TTFT {milliseconds(report.ttft.p90)} "
+        f"{title}: {figure(result.goodput)} requests/s; p90 TTFT {milliseconds(report.ttft.p90)} "
         f"ms and TPOT {milliseconds(report.tpot.p90)} ms at "
-        f"{figure((report.rate or 0.0) * choice.copies)}",
-        f"  {problem.command(choice)}",
+        f"{figure((report.rate or 0.0) * plan.copies)}",
+        f"  {problem.command(plan)}",
     ]
-    if choice.copies > 1:
+    if plan.copies > 1:
         lines.append(
-            f"  Run {choice.copies} copies behind a load balancer, each with its own port and "
-            f"{choice.room} GPU{'s' * (choice.room > 1)}"
-            + (" of one node." if choice.room <= problem.site.devices_per_node else ".")
+            f"  Run {plan.copies} copies behind a load balancer, each with its own port and "
+            f"{plan.copy_devices} GPU{'s' * (plan.copy_devices > 1)}"
+            + (" of one node." if plan.copy_devices <= problem.testbed.devices_per_node else ".")
         )
     return "\n".join(lines)
 
 
-def _comparison(problem: Problem, leaders: Sequence[Verdict]) -> list[str]:
-    rates = {each.choice.mode: _per_device(problem, each) for each in leaders}
+def _comparison(problem: Problem, leaders: Sequence[PlanResult]) -> list[str]:
+    rates = {each.plan.mode: _per_device(problem, each) for each in leaders}
     if not (rates.get("split") and rates.get("colocated")):
         return []
     ratio = rates["split"] / rates["colocated"]
@@ -146,12 +148,12 @@ def _comparison(problem: Problem, leaders: Sequence[Verdict]) -> list[str]:
     return [f"Splitting gives {ratio:.2f} times the goodput per device of colocating{close}."]
 
 
-def _notes(problem: Problem, verdicts: Sequence[Verdict]) -> list[str]:
-    found = {each.choice.mode for each in verdicts}
+def _notes(problem: Problem, results: Sequence[PlanResult]) -> list[str]:
+    found = {each.plan.mode for each in results}
     notes = [f"no {mode} deployment fits" for mode in problem.modes if mode not in found]
-    counts = sorted({each.requests for each in verdicts})
+    counts = sorted({each.requests for each in results})
     span = f"{counts[0]:,}" + f" to {counts[-1]:,}" * (len(counts) > 1)
     notes.append(f"each run had {span} requests; `splitserve simulate` runs a whole trace")
-    if any(each.is_short for each in verdicts):
+    if any(each.is_short for each in results):
         notes.append("some runs ended before they were steady, and may flatter; raise --effort")
-    return [*notes, *problem.site.costs.notes]
+    return [*notes, *problem.testbed.costs.notes]

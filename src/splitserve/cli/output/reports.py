@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import msgspec
 
 from splitserve.bench.goodput import Goodput
-from splitserve.bench.report import TARGET_ATTAINMENT, BenchReport, Spread
+from splitserve.bench.report import TARGET_ATTAINMENT, BenchReport, LatencyStats
 from splitserve.cli.output.printing import figure, milliseconds, print_json, print_text, table
 
 _MAX_CAUSES_SHOWN = 8
@@ -32,7 +32,7 @@ def print_report(
 
 def describe_goodput(goodput: Goodput) -> str:
     low, high = (figure(rate or 0.0) for rate in (goodput.passed_at, goodput.missed_at))
-    if goodput.is_hopeless:
+    if goodput.is_over_length_limit:
         return "goodput: 0, since too many requests are over the length limit; see --too-long"
     if goodput.bound == "upper":
         return f"goodput: under {high} requests/s, the lowest rate tried"
@@ -40,7 +40,7 @@ def describe_goodput(goodput: Goodput) -> str:
         text = f"goodput: at least {low} requests/s, the highest rate tried"
     else:
         text = f"goodput: {figure(goodput.rate)} requests/s (passed at {low}, missed at {high})"
-    if goodput.is_flattered:
+    if goodput.is_too_short:
         text += "\nArrivals ended before a queue could build up; raise --num-requests."
     return text
 
@@ -64,18 +64,18 @@ def _totals(report: BenchReport) -> str:
 
 
 def _times(report: BenchReport) -> str:
-    spreads = {
+    by_name = {
         "TTFT": report.ttft,
         "TPOT": report.tpot,
         "token gap": report.token_gap,
         "latency": report.latency,
     }
-    spreads |= {f"  {name}": spread for name, spread in (report.phases or {}).items()}
+    by_name |= {f"  {name}": stats for name, stats in (report.phases or {}).items()}
     rows = [
-        [name, *map(milliseconds, msgspec.structs.astuple(spread))]
-        for name, spread in spreads.items()
+        [name, *map(milliseconds, msgspec.structs.astuple(stats))]
+        for name, stats in by_name.items()
     ]
-    return table([["ms", *Spread.__struct_fields__], *rows])
+    return table([["ms", *LatencyStats.__struct_fields__], *rows])
 
 
 def _attainment(report: BenchReport) -> str:

@@ -1,7 +1,7 @@
 """What the simulator is told about time, whether it was measured, imported or estimated.
 
 A step passes through its instance's stages in turn. `Costs.stages` gives each stage's seconds on
-a machine that is doing nothing else, and `Sharing` says what other work adds to that. A *device*
+a machine that is doing nothing else, and `Contention` says what other work adds to that. A *device*
 is a GPU, or one physical core of a CPU.
 """
 
@@ -21,9 +21,9 @@ Origin = Literal["measured", "imported", "estimated"]
 # One stage's seconds for a step, with its collectives and, on the last stage, the sampling.
 StageCost = Callable[[StepShape], float]
 
-# Checked as a file is read.
+# msgspec checks these ranges as a profile is read.
 Seconds = Annotated[float, msgspec.Meta(ge=0, le=1e4)]
-Count = Annotated[int, msgspec.Meta(ge=1, le=1 << 20)]
+PositiveCount = Annotated[int, msgspec.Meta(ge=1, le=1 << 20)]
 Ratio = Annotated[float, msgspec.Meta(ge=0, le=100)]
 
 
@@ -38,19 +38,19 @@ class LinkSpeed(msgspec.Struct, frozen=True):
 class Hardware(msgspec.Struct, frozen=True, kw_only=True):
     name: str
     device: DeviceName
-    devices_per_node: Count
+    devices_per_node: PositiveCount
     memory_bytes: Annotated[int, msgspec.Meta(ge=1)]  # of one GPU; on a CPU, of the whole node
     within_node: LinkSpeed  # from one rank's KV pool to another's
     between_nodes: LinkSpeed  # likewise
 
-    def sharing(self, crowding: float, theft: float) -> "Sharing":
+    def sharing(self, crowding: float, theft: float) -> "Contention":
         if self.device == "cuda":
-            return Sharing()
-        return Sharing(cores=self.devices_per_node, crowding=crowding, theft=theft)
+            return Contention()
+        return Contention(cores=self.devices_per_node, crowding=crowding, theft=theft)
 
 
 class HostCosts(msgspec.Struct, frozen=True, kw_only=True):
-    """The Python around the steps."""
+    """CPU time outside the model's steps."""
 
     # Core time of the front end, which does one thing at a time.
     request_s: Seconds
@@ -59,10 +59,11 @@ class HostCosts(msgspec.Struct, frozen=True, kw_only=True):
     # Core time of a load generator. It counts only where the client shares the engine's cores.
     client_request_s: Seconds
     client_token_s: Seconds
-    # One message's way between two processes: client, front end and instances.
+    # One message's latency between two processes: client, front end and instances.
     hop_s: Seconds
-    # From a step's end to the start of the next that it held up. On a GPU without a pipeline the
-    # scheduler runs a step ahead, and this is hidden unless it is longer than the step.
+    # The scheduler's gap between two steps: a fixed part, and a part for each chunk. On a GPU
+    # without a pipeline the scheduler runs a step ahead, and this is hidden unless it is longer
+    # than the step.
     step_s: Seconds
     chunk_s: Seconds
 
@@ -70,10 +71,10 @@ class HostCosts(msgspec.Struct, frozen=True, kw_only=True):
         return self.step_s + self.chunk_s * chunks
 
 
-class Sharing(msgspec.Struct, frozen=True, kw_only=True):
+class Contention(msgspec.Struct, frozen=True, kw_only=True):
     """How work on one CPU, or on one GPU, slows other work there."""
 
-    cores: Count = 1  # of the CPU; a GPU counts as one, and each rank on it as one thread
+    cores: PositiveCount = 1  # of the CPU; a GPU counts as one, and each rank on it as one thread
     crowding: Ratio = 0.0  # share added to a step when every other core streams memory too
     theft: Ratio = 0.0  # compute core-seconds lost for each second of host work; 0 on a GPU
 
@@ -93,12 +94,12 @@ class StepModel(Protocol):
     def supports(self, layout: Layout) -> bool: ...
 
     def stages(self, layout: Layout, threads: int) -> tuple[StageCost, ...]:
-        """Of a layout that it supports."""
+        """Each stage's cost, for a supported layout."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Costs:
-    """Of one model on one kind of hardware. `loading.load_costs` makes it."""
+    """The costs of one model on one kind of hardware. `loading.load_costs` makes it."""
 
     origin: Origin
     label: str  # a line for reports, that says where the figures are from
@@ -106,7 +107,7 @@ class Costs:
     dtype: DType
     hardware: Hardware
     host: HostCosts
-    sharing: Sharing
+    sharing: Contention
     steps: StepModel
     activation_bytes: int  # of one token, between stages
 
@@ -125,7 +126,7 @@ class Costs:
         return self.steps.stages(layout, threads)
 
     def stage_hop_s(self, tokens: int, *, same_node: bool = True) -> float:
-        """A step's way from one stage to the next. Neither is kept busy by it."""
+        """The time to send activations to the next stage. It keeps neither stage busy."""
         message_s = self.host.hop_s if self.hardware.device == "cpu" else 0.0
         return message_s + self.transfer_s(tokens * self.activation_bytes, same_node=same_node)
 

@@ -12,19 +12,19 @@ import msgspec
 
 from splitserve.config.parallel import Layout
 from splitserve.models.spec import ModelSpec
-from splitserve.planning.costs.base import Count, Seconds, StageCost
+from splitserve.planning.costs.base import PositiveCount, Seconds, StageCost
 from splitserve.planning.costs.work import StageWork, stage_work
 from splitserve.protocol.step_shape import StepShape
 
 
-class Ramp(msgspec.Struct, frozen=True):
+class PiecewiseLinear(msgspec.Struct, frozen=True):
     """Seconds that rise with a count, in straight lines between knots. A count of 0 costs nothing.
 
-    While the weights' bandwidth binds, it is nearly flat. Past the knee, compute sets the slope.
+    It is nearly flat while a step is memory-bound, and steeper once it is compute-bound.
     """
 
     first_s: Seconds  # at a count of 1
-    knots: Annotated[tuple[Count, ...], msgspec.Meta(min_length=1, max_length=64)]
+    knots: Annotated[tuple[PositiveCount, ...], msgspec.Meta(min_length=1, max_length=64)]
     slopes_s: tuple[Seconds, ...]  # from each knot to the next; the last has no end
 
     def __post_init__(self) -> None:
@@ -45,10 +45,10 @@ class Ramp(msgspec.Struct, frozen=True):
 class Curve(msgspec.Struct, frozen=True, kw_only=True):
     """One pass through the whole model, by `tp` ranks of `threads` threads each."""
 
-    tp: Count
-    threads: Count
-    tokens: Ramp  # the layers' matmuls, and their collectives
-    draws: Ramp  # logits and sampling
+    tp: PositiveCount
+    threads: PositiveCount
+    tokens: PiecewiseLinear  # the layers' matmuls, and their collectives
+    draws: PiecewiseLinear  # logits and sampling
     # Attention, by the fields of `StepShape`.
     stream_s: Seconds
     stream_context_s: Seconds
@@ -67,17 +67,17 @@ class Curve(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class FitError(msgspec.Struct, frozen=True, kw_only=True):
-    """Of predictions for steps that the fit had not seen, as shares of the measured time."""
+    """Relative errors on held-out steps."""
 
-    tp: Count
-    threads: Count
+    tp: PositiveCount
+    threads: PositiveCount
     shapes: int
     median: float  # 0, as is the next, if there were no such steps
     worst: float
 
 
 class Collectives(msgspec.Struct, frozen=True):
-    """What each layer gains when the ranks that share it are doubled, waiting included."""
+    """The time that each layer adds when the TP size doubles, waiting included."""
 
     layer_s: Seconds
     layer_token_s: Seconds
@@ -108,7 +108,7 @@ class Curves:
 
 
 def _blend(curves: list[Curve], threads: int) -> list[tuple[float, Curve]]:
-    """Between two measured counts, time is taken as linear in 1 / threads, as Amdahl has it."""
+    """Between two measured counts, time is taken as linear in 1 / threads (Amdahl's law)."""
     curves = sorted(curves, key=lambda curve: curve.threads)
     if threads <= curves[0].threads:
         return [(curves[0].threads / threads, curves[0])]

@@ -18,7 +18,7 @@ from splitserve.config.model import DTYPE_BYTES, DType
 from splitserve.config.parallel import Layout
 from splitserve.errors import ConfigError
 from splitserve.models.spec import ModelSource, ModelSpec
-from splitserve.planning.costs.base import Costs, Count, StageCost
+from splitserve.planning.costs.base import Costs, PositiveCount, StageCost
 from splitserve.planning.costs.roofline import GPUS, estimate
 from splitserve.protocol.step_shape import StepShape
 
@@ -29,7 +29,7 @@ _Fit = tuple[Annotated[float, msgspec.Meta(gt=0, le=1e6)], _Term, _Term]
 _KNOWN_SHAPES = {"opt-13b": (40, 5120), "opt-66b": (64, 9216), "opt-175b": (96, 12288)}
 
 
-class _Entry(msgspec.Struct, frozen=True):
+class _Coefficients(msgspec.Struct, frozen=True):
     prefill: _Fit
     decoding_smallbs: _Fit
     decoding_largebs: _Fit
@@ -41,7 +41,7 @@ class _Fits:
     """Implements `StepModel`."""
 
     model: ModelSpec
-    by_tp: dict[int, _Entry]
+    by_tp: dict[int, _Coefficients]
 
     def supports(self, layout: Layout) -> bool:
         fits = layout.tp <= self.model.num_heads and layout.pp <= self.model.num_layers
@@ -74,7 +74,9 @@ class _Fits:
 
 def import_costs(document: dict[str, Any], path: str, model: ModelSource, dtype: DType) -> Costs:
     try:
-        models = msgspec.convert(document, dict[str, dict[Count, _Entry]], str_keys=True)
+        models = msgspec.convert(
+            document, dict[str, dict[PositiveCount, _Coefficients]], str_keys=True
+        )
     except msgspec.ValidationError as error:
         raise ConfigError(
             f"{path} is neither a splitserve profile nor in DistServe's format: {error}"

@@ -7,24 +7,24 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from splitserve.planning.costs.curves import Curve, FitError, Ramp
+from splitserve.planning.costs.curves import Curve, FitError, PiecewiseLinear
 from splitserve.protocol.step_shape import StepShape
 
 Vector = NDArray[np.float64]
 
 _TOKEN_KNOTS = (1, 4, 8, 16, 32, 64, 128, 256, 1024, 4096)
 _DRAW_KNOTS = (1, 8, 32)
-# A faint pull between neighbouring slopes settles those that no step tells apart.
+# A small penalty on changes of slope, which decides those that the data leaves open.
 _SMOOTHING = 0.03
 
 
-class Sample(NamedTuple):
+class TimedStep(NamedTuple):
     shape: StepShape
     seconds: float
 
 
 def fit_and_check(
-    tp: int, threads: int, samples: Sequence[Sample], held_out: Sequence[Sample]
+    tp: int, threads: int, samples: Sequence[TimedStep], held_out: Sequence[TimedStep]
 ) -> tuple[Curve, FitError]:
     """The error is that of a fit to `samples` alone. The curve learns from both."""
     blind = fit_curve(tp, threads, samples)
@@ -39,7 +39,7 @@ def fit_and_check(
     return fit_curve(tp, threads, [*samples, *held_out]), error
 
 
-def fit_curve(tp: int, threads: int, samples: Sequence[Sample]) -> Curve:
+def fit_curve(tp: int, threads: int, samples: Sequence[TimedStep]) -> Curve:
     shapes = np.array([sample.shape for sample in samples], np.float64)
     seconds = np.array([sample.seconds for sample in samples])
     streams, stream_context, prompt_tokens, prompt_context, pairs, draws = shapes.T
@@ -67,8 +67,8 @@ def fit_curve(tp: int, threads: int, samples: Sequence[Sample]) -> Curve:
     return Curve(
         tp=tp,
         threads=threads,
-        tokens=Ramp(next(fitted), token_knots, tuple(next(fitted) for _ in token_knots)),
-        draws=Ramp(next(fitted), draw_knots, tuple(next(fitted) for _ in draw_knots)),
+        tokens=PiecewiseLinear(next(fitted), token_knots, tuple(next(fitted) for _ in token_knots)),
+        draws=PiecewiseLinear(next(fitted), draw_knots, tuple(next(fitted) for _ in draw_knots)),
         stream_s=next(fitted),
         stream_context_s=next(fitted),
         prompt_context_s=next(fitted),
@@ -77,7 +77,7 @@ def fit_curve(tp: int, threads: int, samples: Sequence[Sample]) -> Curve:
 
 
 def fit_line(counts: ArrayLike, seconds: ArrayLike, scale: ArrayLike = 1.0) -> tuple[float, float]:
-    """A fixed cost, and a cost for each one counted. An error counts as a share of its `scale`."""
+    """The intercept and the slope, neither negative. Each error is divided by its `scale`."""
     x, y, unit = np.broadcast_arrays(*(np.asarray(a, np.float64) for a in (counts, seconds, scale)))
     fixed_s, each_s = nonnegative_fit(np.column_stack([1 / unit, x / unit]), y / unit)
     return float(fixed_s), float(each_s)

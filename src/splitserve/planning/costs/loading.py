@@ -41,7 +41,7 @@ def load_costs(profile: str, config: EngineConfig, model: ModelSource) -> Costs:
 
 
 def read_profile(path: str, config: EngineConfig, model: ModelSource) -> Profile:
-    """One of our own, which must be for this model as `config` would run it."""
+    """A file from `splitserve profile`, which must be for this model as `config` would run it."""
     document = _read_object(path)
     if document.get("format") != FORMAT:
         raise ConfigError(f"{path} was not saved by `splitserve profile`")

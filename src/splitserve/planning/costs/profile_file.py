@@ -12,7 +12,7 @@ import msgspec
 from splitserve.config.model import DType
 from splitserve.errors import ConfigError
 from splitserve.models.spec import ModelSource
-from splitserve.planning.costs.base import Costs, Hardware, HostCosts, Sharing
+from splitserve.planning.costs.base import Contention, Costs, Hardware, HostCosts
 from splitserve.planning.costs.curves import Collectives, Curve, Curves, FitError
 from splitserve.protocol.step_log import ProfiledModel
 
@@ -30,7 +30,7 @@ class Profile(msgspec.Struct, frozen=True, kw_only=True):
     backend: str
     hardware: Hardware
     host: HostCosts
-    sharing: Sharing
+    sharing: Contention
     curves: Annotated[list[Curve], msgspec.Meta(min_length=1, max_length=1024)]
     collectives: Collectives | None
     errors: list[FitError]
@@ -80,21 +80,19 @@ def parse_profile(document: dict[str, Any], path: str) -> Profile:
 
 def check_subject(timed: ProfiledModel, model: ModelSource, dtype: DType, path: str) -> None:
     wanted = ProfiledModel.of(model, dtype)
-    way_out = f"run `splitserve profile {model.name}` with the flags that you will serve with"
+    fix = f"run `splitserve profile {model.name}` with the flags that you will serve with"
     for name, size in wanted.sizes.items():
         if timed.sizes.get(name) != size:
             raise ConfigError(
                 f"{path} is for {timed.name}, whose {name} is {timed.sizes.get(name)}, and that of "
-                f"{model.name} is {size}; {way_out}"
+                f"{model.name} is {size}; {fix}"
             )
     if timed.quantization != wanted.quantization:
         was, is_now = (each.quantization or "not quantised" for each in (timed, wanted))
-        raise ConfigError(
-            f"{path} is for weights that are {was}, and these are {is_now}; {way_out}"
-        )
+        raise ConfigError(f"{path} is for weights that are {was}, and these are {is_now}; {fix}")
     if timed.dtype != dtype:
         raise ConfigError(
-            f"{path} is for {timed.dtype}, not {dtype}; give --dtype {timed.dtype}, or {way_out}"
+            f"{path} is for {timed.dtype}, not {dtype}; give --dtype {timed.dtype}, or {fix}"
         )
 
 
@@ -131,14 +129,14 @@ def _target(path: str) -> Path:
 
 
 def _write_beside(target: Path, data: bytes) -> Path:
-    draft = target.with_name(f".splitserve-{secrets.token_hex(8)}")
+    temporary = target.with_name(f".splitserve-{secrets.token_hex(8)}")
     try:
-        with draft.open("xb") as file:
+        with temporary.open("xb") as file:
             file.write(data)
             file.flush()
             os.fsync(file.fileno())
     except BaseException:
         with contextlib.suppress(OSError):
-            draft.unlink()
+            temporary.unlink()
         raise
-    return draft
+    return temporary

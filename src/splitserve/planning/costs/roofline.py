@@ -7,7 +7,14 @@ from splitserve.config.model import DTYPE_BYTES, DType
 from splitserve.config.parallel import Layout
 from splitserve.models.footprint import head_bytes, layer_bytes
 from splitserve.models.spec import ModelSpec
-from splitserve.planning.costs.base import Costs, Hardware, HostCosts, LinkSpeed, Sharing, StageCost
+from splitserve.planning.costs.base import (
+    Contention,
+    Costs,
+    Hardware,
+    HostCosts,
+    LinkSpeed,
+    StageCost,
+)
 from splitserve.planning.costs.work import StageWork, stage_work
 from splitserve.protocol.step_shape import StepShape
 
@@ -132,7 +139,7 @@ def estimate(gpu: GpuSheet, model: ModelSpec, dtype: DType) -> Costs:
         dtype=dtype,
         hardware=gpu.hardware(),
         host=ASSUMED_HOST,
-        sharing=Sharing(),
+        sharing=Contention(),
         steps=Roofline(gpu, model, dtype),
         activation_bytes=model.hidden_size * 4,
     )

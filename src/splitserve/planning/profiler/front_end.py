@@ -1,8 +1,8 @@
 """What serving adds to bare steps, from a real `serve` under the real load generator.
 
-Each turn sends lone requests, one stream, and then many. Core time gives the front end's and the
-client's costs, and the step log gives the gaps between steps. The same steps, run on bare ranks
-straight afterwards, show how much all that work took from them.
+Each round sends isolated requests, one stream, and then many. Core time gives the front end's and
+the client's costs, and the step log gives the gaps between steps. The same steps, run on ranks with
+no server straight afterwards, show how much all that work took from them.
 """
 
 import secrets
@@ -24,9 +24,9 @@ from splitserve.errors import WorkerError
 from splitserve.planning.costs.base import HostCosts
 from splitserve.planning.costs.roofline import ASSUMED_HOST
 from splitserve.planning.profiler.live_server import LiveServer
-from splitserve.planning.profiler.microbenchmarks import StepStation, host_bytes
-from splitserve.planning.profiler.step_cases import Span
-from splitserve.planning.profiler.step_logs import Log, read_logs, with_gaps_of
+from splitserve.planning.profiler.microbenchmarks import StepBenchmark, host_bytes
+from splitserve.planning.profiler.step_cases import ChunkSpec
+from splitserve.planning.profiler.step_logs import ParsedStepLog, read_logs, with_gaps_of
 from splitserve.protocol.launch import InstanceConfig
 from splitserve.protocol.step_log import LoggedStep
 
@@ -47,7 +47,7 @@ class _Burst(NamedTuple):
     steps: list[LoggedStep]
 
 
-class _Turn(NamedTuple):
+class _Round(NamedTuple):
     request_s: float  # of the front end's core time, for a request of one token
     prompt_token_s: float
     token_s: float
@@ -59,22 +59,22 @@ class _Turn(NamedTuple):
     long_lost_s: float  # by a step of many streams
 
 
-class FrontEndStation:
-    def __init__(self, config: EngineConfig, settings: InstanceConfig, threads: int) -> None:
-        self.size_bytes = host_bytes(settings)
-        self._settings, self._threads = settings, threads
-        self._streams = min(_STREAMS, settings.scheduler.max_num_seqs)
+class FrontEndBenchmark:
+    def __init__(self, config: EngineConfig, instance: InstanceConfig, threads: int) -> None:
+        self.size_bytes = host_bytes(instance)
+        self._config, self._threads = instance, threads
+        self._streams = min(_STREAMS, instance.scheduler.max_num_seqs)
         self._folder = tempfile.TemporaryDirectory(prefix="splitserve-")
         self._server = LiveServer(config, Path(self._folder.name))
-        self._bare: StepStation | None = None
+        self._steps_alone: StepBenchmark | None = None
         self._target: Target
-        self._logs: list[Log] = []
+        self._logs: list[ParsedStepLog] = []
         self._lone_s = 0.0
         self._prompt_tokens = self._output_tokens = 1
-        self._turns: list[_Turn] = []
+        self._rounds: list[_Round] = []
 
-    def compare_with(self, bare: StepStation) -> None:
-        self._bare = bare
+    def compare_with(self, steps_alone: StepBenchmark) -> None:
+        self._steps_alone = steps_alone
 
     async def start(self) -> None:
         self._target = await self._server.start()
@@ -83,15 +83,15 @@ class FrontEndStation:
         await self._server.close()
         self._folder.cleanup()
 
-    async def prepare(self, turn_s: float) -> None:
-        limit = self._target.max_length or self._settings.max_model_len
+    async def prepare(self, round_s: float) -> None:
+        limit = self._target.max_length or self._config.max_model_len
         self._prompt_tokens = min(_PROMPT_TOKENS, limit // 2)
         self._lone_s = (await self._burst(1, 1)).ttft_s
-        affordable = int(turn_s / self._lone_s / 4)
+        affordable = int(round_s / self._lone_s / 4)
         most = min(_OUTPUT_TOKENS[-1], max(_OUTPUT_TOKENS[0], affordable))
         self._output_tokens = min(most, limit - self._prompt_tokens)
 
-    async def turn(self) -> None:
+    async def run_round(self) -> None:
         streams, length = self._streams, self._output_tokens
         lone = await self._burst(_LONE_REQUESTS, 1, gap_s=2 * self._lone_s)
         single = await self._burst(1, length)
@@ -100,8 +100,8 @@ class FrontEndStation:
         short, long = await self._burst(streams, 1), await self._burst(streams, length)
         long_lost_s = await self._lost_s(long, streams)
         tokens = streams * max(1, length - 1)
-        self._turns.append(
-            _Turn(
+        self._rounds.append(
+            _Round(
                 request_s=lone.front_end_s / _LONE_REQUESTS,
                 prompt_token_s=await self._tokenising_s(),
                 token_s=(long.front_end_s - short.front_end_s) / tokens,
@@ -115,9 +115,9 @@ class FrontEndStation:
         )
 
     def costs(self, cores: int) -> tuple[HostCosts, float]:
-        """With `Sharing.theft`. Where that could not be measured, all their time is taken."""
-        usual = _Turn(
-            *(max(0.0, statistics.median(each)) for each in zip(*self._turns, strict=True))
+        """The host's costs, and `Contention.theft`, which is 1 if it could not be measured."""
+        usual = _Round(
+            *(max(0.0, statistics.median(each)) for each in zip(*self._rounds, strict=True))
         )
         gaps = with_gaps_of(self._logs, ASSUMED_HOST)
         hops_s = usual.beyond_step_s - usual.request_s - gaps.between_steps_s(1)
@@ -135,7 +135,7 @@ class FrontEndStation:
             step_s=gaps.step_s + waking_s,
             chunk_s=gaps.chunk_s,
         )
-        if self._bare is None or not usual.token_s:
+        if self._steps_alone is None or not usual.token_s:
             return host, 1.0
         lost_s = max(0.0, usual.long_lost_s - waking_s) / self._streams
         return host, min(_MOST_THEFT, lost_s * cores / (usual.token_s + usual.client_token_s))
@@ -151,23 +151,25 @@ class FrontEndStation:
         await run.send_all()
         client_s = time.thread_time() - client_s
         front_end_s = self._server.front_end_s() - front_end_s
-        if error := next((each.error for each in run.outcomes if each.error), None):
+        if error := next((each.error for each in run.results if each.error), None):
             raise WorkerError(f"a request to `serve` failed while it was being measured: {error}")
         self._logs = read_logs(self._folder.name)
         steps = [step for log in self._logs for step in log.steps if step.began >= began]
-        ttft_s = statistics.median(each.ttft_s for each in run.outcomes)
+        ttft_s = statistics.median(each.ttft_s for each in run.results)
         return _Burst(front_end_s, client_s, ttft_s, steps)
 
     async def _lost_s(self, burst: _Burst, streams: int) -> float:
-        """What each of its full steps took beyond the same step on bare ranks."""
+        """What each of its full steps took beyond the same step on ranks with no server."""
         live = [step for step in burst.steps if step.shape.streams == streams]
-        if self._bare is None or not live:
+        if self._steps_alone is None or not live:
             return 0.0
-        probe = (Span(live[len(live) // 2].shape.stream_context // streams - 1, 1),) * streams
+        case = (ChunkSpec(live[len(live) // 2].shape.stream_context // streams - 1, 1),) * streams
         replays = min(_REPLAYS, len(live))
-        bare = [(await self._bare.time(probe, self._threads)).seconds for _ in range(replays)]
+        steps_alone = [
+            (await self._steps_alone.time(case, self._threads)).seconds for _ in range(replays)
+        ]
         # The profile's own figures are medians, so what the mean adds to them is counted here.
-        return statistics.fmean(step.seconds for step in live) - statistics.median(bare)
+        return statistics.fmean(step.seconds for step in live) - statistics.median(steps_alone)
 
     async def _tokenising_s(self) -> float:
         endpoint = self._target.endpoint

@@ -1,4 +1,4 @@
-"""Real ranks, started as `serve` starts them. The profiler orders their steps itself."""
+"""Real ranks, started as `serve` starts them. The profiler sends them steps directly."""
 
 import asyncio
 import secrets
@@ -8,8 +8,8 @@ from splitserve.config.engine import EngineConfig
 from splitserve.config.network import Address
 from splitserve.core.commands import PeerLink
 from splitserve.errors import WorkerError
-from splitserve.planning.costs.fitting import Sample
-from splitserve.planning.profiler.step_cases import Plans, Probe, Span
+from splitserve.planning.costs.fitting import TimedStep
+from splitserve.planning.profiler.step_cases import ChunkSpec, StepCase, StepPlanBuilder
 from splitserve.protocol import rank_messages
 from splitserve.protocol.launch import InstanceConfig
 from splitserve.protocol.step import StepPlan
@@ -27,25 +27,33 @@ Order = rank_messages.StepOrder | rank_messages.PullOrder | rank_messages.ProofO
 class Harness:
     """Whether `start` returns or fails, `close` must follow."""
 
-    def __init__(self, config: EngineConfig, settings: list[InstanceConfig], threads: int) -> None:
+    def __init__(
+        self, config: EngineConfig, instance_configs: list[InstanceConfig], threads: int
+    ) -> None:
         self._config = config
         self._launcher = LocalLauncher(threads)
-        self._supervisor = Supervisor(settings, self._launcher, self._on_change, restarts=False)
+        self._supervisor = Supervisor(
+            instance_configs, self._launcher, self._on_change, restarts=False
+        )
         self._connections: ConnectionPool | None = None
         self._inboxes: dict[PeerLink, asyncio.Queue[AnyMessage | WorkerError]] = {}
 
-    async def start(self, kv_tokens: int) -> list["Remote"]:
-        """Probes will range over `kv_tokens` of each pool, or all of a smaller one."""
+    async def start(self, kv_tokens: int) -> list["ProfiledInstance"]:
+        """The timed steps will range over `kv_tokens` of each pool, or all of a smaller one."""
         host = await self._launcher.connect()
         network = worker_network(self._config, secrets.token_hex(32), host)
         await self._supervisor.start(network, self._config.startup_timeout)
-        # A rank that is lost is the supervisor's to explain.
+        # The supervisor reports a lost rank, with the cause.
         self._connections = ConnectionPool(network, self._on_message, lambda link, cause: None)
-        remotes = [Remote(self, each, kv_tokens) for each in self._supervisor.instances.values()]
-        self._inboxes = {address: asyncio.Queue() for each in remotes for address in each.addresses}
-        for remote in remotes:
-            await remote.fill_pool()
-        return remotes
+        instances = [
+            ProfiledInstance(self, each, kv_tokens) for each in self._supervisor.instances.values()
+        ]
+        self._inboxes = {
+            address: asyncio.Queue() for each in instances for address in each.addresses
+        }
+        for instance in instances:
+            await instance.fill_pool()
+        return instances
 
     async def close(self) -> None:
         await self._supervisor.close()
@@ -75,51 +83,51 @@ class Harness:
                 inbox.put_nowait(WorkerError(instance.error))
 
 
-class Remote:
-    """One instance of a rig."""
+class ProfiledInstance:
+    """One instance of a harness."""
 
-    def __init__(self, rig: Harness, instance: Supervised, kv_tokens: int) -> None:
+    def __init__(self, harness: Harness, instance: Supervised, kv_tokens: int) -> None:
         assert instance.info is not None
-        self._rig = rig
-        self.info, self.settings = instance.info, instance.settings
+        self._harness = harness
+        self.info, self.config = instance.info, instance.settings
         self.addresses = [rank.hello.contact.address for rank in instance.ranks if rank.hello]
-        block_size = self.settings.cache.block_size
+        block_size = self.config.cache.block_size
         self.blocks = min(self.info.kv_tokens, kv_tokens) // block_size
         self.first_touch_s = 0.0  # for a token
-        self._plans = Plans(self.blocks, block_size, self.settings.model.spec.vocab_size)
+        self._plans = StepPlanBuilder(self.blocks, block_size, self.config.model.spec.vocab_size)
 
     async def fill_pool(self) -> None:
-        """Pages that were never written are all one page of zeros, which stays in cache."""
-        settings = self.settings
+        """Writes every block. Unwritten memory maps to one zero page, which is too fast to read."""
+        config = self.config
         length = min(
-            settings.cache.block_size,
-            settings.scheduler.max_num_batched_tokens,
-            settings.max_model_len,
+            config.cache.block_size,
+            config.scheduler.max_num_batched_tokens,
+            config.max_model_len,
         )
-        await self.time((Span(0, length),))
+        await self.time((ChunkSpec(0, length),))
         copies = [(0, block) for block in range(1, self.blocks)]
         order = rank_messages.StepOrder(StepPlan([], [], [], copies))
         fresh_s, again_s = [_slowest(await self._ask(order)) for _ in range(2)]
-        self.first_touch_s = max(0.0, fresh_s - again_s) / (self.blocks * settings.cache.block_size)
+        self.first_touch_s = max(0.0, fresh_s - again_s) / (self.blocks * config.cache.block_size)
 
-    async def time(self, probe: Probe, threads: int = 0) -> Sample:
+    async def time(self, case: StepCase, threads: int = 0) -> TimedStep:
         """By the clock of the slowest rank. With a pipeline, that is a pass through all stages."""
-        plan = self._plans.of(probe, threads)
+        plan = self._plans.of(case, threads)
         orders = [rank_messages.StepOrder(plan)]
-        if self.settings.on_device:
+        if self.config.on_device:
             # The first of two compiles what is new. Without a pipeline, a GPU is kept a step ahead.
-            orders.append(rank_messages.StepOrder(self._plans.of(probe)))
-            if self.settings.layout.pp > 1:
+            orders.append(rank_messages.StepOrder(self._plans.of(case)))
+            if self.config.layout.pp > 1:
                 await self._ask(orders.pop())
-        return Sample(step_shape(plan.chunks), _slowest(await self._ask(*orders)))
+        return TimedStep(step_shape(plan.chunks), _slowest(await self._ask(*orders)))
 
-    async def meet(self, source: "Remote") -> None:
-        """Settle which transport reaches it, as a router has instances do."""
+    async def handshake(self, source: "ProfiledInstance") -> None:
+        """Runs the KV handshake with `source`, which picks the transport."""
         for answer in await self._ask(rank_messages.ProofOrder(source.info)):
             if isinstance(answer, rank_messages.HandshakeDone) and answer.error:
                 raise WorkerError(answer.error)
 
-    async def time_pull(self, source: "Remote", blocks: int) -> tuple[int, float]:
+    async def time_pull(self, source: "ProfiledInstance", blocks: int) -> tuple[int, float]:
         """The bytes that the busiest rank pulled, and the seconds from the order to the answer."""
         there, here = source._plans.take_blocks(blocks), self._plans.take_blocks(blocks)
         began = time.monotonic()
@@ -131,11 +139,13 @@ class Remote:
         return max(each.size_bytes for each in pulls), seconds
 
     async def _ask(self, *orders: Order) -> list[AnyMessage]:
-        """Every rank's answer to the last."""
+        """Sends each to every rank, and returns the ranks' answers to the last one."""
         for order in orders:
             for address in self.addresses:
-                self._rig.send(address, order)
-        answers = [await self._rig.answer(address) for _ in orders for address in self.addresses]
+                self._harness.send(address, order)
+        answers = [
+            await self._harness.answer(address) for _ in orders for address in self.addresses
+        ]
         return answers[-len(self.addresses) :]
 
 

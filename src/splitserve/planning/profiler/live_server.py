@@ -15,7 +15,7 @@ from splitserve.config.engine import EngineConfig
 from splitserve.errors import WorkerError
 from splitserve.protocol.step_log import STEP_LOG_VARIABLE
 
-# It ends when our end of its standard input closes, even if we were killed.
+# The server exits when our end of its standard input closes, even if we were killed.
 _SERVE_WHILE_WANTED = (
     "import os, runpy, threading; "
     "threading.Thread(target=lambda: (os.read(0, 1), os._exit(0)), daemon=True).start(); "

@@ -15,12 +15,12 @@ from splitserve.errors import ConfigError
 from splitserve.models.footprint import weight_bytes
 from splitserve.models.spec import ModelSource
 from splitserve.planning.costs.profile_file import Profile, timestamp
-from splitserve.planning.profiler.front_end import FrontEndStation
+from splitserve.planning.profiler.front_end import FrontEndBenchmark
 from splitserve.planning.profiler.machine import this_machine
 from splitserve.planning.profiler.microbenchmarks import (
-    CollectiveStation,
-    StepStation,
-    probed_kv_tokens,
+    CollectiveBenchmark,
+    StepBenchmark,
+    profiled_kv_tokens,
 )
 from splitserve.protocol.launch import InstanceConfig
 from splitserve.protocol.step_log import ProfiledModel
@@ -38,19 +38,19 @@ _MEMORY_SHARE = 0.7
 _SHAKY_ERROR = 0.1
 _NOTABLE_SHARE = 0.02
 _CANCEL_TIMEOUT_S = 5.0
-_CLOSE_TIMEOUT_S = 30.0  # past the deadlines of the stations' own waits
+_CLOSE_TIMEOUT_S = 30.0  # past the deadlines of the benchmarks' own waits
 
 
-class Station(Protocol):
+class Microbenchmark(Protocol):
     size_bytes: int
 
     async def start(self) -> None:
-        """Like the others, it raises `WorkerError` if a process dies or passes its timeout."""
+        """Like the other methods, it raises `WorkerError` if a process dies or passes its timeout."""
 
-    async def prepare(self, turn_s: float) -> None:
-        """Choose work that takes at most about this long a turn. Nothing else is running."""
+    async def prepare(self, round_s: float) -> None:
+        """Choose work that takes at most about this long a round. Nothing else is running."""
 
-    async def turn(self) -> None: ...
+    async def run_round(self) -> None: ...
 
     async def close(self) -> None: ...
 
@@ -68,42 +68,52 @@ async def measure(
 class _Session:
     def __init__(self, config: EngineConfig, model: ModelSource) -> None:
         self._config, self._model = config, model
-        self._asked = resolve_config(config, model, config.instance_roles())
-        self._hardware = hardware = this_machine(self._asked[0].device)
+        self._requested = resolve_config(config, model, config.instance_roles())
+        self._hardware = hardware = this_machine(self._requested[0].device)
         self._is_cpu = hardware.device == "cpu"
         # A CPU needs no pipeline to hold a model, and a stage costs its share of the layers.
         layouts = {
             each.layout.tp: Layout(each.layout.tp) if self._is_cpu else each.layout
-            for each in self._asked
+            for each in self._requested
         }
         first, *others = (layouts[tp] for tp in sorted(layouts))
-        reader = self._settings("reader", first)
-        pair = [reader, self._settings("source", first)] if self._fits_twice(reader) else [reader]
-        self._steps = [StepStation(config, pair, self._thread_counts(first))]
+        reader = self._instance_config("reader", first)
+        pair = (
+            [reader, self._instance_config("source", first)]
+            if self._fits_twice(reader)
+            else [reader]
+        )
+        self._steps = [StepBenchmark(config, pair, self._thread_counts(first))]
         for layout in others:
-            settings = self._settings(f"tp-{layout.tp}", layout)
-            self._steps.append(StepStation(config, [settings], self._thread_counts(layout)))
+            instance = self._instance_config(f"tp-{layout.tp}", layout)
+            self._steps.append(StepBenchmark(config, [instance], self._thread_counts(layout)))
         widest = [first, *others][-1]
         wide = Layout(2 * widest.tp, widest.pp)
         self._collective = None
         if wide.size <= hardware.devices_per_node and wide.tp <= model.spec.num_heads:
             threads = min(self._thread_counts(wide)[0], hardware.devices_per_node // wide.size)
-            self._collective = CollectiveStation(config, [self._settings("wide", wide)], threads)
-        self._front_end = FrontEndStation(self._alone(first), reader, self._thread_counts(first)[0])
+            self._collective = CollectiveBenchmark(
+                config, [self._instance_config("wide", wide)], threads
+            )
+        self._front_end = FrontEndBenchmark(
+            self._alone(first), reader, self._thread_counts(first)[0]
+        )
 
     async def run(self, duration_s: float, on_progress: OnProgress) -> None:
-        weights: dict[Station, float] = dict.fromkeys(self._steps, 6.0)
+        weights: dict[Microbenchmark, float] = dict.fromkeys(self._steps, 6.0)
         weights |= {self._collective: 1.0} if self._collective else {}
         weights[self._front_end] = 2.0
-        shares = {station: weight / sum(weights.values()) for station, weight in weights.items()}
-        needed_bytes = sum(station.size_bytes for station in shares)
+        shares = {
+            benchmark: weight / sum(weights.values()) for benchmark, weight in weights.items()
+        }
+        needed_bytes = sum(benchmark.size_bytes for benchmark in shares)
         together = self._is_cpu and needed_bytes < _MEMORY_SHARE * find_memory().free_bytes
         if together:
             self._front_end.compare_with(self._steps[0])
         done = 0.0
-        for wave in [shares] if together else [{each: share} for each, share in shares.items()]:
-            await _run_wave(wave, duration_s, done, on_progress)
-            done += sum(wave.values())
+        for group in [shares] if together else [{each: share} for each, share in shares.items()]:
+            await _run_group(group, duration_s, done, on_progress)
+            done += sum(group.values())
 
     def profile(self) -> Profile:
         curves, errors = zip(*(fit for each in self._steps for fit in each.fits()), strict=True)
@@ -118,9 +128,9 @@ class _Session:
                 "these are the costs of a server that has been running: until it has been once "
                 f"through its KV pool, page faults add about {touch_s * 1e6:,.0f} us to each token"
             )
-        if (scatter := max(each.scatter() for each in self._steps)) > _SHAKY_ERROR:
+        if (variation := max(each.variation() for each in self._steps)) > _SHAKY_ERROR:
             notes.append(
-                f"a step's time varied by {scatter:.0%} between rounds; if the machine was busy, "
+                f"a step's time varied by {variation:.0%} between rounds; if the machine was busy, "
                 "measure again when it is idle"
             )
         if (error := max(each.median for each in errors)) > _SHAKY_ERROR:
@@ -129,7 +139,7 @@ class _Session:
         return Profile(
             method="probes",
             created=timestamp(),
-            subject=ProfiledModel.of(self._model, self._asked[0].dtype),
+            subject=ProfiledModel.of(self._model, self._requested[0].dtype),
             backend=self._steps[0].backend,
             hardware=hardware,
             host=host,
@@ -149,63 +159,63 @@ class _Session:
             "instances": None,
             "tensor_parallel_size": layout.tp,
             "pipeline_parallel_size": layout.pp,
-            "max_num_seqs": max(each.scheduler.max_num_seqs for each in self._asked),
+            "max_num_seqs": max(each.scheduler.max_num_seqs for each in self._requested),
             "shed_late": False,
             "restart": False,
         }
         options: dict[str, Any] = cleared | ours | changes
         return dataclasses.replace(self._config, **options)
 
-    def _settings(self, name: str, layout: Layout) -> InstanceConfig:
+    def _instance_config(self, name: str, layout: Layout) -> InstanceConfig:
         config = self._alone(layout, mode="split", swap_space=0.0)
         # With the budget of a prefill instance, which is the largest.
-        [settings] = resolve_config(config, self._model, {name: "prefill"})
-        cache = settings.cache
+        [instance] = resolve_config(config, self._model, {name: "prefill"})
+        cache = instance.cache
         if self._is_cpu:
-            cache = replace(cache, num_blocks=cache.blocks_for(probed_kv_tokens(settings)))
-        budgets = [each.scheduler.max_num_batched_tokens for each in (settings, *self._asked)]
+            cache = replace(cache, num_blocks=cache.blocks_for(profiled_kv_tokens(instance)))
+        budgets = [each.scheduler.max_num_batched_tokens for each in (instance, *self._requested)]
         return replace(
-            settings,
+            instance,
             role="prefill" if name == "source" else "decode",
             cache=cache,
-            scheduler=replace(settings.scheduler, max_num_batched_tokens=max(16, *budgets)),
+            scheduler=replace(instance.scheduler, max_num_batched_tokens=max(16, *budgets)),
         )
 
-    def _fits_twice(self, settings: InstanceConfig) -> bool:
-        hardware, size = self._hardware, settings.layout.size
-        size_bytes = 2 * weight_bytes(self._model.spec, settings.dtype)
+    def _fits_twice(self, instance: InstanceConfig) -> bool:
+        hardware, size = self._hardware, instance.layout.size
+        size_bytes = 2 * weight_bytes(self._model.spec, instance.dtype)
         if self._is_cpu:
             return size_bytes < _MEMORY_SHARE * find_memory().free_bytes
         has_gpus = 2 * size <= hardware.devices_per_node
         return has_gpus or size_bytes / size < _MEMORY_SHARE * hardware.memory_bytes
 
     def _thread_counts(self, layout: Layout) -> list[int]:
-        """The most that a rank would have, then halves of it."""
+        """The most that a rank would have, then half as many, and so on."""
         if not self._is_cpu:
             return [1]
         most = self._config.threads or max(1, self._hardware.devices_per_node // layout.size)
-        halvings = _THREAD_COUNTS if self._asked[0].backend == "native" else 1
+        halvings = _THREAD_COUNTS if self._requested[0].backend == "native" else 1
         return [most >> shift for shift in range(halvings) if most >> shift]
 
 
-async def _run_wave(
-    shares: dict[Station, float], duration_s: float, done: float, on_progress: OnProgress
+async def _run_group(
+    shares: dict[Microbenchmark, float], duration_s: float, done: float, on_progress: OnProgress
 ) -> None:
-    """Stations that are loaded at once, and take turns. Each has its share of `duration_s`."""
+    """Runs benchmarks that are loaded at once, in turns. Each has its share of `duration_s`."""
     whole = sum(shares.values())
     on_progress(done, "loading the model")
-    starts = [asyncio.create_task(station.start()) for station in shares]
+    starts = [asyncio.create_task(benchmark.start()) for benchmark in shares]
     try:
         await asyncio.gather(*starts)
         began = time.monotonic()
-        for station, share in shares.items():
-            await station.prepare(duration_s * share / _FEWEST_ROUNDS)
+        for benchmark, share in shares.items():
+            await benchmark.prepare(duration_s * share / _FEWEST_ROUNDS)
         rounds, spent = 0, 0.0
         # Another round is begun only if most of it fits.
         while rounds < _FEWEST_ROUNDS or spent * (1 + 0.5 / rounds) < whole:
             rounds += 1
-            for station in shares:
-                await station.turn()
+            for benchmark in shares:
+                await benchmark.run_round()
                 spent = (time.monotonic() - began) / duration_s
                 on_progress(
                     done + min(spent, whole * rounds / _FEWEST_ROUNDS, whole), f"round {rounds}"
@@ -214,12 +224,12 @@ async def _run_wave(
         await _shut_down(list(shares), starts)
 
 
-async def _shut_down(stations: list[Station], starts: list[asyncio.Task[None]]) -> None:
-    """Every station is closed, even if a start drops its cancellation or another's close fails."""
+async def _shut_down(benchmarks: list[Microbenchmark], starts: list[asyncio.Task[None]]) -> None:
+    """Closes every benchmark, even if a start ignores its cancellation or a close fails."""
     for start in starts:
         start.cancel()
     await asyncio.wait(starts, timeout=_CANCEL_TIMEOUT_S)
-    closes = [asyncio.create_task(station.close()) for station in stations]
+    closes = [asyncio.create_task(benchmark.close()) for benchmark in benchmarks]
     closed, late = await asyncio.wait(closes, timeout=_CLOSE_TIMEOUT_S)
     if late:  # the ranks notice when this process has gone, so the profile is still good
         logger.error("the profiler's workers have not ended in %g s", _CLOSE_TIMEOUT_S)

@@ -14,33 +14,33 @@ _SHORT_CONTEXT = 96
 _HELD_OUT = 9
 
 
-class Span(NamedTuple):
+class ChunkSpec(NamedTuple):
     start: int
     length: int
     draws: bool = True
 
 
-Probe = tuple[Span, ...]
+StepCase = tuple[ChunkSpec, ...]
 
 
-class Bounds(NamedTuple):
-    """What one probe may hold."""
+class StepLimits(NamedTuple):
+    """The most that one timed step may hold."""
 
     tokens: int
     streams: int
     positions: int  # of one sequence
     kv_tokens: int  # of all its sequences together
 
-    def decode(self, streams: int, context: int, *, draws: bool = True) -> Probe:
+    def decode(self, streams: int, context: int, *, draws: bool = True) -> StepCase:
         streams = max(1, min(streams, self.streams, self.tokens))
         context = max(1, min(context, self.positions, self.kv_tokens // streams))
-        return (Span(context - 1, 1, draws),) * streams
+        return (ChunkSpec(context - 1, 1, draws),) * streams
 
-    def prefill(self, length: int, start: int = 0, *, draws: bool = True) -> Probe:
+    def prefill(self, length: int, start: int = 0, *, draws: bool = True) -> StepCase:
         length = min(max(2, length), self.tokens, self.positions)
-        return (Span(min(start, self.positions - length), length, draws),)
+        return (ChunkSpec(min(start, self.positions - length), length, draws),)
 
-    def mixed(self, streams: int, context: int, length: int, start: int = 0) -> Probe:
+    def mixed(self, streams: int, context: int, length: int, start: int = 0) -> StepCase:
         decoding = self.decode(min(streams, self.streams - 1, self.tokens - 2), context)
         room = self.tokens - len(decoding)
         if room < 2 or self.streams < 2:
@@ -48,45 +48,45 @@ class Bounds(NamedTuple):
         return decoding + self.prefill(min(length, room), start)
 
 
-def probes_to_fit(bounds: Bounds) -> list[Probe]:
-    most, far = bounds.tokens, bounds.positions
-    probes = [bounds.decode(streams, _SHORT_CONTEXT) for streams in _BATCHES]
-    probes += [bounds.decode(streams, far // part) for streams in (1, 4, 16) for part in (1, 4)]
-    probes.append(bounds.decode(bounds.streams // 2, far))
-    # Without draws, the layers are told from the logits, which only the last stage computes.
-    probes += [bounds.decode(streams, _SHORT_CONTEXT, draws=False) for streams in (1, 16)]
-    probes += [bounds.prefill(most >> halvings) for halvings in range(most.bit_length() - 3)]
-    probes += [
-        bounds.prefill(8, far, draws=False),
-        bounds.prefill(most // 8, far),
-        bounds.prefill(most // 2, far // 3, draws=False),
-        bounds.mixed(4, far // 4, most // 16),
-        bounds.mixed(16, far // 8, most // 4),
+def cases_to_fit(limits: StepLimits) -> list[StepCase]:
+    most, far = limits.tokens, limits.positions
+    cases = [limits.decode(streams, _SHORT_CONTEXT) for streams in _BATCHES]
+    cases += [limits.decode(streams, far // part) for streams in (1, 4, 16) for part in (1, 4)]
+    cases.append(limits.decode(limits.streams // 2, far))
+    # Steps that sample nothing separate the layers' cost from the logits'.
+    cases += [limits.decode(streams, _SHORT_CONTEXT, draws=False) for streams in (1, 16)]
+    cases += [limits.prefill(most >> halvings) for halvings in range(most.bit_length() - 3)]
+    cases += [
+        limits.prefill(8, far, draws=False),
+        limits.prefill(most // 8, far),
+        limits.prefill(most // 2, far // 3, draws=False),
+        limits.mixed(4, far // 4, most // 16),
+        limits.mixed(16, far // 8, most // 4),
     ]
-    return list(dict.fromkeys(probes))
+    return list(dict.fromkeys(cases))
 
 
-def probes_to_hold_out(bounds: Bounds) -> list[Probe]:
-    """Odd sizes of each kind, drawn evenly on a log scale."""
+def cases_to_hold_out(limits: StepLimits) -> list[StepCase]:
+    """Random decode, prefill and mixed steps, with log-uniform sizes."""
     rng = random.Random(0)
 
     def up_to(most: int, least: int = 1) -> int:
         return round(least * math.pow(max(most, least) / least, rng.random()))
 
-    def draw(kind: int) -> Probe:
-        streams, context = up_to(bounds.streams), up_to(bounds.positions, 32)
-        length, start = up_to(bounds.tokens, 16), up_to(bounds.positions // 2)
+    def draw(kind: int) -> StepCase:
+        streams, context = up_to(limits.streams), up_to(limits.positions, 32)
+        length, start = up_to(limits.tokens, 16), up_to(limits.positions // 2)
         if kind == 0:
-            return bounds.decode(streams, context)
+            return limits.decode(streams, context)
         if kind == 1:
-            return bounds.prefill(length, start)
-        return bounds.mixed(streams // 2, context, length // 2, start)
+            return limits.prefill(length, start)
+        return limits.mixed(streams // 2, context, length // 2, start)
 
     return [draw(number % 3) for number in range(_HELD_OUT)]
 
 
-class Plans:
-    """Makes probes into steps. Blocks are taken in turn, so their KV is as cold as in service."""
+class StepPlanBuilder:
+    """Blocks are handed out round-robin, so that their KV is as cold as in a real server."""
 
     def __init__(self, blocks: int, block_size: int, vocab_size: int) -> None:
         self._blocks: Iterator[int] = itertools.cycle(range(blocks))
@@ -96,9 +96,9 @@ class Plans:
     def take_blocks(self, count: int) -> list[int]:
         return list(itertools.islice(self._blocks, count))
 
-    def of(self, probe: Probe, threads: int = 0) -> StepPlan:
+    def of(self, case: StepCase, threads: int = 0) -> StepPlan:
         chunks = []
-        for sequence, (start, length, draws) in enumerate(probe):
+        for sequence, (start, length, draws) in enumerate(case):
             end = start + length
             token_ids = self._rng.choices(self._vocab, k=length)
             blocks = self.take_blocks(-(-end // self._block_size))

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from splitserve.errors import ConfigError
 from splitserve.planning.costs.base import HostCosts
-from splitserve.planning.costs.fitting import Sample, fit_and_check, fit_line
+from splitserve.planning.costs.fitting import TimedStep, fit_and_check, fit_line
 from splitserve.planning.costs.profile_file import Profile, timestamp
 from splitserve.planning.costs.roofline import ASSUMED_HOST
 from splitserve.planning.profiler.machine import this_machine
@@ -30,7 +30,7 @@ _LARGEST_COUNT = 1 << 20
 _IDLE_GAP = 10
 
 
-class Log(NamedTuple):
+class ParsedStepLog(NamedTuple):
     header: StepLogHeader
     steps: list[LoggedStep]
 
@@ -40,7 +40,7 @@ class _Versioned(msgspec.Struct):
     version: int
 
 
-def read_logs(folder: str | Path) -> list[Log]:
+def read_logs(folder: str | Path) -> list[ParsedStepLog]:
     try:
         names = sorted(os.listdir(place := Path(folder).expanduser()))
     except OSError as error:
@@ -55,7 +55,7 @@ def read_logs(folder: str | Path) -> list[Log]:
     return [_read_log(path) for path in paths]
 
 
-def fit_to_logs(logs: Sequence[Log], base: Profile | None) -> Profile:
+def fit_to_logs(logs: Sequence[ParsedStepLog], base: Profile | None) -> Profile:
     """`base` supplies what a step log can't tell: the front end's costs, and the links."""
     try:  # read back, so that no profile is saved that would not load
         return msgspec.json.decode(msgspec.json.encode(_fit(logs, base)), type=Profile)
@@ -65,9 +65,9 @@ def fit_to_logs(logs: Sequence[Log], base: Profile | None) -> Profile:
         raise ConfigError(f"the logs give costs that no profile can hold: {error}") from None
 
 
-def _fit(logs: Sequence[Log], base: Profile | None) -> Profile:
+def _fit(logs: Sequence[ParsedStepLog], base: Profile | None) -> Profile:
     header = logs[0].header
-    samples: dict[tuple[int, int], list[Sample]] = defaultdict(list)
+    samples: dict[tuple[int, int], list[TimedStep]] = defaultdict(list)
     for log in logs:
         if log.header.layout.pp > 1:
             raise ConfigError(
@@ -77,7 +77,7 @@ def _fit(logs: Sequence[Log], base: Profile | None) -> Profile:
         if log.header.backend != header.backend:
             raise ConfigError(f"the logs mix two back ends: {header.backend}, {log.header.backend}")
         for step in log.steps:
-            samples[log.header.layout.tp, step.threads].append(Sample(step.shape, step.seconds))
+            samples[log.header.layout.tp, step.threads].append(TimedStep(step.shape, step.seconds))
     fits = []
     for (tp, threads), every in sorted(samples.items()):
         if len(every) >= _FEWEST_STEPS:
@@ -108,8 +108,8 @@ def _fit(logs: Sequence[Log], base: Profile | None) -> Profile:
     )
 
 
-def with_gaps_of(logs: Sequence[Log], host: HostCosts) -> HostCosts:
-    """With the scheduler's time taken from steps that followed each other with streams to serve."""
+def with_gaps_of(logs: Sequence[ParsedStepLog], host: HostCosts) -> HostCosts:
+    """`host`, with the scheduler's time fitted to the gaps between consecutive decode steps."""
     pairs = [
         (after.shape.streams, after.began - before.began - before.seconds)
         for log in logs
@@ -125,7 +125,7 @@ def with_gaps_of(logs: Sequence[Log], host: HostCosts) -> HostCosts:
     return replace(host, step_s=step_s, chunk_s=chunk_s)
 
 
-def _read_log(path: Path) -> Log:
+def _read_log(path: Path) -> ParsedStepLog:
     try:
         if not path.is_file() or path.stat().st_size > step_log.MAX_STEP_LOG_BYTES:
             raise ConfigError(
@@ -150,7 +150,7 @@ def _read_log(path: Path) -> Log:
                 logged.append(_checked(decoder.decode(line)))
     except (msgspec.DecodeError, RecursionError, UnicodeError) as error:
         raise ConfigError(f"{path}, line {number}: not part of a step log: {error}") from None
-    return Log(header, logged)
+    return ParsedStepLog(header, logged)
 
 
 def _checked(step: LoggedStep) -> LoggedStep:

@@ -1,4 +1,4 @@
-"""What is asked, and the deployments that could answer it."""
+"""The planner's input, and the deployment plans that it chooses between."""
 
 import itertools
 import math
@@ -13,13 +13,13 @@ from splitserve.bench.workloads.requests import Workload
 from splitserve.config.engine import OPTIONS, EngineConfig, Mode
 from splitserve.config.parallel import Layout, Role
 from splitserve.config.slo import SLOConfig
-from splitserve.planning.simulator.assembly import Site, assemble, place_alone
-from splitserve.planning.simulator.cluster import Placed, SimulatedCluster
-from splitserve.planning.simulator.traffic import Mix, mix_of
+from splitserve.planning.simulator.cluster import InstancePlacement, SimulatedCluster
+from splitserve.planning.simulator.placement import Testbed, build_cluster, place_alone
+from splitserve.planning.simulator.traffic import MeanRequest, mean_request
 
 _BLOCKS_IN_A_PROMPT = 16
 _LARGEST_BLOCK = 256
-# Each role's own options, and the option that stands for it in every role.
+# The suffix of a role's own option, and the option that sets it for every role.
 _SHARED_NAMES = {
     "tp": "tensor_parallel_size",
     "pp": "pipeline_parallel_size",
@@ -27,8 +27,8 @@ _SHARED_NAMES = {
 }
 
 
-class Phase(NamedTuple):
-    """One kind of instance."""
+class ReplicaSpec(NamedTuple):
+    """The role, size and token budget of an instance."""
 
     role: Role
     layout: Layout
@@ -40,23 +40,25 @@ class Phase(NamedTuple):
         return self.layout.size * self.threads
 
 
-class Choice(NamedTuple):
+class DeploymentPlan(NamedTuple):
     """`copies` deployments, each one `splitserve serve`, that share the traffic evenly."""
 
     mode: Mode
-    groups: tuple[tuple[Phase, int], ...]  # with how many instances of each
-    room: int  # devices that one copy is given, which its ranks share if they are too few
+    groups: tuple[tuple[ReplicaSpec, int], ...]  # with how many instances of each
+    copy_devices: int  # devices that one copy is given, which its ranks share if they are too few
     copies: int = 1
     pairs_stages: bool = False  # it spans nodes, and matching stages share one
 
     @property
     def devices(self) -> int:
-        return self.copies * min(self.room, sum(each.devices * n for each, n in self.groups))
+        return self.copies * min(
+            self.copy_devices, sum(each.devices * n for each, n in self.groups)
+        )
 
 
 @dataclass(frozen=True)
 class Problem:
-    site: Site
+    testbed: Testbed
     given: Mapping[str, Any]  # the engine's options that the user has set, and the search keeps
     workload: Workload
     devices: int  # the most that may be used
@@ -65,15 +67,15 @@ class Problem:
 
     @cached_property
     def config(self) -> EngineConfig:
-        return EngineConfig(self.site.model.name, **self.given)
+        return EngineConfig(self.testbed.model.name, **self.given)
 
     @cached_property
-    def mix(self) -> Mix:
-        return mix_of(self.workload, self.config.enable_prefix_caching)
+    def mean(self) -> MeanRequest:
+        return mean_request(self.workload, self.config.enable_prefix_caching)
 
     @cached_property
     def is_irregular(self) -> bool:
-        """With bursts or shared prefixes, a little of the workload says little of the rest."""
+        """With bursts or shared prefixes, a short excerpt is not representative."""
         requests = self.workload.requests
         gaps_s = [b.arrival_s - a.arrival_s for a, b in itertools.pairwise(requests)] or [0.0]
         mean_s, mean_square = statistics.fmean(gaps_s), statistics.fmean(g * g for g in gaps_s)
@@ -104,54 +106,56 @@ class Problem:
     def pinned_count(self, role: Role) -> int | None:
         return self.given.get("instances" if role == "both" else role)
 
-    def options(self, choice: Choice) -> dict[str, Any]:
-        """Of `splitserve serve`, for one copy."""
-        site, found = self.site, dict[str, Any](mode=choice.mode)
-        for phase, count in choice.groups:
-            found["instances" if phase.role == "both" else phase.role] = count
-            values = phase.layout.tp, phase.layout.pp, phase.budget
+    def options(self, plan: DeploymentPlan) -> dict[str, Any]:
+        """The options of `splitserve serve`, for one copy."""
+        testbed, found = self.testbed, dict[str, Any](mode=plan.mode)
+        for spec, count in plan.groups:
+            found["instances" if spec.role == "both" else spec.role] = count
+            values = spec.layout.tp, spec.layout.pp, spec.budget
             for (name, shared), value in zip(_SHARED_NAMES.items(), values, strict=True):
-                if value not in (None, 1) and not self.pinned(phase.role, name):
-                    found[shared if phase.role == "both" else f"{phase.role}_{name}"] = value
-        if site.is_cpu:
+                if value not in (None, 1) and not self.pinned(spec.role, name):
+                    found[shared if spec.role == "both" else f"{spec.role}_{name}"] = value
+        if testbed.is_cpu:
             found["device"] = "cpu"
-            if choice.devices < site.devices_per_node:
-                found["threads"] = choice.groups[0][0].threads
-        elif choice.room > site.devices_per_node:
+            if plan.devices < testbed.devices_per_node:
+                found["threads"] = plan.groups[0][0].threads
+        elif plan.copy_devices > testbed.devices_per_node:
             found["launcher"] = "ray"
-        if choice.pairs_stages:
+        if plan.pairs_stages:
             found["transport"] = "cuda-ipc"
         objectives = {"ttft_slo": self.config.ttft_slo, "tpot_slo": self.config.tpot_slo}
         return found | objectives | dict(self.given)
 
-    def command(self, choice: Choice) -> str:
+    def command(self, plan: DeploymentPlan) -> str:
         options = {option.name: option for option in OPTIONS}
-        words = ["splitserve", "serve", self.site.model.name]
-        for name, value in self.options(choice).items():
+        words = ["splitserve", "serve", self.testbed.model.name]
+        for name, value in self.options(plan).items():
             if isinstance(value, bool) or (text := _text(value)).startswith("-"):
                 words.append(options[name].word(value))
             else:
                 words += [options[name].flag, text]
         return shlex.join(words)
 
-    def cluster(self, choice: Choice) -> SimulatedCluster:
-        """One copy."""
-        config = self._simulated_config(choice)
-        return assemble(self.site, config, None if self.site.is_cpu else choice.room)
+    def cluster(self, plan: DeploymentPlan) -> SimulatedCluster:
+        """One copy of the deployment."""
+        config = self._simulated_config(plan)
+        return build_cluster(
+            self.testbed, config, None if self.testbed.is_cpu else plan.copy_devices
+        )
 
-    def alone(self, phase: Phase) -> Placed:
-        """One instance of the phase, with devices of its own."""
-        mode: Mode = "colocated" if phase.role == "both" else "split"
-        config = self._simulated_config(Choice(mode, ((phase, 1),), phase.devices))
-        return place_alone(self.site, config, phase.role, phase.threads)
+    def alone(self, spec: ReplicaSpec) -> InstancePlacement:
+        """One replica, with devices of its own."""
+        mode: Mode = "colocated" if spec.role == "both" else "split"
+        config = self._simulated_config(DeploymentPlan(mode, ((spec, 1),), spec.devices))
+        return place_alone(self.testbed, config, spec.role, spec.threads)
 
-    def _simulated_config(self, choice: Choice) -> EngineConfig:
+    def _simulated_config(self, plan: DeploymentPlan) -> EngineConfig:
         """Long prompts get larger blocks, which are much quicker to simulate."""
-        options, size = self.options(choice), self.config.block_size
+        options, size = self.options(plan), self.config.block_size
         if self.config.max_request_blocks is None:
-            growth = min(self.mix.prompt / _BLOCKS_IN_A_PROMPT, _LARGEST_BLOCK) / size
+            growth = min(self.mean.prompt / _BLOCKS_IN_A_PROMPT, _LARGEST_BLOCK) / size
             options["block_size"] = size << max(0, math.floor(math.log2(growth)))
-        return EngineConfig(self.site.model.name, **options)
+        return EngineConfig(self.testbed.model.name, **options)
 
 
 def _text(value: object) -> str:

@@ -14,7 +14,7 @@ from splitserve.errors import WorkerError
 from splitserve.planning.search.problem import Problem
 
 # A function of the problem, and its other arguments.
-Job = tuple[Callable[..., Any], *tuple[Any, ...]]
+SearchJob = tuple[Callable[..., Any], *tuple[Any, ...]]
 
 _JOB_TIMEOUT_S = 600.0  # at an effort of 1, at which a job takes seconds
 
@@ -22,7 +22,7 @@ _problem: Problem  # a worker's, which it inherits and so need not be sent with 
 
 
 class Workers(Protocol):
-    def __call__(self, jobs: Sequence[Job], on_done: Callable[[], object], /) -> list[Any]:
+    def __call__(self, jobs: Sequence[SearchJob], on_done: Callable[[], object], /) -> list[Any]:
         """The jobs' results, in their order."""
 
 
@@ -48,7 +48,9 @@ def start_workers(problem: Problem, count: int) -> Iterator[Workers]:
         pool.shutdown(wait=False)
 
 
-def _run_here(problem: Problem, jobs: Sequence[Job], on_done: Callable[[], object]) -> list[Any]:
+def _run_here(
+    problem: Problem, jobs: Sequence[SearchJob], on_done: Callable[[], object]
+) -> list[Any]:
     results = []
     for function, *arguments in jobs:
         results.append(function(problem, *arguments))
@@ -57,7 +59,10 @@ def _run_here(problem: Problem, jobs: Sequence[Job], on_done: Callable[[], objec
 
 
 def _run_apart(
-    pool: ProcessPoolExecutor, timeout_s: float, jobs: Sequence[Job], on_done: Callable[[], object]
+    pool: ProcessPoolExecutor,
+    timeout_s: float,
+    jobs: Sequence[SearchJob],
+    on_done: Callable[[], object],
 ) -> list[Any]:
     futures = [pool.submit(_run, *job) for job in jobs]
     running = set(futures)

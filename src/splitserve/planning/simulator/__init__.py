@@ -1,1 +1,1 @@
-"""Predicting how a deployment serves a workload: by arithmetic, and in virtual time."""
+"""Predicting how a deployment serves a workload: analytic bounds, and discrete-event simulation."""

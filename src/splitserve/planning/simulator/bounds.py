@@ -1,4 +1,4 @@
-"""What a deployment can do at best, by arithmetic: its unloaded latencies and its highest rate.
+"""Analytic bounds on a deployment: its unloaded latencies and its highest rate.
 
 The rates treat traffic as a fluid, so that every step holds the same mix of prompts and streams.
 They are steady states, which a short simulation may never reach.
@@ -14,29 +14,29 @@ from splitserve.bench.workloads.requests import Workload
 from splitserve.config.parallel import Role
 from splitserve.config.slo import SLOConfig
 from splitserve.planning.costs.base import Costs
-from splitserve.planning.simulator.cluster import Placed, SimulatedCluster
-from splitserve.planning.simulator.traffic import Mix, shared_tokens
+from splitserve.planning.simulator.cluster import InstancePlacement, SimulatedCluster
+from splitserve.planning.simulator.traffic import MeanRequest, shared_tokens
 from splitserve.protocol.step_shape import StepShape, decode_shape, prefill_shape
 
-Cause = Literal["compute", "KV memory", "--max-num-seqs", "TPOT", "front end"]
+BoundCause = Literal["compute", "KV memory", "--max-num-seqs", "TPOT", "front end"]
 
 
-class Ceiling(NamedTuple):
+class RateBound(NamedTuple):
     rate: float
-    cause: Cause
+    cause: BoundCause
     role: Role | None = None
     streams: float = 0.0  # in one step, at that rate
     decoding_s: float = 0.0  # of the mean request, likewise
 
 
-class Replica:
-    def __init__(self, placed: Placed, costs: Costs) -> None:
-        settings = placed.settings
-        self._limits, self._cache = settings.scheduler, settings.cache
-        self._kv_tokens = placed.num_blocks * settings.cache.block_size
-        self._max_model_len = placed.max_model_len
+class ReplicaBounds:
+    def __init__(self, placement: InstancePlacement, costs: Costs) -> None:
+        config = placement.config
+        self._limits, self._cache = config.scheduler, config.cache
+        self._kv_tokens = placement.num_blocks * config.cache.block_size
+        self._max_model_len = placement.max_model_len
         self._costs = costs
-        self._stages = costs.stages(settings.layout, min(seat.threads for seat in placed.seats))
+        self._stages = costs.stages(config.layout, min(rank.threads for rank in placement.ranks))
 
     def step_s(self, shape: StepShape) -> tuple[float, float]:
         """The least time between such steps, and the time that one takes from end to end."""
@@ -45,23 +45,25 @@ class Replica:
         whole_s = host_s + sum(stage_s) + (len(stage_s) - 1) * self._costs.stage_hop_s(shape.tokens)
         return max(*stage_s, host_s, whole_s / self._limits.max_steps_in_flight), whole_s
 
-    def ceiling(self, role: Role, mix: Mix, tpot_s: float = math.inf) -> Ceiling:
+    def rate_bound(self, role: Role, mean: MeanRequest, tpot_s: float = math.inf) -> RateBound:
         """The highest rate that it can keep up, with its mean TPOT within `tpot_s`."""
         limits = self._limits
-        prompts, streams = role != "decode", role != "prefill" and mix.decode_steps > 0
+        prompts, streams = role != "decode", role != "prefill" and mean.decode_steps > 0
         if not (prompts or streams):
-            return Ceiling(math.inf, "compute", role)
-        tokens = prompts * mix.computed + streams * mix.decode_steps
+            return RateBound(math.inf, "compute", role)
+        tokens = prompts * mean.computed + streams * mean.decode_steps
         # In requests' worth of work in one step.
-        most: dict[Cause, float] = {"compute": limits.max_num_batched_tokens / tokens}
-        held = mix.decode_steps if streams else 1.0
+        most: dict[BoundCause, float] = {"compute": limits.max_num_batched_tokens / tokens}
+        held = mean.decode_steps if streams else 1.0
         most["--max-num-seqs"] = limits.max_num_seqs / limits.pipeline_stages / held
         if streams:
-            context = mix.decode_context * (mix.computed / mix.prompt)  # shared blocks count once
+            context = mean.decode_context * (
+                mean.computed / mean.prompt
+            )  # shared blocks count once
             most["KV memory"] = self._kv_tokens / limits.pipeline_stages / context
 
         def interval_s(share: float) -> float:
-            return self.step_s(_fluid_shape(mix, share * prompts, share * streams))[0]
+            return self.step_s(_fluid_shape(mean, share * prompts, share * streams))[0]
 
         if streams and interval_s(min(most.values())) * limits.pipeline_stages > tpot_s:
             most["TPOT"] = largest(
@@ -71,8 +73,8 @@ class Replica:
         cause = min(most, key=most.__getitem__)
         share = most[cause]
         step_s = interval_s(share)
-        steps = streams * mix.decode_steps
-        return Ceiling(
+        steps = streams * mean.decode_steps
+        return RateBound(
             share / step_s, cause, role, share * steps, step_s * limits.pipeline_stages * steps
         )
 
@@ -89,7 +91,7 @@ class Replica:
             scales.append(scale if prompt + output <= self._max_model_len else math.inf)
         return sorted(scales)[math.ceil(TARGET_ATTAINMENT * len(scales)) - 1]
 
-    def queueing_ceiling(self, workload: Workload, ttft_s: float, most: float) -> float:
+    def queueing_bound(self, workload: Workload, ttft_s: float, most: float) -> float:
         """The highest rate within `ttft_s` for a queue of these prompts, batched for free."""
         assert workload.rate is not None
         times = [each.arrival_s * workload.rate for each in workload.requests]
@@ -107,7 +109,7 @@ class Replica:
         return largest(passes, most) if most else 0.0
 
     def _prompts(self, workload: Workload) -> list[tuple[float, float]]:
-        """Each one's time when alone, and its share of the time of full steps."""
+        """Each prompt's time when alone, and its share of the time of full steps."""
         budget, times = self._limits.max_num_batched_tokens, []
         starts = shared_tokens(workload.requests, self._cache.enable_prefix_caching)
         for request, start in zip(workload.requests, starts, strict=True):
@@ -122,32 +124,36 @@ class Replica:
         return times
 
 
-def front_end_rate(costs: Costs, mix: Mix) -> float:
+def front_end_rate(costs: Costs, mean: MeanRequest) -> float:
     host = costs.host
-    each_s = host.request_s + host.prompt_token_s * mix.prompt
-    each_s += host.output_token_s * (1 + mix.decode_steps)
+    each_s = host.request_s + host.prompt_token_s * mean.prompt
+    each_s += host.output_token_s * (1 + mean.decode_steps)
     return 1 / each_s if each_s else math.inf
 
 
-def cluster_ceiling(cluster: SimulatedCluster, mix: Mix, tpot_s: float = math.inf) -> Ceiling:
+def cluster_bound(
+    cluster: SimulatedCluster, mean: MeanRequest, tpot_s: float = math.inf
+) -> RateBound:
     """The rate past which its queues would grow for ever. Instances that share count in full."""
-    by_role: dict[Role, Ceiling] = {}
-    kinds = {(each.settings.role, each.settings.layout): each for each in cluster.instances}
-    counts = Counter((each.settings.role, each.settings.layout) for each in cluster.instances)
-    for (role, layout), placed in kinds.items():
-        if placed.is_instant:
+    by_role: dict[Role, RateBound] = {}
+    by_layout = {(each.config.role, each.config.layout): each for each in cluster.instances}
+    counts = Counter((each.config.role, each.config.layout) for each in cluster.instances)
+    for (role, layout), placement in by_layout.items():
+        if placement.is_instant:
             continue
-        replica = Replica(placed, cluster.costs)
-        one = replica.ceiling(role, mix, tpot_s)
+        replica = ReplicaBounds(placement, cluster.costs)
+        one = replica.rate_bound(role, mean, tpot_s)
         if cluster.config.mode == "auto":
-            halves = [replica.ceiling(half, mix, tpot_s).rate for half in ("prefill", "decode")]
-            apart = 1 / sum(1 / rate for rate in halves) if all(halves) else 0.0
+            role_rates = [
+                replica.rate_bound(each, mean, tpot_s).rate for each in ("prefill", "decode")
+            ]
+            apart = 1 / sum(1 / rate for rate in role_rates) if all(role_rates) else 0.0
             one = one._replace(rate=max(one.rate, apart))
         earlier = by_role[role].rate if role in by_role else 0.0
         by_role[role] = one._replace(rate=earlier + one.rate * counts[role, layout])
-    front_end = Ceiling(front_end_rate(cluster.costs, mix), "front end")
+    front_end = RateBound(front_end_rate(cluster.costs, mean), "front end")
     lowest = min(*by_role.values(), front_end, key=lambda each: each.rate)
-    # What the streams are like, whichever role is the limit.
+    # The decode batch is reported too, whichever role is the bottleneck.
     decoding = by_role.get("decode") or by_role.get("both") or lowest
     load = lowest.rate / decoding.rate if decoding.rate else 0.0
     return lowest._replace(streams=decoding.streams * load**2, decoding_s=decoding.decoding_s)
@@ -166,13 +172,13 @@ def largest(holds: Callable[[float], bool], most: float) -> float:
     return low
 
 
-def _fluid_shape(mix: Mix, prompts: float, streams: float) -> StepShape:
-    """Of so many requests' prompts, and of so many requests' decoding."""
-    count = math.floor(streams * mix.decode_steps + 1e-9)
+def _fluid_shape(mean: MeanRequest, prompts: float, streams: float) -> StepShape:
+    """A step with the prefill of `prompts` requests, and all the decoding of `streams`."""
+    count = math.floor(streams * mean.decode_steps + 1e-9)
     return StepShape(
         streams=count,
-        stream_context=round(streams * mix.decode_context),
-        prompt_tokens=round(prompts * mix.computed),
-        prompt_pairs=round(prompts * mix.pairs),
+        stream_context=round(streams * mean.decode_context),
+        prompt_tokens=round(prompts * mean.computed),
+        prompt_pairs=round(prompts * mean.pairs),
         draws=count + round(prompts),
     )

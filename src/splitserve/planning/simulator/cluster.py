@@ -1,4 +1,4 @@
-"""A deployment as the simulator sees it: instances, where their ranks sit, and what things cost."""
+"""A deployment as the simulator sees it: instances, their ranks' devices, and what things cost."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -15,24 +15,24 @@ class RankPlacement(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Placed:
-    settings: InstanceConfig
+class InstancePlacement:
+    config: InstanceConfig
     num_blocks: int
-    seats: tuple[RankPlacement, ...]  # by rank
+    ranks: tuple[RankPlacement, ...]  # by rank
     is_instant: bool = False  # its steps and hand-offs take no time, to judge the others alone
 
     @property
     def max_model_len(self) -> int:
-        return min(self.settings.max_model_len, self.num_blocks * self.settings.cache.block_size)
+        return min(self.config.max_model_len, self.num_blocks * self.config.cache.block_size)
 
 
 @dataclass(frozen=True)
 class SimulatedCluster:
     config: EngineConfig
     costs: Costs
-    instances: tuple[Placed, ...]
+    instances: tuple[InstancePlacement, ...]
     node_bytes_per_s: float  # what all of a node's ranks can send to others together, or receive
-    cores: int = 1  # of a CPU, that its instances may lend each other
+    cores: int = 1  # of a CPU, which its instances share
 
     @property
     def max_model_len(self) -> int:

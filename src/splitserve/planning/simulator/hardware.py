@@ -7,10 +7,10 @@ from typing import NamedTuple
 from splitserve.models import footprint
 from splitserve.models.sharding import reshard
 from splitserve.planning.simulator.clock import Demands, Resource
-from splitserve.planning.simulator.cluster import Placed, RankPlacement, SimulatedCluster
+from splitserve.planning.simulator.cluster import InstancePlacement, RankPlacement, SimulatedCluster
 
 
-class Path(NamedTuple):
+class TransferPath(NamedTuple):
     """What it takes to move KV from one instance to another."""
 
     latency_s: float
@@ -29,49 +29,49 @@ class Devices:
             lambda: Resource(self._sharing.slowdown)
         )
         self._links: dict[object, Resource] = defaultdict(Resource)
-        self._paths: dict[tuple[str, str], Path] = {}
+        self._paths: dict[tuple[str, str], TransferPath] = {}
         self._ranks_on = Counter(
-            seat[:2] for each in cluster.instances if not each.is_instant for seat in each.seats
+            rank[:2] for each in cluster.instances if not each.is_instant for rank in each.ranks
         )
 
-    def has_to_itself(self, instance: Placed) -> bool:
-        """If so, nothing can change the pace of its steps."""
-        alone = all(self._ranks_on[seat[:2]] == 1 for seat in instance.seats)
+    def has_to_itself(self, instance: InstancePlacement) -> bool:
+        """Whether it shares no device, so that nothing can change the pace of its steps."""
+        alone = all(self._ranks_on[rank[:2]] == 1 for rank in instance.ranks)
         return instance.is_instant or (alone and not self._is_cpu)
 
-    def demands(self, seats: Sequence[RankPlacement], threads: int) -> Demands:
-        """Of a stage whose ranks sit here."""
-        ranks = Counter(seat[:2] for seat in seats)
-        return tuple((self._processors[key], count * threads) for key, count in ranks.items())
+    def demands(self, ranks: Sequence[RankPlacement], threads: int) -> Demands:
+        """What a stage with these ranks demands of each processor."""
+        counts = Counter(rank[:2] for rank in ranks)
+        return tuple((self._processors[key], count * threads) for key, count in counts.items())
 
     def steal(self, host_s: float) -> None:
-        """On a CPU, work beside the steps takes its time from them once every core is busy."""
+        """On a CPU with every core busy, host work delays the running steps."""
         if self._is_cpu:
             cpu = self._processors[0, 0]
             if lost_s := self._sharing.stolen_s(host_s, int(cpu.demand)):
                 for task in cpu.tasks:
                     task.delay(lost_s)
 
-    def path(self, source: Placed, target: Placed) -> Path:
-        key = source.settings.id, target.settings.id
+    def path(self, source: InstancePlacement, target: InstancePlacement) -> TransferPath:
+        key = source.config.id, target.config.id
         if key not in self._paths:
             self._paths[key] = self._trace(source, target)
         return self._paths[key]
 
-    def _trace(self, source: Placed, target: Placed) -> Path:
+    def _trace(self, source: InstancePlacement, target: InstancePlacement) -> TransferPath:
         """Ranks pull at once, so the link that is busy for longest sets the pace."""
         if source.is_instant or target.is_instant:
-            return Path(0.0, 0.0, 0, (), False)
-        hardware, settings = self._cluster.costs.hardware, target.settings
-        model = settings.model.spec
-        page_bytes = footprint.kv_token_bytes(model, settings.dtype) // (
+            return TransferPath(0.0, 0.0, 0, (), False)
+        hardware, config = self._cluster.costs.hardware, target.config
+        model = config.model.spec
+        page_bytes = footprint.kv_token_bytes(model, config.dtype) // (
             model.num_layers * model.num_kv_heads
         )
         busy_s: dict[object, float] = defaultdict(float)
         latency_s, token_bytes, crosses_nodes = 0.0, 0, False
-        for rank, here in enumerate(target.seats):
-            for overlap in reshard(model, source.settings.layout, settings.layout, rank):
-                there = source.seats[overlap.source_rank]
+        for rank, here in enumerate(target.ranks):
+            for overlap in reshard(model, source.config.layout, config.layout, rank):
+                there = source.ranks[overlap.source_rank]
                 size_bytes = len(overlap.target_layers) * len(overlap.target_heads) * page_bytes
                 is_far = here.node != there.node
                 link = hardware.between_nodes if is_far else hardware.within_node
@@ -85,4 +85,4 @@ class Devices:
                 crosses_nodes |= is_far
         token_s = max(busy_s.values())
         demands = tuple((self._links[key], each / token_s) for key, each in busy_s.items() if each)
-        return Path(latency_s, token_s, token_bytes, demands, crosses_nodes)
+        return TransferPath(latency_s, token_s, token_bytes, demands, crosses_nodes)

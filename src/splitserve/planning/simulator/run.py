@@ -22,8 +22,8 @@ from splitserve.errors import OverloadedError
 from splitserve.planning.simulator.clock import Clock
 from splitserve.planning.simulator.cluster import SimulatedCluster
 from splitserve.planning.simulator.hardware import Devices
-from splitserve.planning.simulator.node import SimulatedInstance
-from splitserve.planning.simulator.usage import Usage, summarise
+from splitserve.planning.simulator.instance import SimulatedInstance
+from splitserve.planning.simulator.usage import ClusterUsage, summarise
 from splitserve.protocol import messages
 from splitserve.protocol import request as engine
 
@@ -37,18 +37,18 @@ _DORMANT_S = 15.0
 
 
 @dataclass(frozen=True)
-class Simulation:
-    outcomes: list[RequestResult]  # in order of arrival
-    usage: Usage
+class SimulationResult:
+    results: list[RequestResult]  # in order of arrival
+    usage: ClusterUsage
     objectives: SLOConfig
     rate: float | None
 
     def report(self, warnings: Iterable[str] = ()) -> BenchReport:
-        return score(self.outcomes, self.objectives, self.rate, warnings)
+        return score(self.results, self.objectives, self.rate, warnings)
 
 
 @dataclass(slots=True)
-class _Call:
+class _OpenRequest:
     """A request that the front end has accepted."""
 
     request: WorkloadRequest
@@ -60,9 +60,9 @@ class _Call:
 
 def simulate(
     cluster: SimulatedCluster, workload: Workload, on_ended: Callable[[], object] = lambda: None
-) -> Simulation:
+) -> SimulationResult:
     with _no_collections():
-        return _World(cluster, workload, on_ended).run()
+        return _Simulator(cluster, workload, on_ended).run()
 
 
 @contextlib.contextmanager
@@ -77,48 +77,50 @@ def _no_collections() -> Iterator[None]:
             gc.enable()
 
 
-class _World:
+class _Simulator:
     def __init__(
         self, cluster: SimulatedCluster, workload: Workload, on_ended: Callable[[], object]
     ) -> None:
         self.clock, self.costs, self.devices = Clock(), cluster.costs, Devices(cluster)
-        nodes = (
+        instances = (
             SimulatedInstance(self, each, n, cluster.cores)
             for n, each in enumerate(cluster.instances)
         )
-        self.nodes: dict[PeerLink, SimulatedInstance] = {node.info.address: node for node in nodes}
+        self.instances: dict[PeerLink, SimulatedInstance] = {
+            instance.info.address: instance for instance in instances
+        }
         self._config, self._host = cluster.config, cluster.costs.host
         self._max_model_len = cluster.max_model_len
         self._workload, self._on_ended = workload, on_ended
         self._dispatcher = make_dispatcher(cluster.config)
-        self._calls: dict[int, _Call] = {}
-        self._outcomes: dict[int, RequestResult] = {}
+        self._open: dict[int, _OpenRequest] = {}
+        self._results: dict[int, RequestResult] = {}
         self._sent = 0
         self._active_at = 0.0
         self._front_end_free_at = self._front_end_s = 0.0
         self._prompt_tokens = self._cached_tokens = 0
 
-    def run(self) -> Simulation:
-        for node in self.nodes.values():
-            self._dispatcher.add(node.info)
+    def run(self) -> SimulationResult:
+        for instance in self.instances.values():
+            self._dispatcher.add(instance.info)
         self._flush()
         self.clock.at(POLL_S, self._tick)
         self.clock.at(_WARM_UP_S, self._send_next)
         self.clock.run()
         usage = summarise(
-            [(node.usage, node.core.load()) for node in self.nodes.values()],
+            [(instance.usage, instance.core.load()) for instance in self.instances.values()],
             self._active_at - _WARM_UP_S,
             self._front_end_s,
             self._cached_tokens / max(1, self._prompt_tokens),
         )
-        outcomes = [self._outcomes[number] for number in range(self._sent)]
+        results = [self._results[number] for number in range(self._sent)]
         objectives = SLOConfig(self._config.ttft_slo, self._config.tpot_slo)
-        return Simulation(outcomes, usage, objectives, self._workload.rate)
+        return SimulationResult(results, usage, objectives, self._workload.rate)
 
     def carry(self, sender: Address, link: PeerLink, message: messages.Message) -> None:
         host, clock = self._host, self.clock
         if link != _FRONT_END:
-            clock.at(clock.now + host.hop_s, self.nodes[link].receive, sender, message)
+            clock.at(clock.now + host.hop_s, self.instances[link].receive, sender, message)
             return
         if isinstance(message, messages.Tokens):
             count = len(message.tokens)
@@ -161,7 +163,7 @@ class _World:
         except OverloadedError:
             self._end(number, RequestResult(request, error=SHED))
             return
-        self._calls[number] = _Call(request, timeline)
+        self._open[number] = _OpenRequest(request, timeline)
         self._flush()
 
     def _receive(self, sender: PeerLink, message: messages.Message) -> None:
@@ -172,9 +174,9 @@ class _World:
         clock, requests = self.clock, self._workload.requests
         self._dispatcher.tick(clock.now)
         self._flush()
-        for node in self.nodes.values():
-            node.tick()
-        ended = len(self._outcomes)
+        for instance in self.instances.values():
+            instance.tick()
+        ended = len(self._results)
         if ended == len(requests):
             return
         ticks = 1
@@ -183,35 +185,38 @@ class _World:
         clock.at(clock.now + POLL_S * max(1, ticks), self._tick)
 
     def _flush(self) -> None:
-        calls, arrives_at = self._calls, self.clock.now + self._host.hop_s
+        open_requests, arrives_at = self._open, self.clock.now + self._host.hop_s
         for command in self._dispatcher.commands():
             if isinstance(command, Deliver):
-                call, token = calls[command.request], command.event
+                opened, token = open_requests[command.request], command.event
                 if not isinstance(token, engine.Token):
-                    del calls[command.request]
-                    self._end(command.request, RequestResult(call.request, error=str(token)))
+                    del open_requests[command.request]
+                    self._end(command.request, RequestResult(opened.request, error=str(token)))
                     continue
                 if token.index:
-                    call.gaps_s.append(arrives_at - call.last_at)
+                    opened.gaps_s.append(arrives_at - opened.last_at)
                 else:
-                    call.first_at = arrives_at
-                    self._prompt_tokens += call.request.prompt_tokens
+                    opened.first_at = arrives_at
+                    self._prompt_tokens += opened.request.prompt_tokens
                     self._cached_tokens += token.cached_tokens
-                call.last_at = arrives_at
+                opened.last_at = arrives_at
                 if token.finish_reason:
-                    self._end(command.request, _outcome(calls.pop(command.request)))
+                    self._end(command.request, _result(open_requests.pop(command.request)))
             elif isinstance(command, Send):
-                node = self.nodes[command.link]
-                self.clock.at(arrives_at, node.receive, _FRONT_END, command.message)
+                instance = self.instances[command.link]
+                self.clock.at(arrives_at, instance.receive, _FRONT_END, command.message)
 
-    def _end(self, number: int, outcome: RequestResult) -> None:
-        self._outcomes[number] = outcome
+    def _end(self, number: int, result: RequestResult) -> None:
+        self._results[number] = result
         self._active_at = self.clock.now
         self._on_ended()
 
 
-def _outcome(call: _Call) -> RequestResult:
-    sent_at, phases = _WARM_UP_S + call.request.arrival_s, engine.Phases(*call.timeline.phases())
+def _result(opened: _OpenRequest) -> RequestResult:
+    sent_at, phases = (
+        _WARM_UP_S + opened.request.arrival_s,
+        engine.Phases(*opened.timeline.phases()),
+    )
     return RequestResult(
-        call.request, call.first_at - sent_at, call.last_at - sent_at, call.gaps_s, phases
+        opened.request, opened.first_at - sent_at, opened.last_at - sent_at, opened.gaps_s, phases
     )

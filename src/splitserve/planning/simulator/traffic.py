@@ -6,12 +6,12 @@ from dataclasses import dataclass, replace
 
 from splitserve.bench.workloads.requests import Workload, WorkloadRequest
 
-MOST_SHARERS = 32  # that an excerpt need be made for
-_STRETCHES = 4  # that an excerpt takes from a longer trace
+MAX_REPLICAS = 32  # more would not change an excerpt
+_STRETCHES = 4  # contiguous parts that an excerpt takes from a longer trace
 
 
 @dataclass(frozen=True)
-class Mix:
+class MeanRequest:
     """Means over the requests."""
 
     prompt: float
@@ -20,14 +20,14 @@ class Mix:
     decode_steps: float
     decode_context: float  # summed over those steps
 
-    def with_cached(self, share: float) -> "Mix":
+    def with_cached(self, share: float) -> "MeanRequest":
         """If a real cache supplies only this share of the prompts' tokens."""
         growth = max(1.0, self.prompt * (1 - share) / self.computed)
         return replace(self, computed=self.computed * growth, pairs=self.pairs * growth)
 
 
-def mix_of(workload: Workload, prefix_caching: bool) -> Mix:
-    """With a cache that never forgets, if there is one."""
+def mean_request(workload: Workload, prefix_caching: bool) -> MeanRequest:
+    """Assumes that the prefix cache, if it is on, never evicts."""
     requests = [each for each in workload.requests if not workload.is_too_long(each)]
     rows = []
     requests = requests or list(workload.requests)
@@ -35,7 +35,7 @@ def mix_of(workload: Workload, prefix_caching: bool) -> Mix:
         prompt, steps = request.prompt_tokens, request.output_tokens - 1
         pairs = (prompt * (prompt + 1) - start * (start + 1)) / 2
         rows.append((prompt, prompt - start, pairs, steps, steps * (prompt + (steps + 1) / 2)))
-    return Mix(*map(statistics.fmean, zip(*rows, strict=True)))
+    return MeanRequest(*map(statistics.fmean, zip(*rows, strict=True)))
 
 
 def shared_tokens(requests: Sequence[WorkloadRequest], prefix_caching: bool) -> list[int]:
@@ -52,20 +52,24 @@ def shared_tokens(requests: Sequence[WorkloadRequest], prefix_caching: bool) -> 
     return counts
 
 
-def excerpt(workload: Workload, count: int, sharers: int = 1) -> Workload:
-    """`count` requests of those that one of `sharers` replicas would get, if they took turns.
+def excerpt(workload: Workload, count: int, num_replicas: int = 1) -> Workload:
+    """`count` requests of those that one of `num_replicas` replicas would get, if they took turns.
 
     A conversation stays with one replica. A short trace is looped, and a long one is sampled in a
     few unbroken stretches, which keep its bursts.
     """
     workload = workload.at_rate(workload.rate or 1.0)  # refuses one with no times
-    if count * sharers > len(workload.requests):
-        workload = workload.resized(count * sharers)
+    if count * num_replicas > len(workload.requests):
+        workload = workload.resized(count * num_replicas)
     requests: Sequence[WorkloadRequest] = workload.requests
-    if sharers > 1:
+    if num_replicas > 1:
         turns: dict[object, int] = {}
-        share = [r for r in requests if turns.setdefault(_talk(r), len(turns)) % sharers == 0]
-        requests = share if 2 * len(share) >= count else requests[::sharers]
+        share = [
+            r
+            for r in requests
+            if turns.setdefault(_conversation(r), len(turns)) % num_replicas == 0
+        ]
+        requests = share if 2 * len(share) >= count else requests[::num_replicas]
     if len(requests) <= count * 1.1:
         return _timed(workload, list(requests))
     gap_s = requests[-1].arrival_s / (len(requests) - 1)
@@ -80,16 +84,16 @@ def excerpt(workload: Workload, count: int, sharers: int = 1) -> Workload:
     return _timed(workload, chosen)
 
 
-def _talk(request: WorkloadRequest) -> object:
-    """The first span is often a system prompt that all share."""
+def _conversation(request: WorkloadRequest) -> object:
+    """Keyed by the first two prefix ids, since the first is often a shared system prompt."""
     return (request.lap, *request.prefix_ids[:2]) if len(request.prefix_ids) > 1 else request.index
 
 
 def _timed(workload: Workload, requests: list[WorkloadRequest]) -> Workload:
-    held = workload.holding(requests)
+    held = workload.with_requests(requests)
     if held.rate:
         return held
     # All from one burst.
-    return workload.holding(
+    return workload.with_requests(
         [each.arriving_at(each.arrival_s + place) for place, each in enumerate(requests)]
     )

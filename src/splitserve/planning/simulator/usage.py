@@ -39,7 +39,7 @@ class RoleUsage(msgspec.Struct, frozen=True, kw_only=True):
     preemptions: int
 
 
-class Usage(msgspec.Struct, frozen=True, kw_only=True):
+class ClusterUsage(msgspec.Struct, frozen=True, kw_only=True):
     roles: dict[Role, RoleUsage]
     front_end_busy: float
     cached: float  # share of prompt tokens that the prefix cache supplied
@@ -53,7 +53,7 @@ def summarise(
     span_s: float,
     front_end_s: float,
     cached: float,
-) -> Usage:
+) -> ClusterUsage:
     span_s = span_s or 1.0
     roles = {}
     for role in dict.fromkeys(usage.role for usage, _ in instances):
@@ -67,7 +67,7 @@ def summarise(
             peak_kv=max(each.peak_kv for each in alike),
             preemptions=sum(load.preemptions for usage, load in instances if usage.role == role),
         )
-    return Usage(
+    return ClusterUsage(
         roles=roles,
         front_end_busy=front_end_s / span_s,
         cached=cached,

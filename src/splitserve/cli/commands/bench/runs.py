@@ -1,4 +1,4 @@
-"""The runs of `bench serve`: one, or a search's many, with progress shown and Ctrl-C heeded."""
+"""The runs of `bench serve`: a single run or a goodput search, with progress and Ctrl-C."""
 
 import argparse
 import asyncio
@@ -6,7 +6,7 @@ import logging
 
 import msgspec
 
-from splitserve.bench.goodput import Goodput, Trial, estimate_goodput, search_goodput
+from splitserve.bench.goodput import Goodput, GoodputTrial, estimate_goodput, search_goodput
 from splitserve.bench.load.run import LoadRun
 from splitserve.bench.load.target import Target
 from splitserve.bench.report import BenchReport, RequestResult
@@ -25,8 +25,8 @@ class _SearchEndedError(Exception):
         self.report = report
 
 
-class Bench:
-    """Each run has fresh prompts, so that a prefix cache can't flatter the later ones."""
+class BenchRunner:
+    """Each run has fresh prompts, so that a prefix cache can't speed up the later ones."""
 
     def __init__(
         self,
@@ -56,14 +56,14 @@ class Bench:
         logger.info("%s", f"requests to send: {count:,}, over {span_s:,.1f} s")
         missed = 0
 
-        def count_outcome(outcome: RequestResult) -> None:
+        def count_result(result: RequestResult) -> None:
             nonlocal missed
-            missed += outcome.scale_needed(self._objectives) > 1
+            missed += result.scale_needed(self._objectives) > 1
             advance(note=f"{missed} missed, {run.in_flight} in flight")
 
         # Far apart, so that a search with the next seed shares no prompt with this one.
         seed = self.seed + (self._runs << 64)
-        run = LoadRun(self.target, workload, self._objectives, seed, count_outcome)
+        run = LoadRun(self.target, workload, self._objectives, seed, count_result)
         self._runs += 1
         with progress_bar("requests", count) as advance:
             loop = self._runner.get_loop()
@@ -77,7 +77,7 @@ class Bench:
         return run.report()
 
     def search(self, arguments: argparse.Namespace) -> tuple[BenchReport, Goodput | None]:
-        trials: list[Trial] = []
+        trials: list[GoodputTrial] = []
 
         def trial(rate: float) -> BenchReport:
             report = self.run(rate)
@@ -85,7 +85,7 @@ class Bench:
             if self.signal_number is not None or not report.completed:
                 raise _SearchEndedError(report)
             logger.info("%s", f"{report.attainment:.1%} attainment at {rate:.3g} requests/s")
-            trials.append(Trial(rate, report))
+            trials.append(GoodputTrial(rate, report))
             return report
 
         start = arguments.rate or self.workload.rate or 1.0
@@ -113,7 +113,7 @@ class Bench:
 
 
 def _with_bracket_warnings(goodput: Goodput, warnings: list[str]) -> BenchReport:
-    """The report at the goodput, with what casts doubt on the run that missed just above it."""
+    """The report at the goodput, plus the warnings of the run that missed just above it."""
     report = goodput.report
     above = [each for each in goodput.trials if each.rate == goodput.missed_at]
     for trial in above[-1:]:

@@ -22,7 +22,7 @@ from splitserve.frontend.progress import progress_bar
 if TYPE_CHECKING:
     from splitserve.bench.goodput import Goodput
     from splitserve.bench.report import BenchReport
-    from splitserve.cli.commands.bench.runs import Bench
+    from splitserve.cli.commands.bench.runs import BenchRunner
 
 logger = logging.getLogger("splitserve")
 
@@ -114,7 +114,7 @@ def run(arguments: argparse.Namespace) -> None:
 
     from splitserve.bench.load.http import Endpoint, printable
     from splitserve.bench.load.target import find_target
-    from splitserve.cli.commands.bench.runs import Bench
+    from splitserve.cli.commands.bench.runs import BenchRunner
 
     if arguments.goodput and arguments.rate == math.inf:
         raise ConfigError("--goodput starts from a finite --rate")
@@ -147,7 +147,7 @@ def run(arguments: argparse.Namespace) -> None:
         )
         gc.freeze()  # a full collection over a long trace would stall the client
         seed = secrets.randbits(32) if arguments.seed is None else arguments.seed
-        bench = Bench(runner, target, workload, objectives, seed)
+        bench = BenchRunner(runner, target, workload, objectives, seed)
         signals.on_first_signal(bench.interrupt)
         report, goodput = bench.search(arguments) if arguments.goodput else (bench.run(), None)
     _show(arguments, bench, report, goodput)
@@ -161,7 +161,10 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _show(
-    arguments: argparse.Namespace, bench: "Bench", report: "BenchReport", goodput: "Goodput | None"
+    arguments: argparse.Namespace,
+    bench: "BenchRunner",
+    report: "BenchReport",
+    goodput: "Goodput | None",
 ) -> None:
     from splitserve.cli.output.reports import print_report
 

@@ -4,72 +4,74 @@ from typing import NamedTuple
 
 from splitserve.bench.report import TARGET_ATTAINMENT, BenchReport
 from splitserve.config.parallel import Role
-from splitserve.planning.search.problem import Choice
-from splitserve.planning.simulator.bounds import Ceiling
+from splitserve.planning.search.problem import DeploymentPlan
+from splitserve.planning.simulator.bounds import RateBound
 from splitserve.planning.simulator.cluster import SimulatedCluster
-from splitserve.planning.simulator.usage import Usage
+from splitserve.planning.simulator.usage import ClusterUsage
 
 _NEARLY_ALL = 0.9
 _FULL_POOL = 0.97
 _NAMES: dict[Role | None, str] = {"prefill": "prefill ", "decode": "decode "}
 
 
-class Limit(NamedTuple):
+class GoodputLimit(NamedTuple):
     text: str
-    role: Role | None = None  # that more instances would help
+    role: Role | None = None  # the role that more instances would help
 
 
-class Verdict(NamedTuple):
-    choice: Choice
+class PlanResult(NamedTuple):
+    plan: DeploymentPlan
     goodput: float  # of all its copies
-    limit: Limit
+    limit: GoodputLimit
     report: BenchReport  # of one copy, at the highest rate that passed, or else the lowest tried
     requests: int  # in each run
     is_short: bool  # its runs ended before they were steady
 
 
-def explain_ceiling(ceiling: Ceiling, passed_at: float) -> Limit:
-    if passed_at < _NEARLY_ALL * ceiling.rate:
-        return Limit("not found: no rate tried missed")
-    if ceiling.cause == "front end":
-        return Limit("throughput: the front end is saturated")
-    name = _NAMES.get(ceiling.role, "")
-    if ceiling.cause == "TPOT":
-        return Limit(f"TPOT: {name}steps, at a batch of {ceiling.streams:.0f}", ceiling.role)
-    cause = "the token budget" if ceiling.cause == "compute" and ceiling.role == "both" else None
-    return Limit(f"throughput: {name}{cause or ceiling.cause}", ceiling.role)
+def explain_bound(bound: RateBound, passed_at: float) -> GoodputLimit:
+    if passed_at < _NEARLY_ALL * bound.rate:
+        return GoodputLimit("not found: no rate tried missed")
+    if bound.cause == "front end":
+        return GoodputLimit("throughput: the front end is saturated")
+    name = _NAMES.get(bound.role, "")
+    if bound.cause == "TPOT":
+        return GoodputLimit(f"TPOT: {name}steps, at a batch of {bound.streams:.0f}", bound.role)
+    cause = "the token budget" if bound.cause == "compute" and bound.role == "both" else None
+    return GoodputLimit(f"throughput: {name}{cause or bound.cause}", bound.role)
 
 
-def explain_miss(report: BenchReport, usage: Usage, cluster: SimulatedCluster) -> Limit:
-    """From a run just past the goodput."""
+def explain_miss(
+    report: BenchReport, usage: ClusterUsage, cluster: SimulatedCluster
+) -> GoodputLimit:
+    """Names the bottleneck, from a run just above the goodput."""
     failed = 1 - report.completed / report.requests
     if 2 * failed > 1 - report.attainment:
-        return Limit(f"{failed:.0%} of requests: {next(iter(report.failures))}")
+        return GoodputLimit(f"{failed:.0%} of requests: {next(iter(report.failures))}")
     objective = "TTFT" if report.ttft_attainment <= report.tpot_attainment else "TPOT"
     if usage.front_end_busy > _NEARLY_ALL:
-        return Limit(f"{objective}: the front end is saturated")
+        return GoodputLimit(f"{objective}: the front end is saturated")
     assert report.phases is not None
     queueing, prefill, transfer, decode = (each.mean or 0.0 for each in report.phases.values())
     reader: Role = "prefill" if "prefill" in usage.roles else "both"
     writer: Role = "decode" if "decode" in usage.roles else "both"
     decoding, name = usage.roles[writer], _NAMES.get(writer, "")
-    most_streams = cluster.instances[-1].settings.scheduler.max_num_seqs
-    stages = cluster.instances[-1].settings.layout.pp
+    most_streams = cluster.instances[-1].config.scheduler.max_num_seqs
+    stages = cluster.instances[-1].config.layout.pp
     waits_for_room = queueing > decode / 10 if objective == "TPOT" else writer == "both"
     if decoding.preemptions or (waits_for_room and decoding.peak_kv > _FULL_POOL):
-        return Limit(f"{objective}: {name}KV memory is full", writer)
+        return GoodputLimit(f"{objective}: {name}KV memory is full", writer)
     if waits_for_room and decoding.mean_batch * stages > 0.75 * most_streams:
-        return Limit(f"{objective}: {name}batches are at --max-num-seqs", writer)
+        return GoodputLimit(f"{objective}: {name}batches are at --max-num-seqs", writer)
     if objective == "TTFT":
         if queueing < prefill / 10:
-            return Limit("TTFT: the time to compute a long prompt", reader)
+            return GoodputLimit("TTFT: the time to compute a long prompt", reader)
         busy = f", {usage.roles[reader].busy:.0%} busy" if reader == "prefill" else ""
-        return Limit(f"TTFT: prompts queue for prefill{busy}", reader)
+        return GoodputLimit(f"TTFT: prompts queue for prefill{busy}", reader)
     if transfer > decode / 5:
-        return Limit("TPOT: moving KV between instances")
+        return GoodputLimit("TPOT: moving KV between instances")
     if writer == "both" and (report.token_gap.p99 or 0.0) > 1.5 * (report.token_gap.p50 or 0.0):
-        return Limit("TPOT: prompts hold up decoding", writer)
-    return Limit(f"TPOT: {name}steps, at a batch of {decoding.mean_batch:.0f}", writer)
+        return GoodputLimit("TPOT: prompts hold up decoding", writer)
+    return GoodputLimit(f"TPOT: {name}steps, at a batch of {decoding.mean_batch:.0f}", writer)
 
 
 def shortfall(report: BenchReport) -> list[str]:
@@ -78,14 +80,14 @@ def shortfall(report: BenchReport) -> list[str]:
     failed = 1 - report.completed / report.requests
     if failed > 1 - TARGET_ATTAINMENT:
         return [f"{failed:.0%} of requests fail ({next(iter(report.failures))})"]
-    for name, spread, objective_s in (
+    for name, stats, objective_s in (
         ("TTFT", report.ttft, objectives.ttft_s),
         ("TPOT", report.tpot, objectives.tpot_s),
     ):
-        if spread.p90 is not None and spread.p90 > objective_s:
-            times = f"{spread.p90 / objective_s:.2f} times" if objective_s else "over"
+        if stats.p90 is not None and stats.p90 > objective_s:
+            times = f"{stats.p90 / objective_s:.2f} times" if objective_s else "over"
             flag = f"--{name.lower()}-slo {objective_s:g}"
-            misses.append(f"{name} is {spread.p90:.3g} s at the 90th percentile, {times} {flag}")
+            misses.append(f"{name} is {stats.p90:.3g} s at the 90th percentile, {times} {flag}")
     return misses or [
         f"only {report.attainment:.0%} of requests meet both objectives: "
         f"{report.ttft_attainment:.0%} TTFT and {report.tpot_attainment:.0%} TPOT"

@@ -7,17 +7,17 @@ from functools import partial
 from splitserve.config.engine import EngineConfig
 from splitserve.config.network import Address, Fabric
 from splitserve.doctor import addresses, etcd, gpus, kv, machine, packages, router
-from splitserve.doctor.findings import Check, Finding
+from splitserve.doctor.results import Check, CheckResult
 from splitserve.doctor.runner import run_checks
 from splitserve.runtime.discovery.base import JoinUrl
 
 # Importing torch from a cold network disk can take most of this.
-_SILENCE_S = 60.0
-_OWN_FAULT = "this check should not fail here; serving may still work"
+_CHECK_TIMEOUT_S = 60.0
+_UNEXPECTED = "this check should not fail here; serving may still work"
 
 
 @dataclass(frozen=True, kw_only=True)
-class Checkup:
+class Checklist:
     config: EngineConfig  # the flags that a server would be given
     url: JoinUrl | None = None
     join: JoinUrl | None = None
@@ -26,19 +26,19 @@ class Checkup:
     api_key: str | None = field(default=None, repr=False)
     token: str | None = field(default=None, repr=False)
 
-    def run(self) -> Iterator[Finding]:
-        checks = [*self._of_machine(), *self._of_deployment()]
+    def run(self) -> Iterator[CheckResult]:
+        checks = [*self._machine_checks(), *self._deployment_checks()]
         secrets = (self.api_key, self.token, self.join.access.password if self.join else None)
-        return run_checks(checks, _SILENCE_S + 2 * self.timeout_s, secrets)
+        return run_checks(checks, _CHECK_TIMEOUT_S + 2 * self.timeout_s, secrets)
 
-    def _of_machine(self) -> Iterator[Check]:
+    def _machine_checks(self) -> Iterator[Check]:
         config = self.config
         yield Check("packages", packages.check_dependencies, packages.REINSTALL)
         yield Check("kernels", partial(machine.check_kernels, config), machine.REBUILD)
-        yield Check("cores", machine.check_cores, _OWN_FAULT, is_needed=False)
-        yield Check("memory", machine.check_memory, _OWN_FAULT, is_needed=False)
+        yield Check("cores", machine.check_cores, _UNEXPECTED, is_needed=False)
+        yield Check("memory", machine.check_memory, _UNEXPECTED, is_needed=False)
         yield Check("shared memory", machine.check_shared_memory, "lift `ulimit -v`")
-        yield Check("open files", partial(machine.check_limits, config), _OWN_FAULT)
+        yield Check("open files", partial(machine.check_limits, config), _UNEXPECTED)
         yield Check("gpus", partial(gpus.check_gpus, config), gpus.CHECK_DRIVER)
         asked_for = {
             config.launcher,
@@ -60,7 +60,7 @@ class Checkup:
                 f"kv {name}", partial(kv.check_local_path, config, name), kv.OTHER_TRANSPORT
             )
 
-    def _of_deployment(self) -> Iterator[Check]:
+    def _deployment_checks(self) -> Iterator[Check]:
         for url in dict.fromkeys(filter(None, (self.url, self.join))):
             if url.scheme == "etcd":
                 check = partial(etcd.check_etcd, url, self.token, self.timeout_s)

@@ -10,7 +10,7 @@ from splitserve.core.factory import make_instance
 from splitserve.models import footprint
 from splitserve.planning.costs.base import Costs
 from splitserve.planning.simulator.clock import Clock, Task
-from splitserve.planning.simulator.cluster import Placed
+from splitserve.planning.simulator.cluster import InstancePlacement
 from splitserve.planning.simulator.hardware import Devices
 from splitserve.planning.simulator.usage import InstanceUsage
 from splitserve.protocol.instance_info import Fingerprint, InstanceInfo, SharedCores
@@ -21,39 +21,43 @@ from splitserve.protocol.step_shape import StepShape, step_shape
 _SWAP_BYTES_PER_S = 20e9  # assumed, for each rank: PCIe 4, or a copy within host memory
 
 
-class World(Protocol):
+class SimulationContext(Protocol):
     clock: Clock
     costs: Costs
     devices: Devices
-    nodes: dict[PeerLink, "SimulatedInstance"]
+    instances: dict[PeerLink, "SimulatedInstance"]
 
     def carry(self, sender: Address, link: PeerLink, message: Message) -> None: ...
 
 
-class _Step(NamedTuple):
+class _QueuedStep(NamedTuple):
     shape: StepShape
     stage_s: list[float]  # with the device to itself
     threads: int
 
 
 class SimulatedInstance:
-    def __init__(self, world: World, placed: Placed, number: int, cores: int) -> None:
-        settings = placed.settings
-        self.placed = placed
-        self.info = _describe(placed, number, cores)
-        self.core = make_instance(settings, placed.num_blocks, self.info.incarnation)
-        self.usage = InstanceUsage(settings.role, [0.0] * settings.layout.pp)
-        self._world, self._clock, self._costs = world, world.clock, world.costs
-        tp, pp = settings.layout.tp, settings.layout.pp
-        self._seats = [placed.seats[stage * tp : (stage + 1) * tp] for stage in range(pp)]
-        self._threads = min(seat.threads for seat in placed.seats)
-        self._stage_costs = cache(partial(self._costs.stages, settings.layout))
-        self._is_undisturbed = world.devices.has_to_itself(placed)
-        token_bytes = footprint.kv_token_bytes(settings.model.spec, settings.dtype)
-        self._swap_block_s = token_bytes * settings.cache.block_size / (tp * pp) / _SWAP_BYTES_PER_S
+    def __init__(
+        self, context: SimulationContext, placement: InstancePlacement, number: int, cores: int
+    ) -> None:
+        config = placement.config
+        self.placement = placement
+        self.info = _describe(placement, number, cores)
+        self.core = make_instance(config, placement.num_blocks, self.info.incarnation)
+        self.usage = InstanceUsage(config.role, [0.0] * config.layout.pp)
+        self._context, self._clock, self._costs = context, context.clock, context.costs
+        tp, pp = config.layout.tp, config.layout.pp
+        self._stage_ranks = [placement.ranks[stage * tp : (stage + 1) * tp] for stage in range(pp)]
+        self._threads = min(rank.threads for rank in placement.ranks)
+        self._stage_costs = cache(partial(self._costs.stages, config.layout))
+        self._is_undisturbed = context.devices.has_to_itself(placement)
+        token_bytes = footprint.kv_token_bytes(config.model.spec, config.dtype)
+        self._swap_block_s = token_bytes * config.cache.block_size / (tp * pp) / _SWAP_BYTES_PER_S
         self._planned_until = 0.0
         self._free_at = [0.0] * pp
-        self._queues: list[deque[_Step]] = [deque() for _ in range(pp)]  # the first is running
+        self._queues: list[deque[_QueuedStep]] = [
+            deque() for _ in range(pp)
+        ]  # the first is running
         self._flush_is_due = False
         self._pulls = 0
         self._pulling_since = 0.0
@@ -73,7 +77,7 @@ class SimulatedInstance:
         self._flush_is_due = False
         for command in self.core.commands(self._clock.now):
             if isinstance(command, Send):
-                self._world.carry(self.info.address, command.link, command.message)
+                self._context.carry(self.info.address, command.link, command.message)
             elif isinstance(command, RunStep):
                 self._begin_step(command.plan)
             elif isinstance(command, Pull):
@@ -83,18 +87,18 @@ class SimulatedInstance:
 
     def _begin_step(self, plan: StepPlan) -> None:
         clock, shape = self._clock, step_shape(plan.chunks)
-        if self.placed.is_instant:
+        if self.placement.is_instant:
             clock.at(clock.now, self._end_step, shape.draws)
             return
         swap_s = (len(plan.swap_in) + len(plan.swap_out)) * self._swap_block_s
         threads = plan.threads or self._threads
         stage_s = [cost(shape) + swap_s for cost in self._stage_costs(threads)]
-        self.usage.count_step(shape, self.core.scheduler.pool.in_use / self.placed.num_blocks)
+        self.usage.count_step(shape, self.core.scheduler.pool.in_use / self.placement.num_blocks)
         ready_at = max(clock.now, self._planned_until)
         ready_at += self._costs.host.between_steps_s(len(plan.chunks))
         self._planned_until = ready_at
         if not self._is_undisturbed:
-            clock.at(ready_at, self._reach_stage, 0, _Step(shape, stage_s, threads))
+            clock.at(ready_at, self._reach_stage, 0, _QueuedStep(shape, stage_s, threads))
             return
         for stage, seconds in enumerate(stage_s):
             if stage:
@@ -104,17 +108,17 @@ class SimulatedInstance:
         clock.at(ready_at, self._end_step, shape.draws)
 
     def _hop_s(self, stage: int, shape: StepShape) -> float:
-        same_node = self._seats[stage - 1][0].node == self._seats[stage][0].node
+        same_node = self._stage_ranks[stage - 1][0].node == self._stage_ranks[stage][0].node
         return self._costs.stage_hop_s(shape.tokens, same_node=same_node)
 
-    def _reach_stage(self, stage: int, step: _Step) -> None:
+    def _reach_stage(self, stage: int, step: _QueuedStep) -> None:
         self._queues[stage].append(step)
         if len(self._queues[stage]) == 1:
             self._run_stage(stage)
 
     def _run_stage(self, stage: int) -> None:
         step, clock = self._queues[stage][0], self._clock
-        demands = self._world.devices.demands(self._seats[stage], step.threads)
+        demands = self._context.devices.demands(self._stage_ranks[stage], step.threads)
         Task(clock, step.stage_s[stage], demands, partial(self._leave_stage, stage, clock.now))
 
     def _leave_stage(self, stage: int, began: float) -> None:
@@ -136,13 +140,15 @@ class SimulatedInstance:
         self._flush()
 
     def _begin_pull(self, pull: Pull) -> None:
-        clock, world = self._clock, self._world
-        path = world.devices.path(world.nodes[pull.source.address].placed, self.placed)
-        tokens = len(pull.target_blocks) * self.placed.settings.cache.block_size
+        clock, context = self._clock, self._context
+        path = context.devices.path(
+            context.instances[pull.source.address].placement, self.placement
+        )
+        tokens = len(pull.target_blocks) * self.placement.config.cache.block_size
         if not self._pulls:
             self._pulling_since = clock.now
         self._pulls += 1
-        world.devices.steal(tokens * path.token_s)
+        context.devices.steal(tokens * path.token_s)
         done = partial(self._end_pull, pull.id, tokens * path.token_bytes)
         clock.at(clock.now + path.latency_s, Task, clock, tokens * path.token_s, path.demands, done)
 
@@ -158,27 +164,27 @@ class SimulatedInstance:
         self._flush()
 
 
-def _describe(placed: Placed, number: int, cores: int) -> InstanceInfo:
-    settings = placed.settings
-    shared = SharedCores(pool="cpu", threads=max(1, cores // settings.layout.size))
+def _describe(placement: InstancePlacement, number: int, cores: int) -> InstanceInfo:
+    config = placement.config
+    shared = SharedCores(pool="cpu", threads=max(1, cores // config.layout.size))
     return InstanceInfo(
-        id=settings.id,
+        id=config.id,
         incarnation=(number + 1) << 40,
-        role=settings.role,
+        role=config.role,
         address=Address("simulated", number),
-        layout=settings.layout,
+        layout=config.layout,
         backend="simulated",
         fingerprint=Fingerprint(
-            model=settings.model.digest,
-            dtype=settings.dtype,
-            block_size=settings.cache.block_size,
+            model=config.model.digest,
+            dtype=config.dtype,
+            block_size=config.cache.block_size,
             kv_format="none",
         ),
-        kv_tokens=placed.num_blocks * settings.cache.block_size,
-        max_model_len=placed.max_model_len,
-        max_num_seqs=settings.scheduler.max_num_seqs,
+        kv_tokens=placement.num_blocks * config.cache.block_size,
+        max_model_len=placement.max_model_len,
+        max_num_seqs=config.scheduler.max_num_seqs,
         pids=[],
-        transports=settings.transports,
+        transports=config.transports,
         endpoints=[],
-        cores=shared if settings.lends_cores else None,
+        cores=shared if config.lends_cores else None,
     )

@@ -2,17 +2,17 @@
 
 from collections.abc import Iterator
 
-from splitserve.bench.load.stream import Stream
+from splitserve.bench.load.stream import CompletionStream
 from splitserve.bench.workloads.requests import WorkloadRequest
 
 
-class Fidelity:
+class UsageCheck:
     def __init__(self) -> None:
         self._requests = self._uncounted = self._other_outputs = self._other_prompts = 0
         self._tokens = self._chunks = self._unshared_tokens = self._cached_tokens = 0
 
     def add(
-        self, asked: WorkloadRequest, served: WorkloadRequest, stream: Stream, chunks: int
+        self, asked: WorkloadRequest, served: WorkloadRequest, stream: CompletionStream, chunks: int
     ) -> None:
         self._requests += 1
         self._uncounted += not stream.usage.completion_tokens

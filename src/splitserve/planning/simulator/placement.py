@@ -1,4 +1,4 @@
-"""From `serve`'s options to a simulated cluster, by the engine's own rules for memory and seats."""
+"""From `serve`'s options to a simulated cluster, sized and placed by the engine's own rules."""
 
 import math
 from collections import Counter
@@ -14,7 +14,7 @@ from splitserve.errors import ConfigError
 from splitserve.models.sharding import check_layout, shard_of
 from splitserve.models.spec import ModelSource
 from splitserve.planning.costs.base import Costs
-from splitserve.planning.simulator.cluster import Placed, RankPlacement, SimulatedCluster
+from splitserve.planning.simulator.cluster import InstancePlacement, RankPlacement, SimulatedCluster
 from splitserve.protocol.launch import InstanceConfig, RankId
 from splitserve.runtime.launchers.ray import reservations
 from splitserve.runtime.resolve_config import fewest_pool_tokens, resolve_for_device
@@ -26,7 +26,7 @@ from splitserve.worker.kv import sizing
 
 
 @dataclass(frozen=True)
-class Site:
+class Testbed:
     """A model on some hardware."""
 
     model: ModelSource
@@ -49,62 +49,76 @@ class Site:
             )
 
 
-def assemble(site: Site, config: EngineConfig, devices: int | None = None) -> SimulatedCluster:
+def build_cluster(
+    testbed: Testbed, config: EngineConfig, devices: int | None = None
+) -> SimulatedCluster:
     """By default, on a GPU for each rank or on all of the CPU. Refuses what `serve` would."""
-    if devices and not site.is_cpu:
+    if devices and not testbed.is_cpu:
         config = with_default_instances(config, devices)
-    instances = _settle(site, config, config.instance_roles())
-    if site.is_cpu:
-        seats = _seat_on_cores(site, config, instances, devices)
+    instances = _resolve(testbed, config, config.instance_roles())
+    if testbed.is_cpu:
+        placements = _place_on_cores(testbed, config, instances, devices)
     else:
-        seats = _seat_on_gpus(site, instances, devices)
-    sharers = Counter(seat for ranks in seats for seat in ranks)
-    placed = (
-        Placed(each, _pool_blocks(site, each, [sharers[seat] for seat in ranks]), ranks)
-        for each, ranks in zip(instances, seats, strict=True)
+        placements = _place_on_gpus(testbed, instances, devices)
+    ranks_on_device = Counter(rank for ranks in placements for rank in ranks)
+    placement = (
+        InstancePlacement(
+            each, _pool_blocks(testbed, each, [ranks_on_device[rank] for rank in ranks]), ranks
+        )
+        for each, ranks in zip(instances, placements, strict=True)
     )
-    cores = (devices or site.devices_per_node) if site.is_cpu else 1
-    return SimulatedCluster(config, site.costs, tuple(placed), site.node_bytes_per_s, cores)
+    cores = (devices or testbed.devices_per_node) if testbed.is_cpu else 1
+    return SimulatedCluster(
+        config, testbed.costs, tuple(placement), testbed.node_bytes_per_s, cores
+    )
 
 
-def place_alone(site: Site, config: EngineConfig, role: Role, threads: int) -> Placed:
+def place_alone(
+    testbed: Testbed, config: EngineConfig, role: Role, threads: int
+) -> InstancePlacement:
     """One instance of a role, on devices of its own."""
-    [settings] = _settle(site, config, {role: role})
-    size, node = settings.layout.size, site.devices_per_node
-    if site.is_cpu:
-        seats = (RankPlacement(0, 0, threads),) * size
+    [instance] = _resolve(testbed, config, {role: role})
+    size, node = instance.layout.size, testbed.devices_per_node
+    if testbed.is_cpu:
+        placements = (RankPlacement(0, 0, threads),) * size
     else:
-        seats = tuple(RankPlacement(*divmod(rank, node)) for rank in range(size))
-    return Placed(settings, _pool_blocks(site, settings, [1] * size), seats)
+        placements = tuple(RankPlacement(*divmod(rank, node)) for rank in range(size))
+    return InstancePlacement(instance, _pool_blocks(testbed, instance, [1] * size), placements)
 
 
-def _settle(site: Site, config: EngineConfig, roles: dict[str, Role]) -> list[InstanceConfig]:
-    hardware = site.costs.hardware
+def _resolve(
+    testbed: Testbed, config: EngineConfig, roles: dict[str, Role]
+) -> list[InstanceConfig]:
+    hardware = testbed.costs.hardware
     for layout in {config.layout(role) for role in roles.values()}:
-        check_layout(site.model.spec, layout)
-        site.costs.stages(layout)
-    backend: BackendName = "native" if site.is_cpu else "triton"
+        check_layout(testbed.model.spec, layout)
+        testbed.costs.stages(layout)
+    backend: BackendName = "native" if testbed.is_cpu else "triton"
     transport: TransportName = "tcp" if config.transport == "auto" else config.transport
     transports = () if config.mode == "colocated" else (transport,)
-    instances = resolve_for_device(config, site.model, roles, hardware.device, backend, transports)
-    return _fit_host(site, config, instances) if site.is_cpu else instances
+    instances = resolve_for_device(
+        config, testbed.model, roles, hardware.device, backend, transports
+    )
+    return _fit_host(testbed, config, instances) if testbed.is_cpu else instances
 
 
-def _seat_on_cores(
-    site: Site, config: EngineConfig, instances: Sequence[InstanceConfig], devices: int | None
+def _place_on_cores(
+    testbed: Testbed, config: EngineConfig, instances: Sequence[InstanceConfig], devices: int | None
 ) -> list[tuple[RankPlacement, ...]]:
-    site.check_cores(devices)
-    cores = devices or site.devices_per_node
+    testbed.check_cores(devices)
+    cores = devices or testbed.devices_per_node
     ranks = sum(each.layout.size for each in instances)
-    seats = iter(seat_ranks(ranks, Cores(tuple((core,) for core in range(cores))), config.threads))
+    placements = iter(
+        seat_ranks(ranks, Cores(tuple((core,) for core in range(cores))), config.threads)
+    )
     return [
-        tuple(RankPlacement(0, 0, next(seats).threads) for _ in range(each.layout.size))
+        tuple(RankPlacement(0, 0, next(placements).threads) for _ in range(each.layout.size))
         for each in instances
     ]
 
 
-def _seat_on_gpus(
-    site: Site, instances: Sequence[InstanceConfig], devices: int | None
+def _place_on_gpus(
+    testbed: Testbed, instances: Sequence[InstanceConfig], devices: int | None
 ) -> list[tuple[RankPlacement, ...]]:
     sizes = [each.layout.size for each in instances]
     devices = devices or sum(sizes)
@@ -113,13 +127,13 @@ def _seat_on_gpus(
             f"an instance needs {max(sizes)} GPUs, one for each rank, and --devices is {devices}; "
             "lower the parallel sizes"
         )
-    if devices > site.devices_per_node:
-        return _seat_on_nodes(instances, devices, site.devices_per_node)
-    seats = iter(seat_on_gpus(sizes, devices))
-    return [tuple(RankPlacement(0, next(seats).gpu) for _ in range(size)) for size in sizes]
+    if devices > testbed.devices_per_node:
+        return _place_on_nodes(instances, devices, testbed.devices_per_node)
+    placements = iter(seat_on_gpus(sizes, devices))
+    return [tuple(RankPlacement(0, next(placements).gpu) for _ in range(size)) for size in sizes]
 
 
-def _seat_on_nodes(
+def _place_on_nodes(
     instances: Sequence[InstanceConfig], devices: int, each_node: int
 ) -> list[tuple[RankPlacement, ...]]:
     """As the Ray launcher does."""
@@ -133,60 +147,60 @@ def _seat_on_nodes(
     hosts = reservations.place(instances, demand, nodes)
     assert hosts is not None
     taken: Counter[int] = Counter()
-    seats = []
+    placements = []
     for instance in instances:
         ranks = []
         for rank in range(instance.layout.size):
             node = int(hosts[RankId(instance.id, rank)].id)
             ranks.append(RankPlacement(node, taken[node] % counts[node]))
             taken[node] += 1
-        if any(seat.node != ranks[r - r % instance.layout.tp].node for r, seat in enumerate(ranks)):
+        if any(each.node != ranks[r - r % instance.layout.tp].node for r, each in enumerate(ranks)):
             raise ConfigError(
                 f"a tensor parallel group of {instance.id} would span nodes of {each_node} GPUs, "
                 "which is not modelled; use a size that divides a node, or a pipeline"
             )
-        seats.append(tuple(ranks))
-    _check_reach(instances, seats)
-    return seats
+        placements.append(tuple(ranks))
+    _check_reach(instances, placements)
+    return placements
 
 
 def _check_reach(
-    instances: Sequence[InstanceConfig], seats: list[tuple[RankPlacement, ...]]
+    instances: Sequence[InstanceConfig], placements: list[tuple[RankPlacement, ...]]
 ) -> None:
     if instances[0].transports not in (("cuda-ipc",), ("shm",)):
         return
     stage_nodes = {
-        tuple(seat.node for seat in ranks[:: each.layout.tp])
-        for each, ranks in zip(instances, seats, strict=True)
+        tuple(rank.node for rank in ranks[:: each.layout.tp])
+        for each, ranks in zip(instances, placements, strict=True)
     }
-    if len(stage_nodes) > 1 and len({seat.node for ranks in seats for seat in ranks}) > 1:
+    if len(stage_nodes) > 1 and len({rank.node for ranks in placements for rank in ranks}) > 1:
         raise ConfigError(
             f"--transport {instances[0].transports[0]} stays within a node, and these instances "
             "neither fit on one nor have matching stages that do; use --transport auto"
         )
 
 
-def _pool_blocks(site: Site, settings: InstanceConfig, sharers: Sequence[int]) -> int:
-    """The least of any rank."""
-    if site.is_cpu:
-        assert settings.cache.num_blocks is not None
-        return settings.cache.num_blocks
+def _pool_blocks(testbed: Testbed, instance: InstanceConfig, ranks_on_device: Sequence[int]) -> int:
+    """The KV blocks of an instance: those of its smallest rank's pool."""
+    if testbed.is_cpu:
+        assert instance.cache.num_blocks is not None
+        return instance.cache.num_blocks
     blocks = []
-    for rank, count in enumerate(sharers):
+    for rank, count in enumerate(ranks_on_device):
         setup = ModelSetup(
-            model=site.model.spec,
-            shard=shard_of(site.model.spec, settings.layout, rank),
-            dtype=settings.dtype,
-            block_size=settings.cache.block_size,
-            max_model_len=settings.max_model_len,
-            max_num_batched_tokens=settings.scheduler.max_num_batched_tokens,
-            max_step_chunks=settings.scheduler.max_num_seqs,
+            model=testbed.model.spec,
+            shard=shard_of(testbed.model.spec, instance.layout, rank),
+            dtype=instance.dtype,
+            block_size=instance.cache.block_size,
+            max_model_len=instance.max_model_len,
+            max_num_batched_tokens=instance.scheduler.max_num_batched_tokens,
+            max_step_chunks=instance.scheduler.max_num_seqs,
         )
         share = sizing.Share(
-            site.costs.hardware.memory_bytes, settings.cache.gpu_memory_utilization, count
+            testbed.costs.hardware.memory_bytes, instance.cache.gpu_memory_utilization, count
         )
         blocks.append(
-            sizing.pool_blocks(setup, share, _working_bytes(setup), settings.cache.num_blocks)
+            sizing.pool_blocks(setup, share, _working_bytes(setup), instance.cache.num_blocks)
         )
     return min(blocks)
 
@@ -200,9 +214,9 @@ def _working_bytes(setup: ModelSetup) -> int:
 
 
 def _fit_host(
-    site: Site, config: EngineConfig, instances: list[InstanceConfig]
+    testbed: Testbed, config: EngineConfig, instances: list[InstanceConfig]
 ) -> list[InstanceConfig]:
-    size_bytes = site.costs.hardware.memory_bytes
+    size_bytes = testbed.costs.hardware.memory_bytes
     memory = MemoryLimits(machine_bytes=size_bytes, limit_bytes=size_bytes, free_bytes=size_bytes)
     ranks = [HostRank(each, rank) for each in instances for rank in range(each.layout.size)]
     machine = Machine("the profile's machine", memory, ranks, has_front_end=True)

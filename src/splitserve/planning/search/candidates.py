@@ -1,0 +1,166 @@
+"""From replicas' goodputs to whole deployments: how many of each, and in how many copies."""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from splitserve.config.engine import Mode
+from splitserve.models import footprint
+from splitserve.planning.search.problem import DeploymentPlan, Problem
+from splitserve.planning.search.replicas import ReplicaEstimate
+from splitserve.planning.simulator.bounds import front_end_rate
+
+# How busy the front end and the network can be before their queues cost goodput.
+_FRONT_END_LOAD = 0.85
+_NETWORK_LOAD = 0.6
+# Copies need a load balancer and share no queue, so each doubling has to gain this much.
+_COST_OF_COPIES = 0.03
+_LARGEST_GROUP = 1024
+
+
+class Topology(NamedTuple):
+    """Deployments that differ only in size."""
+
+    mode: Mode
+    replicas: tuple[ReplicaEstimate, ...]
+    keeps_kv_in_nodes: bool = False
+
+
+class Candidate(NamedTuple):
+    topology: Topology
+    plan: DeploymentPlan
+    estimate: float  # of its goodput, from single replicas
+
+    @property
+    def score(self) -> float:
+        stages = sum(spec.layout.size for spec, _ in self.plan.groups)
+        discount = math.pow(1 - _COST_OF_COPIES, math.log2(self.plan.copies))
+        return self.estimate * discount / math.pow(stages, 0.01)
+
+
+def best_candidate(problem: Problem, topology: Topology, devices: int) -> Candidate | None:
+    """The topology's best deployment on this many devices."""
+    candidates = (
+        _candidate(problem, topology, counts, copy_devices, devices, pairs_stages)
+        for copy_devices, pairs_stages in _copy_sizes(problem, topology, devices)
+        for counts in _counts(problem, topology, copy_devices)
+    )
+    return max(candidates, key=lambda each: (each.score, each.plan.devices), default=None)
+
+
+def smallest_candidate(problem: Problem, topology: Topology, rate: float) -> Candidate | None:
+    """The topology's smallest deployment that is estimated to serve the rate, or else its largest."""
+    if all(replica.estimate for replica in topology.replicas):
+        least = math.ceil(
+            sum(rate / replica.estimate * replica.spec.devices for replica in topology.replicas)
+        )
+        for devices in sizes(least, problem.devices):
+            if (
+                candidate := best_candidate(problem, topology, devices)
+            ) and candidate.estimate >= rate:
+                return candidate
+    return best_candidate(problem, topology, problem.devices)
+
+
+def sizes(least: int, most: int) -> Iterator[int]:
+    """Every count up to 50, and then steps of 2%."""
+    devices = max(1, least)
+    while devices <= most:
+        yield devices
+        devices += 1 + devices // 50
+
+
+def network_is_slow(problem: Problem) -> bool:
+    """Whether moving a prompt's KV between nodes takes a noticeable part of its time to decode."""
+    testbed, mean = problem.testbed, problem.mean
+    if problem.devices <= testbed.devices_per_node:
+        return False
+    link = testbed.costs.hardware.between_nodes
+    each_gpu = min(link.bytes_per_s, testbed.node_bytes_per_s / testbed.devices_per_node)
+    return _kv_bytes(problem) / each_gpu > 0.05 * problem.objectives.tpot_s * mean.decode_steps
+
+
+def _kv_bytes(problem: Problem) -> float:
+    testbed = problem.testbed
+    return problem.mean.computed * footprint.kv_token_bytes(testbed.model.spec, testbed.costs.dtype)
+
+
+def _copy_sizes(problem: Problem, topology: Topology, devices: int) -> list[tuple[int, bool]]:
+    """The devices that one copy might have, and whether its matching stages then share nodes."""
+    node = problem.testbed.devices_per_node
+    if problem.testbed.is_cpu or any(problem.pinned_count(k.spec.role) for k in topology.replicas):
+        return [(devices, False)]
+    options = {min(node, devices) // parts for parts in range(1, min(node, devices) + 1)}
+    if not topology.keeps_kv_in_nodes:
+        options |= {devices, *(devices // parts // node * node for parts in range(2, 9))}
+        options |= {node << power for power in range(8) if node << power < devices}
+        return [(copy_devices, False) for copy_devices in sorted(options) if copy_devices]
+    first, second = (replica.spec.layout.pp for replica in topology.replicas)
+    can_pair = first == second > 1 and first * node <= devices and "transport" not in problem.given
+    return [(copy_devices, False) for copy_devices in sorted(options)] + [
+        (first * node, True)
+    ] * can_pair
+
+
+def _counts(problem: Problem, topology: Topology, copy_devices: int) -> Iterator[tuple[int, ...]]:
+    """Instance counts that fill one copy's devices, with prefill and decode about balanced."""
+    takes = [replica.spec.devices for replica in topology.replicas]
+    pins = [problem.pinned_count(replica.spec.role) for replica in topology.replicas]
+    if len(takes) == 1:
+        if (
+            0
+            < (count := pins[0] or min(copy_devices // takes[0], _LARGEST_GROUP)) * takes[0]
+            <= copy_devices
+        ):
+            yield (count,)
+        return
+    needs = [
+        take / max(replica.estimate, 1e-9)
+        for take, replica in zip(takes, topology.replicas, strict=True)
+    ]
+    even = copy_devices * needs[0] / sum(needs) / takes[0]
+    most = (copy_devices - takes[1] * (pins[1] or 1)) // takes[0]
+    for near in {math.floor(even), math.ceil(even)}:
+        decode = (
+            pins[1] or (copy_devices - (pins[0] or max(1, min(near, most))) * takes[0]) // takes[1]
+        )
+        prefill = pins[0] or (copy_devices - decode * takes[1]) // takes[0]
+        fits = prefill * takes[0] + decode * takes[1] <= copy_devices
+        if fits and 1 <= prefill <= _LARGEST_GROUP and 1 <= decode <= _LARGEST_GROUP:
+            yield prefill, decode
+
+
+def _candidate(
+    problem: Problem,
+    topology: Topology,
+    counts: tuple[int, ...],
+    copy_devices: int,
+    devices: int,
+    pairs_stages: bool,
+) -> Candidate:
+    testbed, node = problem.testbed, problem.testbed.devices_per_node
+    groups = tuple((replica.spec, n) for replica, n in zip(topology.replicas, counts, strict=True))
+    used = [spec.devices * count for spec, count in groups]
+    rate = min(replica.estimate * n for replica, n in zip(topology.replicas, counts, strict=True))
+    rate = min(rate, _FRONT_END_LOAD * front_end_rate(testbed.costs, problem.mean))
+    if sum(used) <= node:
+        copies = (
+            1
+            if copy_devices == devices
+            else devices // node * (node // copy_devices) + devices % node // copy_devices
+        )
+        return Candidate(
+            topology,
+            DeploymentPlan(topology.mode, groups, sum(used), copies or 1),
+            rate * (copies or 1),
+        )
+    if topology.mode == "split" and not pairs_stages:
+        each_gpu = testbed.costs.hardware.between_nodes.bytes_per_s
+        bytes_per_s = min(each_gpu * min(used), testbed.node_bytes_per_s * copy_devices / node)
+        rate = min(rate, _NETWORK_LOAD * bytes_per_s / _kv_bytes(problem))
+    copies = devices // copy_devices
+    return Candidate(
+        topology,
+        DeploymentPlan(topology.mode, groups, copy_devices, copies, pairs_stages),
+        rate * copies,
+    )

@@ -1,0 +1,154 @@
+"""Every replica spec that fits, and what is known so far of one replica's goodput."""
+
+import contextlib
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from splitserve.bench.workloads.requests import Workload
+from splitserve.config.parallel import Layout, Role
+from splitserve.errors import ConfigError
+from splitserve.planning.search.problem import Problem, ReplicaSpec
+from splitserve.planning.simulator.bounds import ReplicaBounds
+from splitserve.planning.simulator.traffic import MAX_REPLICAS, excerpt
+from splitserve.protocol.step_shape import prefill_shape
+
+_STAGES = (1, 2, 3, 4, 6, 8, 12, 16)
+_CPU_STAGES = (1, 2, 4)
+_GPU_BUDGETS = tuple(1 << power for power in range(7, 15))
+_CPU_BUDGETS = tuple(1 << power for power in range(5, 12))
+_SAMPLE_REQUESTS = 300
+# A bound may be this much too low, and a budget must gain this much to be believed.
+_BOUND_ERROR = 1.05
+_NOISE = 1.02
+_UNBOUNDED = 1e9
+# Steps of unequal length leave a pipeline's stages idle. A guess, for each doubling of them.
+_PIPELINE_FILL = 0.95
+
+
+@dataclass(eq=False)
+class ReplicaEstimate:
+    """A role, a layout and a thread count, at the best token budget found for them."""
+
+    spec: ReplicaSpec
+    unloaded_scale: float  # over 1: it misses the objectives even with no load
+    bound: float
+    num_replicas: int  # replicas that a deployment is expected to have
+    measured: dict[int | None, float] = field(default_factory=dict)  # by budget
+    estimate: float = 0.0
+    requests: int | None = None  # in each of its runs
+
+    @property
+    def similarity_key(self) -> tuple[Role, int, bool]:
+        """Specs with equal keys reach about the same share of their bounds."""
+        role, layout, threads, _ = self.spec
+        return role, layout.tp * threads, layout.pp > 1
+
+
+class ReplicaEstimates:
+    def __init__(self, problem: Problem, roles: list[Role]) -> None:
+        self._problem = problem
+        self._budgets = _CPU_BUDGETS if problem.testbed.is_cpu else _GPU_BUDGETS
+        self._samples: dict[int, Workload] = {}
+        self.refusal: ConfigError | None = None  # of the largest spec that did not fit
+        self.by_role: dict[Role, list[ReplicaEstimate]] = {role: [] for role in roles}
+        for role, replicas in self.by_role.items():
+            for spec in _replica_specs(problem, role):
+                try:
+                    replicas.append(self._estimate(spec))
+                except ConfigError as error:
+                    self.refusal = error
+
+    def record(self, replica: ReplicaEstimate, budget: int | None, goodput: float) -> None:
+        if not replica.measured or goodput > _NOISE * replica.estimate:
+            replica.spec, replica.estimate = replica.spec._replace(budget=budget), goodput
+        replica.measured[budget] = goodput
+        # Assume that an unmeasured spec reaches the same share of its bound as similar ones.
+        replicas = self.by_role[replica.spec.role]
+        known = [each for each in replicas if each.measured and each.bound]
+        for other in replicas:
+            if known and not other.measured:
+                alike = [each for each in known if each.similarity_key == other.similarity_key]
+                ratio = max(each.estimate / each.bound for each in alike or known)
+                other.estimate = other.bound * min(1.0, ratio * (1.0 if alike else 1.25))
+
+    def budgets_to_try(self, replica: ReplicaEstimate) -> list[int]:
+        """Half and twice its best token budget, unless they were tried."""
+        role, budget = replica.spec.role, replica.spec.budget
+        if budget is None or self._problem.pinned(role, "max_num_batched_tokens"):
+            return []
+        near = (budget // 2, budget * 2)
+        return [each for each in near if each in self._budgets and each not in replica.measured]
+
+    def _estimate(self, spec: ReplicaSpec) -> ReplicaEstimate:
+        problem, role, objectives = self._problem, spec.role, self._problem.objectives
+        scales: dict[int | None, float] = {}
+        by_budget: dict[int | None, ReplicaBounds] = {}
+        for budget in self._likely_budgets(spec):
+            with contextlib.suppress(ConfigError):  # a long step's rows may not fit
+                by_budget[budget] = self._bounds(spec._replace(budget=budget))
+                scales[budget] = by_budget[budget].unloaded_scale(role, self._sample(1), objectives)
+                if not 1 < scales[budget] < 3:
+                    break
+        budget = min(scales, key=scales.__getitem__)
+        bounds, rate = by_budget[budget], 0.0
+        if scales[budget] <= _BOUND_ERROR:
+            rate = min(_UNBOUNDED, bounds.rate_bound(role, problem.mean, objectives.tpot_s).rate)
+        num_replicas = problem.devices / spec.devices / (1 if role == "both" else 2)
+        if problem.rate and rate:
+            num_replicas = problem.rate / rate
+        num_replicas = min(MAX_REPLICAS, 1 << int(math.log2(max(1, num_replicas))))
+        if role != "decode":
+            ttft_s = objectives.ttft_s * max(1.0, scales[budget])
+            rate = bounds.queueing_bound(self._sample(num_replicas), ttft_s, rate)
+            rate *= _PIPELINE_FILL ** math.log2(spec.layout.pp)
+        return ReplicaEstimate(
+            spec._replace(budget=budget), scales[budget], rate, num_replicas, estimate=rate
+        )
+
+    def _likely_budgets(self, spec: ReplicaSpec) -> list[int | None]:
+        """Token budgets, nearest first to the longest step that fits well within the SLO."""
+        problem, objectives = self._problem, self._problem.objectives
+        if spec.role == "decode" or problem.pinned(spec.role, "max_num_batched_tokens"):
+            self._bounds(spec)
+            return [None]
+        bounds = self._bounds(spec._replace(budget=self._budgets[0]))
+        longest_s = objectives.ttft_s / 3
+        if spec.role == "both" and problem.mean.decode_steps:
+            # TPOT is a mean, so short steps offset full ones. But in a burst all are full, and in a
+            # pipeline the short ones queue behind them at every stage.
+            evens_out = not problem.is_irregular and spec.layout.pp == 1
+            longest_s = min(objectives.ttft_s, objectives.tpot_s * (2 if evens_out else 1))
+        short = [b for b in self._budgets[:-1] if bounds.step_s(prefill_shape(b))[1] <= longest_s]
+        first = max(short, default=self._budgets[0])
+        return [*sorted(self._budgets, key=lambda each: abs(math.log2(each / first) - 0.25))]
+
+    def _bounds(self, spec: ReplicaSpec) -> ReplicaBounds:
+        return ReplicaBounds(self._problem.alone(spec), self._problem.testbed.costs)
+
+    def _sample(self, num_replicas: int) -> Workload:
+        if num_replicas not in self._samples:
+            self._samples[num_replicas] = excerpt(
+                self._problem.workload, _SAMPLE_REQUESTS, num_replicas
+            )
+        return self._samples[num_replicas]
+
+
+def _replica_specs(problem: Problem, role: Role) -> Iterator[ReplicaSpec]:
+    """The smallest first. A tensor parallel group stays within a node."""
+    testbed, devices = problem.testbed, problem.devices
+    node = min(devices, testbed.devices_per_node)
+    widths = [n for n in range(1, node + 1) if node % n == 0 or n.bit_count() == 1]
+    tps, pps = [tp for tp in widths if tp <= 8], _CPU_STAGES if testbed.is_cpu else _STAGES
+    tp, pp, threads = problem.pinned(role, "tp"), problem.pinned(role, "pp"), problem.config.threads
+    combinations = itertools.product(
+        [tp] if tp else tps,
+        [pp] if pp else pps,
+        ([threads] if threads else widths) if testbed.is_cpu else [1],
+    )
+    specs = [ReplicaSpec(role, Layout(tp, pp), threads) for tp, pp, threads in combinations]
+    for spec in sorted(specs, key=lambda each: each.devices):
+        is_known = testbed.costs.supports(spec.layout) or (tp and spec.layout.pp == (pp or 1))
+        if spec.devices <= devices and is_known:
+            yield spec
