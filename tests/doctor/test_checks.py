@@ -106,7 +106,7 @@ def misbehaving_checks():
     ]
 
 
-def test_a_check_that_crashes_hangs_or_raises_is_a_finding_and_the_rest_run():
+def test_a_check_that_crashes_hangs_or_raises_is_reported_and_the_rest_run():
     # In a fresh process, since the runner forks.
     script = (
         f"import msgspec, {__name__} as t; from splitserve.doctor.runner import run_checks\n"

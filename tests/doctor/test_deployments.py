@@ -22,7 +22,7 @@ pytestmark = pytest.mark.heavy
 
 
 def doctor(*flags, env=ENV):
-    """The last finding of each name."""
+    """The last result of each name."""
     command = [*COMMAND, "doctor", "--json", *flags]
     result = subprocess.run(
         command, capture_output=True, text=True, timeout=240, env=os.environ | env

@@ -40,7 +40,7 @@ class Goodput(msgspec.Struct, frozen=True):
 
     @property
     def report(self) -> BenchReport:
-        """The report of the last run at the highest rate that passed, or else at the lowest tried."""
+        """The last run's at the highest rate that passed, or else at the lowest tried."""
         rate = self.passed_at or self.missed_at
         return next(trial.report for trial in reversed(self.trials) if trial.rate == rate)
 

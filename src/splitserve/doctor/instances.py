@@ -42,7 +42,7 @@ def check_instances(
             with contextlib.closing(dial(reader)) as connection:
                 return _failed_handshakes(connection, sources)
         except OSError as error:
-            return [f"{reader.id} gave no verdict on its KV paths: {cause_of(error)}"]
+            return [f"{reader.id} gave no answer about its KV paths: {cause_of(error)}"]
 
     with ThreadPoolExecutor(_THREADS) as threads:
         reached = []

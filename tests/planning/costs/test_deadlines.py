@@ -27,19 +27,19 @@ async def test_a_frozen_server_is_named_and_killed(tiny_llama, tmp_path, monkeyp
     assert await asyncio.wait_for(process.wait(), 60) < 0
 
 
-class Station:
+class Benchmark:
     is_closed = False
 
     async def close(self):
         self.is_closed = True
 
 
-class Failing(Station):
+class Failing(Benchmark):
     async def start(self):
         raise WorkerError("a rank died")
 
 
-class Stuck(Station):
+class Stuck(Benchmark):
     async def start(self):
         try:
             await asyncio.Event().wait()

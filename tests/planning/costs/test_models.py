@@ -72,7 +72,7 @@ def test_the_nonnegative_fit_is_the_best_over_every_set_of_terms():
         assert np.linalg.norm(terms @ found - target) == pytest.approx(best)
 
 
-def test_the_probes_find_the_knee_and_predict_shapes_beyond_them():
+def test_the_timed_cases_find_the_knee_and_predict_shapes_beyond_them():
     rng, truth = random.Random(0), curve()
     seen, unseen = (
         [TimedStep(s, truth.seconds(s) * rng.gauss(1, 0.01)) for s in shapes_of(cases(BOUNDS))]
@@ -100,7 +100,7 @@ def test_a_fit_to_noisy_steps_keeps_their_mean():
 
 
 @pytest.mark.parametrize("bounds", [BOUNDS, StepLimits(16, 1, 2, 16), StepLimits(16, 2, 64, 32)])
-def test_probes_keep_within_their_bounds(limits):
+def test_cases_keep_within_their_limits(limits):
     for case in cases_to_fit(limits) + cases_to_hold_out(limits):
         assert 0 < sum(chunk.length for chunk in case) <= limits.tokens
         assert len(case) <= limits.streams

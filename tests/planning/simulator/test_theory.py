@@ -22,7 +22,7 @@ def test_one_prompt_at_a_time_is_an_m_d_1_queue(folder):
     workload = poisson(5000, load / service_s, 10, 1)
     result = run(toy_testbed(folder), workload, max_num_seqs=1)
     free_at = 0.0
-    for request, result in zip(workload.requests, result.results, strict=True):
+    for request, each in zip(workload.requests, result.results, strict=True):
         free_at = max(free_at, request.arrival_s) + service_s  # Lindley's recursion
         assert each.ttft_s == pytest.approx(free_at - request.arrival_s)
     wait_s = result.report().phases["queueing"].mean
@@ -57,7 +57,7 @@ def test_the_decode_batch_obeys_littles_law(folder):
         ({"mode": "split", "prefill_pp": 2, "max_num_batched_tokens": 64}, "compute"),
     ],
 )
-def test_a_ceiling_is_the_throughput_of_a_saturated_run(folder, options, cause):
+def test_a_rate_bound_is_the_throughput_of_a_saturated_run(folder, options, cause):
     testbed, workload = toy_testbed(folder), poisson(300, 1e4, 64, 20)
     cluster = build_cluster(testbed, EngineConfig(str(folder), **options))
     rate_bound = cluster_bound(cluster, mean_request(workload, prefix_caching=True))

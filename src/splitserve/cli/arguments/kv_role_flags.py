@@ -1,4 +1,4 @@
-"""`serve`'s flags for a KV role behind an external proxy, and the variables that vLLM's users set instead."""
+"""`serve`'s flags for a KV role behind an external proxy, and vLLM's variables for them."""
 
 import argparse
 import os
@@ -51,8 +51,8 @@ def apply_kv_role(
 
     from splitserve.runtime.external_proxy.kv_roles import Consumer, Producer
 
-    kind: type[Producer | Consumer] = Producer if role == "producer" else Consumer
-    return config, partial(kind, token=shared_token(), meeting=meeting)
+    router: type[Producer | Consumer] = Producer if role == "producer" else Consumer
+    return config, partial(router, token=shared_token(), meeting=meeting)
 
 
 def refuse_kv_role(arguments: argparse.Namespace) -> None:

@@ -11,8 +11,8 @@ _BATCHES = (1, 16, 64)
 
 def summary(profile: Profile, model: ModelSource) -> str:
     subject = profile.subject
-    kind = " with ".join(filter(None, (subject.dtype, subject.quantization)))
-    title = f"{subject.name} in {kind}, {profile.costs(model).label}"
+    weights = " with ".join(filter(None, (subject.dtype, subject.quantization)))
+    title = f"{subject.name} in {weights}, {profile.costs(model).label}"
     notes = [f"note: {note}" for note in profile.notes]
     return "\n\n".join([title, _steps(profile), _others(profile), *notes])
 

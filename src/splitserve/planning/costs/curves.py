@@ -48,7 +48,7 @@ class Curve(msgspec.Struct, frozen=True, kw_only=True):
     tp: PositiveCount
     threads: PositiveCount
     tokens: PiecewiseLinear  # the layers' matmuls, and their collectives
-    draws: PiecewiseLinear  # logits and sampling
+    draws: PiecewiseLinear  # logits and sampling, by the tokens sampled
     # Attention, by the fields of `StepShape`.
     stream_s: Seconds
     stream_context_s: Seconds
@@ -139,16 +139,16 @@ def _stage(
         layer_s = collectives.layer_s + collectives.layer_token_s * count
         return own_s + doublings * work.layers * layer_s
 
-    def draws_s(count: int) -> float:
+    def sampling_s(count: int) -> float:
         return logit_share * sum(weight * curve.draws.seconds(count) for weight, curve in blend)
 
-    by_tokens, by_draws = cache(tokens_s), cache(draws_s)
+    by_tokens, by_sampled = cache(tokens_s), cache(sampling_s)
 
     def seconds(shape: StepShape) -> float:
-        streams, stream_context, prompt_tokens, prompt_context, pairs, draws = shape
+        streams, stream_context, prompt_tokens, prompt_context, pairs, sampled = shape
         return (
             by_tokens(streams + prompt_tokens)
-            + by_draws(draws)
+            + by_sampled(sampled)
             + stream_s * streams
             + position_s * stream_context
             + context_s * prompt_context

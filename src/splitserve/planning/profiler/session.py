@@ -45,7 +45,7 @@ class Microbenchmark(Protocol):
     size_bytes: int
 
     async def start(self) -> None:
-        """Like the other methods, it raises `WorkerError` if a process dies or passes its timeout."""
+        """Every method raises `WorkerError` if a process dies or passes its timeout."""
 
     async def prepare(self, round_s: float) -> None:
         """Choose work that takes at most about this long a round. Nothing else is running."""

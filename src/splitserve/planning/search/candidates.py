@@ -49,10 +49,10 @@ def best_candidate(problem: Problem, topology: Topology, devices: int) -> Candid
 
 
 def smallest_candidate(problem: Problem, topology: Topology, rate: float) -> Candidate | None:
-    """The topology's smallest deployment that is estimated to serve the rate, or else its largest."""
-    if all(replica.estimate for replica in topology.replicas):
+    """The smallest deployment that is estimated to serve the rate, or else the largest."""
+    if all(each.estimate for each in topology.replicas):
         least = math.ceil(
-            sum(rate / replica.estimate * replica.spec.devices for replica in topology.replicas)
+            sum(rate / each.estimate * each.spec.devices for each in topology.replicas)
         )
         for devices in sizes(least, problem.devices):
             if (
@@ -95,7 +95,7 @@ def _copy_sizes(problem: Problem, topology: Topology, devices: int) -> list[tupl
         options |= {devices, *(devices // parts // node * node for parts in range(2, 9))}
         options |= {node << power for power in range(8) if node << power < devices}
         return [(copy_devices, False) for copy_devices in sorted(options) if copy_devices]
-    first, second = (replica.spec.layout.pp for replica in topology.replicas)
+    first, second = (each.spec.layout.pp for each in topology.replicas)
     can_pair = first == second > 1 and first * node <= devices and "transport" not in problem.given
     return [(copy_devices, False) for copy_devices in sorted(options)] + [
         (first * node, True)
@@ -104,8 +104,8 @@ def _copy_sizes(problem: Problem, topology: Topology, devices: int) -> list[tupl
 
 def _counts(problem: Problem, topology: Topology, copy_devices: int) -> Iterator[tuple[int, ...]]:
     """Instance counts that fill one copy's devices, with prefill and decode about balanced."""
-    takes = [replica.spec.devices for replica in topology.replicas]
-    pins = [problem.pinned_count(replica.spec.role) for replica in topology.replicas]
+    takes = [each.spec.devices for each in topology.replicas]
+    pins = [problem.pinned_count(each.spec.role) for each in topology.replicas]
     if len(takes) == 1:
         if (
             0

@@ -28,7 +28,7 @@ _SHORT_LIFETIMES = 4
 _SUSTAINABLE = 0.98
 
 
-class _SearchBudget(NamedTuple):
+class _Effort(NamedTuple):
     run_s: float  # of one core, by the figures above
     fewest: int  # requests, whatever they cost
     enough: int  # unless a steady state needs more
@@ -36,21 +36,17 @@ class _SearchBudget(NamedTuple):
     tolerance: float
 
 
-_REPLICA = _SearchBudget(run_s=0.4, fewest=50, enough=400, max_runs=5, tolerance=0.15)
-_DEPLOYMENT = _SearchBudget(run_s=2.5, fewest=150, enough=1500, max_runs=5, tolerance=0.08)
+_REPLICA = _Effort(run_s=0.4, fewest=50, enough=400, max_runs=5, tolerance=0.15)
+_DEPLOYMENT = _Effort(run_s=2.5, fewest=150, enough=1500, max_runs=5, tolerance=0.08)
 
 
 class _ClusterRuns:
     """One cluster, and an excerpt to run on it at any rate."""
 
     def __init__(
-        self,
-        cluster: SimulatedCluster,
-        workload: Workload,
-        mean: MeanRequest,
-        budget: _SearchBudget,
+        self, cluster: SimulatedCluster, workload: Workload, mean: MeanRequest, effort: _Effort
     ) -> None:
-        self.cluster, self.workload, self.mean, self._budget = cluster, workload, mean, budget
+        self.cluster, self.workload, self.mean, self._effort = cluster, workload, mean, effort
         self.usages: dict[float, ClusterUsage] = {}
         self._reports: dict[float, BenchReport] = {}
 
@@ -64,16 +60,16 @@ class _ClusterRuns:
         most = _SUSTAINABLE * cluster_bound(self.cluster, self.mean).rate
         return search_goodput(
             self.run,
-            most if start_rate > 0.85 * most and self._budget is _REPLICA else start_rate,
-            tolerance=self._budget.tolerance,
+            most if start_rate > 0.85 * most and self._effort is _REPLICA else start_rate,
+            tolerance=self._effort.tolerance,
             max_runs=max_runs,
             max_rate=most,
         )
 
     def bracket(self, start_rate: float) -> Goodput:
         """A search that goes on for longer if it began far from the goodput."""
-        found = self.search(start_rate, self._budget.max_runs)
-        return self.search(start_rate, self._budget.max_runs + 3) if found.bound else found
+        found = self.search(start_rate, self._effort.max_runs)
+        return self.search(start_rate, self._effort.max_runs + 3) if found.bound else found
 
     def is_short(self, report: BenchReport) -> bool:
         assert report.rate is not None
@@ -90,11 +86,7 @@ class _ClusterRuns:
 
 
 def _count(
-    problem: Problem,
-    cluster: SimulatedCluster,
-    mean: MeanRequest,
-    rate: float,
-    budget: _SearchBudget,
+    problem: Problem, cluster: SimulatedCluster, mean: MeanRequest, rate: float, effort: _Effort
 ) -> int:
     """How many requests to simulate in a run near this rate."""
     steady = cluster_bound(cluster, mean, problem.objectives.tpot_s)
@@ -103,8 +95,8 @@ def _count(
     each_s += mean.decode_steps * (_OUTPUT_TOKEN_S + _STEP_S / max(1, steady.streams * load**2))
     needed = _STEADY_LIFETIMES * rate * (steady.decoding_s + problem.objectives.ttft_s)
     enough = len(problem.workload.requests) if problem.is_irregular else 0
-    count = min(max(budget.enough, enough, needed), budget.run_s / each_s)
-    return max(20, round(max(budget.fewest, count) * problem.effort))
+    count = min(max(effort.enough, enough, needed), effort.run_s / each_s)
+    return max(20, round(max(effort.fewest, count) * problem.effort))
 
 
 def common_count(problem: Problem, estimates: Sequence[tuple[DeploymentPlan, float]]) -> int:
@@ -135,7 +127,7 @@ def _steady_report(run: SimulationResult) -> BenchReport:
 def measure_replica(
     problem: Problem, spec: ReplicaSpec, num_replicas: int, estimate: float, count: int | None
 ) -> tuple[float, int | None]:
-    """The goodput of one of `num_replicas` replicas, if the other phase and the front end were free.
+    """The goodput of one of `num_replicas`, if the other phase and the front end were free.
 
     Also the count of requests, with which another budget can be tried on the same ones.
     """

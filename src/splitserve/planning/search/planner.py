@@ -57,13 +57,9 @@ class Planner:
             for replica in self._leading(depth=4):
                 if not replica.measured:
                     dissimilar.setdefault(replica.similarity_key, replica)
-            self._measure(
-                [(replica, replica.spec.budget) for replica in dissimilar.values()], "layouts"
-            )
+            self._measure([(each, each.spec.budget) for each in dissimilar.values()], "layouts")
         for _ in range(_BUDGET_ROUNDS):
-            leaders = [
-                replica for replica in self._leading(depth=1, measured=True) if replica.estimate
-            ]
+            leaders = [each for each in self._leading(depth=1, measured=True) if each.estimate]
             budgets = [
                 (replica, b) for replica in leaders for b in self._replicas.budgets_to_try(replica)
             ]
@@ -73,11 +69,9 @@ class Planner:
                 f"the layouts and counts asked for need more than {self._problem.devices} devices; "
                 "raise --devices, or leave them to the search"
             )
-        estimates = [(candidate.plan, candidate.estimate) for candidate in finalists]
+        estimates = [(each.plan, each.estimate) for each in finalists]
         count = evaluate.common_count(self._problem, estimates)
-        results = self._confirm(
-            [(*self._confirmation(candidate), count) for candidate in finalists]
-        )
+        results = self._confirm([(*self._confirmation(each), count) for each in finalists])
         results += self._confirm(self._rebalanced(results))
         return sorted({each.plan: each for each in results}.values(), key=self._rank)
 
@@ -105,12 +99,7 @@ class Planner:
         """The replicas in each variant's top `depth` candidates, those of the best first."""
         variants = [self._candidates(*variant, measured)[:depth] for variant in self._variants()]
         candidates = [each for row in itertools.zip_longest(*variants) for each in row if each]
-        replicas = (
-            replica
-            for candidate in candidates
-            if candidate.estimate
-            for replica in candidate.topology.replicas
-        )
+        replicas = (r for each in candidates if each.estimate for r in each.topology.replicas)
         return list(dict.fromkeys(replicas))
 
     def _variants(self) -> list[tuple[Mode, bool]]:
@@ -133,21 +122,15 @@ class Planner:
         topologies = (
             Topology(mode, replicas, keeps_kv_in_nodes)
             for replicas in itertools.product(*map(self._promising, roles))
-            if len({replica.spec.threads for replica in replicas}) == 1
+            if len({each.spec.threads for each in replicas}) == 1
         )
-        candidates = [
-            candidate for topology in topologies if (candidate := self._candidate(topology))
-        ]
+        candidates = [each for each in map(self._candidate, topologies) if each]
 
         def order(candidate: Candidate) -> tuple[float, ...]:
             replicas = candidate.topology.replicas
             if not candidate.estimate:
-                return (
-                    2,
-                    max(replica.unloaded_scale for replica in replicas),
-                    candidate.plan.devices,
-                )
-            is_guess = measured and not all(replica.measured for replica in replicas)
+                return 2, max(each.unloaded_scale for each in replicas), candidate.plan.devices
+            is_guess = measured and not all(each.measured for each in replicas)
             suffices = problem.rate and candidate.estimate >= problem.rate
             return is_guess, candidate.plan.devices if suffices else math.inf, -candidate.score
 
@@ -156,14 +139,12 @@ class Planner:
     def _promising(self, role: Role) -> list[ReplicaEstimate]:
         """The most efficient, the smallest, and the quickest when nothing meets the objectives."""
         replicas = self._replicas.by_role[role]
-        able = [replica for replica in replicas if replica.estimate]
-        best = sorted(able, key=lambda replica: -replica.estimate / replica.spec.devices)[
-            :_REPLICAS_TO_PAIR
-        ]
-        fitting = [replica for replica in replicas if replica.spec.devices < self._problem.devices]
+        able = [each for each in replicas if each.estimate]
+        best = sorted(able, key=lambda each: -each.estimate / each.spec.devices)[:_REPLICAS_TO_PAIR]
+        fitting = [each for each in replicas if each.spec.devices < self._problem.devices]
         quickest = (
-            sorted(fitting, key=lambda replica: replica.unloaded_scale)[:3]
-            + sorted(replicas, key=lambda replica: replica.unloaded_scale)[:1]
+            sorted(fitting, key=lambda each: each.unloaded_scale)[:3]
+            + sorted(replicas, key=lambda each: each.unloaded_scale)[:1]
         )
         return list(dict.fromkeys([*best, *able[:3], *replicas[:1], *quickest]))
 
@@ -171,9 +152,9 @@ class Planner:
         problem = self._problem
         if problem.rate is None:
             return best_candidate(problem, topology, problem.devices)
-        if not all(replica.estimate for replica in topology.replicas):
+        if not all(each.estimate for each in topology.replicas):
             # More devices would not help.
-            specs = [replica.spec for replica in topology.replicas]
+            specs = [each.spec for each in topology.replicas]
             least = sum(each.devices * (problem.pinned_count(each.role) or 1) for each in specs)
             return best_candidate(problem, topology, min(least, problem.devices))
         return smallest_candidate(problem, topology, problem.rate)
@@ -192,7 +173,7 @@ class Planner:
                 # It can't hand off with one instance, so those with several go first.
                 candidates.sort(key=lambda each: (not each.estimate, each.plan.groups[0][1] == 1))
                 finalists += self._startable(map(_in_auto, candidates), count // 2)
-        return list({candidate.plan: candidate for candidate in finalists}.values())
+        return list({each.plan: each for each in finalists}.values())
 
     def _sharing(self) -> list[Candidate]:
         """With too few devices for an instance of each role, the two share them."""
@@ -201,12 +182,8 @@ class Planner:
         if is_part or problem.pins_a_role or not (replicas["prefill"] and replicas["decode"]):
             return []
         pair = replicas["prefill"][0], replicas["decode"][0]
-        plan = DeploymentPlan(
-            "split", tuple((replica.spec, 1) for replica in pair), problem.devices
-        )
-        return [
-            Candidate(Topology("split", pair), plan, min(replica.estimate for replica in pair) / 2)
-        ]
+        plan = DeploymentPlan("split", tuple((each.spec, 1) for each in pair), problem.devices)
+        return [Candidate(Topology("split", pair), plan, min(each.estimate for each in pair) / 2)]
 
     def _startable(self, candidates: Iterable[Candidate], count: int) -> list[Candidate]:
         """The first `count` that `serve` accepts. One with no goodput counts only if none has."""

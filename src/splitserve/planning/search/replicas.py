@@ -34,7 +34,7 @@ class ReplicaEstimate:
     spec: ReplicaSpec
     unloaded_scale: float  # over 1: it misses the objectives even with no load
     bound: float
-    num_replicas: int  # replicas that a deployment is expected to have
+    num_replicas: int  # that a deployment is expected to have
     measured: dict[int | None, float] = field(default_factory=dict)  # by budget
     estimate: float = 0.0
     requests: int | None = None  # in each of its runs

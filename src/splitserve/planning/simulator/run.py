@@ -212,11 +212,7 @@ class _Simulator:
         self._on_ended()
 
 
-def _result(opened: _OpenRequest) -> RequestResult:
-    sent_at, phases = (
-        _WARM_UP_S + opened.request.arrival_s,
-        engine.Phases(*opened.timeline.phases()),
-    )
-    return RequestResult(
-        opened.request, opened.first_at - sent_at, opened.last_at - sent_at, opened.gaps_s, phases
-    )
+def _result(done: _OpenRequest) -> RequestResult:
+    sent_at, phases = _WARM_UP_S + done.request.arrival_s, engine.Phases(*done.timeline.phases())
+    ttft_s, latency_s = done.first_at - sent_at, done.last_at - sent_at
+    return RequestResult(done.request, ttft_s, latency_s, done.gaps_s, phases)
