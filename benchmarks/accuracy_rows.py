@@ -17,7 +17,7 @@ from splitserve.planning.costs.base import Costs
 from splitserve.planning.costs.loading import read_profile
 from splitserve.planning.profiler.step_logs import ParsedStepLog, fit_to_logs, read_logs
 from splitserve.planning.simulator.cluster import SimulatedCluster
-from splitserve.planning.simulator.placement import Testbed, build_cluster
+from splitserve.planning.simulator.placement import SimulationEnv, build_cluster
 from splitserve.planning.simulator.run import simulate
 
 FORMAT_VERSION = 1
@@ -112,7 +112,7 @@ class Twin:
             yield _row(name, figure, *milliseconds, pace, is_sure=not first.report.failures)
 
     def _cluster_with(self, costs: Costs) -> SimulatedCluster:
-        return build_cluster(Testbed(self._model, costs), self.config)
+        return build_cluster(SimulationEnv(self._model, costs), self.config)
 
     def _logs(self, runs: Sequence[LiveRun]) -> list[ParsedStepLog]:
         return [

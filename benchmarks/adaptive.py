@@ -23,7 +23,7 @@ from splitserve.bench.workloads.synthetic import PRESETS, synthetic
 from splitserve.config.engine import EngineConfig
 from splitserve.models.loader.source import find_model
 from splitserve.planning.costs.loading import load_costs
-from splitserve.planning.simulator.placement import Testbed, build_cluster
+from splitserve.planning.simulator.placement import SimulationEnv, build_cluster
 from splitserve.planning.simulator.run import simulate
 
 PHASES = ((4000, 50), (200, 800))
@@ -41,16 +41,18 @@ def alternating(rate: float, phase_s: float, phases: int) -> Workload:
     return Workload("alternating", tuple(requests), rate)
 
 
-def make_site(model: str, profile: str) -> Testbed:
+def make_site(model: str, profile: str) -> SimulationEnv:
     source = find_model(model, dummy_weights=True)
     costs = load_costs(profile, EngineConfig(model), source)
     if costs.hardware.device == "cuda":
         free = {"request_s": 0.0, "prompt_token_s": 0.0, "output_token_s": 0.0}
         costs = dataclasses.replace(costs, host=msgspec.structs.replace(costs.host, **free))
-    return Testbed(source, costs)
+    return SimulationEnv(source, costs)
 
 
-def run(args: argparse.Namespace, site: Testbed, options: Options, rate: float) -> BenchReport:
+def run(
+    args: argparse.Namespace, site: SimulationEnv, options: Options, rate: float
+) -> BenchReport:
     # These prompts share nothing, so a prefix cache would only slow the simulation.
     common = {"ttft_slo": args.ttft_slo, "tpot_slo": args.tpot_slo, "enable_prefix_caching": False}
     config = EngineConfig(args.model, max_num_seqs=args.max_num_seqs, **common, **options)
@@ -89,7 +91,7 @@ def best_of(
     return best
 
 
-def deployments(args: argparse.Namespace, site: Testbed) -> dict[str, list[Options]]:
+def deployments(args: argparse.Namespace, site: SimulationEnv) -> dict[str, list[Options]]:
     size = 2 if site.is_cpu else args.devices
     # From the likeliest outwards, which spares the rest their searches.
     prefills = args.prefills or sorted(range(1, size), key=lambda count: abs(count - 0.7 * size))

@@ -21,7 +21,7 @@ from splitserve.config.engine import EngineConfig
 from splitserve.models.loader.source import find_model
 from splitserve.planning.costs.loading import load_costs
 from splitserve.planning.simulator.bounds import ReplicaBounds, largest
-from splitserve.planning.simulator.placement import Testbed, build_cluster
+from splitserve.planning.simulator.placement import SimulationEnv, build_cluster
 from splitserve.planning.simulator.run import simulate
 from splitserve.planning.simulator.traffic import mean_request
 
@@ -127,7 +127,7 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(SHAPE))
         model = find_model(folder, dummy_weights=True)
-        site = Testbed(model, load_costs("A100", EngineConfig(folder), model))
+        site = SimulationEnv(model, load_costs("A100", EngineConfig(folder), model))
         if "speed" in arguments.checks:
             speed(site, arguments.requests)
         if "plan" in arguments.checks:

@@ -11,7 +11,7 @@ from splitserve.errors import ConfigError
 from splitserve.planning.costs.loading import load_costs
 from splitserve.planning.profiler.step_logs import fit_to_logs, read_logs
 from splitserve.planning.simulator.bounds import cluster_bound
-from splitserve.planning.simulator.placement import Testbed, build_cluster
+from splitserve.planning.simulator.placement import SimulationEnv, build_cluster
 from splitserve.planning.simulator.run import simulate
 from splitserve.planning.simulator.traffic import mean_request
 from splitserve.protocol import step_log
@@ -42,7 +42,7 @@ def use_profile(path):
     for layout in filter(costs.supports, (Layout(), Layout(2, 2))):
         for shape in (decode_shape(1, 1), prefill_shape(4096)):
             assert 0 < sum(stage(shape) for stage in costs.stages(layout)) < math.inf
-    cluster = build_cluster(Testbed(_model(), costs), CONFIG)
+    cluster = build_cluster(SimulationEnv(_model(), costs), CONFIG)
     rate = cluster_bound(cluster, mean_request(WORKLOAD, True)).rate
     assert 0 < rate < math.inf
     if rate > 0.1:  # a slow machine is slow to simulate, too

@@ -9,7 +9,7 @@ import pytest
 from splitserve import WorkerError
 from splitserve.planning.search import workers
 from splitserve.planning.search.problem import Problem
-from tests.planning.simulator.toys import toy_testbed, workload_of
+from tests.planning.simulator.toys import toy_env, workload_of
 from tests.support.server import wait_until
 
 
@@ -33,7 +33,7 @@ def test_the_search_ends_with_the_cause_and_leaves_no_process(
     folder, monkeypatch, jobs, timeout_s, cause
 ):
     monkeypatch.setattr(workers, "_JOB_TIMEOUT_S", timeout_s)
-    problem = Problem(toy_testbed(folder), {}, workload_of((0.0, 10, 2)), 1)
+    problem = Problem(toy_env(folder), {}, workload_of((0.0, 10, 2)), 1)
     before = set(psutil.Process().children())
     with pytest.raises(WorkerError, match=cause), workers.start_workers(problem, 2) as run:
         run(jobs, lambda: None)

@@ -4,7 +4,7 @@ import pytest
 
 from splitserve.bench.workloads.synthetic import synthetic
 from splitserve.planning.simulator.run import SHED
-from tests.planning.simulator.toys import LinearSteps, run, toy_testbed
+from tests.planning.simulator.toys import LinearSteps, run, toy_env
 
 SECONDS = 15
 STEPS = LinearSteps(step_s=0.006, prompt_token_s=0.0004, stream_s=0.0006)
@@ -12,7 +12,7 @@ STEPS = LinearSteps(step_s=0.006, prompt_token_s=0.0004, stream_s=0.0006)
 
 def on_time_per_s(folder, rate, **options):
     workload = synthetic("chat", int(rate * SECONDS)).at_rate(rate)
-    result = run(toy_testbed(folder, STEPS), workload, **options)
+    result = run(toy_env(folder, STEPS), workload, **options)
     assert {each.error for each in result.results} <= {None, SHED}
     return result.report().attainment * rate
 

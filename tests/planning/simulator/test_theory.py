@@ -10,7 +10,7 @@ from splitserve.planning.costs.base import LinkSpeed
 from splitserve.planning.simulator.bounds import cluster_bound
 from splitserve.planning.simulator.placement import build_cluster
 from splitserve.planning.simulator.traffic import excerpt, mean_request
-from tests.planning.simulator.toys import KV_TOKEN_BYTES, LinearSteps, run, toy_testbed, workload_of
+from tests.planning.simulator.toys import KV_TOKEN_BYTES, LinearSteps, run, toy_env, workload_of
 
 
 def poisson(count, rate, prompt, output):
@@ -20,7 +20,7 @@ def poisson(count, rate, prompt, output):
 def test_one_prompt_at_a_time_is_an_m_d_1_queue(folder):
     service_s, load = 0.02, 0.6
     workload = poisson(5000, load / service_s, 10, 1)
-    result = run(toy_testbed(folder), workload, max_num_seqs=1)
+    result = run(toy_env(folder), workload, max_num_seqs=1)
     free_at = 0.0
     for request, each in zip(workload.requests, result.results, strict=True):
         free_at = max(free_at, request.arrival_s) + service_s  # Lindley's recursion
@@ -31,16 +31,14 @@ def test_one_prompt_at_a_time_is_an_m_d_1_queue(folder):
 
 def test_a_link_is_a_processor_sharing_queue(folder):
     service_s, load = 0.016, 0.5
-    testbed = toy_testbed(
-        folder, LinearSteps(1e-6, 0), within_node=LinkSpeed(0.0, KV_TOKEN_BYTES * 1000)
-    )
-    result = run(testbed, poisson(2000, load / service_s, 16, 2), mode="split")
+    env = toy_env(folder, LinearSteps(1e-6, 0), within_node=LinkSpeed(0.0, KV_TOKEN_BYTES * 1000))
+    result = run(env, poisson(2000, load / service_s, 16, 2), mode="split")
     assert result.report().phases["transfer"].mean == pytest.approx(service_s / (1 - load), rel=0.1)
 
 
 def test_the_decode_batch_obeys_littles_law(folder):
     steps, rate, later_tokens = LinearSteps(0.01, 0, stream_s=0.001), 25, 20
-    result = run(toy_testbed(folder, steps), poisson(600, rate, 16, 1 + later_tokens), mode="split")
+    result = run(toy_env(folder, steps), poisson(600, rate, 16, 1 + later_tokens), mode="split")
     step_s = steps.step_s / (1 - rate * later_tokens * steps.stream_s)
     batch = result.usage.roles["decode"].mean_batch
     assert batch == pytest.approx(rate * later_tokens * step_s, rel=0.05)
@@ -58,20 +56,20 @@ def test_the_decode_batch_obeys_littles_law(folder):
     ],
 )
 def test_a_rate_bound_is_the_throughput_of_a_saturated_run(folder, options, cause):
-    testbed, workload = toy_testbed(folder), poisson(300, 1e4, 64, 20)
-    cluster = build_cluster(testbed, EngineConfig(str(folder), **options))
+    env, workload = toy_env(folder), poisson(300, 1e4, 64, 20)
+    cluster = build_cluster(env, EngineConfig(str(folder), **options))
     rate_bound = cluster_bound(cluster, mean_request(workload, prefix_caching=True))
-    served = run(testbed, workload, **options).report().throughput.requests
+    served = run(env, workload, **options).report().throughput.requests
     assert rate_bound.cause == cause
     assert 0.88 * rate_bound.rate < served < 1.01 * rate_bound.rate
 
 
 @pytest.mark.parametrize("mode", ["colocated", "split", "auto"])
 def test_a_crowded_run_ends_every_request_and_repeats_exactly(folder, mode):
-    testbed = toy_testbed(folder, LinearSteps(0.01, 1e-4), cores=4, host={"hop_s": 1e-3})
+    env = toy_env(folder, LinearSteps(0.01, 1e-4), cores=4, host={"hop_s": 1e-3})
     workload = synthetic("chat", 60, "bursty").at_rate(40)
     options = {"mode": mode, "kv_cache_tokens": 2048, "pipeline_parallel_size": 2}
-    first, second = (run(testbed, workload, **options) for _ in range(2))
+    first, second = (run(env, workload, **options) for _ in range(2))
     assert first == second
     assert max(role.peak_kv for role in first.usage.roles.values()) > 0.95
     assert [len(each.gaps_s) + 1 for each in first.results] == [

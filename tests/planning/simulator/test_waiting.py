@@ -6,7 +6,7 @@ import random
 import pytest
 
 from benchmarks.adaptive import make_site
-from tests.planning.simulator.toys import LinearSteps, run, toy_testbed, workload_of, write_model
+from tests.planning.simulator.toys import LinearSteps, run, toy_env, workload_of, write_model
 
 SEEDS = int(os.environ.get("SPLITSERVE_TEST_SEEDS", "400")) // 16
 BOUND = 3
@@ -21,10 +21,10 @@ LLAMA_8B = {
 }
 
 
-def compared(testbed, workload, devices=None, **options):
+def compared(env, workload, devices=None, **options):
     """Each first token's delay in `auto`, in TTFT objectives, and the run in `colocated`."""
     auto, in_order = (
-        run(testbed, workload, devices, mode=mode, **options) for mode in ("auto", "colocated")
+        run(env, workload, devices, mode=mode, **options) for mode in ("auto", "colocated")
     )
     assert not any(each.error for each in auto.results + in_order.results)
     pairs = zip(auto.results, in_order.results, strict=True)
@@ -66,7 +66,7 @@ def test_no_first_token_is_over_three_objectives_later_than_in_order_of_arrival(
     late = 0
     for seed in range(SEEDS):
         steps, workload, options = random_case(seed)
-        found, in_order = compared(toy_testbed(folder, steps), workload, **options)
+        found, in_order = compared(toy_env(folder, steps), workload, **options)
         most = BOUND
         if in_order.usage.roles["both"].peak_kv > 0.95:
             # In a full pool, any change of timing changes which prompts fit together, either way.

@@ -10,7 +10,7 @@ from splitserve.bench.workloads.requests import Workload, WorkloadRequest
 from splitserve.config.engine import EngineConfig
 from splitserve.models.loader.source import find_model
 from splitserve.planning.costs.base import Contention, Costs, Hardware, HostCosts, LinkSpeed
-from splitserve.planning.simulator.placement import Testbed, build_cluster
+from splitserve.planning.simulator.placement import SimulationEnv, build_cluster
 from splitserve.planning.simulator.run import simulate
 
 CONFIG = {
@@ -64,9 +64,7 @@ def write_model(folder, **changes):
     return folder
 
 
-def toy_testbed(
-    folder, steps=None, *, cores=0, host=None, sharing=None, network=math.inf, **hardware
-):
+def toy_env(folder, steps=None, *, cores=0, host=None, sharing=None, network=math.inf, **hardware):
     defaults = {
         "name": "a toy",
         "device": "cpu" if cores else "cuda",
@@ -85,7 +83,7 @@ def toy_testbed(
         steps=steps or LinearSteps(),
         activation_bytes=512,
     )
-    return Testbed(find_model(folder, dummy_weights=True), costs, network)
+    return SimulationEnv(find_model(folder, dummy_weights=True), costs, network)
 
 
 def workload_of(*requests):
@@ -94,6 +92,6 @@ def workload_of(*requests):
     return Workload("toy", (), None).with_requests(listed)
 
 
-def run(testbed, workload, devices=None, **options):
-    config = EngineConfig(testbed.model.name, **{"mode": "colocated"} | options)
-    return simulate(build_cluster(testbed, config, devices), workload)
+def run(env, workload, devices=None, **options):
+    config = EngineConfig(env.model.name, **{"mode": "colocated"} | options)
+    return simulate(build_cluster(env, config, devices), workload)

@@ -113,8 +113,6 @@ class CompletionStream:
         surplus, last = len(self.times) - count, len(self.times) - 1
         if surplus == 0 or len(self._textless) == len(self.times):
             return self.times[-count:]
-        closing_first = sorted(self._textless, key=lambda position: position != last)
+        closing_first = sorted(self._textless, key=lambda index: index != last)
         dropped = set(closing_first[:surplus] if surplus > 0 else closing_first)
-        return array(
-            "d", (time for position, time in enumerate(self.times) if position not in dropped)
-        )
+        return array("d", (time for index, time in enumerate(self.times) if index not in dropped))

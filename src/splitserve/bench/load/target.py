@@ -86,7 +86,7 @@ async def find_target(
             {"return_phases": True} if card.owned_by == "splitserve" else {}
         )
         limit = card.max_model_len if type(card.max_model_len) is int else None
-        return await _first_accepted_format(
+        return await _find_format(
             Target(endpoint, card.id, limit, timeout_s, fields), prompt_format
         )
     except PeerError as error:
@@ -114,7 +114,7 @@ async def _model_card(endpoint: Endpoint, name: str | None, timeout_s: float) ->
     return cards[0]
 
 
-async def _first_accepted_format(target: Target, wanted: PromptFormat | None) -> Target:
+async def _find_format(target: Target, wanted: PromptFormat | None) -> Target:
     errors = []
     for prompt_format, token_ids in _PROMPT_FORMATS:
         if wanted in (None, prompt_format):

@@ -71,15 +71,12 @@ def open_records(path: str) -> Iterator[tuple[bool, Iterator[tuple[int, TraceRec
             if head.startswith((b"PK\x03\x04", b"PAR1", b"\xd0\xcf\x11\xe0")):
                 raise ConfigError(f"{path} is a spreadsheet, archive or Parquet; save it as CSV")
             # A Windows code page reads as UTF-8 too, since only its ASCII matters.
-            text = stack.enter_context(
-                io.TextIOWrapper(file, json.detect_encoding(head), errors="replace")
-            )
-            start = text.read(_SNIFF_CHARS)
-            is_json = bool(_OBJECT_OR_ARRAY.match(start))
-            yield (
-                is_json,
-                _json_records(start, text) if is_json else _csv_records(_lines(start, text)),
-            )
+            with io.TextIOWrapper(file, json.detect_encoding(head), errors="replace") as text:
+                start = text.read(_SNIFF_CHARS)
+                if _OBJECT_OR_ARRAY.match(start):
+                    yield True, _json_records(start, text)
+                else:
+                    yield False, _csv_records(_lines(start, text))
     except BadRowError as error:
         raise ConfigError(f"{path}, {error}") from None
     except (OSError, EOFError, zlib.error) as error:

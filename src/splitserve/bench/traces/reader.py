@@ -150,9 +150,7 @@ class _RowReader:
 
 def _block_tokens(rows: list[_Row]) -> int:
     named = (row for row in rows if row.prefix_ids)
-    return block_tokens(
-        [HashedPrompt(row.line, row.prompt_tokens, len(row.prefix_ids)) for row in named]
-    )
+    return block_tokens([HashedPrompt(r.line, r.prompt_tokens, len(r.prefix_ids)) for r in named])
 
 
 def _time_kind(row: _Row) -> str:

@@ -26,6 +26,9 @@ class WorkloadRequest(msgspec.Struct, frozen=True, gc=False):
     def arriving_at(self, arrival_s: float) -> Self:
         return msgspec.structs.replace(self, arrival_s=arrival_s)
 
+    def shifted(self, seconds: float) -> Self:
+        return self.arriving_at(self.arrival_s + seconds)
+
 
 @dataclass(frozen=True)
 class Workload:
@@ -103,7 +106,7 @@ class Workload:
     def with_requests(self, requests: list[WorkloadRequest]) -> Self:
         """With these requests instead, which are in order of arrival."""
         if start_s := requests[0].arrival_s:
-            requests = [each.arriving_at(each.arrival_s - start_s) for each in requests]
+            requests = [each.shifted(-start_s) for each in requests]
         span_s = requests[-1].arrival_s
         rate = (len(requests) - 1) / span_s if span_s else None
         return replace(self, requests=tuple(requests), rate=rate)

@@ -106,9 +106,7 @@ def add_engine_arguments(parser: argparse.ArgumentParser, *, model_flag: bool = 
         "--config", metavar="FILE", help="YAML with a `flag-name: value` a line; typed flags win"
     )
     for option in OPTIONS:
-        group.add_argument(
-            option.flag, *_SHORT_FLAGS.get(option.name, ()), **_argparse_keywords(option)
-        )
+        group.add_argument(option.flag, *_SHORT_FLAGS.get(option.name, ()), **_keywords(option))
     group.add_argument(
         "--distributed-executor-backend",
         dest="launcher",
@@ -130,7 +128,7 @@ def add_options(parser: argparse.ArgumentParser, names: Iterable[str]) -> None:
     """Some of the engine's flags, for a command that runs no model."""
     for option in OPTIONS:
         if option.name in names:
-            parser.add_argument(option.flag, **_argparse_keywords(option))
+            parser.add_argument(option.flag, **_keywords(option))
 
 
 def add_join_timeout(group: "argparse._ArgumentGroup") -> None:
@@ -189,7 +187,7 @@ def engine_config(arguments: argparse.Namespace) -> EngineConfig:
     return EngineConfig(arguments.model, **given_options(arguments, [o.name for o in OPTIONS]))
 
 
-def _argparse_keywords(option: Option) -> dict[str, Any]:
+def _keywords(option: Option) -> dict[str, Any]:
     shown = "" if option.default is None else f" (default: {option.default})"
     # An absent flag is left out, so that the config alone decides what its absence means.
     common = {"default": argparse.SUPPRESS, "help": option.help.replace("%", "%%") + shown}

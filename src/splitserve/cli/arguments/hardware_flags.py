@@ -12,7 +12,7 @@ from splitserve.config.engine import EngineConfig
 from splitserve.errors import ConfigError
 
 if TYPE_CHECKING:
-    from splitserve.planning.simulator.placement import Testbed
+    from splitserve.planning.simulator.placement import SimulationEnv
 
 MAX_DEVICES = 4096
 _BYTES_PER_GIGABIT = 1e9 / 8
@@ -48,10 +48,10 @@ def add_arguments(parser: argparse.ArgumentParser, devices_help: str) -> None:
     )
 
 
-def read_testbed(arguments: argparse.Namespace, config: EngineConfig) -> "Testbed":
+def read_env(arguments: argparse.Namespace, config: EngineConfig) -> "SimulationEnv":
     from splitserve.models.loader.source import find_configured_model
     from splitserve.planning.costs.loading import load_costs
-    from splitserve.planning.simulator.placement import Testbed
+    from splitserve.planning.simulator.placement import SimulationEnv
 
     model = find_configured_model(dataclasses.replace(config, load_format="dummy"))
     costs = load_costs(arguments.profile, config, model)
@@ -70,9 +70,9 @@ def read_testbed(arguments: argparse.Namespace, config: EngineConfig) -> "Testbe
     if arguments.peer_gbps:
         link = replace(hardware.within_node, bytes_per_s=arguments.peer_gbps * _BYTES_PER_GIGABIT)
         hardware = replace(hardware, within_node=link)
-    return Testbed(model, dataclasses.replace(costs, hardware=hardware), node_bytes_per_s)
+    return SimulationEnv(model, dataclasses.replace(costs, hardware=hardware), node_bytes_per_s)
 
 
-def describe_costs(testbed: "Testbed") -> dict[str, object]:
-    costs = testbed.costs
+def describe_costs(env: "SimulationEnv") -> dict[str, object]:
+    costs = env.costs
     return {"origin": costs.origin, "label": costs.label, "notes": costs.notes}

@@ -72,22 +72,22 @@ def _read_problem(arguments: argparse.Namespace) -> "Problem":
     if arguments.rate == math.inf:
         raise ConfigError("no deployment serves --rate inf; give a number, or --devices alone")
     workload = workload_flags.load_workload(arguments)
-    testbed = hardware_flags.read_testbed(arguments, config)
-    if testbed.is_cpu:
-        testbed.check_cores(arguments.devices)
+    env = hardware_flags.read_env(arguments, config)
+    if env.is_cpu:
+        env.check_cores(arguments.devices)
     elif not (arguments.devices or arguments.rate):
         raise ConfigError(
             "give --devices for the best use of so many GPUs, or --rate for the fewest"
         )
-    limit = length_limit(config, testbed.model)
+    limit = length_limit(config, env.model)
     workload = workload_flags.fit_workload(workload, arguments, limit, apply_rate=False)
     if len(workload.requests) > _MOST_REQUESTS:
         workload = excerpt(workload, _MOST_REQUESTS)
     names = [option.name for option in OPTIONS if option.name != "seed"]  # it seeds prompts here
     given = flags.given_options(arguments, names)
-    most = testbed.devices_per_node if testbed.is_cpu else hardware_flags.MAX_DEVICES
+    most = env.devices_per_node if env.is_cpu else hardware_flags.MAX_DEVICES
     return Problem(
-        testbed, given, workload, arguments.devices or most, arguments.rate, arguments.effort
+        env, given, workload, arguments.devices or most, arguments.rate, arguments.effort
     )
 
 

@@ -33,7 +33,7 @@ def run(arguments: argparse.Namespace) -> None:
 
     from splitserve.runtime.router.standalone import StandaloneRouter
 
-    make_router = partial(
+    router = partial(
         StandaloneRouter, token=token, etcd=etcd, join_timeout_s=arguments.join_timeout
     )
-    serve.run(arguments, make_router)
+    serve.run(arguments, router)

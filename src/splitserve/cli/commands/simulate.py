@@ -44,8 +44,8 @@ def run(arguments: argparse.Namespace) -> None:
         raise ConfigError("--goodput starts from a finite --rate")
     config = flags.engine_config(arguments)
     workload = workload_flags.load_workload(arguments)
-    testbed = hardware_flags.read_testbed(arguments, config)
-    cluster = build_cluster(testbed, config, arguments.devices)
+    env = hardware_flags.read_env(arguments, config)
+    cluster = build_cluster(env, config, arguments.devices)
     workload = workload_flags.fit_workload(
         workload, arguments, cluster.max_model_len, apply_rate=not arguments.goodput
     )
@@ -65,10 +65,10 @@ def run(arguments: argparse.Namespace) -> None:
         bound = cluster_bound(cluster, mean).rate
         goodput = search_goodput(run_at, arguments.rate or 0.6 * bound)
     report = goodput.report if goodput else run_at(None)
-    extra = {"costs": hardware_flags.describe_costs(testbed), "usage": usages[report.rate]}
+    extra = {"costs": hardware_flags.describe_costs(env), "usage": usages[report.rate]}
     if not arguments.json:
-        heading = [f"simulated, with costs {testbed.costs.label}"]
-        heading += [f"note: {note}" for note in testbed.costs.notes]
+        heading = [f"simulated, with costs {env.costs.label}"]
+        heading += [f"note: {note}" for note in env.costs.notes]
         print_text("\n".join([*heading, "", _usage(usages[report.rate]), ""]))
     reports.print_report(report, as_json=arguments.json, goodput=goodput, extra=extra)
     if arguments.plot:

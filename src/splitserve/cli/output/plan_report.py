@@ -23,7 +23,7 @@ def print_plan(
                 "candidates": [_fields(problem, each) for each in results],
                 "unmet": unmet,
                 "objectives": problem.objectives,
-                "costs": hardware_flags.describe_costs(problem.testbed),
+                "costs": hardware_flags.describe_costs(problem.env),
                 "notes": notes,
             }
         )
@@ -66,11 +66,11 @@ def describe(problem: Problem, plan: DeploymentPlan) -> str:
     for spec, count in plan.groups:
         words: list[str] = [] if spec.role == "both" else [spec.role]
         words.append(f"TP{spec.layout.tp}" + f" PP{spec.layout.pp}" * (spec.layout.pp > 1))
-        if problem.testbed.is_cpu:
+        if problem.env.is_cpu:
             words.append(f"on {spec.devices} core{'s' * (spec.devices > 1)}")
         parts.append(f"{count} x {' '.join(words)}")
     text = " + ".join(parts)
-    if sum(spec.devices * count for spec, count in plan.groups) > plan.copy_devices:
+    if sum(spec.devices * count for spec, count in plan.groups) > plan.copy_size:
         text += ", sharing"
     return f"{plan.copies} copies of ({text})" if plan.copies > 1 else text
 
@@ -105,7 +105,7 @@ def _heading(problem: Problem) -> str:
         f"{figure(mean.decode_steps + 1)} out, on average\n"
         f"objectives  TTFT {objectives.ttft_s:g} s and TPOT {objectives.tpot_s:g} s, "
         "for 90% of requests\n"
-        f"costs       {problem.testbed.costs.label}"
+        f"costs       {problem.env.costs.label}"
     )
 
 
@@ -133,8 +133,8 @@ def _recommendation(problem: Problem, result: PlanResult, is_best: bool) -> str:
     if plan.copies > 1:
         lines.append(
             f"  Run {plan.copies} copies behind a load balancer, each with its own port and "
-            f"{plan.copy_devices} GPU{'s' * (plan.copy_devices > 1)}"
-            + (" of one node." if plan.copy_devices <= problem.testbed.devices_per_node else ".")
+            f"{plan.copy_size} GPU{'s' * (plan.copy_size > 1)}"
+            + (" of one node." if plan.copy_size <= problem.env.devices_per_node else ".")
         )
     return "\n".join(lines)
 
@@ -156,4 +156,4 @@ def _notes(problem: Problem, results: Sequence[PlanResult]) -> list[str]:
     notes.append(f"each run had {span} requests; `splitserve simulate` runs a whole trace")
     if any(each.is_short for each in results):
         notes.append("some runs ended before they were steady, and may flatter; raise --effort")
-    return [*notes, *problem.testbed.costs.notes]
+    return [*notes, *problem.env.costs.notes]

@@ -66,15 +66,15 @@ class FrontEndBenchmark:
         self._streams = min(_STREAMS, instance.scheduler.max_num_seqs)
         self._folder = tempfile.TemporaryDirectory(prefix="splitserve-")
         self._server = LiveServer(config, Path(self._folder.name))
-        self._steps_alone: StepBenchmark | None = None
+        self._baseline: StepBenchmark | None = None
         self._target: Target
         self._logs: list[ParsedStepLog] = []
         self._lone_s = 0.0
         self._prompt_tokens = self._output_tokens = 1
         self._rounds: list[_Round] = []
 
-    def compare_with(self, steps_alone: StepBenchmark) -> None:
-        self._steps_alone = steps_alone
+    def compare_with(self, baseline: StepBenchmark) -> None:
+        self._baseline = baseline
 
     async def start(self) -> None:
         self._target = await self._server.start()
@@ -116,9 +116,7 @@ class FrontEndBenchmark:
 
     def costs(self, cores: int) -> tuple[HostCosts, float]:
         """The host's costs, and `Contention.theft`, which is 1 if it could not be measured."""
-        usual = _Round(
-            *(max(0.0, statistics.median(each)) for each in zip(*self._rounds, strict=True))
-        )
+        usual = _Round(*(max(0.0, statistics.median(x)) for x in zip(*self._rounds, strict=True)))
         gaps = with_gaps_of(self._logs, ASSUMED_HOST)
         hops_s = usual.beyond_step_s - usual.request_s - gaps.between_steps_s(1)
         # Each step wakes the control loop, the front end and the client, however few its tokens.
@@ -135,7 +133,7 @@ class FrontEndBenchmark:
             step_s=gaps.step_s + waking_s,
             chunk_s=gaps.chunk_s,
         )
-        if self._steps_alone is None or not usual.token_s:
+        if self._baseline is None or not usual.token_s:
             return host, 1.0
         lost_s = max(0.0, usual.long_lost_s - waking_s) / self._streams
         return host, min(_MOST_THEFT, lost_s * cores / (usual.token_s + usual.client_token_s))
@@ -161,15 +159,15 @@ class FrontEndBenchmark:
     async def _lost_s(self, burst: _Burst, streams: int) -> float:
         """What each of its full steps took beyond the same step on ranks with no server."""
         live = [step for step in burst.steps if step.shape.streams == streams]
-        if self._steps_alone is None or not live:
+        if self._baseline is None or not live:
             return 0.0
         case = (ChunkSpec(live[len(live) // 2].shape.stream_context // streams - 1, 1),) * streams
         replays = min(_REPLAYS, len(live))
-        steps_alone = [
-            (await self._steps_alone.time(case, self._threads)).seconds for _ in range(replays)
+        baseline = [
+            (await self._baseline.time(case, self._threads)).seconds for _ in range(replays)
         ]
         # The profile's own figures are medians, so what the mean adds to them is counted here.
-        return statistics.fmean(step.seconds for step in live) - statistics.median(steps_alone)
+        return statistics.fmean(step.seconds for step in live) - statistics.median(baseline)
 
     async def _tokenising_s(self) -> float:
         endpoint = self._target.endpoint

@@ -27,14 +27,10 @@ Order = rank_messages.StepOrder | rank_messages.PullOrder | rank_messages.ProofO
 class Harness:
     """Whether `start` returns or fails, `close` must follow."""
 
-    def __init__(
-        self, config: EngineConfig, instance_configs: list[InstanceConfig], threads: int
-    ) -> None:
+    def __init__(self, config: EngineConfig, instances: list[InstanceConfig], threads: int) -> None:
         self._config = config
         self._launcher = LocalLauncher(threads)
-        self._supervisor = Supervisor(
-            instance_configs, self._launcher, self._on_change, restarts=False
-        )
+        self._supervisor = Supervisor(instances, self._launcher, self._on_change, restarts=False)
         self._connections: ConnectionPool | None = None
         self._inboxes: dict[PeerLink, asyncio.Queue[AnyMessage | WorkerError]] = {}
 
@@ -45,15 +41,13 @@ class Harness:
         await self._supervisor.start(network, self._config.startup_timeout)
         # The supervisor reports a lost rank, with the cause.
         self._connections = ConnectionPool(network, self._on_message, lambda link, cause: None)
-        instances = [
+        started = [
             ProfiledInstance(self, each, kv_tokens) for each in self._supervisor.instances.values()
         ]
-        self._inboxes = {
-            address: asyncio.Queue() for each in instances for address in each.addresses
-        }
-        for instance in instances:
+        self._inboxes = {address: asyncio.Queue() for each in started for address in each.addresses}
+        for instance in started:
             await instance.fill_pool()
-        return instances
+        return started
 
     async def close(self) -> None:
         await self._supervisor.close()

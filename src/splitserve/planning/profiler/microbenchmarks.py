@@ -109,11 +109,10 @@ class StepBenchmark(_RankBenchmark):
 
     async def start(self) -> None:
         self._instances = await self._harness.start(profiled_kv_tokens(self.config))
-        for source in self._instances[1:]:
-            await self._instances[0].handshake(source)
-            await self._instances[0].time_pull(
-                source, min(source.blocks, self._instances[0].blocks)
-            )
+        reader, *sources = self._instances
+        for source in sources:
+            await reader.handshake(source)
+            await reader.time_pull(source, min(source.blocks, reader.blocks))
 
     async def prepare(self, round_s: float) -> None:
         # Fewer threads are slower, and get more of the time.

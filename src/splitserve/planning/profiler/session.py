@@ -77,24 +77,18 @@ class _Session:
             for each in self._requested
         }
         first, *others = (layouts[tp] for tp in sorted(layouts))
-        reader = self._instance_config("reader", first)
-        pair = (
-            [reader, self._instance_config("source", first)]
-            if self._fits_twice(reader)
-            else [reader]
-        )
+        reader = self._resolve("reader", first)
+        pair = [reader, self._resolve("source", first)] if self._fits_twice(reader) else [reader]
         self._steps = [StepBenchmark(config, pair, self._thread_counts(first))]
         for layout in others:
-            instance = self._instance_config(f"tp-{layout.tp}", layout)
+            instance = self._resolve(f"tp-{layout.tp}", layout)
             self._steps.append(StepBenchmark(config, [instance], self._thread_counts(layout)))
         widest = [first, *others][-1]
         wide = Layout(2 * widest.tp, widest.pp)
         self._collective = None
         if wide.size <= hardware.devices_per_node and wide.tp <= model.spec.num_heads:
             threads = min(self._thread_counts(wide)[0], hardware.devices_per_node // wide.size)
-            self._collective = CollectiveBenchmark(
-                config, [self._instance_config("wide", wide)], threads
-            )
+            self._collective = CollectiveBenchmark(config, [self._resolve("wide", wide)], threads)
         self._front_end = FrontEndBenchmark(
             self._alone(first), reader, self._thread_counts(first)[0]
         )
@@ -166,7 +160,7 @@ class _Session:
         options: dict[str, Any] = cleared | ours | changes
         return dataclasses.replace(self._config, **options)
 
-    def _instance_config(self, name: str, layout: Layout) -> InstanceConfig:
+    def _resolve(self, name: str, layout: Layout) -> InstanceConfig:
         config = self._alone(layout, mode="split", swap_space=0.0)
         # With the budget of a prefill instance, which is the largest.
         [instance] = resolve_config(config, self._model, {name: "prefill"})

@@ -137,9 +137,8 @@ def _read_log(path: Path) -> ParsedStepLog:
         raise ConfigError(f"can't read {path}: {error.strerror}") from None
     number, decoder, logged = 1, msgspec.json.Decoder(LoggedStep), []
     try:
-        if (
-            version := msgspec.json.decode(first, type=_Versioned).version
-        ) > step_log.STEP_LOG_VERSION:
+        version = msgspec.json.decode(first, type=_Versioned).version
+        if version > step_log.STEP_LOG_VERSION:
             raise ConfigError(f"{path} is a step log of version {version}; upgrade splitserve")
         header = msgspec.json.decode(first, type=StepLogHeader)
         if not all(0 < count <= _LARGEST_COUNT for count in (header.layout.tp, header.layout.pp)):

@@ -41,9 +41,9 @@ class Candidate(NamedTuple):
 def best_candidate(problem: Problem, topology: Topology, devices: int) -> Candidate | None:
     """The topology's best deployment on this many devices."""
     candidates = (
-        _candidate(problem, topology, counts, copy_devices, devices, pairs_stages)
-        for copy_devices, pairs_stages in _copy_sizes(problem, topology, devices)
-        for counts in _counts(problem, topology, copy_devices)
+        _candidate(problem, topology, counts, size, devices, pairs_stages)
+        for size, pairs_stages in _copy_sizes(problem, topology, devices)
+        for counts in _counts(problem, topology, size)
     )
     return max(candidates, key=lambda each: (each.score, each.plan.devices), default=None)
 
@@ -51,13 +51,10 @@ def best_candidate(problem: Problem, topology: Topology, devices: int) -> Candid
 def smallest_candidate(problem: Problem, topology: Topology, rate: float) -> Candidate | None:
     """The smallest deployment that is estimated to serve the rate, or else the largest."""
     if all(each.estimate for each in topology.replicas):
-        least = math.ceil(
-            sum(rate / each.estimate * each.spec.devices for each in topology.replicas)
-        )
-        for devices in sizes(least, problem.devices):
-            if (
-                candidate := best_candidate(problem, topology, devices)
-            ) and candidate.estimate >= rate:
+        least = sum(rate / each.estimate * each.spec.devices for each in topology.replicas)
+        for devices in sizes(math.ceil(least), problem.devices):
+            candidate = best_candidate(problem, topology, devices)
+            if candidate and candidate.estimate >= rate:
                 return candidate
     return best_candidate(problem, topology, problem.devices)
 
@@ -72,60 +69,52 @@ def sizes(least: int, most: int) -> Iterator[int]:
 
 def network_is_slow(problem: Problem) -> bool:
     """Whether moving a prompt's KV between nodes takes a noticeable part of its time to decode."""
-    testbed, mean = problem.testbed, problem.mean
-    if problem.devices <= testbed.devices_per_node:
+    env, mean = problem.env, problem.mean
+    if problem.devices <= env.devices_per_node:
         return False
-    link = testbed.costs.hardware.between_nodes
-    each_gpu = min(link.bytes_per_s, testbed.node_bytes_per_s / testbed.devices_per_node)
+    link = env.costs.hardware.between_nodes
+    each_gpu = min(link.bytes_per_s, env.node_bytes_per_s / env.devices_per_node)
     return _kv_bytes(problem) / each_gpu > 0.05 * problem.objectives.tpot_s * mean.decode_steps
 
 
 def _kv_bytes(problem: Problem) -> float:
-    testbed = problem.testbed
-    return problem.mean.computed * footprint.kv_token_bytes(testbed.model.spec, testbed.costs.dtype)
+    env = problem.env
+    return problem.mean.computed * footprint.kv_token_bytes(env.model.spec, env.costs.dtype)
 
 
 def _copy_sizes(problem: Problem, topology: Topology, devices: int) -> list[tuple[int, bool]]:
     """The devices that one copy might have, and whether its matching stages then share nodes."""
-    node = problem.testbed.devices_per_node
-    if problem.testbed.is_cpu or any(problem.pinned_count(k.spec.role) for k in topology.replicas):
+    node = problem.env.devices_per_node
+    if problem.env.is_cpu or any(problem.pinned_count(k.spec.role) for k in topology.replicas):
         return [(devices, False)]
     options = {min(node, devices) // parts for parts in range(1, min(node, devices) + 1)}
     if not topology.keeps_kv_in_nodes:
         options |= {devices, *(devices // parts // node * node for parts in range(2, 9))}
         options |= {node << power for power in range(8) if node << power < devices}
-        return [(copy_devices, False) for copy_devices in sorted(options) if copy_devices]
+        return [(size, False) for size in sorted(options) if size]
     first, second = (each.spec.layout.pp for each in topology.replicas)
     can_pair = first == second > 1 and first * node <= devices and "transport" not in problem.given
-    return [(copy_devices, False) for copy_devices in sorted(options)] + [
-        (first * node, True)
-    ] * can_pair
+    return [(size, False) for size in sorted(options)] + [(first * node, True)] * can_pair
 
 
-def _counts(problem: Problem, topology: Topology, copy_devices: int) -> Iterator[tuple[int, ...]]:
+def _counts(problem: Problem, topology: Topology, size: int) -> Iterator[tuple[int, ...]]:
     """Instance counts that fill one copy's devices, with prefill and decode about balanced."""
     takes = [each.spec.devices for each in topology.replicas]
     pins = [problem.pinned_count(each.spec.role) for each in topology.replicas]
     if len(takes) == 1:
-        if (
-            0
-            < (count := pins[0] or min(copy_devices // takes[0], _LARGEST_GROUP)) * takes[0]
-            <= copy_devices
-        ):
+        if 0 < (count := pins[0] or min(size // takes[0], _LARGEST_GROUP)) * takes[0] <= size:
             yield (count,)
         return
     needs = [
         take / max(replica.estimate, 1e-9)
         for take, replica in zip(takes, topology.replicas, strict=True)
     ]
-    even = copy_devices * needs[0] / sum(needs) / takes[0]
-    most = (copy_devices - takes[1] * (pins[1] or 1)) // takes[0]
+    even = size * needs[0] / sum(needs) / takes[0]
+    most = (size - takes[1] * (pins[1] or 1)) // takes[0]
     for near in {math.floor(even), math.ceil(even)}:
-        decode = (
-            pins[1] or (copy_devices - (pins[0] or max(1, min(near, most))) * takes[0]) // takes[1]
-        )
-        prefill = pins[0] or (copy_devices - decode * takes[1]) // takes[0]
-        fits = prefill * takes[0] + decode * takes[1] <= copy_devices
+        decode = pins[1] or (size - (pins[0] or max(1, min(near, most))) * takes[0]) // takes[1]
+        prefill = pins[0] or (size - decode * takes[1]) // takes[0]
+        fits = prefill * takes[0] + decode * takes[1] <= size
         if fits and 1 <= prefill <= _LARGEST_GROUP and 1 <= decode <= _LARGEST_GROUP:
             yield prefill, decode
 
@@ -134,33 +123,25 @@ def _candidate(
     problem: Problem,
     topology: Topology,
     counts: tuple[int, ...],
-    copy_devices: int,
+    size: int,
     devices: int,
     pairs_stages: bool,
 ) -> Candidate:
-    testbed, node = problem.testbed, problem.testbed.devices_per_node
+    env, node = problem.env, problem.env.devices_per_node
     groups = tuple((replica.spec, n) for replica, n in zip(topology.replicas, counts, strict=True))
     used = [spec.devices * count for spec, count in groups]
     rate = min(replica.estimate * n for replica, n in zip(topology.replicas, counts, strict=True))
-    rate = min(rate, _FRONT_END_LOAD * front_end_rate(testbed.costs, problem.mean))
+    rate = min(rate, _FRONT_END_LOAD * front_end_rate(env.costs, problem.mean))
     if sum(used) <= node:
-        copies = (
-            1
-            if copy_devices == devices
-            else devices // node * (node // copy_devices) + devices % node // copy_devices
-        )
+        copies = 1 if size == devices else devices // node * (node // size) + devices % node // size
         return Candidate(
             topology,
             DeploymentPlan(topology.mode, groups, sum(used), copies or 1),
             rate * (copies or 1),
         )
     if topology.mode == "split" and not pairs_stages:
-        each_gpu = testbed.costs.hardware.between_nodes.bytes_per_s
-        bytes_per_s = min(each_gpu * min(used), testbed.node_bytes_per_s * copy_devices / node)
+        each_gpu = env.costs.hardware.between_nodes.bytes_per_s
+        bytes_per_s = min(each_gpu * min(used), env.node_bytes_per_s * size / node)
         rate = min(rate, _NETWORK_LOAD * bytes_per_s / _kv_bytes(problem))
-    copies = devices // copy_devices
-    return Candidate(
-        topology,
-        DeploymentPlan(topology.mode, groups, copy_devices, copies, pairs_stages),
-        rate * copies,
-    )
+    plan = DeploymentPlan(topology.mode, groups, size, devices // size, pairs_stages)
+    return Candidate(topology, plan, rate * plan.copies)

@@ -131,7 +131,7 @@ def measure_replica(
 
     Also the count of requests, with which another budget can be tried on the same ones.
     """
-    placement, mean, costs = problem.alone(spec), problem.mean, problem.testbed.costs
+    placement, mean, costs = problem.alone(spec), problem.mean, problem.env.costs
     if spec.role == "decode" and not mean.decode_steps:
         return estimate, count
     host = msgspec.structs.replace(
@@ -161,14 +161,10 @@ def measure_replica(
 
 
 def _instant_prefill(beside: InstancePlacement) -> InstancePlacement:
-    config = msgspec.structs.replace(
-        beside.config,
-        id="instant",
-        role="prefill",
-        max_num_batched_tokens=1 << 24,
-        max_context_tokens=None,
-        prefix_caching=False,
-    )
+    replace, config = msgspec.structs.replace, beside.config
+    scheduler = replace(config.scheduler, max_num_batched_tokens=1 << 24, max_context_tokens=None)
+    cache = replace(config.cache, enable_prefix_caching=False)
+    config = replace(config, id="instant", role="prefill", scheduler=scheduler, cache=cache)
     return InstancePlacement(config, 1 << 30, beside.ranks, is_instant=True)
 
 

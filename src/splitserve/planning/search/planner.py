@@ -60,9 +60,7 @@ class Planner:
             self._measure([(each, each.spec.budget) for each in dissimilar.values()], "layouts")
         for _ in range(_BUDGET_ROUNDS):
             leaders = [each for each in self._leading(depth=1, measured=True) if each.estimate]
-            budgets = [
-                (replica, b) for replica in leaders for b in self._replicas.budgets_to_try(replica)
-            ]
+            budgets = [(r, b) for r in leaders for b in self._replicas.budgets_to_try(r)]
             self._measure(budgets, "token budgets")
         if not (finalists := self._finalists()):
             raise self._replicas.refusal or ConfigError(
@@ -178,7 +176,7 @@ class Planner:
     def _sharing(self) -> list[Candidate]:
         """With too few devices for an instance of each role, the two share them."""
         problem, replicas = self._problem, self._replicas.by_role
-        is_part = problem.testbed.is_cpu and problem.devices < problem.testbed.devices_per_node
+        is_part = problem.env.is_cpu and problem.devices < problem.env.devices_per_node
         if is_part or problem.pins_a_role or not (replicas["prefill"] and replicas["decode"]):
             return []
         pair = replicas["prefill"][0], replicas["decode"][0]
@@ -229,9 +227,9 @@ class Planner:
         (short, more), (spare, _) = sorted(
             best.plan.groups, key=lambda group: group[0].role != best.limit.role
         )
-        copy_devices = best.plan.copy_devices
-        fewer = (copy_devices - (more + 1 + more // 12) * short.devices) // spare.devices
-        counts = {spare: fewer, short: (copy_devices - fewer * spare.devices) // short.devices}
+        copy_size = best.plan.copy_size
+        fewer = (copy_size - (more + 1 + more // 12) * short.devices) // spare.devices
+        counts = {spare: fewer, short: (copy_size - fewer * spare.devices) // short.devices}
         plan = best.plan._replace(groups=tuple((p, counts[p]) for p, _ in best.plan.groups))
         is_new = fewer > 0 and self._starts(plan)
         return [(evaluate.confirm, plan, best.goodput, best.requests)] if is_new else []

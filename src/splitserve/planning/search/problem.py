@@ -14,7 +14,7 @@ from splitserve.config.engine import OPTIONS, EngineConfig, Mode
 from splitserve.config.parallel import Layout, Role
 from splitserve.config.slo import SLOConfig
 from splitserve.planning.simulator.cluster import InstancePlacement, SimulatedCluster
-from splitserve.planning.simulator.placement import Testbed, build_cluster, place_alone
+from splitserve.planning.simulator.placement import SimulationEnv, build_cluster, place_alone
 from splitserve.planning.simulator.traffic import MeanRequest, mean_request
 
 _BLOCKS_IN_A_PROMPT = 16
@@ -45,20 +45,18 @@ class DeploymentPlan(NamedTuple):
 
     mode: Mode
     groups: tuple[tuple[ReplicaSpec, int], ...]  # with how many instances of each
-    copy_devices: int  # devices that one copy is given, which its ranks share if they are too few
+    copy_size: int  # devices that one copy is given, which its ranks share if they are too few
     copies: int = 1
     pairs_stages: bool = False  # it spans nodes, and matching stages share one
 
     @property
     def devices(self) -> int:
-        return self.copies * min(
-            self.copy_devices, sum(each.devices * n for each, n in self.groups)
-        )
+        return self.copies * min(self.copy_size, sum(each.devices * n for each, n in self.groups))
 
 
 @dataclass(frozen=True)
 class Problem:
-    testbed: Testbed
+    env: SimulationEnv
     given: Mapping[str, Any]  # the engine's options that the user has set, and the search keeps
     workload: Workload
     devices: int  # the most that may be used
@@ -67,7 +65,7 @@ class Problem:
 
     @cached_property
     def config(self) -> EngineConfig:
-        return EngineConfig(self.testbed.model.name, **self.given)
+        return EngineConfig(self.env.model.name, **self.given)
 
     @cached_property
     def mean(self) -> MeanRequest:
@@ -108,18 +106,18 @@ class Problem:
 
     def options(self, plan: DeploymentPlan) -> dict[str, Any]:
         """The options of `splitserve serve`, for one copy."""
-        testbed, found = self.testbed, dict[str, Any](mode=plan.mode)
+        env, found = self.env, dict[str, Any](mode=plan.mode)
         for spec, count in plan.groups:
             found["instances" if spec.role == "both" else spec.role] = count
             values = spec.layout.tp, spec.layout.pp, spec.budget
             for (name, shared), value in zip(_SHARED_NAMES.items(), values, strict=True):
                 if value not in (None, 1) and not self.pinned(spec.role, name):
                     found[shared if spec.role == "both" else f"{spec.role}_{name}"] = value
-        if testbed.is_cpu:
+        if env.is_cpu:
             found["device"] = "cpu"
-            if plan.devices < testbed.devices_per_node:
+            if plan.devices < env.devices_per_node:
                 found["threads"] = plan.groups[0][0].threads
-        elif plan.copy_devices > testbed.devices_per_node:
+        elif plan.copy_size > env.devices_per_node:
             found["launcher"] = "ray"
         if plan.pairs_stages:
             found["transport"] = "cuda-ipc"
@@ -128,7 +126,7 @@ class Problem:
 
     def command(self, plan: DeploymentPlan) -> str:
         options = {option.name: option for option in OPTIONS}
-        words = ["splitserve", "serve", self.testbed.model.name]
+        words = ["splitserve", "serve", self.env.model.name]
         for name, value in self.options(plan).items():
             if isinstance(value, bool) or (text := _text(value)).startswith("-"):
                 words.append(options[name].word(value))
@@ -139,15 +137,13 @@ class Problem:
     def cluster(self, plan: DeploymentPlan) -> SimulatedCluster:
         """One copy of the deployment."""
         config = self._simulated_config(plan)
-        return build_cluster(
-            self.testbed, config, None if self.testbed.is_cpu else plan.copy_devices
-        )
+        return build_cluster(self.env, config, None if self.env.is_cpu else plan.copy_size)
 
     def alone(self, spec: ReplicaSpec) -> InstancePlacement:
         """One replica, with devices of its own."""
         mode: Mode = "colocated" if spec.role == "both" else "split"
         config = self._simulated_config(DeploymentPlan(mode, ((spec, 1),), spec.devices))
-        return place_alone(self.testbed, config, spec.role, spec.threads)
+        return place_alone(self.env, config, spec.role, spec.threads)
 
     def _simulated_config(self, plan: DeploymentPlan) -> EngineConfig:
         """Long prompts get larger blocks, which are much quicker to simulate."""
@@ -155,7 +151,7 @@ class Problem:
         if self.config.max_request_blocks is None:
             growth = min(self.mean.prompt / _BLOCKS_IN_A_PROMPT, _LARGEST_BLOCK) / size
             options["block_size"] = size << max(0, math.floor(math.log2(growth)))
-        return EngineConfig(self.testbed.model.name, **options)
+        return EngineConfig(self.env.model.name, **options)
 
 
 def _text(value: object) -> str:

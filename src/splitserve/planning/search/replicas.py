@@ -49,7 +49,7 @@ class ReplicaEstimate:
 class ReplicaEstimates:
     def __init__(self, problem: Problem, roles: list[Role]) -> None:
         self._problem = problem
-        self._budgets = _CPU_BUDGETS if problem.testbed.is_cpu else _GPU_BUDGETS
+        self._budgets = _CPU_BUDGETS if problem.env.is_cpu else _GPU_BUDGETS
         self._samples: dict[int, Workload] = {}
         self.refusal: ConfigError | None = None  # of the largest spec that did not fit
         self.by_role: dict[Role, list[ReplicaEstimate]] = {role: [] for role in roles}
@@ -125,7 +125,7 @@ class ReplicaEstimates:
         return [*sorted(self._budgets, key=lambda each: abs(math.log2(each / first) - 0.25))]
 
     def _bounds(self, spec: ReplicaSpec) -> ReplicaBounds:
-        return ReplicaBounds(self._problem.alone(spec), self._problem.testbed.costs)
+        return ReplicaBounds(self._problem.alone(spec), self._problem.env.costs)
 
     def _sample(self, num_replicas: int) -> Workload:
         if num_replicas not in self._samples:
@@ -137,18 +137,18 @@ class ReplicaEstimates:
 
 def _replica_specs(problem: Problem, role: Role) -> Iterator[ReplicaSpec]:
     """The smallest first. A tensor parallel group stays within a node."""
-    testbed, devices = problem.testbed, problem.devices
-    node = min(devices, testbed.devices_per_node)
+    env, devices = problem.env, problem.devices
+    node = min(devices, env.devices_per_node)
     widths = [n for n in range(1, node + 1) if node % n == 0 or n.bit_count() == 1]
-    tps, pps = [tp for tp in widths if tp <= 8], _CPU_STAGES if testbed.is_cpu else _STAGES
+    tps, pps = [tp for tp in widths if tp <= 8], _CPU_STAGES if env.is_cpu else _STAGES
     tp, pp, threads = problem.pinned(role, "tp"), problem.pinned(role, "pp"), problem.config.threads
     combinations = itertools.product(
         [tp] if tp else tps,
         [pp] if pp else pps,
-        ([threads] if threads else widths) if testbed.is_cpu else [1],
+        ([threads] if threads else widths) if env.is_cpu else [1],
     )
     specs = [ReplicaSpec(role, Layout(tp, pp), threads) for tp, pp, threads in combinations]
     for spec in sorted(specs, key=lambda each: each.devices):
-        is_known = testbed.costs.supports(spec.layout) or (tp and spec.layout.pp == (pp or 1))
+        is_known = env.costs.supports(spec.layout) or (tp and spec.layout.pp == (pp or 1))
         if spec.devices <= devices and is_known:
             yield spec

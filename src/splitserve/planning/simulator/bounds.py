@@ -57,9 +57,8 @@ class ReplicaBounds:
         held = mean.decode_steps if streams else 1.0
         most["--max-num-seqs"] = limits.max_num_seqs / limits.pipeline_stages / held
         if streams:
-            context = mean.decode_context * (
-                mean.computed / mean.prompt
-            )  # shared blocks count once
+            # Shared blocks count once.
+            context = mean.decode_context * (mean.computed / mean.prompt)
             most["KV memory"] = self._kv_tokens / limits.pipeline_stages / context
 
         def interval_s(share: float) -> float:
@@ -144,10 +143,8 @@ def cluster_bound(
         replica = ReplicaBounds(placement, cluster.costs)
         one = replica.rate_bound(role, mean, tpot_s)
         if cluster.config.mode == "auto":
-            role_rates = [
-                replica.rate_bound(each, mean, tpot_s).rate for each in ("prefill", "decode")
-            ]
-            apart = 1 / sum(1 / rate for rate in role_rates) if all(role_rates) else 0.0
+            rates = [replica.rate_bound(each, mean, tpot_s).rate for each in ("prefill", "decode")]
+            apart = 1 / sum(1 / rate for rate in rates) if all(rates) else 0.0
             one = one._replace(rate=max(one.rate, apart))
         earlier = by_role[role].rate if role in by_role else 0.0
         by_role[role] = one._replace(rate=earlier + one.rate * counts[role, layout])

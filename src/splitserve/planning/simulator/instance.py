@@ -55,9 +55,7 @@ class SimulatedInstance:
         self._swap_block_s = token_bytes * config.cache.block_size / (tp * pp) / _SWAP_BYTES_PER_S
         self._planned_until = 0.0
         self._free_at = [0.0] * pp
-        self._queues: list[deque[_QueuedStep]] = [
-            deque() for _ in range(pp)
-        ]  # the first is running
+        self._queues: list[deque[_QueuedStep]] = [deque() for _ in range(pp)]  # [0] is running
         self._flush_is_due = False
         self._pulls = 0
         self._pulling_since = 0.0

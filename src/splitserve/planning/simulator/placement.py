@@ -26,7 +26,7 @@ from splitserve.worker.kv import sizing
 
 
 @dataclass(frozen=True)
-class Testbed:
+class SimulationEnv:
     """A model on some hardware."""
 
     model: ModelSource
@@ -50,75 +50,72 @@ class Testbed:
 
 
 def build_cluster(
-    testbed: Testbed, config: EngineConfig, devices: int | None = None
+    env: SimulationEnv, config: EngineConfig, devices: int | None = None
 ) -> SimulatedCluster:
     """By default, on a GPU for each rank or on all of the CPU. Refuses what `serve` would."""
-    if devices and not testbed.is_cpu:
+    if devices and not env.is_cpu:
         config = with_default_instances(config, devices)
-    instances = _resolve(testbed, config, config.instance_roles())
-    if testbed.is_cpu:
-        placements = _place_on_cores(testbed, config, instances, devices)
+    instances = _resolve(env, config, config.instance_roles())
+    if env.is_cpu:
+        placements = _place_on_cores(env, config, instances, devices)
     else:
-        placements = _place_on_gpus(testbed, instances, devices)
-    ranks_on_device = Counter(rank for ranks in placements for rank in ranks)
-    placement = (
-        InstancePlacement(
-            each, _pool_blocks(testbed, each, [ranks_on_device[rank] for rank in ranks]), ranks
-        )
+        placements = _place_on_gpus(env, instances, devices)
+    on_device = Counter(rank for ranks in placements for rank in ranks)
+    placed = (
+        InstancePlacement(each, _pool_blocks(env, each, [on_device[r] for r in ranks]), ranks)
         for each, ranks in zip(instances, placements, strict=True)
     )
-    cores = (devices or testbed.devices_per_node) if testbed.is_cpu else 1
-    return SimulatedCluster(
-        config, testbed.costs, tuple(placement), testbed.node_bytes_per_s, cores
-    )
+    cores = (devices or env.devices_per_node) if env.is_cpu else 1
+    return SimulatedCluster(config, env.costs, tuple(placed), env.node_bytes_per_s, cores)
 
 
 def place_alone(
-    testbed: Testbed, config: EngineConfig, role: Role, threads: int
+    env: SimulationEnv, config: EngineConfig, role: Role, threads: int
 ) -> InstancePlacement:
     """One instance of a role, on devices of its own."""
-    [instance] = _resolve(testbed, config, {role: role})
-    size, node = instance.layout.size, testbed.devices_per_node
-    if testbed.is_cpu:
+    [instance] = _resolve(env, config, {role: role})
+    size, node = instance.layout.size, env.devices_per_node
+    if env.is_cpu:
         placements = (RankPlacement(0, 0, threads),) * size
     else:
         placements = tuple(RankPlacement(*divmod(rank, node)) for rank in range(size))
-    return InstancePlacement(instance, _pool_blocks(testbed, instance, [1] * size), placements)
+    return InstancePlacement(instance, _pool_blocks(env, instance, [1] * size), placements)
 
 
 def _resolve(
-    testbed: Testbed, config: EngineConfig, roles: dict[str, Role]
+    env: SimulationEnv, config: EngineConfig, roles: dict[str, Role]
 ) -> list[InstanceConfig]:
-    hardware = testbed.costs.hardware
+    hardware = env.costs.hardware
     for layout in {config.layout(role) for role in roles.values()}:
-        check_layout(testbed.model.spec, layout)
-        testbed.costs.stages(layout)
-    backend: BackendName = "native" if testbed.is_cpu else "triton"
+        check_layout(env.model.spec, layout)
+        env.costs.stages(layout)
+    backend: BackendName = "native" if env.is_cpu else "triton"
     transport: TransportName = "tcp" if config.transport == "auto" else config.transport
     transports = () if config.mode == "colocated" else (transport,)
-    instances = resolve_for_device(
-        config, testbed.model, roles, hardware.device, backend, transports
-    )
-    return _fit_host(testbed, config, instances) if testbed.is_cpu else instances
+    instances = resolve_for_device(config, env.model, roles, hardware.device, backend, transports)
+    return _fit_host(env, config, instances) if env.is_cpu else instances
 
 
 def _place_on_cores(
-    testbed: Testbed, config: EngineConfig, instances: Sequence[InstanceConfig], devices: int | None
+    env: SimulationEnv,
+    config: EngineConfig,
+    instances: Sequence[InstanceConfig],
+    devices: int | None,
 ) -> list[tuple[RankPlacement, ...]]:
-    testbed.check_cores(devices)
-    cores = devices or testbed.devices_per_node
+    env.check_cores(devices)
+    cores = devices or env.devices_per_node
     ranks = sum(each.layout.size for each in instances)
-    placements = iter(
+    assigned = iter(
         seat_ranks(ranks, Cores(tuple((core,) for core in range(cores))), config.threads)
     )
     return [
-        tuple(RankPlacement(0, 0, next(placements).threads) for _ in range(each.layout.size))
+        tuple(RankPlacement(0, 0, next(assigned).threads) for _ in range(each.layout.size))
         for each in instances
     ]
 
 
 def _place_on_gpus(
-    testbed: Testbed, instances: Sequence[InstanceConfig], devices: int | None
+    env: SimulationEnv, instances: Sequence[InstanceConfig], devices: int | None
 ) -> list[tuple[RankPlacement, ...]]:
     sizes = [each.layout.size for each in instances]
     devices = devices or sum(sizes)
@@ -127,10 +124,10 @@ def _place_on_gpus(
             f"an instance needs {max(sizes)} GPUs, one for each rank, and --devices is {devices}; "
             "lower the parallel sizes"
         )
-    if devices > testbed.devices_per_node:
-        return _place_on_nodes(instances, devices, testbed.devices_per_node)
-    placements = iter(seat_on_gpus(sizes, devices))
-    return [tuple(RankPlacement(0, next(placements).gpu) for _ in range(size)) for size in sizes]
+    if devices > env.devices_per_node:
+        return _place_on_nodes(instances, devices, env.devices_per_node)
+    assigned = iter(seat_on_gpus(sizes, devices))
+    return [tuple(RankPlacement(0, next(assigned).gpu) for _ in range(size)) for size in sizes]
 
 
 def _place_on_nodes(
@@ -180,16 +177,16 @@ def _check_reach(
         )
 
 
-def _pool_blocks(testbed: Testbed, instance: InstanceConfig, ranks_on_device: Sequence[int]) -> int:
+def _pool_blocks(env: SimulationEnv, instance: InstanceConfig, on_device: Sequence[int]) -> int:
     """The KV blocks of an instance: those of its smallest rank's pool."""
-    if testbed.is_cpu:
+    if env.is_cpu:
         assert instance.cache.num_blocks is not None
         return instance.cache.num_blocks
     blocks = []
-    for rank, count in enumerate(ranks_on_device):
+    for rank, count in enumerate(on_device):
         setup = ModelSetup(
-            model=testbed.model.spec,
-            shard=shard_of(testbed.model.spec, instance.layout, rank),
+            model=env.model.spec,
+            shard=shard_of(env.model.spec, instance.layout, rank),
             dtype=instance.dtype,
             block_size=instance.cache.block_size,
             max_model_len=instance.max_model_len,
@@ -197,7 +194,7 @@ def _pool_blocks(testbed: Testbed, instance: InstanceConfig, ranks_on_device: Se
             max_step_chunks=instance.scheduler.max_num_seqs,
         )
         share = sizing.Share(
-            testbed.costs.hardware.memory_bytes, instance.cache.gpu_memory_utilization, count
+            env.costs.hardware.memory_bytes, instance.cache.gpu_memory_utilization, count
         )
         blocks.append(
             sizing.pool_blocks(setup, share, _working_bytes(setup), instance.cache.num_blocks)
@@ -214,9 +211,9 @@ def _working_bytes(setup: ModelSetup) -> int:
 
 
 def _fit_host(
-    testbed: Testbed, config: EngineConfig, instances: list[InstanceConfig]
+    env: SimulationEnv, config: EngineConfig, instances: list[InstanceConfig]
 ) -> list[InstanceConfig]:
-    size_bytes = testbed.costs.hardware.memory_bytes
+    size_bytes = env.costs.hardware.memory_bytes
     memory = MemoryLimits(machine_bytes=size_bytes, limit_bytes=size_bytes, free_bytes=size_bytes)
     ranks = [HostRank(each, rank) for each in instances for rank in range(each.layout.size)]
     machine = Machine("the profile's machine", memory, ranks, has_front_end=True)

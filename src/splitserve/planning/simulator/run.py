@@ -82,13 +82,10 @@ class _Simulator:
         self, cluster: SimulatedCluster, workload: Workload, on_ended: Callable[[], object]
     ) -> None:
         self.clock, self.costs, self.devices = Clock(), cluster.costs, Devices(cluster)
-        instances = (
-            SimulatedInstance(self, each, n, cluster.cores)
-            for n, each in enumerate(cluster.instances)
-        )
-        self.instances: dict[PeerLink, SimulatedInstance] = {
-            instance.info.address: instance for instance in instances
-        }
+        self.instances: dict[PeerLink, SimulatedInstance] = {}
+        for number, placement in enumerate(cluster.instances):
+            instance = SimulatedInstance(self, placement, number, cluster.cores)
+            self.instances[instance.info.address] = instance
         self._config, self._host = cluster.config, cluster.costs.host
         self._max_model_len = cluster.max_model_len
         self._workload, self._on_ended = workload, on_ended

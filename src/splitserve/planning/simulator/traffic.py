@@ -52,24 +52,20 @@ def shared_tokens(requests: Sequence[WorkloadRequest], prefix_caching: bool) -> 
     return counts
 
 
-def excerpt(workload: Workload, count: int, num_replicas: int = 1) -> Workload:
-    """`count` requests of those that one of `num_replicas` replicas would get, if they took turns.
+def excerpt(workload: Workload, count: int, replicas: int = 1) -> Workload:
+    """`count` requests of those that one of `replicas` replicas would get, if they took turns.
 
     A conversation stays with one replica. A short trace is looped, and a long one is sampled in a
     few unbroken stretches, which keep its bursts.
     """
     workload = workload.at_rate(workload.rate or 1.0)  # refuses one with no times
-    if count * num_replicas > len(workload.requests):
-        workload = workload.resized(count * num_replicas)
+    if count * replicas > len(workload.requests):
+        workload = workload.resized(count * replicas)
     requests: Sequence[WorkloadRequest] = workload.requests
-    if num_replicas > 1:
+    if replicas > 1:
         turns: dict[object, int] = {}
-        share = [
-            r
-            for r in requests
-            if turns.setdefault(_conversation(r), len(turns)) % num_replicas == 0
-        ]
-        requests = share if 2 * len(share) >= count else requests[::num_replicas]
+        share = [r for r in requests if turns.setdefault(_chat_key(r), len(turns)) % replicas == 0]
+        requests = share if 2 * len(share) >= count else requests[::replicas]
     if len(requests) <= count * 1.1:
         return _timed(workload, list(requests))
     gap_s = requests[-1].arrival_s / (len(requests) - 1)
@@ -77,14 +73,12 @@ def excerpt(workload: Workload, count: int, num_replicas: int = 1) -> Workload:
     for stretch in range(_STRETCHES):
         first = max(0, (2 * stretch + 1) * len(requests) // (2 * _STRETCHES) - size // 2)
         shift_s = begins_at - requests[first].arrival_s
-        chosen += [
-            each.arriving_at(each.arrival_s + shift_s) for each in requests[first : first + size]
-        ]
+        chosen += [each.shifted(shift_s) for each in requests[first : first + size]]
         begins_at = chosen[-1].arrival_s + gap_s
     return _timed(workload, chosen)
 
 
-def _conversation(request: WorkloadRequest) -> object:
+def _chat_key(request: WorkloadRequest) -> object:
     """Keyed by the first two prefix ids, since the first is often a shared system prompt."""
     return (request.lap, *request.prefix_ids[:2]) if len(request.prefix_ids) > 1 else request.index
 
@@ -94,6 +88,4 @@ def _timed(workload: Workload, requests: list[WorkloadRequest]) -> Workload:
     if held.rate:
         return held
     # All from one burst.
-    return workload.with_requests(
-        [each.arriving_at(each.arrival_s + place) for place, each in enumerate(requests)]
-    )
+    return workload.with_requests([each.shifted(place) for place, each in enumerate(requests)])
