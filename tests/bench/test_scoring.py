@@ -58,7 +58,7 @@ def test_a_report_by_hand():
     assert score(RESULTS[:3], OBJECTIVES, 1.0).slo_scale == 5
 
 
-@pytest.mark.parametrize("outcomes", [RESULTS[3:], []])
+@pytest.mark.parametrize("results", [RESULTS[3:], []])
 def test_a_report_of_nothing_still_prints(results, capsys):
     report = score(results, SLOConfig(0, 0), None)
     print_report(report, as_json=True)

@@ -99,7 +99,7 @@ def test_a_fit_to_noisy_steps_keeps_their_mean():
     assert fit_curve(1, 1, samples).seconds(shape) == pytest.approx(0.02)
 
 
-@pytest.mark.parametrize("bounds", [BOUNDS, StepLimits(16, 1, 2, 16), StepLimits(16, 2, 64, 32)])
+@pytest.mark.parametrize("limits", [BOUNDS, StepLimits(16, 1, 2, 16), StepLimits(16, 2, 64, 32)])
 def test_cases_keep_within_their_limits(limits):
     for case in cases_to_fit(limits) + cases_to_hold_out(limits):
         assert 0 < sum(chunk.length for chunk in case) <= limits.tokens

@@ -82,7 +82,7 @@ def test_an_excerpt_samples_the_whole_trace_and_keeps_conversations_together():
     lengths = [each.prompt_tokens for each in excerpt(rising, 200).requests]
     assert statistics.fmean(lengths) == pytest.approx(2100, rel=0.01)
     talks = workload_of(*[(float(n), 100, 1, (0, n % 10), 32.0) for n in range(400)])
-    assert {each.prefix_ids[1] for each in excerpt(talks, 100, num_replicas=4).requests} == {
+    assert {each.prefix_ids[1] for each in excerpt(talks, 100, replicas=4).requests} == {
         0,
         4,
         8,

@@ -71,8 +71,3 @@ def read_env(arguments: argparse.Namespace, config: EngineConfig) -> "Simulation
         link = replace(hardware.within_node, bytes_per_s=arguments.peer_gbps * _BYTES_PER_GIGABIT)
         hardware = replace(hardware, within_node=link)
     return SimulationEnv(model, dataclasses.replace(costs, hardware=hardware), node_bytes_per_s)
-
-
-def describe_costs(env: "SimulationEnv") -> dict[str, object]:
-    costs = env.costs
-    return {"origin": costs.origin, "label": costs.label, "notes": costs.notes}

@@ -6,10 +6,13 @@ and `--tpot-slo`, since those are engine flags too.
 
 import argparse
 import functools
+import importlib.util
 import logging
 import math
+import os
 import typing
 from collections.abc import Callable
+from pathlib import Path
 
 from splitserve.bench.workloads.requests import MAX_REQUESTS, MAX_TOKENS, TooLong, Workload
 from splitserve.bench.workloads.synthetic import (
@@ -20,13 +23,13 @@ from splitserve.bench.workloads.synthetic import (
     with_arrivals,
 )
 from splitserve.cli.arguments.flags import positive_number, whole_number
-from splitserve.cli.output import plots
 from splitserve.config.engine import EngineConfig
 from splitserve.errors import ConfigError
 
 logger = logging.getLogger("splitserve")
 
 _RATE_HELP = "mean requests a second, to which arrivals are stretched (default: the trace's, or 1)"
+_PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 _TOO_LONG_FATES = {
     "miss": "count as failed; --too-long skip or truncate changes that",
     "skip": "are left out",
@@ -98,7 +101,7 @@ def load_workload(arguments: argparse.Namespace) -> Workload:
     from splitserve.bench.traces.reader import read_trace
 
     if arguments.plot is not None:
-        plots.check_plot_file(arguments.plot)
+        _check_plot_file(arguments.plot)
     count, seed = arguments.num_requests, arguments.workload_seed
     arrivals: Arrivals = arguments.arrivals or "poisson"
     if arguments.trace is None:
@@ -150,6 +153,19 @@ def fit_workload(
             logger.warning("these requests all arrive at once, so a rate spaces them as Poisson")
         workload = with_arrivals(workload, "poisson", arguments.workload_seed)
     return workload.at_rate(arguments.rate) if apply_rate and arguments.rate else workload
+
+
+def _check_plot_file(path: str) -> None:
+    """Runs before the long work, so that its result is not lost to a typing mistake."""
+    if importlib.util.find_spec("matplotlib") is None:
+        raise ConfigError("--plot needs matplotlib: pip install 'splitserve[plot]'")
+    file = Path(os.path.expanduser(path))
+    if file.suffix.lower() not in _PLOT_SUFFIXES:
+        raise ConfigError(f"--plot {path} must end in one of {', '.join(_PLOT_SUFFIXES)}")
+    if not os.path.isdir(file.parent):
+        raise ConfigError(f"--plot {path}: there is no folder {file.parent}")
+    if os.path.isdir(file) or not os.access(file if os.path.exists(file) else file.parent, os.W_OK):
+        raise ConfigError(f"--plot {path} can't be written")
 
 
 def _token_counter(tokenizer: str | None) -> Callable[[str], int]:

@@ -3,7 +3,6 @@
 import argparse
 import logging
 import math
-from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from splitserve.cli.arguments import flags, hardware_flags, workload_flags
@@ -13,14 +12,11 @@ from splitserve.frontend.progress import progress_bar
 
 if TYPE_CHECKING:
     from splitserve.planning.search.problem import Problem
-    from splitserve.planning.search.results import PlanResult
-    from splitserve.planning.search.workers import Workers
 
 _PRESET_REQUESTS = 20_000
 _MOST_REQUESTS = 100_000  # of a trace, from which the search takes its excerpts
 _MOST_WORKERS = 8
 _MOST_EFFORT = 100
-_PLOTTED_LOADS = (0.25, 0.5, 0.7, 0.85, 1.0, 1.15, 1.4)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -56,7 +52,7 @@ def run(arguments: argparse.Namespace) -> None:
         unmet = plan_report.unmet(problem, results[0])
         plan_report.print_plan(problem, results, unmet, as_json=arguments.json)
         if arguments.plot:
-            _plot(arguments.plot, problem, workers, plan_report.best_of_each_mode(results))
+            plan_report.plot_plan(arguments.plot, problem, workers, results)
     if unmet:
         raise ConfigError(unmet)
 
@@ -89,24 +85,3 @@ def _read_problem(arguments: argparse.Namespace) -> "Problem":
     return Problem(
         env, given, workload, arguments.devices or most, arguments.rate, arguments.effort
     )
-
-
-def _plot(path: str, problem: "Problem", workers: "Workers", shown: Sequence["PlanResult"]) -> None:
-    from splitserve.cli.output import plan_report, plots
-    from splitserve.planning.search import evaluate
-
-    def reach(result: "PlanResult") -> float:
-        return result.goodput or (result.report.rate or 1.0) * result.plan.copies
-
-    common = problem.rate or reach(shown[0])
-    rates = [sorted({common, *(load * reach(each) for load in _PLOTTED_LOADS)}) for each in shown]
-    with progress_bar("plotting", len(shown)) as advance:
-        jobs = [
-            (evaluate.sweep, each.plan, r, each.requests)
-            for each, r in zip(shown, rates, strict=True)
-        ]
-        sweeps = workers(jobs, advance)
-    labels = [f"{each.plan.mode}: {plan_report.describe(problem, each.plan)}" for each in shown]
-    runs = dict(zip(labels, sweeps, strict=True))
-    at_scale = {label: next(r for r in runs[label] if r.rate == common) for label in labels}
-    plots.plot_attainment(path, runs, at_scale=at_scale, title=problem.workload.name)

@@ -2,17 +2,11 @@
 
 import argparse
 import math
-from typing import TYPE_CHECKING
 
 from splitserve.cli.arguments import flags, hardware_flags, workload_flags
-from splitserve.cli.output.printing import figure, print_text, table
+from splitserve.cli.output.printing import figure, print_text
 from splitserve.errors import ConfigError
 from splitserve.frontend.progress import progress_bar
-
-if TYPE_CHECKING:
-    from splitserve.planning.simulator.cluster import SimulatedCluster
-    from splitserve.planning.simulator.traffic import MeanRequest
-    from splitserve.planning.simulator.usage import ClusterUsage
 
 _PRESET_REQUESTS = 2000
 
@@ -34,11 +28,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     from splitserve.bench.goodput import search_goodput
     from splitserve.bench.report import BenchReport
-    from splitserve.cli.output import plots, reports
+    from splitserve.cli.output import reports
     from splitserve.planning.simulator.bounds import cluster_bound
     from splitserve.planning.simulator.placement import build_cluster
     from splitserve.planning.simulator.run import simulate
     from splitserve.planning.simulator.traffic import mean_request
+    from splitserve.planning.simulator.usage import ClusterUsage
 
     if arguments.goodput and arguments.rate == math.inf:
         raise ConfigError("--goodput starts from a finite --rate")
@@ -58,44 +53,29 @@ def run(arguments: argparse.Namespace) -> None:
         with progress_bar(label, len(offered.requests)) as advance:
             result = simulate(cluster, offered, advance)
         usages[result.rate] = result.usage
-        return result.report(_overload(cluster, mean.with_cached(result.usage.cached), result.rate))
+        bound = cluster_bound(cluster, mean.with_cached(result.usage.cached))
+        overload = (
+            f"this deployment can keep up at most {figure(bound.rate)} requests/s ({bound.cause}), "
+            "so its queues would go on growing in a longer run"
+        )
+        return result.report([overload] if result.rate and result.rate >= bound.rate else [])
 
     goodput = None
     if arguments.goodput:
         bound = cluster_bound(cluster, mean).rate
         goodput = search_goodput(run_at, arguments.rate or 0.6 * bound)
     report = goodput.report if goodput else run_at(None)
-    extra = {"costs": hardware_flags.describe_costs(env), "usage": usages[report.rate]}
+    extra = {"costs": env.costs.summary(), "usage": usages[report.rate]}
     if not arguments.json:
         heading = [f"simulated, with costs {env.costs.label}"]
         heading += [f"note: {note}" for note in env.costs.notes]
-        print_text("\n".join([*heading, "", _usage(usages[report.rate]), ""]))
+        print_text("\n".join([*heading, "", reports.usage_table(usages[report.rate]), ""]))
     reports.print_report(report, as_json=arguments.json, goodput=goodput, extra=extra)
     if arguments.plot:
+        from splitserve.cli.output import plots
+
         runs = [trial.report for trial in goodput.trials] if goodput else [report]
         at_scale = {"simulated": report}
         plots.plot_attainment(
             arguments.plot, {"simulated": runs}, at_scale=at_scale, title=workload.name
         )
-
-
-def _overload(cluster: "SimulatedCluster", mean: "MeanRequest", rate: float | None) -> list[str]:
-    from splitserve.planning.simulator.bounds import cluster_bound
-
-    bound = cluster_bound(cluster, mean)
-    if rate is None or rate < bound.rate:
-        return []
-    return [
-        f"this deployment can keep up at most {figure(bound.rate)} requests/s ({bound.cause}), "
-        "so its queues would go on growing in a longer run"
-    ]
-
-
-def _usage(usage: "ClusterUsage") -> str:
-    rows = [["role", "instances", "busy", "pulling KV", "mean batch", "peak KV", "preemptions"]]
-    for role, each in usage.roles.items():
-        shares = f"{each.busy:.0%}", f"{each.pulling:.0%}"
-        batch = f"{each.mean_batch:.1f}", f"{each.peak_kv:.0%}", f"{each.preemptions:,}"
-        rows.append([role, str(each.instances), *shares, *batch])
-    rows.append(["front end", "1", f"{usage.front_end_busy:.0%}", "", "", "", ""])
-    return table(rows)

@@ -1,12 +1,15 @@
-"""Prints a plan, as text or as one JSON object."""
+"""Shows a plan: as text, as one JSON object, or as a plot."""
 
 from collections.abc import Sequence
 
-from splitserve.cli.arguments import hardware_flags
 from splitserve.cli.output.printing import figure, milliseconds, print_json, print_text, table
+from splitserve.frontend.progress import progress_bar
+from splitserve.planning.search import evaluate
 from splitserve.planning.search.problem import DeploymentPlan, Problem
 from splitserve.planning.search.results import PlanResult, shortfall
+from splitserve.planning.search.workers import Workers
 
+_PLOTTED_LOADS = (0.25, 0.5, 0.7, 0.85, 1.0, 1.15, 1.4)
 _NOISE = 0.05  # of a simulated goodput
 
 
@@ -23,7 +26,7 @@ def print_plan(
                 "candidates": [_fields(problem, each) for each in results],
                 "unmet": unmet,
                 "objectives": problem.objectives,
-                "costs": hardware_flags.describe_costs(problem.env),
+                "costs": problem.env.costs.summary(),
                 "notes": notes,
             }
         )
@@ -34,6 +37,27 @@ def print_plan(
     ]
     sections.append("\n".join([*_comparison(problem, leaders), *(f"note: {n}" for n in notes)]))
     print_text("\n\n".join(sections))
+
+
+def plot_plan(path: str, problem: Problem, workers: Workers, results: Sequence[PlanResult]) -> None:
+    from splitserve.cli.output import plots
+
+    def reach(result: PlanResult) -> float:
+        return result.goodput or (result.report.rate or 1.0) * result.plan.copies
+
+    shown = best_of_each_mode(results)
+    common = problem.rate or reach(shown[0])
+    rates = [sorted({common, *(load * reach(each) for load in _PLOTTED_LOADS)}) for each in shown]
+    with progress_bar("plotting", len(shown)) as advance:
+        jobs = [
+            (evaluate.sweep, each.plan, r, each.requests)
+            for each, r in zip(shown, rates, strict=True)
+        ]
+        sweeps = workers(jobs, advance)
+    labels = [f"{each.plan.mode}: {describe(problem, each.plan)}" for each in shown]
+    runs = dict(zip(labels, sweeps, strict=True))
+    at_scale = {label: next(r for r in runs[label] if r.rate == common) for label in labels}
+    plots.plot_attainment(path, runs, at_scale=at_scale, title=problem.workload.name)
 
 
 def best_of_each_mode(results: Sequence[PlanResult]) -> list[PlanResult]:

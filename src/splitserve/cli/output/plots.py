@@ -1,43 +1,27 @@
-"""Draws attainment against rate and against SLO scale."""
+"""Plots attainment against rate and SLO scale. It needs the `plot` extra, so import it late."""
 
-import importlib.util
 import itertools
 import os
 import statistics
 import textwrap
 from collections.abc import Mapping, Sequence
-from pathlib import Path
-from typing import TYPE_CHECKING
 
+import matplotlib
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import PercentFormatter
+
+from splitserve.bench.report import TARGET_ATTAINMENT, BenchReport
 from splitserve.errors import ConfigError
 
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-
-    from splitserve.bench.report import BenchReport
-
-_SUFFIXES = (".png", ".svg", ".pdf")
 _MARKERS = "osD^vP"
-
-
-def check_plot_file(path: str) -> None:
-    """Call before long work, so that its result is not lost to a typing mistake."""
-    if importlib.util.find_spec("matplotlib") is None:
-        raise ConfigError("--plot needs matplotlib: pip install 'splitserve[plot]'")
-    file = Path(os.path.expanduser(path))
-    if file.suffix.lower() not in _SUFFIXES:
-        raise ConfigError(f"--plot {path} must end in one of {', '.join(_SUFFIXES)}")
-    if not os.path.isdir(file.parent):
-        raise ConfigError(f"--plot {path}: there is no folder {file.parent}")
-    if os.path.isdir(file) or not os.access(file if os.path.exists(file) else file.parent, os.W_OK):
-        raise ConfigError(f"--plot {path} can't be written")
 
 
 def plot_attainment(
     path: str,
-    runs: Mapping[str, Sequence["BenchReport"]],
+    runs: Mapping[str, Sequence[BenchReport]],
     *,
-    at_scale: Mapping[str, "BenchReport"],
+    at_scale: Mapping[str, BenchReport],
     title: str,
 ) -> None:
     """`runs` has each labelled deployment's reports, at any rates.
@@ -45,8 +29,6 @@ def plot_attainment(
     `at_scale` has the run of each to draw against SLO scale.
     Deployments compare best there at one rate. With one rate each, that is the only panel.
     """
-    import matplotlib
-    from matplotlib.figure import Figure
 
     has_rates = any(len({each.rate for each in reports}) > 1 for reports in runs.values())
     # Labels are the user's text, and a dollar sign in one is no formula.
@@ -67,7 +49,7 @@ def plot_attainment(
 
 
 def _against_rate(
-    axes: "Axes", runs: Mapping[str, Sequence["BenchReport"]], colours: Mapping[str, str]
+    axes: Axes, runs: Mapping[str, Sequence[BenchReport]], colours: Mapping[str, str]
 ) -> None:
     for (label, reports), marker in zip(runs.items(), itertools.cycle(_MARKERS)):
         points = sorted((report.rate, report.attainment) for report in reports if report.rate)
@@ -83,9 +65,7 @@ def _against_rate(
     _finish(axes, "rate, requests/s", list(runs))
 
 
-def _against_scale(
-    axes: "Axes", runs: Mapping[str, "BenchReport"], colours: Mapping[str, str]
-) -> None:
+def _against_scale(axes: Axes, runs: Mapping[str, BenchReport], colours: Mapping[str, str]) -> None:
     labels = []
     for label, report in runs.items():
         scales, shares = zip(*report.attainment_by_slo_scale, strict=True)
@@ -99,10 +79,7 @@ def _against_scale(
     _finish(axes, "SLO scale (both objectives times this)", labels)
 
 
-def _finish(axes: "Axes", x_label: str, labels: Sequence[str]) -> None:
-    from matplotlib.ticker import PercentFormatter
-
-    from splitserve.bench.report import TARGET_ATTAINMENT
+def _finish(axes: Axes, x_label: str, labels: Sequence[str]) -> None:
 
     axes.axhline(TARGET_ATTAINMENT, color="grey", linestyle="--", linewidth=1)
     axes.set(xlabel=x_label, ylabel="attainment", ylim=(-0.02, 1.03))

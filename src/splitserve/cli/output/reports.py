@@ -7,6 +7,7 @@ import msgspec
 from splitserve.bench.goodput import Goodput
 from splitserve.bench.report import TARGET_ATTAINMENT, BenchReport, LatencyStats
 from splitserve.cli.output.printing import figure, milliseconds, print_json, print_text, table
+from splitserve.planning.simulator.usage import ClusterUsage
 
 _MAX_CAUSES_SHOWN = 8
 
@@ -98,3 +99,13 @@ def _trials(goodput: Goodput) -> str:
         failed = f"{report.requests - report.completed:,}"
         rows.append([figure(trial.rate), f"{report.attainment:.1%}", *times, failed])
     return table(rows, left=())
+
+
+def usage_table(usage: ClusterUsage) -> str:
+    rows = [["role", "instances", "busy", "pulling KV", "mean batch", "peak KV", "preemptions"]]
+    for role, each in usage.roles.items():
+        shares = f"{each.busy:.0%}", f"{each.pulling:.0%}"
+        batch = f"{each.mean_batch:.1f}", f"{each.peak_kv:.0%}", f"{each.preemptions:,}"
+        rows.append([role, str(each.instances), *shares, *batch])
+    rows.append(["front end", "1", f"{usage.front_end_busy:.0%}", "", "", "", ""])
+    return table(rows)

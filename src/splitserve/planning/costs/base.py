@@ -111,6 +111,9 @@ class Costs:
     steps: StepModel
     activation_bytes: int  # of one token, between stages
 
+    def summary(self) -> dict[str, object]:
+        return {"origin": self.origin, "label": self.label, "notes": self.notes}
+
     def supports(self, layout: Layout) -> bool:
         """An imported profile knows only the tensor parallel sizes that it lists."""
         return self.steps.supports(layout)

@@ -42,7 +42,7 @@ def load_costs(profile: str, config: EngineConfig, model: ModelSource) -> Costs:
 
 def read_profile(path: str, config: EngineConfig, model: ModelSource) -> Profile:
     """A file from `splitserve profile`, which must be for this model as `config` would run it."""
-    document = _read_object(path)
+    document = parse_json_object(read_text(path), path)
     if document.get("format") != FORMAT:
         raise ConfigError(f"{path} was not saved by `splitserve profile`")
     return _checked(document, path, config, model)
@@ -63,7 +63,7 @@ def _load(profile: str, config: EngineConfig, model: ModelSource) -> Costs:
             f"there is no file {profile!r}; --profile is a file from `splitserve profile`, one in "
             f"DistServe's format, or a GPU to estimate for: {', '.join(GPUS)}"
         )
-    document = _read_object(profile)
+    document = parse_json_object(read_text(profile), profile)
     if document.get("format") == FORMAT:
         return _checked(document, profile, config, model).costs(model)
     return import_costs(document, profile, model, on_gpu)
@@ -93,7 +93,3 @@ def _check_plausible(costs: Costs, model: ModelSource, path: str) -> None:
                 f"by {path}, a prompt of {tokens} tokens and one more step take {takes} at TP "
                 f"{layout.tp}; check the units of its figures, or measure it again"
             )
-
-
-def _read_object(path: str) -> dict[str, Any]:
-    return parse_json_object(read_text(path), path)

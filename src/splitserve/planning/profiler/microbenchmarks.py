@@ -55,6 +55,9 @@ class _RankBenchmark:
     def backend(self) -> str:
         return self._instances[0].info.backend
 
+    async def start(self) -> None:
+        self._instances = await self._harness.start(profiled_kv_tokens(self.config))
+
     async def close(self) -> None:
         await self._harness.close()
 
@@ -108,7 +111,7 @@ class StepBenchmark(_RankBenchmark):
         self._slowdowns: list[float] = []
 
     async def start(self) -> None:
-        self._instances = await self._harness.start(profiled_kv_tokens(self.config))
+        await super().start()
         reader, *sources = self._instances
         for source in sources:
             await reader.handshake(source)
@@ -188,9 +191,6 @@ class CollectiveBenchmark(_RankBenchmark):
     """Twice the ranks of a measured layout. What they lose against it is the collectives' cost."""
 
     _work: list[tuple[int, StepCase]]
-
-    async def start(self) -> None:
-        self._instances = await self._harness.start(profiled_kv_tokens(self.config))
 
     async def prepare(self, round_s: float) -> None:
         # These few take about an eighth of the time of a whole set.

@@ -105,10 +105,7 @@ def _counts(problem: Problem, topology: Topology, size: int) -> Iterator[tuple[i
         if 0 < (count := pins[0] or min(size // takes[0], _LARGEST_GROUP)) * takes[0] <= size:
             yield (count,)
         return
-    needs = [
-        take / max(replica.estimate, 1e-9)
-        for take, replica in zip(takes, topology.replicas, strict=True)
-    ]
+    needs = [each.spec.devices / max(each.estimate, 1e-9) for each in topology.replicas]
     even = size * needs[0] / sum(needs) / takes[0]
     most = (size - takes[1] * (pins[1] or 1)) // takes[0]
     for near in {math.floor(even), math.ceil(even)}:
@@ -134,11 +131,8 @@ def _candidate(
     rate = min(rate, _FRONT_END_LOAD * front_end_rate(env.costs, problem.mean))
     if sum(used) <= node:
         copies = 1 if size == devices else devices // node * (node // size) + devices % node // size
-        return Candidate(
-            topology,
-            DeploymentPlan(topology.mode, groups, sum(used), copies or 1),
-            rate * (copies or 1),
-        )
+        plan = DeploymentPlan(topology.mode, groups, sum(used), copies or 1)
+        return Candidate(topology, plan, rate * plan.copies)
     if topology.mode == "split" and not pairs_stages:
         each_gpu = env.costs.hardware.between_nodes.bytes_per_s
         bytes_per_s = min(each_gpu * min(used), env.node_bytes_per_s * size / node)

@@ -7,8 +7,8 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, ProcessPoolExecutor, wait
 from concurrent.futures.process import BrokenProcessPool
-from functools import partial
-from typing import Any, Protocol
+from dataclasses import dataclass
+from typing import Any
 
 from splitserve.errors import WorkerError
 from splitserve.planning.search.problem import Problem
@@ -21,22 +21,36 @@ _JOB_TIMEOUT_S = 600.0  # at an effort of 1, at which a job takes seconds
 _problem: Problem  # a worker's, which it inherits and so need not be sent with each job
 
 
-class Workers(Protocol):
-    def __call__(self, jobs: Sequence[SearchJob], on_done: Callable[[], object], /) -> list[Any]:
+@dataclass(frozen=True)
+class Workers:
+    pool: ProcessPoolExecutor
+    timeout_s: float
+
+    def __call__(self, jobs: Sequence[SearchJob], on_done: Callable[[], object]) -> list[Any]:
         """The jobs' results, in their order."""
+        futures = [self.pool.submit(_run, *job) for job in jobs]
+        running = set(futures)
+        while running:
+            done, running = wait(running, self.timeout_s, FIRST_COMPLETED)
+            if not done:
+                raise WorkerError(
+                    f"no simulation has ended in {self.timeout_s:g} s, so its process is frozen or "
+                    "the machine is overloaded; run it again when the machine is idle"
+                )
+            for future in done:
+                future.result()
+                on_done()
+        return [future.result() for future in futures]
 
 
 @contextlib.contextmanager
 def start_workers(problem: Problem, count: int) -> Iterator[Workers]:
-    """It forks, so call it before starting any thread. A count of 1 uses only this process."""
-    if count == 1:
-        yield partial(_run_here, problem)
-        return
+    """It forks, so call it before starting any thread."""
     others = set(multiprocessing.active_children())
     pool = ProcessPoolExecutor(count, multiprocessing.get_context("fork"), _begin, (problem,))
     try:
         pool.submit(int)  # forks them all
-        yield partial(_run_apart, pool, _JOB_TIMEOUT_S * max(1.0, problem.effort))
+        yield Workers(pool, _JOB_TIMEOUT_S * max(1.0, problem.effort))
     except BrokenProcessPool:
         raise WorkerError(
             "a simulation's process was killed, perhaps for memory; lower --effort"
@@ -46,37 +60,6 @@ def start_workers(problem: Problem, count: int) -> Iterator[Workers]:
         for process in set(multiprocessing.active_children()) - others:
             process.kill()
         pool.shutdown(wait=False)
-
-
-def _run_here(
-    problem: Problem, jobs: Sequence[SearchJob], on_done: Callable[[], object]
-) -> list[Any]:
-    results = []
-    for function, *arguments in jobs:
-        results.append(function(problem, *arguments))
-        on_done()
-    return results
-
-
-def _run_apart(
-    pool: ProcessPoolExecutor,
-    timeout_s: float,
-    jobs: Sequence[SearchJob],
-    on_done: Callable[[], object],
-) -> list[Any]:
-    futures = [pool.submit(_run, *job) for job in jobs]
-    running = set(futures)
-    while running:
-        done, running = wait(running, timeout_s, FIRST_COMPLETED)
-        if not done:
-            raise WorkerError(
-                f"no simulation has ended in {timeout_s:g} s, so its process is frozen or the "
-                "machine is overloaded; run it again when the machine is idle"
-            )
-        for future in done:
-            future.result()
-            on_done()
-    return [future.result() for future in futures]
 
 
 def _begin(problem: Problem) -> None:

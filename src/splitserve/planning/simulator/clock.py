@@ -23,9 +23,6 @@ class Clock:
             self.now, _, event, arguments = heappop(events)
             event(*arguments)
 
-    def stop(self) -> None:
-        self._events.clear()
-
 
 def share_evenly(own: float, others: float) -> float:
     return max(1.0, own + others)

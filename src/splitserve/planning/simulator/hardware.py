@@ -17,7 +17,6 @@ class TransferPath(NamedTuple):
     token_s: float  # with the links to itself
     token_bytes: int
     demands: Demands
-    crosses_nodes: bool
 
 
 class Devices:
@@ -61,14 +60,14 @@ class Devices:
     def _trace(self, source: InstancePlacement, target: InstancePlacement) -> TransferPath:
         """Ranks pull at once, so the link that is busy for longest sets the pace."""
         if source.is_instant or target.is_instant:
-            return TransferPath(0.0, 0.0, 0, (), False)
+            return TransferPath(0.0, 0.0, 0, ())
         hardware, config = self._cluster.costs.hardware, target.config
         model = config.model.spec
         page_bytes = footprint.kv_token_bytes(model, config.dtype) // (
             model.num_layers * model.num_kv_heads
         )
         busy_s: dict[object, float] = defaultdict(float)
-        latency_s, token_bytes, crosses_nodes = 0.0, 0, False
+        latency_s, token_bytes = 0.0, 0
         for rank, here in enumerate(target.ranks):
             for overlap in reshard(model, source.config.layout, config.layout, rank):
                 there = source.ranks[overlap.source_rank]
@@ -82,7 +81,6 @@ class Devices:
                     busy_s["out of", there.node] += size_bytes / self._cluster.node_bytes_per_s
                 latency_s = max(latency_s, link.latency_s)
                 token_bytes += size_bytes
-                crosses_nodes |= is_far
         token_s = max(busy_s.values())
         demands = tuple((self._links[key], each / token_s) for key, each in busy_s.items() if each)
-        return TransferPath(latency_s, token_s, token_bytes, demands, crosses_nodes)
+        return TransferPath(latency_s, token_s, token_bytes, demands)

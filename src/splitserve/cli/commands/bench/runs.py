@@ -6,11 +6,13 @@ import logging
 
 import msgspec
 
+import splitserve
 from splitserve.bench.goodput import Goodput, GoodputTrial, estimate_goodput, search_goodput
 from splitserve.bench.load.run import LoadRun
 from splitserve.bench.load.target import Target
 from splitserve.bench.report import BenchReport, RequestResult
 from splitserve.bench.workloads.requests import Workload
+from splitserve.cli.output.reports import print_report
 from splitserve.config.slo import SLOConfig
 from splitserve.frontend.progress import progress_bar
 
@@ -110,6 +112,21 @@ class BenchRunner:
                 return msgspec.structs.replace(ended.report, warnings=tuple(warnings)), None
             goodput = estimate_goodput(trials)
         return _with_bracket_warnings(goodput, warnings), goodput
+
+    def print_report(self, report: BenchReport, goodput: Goodput | None, *, as_json: bool) -> None:
+        about = {
+            "splitserve_version": splitserve.__version__,
+            "url": self.target.endpoint.url,
+            "model": self.target.model,
+            "prompt_format": self.target.prompt_format,
+            "workload": self.workload.name,
+            "seed": self.seed,
+            "interrupted": self.signal_number is not None,
+        }
+        print_report(report, as_json=as_json, goodput=goodput, extra=about)
+        if as_json:
+            for warning in report.warnings:
+                logger.warning("warning: %s", warning)
 
 
 def _with_bracket_warnings(goodput: Goodput, warnings: list[str]) -> BenchReport:

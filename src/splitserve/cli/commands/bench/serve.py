@@ -6,23 +6,15 @@ import logging
 import math
 import resource
 import secrets
-from typing import TYPE_CHECKING
 
-import splitserve
 from splitserve.bench.workloads.requests import MAX_TOKENS
 from splitserve.cli import signals
 from splitserve.cli.arguments import api_keys, flags, workload_flags
 from splitserve.cli.arguments.flags import positive_number, whole_number
-from splitserve.cli.output import plots
 from splitserve.config.engine import EngineConfig
 from splitserve.config.slo import SLOConfig
 from splitserve.errors import ConfigError
 from splitserve.frontend.progress import progress_bar
-
-if TYPE_CHECKING:
-    from splitserve.bench.goodput import Goodput
-    from splitserve.bench.report import BenchReport
-    from splitserve.cli.commands.bench.runs import BenchRunner
 
 logger = logging.getLogger("splitserve")
 
@@ -150,34 +142,13 @@ def run(arguments: argparse.Namespace) -> None:
         bench = BenchRunner(runner, target, workload, objectives, seed)
         signals.on_first_signal(bench.interrupt)
         report, goodput = bench.search(arguments) if arguments.goodput else (bench.run(), None)
-    _show(arguments, bench, report, goodput)
+    bench.print_report(report, goodput, as_json=arguments.json)
     if arguments.plot is not None:
+        from splitserve.cli.output import plots
+
         reports = [trial.report for trial in goodput.trials] if goodput else [report]
         runs = {endpoint.url: reports}
         title = f"{model} on {workload.name}"
         plots.plot_attainment(arguments.plot, runs, at_scale={endpoint.url: report}, title=title)
     if bench.signal_number is not None:
         signals.interrupt(bench.signal_number)
-
-
-def _show(
-    arguments: argparse.Namespace,
-    bench: "BenchRunner",
-    report: "BenchReport",
-    goodput: "Goodput | None",
-) -> None:
-    from splitserve.cli.output.reports import print_report
-
-    about = {
-        "splitserve_version": splitserve.__version__,
-        "url": bench.target.endpoint.url,
-        "model": bench.target.model,
-        "prompt_format": bench.target.prompt_format,
-        "workload": bench.workload.name,
-        "seed": bench.seed,
-        "interrupted": bench.signal_number is not None,
-    }
-    print_report(report, as_json=arguments.json, goodput=goodput, extra=about)
-    if arguments.json:
-        for warning in report.warnings:
-            logger.warning("warning: %s", warning)
