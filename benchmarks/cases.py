@@ -47,8 +47,8 @@ class Case:
                 sequence=index,
                 start=self.length - self.tokens,
                 token_ids=random.integers(vocab_size, size=self.tokens).tolist(),
-                blocks=table.tolist(),
-                draw=SamplingMetadata(SAMPLING, self.length, self.length, []),
+                block_tables=[table.tolist()],
+                samples=[SamplingMetadata(SAMPLING, self.length, self.length, [])],
             )
             for index, table in enumerate(tables.reshape(self.sequences, -1))
         ]

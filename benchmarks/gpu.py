@@ -143,7 +143,7 @@ class Bench:
             block_size=BLOCK_SIZE,
             max_model_len=max(case.length for case in cases),
             max_num_batched_tokens=max(case.sequences * case.tokens for case in cases),
-            max_step_chunks=max(case.sequences for case in cases),
+            max_num_seqs=max(case.sequences for case in cases),
         )
         self._device = Gpu(0) if device == "cuda" else Interpreter()
         self.name = torch.cuda.get_device_name(0) if device == "cuda" else "Triton's interpreter"
@@ -170,7 +170,7 @@ class Bench:
 
     def step_seconds(self, case: Case, rounds: int) -> list[float]:
         chunks = case.chunks(self._model.vocab_size, np.random.default_rng(0))
-        draws = [chunk.draw for chunk in chunks if chunk.draw]
+        draws = [each for chunk in chunks for each in chunk.samples]
 
         def step() -> Iterable[int]:
             return self._backend.sample(self._backend.forward(chunks), draws)

@@ -33,7 +33,7 @@ def surprises(
     for position in range(length - 1):
         draw = SamplingMetadata(SAMPLING, position + 1, length, [])
         tokens = windows[:, position].tolist()
-        chunks = [Chunk(i, position, [tokens[i]], tables[i], draw) for i in range(count)]
+        chunks = [Chunk(i, position, [tokens[i]], [tables[i]], [draw]) for i in range(count)]
         logits = np.array(backend.forward(chunks))
         logits -= logits.max(axis=1, keepdims=True)
         total += np.log(np.exp(logits).sum(axis=1)) - logits[range(count), windows[:, position + 1]]

@@ -14,9 +14,12 @@ import uvloop
 from benchmarks.deployed import between, deployed, fresh_prompt, run
 from benchmarks.probe import Spread, cpu_name
 from benchmarks.step import BLOCK_SIZE, Bench, Case
+from splitserve.config.cache import CacheConfig
+from splitserve.config.scheduler import SchedulerConfig
+from splitserve.core.kv_cache.manager import KVCacheManager
 from splitserve.core.scheduler.scheduler import Scheduler
-from splitserve.core.scheduler.sequence import Sequence
-from splitserve.core.timeouts import Limits
+from splitserve.core.sequence import Sequence
+from splitserve.models.cache_groups import KVCacheSpec
 from splitserve.models.loader.source import find_model
 from splitserve.protocol.messages import Attempt
 from splitserve.protocol.request import Request
@@ -84,24 +87,20 @@ async def hand_off(model: str, rounds: int) -> None:
 
 def _bare_loop(bench: Bench, blocks: int) -> float:
     """Seconds in the back end for the same steps that the server would plan."""
-    limits = Limits(
-        num_blocks=blocks,
-        block_size=BLOCK_SIZE,
-        max_num_batched_tokens=STEP_TOKENS,
-        max_num_seqs=STREAMS,
-    )
-    scheduler = Scheduler(limits)
+    config = SchedulerConfig(max_num_batched_tokens=STEP_TOKENS, max_num_seqs=STREAMS)
+    cache = CacheConfig(num_blocks=blocks, block_size=BLOCK_SIZE)
+    scheduler = Scheduler(config, KVCacheManager(cache, [KVCacheSpec(head_dim=64)], config))
     for number in range(STREAMS):
         request = Request(prompt=fresh_prompt(PROMPT_TOKENS), max_tokens=OUTPUT_TOKENS)
         scheduler.add(Sequence(number, Attempt(number, 0), 0, request, request.prompt.copy()))
     seconds = 0.0
     while plan := scheduler.plan():
-        draws = [chunk.draw for chunk in plan.chunks if chunk.draw]
+        draws = [each for chunk in plan.chunks for each in chunk.samples]
         began = time.perf_counter()
         sampled = list(bench.backend.sample(bench.backend.forward(plan.chunks), draws))
         seconds += time.perf_counter() - began
-        for sequence, pick in scheduler.finish_step(sampled):
-            if isinstance(pick, int) and sequence.append(pick).finish_reason:
+        for sequence, outputs in scheduler.finish_step(sampled):
+            if outputs and sequence.append(outputs[0].token_id).finish_reason:
                 scheduler.remove(sequence)
     return seconds
 

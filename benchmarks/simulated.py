@@ -4,18 +4,23 @@ import asyncio
 import random
 import time
 
+from splitserve.config.cache import CacheConfig
 from splitserve.config.network import Address, Network
 from splitserve.config.parallel import Layout, Role
-from splitserve.core.commands import PeerLink, RunStep, Send
+from splitserve.config.scheduler import SchedulerConfig
+from splitserve.core.commands import PeerLink, Send
 from splitserve.core.instance import Instance
-from splitserve.core.timeouts import Limits, Timeouts
+from splitserve.core.kv_cache.manager import KVCacheManager
+from splitserve.core.timeouts import Timeouts
+from splitserve.models.cache_groups import KVCacheSpec
 from splitserve.protocol.instance_info import Fingerprint, InstanceInfo
 from splitserve.protocol.messages import Message
-from splitserve.protocol.step import StepPlan
+from splitserve.protocol.step import SamplerOutput, StepPlan
 from splitserve.runtime.rpc.channel import AnyMessage
 from splitserve.runtime.rpc.connection_pool import ConnectionPool
 
-_LIMITS = Limits(num_blocks=1 << 20, block_size=16, max_num_batched_tokens=8192, max_num_seqs=1024)
+_CACHE = CacheConfig(num_blocks=1 << 20, block_size=16)
+_SCHEDULER = SchedulerConfig(max_num_batched_tokens=8192, max_num_seqs=1024)
 _WORDS = range(1000, 20000)
 
 
@@ -33,12 +38,12 @@ def simulated_info(
             model=model_digest,
             weights_version=version,
             dtype="bfloat16",
-            block_size=_LIMITS.block_size,
+            block_size=_CACHE.block_size,
             kv_format="none",
         ),
-        kv_tokens=_LIMITS.num_blocks * _LIMITS.block_size,
+        kv_tokens=_CACHE.num_blocks * _CACHE.block_size,
         max_model_len=1 << 20,
-        max_num_seqs=_LIMITS.max_num_seqs,
+        max_num_seqs=_SCHEDULER.max_num_seqs,
         pids=[],
         transports=(),
         endpoints=[],
@@ -50,7 +55,8 @@ class SimulatedInstance:
         self._step_s = step_s
         self._connections = ConnectionPool(Network(token=token), self._receive, lambda *_: None)
         self.info = simulated_info(self._connections.listen(), "both", model_digest, version)
-        self._core = Instance(_LIMITS, Timeouts(), self.info.incarnation)
+        kv = KVCacheManager(_CACHE, [KVCacheSpec(head_dim=64)], _SCHEDULER)
+        self._core = Instance(_SCHEDULER, kv, Timeouts(), self.info.incarnation)
 
     def _receive(self, link: PeerLink, message: AnyMessage) -> None:
         assert isinstance(message, Message)
@@ -58,13 +64,15 @@ class SimulatedInstance:
         self._flush()
 
     def _finish(self, plan: StepPlan) -> None:
-        draws = sum(chunk.draw is not None for chunk in plan.chunks)
-        self._core.step_done(random.choices(_WORDS, k=draws), time.monotonic())
+        draws = sum(len(chunk.samples) for chunk in plan.chunks)
+        self._core.step_done(
+            list(map(SamplerOutput, random.choices(_WORDS, k=draws))), time.monotonic()
+        )
         self._flush()
 
     def _flush(self) -> None:
         for command in self._core.commands(time.monotonic()):
             if isinstance(command, Send):
                 self._connections.send(command.link, command.message)
-            elif isinstance(command, RunStep):
-                asyncio.get_running_loop().call_later(self._step_s, self._finish, command.plan)
+            elif isinstance(command, StepPlan):
+                asyncio.get_running_loop().call_later(self._step_s, self._finish, command)

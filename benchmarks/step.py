@@ -84,7 +84,7 @@ class Bench:
             kv=kv,
             max_model_len=max(case.length for case in cases),
             max_num_batched_tokens=max(case.sequences * case.tokens for case in cases),
-            max_step_chunks=max(case.sequences for case in cases),
+            max_num_seqs=max(case.sequences for case in cases),
             threads=threads,
         )
         build = partial(Decoder, model=model, shard=shard, weights=open_weights(source))
@@ -93,7 +93,7 @@ class Bench:
 
     def seconds(self, case: Case) -> float:
         chunks = case.chunks(self._model.vocab_size, self._random)
-        draws = [chunk.draw for chunk in chunks if chunk.draw]
+        draws = [each for chunk in chunks for each in chunk.samples]
         steps, began = 0, time.perf_counter()
         while (elapsed := time.perf_counter() - began) < ROUND_S or not steps:
             self.backend.sample(self.backend.forward(chunks), draws)

@@ -43,8 +43,8 @@ Chunk read_chunk(nb::handle chunk) {
   return {
       .start = field<int>(chunk, "start"),
       .token_ids = field<std::vector<int>>(chunk, "token_ids"),
-      .blocks = field<std::vector<int>>(chunk, "blocks"),
-      .draws = !chunk.attr("draw").is_none(),
+      .block_tables = field<std::vector<std::vector<int>>>(chunk, "block_tables"),
+      .logit_rows = int(nb::len(nb::object(chunk.attr("samples")))),
   };
 }
 
@@ -123,15 +123,15 @@ size_t pack_codes(Packer& packer, const std::vector<QuantizedPart>& parts, bool 
 }
 
 void attend(Program& program, const RowBuffer& projected, const std::optional<RowBuffer>& rotations,
-            const OperandBuffer& output, KvPool kv, int layer, int heads, int head_dim,
-            int group_size, int group_offset, float scale, std::optional<int> window,
+            const OperandBuffer& output, KvPool kv, int layer, int cache_group, int heads,
+            int head_dim, int group_size, int group_offset, float scale,
             const std::vector<float>& query_norm, const std::vector<float>& key_norm,
             float norm_epsilon) {
   const std::span pool(reinterpret_cast<std::byte*>(kv.data()), kv.size());
   const int layers = kv.shape(1), kv_heads = kv.shape(2);
   program.attend(projected, rotations,
-                 {pool, layers, layer, heads, kv_heads, head_dim, group_size, group_offset, scale,
-                  window, query_norm, key_norm, norm_epsilon},
+                 {pool, layers, layer, cache_group, heads, kv_heads, head_dim, group_size,
+                  group_offset, scale, query_norm, key_norm, norm_epsilon},
                  output);
 }
 
@@ -166,8 +166,9 @@ void bind_data(nb::module_& m) {
       .value("gelu_tanh", Finish::kGeluTanh)
       .value("relu", Finish::kRelu);
   nb::class_<Limits>(m, "Limits")
-      .def(nb::init<int, int, int, int, int, int>(), nb::kw_only(), "vocab_size"_a, "positions"_a,
-           "step_tokens"_a, "step_chunks"_a, "blocks"_a, "block_size"_a);
+      .def(nb::init<int, int, int, int, int, int, int, std::vector<int>>(), nb::kw_only(),
+           "vocab_size"_a, "positions"_a, "max_num_batched_tokens"_a, "max_num_seqs"_a,
+           "max_logit_rows"_a, "blocks"_a, "block_size"_a, "windows"_a);
   nb::class_<Norm>(m, "Norm").def(nb::init<std::vector<float>, std::vector<float>, float, bool>(),
                                   "weight"_a, "bias"_a, "epsilon"_a, "centre"_a);
   nb::class_<Matrix>(m, "Matrix")
@@ -218,8 +219,8 @@ void bind_program(nb::module_& m) {
       .def("activate", &Program::activate, "input"_a, "weights"_a, "activation"_a, "gates"_a.none(),
            "output"_a)
       .def("attend", attend, "projected"_a, "rotations"_a.none(), "output"_a, "kv"_a.noconvert(),
-           "layer"_a, "heads"_a, "head_dim"_a, "group_size"_a, "group_offset"_a, "scale"_a,
-           "window"_a.none(), "query_norm"_a, "key_norm"_a, "norm_epsilon"_a,
+           "layer"_a, "cache_group"_a, "heads"_a, "head_dim"_a, "group_size"_a, "group_offset"_a,
+           "scale"_a, "query_norm"_a, "key_norm"_a, "norm_epsilon"_a,
            nb::keep_alive<1, 5>())
       .def("select_drawn", &Program::select_drawn, "input"_a, "output"_a)
       .def("call", &Program::call, "buffer"_a, "callback"_a)

@@ -19,7 +19,9 @@ void require_shape(const Buffer& buffer, size_t width, bool per_draw) {
 }  // namespace
 
 Program::Program(const std::string& isa, DType dtype, const Limits& limits, ThreadPool& pool)
-    : kernels_(kernels_for(isa, dtype)), dtype_(dtype), limits_(limits), pool_(pool) {}
+    : kernels_(kernels_for(isa, dtype)), dtype_(dtype), limits_(limits), pool_(pool) {
+  require(!limits.windows.empty(), "a model has at least one cache group");
+}
 
 const FileView& Program::map_weights(int fd, size_t size_bytes) {
   return weights_.emplace_back(fd, size_bytes);
@@ -30,7 +32,7 @@ void Program::record(const Buffer& output, std::function<void(const Step&, int r
 }
 
 Buffer Program::allocate(int width, bool per_draw) {
-  const int capacity = per_draw ? limits_.step_chunks : limits_.step_tokens;
+  const int capacity = per_draw ? limits_.max_logit_rows : limits_.max_num_batched_tokens;
   const size_t size_bytes = size_t(capacity) * round_up(width, kStrip) * sizeof(float);
   return {buffers_.emplace_back(std::make_shared<Mapping>(size_bytes)), width, capacity, per_draw};
 }
@@ -153,7 +155,9 @@ void Program::attend(const RowBuffer& projected, const std::optional<RowBuffer>&
   require_shape(projected, (layer.heads + 2 * layer.kv_heads) * head_dim, false);
   require_shape(output, layer.heads * head_dim, output.per_draw);
   if (rotations) require_shape(*rotations, head_dim, false);
-  require(layer.window.value_or(1) > 0, "a window holds at least one position");
+  const int group = layer.cache_group;
+  require(group >= 0 && size_t(group) < limits_.windows.size(), "there is no such cache group");
+  require(limits_.windows[group] > 0, "a window holds at least one position");
   const bool normalised = !layer.query_norm.empty();
   require(layer.query_norm.size() == layer.key_norm.size() &&
               (!normalised || layer.key_norm.size() == size_t(head_dim)),
@@ -172,6 +176,7 @@ void Program::attend(const RowBuffer& projected, const std::optional<RowBuffer>&
       .output = output.data(),
       .scratch = attention_scratch_.data(),
       .cells = layer.pool.data() + layer.layer * layer_bytes,
+      .zero_page = zero_page_.data(),
       .block_bytes = block_bytes,
       .block_size = block_size,
       .heads = layer.heads,
@@ -180,13 +185,13 @@ void Program::attend(const RowBuffer& projected, const std::optional<RowBuffer>&
       .group_size = layer.group_size,
       .group_offset = layer.group_offset,
       .scale = layer.scale,
-      .window = layer.window.value_or(limits_.positions),
+      .window = limits_.windows[group],
       .query_norm = normalised ? keep(layer.query_norm, head_dim) : nullptr,
       .key_norm = normalised ? keep(layer.key_norm, head_dim) : nullptr,
       .norm_epsilon = layer.norm_epsilon,
   };
   record(projected,
-         [=, this](const Step& step, int) { kernels_.store_kv(pool_, op, step.batch()); });
+         [=, this](const Step& step, int) { kernels_.store_kv(pool_, op, step.batch(group)); });
   if (output.per_draw) {
     const auto drawn = [this](const RowBuffer& all) {
       const RowBuffer some = rows(all.width, true);
@@ -197,7 +202,7 @@ void Program::attend(const RowBuffer& projected, const std::optional<RowBuffer>&
     if (rotations) op.rotations = drawn(*rotations);
   }
   record(output, [=, this](const Step& step, int) {
-    kernels_.attend(pool_, op, output.per_draw ? step.drawn_batch() : step.batch());
+    kernels_.attend(pool_, op, output.per_draw ? step.drawn_batch(group) : step.batch(group));
   });
 }
 

@@ -36,14 +36,14 @@ struct OperandBuffer : Buffer {};
 struct AttentionLayer {
   std::span<std::byte> pool;
   int layers;
-  int layer;
+  int layer;  // within a block
+  int cache_group;
   int heads;
   int kv_heads;
   int head_dim;
   int group_size;
   int group_offset;
   float scale;
-  std::optional<int> window;
   std::vector<float> query_norm, key_norm;  // both empty, or both of `head_dim` weights
   float norm_epsilon;
 };
@@ -110,6 +110,7 @@ class Program {
   std::deque<FileView> weights_;
   Arena constants_;
   Mapping attention_scratch_{kAttentionScratchBytes};
+  Mapping zero_page_{2 * sizeof(float) * limits_.block_size * kMaxHeadDim};
   std::vector<std::shared_ptr<Mapping>> buffers_;  // all that ops may point into
   std::vector<Op> ops_;
 };

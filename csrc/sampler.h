@@ -10,7 +10,7 @@
 
 namespace splitserve {
 
-constexpr int kNoToken = -2;  // `NO_TOKEN` in `protocol/step.py`
+constexpr int kNoToken = -2;  // `NO_TOKEN` in `backends/base.py`
 
 struct Draw {
   double temperature;

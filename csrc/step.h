@@ -10,17 +10,19 @@ namespace splitserve {
 struct Limits {
   int vocab_size;
   int positions;
-  int step_tokens;
-  int step_chunks;
+  int max_num_batched_tokens;
+  int max_num_seqs;
+  int max_logit_rows;
   int blocks;
   int block_size;
+  std::vector<int> windows;  // for each cache group, the most positions that a token sees
 };
 
 struct Chunk {
   int start;
   std::vector<int> token_ids;
-  std::vector<int> blocks;
-  bool draws;
+  std::vector<std::vector<int>> block_tables;  // for each cache group
+  int logit_rows;                              // for its last tokens
 };
 
 // Throws `std::invalid_argument` unless `0 <= value < end` for every value.
@@ -31,19 +33,19 @@ class Step {
   Step(std::vector<Chunk> chunks, const Limits& limits);
   Step(const Step&) = delete;
 
-  Batch batch() const;
-  Batch drawn_batch() const;  // of the drawn rows alone, numbered afresh
+  Batch batch(int group = 0) const;
+  Batch drawn_batch(int group) const;  // of the drawn rows alone, numbered afresh
   int tokens() const { return token_ids_.size(); }
   // The rows whose logits are wanted.
   const std::vector<int>& drawn_rows() const { return drawn_rows_; }
 
  private:
   void append(const Chunk& chunk);
-  void mark_continued_spans(int block_size);
+  static void mark_continued_spans(std::vector<Span>& spans, int block_size);
 
   std::vector<Chunk> chunks_;  // spans point at their block tables
   std::vector<int> token_ids_, positions_, drawn_rows_, drawn_positions_;
-  std::vector<Span> spans_, drawn_spans_;
+  std::vector<std::vector<Span>> spans_, drawn_spans_;  // for each cache group
 };
 
 }  // namespace splitserve

@@ -17,6 +17,8 @@ constexpr size_t kAttentionScratchBytes = 8 << 20;
 constexpr int kSpanTokens = 16;
 constexpr int kLogitBlock = 64;
 
+constexpr int kNullBlock = -1;  // `NULL_BLOCK` in `protocol/step.py`
+
 // Tokens of one sequence that lie between two multiples of `kSpanTokens` positions.
 struct Span {
   int first_row;
@@ -97,6 +99,7 @@ struct Attend {
   void* output;
   void* scratch;     // `kAttentionScratchBytes`
   std::byte* cells;  // this layer's first cell in block 0
+  std::byte* zero_page;  // read in place of a block that has left the window
   size_t block_bytes;
   int block_size;
   int heads;

@@ -26,6 +26,7 @@ class Cells {
         run(min(block_size & -block_size, kKeyRun)),
         key_words(op.head_dim / kPerWord<Stored>),
         blocks_(span.blocks),
+        zero_page_(reinterpret_cast<Word*>(op.zero_page)),
         block_words_(op.block_bytes / sizeof(Word)),
         head_(reinterpret_cast<Word*>(op.cells) + size_t(kv_head) * 2 * block_size * key_words) {}
 
@@ -44,9 +45,14 @@ class Cells {
   const int length, block_size, run, key_words;
 
  private:
-  Word* cell(int position) const { return head_ + blocks_[position / block_size] * block_words_; }
+  // A whole segment is read, and a weight of zero would not cancel a NaN in a released block.
+  Word* cell(int position) const {
+    const int block = blocks_[position / block_size];
+    return block == kNullBlock ? zero_page_ : head_ + block * block_words_;
+  }
 
   const int* blocks_;
+  Word* zero_page_;
   size_t block_words_;
   Word* head_;
 };

@@ -46,7 +46,7 @@ def run_together(ranks, prompts, seed, steps_of=(1, 1, 1, 2, 5, 16, 23)):
             count = int(random.choice(steps_of))
             draws = count >= sequences[index].left or random.random() < 0.7
             chunks.append(sequences[index].take(count, draws=draws))
-        drawn = [index for index, chunk in zip(chosen, chunks, strict=True) if chunk.draw]
+        drawn = [index for index, chunk in zip(chosen, chunks, strict=True) if chunk.samples]
         for index, row in zip(drawn, ranks.forward(chunks), strict=True):
             results[index][sequences[index].computed] = row
     return results

@@ -89,7 +89,7 @@ def test_learned_positions_run_to_the_last(start, dtype, shaped):
 
 def test_a_step_may_be_as_large_as_its_limits(start, dtype, shaped):
     model = shaped("odd-everything")
-    ranks = start(model, max_num_batched_tokens=37, max_step_chunks=37)
+    ranks = start(model, max_num_batched_tokens=37, max_num_seqs=37)
     check_alone(ranks, model, dtype, [37, 37])
     check_together(ranks, model, dtype, [1] * 37)
 

@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
+from splitserve.backends.base import NO_TOKEN
 from splitserve.backends.noise import gumbel, noise_key
 from splitserve.protocol.request import Sampling
-from splitserve.protocol.step import NO_TOKEN, SamplingMetadata
+from splitserve.protocol.step import SamplingMetadata
 from tests.support.checkpoints import make_llama
 from tests.support.ranks import Ranks
 
@@ -23,7 +24,7 @@ def odd_vocab(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def sample(target, odd_vocab):
-    backend = Ranks(target, odd_vocab, threads=2, max_step_chunks=BATCH).backends[0]
+    backend = Ranks(target, odd_vocab, threads=2, max_num_seqs=BATCH).backends[0]
 
     def sample(rows, draws):
         rows = np.broadcast_to(np.asarray(rows, np.float32), (len(draws), VOCAB))

@@ -1,17 +1,33 @@
 """A simulated instance: the real core, over a model that is a hash.
 
-Each KV slot holds a hash of its token and of every slot before it, and a sampled token is a hash of
-the slots that the step really read. So a stale, missing or overwritten slot shows as a wrong token.
+Each KV slot holds a hash of its token and of every slot before it, marked with its cache group. A
+step checks every slot that a layer of each group would read, and a sampled token is a hash of what
+it found. So a stale, missing, misplaced or overwritten slot shows as a wrong token.
 """
 
+from dataclasses import dataclass
+
+from splitserve.config.cache import CacheConfig
 from splitserve.config.network import Address
 from splitserve.config.parallel import Layout
-from splitserve.core.commands import Prove, Pull, Restart, RunStep, Send
+from splitserve.config.scheduler import SchedulerConfig
+from splitserve.core.commands import Restart, Send
 from splitserve.core.instance import Instance
+from splitserve.core.kv_cache.manager import KVCacheManager
 from splitserve.core.timeouts import Timeouts
+from splitserve.models.cache_groups import KVCacheSpec
 from splitserve.protocol.instance_info import Fingerprint, InstanceInfo, SharedCores
 from splitserve.protocol.request import TokenLogprobs
-from splitserve.protocol.step import PENDING_TOKEN, CompileGrammar, ReleaseGrammar
+from splitserve.protocol.step import (
+    NULL_BLOCK,
+    PENDING_TOKEN,
+    CompileGrammar,
+    PullKV,
+    ReleaseGrammar,
+    SamplerOutput,
+    StepPlan,
+    VerifyPeer,
+)
 
 VOCAB = 1000
 POISON = VOCAB  # a prompt with this token crashes whoever computes it
@@ -21,18 +37,44 @@ TIMEOUTS = Timeouts(
 )
 
 
+@dataclass(frozen=True, kw_only=True)
+class Limits:
+    """An instance's cache and scheduler options in one, so that a test can vary any of them."""
+
+    num_blocks: int
+    block_size: int
+    max_num_batched_tokens: int
+    max_num_seqs: int
+    max_context_tokens: int | None = None
+    swap_blocks: int = 0
+    pipeline_stages: int = 1
+    enable_prefix_caching: bool = True
+    async_scheduling: bool = False
+    min_tapered_tokens: int = 256
+    windows: tuple[int | None, ...] = (None,)  # of the model's cache groups
+
+    def build(self):
+        """A scheduler's two arguments."""
+        scheduler, cache = (
+            kind(**{key: value for key, value in vars(self).items() if hasattr(kind, key)})
+            for kind in (SchedulerConfig, CacheConfig)
+        )
+        groups = [KVCacheSpec(head_dim=1, window=window) for window in self.windows]
+        return scheduler, KVCacheManager(cache, groups, scheduler)
+
+
 def chain(previous, token_id):
     return hash((previous, token_id))
 
 
-def right_tokens(slots, tie):
-    digest = hash(tuple(slots))
+def right_tokens(slot, tie):
+    digest = hash((slot,))
     first = digest % VOCAB
     return [first, (first + 1) % VOCAB] if (digest >> 20) % 100 < tie * 100 else [first]
 
 
-def score(slots, token_id, likeliest):
-    return TokenLogprobs(token_id, float(slots[-1] % 10**6), 1, [(0, 0.0)] * likeliest)
+def score(slot, token_id, likeliest):
+    return TokenLogprobs(token_id, float(slot % 10**6), 1, [(0, 0.0)] * likeliest)
 
 
 def steer(token_id, seed, banned, output):
@@ -47,7 +89,8 @@ class Node:
     def __init__(self, world, number, limits, role):
         self.world, self.number, self.limits = world, number, limits
         incarnation = world.random.getrandbits(62)
-        self.core = Instance(limits, TIMEOUTS, incarnation)
+        self.config, kv = limits.build()
+        self.core = Instance(self.config, kv, TIMEOUTS, incarnation)
         tokens = limits.num_blocks * limits.block_size
         self.info = InstanceInfo(
             id=f"node-{number}",
@@ -67,15 +110,15 @@ class Node:
             endpoints=[],
             cores=SharedCores(pool="cpu", threads=world.cores) if world.cores else None,
         )
-        self.kv = [[None] * limits.block_size for _ in range(limits.num_blocks)]
+        self.kv = [[None] * limits.block_size for _ in range(kv.pool.size)]
         self.swap = {}
         self.last_sampled = {}
-        self.lexicons, self.grammars = set(), {}
+        self.tokenizers, self.grammars = set(), {}
         self.copies = 0
         self.threads_used = []
         self.busy_until = self.frozen_until = 0.0
         self.steps_in_flight = 0
-        self.proven = set()
+        self.verified = set()
         self.is_dead = False
 
     def handle(self, event, *arguments):
@@ -89,12 +132,12 @@ class Node:
             match command:
                 case Send(link, message):
                     self.world.carry(self.info.address, link, message)
-                case RunStep(plan):
-                    self.start_step(plan)
-                case Pull():
+                case StepPlan():
+                    self.start_step(command)
+                case PullKV():
                     self.start_pull(command)
-                case Prove(source):
-                    self.start_proof(source)
+                case VerifyPeer(source):
+                    self.start_handshake(source)
                 case Restart():
                     self.world.restarts += not self.is_dead
                     self.world.crash(self.number, down_s=0.5)
@@ -105,8 +148,8 @@ class Node:
 
     def start_compile(self, order):
         tokenizer_info = order.grammar.tokenizer_info
-        assert tokenizer_info.packed or tokenizer_info.digest in self.lexicons
-        self.lexicons.add(tokenizer_info.digest)
+        assert tokenizer_info.packed or tokenizer_info.digest in self.tokenizers
+        self.tokenizers.add(tokenizer_info.digest)
         took_s = self.world.random.choice([0.002, 0.3]) * self.world.random.random()
         self.world.at(self.world.now + took_s, self.finish_compile, order)
 
@@ -117,15 +160,16 @@ class Node:
 
     def start_step(self, plan):
         self.steps_in_flight += 1
-        assert self.steps_in_flight <= self.limits.max_steps_in_flight
+        assert self.steps_in_flight <= self.config.max_steps_in_flight
         assert (
             sum(len(chunk.token_ids) for chunk in plan.chunks) <= self.limits.max_num_batched_tokens
         )
         assert len(plan.chunks) <= self.limits.max_num_seqs
+        assert sum(len(chunk.samples) for chunk in plan.chunks) <= self.config.max_logit_rows
         known = {
             c.sequence: c.start + sum(t != PENDING_TOKEN for t in c.token_ids) for c in plan.chunks
         }
-        assert len(known) <= 1 or not self.limits.passes_context_limit(sum(known.values()))
+        assert len(known) <= 1 or not self.config.passes_context_limit(sum(known.values()))
         took_s = self.world.random.uniform(self.world.least_step_s, self.world.step_s)
         took_s += self.world.token_s * sum(len(chunk.token_ids) for chunk in plan.chunks)
         if self.world.cores:
@@ -138,46 +182,69 @@ class Node:
         if any(POISON in chunk.token_ids for chunk in plan.chunks) and not self.is_dead:
             self.world.crash(self.number, down_s=0.5)
         for block, slot in plan.swap_out:
-            assert slot < self.limits.swap_blocks
+            assert slot < self.core.kv.swap.size
             self.swap[slot] = self.kv[block].copy()
         for slot, block in plan.swap_in:
             self.kv[block] = self.swap[slot].copy()
         for source, target in plan.copies:
             self.kv[target] = self.kv[source].copy()
             self.copies += 1
-        sampled = [self.compute(chunk) for chunk in plan.chunks]
+        sampled = [output for chunk in plan.chunks for output in self.compute(chunk)]
         self.steps_in_flight -= 1
-        self.handle(self.core.step_done, [token for token in sampled if token is not None])
+        self.handle(self.core.step_done, sampled)
 
     def compute(self, chunk):
-        size = self.limits.block_size
-        slots = [slot for block in chunk.blocks for slot in self.kv[block]][: chunk.start]
-        for position, token_id in enumerate(chunk.token_ids, chunk.start):
+        size, first_row = self.limits.block_size, len(chunk.token_ids) - len(chunk.samples)
+        slot, outputs = self.read_context(chunk), []
+        for row, token_id in enumerate(chunk.token_ids):
             if token_id == PENDING_TOKEN:
                 token_id = self.last_sampled[chunk.sequence]
-            slots.append(chain(slots[-1] if slots else 0, token_id))
-            self.kv[chunk.blocks[position // size]][position % size] = slots[-1]
-        return chunk.draw and self.draw(chunk.sequence, chunk.draw, slots)
+            position, before, slot = chunk.start + row, slot, chain(slot, token_id)
+            for group, table in enumerate(chunk.block_tables):
+                assert table[position // size] != NULL_BLOCK
+                self.kv[table[position // size]][position % size] = (group, before, slot)
+            if row >= first_row:
+                draw = chunk.samples[row - first_row]
+                outputs.append(self.draw(chunk.sequence, draw, slot, position + 1))
+        return outputs
 
-    def draw(self, sequence, draw, slots):
-        assert draw.position == len(slots)
-        assert len(draw.history) == len(slots) * draw.sampling.needs_history
+    def read_context(self, chunk):
+        """The slot before the chunk, if all that each group can see leads up to it."""
+        size, found = self.limits.block_size, set()
+        for group, (spec, table) in enumerate(
+            zip(self.core.kv.groups, chunk.block_tables, strict=True)
+        ):
+            first = spec.first_visible(chunk.start)
+            assert NULL_BLOCK not in table[first // size :]
+            slots = [slot for block in table[first // size :] for slot in self.kv[block]]
+            last = None if first else 0
+            for slot in slots[first % size :][: chunk.start - first]:
+                if slot in (None, "junk") or slot[0] != group or last not in (None, slot[1]):
+                    return -1
+                last = slot[2]
+            found.add(last)
+        return found.pop() if len(found) == 1 else -1
+
+    def draw(self, sequence, draw, slot, length):
+        assert draw.position == length
+        assert len(draw.history) == length * draw.sampling.needs_history
         taken = None
         if draw.output is not None:
             if (taken := self.grammars.get(sequence)) is None:
                 self.last_sampled[sequence] = 0
-                return "no grammar"
+                return SamplerOutput(None, error="no grammar")
             fresh = draw.output[len(taken) :]
             taken += [self.last_sampled[sequence] if t == PENDING_TOKEN else t for t in fresh]
         token_id = draw.given
         if token_id is None:
-            choices = right_tokens(slots, self.world.faults.tie)
+            choices = right_tokens(slot, self.world.faults.tie)
             choice = choices[self.number % len(choices)]
             token_id = steer(choice, draw.sampling.seed, draw.banned, taken)
         self.last_sampled[sequence] = token_id
-        return token_id if draw.logprobs is None else score(slots, token_id, draw.logprobs)
+        count = draw.logprobs
+        return SamplerOutput(token_id, None if count is None else score(slot, token_id, count))
 
-    def start_proof(self, source):
+    def start_handshake(self, source):
         world = self.world
         fails = (
             world.happens(world.faults.failed_proof)
@@ -185,13 +252,13 @@ class Node:
             or (source.address.port, self.number) in world.broken_paths
         )
         if not fails:
-            self.proven.add(source.incarnation)
-        verdict = (self.core.proof_done, source.incarnation, "no path" if fails else None)
+            self.verified.add(source.incarnation)
+        verdict = (self.core.handshake_done, source.incarnation, "no path" if fails else None)
         world.at(world.now + world.random.uniform(0, 0.01), self.handle, *verdict)
 
     def start_pull(self, pull):
         world = self.world
-        assert pull.source.incarnation in self.proven
+        assert pull.source.incarnation in self.verified
         if world.happens(world.faults.stuck_pull):
             world.stuck_pulls += 1
             world.at(world.now + 0.1, self.handle, self.core.pull_stuck, pull.id, "timed out")
@@ -201,16 +268,21 @@ class Node:
             return
         stalls = world.happens(world.faults.stalled_pull)
         took_s = world.random.uniform(1, 8) if stalls else world.random.uniform(0, 0.02)
-        took_s += world.transfer_token_s * len(pull.source_blocks) * self.limits.block_size
+        took_s += (
+            world.transfer_token_s
+            * max(len(each.source) for each in pull.groups)
+            * self.limits.block_size
+        )
         world.at(world.now + took_s, self.finish_pull, pull)
 
     def finish_pull(self, pull):
+        pairs = [pair for each in pull.groups for pair in zip(*each, strict=True)]
         source = self.world.nodes[pull.source.address.port]
         fails = (
             self.world.happens(self.world.faults.failed_pull)
             or self.world.is_cut(self.info.address, source.info.address)
-            or max(pull.source_blocks) >= source.limits.num_blocks
+            or max(pairs)[0] >= len(source.kv)
         )
-        for theirs, ours in zip(pull.source_blocks, pull.target_blocks, strict=True):
+        for theirs, ours in pairs:
             self.kv[ours] = ["junk"] * self.limits.block_size if fails else source.kv[theirs].copy()
-        self.handle(self.core.pull_done, pull.id, len(pull.target_blocks), "cut" if fails else None)
+        self.handle(self.core.pull_done, pull.id, len(pairs), "cut" if fails else None)

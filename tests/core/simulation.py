@@ -164,7 +164,7 @@ class World:
         self.request(sent or prompt, 1, (producer, producer), at=at, keeps_kv=True, cache_salt=salt)
         fields |= {"at": at + after_s, "kv_source": self.nodes[producer].info}
         if choices > 1:
-            fields |= {"family": len(self.clients), "front": self.fronts[0]}
+            fields |= {"parent_id": len(self.clients), "front": self.fronts[0]}
         for _ in range(choices):
             client = self.request(prompt, max_tokens, (consumer, consumer), **fields)
         return client
@@ -236,8 +236,8 @@ class World:
 
     def _is_clean(self):
         for node in self.nodes:
-            held = (node.core.requests, node.core.scheduler.pool.in_use, node.grammars)
-            if node.is_dead or any(held) or node.core.scheduler.swap.in_use:
+            held = (node.core.requests, node.core.kv.pool.in_use, node.grammars)
+            if node.is_dead or any(held) or node.core.kv.swap.in_use:
                 return False
         for front in self.fronts:
             assert front.dispatcher.in_flight == front.dispatcher.waiting == 0
@@ -262,7 +262,7 @@ class World:
             output = request.grammar and [each.token_id for each in client.tokens[:index]]
             assert token.token_id in [
                 steer(choice, request.sampling.seed, banned, output)
-                for choice in right_tokens(slots, self.faults.tie)
+                for choice in right_tokens(slots[-1], self.faults.tie)
             ], "wrong token"
             self._check_scores(request, token, slots)
             slots.append(chain(slots[-1], token.token_id))
@@ -273,11 +273,11 @@ class World:
 
     def _check_scores(self, request, token, slots):
         likeliest = request.logprobs
-        right = None if likeliest is None else score(slots, token.token_id, likeliest)
+        right = None if likeliest is None else score(slots[-1], token.token_id, likeliest)
         assert token.score == right, "wrong token score"
         if token.index == 0 and (likeliest := request.prompt_logprobs) is not None:
             pairs = zip(slots, request.prompt[1:], strict=False)
-            right = [score([slot], given, likeliest) for slot, given in pairs]
+            right = [score(slot, given, likeliest) for slot, given in pairs]
             assert token.prompt_scores == right, "wrong token scores"
 
     def _submit(self, number, pair):

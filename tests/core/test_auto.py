@@ -12,8 +12,7 @@ from splitserve.config.slo import SLOConfig
 from splitserve.core.factory import MAX_DELAY_TTFTS, make_dispatcher
 from splitserve.core.router.auto_policy import AutoPolicy
 from splitserve.core.router.policies import CacheAware
-from splitserve.core.timeouts import Limits
-from tests.core.node import VOCAB
+from tests.core.node import VOCAB, Limits
 from tests.core.simulation import World
 
 LIMITS = Limits(num_blocks=2000, block_size=16, max_num_batched_tokens=512, max_num_seqs=256)
@@ -73,11 +72,11 @@ def handoffs(world):
     return sum(node.core.load().handoffs_completed for node in world.nodes)
 
 
-@pytest.mark.parametrize("look_ahead", [False, True])
+@pytest.mark.parametrize("async_scheduling", [False, True])
 def test_a_long_prompt_leaves_streams_no_long_gap_however_much_slack_they_have(look_ahead):
     gaps = {}
     for is_auto in (True, False):
-        world = cluster(is_auto=is_auto, limits=replace(LIMITS, look_ahead=look_ahead))
+        world = cluster(is_auto=is_auto, limits=replace(LIMITS, async_scheduling=look_ahead))
         streams = [stream(world, 200) for _ in range(4)]
         long = send(world, 1200, 1, after_s=0.6)
         world.run()

@@ -7,7 +7,8 @@ import pytest
 
 from splitserve.core.commands import Send
 from splitserve.core.instance import Instance
-from splitserve.core.kv_transfer import leases, receiver, shelf
+from splitserve.core.kv_cache import block_pool, manager
+from splitserve.core.kv_transfer import leases, receiver
 from splitserve.core.router import dispatcher
 from splitserve.core.scheduler import scheduler
 from splitserve.protocol.messages import Closed
@@ -47,9 +48,10 @@ def test_every_request_ends_with_the_right_tokens_and_nothing_stays_held():
 
 
 def confirm_every_release(monkeypatch):
-    def release(self, sender, message):
+    def release(self, sender, message, now):
         self._commands.append(Send(sender, Closed(message.attempt, message.lease, "released")))
-        return message.attempt in self._open
+        self.close(message.attempt, "released", now)
+        return True
 
     monkeypatch.setattr(leases.Leases, "release", release)
     monkeypatch.setattr(receiver.KVReceiver, "_fail", ignoring("it gave up the lease"))
@@ -66,7 +68,7 @@ def reuse_blocks_that_a_pull_may_write(monkeypatch):
     def fail_and_free(self, entry, *why):
         for pull, (owner, blocks) in self._pulls.items():
             if owner is entry:
-                self._scheduler.pool.release(blocks)
+                self._kv.pool.release(blocks)
                 self._pulls[pull] = (owner, [])
         fail(self, entry, *why)
 
@@ -84,20 +86,27 @@ def free_blocks_under_a_running_step(monkeypatch):
 
 
 def score_only_what_the_cache_lacks(monkeypatch):
-    allocate = scheduler.Scheduler._allocate
+    allocate = manager.KVCacheManager.allocate
 
     def allocate_like_any_other(self, sequence, length, spare):
-        scores, sequence.prompt_scores = sequence.prompt_scores, [None] * (length - 1)
+        scores, sequence.prompt_logprobs = sequence.prompt_logprobs, [None] * (length - 1)
         found = allocate(self, sequence, length, spare)
-        sequence.prompt_scores = scores
+        sequence.prompt_logprobs = scores
         return found
 
-    monkeypatch.setattr(scheduler.Scheduler, "_allocate", allocate_like_any_other)
+    monkeypatch.setattr(manager.KVCacheManager, "allocate", allocate_like_any_other)
 
 
 def hand_out_any_kept_prompt_of_the_right_length(monkeypatch):
-    for module in (receiver, shelf):
+    for module in (receiver, leases):
         monkeypatch.setattr(module, "hash_prompt", lambda request: bytes(len(request.prompt)))
+
+
+def share_hashes_between_cache_groups(monkeypatch):
+    find = block_pool.BlockPool.find
+    monkeypatch.setattr(
+        block_pool.BlockPool, "find", lambda self, hashes, group: find(self, hashes)
+    )
 
 
 def never_break_a_jam(monkeypatch):
@@ -124,6 +133,7 @@ def take_any_token_at_the_next_position(monkeypatch):
         (take_any_token_at_the_next_position, "wrong token"),
         (score_only_what_the_cache_lacks, "wrong token"),
         (hand_out_any_kept_prompt_of_the_right_length, "wrong token"),
+        (share_hashes_between_cache_groups, "wrong token"),
         (never_break_a_jam, "kv_room"),
     ],
 )

@@ -6,9 +6,8 @@ from functools import partial
 from splitserve.config.slo import SLOConfig
 from splitserve.core.router.auto_policy import AutoPolicy
 from splitserve.core.router.policies import CacheAware, RoundRobin
-from splitserve.core.timeouts import Limits
 from splitserve.protocol.request import Grammar, Sampling, TokenizerInfo
-from tests.core.node import VOCAB
+from tests.core.node import VOCAB, Limits
 from tests.core.simulation import Faults, World
 
 
@@ -45,6 +44,9 @@ def random_world(seed):
     draw = random.Random(seed)
     block_size = draw.choice([1, 2, 4, 8])
     longest = 48
+    windows = random.Random(f"windows {seed}").choice(
+        [(None,), (None,), (None,), (2,), (9,), (None, 5), (None, None, 3, 16)]
+    )
 
     def limits():
         stages = draw.choice([1, 1, 2, 3])
@@ -55,10 +57,11 @@ def random_world(seed):
             max_num_seqs=draw.choice([1, 4, 32]),
             max_context_tokens=draw.choice([None, None, None, 20, 100]),
             swap_blocks=draw.choice([0, 6, 100]),
-            stages=stages,
-            prefix_caching=draw.random() < 0.8,
-            look_ahead=stages == 1 and draw.random() < 0.5,
-            least_tapered_tokens=2,
+            pipeline_stages=stages,
+            enable_prefix_caching=draw.random() < 0.8,
+            async_scheduling=stages == 1 and draw.random() < 0.5,
+            min_tapered_tokens=2,
+            windows=windows,
         )
 
     def maybe(probability):
@@ -99,7 +102,7 @@ def random_world(seed):
         pair = None if follows_roles else (draw.randrange(nodes), draw.randrange(nodes))
         choices = draw.choice([1] * 6 + [2, 4])
         fields = random_fields(draw) | {"at": at, "front": draw.choice(world.fronts)}
-        fields["family"] = len(world.clients) if choices > 1 else None
+        fields["parent_id"] = len(world.clients) if choices > 1 else None
         fields["tenant"] = clients.choice([b"", b"", b"other"])
         fields["call"] = 2 * clients.choice([1, 2 + len(world.clients)]) + bool(fields["tenant"])
         for choice in range(choices):

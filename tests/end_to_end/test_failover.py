@@ -70,7 +70,7 @@ def poisonous(tmp_path, monkeypatch):
     (tmp_path / "sitecustomize.py").write_text(
         "import os, sys\n"
         "if 'splitserve.runtime.rank.main' in sys.orig_argv:\n"
-        "    from splitserve.core.scheduler.sequence import Sequence\n"
+        "    from splitserve.core.sequence import Sequence\n"
         "    schedule = Sequence.schedule\n"
         "    def deadly(self, count):\n"
         "        return os._exit(9) if self.tokens[:2] == [7, 7] else schedule(self, count)\n"

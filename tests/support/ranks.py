@@ -1,5 +1,6 @@
 """All the ranks of one instance, as back ends in this process, for the conformance suite."""
 
+import itertools
 import mmap
 import os
 import threading
@@ -14,6 +15,7 @@ import numpy as np
 from splitserve.backends.base import BackendSetup
 from splitserve.config.model import DTYPE_BYTES
 from splitserve.config.parallel import Layout
+from splitserve.models.cache_groups import layers_in_a_block
 from splitserve.models.decoder import Decoder
 from splitserve.models.loader.checkpoint import open_weights
 from splitserve.models.loader.source import find_model
@@ -100,21 +102,26 @@ class ThreadCollective:
 @dataclass
 class Sequence:
     token_ids: list[int]
-    blocks: list[int]
+    tables: list[list[int]]
     computed: int = 0
+
+    @property
+    def blocks(self):
+        """Of a model with one cache group."""
+        [table] = self.tables
+        return table
 
     @property
     def left(self):
         return len(self.token_ids) - self.computed
 
-    def take(self, count, *, draws=True):
-        """The chunk that computes the next `count` tokens."""
+    def take(self, count, *, draws=1):
+        """The chunk that computes the next `count` tokens, with logits for the last `draws`."""
         start, self.computed = self.computed, self.computed + min(count, self.left)
-        draw = (
-            SamplingMetadata(Sampling(), self.computed, len(self.token_ids), []) if draws else None
-        )
+        positions = range(max(start, self.computed - draws) + 1, self.computed + 1)
+        samples = [SamplingMetadata(Sampling(), at, len(self.token_ids), []) for at in positions]
         tokens = self.token_ids[start : self.computed]
-        return Chunk(id(self), start, tokens, self.blocks, draw)
+        return Chunk(id(self), start, tokens, self.tables, samples)
 
 
 class _Saved:
@@ -144,18 +151,20 @@ class Ranks:
         threads=1,
         pool_tokens=1024,
         max_num_batched_tokens=512,
-        max_step_chunks=64,
+        max_num_seqs=64,
     ):
         model = model if hasattr(model, "build") else _Saved(model)
         self.spec, self.layout, self.block_size = model.spec, Layout(tp, pp), block_size
-        blocks = -(-pool_tokens // block_size)
+        groups = self.spec.cache_groups
+        blocks = -(-pool_tokens // block_size) * len(groups)
         self._free = np.random.default_rng(0).permutation(blocks).tolist()
         self._barrier, offers = threading.Barrier(tp, timeout=60), [None] * tp
         self.pools, self.backends = [], []
         for rank in range(self.layout.size):
             shard = shard_of(self.spec, self.layout, rank)
             page_bytes = 2 * block_size * self.spec.head_dim * DTYPE_BYTES[dtype]
-            shape = PoolShape(blocks, len(shard.layers), len(shard.kv_heads), page_bytes)
+            layers = layers_in_a_block(groups, shard.layers)
+            shape = PoolShape(blocks, layers, len(shard.kv_heads), page_bytes)
             pool = np.frombuffer(mmap.mmap(-1, shape.size_bytes), np.uint8).reshape(shape.dims)
             pool.fill(0xFF)
             collective = ThreadCollective(shard.tp_rank, self._barrier, offers)
@@ -167,7 +176,7 @@ class Ranks:
                 kv=pool,
                 max_model_len=self.spec.max_positions,
                 max_num_batched_tokens=max_num_batched_tokens,
-                max_step_chunks=max_step_chunks,
+                max_num_seqs=max_num_seqs,
                 threads=threads,
                 collective=collective if tp > 1 else None,
             )
@@ -176,7 +185,8 @@ class Ranks:
 
     def admit(self, token_ids):
         needed = -(-len(token_ids) // self.block_size)
-        return Sequence(list(token_ids), [self._free.pop() for _ in range(needed)])
+        tables = [[self._free.pop() for _ in range(needed)] for _ in self.spec.cache_groups]
+        return Sequence(list(token_ids), tables)
 
     def forward(self, chunks):
         """The logits of the chunks that draw."""
@@ -195,14 +205,14 @@ class Ranks:
             if stage < self.layout.pp - 1:
                 assert all(np.array_equal(run.result(), result) for run in runs)
         assert result.dtype == np.float32
-        assert result.shape == (sum(bool(chunk.draw) for chunk in chunks), self.spec.vocab_size)
+        assert result.shape == (sum(len(chunk.samples) for chunk in chunks), self.spec.vocab_size)
         return result
 
     def logits(self, token_ids, chunk_sizes):
         """Run a sequence alone, and return the logits after each chunk."""
         sequence = self.admit(token_ids)
         rows = [self.forward([sequence.take(size)]) for size in chunk_sizes]
-        self._free += sequence.blocks  # left dirty, as in service
+        self._free += itertools.chain(*sequence.tables)  # left dirty, as in service
         return np.concatenate(rows)
 
     def _run(self, backend, chunks, residual):

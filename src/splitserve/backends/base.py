@@ -7,12 +7,17 @@ from typing import Any, Protocol, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from splitserve.config.model import DTYPE_BYTES, DType
+from splitserve.config.model import DType
+from splitserve.config.scheduler import SchedulerConfig
+from splitserve.models.cache_groups import CacheSlot, cache_slots, layers_in_a_block
 from splitserve.models.ops import Ops
 from splitserve.models.sharding import Shard
 from splitserve.models.spec import ModelSpec
 from splitserve.protocol.kv_pool import PoolShape
-from splitserve.protocol.step import Chunk, Pick, SamplingMetadata
+from splitserve.protocol.step import Chunk, SamplerOutput, SamplingMetadata
+
+# What a sampling kernel writes for a row that has no token.
+NO_TOKEN = -2
 
 Floats = NDArray[np.float32]
 # Float32 rows, wherever a back end keeps them: `Floats` on the host, or a tensor on a device.
@@ -42,14 +47,27 @@ class ModelSetup:
     block_size: int
     max_model_len: int
     max_num_batched_tokens: int
-    max_step_chunks: int
+    max_num_seqs: int
+
+    @property
+    def max_logit_rows(self) -> int:
+        return SchedulerConfig(
+            max_num_seqs=self.max_num_seqs, max_num_batched_tokens=self.max_num_batched_tokens
+        ).max_logit_rows
 
     @property
     def page_bytes(self) -> int:
-        return 2 * self.block_size * self.model.head_dim * DTYPE_BYTES[self.dtype]
+        return self.block_size * self.model.cache_groups[0].spec.token_bytes(self.dtype)
 
-    def pool_shape(self, blocks: int) -> PoolShape:
-        return PoolShape(blocks, len(self.shard.layers), len(self.shard.kv_heads), self.page_bytes)
+    def cache_slot(self, layer: int) -> CacheSlot:
+        """`layer` counts from this rank's first."""
+        return cache_slots(self.model.cache_groups, self.shard.layers)[self.shard.layers[layer]]
+
+    def pool_shape(self, num_blocks: int, spare: int = 0) -> PoolShape:
+        """With `num_blocks` for each cache group."""
+        groups, heads = self.model.cache_groups, len(self.shard.kv_heads)
+        layers = layers_in_a_block(groups, self.shard.layers)
+        return PoolShape(num_blocks * len(groups) + spare, layers, heads, self.page_bytes)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,11 +96,11 @@ class Backend(Protocol[Rows]):
         """Run this rank's layers. `residual` is the previous stage's result.
 
         Before the last stage the result is the residual, `[tokens, hidden]`. On the rank that
-        samples it is the logits, `[draws, vocab]`, and on its group's other ranks it is
-        unspecified. It is valid until the next call.
+        samples it is the logits, a row for each of the chunks' `samples`, and on its group's other
+        ranks it is unspecified. It is valid until the next call.
         """
 
-    def sample(self, logits: Rows, draws: Sequence[SamplingMetadata]) -> Iterable[Pick]:
+    def sample(self, logits: Rows, draws: Sequence[SamplingMetadata]) -> Iterable[SamplerOutput]:
         """Pick a token for each row. `logits` may be overwritten.
 
         Reading the result waits for the device. Any thread may do that, once, even after later
@@ -98,7 +116,7 @@ class Backend(Protocol[Rows]):
         5. The answer has the largest `score + gumbel(seed, position, token)`; see `noise.py`.
 
         So the token depends on nothing but the row and the draw, and back ends agree but for ties.
-        A row with any NaN, or with nothing but minus infinity, gives `NO_TOKEN`.
+        A row with any NaN, or with nothing but minus infinity, gives no token.
 
         With `logprobs` the answer is a `Scored`, from the row as it came, and `given` is its token.
         """

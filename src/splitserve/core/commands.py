@@ -10,7 +10,7 @@ from splitserve.protocol.instance_info import InstanceInfo
 from splitserve.protocol.messages import Message
 from splitserve.protocol.request import Token
 from splitserve.protocol.status import Stall
-from splitserve.protocol.step import CompileGrammar, ReleaseGrammar, StepPlan
+from splitserve.protocol.step import RankCommand
 
 # The address of an instance that we dial, or the number of a connection that dialled us.
 PeerLink = Address | int
@@ -20,30 +20,6 @@ PeerLink = Address | int
 class Send:
     link: PeerLink
     message: Message
-
-
-@dataclass(frozen=True, slots=True)
-class RunStep:
-    """Answer with `step_done`, in the order asked."""
-
-    plan: StepPlan
-
-
-@dataclass(frozen=True, slots=True)
-class Pull:
-    """Copy blocks from another instance. Answer with `pull_done` once nothing can write them."""
-
-    id: int
-    source: InstanceInfo
-    source_blocks: list[int]
-    target_blocks: list[int]
-
-
-@dataclass(frozen=True, slots=True)
-class Prove:
-    """Make a small checked transfer from another instance. Answer with `proof_done`."""
-
-    source: InstanceInfo
 
 
 @dataclass(frozen=True, slots=True)
@@ -79,6 +55,5 @@ class Stalled:
     others: int  # requests that stalled with it, in the same way
 
 
-# Answer a `CompileGrammar` with `compile_done`.
-InstanceCommand = Send | RunStep | Pull | CompileGrammar | ReleaseGrammar | Prove | Restart | Warn
+InstanceCommand = Send | RankCommand | Restart | Warn
 DispatcherCommand = Send | Deliver | GaveUp | Stalled

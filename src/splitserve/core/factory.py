@@ -1,12 +1,15 @@
-"""From settings to a core. The live engine and the simulator both build theirs here."""
+"""From the options to a core. The live engine and the simulator both build theirs here."""
+
+from msgspec.structs import replace
 
 from splitserve.config.engine import EngineConfig
 from splitserve.config.slo import SLOConfig
 from splitserve.core.instance import Instance
+from splitserve.core.kv_cache.manager import KVCacheManager
 from splitserve.core.router.auto_policy import AutoPolicy
 from splitserve.core.router.dispatcher import Dispatcher
 from splitserve.core.router.policies import CacheAware, Policy, RoundRobin
-from splitserve.core.timeouts import Limits, Timeouts
+from splitserve.core.timeouts import Timeouts
 from splitserve.protocol.launch import InstanceConfig
 
 POLL_S = 0.25  # how often a router ticks its dispatcher
@@ -29,22 +32,11 @@ def make_dispatcher(config: EngineConfig) -> Dispatcher:
     )
 
 
-def make_instance(settings: InstanceConfig, num_blocks: int, incarnation: int) -> Instance:
-    return Instance(instance_limits(settings, num_blocks), instance_timeouts(settings), incarnation)
-
-
-def instance_limits(settings: InstanceConfig, num_blocks: int) -> Limits:
-    return Limits(
-        num_blocks=num_blocks,
-        block_size=settings.cache.block_size,
-        max_num_batched_tokens=settings.scheduler.max_num_batched_tokens,
-        max_num_seqs=settings.scheduler.max_num_seqs,
-        max_context_tokens=settings.scheduler.max_context_tokens,
-        swap_blocks=settings.cache.swap_blocks,
-        stages=settings.layout.pp,
-        prefix_caching=settings.cache.enable_prefix_caching,
-        look_ahead=settings.on_device and settings.layout.pp == 1,
-    )
+def make_instance(config: InstanceConfig, num_blocks: int, incarnation: int) -> Instance:
+    """`num_blocks` is what the ranks found room for."""
+    groups = [group.spec for group in config.model.spec.cache_groups]
+    kv = KVCacheManager(replace(config.cache, num_blocks=num_blocks), groups, config.scheduler)
+    return Instance(config.scheduler, kv, instance_timeouts(config), incarnation)
 
 
 # Of those who wait for each other, the one that can best name a cause gives up first.
@@ -58,6 +50,6 @@ def router_timeouts(config: EngineConfig) -> Timeouts:
     )
 
 
-def instance_timeouts(settings: InstanceConfig) -> Timeouts:
-    lease_s = 1.5 * settings.worker_timeout_s + 2
+def instance_timeouts(config: InstanceConfig) -> Timeouts:
+    lease_s = 1.5 * config.worker_timeout_s + 2
     return Timeouts(lease_s=lease_s, transfer_s=2 * lease_s)

@@ -7,31 +7,34 @@ regular `tick`. Then ask for its `commands`.
 from collections import defaultdict
 from dataclasses import asdict
 
-from splitserve.core.commands import InstanceCommand, PeerLink, Restart, RunStep, Send, Warn
+from splitserve.config.scheduler import SchedulerConfig
+from splitserve.core.commands import InstanceCommand, PeerLink, Restart, Send, Warn
 from splitserve.core.costs.step_stats import StepStats
+from splitserve.core.kv_cache.manager import KVCacheManager
 from splitserve.core.kv_transfer.handshake import KVHandshakes
 from splitserve.core.kv_transfer.leases import Leases
 from splitserve.core.kv_transfer.receiver import KVReceiver
-from splitserve.core.kv_transfer.shelf import Shelf
 from splitserve.core.scheduler.blocked_queue import BlockedQueue
 from splitserve.core.scheduler.scheduler import Scheduler
-from splitserve.core.scheduler.sequence import DeadlineClass, Sequence
 from splitserve.core.scheduler.slo import SLOScheduler
-from splitserve.core.scheduler.wait_reasons import WaitReasons
-from splitserve.core.timeouts import Limits, Timeouts
+from splitserve.core.sequence import DeadlineClass, Sequence
+from splitserve.core.timeouts import Timeouts
 from splitserve.core.ttl_cache import TTLCache
+from splitserve.core.wait_reasons import WaitReasons
 from splitserve.protocol import messages
 from splitserve.protocol.messages import Attempt, LeaseOutcome, Message
 from splitserve.protocol.request import Token
 from splitserve.protocol.status import InstanceLoad
-from splitserve.protocol.step import NO_TOKEN, Pick
+from splitserve.protocol.step import SamplerOutput, StepPlan
 
 _SLOW_LINK = 0.2  # moving a token's KV takes this share of the time to compute it
 
 
 class Instance:
-    def __init__(self, limits: Limits, timeouts: Timeouts, incarnation: int) -> None:
-        self.scheduler = Scheduler(limits)
+    def __init__(
+        self, config: SchedulerConfig, kv: KVCacheManager, timeouts: Timeouts, incarnation: int
+    ) -> None:
+        self.scheduler, self.kv = Scheduler(config, kv), kv
         self.draining = False  # routers are told, and send nothing new
         self.transports: set[str] = set()  # that have brought KV here; only reported
         self._timeouts = timeouts
@@ -39,33 +42,27 @@ class Instance:
         self._pace = StepStats()
         self._origins_heard_at: dict[PeerLink, float] = {}
         self._commands: list[InstanceCommand] = []
-        self._leases = Leases(self.scheduler.pool, limits, timeouts, incarnation, self._commands)
-        self.scheduler.leased = lambda: self._leases.complete
-        self._shelf = Shelf(self.scheduler.pool, limits, timeouts, incarnation, self._commands)
-        self._paths = KVHandshakes(timeouts, self._commands)
-        self._imports = KVReceiver(self.scheduler, self._paths, timeouts, self._commands)
-        self._lobby = BlockedQueue(self._commands)
+        self._leases = Leases(kv, timeouts, incarnation, self._commands)
+        self.scheduler.leased = self._leases.complete_handoffs
+        self._handshakes = KVHandshakes(timeouts, self._commands)
+        self._receiver = KVReceiver(self.scheduler, self._handshakes, timeouts, self._commands)
+        self._blocked = BlockedQueue(self._commands)
         self._sequences: dict[Attempt, Sequence] = {}
         self._ended: TTLCache[Attempt, None] = TTLCache(timeouts.memory_s)
         self._next_id = 0
         self._threads = 0  # that a router has told us to use
         self._jammed_since: float | None = None
-        self._crippled_since: float | None = None
+        self._quarantine_full_since: float | None = None
 
     @property
     def requests(self) -> int:
         return len(self._sequences)
-
-    @property
-    def _leased(self) -> int:
-        return len(self._leases.complete) + len(self._shelf)
 
     def receive(self, sender: PeerLink, message: Message, now: float) -> None:
         match message:
             case messages.Submit():
                 self._submit(sender, message, now)
             case messages.Abort(attempt):
-                self._shelf.drop(attempt)
                 self._end(attempt, now)
             case messages.Poll():
                 self._origins_heard_at[sender] = now
@@ -77,69 +74,59 @@ class Instance:
             case messages.UseThreads(threads):
                 self._threads = threads
             case messages.StartHandshake(source):
-                self._paths.ask(source, sender)
-            case messages.Fetch():
-                self._shelf.fetch(sender, message, now)
-            case messages.Release() if self._shelf.release(sender, message):
-                pass
-            case messages.Claim(attempt, transfer_token_s):
+                self._handshakes.ask(source, sender)
+            case messages.Claim(_, transfer_token_s):
                 self.scheduler.tapers = transfer_token_s > _SLOW_LINK * self._pace.prefill_token_s
-                self._leases.claim(sender, attempt, now)
-            case messages.Release(attempt) if self._leases.release(sender, message):
-                self._end(attempt, now, "released")
+                self._leases.claim(sender, message, now)
+            case messages.Release(attempt) if self._leases.release(sender, message, now):
+                self._end(attempt, now)
             case messages.Queued(attempt):
-                self._imports.heard(attempt, now)
+                self._receiver.heard(attempt, now)
             case messages.Offer():
-                self._imports.offered(message, now)
-            case messages.Closed(attempt) if self._imports.closed(message):
+                self._receiver.offered(message, now)
+            case messages.Closed(attempt) if self._receiver.closed(message):
                 self._end(attempt, now)
 
-    def step_done(self, sampled: list[Pick], now: float) -> None:
-        plan, took_s = self._pace.ended(now, self.scheduler.limits.stages)
+    def step_done(self, sampled: list[SamplerOutput], now: float) -> None:
+        plan, took_s = self._pace.ended(now, self.scheduler.config.pipeline_stages)
         if slo := self.scheduler.slo:
             slo.learner.step_done(plan, took_s)
         tokens: dict[PeerLink, list[tuple[Attempt, Token]]] = defaultdict(list)
-        for sequence, pick in self.scheduler.finish_step(sampled):
-            if isinstance(pick, str) or pick == NO_TOKEN:
-                self._refuse(sequence, pick if isinstance(pick, str) else None, now)
-                continue
-            token = None if pick is None else sequence.append(pick)
-            if token:
+        for sequence, outputs in self.scheduler.finish_step(sampled):
+            for output in outputs:
+                if output.token_id is None:
+                    self._refuse(sequence, output.error, now)
+                    break
+                token = sequence.append(output.token_id, output.logprobs)
                 tokens[sequence.origin].append((sequence.attempt, token))
-            if token and token.index == 0:
-                sequence.first_token_at = now
-                if sequence.request.keeps_kv:
-                    self._shelf.put(sequence, now)
-            if token and token.finish_reason:
-                self._end(sequence.attempt, now)
-            elif sequence.hands_off:
-                self._leases.advanced(sequence, token)
-                if token:
-                    self.scheduler.remove(sequence)
+                if not self._goes_on_after(sequence, token, now):
+                    break
+            if sequence.hands_off and not outputs:
+                self._leases.advanced(sequence)
         self._commands += (Send(link, messages.Tokens(batch)) for link, batch in tokens.items())
 
     def pull_done(self, pull: int, size_bytes: int, error: str | None, now: float) -> None:
-        self._imports.pull_done(pull, size_bytes, error, now)
+        self._receiver.pull_done(pull, size_bytes, error, now)
 
     def compile_done(self, sequence_id: int, error: str | None, now: float) -> None:
-        if (sequence := self._lobby.compiled(sequence_id)) and error is not None:
+        if (sequence := self._blocked.compiled(sequence_id)) and error is not None:
             self._refuse(sequence, error, now)
 
     def pull_stuck(self, pull: int, error: str, now: float) -> None:
         """It has failed, but may write until its `pull_done`."""
-        self._imports.pull_stuck(pull, error)
+        self._receiver.pull_stuck(pull, error)
 
-    def proof_done(self, source: int, error: str | None, now: float) -> None:
-        verdict = messages.HandshakeResult(source, error)
-        self._paths.settle(verdict, now)
-        self._imports.proof_done(verdict, now)
+    def handshake_done(self, source: int, error: str | None, now: float) -> None:
+        result = messages.HandshakeResult(source, error)
+        self._handshakes.finish(result, now)
+        self._receiver.handshake_done(result, now)
 
     def link_lost(self, link: PeerLink, cause: str, now: float) -> None:
         self._origins_heard_at.pop(link, None)
         for sequence in list(self._sequences.values()):
             if sequence.origin == link:
                 self._end(sequence.attempt, now)
-        self._imports.link_lost(link, cause)
+        self._receiver.link_lost(link, cause)
 
     def tick(self, now: float) -> None:
         self._ended.forget_old(now)
@@ -147,25 +134,22 @@ class Instance:
             # Cut off from us, it will have resumed its requests elsewhere.
             if now - heard_at >= self._timeouts.lease_s:
                 self.link_lost(origin, "it went silent", now)
-        self._imports.tick(now)
-        for sequence in self._leases.expired(now):
+        self._receiver.tick(now)
+        for sequence in self._leases.expire(now):
             self._revoke(sequence, f"nobody renewed it for {self._timeouts.lease_s:g} s", now)
-        if expired := self._shelf.expire(now):
-            text = f"dropping the KV of {expired} prompts that no consumer took"
-            self._commands.append(Warn(f"{text} in {self._timeouts.lease_s:g} s"))
-        self._paths.tick(now)
+        self._handshakes.tick(now)
         self._break_jam(now)
         self._check_quarantine(now)
 
     def commands(self, now: float) -> list[InstanceCommand]:
-        for sequence, submit in self._lobby.take_ready():
+        for sequence, submit in self._blocked.take_ready():
             self._start(sequence, submit, now)
         self._prepare(now)
-        self.scheduler.admit_imports()
+        self.scheduler.admit_receivers()
         while plan := self.scheduler.plan():
             # First in line, so that the device is busy again before any message is written.
-            steps = sum(isinstance(command, RunStep) for command in self._commands)
-            self._commands.insert(steps, RunStep(plan))
+            steps = sum(isinstance(command, StepPlan) for command in self._commands)
+            self._commands.insert(steps, plan)
             self._pace.began(plan, now)
             if slo := self.scheduler.slo:
                 slo.learner.wants_trial = False
@@ -182,22 +166,35 @@ class Instance:
 
     def load(self) -> InstanceLoad:
         scheduler, waiting = self.scheduler, self.scheduler.waiting
-        swapped = sum(bool(sequence.swap_slots) for sequence in waiting)
-        queued_imports = sum(sequence.imports for sequence in waiting)
+        swapped = sum(bool(sequence.swapped) for sequence in waiting)
+        queued_receivers = sum(sequence.needs_remote_kv for sequence in waiting)
+        groups = len(self.kv.groups)  # users count a block once for all layers
         return InstanceLoad(
-            waiting=len(waiting) + len(self._lobby) - swapped - queued_imports,
+            waiting=len(waiting) + len(self._blocked) - swapped - queued_receivers,
             running=len(scheduler.running),
             swapped=swapped,
-            leased=self._leased,
-            importing=len(self._imports),
-            kv_blocks_total=scheduler.pool.size,
-            kv_blocks_in_use=scheduler.pool.in_use,
-            kv_blocks_quarantined=self._imports.quarantined,
+            leased=self._leases.num_complete,
+            importing=len(self._receiver),
+            kv_blocks_total=self.kv.pool.size // groups,
+            kv_blocks_in_use=-(-self.kv.pool.in_use // groups),
+            kv_blocks_quarantined=-(-self._receiver.quarantined // groups),
             handoff_transports=tuple(sorted(self.transports)),
             waiting_for=self._waiting_for(),
             **asdict(scheduler.counters),
-            **asdict(self._imports.counters),
+            **asdict(self._receiver.counters),
         )
+
+    def _goes_on_after(self, sequence: Sequence, token: Token, now: float) -> bool:
+        if token.index == 0:
+            sequence.first_token_at = now
+            if sequence.request.keeps_kv:
+                self._leases.keep(sequence, now)
+        if token.finish_reason:
+            self._end(sequence.attempt, now)
+        elif sequence.hands_off:
+            self._leases.advanced(sequence, token)
+            self.scheduler.remove(sequence)
+        return not (token.finish_reason or sequence.hands_off)
 
     def _prepare(self, now: float) -> None:
         scheduler, slo = self.scheduler, self.scheduler.slo
@@ -215,7 +212,7 @@ class Instance:
             others_queued_tokens=sum(
                 len(each.tokens) - each.computed
                 for each in others
-                if not (each.imports or each.follows)
+                if not (each.needs_remote_kv or each.is_child)
             ),
             others_streams=len(streams),
             others_stream_tokens=sum(len(each.tokens) for each in streams),
@@ -227,7 +224,7 @@ class Instance:
             costs=slo.learner.trusted_costs if (slo := self.scheduler.slo) else None,
         )
         place = poll.cache_place
-        cache = None if place is None else self.scheduler.pool.cache_changes(place)
+        cache = None if place is None else self.kv.pool.cache_changes(place)
         unknown = [attempt for attempt in poll.quiet if attempt not in self._sequences]
         waits = self._explain(poll) if poll.quiet or poll.quiet_prompts else ()
         return messages.InstanceReport(self._incarnation, self.load(), stats, cache, unknown, waits)
@@ -237,10 +234,10 @@ class Instance:
         waits = WaitReasons(
             held.values(),
             self.scheduler,
-            self._imports,
+            self._receiver,
             self._pace,
             self._timeouts,
-            has_leases=self._leased > 0,
+            has_leases=self._leases.num_complete > 0,
         )
         asked = [*filter(held.__contains__, poll.quiet), *poll.quiet_prompts]
         return tuple([(attempt, waits.of(held.get(attempt))) for attempt in asked])
@@ -249,63 +246,64 @@ class Instance:
         self._origins_heard_at[sender] = now
         if submit.attempt in self._sequences or submit.attempt in self._ended:
             return
-        if not self._lobby.understands(submit):
+        if not self._blocked.understands(submit):
             # Reported as lost, so that the front end sends it whole.
             lost = self._report(sender, messages.Poll([submit.attempt], None), now)
             self._commands.append(Send(sender, lost))
             return
         self._next_id += 1
-        request, limits = submit.request, self.scheduler.limits
+        request = submit.request
         tokens = request.prompt + submit.output
         sequence = Sequence(self._next_id, submit.attempt, sender, request, tokens)
         self._sequences[submit.attempt] = sequence
         self.scheduler.delays.bound_s = submit.max_delay_s
         if objectives := submit.objectives:
-            slo = self.scheduler.slo or SLOScheduler(objectives, self._pace, limits.stages)
+            slo = self.scheduler.slo or SLOScheduler(
+                objectives, self._pace, self.scheduler.config.pipeline_stages
+            )
             self.scheduler.slo, slo.objectives = slo, objectives
             if not submit.output:
                 sequence.deadline = slo.deadline(submit.waited_s, now)
-        if limits.blocks_for(len(request.prompt) + request.max_tokens) > limits.num_blocks:
+        if not self.kv.can_ever_hold(len(request.prompt) + request.max_tokens):
             self._refuse(sequence, "the request is larger than the KV pool", now)
-        elif not self._lobby.enter(sequence, submit):
+        elif not self._blocked.enter(sequence, submit):
             self._start(sequence, submit, now)
 
     def _start(self, sequence: Sequence, submit: messages.Submit, now: float) -> None:
         request = submit.request
         # Scoring a prompt computes it anyway, and a later choice finds it in the pool.
-        needs_no_copy = request.prompt_logprobs is not None or sequence.follows
+        needs_no_copy = request.prompt_logprobs is not None or sequence.is_child
         if submit.source:
-            sequence.imports = True
-            self._imports.open(sequence, submit.source, now)
+            sequence.needs_remote_kv = True
+            self._receiver.open(sequence, submit.source, now)
         elif request.kv_source and not (submit.hand_off or submit.attempt.number or needs_no_copy):
-            sequence.imports = sequence.fetches = True
-            self._imports.open(sequence, request.kv_source, now)
+            sequence.needs_remote_kv = sequence.is_from_producer = True
+            self._receiver.open(sequence, request.kv_source, now)
         else:
-            if not (submit.output or sequence.follows):
-                sequence.standing = DeadlineClass.ON_TIME
+            if not (submit.output or sequence.is_child):
+                sequence.deadline_class = DeadlineClass.ON_TIME
             self.scheduler.add(sequence)
             if submit.hand_off:
                 sequence.hands_off = True
                 self._leases.open(sequence, now)
 
     def _admitted(self, sequence: Sequence, now: float) -> None:
-        if sequence.imports:
-            self._imports.admitted(sequence, now)
+        if sequence.needs_remote_kv:
+            self._receiver.admitted(sequence, now)
             return
         began = messages.PhaseReached(sequence.attempt, "prefill_began")
         self._commands.append(Send(sequence.origin, began))
         if sequence.hands_off:
-            self._leases.admitted(sequence)
+            self._leases.advanced(sequence)
 
     def _end(self, attempt: Attempt, now: float, outcome: LeaseOutcome = "ended") -> None:
         # Remembered even if it is unknown: an abort can overtake its request.
         self._ended.put(attempt, None, now)
+        self._leases.close(attempt, outcome, now)
         if sequence := self._sequences.pop(attempt, None):
             self.scheduler.remove(sequence)
-            self._lobby.ended(sequence)
-            self._imports.drop(attempt)
-            if sequence.hands_off:
-                self._leases.close(attempt, outcome, now)
+            self._blocked.ended(sequence)
+            self._receiver.drop(attempt)
 
     def _refuse(self, sequence: Sequence, cause: str | None, now: float) -> None:
         self._commands.append(Send(sequence.origin, messages.Failed(sequence.attempt, cause)))
@@ -318,40 +316,43 @@ class Instance:
     def _break_jam(self, now: float) -> None:
         """Two instances can fill up with leases for each other.
 
-        Such a cycle needs an import to be waiting here. Without one, a jam is only back-pressure.
+        Such a cycle needs a sequence here to be waiting for room to receive KV. Without one,
+        a jam is only back-pressure.
         """
         scheduler = self.scheduler
-        if not (scheduler.is_jammed and any(sequence.imports for sequence in scheduler.waiting)):
+        if not (
+            scheduler.is_jammed and any(sequence.needs_remote_kv for sequence in scheduler.waiting)
+        ):
             self._jammed_since = None
         elif self._jammed_since is None:
             self._jammed_since = now
         elif now - self._jammed_since >= self._timeouts.jam_s:
-            if complete := self._leases.complete:
+            if complete := self._leases.complete_handoffs():
                 self._revoke(complete[-1], "its blocks hold up another hand-off", now)
             else:
-                self._shelf.give_up_youngest()
+                self._leases.drop_youngest_kept(now)
 
     def _check_quarantine(self, now: float) -> None:
         """Too many is half of the pool, or enough to keep the next request from ever fitting."""
-        scheduler, held = self.scheduler, self._imports.quarantined
-        size, waiting = scheduler.pool.size, scheduler.waiting
-        needed = scheduler.limits.blocks_for(len(waiting[0].tokens) + 1) if waiting else 0
+        scheduler, held = self.scheduler, self._receiver.quarantined
+        size, waiting = self.kv.pool.size, scheduler.waiting
+        needed = self.kv.blocks_for(len(waiting[0].tokens) + 1) if waiting else 0
         if not held or held <= min(size // 2, size - needed):
-            self._crippled_since = None
-        elif self._crippled_since is None:
-            self._crippled_since = now
-        elif now - self._crippled_since >= self._timeouts.lease_s:
+            self._quarantine_full_since = None
+        elif self._quarantine_full_since is None:
+            self._quarantine_full_since = now
+        elif now - self._quarantine_full_since >= self._timeouts.lease_s:
             cause = f"stalled transfers may still write {held} of its {size} KV blocks"
             self._commands.append(Restart(cause))
 
     def _waiting_for(self) -> str:
         if self.scheduler.running:
             return ""
-        leased = self._leased
-        if self.scheduler.is_jammed and (held := self._imports.quarantined):
+        leased = self._leases.num_complete
+        if self.scheduler.is_jammed and (held := self._receiver.quarantined):
             return f"KV room, while stalled transfers hold {held} blocks"
         if self.scheduler.is_jammed:
             return f"KV room, which {leased} leased prompts hold until a decode instance takes them"
-        if self._imports:
-            return f"the KV of {len(self._imports)} prompts from a prefill instance"
+        if self._receiver:
+            return f"the KV of {len(self._receiver)} prompts from a prefill instance"
         return f"a decode instance to take {leased} leased prompts" if leased else ""

@@ -256,7 +256,7 @@ class Engine:
             cache_salt=tenant_salt(order.tenant, salt_digest(order.cache_salt)),
             tenant=order.tenant,
             call=call,
-            family=secrets.randbits(63) if params.n > 1 else None,
+            parent_id=secrets.randbits(63) if params.n > 1 else None,
         )
         deployment.check(first)
         others = (

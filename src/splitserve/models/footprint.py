@@ -7,6 +7,7 @@ quantised.
 
 from splitserve.config.model import DTYPE_BYTES, DType
 from splitserve.config.parallel import Layout
+from splitserve.models.cache_groups import layers_in_a_block
 from splitserve.models.sharding import Shard, shard_of
 from splitserve.models.spec import ModelSpec
 
@@ -48,9 +49,10 @@ def head_bytes(model: ModelSpec, dtype: DType, shard: Shard | None = None) -> in
 
 
 def kv_token_bytes(model: ModelSpec, dtype: DType, shard: Shard | None = None) -> int:
-    """One token's keys and values. Layers with a sliding window keep theirs too."""
-    shard = shard or _whole(model)
-    return 2 * len(shard.layers) * len(shard.kv_heads) * model.head_dim * DTYPE_BYTES[dtype]
+    """The pool's room for one token in every cache group."""
+    shard, groups = shard or _whole(model), model.cache_groups
+    pages = len(groups) * layers_in_a_block(groups, shard.layers) * len(shard.kv_heads)
+    return pages * groups[0].spec.token_bytes(dtype)
 
 
 def _matrix_bytes(model: ModelSpec, dtype: DType, outputs: int, inputs: int) -> int:

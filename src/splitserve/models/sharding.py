@@ -1,6 +1,7 @@
 """Which part of a model each rank holds, and how KV maps from one layout onto another."""
 
 from dataclasses import dataclass
+from itertools import product
 
 from splitserve.config.parallel import Layout
 from splitserve.errors import ConfigError
@@ -46,8 +47,9 @@ class Shard:
 
 @dataclass(frozen=True)
 class Overlap:
-    """A rectangle of (layers x KV heads) to copy, in each side's own indices."""
+    """A rectangle of (layers x KV heads) to copy, in the indices of each side's blocks."""
 
+    group: int
     source_rank: int
     source_layers: range
     source_heads: range
@@ -84,24 +86,27 @@ def shard_of(model: ModelSpec, layout: Layout, rank: int) -> Shard:
 
 
 def reshard(model: ModelSpec, source: Layout, target: Layout, target_rank: int) -> list[Overlap]:
-    """The copies that fill one target rank's KV, each cell exactly once."""
+    """The copies that fill one target rank's KV, each page exactly once."""
     mine = shard_of(model, target, target_rank)
     overlaps = []
-    for stage in range(source.pp):
+    for (number, group), stage in product(enumerate(model.cache_groups), range(source.pp)):
+        my_layers = group.within(mine.layers)
         # Source ranks may replicate a head; the first that holds it supplies it.
         missing = mine.kv_heads
         for tp_rank in range(source.tp):
             theirs = shard_of(model, source, stage * source.tp + tp_rank)
-            layers = _intersect(mine.layers, theirs.layers)
+            their_layers = group.within(theirs.layers)
+            layers = _intersect(my_layers, their_layers)
             heads = _intersect(missing, theirs.kv_heads)
             if layers and heads:
                 missing = range(heads.stop, missing.stop)
                 overlaps.append(
                     Overlap(
+                        group=number,
                         source_rank=theirs.rank,
-                        source_layers=_relative(layers, theirs.layers),
+                        source_layers=_relative(layers, their_layers),
                         source_heads=_relative(heads, theirs.kv_heads),
-                        target_layers=_relative(layers, mine.layers),
+                        target_layers=_relative(layers, my_layers),
                         target_heads=_relative(heads, mine.kv_heads),
                     )
                 )

@@ -1,10 +1,12 @@
 """A model's shape, read from its config and independent of how it is run."""
 
+from functools import cached_property
 from typing import Literal
 
 import msgspec
 
 from splitserve.config.model import DType
+from splitserve.models.cache_groups import CacheGroup, KVCacheSpec, group_layers
 
 Activation = Literal["silu", "gelu", "gelu_tanh", "relu"]
 NormKind = Literal["rms", "layer"]
@@ -32,7 +34,7 @@ class Quantization(msgspec.Struct, frozen=True, kw_only=True):
         return -(-inputs // (self.group_size or inputs))
 
 
-class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
+class ModelSpec(msgspec.Struct, frozen=True, kw_only=True, dict=True):
     family: str
     vocab_size: int
     hidden_size: int
@@ -73,6 +75,11 @@ class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def quantization_name(self) -> str:
         return self.quantization.method if self.quantization else "none"
+
+    @cached_property
+    def cache_groups(self) -> tuple[CacheGroup, ...]:
+        windows = map(self.window, range(self.num_layers))
+        return group_layers([KVCacheSpec(head_dim=self.head_dim, window=w) for w in windows])
 
     def window(self, layer: int) -> int | None:
         """The positions that a token sees in that layer, its own among them. None for all."""

@@ -12,6 +12,7 @@ from splitserve.config.slo import SLOConfig
 from splitserve.protocol.instance_info import InstanceInfo
 from splitserve.protocol.request import Request, Token
 from splitserve.protocol.status import Awaited, InstanceLoad
+from splitserve.protocol.step import BlockTables
 from splitserve.protocol.step_costs import LearnedCosts
 
 
@@ -65,7 +66,7 @@ class UseThreads(_Message, frozen=True):
 
 
 class StartHandshake(_Message, frozen=True):
-    """Prove that you can read this instance's KV."""
+    """Check that you can read this instance's KV."""
 
     source: InstanceInfo
 
@@ -140,19 +141,22 @@ class InstanceReport(_Message, frozen=True):
 # Decode instance to prefill instance
 
 
+class KeptPrompt(NamedTuple):
+    """How a consumer names a prompt that a producer keeps: by the hash of its own tokens.
+
+    So nothing that a proxy passes on can make it read another prompt's KV.
+    """
+
+    digest: bytes
+    incarnation: int  # the producer's; a later one at that address may serve another model
+
+
 class Claim(_Message, frozen=True):
     """Asks how the lease stands, and renews it."""
 
     attempt: Attempt
     transfer_token_s: float = 0.0  # how fast the sender's pulls have lately been
-
-
-class Fetch(_Message, frozen=True):
-    """A `Claim` on a prompt that a producer has kept."""
-
-    attempt: Attempt
-    key: bytes
-    incarnation: int  # the producer's
+    prompt: KeptPrompt | None = None  # None: the lease is under the same attempt
 
 
 class Release(_Message, frozen=True):
@@ -174,13 +178,9 @@ class Queued(_Message, frozen=True):
 class Offer(_Message, frozen=True):
     attempt: Attempt
     lease: int
-    blocks: list[int]  # the finished part of the prompt; it grows chunk by chunk
-    token: Token | None  # set once the whole prompt is in `blocks`
-    is_kept: bool = False  # by a producer: all but the last token is in `blocks`
-
-    @property
-    def is_whole(self) -> bool:
-        return self.is_kept or self.token is not None
+    block_tables: BlockTables  # the finished part of the prompt; it grows chunk by chunk
+    is_complete: bool
+    token: Token | None  # the first, once complete. A producer leaves out the prompt's last instead
 
 
 # released: the copy is good. ended: the request is over. revoked: compute the prompt yourself.
@@ -196,6 +196,6 @@ class Closed(_Message, frozen=True):
 
 Message = (
     Submit | Abort | Poll | Quit | Tokens | PhaseReached | Failed | InstanceReport
-    | Claim | Release | Queued | Offer | Closed | Fetch
+    | Claim | Release | Queued | Offer | Closed
     | StartHandshake | HandshakeResult | GetInstanceInfo | UseThreads
 )  # fmt: skip

@@ -5,9 +5,9 @@ from typing import NamedTuple
 import msgspec
 
 from splitserve.config.network import Address
-from splitserve.protocol.instance_info import InstanceInfo, KvEndpoint, SharedCores
+from splitserve.protocol.instance_info import KvEndpoint, SharedCores
 from splitserve.protocol.launch import RankId
-from splitserve.protocol.step import CompileGrammar, Pick, ReleaseGrammar, StepPlan
+from splitserve.protocol.step import RankCommand, SamplerOutput
 
 
 class RankAddresses(msgspec.Struct, frozen=True, kw_only=True):
@@ -77,13 +77,9 @@ class Drain(_RankMessage, frozen=True):
 # Between the ranks of an instance
 
 
-class StepOrder(_RankMessage, frozen=True):
-    plan: StepPlan
-
-
 class StepDone(_RankMessage, frozen=True):
     rank: int
-    sampled: list[Pick]  # empty but on the rank that samples
+    sampled: list[SamplerOutput]  # empty but on the rank that samples
     seconds: float = 0.0  # since it began, or since the step before it ended if that was later
 
 
@@ -91,13 +87,6 @@ class Residual(_RankMessage, frozen=True):
     """One step's activations, for the next pipeline stage."""
 
     float32s: bytes
-
-
-class PullOrder(_RankMessage, frozen=True):
-    id: int
-    source: InstanceInfo
-    source_blocks: list[int]
-    target_blocks: list[int]
 
 
 class PullDone(_RankMessage, frozen=True):
@@ -119,10 +108,6 @@ class PullStuck(_RankMessage, frozen=True):
     error: str
 
 
-class ProofOrder(_RankMessage, frozen=True):
-    source: InstanceInfo
-
-
 class HandshakeDone(_RankMessage, frozen=True):
     source: int  # its incarnation
     error: str | None
@@ -131,6 +116,5 @@ class HandshakeDone(_RankMessage, frozen=True):
 RankResult = StepDone | PullDone | PullStuck | HandshakeDone | CompileDone
 RankMessage = (
     Hello | Loaded | Heartbeat | RankWarning | Crashed | RankTable | Drain
-    | StepOrder | StepDone | Residual | PullOrder | PullDone | PullStuck | ProofOrder
-    | HandshakeDone | CompileGrammar | ReleaseGrammar | CompileDone
+    | Residual | RankCommand | RankResult
 )  # fmt: skip

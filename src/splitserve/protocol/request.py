@@ -59,7 +59,7 @@ class Request(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     cache_salt: bytes = b""  # prefixes are shared only between equal salts
     tenant: bytes = b""  # stands for an API key. Tenants get fair shares of an instance
     call: int = 0  # the same for all the prompts and choices of one API call
-    family: int | None = None  # the same for all the choices of one prompt, if there are several
+    parent_id: int | None = None  # the same for all the choices of one prompt, if there are several
     keeps_kv: bool = False  # on a producer: keep the prompt's KV for a consumer
     kv_source: InstanceInfo | None = None  # on a consumer: the producer that has kept it
 

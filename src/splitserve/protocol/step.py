@@ -1,34 +1,45 @@
-"""One step's work, as the scheduler hands it to every rank of an instance."""
+"""The work that an instance's core gives to its ranks, and what a step gives back."""
+
+from typing import NamedTuple
 
 import msgspec
 
+from splitserve.protocol.instance_info import InstanceInfo
 from splitserve.protocol.request import Grammar, Sampling, TokenLogprobs
 
 # Stands for the token that the step before this one is still sampling for the same sequence.
 PENDING_TOKEN = -1
-# A sampler's answer for logits that are not numbers. It fails that request alone.
-NO_TOKEN = -2
+# In a block table, for positions that have left a sliding window.
+NULL_BLOCK = -1
 
-# A draw's answer: a token, with its score if that was asked for, or why its request has failed.
-Pick = int | TokenLogprobs | str
+# One for each cache group. Position `p` lives in `table[p // block_size]`.
+BlockTables = list[list[int]]
 
 
 class SamplingMetadata(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True, gc=False):
-    """A token to sample."""
+    """What to do with one row of logits."""
 
     sampling: Sampling
     position: int  # of the new token, counted from the start of the prompt
     prompt_length: int
     history: list[int]  # prompt and output so far; empty unless `sampling.needs_history`
     banned: tuple[int, ...] = ()
-    logprobs: int | None = None  # score the token, beside this many of the likeliest
-    given: int | None = None  # the answer, for a token of the prompt that only needs its score
+    logprobs: int | None = None  # give the token's, and those of this many of the likeliest
+    given: int | None = None  # a token of the prompt, which needs only its log-probability
     output: list[int] | None = None  # so far; only for a sequence that has a grammar
     allowed: bytes | None = None  # from the grammar: a bit a token, the lowest bit first
 
 
+class SamplerOutput(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True, gc=False):
+    """The result of one row of logits. With no token, that row's request alone fails."""
+
+    token_id: int | None
+    logprobs: TokenLogprobs | None = None
+    error: str | None = None  # why there is no token, unless the logits were not numbers
+
+
 class Chunk(msgspec.Struct, frozen=True, array_like=True, gc=False):
-    """Consecutive tokens of one sequence. They attend to every earlier position in `blocks`.
+    """Consecutive tokens of one sequence. They attend to earlier positions through its tables.
 
     That includes the positions of an earlier chunk in the same step.
     """
@@ -36,21 +47,43 @@ class Chunk(msgspec.Struct, frozen=True, array_like=True, gc=False):
     sequence: int
     start: int  # position of the first token
     token_ids: list[int]
-    blocks: list[int]  # position `p` lives in `blocks[p // block_size]`
-    draw: SamplingMetadata | None  # sample from the last token's logits
+    block_tables: BlockTables
+    samples: list[SamplingMetadata]  # one for each of its last tokens that gets a row of logits
+    is_prefill: bool = False
 
 
-class StepPlan(msgspec.Struct, frozen=True, array_like=True):
-    """Ranks do the three parts in this order, and the steps in the order given.
+class StepPlan(msgspec.Struct, frozen=True, tag=True, array_like=True):
+    """Ranks swap out, swap in, copy and then compute, and run steps in the order given.
 
     A block that is swapped out is not written again until this step is done.
     """
 
-    swap_out: list[tuple[int, int]]  # (block, slot)
-    swap_in: list[tuple[int, int]]  # (slot, block)
+    swap_out: list[tuple[int, int]]  # (block of the pool, block of the swap space)
+    swap_in: list[tuple[int, int]]  # the other way round
     chunks: list[Chunk]
-    copies: list[tuple[int, int]] = []  # (from block, to block); made just before the chunks
+    copies: list[tuple[int, int]] = []  # (from block, to block), within the pool
     threads: int = 0  # for each rank, with any that are lent to it; 0: its own
+
+
+class BlockCopies(NamedTuple):
+    """Blocks of one cache group, in two pools."""
+
+    source: list[int]
+    target: list[int]
+
+
+class PullKV(msgspec.Struct, frozen=True, tag=True, array_like=True):
+    """Copy blocks from another instance."""
+
+    id: int
+    source: InstanceInfo
+    groups: list[BlockCopies]
+
+
+class VerifyPeer(msgspec.Struct, frozen=True, tag=True, array_like=True):
+    """The KV handshake: read a block of known contents from another instance, and check it."""
+
+    source: InstanceInfo
 
 
 class CompileGrammar(msgspec.Struct, frozen=True, tag=True, array_like=True):
@@ -65,3 +98,6 @@ class ReleaseGrammar(msgspec.Struct, frozen=True, tag=True, array_like=True):
     """The sequence of a finished `CompileGrammar` has ended."""
 
     sequence: int
+
+
+RankCommand = StepPlan | PullKV | VerifyPeer | CompileGrammar | ReleaseGrammar

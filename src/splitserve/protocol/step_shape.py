@@ -32,8 +32,7 @@ def step_shape(chunks: Iterable[Chunk]) -> StepShape:
             tokens += length
             context += chunk.start
             pairs += length * chunk.start + length * (length + 1) // 2
-        if chunk.draw is not None:
-            draws += 1
+        draws += len(chunk.samples)
     return StepShape(streams, stream_context, tokens, context, pairs, draws)
 
 

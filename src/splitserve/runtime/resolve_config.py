@@ -6,11 +6,12 @@ from splitserve.backends.registry import choose_cpu_backend
 from splitserve.config.cache import CacheConfig
 from splitserve.config.device import BackendName, DeviceName, TransportName
 from splitserve.config.engine import EngineConfig
-from splitserve.config.model import DTYPE_BYTES, DType
+from splitserve.config.model import DType
 from splitserve.config.network import LIBRARIES
 from splitserve.config.parallel import Role
 from splitserve.config.scheduler import SchedulerConfig
 from splitserve.errors import ConfigError
+from splitserve.models.footprint import kv_token_bytes
 from splitserve.models.sharding import check_layout
 from splitserve.models.spec import ModelSource
 from splitserve.protocol.launch import InstanceConfig
@@ -65,7 +66,7 @@ def resolve_for_device(
     """Looks for no device, library or limit, so it also serves for simulated hardware."""
     spec = model.spec
     dtype = _dtype(config, model, backend)
-    token_bytes = 2 * spec.num_layers * spec.num_kv_heads * spec.head_dim * DTYPE_BYTES[dtype]
+    token_bytes = kv_token_bytes(spec, dtype)
     max_model_len = length_limit(config, model)
     pool_tokens = config.kv_cache_tokens
     if pool_tokens is None and device == "cpu":

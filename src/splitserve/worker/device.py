@@ -55,10 +55,8 @@ def load_on_device(launch: RankLaunch, device: Device, links: DeviceLinks) -> Wo
         if share:
             blocks = _measure_pool(backend, device, setup, share, blocks)
         assert blocks is not None
-        blocks += (
-            SPARE_BLOCKS if settings.cache.num_blocks else 0
-        )  # else they come out of what fits
-        kv = DeviceKv(device, setup.pool_shape(links.least(blocks)))
+        spare = SPARE_BLOCKS if settings.cache.num_blocks else 0  # else they come out of what fits
+        kv = DeviceKv(device, setup.pool_shape(links.least(blocks), spare))
         backend.attach(kv.tensor)
     except torch.OutOfMemoryError as error:
         raise ConfigError(

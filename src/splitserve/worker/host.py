@@ -48,7 +48,7 @@ class HostKv:
         for source, target in plan.copies:
             pool[target] = pool[source]
         if plan.chunks:
-            blocks = 1 + max([chunk.blocks[-1] for chunk in plan.chunks])
+            blocks = 1 + max([chunk.block_tables[-1][-1] for chunk in plan.chunks])
             self._used_bytes = max(self._used_bytes, blocks * pool.strides[0])
 
     def fence(self) -> Callable[[], None]:
@@ -75,7 +75,7 @@ def load_on_host(
     setup, _ = describe(launch)
     assert settings.cache.num_blocks is not None
     memory = HostKv(
-        setup.pool_shape(settings.cache.num_blocks + SPARE_BLOCKS),
+        setup.pool_shape(settings.cache.num_blocks, SPARE_BLOCKS),
         setup.pool_shape(max(1, settings.cache.swap_blocks)),
         shareable=settings.role != "decode" and "shm" in settings.transports,
     )

@@ -11,7 +11,7 @@ from splitserve.models.ops import Ops
 from splitserve.models.sharding import Shard, shard_of
 from splitserve.protocol.launch import RankLaunch
 from splitserve.protocol.rank_messages import LoadedWeights
-from splitserve.protocol.step import Pick, StepPlan
+from splitserve.protocol.step import SamplerOutput, StepPlan
 from splitserve.worker.kv.transfer import RankKv
 from splitserve.worker.sampling.sampler import NO_PICKS, Picker, Picks
 
@@ -38,7 +38,7 @@ class Worker(Generic[Rows]):
     picker: Picker = field(default_factory=Picker)
     weights: LoadedWeights | None = None  # known once all has loaded
 
-    def step(self, plan: StepPlan) -> Callable[[], list[Pick]]:
+    def step(self, plan: StepPlan) -> Callable[[], list[SamplerOutput]]:
         """Begin a step. The result waits until it is complete, and gives its tokens.
 
         In host memory it is complete already. On a device, begin the next before waiting.
@@ -49,7 +49,7 @@ class Worker(Generic[Rows]):
         picks = self._compute(plan) if plan.chunks else NO_PICKS
         wait = self.kv.memory.fence()
 
-        def finish() -> list[Pick]:
+        def finish() -> list[SamplerOutput]:
             wait()
             return picks.read()
 
@@ -69,7 +69,7 @@ class Worker(Generic[Rows]):
 
 def describe(launch: RankLaunch) -> tuple[ModelSetup, ModelBuilder]:
     settings = launch.instance
-    model = settings.model.spec
+    model, scheduler = settings.model.spec, settings.scheduler
     shard = shard_of(model, settings.layout, launch.rank)
     setup = ModelSetup(
         model=model,
@@ -77,10 +77,8 @@ def describe(launch: RankLaunch) -> tuple[ModelSetup, ModelBuilder]:
         dtype=settings.dtype,
         block_size=settings.cache.block_size,
         max_model_len=settings.max_model_len,
-        max_num_batched_tokens=settings.scheduler.max_num_batched_tokens,
-        max_step_chunks=min(
-            settings.scheduler.max_num_seqs, settings.scheduler.max_num_batched_tokens
-        ),
+        max_num_batched_tokens=scheduler.max_num_batched_tokens,
+        max_num_seqs=min(scheduler.max_num_seqs, scheduler.max_num_batched_tokens),
     )
 
     def build_model(ops: Ops[Any]) -> Decoder[Any]:

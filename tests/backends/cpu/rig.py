@@ -78,7 +78,7 @@ def start(
     defaults = {
         "max_model_len": model.max_positions,
         "max_num_batched_tokens": 512,
-        "max_step_chunks": 32,
+        "max_num_seqs": 32,
         "threads": 1,
     }
     setup = BackendSetup(
@@ -100,7 +100,9 @@ def start(
 def chunk(begin, end, blocks, seed=0):
     """Positions `begin` to `end` of the sequence that `seed` names."""
     token_ids = np.random.default_rng(seed).integers(MODEL.vocab_size, size=end)[begin:].tolist()
-    return Chunk(seed, begin, token_ids, list(blocks), SamplingMetadata(Sampling(), end, end, []))
+    return Chunk(
+        seed, begin, token_ids, [list(blocks)], [SamplingMetadata(Sampling(), end, end, [])]
+    )
 
 
 def relative_error(actual, expected):

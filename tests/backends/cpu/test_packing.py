@@ -28,7 +28,7 @@ def packed_and_read_back(table, dtype):
     os.close(fd)
     output = program.rows(width, per_draw=False)
     program.embed(matrix, 0, None, output)
-    program.run([Chunk(0, 0, list(range(rows)), [0], None)])
+    program.run([Chunk(0, 0, list(range(rows)), [[0]], [])])
     return output.array()
 
 

@@ -43,7 +43,7 @@ def python(code):
 
 @pytest.mark.parametrize("message", BAD_STEPS)
 def test_a_bad_step_raises_and_changes_nothing(message):
-    backend, pool = start(max_model_len=100, max_num_batched_tokens=64, max_step_chunks=4)
+    backend, pool = start(max_model_len=100, max_num_batched_tokens=64, max_num_seqs=4)
     expected, before = backend.forward([GOOD]).copy(), pool.copy()
     with pytest.raises(ValueError, match=re.escape(message)):
         backend.forward([chunk(0, 20, [6, 7]), *BAD_STEPS[message]])

@@ -101,7 +101,7 @@ def whole_model(device, model, dtype, name, step_tokens=64):
     limits = {
         "max_model_len": max(512, step_tokens),
         "max_num_batched_tokens": step_tokens,
-        "max_step_chunks": 18,
+        "max_num_seqs": 18,
     }
     setup = ModelSetup(model=model, shard=shard, dtype=dtype, block_size=16, **limits)
     device.case = f"{name} {dtype}"
@@ -115,11 +115,11 @@ def whole_model(device, model, dtype, name, step_tokens=64):
         Sampling(temperature=0.5, top_k=3, repetition_penalty=2), 3, 1, [1, 2, 3]
     )
     for sizes in ([1], [2], [16, 1], [1] * 16, [1] * 17, [33, 1, 1, 5]):
-        chunks = [Chunk(i, 17, [7] * size, [1, 2, 3, 4], draw) for i, size in enumerate(sizes)]
+        chunks = [Chunk(i, 17, [7] * size, [[1, 2, 3, 4]], [draw]) for i, size in enumerate(sizes)]
         backend.sample(backend.forward(chunks), [draw] * len(chunks))
     for size in range(100, step_tokens, 97):
-        backend.forward([Chunk(0, 0, [7] * size, [1] * size, draw)])
-    backend.forward([Chunk(0, 50, [PENDING_TOKEN], [1, 2, 3, 4], None)])
+        backend.forward([Chunk(0, 0, [7] * size, [[1] * size], [draw])])
+    backend.forward([Chunk(0, 50, [PENDING_TOKEN], [[1, 2, 3, 4]], [])])
     kv.swap(StepPlan([(1, 0)], [(slot, slot) for slot in range(16)], []))
     for _ in kv.write(PageRange([3, 5], (1, 2), (1, 2))):
         pass

@@ -19,8 +19,7 @@ from splitserve.models.sharding import shard_of
 from splitserve.protocol.instance_info import GpuReach
 from splitserve.protocol.kv_pool import PoolShape
 from splitserve.protocol.launch import RankLaunch
-from splitserve.protocol.rank_messages import PullOrder
-from splitserve.protocol.step import StepPlan
+from splitserve.protocol.step import BlockCopies, PullKV, StepPlan
 from splitserve.runtime.resolve_config import resolve_config
 from splitserve.transport.base import PageRange
 from splitserve.worker.collectives.devices import DeviceLinks, interface_of
@@ -144,7 +143,7 @@ def peers(small_llama):
             source = SimpleNamespace(id="prefill-0", layout=Layout(), endpoints=[endpoint])
             target = RankKv(model, shard, here, ends[1], gpu)
             return SimpleNamespace(
-                pull=lambda block: target.pull(PullOrder(1, source, [0], [block]), 30),
+                pull=lambda block: target.pull(PullKV(1, source, [BlockCopies([0], [block])]), 30),
                 there=there,
                 here=here,
                 ours=ours,

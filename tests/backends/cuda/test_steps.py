@@ -25,7 +25,7 @@ GREEDY = SamplingMetadata(Sampling(), 0, 0, [])
 def describe(model):
     source = find_model(model)
     shard = shard_of(source.spec, Layout(), 0)
-    limits = {"max_model_len": 32, "max_num_batched_tokens": 64, "max_step_chunks": 6}
+    limits = {"max_model_len": 32, "max_num_batched_tokens": 64, "max_num_seqs": 6}
     setup = ModelSetup(model=source.spec, shard=shard, dtype="float32", block_size=16, **limits)
     return setup, partial(Decoder, model=source.spec, shard=shard, weights=open_weights(source))
 
@@ -40,7 +40,7 @@ def start(device, model, **options):
 
 
 def chunk(sequence, start, token_ids, draw=GREEDY):
-    return Chunk(sequence, start, token_ids, [sequence], draw)
+    return Chunk(sequence, start, token_ids, [[sequence]], [draw])
 
 
 def spy_on_replays(device):

@@ -2,8 +2,7 @@
 
 import pytest
 
-from splitserve.core.timeouts import Limits
-from tests.core.node import TIMEOUTS
+from tests.core.node import TIMEOUTS, Limits
 from tests.core.simulation import Faults, World
 
 

@@ -10,10 +10,9 @@ from splitserve.core.kv_cache.block_pool import BlockPool
 from splitserve.core.kv_cache.hashing import short_key
 from splitserve.core.router.policies import CacheAware, RoundRobin
 from splitserve.core.router.prefix_index import PrefixIndex
-from splitserve.core.timeouts import Limits
 from splitserve.errors import OverloadedError
 from splitserve.protocol.request import Request
-from tests.core.node import POISON, VOCAB
+from tests.core.node import POISON, VOCAB, Limits
 from tests.core.simulation import World
 
 LIMITS = Limits(num_blocks=2000, block_size=4, max_num_batched_tokens=32, max_num_seqs=32)

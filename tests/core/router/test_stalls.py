@@ -3,8 +3,7 @@
 import pytest
 
 from splitserve.core.scheduler.scheduler import Scheduler
-from splitserve.core.timeouts import Limits
-from tests.core.node import TIMEOUTS
+from tests.core.node import TIMEOUTS, Limits
 from tests.core.simulation import World
 
 LIMITS = Limits(num_blocks=40, block_size=4, max_num_batched_tokens=8, max_num_seqs=4)

@@ -20,7 +20,7 @@ every_mode = pytest.mark.parametrize("mode", MODES.values(), ids=MODES)
 def choices(world, count, max_tokens, length=20, **fields):
     family = len(world.clients) + 1
     prompt = random.Random(family).choices(range(1000), k=length)
-    fields = {"family": family, "call": family, "at": world.now} | fields
+    fields = {"parent_id": family, "call": family, "at": world.now} | fields
     return [world.request(prompt, max_tokens, **fields) for _ in range(count)]
 
 
@@ -34,7 +34,7 @@ def finish(world, clients):
 
 
 @every_mode
-@pytest.mark.parametrize("shape", [{}, {"look_ahead": True}, {"stages": 2}], ids=str)
+@pytest.mark.parametrize("shape", [{}, {"async_scheduling": True}, {"pipeline_stages": 2}], ids=str)
 @pytest.mark.parametrize("scarce", [{"max_num_seqs": 16}, {"num_blocks": 70}], ids=str)
 def test_one_call_cannot_take_all_the_room(mode, shape, scarce):
     world = cluster(limits=replace(LIMITS, **scarce, **shape), **mode)

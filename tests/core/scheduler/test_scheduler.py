@@ -4,11 +4,11 @@ import itertools
 
 from splitserve.core.kv_cache.block_pool import BlockPool
 from splitserve.core.scheduler.scheduler import Scheduler
-from splitserve.core.scheduler.sequence import Sequence
-from splitserve.core.timeouts import Limits
+from splitserve.core.sequence import Sequence
 from splitserve.protocol.messages import Attempt
 from splitserve.protocol.request import Request
-from splitserve.protocol.step import PENDING_TOKEN
+from splitserve.protocol.step import PENDING_TOKEN, SamplerOutput
+from tests.core.node import Limits
 
 
 class Bench:
@@ -19,7 +19,7 @@ class Bench:
             "max_num_batched_tokens": 16,
             "max_num_seqs": 16,
         }
-        self.scheduler = Scheduler(Limits(**defaults | limits))
+        self.scheduler = Scheduler(*Limits(**defaults | limits).build())
         self._ids = itertools.count()
 
     def add(self, length, max_tokens=50):
@@ -30,9 +30,10 @@ class Bench:
         return sequence
 
     def finish(self, plan):
-        for sequence, token in self.scheduler.finish_step([7 for c in plan.chunks if c.draw]):
-            if token is not None:
-                sequence.append(token)
+        outputs = [SamplerOutput(7) for chunk in plan.chunks for _ in chunk.samples]
+        for sequence, sampled in self.scheduler.finish_step(outputs):
+            for output in sampled:
+                sequence.append(output.token_id)
         return plan
 
     def step(self):
@@ -61,13 +62,13 @@ def test_a_long_prompt_runs_in_chunks_beside_the_streams():
 
 
 def test_the_chunks_of_one_prompt_follow_each_other_down_a_pipeline():
-    bench = Bench(stages=3)
+    bench = Bench(pipeline_stages=3)
     bench.add(60)
     assert [plan.chunks[0].start for plan in bench.fill_pipeline()] == [0, 16, 32]
 
 
 def test_a_pipeline_shares_its_streams_between_its_steps():
-    bench = Bench(stages=2)
+    bench = Bench(pipeline_stages=2)
     for _ in range(6):
         bench.add(2)
     bench.step()
@@ -75,7 +76,7 @@ def test_a_pipeline_shares_its_streams_between_its_steps():
 
 
 def test_looking_ahead_counts_a_token_before_it_is_known_but_never_past_the_last():
-    bench = Bench(look_ahead=True)
+    bench = Bench(async_scheduling=True)
     bench.add(3, max_tokens=2)
     first, second = bench.fill_pipeline()
     assert second.chunks[0].token_ids == [PENDING_TOKEN]
@@ -92,12 +93,16 @@ def crowd_out_the_youngest(bench):
 
 
 def test_the_youngest_gives_way_to_swap_and_resumes_where_it_was():
-    out, back = crowd_out_the_youngest(Bench(num_blocks=4, swap_blocks=2, prefix_caching=False))
+    out, back = crowd_out_the_youngest(
+        Bench(num_blocks=4, swap_blocks=2, enable_prefix_caching=False)
+    )
     assert (len(out.swap_out), len(back.swap_in), sizes(back)) == (2, 2, [(1, 1)])
 
 
 def test_the_youngest_is_recomputed_when_swap_is_full():
-    out, back = crowd_out_the_youngest(Bench(num_blocks=4, swap_blocks=1, prefix_caching=False))
+    out, back = crowd_out_the_youngest(
+        Bench(num_blocks=4, swap_blocks=1, enable_prefix_caching=False)
+    )
     assert (out.swap_out, sizes(back)) == ([], [(1, 9)])
 
 

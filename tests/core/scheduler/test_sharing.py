@@ -2,9 +2,9 @@
 
 import pytest
 
-from splitserve.core.timeouts import Limits
 from splitserve.protocol.messages import Submit
 from splitserve.protocol.request import Grammar, Sampling, TokenizerInfo
+from tests.core.node import Limits
 from tests.core.simulation import World
 
 GRAMMAR = Grammar("sound", TokenizerInfo("digest", 0, (), b"packed"))
@@ -24,10 +24,10 @@ def total(world, counter):
     ("limits", "fields"),
     [
         ({}, {}),
-        ({"prefix_caching": False}, {}),
+        ({"enable_prefix_caching": False}, {}),
         ({"max_num_seqs": 1}, {}),
-        ({"stages": 2}, {"grammar": GRAMMAR}),
-        ({"look_ahead": True}, {"max_tokens": 1}),
+        ({"pipeline_stages": 2}, {"grammar": GRAMMAR}),
+        ({"async_scheduling": True}, {"max_tokens": 1}),
     ],
 )
 def test_the_choices_of_a_prompt_compute_and_move_it_once(roles, limits, fields):
@@ -36,7 +36,7 @@ def test_the_choices_of_a_prompt_compute_and_move_it_once(roles, limits, fields)
         for choice in range(3):
             sampling = Sampling(seed=choice)
             world.request(
-                [length] * length, **{"max_tokens": 6} | fields, sampling=sampling, family=length
+                [length] * length, **{"max_tokens": 6} | fields, sampling=sampling, parent_id=length
             )
     world.run()
     assert total(world, "prompt_tokens_computed") == sum(lengths)
@@ -46,9 +46,9 @@ def test_the_choices_of_a_prompt_compute_and_move_it_once(roles, limits, fields)
 
 
 def test_with_caching_off_one_family_finds_nothing_of_another():
-    world = world_of(["both"], prefix_caching=False)
+    world = world_of(["both"], enable_prefix_caching=False)
     for family in (1, 1, 2, 2):
-        world.request([7] * 10, 2, family=family, at=family * 5)
+        world.request([7] * 10, 2, parent_id=family, at=family * 5)
     world.run()
     assert total(world, "prompt_tokens_computed") == 20
 

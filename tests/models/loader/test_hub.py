@@ -22,7 +22,7 @@ COMMIT = "c" * 40
 LARGE_BYTES = 20_000_000
 SCRIPT = """
 import json, logging, os, shutil, sys
-from splitserve.models import hub, source
+from splitserve.models.loader import hub, source
 from splitserve.errors import ModelError
 hub.STALL_TIMEOUT_S = hub.ANSWER_TIMEOUT_S = hub.CHECK_TIMEOUT_S = float(sys.argv[3])
 hub.PROGRESS_INTERVAL_S = 0
@@ -33,7 +33,7 @@ try:
     options = json.loads(sys.argv[4])
     found = source.find_model(sys.argv[1], dummy_weights=sys.argv[2] == "True", **options)
     if os.environ.get("VERSION"):
-        from splitserve.models import version
+        from splitserve.models.loader import version
         hashed, sha256 = [], version._sha256
         version._sha256 = lambda path, slots: hashed.append(path) or sha256(path, slots)
         print(version.weights_version(found), len(hashed))

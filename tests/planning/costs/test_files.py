@@ -112,9 +112,9 @@ def write_log(folder, model, count=300):
     log = StepLog(path := folder / f"one{step_log.STEP_LOG_SUFFIX}", header)
     rng, now = random.Random(0), 0.0
     for number in range(count):
-        chunks = [Chunk(n, 50 + number, [1], [], None) for n in range(1 + number // 10)]
+        chunks = [Chunk(n, 50 + number, [1], [[]], []) for n in range(1 + number // 10)]
         if number % 7 == 0:
-            chunks.append(Chunk(99, rng.randrange(500), [1] * rng.randrange(2, 400), [], None))
+            chunks.append(Chunk(99, rng.randrange(500), [1] * rng.randrange(2, 400), [[]], []))
         seconds = curve().seconds(step_shape(chunks))
         log.record(now, seconds, 2, chunks)
         now += seconds + (5.0 if number == 100 else 300e-6)

@@ -48,7 +48,7 @@ def shapes_of(probes):
 
 
 def test_a_shape_counts_what_each_token_attends_to():
-    chunks = [Chunk(0, 9, [1], [], None), Chunk(1, 5, [1, 2, 3], [], None)]
+    chunks = [Chunk(0, 9, [1], [[]], []), Chunk(1, 5, [1, 2, 3], [[]], [])]
     assert step_shape(chunks) == StepShape(1, 10, 3, 5, 6 + 7 + 8, 0)
 
 

@@ -43,6 +43,7 @@ def hub(folder):
     with ThreadingHTTPServer((HEAD, HUB_PORT), Handler) as server:
         server.folder, server.requests, server.sent = Path(folder), [], set()
         server.gated, server.stalls_on, server.closing = False, None, threading.Event()
+        server.is_silent = False
         print("serving", flush=True)
         server.serve_forever()
 

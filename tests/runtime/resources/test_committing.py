@@ -18,7 +18,7 @@ def test_only_a_little_past_the_used_blocks_is_committed(pool_mib, committed_mib
     if not memory.pool.commit(0, 1):
         pytest.skip("this kernel can't commit pages ahead")
     memory.pool.array[[2, 5]] = 7  # the second as a transfer might, before any step names it
-    memory.swap(StepPlan([], [], [Chunk(0, 0, [1], [2], None)]))
+    memory.swap(StepPlan([], [], [Chunk(0, 0, [1], [[2]], [])]))
     while memory.commit_ahead():
         pass
     # Shared memory may come in huge pages.

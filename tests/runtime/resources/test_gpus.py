@@ -245,7 +245,7 @@ def test_gpus_out_of_reach_fall_back_or_are_refused_and_the_reason_is_given(thei
 
 
 def setup_of(model, layout=Layout(), rank=0):  # noqa: B008
-    limits = {"max_model_len": 8192, "max_num_batched_tokens": 2048, "max_step_chunks": 256}
+    limits = {"max_model_len": 8192, "max_num_batched_tokens": 2048, "max_num_seqs": 256}
     shard = shard_of(model, layout, rank)
     return ModelSetup(model=model, shard=shard, dtype="bfloat16", block_size=16, **limits)
 

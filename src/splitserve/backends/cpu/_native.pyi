@@ -34,10 +34,12 @@ class Limits:
         *,
         vocab_size: int,
         positions: int,
-        step_tokens: int,
-        step_chunks: int,
+        max_num_batched_tokens: int,
+        max_num_seqs: int,
+        max_logit_rows: int,
         blocks: int,
         block_size: int,
+        windows: Sequence[int],
     ) -> None: ...
 
 class Norm:
@@ -124,12 +126,12 @@ class Program:
         output: OperandBuffer,
         kv: NDArray[np.uint8],
         layer: int,
+        cache_group: int,
         heads: int,
         head_dim: int,
         group_size: int,
         group_offset: int,
         scale: float,
-        window: int | None,
         query_norm: Sequence[float],
         key_norm: Sequence[float],
         norm_epsilon: float,

@@ -10,7 +10,7 @@ from splitserve.backends.cpu.recorder import Recorder
 from splitserve.backends.cpu.weights import MappedWeights, pack_weights
 from splitserve.backends.scores import with_scores
 from splitserve.errors import ConfigError
-from splitserve.protocol.step import Chunk, Pick, SamplingMetadata
+from splitserve.protocol.step import Chunk, SamplerOutput, SamplingMetadata
 
 
 class NativeBackend:
@@ -28,13 +28,16 @@ class NativeBackend:
         self._setup = setup
         self._isa = chosen_isa()
         self._pool = _native.ThreadPool(setup.threads)
+        groups, longest = setup.model.cache_groups, setup.max_model_len
         limits = _native.Limits(
             vocab_size=setup.model.vocab_size,
             positions=setup.max_model_len,
-            step_tokens=setup.max_num_batched_tokens,
-            step_chunks=setup.max_step_chunks,
+            max_num_batched_tokens=setup.max_num_batched_tokens,
+            max_num_seqs=setup.max_num_seqs,
+            max_logit_rows=setup.max_logit_rows,
             blocks=len(setup.kv),
             block_size=setup.block_size,
+            windows=[min(group.spec.window or longest, longest) for group in groups],
         )
         self._program = _native.Program(self._isa, _native.DType[setup.dtype], limits, self._pool)
         if weights_fd is None:
@@ -75,7 +78,7 @@ class NativeBackend:
         tokens, draws = self._program.run(chunks)
         return self._output[: draws if shard.is_last_stage else tokens]
 
-    def sample(self, logits: Floats, draws: Sequence[SamplingMetadata]) -> Sequence[Pick]:
+    def sample(self, logits: Floats, draws: Sequence[SamplingMetadata]) -> Sequence[SamplerOutput]:
         return with_scores(
             logits, draws, lambda: _native.sample(self._isa, self._pool, logits, draws)
         )

@@ -103,6 +103,7 @@ class Recorder:
         entry = self._weights.take("attention")
         parts = list(entry.matrices.values())
         model, heads = self._model, self._shard.heads
+        slot = self._setup.cache_slot(layer)
         is_last = self._shard.layers[layer] == model.num_layers - 1
 
         def record(x: OperandBuffer) -> OperandBuffer:
@@ -117,13 +118,13 @@ class Recorder:
                 self._rotations,
                 output,
                 kv=self._setup.kv,
-                layer=layer,
+                layer=slot.index,
+                cache_group=slot.group,
                 heads=len(heads),
                 head_dim=model.head_dim,
                 group_size=model.group_size,
                 group_offset=heads.start % model.group_size,
                 scale=model.attention_scale,
-                window=window and min(window, self._setup.max_model_len),
                 query_norm=entry.vector("query_norm"),
                 key_norm=entry.vector("key_norm"),
                 norm_epsilon=model.norm_eps,

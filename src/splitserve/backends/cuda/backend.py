@@ -19,7 +19,7 @@ from splitserve.backends.cuda.kernels.tiles import parts
 from splitserve.backends.cuda.ops import Group, TritonOps
 from splitserve.backends.cuda.sampler import Sampler
 from splitserve.protocol.request import Sampling
-from splitserve.protocol.step import PENDING_TOKEN, Chunk, Pick, SamplingMetadata
+from splitserve.protocol.step import PENDING_TOKEN, Chunk, SamplerOutput, SamplingMetadata
 
 _GRAPH_SIZES = (1, 2, 4, *range(8, 64, 8), *range(64, 256, 16), *range(256, 513, 32))
 
@@ -44,11 +44,11 @@ class TritonBackend:
         graphs: bool = True,
     ) -> None:
         self._setup, self._device, self._group = setup, device, group
-        self._sampler = Sampler(device, setup.max_step_chunks)
+        self._sampler = Sampler(device, setup.max_logit_rows)
         self._ops = TritonOps(setup, device, group, self._sampler.sampled)
         self._inputs = Inputs(device, setup, self._ops.span_tokens)
         self._model = build_model(self._ops)
-        self._sizes = graph_sizes(setup.max_step_chunks) if graphs else []
+        self._sizes = graph_sizes(setup.max_num_seqs) if graphs else []
         self._graphs: list[Callable[[], None]] = []
         self._drawing: dict[int, int] = {}  # what stands for each token that this step draws
         self._pending: list[int] = []
@@ -62,7 +62,7 @@ class TritonBackend:
         self._use(
             torch.zeros(setup.pool_shape(1).dims, dtype=torch.uint8, device=self._device.place)
         )
-        most = setup.max_step_chunks
+        most = setup.max_num_seqs
         each, extra = divmod(min(setup.max_num_batched_tokens, most * setup.max_model_len), most)
         steps = (
             [each + (index < extra) for index in range(most)],
@@ -92,7 +92,7 @@ class TritonBackend:
         shape = self._inputs.load(chunks, self._drawing, self._sizes[graph] if has_graph else 0)
         if self._group and any(chunk.token_ids[-1] == PENDING_TOKEN for chunk in chunks):
             self._group.broadcast(self._sampler.sampled)
-        drawing = [chunk.sequence for chunk in chunks if chunk.draw]
+        drawing = [chunk.sequence for chunk in chunks for _ in chunk.samples]
         self._pending = [self._drawing.get(sequence, 0) for sequence in drawing]
         self._drawing = {sequence: -1 - row for row, sequence in enumerate(drawing)}
         stream = self._ops.stream[: shape.tokens]
@@ -104,7 +104,7 @@ class TritonBackend:
             self._run(shape)
         return self._ops.scores[: shape.draws] if self._setup.shard.is_last_stage else stream
 
-    def sample(self, logits: Tensor, draws: Sequence[SamplingMetadata]) -> Iterable[Pick]:
+    def sample(self, logits: Tensor, draws: Sequence[SamplingMetadata]) -> Iterable[SamplerOutput]:
         return self._sampler(logits, draws, self._pending)
 
     def _run(self, shape: StepShape) -> None:
@@ -119,10 +119,11 @@ class TritonBackend:
         sampling = Sampling(temperature=1.0, presence_penalty=1.0)
         allowed = b"\xff" * parts(self._setup.model.vocab_size, 8)
         draw = SamplingMetadata(sampling, 1, 1, [0], logprobs=1, allowed=allowed)
-        chunks = [
-            Chunk(index, 0, [0] * size, [0] * parts(size, self._setup.block_size), draw)
-            for index, size in enumerate(sizes)
-        ]
+        setup, chunks = self._setup, []
+        rows = setup.max_logit_rows // len(sizes)  # as a prompt that is scored has
+        for index, size in enumerate(sizes):
+            tables = [[0] * parts(size, setup.block_size)] * len(setup.model.cache_groups)
+            chunks.append(Chunk(index, 0, [0] * size, tables, [draw] * min(size, rows)))
         logits = self.forward(chunks)
         if self._setup.shard.samples:
-            list(self.sample(logits, [draw] * len(chunks)))
+            list(self.sample(logits, [draw] * len(logits)))

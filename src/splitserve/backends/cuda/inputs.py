@@ -45,20 +45,25 @@ class StepShape:
 class Fields(Generic[Array]):
     token_ids: Array
     positions: Array
-    blocks: Array  # where each token's KV goes
+    blocks: Array  # for each cache group, where each token's KV goes
     drawing_rows: Array
     singles: Array  # see `kernels.attention`
     spans: Array
-    tables: Array  # last, since a step uses only the beginning of it
+    tables: Array  # for each cache group; last, since a step uses only the beginning of each
 
 
 class Inputs:
     def __init__(self, device: Device, setup: ModelSetup, span_tokens: int) -> None:
         self._device, self._block_size, self._span_tokens = device, setup.block_size, span_tokens
-        tokens, chunks = setup.max_num_batched_tokens, setup.max_step_chunks
+        tokens, chunks = setup.max_num_batched_tokens, setup.max_num_seqs
         spans = tokens // span_tokens + chunks
-        tables = chunks * parts(setup.max_model_len, setup.block_size)
-        sizes = (tokens, tokens, tokens, chunks, chunks * SPAN_FIELDS, spans * SPAN_FIELDS, tables)
+        groups = self._groups = len(setup.model.cache_groups)
+        blocks, tables = (
+            groups * parts(size, _ALIGNMENT) * _ALIGNMENT
+            for size in (tokens, chunks * parts(setup.max_model_len, setup.block_size))
+        )
+        rows, singles = setup.max_logit_rows, chunks * SPAN_FIELDS
+        sizes = (tokens, tokens, blocks, rows, singles, spans * SPAN_FIELDS, tables)
         aligned = (parts(size, _ALIGNMENT) * _ALIGNMENT for size in sizes)
         self._bounds = [0, *itertools.accumulate(aligned)]
         self._buffer = torch.zeros(self._bounds[-1], dtype=torch.int32, device=device.place)
@@ -73,7 +78,7 @@ class Inputs:
         return Fields(
             whole.token_ids[: shape.tokens],
             whole.positions[: shape.tokens],
-            whole.blocks[: shape.tokens],
+            whole.blocks[:, : shape.tokens],
             whole.drawing_rows[: shape.draws],
             whole.singles[: shape.singles],
             whole.spans[: shape.spans],
@@ -90,10 +95,13 @@ class Inputs:
         fields = self._cut(pinned.numpy())
         fields.token_ids[:rows] = fields.positions[:rows] = 0
         fields.drawing_rows[:rows] = fields.singles[:rows] = 0
-        fields.blocks[:rows] = NO_BLOCK
+        fields.blocks[:, :rows] = NO_BLOCK
         shape, table_size = self._write(fields, chunks, pending)
         used = self._bounds[-2] + table_size
         self._buffer[:used].copy_(pinned[:used], non_blocking=True)
+        for group in range(1, self._groups):
+            table = self._cut(pinned).tables[group, :table_size]
+            self._whole.tables[group, :table_size].copy_(table, non_blocking=True)
         self._pinned.append((pinned, self._device.compute.fence()))
         return shape
 
@@ -106,18 +114,20 @@ class Inputs:
         token_ids: list[int] = []
         positions: list[int] = []
         entries: list[int] = []  # for each token, where its sequence's table begins
-        tables: list[int] = []
-        drawing_rows, singles, spans = [], [], []
+        tables: list[list[int]] = [[] for _ in range(self._groups)]
+        drawing_rows: list[int] = []
+        singles, spans = [], []
         for chunk in chunks:
-            row, count, table = len(token_ids), len(chunk.token_ids), len(tables)
+            row, count, table = len(token_ids), len(chunk.token_ids), len(tables[0])
             token_ids += chunk.token_ids
             if token_ids[-1] == PENDING_TOKEN:
                 token_ids[-1] = pending[chunk.sequence]
             positions += range(chunk.start, chunk.start + count)
             entries += [table] * count
-            tables += chunk.blocks[: parts(chunk.start + count, self._block_size)]
-            if chunk.draw:
-                drawing_rows.append(row + count - 1)
+            blocks = parts(chunk.start + count, self._block_size)
+            for joined, own in zip(tables, chunk.block_tables, strict=True):
+                joined += own[:blocks]
+            drawing_rows += range(row + count - len(chunk.samples), row + count)
             if count == 1:
                 singles.append((row, 1, chunk.start, table))
                 continue
@@ -127,16 +137,17 @@ class Inputs:
         tokens = len(token_ids)
         fields.token_ids[:tokens] = token_ids
         fields.positions[:tokens] = positions
-        fields.tables[: len(tables)] = tables
+        fields.tables[:, : len(tables[0])] = tables
         within = fields.positions[:tokens] // self._block_size
-        fields.blocks[:tokens] = fields.tables[np.array(entries, np.int32) + within]
+        fields.blocks[:, :tokens] = fields.tables[:, np.array(entries, np.int32) + within]
         fields.drawing_rows[: len(drawing_rows)] = drawing_rows
         fields.singles[: len(singles)] = np.reshape(singles, (-1, SPAN_FIELDS))
         fields.spans[: len(spans)] = np.reshape(spans, (-1, SPAN_FIELDS))
-        return StepShape(tokens, len(singles), len(spans), len(drawing_rows)), len(tables)
+        return StepShape(tokens, len(singles), len(spans), len(drawing_rows)), len(tables[0])
 
     def _cut(self, buffer: Array) -> Fields[Array]:
         pieces = [buffer[start:stop] for start, stop in itertools.pairwise(self._bounds)]
         token_ids, positions, blocks, drawing_rows, singles, spans, tables = pieces
         singles, spans = singles.reshape(-1, SPAN_FIELDS), spans.reshape(-1, SPAN_FIELDS)
+        blocks, tables = blocks.reshape(self._groups, -1), tables.reshape(self._groups, -1)
         return Fields(token_ids, positions, blocks, drawing_rows, singles, spans, tables)

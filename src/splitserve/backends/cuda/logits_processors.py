@@ -8,7 +8,7 @@ from torch import Tensor
 
 from splitserve.backends.cuda.device import Device, upload
 from splitserve.protocol.request import TokenLogprobs
-from splitserve.protocol.step import NO_TOKEN, Pick, SamplingMetadata
+from splitserve.protocol.step import SamplerOutput, SamplingMetadata
 
 _ROWS_AT_ONCE = 32  # bounds the working memory
 
@@ -52,17 +52,18 @@ class Scores:
         table = torch.cat([self._measured(raw[part], tokens[part, None]) for part in parts])
         self._table.copy_(table.flatten(), non_blocking=True)
 
-    def read(self, picks: list[Pick]) -> None:
+    def read(self, picks: list[SamplerOutput]) -> None:
         """Put each score in its token's place."""
         table = self._table.view(len(self._wanted), -1).tolist()
         for (row, draw), (total, token, logit, rank, *top) in zip(self._wanted, table, strict=True):
-            if picks[row] == NO_TOKEN or not np.isfinite(total):
-                picks[row] = NO_TOKEN
+            if picks[row].token_id is None or not np.isfinite(total):
+                picks[row] = SamplerOutput(None)
                 continue
             pairs = zip(map(int, top[: self._count]), top[self._count :], strict=True)
             ranked = sorted(pairs, key=lambda pair: (-pair[1], pair[0]))[: draw.logprobs]
             likeliest = [(other, score - total) for other, score in ranked]
-            picks[row] = TokenLogprobs(int(token), logit - total, int(rank), likeliest)
+            logprobs = TokenLogprobs(int(token), logit - total, int(rank), likeliest)
+            picks[row] = SamplerOutput(int(token), logprobs)
 
     def _measured(self, logits: Tensor, tokens: Tensor) -> Tensor:
         own, top = logits.gather(1, tokens), logits.topk(self._count)

@@ -74,12 +74,12 @@ class TritonOps:
             scale=model.attention_scale,
         )
         self.span_tokens = Attention(device, self._heads, self.dtype).span_tokens
-        self._most_draws = setup.max_step_chunks
+        self._most_draws, self._cache_slot = setup.max_logit_rows, setup.cache_slot
         self._turns = self._turn_table(setup.max_model_len)
         self._tokens: Tensor | None = None
         # Results live outside any graph's memory, which the graphs all share.
         self.stream = self._floats(setup.max_num_batched_tokens, model.hidden_size)
-        self.scores = self._floats(setup.max_step_chunks if shard.samples else 0, model.vocab_size)
+        self.scores = self._floats(setup.max_logit_rows if shard.samples else 0, model.vocab_size)
 
     def embedding(
         self, tokens: Weight, positions: Weight | None, projection: Linear | None = None
@@ -133,16 +133,17 @@ class TritonOps:
     ) -> Function:
         project = self._linear(query, key, value)
         attention = Attention(self._device, replace(self._heads, window=window or 0), self.dtype)
+        group, index = self._cache_slot(layer)
         norms = None
         if head_norms:
             both = self.weights.load(torch.float32, head_norms.query, head_norms.key)
             norms = kv_pages.Norms(both, self._model.norm_eps)
 
         def attend(x: Rows) -> Rows:
-            step, kv, qkv = self.step, self.kv[:, layer], project(x)
-            where = step.positions, step.blocks
+            step, kv, qkv = self.step, self.kv[:, index], project(x)
+            where = step.positions, step.blocks[group]
             kv_pages.rotate_and_store(self._device, qkv, kv, self._turns, *where, norms)
-            return Rows(attention(qkv, kv, step.tables, step.singles, step.spans))
+            return Rows(attention(qkv, kv, step.tables[group], step.singles, step.spans))
 
         return attend
 

@@ -12,7 +12,8 @@ from splitserve.backends.cuda.device import Device, Fence, upload
 from splitserve.backends.cuda.kernels import sampling
 from splitserve.backends.cuda.logits_processors import Scores, steer
 from splitserve.backends.noise import noise_key
-from splitserve.protocol.step import PENDING_TOKEN, Pick, SamplingMetadata
+from splitserve.backends.scores import outputs_of
+from splitserve.protocol.step import PENDING_TOKEN, SamplerOutput, SamplingMetadata
 
 # Well inside float32's normal range, so that a setting becomes neither zero nor infinite.
 _TINY, _HUGE = 1e-37, 1e37
@@ -25,7 +26,7 @@ class Sampler:
 
     def __call__(
         self, logits: Tensor, draws: Sequence[SamplingMetadata], pending: Sequence[int]
-    ) -> Iterator[Pick]:
+    ) -> Iterator[SamplerOutput]:
         """`pending` has, for each draw, what stands for a pending token in its history."""
         device = self._device
         is_scored = any(draw.logprobs is not None for draw in draws)
@@ -44,9 +45,9 @@ class Sampler:
         return _once_copied(tokens, scores, device.compute.fence())
 
 
-def _once_copied(tokens: Tensor, scores: Scores | None, wait: Fence) -> Iterator[Pick]:
+def _once_copied(tokens: Tensor, scores: Scores | None, wait: Fence) -> Iterator[SamplerOutput]:
     wait()
-    picks: list[Pick] = tokens.tolist()
+    picks = outputs_of(tokens.tolist())
     if scores:
         scores.read(picks)
     yield from picks

@@ -8,7 +8,7 @@ from splitserve.backends.base import BackendSetup, Floats, ModelBuilder
 from splitserve.backends.reference.ops import ReferenceOps
 from splitserve.backends.reference.sampler import sample_row
 from splitserve.backends.scores import with_scores
-from splitserve.protocol.step import Chunk, Pick, SamplingMetadata
+from splitserve.protocol.step import Chunk, SamplerOutput, SamplingMetadata
 
 
 class ReferenceBackend:
@@ -28,6 +28,6 @@ class ReferenceBackend:
             result: Floats = self._model().numpy()
         return result
 
-    def sample(self, logits: Floats, draws: Sequence[SamplingMetadata]) -> Sequence[Pick]:
+    def sample(self, logits: Floats, draws: Sequence[SamplingMetadata]) -> Sequence[SamplerOutput]:
         rows = zip(logits, draws, strict=True)
         return with_scores(logits, draws, lambda: [sample_row(row, draw) for row, draw in rows])

@@ -33,7 +33,7 @@ class _Context:
     """One chunk's view of its sequence: every position up to the chunk's last."""
 
     rows: slice  # the chunk's rows in the step's activations
-    blocks: Tensor  # [positions], the block that holds each
+    blocks: Tensor  # [groups, positions], the block that holds each
     slots: Tensor  # [positions], its place in that block
     ages: Tensor  # [rows, positions], how long before the row's token each came
 
@@ -42,7 +42,7 @@ class _Context:
         if window is None:
             return self
         kept = self.ages[0] < window
-        return _Context(self.rows, self.blocks[kept], self.slots[kept], self.ages[:, kept])
+        return _Context(self.rows, self.blocks[:, kept], self.slots[kept], self.ages[:, kept])
 
     def visible(self, window: int | None) -> Tensor:
         return self.ages >= 0 if window is None else (self.ages >= 0) & (self.ages < window)
@@ -54,20 +54,32 @@ class _Step:
         self.token_ids = _indices([token for chunk in chunks for token in chunk.token_ids])
         self.positions = _indices([c.start + i for c in chunks for i in range(len(c.token_ids))])
         ends = list(itertools.accumulate(len(chunk.token_ids) for chunk in chunks))
-        self.sampled = _indices([end - 1 for c, end in zip(chunks, ends, strict=True) if c.draw])
+        self.sampled = _indices(
+            [
+                row
+                for c, end in zip(chunks, ends, strict=True)
+                for row in range(end - len(c.samples), end)
+            ]
+        )
         self.contexts = []
         for chunk, end in zip(chunks, ends, strict=True):
             rows = slice(end - len(chunk.token_ids), end)
             seen = torch.arange(chunk.start + len(chunk.token_ids))
-            blocks = _indices(chunk.blocks)[seen // block_size]
+            blocks = _block_tables(chunk, len(seen), block_size)
             ages = self.positions[rows, None].int() - seen.int()
             self.contexts.append(_Context(rows, blocks, seen % block_size, ages))
+
+
+def _block_tables(chunk: Chunk, positions: int, block_size: int) -> Tensor:
+    entries = torch.arange(positions) // block_size
+    return torch.stack([_indices(table)[entries] for table in chunk.block_tables])
 
 
 class ReferenceOps:
     def __init__(self, setup: BackendSetup) -> None:
         self._model, self._shard = setup.model, setup.shard
         self._collective = setup.collective
+        self._cache_slot = setup.cache_slot
         self._block_size = setup.block_size
         self._dtype: torch.dtype = getattr(torch, setup.dtype)
         # [blocks, layers, heads, key or value, slots, head_dim]
@@ -124,20 +136,22 @@ class ReferenceOps:
         projections = [self._linear(each) for each in (query, key, value)]
         norm_query = self._head_norm(head_norms.query) if head_norms else _unchanged
         norm_key = self._head_norm(head_norms.key) if head_norms else _unchanged
-        keys, values = self._kv[:, layer].unbind(2)  # each [blocks, heads, slots, head_dim]
+        slot = self._cache_slot(layer)
+        keys, values = self._kv[:, slot.index].unbind(2)  # each [blocks, heads, slots, head_dim]
         group, first = self._model.group_size, self._shard.kv_heads.start
         kv_head_of = _indices([head // group - first for head in self._shard.heads])
 
         def read(cache: Tensor, context: _Context) -> Tensor:
             """[query heads, positions, head_dim]. Slots past the context are never touched."""
-            return cache[context.blocks, :, context.slots].transpose(0, 1)[kv_head_of].float()
+            pages = cache[context.blocks[slot.group], :, context.slots]
+            return pages.transpose(0, 1)[kv_head_of].float()
 
         def attend(x: Tensor) -> Tensor:
             q, k, v = (project(x).view(len(x), -1, keys.shape[-1]) for project in projections)
             q, k = self._rotated(norm_query(q)), self._rotated(norm_key(k))
             for context in self._step.contexts:
                 count = len(context.ages)
-                blocks, slots = context.blocks[-count:], context.slots[-count:]
+                blocks, slots = context.blocks[slot.group, -count:], context.slots[-count:]
                 keys[blocks, :, slots] = k[context.rows].to(self._dtype)
                 values[blocks, :, slots] = v[context.rows].to(self._dtype)
             out = torch.empty_like(q)

@@ -3,9 +3,9 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from splitserve.backends.base import Floats
+from splitserve.backends.base import NO_TOKEN, Floats
 from splitserve.backends.noise import gumbel, noise_key
-from splitserve.protocol.step import NO_TOKEN, SamplingMetadata
+from splitserve.protocol.step import SamplingMetadata
 
 Scores = NDArray[np.float64]
 

@@ -65,10 +65,10 @@ class CostLearner:
         if not plan.chunks or plan.swap_in or plan.swap_out:
             return
         # Prompts come last in a plan.
-        if len(plan.chunks[-1].token_ids) > 1:
+        if plan.chunks[-1].is_prefill:
             self._prompt_steps += 1
             is_turn = self._prompt_steps >= (self._trials + 1) * _PROMPT_STEPS_A_TRIAL
-            goes_on = plan.chunks[-1].draw is None
+            goes_on = not plan.chunks[-1].samples
             if is_turn and goes_on and plan.threads > 1 and self._trials < _TRIALS:
                 self._trials, self.wants_trial = self._trials + 1, True
         else:

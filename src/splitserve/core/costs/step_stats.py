@@ -47,9 +47,7 @@ class StepStats:
         own_s = now - max(began, self.last_step_at)
         self.last_step_at = now
         tokens = sum([len(chunk.token_ids) for chunk in plan.chunks])
-        chunks = plan.chunks
-        # A prompt that is being scored has a chunk for each token, and comes last.
-        if tokens > len(chunks) or (tokens > 1 and chunks[-1].sequence == chunks[-2].sequence):
+        if tokens > len(plan.chunks):
             self._prefill_s = self._prefill_s * _KEPT_EACH_STEP + own_s
             self._prefill_tokens = self._prefill_tokens * _KEPT_EACH_STEP + tokens
         elif tokens:

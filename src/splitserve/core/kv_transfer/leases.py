@@ -1,20 +1,32 @@
-"""The prefill side of a hand-off: a prompt's blocks, kept until the decode instance has them.
+"""The prefill side of a KV transfer: a prompt's blocks, kept until another instance has them.
 
-    open -> admitted -> offered chunk by chunk -> complete, with the first token -> closed
+    a hand-off:   open -> offered chunk by chunk -> complete, with the first token -> closed
+    a producer:   complete at once -> claimed by the prompt's hash -> closed
 
-A lease holds its own references, so its blocks count against admission. That is the back-pressure.
-It closes when it is released, when its request ends, or when nobody has renewed it for a while.
+A complete lease holds its own references, so its blocks count against admission. That is the
+back-pressure. It closes when it is released, when its request ends, or when nobody renews it.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
-from splitserve.core.commands import InstanceCommand, PeerLink, Send
-from splitserve.core.kv_cache.block_pool import BlockPool
-from splitserve.core.scheduler.sequence import Sequence
-from splitserve.core.timeouts import Limits, Timeouts
+from splitserve.core.commands import InstanceCommand, PeerLink, Send, Warn
+from splitserve.core.kv_cache.hashing import hash_prompt
+from splitserve.core.kv_cache.manager import KVCacheManager, blocks_in
+from splitserve.core.sequence import Sequence
+from splitserve.core.timeouts import Timeouts
 from splitserve.core.ttl_cache import TTLCache
-from splitserve.protocol.messages import Attempt, Closed, LeaseOutcome, Offer, Queued, Release
+from splitserve.protocol.messages import (
+    Attempt,
+    Claim,
+    Closed,
+    KeptPrompt,
+    LeaseOutcome,
+    Offer,
+    Queued,
+    Release,
+)
 from splitserve.protocol.request import Token
+from splitserve.protocol.step import BlockTables
 
 
 @dataclass(slots=True)
@@ -22,92 +34,134 @@ class _Lease:
     id: int
     sequence: Sequence
     expires_at: float
-    holder: PeerLink | None
-    blocks: list[int] = field(default_factory=list)
+    attempt: Attempt | None  # the reader's; a producer learns it from the first claim
+    prompt: KeptPrompt | None = None  # on a producer
+    holder: PeerLink | None = None
+    block_tables: BlockTables | None = None  # None until it is complete
     token: Token | None = None
 
 
 class Leases:
     def __init__(
         self,
-        pool: BlockPool,
-        limits: Limits,
+        kv: KVCacheManager,
         timeouts: Timeouts,
         incarnation: int,
         commands: list[InstanceCommand],
     ) -> None:
-        self._pool = pool
-        self._limits = limits
-        self._timeouts = timeouts
+        self._kv = kv
+        self._lease_s = timeouts.lease_s
         self._commands = commands
         # Ids start at a random number, so no other run of this instance can confirm our leases.
-        self._next_id = incarnation
-        self._open: dict[Attempt, _Lease] = {}  # oldest first
+        self._incarnation = self._last_id = incarnation
+        self._open: dict[int, _Lease] = {}  # oldest first
+        self._by_attempt: dict[Attempt, _Lease] = {}
         self._closed: TTLCache[Attempt, Closed] = TTLCache(timeouts.memory_s)
         self._early_claims: TTLCache[Attempt, PeerLink] = TTLCache(timeouts.lease_s)
 
     @property
-    def complete(self) -> list[Sequence]:
-        """Prompts that only wait to be fetched, oldest first."""
+    def num_complete(self) -> int:
+        return sum(lease.block_tables is not None for lease in self._open.values())
+
+    def complete_handoffs(self) -> list[Sequence]:
+        """Oldest first."""
         return [lease.sequence for lease in self._open.values() if lease.token]
 
     def open(self, sequence: Sequence, now: float) -> None:
-        self._next_id += 1
-        holder = self._early_claims.get(sequence.attempt)
-        expires_at = now + self._timeouts.lease_s
-        self._open[sequence.attempt] = _Lease(self._next_id, sequence, expires_at, holder)
+        lease = self._add(sequence, sequence.attempt, now)
+        lease.holder = self._early_claims.get(sequence.attempt)
+        self._by_attempt[sequence.attempt] = lease
 
-    def admitted(self, sequence: Sequence) -> None:
-        lease = self._open[sequence.attempt]
-        lease.blocks = sequence.blocks.copy()
-        self._pool.retain(lease.blocks)
+    def advanced(self, sequence: Sequence, token: Token | None = None) -> None:
+        """A hand-off's prompt has been admitted, or more of it computed. `token` completes it."""
+        lease = self._by_attempt[sequence.attempt]
+        if token:
+            lease.token = token
+            self._complete(lease, sequence.computed)
         self._offer(lease)
 
-    def advanced(self, sequence: Sequence, token: Token | None) -> None:
-        lease = self._open[sequence.attempt]
-        lease.token = token
-        self._offer(lease)
+    def keep(self, sequence: Sequence, now: float) -> None:
+        """All of a producer's prompt but the last token, which the consumer computes for logits."""
+        lease = self._add(sequence, None, now)
+        lease.prompt = KeptPrompt(hash_prompt(sequence.request), self._incarnation)
+        self._complete(lease, len(sequence.request.prompt) - 1)
 
-    def claim(self, sender: PeerLink, attempt: Attempt, now: float) -> None:
-        if lease := self._open.get(attempt):
-            lease.holder, lease.expires_at = sender, now + self._timeouts.lease_s
-            self._offer(lease)
-        elif closed := self._closed.get(attempt):
+    def claim(self, sender: PeerLink, claim: Claim, now: float) -> None:
+        attempt = claim.attempt
+        if closed := self._closed.get(attempt):
             self._commands.append(Send(sender, closed))
+        elif lease := self._by_attempt.get(attempt) or self._unclaimed(claim.prompt):
+            self._by_attempt[attempt] = lease
+            lease.attempt, lease.holder, lease.expires_at = attempt, sender, now + self._lease_s
+            self._offer(lease)
+        elif claim.prompt:
+            self._commands.append(Send(sender, Closed(attempt, 0, "missing")))
         else:
             # The claim and the request come by different ways.
             self._early_claims.put(attempt, sender, now)
 
-    def release(self, sender: PeerLink, release: Release) -> bool:
-        """Whether the lease is live, and should now close as released. Answers if it is not."""
-        lease = self._open.get(release.attempt)
+    def release(self, sender: PeerLink, release: Release, now: float) -> bool:
+        """Tells the reader whether the lease was live throughout, and returns the same."""
+        lease = self._by_attempt.get(release.attempt)
         if lease and lease.id == release.lease:
             lease.holder = sender
+            self._close(lease, "released", now)
             return True
         unknown = Closed(release.attempt, release.lease, "revoked")
         self._commands.append(Send(sender, self._closed.get(release.attempt) or unknown))
         return False
 
     def close(self, attempt: Attempt, outcome: LeaseOutcome, now: float) -> None:
-        lease = self._open.pop(attempt)
-        self._pool.release(lease.blocks)
-        closed = Closed(attempt, lease.id, outcome)
-        self._closed.put(attempt, closed, now)
-        if lease.holder is not None:
-            self._commands.append(Send(lease.holder, closed))
+        if lease := self._by_attempt.get(attempt):
+            self._close(lease, "missing" if lease.prompt else outcome, now)
 
-    def expired(self, now: float) -> list[Sequence]:
+    def drop_youngest_kept(self, now: float) -> None:
+        if kept := [lease for lease in self._open.values() if lease.prompt]:
+            self._close(kept[-1], "missing", now)
+
+    def expire(self, now: float) -> list[Sequence]:
+        """Closes a producer's expired leases, and returns the hand-offs that must be revoked."""
         self._closed.forget_old(now)
         self._early_claims.forget_old(now)
-        return [lease.sequence for lease in self._open.values() if lease.expires_at <= now]
+        expired = [lease for lease in self._open.values() if lease.expires_at <= now]
+        if kept := [lease for lease in expired if lease.prompt]:
+            text = f"dropping the KV of {len(kept)} prompts that no consumer took"
+            self._commands.append(Warn(f"{text} in {self._lease_s:g} s"))
+        for lease in kept:
+            self._close(lease, "missing", now)
+        return [lease.sequence for lease in expired if not lease.prompt]
+
+    def _add(self, sequence: Sequence, attempt: Attempt | None, now: float) -> _Lease:
+        self._last_id += 1
+        self._open[self._last_id] = _Lease(self._last_id, sequence, now + self._lease_s, attempt)
+        return self._open[self._last_id]
+
+    def _unclaimed(self, prompt: KeptPrompt | None) -> _Lease | None:
+        leases = self._open.values() if prompt else ()
+        return next((each for each in leases if each.prompt == prompt and not each.attempt), None)
+
+    def _complete(self, lease: _Lease, tokens: int) -> None:
+        blocks = self._kv.config.blocks_for(tokens)
+        lease.block_tables = [table[:blocks] for table in lease.sequence.block_tables]
+        self._kv.pool.retain(blocks_in(lease.block_tables))
 
     def _offer(self, lease: _Lease) -> None:
-        if lease.holder is None:
+        if lease.holder is None or lease.attempt is None:
             return
-        attempt = lease.sequence.attempt
-        if not lease.blocks:
-            self._commands.append(Send(lease.holder, Queued(attempt)))
-            return
-        finished = lease.sequence.computed // self._limits.block_size
-        blocks = lease.blocks if lease.token else lease.blocks[:finished]
-        self._commands.append(Send(lease.holder, Offer(attempt, lease.id, blocks, lease.token)))
+        sequence, is_complete = lease.sequence, lease.block_tables is not None
+        finished = sequence.computed // self._kv.config.block_size
+        if tables := lease.block_tables or [table[:finished] for table in sequence.block_tables]:
+            offer = Offer(lease.attempt, lease.id, tables, is_complete, lease.token)
+            self._commands.append(Send(lease.holder, offer))
+        else:
+            self._commands.append(Send(lease.holder, Queued(lease.attempt)))
+
+    def _close(self, lease: _Lease, outcome: LeaseOutcome, now: float) -> None:
+        del self._open[lease.id]
+        self._kv.pool.release(blocks_in(lease.block_tables or []))
+        if lease.attempt:
+            del self._by_attempt[lease.attempt]
+            closed = Closed(lease.attempt, lease.id, outcome)
+            self._closed.put(lease.attempt, closed, now)
+            if lease.holder is not None:
+                self._commands.append(Send(lease.holder, closed))

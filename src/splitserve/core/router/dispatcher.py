@@ -102,8 +102,8 @@ class Dispatcher:
         if route and self._shedder:
             self._shedder.admit(request, route, now)
         self._flights[request_id] = flight
-        if request.family is not None:
-            self._families.setdefault(request.family, {})[flight] = None
+        if request.parent_id is not None:
+            self._families.setdefault(request.parent_id, {})[flight] = None
         self.waiting_by_tenant[request.tenant] += 1
         self._launch(flight, route, now)
         return flight.timeline
@@ -260,7 +260,7 @@ class Dispatcher:
             return None
         members = [member for member in members if not member.is_stuck] or members
         members = [member for member in members if member is not flight.avoids] or members
-        if not flight.is_suspect and (home := self._home(request.family, members)):
+        if not flight.is_suspect and (home := self._home(request.parent_id, members)):
             return Route(home, home, len(flight.output), [])
         is_last_token = request.max_tokens - len(flight.output) == 1
         in_place = is_last_token or flight.is_suspect or not self._hands_off
@@ -418,7 +418,7 @@ class Dispatcher:
     def _land(self, flight: RequestState, now: float) -> None:
         del self._flights[flight.attempt.request]
         self._parked.pop(flight, None)
-        if (family := flight.request.family) is not None:
+        if (family := flight.request.parent_id) is not None:
             del self._families[family][flight]
             if not self._families[family]:
                 del self._families[family]

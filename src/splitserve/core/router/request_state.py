@@ -97,7 +97,7 @@ class RequestState:
     def is_movable(self) -> bool:
         """It only queues, and nothing ties it to its instance."""
         request = self.request
-        is_tied = request.family is not None or request.kv_source is not None
+        is_tied = request.parent_id is not None or request.kv_source is not None
         return self.timeline.prefill_began is None and not (self.output or is_tied)
 
     def advance(self, token: Token, now: float) -> None:

@@ -5,7 +5,7 @@ computes or imports it: the rest wait for that, and then find all of it in the p
 """
 
 from splitserve.core.commands import InstanceCommand
-from splitserve.core.scheduler.sequence import Sequence
+from splitserve.core.sequence import Sequence
 from splitserve.protocol.messages import Submit
 from splitserve.protocol.step import CompileGrammar, ReleaseGrammar
 
@@ -15,32 +15,32 @@ class BlockedQueue:
         self._commands = commands
         self._waiting: dict[Sequence, Submit] = {}  # in order of arrival
         self._compiling: dict[int, Sequence] = {}
-        self._pioneers: dict[int, Sequence] = {}  # by family
-        self._lexicons: set[str] = set()
+        self._parents: dict[int, Sequence] = {}  # the choice that brings each prompt
+        self._tokenizers: set[str] = set()
 
     def __len__(self) -> int:
         return len(self._waiting)
 
     def understands(self, submit: Submit) -> bool:
-        """False if it counts on a tokenizer_info that went to an earlier run of this instance."""
+        """False if it needs a tokenizer that was sent to an earlier run of this instance."""
         if (grammar := submit.request.grammar) is None:
             return True
         return (
             grammar.tokenizer_info.packed is not None
-            or grammar.tokenizer_info.digest in self._lexicons
+            or grammar.tokenizer_info.digest in self._tokenizers
         )
 
     def enter(self, sequence: Sequence, submit: Submit) -> bool:
         """Whether it has to wait. If so, `take_ready` gives it back."""
-        family, grammar = submit.request.family, submit.request.grammar
-        if family is not None and not submit.hand_off:
-            pioneer = self._pioneers.setdefault(family, sequence)
-            sequence.follows = pioneer is not sequence and submit.source is None
+        parent_id, grammar = submit.request.parent_id, submit.request.grammar
+        if parent_id is not None and not submit.hand_off:
+            parent = self._parents.setdefault(parent_id, sequence)
+            sequence.is_child = parent is not sequence and submit.source is None
         if grammar:
-            self._lexicons.add(grammar.tokenizer_info.digest)
+            self._tokenizers.add(grammar.tokenizer_info.digest)
             self._compiling[sequence.id] = sequence
             self._commands.append(CompileGrammar(sequence.id, grammar, submit.output))
-        if grammar or sequence.follows:
+        if grammar or sequence.is_child:
             self._waiting[sequence] = submit
         return sequence in self._waiting
 
@@ -59,17 +59,21 @@ class BlockedQueue:
         self._waiting.pop(sequence, None)
         if sequence.request.grammar and self._compiling.pop(sequence.id, None) is None:
             self._commands.append(ReleaseGrammar(sequence.id))
-        family = sequence.request.family
-        if family is None or self._pioneers.get(family) is not sequence:
+        parent_id = sequence.request.parent_id
+        if parent_id is None or self._parents.get(parent_id) is not sequence:
             return
-        del self._pioneers[family]
-        heir = next((each for each in self._waiting if each.request.family == family), None)
-        if heir and not sequence.has_shared_prompt:
-            self._pioneers[family], heir.follows = heir, False
+        del self._parents[parent_id]
+        successor = next(
+            (each for each in self._waiting if each.request.parent_id == parent_id), None
+        )
+        if successor and not sequence.is_prompt_computed:
+            self._parents[parent_id], successor.is_child = successor, False
 
     def _is_ready(self, sequence: Sequence) -> bool:
         if sequence.id in self._compiling:
             return False
-        family = sequence.request.family
-        pioneer = self._pioneers.get(family) if family is not None and sequence.follows else None
-        return pioneer is None or pioneer.has_shared_prompt
+        parent_id = sequence.request.parent_id
+        parent = (
+            self._parents.get(parent_id) if parent_id is not None and sequence.is_child else None
+        )
+        return parent is None or parent.is_prompt_computed

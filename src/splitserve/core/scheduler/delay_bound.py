@@ -2,7 +2,8 @@
 
 Three things add to a sequence's delay, and each is counted by the clock as it happens:
 
-- steps that the slo cuts short, and tokens computed again for a sequence that gave up its room.
+- steps that `SLOScheduler` shortens, and tokens computed again for a sequence that gave up its
+room.
   These also delay whoever joins the queue before it has caught up;
 - tokens computed for sequences that are behind it in the fair order;
 - room held by sequences that overtook it, while it has none.
@@ -18,7 +19,7 @@ from collections.abc import Iterable, Mapping
 from itertools import takewhile
 
 from splitserve.core.scheduler.request_queue import RequestQueue
-from splitserve.core.scheduler.sequence import DeadlineClass, Sequence, SequenceStatus
+from splitserve.core.sequence import DeadlineClass, Sequence, SequenceStatus
 
 # Shares of the bound. The rest is for what is not counted, such as streams that began late and so
 # end late. That matters most when the queue waits for their room.
@@ -64,9 +65,12 @@ class DelayBound:
         for place, each in enumerate(order):
             if each.delay_s > limit_s:
                 count = place + 1
-            if each.standing is DeadlineClass.LATE and each.delay_s + self._paced_s(each) > limit_s:
-                # Begun now, it can end in the slo's short steps, and spare the streams long ones.
-                each.standing = DeadlineClass.DUE
+            if (
+                each.deadline_class is DeadlineClass.LATE
+                and each.delay_s + self._paced_s(each) > limit_s
+            ):
+                # Begun now, it can end in short steps, and spare the streams long ones.
+                each.deadline_class = DeadlineClass.DUE
                 self._queue.reorder()
         if not (overdue := [each for each in order[:count] if not each.is_overdue]):
             return False
@@ -101,7 +105,7 @@ class DelayBound:
             if sequence not in self._queue:
                 continue
             share = lost + (1 - lost) * later_tokens / max(all_tokens, 1)
-            if holders and sequence.state is SequenceStatus.WAITING:
+            if holders and sequence.status is SequenceStatus.WAITING:
                 taken = len(overtakers) - bisect_right(overtakers, sequence.id)
                 share = 1.0 if without_room < taken else max(share, taken / len(holders))
                 without_room += 1

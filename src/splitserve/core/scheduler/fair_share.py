@@ -8,8 +8,8 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from splitserve.core.scheduler.sequence import Sequence
-from splitserve.core.timeouts import Limits
+from splitserve.core.kv_cache.manager import KVCacheManager
+from splitserve.core.sequence import Sequence
 
 # A call that holds less of the room than this is left whole. Otherwise a queue of requests with a
 # few choices each would run one choice at a time, and keep preempting the rest.
@@ -22,7 +22,7 @@ class Room(NamedTuple):
 
     slots: int
     blocks: int
-    limits: Limits
+    kv: KVCacheManager
 
 
 class FairShares:
@@ -47,7 +47,7 @@ class FairShares:
             default=None,
         )
 
-    def settle_claims(
+    def resolve_claims(
         self, waiting: list[Sequence], streams: list[Sequence], leased: list[Sequence], room: Room
     ) -> tuple[list[Sequence], list[Sequence]]:
         """The waiting sequences with a better claim to the room, and the holders that give way.
@@ -56,7 +56,7 @@ class FairShares:
         """
         claimants: list[Sequence] = []
         victims: list[Sequence] = []
-        slots, blocks, limits = room
+        slots, blocks, kv = room
         while waiting and len(claimants) < _CLAIMS_A_STEP:
             poorest_and_first = dict.fromkeys((min(waiting, key=self.held), waiting[0]))
             claimant = next(
@@ -67,15 +67,15 @@ class FairShares:
             claimants.append(claimant)
             waiting = [each for each in waiting if each is not claimant]
             slots -= 1
-            blocks -= limits.blocks_for(len(claimant.tokens) + 1)
+            blocks -= kv.blocks_for(len(claimant.tokens) + 1)
             # Admission leaves a block for each stream to grow into.
-            while (slots < 0 or blocks < len(streams)) and (
+            while (slots < 0 or blocks < len(streams) * len(kv.groups)) and (
                 victim := self.victim(claimant, streams if slots < 0 else streams + leased)
             ):
                 victims.append(victim)
                 self._count(victim, -1)
                 slots += not victim.hands_off
-                blocks += limits.blocks_for(len(victim.tokens))
+                blocks += kv.blocks_for(len(victim.tokens))
                 streams = [each for each in streams if each is not victim]
                 leased = [each for each in leased if each is not victim]
             self._count(claimant, 1)

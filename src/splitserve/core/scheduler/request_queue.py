@@ -11,7 +11,7 @@ from collections.abc import Collection
 from operator import attrgetter
 
 from splitserve.core.scheduler.fair_share import Room
-from splitserve.core.scheduler.sequence import DeadlineClass, Sequence, SequenceStatus
+from splitserve.core.sequence import DeadlineClass, Sequence, SequenceStatus
 
 _ID = attrgetter("id")
 
@@ -51,7 +51,7 @@ class RequestQueue:
     @property
     def waiting(self) -> list[Sequence]:
         """Those that have no room yet."""
-        return [each for each in self.order if each.state is SequenceStatus.WAITING]
+        return [each for each in self.order if each.status is SequenceStatus.WAITING]
 
     def add(self, sequence: Sequence, *, has_had_turn: bool) -> None:
         """One that `has_had_turn` goes back among those that arrived with it."""
@@ -92,8 +92,7 @@ class RequestQueue:
 
     def check_fit(self, room: Room) -> None:
         waiting = self.waiting
-        tokens = sum([len(each.tokens) - each.likely_cached for each in waiting])
-        blocks = room.limits.blocks_for(tokens) + len(waiting)
+        blocks = sum([room.kv.blocks_for(len(s.tokens) - s.likely_cached + 1) for s in waiting])
         is_crowded = bool(waiting) and (len(waiting) > room.slots or blocks > room.blocks)
         if is_crowded != self.is_crowded:
             self.is_crowded, self._order = is_crowded, None
@@ -104,10 +103,11 @@ class RequestQueue:
         if sequence.is_overdue:
             return (1,)
         # Whoever took a late prompt's room could keep it for a whole answer.
-        standing = min(
-            sequence.standing, DeadlineClass.ON_TIME if self.is_crowded else DeadlineClass.LATE
+        deadline_class = min(
+            sequence.deadline_class,
+            DeadlineClass.ON_TIME if self.is_crowded else DeadlineClass.LATE,
         )
-        return (2, sequence.priority, standing)
+        return (2, sequence.priority, deadline_class)
 
 
 def _in_turns(groups: Collection[Collection[Sequence]]) -> list[Sequence]:

@@ -17,7 +17,7 @@ from dataclasses import dataclass
 from splitserve.config.slo import SLOConfig
 from splitserve.core.costs.learner import CostLearner
 from splitserve.core.costs.step_stats import StepStats
-from splitserve.core.scheduler.sequence import DeadlineClass, Sequence
+from splitserve.core.sequence import DeadlineClass, Sequence
 from splitserve.protocol.step_costs import LearnedCosts
 
 # Each of these is in TPOTs.
@@ -128,7 +128,7 @@ class SLOScheduler:
     def has_time_for(self, sequence: Sequence, active: list[Sequence]) -> bool:
         """Whether one more stream leaves the protected ones within the TPOT."""
         streams = [each for each in active if not each.hands_off]
-        share = _LATE_STREAMS_FILL if sequence.standing is DeadlineClass.LATE else MEAN_GAP
+        share = _LATE_STREAMS_FILL if sequence.deadline_class is DeadlineClass.LATE else MEAN_GAP
         if self._round_s([*streams, sequence]) <= share * self.objectives.tpot_s:
             return True
         return self._slack_s(streams, self._round_s(streams)) == math.inf
@@ -140,7 +140,7 @@ class SLOScheduler:
         costs, tpot_s = self.costs, self.objectives.tpot_s
         if costs is None:
             return None, []
-        prompts = [each for each in queue if not (each.imports or _is_late(each))]
+        prompts = [each for each in queue if not (each.needs_remote_kv or _is_late(each))]
         has_late = any(map(_is_late, queue))
         self._starts_at = self._pace.free_at(self._now, costs)
         count = -(-len(streams) // self._stages)
@@ -160,7 +160,7 @@ class SLOScheduler:
             needed_s = need.gap_s(overhead_s, tpot_s)
             least_s = MEAN_GAP * tpot_s if has_late else 0.0
             gap_s = min(max(usual_s, needed_s, least_s), longest_s, slack_s)
-        if self.is_peer_idle or any(each.standing is DeadlineClass.DUE for each in prompts):
+        if self.is_peer_idle or any(each.deadline_class is DeadlineClass.DUE for each in prompts):
             gap_s = max(gap_s, decode_s + max(_DUE_PROMPTS_GET * tpot_s, 2 * costs.token_s))
         hidden_s = costs.token_s * max(0, costs.free_tokens - count)
         tried = max(_UNTRIED_TOKENS, 3 * self.learner.most_tokens) if streams else math.inf
@@ -189,7 +189,7 @@ class SLOScheduler:
         for stream in streams:
             request = stream.request
             # Of its token in the step being planned, which is counted as in flight already.
-            index = len(stream.tokens) - len(request.prompt) + (stream.draws_in_flight > 1)
+            index = len(stream.tokens) - len(request.prompt) + (stream.tokens_in_flight > 1)
             began = stream.first_token_at
             if began is None:
                 began = now  # its first token is in the step before
@@ -222,7 +222,7 @@ class SLOScheduler:
             count = len(prompt.tokens) - start
             # Far past any depth that has been tried, the cost of attention is too poor a guess.
             work_s = costs.prompt_s(min(start, 3 * self.learner.deepest - count / 2), count)
-            if prompt.standing is DeadlineClass.DUE or prompt.is_overdue:
+            if prompt.deadline_class is DeadlineClass.DUE or prompt.is_overdue:
                 total_s += work_s
                 continue
             if work_s >= left_s * share:
@@ -248,4 +248,4 @@ class SLOScheduler:
 
 
 def _is_late(sequence: Sequence) -> bool:
-    return sequence.standing is DeadlineClass.LATE and not sequence.is_overdue
+    return sequence.deadline_class is DeadlineClass.LATE and not sequence.is_overdue

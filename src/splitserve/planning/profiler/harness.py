@@ -12,7 +12,7 @@ from splitserve.planning.costs.fitting import Sample
 from splitserve.planning.profiler.step_cases import Plans, Probe, Span
 from splitserve.protocol import rank_messages
 from splitserve.protocol.launch import InstanceConfig
-from splitserve.protocol.step import StepPlan
+from splitserve.protocol.step import BlockCopies, PullKV, RankCommand, StepPlan, VerifyPeer
 from splitserve.protocol.step_shape import step_shape
 from splitserve.runtime.launchers.choice import worker_network
 from splitserve.runtime.launchers.local import LocalLauncher
@@ -20,8 +20,6 @@ from splitserve.runtime.rpc.channel import AnyMessage
 from splitserve.runtime.rpc.connection_pool import ConnectionPool
 from splitserve.runtime.supervisor.instance_state import Supervised
 from splitserve.runtime.supervisor.supervisor import Supervisor
-
-Order = rank_messages.StepOrder | rank_messages.PullOrder | rank_messages.ProofOrder
 
 
 class Harness:
@@ -52,7 +50,7 @@ class Harness:
         if self._connections:
             await self._connections.close()
 
-    def send(self, address: Address, order: Order) -> None:
+    def send(self, address: Address, order: RankCommand) -> None:
         assert self._connections is not None
         self._connections.send(address, order)
 
@@ -86,7 +84,7 @@ class Remote:
         block_size = self.settings.cache.block_size
         self.blocks = min(self.info.kv_tokens, kv_tokens) // block_size
         self.first_touch_s = 0.0  # for a token
-        self._plans = Plans(self.blocks, block_size, self.settings.model.spec.vocab_size)
+        self._plans = Plans(self.blocks, block_size, self.settings.model.spec)
 
     async def fill_pool(self) -> None:
         """Pages that were never written are all one page of zeros, which stays in cache."""
@@ -97,40 +95,42 @@ class Remote:
             settings.max_model_len,
         )
         await self.time((Span(0, length),))
-        copies = [(0, block) for block in range(1, self.blocks)]
-        order = rank_messages.StepOrder(StepPlan([], [], [], copies))
+        copies = [
+            (0, block) for block in range(1, self.blocks * len(settings.model.spec.cache_groups))
+        ]
+        order = StepPlan([], [], [], copies)
         fresh_s, again_s = [_slowest(await self._ask(order)) for _ in range(2)]
         self.first_touch_s = max(0.0, fresh_s - again_s) / (self.blocks * settings.cache.block_size)
 
     async def time(self, probe: Probe, threads: int = 0) -> Sample:
         """By the clock of the slowest rank. With a pipeline, that is a pass through all stages."""
         plan = self._plans.of(probe, threads)
-        orders = [rank_messages.StepOrder(plan)]
+        orders = [plan]
         if self.settings.on_device:
             # The first of two compiles what is new. Without a pipeline, a GPU is kept a step ahead.
-            orders.append(rank_messages.StepOrder(self._plans.of(probe)))
+            orders.append(self._plans.of(probe))
             if self.settings.layout.pp > 1:
                 await self._ask(orders.pop())
         return Sample(step_shape(plan.chunks), _slowest(await self._ask(*orders)))
 
     async def meet(self, source: "Remote") -> None:
         """Settle which transport reaches it, as a router has instances do."""
-        for answer in await self._ask(rank_messages.ProofOrder(source.info)):
+        for answer in await self._ask(VerifyPeer(source.info)):
             if isinstance(answer, rank_messages.HandshakeDone) and answer.error:
                 raise WorkerError(answer.error)
 
     async def time_pull(self, source: "Remote", blocks: int) -> tuple[int, float]:
         """The bytes that the busiest rank pulled, and the seconds from the order to the answer."""
-        there, here = source._plans.take_blocks(blocks), self._plans.take_blocks(blocks)
+        there, here = source._plans.take_tables(blocks), self._plans.take_tables(blocks)
         began = time.monotonic()
-        answers = await self._ask(rank_messages.PullOrder(0, source.info, there, here))
+        answers = await self._ask(PullKV(0, source.info, list(map(BlockCopies, there, here))))
         seconds = time.monotonic() - began
         pulls = [each for each in answers if isinstance(each, rank_messages.PullDone)]
         if error := next((each.error for each in pulls if each.error), None):
             raise WorkerError(error)
         return max(each.size_bytes for each in pulls), seconds
 
-    async def _ask(self, *orders: Order) -> list[AnyMessage]:
+    async def _ask(self, *orders: RankCommand) -> list[AnyMessage]:
         """Every rank's answer to the last."""
         for order in orders:
             for address in self.addresses:

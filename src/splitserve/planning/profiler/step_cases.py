@@ -6,8 +6,9 @@ import random
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from splitserve.models.spec import ModelSpec
 from splitserve.protocol.request import Sampling
-from splitserve.protocol.step import Chunk, SamplingMetadata, StepPlan
+from splitserve.protocol.step import BlockTables, Chunk, SamplingMetadata, StepPlan
 
 _BATCHES = (1, 2, 4, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256)
 _SHORT_CONTEXT = 96
@@ -88,20 +89,21 @@ def probes_to_hold_out(bounds: Bounds) -> list[Probe]:
 class Plans:
     """Makes probes into steps. Blocks are taken in turn, so their KV is as cold as in service."""
 
-    def __init__(self, blocks: int, block_size: int, vocab_size: int) -> None:
-        self._blocks: Iterator[int] = itertools.cycle(range(blocks))
-        self._block_size, self._vocab = block_size, range(vocab_size)
+    def __init__(self, blocks: int, block_size: int, model: ModelSpec) -> None:
+        self._groups = len(model.cache_groups)
+        self._blocks: Iterator[int] = itertools.cycle(range(blocks * self._groups))
+        self._block_size, self._vocab = block_size, range(model.vocab_size)
         self._rng = random.Random(0)
 
-    def take_blocks(self, count: int) -> list[int]:
-        return list(itertools.islice(self._blocks, count))
+    def take_tables(self, blocks: int) -> BlockTables:
+        return [list(itertools.islice(self._blocks, blocks)) for _ in range(self._groups)]
 
     def of(self, probe: Probe, threads: int = 0) -> StepPlan:
         chunks = []
         for sequence, (start, length, draws) in enumerate(probe):
             end = start + length
             token_ids = self._rng.choices(self._vocab, k=length)
-            blocks = self.take_blocks(-(-end // self._block_size))
-            draw = SamplingMetadata(Sampling(), end, end, []) if draws else None
-            chunks.append(Chunk(sequence, start, token_ids, blocks, draw))
+            tables = self.take_tables(-(-end // self._block_size))
+            samples = [SamplingMetadata(Sampling(), end, end, [])] if draws else []
+            chunks.append(Chunk(sequence, start, token_ids, tables, samples, length > 1))
         return StepPlan([], [], chunks, threads=threads)

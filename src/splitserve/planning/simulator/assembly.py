@@ -180,7 +180,7 @@ def _pool_blocks(site: Site, settings: InstanceConfig, sharers: Sequence[int]) -
             block_size=settings.cache.block_size,
             max_model_len=settings.max_model_len,
             max_num_batched_tokens=settings.scheduler.max_num_batched_tokens,
-            max_step_chunks=settings.scheduler.max_num_seqs,
+            max_num_seqs=settings.scheduler.max_num_seqs,
         )
         share = sizing.Share(
             site.costs.hardware.memory_bytes, settings.cache.gpu_memory_utilization, count
@@ -196,7 +196,7 @@ def _working_bytes(setup: ModelSetup) -> int:
     model = setup.model
     row = 6 * model.hidden_size + 3 * len(setup.shard.mlp)
     rows_bytes = setup.max_num_batched_tokens * row * DTYPE_BYTES[setup.dtype]
-    return rows_bytes + 3 * 4 * setup.max_step_chunks * model.vocab_size
+    return rows_bytes + 3 * 4 * setup.max_logit_rows * model.vocab_size
 
 
 def _fit_host(

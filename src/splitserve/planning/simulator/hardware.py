@@ -4,7 +4,6 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from splitserve.models import footprint
 from splitserve.models.sharding import reshard
 from splitserve.planning.simulator.clock import Demands, Resource
 from splitserve.planning.simulator.cluster import Placed, RankPlacement, SimulatedCluster
@@ -64,9 +63,7 @@ class Devices:
             return Path(0.0, 0.0, 0, (), False)
         hardware, settings = self._cluster.costs.hardware, target.settings
         model = settings.model.spec
-        page_bytes = footprint.kv_token_bytes(model, settings.dtype) // (
-            model.num_layers * model.num_kv_heads
-        )
+        page_bytes = model.cache_groups[0].spec.token_bytes(settings.dtype)
         busy_s: dict[object, float] = defaultdict(float)
         latency_s, token_bytes, crosses_nodes = 0.0, 0, False
         for rank, here in enumerate(target.seats):

@@ -5,7 +5,7 @@ from functools import cache, partial
 from typing import NamedTuple, Protocol
 
 from splitserve.config.network import Address
-from splitserve.core.commands import PeerLink, Prove, Pull, RunStep, Send
+from splitserve.core.commands import PeerLink, Send
 from splitserve.core.factory import make_instance
 from splitserve.models import footprint
 from splitserve.planning.costs.base import Costs
@@ -15,7 +15,7 @@ from splitserve.planning.simulator.hardware import Devices
 from splitserve.planning.simulator.usage import InstanceUsage
 from splitserve.protocol.instance_info import Fingerprint, InstanceInfo, SharedCores
 from splitserve.protocol.messages import Message
-from splitserve.protocol.step import Pick, StepPlan
+from splitserve.protocol.step import PullKV, SamplerOutput, StepPlan, VerifyPeer
 from splitserve.protocol.step_shape import StepShape, step_shape
 
 _SWAP_BYTES_PER_S = 20e9  # assumed, for each rank: PCIe 4, or a copy within host memory
@@ -51,6 +51,7 @@ class SimulatedInstance:
         self._is_undisturbed = world.devices.has_to_itself(placed)
         token_bytes = footprint.kv_token_bytes(settings.model.spec, settings.dtype)
         self._swap_block_s = token_bytes * settings.cache.block_size / (tp * pp) / _SWAP_BYTES_PER_S
+        self._swap_block_s /= len(self.core.kv.groups)
         self._planned_until = 0.0
         self._free_at = [0.0] * pp
         self._queues: list[deque[_Step]] = [deque() for _ in range(pp)]  # the first is running
@@ -74,12 +75,12 @@ class SimulatedInstance:
         for command in self.core.commands(self._clock.now):
             if isinstance(command, Send):
                 self._world.carry(self.info.address, command.link, command.message)
-            elif isinstance(command, RunStep):
-                self._begin_step(command.plan)
-            elif isinstance(command, Pull):
+            elif isinstance(command, StepPlan):
+                self._begin_step(command)
+            elif isinstance(command, PullKV):
                 self._begin_pull(command)
-            elif isinstance(command, Prove):
-                self._clock.at(self._clock.now, self._proved, command.source.incarnation)
+            elif isinstance(command, VerifyPeer):
+                self._clock.at(self._clock.now, self._verified, command.source.incarnation)
 
     def _begin_step(self, plan: StepPlan) -> None:
         clock, shape = self._clock, step_shape(plan.chunks)
@@ -89,7 +90,7 @@ class SimulatedInstance:
         swap_s = (len(plan.swap_in) + len(plan.swap_out)) * self._swap_block_s
         threads = plan.threads or self._threads
         stage_s = [cost(shape) + swap_s for cost in self._stage_costs(threads)]
-        self.usage.count_step(shape, self.core.scheduler.pool.in_use / self.placed.num_blocks)
+        self.usage.count_step(shape, self.core.kv.pool.in_use / self.core.kv.pool.size)
         ready_at = max(clock.now, self._planned_until)
         ready_at += self._costs.host.between_steps_s(len(plan.chunks))
         self._planned_until = ready_at
@@ -131,14 +132,14 @@ class SimulatedInstance:
         clock.at(self._free_at[stage], self._reach_stage, stage, step)
 
     def _end_step(self, draws: int) -> None:
-        sampled: list[Pick] = [0] * draws
-        self.core.step_done(sampled, self._clock.now)
+        self.core.step_done([SamplerOutput(0)] * draws, self._clock.now)
         self._flush()
 
-    def _begin_pull(self, pull: Pull) -> None:
+    def _begin_pull(self, pull: PullKV) -> None:
         clock, world = self._clock, self._world
         path = world.devices.path(world.nodes[pull.source.address].placed, self.placed)
-        tokens = len(pull.target_blocks) * self.placed.settings.cache.block_size
+        blocks = sum(len(copies.target) for copies in pull.groups)
+        tokens = blocks * self.placed.settings.cache.block_size // len(pull.groups)
         if not self._pulls:
             self._pulling_since = clock.now
         self._pulls += 1
@@ -153,8 +154,8 @@ class SimulatedInstance:
         self.core.pull_done(pull, size_bytes, None, self._clock.now)
         self._flush()
 
-    def _proved(self, source: int) -> None:
-        self.core.proof_done(source, None, self._clock.now)
+    def _verified(self, source: int) -> None:
+        self.core.handshake_done(source, None, self._clock.now)
         self._flush()
 
 

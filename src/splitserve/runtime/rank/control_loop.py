@@ -20,7 +20,7 @@ from splitserve.errors import ModelError, PeerError, SplitserveError
 from splitserve.protocol import rank_messages
 from splitserve.protocol.launch import RankLaunch
 from splitserve.protocol.messages import Message
-from splitserve.protocol.step import CompileGrammar, ReleaseGrammar
+from splitserve.protocol.step import RankCommand
 from splitserve.runtime.rank.executor import Executor, MessagePipeline
 from splitserve.runtime.rank.leader import Leader
 from splitserve.runtime.rpc.channel import AnyMessage
@@ -60,16 +60,10 @@ class Rank:
 
     def _on_message(self, link: PeerLink, message: AnyMessage) -> None:
         match message:
-            case rank_messages.StepOrder(plan):
-                self._executor.step(plan, partial(self._connections.send, link))
             case rank_messages.Residual():
                 self._pipeline.arrived.put(message)
-            case rank_messages.PullOrder():
-                self._executor.pull(message, partial(self._connections.send, link))
-            case CompileGrammar() | ReleaseGrammar():
-                self._executor.grammar(message, partial(self._connections.send, link))
-            case rank_messages.ProofOrder():
-                self._executor.prove(message, partial(self._connections.send, link))
+            case _ if isinstance(message, RankCommand):
+                self._executor.submit(message, partial(self._connections.send, link))
             case _ if self._leader and isinstance(message, rank_messages.RankResult):
                 self._leader.rank_done(message)
             case rank_messages.RankTable(contacts) if link == self._launch.supervisor:

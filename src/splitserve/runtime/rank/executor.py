@@ -22,21 +22,27 @@ from splitserve.errors import PeerError
 from splitserve.protocol.launch import RankLaunch
 from splitserve.protocol.rank_messages import (
     CompileDone,
-    ProofOrder,
     PullDone,
-    PullOrder,
     PullStuck,
     RankResult,
     Residual,
     StepDone,
 )
-from splitserve.protocol.step import CompileGrammar, Pick, ReleaseGrammar, StepPlan
+from splitserve.protocol.step import (
+    CompileGrammar,
+    PullKV,
+    RankCommand,
+    ReleaseGrammar,
+    SamplerOutput,
+    StepPlan,
+    VerifyPeer,
+)
 from splitserve.runtime.rank.per_peer_executor import PerPeerExecutor
 from splitserve.runtime.rank.step_log import StepLog
 from splitserve.transport.base import UnsettledError
 from splitserve.worker.worker import Worker
 
-Reply = Callable[[RankResult], None]
+OnResult = Callable[[RankResult], None]
 
 _PULL_THREADS = 4  # for each source
 _COMPILE_THREADS = 2
@@ -53,16 +59,16 @@ class MessagePipeline:
         self.arrived: queue.SimpleQueue[Residual] = queue.SimpleQueue()
 
     def receive(self, tokens: int) -> Floats:
-        settings = self._launch.instance
+        config = self._launch.instance
         try:
-            residual = self.arrived.get(timeout=settings.step_timeout_s)
+            residual = self.arrived.get(timeout=config.step_timeout_s)
         except queue.Empty:
-            rank = self._launch.rank - settings.layout.tp
+            rank = self._launch.rank - config.layout.tp
             raise PeerError(
-                f"waiting for rank {rank}: no activations in {settings.step_timeout_s:g} s"
+                f"waiting for rank {rank}: no activations in {config.step_timeout_s:g} s"
             ) from None
         rows = np.frombuffer(residual.float32s, np.float32)
-        return rows.reshape(tokens, settings.model.spec.hidden_size).copy()
+        return rows.reshape(tokens, config.model.spec.hidden_size).copy()
 
     def send(self, residual: Floats) -> None:
         self._on_loop(self._to_next_stage, Residual(residual.tobytes()))
@@ -78,11 +84,11 @@ class Executor:
         self._pull_timeout_s = pull_timeout_s
         self._on_crash = on_crash
         self._on_loop = asyncio.get_running_loop().call_soon_threadsafe
-        self._steps: queue.SimpleQueue[tuple[StepPlan, Reply]] = queue.SimpleQueue()
+        self._steps: queue.SimpleQueue[tuple[StepPlan, OnResult]] = queue.SimpleQueue()
         self._endings = ThreadPoolExecutor(1, "ending") if launch.instance.on_device else None
         self._pulls = PerPeerExecutor(_PULL_THREADS, "pull")
         self._compiles = ThreadPoolExecutor(_COMPILE_THREADS, "compile")
-        self._proofs = ThreadPoolExecutor(1, "proof")  # they share one spare block
+        self._handshakes = ThreadPoolExecutor(1, "handshake")  # they share one spare block
         self._began: deque[float] = deque()  # for each step that has begun and not ended
         self._ended_at = 0.0
         self._log: StepLog | None = None
@@ -112,34 +118,31 @@ class Executor:
 
         threading.Thread(target=self._guarded, args=(run,), name="compute", daemon=True).start()
 
-    def step(self, plan: StepPlan, reply: Reply) -> None:
-        self._steps.put((plan, reply))
-
-    def pull(self, order: PullOrder, reply: Reply) -> None:
-        deadline = time.monotonic() + self._pull_timeout_s
-        work = partial(self._guarded, self._run_pull, order, reply, deadline)
-        self._pulls.submit(order.source.incarnation, work)
-
-    def grammar(self, order: CompileGrammar | ReleaseGrammar, reply: Reply) -> None:
+    def submit(self, command: RankCommand, reply: OnResult) -> None:
         grammars = self._worker.picker.grammars
-        if isinstance(order, ReleaseGrammar):
-            grammars.forget(order.sequence)
-            return
-        work = grammars.accept(order)
-        self._compiles.submit(
-            self._guarded, lambda: self._on_loop(reply, CompileDone(order.sequence, work()))
-        )
+        match command:
+            case StepPlan():
+                self._steps.put((command, reply))
+            case PullKV():
+                deadline = time.monotonic() + self._pull_timeout_s
+                work = partial(self._guarded, self._run_pull, command, reply, deadline)
+                self._pulls.submit(command.source.incarnation, work)
+            case VerifyPeer():
+                self._handshakes.submit(self._guarded, self._run_handshake, command, reply)
+            case CompileGrammar(sequence):
+                compile_it = grammars.accept(command)
+                self._compiles.submit(
+                    self._guarded, lambda: self._on_loop(reply, CompileDone(sequence, compile_it()))
+                )
+            case ReleaseGrammar(sequence):
+                grammars.forget(sequence)
 
-    def prove(self, order: ProofOrder, reply: Reply) -> None:
+    def _run_handshake(self, command: VerifyPeer, reply: OnResult) -> None:
         who = f"{self._launch.id} at {self._launch.network.host}"
+        # Soon enough that the next transport can be tried while a request waits.
+        self._on_loop(reply, self._worker.kv.verify(command.source, who, self._pull_timeout_s / 4))
 
-        def run() -> None:
-            # Soon enough that the next transport can be tried while a request waits.
-            self._on_loop(reply, self._worker.kv.prove(order.source, who, self._pull_timeout_s / 4))
-
-        self._proofs.submit(self._guarded, run)
-
-    def _next_step(self) -> tuple[StepPlan, Reply]:
+    def _next_step(self) -> tuple[StepPlan, OnResult]:
         try:
             return self._steps.get(timeout=_IDLE_S)
         except queue.Empty:
@@ -147,7 +150,7 @@ class Executor:
                 pass
             return self._steps.get()
 
-    def _begin_step(self, plan: StepPlan, reply: Reply) -> None:
+    def _begin_step(self, plan: StepPlan, reply: OnResult) -> None:
         self._began.append(time.monotonic())
         finish = self._worker.step(plan)
         if self._endings:
@@ -155,7 +158,9 @@ class Executor:
         else:
             self._end_step(plan, finish, reply)
 
-    def _end_step(self, plan: StepPlan, finish: Callable[[], list[Pick]], reply: Reply) -> None:
+    def _end_step(
+        self, plan: StepPlan, finish: Callable[[], list[SamplerOutput]], reply: OnResult
+    ) -> None:
         sampled = finish()
         began = max(self._began.popleft(), self._ended_at)
         self._ended_at = time.monotonic()
@@ -166,7 +171,7 @@ class Executor:
             self._log.record(began, seconds, threads, plan.chunks)
         self._on_loop(reply, StepDone(self._launch.rank, sampled, seconds))
 
-    def _run_pull(self, order: PullOrder, reply: Reply, deadline: float) -> None:
+    def _run_pull(self, order: PullKV, reply: OnResult, deadline: float) -> None:
         if (timeout_s := deadline - time.monotonic()) <= 0:
             self._on_loop(reply, PullDone(order.id, 0, [], "earlier transfers took all its time"))
             return

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable
 
 from splitserve.config.network import Address
-from splitserve.core.commands import PeerLink, Prove, Pull, Restart, RunStep, Send, Warn
+from splitserve.core.commands import PeerLink, Restart, Send, Warn
 from splitserve.core.factory import make_instance
 from splitserve.errors import WorkerError
 from splitserve.protocol.launch import InstanceConfig
@@ -14,15 +14,12 @@ from splitserve.protocol.messages import Message
 from splitserve.protocol.rank_messages import (
     CompileDone,
     HandshakeDone,
-    ProofOrder,
     PullDone,
-    PullOrder,
     PullStuck,
     RankResult,
     StepDone,
-    StepOrder,
 )
-from splitserve.protocol.step import CompileGrammar, ReleaseGrammar
+from splitserve.protocol.step import CompileGrammar, ReleaseGrammar, StepPlan
 from splitserve.runtime.rank.executor import Executor
 from splitserve.runtime.rpc.connection_pool import ConnectionPool
 
@@ -30,7 +27,7 @@ from splitserve.runtime.rpc.connection_pool import ConnectionPool
 class Leader:
     def __init__(
         self,
-        settings: InstanceConfig,
+        config: InstanceConfig,
         num_blocks: int,
         incarnation: int,
         followers: list[Address],
@@ -39,17 +36,17 @@ class Leader:
         warn: Callable[[str], None],
         crash: Callable[[Exception], None],
     ) -> None:
-        self._core = make_instance(settings, num_blocks, incarnation)
+        self._core = make_instance(config, num_blocks, incarnation)
         self._followers = followers
-        sampler = settings.layout.size - settings.layout.tp  # the last stage's first rank
+        sampler = config.layout.size - config.layout.tp  # the last stage's first rank
         self._sampler = followers[sampler - 1] if sampler else None
         self._executor = executor
         self._connections = connections
         self._warn = warn
         self._crash = crash
-        self._steps_done: list[deque[StepDone]] = [deque() for _ in range(settings.layout.size)]
+        self._steps_done: list[deque[StepDone]] = [deque() for _ in range(config.layout.size)]
         self._pulls_done: dict[int, list[PullDone]] = {}
-        self._proofs_done: dict[int, list[HandshakeDone]] = {}
+        self._handshakes_done: dict[int, list[HandshakeDone]] = {}
         self._flush_is_due = False
         self._steps_began: deque[float] = deque()
 
@@ -73,7 +70,7 @@ class Leader:
             asyncio.get_running_loop().call_soon(self._flush)
 
     def rank_done(self, done: RankResult) -> None:
-        """A step, a pull or a proof is over when every rank has finished its share."""
+        """A step, a pull or a handshake is over when every rank has finished its share."""
         if isinstance(done, CompileDone):
             self._core.compile_done(done.sequence, done.error, time.monotonic())
         elif isinstance(done, StepDone):
@@ -86,13 +83,13 @@ class Leader:
         elif isinstance(done, PullStuck):
             self._core.pull_stuck(done.id, done.error, time.monotonic())
         elif isinstance(done, HandshakeDone):
-            proofs = self._proofs_done.setdefault(done.source, [])
-            proofs.append(done)
-            if len(proofs) <= len(self._followers):
+            results = self._handshakes_done.setdefault(done.source, [])
+            results.append(done)
+            if len(results) <= len(self._followers):
                 return
-            del self._proofs_done[done.source]
-            error = next((proof.error for proof in proofs if proof.error), None)
-            self._core.proof_done(done.source, error, time.monotonic())
+            del self._handshakes_done[done.source]
+            error = next((each.error for each in results if each.error), None)
+            self._core.handshake_done(done.source, error, time.monotonic())
         else:
             shares = self._pulls_done.setdefault(done.id, [])
             shares.append(done)
@@ -119,26 +116,17 @@ class Leader:
             match command:
                 case Send(link, message):
                     self._connections.send(link, message)
-                case RunStep(plan):
-                    self._steps_began.append(time.monotonic())
-                    self._tell_followers(StepOrder(plan))
-                    self._executor.step(plan, self.rank_done)
-                case Pull(id, source, source_blocks, target_blocks):
-                    order = PullOrder(id, source, source_blocks, target_blocks)
-                    self._tell_followers(order)
-                    self._executor.pull(order, self.rank_done)
-                case CompileGrammar() | ReleaseGrammar() if self._sampler:
-                    self._connections.send(self._sampler, command)
-                case CompileGrammar() | ReleaseGrammar():
-                    self._executor.grammar(command, self.rank_done)
-                case Prove(source):
-                    self._tell_followers(ProofOrder(source))
-                    self._executor.prove(ProofOrder(source), self.rank_done)
                 case Restart(cause):
                     self._crash(WorkerError(cause))
                 case Warn(text):
                     self._warn(text)
-
-    def _tell_followers(self, order: StepOrder | PullOrder | ProofOrder) -> None:
-        for address in self._followers:
-            self._connections.send(address, order)
+                case CompileGrammar() | ReleaseGrammar() if self._sampler:
+                    self._connections.send(self._sampler, command)
+                case CompileGrammar() | ReleaseGrammar():
+                    self._executor.submit(command, self.rank_done)
+                case _:
+                    if isinstance(command, StepPlan):
+                        self._steps_began.append(time.monotonic())
+                    for address in self._followers:
+                        self._connections.send(address, command)
+                    self._executor.submit(command, self.rank_done)

@@ -79,9 +79,7 @@ class HostRank(NamedTuple):
         if shard.is_last_stage:
             # The rank's own logits, those that a group gathers, and a copy for log-probabilities.
             widths = len(shard.vocab) + model.vocab_size * ((each.layout.tp > 1) + shard.samples)
-            floats += (
-                min(each.scheduler.max_num_seqs, each.scheduler.max_num_batched_tokens) * widths
-            )
+            floats += each.scheduler.max_logit_rows * widths
         return process_bytes + 4 * floats
 
 

@@ -9,8 +9,8 @@ from splitserve.models.sharding import Overlap, Shard, reshard
 from splitserve.models.spec import ModelSpec
 from splitserve.protocol.instance_info import GpuReach, InstanceInfo, KvEndpoint, obstacle
 from splitserve.protocol.kv_pool import PoolShape
-from splitserve.protocol.rank_messages import HandshakeDone, PullDone, PullOrder
-from splitserve.protocol.step import StepPlan
+from splitserve.protocol.rank_messages import HandshakeDone, PullDone
+from splitserve.protocol.step import PullKV, StepPlan
 from splitserve.transport.base import PageRange, Pool, Transport, UnsettledError
 from splitserve.transport.memory import machine_id
 from splitserve.worker.kv import handshake
@@ -49,16 +49,18 @@ class RankKv:
         self.memory = memory
         addresses = {name: t.address for name, t in transports.items() if t.address}
         self.endpoint = KvEndpoint(machine=machine_id(), addresses=addresses, gpu=gpu)
-        self.num_blocks = memory.shape.blocks - handshake.SPARE_BLOCKS  # for the scheduler
+        self._first_spare = memory.shape.blocks - handshake.SPARE_BLOCKS
+        self.num_blocks = self._first_spare // len(model.cache_groups)  # as `CacheConfig` counts
         self._passed_over: set[str] = set()  # addresses that failed where another transport worked
 
     def show_pattern(self) -> None:
-        shard, shape = self._shard, self.memory.shape
+        shape = self.memory.shape
         if self._transports:
-            contents = handshake.pattern(shard.layers, shard.kv_heads, shape.page_bytes)
-            handshake.put(self.memory.pool, PageRange.whole(shape, [self.num_blocks]), contents)
+            layers, heads = range(shape.layers), range(shape.heads)
+            contents = handshake.pattern(self._shard.rank, layers, heads, shape.page_bytes)
+            handshake.put(self.memory.pool, PageRange.whole(shape, [self._first_spare]), contents)
 
-    def prove(self, source: InstanceInfo, who: str, timeout_s: float) -> HandshakeDone:
+    def verify(self, source: InstanceInfo, who: str, timeout_s: float) -> HandshakeDone:
         """Read and check the source's pattern. One at a time, since they share a block."""
         shard = self._shard
         for overlap in reshard(self._model, source.layout, shard.layout, shard.rank):
@@ -85,27 +87,26 @@ class RankKv:
                 logger.warning("KV from %s comes over %s, because %s", source.id, name, why)
         return HandshakeDone(source.incarnation, None)
 
-    def pull(self, order: PullOrder, timeout_s: float) -> PullDone:
+    def pull(self, order: PullKV, timeout_s: float) -> PullDone:
         """Fill this rank's share of the blocks, from whichever ranks hold it.
 
         Raises `UnsettledError` if it has failed and the blocks may still be written.
         """
-        source, shard, used = order.source, self._shard, []
+        source, shard, used, pages = order.source, self._shard, [], 0
         try:
             for overlap in reshard(self._model, source.layout, shard.layout, shard.rank):
-                there = PageRange.of(
-                    order.source_blocks, overlap.source_layers, overlap.source_heads
-                )
-                here = PageRange.of(
-                    order.target_blocks, overlap.target_layers, overlap.target_heads
-                )
+                theirs, ours = order.groups[overlap.group]
+                if not ours:
+                    continue
+                there = PageRange.of(theirs, overlap.source_layers, overlap.source_heads)
+                here = PageRange.of(ours, overlap.target_layers, overlap.target_heads)
+                pages += len(ours) * len(overlap.target_layers) * len(overlap.target_heads)
                 used.append(self._pull(source, overlap.source_rank, there, here, timeout_s))
         except UnsettledError:
             raise
         except PeerError as error:
             return PullDone(order.id, 0, [], str(error))
-        size_bytes = len(order.target_blocks) * self.memory.shape.block_bytes
-        return PullDone(order.id, size_bytes, used, None)
+        return PullDone(order.id, pages * self.memory.shape.page_bytes, used, None)
 
     def _pull(
         self, source: InstanceInfo, rank: int, there: PageRange, here: PageRange, timeout_s: float
@@ -130,13 +131,12 @@ class RankKv:
         return [name for name in names if theirs.addresses[name] not in self._passed_over]
 
     def _check(self, name: str, source: InstanceInfo, overlap: Overlap, timeout_s: float) -> None:
-        pool, shard = self.memory.pool, self._shard
-        first_spare = source.kv_tokens // source.fingerprint.block_size
+        pool, groups = self.memory.pool, len(self._model.cache_groups)
+        first_spare = source.kv_tokens // source.fingerprint.block_size * groups
         there = PageRange.of([first_spare], overlap.source_layers, overlap.source_heads)
-        here = PageRange.of([self.num_blocks + 1], overlap.target_layers, overlap.target_heads)
-        layers, heads = here.rectangle
+        here = PageRange.of([self._first_spare + 1], overlap.target_layers, overlap.target_heads)
         expected = handshake.pattern(
-            shard.layers[layers], shard.kv_heads[heads], pool.shape.page_bytes
+            overlap.source_rank, overlap.source_layers, overlap.source_heads, pool.shape.page_bytes
         )
         handshake.put(pool, here, bytes(len(expected)))
         address = source.endpoints[overlap.source_rank].addresses[name]

@@ -4,7 +4,7 @@ import threading
 from collections.abc import Iterable, Sequence
 
 from splitserve.backends.base import Backend, Rows
-from splitserve.protocol.step import PENDING_TOKEN, Chunk, Pick, SamplingMetadata
+from splitserve.protocol.step import PENDING_TOKEN, Chunk, SamplerOutput, SamplingMetadata
 from splitserve.worker.sampling.grammars import Grammars
 
 
@@ -12,26 +12,23 @@ class Picks:
     """One step's answers. Reading waits for the device, and two threads may do it."""
 
     def __init__(
-        self, sequences: list[int], sampled: Iterable[Pick], failures: dict[int, str]
+        self, sequences: list[int], sampled: Iterable[SamplerOutput], failures: dict[int, str]
     ) -> None:
         self._sequences, self._sampled, self._failures = sequences, sampled, failures
-        self._picks: list[Pick] | None = None
+        self._picks: list[SamplerOutput] | None = None
         self._reading = threading.Lock()
 
-    def read(self) -> list[Pick]:
+    def read(self) -> list[SamplerOutput]:
         with self._reading:
             if self._picks is None:
                 self._picks = list(self._sampled)
                 for row, cause in self._failures.items():
-                    self._picks[row] = cause
+                    self._picks[row] = SamplerOutput(None, error=cause)
             return self._picks
 
     def token_of(self, sequence: int) -> int | None:
         """None if its request failed in this step."""
-        pick = self.read()[-1 - self._sequences[::-1].index(sequence)]
-        if isinstance(pick, int):
-            return pick if pick >= 0 else None
-        return None if isinstance(pick, str) else pick.token_id
+        return self.read()[-1 - self._sequences[::-1].index(sequence)].token_id
 
 
 NO_PICKS = Picks([], (), {})
@@ -43,10 +40,10 @@ class Picker:
         self._last = NO_PICKS
 
     def pick(self, backend: Backend[Rows], logits: Rows, chunks: Sequence[Chunk]) -> Picks:
-        sequences = [chunk.sequence for chunk in chunks if chunk.draw]
+        sequences = [chunk.sequence for chunk in chunks for _ in chunk.samples]
         if not sequences:
             return NO_PICKS
-        draws = [chunk.draw for chunk in chunks if chunk.draw]
+        draws = [each for chunk in chunks for each in chunk.samples]
         failures = {}
         for row, draw in enumerate(draws):
             if draw.output is not None:

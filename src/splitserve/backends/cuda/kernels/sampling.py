@@ -10,10 +10,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from splitserve.backends.base import NO_TOKEN
 from splitserve.backends.cuda.device import Device
 from splitserve.backends.cuda.kernels.rows import known_token
 from splitserve.backends.cuda.kernels.tiles import parts, tile_of
-from splitserve.protocol.step import NO_TOKEN
 
 # One draw's settings. `coldness` is 1 / temperature, and 0 for greedy; `top_k` is 0 for no limit.
 # `reach` is how far below the best a logit may be, by min-p.

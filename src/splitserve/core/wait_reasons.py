@@ -11,7 +11,7 @@ from functools import cached_property
 from splitserve.core.costs.step_stats import StepStats
 from splitserve.core.kv_transfer.receiver import KVReceiver
 from splitserve.core.scheduler.scheduler import Scheduler
-from splitserve.core.scheduler.sequence import Sequence, SequenceStatus
+from splitserve.core.sequence import Sequence, SequenceStatus
 from splitserve.core.timeouts import Timeouts
 from splitserve.protocol.messages import Wait
 from splitserve.protocol.step_shape import step_shape
@@ -26,7 +26,7 @@ class WaitReasons:
         self,
         sequences: Collection[Sequence],
         scheduler: Scheduler,
-        imports: KVReceiver,
+        receiver: KVReceiver,
         pace: StepStats,
         timeouts: Timeouts,
         *,
@@ -34,7 +34,7 @@ class WaitReasons:
     ) -> None:
         self._sequences = sequences
         self._scheduler = scheduler
-        self._imports = imports
+        self._receiver = receiver
         self._pace = pace
         self._has_leases = has_leases
         # A hand-off's own deadlines pass first, since they have a cheaper cure.
@@ -42,18 +42,18 @@ class WaitReasons:
 
     def of(self, sequence: Sequence | None) -> Wait | None:
         """None if it is excused."""
-        if sequence is None or sequence.state is SequenceStatus.ENDED:  # its prompt is computed
+        if sequence is None or sequence.status is SequenceStatus.ENDED:  # its prompt is computed
             return Wait("handoff", 0, self._hand_off_s)
-        if sequence.state is SequenceStatus.WAITING:
+        if sequence.status is SequenceStatus.WAITING:
             return self._step or self._room
-        if sequence.state is SequenceStatus.RUNNING:
+        if sequence.status is SequenceStatus.RUNNING:
             return self._step or Wait("scheduler", self._scheduler.steps_done)
-        if sequence.imports:
-            awaits_source, blocks_here = self._imports.standing(sequence.attempt)
+        if sequence.needs_remote_kv:
+            awaits_source, blocks_here = self._receiver.progress(sequence.attempt)
             return Wait("handoff" if awaits_source else "transfer", blocks_here, self._hand_off_s)
-        if sequence.follows and sequence.request.family in self._prompts_on_their_way:
+        if sequence.is_child and sequence.request.parent_id in self._prompts_on_their_way:
             return None
-        place = self._places_in_lobby[sequence]
+        place = self._blocked_places[sequence]
         return Wait("grammar" if sequence.request.grammar else "scheduler", place)
 
     @cached_property
@@ -72,26 +72,28 @@ class WaitReasons:
     @cached_property
     def _room(self) -> Wait | None:
         scheduler = self._scheduler
-        # With an import in the queue, leases could be waiting for each other.
-        is_back_pressure = self._has_leases and not any(each.imports for each in scheduler.waiting)
-        if is_back_pressure or scheduler.importing:
+        # With a receiver in the queue, leases could be waiting for each other.
+        is_back_pressure = self._has_leases and not any(
+            each.needs_remote_kv for each in scheduler.waiting
+        )
+        if is_back_pressure or scheduler.receiving:
             return None
-        patience_s = self._hand_off_s if self._has_leases or self._imports.is_pulling else 0.0
+        patience_s = self._hand_off_s if self._has_leases or self._receiver.is_pulling else 0.0
         return Wait("kv_room", scheduler.steps_done, patience_s)
 
     @cached_property
     def _prompts_on_their_way(self) -> set[int | None]:
         return {
-            each.request.family
+            each.request.parent_id
             for each in self._sequences
-            if not (each.follows or each.hands_off or each.has_shared_prompt)
+            if not (each.is_child or each.hands_off or each.is_prompt_computed)
         }
 
     @cached_property
-    def _places_in_lobby(self) -> dict[Sequence, int]:
-        lobby = (
+    def _blocked_places(self) -> dict[Sequence, int]:
+        blocked = (
             each
             for each in self._sequences
-            if each.state is SequenceStatus.NEW and not each.imports
+            if each.status is SequenceStatus.NEW and not each.needs_remote_kv
         )
-        return {sequence: place for place, sequence in enumerate(lobby)}
+        return {sequence: place for place, sequence in enumerate(blocked)}

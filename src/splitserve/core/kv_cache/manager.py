@@ -1,0 +1,245 @@
+"""Allocation, prefix lookup and release for all of a model's cache groups, out of one pool.
+
+    allocate -> (load what is missing) -> mark_computed and grow, step by step -> take_blocks
+
+A sequence has a block table for each group. Admission gives it room for all its known tokens, so
+only decoding can run out of blocks. A group with a sliding window needs less: it releases the
+blocks that leave the window, and a long prompt gets a fixed number, which it trades in as it goes.
+
+KV from elsewhere always arrives the same way. Swap space and a peer's lease both describe what they
+hold as block tables, and `missing` turns those into the copies to make.
+"""
+
+from collections.abc import Iterable
+from itertools import islice, zip_longest
+
+from splitserve.config.cache import CacheConfig
+from splitserve.config.scheduler import SchedulerConfig
+from splitserve.core.kv_cache.block_pool import BlockPool
+from splitserve.core.kv_cache.hashing import hash_blocks
+from splitserve.core.sequence import Sequence
+from splitserve.models.cache_groups import KVCacheSpec
+from splitserve.protocol.step import NULL_BLOCK, BlockCopies, BlockTables, StepPlan
+
+
+def blocks_in(tables: BlockTables) -> list[int]:
+    """By position, so that releasing them evicts the tails of all groups before any head."""
+    columns = zip_longest(*tables, fillvalue=NULL_BLOCK)
+    return [block for column in columns for block in column if block != NULL_BLOCK]
+
+
+class KVCacheManager:
+    def __init__(
+        self, config: CacheConfig, groups: Iterable[KVCacheSpec], scheduler: SchedulerConfig
+    ) -> None:
+        assert config.num_blocks is not None
+        self.config, self.groups = config, tuple(groups)
+        self.pool = BlockPool(config.num_blocks * len(self.groups))
+        self.swap = BlockPool(config.swap_blocks * len(self.groups))
+        self._block_size = config.block_size
+        self._tokens_in_flight = scheduler.max_num_batched_tokens * scheduler.max_steps_in_flight
+
+    def blocks_for(self, tokens: int) -> int:
+        """The most that a sequence of that length holds, in all groups together."""
+        return sum([self._table_length(spec, 0, tokens) for spec in self.groups])
+
+    def can_ever_hold(self, tokens: int) -> bool:
+        return self.config.blocks_for(tokens) * len(self.groups) <= self.pool.size
+
+    def cached_tokens(self, sequence: Sequence) -> int:
+        """That the prefix cache could supply now."""
+        return len(self._lookup(sequence, len(sequence.tokens) - 1)[0]) * self._block_size
+
+    def allocate(self, sequence: Sequence, length: int, streams: int) -> int | None:
+        """Give it blocks for `length` tokens, and return how many tokens the cache supplied.
+
+        None if that would not leave `streams` other sequences room to grow by a block.
+        """
+        # The last token is computed for its logits, and so is any that has yet to be scored.
+        reusable = len(sequence.prompt_logprobs) if sequence.is_scoring else length - 1
+        cached = self._lookup(sequence, reusable)
+        tokens = len(cached[0]) * self._block_size
+        partial = self._find_partial_blocks(sequence, tokens, reusable)
+        if partial and self._assign(sequence, length, streams, cached, partial):
+            return len(sequence.request.prompt) - 1
+        return tokens if self._assign(sequence, length, streams, cached, []) else None
+
+    def grow(self, sequence: Sequence) -> bool:
+        """Room for one more block of tokens. False if the pool has none."""
+        if (blocks := self.pool.allocate(len(self.groups))) is None:
+            return False
+        tables = zip(sequence.block_tables, blocks, strict=True)
+        self._set_tables(sequence, [[*table, block] for table, block in tables])
+        return True
+
+    def mark_computed(self, sequence: Sequence) -> None:
+        """Publish the blocks that it has filled, and release those that have left a window."""
+        prompt_length = len(sequence.request.prompt)
+        if not sequence.is_prompt_computed and sequence.computed >= prompt_length:
+            sequence.is_prompt_computed = True
+            if digest := self._partial_hash(sequence):
+                for group, table in enumerate(sequence.block_tables):
+                    if (last := table[(prompt_length - 1) // self._block_size]) != NULL_BLOCK:
+                        self.pool.publish(last, digest, group)
+        hashes = self._hashes(sequence, sequence.computed)
+        tables = []
+        for group, (spec, table) in enumerate(zip(self.groups, sequence.block_tables, strict=True)):
+            first = self._first_block(spec, sequence.computed - 1)
+            # A block that it will trade in must not be shared, or releasing it would free nothing.
+            is_trading = len(table) * self._block_size < len(sequence.tokens)
+            end = min(first, len(hashes)) if is_trading else len(hashes)
+            for index in range(sequence.published[group], end):
+                self.pool.publish(table[index], hashes[index], group, announce=group == 0)
+            sequence.published[group] = max(sequence.published[group], end)
+            tables.append(self._slide(spec, table, first, len(sequence.tokens)) if first else table)
+        self._set_tables(sequence, tables)
+
+    def take_blocks(self, sequence: Sequence) -> list[int]:
+        """Take all that it holds. Release the result once no step can touch it."""
+        blocks = blocks_in(sequence.block_tables)
+        self.swap.release(blocks_in(sequence.swapped), keep_cached=False)
+        sequence.block_tables, sequence.swapped, sequence.capacity = [], [], 0
+        return blocks
+
+    def missing(self, sequence: Sequence, source: BlockTables, start: int) -> list[BlockCopies]:
+        """The copies that load `source`'s blocks from index `start` on, for each group."""
+        copies = []
+        for theirs, ours in zip(source, sequence.block_tables, strict=True):
+            wanted = slice(max(start, ours.count(NULL_BLOCK)), len(theirs))
+            copies.append(BlockCopies(theirs[wanted], ours[wanted]))
+        return copies
+
+    def swap_out(self, sequence: Sequence, plan: StepPlan) -> BlockTables:
+        """Save its computed blocks, but for those that are saved already. Empty: no room."""
+        end = self.config.blocks_for(sequence.computed)
+        hashes = self._hashes(sequence, sequence.computed)
+        saved = []
+        for group, table in enumerate(sequence.block_tables):
+            first = table.count(NULL_BLOCK)
+            saved.append([NULL_BLOCK] * first + self.swap.find(hashes[first:], group))
+        count = sum(end - len(table) for table in saved)
+        if not end or (blocks := self.swap.allocate(count, reusing=blocks_in(saved))) is None:
+            return []
+        fresh = iter(blocks)
+        for group, (table, ours) in enumerate(zip(saved, sequence.block_tables, strict=True)):
+            for index in range(len(table), end):
+                table.append(next(fresh))
+                plan.swap_out.append((ours[index], table[index]))
+                if index < len(hashes):
+                    self.swap.publish(table[index], hashes[index], group)
+        return saved
+
+    def load_locally(self, sequence: Sequence, plan: StepPlan) -> list[int]:
+        """Add the copies that a newly admitted sequence needs. Release the result after them."""
+        if sequence.swapped:
+            for copies in self.missing(sequence, sequence.swapped, sequence.cached_blocks):
+                plan.swap_in.extend(zip(*copies, strict=True))
+            # Steps run in order and swap out first, so only later steps can reuse these.
+            self.swap.release(blocks_in(sequence.swapped), keep_cached=False)
+        partial = sequence.partial_blocks
+        for block, table in zip(partial, sequence.block_tables, strict=False):
+            plan.copies.append((block, table[sequence.cached_blocks]))
+        sequence.swapped, sequence.partial_blocks = [], []
+        return partial
+
+    def _lookup(self, sequence: Sequence, tokens: int) -> BlockTables:
+        """The longest cached prefix of its first `tokens` that every group can go on from."""
+        hashes = self._hashes(sequence, tokens)
+        end = len(hashes)
+        tables: BlockTables = []
+        while (group := len(tables)) < len(self.groups):
+            first = self._first_block(self.groups[group], end * self._block_size)
+            tables.append([NULL_BLOCK] * first + self.pool.find(hashes[first:end], group))
+            if len(tables[-1]) < end:  # any longer prefix needs the block that is missing
+                end, tables = len(tables[-1]), []
+        return tables
+
+    def _find_partial_blocks(self, sequence: Sequence, cached: int, reusable: int) -> list[int]:
+        """The prompt's last block in each group, if another of its choices has computed it.
+
+        That choice goes on writing the rest of the block, so this one takes a copy.
+        """
+        end = len(sequence.request.prompt) - 1
+        if (
+            not cached < end <= min(reusable, cached + self._block_size - 1)
+            or sequence.needs_remote_kv
+            or sequence.swapped
+            or not (digest := self._partial_hash(sequence))
+        ):
+            return []
+        found = [self.pool.find([digest], group) for group in range(len(self.groups))]
+        return blocks_in(found) if all(found) else []
+
+    def _assign(
+        self, sequence: Sequence, length: int, streams: int, cached: BlockTables, partial: list[int]
+    ) -> bool:
+        hit = len(cached[0])
+        resumes_at = len(sequence.tokens) - 1 if sequence.needs_remote_kv else sequence.computed
+        tables, counts = [], []
+        for spec, table in zip(self.groups, cached, strict=True):
+            first = self._first_block(spec, resumes_at)
+            tables.append([NULL_BLOCK] * first + table[first:])
+            counts.append(self._table_length(spec, len(tables[-1]), length) - len(tables[-1]))
+        reusing, spare = blocks_in(tables) + partial, streams * len(self.groups)
+        if (blocks := self.pool.allocate(sum(counts), reusing=reusing, spare=spare)) is None:
+            return False
+        sequence.cached_blocks, sequence.partial_blocks = hit, partial
+        sequence.published = [len(table) for table in tables]
+        fresh = iter(blocks)
+        for table, count in zip(tables, counts, strict=True):
+            table += islice(fresh, count)
+        self._set_tables(sequence, tables)
+        return True
+
+    def _slide(self, spec: KVCacheSpec, table: list[int], first: int, length: int) -> list[int]:
+        """Release the blocks before index `first`, and take as many as the prompt now needs."""
+        released = table.count(NULL_BLOCK)
+        if first <= released:
+            return table
+        self.pool.release(table[released:first])
+        blocks = self.pool.allocate(max(0, self._table_length(spec, first, length) - len(table)))
+        assert blocks is not None  # no more than it has just freed
+        return [NULL_BLOCK] * first + table[first:] + blocks
+
+    def _first_block(self, spec: KVCacheSpec, position: int) -> int:
+        """The first that any token of `position`'s block attends to, since hits begin at blocks."""
+        size = self._block_size
+        return spec.first_visible(position - position % size) // size
+
+    def _table_length(self, spec: KVCacheSpec, start: int, length: int) -> int:
+        """For a sequence of `length` tokens whose own blocks begin at index `start`."""
+        whole = self.config.blocks_for(length)
+        if spec.window is None:
+            return whole
+        # The window and the steps in flight, and a block for each end that is not on a boundary.
+        return min(whole, start + self.config.blocks_for(spec.window + self._tokens_in_flight) + 2)
+
+    def _set_tables(self, sequence: Sequence, tables: BlockTables) -> None:
+        """Tables are replaced and never changed, since plans in flight share them."""
+        sequence.block_tables = tables
+        sequence.capacity = min(map(len, tables)) * self._block_size
+
+    def _hashes(self, sequence: Sequence, tokens: int) -> list[bytes]:
+        """Of the full blocks in its first `tokens` tokens."""
+        if (root := self._root(sequence)) is None:
+            return []
+        size, known = self._block_size, sequence.block_hashes
+        unhashed = sequence.tokens[len(known) * size : tokens - tokens % size]
+        known += hash_blocks(known[-1] if known else root, unhashed, size)
+        return known[: tokens // size]
+
+    def _partial_hash(self, sequence: Sequence) -> bytes | None:
+        """Of the prompt's tokens past its full blocks, leaving out the last, as any hit does."""
+        prompt = sequence.request.prompt
+        rest = (len(prompt) - 1) % self._block_size
+        if sequence.request.parent_id is None or not rest:
+            return None
+        parent = [self._root(sequence) or b"", *self._hashes(sequence, len(prompt) - 1)][-1]
+        return hash_blocks(parent, prompt[-1 - rest : -1], rest)[0]
+
+    def _root(self, sequence: Sequence) -> bytes | None:
+        """With prefix caching off, the choices of one prompt still share a cache of their own."""
+        request = sequence.request
+        if self.config.enable_prefix_caching:
+            return request.cache_salt
+        return None if request.parent_id is None else request.parent_id.to_bytes(16)

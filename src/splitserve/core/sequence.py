@@ -1,0 +1,168 @@
+"""One attempt at a request, as an instance holds it.
+
+A sequence has tokens *known* and tokens *computed*. Chunked prefill, prefix hits, KV from elsewhere
+and preemption all just move the second number.
+
+    NEW -> WAITING -> RUNNING -> ENDED        a preempted sequence goes back to WAITING
+              `-> RECEIVING -^                and so does one whose KV transfer fails
+"""
+
+import math
+from dataclasses import dataclass, field
+from enum import Enum, IntEnum, auto
+
+from splitserve.core.commands import PeerLink
+from splitserve.protocol.messages import Attempt
+from splitserve.protocol.request import FinishReason, Request, Sampling, Token, TokenLogprobs
+from splitserve.protocol.step import PENDING_TOKEN, BlockTables, Chunk, SamplingMetadata
+
+_GREEDY = Sampling()
+
+
+class SequenceStatus(Enum):
+    NEW = auto()
+    WAITING = auto()
+    RECEIVING = auto()  # has its blocks, and another instance's KV is on its way into them
+    RUNNING = auto()
+    ENDED = auto()
+
+
+class DeadlineClass(IntEnum):
+    """Its place in the queue, among those of its priority."""
+
+    DUE = auto()  # has begun already, or has waited long enough
+    ON_TIME = auto()
+    LATE = auto()
+
+
+@dataclass(slots=True, eq=False)
+class Sequence:
+    id: int
+    attempt: Attempt
+    origin: PeerLink
+    request: Request
+    tokens: list[int]
+    status: SequenceStatus = SequenceStatus.NEW
+    hands_off: bool = False
+    needs_remote_kv: bool = False
+    is_from_producer: bool = False  # that KV is kept by a producer behind an external proxy
+    is_child: bool = False  # another choice of the same prompt brings that prompt here
+
+    computed: int = 0
+    scheduled: int = 0  # computed, or in a step in flight
+    tokens_in_flight: int = 0  # that those steps will sample
+    last_step: int = -1
+    cached_tokens: int | None = None  # None until it is first admitted
+    prompt_logprobs: list[TokenLogprobs] = field(default_factory=list)
+
+    # Its place in the queue
+    deadline_class: DeadlineClass = DeadlineClass.DUE
+    priority: int = field(init=False)  # its request's, until ageing raises it
+    call: int = field(init=False)
+    delay_s: float = 0.0  # against the fair order
+    is_overdue: bool = False  # that delay has reached the bound
+    has_claim: bool = False  # others have been preempted to make room for it
+    gave_way: bool = False  # it was preempted for another's claim, and has yet to catch up
+    has_overtaken: bool = False  # it got its room out of the fair order
+    deadline: float = -math.inf  # for its first token
+    first_token_at: float | None = None
+    likely_cached: int = 0  # tokens that the prefix cache had when it came
+
+    # Only `KVCacheManager` writes these.
+    block_tables: BlockTables = field(default_factory=list)
+    capacity: int = 0  # the positions that every table has blocks for
+    cached_blocks: int = 0  # the length of its prefix hit, at its latest admission
+    published: list[int] = field(default_factory=list)  # for each table, how far it is published
+    partial_blocks: list[int] = field(default_factory=list)  # held, for its next step to copy
+    swapped: BlockTables = field(default_factory=list)  # in swap space
+    block_hashes: list[bytes] = field(default_factory=list)
+    is_prompt_computed: bool = False
+
+    def __post_init__(self) -> None:
+        self.priority = self.request.priority
+        self.call = self.request.call or -self.id
+
+    @property
+    def generated(self) -> int:
+        return len(self.tokens) - len(self.request.prompt)
+
+    @property
+    def prompt_start(self) -> int:
+        """Where computing it will go on from."""
+        return self.scheduled if self.block_tables else max(self.computed, self.likely_cached)
+
+    @property
+    def prompt_left(self) -> int:
+        """Tokens to compute here before its next one is sampled."""
+        return 0 if self.needs_remote_kv else len(self.tokens) - self.prompt_start
+
+    @property
+    def will_decode(self) -> bool:
+        """Here, after the step that ends its prompt."""
+        return not self.hands_off and self.request.max_tokens - self.generated > 1
+
+    @property
+    def is_scoring(self) -> bool:
+        """With `prompt_logprobs`, each prompt token gets its own row of logits."""
+        is_asked = self.request.prompt_logprobs is not None
+        return is_asked and not self.generated and not self.needs_remote_kv
+
+    @property
+    def awaits_token(self) -> bool:
+        """Remote KV comes with the first token, unless it is from a producer."""
+        return self.needs_remote_kv and not self.is_from_producer
+
+    def gap(self, async_scheduling: bool = False) -> int:
+        """Tokens that a step could compute now."""
+        known = len(self.tokens)
+        if async_scheduling and self.tokens_in_flight and not self.hands_off:
+            known += known - len(self.request.prompt) + 1 < self.request.max_tokens
+        return known - self.scheduled
+
+    def schedule(self, count: int) -> Chunk:
+        start, known = self.scheduled, len(self.tokens)
+        self.scheduled += count
+        pending = [PENDING_TOKEN] if self.scheduled > known else []
+        is_prefill = start < known - 1
+        samples = self._prompt_rows(start) if is_prefill and self.is_scoring else []
+        if self.scheduled >= known:
+            samples.append(self._next_token_row(pending))
+            self.tokens_in_flight += 1
+        token_ids = self.tokens[start : self.scheduled] + pending
+        return Chunk(self.id, start, token_ids, self.block_tables, samples, is_prefill)
+
+    def append(self, token_id: int, logprobs: TokenLogprobs | None = None) -> Token:
+        request = self.request
+        index = len(self.tokens) - len(request.prompt)
+        self.tokens.append(token_id)
+        reason: FinishReason | None = None
+        if token_id in request.stop_token_ids:
+            reason = "stop"
+        elif index + 1 >= request.max_tokens:
+            reason = "length"
+        if index:
+            return Token(index, token_id, reason, 0, logprobs)
+        of_prompt = None if request.prompt_logprobs is None else self.prompt_logprobs
+        return Token(index, token_id, reason, self.cached_tokens or 0, logprobs, of_prompt)
+
+    def _prompt_rows(self, start: int) -> list[SamplingMetadata]:
+        """The logits of one position give the log-probability of the next position's token."""
+        first, count = max(start, len(self.prompt_logprobs)) + 1, self.request.prompt_logprobs
+        return [
+            SamplingMetadata(_GREEDY, position, 0, [], logprobs=count, given=token_id)
+            for position, token_id in enumerate(self.tokens[first : self.scheduled + 1], first)
+        ]
+
+    def _next_token_row(self, pending: list[int]) -> SamplingMetadata:
+        request, prompt_length = self.request, len(self.request.prompt)
+        is_too_soon = self.scheduled - prompt_length < request.min_tokens
+        return SamplingMetadata(  # by position, which is quicker
+            request.sampling,
+            self.scheduled,
+            prompt_length,
+            self.tokens + pending if request.sampling.needs_history else [],
+            request.stop_token_ids if is_too_soon else (),
+            request.logprobs,
+            None,
+            self.tokens[prompt_length:] + pending if request.grammar else None,
+        )
