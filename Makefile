@@ -63,19 +63,16 @@ format: $(VENV)/.extra-dev
 	$(BIN)/ruff check --fix .
 	$(BIN)/ruff format .
 
-bench: $(addprefix $(VENV)/.extra-,dev ray mooncake nixl)  ## The figures in docs/performance.md; keep the machine quiet
+bench: $(addprefix $(VENV)/.extra-,dev mooncake nixl)  ## The figures in docs/performance.md; keep the machine quiet
 	$(BIN)/python -m benchmarks.step
 	$(BIN)/python -m benchmarks.serving
 	$(BIN)/python -m benchmarks.memory
 	$(BIN)/python -m benchmarks.quantized
 	$(BIN)/python -m benchmarks.layouts
 	$(BIN)/python -m benchmarks.sampling
-	$(BIN)/python -m benchmarks.launchers
 	$(BIN)/python -m benchmarks.failover
-	$(BIN)/python -m benchmarks.routing
 	$(BIN)/python -m benchmarks.relay
 	$(BIN)/python -m benchmarks.transports
-	$(BIN)/python -m benchmarks.observing
 	$(BIN)/python -m benchmarks.overload
 	$(BIN)/python -m benchmarks.scaling
 	$(BIN)/python -m benchmarks.simulator

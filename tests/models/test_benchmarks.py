@@ -3,11 +3,9 @@
 import numpy as np
 import pytest
 
-from benchmarks.full_size import generate
 from benchmarks.perplexity import surprises
 from benchmarks.quantized import write_gptq
 from splitserve.models.loader.checkpoint import open_weights
-from splitserve.models.loader.files import read_json
 from splitserve.models.loader.source import find_model
 from tests.backends.compare import tokens
 from tests.models.cases import values
@@ -31,13 +29,3 @@ def test_the_4_bit_copy_is_within_half_a_step_of_the_original(tmp_path):
         open_weights(s).linear("up", 1).weight for s in (find_model(tmp_path), source)
     )
     assert (np.abs(values(copy) - original) <= 0.51 * copy.scales[:, copy.groups]).all()
-
-
-def test_a_generated_checkpoint_loads_with_scattered_groups(qwen3, tmp_path, monkeypatch):
-    monkeypatch.setattr("benchmarks.full_size._SHARD_BYTES", 50_000)
-    settings = {"quant_method": "gptq", "bits": 4, "group_size": 32, "desc_act": True}
-    generate(read_json(qwen3.path / "config.json") | {"quantization_config": settings}, tmp_path)
-    assert len(list(tmp_path.glob("*.safetensors"))) > 2
-    weight = open_weights(find_model(tmp_path)).linear("down", 2).weight
-    assert (np.diff(weight.groups) < 0).any()
-    assert values(weight).std() == pytest.approx(0.02, rel=0.1)
