@@ -8,23 +8,19 @@ enough: a single one would set the limit for every mode alike.
 """
 
 import argparse
-import dataclasses
 import functools
 import random
 from collections.abc import Callable, Iterable
 from typing import Any
-
-import msgspec
 
 from splitserve.bench.goodput import search_goodput
 from splitserve.bench.report import TARGET_ATTAINMENT, BenchReport, attainment
 from splitserve.bench.workloads.requests import Workload, WorkloadRequest
 from splitserve.bench.workloads.synthetic import PRESETS, synthetic
 from splitserve.config.engine import EngineConfig
-from splitserve.models.loader.source import find_model
-from splitserve.planning.costs.loading import load_costs
 from splitserve.planning.simulator.assembly import Site, assemble
 from splitserve.planning.simulator.run import simulate
+from testkit.simulation import make_site
 
 PHASES = ((4000, 50), (200, 800))
 GPU_BUDGETS = (1536, 1280, 2048, 1024, 512)
@@ -39,15 +35,6 @@ def alternating(rate: float, phase_s: float, phases: int) -> Workload:
         requests.append(WorkloadRequest(len(requests), now_s, *PHASES[int(now_s / phase_s) % 2]))
         now_s += draw.expovariate(rate)
     return Workload("alternating", tuple(requests), rate)
-
-
-def make_site(model: str, profile: str) -> Site:
-    source = find_model(model, dummy_weights=True)
-    costs = load_costs(profile, EngineConfig(model), source)
-    if costs.hardware.device == "cuda":
-        free = {"request_s": 0.0, "prompt_token_s": 0.0, "output_token_s": 0.0}
-        costs = dataclasses.replace(costs, host=msgspec.structs.replace(costs.host, **free))
-    return Site(source, costs)
 
 
 def run(args: argparse.Namespace, site: Site, options: Options, rate: float) -> BenchReport:

@@ -35,6 +35,7 @@ from splitserve.models.sharding import shard_of
 from splitserve.models.spec import ModelSource, ModelSpec, Quantization
 from splitserve.protocol.request import Request, Token
 from splitserve.runtime.deployment import Deployment
+from testkit.checkpoints import write_llama_8b
 
 DTYPE: DType = "bfloat16"
 ROUND_S = 0.2
@@ -42,25 +43,6 @@ SCHEMES = {
     "4-bit": Quantization(method="gptq", bits=4, group_size=128),
     "int8": Quantization(method="gptq", bits=8),  # laid out as `--quantization int8` is
 }
-_LLAMA_8B = {
-    "model_type": "llama",
-    "vocab_size": 128256,
-    "hidden_size": 4096,
-    "intermediate_size": 14336,
-    "num_hidden_layers": 32,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "max_position_embeddings": 131072,
-    "rope_theta": 500000.0,
-    "rms_norm_eps": 1e-5,
-    "dtype": DTYPE,
-}
-
-
-def write_llama_8b(folder: Path, **changes: object) -> str:
-    """Llama-3.1-8B's shape, RoPE scaling aside, for `--load-format dummy`."""
-    (folder / "config.json").write_text(json.dumps(_LLAMA_8B | changes))
-    return str(folder)
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ import asyncio
 import psutil
 
 from benchmarks.serving import stream
-from tests.support.server import Server
+from testkit.server import Server
 
 TARGET_MIB = 130
 STREAMS, PROMPT_TOKENS, OUTPUT_TOKENS = 8, 128, 32

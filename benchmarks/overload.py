@@ -22,8 +22,8 @@ from splitserve.bench.workloads.requests import Workload
 from splitserve.bench.workloads.synthetic import synthetic
 from splitserve.config.engine import EngineConfig
 from splitserve.errors import PeerError
-from tests.support.checkpoints import SMOLLM
-from tests.support.server import Server
+from testkit.checkpoints import SMOLLM
+from testkit.server import Server
 
 OVERLOAD = 10
 KEPT_GOODPUT = 0.8

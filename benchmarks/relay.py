@@ -21,7 +21,7 @@ from splitserve.models.loader.version import weights_version
 from splitserve.protocol.membership import Announcement, seal
 from splitserve.runtime.discovery.base import JoinUrl
 from splitserve.runtime.discovery.http import HttpRegistry
-from tests.support.server import COMMAND, Program
+from testkit.server import COMMAND, Program
 
 INSTANCES, STREAMS, OUTPUT_TOKENS = 4, 512, 256
 STEP_S = 0.01

@@ -17,10 +17,9 @@ import uvloop
 from benchmarks.probe import cpu_name
 from benchmarks.serving import stream
 from benchmarks.targets import Check, conclude
-from tests.support.checkpoints import make_llama
-from tests.support.engine import random_prompt
-from tests.support.oracle import oracle
-from tests.support.server import Server
+from testkit.checkpoints import make_llama, random_prompt
+from testkit.oracle import oracle
+from testkit.server import Server
 
 GROWTH = 10
 STREAMS, PROMPT_TOKENS = 1000, 32_000

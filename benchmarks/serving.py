@@ -20,7 +20,7 @@ from splitserve.core.timeouts import Limits
 from splitserve.models.loader.source import find_model
 from splitserve.protocol.messages import Attempt
 from splitserve.protocol.request import Request
-from tests.support.server import Server
+from testkit.server import Server
 
 STREAMS, PROMPT_TOKENS, OUTPUT_TOKENS = 16, 256, 128
 STEP_TOKENS = 512

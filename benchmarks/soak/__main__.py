@@ -11,8 +11,8 @@ import uvloop
 from benchmarks.soak.cases import MAX_LENGTH, Case, make_cases
 from benchmarks.soak.ordeal import Ordeal
 from benchmarks.targets import Check, conclude
-from tests.support.checkpoints import make_llama
-from tests.support.server import Server
+from testkit.checkpoints import make_llama
+from testkit.server import Server
 
 # A worker that a busy machine holds up must not pass for a frozen one.
 _FLAGS = ("--dtype", "float32", "--max-model-len", MAX_LENGTH, "--worker-timeout", 30)

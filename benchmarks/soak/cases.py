@@ -13,18 +13,26 @@ import jsonschema
 import numpy as np
 
 from benchmarks.soak.answers import LOGPROB_TOLERANCE, Answer, Choice
-from tests.support.chat import strict_object
-from tests.support.checkpoints import PROSE, VOCAB_SIZE
-from tests.support.oracle import Oracle, oracle
-from tests.support.server import Server
+from testkit.checkpoints import PROSE, VOCAB_SIZE
+from testkit.oracle import Oracle, oracle
+from testkit.server import Server
 
 MAX_LENGTH = 1024
 
-_SCHEMA = strict_object(
-    town={"enum": ["Zürich", "Oslo", 'a "}" b']},
-    boats={"type": "array", "items": {"type": "integer", "minimum": 0, "maximum": 99}}
-    | {"minItems": 2, "maxItems": 6},
-)
+_SCHEMA = {
+    "type": "object",
+    "properties": {
+        "town": {"enum": ["Zürich", "Oslo", 'a "}" b']},
+        "boats": {
+            "type": "array",
+            "items": {"type": "integer", "minimum": 0, "maximum": 99},
+            "minItems": 2,
+            "maxItems": 6,
+        },
+    },
+    "required": ["town", "boats"],
+    "additionalProperties": False,
+}
 _SHARED_CHARS = 500
 _WORDS = PROSE.split()
 

@@ -24,7 +24,7 @@ from benchmarks.soak.clients import DEPARTURES, PATIENCE_S, Clients
 from benchmarks.soak.holdings import Holdings, flatness, holdings_of
 from benchmarks.targets import Check
 from splitserve.errors import PeerError
-from tests.support.server import Server, is_idle
+from testkit.server import Server, is_idle
 
 Status = dict[str, Any]
 

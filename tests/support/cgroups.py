@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.server import wait_until
+from testkit.server import wait_until
 
 
 def fake_machine(monkeypatch, root, cgroup="0::/", files=None, *, gib=64, free_gib=None):

@@ -1,6 +1,6 @@
 """A tiny model that has Qwen3's four tags as tokens, with small templates and tools to try."""
 
-from tests.support.checkpoints import VOCAB_SIZE, make_llama
+from testkit.checkpoints import VOCAB_SIZE, make_llama
 
 TAGS = ("<think>", "</think>", "<tool_call>", "</tool_call>")
 THINK, END_THINK, CALL, END_CALL = range(VOCAB_SIZE, VOCAB_SIZE + 4)

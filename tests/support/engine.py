@@ -1,7 +1,6 @@
 """A real `Deployment` on a loop of its own, driven from plain test code in token ids."""
 
 import asyncio
-import random
 import threading
 
 import msgspec
@@ -10,13 +9,7 @@ from splitserve.config.engine import EngineConfig
 from splitserve.models.loader.source import find_configured_model
 from splitserve.protocol.request import Request, Sampling, Token
 from splitserve.runtime.deployment import Deployment
-from tests.support.checkpoints import VOCAB_SIZE
-from tests.support.server import is_idle, wait_until
-
-
-def random_prompt(length, seed):
-    draw = random.Random(f"{length} {seed}")
-    return [draw.randrange(VOCAB_SIZE) for _ in range(length)]
+from testkit.server import is_idle, wait_until
 
 
 class Stream:

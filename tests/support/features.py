@@ -14,8 +14,8 @@ import numpy as np
 
 from splitserve import SamplingParams, StructuredOutputsParams
 from splitserve.backends.noise import gumbel, noise_key
-from tests.support.checkpoints import PROSE
-from tests.support.oracle import oracle
+from testkit.checkpoints import PROSE
+from testkit.oracle import oracle
 
 LETTERS = "[a-o ]"
 SCHEMA = {

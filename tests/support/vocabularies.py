@@ -5,7 +5,7 @@ import io
 import json
 from pathlib import Path
 
-from tests.support.checkpoints import PROSE
+from testkit.checkpoints import PROSE
 
 SIZE = 400  # fewer than a tiny model has rows, as with Qwen and OPT
 _TEMPLATE = "{% for m in messages %}{{ bos_token }}[INST] {{ m.content }} [/INST]{% endfor %}"

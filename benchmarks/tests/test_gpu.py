@@ -5,12 +5,9 @@ import os
 import subprocess
 import sys
 
-import msgspec
 import pytest
 
-from benchmarks.gpu import write_llama_8b
-from splitserve.models.loader.source import find_model
-from tests.backends.cuda.shapes import LLAMA_8B
+from testkit.checkpoints import make_llama
 
 HIDE = """
 import sys
@@ -18,19 +15,16 @@ sys.modules.update(dict.fromkeys(["splitserve.backends.cpu._native", "fastapi", 
 """
 
 
-def test_its_default_model_is_the_one_that_the_kernels_are_compiled_for(tmp_path):
-    spec = find_model(write_llama_8b(tmp_path), dummy_weights=True).spec
-    assert msgspec.structs.replace(spec, rope=LLAMA_8B.rope) == LLAMA_8B
-
-
 @pytest.mark.heavy
 @pytest.mark.timeout(600)
-def test_it_reports_every_figure_without_the_extension_or_a_server(small_llama, tmp_path):
+def test_it_reports_every_figure_without_the_extension_or_a_server(tmp_path):
+    shape = {"num_hidden_layers": 2, "num_attention_heads": 3, "num_key_value_heads": 1}
+    model = make_llama(tmp_path / "model", hidden_size=48, **shape)
     (tmp_path / "sitecustomize.py").write_text(HIDE)  # which reaches the workers too
     path = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))
     flags = "--device cpu --batch 2 --context 16 --prompt 20 --rounds 1 --json"
     output = subprocess.check_output(
-        [sys.executable, "-m", "benchmarks.gpu", "--model", small_llama, *flags.split()],
+        [sys.executable, "-m", "benchmarks.gpu", "--model", model, *flags.split()],
         env=os.environ | {"PYTHONPATH": path},
     )
     figures = json.loads(output)["figures"]

@@ -18,8 +18,8 @@ from benchmarks.peers.servers import check_text
 from benchmarks.peers.wrappers.completions import Server
 from splitserve.bench.report import Objectives
 from splitserve.bench.workloads.requests import Workload, WorkloadRequest
-from tests.support.netns import why_no_namespaces
-from tests.support.server import wait_until
+from testkit.netns import why_no_namespaces
+from testkit.server import wait_until
 
 
 class Parrot:

@@ -8,7 +8,7 @@ from benchmarks.scaling import PROMPT_TOKENS, STREAMS, cost_of, long_prompt, man
 from benchmarks.soak.__main__ import soak, undisturbed_cases
 from benchmarks.soak.answers import Answer, Choice, difference
 from benchmarks.soak.holdings import LEEWAY, Holdings, flatness
-from tests.support.checkpoints import make_llama
+from testkit.checkpoints import make_llama
 
 RIGHT = Answer({0: Choice([5, 6], "ab", [-1.0, -2.0], "length")}, usage=(3, 2))
 

@@ -2,7 +2,7 @@
 
 from benchmarks.step import Case, measure, weight_bytes
 from splitserve.models.loader.source import find_model
-from tests.support.checkpoints import SMOLLM
+from testkit.checkpoints import SMOLLM
 
 
 def test_the_limits_count_smollms_matrices_and_kv():

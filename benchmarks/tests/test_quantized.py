@@ -7,14 +7,12 @@ from benchmarks.perplexity import surprises
 from benchmarks.quantized import write_gptq
 from splitserve.models.loader.checkpoint import open_weights
 from splitserve.models.loader.source import find_model
-from tests.backends.compare import tokens
-from tests.models.cases import values
-from tests.support.checkpoints import make_model
-from tests.support.oracle import oracle
+from testkit.checkpoints import make_model, random_prompt
+from testkit.oracle import oracle
 
 
 def test_perplexity_is_of_transformers_probabilities(tiny_llama):
-    windows = np.array([tokens(20, seed) for seed in range(2)])
+    windows = np.array([random_prompt(20, seed) for seed in range(2)])
     measured = surprises(find_model(tiny_llama), "float32", 1, windows)
     for window, surprise in zip(windows, measured, strict=True):
         odds = np.exp(oracle(tiny_llama).logits(window.tolist())[:-1].astype(float))
@@ -28,4 +26,5 @@ def test_the_4_bit_copy_is_within_half_a_step_of_the_original(tmp_path):
     copy, original = (
         open_weights(s).linear("up", 1).weight for s in (find_model(tmp_path), source)
     )
-    assert (np.abs(values(copy) - original) <= 0.51 * copy.scales[:, copy.groups]).all()
+    scales, zeros = copy.scales[:, copy.groups], copy.zeros[:, copy.groups]
+    assert (np.abs((copy.codes - zeros) * scales - original) <= 0.51 * scales).all()

@@ -11,7 +11,7 @@ import signal
 import subprocess
 from pathlib import Path
 
-from tests.support.server import wait_until
+from testkit.server import wait_until
 
 _ROOT = os.geteuid() == 0
 _UNSHARE = ("unshare", "--net", "--mount")

@@ -3,7 +3,7 @@
 import functools
 import os
 
-from tests.support.checkpoints import PROSE
+from testkit.checkpoints import PROSE
 
 # What the order of a sum may change in a log-probability, in nats.
 _FLOAT32_TOLERANCE = 2e-3

@@ -1,7 +1,10 @@
 """Tiny random checkpoints in transformers' format, and the names of the real ones."""
 
 import functools
+import json
 import math
+import random
+from pathlib import Path
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPT2 = "openai-community/gpt2"
@@ -140,3 +143,29 @@ def _tokenizer():
     return PreTrainedTokenizerFast(
         tokenizer_object=bpe, bos_token=BOS, eos_token=EOS, chat_template=CHAT_TEMPLATE
     )
+
+
+def random_prompt(length, seed):
+    draw = random.Random(f"{length} {seed}")
+    return [draw.randrange(VOCAB_SIZE) for _ in range(length)]
+
+
+_LLAMA_8B = {
+    "model_type": "llama",
+    "vocab_size": 128256,
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 131072,
+    "rope_theta": 500000.0,
+    "rms_norm_eps": 1e-5,
+    "dtype": "bfloat16",
+}
+
+
+def write_llama_8b(folder: Path, **changes: object) -> str:
+    """Llama-3.1-8B's shape, RoPE scaling aside, for `--load-format dummy`."""
+    (folder / "config.json").write_text(json.dumps(_LLAMA_8B | changes))
+    return str(folder)
