@@ -4,8 +4,8 @@ import functools
 
 import numpy as np
 
+from testkit.oracle import oracle
 from tests.backends.blueprint import Blueprint
-from tests.support.oracle import oracle
 
 # A row's root-mean-square error, over its spread. One wrong key or position costs far more.
 TOLERANCE = {"float32": 1e-4, "float16": 0.015, "bfloat16": 0.1}

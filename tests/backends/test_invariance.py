@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
+from testkit.checkpoints import make_llama
 from tests.backends.cases import CASES
 from tests.backends.compare import run_together, tokens
-from tests.support.checkpoints import make_llama
 
 
 def applies_to(target):

@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 from splitserve.backends.cpu.isa import available_isas
+from testkit.checkpoints import make_gpt2, make_llama
 from tests.backends.compare import check_alone, check_together
-from tests.support.checkpoints import make_gpt2, make_llama
 
 
 def llama(heads, kv_heads, head_dim, **config):

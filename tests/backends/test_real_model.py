@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from tests.support.checkpoints import PROSE, SMOLLM
-from tests.support.oracle import oracle
+from testkit.checkpoints import PROSE, SMOLLM
+from testkit.oracle import oracle
 from tests.support.ranks import Ranks
 
 

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from splitserve.backends.noise import gumbel, noise_key
 from splitserve.protocol.request import Sampling
 from splitserve.protocol.step import NO_TOKEN, SamplingMetadata
-from tests.support.checkpoints import make_llama
+from testkit.checkpoints import make_llama
 from tests.support.ranks import Ranks
 
 VOCAB = 333  # no multiple of any vector's width

@@ -9,10 +9,10 @@ from pathlib import Path
 import httpx
 import pytest
 
+from testkit.checkpoints import make_llama
+from testkit.server import Server
 from tests.cli.test_commands import refusal
 from tests.support.chat import LLAMA_TEMPLATE, TOOLS
-from tests.support.checkpoints import make_llama
-from tests.support.server import Server
 
 pytestmark = pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl")
 

@@ -13,8 +13,8 @@ from splitserve.cli.arguments.flags import engine_config
 from splitserve.cli.main import build_parser
 from splitserve.config.engine import OPTIONS, EngineConfig
 from splitserve.planning.costs.roofline import GPUS
-from tests.support.oracle import oracle
-from tests.support.server import COMMAND
+from testkit.oracle import oracle
+from testkit.server import COMMAND
 
 
 def run(*words, env=None, python_flags=()):

@@ -10,11 +10,11 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
+from testkit.netns import why_no_namespaces
+from testkit.server import Server, wait_until
 from tests.runtime.discovery.parts import Instance, Router, begin_streams, completion, slowed
 from tests.runtime.external_proxy.parts import Half, prompts, running
 from tests.runtime.ray.cluster import Machine
-from tests.support.netns import why_no_namespaces
-from tests.support.server import Server, wait_until
 
 FLAGS = ("--dtype", "float32", "--threads", "1")
 PATIENT = ("--drain-timeout", "300")

@@ -6,7 +6,7 @@ from contextlib import ExitStack
 import openai
 import pytest
 
-from tests.support.server import COMMAND, Program, Server, wait_until
+from testkit.server import COMMAND, Program, Server, wait_until
 
 
 @pytest.fixture

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.netns import Namespace, why_no_namespaces
-from tests.support.server import COMMAND, Program
+from testkit.netns import Namespace, why_no_namespaces
+from testkit.server import COMMAND, Program
 
 QUIET = {
     "DO_NOT_TRACK": "1",

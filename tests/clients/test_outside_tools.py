@@ -3,7 +3,7 @@ import re
 
 import pytest
 
-from tests.support.checkpoints import PROSE
+from testkit.checkpoints import PROSE
 
 pytestmark = pytest.mark.heavy
 

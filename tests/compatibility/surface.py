@@ -63,8 +63,8 @@ def _of_class(name, kind):
 if __name__ == "__main__":
     import tempfile
 
-    from tests.support.checkpoints import make_llama
-    from tests.support.server import Server
+    from testkit.checkpoints import make_llama
+    from testkit.server import Server
 
     with tempfile.TemporaryDirectory() as folder, Server(make_llama(folder)) as server:
         lines = all_lines(server.http.get("/openapi.json").json())

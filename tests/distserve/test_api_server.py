@@ -7,8 +7,8 @@ import pytest
 
 from splitserve.frontend.lifetime import lifetime_events
 from splitserve.protocol.request import Timeline
-from tests.support.oracle import oracle
-from tests.support.server import Program, is_idle, wait_until
+from testkit.oracle import oracle
+from testkit.server import Program, is_idle, wait_until
 
 COMMAND = (sys.executable, "-m", "distserve.api_server.distserve_api_server")
 EVENTS = [

@@ -13,9 +13,9 @@ from distserve.lifetime import (
     json_encode_lifetime_events,
 )
 from distserve.llm import AsyncLLM
+from testkit.oracle import oracle
+from testkit.server import wait_until
 from tests.distserve.configs import configs
-from tests.support.oracle import oracle
-from tests.support.server import wait_until
 
 PROMPTS = ["The harbour town", "Ships came from all over the world to"]
 CONTEXT_TOKENS = 64

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.server import Program
+from testkit.server import Program
 
 pytestmark = [pytest.mark.heavy, pytest.mark.timeout(900)]
 

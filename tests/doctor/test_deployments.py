@@ -7,6 +7,7 @@ import subprocess
 
 import pytest
 
+from testkit.server import COMMAND, Program, Server
 from tests.runtime.discovery.parts import (
     ENV,
     TOKEN,
@@ -16,7 +17,6 @@ from tests.runtime.discovery.parts import (
     assert_serves,
     reserved_port,
 )
-from tests.support.server import COMMAND, Program, Server
 
 pytestmark = pytest.mark.heavy
 

@@ -13,8 +13,9 @@ from splitserve.models.loader.source import find_model
 from splitserve.protocol.request import Request
 from splitserve.runtime.resolve_config import resolve_config
 from splitserve.runtime.resources.cpu_placement import find_cores, seat_ranks
-from tests.support.engine import Engine, Stream, random_prompt
-from tests.support.oracle import oracle
+from testkit.checkpoints import random_prompt
+from testkit.oracle import oracle
+from tests.support.engine import Engine, Stream
 
 PROMPTS = [random_prompt(20 + 13 * n, "auto") for n in range(10)]
 

@@ -12,10 +12,10 @@ from pathlib import Path
 import pytest
 
 from splitserve import LLM, AsyncLLM, SamplingParams
-from tests.support.checkpoints import GPT2, SMOLLM
+from testkit.checkpoints import GPT2, SMOLLM
+from testkit.oracle import oracle
+from testkit.server import wait_until
 from tests.support.features import Case, answers, cases, checker, generate
-from tests.support.oracle import oracle
-from tests.support.server import wait_until
 
 # Left to itself, a rank that shares two cores with another takes one thread.
 TWO_THREADS = {"threads": 2}

@@ -15,10 +15,10 @@ from splitserve.errors import ConfigError, WorkerError
 from splitserve.models.loader.source import find_model
 from splitserve.runtime.deployment import Deployment
 from splitserve.runtime.router import router
-from tests.support.checkpoints import make_llama
-from tests.support.engine import Engine, random_prompt
-from tests.support.oracle import oracle
-from tests.support.server import wait_until
+from testkit.checkpoints import make_llama, random_prompt
+from testkit.oracle import oracle
+from testkit.server import wait_until
+from tests.support.engine import Engine
 
 PROMPT = random_prompt(40, "failing")
 ENDLESS = 2000

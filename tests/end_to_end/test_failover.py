@@ -7,9 +7,10 @@ import psutil
 import pytest
 
 from splitserve.errors import WorkerError
-from tests.support.engine import Engine, random_prompt
-from tests.support.oracle import oracle
-from tests.support.server import wait_until
+from testkit.checkpoints import random_prompt
+from testkit.oracle import oracle
+from testkit.server import wait_until
+from tests.support.engine import Engine
 
 PROMPT = random_prompt(40, "failover")
 SEEDED = {"temperature": 1.2, "top_p": 0.9, "seed": 5, "frequency_penalty": 0.3}

@@ -6,8 +6,9 @@ import psutil
 import pytest
 
 from splitserve.errors import InvalidRequestError, OverloadedError
-from tests.support.engine import Engine, random_prompt
-from tests.support.oracle import oracle
+from testkit.checkpoints import random_prompt
+from testkit.oracle import oracle
+from tests.support.engine import Engine
 
 DEPLOYMENTS = {
     "shm": {"transport": "shm", "swap_space": 0.01},

@@ -3,9 +3,9 @@
 import pytest
 
 from splitserve.errors import ConfigError
-from tests.support.checkpoints import SMOLLM
-from tests.support.engine import Engine, random_prompt
-from tests.support.oracle import oracle
+from testkit.checkpoints import SMOLLM, random_prompt
+from testkit.oracle import oracle
+from tests.support.engine import Engine
 
 PROMPTS = [random_prompt(1 + 5 * n, "layout") for n in range(32)]
 

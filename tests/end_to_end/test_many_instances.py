@@ -3,8 +3,9 @@
 import pytest
 
 from splitserve.errors import OverloadedError
-from tests.support.engine import Engine, random_prompt
-from tests.support.oracle import oracle
+from testkit.checkpoints import random_prompt
+from testkit.oracle import oracle
+from tests.support.engine import Engine
 
 # Nearly all of each is in whole blocks, so its cache outweighs an instance's pace.
 PROMPTS = [random_prompt(65 + n % 4, f"many {n}") for n in range(16)]

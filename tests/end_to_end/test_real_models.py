@@ -2,9 +2,9 @@
 
 import pytest
 
-from tests.support.checkpoints import GPT2, PROSE, SMOLLM
+from testkit.checkpoints import GPT2, PROSE, SMOLLM
+from testkit.oracle import oracle
 from tests.support.engine import Engine
-from tests.support.oracle import oracle
 
 TEXTS = ["The capital of France is", "def fibonacci(n):", PROSE[:700]]
 

@@ -11,10 +11,10 @@ from safetensors.numpy import load_file, save_file
 from splitserve.errors import WorkerError
 from splitserve.models.loader.source import find_model
 from splitserve.models.loader.version import weights_version
-from tests.support.checkpoints import make_llama
-from tests.support.engine import Engine, random_prompt
-from tests.support.oracle import oracle
-from tests.support.server import wait_until
+from testkit.checkpoints import make_llama, random_prompt
+from testkit.oracle import oracle
+from testkit.server import wait_until
+from tests.support.engine import Engine
 
 TOKENS = "model.embed_tokens.weight"
 MEMFD = "/memfd:splitserve-weights"

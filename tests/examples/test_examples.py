@@ -8,9 +8,9 @@ from pathlib import Path
 import httpx
 import pytest
 
-from tests.support.checkpoints import EOS_ID
-from tests.support.oracle import oracle
-from tests.support.server import Program
+from testkit.checkpoints import EOS_ID
+from testkit.oracle import oracle
+from testkit.server import Program
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 NAMES = ("offline_batch", "async_streaming", "flask_app", "distserve_script")

@@ -4,8 +4,8 @@ import msgspec
 import pytest
 
 from splitserve import AsyncLLM, InvalidRequestError, ModelError, SamplingParams, WorkerError
-from tests.support.oracle import oracle
-from tests.support.server import is_idle
+from testkit.oracle import oracle
+from testkit.server import is_idle
 
 GREEDY = SamplingParams(temperature=0, max_tokens=8, ignore_eos=True)
 ENDLESS = SamplingParams(max_tokens=None, ignore_eos=True)

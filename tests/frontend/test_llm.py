@@ -11,9 +11,9 @@ import psutil
 import pytest
 
 from splitserve import LLM, ConfigError, InvalidRequestError, SamplingParams, WorkerError
-from tests.support.checkpoints import EOS_ID, PROSE
-from tests.support.oracle import oracle
-from tests.support.server import Program, is_idle, wait_until
+from testkit.checkpoints import EOS_ID, PROSE
+from testkit.oracle import oracle
+from testkit.server import Program, is_idle, wait_until
 
 GREEDY = SamplingParams(temperature=0, max_tokens=8, ignore_eos=True)
 ENDLESS = SamplingParams(max_tokens=None, ignore_eos=True)

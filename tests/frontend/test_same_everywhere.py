@@ -6,11 +6,10 @@ import psutil
 import pytest
 
 from splitserve import LLM, SamplingParams, StructuredOutputsParams
+from testkit.checkpoints import EOS_ID, random_prompt
+from testkit.server import wait_until
 from tests.frontend.test_llm import wait_until_idle
-from tests.support.checkpoints import EOS_ID
 from tests.support.devices import MARKS
-from tests.support.engine import random_prompt
-from tests.support.server import wait_until
 
 PROMPTS = [random_prompt(length, "everywhere") for length in (5, 21, 16)]
 

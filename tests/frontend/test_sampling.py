@@ -8,10 +8,9 @@ import pytest
 
 from splitserve import AsyncLLM, InvalidRequestError, SamplingParams
 from splitserve.frontend.generation_config import Defaults, read_defaults
+from testkit.checkpoints import BOS, BOS_ID, EOS, EOS_ID, make_llama, random_prompt
+from testkit.oracle import oracle
 from tests.frontend.test_llm import wait_until_idle
-from tests.support.checkpoints import BOS, BOS_ID, EOS, EOS_ID, make_llama
-from tests.support.engine import random_prompt
-from tests.support.oracle import oracle
 
 
 def complete(llm, prompt="The town", **fields):

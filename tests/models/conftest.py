@@ -8,8 +8,8 @@ from safetensors.numpy import load_file, save_file
 
 from splitserve.errors import ModelError
 from splitserve.models.loader.source import find_model
+from testkit.checkpoints import make_model
 from tests.models.cases import MODELS, PACKED
-from tests.support.checkpoints import make_model
 from tests.support.packing import pack_checkpoint
 
 

@@ -9,9 +9,9 @@ from safetensors.numpy import load_file, save_file
 from splitserve import LLM
 from splitserve.models.loader.source import find_model
 from splitserve.models.quantization.int8 import quantize
+from testkit.checkpoints import SMOLLM
 from tests.backends.compare import check_alone, check_together
 from tests.models.cases import MODELS, NATIVE, PACKED, WINDOW, values
-from tests.support.checkpoints import SMOLLM
 from tests.support.features import Checker, cases, generate
 from tests.support.packing import Recipe, pack_checkpoint
 from tests.support.ranks import Ranks

@@ -2,10 +2,11 @@
 
 import pytest
 
+from testkit.checkpoints import random_prompt
+from testkit.oracle import oracle
 from tests.backends.compare import check_alone, check_together
 from tests.models.cases import BACK_ENDS, MODELS, TRITON, WINDOW
-from tests.support.engine import Engine, random_prompt
-from tests.support.oracle import oracle
+from tests.support.engine import Engine
 from tests.support.ranks import Ranks
 
 QUICK = ["qwen3", "opt-350m"]  # between them, every op that Llama and GPT-2 do not use

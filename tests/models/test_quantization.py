@@ -16,12 +16,12 @@ from splitserve.models.loader.checkpoint import open_weights
 from splitserve.models.loader.source import find_model
 from splitserve.models.loader.tensors import modules
 from splitserve.models.quantization.int8 import quantize
+from testkit.checkpoints import PROSE, SMOLLM, random_prompt
+from testkit.oracle import oracle
 from tests.backends.compare import assert_right, check_alone, tokens
 from tests.models.cases import BACK_ENDS, NATIVE, PACKED, TRITON, WINDOW, values
 from tests.models.conftest import Folder
-from tests.support.checkpoints import PROSE, SMOLLM
-from tests.support.engine import Engine, random_prompt
-from tests.support.oracle import oracle
+from tests.support.engine import Engine
 from tests.support.packing import Recipe, pack_checkpoint
 from tests.support.ranks import Ranks
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from packaging.requirements import Requirement
 
-from tests.support.server import Program, Server
+from testkit.server import Program, Server
 
 ROOT = Path(__file__).parents[2]
 TIMEOUT_S = 1200

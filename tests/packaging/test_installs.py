@@ -12,6 +12,9 @@ from types import SimpleNamespace
 
 import pytest
 
+from testkit.checkpoints import random_prompt
+from testkit.oracle import oracle
+from testkit.server import wait_until
 from tests.packaging.installs import (
     NO_COMPILER,
     TIMEOUT_S,
@@ -21,9 +24,6 @@ from tests.packaging.installs import (
     run,
     source_files,
 )
-from tests.support.engine import random_prompt
-from tests.support.oracle import oracle
-from tests.support.server import wait_until
 
 pytestmark = [pytest.mark.heavy, pytest.mark.timeout(2 * TIMEOUT_S)]
 on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="only x86 has several kernels")

@@ -10,9 +10,9 @@ import yaml
 
 from splitserve import __version__
 from splitserve.cli.main import build_parser
+from testkit.server import COMMAND, Program, wait_until
 from tests.packaging.installs import ROOT
 from tests.runtime.discovery.parts import completion
-from tests.support.server import COMMAND, Program, wait_until
 
 MANIFESTS = sorted((ROOT / "deploy").glob("*.yaml"))
 by_manifest = pytest.mark.parametrize("path", MANIFESTS, ids=lambda path: path.stem)

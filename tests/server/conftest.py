@@ -1,7 +1,7 @@
 import pytest
 
+from testkit.server import Server
 from tests.support.chat import make_chat_model
-from tests.support.server import Server
 
 
 @pytest.fixture(scope="package")

@@ -10,11 +10,11 @@ import jsonschema
 import numpy as np
 import pytest
 
+from testkit.checkpoints import EOS, EOS_ID
+from testkit.oracle import oracle
+from testkit.server import Server
 from tests.server.traffic import Exchange, run_all, run_all_and_kill_decode
 from tests.support.chat import CALL, END_THINK, SCHEMAS, THINK, TOOLS, strict_object
-from tests.support.checkpoints import EOS, EOS_ID
-from tests.support.oracle import oracle
-from tests.support.server import Server
 
 LONG = 120
 PROMPT = list(range(260, 300))

@@ -6,8 +6,8 @@ import subprocess
 
 import pytest
 
+from testkit.server import Server
 from tests.server.openai.test_refusals import refusal
-from tests.support.server import Server
 
 BODY = {"prompt": "a", "max_tokens": 2, "ignore_eos": True}
 

@@ -9,9 +9,9 @@ import openai
 import psutil
 import pytest
 
-from tests.support.checkpoints import SMOLLM
-from tests.support.oracle import oracle
-from tests.support.server import Server, wait_until
+from testkit.checkpoints import SMOLLM
+from testkit.oracle import oracle
+from testkit.server import Server, wait_until
 
 LONG = {"prompt": [5, 10], "max_tokens": 2000, "ignore_eos": True}
 

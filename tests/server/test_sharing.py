@@ -4,9 +4,9 @@ import contextlib
 
 from safetensors.numpy import load_file, save_file
 
-from tests.support.checkpoints import make_llama
-from tests.support.oracle import oracle
-from tests.support.server import Server, wait_until
+from testkit.checkpoints import make_llama
+from testkit.oracle import oracle
+from testkit.server import Server, wait_until
 
 PROMPT = [5, 6, 7]
 

@@ -6,13 +6,12 @@ import jsonschema
 import pytest
 
 import splitserve
+from testkit.checkpoints import BOS_ID, PROSE, random_prompt
+from testkit.oracle import oracle
+from testkit.server import wait_until
 from tests.compatibility import surface
 from tests.server.traffic import Exchange, run_all
 from tests.support.chat import SCHEMAS, TOOLS
-from tests.support.checkpoints import BOS_ID, PROSE
-from tests.support.engine import random_prompt
-from tests.support.oracle import oracle
-from tests.support.server import wait_until
 
 HELLO = [{"role": "user", "content": "Hello"}]
 SHORT = {"prompt": "a", "max_tokens": 1}

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from openai.types import Completion
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
-from tests.support.server import wait_until
+from testkit.server import wait_until
 
 _GROWS = ("text", "content", "reasoning", "reasoning_content", "arguments")
 

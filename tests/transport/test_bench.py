@@ -10,7 +10,7 @@ from splitserve.errors import PeerError
 from splitserve.transport.sockets import address_of, listen_tcp
 from splitserve.transport.tcp import TcpTransport
 from splitserve.worker.kv.transport_bench import End, serve_pools, sweep
-from tests.support.server import COMMAND
+from testkit.server import COMMAND
 
 
 def test_it_sweeps_the_sizes_and_prints_one_json_object():

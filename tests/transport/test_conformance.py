@@ -22,9 +22,9 @@ from splitserve.transport.shm import ShmTransport
 from splitserve.transport.sockets import Connection, Server, address_of, listen_local, listen_tcp
 from splitserve.transport.staged import StagedShmTransport
 from splitserve.transport.tcp import TcpTransport
+from testkit.server import wait_until
 from tests.support.devices import MARKS, visible_device_pool
 from tests.support.isolation import ISOLATED
-from tests.support.server import wait_until
 
 NETWORK = Network(token="secret")
 SMALL = PoolShape(blocks=40, layers=4, heads=3, page_bytes=512)

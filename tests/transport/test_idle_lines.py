@@ -8,7 +8,7 @@ from splitserve.transport import streaming
 from splitserve.transport.base import PageRange
 from splitserve.transport.memory import HostPool
 from splitserve.transport.tcp import TcpTransport
-from tests.support.server import wait_until
+from testkit.server import wait_until
 
 
 def test_peers_that_come_and_go_leave_no_pile_of_sockets(monkeypatch):

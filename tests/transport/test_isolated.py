@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 
+from testkit.netns import Namespace, why_no_namespaces
+from testkit.server import Program
 from tests.support.isolation import VARIABLE
-from tests.support.netns import Namespace, why_no_namespaces
-from tests.support.server import Program
 
 TESTS = Path(__file__).parents[1]
 

@@ -12,10 +12,10 @@ from splitserve.protocol.kv_pool import PoolShape
 from splitserve.transport import requirements
 from splitserve.transport.base import PageRange
 from splitserve.worker.kv.transport_bench import End, block_contents, remote_pool
+from testkit.netns import Namespace
+from testkit.server import COMMAND, Program
 from tests.runtime.discovery.parts import refusal
 from tests.support.isolation import ISOLATED
-from tests.support.netns import Namespace
-from tests.support.server import COMMAND, Program
 
 pytestmark = ISOLATED
 

@@ -10,7 +10,7 @@ import pytest
 
 from splitserve.transport import shared_files
 from splitserve.transport.shared_files import fetch, fetch_or_make
-from tests.support.server import Program
+from testkit.server import Program
 
 TOKEN = "a token for tests"
 STUCK_MAKER = f"""

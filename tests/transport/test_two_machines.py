@@ -8,11 +8,11 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from splitserve.runtime.external_proxy.transfer_params import KVTransferParams
+from testkit.netns import Namespace
+from testkit.server import COMMAND, Program, wait_until
 from tests.runtime.discovery.parts import ENV, TOKEN
 from tests.runtime.external_proxy.parts import Half, prompts, running
 from tests.support.isolation import ISOLATED
-from tests.support.netns import Namespace
-from tests.support.server import COMMAND, Program, wait_until
 
 pytestmark = ISOLATED
 

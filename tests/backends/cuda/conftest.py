@@ -2,7 +2,7 @@ import importlib.util
 
 import pytest
 
-from tests.support.checkpoints import make_llama
+from testkit.checkpoints import make_llama
 from tests.support.devices import DEVICES, make_device
 
 # These import Triton, which `make test` does not install.

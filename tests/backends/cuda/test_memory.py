@@ -28,8 +28,8 @@ from splitserve.worker.device import TRANSPORTS, load_on_device
 from splitserve.worker.kv import device_memory
 from splitserve.worker.kv.device_memory import DeviceKv
 from splitserve.worker.kv.transfer import RankKv
+from testkit.server import wait_until
 from tests.support.devices import to_device, visible_device_pool
-from tests.support.server import wait_until
 
 SHAPE = PoolShape(blocks=8, layers=2, heads=1, page_bytes=264)
 NETWORK = Network(token="secret")

@@ -6,13 +6,13 @@ import signal
 import httpx
 import pytest
 
-from benchmarks.gpu import write_llama_8b
 from splitserve.errors import WorkerError
+from testkit.checkpoints import random_prompt, write_llama_8b
+from testkit.oracle import oracle
+from testkit.server import COMMAND, Program, wait_until
 from tests.end_to_end.test_layouts import check_alone_and_crowded, layouts
 from tests.support.devices import DEVICES, gpu_count
-from tests.support.engine import Engine, random_prompt
-from tests.support.oracle import oracle
-from tests.support.server import COMMAND, Program, wait_until
+from tests.support.engine import Engine
 
 PROMPTS = [random_prompt(length, "triton") for length in (1, 19, 40)]
 

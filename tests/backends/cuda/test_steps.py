@@ -15,9 +15,9 @@ from splitserve.models.loader.source import find_model
 from splitserve.models.sharding import shard_of
 from splitserve.protocol.request import Sampling
 from splitserve.protocol.step import PENDING_TOKEN, Chunk, SamplingMetadata
+from testkit.oracle import oracle
 from tests.backends.compare import assert_right, tokens
 from tests.support.devices import make_device
-from tests.support.oracle import oracle
 
 GREEDY = SamplingMetadata(Sampling(), 0, 0, [])
 

@@ -6,8 +6,8 @@ import subprocess
 
 import pytest
 
+from testkit.server import COMMAND, Server, wait_until
 from tests.bench.load.other_server import OtherServer, event, tokens
-from tests.support.server import COMMAND, Server, wait_until
 
 
 def start(url, *flags, **variables):

@@ -4,8 +4,8 @@ import pytest
 from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
 from splitserve.frontend.tokenization.detokenizer import Detokenizer, Vocabulary
-from tests.support.checkpoints import GPT2, SMOLLM
-from tests.support.oracle import oracle
+from testkit.checkpoints import GPT2, SMOLLM
+from testkit.oracle import oracle
 
 TEXTS = [
     "𠜎𠜱𠝹 龘靐齉 and 𩸽",

@@ -11,9 +11,9 @@ from splitserve import LLM, SamplingParams, StructuredOutputsParams
 from splitserve.frontend.structured.compiler import GrammarCompiler, pack_lexicon
 from splitserve.frontend.tokenization.detokenizer import Detokenizer, Vocabulary
 from splitserve.worker.sampling.matchers import Matchers, failure
+from testkit.checkpoints import VOCAB_SIZE, make_llama
+from testkit.oracle import oracle
 from tests.frontend.tokenization.test_tokenizer import HELLO, load
-from tests.support.checkpoints import VOCAB_SIZE, make_llama
-from tests.support.oracle import oracle
 from tests.support.vocabularies import write_sentencepiece
 
 TIDE = "high water at 6 pm"

@@ -7,8 +7,8 @@ import pytest
 from splitserve import InvalidRequestError, ModelError
 from splitserve.config.engine import EngineConfig
 from splitserve.frontend.tokenization.loading import load_tokenizer
-from tests.support.checkpoints import BOS_ID, GPT2, PROSE, SMOLLM
-from tests.support.oracle import oracle
+from testkit.checkpoints import BOS_ID, GPT2, PROSE, SMOLLM
+from testkit.oracle import oracle
 
 HELLO = [{"role": "user", "content": "Hello 𠜎"}]
 

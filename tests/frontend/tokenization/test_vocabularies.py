@@ -7,10 +7,10 @@ import pytest
 
 from splitserve import LLM, ModelError, SamplingParams, StructuredOutputsParams
 from splitserve.frontend.tokenization.detokenizer import Detokenizer
+from testkit.checkpoints import PROSE, VOCAB_SIZE, make_llama
+from testkit.oracle import oracle
 from tests.frontend.tokenization.test_detokenizer import TEXTS
 from tests.frontend.tokenization.test_tokenizer import HELLO, load
-from tests.support.checkpoints import PROSE, VOCAB_SIZE, make_llama
-from tests.support.oracle import oracle
 from tests.support.vocabularies import (
     sentencepiece_model,
     write_sentencepiece,

@@ -13,8 +13,8 @@ from splitserve.errors import ModelError
 from splitserve.frontend.tokenization.loading import load_tokenizer
 from splitserve.models.loader.checkpoint import open_weights
 from splitserve.models.loader.source import find_model
-from tests.support.checkpoints import GPT2, PROSE, SMOLLM
-from tests.support.oracle import oracle
+from testkit.checkpoints import GPT2, PROSE, SMOLLM
+from testkit.oracle import oracle
 from tests.support.ranks import REFERENCE, Ranks
 
 PROMPT = list(range(2, 22))

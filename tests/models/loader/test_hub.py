@@ -14,7 +14,7 @@ import pytest
 
 from splitserve.models.loader.source import find_model
 from splitserve.models.loader.version import weights_version
-from tests.support.server import wait_until
+from testkit.server import wait_until
 from tests.support.vocabularies import write_sentencepiece, write_vocab_and_merges
 
 NAME = "acme/tiny"

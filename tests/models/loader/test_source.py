@@ -10,7 +10,7 @@ from safetensors.numpy import load_file
 
 from splitserve.errors import ModelError
 from splitserve.models.loader.source import find_model
-from tests.support.checkpoints import make_llama
+from testkit.checkpoints import make_llama
 
 UP = "model.layers.3.mlp.up_proj.weight"
 TOKENS = "model.embed_tokens.weight"

@@ -13,7 +13,7 @@ from splitserve.planning.costs.loading import load_costs, read_profile
 from splitserve.planning.profiler.step_logs import read_logs
 from splitserve.protocol.step_shape import decode_shape, prefill_shape
 from splitserve.runtime.resources.cpu_placement import find_cores, seat_ranks
-from tests.support.server import COMMAND, Program, Server, wait_until
+from testkit.server import COMMAND, Program, Server, wait_until
 
 
 def profile(*words, env=None):

@@ -9,8 +9,8 @@ import pytest
 from splitserve import WorkerError
 from splitserve.planning.search import workers
 from splitserve.planning.search.problem import Problem
+from testkit.server import wait_until
 from tests.planning.simulator.toys import toy_site, workload_of
-from tests.support.server import wait_until
 
 
 def signal_itself(problem, number):

@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from benchmarks.adaptive import make_site
+from testkit.simulation import make_site
 from tests.planning.simulator.toys import LinearSteps, run, toy_site, workload_of, write_model
 
 SEEDS = int(os.environ.get("SPLITSERVE_TEST_SEEDS", "400")) // 16

@@ -2,7 +2,7 @@ import contextlib
 
 import pytest
 
-from tests.support.oracle import oracle
+from testkit.oracle import oracle
 
 
 @pytest.fixture(scope="session")

@@ -10,9 +10,9 @@ import time
 
 import numpy as np
 
-from tests.support.engine import random_prompt
-from tests.support.oracle import oracle
-from tests.support.server import COMMAND, Program, Server, wait_until
+from testkit.checkpoints import random_prompt
+from testkit.oracle import oracle
+from testkit.server import COMMAND, Program, Server, wait_until
 
 TOKEN = "a token for tests"
 ENV = {"SPLITSERVE_CLUSTER_TOKEN": TOKEN}

@@ -10,11 +10,11 @@ import pytest
 
 from splitserve.worker.kv import handshake
 from splitserve.worker.kv.transport_bench import block_contents
+from testkit.checkpoints import random_prompt
+from testkit.netns import Namespace, why_no_namespaces
+from testkit.oracle import oracle
+from testkit.server import COMMAND, Program, wait_until
 from tests.runtime.discovery.parts import ENV, completion
-from tests.support.engine import random_prompt
-from tests.support.netns import Namespace, why_no_namespaces
-from tests.support.oracle import oracle
-from tests.support.server import COMMAND, Program, wait_until
 
 pytestmark = pytest.mark.heavy
 

@@ -20,6 +20,7 @@ from splitserve.protocol.membership import (
     seal,
     unseal,
 )
+from testkit.server import wait_until
 from tests.runtime.discovery.parts import (
     TOKEN,
     Etcd,
@@ -31,7 +32,6 @@ from tests.runtime.discovery.parts import (
     reserved_port,
 )
 from tests.runtime.discovery.refusals import assert_misfits_are_refused
-from tests.support.server import wait_until
 
 pytestmark = [
     pytest.mark.heavy,

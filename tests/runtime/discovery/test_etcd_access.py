@@ -15,6 +15,7 @@ from splitserve.config.network import Address
 from splitserve.errors import PeerError
 from splitserve.runtime.discovery.base import AccessError, EtcdAccess, JoinUrl
 from splitserve.runtime.discovery.registries import etcd_board
+from testkit.server import COMMAND, Program
 from tests.runtime.discovery.certificates import Authority
 from tests.runtime.discovery.parts import (
     ENV,
@@ -25,7 +26,6 @@ from tests.runtime.discovery.parts import (
     refusal,
     reserved_port,
 )
-from tests.support.server import COMMAND, Program
 
 pytestmark = [
     pytest.mark.heavy,

@@ -7,6 +7,8 @@ from types import SimpleNamespace
 import pytest
 
 from splitserve.protocol.membership import JOIN_PATH, MAX_NOTICE_BYTES
+from testkit.checkpoints import random_prompt
+from testkit.server import wait_until
 from tests.runtime.discovery.parts import (
     Instance,
     Router,
@@ -17,8 +19,6 @@ from tests.runtime.discovery.parts import (
     slowed,
 )
 from tests.runtime.discovery.refusals import assert_misfits_are_refused
-from tests.support.engine import random_prompt
-from tests.support.server import wait_until
 
 PREFILL_LIMIT, DECODE_LIMIT = 1200, 1000
 

@@ -8,8 +8,8 @@ import pytest
 from splitserve.cli.arguments import etcd_flags
 from splitserve.errors import ConfigError
 from splitserve.runtime.discovery.base import JoinUrl
+from testkit.server import COMMAND, Program, Server
 from tests.runtime.discovery.parts import ENV, Instance, Router, refusal, reserved_port
-from tests.support.server import COMMAND, Program, Server
 
 
 @pytest.mark.parametrize("command", ["router", "instance"])

@@ -11,6 +11,10 @@ from types import SimpleNamespace
 
 import pytest
 
+from testkit.checkpoints import random_prompt
+from testkit.netns import Namespace, why_no_namespaces
+from testkit.oracle import oracle
+from testkit.server import COMMAND, Program, is_idle, wait_until
 from tests.runtime.discovery.parts import (
     assert_greedy,
     completion,
@@ -18,10 +22,6 @@ from tests.runtime.discovery.parts import (
     slowed,
     streamed_token_ids,
 )
-from tests.support.engine import random_prompt
-from tests.support.netns import Namespace, why_no_namespaces
-from tests.support.oracle import oracle
-from tests.support.server import COMMAND, Program, is_idle, wait_until
 
 pytestmark = pytest.mark.heavy
 

@@ -5,10 +5,10 @@ import shutil
 import pytest
 from safetensors.numpy import load_file, save_file
 
+from testkit.checkpoints import random_prompt
 from tests.end_to_end.test_weights import TOKENS, mapped_weights
 from tests.runtime.discovery.parts import ENV, Instance, Router, assert_serves, refusal
 from tests.runtime.external_proxy.parts import Half, running
-from tests.support.engine import random_prompt
 
 ROW = 7
 

@@ -2,10 +2,10 @@
 
 import contextlib
 
+from testkit.checkpoints import random_prompt
+from testkit.oracle import oracle
+from testkit.server import COMMAND, Program, Server, wait_until
 from tests.runtime.discovery.parts import completion
-from tests.support.engine import random_prompt
-from tests.support.oracle import oracle
-from tests.support.server import COMMAND, Program, Server, wait_until
 
 OUTPUT_TOKENS = 8
 

@@ -7,11 +7,11 @@ import sys
 import httpx
 import pytest
 
+from testkit.oracle import oracle
+from testkit.server import Program, wait_until
 from tests.runtime.discovery.parts import ENV, Etcd
 from tests.runtime.external_proxy.parts import Half, prompts, running
 from tests.support.isolation import ISOLATED
-from tests.support.oracle import oracle
-from tests.support.server import Program, wait_until
 
 pytestmark = ISOLATED
 

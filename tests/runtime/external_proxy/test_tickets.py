@@ -11,11 +11,11 @@ from msgspec.structs import replace
 from splitserve.errors import ConfigError
 from splitserve.runtime.external_proxy.transfer_params import KVTransferParams
 from splitserve.runtime.rpc.token_file import shared_token
+from testkit.checkpoints import random_prompt
+from testkit.oracle import oracle
+from testkit.server import wait_until
 from tests.runtime.discovery.parts import completion
 from tests.runtime.external_proxy.parts import Half, running
-from tests.support.engine import random_prompt
-from tests.support.oracle import oracle
-from tests.support.server import wait_until
 
 FIELD = "splitserve_ticket"
 

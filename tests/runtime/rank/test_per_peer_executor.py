@@ -1,7 +1,7 @@
 import threading
 
 from splitserve.runtime.rank.per_peer_executor import PerPeerExecutor
-from tests.support.server import wait_until
+from testkit.server import wait_until
 
 
 def test_a_stalled_peer_holds_up_no_other_and_an_idle_one_keeps_no_thread():

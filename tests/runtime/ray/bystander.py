@@ -8,8 +8,8 @@ from pathlib import Path
 
 import httpx
 
+from testkit.server import wait_until
 from tests.runtime.ray.cluster import ADDRESS, HEAD, HUB_PORT, TOKEN
-from tests.support.server import wait_until
 
 
 def wait_until_empty():

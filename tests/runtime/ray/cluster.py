@@ -7,8 +7,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-from tests.support.netns import Namespace, quiet_ray_environment
-from tests.support.server import Program
+from testkit.netns import Namespace, quiet_ray_environment
+from testkit.server import Program
 
 HEAD, SECOND = "10.77.0.1", "10.77.0.2"
 ADDRESS = f"{HEAD}:6379"

@@ -2,10 +2,10 @@ import importlib.util
 
 import pytest
 
+from testkit.netns import why_no_namespaces
+from testkit.oracle import oracle
 from tests.runtime.ray.cluster import Machine, TwoNodes
 from tests.runtime.ray.drive import PROMPTS, TOKENS
-from tests.support.netns import why_no_namespaces
-from tests.support.oracle import oracle
 
 
 def _need_ray_and_namespaces():

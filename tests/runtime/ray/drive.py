@@ -8,7 +8,8 @@ import time
 import msgspec
 
 from splitserve import SplitserveError
-from tests.support.engine import Engine, random_prompt
+from testkit.checkpoints import random_prompt
+from tests.support.engine import Engine
 
 PROMPTS = [random_prompt(length, 0) for length in (1, 16, 45, 130)]
 TOKENS = 12

@@ -7,9 +7,9 @@ import signal
 import psutil
 import pytest
 
+from testkit.server import wait_until
 from tests.end_to_end.test_weights import mapped_weights
 from tests.runtime.ray.cluster import outcome, refusal
-from tests.support.server import wait_until
 
 pytestmark = pytest.mark.heavy
 

@@ -9,9 +9,9 @@ import signal
 import psutil
 import pytest
 
+from testkit.server import wait_until
 from tests.models.loader.test_hub import COMMIT, NAME
 from tests.runtime.ray.cluster import ADDRESS, HEAD, SECOND, TOKEN, outcome, refusal
-from tests.support.server import wait_until
 
 pytestmark = pytest.mark.heavy
 

@@ -20,8 +20,8 @@ from splitserve.runtime.launchers.ray.messages import Prepared, Refused
 from splitserve.runtime.launchers.ray.reservations import Node, check_cluster, cpu_demand, place
 from splitserve.runtime.resolve_config import resolve_config
 from splitserve.runtime.resources.cpu_placement import Cores
+from testkit.server import COMMAND
 from tests.support.engine import Engine
-from tests.support.server import COMMAND
 
 
 def install_fake_ray(source, folder, monkeypatch):

@@ -6,10 +6,9 @@ import sys
 
 import pytest
 
+from testkit.checkpoints import SMOLLM, random_prompt
+from testkit.server import COMMAND, Program, Server
 from tests.support.cgroups import MemoryCgroup
-from tests.support.checkpoints import SMOLLM
-from tests.support.engine import random_prompt
-from tests.support.server import COMMAND, Program, Server
 
 GIB = 1 << 30
 

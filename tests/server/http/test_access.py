@@ -8,7 +8,7 @@ import pytest
 
 from splitserve.server.http.access import AccessPolicy
 from splitserve.server.settings import Allowed
-from tests.support.netns import Namespace, why_no_namespaces
+from testkit.netns import Namespace, why_no_namespaces
 
 
 def verdict(headers, *, address="127.0.0.1", has_key=False, **allowed):

@@ -10,7 +10,7 @@ import subprocess
 
 import pytest
 
-from tests.support.server import COMMAND, Program, Server, wait_until
+from testkit.server import COMMAND, Program, Server, wait_until
 
 
 class ShortOfFiles(Server):

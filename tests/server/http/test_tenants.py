@@ -4,8 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.engine import random_prompt
-from tests.support.server import Server
+from testkit.checkpoints import random_prompt
+from testkit.server import Server
 
 KEYS = ALICE, BOB = "alices-sesame", "bobs, barley"
 

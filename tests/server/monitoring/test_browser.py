@@ -9,9 +9,9 @@ import httpx
 import msgspec
 import pytest
 
+from testkit.server import Server
 from tests.server.monitoring.parts import MARKUP, instance, record, status
 from tests.support.chat import make_chat_model
-from tests.support.server import Server
 
 # `make test` collects this file without Playwright, and must report no skip for it.
 with contextlib.suppress(ModuleNotFoundError):

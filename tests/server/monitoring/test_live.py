@@ -8,8 +8,8 @@ import sys
 import httpx
 import pytest
 
+from testkit.server import COMMAND, Program, Server, wait_until
 from tests.server.monitoring.parts import MARKUP, Scrape
-from tests.support.server import COMMAND, Program, Server, wait_until
 
 KEY, SECRET = "open-sesame", "confidential"
 ASK = {"prompt": [5, 10, 15], "max_tokens": 5, "ignore_eos": True}

@@ -1,8 +1,8 @@
 import pytest
 
+from testkit.server import wait_until
 from tests.runtime.discovery.parts import Instance, Router
 from tests.server.monitoring.parts import Scrape
-from tests.support.server import wait_until
 
 
 @pytest.mark.heavy

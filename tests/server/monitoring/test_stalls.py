@@ -1,7 +1,7 @@
 import psutil
 
+from testkit.server import Server, wait_until
 from tests.runtime.discovery.parts import begin_streams, slowed
-from tests.support.server import Server, wait_until
 
 
 def test_a_stuck_step_is_named_everywhere_and_its_stream_ends_elsewhere(tiny_llama):

@@ -3,8 +3,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.support.checkpoints import BOS_ID, PROSE
-from tests.support.oracle import oracle
+from testkit.checkpoints import BOS_ID, PROSE
+from testkit.oracle import oracle
 
 EXTRA = {"return_token_ids": True, "ignore_eos": True}
 HELLO = [{"role": "user", "content": "Hello"}]

@@ -1,6 +1,6 @@
 """What the front end does with users' text and `top_p: 0`, seen over HTTP."""
 
-from tests.support.checkpoints import BOS, BOS_ID, EOS, EOS_ID
+from testkit.checkpoints import BOS, BOS_ID, EOS, EOS_ID
 
 
 def test_a_chat_and_its_token_count_keep_text_as_text_and_a_completion_does_not(server):

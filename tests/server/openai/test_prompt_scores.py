@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from tests.support.checkpoints import PROSE, SMOLLM
-from tests.support.oracle import oracle
-from tests.support.server import Server
+from testkit.checkpoints import PROSE, SMOLLM
+from testkit.oracle import oracle
+from testkit.server import Server
 
 
 @pytest.fixture(scope="module")
