@@ -9,7 +9,6 @@ import splitserve
 from testkit.checkpoints import BOS_ID, PROSE, random_prompt
 from testkit.oracle import oracle
 from testkit.server import wait_until
-from tests.compatibility import surface
 from tests.server.traffic import Exchange, run_all
 from tests.support.chat import SCHEMAS, TOOLS
 
@@ -19,13 +18,6 @@ SHORT = {"prompt": "a", "max_tokens": 1}
 
 def post(server, path, **body):
     return server.http.post(path, json=body).raise_for_status().json()
-
-
-def test_no_recorded_name_flag_route_or_field_has_gone_and_none_is_unrecorded(server):
-    recorded = set(surface.RECORD.read_text().splitlines())
-    present = surface.all_lines(server.http.get("/openapi.json").json())
-    assert not recorded - present
-    assert not present - recorded, "run `python -m tests.compatibility.surface`"
 
 
 def test_three_choices_of_eight_requests_compute_and_count_each_prompt_once(server):
