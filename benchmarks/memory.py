@@ -9,7 +9,7 @@ import asyncio
 
 import psutil
 
-from benchmarks.serving import stream
+from benchmarks.client import time_streams
 from testkit.server import Server
 
 TARGET_MIB = 130
@@ -18,15 +18,9 @@ STREAMS, PROMPT_TOKENS, OUTPUT_TOKENS = 8, 128, 32
 
 def memory_mib(model: str, rounds: int, *flags: str) -> list[float]:
     """Of the front end, and then of each rank."""
-
-    async def serve_some() -> None:
-        for _ in range(rounds):
-            await asyncio.gather(
-                *(stream(server.url, model, PROMPT_TOKENS, OUTPUT_TOKENS) for _ in range(STREAMS))
-            )
-
     with Server(model, *flags) as server:
-        asyncio.run(serve_some())
+        for _ in range(rounds):
+            asyncio.run(time_streams(server.url, STREAMS, PROMPT_TOKENS, OUTPUT_TOKENS))
         server.wait_for_counters()
         processes = [psutil.Process(server.process.pid), *server.descendants()]
         return [each.memory_full_info().pss / 2**20 for each in processes]

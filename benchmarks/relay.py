@@ -7,13 +7,12 @@ import argparse
 import asyncio
 import os
 import secrets
-import time
 
 import psutil
 import uvloop
 
+from benchmarks.client import time_streams
 from benchmarks.probe import Spread, cpu_name
-from benchmarks.serving import stream
 from benchmarks.simulated import SimulatedInstance
 from splitserve.config.network import TOKEN_VARIABLE
 from splitserve.models.loader.source import find_model
@@ -37,9 +36,8 @@ async def measure(url: str, router: psutil.Process, model: str, token: str, roun
     await asyncio.sleep(1)
     rates, costs = [], []
     for _ in range(rounds):
-        began, cpu_before_s = time.monotonic(), sum(router.cpu_times()[:2])
-        await asyncio.gather(*(stream(url, model, 32, OUTPUT_TOKENS) for _ in range(STREAMS)))
-        rates.append(STREAMS * OUTPUT_TOKENS / (time.monotonic() - began))
+        cpu_before_s = sum(router.cpu_times()[:2])
+        rates.append(STREAMS * OUTPUT_TOKENS / await time_streams(url, STREAMS, 32, OUTPUT_TOKENS))
         costs.append(1e6 * (sum(router.cpu_times()[:2]) - cpu_before_s) / (STREAMS * OUTPUT_TOKENS))
     print(
         f"{STREAMS} streams on {cpu_name()}: {Spread.of(rates):,.0f} tokens/s, at "

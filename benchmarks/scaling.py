@@ -1,7 +1,6 @@
 """Time and memory as a job grows tenfold: to 1,000 streams, and to a prompt of 32,000 tokens."""
 
 import argparse
-import asyncio
 import os
 import resource
 import statistics
@@ -14,8 +13,8 @@ from typing import NamedTuple
 import numpy as np
 import uvloop
 
+from benchmarks.client import time_streams
 from benchmarks.probe import cpu_name
-from benchmarks.serving import stream
 from benchmarks.targets import Check, conclude
 from testkit.checkpoints import make_llama, random_prompt
 from testkit.oracle import oracle
@@ -34,12 +33,7 @@ class Cost(NamedTuple):
 
 
 def many_streams(server: Server, model: str, count: int) -> float:
-    async def all_at_once() -> None:
-        await asyncio.gather(*(stream(server.url, server.model, 64, 64) for _ in range(count)))
-
-    began = time.monotonic()
-    uvloop.run(all_at_once())
-    return time.monotonic() - began
+    return uvloop.run(time_streams(server.url, count, 64, 64))
 
 
 def long_prompt(server: Server, model: str, length: int) -> float:

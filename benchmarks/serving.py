@@ -1,16 +1,13 @@
-"""What serving adds to the kernels: start-up, memory, HTTP streaming and the hand-off."""
+"""What serving adds to the kernels: start-up, HTTP streaming and the hand-off."""
 
 import argparse
 import asyncio
-import json
 import os
-import re
 import time
-from urllib.parse import urlsplit
 
-import psutil
 import uvloop
 
+from benchmarks.client import complete, time_streams
 from benchmarks.deployed import between, deployed, fresh_prompt, run
 from benchmarks.probe import Spread, cpu_name
 from benchmarks.step import BLOCK_SIZE, Bench, Case
@@ -28,16 +25,13 @@ THREADS = 2
 
 
 def start_up(model: str, rounds: int) -> None:
-    seconds, megabytes = [], []
+    seconds = []
     for _ in range(rounds):
         began = time.monotonic()
         with Server(model, "--dtype", "bfloat16", env={"PYTHONDONTWRITEBYTECODE": ""}) as server:
-            asyncio.run(stream(server.url, model, 8, 8))
+            asyncio.run(complete(server.url, 8, 8))
             seconds.append(time.monotonic() - began)
-            processes = [psutil.Process(server.process.pid), *server.descendants()]
-            megabytes.append(sum(each.memory_info().rss for each in processes) / 1e6)
     print(f"serve, to the first answer: {Spread.of(seconds):.1f} s")
-    print(f"resident memory of all {len(processes)} processes then: {Spread.of(megabytes):.0f} MB")
 
 
 def streaming(model: str, rounds: int) -> None:
@@ -46,18 +40,13 @@ def streaming(model: str, rounds: int) -> None:
     bench = Bench(find_model(model), "bfloat16", THREADS, [whole, chunk])
     flags = ("--mode", "colocated", "--dtype", "bfloat16", "--max-num-batched-tokens", STEP_TOKENS)
 
-    async def all_streams() -> float:
-        began = time.monotonic()
-        await asyncio.gather(
-            *(stream(server.url, model, PROMPT_TOKENS, OUTPUT_TOKENS) for _ in range(STREAMS))
-        )
-        return time.monotonic() - began
+    def served_s() -> float:
+        return uvloop.run(time_streams(server.url, STREAMS, PROMPT_TOKENS, OUTPUT_TOKENS))
 
     with Server(model, *flags) as server:
-        uvloop.run(all_streams())
+        served_s()
         pairs = [
-            (uvloop.run(all_streams()), _bare_loop(bench, STREAMS * whole.blocks_each))
-            for _ in range(rounds)
+            (served_s(), _bare_loop(bench, STREAMS * whole.blocks_each)) for _ in range(rounds)
         ]
     served, bare = (STREAMS * OUTPUT_TOKENS / Spread.of(s).median for s in zip(*pairs, strict=True))
     print(
@@ -104,30 +93,6 @@ def _bare_loop(bench: Bench, blocks: int) -> float:
             if isinstance(pick, int) and sequence.append(pick).finish_reason:
                 scheduler.remove(sequence)
     return seconds
-
-
-async def stream(root: str, model: str, prompt_tokens: int, output_tokens: int) -> None:
-    """A client light enough to share the cores: it reads everything, and parses only the usage."""
-    body = {
-        "model": model,
-        "prompt": fresh_prompt(prompt_tokens),
-        "max_tokens": output_tokens,
-        "temperature": 0,
-        "ignore_eos": True,
-        "stream": True,
-        "stream_options": {"include_usage": True},
-    }
-    payload, url = json.dumps(body), urlsplit(root)
-    reader, writer = await asyncio.open_connection(url.hostname, url.port)
-    head = (
-        f"POST /v1/completions HTTP/1.1\r\nHost: {url.netloc}\r\nConnection: close\r\n"
-        f"Content-Type: application/json\r\nContent-Length: {len(payload)}\r\n\r\n"
-    )
-    writer.write((head + payload).encode())
-    reply = await asyncio.wait_for(reader.read(), 600)
-    writer.close()
-    counts = re.findall(rb'"completion_tokens": ?(\d+)', reply)
-    assert counts == [str(output_tokens).encode()], reply[-500:]
 
 
 def main() -> None:

@@ -4,11 +4,11 @@ import contextlib
 import json
 import os
 import time
-import urllib.request
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from http.client import HTTPException
 from pathlib import Path
+
+import httpx
 
 from benchmarks.peers.install import Unavailable, last_line
 from benchmarks.peers.isolation import free_port
@@ -21,7 +21,6 @@ from splitserve.errors import PeerError
 _START_S = 1200  # vLLM compiles the model the first time
 _ANSWER_S = 300
 _SETTLE_S = 2
-_http = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 @dataclass(frozen=True)
@@ -91,7 +90,7 @@ class Servers:
     def _dropping_on_failure(self, name: str) -> Iterator[None]:
         try:
             yield
-        except (Unavailable, PeerError, OSError, HTTPException) as error:
+        except (Unavailable, PeerError, OSError, httpx.HTTPError) as error:
             self._results.failures[name] = str(error)
             self._say(f"{name} drops out: {error}")
             self.stop(name)
@@ -108,7 +107,7 @@ def check_text(url: str, expected: Expected) -> None:
 def _wait_until_ready(server: _Server) -> None:
     deadline = time.monotonic() + _START_S
     while not server.tree.has_ended and time.monotonic() < deadline:
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(httpx.HTTPError):
             _get(f"{server.url}/v1/models")
             return
         time.sleep(0.2)
@@ -116,8 +115,7 @@ def _wait_until_ready(server: _Server) -> None:
 
 
 def _get(url: str) -> dict[str, str]:
-    with _http.open(url, timeout=_ANSWER_S) as response:
-        return json.load(response)
+    return httpx.get(url, timeout=_ANSWER_S, trust_env=False).raise_for_status().json()
 
 
 def _complete(url: str, prompt: list[int], tokens: int) -> tuple[str, tuple[int, int] | None]:
@@ -131,11 +129,9 @@ def _complete(url: str, prompt: list[int], tokens: int) -> tuple[str, tuple[int,
         "stream": True,
         "stream_options": {"include_usage": True},
     }
-    request = urllib.request.Request(
-        f"{url}/v1/completions", json.dumps(body).encode(), {"Content-Type": "application/json"}
-    )
-    with _http.open(request, timeout=_ANSWER_S) as response:
-        events = [json.loads(line[5:]) for line in response if line.startswith(b"data: {")]
+    reply = httpx.post(f"{url}/v1/completions", json=body, timeout=_ANSWER_S, trust_env=False)
+    lines = reply.raise_for_status().content.splitlines()
+    events = [json.loads(line[5:]) for line in lines if line.startswith(b"data: {")]
     text = "".join(choice["text"] for event in events for choice in event.get("choices", ()))
     usage = events[-1].get("usage") if events else None
     return text, (usage["prompt_tokens"], usage["completion_tokens"]) if usage else None
