@@ -70,6 +70,7 @@ bench: $(addprefix $(VENV)/.extra-,dev mooncake nixl)  ## The figures in docs/pe
 	$(BIN)/python -m benchmarks.quantized
 	$(BIN)/python -m benchmarks.layouts
 	$(BIN)/python -m benchmarks.sampling
+	$(BIN)/python -m benchmarks.logprobs
 	$(BIN)/python -m benchmarks.failover
 	$(BIN)/python -m benchmarks.relay
 	$(BIN)/python -m benchmarks.transports
