@@ -22,7 +22,15 @@ from typing import Any, get_args
 import msgspec
 import uvloop
 
-from benchmarks.accuracy_rows import HEADING, Cell, Kind, LiveRun, Record, Twin, plan_row
+from benchmarks.accuracy_rows import (
+    HEADING,
+    Kind,
+    LiveRun,
+    RunRecord,
+    Scenario,
+    SimulatedScenario,
+    plan_row,
+)
 from benchmarks.probe import cpu_name
 from splitserve.bench.goodput import Trial, estimate_goodput
 from splitserve.bench.load.run import LoadRun
@@ -36,15 +44,15 @@ from splitserve.planning.profiler.live_server import LiveServer
 OBJECTIVES = {"summary": (2.0, 0.05), "code": (2.0, 0.05), "chat": (1.0, 0.05)}
 MODES = ("colocated", "split")
 LOADS: dict[Kind, float] = {"saturation": 0.9, "30%": 0.3, "60%": 0.6}
-# A profile is of a pool whose pages are in place. A small one soon is.
+# A profile assumes that the pool's pages are committed, which is quick for a small pool.
 POOL_TOKENS = 16384
 FEWEST_REQUESTS = {"saturation": 20, "30%": 11, "60%": 21, "goodput": 20, "plan": 20}
 # A search starts half a step under the prediction, and goes on until two runs bracket the answer.
 STEP, MOST_RUNS = 1.2, 4
 
 
-class Live:
-    """A running server."""
+class LiveLoad:
+    """Sends workloads to a running server."""
 
     def __init__(self, runner: asyncio.Runner, target: Target) -> None:
         self._runner, self._target = runner, target
@@ -68,7 +76,7 @@ class Live:
             self.run(Workload("warm-up", requests, None), Objectives(math.inf, math.inf))
 
 
-class Session:
+class AccuracyRun:
     def __init__(self, args: argparse.Namespace) -> None:
         self._args, self._folder = args, Path(args.output)
         self._folder.mkdir(parents=True)
@@ -78,14 +86,16 @@ class Session:
         profile, options = self._take_profile(), {"mode": mode, "kv_cache_tokens": POOL_TOKENS}
         with self._serving(options, f"steps-{mode}") as live:
             for preset in self._args.workloads:
-                aimed = options | self._objectives(preset)
+                with_objectives = options | self._objectives(preset)
                 name = f"{mode} {preset}"
-                cell = Cell(name, self._args.model, aimed, preset, profile, f"steps-{mode}")
+                scenario = Scenario(
+                    name, self._args.model, with_objectives, preset, profile, f"steps-{mode}"
+                )
                 for kind in kinds:
                     # Costs that are fitted to a run's own steps include its page faults.
                     if kind != "saturation":
                         live.touch_whole_pool()
-                    self._check(live, cell, kind)
+                    self._check(live, scenario, kind)
 
     def check_plan(self) -> None:
         args, preset = self._args, self._args.plan_workload
@@ -104,35 +114,37 @@ class Session:
             options |= {"kv_cache_tokens": POOL_TOKENS}
             with self._serving(options, steps) as live:
                 live.touch_whole_pool()
-                cell = Cell(
+                scenario = Scenario(
                     f"choice {number} {preset}", args.model, options, preset, profile, steps
                 )
                 size = records[0].requests if records else None
-                records.append(self._check(live, cell, "plan", size))
+                records.append(self._check(live, scenario, "plan", size))
         print(plan_row(records), flush=True)
 
-    def _check(self, live: Live, cell: Cell, kind: Kind, requests: int | None = None) -> Record:
-        twin, runs = Twin(self._folder, cell), []
-        objectives = Objectives(twin.config.ttft_slo, twin.config.tpot_slo)
-        rate = LOADS[kind] * twin.capacity() if kind in LOADS else twin.goodput(40).rate
+    def _check(
+        self, live: LiveLoad, scenario: Scenario, kind: Kind, requests: int | None = None
+    ) -> RunRecord:
+        simulated, runs = SimulatedScenario(self._folder, scenario), []
+        objectives = Objectives(simulated.config.ttft_slo, simulated.config.tpot_slo)
+        rate = LOADS[kind] * simulated.capacity() if kind in LOADS else simulated.goodput(40).rate
         requests = requests or max(FEWEST_REQUESTS[kind], round(rate * self._args.seconds))
 
         def run_at(rate: float) -> None:
-            runs.append(live.run(synthetic(cell.preset, requests).at_rate(rate), objectives))
+            runs.append(live.run(synthetic(scenario.preset, requests).at_rate(rate), objectives))
 
         if kind in LOADS:
             run_at(rate)
         else:
-            run_at((twin.goodput(requests).rate or twin.capacity() / 2) / STEP**0.5)
+            run_at((simulated.goodput(requests).rate or simulated.capacity() / 2) / STEP**0.5)
             while len(runs) < MOST_RUNS:
                 found = estimate_goodput([Trial(run.rate, run.report) for run in runs])
                 if not found.bound:
                     break
                 run_at(found.passed_at * STEP if found.passed_at else found.missed_at / STEP)
-        record = Record(cell, kind, requests, runs)
+        record = RunRecord(scenario, kind, requests, runs)
         with (self._folder / "runs.jsonl").open("ab") as file:
             file.write(msgspec.json.encode(record) + b"\n")
-        print(*twin.rows(record), sep="\n", flush=True)
+        print(*simulated.rows(record), sep="\n", flush=True)
         return record
 
     def _take_profile(self) -> str:
@@ -151,23 +163,23 @@ class Session:
         return {"ttft_slo": ttft_s, "tpot_slo": tpot_s}
 
     @contextlib.contextmanager
-    def _serving(self, options: dict[str, Any], steps: str) -> Iterator[Live]:
+    def _serving(self, options: dict[str, Any], steps: str) -> Iterator[LiveLoad]:
         server = LiveServer(EngineConfig(self._args.model, **options), self._folder / steps)
         with asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner:
             try:
-                yield Live(runner, runner.run(server.start()))
+                yield LiveLoad(runner, runner.run(server.start()))
             finally:
                 runner.run(server.close())
 
 
 def replay(folder: Path, profile: str | None) -> None:
     lines = (folder / "runs.jsonl").read_bytes().splitlines()
-    records = [msgspec.json.decode(line, type=Record) for line in lines]
+    records = [msgspec.json.decode(line, type=RunRecord) for line in lines]
     print(HEADING)
     for record in records:
         other = {"profile": str(Path(profile).absolute())} if profile else {}
-        twin = Twin(folder, msgspec.structs.replace(record.cell, **other))
-        print(*twin.rows(record), sep="\n", flush=True)
+        simulated = SimulatedScenario(folder, msgspec.structs.replace(record.scenario, **other))
+        print(*simulated.rows(record), sep="\n", flush=True)
     if choices := [record for record in records if record.kind == "plan"]:
         print(plan_row(choices))
 
@@ -202,12 +214,12 @@ def main() -> None:
     if Path(args.output).exists():
         parser.error(f"{args.output} exists; name a new folder")
     print(f"{args.model} on {cpu_name()}; raw data in {args.output}", flush=True)
-    session, began = Session(args), time.monotonic()
+    accuracy, began = AccuracyRun(args), time.monotonic()
     if kinds := [kind for kind in checks if kind in args.checks and kind != "plan"]:
         for mode in args.modes:
-            session.check_mode(mode, kinds)
+            accuracy.check_mode(mode, kinds)
     if "plan" in args.checks:
-        session.check_plan()
+        accuracy.check_plan()
     print(f"took {time.monotonic() - began:.0f} s")
 
 

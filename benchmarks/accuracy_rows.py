@@ -23,14 +23,14 @@ from splitserve.planning.simulator.run import simulate
 FORMAT_VERSION = 1
 TARGET, PLAN_TARGET = 0.15, 0.10
 HEADING = (
-    f"{'cell':<20}{'figure':<38}{'live':>9}{'simulated':>11}{'error':>8}{'':<6}{'steps':>7}"
+    f"{'scenario':<20}{'figure':<38}{'live':>9}{'simulated':>11}{'error':>8}{'':<6}{'steps':>7}"
     f"{'refitted':>10}"
 )
 
 Kind = Literal["30%", "60%", "saturation", "goodput", "plan"]
 
 
-class Cell(msgspec.Struct, frozen=True):
+class Scenario(msgspec.Struct, frozen=True):
     """One deployment under one workload. Files are named within the results' folder."""
 
     name: str
@@ -49,10 +49,10 @@ class LiveRun(msgspec.Struct, frozen=True):
     outcomes: list[tuple[int, float | None, float | None]]  # index, TTFT and latency; None: failed
 
 
-class Record(msgspec.Struct, frozen=True):
-    """A line of `runs.jsonl`: the first `requests` of the cell's preset, at one rate or several."""
+class RunRecord(msgspec.Struct, frozen=True):
+    """A line of `runs.jsonl`: the first `requests` of a preset, at one rate or several."""
 
-    cell: Cell
+    scenario: Scenario = msgspec.field(name="cell")  # its key in format 1
     kind: Kind
     requests: int
     runs: list[LiveRun]
@@ -63,20 +63,20 @@ class Record(msgspec.Struct, frozen=True):
         return estimate_goodput([Trial(run.rate, run.report) for run in self.runs])
 
 
-class Twin:
-    """A cell in the simulator."""
+class SimulatedScenario:
+    """A scenario in the simulator."""
 
-    def __init__(self, folder: Path, cell: Cell) -> None:
-        self._folder, self._cell = folder, cell
-        self.config = EngineConfig(cell.model, **cell.options)
+    def __init__(self, folder: Path, scenario: Scenario) -> None:
+        self._folder, self._scenario = folder, scenario
+        self.config = EngineConfig(scenario.model, **scenario.options)
         self._model = find_configured_model(self.config)
-        self._profile = read_profile(str(folder / cell.profile), self.config, self._model)
+        self._profile = read_profile(str(folder / scenario.profile), self.config, self._model)
         self._cluster = self._cluster_with(self._profile.costs(self._model))
 
     def report(
         self, requests: int, rate: float, cluster: SimulatedCluster | None = None
     ) -> BenchReport:
-        workload = synthetic(self._cell.preset, requests).at_rate(rate)
+        workload = synthetic(self._scenario.preset, requests).at_rate(rate)
         return simulate(cluster or self._cluster, workload).report()
 
     def capacity(self) -> float:
@@ -88,9 +88,9 @@ class Twin:
             lambda rate: self.report(requests, rate, cluster), self.capacity() / 2, tolerance=0.02
         )
 
-    def rows(self, record: Record) -> Iterator[str]:
-        name, [first, *_] = record.cell.name, record.runs
-        pace = self._pace(record.runs)
+    def rows(self, record: RunRecord) -> Iterator[str]:
+        name, [first, *_] = record.scenario.name, record.runs
+        slowdown = self._slowdown(record.runs)
         try:
             fitted = fit_to_logs(self._logs(record.runs), self._profile)
         except ConfigError as error:
@@ -103,13 +103,13 @@ class Twin:
             simulated = [self.goodput(record.requests, each).rate for each in clusters]
             unsure = f" ({live.bound} bound)" if live.bound else ""
             figure = f"goodput of {record.requests}{unsure}"
-            yield _row(name, figure, live.rate, *simulated, pace, is_sure=not unsure)
+            yield _row(name, figure, live.rate, *simulated, slowdown, is_sure=not unsure)
             return
         reports = first.report, *(self.report(record.requests, first.rate, c) for c in clusters)
         for label in ("TTFT", "TPOT"):
             milliseconds = [1e3 * (getattr(each, label.lower()).p50 or 0.0) for each in reports]
             figure = f"{label} ms, {record.kind}, {record.requests} at {first.rate:.2f}/s"
-            yield _row(name, figure, *milliseconds, pace, is_sure=not first.report.failures)
+            yield _row(name, figure, *milliseconds, slowdown, is_sure=not first.report.failures)
 
     def _cluster_with(self, costs: Costs) -> SimulatedCluster:
         return assemble(Site(self._model, costs), self.config)
@@ -117,11 +117,11 @@ class Twin:
     def _logs(self, runs: Sequence[LiveRun]) -> list[Log]:
         return [
             Log(header, [s for s in steps if any(r.began <= s.began <= r.ended for r in runs)])
-            for header, steps in read_logs(self._folder / self._cell.steps)
+            for header, steps in read_logs(self._folder / self._scenario.steps)
         ]
 
-    def _pace(self, runs: Sequence[LiveRun]) -> float:
-        """The live steps' time over the profile's for undisturbed ones: contention, and drift."""
+    def _slowdown(self, runs: Sequence[LiveRun]) -> float:
+        """The live steps' time over the profile's prediction. Contention and drift raise it."""
         costs, live_s, expected_s = self._cluster.costs, 0.0, 0.0
         for header, steps in self._logs(runs):
             first_stage = {n: costs.stages(header.layout, n)[0] for n in {s.threads for s in steps}}
@@ -130,15 +130,15 @@ class Twin:
         return live_s / expected_s if expected_s else math.nan
 
 
-def plan_row(records: Sequence[Record]) -> str:
-    """The first is of the plan's first choice."""
+def plan_row(records: Sequence[RunRecord]) -> str:
+    """`records[0]` is the run of the plan's first choice."""
     first, best = records[0], max(records, key=lambda each: each.goodput.rate)
     share = first.goodput.rate / best.goodput.rate if best.goodput.rate else math.nan
     is_sure = len(records) > 1 and not any(each.goodput.bound == "lower" for each in records[1:])
     verdict = "ok" if share >= 1 - PLAN_TARGET and is_sure else "MISS" if is_sure else "unsure"
     return (
         f"the plan's first choice reaches {share:.0%} of the best of {len(records)} run live, "
-        f"which is {best.cell.name}: {verdict}"
+        f"which is {best.scenario.name}: {verdict}"
     )
 
 
@@ -148,11 +148,11 @@ def _row(
     live: float,
     simulated: float,
     refitted: float,
-    pace: float,
+    slowdown: float,
     *,
     is_sure: bool,
 ) -> str:
     error, own_error = (each / live - 1 if live else math.nan for each in (simulated, refitted))
     verdict = "ok" if abs(error) <= TARGET and is_sure else "MISS"
     figures = f"{live:>9.4g}{simulated:>11.4g}{error:>+8.1%}"
-    return f"{name:<20}{figure:<38}{figures} {verdict:<5}{pace:>7.2f}{own_error:>+10.1%}"
+    return f"{name:<20}{figure:<38}{figures} {verdict:<5}{slowdown:>7.2f}{own_error:>+10.1%}"

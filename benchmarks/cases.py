@@ -1,4 +1,4 @@
-"""Steps to time, and the bytes and arithmetic that no back end can spare them."""
+"""Steps to time, and the least bytes and FLOPs that any back end needs for them."""
 
 from dataclasses import dataclass
 
@@ -14,7 +14,7 @@ SAMPLING = Sampling(temperature=0.8, top_p=0.9)
 
 
 @dataclass(frozen=True)
-class Case:
+class StepCase:
     """A step in which each of `sequences` computes its last `tokens` of `length`."""
 
     name: str
@@ -34,11 +34,11 @@ class Case:
         pairs = sum(range(self.length - self.tokens + 1, self.length + 1))
         attention = pairs * model.num_layers * model.num_heads * 2 * model.head_dim
         each = self.tokens * _layer_weights(model) + attention + _head_weights(model)
-        # Rows that draw no token need only their K and V from the last layer.
+        # Rows that sample no token need only their K and V from the last layer.
         kv_weights = 2 * model.num_kv_heads * model.head_dim * model.hidden_size
-        spared = (self.tokens - 1) * (_layer_weights(model) // model.num_layers - kv_weights)
-        spared += (pairs - self.length) * model.num_heads * 2 * model.head_dim
-        return 2 * self.sequences * (each - spared)
+        skipped = (self.tokens - 1) * (_layer_weights(model) // model.num_layers - kv_weights)
+        skipped += (pairs - self.length) * model.num_heads * 2 * model.head_dim
+        return 2 * self.sequences * (each - skipped)
 
     def chunks(self, vocab_size: int, random: np.random.Generator) -> list[Chunk]:
         tables = random.permutation(self.sequences * self.blocks_each)

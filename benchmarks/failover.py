@@ -16,12 +16,12 @@ from splitserve.errors import SplitserveError
 from splitserve.protocol.request import Request, Token
 from splitserve.runtime.deployment import Deployment
 
-PROMPT_TOKENS, HARM_AT, OUTPUT_TOKENS = 256, 32, 48
+PROMPT_TOKENS, FAULT_AT_TOKEN, OUTPUT_TOKENS = 256, 32, 48
 _DEADLINE_S = 120
-_SETTLED_S = 10.5  # an instance that fails sooner than this is replaced after a longer pause
+_BACKOFF_RESET_S = 10.5  # an instance that fails sooner than this is replaced after a longer pause
 
 
-async def longest_gap_s(deployment: Deployment, harm: signal.Signals) -> float:
+async def longest_gap_s(deployment: Deployment, fault: signal.Signals) -> float:
     events: asyncio.Queue[Token | SplitserveError] = asyncio.Queue()
     request = Request(prompt=fresh_prompt(PROMPT_TOKENS), max_tokens=OUTPUT_TOKENS)
     deployment.submit(request, events.put_nowait)
@@ -31,9 +31,9 @@ async def longest_gap_s(deployment: Deployment, harm: signal.Signals) -> float:
         if not isinstance(event, Token):
             raise event
         times.append(time.monotonic())
-        if index == HARM_AT:
+        if index == FAULT_AT_TOKEN:
             [victim] = [each for each in deployment.status().instances if each.role == "decode"]
-            os.kill(victim.pids[0], harm)
+            os.kill(victim.pids[0], fault)
     return max(b - a for a, b in itertools.pairwise(times))
 
 
@@ -44,7 +44,7 @@ async def until_ready(deployment: Deployment) -> None:
 
 async def replacement_s(deployment: Deployment) -> float:
     await until_ready(deployment)
-    await asyncio.sleep(_SETTLED_S)
+    await asyncio.sleep(_BACKOFF_RESET_S)
     victim, began = deployment.status().instances[-1], time.monotonic()
     os.kill(victim.pids[0], signal.SIGKILL)
     while deployment.status().instances[-1].restarts == victim.restarts:
@@ -60,20 +60,20 @@ async def measure(model: str, rounds: int) -> None:
         async with asyncio.timeout(_DEADLINE_S * rounds):
             replacements = [await replacement_s(deployment) for _ in range(rounds)]
         print(f"a killed rank is ready again after {Spread.of(replacements):.2f} s")
-        for name, harm in (("kill", signal.SIGKILL), ("freeze", signal.SIGSTOP)):
+        for name, fault in (("kill", signal.SIGKILL), ("freeze", signal.SIGSTOP)):
             pauses, recomputes = [], []
             for _ in range(rounds):
                 async with asyncio.timeout(_DEADLINE_S):
                     await until_ready(deployment)
-                    alone = await run(deployment, PROMPT_TOKENS + HARM_AT, 1)
+                    alone = await run(deployment, PROMPT_TOKENS + FAULT_AT_TOKEN, 1)
                     recomputes.append(between(alone.submitted, alone.ended))
-                    pauses.append(await longest_gap_s(deployment, harm))
+                    pauses.append(await longest_gap_s(deployment, fault))
             beyond = [
                 pause - recompute for pause, recompute in zip(pauses, recomputes, strict=True)
             ]
             print(
                 f"{name}: paused {Spread.of(pauses):.2f} s, which is {Spread.of(beyond):.2f} s "
-                f"more than computing its {PROMPT_TOKENS + HARM_AT} tokens"
+                f"more than computing its {PROMPT_TOKENS + FAULT_AT_TOKEN} tokens"
             )
 
 

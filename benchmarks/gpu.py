@@ -20,7 +20,7 @@ from pathlib import Path
 import msgspec
 import numpy as np
 
-from benchmarks.cases import BLOCK_SIZE, Case, weight_bytes
+from benchmarks.cases import BLOCK_SIZE, StepCase, weight_bytes
 from benchmarks.probe import Spread
 from splitserve.backends.base import ModelSetup
 from splitserve.config.engine import EngineConfig
@@ -46,7 +46,7 @@ SCHEMES = {
 
 
 @dataclass(frozen=True)
-class Figure:
+class GpuFigure:
     name: str
     milliseconds: Spread
     share: Spread
@@ -55,11 +55,11 @@ class Figure:
 
 
 @dataclass(frozen=True)
-class Report:
+class GpuReport:
     device: str
     gigabytes_per_s: float
     teraflops_per_s: float
-    figures: list[Figure]
+    figures: list[GpuFigure]
 
     def lines(self) -> Iterator[str]:
         yield f"{self.device}: {self.gigabytes_per_s:.0f} GB/s, {self.teraflops_per_s:.0f} TFLOP/s"
@@ -71,7 +71,7 @@ class Report:
             ) + (f"; the target is {each.target}" if each.target else "")
 
 
-async def time_handoff(source: ModelSource, device: str, tokens: int, rounds: int) -> Figure:
+async def time_handoff(source: ModelSource, device: str, tokens: int, rounds: int) -> GpuFigure:
     config = EngineConfig.from_options(
         source.folder,
         {"device": device, "backend": "triton", "dtype": DTYPE, "load_format": "dummy"}
@@ -99,7 +99,7 @@ async def time_handoff(source: ModelSource, device: str, tokens: int, rounds: in
     finally:
         await deployment.close()
     del samples[0]  # it opened the connection
-    return Figure(
+    return GpuFigure(
         f"hand-off, {tokens} tokens, {transport}",
         Spread.of([1e3 * took for took, _ in samples]),
         Spread.of([took / ttft for took, ttft in samples]),
@@ -108,8 +108,8 @@ async def time_handoff(source: ModelSource, device: str, tokens: int, rounds: in
     )
 
 
-class Bench:
-    def __init__(self, source: ModelSource, device: str, cases: list[Case]) -> None:
+class GpuStepTimer:
+    def __init__(self, source: ModelSource, device: str, cases: list[StepCase]) -> None:
         import torch
 
         from splitserve.backends.cuda.backend import TritonBackend
@@ -150,7 +150,7 @@ class Bench:
         left, right = self._random(size, size), self._random(size, size)
         return 2 * size**3 / self._best_seconds(lambda: left @ right.T)
 
-    def step_seconds(self, case: Case, rounds: int) -> list[float]:
+    def step_seconds(self, case: StepCase, rounds: int) -> list[float]:
         chunks = case.chunks(self._model.vocab_size, np.random.default_rng(0))
         draws = [chunk.draw for chunk in chunks if chunk.draw]
 
@@ -180,7 +180,7 @@ class Bench:
         return min(samples)
 
 
-def _read_bytes(case: Case, model: ModelSpec) -> int:
+def _read_bytes(case: StepCase, model: ModelSpec) -> int:
     kv_bytes = case.sequences * case.length * footprint.kv_token_bytes(model, DTYPE)
     layers_bytes = model.num_layers * footprint.layer_bytes(model, DTYPE)
     return kv_bytes + layers_bytes + footprint.head_bytes(model, DTYPE)
@@ -188,28 +188,30 @@ def _read_bytes(case: Case, model: ModelSpec) -> int:
 
 def measure(
     source: ModelSource, device: str, *, batch: int, context: int, prompt: int, rounds: int
-) -> Report:
+) -> GpuReport:
     # First, while this process holds none of the GPU.
     handoff = asyncio.run(time_handoff(source, device, prompt, rounds))
-    decodes = [Case(f"decode, batch {n}, context {context}", n, 1, context) for n in (1, batch)]
-    prefill = Case(f"prefill, {prompt} tokens", 1, prompt, prompt)
+    decodes = [StepCase(f"decode, batch {n}, context {context}", n, 1, context) for n in (1, batch)]
+    prefill = StepCase(f"prefill, {prompt} tokens", 1, prompt, prompt)
     figures = []
     for label, scheme in {"": None, **SCHEMES}.items():
         model = msgspec.structs.replace(source.spec, quantization=scheme)
-        bench = Bench(msgspec.structs.replace(source, spec=model), device, [*decodes, prefill])
+        timer = GpuStepTimer(
+            msgspec.structs.replace(source, spec=model), device, [*decodes, prefill]
+        )
         if scheme is None:
-            name, bytes_per_s, flops_per_s = bench.name, bench.bytes_per_s(), bench.flops_per_s()
+            name, bytes_per_s, flops_per_s = timer.name, timer.bytes_per_s(), timer.flops_per_s()
         limits = [(c, _read_bytes(c, model) / bytes_per_s, "bandwidth", "75%") for c in decodes]
         limits.append((prefill, prefill.flops(model) / flops_per_s, "matrix peak", "55%"))
         for case, least_s, of, target in limits:
-            samples = bench.step_seconds(case, rounds)
+            samples = timer.step_seconds(case, rounds)
             milliseconds = Spread.of([1e3 * took for took in samples])
             share = Spread.of([least_s / took for took in samples])
             title = f"{label} {case.name}".lstrip()
-            figures.append(Figure(title, milliseconds, share, of, None if scheme else target))
-        del bench
+            figures.append(GpuFigure(title, milliseconds, share, of, None if scheme else target))
+        del timer
         gc.collect()  # now, since its graphs must not be destroyed while the next are captured
-    return Report(name, bytes_per_s / 1e9, flops_per_s / 1e12, [*figures, handoff])
+    return GpuReport(name, bytes_per_s / 1e9, flops_per_s / 1e12, [*figures, handoff])
 
 
 def main() -> None:

@@ -1,4 +1,4 @@
-"""What tensor and pipeline parallelism cost and gain on two cores. The layouts take turns."""
+"""What tensor and pipeline parallelism cost and gain on two cores. The layouts are interleaved."""
 
 import argparse
 import asyncio
@@ -40,7 +40,7 @@ async def prefill_queue(deployment: Deployment) -> float:
     return 2560 / (time.monotonic() - began)
 
 
-# The last is turns a round: the machine drifts, so short measures take many.
+# The last column is repeats in a round. Short measurements are noisier, so they get more.
 COMPARISONS: list[tuple[str, Measure, str, str, int]] = [
     ("prefill, 256 tokens", prefill, "TP 2", "two threads", 4),
     ("decode, one sequence", decode, "TP 2", "two threads", 4),
@@ -62,10 +62,10 @@ async def compare(model: str, rounds: int) -> None:
             running[name] = await stack.enter_async_context(deployment)
             await run(running[name], 16, 4)
             print(f"{name}: resident MB of each rank, {rank_megabytes(running[name])}")
-        for title, measure, ours, baseline, turns in COMPARISONS:
+        for title, measure, ours, baseline, repeats in COMPARISONS:
             pairs = [
                 (await measure(running[ours]), await measure(running[baseline]))
-                for _ in range(rounds * turns)
+                for _ in range(rounds * repeats)
             ]
             rates = [Spread.of(samples).median for samples in zip(*pairs, strict=True)]
             print(

@@ -12,7 +12,7 @@ import psutil
 import uvloop
 
 from benchmarks.probe import cpu_name
-from benchmarks.targets import Check, conclude
+from benchmarks.targets import TargetCheck, conclude
 from splitserve.bench.goodput import search_goodput
 from splitserve.bench.load.http import Endpoint
 from splitserve.bench.load.run import LoadRun
@@ -37,8 +37,8 @@ _SEARCH_RUNS = 4
 
 
 @dataclass(frozen=True)
-class Flood:
-    """What came of an overload, and of one light load both before it and straight after."""
+class OverloadResult:
+    """The results of an overload, and of the same light load before it and straight after."""
 
     seconds: float
     before: list[RequestResult]
@@ -47,54 +47,54 @@ class Flood:
     health_s: list[float]  # infinite for a probe that failed
 
 
-def checks(flood: Flood, capacity: float) -> list[Check]:
+def checks(result: OverloadResult, capacity: float) -> list[TargetCheck]:
     # Those that end after the overload are left out, or the queue would pass for throughput.
     on_time = [
         each
-        for each in flood.during
+        for each in result.during
         if each.scale_needed(OBJECTIVES) <= 1
-        and each.request.arrival_s + each.latency_s <= flood.seconds
+        and each.request.arrival_s + each.latency_s <= result.seconds
     ]
-    goodput = len(on_time) / flood.seconds
-    errors = [each.error for each in flood.during + flood.after if each.error]
+    goodput = len(on_time) / result.seconds
+    errors = [each.error for each in result.during + result.after if each.error]
     others = [error for error in errors if not error.startswith(_REFUSED)]
     sizes = [
         statistics.fmean([each.request.prompt_tokens for each in part] or [0])
-        for part in (on_time, flood.during)
+        for part in (on_time, result.during)
     ]
     # The first request arrives as the overload ends, so it is still a part of that.
-    usual, recovered = (attainment(part[1:], OBJECTIVES) for part in (flood.before, flood.after))
-    slowest_s = max(flood.health_s)
+    usual, recovered = (attainment(part[1:], OBJECTIVES) for part in (result.before, result.after))
+    slowest_s = max(result.health_s)
     misses = "".join(
         f"; one of {each.request.prompt_tokens} tokens, {each.request.arrival_s:.1f} s after, "
         f"was {'refused' if each.error else 'late'}"
-        for each in flood.after
+        for each in result.after
         if each.scale_needed(OBJECTIVES) > 1
     )
     return [
-        Check(
+        TargetCheck(
             "refusals",
-            f"{len(errors) - len(others):,} of {len(flood.during + flood.after):,} got 429, and "
+            f"{len(errors) - len(others):,} of {len(result.during + result.after):,} got 429, and "
             f"{len(others)} another error{f' ({others[0]})' if others else ''}",
             "429 alone",
             bool(errors) and not others,
         ),
-        Check(
+        TargetCheck(
             "goodput",
             f"{goodput:.2f} requests/s on time, {goodput / capacity:.0%} of the capacity; their "
             f"prompts average {sizes[0]:.0f} tokens, of {sizes[1]:.0f} offered",
             f"{KEPT_GOODPUT:.0%}",
             goodput >= KEPT_GOODPUT * capacity,
         ),
-        Check(
+        TargetCheck(
             "/health",
-            f"the slowest of {len(flood.health_s)} took {slowest_s:.3f} s",
+            f"the slowest of {len(result.health_s)} took {slowest_s:.3f} s",
             f"{HEALTH_S:g} s",
             slowest_s < HEALTH_S,
         ),
-        Check(
+        TargetCheck(
             "recovery",
-            f"{recovered:.0%} of the next {len(flood.after) - 1} requests were on time{misses}",
+            f"{recovered:.0%} of the next {len(result.after) - 1} requests were on time{misses}",
             f"{TARGET_ATTAINMENT:.0%}, or the {usual:.0%} that they had before the overload",
             recovered >= min(TARGET_ATTAINMENT, usual),
         ),
@@ -117,7 +117,7 @@ def find_capacity(server: Server, start_rate: float, seconds: float) -> float:
     return found.rate
 
 
-async def flood(target: Target, capacity: float, seconds: float) -> Flood:
+async def run_overload(target: Target, capacity: float, seconds: float) -> OverloadResult:
     seed = secrets.randbits(32)
     during = LoadRun(target, _chat(OVERLOAD * capacity, seconds), OBJECTIVES, seed)
     light = _chat(RECOVERY_LOAD * capacity, seconds / 3)
@@ -132,7 +132,7 @@ async def flood(target: Target, capacity: float, seconds: float) -> Flood:
     prober.cancel()
     for warning in during.report().warnings:
         print(f"warning: {warning}")
-    return Flood(seconds, before.outcomes, during.outcomes, after.outcomes, health_s)
+    return OverloadResult(seconds, before.outcomes, during.outcomes, after.outcomes, health_s)
 
 
 async def _probe_health(endpoint: Endpoint, seconds: list[float]) -> None:
@@ -176,7 +176,7 @@ def main() -> None:
         endpoint, front_end = Endpoint.parse(server.url), psutil.Process(server.process.pid)
         target = uvloop.run(find_target(endpoint, prompt_format=args.prompt_format))
         before_s = sum(front_end.cpu_times()[:2])
-        result = uvloop.run(flood(target, capacity, args.seconds))
+        result = uvloop.run(run_overload(target, capacity, args.seconds))
         spent_s = sum(front_end.cpu_times()[:2]) - before_s
     each_ms = 1e3 * spent_s / len(result.before + result.during + result.after)
     print(f"the front end's processor time, streaming included: {each_ms:.2f} ms a request")

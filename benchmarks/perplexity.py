@@ -10,8 +10,8 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
-from benchmarks.cases import SAMPLING, Case
-from benchmarks.step import Bench
+from benchmarks.cases import SAMPLING, StepCase
+from benchmarks.step import StepTimer
 from splitserve.config.model import DType
 from splitserve.config.text_files import read_text
 from splitserve.errors import SplitserveError
@@ -21,13 +21,13 @@ from splitserve.protocol.step import Chunk, SamplingMetadata
 from splitserve.runtime.resources.cpu_placement import find_cores
 
 
-def surprises(
+def window_losses(
     source: ModelSource, dtype: DType, threads: int, windows: NDArray[np.int64]
 ) -> NDArray[np.float64]:
     """Each window's mean negative log-likelihood."""
     count, length = windows.shape
-    case = Case("", count, 1, length)
-    backend = Bench(source, dtype, threads, [case]).backend
+    case = StepCase("", count, 1, length)
+    backend = StepTimer(source, dtype, threads, [case]).backend
     tables = np.arange(count * case.blocks_each).reshape(count, -1).tolist()
     total = np.zeros(count)
     for position in range(length - 1):
@@ -68,7 +68,7 @@ def main() -> None:
             f"{args.text} has {len(tokens)} tokens, of {args.windows * args.length} needed"
         )
     windows = np.array(tokens[: stride * args.windows]).reshape(-1, stride)[:, : args.length]
-    plain, int8 = (surprises(source, args.dtype, args.threads, windows) for source in sources)
+    plain, int8 = (window_losses(source, args.dtype, args.threads, windows) for source in sources)
     rise = int8 - plain
     print(f"{args.model}, {args.windows} windows of {args.length} tokens")
     print(f"perplexity {math.exp(plain.mean()):.3f} in {args.dtype}")

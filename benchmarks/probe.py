@@ -17,7 +17,7 @@ _READ_PATTERNS = ((1, 0), (1, 2048), (2, 1024), (4, 0), (4, 1024), (8, 0))
 
 
 @dataclass(frozen=True)
-class Limits:
+class HardwareLimits:
     bytes_per_s: float
     flops_per_s: float
 
@@ -40,7 +40,7 @@ class Spread:
         return f"{self.median:{spec}} ({self.low:{spec}} to {self.high:{spec}})"
 
 
-class Probe:
+class HardwareProbe:
     """Give it the size of the weights, so that caches help it as much as they help a step."""
 
     def __init__(self, threads: int, dtype: DType, size_bytes: int) -> None:
@@ -49,9 +49,9 @@ class Probe:
         pool = _native.ThreadPool(threads)
         self._probe = _native.Probe(chosen_isa(), _native.DType[dtype], size_bytes, pool)
 
-    def measure(self) -> Limits:
+    def measure(self) -> HardwareLimits:
         """The best of several tries, since a limit that is too low flatters the kernels."""
-        return Limits(
+        return HardwareLimits(
             bytes_per_s=max(self._probe.read_bytes_per_s(*each) for each in _READ_PATTERNS),
             flops_per_s=max(self._probe.flops_per_s() for _ in range(3)),
         )

@@ -1,7 +1,7 @@
 """One stream's decode and prefill rates with int8 and 4-bit weights, as ratios to bfloat16's.
 
-The three take turns on the native back end, and a ratio is taken within each round. The 4-bit model
-is a GPTQ copy, rounded to the nearest, that is made in a temporary folder.
+The three are interleaved on the native back end, and a ratio is taken within each round. The 4-bit
+model is a GPTQ copy, rounded to the nearest, that is made in a temporary folder.
 """
 
 import argparse
@@ -13,9 +13,9 @@ from pathlib import Path
 import numpy as np
 from safetensors.numpy import save_file
 
-from benchmarks.cases import Case
+from benchmarks.cases import StepCase
 from benchmarks.probe import Spread, cpu_name
-from benchmarks.step import Bench
+from benchmarks.step import StepTimer
 from splitserve.errors import SplitserveError
 from splitserve.models.loader.checkpoint import open_weights
 from splitserve.models.loader.files import read_json
@@ -56,15 +56,15 @@ def _pack(weight: Weight, group_size: int) -> dict[str, Weight]:
     }
 
 
-def compare(benches: dict[str, Bench], case: Case, rounds: int) -> Iterator[str]:
-    """The first of `benches` is the baseline."""
-    names = list(benches)
+def compare(timers: dict[str, StepTimer], case: StepCase, rounds: int) -> Iterator[str]:
+    """The first of `timers` is the baseline."""
+    names = list(timers)
     rates: dict[str, list[float]] = {name: [] for name in names}
-    for bench in benches.values():
-        bench.seconds(case)  # commits the buffers
-    for turn in range(rounds):
-        for name in names[turn % len(names) :] + names[: turn % len(names)]:
-            rates[name].append(case.tokens / benches[name].seconds(case))
+    for timer in timers.values():
+        timer.seconds(case)  # commits the buffers
+    for number in range(rounds):
+        for name in names[number % len(names) :] + names[: number % len(names)]:
+            rates[name].append(case.tokens / timers[name].seconds(case))
     for name, taken in rates.items():
         ratios = Spread.of([a / b for a, b in zip(taken, rates[names[0]], strict=True)])
         yield f"{case.name:<24}{name:<10}{format(Spread.of(taken), '.1f'):<30}{ratios:.2f}"
@@ -84,8 +84,8 @@ def main() -> None:
     if min(args.threads, args.context, args.prompt, args.rounds) < 1:
         parser.error("every number must be at least 1")
 
-    decode = Case(f"decode, context {args.context}", 1, 1, args.context)
-    prefill = Case(f"prefill, {args.prompt} tokens", 1, args.prompt, args.prompt)
+    decode = StepCase(f"decode, context {args.context}", 1, 1, args.context)
+    prefill = StepCase(f"prefill, {args.prompt} tokens", 1, args.prompt, args.prompt)
     try:
         with tempfile.TemporaryDirectory() as folder:
             plain, int8 = find_model(args.model), find_model(args.model, quantization="int8")
@@ -93,16 +93,16 @@ def main() -> None:
                 parser.error(f"--group-size must divide the widths of {args.model}")
             write_gptq(plain, Path(folder), args.group_size)
             sources = {"bfloat16": plain, "int8": int8, "4 bits": find_model(folder)}
-            benches = {
-                name: Bench(source, "bfloat16", args.threads, [decode, prefill])
+            timers = {
+                name: StepTimer(source, "bfloat16", args.threads, [decode, prefill])
                 for name, source in sources.items()
             }
     except SplitserveError as error:
         parser.error(str(error))
-    print(f"{args.model}, {benches['int8'].backend.name}, {args.threads} threads of {cpu_name()}")
+    print(f"{args.model}, {timers['int8'].backend.name}, {args.threads} threads of {cpu_name()}")
     print(f"{'median (quartiles)':<34}{'tokens/s':<30}ratio")
-    print(*compare(benches, decode, 5 * args.rounds), sep="\n")
-    print(*compare(benches, prefill, args.rounds), sep="\n")
+    print(*compare(timers, decode, 5 * args.rounds), sep="\n")
+    print(*compare(timers, prefill, args.rounds), sep="\n")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """What sampling and grammars cost at 16 streams, and whether a huge prompt stalls them.
 
-The settings take turns on one deployment, and each is compared with greedy in the same round.
+The variants are interleaved on one deployment, and each is compared with greedy in the same round.
 """
 
 import argparse
@@ -22,7 +22,7 @@ from splitserve.frontend.tokenization.prompts import Prompt
 
 STREAMS = 16
 PROMPT_TOKENS = 32
-_SETTLING_TOKENS = 3
+_WARM_UP_TOKENS = 3
 _DEADLINE_S = 600
 
 _PERSON = {
@@ -40,7 +40,7 @@ _PERSON = {
 _PEOPLE = StructuredOutputsParams(json={"type": "array", "items": _PERSON, "minItems": 999})
 
 GREEDY = SamplingParams(temperature=0, ignore_eos=True, max_tokens=None)
-SETTINGS = {
+VARIANTS = {
     "top-p with penalties (target: under 5%)": replace(
         GREEDY,
         temperature=0.8,
@@ -62,13 +62,15 @@ class Streams:
         self.gaps: list[float] = []  # seconds between a stream's tokens, once all were decoding
         self._tokens = tokens
         self._counts = [0] * STREAMS
-        self._heard_at = [0.0] * STREAMS
+        self._last_token_at = [0.0] * STREAMS
         self._ended: asyncio.Queue[Event | None] = asyncio.Queue()
 
     async def run(self, engine: Engine, params: SamplingParams) -> None:
         grammar = await engine.compile(params)
         prompts = [Prompt(fresh_prompt(PROMPT_TOKENS)) for _ in range(STREAMS)]
-        generations = engine.prepare([Order(each, params, grammar) for each in prompts], self._hear)
+        generations = engine.prepare(
+            [Order(each, params, grammar) for each in prompts], self._on_event
+        )
         for generation in generations:
             engine.submit(generation)
         early = await asyncio.wait_for(self._ended.get(), _DEADLINE_S)
@@ -77,17 +79,17 @@ class Streams:
         if early is not None:
             raise RuntimeError(f"a stream ended early: {early}")
 
-    def _hear(self, generation: Generation, event: Event) -> None:
+    def _on_event(self, generation: Generation, event: Event) -> None:
         now, index = time.perf_counter(), generation.index
         if self.all_decoding.is_set():
-            self.gaps.append(now - self._heard_at[index])
-        self._heard_at[index] = now
+            self.gaps.append(now - self._last_token_at[index])
+        self._last_token_at[index] = now
         self._counts[index] += 1
         if not isinstance(event, Delta) or event.finish_reason:
             self._ended.put_nowait(event)
-        elif min(self._counts) == _SETTLING_TOKENS:
+        elif min(self._counts) == _WARM_UP_TOKENS:
             self.all_decoding.set()
-        elif min(self._counts) == _SETTLING_TOKENS + self._tokens:
+        elif min(self._counts) == _WARM_UP_TOKENS + self._tokens:
             self._ended.put_nowait(None)
 
 
@@ -114,11 +116,11 @@ async def longest_stall_s(engine: Engine, tokens: int, text: str | None) -> floa
 
 
 async def measure(engine: Engine, rounds: int, tokens: int) -> None:
-    for params in SETTINGS.values():
+    for params in VARIANTS.values():
         await token_s(engine, params, tokens)
-    costs: dict[str, list[float]] = {name: [] for name in SETTINGS}
+    costs: dict[str, list[float]] = {name: [] for name in VARIANTS}
     greedy = []
-    for _, (name, params) in itertools.product(range(rounds), SETTINGS.items()):
+    for _, (name, params) in itertools.product(range(rounds), VARIANTS.items()):
         greedy.append(await token_s(engine, GREEDY, tokens))
         costs[name].append(await token_s(engine, params, tokens) / greedy[-1] - 1)
     print(f"greedy: {Spread.of([each * 1e3 for each in greedy]):.1f} ms a token")

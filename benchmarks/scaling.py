@@ -15,7 +15,7 @@ import uvloop
 
 from benchmarks.client import time_streams
 from benchmarks.probe import cpu_name
-from benchmarks.targets import Check, conclude
+from benchmarks.targets import TargetCheck, conclude
 from testkit.checkpoints import make_llama, random_prompt
 from testkit.oracle import oracle
 from testkit.server import Server
@@ -62,13 +62,15 @@ def cost_of(job: Callable[[Server, str, int], float], model: str, size: int) -> 
     return cost
 
 
-def checks(name: str, costs: list[tuple[Cost, Cost]], work_growth: float) -> list[Check]:
+def checks(name: str, costs: list[tuple[Cost, Cost]], work_growth: float) -> list[TargetCheck]:
     found = []
     for field, growth in zip(Cost._fields, (work_growth, GROWTH), strict=True):
         small, large = (statistics.median(getattr(c[i], field) for c in costs) for i in (0, 1))
         figure = f"{small:.3g} to {large:.3g}, or {large / small:.1f} times"
         target = f"{growth:.0f} times, and a fifth for noise"
-        found.append(Check(f"{name}: {field}", figure, target, large <= NOISE * growth * small))
+        found.append(
+            TargetCheck(f"{name}: {field}", figure, target, large <= NOISE * growth * small)
+        )
     return found
 
 

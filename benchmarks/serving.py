@@ -7,10 +7,11 @@ import time
 
 import uvloop
 
+from benchmarks.cases import BLOCK_SIZE, StepCase
 from benchmarks.client import complete, time_streams
 from benchmarks.deployed import between, deployed, fresh_prompt, run
 from benchmarks.probe import Spread, cpu_name
-from benchmarks.step import BLOCK_SIZE, Bench, Case
+from benchmarks.step import StepTimer
 from splitserve.core.scheduler.scheduler import Scheduler
 from splitserve.core.scheduler.sequence import Sequence
 from splitserve.core.timeouts import Limits
@@ -35,9 +36,9 @@ def start_up(model: str, rounds: int) -> None:
 
 
 def streaming(model: str, rounds: int) -> None:
-    whole = Case("streams", STREAMS, 1, PROMPT_TOKENS + OUTPUT_TOKENS)
-    chunk = Case("chunk", 1, STEP_TOKENS, STEP_TOKENS)
-    bench = Bench(find_model(model), "bfloat16", THREADS, [whole, chunk])
+    whole = StepCase("streams", STREAMS, 1, PROMPT_TOKENS + OUTPUT_TOKENS)
+    chunk = StepCase("chunk", 1, STEP_TOKENS, STEP_TOKENS)
+    timer = StepTimer(find_model(model), "bfloat16", THREADS, [whole, chunk])
     flags = ("--mode", "colocated", "--dtype", "bfloat16", "--max-num-batched-tokens", STEP_TOKENS)
 
     def served_s() -> float:
@@ -46,7 +47,7 @@ def streaming(model: str, rounds: int) -> None:
     with Server(model, *flags) as server:
         served_s()
         pairs = [
-            (served_s(), _bare_loop(bench, STREAMS * whole.blocks_each)) for _ in range(rounds)
+            (served_s(), _bare_loop(timer, STREAMS * whole.blocks_each)) for _ in range(rounds)
         ]
     served, bare = (STREAMS * OUTPUT_TOKENS / Spread.of(s).median for s in zip(*pairs, strict=True))
     print(
@@ -71,7 +72,7 @@ async def hand_off(model: str, rounds: int) -> None:
         )
 
 
-def _bare_loop(bench: Bench, blocks: int) -> float:
+def _bare_loop(timer: StepTimer, blocks: int) -> float:
     """Seconds in the back end for the same steps that the server would plan."""
     limits = Limits(
         num_blocks=blocks,
@@ -87,7 +88,7 @@ def _bare_loop(bench: Bench, blocks: int) -> float:
     while plan := scheduler.plan():
         draws = [chunk.draw for chunk in plan.chunks if chunk.draw]
         began = time.perf_counter()
-        sampled = list(bench.backend.sample(bench.backend.forward(plan.chunks), draws))
+        sampled = list(timer.backend.sample(timer.backend.forward(plan.chunks), draws))
         seconds += time.perf_counter() - began
         for sequence, pick in scheduler.finish_step(sampled):
             if isinstance(pick, int) and sequence.append(pick).finish_reason:

@@ -1,4 +1,4 @@
-"""An instance with the real core and the real protocol, whose steps only take time."""
+"""An instance with the real core and the real protocol, whose steps only sleep."""
 
 import asyncio
 import random

@@ -14,8 +14,8 @@ from functools import partial
 
 import numpy as np
 
-from benchmarks.cases import BLOCK_SIZE, Case, weight_bytes
-from benchmarks.probe import Limits, Probe, Spread, cpu_name
+from benchmarks.cases import BLOCK_SIZE, StepCase, weight_bytes
+from benchmarks.probe import HardwareLimits, HardwareProbe, Spread, cpu_name
 from splitserve.backends.base import BackendSetup
 from splitserve.backends.cpu.backend import NativeBackend
 from splitserve.config.model import DTYPE_BYTES, DType
@@ -34,7 +34,7 @@ ROUND_S = 0.05  # short steps are repeated for about this long, and averaged
 
 
 @dataclass(frozen=True)
-class Result:
+class StepResult:
     name: str
     milliseconds: Spread
     tokens_per_s: float
@@ -43,7 +43,7 @@ class Result:
 
 
 @dataclass(frozen=True)
-class Report:
+class StepReport:
     cpu: str
     backend: str
     model: str
@@ -51,7 +51,7 @@ class Report:
     threads: int
     gigabytes_per_s: Spread
     gigaflops_per_s: Spread
-    steps: list[Result]
+    steps: list[StepResult]
 
     def lines(self) -> Iterator[str]:
         yield f"{self.model} in {self.dtype}, {self.backend}, {self.threads} threads of {self.cpu}"
@@ -64,10 +64,12 @@ class Report:
             )
 
 
-class Bench:
+class StepTimer:
     """A back end with a pool large enough for every case."""
 
-    def __init__(self, source: ModelSource, dtype: DType, threads: int, cases: list[Case]) -> None:
+    def __init__(
+        self, source: ModelSource, dtype: DType, threads: int, cases: list[StepCase]
+    ) -> None:
         model = self._model = source.spec
         shard = shard_of(model, Layout(), 0)
         page_bytes = 2 * BLOCK_SIZE * model.head_dim * DTYPE_BYTES[dtype]
@@ -91,7 +93,7 @@ class Bench:
         self.backend = NativeBackend(setup, build)
         self._random = np.random.default_rng(0)
 
-    def seconds(self, case: Case) -> float:
+    def seconds(self, case: StepCase) -> float:
         chunks = case.chunks(self._model.vocab_size, self._random)
         draws = [chunk.draw for chunk in chunks if chunk.draw]
         steps, began = 0, time.perf_counter()
@@ -102,21 +104,21 @@ class Bench:
 
 
 def measure(
-    source: ModelSource, dtype: DType, threads: int, cases: list[Case], rounds: int
-) -> Report:
+    source: ModelSource, dtype: DType, threads: int, cases: list[StepCase], rounds: int
+) -> StepReport:
     model = source.spec
-    bench = Bench(source, dtype, threads, cases)
-    probe = Probe(threads, dtype, weight_bytes(model, dtype))
-    samples: dict[Case, list[tuple[Limits, float]]] = {case: [] for case in cases}
+    timer = StepTimer(source, dtype, threads, cases)
+    probe = HardwareProbe(threads, dtype, weight_bytes(model, dtype))
+    samples: dict[StepCase, list[tuple[HardwareLimits, float]]] = {case: [] for case in cases}
     for case in cases:
-        bench.seconds(case)  # commits the buffers
+        timer.seconds(case)  # commits the buffers
     for _ in range(rounds):
         for case in cases:
-            samples[case].append((probe.measure(), bench.seconds(case)))
+            samples[case].append((probe.measure(), timer.seconds(case)))
     limits = [limit for taken in samples.values() for limit, _ in taken]
-    return Report(
+    return StepReport(
         cpu=cpu_name(),
-        backend=bench.backend.name,
+        backend=timer.backend.name,
         model=source.name,
         dtype=dtype,
         threads=threads,
@@ -127,8 +129,8 @@ def measure(
 
 
 def _summarise(
-    case: Case, samples: list[tuple[Limits, float]], model: ModelSpec, dtype: DType
-) -> Result:
+    case: StepCase, samples: list[tuple[HardwareLimits, float]], model: ModelSpec, dtype: DType
+) -> StepResult:
     size_bytes, flops = case.size_bytes(model, dtype), case.flops(model)
     shares = {
         "bandwidth": Spread.of([size_bytes / took / limit.bytes_per_s for limit, took in samples]),
@@ -137,7 +139,7 @@ def _summarise(
     limited_by = max(shares, key=lambda name: shares[name].median)
     milliseconds = Spread.of([1e3 * took for _, took in samples])
     tokens_per_s = 1e3 * case.sequences * case.tokens / milliseconds.median
-    return Result(case.name, milliseconds, tokens_per_s, shares[limited_by], limited_by)
+    return StepResult(case.name, milliseconds, tokens_per_s, shares[limited_by], limited_by)
 
 
 def _positive(text: str) -> int:
@@ -158,10 +160,10 @@ def main() -> None:
     args = parser.parse_args()
 
     cases = [
-        Case(f"decode, batch {batch}, context {args.context}", batch, 1, args.context)
+        StepCase(f"decode, batch {batch}, context {args.context}", batch, 1, args.context)
         for batch in (1, 16, 64)
     ]
-    cases.append(Case(f"prefill, {args.prompt} tokens", 1, args.prompt, args.prompt))
+    cases.append(StepCase(f"prefill, {args.prompt} tokens", 1, args.prompt, args.prompt))
     try:
         source = find_model(args.model)
         if max(args.context, args.prompt) > source.spec.max_positions:

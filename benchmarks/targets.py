@@ -5,18 +5,18 @@ from collections.abc import Iterable
 from typing import NamedTuple, NoReturn
 
 
-class Check(NamedTuple):
+class TargetCheck(NamedTuple):
     name: str
     figure: str
     target: str
     is_met: bool
 
 
-def missed(checks: Iterable[Check]) -> list[str]:
+def missed(checks: Iterable[TargetCheck]) -> list[str]:
     return [check.name for check in checks if not check.is_met]
 
 
-def conclude(checks: list[Check]) -> NoReturn:
+def conclude(checks: list[TargetCheck]) -> NoReturn:
     width = max(len(check.name) for check in checks)
     for name, figure, target, is_met in checks:
         print(f"{'met ' if is_met else 'MISS'}  {name:{width}}  {figure}; target: {target}")

@@ -14,12 +14,12 @@ from pathlib import Path
 
 import msgspec
 
-from benchmarks.peers.install import Environment, Unavailable
+from benchmarks.peers.comparison import Comparison
+from benchmarks.peers.install import PeerEnvironment, Unavailable
 from benchmarks.peers.isolation import has_only_loopback, run_isolated
 from benchmarks.peers.results import Plan, Results
-from benchmarks.peers.systems import ROWS, SYSTEMS, Machine
+from benchmarks.peers.systems import ROWS, SYSTEMS, HostCpu
 from benchmarks.peers.table import markdown
-from benchmarks.peers.turns import Contest
 from benchmarks.probe import cpu_name
 from splitserve.backends.cpu.isa import chosen_isa
 from splitserve.errors import ConfigError, SplitserveError
@@ -55,13 +55,13 @@ def _prepare(args: argparse.Namespace) -> int:
         raise ConfigError(
             f"{plan.model} has {model.spec.max_positions} positions, not {plan.longest}"
         )
-    results = Results(cpu=cpu_name(), cores=len(Machine.here().cores), isa=chosen_isa(), plan=plan)
+    results = Results(cpu=cpu_name(), cores=len(HostCpu.here().cores), isa=chosen_isa(), plan=plan)
     for peer in dict.fromkeys(SYSTEMS[name].engine for name in plan.systems):
         try:
             if peer != "splitserve":
-                Environment(folder, peer).install(_say)
+                PeerEnvironment(folder, peer).install(_log_progress)
         except Unavailable as error:
-            _say(f"{peer} drops out: {error}")
+            _log_progress(f"{peer} drops out: {error}")
             names = (name for name in plan.systems if SYSTEMS[name].engine == peer)
             results.failures.update(dict.fromkeys(names, str(error)))
     output = (args.output or folder / time.strftime("results/%Y%m%d-%H%M%S.json")).absolute()
@@ -82,11 +82,11 @@ def _measure(args: argparse.Namespace) -> int:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     results = Results.load(args.output)
     try:
-        Contest(results, find_model(args.model), args.folder, args.output, _say).run()
+        Comparison(results, find_model(args.model), args.folder, args.output, _log_progress).run()
     finally:
         results.save(args.output)
         print(markdown(results), flush=True)
-        _say(f"the raw results are in {args.output}")
+        _log_progress(f"the raw results are in {args.output}")
     return 1 if results.failures else 0
 
 
@@ -103,12 +103,12 @@ def _plan(args: argparse.Namespace) -> Plan:
         raise ConfigError("a rate needs at least 2 requests")
     settled = {
         "systems": systems,
-        "time_scale": args.time_scale or (1.0 if Machine.here().has_bf16 else 2.0),
+        "time_scale": args.time_scale or (1.0 if HostCpu.here().has_bf16 else 2.0),
     }
     return msgspec.convert(vars(args) | settled, Plan)
 
 
-def _say(text: str) -> None:
+def _log_progress(text: str) -> None:
     minutes, seconds = divmod(int(time.monotonic() - _BEGAN), 60)
     print(f"{minutes:2}:{seconds:02} {text}", file=sys.stderr, flush=True)
 

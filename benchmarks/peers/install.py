@@ -1,6 +1,6 @@
 """Each peer's own virtual environment. This is the only part that uses the network.
 
-Nothing here imports a peer's packages: some report home when they are imported.
+Nothing here imports a peer's packages: some send telemetry when they are imported.
 """
 
 import os
@@ -31,7 +31,7 @@ class Unavailable(Exception):
 
 
 @dataclass(frozen=True)
-class Environment:
+class PeerEnvironment:
     folder: Path
     peer: str
 
@@ -51,10 +51,10 @@ class Environment:
     def is_installed(self) -> bool:
         return self._stamp.exists() and self._stamp.read_text() == self._recipe
 
-    def install(self, say: Callable[[str], None]) -> None:
+    def install(self, log_progress: Callable[[str], None]) -> None:
         if self.is_installed:
             return
-        say(f"installing {self.peer}, which may take minutes; see {self.log}")
+        log_progress(f"installing {self.peer}, which may take minutes; see {self.log}")
         self.log.parent.mkdir(parents=True, exist_ok=True)
         self.log.write_text("")
         if (self.root / "pyvenv.cfg").exists():
@@ -87,7 +87,7 @@ class Environment:
         self._pip(
             *(each for each in wheel.requires or () if not each.startswith(_UNWANTED_BY_VLLM))
         )
-        # It looks itself up under its makers' name, and tells the platform from the version.
+        # It looks itself up under the name `vllm`, and reads the platform from that version.
         version = f"{VLLM_VERSION}+cpu"
         alias = site / f"vllm-{version}.dist-info"
         alias.mkdir()

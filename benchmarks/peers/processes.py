@@ -1,4 +1,4 @@
-"""A server and all its descendants, frozen and thawed as one."""
+"""A server and all its descendants, frozen and resumed as one."""
 
 import contextlib
 import signal
@@ -9,7 +9,7 @@ from pathlib import Path
 
 import psutil
 
-_GLANCE_S = 0.1
+_POLL_S = 0.1
 _IDLE_CORES = 0.25
 
 
@@ -33,10 +33,10 @@ class ProcessTree:
 
     def wait_until_idle(self, most_s: float) -> None:
         self._find_new_members()
-        for _ in range(round(most_s / _GLANCE_S)):
+        for _ in range(round(most_s / _POLL_S)):
             used_s = self._cpu_s()
-            time.sleep(_GLANCE_S)
-            if self._cpu_s() - used_s < _IDLE_CORES * _GLANCE_S:
+            time.sleep(_POLL_S)
+            if self._cpu_s() - used_s < _IDLE_CORES * _POLL_S:
                 return
 
     def freeze(self) -> None:
@@ -44,7 +44,7 @@ class ProcessTree:
         while self._find_new_members():  # one may have forked just before it stopped
             self._signal(signal.SIGSTOP)
 
-    def thaw(self) -> None:
+    def resume(self) -> None:
         self._signal(signal.SIGCONT)
 
     def kill(self) -> None:

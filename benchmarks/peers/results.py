@@ -53,7 +53,7 @@ class Results(msgspec.Struct, kw_only=True):
     is_complete: bool = False
     started: dict[str, Started] = {}
     failures: dict[str, str] = {}  # by system
-    # By figure, then by system, in the order taken: equal places are from the same turn.
+    # By figure, then by system, in the order taken: equal indices are from the same round.
     samples: dict[str, dict[str, list[float]]] = {}
     trials: dict[str, dict[str, list[Trial]]] = {}  # by workload, then by system
     out_of_time: list[str] = []  # workloads whose search was cut short

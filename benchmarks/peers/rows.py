@@ -23,10 +23,10 @@ _FIELDS = {
     "skip_special_tokens": False,  # so that every token has text, and is sent at once
     "stream_options": {"include_usage": True},
 }
-BYSTANDERS, BYSTANDER_PROMPT, LONG_PROMPTS = 8, 128, 4
+BACKGROUND_STREAMS, BACKGROUND_PROMPT, LONG_PROMPTS = 8, 128, 4
 
 
-class Call:
+class TimedRequest:
     """One request, with a fresh prompt. Its times count from `due`."""
 
     def __init__(self, target: Target, request: WorkloadRequest, due: float) -> None:
@@ -61,25 +61,27 @@ class Call:
             raise Unavailable(f"its usage counts {counts} tokens in and out, not {wanted}")
 
 
-class _Calls(list[Call]):
+class _TimedRequests(list[TimedRequest]):
     def __init__(self, url: str) -> None:
         super().__init__()
         self._target = Target(Endpoint.parse(url), "model", None, _SILENCE_S, dict(_FIELDS))
 
     def send(
         self, prompt_tokens: int, output_tokens: int, due: float, arrival_s: float = 0
-    ) -> Call:
+    ) -> TimedRequest:
         self.append(
-            Call(self._target, WorkloadRequest(0, arrival_s, prompt_tokens, output_tokens), due)
+            TimedRequest(
+                self._target, WorkloadRequest(0, arrival_s, prompt_tokens, output_tokens), due
+            )
         )
         return self[-1]
 
-    def unfinished(self) -> list[Call]:
+    def unfinished(self) -> list[TimedRequest]:
         """Raises the error of any that failed."""
-        for call in self:
-            if call.task.done():
-                call.task.result()
-        return [call for call in self if not call.task.done()]
+        for each in self:
+            if each.task.done():
+                each.task.result()
+        return [each for each in self if not each.task.done()]
 
     async def until(self, condition: Callable[[], bool]) -> None:
         while self.unfinished() and not condition():
@@ -87,38 +89,40 @@ class _Calls(list[Call]):
 
 
 @contextlib.asynccontextmanager
-async def _calling(url: str) -> AsyncIterator[_Calls]:
+async def _sending(url: str) -> AsyncIterator[_TimedRequests]:
     """Whatever is unfinished at the end is given up."""
-    calls = _Calls(url)
+    sent = _TimedRequests(url)
     try:
-        yield calls
+        yield sent
     finally:
-        for call in calls:
-            call.task.cancel()
-        await asyncio.gather(*(call.task for call in calls), return_exceptions=True)
+        for each in sent:
+            each.task.cancel()
+        await asyncio.gather(*(each.task for each in sent), return_exceptions=True)
 
 
 async def at_once(url: str, lengths: Iterable[tuple[int, int]]) -> list[RequestResult]:
-    async with _calling(url) as calls:
+    async with _sending(url) as sent:
         due = time.perf_counter() + _POLL_S  # time to make the prompts
-        await asyncio.gather(*(calls.send(*each, due).task for each in lengths))
-        return [call.outcome for call in calls]
+        await asyncio.gather(*(sent.send(*each, due).task for each in lengths))
+        return [each.outcome for each in sent]
 
 
 async def interference(
-    url: str, prompt_tokens: int, interval_s: float, bystander_tokens: int
+    url: str, prompt_tokens: int, interval_s: float, background_tokens: int
 ) -> list[tuple[float, float]]:
     """For each long prompt, the streams' longest stall and its own TTFT."""
-    async with _calling(url) as calls:
+    async with _sending(url) as sent:
         now = time.perf_counter()
-        streams = [calls.send(BYSTANDER_PROMPT, bystander_tokens, now) for _ in range(BYSTANDERS)]
-        await calls.until(lambda: all(len(stream.times) >= 4 for stream in streams))
+        streams = [
+            sent.send(BACKGROUND_PROMPT, background_tokens, now) for _ in range(BACKGROUND_STREAMS)
+        ]
+        await sent.until(lambda: all(len(stream.times) >= 4 for stream in streams))
         now = time.perf_counter() + _POLL_S
         # With a second token, a prompt's hand-off is part of what may stall the streams.
-        prompts = [calls.send(prompt_tokens, 2, now + n * interval_s) for n in range(LONG_PROMPTS)]
+        prompts = [sent.send(prompt_tokens, 2, now + n * interval_s) for n in range(LONG_PROMPTS)]
         await asyncio.gather(*(prompt.task for prompt in prompts))
         end = time.perf_counter()
-        await calls.until(lambda: all(stream.times[-1] > end for stream in streams))
+        await sent.until(lambda: all(stream.times[-1] > end for stream in streams))
         if any(stream.times[-1] <= end for stream in streams):
             raise Unavailable(
                 "a stream ended before the last long prompt; the context is too short"
@@ -136,22 +140,22 @@ def longest_gap(streams: Iterable[Sequence[float]], start: float, end: float) ->
 async def open_loop(url: str, workload: Workload, objectives: Objectives) -> BenchReport:
     """Ends as soon as too many requests have missed, and scores those that are decided.
 
-    While nothing is in flight the clock jumps to the next arrival, which changes no request's fate.
+    While nothing is in flight the clock jumps to the next arrival, which changes no latency.
     """
     may_miss = math.floor(len(workload.requests) * (1 - TARGET_ATTAINMENT) + 1e-9)
     waiting, start = collections.deque(workload.requests), time.perf_counter() + _POLL_S
-    async with _calling(url) as calls:
-        while (unfinished := calls.unfinished()) or waiting:
+    async with _sending(url) as sent:
+        while (unfinished := sent.unfinished()) or waiting:
             now = time.perf_counter()
-            missed = [call for call in calls if call.has_missed(objectives, now)]
+            missed = [each for each in sent if each.has_missed(objectives, now)]
             if len(missed) > may_miss:
                 break
             if not unfinished:
                 start = min(start, now + _POLL_S - waiting[0].arrival_s)
             while waiting and (due := start + waiting[0].arrival_s) < now + 2 * _POLL_S:
                 request = waiting.popleft()
-                calls.send(request.prompt_tokens, request.output_tokens, due, request.arrival_s)
+                sent.send(request.prompt_tokens, request.output_tokens, due, request.arrival_s)
             await asyncio.sleep(_POLL_S)
-        outcomes = [call.outcome for call in calls if call not in unfinished]
+        outcomes = [each.outcome for each in sent if each not in unfinished]
         outcomes += [RequestResult(c.request, error="given up") for c in unfinished if c in missed]
     return score(outcomes, objectives, workload.rate)

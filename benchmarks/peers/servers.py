@@ -1,4 +1,4 @@
-"""The systems' lifecycle: each starts once, is checked, and is frozen outside its turns."""
+"""The systems' lifecycle: each starts once, is checked, and is frozen while another is measured."""
 
 import contextlib
 import json
@@ -15,7 +15,7 @@ from benchmarks.peers.isolation import free_port
 from benchmarks.peers.oracle import Expected
 from benchmarks.peers.processes import ProcessTree
 from benchmarks.peers.results import Results, Started
-from benchmarks.peers.systems import Launcher, System
+from benchmarks.peers.systems import CommandBuilder, System
 from splitserve.errors import PeerError
 
 _START_S = 1200  # vLLM compiles the model the first time
@@ -24,7 +24,7 @@ _SETTLE_S = 2
 
 
 @dataclass(frozen=True)
-class _Server:
+class _RunningServer:
     tree: ProcessTree
     url: str
     log: Path
@@ -34,10 +34,15 @@ class Servers:
     """A system that fails is ended and noted in the results, and the rest go on."""
 
     def __init__(
-        self, launcher: Launcher, expected: Expected, results: Results, say: Callable[[str], None]
+        self,
+        commands: CommandBuilder,
+        expected: Expected,
+        results: Results,
+        log_progress: Callable[[str], None],
     ) -> None:
-        self._launcher, self._expected, self._results, self._say = launcher, expected, results, say
-        self._running: dict[str, _Server] = {}
+        self._commands, self._expected, self._results = commands, expected, results
+        self._log_progress = log_progress
+        self._running: dict[str, _RunningServer] = {}
 
     def __contains__(self, name: str) -> bool:
         return name in self._running
@@ -47,14 +52,16 @@ class Servers:
         self.stop(system.name)
         with self._dropping_on_failure(system.name):
             port = free_port()
-            launch = self._launcher.launch(system, port, self._results.plan.objectives(row))
-            log = self._launcher.folder / "logs" / f"{system.name}.log"
+            launch = self._commands.launch(system, port, self._results.plan.objectives(row))
+            log = self._commands.folder / "logs" / f"{system.name}.log"
             tree = ProcessTree(launch.command, os.environ | launch.variables, log)
-            server = self._running[system.name] = _Server(tree, f"http://127.0.0.1:{port}", log)
+            server = self._running[system.name] = _RunningServer(
+                tree, f"http://127.0.0.1:{port}", log
+            )
             _wait_until_ready(server)
             version = {} if system.engine == "splitserve" else _get(f"{server.url}/version")
             if system.engine == "llama.cpp" and (
-                unused := self._launcher.machine.unused_by_llama(version["built_for"])
+                unused := self._commands.machine.unused_by_llama(version["built_for"])
             ):
                 raise Unavailable(f"it was built without {', '.join(unused)}, which this CPU has")
             check_text(server.url, self._expected)
@@ -62,15 +69,15 @@ class Servers:
             tree.wait_until_idle(_SETTLE_S)
             tree.freeze()
 
-    def turn(self, name: str, work: Callable[[str], None]) -> None:
+    def run_alone(self, name: str, work: Callable[[str], None]) -> None:
         """`work` is given the server's address, and has the machine to itself."""
         if (server := self._running.get(name)) is None:
             return
         with self._dropping_on_failure(name):
-            server.tree.thaw()
-            self._touch(server)  # wakes its threads
+            server.tree.resume()
+            self._ping(server)  # wakes its threads
             work(server.url)
-            self._touch(server)  # waits behind any requests that were given up
+            self._ping(server)  # waits behind any requests that were given up
             # A step frozen half-way would seem to its engine to have taken minutes.
             server.tree.wait_until_idle(_SETTLE_S)
             server.tree.freeze()
@@ -83,7 +90,7 @@ class Servers:
         for name in list(self._running):
             self.stop(name)
 
-    def _touch(self, server: _Server) -> None:
+    def _ping(self, server: _RunningServer) -> None:
         _complete(server.url, self._expected.prompt[:4], 2)
 
     @contextlib.contextmanager
@@ -92,7 +99,7 @@ class Servers:
             yield
         except (Unavailable, PeerError, OSError, httpx.HTTPError) as error:
             self._results.failures[name] = str(error)
-            self._say(f"{name} drops out: {error}")
+            self._log_progress(f"{name} drops out: {error}")
             self.stop(name)
 
 
@@ -104,7 +111,7 @@ def check_text(url: str, expected: Expected) -> None:
         raise Unavailable(f"its usage counts {counts} tokens in and out, not {wanted}")
 
 
-def _wait_until_ready(server: _Server) -> None:
+def _wait_until_ready(server: _RunningServer) -> None:
     deadline = time.monotonic() + _START_S
     while not server.tree.has_ended and time.monotonic() < deadline:
         with contextlib.suppress(httpx.HTTPError):

@@ -1,4 +1,4 @@
-"""Who is compared, and the settings at which each is fastest on this CPU."""
+"""The systems that are compared, and the settings at which each is fastest on this CPU."""
 
 import ctypes.util
 import os
@@ -8,12 +8,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from benchmarks.peers.install import Environment, Unavailable, last_line
+from benchmarks.peers.install import PeerEnvironment, Unavailable, last_line
 from splitserve.bench.report import Objectives
 from splitserve.models.spec import ModelSource
 
 Engine = Literal["splitserve", "vllm", "openvino", "llama.cpp"]
-# A ratio sets one side's best against another's.
+# A ratio compares the best system of one side with the best of another.
 Side = Literal["auto", "fixed", "peer"]
 
 ROWS = ("one-stream", "prefill", "streams", "interference", "chat", "summary")
@@ -48,12 +48,12 @@ SYSTEMS = {
 
 
 @dataclass(frozen=True)
-class Machine:
+class HostCpu:
     cores: tuple[int, ...]
     features: frozenset[str]
 
     @classmethod
-    def here(cls) -> "Machine":
+    def here(cls) -> "HostCpu":
         lines = (line.partition(":") for line in Path("/proc/cpuinfo").read_text().splitlines())
         features = next(value for key, _, value in lines if key.strip() in ("flags", "Features"))
         return cls(tuple(sorted(os.sched_getaffinity(0))), frozenset(features.split()))
@@ -70,44 +70,46 @@ class Machine:
 
 
 @dataclass(frozen=True)
-class Launch:
+class ServerCommand:
     command: list[str]
     variables: dict[str, str] = field(default_factory=dict)  # beside the inherited ones
 
 
 @dataclass(frozen=True)
-class Launcher:
+class CommandBuilder:
     """Call it only where there is no route out: it runs the peers' own tools."""
 
     folder: Path
     model: ModelSource
-    machine: Machine
+    machine: HostCpu
     context: int  # the longest prompt and output
 
-    def launch(self, system: System, port: int, objectives: Objectives) -> Launch:
+    def launch(self, system: System, port: int, objectives: Objectives) -> ServerCommand:
         if system.engine == "splitserve":
             launch = self._ours(objectives)
         else:
-            environment = Environment(self.folder, system.engine)
+            environment = PeerEnvironment(self.folder, system.engine)
             prepare = {"vllm": self._vllm, "openvino": self._openvino, "llama.cpp": self._llama}
             launch = prepare[system.engine](environment)
-        return Launch([*launch.command, *system.flags, "--port", str(port)], launch.variables)
+        return ServerCommand(
+            [*launch.command, *system.flags, "--port", str(port)], launch.variables
+        )
 
     @property
-    def _quiet(self) -> dict[str, str]:
+    def _no_telemetry(self) -> dict[str, str]:
         """Peers keep their caches and their consent to telemetry in a home of their own."""
         home = self.folder / "home"
         home.mkdir(exist_ok=True)
         return {"HOME": str(home), "DO_NOT_TRACK": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
 
-    def _ours(self, objectives: Objectives) -> Launch:
+    def _ours(self, objectives: Objectives) -> ServerCommand:
         command = [str(Path(sys.executable).with_name("splitserve")), "serve", self.model.folder]
         command += ["--served-model-name", "model", "--dtype", "bfloat16"]
         command += ["--ttft-slo", str(objectives.ttft), "--tpot-slo", str(objectives.tpot)]
         # Being frozen is no fault here. Heartbeats are sent just as often.
-        return Launch([*command, "--worker-timeout", "86400"])
+        return ServerCommand([*command, "--worker-timeout", "86400"])
 
-    def _vllm(self, environment: Environment) -> Launch:
+    def _vllm(self, environment: PeerEnvironment) -> ServerCommand:
         tcmalloc = ctypes.util.find_library("tcmalloc_minimal")
         if not tcmalloc:
             raise Unavailable("it is unfairly slow without tcmalloc (libtcmalloc-minimal4)")
@@ -132,20 +134,22 @@ class Launcher:
             "VLLM_HOST_IP": "127.0.0.1",
             "VLLM_NO_USAGE_STATS": "1",
         }
-        return Launch(command, self._quiet | variables)
+        return ServerCommand(command, self._no_telemetry | variables)
 
-    def _openvino(self, environment: Environment) -> Launch:
+    def _openvino(self, environment: PeerEnvironment) -> ServerCommand:
         self._run(environment.python.with_name("opt_in_out"), "--opt_out")
         compute, kv = ("bf16", "bf16") if self.machine.has_bf16 else ("f32", "f16")
         command = self._wrapper(environment, "openvino_server", "F16")
-        return Launch([*command, "--compute", compute, "--kv", kv], self._quiet)
+        return ServerCommand([*command, "--compute", compute, "--kv", kv], self._no_telemetry)
 
-    def _llama(self, environment: Environment) -> Launch:
+    def _llama(self, environment: PeerEnvironment) -> ServerCommand:
         precision = "BF16" if self.machine.has_bf16 else "F16"
         command = self._wrapper(environment, "llama_server", precision)
-        return Launch([*command, "--context", str(max(self.context, 256))], self._quiet)
+        return ServerCommand(
+            [*command, "--context", str(max(self.context, 256))], self._no_telemetry
+        )
 
-    def _wrapper(self, environment: Environment, module: str, precision: str) -> list[str]:
+    def _wrapper(self, environment: PeerEnvironment, module: str, precision: str) -> list[str]:
         python = str(environment.python)
         gguf = self.folder / "gguf" / f"{self.model.digest}-{precision}.gguf"
         if not gguf.exists():
@@ -159,7 +163,7 @@ class Launcher:
         log = self.folder / "logs" / "prepare.log"
         with log.open("w") as output:
             ended = subprocess.run(
-                command, stdout=output, stderr=output, env=os.environ | self._quiet
+                command, stdout=output, stderr=output, env=os.environ | self._no_telemetry
             )
         if ended.returncode:
             raise Unavailable(f"it could not be prepared: {last_line(log)}")

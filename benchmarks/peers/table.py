@@ -31,7 +31,7 @@ class Figure:
 @dataclass(frozen=True)
 class Ratio:
     spread: Spread
-    rival: str
+    competitor: str
 
 
 def markdown(results: Results) -> str:
@@ -69,18 +69,20 @@ def _goodput(trials: Sequence[Trial]) -> Spread:
 def _ratio(results: Results, figure: Figure, side: Side) -> Ratio | None:
     """`auto` over the best of that side."""
     spreads = _spreads(results, figure)
-    rivals = {name: each for name, each in spreads.items() if SYSTEMS[name].side == side}
-    if "auto" not in spreads or not rivals:
+    competitors = {name: each for name, each in spreads.items() if SYSTEMS[name].side == side}
+    if "auto" not in spreads or not competitors:
         return None
     sign = -1 if figure.is_time else 1
-    best = max(rivals, key=lambda name: (sign * rivals[name].median, rivals[name].high))
+    best = max(
+        competitors, key=lambda name: (sign * competitors[name].median, competitors[name].high)
+    )
     if figure.key not in GOODPUT_ROWS:
         samples = results.samples[figure.key]
-        turns = zip(samples["auto"], samples[best], strict=False)
-        return Ratio(Spread.of([ours / theirs for ours, theirs in turns]), best)
-    ours, theirs = spreads["auto"], rivals[best]
-    # A rival whose search was cut short may be better than the best so far.
-    low = ours.low / max(each.high for each in rivals.values())
+        pairs = zip(samples["auto"], samples[best], strict=False)
+        return Ratio(Spread.of([ours / theirs for ours, theirs in pairs]), best)
+    ours, theirs = spreads["auto"], competitors[best]
+    # A competitor whose search was cut short may be better than the best so far.
+    low = ours.low / max(each.high for each in competitors.values())
     high = ours.high / theirs.low if theirs.low else math.inf
     return Ratio(Spread(low, ours.median / theirs.median if theirs.median else low, high), best)
 
@@ -168,7 +170,7 @@ def _targets_table(results: Results, figures: Sequence[Figure]) -> Iterator[str]
 
 
 def _ratio_cell(ratio: Ratio | None) -> str:
-    return f"{_cell(ratio.spread, 2)} against {ratio.rival}" if ratio else "not run"
+    return f"{_cell(ratio.spread, 2)} against {ratio.competitor}" if ratio else "not run"
 
 
 def _notes(results: Results) -> Iterator[str]:

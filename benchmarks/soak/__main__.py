@@ -8,15 +8,15 @@ import tempfile
 
 import uvloop
 
-from benchmarks.soak.cases import MAX_LENGTH, Case, make_cases
-from benchmarks.soak.ordeal import Ordeal
-from benchmarks.targets import Check, conclude
+from benchmarks.soak.cases import MAX_LENGTH, SoakCase, make_cases
+from benchmarks.soak.run import SoakRun
+from benchmarks.targets import TargetCheck, conclude
 from testkit.checkpoints import make_llama
 from testkit.server import Server
 
 # A worker that a busy machine holds up must not pass for a frozen one.
 _FLAGS = ("--dtype", "float32", "--max-model-len", MAX_LENGTH, "--worker-timeout", 30)
-_CRAMPED = ("--kv-cache-tokens", MAX_LENGTH, "--max-num-batched-tokens", 128)
+_SMALL_POOL = ("--kv-cache-tokens", MAX_LENGTH, "--max-num-batched-tokens", 128)
 _MODES = {
     "split": ("--prefill", 2, "--decode", 2, "--swap-space", 0.0005),
     "auto": ("--instances", 2),
@@ -25,27 +25,30 @@ _ROUND_S = 30
 _FEWEST_ROUNDS = 3
 
 
-def undisturbed_cases(model: str, count: int, seed: int) -> list[Case]:
+def reference_cases(model: str, count: int, seed: int) -> list[SoakCase]:
     with Server(model, *_FLAGS, "--mode", "colocated", "--no-enable-prefix-caching") as server:
         return make_cases(model, server, count, seed)
 
 
-def soak(model: str, cases: list[Case], seconds: float, rate: float, seed: int) -> list[Check]:
+def soak(
+    model: str, cases: list[SoakCase], seconds: float, rate: float, seed: int
+) -> list[TargetCheck]:
     async def run_all() -> None:
         rounds = max(_FEWEST_ROUNDS, round(seconds / _ROUND_S))
-        await asyncio.gather(*(ordeal.run(seconds, rounds, rate) for ordeal in ordeals))
+        await asyncio.gather(*(run.run(seconds, rounds, rate) for run in runs))
 
     # Stopping a server fails if any process that it started lives on.
     with contextlib.ExitStack() as stack:
         servers = {}
         for mode, flags in _MODES.items():
-            servers[mode] = Server(model, *_FLAGS, *_CRAMPED, "--mode", mode, *flags)
+            servers[mode] = Server(model, *_FLAGS, *_SMALL_POOL, "--mode", mode, *flags)
             stack.push(servers[mode])
-        ordeals = [
-            Ordeal(mode, server.wait_until_ready(), cases, seed) for mode, server in servers.items()
+        runs = [
+            SoakRun(mode, server.wait_until_ready(), cases, seed)
+            for mode, server in servers.items()
         ]
         uvloop.run(run_all())
-    return [check for ordeal in ordeals for check in ordeal.checks()]
+    return [check for run in runs for check in run.checks()]
 
 
 def main() -> None:
@@ -58,7 +61,7 @@ def main() -> None:
     os.environ.setdefault("OMP_NUM_THREADS", "1")  # torch's spinning threads would starve workers
     with tempfile.TemporaryDirectory() as folder:
         model = make_llama(folder, num_hidden_layers=2)
-        cases = undisturbed_cases(model, args.cases, args.seed)
+        cases = reference_cases(model, args.cases, args.seed)
         print(f"transformers agrees with {len(cases)} undisturbed answers", flush=True)
         checks = soak(model, cases, 60 * args.minutes, args.rate, args.seed)
     conclude(checks)

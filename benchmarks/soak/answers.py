@@ -8,7 +8,7 @@ LOGPROB_TOLERANCE = 2e-3
 
 
 @dataclass
-class Choice:
+class AnswerChoice:
     token_ids: list[int] = field(default_factory=list)
     text: str = ""
     logprobs: list[float] = field(default_factory=list)
@@ -17,7 +17,7 @@ class Choice:
 
 @dataclass
 class Answer:
-    choices: dict[int, Choice] = field(default_factory=dict)
+    choices: dict[int, AnswerChoice] = field(default_factory=dict)
     prompt_ids: list[int] = field(default_factory=list)
     usage: tuple[int, int] | None = None
     error: str | None = None
@@ -42,7 +42,7 @@ class Answer:
         if usage := reply.get("usage"):
             self.usage = usage["prompt_tokens"], usage["completion_tokens"]
         for part in reply["choices"]:
-            choice = self.choices.setdefault(part["index"], Choice())
+            choice = self.choices.setdefault(part["index"], AnswerChoice())
             message = part.get("message") or part.get("delta") or {}
             scores = part.get("logprobs") or {}
             choice.token_ids += part.get("token_ids") or ()
@@ -55,11 +55,11 @@ class Answer:
 
 
 def difference(got: Answer, right: Answer, *, is_whole: bool = True) -> str | None:
-    """An answer that its client left need only be right as far as it goes."""
+    """If the client disconnected early, `got` need only be a prefix of `right`."""
     if got.choices.keys() - right.choices.keys():
         return f"it has the choices {sorted(got.choices)}"
     for index, wanted in right.choices.items():
-        choice = got.choices.get(index, Choice())
+        choice = got.choices.get(index, AnswerChoice())
         for name in ("token_ids", "text"):
             mine, theirs = getattr(choice, name), getattr(wanted, name)
             if mine != (theirs if is_whole else theirs[: len(mine)]):

@@ -12,7 +12,7 @@ from typing import Any
 import jsonschema
 import numpy as np
 
-from benchmarks.soak.answers import LOGPROB_TOLERANCE, Answer, Choice
+from benchmarks.soak.answers import LOGPROB_TOLERANCE, Answer, AnswerChoice
 from testkit.checkpoints import PROSE, VOCAB_SIZE
 from testkit.oracle import Oracle, oracle
 from testkit.server import Server
@@ -40,7 +40,7 @@ Body = dict[str, Any]
 
 
 @dataclass(frozen=True)
-class Case:
+class SoakCase:
     body: Body
     answer: Answer
 
@@ -49,7 +49,7 @@ class Case:
         return _path(self.body)
 
 
-def make_cases(model: str, server: Server, count: int, seed: int) -> list[Case]:
+def make_cases(model: str, server: Server, count: int, seed: int) -> list[SoakCase]:
     def answered(body: Body) -> Answer:
         answer = Answer()
         answer.add(server.http.post(_path(body), json=body, timeout=600).raise_for_status().json())
@@ -64,17 +64,19 @@ def make_cases(model: str, server: Server, count: int, seed: int) -> list[Case]:
         if number % 7 in (1, 2) and (stop := _late_stop(answer.choices[0].text)):
             body["stop"] = [stop, "never written"]
             answer = answered(body)
-        cases.append(Case(body, answer))
-        if fault := oracle_fault(cases[-1], oracle(model)):
+        cases.append(SoakCase(body, answer))
+        if fault := oracle_mismatch(cases[-1], oracle(model)):
             raise AssertionError(f"the undisturbed server is wrong: {fault}, for {body}")
     return cases
 
 
-def oracle_fault(case: Case, truth: Oracle) -> str | None:
-    if case.answer.prompt_ids != _prompt_ids(case.body, truth):
+def oracle_mismatch(case: SoakCase, reference: Oracle) -> str | None:
+    if case.answer.prompt_ids != _prompt_ids(case.body, reference):
         return "its prompt has other tokens"
     for choice in case.answer.choices.values():
-        fault = _score_fault(case, choice, truth) or _text_fault(case.body, choice, truth)
+        fault = _logprob_mismatch(case, choice, reference) or _text_mismatch(
+            case.body, choice, reference
+        )
         if fault:
             return fault
     return None
@@ -85,7 +87,7 @@ def _path(body: Body) -> str:
 
 
 def _prompt(number: int, rng: random.Random) -> Body:
-    """Kinds of prompt and of fields take turns in cycles of coprime lengths, so all pairs occur."""
+    """Prompts and fields cycle with coprime periods, so that every pair occurs."""
     words = " ".join(rng.choices(_WORDS, k=rng.randint(1, 30)))
     system = {"role": "system", "content": PROSE[:_SHARED_CHARS]}
     user = {"role": "user", "content": words}
@@ -121,17 +123,17 @@ def _late_stop(text: str) -> str | None:
     return found[len(found) // 2] if found else None
 
 
-def _prompt_ids(body: Body, truth: Oracle) -> list[int]:
+def _prompt_ids(body: Body, reference: Oracle) -> list[int]:
     if "messages" in body:
         options = {"add_generation_prompt": True, "return_dict": False}
-        return truth.tokenizer.apply_chat_template(body["messages"], **options)
+        return reference.tokenizer.apply_chat_template(body["messages"], **options)
     prompt = body["prompt"]
-    return truth.tokenizer.encode(prompt) if isinstance(prompt, str) else prompt
+    return reference.tokenizer.encode(prompt) if isinstance(prompt, str) else prompt
 
 
-def _score_fault(case: Case, choice: Choice, truth: Oracle) -> str | None:
+def _logprob_mismatch(case: SoakCase, choice: AnswerChoice, reference: Oracle) -> str | None:
     prompt, tokens = case.answer.prompt_ids, choice.token_ids
-    logits = truth.logits(prompt + tokens[:-1])[len(prompt) - 1 :]
+    logits = reference.logits(prompt + tokens[:-1])[len(prompt) - 1 :]
     logprobs = logits - np.logaddexp.reduce(logits, axis=1, keepdims=True)
     chosen = logprobs[np.arange(len(tokens)), tokens]
     if case.body["temperature"] == 0 and (logprobs.max(1) - chosen).max() > LOGPROB_TOLERANCE:
@@ -141,8 +143,8 @@ def _score_fault(case: Case, choice: Choice, truth: Oracle) -> str | None:
     return None
 
 
-def _text_fault(body: Body, choice: Choice, truth: Oracle) -> str | None:
-    text = truth.tokenizer.decode(choice.token_ids, skip_special_tokens=True)
+def _text_mismatch(body: Body, choice: AnswerChoice, reference: Oracle) -> str | None:
+    text = reference.tokenizer.decode(choice.token_ids, skip_special_tokens=True)
     for stop in body.get("stop", ()):
         text = text.partition(stop)[0]
     if choice.text != text:

@@ -1,4 +1,4 @@
-"""Clients that send bursts of requests, hold each answer to the right one, and often leave."""
+"""Clients that send bursts of requests, check each answer, and often disconnect early."""
 
 import asyncio
 import contextlib
@@ -9,20 +9,26 @@ import time
 from collections import Counter
 
 from benchmarks.soak.answers import Answer, difference
-from benchmarks.soak.cases import Body, Case
+from benchmarks.soak.cases import Body, SoakCase
 from splitserve.bench.load.http import Connection, Endpoint
 from splitserve.errors import PeerError
 
 # Far past any wait for a busy machine, so only a hang reaches it.
-PATIENCE_S = 300.0
-DEPARTURES = ("while sending", "once sent", "while waiting", "at the first token", "in mid-stream")
+TIMEOUT_S = 300.0
+DISCONNECT_POINTS = (
+    "while sending",
+    "once sent",
+    "while waiting",
+    "at the first token",
+    "in mid-stream",
+)
 
 _BURSTS = (1, 1, 2, 4, 10)
-_LEAVING_SHARE = 0.25
+_DISCONNECT_SHARE = 0.25
 
 
 class Clients:
-    def __init__(self, url: str, cases: list[Case], rng: random.Random) -> None:
+    def __init__(self, url: str, cases: list[SoakCase], rng: random.Random) -> None:
         self.right = 0
         self.left: Counter[str] = Counter()
         self.wrong: list[str] = []
@@ -37,7 +43,7 @@ class Clients:
         return self.right + self.left.total() + len(self.wrong) + len(self.failed)
 
     async def get(self, path: str) -> bytes:
-        connection = await self._endpoint.connect(PATIENCE_S)
+        connection = await self._endpoint.connect(TIMEOUT_S)
         return await connection.send(self._endpoint.request(path))
 
     async def send_bursts(self, rate: float, done: asyncio.Event) -> None:
@@ -52,13 +58,13 @@ class Clients:
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(done.wait(), began + size / rate - time.monotonic())
 
-    async def _send(self, case: Case) -> None:
+    async def _send(self, case: SoakCase) -> None:
         rng, answer = self._rng, Answer()
-        departure = rng.choice(DEPARTURES) if rng.random() < _LEAVING_SHARE else None
+        disconnect = rng.choice(DISCONNECT_POINTS) if rng.random() < _DISCONNECT_SHARE else None
         leaves_after = {
             "at the first token": 1,
             "in mid-stream": rng.randint(2, max(2, case.answer.tokens)),
-        }.get(departure or "", math.inf)
+        }.get(disconnect or "", math.inf)
         streams = leaves_after < math.inf or rng.random() < 0.5
         message = self._endpoint.request(case.path, self._varied(case.body, streams))
 
@@ -70,25 +76,25 @@ class Clients:
             if body := await connection.send(message, read if streams else None):
                 answer.add(json.loads(body))
 
-        if departure == "while sending":
+        if disconnect == "while sending":
             message = message[: rng.randrange(1, len(message))]
         stays_s = {
             "while sending": 0.01,
             "once sent": 0.0,
             "while waiting": 10 ** rng.uniform(-3, -1),
-        }.get(departure or "")
+        }.get(disconnect or "")
         try:
-            connection = await self._endpoint.connect(PATIENCE_S)
+            connection = await self._endpoint.connect(TIMEOUT_S)
             async with asyncio.timeout(stays_s):
                 await exchange(connection, message)
         except TimeoutError:
             assert stays_s is not None
         except PeerError as error:
             answer.error = str(error)
-        self._judge(case, answer, departure if answer.usage is None else None)
+        self._check(case, answer, disconnect if answer.usage is None else None)
 
     def _varied(self, body: Body, streams: bool) -> Body:
-        """With the same answer, but often new to every cache, to show that each is bounded."""
+        """Often a miss in the prefix and grammar caches, to show that both are bounded."""
         body, fresh = body.copy(), f"{self._rng.getrandbits(64):x}"
         if streams:
             body |= {"stream": True, "stream_options": {"include_usage": True}}
@@ -98,13 +104,13 @@ class Clients:
             body["guided_json"] = body["guided_json"] | {"title": fresh}
         return body
 
-    def _judge(self, case: Case, answer: Answer, departure: str | None) -> None:
+    def _check(self, case: SoakCase, answer: Answer, disconnect: str | None) -> None:
         about = f"case {self._cases.index(case)}"
         if answer.error:
             self.failed.append(f"{about}: {answer.error}")
-        elif fault := difference(answer, case.answer, is_whole=departure is None):
+        elif fault := difference(answer, case.answer, is_whole=disconnect is None):
             self.wrong.append(f"{about}: {fault}")
-        elif departure:
-            self.left[departure] += 1
+        elif disconnect:
+            self.left[disconnect] += 1
         else:
             self.right += 1

@@ -15,14 +15,14 @@ from benchmarks.peers.install import Unavailable
 from benchmarks.peers.oracle import Expected
 from benchmarks.peers.processes import ProcessTree
 from benchmarks.peers.servers import check_text
-from benchmarks.peers.wrappers.completions import Server
+from benchmarks.peers.wrappers.completions import CompletionsServer
 from splitserve.bench.report import Objectives
 from splitserve.bench.workloads.requests import Workload, WorkloadRequest
 from testkit.netns import why_no_namespaces
 from testkit.server import wait_until
 
 
-class Parrot:
+class FakeEngine:
     """Says "a" to every request, except that it never answers a prompt of one token."""
 
     def __init__(self):
@@ -45,11 +45,11 @@ class Parrot:
 @pytest.fixture
 def served(tmp_path):
     Tokenizer(models.WordLevel({"a": 0}, "a")).save(file := str(tmp_path / "tokenizer.json"))
-    engine = Parrot()
+    engine = FakeEngine()
 
     def serve():
         with pytest.raises(SystemExit):
-            Server(engine, file, {}).serve(listener)
+            CompletionsServer(engine, file, {}).serve(listener)
 
     with socket.create_server(("127.0.0.1", 0)) as listener:
         (thread := threading.Thread(target=serve, daemon=True)).start()
@@ -102,7 +102,7 @@ def has_ended(process):
         return True
 
 
-def test_a_tree_is_frozen_thawed_and_killed_with_a_child_in_another_session(tmp_path):
+def test_a_tree_is_frozen_resumed_and_killed_with_a_child_in_another_session(tmp_path):
     command = ["sh", "-c", "setsid sleep 600 & echo $!; wait"]
     tree = ProcessTree(command, {"PATH": "/usr/bin:/bin"}, log := tmp_path / "log")
     try:
@@ -110,8 +110,8 @@ def test_a_tree_is_frozen_thawed_and_killed_with_a_child_in_another_session(tmp_
         child = psutil.Process(int(log.read_text()))
         tree.freeze()
         wait_until(lambda: child.status() == psutil.STATUS_STOPPED, "it to freeze")
-        tree.thaw()
-        wait_until(lambda: child.status() == psutil.STATUS_SLEEPING, "it to thaw")
+        tree.resume()
+        wait_until(lambda: child.status() == psutil.STATUS_SLEEPING, "it to resume")
     finally:
         tree.kill()
     wait_until(lambda: has_ended(child), "the child to end")

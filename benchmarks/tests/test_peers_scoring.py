@@ -2,10 +2,10 @@
 
 import pytest
 
-from benchmarks.peers.race import first_rate, next_run, run_at
+from benchmarks.peers.goodput_search import first_rate, next_run, run_at
 from benchmarks.peers.results import Plan, Results, Started
 from benchmarks.peers.rows import longest_gap
-from benchmarks.peers.systems import SYSTEMS, Machine
+from benchmarks.peers.systems import SYSTEMS, HostCpu
 from benchmarks.peers.table import markdown
 from splitserve.bench.goodput import Trial, estimate_goodput
 from splitserve.bench.report import Objectives, RequestResult, score
@@ -24,7 +24,7 @@ def trial(rate, passes):
     return Trial(rate, score([outcome], OBJECTIVES, rate))
 
 
-def race(goodputs, first_rates):
+def search(goodputs, first_rates):
     trials = {}
     while run := next_run(trials, first_rates):
         name, rate = run
@@ -66,9 +66,9 @@ def ratio_cells(results, label):
 
 @pytest.mark.parametrize("guess", [0.7, 2.0, 6.0])
 @pytest.mark.parametrize("best", ["a", "b", "c"])
-def test_the_race_brackets_the_best_rival_and_repeats_both_ends(best, guess):
+def test_the_search_brackets_the_best_system_and_repeats_both_ends(best, guess):
     goodputs = {"a": 1.3, "b": 1.7, "c": 0.4} | {best: 2.3}
-    trials = race(goodputs, dict.fromkeys(goodputs, guess))
+    trials = search(goodputs, dict.fromkeys(goodputs, guess))
     found = estimate_goodput(trials.pop(best))
     assert found.passed_at <= 2.3 < found.missed_at < 1.1 * found.passed_at
     rates = [each.rate for each in found.trials]
@@ -78,16 +78,16 @@ def test_the_race_brackets_the_best_rival_and_repeats_both_ends(best, guess):
         assert sum(each.rate <= found.passed_at for each in misses) >= 2
 
 
-def test_a_slow_rival_is_spared_the_long_runs_at_low_rates():
-    trials = race({"fast": 2.3, "slow": 0.2}, {"fast": 2.0, "slow": 0.3})
+def test_a_slow_system_skips_the_long_runs_at_low_rates():
+    trials = search({"fast": 2.3, "slow": 0.2}, {"fast": 2.0, "slow": 0.3})
     assert [each.rate > 2 for each in trials["slow"]] == [True, True]
 
 
 def test_the_search_gives_up_on_a_system_that_never_passes():
-    assert len(race({"a": 0}, {"a": 1.0})["a"]) == 6
+    assert len(search({"a": 0}, {"a": 1.0})["a"]) == 6
 
 
-def test_a_faster_rate_gets_whole_laps_of_the_same_requests():
+def test_a_faster_rate_gets_whole_repeats_of_the_same_requests():
     workload = synthetic("chat", 40)
     slow, fast = (run_at(workload, rate, OBJECTIVES) for rate in (1.0, 8.0))
     lengths = [[(r.prompt_tokens, r.output_tokens) for r in run.requests] for run in (slow, fast)]
@@ -106,7 +106,7 @@ def test_a_stall_is_any_gap_that_overlaps_the_long_prompt():
     assert longest_gap(streams, 10, 13.5) == 3
 
 
-def test_a_ratio_pairs_turns_with_the_best_peer():
+def test_a_ratio_pairs_rounds_with_the_best_peer():
     streams = {"auto": [300, 600, 330], "vllm": [200, 400, 220], "openvino": [100, 900, 100]}
     stall = {"auto": [90], "vllm": [900], "openvino": [200], "split": [45], "colocated": [500]}
     results = results_with({"streams": streams, "stall": stall})
@@ -153,5 +153,5 @@ def test_saved_results_read_back_unless_they_are_of_another_format(tmp_path):
 
 
 def test_a_llama_build_that_leaves_instructions_unused_is_noticed():
-    machine = Machine((0,), frozenset({"avx2", "avx512f", "avx512_bf16"}))
+    machine = HostCpu((0,), frozenset({"avx2", "avx512f", "avx512_bf16"}))
     assert machine.unused_by_llama("CPU : AVX2 = 1 | AVX512_BF16 = 1 | OPENMP = 1 | ") == ["AVX512"]

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from benchmarks.perplexity import surprises
+from benchmarks.perplexity import window_losses
 from benchmarks.quantized import write_gptq
 from splitserve.models.loader.checkpoint import open_weights
 from splitserve.models.loader.source import find_model
@@ -13,11 +13,11 @@ from testkit.oracle import oracle
 
 def test_perplexity_is_of_transformers_probabilities(tiny_llama):
     windows = np.array([random_prompt(20, seed) for seed in range(2)])
-    measured = surprises(find_model(tiny_llama), "float32", 1, windows)
-    for window, surprise in zip(windows, measured, strict=True):
+    measured = window_losses(find_model(tiny_llama), "float32", 1, windows)
+    for window, loss in zip(windows, measured, strict=True):
         odds = np.exp(oracle(tiny_llama).logits(window.tolist())[:-1].astype(float))
         chances = odds[range(19), window[1:]] / odds.sum(axis=1)
-        assert surprise == pytest.approx(-np.log(chances).mean(), rel=1e-4)
+        assert loss == pytest.approx(-np.log(chances).mean(), rel=1e-4)
 
 
 def test_the_4_bit_copy_is_within_half_a_step_of_the_original(tmp_path):

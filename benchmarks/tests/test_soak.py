@@ -5,12 +5,12 @@ import copy
 import pytest
 
 from benchmarks.scaling import PROMPT_TOKENS, STREAMS, cost_of, long_prompt, many_streams
-from benchmarks.soak.__main__ import soak, undisturbed_cases
-from benchmarks.soak.answers import Answer, Choice, difference
-from benchmarks.soak.holdings import LEEWAY, Holdings, flatness
+from benchmarks.soak.__main__ import reference_cases, soak
+from benchmarks.soak.answers import Answer, AnswerChoice, difference
+from benchmarks.soak.resources import GROWTH_TOLERANCE, ResourceUsage, check_no_growth
 from testkit.checkpoints import make_llama
 
-RIGHT = Answer({0: Choice([5, 6], "ab", [-1.0, -2.0], "length")}, usage=(3, 2))
+RIGHT = Answer({0: AnswerChoice([5, 6], "ab", [-1.0, -2.0], "length")}, usage=(3, 2))
 
 
 @pytest.mark.parametrize(
@@ -25,15 +25,15 @@ def test_any_change_to_an_answer_shows(field, value, is_whole):
     assert difference(got, RIGHT, is_whole=is_whole)
 
 
-@pytest.mark.parametrize("field", Holdings._fields)
+@pytest.mark.parametrize("field", ResourceUsage._fields)
 def test_a_steady_leak_shows_and_one_spike_does_not(field):
-    base, step = Holdings(100, 100, 20, 10, 4), getattr(LEEWAY, field) / 4
+    base, step = ResourceUsage(100, 100, 20, 10, 4), getattr(GROWTH_TOLERANCE, field) / 4
 
     def samples(extras):
         return [base._replace(**{field: getattr(base, field) + extra}) for extra in extras]
 
-    assert not flatness("", samples(step * turn for turn in range(9))).is_met
-    assert flatness("", samples([0] * 8 + [1000])).is_met
+    assert not check_no_growth("", samples(step * turn for turn in range(9))).is_met
+    assert check_no_growth("", samples([0] * 8 + [1000])).is_met
 
 
 @pytest.fixture(scope="module")
@@ -45,7 +45,7 @@ def model(tmp_path_factory):
 @pytest.mark.heavy
 @pytest.mark.timeout(900)
 def test_a_short_soak_has_right_answers_through_its_kills(model):
-    checks = soak(model, undisturbed_cases(model, 35, 0), seconds=20, rate=10, seed=0)
+    checks = soak(model, reference_cases(model, 35, 0), seconds=20, rate=10, seed=0)
     # So short a run may miss a rare event, and its processes are still warming up.
     held_to = [c for c in checks if c.target == "0" or c.name.endswith(("right answers", "kills"))]
     assert len(held_to) == 18

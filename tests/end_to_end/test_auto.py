@@ -59,7 +59,7 @@ def test_either_instance_can_take_either_role(engine, monkeypatch):
         assert (handoffs.completed, handoffs.failed, handoffs.transport) == (before + 1, 0, "shm")
 
 
-def test_a_stream_outlives_the_instance_that_borrowed_the_cores(engine):
+def test_a_stream_outlives_the_instance_that_was_given_all_the_cores(engine):
     stream, deployment = Stream(), engine.deployment
 
     def kill_at_the_second_token(event):

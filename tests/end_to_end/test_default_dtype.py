@@ -20,7 +20,7 @@ from tests.support.features import Case, answers, cases, checker, generate
 # Left to itself, a rank that shares two cores with another takes one thread.
 TWO_THREADS = {"threads": 2}
 # Admission leaves each stream one block to grow into, so small blocks make for many preemptions.
-CRAMPED = {"kv_cache_tokens": 192, "block_size": 4}
+SMALL_POOL = {"kv_cache_tokens": 192, "block_size": 4}
 
 
 @pytest.fixture(scope="module")
@@ -77,7 +77,7 @@ def test_every_feature_is_right_with_no_options(check, chosen, expected):
     ],
     ids=str,
 )
-def test_the_check_tells_an_answer_from_one_to_other_settings(
+def test_the_check_rejects_an_answer_sampled_with_other_params(
     check, chosen, expected, name, change
 ):
     other = Case(chosen[name].prompt, dataclasses.replace(chosen[name].params, **change))
@@ -103,7 +103,7 @@ def test_a_prefix_hit_changes_no_bit(default, chosen, expected):
 
 def test_recomputing_after_preemption_changes_no_bit(chosen, expected):
     options = {"mode": "colocated", "enable_prefix_caching": False}
-    with LLM(SMOLLM, **options, **CRAMPED, **TWO_THREADS) as llm:
+    with LLM(SMOLLM, **options, **SMALL_POOL, **TWO_THREADS) as llm:
         assert answers(generate(llm, chosen)) == answers(expected)
         assert_two_threads_a_rank(llm.status())
         wait_for_preemptions(llm)
@@ -111,7 +111,7 @@ def test_recomputing_after_preemption_changes_no_bit(chosen, expected):
 
 def test_chunks_a_hand_off_a_pipeline_and_swapping_change_no_bit(chosen, expected):
     options = {"decode_pp": 2, "max_num_batched_tokens": 23, "swap_space": 0.1}
-    with LLM(SMOLLM, **options, **CRAMPED, **TWO_THREADS) as llm:
+    with LLM(SMOLLM, **options, **SMALL_POOL, **TWO_THREADS) as llm:
         # A later choice may find its prompt evicted, and compute it, so those come afterwards.
         single = {name: each for name, each in chosen.items() if each.params.n == 1}
         results = generate(llm, single)

@@ -22,7 +22,7 @@ from tests.support.engine import Engine
 
 PROMPT = random_prompt(40, "failing")
 ENDLESS = 2000
-HARMS = {"kill": "was killed by SIGKILL", "suspend": "is frozen"}
+FAULTS = {"kill": "was killed by SIGKILL", "suspend": "is frozen"}
 
 
 def processes(engine):
@@ -34,7 +34,7 @@ def own_children():
 
 
 @pytest.mark.parametrize(
-    ("harm", "layout", "rank"),
+    ("fault", "layout", "rank"),
     [
         ("kill", {}, 0),
         ("suspend", {}, 0),
@@ -43,16 +43,16 @@ def own_children():
     ],
     ids=str,
 )
-def test_with_nobody_to_take_over_a_harmed_rank_fails_its_requests_by_name(
-    tiny_llama, harm, layout, rank
+def test_with_nobody_to_take_over_a_killed_or_frozen_rank_fails_its_requests_by_name(
+    tiny_llama, fault, layout, rank
 ):
     options = {"mode": "colocated", "restart": False, "worker_timeout": 2, "max_num_seqs": 1}
     with Engine(tiny_llama, **options, **layout) as engine:
         ranks = processes(engine)
         streams = [engine.submit(PROMPT, ENDLESS) for _ in range(8)]
         streams[0].wait_for_tokens(3)
-        getattr(ranks[rank], harm)()
-        cause = rf"instance-0 rank {rank} \(pid {ranks[rank].pid}\) {HARMS[harm]}"
+        getattr(ranks[rank], fault)()
+        cause = rf"instance-0 rank {rank} \(pid {ranks[rank].pid}\) {FAULTS[fault]}"
         with pytest.raises(WorkerError, match=cause):
             streams[-1].result()
         with pytest.raises(WorkerError, match=cause):
@@ -141,7 +141,7 @@ def test_deployments_that_start_together_with_one_master_port_do_not_clash(tiny_
             assert engine.generate([PROMPT], 8) == [oracle(tiny_llama).greedy(PROMPT, 8)]
 
 
-def test_listeners_keep_to_their_address_and_ports_and_shrug_off_junk(tiny_llama):
+def test_listeners_keep_to_their_address_and_ports_and_ignore_junk(tiny_llama):
     options = {"node_ip": "127.0.0.2", "port_range": "21000-21099", "transport": "tcp"}
     with Engine(tiny_llama, decode_tp=2, **options) as engine:
         listeners = [

@@ -20,7 +20,7 @@ def ready(engine):
     return [each for each in engine.status().instances if each.state == "ready"]
 
 
-def wait_until_whole(engine):
+def wait_until_all_ready(engine):
     wait_until(lambda: len(ready(engine)) == len(engine.status().instances), "replacements", 120)
 
 
@@ -30,19 +30,21 @@ def pair(tiny_llama):
         yield engine
 
 
-@pytest.mark.parametrize("harm", ["kill", "suspend"])
-def test_a_stream_whose_decode_rank_is_harmed_goes_on_at_the_prefill_instance(pair, harm):
-    wait_until_whole(pair)
+@pytest.mark.parametrize("fault", ["kill", "suspend"])
+def test_a_stream_whose_decode_rank_is_killed_or_frozen_goes_on_at_the_prefill_instance(
+    pair, fault
+):
+    wait_until_all_ready(pair)
     [undisturbed] = pair.generate([PROMPT], 600, **SEEDED)
     before = pair.clean_status()
     rank = psutil.Process(before.instances[1].pids[1])
     streams = [pair.submit(PROMPT, 600), pair.submit(PROMPT, 600, **SEEDED)]
     streams[1].wait_for_tokens(5)
-    getattr(rank, harm)()
+    getattr(rank, fault)()
     oracle(pair.model).assert_greedy(PROMPT, streams[0].result(), 600)
     assert streams[1].result() == undisturbed
     assert [token.index for token in streams[0].tokens] == list(range(600))
-    wait_until_whole(pair)
+    wait_until_all_ready(pair)
     after = pair.clean_status()
     assert after.failovers == before.failovers + 2
     assert after.instances[1].restarts == before.instances[1].restarts + 1
@@ -51,11 +53,11 @@ def test_a_stream_whose_decode_rank_is_harmed_goes_on_at_the_prefill_instance(pa
     assert pair.clean_status().handoffs.completed == after.handoffs.completed + 1
 
 
-def test_prompts_on_lease_are_recomputed_when_the_prefill_instance_dies(pair):
-    wait_until_whole(pair)
+def test_leased_prompts_are_recomputed_when_the_prefill_instance_dies(pair):
+    wait_until_all_ready(pair)
     prefill, decode = (psutil.Process(each.pids[0]) for each in pair.status().instances)
     prompts = [random_prompt(length, "leased") for length in (9, 70)]
-    decode.suspend()  # so that it claims nothing
+    decode.suspend()  # so that it pulls no KV
     streams = [pair.submit(prompt, 10) for prompt in prompts]
     streams[-1].wait_for_tokens(1)
     prefill.kill()
@@ -66,7 +68,7 @@ def test_prompts_on_lease_are_recomputed_when_the_prefill_instance_dies(pair):
 
 
 @pytest.fixture
-def poisonous(tmp_path, monkeypatch):
+def poison_token(tmp_path, monkeypatch):
     """Workers started after this die when they are given token 7 twice in a row."""
     (tmp_path / "sitecustomize.py").write_text(
         "import os, sys\n"
@@ -81,9 +83,9 @@ def poisonous(tmp_path, monkeypatch):
     return [7, 7, 1]
 
 
-def test_a_request_that_keeps_killing_the_only_worker_fails_alone(tiny_llama, poisonous):
+def test_a_request_that_keeps_killing_the_only_worker_fails_alone(tiny_llama, poison_token):
     with Engine(tiny_llama, mode="colocated") as engine:
-        innocent, guilty = engine.submit(PROMPT, 600), engine.submit(poisonous, 5)
+        innocent, guilty = engine.submit(PROMPT, 600), engine.submit(poison_token, 5)
         with pytest.raises(WorkerError, match=r"4 instances in a row .* exited with status 9"):
             guilty.result()
         late = engine.submit(PROMPT, 5)  # no instance is ready, but one is on its way
@@ -128,7 +130,7 @@ def test_thirty_random_kills_and_freezes_under_load_fail_no_request(tiny_llama):
             done.set()
             for thread in clients:
                 thread.join()
-        wait_until_whole(engine)
+        wait_until_all_ready(engine)
         status = engine.clean_status()
     assert set(outcomes) == {"right"}
     assert sum(each.restarts for each in status.instances) >= 30

@@ -7,7 +7,7 @@ from testkit.checkpoints import random_prompt
 from testkit.oracle import oracle
 from tests.support.engine import Engine
 
-# Nearly all of each is in whole blocks, so its cache outweighs an instance's pace.
+# Nearly all of each is in whole blocks, so a cache hit outweighs an instance's speed.
 PROMPTS = [random_prompt(65 + n % 4, f"many {n}") for n in range(16)]
 
 
@@ -35,7 +35,7 @@ def test_every_instance_serves_and_a_repeated_prompt_finds_its_cache(tiny_llama,
 
 def test_shedding_refuses_a_late_request_before_any_compute(tiny_llama):
     with Engine(tiny_llama, shed_late=True, ttft_slo=1e-9) as engine:
-        engine.generate(PROMPTS[:1], 2)  # no pace is known yet
+        engine.generate(PROMPTS[:1], 2)  # no step has been timed yet
         before = engine.clean_status().instances[0].prompt_tokens_computed
         with pytest.raises(OverloadedError, match="past --ttft-slo 1e-09"):
             engine.submit(PROMPTS[1], 2)

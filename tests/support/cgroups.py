@@ -1,4 +1,4 @@
-"""Machines that are only files, and real memory cgroups of a test's own."""
+"""Fake /proc and cgroup trees, and real memory cgroups that a test creates."""
 
 import contextlib
 import os

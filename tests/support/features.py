@@ -1,6 +1,6 @@
 """A request for each feature, and a check of the answers that is sound in any dtype.
 
-Rounding may turn a near tie, and after that two right outputs have nothing in common. So
+Rounding may flip a near tie, and after that two right outputs have nothing in common. So
 transformers is fed our tokens, and each must be one that the request's rules could draw from
 logits within `Oracle.tolerance` of its own.
 """
@@ -164,7 +164,7 @@ class Checker:
         return np.array([bool(re.fullmatch(f"{LETTERS}+", text)) for text in texts])
 
     def _assert_drawn(self, token, scores, params, key):
-        margin = 2 * self._tolerance  # the token may be that much too high, and a rival too low
+        margin = 2 * self._tolerance  # the token may be that much too high, and another too low
         if params.temperature == 0:
             assert scores[token] >= scores.max() - margin
             return

@@ -17,7 +17,7 @@ from typing import Protocol
 from tokenizers import Tokenizer
 
 
-class Engine(Protocol):
+class PeerEngine(Protocol):
     """Decodes greedily, and ignores the end-of-text token."""
 
     def add(self, key: int, prompt: list[int], max_tokens: int) -> None: ...
@@ -30,7 +30,7 @@ class Engine(Protocol):
 
 
 @dataclass
-class _Stream:
+class _OpenStream:
     client: socket.socket
     prompt_tokens: int
     max_tokens: int
@@ -46,12 +46,12 @@ def common_flags() -> argparse.ArgumentParser:
     return parser
 
 
-class Server:
-    def __init__(self, engine: Engine, tokenizer_file: str, version: Mapping[str, str]) -> None:
+class CompletionsServer:
+    def __init__(self, engine: PeerEngine, tokenizer_file: str, version: Mapping[str, str]) -> None:
         self._engine = engine
         self._tokenizer = Tokenizer.from_file(tokenizer_file)
         self._pages = {"/version": version, "/v1/models": {"data": [{"id": "model"}]}}
-        self._streams: dict[int, _Stream] = {}
+        self._streams: dict[int, _OpenStream] = {}
         self._keys = count()
         self._selector = selectors.DefaultSelector()
 
@@ -72,7 +72,7 @@ class Server:
                     self._selector.register(client, selectors.EVENT_READ)
                 elif event.data is None:
                     self._answer(event.fileobj)
-                else:  # a stream's client has nothing more to say, so it has left
+                else:  # a stream's client has nothing more to log_progress, so it has left
                     self._end(event.data)
 
     def _answer(self, client: socket.socket) -> None:
@@ -93,7 +93,7 @@ class Server:
             return
         key = next(self._keys)
         self._engine.add(key, request["prompt"], request["max_tokens"])
-        self._streams[key] = _Stream(client, len(request["prompt"]), request["max_tokens"])
+        self._streams[key] = _OpenStream(client, len(request["prompt"]), request["max_tokens"])
         self._selector.register(client, selectors.EVENT_READ, key)
 
     def _send(self, key: int, token: int) -> None:

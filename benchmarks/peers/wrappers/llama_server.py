@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import llama_cpp
 import numpy as np
 
-from benchmarks.peers.wrappers.completions import Server, common_flags
+from benchmarks.peers.wrappers.completions import CompletionsServer, common_flags
 
 
 class LlamaCpp:
@@ -54,7 +54,9 @@ def main() -> None:
         "version": f"llama-cpp-python {llama_cpp.__version__}",
         "built_for": llama_cpp.llama_print_system_info().decode(),
     }
-    Server(engine, args.tokenizer, version).serve(socket.create_server(("127.0.0.1", args.port)))
+    CompletionsServer(engine, args.tokenizer, version).serve(
+        socket.create_server(("127.0.0.1", args.port))
+    )
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ import numpy as np
 import openvino
 import openvino_genai as genai
 
-from benchmarks.peers.wrappers.completions import Server, common_flags
+from benchmarks.peers.wrappers.completions import CompletionsServer, common_flags
 
 
 class OpenVino:
@@ -51,7 +51,7 @@ def main() -> None:
     parser.add_argument("--compute", required=True)
     parser.add_argument("--kv", required=True)
     args = parser.parse_args()
-    server = Server(OpenVino(args), args.tokenizer, {"version": genai.__version__})
+    server = CompletionsServer(OpenVino(args), args.tokenizer, {"version": genai.__version__})
     server.serve(socket.create_server(("127.0.0.1", args.port)))
 
 

@@ -1,4 +1,4 @@
-"""What a process holds, and whether that grows."""
+"""A process's memory, descriptors, threads and children, and whether they grow."""
 
 import statistics
 from collections.abc import Sequence
@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 import psutil
 
-from benchmarks.targets import Check
+from benchmarks.targets import TargetCheck
 
 
-class Holdings(NamedTuple):
+class ResourceUsage(NamedTuple):
     memory_mb: float  # its own, resident or swapped out
     shared_mb: float  # mapped, whether touched or not
     descriptors: int
@@ -20,10 +20,10 @@ class Holdings(NamedTuple):
 
 # What may come and go with no leak: an allocator's spare pages, and the mappings, connections,
 # pooled threads and grammar processes that are made on first use.
-LEEWAY = Holdings(memory_mb=4.0, shared_mb=4.0, descriptors=6, threads=6, children=2)
+GROWTH_TOLERANCE = ResourceUsage(memory_mb=4.0, shared_mb=4.0, descriptors=6, threads=6, children=2)
 
 
-def holdings_of(pid: int) -> Holdings:
+def resource_usage(pid: int) -> ResourceUsage:
     process, folder = psutil.Process(pid), Path(f"/proc/{pid}")
     facts = dict(line.split(":", 1) for line in (folder / "status").read_text().splitlines())
     own_kib = sum(int(facts[name].split()[0]) for name in ("RssAnon", "VmSwap"))
@@ -33,7 +33,7 @@ def holdings_of(pid: int) -> Holdings:
         if permissions.endswith("s"):
             start, end = (int(address, 16) for address in span.split("-"))
             shared_bytes += end - start
-    return Holdings(
+    return ResourceUsage(
         memory_mb=own_kib * 1024 / 1e6,
         shared_mb=shared_bytes / 1e6,
         descriptors=process.num_fds(),
@@ -42,17 +42,17 @@ def holdings_of(pid: int) -> Holdings:
     )
 
 
-def flatness(name: str, samples: Sequence[Holdings]) -> Check:
+def check_no_growth(name: str, samples: Sequence[ResourceUsage]) -> TargetCheck:
     """The first third of the samples against the last, by their medians."""
     third = max(1, len(samples) // 3)
     early, late = (
-        Holdings(*map(statistics.median, zip(*part, strict=True)))
+        ResourceUsage(*map(statistics.median, zip(*part, strict=True)))
         for part in (samples[:third], samples[-third:])
     )
-    rows = list(zip(Holdings._fields, early, late, LEEWAY, strict=True))
-    return Check(
+    rows = list(zip(ResourceUsage._fields, early, late, GROWTH_TOLERANCE, strict=True))
+    return TargetCheck(
         name,
         ", ".join(f"{field} {a:.4g} to {b:.4g}" for field, a, b, _ in rows),
         "flat",
-        all(b - a <= leeway for _, a, b, leeway in rows),
+        all(b - a <= tolerance for _, a, b, tolerance in rows),
     )

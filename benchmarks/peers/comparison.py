@@ -1,4 +1,4 @@
-"""The whole contest: start every system, then give them turns at each row."""
+"""The whole comparison: start every system, then measure each row on one system at a time."""
 
 import asyncio
 import math
@@ -8,23 +8,23 @@ from collections.abc import Awaitable, Callable, Iterator
 from functools import partial
 from pathlib import Path
 
-from benchmarks.cases import Case, weight_bytes
+from benchmarks.cases import StepCase, weight_bytes
 from benchmarks.peers import rows
+from benchmarks.peers.goodput_search import first_rate, next_run, run_at
 from benchmarks.peers.oracle import expected_of
-from benchmarks.peers.race import first_rate, next_run, run_at
 from benchmarks.peers.results import Results
 from benchmarks.peers.servers import Servers
-from benchmarks.peers.systems import GOODPUT_ROWS, SYSTEMS, Launcher, Machine, System
-from benchmarks.probe import Limits, Probe
+from benchmarks.peers.systems import GOODPUT_ROWS, SYSTEMS, CommandBuilder, HostCpu, System
+from benchmarks.probe import HardwareLimits, HardwareProbe
 from splitserve.bench.goodput import Trial
 from splitserve.bench.workloads.requests import Workload
 from splitserve.bench.workloads.synthetic import synthetic
 from splitserve.models.spec import ModelSource
 
 _LONG_PROMPT_INTERVAL_S = 3.0
-_BYSTANDER_CONTEXT = 4096
+_BACKGROUND_CONTEXT = 4096
 _WARM_UP_TOKENS = 16
-_USUAL = "summary"  # whose objectives hold in the rows that have none; they are our defaults
+_DEFAULT_WORKLOAD = "summary"  # rows with no objectives use its, which are our defaults
 _SHARE_OF_ROUNDS = {"one-stream": 1.0, "prefill": 1.0, "streams": 0.6, "interference": 0.2}
 # Of the time that is left. Its lower rates make `summary` the slower search.
 _SHARE_OF_TIME = {"summary": 0.55, "chat": 1.0}
@@ -32,42 +32,43 @@ _SHARE_OF_TIME = {"summary": 0.55, "chat": 1.0}
 Work = Callable[[str, str], Awaitable[None]]  # takes a system's name and its address
 
 
-class Contest:
+class Comparison:
     def __init__(
         self,
         results: Results,
         model: ModelSource,
         folder: Path,
         output: Path,
-        say: Callable[[str], None],
+        log_progress: Callable[[str], None],
     ) -> None:
-        self._results, self._plan, self._output, self._say = results, results.plan, output, say
+        self._results, self._plan, self._output = results, results.plan, output
+        self._log_progress = log_progress
         self._model = model.spec
-        launcher = Launcher(folder, model, Machine.here(), self._plan.longest)
-        self._servers = Servers(launcher, expected_of(model, folder), results, say)
-        self._probe = Probe(results.cores, "bfloat16", weight_bytes(model.spec, "bfloat16"))
+        commands = CommandBuilder(folder, model, HostCpu.here(), self._plan.longest)
+        self._servers = Servers(commands, expected_of(model, folder), results, log_progress)
+        self._probe = HardwareProbe(results.cores, "bfloat16", weight_bytes(model.spec, "bfloat16"))
 
     def run(self) -> None:
         try:
             for name in self._plan.systems:
                 if name not in self._results.failures:
-                    self._start(SYSTEMS[name], _USUAL)
+                    self._start(SYSTEMS[name], _DEFAULT_WORKLOAD)
             self._run_rounds()
-            self._run_races()
+            self._search_goodputs()
             self._results.is_complete = True
         finally:
             self._servers.close()
 
     def _start(self, system: System, objectives_of: str) -> None:
-        self._say(f"starting {system.name}")
+        self._log_progress(f"starting {system.name}")
         self._servers.start(system, objectives_of)
-        self._turn(system.name, self._warm_up)
+        self._run_alone(system.name, self._warm_up)
 
-    def _turn(self, name: str, work: Work) -> None:
-        self._servers.turn(name, lambda url: asyncio.run(work(name, url)))
+    def _run_alone(self, name: str, work: Work) -> None:
+        self._servers.run_alone(name, lambda url: asyncio.run(work(name, url)))
         self._results.save(self._output)
 
-    def _entrants(self, row: str) -> list[str]:
+    def _systems_in(self, row: str) -> list[str]:
         running = (name for name in self._plan.systems if name in self._servers)
         return [name for name in running if row in SYSTEMS[name].rows and row in self._plan.rows]
 
@@ -81,43 +82,45 @@ class Contest:
         for row, work in works.items():
             for number in range(math.ceil(self._plan.rounds * _SHARE_OF_ROUNDS[row] - 1e-9)):
                 # Back and forth, so that a steady drift of the machine favours nobody.
-                for name in self._entrants(row)[:: -1 if number % 2 else 1]:
+                for name in self._systems_in(row)[:: -1 if number % 2 else 1]:
                     if name == "auto" and row in ("one-stream", "prefill"):
-                        self._probed_turn(name, row, work)
+                        self._run_with_probes(name, row, work)
                     else:
-                        self._turn(name, work)
+                        self._run_alone(name, work)
 
-    def _probed_turn(self, name: str, row: str, work: Work) -> None:
+    def _run_with_probes(self, name: str, row: str, work: Work) -> None:
         before = self._probe.measure()
-        self._turn(name, work)
+        self._run_alone(name, work)
         after = self._probe.measure()
         if name not in self._servers:
             return
         # The higher of the two, since a limit that is too low would flatter us.
-        limits = Limits(
+        limits = HardwareLimits(
             max(before.bytes_per_s, after.bytes_per_s), max(before.flops_per_s, after.flops_per_s)
         )
         if row == "prefill":
             tokens = self._plan.prefill
             key, limit = "peak", limits.flops_per_s
-            per_token = Case(row, 1, tokens, tokens).flops(self._model) / tokens
+            per_token = StepCase(row, 1, tokens, tokens).flops(self._model) / tokens
         else:
             prompt, output = self._plan.one_stream
             key, limit = "read bandwidth", limits.bytes_per_s
-            per_token = Case(row, 1, 1, prompt + output // 2).size_bytes(self._model, "bfloat16")
+            per_token = StepCase(row, 1, 1, prompt + output // 2).size_bytes(
+                self._model, "bfloat16"
+            )
         tokens_per_s = self._results.samples[row][name][-1]
         self._results.add(key, name, limit)
         self._results.add(f"share of {key}", name, tokens_per_s * per_token / limit)
 
     def _record(self, figure: str, name: str, *values: float) -> None:
         self._results.add(figure, name, *values)
-        self._say(f"{figure}, {name}: {', '.join(f'{value:.0f}' for value in values)}")
+        self._log_progress(f"{figure}, {name}: {', '.join(f'{value:.0f}' for value in values)}")
 
     async def _warm_up(self, name: str, url: str) -> None:
         plan = self._plan
         await rows.at_once(url, [(plan.prefill, 1)])
         await rows.at_once(url, [(plan.one_stream[0], _WARM_UP_TOKENS)])
-        if any(name in self._entrants(row) for row in ("streams", "interference", *GOODPUT_ROWS)):
+        if any(name in self._systems_in(row) for row in ("streams", "interference", *GOODPUT_ROWS)):
             # Streams that end one by one, for the engines that compile for each size of batch.
             count, prompt, _ = plan.streams
             await rows.at_once(url, [(1 + prompt * n // count, 2 * n + 2) for n in range(count)])
@@ -143,12 +146,12 @@ class Contest:
 
     async def _interference(self, name: str, url: str) -> None:
         interval_s = _LONG_PROMPT_INTERVAL_S * self._plan.time_scale
-        room = min(_BYSTANDER_CONTEXT, self._model.max_positions) - rows.BYSTANDER_PROMPT
+        room = min(_BACKGROUND_CONTEXT, self._model.max_positions) - rows.BACKGROUND_PROMPT
         found = await rows.interference(url, self._plan.long_prompt, interval_s, room)
         self._record("stall", name, *(1e3 * stall_s for stall_s, _ in found))
         self._record("long-ttft", name, *(1e3 * ttft_s for _, ttft_s in found))
 
-    def _run_races(self) -> None:
+    def _search_goodputs(self) -> None:
         speeds: dict[str, tuple[float, float]] = {}
 
         async def find_speeds(name: str, url: str) -> None:
@@ -162,22 +165,22 @@ class Contest:
             )
 
         workloads = [row for row in _SHARE_OF_TIME if row in self._plan.rows]
-        for name in dict.fromkeys(name for row in workloads for name in self._entrants(row)):
-            self._turn(name, find_speeds)
+        for name in dict.fromkeys(name for row in workloads for name in self._systems_in(row)):
+            self._run_alone(name, find_speeds)
         end = time.monotonic() + 60 * self._plan.goodput_minutes
         for row in workloads:
-            for name in self._entrants(row):
-                if row != _USUAL and SYSTEMS[name].engine == "splitserve":
-                    self._start(SYSTEMS[name], row)  # objectives are flags
+            for name in self._systems_in(row):
+                if row != _DEFAULT_WORKLOAD and SYSTEMS[name].engine == "splitserve":
+                    self._start(SYSTEMS[name], row)  # restarted, since objectives are flags
             share = 1.0 if row == workloads[-1] else _SHARE_OF_TIME[row]
             deadline = time.monotonic() + share * (end - time.monotonic())
             for name, rate in self._runs(row, speeds, deadline):
-                self._turn(name, partial(self._try_rate, row, rate))
+                self._run_alone(name, partial(self._try_rate, row, rate))
 
     def _runs(
         self, row: str, speeds: dict[str, tuple[float, float]], deadline: float
     ) -> Iterator[tuple[str, float]]:
-        """The sides take turns, and each puts forward one system."""
+        """The next system and rate to run, from each side in rotation."""
         trials = self._results.trials.setdefault(row, {})
         workload, is_settled = self._workload(row), False
         while not is_settled:
@@ -185,10 +188,10 @@ class Contest:
             for side in ("peer", "auto", "fixed"):
                 first_rates = {
                     name: first_rate(workload, *speeds[name], self._plan.streams)
-                    for name in self._entrants(row)
+                    for name in self._systems_in(row)
                     if SYSTEMS[name].side == side
                 }
-                if time.monotonic() > deadline:  # but everyone gets one run
+                if time.monotonic() > deadline:  # every system still gets one run
                     if next_run(trials, first_rates) and row not in self._results.out_of_time:
                         self._results.out_of_time.append(row)
                     first_rates = {n: rate for n, rate in first_rates.items() if n not in trials}
@@ -207,7 +210,7 @@ class Contest:
         report = await rows.open_loop(url, workload, objectives)
         self._results.trials[row].setdefault(name, []).append(Trial(rate, report))
         met = round(report.attainment * report.requests)
-        self._say(
+        self._log_progress(
             f"{row}, {name} at {rate:.2f}/s: {met} met, {report.requests - met} missed, "
             f"of {len(workload.requests)}"
         )

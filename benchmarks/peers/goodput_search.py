@@ -1,8 +1,8 @@
-"""Which run comes next, when many systems' goodputs are sought and time is short.
+"""Chooses the next run when several systems' goodputs are searched for in limited time.
 
-A ratio needs only each side's best, so rivals race: nobody is run below a rate that a rival has
-passed, and one that misses that rate twice is out. The highest rate goes first, since runs are
-shorter there and a miss ends early.
+A ratio needs only the best system of each side. So no system is run below a rate that a competitor
+has passed, and one that misses that rate twice is dropped. The highest rate goes first, since runs
+are shorter there and a miss ends early.
 """
 
 import math
@@ -13,7 +13,7 @@ from splitserve.bench.goodput import Trial, estimate_goodput
 from splitserve.bench.report import TARGET_ATTAINMENT, Objectives
 from splitserve.bench.workloads.requests import Workload
 
-# Rates lie on one grid, so that systems meet at the same rates and runs repeat exactly.
+# Rates lie on one grid, so that systems are run at the same rates and runs repeat exactly.
 _GRID = 2 ** (1 / 8)
 _STRIDE = 4  # grid steps, until one rate has passed and one has missed
 _MOST_STRIDES_DOWN = 5
@@ -37,50 +37,53 @@ def first_rate(
 
 
 def run_at(workload: Workload, rate: float, objectives: Objectives) -> Workload:
-    """Whole laps, so that every system meets the same mix of lengths and bursts at any rate."""
+    """Repeats it whole, so that every rate has the same mix of lengths and bursts."""
     size = len(workload.requests)
-    laps = math.ceil(rate * objectives.ttft * _LEAST_OBJECTIVES / size)
-    return workload.at_rate(rate).resized(size * laps)
+    repeats = math.ceil(rate * objectives.ttft * _LEAST_OBJECTIVES / size)
+    return workload.at_rate(rate).resized(size * repeats)
 
 
 def next_run(
     trials: Mapping[str, Sequence[Trial]], first_rates: Mapping[str, float]
 ) -> tuple[str, float] | None:
-    """Among the rivals in `first_rates`, who runs and at what rate. None once all is settled."""
+    """Among the competitors in `first_rates`, the next to run and its rate. None when done."""
     passed = {name: estimate_goodput(each).passed_at for name, each in trials.items() if each}
     wanted = {}
     for name, first_rate in first_rates.items():
-        bar = max((passed.get(rival) or 0.0 for rival in first_rates if rival != name), default=0.0)
-        if rate := _next_rate(trials.get(name, ()), first_rate, bar):
+        to_beat = max(
+            (passed.get(competitor) or 0.0 for competitor in first_rates if competitor != name),
+            default=0.0,
+        )
+        if rate := _next_rate(trials.get(name, ()), first_rate, to_beat):
             wanted[name] = rate
     return max(wanted.items(), key=lambda item: item[1], default=None)
 
 
-def _next_rate(trials: Sequence[Trial], first_rate: float, bar: float) -> float | None:
+def _next_rate(trials: Sequence[Trial], first_rate: float, to_beat: float) -> float | None:
     if not trials:
-        return max(_rate(_place(first_rate)), bar)
+        return max(_rate(_grid_index(first_rate)), to_beat)
     if len(trials) >= _MOST_RUNS:
         return None
     found = estimate_goodput(trials)
     low, high = found.passed_at, found.missed_at
     if high is None:
-        return max(_rate(_place(found.rate) + _STRIDE), bar)
-    if high <= bar:
+        return max(_rate(_grid_index(found.rate) + _STRIDE), to_beat)
+    if high <= to_beat:
         misses = [each for each in trials if each.report.attainment < TARGET_ATTAINMENT]
-        return bar if sum(each.rate <= bar for each in misses) < _REPEATS else None
+        return to_beat if sum(each.rate <= to_beat for each in misses) < _REPEATS else None
     if low is None:
-        lower = _place(high) - _STRIDE
-        is_hopeless = lower < _place(first_rate) - _STRIDE * _MOST_STRIDES_DOWN
-        return None if is_hopeless else max(_rate(lower), bar)
-    if _place(high) - _place(low) > 1:
-        return max(_rate((_place(low) + _place(high)) // 2), bar)
+        lower = _grid_index(high) - _STRIDE
+        is_far_too_slow = lower < _grid_index(first_rate) - _STRIDE * _MOST_STRIDES_DOWN
+        return None if is_far_too_slow else max(_rate(lower), to_beat)
+    if _grid_index(high) - _grid_index(low) > 1:
+        return max(_rate((_grid_index(low) + _grid_index(high)) // 2), to_beat)
     runs = {rate: sum(each.rate == rate for each in trials) for rate in (high, low)}
     return next((rate for rate, count in runs.items() if count < _REPEATS), None)
 
 
-def _place(rate: float) -> int:
+def _grid_index(rate: float) -> int:
     return round(math.log(rate, _GRID))
 
 
-def _rate(place: int) -> float:
-    return _GRID**place
+def _rate(index: int) -> float:
+    return _GRID**index
