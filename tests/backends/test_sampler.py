@@ -10,7 +10,7 @@ from splitserve.backends.base import NO_TOKEN
 from splitserve.backends.noise import gumbel, noise_key
 from splitserve.protocol.request import Sampling
 from splitserve.protocol.step import SamplingMetadata
-from tests.support.checkpoints import make_llama
+from testkit.checkpoints import make_llama
 from tests.support.ranks import Ranks
 
 VOCAB = 333  # no multiple of any vector's width
