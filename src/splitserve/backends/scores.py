@@ -14,7 +14,7 @@ def with_scores(
 ) -> Sequence[SamplerOutput]:
     """`sample` picks the tokens, and may overwrite the logits."""
     wanted = [row for row, draw in enumerate(draws) if draw.logprobs is not None]
-    raw = logits[wanted] if wanted else []
+    raw = logits[wanted]
     outputs = outputs_of(sample())
     for row, scores in zip(wanted, raw, strict=True):
         draw = draws[row]

@@ -46,7 +46,7 @@ class CacheSlot(NamedTuple):
     """Where a rank keeps one layer's KV."""
 
     group: int  # whose block table it reads
-    index: int  # of its pages within a block
+    layer: int  # within a block
 
 
 def group_layers(specs: Sequence[KVCacheSpec]) -> tuple[CacheGroup, ...]:

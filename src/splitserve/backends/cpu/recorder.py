@@ -118,7 +118,7 @@ class Recorder:
                 self._rotations,
                 output,
                 kv=self._setup.kv,
-                layer=slot.index,
+                layer=slot.layer,
                 cache_group=slot.group,
                 heads=len(heads),
                 head_dim=model.head_dim,

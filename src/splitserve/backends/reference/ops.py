@@ -137,7 +137,7 @@ class ReferenceOps:
         norm_query = self._head_norm(head_norms.query) if head_norms else _unchanged
         norm_key = self._head_norm(head_norms.key) if head_norms else _unchanged
         slot = self._cache_slot(layer)
-        keys, values = self._kv[:, slot.index].unbind(2)  # each [blocks, heads, slots, head_dim]
+        keys, values = self._kv[:, slot.layer].unbind(2)  # each [blocks, heads, slots, head_dim]
         group, first = self._model.group_size, self._shard.kv_heads.start
         kv_head_of = _indices([head // group - first for head in self._shard.heads])
 
