@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from splitserve.cli.commands.bench.transfer import local_target
-from splitserve.config.network import LIBRARIES, Fabric, Network
+from splitserve.config.network import LIBRARIES, Network, TransferEngineConfig
 from splitserve.errors import ConfigError
 from splitserve.protocol.kv_pool import PoolShape
 from splitserve.transport import requirements
@@ -58,9 +58,14 @@ def test_one_card_that_opens_is_enough_unless_another_is_named(tmp_path, monkeyp
     (tmp_path / "_DEVICE_FILES").mkdir()
     (tmp_path / "_DEVICE_FILES/uverbs1").touch()
     for devices in ((), ("mlx5_1:1",)):
-        requirements.check_library("nixl", Fabric(protocol="rdma", devices=devices))
+        requirements.check_library(
+            "nixl", TransferEngineConfig(transfer_protocol="rdma", transfer_device=devices)
+        )
     with pytest.raises(ConfigError, match="mlx5_0 can't be opened"):
-        requirements.check_library("nixl", Fabric(protocol="rdma", devices=("mlx5_1", "mlx5_0")))
+        requirements.check_library(
+            "nixl",
+            TransferEngineConfig(transfer_protocol="rdma", transfer_device=("mlx5_1", "mlx5_0")),
+        )
 
 
 @pytest.mark.parametrize("name", LIBRARIES)
@@ -71,7 +76,7 @@ def test_a_peer_that_restarts_on_its_old_ports_is_reachable(name):
     blocks = list(range(shape.blocks))
     there, here = PageRange.whole(shape, blocks[::-1]), PageRange.whole(shape, blocks)
     expected = b"".join(block_contents(block, shape.block_bytes) for block in there.blocks)
-    theirs = End(name, "cpu", Network(token="secret", ports=(20000, 20005)))
+    theirs = End(name, "cpu", Network(token="secret", port_range=(20000, 20005)))
     with End(name, "cpu", Network(token="secret")).open(shape) as (pool, transport):
         for _ in range(7):  # more often than it has ports
             with local_target(theirs) as target, remote_pool(theirs, target, shape) as address:

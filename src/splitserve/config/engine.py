@@ -10,7 +10,7 @@ from typing import Any, Literal
 from splitserve.config.network import (
     LIBRARIES,
     Address,
-    Fabric,
+    TransferEngineConfig,
     parse_host_and_port,
     parse_port_range,
 )
@@ -218,7 +218,7 @@ class EngineConfig:
         has_library = self.transport in LIBRARIES or (
             self.transport == "auto" and self.trust_network
         )
-        if self.fabric() != Fabric() and not has_library:
+        if self.transfer_engine() != TransferEngineConfig() and not has_library:
             raise ConfigError(
                 "--transfer-protocol, --transfer-device and --mooncake-etcd need --transport "
                 "mooncake or nixl, or auto with --trust-network"
@@ -262,12 +262,16 @@ class EngineConfig:
             return {f"instance-{number}": role for number, role in enumerate(roles)}
         return {f"{role}-{n}": role for role, count in counts.items() for n in range(count)}
 
-    def fabric(self) -> Fabric:
+    def transfer_engine(self) -> TransferEngineConfig:
         etcd = self.mooncake_etcd
         if etcd is not None:
             etcd = str(Address(*parse_host_and_port(etcd, "--mooncake-etcd", "etcd")))
         devices = (self.transfer_device or "").replace(",", " ").split()
-        return Fabric(protocol=self.transfer_protocol, devices=tuple(devices), etcd=etcd)
+        return TransferEngineConfig(
+            transfer_protocol=self.transfer_protocol,
+            transfer_device=tuple(devices),
+            mooncake_etcd=etcd,
+        )
 
     def layout(self, role: Role) -> Layout:
         tp, pp = {

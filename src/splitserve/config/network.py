@@ -28,23 +28,23 @@ class Address(NamedTuple):
 TOKEN_VARIABLE = "SPLITSERVE_CLUSTER_TOKEN"
 
 
-class Fabric(msgspec.Struct, frozen=True, kw_only=True):
+class TransferEngineConfig(msgspec.Struct, frozen=True, kw_only=True):
     """How Mooncake and NIXL reach their peers."""
 
-    protocol: Literal["tcp", "rdma"] = "tcp"
-    devices: tuple[str, ...] = ()  # none: whichever the library finds
-    etcd: str | None = None  # HOST:PORT for Mooncake's metadata; None: its peer-to-peer handshake
+    transfer_protocol: Literal["tcp", "rdma"] = "tcp"
+    transfer_device: tuple[str, ...] = ()  # none: whichever the library finds
+    mooncake_etcd: str | None = None  # HOST:PORT; None: Mooncake's peer-to-peer handshake
 
 
 class Network(msgspec.Struct, frozen=True, kw_only=True):
     token: str
     host: str = "127.0.0.1"
-    ports: tuple[int, int] | None = None  # first and last
-    fabric: Fabric = Fabric()
+    port_range: tuple[int, int] | None = None  # first and last
+    transfer_engine: TransferEngineConfig = TransferEngineConfig()
     trust_network: bool = False  # `tcp` KV goes without TLS, if the other end says so too
 
     def __repr__(self) -> str:
-        return f"Network(host={self.host!r}, ports={self.ports})"
+        return f"Network(host={self.host!r}, port_range={self.port_range})"
 
 
 def cluster_token() -> str | None:

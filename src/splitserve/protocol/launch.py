@@ -10,6 +10,7 @@ from splitserve.config.model import DType
 from splitserve.config.network import Address, Network
 from splitserve.config.parallel import Layout, Role
 from splitserve.config.scheduler import SchedulerConfig
+from splitserve.config.timeouts import TimeoutConfig
 from splitserve.models.spec import ModelSource
 from splitserve.protocol.instance_info import SharedCores
 
@@ -23,7 +24,10 @@ class RankId(NamedTuple):
 
 
 class InstanceConfig(msgspec.Struct, frozen=True, kw_only=True):
-    """The engine's options for one instance, with every default worked out."""
+    """The engine's options for one instance, with every default worked out.
+
+    An option keeps the name of its flag, here and in each group.
+    """
 
     id: str
     role: Role
@@ -35,13 +39,11 @@ class InstanceConfig(msgspec.Struct, frozen=True, kw_only=True):
     max_model_len: int
     cache: CacheConfig
     scheduler: SchedulerConfig
-    graphs: bool
+    timeouts: TimeoutConfig
     transports: tuple[TransportName, ...]  # best first; none if it never hands off
-    custom_all_reduce: bool = True
-    lends_cores: bool = False
-    worker_timeout_s: float
-    step_timeout_s: float
-    startup_timeout_s: float
+    enforce_eager: bool = False
+    disable_custom_all_reduce: bool = False
+    shares_cores: bool = False  # the router allocates the CPU's cores between instances
 
     @property
     def on_device(self) -> bool:

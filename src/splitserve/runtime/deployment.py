@@ -44,7 +44,7 @@ class Deployment(Router):
             self._launcher,
             self._on_change,
             self._break_down,
-            restarts=config.restart,
+            restart=config.restart,
         )
         self._terms: CompatibilityKey | None = None
         self._changed = asyncio.Event()
@@ -55,7 +55,7 @@ class Deployment(Router):
         logger.info("starting %s for %s, in %s", names, self._model.name, self._settings[0].dtype)
         host = await self._launcher.connect()
         network = worker_network(config, self._token, host)
-        await self._supervisor.start(network, config.startup_timeout)
+        await self._supervisor.start(network)
         infos = [each.info for each in supervised.values() if each.info]
         self.weights_version = self._supervisor.weights_version
         self._terms = CompatibilityKey.of(infos[0].fingerprint)

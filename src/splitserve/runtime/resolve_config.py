@@ -10,6 +10,7 @@ from splitserve.config.model import DTYPE_BYTES, DType
 from splitserve.config.network import LIBRARIES
 from splitserve.config.parallel import Role
 from splitserve.config.scheduler import SchedulerConfig
+from splitserve.config.timeouts import TimeoutConfig
 from splitserve.errors import ConfigError
 from splitserve.models.sharding import check_layout
 from splitserve.models.spec import ModelSource
@@ -82,10 +83,15 @@ def resolve_for_device(
         enable_prefix_caching=config.enable_prefix_caching,
         gpu_memory_utilization=config.gpu_memory_utilization,
     )
+    timeouts = TimeoutConfig(
+        startup_timeout=config.startup_timeout,
+        worker_timeout=config.worker_timeout,
+        step_timeout=config.step_timeout,
+    )
     # An instance that is started by itself keeps the role that it was given.
     adapts = config.mode == "auto" and roles == config.instance_roles()
     # No result of the native back end depends on its threads.
-    lends_cores = adapts and len(roles) > 1 and backend == "native" and config.threads is None
+    shares_cores = adapts and len(roles) > 1 and backend == "native" and config.threads is None
     return [
         InstanceConfig(
             id=name,
@@ -98,13 +104,11 @@ def resolve_for_device(
             max_model_len=max_model_len,
             cache=cache,
             scheduler=_scheduler(config, device, backend, role),
-            graphs=not config.enforce_eager,
+            timeouts=timeouts,
             transports=transports,
-            custom_all_reduce=not config.disable_custom_all_reduce,
-            lends_cores=lends_cores,
-            worker_timeout_s=config.worker_timeout,
-            step_timeout_s=config.step_timeout,
-            startup_timeout_s=config.startup_timeout,
+            enforce_eager=config.enforce_eager,
+            disable_custom_all_reduce=config.disable_custom_all_reduce,
+            shares_cores=shares_cores,
         )
         for name, role in roles.items()
     ]
@@ -168,7 +172,7 @@ def _transports(
         return ()
     if config.transport in LIBRARIES:
         if config.launcher == "local":  # a cluster's nodes answer for themselves
-            check_library(config.transport, config.fabric())
+            check_library(config.transport, config.transfer_engine())
         logger.warning("%s", exposure(config.transport))
     if config.transport != "auto":
         return (config.transport,)

@@ -34,22 +34,23 @@ class Mooncake:
     needs_driving = False
 
     def __init__(self, network: Network) -> None:
-        fabric = network.fabric
+        config = network.transfer_engine
+        protocol, etcd = config.transfer_protocol, config.mooncake_etcd
         host = str(socket.getaddrinfo(network.host, 0, type=socket.SOCK_STREAM)[0][4][0])
         _configure(network, host)
-        self._module = import_library("mooncake", fabric, ".engine")
+        self._module = import_library("mooncake", config, ".engine")
         self._engine = self._module.TransferEngine()
-        if fabric.etcd:
-            _wait_for_etcd(Address.parse(fabric.etcd))
+        if etcd:
+            _wait_for_etcd(Address.parse(etcd))
         # Its keys in etcd outlive a crash, and it refuses a name that is there.
-        name = f"splitserve-{secrets.token_hex(8)}" if fabric.etcd else host
-        metadata = f"etcd://{fabric.etcd}" if fabric.etcd else "P2PHANDSHAKE"
-        if self._engine.initialize(name, metadata, fabric.protocol, ",".join(fabric.devices)):
+        name = f"splitserve-{secrets.token_hex(8)}" if etcd else host
+        metadata = f"etcd://{etcd}" if etcd else "P2PHANDSHAKE"
+        if self._engine.initialize(name, metadata, protocol, ",".join(config.transfer_device)):
             raise ConfigError(
-                f"Mooncake did not start on {host}, with {fabric.protocol} and {metadata}; "
+                f"Mooncake did not start on {host}, with {protocol} and {metadata}; "
                 "its own log says why"
             )
-        self._segment = name if fabric.etcd else str(Address(host, self._engine.get_rpc_port()))
+        self._segment = name if etcd else str(Address(host, self._engine.get_rpc_port()))
         self._runs_seen: dict[str, list[str]] = {}  # by peer's segment, in the order met
 
     def register(self, regions: list[Region]) -> bytes:
@@ -142,13 +143,13 @@ def _configure(network: Network, host: str) -> None:
     """It reads these as it starts."""
     os.environ.setdefault("MC_LOG_LEVEL", "ERROR")
     os.environ["MC_TCP_BIND_ADDRESS"] = host  # what it advertises; it listens everywhere
-    if network.fabric.protocol == "tcp":
+    if network.transfer_engine.transfer_protocol == "tcp":
         os.environ["MC_FORCE_TCP"] = "1"  # or it would take any RDMA device that it finds
     else:
         os.environ.pop("MC_FORCE_TCP", None)
         os.environ["MC_FORCE_HCA"] = "1"  # or with no card that it can use, it would take TCP
-    if network.ports:
-        os.environ["MC_MIN_RPC_PORT"], os.environ["MC_MAX_RPC_PORT"] = map(str, network.ports)
+    if network.port_range:
+        os.environ["MC_MIN_RPC_PORT"], os.environ["MC_MAX_RPC_PORT"] = map(str, network.port_range)
 
 
 def _wait_for_etcd(address: Address) -> None:

@@ -31,13 +31,13 @@ class Nixl:
 
     def __init__(self, network: Network) -> None:
         _configure(network)
-        api = import_library("nixl", network.fabric, "._api")
+        api = import_library("nixl", network.transfer_engine, "._api")
         config = api.nixl_agent_config(enable_prog_thread=False, backends=["UCX"])
         try:
             self._agent = api.nixl_agent(f"splitserve-{secrets.token_hex(8)}", config)
         except Exception as error:
             raise ConfigError(
-                f"NIXL did not start with {network.fabric.protocol} ({error}); "
+                f"NIXL did not start with {network.transfer_engine.transfer_protocol} ({error}); "
                 "UCX's own log says why"
             ) from None
         self._lock = threading.Lock()
@@ -142,15 +142,15 @@ def _kind(region: Region) -> str:
 
 def _configure(network: Network) -> None:
     """UCX reads these as it starts."""
-    fabric = network.fabric
+    config = network.transfer_engine
     os.environ.setdefault("NIXL_LOG_LEVEL", "ERROR")
-    devices = list(fabric.devices)
-    if fabric.protocol == "tcp":
+    devices = list(config.transfer_device)
+    if config.transfer_protocol == "tcp":
         os.environ.setdefault("UCX_TLS", "^ib")
     else:
         os.environ.setdefault("UCX_TLS", "^tcp")
         devices = [name if ":" in name else f"{name}:1" for name in devices]
     if devices:
         os.environ["UCX_NET_DEVICES"] = ",".join(devices)
-    if network.ports:
-        os.environ["UCX_TCP_PORT_RANGE"] = "-".join(map(str, network.ports))
+    if network.port_range:
+        os.environ["UCX_TCP_PORT_RANGE"] = "-".join(map(str, network.port_range))

@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 from types import ModuleType
 
-from splitserve.config.network import Fabric
+from splitserve.config.network import TransferEngineConfig
 from splitserve.errors import ConfigError
 
 _MODULES = {"mooncake": ("mooncake",), "nixl": ("nixl_cu12", "nixl_cu13")}
@@ -23,25 +23,27 @@ def exposure(name: str) -> str:
     )
 
 
-def check_library(name: str, fabric: Fabric) -> str:
+def check_library(name: str, config: TransferEngineConfig) -> str:
     """Returns the name of its package, which it does not import."""
     package = next(filter(importlib.util.find_spec, _MODULES[name]), None)
     if package is None:
         raise ConfigError(
             f"--transport {name} needs the {name} extra: pip install 'splitserve[{name}]'"
         )
-    if fabric.protocol == "rdma":
-        _check_rdma(fabric.devices)
-    elif fabric.devices and name == "nixl":
+    if config.transfer_protocol == "rdma":
+        _check_rdma(config.transfer_device)
+    elif config.transfer_device and name == "nixl":
         lines = _NETWORK_DEVICES.read_text().splitlines()[2:]
         _check_present(
-            fabric.devices, [line.partition(":")[0].strip() for line in lines], "network"
+            config.transfer_device,
+            [line.partition(":")[0].strip() for line in lines],
+            "network",
         )
     return package
 
 
-def import_library(name: str, fabric: Fabric, submodule: str = "") -> ModuleType:
-    package = check_library(name, fabric)
+def import_library(name: str, config: TransferEngineConfig, submodule: str = "") -> ModuleType:
+    package = check_library(name, config)
     try:
         return importlib.import_module(package + submodule)
     except ImportError as error:

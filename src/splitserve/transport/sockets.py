@@ -33,8 +33,8 @@ _REARM_S = 0.01
 def listen_tcp(network: Network) -> socket.socket:
     """Listen on a port that is free, within the allowed range if there is one."""
     ports = [0]
-    if network.ports:
-        first, last = network.ports
+    if network.port_range:
+        first, last = network.port_range
         ports = random.SystemRandom().sample(range(first, last + 1), last - first + 1)
     family = socket.AF_INET6 if ":" in network.host else socket.AF_INET
     for port in ports:

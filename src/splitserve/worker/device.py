@@ -50,7 +50,9 @@ def load_on_device(launch: RankLaunch, device: Device, links: DeviceLinks) -> Wo
         )
         sizing.check_weights_fit(setup, share, memory.free_bytes)
     try:
-        backend = TritonBackend(setup, build_model, device, links.group, graphs=settings.graphs)
+        backend = TritonBackend(
+            setup, build_model, device, links.group, enforce_eager=settings.enforce_eager
+        )
         blocks = settings.cache.num_blocks
         if share:
             blocks = _measure_pool(backend, device, setup, share, blocks)

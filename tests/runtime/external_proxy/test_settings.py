@@ -9,7 +9,7 @@ from splitserve.cli.arguments import flags
 from splitserve.cli.arguments.kv_role_flags import choose_half
 from splitserve.cli.main import build_parser
 from splitserve.config.engine import EngineConfig
-from splitserve.config.network import Fabric
+from splitserve.config.network import TransferEngineConfig
 from splitserve.errors import ConfigError
 from splitserve.runtime.external_proxy.mooncake_config import MooncakeConfig, read_pair_file
 from splitserve.transport import requirements
@@ -79,8 +79,8 @@ def test_the_variables_choose_the_half_and_flags_win(tmp_path, monkeypatch):
     monkeypatch.setenv("VLLM_DISTRIBUTED_KV_ROLE", "consumer")
     config, _ = choose()
     assert (config.transport, config.node_ip) == ("mooncake", "192.168.0.139")
-    assert config.fabric() == Fabric(
-        protocol="rdma", devices=("erdma_0",), etcd="192.168.0.139:2379"
+    assert config.transfer_engine() == TransferEngineConfig(
+        transfer_protocol="rdma", transfer_device=("erdma_0",), mooncake_etcd="192.168.0.139:2379"
     )
     config, _ = choose("--kv-role", "producer", "--transport", "tcp")
     assert (config.transport, config.node_ip) == ("tcp", "192.168.0.137")
@@ -104,16 +104,16 @@ def test_flags_that_cannot_work_are_refused(words, complaint):
 
 @pytest.mark.parametrize("name", ["mooncake", "nixl"])
 def test_a_missing_library_or_device_is_refused_by_name(name, tmp_path, monkeypatch):
-    fabric = EngineConfig(
+    transfer_engine = EngineConfig(
         "model", transport=name, transfer_protocol="rdma", transfer_device="mlx5_1"
-    ).fabric()
+    ).transfer_engine()
     monkeypatch.setattr(importlib.util, "find_spec", lambda _: None)
     with pytest.raises(ConfigError, match=rf"pip install 'splitserve\[{name}\]'"):
-        requirements.check_library(name, fabric)
+        requirements.check_library(name, transfer_engine)
     monkeypatch.setattr(importlib.util, "find_spec", lambda _: True)
     monkeypatch.setattr(requirements, "_RDMA_DEVICES", tmp_path)
     with pytest.raises(ConfigError, match=r"device named mlx5_1, .* install rdma-core"):
-        requirements.check_library(name, fabric)
+        requirements.check_library(name, transfer_engine)
     (tmp_path / "mlx5_0").mkdir()
     with pytest.raises(ConfigError, match="no RDMA device 'mlx5_1'; use one of mlx5_0"):
-        requirements.check_library(name, fabric)
+        requirements.check_library(name, transfer_engine)

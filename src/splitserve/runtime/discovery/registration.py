@@ -66,7 +66,7 @@ class Registration:
             self._launcher,
             lambda _: self._changed.set(),
             self._break_down,
-            restarts=config.restart,
+            restart=config.restart,
         )
         self._is_admitted = False
         self._is_draining = False
@@ -116,7 +116,7 @@ class Registration:
                 self._patience.failed(error)
                 await asyncio.sleep(RETRY_S)
         network = worker_network(self._config, self._token, host)
-        await self._supervisor.start(network, self._config.startup_timeout)
+        await self._supervisor.start(network)
 
     async def _keep_announcing(self) -> None:
         while not self._is_draining:

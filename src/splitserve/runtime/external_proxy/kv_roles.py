@@ -85,7 +85,7 @@ class Producer(KVRoleDeployment):
     async def _start(self) -> None:
         if self._meeting:
             host, port = self._meeting
-            network = Network(token=self._token, host=host, ports=(port, port))
+            network = Network(token=self._token, host=host, port_range=(port, port))
             self._other_half = ConnectionPool(network, self._on_question, lambda *_: None)
             try:
                 self._other_half.listen()

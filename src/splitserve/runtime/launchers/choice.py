@@ -7,15 +7,10 @@ from splitserve.config.network import Network, parse_port_range
 from splitserve.runtime.launchers.base import Launcher
 from splitserve.runtime.launchers.local import LocalLauncher
 from splitserve.runtime.launchers.ray.launcher import RayLauncher
-from splitserve.runtime.resolve_config import fewest_pool_tokens
 
 
 def make_launcher(config: EngineConfig) -> Launcher:
-    if config.launcher == "ray":
-        return RayLauncher(
-            config.ray_address, config.ray_timeout, config.threads, fewest_pool_tokens(config)
-        )
-    return LocalLauncher(config.threads)
+    return RayLauncher(config) if config.launcher == "ray" else LocalLauncher(config.threads)
 
 
 def chosen_host(config: EngineConfig) -> str | None:
@@ -23,12 +18,10 @@ def chosen_host(config: EngineConfig) -> str | None:
 
 
 def worker_network(config: EngineConfig, token: str, default_host: str) -> Network:
-    host = chosen_host(config) or default_host
-    ports = parse_port_range(config.port_range)
     return Network(
         token=token,
-        host=host,
-        ports=ports,
-        fabric=config.fabric(),
+        host=chosen_host(config) or default_host,
+        port_range=parse_port_range(config.port_range),
+        transfer_engine=config.transfer_engine(),
         trust_network=config.trust_network,
     )

@@ -47,7 +47,7 @@ class LocalLauncher:
         seats = seat_ranks(len(launches), cores, self._threads)
         for launch, seat in zip(_on_gpus(launches), seats, strict=True):
             seated = msgspec.structs.replace(launch, threads=seat.threads, cores=seat.cores)
-            if launch.instance.lends_cores:
+            if launch.instance.shares_cores:
                 # Not pinned: a thread has to follow the cores, and the system knows which are idle.
                 alone = seat_ranks(launch.instance.layout.size, cores)[launch.rank]
                 shared = SharedCores(pool=pool, threads=alone.threads)

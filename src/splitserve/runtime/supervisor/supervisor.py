@@ -45,23 +45,23 @@ class Supervisor:
         on_change: Callable[[Supervised], None],
         on_broken: Callable[[str], None] = lambda _: None,
         *,
-        restarts: bool,
+        restart: bool,
     ) -> None:
         self.instances = {each.id: Supervised(each) for each in settings}
         self.weights_version: str | None = None  # the first rank's to load, and then every rank's
         self._held_weights: HeldWeights | None = None
         self._launcher = launcher
         self._on_change = on_change
-        self._restarts = restarts
+        self._restart = restart
         self._has_started = False
         self._by_link: dict[PeerLink, tuple[Supervised, SupervisedRank]] = {}
         self._changed = asyncio.Event()
         self._connections: ConnectionPool | None = None
         self._chores = BackgroundTasks(on_broken)
 
-    async def start(self, network: Network, timeout_s: float) -> None:
+    async def start(self, network: Network) -> None:
         self._connections = ConnectionPool(network, self._on_message, self._on_lost)
-        self._held_weights = HeldWeights(network.token) if self._restarts else None
+        self._held_weights = HeldWeights(network.token) if self._restart else None
         address = self._connections.listen()
         launches = [
             RankLaunch(
@@ -72,7 +72,7 @@ class Supervisor:
         ]
         await self._launcher.launch(launches, self._on_exit)
         self._chores.start(self._watch(), "watching the workers")
-        await self._wait_until_ready(timeout_s)
+        await self._wait_until_ready(launches[0].instance.timeouts.startup_timeout)
         self._has_started = True
 
     def suspect(self, info: InstanceInfo, cause: str) -> None:
@@ -81,7 +81,7 @@ class Supervisor:
 
     async def drain(self, timeout_s: float) -> int:
         """Have routers send nothing new, and wait for what runs. Returns how much is left."""
-        self._restarts = False
+        self._restart = False
         ready = [each for each in self.instances.values() if each.state == "ready"]
         for instance in ready:
             self._tell(instance.ranks[0], rank_messages.Drain())
@@ -94,7 +94,7 @@ class Supervisor:
             await asyncio.sleep(_WATCH_S / 2)
 
     async def close(self) -> None:
-        self._restarts = False
+        self._restart = False
         for instance in self.instances.values():
             if instance.state != "failed":
                 instance.state = "stopped"
@@ -144,11 +144,13 @@ class Supervisor:
                 for rank in instance.ranks:
                     rank.silent_s += _WATCH_S
                     rank.step_s += _WATCH_S
-                    limit_s = settings.worker_timeout_s + (0 if rank.loaded else _STARTING_GRACE_S)
+                    limit_s = settings.timeouts.worker_timeout + (
+                        0 if rank.loaded else _STARTING_GRACE_S
+                    )
                     # A replacement may be waiting for room on a cluster.
                     if rank.silent_s > limit_s and (rank.hello or not instance.restarts):
                         self._fail(instance, f"{rank} is frozen: it was silent for {limit_s:g} s")
-                is_late = time.monotonic() - instance.began_at > settings.startup_timeout_s
+                is_late = time.monotonic() - instance.began_at > settings.timeouts.startup_timeout
                 if is_late and instance.restarts and instance.state == "starting":
                     self._fail(instance, f"{settings.id} was not ready within --startup-timeout")
 
@@ -164,7 +166,7 @@ class Supervisor:
                 self._chores.start(self._accept(instance, rank, message), f"readying {rank.id}")
             case rank_messages.Heartbeat(step_s, requests):
                 rank.requests, rank.step_s = requests, min(rank.step_s, step_s)
-                if rank.step_s > (limit_s := instance.settings.step_timeout_s):
+                if rank.step_s > (limit_s := instance.settings.timeouts.step_timeout):
                     self._fail(
                         instance, f"{rank} is stuck: a step passed --step-timeout {limit_s:g}"
                     )
@@ -258,7 +260,7 @@ class Supervisor:
                 self._connections.hang_up(rank.link)
         if self._has_started:
             logger.error("%s", cause)
-            if self._restarts:
+            if self._restart:
                 self._chores.start(self._replace(instance), f"replacing {instance.settings.id}")
         self._changed.set()
         self._on_change(instance)
@@ -275,7 +277,7 @@ class Supervisor:
             async with asyncio.timeout(_EXIT_TIMEOUT_S):
                 while not all(rank.has_exited for rank in failed.ranks):
                     await asyncio.sleep(_WATCH_S / 4)
-        if not self._restarts:
+        if not self._restart:
             return
         fresh = Supervised(
             failed.settings, failed.restarts + 1, short_runs, failed.error, failed.lacks_checkpoint

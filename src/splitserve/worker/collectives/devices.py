@@ -69,7 +69,9 @@ class DeviceLinks:
         settings, rank = launch.instance, launch.rank
         tp, self._everyone = settings.layout.tp, range(settings.layout.size)
         # Ranks wait for each other's weights too. A step that hangs is the supervisor's to notice.
-        self._timeout = timedelta(seconds=max(settings.startup_timeout_s, settings.step_timeout_s))
+        self._timeout = timedelta(
+            seconds=max(settings.timeouts.startup_timeout, settings.timeouts.step_timeout)
+        )
         self._store = None
         if store:
             with _blaming("joining", self._everyone):

@@ -28,12 +28,12 @@ class GlooCollective:
                 address.port,
                 size,
                 is_master=member.index == 0,
-                timeout=timedelta(seconds=member.join_timeout_s),
+                timeout=timedelta(seconds=member.timeouts.startup_timeout),
                 master_listen_fd=store_listener.detach() if store_listener else None,
             )
             options = gloo._Options()
             options._devices = [gloo.create_device(hostname=member.network.host)]
-            options._timeout = timedelta(seconds=member.timeout_s)
+            options._timeout = timedelta(seconds=member.timeouts.step_timeout)
             options._threads = 1
             self._group = gloo(self._store, member.index, size, options)
 

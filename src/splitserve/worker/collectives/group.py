@@ -51,12 +51,11 @@ class GroupDoor:
             contacts=[roster[rank] for rank in ranks],
             vocabs=[shard_of(settings.model.spec, settings.layout, rank).vocab for rank in ranks],
             network=launch.network,
-            join_timeout_s=settings.startup_timeout_s,
-            timeout_s=settings.step_timeout_s,
+            timeouts=settings.timeouts,
         )
         with self._local:
             machines = {contact.machine for contact in member.contacts}
-            if len(machines) > 1 or not settings.custom_all_reduce:
+            if len(machines) > 1 or settings.disable_custom_all_reduce:
                 from splitserve.worker.collectives.gloo import GlooCollective
 
                 return GlooCollective(member, self.store_listener)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from splitserve.config.network import Network
+from splitserve.config.timeouts import TimeoutConfig
 from splitserve.protocol.rank_messages import RankAddresses
 
 
@@ -13,5 +14,4 @@ class GroupMember:
     contacts: list[RankAddresses]
     vocabs: list[range]
     network: Network
-    join_timeout_s: float
-    timeout_s: float
+    timeouts: TimeoutConfig

@@ -73,7 +73,7 @@ class ShmCollective:
             for peer in self._peers:
                 peer.signal()
             for peer in self._peers:
-                peer.wait(self._member.timeout_s)
+                peer.wait(self._member.timeouts.step_timeout)
         except OSError as error:
             raise PeerError(f"waiting for rank {peer.rank}: {error.strerror or error}") from None
         return slots
@@ -103,7 +103,7 @@ class _Peer:
 
 def _connect_all(member: GroupMember, listener: socket.socket) -> dict[int, Connection]:
     """Each rank dials those before it, and then answers those after it."""
-    deadline = time.monotonic() + member.join_timeout_s
+    deadline = time.monotonic() + member.timeouts.startup_timeout
     token = member.network.token
     connections = {}
     for index in range(member.index):

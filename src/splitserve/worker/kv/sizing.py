@@ -24,17 +24,17 @@ class Share:
     """A rank's part of a GPU's memory."""
 
     total_bytes: int
-    utilization: float
+    gpu_memory_utilization: float
     sharers: int  # ranks on the GPU, this one included
 
     @property
     def size_bytes(self) -> int:
-        return int(self.total_bytes * self.utilization / self.sharers)
+        return int(self.total_bytes * self.gpu_memory_utilization / self.sharers)
 
     def __str__(self) -> str:
         shared = f", divided between {self.sharers} ranks" if self.sharers > 1 else ""
         return (
-            f"{_gib(self.size_bytes)} (--gpu-memory-utilization {self.utilization:g} "
+            f"{_gib(self.size_bytes)} (--gpu-memory-utilization {self.gpu_memory_utilization:g} "
             f"of {_gib(self.total_bytes)}{shared})"
         )
 

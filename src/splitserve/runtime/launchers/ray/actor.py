@@ -7,6 +7,7 @@ from pathlib import Path
 import msgspec
 
 from splitserve import __version__
+from splitserve.config.cache import CacheConfig
 from splitserve.errors import ConfigError, ModelError, SplitserveError
 from splitserve.models.loader.source import find_model
 from splitserve.models.spec import ModelSource
@@ -43,19 +44,15 @@ class RankActor:
         memory = msgspec.structs.replace(find_memory(), own_bytes=0)
         return msgspec.json.encode(Prepared(memory))
 
-    def run(self, num_blocks: int | None, swap_blocks: int, max_model_len: int) -> str:
+    def run(self, cache_json: bytes, max_model_len: int) -> str:
         """With the sizes that fit every node of its instance."""
         from splitserve.runtime.rank.main import (
             run_rank,  # the driver has no use for a worker's code
         )
 
         replace = msgspec.structs.replace
-        instance = replace(
-            self._launch.instance,
-            num_blocks=num_blocks,
-            swap_blocks=swap_blocks,
-            max_model_len=max_model_len,
-        )
+        cache = msgspec.json.decode(cache_json, type=CacheConfig)
+        instance = replace(self._launch.instance, cache=cache, max_model_len=max_model_len)
         return run_rank(msgspec.json.encode(replace(self._launch, instance=instance)))
 
 

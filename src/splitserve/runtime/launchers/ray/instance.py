@@ -92,11 +92,7 @@ class RayInstance:
         return [self._name(rank) for rank in self._preparing.values()]
 
     def run(self) -> None:
-        sizes = (
-            self.settings.cache.num_blocks,
-            self.settings.cache.swap_blocks,
-            self.settings.max_model_len,
-        )
+        sizes = msgspec.json.encode(self.settings.cache), self.settings.max_model_len
         for rank, actor in self._actors.items():
             self._running[actor.run.remote(*sizes)] = (rank, self.restarts, self.nodes[rank].host)
 

@@ -131,7 +131,7 @@ class RayJob:
                 self._report(Exited(launch.id, instance.restarts, f"was not replaced: {error}"))
 
     def _reserve(self, instances: list[RayInstance]) -> Steps:
-        demand, timeout_s = self._demand, self._order.room_timeout_s
+        demand, timeout_s = self._demand, self._order.ray_timeout
         ranks = sum(len(each.launches) for each in instances)
         deadline, progress_at = time.monotonic() + timeout_s, 0.0
         while True:
@@ -168,7 +168,7 @@ class RayJob:
             self._report(Progress(f"node {host}: {ranks}"))
         for instance in instances:
             instance.prepare([self._posting(launch) for launch in instance.launches])
-        timeout_s = instances[0].settings.startup_timeout_s
+        timeout_s = instances[0].settings.timeouts.startup_timeout
         began = progress_at = time.monotonic()
         while late := ", ".join(who for each in instances for who in each.unprepared()):
             if not all(each.has_room() for each in instances):

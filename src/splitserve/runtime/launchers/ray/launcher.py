@@ -19,6 +19,7 @@ from typing import IO
 
 import msgspec
 
+from splitserve.config.engine import EngineConfig
 from splitserve.config.network import TOKEN_VARIABLE
 from splitserve.errors import ConfigError, WorkerError
 from splitserve.protocol.launch import RankId, RankLaunch
@@ -27,6 +28,7 @@ from splitserve.runtime.launchers.ray import messages
 from splitserve.runtime.launchers.ray.cluster import Cluster, choose_cluster
 from splitserve.runtime.launchers.ray.driver import LEAVE_TIMEOUT_S
 from splitserve.runtime.launchers.ray.messages import Order, Report
+from splitserve.runtime.resolve_config import fewest_pool_tokens
 
 logger = logging.getLogger("splitserve")
 
@@ -38,17 +40,8 @@ _DRIVER_ENDED = "Ray's driver process ended; see the lines above, and check `ray
 
 
 class RayLauncher:
-    def __init__(
-        self,
-        address: str | None,
-        timeout_s: float,
-        threads: int | None,
-        fewest_pool_tokens: int | None = None,
-    ) -> None:
-        self._address = address
-        self._timeout_s = timeout_s
-        self._threads = threads
-        self._fewest_pool_tokens = fewest_pool_tokens
+    def __init__(self, config: EngineConfig) -> None:
+        self._config = config
         self._driver: subprocess.Popen[bytes] | None = None
         self._writer: asyncio.StreamWriter | None = None
         self._listener: asyncio.Task[None] | None = None
@@ -60,7 +53,7 @@ class RayLauncher:
         self._closed = False
 
     async def connect(self) -> str:
-        cluster = await asyncio.to_thread(choose_cluster, self._address)
+        cluster = await asyncio.to_thread(choose_cluster, self._config.ray_address)
         if self._closed:
             raise WorkerError(_CLOSED)
         logger.info("%s %s", "joining" if cluster.address else "starting", cluster)
@@ -70,7 +63,7 @@ class RayLauncher:
         reader, self._writer = await asyncio.open_unix_connection(sock=ours)
         self._listener = asyncio.create_task(self._listen(reader))
         self._send(messages.Join(cluster))
-        deadline = time.monotonic() + self._timeout_s
+        deadline = time.monotonic() + self._config.ray_timeout
         while (left_s := deadline - time.monotonic()) > 0:
             if isinstance(answer := await self._answer(min(left_s, _PROGRESS_S)), messages.Joined):
                 self._joined = True
@@ -78,16 +71,19 @@ class RayLauncher:
             logger.info("waiting for %s", cluster)
         check = "check the address, RAY_AUTH_TOKEN and that `ray start` has been run here, or "
         raise ConfigError(
-            f"no answer from {cluster} in {self._timeout_s:g} s; "
+            f"no answer from {cluster} in {self._config.ray_timeout:g} s; "
             f"{check if cluster.address else ''}raise --ray-timeout"
         )
 
     async def launch(self, launches: list[RankLaunch], on_exit: OnExit) -> None:
         self._on_exit, self._ranks = on_exit, [launch.id for launch in launches]
+        config = self._config
         self._send(
-            messages.Launch(launches, self._threads, self._timeout_s, self._fewest_pool_tokens)
+            messages.Launch(
+                launches, config.threads, config.ray_timeout, fewest_pool_tokens(config)
+            )
         )
-        timeout_s = self._timeout_s + launches[0].instance.startup_timeout_s + _SLACK_S
+        timeout_s = config.ray_timeout + launches[0].instance.timeouts.startup_timeout + _SLACK_S
         if await self._answer(timeout_s) is None:
             raise WorkerError(f"Ray started no workers in {timeout_s:g} s; check `ray status`")
 

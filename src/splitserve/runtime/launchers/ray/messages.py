@@ -21,7 +21,7 @@ class Join(_Message, frozen=True):
 class Launch(_Message, frozen=True):
     ranks: list[RankLaunch]
     threads: int | None
-    room_timeout_s: float
+    ray_timeout: float  # for the cluster to have room
     fewest_pool_tokens: int | None  # to which a pool may shrink to fit its nodes
 
 
