@@ -213,7 +213,7 @@ def main() -> None:
     for name in (name for name in arguments.only if name != "overlap"):
         try:
             if name in ("mooncake", "nixl"):
-                check_library(name, Network(token="").fabric)
+                check_library(name, Network(token="").transfer_engine)
         except ConfigError as error:
             print(f"| `{name}` | {error} | | |")
             continue

@@ -11,7 +11,7 @@ import time
 import pytest
 
 from splitserve.config.engine import EngineConfig
-from splitserve.config.network import Fabric
+from splitserve.config.network import TransferEngineConfig
 from splitserve.doctor import addresses, gpus, kv, machine, packages
 from splitserve.protocol.instance_info import GpuReach
 from tests.support.cgroups import fake_machine
@@ -63,7 +63,7 @@ def test_a_small_limit_on_a_parent_cgroup_is_found(monkeypatch, tmp_path):
 def test_an_extra_that_is_missing_old_or_broken(monkeypatch, version, is_needed, status, fix):
     monkeypatch.setattr(packages, "_version", lambda _: version)
     monkeypatch.setitem(sys.modules, "ray", None)
-    finding = only(packages.check_extra("ray", Fabric(), is_needed=is_needed))
+    finding = only(packages.check_extra("ray", TransferEngineConfig(), is_needed=is_needed))
     assert (finding.status, finding.fix) == (status, fix)
 
 

@@ -86,7 +86,7 @@ def test_the_flags_choose_the_mode_and_the_instances(tiny_llama, options, mode, 
     config = EngineConfig(tiny_llama, **options)
     settings = resolve_config(config, find_model(tiny_llama), config.instance_roles())
     assert (config.mode, [each.role for each in settings]) == (mode, roles)
-    assert {each.lends_cores for each in settings} == {mode == "auto"}
+    assert {each.shares_cores for each in settings} == {mode == "auto"}
 
 
 def test_a_count_of_instances_does_not_mix_with_roles():

@@ -64,7 +64,9 @@ class TritonOnHostArrays:
             gc.collect()  # or an earlier test's graphs could be destroyed during a capture
         group = setup.collective and _HostGroup(setup.collective)
         # A group of threads can't be captured.
-        self.inner = TritonBackend(setup, build_model, self.device, group, graphs=group is None)
+        self.inner = TritonBackend(
+            setup, build_model, self.device, group, enforce_eager=group is not None
+        )
         self.name, self.kv_format = self.inner.name, self.inner.kv_format
         self._pool = to_device(self.device, setup.kv)
         self.inner.attach(self._pool)

@@ -59,5 +59,5 @@ def router_timeouts(config: EngineConfig) -> Timeouts:
 
 
 def instance_timeouts(settings: InstanceConfig) -> Timeouts:
-    lease_s = 1.5 * settings.worker_timeout_s + 2
+    lease_s = 1.5 * settings.timeouts.worker_timeout + 2
     return Timeouts(lease_s=lease_s, transfer_s=2 * lease_s)

@@ -53,8 +53,8 @@ def check_addresses(config: EngineConfig, join: JoinUrl | None) -> Iterator[Find
         yield warn(name, f"{detail}, but {join} is reached from {route}", _SET_NODE_IP)
     else:
         yield ok(name, detail)
-    if network.ports:
-        yield _check_ports(network, network.ports)
+    if network.port_range:
+        yield _check_ports(network, network.port_range)
 
 
 def _check_ports(network: Network, ports: tuple[int, int]) -> Finding:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from splitserve.config.engine import EngineConfig
-from splitserve.config.network import Address, Fabric
+from splitserve.config.network import Address, TransferEngineConfig
 from splitserve.doctor import addresses, etcd, gpus, kv, machine, packages, router
 from splitserve.doctor.findings import Check, Finding
 from splitserve.doctor.runner import run_checks
@@ -48,8 +48,8 @@ class Checkup:
         }
         for extra in packages.EXTRAS:
             is_needed = extra in asked_for
-            fabric = config.fabric() if is_needed else Fabric()
-            check = partial(packages.check_extra, extra, fabric, is_needed=is_needed)
+            transfer_engine = config.transfer_engine() if is_needed else TransferEngineConfig()
+            check = partial(packages.check_extra, extra, transfer_engine, is_needed=is_needed)
             yield Check(f"extra {extra}", check, packages.reinstall(extra), is_needed)
         check = partial(addresses.check_addresses, config, self.join)
         yield Check("address", check, "check --node-ip and --join")

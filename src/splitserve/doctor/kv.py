@@ -37,7 +37,11 @@ def check_local_path(config: EngineConfig, transport: str) -> Iterator[Finding]:
             yield fail(name, "it needs a GPU that can be used", "use --transport auto")
         return
     # On loopback and any port, so that this fails for no reason that `addresses.py` reports.
-    end = End(transport, device, Network(token=secrets.token_hex(32), fabric=config.fabric()))
+    end = End(
+        transport,
+        device,
+        Network(token=secrets.token_hex(32), transfer_engine=config.transfer_engine()),
+    )
     try:
         with _local_target(end) as target:
             proved = _pull(end, target)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from packaging.requirements import Requirement
 
 import splitserve
-from splitserve.config.network import LIBRARIES, Fabric
+from splitserve.config.network import LIBRARIES, TransferEngineConfig
 from splitserve.doctor.findings import Finding, fail, ok, refusal, skip
 from splitserve.errors import ConfigError
 from splitserve.transport.requirements import import_library
@@ -62,7 +62,9 @@ def check_dependencies() -> Iterator[Finding]:
             yield skip(name, f"{versions}; it runs from source, so no requirements are on record")
 
 
-def check_extra(extra: str, fabric: Fabric, *, is_needed: bool) -> Iterator[Finding]:
+def check_extra(
+    extra: str, transfer_engine: TransferEngineConfig, *, is_needed: bool
+) -> Iterator[Finding]:
     name, about = f"extra {extra}", EXTRAS[extra]
     install = f"pip install 'splitserve[{extra}]'"
     found = []
@@ -88,7 +90,7 @@ def check_extra(extra: str, fabric: Fabric, *, is_needed: bool) -> Iterator[Find
         return
     try:
         if extra in LIBRARIES:
-            import_library(extra, fabric, about.module)
+            import_library(extra, transfer_engine, about.module)
         else:
             importlib.import_module(about.module)
     except ConfigError as error:

@@ -87,7 +87,7 @@ def test_a_decode_step_takes_the_smallest_graph_and_its_padding_writes_nothing(d
 
 def test_enforce_eager_replays_nothing(device, small_llama):
     replayed = spy_on_replays(device)
-    backend, _ = start(device, small_llama, graphs=False)
+    backend, _ = start(device, small_llama, enforce_eager=True)
     logits = backend.forward([chunk(0, 0, [5])]).cpu().numpy()
     assert_right(logits, small_llama, [5], [1], "float32")
     assert not replayed
@@ -137,7 +137,7 @@ def test_a_pinned_buffer_is_not_written_until_its_last_copy_is_made(small_llama)
 
 @pytest.mark.parametrize("graphs", [True, False])
 def test_steps_queued_ahead_take_their_tokens_from_the_device(device, small_llama, graphs):
-    backend, _ = start(device, small_llama, graphs=graphs)
+    backend, _ = start(device, small_llama, enforce_eager=not graphs)
     prompts = [tokens(3 + i, seed=i) for i in range(3)]
     orders, queued = [[0, 1, 2], [2, 0, 1], [1, 2, 0], [2, 1], [1]], []
     for step, order in enumerate(orders):

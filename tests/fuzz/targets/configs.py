@@ -77,9 +77,9 @@ def read_config(data, folder):
 def read_pair(data, folder):
     pair = read_pair_file(written(folder, "mooncake.json", data))
     for role in ("producer", "consumer"):
-        fabric = pair.applied_to(EngineConfig("m"), role).fabric()
-        assert "\0" not in "".join(fabric.devices)
-        _as_workers_get(fabric)
+        transfer_engine = pair.applied_to(EngineConfig("m"), role).transfer_engine()
+        assert "\0" not in "".join(transfer_engine.transfer_device)
+        _as_workers_get(transfer_engine)
 
 
 def _as_workers_get(value):

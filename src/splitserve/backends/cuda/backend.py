@@ -41,14 +41,14 @@ class TritonBackend:
         device: Device,
         group: Group | None = None,
         *,
-        graphs: bool = True,
+        enforce_eager: bool = False,
     ) -> None:
         self._setup, self._device, self._group = setup, device, group
         self._sampler = Sampler(device, setup.max_step_chunks)
         self._ops = TritonOps(setup, device, group, self._sampler.sampled)
         self._inputs = Inputs(device, setup, self._ops.span_tokens)
         self._model = build_model(self._ops)
-        self._sizes = graph_sizes(setup.max_step_chunks) if graphs else []
+        self._sizes = [] if enforce_eager else graph_sizes(setup.max_step_chunks)
         self._graphs: list[Callable[[], None]] = []
         self._drawing: dict[int, int] = {}  # what stands for each token that this step draws
         self._pending: list[int] = []

@@ -30,7 +30,7 @@ class Harness:
     def __init__(self, config: EngineConfig, settings: list[InstanceConfig], threads: int) -> None:
         self._config = config
         self._launcher = LocalLauncher(threads)
-        self._supervisor = Supervisor(settings, self._launcher, self._on_change, restarts=False)
+        self._supervisor = Supervisor(settings, self._launcher, self._on_change, restart=False)
         self._connections: ConnectionPool | None = None
         self._inboxes: dict[PeerLink, asyncio.Queue[AnyMessage | WorkerError]] = {}
 
@@ -38,7 +38,7 @@ class Harness:
         """Probes will range over `kv_tokens` of each pool, or all of a smaller one."""
         host = await self._launcher.connect()
         network = worker_network(self._config, secrets.token_hex(32), host)
-        await self._supervisor.start(network, self._config.startup_timeout)
+        await self._supervisor.start(network)
         # A rank that is lost is the supervisor's to explain.
         self._connections = ConnectionPool(network, self._on_message, lambda link, cause: None)
         remotes = [Remote(self, each, kv_tokens) for each in self._supervisor.instances.values()]

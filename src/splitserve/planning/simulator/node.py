@@ -180,5 +180,5 @@ def _describe(placed: Placed, number: int, cores: int) -> InstanceInfo:
         pids=[],
         transports=settings.transports,
         endpoints=[],
-        cores=shared if settings.lends_cores else None,
+        cores=shared if settings.shares_cores else None,
     )

@@ -55,11 +55,11 @@ class MessagePipeline:
     def receive(self, tokens: int) -> Floats:
         settings = self._launch.instance
         try:
-            residual = self.arrived.get(timeout=settings.step_timeout_s)
+            residual = self.arrived.get(timeout=settings.timeouts.step_timeout)
         except queue.Empty:
             rank = self._launch.rank - settings.layout.tp
             raise PeerError(
-                f"waiting for rank {rank}: no activations in {settings.step_timeout_s:g} s"
+                f"waiting for rank {rank}: no activations in {settings.timeouts.step_timeout:g} s"
             ) from None
         rows = np.frombuffer(residual.float32s, np.float32)
         return rows.reshape(tokens, settings.model.spec.hidden_size).copy()

@@ -92,7 +92,7 @@ def run(arguments: argparse.Namespace) -> None:
     if config.device == "cuda":
         check_gpus(config, config.layout("both"))
     if config.transport in LIBRARIES:
-        check_library(config.transport, config.fabric())
+        check_library(config.transport, config.transfer_engine())
         if not arguments.until_eof:
             logger.warning("%s", exposure(config.transport))
     if arguments.listen:
@@ -111,15 +111,15 @@ def run(arguments: argparse.Namespace) -> None:
 @contextlib.contextmanager
 def local_target(end: "End") -> Iterator[Address]:
     """A target in another process, which ends with this one."""
-    fabric = end.network.fabric
+    transfer_engine = end.network.transfer_engine
     options = {
         "--listen": Address(end.network.host, 0),
         "--transport": end.transport,
         "--device": end.device,
-        "--transfer-protocol": fabric.protocol,
-        "--transfer-device": ",".join(fabric.devices),
-        "--mooncake-etcd": fabric.etcd,
-        "--port-range": "-".join(map(str, end.network.ports or ())),
+        "--transfer-protocol": transfer_engine.transfer_protocol,
+        "--transfer-device": ",".join(transfer_engine.transfer_device),
+        "--mooncake-etcd": transfer_engine.mooncake_etcd,
+        "--port-range": "-".join(map(str, end.network.port_range or ())),
     }
     words = [f"{flag}={value}" for flag, value in options.items() if value]
     words += ["--trust-network"] if end.network.trust_network else []
@@ -147,7 +147,11 @@ def _end(config: EngineConfig, host: str, token: str) -> "End":
 
     ports, trust = parse_port_range(config.port_range), config.trust_network
     network = Network(
-        token=token, host=host, ports=ports, fabric=config.fabric(), trust_network=trust
+        token=token,
+        host=host,
+        port_range=ports,
+        transfer_engine=config.transfer_engine(),
+        trust_network=trust,
     )
     return End(config.transport, config.device, network)
 
@@ -173,7 +177,7 @@ def _be_target(config: EngineConfig, text: str, *, until_eof: bool) -> None:
         raise ConfigError(f"--listen {text} needs --node-ip, the address that initiators reach")
     end = _end(config, config.node_ip or host, shared_token())
     try:
-        listener = listen_tcp(Network(token="", host=host, ports=(port, port)))
+        listener = listen_tcp(Network(token="", host=host, port_range=(port, port)))
     except ConfigError:
         raise ConfigError(
             f"can't listen on {text}; give an address of this machine, and a port that is free"
