@@ -1,5 +1,6 @@
-"""Reading a text file that a person wrote, however their editor saved it."""
+"""Reading a text file that a user gave, with errors that name the file and the line."""
 
+import io
 import json
 import os
 from typing import Any
@@ -24,24 +25,24 @@ def read_text(path: str, limit_bytes: int = MAX_TEXT_BYTES) -> str:
 
 def decode_text(data: bytes, path: str) -> str:
     """UTF-8, -16 or -32, with or without a byte-order mark. Lines come back ending in LF."""
-    encoding = json.detect_encoding(data)
     try:
-        text = data.decode(encoding)
+        return io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
     except UnicodeDecodeError as error:
-        line = error.object[: error.start].decode(encoding, "replace").count("\n") + 1
+        line = error.object.count(b"\n", 0, error.start) + 1
         raise ConfigError(
             f"{path}, line {line}: byte {error.object[error.start]:#x} is not valid "
-            f"{encoding.removesuffix('-sig').upper()}; save the file as UTF-8"
+            f"{error.encoding.upper()}; save the file as UTF-8"
         ) from None
-    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def parse_json_object(text: str, path: str) -> dict[str, Any]:
     try:
-        # JSON can spell half of a surrogate pair, which nothing could encode later. It becomes "?".
-        value = json.loads(
-            json.dumps(json.loads(text), ensure_ascii=False).encode(errors="replace")
-        )
+        value = json.loads(text)
+        # JSON can spell half of a surrogate pair, which no later message could carry.
+        json.dumps(value, ensure_ascii=False).encode()
+    except UnicodeEncodeError as error:
+        lone = ascii(error.object[error.start])
+        raise ConfigError(f"{path} has {lone}, half of a surrogate pair; remove it") from None
     except json.JSONDecodeError as error:
         raise ConfigError(
             f"{path}, line {error.lineno}: not valid JSON: {_json_fault(error)}"

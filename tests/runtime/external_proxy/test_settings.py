@@ -59,8 +59,9 @@ def test_the_file_reads_alike_however_it_was_saved(tmp_path, encoding, newline):
         ("[]", "a JSON object"),
         ("[" * 60_000, "not valid JSON"),
         (" " * 70_000, "over the limit"),
+        (changed(note="\ud800"), "half of a surrogate pair"),
     ],
-    ids=range(14),
+    ids=range(15),
 )
 def test_a_bad_file_is_refused_with_the_line_and_the_cause(tmp_path, data, complaint):
     with pytest.raises(ConfigError, match=complaint):

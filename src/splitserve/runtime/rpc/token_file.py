@@ -8,6 +8,7 @@ import tempfile
 from pathlib import Path
 
 from splitserve.config.network import TOKEN_VARIABLE, cluster_token
+from splitserve.config.text_files import decode_text
 from splitserve.errors import ConfigError
 
 
@@ -24,7 +25,7 @@ def shared_token() -> str:
             contents = file.read(1024) if is_private and stat.S_ISREG(about.st_mode) else b""
     except OSError as error:
         raise ConfigError(f"can't use {path}: {error.strerror}; set {TOKEN_VARIABLE}") from None
-    if not (token := contents.decode(errors="replace").strip()):
+    if not (token := decode_text(contents, str(path)).strip()):
         raise ConfigError(f"{path} is empty or open to others; delete it, or set {TOKEN_VARIABLE}")
     return token
 
