@@ -18,7 +18,7 @@ from splitserve.errors import PeerError
 from splitserve.protocol import membership
 from splitserve.protocol.status import Status
 from splitserve.runtime.discovery.base import JoinUrl
-from splitserve.runtime.discovery.http import HttpRegistry
+from splitserve.runtime.discovery.http import post_notice
 
 CHECK_ADDRESS = (
     "check the address and any firewall; a server answers other machines only if its --host says so"
@@ -117,7 +117,7 @@ class RouterCheck:
         question = membership.Announcement(membership.new_ticket(), None, wants_members=True)
         token = self.token or ""
         try:
-            [reply] = asyncio.run(HttpRegistry(self.url).post(membership.seal(token, question)))
+            reply = asyncio.run(post_notice(self.url, membership.seal(token, question)))
             members = membership.unseal(token, reply, membership.Answer).members
         except membership.NoJoinersError as error:
             unused = "unused: that is `splitserve serve`, which proved its KV paths as it started"
