@@ -51,5 +51,5 @@ def router_timeouts(config: EngineConfig) -> Timeouts:
 
 
 def instance_timeouts(config: InstanceConfig) -> Timeouts:
-    lease_s = 1.5 * config.worker_timeout_s + 2
+    lease_s = 1.5 * config.timeouts.worker_timeout + 2
     return Timeouts(lease_s=lease_s, transfer_s=2 * lease_s)

@@ -61,11 +61,11 @@ class MessagePipeline:
     def receive(self, tokens: int) -> Floats:
         config = self._launch.instance
         try:
-            residual = self.arrived.get(timeout=config.step_timeout_s)
+            residual = self.arrived.get(timeout=config.timeouts.step_timeout)
         except queue.Empty:
             rank = self._launch.rank - config.layout.tp
             raise PeerError(
-                f"waiting for rank {rank}: no activations in {config.step_timeout_s:g} s"
+                f"waiting for rank {rank}: no activations in {config.timeouts.step_timeout:g} s"
             ) from None
         rows = np.frombuffer(residual.float32s, np.float32)
         return rows.reshape(tokens, config.model.spec.hidden_size).copy()
