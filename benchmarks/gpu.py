@@ -20,7 +20,7 @@ from pathlib import Path
 import msgspec
 import numpy as np
 
-from benchmarks.cases import BLOCK_SIZE, Case, weight_bytes
+from benchmarks.cases import BLOCK_SIZE, StepCase, weight_bytes
 from benchmarks.probe import Spread
 from splitserve.backends.base import ModelSetup
 from splitserve.config.engine import EngineConfig
@@ -35,6 +35,7 @@ from splitserve.models.sharding import shard_of
 from splitserve.models.spec import ModelSource, ModelSpec, Quantization
 from splitserve.protocol.request import Request, Token
 from splitserve.runtime.deployment import Deployment
+from testkit.checkpoints import write_llama_8b
 
 DTYPE: DType = "bfloat16"
 ROUND_S = 0.2
@@ -42,29 +43,10 @@ SCHEMES = {
     "4-bit": Quantization(method="gptq", bits=4, group_size=128),
     "int8": Quantization(method="gptq", bits=8),  # laid out as `--quantization int8` is
 }
-_LLAMA_8B = {
-    "model_type": "llama",
-    "vocab_size": 128256,
-    "hidden_size": 4096,
-    "intermediate_size": 14336,
-    "num_hidden_layers": 32,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "max_position_embeddings": 131072,
-    "rope_theta": 500000.0,
-    "rms_norm_eps": 1e-5,
-    "dtype": DTYPE,
-}
-
-
-def write_llama_8b(folder: Path, **changes: object) -> str:
-    """Llama-3.1-8B's shape, RoPE scaling aside, for `--load-format dummy`."""
-    (folder / "config.json").write_text(json.dumps(_LLAMA_8B | changes))
-    return str(folder)
 
 
 @dataclass(frozen=True)
-class Figure:
+class GpuFigure:
     name: str
     milliseconds: Spread
     share: Spread
@@ -73,11 +55,11 @@ class Figure:
 
 
 @dataclass(frozen=True)
-class Report:
+class GpuReport:
     device: str
     gigabytes_per_s: float
     teraflops_per_s: float
-    figures: list[Figure]
+    figures: list[GpuFigure]
 
     def lines(self) -> Iterator[str]:
         yield f"{self.device}: {self.gigabytes_per_s:.0f} GB/s, {self.teraflops_per_s:.0f} TFLOP/s"
@@ -89,7 +71,7 @@ class Report:
             ) + (f"; the target is {each.target}" if each.target else "")
 
 
-async def time_handoff(source: ModelSource, device: str, tokens: int, rounds: int) -> Figure:
+async def time_handoff(source: ModelSource, device: str, tokens: int, rounds: int) -> GpuFigure:
     config = EngineConfig.from_options(
         source.folder,
         {"device": device, "backend": "triton", "dtype": DTYPE, "load_format": "dummy"}
@@ -117,7 +99,7 @@ async def time_handoff(source: ModelSource, device: str, tokens: int, rounds: in
     finally:
         await deployment.close()
     del samples[0]  # it opened the connection
-    return Figure(
+    return GpuFigure(
         f"hand-off, {tokens} tokens, {transport}",
         Spread.of([1e3 * took for took, _ in samples]),
         Spread.of([took / ttft for took, ttft in samples]),
@@ -126,8 +108,8 @@ async def time_handoff(source: ModelSource, device: str, tokens: int, rounds: in
     )
 
 
-class Bench:
-    def __init__(self, source: ModelSource, device: str, cases: list[Case]) -> None:
+class GpuStepTimer:
+    def __init__(self, source: ModelSource, device: str, cases: list[StepCase]) -> None:
         import torch
 
         from splitserve.backends.cuda.backend import TritonBackend
@@ -143,7 +125,7 @@ class Bench:
             block_size=BLOCK_SIZE,
             max_model_len=max(case.length for case in cases),
             max_num_batched_tokens=max(case.sequences * case.tokens for case in cases),
-            max_step_chunks=max(case.sequences for case in cases),
+            max_num_seqs=max(case.sequences for case in cases),
         )
         self._device = Gpu(0) if device == "cuda" else Interpreter()
         self.name = torch.cuda.get_device_name(0) if device == "cuda" else "Triton's interpreter"
@@ -168,9 +150,9 @@ class Bench:
         left, right = self._random(size, size), self._random(size, size)
         return 2 * size**3 / self._best_seconds(lambda: left @ right.T)
 
-    def step_seconds(self, case: Case, rounds: int) -> list[float]:
+    def step_seconds(self, case: StepCase, rounds: int) -> list[float]:
         chunks = case.chunks(self._model.vocab_size, np.random.default_rng(0))
-        draws = [chunk.draw for chunk in chunks if chunk.draw]
+        draws = [each for chunk in chunks for each in chunk.samples]
 
         def step() -> Iterable[int]:
             return self._backend.sample(self._backend.forward(chunks), draws)
@@ -198,7 +180,7 @@ class Bench:
         return min(samples)
 
 
-def _read_bytes(case: Case, model: ModelSpec) -> int:
+def _read_bytes(case: StepCase, model: ModelSpec) -> int:
     kv_bytes = case.sequences * case.length * footprint.kv_token_bytes(model, DTYPE)
     layers_bytes = model.num_layers * footprint.layer_bytes(model, DTYPE)
     return kv_bytes + layers_bytes + footprint.head_bytes(model, DTYPE)
@@ -206,28 +188,30 @@ def _read_bytes(case: Case, model: ModelSpec) -> int:
 
 def measure(
     source: ModelSource, device: str, *, batch: int, context: int, prompt: int, rounds: int
-) -> Report:
+) -> GpuReport:
     # First, while this process holds none of the GPU.
     handoff = asyncio.run(time_handoff(source, device, prompt, rounds))
-    decodes = [Case(f"decode, batch {n}, context {context}", n, 1, context) for n in (1, batch)]
-    prefill = Case(f"prefill, {prompt} tokens", 1, prompt, prompt)
+    decodes = [StepCase(f"decode, batch {n}, context {context}", n, 1, context) for n in (1, batch)]
+    prefill = StepCase(f"prefill, {prompt} tokens", 1, prompt, prompt)
     figures = []
     for label, scheme in {"": None, **SCHEMES}.items():
         model = msgspec.structs.replace(source.spec, quantization=scheme)
-        bench = Bench(msgspec.structs.replace(source, spec=model), device, [*decodes, prefill])
+        timer = GpuStepTimer(
+            msgspec.structs.replace(source, spec=model), device, [*decodes, prefill]
+        )
         if scheme is None:
-            name, bytes_per_s, flops_per_s = bench.name, bench.bytes_per_s(), bench.flops_per_s()
+            name, bytes_per_s, flops_per_s = timer.name, timer.bytes_per_s(), timer.flops_per_s()
         limits = [(c, _read_bytes(c, model) / bytes_per_s, "bandwidth", "75%") for c in decodes]
         limits.append((prefill, prefill.flops(model) / flops_per_s, "matrix peak", "55%"))
         for case, least_s, of, target in limits:
-            samples = bench.step_seconds(case, rounds)
+            samples = timer.step_seconds(case, rounds)
             milliseconds = Spread.of([1e3 * took for took in samples])
             share = Spread.of([least_s / took for took in samples])
             title = f"{label} {case.name}".lstrip()
-            figures.append(Figure(title, milliseconds, share, of, None if scheme else target))
-        del bench
+            figures.append(GpuFigure(title, milliseconds, share, of, None if scheme else target))
+        del timer
         gc.collect()  # now, since its graphs must not be destroyed while the next are captured
-    return Report(name, bytes_per_s / 1e9, flops_per_s / 1e12, [*figures, handoff])
+    return GpuReport(name, bytes_per_s / 1e9, flops_per_s / 1e12, [*figures, handoff])
 
 
 def main() -> None:

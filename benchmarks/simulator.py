@@ -58,9 +58,9 @@ def rate_for_batch(cluster, workload):
     return largest(is_small, 200.0)
 
 
-def speed(site, requests):
+def speed(env, requests):
     for options in ({"mode": "colocated"}, {"mode": "split", "prefill": 2}, {"mode": "auto"}):
-        cluster = build_cluster(site, EngineConfig(site.model.name, **options))
+        cluster = build_cluster(env, EngineConfig(env.model.name, **options))
         rate = rate_for_batch(cluster, synthetic("chat", requests))
         for count in (requests, 4 * requests, 16 * requests):
             run, wall_s = timed(cluster, synthetic("chat", count).at_rate(rate))
@@ -86,20 +86,20 @@ def plan(folder, traces, effort):
         )
 
 
-def large_cluster(site, trace, instances, laps):
+def large_cluster(env, trace, instances, laps):
     """One front end could not take this rate, so its costs are left out."""
     host = msgspec.structs.replace(
-        site.costs.host, request_s=0.0, prompt_token_s=0.0, output_token_s=0.0
+        env.costs.host, request_s=0.0, prompt_token_s=0.0, output_token_s=0.0
     )
-    site = dataclasses.replace(site, costs=dataclasses.replace(site.costs, host=host))
+    env = dataclasses.replace(env, costs=dataclasses.replace(env.costs, host=host))
     workload = read_trace(trace)[0]
     workload = workload.resized(round(laps * len(workload.requests)))
     decode = max(1, instances // 8)
     counts = {"prefill": instances - decode, "decode": decode}
     cluster = build_cluster(
-        site, EngineConfig(site.model.name, max_waiting_requests=1 << 20, **counts)
+        env, EngineConfig(env.model.name, max_waiting_requests=1 << 20, **counts)
     )
-    one = ReplicaBounds(cluster.instances[0], site.costs).rate_bound(
+    one = ReplicaBounds(cluster.instances[0], env.costs).rate_bound(
         "prefill", mean_request(workload, True)
     )
     rate = UTILISATION * one.rate * counts["prefill"]
@@ -127,13 +127,13 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(SHAPE))
         model = find_model(folder, dummy_weights=True)
-        site = SimulationEnv(model, load_costs("A100", EngineConfig(folder), model))
+        env = SimulationEnv(model, load_costs("A100", EngineConfig(folder), model))
         if "speed" in arguments.checks:
-            speed(site, arguments.requests)
+            speed(env, arguments.requests)
         if "plan" in arguments.checks:
             plan(folder, arguments.traces, arguments.effort)
         if "cluster" in arguments.checks and arguments.traces:
-            large_cluster(site, arguments.traces[0], arguments.instances, arguments.laps)
+            large_cluster(env, arguments.traces[0], arguments.instances, arguments.laps)
 
 
 if __name__ == "__main__":

@@ -6,11 +6,13 @@ from splitserve.backends.registry import choose_cpu_backend
 from splitserve.config.cache import CacheConfig
 from splitserve.config.device import BackendName, DeviceName, TransportName
 from splitserve.config.engine import EngineConfig
-from splitserve.config.model import DTYPE_BYTES, DType
+from splitserve.config.model import DType
 from splitserve.config.network import LIBRARIES
 from splitserve.config.parallel import Role
 from splitserve.config.scheduler import SchedulerConfig
+from splitserve.config.timeouts import TimeoutConfig
 from splitserve.errors import ConfigError
+from splitserve.models.footprint import kv_token_bytes
 from splitserve.models.sharding import check_layout
 from splitserve.models.spec import ModelSource
 from splitserve.protocol.launch import InstanceConfig
@@ -65,7 +67,7 @@ def resolve_for_device(
     """Looks for no device, library or limit, so it also serves for simulated hardware."""
     spec = model.spec
     dtype = _dtype(config, model, backend)
-    token_bytes = 2 * spec.num_layers * spec.num_kv_heads * spec.head_dim * DTYPE_BYTES[dtype]
+    token_bytes = kv_token_bytes(spec, dtype)
     max_model_len = length_limit(config, model)
     pool_tokens = config.kv_cache_tokens
     if pool_tokens is None and device == "cpu":
@@ -82,10 +84,15 @@ def resolve_for_device(
         enable_prefix_caching=config.enable_prefix_caching,
         gpu_memory_utilization=config.gpu_memory_utilization,
     )
+    timeouts = TimeoutConfig(
+        startup_timeout=config.startup_timeout,
+        worker_timeout=config.worker_timeout,
+        step_timeout=config.step_timeout,
+    )
     # An instance that is started by itself keeps the role that it was given.
     adapts = config.mode == "auto" and roles == config.instance_roles()
     # No result of the native back end depends on its threads.
-    lends_cores = adapts and len(roles) > 1 and backend == "native" and config.threads is None
+    shares_cores = adapts and len(roles) > 1 and backend == "native" and config.threads is None
     return [
         InstanceConfig(
             id=name,
@@ -98,13 +105,11 @@ def resolve_for_device(
             max_model_len=max_model_len,
             cache=cache,
             scheduler=_scheduler(config, device, backend, role),
-            graphs=not config.enforce_eager,
+            timeouts=timeouts,
             transports=transports,
-            custom_all_reduce=not config.disable_custom_all_reduce,
-            lends_cores=lends_cores,
-            worker_timeout_s=config.worker_timeout,
-            step_timeout_s=config.step_timeout,
-            startup_timeout_s=config.startup_timeout,
+            enforce_eager=config.enforce_eager,
+            disable_custom_all_reduce=config.disable_custom_all_reduce,
+            shares_cores=shares_cores,
         )
         for name, role in roles.items()
     ]
@@ -168,7 +173,7 @@ def _transports(
         return ()
     if config.transport in LIBRARIES:
         if config.launcher == "local":  # a cluster's nodes answer for themselves
-            check_library(config.transport, config.fabric())
+            check_library(config.transport, config.transfer_engine())
         logger.warning("%s", exposure(config.transport))
     if config.transport != "auto":
         return (config.transport,)

@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from benchmarks.adaptive import make_site
+from testkit.simulation import make_env
 from tests.planning.simulator.toys import LinearSteps, run, toy_env, workload_of, write_model
 
 SEEDS = int(os.environ.get("SPLITSERVE_TEST_SEEDS", "400")) // 16
@@ -78,7 +78,7 @@ def test_no_first_token_is_over_three_objectives_later_than_in_order_of_arrival(
 
 @pytest.fixture(scope="module")
 def l40s(tmp_path_factory):
-    return make_site(str(write_model(tmp_path_factory.mktemp("llama"), **LLAMA_8B)), "L40S")
+    return make_env(str(write_model(tmp_path_factory.mktemp("llama"), **LLAMA_8B)), "L40S")
 
 
 @pytest.mark.parametrize(("output", "most"), [(1, 0.1), (20, BOUND)])

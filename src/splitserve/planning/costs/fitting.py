@@ -13,7 +13,7 @@ from splitserve.protocol.step_shape import StepShape
 Vector = NDArray[np.float64]
 
 _TOKEN_KNOTS = (1, 4, 8, 16, 32, 64, 128, 256, 1024, 4096)
-_DRAW_KNOTS = (1, 8, 32)
+_SAMPLING_KNOTS = (1, 8, 32)
 # A small penalty on changes of slope, which decides those that the data leaves open.
 _SMOOTHING = 0.03
 
@@ -42,11 +42,11 @@ def fit_and_check(
 def fit_curve(tp: int, threads: int, samples: Sequence[TimedStep]) -> Curve:
     shapes = np.array([sample.shape for sample in samples], np.float64)
     seconds = np.array([sample.seconds for sample in samples])
-    streams, stream_context, prompt_tokens, prompt_context, pairs, draws = shapes.T
-    token_knots, token_terms = _ramp_terms(streams + prompt_tokens, _TOKEN_KNOTS)
-    draw_knots, draw_terms = _ramp_terms(draws, _DRAW_KNOTS)
+    streams, stream_context, prompt_tokens, prompt_context, pairs, sampled = shapes.T
+    token_knots, token_terms = _piecewise_terms(streams + prompt_tokens, _TOKEN_KNOTS)
+    logit_knots, logit_terms = _piecewise_terms(sampled, _SAMPLING_KNOTS)
     terms = np.column_stack(
-        [*token_terms, *draw_terms, streams, stream_context, prompt_context, pairs]
+        [*token_terms, *logit_terms, streams, stream_context, prompt_context, pairs]
     )
     smoothing = np.zeros((len(token_knots) - 1, terms.shape[1]))
     token_s = np.min(seconds / (streams + prompt_tokens))
@@ -68,7 +68,7 @@ def fit_curve(tp: int, threads: int, samples: Sequence[TimedStep]) -> Curve:
         tp=tp,
         threads=threads,
         tokens=PiecewiseLinear(next(fitted), token_knots, tuple(next(fitted) for _ in token_knots)),
-        draws=PiecewiseLinear(next(fitted), draw_knots, tuple(next(fitted) for _ in draw_knots)),
+        draws=PiecewiseLinear(next(fitted), logit_knots, tuple(next(fitted) for _ in logit_knots)),
         stream_s=next(fitted),
         stream_context_s=next(fitted),
         prompt_context_s=next(fitted),
@@ -111,7 +111,7 @@ def nonnegative_fit(terms: Vector, target: Vector) -> Vector:
     return np.asarray(weights / norms)
 
 
-def _ramp_terms(counts: Vector, knots: Sequence[int]) -> tuple[tuple[int, ...], list[Vector]]:
+def _piecewise_terms(counts: Vector, knots: Sequence[int]) -> tuple[tuple[int, ...], list[Vector]]:
     # The last slope is extended without end, so it must rest on a fair span of data.
     kept = (1, *(knot for knot in knots[1:] if 2 * knot <= counts.max()))
     spans = itertools.pairwise((*kept, np.inf))

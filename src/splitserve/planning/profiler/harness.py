@@ -12,7 +12,7 @@ from splitserve.planning.costs.fitting import TimedStep
 from splitserve.planning.profiler.step_cases import ChunkSpec, StepCase, StepPlanBuilder
 from splitserve.protocol import rank_messages
 from splitserve.protocol.launch import InstanceConfig
-from splitserve.protocol.step import StepPlan
+from splitserve.protocol.step import BlockCopies, PullKV, RankCommand, StepPlan, VerifyPeer
 from splitserve.protocol.step_shape import step_shape
 from splitserve.runtime.launchers.choice import worker_network
 from splitserve.runtime.launchers.local import LocalLauncher
@@ -21,8 +21,6 @@ from splitserve.runtime.rpc.connection_pool import ConnectionPool
 from splitserve.runtime.supervisor.instance_state import Supervised
 from splitserve.runtime.supervisor.supervisor import Supervisor
 
-Order = rank_messages.StepOrder | rank_messages.PullOrder | rank_messages.ProofOrder
-
 
 class Harness:
     """Whether `start` returns or fails, `close` must follow."""
@@ -30,7 +28,7 @@ class Harness:
     def __init__(self, config: EngineConfig, instances: list[InstanceConfig], threads: int) -> None:
         self._config = config
         self._launcher = LocalLauncher(threads)
-        self._supervisor = Supervisor(instances, self._launcher, self._on_change, restarts=False)
+        self._supervisor = Supervisor(instances, self._launcher, self._on_change, restart=False)
         self._connections: ConnectionPool | None = None
         self._inboxes: dict[PeerLink, asyncio.Queue[AnyMessage | WorkerError]] = {}
 
@@ -38,7 +36,7 @@ class Harness:
         """The timed steps will range over `kv_tokens` of each pool, or all of a smaller one."""
         host = await self._launcher.connect()
         network = worker_network(self._config, secrets.token_hex(32), host)
-        await self._supervisor.start(network, self._config.startup_timeout)
+        await self._supervisor.start(network)
         # The supervisor reports a lost rank, with the cause.
         self._connections = ConnectionPool(network, self._on_message, lambda link, cause: None)
         started = [
@@ -54,7 +52,7 @@ class Harness:
         if self._connections:
             await self._connections.close()
 
-    def send(self, address: Address, order: Order) -> None:
+    def send(self, address: Address, order: RankCommand) -> None:
         assert self._connections is not None
         self._connections.send(address, order)
 
@@ -88,7 +86,7 @@ class ProfiledInstance:
         block_size = self.config.cache.block_size
         self.blocks = min(self.info.kv_tokens, kv_tokens) // block_size
         self.first_touch_s = 0.0  # for a token
-        self._plans = StepPlanBuilder(self.blocks, block_size, self.config.model.spec.vocab_size)
+        self._plans = StepPlanBuilder(self.blocks, block_size, self.config.model.spec)
 
     async def fill_pool(self) -> None:
         """Writes every block. Unwritten memory maps to one zero page, which is too fast to read."""
@@ -99,40 +97,42 @@ class ProfiledInstance:
             config.max_model_len,
         )
         await self.time((ChunkSpec(0, length),))
-        copies = [(0, block) for block in range(1, self.blocks)]
-        order = rank_messages.StepOrder(StepPlan([], [], [], copies))
+        copies = [
+            (0, block) for block in range(1, self.blocks * len(config.model.spec.cache_groups))
+        ]
+        order = StepPlan([], [], [], copies)
         fresh_s, again_s = [_slowest(await self._ask(order)) for _ in range(2)]
         self.first_touch_s = max(0.0, fresh_s - again_s) / (self.blocks * config.cache.block_size)
 
     async def time(self, case: StepCase, threads: int = 0) -> TimedStep:
         """By the clock of the slowest rank. With a pipeline, that is a pass through all stages."""
         plan = self._plans.of(case, threads)
-        orders = [rank_messages.StepOrder(plan)]
+        orders = [plan]
         if self.config.on_device:
             # The first of two compiles what is new. Without a pipeline, a GPU is kept a step ahead.
-            orders.append(rank_messages.StepOrder(self._plans.of(case)))
+            orders.append(self._plans.of(case))
             if self.config.layout.pp > 1:
                 await self._ask(orders.pop())
         return TimedStep(step_shape(plan.chunks), _slowest(await self._ask(*orders)))
 
     async def handshake(self, source: "ProfiledInstance") -> None:
         """Runs the KV handshake with `source`, which picks the transport."""
-        for answer in await self._ask(rank_messages.ProofOrder(source.info)):
+        for answer in await self._ask(VerifyPeer(source.info)):
             if isinstance(answer, rank_messages.HandshakeDone) and answer.error:
                 raise WorkerError(answer.error)
 
     async def time_pull(self, source: "ProfiledInstance", blocks: int) -> tuple[int, float]:
         """The bytes that the busiest rank pulled, and the seconds from the order to the answer."""
-        there, here = source._plans.take_blocks(blocks), self._plans.take_blocks(blocks)
+        there, here = source._plans.take_tables(blocks), self._plans.take_tables(blocks)
         began = time.monotonic()
-        answers = await self._ask(rank_messages.PullOrder(0, source.info, there, here))
+        answers = await self._ask(PullKV(0, source.info, list(map(BlockCopies, there, here))))
         seconds = time.monotonic() - began
         pulls = [each for each in answers if isinstance(each, rank_messages.PullDone)]
         if error := next((each.error for each in pulls if each.error), None):
             raise WorkerError(error)
         return max(each.size_bytes for each in pulls), seconds
 
-    async def _ask(self, *orders: Order) -> list[AnyMessage]:
+    async def _ask(self, *orders: RankCommand) -> list[AnyMessage]:
         """Sends each to every rank, and returns the ranks' answers to the last one."""
         for order in orders:
             for address in self.addresses:

@@ -6,8 +6,9 @@ import random
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from splitserve.models.spec import ModelSpec
 from splitserve.protocol.request import Sampling
-from splitserve.protocol.step import Chunk, SamplingMetadata, StepPlan
+from splitserve.protocol.step import BlockTables, Chunk, SamplingMetadata, StepPlan
 
 _BATCHES = (1, 2, 4, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256)
 _SHORT_CONTEXT = 96
@@ -17,7 +18,7 @@ _HELD_OUT = 9
 class ChunkSpec(NamedTuple):
     start: int
     length: int
-    draws: bool = True
+    samples: bool = True
 
 
 StepCase = tuple[ChunkSpec, ...]
@@ -31,14 +32,14 @@ class StepLimits(NamedTuple):
     positions: int  # of one sequence
     kv_tokens: int  # of all its sequences together
 
-    def decode(self, streams: int, context: int, *, draws: bool = True) -> StepCase:
+    def decode(self, streams: int, context: int, *, samples: bool = True) -> StepCase:
         streams = max(1, min(streams, self.streams, self.tokens))
         context = max(1, min(context, self.positions, self.kv_tokens // streams))
-        return (ChunkSpec(context - 1, 1, draws),) * streams
+        return (ChunkSpec(context - 1, 1, samples),) * streams
 
-    def prefill(self, length: int, start: int = 0, *, draws: bool = True) -> StepCase:
+    def prefill(self, length: int, start: int = 0, *, samples: bool = True) -> StepCase:
         length = min(max(2, length), self.tokens, self.positions)
-        return (ChunkSpec(min(start, self.positions - length), length, draws),)
+        return (ChunkSpec(min(start, self.positions - length), length, samples),)
 
     def mixed(self, streams: int, context: int, length: int, start: int = 0) -> StepCase:
         decoding = self.decode(min(streams, self.streams - 1, self.tokens - 2), context)
@@ -54,12 +55,12 @@ def cases_to_fit(limits: StepLimits) -> list[StepCase]:
     cases += [limits.decode(streams, far // part) for streams in (1, 4, 16) for part in (1, 4)]
     cases.append(limits.decode(limits.streams // 2, far))
     # Steps that sample nothing separate the layers' cost from the logits'.
-    cases += [limits.decode(streams, _SHORT_CONTEXT, draws=False) for streams in (1, 16)]
+    cases += [limits.decode(streams, _SHORT_CONTEXT, samples=False) for streams in (1, 16)]
     cases += [limits.prefill(most >> halvings) for halvings in range(most.bit_length() - 3)]
     cases += [
-        limits.prefill(8, far, draws=False),
+        limits.prefill(8, far, samples=False),
         limits.prefill(most // 8, far),
-        limits.prefill(most // 2, far // 3, draws=False),
+        limits.prefill(most // 2, far // 3, samples=False),
         limits.mixed(4, far // 4, most // 16),
         limits.mixed(16, far // 8, most // 4),
     ]
@@ -73,7 +74,7 @@ def cases_to_hold_out(limits: StepLimits) -> list[StepCase]:
     def up_to(most: int, least: int = 1) -> int:
         return round(least * math.pow(max(most, least) / least, rng.random()))
 
-    def draw(kind: int) -> StepCase:
+    def random_case(kind: int) -> StepCase:
         streams, context = up_to(limits.streams), up_to(limits.positions, 32)
         length, start = up_to(limits.tokens, 16), up_to(limits.positions // 2)
         if kind == 0:
@@ -82,26 +83,27 @@ def cases_to_hold_out(limits: StepLimits) -> list[StepCase]:
             return limits.prefill(length, start)
         return limits.mixed(streams // 2, context, length // 2, start)
 
-    return [draw(number % 3) for number in range(_HELD_OUT)]
+    return [random_case(number % 3) for number in range(_HELD_OUT)]
 
 
 class StepPlanBuilder:
     """Blocks are handed out round-robin, so that their KV is as cold as in a real server."""
 
-    def __init__(self, blocks: int, block_size: int, vocab_size: int) -> None:
-        self._blocks: Iterator[int] = itertools.cycle(range(blocks))
-        self._block_size, self._vocab = block_size, range(vocab_size)
+    def __init__(self, blocks: int, block_size: int, model: ModelSpec) -> None:
+        self._groups = len(model.cache_groups)
+        self._blocks: Iterator[int] = itertools.cycle(range(blocks * self._groups))
+        self._block_size, self._vocab = block_size, range(model.vocab_size)
         self._rng = random.Random(0)
 
-    def take_blocks(self, count: int) -> list[int]:
-        return list(itertools.islice(self._blocks, count))
+    def take_tables(self, blocks: int) -> BlockTables:
+        return [list(itertools.islice(self._blocks, blocks)) for _ in range(self._groups)]
 
     def of(self, case: StepCase, threads: int = 0) -> StepPlan:
         chunks = []
-        for sequence, (start, length, draws) in enumerate(case):
+        for sequence, (start, length, samples) in enumerate(case):
             end = start + length
             token_ids = self._rng.choices(self._vocab, k=length)
-            blocks = self.take_blocks(-(-end // self._block_size))
-            draw = SamplingMetadata(Sampling(), end, end, []) if draws else None
-            chunks.append(Chunk(sequence, start, token_ids, blocks, draw))
+            tables = self.take_tables(-(-end // self._block_size))
+            rows = [SamplingMetadata(Sampling(), end, end, [])] if samples else []
+            chunks.append(Chunk(sequence, start, token_ids, tables, rows, length > 1))
         return StepPlan([], [], chunks, threads=threads)

@@ -4,7 +4,6 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from splitserve.models import footprint
 from splitserve.models.sharding import reshard
 from splitserve.planning.simulator.clock import Demands, Resource
 from splitserve.planning.simulator.cluster import InstancePlacement, RankPlacement, SimulatedCluster
@@ -63,9 +62,7 @@ class Devices:
             return TransferPath(0.0, 0.0, 0, ())
         hardware, config = self._cluster.costs.hardware, target.config
         model = config.model.spec
-        page_bytes = footprint.kv_token_bytes(model, config.dtype) // (
-            model.num_layers * model.num_kv_heads
-        )
+        page_bytes = model.cache_groups[0].spec.token_bytes(config.dtype)
         busy_s: dict[object, float] = defaultdict(float)
         latency_s, token_bytes = 0.0, 0
         for rank, here in enumerate(target.ranks):

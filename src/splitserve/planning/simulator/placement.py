@@ -191,7 +191,7 @@ def _pool_blocks(env: SimulationEnv, instance: InstanceConfig, on_device: Sequen
             block_size=instance.cache.block_size,
             max_model_len=instance.max_model_len,
             max_num_batched_tokens=instance.scheduler.max_num_batched_tokens,
-            max_step_chunks=instance.scheduler.max_num_seqs,
+            max_num_seqs=instance.scheduler.max_num_seqs,
         )
         share = sizing.Share(
             env.costs.hardware.memory_bytes, instance.cache.gpu_memory_utilization, count
@@ -207,7 +207,7 @@ def _working_bytes(setup: ModelSetup) -> int:
     model = setup.model
     row = 6 * model.hidden_size + 3 * len(setup.shard.mlp)
     rows_bytes = setup.max_num_batched_tokens * row * DTYPE_BYTES[setup.dtype]
-    return rows_bytes + 3 * 4 * setup.max_step_chunks * model.vocab_size
+    return rows_bytes + 3 * 4 * setup.max_logit_rows * model.vocab_size
 
 
 def _fit_host(

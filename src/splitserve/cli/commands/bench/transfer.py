@@ -86,7 +86,7 @@ def run(arguments: argparse.Namespace) -> None:
     if config.device == "cuda":
         check_gpus(config, config.layout("both"))
     if config.transport in LIBRARIES:
-        check_library(config.transport, config.fabric())
+        check_library(config.transport, config.transfer_engine())
         logger.warning("%s", exposure(config.transport))
     if arguments.listen:
         _be_target(config, arguments.listen)
@@ -106,7 +106,11 @@ def _end(config: EngineConfig, host: str, token: str) -> "End":
 
     ports, trust = parse_port_range(config.port_range), config.trust_network
     network = Network(
-        token=token, host=host, ports=ports, fabric=config.fabric(), trust_network=trust
+        token=token,
+        host=host,
+        port_range=ports,
+        transfer_engine=config.transfer_engine(),
+        trust_network=trust,
     )
     return End(config.transport, config.device, network)
 
@@ -132,7 +136,7 @@ def _be_target(config: EngineConfig, text: str) -> None:
         raise ConfigError(f"--listen {text} needs --node-ip, the address that initiators reach")
     end = _end(config, config.node_ip or host, shared_token())
     try:
-        listener = listen_tcp(Network(token="", host=host, ports=(port, port)))
+        listener = listen_tcp(Network(token="", host=host, port_range=(port, port)))
     except ConfigError:
         raise ConfigError(
             f"can't listen on {text}; give an address of this machine, and a port that is free"
