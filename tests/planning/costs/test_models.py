@@ -25,7 +25,7 @@ from splitserve.protocol.step import Chunk
 from splitserve.protocol.step_shape import StepShape, decode_shape, prefill_shape, step_shape
 from tests.planning.costs.parts import LLAMA_8B, OPT_13B, curve, model_of, profile_of
 
-BOUNDS = StepLimits(tokens=512, streams=96, positions=2048, kv_tokens=20_000)
+LIMITS = StepLimits(tokens=512, streams=96, positions=2048, kv_tokens=20_000)
 ENTRY = {
     "prefill": [20, 0.1, 1e-5],
     "decoding_smallbs": [18, 5e-4, 0.04],
@@ -75,7 +75,7 @@ def test_the_nonnegative_fit_is_the_best_over_every_set_of_terms():
 def test_the_timed_cases_find_the_knee_and_predict_shapes_beyond_them():
     rng, truth = random.Random(0), curve()
     seen, unseen = (
-        [TimedStep(s, truth.seconds(s) * rng.gauss(1, 0.01)) for s in shapes_of(cases(BOUNDS))]
+        [TimedStep(s, truth.seconds(s) * rng.gauss(1, 0.01)) for s in shapes_of(cases(LIMITS))]
         for cases in (cases_to_fit, cases_to_hold_out)
     )
     fitted, error = fit_and_check(1, 1, seen, unseen)
@@ -87,7 +87,7 @@ def test_the_timed_cases_find_the_knee_and_predict_shapes_beyond_them():
 
 def test_the_error_is_of_steps_that_the_fit_has_not_seen():
     truth = curve()
-    seen = [TimedStep(shape, truth.seconds(shape)) for shape in shapes_of(cases_to_fit(BOUNDS))]
+    seen = [TimedStep(shape, truth.seconds(shape)) for shape in shapes_of(cases_to_fit(LIMITS))]
     odd = decode_shape(40, 100)
     _, error = fit_and_check(1, 1, seen, [TimedStep(odd, 2 * truth.seconds(odd))])
     assert error.worst == pytest.approx(0.5, abs=0.02)
@@ -99,7 +99,7 @@ def test_a_fit_to_noisy_steps_keeps_their_mean():
     assert fit_curve(1, 1, samples).seconds(shape) == pytest.approx(0.02)
 
 
-@pytest.mark.parametrize("limits", [BOUNDS, StepLimits(16, 1, 2, 16), StepLimits(16, 2, 64, 32)])
+@pytest.mark.parametrize("limits", [LIMITS, StepLimits(16, 1, 2, 16), StepLimits(16, 2, 64, 32)])
 def test_cases_keep_within_their_limits(limits):
     for case in cases_to_fit(limits) + cases_to_hold_out(limits):
         assert 0 < sum(chunk.length for chunk in case) <= limits.tokens

@@ -86,7 +86,10 @@ class ProfiledInstance:
         block_size = self.config.cache.block_size
         self.blocks = min(self.info.kv_tokens, kv_tokens) // block_size
         self.first_touch_s = 0.0  # for a token
-        self._plans = StepPlanBuilder(self.blocks, block_size, self.config.model.spec)
+        spec = self.config.model.spec
+        self._plans = StepPlanBuilder(
+            self.blocks, block_size, spec.vocab_size, len(spec.cache_groups)
+        )
 
     async def fill_pool(self) -> None:
         """Writes every block. Unwritten memory maps to one zero page, which is too fast to read."""

@@ -6,7 +6,6 @@ import random
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from splitserve.models.spec import ModelSpec
 from splitserve.protocol.request import Sampling
 from splitserve.protocol.step import BlockTables, Chunk, SamplingMetadata, StepPlan
 
@@ -89,10 +88,10 @@ def cases_to_hold_out(limits: StepLimits) -> list[StepCase]:
 class StepPlanBuilder:
     """Blocks are handed out round-robin, so that their KV is as cold as in a real server."""
 
-    def __init__(self, blocks: int, block_size: int, model: ModelSpec) -> None:
-        self._groups = len(model.cache_groups)
+    def __init__(self, blocks: int, block_size: int, vocab_size: int, groups: int = 1) -> None:
+        self._groups = groups
         self._blocks: Iterator[int] = itertools.cycle(range(blocks * self._groups))
-        self._block_size, self._vocab = block_size, range(model.vocab_size)
+        self._block_size, self._vocab = block_size, range(vocab_size)
         self._rng = random.Random(0)
 
     def take_tables(self, blocks: int) -> BlockTables:

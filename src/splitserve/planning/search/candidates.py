@@ -26,7 +26,7 @@ class Topology(NamedTuple):
     keeps_kv_in_nodes: bool = False
 
 
-class Candidate(NamedTuple):
+class CandidatePlan(NamedTuple):
     topology: Topology
     plan: DeploymentPlan
     estimate: float  # of its goodput, from single replicas
@@ -38,7 +38,7 @@ class Candidate(NamedTuple):
         return self.estimate * discount / math.pow(stages, 0.01)
 
 
-def best_candidate(problem: Problem, topology: Topology, devices: int) -> Candidate | None:
+def best_candidate(problem: Problem, topology: Topology, devices: int) -> CandidatePlan | None:
     """The topology's best deployment on this many devices."""
     candidates = (
         _candidate(problem, topology, counts, size, devices, pairs_stages)
@@ -48,7 +48,7 @@ def best_candidate(problem: Problem, topology: Topology, devices: int) -> Candid
     return max(candidates, key=lambda each: (each.score, each.plan.devices), default=None)
 
 
-def smallest_candidate(problem: Problem, topology: Topology, rate: float) -> Candidate | None:
+def smallest_candidate(problem: Problem, topology: Topology, rate: float) -> CandidatePlan | None:
     """The smallest deployment that is estimated to serve the rate, or else the largest."""
     if all(each.estimate for each in topology.replicas):
         least = sum(rate / each.estimate * each.spec.devices for each in topology.replicas)
@@ -123,7 +123,7 @@ def _candidate(
     size: int,
     devices: int,
     pairs_stages: bool,
-) -> Candidate:
+) -> CandidatePlan:
     env, node = problem.env, problem.env.devices_per_node
     groups = tuple((replica.spec, n) for replica, n in zip(topology.replicas, counts, strict=True))
     used = [spec.devices * count for spec, count in groups]
@@ -132,10 +132,10 @@ def _candidate(
     if sum(used) <= node:
         copies = 1 if size == devices else devices // node * (node // size) + devices % node // size
         plan = DeploymentPlan(topology.mode, groups, sum(used), copies or 1)
-        return Candidate(topology, plan, rate * plan.copies)
+        return CandidatePlan(topology, plan, rate * plan.copies)
     if topology.mode == "split" and not pairs_stages:
         each_gpu = env.costs.hardware.between_nodes.bytes_per_s
         bytes_per_s = min(each_gpu * min(used), env.node_bytes_per_s * size / node)
         rate = min(rate, _NETWORK_LOAD * bytes_per_s / _kv_bytes(problem))
     plan = DeploymentPlan(topology.mode, groups, size, devices // size, pairs_stages)
-    return Candidate(topology, plan, rate * plan.copies)
+    return CandidatePlan(topology, plan, rate * plan.copies)

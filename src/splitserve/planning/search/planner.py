@@ -16,7 +16,7 @@ from splitserve.config.parallel import Role
 from splitserve.errors import ConfigError
 from splitserve.planning.search import evaluate
 from splitserve.planning.search.candidates import (
-    Candidate,
+    CandidatePlan,
     Topology,
     best_candidate,
     network_is_slow,
@@ -112,7 +112,9 @@ class Planner:
             variants += [(mode, False)] + [(mode, True)] * network_is_slow(problem)
         return variants
 
-    def _candidates(self, mode: Mode, keeps_kv_in_nodes: bool, measured: bool) -> list[Candidate]:
+    def _candidates(
+        self, mode: Mode, keeps_kv_in_nodes: bool, measured: bool
+    ) -> list[CandidatePlan]:
         """The best first. With `measured`, any that rest on bounds alone come after the others."""
         problem = self._problem
         is_pair = mode == "split" or bool(problem.config.role_flags())
@@ -124,7 +126,7 @@ class Planner:
         )
         candidates = [each for each in map(self._candidate, topologies) if each]
 
-        def order(candidate: Candidate) -> tuple[float, ...]:
+        def order(candidate: CandidatePlan) -> tuple[float, ...]:
             replicas = candidate.topology.replicas
             if not candidate.estimate:
                 return 2, max(each.unloaded_scale for each in replicas), candidate.plan.devices
@@ -146,7 +148,7 @@ class Planner:
         )
         return list(dict.fromkeys([*best, *able[:3], *replicas[:1], *quickest]))
 
-    def _candidate(self, topology: Topology) -> Candidate | None:
+    def _candidate(self, topology: Topology) -> CandidatePlan | None:
         problem = self._problem
         if problem.rate is None:
             return best_candidate(problem, topology, problem.devices)
@@ -157,7 +159,7 @@ class Planner:
             return best_candidate(problem, topology, min(least, problem.devices))
         return smallest_candidate(problem, topology, problem.rate)
 
-    def _finalists(self) -> list[Candidate]:
+    def _finalists(self) -> list[CandidatePlan]:
         problem, variants, finalists = self._problem, self._variants(), []
         count = 2 * _FINALISTS if problem.devices <= _SMALL else _FINALISTS
         for mode, keeps_kv_in_nodes in variants:
@@ -173,7 +175,7 @@ class Planner:
                 finalists += self._startable(map(_in_auto, candidates), count // 2)
         return list({each.plan: each for each in finalists}.values())
 
-    def _sharing(self) -> list[Candidate]:
+    def _sharing(self) -> list[CandidatePlan]:
         """With too few devices for an instance of each role, the two share them."""
         problem, replicas = self._problem, self._replicas.by_role
         is_part = problem.env.is_cpu and problem.devices < problem.env.devices_per_node
@@ -181,11 +183,13 @@ class Planner:
             return []
         pair = replicas["prefill"][0], replicas["decode"][0]
         plan = DeploymentPlan("split", tuple((each.spec, 1) for each in pair), problem.devices)
-        return [Candidate(Topology("split", pair), plan, min(each.estimate for each in pair) / 2)]
+        return [
+            CandidatePlan(Topology("split", pair), plan, min(each.estimate for each in pair) / 2)
+        ]
 
-    def _startable(self, candidates: Iterable[Candidate], count: int) -> list[Candidate]:
+    def _startable(self, candidates: Iterable[CandidatePlan], count: int) -> list[CandidatePlan]:
         """The first `count` that `serve` accepts. One with no goodput counts only if none has."""
-        found: list[Candidate] = []
+        found: list[CandidatePlan] = []
         for candidate in candidates:
             if len(found) == count or (found and not candidate.estimate):
                 break
@@ -201,7 +205,7 @@ class Planner:
             return False
         return True
 
-    def _confirmation(self, candidate: Candidate) -> SearchJob:
+    def _confirmation(self, candidate: CandidatePlan) -> SearchJob:
         problem, plan = self._problem, candidate.plan
         if not candidate.estimate:
             bound = cluster_bound(problem.cluster(plan), problem.mean)
@@ -243,7 +247,7 @@ class Planner:
         return plan.devices if suffices else math.inf, -result.goodput, ranks, scale
 
 
-def _most_pooled_second(candidates: list[Candidate]) -> list[Candidate]:
+def _most_pooled_second(candidates: list[CandidatePlan]) -> list[CandidatePlan]:
     """Moves the near-best candidate with the most replicas to second place.
 
     Replicas that share a queue do better than a single one's goodput suggests.
@@ -255,7 +259,7 @@ def _most_pooled_second(candidates: list[Candidate]) -> list[Candidate]:
     return [candidates[0], pooled, *(each for each in candidates[1:] if each is not pooled)]
 
 
-def _in_auto(candidate: Candidate) -> Candidate:
+def _in_auto(candidate: CandidatePlan) -> CandidatePlan:
     """Auto mode sizes its own steps."""
     groups = tuple((spec._replace(budget=None), count) for spec, count in candidate.plan.groups)
     return candidate._replace(plan=candidate.plan._replace(mode="auto", groups=groups))
