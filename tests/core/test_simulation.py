@@ -36,7 +36,7 @@ def test_every_request_ends_with_the_right_tokens_and_nothing_stays_held():
             seen.update(
                 swapped=len(node.swap),
                 borrowed=len(set(node.threads_used)) > 1,
-                stubs_copied=node.copies,
+                partial_blocks_copied=node.copies,
                 preempted=load.preemptions,
                 cached=load.prompt_tokens_cached,
                 handed_off=load.handoffs_completed,

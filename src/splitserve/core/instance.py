@@ -246,7 +246,7 @@ class Instance:
         self._origins_heard_at[sender] = now
         if submit.attempt in self._sequences or submit.attempt in self._ended:
             return
-        if not self._blocked.understands(submit):
+        if not self._blocked.has_tokenizer_for(submit):
             # Reported as lost, so that the front end sends it whole.
             lost = self._report(sender, messages.Poll([submit.attempt], None), now)
             self._commands.append(Send(sender, lost))
@@ -336,7 +336,7 @@ class Instance:
         """Too many is half of the pool, or enough to keep the next request from ever fitting."""
         scheduler, held = self.scheduler, self._receiver.quarantined
         size, waiting = self.kv.pool.size, scheduler.waiting
-        needed = self.kv.blocks_for(len(waiting[0].tokens) + 1) if waiting else 0
+        needed = self.kv.blocks_for([len(waiting[0].tokens) + 1]) if waiting else 0
         if not held or held <= min(size // 2, size - needed):
             self._quarantine_full_since = None
         elif self._quarantine_full_since is None:

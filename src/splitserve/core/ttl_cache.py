@@ -1,4 +1,4 @@
-"""A memory of recent things that forgets by age and by count."""
+"""A mapping whose entries expire, with a limit on their number."""
 
 from collections import OrderedDict
 from typing import Generic, TypeVar

@@ -6,7 +6,7 @@ import msgspec
 class PoolShape(msgspec.Struct, frozen=True):
     """Bytes laid out as `[blocks][layers][heads][page_bytes]`, so that a block is contiguous.
 
-    A cell is one KV head's keys and values for one block of tokens. Its inside is the back end's.
+    A page is one KV head's keys and values for one block of tokens, laid out by the back end.
     """
 
     blocks: int

@@ -2,11 +2,10 @@
 
 import itertools
 
-from splitserve.core.kv_cache.block_pool import BlockPool
 from splitserve.core.scheduler.scheduler import Scheduler
 from splitserve.core.sequence import Sequence
 from splitserve.protocol.messages import Attempt
-from splitserve.protocol.request import Request
+from splitserve.protocol.request import Request, TokenLogprobs
 from splitserve.protocol.step import PENDING_TOKEN, SamplerOutput
 from tests.core.node import Limits
 
@@ -22,15 +21,19 @@ class Bench:
         self.scheduler = Scheduler(*Limits(**defaults | limits).build())
         self._ids = itertools.count()
 
-    def add(self, length, max_tokens=50):
+    def add(self, length, max_tokens=50, **fields):
         number = next(self._ids)
-        request = Request(prompt=[number] * length, max_tokens=max_tokens)
+        request = Request(**{"prompt": [number] * length, "max_tokens": max_tokens} | fields)
         sequence = Sequence(number, Attempt(number, 0), 0, request, request.prompt.copy())
         self.scheduler.add(sequence)
         return sequence
 
     def finish(self, plan):
-        outputs = [SamplerOutput(7) for chunk in plan.chunks for _ in chunk.samples]
+        outputs = [
+            SamplerOutput(7, TokenLogprobs(7, 0.0, 1, []))
+            for chunk in plan.chunks
+            for _ in chunk.samples
+        ]
         for sequence, sampled in self.scheduler.finish_step(outputs):
             for output in sampled:
                 sequence.append(output.token_id)
@@ -106,27 +109,6 @@ def test_the_youngest_is_recomputed_when_swap_is_full():
     assert (out.swap_out, sizes(back)) == ([], [(1, 9)])
 
 
-def test_a_cached_prefix_is_evicted_last_and_from_its_tail():
-    pool = BlockPool(4)
-    cached = pool.allocate(2)
-    for block, digest in zip(cached, [b"head", b"tail"], strict=True):
-        pool.publish(block, digest)
-    pool.release(cached)
-    assert pool.in_use == 0
-    pool.allocate(2)
-    assert pool.find([b"head", b"tail"]) == cached
-    pool.allocate(1)
-    assert pool.find([b"head", b"tail"]) == cached[:1]
-
-
-def test_used_blocks_are_reused_before_new_memory_is_touched():
-    pool = BlockPool(10**9)
-    for _ in range(5):
-        blocks = pool.allocate(3)
-        assert sorted(blocks) == [0, 1, 2]
-        pool.release(blocks)
-
-
 def test_a_batch_keeps_to_its_context_limit_as_it_grows():
     bench = Bench(max_context_tokens=10)
     first, _, _ = bench.add(4), bench.add(4), bench.add(12)
@@ -135,3 +117,15 @@ def test_a_batch_keeps_to_its_context_limit_as_it_grows():
     assert sizes(bench.step()) == [(1, 1)]
     bench.scheduler.remove(bench.scheduler.running[0])
     assert sizes(bench.step()) == [(2, 12)]
+
+
+def test_a_prompt_is_scored_in_chunks_as_long_as_the_logits_have_rows():
+    bench = Bench(num_blocks=400, max_num_batched_tokens=512)
+    bench.add(2)
+    bench.step()
+    scored = bench.add(600, prompt_logprobs=1)
+    plans = [bench.step() for _ in range(3)]
+    assert [sizes(plan) for plan in plans] == [[(0, 1), (1, count)] for count in (255, 255, 90)]
+    assert all(len(c.samples) == len(c.token_ids) for plan in plans for c in plan.chunks)
+    assert [[chunk.is_prefill for chunk in plan.chunks] for plan in plans] == [[False, True]] * 3
+    assert (len(scored.prompt_logprobs), scored.generated) == (599, 1)

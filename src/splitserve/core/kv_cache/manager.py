@@ -4,14 +4,14 @@
 
 A sequence has a block table for each group. Admission gives it room for all its known tokens, so
 only decoding can run out of blocks. A group with a sliding window needs less: it releases the
-blocks that leave the window, and a long prompt gets a fixed number, which it trades in as it goes.
+blocks that leave the window, and a long prompt replaces each with a new one as it goes.
 
 KV from elsewhere always arrives the same way. Swap space and a peer's lease both describe what they
 hold as block tables, and `missing` turns those into the copies to make.
 """
 
 from collections.abc import Iterable
-from itertools import islice, zip_longest
+from itertools import islice, repeat, zip_longest
 
 from splitserve.config.cache import CacheConfig
 from splitserve.config.scheduler import SchedulerConfig
@@ -37,11 +37,17 @@ class KVCacheManager:
         self.pool = BlockPool(config.num_blocks * len(self.groups))
         self.swap = BlockPool(config.swap_blocks * len(self.groups))
         self._block_size = config.block_size
-        self._tokens_in_flight = scheduler.max_num_batched_tokens * scheduler.max_steps_in_flight
+        in_flight = scheduler.max_num_batched_tokens * scheduler.max_steps_in_flight
+        # A window, the steps in flight, and a block for each end that is not on a boundary.
+        self._most_own_blocks = [
+            config.blocks_for(spec.window + in_flight) + 2 if spec.window else config.num_blocks
+            for spec in self.groups
+        ]
 
-    def blocks_for(self, tokens: int) -> int:
-        """The most that a sequence of that length holds, in all groups together."""
-        return sum([self._table_length(spec, 0, tokens) for spec in self.groups])
+    def blocks_for(self, lengths: list[int]) -> int:
+        """The most that sequences of these lengths hold, in all groups together."""
+        needed = [-(-length // self._block_size) for length in lengths]
+        return sum([sum(map(min, needed, repeat(most))) for most in self._most_own_blocks])
 
     def can_ever_hold(self, tokens: int) -> bool:
         return self.config.blocks_for(tokens) * len(self.groups) <= self.pool.size
@@ -83,15 +89,15 @@ class KVCacheManager:
                         self.pool.publish(last, digest, group)
         hashes = self._hashes(sequence, sequence.computed)
         tables = []
-        for group, (spec, table) in enumerate(zip(self.groups, sequence.block_tables, strict=True)):
-            first = self._first_block(spec, sequence.computed - 1)
-            # A block that it will trade in must not be shared, or releasing it would free nothing.
-            is_trading = len(table) * self._block_size < len(sequence.tokens)
-            end = min(first, len(hashes)) if is_trading else len(hashes)
+        for group, table in enumerate(sequence.block_tables):
+            first = self._first_block(group, sequence.computed - 1)
+            # A block that it must replace is not shared yet, or releasing it would free nothing.
+            is_short = len(table) * self._block_size < len(sequence.tokens)
+            end = min(first, len(hashes)) if is_short else len(hashes)
             for index in range(sequence.published[group], end):
                 self.pool.publish(table[index], hashes[index], group, announce=group == 0)
             sequence.published[group] = max(sequence.published[group], end)
-            tables.append(self._slide(spec, table, first, len(sequence.tokens)) if first else table)
+            tables.append(self._slide(group, table, first, len(sequence.tokens)))
         self._set_tables(sequence, tables)
 
     def take_blocks(self, sequence: Sequence) -> list[int]:
@@ -148,7 +154,7 @@ class KVCacheManager:
         end = len(hashes)
         tables: BlockTables = []
         while (group := len(tables)) < len(self.groups):
-            first = self._first_block(self.groups[group], end * self._block_size)
+            first = self._first_block(group, end * self._block_size)
             tables.append([NULL_BLOCK] * first + self.pool.find(hashes[first:end], group))
             if len(tables[-1]) < end:  # any longer prefix needs the block that is missing
                 end, tables = len(tables[-1]), []
@@ -176,10 +182,10 @@ class KVCacheManager:
         hit = len(cached[0])
         resumes_at = len(sequence.tokens) - 1 if sequence.needs_remote_kv else sequence.computed
         tables, counts = [], []
-        for spec, table in zip(self.groups, cached, strict=True):
-            first = self._first_block(spec, resumes_at)
+        for group, table in enumerate(cached):
+            first = self._first_block(group, resumes_at)
             tables.append([NULL_BLOCK] * first + table[first:])
-            counts.append(self._table_length(spec, len(tables[-1]), length) - len(tables[-1]))
+            counts.append(self._table_length(group, len(tables[-1]), length) - len(tables[-1]))
         reusing, spare = blocks_in(tables) + partial, streams * len(self.groups)
         if (blocks := self.pool.allocate(sum(counts), reusing=reusing, spare=spare)) is None:
             return False
@@ -191,28 +197,24 @@ class KVCacheManager:
         self._set_tables(sequence, tables)
         return True
 
-    def _slide(self, spec: KVCacheSpec, table: list[int], first: int, length: int) -> list[int]:
+    def _slide(self, group: int, table: list[int], first: int, length: int) -> list[int]:
         """Release the blocks before index `first`, and take as many as the prompt now needs."""
-        released = table.count(NULL_BLOCK)
-        if first <= released:
+        if not first or table[first - 1] == NULL_BLOCK:
             return table
-        self.pool.release(table[released:first])
-        blocks = self.pool.allocate(max(0, self._table_length(spec, first, length) - len(table)))
+        # The oldest is evicted first, since a hit needs only the window before it.
+        self.pool.release(table[table.count(NULL_BLOCK) : first][::-1])
+        blocks = self.pool.allocate(max(0, self._table_length(group, first, length) - len(table)))
         assert blocks is not None  # no more than it has just freed
         return [NULL_BLOCK] * first + table[first:] + blocks
 
-    def _first_block(self, spec: KVCacheSpec, position: int) -> int:
+    def _first_block(self, group: int, position: int) -> int:
         """The first that any token of `position`'s block attends to, since hits begin at blocks."""
         size = self._block_size
-        return spec.first_visible(position - position % size) // size
+        return self.groups[group].first_visible(position - position % size) // size
 
-    def _table_length(self, spec: KVCacheSpec, start: int, length: int) -> int:
+    def _table_length(self, group: int, start: int, length: int) -> int:
         """For a sequence of `length` tokens whose own blocks begin at index `start`."""
-        whole = self.config.blocks_for(length)
-        if spec.window is None:
-            return whole
-        # The window and the steps in flight, and a block for each end that is not on a boundary.
-        return min(whole, start + self.config.blocks_for(spec.window + self._tokens_in_flight) + 2)
+        return min(self.config.blocks_for(length), start + self._most_own_blocks[group])
 
     def _set_tables(self, sequence: Sequence, tables: BlockTables) -> None:
         """Tables are replaced and never changed, since plans in flight share them."""

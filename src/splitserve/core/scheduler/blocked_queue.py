@@ -1,7 +1,7 @@
-"""Requests that are here, but should not queue yet.
+"""Requests that can't be queued yet.
 
-One waits while its grammar is compiled. And of the choices of one prompt, only the first to come
-computes or imports it: the rest wait for that, and then find all of it in the pool.
+One is blocked while its grammar compiles. And of the choices of one prompt, only the first to come,
+the parent, computes or receives it: its children wait for that, and then find it in the pool.
 """
 
 from splitserve.core.commands import InstanceCommand
@@ -21,14 +21,12 @@ class BlockedQueue:
     def __len__(self) -> int:
         return len(self._waiting)
 
-    def understands(self, submit: Submit) -> bool:
+    def has_tokenizer_for(self, submit: Submit) -> bool:
         """False if it needs a tokenizer that was sent to an earlier run of this instance."""
         if (grammar := submit.request.grammar) is None:
             return True
-        return (
-            grammar.tokenizer_info.packed is not None
-            or grammar.tokenizer_info.digest in self._tokenizers
-        )
+        tokenizer = grammar.tokenizer_info
+        return tokenizer.packed is not None or tokenizer.digest in self._tokenizers
 
     def enter(self, sequence: Sequence, submit: Submit) -> bool:
         """Whether it has to wait. If so, `take_ready` gives it back."""
@@ -63,9 +61,8 @@ class BlockedQueue:
         if parent_id is None or self._parents.get(parent_id) is not sequence:
             return
         del self._parents[parent_id]
-        successor = next(
-            (each for each in self._waiting if each.request.parent_id == parent_id), None
-        )
+        children = (each for each in self._waiting if each.request.parent_id == parent_id)
+        successor = next(children, None)
         if successor and not sequence.is_prompt_computed:
             self._parents[parent_id], successor.is_child = successor, False
 
@@ -73,7 +70,5 @@ class BlockedQueue:
         if sequence.id in self._compiling:
             return False
         parent_id = sequence.request.parent_id
-        parent = (
-            self._parents.get(parent_id) if parent_id is not None and sequence.is_child else None
-        )
-        return parent is None or parent.is_prompt_computed
+        parent = None if parent_id is None else self._parents.get(parent_id)
+        return not sequence.is_child or parent is None or parent.is_prompt_computed

@@ -58,16 +58,14 @@ class FairShares:
         victims: list[Sequence] = []
         slots, blocks, kv = room
         while waiting and len(claimants) < _CLAIMS_A_STEP:
-            poorest_and_first = dict.fromkeys((min(waiting, key=self.held), waiting[0]))
-            claimant = next(
-                (c for c in poorest_and_first if self.victim(c, streams + leased)), None
-            )
+            candidates = dict.fromkeys((min(waiting, key=self.held), waiting[0]))
+            claimant = next((c for c in candidates if self.victim(c, streams + leased)), None)
             if claimant is None:
                 break
             claimants.append(claimant)
             waiting = [each for each in waiting if each is not claimant]
             slots -= 1
-            blocks -= kv.blocks_for(len(claimant.tokens) + 1)
+            blocks -= kv.blocks_for([len(claimant.tokens) + 1])
             # Admission leaves a block for each stream to grow into.
             while (slots < 0 or blocks < len(streams) * len(kv.groups)) and (
                 victim := self.victim(claimant, streams if slots < 0 else streams + leased)
@@ -75,7 +73,7 @@ class FairShares:
                 victims.append(victim)
                 self._count(victim, -1)
                 slots += not victim.hands_off
-                blocks += kv.blocks_for(len(victim.tokens))
+                blocks += kv.blocks_for([len(victim.tokens)])
                 streams = [each for each in streams if each is not victim]
                 leased = [each for each in leased if each is not victim]
             self._count(claimant, 1)

@@ -129,9 +129,8 @@ class Scheduler:
         if len(self._in_flight) >= self.config.max_steps_in_flight:
             return None
         plan = StepPlan([], [], [], [], self.threads)
-        step = _Step(
-            self.steps_done + len(self._in_flight), plan, self.config.max_num_batched_tokens
-        )
+        number = self.steps_done + len(self._in_flight)
+        step = _Step(number, plan, self.config.max_num_batched_tokens)
         self._in_flight.append(step)
         spare = (len(self.running) + len(self.receiving)) * len(self.kv.groups)
         self.queue.check_fit(Room(self._free_slots, self.kv.pool.free - spare, self.kv))
@@ -178,7 +177,7 @@ class Scheduler:
         return advanced
 
     def _schedule_streams(self, streams: list[Sequence], step: _Step) -> None:
-        """`_schedule_running`, with a short way for the usual token: this runs for every one."""
+        """`_schedule_running`, with a fast path for a plain decode step."""
         config, chunks = self.config, step.plan.chunks
         is_plain = config.max_context_tokens is None
         for stream in streams:
@@ -303,13 +302,13 @@ class Scheduler:
             sequence.delay_s = 0.0
 
     def _tapered(self, sequence: Sequence) -> int:
-        """Only the last chunk's transfer is waited for, and each half hides the one before."""
+        """Halve the last chunks: the transfer of each then overlaps the next one's compute."""
         gap = sequence.gap()
         least = max(self.config.min_tapered_tokens, len(sequence.tokens) // 8)
         return gap - gap // 2 if gap // 2 >= least else gap
 
     def _make_room(self, sequence: Sequence, step: _Step) -> bool:
-        """Find the sequence a slot for its next token, at a younger one's cost if need be."""
+        """Find a block for its next token, preempting a younger sequence if need be."""
         if sequence.scheduled < sequence.capacity:
             return True
         while not self.kv.grow(sequence):
@@ -356,14 +355,10 @@ class Scheduler:
         context = length + sum(len(other.tokens) for other in active)
         if active and self.config.passes_context_limit(context):
             return False
-        cached_tokens = self.kv.allocate(
-            sequence, length, sum(not each.hands_off for each in active)
-        )
-        if cached_tokens is None:
+        streams = sum(not each.hands_off for each in active)
+        if (cached_tokens := self.kv.allocate(sequence, length, streams)) is None:
             return False
-        first = next(
-            each for each in self.queue.fair_order if each.status is SequenceStatus.WAITING
-        )
+        first = next(s for s in self.queue.fair_order if s.status is SequenceStatus.WAITING)
         sequence.has_overtaken = first is not sequence and not sequence.has_claim
         sequence.computed = sequence.scheduled = max(sequence.computed, cached_tokens)
         if sequence.cached_tokens is None:
