@@ -1,5 +1,7 @@
 """Errors that are a user's or a peer's to fix. Each message names the cause and the way out."""
 
+from collections.abc import Mapping
+
 
 class SplitserveError(Exception):
     """Base of every error that splitserve raises on purpose."""
@@ -19,6 +21,33 @@ class InvalidRequestError(SplitserveError, ValueError):
     def __init__(self, message: str, param: str | None = None) -> None:
         super().__init__(message)
         self.param = param
+        self._parts: tuple[str, ...] = (message,)
+
+
+class FieldName(str):
+    """The part of a message that names a field, which an API may know by another name."""
+
+
+def field_error(field: str, *complaint: str) -> InvalidRequestError:
+    """An error whose message is the field's name, followed by `complaint`."""
+    return _from_parts((FieldName(field), *complaint), field)
+
+
+def with_field_names(
+    error: InvalidRequestError, names: Mapping[str, str], prefix: str = ""
+) -> InvalidRequestError:
+    """The same error, with each field that is a key of `names` under the caller's name for it."""
+    parts = (
+        FieldName(names.get(part, part)) if isinstance(part, FieldName) else part
+        for part in error._parts
+    )
+    return _from_parts((prefix, *parts), names.get(error.param or "", error.param))
+
+
+def _from_parts(parts: tuple[str, ...], param: str | None) -> InvalidRequestError:
+    error = InvalidRequestError("".join(parts), param)
+    error._parts = parts
+    return error
 
 
 class OverloadedError(SplitserveError, RuntimeError):

@@ -9,11 +9,11 @@ from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from typing import Any, Self
 
 from splitserve.config.engine import EngineConfig
-from splitserve.errors import InvalidRequestError
+from splitserve.errors import InvalidRequestError, SplitserveError
 from splitserve.frontend.background import BackgroundEngine
-from splitserve.frontend.engine import Engine, Order
-from splitserve.frontend.generation import Event, Generation
-from splitserve.frontend.output_collector import Transcript
+from splitserve.frontend.engine import Engine
+from splitserve.frontend.generation import Generation
+from splitserve.frontend.output_collector import OutputCollector
 from splitserve.frontend.outputs import Delta, RequestOutput
 from splitserve.frontend.sampling_params import SamplingParams
 from splitserve.frontend.tokenization.prompts import (
@@ -25,7 +25,8 @@ from splitserve.frontend.tokenization.prompts import (
 )
 from splitserve.protocol.status import Status
 
-Outputs = AsyncGenerator[RequestOutput, None]
+# A choice's index with its delta, an error, or None for an abort.
+_StreamItem = tuple[int, Delta] | SplitserveError | None
 
 
 class AsyncLLM:
@@ -52,7 +53,7 @@ class AsyncLLM:
     def _start(self, engine: Engine) -> None:
         self._engine = engine
         self._background = BackgroundEngine(self._engine)
-        self._streams: dict[str, _Stream] = {}
+        self._streams: dict[str, _RequestStream] = {}
         weakref.finalize(self, self._background.close)
 
     async def ready(self) -> None:
@@ -66,7 +67,7 @@ class AsyncLLM:
         *,
         priority: int = 0,
         cache_salt: str | None = None,
-    ) -> Outputs:
+    ) -> AsyncGenerator[RequestOutput, None]:
         """Yields the output so far, once a token. Cancelling or closing it frees the request."""
 
         async def encode() -> Prompt:
@@ -83,7 +84,7 @@ class AsyncLLM:
         *,
         priority: int = 0,
         cache_salt: str | None = None,
-    ) -> Outputs:
+    ) -> AsyncGenerator[RequestOutput, None]:
         """Like `generate`, for a conversation."""
 
         async def encode() -> Prompt:
@@ -135,26 +136,29 @@ class AsyncLLM:
         request_id: str | None,
         priority: int,
         cache_salt: str | None,
-    ) -> Outputs:
+    ) -> AsyncGenerator[RequestOutput, None]:
         if not isinstance(params, SamplingParams | None):
             raise InvalidRequestError("sampling_params must be a SamplingParams", "sampling_params")
         request_id = uuid.uuid4().hex if request_id is None else request_id
-        stream = _Stream()
+        stream = _RequestStream()
         if self._streams.setdefault(request_id, stream) is not stream:
             raise InvalidRequestError(f"request id {request_id!r} is in use", "request_id")
         try:
             await self.ready()
             prompt = await encode()
             params = params or self._engine.defaults.params()
-            order = Order(prompt, params, await self._engine.compile(params), priority, cache_salt)
-            await asyncio.wrap_future(self._background.submit([order], stream.listen, stream.batch))
-            transcript = Transcript(request_id, prompt, params)
+            stream.batch = await self._engine.prepare_async([prompt], params, priority, cache_salt)
+            await asyncio.wrap_future(self._background.submit(stream.batch, stream.listen))
+            collector = OutputCollector(request_id, stream.batch[0])
             while True:
-                if (news := await stream.next()) is None:
-                    transcript.abort()
+                item = None if stream.aborted else await stream.queue.get()
+                if item is None:
+                    collector.abort()
+                elif isinstance(item, SplitserveError):
+                    raise item
                 else:
-                    transcript.add(*news)
-                output = transcript.output(stream.batch[0])
+                    collector.add(*item)
+                output = collector.output()
                 if output.finished:
                     break
                 yield output
@@ -165,31 +169,21 @@ class AsyncLLM:
         yield output
 
 
-class _Stream:
+class _RequestStream:
     """Carries one request's events from the engine's loop to the caller's."""
 
     def __init__(self) -> None:
         self.batch: list[Generation] = []
         self.aborted = False
         self._loop = asyncio.get_running_loop()
-        self._events: asyncio.Queue[tuple[int, Event] | None] = asyncio.Queue()
+        self.queue: asyncio.Queue[_StreamItem] = asyncio.Queue()
 
-    def listen(self, generation: Generation, event: Event) -> None:
+    def listen(self, generation: Generation, event: Delta | SplitserveError) -> None:
         if self._loop.is_closed():
             generation.abort()
         else:
-            self.post((generation.choice, event))
+            self.post((generation.choice, event) if isinstance(event, Delta) else event)
 
-    def post(self, news: tuple[int, Event] | None) -> None:
+    def post(self, item: _StreamItem) -> None:
         with contextlib.suppress(RuntimeError):  # the caller's loop has just closed
-            self._loop.call_soon_threadsafe(self._events.put_nowait, news)
-
-    async def next(self) -> tuple[int, Delta] | None:
-        """A choice's index and its delta. None once the request has been aborted."""
-        news = None if self.aborted else await self._events.get()
-        if news is None:
-            return None
-        choice, event = news
-        if isinstance(event, Exception):
-            raise event
-        return choice, event
+            self._loop.call_soon_threadsafe(self.queue.put_nowait, item)

@@ -17,8 +17,8 @@ from typing import TypeVar
 import uvloop
 
 from splitserve.errors import OverloadedError, SplitserveError, WorkerError
-from splitserve.frontend.engine import Engine, Order
-from splitserve.frontend.generation import Generation, Listener
+from splitserve.frontend.engine import Engine
+from splitserve.frontend.generation import DeltaListener, Generation
 
 _T = TypeVar("_T")
 
@@ -29,7 +29,7 @@ _RETRY_S = 0.005
 
 class BackgroundEngine:
     def __init__(self, engine: Engine) -> None:
-        self.engine = engine
+        self._engine = engine
         self.started: Future[None] = _promise()
         self.closed: Future[None] = _promise()
         self._backlog = _Backlog(engine)
@@ -37,7 +37,7 @@ class BackgroundEngine:
         self._lock = threading.RLock()  # re-entrant, since garbage collection may call `close`
         self._accepting = True
         self._loop = uvloop.new_event_loop()
-        self._life = self._loop.create_task(self._live())
+        self._main_task = self._loop.create_task(self._main())
         self._thread = threading.Thread(target=self._run, name="splitserve-engine", daemon=True)
         self._thread.start()
 
@@ -59,23 +59,13 @@ class BackgroundEngine:
             self._loop.call_soon_threadsafe(run)
         return outcome
 
-    def submit(
-        self, orders: Sequence[Order], listener: Listener, batch: list[Generation]
-    ) -> Future[None]:
-        """Queue every order or none, and put their generations in `batch`.
+    def submit(self, generations: Sequence[Generation], listener: DeltaListener) -> Future[None]:
+        """They wait here while the router's queue is full. Any later error goes to `listener`."""
+        return self.call(lambda: self._backlog.extend(generations, listener))
 
-        The caller holds `batch` beforehand, so it can `abort` however early it is interrupted.
-        """
-
-        def enqueue() -> None:
-            batch.extend(self.engine.prepare(orders, listener))
-            self._backlog.extend(batch)
-
-        return self.call(enqueue)
-
-    def abort(self, batch: list[Generation]) -> None:
+    def abort(self, generations: Sequence[Generation]) -> None:
         def abort_all() -> None:
-            for generation in batch:
+            for generation in generations:
                 generation.abort()
 
         with contextlib.suppress(WorkerError):  # closing has already ended them
@@ -85,7 +75,7 @@ class BackgroundEngine:
         with self._lock:
             if self._accepting:
                 self._accepting = False
-                self._loop.call_soon_threadsafe(self._life.cancel)
+                self._loop.call_soon_threadsafe(self._main_task.cancel)
 
     def close(self) -> None:
         """Returns once the workers are gone. A forked child leaves its parent's alone."""
@@ -98,7 +88,7 @@ class BackgroundEngine:
         failure: Exception = WorkerError(_CLOSED)
         with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
             try:
-                self._loop.run_until_complete(self._life)
+                self._loop.run_until_complete(self._main_task)
             except asyncio.CancelledError:
                 pass
             except Exception as error:
@@ -112,13 +102,13 @@ class BackgroundEngine:
                     self.started.set_exception(failure)
                 self.closed.set_result(None)
 
-    async def _live(self) -> None:
-        await self.engine.start()
+    async def _main(self) -> None:
+        await self._engine.start()
         self.started.set_result(None)
         await asyncio.Event().wait()
 
     async def _shut_down(self) -> None:
-        await self.engine.close()
+        await self._engine.close()
         self._backlog.drain()  # a closed engine refuses each, which tells its listener
 
 
@@ -127,34 +117,30 @@ class _Backlog:
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        self._queue: deque[Generation] = deque()
+        self._queue: deque[tuple[Generation, DeltaListener]] = deque()
         self._retry: asyncio.TimerHandle | None = None
 
-    def extend(self, generations: Sequence[Generation]) -> None:
+    def extend(self, generations: Sequence[Generation], listener: DeltaListener) -> None:
         for generation in generations:
-            insort(self._queue, generation, key=lambda each: each.request.priority)
+            insort(self._queue, (generation, listener), key=lambda each: each[0].request.priority)
         self.drain()
 
     def drain(self) -> None:
         if self._retry is not None:
             self._retry.cancel()
         while self._queue:
-            generation = self._queue[0]
+            generation, listener = self._queue[0]
+            # Choices go together, so that they can share their prompt.
+            together = min(generation.params.n, self._engine.config.max_waiting_requests)
             try:
                 if not generation.aborted:
-                    self._submit(generation)
+                    self._engine.submit(generation, listener, 1 if generation.choice else together)
             except OverloadedError:
                 self._retry = asyncio.get_running_loop().call_later(_RETRY_S, self.drain)
                 return
             except SplitserveError as error:
-                generation.listener(generation, error)
+                listener(generation, error)
             self._queue.popleft()
-
-    def _submit(self, generation: Generation) -> None:
-        if generation.choice == 0:  # choices go together, so that they can share their prompt
-            limit = self._engine.config.max_waiting_requests
-            self._engine.check_capacity(min(generation.choices, limit))
-        self._engine.submit(generation)
 
 
 def _promise() -> Future[_T]:

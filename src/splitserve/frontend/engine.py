@@ -1,19 +1,20 @@
 """A deployment with its tokenizer, on one event loop. Every front end is a layer over this."""
 
 import asyncio
-import concurrent.futures
+import functools
 import logging
 import random
 import secrets
 import threading
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeVar
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TypeVar
 
 from msgspec.structs import replace
 
 from splitserve.config.engine import EngineConfig
-from splitserve.errors import InvalidRequestError, WorkerError
-from splitserve.frontend.generation import Generation, Listener, Place
+from splitserve.errors import InvalidRequestError, WorkerError, with_field_names
+from splitserve.frontend.generation import DeltaListener, Generation
 from splitserve.frontend.generation_config import Defaults, read_defaults
 from splitserve.frontend.sampling_params import SamplingParams, checked_priority, salt_digest
 from splitserve.frontend.structured.compiler import AT_ONCE, GrammarCompiler, pack_lexicon
@@ -22,7 +23,7 @@ from splitserve.frontend.tokenization.prompts import PLAIN_CHAT, ChatOptions, Me
 from splitserve.frontend.tokenization.tokenizer import Tokenizer
 from splitserve.models.loader.source import find_configured_model
 from splitserve.models.spec import ModelSource
-from splitserve.protocol.request import Grammar, Request, TokenizerInfo, tenant_salt
+from splitserve.protocol.request import Grammar, Request, TokenizerInfo, check_request, tenant_salt
 from splitserve.protocol.status import Status
 from splitserve.runtime.deployment import Deployment
 from splitserve.runtime.router.router import Router
@@ -40,17 +41,8 @@ _ITEM_CHARS = 64
 _STARTING = "the deployment is still starting"
 
 
-class Order(NamedTuple):
-    prompt: Prompt
-    params: SamplingParams
-    grammar: Grammar | None = None  # what `Engine.compile` made of `params`
-    priority: int = 0  # lower goes first. This and the next are checked by `prepare`
-    cache_salt: str | None = None
-    tenant: bytes = b""  # a digest of the caller's API key, if it has one
-
-
 class Engine:
-    """Only `tokenizer`, `defaults`, `max_model_len`, `compile` and `encode*` work off the loop."""
+    """A request goes `encode` -> `prepare` -> `submit`. The first two work off the loop too."""
 
     tokenizer: Tokenizer
     vocab_size: int  # the model's, which may be padded past the tokenizer's
@@ -66,20 +58,19 @@ class Engine:
         self.config = config
         self.defaults = Defaults()
         self._hide_torch = hide_torch
-        self._deployment: Router | None = None
+        self._router: Router | None = None
         self._not_serving: str | None = _STARTING
         self._eos_token_ids: frozenset[int] = frozenset()
         self._seeds = random.Random(config.seed)
-        self._tokenising = concurrent.futures.ThreadPoolExecutor(2, "splitserve-tokenise")
-        self._vocab_size = 0
+        self._tokenising = ThreadPoolExecutor(2, "splitserve-tokenise")
         self._grammars = GrammarCompiler(self._lexicon)
-        self._compiling = concurrent.futures.ThreadPoolExecutor(AT_ONCE, "splitserve-grammar")
+        self._compiling = ThreadPoolExecutor(AT_ONCE, "splitserve-grammar")
 
     @property
     def router(self) -> Router:
-        if self._deployment is None:
+        if self._router is None:
             raise WorkerError(_STARTING)
-        return self._deployment
+        return self._router
 
     @property
     def max_model_len(self) -> int:
@@ -93,11 +84,11 @@ class Engine:
         self.vocab_size = source.spec.vocab_size
         if config.generation_config == "auto":
             self.defaults = read_defaults(source.folder)
-        self._deployment = deployment = self._make_router(config, source)
+        self._router = self._make_router(config, source)
 
         # In this order, so that the workers are starting while transformers is imported.
         parts = [
-            asyncio.create_task(deployment.start()),
+            asyncio.create_task(self._router.start()),
             asyncio.create_task(self._load_tokenizer(source)),
         ]
         try:
@@ -110,7 +101,6 @@ class Engine:
         self.tokenizer = await _in_own_thread(
             lambda: load_tokenizer(self.config, source.folder, hide_torch=self._hide_torch)
         )
-        self._vocab_size = source.spec.vocab_size
         # Some chat models name their end-of-turn token only in the tokenizer's config.
         ends = {*source.eos_token_ids, self.tokenizer.eos_token_id}
         self._eos_token_ids = frozenset(
@@ -121,24 +111,22 @@ class Engine:
     async def close(self) -> None:
         """Open requests end with `WorkerError`."""
         self._not_serving = "the deployment has been closed"
-        if self._deployment is not None:
-            await self._deployment.close()
+        if self._router is not None:
+            await self._router.close()
         self._tokenising.shutdown(wait=False)
         self._compiling.shutdown(wait=False)
         self._grammars.close()
 
     def unhealthy(self) -> str | None:
         """Why no request can be served now."""
-        return self._not_serving or self._serving().unhealthy()
+        return self._not_serving or self.router.unhealthy()
 
     def status(self) -> Status:
         return self.router.status()
 
     def check_started(self) -> None:
-        self._serving()
-
-    def check_capacity(self, count: int, tenant: bytes = b"") -> None:
-        self._serving().check_capacity(count, tenant)
+        if self._not_serving:
+            raise WorkerError(self._not_serving)
 
     async def encode(
         self,
@@ -178,102 +166,112 @@ class Engine:
     async def tokenise(self, chars: int, work: Callable[[], _T]) -> _T:
         """Runs `work` with the tokenizer: off the loop, unless it has few `chars` to read."""
         self.check_started()
-        if chars <= _INLINE_CHARS:
-            return work()
-        try:
-            outcome = self._tokenising.submit(work)
-        except RuntimeError:  # pools refuse work once the main thread has ended
-            return work()
-        return await asyncio.wrap_future(outcome)
+        return work() if chars <= _INLINE_CHARS else await _in_pool(self._tokenising, work)
 
-    async def compile(self, params: SamplingParams) -> Grammar | None:
-        """The grammar for an `Order`, if `params` asks for one. Raises `InvalidRequestError`."""
-        if params.structured_outputs is None:
-            return None
+    def _lexicon(self) -> TokenizerInfo:
+        text, size = self.tokenizer.vocabulary.as_json()
+        return pack_lexicon(text, max(size, self.vocab_size), tuple(sorted(self._eos_token_ids)))
+
+    def prepare(
+        self,
+        prompts: Sequence[Prompt],
+        params: Sequence[SamplingParams],
+        priorities: Sequence[int],
+        cache_salt: str | None = None,
+        tenant: bytes = b"",
+    ) -> list[Generation]:
+        """Checks one call's prompts, and makes `n` generations of each.
+
+        None is submitted yet, so one bad prompt refuses them all. Blocks while a grammar compiles.
+        """
+        grammars = [self._compile(each) for each in params]
+        call = secrets.randbits(63)
+        generations: list[Generation] = []
+        for index, (prompt, own, grammar) in enumerate(zip(prompts, params, grammars, strict=True)):
+            seed = self._seeds.getrandbits(64)
+            try:
+                request = Request(
+                    prompt=prompt.token_ids,
+                    max_tokens=self._max_tokens(prompt, own),
+                    sampling=own.sampling(seed),
+                    stop_token_ids=self._stop_token_ids(own),
+                    min_tokens=own.min_tokens,
+                    logprobs=own.logprobs,
+                    prompt_logprobs=own.prompt_logprobs,
+                    grammar=grammar,
+                    priority=checked_priority(priorities[index]),
+                    cache_salt=tenant_salt(tenant, salt_digest(cache_salt)),
+                    tenant=tenant,
+                    call=call,
+                    family=secrets.randbits(63) if own.n > 1 else None,
+                )
+                check_request(request, self.max_model_len, self.vocab_size)
+            except InvalidRequestError as error:
+                which = f"prompt {index}: " if len(prompts) > 1 else ""
+                raise with_field_names(error, {"prompt": prompt.field}, which) from None
+            vocabulary = self.tokenizer.vocabulary
+            for choice in range(own.n):
+                if choice:
+                    sampling = own.sampling(seed, choice)
+                    request = replace(request, sampling=sampling, prompt_logprobs=None)
+                generations.append(
+                    Generation(len(generations), choice, prompt, own, request, vocabulary)
+                )
+        return generations
+
+    async def prepare_async(
+        self,
+        prompts: Sequence[Prompt],
+        params: SamplingParams,
+        priority: int = 0,
+        cache_salt: str | None = None,
+        tenant: bytes = b"",
+    ) -> list[Generation]:
+        """`prepare` for prompts that share their parameters. A new grammar compiles off the loop."""
+        count = len(prompts)
+        prepare = functools.partial(
+            self.prepare, prompts, [params] * count, [priority] * count, cache_salt, tenant
+        )
+        if params.structured_outputs is None or self._grammars.recall(params.structured_outputs):
+            return prepare()
+        return await _in_pool(self._compiling, prepare)
+
+    def submit(self, generation: Generation, listener: DeltaListener, batch_size: int = 1) -> None:
+        """Raises `OverloadedError` unless `batch_size` requests, this one first, may wait."""
         self.check_started()
-        if grammar := self._grammars.recall(params.structured_outputs):
-            return grammar
-        try:
-            outcome = self._compiling.submit(self.compile_blocking, params)
-        except RuntimeError:  # pools refuse work once the main thread has ended
-            return self.compile_blocking(params)
-        return await asyncio.wrap_future(outcome)
+        generation.start(self.router, listener, batch_size)
 
-    def compile_blocking(self, params: SamplingParams) -> Grammar | None:
+    def _compile(self, params: SamplingParams) -> Grammar | None:
         if params.structured_outputs is None:
             return None
         self.check_started()
         return self._grammars.compile(params.structured_outputs)
 
-    def _lexicon(self) -> TokenizerInfo:
-        text, size = self.tokenizer.vocabulary.as_json()
-        return pack_lexicon(text, max(size, self._vocab_size), tuple(sorted(self._eos_token_ids)))
+    def _max_tokens(self, prompt: Prompt, params: SamplingParams) -> int:
+        """At least 1: a request that only scores its prompt samples a token, and drops it."""
+        if params.max_tokens is not None:
+            return max(1, params.max_tokens)
+        room = self.max_model_len - len(prompt.token_ids)
+        return min(room, max(self.defaults.max_tokens or room, params.min_tokens))
 
-    def prepare(self, orders: Sequence[Order], listener: Listener) -> list[Generation]:
-        """`n` generations for each order. None starts, so one bad prompt refuses them all."""
-        generations: list[Generation] = []
-        call = secrets.randbits(63)
-        for index, order in enumerate(orders):
-            prompt, params = order.prompt, order.params
-            try:
-                requests = self._checked_requests(order, call)
-            except InvalidRequestError as error:
-                which = f"prompt {index}: " if len(orders) > 1 else ""
-                field = prompt.field if error.param == "prompt" else error.param
-                raise InvalidRequestError(f"{which}{error}", field) from None
-            vocabulary, opens = self.tokenizer.vocabulary, prompt.opens_reply
-            for choice, request in enumerate(requests):
-                place = Place(len(generations), index, choice)
-                generations.append(
-                    Generation(place, request, params, vocabulary, listener, opens_reply=opens)
-                )
-        return generations
+    def _stop_token_ids(self, params: SamplingParams) -> tuple[int, ...]:
+        # A finished grammar allows nothing but the end of the sequence.
+        ignores_eos = params.ignore_eos and params.structured_outputs is None
+        ends = () if ignores_eos else self._eos_token_ids
+        return tuple(sorted({*(params.stop_token_ids or ()), *ends}))
 
-    def submit(self, generation: Generation) -> None:
-        generation.start(self._serving())
 
-    def _checked_requests(self, order: Order, call: int) -> list[Request]:
-        deployment, params = self._serving(), order.params
-        assert (order.grammar is None) == (params.structured_outputs is None)
-        stop_ids = set(params.stop_token_ids or ())
-        if not params.ignore_eos or order.grammar:  # a finished grammar allows nothing else
-            stop_ids |= self._eos_token_ids
-        max_tokens = params.max_tokens
-        if max_tokens is None:
-            room = self.max_model_len - len(order.prompt.token_ids)
-            max_tokens = min(room, max(self.defaults.max_tokens or room, params.min_tokens))
-        seed = self._seeds.getrandbits(64)
-        first = Request(
-            prompt=order.prompt.token_ids,
-            max_tokens=max(1, max_tokens),
-            sampling=params.sampling(seed),
-            stop_token_ids=tuple(sorted(stop_ids)),
-            min_tokens=params.min_tokens,
-            logprobs=params.logprobs,
-            prompt_logprobs=params.prompt_logprobs,
-            grammar=order.grammar,
-            priority=checked_priority(order.priority),
-            cache_salt=tenant_salt(order.tenant, salt_digest(order.cache_salt)),
-            tenant=order.tenant,
-            call=call,
-            family=secrets.randbits(63) if params.n > 1 else None,
-        )
-        deployment.check(first)
-        others = (
-            replace(first, sampling=params.sampling(seed, choice), prompt_logprobs=None)
-            for choice in range(1, params.n)
-        )
-        return [first, *others]
-
-    def _serving(self) -> Router:
-        if self._not_serving or self._deployment is None:
-            raise WorkerError(self._not_serving)
-        return self._deployment
+async def _in_pool(pool: ThreadPoolExecutor, work: Callable[[], _T]) -> _T:
+    try:
+        outcome = pool.submit(work)
+    except RuntimeError:  # pools refuse work once the main thread has ended
+        return work()
+    return await asyncio.wrap_future(outcome)
 
 
 async def _in_own_thread(work: Callable[[], _T]) -> _T:
     """Unlike a pool's thread, this one does not hold up exit in the middle of a download."""
-    outcome: concurrent.futures.Future[_T] = concurrent.futures.Future()
+    outcome: Future[_T] = Future()
     outcome.set_running_or_notify_cancel()
 
     def run() -> None:

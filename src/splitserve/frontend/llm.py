@@ -11,9 +11,9 @@ from typing import Any, Self, TypeVar
 from splitserve.config.engine import EngineConfig
 from splitserve.errors import InvalidRequestError, SplitserveError
 from splitserve.frontend.background import BackgroundEngine
-from splitserve.frontend.engine import Engine, Order
-from splitserve.frontend.generation import Event, Generation
-from splitserve.frontend.output_collector import Transcript
+from splitserve.frontend.engine import Engine
+from splitserve.frontend.generation import Generation
+from splitserve.frontend.output_collector import OutputCollector
 from splitserve.frontend.outputs import Delta, RequestOutput
 from splitserve.frontend.sampling_params import SamplingParams
 from splitserve.frontend.tokenization.prompts import (
@@ -27,7 +27,6 @@ from splitserve.frontend.tokenization.prompts import (
 from splitserve.protocol.status import Status
 
 _T = TypeVar("_T")
-Params = SamplingParams | Sequence[SamplingParams] | None
 
 
 class LLM:
@@ -64,7 +63,7 @@ class LLM:
     def generate(
         self,
         prompts: PromptInput | Sequence[PromptInput],
-        sampling_params: Params = None,
+        sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
         *,
         use_tqdm: bool = False,
         priority: int | Sequence[int] | None = None,
@@ -73,12 +72,12 @@ class LLM:
         """Continue each prompt. `sampling_params` and `priority` are one for all, or one each."""
         encode, limit = self._engine.tokenizer.encode, self.max_model_len
         encoded = [encode(prompt, limit) for prompt in read_prompts(prompts)]
-        return self._run(self._orders(encoded, sampling_params, priority, cache_salt), use_tqdm)
+        return self._run(self._prepare(encoded, sampling_params, priority, cache_salt), use_tqdm)
 
     def chat(
         self,
         messages: Sequence[Message] | Sequence[Sequence[Message]],
-        sampling_params: Params = None,
+        sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
         *,
         use_tqdm: bool = False,
         priority: int | Sequence[int] | None = None,
@@ -101,7 +100,7 @@ class LLM:
         )
         chats = messages if several else [messages]
         encoded = [encode(read_messages(chat), limit, options) for chat in chats]
-        return self._run(self._orders(encoded, sampling_params, priority, cache_salt), use_tqdm)
+        return self._run(self._prepare(encoded, sampling_params, priority, cache_salt), use_tqdm)
 
     def get_default_sampling_params(self) -> SamplingParams:
         """What serves when a call gives none: the model's own recommendation."""
@@ -120,37 +119,34 @@ class LLM:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _orders(
+    def _prepare(
         self,
         prompts: list[Prompt],
-        params: Params,
+        params: SamplingParams | Sequence[SamplingParams] | None,
         priority: int | Sequence[int] | None,
         cache_salt: str | None,
-    ) -> list[Order]:
+    ) -> list[Generation]:
         if params is None:
             params = self.get_default_sampling_params()
         all_params = _one_each("sampling_params", params, SamplingParams, len(prompts))
         priorities = _one_each("priority", 0 if priority is None else priority, int, len(prompts))
-        return [
-            Order(prompt, each, self._engine.compile_blocking(each), urgency, cache_salt)
-            for prompt, each, urgency in zip(prompts, all_params, priorities, strict=True)
-        ]
+        return self._engine.prepare(prompts, all_params, priorities, cache_salt)
 
-    def _run(self, orders: list[Order], show: bool) -> list[RequestOutput]:
-        transcripts = [Transcript(uuid.uuid4().hex, each.prompt, each.params) for each in orders]
+    def _run(self, batch: list[Generation], show: bool) -> list[RequestOutput]:
+        firsts = [each for each in batch if each.choice == 0]
+        collectors = {each.index: OutputCollector(uuid.uuid4().hex, each) for each in firsts}
         endings: queue.SimpleQueue[SplitserveError | None] = queue.SimpleQueue()
 
-        def listen(generation: Generation, event: Event) -> None:
+        def listen(generation: Generation, event: Delta | SplitserveError) -> None:
             if isinstance(event, Delta):
-                transcripts[generation.prompt_index].add(generation.choice, event)
+                collectors[generation.first_index].add(generation.choice, event)
                 if event.finish_reason is not None:
                     endings.put(None)
             else:
                 endings.put(event)
 
-        batch: list[Generation] = []
         try:
-            self._background.submit(orders, listen, batch).result()
+            self._background.submit(batch, listen).result()
             with _progress_bar(len(batch), show) as advance:
                 for _ in batch:
                     if (error := endings.get()) is not None:
@@ -159,7 +155,7 @@ class LLM:
         except BaseException:
             self._background.abort(batch)
             raise
-        return [transcripts[each.prompt_index].output(each) for each in batch if each.choice == 0]
+        return [collector.output() for collector in collectors.values()]
 
 
 def _one_each(name: str, value: object, kind: type[_T], count: int) -> Sequence[_T]:

@@ -3,13 +3,20 @@
 from dataclasses import dataclass, field
 
 from splitserve.frontend.generation import Generation
-from splitserve.frontend.outputs import CompletionOutput, Delta, Finish, Logprobs, RequestOutput
-from splitserve.frontend.sampling_params import SamplingParams
-from splitserve.frontend.tokenization.prompts import Prompt
+from splitserve.frontend.outputs import (
+    CompletionOutput,
+    Delta,
+    Finish,
+    Logprob,
+    Logprobs,
+    PromptLogprobs,
+    RequestOutput,
+)
+from splitserve.protocol.request import TokenLogprobs
 
 
 @dataclass(slots=True)
-class _Choice:
+class _ChoiceState:
     token_ids: list[int] = field(default_factory=list)
     texts: list[str] = field(default_factory=list)
     logprobs: list[Logprobs] = field(default_factory=list)
@@ -18,14 +25,14 @@ class _Choice:
     stop_reason: str | int | None = None
 
 
-class Transcript:
-    """One request's output so far."""
+class OutputCollector:
+    """One prompt's output so far, for the Python API. `first` is its choice 0."""
 
-    def __init__(self, request_id: str, prompt: Prompt, params: SamplingParams) -> None:
+    def __init__(self, request_id: str, first: Generation) -> None:
         self._request_id = request_id
-        self._prompt = prompt
-        self._has_logprobs = params.logprobs is not None
-        self._choices = [_Choice() for _ in range(params.n)]
+        self._first = first
+        self._choices = [_ChoiceState() for _ in range(first.params.n)]
+        self._prompt_logprobs: PromptLogprobs | None = None
 
     def add(self, index: int, delta: Delta) -> None:
         choice = self._choices[index]
@@ -35,23 +42,25 @@ class Transcript:
         choice.token_ids.append(delta.token_id)
         choice.texts.append(delta.text)
         if delta.logprobs is not None:
-            choice.logprobs.append(delta.logprobs)
-            choice.cumulative_logprob += delta.logprobs[delta.token_id].logprob
+            choice.logprobs.append(self._by_token_id(delta.logprobs))
+            choice.cumulative_logprob += delta.logprobs.logprob
 
     def abort(self) -> None:
         for choice in self._choices:
             choice.finish_reason = choice.finish_reason or "abort"
 
-    def output(self, first: Generation) -> RequestOutput:
-        """`first` is choice 0, which speaks for the prompt."""
+    def output(self) -> RequestOutput:
+        first, has_logprobs = self._first, self._first.params.logprobs is not None
+        if self._prompt_logprobs is None and first.prompt_logprobs is not None:
+            self._prompt_logprobs = [None, *map(self._by_token_id, first.prompt_logprobs)]
         completions = [
             CompletionOutput(
                 index=index,
                 text="".join(choice.texts),
                 token_ids=choice.token_ids.copy(),
                 token_texts=choice.texts.copy(),
-                cumulative_logprob=choice.cumulative_logprob if self._has_logprobs else None,
-                logprobs=choice.logprobs.copy() if self._has_logprobs else None,
+                cumulative_logprob=choice.cumulative_logprob if has_logprobs else None,
+                logprobs=choice.logprobs.copy() if has_logprobs else None,
                 finish_reason=choice.finish_reason,
                 stop_reason=choice.stop_reason,
             )
@@ -59,11 +68,20 @@ class Transcript:
         ]
         return RequestOutput(
             request_id=self._request_id,
-            prompt=self._prompt.text,
-            prompt_token_ids=self._prompt.token_ids,
-            prompt_logprobs=first.prompt_logprobs,
+            prompt=first.prompt.text,
+            prompt_token_ids=first.prompt.token_ids,
+            prompt_logprobs=self._prompt_logprobs,
             outputs=completions,
             finished=all(completion.finished() for completion in completions),
             num_cached_tokens=first.cached_tokens,
             timeline=first.timeline,
         )
+
+    def _by_token_id(self, sampled: TokenLogprobs) -> Logprobs:
+        text_of = self._first.vocabulary.text_of
+        found = {
+            sampled.token_id: Logprob(sampled.logprob, sampled.rank, text_of(sampled.token_id))
+        }
+        for rank, (token_id, logprob) in enumerate(sampled.likeliest, 1):
+            found[token_id] = Logprob(logprob, rank, text_of(token_id))
+        return found

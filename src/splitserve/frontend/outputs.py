@@ -5,7 +5,7 @@ from typing import Literal
 
 import msgspec
 
-from splitserve.protocol.request import Timeline
+from splitserve.protocol.request import Timeline, TokenLogprobs
 
 Finish = Literal["stop", "length", "abort"]
 
@@ -31,7 +31,7 @@ class Delta(msgspec.Struct, frozen=True, gc=False):
     text: str
     finish_reason: Finish | None = None
     stop_reason: str | int | None = None
-    logprobs: Logprobs | None = None
+    logprobs: TokenLogprobs | None = None  # as sampled; each API formats them in its own way
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,7 +7,7 @@ from hashlib import blake2b
 from numbers import Integral, Real
 from typing import Any, NoReturn
 
-from splitserve.errors import InvalidRequestError
+from splitserve.errors import FieldName, field_error
 from splitserve.frontend.structured.params import StructuredOutputsParams
 from splitserve.protocol.request import Sampling
 
@@ -83,7 +83,10 @@ class SamplingParams:
             least = 1 if self.prompt_logprobs is None else 0
             checked["max_tokens"] = _integer("max_tokens", self.max_tokens, least, _INT32_MAX)
             if self.min_tokens > self.max_tokens:
-                _refuse("min_tokens", f"at most max_tokens, {self.max_tokens}", self.min_tokens)
+                values = f", {self.max_tokens}, not {self.min_tokens}"
+                raise field_error(
+                    "min_tokens", " must be at most ", FieldName("max_tokens"), values
+                )
         for name, value in checked.items():
             object.__setattr__(self, name, value)
 
@@ -109,7 +112,7 @@ def _refuse(name: str, wanted: str, value: object) -> NoReturn:
     # Python refuses to print an integer of thousands of digits.
     huge = isinstance(value, int) and value.bit_length() > 128
     shown = "a huge integer" if huge else reprlib.repr(value)
-    raise InvalidRequestError(f"{name} must be {wanted}, not {shown}", name)
+    raise field_error(name, f" must be {wanted}, not {shown}")
 
 
 def _within(value: Any, kind: type, low: float, high: float) -> bool:

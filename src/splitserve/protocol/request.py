@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 
 import msgspec
 
-from splitserve.errors import InvalidRequestError
+from splitserve.errors import InvalidRequestError, field_error
 from splitserve.protocol.instance_info import InstanceInfo
 
 FinishReason = Literal["stop", "length"]
@@ -72,6 +72,7 @@ def tenant_salt(tenant: bytes, salt: bytes) -> bytes:
 
 
 def check_request(request: Request, limit: int, vocab_size: int) -> None:
+    """What depends on the model. `SamplingParams` has checked the rest."""
     prompt = request.prompt
     if not prompt:
         raise InvalidRequestError("the prompt is empty; give at least one token", "prompt")
@@ -82,15 +83,14 @@ def check_request(request: Request, limit: int, vocab_size: int) -> None:
             "prompt",
         )
     if not 1 <= request.max_tokens <= limit - len(prompt):
-        raise InvalidRequestError(
-            f"max_tokens is {request.max_tokens}, but the prompt has {len(prompt)} tokens and "
-            f"the maximum context length is {limit}; ask for 1 to {limit - len(prompt)}",
+        raise field_error(
             "max_tokens",
+            f" is {request.max_tokens}, but the prompt has {len(prompt)} tokens and the maximum "
+            f"context length is {limit}; ask for 1 to {limit - len(prompt)}",
         )
     if request.min_tokens > request.max_tokens:
-        raise InvalidRequestError(
-            f"min_tokens is {request.min_tokens}, but there is room for {request.max_tokens}",
-            "min_tokens",
+        raise field_error(
+            "min_tokens", f" is {request.min_tokens}, but there is room for {request.max_tokens}"
         )
     biased = [token_id for token_id, _ in request.sampling.logit_bias]
     named = {"prompt": prompt, "stop_token_ids": request.stop_token_ids, "logit_bias": biased}

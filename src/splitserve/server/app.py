@@ -14,7 +14,7 @@ import splitserve
 from splitserve.errors import SplitserveError, WorkerError
 from splitserve.frontend.engine import Engine
 from splitserve.protocol.status import Status
-from splitserve.server.distserve_generate import GenerateReply
+from splitserve.server.distserve_generate import DistServeResponse
 from splitserve.server.http.access import AccessPolicy
 from splitserve.server.http.admission import Admission
 from splitserve.server.http.api_keys import KeyCheck, tenant_of
@@ -25,10 +25,10 @@ from splitserve.server.monitoring.bottleneck import Bottleneck
 from splitserve.server.monitoring.monitor import Monitor
 from splitserve.server.monitoring.routes import monitor_routes, page_route
 from splitserve.server.openai import request_types, response_types, tokenize_routes
-from splitserve.server.openai.calls import chat_call, completion_call
-from splitserve.server.openai.fields import FieldReader
 from splitserve.server.openai.openapi import build_spec, described
-from splitserve.server.openai.reply import Reply
+from splitserve.server.openai.preprocessing import prepare_chat, prepare_completion
+from splitserve.server.openai.request_parser import FieldReader
+from splitserve.server.openai.response import OpenAIResponse
 from splitserve.server.settings import HttpSettings
 
 
@@ -96,8 +96,8 @@ def _generation_routes(engine: Engine, reader: FieldReader) -> APIRouter:
     )
     async def completions(request: Request) -> Response:
         fields = await reader.read(request, request_types.CompletionRequest)
-        call = await completion_call(engine, fields, tenant_of(request))
-        return Reply(engine, call, reader.model_names[0])
+        generations = await prepare_completion(engine, fields, tenant_of(request))
+        return OpenAIResponse(engine, fields, reader.model_names[0], generations)
 
     @router.post(
         "/v1/chat/completions",
@@ -105,8 +105,8 @@ def _generation_routes(engine: Engine, reader: FieldReader) -> APIRouter:
     )
     async def chat_completions(request: Request) -> Response:
         fields = await reader.read(request, request_types.ChatRequest)
-        call = await chat_call(engine, fields, tenant_of(request))
-        return Reply(engine, call, reader.model_names[0])
+        generations, markup = await prepare_chat(engine, fields, tenant_of(request))
+        return OpenAIResponse(engine, fields, reader.model_names[0], generations, markup)
 
     @router.post(
         "/generate",
@@ -119,7 +119,8 @@ def _generation_routes(engine: Engine, reader: FieldReader) -> APIRouter:
     )
     async def generate(request: Request) -> Response:
         fields = await reader.read(request, request_types.GenerateRequest)
-        return GenerateReply(engine, await completion_call(engine, fields, tenant_of(request)))
+        generations = await prepare_completion(engine, fields, tenant_of(request))
+        return DistServeResponse(engine, generations, stream=bool(fields.stream))
 
     return router
 

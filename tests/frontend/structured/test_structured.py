@@ -124,7 +124,7 @@ def test_a_grammar_that_fails_midway_fails_its_request_alone(llm):
     ways = " | ".join(f"r{i}" for i in range(2500))
     params = shaped({"n": 1}, lark=f'start: /[a-z]/ "\\n" /[0-9]{{30}}/ "-" ({ways})\n{rules}')
     with ThreadPoolExecutor() as pool:
-        llm._engine.compile_blocking(params)
+        llm._engine._compile(params)
         bystander = pool.submit(
             llm.generate, "The", SamplingParams(max_tokens=300, ignore_eos=True)
         )

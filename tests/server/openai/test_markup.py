@@ -119,7 +119,7 @@ def real_template(name):
     return str(Path(data, "templates", f"{name}.jinja"))
 
 
-def dialect_of(model, **options):
+def output_format_of(model, **options):
     config = EngineConfig(model, **options)
     return OutputFormat.of(config, load_tokenizer(config, model, hide_torch=False))
 
@@ -141,10 +141,10 @@ def test_a_call_as_its_template_prints_it_is_read_back_and_fits_the_grammar(
     import llguidance
 
     model = chat_model if has_tags else tiny_llama
-    dialect = dialect_of(
+    output_format = output_format_of(
         model, chat_template=template if "{" in template else real_template(template)
     )
-    assert (dialect.tool_format, dialect.reasons) == (form, reasons)
+    assert (output_format.tool_format, output_format.reasons) == (form, reasons)
     calls = [("weather", '{"city": "Zürich", "days": 2}'), ("clock", "{}")][
         : 1 + (form == "hermes")
     ]
@@ -154,27 +154,27 @@ def test_a_call_as_its_template_prints_it_is_read_back_and_fits_the_grammar(
 
     def render(messages, **options):
         options = ChatOptions(tools=TOOLS, **options)
-        return dialect.tokenizer.encode_chat(read_messages(messages), 9999, options).text
+        return output_format.tokenizer.encode_chat(read_messages(messages), 9999, options).text
 
     prompt, both = render(asked), render([*asked, answer], add_generation_prompt=False)
     assert all(word in prompt for word in ("Be brief.", "weather"))
     assert both.startswith(prompt)
     reply = both.removeprefix(prompt).removesuffix(end)
     tools = read_tool_use(TOOLS, "required", parallel=True)
-    markup = dialect.markup(prompt, tools, continues=False)
+    markup = output_format.markup(prompt, tools, continues=False)
     assert read(reply, form, markup.thinking, tools.schemas) == ("Hm." * reasons, "", calls)
     if reasons:
         prompt = render(asked, chat_template_kwargs={"enable_thinking": False})
-        assert dialect.markup(prompt, None, continues=False) is None
+        assert output_format.markup(prompt, None, continues=False) is None
 
     def fits(text):
         tokenizer_info = llguidance.LLTokenizer(
             Path(model, "tokenizer.json").read_text(), eos_token=1
         )
         matcher = llguidance.LLMatcher(
-            tokenizer_info, dialect.shape(markup, None).lark, log_level=0
+            tokenizer_info, output_format.constraint(markup, None).lark, log_level=0
         )
-        ids = dialect.tokenizer.encode(text, 9999, add_special_tokens=False).token_ids
+        ids = output_format.tokenizer.encode(text, 9999, add_special_tokens=False).token_ids
         return matcher.consume_tokens(ids) and matcher.is_accepting()
 
     assert fits(reply)
@@ -182,22 +182,24 @@ def test_a_call_as_its_template_prints_it_is_read_back_and_fits_the_grammar(
 
 
 def test_flags_override_what_the_template_suggests(chat_model):
-    dialect = dialect_of(chat_model, tool_call_parser="llama3_json", reasoning_parser="none")
-    assert (dialect.tool_format, dialect.reasons) == ("llama3_json", False)
-    assert dialect_of(chat_model, tool_call_parser="none").tool_format is None
+    output_format = output_format_of(
+        chat_model, tool_call_parser="llama3_json", reasoning_parser="none"
+    )
+    assert (output_format.tool_format, output_format.reasons) == ("llama3_json", False)
+    assert output_format_of(chat_model, tool_call_parser="none").tool_format is None
     xml = "{{ '<tool_call><function=f>' }}"
-    assert dialect_of(chat_model, chat_template=xml).tool_format is None
+    assert output_format_of(chat_model, chat_template=xml).tool_format is None
 
 
 def test_a_template_file_is_read_as_saved_or_refused_with_its_line(tiny_llama, tmp_path):
     path = tmp_path / "chat.jinja"
     for encoding in ("utf-8-sig", "utf-16"):
         path.write_bytes("é\r\n{{ messages[0] | tojson }}".encode(encoding))
-        tokenizer = dialect_of(tiny_llama, chat_template=path).tokenizer
+        tokenizer = output_format_of(tiny_llama, chat_template=path).tokenizer
         message = {"role": "user", "content": "a"}
         assert tokenizer.encode_chat([message], 99).text == "é\n" + json.dumps(message)
     path.write_text("{{ 1 }}\n{% for %}")
     with pytest.raises(ConfigError, match="--chat-template, line 2"):
-        dialect_of(tiny_llama, chat_template=path)
+        output_format_of(tiny_llama, chat_template=path)
     with pytest.raises(ConfigError, match=r"can't read absent\.jinja"):
-        dialect_of(tiny_llama, chat_template="absent.jinja")
+        output_format_of(tiny_llama, chat_template="absent.jinja")

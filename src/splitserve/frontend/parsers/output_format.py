@@ -71,7 +71,7 @@ class OutputFormat:
             tags.append(tool_calls.OPEN)
         return not self.tokenizer.special_tokens.isdisjoint(tags)
 
-    def shape(
+    def constraint(
         self, markup: Markup, answer: StructuredOutputsParams | None
     ) -> StructuredOutputsParams | None:
         """What the whole reply must match, given what its `answer` must."""
@@ -81,7 +81,8 @@ class OutputFormat:
             return StructuredOutputsParams(lark=self._after_reasoning(markup.thinking, calls))
         if answer is None:
             return None
-        # Llama's calls and a JSON answer begin alike, so there the answer's shape rules alone.
+        # Llama's calls and a JSON answer begin alike, so there only the answer's constraint
+        # applies.
         may_call = tools and markup.tool_format == "hermes"
         body = f"({self._calls(tools, 'hermes')} | @answer)" if tools and may_call else "@answer"
         return dataclasses.replace(answer, frame=self._after_reasoning(markup.thinking, body))

@@ -12,14 +12,14 @@ import zlib
 from collections import OrderedDict
 from collections.abc import Callable
 from hashlib import blake2b
-from typing import Any, NoReturn
+from typing import Any
 
 import msgspec
 
-from splitserve.errors import InvalidRequestError, OverloadedError, WorkerError
+from splitserve.errors import OverloadedError, WorkerError
 from splitserve.frontend.structured import check_process
 from splitserve.frontend.structured.check_process import Form, Specification, Verdict, receive, send
-from splitserve.frontend.structured.params import FIELD, StructuredOutputsParams
+from splitserve.frontend.structured.params import StructuredOutputsParams, refuse_grammar
 from splitserve.protocol.request import Grammar, TokenizerInfo
 from splitserve.runtime.shutdown import shielding_children
 
@@ -94,7 +94,7 @@ class GrammarCompiler:
         with self._packing:
             tokenizer_info = self._lexicon = self._lexicon or self._make_lexicon()
         if not tokenizer_info.end_token_ids:
-            _refuse("the model has no end-of-sequence token, so a grammar could never end")
+            refuse_grammar("the model has no end-of-sequence token, so a grammar could never end")
         try:
             trial = self._idle.get(timeout=_PATIENCE_S)
         except queue.Empty:
@@ -127,11 +127,11 @@ class _Trial:
             self._start(tokenizer_info)
         verdict = self._ask(specification)
         if isinstance(verdict, Verdict):
-            return verdict.source if verdict.error is None else _refuse(verdict.error)
+            return verdict.source if verdict.error is None else refuse_grammar(verdict.error)
         if verdict == -signal.SIGPROF:
-            _refuse(f"it takes over {specification.limit_s:g} s to compile; simplify it")
+            refuse_grammar(f"it takes over {specification.limit_s:g} s to compile; simplify it")
         if verdict in (-signal.SIGSEGV, -signal.SIGABRT, -signal.SIGBUS):
-            _refuse("it is too large or too deeply nested to compile; simplify it")
+            refuse_grammar("it is too large or too deeply nested to compile; simplify it")
         raise WorkerError("the process that compiles grammars was stopped; try again")
 
     def close(self) -> None:
@@ -161,7 +161,7 @@ class _Trial:
             raise WorkerError("the process that compiles grammars did not start; check llguidance")
         if verdict.error is not None:
             self._stop()
-            _refuse(f"llguidance can't use this model's tokenizer: {verdict.error}")
+            refuse_grammar(f"llguidance can't use this model's tokenizer: {verdict.error}")
 
     def _ask(self, question: TokenizerInfo | Specification) -> Verdict | int | None:
         """If there is no verdict, how the process ended."""
@@ -193,7 +193,3 @@ def _specification(params: StructuredOutputsParams) -> Specification:
         if (text := getattr(params, form)) is not None:
             return Specification(form, text, MAX_COMPILE_S, params.frame)
     return Specification("json", '{"type": "object"}', MAX_COMPILE_S, params.frame)
-
-
-def _refuse(cause: str) -> NoReturn:
-    raise InvalidRequestError(f"{FIELD}: {cause}", FIELD)

@@ -5,10 +5,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, NoReturn
 
-from splitserve.errors import InvalidRequestError
+from splitserve.errors import field_error
 
 MAX_GRAMMAR_CHARS = 256 * 1024
-FIELD = "structured_outputs"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,7 +27,7 @@ class StructuredOutputsParams:
         names = [field.name for field in fields(self) if field.name != "frame"]
         given = [n for n in names if getattr(self, n) is not None and getattr(self, n) is not False]
         if len(given) != 1:
-            _refuse(f"give exactly one of {', '.join(names)}")
+            refuse_grammar(f"give exactly one of {', '.join(names)}")
         [name] = given
         if self.frame is not None:
             _check_text("frame", self.frame)
@@ -37,10 +36,10 @@ class StructuredOutputsParams:
             object.__setattr__(self, other, None)
         if name == "json_object":
             if value is not True:
-                _refuse("json_object must be true or false")
+                refuse_grammar("json_object must be true or false")
         elif name == "choice":
             if not isinstance(value, list | tuple) or set(map(type, value)) != {str}:
-                _refuse("choice must be a list of one or more strings")
+                refuse_grammar("choice must be a list of one or more strings")
             _check_text(name, "|".join(value))
             object.__setattr__(self, name, tuple(value))
         else:
@@ -53,19 +52,19 @@ def _as_text(schema: Mapping[str, Any]) -> str:
     try:
         return json.dumps(dict(schema), ensure_ascii=False, allow_nan=False, separators=(",", ":"))
     except (TypeError, ValueError, RecursionError) as error:
-        _refuse(f"the schema is not JSON: {error}")
+        refuse_grammar(f"the schema is not JSON: {error}")
 
 
 def _check_text(name: str, text: object) -> None:
     if not isinstance(text, str):
-        _refuse(f"{name} must be {'a JSON schema' if name == 'json' else 'a string'}")
+        refuse_grammar(f"{name} must be {'a JSON schema' if name == 'json' else 'a string'}")
     if len(text) > MAX_GRAMMAR_CHARS:
-        _refuse(f"{name} has {len(text)} characters, and the limit is {MAX_GRAMMAR_CHARS}")
+        refuse_grammar(f"{name} has {len(text)} characters, and the limit is {MAX_GRAMMAR_CHARS}")
     try:
         text.encode()
     except UnicodeEncodeError:
-        _refuse(f"{name} is not valid Unicode")
+        refuse_grammar(f"{name} is not valid Unicode")
 
 
-def _refuse(cause: str) -> NoReturn:
-    raise InvalidRequestError(f"{FIELD}: {cause}", FIELD) from None
+def refuse_grammar(cause: str) -> NoReturn:
+    raise field_error("structured_outputs", f": {cause}") from None

@@ -25,6 +25,7 @@ class Vocabulary:
         added = tokenizer.get_added_tokens_decoder()
         self._special = {i: token.content.encode() for i, token in added.items() if token.special}
         self._known = dict.fromkeys(self._special, b"")
+        self._texts: dict[int, str] = {}
         decoder = tokenizer.decoder
         steps = _decoder_steps(json.loads(decoder.__getstate__())) if decoder else set()
         self._alphabet = _byte_level_alphabet() if "ByteLevel" in steps else None
@@ -45,7 +46,10 @@ class Vocabulary:
         return self.bytes_of(token_id) or self._special.get(token_id, b"")
 
     def text_of(self, token_id: int) -> str:
-        return self.spelling_of(token_id).decode(errors="replace")
+        text = self._texts.get(token_id)
+        if text is None:
+            text = self._texts[token_id] = self.spelling_of(token_id).decode(errors="replace")
+        return text
 
     def opening_bytes_of(self, token_id: int) -> bytes:
         """The same for a text's first token, whose leading space SentencePiece drops."""

@@ -1,18 +1,19 @@
-"""Writing one choice. `write` is given its deltas one at a time, or all at once."""
+"""One choice of a response. `build` is given its deltas one at a time, or all at once."""
 
 import functools
 import uuid
 from collections.abc import Iterable, Sequence
 
 from splitserve.frontend.generation import Generation
-from splitserve.frontend.outputs import Delta, Logprobs, PromptLogprobs
+from splitserve.frontend.outputs import Delta, PromptLogprobs
+from splitserve.frontend.parsers.output_format import Markup
 from splitserve.frontend.parsers.reasoning import ReasoningReader
 from splitserve.frontend.parsers.tool_calls import CallPart, ToolCallReader
 from splitserve.frontend.tokenization.detokenizer import Detokenizer
+from splitserve.frontend.tokenization.prompts import read_messages
 from splitserve.frontend.tokenization.tokenizer import Tokenizer
-from splitserve.server.openai.calls import Call
-from splitserve.server.openai.logprobs import LogprobWriter, for_prompt
-from splitserve.server.openai.request_types import ChatRequest
+from splitserve.server.openai.logprobs import LogprobsFormatter, TextPosition, prompt_logprobs
+from splitserve.server.openai.request_types import ChatRequest, CompletionRequest, Generating
 from splitserve.server.openai.response_types import (
     ChatChoice,
     Function,
@@ -21,140 +22,121 @@ from splitserve.server.openai.response_types import (
     ToolCall,
 )
 
-_Place = tuple[int, Logprobs | None, int]
 
+class _PromptEcho:
+    """What each choice of a completion repeats about its prompt, computed once for them all."""
 
-class Subject:
-    """One prompt, as all of its choices report it."""
-
-    def __init__(self, call: Call, tokenizer: Tokenizer, first: Generation) -> None:
-        self.call = call
-        self.token_ids = first.request.prompt
-        self._tokenizer = tokenizer
+    def __init__(self, body: CompletionRequest, first: Generation, tokenizer: Tokenizer) -> None:
+        self._top_count = body.prompt_logprobs
         self._first = first
-        self._order = call.orders[first.prompt_index]
-        likeliest, as_ids = self._order.params.logprobs, call.fields.return_tokens_as_token_ids
-        self.scores = (
-            None
-            if likeliest is None
-            else LogprobWriter(tokenizer.vocabulary, likeliest, as_ids=bool(as_ids))
-        )
+        self._tokenizer = tokenizer
 
     @functools.cached_property
-    def prompt_logprobs(self) -> PromptLogprobs | None:
-        likeliest, scores = self.call.fields.prompt_logprobs, self._first.prompt_logprobs
-        if likeliest is None or scores is None:
-            return None
-        return for_prompt(self.token_ids, scores, likeliest)
+    def logprobs(self) -> PromptLogprobs | None:
+        return prompt_logprobs(self._first, self._top_count)
 
     @functools.cached_property
     def text(self) -> str:
-        if (typed := self._order.prompt.text) is not None:
-            return typed
-        skip = self._order.params.skip_special_tokens
-        return self._tokenizer.decode(self.token_ids, skip_special_tokens=skip)
+        prompt, skip = self._first.prompt, self._first.params.skip_special_tokens
+        if prompt.text is not None:
+            return prompt.text
+        return self._tokenizer.decode(prompt.token_ids, skip_special_tokens=skip)
 
     @functools.cached_property
-    def places(self) -> list[_Place]:
-        """A special token takes room in `text` only where it is spelled out."""
-        vocabulary, places, offset = self._tokenizer.vocabulary, [], 0
-        reader = Detokenizer(vocabulary, ())
-        for token_id, scores in zip(self.token_ids, self._first.prompt_logprobs or (), strict=True):
-            places.append((token_id, scores, min(offset, len(self.text))))
+    def positions(self) -> list[TextPosition]:
+        """A special token takes room only where `text` has it written out."""
+        vocabulary, positions, offset = self._first.vocabulary, [], 0
+        detokenizer = Detokenizer(vocabulary, ())
+        logprobs = [None, *(self._first.prompt_logprobs or ())]
+        for token_id, sampled in zip(self._first.prompt.token_ids, logprobs, strict=True):
+            positions.append((token_id, sampled, min(offset, len(self.text))))
             if vocabulary.bytes_of(token_id):
-                offset += len(reader.add(token_id))
-            elif self.text.startswith(spelled := vocabulary.text_of(token_id), offset):
-                offset += len(spelled)
-        return places
-
-    def detokenizer(self) -> Detokenizer:
-        skip = self._order.params.skip_special_tokens
-        return Detokenizer(
-            self._tokenizer.vocabulary,
-            self.token_ids,
-            skip_special_tokens=skip,
-            keep_first_space=self._order.grammar is not None,
-        )
+                offset += len(detokenizer.add(token_id))
+            elif self.text.startswith(special := vocabulary.text_of(token_id), offset):
+                offset += len(special)
+        return positions
 
 
-class TextWriter:
-    def __init__(self, index: int, subject: Subject) -> None:
-        self._index = index
-        self._subject = subject
-        self._fields = subject.call.fields
-        self._first = True
+class TextChoiceBuilder:
+    def __init__(self, body: CompletionRequest, generation: Generation, echo: _PromptEcho) -> None:
+        self._body = body
+        self._generation = generation
+        self._echo = echo
+        self._is_first = True
+        self._logprobs = _formatter(body, generation)
         # Offsets can't come from the deltas' text, which a possible stop string holds back.
-        self._measure = subject.detokenizer() if subject.scores else None
+        self._detokenizer = generation.new_detokenizer()
         self._offset = 0
 
-    def write(self, text: str, deltas: Sequence[Delta]) -> TextChoice:
-        last, subject = deltas[-1], self._subject
-        choice = TextChoice(self._index, text, None, last.finish_reason, last.stop_reason)
-        echoes = self._first and self._fields.echo
-        if self._first:
-            choice.prompt_logprobs = subject.prompt_logprobs
-            if echoes:
-                choice.text, self._offset = subject.text + text, len(subject.text)
-        if subject.scores is not None:
-            before = subject.places if echoes else ()
-            choice.logprobs = subject.scores.for_text([*before, *self._places(deltas)])
-        if self._fields.return_token_ids:
-            _add_token_ids(choice, deltas, subject.token_ids if self._first else None)
-        self._first = False
+    def build(self, text: str, deltas: Sequence[Delta]) -> TextChoice:
+        last, echoes = deltas[-1], self._is_first and self._body.echo
+        choice = TextChoice(
+            self._generation.index, text, None, last.finish_reason, last.stop_reason
+        )
+        if self._is_first:
+            choice.prompt_logprobs = self._echo.logprobs
+        if echoes:
+            choice.text, self._offset = self._echo.text + text, len(self._echo.text)
+        if self._logprobs is not None:
+            positions = self._echo.positions.copy() if echoes else []
+            for delta in deltas:
+                if delta.token_id is not None:
+                    positions.append((delta.token_id, delta.logprobs, self._offset))
+                    self._offset += len(self._detokenizer.add(delta.token_id))
+            choice.logprobs = self._logprobs.for_text(positions)
+        if self._body.return_token_ids:
+            _add_token_ids(choice, deltas, self._generation, with_prompt=self._is_first)
+        self._is_first = False
         return choice
 
-    def _places(self, deltas: Iterable[Delta]) -> Iterable[_Place]:
-        assert self._measure is not None
-        for delta in deltas:
-            if delta.token_id is not None:
-                yield delta.token_id, delta.logprobs, self._offset
-                self._offset += len(self._measure.add(delta.token_id))
+
+def text_choice_builders(
+    body: CompletionRequest, generations: Sequence[Generation], tokenizer: Tokenizer
+) -> list[TextChoiceBuilder]:
+    echoes = {g.index: _PromptEcho(body, g, tokenizer) for g in generations if g.choice == 0}
+    return [TextChoiceBuilder(body, each, echoes[each.first_index]) for each in generations]
 
 
-class ChatWriter:
-    def __init__(self, index: int, subject: Subject) -> None:
-        call = subject.call
-        assert isinstance(call.fields, ChatRequest)
-        self._index = index
-        self._subject = subject
-        self._fields = call.fields
-        self._markup = markup = call.markup
+class ChatChoiceBuilder:
+    def __init__(self, body: ChatRequest, generation: Generation, markup: Markup | None) -> None:
+        self._body = body
+        self._generation = generation
+        self._markup = markup
         self._named = bool(markup and markup.tools and markup.tools.named)
-        self._first = True
+        self._is_first = True
+        self._logprobs = _formatter(body, generation)
         self._reasoning = self._tools = None
         if markup and markup.thinking != "no":
             self._reasoning = ReasoningReader(inside=markup.thinking == "inside")
         if markup and (tools := markup.tools):
             self._tools = ToolCallReader(markup.tool_format, tools.schemas, parallel=tools.parallel)
 
-    def write(self, text: str, deltas: Sequence[Delta]) -> ChatChoice:
-        last, subject = deltas[-1], self._subject
-        choice = ChatChoice(self._index, None, last.finish_reason, last.stop_reason)
+    def build(self, text: str, deltas: Sequence[Delta]) -> ChatChoice:
+        last, body = deltas[-1], self._body
+        choice = ChatChoice(self._generation.index, None, last.finish_reason, last.stop_reason)
         message = Message(text) if self._markup is None else self._split(text, choice)
-        if self._first:
+        if self._is_first:
             message.role = "assistant"
-            if subject.call.echoed:
-                message.content = subject.call.echoed + (message.content or "")
-        if self._fields.stream:
+            if body.echo:
+                [final] = read_messages(body.messages[-1:])
+                if final["role"] == "assistant" and final["content"]:
+                    message.content = final["content"] + (message.content or "")
+        if body.stream:
             choice.delta = message
         else:
             choice.message = message
-        if subject.scores is not None:
-            choice.logprobs = subject.scores.for_chat(
-                (delta.token_id, delta.logprobs)
-                for delta in deltas
-                if delta.token_id is not None and delta.logprobs
-            )
-        if self._fields.return_token_ids:
-            _add_token_ids(choice, deltas, subject.token_ids if self._first else None)
-        self._first = False
+        if self._logprobs is not None:
+            choice.logprobs = self._logprobs.for_chat([d.logprobs for d in deltas if d.logprobs])
+        if body.return_token_ids:
+            _add_token_ids(choice, deltas, self._generation, with_prompt=self._is_first)
+        self._is_first = False
         return choice
 
     def _split(self, text: str, choice: ChatChoice) -> Message:
         message, last, reasoning = Message(None), choice.finish_reason is not None, ""
         if self._reasoning:
             reasoning, text = self._reasoning.feed(text, last=last)
-            if reasoning and self._fields.include_reasoning is not False:
+            if reasoning and self._body.include_reasoning is not False:
                 message.reasoning = message.reasoning_content = reasoning
         if self._tools:
             text, parts = self._tools.feed(text, last=last)
@@ -163,7 +145,7 @@ class ChatWriter:
             chose = self._tools.calls and not self._named
             if chose and choice.finish_reason == "stop" and not isinstance(choice.stop_reason, str):
                 choice.finish_reason = "tool_calls"
-        if text or not (reasoning or message.tool_calls or self._fields.stream):
+        if text or not (reasoning or message.tool_calls or self._body.stream):
             message.content = text
         return message
 
@@ -171,13 +153,20 @@ class ChatWriter:
         call = ToolCall(Function(part.arguments, part.name))
         if part.name is not None:
             call.id, call.type = f"call_{uuid.uuid4().hex[:24]}", "function"
-        if self._fields.stream:
+        if self._body.stream:
             call.index = part.index
         return call
 
 
+def _formatter(body: Generating, generation: Generation) -> LogprobsFormatter | None:
+    if (top_count := generation.params.logprobs) is None:
+        return None
+    as_ids = bool(body.return_tokens_as_token_ids)
+    return LogprobsFormatter(generation.vocabulary, top_count, as_ids=as_ids)
+
+
 def _add_token_ids(
-    choice: TextChoice | ChatChoice, deltas: Iterable[Delta], prompt: list[int] | None
+    choice: TextChoice | ChatChoice, deltas: Iterable[Delta], of: Generation, *, with_prompt: bool
 ) -> None:
     choice.token_ids = [delta.token_id for delta in deltas if delta.token_id is not None]
-    choice.prompt_token_ids = prompt
+    choice.prompt_token_ids = of.prompt.token_ids if with_prompt else None

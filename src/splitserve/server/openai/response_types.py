@@ -34,7 +34,7 @@ class TextChoice(_Body):
 class Candidate(_Body):
     token: str
     logprob: float
-    bytes: list[int]
+    bytes: tuple[int, ...]
 
 
 class TokenLogprob(Candidate):

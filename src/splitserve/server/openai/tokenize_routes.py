@@ -3,7 +3,7 @@
 from splitserve.errors import InvalidRequestError
 from splitserve.frontend.engine import Engine
 from splitserve.frontend.tokenization.prompts import read_messages
-from splitserve.server.openai.calls import chat_options
+from splitserve.server.openai.preprocessing import chat_options
 from splitserve.server.openai.request_types import DetokenizeRequest, TokenizeRequest
 from splitserve.server.openai.response_types import Detokenized, Tokenized
 

@@ -1,15 +1,15 @@
-"""What a request asks for, in the engine's terms: checked, tokenised, and its grammar compiled."""
+"""From a request's body to generations that are ready to submit: checked and tokenised."""
 
 import contextlib
 import dataclasses
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import msgspec
 
-from splitserve.errors import InvalidRequestError
-from splitserve.frontend.engine import Engine, Order
+from splitserve.errors import InvalidRequestError, with_field_names
+from splitserve.frontend.engine import Engine
+from splitserve.frontend.generation import Generation
 from splitserve.frontend.parsers.output_format import Markup, OutputFormat
 from splitserve.frontend.parsers.tool_choice import read_tool_use
 from splitserve.frontend.sampling_params import SamplingParams
@@ -21,7 +21,7 @@ from splitserve.frontend.tokenization.prompts import (
     read_prompt,
     read_prompts,
 )
-from splitserve.server.openai.fields import refuse_field
+from splitserve.server.openai.request_parser import refuse_field
 from splitserve.server.openai.request_types import (
     ChatRequest,
     CompletionRequest,
@@ -32,29 +32,20 @@ from splitserve.server.openai.request_types import (
 
 MAX_CHOICES = 1024
 
-_SHAPE = "structured_outputs"
+_STRUCTURED = "structured_outputs"
 _SAME_NAMES = tuple(
     field.name
     for field in dataclasses.fields(SamplingParams)
-    if field.name in Generating.__struct_fields__ and field.name != _SHAPE
+    if field.name in Generating.__struct_fields__ and field.name != _STRUCTURED
 )
 
 
-@dataclass(frozen=True, kw_only=True)
-class Call:
-    fields: Generating
-    orders: list[Order]
-    names: Mapping[str, str]  # the caller's, for those of the engine's fields that differ
-    markup: Markup | None = None
-    echoed: str = ""  # what a chat's reply begins with
-
-
-async def completion_call(
+async def prepare_completion(
     engine: Engine, fields: CompletionRequest | GenerateRequest, tenant: bytes
-) -> Call:
-    shape_field, shape = _shape(fields)
-    names = {"max_tokens": _length_field(fields), _SHAPE: shape_field}
-    given: dict[str, Any] = {_SHAPE: shape}
+) -> list[Generation]:
+    constraint_field, constraint = _constraint(fields)
+    names = {"max_tokens": _length_field(fields), _STRUCTURED: constraint_field}
+    given: dict[str, Any] = {_STRUCTURED: constraint}
     if isinstance(fields, GenerateRequest):
         prompts = [read_prompt(fields.prompt)]
     else:
@@ -68,41 +59,44 @@ async def completion_call(
             given["prompt_logprobs"] = max(fields.logprobs or 0, fields.prompt_logprobs or 0)
             if fields.prompt_logprobs is None:
                 names["prompt_logprobs"] = "logprobs"
-    with in_callers_words(names):
+    with _field_names(names):
         params = _params(engine, fields, engine.defaults.max_tokens or 16, given)
         special = fields.add_special_tokens is not False
         encoded = await engine.encode(prompts, add_special_tokens=special)
-        orders = await _orders(engine, fields, encoded, params, tenant)
-    return Call(fields=fields, orders=orders, names=names)
+        return await _prepare(engine, fields, encoded, params, tenant)
 
 
-async def chat_call(engine: Engine, fields: ChatRequest, tenant: bytes) -> Call:
+async def prepare_chat(
+    engine: Engine, fields: ChatRequest, tenant: bytes
+) -> tuple[list[Generation], Markup | None]:
+    """With what to look for in the output, if that is more than plain text."""
     _check_count(engine, 1, fields)
     if fields.top_logprobs and not fields.logprobs:
         raise InvalidRequestError("top_logprobs needs logprobs to be true", "top_logprobs")
     messages, options = read_messages(fields.messages), chat_options(fields)
     parallel = fields.parallel_tool_calls is not False
     tools = read_tool_use(fields.tools or (), fields.tool_choice, parallel=parallel)
-    shape_field, shape = _shape(fields)
+    constraint_field, constraint = _constraint(fields)
     names = {
         "max_tokens": _length_field(fields),
         "logprobs": "top_logprobs",
-        _SHAPE: "tools" if tools and tools.required else shape_field,
+        _STRUCTURED: "tools" if tools and tools.required else constraint_field,
     }
-    with in_callers_words(names):
+    with _field_names(names):
         prompt = await engine.encode_chat(messages, options)
-        dialect = OutputFormat.of(engine.config, engine.tokenizer)
-        markup = dialect.markup(prompt.text or "", tools, continues=options.continue_final_message)
-        given: dict[str, Any] = {_SHAPE: dialect.shape(markup, shape) if markup else shape}
-        if markup and dialect.hides_tags(markup):
+        output_format = OutputFormat.of(engine.config, engine.tokenizer)
+        markup = output_format.markup(
+            prompt.text or "", tools, continues=options.continue_final_message
+        )
+        if markup:
+            constraint = output_format.constraint(markup, constraint)
+        given: dict[str, Any] = {_STRUCTURED: constraint}
+        if markup and output_format.hides_tags(markup):
             given["skip_special_tokens"] = False
         if fields.logprobs:
             given["logprobs"] = fields.top_logprobs or 0
         params = _params(engine, fields, None, given)
-        orders = await _orders(engine, fields, [prompt], params, tenant)
-    echoes = fields.echo and messages[-1]["role"] == "assistant"
-    echoed = messages[-1]["content"] if echoes else ""
-    return Call(fields=fields, orders=orders, names=names, markup=markup, echoed=echoed)
+        return await _prepare(engine, fields, [prompt], params, tenant), markup
 
 
 def chat_options(fields: ChatRequest | TokenizeRequest) -> ChatOptions:
@@ -121,14 +115,12 @@ def chat_options(fields: ChatRequest | TokenizeRequest) -> ChatOptions:
 
 
 @contextlib.contextmanager
-def in_callers_words(names: Mapping[str, str]) -> Iterator[None]:
+def _field_names(names: Mapping[str, str]) -> Iterator[None]:
+    """`names` has the request's own name for each `SamplingParams` field that it gave otherwise."""
     try:
         yield
     except InvalidRequestError as error:
-        ours = error.param or ""
-        renamed = "max_tokens" if ours in ("messages", "prompt", "min_tokens") else ours
-        message = str(error).replace(renamed, names.get(renamed, renamed), 1)
-        raise InvalidRequestError(message, names.get(ours, error.param)) from None
+        raise with_field_names(error, names) from None
 
 
 def _check_count(engine: Engine, prompts: int, fields: Generating) -> None:
@@ -150,28 +142,25 @@ def _length(fields: Generating) -> int | None:
 
 
 def _params(
-    engine: Engine, fields: Generating, usual_length: int | None, given: Mapping[str, Any]
+    engine: Engine, fields: Generating, default_length: int | None, given: Mapping[str, Any]
 ) -> SamplingParams:
     if fields.best_of not in (None, 1, fields.n):
         refuse_field("best_of", "a best_of other than n")
     plain = {name: value for name in _SAME_NAMES if (value := getattr(fields, name)) is not None}
     if fields.no_stop_trim:
         plain["include_stop_str_in_output"] = True
-    plain["max_tokens"] = usual_length if (length := _length(fields)) is None else length
+    plain["max_tokens"] = default_length if (length := _length(fields)) is None else length
     return SamplingParams(**{**engine.defaults.sampling, **plain, **given})
 
 
-async def _orders(
+async def _prepare(
     engine: Engine, fields: Generating, prompts: list[Prompt], params: SamplingParams, tenant: bytes
-) -> list[Order]:
-    grammar = await engine.compile(params)
-    return [
-        Order(each, params, grammar, fields.priority or 0, fields.cache_salt, tenant)
-        for each in prompts
-    ]
+) -> list[Generation]:
+    priority = fields.priority or 0
+    return await engine.prepare_async(prompts, params, priority, fields.cache_salt, tenant)
 
 
-def _shape(fields: Generating) -> tuple[str, StructuredOutputsParams | None]:
+def _constraint(fields: Generating) -> tuple[str, StructuredOutputsParams | None]:
     """The field that constrains the answer, and how."""
     asked: dict[str, dict[str, Any]] = {
         f"guided_{form}": {form: value}
@@ -181,7 +170,7 @@ def _shape(fields: Generating) -> tuple[str, StructuredOutputsParams | None]:
     if fields.structured_outputs:
         forms = msgspec.structs.asdict(fields.structured_outputs)
         if any(value is not None and value is not False for value in forms.values()):
-            asked[_SHAPE] = forms
+            asked[_STRUCTURED] = forms
     if (wanted := fields.response_format) and wanted.type == "json_object":
         asked["response_format"] = {"json_object": True}
     elif wanted and wanted.type == "json_schema":
@@ -189,9 +178,9 @@ def _shape(fields: Generating) -> tuple[str, StructuredOutputsParams | None]:
             raise InvalidRequestError("response_format.json_schema is required", "response_format")
         asked["response_format"] = {"json": wanted.json_schema.schema}
     if not asked:
-        return _SHAPE, None
+        return _STRUCTURED, None
     name, *others = asked
     if others:
         raise InvalidRequestError(f"give one of {' and '.join(asked)}", name)
-    with in_callers_words({_SHAPE: name}):
+    with _field_names({_STRUCTURED: name}):
         return name, StructuredOutputsParams(**asked[name])

@@ -1,0 +1,115 @@
+"""The response of a route that generates, from submission to the last byte.
+
+submitted -> every choice finished | a worker failed | the client left
+
+However it ends, all of its generations are freed. Nothing is sent before they have been accepted,
+so a refusal always has its own status. A subclass gives the format.
+"""
+
+import asyncio
+from abc import ABC, abstractmethod
+
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from splitserve.errors import SplitserveError
+from splitserve.frontend.engine import Engine
+from splitserve.frontend.generation import Generation
+from splitserve.frontend.outputs import Delta
+from splitserve.server.http.errors import error_response
+from splitserve.server.http.middleware import direct_send
+from splitserve.server.monitoring.exchange import Exchange
+
+
+class GenerationResponse(Response, ABC):
+    _stream_content_type: bytes
+
+    def __init__(self, engine: Engine, generations: list[Generation], *, stream: bool) -> None:
+        super().__init__()
+        self._engine = engine
+        self._generations = generations
+        self._streaming = stream
+        self._outputs: list[list[Delta]] = [[] for _ in generations]
+        self._unsent: list[tuple[Generation, Delta]] = []  # of a stream, in order of arrival
+        self._unfinished = len(generations)
+        self._error: SplitserveError | None = None
+        self._client_left = False
+        self._changed = asyncio.Event()
+
+    @abstractmethod
+    def _next_chunk(self) -> bytes:
+        """Takes deltas out of `_unsent`. After an error or the last delta, it ends the stream."""
+
+    @abstractmethod
+    async def _whole_body(self) -> bytes:
+        """The JSON of a finished request that is not streamed."""
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        Exchange.of(scope).follow(self._generations, self._outputs)
+        watcher = asyncio.create_task(self._watch_client(receive))
+        try:
+            self._submit()
+            if self._streaming and self._error is None:
+                await self._stream(send, direct_send(scope))
+                return
+            await self._changed.wait()
+            if self._error is not None:
+                await error_response(self._error)(scope, receive, send)
+            elif not self._client_left:
+                whole = Response(await self._whole_body(), media_type="application/json")
+                await whole(scope, receive, send)
+        finally:
+            watcher.cancel()
+            Exchange.of(scope).error = self._error
+            self._abort()
+
+    def _submit(self) -> None:
+        try:
+            for generation in self._generations:
+                remaining = len(self._generations) - generation.index
+                self._engine.submit(generation, self._on_delta, remaining)
+        except SplitserveError as error:
+            self._error = error
+            self._abort()
+
+    def _on_delta(self, generation: Generation, delta: Delta | SplitserveError) -> None:
+        if not isinstance(delta, Delta):
+            self._error = delta
+            self._abort()
+            return
+        self._outputs[generation.index].append(delta)
+        if delta.finish_reason is not None:
+            self._unfinished -= 1
+        if self._streaming:
+            self._unsent.append((generation, delta))
+        if self._streaming or not self._unfinished:
+            self._changed.set()
+
+    async def _watch_client(self, receive: Receive) -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+        self._client_left = True
+        self._abort()
+
+    def _abort(self) -> None:
+        for generation in self._generations:
+            generation.abort()
+        self._changed.set()
+
+    async def _stream(self, send: Send, send_tokens: Send) -> None:
+        headers = (
+            (b"content-type", self._stream_content_type),
+            (b"cache-control", b"no-cache"),
+            (b"x-accel-buffering", b"no"),  # or nginx would hold tokens back
+        )
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
+        more = True
+        while more:
+            await self._changed.wait()
+            self._changed.clear()
+            if self._client_left:
+                return
+            # Whatever came while a slow client held up the last write leaves in one.
+            more = self._error is None and self._unfinished > 0
+            message = {"type": "http.response.body", "body": self._next_chunk(), "more_body": more}
+            await (send_tokens if more else send)(message)

@@ -1,0 +1,135 @@
+"""The response to a completion or a chat: whole, or as server-sent events."""
+
+import asyncio
+import itertools
+import time
+from typing import Any
+
+import msgspec
+
+from splitserve.frontend.engine import Engine
+from splitserve.frontend.generation import Generation
+from splitserve.frontend.outputs import Delta, PromptLogprobs
+from splitserve.frontend.parsers.output_format import Markup
+from splitserve.server.generation_response import GenerationResponse
+from splitserve.server.http.errors import error_json
+from splitserve.server.openai.choices import (
+    ChatChoiceBuilder,
+    TextChoiceBuilder,
+    text_choice_builders,
+)
+from splitserve.server.openai.kv_transfer_params import direct_kv, with_kv_params
+from splitserve.server.openai.logprobs import prompt_logprobs
+from splitserve.server.openai.request_types import ChatRequest, CompletionRequest, StreamOptions
+from splitserve.server.openai.response_types import (
+    ChatCompletion,
+    Completion,
+    PhaseSeconds,
+    PromptDetails,
+    Usage,
+)
+
+_DONE = b"data: [DONE]\n\n"
+
+_encode = msgspec.json.Encoder().encode
+
+
+class OpenAIResponse(GenerationResponse):
+    _stream_content_type = b"text/event-stream; charset=utf-8"
+
+    def __init__(
+        self,
+        engine: Engine,
+        body: CompletionRequest | ChatRequest,
+        model: str,
+        generations: list[Generation],
+        markup: Markup | None = None,
+    ) -> None:
+        super().__init__(engine, generations, stream=bool(body.stream))
+        direct_kv(engine, body.kv_transfer_params or {}, generations)
+        self._body = body
+        self._params = params = generations[0].params
+        self._is_chat = chat = isinstance(body, ChatRequest)
+        self._builders: list[ChatChoiceBuilder] | list[TextChoiceBuilder] = (
+            [ChatChoiceBuilder(body, each, markup) for each in generations]
+            if isinstance(body, ChatRequest)
+            else text_choice_builders(body, generations, engine.tokenizer)
+        )
+        self._is_slow_to_build = any(
+            each is not None for each in (params.logprobs, params.prompt_logprobs, markup)
+        )
+        self._firsts = generations[:: params.n]
+        self._prompt_tokens = sum(len(first.prompt.token_ids) for first in self._firsts)
+        self._completion_tokens = 0
+
+        self._head: dict[str, Any] = {
+            "id": f"{'chatcmpl' if chat else 'cmpl'}-{body.request_id}",
+            "created": int(time.time()),
+            "model": model,
+        }
+        chunk = {"object": "chat.completion.chunk" if chat else "text_completion"}
+        self._before_choice = b'data: %b,"choices":[' % _encode(self._head | chunk)[:-1]
+        options = body.stream_options or StreamOptions()
+        self._ends_with_usage = options.include_usage or body.return_phases
+        self._after_choice = b'],"usage":null}\n\n' if options.include_usage else b"]}\n\n"
+        self._always_usage = options.include_usage and options.continuous_usage_stats
+        self._owes_prompt_logprobs = chat and body.prompt_logprobs is not None
+
+    def _next_chunk(self) -> bytes:
+        ready, self._unsent = self._unsent, []
+        if self._params.prompt_logprobs is not None:
+            # They come with choice 0's first token, and any choice's first event may need them.
+            self._unsent = [each for each in ready if not self._outputs[each[0].first_index]]
+            ready = [each for each in ready if self._outputs[each[0].first_index]]
+        events = b"".join(itertools.starmap(self._event, ready))
+        if self._error is not None:
+            return b"%bdata: %b\n\n%b" % (events, error_json(self._error), _DONE)
+        if self._unfinished:
+            return events
+        if self._ends_with_usage:
+            events += b'%b],"usage":%b}\n\n' % (self._before_choice, _encode(self._last_usage()))
+        return events + _DONE
+
+    def _event(self, generation: Generation, delta: Delta) -> bytes:
+        """Runs once a token, so it encodes only the choice."""
+        self._completion_tokens += 1
+        choice = self._builders[generation.index].build(delta.text, (delta,))
+        after = self._after_choice
+        if self._always_usage:
+            after = b'],"usage":%b}\n\n' % _encode(self._usage())
+        if self._owes_prompt_logprobs:
+            self._owes_prompt_logprobs = False
+            after = b'],"prompt_logprobs":%b%b' % (_encode(self._chat_prompt_logprobs()), after[1:])
+        return self._before_choice + _encode(choice) + after
+
+    async def _whole_body(self) -> bytes:
+        # On another thread, so that other streams go on meanwhile.
+        whole = await asyncio.to_thread(self._whole) if self._is_slow_to_build else self._whole()
+        kv_params = self._body.kv_transfer_params or {}
+        return with_kv_params(whole, self._engine, kv_params, self._generations)
+
+    def _whole(self) -> bytes:
+        self._completion_tokens = sum(map(len, self._outputs))
+        choices = [
+            self._builders[index].build("".join(delta.text for delta in deltas), deltas)
+            for index, deltas in enumerate(self._outputs)
+        ]
+        common: dict[str, Any] = self._head | {"choices": choices, "usage": self._last_usage()}
+        if not self._is_chat:
+            return _encode(Completion(object="text_completion", **common))
+        logprobs = self._chat_prompt_logprobs()
+        return _encode(ChatCompletion(object="chat.completion", prompt_logprobs=logprobs, **common))
+
+    def _chat_prompt_logprobs(self) -> PromptLogprobs | None:
+        return prompt_logprobs(self._firsts[0], self._body.prompt_logprobs)
+
+    def _last_usage(self) -> Usage:
+        usage = self._usage()
+        if self._body.return_phases and (timeline := self._firsts[0].timeline):
+            usage.phase_seconds = PhaseSeconds(*timeline.phases())
+        return usage
+
+    def _usage(self) -> Usage:
+        made = 0 if self._params.max_tokens == 0 else self._completion_tokens
+        cached = PromptDetails(sum(first.cached_tokens for first in self._firsts))
+        return Usage(self._prompt_tokens, made, self._prompt_tokens + made, cached)
