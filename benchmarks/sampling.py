@@ -15,8 +15,9 @@ from benchmarks.deployed import fresh_prompt
 from benchmarks.probe import Spread, cpu_name
 from splitserve import InvalidRequestError, SamplingParams, StructuredOutputsParams
 from splitserve.config.engine import EngineConfig
-from splitserve.frontend.engine import Engine, Order
-from splitserve.frontend.generation import Event, Generation
+from splitserve.errors import SplitserveError
+from splitserve.frontend.engine import Engine
+from splitserve.frontend.generation import Generation
 from splitserve.frontend.outputs import Delta
 from splitserve.frontend.tokenization.prompts import Prompt
 
@@ -63,21 +64,20 @@ class Streams:
         self._tokens = tokens
         self._counts = [0] * STREAMS
         self._heard_at = [0.0] * STREAMS
-        self._ended: asyncio.Queue[Event | None] = asyncio.Queue()
+        self._ended: asyncio.Queue[Delta | SplitserveError | None] = asyncio.Queue()
 
     async def run(self, engine: Engine, params: SamplingParams) -> None:
-        grammar = await engine.compile(params)
         prompts = [Prompt(fresh_prompt(PROMPT_TOKENS)) for _ in range(STREAMS)]
-        generations = engine.prepare([Order(each, params, grammar) for each in prompts], self._hear)
+        generations = await engine.prepare_async(prompts, params)
         for generation in generations:
-            engine.submit(generation)
+            engine.submit(generation, self._hear)
         early = await asyncio.wait_for(self._ended.get(), _DEADLINE_S)
         for generation in generations:
             generation.abort()
         if early is not None:
             raise RuntimeError(f"a stream ended early: {early}")
 
-    def _hear(self, generation: Generation, event: Event) -> None:
+    def _hear(self, generation: Generation, event: Delta | SplitserveError) -> None:
         now, index = time.perf_counter(), generation.index
         if self.all_decoding.is_set():
             self.gaps.append(now - self._heard_at[index])

@@ -19,7 +19,7 @@ from splitserve.frontend.tokenization import prompts
 from splitserve.models.loader import files
 from splitserve.runtime.external_proxy import mooncake_config
 from splitserve.server.http import admission, body, connections
-from splitserve.server.openai import calls
+from splitserve.server.openai import preprocessing
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -30,7 +30,7 @@ LIMITS = {
     "body": body.MAX_BODY_BYTES,
     "JSON depth": body.MAX_DEPTH,
     "JSON arrays and objects": body.MAX_CONTAINERS,
-    "prompts in a request, times `n`": calls.MAX_CHOICES,
+    "prompts in a request, times `n`": preprocessing.MAX_CHOICES,
     "`n`": sampling_params.MAX_CHOICES,
     "messages in a chat": prompts.MAX_MESSAGES,
     "stop strings": sampling_params.MAX_STOP_STRINGS,

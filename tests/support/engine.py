@@ -8,7 +8,7 @@ import msgspec
 
 from splitserve.config.engine import EngineConfig
 from splitserve.models.loader.source import find_configured_model
-from splitserve.protocol.request import Request, Sampling, Token
+from splitserve.protocol.request import Request, Sampling, Token, check_request
 from splitserve.runtime.deployment import Deployment
 from tests.support.checkpoints import VOCAB_SIZE
 from tests.support.server import is_idle, wait_until
@@ -51,7 +51,9 @@ class Engine:
         self.model = model
         options = {"mode": "split"} | options  # most tests are of the hand-off
         config = EngineConfig(model, **options)
-        self.deployment = Deployment(config, find_configured_model(config))
+        source = find_configured_model(config)
+        self._vocab_size = source.spec.vocab_size
+        self.deployment = Deployment(config, source)
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
         self._thread.start()
@@ -67,6 +69,7 @@ class Engine:
         request = Request(
             prompt=prompt, max_tokens=max_tokens, sampling=Sampling(**sampling), stop_token_ids=stop
         )
+        check_request(request, self.deployment.max_model_len, self._vocab_size)
         stream = Stream()
         stream.handle = self.on_loop(self.deployment.submit, request, stream)
         return stream

@@ -227,7 +227,7 @@ class Engine:
         cache_salt: str | None = None,
         tenant: bytes = b"",
     ) -> list[Generation]:
-        """`prepare` for prompts that share their parameters. A new grammar compiles off the loop."""
+        """`prepare` with the same parameters for all. A new grammar compiles off the loop."""
         count = len(prompts)
         prepare = functools.partial(
             self.prepare, prompts, [params] * count, [priority] * count, cache_salt, tenant

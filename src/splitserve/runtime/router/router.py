@@ -21,7 +21,7 @@ from splitserve.errors import NanLogitsError, OverloadedError, SplitserveError, 
 from splitserve.models.spec import ModelSource
 from splitserve.protocol.instance_info import InstanceInfo
 from splitserve.protocol.messages import HandshakeResult, InstanceReport, Message
-from splitserve.protocol.request import Request, Timeline, Token, check_request
+from splitserve.protocol.request import Request, Timeline, Token
 from splitserve.protocol.status import InstanceStatus, Status
 from splitserve.runtime.router.model_check import ModelCheck
 from splitserve.runtime.router.status import HandoffTally, stall_line, status_line
@@ -95,10 +95,7 @@ class Router(ABC):
         errors = [each.error for each in self._instance_statuses() if each.error]
         return "no instance is ready" + (f": {errors[-1]}" if errors else "")
 
-    def check(self, request: Request) -> None:
-        check_request(request, self.max_model_len, self._model.spec.vocab_size)
-
-    def check_capacity(self, count: int, tenant: bytes = b"") -> None:
+    def _check_capacity(self, count: int, tenant: bytes) -> None:
         if (cause := self._unavailable()) and not self._expects_an_instance():
             raise WorkerError(cause)
         limit = self._config.max_waiting_requests
@@ -108,10 +105,14 @@ class Router(ABC):
                 f"--max-waiting-requests {limit}; try again later"
             )
 
-    def submit(self, request: Request, listener: Listener, name: str | None = None) -> Handle:
-        """`name` is for the log and the status. By default, requests are numbered from 1."""
-        self.check(request)
-        self.check_capacity(1, request.tenant)
+    def submit(
+        self, request: Request, listener: Listener, name: str | None = None, *, batch_size: int = 1
+    ) -> Handle:
+        """Queues a request that has passed `check_request`, if `batch_size` more may wait.
+
+        `name` is for the log and the status. By default, requests are numbered from 1.
+        """
+        self._check_capacity(batch_size, request.tenant)
         self._last_request += 1
         request_id = self._last_request
         timeline = self._dispatcher.submit(request_id, request, time.monotonic())
