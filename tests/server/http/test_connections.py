@@ -12,7 +12,6 @@ from starlette.responses import Response, StreamingResponse
 from splitserve.errors import SplitserveError
 from splitserve.server.http import admission, body, connections
 from splitserve.server.http.errors import error_response
-from splitserve.server.run import _HttpServer
 
 GET = b"GET / HTTP/1.1\r\nHost: a\r\n\r\n"
 PATIENCE_S = 30
@@ -25,7 +24,7 @@ def post(length):
 @pytest.fixture
 async def site(monkeypatch):
     monkeypatch.setattr(connections, "_TICK_S", 0.02)
-    state = SimpleNamespace(all=connections.Connections(), door=admission.Admission())
+    state = SimpleNamespace(admission=admission.Admission())
     state.stream_ended, writers = asyncio.Event(), []
 
     async def endless():
@@ -52,15 +51,11 @@ async def site(monkeypatch):
 
     state.dial = dial
     listener = socket.create_server(("127.0.0.1", 0))
-    http = _HttpServer(state.door.guarding(app, frozenset("/")), state.all, None)
-    serving = asyncio.create_task(http.serve([listener]))
-    watching = asyncio.create_task(state.all.watch())
+    state.http = connections.HttpServer(state.admission.guarding(app, frozenset("/")), listener)
     yield state
     for writer in writers:
         writer.close()
-    watching.cancel()
-    http.should_exit = True
-    await serving
+    await state.http.close()
 
 
 async def until(condition):
@@ -143,16 +138,16 @@ async def test_a_client_that_stops_reading_loses_its_request(site, monkeypatch):
     monkeypatch.setattr(connections, "UNREAD_TIMEOUT_S", 0.2)
     await site.dial(GET.replace(b"/ ", b"/endless "))
     await asyncio.wait_for(site.stream_ended.wait(), PATIENCE_S)
-    assert not site.all.open
+    assert not site.http.open
 
 
 async def test_with_no_files_to_spare_the_quiet_give_way_and_the_busy_do_not(site):
-    site.all.most = 2
+    site.http.max_connections = 2
     quiet, _ = await site.dial()
     busy = []
     for count in (1, 2):
         busy.append(await site.dial(post(1)))
-        await until(lambda count=count: site.door.open_requests == count)
+        await until(lambda count=count: site.admission.open_requests == count)
     assert await all_of(quiet) == b""
     assert await status_of((await site.dial())[0]) == 503
     for reader, writer in busy:
@@ -163,20 +158,20 @@ async def test_with_no_files_to_spare_the_quiet_give_way_and_the_busy_do_not(sit
 async def test_idle_connections_give_up_their_files_as_instances_join(site):
     count = connections.MIN_CONNECTIONS + 1
     readers = [(await site.dial())[0] for _ in range(count)]
-    await until(lambda: len(site.all.open) == count)
-    site.all.reserve_files(ranks=1 << 30)
+    await until(lambda: len(site.http.open) == count)
+    site.http.reserve_files(ranks=1 << 30)
     assert await all_of(readers[0]) == b""
-    assert len(site.all.open) == connections.MIN_CONNECTIONS
+    assert len(site.http.open) == connections.MIN_CONNECTIONS
 
 
 async def test_large_bodies_share_a_budget_and_small_ones_pass_anyway(site, monkeypatch):
     size = 2 * admission.SMALL_BODY_BYTES
     monkeypatch.setattr(admission, "MAX_HELD_BODY_BYTES", size)
     holder, writer = await site.dial(post(size + 1) + bytes(size))
-    await until(lambda: site.door._held_bytes == size)
+    await until(lambda: site.admission._held_bytes == size)
     assert await status_of((await site.dial(post(size) + bytes(size)))[0]) == 429
     assert await status_of((await site.dial(post(9) + bytes(9)))[0]) == 200
     writer.close()
     await all_of(holder)
-    await until(lambda: not site.door.open_requests)
+    await until(lambda: not site.admission.open_requests)
     assert await status_of((await site.dial(post(size) + bytes(size)))[0]) == 200

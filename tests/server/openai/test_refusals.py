@@ -152,6 +152,7 @@ BAD_BODIES = {
     "Latin-1": (b'{"prompt": "caf\xe9"}', "not valid JSON"),
     "lone surrogate": (b'{"prompt": "\\ud83d and more"}', "surrogate"),
     "too deep": (with_extra(b"[" * MAX_DEPTH + b"]" * MAX_DEPTH), "deeper than 64"),
+    "too deep in UTF-16": (('["\u2222",' + "[" * MAX_DEPTH).encode("utf-16"), "deeper than 64"),
     "never closed": (with_extra(b"[" * 50_000), "deeper than 64"),
     "too many": (with_extra(b"[" + b"[]," * MAX_CONTAINERS + b"[]]"), "arrays and objects"),
 }
@@ -165,7 +166,8 @@ def test_a_body_that_cannot_be_read_is_a_400(server, name):
 
 def test_bodies_as_people_save_them_and_brackets_in_text_are_read(server):
     text = json.dumps({"prompt": "é", "max_tokens": 1}, ensure_ascii=False, indent=1)
-    bodies = [text.replace("\n", "\r\n").encode(code) for code in ("utf-8-sig", "utf-16")]
+    codes = ("utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be")
+    bodies = [text.replace("\n", "\r\n").encode(code) for code in codes]
     bodies.append(with_extra(b"[" * (MAX_DEPTH - 1) + b"]" * (MAX_DEPTH - 1)))
     bodies.append(with_extra(json.dumps(["\\", '"' + "[{" * 200, "\\\\", "[" * 200]).encode()))
     for body in bodies:

@@ -1,24 +1,30 @@
-"""What a client's connection may cost. uvicorn bounds neither a head nor a client's slowness.
+"""The HTTP server: uvicorn's protocol, with limits on what a client's connection may cost.
 
     accepted -> (TLS handshake ->) awaiting a head -> replying -> idle -> awaiting a head -> ...
 
 A body is read while replying, within `body.py`'s limits. If the reply comes first, what is left of
 the body counts against the time for the next head.
+
+uvicorn bounds neither a head's size nor a client's slowness, and has no public hook for either. So
+this module, and no other, uses its internals, and `pyproject.toml` bounds its version.
 """
 
 import asyncio
 import logging
 import resource
 import socket
-import ssl
+from email.utils import formatdate
 from http import HTTPStatus
-from typing import Any
 
 import httptools
+import uvicorn
+from starlette.types import ASGIApp
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
+from uvicorn.server import ServerState
 
 from splitserve.server.http.admission import stopping_error
 from splitserve.server.http.errors import RefusalError, error_json
+from splitserve.server.settings import Tls
 
 _log = logging.getLogger("splitserve")
 
@@ -33,42 +39,59 @@ MIN_CONNECTIONS = 16
 # weights, with as many again for the time in which it is being replaced.
 _OWN_FILES = 48
 _FILES_PER_RANK = 10
-_MOST_REFUSING = 4  # connections over the limit that are being told so
+_MAX_REFUSING = 4  # connections over the limit that are being told so
 _TICK_S = 1.0
+_ACCEPT_PAUSE_S = 0.1
+_LAST_HANDLERS_S = 0.1
 
 
-class Connections:
-    """All of one server's. Time is counted in `watch`'s wakings, so our own pause convicts none."""
+class HttpServer:
+    """Accepts by itself: the loop's server tells of a connection only after its TLS handshake."""
 
-    def __init__(self) -> None:
-        self.open: set[Connection] = set()
-        self.quiet: dict[Connection, None] = {}  # with no reply under way, the longest so first
-        self.refusing: dict[Connection, None] = {}  # the oldest first
+    def __init__(self, app: ASGIApp, listener: socket.socket, tls: Tls | None = None) -> None:
+        """Serves on the running loop, until `close`."""
+        self.config = uvicorn.Config(
+            app,
+            ws="none",
+            lifespan="off",
+            proxy_headers=False,
+            access_log=False,
+            log_config=None,
+            log_level="warning",
+            ssl_certfile=tls.certfile if tls else None,
+            ssl_keyfile=tls.keyfile if tls else None,
+            ssl_ca_certs=tls.ca_certs if tls else None,
+            ssl_cert_reqs=tls.cert_reqs if tls else 0,
+        )
+        self.config.load()
+        self.state = ServerState()
+        self.open: set[HttpConnection] = set()
+        self.quiet: dict[HttpConnection, None] = {}  # with no reply under way, the longest so first
+        self.refusing: dict[HttpConnection, None] = {}  # the oldest first
         self.reserve_files(0)
+        self._loop = asyncio.get_running_loop()
+        self._listener = listener
+        listener.setblocking(False)
+        self._resume_accepting()
+        self._tick()
+
+    async def close(self) -> None:
+        """Drops every connection that is left."""
+        self._timer.cancel()
+        self._loop.remove_reader(self._listener.fileno())
+        self._listener.close()
+        for connection in list(self.open):
+            connection.abort()
+        if self.state.tasks:
+            await asyncio.wait(self.state.tasks, timeout=_LAST_HANDLERS_S)
 
     def reserve_files(self, ranks: int) -> None:
         """Leave enough of the limit on open files to reach this many ranks, and to replace them."""
         limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         reserved = max(limit // 16, _OWN_FILES + _FILES_PER_RANK * ranks)
-        self.most = max(MIN_CONNECTIONS, limit - reserved)
-        while len(self.open) > self.most and self._drop_quietest():
+        self.max_connections = max(MIN_CONNECTIONS, limit - reserved)
+        while len(self.open) > self.max_connections and self._drop_quietest():
             pass
-
-    def admit(self, connection: "Connection") -> None:
-        if len(self.open) < self.most or self._drop_quietest():
-            self.quiet[connection] = None
-        else:
-            self.refusing[connection] = None
-            if len(self.refusing) > _MOST_REFUSING:
-                next(iter(self.refusing)).abort()
-        self.open.add(connection)
-
-    async def watch(self) -> None:
-        """Until it is cancelled."""
-        while True:
-            await asyncio.sleep(_TICK_S)
-            for connection in list(self.open):
-                connection.tick(_TICK_S)
 
     async def flushed(self) -> None:
         """Returns once the system has taken every reply's last byte."""
@@ -80,9 +103,37 @@ class Connections:
             if connection.awaits_body:
                 connection.refuse(stopping_error())
 
-    def abort(self) -> None:
+    def _resume_accepting(self) -> None:
+        if self._listener.fileno() >= 0:
+            self._loop.add_reader(self._listener.fileno(), self._accept)
+
+    def _accept(self) -> None:
+        """One for each turn of the loop, so that those dropped to make room close in between."""
+        try:
+            accepted, _ = self._listener.accept()
+        except (BlockingIOError, ConnectionAbortedError):
+            return
+        except OSError:  # out of files or memory, and clients can wait in the backlog
+            self._loop.remove_reader(self._listener.fileno())
+            self._loop.call_later(_ACCEPT_PAUSE_S, self._resume_accepting)
+            return
+        accepted.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        # It counts from now, since it holds a file throughout a handshake that may never end.
+        connection = HttpConnection(self, accepted)
+        if len(self.open) < self.max_connections or self._drop_quietest():
+            self.quiet[connection] = None
+        else:
+            self.refusing[connection] = None
+            if len(self.refusing) > _MAX_REFUSING:
+                next(iter(self.refusing)).abort()
+        self.open.add(connection)
+
+    def _tick(self) -> None:
+        """Timeouts count ticks, not the clock, so a pause of this process times no client out."""
+        self._timer = self._loop.call_later(_TICK_S, self._tick)
+        self.state.default_headers = [(b"date", formatdate(usegmt=True).encode())]
         for connection in list(self.open):
-            connection.abort()
+            connection.tick(_TICK_S)
 
     def _drop_quietest(self) -> bool:
         oldest = next((each for each in self.quiet if not each.unsent_bytes), None)
@@ -91,34 +142,29 @@ class Connections:
         return oldest is not None
 
 
-class Connection(HttpToolsProtocol):
-    def __init__(self, connections: Connections, **uvicorns: Any) -> None:
-        super().__init__(**uvicorns)
-        self._all = connections
+class HttpConnection(HttpToolsProtocol):
+    def __init__(self, owner: HttpServer, accepted: socket.socket) -> None:
+        super().__init__(owner.config, owner.state, app_state={})
+        self._owner = owner
         self._unanswered: list[RequestResponseCycle] = []
         self._head_bytes = 0  # read since the last byte of a head or a body; trailers count too
-        self._patience_s: float = HEAD_TIMEOUT_S  # what is left; it runs only while quiet
+        self._time_left_s: float = HEAD_TIMEOUT_S  # it runs only while quiet
         self._is_idle = False
         self._is_in_head = False
-        self._is_deaf = False
-        self._opening: asyncio.Task[object] | None = None
+        self._ignores_input = False
         self._plain_head = b""  # of a request that offered an upgrade, to be parsed again
         self._unread_s = 0.0
         self._unsent_before = 0
-
-    def take(self, accepted: socket.socket, tls: ssl.SSLContext | None) -> None:
-        """It counts from now, since it holds a file throughout a handshake that may never end."""
 
         def opened(task: asyncio.Task[object]) -> None:
             if task.cancelled() or task.exception():
                 accepted.close()
                 self._forget()
 
-        self._opening = asyncio.create_task(
-            self.loop.connect_accepted_socket(lambda: self, accepted, ssl=tls)
+        self._opening: asyncio.Task[object] | None = asyncio.create_task(
+            self.loop.connect_accepted_socket(lambda: self, accepted, ssl=owner.config.ssl)
         )
         self._opening.add_done_callback(opened)
-        self._all.admit(self)
 
     @property
     def unsent_bytes(self) -> int:
@@ -136,8 +182,8 @@ class Connection(HttpToolsProtocol):
             _log.warning("dropping a client that has read nothing for %g s", UNREAD_TIMEOUT_S)
             self.abort()
         elif not (self._unanswered or unsent):
-            self._patience_s -= seconds
-            if self._patience_s >= 0:
+            self._time_left_s -= seconds
+            if self._time_left_s >= 0:
                 return
             if self._opening:
                 self.abort()
@@ -155,11 +201,11 @@ class Connection(HttpToolsProtocol):
                 b"HTTP/1.1 %d %b\r\ncontent-type: application/json\r\ncontent-length: %d\r\n"
                 b"connection: close\r\n\r\n%b" % (status, status.phrase.encode(), len(body), body)
             )
-        self._hang_up()
+        self._disconnect_requests()
         self.transport.close()
 
     def abort(self) -> None:
-        self._hang_up()
+        self._disconnect_requests()
         self._forget()
         if self._opening:
             self._opening.cancel()
@@ -169,22 +215,23 @@ class Connection(HttpToolsProtocol):
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         self._opening = None
-        if self._is_deaf:
+        if self._ignores_input:
             transport.abort()
-        elif self in self._all.refusing:
-            message = f"{self._all.most} connections are in use; try again, or raise `ulimit -Hn`"
+        elif self in self._owner.refusing:
+            limit = self._owner.max_connections
+            message = f"{limit} connections are in use; try again, or raise `ulimit -Hn`"
             self.refuse(RefusalError(503, message, code="unavailable"))
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._hang_up()
+        self._disconnect_requests()
         self._forget()
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
         if self._is_idle:
-            self._is_idle, self._patience_s = False, HEAD_TIMEOUT_S
+            self._is_idle, self._time_left_s = False, HEAD_TIMEOUT_S
         # In slices, since the parser keeps all that it is given of a head.
-        while data and not self._is_deaf:
+        while data and not self._ignores_input:
             if not (room := MAX_HEAD_BYTES - self._head_bytes):
                 message = f"the request's line and headers are over {MAX_HEAD_BYTES >> 10} KiB"
                 self.refuse(RefusalError(431, message))
@@ -201,7 +248,7 @@ class Connection(HttpToolsProtocol):
                 self.parser = httptools.HttpRequestParser(self)
                 self.parser.set_dangerous_leniencies(lenient_data_after_close=True)  # as uvicorn's
             except httptools.HttpParserError:
-                if not self._is_deaf:
+                if not self._ignores_input:
                     self.refuse(RefusalError(400, "the request is not valid HTTP/1.1"))
 
     def on_message_begin(self) -> None:
@@ -218,30 +265,30 @@ class Connection(HttpToolsProtocol):
             return
         if len(self._unanswered) >= MAX_PIPELINED:
             # The connection ends after the last that we took, and the client sends the rest again.
-            self._is_deaf, self.cycle.keep_alive = True, False
-        if not self._is_deaf:
+            self._ignores_input, self.cycle.keep_alive = True, False
+        if not self._ignores_input:
             super().on_headers_complete()
             self._unanswered.append(self.cycle)
-            self._all.quiet.pop(self, None)
+            self._owner.quiet.pop(self, None)
 
     def on_body(self, body: bytes) -> None:
         self._head_bytes = 0
-        if not self._is_deaf:
+        if not self._ignores_input:
             super().on_body(body)
 
     def on_message_complete(self) -> None:
         self._head_bytes = 0
-        if not (self._is_deaf or self._plain_head):
+        if not (self._ignores_input or self._plain_head):
             super().on_message_complete()
             if not self._unanswered:
-                self._rest()
+                self._become_idle()
 
     def on_response_complete(self) -> None:
         super().on_response_complete()
         del self._unanswered[:1]
-        if not self._unanswered and self in self._all.open:
-            self._all.quiet[self] = None
-            self._rest()
+        if not self._unanswered and self in self._owner.open:
+            self._owner.quiet[self] = None
+            self._become_idle()
 
     def timeout_keep_alive_handler(self) -> None:
         """uvicorn's timer ends for good at any stray byte, so `tick` does its job."""
@@ -250,18 +297,18 @@ class Connection(HttpToolsProtocol):
         self._unread_s = 0.0
         super().resume_writing()
 
-    def _rest(self) -> None:
-        self._is_idle, self._patience_s = True, IDLE_TIMEOUT_S
+    def _become_idle(self) -> None:
+        self._is_idle, self._time_left_s = True, IDLE_TIMEOUT_S
 
-    def _hang_up(self) -> None:
-        """Tell every request. uvicorn tells only the last to come, which may not be running."""
-        self._is_deaf = True
+    def _disconnect_requests(self) -> None:
+        """uvicorn tells only the last pipelined request, which may not be the one that runs."""
+        self._ignores_input = True
         for cycle in self._unanswered:
             cycle.disconnected = True
             cycle.message_event.set()
         self._unanswered.clear()
 
     def _forget(self) -> None:
-        self._all.open.discard(self)
-        self._all.refusing.pop(self, None)
-        self._all.quiet.pop(self, None)
+        self._owner.open.discard(self)
+        self._owner.refusing.pop(self, None)
+        self._owner.quiet.pop(self, None)
