@@ -50,10 +50,12 @@ ONLY_NEWER = {"2.13.0": "cp27", "2.16.0": "py3"}  # as on a Python newer than th
 MAKE = ("make", "--file", ROOT / "Makefile", ".venv/.torch")
 
 
-def test_no_requirement_shuts_out_a_newer_release_or_python():
+def test_no_requirement_shuts_out_a_newer_release_or_python_but_uvicorns():
+    """`server/http/connections.py` uses uvicorn's internals, which any release may change."""
     extras = [each for extra in PROJECT["optional-dependencies"].values() for each in extra]
     wanted = [*PROJECT["dependencies"], *extras, "python" + PROJECT["requires-python"]]
-    assert {bound.operator for each in wanted for bound in Requirement(each).specifier} == {">="}
+    bounds = [(each.name, b.operator) for each in map(Requirement, wanted) for b in each.specifier]
+    assert [bound for bound in bounds if bound[1] != ">="] == [("uvicorn", "<")]
 
 
 def test_an_install_keeps_a_newer_torch(torch_after):

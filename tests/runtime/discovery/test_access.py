@@ -5,7 +5,7 @@ import socket
 
 import httpx
 
-from splitserve.server.http.probes import MAX_CONNECTIONS, TIMEOUT_S
+from splitserve.server.http.probes import MAX_CONNECTIONS
 from tests.runtime.discovery.parts import Instance, Router
 
 
@@ -29,7 +29,7 @@ def test_a_router_and_a_probe_port_refuse_foreign_origins_and_hosts(tiny_llama):
 
         address = ("127.0.0.1", int(probes.rpartition(":")[2]))
         oldest, *_ = [
-            stack.enter_context(socket.create_connection(address, timeout=TIMEOUT_S / 2))
+            stack.enter_context(socket.create_connection(address, timeout=2.5))
             for _ in range(MAX_CONNECTIONS)
         ]
         assert http.get(f"{probes}/live").status_code == 200
