@@ -1,31 +1,30 @@
-"""The systems' lifecycle: each starts once, is checked, and is frozen outside its turns."""
+"""The systems' lifecycle: each starts once, is checked, and is frozen while another is measured."""
 
 import contextlib
 import json
 import os
 import time
-import urllib.request
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from http.client import HTTPException
 from pathlib import Path
+
+import httpx
 
 from benchmarks.peers.install import Unavailable, last_line
 from benchmarks.peers.isolation import free_port
 from benchmarks.peers.oracle import Expected
 from benchmarks.peers.processes import ProcessTree
 from benchmarks.peers.results import Results, Started
-from benchmarks.peers.systems import Launcher, System
+from benchmarks.peers.systems import CommandBuilder, System
 from splitserve.errors import PeerError
 
 _START_S = 1200  # vLLM compiles the model the first time
 _ANSWER_S = 300
 _SETTLE_S = 2
-_http = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 @dataclass(frozen=True)
-class _Server:
+class _RunningServer:
     tree: ProcessTree
     url: str
     log: Path
@@ -35,10 +34,15 @@ class Servers:
     """A system that fails is ended and noted in the results, and the rest go on."""
 
     def __init__(
-        self, launcher: Launcher, expected: Expected, results: Results, say: Callable[[str], None]
+        self,
+        commands: CommandBuilder,
+        expected: Expected,
+        results: Results,
+        log_progress: Callable[[str], None],
     ) -> None:
-        self._launcher, self._expected, self._results, self._say = launcher, expected, results, say
-        self._running: dict[str, _Server] = {}
+        self._commands, self._expected, self._results = commands, expected, results
+        self._log_progress = log_progress
+        self._running: dict[str, _RunningServer] = {}
 
     def __contains__(self, name: str) -> bool:
         return name in self._running
@@ -48,14 +52,16 @@ class Servers:
         self.stop(system.name)
         with self._dropping_on_failure(system.name):
             port = free_port()
-            launch = self._launcher.launch(system, port, self._results.plan.objectives(row))
-            log = self._launcher.folder / "logs" / f"{system.name}.log"
+            launch = self._commands.launch(system, port, self._results.plan.objectives(row))
+            log = self._commands.folder / "logs" / f"{system.name}.log"
             tree = ProcessTree(launch.command, os.environ | launch.variables, log)
-            server = self._running[system.name] = _Server(tree, f"http://127.0.0.1:{port}", log)
+            server = self._running[system.name] = _RunningServer(
+                tree, f"http://127.0.0.1:{port}", log
+            )
             _wait_until_ready(server)
             version = {} if system.engine == "splitserve" else _get(f"{server.url}/version")
             if system.engine == "llama.cpp" and (
-                unused := self._launcher.machine.unused_by_llama(version["built_for"])
+                unused := self._commands.machine.unused_by_llama(version["built_for"])
             ):
                 raise Unavailable(f"it was built without {', '.join(unused)}, which this CPU has")
             check_text(server.url, self._expected)
@@ -63,15 +69,15 @@ class Servers:
             tree.wait_until_idle(_SETTLE_S)
             tree.freeze()
 
-    def turn(self, name: str, work: Callable[[str], None]) -> None:
+    def run_alone(self, name: str, work: Callable[[str], None]) -> None:
         """`work` is given the server's address, and has the machine to itself."""
         if (server := self._running.get(name)) is None:
             return
         with self._dropping_on_failure(name):
-            server.tree.thaw()
-            self._touch(server)  # wakes its threads
+            server.tree.resume()
+            self._ping(server)  # wakes its threads
             work(server.url)
-            self._touch(server)  # waits behind any requests that were given up
+            self._ping(server)  # waits behind any requests that were given up
             # A step frozen half-way would seem to its engine to have taken minutes.
             server.tree.wait_until_idle(_SETTLE_S)
             server.tree.freeze()
@@ -84,16 +90,16 @@ class Servers:
         for name in list(self._running):
             self.stop(name)
 
-    def _touch(self, server: _Server) -> None:
+    def _ping(self, server: _RunningServer) -> None:
         _complete(server.url, self._expected.prompt[:4], 2)
 
     @contextlib.contextmanager
     def _dropping_on_failure(self, name: str) -> Iterator[None]:
         try:
             yield
-        except (Unavailable, PeerError, OSError, HTTPException) as error:
+        except (Unavailable, PeerError, OSError, httpx.HTTPError) as error:
             self._results.failures[name] = str(error)
-            self._say(f"{name} drops out: {error}")
+            self._log_progress(f"{name} drops out: {error}")
             self.stop(name)
 
 
@@ -105,10 +111,10 @@ def check_text(url: str, expected: Expected) -> None:
         raise Unavailable(f"its usage counts {counts} tokens in and out, not {wanted}")
 
 
-def _wait_until_ready(server: _Server) -> None:
+def _wait_until_ready(server: _RunningServer) -> None:
     deadline = time.monotonic() + _START_S
     while not server.tree.has_ended and time.monotonic() < deadline:
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(httpx.HTTPError):
             _get(f"{server.url}/v1/models")
             return
         time.sleep(0.2)
@@ -116,8 +122,7 @@ def _wait_until_ready(server: _Server) -> None:
 
 
 def _get(url: str) -> dict[str, str]:
-    with _http.open(url, timeout=_ANSWER_S) as response:
-        return json.load(response)
+    return httpx.get(url, timeout=_ANSWER_S, trust_env=False).raise_for_status().json()
 
 
 def _complete(url: str, prompt: list[int], tokens: int) -> tuple[str, tuple[int, int] | None]:
@@ -131,11 +136,9 @@ def _complete(url: str, prompt: list[int], tokens: int) -> tuple[str, tuple[int,
         "stream": True,
         "stream_options": {"include_usage": True},
     }
-    request = urllib.request.Request(
-        f"{url}/v1/completions", json.dumps(body).encode(), {"Content-Type": "application/json"}
-    )
-    with _http.open(request, timeout=_ANSWER_S) as response:
-        events = [json.loads(line[5:]) for line in response if line.startswith(b"data: {")]
+    reply = httpx.post(f"{url}/v1/completions", json=body, timeout=_ANSWER_S, trust_env=False)
+    lines = reply.raise_for_status().content.splitlines()
+    events = [json.loads(line[5:]) for line in lines if line.startswith(b"data: {")]
     text = "".join(choice["text"] for event in events for choice in event.get("choices", ()))
     usage = events[-1].get("usage") if events else None
     return text, (usage["prompt_tokens"], usage["completion_tokens"]) if usage else None

@@ -13,8 +13,9 @@ from splitserve.models.loader.source import find_model
 from splitserve.protocol.request import Request
 from splitserve.runtime.resolve_config import resolve_config
 from splitserve.runtime.resources.cpu_placement import find_cores, seat_ranks
-from tests.support.engine import Engine, Stream, random_prompt
-from tests.support.oracle import oracle
+from testkit.checkpoints import random_prompt
+from testkit.oracle import oracle
+from tests.support.engine import Engine, Stream
 
 PROMPTS = [random_prompt(20 + 13 * n, "auto") for n in range(10)]
 
@@ -58,7 +59,7 @@ def test_either_instance_can_take_either_role(engine, monkeypatch):
         assert (handoffs.completed, handoffs.failed, handoffs.transport) == (before + 1, 0, "shm")
 
 
-def test_a_stream_outlives_the_instance_that_borrowed_the_cores(engine):
+def test_a_stream_outlives_the_instance_that_was_given_all_the_cores(engine):
     stream, deployment = Stream(), engine.deployment
 
     def kill_at_the_second_token(event):
@@ -86,7 +87,7 @@ def test_the_flags_choose_the_mode_and_the_instances(tiny_llama, options, mode, 
     config = EngineConfig(tiny_llama, **options)
     settings = resolve_config(config, find_model(tiny_llama), config.instance_roles())
     assert (config.mode, [each.role for each in settings]) == (mode, roles)
-    assert {each.lends_cores for each in settings} == {mode == "auto"}
+    assert {each.shares_cores for each in settings} == {mode == "auto"}
 
 
 def test_a_count_of_instances_does_not_mix_with_roles():

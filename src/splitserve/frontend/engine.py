@@ -203,7 +203,7 @@ class Engine:
                     cache_salt=tenant_salt(tenant, salt_digest(cache_salt)),
                     tenant=tenant,
                     call=call,
-                    family=secrets.randbits(63) if own.n > 1 else None,
+                    parent_id=secrets.randbits(63) if own.n > 1 else None,
                 )
                 check_request(request, self.max_model_len, self.vocab_size)
             except InvalidRequestError as error:
