@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from splitserve.core.costs.least_squares import Sample, fit_costs
+from splitserve.core.costs.regression import WeightedStep, fit_costs
 from splitserve.protocol.step import StepPlan
 from splitserve.protocol.step_costs import LearnedCosts
 from splitserve.protocol.step_shape import StepShape, step_shape
@@ -36,7 +36,7 @@ _PROMPT_STEPS_A_TRIAL = 128
 
 @dataclass(slots=True)
 class _Mean:
-    values: list[float]  # a `Sample`, less its weight
+    values: list[float]  # a `WeightedStep`, less its weight
     count: int = 0
     seen_at: int = 0
 
@@ -137,7 +137,7 @@ class CostLearner:
         samples = []
         for mean in self._means.values():
             age = (self._steps - mean.seen_at) / _HALF_LIFE_STEPS
-            samples.append(Sample._make([*mean.values, mean.count * max(0.5**age, 0.02)]))
+            samples.append(WeightedStep._make([*mean.values, mean.count * max(0.5**age, 0.02)]))
         costs = fit_costs(samples, before.threads if before else threads)
         # Again, without those that the rest contradict, such as a first step's page faults.
         errors = [costs.step_s(*each[:4]) / each.seconds - 1 for each in samples]
