@@ -37,12 +37,12 @@ class ListenerHandshake:
         """Whether the caller knows the token, and the verdict to send."""
         transcript = self.greeting + response[:-_MAC_BYTES]
         if not hmac.compare_digest(
-            response[-_MAC_BYTES:], _mac(self._token, b"caller", transcript)
+            response[-_MAC_BYTES:], token_mac(self._token, b"caller", transcript)
         ):
             return False, bytes(VERDICT_BYTES)
         self.uses_tls |= bool(response[_NONCE_BYTES])
         decision = bytes([self.uses_tls])
-        return True, decision + _mac(self._token, b"listener", transcript + decision)
+        return True, decision + token_mac(self._token, b"listener", transcript + decision)
 
 
 class CallerHandshake:
@@ -60,10 +60,10 @@ class CallerHandshake:
             )
         offer = secrets.token_bytes(_NONCE_BYTES) + bytes([self.uses_tls])
         self._transcript = greeting + offer
-        return offer + _mac(self._token, b"caller", self._transcript)
+        return offer + token_mac(self._token, b"caller", self._transcript)
 
     def check(self, verdict: bytes) -> None:
-        expected = _mac(self._token, b"listener", self._transcript + verdict[:1])
+        expected = token_mac(self._token, b"listener", self._transcript + verdict[:1])
         if not hmac.compare_digest(verdict[1:], expected):
             raise PeerError(f"the cluster token differs; set the same {TOKEN_VARIABLE} on both")
         self.uses_tls |= bool(verdict[0])
@@ -71,8 +71,9 @@ class CallerHandshake:
 
 def tls_seed(token: str) -> bytes:
     """The private key of the cluster's certificate authority. No MAC that travels equals it."""
-    return _mac(token, b"tls authority", b"")
+    return token_mac(token, b"tls authority", b"")
 
 
-def _mac(token: str, purpose: bytes, data: bytes) -> bytes:
+def token_mac(token: str, purpose: bytes, data: bytes) -> bytes:
+    """`purpose` keeps a MAC that was made for one use from passing for another."""
     return hmac.digest(token.encode(errors="surrogateescape"), purpose + data, "sha256")

@@ -65,3 +65,9 @@ class RankLaunch(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def id(self) -> RankId:
         return RankId(self.instance.id, self.rank)
+
+    @property
+    def tp_group(self) -> range:
+        """The ranks of this one's pipeline stage."""
+        tp = self.instance.layout.tp
+        return range(self.rank - self.rank % tp, self.rank - self.rank % tp + tp)

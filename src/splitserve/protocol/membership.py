@@ -13,6 +13,7 @@ from typing import Self, TypeVar
 import msgspec
 
 from splitserve.errors import PeerError
+from splitserve.protocol.handshake import token_mac
 from splitserve.protocol.instance_info import PROTOCOL_VERSION, Fingerprint, InstanceInfo
 
 MAX_NOTICE_BYTES = 1 << 18
@@ -114,5 +115,4 @@ def unseal(token: str, sealed: bytes, kind: type[_Notice]) -> _Notice:
 
 
 def _seal_of(token: str, body: bytes) -> bytes:
-    key = token.encode(errors="surrogateescape")
-    return hmac.digest(key, b"notice" + body, "sha256").hex().encode()
+    return token_mac(token, b"notice", body).hex().encode()

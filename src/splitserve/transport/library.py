@@ -107,10 +107,8 @@ class LibraryTransport:
         staging = pool.staging(3 * _BUFFERS * self._buffer_bytes)
         buffers = staging.reshape(_BUFFERS, 3, -1)
         # Reading uses two by turns, so that one is unpacked while the other fills.
-        self._inbound, self._outbound = (
-            _Buffers(list(buffers[:, :2])),
-            _Buffers(list(buffers[:, 2])),
-        )
+        self._inbound = _Buffers(list(buffers[:, :2]))
+        self._outbound = _Buffers(list(buffers[:, 2]))
         card = library.register([pool.region, _region_of(staging)])
         self._offer = _Offer(pool.shape, pool.region, card)
         self._idle: defaultdict[str, deque[_Line]] = defaultdict(deque)
@@ -127,12 +125,9 @@ class LibraryTransport:
                 raise PeerError("an earlier transfer from it is still stalled")
             shape = target.within(self._pool.shape)
             line = self._line(address, deadline)
-            try:
+            with line.connection.closed_on_error():
                 check_same_shape(source.within(line.offer.shape), shape)
                 self._pull(line, source, target, deadline)
-            except OSError:
-                line.connection.close()
-                raise
         self._idle[address].append(line)
 
     def close(self) -> None:
@@ -150,11 +145,8 @@ class LibraryTransport:
             line.connection.deadline = deadline
             return line
         connection = Connection.dial(Address.parse(address), self._token, deadline)
-        try:
+        with connection.closed_on_error():
             return _Line(address, connection, connection.read_value(_Offer))
-        except OSError:
-            connection.close()
-            raise
 
     def _pull(self, line: _Line, source: PageRange, target: PageRange, deadline: float) -> None:
         there = Place(line.offer.pool.address, line.offer.shape, source)

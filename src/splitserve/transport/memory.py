@@ -89,7 +89,7 @@ class HostPool:
         if _is_direct(view):
             pieces = (view[block] for block in window.blocks)
         else:
-            pieces = (np.ascontiguousarray(view[b]) for b in _batches(view, window.blocks))
+            pieces = (np.ascontiguousarray(view[each.blocks]) for each in _batches(view, window))
         return (piece.data.cast("B") for piece in pieces)
 
     def write(self, window: PageRange) -> Iterator[memoryview]:
@@ -97,10 +97,10 @@ class HostPool:
         if _is_direct(view):
             yield from self.read(window)
             return
-        for batch in _batches(view, window.blocks):
-            packed = np.empty((len(batch), *view.shape[1:]), np.uint8)
+        for batch in _batches(view, window):
+            packed = np.empty((len(batch.blocks), *view.shape[1:]), np.uint8)
             yield packed.data.cast("B")
-            self.unpack(packed, PageRange(batch, window.layers, window.heads))
+            self.unpack(packed, batch)
 
 
 def _is_direct(view: Bytes) -> bool:
@@ -108,9 +108,8 @@ def _is_direct(view: Bytes) -> bool:
     return piece.flags.c_contiguous and piece.nbytes >= _DIRECT_PIECE_BYTES
 
 
-def _batches(view: Bytes, blocks: list[int]) -> Iterator[list[int]]:
-    size = max(1, _BATCH_BYTES // view[0].nbytes)
-    return (blocks[start : start + size] for start in range(0, len(blocks), size))
+def _batches(view: Bytes, window: PageRange) -> Iterator[PageRange]:
+    return window.batches(max(1, _BATCH_BYTES // view[0].nbytes))
 
 
 def shared_file(name: str, size_bytes: int) -> int:

@@ -7,7 +7,6 @@ maker dies half-way, the name is free again and a caller takes over.
 """
 
 import contextlib
-import hmac
 import logging
 import os
 import select
@@ -17,6 +16,7 @@ import time
 from collections.abc import Callable
 from typing import BinaryIO
 
+from splitserve.protocol.handshake import token_mac
 from splitserve.transport.sockets import Connection
 
 logger = logging.getLogger("splitserve")
@@ -111,8 +111,7 @@ class SharedFile:
 
 def name_for(key: bytes, token: str) -> str:
     """Deployments with different tokens never meet."""
-    digest = hmac.digest(token.encode(errors="surrogateescape"), b"shared file" + key, "sha256")
-    return f"splitserve-{digest[:16].hex()}"
+    return "splitserve-" + token_mac(token, b"shared file", key)[:16].hex()
 
 
 def fetch(name: str, token: str) -> SharedFile:

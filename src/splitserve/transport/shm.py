@@ -4,7 +4,6 @@ The peer hands over its pool's descriptor when first asked, and takes no part af
 """
 
 import mmap
-import os
 import threading
 import time
 
@@ -49,16 +48,10 @@ class ShmTransport:
 
     def _attach(self, address: str, deadline: float) -> Bytes:
         connection = Connection.dial(address, self._token, deadline)
-        try:
+        with connection.closed_on_error():
             shape: PoolShape = connection.read_value(PoolShape)
-            fd = connection.read_fd()
-            try:
-                memory = mmap.mmap(fd, shape.size_bytes, prot=mmap.PROT_READ)
-            finally:
-                os.close(fd)
-        except OSError:
-            connection.close()
-            raise
+            with open(connection.read_fd(), "rb") as file:
+                memory = mmap.mmap(file.fileno(), shape.size_bytes, prot=mmap.PROT_READ)
         array = self._peers[address] = np.frombuffer(memory, np.uint8).reshape(shape.dims)
         threading.Thread(target=self._detach, args=(address, connection), daemon=True).start()
         return array

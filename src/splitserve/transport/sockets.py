@@ -10,7 +10,7 @@ import struct
 import threading
 import time
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 
@@ -20,10 +20,11 @@ from splitserve.protocol import handshake
 from splitserve.transport import tls
 from splitserve.transport.base import UnsettledError
 
+_T = TypeVar("_T")
 _BACKLOG = 512
 _MAX_CONNECTIONS = 512
 _MAX_FRAME_BYTES = 1 << 22
-_LENGTH = struct.Struct("<I")
+FRAME_HEADER = struct.Struct("<I")
 _TLS_RECORD_BYTES = 1 << 14
 _TLS_SEND_BYTES = 1 << 20
 # Setting a time-out is a system call, and TLS reads only one record at a time.
@@ -79,6 +80,20 @@ def _cause(error: OSError) -> str:
     return error.strerror or ("timed out" if isinstance(error, TimeoutError) else str(error))
 
 
+def frame_size(header: bytes | bytearray, limit_bytes: int) -> int:
+    size: int = FRAME_HEADER.unpack(header)[0]
+    if size > limit_bytes:
+        raise PeerError(f"a frame of {size} bytes is over the limit of {limit_bytes}")
+    return size
+
+
+def decode_frame(decoder: "msgspec.msgpack.Decoder[_T]", frame: bytes | bytearray) -> _T:
+    try:
+        return decoder.decode(frame)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise PeerError(f"a frame could not be read: {error}") from None
+
+
 class Connection:
     """Set `deadline`, on the monotonic clock, before each exchange. None waits for ever."""
 
@@ -108,7 +123,7 @@ class Connection:
         else:
             sock = socket.socket(socket.AF_INET6 if ":" in address.host else socket.AF_INET)
         connection = cls(sock, deadline)
-        try:
+        with connection.closed_on_error():
             connection._arm()
             sock.connect("\0" + address if isinstance(address, str) else tuple(address))
             wants_tls = not trust_network and _is_beyond_loopback(sock)
@@ -120,9 +135,6 @@ class Connection:
                 stated = connection.read(tls.ADDRESS_BYTES)
                 if not (allow_forwarding or isinstance(address, str)):
                     tls.check_address(stated, address)
-        except OSError:
-            connection.close()
-            raise
         return connection
 
     def challenge(self, token: str, *, trust_network: bool = False) -> None:
@@ -161,22 +173,16 @@ class Connection:
         return bytes(buffer)
 
     def send_frame(self, payload: bytes) -> None:
-        self.send(_LENGTH.pack(len(payload)) + payload)
+        self.send(FRAME_HEADER.pack(len(payload)) + payload)
 
     def read_frame(self) -> bytes:
-        [size] = _LENGTH.unpack(self.read(_LENGTH.size))
-        if size > _MAX_FRAME_BYTES:
-            raise PeerError(f"a frame of {size} bytes is over the limit of {_MAX_FRAME_BYTES}")
-        return self.read(size)
+        return self.read(frame_size(self.read(FRAME_HEADER.size), _MAX_FRAME_BYTES))
 
     def send_value(self, value: object) -> None:
         self.send_frame(msgspec.msgpack.encode(value))
 
     def read_value(self, kind: Any) -> Any:
-        try:
-            return msgspec.msgpack.decode(self.read_frame(), type=kind)
-        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-            raise PeerError(f"a frame could not be read: {error}") from None
+        return decode_frame(msgspec.msgpack.Decoder(kind), self.read_frame())
 
     def send_fd(self, fd: int) -> None:
         self._arm()
@@ -197,6 +203,14 @@ class Connection:
 
     def close(self) -> None:
         self.socket.close()
+
+    @contextlib.contextmanager
+    def closed_on_error(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError:
+            self.close()
+            raise
 
     def _start_tls(self, token: str, *, is_caller: bool) -> None:
         self.socket = secured = tls.context(token, is_caller=is_caller).wrap_socket(

@@ -1,7 +1,6 @@
 """`shm` for a pool that can't be mapped, as a GPU's can't: the bytes cross in a shared buffer."""
 
 import mmap
-import os
 
 import numpy as np
 
@@ -10,7 +9,7 @@ from splitserve.errors import PeerError
 from splitserve.transport.base import Pool
 from splitserve.transport.memory import shared_file
 from splitserve.transport.sockets import Connection, listen_local
-from splitserve.transport.streaming import Line, StreamingTransport, Wire
+from splitserve.transport.streaming import StreamingTransport, Wire
 
 _BUFFER_BYTES = 1 << 23
 
@@ -19,30 +18,19 @@ class StagedShmTransport(StreamingTransport):
     def __init__(self, pool: Pool, network: Network) -> None:
         super().__init__(pool, network, *listen_local())
 
-    def _dial(self, address: str, deadline: float) -> Line:
-        connection = Connection.dial(address, self._network.token, deadline)
-        try:
-            return Line(connection, _SharedBuffer(connection, connection.read_fd()))
-        except OSError:
-            connection.close()
-            raise
-
-    def _answer(self, connection: Connection) -> Wire:
-        fd = shared_file("splitserve-staging", _BUFFER_BYTES)
-        buffer = _SharedBuffer(connection, os.dup(fd))
+    def _open_wire(self, connection: Connection, *, is_caller: bool) -> Wire:
+        fd = connection.read_fd() if is_caller else shared_file("splitserve-staging", _BUFFER_BYTES)
         with open(fd, "rb"):
-            connection.send_fd(fd)
-        return buffer
+            if not is_caller:
+                connection.send_fd(fd)
+            return _SharedBuffer(connection, memoryview(mmap.mmap(fd, _BUFFER_BYTES)))
 
 
 class _SharedBuffer:
     """The sender fills it and says how far. The reader empties it and says so."""
 
-    def __init__(self, connection: Connection, fd: int) -> None:
-        self._connection = connection
-        with open(fd, "rb"):
-            self._memory = memoryview(mmap.mmap(fd, _BUFFER_BYTES))
-        self._unread = self._memory[:0]
+    def __init__(self, connection: Connection, memory: memoryview) -> None:
+        self._connection, self._memory, self._unread = connection, memory, memory[:0]
 
     def send(self, data: memoryview) -> None:
         for start in range(0, len(data), _BUFFER_BYTES):

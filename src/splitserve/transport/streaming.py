@@ -3,13 +3,12 @@
 caller -> frame: the window       listener -> frame: its shape, or an error; then the bytes
 """
 
-import abc
 import socket
 import threading
 import time
 from typing import NamedTuple, Protocol
 
-from splitserve.config.network import Network
+from splitserve.config.network import Address, Network
 from splitserve.errors import PeerError
 from splitserve.protocol.kv_pool import PoolShape
 from splitserve.transport.base import PageRange, Pool, check_same_shape
@@ -57,41 +56,43 @@ class _IdleLines:
                 self._lines.pop()[2].frames.close()
 
 
-class StreamingTransport(abc.ABC):
+class StreamingTransport:
+    """The bytes follow their frame on the socket, unless a subclass gives them another `Wire`."""
+
     def __init__(self, pool: Pool, network: Network, listener: socket.socket, address: str) -> None:
         self._pool = pool
         self._network = network
         self._idle = _IdleLines()
-        self.address = address
+        self.address, self._is_local = address, listener.family == socket.AF_UNIX
         self._server = Server(
             listener, network.token, self._serve, trust_network=network.trust_network
         )
-
-    @abc.abstractmethod
-    def _dial(self, address: str, deadline: float) -> Line: ...
-
-    @abc.abstractmethod
-    def _answer(self, connection: Connection) -> Wire: ...
 
     def pull(self, address: str, source: PageRange, target: PageRange, timeout_s: float) -> None:
         deadline = time.monotonic() + timeout_s
         with blaming(f"reading KV from {address}"):
             shape = target.within(self._pool.shape)
             line, reply = self._ask(address, source, deadline)
-            try:
+            with line.frames.closed_on_error():
                 if isinstance(reply, str):
                     raise PeerError(reply)
                 check_same_shape(reply, shape)
                 for piece in self._pool.write(target):
                     line.wire.read_into(piece)
-            except OSError:
-                line.frames.close()
-                raise
         self._idle.put(address, line)
 
     def close(self) -> None:
         self._server.close()
         self._idle.close()
+
+    def _open_wire(self, connection: Connection, *, is_caller: bool) -> Wire:
+        return connection
+
+    def _dial(self, address: str, deadline: float) -> Line:
+        peer, network = address if self._is_local else Address.parse(address), self._network
+        frames = Connection.dial(peer, network.token, deadline, trust_network=network.trust_network)
+        with frames.closed_on_error():
+            return Line(frames, self._open_wire(frames, is_caller=True))
 
     def _ask(
         self, address: str, source: PageRange, deadline: float
@@ -110,7 +111,7 @@ class StreamingTransport(abc.ABC):
                     raise
 
     def _serve(self, connection: Connection) -> None:
-        wire = self._answer(connection)
+        wire = self._open_wire(connection, is_caller=False)
         while True:
             connection.deadline = None
             window = connection.read_value(PageRange)

@@ -9,13 +9,13 @@ from splitserve.models.decoder import Decoder
 from splitserve.models.loader.version import read_unchanged
 from splitserve.protocol.launch import RankLaunch
 from splitserve.protocol.rank_messages import LoadedWeights, RankTable
-from splitserve.worker.collectives.group import GroupDoor
+from splitserve.worker.collectives.rendezvous import Rendezvous
 from splitserve.worker.host import load_on_host
 from splitserve.worker.worker import Pipeline, Worker, describe
 
 
 def load_worker(
-    launch: RankLaunch, door: GroupDoor, roster: RankTable, by_message: Pipeline[Floats]
+    launch: RankLaunch, door: Rendezvous, roster: RankTable, by_message: Pipeline[Floats]
 ) -> Worker[Any]:
     """On the thread that will run its steps. Blocks until the instance's other ranks call it."""
     if launch.instance.backend == "native":
@@ -34,7 +34,7 @@ def load_worker(
 
 
 def _load_native(
-    launch: RankLaunch, door: GroupDoor, roster: RankTable, by_message: Pipeline[Floats]
+    launch: RankLaunch, door: Rendezvous, roster: RankTable, by_message: Pipeline[Floats]
 ) -> Worker[Floats]:
     from splitserve.backends.cpu.backend import NativeBackend
     from splitserve.worker.weights import BlankWeights, shared_weights
@@ -52,7 +52,7 @@ def _load_native(
     return replace(worker, weights=weights)
 
 
-def _load_triton(launch: RankLaunch, door: GroupDoor, roster: RankTable) -> Worker[Any]:
+def _load_triton(launch: RankLaunch, door: Rendezvous, roster: RankTable) -> Worker[Any]:
     from splitserve.worker.collectives.devices import DeviceLinks
     from splitserve.worker.device import load_on_device, open_device
 

@@ -12,6 +12,7 @@ import msgspec
 
 from splitserve.config.network import TOKEN_VARIABLE
 from splitserve.errors import PeerError
+from splitserve.protocol.handshake import token_mac
 from splitserve.protocol.instance_info import InstanceInfo
 
 _SIGNATURE_BYTES = 32
@@ -53,4 +54,4 @@ class KVTransferParams(msgspec.Struct, frozen=True, array_like=True):
 
 
 def _signature(token: str, body: bytes) -> bytes:
-    return hmac.digest(token.encode(errors="surrogateescape"), b"ticket" + body, "sha256")
+    return token_mac(token, b"ticket", body)

@@ -7,24 +7,24 @@ import os
 import secrets
 import signal
 import subprocess
-import sys
 import threading
-import time
 
 import msgspec
 
-from splitserve.errors import WorkerError
 from splitserve.protocol.instance_info import SharedCores
 from splitserve.protocol.launch import RankId, RankLaunch
 from splitserve.runtime.launchers.base import OnExit
+from splitserve.runtime.launchers.processes import log_output, reap, spawn
 from splitserve.runtime.resources.cpu_placement import find_cores, seat_ranks
 from splitserve.runtime.resources.gpus import find_gpus, seat_on_gpus
 from splitserve.runtime.shutdown import shielding_children
 
 logger = logging.getLogger("splitserve")
 
-_REAP_TIMEOUT_S = 10.0
-_MAX_LINE_BYTES = 4096
+# numpy's BLAS is never used, and would start a thread for each core. Each of malloc's arenas
+# reserves 64 MiB of address space, and by default any thread may add one.
+_ENVIRONMENT = {"OPENBLAS_NUM_THREADS": "1", "MALLOC_ARENA_MAX": "3"}
+_RANK_MODULE = "splitserve.runtime.rank.main"
 _SIGNAL_HINTS = {
     "SIGKILL": " (the system sends that when memory runs out)",
     "SIGBUS": " (the system sends that if the checkpoint changed while it was loading)",
@@ -68,16 +68,16 @@ class LocalLauncher:
     async def close(self) -> None:
         for process in self._processes.values():
             process.kill()
-        deadline = time.monotonic() + _REAP_TIMEOUT_S
+        await reap(list(self._processes.values()))
         for rank, process in self._processes.items():
-            while process.poll() is None and time.monotonic() < deadline:
-                await asyncio.sleep(0.005)
             if process.returncode is None:
                 logger.warning("%s (pid %d) has not ended since it was killed", rank, process.pid)
 
     def _start(self, launch: RankLaunch) -> None:
-        with shielding_children():
-            process = self._processes[launch.id] = _spawn(launch.id)
+        env = {**_ENVIRONMENT, **os.environ}
+        with shielding_children():  # the rank's name is an argument only for `ps`
+            process = spawn(launch.id, _RANK_MODULE, *launch.id, stdin=subprocess.PIPE, env=env)
+        self._processes[launch.id] = process
 
         def exited(rank: RankId, cause: str) -> None:
             if self._processes[rank] is process:
@@ -99,32 +99,6 @@ def _on_gpus(launches: list[RankLaunch]) -> list[RankLaunch]:
     ]
 
 
-def _spawn(rank: RankId) -> subprocess.Popen[bytes]:
-    try:
-        return subprocess.Popen(
-            # -m, so that the user's script is not run again. -P keeps their folder off the path.
-            # The rank's name is there only for `ps`.
-            [
-                sys.executable,
-                "-P",
-                "-m",
-                "splitserve.runtime.rank.main",
-                rank.instance,
-                str(rank.rank),
-            ],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            # numpy's BLAS is never used, and would start a thread for each core.
-            # Each of malloc's arenas reserves 64 MiB of address space, and by default any thread
-            # may add one.
-            env={"OPENBLAS_NUM_THREADS": "1", "MALLOC_ARENA_MAX": "3", **os.environ},
-            process_group=0,  # Ctrl-C is the front end's to handle
-        )
-    except OSError as error:
-        raise WorkerError(f"{rank} could not be started: {error}") from None
-
-
 def _attend(
     launch: RankLaunch,
     process: subprocess.Popen[bytes],
@@ -133,16 +107,10 @@ def _attend(
 ) -> None:
     """Hand a rank its launch, relay what it prints, and report its end."""
     assert process.stdin is not None
-    assert process.stdout is not None
-    last_line = ""
     with contextlib.suppress(BrokenPipeError):
         process.stdin.write(msgspec.json.encode(launch) + b"\n")
         process.stdin.flush()
-    with process.stdout:
-        while line := process.stdout.readline(_MAX_LINE_BYTES):
-            if text := line.decode(errors="replace").rstrip():
-                logger.warning("%s: %s", launch.id, text)
-                last_line = text
+    last_line = log_output(launch.id, process)
     cause = _describe_exit(process.wait(), last_line)
     with contextlib.suppress(BrokenPipeError):
         process.stdin.close()

@@ -25,7 +25,7 @@ from splitserve.runtime.rank.executor import Executor, MessagePipeline
 from splitserve.runtime.rank.leader import Leader
 from splitserve.runtime.rpc.channel import AnyMessage
 from splitserve.runtime.rpc.connection_pool import ConnectionPool
-from splitserve.worker.collectives.group import GroupDoor
+from splitserve.worker.collectives.rendezvous import Rendezvous
 from splitserve.worker.loading import load_worker
 from splitserve.worker.worker import Worker
 
@@ -40,7 +40,7 @@ class Rank:
         pull_timeout_s = instance_timeouts(launch.instance).transfer_s
         self._executor = Executor(launch, pull_timeout_s, self._crash)
         self._pipeline = MessagePipeline(launch, self._to_next_stage)
-        self._door = GroupDoor(launch)
+        self._door = Rendezvous(launch)
         self._siblings: list[Address] = []
         self._leader: Leader | None = None
         self._ended: asyncio.Future[str] = asyncio.get_running_loop().create_future()

@@ -1,7 +1,7 @@
-"""Collectives on one machine: each rank writes its slot, all meet, and each reads every slot.
+"""Collectives on one machine: each rank writes its slot, passes a barrier, and reads every slot.
 
-There are two sets of slots, used in turn, so one meeting a round is enough: nobody can start the
-round after next until everybody has finished reading this one. Ranks meet by passing a byte over a
+There are two sets of slots, used in turn, so one barrier a round is enough: nobody can start the
+round after next until everybody has finished reading this one. The barrier is a byte passed over a
 socket. That orders their memory on any CPU, and shows a dead rank at once.
 """
 
@@ -15,25 +15,30 @@ import numpy as np
 
 from splitserve.backends.base import Floats
 from splitserve.errors import PeerError
+from splitserve.protocol.launch import RankLaunch
 from splitserve.transport.memory import shared_file
 from splitserve.transport.sockets import Connection, blaming
-from splitserve.worker.collectives.member import GroupMember
 
 _SLOT_FLOATS = 1 << 19
-# Waking from sleep takes longer than a usual wait. Yielding keeps this kind on shared cores.
+# Waking from sleep takes longer than a usual wait, so a rank spins first, yielding its core.
 _SPIN_S = 0.002
 
 
 class ShmCollective:
-    def __init__(self, member: GroupMember, listener: socket.socket) -> None:
-        self._member = member
+    def __init__(
+        self, launch: RankLaunch, vocabs: list[range], sockets: list[str], listener: socket.socket
+    ) -> None:
+        """`vocabs` and `sockets` have an entry for each rank of the group."""
+        ranks = launch.tp_group
+        self._index, self._vocabs = ranks.index(launch.rank), vocabs
+        self._timeout_s = launch.instance.timeouts.step_timeout
         self._round = 0
-        self._slot_floats = max(_SLOT_FLOATS, *map(len, member.vocabs))
-        size = len(member.ranks)
+        self._slot_floats = max(_SLOT_FLOATS, *map(len, vocabs))
+        size = len(ranks)
         size_bytes = 2 * size * self._slot_floats * 4
-        with blaming(f"joining ranks {member.ranks[0]} to {member.ranks[-1]}"):
-            connections = _connect_all(member, listener)
-            if member.index == 0:
+        with blaming(f"joining ranks {ranks[0]} to {ranks[-1]}"):
+            connections = _connect_all(launch, sockets, listener)
+            if self._index == 0:
                 fd = shared_file("splitserve-collective", size_bytes)
                 for connection in connections.values():
                     connection.send_fd(fd)
@@ -42,7 +47,7 @@ class ShmCollective:
         slots = np.frombuffer(mmap.mmap(fd, size_bytes), np.float32).reshape(2, size, -1)
         os.close(fd)
         self._slots: list[list[Floats]] = [list(slots[0]), list(slots[1])]
-        self._peers = [_Peer(member.ranks[index], c.socket) for index, c in connections.items()]
+        self._peers = [_BarrierPeer(ranks[index], c.socket) for index, c in connections.items()]
 
     def all_reduce(self, rows: Floats) -> None:
         flat = rows.reshape(-1)
@@ -55,7 +60,7 @@ class ShmCollective:
                 part += other[:count]
 
     def gather(self, columns: Floats, whole: Floats | None) -> None:
-        vocabs = self._member.vocabs
+        vocabs = self._vocabs
         step = self._slot_floats // max(map(len, vocabs))
         for start in range(0, len(columns), step):
             part = columns[start : start + step]
@@ -68,18 +73,18 @@ class ShmCollective:
     def _exchange(self, mine: Floats) -> list[Floats]:
         self._round ^= 1
         slots = self._slots[self._round]
-        slots[self._member.index][: len(mine)] = mine
+        slots[self._index][: len(mine)] = mine
         try:
             for peer in self._peers:
                 peer.signal()
             for peer in self._peers:
-                peer.wait(self._member.timeouts.step_timeout)
+                peer.wait(self._timeout_s)
         except OSError as error:
             raise PeerError(f"waiting for rank {peer.rank}: {error.strerror or error}") from None
         return slots
 
 
-class _Peer:
+class _BarrierPeer:
     def __init__(self, rank: int, sock: socket.socket) -> None:
         self.rank = rank
         self._socket = sock
@@ -101,15 +106,17 @@ class _Peer:
             raise PeerError("it has gone")
 
 
-def _connect_all(member: GroupMember, listener: socket.socket) -> dict[int, Connection]:
+def _connect_all(
+    launch: RankLaunch, sockets: list[str], listener: socket.socket
+) -> dict[int, Connection]:
     """Each rank dials those before it, and then answers those after it."""
-    deadline = time.monotonic() + member.timeouts.startup_timeout
-    token = member.network.token
+    deadline = time.monotonic() + launch.instance.timeouts.startup_timeout
+    token, own_index = launch.network.token, launch.tp_group.index(launch.rank)
     connections = {}
-    for index in range(member.index):
-        connections[index] = Connection.dial(member.contacts[index].group_socket, token, deadline)
-        connections[index].send_value(member.index)
-    while len(connections) < len(member.ranks) - 1:
+    for index in range(own_index):
+        connections[index] = Connection.dial(sockets[index], token, deadline)
+        connections[index].send_value(own_index)
+    while len(connections) < len(sockets) - 1:
         listener.settimeout(max(deadline - time.monotonic(), 0.001))
         connection = Connection(listener.accept()[0], deadline)
         try:

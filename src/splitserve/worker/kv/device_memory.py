@@ -33,10 +33,14 @@ class DeviceKv:
         self.tensor = torch.empty(shape.dims, dtype=torch.uint8, device=device.place)
         self._transfers, self._swaps = device.stream(), device.stream()
         # Pinned memory is committed at once, so swap space is taken a slab at a time.
-        self._slab_shape = _with_blocks(shape, max(1, _SLAB_BYTES // shape.block_bytes))
+        self._slab_shape = msgspec.structs.replace(
+            shape, blocks=max(1, _SLAB_BYTES // shape.block_bytes)
+        )
         self._slabs: dict[int, Tensor] = {}
         self._swapped: Fence = lambda: None
-        for _ in self.read(self._whole([0])):  # compiles the kernel before a request waits for it
+        for _ in self.read(
+            PageRange.whole(self.shape, [0])
+        ):  # compiles the kernel before a request waits for it
             pass
 
     def swap(self, plan: StepPlan) -> None:
@@ -118,16 +122,12 @@ class DeviceKv:
         size = max(1, min(len(window.blocks), _STAGING_BYTES // block_bytes))
         with self._transfers.current():
             staging = self._device.pinned(size * block_bytes, torch.uint8)
-        for start in range(0, len(window.blocks), size):
-            blocks = window.blocks[start : start + size]
-            yield (
-                PageRange(blocks, window.layers, window.heads),
-                staging[: len(blocks) * block_bytes],
-            )
+        for batch in window.batches(size):
+            yield batch, staging[: len(batch.blocks) * block_bytes]
 
     def _stage(self, window: PageRange, staging: Tensor, *, outward: bool) -> None:
         shape = window.within(self.shape)
-        in_order = PageRange(list(range(shape.blocks)), (0, shape.layers), (0, shape.heads))
+        in_order = PageRange.whole(shape)
         with self._transfers.current():
             pool, packed = self._own(window), self._cells(staging.data_ptr(), shape, in_order)
             source, target = (pool, packed) if outward else (packed, pool)
@@ -141,15 +141,15 @@ class DeviceKv:
             slab, place = divmod(slot, self._slab_shape.blocks)
             blocks[slab].append(block)
             places[slab].append(place)
-        for slab, window in ((slab, self._whole(blocks[slab])) for slab in blocks):
+        for slab in blocks:
+            window = PageRange.whole(self.shape, blocks[slab])
             if slab not in self._slabs:
                 self._slabs[slab] = self._device.pinned(self._slab_shape.size_bytes, torch.uint8)
             address = self._slabs[slab].data_ptr()
-            slots = self._cells(address, self._slab_shape, self._whole(places[slab]))
+            slots = self._cells(
+                address, self._slab_shape, PageRange.whole(self.shape, places[slab])
+            )
             yield self._own(window), slots, window.within(self.shape)
-
-    def _whole(self, blocks: list[int]) -> PageRange:
-        return PageRange(blocks, (0, self.shape.layers), (0, self.shape.heads))
 
     def _own(self, window: PageRange) -> Cells:
         return self._cells(self.tensor.data_ptr(), self.shape, window)
@@ -157,7 +157,3 @@ class DeviceKv:
     def _cells(self, address: int, pool: PoolShape, window: PageRange) -> Cells:
         blocks = upload(self._device, np.array(window.blocks, np.int32))
         return Cells(address, pool, blocks, window.layers[0], window.heads[0])
-
-
-def _with_blocks(shape: PoolShape, blocks: int) -> PoolShape:
-    return msgspec.structs.replace(shape, blocks=blocks)

@@ -11,11 +11,9 @@ import os
 import signal
 import socket
 import subprocess
-import sys
 import threading
 import time
 from collections import Counter
-from typing import IO
 
 import msgspec
 
@@ -24,6 +22,7 @@ from splitserve.config.network import TOKEN_VARIABLE
 from splitserve.errors import ConfigError, WorkerError
 from splitserve.protocol.launch import RankId, RankLaunch
 from splitserve.runtime.launchers.base import OnExit
+from splitserve.runtime.launchers.processes import log_output, reap, spawn
 from splitserve.runtime.launchers.ray import messages
 from splitserve.runtime.launchers.ray.cluster import Cluster, choose_cluster
 from splitserve.runtime.launchers.ray.driver import LEAVE_TIMEOUT_S
@@ -34,7 +33,6 @@ logger = logging.getLogger("splitserve")
 
 _PROGRESS_S = 5.0
 _SLACK_S = 10.0  # on top of the driver's own deadlines, whose errors say more
-_MAX_LINE_BYTES = 4096
 _CLOSED = "the deployment was closed while it started"
 _DRIVER_ENDED = "Ray's driver process ended; see the lines above, and check `ray status`"
 
@@ -106,9 +104,7 @@ class RayLauncher:
             # Not yet reaped, so its id still names its group, with any cluster that it started.
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(self._driver.pid, signal.SIGKILL)
-            deadline = time.monotonic() + _SLACK_S
-            while self._driver.poll() is None and time.monotonic() < deadline:
-                await asyncio.sleep(0.005)
+            await reap([self._driver])
         if self._writer:
             self._writer.close()
 
@@ -153,25 +149,8 @@ def _spawn(cluster: Cluster, line: socket.socket) -> subprocess.Popen[bytes]:
     if cluster.address is None:
         env["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # on any system, this keeps Ray on loopback
     module = "splitserve.runtime.launchers.ray.driver"
-    try:
-        process = subprocess.Popen(
-            [sys.executable, "-P", "-m", module, str(line.fileno())],
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            pass_fds=[line.fileno()],
-            env=env,
-            process_group=0,  # Ctrl-C is the front end's to handle
-        )
-    except OSError as error:
-        raise WorkerError(f"Ray's driver process could not be started: {error}") from None
-    threading.Thread(target=_relay, args=(process.stdout,), name="ray", daemon=True).start()
+    fd, who = line.fileno(), "Ray's driver process"
+    process = spawn(who, module, fd, stdin=subprocess.DEVNULL, pass_fds=[fd], env=env)
+    # Ray's warnings, and whatever the actors print.
+    threading.Thread(target=log_output, args=("ray", process), name="ray", daemon=True).start()
     return process
-
-
-def _relay(output: IO[bytes]) -> None:
-    """Ray's warnings, and whatever the actors print."""
-    with output:
-        while line := output.readline(_MAX_LINE_BYTES):
-            if text := line.decode(errors="replace").rstrip():
-                logger.warning("ray: %s", text)

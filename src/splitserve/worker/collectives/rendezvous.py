@@ -9,11 +9,10 @@ from splitserve.protocol.launch import RankLaunch
 from splitserve.protocol.rank_messages import RankAddresses
 from splitserve.transport.memory import machine_id
 from splitserve.transport.sockets import address_of, listen_local, listen_tcp
-from splitserve.worker.collectives.member import GroupMember
 from splitserve.worker.collectives.shm import ShmCollective
 
 
-class GroupDoor:
+class Rendezvous:
     """Listens for the group before this rank knows where the others are."""
 
     def __init__(self, launch: RankLaunch) -> None:
@@ -38,27 +37,19 @@ class GroupDoor:
             group_store=address_of(self.store_listener) if self.store_listener else None,
         )
 
-    def join(self, roster: list[RankAddresses]) -> Collective | None:
+    def join(self, contacts: list[RankAddresses]) -> Collective | None:
         """Blocks until every rank of the group has called it."""
         if self._local is None:
             return None
-        launch, settings = self._launch, self._launch.instance
-        first = launch.rank - launch.rank % settings.layout.tp
-        ranks = range(first, first + settings.layout.tp)
-        member = GroupMember(
-            index=launch.rank - first,
-            ranks=ranks,
-            contacts=[roster[rank] for rank in ranks],
-            vocabs=[shard_of(settings.model.spec, settings.layout, rank).vocab for rank in ranks],
-            network=launch.network,
-            timeouts=settings.timeouts,
-        )
+        launch, config = self._launch, self._launch.instance
+        group = [contacts[rank] for rank in launch.tp_group]
+        vocabs = [shard_of(config.model.spec, config.layout, r).vocab for r in launch.tp_group]
         with self._local:
-            machines = {contact.machine for contact in member.contacts}
-            if len(machines) > 1 or settings.disable_custom_all_reduce:
+            if len({each.machine for each in group}) > 1 or config.disable_custom_all_reduce:
                 from splitserve.worker.collectives.gloo import GlooCollective
 
-                return GlooCollective(member, self.store_listener)
+                assert group[0].group_store is not None
+                return GlooCollective(launch, vocabs, group[0].group_store, self.store_listener)
             if self.store_listener:
                 self.store_listener.close()
-            return ShmCollective(member, self._local)
+            return ShmCollective(launch, vocabs, [each.group_socket for each in group], self._local)
