@@ -58,9 +58,9 @@ class CallerHandshake:
             raise PeerError(
                 "it runs another release of splitserve; install the same version on both"
             )
-        offer = secrets.token_bytes(_NONCE_BYTES) + bytes([self.uses_tls])
-        self._transcript = greeting + offer
-        return offer + token_mac(self._token, b"caller", self._transcript)
+        proposal = secrets.token_bytes(_NONCE_BYTES) + bytes([self.uses_tls])
+        self._transcript = greeting + proposal
+        return proposal + token_mac(self._token, b"caller", self._transcript)
 
     def check(self, verdict: bytes) -> None:
         expected = token_mac(self._token, b"listener", self._transcript + verdict[:1])

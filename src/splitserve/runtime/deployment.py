@@ -36,11 +36,11 @@ class Deployment(Router):
     ) -> None:
         config = config if roles else fitted_to_gpus(config)
         self._token = token or cluster_token() or secrets.token_hex(32)
-        self._settings = resolve_config(config, model, roles or config.instance_roles())
-        super().__init__(config, model, min(each.max_model_len for each in self._settings))
+        self._instance_configs = resolve_config(config, model, roles or config.instance_roles())
+        super().__init__(config, model, min(each.max_model_len for each in self._instance_configs))
         self._launcher = make_launcher(config)
         self._supervisor = Supervisor(
-            self._settings,
+            self._instance_configs,
             self._launcher,
             self._on_change,
             self._break_down,
@@ -52,7 +52,9 @@ class Deployment(Router):
     async def _start(self) -> None:
         config, supervised = self._config, self._supervisor.instances
         names = ", ".join(supervised)
-        logger.info("starting %s for %s, in %s", names, self._model.name, self._settings[0].dtype)
+        logger.info(
+            "starting %s for %s, in %s", names, self._model.name, self._instance_configs[0].dtype
+        )
         host = await self._launcher.connect()
         network = worker_network(config, self._token, host)
         await self._supervisor.start(network)
@@ -71,7 +73,7 @@ class Deployment(Router):
         self._connect(network)
         for info in infos:
             self._add(info)
-        # The dispatcher gives up an instance that does not answer, and a proof has a deadline.
+        # The dispatcher gives up an instance that does not answer, and a handshake has a deadline.
         pairs = self._dispatcher.pairs
         while len(self._dispatcher.members.usable()) < len(infos) or pairs.unproven:
             self._changed.clear()

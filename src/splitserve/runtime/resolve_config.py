@@ -1,4 +1,4 @@
-"""From the user's options and the model to each instance's settings. Refuses what can't work."""
+"""From the user's options and the model to each instance's config. Refuses what can't work."""
 
 import logging
 
@@ -16,14 +16,14 @@ from splitserve.models.sharding import check_layout
 from splitserve.models.spec import ModelSource
 from splitserve.protocol.launch import InstanceConfig
 from splitserve.runtime.resources.cgroups import find_memory
-from splitserve.runtime.resources.gpus import check_gpus, gpu_is_at_hand
+from splitserve.runtime.resources.gpus import can_use_gpu, check_gpus
 from splitserve.runtime.resources.memory import FEWEST_USEFUL_TOKENS, HostRank, Machine, fit_memory
 from splitserve.transport.requirements import check_library, exposure
 
 logger = logging.getLogger("splitserve")
 
 _CPU_POOL_BYTES = 2 << 30
-_MOST_SWAP_GIB = 1 << 20  # more than any machine has, so that a count of blocks fits a message
+_MAX_SWAP_GIB = 1 << 20  # more than any machine has, so that a count of blocks fits a message
 # A CPU's matrix products are at full speed well before this, and longer steps only stall streams.
 _CPU_STEP_TOKENS = 512
 # On a GPU, a step that shares its time with decoding stays short for the same reason.
@@ -35,7 +35,7 @@ def resolve_config(
 ) -> list[InstanceConfig]:
     for role in roles.values():
         check_layout(model.spec, config.layout(role))
-    device, backend = _engine(config, model, roles)
+    device, backend = _device_and_backend(config, model, roles)
     transports = _transports(config, device, backend)
     instances = resolve_for_device(config, model, roles, device, backend, transports)
     if config.launcher != "local":  # its launcher fits them to the nodes that they get
@@ -75,7 +75,7 @@ def resolve_for_device(
     if num_blocks and num_blocks * config.block_size < max_model_len:
         max_model_len = num_blocks * config.block_size
         logger.info("--kv-cache-tokens limits a request to %d tokens", max_model_len)
-    swap_bytes = int(min(config.swap_space, _MOST_SWAP_GIB) * 2**30)
+    swap_bytes = int(min(config.swap_space, _MAX_SWAP_GIB) * 2**30)
     cache = CacheConfig(
         block_size=config.block_size,
         num_blocks=num_blocks,
@@ -114,10 +114,10 @@ def resolve_for_device(
     ]
 
 
-def _engine(
+def _device_and_backend(
     config: EngineConfig, model: ModelSource, roles: dict[str, Role]
 ) -> tuple[DeviceName, BackendName]:
-    if config.device == "cuda" or (config.device == "auto" and gpu_is_at_hand(config.backend)):
+    if config.device == "cuda" or (config.device == "auto" and can_use_gpu(config.backend)):
         check_gpus(config, max(map(config.layout, roles.values()), key=lambda each: each.size))
         return "cuda", "triton"
     return "cpu", choose_cpu_backend(config.backend, model.spec, config.block_size)
@@ -171,10 +171,16 @@ def _transports(
     if config.mode == "colocated":
         return ()
     if config.transport in LIBRARIES:
-        if config.launcher == "local":  # a cluster's nodes answer for themselves
+        if config.launcher == "local":  # on a cluster, each node checks its own
             check_library(config.transport, config.transfer_engine())
         logger.warning("%s", exposure(config.transport))
     if config.transport != "auto":
         return (config.transport,)
-    near: tuple[TransportName, ...] = ("cuda-ipc", "shm") if backend == "triton" else ("shm",)
-    return (*near, "nixl", "mooncake", "tcp") if config.trust_network else (*near, "tcp")
+    same_machine: tuple[TransportName, ...] = (
+        ("cuda-ipc", "shm") if backend == "triton" else ("shm",)
+    )
+    return (
+        (*same_machine, "nixl", "mooncake", "tcp")
+        if config.trust_network
+        else (*same_machine, "tcp")
+    )

@@ -22,7 +22,7 @@ async def unless(event: asyncio.Event, work: Awaitable[object]) -> bool:
         await asyncio.wait((working, waiting), return_when=asyncio.FIRST_COMPLETED)
     finally:
         waiting.cancel()
-        # Once only at first, so that its own tidying is not cut short.
+        # Cancel once and wait, so that its clean-up is not cut short.
         if working.cancel():
             await asyncio.wait([working], timeout=1)
             await cancel_and_wait(working)

@@ -1,4 +1,4 @@
-"""Background tasks whose failure is heard of, and a way to end tasks that can't hang."""
+"""Background tasks whose failures are reported, and cancellation that can't hang."""
 
 import asyncio
 import logging
@@ -37,7 +37,7 @@ class BackgroundTasks:
 
 
 async def cancel_and_wait(*tasks: "asyncio.Future[Any]") -> None:
-    """Insists: Python 3.11's `wait_for` drops a cancellation that comes with its result."""
+    """Cancels repeatedly: Python 3.11's `wait_for` may drop a cancellation."""
     for _ in range(round(_GIVE_UP_S / _RETRY_S)):
         running = [task for task in tasks if task.cancel()]
         if not running or not (await asyncio.wait(running, timeout=_RETRY_S))[1]:

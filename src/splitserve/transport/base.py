@@ -66,14 +66,14 @@ def check_same_shape(source: PoolShape, target: PoolShape) -> None:
 
 
 class Pool(Protocol):
-    """KV memory, wherever it is, as bytes in host memory: the window's cells, in order."""
+    """KV memory, wherever it is, as bytes in host memory: the range's pages, in order."""
 
     shape: PoolShape
 
-    def read(self, window: PageRange) -> Iterator[memoryview]:
+    def read(self, pages: PageRange) -> Iterator[memoryview]:
         """Each piece is valid until the next is asked for."""
 
-    def write(self, window: PageRange) -> Iterator[memoryview]:
+    def write(self, pages: PageRange) -> Iterator[memoryview]:
         """Pieces to fill. Each is in the pool by the time that the next is given."""
 
 
@@ -85,7 +85,7 @@ class Transport(Protocol):
         """What a peer gives to `pull`. None if this pool can't be read this way."""
 
     def pull(self, address: str, source: PageRange, target: PageRange, timeout_s: float) -> None:
-        """Copy a peer's window into ours, or raise `PeerError`. Safe to call from many threads.
+        """Copy a peer's pages into ours, or raise `PeerError`. Safe to call from many threads.
 
         Once it has returned or raised, nothing more is written, but see `UnsettledError`.
         """

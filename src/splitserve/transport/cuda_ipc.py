@@ -35,7 +35,7 @@ class MappablePool(Protocol):
         """Returns when the copy is complete."""
 
 
-class _Offer(msgspec.Struct, frozen=True):
+class _ExportedPool(msgspec.Struct, frozen=True):
     shape: PoolShape
     handle: MemoryHandle
 
@@ -65,10 +65,10 @@ class CudaIpcTransport:
 
     def _share(self, connection: Connection) -> None:
         try:
-            offer: _Offer | str = _Offer(self._pool.shape, self._pool.export())
+            exported: _ExportedPool | str = _ExportedPool(self._pool.shape, self._pool.export())
         except UnmappableError as error:
-            offer = str(error)
-        connection.send_value(offer)
+            exported = str(error)
+        connection.send_value(exported)
         connection.wait_for_close()
 
     def _attach(self, address: str, deadline: float) -> None:
@@ -76,13 +76,13 @@ class CudaIpcTransport:
             with blaming(_ACTION):
                 connection = Connection.dial(address, self._token, deadline)
                 held.callback(connection.close)
-                offer: _Offer | str = connection.read_value(_Offer | str)
-            if isinstance(offer, str):
-                raise UnmappableError(offer)
+                exported: _ExportedPool | str = connection.read_value(_ExportedPool | str)
+            if isinstance(exported, str):
+                raise UnmappableError(exported)
             with self._mappings:
                 if address not in self._peers:
-                    base = held.enter_context(self._pool.mapped(offer.handle))
-                    self._peers[address] = base, offer.shape
+                    base = held.enter_context(self._pool.mapped(exported.handle))
+                    self._peers[address] = base, exported.shape
                     arguments = (address, connection, held.pop_all())
                     threading.Thread(target=self._detach, args=arguments, daemon=True).start()
 

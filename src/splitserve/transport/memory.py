@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from splitserve.errors import ConfigError
 from splitserve.protocol.kv_pool import PoolShape
 from splitserve.transport.base import PageRange, Region
-from splitserve.transport.pieces import Place, copy
+from splitserve.transport.pieces import PageSpan, copy
 
 Bytes = NDArray[np.uint8]
 
@@ -67,37 +67,37 @@ class HostPool:
         start -= start % mmap.PAGESIZE
         return not _madvise(self.array.ctypes.data + start, end - start, _MADV_POPULATE_WRITE)
 
-    def place(self, window: PageRange) -> Place:
-        return Place(self.array.ctypes.data, self.shape, window)
+    def span(self, pages: PageRange) -> PageSpan:
+        return PageSpan(self.array.ctypes.data, self.shape, pages)
 
     def staging(self, size_bytes: int) -> Bytes:
         # Aligned as a pool is: some CPUs copy at half speed between addresses that nearly are.
         return HostPool(PoolShape(1, 1, 1, size_bytes), shareable=False).array.reshape(-1)
 
-    def pack(self, window: PageRange, buffer: Bytes) -> None:
-        view = self.array[:, *window.rectangle]
-        for block, packed in zip(window.blocks, buffer.reshape(-1, *view.shape[1:]), strict=True):
+    def pack(self, pages: PageRange, buffer: Bytes) -> None:
+        view = self.array[:, *pages.rectangle]
+        for block, packed in zip(pages.blocks, buffer.reshape(-1, *view.shape[1:]), strict=True):
             packed[...] = view[block]
 
-    def unpack(self, buffer: Bytes, window: PageRange) -> None:
-        shape = window.within(self.shape)
+    def unpack(self, buffer: Bytes, pages: PageRange) -> None:
+        shape = pages.within(self.shape)
         assert buffer.nbytes == shape.size_bytes
-        copy(Place.packed(buffer.ctypes.data, shape), self.place(window))
+        copy(PageSpan.packed(buffer.ctypes.data, shape), self.span(pages))
 
-    def read(self, window: PageRange) -> Iterator[memoryview]:
-        view = self.array[:, *window.rectangle]
+    def read(self, pages: PageRange) -> Iterator[memoryview]:
+        view = self.array[:, *pages.rectangle]
         if _is_direct(view):
-            pieces = (view[block] for block in window.blocks)
+            pieces = (view[block] for block in pages.blocks)
         else:
-            pieces = (np.ascontiguousarray(view[each.blocks]) for each in _batches(view, window))
+            pieces = (np.ascontiguousarray(view[each.blocks]) for each in _batches(view, pages))
         return (piece.data.cast("B") for piece in pieces)
 
-    def write(self, window: PageRange) -> Iterator[memoryview]:
-        view = self.array[:, *window.rectangle]
+    def write(self, pages: PageRange) -> Iterator[memoryview]:
+        view = self.array[:, *pages.rectangle]
         if _is_direct(view):
-            yield from self.read(window)
+            yield from self.read(pages)
             return
-        for batch in _batches(view, window):
+        for batch in _batches(view, pages):
             packed = np.empty((len(batch.blocks), *view.shape[1:]), np.uint8)
             yield packed.data.cast("B")
             self.unpack(packed, batch)
@@ -108,8 +108,8 @@ def _is_direct(view: Bytes) -> bool:
     return piece.flags.c_contiguous and piece.nbytes >= _DIRECT_PIECE_BYTES
 
 
-def _batches(view: Bytes, window: PageRange) -> Iterator[PageRange]:
-    return window.batches(max(1, _BATCH_BYTES // view[0].nbytes))
+def _batches(view: Bytes, pages: PageRange) -> Iterator[PageRange]:
+    return pages.batches(max(1, _BATCH_BYTES // view[0].nbytes))
 
 
 def shared_file(name: str, size_bytes: int) -> int:

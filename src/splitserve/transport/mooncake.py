@@ -1,4 +1,4 @@
-"""Mooncake's Transfer Engine, as a `Library`."""
+"""Mooncake, as a `TransferEngine`."""
 
 import logging
 import os
@@ -11,27 +11,27 @@ from typing import Any
 from splitserve.config.network import Address, Network
 from splitserve.errors import ConfigError
 from splitserve.transport.base import Region
-from splitserve.transport.library import LibraryTransport, RegisteredPool
+from splitserve.transport.library import RegisteredPool, TransferEngineTransport
 from splitserve.transport.pieces import Pieces
 from splitserve.transport.requirements import import_library
 
 logger = logging.getLogger("splitserve")
 
-_METADATA_PATIENCE_S = 30.0
+_ETCD_TIMEOUT_S = 30.0
 _PROGRESS_S = 5.0
-_MOST_POOLED_CONNECTIONS = 16
+_MAX_POOLED_CONNECTIONS = 16
 _RETRY_WINDOW_S = 2.0
 _COMPLETED, _FAILED = 1, -1
 
 
-class MooncakeTransport(LibraryTransport):
+class MooncakeTransport(TransferEngineTransport):
     def __init__(self, pool: RegisteredPool, network: Network) -> None:
         super().__init__(pool, network, Mooncake(network))
 
 
 class Mooncake:
     name = "Mooncake"
-    needs_driving = False
+    needs_progress = False
 
     def __init__(self, network: Network) -> None:
         config = network.transfer_engine
@@ -51,7 +51,7 @@ class Mooncake:
                 "its own log says why"
             )
         self._segment = name if etcd else str(Address(host, self._engine.get_rpc_port()))
-        self._runs_seen: dict[str, list[str]] = {}  # by peer's segment, in the order met
+        self._incarnations: dict[str, list[str]] = {}  # by peer's segment, in the order met
 
     def register(self, regions: list[Region]) -> bytes:
         for region in regions:
@@ -67,31 +67,33 @@ class Mooncake:
                 )
         return f"{self._segment} {secrets.token_hex(8)}".encode()
 
-    def read(self, card: bytes, source: Region, target: Region, pieces: Pieces) -> "_Read":
-        return _Read(self._engine, self._name_of(card), pieces)
+    def read(
+        self, metadata: bytes, source: Region, target: Region, pieces: Pieces
+    ) -> "_MooncakeRead":
+        return _MooncakeRead(self._engine, self._name_of(metadata), pieces)
 
-    def drive(self) -> None:
+    def progress(self) -> None:
         """It has threads of its own."""
 
     def close(self) -> None:
         """The engine stops, and takes its keys out of etcd, when it is collected."""
 
-    def _name_of(self, card: bytes) -> str:
+    def _name_of(self, metadata: bytes) -> str:
         """A name that no earlier process at that address has had.
 
         Mooncake caches a segment by name for good, and has no call that drops one. Turning the
         cache off would cost a connection for each piece. So each restart adds a leading zero to
         the port. Names in etcd are never reused, and stay as they are.
         """
-        segment, _, run = card.decode(errors="replace").partition(" ")
-        runs = self._runs_seen.setdefault(segment, [])
-        if run not in runs:
-            runs.append(run)
+        segment, _, incarnation = metadata.decode(errors="replace").partition(" ")
+        incarnations = self._incarnations.setdefault(segment, [])
+        if incarnation not in incarnations:
+            incarnations.append(incarnation)
         host, colon, port = segment.rpartition(":")
-        return host + colon + "0" * runs.index(run) + port
+        return host + colon + "0" * incarnations.index(incarnation) + port
 
 
-class _Read:
+class _MooncakeRead:
     """Each piece is a batch of its own.
 
     A batch of many fails with its first piece, while the others may still be written, and waiting
@@ -103,12 +105,12 @@ class _Read:
         self._segment = segment
         self._batches: deque[tuple[int, list[int]]] = deque()
         self._failed: list[list[int]] = []
-        self._retries_left = _MOST_POOLED_CONNECTIONS
+        self._retries_left = _MAX_POOLED_CONNECTIONS
         self._retry_until = time.monotonic() + _RETRY_WINDOW_S
         self.error: str | None = None
         self._submit(pieces.tolist())
 
-    def is_over(self) -> bool:
+    def is_done(self) -> bool:
         while self._batches:
             state = self._engine.transfer_check_status(self._batches[0][0])
             if state not in (_COMPLETED, _FAILED):
@@ -160,9 +162,9 @@ def _wait_for_etcd(address: Address) -> None:
             return
         except OSError as error:
             cause = error.strerror or str(error)
-        if time.monotonic() - began >= _METADATA_PATIENCE_S:
+        if time.monotonic() - began >= _ETCD_TIMEOUT_S:
             raise ConfigError(
-                f"Mooncake's etcd at {address} did not answer in {_METADATA_PATIENCE_S:g} s: "
+                f"Mooncake's etcd at {address} did not answer in {_ETCD_TIMEOUT_S:g} s: "
                 f"{cause}; start it, or check --mooncake-etcd or metadata_server"
             )
         if time.monotonic() >= progress_at:

@@ -1,4 +1,4 @@
-"""NIXL on UCX, as a `Library`. Its progress thread burns a core while idle, so we poll instead."""
+"""NIXL on UCX, as a `TransferEngine`. Its progress thread burns a core while idle, so we poll."""
 
 import contextlib
 import os
@@ -11,14 +11,14 @@ from typing import Any
 from splitserve.config.network import Network
 from splitserve.errors import ConfigError, PeerError
 from splitserve.transport.base import Region
-from splitserve.transport.library import LibraryTransport, RegisteredPool
+from splitserve.transport.library import RegisteredPool, TransferEngineTransport
 from splitserve.transport.pieces import Pieces
 from splitserve.transport.requirements import import_library
 
-_IDLE_DRIVE_S = 0.05
+_IDLE_PROGRESS_S = 0.05
 
 
-class NixlTransport(LibraryTransport):
+class NixlTransport(TransferEngineTransport):
     def __init__(self, pool: RegisteredPool, network: Network) -> None:
         super().__init__(pool, network, Nixl(network))
 
@@ -27,7 +27,7 @@ class Nixl:
     """Its errors have no common base but `Exception`."""
 
     name = "NIXL"
-    needs_driving = True
+    needs_progress = True
 
     def __init__(self, network: Network) -> None:
         _configure(network)
@@ -41,11 +41,13 @@ class Nixl:
                 "UCX's own log says why"
             ) from None
         self._lock = threading.Lock()
-        self._peers: dict[bytes, _Peer] = {}
+        self._peers: dict[bytes, _RemoteAgent] = {}
         self._closed = threading.Event()
         # So that a read which its caller has given up can still come to an end.
-        self._driver = threading.Thread(target=self._drive_slowly, name="nixl", daemon=True)
-        self._driver.start()
+        self._progress_thread = threading.Thread(
+            target=self._progress_when_idle, name="nixl", daemon=True
+        )
+        self._progress_thread.start()
 
     def register(self, regions: list[Region]) -> bytes:
         with self._lock:
@@ -60,15 +62,15 @@ class Nixl:
                     ) from None
             return bytes(self._agent.get_agent_metadata())
 
-    def read(self, card: bytes, source: Region, target: Region, pieces: Pieces) -> "_Read":
+    def read(self, metadata: bytes, source: Region, target: Region, pieces: Pieces) -> "_NixlRead":
         agent = self._agent
         theirs = [(address, size, source.gpu or 0) for address, _, size in pieces.tolist()]
         ours = [(address, size, target.gpu or 0) for _, address, size in pieces.tolist()]
         with self._lock:
             try:
-                if card not in self._peers or self._peers[card].is_lost:
-                    self._peers[card] = _Peer(agent, agent.add_remote_agent(card))
-                peer = self._peers[card]
+                if metadata not in self._peers or self._peers[metadata].is_lost:
+                    self._peers[metadata] = _RemoteAgent(agent, agent.add_remote_agent(metadata))
+                peer = self._peers[metadata]
                 handle = agent.initialize_xfer(
                     "READ",
                     agent.get_xfer_descs(ours, _kind(target)),
@@ -77,45 +79,45 @@ class Nixl:
                 )
             except Exception as error:
                 raise PeerError(f"NIXL can't reach it ({error})") from None
-            read = _Read(peer, self._lock, handle)
+            read = _NixlRead(peer, self._lock, handle)
             read.advance(agent.transfer)
         return read
 
-    def drive(self) -> None:
+    def progress(self) -> None:
         with self._lock:
             self._agent.get_new_notifs()
 
     def close(self) -> None:
         self._closed.set()
-        self._driver.join()
+        self._progress_thread.join()
 
-    def _drive_slowly(self) -> None:
-        while not self._closed.wait(_IDLE_DRIVE_S):
-            self.drive()
+    def _progress_when_idle(self) -> None:
+        while not self._closed.wait(_IDLE_PROGRESS_S):
+            self.progress()
 
 
 @dataclass
-class _Peer:
+class _RemoteAgent:
     """One connection. NIXL does not mend one that has failed, until the peer is added afresh."""
 
     agent: Any
     name: str
     is_lost: bool = False
 
-    def lose(self) -> None:
+    def mark_lost(self) -> None:
         if not self.is_lost:
             self.is_lost = True
             with contextlib.suppress(Exception):
                 self.agent.remove_remote_agent(self.name)
 
 
-class _Read:
-    def __init__(self, peer: _Peer, lock: threading.Lock, handle: Any) -> None:
+class _NixlRead:
+    def __init__(self, peer: _RemoteAgent, lock: threading.Lock, handle: Any) -> None:
         self._peer, self._lock, self._handle = peer, lock, handle
         self._state = "PROC"
         self.error: str | None = None
 
-    def is_over(self) -> bool:
+    def is_done(self) -> bool:
         with self._lock:
             if self._state == "PROC":
                 self.advance(self._peer.agent.check_xfer_state)
@@ -133,7 +135,7 @@ class _Read:
             self._handle.release()
         if self._state != "DONE":
             self.error = f"NIXL's transfer was refused or cut ({self._state})"
-            self._peer.lose()
+            self._peer.mark_lost()
 
 
 def _kind(region: Region) -> str:

@@ -47,12 +47,12 @@ def import_library(name: str, config: TransferEngineConfig, submodule: str = "")
     try:
         return importlib.import_module(package + submodule)
     except ImportError as error:
-        cure = (
+        fix = (
             "install Debian's libibverbs1, or your system's rdma-core"
             if "libibverbs" in str(error)
             else "install the build that suits this machine; see docs/transports.md"
         )
-        raise ConfigError(f"{package} can't be loaded ({error}); {cure}") from None
+        raise ConfigError(f"{package} can't be loaded ({error}); {fix}") from None
 
 
 def _check_rdma(wanted: tuple[str, ...]) -> None:

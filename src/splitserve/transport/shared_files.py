@@ -22,7 +22,7 @@ from splitserve.transport.sockets import Connection
 logger = logging.getLogger("splitserve")
 
 SILENCE_S = 20.0  # a maker's imports may hold its interpreter for seconds
-_BEAT_S = 1.0
+_HEARTBEAT_S = 1.0
 _EXCHANGE_S = 2.0
 _RETRY_S = 0.05
 _TRIES = 20
@@ -69,7 +69,7 @@ class SharedFile:
         waiting: list[Connection] = []
         with listener:
             while not self._is_closed:
-                ready = dict(events.poll(_BEAT_S * 1000 if waiting else None))
+                ready = dict(events.poll(_HEARTBEAT_S * 1000 if waiting else None))
                 if self._woken.fileno() in ready:
                     self._woken.recv(1)
                 elif ready and (caller := self._accept(listener)):
@@ -110,7 +110,7 @@ class SharedFile:
 
 
 def name_for(key: bytes, token: str) -> str:
-    """Deployments with different tokens never meet."""
+    """Deployments with different tokens get different names."""
     return "splitserve-" + token_mac(token, b"shared file", key)[:16].hex()
 
 
@@ -132,19 +132,19 @@ def fetch(name: str, token: str) -> SharedFile:
 
 def fetch_or_make(name: str, token: str, make: Callable[[], tuple[BinaryIO, str]]) -> SharedFile:
     """`make` returns a file and its label."""
-    trouble: OSError | None = None
+    last_error: OSError | None = None
     for _ in range(_TRIES):
         if listener := _claim(name):
             break
         try:
             return fetch(name, token)
         except OSError as error:
-            trouble = error
-        if isinstance(trouble, TimeoutError):
+            last_error = error
+        if isinstance(last_error, TimeoutError):
             break
         time.sleep(_RETRY_S)
     if listener is None:
-        logger.warning("making a private copy, since the shared one can't be had: %s", trouble)
+        logger.warning("making a private copy, since the shared one can't be had: %s", last_error)
     shared = SharedFile(listener, token)
     try:
         shared.offer(*make())

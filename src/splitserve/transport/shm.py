@@ -13,7 +13,7 @@ from splitserve.config.network import Network
 from splitserve.protocol.kv_pool import PoolShape
 from splitserve.transport.base import PageRange
 from splitserve.transport.memory import Bytes, HostPool
-from splitserve.transport.pieces import Place, copy
+from splitserve.transport.pieces import PageSpan, copy
 from splitserve.transport.sockets import Connection, Server, blaming, listen_local
 
 
@@ -33,8 +33,8 @@ class ShmTransport:
             theirs = self._peers.get(address)
             if theirs is None:
                 theirs = self._attach(address, time.monotonic() + timeout_s)
-            there = Place(theirs.ctypes.data, PoolShape(*theirs.shape), source)
-            copy(there, self._pool.place(target))
+            there = PageSpan(theirs.ctypes.data, PoolShape(*theirs.shape), source)
+            copy(there, self._pool.span(target))
 
     def close(self) -> None:
         if self._server:

@@ -9,7 +9,7 @@ from splitserve.errors import PeerError
 from splitserve.transport.base import Pool
 from splitserve.transport.memory import shared_file
 from splitserve.transport.sockets import Connection, listen_local
-from splitserve.transport.streaming import StreamingTransport, Wire
+from splitserve.transport.streaming import ByteStream, StreamingTransport
 
 _BUFFER_BYTES = 1 << 23
 
@@ -18,7 +18,7 @@ class StagedShmTransport(StreamingTransport):
     def __init__(self, pool: Pool, network: Network) -> None:
         super().__init__(pool, network, *listen_local())
 
-    def _open_wire(self, connection: Connection, *, is_caller: bool) -> Wire:
+    def _open_payload(self, connection: Connection, *, is_caller: bool) -> ByteStream:
         fd = connection.read_fd() if is_caller else shared_file("splitserve-staging", _BUFFER_BYTES)
         with open(fd, "rb"):
             if not is_caller:

@@ -1,6 +1,6 @@
-"""Transports in which the peer takes part: ask it for a window, and it sends the bytes.
+"""Transports in which the peer takes part: ask it for some pages, and it sends the bytes.
 
-caller -> frame: the window       listener -> frame: its shape, or an error; then the bytes
+caller -> frame: the pages        listener -> frame: its shape, or an error; then the bytes
 """
 
 import socket
@@ -16,11 +16,11 @@ from splitserve.transport.sockets import Connection, Server, blaming
 
 _SEND_TIMEOUT_S = 60.0
 # Peers come and go, and each limits its connections.
-_MOST_IDLE_LINES = 64
+_MAX_IDLE_CONNECTIONS = 64
 _IDLE_S = 60.0
 
 
-class Wire(Protocol):
+class ByteStream(Protocol):
     """A stream of bytes. The two ends may cut it into different pieces."""
 
     def send(self, data: memoryview) -> None: ...
@@ -28,41 +28,41 @@ class Wire(Protocol):
     def read_into(self, buffer: memoryview) -> None: ...
 
 
-class Line(NamedTuple):
+class _PeerStream(NamedTuple):
     frames: Connection
-    wire: Wire
+    payload: ByteStream
 
 
-class _IdleLines:
+class _IdleStreams:
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._lines: list[tuple[float, str, Line]] = []  # oldest first
+        self._streams: list[tuple[float, str, _PeerStream]] = []  # oldest first
 
-    def take(self, address: str) -> Line | None:
+    def take(self, address: str) -> _PeerStream | None:
         with self._lock:
-            found = [index for index, (_, to, _) in enumerate(self._lines) if to == address]
-            return self._lines.pop(found[-1])[2] if found else None
+            found = [index for index, (_, to, _) in enumerate(self._streams) if to == address]
+            return self._streams.pop(found[-1])[2] if found else None
 
-    def put(self, address: str, line: Line) -> None:
+    def put(self, address: str, stream: _PeerStream) -> None:
         with self._lock:
             now = time.monotonic()
-            self._lines.append((now, address, line))
-            while len(self._lines) > _MOST_IDLE_LINES or now - self._lines[0][0] > _IDLE_S:
-                self._lines.pop(0)[2].frames.close()
+            self._streams.append((now, address, stream))
+            while len(self._streams) > _MAX_IDLE_CONNECTIONS or now - self._streams[0][0] > _IDLE_S:
+                self._streams.pop(0)[2].frames.close()
 
     def close(self) -> None:
         with self._lock:
-            while self._lines:
-                self._lines.pop()[2].frames.close()
+            while self._streams:
+                self._streams.pop()[2].frames.close()
 
 
 class StreamingTransport:
-    """The bytes follow their frame on the socket, unless a subclass gives them another `Wire`."""
+    """The bytes follow their frame on the socket, unless a subclass overrides `_open_payload`."""
 
     def __init__(self, pool: Pool, network: Network, listener: socket.socket, address: str) -> None:
         self._pool = pool
         self._network = network
-        self._idle = _IdleLines()
+        self._idle = _IdleStreams()
         self.address, self._is_local = address, listener.family == socket.AF_UNIX
         self._server = Server(
             listener, network.token, self._serve, trust_network=network.trust_network
@@ -72,55 +72,55 @@ class StreamingTransport:
         deadline = time.monotonic() + timeout_s
         with blaming(f"reading KV from {address}"):
             shape = target.within(self._pool.shape)
-            line, reply = self._ask(address, source, deadline)
-            with line.frames.closed_on_error():
+            stream, reply = self._request(address, source, deadline)
+            with stream.frames.closed_on_error():
                 if isinstance(reply, str):
                     raise PeerError(reply)
                 check_same_shape(reply, shape)
                 for piece in self._pool.write(target):
-                    line.wire.read_into(piece)
-        self._idle.put(address, line)
+                    stream.payload.read_into(piece)
+        self._idle.put(address, stream)
 
     def close(self) -> None:
         self._server.close()
         self._idle.close()
 
-    def _open_wire(self, connection: Connection, *, is_caller: bool) -> Wire:
+    def _open_payload(self, connection: Connection, *, is_caller: bool) -> ByteStream:
         return connection
 
-    def _dial(self, address: str, deadline: float) -> Line:
+    def _dial(self, address: str, deadline: float) -> _PeerStream:
         peer, network = address if self._is_local else Address.parse(address), self._network
         frames = Connection.dial(peer, network.token, deadline, trust_network=network.trust_network)
         with frames.closed_on_error():
-            return Line(frames, self._open_wire(frames, is_caller=True))
+            return _PeerStream(frames, self._open_payload(frames, is_caller=True))
 
-    def _ask(
+    def _request(
         self, address: str, source: PageRange, deadline: float
-    ) -> tuple[Line, PoolShape | str]:
+    ) -> tuple[_PeerStream, PoolShape | str]:
         while True:
             reused = self._idle.take(address)
-            line = reused or self._dial(address, deadline)
-            line.frames.deadline = deadline
+            stream = reused or self._dial(address, deadline)
+            stream.frames.deadline = deadline
             try:
-                line.frames.send_value(source)
-                return line, line.frames.read_value(PoolShape | str)
+                stream.frames.send_value(source)
+                return stream, stream.frames.read_value(PoolShape | str)
             except OSError as error:
-                line.frames.close()
+                stream.frames.close()
                 # A firewall may have dropped an idle connection, so a fresh one decides.
                 if not reused or isinstance(error, TimeoutError):
                     raise
 
     def _serve(self, connection: Connection) -> None:
-        wire = self._open_wire(connection, is_caller=False)
+        payload = self._open_payload(connection, is_caller=False)
         while True:
             connection.deadline = None
-            window = connection.read_value(PageRange)
+            pages = connection.read_value(PageRange)
             connection.deadline = time.monotonic() + _SEND_TIMEOUT_S
             try:
-                shape = window.within(self._pool.shape)
+                shape = pages.within(self._pool.shape)
             except PeerError as error:
                 connection.send_value(str(error))
                 return
             connection.send_value(shape)
-            for piece in self._pool.read(window):
-                wire.send(piece)
+            for piece in self._pool.read(pages):
+                payload.send(piece)

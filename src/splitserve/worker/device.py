@@ -40,51 +40,50 @@ def open_device(launch: RankLaunch) -> Device:
     return Gpu(launch.gpu) if launch.instance.device == "cuda" else Interpreter()
 
 
-def load_on_device(launch: RankLaunch, device: Device, links: DeviceLinks) -> Worker[Tensor]:
-    settings = launch.instance
+def load_on_device(launch: RankLaunch, device: Device, communicator: DeviceLinks) -> Worker[Tensor]:
+    config = launch.instance
     setup, build_model = describe(launch)
-    share = None
+    budget = None
     if memory := device.memory():
-        share = sizing.Share(
-            memory.total_bytes, settings.cache.gpu_memory_utilization, launch.gpu_sharers
+        budget = sizing.GpuMemoryBudget(
+            memory.total_bytes, config.cache.gpu_memory_utilization, launch.gpu_sharers
         )
-        sizing.check_weights_fit(setup, share, memory.free_bytes)
+        sizing.check_weights_fit(setup, budget, memory.free_bytes)
     try:
         backend = TritonBackend(
-            setup, build_model, device, links.group, enforce_eager=settings.enforce_eager
+            setup, build_model, device, communicator.group, enforce_eager=config.enforce_eager
         )
-        blocks = settings.cache.num_blocks
-        if share:
-            blocks = _measure_pool(backend, device, setup, share, blocks)
+        blocks = config.cache.num_blocks
+        if budget:
+            blocks = _measure_pool(backend, device, setup, budget, blocks)
         assert blocks is not None
-        blocks += (
-            SPARE_BLOCKS if settings.cache.num_blocks else 0
-        )  # else they come out of what fits
-        kv = DeviceKv(device, setup.pool_shape(links.least(blocks)))
+        if config.cache.num_blocks:  # else the spare blocks come out of what fits
+            blocks += SPARE_BLOCKS
+        kv = DeviceKv(device, setup.pool_shape(communicator.min_over_ranks(blocks)))
         backend.attach(kv.tensor)
     except torch.OutOfMemoryError as error:
         raise ConfigError(
             f"the GPU ran out of memory while loading ({'. '.join(str(error).split('. ')[1:3])}); "
             "lower --gpu-memory-utilization, --max-num-batched-tokens or --max-num-seqs"
         ) from None
-    transports = open_transports(TRANSPORTS, settings.transports, kv, launch.network)
+    transports = open_transports(TRANSPORTS, config.transports, kv, launch.network)
     rank_kv = RankKv(setup.model, setup.shard, kv, transports, device.reach)
     rank_kv.show_pattern()
-    return Worker(setup.shard, backend, rank_kv, links)
+    return Worker(setup.shard, backend, rank_kv, communicator)
 
 
 def _measure_pool(
     backend: TritonBackend,
     device: Device,
     setup: ModelSetup,
-    share: sizing.Share,
+    budget: sizing.GpuMemoryBudget,
     wanted_blocks: int | None,
 ) -> int:
     step_bytes = backend.rehearse()
     memory = device.memory()
     assert memory is not None
     working_bytes = memory.held_bytes - sizing.weight_bytes(setup) + step_bytes
-    blocks = sizing.pool_blocks(setup, share, working_bytes, wanted_blocks)
+    blocks = sizing.pool_blocks(setup, budget, working_bytes, wanted_blocks)
     needed_bytes = setup.pool_shape(blocks).size_bytes + step_bytes
-    sizing.check_free(needed_bytes, "the KV pool and a step", memory.free_bytes, share)
+    sizing.check_free(needed_bytes, "the KV pool and a step", memory.free_bytes, budget)
     return blocks

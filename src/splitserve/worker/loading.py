@@ -15,26 +15,34 @@ from splitserve.worker.worker import Pipeline, Worker, describe
 
 
 def load_worker(
-    launch: RankLaunch, door: Rendezvous, roster: RankTable, by_message: Pipeline[Floats]
+    launch: RankLaunch,
+    rendezvous: Rendezvous,
+    rank_table: RankTable,
+    message_pipeline: Pipeline[Floats],
 ) -> Worker[Any]:
     """On the thread that will run its steps. Blocks until the instance's other ranks call it."""
     if launch.instance.backend == "native":
-        return _load_native(launch, door, roster, by_message)
+        return _load_native(launch, rendezvous, rank_table, message_pipeline)
 
     def load() -> Worker[Any]:
         if launch.instance.on_device:
-            return _load_triton(launch, door, roster)
+            return _load_triton(launch, rendezvous, rank_table)
         from splitserve.backends.reference.backend import ReferenceBackend
 
         make_backend = partial(ReferenceBackend, build_model=describe(launch)[1])
-        return load_on_host(launch, door.join(roster.contacts), by_message, make_backend)
+        return load_on_host(
+            launch, rendezvous.join(rank_table.contacts), message_pipeline, make_backend
+        )
 
-    worker, version = read_unchanged(launch.instance.model, roster.weights_version, load)
+    worker, version = read_unchanged(launch.instance.model, rank_table.weights_version, load)
     return replace(worker, weights=LoadedWeights(version))
 
 
 def _load_native(
-    launch: RankLaunch, door: Rendezvous, roster: RankTable, by_message: Pipeline[Floats]
+    launch: RankLaunch,
+    rendezvous: Rendezvous,
+    rank_table: RankTable,
+    message_pipeline: Pipeline[Floats],
 ) -> Worker[Floats]:
     from splitserve.backends.cpu.backend import NativeBackend
     from splitserve.worker.weights import BlankWeights, shared_weights
@@ -43,19 +51,24 @@ def _load_native(
 
     def make_backend(setup: BackendSetup) -> Backend[Floats]:
         nonlocal weights
-        name, shared = shared_weights(launch, roster.weights_version)  # held until the rank ends
+        # Held until the rank ends.
+        name, shared = shared_weights(launch, rank_table.weights_version)
         weights = LoadedWeights(shared.label, name)
         build_model = partial(Decoder, model=setup.model, shard=setup.shard, weights=BlankWeights())
         return NativeBackend(setup, build_model, shared.file.fileno())
 
-    worker = load_on_host(launch, door.join(roster.contacts), by_message, make_backend)
+    worker = load_on_host(
+        launch, rendezvous.join(rank_table.contacts), message_pipeline, make_backend
+    )
     return replace(worker, weights=weights)
 
 
-def _load_triton(launch: RankLaunch, door: Rendezvous, roster: RankTable) -> Worker[Any]:
+def _load_triton(launch: RankLaunch, rendezvous: Rendezvous, rank_table: RankTable) -> Worker[Any]:
     from splitserve.worker.collectives.devices import DeviceLinks
     from splitserve.worker.device import load_on_device, open_device
 
     device = open_device(launch)
-    links = DeviceLinks(launch, device.place, roster.contacts[0].group_store, door.store_listener)
-    return load_on_device(launch, device, links)
+    communicator = DeviceLinks(
+        launch, device.place, rank_table.contacts[0].group_store, rendezvous.store_listener
+    )
+    return load_on_device(launch, device, communicator)

@@ -12,17 +12,17 @@ from splitserve.protocol.launch import RankLaunch
 from splitserve.transport.shared_files import SharedFile, fetch_or_make, name_for
 from splitserve.worker.worker import describe
 
-_NOTHING = np.empty((0, 0), np.float32)
+_EMPTY = np.empty((0, 0), np.float32)
 
 
 class BlankWeights:
     """Implements `Weights`, for a back end that has them packed already."""
 
     def table(self, name: str, rows: range | None = None) -> Weight:
-        return _NOTHING
+        return _EMPTY
 
     def norm(self, name: str, layer: int | None = None) -> Norm:
-        return Norm(_NOTHING)
+        return Norm(_EMPTY)
 
     def linear(
         self,
@@ -32,16 +32,16 @@ class BlankWeights:
         outputs: range | None = None,
         inputs: range | None = None,
     ) -> Linear:
-        return Linear(_NOTHING)
+        return Linear(_EMPTY)
 
 
 def shared_weights(launch: RankLaunch, expected_version: str | None) -> tuple[str, SharedFile]:
     """Returns their name, and their file, whose label is their version."""
-    settings, token = launch.instance, launch.network.token
-    source = settings.model
+    config, token = launch.instance, launch.network.token
+    source = config.model
     # The stamp is that of the files as they were found, so a replacement asks for the originals.
     checkpoint = (source.digest, source.stamp, source.spec)
-    key = (packing_format(), checkpoint, settings.dtype, settings.layout, launch.rank)
+    key = (packing_format(), checkpoint, config.dtype, config.layout, launch.rank)
     name = name_for(msgspec.msgpack.encode(key), token)
     # Instances that share these cores are waiting for the same weights.
     threads = launch.shared_cores.threads if launch.shared_cores else launch.threads

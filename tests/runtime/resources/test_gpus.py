@@ -276,11 +276,13 @@ def test_a_model_that_does_not_fit_is_refused_with_a_layout_that_would(
     model, gib, sharers, complaint
 ):
     with pytest.raises(ConfigError, match=complaint):
-        sizing.check_weights_fit(setup_of(model), sizing.Share(gib * GIB, 0.9, sharers), gib * GIB)
+        sizing.check_weights_fit(
+            setup_of(model), sizing.GpuMemoryBudget(gib * GIB, 0.9, sharers), gib * GIB
+        )
 
 
 def test_a_gpu_that_others_have_filled_is_refused_before_the_weights_are_read():
-    setup, share = setup_of(LLAMA_8B), sizing.Share(80 * GIB, 0.9, 1)
+    setup, share = setup_of(LLAMA_8B), sizing.GpuMemoryBudget(80 * GIB, 0.9, 1)
     sizing.check_weights_fit(setup, share, 16 * GIB)
     with pytest.raises(ConfigError, match=r"need 29\.9 GiB, and only 16\.0 GiB"):
         sizing.check_weights_fit(replace(setup, dtype="float32"), share, 16 * GIB)

@@ -1,4 +1,4 @@
-"""A meeting place for instances and routers, and the `--join` URL that names one."""
+"""The registry in which instances and routers find each other, and its `--join` URL."""
 
 import contextlib
 from dataclasses import dataclass, field

@@ -1,4 +1,4 @@
-"""Meeting in etcd. Each process keeps one entry under a lease, and watches the other side's.
+"""A registry in etcd. Each process keeps one entry under a lease, and watches the other side's.
 
     connect -> log in -> list -> watch -> take a lease -> put and renew, at each `post`
 
@@ -26,7 +26,7 @@ logger = logging.getLogger("splitserve")
 Side = Literal["instances", "routers"]
 
 LEASE_S = 10
-_FAREWELL_S = 1.0
+_REVOKE_TIMEOUT_S = 1.0
 _MAX_KEY_BYTES = 1024
 
 
@@ -47,7 +47,7 @@ class EtcdRegistry:
         self._entries: dict[bytes, bytes] = {}
         self._session: EtcdSession | None = None
         self._last_used: Address | None = None
-        self._chores = BackgroundTasks()  # after a failure, the next `post` connects afresh
+        self._tasks = BackgroundTasks()  # after a failure, the next `post` connects afresh
         self._watching: asyncio.Task[None] | None = None
         self._lease: int | None = None
 
@@ -68,7 +68,7 @@ class EtcdRegistry:
                 pass  # such as an expired login, which a new session with this member mends
         errors: dict[Address, PeerError] = {}
         for member in list(self._members):
-            await self._hang_up()
+            await self._disconnect()
             try:
                 await self._put(await self._connect(member), notice)
             except PeerError as error:
@@ -79,21 +79,21 @@ class EtcdRegistry:
                 logger.info("etcd at %s failed; now using %s", self._last_used, member)
             self._last_used = member
             return self.notices
-        await self._hang_up()
+        await self._disconnect()
         raise _summary(errors)
 
     async def close(self) -> None:
         lease, self._lease = self._lease, None
         if self._session and lease is not None:
             with contextlib.suppress(PeerError, TimeoutError):
-                await asyncio.wait_for(self._session.revoke_lease(lease), _FAREWELL_S)
-        await self._hang_up()
+                await asyncio.wait_for(self._session.revoke_lease(lease), _REVOKE_TIMEOUT_S)
+        await self._disconnect()
 
     async def _connect(self, member: Address) -> EtcdSession:
         self._session = session = EtcdSession(member, self._access)
         await session.log_in()
         changes = await session.watch(self._prefix, await self._list(session) + 1)
-        self._watching = self._chores.start(self._watch(changes), "watching etcd")
+        self._watching = self._tasks.start(self._watch(changes), "watching etcd")
         return session
 
     async def _list(self, session: EtcdSession) -> int:
@@ -130,7 +130,7 @@ class EtcdRegistry:
         if await session.get(self._key) != (notice, lease):
             await session.put(self._key, notice, lease)
 
-    async def _hang_up(self) -> None:
+    async def _disconnect(self) -> None:
         session, watching = self._session, self._watching
         self._session = self._watching = None
         if watching:

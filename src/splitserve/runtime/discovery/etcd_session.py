@@ -154,8 +154,8 @@ def _credentials(access: EtcdAccess) -> grpc.ChannelCredentials:
 
 def _explain(code: grpc.StatusCode, text: str, access: EtcdAccess) -> PeerError:
     """gRPC's own words run to several lines, and end with the system's."""
-    for sign, meaning in _REFUSALS.items():
-        if sign in text.lower():
+    for phrase, meaning in _REFUSALS.items():
+        if phrase in text.lower():
             return AccessError(meaning)
     cause = text.partition("\n")[0].rpartition(": ")[2]
     if "resolving" in text or "DNS" in text:
@@ -165,8 +165,8 @@ def _explain(code: grpc.StatusCode, text: str, access: EtcdAccess) -> PeerError:
     elif "etcdserver: " in text:
         cause = f"it says: {cause}"
     elif not cause.startswith(("Connection refused", "Network is", "No route")):
-        wish = "check --etcd-cert" if access.uses_tls else "give --etcd-cacert"
+        fix = "check --etcd-cert" if access.uses_tls else "give --etcd-cacert"
         what = "a client certificate" if access.uses_tls else "TLS"
-        cause = f"it does not answer as etcd does: {cause} (if it wants {what}, {wish})"
+        cause = f"it does not answer as etcd does: {cause} (if it wants {what}, {fix})"
     is_down = code in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED)
     return MemberDownError(cause) if is_down else PeerError(cause)

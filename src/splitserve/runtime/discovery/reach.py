@@ -1,4 +1,4 @@
-"""Waiting for a meeting place to answer, with progress lines and a deadline."""
+"""Waiting for a registry to answer, with progress lines and a deadline."""
 
 import asyncio
 import contextlib
@@ -19,7 +19,7 @@ _LOOK_UP_TIMEOUT_S = 10.0
 
 
 class Patience:
-    """For first contact. After that, a meeting place may be away for as long as it likes."""
+    """For first contact. After that, a registry may be away for as long as it likes."""
 
     def __init__(self, url: JoinUrl, timeout_s: float) -> None:
         self._url = url
@@ -30,13 +30,13 @@ class Patience:
     def renew(self) -> None:
         self._deadline = time.monotonic() + self._timeout_s
 
-    def failed(self, cause: object, way_out: str = "check --join") -> None:
+    def failed(self, cause: object, fix: str = "check --join") -> None:
         if isinstance(cause, AccessError):
             raise ConfigError(f"can't join {self._url}: {cause}")
         now = time.monotonic()
         if now >= self._deadline:
             raise ConfigError(
-                f"can't join {self._url} after {self._timeout_s:g} s: {cause}; {way_out}, or "
+                f"can't join {self._url} after {self._timeout_s:g} s: {cause}; {fix}, or "
                 "raise --join-timeout"
             )
         if now >= self._progress_at:

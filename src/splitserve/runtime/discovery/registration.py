@@ -1,8 +1,8 @@
-"""One instance by itself, kept announced to the routers of a cluster.
+"""`splitserve instance`: one instance, which keeps itself registered with a cluster's routers.
 
-    find our address -> start the ranks, asking for the terms meanwhile -> announce, every second
+    find our address -> start the ranks, checking compatibility -> announce, every second
 
-Until a router has admitted it, a refusal or a long wait ends it. After that it outlasts both,
+Until a router has admitted it, a refusal or a long wait ends it. After that it keeps trying,
 since the fault is then more likely the router's.
 """
 
@@ -52,26 +52,28 @@ class Registration:
         self._token = token
         self._ticket = membership.new_ticket()
         self._changed = asyncio.Event()
-        self._board: Registry = (
-            etcd_board(url, "instances", self._is_worth_keeping, self._changed.set)
+        self._registry: Registry = (
+            etcd_board(url, "instances", self._should_keep, self._changed.set)
             if url.scheme == "etcd"
             else HttpRegistry(url)
         )
-        self._patience = Patience(url, join_timeout_s)
+        self._deadline = Patience(url, join_timeout_s)
         self._id = f"{'instance' if role == 'both' else role}-{secrets.token_hex(3)}"
-        [self._settings] = resolve_config(config, model, {self._id: role}, has_front_end=False)
+        [self._instance_config] = resolve_config(
+            config, model, {self._id: role}, has_front_end=False
+        )
         self._launcher = make_launcher(config)
         self._supervisor = Supervisor(
-            [self._settings],
+            [self._instance_config],
             self._launcher,
             lambda _: self._changed.set(),
-            self._break_down,
+            self._on_internal_error,
             restart=config.restart,
         )
         self._is_admitted = False
         self._is_draining = False
-        self._trouble: str | None = None
-        self._breakdown: str | None = None
+        self._problem: str | None = None
+        self._internal_error: str | None = None
 
     async def run(self) -> None:
         """Until it is cancelled or fails. Either way, `close` must follow."""
@@ -94,53 +96,53 @@ class Registration:
             return "it is draining"
         if (state := self._supervisor.instances[self._id].state) != "ready":
             return f"its state is {state}"
-        if not self._is_admitted or self._trouble:
+        if not self._is_admitted or self._problem:
             return "it is not joined to a router"
         return None
 
     async def close(self) -> None:
-        await asyncio.gather(self._supervisor.close(), self._board.close())
+        await asyncio.gather(self._supervisor.close(), self._registry.close())
 
-    def _break_down(self, cause: str) -> None:
-        self._breakdown = cause
+    def _on_internal_error(self, cause: str) -> None:
+        self._internal_error = cause
         self._changed.set()
 
     async def _start(self) -> None:
-        logger.info("starting %s for %s", self._id, self._settings.model.name)
+        logger.info("starting %s for %s", self._id, self._instance_config.model.name)
         host = await self._launcher.connect()
         while self._config.launcher == "local" and not chosen_host(self._config):
             try:
                 host = await address_that_reaches(self._url)
                 break
             except PeerError as error:
-                self._patience.failed(error)
+                self._deadline.failed(error)
                 await asyncio.sleep(RETRY_S)
         network = worker_network(self._config, self._token, host)
         await self._supervisor.start(network)
 
     async def _keep_announcing(self) -> None:
         while not self._is_draining:
-            if self._breakdown:
-                raise WorkerError(self._breakdown)
+            if self._internal_error:
+                raise WorkerError(self._internal_error)
             instance = self._supervisor.instances[self._id]
             if instance.state == "failed" and instance.info and not self._config.restart:
                 raise WorkerError(instance.error)
             await self._announce(instance.info if instance.state == "ready" else None)
             await pause(self._changed)
-        await self._board.close()
+        await self._registry.close()
 
     async def _announce(self, info: InstanceInfo | None) -> None:
         notice = membership.seal(self._token, Announcement(self._ticket, info))
         try:
-            self._heed(self._open(await self._board.post(notice)), info)
+            self._handle_answers(self._unseal_answers(await self._registry.post(notice)), info)
         except WrongTokenError:
             self._refused(f"its cluster token differs; set the same {TOKEN_VARIABLE} on both")
         except NoJoinersError as error:
             self._refused(str(error))
         except PeerError as error:
-            self._kept_waiting(error, "check --join")
+            self._not_yet_joined(error, "check --join")
 
-    def _is_worth_keeping(self, reply: bytes) -> bool:
+    def _should_keep(self, reply: bytes) -> bool:
         """Ours, or from a router with another token that has heard of us."""
         try:
             membership.unseal(self._token, reply, Answer)
@@ -148,7 +150,7 @@ class Registration:
             return len(reply) <= membership.MAX_NOTICE_BYTES and self._ticket.encode() in reply
         return True
 
-    def _open(self, replies: list[bytes]) -> list[Answer]:
+    def _unseal_answers(self, replies: list[bytes]) -> list[Answer]:
         """Those that we can read. Raises unless one of them is meant for us."""
         answers, errors = [], []
         for reply in replies:
@@ -163,13 +165,13 @@ class Registration:
             raise PeerError("no router with this cluster token has answered there")
         return answers
 
-    def _heed(self, answers: list[Answer], info: InstanceInfo | None) -> None:
-        settings = self._settings
+    def _handle_answers(self, answers: list[Answer], info: InstanceInfo | None) -> None:
+        config = self._instance_config
         planned = CompatibilityKey(
-            quantization=settings.model.spec.quantization_name,
-            model=settings.model.digest,
-            dtype=settings.dtype,
-            block_size=settings.cache.block_size,
+            quantization=config.model.spec.quantization_name,
+            model=config.model.digest,
+            dtype=config.dtype,
+            block_size=config.cache.block_size,
         )
         ours = info.fingerprint if info else planned
         answers = sorted(answers, key=lambda answer: self._ticket not in answer.standings)
@@ -179,22 +181,22 @@ class Registration:
         if all(objections):
             self._refused(str(objections[0]))
         elif info is None:
-            self._patience.renew()  # loading has a deadline of its own
+            self._deadline.renew()  # loading has a deadline of its own
         elif any(standing.has_joined for standing in standings):
-            if self._trouble or not self._is_admitted:
+            if self._problem or not self._is_admitted:
                 logger.info("%s has joined %s, from %s", self._id, self._url, info.address)
-            self._is_admitted, self._trouble = True, None
+            self._is_admitted, self._problem = True, None
         elif troubles:
-            way_out = "check --node-ip, and that the router may connect to --port-range"
-            self._kept_waiting(f"the router finds that {troubles[0]}", way_out)
+            fix = "check --node-ip, and that the router may connect to --port-range"
+            self._not_yet_joined(f"the router finds that {troubles[0]}", fix)
         elif objections[0]:
-            self._kept_waiting(objections[0], "check --join")
+            self._not_yet_joined(objections[0], "check --join")
 
-    def _kept_waiting(self, cause: str | PeerError, way_out: str) -> None:
+    def _not_yet_joined(self, cause: str | PeerError, fix: str) -> None:
         if self._is_admitted:
             self._report(f"out of touch with {self._url} ({cause}); still trying")
         else:
-            self._patience.failed(cause, way_out)
+            self._deadline.failed(cause, fix)
 
     def _refused(self, objection: str) -> None:
         text = f"this instance can't join {self._url}: {objection}"
@@ -202,7 +204,7 @@ class Registration:
             raise ConfigError(text)
         self._report(text)
 
-    def _report(self, trouble: str) -> None:
-        if trouble != self._trouble:
-            self._trouble = trouble
-            logger.warning("%s: %s", self._id, trouble)
+    def _report(self, problem: str) -> None:
+        if problem != self._problem:
+            self._problem = problem
+            logger.warning("%s: %s", self._id, problem)

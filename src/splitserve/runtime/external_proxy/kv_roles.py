@@ -1,7 +1,7 @@
 """A deployment of one instance, which either keeps each prompt's KV or fetches it.
 
-A consumer learns who the producer is from a ticket in the request. With a `mooncake.json` it needs
-none: the producer answers at the file's `prefill_url`.
+A consumer learns who the producer is from a signed ticket in `kv_transfer_params`. With a
+`mooncake.json` it needs none: the producer answers at the file's `prefill_url`.
 """
 
 import asyncio
@@ -33,7 +33,7 @@ logger = logging.getLogger("splitserve")
 Params = Mapping[str, object]
 
 _TICKET_FIELD = "splitserve_ticket"
-_ASK_S = 0.2
+_POLL_S = 0.2
 
 
 class KVRoleDeployment(Deployment):
@@ -43,8 +43,8 @@ class KVRoleDeployment(Deployment):
         self, config: EngineConfig, model: ModelSource, *, token: str, meeting: Address | None
     ) -> None:
         super().__init__(config, model, roles={f"{self._role}-0": self._role}, token=token)
-        self._meeting = meeting
-        self._other_half: ConnectionPool | None = None
+        self._prefill_url = meeting
+        self._peer_connections: ConnectionPool | None = None
         if config.transport != "auto":
             self._handoffs.transport = config.transport
 
@@ -60,8 +60,8 @@ class KVRoleDeployment(Deployment):
         return next((member.info for member in self._members.values()), None)
 
     async def _stop(self) -> None:
-        if self._other_half:
-            await self._other_half.close()
+        if self._peer_connections:
+            await self._peer_connections.close()
         await super()._stop()
 
 
@@ -69,7 +69,7 @@ class Producer(KVRoleDeployment):
     _role = "prefill"
 
     def direct(self, request: Request, params: Params) -> Request:
-        keeps_kv = bool(self._meeting or params.get("do_remote_decode"))
+        keeps_kv = bool(self._prefill_url or params.get("do_remote_decode"))
         return replace(request, keeps_kv=keeps_kv)
 
     def reply_params(self, requests: list[Request], params: Params) -> Params | None:
@@ -83,35 +83,37 @@ class Producer(KVRoleDeployment):
         }
 
     async def _start(self) -> None:
-        if self._meeting:
-            host, port = self._meeting
+        if self._prefill_url:
+            host, port = self._prefill_url
             network = Network(token=self._token, host=host, port_range=(port, port))
-            self._other_half = ConnectionPool(network, self._on_question, lambda *_: None)
+            self._peer_connections = ConnectionPool(
+                network, self._on_consumer_message, lambda *_: None
+            )
             try:
-                self._other_half.listen()
+                self._peer_connections.listen()
             except ConfigError:
                 raise ConfigError(
-                    f"can't listen on prefill_url {self._meeting}; give an address of this "
+                    f"can't listen on prefill_url {self._prefill_url}; give an address of this "
                     "machine, and a port that is free"
                 ) from None
         await super()._start()
 
-    def _on_question(self, link: PeerLink, message: AnyMessage) -> None:
-        if isinstance(message, GetInstanceInfo) and self._other_half and self._instance:
-            self._other_half.send(link, StartHandshake(self._instance))
+    def _on_consumer_message(self, link: PeerLink, message: AnyMessage) -> None:
+        if isinstance(message, GetInstanceInfo) and self._peer_connections and self._instance:
+            self._peer_connections.send(link, StartHandshake(self._instance))
 
 
 class Consumer(KVRoleDeployment):
     _role = "decode"
     _producer: InstanceInfo | None = None
-    _absence = "it is still starting"
-    _asking: asyncio.Task[None] | None = None
+    _why_no_producer = "it is still starting"
+    _polling: asyncio.Task[None] | None = None
 
     def direct(self, request: Request, params: Params) -> Request:
         try:
             producer = self._find_producer(request, params)
             self._check(producer)
-        except _NoKvError as error:
+        except _NoKVError as error:
             self._handoffs.failures[error.reason] += 1
             logger.warning("computing a prompt here: %s", error)
             return request
@@ -122,65 +124,67 @@ class Consumer(KVRoleDeployment):
             try:
                 ticket = KVTransferParams.verify(self._token, params[_TICKET_FIELD])
             except PeerError as error:
-                raise _NoKvError("bad_ticket", str(error)) from None
+                raise _NoKVError("bad_ticket", str(error)) from None
             if hash_prompt(request) not in ticket.prompts:
                 text = "its ticket is for another prompt, cache_salt or API key"
-                raise _NoKvError("other_prompt", text)
+                raise _NoKVError("other_prompt", text)
             return ticket.producer
-        if self._meeting is None:
-            raise _NoKvError("no_ticket", "it has no ticket from a producer in kv_transfer_params")
+        if self._prefill_url is None:
+            raise _NoKVError("no_ticket", "it has no ticket from a producer in kv_transfer_params")
         if self._producer is None:
-            raise _NoKvError("no_producer", f"no producer at {self._meeting}: {self._absence}")
+            raise _NoKVError(
+                "no_producer", f"no producer at {self._prefill_url}: {self._why_no_producer}"
+            )
         return self._producer
 
     def _check(self, producer: InstanceInfo) -> None:
         if self._terms and (why := self._terms.objection(producer.fingerprint, "this consumer")):
-            raise _NoKvError("mismatch", f"the producer can't share KV: {why}")
+            raise _NoKVError("mismatch", f"the producer can't share KV: {why}")
         ours = self._instance
         is_elsewhere = ours and ours.endpoints[0].machine != producer.endpoints[0].machine
         if is_elsewhere and ipaddress.ip_address(producer.address.host).is_loopback:
             text = "the producer listens on another machine's loopback; give it --node-ip"
-            raise _NoKvError("unreachable", text)
+            raise _NoKVError("unreachable", text)
 
     async def _start(self) -> None:
         await super()._start()
-        if self._meeting:
-            self._asking = asyncio.create_task(self._keep_asking(self._meeting))
+        if self._prefill_url:
+            self._polling = asyncio.create_task(self._poll_producer(self._prefill_url))
 
     async def _stop(self) -> None:
-        if self._asking:
-            self._asking.cancel()
+        if self._polling:
+            self._polling.cancel()
         await super()._stop()
 
-    async def _keep_asking(self, meeting: Address) -> None:
+    async def _poll_producer(self, prefill_url: Address) -> None:
         network = Network(token=self._token)
-        self._other_half = ConnectionPool(
-            network, self._on_answer, self._on_producer_lost, allow_forwarding=True
+        self._peer_connections = ConnectionPool(
+            network, self._on_producer_message, self._on_producer_lost, allow_forwarding=True
         )
         while True:
-            self._other_half.send(meeting, GetInstanceInfo())
-            await asyncio.sleep(_ASK_S)
+            self._peer_connections.send(prefill_url, GetInstanceInfo())
+            await asyncio.sleep(_POLL_S)
 
-    def _on_answer(self, _: PeerLink, message: AnyMessage) -> None:
+    def _on_producer_message(self, _: PeerLink, message: AnyMessage) -> None:
         if not isinstance(message, StartHandshake) or message.source == self._producer:
             return
-        self._producer, self._absence = message.source, ""
-        logger.info("found the producer at %s", self._meeting)
+        self._producer, self._why_no_producer = message.source, ""
+        logger.info("found the producer at %s", self._prefill_url)
         try:
             self._check(message.source)
-        except _NoKvError as error:
+        except _NoKVError as error:
             logger.warning("%s", error)
         else:
             if self._connections and self._instance:
                 self._connections.send(self._instance.address, message)
 
     def _on_producer_lost(self, _: PeerLink, cause: str) -> None:
-        if cause != self._absence:
-            logger.warning("waiting for the producer at %s: %s", self._meeting, cause)
-        self._producer, self._absence = None, cause
+        if cause != self._why_no_producer:
+            logger.warning("waiting for the producer at %s: %s", self._prefill_url, cause)
+        self._producer, self._why_no_producer = None, cause
 
 
-class _NoKvError(Exception):
+class _NoKVError(Exception):
     def __init__(self, reason: str, cause: str) -> None:
         super().__init__(cause)
         self.reason = reason

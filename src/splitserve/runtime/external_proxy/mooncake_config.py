@@ -1,4 +1,4 @@
-"""`mooncake.json`, the one file that both halves read."""
+"""`mooncake.json`, the one file that the producer and the consumer both read."""
 
 import dataclasses
 import os
@@ -45,7 +45,7 @@ class MooncakeConfig:
 
 
 def read_pair_file(path: str) -> MooncakeConfig:
-    fields = _Fields(path, _read_text(path))
+    fields = _FileFields(path, _read_text(path))
     protocol = fields.text("protocol")
     if protocol not in ("tcp", "rdma"):
         fields.refuse("protocol", f"protocol is tcp or rdma, not {reprlib.repr(protocol)}")
@@ -77,7 +77,7 @@ def _read_text(path: str) -> str:
     return read_text(path, _MAX_BYTES)
 
 
-class _Fields:
+class _FileFields:
     def __init__(self, path: str, text: str) -> None:
         self._path, self._text = path, text
         self._values = parse_json_object(text, path)

@@ -14,7 +14,7 @@ class Launcher(Protocol):
         """Get ready, and return the address at which ranks can reach this process."""
 
     async def launch(self, launches: list[RankLaunch], on_exit: OnExit) -> None:
-        """Give each rank its host and cores, and start `entry.run_rank` there."""
+        """Give each rank its host and cores, and start `rank.main.run_rank` there."""
 
     async def relaunch(self, instance: str) -> None:
         """Start a killed instance's ranks again. No exit of the old ones is reported after this."""

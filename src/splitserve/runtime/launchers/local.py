@@ -44,16 +44,18 @@ class LocalLauncher:
     async def launch(self, launches: list[RankLaunch], on_exit: OnExit) -> None:
         self._on_exit = on_exit
         cores, pool = find_cores(), secrets.token_hex(8)
-        seats = seat_ranks(len(launches), cores, self._threads)
-        for launch, seat in zip(_on_gpus(launches), seats, strict=True):
-            seated = msgspec.structs.replace(launch, threads=seat.threads, cores=seat.cores)
+        placements = seat_ranks(len(launches), cores, self._threads)
+        for launch, placement in zip(_on_gpus(launches), placements, strict=True):
+            placed = msgspec.structs.replace(
+                launch, threads=placement.threads, cores=placement.cores
+            )
             if launch.instance.shares_cores:
-                # Not pinned: a thread has to follow the cores, and the system knows which are idle.
+                # Not pinned: its thread count will change, and the system knows the idle cores.
                 alone = seat_ranks(launch.instance.layout.size, cores)[launch.rank]
                 shared = SharedCores(pool=pool, threads=alone.threads)
-                seated = msgspec.structs.replace(seated, cores=(), shared_cores=shared)
-            self._launches.append(seated)
-            self._start(seated)
+                placed = msgspec.structs.replace(placed, cores=(), shared_cores=shared)
+            self._launches.append(placed)
+            self._start(placed)
 
     async def relaunch(self, instance: str) -> None:
         for launch in self._launches:
@@ -84,7 +86,9 @@ class LocalLauncher:
                 self._on_exit(rank, cause)
 
         arguments = (launch, process, asyncio.get_running_loop(), exited)
-        threading.Thread(target=_attend, args=arguments, name=str(launch.id), daemon=True).start()
+        threading.Thread(
+            target=_watch_rank, args=arguments, name=str(launch.id), daemon=True
+        ).start()
 
 
 def _on_gpus(launches: list[RankLaunch]) -> list[RankLaunch]:
@@ -92,14 +96,16 @@ def _on_gpus(launches: list[RankLaunch]) -> list[RankLaunch]:
         return launches
     sizes = [launch.instance.layout.size for launch in launches if launch.rank == 0]
     placed = list(zip(launches, seat_on_gpus(sizes, find_gpus().visible), strict=True))
-    logger.info("%s", ", ".join(f"{launch.id} on GPU {seat.gpu}" for launch, seat in placed))
+    logger.info(
+        "%s", ", ".join(f"{launch.id} on GPU {placement.gpu}" for launch, placement in placed)
+    )
     return [
-        msgspec.structs.replace(launch, gpu=seat.gpu, gpu_sharers=seat.sharers)
-        for launch, seat in placed
+        msgspec.structs.replace(launch, gpu=placement.gpu, gpu_sharers=placement.sharers)
+        for launch, placement in placed
     ]
 
 
-def _attend(
+def _watch_rank(
     launch: RankLaunch,
     process: subprocess.Popen[bytes],
     loop: asyncio.AbstractEventLoop,

@@ -1,6 +1,6 @@
 """One rank's control loop.
 
-    listen -> say hello to the supervisor -> get the roster -> join the group and load -> serve
+    listen -> say hello to the supervisor -> get the rank table -> join the group, load -> serve
 
 It runs until it crashes or loses its supervisor. Any exception is a crash: an instance with a
 broken invariant must not go on to give a wrong token.
@@ -29,7 +29,7 @@ from splitserve.worker.collectives.rendezvous import Rendezvous
 from splitserve.worker.loading import load_worker
 from splitserve.worker.worker import Worker
 
-_BEAT_S = 0.25
+_HEARTBEAT_S = 0.25
 
 
 class Rank:
@@ -40,22 +40,22 @@ class Rank:
         pull_timeout_s = instance_timeouts(launch.instance).transfer_s
         self._executor = Executor(launch, pull_timeout_s, self._crash)
         self._pipeline = MessagePipeline(launch, self._to_next_stage)
-        self._door = Rendezvous(launch)
-        self._siblings: list[Address] = []
+        self._rendezvous = Rendezvous(launch)
+        self._rank_addresses: list[Address] = []
         self._leader: Leader | None = None
         self._ended: asyncio.Future[str] = asyncio.get_running_loop().create_future()
 
     async def run(self) -> str:
         """Returns why it ended."""
         asyncio.get_running_loop().set_exception_handler(self._on_loop_error)
-        contact = self._door.contact(self._connections.listen())
+        contact = self._rendezvous.contact(self._connections.listen())
         self._report(rank_messages.Hello(self._launch.id, os.getpid(), self._incarnation, contact))
         while not self._ended.done():
             requests = self._leader.requests if self._leader else 0
             self._report(rank_messages.Heartbeat((self._leader or self._executor).step_s, requests))
             if self._leader:
                 self._leader.tick()
-            await asyncio.wait([self._ended], timeout=_BEAT_S)
+            await asyncio.wait([self._ended], timeout=_HEARTBEAT_S)
         return self._ended.result()
 
     def _on_message(self, link: PeerLink, message: AnyMessage) -> None:
@@ -73,8 +73,8 @@ class Rank:
             case _ if self._leader and isinstance(message, rank_messages.RankResult):
                 self._leader.rank_done(message)
             case rank_messages.RankTable(contacts) if link == self._launch.supervisor:
-                self._siblings = [contact.address for contact in contacts]
-                load = partial(load_worker, self._launch, self._door, message, self._pipeline)
+                self._rank_addresses = [contact.address for contact in contacts]
+                load = partial(load_worker, self._launch, self._rendezvous, message, self._pipeline)
                 self._executor.start(load, self._on_loaded)
             case rank_messages.Drain() if self._leader:
                 self._leader.drain()
@@ -88,7 +88,7 @@ class Rank:
                 self._launch.instance,
                 num_blocks,
                 self._incarnation,
-                self._siblings[1:],
+                self._rank_addresses[1:],
                 self._executor,
                 self._connections,
                 lambda text: self._report(rank_messages.RankWarning(text)),
@@ -106,14 +106,14 @@ class Rank:
     def _on_lost(self, link: PeerLink, cause: str) -> None:
         if link == self._launch.supervisor:
             self._end(f"lost the supervisor at {link}: {cause}")
-        elif link in self._siblings:
-            self._crash(PeerError(f"lost rank {self._siblings.index(link)}: {cause}"))
+        elif link in self._rank_addresses:
+            self._crash(PeerError(f"lost rank {self._rank_addresses.index(link)}: {cause}"))
         elif self._leader:
             self._leader.link_lost(link, cause)
 
     def _to_next_stage(self, residual: rank_messages.Residual) -> None:
         next_rank = self._launch.rank + self._launch.instance.layout.tp
-        self._connections.send(self._siblings[next_rank], residual)
+        self._connections.send(self._rank_addresses[next_rank], residual)
 
     def _on_loop_error(self, _: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
         error = context.get("exception")

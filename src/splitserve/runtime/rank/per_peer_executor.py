@@ -11,15 +11,15 @@ class PerPeerExecutor:
         self._threads_each = threads_each
         self._name = name
         self._lock = threading.Lock()
-        self._lanes: dict[int, ThreadPoolExecutor] = {}
+        self._executors: dict[int, ThreadPoolExecutor] = {}
         self._unfinished: Counter[int] = Counter()
 
     def submit(self, peer: int, work: Callable[[], object]) -> None:
         with self._lock:
-            if peer not in self._lanes:
-                self._lanes[peer] = ThreadPoolExecutor(self._threads_each, self._name)
+            if peer not in self._executors:
+                self._executors[peer] = ThreadPoolExecutor(self._threads_each, self._name)
             self._unfinished[peer] += 1
-            future = self._lanes[peer].submit(work)
+            future = self._executors[peer].submit(work)
         future.add_done_callback(lambda _: self._finished(peer))
 
     def _finished(self, peer: int) -> None:
@@ -27,4 +27,4 @@ class PerPeerExecutor:
             self._unfinished[peer] -= 1
             if not self._unfinished[peer]:
                 del self._unfinished[peer]
-                self._lanes.pop(peer).shutdown(wait=False)
+                self._executors.pop(peer).shutdown(wait=False)

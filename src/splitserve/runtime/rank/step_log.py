@@ -33,17 +33,17 @@ class StepLog:
 
     @classmethod
     def if_asked_for(cls, launch: RankLaunch, backend: str) -> "StepLog | None":
-        folder, settings = os.environ.get(step_log.STEP_LOG_VARIABLE), launch.instance
+        folder, config = os.environ.get(step_log.STEP_LOG_VARIABLE), launch.instance
         if not folder or launch.rank != 0:
             return None
         header = step_log.StepLogHeader(
-            subject=step_log.ProfiledModel.of(settings.model, settings.dtype),
-            instance=settings.id,
-            layout=settings.layout,
-            device=settings.device,
+            subject=step_log.ProfiledModel.of(config.model, config.dtype),
+            instance=config.id,
+            layout=config.layout,
+            device=config.device,
             backend=backend,
         )
-        name = f"{settings.role}-{os.getpid()}{step_log.STEP_LOG_SUFFIX}"
+        name = f"{config.role}-{os.getpid()}{step_log.STEP_LOG_SUFFIX}"
         return cls(Path(folder).expanduser() / name, header)
 
     def record(self, began: float, seconds: float, threads: int, chunks: Iterable[Chunk]) -> None:

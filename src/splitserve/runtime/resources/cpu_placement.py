@@ -43,7 +43,7 @@ def find_cores() -> Cores:
 
 
 def seat_ranks(ranks: int, cores: Cores, threads: int | None = None) -> list[CpuPlacement]:
-    """One seat for each rank. Neighbours get neighbouring cores, so a group shares its caches.
+    """One for each rank. Adjacent ranks get adjacent cores, so a group shares its caches.
 
     Ranks are pinned only when they divide the whole machine between them. Otherwise the system
     does better, since it knows who is idle.

@@ -38,8 +38,8 @@ class GpuPlacement(NamedTuple):
     sharers: int  # ranks on it, this one included
 
 
-def gpu_is_at_hand(backend: str) -> bool:
-    """What `--device auto` goes by."""
+def can_use_gpu(backend: str) -> bool:
+    """Whether `--device auto` means cuda."""
     if backend not in ("auto", "triton") or is_interpreting() or not find_gpus().visible:
         return False
     if backend == "auto" and (missing := missing_software()):
@@ -60,7 +60,7 @@ def fitted_to_gpus(config: EngineConfig) -> EngineConfig:
 
 
 def with_default_instances(config: EngineConfig, gpus: int) -> EngineConfig:
-    """Two instances on one GPU would only hold the weights twice, so auto's default yields."""
+    """Two instances on one GPU would only hold the weights twice, so auto then starts one."""
     if _has_default_instances(config) and 0 < gpus < 2 * config.layout("both").size:
         return dataclasses.replace(config, instances=1)
     return config
@@ -118,7 +118,7 @@ def missing_software() -> str | None:
 
 
 def seat_on_gpus(instance_sizes: Sequence[int], gpus: int) -> list[GpuPlacement]:
-    """One seat for each rank, in order. An instance never has two ranks on one GPU."""
+    """One for each rank, in order. An instance never has two ranks on one GPU."""
     assert max(instance_sizes) <= gpus
     indices = [rank % gpus for rank in range(sum(instance_sizes))]
     sharers = Counter(indices)

@@ -22,7 +22,7 @@ from splitserve.worker.kv.handshake import SPARE_BLOCKS
 
 FEWEST_USEFUL_TOKENS = 512
 
-# Resident sizes, measured on x86-64 and rounded up. The front end's includes a grammar's trial.
+# Resident sizes, measured on x86-64 and rounded up. The front end's includes checking a grammar.
 _FRONT_END_BYTES = 160 << 20
 _TOKENIZER_BYTES_PER_TOKEN = 1536
 _SUPERVISOR_BYTES = 64 << 20  # also what a front end that is already large may still grow by
@@ -100,7 +100,7 @@ class Fitted:
     warnings: list[str] = field(default_factory=list)
 
 
-class _Need(NamedTuple):
+class _MemoryUse(NamedTuple):
     """Of one machine, in bytes."""
 
     weights: int
@@ -148,8 +148,10 @@ def _fit_machine(fitted: Fitted, machine: Machine, fewest_tokens: int | None) ->
         return
     first, ids = asked[0], {each.id for each in asked}
 
-    def need(tokens: int | None, swap_blocks: int = 0) -> _Need:
-        return _need(machine, _resized(machine, [_capped(e, tokens, swap_blocks) for e in asked]))
+    def need(tokens: int | None, swap_blocks: int = 0) -> _MemoryUse:
+        return _memory_use(
+            machine, _resized(machine, [_capped(e, tokens, swap_blocks) for e in asked])
+        )
 
     least = need(fewest_tokens)
     kernel_bytes = int(_KERNEL_SHARE * memory.limit_bytes)
@@ -161,8 +163,8 @@ def _fit_machine(fitted: Fitted, machine: Machine, fewest_tokens: int | None) ->
     room = min(memory.limit_bytes, memory.free_bytes + memory.own_bytes) - kernel_bytes
     if is_on_host and sum(least) > room:
         fitted.warnings.append(
-            f"{_who(machine)} may grow to {least}, and other programs leave only "
-            f"{size(max(0, room))} of {_limit(machine)}"
+            f"{_describe_ranks(machine)} may grow to {least}, and other programs leave only "
+            f"{size(max(0, room))} of {_describe_limit(machine)}"
         )
 
     # Swap only saves computing a request again, so a full-length request comes before it, and
@@ -179,11 +181,11 @@ def _fit_machine(fitted: Fitted, machine: Machine, fewest_tokens: int | None) ->
     ]
 
     got, total = _capped(first, tokens, swap_blocks), need(tokens, swap_blocks)
-    why = f"so that {_who(machine)} fit {_limit(machine)}, with {total}"
+    why = f"so that {_describe_ranks(machine)} fit {_describe_limit(machine)}, with {total}"
     if got.max_model_len < first.max_model_len:
         fitted.warnings.append(
             f"the length limit is lowered from {first.max_model_len:,} to {got.max_model_len:,} "
-            f"tokens, all that a KV pool holds, {why}; for more, {_ways_out(machine)}"
+            f"tokens, all that a KV pool holds, {why}; for more, {_fixes(machine)}"
         )
     elif got.cache.num_blocks != first.cache.num_blocks:
         held = (got.cache.num_blocks or 0) * got.cache.block_size
@@ -191,7 +193,7 @@ def _fit_machine(fitted: Fitted, machine: Machine, fewest_tokens: int | None) ->
     if got.cache.swap_blocks < first.cache.swap_blocks:
         each_bytes = total.swap / len(asked)
         fitted.notes.append(
-            f"swap is limited to {size(each_bytes)} an instance by {_limit(machine)}"
+            f"swap is limited to {size(each_bytes)} an instance by {_describe_limit(machine)}"
         )
 
 
@@ -209,7 +211,7 @@ def _resized(machine: Machine, instances: Sequence[InstanceConfig]) -> list[Host
     return [HostRank(by_id.get(each.id, each), rank) for each, rank in machine.ranks]
 
 
-def _need(machine: Machine, ranks: Sequence[HostRank]) -> _Need:
+def _memory_use(machine: Machine, ranks: Sequence[HostRank]) -> _MemoryUse:
     first = ranks[0].instance
     is_shared = first.backend == "native"  # its ranks with the same shard map one copy
     copies = {(r.instance.layout if is_shared else r.instance.id, r.rank): r for r in ranks}
@@ -217,7 +219,7 @@ def _need(machine: Machine, ranks: Sequence[HostRank]) -> _Need:
     if machine.has_front_end:
         tokenizer_bytes = first.model.spec.vocab_size * _TOKENIZER_BYTES_PER_TOKEN
         front_end = max(front_end, _FRONT_END_BYTES + tokenizer_bytes)
-    return _Need(
+    return _MemoryUse(
         weights=sum(each.weight_bytes for each in copies.values()),
         working=sum(each.working_bytes for each in ranks),
         front_end=front_end,
@@ -228,18 +230,18 @@ def _need(machine: Machine, ranks: Sequence[HostRank]) -> _Need:
 
 def _refusal(
     machine: Machine,
-    least: _Need,
+    least: _MemoryUse,
     excess_bytes: int,
     token_bytes: int,
     fewest_tokens: int | None,
     first: InstanceConfig,
 ) -> str:
-    problem = f"{_who(machine)} do not fit {_limit(machine)}: they need {least}"
+    problem = f"{_describe_ranks(machine)} do not fit {_describe_limit(machine)}: they need {least}"
     if fewest_tokens:
-        return f"{problem}, even with --kv-cache-tokens {fewest_tokens}; {_ways_out(machine)}"
+        return f"{problem}, even with --kv-cache-tokens {fewest_tokens}; {_fixes(machine)}"
     if (tokens := _tokens_without(first, excess_bytes, token_bytes)) > 0:
         return f"{problem}; lower --kv-cache-tokens to {tokens} or less, or leave it out"
-    return f"{problem}, and no --kv-cache-tokens is small enough; {_ways_out(machine)}"
+    return f"{problem}, and no --kv-cache-tokens is small enough; {_fixes(machine)}"
 
 
 def _check_address_space(machine: Machine, ranks: Sequence[HostRank]) -> None:
@@ -293,22 +295,22 @@ def _tokens_without(instance: InstanceConfig, excess_bytes: int, token_bytes: in
     ) * block_size
 
 
-def _who(machine: Machine) -> str:
+def _describe_ranks(machine: Machine) -> str:
     count = len(machine.ranks)
     return f"{count} rank{'s' * (count > 1)} and {'their' if count > 1 else 'its'} KV"
 
 
-def _limit(machine: Machine) -> str:
+def _describe_limit(machine: Machine) -> str:
     limit = size(machine.memory.limit_bytes)
     if machine.memory.is_from_cgroup:
         return f"the cgroup limit of {limit} on {machine.name}"
     return f"the {limit} of {machine.name}"
 
 
-def _ways_out(machine: Machine) -> str:
-    ways = ["add memory", "lower --max-num-seqs"]
+def _fixes(machine: Machine) -> str:
+    fixes = ["add memory", "lower --max-num-seqs"]
     if len({each.instance.id for each in machine.ranks}) > 1:
-        ways.append("run one instance with --mode colocated")
+        fixes.append("run one instance with --mode colocated")
     if machine.ranks[0].instance.model.spec.quantization is None:
-        ways.append("use --quantization int8")
-    return f"{', '.join(ways[:-1])}, or {ways[-1]}"
+        fixes.append("use --quantization int8")
+    return f"{', '.join(fixes[:-1])}, or {fixes[-1]}"

@@ -28,9 +28,8 @@ class ConnectionPool:
         self._on_message = on_message
         self._on_lost = on_lost
         self._channels: dict[PeerLink, Channel] = {}
-        self._dialling = (
-            BackgroundTasks()
-        )  # after a failure, the handshake's deadline closes the channel
+        # If one of these fails, the handshake's deadline closes its channel.
+        self._dialling = BackgroundTasks()
         self._listening: asyncio.Future[asyncio.Server] | None = None
         self._callers = 0
         self._closed = False
@@ -38,7 +37,7 @@ class ConnectionPool:
     def listen(self) -> Address:
         """The address takes callers at once, and they are answered when the loop next runs."""
         listener = listen_tcp(self._network)
-        server = asyncio.get_running_loop().create_server(self._answer, sock=listener)
+        server = asyncio.get_running_loop().create_server(self._accept, sock=listener)
         self._listening = asyncio.ensure_future(server)
         return address_of(listener)
 
@@ -65,7 +64,7 @@ class ConnectionPool:
         for channel in list(self._channels.values()):
             channel.close("closing")
 
-    def _answer(self) -> Channel:
+    def _accept(self) -> Channel:
         self._callers += 1
         return self._open(self._callers)
 
@@ -91,6 +90,6 @@ class ConnectionPool:
         if self._channels.get(link) is not channel:
             return
         del self._channels[link]
-        is_stranger = isinstance(link, int) and not channel.is_trusted
-        if not (self._closed or is_stranger):
+        is_unauthenticated = isinstance(link, int) and not channel.is_trusted
+        if not (self._closed or is_unauthenticated):
             self._on_lost(link, cause)

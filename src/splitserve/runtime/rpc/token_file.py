@@ -20,9 +20,9 @@ def shared_token() -> str:
     try:
         _create(path)
         with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
-            about = os.fstat(file.fileno())
-            is_private = about.st_uid == os.geteuid() and not about.st_mode & 0o077
-            contents = file.read(1024) if is_private and stat.S_ISREG(about.st_mode) else b""
+            status = os.fstat(file.fileno())
+            is_private = status.st_uid == os.geteuid() and not status.st_mode & 0o077
+            contents = file.read(1024) if is_private and stat.S_ISREG(status.st_mode) else b""
     except OSError as error:
         raise ConfigError(f"can't use {path}: {error.strerror}; set {TOKEN_VARIABLE}") from None
     if not (token := decode_text(contents, str(path)).strip()):

@@ -1,4 +1,4 @@
-"""A supervisor's hold on its ranks' packed weights, which keeps them for replacements."""
+"""Keeps the ranks' packed weights open, so that a replacement can map them at once."""
 
 import asyncio
 from concurrent.futures import Future

@@ -22,7 +22,7 @@ class SupervisedRank:
     silent_s: float = 0.0
     step_s: float = 0.0  # of its present step, at most
     requests: int = 0
-    blames_peer: bool = False  # then its own exit is no news
+    blames_peer: bool = False  # it reported another rank's failure, so its own exit is expected
     has_exited: bool = False
 
     def __str__(self) -> str:

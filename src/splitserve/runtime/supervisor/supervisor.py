@@ -1,6 +1,6 @@
-"""Starts instances through a launcher, names any rank's death or silence, and replaces what failed.
+"""Starts instances, reports a rank that dies or goes silent, and replaces its instance.
 
-An instance is only as good as its every rank, so one failure ends them all.
+An instance needs all of its ranks, so when one fails the rest are killed.
 """
 
 import asyncio
@@ -26,7 +26,7 @@ logger = logging.getLogger("splitserve")
 
 _WATCH_S = 0.25
 _PROGRESS_S = 5.0
-_STARTING_GRACE_S = 20.0  # imports hold the interpreter, so a starting rank may beat less often
+_STARTING_GRACE_S = 20.0  # imports hold the GIL, which delays a starting rank's heartbeats
 _ROOT_CAUSE_WAIT_S = 1.0
 _EXIT_TIMEOUT_S = 10.0
 _DRAIN_NOTICE_S = 1.0  # for every router to have polled
@@ -57,7 +57,7 @@ class Supervisor:
         self._by_link: dict[PeerLink, tuple[Supervised, SupervisedRank]] = {}
         self._changed = asyncio.Event()
         self._connections: ConnectionPool | None = None
-        self._chores = BackgroundTasks(on_broken)
+        self._tasks = BackgroundTasks(on_broken)
 
     async def start(self, network: Network) -> None:
         self._connections = ConnectionPool(network, self._on_message, self._on_lost)
@@ -71,20 +71,20 @@ class Supervisor:
             for rank in each.ranks
         ]
         await self._launcher.launch(launches, self._on_exit)
-        self._chores.start(self._watch(), "watching the workers")
+        self._tasks.start(self._watch(), "watching the workers")
         await self._wait_until_ready(launches[0].instance.timeouts.startup_timeout)
         self._has_started = True
 
     def suspect(self, info: InstanceInfo, cause: str) -> None:
         if (instance := self.instances[info.id]).info is info:
-            self._suspect(instance, cause)
+            self._fail_soon(instance, cause)
 
     async def drain(self, timeout_s: float) -> int:
         """Have routers send nothing new, and wait for what runs. Returns how much is left."""
         self._restart = False
         ready = [each for each in self.instances.values() if each.state == "ready"]
         for instance in ready:
-            self._tell(instance.ranks[0], rank_messages.Drain())
+            self._send(instance.ranks[0], rank_messages.Drain())
         deadline = time.monotonic() + timeout_s
         await asyncio.sleep(_DRAIN_NOTICE_S if ready else 0)
         while True:
@@ -99,7 +99,7 @@ class Supervisor:
             if instance.state != "failed":
                 instance.state = "stopped"
         self._changed.set()
-        await self._chores.close()
+        await self._tasks.close()
         await self._launcher.close()
         if self._held_weights:
             self._held_weights.close()
@@ -137,7 +137,7 @@ class Supervisor:
 
     async def _watch(self) -> None:
         while True:
-            # Time is counted in our own wakings, so our being suspended convicts nobody.
+            # Count our own wake-ups, not the clock: if we were suspended, no rank is to blame.
             await asyncio.sleep(_WATCH_S)
             for instance in self.instances.values():
                 settings = instance.settings
@@ -163,7 +163,7 @@ class Supervisor:
         rank.silent_s = 0.0
         match message:
             case rank_messages.Loaded():
-                self._chores.start(self._accept(instance, rank, message), f"readying {rank.id}")
+                self._tasks.start(self._accept(instance, rank, message), f"readying {rank.id}")
             case rank_messages.Heartbeat(step_s, requests):
                 rank.requests, rank.step_s = requests, min(rank.step_s, step_s)
                 if rank.step_s > (limit_s := instance.settings.timeouts.step_timeout):
@@ -174,7 +174,7 @@ class Supervisor:
                 logger.warning("%s: %s", rank.id.instance, text)
             case rank_messages.Crashed(cause, blames_peer=True):
                 rank.blames_peer = True
-                self._suspect(instance, f"{rank} failed: {cause}")
+                self._fail_soon(instance, f"{rank} failed: {cause}")
             case rank_messages.Crashed(cause):
                 self._fail(
                     instance, f"{rank} failed: {cause}", lacks_checkpoint=message.blames_checkpoint
@@ -193,7 +193,7 @@ class Supervisor:
         if len(contacts) == len(instance.ranks):
             logger.info("%s: loading weights (%s)", rank.id.instance, instance.settings.layout)
             for each in instance.ranks:
-                self._tell(each, rank_messages.RankTable(contacts, self.weights_version))
+                self._send(each, rank_messages.RankTable(contacts, self.weights_version))
 
     async def _accept(
         self, instance: Supervised, rank: SupervisedRank, loaded: rank_messages.Loaded
@@ -232,7 +232,7 @@ class Supervisor:
     def _on_lost(self, link: PeerLink, cause: str) -> None:
         if link in self._by_link:
             instance, rank = self._by_link.pop(link)
-            self._suspect(instance, f"{rank} is out of reach: {cause}")
+            self._fail_soon(instance, f"{rank} is out of reach: {cause}")
 
     def _on_exit(self, rank_id: RankId, cause: str) -> None:
         instance = self.instances[rank_id.instance]
@@ -241,11 +241,11 @@ class Supervisor:
         if not rank.blames_peer:
             self._fail(instance, f"{rank} {cause}")
 
-    def _tell(self, rank: SupervisedRank, message: rank_messages.RankMessage) -> None:
+    def _send(self, rank: SupervisedRank, message: rank_messages.RankMessage) -> None:
         if self._connections and rank.link is not None:
             self._connections.send(rank.link, message)
 
-    def _suspect(self, instance: Supervised, cause: str) -> None:
+    def _fail_soon(self, instance: Supervised, cause: str) -> None:
         """Fail an instance for a symptom, unless the cause behind it is reported first."""
         asyncio.get_running_loop().call_later(_ROOT_CAUSE_WAIT_S, self._fail, instance, cause)
 
@@ -261,7 +261,7 @@ class Supervisor:
         if self._has_started:
             logger.error("%s", cause)
             if self._restart:
-                self._chores.start(self._replace(instance), f"replacing {instance.settings.id}")
+                self._tasks.start(self._replace(instance), f"replacing {instance.settings.id}")
         self._changed.set()
         self._on_change(instance)
 

@@ -17,58 +17,58 @@ _GET_INTERFACE_ADDRESS = 0x8915
 
 
 class DeviceLinks:
-    """A rank's tensor parallel group, and its `Pipeline`. Blocks until every rank has come."""
+    """A rank's tensor parallel group, and its `Pipeline`. Blocks until every rank has joined."""
 
     def __init__(
         self,
         launch: RankLaunch,
-        place: torch.device,
+        device: torch.device,
         store: Address | None,
         store_listener: socket.socket | None,
     ) -> None:
-        self._launch, self._place = launch, place
-        settings, rank = launch.instance, launch.rank
-        tp, self._everyone = settings.layout.tp, range(settings.layout.size)
+        self._launch, self._device = launch, device
+        config, rank = launch.instance, launch.rank
+        tp, self._all_ranks = config.layout.tp, range(config.layout.size)
         # Ranks wait for each other's weights too. A step that hangs is the supervisor's to notice.
-        self._timeout_s = max(settings.timeouts.startup_timeout, settings.timeouts.step_timeout)
+        self._timeout_s = max(config.timeouts.startup_timeout, config.timeouts.step_timeout)
         self._store = None
         if store:
-            self._store = open_store(store, self._everyone, store_listener, self._timeout_s)
-        if store and place.type == "cuda" and (interface := interface_of(launch.network.host)):
+            self._store = open_store(store, self._all_ranks, store_listener, self._timeout_s)
+        if store and device.type == "cuda" and (interface := interface_of(launch.network.host)):
             # Or NCCL would listen on a public one.
             os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
         self.group = self._join(launch.tp_group)
-        self._before = self._join(range(rank - tp, rank + 1, tp))
-        self._after = self._join(range(rank, rank + tp + 1, tp))
+        self._previous_stage = self._join(range(rank - tp, rank + 1, tp))
+        self._next_stage = self._join(range(rank, rank + tp + 1, tp))
         # NCCL connects on first use, which must come before memory is shared out.
-        row = self.receive(1) if self._before else self._rows(1).zero_()
-        if self._after:
+        row = self.receive(1) if self._previous_stage else self._rows(1).zero_()
+        if self._next_stage:
             self.send(row)
 
     def receive(self, tokens: int) -> Tensor:
-        assert self._before is not None
+        assert self._previous_stage is not None
         residual = self._rows(tokens)
-        self._before.receive(residual)
+        self._previous_stage.receive(residual)
         return residual
 
     def send(self, residual: Tensor) -> None:
-        assert self._after is not None
-        self._after.send(residual)
+        assert self._next_stage is not None
+        self._next_stage.send(residual)
 
-    def least(self, number: int) -> int:
-        """Of the numbers that the instance's ranks give. Each calls this once."""
+    def min_over_ranks(self, number: int) -> int:
+        """Every rank of the instance calls this once."""
         if self._store is None:
             return number
-        with blaming_ranks("sizing the KV pool with", self._everyone):
-            self._store.set(f"least/{self._launch.rank}", str(number))
-            return min(int(self._store.get(f"least/{rank}")) for rank in self._everyone)
+        with blaming_ranks("sizing the KV pool with", self._all_ranks):
+            self._store.set(f"min/{self._launch.rank}", str(number))
+            return min(int(self._store.get(f"min/{rank}")) for rank in self._all_ranks)
 
     def _rows(self, tokens: int) -> Tensor:
         width = self._launch.instance.model.spec.hidden_size
-        return torch.empty(tokens, width, dtype=torch.float32, device=self._place)
+        return torch.empty(tokens, width, dtype=torch.float32, device=self._device)
 
     def _join(self, ranks: range) -> ProcessGroup | None:
-        if len(ranks) == 1 or ranks[0] < 0 or ranks[-1] not in self._everyone:
+        if len(ranks) == 1 or ranks[0] < 0 or ranks[-1] not in self._all_ranks:
             return None
         return ProcessGroup(self._launch, ranks, self._store, self._timeout_s)
 

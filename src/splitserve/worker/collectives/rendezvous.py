@@ -21,7 +21,7 @@ class Rendezvous:
         self.store_listener: socket.socket | None = None
         self._local_name = ""
         tp = launch.instance.layout.tp
-        if launch.instance.on_device:  # all the instance's devices meet at one store
+        if launch.instance.on_device:  # all the instance's devices share one store
             if launch.rank == 0 and launch.instance.layout.size > 1:
                 self.store_listener = listen_tcp(launch.network)
         elif tp > 1:

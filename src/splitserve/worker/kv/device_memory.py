@@ -1,6 +1,6 @@
 """A KV pool on a device, and every copy in and out of it. None of them is on the compute stream.
 
-A transfer needs no ordering against steps: the scheduler lends a block only once the step that
+A transfer needs no ordering against steps: the scheduler exports a block only once the step that
 wrote it is complete, and gives a transfer only blocks that no step in flight can touch.
 """
 
@@ -74,15 +74,15 @@ class DeviceKv:
     def commit_ahead(self) -> bool:
         return False
 
-    def read(self, window: PageRange) -> Iterator[memoryview]:
-        for batch, staging in self._batches(window):
-            self._stage(batch, staging, outward=True)
+    def read(self, pages: PageRange) -> Iterator[memoryview]:
+        for batch, staging in self._batches(pages):
+            self._stage(batch, staging, to_host=True)
             yield staging.numpy().data
 
-    def write(self, window: PageRange) -> Iterator[memoryview]:
-        for batch, staging in self._batches(window):
+    def write(self, pages: PageRange) -> Iterator[memoryview]:
+        for batch, staging in self._batches(pages):
             yield staging.numpy().data
-            self._stage(batch, staging, outward=False)
+            self._stage(batch, staging, to_host=False)
 
     @property
     def pool(self) -> "DeviceKv":
@@ -96,11 +96,11 @@ class DeviceKv:
     def staging(self, size_bytes: int) -> Bytes:
         return self._device.pinned(size_bytes, torch.uint8).numpy()
 
-    def pack(self, window: PageRange, buffer: Bytes) -> None:
-        self._stage(window, torch.from_numpy(buffer), outward=True)
+    def pack(self, pages: PageRange, buffer: Bytes) -> None:
+        self._stage(pages, torch.from_numpy(buffer), to_host=True)
 
-    def unpack(self, buffer: Bytes, window: PageRange) -> None:
-        self._stage(window, torch.from_numpy(buffer), outward=False)
+    def unpack(self, buffer: Bytes, pages: PageRange) -> None:
+        self._stage(pages, torch.from_numpy(buffer), to_host=False)
 
     def export(self) -> MemoryHandle:
         return self._device.export(self.tensor)
@@ -116,21 +116,21 @@ class DeviceKv:
             copy_cells(self._device, theirs, ours, target.within(self.shape), bus=False)
             self._transfers.fence()()
 
-    def _batches(self, window: PageRange) -> Iterator[tuple[PageRange, Tensor]]:
-        """Parts of the window, each with pinned memory of its size. The memory is reused."""
-        block_bytes = window.within(self.shape).block_bytes
-        size = max(1, min(len(window.blocks), _STAGING_BYTES // block_bytes))
+    def _batches(self, pages: PageRange) -> Iterator[tuple[PageRange, Tensor]]:
+        """Batches of the pages, each with pinned memory of its size. The memory is reused."""
+        block_bytes = pages.within(self.shape).block_bytes
+        size = max(1, min(len(pages.blocks), _STAGING_BYTES // block_bytes))
         with self._transfers.current():
             staging = self._device.pinned(size * block_bytes, torch.uint8)
-        for batch in window.batches(size):
+        for batch in pages.batches(size):
             yield batch, staging[: len(batch.blocks) * block_bytes]
 
-    def _stage(self, window: PageRange, staging: Tensor, *, outward: bool) -> None:
-        shape = window.within(self.shape)
+    def _stage(self, pages: PageRange, staging: Tensor, *, to_host: bool) -> None:
+        shape = pages.within(self.shape)
         in_order = PageRange.whole(shape)
         with self._transfers.current():
-            pool, packed = self._own(window), self._cells(staging.data_ptr(), shape, in_order)
-            source, target = (pool, packed) if outward else (packed, pool)
+            pool, packed = self._own(pages), self._cells(staging.data_ptr(), shape, in_order)
+            source, target = (pool, packed) if to_host else (packed, pool)
             copy_cells(self._device, source, target, shape, bus=True)
             self._transfers.fence()()
 
@@ -142,18 +142,18 @@ class DeviceKv:
             blocks[slab].append(block)
             places[slab].append(place)
         for slab in blocks:
-            window = PageRange.whole(self.shape, blocks[slab])
+            pages = PageRange.whole(self.shape, blocks[slab])
             if slab not in self._slabs:
                 self._slabs[slab] = self._device.pinned(self._slab_shape.size_bytes, torch.uint8)
             address = self._slabs[slab].data_ptr()
             slots = self._cells(
                 address, self._slab_shape, PageRange.whole(self.shape, places[slab])
             )
-            yield self._own(window), slots, window.within(self.shape)
+            yield self._own(pages), slots, pages.within(self.shape)
 
-    def _own(self, window: PageRange) -> Cells:
-        return self._cells(self.tensor.data_ptr(), self.shape, window)
+    def _own(self, pages: PageRange) -> Cells:
+        return self._cells(self.tensor.data_ptr(), self.shape, pages)
 
-    def _cells(self, address: int, pool: PoolShape, window: PageRange) -> Cells:
-        blocks = upload(self._device, np.array(window.blocks, np.int32))
-        return Cells(address, pool, blocks, window.layers[0], window.heads[0])
+    def _cells(self, address: int, pool: PoolShape, pages: PageRange) -> Cells:
+        blocks = upload(self._device, np.array(pages.blocks, np.int32))
+        return Cells(address, pool, blocks, pages.layers[0], pages.heads[0])

@@ -1,4 +1,4 @@
-"""How much KV a rank's share of a GPU holds, or why the model does not fit in it."""
+"""How much KV a rank's part of a GPU holds, or why the model does not fit in it."""
 
 from dataclasses import dataclass, replace
 
@@ -20,7 +20,7 @@ _WIDEST_TP = 8
 
 
 @dataclass(frozen=True)
-class Share:
+class GpuMemoryBudget:
     """A rank's part of a GPU's memory."""
 
     total_bytes: int
@@ -43,64 +43,66 @@ def weight_bytes(setup: ModelSetup) -> int:
     return footprint.weight_bytes(setup.model, setup.dtype, setup.shard)
 
 
-def check_weights_fit(setup: ModelSetup, share: Share, free_bytes: int) -> None:
+def check_weights_fit(setup: ModelSetup, budget: GpuMemoryBudget, free_bytes: int) -> None:
     """Before anything is loaded."""
-    if weight_bytes(setup) + _runtime_bytes(setup.shard.layout) > share.size_bytes:
-        raise _does_not_fit(setup, share, 0)
-    check_free(weight_bytes(setup), "the weights", free_bytes, share)
+    if weight_bytes(setup) + _runtime_bytes(setup.shard.layout) > budget.size_bytes:
+        raise _does_not_fit(setup, budget, 0)
+    check_free(weight_bytes(setup), "the weights", free_bytes, budget)
 
 
 def pool_blocks(
-    setup: ModelSetup, share: Share, working_bytes: int, wanted_blocks: int | None
+    setup: ModelSetup, budget: GpuMemoryBudget, working_bytes: int, wanted_blocks: int | None
 ) -> int:
     """`working_bytes` is what torch needs beside the weights and the pool, as measured."""
     used_bytes = weight_bytes(setup) + working_bytes + _runtime_bytes(setup.shard.layout)
     block_bytes = setup.pool_shape(1).block_bytes
-    blocks = (share.size_bytes - used_bytes) // block_bytes
+    blocks = (budget.size_bytes - used_bytes) // block_bytes
     if blocks < 2:
-        raise _does_not_fit(setup, share, working_bytes)
+        raise _does_not_fit(setup, budget, working_bytes)
     if wanted_blocks and wanted_blocks > blocks:
         raise ConfigError(
             f"--kv-cache-tokens needs {_gib(wanted_blocks * block_bytes)}, and the model leaves "
-            f"{_gib(blocks * block_bytes)} of this rank's {share}; "
+            f"{_gib(blocks * block_bytes)} of this rank's {budget}; "
             f"use at most {blocks * setup.block_size}"
         )
     return wanted_blocks or blocks
 
 
-def check_free(needed_bytes: int, purpose: str, free_bytes: int, share: Share) -> None:
+def check_free(needed_bytes: int, purpose: str, free_bytes: int, budget: GpuMemoryBudget) -> None:
     if needed_bytes > free_bytes:
         raise ConfigError(
             f"{purpose} need {_gib(needed_bytes)}, and only {_gib(free_bytes)} of the GPU's "
-            f"{_gib(share.total_bytes)} are free; end what else uses it, choose another with "
+            f"{_gib(budget.total_bytes)} are free; end what else uses it, choose another with "
             "CUDA_VISIBLE_DEVICES, or lower --gpu-memory-utilization"
         )
 
 
-def _does_not_fit(setup: ModelSetup, share: Share, working_bytes: int) -> ConfigError:
-    layout = _smallest_layout(setup, replace(share, sharers=1), working_bytes)
+def _does_not_fit(setup: ModelSetup, budget: GpuMemoryBudget, working_bytes: int) -> ConfigError:
+    layout = _smallest_layout(setup, replace(budget, sharers=1), working_bytes)
     if layout is None:
-        way_out = "no layout would fit: raise --gpu-memory-utilization, or use larger GPUs"
+        fix = "no layout would fit: raise --gpu-memory-utilization, or use larger GPUs"
     elif layout.size == 1:
-        way_out = "it would fit on a GPU of its own: add one, or use --mode colocated"
+        fix = "it would fit on a GPU of its own: add one, or use --mode colocated"
     else:
-        way_out = (
+        fix = (
             f"it would fit with --tensor-parallel-size {layout.tp} --pipeline-parallel-size "
             f"{layout.pp}, on {layout.size} such GPUs for each instance"
         )
     other_bytes = working_bytes + _runtime_bytes(setup.shard.layout)
     return ConfigError(
         f"the model does not fit: at {setup.shard.layout}, {_gib(weight_bytes(setup))} of weights "
-        f"and {_gib(other_bytes)} of working memory leave no room for KV in this rank's {share}; "
-        f"{way_out}"
+        f"and {_gib(other_bytes)} of working memory leave no room for KV in this rank's {budget}; "
+        f"{fix}"
     )
 
 
-def _smallest_layout(setup: ModelSetup, share: Share, working_bytes: int) -> Layout | None:
+def _smallest_layout(
+    setup: ModelSetup, budget: GpuMemoryBudget, working_bytes: int
+) -> Layout | None:
     """On the fewest GPUs, and of those the widest, which is the quickest for one request."""
     model = setup.model
     blocks = -(-min(_USEFUL_TOKENS, setup.max_model_len) // setup.block_size)
-    room_bytes = share.size_bytes - (working_bytes or _GUESSED_WORKING_BYTES)
+    room_bytes = budget.size_bytes - (working_bytes or _GUESSED_WORKING_BYTES)
 
     def fits(layout: Layout) -> bool:
         ranks = (replace(setup, shard=shard_of(model, layout, r)) for r in range(layout.size))

@@ -1,4 +1,4 @@
-"""Measuring a transport by itself. A target makes pools to order, and an initiator reads them."""
+"""Measuring a transport by itself. A target makes pools on request, and an initiator reads them."""
 
 import contextlib
 import socket
@@ -47,7 +47,7 @@ class End(NamedTuple):
             yield pool, transport
 
 
-class _Order(msgspec.Struct, frozen=True):
+class _PoolRequest(msgspec.Struct, frozen=True):
     transport: str
     shape: PoolShape
 
@@ -63,15 +63,15 @@ def serve_pools(end: End, listener: socket.socket) -> Server:
     """Each pool lasts as long as the connection that asked for it."""
 
     def serve(connection: Connection) -> None:
-        order: _Order = connection.read_value(_Order)
+        request: _PoolRequest = connection.read_value(_PoolRequest)
         connection.deadline = None
         try:
-            if order.transport != end.transport:
+            if request.transport != end.transport:
                 raise ConfigError(f"it runs --transport {end.transport}; use the same on both")
-            if min(order.shape.dims) < 1 or order.shape.size_bytes > MAX_POOL_BYTES:
+            if min(request.shape.dims) < 1 or request.shape.size_bytes > MAX_POOL_BYTES:
                 raise ConfigError(f"a pool is at most {MAX_POOL_BYTES >> 20} MiB")
-            with end.open(order.shape) as (pool, transport):
-                _fill(pool, PageRange.whole(order.shape), block_contents)
+            with end.open(request.shape) as (pool, transport):
+                _fill(pool, PageRange.whole(request.shape), block_contents)
                 addresses = {end.transport: transport.address or ""}
                 connection.send_value(KvEndpoint(machine=machine_id(), addresses=addresses))
                 connection.wait_for_close()
@@ -91,7 +91,7 @@ def remote_pool(end: End, target: Address, shape: PoolShape) -> Iterator[str]:
         )
     with contextlib.closing(connection):
         with blaming(action):
-            connection.send_value(_Order(end.transport, shape))
+            connection.send_value(_PoolRequest(end.transport, shape))
             theirs: KvEndpoint | str = connection.read_value(KvEndpoint | str)
             if isinstance(theirs, str):
                 raise PeerError(theirs)
@@ -111,18 +111,18 @@ def sweep(
 ) -> Iterator[Sample]:
     """Pieces are scattered at both ends, and every batch that is timed is checked."""
     shape = PoolShape(2 * max(batches), 1, 1, piece_bytes)
-    draw = np.random.default_rng(0)
+    rng = np.random.default_rng(0)
     with remote_pool(end, target, shape) as address, end.open(shape) as (pool, transport):
 
         def scattered(batch: int) -> PageRange:
-            return PageRange.whole(shape, draw.permutation(shape.blocks)[:batch].tolist())
+            return PageRange.whole(shape, rng.permutation(shape.blocks)[:batch].tolist())
 
-        def timed(there: PageRange, here: PageRange) -> float:
-            _fill(pool, here, lambda _, size_bytes: bytes(size_bytes))
+        def timed(remote: PageRange, local: PageRange) -> float:
+            _fill(pool, local, lambda _, size_bytes: bytes(size_bytes))
             began = time.perf_counter()
-            transport.pull(address, there, here, TIMEOUT_S)
+            transport.pull(address, remote, local, TIMEOUT_S)
             took_s = time.perf_counter() - began
-            for theirs, ours in zip(there.blocks, here.batches(1), strict=True):
+            for theirs, ours in zip(remote.blocks, local.batches(1), strict=True):
                 if handshake.get(pool, ours) != block_contents(theirs, piece_bytes):
                     raise PeerError(f"a piece of {piece_bytes} bytes from {address} arrived wrong")
             return took_s
@@ -138,6 +138,6 @@ def sweep(
             yield Sample(piece_bytes, batch, rate, latency_s)
 
 
-def _fill(pool: Pool, window: PageRange, contents: Callable[[int, int], bytes]) -> None:
-    for one in window.batches(1):
+def _fill(pool: Pool, pages: PageRange, contents: Callable[[int, int], bytes]) -> None:
+    for one in pages.batches(1):
         handshake.put(pool, one, contents(one.blocks[0], pool.shape.block_bytes))

@@ -17,27 +17,27 @@ from splitserve.runtime.resources.cgroups import find_memory
 from splitserve.runtime.resources.cpu_placement import find_cores, seat_ranks
 
 
-class Posting(msgspec.Struct, frozen=True, kw_only=True):
+class ActorLaunch(msgspec.Struct, frozen=True, kw_only=True):
     """A rank's launch, and what its node needs to fill in the rest."""
 
     launch: RankLaunch
     version: str
     host: str | None  # None: beside the front end, whose address and model folder hold here too
     index: int  # among the ranks on this node
-    neighbours: int  # how many they are, this one included
+    ranks_on_node: int  # this one included
     cpus: int  # that Ray had free here
     threads: int | None
 
 
 class RankActor:
-    """The posting holds the cluster token, so it is no constructor's argument: Ray stores those."""
+    """A launch holds the cluster token, so it is no constructor's argument: Ray stores those."""
 
     _launch: RankLaunch
 
-    def prepare(self, posting_json: bytes) -> bytes:
+    def prepare(self, actor_launch_json: bytes) -> bytes:
         """Returns a `Prepared`, or a `Refused` if the rank can't run here."""
         try:
-            self._launch = _settle_in(msgspec.json.decode(posting_json, type=Posting))
+            self._launch = _adapt_to_node(msgspec.json.decode(actor_launch_json, type=ActorLaunch))
         except SplitserveError as error:
             return msgspec.json.encode(Refused.of(error))
         # The driver counts this process as a rank, not as a front end.
@@ -56,12 +56,12 @@ class RankActor:
         return run_rank(msgspec.json.encode(replace(self._launch, instance=instance)))
 
 
-def _settle_in(posting: Posting) -> RankLaunch:
-    if posting.version != __version__:
-        raise ConfigError(f"it has splitserve {__version__}; install {posting.version} there")
-    launch, replace = posting.launch, msgspec.structs.replace
-    if posting.host is not None:
-        host = os.environ.get("VLLM_HOST_IP") or posting.host
+def _adapt_to_node(actor_launch: ActorLaunch) -> RankLaunch:
+    if actor_launch.version != __version__:
+        raise ConfigError(f"it has splitserve {__version__}; install {actor_launch.version} there")
+    launch, replace = actor_launch.launch, msgspec.structs.replace
+    if actor_launch.host is not None:
+        host = os.environ.get("VLLM_HOST_IP") or actor_launch.host
         launch = replace(
             launch,
             network=replace(launch.network, host=host),
@@ -70,9 +70,13 @@ def _settle_in(posting: Posting) -> RankLaunch:
     if launch.instance.device == "cuda":
         launch = replace(launch, gpu=_assigned_gpu())
     cores = find_cores()
-    cores = dataclasses.replace(cores, quota=min(posting.cpus, cores.quota or posting.cpus))
-    seat = seat_ranks(posting.neighbours, cores, posting.threads)[posting.index]
-    return replace(launch, threads=seat.threads, cores=seat.cores)
+    cores = dataclasses.replace(
+        cores, quota=min(actor_launch.cpus, cores.quota or actor_launch.cpus)
+    )
+    placement = seat_ranks(actor_launch.ranks_on_node, cores, actor_launch.threads)[
+        actor_launch.index
+    ]
+    return replace(launch, threads=placement.threads, cores=placement.cores)
 
 
 def _assigned_gpu() -> int:

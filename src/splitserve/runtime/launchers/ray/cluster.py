@@ -13,7 +13,7 @@ from splitserve.errors import ConfigError
 _NO_CLIENT = "run this on one of the cluster's nodes, since the workers connect back to it"
 
 
-class Cluster(msgspec.Struct, frozen=True):
+class RayCluster(msgspec.Struct, frozen=True):
     address: str | None  # None: start one
     origin: str = ""  # who named it
     runtime_env: str = "{}"  # JSON
@@ -29,31 +29,31 @@ def cluster_is_at_hand() -> bool:
     return bool(os.environ.get("RAY_ADDRESS") or _started_here())
 
 
-def choose_cluster(ray_address: str | None) -> Cluster:
+def choose_cluster(ray_address: str | None) -> RayCluster:
     if ray_address is not None:
         return _named(ray_address, "--ray-address")
     if session := _session():
         return session
     if address := os.environ.get("RAY_ADDRESS"):
         return _named(address, "RAY_ADDRESS")
-    return Cluster(_started_here(), "`ray start`")
+    return RayCluster(_started_here(), "`ray start`")
 
 
-def _named(address: str, origin: str) -> Cluster:
+def _named(address: str, origin: str) -> RayCluster:
     address = address.strip()
     if address == "local":
-        return Cluster(None)
+        return RayCluster(None)
     if address == "auto":
-        return Cluster(_started_here() or address, origin)
+        return RayCluster(_started_here() or address, origin)
     if "://" in address:
         raise ConfigError(f"{origin} is the head's HOST:PORT, not {address!r}; {_NO_CLIENT}")
     match = re.fullmatch(r"\S+:([0-9]{1,5})", address)
     if not match or not 1 <= int(match[1]) <= 65535:
         raise ConfigError(f"{origin} is HOST:PORT, auto or local, not {address!r}")
-    return Cluster(address, origin)
+    return RayCluster(address, origin)
 
 
-def _session() -> Cluster | None:
+def _session() -> RayCluster | None:
     """The cluster that this program has joined by itself."""
     ray = sys.modules.get("ray")
     if ray is None or not hasattr(ray, "is_initialized") or not ray.is_initialized():
@@ -61,7 +61,7 @@ def _session() -> Cluster | None:
     if ray.util.client.ray.is_connected():
         raise ConfigError(f"this program is a Ray Client; {_NO_CLIENT}")
     context = ray.get_runtime_context()
-    return Cluster(context.gcs_address, "ray.init()", context.get_runtime_env_string() or "{}")
+    return RayCluster(context.gcs_address, "ray.init()", context.get_runtime_env_string() or "{}")
 
 
 def _started_here() -> str | None:

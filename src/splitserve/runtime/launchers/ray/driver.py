@@ -1,6 +1,6 @@
 """The Ray launcher's child process, and the only one on the front end's side that imports Ray.
 
-It takes orders on the socket that its argument names. When that closes, or its parent dies, it
+It takes commands on the socket that its argument names. When that closes, or its parent dies, it
 ends its actors and any cluster that it started.
 """
 
@@ -20,7 +20,7 @@ import msgspec
 
 from splitserve.errors import ConfigError, SplitserveError
 from splitserve.runtime.launchers.ray import messages
-from splitserve.runtime.launchers.ray.messages import Order, Report
+from splitserve.runtime.launchers.ray.messages import DriverCommand, DriverReport
 
 if TYPE_CHECKING:
     from splitserve.runtime.launchers.ray.job import RayJob
@@ -30,27 +30,27 @@ LEAVE_TIMEOUT_S = 15.0
 _POLL_S = 0.1
 
 
-class _DismissedError(Exception):
+class _LauncherGoneError(Exception):
     pass
 
 
-class _Line:
+class _LauncherConnection:
     """The socket to the launcher. A thread listens, since a call to Ray may never return."""
 
     def __init__(self, sock: socket.socket) -> None:
-        self.orders: queue.SimpleQueue[Order] = queue.SimpleQueue()
+        self.commands: queue.SimpleQueue[DriverCommand] = queue.SimpleQueue()
         self.joined = False
         self._socket = sock
         self._closed = threading.Event()
         threading.Thread(target=self._listen, name="launcher", daemon=True).start()
 
-    def report(self, report: Report) -> None:
+    def report(self, report: DriverReport) -> None:
         with contextlib.suppress(OSError):
             self._socket.sendall(msgspec.json.encode(report) + b"\n")
 
     def pause(self, seconds: float) -> None:
         if self._closed.wait(seconds):
-            raise _DismissedError
+            raise _LauncherGoneError
 
     def _listen(self) -> None:
         parent, unread = os.getppid(), b""
@@ -62,15 +62,15 @@ class _Line:
                         break
                     *lines, unread = (unread + data).split(b"\n")
                     for line in lines:
-                        self.orders.put(msgspec.json.decode(line, type=Order))
+                        self.commands.put(msgspec.json.decode(line, type=DriverCommand))
         self._closed.set()
         time.sleep(LEAVE_TIMEOUT_S if self.joined else 0)
-        _vanish()
+        _kill_process_group()
 
 
-def _make_job(line: _Line) -> "RayJob":
+def _make_job(launcher: _LauncherConnection) -> "RayJob":
     need = "--launcher ray needs Ray {}.{} or newer".format(*OLDEST_RAY)
-    way_out = "run: pip install --upgrade 'splitserve[ray]'"
+    fix = "run: pip install --upgrade 'splitserve[ray]'"
     try:
         import ray
 
@@ -78,34 +78,34 @@ def _make_job(line: _Line) -> "RayJob":
         if tuple(map(int, re.findall(r"\d+", found)[:2])) >= OLDEST_RAY:
             from splitserve.runtime.launchers.ray.job import RayJob
 
-            return RayJob(line.report)
+            return RayJob(launcher.report)
     except Exception as error:  # a broken installation may raise anything
         missing = isinstance(error, ModuleNotFoundError) and error.name == "ray"
         cause = str(error).strip().partition("\n")[0]
         state = "not installed" if missing else f"broken ({type(error).__name__}: {cause})"
-        raise ConfigError(f"{need}, and Ray is {state}; {way_out}") from None
-    raise ConfigError(f"{need}, and {found} is installed; {way_out}")
+        raise ConfigError(f"{need}, and Ray is {state}; {fix}") from None
+    raise ConfigError(f"{need}, and {found} is installed; {fix}")
 
 
-def _serve(line: _Line, job: "RayJob") -> NoReturn:
+def _serve(launcher: _LauncherConnection, job: "RayJob") -> NoReturn:
     while True:
-        line.pause(_POLL_S)
+        launcher.pause(_POLL_S)
         job.tick()
-        while not line.orders.empty():
-            match line.orders.get():
+        while not launcher.commands.empty():
+            match launcher.commands.get():
                 case messages.Join(cluster):
                     host = job.join(cluster)
-                    line.joined = True
-                    line.report(messages.Joined(host))
-                case messages.Launch() as order:
-                    job.launch(order)
+                    launcher.joined = True
+                    launcher.report(messages.Joined(host))
+                case messages.Launch() as command:
+                    job.launch(command)
                 case messages.Relaunch(instance):
                     job.relaunch(instance)
                 case messages.Kill(instance):
                     job.kill(instance)
 
 
-def _vanish() -> None:
+def _kill_process_group() -> None:
     """End the process group that this process leads, which holds any cluster that it started."""
     os.killpg(os.getpid(), signal.SIGKILL)
 
@@ -113,17 +113,17 @@ def _vanish() -> None:
 def main() -> None:
     sock = socket.socket(fileno=int(sys.argv[1]))
     sock.set_inheritable(False)
-    line, job = _Line(sock), None
+    launcher, job = _LauncherConnection(sock), None
     try:
-        job = _make_job(line)
-        _serve(line, job)
+        job = _make_job(launcher)
+        _serve(launcher, job)
     except SplitserveError as error:
-        line.report(messages.Refused.of(error))
-    except _DismissedError:
+        launcher.report(messages.Refused.of(error))
+    except _LauncherGoneError:
         pass
-    if job and line.joined:
+    if job and launcher.joined:
         job.leave()
-    _vanish()
+    _kill_process_group()
 
 
 if __name__ == "__main__":

@@ -20,9 +20,9 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from splitserve.errors import WorkerError
 from splitserve.protocol.launch import RankId, RankLaunch
-from splitserve.runtime.launchers.ray.actor import Posting, RankActor
+from splitserve.runtime.launchers.ray.actor import ActorLaunch, RankActor
 from splitserve.runtime.launchers.ray.messages import Exited, Prepared, Refused
-from splitserve.runtime.launchers.ray.reservations import Demand, Node
+from splitserve.runtime.launchers.ray.reservations import Node, ResourceDemand
 from splitserve.runtime.resources.cgroups import MemoryLimits
 
 _MAX_CAUSE_CHARS = 500
@@ -36,13 +36,13 @@ _ACTOR_ENVIRONMENT = {
 
 
 class RayInstance:
-    def __init__(self, launches: list[RankLaunch], demand: Demand) -> None:
+    def __init__(self, launches: list[RankLaunch], demand: ResourceDemand) -> None:
         self.launches = launches
-        self.settings = launches[0].instance
+        self.config = launches[0].instance
         self.restarts = 0
         self.nodes: dict[RankId, Node] = {}
         self.memory: dict[str, MemoryLimits] = {}  # by node id, as its actors found it
-        self.is_fitted = False  # whether `settings` fit those nodes
+        self.is_fitted = False  # whether `config` fits those nodes
         self._demand = demand
         self._group: PlacementGroup | None = None
         self._actors: dict[RankId, Any] = {}
@@ -64,18 +64,18 @@ class RayInstance:
             remove_placement_group(self._group)
         self._group, self.nodes, self.is_fitted = None, {}, False
 
-    def prepare(self, postings: list[Posting]) -> None:
+    def prepare(self, actor_launches: list[ActorLaunch]) -> None:
         assert self._group is not None
         self._preparing, self.memory = {}, {}
-        for posting in postings:
-            rank = posting.launch.id
+        for actor_launch in actor_launches:
+            rank = actor_launch.launch.id
             self._actors[rank] = actor = _ACTOR_CLASS.options(
                 name=f"{rank}, start {self.restarts + 1}",  # the job has a namespace of its own
                 **{"num_cpus": 0, _ACTOR_OPTION[self._demand.resource]: self._demand.reserved},
                 scheduling_strategy=PlacementGroupSchedulingStrategy(self._group, rank.rank),
                 runtime_env={"env_vars": _ACTOR_ENVIRONMENT},
             ).remote()
-            self._preparing[actor.prepare.remote(msgspec.json.encode(posting))] = rank
+            self._preparing[actor.prepare.remote(msgspec.json.encode(actor_launch))] = rank
 
     def unprepared(self) -> list[str]:
         """Who is not yet ready to run. Raises if one never will be."""
@@ -92,7 +92,7 @@ class RayInstance:
         return [self._name(rank) for rank in self._preparing.values()]
 
     def run(self) -> None:
-        sizes = msgspec.json.encode(self.settings.cache), self.settings.max_model_len
+        sizes = msgspec.json.encode(self.config.cache), self.config.max_model_len
         for rank, actor in self._actors.items():
             self._running[actor.run.remote(*sizes)] = (rank, self.restarts, self.nodes[rank].host)
 

@@ -4,7 +4,7 @@ join -> reserve room -> prepare the actors -> fit their pools to their nodes -> 
 replace instances on request -> leave
 
 A start is a generator that yields whenever it would wait, and `tick` advances each. So one
-instance's slow replacement delays no news of another.
+instance's slow replacement delays no report about another.
 """
 
 import json
@@ -20,13 +20,19 @@ from ray._private.state import available_resources_per_node
 from splitserve import __version__
 from splitserve.errors import ConfigError, SplitserveError, WorkerError
 from splitserve.protocol.launch import RankLaunch
-from splitserve.runtime.launchers.ray.actor import Posting
-from splitserve.runtime.launchers.ray.cluster import Cluster
+from splitserve.runtime.launchers.ray.actor import ActorLaunch
+from splitserve.runtime.launchers.ray.cluster import RayCluster
 from splitserve.runtime.launchers.ray.instance import RayInstance, cause_of
-from splitserve.runtime.launchers.ray.messages import Exited, Launch, Launched, Progress, Report
+from splitserve.runtime.launchers.ray.messages import (
+    DriverReport,
+    Exited,
+    Launch,
+    Launched,
+    LogLine,
+)
 from splitserve.runtime.launchers.ray.reservations import (
-    Demand,
     Node,
+    ResourceDemand,
     check_cluster,
     cpu_demand,
     describe_need,
@@ -35,7 +41,7 @@ from splitserve.runtime.launchers.ray.reservations import (
 )
 from splitserve.runtime.resources.memory import HostRank, Machine, fit_memory
 
-Steps = Iterator[None]
+_Startup = Iterator[None]
 
 _PROGRESS_S = 5.0
 _GRANT_TIMEOUT_S = 5.0
@@ -43,16 +49,16 @@ _END_TIMEOUT_S = 8.0
 
 
 class RayJob:
-    _order: Launch
-    _demand: Demand
+    _launch: Launch
+    _demand: ResourceDemand
 
-    def __init__(self, report: Callable[[Report], None]) -> None:
+    def __init__(self, report: Callable[[DriverReport], None]) -> None:
         self._report = report
         self._instances: dict[str, RayInstance] = {}
-        self._starts: dict[str | None, Steps] = {}  # None: the first, of every instance
+        self._starts: dict[str | None, _Startup] = {}  # None: the first, of every instance
         self._cpus: dict[str, int] = {}  # that each node had free when we first came to it
 
-    def join(self, cluster: Cluster) -> str:
+    def join(self, cluster: RayCluster) -> str:
         """Returns the address of this node."""
         try:
             ray.init(
@@ -66,13 +72,13 @@ class RayJob:
             raise ConfigError(f"can't use {cluster}: {cause}") from None
         return str(ray.util.get_node_ip_address())  # type: ignore[no-untyped-call]
 
-    def launch(self, order: Launch) -> None:
-        self._order, self._demand = order, cpu_demand(order.threads)
-        instances = {launch.instance.id: launch.instance for launch in order.ranks}
-        if order.ranks[0].instance.device == "cuda":
+    def launch(self, command: Launch) -> None:
+        self._launch, self._demand = command, cpu_demand(command.threads)
+        instances = {launch.instance.id: launch.instance for launch in command.ranks}
+        if command.ranks[0].instance.device == "cuda":
             self._demand = gpu_demand(list(instances.values()), _live_nodes())
         for name in instances:
-            launches = [launch for launch in order.ranks if launch.instance.id == name]
+            launches = [launch for launch in command.ranks if launch.instance.id == name]
             self._instances[name] = RayInstance(launches, self._demand)
         self._starts[None] = self._start(list(self._instances.values()))
 
@@ -85,9 +91,9 @@ class RayJob:
         self._instances[name].kill()
 
     def tick(self) -> None:
-        for name, steps in list(self._starts.items()):
+        for name, startup in list(self._starts.items()):
             try:
-                next(steps)
+                next(startup)
             except StopIteration:
                 del self._starts[name]
         for instance in self._instances.values():
@@ -106,15 +112,15 @@ class RayJob:
             instance.release()
         ray.shutdown(wait_for_processes=True)
 
-    def _start(self, instances: list[RayInstance]) -> Steps:
+    def _start(self, instances: list[RayInstance]) -> _Startup:
         yield from self._reserve(instances)
         yield from self._prepare(instances)
-        self._fit(instances, self._order.fewest_pool_tokens)
+        self._fit(instances, self._launch.fewest_pool_tokens)
         for instance in instances:
             instance.run()
         self._report(Launched())
 
-    def _replace(self, instance: RayInstance) -> Steps:
+    def _replace(self, instance: RayInstance) -> _Startup:
         """In the room that it holds, unless a node has gone."""
         try:
             if not instance.has_room():
@@ -123,21 +129,21 @@ class RayJob:
             yield from self._prepare([instance])
             if not instance.is_fitted:
                 # Clients have been told the length limit, so that much must still fit.
-                may_shrink = self._order.fewest_pool_tokens is not None
-                self._fit([instance], instance.settings.max_model_len if may_shrink else None)
+                may_shrink = self._launch.fewest_pool_tokens is not None
+                self._fit([instance], instance.config.max_model_len if may_shrink else None)
             instance.run()
         except SplitserveError as error:
             for launch in instance.launches:
                 self._report(Exited(launch.id, instance.restarts, f"was not replaced: {error}"))
 
-    def _reserve(self, instances: list[RayInstance]) -> Steps:
-        demand, timeout_s = self._demand, self._order.ray_timeout
+    def _reserve(self, instances: list[RayInstance]) -> _Startup:
+        demand, timeout_s = self._demand, self._launch.ray_timeout
         ranks = sum(len(each.launches) for each in instances)
         deadline, progress_at = time.monotonic() + timeout_s, 0.0
         while True:
             nodes = _live_nodes()
             check_cluster(ranks, demand, nodes)
-            if plan := place([each.settings for each in instances], demand, nodes):
+            if plan := place([each.config for each in instances], demand, nodes):
                 for instance in instances:
                     instance.claim(plan)
                 given_up_at = time.monotonic() + _GRANT_TIMEOUT_S
@@ -157,18 +163,18 @@ class RayJob:
                     "end other work there, or raise --ray-timeout"
                 )
             if time.monotonic() >= progress_at:
-                self._report(Progress(f"waiting for room in the Ray cluster: {need}"))
+                self._report(LogLine(f"waiting for room in the Ray cluster: {need}"))
                 progress_at = time.monotonic() + _PROGRESS_S
             yield
 
-    def _prepare(self, instances: list[RayInstance]) -> Steps:
+    def _prepare(self, instances: list[RayInstance]) -> _Startup:
         placed = [pair for each in instances for pair in each.nodes.items()]
         for host in sorted({node.host for _, node in placed}):
             ranks = ", ".join(str(rank) for rank, node in placed if node.host == host)
-            self._report(Progress(f"node {host}: {ranks}"))
+            self._report(LogLine(f"node {host}: {ranks}"))
         for instance in instances:
-            instance.prepare([self._posting(launch) for launch in instance.launches])
-        timeout_s = instances[0].settings.timeouts.startup_timeout
+            instance.prepare([self._actor_launch(launch) for launch in instance.launches])
+        timeout_s = instances[0].config.timeouts.startup_timeout
         began = progress_at = time.monotonic()
         while late := ", ".join(who for each in instances for who in each.unprepared()):
             if not all(each.has_room() for each in instances):
@@ -178,7 +184,7 @@ class RayJob:
                     f"not started after {timeout_s:g} s: {late}; raise --startup-timeout"
                 )
             if now - progress_at >= _PROGRESS_S:
-                self._report(Progress(f"waiting for {late} (starting, or fetching the model)"))
+                self._report(LogLine(f"waiting for {late} (starting, or fetching the model)"))
                 progress_at = now
             yield
 
@@ -187,33 +193,33 @@ class RayJob:
         memories = {node: found for each in instances for node, found in each.memory.items()}
         for node_id, memory in memories.items():
             placed = [
-                (HostRank(each.settings, rank.rank), node)
+                (HostRank(each.config, rank.rank), node)
                 for each in self._instances.values()
                 for rank, node in each.nodes.items()
                 if node.id == node_id
             ]
             name, ranks = f"node {placed[0][1].host}", [rank for rank, _ in placed]
             machines.append(Machine(name, memory, ranks, has_front_end=node_id == here))
-        fitted = fit_memory([each.settings for each in instances], machines, fewest_tokens)
-        for instance, settings in zip(instances, fitted.instances, strict=True):
-            instance.settings, instance.is_fitted = settings, True
+        fitted = fit_memory([each.config for each in instances], machines, fewest_tokens)
+        for instance, config in zip(instances, fitted.instances, strict=True):
+            instance.config, instance.is_fitted = config, True
         for text in (*fitted.notes, *fitted.warnings):
-            self._report(Progress(text))
+            self._report(LogLine(text))
 
-    def _posting(self, launch: RankLaunch) -> Posting:
+    def _actor_launch(self, launch: RankLaunch) -> ActorLaunch:
         node = self._instances[launch.instance.id].nodes[launch.id]
         placed = [pair for each in self._instances.values() for pair in each.nodes.items()]
-        neighbours = [rank for rank, theirs in placed if theirs.id == node.id]
+        ranks_on_node = [rank for rank, theirs in placed if theirs.id == node.id]
         if self._demand.resource == "GPU":
             launch = msgspec.structs.replace(launch, gpu_sharers=round(1 / self._demand.reserved))
-        return Posting(
+        return ActorLaunch(
             launch=launch,
             version=__version__,
             host=None if node.id == ray.get_runtime_context().get_node_id() else node.host,
-            index=neighbours.index(launch.id),
-            neighbours=len(neighbours),
+            index=ranks_on_node.index(launch.id),
+            ranks_on_node=len(ranks_on_node),
             cpus=self._cpus.setdefault(node.id, max(1, math.ceil(node.free.get("CPU", 0)))),
-            threads=self._order.threads,
+            threads=self._launch.threads,
         )
 
 

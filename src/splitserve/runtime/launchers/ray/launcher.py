@@ -24,9 +24,9 @@ from splitserve.protocol.launch import RankId, RankLaunch
 from splitserve.runtime.launchers.base import OnExit
 from splitserve.runtime.launchers.processes import log_output, reap, spawn
 from splitserve.runtime.launchers.ray import messages
-from splitserve.runtime.launchers.ray.cluster import Cluster, choose_cluster
+from splitserve.runtime.launchers.ray.cluster import RayCluster, choose_cluster
 from splitserve.runtime.launchers.ray.driver import LEAVE_TIMEOUT_S
-from splitserve.runtime.launchers.ray.messages import Order, Report
+from splitserve.runtime.launchers.ray.messages import DriverCommand, DriverReport
 from splitserve.runtime.resolve_config import fewest_pool_tokens
 
 logger = logging.getLogger("splitserve")
@@ -43,7 +43,7 @@ class RayLauncher:
         self._driver: subprocess.Popen[bytes] | None = None
         self._writer: asyncio.StreamWriter | None = None
         self._listener: asyncio.Task[None] | None = None
-        self._answers: asyncio.Queue[Report] = asyncio.Queue()
+        self._answers: asyncio.Queue[DriverReport] = asyncio.Queue()
         self._ranks: list[RankId] = []
         self._restarts: Counter[str] = Counter()
         self._on_exit: OnExit
@@ -108,11 +108,11 @@ class RayLauncher:
         if self._writer:
             self._writer.close()
 
-    def _send(self, order: Order) -> None:
+    def _send(self, command: DriverCommand) -> None:
         if self._writer and not self._writer.is_closing() and not self._closed:
-            self._writer.write(msgspec.json.encode(order) + b"\n")
+            self._writer.write(msgspec.json.encode(command) + b"\n")
 
-    async def _answer(self, timeout_s: float) -> Report | None:
+    async def _answer(self, timeout_s: float) -> DriverReport | None:
         try:
             async with asyncio.timeout(timeout_s):
                 answer = await self._answers.get()
@@ -125,8 +125,8 @@ class RayLauncher:
     async def _listen(self, reader: asyncio.StreamReader) -> None:
         with contextlib.suppress(OSError):
             while (line := await reader.readline()).endswith(b"\n"):
-                match report := msgspec.json.decode(line, type=Report):
-                    case messages.Progress(text):
+                match report := msgspec.json.decode(line, type=DriverReport):
+                    case messages.LogLine(text):
                         logger.info("%s", text)
                     case messages.Exited(rank, restarts, cause):
                         if restarts == self._restarts[rank.instance]:
@@ -139,7 +139,7 @@ class RayLauncher:
             self._on_exit(rank, f"is lost: {cause}")
 
 
-def _spawn(cluster: Cluster, line: socket.socket) -> subprocess.Popen[bytes]:
+def _spawn(cluster: RayCluster, theirs: socket.socket) -> subprocess.Popen[bytes]:
     env = {name: value for name, value in os.environ.items() if name != TOKEN_VARIABLE}
     env |= {"RAY_USAGE_STATS_ENABLED": "0", "RAY_COLOR_PREFIX": "0", "PYTHONUNBUFFERED": "1"}
     env.pop("RAY_ADDRESS", None)  # the choice has been made
@@ -149,7 +149,7 @@ def _spawn(cluster: Cluster, line: socket.socket) -> subprocess.Popen[bytes]:
     if cluster.address is None:
         env["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # on any system, this keeps Ray on loopback
     module = "splitserve.runtime.launchers.ray.driver"
-    fd, who = line.fileno(), "Ray's driver process"
+    fd, who = theirs.fileno(), "Ray's driver process"
     process = spawn(who, module, fd, stdin=subprocess.DEVNULL, pass_fds=[fd], env=env)
     # Ray's warnings, and whatever the actors print.
     threading.Thread(target=log_output, args=("ray", process), name="ray", daemon=True).start()

@@ -6,58 +6,58 @@ import msgspec
 
 from splitserve.errors import ConfigError, ModelError, SplitserveError, WorkerError
 from splitserve.protocol.launch import RankId, RankLaunch
-from splitserve.runtime.launchers.ray.cluster import Cluster
+from splitserve.runtime.launchers.ray.cluster import RayCluster
 from splitserve.runtime.resources.cgroups import MemoryLimits
 
 
-class _Message(msgspec.Struct, frozen=True, tag=True):
+class _RayMessage(msgspec.Struct, frozen=True, tag=True):
     pass
 
 
-class Join(_Message, frozen=True):
-    cluster: Cluster
+class Join(_RayMessage, frozen=True):
+    cluster: RayCluster
 
 
-class Launch(_Message, frozen=True):
+class Launch(_RayMessage, frozen=True):
     ranks: list[RankLaunch]
     threads: int | None
     ray_timeout: float  # for the cluster to have room
     fewest_pool_tokens: int | None  # to which a pool may shrink to fit its nodes
 
 
-class Relaunch(_Message, frozen=True):
+class Relaunch(_RayMessage, frozen=True):
     instance: str
 
 
-class Kill(_Message, frozen=True):
+class Kill(_RayMessage, frozen=True):
     instance: str
 
 
-class Joined(_Message, frozen=True):
+class Joined(_RayMessage, frozen=True):
     host: str  # of the driver's node
 
 
-class Launched(_Message, frozen=True):
+class Launched(_RayMessage, frozen=True):
     pass
 
 
-class Progress(_Message, frozen=True):
+class LogLine(_RayMessage, frozen=True):
     text: str
 
 
-class Exited(_Message, frozen=True):
+class Exited(_RayMessage, frozen=True):
     rank: RankId
     restarts: int  # of its instance, when this process began
     cause: str
 
 
-class Prepared(_Message, frozen=True):
+class Prepared(_RayMessage, frozen=True):
     """From an actor to the driver."""
 
     memory: MemoryLimits  # of its node
 
 
-class Refused(_Message, frozen=True):
+class Refused(_RayMessage, frozen=True):
     kind: Literal["config", "model", "worker"]
     text: str
 
@@ -72,5 +72,5 @@ class Refused(_Message, frozen=True):
         return kinds[self.kind](self.text)
 
 
-Order = Join | Launch | Relaunch | Kill
-Report = Joined | Launched | Progress | Exited | Refused
+DriverCommand = Join | Launch | Relaunch | Kill
+DriverReport = Joined | Launched | LogLine | Exited | Refused

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from splitserve.errors import ConfigError
 from splitserve.protocol.launch import InstanceConfig, RankId
 
-Resources = Mapping[str, float]  # by Ray's names, such as CPU and GPU
+_Amounts = Mapping[str, float]  # by Ray's names, such as CPU and GPU
 
 _THREADS_PER_CPU = 4
 
@@ -16,25 +16,25 @@ _THREADS_PER_CPU = 4
 class Node:
     id: str
     host: str
-    total: Resources
-    free: Resources
+    total: _Amounts
+    free: _Amounts
 
 
 @dataclass(frozen=True)
-class Demand:
+class ResourceDemand:
     """What one rank takes of the resource that it computes on."""
 
     resource: str
     reserved: float
-    wanted: float  # to share with no other rank
+    wanted: float  # so as to share it with no other rank
 
 
-def cpu_demand(threads: int | None) -> Demand:
+def cpu_demand(threads: int | None) -> ResourceDemand:
     wanted = threads or 1
-    return Demand("CPU", wanted / _THREADS_PER_CPU, wanted)
+    return ResourceDemand("CPU", wanted / _THREADS_PER_CPU, wanted)
 
 
-def gpu_demand(instances: Sequence[InstanceConfig], nodes: Sequence[Node]) -> Demand:
+def gpu_demand(instances: Sequence[InstanceConfig], nodes: Sequence[Node]) -> ResourceDemand:
     """A whole GPU, or an equal part of one if there are too few.
 
     Ray picks the GPU for a part, and might pick the same for two ranks of an instance. So only
@@ -44,29 +44,29 @@ def gpu_demand(instances: Sequence[InstanceConfig], nodes: Sequence[Node]) -> De
     can_share = gpus and all(each.layout.size == 1 for each in instances)
     sharers = math.ceil(len(instances) / gpus) if can_share else 1
     part = 10_000 // sharers / 10_000
-    return Demand("GPU", part, part)
+    return ResourceDemand("GPU", part, part)
 
 
-def check_cluster(ranks: int, demand: Demand, nodes: Sequence[Node]) -> None:
+def check_cluster(ranks: int, demand: ResourceDemand, nodes: Sequence[Node]) -> None:
     """Refuse what would not fit even if the cluster were idle."""
     amounts = [node.total.get(demand.resource, 0) for node in nodes]
     room = sum(_slots(amount, demand.reserved) for amount in amounts)
     if room < ranks:
         listed = ", ".join(f"{a:g} on {node.host}" for a, node in zip(amounts, nodes, strict=True))
-        levers = "the parallel sizes" + (" or --threads" if demand.resource == "CPU" else "")
+        options = "the parallel sizes" + (" or --threads" if demand.resource == "CPU" else "")
         raise ConfigError(
             f"{describe_need(ranks, demand)}, but the Ray cluster has {sum(amounts):g} ({listed}), "
-            f"which is room for {room}; add nodes, or lower {levers}"
+            f"which is room for {room}; add nodes, or lower {options}"
         )
 
 
-def describe_need(ranks: int, demand: Demand) -> str:
+def describe_need(ranks: int, demand: ResourceDemand) -> str:
     who = "1 rank needs" if ranks == 1 else f"{ranks} ranks need"
     return f"{who} {ranks * demand.reserved:g} {demand.resource} ({demand.reserved:g} each)"
 
 
 def place(
-    instances: Sequence[InstanceConfig], demand: Demand, nodes: Sequence[Node]
+    instances: Sequence[InstanceConfig], demand: ResourceDemand, nodes: Sequence[Node]
 ) -> dict[RankId, Node] | None:
     """None if too little is free. Of two equal nodes, the earlier is taken.
 
@@ -91,7 +91,7 @@ def place(
 def _fill(
     instances: Sequence[InstanceConfig], room: list[int], split_groups: bool
 ) -> dict[RankId, int] | None:
-    """As many whole groups as fit go to the roomiest node, and so on. Wide groups choose first."""
+    """As many whole groups as fit go to the roomiest node, and so on, the widest first."""
     indices: dict[RankId, int] = {}
     for instance in sorted(instances, key=lambda each: -each.layout.tp):
         start, tp = 0, instance.layout.tp

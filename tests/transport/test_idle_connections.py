@@ -12,7 +12,7 @@ from tests.support.server import wait_until
 
 
 def test_peers_that_come_and_go_leave_no_pile_of_sockets(monkeypatch):
-    monkeypatch.setattr(streaming, "_MOST_IDLE_LINES", 3)
+    monkeypatch.setattr(streaming, "_MAX_IDLE_CONNECTIONS", 3)
     pool, window = HostPool(PoolShape(1, 1, 1, 64), shareable=False), PageRange([0], (0, 1), (0, 1))
 
     def transport():
