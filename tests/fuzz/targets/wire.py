@@ -17,7 +17,7 @@ from splitserve.protocol.kv_pool import PoolShape
 from splitserve.runtime.external_proxy import transfer_params
 from splitserve.runtime.rpc.channel import AnyMessage, Channel
 from splitserve.transport.base import PageRange
-from splitserve.transport.pieces import Place, pieces_between
+from splitserve.transport.pieces import PageSpan, pieces_between
 from splitserve.transport.sockets import Connection
 from tests.fuzz.harness import Target
 from tests.fuzz.mutation import mutate_bytes, mutate_json, mutate_msgpack
@@ -127,7 +127,7 @@ def read_kv_request(data, _):
         theirs.shutdown(socket.SHUT_WR)
         window = Connection(ours, time.monotonic() + 60).read_value(PageRange)
     shape = window.within(POOL)
-    pieces = pieces_between(Place(0, POOL, window), Place.packed(0, shape)).tolist()
+    pieces = pieces_between(PageSpan(0, POOL, window), PageSpan.packed(0, shape)).tolist()
     assert sum(size for _, _, size in pieces) == shape.size_bytes
     assert all(0 <= start < start + size <= POOL.size_bytes for start, _, size in pieces)
 

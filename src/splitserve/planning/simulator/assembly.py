@@ -182,7 +182,7 @@ def _pool_blocks(site: Site, settings: InstanceConfig, sharers: Sequence[int]) -
             max_num_batched_tokens=settings.scheduler.max_num_batched_tokens,
             max_step_chunks=settings.scheduler.max_num_seqs,
         )
-        share = sizing.Share(
+        share = sizing.GpuMemoryBudget(
             site.costs.hardware.memory_bytes, settings.cache.gpu_memory_utilization, count
         )
         blocks.append(
