@@ -16,12 +16,18 @@ from splitserve.protocol.kv_pool import PoolShape
 from splitserve.transport.base import PageRange
 from splitserve.transport.cuda_ipc import CudaIpcTransport
 from splitserve.transport.memory import HostPool
-from splitserve.transport.mooncake import MooncakeTransport
-from splitserve.transport.nixl import NixlTransport
+from splitserve.transport.net.sockets import (
+    Connection,
+    Server,
+    address_of,
+    listen_local,
+    listen_tcp,
+)
 from splitserve.transport.shm import ShmTransport
-from splitserve.transport.sockets import Connection, Server, address_of, listen_local, listen_tcp
-from splitserve.transport.staged import StagedShmTransport
+from splitserve.transport.staged_shm import StagedShmTransport
 from splitserve.transport.tcp import TcpTransport
+from splitserve.transport.transfer_engines.mooncake import MooncakeTransport
+from splitserve.transport.transfer_engines.nixl import NixlTransport
 from tests.support.devices import MARKS, visible_device_pool
 from tests.support.isolation import ISOLATED
 from tests.support.server import wait_until
@@ -107,11 +113,13 @@ def test_a_window_arrives_exactly_and_nothing_else_is_touched(rank, page_bytes):
 
 
 def test_a_window_larger_than_any_buffer_on_its_way_arrives_whole(rank, monkeypatch):
-    monkeypatch.setattr("splitserve.transport.staged._BUFFER_BYTES", 10_000)
+    monkeypatch.setattr("splitserve.transport.staged_shm._BUFFER_BYTES", 10_000)
     (theirs, source), (ours, target) = rank(), rank()
     if staging := sys.modules.get("splitserve.worker.kv.device_memory"):
         monkeypatch.setattr(staging, "_STAGING_BYTES", 3 * SMALL.block_bytes)
-    monkeypatch.setattr("splitserve.transport.library._STAGING_BYTES", 3 * SMALL.block_bytes)
+    monkeypatch.setattr(
+        "splitserve.transport.transfer_engines.base._STAGING_BYTES", 3 * SMALL.block_bytes
+    )
     blocks = list(range(SMALL.blocks))
     target.pull(source.address, PageRange(blocks, *WHOLE), PageRange(blocks[::-1], *WHOLE), 30)
     assert np.array_equal(ours, theirs[::-1])

@@ -18,7 +18,7 @@ TESTS = Path(__file__).parents[1]
     "path",
     [
         "transport/test_conformance.py",
-        "transport/test_libraries.py",
+        "transport/transfer_engines/test_libraries.py",
         "transport/test_two_machines.py",
         "runtime/external_proxy/test_proxies.py",
     ],

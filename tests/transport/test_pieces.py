@@ -24,7 +24,9 @@ def test_some_of_the_heads_are_a_piece_for_each_layer():
     assert pieces_between(there, here).tolist() == [[0, 5130, 20], [20, 5180, 20]]
 
 
-@pytest.mark.parametrize("copy", [pieces.copy_pieces, pieces._copy_plainly], ids=["built", "plain"])
+@pytest.mark.parametrize(
+    "copy", [pieces.copy_pieces, pieces._copy_with_memmove], ids=["built", "plain"]
+)
 def test_a_piece_of_any_size_and_alignment_is_copied_exactly(copy):
     draw = np.random.default_rng(0)
     source = draw.integers(1, 256, 5000, np.uint8)

@@ -9,7 +9,7 @@ import pytest
 
 from splitserve.runtime.external_proxy.transfer_params import KVTransferParams
 from tests.runtime.discovery.parts import ENV, TOKEN
-from tests.runtime.external_proxy.parts import Half, prompts, running
+from tests.runtime.external_proxy.parts import KVRoleServer, prompts, running
 from tests.support.isolation import ISOLATED
 from tests.support.netns import Namespace
 from tests.support.server import COMMAND, Program, wait_until
@@ -66,8 +66,8 @@ def pair(model, there, *flags):
     producer = ("--kv-role", "producer", "--host", THERE, "--node-ip", THERE, "--prefill-tp", "2")
     consumer = ("--kv-role", "consumer", "--node-ip", HERE, "--decode-pp", "2")
     return running(
-        Half(model, *producer, *common, env=LINK_ENV, inside=there),
-        Half(model, *consumer, *common, env=LINK_ENV),
+        KVRoleServer(model, *producer, *common, env=LINK_ENV, inside=there),
+        KVRoleServer(model, *consumer, *common, env=LINK_ENV),
     )
 
 
@@ -94,7 +94,7 @@ def test_a_refused_cut_or_stalled_transfer_gives_the_right_tokens(tiny_llama, th
         ):
             consumer.consume(prompt, params)
         consumer.wait_for_log(rf"at {HERE} can't read the KV .* at {THERE}:\d+: .*denied")
-        wait_until(hands_off, "the path to be proved")
+        wait_until(hands_off, "the KV handshake to pass")
 
         consumer.wait_until_idle()
         params = producer.produce(prompt := next(fresh))
@@ -115,8 +115,8 @@ def test_a_refused_cut_or_stalled_transfer_gives_the_right_tokens(tiny_llama, th
                 consumer.consume(prompt, params)
             if transport != "tcp":
                 wait_until(lambda: consumer.instance()["kv_blocks_quarantined"], "the quarantine")
-        for half in (producer, consumer):
-            half.wait_until_idle()
+        for server in (producer, consumer):
+            server.wait_until_idle()
         assert hands_off()
         assert consumer.status()["handoffs"]["transport"] == transport
         assert consumer.instance()["restarts"] == 0

@@ -18,7 +18,7 @@ from splitserve.protocol.launch import InstanceConfig
 from splitserve.runtime.resources.cgroups import find_memory
 from splitserve.runtime.resources.gpus import can_use_gpu, check_gpus
 from splitserve.runtime.resources.memory import FEWEST_USEFUL_TOKENS, HostRank, Machine, fit_memory
-from splitserve.transport.requirements import check_library, exposure
+from splitserve.transport.transfer_engines.requirements import check_library, exposure
 
 logger = logging.getLogger("splitserve")
 

@@ -11,7 +11,7 @@ from splitserve.protocol.kv_pool import PoolShape
 
 
 class PageRange(msgspec.Struct, frozen=True, array_like=True):
-    """The same rectangle of (layers x heads) in each of some blocks. Spans are half-open."""
+    """The same rectangle of (layers x heads) in each of some blocks. Bounds are half-open."""
 
     blocks: list[int]
     layers: tuple[int, int]

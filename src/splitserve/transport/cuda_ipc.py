@@ -15,7 +15,7 @@ from splitserve.config.network import Network
 from splitserve.errors import PeerError, UnmappableError
 from splitserve.protocol.kv_pool import MemoryHandle, PoolShape
 from splitserve.transport.base import PageRange, check_same_shape
-from splitserve.transport.sockets import Connection, Server, blaming, listen_local
+from splitserve.transport.net.sockets import Connection, Server, blaming, listen_local
 
 _ACTION = "reading KV from a peer's GPU"
 

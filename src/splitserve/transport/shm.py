@@ -13,8 +13,8 @@ from splitserve.config.network import Network
 from splitserve.protocol.kv_pool import PoolShape
 from splitserve.transport.base import PageRange
 from splitserve.transport.memory import Bytes, HostPool
+from splitserve.transport.net.sockets import Connection, Server, blaming, listen_local
 from splitserve.transport.pieces import PageSpan, copy
-from splitserve.transport.sockets import Connection, Server, blaming, listen_local
 
 
 class ShmTransport:

@@ -12,7 +12,7 @@ from splitserve.config.network import Address, Network
 from splitserve.errors import PeerError
 from splitserve.protocol.kv_pool import PoolShape
 from splitserve.transport.base import PageRange, Pool, check_same_shape
-from splitserve.transport.sockets import Connection, Server, blaming
+from splitserve.transport.net.sockets import Connection, Server, blaming
 
 _SEND_TIMEOUT_S = 60.0
 # Peers come and go, and each limits its connections.

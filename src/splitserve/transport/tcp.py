@@ -2,7 +2,7 @@
 
 from splitserve.config.network import Network
 from splitserve.transport.base import Pool
-from splitserve.transport.sockets import address_of, listen_tcp
+from splitserve.transport.net.sockets import address_of, listen_tcp
 from splitserve.transport.streaming import StreamingTransport
 
 

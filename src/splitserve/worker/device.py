@@ -14,10 +14,10 @@ from splitserve.errors import ConfigError
 from splitserve.protocol.launch import RankLaunch
 from splitserve.transport.base import Transport
 from splitserve.transport.cuda_ipc import CudaIpcTransport
-from splitserve.transport.mooncake import MooncakeTransport
-from splitserve.transport.nixl import NixlTransport
-from splitserve.transport.staged import StagedShmTransport
+from splitserve.transport.staged_shm import StagedShmTransport
 from splitserve.transport.tcp import TcpTransport
+from splitserve.transport.transfer_engines.mooncake import MooncakeTransport
+from splitserve.transport.transfer_engines.nixl import NixlTransport
 from splitserve.worker.collectives.devices import DeviceLinks
 from splitserve.worker.kv import sizing
 from splitserve.worker.kv.device_memory import DeviceKv

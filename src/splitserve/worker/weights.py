@@ -9,7 +9,7 @@ from splitserve.backends.cpu.weights import pack_weights, packing_format
 from splitserve.models.loader.version import read_unchanged
 from splitserve.models.ops import Linear, Norm, Weight
 from splitserve.protocol.launch import RankLaunch
-from splitserve.transport.shared_files import SharedFile, fetch_or_make, name_for
+from splitserve.transport.net.shared_files import SharedFile, fetch_or_make, name_for
 from splitserve.worker.worker import describe
 
 _EMPTY = np.empty((0, 0), np.float32)

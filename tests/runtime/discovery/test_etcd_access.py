@@ -93,15 +93,15 @@ def etcd(tmp_path_factory):
 
 
 @contextlib.asynccontextmanager
-async def boards(url):
+async def registries(url):
     pair = [
         etcd_board(url, side, lambda _: True, lambda: None) for side in ("instances", "routers")
     ]
     try:
         yield pair
     finally:
-        for board in pair:
-            await board.close()
+        for registry in pair:
+            await registry.close()
 
 
 async def pass_notice(writer, reader, notice):
@@ -128,7 +128,7 @@ async def test_an_expired_login_is_renewed_and_no_call_fails(etcd):
     from splitserve.runtime.discovery.etcd_session import EtcdSession
 
     once = EtcdSession(etcd.url.address, etcd.url.access)
-    async with boards(etcd.url) as (writer, reader):
+    async with registries(etcd.url) as (writer, reader):
         await pass_notice(writer, reader, b"before")
         await once.log_in()
         await asyncio.sleep(LOGIN_S + 2)  # a token's expiry is in whole seconds
@@ -156,9 +156,9 @@ async def test_each_wrong_credential_is_named(etcd):
         (having(cert=strange_cert, key=strange_key), PeerError, "--etcd-cert"),
         (having(cacert=None, cert=None, key=None), PeerError, "give --etcd-cacert"),
     ]:
-        async with boards(url) as (board, _):
+        async with registries(url) as (registry, _):
             with pytest.raises(kind, match=words):
-                await board.post(b"a notice")
+                await registry.post(b"a notice")
 
 
 def test_a_wrong_password_ends_a_command_without_the_wait_for_etcd(model, etcd, keep):
@@ -171,7 +171,7 @@ def test_a_wrong_password_ends_a_command_without_the_wait_for_etcd(model, etcd, 
 
 async def test_a_member_that_freezes_is_left_for_the_next(etcd):
     frozen = etcd.members[0].program
-    async with boards(etcd.url) as (writer, reader):
+    async with registries(etcd.url) as (writer, reader):
         await pass_notice(writer, reader, b"before")
         frozen.send_signal(signal.SIGSTOP)
         try:

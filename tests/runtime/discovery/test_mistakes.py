@@ -81,7 +81,7 @@ def test_a_mistyped_router_is_named_until_the_deadline(tiny_llama):
     assert f"waiting for {url}: Connection refused" in instance.log
 
 
-def test_serve_takes_no_joiners(tiny_llama, keep):
+def test_an_instance_cannot_join_serve(tiny_llama, keep):
     server = keep(Server(tiny_llama, "--mode", "colocated", env=ENV))
     assert "that is `splitserve serve`" in refusal(Instance(tiny_llama, server.url))
     assert [each["id"] for each in server.status()["instances"]] == ["instance-0"]

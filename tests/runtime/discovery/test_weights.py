@@ -7,7 +7,7 @@ from safetensors.numpy import load_file, save_file
 
 from tests.end_to_end.test_weights import TOKENS, mapped_weights
 from tests.runtime.discovery.parts import ENV, Instance, Router, assert_serves, refusal
-from tests.runtime.external_proxy.parts import Half, running
+from tests.runtime.external_proxy.parts import KVRoleServer, running
 from tests.support.engine import random_prompt
 
 ROW = 7
@@ -52,8 +52,8 @@ def test_instances_share_one_copy_that_outlasts_the_first_of_them(router, model,
 
 def test_a_consumer_takes_no_kv_from_a_producer_that_differs_in_one_row(model, one_row_apart):
     with running(
-        Half(one_row_apart, "--kv-role", "producer", env=ENV),
-        Half(model, "--kv-role", "consumer", env=ENV),
+        KVRoleServer(one_row_apart, "--kv-role", "producer", env=ENV),
+        KVRoleServer(model, "--kv-role", "consumer", env=ENV),
     ) as (producer, consumer):
         prompt = [ROW, *random_prompt(40, "apart")]
         with consumer.counting(mismatch=1):

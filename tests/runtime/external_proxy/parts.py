@@ -1,4 +1,4 @@
-"""Halves as real servers, and a proxy's two calls."""
+"""A producer and a consumer as real servers, and a proxy's two calls."""
 
 import contextlib
 
@@ -10,7 +10,7 @@ from tests.support.server import COMMAND, Program, Server, wait_until
 OUTPUT_TOKENS = 8
 
 
-class Half(Server):
+class KVRoleServer(Server):
     def __init__(self, model, *flags, env=None, inside=None):
         self.api_key, self.folder = None, model
         command = (*COMMAND, "serve", model, "--port", "0", "--threads", "1", *flags)

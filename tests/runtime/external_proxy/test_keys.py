@@ -1,13 +1,15 @@
-"""Each half works out a key's tenant by itself, and they must agree."""
+"""Each server works out a key's tenant by itself, and they must agree."""
 
 from tests.runtime.discovery.parts import ENV
-from tests.runtime.external_proxy.parts import Half, prompts, running
+from tests.runtime.external_proxy.parts import KVRoleServer, prompts, running
 
 
 def test_kv_crosses_under_one_key_and_never_to_another(tiny_llama):
     flags = ("--dtype", "float32", "--api-key")
-    producer = Half(tiny_llama, "--kv-role", "producer", *flags, "alice", "bob", env=ENV)
-    consumer = Half(tiny_llama, "--kv-role", "consumer", *flags, "bob", "carol", "alice", env=ENV)
+    producer = KVRoleServer(tiny_llama, "--kv-role", "producer", *flags, "alice", "bob", env=ENV)
+    consumer = KVRoleServer(
+        tiny_llama, "--kv-role", "consumer", *flags, "bob", "carol", "alice", env=ENV
+    )
     fresh = prompts(70, "keys")
     with running(producer, consumer):
         producer.http.headers["Authorization"] = "Bearer alice"

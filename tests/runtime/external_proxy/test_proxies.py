@@ -8,7 +8,7 @@ import httpx
 import pytest
 
 from tests.runtime.discovery.parts import ENV, Etcd
-from tests.runtime.external_proxy.parts import Half, prompts, running
+from tests.runtime.external_proxy.parts import KVRoleServer, prompts, running
 from tests.support.isolation import ISOLATED
 from tests.support.oracle import oracle
 from tests.support.server import Program, wait_until
@@ -16,13 +16,13 @@ from tests.support.server import Program, wait_until
 pytestmark = ISOLATED
 
 
-def test_vllm_router_joins_the_halves(tiny_llama):
-    halves = [
-        Half(tiny_llama, "--kv-role", role, "--transport", "nixl", env=ENV)
+def test_vllm_router_joins_a_producer_and_a_consumer(tiny_llama):
+    servers = [
+        KVRoleServer(tiny_llama, "--kv-role", role, "--transport", "nixl", env=ENV)
         for role in ("producer", "consumer")
     ]
     with (
-        running(*halves) as (producer, consumer),
+        running(*servers) as (producer, consumer),
         Program(
             *(sys.executable, "-m", "vllm_router.launch_router", "--vllm-pd-disaggregation"),
             *("--prefill", producer.url, "--decode", consumer.url),
@@ -58,8 +58,8 @@ def test_vllm_router_joins_the_halves(tiny_llama):
         assert whole["token_ids"] == expected
         chunks = [json.loads(event[6:]) for event in events if event.startswith("data: {")]
         assert "".join(chunk["choices"][0]["text"] for chunk in chunks) == whole["text"]
-        for half in halves:
-            half.wait_for_counters()
+        for server in servers:
+            server.wait_for_counters()
         assert consumer.instance()["prompt_tokens_computed"] == 3
         direct = producer.client.chat.completions.create(
             model=producer.model,
@@ -90,12 +90,12 @@ def test_mooncakes_first_flow_on_one_machine(tiny_llama, tmp_path, etcd):
     path = tmp_path / "mooncake.json"
     path.write_bytes(json.dumps(fields, indent=2).replace("\n", "\r\n").encode("utf-16"))
     env = ENV | {"MOONCAKE_CONFIG_PATH": str(path), "VLLM_PORT": "51000", "MASTER_PORT": "54324"}
-    halves = [
-        Half(tiny_llama, env=env | {"VLLM_DISTRIBUTED_KV_ROLE": role})
+    servers = [
+        KVRoleServer(tiny_llama, env=env | {"VLLM_DISTRIBUTED_KV_ROLE": role})
         for role in ("producer", "consumer")
     ]
     fresh = prompts(100, "twice")
-    with running(*halves) as (producer, consumer):
+    with running(*servers) as (producer, consumer):
         consumer.wait_for_log("found the producer")
         with consumer.counting(completed=2, missing=1):
             first, second = next(fresh), next(fresh)
@@ -105,8 +105,8 @@ def test_mooncakes_first_flow_on_one_machine(tiny_llama, tmp_path, etcd):
             consumer.consume(first)
             consumer.consume(next(fresh))
         consumer.wait_for_log("it never had this prompt")
-        for half in halves:
-            half.wait_for_counters()
+        for server in servers:
+            server.wait_for_counters()
         assert consumer.instance()["prompt_tokens_computed"] == 1 + 1 + 100
         assert consumer.status()["handoffs"]["transport"] == "mooncake"
         first, last = (base64.b64encode(key).decode() for key in (b"mooncake/", b"mooncake0"))

@@ -12,7 +12,7 @@ from splitserve.errors import ConfigError
 from splitserve.runtime.external_proxy.transfer_params import KVTransferParams
 from splitserve.runtime.rpc.token_file import shared_token
 from tests.runtime.discovery.parts import completion
-from tests.runtime.external_proxy.parts import Half, running
+from tests.runtime.external_proxy.parts import KVRoleServer, running
 from tests.support.engine import random_prompt
 from tests.support.oracle import oracle
 from tests.support.server import wait_until
@@ -30,10 +30,10 @@ def pair(tiny_llama, state):
     """With no token set, and unequal layouts."""
     env = {"XDG_STATE_HOME": str(state), "SPLITSERVE_CLUSTER_TOKEN": ""}
     with running(
-        Half(tiny_llama, "--kv-role", "producer", "--worker-timeout", "2", env=env),
-        Half(tiny_llama, "--kv-role", "consumer", "--decode-pp", "2", env=env),
-    ) as halves:
-        yield halves
+        KVRoleServer(tiny_llama, "--kv-role", "producer", "--worker-timeout", "2", env=env),
+        KVRoleServer(tiny_llama, "--kv-role", "consumer", "--decode-pp", "2", env=env),
+    ) as servers:
+        yield servers
 
 
 def test_the_consumer_computes_only_each_prompts_last_token(pair):
@@ -43,8 +43,8 @@ def test_the_consumer_computes_only_each_prompts_last_token(pair):
         for length in lengths:
             prompt = random_prompt(length, "kept")
             consumer.consume(prompt, producer.produce(prompt))
-    for half in pair:
-        half.wait_until_idle()
+    for server in pair:
+        server.wait_until_idle()
     assert consumer.instance()["prompt_tokens_computed"] == len(lengths)
     assert consumer.status()["handoffs"]["transport"] == "shm"
 
@@ -129,8 +129,8 @@ def test_a_producer_that_fails_with_the_kv_costs_only_time(pair, harm):
         consumer.consume(prompt, params)
     with consumer.counting(completed=1):
         consumer.consume(prompt, producer.produce(prompt))
-    for half in pair:
-        half.wait_until_idle()
+    for server in pair:
+        server.wait_until_idle()
 
 
 def test_the_shared_token_is_for_its_user_alone(tmp_path, monkeypatch):

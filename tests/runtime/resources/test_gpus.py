@@ -138,7 +138,7 @@ except DriverError as error:
 
 
 @pytest.mark.parametrize(
-    ("sizes", "count", "seats"),
+    ("sizes", "count", "placements"),
     [
         ([1, 1], 1, [(0, 2), (0, 2)]),
         ([1, 1], 8, [(0, 1), (1, 1)]),
@@ -146,8 +146,8 @@ except DriverError as error:
         ([2, 2], 3, [(0, 2), (1, 1), (2, 1), (0, 2)]),
     ],
 )
-def test_instances_share_gpus_only_when_there_are_too_few(sizes, count, seats):
-    assert seat_on_gpus(sizes, count) == seats
+def test_instances_share_gpus_only_when_there_are_too_few(sizes, count, placements):
+    assert seat_on_gpus(sizes, count) == placements
 
 
 @pytest.mark.parametrize(
@@ -169,27 +169,27 @@ def test_auto_mode_shares_no_gpu_unless_it_is_told_to(count, options, instances,
 
 
 @pytest.fixture
-def settled(tiny_llama, monkeypatch):
+def resolved(tiny_llama, monkeypatch):
     monkeypatch.delenv("TRITON_INTERPRET")
 
-    def settled(count, missing=None, **options):
+    def resolved(count, missing=None, **options):
         monkeypatch.setattr(gpus, "find_gpus", lambda: Gpus(count, "there is none"))
         monkeypatch.setattr(gpus, "missing_software", lambda: missing)
         config = EngineConfig(tiny_llama, **options)
         return resolve_config(config, find_model(tiny_llama), config.instance_roles())[0]
 
-    return settled
+    return resolved
 
 
-def test_a_gpu_is_the_default_and_sizes_its_own_pool(settled):
-    chosen = settled(1, dtype="float16")
+def test_a_gpu_is_the_default_and_sizes_its_own_pool(resolved):
+    chosen = resolved(1, dtype="float16")
     assert (chosen.device, chosen.backend, chosen.dtype) == ("cuda", "triton", "float16")
     assert (chosen.cache.num_blocks, chosen.transports) == (None, ("cuda-ipc", "shm", "tcp"))
 
 
-def test_the_cpu_is_used_if_asked_for_or_if_the_gpu_cannot_be(settled, caplog):
+def test_the_cpu_is_used_if_asked_for_or_if_the_gpu_cannot_be(resolved, caplog):
     for options in ({"device": "cpu"}, {"backend": "native"}, {"missing": "no Triton"}):
-        assert settled(1, **options).backend == "native"
+        assert resolved(1, **options).backend == "native"
     assert caplog.messages == ["using the CPU, although there is a GPU: no Triton"]
 
 
@@ -206,10 +206,10 @@ def test_the_cpu_is_used_if_asked_for_or_if_the_gpu_cannot_be(settled, caplog):
     ],
 )
 def test_what_the_gpus_cannot_do_is_refused_before_anything_starts(
-    settled, count, options, complaint
+    resolved, count, options, complaint
 ):
     with pytest.raises(ConfigError, match=complaint):
-        settled(count, **options)
+        resolved(count, **options)
 
 
 def pair(transports, **theirs):

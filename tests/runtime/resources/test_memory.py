@@ -28,16 +28,16 @@ def model(tiny_llama):
 
 
 @pytest.fixture
-def settled(model, monkeypatch, tmp_path, caplog):
+def resolved(model, monkeypatch, tmp_path, caplog):
     caplog.set_level(logging.INFO, "splitserve")
 
-    def settled(limit_gib=None, gib=256, free_gib=None, **options):
+    def resolved(limit_gib=None, gib=256, free_gib=None, **options):
         files = {"memory.max": int(limit_gib * GIB) if limit_gib else "max"}
         fake_machine(monkeypatch, tmp_path, files=files, gib=gib, free_gib=free_gib)
         config = EngineConfig("model", device="cpu", **options)
         return resolve_config(config, model, config.instance_roles())
 
-    return settled
+    return resolved
 
 
 def kv_bytes(instances):
@@ -47,22 +47,22 @@ def kv_bytes(instances):
     )
 
 
-def test_with_room_to_spare_nothing_shrinks_and_nothing_is_said(settled, caplog):
-    assert kv_bytes(settled(swap_space=3.0)) == 2 * (2 + 3) * GIB
+def test_with_room_to_spare_nothing_shrinks_and_nothing_is_said(resolved, caplog):
+    assert kv_bytes(resolved(swap_space=3.0)) == 2 * (2 + 3) * GIB
     assert not caplog.messages
 
 
 @pytest.mark.parametrize("where", [{"limit_gib": 20}, {"gib": 20}, {"gib": 24, "free_gib": 20}])
-def test_default_pools_take_what_one_copy_of_the_weights_leaves(settled, caplog, where):
-    instances = settled(**where)
+def test_default_pools_take_what_one_copy_of_the_weights_leaves(resolved, caplog, where):
+    instances = resolved(**where)
     assert 17.5 * GIB < WEIGHTS + kv_bytes(instances) < 19 * GIB
     assert [each.max_model_len for each in instances] == [8192, 8192]
     [note] = caplog.messages
     assert f"limited to {instances[0].cache.num_blocks * 16:,} tokens" in note
 
 
-def test_a_pool_under_one_request_lowers_the_length_limit_and_says_so(settled, caplog):
-    first, second = settled(18)
+def test_a_pool_under_one_request_lowers_the_length_limit_and_says_so(resolved, caplog):
+    first, second = resolved(18)
     assert 512 < first.max_model_len == second.max_model_len == first.cache.num_blocks * 16 < 8192
     [warning] = caplog.records
     assert warning.levelname == "WARNING"
@@ -74,39 +74,41 @@ def test_a_pool_under_one_request_lowers_the_length_limit_and_says_so(settled, c
     ("options", "copies"),
     [({"instances": 4}, 1), ({"backend": "reference"}, 2), ({"decode_tp": 2}, 2)],
 )
-def test_a_model_that_leaves_no_useful_pool_is_refused(settled, options, copies):
+def test_a_model_that_leaves_no_useful_pool_is_refused(resolved, options, copies):
     with pytest.raises(ConfigError, match=r"limit of 15\.5 GiB.*--mode colocated") as refusal:
-        settled(15.5, **options)
+        resolved(15.5, **options)
     assert f"{copies * WEIGHTS / GIB:.1f} GiB for weights" in str(refusal.value)
 
 
-def test_pools_that_fit_one_by_one_but_not_together_are_refused_with_a_size_that_does(settled):
+def test_pools_that_fit_one_by_one_but_not_together_are_refused_with_a_size_that_does(resolved):
     options = {"gib": 24, "instances": 4}
     with pytest.raises(ConfigError, match=r"the 24\.0 GiB .* 76\.0 GiB for KV pools") as refusal:
-        settled(kv_cache_tokens=19 * GIB // TOKEN, **options)
+        resolved(kv_cache_tokens=19 * GIB // TOKEN, **options)
     tokens = int(re.search(r"lower --kv-cache-tokens to (\d+)", str(refusal.value))[1])
-    assert {each.cache.num_blocks * 16 for each in settled(kv_cache_tokens=tokens, **options)} == {
+    assert {each.cache.num_blocks * 16 for each in resolved(kv_cache_tokens=tokens, **options)} == {
         tokens
     }
     with pytest.raises(ConfigError):
-        settled(kv_cache_tokens=tokens + 1, **options)
+        resolved(kv_cache_tokens=tokens + 1, **options)
 
 
-def test_what_fits_the_machine_but_not_beside_other_programs_starts_with_a_warning(settled, caplog):
-    assert kv_bytes(settled(gib=32, free_gib=10, kv_cache_tokens=8192)) == 2 * GIB
+def test_what_fits_the_machine_but_not_beside_other_programs_starts_with_a_warning(
+    resolved, caplog
+):
+    assert kv_bytes(resolved(gib=32, free_gib=10, kv_cache_tokens=8192)) == 2 * GIB
     assert "other programs leave only 9.0 GiB" in caplog.text
 
 
 @pytest.mark.parametrize("tokens", [None, 8192])
-def test_swap_gives_way_to_the_pools(settled, caplog, tokens):
-    instances = settled(22, swap_space=16.0, kv_cache_tokens=tokens)
+def test_swap_gives_way_to_the_pools(resolved, caplog, tokens):
+    instances = resolved(22, swap_space=16.0, kv_cache_tokens=tokens)
     assert 19.5 * GIB < WEIGHTS + kv_bytes(instances) < 21 * GIB
     assert all(each.cache.swap_blocks and each.max_model_len == 8192 for each in instances)
     assert "swap is limited to" in caplog.text
 
 
-def test_simulated_hardware_and_ray_know_nothing_of_this_machine(settled, model):
-    assert kv_bytes(settled(1, gib=2, swap_space=8.0, launcher="ray")) == 20 * GIB
+def test_simulated_hardware_and_ray_know_nothing_of_this_machine(resolved, model):
+    assert kv_bytes(resolved(1, gib=2, swap_space=8.0, launcher="ray")) == 20 * GIB
     config = EngineConfig("model", swap_space=8.0)
     simulated = resolve_for_device(
         config, model, config.instance_roles(), "cpu", "native", ("tcp",)
@@ -119,8 +121,8 @@ def node(gib, *ranks):
     return Machine("a node", memory, [HostRank(*each) for each in ranks], has_front_end=False)
 
 
-def test_an_instance_gets_the_pool_of_its_tightest_node(settled):
-    a, b = settled(pipeline_parallel_size=2)
+def test_an_instance_gets_the_pool_of_its_tightest_node(resolved):
+    a, b = resolved(pipeline_parallel_size=2)
     tight = node(9, (a, 1))
     [alone] = fit_memory([a], [tight], 512).instances
     assert alone.cache.num_blocks < a.cache.num_blocks

@@ -13,14 +13,14 @@ from splitserve.protocol import handshake
 from splitserve.protocol.rank_messages import RankWarning
 from splitserve.runtime.rpc.channel import MAX_FRAME_BYTES
 from splitserve.runtime.rpc.connection_pool import ConnectionPool
-from splitserve.transport.sockets import Connection, address_of, listen_tcp
+from splitserve.transport.net.sockets import Connection, address_of, listen_tcp
 
 
 class End:
     def __init__(self, token="secret"):
         self._events = asyncio.Queue()
-        self.board = ConnectionPool(Network(token=token), self._record, self._record)
-        self.address = self.board.listen()
+        self.connections = ConnectionPool(Network(token=token), self._record, self._record)
+        self.address = self.connections.listen()
 
     def _record(self, link, event):
         self._events.put_nowait((link, event))
@@ -34,25 +34,25 @@ async def end():
     made = []
     yield lambda *token: made.append(End(*token)) or made[-1]
     for each in made:
-        await each.board.close()
+        await each.connections.close()
 
 
 async def test_messages_arrive_whole_and_in_order_both_ways(end):
     caller, listener = end(), end()
     sent = [RankWarning("x" * size) for size in (0, 3_000_000, 1, 70_000)]
     for message in sent:
-        caller.board.send(listener.address, message)
+        caller.connections.send(listener.address, message)
     received = [await listener.next() for _ in sent]
     assert [message for _, message in received] == sent
-    listener.board.send(received[0][0], RankWarning("back"))
+    listener.connections.send(received[0][0], RankWarning("back"))
     assert await caller.next() == (listener.address, RankWarning("back"))
 
 
 async def test_a_caller_with_another_token_is_told_so_and_is_not_heard(end):
     stranger, friend, listener = end("other"), end(), end()
-    stranger.board.send(listener.address, RankWarning("stranger"))
+    stranger.connections.send(listener.address, RankWarning("stranger"))
     assert "SPLITSERVE_CLUSTER_TOKEN" in (await stranger.next())[1]
-    friend.board.send(listener.address, RankWarning("friend"))
+    friend.connections.send(listener.address, RankWarning("friend"))
     assert (await listener.next())[1] == RankWarning("friend")
 
 
@@ -67,16 +67,16 @@ async def test_an_address_where_nobody_answers_is_named(end, monkeypatch):
     caller = end()
     with listen_tcp(Network(token="")) as mute:
         address = address_of(mute)
-        caller.board.send(address, RankWarning(""))
+        caller.connections.send(address, RankWarning(""))
         assert await caller.next() == (address, "no handshake within 0.2 s")
     monkeypatch.undo()
-    caller.board.send(Address(*address), RankWarning(""))
+    caller.connections.send(Address(*address), RankWarning(""))
     assert f"can't connect to {address}" in (await caller.next())[1]
 
 
 async def test_a_bad_frame_closes_that_connection_only(end):
     friend, listener = end(), end()
-    friend.board.send(listener.address, RankWarning("before"))
+    friend.connections.send(listener.address, RankWarning("before"))
     link, _ = await listener.next()
     draw = random.Random(0)
     bodies = [
@@ -91,5 +91,5 @@ async def test_a_bad_frame_closes_that_connection_only(end):
         with contextlib.closing(await asyncio.to_thread(*dial)) as connection:
             connection.send(frame)
             assert (await listener.next())[1].startswith("a frame")
-    friend.board.send(listener.address, RankWarning("after"))
+    friend.connections.send(listener.address, RankWarning("after"))
     assert await listener.next() == (link, RankWarning("after"))

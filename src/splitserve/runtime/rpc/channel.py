@@ -15,8 +15,8 @@ from splitserve.errors import PeerError
 from splitserve.protocol import handshake
 from splitserve.protocol.messages import Message
 from splitserve.protocol.rank_messages import RankMessage
-from splitserve.transport import tls
-from splitserve.transport.sockets import FRAME_HEADER, decode_frame, frame_size
+from splitserve.transport.net import tls
+from splitserve.transport.net.sockets import FRAME_HEADER, decode_frame, frame_size
 
 AnyMessage = Message | RankMessage
 

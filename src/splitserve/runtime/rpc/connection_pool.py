@@ -9,7 +9,7 @@ from splitserve.core.commands import PeerLink
 from splitserve.protocol.handshake import HANDSHAKE_TIMEOUT_S
 from splitserve.runtime.rpc.channel import AnyMessage, Channel
 from splitserve.runtime.tasks import BackgroundTasks
-from splitserve.transport.sockets import address_of, listen_tcp
+from splitserve.transport.net.sockets import address_of, listen_tcp
 
 
 class ConnectionPool:

@@ -5,7 +5,7 @@ from concurrent.futures import Future
 from functools import partial
 
 from splitserve.models.loader.threads import in_background
-from splitserve.transport.shared_files import SharedFile, fetch
+from splitserve.transport.net.shared_files import SharedFile, fetch
 
 
 class HeldWeights:

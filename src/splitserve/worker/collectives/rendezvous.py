@@ -8,7 +8,7 @@ from splitserve.models.sharding import shard_of
 from splitserve.protocol.launch import RankLaunch
 from splitserve.protocol.rank_messages import RankAddresses
 from splitserve.transport.memory import machine_id
-from splitserve.transport.sockets import address_of, listen_local, listen_tcp
+from splitserve.transport.net.sockets import address_of, listen_local, listen_tcp
 from splitserve.worker.collectives.shm import ShmCollective
 
 

@@ -17,7 +17,7 @@ from splitserve.backends.base import Floats
 from splitserve.errors import PeerError
 from splitserve.protocol.launch import RankLaunch
 from splitserve.transport.memory import shared_file
-from splitserve.transport.sockets import Connection, blaming
+from splitserve.transport.net.sockets import Connection, blaming
 
 _SLOT_FLOATS = 1 << 19
 # Waking from sleep takes longer than a usual wait, so a rank spins first, yielding its core.

@@ -15,7 +15,7 @@ from splitserve.protocol.instance_info import KvEndpoint, obstacle
 from splitserve.protocol.kv_pool import PoolShape
 from splitserve.transport.base import PageRange, Pool, Transport
 from splitserve.transport.memory import HostPool, machine_id
-from splitserve.transport.sockets import Connection, Server, blaming
+from splitserve.transport.net.sockets import Connection, Server, blaming
 from splitserve.worker import host
 from splitserve.worker.kv import handshake
 

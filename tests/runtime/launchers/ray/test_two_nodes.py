@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from tests.models.loader.test_hub import COMMIT, NAME
-from tests.runtime.ray.cluster import ADDRESS, HEAD, SECOND, TOKEN, outcome, refusal
+from tests.runtime.launchers.ray.cluster import ADDRESS, HEAD, SECOND, TOKEN, outcome, refusal
 from tests.support.server import wait_until
 
 pytestmark = pytest.mark.heavy
@@ -68,7 +68,7 @@ def test_a_pipeline_spans_nodes_and_a_frozen_stage_is_named_and_replaced(
 def test_a_busy_cluster_is_waited_for_and_a_killed_program_leaves_nothing(
     cluster, tiny_llama, right_tokens
 ):
-    with cluster.head.python("-m", "tests.runtime.ray.bystander", "occupy") as bystander:
+    with cluster.head.python("-m", "tests.runtime.launchers.ray.bystander", "occupy") as bystander:
         bystander.wait_for_log("occupied")
         with cluster.head.drive(tiny_llama, stay=True, decode_pp=2) as driver:
             impatient = refusal(cluster.head.drive(tiny_llama, ray_timeout=8))
@@ -124,7 +124,9 @@ def test_a_node_that_lacks_the_folder_is_named(cluster, tiny_llama):
 def test_a_node_that_lacks_a_hub_model_fetches_it_and_kv_crosses_over_tcp(
     cluster, tiny_llama, right_tokens
 ):
-    with cluster.head.python("-m", "tests.runtime.ray.bystander", "hub", tiny_llama) as hub:
+    with cluster.head.python(
+        "-m", "tests.runtime.launchers.ray.bystander", "hub", tiny_llama
+    ) as hub:
         hub.wait_for_log("serving")
         with cluster.head.drive(NAME) as driver:
             status = outcome(driver)
@@ -157,7 +159,9 @@ def test_distserves_server_uses_the_cluster_that_ray_start_began(cluster, tiny_l
         url = server.wait_for_log(r"ready in .* at (http://\S+)", 200)[1]
         assert f"joining the Ray cluster at {ADDRESS} (from `ray start`)" in server.log
         assert f"node {SECOND}: decode-0 rank 0" in server.log
-        with cluster.head.python("-m", "tests.runtime.ray.bystander", "ask", url) as client:
+        with cluster.head.python(
+            "-m", "tests.runtime.launchers.ray.bystander", "ask", url
+        ) as client:
             assert client.wait() == 0, client.log
         answer = json.loads(client.log)
         assert answer["text"].startswith("The harbour")

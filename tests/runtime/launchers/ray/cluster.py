@@ -27,8 +27,14 @@ class Machine(contextlib.ExitStack):
         return Program(*self.namespace.command(sys.executable, *words), env=self.env | (env or {}))
 
     def drive(self, model, *, stay=False, env=None, **options):
-        """Run `tests.runtime.ray.drive`."""
-        words = ("-m", "tests.runtime.ray.drive", model, json.dumps(options), *["--stay"] * stay)
+        """Run `tests.runtime.launchers.ray.drive`."""
+        words = (
+            "-m",
+            "tests.runtime.launchers.ray.drive",
+            model,
+            json.dumps(options),
+            *["--stay"] * stay,
+        )
         return self.python(*words, env={"SPLITSERVE_CLUSTER_TOKEN": TOKEN} | (env or {}))
 
     def start_ray(self, host, *flags):
@@ -67,12 +73,14 @@ class TwoNodes(contextlib.ExitStack):
         return next((host for host, each in machines.items() if pid in each.namespace.pids()), None)
 
     def assert_nothing_is_left(self):
-        with self.head.python("-m", "tests.runtime.ray.bystander", "wait-until-empty") as bystander:
+        with self.head.python(
+            "-m", "tests.runtime.launchers.ray.bystander", "wait-until-empty"
+        ) as bystander:
             assert bystander.wait(90) == 0, bystander.log
 
 
 def outcome(driver, title="outcome"):
-    """What `tests.runtime.ray.drive` generated, and its status."""
+    """What `tests.runtime.launchers.ray.drive` generated, and its status."""
     return json.loads(driver.wait_for_log(rf"{title} ({{.+)\n", 200)[1])
 
 

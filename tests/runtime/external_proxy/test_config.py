@@ -12,7 +12,7 @@ from splitserve.config.engine import EngineConfig
 from splitserve.config.network import TransferEngineConfig
 from splitserve.errors import ConfigError
 from splitserve.runtime.external_proxy.mooncake_config import MooncakeConfig, read_pair_file
-from splitserve.transport import requirements
+from splitserve.transport.transfer_engines import requirements
 
 FIELDS = {
     "prefill_url": "192.168.0.137:13003",
@@ -73,7 +73,7 @@ def choose(*words):
     return choose_half(arguments, flags.engine_config(arguments))
 
 
-def test_the_variables_choose_the_half_and_flags_win(tmp_path, monkeypatch):
+def test_the_variables_choose_the_role_and_flags_win(tmp_path, monkeypatch):
     monkeypatch.setenv("SPLITSERVE_CLUSTER_TOKEN", "secret")
     monkeypatch.setenv("MOONCAKE_CONFIG_PATH", saved(tmp_path, TEXT))
     assert choose()[1] is None

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from tests.runtime.ray.cluster import ADDRESS, SECOND, outcome, refusal
+from tests.runtime.launchers.ray.cluster import ADDRESS, SECOND, outcome, refusal
 
 pytestmark = pytest.mark.heavy
 

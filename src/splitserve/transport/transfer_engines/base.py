@@ -32,8 +32,8 @@ from splitserve.errors import PeerError
 from splitserve.protocol.kv_pool import PoolShape
 from splitserve.transport.base import PageRange, Region, UnsettledError, check_same_shape
 from splitserve.transport.memory import Bytes
+from splitserve.transport.net.sockets import Connection, Server, address_of, blaming, listen_tcp
 from splitserve.transport.pieces import PageSpan, Pieces, pieces_between
-from splitserve.transport.sockets import Connection, Server, address_of, blaming, listen_tcp
 
 _DIRECT_PIECE_BYTES = 1 << 16
 _STAGING_BYTES = 1 << 22

@@ -21,10 +21,10 @@ from splitserve.protocol import handshake
 from splitserve.protocol.kv_pool import PoolShape
 from splitserve.protocol.rank_messages import RankWarning
 from splitserve.runtime.rpc.connection_pool import ConnectionPool
-from splitserve.transport import tls
 from splitserve.transport.base import PageRange
 from splitserve.transport.memory import HostPool
-from splitserve.transport.sockets import Connection, Server, address_of, listen_tcp
+from splitserve.transport.net import tls
+from splitserve.transport.net.sockets import Connection, Server, address_of, listen_tcp
 from splitserve.transport.tcp import TcpTransport
 from tests.runtime.discovery.relay import Relay, flipping
 
@@ -70,13 +70,13 @@ async def control_ends(*, trust_network=False, token=TOKEN, **relaying):
     """The caller has sent the prompt. Each queue has one end's messages and losses."""
     queues = asyncio.Queue(), asyncio.Queue()
 
-    def board(queue, token):
+    def connections(queue, token):
         def note(link, event):
             queue.put_nowait((link, event))
 
         return ConnectionPool(Network(token=token, trust_network=trust_network), note, note)
 
-    caller, listener = board(queues[0], token), board(queues[1], TOKEN)
+    caller, listener = connections(queues[0], token), connections(queues[1], TOKEN)
     try:
         with Relay(listener.listen(), **relaying) as relay:
             caller.send(relay.address, RankWarning(PROMPT))
@@ -219,7 +219,7 @@ async def test_plain_text_behind_the_handshake_is_not_taken_for_a_message(transp
 
 async def test_a_tls_handshake_that_stalls_ends_at_the_deadline(monkeypatch):
     monkeypatch.setattr(handshake, "HANDSHAKE_TIMEOUT_S", 0.5)
-    board, listener = (
+    connections, listener = (
         ConnectionPool(Network(token=TOKEN), print, print),
         listen_tcp(Network(token="")),
     )
@@ -232,9 +232,9 @@ async def test_a_tls_handshake_that_stalls_ends_at_the_deadline(monkeypatch):
             assert sock.recv(1) == b""
 
     with contextlib.closing(Server(listener, TOKEN, print)):
-        for address in (board.listen(), address_of(listener)):
+        for address in (connections.listen(), address_of(listener)):
             await asyncio.to_thread(stall, address)
-    await board.close()
+    await connections.close()
 
 
 async def test_another_token_and_another_release_are_named():

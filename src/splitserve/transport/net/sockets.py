@@ -17,8 +17,8 @@ import msgspec
 from splitserve.config.network import Address, Network
 from splitserve.errors import ConfigError, PeerError
 from splitserve.protocol import handshake
-from splitserve.transport import tls
 from splitserve.transport.base import UnsettledError
+from splitserve.transport.net import tls
 
 _T = TypeVar("_T")
 _BACKLOG = 512

@@ -8,7 +8,7 @@ from splitserve.config.network import Network
 from splitserve.errors import PeerError
 from splitserve.transport.base import Pool
 from splitserve.transport.memory import shared_file
-from splitserve.transport.sockets import Connection, listen_local
+from splitserve.transport.net.sockets import Connection, listen_local
 from splitserve.transport.streaming import ByteStream, StreamingTransport
 
 _BUFFER_BYTES = 1 << 23

@@ -17,7 +17,7 @@ from collections.abc import Callable
 from typing import BinaryIO
 
 from splitserve.protocol.handshake import token_mac
-from splitserve.transport.sockets import Connection
+from splitserve.transport.net.sockets import Connection
 
 logger = logging.getLogger("splitserve")
 

@@ -2,8 +2,8 @@ import importlib.util
 
 import pytest
 
-from tests.runtime.ray.cluster import Machine, TwoNodes
-from tests.runtime.ray.drive import PROMPTS, TOKENS
+from tests.runtime.launchers.ray.cluster import Machine, TwoNodes
+from tests.runtime.launchers.ray.drive import PROMPTS, TOKENS
 from tests.support.netns import why_no_namespaces
 from tests.support.oracle import oracle
 

@@ -1,4 +1,4 @@
-"""The other programs in a test's cluster: `python -m tests.runtime.ray.bystander ROLE`."""
+"""Other programs in a test's cluster: `python -m tests.runtime.launchers.ray.bystander ROLE`."""
 
 import signal
 import sys
@@ -8,7 +8,7 @@ from pathlib import Path
 
 import httpx
 
-from tests.runtime.ray.cluster import ADDRESS, HEAD, HUB_PORT, TOKEN
+from tests.runtime.launchers.ray.cluster import ADDRESS, HEAD, HUB_PORT, TOKEN
 from tests.support.server import wait_until
 
 

@@ -94,9 +94,11 @@ def test_a_missing_folder_is_not_looked_for_on_the_hub(tiny_llama, tmp_path, mon
 
 
 def prepare(model, **fields):
-    settings = resolve_config(EngineConfig(model), find_model(model), {"decode-0": "decode"})[0]
+    instance_config = resolve_config(
+        EngineConfig(model), find_model(model), {"decode-0": "decode"}
+    )[0]
     launch = RankLaunch(
-        instance=settings, rank=0, supervisor=Address("head", 1), network=Network(token="t")
+        instance=instance_config, rank=0, supervisor=Address("head", 1), network=Network(token="t")
     )
     usual = {"version": __version__, "host": "node", "index": 1, "neighbours": 2, "cpus": 8}
     actor, posting = RankActor(), Posting(launch=launch, threads=None, **usual | fields)

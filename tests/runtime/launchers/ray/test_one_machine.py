@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from tests.end_to_end.test_weights import mapped_weights
-from tests.runtime.ray.cluster import outcome, refusal
+from tests.runtime.launchers.ray.cluster import outcome, refusal
 from tests.support.server import wait_until
 
 pytestmark = pytest.mark.heavy

@@ -23,11 +23,11 @@ class Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
 
 def note(launch, *_):
     folder, visible = os.path.dirname(__file__), os.environ["CUDA_VISIBLE_DEVICES"]
-    with open(f"{folder}/seats", "a") as seats:
-        print(json.dumps([visible.split(",")[launch.gpu], launch.gpu_sharers]), file=seats)
-    while len(open(f"{folder}/seats").readlines()) < 2:
+    with open(f"{folder}/placements", "a") as placements:
+        print(json.dumps([visible.split(",")[launch.gpu], launch.gpu_sharers]), file=placements)
+    while len(open(f"{folder}/placements").readlines()) < 2:
         time.sleep(0.1)
-    raise RuntimeError("both seats are noted")
+    raise RuntimeError("both placements are noted")
 
 sys.meta_path.insert(0, Finder())
 """
@@ -58,18 +58,18 @@ def test_gpus_are_shared_only_by_single_ranks_and_only_if_there_are_too_few():
 
 @pytest.mark.heavy
 @pytest.mark.parametrize(
-    ("gpus", "env", "seats"),
+    ("gpus", "env", "placements"),
     [
         (1, {}, [["5", 2], ["5", 2]]),
         (2, {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}, [["3", 1], ["5", 1]]),
     ],
 )
-def test_a_rank_is_given_its_gpu_and_how_many_share_it(machine, tiny_llama, gpus, env, seats):
+def test_a_rank_is_given_its_gpu_and_how_many_share_it(machine, tiny_llama, gpus, env, placements):
     (machine.folder / "sitecustomize.py").write_text(NOTE_THE_GPU)
     env = env | {"PYTHONPATH": str(machine.folder), "TRITON_INTERPRET": "0"}
     env["CUDA_VISIBLE_DEVICES"] = "5,3"
     with machine.python("-c", START, tiny_llama, gpus, env=env) as program:
-        program.wait_for_log("WorkerError: .*both seats are noted", 180)
+        program.wait_for_log("WorkerError: .*both placements are noted", 180)
         program.wait(90)
-    noted = (machine.folder / "seats").read_text().splitlines()
-    assert sorted(map(json.loads, noted)) == seats
+    noted = (machine.folder / "placements").read_text().splitlines()
+    assert sorted(map(json.loads, noted)) == placements

@@ -11,9 +11,9 @@ from typing import Any
 from splitserve.config.network import Address, Network
 from splitserve.errors import ConfigError
 from splitserve.transport.base import Region
-from splitserve.transport.library import RegisteredPool, TransferEngineTransport
 from splitserve.transport.pieces import Pieces
-from splitserve.transport.requirements import import_library
+from splitserve.transport.transfer_engines.base import RegisteredPool, TransferEngineTransport
+from splitserve.transport.transfer_engines.requirements import import_library
 
 logger = logging.getLogger("splitserve")
 

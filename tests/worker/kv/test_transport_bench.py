@@ -7,7 +7,7 @@ import pytest
 
 from splitserve.config.network import Network
 from splitserve.errors import PeerError
-from splitserve.transport.sockets import address_of, listen_tcp
+from splitserve.transport.net.sockets import address_of, listen_tcp
 from splitserve.transport.tcp import TcpTransport
 from splitserve.worker.kv.transport_bench import End, serve_pools, sweep
 from tests.support.server import COMMAND

@@ -9,8 +9,8 @@ from splitserve.cli.commands.bench.transfer import local_target
 from splitserve.config.network import LIBRARIES, Network, TransferEngineConfig
 from splitserve.errors import ConfigError
 from splitserve.protocol.kv_pool import PoolShape
-from splitserve.transport import requirements
 from splitserve.transport.base import PageRange
+from splitserve.transport.transfer_engines import requirements
 from splitserve.worker.kv.transport_bench import End, block_contents, remote_pool
 from tests.runtime.discovery.parts import refusal
 from tests.support.isolation import ISOLATED

@@ -8,8 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from splitserve.transport import shared_files
-from splitserve.transport.shared_files import fetch, fetch_or_make
+from splitserve.transport.net import shared_files
+from splitserve.transport.net.shared_files import fetch, fetch_or_make
 from tests.support.server import Program
 
 TOKEN = "a token for tests"

@@ -1,4 +1,4 @@
-"""A user's program on Ray: `python -m tests.runtime.ray.drive MODEL OPTIONS [--stay]`."""
+"""A user's program on Ray: `python -m tests.runtime.launchers.ray.drive MODEL OPTIONS [--stay]`."""
 
 import json
 import logging

@@ -1,4 +1,4 @@
-"""A pair proves its path before it takes requests."""
+"""A pair passes the KV handshake before it takes requests."""
 
 import pytest
 

@@ -1,0 +1,1 @@
+"""Mooncake and NIXL: outside libraries that read a peer's registered memory."""
