@@ -32,7 +32,7 @@ from splitserve.models.loader.source import find_model
 from splitserve.protocol.kv_pool import PoolShape
 from splitserve.transport.base import PageRange
 from splitserve.transport.memory import HostPool
-from splitserve.transport.requirements import check_library
+from splitserve.transport.transfer_engines.requirements import check_library
 from splitserve.worker.kv.transport_bench import TIMEOUT_S, End, block_contents, remote_pool
 
 PARTS = ("shm", "tcp", "tls", "mooncake", "nixl", "overlap")

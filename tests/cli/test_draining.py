@@ -11,8 +11,8 @@ import psutil
 import pytest
 
 from tests.runtime.discovery.parts import Instance, Router, begin_streams, completion, slowed
-from tests.runtime.external_proxy.parts import Half, prompts, running
-from tests.runtime.ray.cluster import Machine
+from tests.runtime.external_proxy.parts import KVRoleServer, prompts, running
+from tests.runtime.launchers.ray.cluster import Machine
 from tests.support.netns import why_no_namespaces
 from tests.support.server import Server, wait_until
 
@@ -94,7 +94,9 @@ def test_a_deployment_on_ray_drains_too(tiny_llama):
 @pytest.mark.heavy
 def test_a_producer_stays_until_its_kv_is_fetched(tiny_llama, tmp_path):
     env = {"SPLITSERVE_CLUSTER_TOKEN": "a token"}
-    halves = [Half(tiny_llama, "--kv-role", role, env=env) for role in ("producer", "consumer")]
+    halves = [
+        KVRoleServer(tiny_llama, "--kv-role", role, env=env) for role in ("producer", "consumer")
+    ]
     with running(*halves) as (producer, consumer):
         prompt = next(prompts(100, "drain"))
         ticket = producer.produce(prompt)

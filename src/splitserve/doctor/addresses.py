@@ -12,7 +12,7 @@ from splitserve.errors import ConfigError, PeerError
 from splitserve.runtime.discovery.base import JoinUrl
 from splitserve.runtime.discovery.reach import address_that_reaches
 from splitserve.runtime.launchers.choice import chosen_host, worker_network
-from splitserve.transport.sockets import address_of, listen_tcp
+from splitserve.transport.net.sockets import address_of, listen_tcp
 
 _LOOPBACK = "127.0.0.1"
 _SET_NODE_IP = "set --node-ip to the address by which other machines reach this one"

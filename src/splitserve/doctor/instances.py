@@ -12,7 +12,7 @@ from splitserve.core.router.kv_handshakes import may_hand_off
 from splitserve.doctor.findings import Finding, cause_of, count, fail, ok, refusal, skip
 from splitserve.protocol.instance_info import InstanceInfo
 from splitserve.protocol.messages import HandshakeResult, StartHandshake
-from splitserve.transport.sockets import Connection
+from splitserve.transport.net.sockets import Connection
 
 _THREADS = 32
 _MOST_SOURCES = 16  # for each reader

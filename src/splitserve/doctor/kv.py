@@ -16,7 +16,7 @@ from splitserve.doctor.runner import forked
 from splitserve.errors import ConfigError, PeerError, SplitserveError
 from splitserve.runtime.discovery.base import JoinUrl
 from splitserve.runtime.rpc.token_file import shared_token
-from splitserve.transport.sockets import Connection, address_of, listen_tcp
+from splitserve.transport.net.sockets import Connection, address_of, listen_tcp
 
 if TYPE_CHECKING:
     from splitserve.worker.kv.transport_bench import End

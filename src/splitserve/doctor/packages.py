@@ -12,7 +12,7 @@ import splitserve
 from splitserve.config.network import LIBRARIES, TransferEngineConfig
 from splitserve.doctor.findings import Finding, fail, ok, refusal, skip
 from splitserve.errors import ConfigError
-from splitserve.transport.requirements import import_library
+from splitserve.transport.transfer_engines.requirements import import_library
 
 
 class Extra(NamedTuple):

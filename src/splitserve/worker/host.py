@@ -9,10 +9,10 @@ from splitserve.protocol.launch import RankLaunch
 from splitserve.protocol.step import StepPlan
 from splitserve.transport.base import Transport
 from splitserve.transport.memory import HostPool
-from splitserve.transport.mooncake import MooncakeTransport
-from splitserve.transport.nixl import NixlTransport
 from splitserve.transport.shm import ShmTransport
 from splitserve.transport.tcp import TcpTransport
+from splitserve.transport.transfer_engines.mooncake import MooncakeTransport
+from splitserve.transport.transfer_engines.nixl import NixlTransport
 from splitserve.worker.kv.handshake import SPARE_BLOCKS
 from splitserve.worker.kv.transfer import RankKv
 from splitserve.worker.kv.transports import open_transports

@@ -17,8 +17,8 @@ from splitserve.protocol.kv_pool import PoolShape
 from splitserve.runtime.external_proxy import transfer_params
 from splitserve.runtime.rpc.channel import AnyMessage, Channel
 from splitserve.transport.base import PageRange
+from splitserve.transport.net.sockets import Connection
 from splitserve.transport.pieces import PageSpan, pieces_between
-from splitserve.transport.sockets import Connection
 from tests.fuzz.harness import Target
 from tests.fuzz.mutation import mutate_bytes, mutate_json, mutate_msgpack
 

@@ -87,7 +87,7 @@ def run(arguments: argparse.Namespace) -> None:
         raise ConfigError("--transport cuda-ipc needs GPUs, and --device cuda")
 
     from splitserve.runtime.resources.gpus import check_gpus
-    from splitserve.transport.requirements import check_library, exposure
+    from splitserve.transport.transfer_engines.requirements import check_library, exposure
 
     if config.device == "cuda":
         check_gpus(config, config.layout("both"))
@@ -161,14 +161,14 @@ def _address_that_reaches(target: Address) -> str:
 
     from splitserve.runtime.discovery.base import JoinUrl
     from splitserve.runtime.discovery.reach import address_that_reaches
-    from splitserve.transport.sockets import blaming
+    from splitserve.transport.net.sockets import blaming
 
     with blaming(f"can't reach the target at {target}"):
         return asyncio.run(address_that_reaches(JoinUrl("tcp", target, "")))
 
 
 def _be_target(config: EngineConfig, text: str, *, until_eof: bool) -> None:
-    from splitserve.transport.sockets import address_of, listen_tcp
+    from splitserve.transport.net.sockets import address_of, listen_tcp
     from splitserve.worker.kv.transport_bench import serve_pools
 
     signals.exit_at_once(0)
