@@ -17,7 +17,7 @@ from splitserve.transport.base import PageRange
 from splitserve.transport.cuda_ipc import CudaIpcTransport
 from splitserve.transport.memory import HostPool
 from splitserve.transport.net.sockets import (
-    Connection,
+    PeerConnection,
     Server,
     address_of,
     listen_local,
@@ -207,7 +207,7 @@ def test_junk_closes_only_its_own_connection(rank, kind):
     (theirs, source), (ours, target) = rank(), rank()
     address = Address.parse(source.address) if kind in OVER_TCP else source.address
     for junk in (struct.pack("<I", 2**32 - 1), struct.pack("<I", 64) + os.urandom(64)):
-        connection = Connection.dial(address, NETWORK.token, None)
+        connection = PeerConnection.dial(address, NETWORK.token, None)
         connection.socket.settimeout(30)
         with connection.socket as sock, contextlib.suppress(ConnectionError):
             sock.sendall(junk)

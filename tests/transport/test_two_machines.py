@@ -6,8 +6,8 @@ import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from splitserve.runtime.external_proxy.transfer_params import KVTicket
 
-from splitserve.runtime.external_proxy.transfer_params import KVTransferParams
 from tests.runtime.discovery.parts import ENV, TOKEN
 from tests.runtime.external_proxy.parts import KVRoleServer, prompts, running
 from tests.support.isolation import ISOLATED
@@ -72,7 +72,7 @@ def pair(model, there, *flags):
 
 
 def producer_of(params):
-    return KVTransferParams.verify(TOKEN, params["splitserve_ticket"]).producer
+    return KVTicket.verify(TOKEN, params["splitserve_ticket"]).producer
 
 
 @pytest.mark.parametrize("transport", ["tcp", "mooncake", "nixl"])

@@ -2,7 +2,9 @@
 
 Each notice is sealed with the cluster token, so whoever carries it need not be trusted. A notice
 admits nobody by itself: the router then dials the instance, and each proves the token to the other.
-An instance acts only on an answer that names its ticket, so an old answer tells it nothing.
+An instance acts only on an answer with its registration id, so an old one tells it nothing.
+
+The JSON's field names never change, so that another release can still be told why it is refused.
 """
 
 import hmac
@@ -20,7 +22,7 @@ MAX_NOTICE_BYTES = 1 << 18
 JOIN_PATH = "/cluster/join"
 
 _SEAL_BYTES = 64
-_TICKET = re.compile(rb'[0-9a-f]{64}\n\{"type":"Announcement","ticket":"([0-9a-f]{16})"')
+_REGISTRATION_ID = re.compile(rb'[0-9a-f]{64}\n\{"type":"Announcement","ticket":"([0-9a-f]{16})"')
 _Notice = TypeVar("_Notice", "Announcement", "Answer")
 
 
@@ -28,13 +30,13 @@ class WrongTokenError(PeerError):
     """A notice that was not sealed with our token."""
 
 
-class NoJoinersError(PeerError):
+class NotARouterError(PeerError):
     """The address is that of `splitserve serve`."""
 
 
 class Announcement(msgspec.Struct, frozen=True, tag=True):
-    ticket: str  # random, and new for each process
-    instance: InstanceInfo | None  # None: not ready, and only asking for the terms
+    registration_id: str = msgspec.field(name="ticket")  # random, and new for each process
+    instance: InstanceInfo | None  # None: not ready, and only asking for the compatibility key
     wants_members: bool = False  # as `splitserve doctor` does
 
 
@@ -53,29 +55,30 @@ class CompatibilityKey(msgspec.Struct, frozen=True, kw_only=True):
     def of(cls, fingerprint: Fingerprint) -> Self:
         return cls(**msgspec.structs.asdict(fingerprint))
 
-    def objection(self, offered: "Fingerprint | CompatibilityKey", whose: str) -> str | None:
-        """The first field that differs, with both values. `whose` says who holds these terms."""
+    def mismatch(self, offered: "Fingerprint | CompatibilityKey", whose: str) -> str | None:
+        """The first field that differs, with both values. `whose` says whose key this is."""
         for field in Fingerprint.__struct_fields__:
             wanted, given = getattr(self, field), getattr(offered, field)
             if None not in (wanted, given) and wanted != given:
                 name = _NAMES.get(field, field)
-                return f"its {name} is {given}, and that of {whose} is {wanted}; {_CURES[field]}"
+                return f"its {name} is {given}, and that of {whose} is {wanted}; {_FIXES[field]}"
         return None
 
 
 class MemberStatus(msgspec.Struct, frozen=True, omit_defaults=True):
     has_joined: bool = False
-    trouble: str | None = None  # why the router's last call to the instance failed
+    # Why the router's last call to the instance failed.
+    error: str | None = msgspec.field(default=None, name="trouble")
 
 
 class Answer(msgspec.Struct, frozen=True, tag=True):
-    terms: CompatibilityKey
-    standings: dict[str, MemberStatus]  # by ticket
+    compatibility_key: CompatibilityKey = msgspec.field(name="terms")
+    statuses: dict[str, MemberStatus] = msgspec.field(name="standings")  # by registration id
     members: tuple[InstanceInfo, ...] = ()  # only for whoever asked
 
 
 _NAMES = {"model": "model digest", "weights_version": "weights version"}
-_CURES = {
+_FIXES = {
     "protocol": "install the same version of splitserve on both",
     "quantization": "give both the same checkpoint and --quantization",
     "model": "give both the same checkpoint",
@@ -86,13 +89,13 @@ _CURES = {
 }
 
 
-def new_ticket() -> str:
+def new_registration_id() -> str:
     return secrets.token_hex(8)
 
 
-def ticket_of(sealed: bytes) -> str | None:
+def registration_id_of(sealed: bytes) -> str | None:
     """Unverified, so that an instance with another token can be shown that it was heard."""
-    match = _TICKET.match(sealed)
+    match = _REGISTRATION_ID.match(sealed)
     return match[1].decode() if match else None
 
 
@@ -111,7 +114,7 @@ def unseal(token: str, sealed: bytes, kind: type[_Notice]) -> _Notice:
     try:
         return msgspec.json.decode(body, type=kind)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-        raise PeerError(f"a notice can't be read ({error}); {_CURES['protocol']}") from None
+        raise PeerError(f"a notice can't be read ({error}); {_FIXES['protocol']}") from None
 
 
 def _seal_of(token: str, body: bytes) -> bytes:

@@ -19,7 +19,7 @@ from splitserve.runtime.resources.gpus import fitted_to_gpus
 from splitserve.runtime.router.router import Router
 from splitserve.runtime.router.status import supervised_status
 from splitserve.runtime.router.transport_check import transports_in_use
-from splitserve.runtime.supervisor.instance_state import Supervised
+from splitserve.runtime.supervisor.instance_state import SupervisedInstance
 from splitserve.runtime.supervisor.supervisor import Supervisor
 
 logger = logging.getLogger("splitserve")
@@ -46,7 +46,7 @@ class Deployment(Router):
             self._break_down,
             restart=config.restart,
         )
-        self._terms: CompatibilityKey | None = None
+        self._compatibility_key: CompatibilityKey | None = None
         self._changed = asyncio.Event()
 
     async def _start(self) -> None:
@@ -60,10 +60,10 @@ class Deployment(Router):
         await self._supervisor.start(network)
         infos = [each.info for each in supervised.values() if each.info]
         self.weights_version = self._supervisor.weights_version
-        self._terms = CompatibilityKey.of(infos[0].fingerprint)
+        self._compatibility_key = CompatibilityKey.of(infos[0].fingerprint)
         for info in infos:
-            if objection := self._terms.objection(info.fingerprint, infos[0].id):
-                raise ConfigError(f"{info.id} can't share KV: {objection}")
+            if mismatch := self._compatibility_key.mismatch(info.fingerprint, infos[0].id):
+                raise ConfigError(f"{info.id} can't share KV: {mismatch}")
         if config.mode != "colocated" and len(infos) > 1:
             self._handoffs.transport = transports_in_use(
                 self._model.spec, infos, roles_change=config.mode == "auto"
@@ -107,13 +107,15 @@ class Deployment(Router):
         # It is ours, so the supervisor can most likely say what happened to it.
         self._supervisor.suspect(instance, cause)
 
-    def _on_change(self, instance: Supervised) -> None:
+    def _on_change(self, instance: SupervisedInstance) -> None:
         self._changed.set()
-        if self._terms is None:
+        if self._compatibility_key is None:
             return
         if instance.state == "ready" and instance.info:
-            if objection := self._terms.objection(instance.info.fingerprint, "the others"):
-                self._supervisor.suspect(instance.info, f"{instance.info.id}: {objection}")
+            if mismatch := self._compatibility_key.mismatch(
+                instance.info.fingerprint, "the others"
+            ):
+                self._supervisor.suspect(instance.info, f"{instance.info.id}: {mismatch}")
             else:
                 self._add(instance.info)
         elif instance.error:

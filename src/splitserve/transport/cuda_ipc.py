@@ -15,7 +15,7 @@ from splitserve.config.network import Network
 from splitserve.errors import PeerError, UnmappableError
 from splitserve.protocol.kv_pool import MemoryHandle, PoolShape
 from splitserve.transport.base import PageRange, check_same_shape
-from splitserve.transport.net.sockets import Connection, Server, blaming, listen_local
+from splitserve.transport.net.sockets import PeerConnection, Server, blaming, listen_local
 
 _ACTION = "reading KV from a peer's GPU"
 
@@ -63,7 +63,7 @@ class CudaIpcTransport:
     def close(self) -> None:
         self._server.close()
 
-    def _share(self, connection: Connection) -> None:
+    def _share(self, connection: PeerConnection) -> None:
         try:
             exported: _ExportedPool | str = _ExportedPool(self._pool.shape, self._pool.export())
         except UnmappableError as error:
@@ -74,7 +74,7 @@ class CudaIpcTransport:
     def _attach(self, address: str, deadline: float) -> None:
         with contextlib.ExitStack() as held:
             with blaming(_ACTION):
-                connection = Connection.dial(address, self._token, deadline)
+                connection = PeerConnection.dial(address, self._token, deadline)
                 held.callback(connection.close)
                 exported: _ExportedPool | str = connection.read_value(_ExportedPool | str)
             if isinstance(exported, str):
@@ -86,7 +86,7 @@ class CudaIpcTransport:
                     arguments = (address, connection, held.pop_all())
                     threading.Thread(target=self._detach, args=arguments, daemon=True).start()
 
-    def _detach(self, address: str, connection: Connection, held: contextlib.ExitStack) -> None:
+    def _detach(self, address: str, connection: PeerConnection, held: contextlib.ExitStack) -> None:
         """Our mapping would keep a dead peer's whole pool in the GPU's memory."""
         connection.wait_for_close()
         with self._mappings, held:

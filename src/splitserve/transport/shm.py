@@ -13,7 +13,7 @@ from splitserve.config.network import Network
 from splitserve.protocol.kv_pool import PoolShape
 from splitserve.transport.base import PageRange
 from splitserve.transport.memory import Bytes, HostPool
-from splitserve.transport.net.sockets import Connection, Server, blaming, listen_local
+from splitserve.transport.net.sockets import PeerConnection, Server, blaming, listen_local
 from splitserve.transport.pieces import PageSpan, copy
 
 
@@ -40,14 +40,14 @@ class ShmTransport:
         if self._server:
             self._server.close()
 
-    def _share(self, connection: Connection) -> None:
+    def _share(self, connection: PeerConnection) -> None:
         assert self._pool.fd is not None
         connection.send_value(self._pool.shape)
         connection.send_fd(self._pool.fd)
         connection.wait_for_close()
 
     def _attach(self, address: str, deadline: float) -> Bytes:
-        connection = Connection.dial(address, self._token, deadline)
+        connection = PeerConnection.dial(address, self._token, deadline)
         with connection.closed_on_error():
             shape: PoolShape = connection.read_value(PoolShape)
             with open(connection.read_fd(), "rb") as file:
@@ -56,7 +56,7 @@ class ShmTransport:
         threading.Thread(target=self._detach, args=(address, connection), daemon=True).start()
         return array
 
-    def _detach(self, address: str, connection: Connection) -> None:
+    def _detach(self, address: str, connection: PeerConnection) -> None:
         """Our mapping would keep a dead peer's whole pool in memory."""
         connection.wait_for_close()
         self._peers.pop(address, None)

@@ -8,7 +8,7 @@ from splitserve.config.network import Network
 from splitserve.errors import PeerError
 from splitserve.transport.base import Pool
 from splitserve.transport.memory import shared_file
-from splitserve.transport.net.sockets import Connection, listen_local
+from splitserve.transport.net.sockets import PeerConnection, listen_local
 from splitserve.transport.streaming import ByteStream, StreamingTransport
 
 _BUFFER_BYTES = 1 << 23
@@ -18,7 +18,7 @@ class StagedShmTransport(StreamingTransport):
     def __init__(self, pool: Pool, network: Network) -> None:
         super().__init__(pool, network, *listen_local())
 
-    def _open_payload(self, connection: Connection, *, is_caller: bool) -> ByteStream:
+    def _open_payload(self, connection: PeerConnection, *, is_caller: bool) -> ByteStream:
         fd = connection.read_fd() if is_caller else shared_file("splitserve-staging", _BUFFER_BYTES)
         with open(fd, "rb"):
             if not is_caller:
@@ -29,7 +29,7 @@ class StagedShmTransport(StreamingTransport):
 class _SharedBuffer:
     """The sender fills it and says how far. The reader empties it and says so."""
 
-    def __init__(self, connection: Connection, memory: memoryview) -> None:
+    def __init__(self, connection: PeerConnection, memory: memoryview) -> None:
         self._connection, self._memory, self._unread = connection, memory, memory[:0]
 
     def send(self, data: memoryview) -> None:

@@ -12,7 +12,7 @@ from splitserve.config.network import Address, Network
 from splitserve.errors import PeerError
 from splitserve.protocol.kv_pool import PoolShape
 from splitserve.transport.base import PageRange, Pool, check_same_shape
-from splitserve.transport.net.sockets import Connection, Server, blaming
+from splitserve.transport.net.sockets import PeerConnection, Server, blaming
 
 _SEND_TIMEOUT_S = 60.0
 # Peers come and go, and each limits its connections.
@@ -29,7 +29,7 @@ class ByteStream(Protocol):
 
 
 class _PeerStream(NamedTuple):
-    frames: Connection
+    frames: PeerConnection
     payload: ByteStream
 
 
@@ -85,12 +85,14 @@ class StreamingTransport:
         self._server.close()
         self._idle.close()
 
-    def _open_payload(self, connection: Connection, *, is_caller: bool) -> ByteStream:
+    def _open_payload(self, connection: PeerConnection, *, is_caller: bool) -> ByteStream:
         return connection
 
     def _dial(self, address: str, deadline: float) -> _PeerStream:
         peer, network = address if self._is_local else Address.parse(address), self._network
-        frames = Connection.dial(peer, network.token, deadline, trust_network=network.trust_network)
+        frames = PeerConnection.dial(
+            peer, network.token, deadline, trust_network=network.trust_network
+        )
         with frames.closed_on_error():
             return _PeerStream(frames, self._open_payload(frames, is_caller=True))
 
@@ -110,7 +112,7 @@ class StreamingTransport:
                 if not reused or isinstance(error, TimeoutError):
                     raise
 
-    def _serve(self, connection: Connection) -> None:
+    def _serve(self, connection: PeerConnection) -> None:
         payload = self._open_payload(connection, is_caller=False)
         while True:
             connection.deadline = None

@@ -18,7 +18,7 @@ from splitserve.transport.staged_shm import StagedShmTransport
 from splitserve.transport.tcp import TcpTransport
 from splitserve.transport.transfer_engines.mooncake import MooncakeTransport
 from splitserve.transport.transfer_engines.nixl import NixlTransport
-from splitserve.worker.collectives.devices import DeviceLinks
+from splitserve.worker.collectives.devices import DeviceCommunicator
 from splitserve.worker.kv import sizing
 from splitserve.worker.kv.device_memory import DeviceKv
 from splitserve.worker.kv.handshake import SPARE_BLOCKS
@@ -40,7 +40,9 @@ def open_device(launch: RankLaunch) -> Device:
     return Gpu(launch.gpu) if launch.instance.device == "cuda" else Interpreter()
 
 
-def load_on_device(launch: RankLaunch, device: Device, communicator: DeviceLinks) -> Worker[Tensor]:
+def load_on_device(
+    launch: RankLaunch, device: Device, communicator: DeviceCommunicator
+) -> Worker[Tensor]:
     config = launch.instance
     setup, build_model = describe(launch)
     budget = None

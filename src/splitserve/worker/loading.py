@@ -64,11 +64,11 @@ def _load_native(
 
 
 def _load_triton(launch: RankLaunch, rendezvous: Rendezvous, rank_table: RankTable) -> Worker[Any]:
-    from splitserve.worker.collectives.devices import DeviceLinks
+    from splitserve.worker.collectives.devices import DeviceCommunicator
     from splitserve.worker.device import load_on_device, open_device
 
     device = open_device(launch)
-    communicator = DeviceLinks(
+    communicator = DeviceCommunicator(
         launch, device.place, rank_table.contacts[0].group_store, rendezvous.store_listener
     )
     return load_on_device(launch, device, communicator)

@@ -16,7 +16,7 @@ from splitserve.protocol.membership import (
     Answer,
     CompatibilityKey,
     MemberStatus,
-    new_ticket,
+    new_registration_id,
     seal,
     unseal,
 )
@@ -200,11 +200,13 @@ def test_an_entry_alone_admits_nobody_and_harms_nobody(model, cluster, etcd, kee
     info = unseal(TOKEN, genuine, Announcement).instance
 
     def notice(token, **changes):
-        return seal(token, Announcement(new_ticket(), msgspec.structs.replace(info, **changes)))
+        return seal(
+            token, Announcement(new_registration_id(), msgspec.structs.replace(info, **changes))
+        )
 
     with socket.create_server(("127.0.0.1", 0)) as lure, reserved_port() as dead_port:
         other_terms = CompatibilityKey(model="another", dtype="bfloat16", block_size=8)
-        old_answer = Answer(other_terms, {new_ticket(): MemberStatus(has_joined=True)})
+        old_answer = Answer(other_terms, {new_registration_id(): MemberStatus(has_joined=True)})
         values = [
             notice(TOKEN, id="earlier-run", incarnation=1),  # at a live instance's address
             notice(TOKEN, id="gone", incarnation=2, address=("127.0.0.1", dead_port)),

@@ -14,7 +14,7 @@ import pytest
 from splitserve.config.network import Address
 from splitserve.errors import PeerError
 from splitserve.runtime.discovery.base import AccessError, EtcdAccess, JoinUrl
-from splitserve.runtime.discovery.registries import etcd_board
+from splitserve.runtime.discovery.registries import etcd_registry
 from tests.runtime.discovery.certificates import Authority
 from tests.runtime.discovery.parts import (
     ENV,
@@ -95,7 +95,7 @@ def etcd(tmp_path_factory):
 @contextlib.asynccontextmanager
 async def registries(url):
     pair = [
-        etcd_board(url, side, lambda _: True, lambda: None) for side in ("instances", "routers")
+        etcd_registry(url, side, lambda _: True, lambda: None) for side in ("instances", "routers")
     ]
     try:
         yield pair

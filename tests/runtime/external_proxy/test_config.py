@@ -11,7 +11,7 @@ from splitserve.cli.main import build_parser
 from splitserve.config.engine import EngineConfig
 from splitserve.config.network import TransferEngineConfig
 from splitserve.errors import ConfigError
-from splitserve.runtime.external_proxy.mooncake_config import MooncakeConfig, read_pair_file
+from splitserve.runtime.external_proxy.mooncake_config import MooncakeConfig, read_mooncake_config
 from splitserve.transport.transfer_engines import requirements
 
 FIELDS = {
@@ -37,7 +37,7 @@ def changed(**fields):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])
 def test_the_file_reads_alike_however_it_was_saved(tmp_path, encoding, newline):
-    pair = read_pair_file(saved(tmp_path, TEXT.replace("\n", newline).encode(encoding)))
+    pair = read_mooncake_config(saved(tmp_path, TEXT.replace("\n", newline).encode(encoding)))
     hosts = ("192.168.0.137", 13003), ("192.168.0.139", 13003), ("192.168.0.139", 2379)
     assert pair == MooncakeConfig(*hosts, "rdma", "erdma_0")
 
@@ -65,7 +65,7 @@ def test_the_file_reads_alike_however_it_was_saved(tmp_path, encoding, newline):
 )
 def test_a_bad_file_is_refused_with_the_line_and_the_cause(tmp_path, data, complaint):
     with pytest.raises(ConfigError, match=complaint):
-        read_pair_file(saved(tmp_path, data))
+        read_mooncake_config(saved(tmp_path, data))
 
 
 def choose(*words):

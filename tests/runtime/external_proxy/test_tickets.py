@@ -7,9 +7,9 @@ import stat
 
 import pytest
 from msgspec.structs import replace
+from splitserve.runtime.external_proxy.transfer_params import KVTicket
 
 from splitserve.errors import ConfigError
-from splitserve.runtime.external_proxy.transfer_params import KVTransferParams
 from splitserve.runtime.rpc.token_file import shared_token
 from tests.runtime.discovery.parts import completion
 from tests.runtime.external_proxy.parts import KVRoleServer, running
@@ -65,7 +65,7 @@ def test_a_ticket_that_is_absent_forged_spent_or_for_another_prompt_costs_only_t
     prompt, other = random_prompt(50, "mine"), random_prompt(50, "other")
     params = producer.produce(prompt)
     token = (state / "splitserve/cluster-token").read_text()
-    ticket = KVTransferParams.verify(token, params[FIELD])
+    ticket = KVTicket.verify(token, params[FIELD])
     forged = (ticket.sign("a guess"), params[FIELD][:-9], "", "\u00e9", 7, None, {})
     with consumer.counting(no_ticket=2, bad_ticket=len(forged), other_prompt=1):
         consumer.consume(prompt)

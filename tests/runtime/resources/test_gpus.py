@@ -19,7 +19,7 @@ from splitserve.models.sharding import shard_of
 from splitserve.protocol.instance_info import GpuReach, KvEndpoint
 from splitserve.runtime.resolve_config import resolve_config
 from splitserve.runtime.resources import gpus
-from splitserve.runtime.resources.gpus import Gpus, seat_on_gpus
+from splitserve.runtime.resources.gpus import Gpus, place_on_gpus
 from splitserve.runtime.router.transport_check import transports_in_use
 from splitserve.worker.kv import sizing
 from tests.backends.cuda.shapes import LLAMA_8B
@@ -147,7 +147,7 @@ except DriverError as error:
     ],
 )
 def test_instances_share_gpus_only_when_there_are_too_few(sizes, count, placements):
-    assert seat_on_gpus(sizes, count) == placements
+    assert place_on_gpus(sizes, count) == placements
 
 
 @pytest.mark.parametrize(

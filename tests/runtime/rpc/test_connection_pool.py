@@ -13,7 +13,7 @@ from splitserve.protocol import handshake
 from splitserve.protocol.rank_messages import RankWarning
 from splitserve.runtime.rpc.channel import MAX_FRAME_BYTES
 from splitserve.runtime.rpc.connection_pool import ConnectionPool
-from splitserve.transport.net.sockets import Connection, address_of, listen_tcp
+from splitserve.transport.net.sockets import PeerConnection, address_of, listen_tcp
 
 
 class End:
@@ -87,7 +87,7 @@ async def test_a_bad_frame_closes_that_connection_only(end):
     ]
     frames = [struct.pack("<I", len(body)) + body for body in bodies]
     for frame in [struct.pack("<I", MAX_FRAME_BYTES + 1), *frames]:
-        dial = (Connection.dial, listener.address, "secret", time.monotonic() + 30)
+        dial = (PeerConnection.dial, listener.address, "secret", time.monotonic() + 30)
         with contextlib.closing(await asyncio.to_thread(*dial)) as connection:
             connection.send(frame)
             assert (await listener.next())[1].startswith("a frame")

@@ -24,7 +24,7 @@ from splitserve.runtime.rpc.connection_pool import ConnectionPool
 from splitserve.transport.base import PageRange
 from splitserve.transport.memory import HostPool
 from splitserve.transport.net import tls
-from splitserve.transport.net.sockets import Connection, Server, address_of, listen_tcp
+from splitserve.transport.net.sockets import PeerConnection, Server, address_of, listen_tcp
 from splitserve.transport.tcp import TcpTransport
 from tests.runtime.discovery.relay import Relay, flipping
 
@@ -199,7 +199,7 @@ async def test_tls_itself_needs_the_token(monkeypatch, transparent):
         for side in ("caller", "listener"):
             impostor_as(side)
             with pytest.raises(ssl.SSLError, match=r"ALERT|CERTIFICATE_VERIFY_FAILED"):
-                Connection.dial(address_of(listener), TOKEN, time.monotonic() + 30)
+                PeerConnection.dial(address_of(listener), TOKEN, time.monotonic() + 30)
             async with control_ends() as (_, _, back, heard, relay):
                 assert isinstance((await back.get())[1], str)
                 assert heard.empty()

@@ -11,7 +11,7 @@ from splitserve.errors import ConfigError
 from splitserve.protocol.kv_pool import PoolShape
 from splitserve.transport.base import PageRange
 from splitserve.transport.transfer_engines import requirements
-from splitserve.worker.kv.transport_bench import End, block_contents, remote_pool
+from splitserve.worker.kv.transport_bench import BenchEndpoint, block_contents, remote_pool
 from tests.runtime.discovery.parts import refusal
 from tests.support.isolation import ISOLATED
 from tests.support.netns import Namespace
@@ -76,8 +76,8 @@ def test_a_peer_that_restarts_on_its_old_ports_is_reachable(name):
     blocks = list(range(shape.blocks))
     there, here = PageRange.whole(shape, blocks[::-1]), PageRange.whole(shape, blocks)
     expected = b"".join(block_contents(block, shape.block_bytes) for block in there.blocks)
-    theirs = End(name, "cpu", Network(token="secret", port_range=(20000, 20005)))
-    with End(name, "cpu", Network(token="secret")).open(shape) as (pool, transport):
+    theirs = BenchEndpoint(name, "cpu", Network(token="secret", port_range=(20000, 20005)))
+    with BenchEndpoint(name, "cpu", Network(token="secret")).open(shape) as (pool, transport):
         for _ in range(7):  # more often than it has ports
             with local_target(theirs) as target, remote_pool(theirs, target, shape) as address:
                 for size in (1, shape.blocks):

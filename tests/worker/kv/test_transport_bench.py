@@ -9,7 +9,7 @@ from splitserve.config.network import Network
 from splitserve.errors import PeerError
 from splitserve.transport.net.sockets import address_of, listen_tcp
 from splitserve.transport.tcp import TcpTransport
-from splitserve.worker.kv.transport_bench import End, serve_pools, sweep
+from splitserve.worker.kv.transport_bench import BenchEndpoint, serve_pools, sweep
 from tests.support.server import COMMAND
 
 
@@ -26,7 +26,7 @@ def test_it_sweeps_the_sizes_and_prints_one_json_object():
 
 
 def test_bytes_that_did_not_arrive_are_noticed(monkeypatch):
-    end = End("tcp", "cpu", Network(token="secret"))
+    end = BenchEndpoint("tcp", "cpu", Network(token="secret"))
     listener = listen_tcp(end.network)
     server = serve_pools(end, listener)
     monkeypatch.setattr(TcpTransport, "pull", lambda *_: None)

@@ -11,7 +11,7 @@ from splitserve.errors import PeerError
 from splitserve.protocol.membership import (
     JOIN_PATH,
     MAX_NOTICE_BYTES,
-    NoJoinersError,
+    NotARouterError,
     WrongTokenError,
 )
 from splitserve.runtime.discovery.base import JoinUrl
@@ -56,7 +56,7 @@ async def post_notice(router: JoinUrl, notice: bytes) -> bytes:
     if b'"wrong_cluster_token"' in body:
         raise WrongTokenError("the cluster token differs")
     if b'"takes_no_joiners"' in body:
-        raise NoJoinersError(
+        raise NotARouterError(
             "that is `splitserve serve`, which takes no joiners; run `splitserve router`"
         )
     if b'"host_not_allowed"' in body:

@@ -18,7 +18,7 @@ _PROGRESS_S = 5.0
 _LOOK_UP_TIMEOUT_S = 10.0
 
 
-class Patience:
+class JoinDeadline:
     """For first contact. After that, a registry may be away for as long as it likes."""
 
     def __init__(self, url: JoinUrl, timeout_s: float) -> None:

@@ -21,13 +21,13 @@ from splitserve.protocol.membership import (
     Announcement,
     Answer,
     CompatibilityKey,
-    NoJoinersError,
+    NotARouterError,
     WrongTokenError,
 )
 from splitserve.runtime.discovery.base import JoinUrl, Registry
 from splitserve.runtime.discovery.http import HttpRegistry
-from splitserve.runtime.discovery.reach import RETRY_S, Patience, address_that_reaches, pause
-from splitserve.runtime.discovery.registries import etcd_board
+from splitserve.runtime.discovery.reach import RETRY_S, JoinDeadline, address_that_reaches, pause
+from splitserve.runtime.discovery.registries import etcd_registry
 from splitserve.runtime.launchers.choice import chosen_host, make_launcher, worker_network
 from splitserve.runtime.resolve_config import resolve_config
 from splitserve.runtime.supervisor.supervisor import Supervisor
@@ -50,14 +50,14 @@ class Registration:
         self._config = config
         self._url = url
         self._token = token
-        self._ticket = membership.new_ticket()
+        self._registration_id = membership.new_registration_id()
         self._changed = asyncio.Event()
         self._registry: Registry = (
-            etcd_board(url, "instances", self._should_keep, self._changed.set)
+            etcd_registry(url, "instances", self._should_keep, self._changed.set)
             if url.scheme == "etcd"
             else HttpRegistry(url)
         )
-        self._deadline = Patience(url, join_timeout_s)
+        self._deadline = JoinDeadline(url, join_timeout_s)
         self._id = f"{'instance' if role == 'both' else role}-{secrets.token_hex(3)}"
         [self._instance_config] = resolve_config(
             config, model, {self._id: role}, has_front_end=False
@@ -132,12 +132,12 @@ class Registration:
         await self._registry.close()
 
     async def _announce(self, info: InstanceInfo | None) -> None:
-        notice = membership.seal(self._token, Announcement(self._ticket, info))
+        notice = membership.seal(self._token, Announcement(self._registration_id, info))
         try:
             self._handle_answers(self._unseal_answers(await self._registry.post(notice)), info)
         except WrongTokenError:
             self._refused(f"its cluster token differs; set the same {TOKEN_VARIABLE} on both")
-        except NoJoinersError as error:
+        except NotARouterError as error:
             self._refused(str(error))
         except PeerError as error:
             self._not_yet_joined(error, "check --join")
@@ -147,7 +147,10 @@ class Registration:
         try:
             membership.unseal(self._token, reply, Answer)
         except PeerError:
-            return len(reply) <= membership.MAX_NOTICE_BYTES and self._ticket.encode() in reply
+            return (
+                len(reply) <= membership.MAX_NOTICE_BYTES
+                and self._registration_id.encode() in reply
+            )
         return True
 
     def _unseal_answers(self, replies: list[bytes]) -> list[Answer]:
@@ -157,11 +160,11 @@ class Registration:
             try:
                 answers.append(membership.unseal(self._token, reply, Answer))
             except PeerError as error:
-                is_for_us = self._ticket.encode() in reply
+                is_for_us = self._registration_id.encode() in reply
                 errors.append(error if is_for_us else PeerError("that is no `splitserve router`"))
         if errors and not answers:
             raise errors[0]
-        if not any(self._ticket in answer.standings for answer in answers):
+        if not any(self._registration_id in answer.statuses for answer in answers):
             raise PeerError("no router with this cluster token has answered there")
         return answers
 
@@ -174,23 +177,25 @@ class Registration:
             block_size=config.cache.block_size,
         )
         ours = info.fingerprint if info else planned
-        answers = sorted(answers, key=lambda answer: self._ticket not in answer.standings)
-        objections = [answer.terms.objection(ours, "the cluster") for answer in answers]
-        standings = [each for answer in answers if (each := answer.standings.get(self._ticket))]
-        troubles = [standing.trouble for standing in standings if standing.trouble]
-        if all(objections):
-            self._refused(str(objections[0]))
+        answers = sorted(answers, key=lambda answer: self._registration_id not in answer.statuses)
+        mismatches = [answer.compatibility_key.mismatch(ours, "the cluster") for answer in answers]
+        statuses = [
+            each for answer in answers if (each := answer.statuses.get(self._registration_id))
+        ]
+        errors = [status.error for status in statuses if status.error]
+        if all(mismatches):
+            self._refused(str(mismatches[0]))
         elif info is None:
             self._deadline.renew()  # loading has a deadline of its own
-        elif any(standing.has_joined for standing in standings):
+        elif any(status.has_joined for status in statuses):
             if self._problem or not self._is_admitted:
                 logger.info("%s has joined %s, from %s", self._id, self._url, info.address)
             self._is_admitted, self._problem = True, None
-        elif troubles:
+        elif errors:
             fix = "check --node-ip, and that the router may connect to --port-range"
-            self._not_yet_joined(f"the router finds that {troubles[0]}", fix)
-        elif objections[0]:
-            self._not_yet_joined(objections[0], "check --join")
+            self._not_yet_joined(f"the router finds that {errors[0]}", fix)
+        elif mismatches[0]:
+            self._not_yet_joined(mismatches[0], "check --join")
 
     def _not_yet_joined(self, cause: str | PeerError, fix: str) -> None:
         if self._is_admitted:
@@ -198,8 +203,8 @@ class Registration:
         else:
             self._deadline.failed(cause, fix)
 
-    def _refused(self, objection: str) -> None:
-        text = f"this instance can't join {self._url}: {objection}"
+    def _refused(self, mismatch: str) -> None:
+        text = f"this instance can't join {self._url}: {mismatch}"
         if not self._is_admitted:
             raise ConfigError(text)
         self._report(text)

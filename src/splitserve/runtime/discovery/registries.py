@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from splitserve.runtime.discovery.etcd import EtcdRegistry, Side
 
 
-def etcd_board(
+def etcd_registry(
     url: JoinUrl, side: "Side", keep: Callable[[bytes], bool], on_change: Callable[[], None]
 ) -> "EtcdRegistry":
     if importlib.util.find_spec("aetcd") is None:

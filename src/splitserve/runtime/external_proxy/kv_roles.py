@@ -23,14 +23,14 @@ from splitserve.protocol.instance_info import InstanceInfo
 from splitserve.protocol.messages import GetInstanceInfo, StartHandshake
 from splitserve.protocol.request import Request
 from splitserve.runtime.deployment import Deployment
-from splitserve.runtime.external_proxy.transfer_params import KVTransferParams
+from splitserve.runtime.external_proxy.transfer_params import KVTicket
 from splitserve.runtime.rpc.channel import AnyMessage
 from splitserve.runtime.rpc.connection_pool import ConnectionPool
 
 logger = logging.getLogger("splitserve")
 
 # The `kv_transfer_params` of vLLM's contract.
-Params = Mapping[str, object]
+KVTransferParams = Mapping[str, object]
 
 _TICKET_FIELD = "splitserve_ticket"
 _POLL_S = 0.2
@@ -40,19 +40,21 @@ class KVRoleDeployment(Deployment):
     _role: Role
 
     def __init__(
-        self, config: EngineConfig, model: ModelSource, *, token: str, meeting: Address | None
+        self, config: EngineConfig, model: ModelSource, *, token: str, prefill_url: Address | None
     ) -> None:
         super().__init__(config, model, roles={f"{self._role}-0": self._role}, token=token)
-        self._prefill_url = meeting
+        self._prefill_url = prefill_url
         self._peer_connections: ConnectionPool | None = None
         if config.transport != "auto":
             self._handoffs.transport = config.transport
 
     @abstractmethod
-    def direct(self, request: Request, params: Params) -> Request:
+    def direct(self, request: Request, params: KVTransferParams) -> Request:
         """The request, marked with what should become of its KV."""
 
-    def reply_params(self, requests: list[Request], params: Params) -> Params | None:
+    def reply_params(
+        self, requests: list[Request], params: KVTransferParams
+    ) -> KVTransferParams | None:
         return None
 
     @property
@@ -68,14 +70,16 @@ class KVRoleDeployment(Deployment):
 class Producer(KVRoleDeployment):
     _role = "prefill"
 
-    def direct(self, request: Request, params: Params) -> Request:
+    def direct(self, request: Request, params: KVTransferParams) -> Request:
         keeps_kv = bool(self._prefill_url or params.get("do_remote_decode"))
         return replace(request, keeps_kv=keeps_kv)
 
-    def reply_params(self, requests: list[Request], params: Params) -> Params | None:
+    def reply_params(
+        self, requests: list[Request], params: KVTransferParams
+    ) -> KVTransferParams | None:
         if not params.get("do_remote_decode") or self._instance is None:
             return None
-        ticket = KVTransferParams(self._instance, sorted(set(map(hash_prompt, requests))))
+        ticket = KVTicket(self._instance, sorted(set(map(hash_prompt, requests))))
         return {
             "do_remote_decode": False,
             "do_remote_prefill": True,
@@ -109,7 +113,7 @@ class Consumer(KVRoleDeployment):
     _why_no_producer = "it is still starting"
     _polling: asyncio.Task[None] | None = None
 
-    def direct(self, request: Request, params: Params) -> Request:
+    def direct(self, request: Request, params: KVTransferParams) -> Request:
         try:
             producer = self._find_producer(request, params)
             self._check(producer)
@@ -119,10 +123,10 @@ class Consumer(KVRoleDeployment):
             return request
         return replace(request, kv_source=producer)
 
-    def _find_producer(self, request: Request, params: Params) -> InstanceInfo:
+    def _find_producer(self, request: Request, params: KVTransferParams) -> InstanceInfo:
         if _TICKET_FIELD in params:
             try:
-                ticket = KVTransferParams.verify(self._token, params[_TICKET_FIELD])
+                ticket = KVTicket.verify(self._token, params[_TICKET_FIELD])
             except PeerError as error:
                 raise _NoKVError("bad_ticket", str(error)) from None
             if hash_prompt(request) not in ticket.prompts:
@@ -138,7 +142,9 @@ class Consumer(KVRoleDeployment):
         return self._producer
 
     def _check(self, producer: InstanceInfo) -> None:
-        if self._terms and (why := self._terms.objection(producer.fingerprint, "this consumer")):
+        if self._compatibility_key and (
+            why := self._compatibility_key.mismatch(producer.fingerprint, "this consumer")
+        ):
             raise _NoKVError("mismatch", f"the producer can't share KV: {why}")
         ours = self._instance
         is_elsewhere = ours and ours.endpoints[0].machine != producer.endpoints[0].machine

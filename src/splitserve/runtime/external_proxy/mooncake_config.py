@@ -11,7 +11,7 @@ from splitserve.config.network import LIBRARIES, Address, parse_host_and_port
 from splitserve.config.text_files import parse_json_object, read_text
 from splitserve.errors import ConfigError
 
-KvRole = Literal["producer", "consumer"]
+KVRole = Literal["producer", "consumer"]
 
 _MAX_BYTES = 1 << 16
 
@@ -24,7 +24,7 @@ class MooncakeConfig:
     protocol: Literal["tcp", "rdma"]
     devices: str
 
-    def applied_to(self, config: EngineConfig, role: KvRole) -> EngineConfig:
+    def applied_to(self, config: EngineConfig, role: KVRole) -> EngineConfig:
         """`--transport`, `--node-ip` and the like win, if they were given."""
         own = self.producer if role == "producer" else self.consumer
         config = dataclasses.replace(
@@ -44,7 +44,7 @@ class MooncakeConfig:
         )
 
 
-def read_pair_file(path: str) -> MooncakeConfig:
+def read_mooncake_config(path: str) -> MooncakeConfig:
     fields = _FileFields(path, _read_text(path))
     protocol = fields.text("protocol")
     if protocol not in ("tcp", "rdma"):

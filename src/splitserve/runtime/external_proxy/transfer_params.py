@@ -19,7 +19,7 @@ _SIGNATURE_BYTES = 32
 _MAX_CHARS = 1 << 18
 
 
-class KVTransferParams(msgspec.Struct, frozen=True, array_like=True):
+class KVTicket(msgspec.Struct, frozen=True, array_like=True):
     producer: InstanceInfo  # with its fingerprint
     prompts: list[bytes]  # their hashes
 
@@ -35,7 +35,7 @@ class KVTransferParams(msgspec.Struct, frozen=True, array_like=True):
         return base64.urlsafe_b64encode(_signature(token, body) + body).decode()
 
     @classmethod
-    def verify(cls, token: str, text: object) -> "KVTransferParams":
+    def verify(cls, token: str, text: object) -> "KVTicket":
         try:
             if not isinstance(text, str) or len(text) > _MAX_CHARS:
                 raise ValueError

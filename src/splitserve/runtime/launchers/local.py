@@ -15,8 +15,8 @@ from splitserve.protocol.instance_info import SharedCores
 from splitserve.protocol.launch import RankId, RankLaunch
 from splitserve.runtime.launchers.base import OnExit
 from splitserve.runtime.launchers.processes import log_output, reap, spawn
-from splitserve.runtime.resources.cpu_placement import find_cores, seat_ranks
-from splitserve.runtime.resources.gpus import find_gpus, seat_on_gpus
+from splitserve.runtime.resources.cpu_placement import find_cores, place_on_cores
+from splitserve.runtime.resources.gpus import find_gpus, place_on_gpus
 from splitserve.runtime.shutdown import shielding_children
 
 logger = logging.getLogger("splitserve")
@@ -44,14 +44,14 @@ class LocalLauncher:
     async def launch(self, launches: list[RankLaunch], on_exit: OnExit) -> None:
         self._on_exit = on_exit
         cores, pool = find_cores(), secrets.token_hex(8)
-        placements = seat_ranks(len(launches), cores, self._threads)
+        placements = place_on_cores(len(launches), cores, self._threads)
         for launch, placement in zip(_on_gpus(launches), placements, strict=True):
             placed = msgspec.structs.replace(
                 launch, threads=placement.threads, cores=placement.cores
             )
             if launch.instance.shares_cores:
                 # Not pinned: its thread count will change, and the system knows the idle cores.
-                alone = seat_ranks(launch.instance.layout.size, cores)[launch.rank]
+                alone = place_on_cores(launch.instance.layout.size, cores)[launch.rank]
                 shared = SharedCores(pool=pool, threads=alone.threads)
                 placed = msgspec.structs.replace(placed, cores=(), shared_cores=shared)
             self._launches.append(placed)
@@ -95,7 +95,7 @@ def _on_gpus(launches: list[RankLaunch]) -> list[RankLaunch]:
     if launches[0].instance.device != "cuda":
         return launches
     sizes = [launch.instance.layout.size for launch in launches if launch.rank == 0]
-    placed = list(zip(launches, seat_on_gpus(sizes, find_gpus().visible), strict=True))
+    placed = list(zip(launches, place_on_gpus(sizes, find_gpus().visible), strict=True))
     logger.info(
         "%s", ", ".join(f"{launch.id} on GPU {placement.gpu}" for launch, placement in placed)
     )

@@ -42,7 +42,7 @@ def find_cores() -> Cores:
     return Cores(tuple(tuple(groups[key]) for key in sorted(groups)), find_cpu_quota())
 
 
-def seat_ranks(ranks: int, cores: Cores, threads: int | None = None) -> list[CpuPlacement]:
+def place_on_cores(ranks: int, cores: Cores, threads: int | None = None) -> list[CpuPlacement]:
     """One for each rank. Adjacent ranks get adjacent cores, so a group shares its caches.
 
     Ranks are pinned only when they divide the whole machine between them. Otherwise the system

@@ -117,7 +117,7 @@ def missing_software() -> str | None:
     return None
 
 
-def seat_on_gpus(instance_sizes: Sequence[int], gpus: int) -> list[GpuPlacement]:
+def place_on_gpus(instance_sizes: Sequence[int], gpus: int) -> list[GpuPlacement]:
     """One for each rank, in order. An instance never has two ranks on one GPU."""
     assert max(instance_sizes) <= gpus
     indices = [rank % gpus for rank in range(sum(instance_sizes))]

@@ -51,7 +51,7 @@ class ConnectionPool:
             self._dialling.start(self._dial(link, channel), f"dialling {link}")
         channel.send(message)
 
-    def hang_up(self, link: PeerLink) -> None:
+    def disconnect(self, link: PeerLink) -> None:
         """No `on_lost` follows, and the link is free to be dialled afresh."""
         if channel := self._channels.pop(link, None):
             channel.close("hung up")

@@ -30,8 +30,8 @@ class SupervisedRank:
 
 
 @dataclass
-class Supervised:
-    settings: InstanceConfig
+class SupervisedInstance:
+    config: InstanceConfig
     restarts: int = 0
     short_runs: int = 0  # in a row, before this one
     error: str | None = None  # why it failed, or why the run that it replaces did
@@ -43,8 +43,8 @@ class Supervised:
     ranks: list[SupervisedRank] = field(init=False)
 
     def __post_init__(self) -> None:
-        size = self.settings.layout.size
-        self.ranks = [SupervisedRank(RankId(self.settings.id, rank)) for rank in range(size)]
+        size = self.config.layout.size
+        self.ranks = [SupervisedRank(RankId(self.config.id, rank)) for rank in range(size)]
 
     @property
     def pids(self) -> list[int]:
@@ -55,31 +55,31 @@ class Supervised:
         return self.state in ("failed", "stopped")
 
     def become_ready(self, loaded: list[Loaded]) -> InstanceInfo:
-        hello, settings = self.ranks[0].hello, self.settings
+        hello, config = self.ranks[0].hello, self.config
         assert hello is not None
         self.state, self.error, self.ready_at = "ready", None, time.monotonic()
         self.lacks_checkpoint = False
-        kv_tokens = loaded[0].num_blocks * settings.cache.block_size
+        kv_tokens = loaded[0].num_blocks * config.cache.block_size
         self.info = InstanceInfo(
-            id=settings.id,
+            id=config.id,
             incarnation=hello.incarnation,
-            role=settings.role,
+            role=config.role,
             address=hello.contact.address,
-            layout=settings.layout,
+            layout=config.layout,
             backend=loaded[0].backend,
             fingerprint=Fingerprint(
-                quantization=settings.model.spec.quantization_name,
-                model=settings.model.digest,
+                quantization=config.model.spec.quantization_name,
+                model=config.model.digest,
                 weights_version=loaded[0].weights.version,
-                dtype=settings.dtype,
-                block_size=settings.cache.block_size,
+                dtype=config.dtype,
+                block_size=config.cache.block_size,
                 kv_format=loaded[0].kv_format,
             ),
             kv_tokens=kv_tokens,
-            max_model_len=min(settings.max_model_len, kv_tokens),
-            max_num_seqs=settings.scheduler.max_num_seqs,
+            max_model_len=min(config.max_model_len, kv_tokens),
+            max_num_seqs=config.scheduler.max_num_seqs,
             pids=self.pids,
-            transports=settings.transports,
+            transports=config.transports,
             endpoints=[each.endpoint for each in loaded],
             cores=loaded[0].shared_cores,
         )

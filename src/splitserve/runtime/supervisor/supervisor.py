@@ -19,7 +19,7 @@ from splitserve.runtime.launchers.base import Launcher
 from splitserve.runtime.rpc.channel import AnyMessage
 from splitserve.runtime.rpc.connection_pool import ConnectionPool
 from splitserve.runtime.supervisor.held_weights import HeldWeights
-from splitserve.runtime.supervisor.instance_state import Supervised, SupervisedRank
+from splitserve.runtime.supervisor.instance_state import SupervisedInstance, SupervisedRank
 from splitserve.runtime.tasks import BackgroundTasks
 
 logger = logging.getLogger("splitserve")
@@ -40,21 +40,21 @@ class Supervisor:
 
     def __init__(
         self,
-        settings: list[InstanceConfig],
+        configs: list[InstanceConfig],
         launcher: Launcher,
-        on_change: Callable[[Supervised], None],
+        on_change: Callable[[SupervisedInstance], None],
         on_broken: Callable[[str], None] = lambda _: None,
         *,
         restart: bool,
     ) -> None:
-        self.instances = {each.id: Supervised(each) for each in settings}
+        self.instances = {each.id: SupervisedInstance(each) for each in configs}
         self.weights_version: str | None = None  # the first rank's to load, and then every rank's
         self._held_weights: HeldWeights | None = None
         self._launcher = launcher
         self._on_change = on_change
         self._restart = restart
         self._has_started = False
-        self._by_link: dict[PeerLink, tuple[Supervised, SupervisedRank]] = {}
+        self._by_link: dict[PeerLink, tuple[SupervisedInstance, SupervisedRank]] = {}
         self._changed = asyncio.Event()
         self._connections: ConnectionPool | None = None
         self._tasks = BackgroundTasks(on_broken)
@@ -64,9 +64,7 @@ class Supervisor:
         self._held_weights = HeldWeights(network.token) if self._restart else None
         address = self._connections.listen()
         launches = [
-            RankLaunch(
-                instance=each.settings, rank=rank.id.rank, supervisor=address, network=network
-            )
+            RankLaunch(instance=each.config, rank=rank.id.rank, supervisor=address, network=network)
             for each in self.instances.values()
             for rank in each.ranks
         ]
@@ -140,19 +138,19 @@ class Supervisor:
             # Count our own wake-ups, not the clock: if we were suspended, no rank is to blame.
             await asyncio.sleep(_WATCH_S)
             for instance in self.instances.values():
-                settings = instance.settings
+                timeouts = instance.config.timeouts
                 for rank in instance.ranks:
                     rank.silent_s += _WATCH_S
                     rank.step_s += _WATCH_S
-                    limit_s = settings.timeouts.worker_timeout + (
-                        0 if rank.loaded else _STARTING_GRACE_S
-                    )
+                    limit_s = timeouts.worker_timeout + (0 if rank.loaded else _STARTING_GRACE_S)
                     # A replacement may be waiting for room on a cluster.
                     if rank.silent_s > limit_s and (rank.hello or not instance.restarts):
                         self._fail(instance, f"{rank} is frozen: it was silent for {limit_s:g} s")
-                is_late = time.monotonic() - instance.began_at > settings.timeouts.startup_timeout
+                is_late = time.monotonic() - instance.began_at > timeouts.startup_timeout
                 if is_late and instance.restarts and instance.state == "starting":
-                    self._fail(instance, f"{settings.id} was not ready within --startup-timeout")
+                    self._fail(
+                        instance, f"{instance.config.id} was not ready within --startup-timeout"
+                    )
 
     def _on_message(self, link: PeerLink, message: AnyMessage) -> None:
         if isinstance(message, rank_messages.Hello):
@@ -166,7 +164,7 @@ class Supervisor:
                 self._tasks.start(self._accept(instance, rank, message), f"readying {rank.id}")
             case rank_messages.Heartbeat(step_s, requests):
                 rank.requests, rank.step_s = requests, min(rank.step_s, step_s)
-                if rank.step_s > (limit_s := instance.settings.timeouts.step_timeout):
+                if rank.step_s > (limit_s := instance.config.timeouts.step_timeout):
                     self._fail(
                         instance, f"{rank} is stuck: a step passed --step-timeout {limit_s:g}"
                     )
@@ -185,18 +183,18 @@ class Supervisor:
         rank = next((r for r in instance.ranks if r.id == hello.id), None) if instance else None
         if instance is None or rank is None or rank.hello or instance.has_ended:
             assert self._connections is not None
-            self._connections.hang_up(link)  # a rank that we have given up, which now exits
+            self._connections.disconnect(link)  # a rank that we have given up, which now exits
             return
         rank.link, rank.hello = link, hello
         self._by_link[link] = (instance, rank)
         contacts = [each.hello.contact for each in instance.ranks if each.hello]
         if len(contacts) == len(instance.ranks):
-            logger.info("%s: loading weights (%s)", rank.id.instance, instance.settings.layout)
+            logger.info("%s: loading weights (%s)", rank.id.instance, instance.config.layout)
             for each in instance.ranks:
                 self._send(each, rank_messages.RankTable(contacts, self.weights_version))
 
     async def _accept(
-        self, instance: Supervised, rank: SupervisedRank, loaded: rank_messages.Loaded
+        self, instance: SupervisedInstance, rank: SupervisedRank, loaded: rank_messages.Loaded
     ) -> None:
         version, shared_as = loaded.weights
         self.weights_version = self.weights_version or version
@@ -213,18 +211,18 @@ class Supervisor:
         rank.loaded = loaded
         self._on_loaded(instance)
 
-    def _on_loaded(self, instance: Supervised) -> None:
+    def _on_loaded(self, instance: SupervisedInstance) -> None:
         loaded = [rank.loaded for rank in instance.ranks if rank.loaded]
         if len(loaded) < len(instance.ranks) or instance.state != "starting":
             return
         if len(formats := sorted({each.kv_format for each in loaded})) > 1:
-            name = instance.settings.id
+            name = instance.config.id
             self._fail(instance, f"the ranks of {name} keep KV in unlike formats: {formats}")
             return
         info = instance.become_ready(loaded)
         room = f"{info.kv_tokens:,}"
         logger.info("%s: ready on %s, with KV room for %s tokens", info.id, info.backend, room)
-        if info.max_model_len < instance.settings.max_model_len:
+        if info.max_model_len < instance.config.max_model_len:
             logger.warning("%s: its memory limits a request to %s tokens", info.id, room)
         self._changed.set()
         self._on_change(instance)
@@ -245,28 +243,30 @@ class Supervisor:
         if self._connections and rank.link is not None:
             self._connections.send(rank.link, message)
 
-    def _fail_soon(self, instance: Supervised, cause: str) -> None:
+    def _fail_soon(self, instance: SupervisedInstance, cause: str) -> None:
         """Fail an instance for a symptom, unless the cause behind it is reported first."""
         asyncio.get_running_loop().call_later(_ROOT_CAUSE_WAIT_S, self._fail, instance, cause)
 
-    def _fail(self, instance: Supervised, cause: str, *, lacks_checkpoint: bool = False) -> None:
+    def _fail(
+        self, instance: SupervisedInstance, cause: str, *, lacks_checkpoint: bool = False
+    ) -> None:
         if instance.has_ended:
             return
         instance.state, instance.error = "failed", cause
         instance.lacks_checkpoint = lacks_checkpoint
-        self._launcher.kill(instance.settings.id)
+        self._launcher.kill(instance.config.id)
         for rank in instance.ranks:
             if self._connections and rank.link is not None and self._by_link.pop(rank.link, None):
-                self._connections.hang_up(rank.link)
+                self._connections.disconnect(rank.link)
         if self._has_started:
             logger.error("%s", cause)
             if self._restart:
-                self._tasks.start(self._replace(instance), f"replacing {instance.settings.id}")
+                self._tasks.start(self._replace(instance), f"replacing {instance.config.id}")
         self._changed.set()
         self._on_change(instance)
 
-    async def _replace(self, failed: Supervised) -> None:
-        name = failed.settings.id
+    async def _replace(self, failed: SupervisedInstance) -> None:
+        name = failed.config.id
         was_short = failed.ready_at is None or time.monotonic() - failed.ready_at < _SHORT_RUN_S
         short_runs = failed.short_runs + 1 if was_short else 0
         back_off_s = min(_FIRST_BACK_OFF_S * 2 ** min(short_runs, 16), _LONGEST_BACK_OFF_S)
@@ -279,8 +279,8 @@ class Supervisor:
                     await asyncio.sleep(_WATCH_S / 4)
         if not self._restart:
             return
-        fresh = Supervised(
-            failed.settings, failed.restarts + 1, short_runs, failed.error, failed.lacks_checkpoint
+        fresh = SupervisedInstance(
+            failed.config, failed.restarts + 1, short_runs, failed.error, failed.lacks_checkpoint
         )
         self.instances[name] = fresh
         try:

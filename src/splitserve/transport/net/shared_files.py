@@ -17,7 +17,7 @@ from collections.abc import Callable
 from typing import BinaryIO
 
 from splitserve.protocol.handshake import token_mac
-from splitserve.transport.net.sockets import Connection
+from splitserve.transport.net.sockets import PeerConnection
 
 logger = logging.getLogger("splitserve")
 
@@ -66,7 +66,7 @@ class SharedFile:
         events = select.poll()
         for each in (listener, self._woken):
             events.register(each, select.POLLIN)
-        waiting: list[Connection] = []
+        waiting: list[PeerConnection] = []
         with listener:
             while not self._is_closed:
                 ready = dict(events.poll(_HEARTBEAT_S * 1000 if waiting else None))
@@ -80,9 +80,9 @@ class SharedFile:
         for caller in waiting:
             caller.close()
 
-    def _accept(self, listener: socket.socket) -> Connection | None:
+    def _accept(self, listener: socket.socket) -> PeerConnection | None:
         try:
-            caller = Connection(listener.accept()[0], time.monotonic() + _EXCHANGE_S)
+            caller = PeerConnection(listener.accept()[0], time.monotonic() + _EXCHANGE_S)
         except BlockingIOError:
             return None
         except OSError:  # out of descriptors
@@ -95,7 +95,7 @@ class SharedFile:
             return None
         return caller
 
-    def _answer(self, caller: Connection, listener: socket.socket) -> bool:
+    def _answer(self, caller: PeerConnection, listener: socket.socket) -> bool:
         """Whether it is still waiting."""
         caller.deadline = time.monotonic() + _EXCHANGE_S
         with contextlib.suppress(OSError):
@@ -116,7 +116,7 @@ def name_for(key: bytes, token: str) -> str:
 
 def fetch(name: str, token: str) -> SharedFile:
     """Waits while it is being made. Raises `OSError` if nobody has it, or its maker fails."""
-    connection = Connection.dial(name, token, time.monotonic() + SILENCE_S)
+    connection = PeerConnection.dial(name, token, time.monotonic() + SILENCE_S)
     with contextlib.closing(connection), contextlib.ExitStack() as on_failure:
         while (label := connection.read_value(str | None)) is None:
             connection.deadline = time.monotonic() + SILENCE_S

@@ -94,7 +94,7 @@ def decode_frame(decoder: "msgspec.msgpack.Decoder[_T]", frame: bytes | bytearra
         raise PeerError(f"a frame could not be read: {error}") from None
 
 
-class Connection:
+class PeerConnection:
     """Set `deadline`, on the monotonic clock, before each exchange. None waits for ever."""
 
     def __init__(self, sock: socket.socket, deadline: float | None) -> None:
@@ -113,7 +113,7 @@ class Connection:
         *,
         trust_network: bool = False,
         allow_forwarding: bool = False,
-    ) -> "Connection":
+    ) -> "PeerConnection":
         """To a TCP address, or to a name from `listen_local`.
 
         `allow_forwarding` is for an address that a user gave, which may lead through a proxy.
@@ -245,7 +245,7 @@ class Server:
         self,
         listener: socket.socket,
         token: str,
-        serve: Callable[[Connection], None],
+        serve: Callable[[PeerConnection], None],
         *,
         trust_network: bool = False,
     ) -> None:
@@ -253,7 +253,7 @@ class Server:
         self._token = token
         self._serve = serve
         self._trust_network = trust_network
-        self._connections: set[Connection] = set()
+        self._connections: set[PeerConnection] = set()
         self._closed = threading.Event()
         threading.Thread(target=self._accept, name="accept", daemon=True).start()
 
@@ -275,11 +275,11 @@ class Server:
                 if len(self._connections) >= _MAX_CONNECTIONS:
                     sock.close()
                     continue
-                caller = Connection(sock, time.monotonic() + handshake.HANDSHAKE_TIMEOUT_S)
+                caller = PeerConnection(sock, time.monotonic() + handshake.HANDSHAKE_TIMEOUT_S)
                 self._connections.add(caller)
                 threading.Thread(target=self._run, args=[caller], name="serve", daemon=True).start()
 
-    def _run(self, connection: Connection) -> None:
+    def _run(self, connection: PeerConnection) -> None:
         try:
             with contextlib.closing(connection), contextlib.suppress(OSError):
                 connection.challenge(self._token, trust_network=self._trust_network)

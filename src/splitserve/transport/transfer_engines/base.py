@@ -32,7 +32,7 @@ from splitserve.errors import PeerError
 from splitserve.protocol.kv_pool import PoolShape
 from splitserve.transport.base import PageRange, Region, UnsettledError, check_same_shape
 from splitserve.transport.memory import Bytes
-from splitserve.transport.net.sockets import Connection, Server, address_of, blaming, listen_tcp
+from splitserve.transport.net.sockets import PeerConnection, Server, address_of, blaming, listen_tcp
 from splitserve.transport.pieces import PageSpan, Pieces, pieces_between
 
 _DIRECT_PIECE_BYTES = 1 << 16
@@ -98,7 +98,7 @@ class _ReadRequest(msgspec.Struct, frozen=True):
 
 class _PeerSession(NamedTuple):
     address: str
-    connection: Connection
+    connection: PeerConnection
     pool_info: _PoolInfo
 
 
@@ -146,7 +146,7 @@ class TransferEngineTransport:
                 session.connection.close()  # an idle connection is readable only once it has closed
             session.connection.deadline = deadline
             return session
-        connection = Connection.dial(Address.parse(address), self._token, deadline)
+        connection = PeerConnection.dial(Address.parse(address), self._token, deadline)
         with connection.closed_on_error():
             return _PeerSession(address, connection, connection.read_value(_PoolInfo))
 
@@ -226,7 +226,7 @@ class TransferEngineTransport:
         threading.Thread(target=watch, name="stalled", daemon=True).start()
         return settled
 
-    def _serve(self, connection: Connection) -> None:
+    def _serve(self, connection: PeerConnection) -> None:
         connection.send_value(self._pool_info)
         while True:
             connection.deadline = None
@@ -243,7 +243,7 @@ class TransferEngineTransport:
                 self._pool.pack(request.pack, buffer[:size_bytes])
                 self._expose(connection, _region_of(buffer), deadline)
 
-    def _expose(self, connection: Connection, region: Region, deadline: float) -> None:
+    def _expose(self, connection: PeerConnection, region: Region, deadline: float) -> None:
         connection.send_value(region)
         began = time.monotonic()
         while self._engine.needs_progress and time.monotonic() < deadline:
@@ -292,7 +292,7 @@ def _region_of(buffer: Bytes) -> Region:
     return Region(buffer.ctypes.data, buffer.nbytes, None)
 
 
-def _is_readable(connection: Connection) -> bool:
+def _is_readable(connection: PeerConnection) -> bool:
     poller = select.poll()
     poller.register(connection.socket, select.POLLIN)
     return bool(poller.poll(0))

@@ -16,7 +16,7 @@ from splitserve.worker.collectives.process_group import ProcessGroup, blaming_ra
 _GET_INTERFACE_ADDRESS = 0x8915
 
 
-class DeviceLinks:
+class DeviceCommunicator:
     """A rank's tensor parallel group, and its `Pipeline`. Blocks until every rank has joined."""
 
     def __init__(

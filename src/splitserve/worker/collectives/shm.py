@@ -17,7 +17,7 @@ from splitserve.backends.base import Floats
 from splitserve.errors import PeerError
 from splitserve.protocol.launch import RankLaunch
 from splitserve.transport.memory import shared_file
-from splitserve.transport.net.sockets import Connection, blaming
+from splitserve.transport.net.sockets import PeerConnection, blaming
 
 _SLOT_FLOATS = 1 << 19
 # Waking from sleep takes longer than a usual wait, so a rank spins first, yielding its core.
@@ -108,17 +108,17 @@ class _BarrierPeer:
 
 def _connect_all(
     launch: RankLaunch, sockets: list[str], listener: socket.socket
-) -> dict[int, Connection]:
+) -> dict[int, PeerConnection]:
     """Each rank dials those before it, and then answers those after it."""
     deadline = time.monotonic() + launch.instance.timeouts.startup_timeout
     token, own_index = launch.network.token, launch.tp_group.index(launch.rank)
     connections = {}
     for index in range(own_index):
-        connections[index] = Connection.dial(sockets[index], token, deadline)
+        connections[index] = PeerConnection.dial(sockets[index], token, deadline)
         connections[index].send_value(own_index)
     while len(connections) < len(sockets) - 1:
         listener.settimeout(max(deadline - time.monotonic(), 0.001))
-        connection = Connection(listener.accept()[0], deadline)
+        connection = PeerConnection(listener.accept()[0], deadline)
         try:
             connection.challenge(token)
             connections[connection.read_value(int)] = connection

@@ -15,7 +15,7 @@ from splitserve.protocol.instance_info import KvEndpoint, obstacle
 from splitserve.protocol.kv_pool import PoolShape
 from splitserve.transport.base import PageRange, Pool, Transport
 from splitserve.transport.memory import HostPool, machine_id
-from splitserve.transport.net.sockets import Connection, Server, blaming
+from splitserve.transport.net.sockets import PeerConnection, Server, blaming
 from splitserve.worker import host
 from splitserve.worker.kv import handshake
 
@@ -23,7 +23,7 @@ MAX_POOL_BYTES = 1 << 30
 TIMEOUT_S = 60.0
 
 
-class End(NamedTuple):
+class BenchEndpoint(NamedTuple):
     """How one side keeps its pools and reaches the other."""
 
     transport: str
@@ -52,17 +52,17 @@ class _PoolRequest(msgspec.Struct, frozen=True):
     shape: PoolShape
 
 
-class Sample(msgspec.Struct, frozen=True):
+class TransferTiming(msgspec.Struct, frozen=True):
     piece_bytes: int
     batch: int
     gb_per_s: float
     latency_s: dict[str, float]  # of a whole batch, by percentile
 
 
-def serve_pools(end: End, listener: socket.socket) -> Server:
+def serve_pools(end: BenchEndpoint, listener: socket.socket) -> Server:
     """Each pool lasts as long as the connection that asked for it."""
 
-    def serve(connection: Connection) -> None:
+    def serve(connection: PeerConnection) -> None:
         request: _PoolRequest = connection.read_value(_PoolRequest)
         connection.deadline = None
         try:
@@ -82,11 +82,11 @@ def serve_pools(end: End, listener: socket.socket) -> Server:
 
 
 @contextlib.contextmanager
-def remote_pool(end: End, target: Address, shape: PoolShape) -> Iterator[str]:
+def remote_pool(end: BenchEndpoint, target: Address, shape: PoolShape) -> Iterator[str]:
     """The address of a pool that is filled with `block_contents`."""
     action = f"asking the target at {target}"
     with blaming(action):
-        connection = Connection.dial(
+        connection = PeerConnection.dial(
             target, end.network.token, time.monotonic() + TIMEOUT_S, allow_forwarding=True
         )
     with contextlib.closing(connection):
@@ -107,8 +107,8 @@ def block_contents(block: int, size_bytes: int) -> bytes:
 
 
 def sweep(
-    end: End, target: Address, piece_bytes: int, batches: list[int], seconds: float
-) -> Iterator[Sample]:
+    end: BenchEndpoint, target: Address, piece_bytes: int, batches: list[int], seconds: float
+) -> Iterator[TransferTiming]:
     """Pieces are scattered at both ends, and every batch that is timed is checked."""
     shape = PoolShape(2 * max(batches), 1, 1, piece_bytes)
     rng = np.random.default_rng(0)
@@ -135,7 +135,7 @@ def sweep(
                 times.append(timed(scattered(batch), scattered(batch)))
             latency_s = {f"p{rank}": float(np.percentile(times, rank)) for rank in (50, 90, 99)}
             rate = piece_bytes * batch * len(times) / sum(times) / 1e9
-            yield Sample(piece_bytes, batch, rate, latency_s)
+            yield TransferTiming(piece_bytes, batch, rate, latency_s)
 
 
 def _fill(pool: Pool, pages: PageRange, contents: Callable[[int, int], bytes]) -> None:

@@ -9,13 +9,13 @@ from splitserve.errors import ConfigError
 from splitserve.transport.base import Transport
 
 logger = logging.getLogger("splitserve")
-_Pool = TypeVar("_Pool")
+_PoolT = TypeVar("_PoolT")
 
 
 def open_transports(
-    kinds: Mapping[str, Callable[[_Pool, Network], Transport]],
+    kinds: Mapping[str, Callable[[_PoolT, Network], Transport]],
     names: Sequence[str],
-    pool: _Pool,
+    pool: _PoolT,
     network: Network,
 ) -> dict[str, Transport]:
     """One name alone was asked for, and must start. Among several, a library may be missing."""

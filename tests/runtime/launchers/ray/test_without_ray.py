@@ -14,8 +14,8 @@ from splitserve.config.network import Address, Network
 from splitserve.config.parallel import Layout
 from splitserve.models.loader.source import find_model
 from splitserve.protocol.launch import RankLaunch
-from splitserve.runtime.launchers.ray.actor import Posting, RankActor, find_copy
-from splitserve.runtime.launchers.ray.cluster import choose_cluster, cluster_is_at_hand
+from splitserve.runtime.launchers.ray.actor import ActorLaunch, RankActor, find_copy
+from splitserve.runtime.launchers.ray.cluster import choose_cluster, has_running_cluster
 from splitserve.runtime.launchers.ray.messages import Prepared, Refused
 from splitserve.runtime.launchers.ray.reservations import Node, check_cluster, cpu_demand, place
 from splitserve.runtime.resolve_config import resolve_config
@@ -68,11 +68,11 @@ def test_the_flag_wins_over_the_variable_and_a_dead_cluster_does_not_count(tmp_p
     (tmp_path / "ray" / "ray_current_cluster").write_text("127.0.0.1:1")
     monkeypatch.setenv("RAY_TMPDIR", str(tmp_path))
     monkeypatch.delenv("RAY_ADDRESS", raising=False)
-    assert not cluster_is_at_hand()
+    assert not has_running_cluster()
     assert choose_cluster(None).address is None
 
     monkeypatch.setenv("RAY_ADDRESS", "variable:6379")
-    assert cluster_is_at_hand()
+    assert has_running_cluster()
     assert choose_cluster(None).address == "variable:6379"
     assert choose_cluster("flag:6379").address == "flag:6379"
     assert choose_cluster("local").address is None
@@ -100,17 +100,17 @@ def prepare(model, **fields):
     launch = RankLaunch(
         instance=instance_config, rank=0, supervisor=Address("head", 1), network=Network(token="t")
     )
-    usual = {"version": __version__, "host": "node", "index": 1, "neighbours": 2, "cpus": 8}
-    actor, posting = RankActor(), Posting(launch=launch, threads=None, **usual | fields)
+    usual = {"version": __version__, "host": "node", "index": 1, "ranks_on_node": 2, "cpus": 8}
+    actor, actor_launch = RankActor(), ActorLaunch(launch=launch, threads=None, **usual | fields)
     answer = msgspec.json.decode(
-        actor.prepare(msgspec.json.encode(posting)), type=Prepared | Refused
+        actor.prepare(msgspec.json.encode(actor_launch)), type=Prepared | Refused
     )
     return answer.text if isinstance(answer, Refused) else actor._launch
 
 
 @pytest.mark.parametrize(
     ("fields", "threads", "cores"),
-    [({}, 4, (4, 5, 6, 7)), ({"cpus": 4}, 2, ()), ({"cpus": 64, "neighbours": 9}, 1, ())],
+    [({}, 4, (4, 5, 6, 7)), ({"cpus": 4}, 2, ()), ({"cpus": 64, "ranks_on_node": 9}, 1, ())],
 )
 def test_a_rank_takes_its_nodes_address_and_a_share_of_what_was_free(
     fields, threads, cores, tiny_llama, monkeypatch

@@ -14,7 +14,7 @@ from splitserve.models.spec import ModelSource
 from splitserve.protocol.launch import RankLaunch
 from splitserve.runtime.launchers.ray.messages import Prepared, Refused
 from splitserve.runtime.resources.cgroups import find_memory
-from splitserve.runtime.resources.cpu_placement import find_cores, seat_ranks
+from splitserve.runtime.resources.cpu_placement import find_cores, place_on_cores
 
 
 class ActorLaunch(msgspec.Struct, frozen=True, kw_only=True):
@@ -34,10 +34,10 @@ class RankActor:
 
     _launch: RankLaunch
 
-    def prepare(self, actor_launch_json: bytes) -> bytes:
+    def prepare(self, spec_json: bytes) -> bytes:
         """Returns a `Prepared`, or a `Refused` if the rank can't run here."""
         try:
-            self._launch = _adapt_to_node(msgspec.json.decode(actor_launch_json, type=ActorLaunch))
+            self._launch = _adapt_to_node(msgspec.json.decode(spec_json, type=ActorLaunch))
         except SplitserveError as error:
             return msgspec.json.encode(Refused.of(error))
         # The driver counts this process as a rank, not as a front end.
@@ -56,12 +56,12 @@ class RankActor:
         return run_rank(msgspec.json.encode(replace(self._launch, instance=instance)))
 
 
-def _adapt_to_node(actor_launch: ActorLaunch) -> RankLaunch:
-    if actor_launch.version != __version__:
-        raise ConfigError(f"it has splitserve {__version__}; install {actor_launch.version} there")
-    launch, replace = actor_launch.launch, msgspec.structs.replace
-    if actor_launch.host is not None:
-        host = os.environ.get("VLLM_HOST_IP") or actor_launch.host
+def _adapt_to_node(spec: ActorLaunch) -> RankLaunch:
+    if spec.version != __version__:
+        raise ConfigError(f"it has splitserve {__version__}; install {spec.version} there")
+    launch, replace = spec.launch, msgspec.structs.replace
+    if spec.host is not None:
+        host = os.environ.get("VLLM_HOST_IP") or spec.host
         launch = replace(
             launch,
             network=replace(launch.network, host=host),
@@ -70,12 +70,8 @@ def _adapt_to_node(actor_launch: ActorLaunch) -> RankLaunch:
     if launch.instance.device == "cuda":
         launch = replace(launch, gpu=_assigned_gpu())
     cores = find_cores()
-    cores = dataclasses.replace(
-        cores, quota=min(actor_launch.cpus, cores.quota or actor_launch.cpus)
-    )
-    placement = seat_ranks(actor_launch.ranks_on_node, cores, actor_launch.threads)[
-        actor_launch.index
-    ]
+    cores = dataclasses.replace(cores, quota=min(spec.cpus, cores.quota or spec.cpus))
+    placement = place_on_cores(spec.ranks_on_node, cores, spec.threads)[spec.index]
     return replace(launch, threads=placement.threads, cores=placement.cores)
 
 

@@ -24,7 +24,7 @@ class RayCluster(msgspec.Struct, frozen=True):
         return f"the Ray cluster at {self.address} (from {self.origin})"
 
 
-def cluster_is_at_hand() -> bool:
+def has_running_cluster() -> bool:
     """Whether RAY_ADDRESS is set, or `ray start` has been run here and its node is still alive."""
     return bool(os.environ.get("RAY_ADDRESS") or _started_here())
 
