@@ -33,7 +33,12 @@ from splitserve.protocol.kv_pool import PoolShape
 from splitserve.transport.base import PageRange
 from splitserve.transport.memory import HostPool
 from splitserve.transport.transfer_engines.requirements import check_library
-from splitserve.worker.kv.transport_bench import TIMEOUT_S, End, block_contents, remote_pool
+from splitserve.worker.kv.transport_bench import (
+    TIMEOUT_S,
+    BenchEndpoint,
+    block_contents,
+    remote_pool,
+)
 
 PARTS = ("shm", "tcp", "tls", "mooncake", "nixl", "overlap")
 PROMPT_TOKENS = 2048
@@ -86,7 +91,7 @@ def socket_stream(pool: HostPool) -> Iterator[Move]:
 def measure(name: str, rounds: int) -> list[float]:
     """Median GB/s: the limit, TP 1 to TP 1, and TP 4 x PP 2 to TP 1."""
     kind, host = ("tcp", _OUTER_HOST) if name == "tls" else (name, "127.0.0.1")
-    end = End(kind, "cpu", Network(token=secrets.token_hex(32), host=host))
+    end = BenchEndpoint(kind, "cpu", Network(token=secrets.token_hex(32), host=host))
     theirs, ours = (random.sample(range(POOL.blocks), BLOCKS) for _ in range(2))
     rectangles = [
         ((layer, layer + SHARD.layers), (head, head + SHARD.heads))
@@ -166,7 +171,7 @@ async def overlap(model: str, rounds: int) -> None:
 
 @contextlib.contextmanager
 def _whole_transfer(size_bytes: int) -> Iterator[Move]:
-    end = End("tcp", "cpu", Network(token=secrets.token_hex(32)))
+    end = BenchEndpoint("tcp", "cpu", Network(token=secrets.token_hex(32)))
     shape = PoolShape(BLOCKS, 1, 1, size_bytes // BLOCKS)
     with (
         local_target(end) as target,

@@ -7,7 +7,7 @@ from typing import Any
 
 from splitserve.config.engine import OPTIONS, EngineConfig
 from splitserve.errors import ConfigError
-from splitserve.runtime.launchers.ray.cluster import cluster_is_at_hand
+from splitserve.runtime.launchers.ray.cluster import has_running_cluster
 
 Options = dict[str, Any]  # keyword arguments of `EngineConfig`
 
@@ -149,7 +149,7 @@ def engine_config(
     return EngineConfig(
         model_config.model,  # type: ignore[arg-type]
         mode="split",
-        launcher="ray" if cluster_is_at_hand() else "local",
+        launcher="ray" if has_running_cluster() else "local",
         **model_config.options(),
         **disagg_parallel_config.options(),
         **cache_config.options(),

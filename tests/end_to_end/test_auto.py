@@ -12,7 +12,7 @@ from splitserve.errors import ConfigError
 from splitserve.models.loader.source import find_model
 from splitserve.protocol.request import Request
 from splitserve.runtime.resolve_config import resolve_config
-from splitserve.runtime.resources.cpu_placement import find_cores, seat_ranks
+from splitserve.runtime.resources.cpu_placement import find_cores, place_on_cores
 from tests.support.engine import Engine, Stream, random_prompt
 from tests.support.oracle import oracle
 
@@ -36,7 +36,7 @@ def test_one_stream_gets_the_whole_machine(engine):
     [busy] = [each for each in status.instances if each.tokens_generated]
     tasks = f"/proc/{busy.pids[0]}/task"
     names = [Path(tasks, task, "comm").read_text().strip() for task in os.listdir(tasks)]
-    assert names.count("splitserve-cpu") + 1 == seat_ranks(1, find_cores())[0].threads
+    assert names.count("splitserve-cpu") + 1 == place_on_cores(1, find_cores())[0].threads
     for task in os.listdir(tasks):
         assert os.sched_getaffinity(int(task)) == os.sched_getaffinity(0)
 

@@ -15,7 +15,7 @@ from splitserve.errors import ConfigError, PeerError
 from splitserve.protocol import membership
 from splitserve.protocol.instance_info import InstanceInfo
 from splitserve.runtime.discovery.base import JoinUrl
-from splitserve.runtime.discovery.registries import etcd_board
+from splitserve.runtime.discovery.registries import etcd_registry
 
 if TYPE_CHECKING:
     from splitserve.runtime.discovery.etcd import Side
@@ -107,7 +107,7 @@ async def _read(url: JoinUrl, side: "Side") -> list[bytes]:
         notices.append(notice[: membership.MAX_NOTICE_BYTES + 1])
         return False
 
-    board = etcd_board(url, side, note, lambda: None)
+    board = etcd_registry(url, side, note, lambda: None)
     try:
         await board.post(None)
         return notices.copy()

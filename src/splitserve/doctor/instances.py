@@ -12,7 +12,7 @@ from splitserve.core.router.kv_handshakes import may_hand_off
 from splitserve.doctor.findings import Finding, cause_of, count, fail, ok, refusal, skip
 from splitserve.protocol.instance_info import InstanceInfo
 from splitserve.protocol.messages import HandshakeResult, StartHandshake
-from splitserve.transport.net.sockets import Connection
+from splitserve.transport.net.sockets import PeerConnection
 
 _THREADS = 32
 _MOST_SOURCES = 16  # for each reader
@@ -27,8 +27,8 @@ _OPEN_PORTS = (
 def check_instances(
     instances: list[InstanceInfo], token: str, timeout_s: float
 ) -> Iterator[Finding]:
-    def dial(instance: InstanceInfo) -> Connection:
-        return Connection.dial(instance.address, token, time.monotonic() + timeout_s)
+    def dial(instance: InstanceInfo) -> PeerConnection:
+        return PeerConnection.dial(instance.address, token, time.monotonic() + timeout_s)
 
     def greet(instance: InstanceInfo) -> str | None:
         try:
@@ -85,7 +85,7 @@ def _sources(reader: InstanceInfo, turn: int, instances: list[InstanceInfo]) -> 
     return (sources[first:] + sources[:first])[:_MOST_SOURCES]
 
 
-def _failed_proofs(reader: Connection, sources: list[InstanceInfo]) -> list[str]:
+def _failed_proofs(reader: PeerConnection, sources: list[InstanceInfo]) -> list[str]:
     reader.deadline = time.monotonic() + _VERDICTS_S
     for source in sources:
         # Verdicts are remembered by incarnation. A new one makes bytes move now, and keeps this

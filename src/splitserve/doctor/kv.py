@@ -16,10 +16,10 @@ from splitserve.doctor.runner import forked
 from splitserve.errors import ConfigError, PeerError, SplitserveError
 from splitserve.runtime.discovery.base import JoinUrl
 from splitserve.runtime.rpc.token_file import shared_token
-from splitserve.transport.net.sockets import Connection, address_of, listen_tcp
+from splitserve.transport.net.sockets import PeerConnection, address_of, listen_tcp
 
 if TYPE_CHECKING:
-    from splitserve.worker.kv.transport_bench import End
+    from splitserve.worker.kv.transport_bench import BenchEndpoint
 
 OTHER_TRANSPORT = "use another --transport; `splitserve bench transfer` shows this one's own log"
 
@@ -28,7 +28,7 @@ _BLOCKS = 16  # in a scattered batch; the pool has twice as many
 
 
 def check_local_path(config: EngineConfig, transport: str) -> Iterator[Finding]:
-    from splitserve.worker.kv.transport_bench import End
+    from splitserve.worker.kv.transport_bench import BenchEndpoint
 
     name, is_named = f"kv {transport}", config.transport == transport
     device = "cuda" if gpus_are_usable(config) else "cpu"
@@ -37,7 +37,7 @@ def check_local_path(config: EngineConfig, transport: str) -> Iterator[Finding]:
             yield fail(name, "it needs a GPU that can be used", "use --transport auto")
         return
     # On loopback and any port, so that this fails for no reason that `addresses.py` reports.
-    end = End(
+    end = BenchEndpoint(
         transport,
         device,
         Network(token=secrets.token_hex(32), transfer_engine=config.transfer_engine()),
@@ -54,7 +54,7 @@ def check_local_path(config: EngineConfig, transport: str) -> Iterator[Finding]:
 
 
 def check_remote_path(config: EngineConfig, target: Address, timeout_s: float) -> Iterator[Finding]:
-    from splitserve.worker.kv.transport_bench import End
+    from splitserve.worker.kv.transport_bench import BenchEndpoint
 
     name, transport = "kv target", "tcp" if config.transport == "auto" else config.transport
     if config.device == "cuda" and not gpus_are_usable(config):
@@ -63,20 +63,22 @@ def check_remote_path(config: EngineConfig, target: Address, timeout_s: float) -
     try:
         token = shared_token()
         network = network_towards(config, JoinUrl("tcp", target, ""), token)
-        Connection.dial(target, token, time.monotonic() + timeout_s, allow_forwarding=True).close()
+        PeerConnection.dial(
+            target, token, time.monotonic() + timeout_s, allow_forwarding=True
+        ).close()
     except (ConfigError, OSError) as error:
         cause = cause_of(error) if isinstance(error, OSError) else error
         fix = f"run `splitserve bench transfer --listen {target}` there, and open that port"
         yield refusal(name, f"can't reach {target}: {cause}", fix)
         return
-    end = End(transport, "cuda" if config.device == "cuda" else "cpu", network)
+    end = BenchEndpoint(transport, "cuda" if config.device == "cuda" else "cpu", network)
     try:
         yield ok(name, f"from {target} to {network.host} over {transport}, {_pull(end, target)}")
     except (ConfigError, PeerError) as error:
         yield refusal(name, error, "give the target a --port-range that this machine may reach")
 
 
-def _pull(end: "End", target: Address) -> str:
+def _pull(end: "BenchEndpoint", target: Address) -> str:
     """Returns what was proved."""
     from splitserve.worker.kv.transport_bench import sweep
 
@@ -86,7 +88,7 @@ def _pull(end: "End", target: Address) -> str:
 
 
 @contextlib.contextmanager
-def _local_target(end: "End") -> Iterator[Address]:
+def _local_target(end: "BenchEndpoint") -> Iterator[Address]:
     from splitserve.worker.kv.transport_bench import serve_pools
 
     lifeline, held = os.pipe()

@@ -114,12 +114,14 @@ class RouterCheck:
     def _behind_the_token(self) -> Iterator[Finding]:
         name, fix = "cluster token", f"set {TOKEN_VARIABLE} to the router's"
         # An announcement of no instance changes nothing in the router.
-        question = membership.Announcement(membership.new_ticket(), None, wants_members=True)
+        question = membership.Announcement(
+            membership.new_registration_id(), None, wants_members=True
+        )
         token = self.token or ""
         try:
             reply = asyncio.run(post_notice(self.url, membership.seal(token, question)))
             members = membership.unseal(token, reply, membership.Answer).members
-        except membership.NoJoinersError as error:
+        except membership.NotARouterError as error:
             unused = "unused: that is `splitserve serve`, which proved its KV paths as it started"
             yield refusal(name, error, "") if self.as_instance else skip(name, unused)
         except membership.WrongTokenError:

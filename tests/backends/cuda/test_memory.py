@@ -23,7 +23,7 @@ from splitserve.protocol.rank_messages import PullOrder
 from splitserve.protocol.step import StepPlan
 from splitserve.runtime.resolve_config import resolve_config
 from splitserve.transport.base import PageRange
-from splitserve.worker.collectives.devices import DeviceLinks, interface_of
+from splitserve.worker.collectives.devices import DeviceCommunicator, interface_of
 from splitserve.worker.device import TRANSPORTS, load_on_device
 from splitserve.worker.kv import device_memory
 from splitserve.worker.kv.device_memory import DeviceKv
@@ -222,7 +222,7 @@ def load(model, total_gib=8, free_gib=8, sharers=1, **options):
         instance=settings, rank=0, supervisor=Address("", 0), network=NETWORK, gpu_sharers=sharers
     )
     device = MeteredDevice(total_gib * GIB, int(free_gib * GIB))
-    return load_on_device(launch, device, DeviceLinks(launch, device.place, None, None))
+    return load_on_device(launch, device, DeviceCommunicator(launch, device.place, None, None))
 
 
 @pytest.mark.heavy

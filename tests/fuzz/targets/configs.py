@@ -10,7 +10,7 @@ from splitserve.cli.commands import serve
 from splitserve.config.engine import OPTIONS, EngineConfig
 from splitserve.errors import ConfigError
 from splitserve.models.sharding import check_layout
-from splitserve.runtime.external_proxy.mooncake_config import read_pair_file
+from splitserve.runtime.external_proxy.mooncake_config import read_mooncake_config
 from splitserve.runtime.resolve_config import resolve_for_device
 from tests.fuzz.harness import Target, written
 from tests.fuzz.mutation import mutate_json, mutate_text
@@ -75,7 +75,7 @@ def read_config(data, folder):
 
 
 def read_pair(data, folder):
-    pair = read_pair_file(written(folder, "mooncake.json", data))
+    pair = read_mooncake_config(written(folder, "mooncake.json", data))
     for role in ("producer", "consumer"):
         transfer_engine = pair.applied_to(EngineConfig("m"), role).transfer_engine()
         assert "\0" not in "".join(transfer_engine.transfer_device)

@@ -17,7 +17,7 @@ from splitserve.protocol.kv_pool import PoolShape
 from splitserve.runtime.external_proxy import transfer_params
 from splitserve.runtime.rpc.channel import AnyMessage, Channel
 from splitserve.transport.base import PageRange
-from splitserve.transport.net.sockets import Connection
+from splitserve.transport.net.sockets import PeerConnection
 from splitserve.transport.pieces import PageSpan, pieces_between
 from tests.fuzz.harness import Target
 from tests.fuzz.mutation import mutate_bytes, mutate_json, mutate_msgpack
@@ -125,7 +125,7 @@ def read_kv_request(data, _):
     with ours, theirs:
         theirs.sendall(data)
         theirs.shutdown(socket.SHUT_WR)
-        window = Connection(ours, time.monotonic() + 60).read_value(PageRange)
+        window = PeerConnection(ours, time.monotonic() + 60).read_value(PageRange)
     shape = window.within(POOL)
     pieces = pieces_between(PageSpan(0, POOL, window), PageSpan.packed(0, shape)).tolist()
     assert sum(size for _, _, size in pieces) == shape.size_bytes
@@ -138,13 +138,13 @@ def kv_requests():
 
 
 def read_ticket_text(data, _):
-    ticket = transfer_params.KVTransferParams.verify(TOKEN, data.decode("latin-1"))
-    assert ticket.sign(TOKEN) == example(transfer_params.KVTransferParams).sign(TOKEN)
+    ticket = transfer_params.KVTicket.verify(TOKEN, data.decode("latin-1"))
+    assert ticket.sign(TOKEN) == example(transfer_params.KVTicket).sign(TOKEN)
 
 
 def read_signed_ticket(body, _):
     text = base64.urlsafe_b64encode(transfer_params._signature(TOKEN, body) + body).decode()
-    producer = transfer_params.KVTransferParams.verify(TOKEN, text).producer
+    producer = transfer_params.KVTicket.verify(TOKEN, text).producer
     # What a consumer looks at before it dials.
     ipaddress.ip_address(producer.address.host)
     assert 0 < producer.address.port < 1 << 16
@@ -154,7 +154,7 @@ def read_signed_ticket(body, _):
 
 def read_notice(body, _):
     sealed = membership._seal_of(TOKEN, body) + b"\n" + body
-    membership.ticket_of(sealed)
+    membership.registration_id_of(sealed)
     kind = membership.Answer if b'"Answer"' in body else membership.Announcement
     membership.seal(TOKEN, membership.unseal(TOKEN, sealed, kind))
 
@@ -169,13 +169,13 @@ TARGETS = {
         PeerError,
     ),
     "ticket-text": Target(
-        lambda: [example(transfer_params.KVTransferParams).sign(TOKEN).encode()],
+        lambda: [example(transfer_params.KVTicket).sign(TOKEN).encode()],
         mutate_bytes,
         read_ticket_text,
         PeerError,
     ),
     "ticket-body": Target(
-        lambda: [msgspec.msgpack.encode(example(transfer_params.KVTransferParams))],
+        lambda: [msgspec.msgpack.encode(example(transfer_params.KVTicket))],
         mutate_msgpack,
         read_signed_ticket,
         PeerError,

@@ -12,7 +12,7 @@ from splitserve.models.loader.source import find_model
 from splitserve.planning.costs.loading import load_costs, read_profile
 from splitserve.planning.profiler.step_logs import read_logs
 from splitserve.protocol.step_shape import decode_shape, prefill_shape
-from splitserve.runtime.resources.cpu_placement import find_cores, seat_ranks
+from splitserve.runtime.resources.cpu_placement import find_cores, place_on_cores
 from tests.support.server import COMMAND, Program, Server, wait_until
 
 
@@ -29,7 +29,10 @@ def test_a_measured_profile_covers_this_machine_and_drives_a_simulation(tiny_lla
     assert "median error" in log
     assert not os.listdir(scratch)
     config, model = EngineConfig(str(tiny_llama)), find_model(tiny_llama)
-    saved, cores = read_profile(str(path), config, model), seat_ranks(1, find_cores())[0].threads
+    saved, cores = (
+        read_profile(str(path), config, model),
+        place_on_cores(1, find_cores())[0].threads,
+    )
     assert saved.curves[0].threads == cores
     assert all(error.shapes >= 3 for error in saved.errors)
     assert (saved.collectives is not None) == (cores > 1)

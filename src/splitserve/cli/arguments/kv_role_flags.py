@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from splitserve.config.engine import EngineConfig
 from splitserve.errors import ConfigError
-from splitserve.runtime.external_proxy.mooncake_config import KvRole, read_pair_file
+from splitserve.runtime.external_proxy.mooncake_config import KVRole, read_mooncake_config
 from splitserve.runtime.rpc.token_file import shared_token
 
 if TYPE_CHECKING:
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 _ROLE_VARIABLE = "VLLM_DISTRIBUTED_KV_ROLE"
 _FILE_VARIABLE = "MOONCAKE_CONFIG_PATH"
-_ROLES: dict[str, KvRole] = {"producer": "producer", "consumer": "consumer"}
+_ROLES: dict[str, KVRole] = {"producer": "producer", "consumer": "consumer"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -44,15 +44,15 @@ def choose_half(
     counts = (config.prefill or 1, config.decode or 1, config.instances or 1)
     if getattr(arguments, "mode", "split") != "split" or max(counts) > 1:
         raise ConfigError(f"a {role} is one instance; leave out --mode, --prefill and --decode")
-    config, meeting = replace(config, mode="split", instances=None), None
+    config, prefill_url = replace(config, mode="split", instances=None), None
     if path := arguments.kv_config or os.environ.get(_FILE_VARIABLE):
-        pair = read_pair_file(path)
-        config, meeting = pair.applied_to(config, role), pair.producer
+        pair = read_mooncake_config(path)
+        config, prefill_url = pair.applied_to(config, role), pair.producer
 
     from splitserve.runtime.external_proxy.kv_roles import Consumer, Producer
 
     kind: type[Producer | Consumer] = Producer if role == "producer" else Consumer
-    return config, partial(kind, token=shared_token(), meeting=meeting)
+    return config, partial(kind, token=shared_token(), prefill_url=prefill_url)
 
 
 def refuse_half(arguments: argparse.Namespace) -> None:
@@ -60,7 +60,7 @@ def refuse_half(arguments: argparse.Namespace) -> None:
         raise ConfigError("--kv-role and --kv-config are for `splitserve serve`")
 
 
-def _role(flag: str | None) -> KvRole | None:
+def _role(flag: str | None) -> KVRole | None:
     text = os.environ.get(_ROLE_VARIABLE, "") if flag is None else flag
     role = _ROLES.get(text.strip().removeprefix("kv_"))
     if role is None and (text or flag is not None):

@@ -18,7 +18,7 @@ from splitserve.runtime.launchers.choice import worker_network
 from splitserve.runtime.launchers.local import LocalLauncher
 from splitserve.runtime.rpc.channel import AnyMessage
 from splitserve.runtime.rpc.connection_pool import ConnectionPool
-from splitserve.runtime.supervisor.instance_state import Supervised
+from splitserve.runtime.supervisor.instance_state import SupervisedInstance
 from splitserve.runtime.supervisor.supervisor import Supervisor
 
 Order = rank_messages.StepOrder | rank_messages.PullOrder | rank_messages.ProofOrder
@@ -69,7 +69,7 @@ class Harness:
     def _on_message(self, link: PeerLink, message: AnyMessage) -> None:
         self._inboxes[link].put_nowait(message)
 
-    def _on_change(self, instance: Supervised) -> None:
+    def _on_change(self, instance: SupervisedInstance) -> None:
         if instance.error:
             for inbox in self._inboxes.values():
                 inbox.put_nowait(WorkerError(instance.error))
@@ -78,10 +78,10 @@ class Harness:
 class Remote:
     """One instance of a rig."""
 
-    def __init__(self, rig: Harness, instance: Supervised, kv_tokens: int) -> None:
+    def __init__(self, rig: Harness, instance: SupervisedInstance, kv_tokens: int) -> None:
         assert instance.info is not None
         self._rig = rig
-        self.info, self.settings = instance.info, instance.settings
+        self.info, self.settings = instance.info, instance.config
         self.addresses = [rank.hello.contact.address for rank in instance.ranks if rank.hello]
         block_size = self.settings.cache.block_size
         self.blocks = min(self.info.kv_tokens, kv_tokens) // block_size

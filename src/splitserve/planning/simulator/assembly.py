@@ -19,8 +19,8 @@ from splitserve.protocol.launch import InstanceConfig, RankId
 from splitserve.runtime.launchers.ray import reservations
 from splitserve.runtime.resolve_config import fewest_pool_tokens, resolve_for_device
 from splitserve.runtime.resources.cgroups import MemoryLimits
-from splitserve.runtime.resources.cpu_placement import Cores, seat_ranks
-from splitserve.runtime.resources.gpus import seat_on_gpus, with_default_instances
+from splitserve.runtime.resources.cpu_placement import Cores, place_on_cores
+from splitserve.runtime.resources.gpus import place_on_gpus, with_default_instances
 from splitserve.runtime.resources.memory import HostRank, Machine, fit_memory
 from splitserve.worker.kv import sizing
 
@@ -96,7 +96,9 @@ def _seat_on_cores(
     site.check_cores(devices)
     cores = devices or site.devices_per_node
     ranks = sum(each.layout.size for each in instances)
-    seats = iter(seat_ranks(ranks, Cores(tuple((core,) for core in range(cores))), config.threads))
+    seats = iter(
+        place_on_cores(ranks, Cores(tuple((core,) for core in range(cores))), config.threads)
+    )
     return [
         tuple(RankPlacement(0, 0, next(seats).threads) for _ in range(each.layout.size))
         for each in instances
@@ -115,7 +117,7 @@ def _seat_on_gpus(
         )
     if devices > site.devices_per_node:
         return _seat_on_nodes(instances, devices, site.devices_per_node)
-    seats = iter(seat_on_gpus(sizes, devices))
+    seats = iter(place_on_gpus(sizes, devices))
     return [tuple(RankPlacement(0, next(seats).gpu) for _ in range(size)) for size in sizes]
 
 

@@ -180,7 +180,7 @@ class Router(ABC):
             return  # a successor has its address
         self._dispatcher.remove(instance.address, cause, time.monotonic())
         if self._connections:
-            self._connections.hang_up(instance.address)
+            self._connections.disconnect(instance.address)
         self._flush()
 
     def _fail_all(self, cause: str) -> None:

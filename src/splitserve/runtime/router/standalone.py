@@ -19,15 +19,15 @@ from splitserve.protocol.membership import (
     Answer,
     CompatibilityKey,
     MemberStatus,
+    registration_id_of,
     seal,
-    ticket_of,
     unseal,
 )
 from splitserve.protocol.messages import InstanceReport
 from splitserve.protocol.status import InstanceStatus
 from splitserve.runtime.discovery.base import JoinUrl
-from splitserve.runtime.discovery.reach import Patience, pause
-from splitserve.runtime.discovery.registries import etcd_board
+from splitserve.runtime.discovery.reach import JoinDeadline, pause
+from splitserve.runtime.discovery.registries import etcd_registry
 from splitserve.runtime.resolve_config import length_limit
 from splitserve.runtime.router.router import Router
 from splitserve.runtime.router.status import joined_status, member_status
@@ -57,7 +57,9 @@ class StandaloneRouter(Router):
         self._join_timeout_s = join_timeout_s
         self._changed = asyncio.Event()
         self._board = (
-            etcd_board(etcd, "routers", self._is_worth_keeping, self._changed.set) if etcd else None
+            etcd_registry(etcd, "routers", self._is_worth_keeping, self._changed.set)
+            if etcd
+            else None
         )
         self._settled: CompatibilityKey | None = None
         self._lost: dict[str, tuple[float, InstanceStatus]] = {}
@@ -76,7 +78,7 @@ class StandaloneRouter(Router):
         self._connect(Network(token=self._token))
         self._chores.start(self._find_weights_version(), "hashing the checkpoint")
         if self._etcd:
-            patience = Patience(self._etcd, self._join_timeout_s)
+            patience = JoinDeadline(self._etcd, self._join_timeout_s)
             while error := await self._visit_board():
                 patience.failed(error)
                 await pause(self._changed)
@@ -128,7 +130,7 @@ class StandaloneRouter(Router):
             unseal(self._token, notice, Announcement)
         except PeerError as error:
             self._warn_once(f"ignoring an entry in {self._etcd}: {error}")
-            if ticket := ticket_of(notice):
+            if ticket := registration_id_of(notice):
                 self._strangers[ticket] = None
                 if len(self._strangers) > _MAX_STRANGERS:
                     del self._strangers[next(iter(self._strangers))]
@@ -143,7 +145,7 @@ class StandaloneRouter(Router):
         members: tuple[InstanceInfo, ...] = ()
         for notice in notices:
             announcement = unseal(self._token, notice, Announcement)
-            info, ticket = announcement.instance, announcement.ticket
+            info, ticket = announcement.instance, announcement.registration_id
             standing = self._consider(info, terms) if info else MemberStatus()
             # An old notice with the same ticket may lie beside the present one.
             if standing.has_joined or ticket not in standings:
@@ -174,11 +176,11 @@ class StandaloneRouter(Router):
             return MemberStatus(has_joined=True)
         # If another run holds its address, that one's connection is about to be missed.
         is_due = info.address not in self._members and info.incarnation not in self._superseded
-        if objection := terms.objection(info.fingerprint, "the cluster"):
+        if objection := terms.mismatch(info.fingerprint, "the cluster"):
             self._warn_once(f"refusing {info.id}: {objection}")
         elif is_due and terms.weights_version and self._connections and not self._closing:
             self._add(info)
-        return MemberStatus(trouble=self._troubles.get(info.incarnation))
+        return MemberStatus(error=self._troubles.get(info.incarnation))
 
     def _on_message(self, link: PeerLink, message: AnyMessage) -> None:
         member = self._members.get(link) if isinstance(message, InstanceReport) else None
@@ -200,7 +202,7 @@ class StandaloneRouter(Router):
         # Those still being dialled were judged by the terms that held before this one answered.
         self._settled = terms = CompatibilityKey.of(instance.fingerprint)
         for member in list(self._members.values()):
-            if objection := terms.objection(member.info.fingerprint, "the cluster"):
+            if objection := terms.mismatch(member.info.fingerprint, "the cluster"):
                 self._remove(member.info, objection)
         self._lost.pop(instance.id, None)
         logger.info("%s has joined from %s (%s)", instance.id, instance.address, instance.layout)

@@ -14,7 +14,7 @@ from splitserve.protocol.status import (
     InstanceStatus,
     Stall,
 )
-from splitserve.runtime.supervisor.instance_state import Supervised
+from splitserve.runtime.supervisor.instance_state import SupervisedInstance
 
 _MOST_INSTANCES_IN_A_LINE = 8
 
@@ -45,8 +45,8 @@ class HandoffTally:
         )
 
 
-def supervised_status(instance: Supervised, member: InstanceView | None) -> InstanceStatus:
-    settings = instance.settings
+def supervised_status(instance: SupervisedInstance, member: InstanceView | None) -> InstanceStatus:
+    settings = instance.config
     load = member.load if member and member.info is instance.info else None
     return InstanceStatus(
         id=settings.id,

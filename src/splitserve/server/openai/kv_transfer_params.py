@@ -7,14 +7,14 @@ import msgspec
 
 from splitserve.frontend.engine import Engine
 from splitserve.frontend.generation import Generation
-from splitserve.runtime.external_proxy.kv_roles import KVRoleDeployment, Params, Producer
+from splitserve.runtime.external_proxy.kv_roles import KVRoleDeployment, KVTransferParams, Producer
 from splitserve.server.http.errors import RefusalError
 
 _COLLECTION_S = 5.0
 _LOOK_S = 0.25
 
 
-def direct_kv(engine: Engine, params: Params, generations: Sequence[Generation]) -> None:
+def direct_kv(engine: Engine, params: KVTransferParams, generations: Sequence[Generation]) -> None:
     """Before they are submitted."""
     if isinstance(half := engine.router, KVRoleDeployment):
         for generation in generations:
@@ -27,7 +27,7 @@ def direct_kv(engine: Engine, params: Params, generations: Sequence[Generation])
 
 
 def with_kv_params(
-    body: bytes, engine: Engine, params: Params, generations: Sequence[Generation]
+    body: bytes, engine: Engine, params: KVTransferParams, generations: Sequence[Generation]
 ) -> bytes:
     """A whole reply, with the producer's ticket if one was asked for."""
     half, requests = engine.router, [generation.request for generation in generations]

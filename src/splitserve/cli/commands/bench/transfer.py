@@ -30,7 +30,7 @@ from splitserve.errors import ConfigError, WorkerError
 from splitserve.runtime.rpc.token_file import shared_token
 
 if TYPE_CHECKING:
-    from splitserve.worker.kv.transport_bench import End
+    from splitserve.worker.kv.transport_bench import BenchEndpoint
 
 logger = logging.getLogger("splitserve")
 
@@ -109,7 +109,7 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 @contextlib.contextmanager
-def local_target(end: "End") -> Iterator[Address]:
+def local_target(end: "BenchEndpoint") -> Iterator[Address]:
     """A target in another process, which ends with this one."""
     transfer_engine = end.network.transfer_engine
     options = {
@@ -142,8 +142,8 @@ def local_target(end: "End") -> Iterator[Address]:
             child.kill()
 
 
-def _end(config: EngineConfig, host: str, token: str) -> "End":
-    from splitserve.worker.kv.transport_bench import End
+def _end(config: EngineConfig, host: str, token: str) -> "BenchEndpoint":
+    from splitserve.worker.kv.transport_bench import BenchEndpoint
 
     ports, trust = parse_port_range(config.port_range), config.trust_network
     network = Network(
@@ -153,7 +153,7 @@ def _end(config: EngineConfig, host: str, token: str) -> "End":
         transfer_engine=config.transfer_engine(),
         trust_network=trust,
     )
-    return End(config.transport, config.device, network)
+    return BenchEndpoint(config.transport, config.device, network)
 
 
 def _address_that_reaches(target: Address) -> str:
@@ -192,8 +192,8 @@ def _be_target(config: EngineConfig, text: str, *, until_eof: bool) -> None:
             signal.pause()
 
 
-def _measure(end: "End", target: Address, arguments: argparse.Namespace) -> None:
-    from splitserve.worker.kv.transport_bench import MAX_POOL_BYTES, Sample, sweep
+def _measure(end: "BenchEndpoint", target: Address, arguments: argparse.Namespace) -> None:
+    from splitserve.worker.kv.transport_bench import MAX_POOL_BYTES, TransferTiming, sweep
 
     batches = arguments.batch_sizes
     if max(batches) > 1 << 16 or 2 * max(arguments.piece_sizes) * max(batches) > MAX_POOL_BYTES:
@@ -204,7 +204,7 @@ def _measure(end: "End", target: Address, arguments: argparse.Namespace) -> None
     # Libraries log to standard output.
     with open(os.dup(sys.stdout.fileno()), "w", buffering=1) as output:
         os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
-        samples: list[Sample] = []
+        samples: list[TransferTiming] = []
         for piece_bytes in arguments.piece_sizes:
             for sample in sweep(end, target, piece_bytes, batches, arguments.seconds):
                 if not (arguments.json or samples):
