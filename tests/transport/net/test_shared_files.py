@@ -15,7 +15,7 @@ from tests.support.server import Program
 TOKEN = "a token for tests"
 STUCK_MAKER = f"""
 import sys, time
-from splitserve.transport import shared_files
+from splitserve.transport.net import shared_files
 shared_files._BEAT_S = 0.05
 def make():
     print("half-way", flush=True)
