@@ -1,7 +1,6 @@
 """Time and memory as a job grows tenfold: to 1,000 streams, and to a prompt of 32,000 tokens."""
 
 import argparse
-import asyncio
 import os
 import resource
 import statistics
@@ -14,13 +13,12 @@ from typing import NamedTuple
 import numpy as np
 import uvloop
 
+from benchmarks.client import time_streams
 from benchmarks.probe import cpu_name
-from benchmarks.serving import stream
-from benchmarks.targets import Check, conclude
-from tests.support.checkpoints import make_llama
-from tests.support.engine import random_prompt
-from tests.support.oracle import oracle
-from tests.support.server import Server
+from benchmarks.targets import TargetCheck, conclude
+from testkit.checkpoints import make_llama, random_prompt
+from testkit.oracle import oracle
+from testkit.server import Server
 
 GROWTH = 10
 STREAMS, PROMPT_TOKENS = 1000, 32_000
@@ -35,12 +33,7 @@ class Cost(NamedTuple):
 
 
 def many_streams(server: Server, model: str, count: int) -> float:
-    async def all_at_once() -> None:
-        await asyncio.gather(*(stream(server.url, server.model, 64, 64) for _ in range(count)))
-
-    began = time.monotonic()
-    uvloop.run(all_at_once())
-    return time.monotonic() - began
+    return uvloop.run(time_streams(server.url, count, 64, 64))
 
 
 def long_prompt(server: Server, model: str, length: int) -> float:
@@ -69,13 +62,15 @@ def cost_of(job: Callable[[Server, str, int], float], model: str, size: int) -> 
     return cost
 
 
-def checks(name: str, costs: list[tuple[Cost, Cost]], work_growth: float) -> list[Check]:
+def checks(name: str, costs: list[tuple[Cost, Cost]], work_growth: float) -> list[TargetCheck]:
     found = []
     for field, growth in zip(Cost._fields, (work_growth, GROWTH), strict=True):
         small, large = (statistics.median(getattr(c[i], field) for c in costs) for i in (0, 1))
         figure = f"{small:.3g} to {large:.3g}, or {large / small:.1f} times"
         target = f"{growth:.0f} times, and a fifth for noise"
-        found.append(Check(f"{name}: {field}", figure, target, large <= NOISE * growth * small))
+        found.append(
+            TargetCheck(f"{name}: {field}", figure, target, large <= NOISE * growth * small)
+        )
     return found
 
 

@@ -28,9 +28,9 @@ from splitserve.transport.staged_shm import StagedShmTransport
 from splitserve.transport.tcp import TcpTransport
 from splitserve.transport.transfer_engines.mooncake import MooncakeTransport
 from splitserve.transport.transfer_engines.nixl import NixlTransport
+from testkit.server import wait_until
 from tests.support.devices import MARKS, visible_device_pool
 from tests.support.isolation import ISOLATED
-from tests.support.server import wait_until
 
 NETWORK = Network(token="secret")
 SMALL = PoolShape(blocks=40, layers=4, heads=3, page_bytes=512)

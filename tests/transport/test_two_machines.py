@@ -6,13 +6,13 @@ import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from splitserve.runtime.external_proxy.transfer_params import KVTicket
 
+from splitserve.runtime.external_proxy.transfer_params import KVTicket
+from testkit.netns import Namespace
+from testkit.server import COMMAND, Program, wait_until
 from tests.runtime.discovery.parts import ENV, TOKEN
 from tests.runtime.external_proxy.parts import KVRoleServer, prompts, running
 from tests.support.isolation import ISOLATED
-from tests.support.netns import Namespace
-from tests.support.server import COMMAND, Program, wait_until
 
 pytestmark = ISOLATED
 

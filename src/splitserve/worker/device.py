@@ -59,9 +59,8 @@ def load_on_device(
         if budget:
             blocks = _measure_pool(backend, device, setup, budget, blocks)
         assert blocks is not None
-        if config.cache.num_blocks:  # else the spare blocks come out of what fits
-            blocks += SPARE_BLOCKS
-        kv = DeviceKv(device, setup.pool_shape(communicator.min_over_ranks(blocks)))
+        spare = SPARE_BLOCKS if config.cache.num_blocks else 0  # else they come out of what fits
+        kv = DeviceKv(device, setup.pool_shape(communicator.min_over_ranks(blocks), spare))
         backend.attach(kv.tensor)
     except torch.OutOfMemoryError as error:
         raise ConfigError(

@@ -19,8 +19,7 @@ from splitserve.models.sharding import shard_of
 from splitserve.protocol.instance_info import GpuReach
 from splitserve.protocol.kv_pool import PoolShape
 from splitserve.protocol.launch import RankLaunch
-from splitserve.protocol.rank_messages import PullOrder
-from splitserve.protocol.step import StepPlan
+from splitserve.protocol.step import BlockCopies, PullKV, StepPlan
 from splitserve.runtime.resolve_config import resolve_config
 from splitserve.transport.base import PageRange
 from splitserve.worker.collectives.devices import DeviceCommunicator, interface_of
@@ -28,8 +27,8 @@ from splitserve.worker.device import TRANSPORTS, load_on_device
 from splitserve.worker.kv import device_memory
 from splitserve.worker.kv.device_memory import DeviceKv
 from splitserve.worker.kv.transfer import RankKv
+from testkit.server import wait_until
 from tests.support.devices import to_device, visible_device_pool
-from tests.support.server import wait_until
 
 SHAPE = PoolShape(blocks=8, layers=2, heads=1, page_bytes=264)
 NETWORK = Network(token="secret")
@@ -144,7 +143,7 @@ def peers(small_llama):
             source = SimpleNamespace(id="prefill-0", layout=Layout(), endpoints=[endpoint])
             target = RankKv(model, shard, here, ends[1], gpu)
             return SimpleNamespace(
-                pull=lambda block: target.pull(PullOrder(1, source, [0], [block]), 30),
+                pull=lambda block: target.pull(PullKV(1, source, [BlockCopies([0], [block])]), 30),
                 there=there,
                 here=here,
                 ours=ours,
