@@ -1,11 +1,11 @@
-"""A supervisor's hold on its ranks' packed weights, which keeps them for replacements."""
+"""Keeps the ranks' packed weights open, so that a replacement can map them at once."""
 
 import asyncio
 from concurrent.futures import Future
 from functools import partial
 
 from splitserve.models.loader.threads import in_background
-from splitserve.transport.shared_files import SharedFile, fetch
+from splitserve.transport.net.shared_files import SharedFile, fetch
 
 
 class HeldWeights:
