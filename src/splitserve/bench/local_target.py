@@ -10,12 +10,12 @@ from collections.abc import Iterator
 import msgspec
 
 from splitserve.config.network import Address, Network
-from splitserve.transport.sockets import address_of, listen_tcp
-from splitserve.worker.kv.transport_bench import End, serve_pools
+from splitserve.transport.net.sockets import address_of, listen_tcp
+from splitserve.worker.kv.transport_bench import BenchEndpoint, serve_pools
 
 
 @contextlib.contextmanager
-def local_target(end: End) -> Iterator[Address]:
+def local_target(end: BenchEndpoint) -> Iterator[Address]:
     """The child ends when its standard input closes, so it never outlives this process."""
     with listen_tcp(Network(token="", host=end.network.host)) as listener:
         address = address_of(listener)
@@ -37,6 +37,6 @@ def local_target(end: End) -> Iterator[Address]:
 
 if __name__ == "__main__":
     inherited = socket.socket(fileno=int(sys.argv[1]))
-    serve_pools(msgspec.json.decode(sys.stdin.buffer.readline(), type=End), inherited)
+    serve_pools(msgspec.json.decode(sys.stdin.buffer.readline(), type=BenchEndpoint), inherited)
     sys.stdin.buffer.read()
     os._exit(0)  # a library's own threads can hold up Python's shutdown

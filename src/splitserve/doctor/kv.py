@@ -13,10 +13,10 @@ from splitserve.doctor.results import CheckResult, cause_of, fail, from_error, o
 from splitserve.errors import ConfigError, PeerError, SplitserveError
 from splitserve.runtime.discovery.base import JoinUrl
 from splitserve.runtime.rpc.token_file import shared_token
-from splitserve.transport.sockets import Connection
+from splitserve.transport.net.sockets import PeerConnection
 
 if TYPE_CHECKING:
-    from splitserve.worker.kv.transport_bench import End
+    from splitserve.worker.kv.transport_bench import BenchEndpoint
 
 OTHER_TRANSPORT = "use another --transport; `splitserve bench transfer` shows this one's own log"
 
@@ -26,7 +26,7 @@ _BLOCKS = 16  # in a scattered batch; the pool has twice as many
 
 def check_local_path(config: EngineConfig, transport: str) -> Iterator[CheckResult]:
     from splitserve.bench.local_target import local_target
-    from splitserve.worker.kv.transport_bench import End
+    from splitserve.worker.kv.transport_bench import BenchEndpoint
 
     name, is_named = f"kv {transport}", config.transport == transport
     device = "cuda" if gpus_are_usable(config) else "cpu"
@@ -35,11 +35,8 @@ def check_local_path(config: EngineConfig, transport: str) -> Iterator[CheckResu
             yield fail(name, "it needs a GPU that can be used", "use --transport auto")
         return
     # On loopback and any port, so that this fails for no reason that `addresses.py` reports.
-    end = End(
-        transport,
-        device,
-        Network(token=secrets.token_hex(32), transfer_engine=config.transfer_engine()),
-    )
+    network = Network(token=secrets.token_hex(32), transfer_engine=config.transfer_engine())
+    end = BenchEndpoint(transport, device, network)
     try:
         with local_target(end) as target:
             verified = _pull(end, target)
@@ -56,7 +53,7 @@ def check_local_path(config: EngineConfig, transport: str) -> Iterator[CheckResu
 def check_remote_path(
     config: EngineConfig, target: Address, timeout_s: float
 ) -> Iterator[CheckResult]:
-    from splitserve.worker.kv.transport_bench import End
+    from splitserve.worker.kv.transport_bench import BenchEndpoint
 
     name, transport = "kv target", "tcp" if config.transport == "auto" else config.transport
     if config.device == "cuda" and not gpus_are_usable(config):
@@ -65,20 +62,22 @@ def check_remote_path(
     try:
         token = shared_token()
         network = network_towards(config, JoinUrl("tcp", target, ""), token)
-        Connection.dial(target, token, time.monotonic() + timeout_s, allow_forwarding=True).close()
+        PeerConnection.dial(
+            target, token, time.monotonic() + timeout_s, allow_forwarding=True
+        ).close()
     except (ConfigError, OSError) as error:
         cause = cause_of(error) if isinstance(error, OSError) else error
         fix = f"run `splitserve bench transfer --listen {target}` there, and open that port"
         yield from_error(name, f"can't reach {target}: {cause}", fix)
         return
-    end = End(transport, "cuda" if config.device == "cuda" else "cpu", network)
+    end = BenchEndpoint(transport, "cuda" if config.device == "cuda" else "cpu", network)
     try:
         yield ok(name, f"from {target} to {network.host} over {transport}, {_pull(end, target)}")
     except (ConfigError, PeerError) as error:
         yield from_error(name, error, "give the target a --port-range that this machine may reach")
 
 
-def _pull(end: "End", target: Address) -> str:
+def _pull(end: "BenchEndpoint", target: Address) -> str:
     """Returns a description of what was verified."""
     from splitserve.worker.kv.transport_bench import sweep
 

@@ -19,8 +19,8 @@ from splitserve.protocol.launch import InstanceConfig, RankId
 from splitserve.runtime.launchers.ray import reservations
 from splitserve.runtime.resolve_config import fewest_pool_tokens, resolve_for_device
 from splitserve.runtime.resources.cgroups import MemoryLimits
-from splitserve.runtime.resources.cpu_placement import Cores, seat_ranks
-from splitserve.runtime.resources.gpus import seat_on_gpus, with_default_instances
+from splitserve.runtime.resources.cpu_placement import Cores, place_on_cores
+from splitserve.runtime.resources.gpus import place_on_gpus, with_default_instances
 from splitserve.runtime.resources.memory import HostRank, Machine, fit_memory
 from splitserve.worker.kv import sizing
 
@@ -105,9 +105,8 @@ def _place_on_cores(
     env.check_cores(devices)
     cores = devices or env.devices_per_node
     ranks = sum(each.layout.size for each in instances)
-    assigned = iter(
-        seat_ranks(ranks, Cores(tuple((core,) for core in range(cores))), config.threads)
-    )
+    machine = Cores(tuple((core,) for core in range(cores)))
+    assigned = iter(place_on_cores(ranks, machine, config.threads))
     return [
         tuple(RankPlacement(0, 0, next(assigned).threads) for _ in range(each.layout.size))
         for each in instances
@@ -126,7 +125,7 @@ def _place_on_gpus(
         )
     if devices > env.devices_per_node:
         return _place_on_nodes(instances, devices, env.devices_per_node)
-    assigned = iter(seat_on_gpus(sizes, devices))
+    assigned = iter(place_on_gpus(sizes, devices))
     return [tuple(RankPlacement(0, next(assigned).gpu) for _ in range(size)) for size in sizes]
 
 
@@ -193,7 +192,7 @@ def _pool_blocks(env: SimulationEnv, instance: InstanceConfig, on_device: Sequen
             max_num_batched_tokens=instance.scheduler.max_num_batched_tokens,
             max_num_seqs=instance.scheduler.max_num_seqs,
         )
-        share = sizing.Share(
+        share = sizing.GpuMemoryBudget(
             env.costs.hardware.memory_bytes, instance.cache.gpu_memory_utilization, count
         )
         blocks.append(

@@ -11,11 +11,9 @@ import os
 import signal
 import socket
 import subprocess
-import sys
 import threading
 import time
 from collections import Counter
-from typing import IO
 
 import msgspec
 
@@ -24,17 +22,17 @@ from splitserve.config.network import TOKEN_VARIABLE
 from splitserve.errors import ConfigError, WorkerError
 from splitserve.protocol.launch import RankId, RankLaunch
 from splitserve.runtime.launchers.base import OnExit
+from splitserve.runtime.launchers.processes import log_output, reap, spawn
 from splitserve.runtime.launchers.ray import messages
-from splitserve.runtime.launchers.ray.cluster import Cluster, choose_cluster
+from splitserve.runtime.launchers.ray.cluster import RayCluster, choose_cluster
 from splitserve.runtime.launchers.ray.driver import LEAVE_TIMEOUT_S
-from splitserve.runtime.launchers.ray.messages import Order, Report
+from splitserve.runtime.launchers.ray.messages import DriverCommand, DriverReport
 from splitserve.runtime.resolve_config import fewest_pool_tokens
 
 logger = logging.getLogger("splitserve")
 
 _PROGRESS_S = 5.0
 _SLACK_S = 10.0  # on top of the driver's own deadlines, whose errors say more
-_MAX_LINE_BYTES = 4096
 _CLOSED = "the deployment was closed while it started"
 _DRIVER_ENDED = "Ray's driver process ended; see the lines above, and check `ray status`"
 
@@ -45,7 +43,7 @@ class RayLauncher:
         self._driver: subprocess.Popen[bytes] | None = None
         self._writer: asyncio.StreamWriter | None = None
         self._listener: asyncio.Task[None] | None = None
-        self._answers: asyncio.Queue[Report] = asyncio.Queue()
+        self._answers: asyncio.Queue[DriverReport] = asyncio.Queue()
         self._ranks: list[RankId] = []
         self._restarts: Counter[str] = Counter()
         self._on_exit: OnExit
@@ -106,17 +104,15 @@ class RayLauncher:
             # Not yet reaped, so its id still names its group, with any cluster that it started.
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(self._driver.pid, signal.SIGKILL)
-            deadline = time.monotonic() + _SLACK_S
-            while self._driver.poll() is None and time.monotonic() < deadline:
-                await asyncio.sleep(0.005)
+            await reap([self._driver])
         if self._writer:
             self._writer.close()
 
-    def _send(self, order: Order) -> None:
+    def _send(self, command: DriverCommand) -> None:
         if self._writer and not self._writer.is_closing() and not self._closed:
-            self._writer.write(msgspec.json.encode(order) + b"\n")
+            self._writer.write(msgspec.json.encode(command) + b"\n")
 
-    async def _answer(self, timeout_s: float) -> Report | None:
+    async def _answer(self, timeout_s: float) -> DriverReport | None:
         try:
             async with asyncio.timeout(timeout_s):
                 answer = await self._answers.get()
@@ -129,8 +125,8 @@ class RayLauncher:
     async def _listen(self, reader: asyncio.StreamReader) -> None:
         with contextlib.suppress(OSError):
             while (line := await reader.readline()).endswith(b"\n"):
-                match report := msgspec.json.decode(line, type=Report):
-                    case messages.Progress(text):
+                match report := msgspec.json.decode(line, type=DriverReport):
+                    case messages.LogLine(text):
                         logger.info("%s", text)
                     case messages.Exited(rank, restarts, cause):
                         if restarts == self._restarts[rank.instance]:
@@ -143,7 +139,7 @@ class RayLauncher:
             self._on_exit(rank, f"is lost: {cause}")
 
 
-def _spawn(cluster: Cluster, line: socket.socket) -> subprocess.Popen[bytes]:
+def _spawn(cluster: RayCluster, theirs: socket.socket) -> subprocess.Popen[bytes]:
     env = {name: value for name, value in os.environ.items() if name != TOKEN_VARIABLE}
     env |= {"RAY_USAGE_STATS_ENABLED": "0", "RAY_COLOR_PREFIX": "0", "PYTHONUNBUFFERED": "1"}
     env.pop("RAY_ADDRESS", None)  # the choice has been made
@@ -153,25 +149,8 @@ def _spawn(cluster: Cluster, line: socket.socket) -> subprocess.Popen[bytes]:
     if cluster.address is None:
         env["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # on any system, this keeps Ray on loopback
     module = "splitserve.runtime.launchers.ray.driver"
-    try:
-        process = subprocess.Popen(
-            [sys.executable, "-P", "-m", module, str(line.fileno())],
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            pass_fds=[line.fileno()],
-            env=env,
-            process_group=0,  # Ctrl-C is the front end's to handle
-        )
-    except OSError as error:
-        raise WorkerError(f"Ray's driver process could not be started: {error}") from None
-    threading.Thread(target=_relay, args=(process.stdout,), name="ray", daemon=True).start()
+    fd, who = theirs.fileno(), "Ray's driver process"
+    process = spawn(who, module, fd, stdin=subprocess.DEVNULL, pass_fds=[fd], env=env)
+    # Ray's warnings, and whatever the actors print.
+    threading.Thread(target=log_output, args=("ray", process), name="ray", daemon=True).start()
     return process
-
-
-def _relay(output: IO[bytes]) -> None:
-    """Ray's warnings, and whatever the actors print."""
-    with output:
-        while line := output.readline(_MAX_LINE_BYTES):
-            if text := line.decode(errors="replace").rstrip():
-                logger.warning("ray: %s", text)
