@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from splitserve.core.costs.least_squares import nonnegative_least_squares
 from splitserve.planning.costs.curves import Curve, FitError, PiecewiseLinear
 from splitserve.protocol.step_shape import StepShape
 
@@ -84,31 +85,9 @@ def fit_line(counts: ArrayLike, seconds: ArrayLike, scale: ArrayLike = 1.0) -> t
 
 
 def nonnegative_fit(terms: Vector, target: Vector) -> Vector:
-    """Least squares with no negative weight, by Lawson and Hanson's active sets."""
-    norms = np.linalg.norm(terms, axis=0)
-    norms[norms == 0] = 1
-    # The triangle has the same solution, and a step log may have a million rows.
-    triangle = np.asarray(np.linalg.qr(np.column_stack([terms / norms, target]), mode="r"))
-    matrix, target = triangle[:, :-1], triangle[:, -1]
-    weights = np.zeros(len(norms))
-    free = np.zeros(len(norms), bool)
-    for _ in range(10 * len(norms)):
-        gains = np.where(free, 0, matrix.T @ (target - matrix @ weights))
-        if gains.max() <= 1e-10 * np.linalg.norm(target):
-            break
-        free[gains.argmax()] = True
-        while True:
-            best = np.zeros(len(norms))
-            best[free] = np.linalg.lstsq(matrix[:, free], target, rcond=None)[0]
-            blocked = np.flatnonzero(best < 0)
-            if not len(blocked):
-                break
-            # Go towards it until a weight reaches zero, and hold that one there.
-            reach = weights[blocked] / (weights[blocked] - best[blocked])
-            weights = np.maximum(0, weights + reach.min() * (best - weights))
-            free[blocked[reach.argmin()]] = False
-        weights = best
-    return np.asarray(weights / norms)
+    """Least squares with no negative weight. numpy does the sums, since a log has many rows."""
+    gram, rhs = terms.T @ terms, terms.T @ target
+    return np.array(nonnegative_least_squares(gram.tolist(), rhs.tolist()))
 
 
 def _piecewise_terms(counts: Vector, knots: Sequence[int]) -> tuple[tuple[int, ...], list[Vector]]:
