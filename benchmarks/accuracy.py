@@ -32,13 +32,13 @@ from benchmarks.accuracy_rows import (
     plan_row,
 )
 from benchmarks.probe import cpu_name
-from splitserve.bench.goodput import Trial, estimate_goodput
+from splitserve.bench.goodput import GoodputTrial, estimate_goodput
 from splitserve.bench.load.run import LoadRun
 from splitserve.bench.load.target import Target
-from splitserve.bench.report import Objectives
 from splitserve.bench.workloads.requests import Workload, WorkloadRequest
 from splitserve.bench.workloads.synthetic import synthetic
 from splitserve.config.engine import EngineConfig
+from splitserve.config.slo import SLOConfig
 from splitserve.planning.profiler.live_server import LiveServer
 
 OBJECTIVES = {"summary": (2.0, 0.05), "code": (2.0, 0.05), "chat": (1.0, 0.05)}
@@ -58,13 +58,13 @@ class LiveLoad:
         self._runner, self._target = runner, target
         self._prompt_tokens = 0
 
-    def run(self, workload: Workload, objectives: Objectives) -> LiveRun:
+    def run(self, workload: Workload, objectives: SLOConfig) -> LiveRun:
         # New contents each time, or the prefix cache would know them.
         run = LoadRun(self._target, workload, objectives, secrets.randbits(32))
         began = time.monotonic()
         self._runner.run(run.send_all())
         self._prompt_tokens += sum(each.prompt_tokens for each in workload.requests)
-        outcomes = [(each.request.index, each.ttft_s, each.latency_s) for each in run.outcomes]
+        outcomes = [(each.request.index, each.ttft_s, each.latency_s) for each in run.results]
         report = run.report()
         for trouble in (*report.failures, *report.warnings):
             print(f"  warning: {trouble}", flush=True)
@@ -73,7 +73,7 @@ class LiveLoad:
     def touch_whole_pool(self) -> None:
         if (count := math.ceil((POOL_TOKENS - self._prompt_tokens) / 256)) > 0:
             requests = tuple(WorkloadRequest(index, 0.0, 256, 2) for index in range(count))
-            self.run(Workload("warm-up", requests, None), Objectives(math.inf, math.inf))
+            self.run(Workload("warm-up", requests, None), SLOConfig(math.inf, math.inf))
 
 
 class AccuracyRun:
@@ -125,7 +125,7 @@ class AccuracyRun:
         self, live: LiveLoad, scenario: Scenario, kind: Kind, requests: int | None = None
     ) -> RunRecord:
         simulated, runs = SimulatedScenario(self._folder, scenario), []
-        objectives = Objectives(simulated.config.ttft_slo, simulated.config.tpot_slo)
+        objectives = SLOConfig(simulated.config.ttft_slo, simulated.config.tpot_slo)
         rate = LOADS[kind] * simulated.capacity() if kind in LOADS else simulated.goodput(40).rate
         requests = requests or max(FEWEST_REQUESTS[kind], round(rate * self._args.seconds))
 
@@ -137,7 +137,7 @@ class AccuracyRun:
         else:
             run_at((simulated.goodput(requests).rate or simulated.capacity() / 2) / STEP**0.5)
             while len(runs) < MOST_RUNS:
-                found = estimate_goodput([Trial(run.rate, run.report) for run in runs])
+                found = estimate_goodput([GoodputTrial(run.rate, run.report) for run in runs])
                 if not found.bound:
                     break
                 run_at(found.passed_at * STEP if found.passed_at else found.missed_at / STEP)

@@ -20,7 +20,7 @@ MAX_RECORD_CHARS = 1 << 24
 MAX_LINES_ABOVE_HEADER = 100
 
 # By the names that `column_of` gives.
-Record = dict[str, Any]
+TraceRecord = dict[str, Any]
 TIME_UNITS_S = {"days": 86_400.0, "time_s": 1.0, "time_ms": 1e-3, "time_us": 1e-6, "time_ns": 1e-9}
 
 _COUNT = "(tokens?|len|lengths?|size|count)*"
@@ -39,9 +39,10 @@ _COLUMNS = {
     "turns": "conversations?|messages",
 }
 _SEPARATORS = ",;\t| "
-_BETWEEN_OBJECTS = re.compile(r"(?:[\s,\ufeff\x1a]|(?:#|//|```)[^\n]*\n|```\Z)*+")
+_BETWEEN_OBJECTS = re.compile(r"(?:[\s,\x1a]|(?:#|//|```)[^\n]*\n|```\Z)*+")
 _OBJECT_OR_ARRAY = re.compile(_BETWEEN_OBJECTS.pattern + r"(\{|\[\s*[{\]])")
 _COMMENT = re.compile(r"//|```|#(?!#|[A-Z/0]+[!?]?$)")  # but not a spreadsheet's #REF! or ####
+_SNIFF_CHARS = 8192  # enough to tell JSON from CSV
 _READ_CHARS = 1 << 20
 
 
@@ -59,30 +60,33 @@ def column_of(title: str) -> str | None:
 
 
 @contextlib.contextmanager
-def open_records(path: str) -> Iterator[tuple[bool, Iterator[tuple[int, Record]]]]:
+def open_records(path: str) -> Iterator[tuple[bool, Iterator[tuple[int, TraceRecord]]]]:
     """Whether the file is JSON, and its records. Reading errors become a `ConfigError`."""
     try:
         with contextlib.ExitStack() as stack:
             file: Any = stack.enter_context(open(os.path.expanduser(path), "rb"))
             if file.peek(2).startswith(b"\x1f\x8b"):
                 file = stack.enter_context(gzip.open(file))
-            head = file.peek(4096)
+            head = file.peek(4)
             if head.startswith((b"PK\x03\x04", b"PAR1", b"\xd0\xcf\x11\xe0")):
                 raise ConfigError(f"{path} is a spreadsheet, archive or Parquet; save it as CSV")
-            # Only digits matter, so a title or a note in a legacy encoding does no harm.
-            encoding = json.detect_encoding(head)
-            text = stack.enter_context(io.TextIOWrapper(file, encoding, errors="replace"))
-            is_json = bool(_OBJECT_OR_ARRAY.match(head.decode(encoding, "replace")))
-            yield is_json, _json_records(text) if is_json else _csv_records(_lines(text))
+            # A Windows code page reads as UTF-8 too, since only its ASCII matters.
+            with io.TextIOWrapper(file, json.detect_encoding(head), errors="replace") as text:
+                start = text.read(_SNIFF_CHARS)
+                if _OBJECT_OR_ARRAY.match(start):
+                    yield True, _json_records(start, text)
+                else:
+                    yield False, _csv_records(_lines(start, text))
     except BadRowError as error:
         raise ConfigError(f"{path}, {error}") from None
     except (OSError, EOFError, zlib.error) as error:
         raise ConfigError(f"can't read {path}: {getattr(error, 'strerror', 0) or error}") from None
 
 
-def _lines(text: TextIO) -> Iterator[str]:
+def _lines(start: str, rest: TextIO) -> Iterator[str]:
+    later = iter(lambda: rest.readline(MAX_RECORD_CHARS), "")
     size = 0
-    for number, line in enumerate(iter(lambda: text.readline(MAX_RECORD_CHARS), ""), 1):
+    for number, line in enumerate(itertools.chain(io.StringIO(start + next(later, "")), later), 1):
         size += len(line)
         _check_sizes(number, len(line), size)
         yield line
@@ -97,24 +101,24 @@ def _check_sizes(line: int, record_chars: int, file_chars: int) -> None:
         )
 
 
-def _csv_records(lines: Iterator[str]) -> Iterator[tuple[int, Record]]:
+def _csv_records(lines: Iterator[str]) -> Iterator[tuple[int, TraceRecord]]:
     above, separator, titles, rest = _find_header(lines)
     names = list(map(column_of, titles))
-    columns = {name: place for place, name in enumerate(names) if name}
+    columns = {name: position for position, name in enumerate(names) if name}
     # Beside `prompt_tokens`, a bare `prompt` is the text.
-    for place, (name, title) in enumerate(zip(names, titles, strict=True)):
-        if name and columns[name] != place and len(title) > len(titles[columns[name]]):
-            columns[name] = place
+    for position, (name, title) in enumerate(zip(names, titles, strict=True)):
+        if name and columns[name] != position and len(title) > len(titles[columns[name]]):
+            columns[name] = position
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARS))
     reader = csv.reader(rest, delimiter=separator, skipinitialspace=separator != "\t")
     line = above + 1
     try:
         for row in reader:
-            cells = [cell.strip(" \t\xa0\ufeff\x1a") for cell in row]
+            cells = [cell.strip(" \t\xa0\x1a") for cell in row]
             if any(cells) and cells != titles and not _COMMENT.match(cells[0]):
                 if len(cells) <= max(columns.values()) or any(cells[len(titles) :]):
                     raise BadRowError(line, f"expected {len(titles)} values, found {len(cells)}")
-                yield line, {name: cells[place] for name, place in columns.items()}
+                yield line, {name: cells[position] for name, position in columns.items()}
             line = above + reader.line_num + 1
     except csv.Error as error:
         raise BadRowError(line, str(error)) from None
@@ -147,26 +151,26 @@ def _find_header(lines: Iterator[str]) -> tuple[int, str, list[str], Iterator[st
     )
 
 
-def _json_records(text: TextIO) -> Iterator[tuple[int, Record]]:
+def _json_records(buffer: str, text: TextIO) -> Iterator[tuple[int, TraceRecord]]:
     """Objects a line each, in an array, or simply one after another."""
     decode = json.JSONDecoder(strict=False).raw_decode
-    buffer, place, line, size, open_arrays = "", 0, 1, 0, 0
+    position, line, size, open_arrays = 0, 1, len(buffer), 0
     while True:
-        start = _BETWEEN_OBJECTS.match(buffer, place).end()  # type: ignore[union-attr]
-        line, place = line + buffer.count("\n", place, start), start
-        if bracket := {"[": 1, "]": -1}.get(buffer[place : place + 1]):
-            open_arrays, place = open_arrays + bracket, place + 1
+        start = _BETWEEN_OBJECTS.match(buffer, position).end()  # type: ignore[union-attr]
+        line, position = line + buffer.count("\n", position, start), start
+        if bracket := {"[": 1, "]": -1}.get(buffer[position : position + 1]):
+            open_arrays, position = open_arrays + bracket, position + 1
             continue
         try:
-            value, end = decode(buffer, place)
+            value, end = decode(buffer, position)
         except json.JSONDecodeError as error:
-            if len(buffer) - place < MAX_RECORD_CHARS and (more := text.read(_READ_CHARS)):
-                buffer, place, size = buffer[place:] + more, 0, size + len(more)
+            if len(buffer) - position < MAX_RECORD_CHARS and (more := text.read(_READ_CHARS)):
+                buffer, position, size = buffer[position:] + more, 0, size + len(more)
                 _check_sizes(line, 0, size)
                 continue
-            if place < len(buffer):
+            if position < len(buffer):
                 is_cut = error.pos > len(buffer) - 16 or error.msg.startswith("Unterminated")
-                _check_sizes(line, len(buffer) - place if is_cut else 0, size)
+                _check_sizes(line, len(buffer) - position if is_cut else 0, size)
                 raise BadRowError(line, f"this record is not valid JSON ({error.msg})") from None
             if open_arrays:
                 raise BadRowError(line, "the brackets do not match; is the file cut?") from None
@@ -175,6 +179,6 @@ def _json_records(text: TextIO) -> Iterator[tuple[int, Record]]:
             raise BadRowError(line, "this record nests too deep, or has a huge number") from None
         if not isinstance(value, dict):
             raise BadRowError(line, "expected a JSON object")
-        # The longer title wins, as in a header.
+        # Of two keys for one column the longer wins, as in a CSV header.
         yield line, {name: value[k] for k in sorted(value, key=len) if (name := column_of(k))}
-        line, place = line + buffer.count("\n", place, end), end
+        line, position = line + buffer.count("\n", position, end), end

@@ -21,7 +21,7 @@ _SWITCHES = dict.fromkeys(("true", "yes", "on"), True) | dict.fromkeys(
     ("false", "no", "off"), False
 )
 # What comes along when text is copied from a web page: no-break and zero-width spaces.
-_PASTED_SPACES = str.maketrans({"\u00a0": " ", "\u202f": " ", "\u200b": None, "\ufeff": None})
+_PASTED_SPACES = str.maketrans({"\u00a0": " ", "\u202f": " ", "\u200b": None})
 _SHAPE = "write one `flag-name: value` a line"
 
 _Entries = list[tuple[yaml.Node, yaml.Node]]
@@ -29,7 +29,7 @@ Actions = Mapping[str, argparse.Action]  # by flag
 
 
 def read_config_file(path: str, actions: Actions) -> tuple[list[str], dict[str, list[str]]]:
-    """The words, and apart the lists for flags that take several, by `dest`.
+    """Returns command-line words, and separately the lists of multi-value flags, by `dest`.
 
     As words, such a list would lose a value that begins with a hyphen, and take a MODEL after it.
     """
@@ -54,7 +54,7 @@ def read_config_file(path: str, actions: Actions) -> tuple[list[str], dict[str, 
 
 
 def _without_version(entries: _Entries, path: str) -> _Entries:
-    """The version comes before all else, since a newer file may have flags that are unknown."""
+    """Checks the version first, since a newer file may have flags that are unknown."""
     flags = []
     for key, value in entries:
         if key.value not in ("format-version", "format_version"):
@@ -108,7 +108,7 @@ def _flag(key: str, actions: Actions) -> str:
 def _words(flag: str, node: yaml.Node, action: argparse.Action) -> list[str]:
     if isinstance(node, yaml.SequenceNode):
         items = [_text(item) for item in node.value]
-        if isinstance(action, argparse._AppendAction):
+        if isinstance(action, argparse._AppendAction) and flag != "--model":
             return [f"{flag}={item}" for item in items]
         if action.metavar == "LIST":
             return [f"{flag}={json.dumps(items)}"]
@@ -137,9 +137,9 @@ def _values(flag: str, node: yaml.SequenceNode) -> list[str]:
 def _text(node: yaml.Node) -> str:
     if not isinstance(node, yaml.ScalarNode):
         raise ConfigError(f"values don't nest; {_SHAPE}")
-    # JSON writes an emoji as two escapes, and YAML leaves those apart.
-    halves: bytes = node.value.encode("utf-16", "surrogatepass")
-    text = halves.decode("utf-16", "surrogatepass")
+    # JSON escapes an emoji as a surrogate pair, which PyYAML does not join.
+    code_units: bytes = node.value.encode("utf-16", "surrogatepass")
+    text = code_units.decode("utf-16", "surrogatepass")
     if stray := re.search("[\0\ud800-\udfff]", text):
         raise ConfigError(f"{stray[0]!r} is not text; put a backslash within single quotes")
     if not node.style:

@@ -6,7 +6,6 @@ import random
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from splitserve.models.spec import ModelSpec
 from splitserve.protocol.request import Sampling
 from splitserve.protocol.step import BlockTables, Chunk, SamplingMetadata, StepPlan
 
@@ -15,33 +14,33 @@ _SHORT_CONTEXT = 96
 _HELD_OUT = 9
 
 
-class Span(NamedTuple):
+class ChunkSpec(NamedTuple):
     start: int
     length: int
-    draws: bool = True
+    samples: bool = True
 
 
-Probe = tuple[Span, ...]
+StepCase = tuple[ChunkSpec, ...]
 
 
-class Bounds(NamedTuple):
-    """What one probe may hold."""
+class StepLimits(NamedTuple):
+    """The most that one timed step may hold."""
 
     tokens: int
     streams: int
     positions: int  # of one sequence
     kv_tokens: int  # of all its sequences together
 
-    def decode(self, streams: int, context: int, *, draws: bool = True) -> Probe:
+    def decode(self, streams: int, context: int, *, samples: bool = True) -> StepCase:
         streams = max(1, min(streams, self.streams, self.tokens))
         context = max(1, min(context, self.positions, self.kv_tokens // streams))
-        return (Span(context - 1, 1, draws),) * streams
+        return (ChunkSpec(context - 1, 1, samples),) * streams
 
-    def prefill(self, length: int, start: int = 0, *, draws: bool = True) -> Probe:
+    def prefill(self, length: int, start: int = 0, *, samples: bool = True) -> StepCase:
         length = min(max(2, length), self.tokens, self.positions)
-        return (Span(min(start, self.positions - length), length, draws),)
+        return (ChunkSpec(min(start, self.positions - length), length, samples),)
 
-    def mixed(self, streams: int, context: int, length: int, start: int = 0) -> Probe:
+    def mixed(self, streams: int, context: int, length: int, start: int = 0) -> StepCase:
         decoding = self.decode(min(streams, self.streams - 1, self.tokens - 2), context)
         room = self.tokens - len(decoding)
         if room < 2 or self.streams < 2:
@@ -49,61 +48,61 @@ class Bounds(NamedTuple):
         return decoding + self.prefill(min(length, room), start)
 
 
-def probes_to_fit(bounds: Bounds) -> list[Probe]:
-    most, far = bounds.tokens, bounds.positions
-    probes = [bounds.decode(streams, _SHORT_CONTEXT) for streams in _BATCHES]
-    probes += [bounds.decode(streams, far // part) for streams in (1, 4, 16) for part in (1, 4)]
-    probes.append(bounds.decode(bounds.streams // 2, far))
-    # Without draws, the layers are told from the logits, which only the last stage computes.
-    probes += [bounds.decode(streams, _SHORT_CONTEXT, draws=False) for streams in (1, 16)]
-    probes += [bounds.prefill(most >> halvings) for halvings in range(most.bit_length() - 3)]
-    probes += [
-        bounds.prefill(8, far, draws=False),
-        bounds.prefill(most // 8, far),
-        bounds.prefill(most // 2, far // 3, draws=False),
-        bounds.mixed(4, far // 4, most // 16),
-        bounds.mixed(16, far // 8, most // 4),
+def cases_to_fit(limits: StepLimits) -> list[StepCase]:
+    most, far = limits.tokens, limits.positions
+    cases = [limits.decode(streams, _SHORT_CONTEXT) for streams in _BATCHES]
+    cases += [limits.decode(streams, far // part) for streams in (1, 4, 16) for part in (1, 4)]
+    cases.append(limits.decode(limits.streams // 2, far))
+    # Steps that sample nothing separate the layers' cost from the logits'.
+    cases += [limits.decode(streams, _SHORT_CONTEXT, samples=False) for streams in (1, 16)]
+    cases += [limits.prefill(most >> halvings) for halvings in range(most.bit_length() - 3)]
+    cases += [
+        limits.prefill(8, far, samples=False),
+        limits.prefill(most // 8, far),
+        limits.prefill(most // 2, far // 3, samples=False),
+        limits.mixed(4, far // 4, most // 16),
+        limits.mixed(16, far // 8, most // 4),
     ]
-    return list(dict.fromkeys(probes))
+    return list(dict.fromkeys(cases))
 
 
-def probes_to_hold_out(bounds: Bounds) -> list[Probe]:
-    """Odd sizes of each kind, drawn evenly on a log scale."""
+def cases_to_hold_out(limits: StepLimits) -> list[StepCase]:
+    """Random decode, prefill and mixed steps, with log-uniform sizes."""
     rng = random.Random(0)
 
     def up_to(most: int, least: int = 1) -> int:
         return round(least * math.pow(max(most, least) / least, rng.random()))
 
-    def draw(kind: int) -> Probe:
-        streams, context = up_to(bounds.streams), up_to(bounds.positions, 32)
-        length, start = up_to(bounds.tokens, 16), up_to(bounds.positions // 2)
+    def random_case(kind: int) -> StepCase:
+        streams, context = up_to(limits.streams), up_to(limits.positions, 32)
+        length, start = up_to(limits.tokens, 16), up_to(limits.positions // 2)
         if kind == 0:
-            return bounds.decode(streams, context)
+            return limits.decode(streams, context)
         if kind == 1:
-            return bounds.prefill(length, start)
-        return bounds.mixed(streams // 2, context, length // 2, start)
+            return limits.prefill(length, start)
+        return limits.mixed(streams // 2, context, length // 2, start)
 
-    return [draw(number % 3) for number in range(_HELD_OUT)]
+    return [random_case(number % 3) for number in range(_HELD_OUT)]
 
 
-class Plans:
-    """Makes probes into steps. Blocks are taken in turn, so their KV is as cold as in service."""
+class StepPlanBuilder:
+    """Blocks are handed out round-robin, so that their KV is as cold as in a real server."""
 
-    def __init__(self, blocks: int, block_size: int, model: ModelSpec) -> None:
-        self._groups = len(model.cache_groups)
+    def __init__(self, blocks: int, block_size: int, vocab_size: int, groups: int = 1) -> None:
+        self._groups = groups
         self._blocks: Iterator[int] = itertools.cycle(range(blocks * self._groups))
-        self._block_size, self._vocab = block_size, range(model.vocab_size)
+        self._block_size, self._vocab = block_size, range(vocab_size)
         self._rng = random.Random(0)
 
     def take_tables(self, blocks: int) -> BlockTables:
         return [list(itertools.islice(self._blocks, blocks)) for _ in range(self._groups)]
 
-    def of(self, probe: Probe, threads: int = 0) -> StepPlan:
+    def of(self, case: StepCase, threads: int = 0) -> StepPlan:
         chunks = []
-        for sequence, (start, length, draws) in enumerate(probe):
+        for sequence, (start, length, samples) in enumerate(case):
             end = start + length
             token_ids = self._rng.choices(self._vocab, k=length)
             tables = self.take_tables(-(-end // self._block_size))
-            samples = [SamplingMetadata(Sampling(), end, end, [])] if draws else []
-            chunks.append(Chunk(sequence, start, token_ids, tables, samples, length > 1))
+            rows = [SamplingMetadata(Sampling(), end, end, [])] if samples else []
+            chunks.append(Chunk(sequence, start, token_ids, tables, rows, length > 1))
         return StepPlan([], [], chunks, threads=threads)
