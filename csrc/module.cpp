@@ -54,8 +54,8 @@ std::string read_bits(nb::handle bits) {
   return {bytes.c_str(), bytes.size()};
 }
 
-Draw read_draw(nb::handle draw) {
-  const nb::object sampling = draw.attr("sampling");
+SamplingMetadata read_sampling_metadata(nb::handle metadata) {
+  const nb::object sampling = metadata.attr("sampling");
   return {
       .temperature = field<double>(sampling, "temperature"),
       .top_k = int64_t(std::clamp(field<double>(sampling, "top_k"), 0.0, 0x1p31)),
@@ -65,12 +65,12 @@ Draw read_draw(nb::handle draw) {
       .presence_penalty = field<double>(sampling, "presence_penalty"),
       .frequency_penalty = field<double>(sampling, "frequency_penalty"),
       .repetition_penalty = field<double>(sampling, "repetition_penalty"),
-      .position = field<int>(draw, "position"),
-      .prompt_length = field<int>(draw, "prompt_length"),
-      .history = field<std::vector<int>>(draw, "history"),
+      .position = field<int>(metadata, "position"),
+      .prompt_length = field<int>(metadata, "prompt_length"),
+      .history = field<std::vector<int>>(metadata, "history"),
       .biases = field<std::vector<std::pair<int, float>>>(sampling, "logit_bias"),
-      .banned = field<std::vector<int>>(draw, "banned"),
-      .allowed = read_bits(draw.attr("allowed")),
+      .banned = field<std::vector<int>>(metadata, "banned"),
+      .allowed = read_bits(metadata.attr("allowed")),
   };
 }
 
@@ -141,15 +141,15 @@ std::pair<int, int> run(Program& program, nb::iterable chunks) {
   nb::gil_scoped_release released;
   const Step step(std::move(read), program.limits());
   program.run(step);
-  return {step.tokens(), step.drawn_rows().size()};
+  return {step.tokens(), step.logit_rows().size()};
 }
 
 std::vector<int> sample_rows(const std::string& isa, ThreadPool& pool, Logits logits,
-                             nb::iterable draws) {
-  std::vector<Draw> read;
-  for (nb::handle draw : draws) read.push_back(read_draw(draw));
+                             nb::iterable samples) {
+  std::vector<SamplingMetadata> read;
+  for (nb::handle metadata : samples) read.push_back(read_sampling_metadata(metadata));
   if (read.size() != logits.shape(0) || logits.shape(1) == 0) {
-    throw std::invalid_argument("each draw needs one row of logits");
+    throw std::invalid_argument("each sample needs one row of logits");
   }
   nb::gil_scoped_release released;
   return sample(kernels_for(isa), pool, logits.data(), logits.shape(1), read);
@@ -176,7 +176,7 @@ void bind_data(nb::module_& m) {
       .def_ro("outputs", &Matrix::outputs);
   nb::class_<Buffer>(m, "Buffer")
       .def_ro("width", &Buffer::width)
-      .def_ro("per_draw", &Buffer::per_draw);
+      .def_ro("per_logit_row", &Buffer::per_logit_row);
   nb::class_<OperandBuffer, Buffer>(m, "OperandBuffer");
   nb::class_<RowBuffer, Buffer>(m, "RowBuffer")
       .def(
@@ -203,8 +203,8 @@ void bind_program(nb::module_& m) {
            "limits"_a, "pool"_a, nb::keep_alive<1, 5>())
       .def("map_weights", &Program::map_weights, "fd"_a, "size_bytes"_a,
            nb::rv_policy::reference_internal, WithoutGil())
-      .def("rows", &Program::rows, "width"_a, "per_draw"_a)
-      .def("operands", &Program::operands, "width"_a, "per_draw"_a)
+      .def("rows", &Program::rows, "width"_a, "per_logit_row"_a)
+      .def("operands", &Program::operands, "width"_a, "per_logit_row"_a)
       .def("embed", &Program::embed, "tokens"_a.none(), "first_token"_a, "positions"_a.none(),
            "output"_a)
       .def("find_rotations", &Program::find_rotations, "frequencies"_a, "output"_a)
@@ -220,9 +220,8 @@ void bind_program(nb::module_& m) {
            "output"_a)
       .def("attend", attend, "projected"_a, "rotations"_a.none(), "output"_a, "kv"_a.noconvert(),
            "layer"_a, "cache_group"_a, "heads"_a, "head_dim"_a, "group_size"_a, "group_offset"_a,
-           "scale"_a, "query_norm"_a, "key_norm"_a, "norm_epsilon"_a,
-           nb::keep_alive<1, 5>())
-      .def("select_drawn", &Program::select_drawn, "input"_a, "output"_a)
+           "scale"_a, "query_norm"_a, "key_norm"_a, "norm_epsilon"_a, nb::keep_alive<1, 5>())
+      .def("select_logit_rows", &Program::select_logit_rows, "input"_a, "output"_a)
       .def("call", &Program::call, "buffer"_a, "callback"_a)
       .def("run", run, "chunks"_a);
 }
@@ -242,7 +241,7 @@ NB_MODULE(_native, m) {
   bind_data(m);
   bind_weights(m);
   bind_program(m);
-  m.def("sample", sample_rows, "isa"_a, "pool"_a, "logits"_a, "draws"_a);
+  m.def("sample", sample_rows, "isa"_a, "pool"_a, "logits"_a, "samples"_a);
   nb::class_<Probe>(m, "Probe")
       .def(nb::init<const std::string&, DType, size_t, ThreadPool&>(), "isa"_a, "dtype"_a,
            "size_bytes"_a, "pool"_a, nb::keep_alive<1, 5>())

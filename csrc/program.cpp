@@ -11,8 +11,8 @@ void require(bool holds, const char* otherwise) {
   if (!holds) throw std::invalid_argument(otherwise);
 }
 
-void require_shape(const Buffer& buffer, size_t width, bool per_draw) {
-  require(size_t(buffer.width) == width && buffer.per_draw == per_draw,
+void require_shape(const Buffer& buffer, size_t width, bool per_logit_row) {
+  require(size_t(buffer.width) == width && buffer.per_logit_row == per_logit_row,
           "an op's weights and activations differ in shape");
 }
 
@@ -31,15 +31,18 @@ void Program::record(const Buffer& output, std::function<void(const Step&, int r
   ops_.push_back({output, std::move(run)});
 }
 
-Buffer Program::allocate(int width, bool per_draw) {
-  const int capacity = per_draw ? limits_.max_logit_rows : limits_.max_num_batched_tokens;
+Buffer Program::allocate(int width, bool per_logit_row) {
+  const int capacity = per_logit_row ? limits_.max_logit_rows : limits_.max_num_batched_tokens;
   const size_t size_bytes = size_t(capacity) * round_up(width, kStrip) * sizeof(float);
-  return {buffers_.emplace_back(std::make_shared<Mapping>(size_bytes)), width, capacity, per_draw};
+  return {buffers_.emplace_back(std::make_shared<Mapping>(size_bytes)), width, capacity,
+          per_logit_row};
 }
 
-RowBuffer Program::rows(int width, bool per_draw) { return {allocate(width, per_draw)}; }
+RowBuffer Program::rows(int width, bool per_logit_row) { return {allocate(width, per_logit_row)}; }
 
-OperandBuffer Program::operands(int width, bool per_draw) { return {allocate(width, per_draw)}; }
+OperandBuffer Program::operands(int width, bool per_logit_row) {
+  return {allocate(width, per_logit_row)};
+}
 
 template <class T>
 const T* Program::keep(const std::vector<T>& values, int width) {
@@ -83,8 +86,8 @@ void Program::find_rotations(std::vector<float> frequencies, const RowBuffer& ou
 void Program::normalise(const RowBuffer& input, const Norm& norm, const Buffer& output,
                         bool to_rows) {
   const int width = input.width;
-  require_shape(output, width, input.per_draw);
-  if (!norm.weight.empty()) require_shape(input, norm.weight.size(), output.per_draw);
+  require_shape(output, width, input.per_logit_row);
+  if (!norm.weight.empty()) require_shape(input, norm.weight.size(), output.per_logit_row);
   require(norm.bias.empty() || norm.bias.size() == norm.weight.size(),
           "a norm's weight and bias differ in size");
   const Normalise op{
@@ -110,7 +113,7 @@ void Program::normalise_in_place(const RowBuffer& rows, const Norm& norm) {
 
 void Program::reorder(const OperandBuffer& input, const std::vector<int>& sources,
                       const OperandBuffer& output) {
-  require_shape(output, sources.size(), input.per_draw);
+  require_shape(output, sources.size(), input.per_logit_row);
   const auto exists = [&](int source) { return source >= -1 && source < input.width; };
   require(output.width % kStrip == 0 && std::ranges::all_of(sources, exists),
           "an order must fill whole strips, from the input's columns");
@@ -120,7 +123,7 @@ void Program::reorder(const OperandBuffer& input, const std::vector<int>& source
 }
 
 void Program::multiply(const Buffer& input, const Matmul& op, const Buffer& output) {
-  require_shape(input, op.weights.inputs, output.per_draw);
+  require_shape(input, op.weights.inputs, output.per_logit_row);
   const auto kernel = op.weights.code_bits ? kernels_.quantized_matmul : kernels_.matmul;
   record(output, [=, this](const Step&, int rows) { kernel(pool_, op, rows); });
 }
@@ -137,8 +140,8 @@ void Program::project(const OperandBuffer& input, const Matrix& weights, bool ad
 
 void Program::activate(const OperandBuffer& input, const Matrix& weights, Finish activation,
                        const std::optional<RowBuffer>& gates, const OperandBuffer& output) {
-  require_shape(output, weights.outputs, input.per_draw);
-  if (gates) require_shape(*gates, weights.outputs, input.per_draw);
+  require_shape(output, weights.outputs, input.per_logit_row);
+  if (gates) require_shape(*gates, weights.outputs, input.per_logit_row);
   require(!gates || !weights.gated, "gated weights have their own gates");
   const float* apart = gates ? gates->floats() : nullptr;
   multiply(input, {input.data(), weights, activation, output.data(), output.width, apart}, output);
@@ -148,12 +151,12 @@ void Program::attend(const RowBuffer& projected, const std::optional<RowBuffer>&
                      const AttentionLayer& layer, const OperandBuffer& output) {
   const int head_dim = layer.head_dim, block_size = limits_.block_size;
   require(head_dim % 2 == 0 && head_dim <= kMaxHeadDim && block_size % 2 == 0 &&
-              block_size * head_dim >= kFewestCellKeys,
+              block_size * head_dim >= kFewestPageKeys,
           "the kernels don't support this head size and block size");
   require(ceil_div(layer.group_offset + layer.heads, layer.group_size) == layer.kv_heads,
           "the query heads don't match the KV heads");
   require_shape(projected, (layer.heads + 2 * layer.kv_heads) * head_dim, false);
-  require_shape(output, layer.heads * head_dim, output.per_draw);
+  require_shape(output, layer.heads * head_dim, output.per_logit_row);
   if (rotations) require_shape(*rotations, head_dim, false);
   const int group = layer.cache_group;
   require(group >= 0 && size_t(group) < limits_.windows.size(), "there is no such cache group");
@@ -175,7 +178,7 @@ void Program::attend(const RowBuffer& projected, const std::optional<RowBuffer>&
       .rotations = rotations ? rotations->floats() : nullptr,
       .output = output.data(),
       .scratch = attention_scratch_.data(),
-      .cells = layer.pool.data() + layer.layer * layer_bytes,
+      .pages = layer.pool.data() + layer.layer * layer_bytes,
       .zero_page = zero_page_.data(),
       .block_bytes = block_bytes,
       .block_size = block_size,
@@ -192,26 +195,26 @@ void Program::attend(const RowBuffer& projected, const std::optional<RowBuffer>&
   };
   record(projected,
          [=, this](const Step& step, int) { kernels_.store_kv(pool_, op, step.batch(group)); });
-  if (output.per_draw) {
-    const auto drawn = [this](const RowBuffer& all) {
+  if (output.per_logit_row) {
+    const auto selected = [this](const RowBuffer& all) {
       const RowBuffer some = rows(all.width, true);
-      select_drawn(all, some);
+      select_logit_rows(all, some);
       return some.floats();
     };
-    op.projected = drawn(projected);
-    if (rotations) op.rotations = drawn(*rotations);
+    op.projected = selected(projected);
+    if (rotations) op.rotations = selected(*rotations);
   }
   record(output, [=, this](const Step& step, int) {
-    kernels_.attend(pool_, op, output.per_draw ? step.drawn_batch(group) : step.batch(group));
+    kernels_.attend(pool_, op, output.per_logit_row ? step.logit_batch(group) : step.batch(group));
   });
 }
 
-void Program::select_drawn(const RowBuffer& input, const RowBuffer& output) {
+void Program::select_logit_rows(const RowBuffer& input, const RowBuffer& output) {
   require_shape(input, output.width, false);
   require_shape(output, input.width, true);
   const auto run = [=](const Step& step, int) {
     float* to = output.floats();
-    for (const size_t row : step.drawn_rows()) {
+    for (const size_t row : step.logit_rows()) {
       to = std::copy_n(input.floats() + row * input.width, input.width, to);
     }
   };

@@ -15,15 +15,17 @@
 
 namespace splitserve {
 
-// Room for an activation, with a row for each token of a step or for each draw.
+// Room for an activation, with a row for each token of a step, or for each that gets logits.
 struct Buffer {
   std::shared_ptr<Mapping> memory;
   int width;
   int capacity;  // rows
-  bool per_draw;
+  bool per_logit_row;
 
   void* data() const { return memory->data(); }
-  int rows(const Step& step) const { return per_draw ? step.drawn_rows().size() : step.tokens(); }
+  int rows(const Step& step) const {
+    return per_logit_row ? step.logit_rows().size() : step.tokens();
+  }
 };
 
 // The two layouts that `kernels.h` describes.
@@ -32,7 +34,7 @@ struct RowBuffer : Buffer {
 };
 struct OperandBuffer : Buffer {};
 
-// One layer's cells in the KV pool, and the query heads that read them.
+// One layer's pages in the KV pool, and the query heads that read them.
 struct AttentionLayer {
   std::span<std::byte> pool;
   int layers;
@@ -61,8 +63,8 @@ class Program {
 
   // Its matrices last as long as the program.
   const FileView& map_weights(int fd, size_t size_bytes);
-  RowBuffer rows(int width, bool per_draw);
-  OperandBuffer operands(int width, bool per_draw);
+  RowBuffer rows(int width, bool per_logit_row);
+  OperandBuffer operands(int width, bool per_logit_row);
 
   // Each of these records an op.
   void embed(const std::optional<Matrix>& tokens, int first_token,
@@ -75,13 +77,13 @@ class Program {
   // Writes as many columns as the weights have, from `first_column` on.
   void project(const OperandBuffer& input, const Matrix& weights, bool add, const RowBuffer& output,
                int first_column);
-  // With `gates`, those are activated and multiply the product.
+  // With `gates`, those are activated and multiply the matmul's result.
   void activate(const OperandBuffer& input, const Matrix& weights, Finish activation,
                 const std::optional<RowBuffer>& gates, const OperandBuffer& output);
-  // Stores every token's KV. An output with a row for each draw takes only those rows' queries.
+  // Stores every token's KV. An output that is `per_logit_row` takes only those rows' queries.
   void attend(const RowBuffer& projected, const std::optional<RowBuffer>& rotations,
               const AttentionLayer& layer, const OperandBuffer& output);
-  void select_drawn(const RowBuffer& input, const RowBuffer& output);
+  void select_logit_rows(const RowBuffer& input, const RowBuffer& output);
   // Calls `callback` with the number of rows that `buffer` holds, on the thread that runs the step.
   void call(const RowBuffer& buffer, std::function<void(int)> callback);
 
@@ -96,7 +98,7 @@ class Program {
   };
 
   void record(const Buffer& output, std::function<void(const Step&, int rows)> run);
-  Buffer allocate(int width, bool per_draw);
+  Buffer allocate(int width, bool per_logit_row);
   void multiply(const Buffer& input, const Matmul& op, const Buffer& output);
   void normalise(const RowBuffer& input, const Norm& norm, const Buffer& output, bool to_rows);
   // A copy that lasts as long as the program, padded with zeros to whole strips of `width`.

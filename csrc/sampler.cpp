@@ -30,21 +30,21 @@ float gumbel(uint32_t bits) { return -std::log(-std::log1p(-uniform(bits))); }
 
 float just_below(float logit) { return std::nextafter(logit, -kInfinity); }
 
-void check(const Draw& draw, int vocab_size) {
-  check_range("token id", draw.history, vocab_size);
-  check_range("token id", draw.banned, vocab_size);
-  for (const auto& [token, bias] : draw.biases) check_range("token id", {token}, vocab_size);
-  if (!draw.allowed.empty() && draw.allowed.size() * 8 < size_t(vocab_size)) {
+void check(const SamplingMetadata& metadata, int vocab_size) {
+  check_range("token id", metadata.history, vocab_size);
+  check_range("token id", metadata.banned, vocab_size);
+  for (const auto& [token, bias] : metadata.biases) check_range("token id", {token}, vocab_size);
+  if (!metadata.allowed.empty() && metadata.allowed.size() * 8 < size_t(vocab_size)) {
     throw std::invalid_argument("a mask is shorter than the vocabulary");
   }
 }
 
-void steer(std::span<float> logits, const Draw& draw) {
-  for (const auto& [token, bias] : draw.biases) logits[token] += bias;
-  for (const int token : draw.banned) logits[token] = -kInfinity;
-  if (draw.allowed.empty()) return;
+void apply_bias_and_masks(std::span<float> logits, const SamplingMetadata& metadata) {
+  for (const auto& [token, bias] : metadata.biases) logits[token] += bias;
+  for (const int token : metadata.banned) logits[token] = -kInfinity;
+  if (metadata.allowed.empty()) return;
   for (size_t first = 0; first < logits.size(); first += 8) {
-    const uint8_t bits = draw.allowed[first / 8];
+    const uint8_t bits = metadata.allowed[first / 8];
     if (bits == 0xFF) continue;
     if (bits == 0 && first + 8 <= logits.size()) {
       std::fill_n(&logits[first], 8, -kInfinity);
@@ -56,19 +56,19 @@ void steer(std::span<float> logits, const Draw& draw) {
   }
 }
 
-void penalise(std::span<float> logits, const Draw& draw) {
-  if (draw.history.empty()) return;
+void apply_penalties(std::span<float> logits, const SamplingMetadata& metadata) {
+  if (metadata.history.empty()) return;
   constexpr int kUnseen = -1;
   std::vector<int> outputs(logits.size(), kUnseen);  // times that each token was generated
-  for (int i = 0; const int token : draw.history) {
-    outputs[token] = std::max(outputs[token], 0) + (i++ >= draw.prompt_length);
+  for (int i = 0; const int token : metadata.history) {
+    outputs[token] = std::max(outputs[token], 0) + (i++ >= metadata.prompt_length);
   }
-  for (const int token : draw.history) {
+  for (const int token : metadata.history) {
     const int count = std::exchange(outputs[token], kUnseen);
     if (count == kUnseen) continue;
     float& logit = logits[token];
-    logit = logit > 0 ? logit / draw.repetition_penalty : logit * draw.repetition_penalty;
-    if (count > 0) logit -= draw.frequency_penalty * count + draw.presence_penalty;
+    logit = logit > 0 ? logit / metadata.repetition_penalty : logit * metadata.repetition_penalty;
+    if (count > 0) logit -= metadata.frequency_penalty * count + metadata.presence_penalty;
   }
 }
 
@@ -81,27 +81,27 @@ float kth_largest(std::vector<float> values, size_t k) {
 // Every rule keeps the tokens above some logit, here called the floor.
 class Row {
  public:
-  Row(const Kernels& kernels, std::span<const float> logits, const Draw& draw)
+  Row(const Kernels& kernels, std::span<const float> logits, const SamplingMetadata& metadata)
       : kernels_(kernels),
         logits_(logits),
-        draw_(draw),
-        key_(mix(mix(draw.seed) + draw.position)),
+        metadata_(metadata),
+        key_(mix(mix(metadata.seed) + metadata.position)),
         maxima_(ceil_div(logits.size(), kLogitBlock)) {}
 
-  int pick() {
+  int sample() {
     if (!kernels_.block_maxima(logits_.data(), logits_.size(), maxima_.data())) return kNoToken;
     const auto best_block = std::ranges::max_element(maxima_);
     top_ = *best_block;
     if (top_ == -kInfinity) return kNoToken;
     const auto from = logits_.begin() + (best_block - maxima_.begin()) * kLogitBlock;
     likeliest_ = std::find(from, logits_.end(), top_) - logits_.begin();
-    if (draw_.temperature == 0) return likeliest_;
+    if (metadata_.temperature == 0) return likeliest_;
 
     const float floor = std::max(top_k_floor(), min_p_floor());
     int token = winner_above(floor);
-    if (draw_.top_p >= 1 || logits_[token] == top_) return token;
+    if (metadata_.top_p >= 1 || logits_[token] == top_) return token;
     // When a winner lies outside the nucleus, the whole nucleus is likelier than it.
-    const double nucleus = draw_.top_p * mass_above(floor);
+    const double nucleus = metadata_.top_p * mass_above(floor);
     while (logits_[token] < top_ && mass_above(logits_[token]) >= nucleus) {
       token = winner_above(logits_[token]);
     }
@@ -120,7 +120,7 @@ class Row {
   }
 
   float top_k_floor() const {
-    const size_t k = draw_.top_k;
+    const size_t k = metadata_.top_k;
     if (k == 0 || k >= logits_.size()) return -kInfinity;
     // The best k blocks hold at least k tokens that are as good as the least of their maxima.
     const float bound = k <= maxima_.size() ? just_below(kth_largest(maxima_, k)) : -kInfinity;
@@ -133,12 +133,12 @@ class Row {
   }
 
   float min_p_floor() const {
-    if (draw_.min_p == 0) return -kInfinity;
-    return just_below(top_ + draw_.temperature * std::log(draw_.min_p));
+    if (metadata_.min_p == 0) return -kInfinity;
+    return just_below(top_ + metadata_.temperature * std::log(metadata_.min_p));
   }
 
   double mass_above(float floor) const {
-    const float scale = std::min<double>(1 / draw_.temperature, kLargest);
+    const float scale = std::min<double>(1 / metadata_.temperature, kLargest);
     double mass = 0;
     for_blocks_above(floor, [&](int, std::span<const float> block, float) {
       mass += kernels_.mass_above(block.data(), block.size(), floor, top_, scale);
@@ -147,8 +147,9 @@ class Row {
   }
 
   double score(float logit) const {
-    return logit == top_ ? 0
-                         : (double{logit} - top_) / draw_.temperature;  // `top_` may be infinite
+    return logit == top_
+               ? 0
+               : (double{logit} - top_) / metadata_.temperature;  // `top_` may be infinite
   }
 
   // The largest score plus noise. Noise is below `-log(uniform)`, so a token can take the lead only
@@ -175,7 +176,7 @@ class Row {
 
   const Kernels& kernels_;
   const std::span<const float> logits_;
-  const Draw& draw_;
+  const SamplingMetadata& metadata_;
   const uint64_t key_;
   std::vector<float> maxima_;
   float top_ = 0;
@@ -185,14 +186,14 @@ class Row {
 }  // namespace
 
 std::vector<int> sample(const Kernels& kernels, ThreadPool& pool, float* logits, int vocab_size,
-                        std::span<const Draw> draws) {
-  for (const Draw& draw : draws) check(draw, vocab_size);
-  std::vector<int> tokens(draws.size());
-  pool.for_each(draws.size(), [&](int index) {
+                        std::span<const SamplingMetadata> samples) {
+  for (const SamplingMetadata& metadata : samples) check(metadata, vocab_size);
+  std::vector<int> tokens(samples.size());
+  pool.for_each(samples.size(), [&](int index) {
     const std::span row(logits + size_t(index) * vocab_size, vocab_size);
-    steer(row, draws[index]);
-    penalise(row, draws[index]);
-    tokens[index] = Row(kernels, row, draws[index]).pick();
+    apply_bias_and_masks(row, samples[index]);
+    apply_penalties(row, samples[index]);
+    tokens[index] = Row(kernels, row, samples[index]).sample();
   });
   return tokens;
 }

@@ -1,4 +1,4 @@
-// Picks tokens as `Backend.sample` in `backends/base.py` defines, without sorting.
+// Samples tokens as `Backend.sample` in `backends/base.py` defines, without sorting.
 #pragma once
 
 #include <span>
@@ -12,7 +12,7 @@ namespace splitserve {
 
 constexpr int kNoToken = -2;  // `NO_TOKEN` in `backends/base.py`
 
-struct Draw {
+struct SamplingMetadata {
   double temperature;
   int64_t top_k;
   double top_p, min_p;
@@ -26,8 +26,8 @@ struct Draw {
   std::string allowed;  // a bit a token, the lowest first; empty for no mask
 };
 
-// `logits` has a row of `vocab_size` for each draw, and may be overwritten.
+// `logits` has a row of `vocab_size` for each of `samples`, and may be overwritten.
 std::vector<int> sample(const Kernels&, ThreadPool&, float* logits, int vocab_size,
-                        std::span<const Draw> draws);
+                        std::span<const SamplingMetadata> samples);
 
 }  // namespace splitserve

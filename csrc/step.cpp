@@ -66,7 +66,7 @@ void check_range(const char* what, const std::vector<int>& values, int end) {
 Step::Step(std::vector<Chunk> chunks, const Limits& limits)
     : chunks_(std::move(chunks)),
       spans_(limits.windows.size()),
-      drawn_spans_(limits.windows.size()) {
+      logit_spans_(limits.windows.size()) {
   check_at_most("chunks in a step", chunks_.size(), limits.max_num_seqs);
   for (const Chunk& chunk : chunks_) {
     check(chunk, limits);
@@ -74,7 +74,7 @@ Step::Step(std::vector<Chunk> chunks, const Limits& limits)
                   limits.max_num_batched_tokens);
     append(chunk);
   }
-  check_at_most("rows of logits in a step", drawn_rows_.size(), limits.max_logit_rows);
+  check_at_most("rows of logits in a step", logit_rows_.size(), limits.max_logit_rows);
   for (std::vector<Span>& spans : spans_) mark_continued_spans(spans, limits.block_size);
 }
 
@@ -93,17 +93,17 @@ void Step::mark_continued_spans(std::vector<Span>& spans, int block_size) {
 }
 
 void Step::append(const Chunk& chunk) {
-  const int count = chunk.token_ids.size(), first_drawn = count - chunk.logit_rows;
+  const int count = chunk.token_ids.size(), first_wanted = count - chunk.logit_rows;
   for (size_t group = 0; group < spans_.size(); ++group) {
     const std::vector<int>& table = chunk.block_tables[group];
     add_spans(spans_[group], table, tokens(), chunk.start, count);
-    add_spans(drawn_spans_[group], table, drawn_rows_.size(), chunk.start + first_drawn,
+    add_spans(logit_spans_[group], table, logit_rows_.size(), chunk.start + first_wanted,
               chunk.logit_rows);
   }
   for (int index = 0; index < count; ++index) {
-    if (index >= first_drawn) {
-      drawn_rows_.push_back(tokens());
-      drawn_positions_.push_back(chunk.start + index);
+    if (index >= first_wanted) {
+      logit_rows_.push_back(tokens());
+      logit_positions_.push_back(chunk.start + index);
     }
     token_ids_.push_back(chunk.token_ids[index]);
     positions_.push_back(chunk.start + index);
@@ -115,10 +115,10 @@ Batch Step::batch(int group) const {
   return {tokens(), token_ids_.data(), positions_.data(), int(spans.size()), spans.data()};
 }
 
-Batch Step::drawn_batch(int group) const {
-  const std::vector<Span>& spans = drawn_spans_[group];
-  const int rows = drawn_rows_.size();
-  return {rows, nullptr, drawn_positions_.data(), int(spans.size()), spans.data()};
+Batch Step::logit_batch(int group) const {
+  const std::vector<Span>& spans = logit_spans_[group];
+  const int rows = logit_rows_.size();
+  return {rows, nullptr, logit_positions_.data(), int(spans.size()), spans.data()};
 }
 
 }  // namespace splitserve

@@ -34,18 +34,18 @@ class Step {
   Step(const Step&) = delete;
 
   Batch batch(int group = 0) const;
-  Batch drawn_batch(int group) const;  // of the drawn rows alone, numbered afresh
+  Batch logit_batch(int group) const;  // of the logit rows alone, numbered from 0
   int tokens() const { return token_ids_.size(); }
   // The rows whose logits are wanted.
-  const std::vector<int>& drawn_rows() const { return drawn_rows_; }
+  const std::vector<int>& logit_rows() const { return logit_rows_; }
 
  private:
   void append(const Chunk& chunk);
   static void mark_continued_spans(std::vector<Span>& spans, int block_size);
 
   std::vector<Chunk> chunks_;  // spans point at their block tables
-  std::vector<int> token_ids_, positions_, drawn_rows_, drawn_positions_;
-  std::vector<std::vector<Span>> spans_, drawn_spans_;  // for each cache group
+  std::vector<int> token_ids_, positions_, logit_rows_, logit_positions_;
+  std::vector<std::vector<Span>> spans_, logit_spans_;  // for each cache group
 };
 
 }  // namespace splitserve

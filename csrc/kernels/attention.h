@@ -68,7 +68,7 @@ class Attention {
   // An item is all of one span's queries that read one KV head.
   const Span& span(int item) const { return batch_.spans[item % batch_.span_count]; }
   int kv_head(int item) const { return item / batch_.span_count; }
-  Cells<Stored> cells(int item) const { return {op_, span(item), kv_head(item)}; }
+  KVPages<Stored> pages(int item) const { return {op_, span(item), kv_head(item)}; }
   int segments(int item) const { return span(item).position / kSegment + 1; }
   int first_seen(int position) const { return max(0, position - op_.window + 1); }
   int first_segment(int position) const { return first_seen(position) / kSegment; }
@@ -123,19 +123,19 @@ class Attention {
 
   void pass_over(int item, int begin, int end, const T* queries, const int* positions, int count,
                  Attended* results) const {
-    const Cells<Stored> mine = cells(item), following = cells(min(item + 1, items_ - 1));
+    const KVPages<Stored> mine = pages(item), following = pages(min(item + 1, items_ - 1));
     const EvenSplit tiles(count, kTileRows);
     Segment<Stored> segment;
     for (int index = begin; index < end; ++index) {
       segment.locate(mine, index * kSegment, following);
-      Sight sights[kMostQueries];
+      Visible visible[kMostQueries];
       for (int q = 0; q < count; ++q) {
-        sights[q] = {first_seen(positions[q]) - index * kSegment,
-                     min(kSegment, positions[q] + 1 - index * kSegment)};
+        visible[q] = {first_seen(positions[q]) - index * kSegment,
+                      min(kSegment, positions[q] + 1 - index * kSegment)};
       }
       for (int tile = 0; tile < tiles.parts(); ++tile) {
         const int first = tiles.first(tile), rows = tiles.size(tile);
-        const SegmentResults<Stored> found(queries + first * kHeadStride, sights + first, rows,
+        const SegmentResults<Stored> found(queries + first * kHeadStride, visible + first, rows,
                                            segment, op_.head_dim);
         for (int r = 0; r < rows; ++r) {
           const bool is_first = index <= max(begin, first_segment(positions[first + r]));

@@ -12,7 +12,7 @@ namespace splitserve {
 class ThreadPool;
 
 constexpr int kMaxHeadDim = 256;
-constexpr int kFewestCellKeys = 32;  // `block_size * head_dim`: a vector's worth, in bfloat16
+constexpr int kFewestPageKeys = 32;  // `block_size * head_dim`: a vector's worth, in bfloat16
 constexpr size_t kAttentionScratchBytes = 8 << 20;
 constexpr int kSpanTokens = 16;
 constexpr int kLogitBlock = 64;
@@ -81,7 +81,7 @@ struct Reorder {
   int outputs;  // whole strips
 };
 
-// What becomes of a product. The first two write rows; the activations write operands.
+// What becomes of a matmul's result. The first two write rows; the activations write operands.
 enum class Finish { kStore, kAdd, kSilu, kGelu, kGeluTanh, kRelu };
 
 struct Matmul {
@@ -97,8 +97,8 @@ struct Attend {
   const float* projected;  // rows of queries, then keys, then values
   const float* rotations;  // rows of `head_dim / 2` cosines and as many sines, or null
   void* output;
-  void* scratch;     // `kAttentionScratchBytes`
-  std::byte* cells;  // this layer's first cell in block 0
+  void* scratch;         // `kAttentionScratchBytes`
+  std::byte* pages;      // this layer's first page in block 0
   std::byte* zero_page;  // read in place of a block that has left the window
   size_t block_bytes;
   int block_size;

@@ -1,7 +1,7 @@
 // Attention over one segment of the context, for one tile of queries.
 #pragma once
 
-#include "kv_cells.h"
+#include "kv_pages.h"
 #include "tile.h"
 
 namespace splitserve {
@@ -25,19 +25,19 @@ class Segment {
     const Word *later_keys, *later_values;
   };
 
-  // `following` will probably be read after `cells`.
-  void locate(const Cells<Stored>& cells, int first, const Cells<Stored>& following) {
-    const int count = min(kSegment, cells.length - first);
+  // `following` will probably be read after `pages`.
+  void locate(const KVPages<Stored>& pages, int first, const KVPages<Stored>& following) {
+    const int count = min(kSegment, pages.length - first);
     for (int p = 0; p < count;) {
-      const Word* value = cells.value(first + p);
-      const int block_end = min(count, p + cells.block_size - (first + p) % cells.block_size);
-      for (; p < block_end; p += kPer, value += kPer * cells.key_words) values[p / kPer] = value;
+      const Word* value = pages.value(first + p);
+      const int block_end = min(count, p + pages.block_size - (first + p) % pages.block_size);
+      for (; p < block_end; p += kPer, value += kPer * pages.key_words) values[p / kPer] = value;
     }
     int run = 0;
     for (int p = first; p < first + count; p += kKeyRun, ++run) {
-      runs[run].keys = cells.run == kKeyRun ? cells.key(p) : gather(cells, p, run);
-      const int later = p + kLeadRuns * kKeyRun, beyond = later - round_up(cells.length, kKeyRun);
-      const Cells<Stored>& source = beyond < 0 ? cells : following;
+      runs[run].keys = pages.run == kKeyRun ? pages.key(p) : gather(pages, p, run);
+      const int later = p + kLeadRuns * kKeyRun, beyond = later - round_up(pages.length, kKeyRun);
+      const KVPages<Stored>& source = beyond < 0 ? pages : following;
       const int position = beyond < 0 ? later : min(beyond, following.length - 1);
       runs[run].later_keys = source.key(position);
       runs[run].later_values = source.value(position);
@@ -53,12 +53,12 @@ class Segment {
   static constexpr int kPer = kPerWord<Stored>;
 
   // Blocks that are no multiple of `kKeyRun` hold shorter runs, which are joined in a copy.
-  const Word* gather(const Cells<Stored>& cells, int first, int run) {
-    Word* joined = gathered_ + run * kKeyRun * cells.key_words;
-    for (int p = 0; p < min(kKeyRun, cells.length - first); p += 2) {
-      const Word* from = cells.key(first + p);
-      for (int w = 0; w < cells.key_words; ++w) {
-        __builtin_memcpy(joined + w * kKeyRun + p, from + w * cells.run, 2 * sizeof(Word));
+  const Word* gather(const KVPages<Stored>& pages, int first, int run) {
+    Word* joined = gathered_ + run * kKeyRun * pages.key_words;
+    for (int p = 0; p < min(kKeyRun, pages.length - first); p += 2) {
+      const Word* from = pages.key(first + p);
+      for (int w = 0; w < pages.key_words; ++w) {
+        __builtin_memcpy(joined + w * kKeyRun + p, from + w * pages.run, 2 * sizeof(Word));
       }
     }
     return joined;
@@ -95,15 +95,15 @@ struct Softmax {
 };
 
 // The positions of a segment that a query sees. A sliding window may leave it none.
-struct Sight {
+struct Visible {
   int begin, end;
 };
 
-// Weighs the scores in sight, and gives the rest of `count` no weight.
+// The softmax's weights for the scores in `range`, and zeros for the rest of `count`.
 template <class T>
-INLINE Softmax soften(float* scores, Sight sight, int count, T* weights) {
-  const int visible = sight.begin < sight.end ? sight.end : 0;
-  for (int p = 0; p < min(sight.begin, visible); ++p) scores[p] = -kInfinity;
+INLINE Softmax softmax_weights(float* scores, Visible range, int count, T* weights) {
+  const int visible = range.begin < range.end ? range.end : 0;
+  for (int p = 0; p < min(range.begin, visible); ++p) scores[p] = -kInfinity;
   const int whole = round_up(visible, kLanes);
   if (const int seen = visible % kLanes) {
     float* last = scores + whole - kLanes;
@@ -156,17 +156,17 @@ template <class Stored, int Rows, int Vectors = vectors_for(Rows, kMostVectors)>
 template <class Stored>
 struct SegmentResults {
   // The last query sees the furthest.
-  SegmentResults(const Operand<Stored>* queries, const Sight* sights, int rows,
+  SegmentResults(const Operand<Stored>* queries, const Visible* visible, int rows,
                  const Segment<Stored>& segment, int head_dim) {
     alignas(kLineBytes) float scores[kTileRows * kScoreStride];
     alignas(kLineBytes) Operand<Stored> weights[kTileRows * kScoreStride];
-    const int count = sights[rows - 1].end;
+    const int count = visible[rows - 1].end;
     with_constant<kTileRows>(rows, [&]<int Rows>() {
       score_keys<Stored, Rows>(queries, segment, count, head_dim, scores);
     });
     for (int r = 0; r < rows; ++r) {
       softmaxes[r] =
-          soften(scores + r * kScoreStride, sights[r], count, weights + r * kScoreStride);
+          softmax_weights(scores + r * kScoreStride, visible[r], count, weights + r * kScoreStride);
     }
     with_constant<kTileRows>(rows, [&]<int Rows>() {
       weigh_values<Stored, Rows>(weights, segment, count, head_dim, sums);

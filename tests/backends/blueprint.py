@@ -68,6 +68,7 @@ class Blueprint:
         half = shape["head_dim"] // 2
         rope = Rope(frequencies=tuple(1000.0 ** (-i / half) for i in range(half)))
         derived = {"rope": rope, "attention_scale": shape["head_dim"] ** -0.5}
+        derived["windows"] = self.windows if any(self.windows) else ()
         return msgspec.structs.replace(LLAMA_8B, **derived | shape)
 
     @functools.cached_property

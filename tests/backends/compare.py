@@ -45,7 +45,7 @@ def run_together(ranks, prompts, seed, steps_of=(1, 1, 1, 2, 5, 16, 23)):
         for index in chosen:
             count = int(random.choice(steps_of))
             draws = count >= sequences[index].left or random.random() < 0.7
-            chunks.append(sequences[index].take(count, draws=draws))
+            chunks.append(sequences[index].take(count, rows=int(draws)))
         drawn = [index for index, chunk in zip(chosen, chunks, strict=True) if chunk.samples]
         for index, row in zip(drawn, ranks.forward(chunks), strict=True):
             results[index][sequences[index].computed] = row

@@ -11,13 +11,15 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
+from splitserve.models.cache_groups import cache_slots
+from splitserve.models.sharding import shard_of
 from splitserve.protocol.request import Sampling
 from splitserve.protocol.step import SamplingMetadata
 from tests.backends.blueprint import Blueprint
 from tests.backends.cases import CASES, ODD, OPT
 from tests.backends.compare import tokens
 
-# Between them, every op. Each gets a second layer, since the last attends only for rows that draw.
+# Between them, every op. Each gets a second layer, since the last attends only for logit rows.
 MODELS = [
     dataclasses.replace(model, windows=(model.windows[-1], None))
     for model in (
@@ -50,14 +52,16 @@ def one_token_a_step(sequences):
 
 
 def random_steps(sequences, rng):
-    """A step has any number of chunks of each sequence, in any order. Only some of them draw."""
+    """A step has any number of chunks of each sequence, in any order, with any rows of logits."""
     while live := [sequence for sequence in sequences if sequence.left]:
         step = []
         for sequence in rng.sample(live, rng.randint(1, len(live))):
             sizes = rng.choice([(1,), (1, 2, 3), (1, 5, 16, 17, 40)])
             for _ in range(rng.choice([1, 1, 2, 5, 12])):
                 if sequence.left:
-                    step.append(sequence.take(rng.choice(sizes), draws=rng.random() < 0.7))
+                    size = rng.choice(sizes)
+                    rows = rng.choice([0, 1, 1, rng.randint(0, size), size])
+                    step.append(sequence.take(size, rows=rows))
         if rng.random() < 0.5:
             rng.shuffle(step)
         yield step
@@ -70,22 +74,43 @@ def with_random_threads(ranks, steps, rng):
         yield step
 
 
+def releasing_windows(ranks, sequences, steps):
+    for step in steps:
+        yield step
+        for sequence in sequences:
+            ranks.release_behind_windows(sequence)
+
+
+def assert_pools_hold_only(ranks, sequences, plain):
+    """Whole pools, so a write to any other slot shows too. `plain` has one pipeline stage."""
+    groups = ranks.spec.cache_groups
+    theirs = cache_slots(groups, range(ranks.spec.num_layers))
+    for rank, pool in enumerate(ranks.pools):
+        shard, expected = shard_of(ranks.spec, ranks.layout, rank), np.full_like(pool, 0xFF)
+        for layer, slot in cache_slots(groups, shard.layers).items():
+            blocks = [block for sequence in sequences for block in sequence.tables[slot.group]]
+            expected[blocks, slot.layer] = plain.pools[shard.tp_rank][blocks, theirs[layer].layer]
+        assert_array_equal(pool, expected)
+
+
 def run(ranks, sequences, steps):
-    """The logits and the sampler's pick, by (index of the sequence, position of the new token)."""
+    """The logits and the sampler's output, by (sequence's index, new token's position)."""
     indices = {id(sequence): index for index, sequence in enumerate(sequences)}
     sampler, results = ranks.backends[-ranks.layout.tp], {}
     for step in steps:
         logits = ranks.forward(step)
         assert np.isfinite(logits).all()  # or NaN would compare equal to NaN
-        keys = [(indices[chunk.sequence], chunk.draw.position) for chunk in step if chunk.draw]
-        draws = [
+        keys = [
+            (indices[chunk.sequence], each.position) for chunk in step for each in chunk.samples
+        ]
+        samples = [
             SamplingMetadata(
                 SAMPLINGS[end % 3], end, end // 2, sequences[index].token_ids[:end], logprobs=2
             )
             for index, end in keys
         ]
-        picks = sampler.sample(logits.copy(), draws) if draws else []
-        results.update(zip(keys, zip(logits, picks, strict=True), strict=True))
+        outputs = sampler.sample(logits.copy(), samples) if samples else []
+        results.update(zip(keys, zip(logits, outputs, strict=True), strict=True))
     return results
 
 
@@ -97,19 +122,20 @@ def test_any_cutting_on_any_threads_gives_the_same_logits_tokens_and_kv(start, s
         lengths[0] += 270  # past attention's first segment
     prompts = [tokens(size, [seed, n], model.spec.vocab_size) for n, size in enumerate(lengths)]
     block_size, other_block_size = rng.sample(BLOCK_SIZES, 2)
-    options = {"tp": rng.choice([1, 1, 1, 2]), "pool_tokens": 1280}
+    options = {"tp": rng.choice([1, 1, 1, 2]), "pool_tokens": 1280, "max_num_seqs": 512}
 
     plain = start(model, block_size=block_size, **options)
     sequences = [plain.admit(prompt) for prompt in prompts]
     expected = run(plain, sequences, one_token_a_step(sequences))
+    assert_pools_hold_only(plain, sequences, plain)
 
     for size in (block_size, other_block_size):
         ranks = start(model, block_size=size, threads=3, pp=rng.choice([1, 2]), **options)
         sequences = [ranks.admit(prompt) for prompt in prompts]
         steps = with_random_threads(ranks, random_steps(sequences, rng), rng)
-        for key, (logits, pick) in run(ranks, sequences, steps).items():
-            assert (logits.tobytes(), pick) == (expected[key][0].tobytes(), expected[key][1]), key
-        if size == block_size:  # whole pools, so a write to any other slot shows too
-            for rank, pool in enumerate(plain.pools):
-                stages = ranks.pools[rank :: len(plain.pools)]
-                assert_array_equal(np.concatenate(stages, axis=1), pool)
+        if size == other_block_size:
+            steps = releasing_windows(ranks, sequences, steps)
+        for key, (logits, output) in run(ranks, sequences, steps).items():
+            assert (logits.tobytes(), output) == (expected[key][0].tobytes(), expected[key][1]), key
+        if size == block_size:
+            assert_pools_hold_only(ranks, sequences, plain)

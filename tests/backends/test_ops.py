@@ -79,5 +79,5 @@ def test_a_step_with_no_draw_passes_a_packed_head_by(start):
     for model in (CASES["int4-head"], CASES["packed-projections"]):
         ranks = start(model)
         sequence = ranks.admit(range(6))
-        assert len(ranks.forward([sequence.take(5, draws=False)])) == 0
+        assert len(ranks.forward([sequence.take(5, rows=0)])) == 0
         assert np.isfinite(ranks.forward([sequence.take(1)])).all()

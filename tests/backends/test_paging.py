@@ -43,7 +43,7 @@ def test_a_step_writes_only_the_blocks_of_its_own_tokens(start, tiny_llama):
 def test_a_step_with_no_draw_stores_its_kv(start, dtype, tiny_llama):
     ranks = start(tiny_llama)
     sequence = ranks.admit(tokens(21))
-    assert len(ranks.forward([sequence.take(20, draws=False)])) == 0
+    assert len(ranks.forward([sequence.take(20, rows=0)])) == 0
     assert_right(ranks.forward([sequence.take(1)]), tiny_llama, sequence.token_ids, [21], dtype)
 
 
@@ -83,7 +83,7 @@ def test_cells_copied_into_another_layout_continue_the_sequence(start, dtype, ti
     assert source.backends[0].kv_format == target.backends[0].kv_format
     sequence = source.admit(tokens(39))
     source.forward([sequence.take(37)])
-    moved = Sequence(sequence.token_ids, [2, 0, 1], computed=37)
+    moved = Sequence(sequence.token_ids, [[2, 0, 1]], computed=37)
     for rank, pool in enumerate(target.pools):
         for part in reshard(source.spec, source.layout, target.layout, rank):
             cells = source.pools[part.source_rank][sequence.blocks]

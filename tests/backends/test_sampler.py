@@ -6,10 +6,9 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
-from splitserve.backends.base import NO_TOKEN
 from splitserve.backends.noise import gumbel, noise_key
-from splitserve.protocol.request import Sampling
-from splitserve.protocol.step import SamplingMetadata
+from splitserve.protocol.request import Sampling, TokenLogprobs
+from splitserve.protocol.step import SamplerOutput, SamplingMetadata
 from testkit.checkpoints import make_llama
 from tests.support.ranks import Ranks
 
@@ -23,15 +22,21 @@ def odd_vocab(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def sample(target, odd_vocab):
+def outputs(target, odd_vocab):
     backend = Ranks(target, odd_vocab, threads=2, max_num_seqs=BATCH).backends[0]
 
-    def sample(rows, draws):
+    def outputs(rows, draws):
         rows = np.broadcast_to(np.asarray(rows, np.float32), (len(draws), VOCAB))
         batches = [slice(first, first + BATCH) for first in range(0, len(draws), BATCH)]
-        return [token for b in batches for token in backend.sample(rows[b].copy(), draws[b])]
+        return [each for b in batches for each in backend.sample(rows[b].copy(), draws[b])]
 
-    return sample
+    return outputs
+
+
+@pytest.fixture(scope="module")
+def sample(outputs):
+    """Gives only the tokens."""
+    return lambda rows, draws: [each.token_id for each in outputs(rows, draws)]
 
 
 def draw(position=0, prompt=(), output=(), banned=(), allowed=None, **sampling):
@@ -142,35 +147,36 @@ def test_no_bias_lifts_a_token_past_a_ban_or_a_mask(sample):
         draw(**bias, allowed=[VOCAB - 1, VOCAB + 5]),
         draw(banned=(8,), allowed=[8]),
     ]
-    assert sample(row({}, rest=0.0), draws) == [7, 1, VOCAB - 1, NO_TOKEN]
+    assert sample(row({}, rest=0.0), draws) == [7, 1, VOCAB - 1, None]
 
 
-def test_scores_are_the_models_own_whatever_the_rules_of_sampling(sample):
+def test_scores_are_the_models_own_whatever_the_rules_of_sampling(sample, outputs):
     rows = np.random.default_rng(1).normal(0, 4, (40, VOCAB)).astype(np.float32)
     rules = {"logit_bias": ((5, 9.0),), "repetition_penalty": 2.0, "prompt": range(0, VOCAB, 2)}
     plain = many(40, temperature=3.0, allowed=range(200), banned=(1, 2), **rules)
     counts, given = [None, 0, 1, 20] * 10, [None] * 30 + list(range(300, 310))
     draws = [replace(d, logprobs=c, given=g) for d, c, g in zip(plain, counts, given, strict=True)]
-    answers = zip(rows, draws, sample(rows, plain), sample(rows, draws), strict=True)
-    for logits, asked, token, answer in answers:
+    answers = zip(rows, draws, sample(rows, plain), outputs(rows, draws), strict=True)
+    for logits, asked, token, output in answers:
         if asked.logprobs is None:
-            assert answer == token
+            assert output == SamplerOutput(token)
             continue
+        answer = output.logprobs
         logprobs = logits - np.log(np.exp(logits.astype(np.float64)).sum())
         order = np.argsort(-logits).tolist()
-        assert answer.token_id == (asked.given or token)
+        assert output.token_id == answer.token_id == (asked.given or token)
         assert answer.rank == order.index(answer.token_id) + 1
         assert [other for other, _ in answer.likeliest] == order[: asked.logprobs]
         for other, logprob in [(answer.token_id, answer.logprob), *answer.likeliest]:
             assert logprob == pytest.approx(logprobs[other], abs=1e-5)
 
 
-def test_a_row_that_is_not_numbers_has_no_score_even_behind_a_mask(sample):
+def test_a_row_that_is_not_numbers_has_no_score_even_behind_a_mask(outputs):
     rows = [row({3: math.nan}, rest=0.0)] * 2 + [row({9: 0.0})]
     draws = [replace(draw(), given=9), draw(allowed=[9]), draw()]
-    *broken, good = sample(rows, [replace(each, logprobs=1) for each in draws])
-    assert broken == [NO_TOKEN] * 2
-    assert (good.token_id, good.logprob, good.rank, good.likeliest) == (9, 0, 1, [(9, 0)])
+    *broken, good = outputs(rows, [replace(each, logprobs=1) for each in draws])
+    assert broken == [SamplerOutput(None)] * 2
+    assert good == SamplerOutput(9, TokenLogprobs(9, 0, 1, [(9, 0)]))
 
 
 def test_only_the_repetition_penalty_counts_the_prompt(sample):
@@ -207,7 +213,7 @@ def test_a_row_that_is_not_numbers_fails_alone(sample, settings):
     good = row({9: 0.0})
     rows = [good, row({}, rest=math.nan), row({}), good]
     rows += [row({token: math.nan}, rest=1.0) for token in (0, 100, VOCAB - 1)]
-    assert sample(rows, many(7, **settings)) == [9, NO_TOKEN, NO_TOKEN, 9] + [NO_TOKEN] * 3
+    assert sample(rows, many(7, **settings)) == [9, None, None, 9] + [None] * 3
 
 
 @pytest.mark.parametrize("limit", [{}, {"top_k": 9, "top_p": 0.9}], ids=str)

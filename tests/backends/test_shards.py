@@ -21,7 +21,7 @@ def test_shards_match_transformers(start, dtype, family, tp, pp, request):
     model = request.getfixturevalue(family)
     ranks = start(model, tp=tp, pp=pp, pool_tokens=128)
     long, short = ranks.admit(tokens(41)), ranks.admit(tokens(4, seed=1))
-    ranks.forward([long.take(19, draws=False)])
+    ranks.forward([long.take(19, rows=0)])
     mixed = ranks.forward([short.take(3), long.take(21)])
     decode = ranks.forward([long.take(1), short.take(1)])
     assert_right(mixed[:1], model, short.token_ids, [3], dtype)

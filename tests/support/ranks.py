@@ -22,7 +22,7 @@ from splitserve.models.loader.source import find_model
 from splitserve.models.sharding import shard_of
 from splitserve.protocol.kv_pool import PoolShape
 from splitserve.protocol.request import Sampling
-from splitserve.protocol.step import Chunk, SamplingMetadata
+from splitserve.protocol.step import NULL_BLOCK, Chunk, SamplingMetadata
 from tests.support.devices import TritonOnHostArrays
 
 
@@ -115,10 +115,10 @@ class Sequence:
     def left(self):
         return len(self.token_ids) - self.computed
 
-    def take(self, count, *, draws=1):
-        """The chunk that computes the next `count` tokens, with logits for the last `draws`."""
+    def take(self, count, *, rows=1):
+        """The chunk that computes the next `count` tokens, with logits for the last `rows`."""
         start, self.computed = self.computed, self.computed + min(count, self.left)
-        positions = range(max(start, self.computed - draws) + 1, self.computed + 1)
+        positions = range(max(start, self.computed - rows) + 1, self.computed + 1)
         samples = [SamplingMetadata(Sampling(), at, len(self.token_ids), []) for at in positions]
         tokens = self.token_ids[start : self.computed]
         return Chunk(id(self), start, tokens, self.tables, samples)
@@ -188,8 +188,17 @@ class Ranks:
         tables = [[self._free.pop() for _ in range(needed)] for _ in self.spec.cache_groups]
         return Sequence(list(token_ids), tables)
 
+    def release_behind_windows(self, sequence):
+        """Take away the blocks that its next token can't see, and fill them with NaN."""
+        for group, table in zip(self.spec.cache_groups, sequence.tables, strict=True):
+            for index in range(group.spec.first_visible(sequence.computed) // self.block_size):
+                if table[index] != NULL_BLOCK:
+                    for pool in self.pools:
+                        pool[table[index]] = 0xFF
+                    table[index] = NULL_BLOCK
+
     def forward(self, chunks):
-        """The logits of the chunks that draw."""
+        """A row of logits for each of the chunks' `samples`."""
         tp, result = self.layout.tp, None
         for stage in range(self.layout.pp):
             group = self.backends[stage * tp : (stage + 1) * tp]

@@ -16,7 +16,14 @@ TYPES = {"float32": np.float32, "float16": np.float16, "bfloat16": bfloat16}
 def packed_and_read_back(table, dtype):
     rows, width = table.shape
     limits = _native.Limits(
-        vocab_size=rows, positions=rows, step_tokens=rows, step_chunks=1, blocks=1, block_size=rows
+        vocab_size=rows,
+        positions=rows,
+        max_num_batched_tokens=rows,
+        max_num_seqs=1,
+        max_logit_rows=1,
+        blocks=1,
+        block_size=rows,
+        windows=[rows],
     )
     pool, fd = _native.ThreadPool(2), os.memfd_create("weights")
     program = _native.Program("portable", _native.DType[dtype], limits, pool)
@@ -26,7 +33,7 @@ def packed_and_read_back(table, dtype):
     packer.finish()
     matrix = program.map_weights(fd, os.fstat(fd).st_size).matrix(offset)
     os.close(fd)
-    output = program.rows(width, per_draw=False)
+    output = program.rows(width, per_logit_row=False)
     program.embed(matrix, 0, None, output)
     program.run([Chunk(0, 0, list(range(rows)), [[0]], [])])
     return output.array()

@@ -48,7 +48,7 @@ def test_two_threads_that_write_one_slot_are_caught(build, variables, isa):
     result = run_python(build, TWO_WRITERS, **variables)
     assert result.stdout == "the first step ran\n"
     assert "ThreadSanitizer: data race" in result.stderr
-    assert "csrc/kernels/kv_cells.h" in result.stderr
+    assert "csrc/kernels/kv_pages.h" in result.stderr
 
 
 def test_no_kernel_races_on_any_instruction_set_of_this_cpu(build, variables):

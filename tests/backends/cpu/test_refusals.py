@@ -14,15 +14,17 @@ from splitserve.backends.cpu.limits import check_supported
 from splitserve.config.parallel import Layout
 from splitserve.errors import ConfigError, PeerError
 from splitserve.protocol.request import Sampling
-from splitserve.protocol.step import PENDING_TOKEN, SamplingMetadata
+from splitserve.protocol.step import NULL_BLOCK, PENDING_TOKEN, SamplingMetadata
 from tests.backends.cpu.rig import chunk, model_with, start
 
 GOOD = chunk(0, 20, [0, 1])
 BAD_STEPS = {
-    "block 8 is outside 0 to 7": [replace(GOOD, blocks=[0, 8])],
-    "block -1 is outside": [replace(GOOD, blocks=[-1, 0])],
-    "blocks has the wrong type or is out of range": [replace(GOOD, blocks=[0, 1 << 32])],
-    "positions for a chunk's blocks: 20, and the most is 16": [replace(GOOD, blocks=[0])],
+    "block 8 is outside 0 to 7": [replace(GOOD, block_tables=[[0, 8]])],
+    "block -1 is outside": [replace(GOOD, block_tables=[[NULL_BLOCK, 0]])],
+    "block_tables has the wrong type or is out of range": [
+        replace(GOOD, block_tables=[[0, 1 << 32]])
+    ],
+    "positions for a chunk's blocks: 20, and the most is 16": [replace(GOOD, block_tables=[[0]])],
     "token id 100 is outside 0 to 99": [replace(GOOD, token_ids=[1, 100])],
     "token id -1 is outside": [replace(GOOD, token_ids=[PENDING_TOKEN])],
     "token_ids has the wrong type": [replace(GOOD, token_ids=["1"])],
@@ -63,13 +65,13 @@ def test_a_later_stage_needs_a_row_of_residual_for_each_token(residual):
         backend.forward([GOOD], residual)
 
 
-def test_a_bad_draw_raises():
+def test_bad_sampling_metadata_raises():
     backend, _ = start()
     logits = np.zeros((1, 100), np.float32)
     with pytest.raises(ValueError, match="token id 100"):
         backend.sample(logits, [SamplingMetadata(Sampling(presence_penalty=1), 1, 0, [100])])
     with pytest.raises(ValueError, match="one row of logits"):
-        backend.sample(logits, [GOOD.draw, GOOD.draw])
+        backend.sample(logits, GOOD.samples * 2)
 
 
 def test_an_error_in_a_collective_reaches_the_caller():

@@ -113,7 +113,7 @@ def test_a_vocabulary_of_many_tiles_is_sampled_as_defined(device):
     history = np.argsort(logits[-1])[-3000:].tolist()
     draws = [SamplingMetadata(each, 5, 2000, history * each.needs_history) for each in settings]
     tokens = Sampler(device, 6)(to_device(device, logits), draws, [0] * 6)
-    assert list(tokens) == list(map(sample_row, logits, draws))
+    assert [each.token_id for each in tokens] == list(map(sample_row, logits, draws))
 
 
 @pytest.mark.parametrize("known", [[1, 2], [1, 7], [7, 2], [7, 7]], ids=str)

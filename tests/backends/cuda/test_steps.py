@@ -14,7 +14,7 @@ from splitserve.models.loader.checkpoint import open_weights
 from splitserve.models.loader.source import find_model
 from splitserve.models.sharding import shard_of
 from splitserve.protocol.request import Sampling
-from splitserve.protocol.step import PENDING_TOKEN, Chunk, SamplingMetadata
+from splitserve.protocol.step import PENDING_TOKEN, Chunk, SamplerOutput, SamplingMetadata
 from testkit.oracle import oracle
 from tests.backends.compare import assert_right, tokens
 from tests.support.devices import make_device
@@ -39,8 +39,8 @@ def start(device, model, **options):
     return backend, pool
 
 
-def chunk(sequence, start, token_ids, draw=GREEDY):
-    return Chunk(sequence, start, token_ids, [[sequence]], [draw])
+def chunk(sequence, start, token_ids, metadata=GREEDY):
+    return Chunk(sequence, start, token_ids, [[sequence]], [metadata] if metadata else [])
 
 
 def spy_on_replays(device):
@@ -145,7 +145,8 @@ def test_steps_queued_ahead_take_their_tokens_from_the_device(device, small_llam
         chunks = chunks if step else [chunk(i, 0, prompts[i]) for i in order]
         queued.append(backend.sample(backend.forward(chunks), [GREEDY] * len(order)))
     for step, (order, sampled) in enumerate(zip(orders, queued, strict=True)):
-        assert list(sampled) == [oracle(small_llama).greedy(prompts[i], 5)[step] for i in order]
+        expected = [oracle(small_llama).greedy(prompts[i], 5)[step] for i in order]
+        assert list(sampled) == list(map(SamplerOutput, expected))
 
 
 @pytest.mark.gpu

@@ -56,7 +56,7 @@ class NativeBackend:
 
     @property
     def kv_format(self) -> str:
-        """Every instruction set shares the layout in `csrc/kernels/kv_cells.h`."""
+        """Every instruction set shares the layout in `csrc/kernels/kv_pages.h`."""
         return f"native-1-{self._setup.dtype}"
 
     @property

@@ -30,9 +30,11 @@ class Recorder:
         self._shard = setup.shard
         self._token_table: MappedMatrix | None = None
         # The role keeps apart buffers of one shape that are in use at the same time.
-        self._rows = cache(lambda role, width, per_draw: program.rows(width, per_draw))
-        self._operands = cache(lambda role, width, per_draw: program.operands(width, per_draw))
-        self.first_residual = program.rows(setup.model.hidden_size, per_draw=False)
+        self._rows = cache(lambda role, width, per_logit_row: program.rows(width, per_logit_row))
+        self._operands = cache(
+            lambda role, width, per_logit_row: program.operands(width, per_logit_row)
+        )
+        self.first_residual = program.rows(setup.model.hidden_size, per_logit_row=False)
 
     def embedding(
         self, tokens: Weight, positions: Weight | None, projection: Linear | None = None
@@ -66,7 +68,7 @@ class Recorder:
 
     def _normalising(self, described: _native.Norm) -> Callable[[RowBuffer], OperandBuffer]:
         def record(x: RowBuffer) -> OperandBuffer:
-            output = self._operands("normalised", x.width, x.per_draw)
+            output = self._operands("normalised", x.width, x.per_logit_row)
             self._program.normalise(x, described, output)
             return output
 
@@ -85,7 +87,7 @@ class Recorder:
         weights = self._weights.take("projection").matrices["whole"]
 
         def record(x: OperandBuffer) -> RowBuffer:
-            output = self._rows("projection", weights.matrix.outputs, x.per_draw)
+            output = self._rows("projection", weights.matrix.outputs, x.per_logit_row)
             self._project(x, weights, output)
             return output
 
@@ -143,9 +145,9 @@ class Recorder:
         def record(x: OperandBuffer) -> OperandBuffer:
             gates = None
             if lone_gate is not None:
-                gates = self._rows("gates", width, x.per_draw)
+                gates = self._rows("gates", width, x.per_logit_row)
                 self._project(x, lone_gate, gates)
-            output = self._operands("activated", width, x.per_draw)
+            output = self._operands("activated", width, x.per_logit_row)
             self._program.activate(
                 self._ordered(x, weights), weights.matrix, activation, gates, output
             )
@@ -157,7 +159,7 @@ class Recorder:
         weights = self._weights.take("residual").matrices["projection"]
 
         def record(residual: RowBuffer, x: OperandBuffer) -> RowBuffer:
-            if x.per_draw:
+            if x.per_logit_row:
                 residual = self._drawn(residual)
             # One rank keeps the old residual, so the group's sum is the new one.
             self._project(x, weights, residual, add=self._shard.tp_rank == 0)
@@ -173,7 +175,7 @@ class Recorder:
         assert weights is not None, "tied logits come after the embedding"
 
         def record(x: OperandBuffer) -> RowBuffer:
-            output = self._rows("logits", weights.matrix.outputs, x.per_draw)
+            output = self._rows("logits", weights.matrix.outputs, x.per_logit_row)
             self._project(x, weights, output)
             return self._gathered(output)
 
@@ -184,15 +186,15 @@ class Recorder:
         """The step's cosines and sines, found just before the first layer needs them."""
         if self._model.rope is None:
             return None
-        rotations = self._program.rows(self._model.head_dim, per_draw=False)
+        rotations = self._program.rows(self._model.head_dim, per_logit_row=False)
         self._program.find_rotations(self._model.rope.frequencies, rotations)
         return rotations
 
     def _drawn(self, x: RowBuffer) -> RowBuffer:
-        if x.per_draw:
+        if x.per_logit_row:
             return x
         output = self._rows("drawn", x.width, True)
-        self._program.select_drawn(x, output)
+        self._program.select_logit_rows(x, output)
         return output
 
     def _summed(self, part: RowBuffer) -> RowBuffer:
@@ -208,7 +210,7 @@ class Recorder:
         if not self._shard.samples:
             self._program.call(part, lambda rows: group.gather(columns[:rows], None))
             return part
-        whole = self._program.rows(self._model.vocab_size, part.per_draw)
+        whole = self._program.rows(self._model.vocab_size, part.per_logit_row)
         array = whole.array()
         self._program.call(part, lambda rows: group.gather(columns[:rows], array[:rows]))
         return whole
@@ -227,7 +229,7 @@ class Recorder:
     def _ordered(self, x: OperandBuffer, weights: MappedMatrix) -> OperandBuffer:
         if weights.order is None:
             return x
-        ordered = self._operands("ordered", len(weights.order), x.per_draw)
+        ordered = self._operands("ordered", len(weights.order), x.per_logit_row)
         self._program.reorder(x, weights.order, ordered)
         return ordered
 

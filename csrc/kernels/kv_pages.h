@@ -1,4 +1,4 @@
-// The inside of a KV cell, in words, and the kernel that fills it.
+// The inside of a KV page, in words, and the kernel that fills it.
 //
 //   values  [block_size / kPerWord][head_dim]
 //   keys    [block_size / run][head_dim / kPerWord][run], where run = gcd(block_size, kKeyRun)
@@ -18,9 +18,9 @@ constexpr int kKeyRun = kLineWords;
 
 // One sequence's keys and values up to the end of a span, for one head of one layer.
 template <class Stored>
-class Cells {
+class KVPages {
  public:
-  Cells(const Attend& op, const Span& span, int kv_head)
+  KVPages(const Attend& op, const Span& span, int kv_head)
       : length(span.position + span.tokens),
         block_size(op.block_size),
         run(min(block_size & -block_size, kKeyRun)),
@@ -28,25 +28,25 @@ class Cells {
         blocks_(span.blocks),
         zero_page_(reinterpret_cast<Word*>(op.zero_page)),
         block_words_(op.block_bytes / sizeof(Word)),
-        head_(reinterpret_cast<Word*>(op.cells) + size_t(kv_head) * 2 * block_size * key_words) {}
+        head_(reinterpret_cast<Word*>(op.pages) + size_t(kv_head) * 2 * block_size * key_words) {}
 
   // The `head_dim` words that hold this position's value, and in bfloat16 its neighbour's.
   Word* value(int position) const {
     const int slot = position % block_size;
-    return cell(position) + (slot - slot % kPerWord<Stored>)*key_words;
+    return page(position) + (slot - slot % kPerWord<Stored>)*key_words;
   }
 
   // The first word of this position's key. The others follow `run` words apart.
   Word* key(int position) const {
     const int slot = position % block_size, within = slot & (run - 1);
-    return cell(position) + (block_size + slot - within) * key_words + within;
+    return page(position) + (block_size + slot - within) * key_words + within;
   }
 
   const int length, block_size, run, key_words;
 
  private:
   // A whole segment is read, and a weight of zero would not cancel a NaN in a released block.
-  Word* cell(int position) const {
+  Word* page(int position) const {
     const int block = blocks_[position / block_size];
     return block == kNullBlock ? zero_page_ : head_ + block * block_words_;
   }
@@ -116,7 +116,7 @@ void store_kv(ThreadPool& pool, const Attend& op, const Batch& batch) {
   pool.for_each(op.kv_heads * batch.span_count, [&](int item) {
     const int kv_head = item / batch.span_count;
     const Span& span = batch.spans[item % batch.span_count];
-    const Cells<Stored> cells(op, span, kv_head);
+    const KVPages<Stored> pages(op, span, kv_head);
     for (int row = span.first_row; row < span.first_row + span.tokens; ++row) {
       prefetch(projected_head(op, row, op.heads + kv_head), op.head_dim);
       prefetch(projected_head(op, row, op.heads + op.kv_heads + kv_head), op.head_dim);
@@ -125,13 +125,13 @@ void store_kv(ThreadPool& pool, const Attend& op, const Batch& batch) {
       const int row = span.first_row + token, position = span.position + token;
       Stored key[kMaxHeadDim];
       read_rotated(op, row, op.heads + kv_head, 1, key);
-      Word* to = cells.key(position);
-      for (int w = 0; w < cells.key_words; ++w) {
-        to[w * cells.run] = load<uint32_t>(key + w * kPerWord<Stored>);
+      Word* to = pages.key(position);
+      for (int w = 0; w < pages.key_words; ++w) {
+        to[w * pages.run] = load<uint32_t>(key + w * kPerWord<Stored>);
       }
       const bool is_shared = span.is_continued && token == span.tokens - 1;
       write_value<Stored>(projected_head(op, row, op.heads + op.kv_heads + kv_head), op.head_dim,
-                          position, is_shared, cells.value(position));
+                          position, is_shared, pages.value(position));
     }
   });
 }
