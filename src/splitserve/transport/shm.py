@@ -4,7 +4,6 @@ The peer hands over its pool's descriptor when first asked, and takes no part af
 """
 
 import mmap
-import os
 import threading
 import time
 
@@ -14,8 +13,8 @@ from splitserve.config.network import Network
 from splitserve.protocol.kv_pool import PoolShape
 from splitserve.transport.base import PageRange
 from splitserve.transport.memory import Bytes, HostPool
-from splitserve.transport.pieces import Place, copy
-from splitserve.transport.sockets import Connection, Server, blaming, listen_local
+from splitserve.transport.net.sockets import PeerConnection, Server, blaming, listen_local
+from splitserve.transport.pieces import PageSpan, copy
 
 
 class ShmTransport:
@@ -34,36 +33,30 @@ class ShmTransport:
             theirs = self._peers.get(address)
             if theirs is None:
                 theirs = self._attach(address, time.monotonic() + timeout_s)
-            there = Place(theirs.ctypes.data, PoolShape(*theirs.shape), source)
-            copy(there, self._pool.place(target))
+            there = PageSpan(theirs.ctypes.data, PoolShape(*theirs.shape), source)
+            copy(there, self._pool.span(target))
 
     def close(self) -> None:
         if self._server:
             self._server.close()
 
-    def _share(self, connection: Connection) -> None:
+    def _share(self, connection: PeerConnection) -> None:
         assert self._pool.fd is not None
         connection.send_value(self._pool.shape)
         connection.send_fd(self._pool.fd)
         connection.wait_for_close()
 
     def _attach(self, address: str, deadline: float) -> Bytes:
-        connection = Connection.dial(address, self._token, deadline)
-        try:
+        connection = PeerConnection.dial(address, self._token, deadline)
+        with connection.closed_on_error():
             shape: PoolShape = connection.read_value(PoolShape)
-            fd = connection.read_fd()
-            try:
-                memory = mmap.mmap(fd, shape.size_bytes, prot=mmap.PROT_READ)
-            finally:
-                os.close(fd)
-        except OSError:
-            connection.close()
-            raise
+            with open(connection.read_fd(), "rb") as file:
+                memory = mmap.mmap(file.fileno(), shape.size_bytes, prot=mmap.PROT_READ)
         array = self._peers[address] = np.frombuffer(memory, np.uint8).reshape(shape.dims)
         threading.Thread(target=self._detach, args=(address, connection), daemon=True).start()
         return array
 
-    def _detach(self, address: str, connection: Connection) -> None:
+    def _detach(self, address: str, connection: PeerConnection) -> None:
         """Our mapping would keep a dead peer's whole pool in memory."""
         connection.wait_for_close()
         self._peers.pop(address, None)
