@@ -25,5 +25,5 @@ def test_a_benchmark_imports_and_prints_its_help(module, monkeypatch, capsys):
 
 def test_the_makefile_and_the_manual_name_only_benchmarks_that_exist():
     text = "".join(path.read_text() for path in (ROOT / "Makefile", *ROOT.glob("docs/*.md")))
-    named = set(re.findall(r"-m (benchmarks\.\w+)", text))
+    named = set(re.findall(r"-m (benchmarks\.[a-z_]+)", text))
     assert named <= {module.removesuffix(".__main__") for module in MODULES}
