@@ -3,9 +3,5 @@
 from typing import Literal
 
 BackendName = Literal["native", "triton", "reference"]
-
-
 DeviceName = Literal["cpu", "cuda"]
-
-
 TransportName = Literal["cuda-ipc", "shm", "nixl", "mooncake", "tcp"]

@@ -36,33 +36,31 @@ class Deployment(Router):
     ) -> None:
         config = config if roles else fitted_to_gpus(config)
         self._token = token or cluster_token() or secrets.token_hex(32)
-        self._instance_configs = resolve_config(config, model, roles or config.instance_roles())
-        super().__init__(config, model, min(each.max_model_len for each in self._instance_configs))
+        instances = resolve_config(config, model, roles or config.instance_roles())
+        super().__init__(config, model, min(each.max_model_len for each in instances))
         self._launcher = make_launcher(config)
         self._supervisor = Supervisor(
-            self._instance_configs,
+            instances,
             self._launcher,
             self._on_change,
             self._break_down,
             restart=config.restart,
         )
-        self._compatibility_key: CompatibilityKey | None = None
+        self._cluster_key: CompatibilityKey | None = None
         self._changed = asyncio.Event()
 
     async def _start(self) -> None:
         config, supervised = self._config, self._supervisor.instances
-        names = ", ".join(supervised)
-        logger.info(
-            "starting %s for %s, in %s", names, self._model.name, self._instance_configs[0].dtype
-        )
+        names, dtype = ", ".join(supervised), next(iter(supervised.values())).config.dtype
+        logger.info("starting %s for %s, in %s", names, self._model.name, dtype)
         host = await self._launcher.connect()
         network = worker_network(config, self._token, host)
         await self._supervisor.start(network)
         infos = [each.info for each in supervised.values() if each.info]
         self.weights_version = self._supervisor.weights_version
-        self._compatibility_key = CompatibilityKey.of(infos[0].fingerprint)
+        self._cluster_key = CompatibilityKey.of(infos[0].fingerprint)
         for info in infos:
-            if mismatch := self._compatibility_key.mismatch(info.fingerprint, infos[0].id):
+            if mismatch := self._cluster_key.mismatch(info.fingerprint, infos[0].id):
                 raise ConfigError(f"{info.id} can't share KV: {mismatch}")
         if config.mode != "colocated" and len(infos) > 1:
             self._handoffs.transport = transports_in_use(
@@ -109,12 +107,10 @@ class Deployment(Router):
 
     def _on_change(self, instance: SupervisedInstance) -> None:
         self._changed.set()
-        if self._compatibility_key is None:
+        if self._cluster_key is None:
             return
         if instance.state == "ready" and instance.info:
-            if mismatch := self._compatibility_key.mismatch(
-                instance.info.fingerprint, "the others"
-            ):
+            if mismatch := self._cluster_key.mismatch(instance.info.fingerprint, "the others"):
                 self._supervisor.suspect(instance.info, f"{instance.info.id}: {mismatch}")
             else:
                 self._add(instance.info)

@@ -1,5 +1,6 @@
 """A worker whose weights and KV are on a GPU, or on the CPU under Triton's interpreter."""
 
+import socket
 from collections.abc import Callable
 
 import torch
@@ -9,7 +10,7 @@ from splitserve.backends.base import ModelSetup
 from splitserve.backends.cuda.backend import TritonBackend
 from splitserve.backends.cuda.device import Device, Interpreter
 from splitserve.backends.cuda.gpu import Gpu
-from splitserve.config.network import Network
+from splitserve.config.network import Address, Network
 from splitserve.errors import ConfigError
 from splitserve.protocol.launch import RankLaunch
 from splitserve.transport.base import Transport
@@ -35,9 +36,13 @@ TRANSPORTS: dict[str, Callable[[DeviceKv, Network], Transport]] = {
 }
 
 
-def open_device(launch: RankLaunch) -> Device:
+def start_on_device(
+    launch: RankLaunch, store: Address | None, store_listener: socket.socket | None
+) -> Worker[Tensor]:
     torch.set_num_threads(launch.threads)
-    return Gpu(launch.gpu) if launch.instance.device == "cuda" else Interpreter()
+    device = Gpu(launch.gpu) if launch.instance.device == "cuda" else Interpreter()
+    communicator = DeviceCommunicator(launch, device.place, store, store_listener)
+    return load_on_device(launch, device, communicator)
 
 
 def load_on_device(

@@ -1,5 +1,6 @@
 """Making a rank's worker. torch is imported only for a back end that needs it."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -13,36 +14,37 @@ from splitserve.worker.collectives.rendezvous import Rendezvous
 from splitserve.worker.host import load_on_host
 from splitserve.worker.worker import Pipeline, Worker, describe
 
+_MakeBackend = Callable[[BackendSetup], Backend[Floats]]
+
 
 def load_worker(
-    launch: RankLaunch,
-    rendezvous: Rendezvous,
-    rank_table: RankTable,
-    message_pipeline: Pipeline[Floats],
+    launch: RankLaunch, rendezvous: Rendezvous, ranks: RankTable, pipeline: Pipeline[Floats]
 ) -> Worker[Any]:
-    """On the thread that will run its steps. Blocks until the instance's other ranks call it."""
-    if launch.instance.backend == "native":
-        return _load_native(launch, rendezvous, rank_table, message_pipeline)
+    """On the thread that will run its steps. Blocks until the instance's other ranks call it.
+
+    `pipeline` is for a worker in host memory. Devices send activations to each other directly.
+    """
+
+    def on_host(make_backend: _MakeBackend) -> Worker[Floats]:
+        return load_on_host(launch, rendezvous.join(ranks.contacts), pipeline, make_backend)
 
     def load() -> Worker[Any]:
         if launch.instance.on_device:
-            return _load_triton(launch, rendezvous, rank_table)
+            from splitserve.worker.device import start_on_device
+
+            return start_on_device(launch, ranks.contacts[0].group_store, rendezvous.store_listener)
         from splitserve.backends.reference.backend import ReferenceBackend
 
-        make_backend = partial(ReferenceBackend, build_model=describe(launch)[1])
-        return load_on_host(
-            launch, rendezvous.join(rank_table.contacts), message_pipeline, make_backend
-        )
+        return on_host(partial(ReferenceBackend, build_model=describe(launch)[1]))
 
-    worker, version = read_unchanged(launch.instance.model, rank_table.weights_version, load)
+    if launch.instance.backend == "native":
+        return _load_native(launch, ranks.weights_version, on_host)
+    worker, version = read_unchanged(launch.instance.model, ranks.weights_version, load)
     return replace(worker, weights=LoadedWeights(version))
 
 
 def _load_native(
-    launch: RankLaunch,
-    rendezvous: Rendezvous,
-    rank_table: RankTable,
-    message_pipeline: Pipeline[Floats],
+    launch: RankLaunch, version: str | None, on_host: Callable[[_MakeBackend], Worker[Floats]]
 ) -> Worker[Floats]:
     from splitserve.backends.cpu.backend import NativeBackend
     from splitserve.worker.weights import BlankWeights, shared_weights
@@ -51,24 +53,10 @@ def _load_native(
 
     def make_backend(setup: BackendSetup) -> Backend[Floats]:
         nonlocal weights
-        # Held until the rank ends.
-        name, shared = shared_weights(launch, rank_table.weights_version)
+        name, shared = shared_weights(launch, version)  # held until the rank ends
         weights = LoadedWeights(shared.label, name)
         build_model = partial(Decoder, model=setup.model, shard=setup.shard, weights=BlankWeights())
         return NativeBackend(setup, build_model, shared.file.fileno())
 
-    worker = load_on_host(
-        launch, rendezvous.join(rank_table.contacts), message_pipeline, make_backend
-    )
+    worker = on_host(make_backend)
     return replace(worker, weights=weights)
-
-
-def _load_triton(launch: RankLaunch, rendezvous: Rendezvous, rank_table: RankTable) -> Worker[Any]:
-    from splitserve.worker.collectives.devices import DeviceCommunicator
-    from splitserve.worker.device import load_on_device, open_device
-
-    device = open_device(launch)
-    communicator = DeviceCommunicator(
-        launch, device.place, rank_table.contacts[0].group_store, rendezvous.store_listener
-    )
-    return load_on_device(launch, device, communicator)

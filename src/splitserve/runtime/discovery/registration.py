@@ -50,7 +50,7 @@ class Registration:
         self._config = config
         self._url = url
         self._token = token
-        self._registration_id = membership.new_registration_id()
+        self._id = membership.new_registration_id()
         self._changed = asyncio.Event()
         self._registry: Registry = (
             etcd_registry(url, "instances", self._should_keep, self._changed.set)
@@ -58,13 +58,11 @@ class Registration:
             else HttpRegistry(url)
         )
         self._deadline = JoinDeadline(url, join_timeout_s)
-        self._id = f"{'instance' if role == 'both' else role}-{secrets.token_hex(3)}"
-        [self._instance_config] = resolve_config(
-            config, model, {self._id: role}, has_front_end=False
-        )
+        self._name = f"{'instance' if role == 'both' else role}-{secrets.token_hex(3)}"
+        [self._instance] = resolve_config(config, model, {self._name: role}, has_front_end=False)
         self._launcher = make_launcher(config)
         self._supervisor = Supervisor(
-            [self._instance_config],
+            [self._instance],
             self._launcher,
             lambda _: self._changed.set(),
             self._on_internal_error,
@@ -84,17 +82,17 @@ class Registration:
             await cancel_and_wait(*parts)
 
     async def drain(self, timeout_s: float) -> None:
-        logger.info("%s: draining, for at most %g s", self._id, timeout_s)
+        logger.info("%s: draining, for at most %g s", self._name, timeout_s)
         self._is_draining = True
         self._changed.set()
         if remaining := await self._supervisor.drain(timeout_s):
-            logger.info("%s: leaving %d requests to the other instances", self._id, remaining)
+            logger.info("%s: leaving %d requests to the other instances", self._name, remaining)
 
     def unhealthy(self) -> str | None:
         """Why routers can't give it a request, if they can't."""
         if self._is_draining:
             return "it is draining"
-        if (state := self._supervisor.instances[self._id].state) != "ready":
+        if (state := self._supervisor.instances[self._name].state) != "ready":
             return f"its state is {state}"
         if not self._is_admitted or self._problem:
             return "it is not joined to a router"
@@ -108,7 +106,7 @@ class Registration:
         self._changed.set()
 
     async def _start(self) -> None:
-        logger.info("starting %s for %s", self._id, self._instance_config.model.name)
+        logger.info("starting %s for %s", self._name, self._instance.model.name)
         host = await self._launcher.connect()
         while self._config.launcher == "local" and not chosen_host(self._config):
             try:
@@ -124,7 +122,7 @@ class Registration:
         while not self._is_draining:
             if self._internal_error:
                 raise WorkerError(self._internal_error)
-            instance = self._supervisor.instances[self._id]
+            instance = self._supervisor.instances[self._name]
             if instance.state == "failed" and instance.info and not self._config.restart:
                 raise WorkerError(instance.error)
             await self._announce(instance.info if instance.state == "ready" else None)
@@ -132,7 +130,7 @@ class Registration:
         await self._registry.close()
 
     async def _announce(self, info: InstanceInfo | None) -> None:
-        notice = membership.seal(self._token, Announcement(self._registration_id, info))
+        notice = membership.seal(self._token, Announcement(self._id, info))
         try:
             self._handle_answers(self._unseal_answers(await self._registry.post(notice)), info)
         except WrongTokenError:
@@ -147,10 +145,7 @@ class Registration:
         try:
             membership.unseal(self._token, reply, Answer)
         except PeerError:
-            return (
-                len(reply) <= membership.MAX_NOTICE_BYTES
-                and self._registration_id.encode() in reply
-            )
+            return len(reply) <= membership.MAX_NOTICE_BYTES and self._id.encode() in reply
         return True
 
     def _unseal_answers(self, replies: list[bytes]) -> list[Answer]:
@@ -160,16 +155,16 @@ class Registration:
             try:
                 answers.append(membership.unseal(self._token, reply, Answer))
             except PeerError as error:
-                is_for_us = self._registration_id.encode() in reply
+                is_for_us = self._id.encode() in reply
                 errors.append(error if is_for_us else PeerError("that is no `splitserve router`"))
         if errors and not answers:
             raise errors[0]
-        if not any(self._registration_id in answer.statuses for answer in answers):
+        if not any(self._id in answer.statuses for answer in answers):
             raise PeerError("no router with this cluster token has answered there")
         return answers
 
     def _handle_answers(self, answers: list[Answer], info: InstanceInfo | None) -> None:
-        config = self._instance_config
+        config = self._instance
         planned = CompatibilityKey(
             quantization=config.model.spec.quantization_name,
             model=config.model.digest,
@@ -177,11 +172,9 @@ class Registration:
             block_size=config.cache.block_size,
         )
         ours = info.fingerprint if info else planned
-        answers = sorted(answers, key=lambda answer: self._registration_id not in answer.statuses)
+        answers = sorted(answers, key=lambda answer: self._id not in answer.statuses)
         mismatches = [answer.compatibility_key.mismatch(ours, "the cluster") for answer in answers]
-        statuses = [
-            each for answer in answers if (each := answer.statuses.get(self._registration_id))
-        ]
+        statuses = [each for answer in answers if (each := answer.statuses.get(self._id))]
         errors = [status.error for status in statuses if status.error]
         if all(mismatches):
             self._refused(str(mismatches[0]))
@@ -189,7 +182,7 @@ class Registration:
             self._deadline.renew()  # loading has a deadline of its own
         elif any(status.has_joined for status in statuses):
             if self._problem or not self._is_admitted:
-                logger.info("%s has joined %s, from %s", self._id, self._url, info.address)
+                logger.info("%s has joined %s, from %s", self._name, self._url, info.address)
             self._is_admitted, self._problem = True, None
         elif errors:
             fix = "check --node-ip, and that the router may connect to --port-range"
@@ -212,4 +205,4 @@ class Registration:
     def _report(self, problem: str) -> None:
         if problem != self._problem:
             self._problem = problem
-            logger.warning("%s: %s", self._id, problem)
+            logger.warning("%s: %s", self._name, problem)

@@ -142,8 +142,8 @@ class Consumer(KVRoleDeployment):
         return self._producer
 
     def _check(self, producer: InstanceInfo) -> None:
-        if self._compatibility_key and (
-            why := self._compatibility_key.mismatch(producer.fingerprint, "this consumer")
+        if self._cluster_key and (
+            why := self._cluster_key.mismatch(producer.fingerprint, "this consumer")
         ):
             raise _NoKVError("mismatch", f"the producer can't share KV: {why}")
         ours = self._instance

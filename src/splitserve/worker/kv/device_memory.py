@@ -8,9 +8,9 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
 
-import msgspec
 import numpy as np
 import torch
+from msgspec.structs import replace
 from torch import Tensor
 
 from splitserve.backends.cuda.device import Device, Fence, upload
@@ -33,15 +33,11 @@ class DeviceKv:
         self.tensor = torch.empty(shape.dims, dtype=torch.uint8, device=device.place)
         self._transfers, self._swaps = device.stream(), device.stream()
         # Pinned memory is committed at once, so swap space is taken a slab at a time.
-        self._slab_shape = msgspec.structs.replace(
-            shape, blocks=max(1, _SLAB_BYTES // shape.block_bytes)
-        )
+        self._slab_shape = replace(shape, blocks=max(1, _SLAB_BYTES // shape.block_bytes))
         self._slabs: dict[int, Tensor] = {}
         self._swapped: Fence = lambda: None
-        for _ in self.read(
-            PageRange.whole(self.shape, [0])
-        ):  # compiles the kernel before a request waits for it
-            pass
+        # Compiles the kernel before a request waits for it.
+        list(self.read(PageRange.whole(shape, [0])))
 
     def swap(self, plan: StepPlan) -> None:
         if plan.swap_out or plan.swap_in:
