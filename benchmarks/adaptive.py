@@ -18,9 +18,9 @@ from splitserve.bench.report import TARGET_ATTAINMENT, BenchReport, attainment
 from splitserve.bench.workloads.requests import Workload, WorkloadRequest
 from splitserve.bench.workloads.synthetic import PRESETS, synthetic
 from splitserve.config.engine import EngineConfig
-from splitserve.planning.simulator.assembly import Site, assemble
+from splitserve.planning.simulator.placement import SimulationEnv, build_cluster
 from splitserve.planning.simulator.run import simulate
-from testkit.simulation import make_site
+from testkit.simulation import make_env
 
 PHASES = ((4000, 50), (200, 800))
 GPU_BUDGETS = (1536, 1280, 2048, 1024, 512)
@@ -37,11 +37,11 @@ def alternating(rate: float, phase_s: float, phases: int) -> Workload:
     return Workload("alternating", tuple(requests), rate)
 
 
-def run(args: argparse.Namespace, site: Site, options: Options, rate: float) -> BenchReport:
+def run(args: argparse.Namespace, env: SimulationEnv, options: Options, rate: float) -> BenchReport:
     # These prompts share nothing, so a prefix cache would only slow the simulation.
     common = {"ttft_slo": args.ttft_slo, "tpot_slo": args.tpot_slo, "enable_prefix_caching": False}
     config = EngineConfig(args.model, max_num_seqs=args.max_num_seqs, **common, **options)
-    cluster = assemble(site, config, args.devices)
+    cluster = build_cluster(env, config, args.devices)
     if args.traffic == "alternating":
         workload = alternating(rate, args.phase, args.phases)
     else:
@@ -49,7 +49,7 @@ def run(args: argparse.Namespace, site: Site, options: Options, rate: float) -> 
     done = simulate(cluster, workload)
     report, by_phase = done.report(), ""
     for shape in PHASES if args.traffic == "alternating" else ():
-        if part := [each for each in done.outcomes if each.request.prompt_tokens == shape[0]]:
+        if part := [each for each in done.results if each.request.prompt_tokens == shape[0]]:
             by_phase += f"; {attainment(part, done.objectives):.1%} of those with {shape[0]} in"
     print(
         f"  {describe(options)} at {rate:.4g}/s: {report.attainment:.1%} meet both "
@@ -76,12 +76,12 @@ def best_of(
     return best
 
 
-def deployments(args: argparse.Namespace, site: Site) -> dict[str, list[Options]]:
-    size = 2 if site.is_cpu else args.devices
+def deployments(args: argparse.Namespace, env: SimulationEnv) -> dict[str, list[Options]]:
+    size = 2 if env.is_cpu else args.devices
     # From the likeliest outwards, which spares the rest their searches.
     prefills = args.prefills or sorted(range(1, size), key=lambda count: abs(count - 0.7 * size))
-    budgets = args.budgets or (CPU_BUDGETS if site.is_cpu else GPU_BUDGETS)
-    colocated = {"mode": "colocated", "instances": 1 if site.is_cpu else size}
+    budgets = args.budgets or (CPU_BUDGETS if env.is_cpu else GPU_BUDGETS)
+    colocated = {"mode": "colocated", "instances": 1 if env.is_cpu else size}
     return {
         "auto": [{"mode": "auto", "instances": size}],
         "split": [{"prefill": count, "decode": size - count} for count in prefills],
@@ -113,9 +113,9 @@ def main() -> None:
     parser.add_argument("--tolerance", type=float, default=0.03)
     parser.add_argument("--rates", type=float, nargs="+", help="run just these, with no search")
     args = parser.parse_args()
-    site = make_site(args.model, args.profile)
-    measure, candidates = functools.partial(run, args, site), deployments(args, site)
-    start_rate = args.start or args.devices * (1 if site.is_cpu else 7)
+    env = make_env(args.model, args.profile)
+    measure, candidates = functools.partial(run, args, env), deployments(args, env)
+    start_rate = args.start or args.devices * (1 if env.is_cpu else 7)
     for mode in args.modes:
         if args.rates:
             for options in candidates[mode]:

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import msgspec
 
-from splitserve.bench.goodput import Trial
-from splitserve.bench.report import Objectives
+from splitserve.bench.goodput import GoodputTrial
+from splitserve.config.slo import SLOConfig
 from splitserve.errors import ConfigError
 
 FORMAT_VERSION = 1
@@ -34,8 +34,8 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
         lengths = (sum(self.one_stream), self.prefill + 1, sum(self.streams[1:]))
         return max(*lengths, self.long_prompt + 2)
 
-    def objectives(self, row: str) -> Objectives:
-        return Objectives(_TTFT_S[row] * self.time_scale, _TPOT_S * self.time_scale)
+    def objectives(self, row: str) -> SLOConfig:
+        return SLOConfig(_TTFT_S[row] * self.time_scale, _TPOT_S * self.time_scale)
 
 
 class Started(msgspec.Struct, frozen=True):
@@ -55,7 +55,7 @@ class Results(msgspec.Struct, kw_only=True):
     failures: dict[str, str] = {}  # by system
     # By figure, then by system, in the order taken: equal indices are from the same round.
     samples: dict[str, dict[str, list[float]]] = {}
-    trials: dict[str, dict[str, list[Trial]]] = {}  # by workload, then by system
+    trials: dict[str, dict[str, list[GoodputTrial]]] = {}  # by workload, then by system
     out_of_time: list[str] = []  # workloads whose search was cut short
 
     def add(self, figure: str, system: str, *values: float) -> None:

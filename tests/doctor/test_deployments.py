@@ -22,7 +22,7 @@ pytestmark = pytest.mark.heavy
 
 
 def doctor(*flags, env=ENV):
-    """The last finding of each name."""
+    """The last result of each name."""
     command = [*COMMAND, "doctor", "--json", *flags]
     result = subprocess.run(
         command, capture_output=True, text=True, timeout=240, env=os.environ | env
@@ -35,8 +35,8 @@ def doctor(*flags, env=ENV):
     return {each["name"]: each for each in report["checks"]}
 
 
-def named(findings, status):
-    return {name for name, each in findings.items() if each["status"] == status}
+def named(results, status):
+    return {name for name, each in results.items() if each["status"] == status}
 
 
 def test_a_server_with_a_key_and_a_kv_target(tiny_llama):

@@ -6,11 +6,13 @@ and `--tpot-slo`, since those are engine flags too.
 
 import argparse
 import functools
+import importlib.util
 import logging
 import math
+import os
 import typing
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from pathlib import Path
 
 from splitserve.bench.workloads.requests import MAX_REQUESTS, MAX_TOKENS, TooLong, Workload
 from splitserve.bench.workloads.synthetic import (
@@ -21,16 +23,13 @@ from splitserve.bench.workloads.synthetic import (
     with_arrivals,
 )
 from splitserve.cli.arguments.flags import positive_number, whole_number
-from splitserve.cli.output import plots
 from splitserve.config.engine import EngineConfig
 from splitserve.errors import ConfigError
-
-if TYPE_CHECKING:
-    from splitserve.bench.report import Objectives
 
 logger = logging.getLogger("splitserve")
 
 _RATE_HELP = "mean requests a second, to which arrivals are stretched (default: the trace's, or 1)"
+_PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 _TOO_LONG_FATES = {
     "miss": "count as failed; --too-long skip or truncate changes that",
     "skip": "are left out",
@@ -102,14 +101,16 @@ def load_workload(arguments: argparse.Namespace) -> Workload:
     from splitserve.bench.traces.reader import read_trace
 
     if arguments.plot is not None:
-        plots.check_plot_file(arguments.plot)
+        _check_plot_file(arguments.plot)
     count, seed = arguments.num_requests, arguments.workload_seed
     arrivals: Arrivals = arguments.arrivals or "poisson"
     if arguments.trace is None:
         preset = arguments.workload or "chat"
         workload = synthetic(preset, count or arguments.preset_requests, arrivals, seed)
     else:
-        workload, is_timed, empty = read_trace(arguments.trace, count, _TokenCounter(arguments))
+        # The tokenizer is slow to load, and only a trace of texts needs it.
+        counter = functools.cache(lambda: _token_counter(getattr(arguments, "tokenizer", None)))
+        workload, is_timed, empty = read_trace(arguments.trace, count, lambda text: counter()(text))
         if empty:
             logger.warning(
                 "left out %d of the trace's records for an empty prompt or output, "
@@ -154,43 +155,37 @@ def fit_workload(
     return workload.at_rate(arguments.rate) if apply_rate and arguments.rate else workload
 
 
-class _TokenCounter:
-    """For a trace of texts. The tokenizer is slow to load, and most traces never need it."""
-
-    def __init__(self, arguments: argparse.Namespace) -> None:
-        self._name: str | None = getattr(arguments, "tokenizer", None)
-
-    def __call__(self, text: str) -> int:
-        return self._count(text)
-
-    @functools.cached_property
-    def _count(self) -> Callable[[str], int]:
-        from splitserve.bench.traces.reader import estimate_tokens
-
-        if self._name is None:
-            logger.warning("taking 4 bytes of text as a token; --tokenizer MODEL counts exactly")
-            return estimate_tokens
-
-        from splitserve.frontend.tokenization.loading import load_tokenizer
-
-        config = EngineConfig(self._name, tokenizer=self._name)
-        encode = load_tokenizer(config, self._name, hide_torch=True).encode
-        # A lone surrogate, which JSON can spell, is no text to a tokenizer.
-        return lambda text: len(
-            encode(
-                text.encode(errors="replace").decode(), MAX_TOKENS, add_special_tokens=False
-            ).token_ids
-        )
+def _check_plot_file(path: str) -> None:
+    """Runs before the long work, so that its result is not lost to a typing mistake."""
+    if importlib.util.find_spec("matplotlib") is None:
+        raise ConfigError("--plot needs matplotlib: pip install 'splitserve[plot]'")
+    file = Path(os.path.expanduser(path))
+    if file.suffix.lower() not in _PLOT_SUFFIXES:
+        raise ConfigError(f"--plot {path} must end in one of {', '.join(_PLOT_SUFFIXES)}")
+    if not os.path.isdir(file.parent):
+        raise ConfigError(f"--plot {path}: there is no folder {file.parent}")
+    if os.path.isdir(file) or not os.access(file if os.path.exists(file) else file.parent, os.W_OK):
+        raise ConfigError(f"--plot {path} can't be written")
 
 
-def objectives(arguments: argparse.Namespace) -> "Objectives":
-    from splitserve.bench.report import Objectives
+def _token_counter(tokenizer: str | None) -> Callable[[str], int]:
+    from splitserve.bench.traces.reader import estimate_tokens
 
-    given = {
-        name: getattr(arguments, name) for name in ("ttft_slo", "tpot_slo") if name in arguments
-    }
-    config = EngineConfig("none", **given)
-    return Objectives(config.ttft_slo, config.tpot_slo)
+    if tokenizer is None:
+        logger.warning("taking 4 bytes of text as a token; --tokenizer MODEL counts exactly")
+        return estimate_tokens
+
+    from splitserve.frontend.tokenization.loading import load_tokenizer
+
+    config = EngineConfig(tokenizer, tokenizer=tokenizer)
+    encode = load_tokenizer(config, tokenizer, hide_torch=True).encode
+
+    def count_tokens(text: str) -> int:
+        # JSON can spell a lone surrogate, which a tokenizer refuses.
+        text = text.encode(errors="replace").decode()
+        return len(encode(text, MAX_TOKENS, add_special_tokens=False).token_ids)
+
+    return count_tokens
 
 
 def _rate(text: str) -> float:
