@@ -2,10 +2,15 @@
 
 from dataclasses import dataclass
 
+import msgspec
 import numpy as np
 
-from splitserve.config.model import DTYPE_BYTES, DType
+from splitserve.config.model import DType
+from splitserve.config.parallel import Layout
+from splitserve.models.footprint import head_bytes, kv_token_bytes, layers_bytes
+from splitserve.models.layers.base import TPShard
 from splitserve.models.spec import ModelSpec
+from splitserve.planning.costs.work import stage_work
 from splitserve.protocol.request import Sampling
 from splitserve.protocol.step import Chunk, SamplingMetadata
 
@@ -27,18 +32,21 @@ class StepCase:
         return -(-self.length // BLOCK_SIZE)
 
     def size_bytes(self, model: ModelSpec, dtype: DType) -> int:
-        kv_each = self.length * model.num_layers * model.num_kv_heads * 2 * model.head_dim
-        return weight_bytes(model, dtype) + self.sequences * kv_each * DTYPE_BYTES[dtype]
+        kv_bytes = self.sequences * self.length * kv_token_bytes(model, dtype)
+        return weight_bytes(model, dtype) + kv_bytes
 
     def flops(self, model: ModelSpec) -> int:
         pairs = sum(range(self.length - self.tokens + 1, self.length + 1))
-        attention = pairs * model.num_layers * model.num_heads * 2 * model.head_dim
-        each = self.tokens * _layer_weights(model) + attention + _head_weights(model)
+        [work], last, whole = (
+            stage_work(model, Layout()),
+            model.layers[-1],
+            TPShard(model.hidden_size),
+        )
+        each = self.tokens * work.token_flops + pairs * work.pair_flops + work.logit_flops
         # Rows that sample no token need only their K and V from the last layer.
-        kv_weights = 2 * model.num_kv_heads * model.head_dim * model.hidden_size
-        skipped = (self.tokens - 1) * (_layer_weights(model) // model.num_layers - kv_weights)
-        skipped += (pairs - self.length) * model.num_heads * 2 * model.head_dim
-        return 2 * self.sequences * (each - skipped)
+        mixer, ffn = last.mixer.flops(whole), last.ffn.flops(whole)
+        skipped = (self.tokens - 1) * (mixer.token + ffn.token) + (pairs - self.length) * mixer.pair
+        return self.sequences * (each - skipped)
 
     def chunks(self, vocab_size: int, random: np.random.Generator) -> list[Chunk]:
         tables = random.permutation(self.sequences * self.blocks_each)
@@ -55,15 +63,6 @@ class StepCase:
 
 
 def weight_bytes(model: ModelSpec, dtype: DType) -> int:
-    """Of the matrices that every step reads whole."""
-    return (_layer_weights(model) + _head_weights(model)) * DTYPE_BYTES[dtype]
-
-
-def _layer_weights(model: ModelSpec) -> int:
-    attention = 2 * (model.num_heads + model.num_kv_heads) * model.head_dim
-    mlp = (3 if model.gated_mlp else 2) * model.mlp_size
-    return model.num_layers * model.hidden_size * (attention + mlp)
-
-
-def _head_weights(model: ModelSpec) -> int:
-    return model.vocab_size * model.hidden_size
+    """Of the matrices that every step reads whole, unquantised."""
+    plain = msgspec.structs.replace(model, quantization=None)
+    return layers_bytes(plain, dtype) + head_bytes(plain, dtype)

@@ -11,7 +11,7 @@ from numpy.testing import assert_array_equal
 from safetensors.numpy import load_file
 
 from splitserve.models.decoder import Decoder
-from splitserve.models.footprint import layer_bytes
+from splitserve.models.footprint import layers_bytes
 from splitserve.models.loader.checkpoint import open_weights
 from splitserve.models.loader.source import find_model
 from splitserve.models.loader.tensors import modules
@@ -41,12 +41,12 @@ def test_any_part_of_a_packed_matrix_has_the_packers_values(packed, name):
     source, twin = map(find_model, packed(name))
     ours, theirs, random = open_weights(source), open_weights(twin), np.random.default_rng(0)
     for key, module in modules(source.spec).items():
-        if not module.is_linear:
+        if module.weight.kind != "linear":
             continue
         assert_array_equal(values(ours.linear(*key).weight), theirs.linear(*key).weight)
         outputs, inputs = (
             range(*sorted(random.choice(size + 1, 2, replace=False)))
-            for size in (len(module.rows), module.inputs)
+            for size in (len(module.rows), len(module.weight.inputs))
         )
         part, expected = (w.linear(*key, outputs=outputs, inputs=inputs) for w in (ours, theirs))
         assert_array_equal(values(part.weight), expected.weight)
@@ -162,7 +162,8 @@ def test_dummy_weights_are_quantised_on_request(saved, method):
 
 def test_the_footprint_of_a_packed_layer_is_near_its_size_on_disk(awq):
     stored = sum(t.nbytes for n, t in load_file(awq.weights).items() if ".0." in n and t.ndim == 2)
-    assert stored <= layer_bytes(find_model(awq.path).spec, "float16") < 1.1 * stored
+    spec = find_model(awq.path).spec
+    assert stored <= layers_bytes(spec, "float16") / spec.num_layers < 1.1 * stored
 
 
 def test_the_option_only_confirms_a_packed_format(gptq, llama):

@@ -4,14 +4,14 @@ import random
 import numpy as np
 
 from splitserve.config.parallel import Layout
+from splitserve.models.layers.base import by_name
 from splitserve.models.sharding import reshard, shard_of
-from splitserve.models.spec import ModelSpec
+from tests.models.specs import dense_model
 
 
 def random_model(draw):
     kv_heads = draw.randint(1, 8)
-    return ModelSpec(
-        family="llama",
+    return dense_model(
         vocab_size=draw.randint(100, 3000),
         hidden_size=64,
         mlp_size=draw.randint(40, 3000),
@@ -20,15 +20,6 @@ def random_model(draw):
         num_kv_heads=kv_heads,
         head_dim=16,
         max_positions=64,
-        norm="rms",
-        norm_eps=1e-5,
-        activation="silu",
-        gated_mlp=True,
-        attention_bias=False,
-        mlp_bias=False,
-        attention_scale=0.25,
-        rope=None,
-        tied_embeddings=True,
     )
 
 
@@ -36,22 +27,22 @@ def random_layout(draw, model):
     return Layout(draw.randint(1, model.num_heads), draw.randint(1, model.num_layers))
 
 
-def cells(model, layout, rank):
+def pages(model, layout, rank):
     """What a rank's block should hold: the number of each (layer, KV head) in the whole model."""
     shard = shard_of(model, layout, rank)
     return np.add.outer(np.array(shard.layers) * 100, np.array(shard.kv_heads))
 
 
-def test_resharding_writes_every_destination_cell_exactly_once_with_the_right_contents():
+def test_resharding_writes_every_destination_page_exactly_once_with_the_right_contents():
     for seed in range(300):
         draw = random.Random(seed)
         model = random_model(draw)
         source, target = random_layout(draw, model), random_layout(draw, model)
         for rank in draw.sample(range(target.size), min(target.size, 12)):
-            right = cells(model, target, rank)
+            right = pages(model, target, rank)
             got, writes = np.full_like(right, -1), np.zeros_like(right)
             for overlap in reshard(model, source, target, rank):
-                theirs = cells(model, source, overlap.source_rank)
+                theirs = pages(model, source, overlap.source_rank)
                 here = np.ix_(overlap.target_layers, overlap.target_heads)
                 piece = theirs[np.ix_(overlap.source_layers, overlap.source_heads)]
                 assert piece.shape == got[here].shape
@@ -68,14 +59,20 @@ def test_shards_tile_the_model_and_hold_the_kv_heads_that_they_read():
         layout = random_layout(draw, model)
         shards = [shard_of(model, layout, rank) for rank in range(layout.size)]
         group, stages = shards[: layout.tp], shards[:: layout.tp]
+        layer, attention = model.layers[0], model.layers[0].mixer
+        weights = [by_name(*layer.weights(shard.tp)) for shard in group]
         for parts, total in (
-            ([shard.heads for shard in group], model.num_heads),
-            ([shard.mlp for shard in group], model.mlp_size),
+            ([w["query"].outputs for w in weights], attention.num_heads * 16),
+            ([w["up"].outputs for w in weights], layer.ffn.size),
             ([shard.vocab for shard in group], model.vocab_size),
             ([shard.layers for shard in stages], model.num_layers),
         ):
             assert all(parts), seed
             assert list(itertools.chain(*parts)) == list(range(total)), seed
-        for shard in group:
-            assert {head // model.group_size for head in shard.heads} == set(shard.kv_heads)
+        for shard, w in zip(group, weights, strict=True):
+            heads = {column // 16 for column in w["query"].outputs}
+            assert {head // attention.group_size for head in heads} == set(shard.kv_heads)
+            assert {column // 16 for column in w["key"].outputs} == set(shard.kv_heads)
+            assert w["attention_out"].inputs == w["query"].outputs
+            assert w["down"].inputs == w["gate"].outputs == w["up"].outputs
         assert sum(shard.samples for shard in shards) == 1

@@ -24,9 +24,13 @@ class KVCacheSpec(msgspec.Struct, frozen=True, kw_only=True):
     head_dim: int
     window: int | None = None  # the positions that a token sees, its own among them; None: all
 
+    @property
+    def token_values(self) -> int:
+        """For one KV head. A page holds this many for each token of a block."""
+        return 2 * self.head_dim
+
     def token_bytes(self, dtype: DType) -> int:
-        """For one KV head. A page is this for each token of a block."""
-        return 2 * self.head_dim * DTYPE_BYTES[dtype]
+        return self.token_values * DTYPE_BYTES[dtype]
 
     def first_visible(self, position: int) -> int:
         """The earliest position that a token at `position` attends to."""

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Generic, Protocol
 
+from splitserve.models.layers.base import by_name
 from splitserve.models.ops import HeadNorms, Linear, Norm, Ops, T, Weight
 from splitserve.models.sharding import Shard
 from splitserve.models.spec import ModelSpec
@@ -35,43 +36,41 @@ class Layer(Generic[T]):
     def __init__(
         self, ops: Ops[T], model: ModelSpec, shard: Shard, weights: Weights, index: int
     ) -> None:
-        def of_heads(heads: range) -> range:
-            return range(heads.start * model.head_dim, heads.stop * model.head_dim)
+        layer = model.layers[index]
+        declared = by_name(*layer.weights(shard.tp.at(index)))
 
-        def column_parallel(name: str, outputs: range) -> Linear:
-            return weights.linear(name, index, outputs=outputs)
-
-        def row_parallel(name: str, inputs: range) -> Linear:
-            part = weights.linear(name, index, inputs=inputs)
-            return part if shard.tp_rank == 0 else Linear(part.weight)
+        def linear(name: str) -> Linear:
+            mine = declared[name]
+            part = weights.linear(name, index, outputs=mine.outputs, inputs=mine.inputs)
+            return part if mine.bias else Linear(part.weight)
 
         def norms(name: str) -> tuple[Callable[[T], T], Callable[[T], T]]:
             """What comes before a branch, and what follows its sum."""
             norm = weights.norm(name, index)
-            if model.post_norm:
+            if layer.norms.post_norm:
                 return ops.norm(None), ops.residual_norm(norm)
             return ops.norm(norm), lambda x: x
 
         head_norms = None
-        if model.head_norms:
+        if layer.mixer.qk_norm:
             query, key = weights.norm("query_norm", index), weights.norm("key_norm", index)
             head_norms = HeadNorms(query.weight, key.weight)
         self.before_attention, self.after_attention = norms("attention_norm")
         self.attention = ops.attention(
             index - shard.layers.start,
-            column_parallel("query", of_heads(shard.heads)),
-            column_parallel("key", of_heads(shard.kv_heads)),
-            column_parallel("value", of_heads(shard.kv_heads)),
+            linear("query"),
+            linear("key"),
+            linear("value"),
             head_norms,
-            model.window(index),
+            layer.mixer.window,
         )
-        self.add_attention = ops.residual(row_parallel("attention_out", of_heads(shard.heads)))
+        self.add_attention = ops.residual(linear("attention_out"))
         self.before_mlp, self.after_mlp = norms("mlp_norm")
         self.mlp = ops.activated(
-            column_parallel("up", shard.mlp),
-            column_parallel("gate", shard.mlp) if model.gated_mlp else None,
+            linear("up"),
+            linear("gate") if layer.ffn.gated else None,
         )
-        self.add_mlp = ops.residual(row_parallel("down", shard.mlp))
+        self.add_mlp = ops.residual(linear("down"))
 
     def __call__(self, x: T) -> T:
         x = self.after_attention(self.add_attention(x, self.attention(self.before_attention(x))))
@@ -79,16 +78,16 @@ class Layer(Generic[T]):
 
 
 def _embedding(ops: Ops[T], model: ModelSpec, shard: Shard, weights: Weights) -> Callable[[], T]:
-    positions = None if model.rope else weights.table("positions")
-    projection = weights.linear("project_in") if model.embedding_size else None
+    positions = weights.table("positions") if model.embedding.learned_positions else None
+    projection = weights.linear("project_in") if model.embedding.width else None
     return ops.embedding(weights.table("tokens", shard.vocab), positions, projection)
 
 
 def _head(ops: Ops[T], model: ModelSpec, shard: Shard, weights: Weights) -> list[Callable[[T], T]]:
     parts = [ops.sampled_rows(), ops.norm(weights.norm("final_norm") if model.final_norm else None)]
-    if model.embedding_size:
+    if model.embedding.width:
         parts += [ops.projection(weights.linear("project_out")), ops.norm(None)]
-    if not model.tied_embeddings:
+    if not model.embedding.tied:
         return [*parts, ops.logits(weights.linear("head", outputs=shard.vocab).weight)]
     table = None if shard.is_first_stage else weights.table("tokens", shard.vocab)
     return [*parts, ops.logits(table)]

@@ -1,51 +1,46 @@
-"""The bytes that a model's weights and KV take, from its spec alone.
+"""The memory that a model's weights, activations and KV take, from its spec alone.
 
-Each function is of one rank's `shard`, or of the whole model if none is given. Norms, biases and
-learned positions are too small to count. Every matrix of a quantised model's layers is taken to be
-quantised.
+Each function is of one rank's `shard`, or of the whole model if none is given. Norms and biases are
+too small to count. Every matrix of a quantised model's layers is taken to be quantised.
 """
+
+from functools import lru_cache
 
 from splitserve.config.model import DTYPE_BYTES, DType
 from splitserve.config.parallel import Layout
 from splitserve.models.cache_groups import layers_in_a_block
+from splitserve.models.layers.base import TPShard, WeightSpec
+from splitserve.models.layers.layer import LayerSpec
 from splitserve.models.sharding import Shard, shard_of
-from splitserve.models.spec import ModelSpec
-
-_GROUP_BYTES = 4  # a scale and a zero point
+from splitserve.models.spec import ModelSpec, Quantization
 
 
 def weight_bytes(model: ModelSpec, dtype: DType, shard: Shard | None = None) -> int:
     """All that stays in memory."""
     shard = shard or _whole(model)
-    total = len(shard.layers) * layer_bytes(model, dtype, shard)
-    if shard.is_last_stage:
-        total += head_bytes(model, dtype, shard)
-    if shard.is_first_stage:
-        shared = model.tied_embeddings and shard.is_last_stage
-        rows = (0 if shared else len(shard.vocab)) + _projected(model)
-        total += rows * model.table_width * DTYPE_BYTES[dtype]
-    return total
+    ends = {  # a set, since a tied head is the token table
+        *(model.embedding.input_weights(shard.tp) if shard.is_first_stage else ()),
+        *(model.embedding.head_weights(shard.tp) if shard.is_last_stage else ()),
+    }
+    ends_bytes = sum(_matrix_bytes(weight, model.quantization, dtype) for weight in ends)
+    return layers_bytes(model, dtype, shard) + ends_bytes
 
 
-def layer_bytes(model: ModelSpec, dtype: DType, shard: Shard | None = None) -> int:
-    """One layer's matrices."""
+def layers_bytes(model: ModelSpec, dtype: DType, shard: Shard | None = None) -> int:
     shard = shard or _whole(model)
-    queries, keys = len(shard.heads) * model.head_dim, len(shard.kv_heads) * model.head_dim
-    hidden, mlp = model.hidden_size, len(shard.mlp)
-    return (
-        _matrix_bytes(model, dtype, queries + 2 * keys + (1 + model.gated_mlp) * mlp, hidden)
-        + _matrix_bytes(model, dtype, hidden, queries)
-        + _matrix_bytes(model, dtype, hidden, mlp)
-    )
+    layers = (model.layers[index] for index in shard.layers)
+    return sum(_layer_bytes(layer, shard.tp, model.quantization, dtype) for layer in layers)
 
 
 def head_bytes(model: ModelSpec, dtype: DType, shard: Shard | None = None) -> int:
     """What the last stage reads to score the vocabulary."""
-    rows, width = len((shard or _whole(model)).vocab), model.table_width
-    projection = _projected(model) * width * DTYPE_BYTES[dtype]
-    if model.quantization and model.quantization.head:
-        return projection + _matrix_bytes(model, dtype, rows, width)
-    return projection + rows * width * DTYPE_BYTES[dtype]
+    weights = model.embedding.head_weights((shard or _whole(model)).tp)
+    return sum(_matrix_bytes(weight, model.quantization, dtype) for weight in weights)
+
+
+def activation_width(model: ModelSpec, shard: Shard) -> int:
+    """The most values that a token has inside any of the rank's ffns."""
+    return max(model.layers[index].ffn.activation_width(shard.tp) for index in shard.layers)
 
 
 def kv_token_bytes(model: ModelSpec, dtype: DType, shard: Shard | None = None) -> int:
@@ -55,14 +50,16 @@ def kv_token_bytes(model: ModelSpec, dtype: DType, shard: Shard | None = None) -
     return pages * groups[0].spec.token_bytes(dtype)
 
 
-def _matrix_bytes(model: ModelSpec, dtype: DType, outputs: int, inputs: int) -> int:
-    if (scheme := model.quantization) is None:
-        return outputs * inputs * DTYPE_BYTES[dtype]
-    return outputs * (inputs * scheme.bits // 8 + scheme.groups(inputs) * _GROUP_BYTES)
+@lru_cache(256)  # a search for a layout asks about the same few layers many times
+def _layer_bytes(layer: LayerSpec, tp: TPShard, scheme: Quantization | None, dtype: DType) -> int:
+    weights = layer.weights(tp.at(0))
+    return sum(_matrix_bytes(weight, scheme, dtype) for weight in weights if weight.kind != "norm")
 
 
-def _projected(model: ModelSpec) -> int:
-    return model.hidden_size if model.embedding_size else 0
+def _matrix_bytes(weight: WeightSpec, scheme: Quantization | None, dtype: DType) -> int:
+    if scheme and scheme.covers(weight):
+        return len(weight.outputs) * scheme.row_bytes(len(weight.inputs))
+    return weight.size * DTYPE_BYTES[dtype]
 
 
 def _whole(model: ModelSpec) -> Shard:

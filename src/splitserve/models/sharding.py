@@ -5,10 +5,8 @@ from itertools import product
 
 from splitserve.config.parallel import Layout
 from splitserve.errors import ConfigError
+from splitserve.models.layers.base import TPShard, split_evenly
 from splitserve.models.spec import ModelSpec
-
-# Kernels work on panels of columns, so MLP and vocabulary shards start on multiples of this.
-_COLUMN_ALIGNMENT = 32
 
 
 @dataclass(frozen=True)
@@ -18,14 +16,13 @@ class Shard:
     layout: Layout
     rank: int
     layers: range
-    heads: range
-    kv_heads: range  # those that `heads` read; a neighbour may hold one of them too
-    mlp: range
+    tp: TPShard  # each part of a layer splits itself by this
+    kv_heads: range  # in the rank's KV pool
     vocab: range
 
     @property
     def tp_rank(self) -> int:
-        return self.rank % self.layout.tp
+        return self.tp.rank
 
     @property
     def stage(self) -> int:
@@ -72,16 +69,14 @@ def check_layout(model: ModelSpec, layout: Layout) -> None:
 
 def shard_of(model: ModelSpec, layout: Layout, rank: int) -> Shard:
     stage, tp_rank = divmod(rank, layout.tp)
-    heads = _split(model.num_heads, layout.tp, tp_rank)
-    group = model.group_size
+    tp = TPShard(model.hidden_size, layout.tp, tp_rank)
     return Shard(
         layout=layout,
         rank=rank,
-        layers=_split(model.num_layers, layout.pp, stage),
-        heads=heads,
-        kv_heads=range(heads.start // group, (heads.stop - 1) // group + 1),
-        mlp=_split_columns(model.mlp_size, layout.tp, tp_rank),
-        vocab=_split_columns(model.vocab_size, layout.tp, tp_rank),
+        layers=split_evenly(model.num_layers, layout.pp, stage),
+        tp=tp,
+        kv_heads=model.layers[0].mixer.kv_heads(tp),
+        vocab=tp.split_columns(model.vocab_size),
     )
 
 
@@ -111,21 +106,6 @@ def reshard(model: ModelSpec, source: Layout, target: Layout, target_rank: int) 
                     )
                 )
     return overlaps
-
-
-def _split(total: int, parts: int, index: int) -> range:
-    """Near-equal parts, the larger ones first: the last stage also computes the logits."""
-    size, extra = divmod(total, parts)
-    start = index * size + min(index, extra)
-    return range(start, start + size + (index < extra))
-
-
-def _split_columns(total: int, parts: int, index: int) -> range:
-    unit = _COLUMN_ALIGNMENT if total >= parts * _COLUMN_ALIGNMENT else 1
-    # From the far end, so that a rank with an extra head is not also given extra columns.
-    units = -(-total // unit)
-    mirrored = _split(units, parts, parts - 1 - index)
-    return range((units - mirrored.stop) * unit, min((units - mirrored.start) * unit, total))
 
 
 def _intersect(a: range, b: range) -> range:

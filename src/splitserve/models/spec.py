@@ -1,22 +1,21 @@
 """A model's shape, read from its config and independent of how it is run."""
 
+from collections.abc import Iterator
 from functools import cached_property
 from typing import Literal
 
 import msgspec
 
 from splitserve.config.model import DType
-from splitserve.models.cache_groups import CacheGroup, KVCacheSpec, group_layers
+from splitserve.models.cache_groups import CacheGroup, group_layers
+from splitserve.models.layers.base import TPShard, WeightSpec
+from splitserve.models.layers.embedding import EmbeddingSpec
+from splitserve.models.layers.layer import LayerStack
+from splitserve.models.layers.norm import NormSpec
 
-Activation = Literal["silu", "gelu", "gelu_tanh", "relu"]
-NormKind = Literal["rms", "layer"]
 QuantizationMethod = Literal["awq", "gptq", "int8"]
 
-
-class Rope(msgspec.Struct, frozen=True, kw_only=True):
-    """Dimensions `i` and `i + head_dim / 2` turn together by `position * frequencies[i]`."""
-
-    frequencies: tuple[float, ...]
+_GROUP_BYTES = 4  # a scale and a zero point
 
 
 class Quantization(msgspec.Struct, frozen=True, kw_only=True):
@@ -33,44 +32,36 @@ class Quantization(msgspec.Struct, frozen=True, kw_only=True):
     def groups(self, inputs: int) -> int:
         return -(-inputs // (self.group_size or inputs))
 
+    def row_bytes(self, inputs: int) -> int:
+        return inputs * self.bits // 8 + self.groups(inputs) * _GROUP_BYTES
+
+    def covers(self, weight: WeightSpec) -> bool:
+        """Whether a quantiser usually packs it."""
+        in_a_layer = weight.kind == "linear" and weight.layer is not None
+        return in_a_layer or (self.head and weight.name == "head")
+
 
 class ModelSpec(msgspec.Struct, frozen=True, kw_only=True, dict=True):
     family: str
-    vocab_size: int
     hidden_size: int
-    mlp_size: int
-    num_layers: int
-    num_heads: int
-    num_kv_heads: int
-    head_dim: int
     max_positions: int
-    norm: NormKind
-    norm_eps: float
-    activation: Activation
-    gated_mlp: bool
-    attention_bias: bool
-    mlp_bias: bool
-    attention_scale: float
-    rope: Rope | None  # None: learned positions, added to the embedding
-    tied_embeddings: bool
-    qkv_bias_only: bool = False  # `attention_bias` leaves out the output's matrix
-    head_norms: bool = False  # each head's query and key is RMS-normalised
-    windows: tuple[int | None, ...] = ()  # by layer, if any layer's attention slides
-    post_norm: bool = False  # norms follow each sum, instead of leading each branch
-    final_norm: bool = True
-    affine_norms: bool = True  # norms have weights
-    embedding_size: int | None = None  # if not `hidden_size`; projections then join the two
+    embedding: EmbeddingSpec
+    layers: LayerStack
+    final_norm: NormSpec | None
     quantization: Quantization | None = None
 
     @property
-    def group_size(self) -> int:
-        """Query heads that share one KV head."""
-        return self.num_heads // self.num_kv_heads
+    def vocab_size(self) -> int:
+        return self.embedding.vocab_size
 
     @property
-    def table_width(self) -> int:
-        """Of the token table and the head."""
-        return self.embedding_size or self.hidden_size
+    def num_layers(self) -> int:
+        return len(self.layers)
+
+    @cached_property
+    def num_heads(self) -> int:
+        """The fewest in any layer, and so the largest TP size."""
+        return min(layer.mixer.num_heads for layer in self.layers)
 
     @property
     def quantization_name(self) -> str:
@@ -78,12 +69,23 @@ class ModelSpec(msgspec.Struct, frozen=True, kw_only=True, dict=True):
 
     @cached_property
     def cache_groups(self) -> tuple[CacheGroup, ...]:
-        windows = map(self.window, range(self.num_layers))
-        return group_layers([KVCacheSpec(head_dim=self.head_dim, window=w) for w in windows])
+        mixers, whole = [layer.mixer for layer in self.layers], TPShard(self.hidden_size)
+        pages = {(each.cache.token_values, each.num_heads, each.kv_heads(whole)) for each in mixers}
+        assert len(pages) == 1, "the KV pool has one page size, and one split of the KV heads"
+        return group_layers([mixer.cache for mixer in mixers])
 
-    def window(self, layer: int) -> int | None:
-        """The positions that a token sees in that layer, its own among them. None for all."""
-        return self.windows[layer] if self.windows else None
+    def weights(self) -> Iterator[WeightSpec]:
+        """All of them, unsharded. The digest depends on their order."""
+        whole = TPShard(self.hidden_size)
+        ends = self.embedding.weights(whole)
+        head = ends.pop("head", None)
+        yield from ends.values()
+        for index, layer in enumerate(self.layers):
+            yield from layer.weights(whole.at(index))
+        if self.final_norm:
+            yield self.final_norm.weight("final_norm", whole)
+        if head:
+            yield head
 
 
 class ModelSource(msgspec.Struct, frozen=True, kw_only=True):

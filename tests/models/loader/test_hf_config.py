@@ -35,16 +35,19 @@ def test_absent_keys_take_transformers_defaults(tmp_path, keys):
 
     source, theirs = described(tmp_path, **keys), AutoConfig.from_pretrained(tmp_path)
     spec, given = source.spec, theirs.to_dict().get
+    attention, norm = spec.layers[0].mixer, spec.layers[0].norms.spec
     assert spec.vocab_size == theirs.vocab_size
-    assert spec.hidden_size == spec.num_heads * spec.head_dim == theirs.hidden_size
-    assert spec.mlp_size == given("intermediate_size", given("ffn_dim", 4 * theirs.hidden_size))
+    assert spec.hidden_size == spec.num_heads * attention.head_dim == theirs.hidden_size
+    assert spec.layers[0].ffn.size == given(
+        "intermediate_size", given("ffn_dim", 4 * theirs.hidden_size)
+    )
     assert spec.num_layers == theirs.num_hidden_layers
     assert spec.num_heads == theirs.num_attention_heads
-    assert spec.num_kv_heads == given("num_key_value_heads", spec.num_heads)
-    assert spec.window(0) == given("sliding_window")
+    assert attention.num_kv_heads == given("num_key_value_heads", spec.num_heads)
+    assert attention.window == given("sliding_window")
     assert spec.max_positions == theirs.max_position_embeddings
-    assert spec.norm_eps == given("rms_norm_eps", given("layer_norm_epsilon", 1e-5))
-    assert spec.tied_embeddings == theirs.tie_word_embeddings
+    assert norm.eps == given("rms_norm_eps", given("layer_norm_epsilon", 1e-5))
+    assert spec.embedding.tied == theirs.tie_word_embeddings
     assert source.eos_token_ids == tuple({theirs.eos_token_id} - {None})
 
 
@@ -77,10 +80,10 @@ def test_rotary_frequencies_are_transformers(tmp_path, keys):
     from transformers import AutoConfig
     from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
-    ours = described(tmp_path, model_type="llama", **keys).spec
+    ours = described(tmp_path, model_type="llama", **keys).spec.layers[0].mixer
     theirs = LlamaRotaryEmbedding(AutoConfig.from_pretrained(tmp_path))
     np.testing.assert_allclose(ours.rope.frequencies, theirs.inv_freq.numpy(), rtol=2e-6)
-    assert ours.attention_scale == pytest.approx(theirs.attention_scaling**2 / 128**0.5)
+    assert ours.scale == pytest.approx(theirs.attention_scaling**2 / 128**0.5)
 
 
 def test_yarn_lengthens_the_context(tmp_path):
@@ -102,7 +105,7 @@ def test_yarn_lengthens_the_context(tmp_path):
 )
 def test_each_layer_has_its_window(tmp_path, keys, windows):
     spec = described(tmp_path, **{"num_hidden_layers": 2, "sliding_window": 8} | keys).spec
-    assert [spec.window(0), spec.window(1)] == windows
+    assert [layer.mixer.window for layer in spec.layers] == windows
 
 
 @pytest.mark.parametrize(

@@ -135,10 +135,10 @@ def test_a_stored_head_stays_tied_only_if_every_value_is_the_tables(llama, dtype
     monkeypatch.setattr("splitserve.models.loader.checkpoint._COMPARED_VALUES", 1000)
     head = load_file(llama.weights)[TOKENS].astype(dtype)
     llama.rewrite(lambda tensors: tensors | {"lm_head.weight": head})
-    assert find_model(llama.path).spec.tied_embeddings
+    assert find_model(llama.path).spec.embedding.tied
     head[-1, -1] += 1
     llama.rewrite(lambda tensors: tensors | {"lm_head.weight": head})
-    assert not find_model(llama.path).spec.tied_embeddings
+    assert not find_model(llama.path).spec.embedding.tied
 
 
 def test_the_digest_ignores_the_path_the_sharding_and_keys_of_no_effect(llama, tiny_llama):

@@ -104,13 +104,15 @@ class Recorder:
     ) -> Callable[[OperandBuffer], OperandBuffer]:
         entry = self._weights.take("attention")
         parts = list(entry.matrices.values())
-        model, heads = self._model, self._shard.heads
+        model, heads = self._model, self._shard.tp.split_heads(self._model.num_heads)
         slot = self._setup.cache_slot(layer)
         is_last = self._shard.layers[layer] == model.num_layers - 1
 
         def record(x: OperandBuffer) -> OperandBuffer:
             projected = self._rows("projected", sum(part.matrix.outputs for part in parts), False)
-            output = self._operands("attended", len(heads) * model.head_dim, is_last)
+            output = self._operands(
+                "attended", len(heads) * model.layers[0].mixer.head_dim, is_last
+            )
             column = 0
             for part in parts:
                 self._project(x, part, projected, first_column=column)
@@ -123,13 +125,13 @@ class Recorder:
                 layer=slot.layer,
                 cache_group=slot.group,
                 heads=len(heads),
-                head_dim=model.head_dim,
-                group_size=model.group_size,
-                group_offset=heads.start % model.group_size,
-                scale=model.attention_scale,
+                head_dim=model.layers[0].mixer.head_dim,
+                group_size=model.layers[0].mixer.group_size,
+                group_offset=heads.start % model.layers[0].mixer.group_size,
+                scale=model.layers[0].mixer.scale,
                 query_norm=entry.vector("query_norm"),
                 key_norm=entry.vector("key_norm"),
-                norm_epsilon=model.norm_eps,
+                norm_epsilon=model.layers[0].norms.spec.eps,
             )
             return output
 
@@ -140,7 +142,7 @@ class Recorder:
     ) -> Callable[[OperandBuffer], OperandBuffer]:
         matrices = self._weights.take("activated").matrices
         lone_gate, weights = matrices.get("gate"), matrices["up"]
-        activation, width = Activation[self._model.activation], weights.matrix.outputs
+        activation, width = Activation[self._model.layers[0].ffn.activation], weights.matrix.outputs
 
         def record(x: OperandBuffer) -> OperandBuffer:
             gates = None
@@ -184,10 +186,10 @@ class Recorder:
     @cached_property
     def _rotations(self) -> RowBuffer | None:
         """The step's cosines and sines, found just before the first layer needs them."""
-        if self._model.rope is None:
+        if self._model.layers[0].mixer.rope is None:
             return None
-        rotations = self._program.rows(self._model.head_dim, per_logit_row=False)
-        self._program.find_rotations(self._model.rope.frequencies, rotations)
+        rotations = self._program.rows(self._model.layers[0].mixer.head_dim, per_logit_row=False)
+        self._program.find_rotations(self._model.layers[0].mixer.rope.frequencies, rotations)
         return rotations
 
     def _drawn(self, x: RowBuffer) -> RowBuffer:
@@ -238,4 +240,9 @@ class Recorder:
         return self._describe(entry.vector("weight"), entry.vector("bias"))
 
     def _describe(self, weight: list[float], bias: list[float]) -> _native.Norm:
-        return _native.Norm(weight, bias, self._model.norm_eps, self._model.norm == "layer")
+        return _native.Norm(
+            weight,
+            bias,
+            self._model.layers[0].norms.spec.eps,
+            self._model.layers[0].norms.spec.kind == "layer",
+        )

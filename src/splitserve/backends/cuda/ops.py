@@ -67,11 +67,11 @@ class TritonOps:
         self.dtype: torch.dtype = getattr(torch, setup.dtype)
         self.weights = DeviceWeights(device, self.dtype)
         self._heads = Heads(
-            count=len(shard.heads),
-            group=model.group_size,
-            skipped=shard.heads.start % model.group_size,
-            size=model.head_dim,
-            scale=model.attention_scale,
+            count=len(shard.tp.split_heads(model.num_heads)),
+            group=model.layers[0].mixer.group_size,
+            skipped=shard.tp.split_heads(model.num_heads).start % model.layers[0].mixer.group_size,
+            size=model.layers[0].mixer.head_dim,
+            scale=model.layers[0].mixer.scale,
         )
         self.span_tokens = Attention(device, self._heads, self.dtype).span_tokens
         self._most_draws, self._cache_slot = setup.max_logit_rows, setup.cache_slot
@@ -137,7 +137,7 @@ class TritonOps:
         norms = None
         if head_norms:
             both = self.weights.load(torch.float32, head_norms.query, head_norms.key)
-            norms = kv_pages.Norms(both, self._model.norm_eps)
+            norms = kv_pages.Norms(both, self._model.layers[0].norms.spec.eps)
 
         def attend(x: Rows) -> Rows:
             step, kv, qkv = self.step, self.kv[:, index], project(x)
@@ -149,7 +149,7 @@ class TritonOps:
 
     def activated(self, up: Linear, gate: Linear | None) -> Function:
         project = self._linear(up) if gate is None else self._linear(gate, up)
-        activation, gated = self._model.activation, gate is not None
+        activation, gated = self._model.layers[0].ffn.activation, gate is not None
         return lambda x: Rows(rows.activate(self._device, project(x), activation, gated=gated))
 
     def residual(self, projection: Linear) -> Callable[[Rows, Rows], Rows]:
@@ -193,7 +193,12 @@ class TritonOps:
     def _norm_into(self, norm: Norm, place_for: Callable[[Tensor], Tensor]) -> Function:
         weight = self.weights.load(torch.float32, norm.weight)
         bias = self.weights.optional(torch.float32, norm.bias)
-        settings = weight, bias, self._model.norm, self._model.norm_eps
+        settings = (
+            weight,
+            bias,
+            self._model.layers[0].norms.spec.kind,
+            self._model.layers[0].norms.spec.eps,
+        )
 
         def normalise(x: Rows) -> Rows:
             out, addend, x.addend = place_for(x.values), x.addend, None
@@ -211,9 +216,11 @@ class TritonOps:
         return x
 
     def _turn_table(self, positions: int) -> Tensor | None:
-        if self._model.rope is None:
+        if self._model.layers[0].mixer.rope is None:
             return None
-        frequencies = torch.tensor(self._model.rope.frequencies, device=self._device.place)
+        frequencies = torch.tensor(
+            self._model.layers[0].mixer.rope.frequencies, device=self._device.place
+        )
         angles = torch.arange(positions, device=self._device.place)[:, None] * frequencies
         return torch.cat([angles.cos(), angles.sin()], dim=1)
 

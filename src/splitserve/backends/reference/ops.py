@@ -14,13 +14,13 @@ from torch.nn import functional
 
 from splitserve.backends.base import BackendSetup, Floats
 from splitserve.backends.reference.matrices import copied, product_with
+from splitserve.models.layers.mlp import ActivationKind
 from splitserve.models.ops import HeadNorms, Linear, Norm, Quantized, Weight
-from splitserve.models.spec import Activation
 from splitserve.protocol.step import Chunk
 
 Function = Callable[[Tensor], Tensor]
 
-_ACTIVATIONS: Mapping[Activation, Function] = {
+_ACTIVATIONS: Mapping[ActivationKind, Function] = {
     "silu": functional.silu,
     "gelu": functional.gelu,
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),
@@ -84,7 +84,9 @@ class ReferenceOps:
         self._dtype: torch.dtype = getattr(torch, setup.dtype)
         # [blocks, layers, heads, key or value, slots, head_dim]
         cells = torch.from_numpy(setup.kv).view(self._dtype)
-        self._kv = cells.view(*cells.shape[:3], 2, setup.block_size, setup.model.head_dim)
+        self._kv = cells.view(
+            *cells.shape[:3], 2, setup.block_size, setup.model.layers[0].mixer.head_dim
+        )
         self._tokens: Tensor | None = None
         self.begin_step([], None)
 
@@ -117,9 +119,13 @@ class ReferenceOps:
     def residual_norm(self, norm: Norm) -> Function:
         weight = copied(norm.weight, torch.float32)
         bias = None if norm.bias is None else copied(norm.bias, torch.float32)
-        if self._model.norm == "rms":
-            return lambda x: functional.rms_norm(x, weight.shape, weight, self._model.norm_eps)
-        return lambda x: functional.layer_norm(x, weight.shape, weight, bias, self._model.norm_eps)
+        if self._model.layers[0].norms.spec.kind == "rms":
+            return lambda x: functional.rms_norm(
+                x, weight.shape, weight, self._model.layers[0].norms.spec.eps
+            )
+        return lambda x: functional.layer_norm(
+            x, weight.shape, weight, bias, self._model.layers[0].norms.spec.eps
+        )
 
     def projection(self, whole: Linear) -> Function:
         return self._linear(whole)
@@ -138,8 +144,10 @@ class ReferenceOps:
         norm_key = self._head_norm(head_norms.key) if head_norms else _unchanged
         slot = self._cache_slot(layer)
         keys, values = self._kv[:, slot.layer].unbind(2)  # each [blocks, heads, slots, head_dim]
-        group, first = self._model.group_size, self._shard.kv_heads.start
-        kv_head_of = _indices([head // group - first for head in self._shard.heads])
+        group, first = self._model.layers[0].mixer.group_size, self._shard.kv_heads.start
+        kv_head_of = _indices(
+            [head // group - first for head in self._shard.tp.split_heads(self._model.num_heads)]
+        )
 
         def read(cache: Tensor, context: _Context) -> Tensor:
             """[query heads, positions, head_dim]. Slots past the context are never touched."""
@@ -161,14 +169,17 @@ class ReferenceOps:
                     read(keys, context)[None],
                     read(values, context)[None],
                     attn_mask=context.visible(window),
-                    scale=self._model.attention_scale,
+                    scale=self._model.layers[0].mixer.scale,
                 )[0].transpose(0, 1)
             return out.flatten(1)
 
         return attend
 
     def activated(self, up: Linear, gate: Linear | None) -> Function:
-        activation, project_up = _ACTIVATIONS[self._model.activation], self._linear(up)
+        activation, project_up = (
+            _ACTIVATIONS[self._model.layers[0].ffn.activation],
+            self._linear(up),
+        )
         if gate is None:
             return lambda x: activation(project_up(x))
         project_gate = self._linear(gate)
@@ -205,12 +216,16 @@ class ReferenceOps:
 
     def _head_norm(self, weight: Weight) -> Function:
         scale = copied(weight, torch.float32)
-        return lambda x: functional.rms_norm(x, scale.shape, scale, self._model.norm_eps)
+        return lambda x: functional.rms_norm(
+            x, scale.shape, scale, self._model.layers[0].norms.spec.eps
+        )
 
     def _rotated(self, x: Tensor) -> Tensor:
-        if self._model.rope is None:
+        if self._model.layers[0].mixer.rope is None:
             return x
-        angles = self._step.positions[:, None, None] * torch.tensor(self._model.rope.frequencies)
+        angles = self._step.positions[:, None, None] * torch.tensor(
+            self._model.layers[0].mixer.rope.frequencies
+        )
         cos, sin = angles.cos(), angles.sin()
         low, high = x.chunk(2, dim=-1)
         return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)

@@ -10,13 +10,14 @@ from typing import Annotated, Protocol
 import msgspec
 
 from splitserve.errors import ModelError
-from splitserve.models.spec import Activation, ModelSpec
+from splitserve.models.layers.mlp import ActivationKind
+from splitserve.models.spec import ModelSpec
 
 Size = Annotated[int, msgspec.Meta(ge=1, le=1 << 24)]
 Count = Annotated[int, msgspec.Meta(ge=1, le=4096)]
 Epsilon = Annotated[float, msgspec.Meta(ge=0, le=1)]
 
-_ACTIVATIONS: Mapping[str, Activation] = {
+_ACTIVATIONS: Mapping[str, ActivationKind] = {
     "silu": "silu",
     "swish": "silu",
     "gelu": "gelu",
@@ -50,7 +51,7 @@ class Family:
     position_offset: int = 0  # unused rows at the start of the table of positions
 
 
-def activation(name: str) -> Activation:
+def activation(name: str) -> ActivationKind:
     if name not in _ACTIVATIONS:
         raise ModelError(f"the activation {name!r} is not supported; silu, gelu and relu are")
     return _ACTIVATIONS[name]

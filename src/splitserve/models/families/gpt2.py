@@ -4,6 +4,11 @@ import msgspec
 
 from splitserve.errors import ModelError
 from splitserve.models.families.base import Count, Epsilon, Family, Size, activation, divide
+from splitserve.models.layers.attention import AttentionSpec
+from splitserve.models.layers.embedding import EmbeddingSpec
+from splitserve.models.layers.layer import LayerNorms, LayerSpec, LayerStack
+from splitserve.models.layers.mlp import MLPSpec
+from splitserve.models.layers.norm import NormSpec
 from splitserve.models.spec import ModelSpec
 
 
@@ -35,25 +40,30 @@ class Gpt2Config(msgspec.Struct, frozen=True, kw_only=True):
             self, width, "num_attention_heads" if self.num_attention_heads else "n_head"
         )
         hidden_size = self.hidden_size or self.n_embd
+        heads, positions = hidden_size // head_dim, self.max_position_embeddings or self.n_positions
+        attention = AttentionSpec(
+            num_heads=heads,
+            num_kv_heads=heads,
+            head_dim=head_dim,
+            scale=head_dim**-0.5 if self.scale_attn_weights else 1.0,
+            qkv_bias=True,
+            out_bias=True,
+        )
+        size, kind = self.n_inner or 4 * hidden_size, activation(self.activation_function)
+        mlp = MLPSpec(size=size, activation=kind, gated=False, bias=True)
+        norm = NormSpec(kind="layer", eps=self.layer_norm_epsilon)
+        layer = LayerSpec(attention, mlp, LayerNorms(norm))
         return ModelSpec(
             family="gpt2",
-            vocab_size=self.vocab_size,
             hidden_size=hidden_size,
-            mlp_size=self.n_inner or 4 * hidden_size,
-            num_layers=self.num_hidden_layers or self.n_layer,
-            num_heads=hidden_size // head_dim,
-            num_kv_heads=hidden_size // head_dim,
-            head_dim=head_dim,
-            max_positions=self.max_position_embeddings or self.n_positions,
-            norm="layer",
-            norm_eps=self.layer_norm_epsilon,
-            activation=activation(self.activation_function),
-            gated_mlp=False,
-            attention_bias=True,
-            mlp_bias=True,
-            attention_scale=head_dim**-0.5 if self.scale_attn_weights else 1.0,
-            rope=None,
-            tied_embeddings=self.tie_word_embeddings,
+            max_positions=positions,
+            embedding=EmbeddingSpec(
+                vocab_size=self.vocab_size,
+                tied=self.tie_word_embeddings,
+                learned_positions=positions,
+            ),
+            layers=LayerStack.of([layer] * (self.num_hidden_layers or self.n_layer)),
+            final_norm=norm,
         )
 
 

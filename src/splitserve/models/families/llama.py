@@ -1,12 +1,18 @@
 """Llama, and the families that differ from it in a few details: Mistral, Qwen2 and Qwen3."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Annotated, Any, Literal
 
 import msgspec
 
 from splitserve.errors import ModelError
 from splitserve.models.families.base import Count, Epsilon, Family, Size, activation, divide
+from splitserve.models.layers.attention import AttentionSpec
+from splitserve.models.layers.embedding import EmbeddingSpec
+from splitserve.models.layers.layer import LayerNorms, LayerSpec, LayerStack
+from splitserve.models.layers.mlp import MLPSpec
+from splitserve.models.layers.norm import NormSpec
 from splitserve.models.layers.rope import RopeConfig
 from splitserve.models.spec import ModelSpec
 
@@ -29,46 +35,54 @@ class _Config(RopeConfig, frozen=True, kw_only=True):
     sliding_window: _Natural | None = None
     layer_types: list[Literal["full_attention", "sliding_attention"]] | None = None
 
-    def _spec(self, window: int | None, first_sliding_layer: int = 0, **details: Any) -> ModelSpec:
-        """`details` are the family's own fields of the spec."""
-        details = {"attention_bias": False, "mlp_bias": False, **details}
+    def _spec(
+        self,
+        window: int | None,
+        first_sliding_layer: int = 0,
+        *,
+        qkv_bias: bool = False,
+        out_bias: bool = False,
+        mlp_bias: bool = False,
+        qk_norm: bool = False,
+    ) -> ModelSpec:
         head_dim = self.head_dim or divide(self, "hidden_size", "num_attention_heads")
         if self.num_key_value_heads:
             divide(self, "num_attention_heads", "num_key_value_heads")
         rotary = self.rotary(head_dim, self.max_position_embeddings)
-        return ModelSpec(
-            family=self.model_type,
-            vocab_size=self.vocab_size,
-            hidden_size=self.hidden_size,
-            mlp_size=self.intermediate_size,
-            num_layers=self.num_hidden_layers,
+        norm, kind = NormSpec(kind="rms", eps=self.rms_norm_eps), activation(self.hidden_act)
+        attention = partial(
+            AttentionSpec,
             num_heads=self.num_attention_heads,
             num_kv_heads=self.num_key_value_heads or self.num_attention_heads,
             head_dim=head_dim,
-            max_positions=rotary.max_positions,
-            norm="rms",
-            norm_eps=self.rms_norm_eps,
-            activation=activation(self.hidden_act),
-            gated_mlp=True,
-            attention_scale=head_dim**-0.5 * rotary.score_factor,
+            scale=head_dim**-0.5 * rotary.score_factor,
             rope=rotary.rope,
-            tied_embeddings=self.tie_word_embeddings,
-            windows=self._windows(window, first_sliding_layer, rotary.max_positions),
-            **details,
+            qkv_bias=qkv_bias,
+            out_bias=out_bias,
+            qk_norm=norm if qk_norm else None,
+        )
+        mlp = MLPSpec(size=self.intermediate_size, activation=kind, gated=True, bias=mlp_bias)
+        windows = self._windows(window, first_sliding_layer, rotary.max_positions)
+        layers = (LayerSpec(attention(window=w), mlp, LayerNorms(norm)) for w in windows)
+        return ModelSpec(
+            family=self.model_type,
+            hidden_size=self.hidden_size,
+            max_positions=rotary.max_positions,
+            embedding=EmbeddingSpec(vocab_size=self.vocab_size, tied=self.tie_word_embeddings),
+            layers=LayerStack.of(layers),
+            final_norm=norm,
         )
 
-    def _windows(self, window: int | None, first: int, positions: int) -> tuple[int | None, ...]:
+    def _windows(self, window: int | None, first: int, positions: int) -> list[int | None]:
         layers = self.num_hidden_layers
         slides = [window is not None and layer >= first for layer in range(layers)]
         if self.layer_types is not None:
             slides = [kind == "sliding_attention" for kind in self.layer_types]
         if len(slides) != layers:
             raise ModelError(f"layer_types lists {len(slides)} layers, and the model has {layers}")
-        if not any(slides):
-            return ()
-        if not window:
+        if any(slides) and not window:
             raise ModelError("layers with sliding_attention need a sliding_window that is in use")
-        return tuple(window if each else None for each in slides) if window < positions else ()
+        return [window if each and window and window < positions else None for each in slides]
 
 
 class LlamaConfig(_Config, frozen=True, kw_only=True):
@@ -76,9 +90,10 @@ class LlamaConfig(_Config, frozen=True, kw_only=True):
     mlp_bias: bool = False
 
     def spec(self) -> ModelSpec:
-        window = self.sliding_window or None
-        spec = self._spec(window, attention_bias=self.attention_bias, mlp_bias=self.mlp_bias)
-        if spec.windows:  # transformers' Llama slides its cache and not its mask
+        window, bias = self.sliding_window or None, self.attention_bias
+        spec = self._spec(window, qkv_bias=bias, out_bias=bias, mlp_bias=self.mlp_bias)
+        # transformers' Llama slides its cache and not its mask.
+        if any(layer.mixer.cache.window for layer in spec.layers):
             raise ModelError("a Llama has no sliding_window; remove it, or call it a Mistral")
         return spec
 
@@ -103,7 +118,7 @@ class _QwenConfig(_Config, frozen=True, kw_only=True):
     max_window_layers: _Natural = 28  # those that do not slide
     dual_chunk_attention_config: dict[str, Any] | None = None
 
-    def _qwen(self, **details: Any) -> ModelSpec:
+    def _qwen(self, **details: bool) -> ModelSpec:
         if self.dual_chunk_attention_config:
             raise ModelError("dual_chunk_attention_config is not supported")
         window = self.sliding_window if self.use_sliding_window else None
@@ -112,7 +127,7 @@ class _QwenConfig(_Config, frozen=True, kw_only=True):
 
 class Qwen2Config(_QwenConfig, frozen=True, kw_only=True):
     def spec(self) -> ModelSpec:
-        return self._qwen(attention_bias=True, qkv_bias_only=True)
+        return self._qwen(qkv_bias=True)
 
 
 class Qwen3Config(_QwenConfig, frozen=True, kw_only=True):
@@ -120,7 +135,7 @@ class Qwen3Config(_QwenConfig, frozen=True, kw_only=True):
     attention_bias: bool = False
 
     def spec(self) -> ModelSpec:
-        return self._qwen(attention_bias=self.attention_bias, head_norms=True)
+        return self._qwen(qkv_bias=self.attention_bias, out_bias=self.attention_bias, qk_norm=True)
 
 
 LLAMA = Family(

@@ -3,6 +3,11 @@
 import msgspec
 
 from splitserve.models.families.base import Count, Family, Size, activation, divide
+from splitserve.models.layers.attention import AttentionSpec
+from splitserve.models.layers.embedding import EmbeddingSpec
+from splitserve.models.layers.layer import LayerNorms, LayerSpec, LayerStack
+from splitserve.models.layers.mlp import MLPSpec
+from splitserve.models.layers.norm import NormSpec
 from splitserve.models.spec import ModelSpec
 
 
@@ -23,30 +28,31 @@ class OptConfig(msgspec.Struct, frozen=True, kw_only=True):
 
     def spec(self) -> ModelSpec:
         head_dim = divide(self, "hidden_size", "num_attention_heads")
-        table_width = self.word_embed_proj_dim
-        return ModelSpec(
-            family="opt",
-            vocab_size=self.vocab_size,
-            hidden_size=self.hidden_size,
-            mlp_size=self.ffn_dim,
-            num_layers=self.num_hidden_layers,
+        bias, pre_norm = self.enable_bias, self.do_layer_norm_before
+        attention = AttentionSpec(
             num_heads=self.num_attention_heads,
             num_kv_heads=self.num_attention_heads,
             head_dim=head_dim,
+            scale=head_dim**-0.5,
+            qkv_bias=bias,
+            out_bias=bias,
+        )
+        kind, width = activation(self.activation_function), self.word_embed_proj_dim
+        mlp = MLPSpec(size=self.ffn_dim, activation=kind, gated=False, bias=bias)
+        norm = NormSpec(kind="layer", eps=1e-5, affine=self.layer_norm_elementwise_affine)
+        layer = LayerSpec(attention, mlp, LayerNorms(norm, post_norm=not pre_norm))
+        return ModelSpec(
+            family="opt",
+            hidden_size=self.hidden_size,
             max_positions=self.max_position_embeddings,
-            norm="layer",
-            norm_eps=1e-5,
-            activation=activation(self.activation_function),
-            gated_mlp=False,
-            attention_bias=self.enable_bias,
-            mlp_bias=self.enable_bias,
-            attention_scale=head_dim**-0.5,
-            rope=None,
-            tied_embeddings=self.tie_word_embeddings,
-            post_norm=not self.do_layer_norm_before,
-            final_norm=self.do_layer_norm_before and not self.remove_final_norm,
-            affine_norms=self.layer_norm_elementwise_affine,
-            embedding_size=None if table_width == self.hidden_size else table_width,
+            embedding=EmbeddingSpec(
+                vocab_size=self.vocab_size,
+                tied=self.tie_word_embeddings,
+                learned_positions=self.max_position_embeddings,
+                width=None if width == self.hidden_size else width,
+            ),
+            layers=LayerStack.of([layer] * self.num_hidden_layers),
+            final_norm=norm if pre_norm and not self.remove_final_norm else None,
         )
 
 

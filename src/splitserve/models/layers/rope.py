@@ -7,16 +7,21 @@ from typing import Annotated, Any
 import msgspec
 
 from splitserve.errors import ModelError
-from splitserve.models.spec import Rope
 
 Positive = Annotated[float, msgspec.Meta(ge=1e-9, le=1e30)]
 _MOST_POSITIONS = 1 << 24
 _WIDEST_HEAD = 4096
 
 
+class RopeSpec(msgspec.Struct, frozen=True, kw_only=True):
+    """Dimensions `i` and `i + head_dim / 2` rotate together by `position * frequencies[i]`."""
+
+    frequencies: tuple[float, ...]
+
+
 @dataclass(frozen=True)
 class Rotary:
-    rope: Rope
+    rope: RopeSpec
     max_positions: int
     score_factor: float = 1.0  # for attention's scale
 
@@ -90,7 +95,7 @@ class RopeConfig(msgspec.Struct, frozen=True, kw_only=True):
                 raise ModelError(
                     f"RoPE scaling of type {other!r} is not supported; linear, llama3 and yarn are"
                 )
-        return Rotary(Rope(frequencies=tuple(scaled)), max_positions)
+        return Rotary(RopeSpec(frequencies=tuple(scaled)), max_positions)
 
 
 def _llama3(frequency: float, given: RopeParameters, trained: float) -> float:
@@ -125,7 +130,7 @@ def _yarn(
     if given.mscale and given.mscale_all_dim:
         usual = gain(given.mscale) / gain(given.mscale_all_dim)
     return Rotary(
-        Rope(frequencies=tuple(scaled)),
+        RopeSpec(frequencies=tuple(scaled)),
         # Qwen's way to a longer context is to add the scaling, and leave the limit as it was.
         max(max_positions, min(int(trained * factor), _MOST_POSITIONS)),
         (given.attention_factor or usual) ** 2,  # it lengthens both the query and the key

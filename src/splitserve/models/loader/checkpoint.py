@@ -4,8 +4,8 @@ import hashlib
 from functools import reduce
 from pathlib import Path
 
-import msgspec
 import numpy as np
+from msgspec.structs import replace
 
 from splitserve.config.model import DTYPE_BYTES, DType
 from splitserve.errors import ModelError
@@ -54,7 +54,7 @@ class Checkpoint:
             if name in self._names or not self._is_optional(name)
         }
         tokens, head = (f"{family.modules[name]}.weight" for name in ("tokens", "head"))
-        tied_head = spec.tied_embeddings and head in self._names
+        tied_head = spec.embedding.tied and head in self._names
         if tied_head:  # writers keep either name of a shared tensor, or both
             self._names.setdefault(tokens, self._names[head])
         expected = self._expected | ({head: self._expected[tokens]} if tied_head else {})
@@ -67,16 +67,16 @@ class Checkpoint:
         """As in transformers, a head that differs from the token table is used, though "tied"."""
         if self._tied is None or self._are_equal(*self._tied):
             return self
-        untied = msgspec.structs.replace(self.spec, tied_embeddings=False)
+        untied = replace(self.spec, embedding=replace(self.spec.embedding, tied=False))
         return Checkpoint(untied, self._store, self._origin)
 
     def table(self, name: str, rows: range | None = None) -> Weight:
         module = self._modules[name, None]
-        return self._floats(module, _part(module.rows, rows), range(module.inputs or 0))
+        return self._floats(module, _part(module.rows, rows), module.weight.inputs)
 
     def norm(self, name: str, layer: int | None = None) -> Norm:
         module = self._modules[name, layer]
-        if not self.spec.affine_norms:
+        if not module.weight.stored:
             return Norm(np.ones(len(module.rows), np.float32))
         return Norm(self._read(f"{module.path}.weight", module.rows), self._bias(module, None))
 
@@ -89,7 +89,7 @@ class Checkpoint:
         inputs: range | None = None,
     ) -> Linear:
         module = self._modules[name, layer]
-        rows, every_input = _part(module.rows, outputs), range(module.inputs or 0)
+        rows, every_input = _part(module.rows, outputs), module.weight.inputs
         columns = _part(every_input, inputs)
         weight: Weight | Quantized
         if self._is_packed(module):
@@ -107,8 +107,8 @@ class Checkpoint:
     @property
     def dtype(self) -> DType:
         """The type of the layers' matrices, which are most of a model, or else of its tokens."""
-        up = self._modules["up", 0]
-        module = self._modules["tokens", None] if self._is_packed(up) else up
+        up = self._modules.get(("up", 0))
+        module = up if up and not self._is_packed(up) else self._modules["tokens", None]
         stored = self._info(f"{module.path}.weight").dtype
         return next((dtype for dtype in DTYPE_BYTES if dtype == stored), "float32")
 
@@ -203,11 +203,11 @@ class Checkpoint:
         scheme, order = self.spec.quantization, f"{module.path}.g_idx"
         assert scheme is not None
         stored = self._whole(order) if order in self._expected else None
-        groups = packed.input_groups(scheme, module.inputs or 0, stored)
+        groups = packed.input_groups(scheme, len(module.weight.inputs), stored)
         return packed.unpack(scheme, read, groups, rows, columns)
 
     def _bias(self, module: Module, outputs: range | None) -> Weight | None:
-        if not module.biased:
+        if not module.weight.bias:
             return None
         return self._read(f"{module.path}.bias", _part(module.rows, outputs))
 

@@ -10,6 +10,7 @@ import msgspec
 
 from splitserve.config.engine import EngineConfig
 from splitserve.errors import ModelError
+from splitserve.models.identity import describe_for_digest
 from splitserve.models.loader.checkpoint import Checkpoint
 from splitserve.models.loader.files import file_names, opened
 from splitserve.models.loader.hf_config import CONFIG, read_config
@@ -22,7 +23,7 @@ from splitserve.models.loader.stores import (
 )
 from splitserve.models.loader.version import stamp_of
 from splitserve.models.quantization.config import apply_option
-from splitserve.models.spec import ModelSource, ModelSpec, QuantizationMethod
+from splitserve.models.spec import ModelSource, QuantizationMethod
 
 _log = logging.getLogger(__name__)
 
@@ -75,7 +76,7 @@ def find_model(
         spec=msgspec.structs.replace(stored, quantization=served),
         stored_dtype=dtype,
         eos_token_ids=config.eos_token_ids,
-        digest=_digest(stored, sample),
+        digest=hashlib.sha256(describe_for_digest(stored) + sample).hexdigest()[:16],
         stamp=stamp,
         dummy_weights=dummy_weights,
         download_dir=download_dir,
@@ -121,11 +122,3 @@ def _sample_pickles(files: Sequence[Path]) -> bytes:
             for index in range(_PICKLE_SAMPLES):
                 sample.update(os.pread(file.fileno(), 256, size * index // _PICKLE_SAMPLES))
     return sample.digest()
-
-
-def _digest(spec: ModelSpec, sample: bytes) -> str:
-    # Two machines' maths libraries may differ in the last bit of a power, so round those.
-    shape = msgspec.structs.replace(spec, rope=None, attention_scale=0.0)
-    powers = (spec.attention_scale, *(spec.rope.frequencies if spec.rope else ()))
-    described = msgspec.json.encode([shape, [f"{power:.7g}" for power in powers]])
-    return hashlib.sha256(described + sample).hexdigest()[:16]

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from splitserve.config.model import DTYPE_BYTES, DType
 from splitserve.config.parallel import Layout
-from splitserve.models.footprint import head_bytes, layer_bytes
+from splitserve.models.footprint import head_bytes, layers_bytes
 from splitserve.models.spec import ModelSpec
 from splitserve.planning.costs.base import (
     Contention,
@@ -96,7 +96,7 @@ class Roofline:
         gpu, size = self.gpu, DTYPE_BYTES[self.dtype]
         peak = gpu.float32_flops if self.dtype == "float32" else gpu.half_flops
         byte_s = 1 / (gpu.bytes_per_s * MEMORY_EFFICIENCY)
-        product_s = 2 / (peak * MATMUL_EFFICIENCY)
+        flop_s = 1 / (peak * MATMUL_EFFICIENCY)
         link, row_bytes = gpu.hardware().within_node, self.model.hidden_size * size
         reduce_s = all_reduce_s(link, tp, 0)
         reduce_token_s = all_reduce_s(link, tp, row_bytes) - reduce_s
@@ -104,15 +104,15 @@ class Roofline:
         fixed_s = work.layers * (LAYER_S + 2 * reduce_s)
         token_s = work.layers * (_ROW_PASSES * row_bytes * byte_s + 2 * reduce_token_s)
         [whole] = stage_work(self.model, Layout())
-        layers_bytes = whole.layers * layer_bytes(self.model, self.dtype)
-        read_s = work.layer_weights / whole.layer_weights * layers_bytes * byte_s
-        multiply_s = work.layer_weights * product_s
-        position_s = 2 * work.kv_width * size * byte_s
-        pair_s = 4 * work.query_width / (peak * ATTENTION_EFFICIENCY)
-        logits_share = work.logit_weights / whole.logit_weights
+        layers_share = work.token_flops / whole.token_flops
+        read_s = layers_share * layers_bytes(self.model, self.dtype) * byte_s
+        multiply_s = work.token_flops * flop_s
+        position_s = work.kv_values * size * byte_s
+        pair_s = work.pair_flops / (peak * ATTENTION_EFFICIENCY)
+        logits_share = work.logit_flops / whole.logit_flops
         logits_read_s = logits_share * head_bytes(self.model, self.dtype) * byte_s
-        logits_multiply_s = work.logit_weights * product_s
-        logit_bytes = self.model.vocab_size * _LOGIT_BYTES if work.logit_weights else 0
+        logits_multiply_s = work.logit_flops * flop_s
+        logit_bytes = self.model.vocab_size * _LOGIT_BYTES if work.logit_flops else 0
         draw_s = logit_bytes * (2 * byte_s + (tp - 1) / tp / link.bytes_per_s)
         hypot = math.hypot  # a rounded knee: no kernel reaches both limits at once
 

@@ -1,39 +1,44 @@
-"""How much of a model one pipeline stage's busiest rank holds."""
+"""The work of each pipeline stage's busiest rank."""
 
 from dataclasses import dataclass
 
 from splitserve.config.parallel import Layout
+from splitserve.models.layers.base import Flops, TPShard
+from splitserve.models.layers.layer import LayerSpec
 from splitserve.models.sharding import check_layout, shard_of
 from splitserve.models.spec import ModelSpec
 
 
 @dataclass(frozen=True)
 class StageWork:
+    """Each is summed over the stage's layers."""
+
     layers: int
-    layer_weights: int  # in all its layers' matrices
-    logit_weights: int  # none but on the last stage
-    query_width: int  # summed over its layers
-    kv_width: int  # likewise: a position's keys, or its values
+    token_flops: int
+    pair_flops: int  # for each token and each position that it attends to
+    kv_values: int  # cached for each position
+    logit_flops: int  # for each row; none but on the last stage
 
 
 def stage_work(model: ModelSpec, layout: Layout) -> list[StageWork]:
     check_layout(model, layout)
-    ranks = [shard_of(model, layout, rank) for rank in range(layout.tp)]
-    # Ranks meet after attention and after the MLP, so each part goes at its slowest rank's pace.
-    queries = max(len(rank.heads) for rank in ranks) * model.head_dim
-    keys = max(len(rank.kv_heads) for rank in ranks) * model.head_dim
-    rows = 2 * (queries + keys) + (2 + model.gated_mlp) * max(len(rank.mlp) for rank in ranks)
-    logit_weights = max(len(rank.vocab) for rank in ranks) * model.table_width
+    ranks = [TPShard(model.hidden_size, layout.tp, rank) for rank in range(layout.tp)]
+    by_layer = {layer: _layer_work(layer, ranks) for layer in model.layers.distinct}
+    logit_flops = max(model.embedding.flops(rank).token for rank in ranks)
     stages = []
     for stage in range(layout.pp):
-        layers = len(shard_of(model, layout, stage * layout.tp).layers)
-        stages.append(
-            StageWork(
-                layers=layers,
-                layer_weights=layers * rows * model.hidden_size,
-                logit_weights=logit_weights if stage == layout.pp - 1 else 0,
-                query_width=layers * queries,
-                kv_width=layers * keys,
-            )
-        )
+        shard = shard_of(model, layout, stage * layout.tp)
+        layers = [by_layer[model.layers[index]] for index in shard.layers]
+        token, pair, kv = map(sum, zip(*layers, strict=True))
+        stages.append(StageWork(len(layers), token, pair, kv, logit_flops * shard.is_last_stage))
     return stages
+
+
+def _layer_work(layer: LayerSpec, ranks: list[TPShard]) -> tuple[int, int, int]:
+    """Ranks meet after the mixer and after the ffn, so each goes at its slowest rank's pace."""
+    mixer, ffn = (
+        Flops(*map(max, zip(*map(part.flops, ranks), strict=True)))
+        for part in (layer.mixer, layer.ffn)
+    )
+    kv_heads = max(len(layer.mixer.kv_heads(rank)) for rank in ranks)
+    return mixer.token + mixer.kv + ffn.token, mixer.pair, kv_heads * layer.mixer.cache.token_values

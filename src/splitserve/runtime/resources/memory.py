@@ -74,7 +74,7 @@ class HostRank(NamedTuple):
         if each.device != "cpu":
             return process_bytes
         floats = each.scheduler.max_num_batched_tokens * (
-            8 * model.hidden_size + 3 * len(shard.mlp)
+            8 * model.hidden_size + footprint.activation_width(model, shard)
         )
         if shard.is_last_stage:
             # The rank's own logits, those that a group gathers, and a copy for log-probabilities.

@@ -1,0 +1,59 @@
+"""Causal attention over paged keys and values. TP ranks split it by query head."""
+
+import msgspec
+
+from splitserve.models.cache_groups import KVCacheSpec
+from splitserve.models.layers.base import Flops, TPShard, WeightSpec, by_name
+from splitserve.models.layers.norm import NormSpec
+from splitserve.models.layers.rope import RopeSpec
+
+
+class AttentionSpec(msgspec.Struct, frozen=True, kw_only=True, tag="attention"):
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
+    scale: float
+    rope: RopeSpec | None = None
+    window: int | None = None  # the positions that a token sees, its own among them; None: all
+    qkv_bias: bool = False
+    out_bias: bool = False
+    qk_norm: NormSpec | None = None  # over each head of the queries and keys, before RoPE
+
+    @property
+    def group_size(self) -> int:
+        """Query heads that share one KV head."""
+        return self.num_heads // self.num_kv_heads
+
+    @property
+    def cache(self) -> KVCacheSpec:
+        return KVCacheSpec(head_dim=self.head_dim, window=self.window)
+
+    def kv_heads(self, tp: TPShard) -> range:
+        """Those that the rank's query heads read. A neighbour may hold one of them too."""
+        heads = tp.split_heads(self.num_heads)
+        return range(heads.start // self.group_size, (heads.stop - 1) // self.group_size + 1)
+
+    def weights(self, tp: TPShard) -> dict[str, WeightSpec]:
+        size, norm = self.head_dim, self.qk_norm
+        queries = _columns(tp.split_heads(self.num_heads), size)
+        keys = _columns(self.kv_heads(tp), size)
+        return by_name(
+            tp.column_parallel("query", queries, self.qkv_bias),
+            tp.column_parallel("key", keys, self.qkv_bias),
+            tp.column_parallel("value", keys, self.qkv_bias),
+            norm.weight("query_norm", tp, size) if norm else None,
+            norm.weight("key_norm", tp, size) if norm else None,
+            tp.row_parallel("attention_out", queries, self.out_bias),
+        )
+
+    def flops(self, tp: TPShard) -> Flops:
+        w = self.weights(tp)
+        return Flops(
+            token=2 * (w["query"].size + w["attention_out"].size),
+            kv=2 * (w["key"].size + w["value"].size),
+            pair=4 * len(w["query"].outputs),
+        )
+
+
+def _columns(heads: range, head_dim: int) -> range:
+    return range(heads.start * head_dim, heads.stop * head_dim)

@@ -1,0 +1,31 @@
+"""The dense MLP. TP ranks split its intermediate columns."""
+
+from typing import Literal
+
+import msgspec
+
+from splitserve.models.layers.base import Flops, TPShard, WeightSpec, by_name
+
+ActivationKind = Literal["silu", "gelu", "gelu_tanh", "relu"]
+
+
+class MLPSpec(msgspec.Struct, frozen=True, kw_only=True, tag="mlp"):
+    size: int
+    activation: ActivationKind
+    gated: bool
+    bias: bool = False
+
+    def weights(self, tp: TPShard) -> dict[str, WeightSpec]:
+        mine = tp.split_columns(self.size)
+        return by_name(
+            tp.column_parallel("gate", mine, self.bias) if self.gated else None,
+            tp.column_parallel("up", mine, self.bias),
+            tp.row_parallel("down", mine, self.bias),
+        )
+
+    def flops(self, tp: TPShard) -> Flops:
+        return Flops(token=2 * sum(weight.size for weight in self.weights(tp).values()))
+
+    def activation_width(self, tp: TPShard) -> int:
+        """The most intermediate values that a token has at once."""
+        return 3 * len(tp.split_columns(self.size))
