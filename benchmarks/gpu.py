@@ -182,7 +182,7 @@ class GpuStepTimer:
 
 def _read_bytes(case: StepCase, model: ModelSpec) -> int:
     kv_bytes = case.sequences * case.length * footprint.kv_token_bytes(model, DTYPE)
-    layers_bytes = model.num_layers * footprint.layer_bytes(model, DTYPE)
+    layers_bytes = footprint.layers_bytes(model, DTYPE)
     return kv_bytes + layers_bytes + footprint.head_bytes(model, DTYPE)
 
 

@@ -30,7 +30,7 @@ def write_gptq(source: ModelSource, folder: Path, group_size: int) -> None:
     """For a Llama with no biases, such as SmolLM2."""
     weights, tensors = open_weights(source), {}
     for (name, layer), module in modules(source.spec).items():
-        if module.inputs is None:
+        if module.weight.kind == "norm":
             parts = {"weight": weights.norm(name, layer).weight}
         elif layer is None:
             parts = {"weight": weights.table(name)}
@@ -89,7 +89,8 @@ def main() -> None:
     try:
         with tempfile.TemporaryDirectory() as folder:
             plain, int8 = find_model(args.model), find_model(args.model, quantization="int8")
-            if plain.spec.hidden_size % args.group_size or plain.spec.mlp_size % args.group_size:
+            sizes = plain.spec.hidden_size, plain.spec.layers[0].ffn.size
+            if any(size % args.group_size for size in sizes):
                 parser.error(f"--group-size must divide the widths of {args.model}")
             write_gptq(plain, Path(folder), args.group_size)
             sources = {"bfloat16": plain, "int8": int8, "4 bits": find_model(folder)}

@@ -18,7 +18,7 @@ from benchmarks.cases import BLOCK_SIZE, StepCase, weight_bytes
 from benchmarks.probe import HardwareLimits, HardwareProbe, Spread, cpu_name
 from splitserve.backends.base import BackendSetup
 from splitserve.backends.cpu.backend import NativeBackend
-from splitserve.config.model import DTYPE_BYTES, DType
+from splitserve.config.model import DType
 from splitserve.config.parallel import Layout
 from splitserve.errors import SplitserveError
 from splitserve.models.decoder import Decoder
@@ -72,9 +72,9 @@ class StepTimer:
     ) -> None:
         model = self._model = source.spec
         shard = shard_of(model, Layout(), 0)
-        page_bytes = 2 * BLOCK_SIZE * model.head_dim * DTYPE_BYTES[dtype]
+        page_bytes = BLOCK_SIZE * model.cache_groups[0].spec.token_bytes(dtype)
         blocks = max(case.sequences * case.blocks_each for case in cases)
-        shape = PoolShape(blocks, model.num_layers, model.num_kv_heads, page_bytes)
+        shape = PoolShape(blocks, model.num_layers, len(shard.kv_heads), page_bytes)
         # As on an instance that decodes. The values don't matter, but each page must exist.
         kv = HostPool(shape, shareable=False).array
         kv.fill(0x3C)

@@ -7,23 +7,22 @@ import functools
 import math
 from dataclasses import dataclass, field
 
-import msgspec
 import numpy as np
 
 from splitserve.models.ops import HeadNorms, Linear, Norm, Quantized
-from splitserve.models.spec import Rope
-from tests.backends.cuda.shapes import LLAMA_8B
+from tests.models.specs import dense_model
 
 MATRICES = ("query", "key", "value", "out", "gate", "up", "down")
 _SHAPE = {
     "vocab_size": 192,
     "hidden_size": 128,
     "mlp_size": 256,
-    "num_layers": 1,
     "num_heads": 4,
     "num_kv_heads": 2,
     "head_dim": 32,
     "max_positions": 1024,
+    "rope_theta": 1000.0,
+    "bias": True,
 }
 
 
@@ -56,7 +55,7 @@ def everywhere(packing):
 @dataclass(frozen=True, eq=False)
 class Blueprint:
     packings: dict = field(default_factory=dict)  # by `MATRICES`, `head`, `widen` and `narrow`
-    shape: dict = field(default_factory=dict)  # fields of `ModelSpec`
+    shape: dict = field(default_factory=dict)  # arguments of `dense_model`
     windows: tuple = (None,)  # one for each layer
     head_norms: bool = False
     post_norm: bool = False
@@ -64,18 +63,35 @@ class Blueprint:
 
     @functools.cached_property
     def spec(self):
-        shape = _SHAPE | {"num_layers": len(self.windows)} | self.shape
-        half = shape["head_dim"] // 2
-        rope = Rope(frequencies=tuple(1000.0 ** (-i / half) for i in range(half)))
-        derived = {"rope": rope, "attention_scale": shape["head_dim"] ** -0.5}
-        derived["windows"] = self.windows if any(self.windows) else ()
-        return msgspec.structs.replace(LLAMA_8B, **derived | shape)
+        return dense_model(
+            **_SHAPE | self.shape,
+            num_layers=len(self.windows),
+            windows=self.windows,
+            head_norms=self.head_norms,
+            post_norm=self.post_norm,
+            table_width=self.table_width,
+        )
+
+    @property
+    def _attention(self):
+        return self.spec.layers[0].mixer
+
+    @property
+    def _mlp(self):
+        return self.spec.layers[0].ffn
+
+    @property
+    def _norm(self):
+        return self.spec.layers[0].norms.spec
 
     @functools.cached_property
     def _weights(self):
         spec, random = self.spec, np.random.default_rng(0)
         hidden, width = spec.hidden_size, self.table_width or spec.hidden_size
-        queries, keys = spec.num_heads * spec.head_dim, spec.num_kv_heads * spec.head_dim
+        queries, keys = (
+            spec.num_heads * self._attention.head_dim,
+            self._attention.num_kv_heads * self._attention.head_dim,
+        )
 
         def normal(mean, spread, *shape):
             return random.normal(mean, spread, shape).astype(np.float32)
@@ -88,20 +104,25 @@ class Blueprint:
             return Linear(make(random, outputs, inputs, spread), bias)
 
         def norm():
-            bias = normal(0, 0.1, hidden) if spec.norm == "layer" else None
+            bias = normal(0, 0.1, hidden) if self._norm.kind == "layer" else None
             return Norm(normal(1, 0.2, hidden), bias)
 
         sizes = [(queries, hidden), (keys, hidden), (keys, hidden), (hidden, queries)]
-        sizes += [(spec.mlp_size, hidden)] * 2 + [(hidden, spec.mlp_size)]
+        sizes += [(self._mlp.size, hidden)] * 2 + [(hidden, self._mlp.size)]
         layers = [
             {name: linear(name, *size) for name, size in zip(MATRICES, sizes, strict=True)}
-            | {"norms": (norm(), norm()), "heads": HeadNorms(*normal(1.2, 0.3, 2, spec.head_dim))}
+            | {
+                "norms": (norm(), norm()),
+                "heads": HeadNorms(*normal(1.2, 0.3, 2, self._attention.head_dim)),
+            }
             for _ in self.windows
         ]
         return {
             "layers": layers,
             "tokens": normal(0, 0.5, spec.vocab_size, width),
-            "positions": None if spec.rope else normal(0, 0.5, spec.max_positions, hidden),
+            "positions": None
+            if self._attention.rope
+            else normal(0, 0.5, spec.max_positions, hidden),
             "widen": linear("widen", hidden, width, biased=False) if self.table_width else None,
             "norm": None if self.post_norm else norm(),
             "narrow": linear("narrow", width, hidden, biased=False) if self.table_width else None,
@@ -120,7 +141,7 @@ class Blueprint:
             steps += [ops.sampled_rows(), ops.norm(w["norm"])]
             if w["narrow"]:
                 steps += [ops.projection(w["narrow"]), ops.norm(None)]
-            is_held = self.spec.tied_embeddings and shard.is_first_stage
+            is_held = self.spec.embedding.tied and shard.is_first_stage
             head = _outputs(self._head, _span(shard.vocab)).weight
             steps.append(ops.logits(None if is_held else head))
         return lambda: functools.reduce(lambda x, step: step(x), steps, begin())
@@ -128,12 +149,15 @@ class Blueprint:
     @property
     def _head(self):
         w = self._weights
-        return Linear(w["tokens"]) if self.spec.tied_embeddings else w["head"]
+        return Linear(w["tokens"]) if self.spec.embedding.tied else w["head"]
 
     def _layer(self, ops, shard, index):
-        w, size = self._weights["layers"][index], self.spec.head_dim
-        heads, kv_heads = _span(shard.heads, size), _span(shard.kv_heads, size)
-        mlp = _span(shard.mlp)
+        w, size = self._weights["layers"][index], self._attention.head_dim
+        heads, kv_heads = (
+            _span(shard.tp.split_heads(self.spec.num_heads), size),
+            _span(shard.kv_heads, size),
+        )
+        mlp = _span(shard.tp.split_columns(self._mlp.size))
 
         def branch(norm, inner, projection, inputs):
             before = ops.norm(None if self.post_norm else norm)
@@ -149,7 +173,7 @@ class Blueprint:
             self.windows[index],
         )
         yield branch(w["norms"][0], attend, w["out"], heads)
-        gate = _outputs(w["gate"], mlp) if self.spec.gated_mlp else None
+        gate = _outputs(w["gate"], mlp) if self._mlp.gated else None
         yield branch(w["norms"][1], ops.activated(_outputs(w["up"], mlp), gate), w["down"], mlp)
 
     def logits(self, token_ids):
@@ -172,29 +196,33 @@ class Blueprint:
             return x
         if norm.bias is not None:
             x = x - x.mean(-1, keepdims=True)
-        x = x / np.sqrt((x * x).mean(-1, keepdims=True) + self.spec.norm_eps) * norm.weight
+        x = x / np.sqrt((x * x).mean(-1, keepdims=True) + self._norm.eps) * norm.weight
         return x if norm.bias is None else x + norm.bias
 
     def _attended(self, w, x, window):
-        spec, positions = self.spec, np.arange(len(x))
-        q, k, v = (_product(w[n], x).reshape(len(x), -1, spec.head_dim) for n in MATRICES[:3])
+        positions = np.arange(len(x))
+        q, k, v = (
+            _product(w[n], x).reshape(len(x), -1, self._attention.head_dim) for n in MATRICES[:3]
+        )
         if self.head_norms:
             q, k = self._normed(Norm(w["heads"].query), q), self._normed(Norm(w["heads"].key), k)
-        if spec.rope:
-            turns = np.exp(1j * positions[:, None, None] * np.array(spec.rope.frequencies))
+        if self._attention.rope:
+            turns = np.exp(
+                1j * positions[:, None, None] * np.array(self._attention.rope.frequencies)
+            )
             pairs = [(a + 1j * b) * turns for a, b in (np.split(q, 2, -1), np.split(k, 2, -1))]
             q, k = (np.concatenate([each.real, each.imag], -1) for each in pairs)
-        k, v = (each.repeat(spec.group_size, axis=1) for each in (k, v))
+        k, v = (each.repeat(self._attention.group_size, axis=1) for each in (k, v))
         age = positions[:, None] - positions
-        weights = np.exp(np.einsum("thd,shd->hts", q, k) * spec.attention_scale)
+        weights = np.exp(np.einsum("thd,shd->hts", q, k) * self._attention.scale)
         weights *= (age >= 0) & (age < (window or len(x)))
         mixed = np.einsum("hts,shd->thd", weights / weights.sum(-1, keepdims=True), v)
         return _product(w["out"], mixed.reshape(len(x), -1))
 
     def _activated(self, w, x):
         up = _product(w["up"], x)
-        if not self.spec.gated_mlp:
-            assert self.spec.activation == "relu"
+        if not self._mlp.gated:
+            assert self._mlp.activation == "relu"
             return _product(w["down"], up.clip(0))
         gate = _product(w["gate"], x)
         return _product(w["down"], gate / (1 + np.exp(-gate)) * up)

@@ -11,7 +11,7 @@ ODD = {
     "num_kv_heads": 1,
     "head_dim": 24,
 }
-OPT = {"rope": None, "norm": "layer", "gated_mlp": False, "activation": "relu"}
+OPT = {"rope_theta": None, "norm": "layer", "gated_mlp": False, "activation": "relu"}
 
 # Blocks hold 16 tokens.
 WINDOWS = {f"window-{size}": Blueprint(windows=(size,)) for size in (1, 5, 16, 23, 32, 70)} | {

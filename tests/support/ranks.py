@@ -13,7 +13,6 @@ from unittest import mock
 import numpy as np
 
 from splitserve.backends.base import BackendSetup
-from splitserve.config.model import DTYPE_BYTES
 from splitserve.config.parallel import Layout
 from splitserve.models.cache_groups import layers_in_a_block
 from splitserve.models.decoder import Decoder
@@ -162,7 +161,7 @@ class Ranks:
         self.pools, self.backends = [], []
         for rank in range(self.layout.size):
             shard = shard_of(self.spec, self.layout, rank)
-            page_bytes = 2 * block_size * self.spec.head_dim * DTYPE_BYTES[dtype]
+            page_bytes = block_size * groups[0].spec.token_bytes(dtype)
             layers = layers_in_a_block(groups, shard.layers)
             shape = PoolShape(blocks, layers, len(shard.kv_heads), page_bytes)
             pool = np.frombuffer(mmap.mmap(-1, shape.size_bytes), np.uint8).reshape(shape.dims)

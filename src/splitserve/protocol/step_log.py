@@ -6,6 +6,7 @@ import msgspec
 
 from splitserve.config.model import DType
 from splitserve.config.parallel import Layout
+from splitserve.models.identity import cost_sizes
 from splitserve.models.spec import ModelSource
 from splitserve.protocol.step_shape import StepShape
 
@@ -13,11 +14,6 @@ STEP_LOG_VARIABLE = "SPLITSERVE_STEP_LOG"
 STEP_LOG_SUFFIX = ".steps.jsonl"
 STEP_LOG_VERSION = 1
 MAX_STEP_LOG_BYTES = 64 << 20
-
-_COSTLY_FIELDS = (
-    "num_layers", "hidden_size", "mlp_size", "gated_mlp", "num_heads", "num_kv_heads", "head_dim",
-    "vocab_size",
-)  # fmt: skip
 
 
 class ProfiledModel(msgspec.Struct, frozen=True, kw_only=True):
@@ -33,7 +29,7 @@ class ProfiledModel(msgspec.Struct, frozen=True, kw_only=True):
         spec, packing = model.spec, model.spec.quantization
         return cls(
             name=model.name,
-            sizes={name: int(getattr(spec, name)) for name in _COSTLY_FIELDS},
+            sizes=cost_sizes(spec),
             dtype=dtype,
             quantization=f"{packing.method} in {packing.bits} bits" if packing else None,
         )

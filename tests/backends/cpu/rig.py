@@ -5,23 +5,23 @@ import mmap
 from functools import partial
 
 import numpy as np
-from msgspec.structs import replace
 
 from splitserve.backends.base import BackendSetup
 from splitserve.backends.cpu.backend import NativeBackend
-from splitserve.config.model import DTYPE_BYTES
 from splitserve.config.parallel import Layout
 from splitserve.models.decoder import Decoder
 from splitserve.models.loader.checkpoint import open_weights
 from splitserve.models.sharding import shard_of
-from splitserve.models.spec import ModelSource, ModelSpec, Rope
+from splitserve.models.spec import ModelSource
 from splitserve.protocol.kv_pool import PoolShape
 from splitserve.protocol.request import Sampling
 from splitserve.protocol.step import Chunk, SamplingMetadata
+from tests.models.specs import dense_model
 
-MODEL = ModelSpec(
-    family="llama",
-    vocab_size=100,
+VOCAB_SIZE = 100
+model_with = partial(
+    dense_model,
+    vocab_size=VOCAB_SIZE,
     hidden_size=72,
     mlp_size=88,
     num_layers=2,
@@ -29,22 +29,10 @@ MODEL = ModelSpec(
     num_kv_heads=2,
     head_dim=16,
     max_positions=2048,
-    norm="rms",
-    norm_eps=1e-5,
-    activation="silu",
-    gated_mlp=True,
-    attention_bias=True,
-    mlp_bias=True,
+    bias=True,
     attention_scale=20.0,  # the weights are small, and attention should not be flat
-    rope=None,
     tied_embeddings=True,
 )
-
-
-def model_with(**changes):
-    model = replace(MODEL, **changes)
-    half = model.head_dim // 2
-    return replace(model, rope=Rope(frequencies=tuple(1e4 ** (-i / half) for i in range(half))))
 
 
 def fenced_pool(shape):
@@ -73,7 +61,7 @@ def start(
     """Returns the back end and its pool."""
     model = model or model_with()
     shard = shard_of(model, layout or Layout(), rank)
-    page_bytes = 2 * block_size * model.head_dim * DTYPE_BYTES[dtype]
+    page_bytes = block_size * model.cache_groups[0].spec.token_bytes(dtype)
     pool = fenced_pool(PoolShape(blocks, len(shard.layers), len(shard.kv_heads), page_bytes))
     defaults = {
         "max_model_len": model.max_positions,
@@ -99,7 +87,7 @@ def start(
 
 def chunk(begin, end, blocks, seed=0):
     """Positions `begin` to `end` of the sequence that `seed` names."""
-    token_ids = np.random.default_rng(seed).integers(MODEL.vocab_size, size=end)[begin:].tolist()
+    token_ids = np.random.default_rng(seed).integers(VOCAB_SIZE, size=end)[begin:].tolist()
     return Chunk(
         seed, begin, token_ids, [list(blocks)], [SamplingMetadata(Sampling(), end, end, [])]
     )

@@ -9,7 +9,6 @@ import sys
 from types import SimpleNamespace
 from unittest import mock
 
-import msgspec
 import numpy as np
 import torch
 import triton
@@ -31,7 +30,7 @@ from splitserve.protocol.request import Sampling
 from splitserve.protocol.step import PENDING_TOKEN, Chunk, SamplingMetadata, StepPlan
 from splitserve.transport.base import PageRange
 from splitserve.worker.kv.device_memory import DeviceKv
-from tests.backends.cuda.shapes import DTYPES, GPT2, LLAMA_8B, SHARED_BYTES
+from tests.backends.cuda.shapes import DTYPES, LLAMA_8B, SHARED_BYTES, gpt2, llama_8b
 
 
 class Compiler(Interpreter):
@@ -76,8 +75,10 @@ class Shapes:
 
     def norm(self, name, layer=None):
         of_a_head = name in ("query_norm", "key_norm")
-        weight = self._blank(self._model.head_dim if of_a_head else self._model.hidden_size)
-        return Norm(weight, weight if self._model.norm == "layer" else None)
+        weight = self._blank(
+            self._model.layers[0].mixer.head_dim if of_a_head else self._model.hidden_size
+        )
+        return Norm(weight, weight if self._model.final_norm.kind == "layer" else None)
 
     def linear(self, name, layer=None, *, outputs=None, inputs=None):
         whole = range(self._model.hidden_size)
@@ -147,7 +148,7 @@ def product_alone(device, dtype, matrix, *counts):
 def packed_weights(device):
     scheme = Quantization(method="gptq", bits=4, group_size=128)
     changes = {"quantization": scheme, "num_layers": 2, "head_norms": True}
-    model = msgspec.structs.replace(LLAMA_8B, **changes)
+    model = llama_8b(**changes)
     whole_model(device, model, "bfloat16", "gptq", WIDENING_TOKENS + 100)
     rows = blank_codes(8, (4096, 4096), np.zeros(4096, np.int32), scale=0.1)
     product_alone(device, "float16", rows, 1, 512, WIDENING_TOKENS)
@@ -178,12 +179,12 @@ def main(capability):
     ):
         for dtype in DTYPES:
             whole_model(device, LLAMA_8B, dtype, "llama-8b")
-            whole_model(device, GPT2, dtype, "gpt2")
+            whole_model(device, gpt2(), dtype, "gpt2")
             attention_alone(device, dtype, 256, 2, window=4096)  # Gemma's
         attention_alone(device, "bfloat16", 96, 7)
         packed_weights(device)
         for activation in ("gelu", "relu"):
-            model = msgspec.structs.replace(GPT2, activation=activation)
+            model = gpt2(activation=activation)
             whole_model(device, model, "bfloat16", activation)
 
 

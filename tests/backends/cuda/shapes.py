@@ -1,13 +1,15 @@
 """Real models and real GPUs, in numbers."""
 
-from splitserve.models.spec import ModelSpec, Rope
+from functools import partial
+
+from tests.models.specs import dense_model
 
 DTYPES = ("bfloat16", "float16", "float32")
 # The most that one block may ask for, by compute capability, from NVIDIA's programming guide.
 SHARED_BYTES = {80: 163 << 10, 89: 99 << 10, 90: 227 << 10}
 
-LLAMA_8B = ModelSpec(
-    family="llama",
+llama_8b = partial(
+    dense_model,
     vocab_size=128256,
     hidden_size=4096,
     mlp_size=14336,
@@ -16,17 +18,11 @@ LLAMA_8B = ModelSpec(
     num_kv_heads=8,
     head_dim=128,
     max_positions=131072,
-    norm="rms",
-    norm_eps=1e-5,
-    activation="silu",
-    gated_mlp=True,
-    attention_bias=False,
-    mlp_bias=False,
-    attention_scale=128**-0.5,
-    rope=Rope(frequencies=tuple(500000.0 ** (-i / 64) for i in range(64))),
-    tied_embeddings=False,
+    rope_theta=500000.0,
 )
-GPT2 = ModelSpec(
+LLAMA_8B = llama_8b()
+gpt2 = partial(
+    dense_model,
     family="gpt2",
     vocab_size=50257,
     hidden_size=768,
@@ -37,12 +33,9 @@ GPT2 = ModelSpec(
     head_dim=64,
     max_positions=1024,
     norm="layer",
-    norm_eps=1e-5,
     activation="gelu_tanh",
     gated_mlp=False,
-    attention_bias=True,
-    mlp_bias=True,
-    attention_scale=64**-0.5,
-    rope=None,
+    bias=True,
+    rope_theta=None,
     tied_embeddings=True,
 )

@@ -71,13 +71,14 @@ def use_model(folder):
     model = find_model(folder, dummy_weights=True)
     spec = model.spec
     assert msgspec.msgpack.decode(msgspec.msgpack.encode(model), type=ModelSource) == model
-    assert spec.group_size * spec.num_kv_heads == spec.num_heads
+    attention = spec.layers[0].mixer
+    assert attention.group_size * attention.num_kv_heads == spec.num_heads
     assert footprint.weight_bytes(spec, model.stored_dtype) > 0
     assert footprint.kv_token_bytes(spec, model.stored_dtype) > 0
     assert all(0 <= token_id < spec.vocab_size for token_id in model.eos_token_ids)
     # Kernels hold these in 32 bits.
-    assert 0 < spec.attention_scale < FLOAT32_MAX
-    for frequency in spec.rope.frequencies if spec.rope else ():
+    assert 0 < attention.scale < FLOAT32_MAX
+    for frequency in attention.rope.frequencies if attention.rope else ():
         assert 0 <= frequency * spec.max_positions < FLOAT32_MAX
     return model
 

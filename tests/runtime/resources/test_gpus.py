@@ -22,7 +22,7 @@ from splitserve.runtime.resources import gpus
 from splitserve.runtime.resources.gpus import Gpus, place_on_gpus
 from splitserve.runtime.router.transport_check import transports_in_use
 from splitserve.worker.kv import sizing
-from tests.backends.cuda.shapes import LLAMA_8B
+from tests.backends.cuda.shapes import LLAMA_8B, llama_8b
 
 GIB = 1 << 30
 # Two GPUs, one allocation at 0x7f0000000000, and the signatures of NVIDIA's cuda.h.
@@ -257,9 +257,7 @@ def test_the_weights_of_the_ranks_add_up_to_the_published_size():
         assert sum(map(sizing.weight_bytes, ranks)) == 2 * (parameters - norms)
 
 
-LLAMA_70B = msgspec.structs.replace(
-    LLAMA_8B, hidden_size=8192, mlp_size=28672, num_layers=80, num_heads=64
-)
+LLAMA_70B = llama_8b(hidden_size=8192, mlp_size=28672, num_layers=80, num_heads=64)
 
 
 @pytest.mark.parametrize(

@@ -112,7 +112,7 @@ class TritonBackend:
         self._model().settled()
 
     def _use(self, pool: Tensor) -> None:
-        cell = (2, self._setup.block_size, self._setup.model.head_dim)
+        cell = (2, self._setup.block_size, self._setup.model.cache_groups[0].spec.head_dim)
         self._ops.kv = pool.view(self._ops.dtype).view(*pool.shape[:3], *cell)
 
     def _rehearse(self, sizes: list[int]) -> None:

@@ -126,9 +126,9 @@ def _stage(
     collectives: Collectives,
     doublings: float,
 ) -> StageCost:
-    matmul_share = work.layer_weights / whole.layer_weights
-    logit_share = work.logit_weights / whole.logit_weights
-    query_share, kv_share = work.query_width / whole.query_width, work.kv_width / whole.kv_width
+    matmul_share = work.token_flops / whole.token_flops
+    logit_share = work.logit_flops / whole.logit_flops
+    query_share, kv_share = work.pair_flops / whole.pair_flops, work.kv_values / whole.kv_values
     stream_s = query_share * sum(weight * curve.stream_s for weight, curve in blend)
     position_s = kv_share * sum(weight * curve.stream_context_s for weight, curve in blend)
     context_s = kv_share * sum(weight * curve.prompt_context_s for weight, curve in blend)

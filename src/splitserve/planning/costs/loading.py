@@ -34,7 +34,7 @@ def load_costs(profile: str, config: EngineConfig, model: ModelSource) -> Costs:
         raise ConfigError(
             f"--device is {config.device}, but {profile} is for {costs.hardware.name}"
         )
-    if windows := [window for window in model.spec.windows if window]:
+    if windows := [group.spec.window for group in model.spec.cache_groups if group.spec.window]:
         note = f"attention's window is left out, so contexts past {min(windows):,} tokens cost less"
         costs = dataclasses.replace(costs, notes=(*costs.notes, note))
     return costs

@@ -11,6 +11,7 @@ from splitserve.config.engine import EngineConfig
 from splitserve.config.model import DTYPE_BYTES
 from splitserve.config.parallel import Role
 from splitserve.errors import ConfigError
+from splitserve.models.footprint import activation_width
 from splitserve.models.sharding import check_layout, shard_of
 from splitserve.models.spec import ModelSource
 from splitserve.planning.costs.base import Costs
@@ -204,7 +205,7 @@ def _pool_blocks(env: SimulationEnv, instance: InstanceConfig, on_device: Sequen
 def _working_bytes(setup: ModelSetup) -> int:
     """An estimate of what a rank measures as it starts: the largest step's rows, and its logits."""
     model = setup.model
-    row = 6 * model.hidden_size + 3 * len(setup.shard.mlp)
+    row = 6 * model.hidden_size + activation_width(model, setup.shard)
     rows_bytes = setup.max_num_batched_tokens * row * DTYPE_BYTES[setup.dtype]
     return rows_bytes + 3 * 4 * setup.max_logit_rows * model.vocab_size
 

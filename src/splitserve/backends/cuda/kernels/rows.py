@@ -6,7 +6,8 @@ from torch import Tensor
 
 from splitserve.backends.cuda.device import Device
 from splitserve.backends.cuda.kernels.tiles import parts, tile_of
-from splitserve.models.spec import Activation, NormKind
+from splitserve.models.layers.mlp import ActivationKind
+from splitserve.models.layers.norm import NormKind
 
 
 @triton.jit
@@ -158,7 +159,9 @@ def _activate(
     tl.store(out + row * WIDTH + column, x.to(out.dtype.element_ty), mask=inside)
 
 
-def activate(device: Device, projected: Tensor, activation: Activation, *, gated: bool) -> Tensor:
+def activate(
+    device: Device, projected: Tensor, activation: ActivationKind, *, gated: bool
+) -> Tensor:
     """If `gated`, each row holds the gate and then the values that it multiplies."""
     count, width = len(projected), projected.shape[1] // (1 + gated)
     out = projected.new_empty(count, width)
