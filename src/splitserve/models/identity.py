@@ -33,14 +33,15 @@ def cost_sizes(model: ModelSpec) -> dict[str, int]:
         record, _ = _flat(model)
         return {name: int(record[name]) for name in _FLAT_SIZES}
     parameters = sum(weight.size for weight in model.weights())
-    return dict(num_layers=model.num_layers, hidden_size=model.hidden_size, parameters=parameters)
+    return {"num_layers": model.num_layers, "parameters": parameters}
 
 
 def _flat(model: ModelSpec) -> tuple[dict[str, Any], list[str]]:
     """The record, and apart from it, the attention scale and the RoPE frequencies."""
     first = model.layers[0]
     attention, mlp, norm = first.mixer, first.ffn, first.norms.spec
-    assert isinstance(attention, AttentionSpec) and isinstance(mlp, MLPSpec)
+    assert isinstance(attention, AttentionSpec)
+    assert isinstance(mlp, MLPSpec)
     windows = [layer.mixer.cache.window for layer in model.layers]
     powers = (attention.scale, *(attention.rope.frequencies if attention.rope else ()))
     record = {
