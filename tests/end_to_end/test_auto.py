@@ -12,7 +12,7 @@ from splitserve.errors import ConfigError
 from splitserve.models.loader.source import find_model
 from splitserve.protocol.request import Request
 from splitserve.runtime.resolve_config import resolve_config
-from splitserve.runtime.resources.cpu_placement import find_cores, seat_ranks
+from splitserve.runtime.resources.cpu_placement import find_cores, place_on_cores
 from testkit.checkpoints import random_prompt
 from testkit.oracle import oracle
 from tests.support.engine import Engine, Stream
@@ -37,7 +37,7 @@ def test_one_stream_gets_the_whole_machine(engine):
     [busy] = [each for each in status.instances if each.tokens_generated]
     tasks = f"/proc/{busy.pids[0]}/task"
     names = [Path(tasks, task, "comm").read_text().strip() for task in os.listdir(tasks)]
-    assert names.count("splitserve-cpu") + 1 == seat_ranks(1, find_cores())[0].threads
+    assert names.count("splitserve-cpu") + 1 == place_on_cores(1, find_cores())[0].threads
     for task in os.listdir(tasks):
         assert os.sched_getaffinity(int(task)) == os.sched_getaffinity(0)
 
@@ -87,7 +87,7 @@ def test_the_flags_choose_the_mode_and_the_instances(tiny_llama, options, mode, 
     config = EngineConfig(tiny_llama, **options)
     settings = resolve_config(config, find_model(tiny_llama), config.instance_roles())
     assert (config.mode, [each.role for each in settings]) == (mode, roles)
-    assert {each.lends_cores for each in settings} == {mode == "auto"}
+    assert {each.shares_cores for each in settings} == {mode == "auto"}
 
 
 def test_a_count_of_instances_does_not_mix_with_roles():

@@ -9,10 +9,10 @@ from typing import NamedTuple
 from packaging.requirements import Requirement
 
 import splitserve
-from splitserve.config.network import LIBRARIES, Fabric
-from splitserve.doctor.findings import Finding, fail, ok, refusal, skip
+from splitserve.config.network import LIBRARIES, TransferEngineConfig
+from splitserve.doctor.results import CheckResult, fail, from_error, ok, skip
 from splitserve.errors import ConfigError
-from splitserve.transport.requirements import import_library
+from splitserve.transport.transfer_engines.requirements import import_library
 
 
 class Extra(NamedTuple):
@@ -37,7 +37,7 @@ _MODULES = (
 REINSTALL = "install splitserve again, in a fresh virtual environment"
 
 
-def check_dependencies() -> Iterator[Finding]:
+def check_dependencies() -> Iterator[CheckResult]:
     name, faults = "packages", []
     requirements = _requirements("")
     for requirement in requirements:
@@ -62,7 +62,9 @@ def check_dependencies() -> Iterator[Finding]:
             yield skip(name, f"{versions}; it runs from source, so no requirements are on record")
 
 
-def check_extra(extra: str, fabric: Fabric, *, is_needed: bool) -> Iterator[Finding]:
+def check_extra(
+    extra: str, transfer_engine: TransferEngineConfig, *, is_needed: bool
+) -> Iterator[CheckResult]:
     name, about = f"extra {extra}", EXTRAS[extra]
     install = f"pip install 'splitserve[{extra}]'"
     found = []
@@ -88,11 +90,11 @@ def check_extra(extra: str, fabric: Fabric, *, is_needed: bool) -> Iterator[Find
         return
     try:
         if extra in LIBRARIES:
-            import_library(extra, fabric, about.module)
+            import_library(extra, transfer_engine, about.module)
         else:
             importlib.import_module(about.module)
     except ConfigError as error:
-        yield refusal(name, error, install, is_needed=is_needed)
+        yield from_error(name, error, install, is_needed=is_needed)
     except Exception as error:  # a broken installation may raise anything
         detail = f"{', '.join(found)} is installed, but can't be imported ({_describe(error)})"
         yield fail(name, detail, reinstall(extra), is_needed=is_needed)

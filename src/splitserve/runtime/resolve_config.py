@@ -1,4 +1,4 @@
-"""From the user's options and the model to each instance's settings. Refuses what can't work."""
+"""From the user's options and the model to each instance's config. Refuses what can't work."""
 
 import logging
 
@@ -6,23 +6,25 @@ from splitserve.backends.registry import choose_cpu_backend
 from splitserve.config.cache import CacheConfig
 from splitserve.config.device import BackendName, DeviceName, TransportName
 from splitserve.config.engine import EngineConfig
-from splitserve.config.model import DTYPE_BYTES, DType
+from splitserve.config.model import DType
 from splitserve.config.network import LIBRARIES
 from splitserve.config.parallel import Role
 from splitserve.config.scheduler import SchedulerConfig
+from splitserve.config.timeouts import TimeoutConfig
 from splitserve.errors import ConfigError
+from splitserve.models.footprint import kv_token_bytes
 from splitserve.models.sharding import check_layout
 from splitserve.models.spec import ModelSource
 from splitserve.protocol.launch import InstanceConfig
 from splitserve.runtime.resources.cgroups import find_memory
-from splitserve.runtime.resources.gpus import check_gpus, gpu_is_at_hand
+from splitserve.runtime.resources.gpus import can_use_gpu, check_gpus
 from splitserve.runtime.resources.memory import FEWEST_USEFUL_TOKENS, HostRank, Machine, fit_memory
-from splitserve.transport.requirements import check_library, exposure
+from splitserve.transport.transfer_engines.requirements import check_library, exposure
 
 logger = logging.getLogger("splitserve")
 
 _CPU_POOL_BYTES = 2 << 30
-_MOST_SWAP_GIB = 1 << 20  # more than any machine has, so that a count of blocks fits a message
+_MAX_SWAP_GIB = 1 << 20  # more than any machine has, so that a count of blocks fits a message
 # A CPU's matrix products are at full speed well before this, and longer steps only stall streams.
 _CPU_STEP_TOKENS = 512
 # On a GPU, a step that shares its time with decoding stays short for the same reason.
@@ -34,7 +36,7 @@ def resolve_config(
 ) -> list[InstanceConfig]:
     for role in roles.values():
         check_layout(model.spec, config.layout(role))
-    device, backend = _engine(config, model, roles)
+    device, backend = _device_and_backend(config, model, roles)
     transports = _transports(config, device, backend)
     instances = resolve_for_device(config, model, roles, device, backend, transports)
     if config.launcher != "local":  # its launcher fits them to the nodes that they get
@@ -65,7 +67,7 @@ def resolve_for_device(
     """Looks for no device, library or limit, so it also serves for simulated hardware."""
     spec = model.spec
     dtype = _dtype(config, model, backend)
-    token_bytes = 2 * spec.num_layers * spec.num_kv_heads * spec.head_dim * DTYPE_BYTES[dtype]
+    token_bytes = kv_token_bytes(spec, dtype)
     max_model_len = length_limit(config, model)
     pool_tokens = config.kv_cache_tokens
     if pool_tokens is None and device == "cpu":
@@ -74,7 +76,7 @@ def resolve_for_device(
     if num_blocks and num_blocks * config.block_size < max_model_len:
         max_model_len = num_blocks * config.block_size
         logger.info("--kv-cache-tokens limits a request to %d tokens", max_model_len)
-    swap_bytes = int(min(config.swap_space, _MOST_SWAP_GIB) * 2**30)
+    swap_bytes = int(min(config.swap_space, _MAX_SWAP_GIB) * 2**30)
     cache = CacheConfig(
         block_size=config.block_size,
         num_blocks=num_blocks,
@@ -82,10 +84,15 @@ def resolve_for_device(
         enable_prefix_caching=config.enable_prefix_caching,
         gpu_memory_utilization=config.gpu_memory_utilization,
     )
+    timeouts = TimeoutConfig(
+        startup_timeout=config.startup_timeout,
+        worker_timeout=config.worker_timeout,
+        step_timeout=config.step_timeout,
+    )
     # An instance that is started by itself keeps the role that it was given.
     adapts = config.mode == "auto" and roles == config.instance_roles()
     # No result of the native back end depends on its threads.
-    lends_cores = adapts and len(roles) > 1 and backend == "native" and config.threads is None
+    shares_cores = adapts and len(roles) > 1 and backend == "native" and config.threads is None
     return [
         InstanceConfig(
             id=name,
@@ -98,22 +105,20 @@ def resolve_for_device(
             max_model_len=max_model_len,
             cache=cache,
             scheduler=_scheduler(config, device, backend, role),
-            graphs=not config.enforce_eager,
+            timeouts=timeouts,
             transports=transports,
-            custom_all_reduce=not config.disable_custom_all_reduce,
-            lends_cores=lends_cores,
-            worker_timeout_s=config.worker_timeout,
-            step_timeout_s=config.step_timeout,
-            startup_timeout_s=config.startup_timeout,
+            enforce_eager=config.enforce_eager,
+            disable_custom_all_reduce=config.disable_custom_all_reduce,
+            shares_cores=shares_cores,
         )
         for name, role in roles.items()
     ]
 
 
-def _engine(
+def _device_and_backend(
     config: EngineConfig, model: ModelSource, roles: dict[str, Role]
 ) -> tuple[DeviceName, BackendName]:
-    if config.device == "cuda" or (config.device == "auto" and gpu_is_at_hand(config.backend)):
+    if config.device == "cuda" or (config.device == "auto" and can_use_gpu(config.backend)):
         check_gpus(config, max(map(config.layout, roles.values()), key=lambda each: each.size))
         return "cuda", "triton"
     return "cpu", choose_cpu_backend(config.backend, model.spec, config.block_size)
@@ -167,10 +172,16 @@ def _transports(
     if config.mode == "colocated":
         return ()
     if config.transport in LIBRARIES:
-        if config.launcher == "local":  # a cluster's nodes answer for themselves
-            check_library(config.transport, config.fabric())
+        if config.launcher == "local":  # on a cluster, each node checks its own
+            check_library(config.transport, config.transfer_engine())
         logger.warning("%s", exposure(config.transport))
     if config.transport != "auto":
         return (config.transport,)
-    near: tuple[TransportName, ...] = ("cuda-ipc", "shm") if backend == "triton" else ("shm",)
-    return (*near, "nixl", "mooncake", "tcp") if config.trust_network else (*near, "tcp")
+    same_machine: tuple[TransportName, ...] = (
+        ("cuda-ipc", "shm") if backend == "triton" else ("shm",)
+    )
+    return (
+        (*same_machine, "nixl", "mooncake", "tcp")
+        if config.trust_network
+        else (*same_machine, "tcp")
+    )

@@ -9,10 +9,10 @@ from splitserve.protocol.launch import RankLaunch
 from splitserve.protocol.step import StepPlan
 from splitserve.transport.base import Transport
 from splitserve.transport.memory import HostPool
-from splitserve.transport.mooncake import MooncakeTransport
-from splitserve.transport.nixl import NixlTransport
 from splitserve.transport.shm import ShmTransport
 from splitserve.transport.tcp import TcpTransport
+from splitserve.transport.transfer_engines.mooncake import MooncakeTransport
+from splitserve.transport.transfer_engines.nixl import NixlTransport
 from splitserve.worker.kv.handshake import SPARE_BLOCKS
 from splitserve.worker.kv.transfer import RankKv
 from splitserve.worker.kv.transports import open_transports
@@ -48,7 +48,7 @@ class HostKv:
         for source, target in plan.copies:
             pool[target] = pool[source]
         if plan.chunks:
-            blocks = 1 + max([chunk.blocks[-1] for chunk in plan.chunks])
+            blocks = 1 + max([chunk.block_tables[-1][-1] for chunk in plan.chunks])
             self._used_bytes = max(self._used_bytes, blocks * pool.strides[0])
 
     def fence(self) -> Callable[[], None]:
@@ -75,7 +75,7 @@ def load_on_host(
     setup, _ = describe(launch)
     assert settings.cache.num_blocks is not None
     memory = HostKv(
-        setup.pool_shape(settings.cache.num_blocks + SPARE_BLOCKS),
+        setup.pool_shape(settings.cache.num_blocks, SPARE_BLOCKS),
         setup.pool_shape(max(1, settings.cache.swap_blocks)),
         shareable=settings.role != "decode" and "shm" in settings.transports,
     )

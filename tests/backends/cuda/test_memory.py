@@ -19,11 +19,10 @@ from splitserve.models.sharding import shard_of
 from splitserve.protocol.instance_info import GpuReach
 from splitserve.protocol.kv_pool import PoolShape
 from splitserve.protocol.launch import RankLaunch
-from splitserve.protocol.rank_messages import PullOrder
-from splitserve.protocol.step import StepPlan
+from splitserve.protocol.step import BlockCopies, PullKV, StepPlan
 from splitserve.runtime.resolve_config import resolve_config
 from splitserve.transport.base import PageRange
-from splitserve.worker.collectives.devices import DeviceLinks, interface_of
+from splitserve.worker.collectives.devices import DeviceCommunicator, interface_of
 from splitserve.worker.device import TRANSPORTS, load_on_device
 from splitserve.worker.kv import device_memory
 from splitserve.worker.kv.device_memory import DeviceKv
@@ -144,7 +143,7 @@ def peers(small_llama):
             source = SimpleNamespace(id="prefill-0", layout=Layout(), endpoints=[endpoint])
             target = RankKv(model, shard, here, ends[1], gpu)
             return SimpleNamespace(
-                pull=lambda block: target.pull(PullOrder(1, source, [0], [block]), 30),
+                pull=lambda block: target.pull(PullKV(1, source, [BlockCopies([0], [block])]), 30),
                 there=there,
                 here=here,
                 ours=ours,
@@ -222,7 +221,7 @@ def load(model, total_gib=8, free_gib=8, sharers=1, **options):
         instance=settings, rank=0, supervisor=Address("", 0), network=NETWORK, gpu_sharers=sharers
     )
     device = MeteredDevice(total_gib * GIB, int(free_gib * GIB))
-    return load_on_device(launch, device, DeviceLinks(launch, device.place, None, None))
+    return load_on_device(launch, device, DeviceCommunicator(launch, device.place, None, None))
 
 
 @pytest.mark.heavy

@@ -2,13 +2,12 @@
 
 import itertools
 
-from splitserve.core.kv_cache.block_pool import BlockPool
 from splitserve.core.scheduler.scheduler import Scheduler
-from splitserve.core.scheduler.sequence import Sequence
-from splitserve.core.timeouts import Limits
+from splitserve.core.sequence import Sequence
 from splitserve.protocol.messages import Attempt
-from splitserve.protocol.request import Request
-from splitserve.protocol.step import PENDING_TOKEN
+from splitserve.protocol.request import Request, TokenLogprobs
+from splitserve.protocol.step import PENDING_TOKEN, SamplerOutput
+from tests.core.node import Limits
 
 
 class Bench:
@@ -19,20 +18,25 @@ class Bench:
             "max_num_batched_tokens": 16,
             "max_num_seqs": 16,
         }
-        self.scheduler = Scheduler(Limits(**defaults | limits))
+        self.scheduler = Scheduler(*Limits(**defaults | limits).build())
         self._ids = itertools.count()
 
-    def add(self, length, max_tokens=50):
+    def add(self, length, max_tokens=50, **fields):
         number = next(self._ids)
-        request = Request(prompt=[number] * length, max_tokens=max_tokens)
+        request = Request(**{"prompt": [number] * length, "max_tokens": max_tokens} | fields)
         sequence = Sequence(number, Attempt(number, 0), 0, request, request.prompt.copy())
         self.scheduler.add(sequence)
         return sequence
 
     def finish(self, plan):
-        for sequence, token in self.scheduler.finish_step([7 for c in plan.chunks if c.draw]):
-            if token is not None:
-                sequence.append(token)
+        outputs = [
+            SamplerOutput(7, TokenLogprobs(7, 0.0, 1, []))
+            for chunk in plan.chunks
+            for _ in chunk.samples
+        ]
+        for sequence, sampled in self.scheduler.finish_step(outputs):
+            for output in sampled:
+                sequence.append(output.token_id)
         return plan
 
     def step(self):
@@ -61,13 +65,13 @@ def test_a_long_prompt_runs_in_chunks_beside_the_streams():
 
 
 def test_the_chunks_of_one_prompt_follow_each_other_down_a_pipeline():
-    bench = Bench(stages=3)
+    bench = Bench(pipeline_stages=3)
     bench.add(60)
     assert [plan.chunks[0].start for plan in bench.fill_pipeline()] == [0, 16, 32]
 
 
 def test_a_pipeline_shares_its_streams_between_its_steps():
-    bench = Bench(stages=2)
+    bench = Bench(pipeline_stages=2)
     for _ in range(6):
         bench.add(2)
     bench.step()
@@ -75,7 +79,7 @@ def test_a_pipeline_shares_its_streams_between_its_steps():
 
 
 def test_looking_ahead_counts_a_token_before_it_is_known_but_never_past_the_last():
-    bench = Bench(look_ahead=True)
+    bench = Bench(async_scheduling=True)
     bench.add(3, max_tokens=2)
     first, second = bench.fill_pipeline()
     assert second.chunks[0].token_ids == [PENDING_TOKEN]
@@ -92,34 +96,17 @@ def crowd_out_the_youngest(bench):
 
 
 def test_the_youngest_gives_way_to_swap_and_resumes_where_it_was():
-    out, back = crowd_out_the_youngest(Bench(num_blocks=4, swap_blocks=2, prefix_caching=False))
+    out, back = crowd_out_the_youngest(
+        Bench(num_blocks=4, swap_blocks=2, enable_prefix_caching=False)
+    )
     assert (len(out.swap_out), len(back.swap_in), sizes(back)) == (2, 2, [(1, 1)])
 
 
 def test_the_youngest_is_recomputed_when_swap_is_full():
-    out, back = crowd_out_the_youngest(Bench(num_blocks=4, swap_blocks=1, prefix_caching=False))
+    out, back = crowd_out_the_youngest(
+        Bench(num_blocks=4, swap_blocks=1, enable_prefix_caching=False)
+    )
     assert (out.swap_out, sizes(back)) == ([], [(1, 9)])
-
-
-def test_a_cached_prefix_is_evicted_last_and_from_its_tail():
-    pool = BlockPool(4)
-    cached = pool.allocate(2)
-    for block, digest in zip(cached, [b"head", b"tail"], strict=True):
-        pool.publish(block, digest)
-    pool.release(cached)
-    assert pool.in_use == 0
-    pool.allocate(2)
-    assert pool.find([b"head", b"tail"]) == cached
-    pool.allocate(1)
-    assert pool.find([b"head", b"tail"]) == cached[:1]
-
-
-def test_used_blocks_are_reused_before_new_memory_is_touched():
-    pool = BlockPool(10**9)
-    for _ in range(5):
-        blocks = pool.allocate(3)
-        assert sorted(blocks) == [0, 1, 2]
-        pool.release(blocks)
 
 
 def test_a_batch_keeps_to_its_context_limit_as_it_grows():
@@ -130,3 +117,15 @@ def test_a_batch_keeps_to_its_context_limit_as_it_grows():
     assert sizes(bench.step()) == [(1, 1)]
     bench.scheduler.remove(bench.scheduler.running[0])
     assert sizes(bench.step()) == [(2, 12)]
+
+
+def test_a_prompt_is_scored_in_chunks_as_long_as_the_logits_have_rows():
+    bench = Bench(num_blocks=400, max_num_batched_tokens=512)
+    bench.add(2)
+    bench.step()
+    scored = bench.add(600, prompt_logprobs=1)
+    plans = [bench.step() for _ in range(3)]
+    assert [sizes(plan) for plan in plans] == [[(0, 1), (1, count)] for count in (255, 255, 90)]
+    assert all(len(c.samples) == len(c.token_ids) for plan in plans for c in plan.chunks)
+    assert [[chunk.is_prefill for chunk in plan.chunks] for plan in plans] == [[False, True]] * 3
+    assert (len(scored.prompt_logprobs), scored.generated) == (599, 1)

@@ -5,8 +5,8 @@ import random
 
 import pytest
 
-from testkit.simulation import make_site
-from tests.planning.simulator.toys import LinearSteps, run, toy_site, workload_of, write_model
+from testkit.simulation import make_env
+from tests.planning.simulator.toys import LinearSteps, run, toy_env, workload_of, write_model
 
 SEEDS = int(os.environ.get("SPLITSERVE_TEST_SEEDS", "400")) // 16
 BOUND = 3
@@ -21,14 +21,14 @@ LLAMA_8B = {
 }
 
 
-def compared(site, workload, devices=None, **options):
+def compared(env, workload, devices=None, **options):
     """Each first token's delay in `auto`, in TTFT objectives, and the run in `colocated`."""
     auto, in_order = (
-        run(site, workload, devices, mode=mode, **options) for mode in ("auto", "colocated")
+        run(env, workload, devices, mode=mode, **options) for mode in ("auto", "colocated")
     )
-    assert not any(each.error for each in auto.outcomes + in_order.outcomes)
-    pairs = zip(auto.outcomes, in_order.outcomes, strict=True)
-    return [(a.ttft_s - b.ttft_s) / auto.objectives.ttft for a, b in pairs], in_order
+    assert not any(each.error for each in auto.results + in_order.results)
+    pairs = zip(auto.results, in_order.results, strict=True)
+    return [(a.ttft_s - b.ttft_s) / auto.objectives.ttft_s for a, b in pairs], in_order
 
 
 def delays(*arguments, **options):
@@ -66,7 +66,7 @@ def test_no_first_token_is_over_three_objectives_later_than_in_order_of_arrival(
     late = 0
     for seed in range(SEEDS):
         steps, workload, options = random_case(seed)
-        found, in_order = compared(toy_site(folder, steps), workload, **options)
+        found, in_order = compared(toy_env(folder, steps), workload, **options)
         most = BOUND
         if in_order.usage.roles["both"].peak_kv > 0.95:
             # In a full pool, any change of timing changes which prompts fit together, either way.
@@ -78,7 +78,7 @@ def test_no_first_token_is_over_three_objectives_later_than_in_order_of_arrival(
 
 @pytest.fixture(scope="module")
 def l40s(tmp_path_factory):
-    return make_site(str(write_model(tmp_path_factory.mktemp("llama"), **LLAMA_8B)), "L40S")
+    return make_env(str(write_model(tmp_path_factory.mktemp("llama"), **LLAMA_8B)), "L40S")
 
 
 @pytest.mark.parametrize(("output", "most"), [(1, 0.1), (20, BOUND)])

@@ -12,13 +12,14 @@ import msgspec
 
 from splitserve.config.network import TOKEN_VARIABLE
 from splitserve.errors import PeerError
+from splitserve.protocol.handshake import token_mac
 from splitserve.protocol.instance_info import InstanceInfo
 
 _SIGNATURE_BYTES = 32
 _MAX_CHARS = 1 << 18
 
 
-class KVTransferParams(msgspec.Struct, frozen=True, array_like=True):
+class KVTicket(msgspec.Struct, frozen=True, array_like=True):
     producer: InstanceInfo  # with its fingerprint
     prompts: list[bytes]  # their hashes
 
@@ -34,7 +35,7 @@ class KVTransferParams(msgspec.Struct, frozen=True, array_like=True):
         return base64.urlsafe_b64encode(_signature(token, body) + body).decode()
 
     @classmethod
-    def verify(cls, token: str, text: object) -> "KVTransferParams":
+    def verify(cls, token: str, text: object) -> "KVTicket":
         try:
             if not isinstance(text, str) or len(text) > _MAX_CHARS:
                 raise ValueError
@@ -53,4 +54,4 @@ class KVTransferParams(msgspec.Struct, frozen=True, array_like=True):
 
 
 def _signature(token: str, body: bytes) -> bytes:
-    return hmac.digest(token.encode(errors="surrogateescape"), b"ticket" + body, "sha256")
+    return token_mac(token, b"ticket", body)

@@ -6,23 +6,19 @@ import logging
 import math
 import resource
 import secrets
-from typing import TYPE_CHECKING
 
-import splitserve
 from splitserve.bench.workloads.requests import MAX_TOKENS
 from splitserve.cli import signals
 from splitserve.cli.arguments import api_keys, flags, workload_flags
 from splitserve.cli.arguments.flags import positive_number, whole_number
-from splitserve.cli.output import plots
-from splitserve.cli.output.progress import progress_bar
+from splitserve.config.engine import EngineConfig
+from splitserve.config.slo import SLOConfig
 from splitserve.errors import ConfigError
-
-if TYPE_CHECKING:
-    from splitserve.bench.goodput import Goodput
-    from splitserve.bench.report import BenchReport
-    from splitserve.cli.commands.bench.runs import Bench
+from splitserve.frontend.progress import progress_bar
 
 logger = logging.getLogger("splitserve")
+
+_ENGINE_OPTIONS = ("ttft_slo", "tpot_slo")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -39,7 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     prompts.add_argument(
         "--tokenizer", metavar="NAME", help="counts the tokens of a ShareGPT trace's texts"
     )
-    flags.add_options(parser, ("ttft_slo", "tpot_slo"))
+    flags.add_options(parser, _ENGINE_OPTIONS)
     _add_search_arguments(parser)
 
 
@@ -110,12 +106,13 @@ def run(arguments: argparse.Namespace) -> None:
 
     from splitserve.bench.load.http import Endpoint, printable
     from splitserve.bench.load.target import find_target
-    from splitserve.cli.commands.bench.runs import Bench
+    from splitserve.cli.commands.bench.runs import BenchRunner
 
     if arguments.goodput and arguments.rate == math.inf:
         raise ConfigError("--goodput starts from a finite --rate")
     endpoint = Endpoint.parse(arguments.url, api_keys.client_key(arguments.api_key))
-    objectives = workload_flags.objectives(arguments)
+    config = EngineConfig("none", **flags.given_options(arguments, _ENGINE_OPTIONS))
+    objectives = SLOConfig(config.ttft_slo, config.tpot_slo)
     workload = workload_flags.load_workload(arguments)
     _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))  # a socket a request
@@ -142,34 +139,16 @@ def run(arguments: argparse.Namespace) -> None:
         )
         gc.freeze()  # a full collection over a long trace would stall the client
         seed = secrets.randbits(32) if arguments.seed is None else arguments.seed
-        bench = Bench(runner, target, workload, objectives, seed)
+        bench = BenchRunner(runner, target, workload, objectives, seed)
         signals.on_first_signal(bench.interrupt)
         report, goodput = bench.search(arguments) if arguments.goodput else (bench.run(), None)
-    _show(arguments, bench, report, goodput)
+    bench.print_report(report, goodput, as_json=arguments.json)
     if arguments.plot is not None:
+        from splitserve.cli.output import plots
+
         reports = [trial.report for trial in goodput.trials] if goodput else [report]
         runs = {endpoint.url: reports}
         title = f"{model} on {workload.name}"
         plots.plot_attainment(arguments.plot, runs, at_scale={endpoint.url: report}, title=title)
     if bench.signal_number is not None:
         signals.interrupt(bench.signal_number)
-
-
-def _show(
-    arguments: argparse.Namespace, bench: "Bench", report: "BenchReport", goodput: "Goodput | None"
-) -> None:
-    from splitserve.cli.output.reports import print_report
-
-    about = {
-        "splitserve_version": splitserve.__version__,
-        "url": bench.target.endpoint.url,
-        "model": bench.target.model,
-        "prompt_format": bench.target.prompt_format,
-        "workload": bench.workload.name,
-        "seed": bench.seed,
-        "interrupted": bench.signal_number is not None,
-    }
-    print_report(report, as_json=arguments.json, goodput=goodput, extra=about)
-    if arguments.json:
-        for warning in report.warnings:
-            logger.warning("warning: %s", warning)

@@ -7,64 +7,61 @@ from pathlib import Path
 import msgspec
 
 from splitserve import __version__
+from splitserve.config.cache import CacheConfig
 from splitserve.errors import ConfigError, ModelError, SplitserveError
 from splitserve.models.loader.source import find_model
 from splitserve.models.spec import ModelSource
 from splitserve.protocol.launch import RankLaunch
 from splitserve.runtime.launchers.ray.messages import Prepared, Refused
 from splitserve.runtime.resources.cgroups import find_memory
-from splitserve.runtime.resources.cpu_placement import find_cores, seat_ranks
+from splitserve.runtime.resources.cpu_placement import find_cores, place_on_cores
 
 
-class Posting(msgspec.Struct, frozen=True, kw_only=True):
+class ActorLaunch(msgspec.Struct, frozen=True, kw_only=True):
     """A rank's launch, and what its node needs to fill in the rest."""
 
     launch: RankLaunch
     version: str
     host: str | None  # None: beside the front end, whose address and model folder hold here too
     index: int  # among the ranks on this node
-    neighbours: int  # how many they are, this one included
+    ranks_on_node: int  # this one included
     cpus: int  # that Ray had free here
     threads: int | None
 
 
 class RankActor:
-    """The posting holds the cluster token, so it is no constructor's argument: Ray stores those."""
+    """A launch holds the cluster token, so it is no constructor's argument: Ray stores those."""
 
     _launch: RankLaunch
 
-    def prepare(self, posting_json: bytes) -> bytes:
+    def prepare(self, spec_json: bytes) -> bytes:
         """Returns a `Prepared`, or a `Refused` if the rank can't run here."""
         try:
-            self._launch = _settle_in(msgspec.json.decode(posting_json, type=Posting))
+            self._launch = _adapt_to_node(msgspec.json.decode(spec_json, type=ActorLaunch))
         except SplitserveError as error:
             return msgspec.json.encode(Refused.of(error))
         # The driver counts this process as a rank, not as a front end.
         memory = msgspec.structs.replace(find_memory(), own_bytes=0)
         return msgspec.json.encode(Prepared(memory))
 
-    def run(self, num_blocks: int | None, swap_blocks: int, max_model_len: int) -> str:
+    def run(self, cache_json: bytes, max_model_len: int) -> str:
         """With the sizes that fit every node of its instance."""
         from splitserve.runtime.rank.main import (
             run_rank,  # the driver has no use for a worker's code
         )
 
         replace = msgspec.structs.replace
-        instance = replace(
-            self._launch.instance,
-            num_blocks=num_blocks,
-            swap_blocks=swap_blocks,
-            max_model_len=max_model_len,
-        )
+        cache = msgspec.json.decode(cache_json, type=CacheConfig)
+        instance = replace(self._launch.instance, cache=cache, max_model_len=max_model_len)
         return run_rank(msgspec.json.encode(replace(self._launch, instance=instance)))
 
 
-def _settle_in(posting: Posting) -> RankLaunch:
-    if posting.version != __version__:
-        raise ConfigError(f"it has splitserve {__version__}; install {posting.version} there")
-    launch, replace = posting.launch, msgspec.structs.replace
-    if posting.host is not None:
-        host = os.environ.get("VLLM_HOST_IP") or posting.host
+def _adapt_to_node(spec: ActorLaunch) -> RankLaunch:
+    if spec.version != __version__:
+        raise ConfigError(f"it has splitserve {__version__}; install {spec.version} there")
+    launch, replace = spec.launch, msgspec.structs.replace
+    if spec.host is not None:
+        host = os.environ.get("VLLM_HOST_IP") or spec.host
         launch = replace(
             launch,
             network=replace(launch.network, host=host),
@@ -73,9 +70,9 @@ def _settle_in(posting: Posting) -> RankLaunch:
     if launch.instance.device == "cuda":
         launch = replace(launch, gpu=_assigned_gpu())
     cores = find_cores()
-    cores = dataclasses.replace(cores, quota=min(posting.cpus, cores.quota or posting.cpus))
-    seat = seat_ranks(posting.neighbours, cores, posting.threads)[posting.index]
-    return replace(launch, threads=seat.threads, cores=seat.cores)
+    cores = dataclasses.replace(cores, quota=min(spec.cpus, cores.quota or spec.cpus))
+    placement = place_on_cores(spec.ranks_on_node, cores, spec.threads)[spec.index]
+    return replace(launch, threads=placement.threads, cores=placement.cores)
 
 
 def _assigned_gpu() -> int:

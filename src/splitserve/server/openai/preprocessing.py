@@ -1,0 +1,186 @@
+"""From a request's body to generations that are ready to submit: checked and tokenised."""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import msgspec
+
+from splitserve.errors import InvalidRequestError, with_field_names
+from splitserve.frontend.engine import Engine
+from splitserve.frontend.generation import Generation
+from splitserve.frontend.parsers.output_format import Markup, OutputFormat
+from splitserve.frontend.parsers.tool_choice import read_tool_use
+from splitserve.frontend.sampling_params import SamplingParams
+from splitserve.frontend.structured.params import StructuredOutputsParams
+from splitserve.frontend.tokenization.prompts import (
+    ChatOptions,
+    Prompt,
+    read_messages,
+    read_prompt,
+    read_prompts,
+)
+from splitserve.server.openai.request_parser import refuse_field
+from splitserve.server.openai.request_types import (
+    ChatRequest,
+    CompletionRequest,
+    GenerateRequest,
+    Generating,
+    TokenizeRequest,
+)
+
+MAX_CHOICES = 1024
+
+_STRUCTURED = "structured_outputs"
+_SAME_NAMES = tuple(
+    field.name
+    for field in dataclasses.fields(SamplingParams)
+    if field.name in Generating.__struct_fields__ and field.name != _STRUCTURED
+)
+
+
+async def prepare_completion(
+    engine: Engine, fields: CompletionRequest | GenerateRequest, tenant: bytes
+) -> list[Generation]:
+    constraint_field, constraint = _constraint(fields)
+    names = {"max_tokens": _length_field(fields), _STRUCTURED: constraint_field}
+    given: dict[str, Any] = {_STRUCTURED: constraint}
+    if isinstance(fields, GenerateRequest):
+        prompts = [read_prompt(fields.prompt)]
+    else:
+        is_batch = isinstance(fields.prompt, list) and not any(
+            isinstance(first, int) for first in fields.prompt[:1]
+        )
+        _check_count(engine, len(fields.prompt) if is_batch else 1, fields)
+        prompts = read_prompts(fields.prompt)
+        given["logprobs"] = fields.logprobs
+        if fields.echo and (fields.logprobs is not None or _length(fields) == 0):
+            given["prompt_logprobs"] = max(fields.logprobs or 0, fields.prompt_logprobs or 0)
+            if fields.prompt_logprobs is None:
+                names["prompt_logprobs"] = "logprobs"
+    with _field_names(names):
+        params = _params(engine, fields, engine.defaults.max_tokens or 16, given)
+        special = fields.add_special_tokens is not False
+        encoded = await engine.encode(prompts, add_special_tokens=special)
+        return await _prepare(engine, fields, encoded, params, tenant)
+
+
+async def prepare_chat(
+    engine: Engine, fields: ChatRequest, tenant: bytes
+) -> tuple[list[Generation], Markup | None]:
+    """With what to look for in the output, if that is more than plain text."""
+    _check_count(engine, 1, fields)
+    if fields.top_logprobs and not fields.logprobs:
+        raise InvalidRequestError("top_logprobs needs logprobs to be true", "top_logprobs")
+    messages, options = read_messages(fields.messages), chat_options(fields)
+    parallel = fields.parallel_tool_calls is not False
+    tools = read_tool_use(fields.tools or (), fields.tool_choice, parallel=parallel)
+    constraint_field, constraint = _constraint(fields)
+    names = {
+        "max_tokens": _length_field(fields),
+        "logprobs": "top_logprobs",
+        _STRUCTURED: "tools" if tools and tools.required else constraint_field,
+    }
+    with _field_names(names):
+        prompt = await engine.encode_chat(messages, options)
+        output_format = OutputFormat.of(engine.config, engine.tokenizer)
+        markup = output_format.markup(
+            prompt.text or "", tools, continues=options.continue_final_message
+        )
+        if markup:
+            constraint = output_format.constraint(markup, constraint)
+        given: dict[str, Any] = {_STRUCTURED: constraint}
+        if markup and output_format.hides_tags(markup):
+            given["skip_special_tokens"] = False
+        if fields.logprobs:
+            given["logprobs"] = fields.top_logprobs or 0
+        params = _params(engine, fields, None, given)
+        return await _prepare(engine, fields, [prompt], params, tenant), markup
+
+
+def chat_options(fields: ChatRequest | TokenizeRequest) -> ChatOptions:
+    variables = fields.chat_template_kwargs or {}
+    if isinstance(fields, ChatRequest) and (effort := fields.reasoning_effort):
+        variables = {"reasoning_effort": effort, "enable_thinking": effort != "none"} | variables
+    continues, begins = bool(fields.continue_final_message), fields.add_generation_prompt
+    return ChatOptions(
+        tools=fields.tools,
+        documents=fields.documents,
+        chat_template_kwargs=variables,
+        add_generation_prompt=not continues if begins is None else begins,
+        continue_final_message=continues,
+        add_special_tokens=bool(fields.add_special_tokens),
+    )
+
+
+@contextlib.contextmanager
+def _field_names(names: Mapping[str, str]) -> Iterator[None]:
+    """`names` has the request's own name for each `SamplingParams` field that it gave otherwise."""
+    try:
+        yield
+    except InvalidRequestError as error:
+        raise with_field_names(error, names) from None
+
+
+def _check_count(engine: Engine, prompts: int, fields: Generating) -> None:
+    # More than may wait at once could never be accepted.
+    limit = min(MAX_CHOICES, engine.config.max_waiting_requests)
+    if not 0 < prompts <= limit:
+        raise InvalidRequestError(f"a request takes 1 to {limit} prompts", "prompt")
+    if prompts * (fields.n or 1) > limit:
+        raise InvalidRequestError(f"n times the number of prompts must be at most {limit}", "n")
+
+
+def _length_field(fields: Generating) -> str:
+    return "max_tokens" if fields.max_completion_tokens is None else "max_completion_tokens"
+
+
+def _length(fields: Generating) -> int | None:
+    length: int | None = getattr(fields, _length_field(fields))
+    return length
+
+
+def _params(
+    engine: Engine, fields: Generating, default_length: int | None, given: Mapping[str, Any]
+) -> SamplingParams:
+    if fields.best_of not in (None, 1, fields.n):
+        refuse_field("best_of", "a best_of other than n")
+    plain = {name: value for name in _SAME_NAMES if (value := getattr(fields, name)) is not None}
+    if fields.no_stop_trim:
+        plain["include_stop_str_in_output"] = True
+    plain["max_tokens"] = default_length if (length := _length(fields)) is None else length
+    return SamplingParams(**{**engine.defaults.sampling, **plain, **given})
+
+
+async def _prepare(
+    engine: Engine, fields: Generating, prompts: list[Prompt], params: SamplingParams, tenant: bytes
+) -> list[Generation]:
+    priority = fields.priority or 0
+    return await engine.prepare_async(prompts, params, priority, fields.cache_salt, tenant)
+
+
+def _constraint(fields: Generating) -> tuple[str, StructuredOutputsParams | None]:
+    """The field that constrains the answer, and how."""
+    asked: dict[str, dict[str, Any]] = {
+        f"guided_{form}": {form: value}
+        for form in ("json", "regex", "choice", "grammar")
+        if (value := getattr(fields, f"guided_{form}")) is not None
+    }
+    if fields.structured_outputs:
+        forms = msgspec.structs.asdict(fields.structured_outputs)
+        if any(value is not None and value is not False for value in forms.values()):
+            asked[_STRUCTURED] = forms
+    if (wanted := fields.response_format) and wanted.type == "json_object":
+        asked["response_format"] = {"json_object": True}
+    elif wanted and wanted.type == "json_schema":
+        if wanted.json_schema is None:
+            raise InvalidRequestError("response_format.json_schema is required", "response_format")
+        asked["response_format"] = {"json": wanted.json_schema.schema}
+    if not asked:
+        return _STRUCTURED, None
+    name, *others = asked
+    if others:
+        raise InvalidRequestError(f"give one of {' and '.join(asked)}", name)
+    with _field_names({_STRUCTURED: name}):
+        return name, StructuredOutputsParams(**asked[name])
