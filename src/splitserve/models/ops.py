@@ -1,113 +1,117 @@
-"""The operations that a back end supplies and that the decoder is written in.
+"""The ops that a forward pass is written in. They form a graph, which a back end compiles.
 
-Each method takes weights, keeps them in whatever form suits the back end, and returns a function
-of activations. `T` is the back end's activation: a tensor, or a handle in a recorded program.
-Activations have one row for each token of the step; positions and block tables are the back end's
-to know. Weights arrive already cut to the rank's shard, in any float type, and perhaps not
-contiguous. They may be views of a mapped file, so keep no reference to them.
+An op names its inputs, its weights and its own settings, and holds no data. Its result has one row
+for each token of the step. Token ids, positions and block tables are the back end's to know.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal, Protocol, TypeVar
+from typing import Literal, NamedTuple, dataclass_transform
 
-import numpy as np
-from numpy.typing import NDArray
+from splitserve.models.cache_groups import KVCacheSpec
+from splitserve.models.layers.base import WeightSpec
 
-T = TypeVar("T")
-Weight = NDArray[Any]  # float32, float16 or ml_dtypes.bfloat16
+ActivationKind = Literal["silu", "gelu", "gelu_tanh", "relu"]
+NormKind = Literal["rms", "layer"]
 
 
-@dataclass(frozen=True)
-class Quantized:
-    """The matrix `(codes - zeros[:, groups]) * scales[:, groups]`, whatever format it came in.
+@dataclass_transform(frozen_default=True, eq_default=False)
+class Op:
+    """Each subclass is a frozen dataclass. Two ops are equal only if they are one object."""
 
-    A code takes a byte only on its way to the back end, which packs it into `bits` again.
-    """
-
-    bits: Literal[4, 8]
-    codes: NDArray[np.uint8]  # [outputs, inputs]
-    scales: NDArray[np.float32]  # [outputs, groups]
-    zeros: NDArray[np.int16]  # [outputs, groups], from 0 to `2 ** bits` inclusive
-    # [inputs]. Act-order scatters a group, and a shard may hold any part of one, or none of it.
-    groups: NDArray[np.int32]
+    def __init_subclass__(cls) -> None:
+        dataclass(cls, frozen=True, eq=False, repr=False)
 
     @property
-    def shape(self) -> tuple[int, ...]:
-        return self.codes.shape
+    def inputs(self) -> dict[str, "Op"]:
+        return {name: value for name, value in vars(self).items() if isinstance(value, Op)}
+
+    @property
+    def weights(self) -> list[WeightSpec]:
+        return [value for value in vars(self).values() if isinstance(value, WeightSpec)]
 
 
-@dataclass(frozen=True)
-class Linear:
-    weight: Weight | Quantized  # [outputs, inputs]; those given to one op need not be alike
-    bias: Weight | None = None
+class Embedding(Op):
+    """The first residual, whole on every TP rank: `projection(tokens[id]) + positions[at]`."""
+
+    tokens: WeightSpec
+    projection: WeightSpec | None
+    positions: WeightSpec | None
 
 
-@dataclass(frozen=True)
-class Norm:
-    weight: Weight
-    bias: Weight | None = None
+class StageInput(Op):
+    """The residual that the previous pipeline stage produced."""
 
 
-@dataclass(frozen=True)
-class HeadNorms:
-    """RMS norms over each head of the queries and keys, before they are rotated."""
-
-    query: Weight  # [head_dim]
-    key: Weight
+class Linear(Op):
+    x: Op
+    weight: WeightSpec
 
 
-class Ops(Protocol[T]):
-    def embedding(
-        self, tokens: Weight, positions: Weight | None, projection: Linear | None = None
-    ) -> Callable[[], T]:
-        """The step's first residual. `tokens` holds the rows of `shard.vocab`.
+class Norm(Op):
+    """Over each run of columns that is as wide as the weight: a whole row, or one head."""
 
-        `projection` has no bias, and widens a token's row before its position's is added.
-        """
+    x: Op
+    weight: WeightSpec
+    kind: NormKind
+    eps: float
+    in_place: bool = False  # it replaces the residual `x`, and so stays in float32
 
-    def stage_input(self) -> Callable[[], T]:
-        """The residual that the previous pipeline stage produced."""
 
-    def norm(self, norm: Norm | None) -> Callable[[T], T]:
-        """From a residual to a matrix's input, by the model's kind of normalisation or by none."""
+class Rope(Op):
+    """In a head, dimensions `i` and `i + head_dim / 2` rotate by `position * frequencies[i]`."""
 
-    def residual_norm(self, norm: Norm) -> Callable[[T], T]:
-        """The same normalisation, from a residual to the residual that replaces it."""
+    x: Op
+    frequencies: tuple[float, ...]
 
-    def projection(self, whole: Linear) -> Callable[[T], T]:
-        """From a matrix's input to a residual of any width. Every rank computes all of it."""
 
-    def attention(
-        self,
-        layer: int,
-        query: Linear,
-        key: Linear,
-        value: Linear,
-        head_norms: HeadNorms | None = None,
-        window: int | None = None,
-    ) -> Callable[[T], T]:
-        """Project, rotate, store K and V, and attend causally. `layer` counts within the shard.
+class AttentionParams(NamedTuple):
+    layer: int
+    cache: KVCacheSpec
+    heads: range  # the rank's query heads, in the whole model's indices
+    # Query head `h` reads KV head `h // group_size`, so a rank's outer groups may be partial.
+    group_size: int
+    scale: float
 
-        With a `window`, a token sees that many positions, its own among them.
-        Query head `h` of `shard.heads` reads KV head `h // group_size`, in the model's indices,
-        so the groups at a shard's edges may be partial.
-        """
 
-    def activated(self, up: Linear, gate: Linear | None) -> Callable[[T], T]:
-        """`activation(gate(x)) * up(x)`, or `activation(up(x))` with no gate."""
+class PagedAttention(Op):
+    """Store the keys and values in the layer's pages, and attend causally within its window."""
 
-    def residual(self, projection: Linear) -> Callable[[T, T], T]:
-        """`(residual, x) -> residual + projection(x)`, summed over the tensor parallel group.
+    query: Op
+    key: Op
+    value: Op
+    params: AttentionParams
 
-        Only the group's first rank is given the bias.
-        """
 
-    def sampled_rows(self) -> Callable[[T], T]:
-        """The last row of each chunk that draws a token."""
+class Activation(Op):
+    x: Op
+    kind: ActivationKind
 
-    def logits(self, head: Weight | Quantized | None) -> Callable[[T], T]:
-        """Scores for the whole vocabulary, gathered on the group's first rank.
 
-        `head` holds the rows of `shard.vocab`. None means the table given to `embedding`.
-        """
+class Multiply(Op):
+    x: Op
+    y: Op
+
+
+class Add(Op):
+    """A back end may overwrite `residual`, so no later op may read it."""
+
+    residual: Op
+    x: Op
+
+
+class AllReduce(Op):
+    """The sum over the TP group."""
+
+    x: Op
+
+
+class LogitRows(Op):
+    """Only the rows for which the step's chunks want logits."""
+
+    x: Op
+
+
+class GatherLogits(Op):
+    """The TP ranks' parts of the vocabulary side by side, on the group's first rank."""
+
+    x: Op

@@ -8,14 +8,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from splitserve.backends.cpu._native import LONGEST_RUN, STRIP, ZERO_POINT_BITS, DType, Packer
-from splitserve.models.ops import Linear, Quantized
+from splitserve.models.weights import Dense, GroupQuantized, LinearWeights
 
 _PADDING = -1
 
 
-class Packed(msgspec.Struct, frozen=True, array_like=True):
+class PackedMatrix(msgspec.Struct, frozen=True, array_like=True):
     offset_bytes: int  # in the file of packed weights
-    order: list[int] | None  # the inputs that it wants, if not as they come; -1 stands for a zero
+    order: list[int] | None  # of its inputs, if they must be reordered; -1 stands for a zero
 
 
 class _Runs:
@@ -34,46 +34,43 @@ class _Runs:
         order = np.full(sum(self.lengths), _PADDING)
         for run, first in zip(runs, np.cumsum([0, *self.lengths]), strict=False):
             order[first : first + len(run)] = run
-        as_they_come = np.array_equal(order[: len(groups)], np.arange(len(groups)))
-        self.order = None if as_they_come else order
+        is_in_order = np.array_equal(order[: len(groups)], np.arange(len(groups)))
+        self.order = None if is_in_order else order
 
-    def codes(self, weight: Quantized) -> NDArray[np.uint8]:
+    def codes(self, weight: GroupQuantized) -> NDArray[np.uint8]:
         return weight.codes if self.order is None else weight.codes.T[self.order].T
 
-    def headers(self, weight: Quantized) -> NDArray[np.uint32]:
+    def headers(self, weight: GroupQuantized) -> NDArray[np.uint32]:
         """A scale keeps 15 significant bits: all of a 16-bit float's."""
         bits = np.ascontiguousarray(weight.scales.T[self.groups], np.float32).view(np.uint32)
         rounded = (bits + (ZERO_POINT_BITS + 1) // 2) & ~np.uint32(ZERO_POINT_BITS)
         return np.ascontiguousarray(rounded | weight.zeros.T[self.groups].astype(np.uint32))
 
 
-def are_alike(first: Linear, second: Linear) -> bool:
-    """Whether the two can be one matrix."""
-    ours, theirs = first.weight, second.weight
-    if isinstance(ours, Quantized) and isinstance(theirs, Quantized):
-        return ours.bits == theirs.bits and np.array_equal(ours.groups, theirs.groups)
-    return isinstance(ours, Quantized) == isinstance(theirs, Quantized)
+def pack(packer: Packer, parts: Sequence[LinearWeights], gated: bool) -> list[PackedMatrix]:
+    """As one matrix if their formats allow it, and otherwise one each."""
+    first = parts[0].matrix
+    if not all(first.stacks_with(part.matrix) for part in parts):
+        return [packed for part in parts for packed in pack(packer, [part], gated=False)]
+    match first:
+        case Dense():
+            return [PackedMatrix(packer.pack([_floats(part) for part in parts], gated), None)]
+        case GroupQuantized():
+            runs = _Runs(first.groups)
+            described = []
+            for part in parts:
+                assert isinstance(part.matrix, GroupQuantized)
+                described.append((runs.codes(part.matrix), runs.headers(part.matrix), _bias(part)))
+            offset_bytes = packer.pack_codes(described, gated, first.bits, runs.lengths)
+            return [PackedMatrix(offset_bytes, None if runs.order is None else runs.order.tolist())]
 
 
-def pack(packer: Packer, parts: Sequence[Linear], *, gated: bool = False) -> Packed:
-    """The parts are alike."""
-    first = parts[0].weight
-    if not isinstance(first, Quantized):
-        return Packed(packer.pack([_floats(part) for part in parts], gated), None)
-    runs = _Runs(first.groups)
-    described = []
-    for part in parts:
-        assert isinstance(part.weight, Quantized)
-        described.append((runs.codes(part.weight), runs.headers(part.weight), _bias(part)))
-    offset_bytes = packer.pack_codes(described, gated, first.bits, runs.lengths)
-    return Packed(offset_bytes, None if runs.order is None else runs.order.tolist())
-
-
-def _floats(part: Linear) -> tuple[NDArray[Any], DType, NDArray[np.float32] | None]:
+def _floats(part: LinearWeights) -> tuple[NDArray[Any], DType, NDArray[np.float32] | None]:
     """Weights cross as bits, since the buffer protocol has no bfloat16."""
-    assert not isinstance(part.weight, Quantized)
-    return part.weight.view(f"u{part.weight.itemsize}"), DType[part.weight.dtype.name], _bias(part)
+    assert isinstance(part.matrix, Dense)
+    values = part.matrix.values
+    return values.view(f"u{values.itemsize}"), DType[values.dtype.name], _bias(part)
 
 
-def _bias(part: Linear) -> NDArray[np.float32] | None:
+def _bias(part: LinearWeights) -> NDArray[np.float32] | None:
     return None if part.bias is None else np.ascontiguousarray(part.bias, np.float32)

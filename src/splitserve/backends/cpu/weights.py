@@ -2,34 +2,51 @@
 
     matrices, in huge pages | manifest | the manifest's offset, in 8 bytes
 
-The manifest has an entry for each op that the model builds, in order, with all that `Recorder`
-needs of that op's weights.
+The manifest has all else that `Recorder` needs, so a rank that maps the file reads no checkpoint.
 """
 
 import contextlib
 import fcntl
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import BinaryIO, NoReturn
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import BinaryIO
 
 import msgspec
 import numpy as np
 
 from splitserve import __version__
-from splitserve.backends.base import ModelBuilder, ModelSetup
+from splitserve.backends import fusion
+from splitserve.backends.base import ModelSetup
 from splitserve.backends.cpu import _native
-from splitserve.backends.cpu.packing import Packed, are_alike, pack
-from splitserve.models.ops import HeadNorms, Linear, Norm, Quantized, Weight
+from splitserve.backends.cpu.packing import PackedMatrix, pack
+from splitserve.backends.graph import load_order
+from splitserve.models.decoder import forward_graph
+from splitserve.models.layers.base import WeightSpec
+from splitserve.models.ops import Embedding, Op
+from splitserve.models.sharding import Shard
+from splitserve.models.spec import ModelSpec
+from splitserve.models.weights import WeightArray, WeightLoader, Weights
 
 _OFFSET_BYTES = 8
 _SEALS = fcntl.F_SEAL_WRITE | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_SEAL
 
 
-class _Entry(msgspec.Struct, frozen=True, array_like=True):
-    op: str
-    matrices: dict[str, Packed]
-    vectors: dict[str, bytes]  # of float32
+class _Manifest(msgspec.Struct, frozen=True):
+    model: ModelSpec
+    matrices: dict[str, list[PackedMatrix]] = {}
+    norms: dict[str, tuple[bytes, bytes]] = {}  # a scale and a bias, in float32
+
+
+def native_graph(model: ModelSpec, shard: Shard) -> Op:
+    """The ops that the kernels run. The weights are packed to suit them."""
+
+    def positions_once(op: Op) -> Op:
+        """The TP group sums its ranks' embeddings, so only one of them adds the positions."""
+        return replace(op, positions=None) if isinstance(op, Embedding) and shard.tp_rank else op
+
+    rules = fusion.fuse_attention, fusion.fuse_activation, fusion.fuse_linear_add, positions_once
+    return fusion.fuse(forward_graph(model, shard), *rules)
 
 
 def packing_format() -> str:
@@ -38,16 +55,15 @@ def packing_format() -> str:
     return f"{__version__} {built.st_size} {built.st_mtime_ns}"
 
 
-def pack_weights(setup: ModelSetup, build_model: ModelBuilder, threads: int) -> BinaryIO:
+def pack_weights(setup: ModelSetup, load_weights: WeightLoader, threads: int) -> BinaryIO:
     with contextlib.ExitStack() as on_failure:
         fd = os.memfd_create("splitserve-weights", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
         file = on_failure.enter_context(open(fd, "r+b"))
         packer = _native.Packer(fd, _native.DType[setup.dtype], _native.ThreadPool(threads))
-        ops = WeightPacker(packer, setup)
-        build_model(ops)
+        manifest = _pack_all(packer, load_weights(), setup.shard)
         packer.finish()
         offset_bytes = file.seek(0, os.SEEK_END)
-        file.write(msgspec.msgpack.encode(ops.entries))
+        file.write(msgspec.msgpack.encode(manifest))
         file.write(offset_bytes.to_bytes(_OFFSET_BYTES, "little"))
         file.flush()
         fcntl.fcntl(fd, fcntl.F_ADD_SEALS, _SEALS)
@@ -55,108 +71,32 @@ def pack_weights(setup: ModelSetup, build_model: ModelBuilder, threads: int) -> 
     return file
 
 
-def _cannot_run(*_: object) -> NoReturn:
-    raise AssertionError("a model that was built only to pack its weights can't run")
+def _pack_all(packer: _native.Packer, weights: Weights, shard: Shard) -> _Manifest:
+    manifest = _Manifest(weights.spec)
+    for op in load_order(native_graph(weights.spec, shard)):
+        matrices = [weight for weight in op.weights if weight.kind != "norm"]
+        is_gated = isinstance(op, fusion.FusedActivation) and op.gate is not None
+        is_stacked = is_gated or isinstance(op, fusion.FusedAttention)
+        for stack in [matrices] if is_stacked else [[matrix] for matrix in matrices]:
+            if (key := _key(stack[0])) not in manifest.matrices:  # a tied head is packed once
+                manifest.matrices[key] = pack(packer, list(map(weights.linear, stack)), is_gated)
+        for norm in (weight for weight in op.weights if weight.kind == "norm"):
+            manifest.norms[_key(norm)] = _bytes(weights.floats(norm)), _bytes(weights.bias(norm))
+    return manifest
 
 
-_Op = Callable[..., NoReturn]
+def _key(weight: WeightSpec) -> str:
+    return f"{weight.layer}.{weight.name}"
 
 
-class WeightPacker:
-    """Implements `Ops` as far as building a model goes."""
-
-    def __init__(self, packer: _native.Packer, setup: ModelSetup) -> None:
-        self.entries: list[_Entry] = []
-        self._packer = packer
-        self._shard = setup.shard
-
-    def embedding(
-        self, tokens: Weight, positions: Weight | None, projection: Linear | None = None
-    ) -> _Op:
-        matrices = {"tokens": self._pack(Linear(tokens))}
-        if projection is not None:
-            matrices["projection"] = self._pack(projection)
-        if positions is not None and self._shard.tp_rank == 0:
-            matrices["positions"] = self._pack(Linear(positions))
-        return self._add("embedding", matrices)
-
-    def stage_input(self) -> _Op:
-        return _cannot_run
-
-    def norm(self, norm: Norm | None) -> _Op:
-        if norm is None:
-            return self._add("norm", {})
-        return self._add("norm", {}, weight=norm.weight, bias=norm.bias)
-
-    def residual_norm(self, norm: Norm) -> _Op:
-        return self.norm(norm)
-
-    def projection(self, whole: Linear) -> _Op:
-        return self._add("projection", {"whole": self._pack(whole)})
-
-    def attention(
-        self,
-        layer: int,
-        query: Linear,
-        key: Linear,
-        value: Linear,
-        head_norms: HeadNorms | None = None,
-        window: int | None = None,
-    ) -> _Op:
-        if are_alike(query, key) and are_alike(query, value):
-            matrices = {"qkv": self._pack(query, key, value)}
-        else:
-            matrices = {"q": self._pack(query), "k": self._pack(key), "v": self._pack(value)}
-        if head_norms is None:
-            return self._add("attention", matrices)
-        return self._add(
-            "attention", matrices, query_norm=head_norms.query, key_norm=head_norms.key
-        )
-
-    def activated(self, up: Linear, gate: Linear | None) -> _Op:
-        if gate is None:
-            return self._add("activated", {"up": self._pack(up)})
-        if are_alike(gate, up):
-            return self._add("activated", {"up": self._pack(gate, up, gated=True)})
-        return self._add("activated", {"gate": self._pack(gate), "up": self._pack(up)})
-
-    def residual(self, projection: Linear) -> _Op:
-        return self._add("residual", {"projection": self._pack(projection)})
-
-    def sampled_rows(self) -> _Op:
-        return _cannot_run
-
-    def logits(self, head: Weight | Quantized | None) -> _Op:
-        return self._add("logits", {} if head is None else {"head": self._pack(Linear(head))})
-
-    def _pack(self, *parts: Linear, gated: bool = False) -> Packed:
-        return pack(self._packer, parts, gated=gated)
-
-    def _add(self, op: str, matrices: dict[str, Packed], **vectors: Weight | None) -> _Op:
-        given = {
-            name: vector.astype(np.float32).tobytes()
-            for name, vector in vectors.items()
-            if vector is not None
-        }
-        self.entries.append(_Entry(op, matrices, given))
-        return _cannot_run
+def _bytes(vector: WeightArray | None) -> bytes:
+    return b"" if vector is None else vector.astype(np.float32).tobytes()
 
 
 @dataclass(frozen=True)
 class MappedMatrix:
     matrix: _native.Matrix
-    order: Sequence[int] | None  # as in `Packed`
-
-
-@dataclass(frozen=True)
-class MappedEntry:
-    matrices: Mapping[str, MappedMatrix]
-    _vectors: Mapping[str, bytes]
-
-    def vector(self, name: str) -> list[float]:
-        """Empty if the op has none."""
-        values: list[float] = np.frombuffer(self._vectors.get(name, b""), np.float32).tolist()
-        return values
+    order: Sequence[int] | None  # as in `PackedMatrix`
 
 
 class MappedWeights:
@@ -165,16 +105,16 @@ class MappedWeights:
     def __init__(self, program: _native.Program, fd: int) -> None:
         end = os.fstat(fd).st_size - _OFFSET_BYTES
         start = int.from_bytes(os.pread(fd, _OFFSET_BYTES, end), "little")
-        entries = msgspec.msgpack.decode(os.pread(fd, end - start, start), type=list[_Entry])
-        self._entries: Iterator[_Entry] = iter(entries)
+        self._manifest = msgspec.msgpack.decode(os.pread(fd, end - start, start), type=_Manifest)
         self._view = program.map_weights(fd, start)
+        self.model = self._manifest.model
 
-    def take(self, op: str) -> MappedEntry:
-        """The next entry."""
-        entry = next(self._entries)
-        assert entry.op == op, f"the packed weights have {entry.op} where the model has {op}"
-        matrices = {
-            name: MappedMatrix(self._view.matrix(packed.offset_bytes), packed.order)
-            for name, packed in entry.matrices.items()
-        }
-        return MappedEntry(matrices, entry.vectors)
+    def matrices(self, first: WeightSpec) -> list[MappedMatrix]:
+        """Those of the op that begins with `first`: one if they could be stacked, else each."""
+        packed = self._manifest.matrices[_key(first)]
+        return [MappedMatrix(self._view.matrix(each.offset_bytes), each.order) for each in packed]
+
+    def norm(self, weight: WeightSpec) -> tuple[list[float], list[float]]:
+        """Its scale, and its bias, which is empty if it has none."""
+        scale, bias = self._manifest.norms[_key(weight)]
+        return np.frombuffer(scale, np.float32).tolist(), np.frombuffer(bias, np.float32).tolist()

@@ -1,11 +1,11 @@
-"""The ops interface in Triton kernels, with torch for products with float weights.
+"""The ops in Triton kernels, with torch for matmuls with float weights.
 
 The residual is float32, and all else is in the deployment's dtype. Nothing here waits for the
-device or looks at a step's values, so a step can be captured as a graph.
+device or looks at a step's values, so a step can be captured as a CUDA graph.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Protocol
 
@@ -13,14 +13,19 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from splitserve.backends import fusion
 from splitserve.backends.base import ModelSetup
 from splitserve.backends.cuda.device import Device
-from splitserve.backends.cuda.inputs import Fields
+from splitserve.backends.cuda.inputs import InputBuffers
 from splitserve.backends.cuda.kernels import kv_pages, rows
 from splitserve.backends.cuda.kernels.attention import Attention, Heads
-from splitserve.backends.cuda.weights import DeviceWeights, Product
-from splitserve.models.ops import HeadNorms, Linear, Norm, Quantized, Weight
+from splitserve.backends.cuda.weights import DeviceWeights, Matmul
+from splitserve.backends.graph import compile_graph
+from splitserve.models import ops
+from splitserve.models.decoder import forward_graph
+from splitserve.models.layers.base import WeightSpec
 from splitserve.models.sharding import shard_of
+from splitserve.models.weights import Weights
 
 
 class Group(Protocol):
@@ -36,193 +41,190 @@ class Group(Protocol):
 
 
 @dataclass
-class Rows:
-    """Activations. An `addend` is left for the next norm, which adds it at no extra cost."""
+class _Hidden:
+    """An op's result. An `addend` is left for the next norm, which adds it at no extra cost."""
 
     values: Tensor
     addend: Tensor | None = None
 
-    def settled(self) -> Tensor:
+    def summed(self) -> Tensor:
         if self.addend is not None:
             self.values.add_(self.addend)
             self.addend = None
         return self.values
 
 
-Function = Callable[[Rows], Rows]
+_DeviceFunction = Callable[..., _Hidden]
 
 
 class TritonOps:
     """Set `kv` once there is a pool, and `step` before each forward pass."""
 
-    kv: Tensor  # [blocks, layers, heads, key or value, slots, head_dim]
-    step: Fields[Tensor]
+    kv: Tensor  # [blocks, layers, heads, a page's values]
+    step: InputBuffers[Tensor]
 
     def __init__(
         self, setup: ModelSetup, device: Device, group: Group | None, sampled: Tensor
     ) -> None:
-        model, shard = setup.model, setup.shard
-        self._model, self._shard = model, shard
+        self._setup, self._shard = setup, setup.shard
         self._device, self._group, self._sampled = device, group, sampled
         self.dtype: torch.dtype = getattr(torch, setup.dtype)
         self.weights = DeviceWeights(device, self.dtype)
-        self._heads = Heads(
-            count=len(shard.tp.split_heads(model.num_heads)),
-            group=model.layers[0].mixer.group_size,
-            skipped=shard.tp.split_heads(model.num_heads).start % model.layers[0].mixer.group_size,
-            size=model.layers[0].mixer.head_dim,
-            scale=model.layers[0].mixer.scale,
-        )
-        self.span_tokens = Attention(device, self._heads, self.dtype).span_tokens
-        self._most_draws, self._cache_slot = setup.max_logit_rows, setup.cache_slot
-        self._turns = self._turn_table(setup.max_model_len)
-        self._tokens: Tensor | None = None
-        # Results live outside any graph's memory, which the graphs all share.
-        self.stream = self._floats(setup.max_num_batched_tokens, model.hidden_size)
-        self.scores = self._floats(setup.max_logit_rows if shard.samples else 0, model.vocab_size)
+        self._attentions: list[Attention] = []
+        self._tables: dict[WeightSpec, Tensor] = {}
+        self._cos_sin: dict[tuple[float, ...], Tensor] = {}
+        # Results live outside any CUDA graph's memory, which the graphs all share.
+        model, limits = setup.model, setup.scheduler
+        floats = partial(torch.zeros, dtype=torch.float32, device=device.place)
+        self.residual = floats(limits.max_num_batched_tokens, model.hidden_size)
+        self.logits = floats(limits.max_logit_rows if setup.shard.samples else 0, model.vocab_size)
 
-    def embedding(
-        self, tokens: Weight, positions: Weight | None, projection: Linear | None = None
-    ) -> Callable[[], Rows]:
-        table = self._tokens = self.weights.load(self.dtype, tokens)
-        learned = self.weights.optional(self.dtype, positions)
+    def compile(self, weights: Weights) -> Callable[[], Tensor]:
+        graph = forward_graph(weights.spec, self._shard)
+        graph = fusion.fuse(graph, fusion.fuse_attention, fusion.fuse_activation)
+        run = compile_graph(graph, partial(self._compile, weights))
+        return lambda: run().summed()
 
-        def look_up(x: Tensor, added: Tensor | None) -> Tensor:
+    @property
+    def span_tokens(self) -> int:
+        """The longest span that every compiled layer's attention takes."""
+        return min(attention.span_tokens for attention in self._attentions)
+
+    def _compile(self, weights: Weights, op: ops.Op) -> _DeviceFunction:
+        match op:
+            case ops.Embedding():
+                return self._embedding(weights, op)
+            case ops.StageInput():
+                return lambda: _Hidden(self._step_residual())
+            case ops.Norm():
+                return self._norm(weights, op)
+            case ops.Linear():
+                project = self._linear(weights, op.weight)
+                return lambda x: _Hidden(project(x))
+            case fusion.FusedAttention():
+                return self._attention(weights, op)
+            case fusion.FusedActivation(kind=kind, gate=gate):
+                project, gated = self._linear(weights, *op.weights), gate is not None
+                return lambda x: _Hidden(rows.activate(self._device, project(x), kind, gated=gated))
+            case ops.AllReduce():
+                return lambda x: _Hidden(self._all_reduce(x.summed()))
+            case ops.Add():
+                return lambda residual, x: _Hidden(residual.summed(), x.summed())
+            case ops.LogitRows():
+                return self._logit_rows
+            case ops.GatherLogits():
+                return self._gather()
+        raise NotImplementedError(f"the triton back end has no kernel for {type(op).__name__}")
+
+    def _embedding(self, weights: Weights, op: ops.Embedding) -> _DeviceFunction:
+        table = self._table(weights, op.tokens)
+        learned = self._table(weights, op.positions) if op.positions else None
+
+        def look_up(x: Tensor, added: Tensor | None) -> _Hidden:
             where = self.step.token_ids, self.step.positions, self._sampled
-            rows.embed(self._device, x, table, self._shard.vocab.start, added, *where)
-            return self._summed(x)
+            rows.embed(self._device, x, table, op.tokens.outputs.start, added, *where)
+            return _Hidden(self._all_reduce(x))
 
-        if projection is None:
+        if op.projection is None:
             # The group sums its ranks' rows, so only one of them adds the positions.
             once = None if self._shard.tp_rank else learned
-            return lambda: Rows(look_up(self._stream(), once))
-        widen = self._linear(projection)
+            return lambda: look_up(self._step_residual(), once)
+        widen = self._linear(weights, op.projection)
 
-        def embed() -> Rows:
-            x = self._stream()
-            x.copy_(widen(Rows(look_up(table.new_empty(len(x), table.shape[1]), None))))
-            return Rows(
-                x, None if learned is None else learned.index_select(0, self.step.positions)
-            )
+        def embed() -> _Hidden:
+            x, positions = self._step_residual(), self.step.positions
+            x.copy_(widen(look_up(table.new_empty(len(x), table.shape[1]), None)))
+            return _Hidden(x, None if learned is None else learned.index_select(0, positions))
 
         return embed
 
-    def stage_input(self) -> Callable[[], Rows]:
-        return lambda: Rows(self._stream())
+    def _table(self, weights: Weights, table: WeightSpec) -> Tensor:
+        if table not in self._tables:  # a tied head shares it
+            self._tables[table] = self.weights.load(self.dtype, weights.floats(table))
+        return self._tables[table]
 
-    def norm(self, norm: Norm | None) -> Function:
-        if norm is None:
-            return lambda x: Rows(x.settled().to(self.dtype))
-        return self._norm_into(norm, lambda x: torch.empty_like(x, dtype=self.dtype))
+    def _linear(self, weights: Weights, *parts: WeightSpec) -> Callable[[_Hidden], Tensor]:
+        if parts[0].kind == "table":
+            matmul: Matmul = partial(functional.linear, weight=self._table(weights, parts[0]))
+        else:
+            limits, is_head = self._setup.scheduler, parts[0].name == "head"
+            max_rows = limits.max_logit_rows if is_head else limits.max_num_batched_tokens
+            matmul = self.weights.matmul(list(map(weights.linear, parts)), max_rows)
+        return lambda x: matmul(x.summed().to(self.dtype))
 
-    def residual_norm(self, norm: Norm) -> Function:
-        return self._norm_into(norm, lambda x: x)
+    def _norm(self, weights: Weights, op: ops.Norm) -> _DeviceFunction:
+        scale = self.weights.load(torch.float32, weights.floats(op.weight))
+        bias = self.weights.optional(torch.float32, weights.bias(op.weight))
 
-    def projection(self, whole: Linear) -> Function:
-        project = self._linear(whole)
-        return lambda x: Rows(project(x).float())
+        def normalise(x: _Hidden) -> _Hidden:
+            out = x.values if op.in_place else torch.empty_like(x.values, dtype=self.dtype)
+            addend, x.addend = x.addend, None
+            rows.add_and_norm(self._device, out, x.values, addend, scale, bias, op.kind, op.eps)
+            return _Hidden(out)
 
-    def attention(
-        self,
-        layer: int,
-        query: Linear,
-        key: Linear,
-        value: Linear,
-        head_norms: HeadNorms | None = None,
-        window: int | None = None,
-    ) -> Function:
-        project = self._linear(query, key, value)
-        attention = Attention(self._device, replace(self._heads, window=window or 0), self.dtype)
-        group, index = self._cache_slot(layer)
+        return normalise
+
+    def _attention(self, weights: Weights, op: fusion.FusedAttention) -> _DeviceFunction:
+        project, params = self._linear(weights, op.query, op.key, op.value), op.params
+        heads = Heads(
+            count=len(params.heads),
+            group=params.group_size,
+            skipped=params.heads.start % params.group_size,
+            size=params.cache.head_dim,
+            scale=params.scale,
+            window=params.cache.window or 0,
+        )
+        self._attentions.append(attention := Attention(self._device, heads, self.dtype))
+        group, index = self._setup.cache_slot(params.layer)
+        page = (2, self._setup.block_size, heads.size)
+        cos_sin = self._cos_sin_table(op.frequencies) if op.frequencies else None
         norms = None
-        if head_norms:
-            both = self.weights.load(torch.float32, head_norms.query, head_norms.key)
-            norms = kv_pages.Norms(both, self._model.layers[0].norms.spec.eps)
+        if op.query_norm and op.key_norm:
+            scales = weights.floats(op.query_norm), weights.floats(op.key_norm)
+            norms = kv_pages.Norms(self.weights.load(torch.float32, *scales), op.norm_eps)
 
-        def attend(x: Rows) -> Rows:
-            step, kv, qkv = self.step, self.kv[:, index], project(x)
+        def attend(x: _Hidden) -> _Hidden:
+            step, qkv = self.step, project(x)
+            kv = self.kv.view(*self.kv.shape[:3], *page)[:, index]
             where = step.positions, step.blocks[group]
-            kv_pages.rotate_and_store(self._device, qkv, kv, self._turns, *where, norms)
-            return Rows(attention(qkv, kv, step.tables[group], step.singles, step.spans))
+            kv_pages.rotate_and_store(self._device, qkv, kv, cos_sin, *where, norms)
+            return _Hidden(attention(qkv, kv, step.tables[group], step.singles, step.spans))
 
         return attend
 
-    def activated(self, up: Linear, gate: Linear | None) -> Function:
-        project = self._linear(up) if gate is None else self._linear(gate, up)
-        activation, gated = self._model.layers[0].ffn.activation, gate is not None
-        return lambda x: Rows(rows.activate(self._device, project(x), activation, gated=gated))
+    def _cos_sin_table(self, frequencies: tuple[float, ...]) -> Tensor:
+        if frequencies not in self._cos_sin:
+            positions = torch.arange(self._setup.max_model_len, device=self._device.place)
+            angles = positions[:, None] * torch.tensor(frequencies, device=self._device.place)
+            self._cos_sin[frequencies] = torch.cat([angles.cos(), angles.sin()], dim=1)
+        return self._cos_sin[frequencies]
 
-    def residual(self, projection: Linear) -> Callable[[Rows, Rows], Rows]:
-        project = self._linear(projection)
-        return lambda residual, x: Rows(residual.settled(), self._summed(project(x)))
+    def _logit_rows(self, x: _Hidden) -> _Hidden:
+        chosen = self.step.logits_indices
+        addend = None if x.addend is None else x.addend.index_select(0, chosen)
+        return _Hidden(x.values.index_select(0, chosen), addend)
 
-    def sampled_rows(self) -> Function:
-        def select(x: Rows) -> Rows:
-            chosen = self.step.drawing_rows
-            addend = None if x.addend is None else x.addend.index_select(0, chosen)
-            return Rows(x.values.index_select(0, chosen), addend)
-
-        return select
-
-    def logits(self, head: Weight | Quantized | None) -> Function:
-        if head is None:
-            assert self._tokens is not None
-            product: Product = partial(functional.linear, weight=self._tokens)
-        else:
-            product = self.weights.product([Linear(head)], self._most_draws)
+    def _gather(self) -> _DeviceFunction:
         layout = self._shard.layout
-        vocabs = [shard_of(self._model, layout, rank).vocab for rank in range(layout.tp)]
+        vocabs = [shard_of(self._setup.model, layout, rank).vocab for rank in range(layout.tp)]
         padding = (0, max(map(len, vocabs)) - len(self._shard.vocab))
 
-        def score(x: Rows) -> Rows:
-            mine, whole = product(x.values), self.scores[: len(x.values)]
+        def gather(x: _Hidden) -> _Hidden:
+            mine, whole = x.values, self.logits[: len(x.values)]
             gathered = mine[None]
             if self._group and len(mine):
                 gathered = self._group.all_gather(functional.pad(mine, padding))
             if self._shard.samples:
                 for part, vocab in zip(gathered, vocabs, strict=False):
                     whole[:, vocab.start : vocab.stop] = part[:, : len(vocab)]
-            return Rows(whole)
+            return _Hidden(whole)
 
-        return score
+        return gather
 
-    def _linear(self, *parts: Linear) -> Callable[[Rows], Tensor]:
-        product = self.weights.product(parts, len(self.stream))
-        return lambda x: product(x.values)
+    def _step_residual(self) -> Tensor:
+        return self.residual[: len(self.step.token_ids)]
 
-    def _norm_into(self, norm: Norm, place_for: Callable[[Tensor], Tensor]) -> Function:
-        weight = self.weights.load(torch.float32, norm.weight)
-        bias = self.weights.optional(torch.float32, norm.bias)
-        settings = (
-            weight,
-            bias,
-            self._model.layers[0].norms.spec.kind,
-            self._model.layers[0].norms.spec.eps,
-        )
-
-        def normalise(x: Rows) -> Rows:
-            out, addend, x.addend = place_for(x.values), x.addend, None
-            rows.add_and_norm(self._device, out, x.values, addend, *settings)
-            return Rows(out)
-
-        return normalise
-
-    def _stream(self) -> Tensor:
-        return self.stream[: len(self.step.token_ids)]
-
-    def _summed(self, x: Tensor) -> Tensor:
+    def _all_reduce(self, x: Tensor) -> Tensor:
         if self._group:
             self._group.all_reduce(x)
         return x
-
-    def _turn_table(self, positions: int) -> Tensor | None:
-        if self._model.layers[0].mixer.rope is None:
-            return None
-        frequencies = torch.tensor(
-            self._model.layers[0].mixer.rope.frequencies, device=self._device.place
-        )
-        angles = torch.arange(positions, device=self._device.place)[:, None] * frequencies
-        return torch.cat([angles.cos(), angles.sin()], dim=1)
-
-    def _floats(self, *shape: int) -> Tensor:
-        return torch.zeros(shape, dtype=torch.float32, device=self._device.place)

@@ -1,4 +1,4 @@
-"""How a quantised matrix lies on a device.
+"""The layout of a quantised matrix on a device.
 
 Inputs are sorted by group, and each group is padded to whole *units* of 16, 32 or 64 inputs. So a
 kernel needs one scale for each output of a unit, however the checkpoint's groups were cut or
@@ -14,9 +14,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from splitserve.backends.cuda.kernels.tiles import parts
-from splitserve.models.ops import Quantized
+from splitserve.models.weights import GroupQuantized
 
-PADDING = -1  # in `Packed.order`
+PADDING = -1  # in `DeviceMatrix.order`
 ZERO_MASK = 0x1FF
 
 _UNITS = (64, 32, 16)
@@ -25,7 +25,7 @@ _CODES_AT_ONCE = 1 << 25
 
 
 @dataclass(frozen=True, kw_only=True)
-class Packed:
+class DeviceMatrix:
     bits: int
     inputs: int  # before padding
     codes: Tensor  # uint8 [slices, outputs, unit]
@@ -46,12 +46,8 @@ class Packed:
         return self.codes.shape[2]
 
 
-def can_share_a_product(one: Quantized, other: Quantized) -> bool:
-    return one.bits == other.bits and np.array_equal(one.groups, other.groups)
-
-
-def pack(matrices: Sequence[Quantized], place: torch.device) -> Packed:
-    """One under another. They must be able to share a product."""
+def pack(matrices: Sequence[GroupQuantized], place: torch.device) -> DeviceMatrix:
+    """One under another. Each must stack with the first."""
     bits, groups = matrices[0].bits, matrices[0].groups
     held, counts = np.unique(groups, return_counts=True)
     unit = _widest_unit(counts)
@@ -67,17 +63,19 @@ def pack(matrices: Sequence[Quantized], place: torch.device) -> Packed:
     zeros = np.concatenate([each.zeros[:, held] for each in matrices]).T
     scale_bits = scales.view(np.int32)
 
-    def there(values: NDArray[np.generic]) -> Tensor:
+    def to_device(values: NDArray[np.generic]) -> Tensor:
         return torch.from_numpy(np.array(values, order="C")).to(place)
 
-    return Packed(
+    return DeviceMatrix(
         bits=bits,
         inputs=len(groups),
-        codes=_packed_codes(matrices, there(order.clip(0)), unit),
-        words=there(scale_bits & ~ZERO_MASK | zeros),
-        scales=there(scales) if (scale_bits & ZERO_MASK).any() else None,
-        order=None if is_in_order else there(order),
-        unit_groups=None if is_regular else there(np.arange(len(held), dtype="i4").repeat(units)),
+        codes=_packed_codes(matrices, to_device(order.clip(0)), unit),
+        words=to_device(scale_bits & ~ZERO_MASK | zeros),
+        scales=to_device(scales) if (scale_bits & ZERO_MASK).any() else None,
+        order=None if is_in_order else to_device(order),
+        unit_groups=None
+        if is_regular
+        else to_device(np.arange(len(held), dtype="i4").repeat(units)),
         group_units=int(units[0]),
     )
 
@@ -88,7 +86,7 @@ def _widest_unit(counts: NDArray[np.intp]) -> int:
     return next(unit for unit in _UNITS if padded[unit] <= allowed)
 
 
-def _packed_codes(matrices: Sequence[Quantized], order: Tensor, unit: int) -> Tensor:
+def _packed_codes(matrices: Sequence[GroupQuantized], order: Tensor, unit: int) -> Tensor:
     """A few rows at a time, so that the device never holds much unpacked."""
     per_byte = 8 // matrices[0].bits
     slices, outputs = len(order) // (per_byte * unit), sum(len(each.codes) for each in matrices)

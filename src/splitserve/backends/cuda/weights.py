@@ -1,4 +1,4 @@
-"""Putting weights on a device, and the products that they take part in."""
+"""Putting weights on a device, and the matmuls that they take part in."""
 
 from collections.abc import Callable, Sequence
 
@@ -8,11 +8,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from splitserve.backends.cuda.device import Device
-from splitserve.backends.cuda.kernels.matmul import PackedProduct, telling_counts
-from splitserve.backends.cuda.packing import can_share_a_product, pack
-from splitserve.models.ops import Linear, Quantized, Weight
+from splitserve.backends.cuda.kernels.matmul import PackedProduct
+from splitserve.backends.cuda.packing import pack
+from splitserve.models.weights import Dense, GroupQuantized, LinearWeights, WeightArray
 
-Product = Callable[[Tensor], Tensor]
+Matmul = Callable[[Tensor], Tensor]
 
 
 class DeviceWeights:
@@ -20,7 +20,7 @@ class DeviceWeights:
         self._device, self._dtype = device, dtype
         self._packed: list[tuple[PackedProduct, int]] = []
 
-    def load(self, dtype: torch.dtype, *parts: Weight) -> Tensor:
+    def load(self, dtype: torch.dtype, *parts: WeightArray) -> Tensor:
         """One under another. They go straight to their places, so the device holds no spare."""
         sizes = [len(part) for part in parts]
         shape = (sum(sizes), *parts[0].shape[1:])
@@ -33,44 +33,41 @@ class DeviceWeights:
                 place.copy_(torch.from_numpy(copy))
         return whole
 
-    def optional(self, dtype: torch.dtype, weight: Weight | None) -> Tensor | None:
+    def optional(self, dtype: torch.dtype, weight: WeightArray | None) -> Tensor | None:
         return None if weight is None else self.load(dtype, weight)
 
-    def product(self, parts: Sequence[Linear], most_rows: int) -> Product:
-        """Their outputs side by side. Neighbours that are stored alike share one product."""
-        runs = [[parts[0]]]
+    def matmul(self, parts: Sequence[LinearWeights], max_rows: int) -> Matmul:
+        """Their outputs side by side. Neighbours whose formats stack share one matmul."""
+        stacks = [[parts[0]]]
         for part in parts[1:]:
-            if _are_alike(runs[-1][0].weight, part.weight):
-                runs[-1].append(part)
+            if stacks[-1][0].matrix.stacks_with(part.matrix):
+                stacks[-1].append(part)
             else:
-                runs.append([part])
-        products = [self._shared_product(run, most_rows) for run in runs]
-        if len(products) == 1:
-            return products[0]
-        return lambda x: torch.cat([product(x) for product in products], dim=1)
+                stacks.append([part])
+        matmuls = [self._stacked(stack, max_rows) for stack in stacks]
+        if len(matmuls) == 1:
+            return matmuls[0]
+        return lambda x: torch.cat([matmul(x) for matmul in matmuls], dim=1)
 
-    def rehearse(self) -> None:
-        """A packed product's kernels depend on its rows, so a few steps would not reach all."""
-        for product, most_rows in self._packed:
-            for count in telling_counts(most_rows):
-                shape = count, product.inputs
-                product(torch.zeros(shape, dtype=self._dtype, device=self._device.place))
+    def warm_up(self) -> None:
+        """A packed matmul's kernels depend on its rows, so a few steps would not compile all."""
+        for matmul, max_rows in self._packed:
+            for count in warm_up_counts(max_rows):
+                shape = count, matmul.inputs
+                matmul(torch.zeros(shape, dtype=self._dtype, device=self._device.place))
 
-    def _shared_product(self, parts: list[Linear], most_rows: int) -> Product:
+    def _stacked(self, parts: list[LinearWeights], max_rows: int) -> Matmul:
         bias = None
         if any(part.bias is not None for part in parts):
-            biases = (np.zeros(p.weight.shape[0]) if p.bias is None else p.bias for p in parts)
+            biases = (np.zeros(p.matrix.shape[0]) if p.bias is None else p.bias for p in parts)
             bias = self.load(self._dtype, *biases)
-        if quantized := [p.weight for p in parts if isinstance(p.weight, Quantized)]:
-            product = PackedProduct(self._device, pack(quantized, self._device.place), bias)
-            self._packed.append((product, most_rows))
-            return product
-        floats = [p.weight for p in parts if not isinstance(p.weight, Quantized)]
-        weight = self.load(self._dtype, *floats)
-        return lambda x: functional.linear(x, weight, bias)
-
-
-def _are_alike(one: Weight | Quantized, other: Weight | Quantized) -> bool:
-    if isinstance(one, Quantized) and isinstance(other, Quantized):
-        return can_share_a_product(one, other)
-    return not isinstance(one, Quantized) and not isinstance(other, Quantized)
+        match parts[0].matrix:
+            case Dense():
+                values = (p.matrix.values for p in parts if isinstance(p.matrix, Dense))
+                weight = self.load(self._dtype, *values)
+                return lambda x: functional.linear(x, weight, bias)
+            case GroupQuantized():
+                matrices = [p.matrix for p in parts if isinstance(p.matrix, GroupQuantized)]
+                matmul = PackedMatmul(self._device, pack(matrices, self._device.place), bias)
+                self._packed.append((matmul, max_rows))
+                return matmul

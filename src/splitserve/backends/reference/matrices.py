@@ -1,35 +1,37 @@
-"""Weights as the reference back end keeps them, and products with them."""
+"""Weights as the reference back end keeps them, and matmuls with them."""
 
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from splitserve.models.ops import Quantized, Weight
+from splitserve.models.weights import Dense, GroupQuantized, WeightArray, WeightFormat
 
-# A quantised matrix is widened this many weights at a time, so that it never exists whole.
-_WIDENED_AT_ONCE = 1 << 20
+# A quantised matrix is dequantised this many weights at a time, so that it never exists whole.
+_DEQUANTIZED_AT_ONCE = 1 << 20
 
 
-def copied(weight: Weight, dtype: torch.dtype) -> Tensor:
+def to_tensor(weight: WeightArray, dtype: torch.dtype) -> Tensor:
     # By way of float32, which holds every stored type exactly: torch can't take numpy's bfloat16.
     return torch.from_numpy(np.array(weight, dtype=np.float32, order="C")).to(dtype)
 
 
-def product_with(weight: Weight | Quantized, dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
+def matmul_with(weight: WeightFormat, dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
     """`x -> x @ weight.T`, from and to `dtype`."""
-    if isinstance(weight, Quantized):
-        return PackedMatrix(weight)
-    matrix = copied(weight, dtype)
-    return lambda x: functional.linear(x, matrix)
+    match weight:
+        case Dense(values):
+            return partial(functional.linear, weight=to_tensor(values, dtype))
+        case GroupQuantized():
+            return QuantizedMatmul(weight)
 
 
-class PackedMatrix:
+class QuantizedMatmul:
     """With 4 bits, a byte holds an input of the first half and, above it, one of the second."""
 
-    def __init__(self, weight: Quantized) -> None:
+    def __init__(self, weight: GroupQuantized) -> None:
         self._bits = weight.bits
         codes = torch.tensor(weight.codes)
         if weight.bits == 4:
@@ -40,11 +42,13 @@ class PackedMatrix:
         self._groups = torch.tensor(weight.groups)
 
     def __call__(self, x: Tensor) -> Tensor:
-        count = max(1, _WIDENED_AT_ONCE // len(self._groups))
+        count = max(1, _DEQUANTIZED_AT_ONCE // len(self._groups))
         slices = (slice(first, first + count) for first in range(0, len(self._codes), count))
-        return torch.cat([functional.linear(x, self._widened(s).to(x.dtype)) for s in slices], 1)
+        return torch.cat(
+            [functional.linear(x, self._dequantized(s).to(x.dtype)) for s in slices], 1
+        )
 
-    def _widened(self, outputs: slice) -> Tensor:
+    def _dequantized(self, outputs: slice) -> Tensor:
         codes, groups = self._codes[outputs], self._groups
         if self._bits == 4:
             codes = torch.cat([codes & 15, codes >> 4], dim=1)[:, : len(groups)]

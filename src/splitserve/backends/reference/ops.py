@@ -1,6 +1,6 @@
-"""The ops interface in torch.
+"""Every op in plain torch, with none fused.
 
-Weights, KV and matrix products are in the deployment's dtype. Everything between them is float32.
+Weights, KV and matmuls are in the deployment's dtype. Everything between them is float32.
 """
 
 import itertools
@@ -13,14 +13,17 @@ from torch import Tensor
 from torch.nn import functional
 
 from splitserve.backends.base import BackendSetup, Floats
-from splitserve.backends.reference.matrices import copied, product_with
-from splitserve.models.layers.mlp import ActivationKind
-from splitserve.models.ops import HeadNorms, Linear, Norm, Quantized, Weight
+from splitserve.backends.graph import compile_graph
+from splitserve.backends.reference.matrices import matmul_with, to_tensor
+from splitserve.models import ops
+from splitserve.models.decoder import forward_graph
+from splitserve.models.layers.base import WeightSpec
+from splitserve.models.weights import Weights
 from splitserve.protocol.step import Chunk
 
-Function = Callable[[Tensor], Tensor]
+_TensorFunction = Callable[..., Tensor]
 
-_ACTIVATIONS: Mapping[ActivationKind, Function] = {
+_ACTIVATIONS: Mapping[ops.ActivationKind, _TensorFunction] = {
     "silu": functional.silu,
     "gelu": functional.gelu,
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),
@@ -29,7 +32,7 @@ _ACTIVATIONS: Mapping[ActivationKind, Function] = {
 
 
 @dataclass(frozen=True)
-class _Context:
+class _ChunkContext:
     """One chunk's view of its sequence: every position up to the chunk's last."""
 
     rows: slice  # the chunk's rows in the step's activations
@@ -37,24 +40,24 @@ class _Context:
     slots: Tensor  # [positions], its place in that block
     ages: Tensor  # [rows, positions], how long before the row's token each came
 
-    def within(self, window: int | None) -> "_Context":
+    def within(self, window: int | None) -> "_ChunkContext":
         """Without the positions that are too old for every row."""
         if window is None:
             return self
         kept = self.ages[0] < window
-        return _Context(self.rows, self.blocks[:, kept], self.slots[kept], self.ages[:, kept])
+        return _ChunkContext(self.rows, self.blocks[:, kept], self.slots[kept], self.ages[:, kept])
 
     def visible(self, window: int | None) -> Tensor:
         return self.ages >= 0 if window is None else (self.ages >= 0) & (self.ages < window)
 
 
-class _Step:
+class _StepInputs:
     def __init__(self, chunks: Sequence[Chunk], residual: Floats | None, block_size: int) -> None:
         self.residual = residual
         self.token_ids = _indices([token for chunk in chunks for token in chunk.token_ids])
         self.positions = _indices([c.start + i for c in chunks for i in range(len(c.token_ids))])
         ends = list(itertools.accumulate(len(chunk.token_ids) for chunk in chunks))
-        self.sampled = _indices(
+        self.logit_rows = _indices(
             [
                 row
                 for c, end in zip(chunks, ends, strict=True)
@@ -67,7 +70,7 @@ class _Step:
             seen = torch.arange(chunk.start + len(chunk.token_ids))
             blocks = _block_tables(chunk, len(seen), block_size)
             ages = self.positions[rows, None].int() - seen.int()
-            self.contexts.append(_Context(rows, blocks, seen % block_size, ages))
+            self.contexts.append(_ChunkContext(rows, blocks, seen % block_size, ages))
 
 
 def _block_tables(chunk: Chunk, positions: int, block_size: int) -> Tensor:
@@ -77,86 +80,97 @@ def _block_tables(chunk: Chunk, positions: int, block_size: int) -> Tensor:
 
 class ReferenceOps:
     def __init__(self, setup: BackendSetup) -> None:
-        self._model, self._shard = setup.model, setup.shard
-        self._collective = setup.collective
-        self._cache_slot = setup.cache_slot
-        self._block_size = setup.block_size
+        self._setup = setup
         self._dtype: torch.dtype = getattr(torch, setup.dtype)
-        # [blocks, layers, heads, key or value, slots, head_dim]
-        cells = torch.from_numpy(setup.kv).view(self._dtype)
-        self._kv = cells.view(
-            *cells.shape[:3], 2, setup.block_size, setup.model.layers[0].mixer.head_dim
-        )
-        self._tokens: Tensor | None = None
+        self._tables: dict[WeightSpec, Tensor] = {}
         self.begin_step([], None)
 
-    def begin_step(self, chunks: Sequence[Chunk], residual: Floats | None) -> None:
-        self._step = _Step(chunks, residual, self._block_size)
+    def compile(self, weights: Weights) -> Callable[[], Tensor]:
+        graph = forward_graph(weights.spec, self._setup.shard)
+        return compile_graph(graph, partial(self._compile, weights))
 
-    def embedding(
-        self, tokens: Weight, positions: Weight | None, projection: Linear | None = None
-    ) -> Callable[[], Tensor]:
-        table = self._tokens = copied(tokens, self._dtype)
-        learned = None if positions is None else copied(positions, self._dtype)
-        widen = _unchanged if projection is None else self._linear(projection)
+    def begin_step(self, chunks: Sequence[Chunk], residual: Floats | None) -> None:
+        self._step = _StepInputs(chunks, residual, self._setup.block_size)
+
+    def _compile(self, weights: Weights, op: ops.Op) -> _TensorFunction:
+        match op:
+            case ops.Embedding():
+                return self._embedding(weights, op)
+            case ops.StageInput():
+                return lambda: torch.tensor(self._step.residual)
+            case ops.Linear():
+                return self._linear(weights, op.weight)
+            case ops.Norm():
+                return _norm(weights, op)
+            case ops.Rope():
+                return partial(self._rope, torch.tensor(op.frequencies))
+            case ops.PagedAttention():
+                return self._attention(op.params)
+            case ops.Activation():
+                return _ACTIVATIONS[op.kind]
+            case ops.Multiply():
+                return torch.mul
+            case ops.Add():
+                return torch.add
+            case ops.AllReduce():
+                return self._all_reduce
+            case ops.LogitRows():
+                return lambda x: x[self._step.logit_rows]
+            case ops.GatherLogits():
+                return self._gather
+        raise NotImplementedError(f"the reference back end lacks {type(op).__name__}")
+
+    def _embedding(self, weights: Weights, op: ops.Embedding) -> _TensorFunction:
+        table = self._table(weights, op.tokens)
+        learned = self._table(weights, op.positions) if op.positions else None
+        widen = self._linear(weights, op.projection) if op.projection else lambda x: x
 
         def embed() -> Tensor:
-            rows = self._step.token_ids - self._shard.vocab.start
+            rows = self._step.token_ids - op.tokens.outputs.start
             mine = (rows >= 0) & (rows < len(table))
             x = torch.zeros(len(rows), table.shape[1])
             x[mine] = table[rows[mine]].float()
-            x = widen(self._summed(x))
+            x = widen(self._all_reduce(x))
             return x if learned is None else x + learned[self._step.positions]
 
         return embed
 
-    def stage_input(self) -> Callable[[], Tensor]:
-        return lambda: torch.tensor(self._step.residual)
+    def _table(self, weights: Weights, table: WeightSpec) -> Tensor:
+        if table not in self._tables:  # a tied head shares it
+            self._tables[table] = to_tensor(weights.floats(table), self._dtype)
+        return self._tables[table]
 
-    def norm(self, norm: Norm | None) -> Function:
-        return _unchanged if norm is None else self.residual_norm(norm)
+    def _linear(self, weights: Weights, weight: WeightSpec) -> _TensorFunction:
+        if weight.kind == "table":
+            table = self._table(weights, weight)
+            return lambda x: functional.linear(x.to(self._dtype), table).float()
+        loaded = weights.linear(weight)
+        multiply = matmul_with(loaded.matrix, self._dtype)
+        bias = 0.0 if loaded.bias is None else to_tensor(loaded.bias, torch.float32)
+        return lambda x: multiply(x.to(self._dtype)).float() + bias
 
-    def residual_norm(self, norm: Norm) -> Function:
-        weight = copied(norm.weight, torch.float32)
-        bias = None if norm.bias is None else copied(norm.bias, torch.float32)
-        if self._model.layers[0].norms.spec.kind == "rms":
-            return lambda x: functional.rms_norm(
-                x, weight.shape, weight, self._model.layers[0].norms.spec.eps
-            )
-        return lambda x: functional.layer_norm(
-            x, weight.shape, weight, bias, self._model.layers[0].norms.spec.eps
-        )
+    def _rope(self, frequencies: Tensor, x: Tensor) -> Tensor:
+        angles = self._step.positions[:, None, None] * frequencies
+        cos, sin = angles.cos(), angles.sin()
+        low, high = _heads(x, 2 * len(frequencies)).chunk(2, dim=-1)
+        return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1).flatten(1)
 
-    def projection(self, whole: Linear) -> Function:
-        return self._linear(whole)
+    def _attention(self, params: ops.AttentionParams) -> _TensorFunction:
+        setup, head_dim, window = self._setup, params.cache.head_dim, params.cache.window
+        slot = setup.cache_slot(params.layer)
+        pages = torch.from_numpy(setup.kv).view(self._dtype)[:, slot.layer]
+        # Each is [blocks, heads, slots, head_dim].
+        keys, values = pages.view(*pages.shape[:2], 2, setup.block_size, head_dim).unbind(2)
+        kv_heads = _indices([head // params.group_size for head in params.heads])
+        kv_head_of = kv_heads - kv_heads[0]
 
-    def attention(
-        self,
-        layer: int,
-        query: Linear,
-        key: Linear,
-        value: Linear,
-        head_norms: HeadNorms | None = None,
-        window: int | None = None,
-    ) -> Function:
-        projections = [self._linear(each) for each in (query, key, value)]
-        norm_query = self._head_norm(head_norms.query) if head_norms else _unchanged
-        norm_key = self._head_norm(head_norms.key) if head_norms else _unchanged
-        slot = self._cache_slot(layer)
-        keys, values = self._kv[:, slot.layer].unbind(2)  # each [blocks, heads, slots, head_dim]
-        group, first = self._model.layers[0].mixer.group_size, self._shard.kv_heads.start
-        kv_head_of = _indices(
-            [head // group - first for head in self._shard.tp.split_heads(self._model.num_heads)]
-        )
-
-        def read(cache: Tensor, context: _Context) -> Tensor:
+        def read(cache: Tensor, context: _ChunkContext) -> Tensor:
             """[query heads, positions, head_dim]. Slots past the context are never touched."""
-            pages = cache[context.blocks[slot.group], :, context.slots]
-            return pages.transpose(0, 1)[kv_head_of].float()
+            cached = cache[context.blocks[slot.group], :, context.slots]
+            return cached.transpose(0, 1)[kv_head_of].float()
 
-        def attend(x: Tensor) -> Tensor:
-            q, k, v = (project(x).view(len(x), -1, keys.shape[-1]) for project in projections)
-            q, k = self._rotated(norm_query(q)), self._rotated(norm_key(k))
+        def attend(*qkv: Tensor) -> Tensor:
+            q, k, v = (_heads(each, head_dim) for each in qkv)
             for context in self._step.contexts:
                 count = len(context.ages)
                 blocks, slots = context.blocks[slot.group, -count:], context.slots[-count:]
@@ -169,75 +183,37 @@ class ReferenceOps:
                     read(keys, context)[None],
                     read(values, context)[None],
                     attn_mask=context.visible(window),
-                    scale=self._model.layers[0].mixer.scale,
+                    scale=params.scale,
                 )[0].transpose(0, 1)
             return out.flatten(1)
 
         return attend
 
-    def activated(self, up: Linear, gate: Linear | None) -> Function:
-        activation, project_up = (
-            _ACTIVATIONS[self._model.layers[0].ffn.activation],
-            self._linear(up),
-        )
-        if gate is None:
-            return lambda x: activation(project_up(x))
-        project_gate = self._linear(gate)
-        return lambda x: activation(project_gate(x)) * project_up(x)
-
-    def residual(self, projection: Linear) -> Callable[[Tensor, Tensor], Tensor]:
-        project = self._linear(projection)
-        return lambda residual, x: residual + self._summed(project(x))
-
-    def sampled_rows(self) -> Function:
-        return lambda x: x[self._step.sampled]
-
-    def logits(self, head: Weight | Quantized | None) -> Function:
-        if head is None:
-            assert self._tokens is not None
-            multiply: Function = partial(functional.linear, weight=self._tokens)
-        else:
-            multiply = product_with(head, self._dtype)
-
-        def score(x: Tensor) -> Tensor:
-            mine = multiply(x.to(self._dtype)).float()
-            if self._collective is None or len(x) == 0:
-                return mine if len(x) else torch.empty(0, self._model.vocab_size)
-            whole = torch.empty(len(x), self._model.vocab_size) if self._shard.samples else None
-            self._collective.gather(mine.numpy(), None if whole is None else whole.numpy())
-            return mine if whole is None else whole
-
-        return score
-
-    def _linear(self, linear: Linear) -> Function:
-        multiply = product_with(linear.weight, self._dtype)
-        bias = 0.0 if linear.bias is None else copied(linear.bias, torch.float32)
-        return lambda x: multiply(x.to(self._dtype)).float() + bias
-
-    def _head_norm(self, weight: Weight) -> Function:
-        scale = copied(weight, torch.float32)
-        return lambda x: functional.rms_norm(
-            x, scale.shape, scale, self._model.layers[0].norms.spec.eps
-        )
-
-    def _rotated(self, x: Tensor) -> Tensor:
-        if self._model.layers[0].mixer.rope is None:
-            return x
-        angles = self._step.positions[:, None, None] * torch.tensor(
-            self._model.layers[0].mixer.rope.frequencies
-        )
-        cos, sin = angles.cos(), angles.sin()
-        low, high = x.chunk(2, dim=-1)
-        return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
-
-    def _summed(self, x: Tensor) -> Tensor:
-        if self._collective is not None:
-            self._collective.all_reduce(x.numpy())
+    def _all_reduce(self, x: Tensor) -> Tensor:
+        if self._setup.collective is not None:
+            self._setup.collective.all_reduce(x.numpy())
         return x
 
+    def _gather(self, mine: Tensor) -> Tensor:
+        setup, shape = self._setup, (len(mine), self._setup.model.vocab_size)
+        if setup.collective is None or len(mine) == 0:
+            return mine if len(mine) else torch.empty(shape)
+        whole = torch.empty(shape) if setup.shard.samples else None
+        setup.collective.gather(mine.numpy(), None if whole is None else whole.numpy())
+        return mine if whole is None else whole
 
-def _unchanged(x: Tensor) -> Tensor:
-    return x
+
+def _norm(weights: Weights, op: ops.Norm) -> _TensorFunction:
+    scale, bias = to_tensor(weights.floats(op.weight), torch.float32), weights.bias(op.weight)
+    normalise = partial(functional.rms_norm, weight=scale, eps=op.eps)
+    if op.kind == "layer":
+        shift = None if bias is None else to_tensor(bias, torch.float32)
+        normalise = partial(functional.layer_norm, weight=scale, bias=shift, eps=op.eps)
+    return lambda x: normalise(_heads(x, len(scale)), [len(scale)]).flatten(1)
+
+
+def _heads(x: Tensor, size: int) -> Tensor:
+    return x.view(len(x), x.shape[1] // size, size)
 
 
 def _indices(values: list[int]) -> Tensor:

@@ -10,7 +10,7 @@ from typing import Annotated, Protocol
 import msgspec
 
 from splitserve.errors import ModelError
-from splitserve.models.layers.mlp import ActivationKind
+from splitserve.models.ops import ActivationKind
 from splitserve.models.spec import ModelSpec
 
 Size = Annotated[int, msgspec.Meta(ge=1, le=1 << 24)]

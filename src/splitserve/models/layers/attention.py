@@ -6,6 +6,7 @@ from splitserve.models.cache_groups import KVCacheSpec
 from splitserve.models.layers.base import Flops, TPShard, WeightSpec, by_name
 from splitserve.models.layers.norm import NormSpec
 from splitserve.models.layers.rope import RopeSpec
+from splitserve.models.ops import AllReduce, AttentionParams, Linear, Op, PagedAttention, Rope
 
 
 class AttentionSpec(msgspec.Struct, frozen=True, kw_only=True, tag="attention"):
@@ -53,6 +54,19 @@ class AttentionSpec(msgspec.Struct, frozen=True, kw_only=True, tag="attention"):
             kv=2 * (w["key"].size + w["value"].size),
             pair=4 * len(w["query"].outputs),
         )
+
+    def forward(self, x: Op, tp: TPShard) -> Op:
+        assert tp.layer is not None
+        w, heads = self.weights(tp), tp.split_heads(self.num_heads)
+        q: Op = Linear(x, w["query"])
+        k: Op = Linear(x, w["key"])
+        if norm := self.qk_norm:
+            q, k = norm.forward(q, w["query_norm"]), norm.forward(k, w["key_norm"])
+        if self.rope:
+            q, k = Rope(q, self.rope.frequencies), Rope(k, self.rope.frequencies)
+        params = AttentionParams(tp.layer, self.cache, heads, self.group_size, self.scale)
+        attended = PagedAttention(q, k, Linear(x, w["value"]), params)
+        return AllReduce(Linear(attended, w["attention_out"]))
 
 
 def _columns(heads: range, head_dim: int) -> range:

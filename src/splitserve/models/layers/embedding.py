@@ -3,6 +3,7 @@
 import msgspec
 
 from splitserve.models.layers.base import Flops, TPShard, WeightSpec, by_name
+from splitserve.models.ops import Embedding, GatherLogits, Linear, Op
 
 
 class EmbeddingSpec(msgspec.Struct, frozen=True, kw_only=True):
@@ -37,3 +38,12 @@ class EmbeddingSpec(msgspec.Struct, frozen=True, kw_only=True):
     def flops(self, tp: TPShard) -> Flops:
         """For each row of logits. A projection is too small to count."""
         return Flops(token=2 * self.head_weights(tp)[-1].size)
+
+    def embed(self, tp: TPShard) -> Op:
+        w = self.weights(tp)
+        return Embedding(w["tokens"], w.get("project_in"), w.get("positions"))
+
+    def logits(self, x: Op, tp: TPShard) -> Op:
+        for weight in self.head_weights(tp):
+            x = Linear(x, weight)
+        return GatherLogits(x)

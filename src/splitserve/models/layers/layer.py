@@ -2,11 +2,11 @@
 
 Each of the two is a tagged struct in a file of its own, and describes itself for a `TPShard`:
 
-    both     `weights` and `flops`
+    both     `weights`, `flops` and `forward`
     a mixer  `cache`, `kv_heads`, and `num_heads`, which bounds the TP size
     an ffn   `activation_width`
 
-Loading, memory sizing and the cost models read only that.
+Loading, the decoder, memory sizing and the cost models read only that.
 """
 
 from collections.abc import Iterable, Iterator
@@ -18,6 +18,7 @@ from splitserve.models.layers.attention import AttentionSpec
 from splitserve.models.layers.base import TPShard, WeightSpec
 from splitserve.models.layers.mlp import MLPSpec
 from splitserve.models.layers.norm import NormSpec
+from splitserve.models.ops import Add, Op
 
 MixerSpec: TypeAlias = AttentionSpec
 FFNSpec: TypeAlias = MLPSpec
@@ -42,6 +43,16 @@ class LayerSpec(msgspec.Struct, frozen=True):
             self.norms.spec.weight("mlp_norm", tp),
             *self.ffn.weights(tp).values(),
         ]
+
+    def forward(self, x: Op, tp: TPShard) -> Op:
+        norm = self.norms.spec
+        for name, part in (("attention_norm", self.mixer), ("mlp_norm", self.ffn)):
+            weight = norm.weight(name, tp)
+            if self.norms.post_norm:
+                x = norm.forward(Add(x, part.forward(x, tp)), weight, in_place=True)
+            else:
+                x = Add(x, part.forward(norm.forward(x, weight), tp))
+        return x
 
 
 class LayerStack(msgspec.Struct, frozen=True):

@@ -1,12 +1,9 @@
 """The dense MLP. TP ranks split its intermediate columns."""
 
-from typing import Literal
-
 import msgspec
 
 from splitserve.models.layers.base import Flops, TPShard, WeightSpec, by_name
-
-ActivationKind = Literal["silu", "gelu", "gelu_tanh", "relu"]
+from splitserve.models.ops import Activation, ActivationKind, AllReduce, Linear, Multiply, Op
 
 
 class MLPSpec(msgspec.Struct, frozen=True, kw_only=True, tag="mlp"):
@@ -29,3 +26,10 @@ class MLPSpec(msgspec.Struct, frozen=True, kw_only=True, tag="mlp"):
     def activation_width(self, tp: TPShard) -> int:
         """The most intermediate values that a token has at once."""
         return 3 * len(tp.split_columns(self.size))
+
+    def forward(self, x: Op, tp: TPShard) -> Op:
+        w = self.weights(tp)
+        hidden: Op = Activation(Linear(x, w["gate" if self.gated else "up"]), self.activation)
+        if self.gated:
+            hidden = Multiply(hidden, Linear(x, w["up"]))
+        return AllReduce(Linear(hidden, w["down"]))

@@ -1,12 +1,9 @@
 """RMSNorm and LayerNorm."""
 
-from typing import Literal
-
 import msgspec
 
 from splitserve.models.layers.base import TPShard, WeightSpec
-
-NormKind = Literal["rms", "layer"]
+from splitserve.models.ops import Norm, NormKind, Op
 
 
 class NormSpec(msgspec.Struct, frozen=True, kw_only=True):
@@ -19,3 +16,6 @@ class NormSpec(msgspec.Struct, frozen=True, kw_only=True):
         whole = tp.replicated(name, width or tp.hidden_size, 1)
         bias = self.affine and self.kind == "layer"
         return whole._replace(kind="norm", bias=bias, stored=self.affine)
+
+    def forward(self, x: Op, weight: WeightSpec, *, in_place: bool = False) -> Op:
+        return Norm(x, weight, self.kind, self.eps, in_place)

@@ -14,9 +14,7 @@ _WIDEST_HEAD = 4096
 
 
 class RopeSpec(msgspec.Struct, frozen=True, kw_only=True):
-    """Dimensions `i` and `i + head_dim / 2` rotate together by `position * frequencies[i]`."""
-
-    frequencies: tuple[float, ...]
+    frequencies: tuple[float, ...]  # one for each pair of a head's dimensions
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from splitserve.config.model import DTYPE_BYTES, DType
 from splitserve.errors import ModelError
 from splitserve.models.families import FAMILIES
+from splitserve.models.layers.base import WeightSpec
 from splitserve.models.loader.dummy import DummyStore
 from splitserve.models.loader.stores import (
     FLOATS,
@@ -21,9 +22,9 @@ from splitserve.models.loader.stores import (
     weight_files,
 )
 from splitserve.models.loader.tensors import Module, expected_tensors, modules
-from splitserve.models.ops import Linear, Norm, Quantized, Weight
 from splitserve.models.quantization import int8, packed
 from splitserve.models.spec import ModelSource, ModelSpec
+from splitserve.models.weights import Dense, GroupQuantized, LinearWeights, WeightArray
 
 _SAMPLED_VALUES = 256
 _COMPARED_VALUES = 1 << 22
@@ -70,35 +71,27 @@ class Checkpoint:
         untied = replace(self.spec, embedding=replace(self.spec.embedding, tied=False))
         return Checkpoint(untied, self._store, self._origin)
 
-    def table(self, name: str, rows: range | None = None) -> Weight:
-        module = self._modules[name, None]
-        return self._floats(module, _part(module.rows, rows), module.weight.inputs)
-
-    def norm(self, name: str, layer: int | None = None) -> Norm:
-        module = self._modules[name, layer]
-        if not module.weight.stored:
-            return Norm(np.ones(len(module.rows), np.float32))
-        return Norm(self._read(f"{module.path}.weight", module.rows), self._bias(module, None))
-
-    def linear(
-        self,
-        name: str,
-        layer: int | None = None,
-        *,
-        outputs: range | None = None,
-        inputs: range | None = None,
-    ) -> Linear:
-        module = self._modules[name, layer]
-        rows, every_input = _part(module.rows, outputs), module.weight.inputs
-        columns = _part(every_input, inputs)
-        weight: Weight | Quantized
+    def linear(self, weight: WeightSpec) -> LinearWeights:
+        module, rows = self._locate(weight)
         if self._is_packed(module):
-            weight = self._unpacked(module, rows, columns)
-        elif self.spec.quantization_name == "int8" and layer is not None:
-            weight = int8.quantize(self._floats(module, rows, every_input), columns)
-        else:
-            weight = self._floats(module, rows, columns)
-        return Linear(weight, self._bias(module, outputs))
+            return LinearWeights(self._unpacked(module, rows, weight.inputs), self.bias(weight))
+        scheme = self.spec.quantization
+        if scheme and scheme.method == "int8" and scheme.covers(weight):
+            whole_rows = self._matrix(module, rows, module.weight.inputs)
+            return LinearWeights(int8.quantize(whole_rows, weight.inputs), self.bias(weight))
+        return LinearWeights(Dense(self._matrix(module, rows, weight.inputs)), self.bias(weight))
+
+    def floats(self, weight: WeightSpec) -> WeightArray:
+        module, rows = self._locate(weight)
+        if weight.kind != "norm":
+            return self._matrix(module, rows, weight.inputs)
+        if weight.stored:
+            return self._read(f"{module.path}.weight", rows)
+        return np.ones(len(rows), np.float32)
+
+    def bias(self, weight: WeightSpec) -> WeightArray | None:
+        module, rows = self._locate(weight)
+        return self._read(f"{module.path}.bias", rows) if weight.bias else None
 
     @property
     def is_packed(self) -> bool:
@@ -190,14 +183,14 @@ class Checkpoint:
     def _refusal(self, reason: str) -> ModelError:
         return ModelError(f"{self._origin}: {reason}")
 
-    def _floats(self, module: Module, rows: range, columns: range) -> Weight:
+    def _matrix(self, module: Module, rows: range, columns: range) -> WeightArray:
         name = f"{module.path}.weight"
         if module.transposed:
             return self._read(name, columns, rows).T
         return self._read(name, rows, columns)
 
-    def _unpacked(self, module: Module, rows: range, columns: range) -> Quantized:
-        def read(part: str, *ranges: range) -> Weight:
+    def _unpacked(self, module: Module, rows: range, columns: range) -> GroupQuantized:
+        def read(part: str, *ranges: range) -> WeightArray:
             return self._read(f"{module.path}.{part}", *ranges)
 
         scheme, order = self.spec.quantization, f"{module.path}.g_idx"
@@ -206,18 +199,18 @@ class Checkpoint:
         groups = packed.input_groups(scheme, len(module.weight.inputs), stored)
         return packed.unpack(scheme, read, groups, rows, columns)
 
-    def _bias(self, module: Module, outputs: range | None) -> Weight | None:
-        if not module.weight.bias:
-            return None
-        return self._read(f"{module.path}.bias", _part(module.rows, outputs))
+    def _locate(self, weight: WeightSpec) -> tuple[Module, range]:
+        """The module, and the rows of its tensor that hold the weight's outputs."""
+        module = self._modules[weight.name, weight.layer]
+        return module, module.rows[weight.outputs.start : weight.outputs.stop]
 
     def _info(self, name: str) -> TensorInfo:
         return self._store.tensors[self._names[name]]
 
-    def _whole(self, name: str) -> Weight:
+    def _whole(self, name: str) -> WeightArray:
         return self._read(name, *map(range, self._info(name).shape))
 
-    def _read(self, name: str, *ranges: range) -> Weight:
+    def _read(self, name: str, *ranges: range) -> WeightArray:
         index = tuple(slice(each.start, each.stop) for each in ranges)
         part = self._store.read(self._names[name], index)
         return part.astype(np.float32) if part.dtype == np.float64 else part
@@ -227,7 +220,3 @@ class Checkpoint:
         middle_row = [range(count // 2, count // 2 + 1) for count in rows]
         part = self._read(name, *middle_row, range(min(columns, _SAMPLED_VALUES)))
         return (part if part.dtype == np.int32 else part.astype(np.float32)).tobytes()
-
-
-def _part(whole: range, part: range | None) -> range:
-    return whole if part is None else whole[part.start : part.stop]

@@ -8,9 +8,9 @@ from numpy.lib.stride_tricks import sliding_window_view
 from splitserve.config.model import DType
 from splitserve.models.loader.stores import Index, numpy_dtype
 from splitserve.models.loader.tensors import expected_tensors
-from splitserve.models.ops import Weight
 from splitserve.models.quantization.packed import input_groups
 from splitserve.models.spec import ModelSpec, Quantization
+from splitserve.models.weights import WeightArray
 
 _SPREAD = 0.02
 _MIN_WINDOWS = 1 << 18
@@ -25,10 +25,10 @@ class DummyStore:
         longest = max(max(info.shape) for info in self.tensors.values())
         self._windows = max(longest, _MIN_WINDOWS)
         random, length = np.random.default_rng(0), self._windows + longest
-        self._floats: Weight = random.normal(0, _SPREAD, length).astype(numpy_dtype(dtype))
+        self._floats: WeightArray = random.normal(0, _SPREAD, length).astype(numpy_dtype(dtype))
         self._packed = _packed_noise(self._scheme, random, length) if self._scheme else {}
 
-    def read(self, name: str, index: Index) -> Weight:
+    def read(self, name: str, index: Index) -> WeightArray:
         shape, part = self.tensors[name].shape, name.rpartition(".")[2]
         random = np.random.default_rng(zlib.crc32(name.encode()))
         if self._scheme and part == "g_idx":
@@ -44,7 +44,7 @@ class DummyStore:
 
 def _packed_noise(
     scheme: Quantization, random: np.random.Generator, length: int
-) -> dict[str, Weight]:
+) -> dict[str, WeightArray]:
     """Uniform codes, with the zero points on either side of their mean."""
     levels, shifts = 1 << scheme.bits, np.arange(0, 32, scheme.bits)
     zeros = levels // 2 - scheme.zero_offset - random.integers(2, size=(length, len(shifts)))

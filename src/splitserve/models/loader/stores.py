@@ -15,7 +15,7 @@ import numpy as np
 
 from splitserve.errors import ModelError
 from splitserve.models.loader.files import MAX_JSON_BYTES, file_names, opened, parse, read_json
-from splitserve.models.ops import Weight
+from splitserve.models.weights import WeightArray
 
 # In order of preference. An index lists the files of a checkpoint that is saved in shards.
 ENTRY_FILES = (
@@ -56,7 +56,7 @@ class Store(Protocol):
     @property
     def tensors(self) -> Mapping[str, TensorInfo]: ...
 
-    def read(self, name: str, index: Index) -> Weight:
+    def read(self, name: str, index: Index) -> WeightArray:
         """Part of a float, int32 or int64 tensor. Its memory goes when the result is dropped."""
 
 
@@ -149,7 +149,7 @@ class SafetensorsStore:
             self.tensors[name] = TensorInfo(entry.shape, dtype)
             self._starts[name] = path, data_start + start
 
-    def read(self, name: str, index: Index) -> Weight:
+    def read(self, name: str, index: Index) -> WeightArray:
         info, (path, start) = self.tensors[name], self._starts[name]
         dtype = numpy_dtype(info.dtype)
         rows = range(info.shape[0])[index[0]]
@@ -192,7 +192,7 @@ class PickleStore:
                 self.tensors[name] = TensorInfo(tuple(tensor.shape), dtype)
                 self._paths[name] = path
 
-    def read(self, name: str, index: Index) -> Weight:
+    def read(self, name: str, index: Index) -> WeightArray:
         import torch
 
         path = self._paths[name]

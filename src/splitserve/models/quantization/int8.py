@@ -3,13 +3,13 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from splitserve.models.ops import Quantized, Weight
+from splitserve.models.weights import GroupQuantized, WeightArray
 
 _ZERO, _LARGEST = 128, 127
 _BLOCK_ROWS = 64
 
 
-def quantize(rows: Weight, inputs: range) -> Quantized:
+def quantize(rows: WeightArray, inputs: range) -> GroupQuantized:
     """Takes whole rows even to keep only some `inputs`, so that every layout has the same codes."""
     codes = np.empty((len(inputs), len(rows)), np.uint8).T
     scales = np.empty((len(rows), 1), np.float32)
@@ -20,7 +20,7 @@ def quantize(rows: Weight, inputs: range) -> Quantized:
         with np.errstate(invalid="ignore"):  # a row that is not finite keeps that in its scale
             codes[block] = np.rint(values[:, inputs.start : inputs.stop] / scales[block]) + _ZERO
     zeros = np.full(scales.shape, _ZERO, np.int16)
-    return Quantized(8, codes, scales, zeros, np.zeros(len(inputs), np.int32))
+    return GroupQuantized(8, codes, scales, zeros, np.zeros(len(inputs), np.int32))
 
 
 def _held_by_16_bits(scales: NDArray[np.float32]) -> NDArray[np.float32]:

@@ -16,10 +16,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from splitserve.models.loader.stores import TensorInfo
-from splitserve.models.ops import Quantized, Weight
 from splitserve.models.spec import Quantization
+from splitserve.models.weights import GroupQuantized, WeightArray
 
-Read = Callable[..., Weight]  # (one of the names above, a range for each dimension)
+Read = Callable[..., WeightArray]  # (one of the names above, a range for each dimension)
 
 _AWQ_ORDER = (0, 2, 4, 6, 1, 3, 5, 7)
 _BLOCK_WORDS = 1 << 15  # unpacked together, so that every pass over them is in the cache
@@ -38,7 +38,9 @@ def packed_tensors(scheme: Quantization, outputs: int, inputs: int) -> dict[str,
     return tensors if awq else tensors | {"g_idx": TensorInfo((inputs,), "int32")}
 
 
-def input_groups(scheme: Quantization, inputs: int, stored: Weight | None) -> NDArray[np.int32]:
+def input_groups(
+    scheme: Quantization, inputs: int, stored: WeightArray | None
+) -> NDArray[np.int32]:
     # Early writers saved zeros in `g_idx` when there was no act-order.
     if stored is not None and stored.any():
         return np.array(stored, np.int32)
@@ -47,7 +49,7 @@ def input_groups(scheme: Quantization, inputs: int, stored: Weight | None) -> ND
 
 def unpack(
     scheme: Quantization, read: Read, groups: NDArray[np.int32], outputs: range, inputs: range
-) -> Quantized:
+) -> GroupQuantized:
     """`groups` is of all the inputs. The result's matrices are views of inputs-major arrays."""
     output_words = _words(scheme, outputs)
     if scheme.method == "awq":
@@ -56,7 +58,7 @@ def unpack(
         codes = _codes(scheme, read("qweight", _words(scheme, inputs), outputs), inputs, axis=0)
     groups = groups[inputs.start : inputs.stop]
     used = range(int(groups.min()), int(groups.max()) + 1)
-    return Quantized(
+    return GroupQuantized(
         bits=scheme.bits,
         codes=codes.T,
         scales=read("scales", used, outputs).astype(np.float32).T,
@@ -65,7 +67,7 @@ def unpack(
     )
 
 
-def _zeros(scheme: Quantization, words: Weight, outputs: range) -> NDArray[np.int16]:
+def _zeros(scheme: Quantization, words: WeightArray, outputs: range) -> NDArray[np.int16]:
     """Less the offset, a zero point of 0 wraps around. In GPTQModel it borrows from the next."""
     if scheme.zeros_borrow:
         offsets = np.uint32(scheme.zero_offset * (0x11111111 if scheme.bits == 4 else 0x01010101))
@@ -79,7 +81,7 @@ def _words(scheme: Quantization, codes: range) -> range:
     return range(codes.start // per_word, -(-codes.stop // per_word))
 
 
-def _codes(scheme: Quantization, words: Weight, wanted: range, axis: int) -> NDArray[np.uint8]:
+def _codes(scheme: Quantization, words: WeightArray, wanted: range, axis: int) -> NDArray[np.uint8]:
     """The `wanted` codes, from the words that hold them along `axis`."""
     per_word, mask = 32 // scheme.bits, (1 << scheme.bits) - 1
     order = _AWQ_ORDER if scheme.method == "awq" else range(per_word)

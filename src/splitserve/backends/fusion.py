@@ -1,0 +1,95 @@
+"""Replacing patterns of small ops with the larger ones that kernels implement.
+
+A back end picks its rules. Each returns the op that it was given if its pattern is not there.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from splitserve.backends.graph import run_order
+from splitserve.models.layers.base import WeightSpec
+from splitserve.models.ops import (
+    Activation,
+    ActivationKind,
+    Add,
+    AllReduce,
+    AttentionParams,
+    Linear,
+    Multiply,
+    Norm,
+    Op,
+    PagedAttention,
+    Rope,
+)
+
+
+class FusedAttention(Op):
+    """The three projections of `x`, any RMS norms of the heads, any RoPE, and attention."""
+
+    x: Op
+    query: WeightSpec
+    key: WeightSpec
+    value: WeightSpec
+    params: AttentionParams
+    frequencies: tuple[float, ...] | None
+    query_norm: WeightSpec | None
+    key_norm: WeightSpec | None
+    norm_eps: float
+
+
+class FusedActivation(Op):
+    """`activation(gate(x)) * up(x)`, or `activation(up(x))` with no gate."""
+
+    x: Op
+    gate: WeightSpec | None
+    up: WeightSpec
+    kind: ActivationKind
+
+
+class FusedLinearAdd(Op):
+    """`residual + all_reduce(linear(x))`."""
+
+    residual: Op
+    x: Op
+    weight: WeightSpec
+
+
+def fuse(output: Op, *rules: Callable[[Op], Op]) -> Op:
+    """A rule sees an op whose inputs are already fused."""
+    fused: dict[Op, Op] = {}
+    for op in run_order(output):
+        fused[op] = replace(op, **{name: fused[source] for name, source in op.inputs.items()})
+        for rule in rules:
+            fused[op] = rule(fused[op])
+    return fused[output]
+
+
+def fuse_attention(op: Op) -> Op:
+    if not isinstance(op, PagedAttention):
+        return op
+    q, k, frequencies = op.query, op.key, None
+    if isinstance(q, Rope) and isinstance(k, Rope) and q.frequencies == k.frequencies:
+        q, k, frequencies = q.x, k.x, q.frequencies
+    q_norm, k_norm, eps = None, None, 0.0
+    if isinstance(q, Norm) and isinstance(k, Norm) and q.kind == k.kind == "rms" and q.eps == k.eps:
+        q, k, q_norm, k_norm, eps = q.x, k.x, q.weight, k.weight, q.eps
+    match q, k, op.value:
+        case Linear(x, query), Linear(y, key), Linear(z, value) if x is y is z:
+            return FusedAttention(x, query, key, value, op.params, frequencies, q_norm, k_norm, eps)
+    return op
+
+
+def fuse_activation(op: Op) -> Op:
+    match op:
+        case Activation(Linear(x, up), kind):
+            return FusedActivation(x, None, up, kind)
+        case Multiply(FusedActivation(x, None, gate, kind), Linear(y, up)) if x is y:
+            return FusedActivation(x, gate, up, kind)
+    return op
+
+
+def fuse_linear_add(op: Op) -> Op:
+    match op:
+        case Add(residual, AllReduce(Linear(x, weight))):
+            return FusedLinearAdd(residual, x, weight)
+    return op

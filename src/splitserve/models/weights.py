@@ -1,0 +1,80 @@
+"""Weights as they reach a back end: cut to the rank's shard, in one of a few formats.
+
+Arrays come in any float type, and perhaps not contiguous. They may be views of a mapped file, so
+keep no reference to them.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from splitserve.models.layers.base import WeightSpec
+from splitserve.models.spec import ModelSpec
+
+WeightArray = NDArray[Any]  # float32, float16 or ml_dtypes.bfloat16
+
+
+@dataclass(frozen=True)
+class Dense:
+    values: WeightArray  # [outputs, inputs]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.values.shape
+
+    def stacks_with(self, other: "WeightFormat") -> bool:
+        """Whether one matmul can take both."""
+        return isinstance(other, Dense)
+
+
+@dataclass(frozen=True)
+class GroupQuantized:
+    """The matrix `(codes - zeros[:, groups]) * scales[:, groups]`: AWQ, GPTQ or int8.
+
+    A code takes a byte only on its way to the back end, which packs it into `bits` again.
+    """
+
+    bits: Literal[4, 8]
+    codes: NDArray[np.uint8]  # [outputs, inputs]
+    scales: NDArray[np.float32]  # [outputs, groups]
+    zeros: NDArray[np.int16]  # [outputs, groups], from 0 to `2 ** bits` inclusive
+    # [inputs]. Act-order scatters a group, and a shard may hold any part of one, or none of it.
+    groups: NDArray[np.int32]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.codes.shape
+
+    def stacks_with(self, other: "WeightFormat") -> bool:
+        if not isinstance(other, GroupQuantized):
+            return False
+        return self.bits == other.bits and np.array_equal(self.groups, other.groups)
+
+
+# Back ends match on the class. Two matrices of one layer may differ in it.
+WeightFormat = Dense | GroupQuantized
+
+
+class LinearWeights(NamedTuple):
+    matrix: WeightFormat
+    bias: WeightArray | None = None
+
+
+class Weights(Protocol):
+    @property
+    def spec(self) -> ModelSpec:
+        """The model that they are for. A pickle may turn out to have a head of its own."""
+
+    def linear(self, weight: WeightSpec) -> LinearWeights: ...
+
+    def floats(self, weight: WeightSpec) -> WeightArray:
+        """A table's rows, or a norm's scale."""
+
+    def bias(self, weight: WeightSpec) -> WeightArray | None: ...
+
+
+# A back end drops the result once it has loaded, since it may hold a file open.
+WeightLoader = Callable[[], Weights]
