@@ -85,6 +85,8 @@ def test_a_ticket_that_is_absent_forged_spent_or_for_another_prompt_costs_only_t
     with consumer.counting(completed=1, missing=1):
         consumer.consume(other, params)
         consumer.consume(other, params)
+    # The first prompt expires. Its log line may trail the status, and the next test counts those.
+    producer.wait_for_log("no consumer took")
 
 
 def test_a_producer_keeps_only_what_a_consumer_will_fetch(pair):
