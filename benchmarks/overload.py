@@ -17,10 +17,11 @@ from splitserve.bench.goodput import search_goodput
 from splitserve.bench.load.http import Endpoint
 from splitserve.bench.load.run import LoadRun
 from splitserve.bench.load.target import Target, find_target
-from splitserve.bench.report import TARGET_ATTAINMENT, Objectives, RequestResult, attainment
+from splitserve.bench.report import TARGET_ATTAINMENT, RequestResult, attainment
 from splitserve.bench.workloads.requests import Workload
 from splitserve.bench.workloads.synthetic import synthetic
 from splitserve.config.engine import EngineConfig
+from splitserve.config.slo import SLOConfig
 from splitserve.errors import PeerError
 from testkit.checkpoints import SMOLLM
 from testkit.server import Server
@@ -29,7 +30,7 @@ OVERLOAD = 10
 KEPT_GOODPUT = 0.8
 HEALTH_S = 1.0
 RECOVERY_LOAD = 0.5  # of the capacity
-OBJECTIVES = Objectives(EngineConfig.ttft_slo, EngineConfig.tpot_slo)
+OBJECTIVES = SLOConfig(EngineConfig.ttft_slo, EngineConfig.tpot_slo)
 
 _REFUSED = "HTTP 429"
 _HEALTH_EVERY_S = 0.1
@@ -132,7 +133,7 @@ async def run_overload(target: Target, capacity: float, seconds: float) -> Overl
     prober.cancel()
     for warning in during.report().warnings:
         print(f"warning: {warning}")
-    return OverloadResult(seconds, before.outcomes, during.outcomes, after.outcomes, health_s)
+    return OverloadResult(seconds, before.results, during.results, after.results, health_s)
 
 
 async def _probe_health(endpoint: Endpoint, seconds: list[float]) -> None:

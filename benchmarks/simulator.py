@@ -20,10 +20,10 @@ from splitserve.bench.workloads.synthetic import synthetic
 from splitserve.config.engine import EngineConfig
 from splitserve.models.loader.source import find_model
 from splitserve.planning.costs.loading import load_costs
-from splitserve.planning.simulator.assembly import Site, assemble
-from splitserve.planning.simulator.bounds import Replica, largest
+from splitserve.planning.simulator.bounds import ReplicaBounds, largest
+from splitserve.planning.simulator.placement import SimulationEnv, build_cluster
 from splitserve.planning.simulator.run import simulate
-from splitserve.planning.simulator.traffic import mix_of
+from splitserve.planning.simulator.traffic import mean_request
 
 SHAPE = {
     "model_type": "llama",
@@ -58,9 +58,9 @@ def rate_for_batch(cluster, workload):
     return largest(is_small, 200.0)
 
 
-def speed(site, requests):
+def speed(env, requests):
     for options in ({"mode": "colocated"}, {"mode": "split", "prefill": 2}, {"mode": "auto"}):
-        cluster = assemble(site, EngineConfig(site.model.name, **options))
+        cluster = build_cluster(env, EngineConfig(env.model.name, **options))
         rate = rate_for_batch(cluster, synthetic("chat", requests))
         for count in (requests, 4 * requests, 16 * requests):
             run, wall_s = timed(cluster, synthetic("chat", count).at_rate(rate))
@@ -86,18 +86,22 @@ def plan(folder, traces, effort):
         )
 
 
-def large_cluster(site, trace, instances, laps):
+def large_cluster(env, trace, instances, laps):
     """One front end could not take this rate, so its costs are left out."""
     host = msgspec.structs.replace(
-        site.costs.host, request_s=0.0, prompt_token_s=0.0, output_token_s=0.0
+        env.costs.host, request_s=0.0, prompt_token_s=0.0, output_token_s=0.0
     )
-    site = dataclasses.replace(site, costs=dataclasses.replace(site.costs, host=host))
+    env = dataclasses.replace(env, costs=dataclasses.replace(env.costs, host=host))
     workload = read_trace(trace)[0]
     workload = workload.resized(round(laps * len(workload.requests)))
     decode = max(1, instances // 8)
     counts = {"prefill": instances - decode, "decode": decode}
-    cluster = assemble(site, EngineConfig(site.model.name, max_waiting_requests=1 << 20, **counts))
-    one = Replica(cluster.instances[0], site.costs).ceiling("prefill", mix_of(workload, True))
+    cluster = build_cluster(
+        env, EngineConfig(env.model.name, max_waiting_requests=1 << 20, **counts)
+    )
+    one = ReplicaBounds(cluster.instances[0], env.costs).rate_bound(
+        "prefill", mean_request(workload, True)
+    )
     rate = UTILISATION * one.rate * counts["prefill"]
     run, wall_s = timed(cluster, workload.at_rate(rate))
     report = run.report()
@@ -123,13 +127,13 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(SHAPE))
         model = find_model(folder, dummy_weights=True)
-        site = Site(model, load_costs("A100", EngineConfig(folder), model))
+        env = SimulationEnv(model, load_costs("A100", EngineConfig(folder), model))
         if "speed" in arguments.checks:
-            speed(site, arguments.requests)
+            speed(env, arguments.requests)
         if "plan" in arguments.checks:
             plan(folder, arguments.traces, arguments.effort)
         if "cluster" in arguments.checks and arguments.traces:
-            large_cluster(site, arguments.traces[0], arguments.instances, arguments.laps)
+            large_cluster(env, arguments.traces[0], arguments.instances, arguments.laps)
 
 
 if __name__ == "__main__":

@@ -9,9 +9,10 @@ import math
 import statistics
 from collections.abc import Mapping, Sequence
 
-from splitserve.bench.goodput import Trial, estimate_goodput
-from splitserve.bench.report import TARGET_ATTAINMENT, Objectives
+from splitserve.bench.goodput import GoodputTrial, estimate_goodput
+from splitserve.bench.report import TARGET_ATTAINMENT
 from splitserve.bench.workloads.requests import Workload
+from splitserve.config.slo import SLOConfig
 
 # Rates lie on one grid, so that systems are run at the same rates and runs repeat exactly.
 _GRID = 2 ** (1 / 8)
@@ -36,15 +37,15 @@ def first_rate(
     )
 
 
-def run_at(workload: Workload, rate: float, objectives: Objectives) -> Workload:
+def run_at(workload: Workload, rate: float, objectives: SLOConfig) -> Workload:
     """Repeats it whole, so that every rate has the same mix of lengths and bursts."""
     size = len(workload.requests)
-    repeats = math.ceil(rate * objectives.ttft * _LEAST_OBJECTIVES / size)
+    repeats = math.ceil(rate * objectives.ttft_s * _LEAST_OBJECTIVES / size)
     return workload.at_rate(rate).resized(size * repeats)
 
 
 def next_run(
-    trials: Mapping[str, Sequence[Trial]], first_rates: Mapping[str, float]
+    trials: Mapping[str, Sequence[GoodputTrial]], first_rates: Mapping[str, float]
 ) -> tuple[str, float] | None:
     """Among the competitors in `first_rates`, the next to run and its rate. None when done."""
     passed = {name: estimate_goodput(each).passed_at for name, each in trials.items() if each}
@@ -59,7 +60,7 @@ def next_run(
     return max(wanted.items(), key=lambda item: item[1], default=None)
 
 
-def _next_rate(trials: Sequence[Trial], first_rate: float, to_beat: float) -> float | None:
+def _next_rate(trials: Sequence[GoodputTrial], first_rate: float, to_beat: float) -> float | None:
     if not trials:
         return max(_rate(_grid_index(first_rate)), to_beat)
     if len(trials) >= _MOST_RUNS:

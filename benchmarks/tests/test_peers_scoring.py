@@ -7,13 +7,14 @@ from benchmarks.peers.results import Plan, Results, Started
 from benchmarks.peers.rows import longest_gap
 from benchmarks.peers.systems import SYSTEMS, HostCpu
 from benchmarks.peers.table import markdown
-from splitserve.bench.goodput import Trial, estimate_goodput
-from splitserve.bench.report import Objectives, RequestResult, score
+from splitserve.bench.goodput import GoodputTrial, estimate_goodput
+from splitserve.bench.report import RequestResult, score
 from splitserve.bench.workloads.requests import Workload, WorkloadRequest
 from splitserve.bench.workloads.synthetic import synthetic
+from splitserve.config.slo import SLOConfig
 from splitserve.errors import ConfigError
 
-OBJECTIVES = Objectives(1.0, 0.05)
+OBJECTIVES = SLOConfig(1.0, 0.05)
 
 
 def trial(rate, passes):
@@ -21,7 +22,7 @@ def trial(rate, passes):
     outcome = (
         RequestResult(request, 0.5, 0.5) if passes else RequestResult(request, error="given up")
     )
-    return Trial(rate, score([outcome], OBJECTIVES, rate))
+    return GoodputTrial(rate, score([outcome], OBJECTIVES, rate))
 
 
 def search(goodputs, first_rates):

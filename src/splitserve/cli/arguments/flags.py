@@ -1,11 +1,11 @@
-"""The engine's flags, derived from `spec.config.OPTIONS`, and a parser that refuses briefly."""
+"""The engine's flags, derived from `config.engine.OPTIONS`, and a parser with short errors."""
 
 import argparse
 import difflib
 import itertools
 import re
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from typing import Any, NoReturn
 
 from splitserve.cli.arguments.model_argument import choose_model
@@ -24,20 +24,20 @@ _SHORT_FLAGS = {
 
 
 class Parser(argparse.ArgumentParser):
-    """Reads `--max_model_len` as `--max-model-len`, and refuses in one line."""
+    """Reads `--max_model_len` as `--max-model-len`, and reports errors in one line."""
 
-    def __init__(self, **settings: Any) -> None:
+    def __init__(self, **keywords: Any) -> None:
         # An abbreviation would stop working as soon as a similar flag was added.
-        super().__init__(**settings, allow_abbrev=False)
+        super().__init__(**keywords, allow_abbrev=False)
 
     def parse_known_args(self, args: Iterable[str] | None = None, namespace: Any = None) -> Any:
         words = list(sys.argv[1:] if args is None else args)
         end = words.index("--") if "--" in words else len(words)
         words[:end] = [_FLAG_NAME.sub(lambda m: m[0].replace("_", "-"), w) for w in words[:end]]
-        filed, lists = self._filed(words[:end])
+        from_file, lists = self._from_config_file(words[:end])
         namespace = namespace or argparse.Namespace()
         vars(namespace).update(lists)
-        parsed, unknown = super().parse_known_args(filed + words, namespace)
+        parsed, unknown = super().parse_known_args(from_file + words, namespace)
         if unknown:
             name = unknown[0].partition("=")[0]
             flags = [flag for action in self._actions for flag in action.option_strings]
@@ -46,12 +46,12 @@ class Parser(argparse.ArgumentParser):
                 f"unknown argument {name!r}" + (f"; did you mean {close[0]}?" if close else "")
             )
         if any(action.dest == "model_flag" for action in self._actions):
-            parsed.model = self._model(parsed, filed, lists)
+            parsed.model = self._model(parsed, from_file, lists)
         return parsed, unknown
 
-    def _model(self, parsed: argparse.Namespace, filed: list[str], lists: _Lists) -> str:
+    def _model(self, parsed: argparse.Namespace, from_file: list[str], lists: _Lists) -> str:
         typed = list(parsed.model_flag or ())
-        in_file = typed.pop(0) if any(word.startswith("--model=") for word in filed) else None
+        in_file = typed.pop(0) if any(word.startswith("--model=") for word in from_file) else None
         typed_lists = {
             action.option_strings[0]: values
             for action in self._actions
@@ -64,7 +64,7 @@ class Parser(argparse.ArgumentParser):
         except ConfigError as error:
             self.error(str(error))
 
-    def _filed(self, words: list[str]) -> tuple[list[str], _Lists]:
+    def _from_config_file(self, words: list[str]) -> tuple[list[str], _Lists]:
         """The flags in `--config` files. They go first, so that those typed win."""
         if "--config" not in self._option_string_actions:
             return [], {}
@@ -85,13 +85,6 @@ class Parser(argparse.ArgumentParser):
         self.exit(2, f"{self.prog}: error: {message} (see {self.prog} --help)\n")
 
 
-class _Each(argparse.Action):
-    """Keeps every value that is given, as `append` does, though a file may give only one."""
-
-    def __call__(self, parser: Any, namespace: Any, value: Any, flag: str | None = None) -> None:
-        setattr(namespace, self.dest, [*(getattr(namespace, self.dest) or ()), value])
-
-
 def add_engine_arguments(parser: argparse.ArgumentParser, *, model_flag: bool = True) -> None:
     """With other positional arguments, MODEL can't be optional, and so there is no `--model`."""
     parser.add_argument(
@@ -105,7 +98,7 @@ def add_engine_arguments(parser: argparse.ArgumentParser, *, model_flag: bool = 
         group.add_argument(
             "--model",
             dest="model_flag",
-            action=_Each,
+            action="append",
             metavar="NAME",
             help="another way to give MODEL",
         )
@@ -113,7 +106,7 @@ def add_engine_arguments(parser: argparse.ArgumentParser, *, model_flag: bool = 
         "--config", metavar="FILE", help="YAML with a `flag-name: value` a line; typed flags win"
     )
     for option in OPTIONS:
-        group.add_argument(option.flag, *_SHORT_FLAGS.get(option.name, ()), **_settings(option))
+        group.add_argument(option.flag, *_SHORT_FLAGS.get(option.name, ()), **_keywords(option))
     group.add_argument(
         "--distributed-executor-backend",
         dest="launcher",
@@ -135,7 +128,7 @@ def add_options(parser: argparse.ArgumentParser, names: Iterable[str]) -> None:
     """Some of the engine's flags, for a command that runs no model."""
     for option in OPTIONS:
         if option.name in names:
-            parser.add_argument(option.flag, **_settings(option))
+            parser.add_argument(option.flag, **_keywords(option))
 
 
 def add_join_timeout(group: "argparse._ArgumentGroup") -> None:
@@ -185,13 +178,16 @@ def seconds(text: str) -> float:
     return float(text)
 
 
+def given_options(arguments: argparse.Namespace, names: Container[str]) -> dict[str, Any]:
+    """Those of the named engine options that the user has set."""
+    return {name: value for name, value in vars(arguments).items() if name in names}
+
+
 def engine_config(arguments: argparse.Namespace) -> EngineConfig:
-    names = [option.name for option in OPTIONS]
-    given = {name: value for name, value in vars(arguments).items() if name in names}
-    return EngineConfig(arguments.model, **given)
+    return EngineConfig(arguments.model, **given_options(arguments, [o.name for o in OPTIONS]))
 
 
-def _settings(option: Option) -> dict[str, Any]:
+def _keywords(option: Option) -> dict[str, Any]:
     shown = "" if option.default is None else f" (default: {option.default})"
     # An absent flag is left out, so that the config alone decides what its absence means.
     common = {"default": argparse.SUPPRESS, "help": option.help.replace("%", "%%") + shown}

@@ -1,4 +1,4 @@
-"""`serve`'s flags for being one half of a pair, and the variables that vLLM's users set instead."""
+"""`serve`'s flags for a KV role behind an external proxy, and vLLM's variables for them."""
 
 import argparse
 import os
@@ -33,7 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def choose_half(
+def apply_kv_role(
     arguments: argparse.Namespace, config: EngineConfig
 ) -> tuple[EngineConfig, "MakeRouter | None"]:
     role = _role(arguments.kv_role)
@@ -51,11 +51,11 @@ def choose_half(
 
     from splitserve.runtime.external_proxy.kv_roles import Consumer, Producer
 
-    kind: type[Producer | Consumer] = Producer if role == "producer" else Consumer
-    return config, partial(kind, token=shared_token(), prefill_url=prefill_url)
+    router: type[Producer | Consumer] = Producer if role == "producer" else Consumer
+    return config, partial(router, token=shared_token(), prefill_url=prefill_url)
 
 
-def refuse_half(arguments: argparse.Namespace) -> None:
+def refuse_kv_role(arguments: argparse.Namespace) -> None:
     if arguments.kv_role is not None or arguments.kv_config is not None:
         raise ConfigError("--kv-role and --kv-config are for `splitserve serve`")
 

@@ -1,4 +1,4 @@
-"""The runs of `bench serve`: one, or a search's many, with progress shown and Ctrl-C heeded."""
+"""The runs of `bench serve`: a single run or a goodput search, with progress and Ctrl-C."""
 
 import argparse
 import asyncio
@@ -6,12 +6,15 @@ import logging
 
 import msgspec
 
-from splitserve.bench.goodput import Goodput, Trial, estimate_goodput, search_goodput
+import splitserve
+from splitserve.bench.goodput import Goodput, GoodputTrial, estimate_goodput, search_goodput
 from splitserve.bench.load.run import LoadRun
 from splitserve.bench.load.target import Target
-from splitserve.bench.report import BenchReport, Objectives, RequestResult
+from splitserve.bench.report import BenchReport, RequestResult
 from splitserve.bench.workloads.requests import Workload
-from splitserve.cli.output.progress import progress_bar
+from splitserve.cli.output.reports import print_report
+from splitserve.config.slo import SLOConfig
+from splitserve.frontend.progress import progress_bar
 
 logger = logging.getLogger("splitserve")
 
@@ -24,15 +27,15 @@ class _SearchEndedError(Exception):
         self.report = report
 
 
-class Bench:
-    """Each run has fresh prompts, so that a prefix cache can't flatter the later ones."""
+class BenchRunner:
+    """Each run has fresh prompts, so that a prefix cache can't speed up the later ones."""
 
     def __init__(
         self,
         runner: asyncio.Runner,
         target: Target,
         workload: Workload,
-        objectives: Objectives,
+        objectives: SLOConfig,
         seed: int,
     ) -> None:
         self.target = target
@@ -55,14 +58,14 @@ class Bench:
         logger.info("%s", f"requests to send: {count:,}, over {span_s:,.1f} s")
         missed = 0
 
-        def count_outcome(outcome: RequestResult) -> None:
+        def count_result(result: RequestResult) -> None:
             nonlocal missed
-            missed += outcome.scale_needed(self._objectives) > 1
+            missed += result.scale_needed(self._objectives) > 1
             advance(note=f"{missed} missed, {run.in_flight} in flight")
 
         # Far apart, so that a search with the next seed shares no prompt with this one.
         seed = self.seed + (self._runs << 64)
-        run = LoadRun(self.target, workload, self._objectives, seed, count_outcome)
+        run = LoadRun(self.target, workload, self._objectives, seed, count_result)
         self._runs += 1
         with progress_bar("requests", count) as advance:
             loop = self._runner.get_loop()
@@ -76,7 +79,7 @@ class Bench:
         return run.report()
 
     def search(self, arguments: argparse.Namespace) -> tuple[BenchReport, Goodput | None]:
-        trials: list[Trial] = []
+        trials: list[GoodputTrial] = []
 
         def trial(rate: float) -> BenchReport:
             report = self.run(rate)
@@ -84,7 +87,7 @@ class Bench:
             if self.signal_number is not None or not report.completed:
                 raise _SearchEndedError(report)
             logger.info("%s", f"{report.attainment:.1%} attainment at {rate:.3g} requests/s")
-            trials.append(Trial(rate, report))
+            trials.append(GoodputTrial(rate, report))
             return report
 
         start = arguments.rate or self.workload.rate or 1.0
@@ -110,9 +113,24 @@ class Bench:
             goodput = estimate_goodput(trials)
         return _with_bracket_warnings(goodput, warnings), goodput
 
+    def print_report(self, report: BenchReport, goodput: Goodput | None, *, as_json: bool) -> None:
+        about = {
+            "splitserve_version": splitserve.__version__,
+            "url": self.target.endpoint.url,
+            "model": self.target.model,
+            "prompt_format": self.target.prompt_format,
+            "workload": self.workload.name,
+            "seed": self.seed,
+            "interrupted": self.signal_number is not None,
+        }
+        print_report(report, as_json=as_json, goodput=goodput, extra=about)
+        if as_json:
+            for warning in report.warnings:
+                logger.warning("warning: %s", warning)
+
 
 def _with_bracket_warnings(goodput: Goodput, warnings: list[str]) -> BenchReport:
-    """The report at the goodput, with what casts doubt on the run that missed just above it."""
+    """The report at the goodput, plus the warnings of the run that missed just above it."""
     report = goodput.report
     above = [each for each in goodput.trials if each.rate == goodput.missed_at]
     for trial in above[-1:]:
