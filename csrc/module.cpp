@@ -71,6 +71,8 @@ SamplingMetadata read_sampling_metadata(nb::handle metadata) {
       .biases = field<std::vector<std::pair<int, float>>>(sampling, "logit_bias"),
       .banned = field<std::vector<int>>(metadata, "banned"),
       .allowed = read_bits(metadata.attr("allowed")),
+      .logprobs = field<std::optional<int>>(metadata, "logprobs"),
+      .given = field<std::optional<int>>(metadata, "given"),
   };
 }
 
@@ -144,15 +146,25 @@ std::pair<int, int> run(Program& program, nb::iterable chunks) {
   return {step.tokens(), step.logit_rows().size()};
 }
 
-std::vector<int> sample_rows(const std::string& isa, ThreadPool& pool, Logits logits,
-                             nb::iterable samples) {
+nb::list sample_rows(const std::string& isa, ThreadPool& pool, Logits logits,
+                     nb::iterable samples) {
   std::vector<SamplingMetadata> read;
   for (nb::handle metadata : samples) read.push_back(read_sampling_metadata(metadata));
   if (read.size() != logits.shape(0) || logits.shape(1) == 0) {
     throw std::invalid_argument("each sample needs one row of logits");
   }
-  nb::gil_scoped_release released;
-  return sample(kernels_for(isa), pool, logits.data(), logits.shape(1), read);
+  std::vector<SamplerOutput> outputs;
+  {
+    nb::gil_scoped_release released;
+    outputs = sample(kernels_for(isa), pool, logits.data(), logits.shape(1), read);
+  }
+  nb::list rows;
+  for (const auto& [token_id, found] : outputs) {
+    nb::object logprobs = nb::none();
+    if (found) logprobs = nb::make_tuple(*token_id, found->logprob, found->rank, found->likeliest);
+    rows.append(nb::make_tuple(token_id, logprobs));
+  }
+  return rows;
 }
 
 void bind_data(nb::module_& m) {

@@ -1,6 +1,8 @@
-// Samples tokens as `Backend.sample` in `backends/base.py` defines, without sorting.
+// Tokens and log-probabilities as `Backend.sample` in `backends/base.py` defines them.
+// The vocabulary is never sorted.
 #pragma once
 
+#include <optional>
 #include <span>
 #include <string>
 #include <utility>
@@ -10,8 +12,7 @@
 
 namespace splitserve {
 
-constexpr int kNoToken = -2;  // `NO_TOKEN` in `backends/base.py`
-
+// These three mirror the structs of the same names in `protocol/`.
 struct SamplingMetadata {
   double temperature;
   int64_t top_k;
@@ -24,10 +25,22 @@ struct SamplingMetadata {
   std::vector<std::pair<int, float>> biases;
   std::vector<int> banned;
   std::string allowed;  // a bit a token, the lowest first; empty for no mask
+  std::optional<int> logprobs, given;
+};
+
+struct TokenLogprobs {
+  double logprob;
+  int rank;
+  std::vector<std::pair<int, double>> likeliest;
+};
+
+struct SamplerOutput {
+  std::optional<int> token_id;
+  std::optional<TokenLogprobs> logprobs;
 };
 
 // `logits` has a row of `vocab_size` for each of `samples`, and may be overwritten.
-std::vector<int> sample(const Kernels&, ThreadPool&, float* logits, int vocab_size,
-                        std::span<const SamplingMetadata> samples);
+std::vector<SamplerOutput> sample(const Kernels&, ThreadPool&, float* logits, int vocab_size,
+                                  std::span<const SamplingMetadata> samples);
 
 }  // namespace splitserve

@@ -26,7 +26,8 @@ constexpr ModelKernels kModelKernels{
 }  // namespace
 
 constinit const Kernels SPLITSERVE_KERNELS{
-    kModelKernels<Bf16>, kModelKernels<float>, block_maxima, mass_above, noise_bits, read,
+    kModelKernels<Bf16>, kModelKernels<float>, block_maxima, mass_above,
+    count_above,         noise_bits,           read,
 };
 
 }  // namespace splitserve

@@ -135,6 +135,7 @@ struct Kernels {
   bool (*block_maxima)(const float* logits, int count, float* maxima);
   // The sum of `exp((logit - top) * scale)` over the logits above `floor`.
   float (*mass_above)(const float* logits, int count, float floor, float top, float scale);
+  int (*count_above)(const float* logits, int count, float floor);
   // The noise bits of `kLogitBlock` tokens. Returns the smallest.
   uint32_t (*noise_bits)(uint64_t key, int first_token, uint32_t* bits);
 

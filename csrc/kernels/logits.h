@@ -30,6 +30,14 @@ float mass_above(const float* logits, int count, float floor, float top, float s
   return sum_of(mass);
 }
 
+int count_above(const float* logits, int count, float floor) {
+  Words above{};  // a true comparison is -1
+  for (int i = 0; i < count; i += kLanes) {
+    above -= (Words)(load_first(logits + i, count - i, -kInfinity) > floor);
+  }
+  return reduce(above, [](Words a, Words b) { return a + b; });
+}
+
 // MurmurHash3's finaliser, as in `backends/noise.py`.
 INLINE Words mix(Words x) {
   x = (x ^ x >> 16) * 0x85EBCA6B;

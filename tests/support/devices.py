@@ -78,8 +78,8 @@ class TritonOnHostArrays:
         self._kv[...] = self._pool.cpu().numpy()
         return result
 
-    def sample(self, logits, draws):
-        return list(self.inner.sample(to_device(self.device, logits), draws))
+    def sample(self, logits, samples):
+        return list(self.inner.sample(to_device(self.device, logits), samples))
 
 
 class _HostGroup:

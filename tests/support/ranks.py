@@ -15,6 +15,7 @@ import numpy as np
 from splitserve.backends.base import BackendSetup
 from splitserve.config.model import DTYPE_BYTES
 from splitserve.config.parallel import Layout
+from splitserve.config.scheduler import SchedulerConfig
 from splitserve.models.cache_groups import layers_in_a_block
 from splitserve.models.decoder import Decoder
 from splitserve.models.loader.checkpoint import open_weights
@@ -160,6 +161,9 @@ class Ranks:
         self._free = np.random.default_rng(0).permutation(blocks).tolist()
         self._barrier, offers = threading.Barrier(tp, timeout=60), [None] * tp
         self.pools, self.backends = [], []
+        scheduler = SchedulerConfig(
+            max_num_seqs=max_num_seqs, max_num_batched_tokens=max_num_batched_tokens
+        )
         for rank in range(self.layout.size):
             shard = shard_of(self.spec, self.layout, rank)
             page_bytes = 2 * block_size * self.spec.head_dim * DTYPE_BYTES[dtype]
@@ -175,8 +179,7 @@ class Ranks:
                 block_size=block_size,
                 kv=pool,
                 max_model_len=self.spec.max_positions,
-                max_num_batched_tokens=max_num_batched_tokens,
-                max_num_seqs=max_num_seqs,
+                scheduler=scheduler,
                 threads=threads,
                 collective=collective if tp > 1 else None,
             )

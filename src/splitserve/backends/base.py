@@ -16,12 +16,9 @@ from splitserve.models.spec import ModelSpec
 from splitserve.protocol.kv_pool import PoolShape
 from splitserve.protocol.step import Chunk, SamplerOutput, SamplingMetadata
 
-# What a sampling kernel writes for a row that has no token.
-NO_TOKEN = -2
-
 Floats = NDArray[np.float32]
 # Float32 rows, wherever a back end keeps them: `Floats` on the host, or a tensor on a device.
-Rows = TypeVar("Rows")
+ArrayT = TypeVar("ArrayT")
 
 # Loads the weights through the given ops, and returns the forward pass.
 ModelBuilder = Callable[[Ops[Any]], Callable[[], Any]]
@@ -46,14 +43,7 @@ class ModelSetup:
     dtype: DType
     block_size: int
     max_model_len: int
-    max_num_batched_tokens: int
-    max_num_seqs: int
-
-    @property
-    def max_logit_rows(self) -> int:
-        return SchedulerConfig(
-            max_num_seqs=self.max_num_seqs, max_num_batched_tokens=self.max_num_batched_tokens
-        ).max_logit_rows
+    scheduler: SchedulerConfig
 
     @property
     def page_bytes(self) -> int:
@@ -81,7 +71,7 @@ class BackendSetup(ModelSetup):
     collective: Collective | None = None  # None when `shard.layout.tp` is 1
 
 
-class Backend(Protocol[Rows]):
+class Backend(Protocol[ArrayT]):
     """Used by one thread at a time. On a device, its calls return once their work is queued."""
 
     @property
@@ -90,9 +80,9 @@ class Backend(Protocol[Rows]):
 
     @property
     def kv_format(self) -> str:
-        """Names the layout inside a cell. KV moves only between equal formats."""
+        """Names the layout inside a KV page. KV moves only between equal formats."""
 
-    def forward(self, chunks: Sequence[Chunk], residual: Rows | None = None) -> Rows:
+    def forward(self, chunks: Sequence[Chunk], residual: ArrayT | None = None) -> ArrayT:
         """Run this rank's layers. `residual` is the previous stage's result.
 
         Before the last stage the result is the residual, `[tokens, hidden]`. On the rank that
@@ -100,8 +90,10 @@ class Backend(Protocol[Rows]):
         ranks it is unspecified. It is valid until the next call.
         """
 
-    def sample(self, logits: Rows, draws: Sequence[SamplingMetadata]) -> Iterable[SamplerOutput]:
-        """Pick a token for each row. `logits` may be overwritten.
+    def sample(
+        self, logits: ArrayT, samples: Sequence[SamplingMetadata]
+    ) -> Iterable[SamplerOutput]:
+        """Sample a token for each row. `logits` may be overwritten.
 
         Reading the result waits for the device. Any thread may do that, once, even after later
         steps have been queued.
@@ -115,8 +107,9 @@ class Backend(Protocol[Rows]):
            `top_p` of the remaining probability.
         5. The answer has the largest `score + gumbel(seed, position, token)`; see `noise.py`.
 
-        So the token depends on nothing but the row and the draw, and back ends agree but for ties.
-        A row with any NaN, or with nothing but minus infinity, gives no token.
+        So the token depends on nothing but the row and its metadata, and back ends agree but
+        for ties. A row with any NaN, or with nothing but minus infinity, gives no token.
 
-        With `logprobs` the answer is a `Scored`, from the row as it came, and `given` is its token.
+        `logprobs` come from the row as it was before rule 1, whose largest logit must be finite.
+        With them, a `given` token is the answer, and no rule applies.
         """

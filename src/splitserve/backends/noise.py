@@ -11,7 +11,7 @@ _MASK_64 = (1 << 64) - 1
 
 
 def noise_key(seed: int, position: int) -> int:
-    """64 well-mixed bits for one draw."""
+    """64 well-mixed bits for one row of logits."""
     return _mix_64((_mix_64(seed) + position) & _MASK_64)
 
 

@@ -4,8 +4,7 @@ import importlib.util
 import logging
 import os
 
-from splitserve.backends.cpu.absence import why_no_kernels
-from splitserve.backends.cpu.isa import available_isas, chosen_isa
+from splitserve.backends.cpu.isa import chosen_isa, why_no_kernels
 from splitserve.backends.cpu.limits import check_supported
 from splitserve.config.device import BackendName
 from splitserve.errors import ConfigError
@@ -32,11 +31,11 @@ def choose_cpu_backend(wanted: str, model: ModelSpec, block_size: int) -> Backen
         if importlib.util.find_spec("triton") is None:
             raise ConfigError("Triton is not installed; install splitserve[cuda]")
         return "triton"
-    if available_isas():
-        chosen_isa()
+    if not (missing := why_no_kernels()):
+        chosen_isa()  # a bad `SPLITSERVE_CPU_ISA` is refused even under `auto`
     try:
-        if not available_isas():
-            raise ConfigError(why_no_kernels())
+        if missing:
+            raise ConfigError(missing)
         check_supported(model, block_size)
     except ConfigError as error:
         if wanted == "native":

@@ -19,6 +19,11 @@ class SchedulerConfig(msgspec.Struct, frozen=True, kw_only=True):
         return self.pipeline_stages + self.async_scheduling
 
     @property
+    def max_chunks(self) -> int:
+        """In one step. Each has at least one token."""
+        return min(self.max_num_seqs, self.max_num_batched_tokens)
+
+    @property
     def max_logit_rows(self) -> int:
         """In one step. Each is as long as the vocabulary."""
         return min(max(self.max_num_seqs, _PROMPT_LOGIT_ROWS), self.max_num_batched_tokens)

@@ -11,6 +11,7 @@ from splitserve.backends.base import BackendSetup
 from splitserve.backends.cpu.backend import NativeBackend
 from splitserve.config.model import DTYPE_BYTES
 from splitserve.config.parallel import Layout
+from splitserve.config.scheduler import SchedulerConfig
 from splitserve.models.decoder import Decoder
 from splitserve.models.loader.checkpoint import open_weights
 from splitserve.models.sharding import shard_of
@@ -68,6 +69,8 @@ def start(
     block_size=16,
     layout=None,
     rank=0,
+    max_num_batched_tokens=512,
+    max_num_seqs=32,
     **options,
 ):
     """Returns the back end and its pool."""
@@ -77,8 +80,9 @@ def start(
     pool = fenced_pool(PoolShape(blocks, len(shard.layers), len(shard.kv_heads), page_bytes))
     defaults = {
         "max_model_len": model.max_positions,
-        "max_num_batched_tokens": 512,
-        "max_num_seqs": 32,
+        "scheduler": SchedulerConfig(
+            max_num_batched_tokens=max_num_batched_tokens, max_num_seqs=max_num_seqs
+        ),
         "threads": 1,
     }
     setup = BackendSetup(

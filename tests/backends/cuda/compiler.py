@@ -20,9 +20,10 @@ from splitserve.backends.cuda import packing
 from splitserve.backends.cuda.backend import TritonBackend
 from splitserve.backends.cuda.device import Interpreter
 from splitserve.backends.cuda.kernels.attention import Attention, Heads
-from splitserve.backends.cuda.kernels.matmul import WIDENING_TOKENS, PackedProduct
+from splitserve.backends.cuda.kernels.matmul import WIDENING_TOKENS, PackedMatmul
 from splitserve.backends.cuda.weights import DeviceWeights
 from splitserve.config.parallel import Layout
+from splitserve.config.scheduler import SchedulerConfig
 from splitserve.models.decoder import Decoder
 from splitserve.models.ops import Linear, Norm, Quantized
 from splitserve.models.sharding import shard_of
@@ -100,25 +101,26 @@ def whole_model(device, model, dtype, name, step_tokens=64):
     shard = shard_of(model, Layout(), 0)
     limits = {
         "max_model_len": max(512, step_tokens),
-        "max_num_batched_tokens": step_tokens,
-        "max_num_seqs": 18,
+        "scheduler": SchedulerConfig(max_num_batched_tokens=step_tokens, max_num_seqs=18),
     }
     setup = ModelSetup(model=model, shard=shard, dtype=dtype, block_size=16, **limits)
     device.case = f"{name} {dtype}"
     backend = TritonBackend(setup, lambda ops: Decoder(ops, model, shard, Shapes(model)), device)
-    backend.rehearse()
+    backend.warm_up()
     kv = DeviceKv(device, setup.pool_shape(40))
     backend.attach(kv.tensor)
 
     device.case = f"serving {name} {dtype}"
-    draw = SamplingMetadata(
+    metadata = SamplingMetadata(
         Sampling(temperature=0.5, top_k=3, repetition_penalty=2), 3, 1, [1, 2, 3]
     )
     for sizes in ([1], [2], [16, 1], [1] * 16, [1] * 17, [33, 1, 1, 5]):
-        chunks = [Chunk(i, 17, [7] * size, [[1, 2, 3, 4]], [draw]) for i, size in enumerate(sizes)]
-        backend.sample(backend.forward(chunks), [draw] * len(chunks))
+        chunks = [
+            Chunk(i, 17, [7] * size, [[1, 2, 3, 4]], [metadata]) for i, size in enumerate(sizes)
+        ]
+        backend.sample(backend.forward(chunks), [metadata] * len(chunks))
     for size in range(100, step_tokens, 97):
-        backend.forward([Chunk(0, 0, [7] * size, [[1] * size], [draw])])
+        backend.forward([Chunk(0, 0, [7] * size, [[1] * size], [metadata])])
     backend.forward([Chunk(0, 50, [PENDING_TOKEN], [[1, 2, 3, 4]], [])])
     kv.swap(StepPlan([(1, 0)], [(slot, slot) for slot in range(16)], []))
     for _ in kv.write(PageRange([3, 5], (1, 2), (1, 2))):
@@ -139,9 +141,9 @@ def product_alone(device, dtype, matrix, *counts):
     device.case = f"int{matrix.bits} {dtype}"
     kind = getattr(torch, dtype)
     bias = torch.empty(len(matrix.codes), dtype=kind)
-    product = PackedProduct(device, packing.pack([matrix], device.place), bias)
+    matmul = PackedMatmul(device, packing.pack([matrix], device.place), bias)
     for count in counts:
-        product(torch.empty(count, matrix.shape[1], dtype=kind))
+        matmul(torch.empty(count, matrix.shape[1], dtype=kind))
 
 
 def packed_weights(device):

@@ -12,7 +12,7 @@ from tests.backends.cuda.shapes import DTYPES, SHARED_BYTES
 pytestmark = [pytest.mark.heavy, pytest.mark.timeout(900)]
 
 EVERY_DTYPE = {"_embed", "_add_and_norm", "_rotate_and_store", "_attend", "_merge", "_activate"}
-ANY_DTYPE = {"_penalise", "_pick", "_copy_cells"}
+ANY_DTYPE = {"_apply_penalties", "_sample", "_copy_pages"}
 PACKED = {"_multiply", "_add_splits", "_widen", "_reorder"}
 
 
@@ -60,7 +60,7 @@ def test_nothing_is_left_to_compile_once_an_instance_serves(kernels):
     assert [each for each in kernels if each["case"].startswith("serving")] == []
 
 
-def test_products_use_matrix_units_except_where_they_would_round_float32(kernels):
+def test_matmuls_use_matrix_units_except_where_they_would_round_float32(kernels):
     for each in kernels:
         if each["kernel"] in ("_attend", "_multiply"):
             assert each["matrix_units"] != each["case"].endswith("float32"), each
@@ -71,4 +71,4 @@ def test_packed_weights_are_loaded_ahead_of_their_use(kernels):
 
 
 def test_kv_is_moved_sixteen_bytes_at_a_time(kernels):
-    assert all(k["wide_loads"] for k in kernels if k["kernel"] in ("_attend", "_copy_cells"))
+    assert all(k["wide_loads"] for k in kernels if k["kernel"] in ("_attend", "_copy_pages"))

@@ -9,8 +9,8 @@ import triton.language as tl
 from splitserve.backends import noise
 from splitserve.backends.cuda.kernels import sampling
 from splitserve.backends.cuda.kernels.attention import Attention, Heads
-from splitserve.backends.cuda.kernels.kv_pages import Cells, copy_cells, rotate_and_store
-from splitserve.backends.cuda.sampler import Sampler
+from splitserve.backends.cuda.kernels.kv_pages import PoolPages, copy_pages, rotate_and_store
+from splitserve.backends.cuda.sampler import DeviceSampler
 from splitserve.backends.reference.sampler import sample_row
 from splitserve.protocol.kv_pool import PoolShape
 from splitserve.protocol.request import Sampling
@@ -78,15 +78,15 @@ def test_blocks_past_two_to_the_31_elements_are_reached(device):
     check_attention(device, heads, torch.float16, 40, 20, first_block=2**31 // (2 * BLOCK * 64))
 
 
-def test_cells_past_two_to_the_31_words_are_copied(device):
+def test_pages_past_two_to_the_31_words_are_copied(device):
     shape = PoolShape(2**17 + 2, 2, 2, 16384)
     pool = torch.empty(shape.dims, dtype=torch.uint8, device=device.place)
     pool[-2:] = to_device(device, np.random.default_rng(0).integers(256, size=pool[-2:].shape))
     source, target = (
-        Cells(pool.data_ptr(), shape, ints(device, [shape.blocks - back])) for back in (1, 2)
+        PoolPages(pool.data_ptr(), shape, ints(device, [shape.blocks - back])) for back in (1, 2)
     )
     assert not torch.equal(pool[-1], pool[-2])
-    copy_cells(device, source, target, PoolShape(1, 2, 2, 16384), bus=False)
+    copy_pages(device, source, target, PoolShape(1, 2, 2, 16384), bus=False)
     assert torch.equal(pool[-1], pool[-2])
 
 
@@ -111,15 +111,15 @@ def test_a_vocabulary_of_many_tiles_is_sampled_as_defined(device):
     settings = [Sampling(temperature=1.1, seed=9, **each) for each in limits]
     settings += [Sampling(), Sampling(repetition_penalty=3.0, frequency_penalty=1.0)]
     history = np.argsort(logits[-1])[-3000:].tolist()
-    draws = [SamplingMetadata(each, 5, 2000, history * each.needs_history) for each in settings]
-    tokens = Sampler(device, 6)(to_device(device, logits), draws, [0] * 6)
-    assert [each.token_id for each in tokens] == list(map(sample_row, logits, draws))
+    samples = [SamplingMetadata(each, 5, 2000, history * each.needs_history) for each in settings]
+    tokens = DeviceSampler(device, 6)(to_device(device, logits), samples, [0] * 6)
+    assert list(tokens) == list(map(sample_row, logits, samples))
 
 
 @pytest.mark.parametrize("known", [[1, 2], [1, 7], [7, 2], [7, 7]], ids=str)
 def test_a_pending_token_is_penalised_as_if_it_were_known(device, known):
     settings = Sampling(repetition_penalty=2.0, presence_penalty=0.5, frequency_penalty=0.25)
-    sampler, rows = Sampler(device, 2), []
+    sampler, rows = DeviceSampler(device, 2), []
     for last in (7, PENDING_TOKEN):
         sampler.sampled[1] = 7
         rows.append(torch.full((1, 10), 8.0, device=device.place))

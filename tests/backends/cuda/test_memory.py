@@ -230,7 +230,7 @@ def load(model, total_gib=8, free_gib=8, sharers=1, **options):
     # Of a share of 4 GiB, CUDA takes 0.75, torch holds 0.25, and steps and graphs take 0.25 each.
     [({}, 2.5), ({"enforce_eager": True}, 2.75), ({"sharers": 2}, 0.5)],
 )
-def test_the_pool_takes_what_a_rehearsal_leaves_of_the_share(small_llama, options, pool_gib):
+def test_the_pool_takes_what_the_warm_up_leaves_of_the_share(small_llama, options, pool_gib):
     assert load(small_llama, **options).kv.memory.shape.size_bytes == pool_gib * GIB
 
 

@@ -9,6 +9,7 @@ from splitserve.backends.base import ModelSetup
 from splitserve.backends.cuda.backend import TritonBackend, graph_sizes
 from splitserve.backends.cuda.inputs import Inputs
 from splitserve.config.parallel import Layout
+from splitserve.config.scheduler import SchedulerConfig
 from splitserve.models.decoder import Decoder
 from splitserve.models.loader.checkpoint import open_weights
 from splitserve.models.loader.source import find_model
@@ -25,7 +26,8 @@ GREEDY = SamplingMetadata(Sampling(), 0, 0, [])
 def describe(model):
     source = find_model(model)
     shard = shard_of(source.spec, Layout(), 0)
-    limits = {"max_model_len": 32, "max_num_batched_tokens": 64, "max_num_seqs": 6}
+    scheduler = SchedulerConfig(max_num_batched_tokens=64, max_num_seqs=6)
+    limits = {"max_model_len": 32, "scheduler": scheduler}
     setup = ModelSetup(model=source.spec, shard=shard, dtype="float32", block_size=16, **limits)
     return setup, partial(Decoder, model=source.spec, shard=shard, weights=open_weights(source))
 
@@ -153,11 +155,11 @@ def test_steps_queued_ahead_take_their_tokens_from_the_device(device, small_llam
 def test_no_step_waits_for_the_device(small_llama):
     backend, _ = start(make_device("gpu"), small_llama)
     settings = Sampling(temperature=1.0, top_k=5, top_p=0.5, presence_penalty=1.0)
-    draw = SamplingMetadata(settings, 3, 1, [1, 2, 3])
+    metadata = SamplingMetadata(settings, 3, 1, [1, 2, 3])
     torch.cuda.set_sync_debug_mode("error")
     try:
-        for each in (chunk(0, 0, [1, 2, 3], draw), chunk(0, 3, [PENDING_TOKEN], draw)):
-            sampled = backend.sample(backend.forward([each]), [draw])
+        for each in (chunk(0, 0, [1, 2, 3], metadata), chunk(0, 3, [PENDING_TOKEN], metadata)):
+            sampled = backend.sample(backend.forward([each]), [metadata])
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert len(list(sampled)) == 1

@@ -149,4 +149,5 @@ class Probe:
 def available_isas() -> list[str]: ...
 def sample(
     isa: str, pool: ThreadPool, logits: NDArray[np.float32], samples: Iterable[SamplingMetadata]
-) -> list[int]: ...
+) -> list[tuple[int | None, tuple[int, float, int, list[tuple[int, float]]] | None]]:
+    """For each row, its token and the fields of its `TokenLogprobs`."""

@@ -8,8 +8,8 @@ from splitserve.backends.cpu.isa import chosen_isa
 from splitserve.backends.cpu.limits import check_supported
 from splitserve.backends.cpu.recorder import Recorder
 from splitserve.backends.cpu.weights import MappedWeights, pack_weights
-from splitserve.backends.scores import with_scores
 from splitserve.errors import ConfigError
+from splitserve.protocol.request import TokenLogprobs
 from splitserve.protocol.step import Chunk, SamplerOutput, SamplingMetadata
 
 
@@ -32,9 +32,9 @@ class NativeBackend:
         limits = _native.Limits(
             vocab_size=setup.model.vocab_size,
             positions=setup.max_model_len,
-            max_num_batched_tokens=setup.max_num_batched_tokens,
-            max_num_seqs=setup.max_num_seqs,
-            max_logit_rows=setup.max_logit_rows,
+            max_num_batched_tokens=setup.scheduler.max_num_batched_tokens,
+            max_num_seqs=setup.scheduler.max_num_seqs,
+            max_logit_rows=setup.scheduler.max_logit_rows,
             blocks=len(setup.kv),
             block_size=setup.block_size,
             windows=[min(group.spec.window or longest, longest) for group in groups],
@@ -75,10 +75,11 @@ class NativeBackend:
             if residual is None or residual.shape != shape:
                 raise ValueError(f"pipeline stage {shard.stage} needs a residual of shape {shape}")
             self._input[: len(residual)] = residual
-        tokens, draws = self._program.run(chunks)
-        return self._output[: draws if shard.is_last_stage else tokens]
+        tokens, logit_rows = self._program.run(chunks)
+        return self._output[: logit_rows if shard.is_last_stage else tokens]
 
-    def sample(self, logits: Floats, draws: Sequence[SamplingMetadata]) -> Sequence[SamplerOutput]:
-        return with_scores(
-            logits, draws, lambda: _native.sample(self._isa, self._pool, logits, draws)
-        )
+    def sample(self, logits: Floats, samples: Sequence[SamplingMetadata]) -> list[SamplerOutput]:
+        return [
+            SamplerOutput(token_id, TokenLogprobs(*logprobs) if logprobs else None)
+            for token_id, logprobs in _native.sample(self._isa, self._pool, logits, samples)
+        ]

@@ -1,6 +1,6 @@
 """The `triton` back end. Its calls only queue work, so the host can run a step ahead.
 
-    load the weights -> `rehearse`, to compile and to measure -> `attach` a KV pool -> steps
+    load the weights -> `warm_up`, to compile and to measure -> `attach` a KV pool -> steps
 
 A step that only decodes is padded up to the next of a few sizes, each of which has a graph.
 """
@@ -14,10 +14,10 @@ from torch import Tensor
 
 from splitserve.backends.base import ModelBuilder, ModelSetup
 from splitserve.backends.cuda.device import Device
-from splitserve.backends.cuda.inputs import Inputs, StepShape
+from splitserve.backends.cuda.inputs import Inputs, LaunchShape
 from splitserve.backends.cuda.kernels.tiles import parts
 from splitserve.backends.cuda.ops import Group, TritonOps
-from splitserve.backends.cuda.sampler import Sampler
+from splitserve.backends.cuda.sampler import DeviceSampler
 from splitserve.protocol.request import Sampling
 from splitserve.protocol.step import PENDING_TOKEN, Chunk, SamplerOutput, SamplingMetadata
 
@@ -44,32 +44,32 @@ class TritonBackend:
         enforce_eager: bool = False,
     ) -> None:
         self._setup, self._device, self._group = setup, device, group
-        self._sampler = Sampler(device, setup.max_logit_rows)
+        self._sampler = DeviceSampler(device, setup.scheduler.max_logit_rows)
         self._ops = TritonOps(setup, device, group, self._sampler.sampled)
         self._inputs = Inputs(device, setup, self._ops.span_tokens)
         self._model = build_model(self._ops)
-        self._sizes = [] if enforce_eager else graph_sizes(setup.max_num_seqs)
+        self._sizes = [] if enforce_eager else graph_sizes(setup.scheduler.max_chunks)
         self._graphs: list[Callable[[], None]] = []
-        self._drawing: dict[int, int] = {}  # what stands for each token that this step draws
-        self._pending: list[int] = []
+        self._placeholders: dict[int, int] = {}  # by sequence, for the token being sampled
+        self._pending: list[int] = []  # by row of logits, the step before's placeholder
 
-    def rehearse(self) -> int:
+    def warm_up(self) -> int:
         """Run the largest step of each kind, on a pool of one block. This compiles the kernels.
 
         Returns the bytes that steps and graphs will need beyond what is held now.
         """
         setup = self._setup
-        self._use(
+        self._set_pool(
             torch.zeros(setup.pool_shape(1).dims, dtype=torch.uint8, device=self._device.place)
         )
-        most = setup.max_num_seqs
-        each, extra = divmod(min(setup.max_num_batched_tokens, most * setup.max_model_len), most)
+        most, tokens = setup.scheduler.max_chunks, setup.scheduler.max_num_batched_tokens
+        each, extra = divmod(min(tokens, most * setup.max_model_len), most)
         steps = (
             [each + (index < extra) for index in range(most)],
-            [min(setup.max_num_batched_tokens, setup.max_model_len)],
+            [min(tokens, setup.max_model_len)],
             [1] * most,
         )
-        peaks = [self._device.peak_bytes(partial(self._rehearse, sizes)) for sizes in steps]
+        peaks = [self._device.peak_bytes(partial(self._dummy_step, sizes)) for sizes in steps]
         # The graphs keep memory of their own, as much as their largest step needs.
         graph_bytes = peaks[-1] if self._sizes else 0
         if not self._device.interpreted:
@@ -78,23 +78,25 @@ class TritonBackend:
 
     def attach(self, pool: Tensor) -> None:
         """`pool` is bytes, shaped as `PoolShape.dims`. The graphs hold its address."""
-        self._use(pool)
+        self._set_pool(pool)
         self._inputs.load([], {}, max(self._sizes, default=0))
         # The largest first, so that the others fit in the memory that it took.
         self._graphs = [
-            self._device.capture(partial(self._run, StepShape.decoding(size)))
+            self._device.capture(partial(self._run, LaunchShape.decoding(size)))
             for size in reversed(self._sizes)
         ][::-1]
 
     def forward(self, chunks: Sequence[Chunk], residual: Tensor | None = None) -> Tensor:
         graph = bisect.bisect_left(self._sizes, len(chunks))
         has_graph = graph < len(self._graphs) and all(len(c.token_ids) == 1 for c in chunks)
-        shape = self._inputs.load(chunks, self._drawing, self._sizes[graph] if has_graph else 0)
+        shape = self._inputs.load(
+            chunks, self._placeholders, self._sizes[graph] if has_graph else 0
+        )
         if self._group and any(chunk.token_ids[-1] == PENDING_TOKEN for chunk in chunks):
             self._group.broadcast(self._sampler.sampled)
-        drawing = [chunk.sequence for chunk in chunks for _ in chunk.samples]
-        self._pending = [self._drawing.get(sequence, 0) for sequence in drawing]
-        self._drawing = {sequence: -1 - row for row, sequence in enumerate(drawing)}
+        sequences = [chunk.sequence for chunk in chunks for _ in chunk.samples]
+        self._pending = [self._placeholders.get(sequence, 0) for sequence in sequences]
+        self._placeholders = {sequence: -1 - row for row, sequence in enumerate(sequences)}
         stream = self._ops.stream[: shape.tokens]
         if residual is not None:
             stream.copy_(residual)
@@ -102,28 +104,30 @@ class TritonBackend:
             self._graphs[graph]()
         else:
             self._run(shape)
-        return self._ops.scores[: shape.draws] if self._setup.shard.is_last_stage else stream
+        return self._ops.scores[: shape.logit_rows] if self._setup.shard.is_last_stage else stream
 
-    def sample(self, logits: Tensor, draws: Sequence[SamplingMetadata]) -> Iterable[SamplerOutput]:
-        return self._sampler(logits, draws, self._pending)
+    def sample(
+        self, logits: Tensor, samples: Sequence[SamplingMetadata]
+    ) -> Iterable[SamplerOutput]:
+        return self._sampler(logits, samples, self._pending)
 
-    def _run(self, shape: StepShape) -> None:
+    def _run(self, shape: LaunchShape) -> None:
         self._ops.step = self._inputs.on_device(shape)
         self._model().settled()
 
-    def _use(self, pool: Tensor) -> None:
-        cell = (2, self._setup.block_size, self._setup.model.head_dim)
-        self._ops.kv = pool.view(self._ops.dtype).view(*pool.shape[:3], *cell)
+    def _set_pool(self, pool: Tensor) -> None:
+        page = (2, self._setup.block_size, self._setup.model.head_dim)
+        self._ops.kv = pool.view(self._ops.dtype).view(*pool.shape[:3], *page)
 
-    def _rehearse(self, sizes: list[int]) -> None:
+    def _dummy_step(self, sizes: list[int]) -> None:
         sampling = Sampling(temperature=1.0, presence_penalty=1.0)
         allowed = b"\xff" * parts(self._setup.model.vocab_size, 8)
-        draw = SamplingMetadata(sampling, 1, 1, [0], logprobs=1, allowed=allowed)
+        metadata = SamplingMetadata(sampling, 1, 1, [0], logprobs=1, allowed=allowed)
         setup, chunks = self._setup, []
-        rows = setup.max_logit_rows // len(sizes)  # as a prompt that is scored has
+        rows = setup.scheduler.max_logit_rows // len(sizes)  # as with `prompt_logprobs`
         for index, size in enumerate(sizes):
             tables = [[0] * parts(size, setup.block_size)] * len(setup.model.cache_groups)
-            chunks.append(Chunk(index, 0, [0] * size, tables, [draw] * min(size, rows)))
+            chunks.append(Chunk(index, 0, [0] * size, tables, [metadata] * min(size, rows)))
         logits = self.forward(chunks)
         if self._setup.shard.samples:
-            list(self.sample(logits, [draw] * len(logits)))
+            list(self.sample(logits, [metadata] * len(logits)))

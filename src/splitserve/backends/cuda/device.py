@@ -20,13 +20,13 @@ from splitserve.protocol.kv_pool import MemoryHandle
 Fence = Callable[[], None]
 
 
-class Stream(Protocol):
+class DeviceStream(Protocol):
     """A queue of work that runs in order, beside the other queues."""
 
     def current(self) -> AbstractContextManager[Any]:
         """Within this, the calling thread's work goes here."""
 
-    def follow(self, other: "Stream") -> None:
+    def follow(self, other: "DeviceStream") -> None:
         """Later work here starts after what `other` holds now. The host does not wait."""
 
     def fence(self) -> Fence: ...
@@ -41,7 +41,7 @@ class Memory:
 
 class Device(Protocol):
     place: torch.device
-    compute: Stream  # where work goes unless another stream is current
+    compute: DeviceStream  # where work goes unless another stream is current
     processors: int
     shared_bytes: int  # that one program of a kernel may use
     interpreted: bool
@@ -50,7 +50,7 @@ class Device(Protocol):
     def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
         """Queue a kernel on the current stream."""
 
-    def stream(self) -> Stream: ...
+    def stream(self) -> DeviceStream: ...
 
     def pinned(self, size: int, dtype: torch.dtype) -> Tensor:
         """Host memory that kernels can address, and that copies need not wait on."""
@@ -84,7 +84,7 @@ class _Immediate:
     def current(self) -> AbstractContextManager[None]:
         return contextlib.nullcontext()
 
-    def follow(self, other: Stream) -> None:
+    def follow(self, other: DeviceStream) -> None:
         pass
 
     def fence(self) -> Fence:
@@ -99,7 +99,7 @@ class Interpreter:
 
     def __init__(self) -> None:
         self.place = torch.device("cpu")
-        self.compute: Stream = _Immediate()
+        self.compute: DeviceStream = _Immediate()
         self.processors = 1
         self.shared_bytes = 1 << 20
         self.interpreted = True
@@ -109,7 +109,7 @@ class Interpreter:
         with self._one_kernel_at_a_time, np.errstate(all="ignore"):
             kernel[grid](*arguments, **constants)
 
-    def stream(self) -> Stream:
+    def stream(self) -> DeviceStream:
         return _Immediate()
 
     def pinned(self, size: int, dtype: torch.dtype) -> Tensor:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from splitserve.backends.cuda.device import Fence, Memory, Stream
+from splitserve.backends.cuda.device import DeviceStream, Fence, Memory
 from splitserve.backends.cuda.driver import Driver, DriverError
 from splitserve.errors import ConfigError, UnmappableError
 from splitserve.protocol.instance_info import GpuReach
@@ -29,7 +29,7 @@ class _CudaStream:
         with torch.cuda.stream(self.stream):
             yield
 
-    def follow(self, other: Stream) -> None:
+    def follow(self, other: DeviceStream) -> None:
         assert isinstance(other, _CudaStream)
         self.stream.wait_stream(other.stream)
 
@@ -60,7 +60,7 @@ class Gpu:
                 f"{properties.name} has compute capability {properties.major}.{properties.minor}, "
                 "and the kernels need 8.0 or newer; use --device cpu"
             )
-        self.compute: Stream = _CudaStream(torch.cuda.current_stream(self.place))
+        self.compute: DeviceStream = _CudaStream(torch.cuda.current_stream(self.place))
         self.processors: int = properties.multi_processor_count
         self.shared_bytes: int = properties.shared_memory_per_block_optin
         self.interpreted = False
@@ -79,7 +79,7 @@ class Gpu:
     def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
         kernel[grid](*arguments, **constants, enable_fp_fusion=True)
 
-    def stream(self) -> Stream:
+    def stream(self) -> DeviceStream:
         # Copies are short and somebody waits for each, so they go ahead of a long prefill.
         return _CudaStream(torch.cuda.Stream(self.place, priority=-1))  # type: ignore[no-untyped-call]
 

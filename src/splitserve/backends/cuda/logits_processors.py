@@ -13,18 +13,20 @@ from splitserve.protocol.step import SamplerOutput, SamplingMetadata
 _ROWS_AT_ONCE = 32  # bounds the working memory
 
 
-def steer(device: Device, logits: Tensor, draws: Sequence[SamplingMetadata]) -> None:
+def apply_bias_and_masks(
+    device: Device, logits: Tensor, samples: Sequence[SamplingMetadata]
+) -> None:
     """Rule 1 of `Backend.sample`."""
     vocab = logits.shape[1]
-    biases = [(r, *pair) for r, draw in enumerate(draws) for pair in draw.sampling.logit_bias]
+    biases = [(r, *pair) for r, each in enumerate(samples) for pair in each.sampling.logit_bias]
     if biases:
         rows, tokens, amounts = zip(*biases, strict=True)
         places = tuple(upload(device, np.array([rows, tokens], np.int64)))
         logits[places] += upload(device, np.array(amounts, np.float32))
-    if banned := [(row, token) for row, draw in enumerate(draws) for token in draw.banned]:
+    if banned := [(row, token) for row, each in enumerate(samples) for token in each.banned]:
         places = tuple(upload(device, np.array(banned, np.int64)).T)
         logits.index_put_(places, logits.new_full((), -torch.inf))
-    masked = [(row, draw.allowed) for row, draw in enumerate(draws) if draw.allowed is not None]
+    masked = [(row, each.allowed) for row, each in enumerate(samples) if each.allowed is not None]
     for first in range(0, len(masked), _ROWS_AT_ONCE):
         rows, masks = zip(*masked[first : first + _ROWS_AT_ONCE], strict=True)
         packed = upload(device, np.stack([np.frombuffer(mask, np.uint8) for mask in masks]))
@@ -33,39 +35,43 @@ def steer(device: Device, logits: Tensor, draws: Sequence[SamplingMetadata]) -> 
         logits[which] = logits[which].masked_fill_(bits.flatten(1)[:, :vocab] == 0, -torch.inf)
 
 
-class Scores:
-    """Make it while the logits are still the model's, `measure` after sampling, and `read` last."""
+class DeviceLogprobs:
+    """Make it while the logits are still the model's, `compute` after sampling, and `read` last."""
 
-    def __init__(self, device: Device, logits: Tensor, draws: Sequence[SamplingMetadata]) -> None:
+    def __init__(self, device: Device, logits: Tensor, samples: Sequence[SamplingMetadata]) -> None:
         self._device = device
-        self._wanted = [(row, draw) for row, draw in enumerate(draws) if draw.logprobs is not None]
-        plan = [(row, -1 if draw.given is None else draw.given) for row, draw in self._wanted]
+        self._wanted = [
+            (row, each) for row, each in enumerate(samples) if each.logprobs is not None
+        ]
+        plan = [(row, -1 if each.given is None else each.given) for row, each in self._wanted]
         self._rows, self._given = upload(device, np.array(plan, np.int64)).T
         self._raw = [logits[self._rows]]
-        self._count = min(max(draw.logprobs or 0 for _, draw in self._wanted), logits.shape[1])
+        self._count = min(max(each.logprobs or 0 for _, each in self._wanted), logits.shape[1])
         self._table = device.pinned(len(plan) * (4 + 2 * self._count), torch.float64)
 
-    def measure(self, sampled: Tensor) -> None:
+    def compute(self, sampled: Tensor) -> None:
         tokens = torch.where(self._given < 0, sampled[self._rows].clamp(min=0), self._given)
-        raw = self._raw.pop()  # so that it is freed now, and not when the scores are read
+        raw = self._raw.pop()  # so that it is freed now, and not when the table is read
         parts = (slice(row, row + _ROWS_AT_ONCE) for row in range(0, len(raw), _ROWS_AT_ONCE))
-        table = torch.cat([self._measured(raw[part], tokens[part, None]) for part in parts])
+        table = torch.cat([self._summary(raw[part], tokens[part, None]) for part in parts])
         self._table.copy_(table.flatten(), non_blocking=True)
 
-    def read(self, picks: list[SamplerOutput]) -> None:
-        """Put each score in its token's place."""
+    def read(self, outputs: list[SamplerOutput]) -> None:
+        """Replace the outputs of the rows that asked for log-probabilities."""
         table = self._table.view(len(self._wanted), -1).tolist()
-        for (row, draw), (total, token, logit, rank, *top) in zip(self._wanted, table, strict=True):
-            if picks[row].token_id is None or not np.isfinite(total):
-                picks[row] = SamplerOutput(None)
+        for (row, each), summary in zip(self._wanted, table, strict=True):
+            log_sum, token, logit, rank, *top = summary
+            has_token = each.given is not None or outputs[row].token_id is not None
+            if not (has_token and np.isfinite(log_sum)):
+                outputs[row] = SamplerOutput(None)
                 continue
             pairs = zip(map(int, top[: self._count]), top[self._count :], strict=True)
-            ranked = sorted(pairs, key=lambda pair: (-pair[1], pair[0]))[: draw.logprobs]
-            likeliest = [(other, score - total) for other, score in ranked]
-            logprobs = TokenLogprobs(int(token), logit - total, int(rank), likeliest)
-            picks[row] = SamplerOutput(int(token), logprobs)
+            ranked = sorted(pairs, key=lambda pair: (-pair[1], pair[0]))[: each.logprobs]
+            likeliest = [(other, score - log_sum) for other, score in ranked]
+            logprobs = TokenLogprobs(int(token), logit - log_sum, int(rank), likeliest)
+            outputs[row] = SamplerOutput(int(token), logprobs)
 
-    def _measured(self, logits: Tensor, tokens: Tensor) -> Tensor:
+    def _summary(self, logits: Tensor, tokens: Tensor) -> Tensor:
         own, top = logits.gather(1, tokens), logits.topk(self._count)
         rank = 1 + (logits > own).sum(1, keepdim=True)
         columns = (logits.logsumexp(1, keepdim=True), tokens, own, rank, top.indices, top.values)

@@ -7,7 +7,6 @@ import torch
 from splitserve.backends.base import BackendSetup, Floats, ModelBuilder
 from splitserve.backends.reference.ops import ReferenceOps
 from splitserve.backends.reference.sampler import sample_row
-from splitserve.backends.scores import with_scores
 from splitserve.protocol.step import Chunk, SamplerOutput, SamplingMetadata
 
 
@@ -28,6 +27,5 @@ class ReferenceBackend:
             result: Floats = self._model().numpy()
         return result
 
-    def sample(self, logits: Floats, draws: Sequence[SamplingMetadata]) -> Sequence[SamplerOutput]:
-        rows = zip(logits, draws, strict=True)
-        return with_scores(logits, draws, lambda: [sample_row(row, draw) for row, draw in rows])
+    def sample(self, logits: Floats, samples: Sequence[SamplingMetadata]) -> list[SamplerOutput]:
+        return [sample_row(*row) for row in zip(logits, samples, strict=True)]

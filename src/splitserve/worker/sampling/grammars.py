@@ -1,7 +1,7 @@
 """The grammars of an instance's sequences, on the rank that samples.
 
-A matcher only saves work: it is built from the output so far, and each draw brings that output
-again, of which the matcher takes what it has not seen.
+A matcher only saves work: it is built from the output so far, and each `SamplingMetadata`
+brings that output again. The matcher consumes only the tokens that it has not seen.
 """
 
 import threading
@@ -25,57 +25,58 @@ _FAILED = "the grammar failed: "
 
 
 @dataclass(slots=True)
-class _Progress:
+class _MatcherState:
     matcher: "LLMatcher"
-    taken: int
+    consumed: int
 
 
 class Grammars:
     def __init__(self) -> None:
-        self._lexicons: dict[str, TokenizerInfo] = {}
+        self._tokenizers: dict[str, TokenizerInfo] = {}
         self._matchers: dict[str, Matchers] = {}
-        self._making = threading.Lock()
-        self._progress: dict[int, _Progress] = {}
+        self._lock = threading.Lock()
+        self._states: dict[int, _MatcherState] = {}
 
-    def accept(self, order: CompileGrammar) -> Callable[[], str | None]:
+    def accept(self, command: CompileGrammar) -> Callable[[], str | None]:
         """Call this in order of arrival. Its result compiles on any thread, and gives any error."""
-        self._lexicons.setdefault(order.grammar.tokenizer_info.digest, order.grammar.tokenizer_info)
-        return lambda: self._compile(order)
+        tokenizer_info = command.grammar.tokenizer_info
+        self._tokenizers.setdefault(tokenizer_info.digest, tokenizer_info)
+        return lambda: self._compile(command)
 
     def forget(self, sequence: int) -> None:
-        self._progress.pop(sequence, None)
+        self._states.pop(sequence, None)
 
     def constrain(
-        self, sequence: int, draw: SamplingMetadata, output: list[int]
+        self, sequence: int, metadata: SamplingMetadata, output: list[int]
     ) -> SamplingMetadata | str:
-        """The draw with the tokens that may follow `output`, or why there are none."""
-        progress = self._progress.get(sequence)
-        if progress is None:
+        """`metadata` with a mask of the tokens that may follow `output`, or why none may."""
+        state = self._states.get(sequence)
+        if state is None:
             return _FAILED + "its request has ended"
         began = time.thread_time()
-        progress.matcher.consume_tokens(output[progress.taken :])
-        progress.taken = len(output)
-        allowed = progress.matcher.compute_bitmask()
-        if cause := failure(progress.matcher):
+        state.matcher.consume_tokens(output[state.consumed :])
+        state.consumed = len(output)
+        allowed = state.matcher.compute_bitmask()
+        if cause := failure(state.matcher):
             return _FAILED + cause
         if time.thread_time() - began > MAX_MASK_S:
             return _FAILED + f"one token took it over {MAX_MASK_S:g} s; simplify it"
         # A grammar that can only end does so, whatever `min_tokens` says.
-        banned = draw.banned if draw.banned and _any_but(allowed, draw.banned) else ()
-        return replace(draw, allowed=allowed, banned=banned)
+        banned = metadata.banned if metadata.banned and _any_but(allowed, metadata.banned) else ()
+        return replace(metadata, allowed=allowed, banned=banned)
 
-    def _compile(self, order: CompileGrammar) -> str | None:
-        digest = order.grammar.tokenizer_info.digest
+    def _compile(self, command: CompileGrammar) -> str | None:
+        digest = command.grammar.tokenizer_info.digest
         try:
-            with self._making:
+            with self._lock:
                 if digest not in self._matchers:
-                    self._matchers[digest] = Matchers(self._lexicons[digest])
+                    self._matchers[digest] = Matchers(self._tokenizers[digest])
         except (ImportError, ValueError) as error:
             return _FAILED + in_brief(str(error))
-        matcher = self._matchers[digest].new(order.grammar.source, order.output)
+        matcher = self._matchers[digest].new(command.grammar.source, command.output)
         if cause := failure(matcher):
             return _FAILED + cause
-        self._progress[order.sequence] = _Progress(matcher, len(order.output))
+        self._states[command.sequence] = _MatcherState(matcher, len(command.output))
         return None
 
 

@@ -1,4 +1,4 @@
-"""llguidance's matchers, made alike for the front end's trial and on the rank that samples."""
+"""llguidance's matchers, the same for the front end's check and for the rank that samples."""
 
 import zlib
 from typing import TYPE_CHECKING
@@ -12,7 +12,7 @@ _MAX_CAUSE_CHARS = 300
 
 
 class Matchers:
-    """Slow to make, and so made once for a tokenizer_info. Only this loads llguidance."""
+    """Slow to make, and so made once for a tokenizer. Only this loads llguidance."""
 
     def __init__(self, tokenizer_info: TokenizerInfo) -> None:
         import llguidance
@@ -27,7 +27,7 @@ class Matchers:
         self._make = llguidance.LLMatcher
 
     def new(self, source: str, output: list[int]) -> "LLMatcher":
-        """One that has taken `output`. Ask `failure` how that went."""
+        """One that has consumed `output`. Ask `failure` how that went."""
         matcher = self._make(self._tokenizer, source, log_level=0, limits=self._limits)
         matcher.consume_tokens(output)
         matcher.compute_bitmask()  # the first is much the slowest

@@ -74,14 +74,14 @@ def _attend(
         q = q.to(tl.float32)
 
     table = tables + tl.load(span + 3)
-    cell = kv + kv_head * (2 * BLOCK_SIZE * HEAD_DIM)
+    page = kv + kv_head * (2 * BLOCK_SIZE * HEAD_DIM)
     best = tl.full([ROWS, 1], -1e30, tl.float32)  # finite, for rows that have seen no key yet
     total = tl.full([ROWS, 1], 0.0, tl.float32)
     mixed = tl.full([ROWS, COLUMNS], 0.0, tl.float32)
     for first in range(begin, end, KEYS):
         key = first + tl.arange(0, KEYS)
         block = tl.load(table + key // BLOCK_SIZE, mask=key < end, other=0).to(tl.int64)
-        slots = cell + (block * BLOCK_STRIDE + key % BLOCK_SIZE * HEAD_DIM)[:, None] + column
+        slots = page + (block * BLOCK_STRIDE + key % BLOCK_SIZE * HEAD_DIM)[:, None] + column
         # A slot past the end may hold NaN, which a weight of zero would not cancel.
         written = (key < end)[:, None] & (column < HEAD_DIM)
         k = tl.load(slots, mask=written, other=0.0).to(q.dtype)
@@ -150,7 +150,7 @@ class Heads:
 
 
 @dataclass(frozen=True)
-class _Blocking:
+class _AttentionTiling:
     rows: int
     keys: int
     warps: int
@@ -162,11 +162,11 @@ class Attention:
         self._device, self._heads = device, heads
         self._columns = max(_SMALLEST_DOT, power_of_two(heads.size))
         fewest_rows = max(_SMALLEST_DOT, power_of_two(heads.group))
-        self._decoding = self._blocking(fewest_rows, dtype)
+        self._decode = self._tiling(fewest_rows, dtype)
         # A program's sums live in registers. float32 has no matrix units, and needs more of them.
         sums = 16384 if dtype.itemsize == 2 else 4096
-        self._prompting = self._blocking(max(fewest_rows, min(128, sums // self._columns)), dtype)
-        self.span_tokens = self._prompting.rows // heads.group
+        self._prefill = self._tiling(max(fewest_rows, min(128, sums // self._columns)), dtype)
+        self.span_tokens = self._prefill.rows // heads.group
 
     def __call__(
         self, qkv: Tensor, kv: Tensor, tables: Tensor, singles: Tensor, spans: Tensor
@@ -177,7 +177,7 @@ class Attention:
         """
         out = qkv.new_empty(len(qkv), self._heads.count * self._heads.size)
         if len(spans):
-            self._launch(self._prompting, 1, out, None, qkv, kv, spans, tables)
+            self._launch(self._prefill, 1, out, None, qkv, kv, spans, tables)
         if len(singles):
             self._attend_in_parts(out, qkv, kv, singles, tables)
         return out
@@ -191,7 +191,7 @@ class Attention:
         splits = max(1, min(_MAX_SPLITS, wanted // (count * kv.shape[1])))
         log_sums = qkv.new_empty(count * heads.count, splits, dtype=torch.float32)
         partial = log_sums.new_empty(*log_sums.shape, heads.size)
-        self._launch(self._decoding, splits, partial, log_sums, qkv, kv, spans, tables)
+        self._launch(self._decode, splits, partial, log_sums, qkv, kv, spans, tables)
         rows = tile_of(_MAX_SPLITS * self._columns, 4096, whole_rows=True).rows
         self._device.launch(
             _merge,
@@ -206,7 +206,7 @@ class Attention:
 
     def _launch(
         self,
-        blocking: _Blocking,
+        tiling: _AttentionTiling,
         splits: int,
         out: Tensor,
         log_sums: Tensor | None,
@@ -230,22 +230,22 @@ class Attention:
             GROUP=heads.group,
             SKIPPED=heads.skipped,
             HEAD_DIM=heads.size,
-            ROWS=blocking.rows,
-            KEYS=blocking.keys,
+            ROWS=tiling.rows,
+            KEYS=tiling.keys,
             COLUMNS=self._columns,
             FEWEST_KEYS=_FEWEST_SPLIT_KEYS,
             # The interpreter would multiply bfloat16's bit patterns as integers.
             WIDEN=self._device.interpreted and kv.dtype == torch.bfloat16,
-            num_warps=blocking.warps,
-            num_stages=blocking.stages,
+            num_warps=tiling.warps,
+            num_stages=tiling.stages,
         )
 
-    def _blocking(self, rows: int, dtype: torch.dtype) -> _Blocking:
+    def _tiling(self, rows: int, dtype: torch.dtype) -> _AttentionTiling:
         """As many keys at a time, and as many loads ahead, as shared memory holds."""
         row_bytes = self._columns * dtype.itemsize
         warps = 8 if rows * row_bytes >= 16384 else 4
         most_keys = max(_SMALLEST_DOT, min(64, 16384 // row_bytes))
         for keys, stages in ((most_keys, 3), (most_keys, 2)):
             if (rows + 2 * keys * stages) * row_bytes + 4 * rows * keys < self._device.shared_bytes:
-                return _Blocking(rows, keys, warps, stages)
-        return _Blocking(rows, max(_SMALLEST_DOT, most_keys // 2), warps, 2)
+                return _AttentionTiling(rows, keys, warps, stages)
+        return _AttentionTiling(rows, max(_SMALLEST_DOT, most_keys // 2), warps, 2)

@@ -1,6 +1,6 @@
-"""Kernels that write KV cells: a step's new keys and values, and copies of whole cells.
+"""Kernels that write KV pages: a step's new keys and values, and copies of whole pages.
 
-A cell is `[key or value][slot][head_dim]`.
+A page is `[key or value][slot][head_dim]`.
 """
 
 from dataclasses import dataclass
@@ -20,7 +20,7 @@ NO_BLOCK = -1  # a row that is only padding
 def _rotate_and_store(
     qkv: tl.tensor,
     kv: tl.tensor,
-    turns: tl.tensor,
+    cos_sin: tl.tensor,
     norms: tl.tensor,
     positions: tl.tensor,
     blocks: tl.tensor,
@@ -54,18 +54,18 @@ def _rotate_and_store(
         weight = norms + tl.where(head < HEADS, 0, HEAD_DIM) + column
         x *= factor * tl.load(weight, mask=has_low & ~is_value, other=1.0)
         y *= factor * tl.load(weight + HALF, mask=has_high & ~is_value, other=1.0)
-    if turns is not None:
-        turn = turns + position.to(tl.int64) * HEAD_DIM + column
-        cos = tl.load(turn, mask=has_low & ~is_value, other=1.0)
-        sin = tl.load(turn + HALF, mask=has_low & ~is_value, other=0.0)
+    if cos_sin is not None:
+        angle = cos_sin + position.to(tl.int64) * HEAD_DIM + column
+        cos = tl.load(angle, mask=has_low & ~is_value, other=1.0)
+        sin = tl.load(angle + HALF, mask=has_low & ~is_value, other=0.0)
         x, y = x * cos - y * sin, y * cos + x * sin
     low = x.to(qkv.dtype.element_ty)
     high = y.to(qkv.dtype.element_ty)
-    if turns is not None or norms is not None:
+    if cos_sin is not None or norms is not None:
         tl.store(at, low, mask=has_low & (head < HEADS))
         tl.store(at + HALF, high, mask=has_high & (head < HEADS))
-    half_cell = 2 * (head - HEADS) - tl.where(is_value, 2 * KV_HEADS - 1, 0)
-    slot = half_cell * BLOCK_SIZE + position % BLOCK_SIZE
+    half_page = 2 * (head - HEADS) - tl.where(is_value, 2 * KV_HEADS - 1, 0)
+    slot = half_page * BLOCK_SIZE + position % BLOCK_SIZE
     to = kv + (block.to(tl.int64) * BLOCK_STRIDE + slot * HEAD_DIM) + column
     tl.store(to, low, mask=has_low & (head >= HEADS))
     tl.store(to + HALF, high, mask=has_high & (head >= HEADS))
@@ -83,14 +83,14 @@ def rotate_and_store(
     device: Device,
     qkv: Tensor,
     kv: Tensor,
-    turns: Tensor | None,
+    cos_sin: Tensor | None,
     positions: Tensor,
     blocks: Tensor,
     norms: Norms | None = None,
 ) -> None:
     """Rotate the queries in place, and put the rotated keys and the values into one layer's `kv`.
 
-    `kv` is `[blocks, heads, 2, block_size, head_dim]`, and `turns` holds each position's cosines
+    `kv` is `[blocks, heads, 2, block_size, head_dim]`, and `cos_sin` holds each position's cosines
     and then its sines. `blocks` has each token's block, or `NO_BLOCK`.
     """
     _, kv_heads, _, block_size, head_dim = kv.shape
@@ -99,7 +99,7 @@ def rotate_and_store(
     device.launch(
         _rotate_and_store,
         (parts(len(qkv) * all_heads, tile.rows),),
-        *(qkv, kv, turns, norms.weights if norms else None, positions, blocks, len(qkv)),
+        *(qkv, kv, cos_sin, norms.weights if norms else None, positions, blocks, len(qkv)),
         EPSILON=norms.epsilon if norms else 0.0,
         BLOCK_STRIDE=kv.stride(0),
         BLOCK_SIZE=block_size,
@@ -112,7 +112,7 @@ def rotate_and_store(
 
 
 @dataclass(frozen=True)
-class Cells:
+class PoolPages:
     """One end of a copy. An address serves, since a peer's pool is no tensor of ours."""
 
     address: int
@@ -126,10 +126,10 @@ class Cells:
     do_not_specialize=[
         *("source_first", "source_layers", "source_heads"),
         *("target_first", "target_layers", "target_heads"),
-        *("cells", "layers", "heads"),
+        *("pages", "layers", "heads"),
     ]
 )
-def _copy_cells(
+def _copy_pages(
     source: tl.int64,
     source_blocks: tl.tensor,
     source_first: tl.tensor,
@@ -140,7 +140,7 @@ def _copy_cells(
     target_first: tl.tensor,
     target_layers: tl.tensor,
     target_heads: tl.tensor,
-    cells: tl.tensor,
+    pages: tl.tensor,
     layers: tl.tensor,
     heads: tl.tensor,
     WORDS: tl.constexpr,
@@ -149,43 +149,43 @@ def _copy_cells(
 ) -> None:
     source_words = tl.multiple_of(source.to(tl.pointer_type(tl.int32)), 16)
     target_words = tl.multiple_of(target.to(tl.pointer_type(tl.int32)), 16)
-    for first in range(tl.program_id(0) * ROWS, cells, tl.num_programs(0) * ROWS):
-        cell = (first + tl.arange(0, ROWS))[:, None]
-        index = cell // (layers * heads)
-        layer = cell // heads % layers
-        head = cell % heads
-        block = tl.load(source_blocks + index, mask=cell < cells, other=0).to(tl.int64)
+    for first in range(tl.program_id(0) * ROWS, pages, tl.num_programs(0) * ROWS):
+        page = (first + tl.arange(0, ROWS))[:, None]
+        index = page // (layers * heads)
+        layer = page // heads % layers
+        head = page % heads
+        block = tl.load(source_blocks + index, mask=page < pages, other=0).to(tl.int64)
         there = (block * source_layers + layer) * source_heads + head + source_first
-        block = tl.load(target_blocks + index, mask=cell < cells, other=0).to(tl.int64)
+        block = tl.load(target_blocks + index, mask=page < pages, other=0).to(tl.int64)
         here = (block * target_layers + layer) * target_heads + head + target_first
         for start in range(0, WORDS, COLUMNS):
             column = (start + tl.arange(0, COLUMNS))[None, :]
-            inside = (cell < cells) & (column < WORDS)
+            inside = (page < pages) & (column < WORDS)
             words = tl.load(source_words + there * WORDS + column, mask=inside)
             tl.store(target_words + here * WORDS + column, words, mask=inside)
 
 
-def copy_cells(
-    device: Device, source: Cells, target: Cells, shape: PoolShape, *, bus: bool
+def copy_pages(
+    device: Device, source: PoolPages, target: PoolPages, shape: PoolShape, *, bus: bool
 ) -> None:
-    """Pack, unpack, swap and transfer are all this: copy `shape` cells from one pool to another.
+    """Pack, unpack, swap and transfer are all this: copy `shape` pages from one pool to another.
 
     `bus` says that one of them is in host memory. A few programs fill the bus, and the rest of the
     GPU is left to the step that is running.
     """
 
-    def described(end: Cells) -> tuple[int, Tensor, int, int, int]:
+    def described(end: PoolPages) -> tuple[int, Tensor, int, int, int]:
         assert end.address % 16 == 0
         first = end.first_layer * end.pool.heads + end.first_head
         return end.address, end.blocks, first, end.pool.layers, end.pool.heads
 
-    cells, words = shape.blocks * shape.layers * shape.heads, shape.page_bytes // 4
+    pages, words = shape.blocks * shape.layers * shape.heads, shape.page_bytes // 4
     tile = tile_of(words, 8192)
     programs = parts(device.processors, 8) if bus else 4 * device.processors
     device.launch(
-        _copy_cells,
-        (max(1, min(programs, parts(cells, tile.rows))),),
-        *(*described(source), *described(target), cells, shape.layers, shape.heads),
+        _copy_pages,
+        (max(1, min(programs, parts(pages, tile.rows))),),
+        *(*described(source), *described(target), pages, shape.layers, shape.heads),
         WORDS=words,
         ROWS=tile.rows,
         COLUMNS=tile.columns,

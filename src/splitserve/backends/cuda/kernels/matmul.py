@@ -1,4 +1,4 @@
-"""Products with packed weights, laid out as `packing.py` says.
+"""Matmuls with packed weights, laid out as `packing.py` says.
 
 A program widens a unit of weights in its registers and multiplies it at once. The weights are the
 left operand, which Hopper takes from registers, and which leaves the narrow side to a small batch.
@@ -6,7 +6,7 @@ Few tokens give too few programs to fill a GPU, so the inputs are then split bet
 a second kernel adds their sums in a fixed order.
 
 A long prompt is bound by arithmetic, where cuBLAS is hard to match. There the matrix is widened
-for the one product, and let go.
+for the one matmul, and let go.
 """
 
 from dataclasses import dataclass
@@ -178,7 +178,7 @@ def _reorder(
 
 
 @dataclass(frozen=True)
-class _Blocking:
+class _MatmulTiling:
     tokens: int
     outputs: int
     warps: int
@@ -186,13 +186,13 @@ class _Blocking:
     programs_per_processor: int
 
 
-def telling_counts(most: int) -> list[int]:
-    """Products of these many tokens launch every kernel that one of up to `most` can."""
+def warm_up_counts(most: int) -> list[int]:
+    """Matmuls of these many tokens launch every kernel that one of up to `most` can."""
     edges = (1, *(tile + 1 for tile in _TOKEN_TILES[:-1]), WIDENING_TOKENS - 1, WIDENING_TOKENS)
     return sorted({min(count, most) for count in edges})
 
 
-class PackedProduct:
+class PackedMatmul:
     """`x -> x @ matrix.T + bias`, for a contiguous `x`."""
 
     def __init__(self, device: Device, matrix: Packed, bias: Tensor | None) -> None:
@@ -220,9 +220,9 @@ class PackedProduct:
 
     def _fused(self, x: Tensor) -> Tensor:
         (count, inputs), (slices, outputs, _) = x.shape, self._matrix.codes.shape
-        blocking = self._blocking(count, x.dtype)
-        tiles = parts(count, blocking.tokens), parts(outputs, blocking.outputs)
-        wanted = blocking.programs_per_processor * self._device.processors // (tiles[0] * tiles[1])
+        tiling = self._tiling(count, x.dtype)
+        tiles = parts(count, tiling.tokens), parts(outputs, tiling.outputs)
+        wanted = tiling.programs_per_processor * self._device.processors // (tiles[0] * tiles[1])
         splits = max(1, min(wanted, _MAX_SPLITS, slices // _FEWEST_SPLIT_SLICES))
         out = x.new_empty(count, outputs)
         sums = out if splits == 1 else x.new_empty(splits, count, outputs, dtype=torch.float32)
@@ -231,12 +231,12 @@ class PackedProduct:
             (*tiles, splits),
             *(sums, x, self._bias if splits == 1 else None, count, inputs, slices),
             **self._arguments,
-            TOKENS=blocking.tokens,
-            OUTPUTS=blocking.outputs,
+            TOKENS=tiling.tokens,
+            OUTPUTS=tiling.outputs,
             # The interpreter would multiply bfloat16's bit patterns as integers.
             WIDEN=self._device.interpreted and x.dtype == torch.bfloat16,
-            num_warps=blocking.warps,
-            num_stages=blocking.stages,
+            num_warps=tiling.warps,
+            num_stages=tiling.stages,
         )
         if splits > 1:
             tile = tile_of(outputs, 512)
@@ -249,13 +249,13 @@ class PackedProduct:
             )
         return out
 
-    def _blocking(self, count: int, dtype: torch.dtype) -> _Blocking:
+    def _tiling(self, count: int, dtype: torch.dtype) -> _MatmulTiling:
         # A program's sums live in registers. float32 has no matrix units, and needs more of them.
         tiles = _TOKEN_TILES if dtype.itemsize == 2 else _TOKEN_TILES[:1]
         tokens = next((tile for tile in tiles if count <= tile), tiles[-1])
         if tokens < _TOKEN_TILES[-1]:
-            return _Blocking(tokens, 64, 4, 4, 4 if tokens == _TOKEN_TILES[0] else 2)
-        return _Blocking(tokens, 128, 8, 3 if self._device.shared_bytes > 1 << 17 else 2, 1)
+            return _MatmulTiling(tokens, 64, 4, 4, 4 if tokens == _TOKEN_TILES[0] else 2)
+        return _MatmulTiling(tokens, 128, 8, 3 if self._device.shared_bytes > 1 << 17 else 2, 1)
 
     def _reordered(self, x: Tensor, order: Tensor) -> Tensor:
         out, tile = x.new_empty(len(x), len(order)), tile_of(len(order), 1024)

@@ -11,10 +11,10 @@ from splitserve.models.spec import Activation, NormKind
 
 @triton.jit
 def known_token(token: tl.tensor, sampled: tl.tensor) -> tl.tensor:
-    """A negative token `-1 - row` stands for the one that the last step drew in that row."""
-    drawn = tl.load(sampled + (-1 - token), mask=token < 0, other=0)
-    # A failed draw ends its request, but the step planned behind it still runs.
-    return tl.where(token < 0, tl.maximum(drawn, 0), token)
+    """A negative token `-1 - row` stands for the one that the last step sampled in that row."""
+    last = tl.load(sampled + (-1 - token), mask=token < 0, other=0)
+    # A row with no token ends its request, but the step planned behind it still runs.
+    return tl.where(token < 0, tl.maximum(last, 0), token)
 
 
 @triton.jit(do_not_specialize=["count"])

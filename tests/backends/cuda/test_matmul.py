@@ -1,11 +1,11 @@
-"""Packed products in each of their forms, and the memory that their weights take."""
+"""Packed matmuls in each of their forms, and the memory that their weights take."""
 
 import numpy as np
 import pytest
 import torch
 
 from splitserve.backends.cuda import packing
-from splitserve.backends.cuda.kernels.matmul import WIDENING_TOKENS, PackedProduct
+from splitserve.backends.cuda.kernels.matmul import WIDENING_TOKENS, PackedMatmul
 from splitserve.models.ops import Quantized
 from tests.backends.blueprint import Packing, dense
 from tests.support.devices import make_device
@@ -31,17 +31,17 @@ def columns(matrix, part):
 
 def product_of(device, matrix, dtype):
     bias = torch.linspace(-1, 1, len(matrix.codes)).to(device.place, dtype)
-    return PackedProduct(device, packing.pack([matrix], device.place), bias), bias
+    return PackedMatmul(device, packing.pack([matrix], device.place), bias), bias
 
 
 def check(device, matrix, dtype, counts):
-    product, bias = product_of(device, matrix, dtype)
+    matmul, bias = product_of(device, matrix, dtype)
     whole = torch.from_numpy(dense(matrix)).to(device.place)
     for count in counts:
         x = torch.randn(count + 1, matrix.shape[1], generator=torch.Generator().manual_seed(0))
         x[count] = torch.nan  # just past the end
         x = x.to(device.place, dtype)[:count]
-        errors = product(x) - (x.double() @ whole.T + bias)
+        errors = matmul(x) - (x.double() @ whole.T + bias)
         assert errors.square().mean(1).sqrt().max() < TOLERANCE[dtype], count
         assert errors.abs().max() < 8 * TOLERANCE[dtype], count
 
@@ -95,10 +95,10 @@ def test_products_are_right_at_a_real_models_size(form, dtype):
 def test_a_captured_product_follows_its_input(count):
     device = make_device("gpu")
     matrix = matrix_of(Packing(4, 128, order=0), 1024, 4096)
-    product, _ = product_of(device, matrix, torch.bfloat16)
+    matmul, _ = product_of(device, matrix, torch.bfloat16)
     x, out = (torch.zeros(count, n, dtype=torch.bfloat16, device="cuda") for n in (4096, 1024))
-    replay = device.capture(lambda: out.copy_(product(x)))
+    replay = device.capture(lambda: out.copy_(matmul(x)))
     for _ in range(2):
         x.normal_()
         replay()
-        assert torch.equal(out, product(x))
+        assert torch.equal(out, matmul(x))
