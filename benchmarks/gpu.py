@@ -26,6 +26,7 @@ from splitserve.backends.base import ModelSetup
 from splitserve.config.engine import EngineConfig
 from splitserve.config.model import DType
 from splitserve.config.parallel import Layout
+from splitserve.config.scheduler import SchedulerConfig
 from splitserve.errors import SplitserveError
 from splitserve.models import footprint
 from splitserve.models.decoder import Decoder
@@ -124,8 +125,10 @@ class GpuStepTimer:
             dtype=DTYPE,
             block_size=BLOCK_SIZE,
             max_model_len=max(case.length for case in cases),
-            max_num_batched_tokens=max(case.sequences * case.tokens for case in cases),
-            max_num_seqs=max(case.sequences for case in cases),
+            scheduler=SchedulerConfig(
+                max_num_batched_tokens=max(case.sequences * case.tokens for case in cases),
+                max_num_seqs=max(case.sequences for case in cases),
+            ),
         )
         self._device = Gpu(0) if device == "cuda" else Interpreter()
         self.name = torch.cuda.get_device_name(0) if device == "cuda" else "Triton's interpreter"

@@ -20,6 +20,7 @@ from splitserve.backends.base import BackendSetup
 from splitserve.backends.cpu.backend import NativeBackend
 from splitserve.config.model import DTYPE_BYTES, DType
 from splitserve.config.parallel import Layout
+from splitserve.config.scheduler import SchedulerConfig
 from splitserve.errors import SplitserveError
 from splitserve.models.decoder import Decoder
 from splitserve.models.loader.checkpoint import open_weights
@@ -85,8 +86,10 @@ class StepTimer:
             block_size=BLOCK_SIZE,
             kv=kv,
             max_model_len=max(case.length for case in cases),
-            max_num_batched_tokens=max(case.sequences * case.tokens for case in cases),
-            max_num_seqs=max(case.sequences for case in cases),
+            scheduler=SchedulerConfig(
+                max_num_batched_tokens=max(case.sequences * case.tokens for case in cases),
+                max_num_seqs=max(case.sequences for case in cases),
+            ),
             threads=threads,
         )
         build = partial(Decoder, model=model, shard=shard, weights=open_weights(source))

@@ -4,8 +4,7 @@ import platform
 import resource
 from collections.abc import Iterator
 
-from splitserve.backends.cpu.absence import why_no_kernels
-from splitserve.backends.cpu.isa import ISA_VARIABLE, available_isas, chosen_isa
+from splitserve.backends.cpu.isa import ISA_VARIABLE, available_isas, chosen_isa, why_no_kernels
 from splitserve.config.engine import EngineConfig
 from splitserve.doctor.results import CheckResult, cause_of, count, fail, from_error, gib, ok, warn
 from splitserve.errors import ConfigError
@@ -38,12 +37,12 @@ def check_kernels(config: EngineConfig) -> Iterator[CheckResult]:
     from splitserve.backends.cpu import _native
 
     logits = np.random.default_rng(0).standard_normal((1, 4096), np.float32)
-    [pick] = _native.sample(
+    [(token_id, _)] = _native.sample(
         isa, _native.ThreadPool(2), logits, [SamplingMetadata(Sampling(), 1, 1, [])]
     )
     detail = f"native-{isa} loads and runs; this {platform.machine()} CPU has "
     detail += ", ".join(available)
-    if pick != logits.argmax():
+    if token_id != logits.argmax():
         yield fail(name, f"native-{isa} picked a wrong token", REBUILD)
     elif isa != available[0]:
         yield warn(name, detail, f"unset {ISA_VARIABLE}, which forces a slower one")

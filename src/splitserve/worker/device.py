@@ -80,7 +80,7 @@ def _measure_pool(
     budget: sizing.GpuMemoryBudget,
     wanted_blocks: int | None,
 ) -> int:
-    step_bytes = backend.rehearse()
+    step_bytes = backend.warm_up()
     memory = device.memory()
     assert memory is not None
     working_bytes = memory.held_bytes - sizing.weight_bytes(setup) + step_bytes

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Generic, Protocol, cast
 
-from splitserve.backends.base import Backend, ModelBuilder, ModelSetup, Rows
+from splitserve.backends.base import ArrayT, Backend, ModelBuilder, ModelSetup
 from splitserve.models.decoder import Decoder
 from splitserve.models.loader.checkpoint import open_weights
 from splitserve.models.ops import Ops
@@ -13,15 +13,15 @@ from splitserve.protocol.launch import RankLaunch
 from splitserve.protocol.rank_messages import LoadedWeights
 from splitserve.protocol.step import SamplerOutput, StepPlan
 from splitserve.worker.kv.transfer import RankKv
-from splitserve.worker.sampling.sampler import NO_PICKS, Picker, Picks
+from splitserve.worker.sampling.sampler import NO_OUTPUTS, Sampler, StepOutputs
 
 
-class Pipeline(Protocol[Rows]):
+class Pipeline(Protocol[ArrayT]):
     """This rank's links to the same rank of the stages before and after it."""
 
-    def receive(self, tokens: int) -> Rows: ...
+    def receive(self, tokens: int) -> ArrayT: ...
 
-    def send(self, residual: Rows) -> None:
+    def send(self, residual: ArrayT) -> None:
         """`residual` may be overwritten by the next step."""
 
 
@@ -30,12 +30,12 @@ class _Threaded(Protocol):
 
 
 @dataclass(frozen=True)
-class Worker(Generic[Rows]):
+class Worker(Generic[ArrayT]):
     shard: Shard
-    backend: Backend[Rows]
+    backend: Backend[ArrayT]
     kv: RankKv
-    pipeline: Pipeline[Rows]
-    picker: Picker = field(default_factory=Picker)
+    pipeline: Pipeline[ArrayT]
+    sampler: Sampler = field(default_factory=Sampler)
     weights: LoadedWeights | None = None  # known once all has loaded
 
     def step(self, plan: StepPlan) -> Callable[[], list[SamplerOutput]]:
@@ -46,16 +46,16 @@ class Worker(Generic[Rows]):
         if plan.threads:
             cast(_Threaded, self.backend).threads = plan.threads
         self.kv.memory.swap(plan)
-        picks = self._compute(plan) if plan.chunks else NO_PICKS
+        outputs = self._compute(plan) if plan.chunks else NO_OUTPUTS
         wait = self.kv.memory.fence()
 
         def finish() -> list[SamplerOutput]:
             wait()
-            return picks.read()
+            return outputs.read()
 
         return finish
 
-    def _compute(self, plan: StepPlan) -> Picks:
+    def _compute(self, plan: StepPlan) -> StepOutputs:
         residual = None
         if not self.shard.is_first_stage:
             residual = self.pipeline.receive(sum(len(chunk.token_ids) for chunk in plan.chunks))
@@ -63,13 +63,15 @@ class Worker(Generic[Rows]):
         if not self.shard.is_last_stage:
             self.pipeline.send(result)
         return (
-            self.picker.pick(self.backend, result, plan.chunks) if self.shard.samples else NO_PICKS
+            self.sampler.sample(self.backend, result, plan.chunks)
+            if self.shard.samples
+            else NO_OUTPUTS
         )
 
 
 def describe(launch: RankLaunch) -> tuple[ModelSetup, ModelBuilder]:
     settings = launch.instance
-    model, scheduler = settings.model.spec, settings.scheduler
+    model = settings.model.spec
     shard = shard_of(model, settings.layout, launch.rank)
     setup = ModelSetup(
         model=model,
@@ -77,8 +79,7 @@ def describe(launch: RankLaunch) -> tuple[ModelSetup, ModelBuilder]:
         dtype=settings.dtype,
         block_size=settings.cache.block_size,
         max_model_len=settings.max_model_len,
-        max_num_batched_tokens=scheduler.max_num_batched_tokens,
-        max_num_seqs=min(scheduler.max_num_seqs, scheduler.max_num_batched_tokens),
+        scheduler=settings.scheduler,
     )
 
     def build_model(ops: Ops[Any]) -> Decoder[Any]:

@@ -13,6 +13,7 @@ import pytest
 from splitserve.backends.base import ModelSetup
 from splitserve.config.engine import EngineConfig
 from splitserve.config.parallel import Layout
+from splitserve.config.scheduler import SchedulerConfig
 from splitserve.errors import ConfigError
 from splitserve.models.loader.source import find_model
 from splitserve.models.sharding import shard_of
@@ -245,7 +246,8 @@ def test_gpus_out_of_reach_fall_back_or_are_refused_and_the_reason_is_given(thei
 
 
 def setup_of(model, layout=Layout(), rank=0):  # noqa: B008
-    limits = {"max_model_len": 8192, "max_num_batched_tokens": 2048, "max_num_seqs": 256}
+    scheduler = SchedulerConfig(max_num_batched_tokens=2048, max_num_seqs=256)
+    limits = {"max_model_len": 8192, "scheduler": scheduler}
     shard = shard_of(model, layout, rank)
     return ModelSetup(model=model, shard=shard, dtype="bfloat16", block_size=16, **limits)
 

@@ -15,7 +15,7 @@ from torch.nn import functional
 
 from splitserve.backends.base import ModelSetup
 from splitserve.backends.cuda.device import Device
-from splitserve.backends.cuda.inputs import Fields
+from splitserve.backends.cuda.inputs import InputBuffers
 from splitserve.backends.cuda.kernels import kv_pages, rows
 from splitserve.backends.cuda.kernels.attention import Attention, Heads
 from splitserve.backends.cuda.weights import DeviceWeights, Product
@@ -56,7 +56,7 @@ class TritonOps:
     """Set `kv` once there is a pool, and `step` before each forward pass."""
 
     kv: Tensor  # [blocks, layers, heads, key or value, slots, head_dim]
-    step: Fields[Tensor]
+    step: InputBuffers[Tensor]
 
     def __init__(
         self, setup: ModelSetup, device: Device, group: Group | None, sampled: Tensor
@@ -74,12 +74,14 @@ class TritonOps:
             scale=model.attention_scale,
         )
         self.span_tokens = Attention(device, self._heads, self.dtype).span_tokens
-        self._most_draws, self._cache_slot = setup.max_logit_rows, setup.cache_slot
+        self._most_draws, self._cache_slot = setup.scheduler.max_logit_rows, setup.cache_slot
         self._turns = self._turn_table(setup.max_model_len)
         self._tokens: Tensor | None = None
         # Results live outside any graph's memory, which the graphs all share.
-        self.stream = self._floats(setup.max_num_batched_tokens, model.hidden_size)
-        self.scores = self._floats(setup.max_logit_rows if shard.samples else 0, model.vocab_size)
+        self.stream = self._floats(setup.scheduler.max_num_batched_tokens, model.hidden_size)
+        self.scores = self._floats(
+            setup.scheduler.max_logit_rows if shard.samples else 0, model.vocab_size
+        )
 
     def embedding(
         self, tokens: Weight, positions: Weight | None, projection: Linear | None = None
@@ -158,7 +160,7 @@ class TritonOps:
 
     def sampled_rows(self) -> Function:
         def select(x: Rows) -> Rows:
-            chosen = self.step.drawing_rows
+            chosen = self.step.logits_indices
             addend = None if x.addend is None else x.addend.index_select(0, chosen)
             return Rows(x.values.index_select(0, chosen), addend)
 

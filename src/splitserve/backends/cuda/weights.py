@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from splitserve.backends.cuda.device import Device
-from splitserve.backends.cuda.kernels.matmul import PackedProduct, telling_counts
+from splitserve.backends.cuda.kernels.matmul import PackedMatmul, warm_up_counts
 from splitserve.backends.cuda.packing import can_share_a_product, pack
 from splitserve.models.ops import Linear, Quantized, Weight
 
@@ -18,7 +18,7 @@ Product = Callable[[Tensor], Tensor]
 class DeviceWeights:
     def __init__(self, device: Device, dtype: torch.dtype) -> None:
         self._device, self._dtype = device, dtype
-        self._packed: list[tuple[PackedProduct, int]] = []
+        self._packed: list[tuple[PackedMatmul, int]] = []
 
     def load(self, dtype: torch.dtype, *parts: Weight) -> Tensor:
         """One under another. They go straight to their places, so the device holds no spare."""
@@ -52,7 +52,7 @@ class DeviceWeights:
     def rehearse(self) -> None:
         """A packed product's kernels depend on its rows, so a few steps would not reach all."""
         for product, most_rows in self._packed:
-            for count in telling_counts(most_rows):
+            for count in warm_up_counts(most_rows):
                 shape = count, product.inputs
                 product(torch.zeros(shape, dtype=self._dtype, device=self._device.place))
 
@@ -62,7 +62,7 @@ class DeviceWeights:
             biases = (np.zeros(p.weight.shape[0]) if p.bias is None else p.bias for p in parts)
             bias = self.load(self._dtype, *biases)
         if quantized := [p.weight for p in parts if isinstance(p.weight, Quantized)]:
-            product = PackedProduct(self._device, pack(quantized, self._device.place), bias)
+            product = PackedMatmul(self._device, pack(quantized, self._device.place), bias)
             self._packed.append((product, most_rows))
             return product
         floats = [p.weight for p in parts if not isinstance(p.weight, Quantized)]

@@ -189,8 +189,7 @@ def _pool_blocks(env: SimulationEnv, instance: InstanceConfig, on_device: Sequen
             dtype=instance.dtype,
             block_size=instance.cache.block_size,
             max_model_len=instance.max_model_len,
-            max_num_batched_tokens=instance.scheduler.max_num_batched_tokens,
-            max_num_seqs=instance.scheduler.max_num_seqs,
+            scheduler=instance.scheduler,
         )
         share = sizing.GpuMemoryBudget(
             env.costs.hardware.memory_bytes, instance.cache.gpu_memory_utilization, count
@@ -205,8 +204,8 @@ def _working_bytes(setup: ModelSetup) -> int:
     """An estimate of what a rank measures as it starts: the largest step's rows, and its logits."""
     model = setup.model
     row = 6 * model.hidden_size + 3 * len(setup.shard.mlp)
-    rows_bytes = setup.max_num_batched_tokens * row * DTYPE_BYTES[setup.dtype]
-    return rows_bytes + 3 * 4 * setup.max_logit_rows * model.vocab_size
+    rows_bytes = setup.scheduler.max_num_batched_tokens * row * DTYPE_BYTES[setup.dtype]
+    return rows_bytes + 3 * 4 * setup.scheduler.max_logit_rows * model.vocab_size
 
 
 def _fit_host(

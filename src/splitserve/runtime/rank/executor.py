@@ -119,7 +119,7 @@ class Executor:
         threading.Thread(target=self._guarded, args=(run,), name="compute", daemon=True).start()
 
     def submit(self, command: RankCommand, reply: OnResult) -> None:
-        grammars = self._worker.picker.grammars
+        grammars = self._worker.sampler.grammars
         match command:
             case StepPlan():
                 self._steps.put((command, reply))

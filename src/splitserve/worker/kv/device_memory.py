@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from splitserve.backends.cuda.device import Device, Fence, upload
-from splitserve.backends.cuda.kernels.kv_pages import Cells, copy_cells
+from splitserve.backends.cuda.kernels.kv_pages import PoolPages, copy_pages
 from splitserve.protocol.kv_pool import MemoryHandle, PoolShape
 from splitserve.protocol.step import StepPlan
 from splitserve.transport.base import PageRange, Region
@@ -54,9 +54,9 @@ class DeviceKv:
         self._swaps.follow(compute)
         with self._swaps.current():
             for pool, slab, shape in self._by_slab(plan.swap_out):
-                copy_cells(self._device, pool, slab, shape, bus=True)
+                copy_pages(self._device, pool, slab, shape, bus=True)
             for pool, slab, shape in self._by_slab([(b, slot) for slot, b in plan.swap_in]):
-                copy_cells(self._device, slab, pool, shape, bus=True)
+                copy_pages(self._device, slab, pool, shape, bus=True)
         self._swapped = self._swaps.fence()
         # Swapping out runs beside the step, since its blocks are not reused until that is complete.
         if plan.swap_in:
@@ -112,8 +112,8 @@ class DeviceKv:
         self, address: int, shape: PoolShape, source: PageRange, target: PageRange
     ) -> None:
         with self._transfers.current():
-            theirs, ours = self._cells(address, shape, source), self._own(target)
-            copy_cells(self._device, theirs, ours, target.within(self.shape), bus=False)
+            theirs, ours = self._pool_pages(address, shape, source), self._own(target)
+            copy_pages(self._device, theirs, ours, target.within(self.shape), bus=False)
             self._transfers.fence()()
 
     def _batches(self, pages: PageRange) -> Iterator[tuple[PageRange, Tensor]]:
@@ -129,12 +129,14 @@ class DeviceKv:
         shape = pages.within(self.shape)
         in_order = PageRange.whole(shape)
         with self._transfers.current():
-            pool, packed = self._own(pages), self._cells(staging.data_ptr(), shape, in_order)
+            pool, packed = self._own(pages), self._pool_pages(staging.data_ptr(), shape, in_order)
             source, target = (pool, packed) if to_host else (packed, pool)
-            copy_cells(self._device, source, target, shape, bus=True)
+            copy_pages(self._device, source, target, shape, bus=True)
             self._transfers.fence()()
 
-    def _by_slab(self, pairs: list[tuple[int, int]]) -> Iterator[tuple[Cells, Cells, PoolShape]]:
+    def _by_slab(
+        self, pairs: list[tuple[int, int]]
+    ) -> Iterator[tuple[PoolPages, PoolPages, PoolShape]]:
         """Both ends of the copies for some (block, slot) pairs."""
         blocks, places = defaultdict[int, list[int]](list), defaultdict[int, list[int]](list)
         for block, slot in pairs:
@@ -146,14 +148,14 @@ class DeviceKv:
             if slab not in self._slabs:
                 self._slabs[slab] = self._device.pinned(self._slab_shape.size_bytes, torch.uint8)
             address = self._slabs[slab].data_ptr()
-            slots = self._cells(
+            slots = self._pool_pages(
                 address, self._slab_shape, PageRange.whole(self.shape, places[slab])
             )
             yield self._own(pages), slots, pages.within(self.shape)
 
-    def _own(self, pages: PageRange) -> Cells:
-        return self._cells(self.tensor.data_ptr(), self.shape, pages)
+    def _own(self, pages: PageRange) -> PoolPages:
+        return self._pool_pages(self.tensor.data_ptr(), self.shape, pages)
 
-    def _cells(self, address: int, pool: PoolShape, pages: PageRange) -> Cells:
+    def _pool_pages(self, address: int, pool: PoolShape, pages: PageRange) -> PoolPages:
         blocks = upload(self._device, np.array(pages.blocks, np.int32))
-        return Cells(address, pool, blocks, pages.layers[0], pages.heads[0])
+        return PoolPages(address, pool, blocks, pages.layers[0], pages.heads[0])
