@@ -1,6 +1,6 @@
-"""The blueprints that every back end must get right."""
+"""The synthetic models that every back end must get right."""
 
-from tests.backends.blueprint import MATRICES, Blueprint, Packing, everywhere
+from tests.backends.synthetic import MATRICES, Packing, SyntheticModel, everywhere
 
 # No size is a multiple of 16, or of any group size used with it.
 ODD = {
@@ -14,26 +14,26 @@ ODD = {
 OPT = {"rope": None, "norm": "layer", "gated_mlp": False, "activation": "relu"}
 
 # Blocks hold 16 tokens.
-WINDOWS = {f"window-{size}": Blueprint(windows=(size,)) for size in (1, 5, 16, 23, 32, 70)} | {
-    "window-in-one-layer": Blueprint(windows=(None, 19))
+WINDOWS = {f"window-{size}": SyntheticModel(windows=(size,)) for size in (1, 5, 16, 23, 32, 70)} | {
+    "window-in-one-layer": SyntheticModel(windows=(None, 19))
 }
 
 STRUCTURES = {
-    "head-norms": Blueprint(head_norms=True),
-    "head-norms-of-24": Blueprint(shape=ODD | {"norm_eps": 0.3}, head_norms=True),
-    "head-norms-of-128": Blueprint(shape={"head_dim": 128}, windows=(21,), head_norms=True),
-    "post-norm": Blueprint(shape=OPT, post_norm=True),
-    "post-rms-norm": Blueprint(shape=ODD, post_norm=True),
-    "post-norm-projected": Blueprint(
+    "head-norms": SyntheticModel(head_norms=True),
+    "head-norms-of-24": SyntheticModel(shape=ODD | {"norm_eps": 0.3}, head_norms=True),
+    "head-norms-of-128": SyntheticModel(shape={"head_dim": 128}, windows=(21,), head_norms=True),
+    "post-norm": SyntheticModel(shape=OPT, post_norm=True),
+    "post-rms-norm": SyntheticModel(shape=ODD, post_norm=True),
+    "post-norm-projected": SyntheticModel(
         shape=OPT | {"tied_embeddings": True}, windows=(None, None), post_norm=True, table_width=48
     ),
-    "projected-from-wider": Blueprint(shape=OPT | ODD, table_width=101),
+    "projected-from-wider": SyntheticModel(shape=OPT | ODD, table_width=101),
 }
 
 
 def _packed(bits):
     def alike(*settings, shape=None, **named):
-        return Blueprint(everywhere(Packing(bits, *settings, **named)), shape or {})
+        return SyntheticModel(everywhere(Packing(bits, *settings, **named)), shape or {})
 
     apart = {name: Packing(bits, 32, order=seed) for seed, name in enumerate(MATRICES)}
     return {
@@ -46,21 +46,21 @@ def _packed(bits):
         "groups-of-48": alike(48),
         "short-last-group": alike(64, shape=ODD),
         "scattered-alike": alike(32, order=0),
-        "scattered-apart": Blueprint(apart),
-        "scattered-odd": Blueprint(apart, ODD),
+        "scattered-apart": SyntheticModel(apart),
+        "scattered-odd": SyntheticModel(apart, ODD),
         "extreme-zeros": alike(32, extreme_zeros=True),
-        "head": Blueprint({"head": Packing(bits, 32, order=0)}, ODD),
+        "head": SyntheticModel({"head": Packing(bits, 32, order=0)}, ODD),
     }
 
 
 PACKED = {f"int{bits}-{name}": case for bits in (4, 8) for name, case in _packed(bits).items()} | {
-    "float-key-and-gate": Blueprint(everywhere(Packing(4, 32)) | {"key": None, "gate": None}),
-    "float-query-and-up": Blueprint(everywhere(Packing(8)) | {"query": None, "up": None}, ODD),
-    "mixed-bits-and-groups": Blueprint(
+    "float-key-and-gate": SyntheticModel(everywhere(Packing(4, 32)) | {"key": None, "gate": None}),
+    "float-query-and-up": SyntheticModel(everywhere(Packing(8)) | {"query": None, "up": None}, ODD),
+    "mixed-bits-and-groups": SyntheticModel(
         everywhere(Packing(4, 32))
         | {"key": Packing(8, 32), "value": Packing(4, 128), "up": Packing(8), "head": Packing(8)}
     ),
-    "packed-projections": Blueprint(
+    "packed-projections": SyntheticModel(
         everywhere(Packing(4, 32)) | {"widen": Packing(4, 16), "narrow": Packing(8)},
         OPT,
         post_norm=True,

@@ -5,7 +5,7 @@ import functools
 import numpy as np
 
 from testkit.oracle import oracle
-from tests.backends.blueprint import Blueprint
+from tests.backends.synthetic import SyntheticModel
 
 # A row's root-mean-square error, over its spread. One wrong key or position costs far more.
 TOLERANCE = {"float32": 1e-4, "float16": 0.015, "bfloat16": 0.1}
@@ -17,7 +17,7 @@ def tokens(count, seed=0, vocab_size=512):
 
 @functools.lru_cache(maxsize=64)
 def _expected(model, token_ids):
-    return (model if isinstance(model, Blueprint) else oracle(model)).logits(token_ids)
+    return (model if isinstance(model, SyntheticModel) else oracle(model)).logits(token_ids)
 
 
 def assert_right(actual, model, token_ids, ends, dtype):
@@ -44,10 +44,10 @@ def run_together(ranks, prompts, seed, steps_of=(1, 1, 1, 2, 5, 16, 23)):
         chunks = []
         for index in chosen:
             count = int(random.choice(steps_of))
-            draws = count >= sequences[index].left or random.random() < 0.7
-            chunks.append(sequences[index].take(count, rows=int(draws)))
-        drawn = [index for index, chunk in zip(chosen, chunks, strict=True) if chunk.samples]
-        for index, row in zip(drawn, ranks.forward(chunks), strict=True):
+            has_logits = count >= sequences[index].left or random.random() < 0.7
+            chunks.append(sequences[index].take(count, rows=int(has_logits)))
+        wanted = [index for index, chunk in zip(chosen, chunks, strict=True) if chunk.samples]
+        for index, row in zip(wanted, ranks.forward(chunks), strict=True):
             results[index][sequences[index].computed] = row
     return results
 

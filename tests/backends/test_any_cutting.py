@@ -15,17 +15,17 @@ from splitserve.models.cache_groups import cache_slots
 from splitserve.models.sharding import shard_of
 from splitserve.protocol.request import Sampling
 from splitserve.protocol.step import SamplingMetadata
-from tests.backends.blueprint import Blueprint
 from tests.backends.cases import CASES, ODD, OPT
 from tests.backends.compare import tokens
+from tests.backends.synthetic import SyntheticModel
 
 # Between them, every op. Each gets a second layer, since the last attends only for logit rows.
 MODELS = [
     dataclasses.replace(model, windows=(model.windows[-1], None))
     for model in (
-        Blueprint(),
-        Blueprint(shape=OPT | ODD | {"activation": "gelu_tanh", "tied_embeddings": True}),
-        Blueprint(shape={"activation": "gelu", "num_kv_heads": 4, "head_dim": 18}),
+        SyntheticModel(),
+        SyntheticModel(shape=OPT | ODD | {"activation": "gelu_tanh", "tied_embeddings": True}),
+        SyntheticModel(shape={"activation": "gelu", "num_kv_heads": 4, "head_dim": 18}),
         *map(CASES.get, ("window-23", "head-norms-of-128", "post-rms-norm", "packed-projections")),
         *map(CASES.get, ("int4-scattered-odd", "int8-groups-of-7", "int4-head")),
         *map(CASES.get, ("float-key-and-gate", "mixed-bits-and-groups")),

@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from tests.backends.blueprint import Blueprint, Packing, everywhere
 from tests.backends.cases import CASES, PACKED, STRUCTURES, WINDOWS
 from tests.backends.compare import check_alone, check_together
+from tests.backends.synthetic import Packing, SyntheticModel, everywhere
 
 
 @pytest.mark.parametrize("case", WINDOWS)
@@ -26,7 +26,7 @@ def test_a_window_works_with_other_block_sizes(start, dtype, block_size):
 
 
 def test_a_window_may_span_hundreds_of_tokens(start, dtype):
-    model = Blueprint(shape={"num_heads": 2, "num_kv_heads": 1}, windows=(300,))
+    model = SyntheticModel(shape={"num_heads": 2, "num_kv_heads": 1}, windows=(300,))
     check_alone(start(model, threads=2), model, dtype, [299, 1, 1, 280, 1])
 
 
@@ -49,7 +49,9 @@ def test_packed_weights_serve_mixed_batches(start, dtype):
 
 @pytest.mark.parametrize("bits", [4, 8])
 def test_packed_rows_may_be_thousands_of_inputs_long(start, dtype, bits):
-    model = Blueprint(everywhere(Packing(bits, 128 if bits == 4 else None)), {"mlp_size": 2176})
+    model = SyntheticModel(
+        everywhere(Packing(bits, 128 if bits == 4 else None)), {"mlp_size": 2176}
+    )
     check_alone(start(model, threads=3), model, dtype, [40, 1, 2])
 
 
@@ -75,7 +77,7 @@ def test_shards_add_up_to_the_whole(start, dtype, case, tp, pp):
     check_alone(start(model, tp=tp, pp=pp, pool_tokens=64), model, dtype, [21, 1, 2])
 
 
-def test_a_step_with_no_draw_passes_a_packed_head_by(start):
+def test_a_step_with_no_logit_rows_passes_a_packed_head_by(start):
     for model in (CASES["int4-head"], CASES["packed-projections"]):
         ranks = start(model)
         sequence = ranks.admit(range(6))

@@ -1,4 +1,4 @@
-"""KV lives in the pool's blocks and nowhere else, in cells that can be moved one by one."""
+"""KV lives in the pool's blocks and nowhere else, in pages that can be moved one by one."""
 
 import numpy as np
 import pytest
@@ -40,7 +40,7 @@ def test_a_step_writes_only_the_blocks_of_its_own_tokens(start, tiny_llama):
     assert set(np.flatnonzero(changed)) == set(sequence.blocks[2:4])
 
 
-def test_a_step_with_no_draw_stores_its_kv(start, dtype, tiny_llama):
+def test_a_step_with_no_logit_rows_stores_its_kv(start, dtype, tiny_llama):
     ranks = start(tiny_llama)
     sequence = ranks.admit(tokens(21))
     assert len(ranks.forward([sequence.take(20, rows=0)])) == 0
@@ -75,7 +75,7 @@ def test_a_neighbour_whose_kv_is_nan_harms_no_other_row(start, dtype, tiny_llama
     assert_right(rows[1:], tiny_llama, healthy.token_ids, [5], dtype)
 
 
-def test_cells_copied_into_another_layout_continue_the_sequence(start, dtype, tiny_llama):
+def test_pages_copied_into_another_layout_continue_the_sequence(start, dtype, tiny_llama):
     def cut(part):
         return slice(part.start, part.stop)
 
@@ -86,8 +86,8 @@ def test_cells_copied_into_another_layout_continue_the_sequence(start, dtype, ti
     moved = Sequence(sequence.token_ids, [[2, 0, 1]], computed=37)
     for rank, pool in enumerate(target.pools):
         for part in reshard(source.spec, source.layout, target.layout, rank):
-            cells = source.pools[part.source_rank][sequence.blocks]
-            cells = cells[:, cut(part.source_layers), cut(part.source_heads)]
-            pool[moved.blocks, cut(part.target_layers), cut(part.target_heads)] = cells
+            pages = source.pools[part.source_rank][sequence.blocks]
+            pages = pages[:, cut(part.source_layers), cut(part.source_heads)]
+            pool[moved.blocks, cut(part.target_layers), cut(part.target_heads)] = pages
     rows = np.concatenate([target.forward([moved.take(1)]) for _ in range(2)])
     assert_right(rows, tiny_llama, sequence.token_ids, [38, 39], dtype)

@@ -7,7 +7,7 @@ from numpy.testing import assert_array_equal
 from splitserve.backends.cpu.isa import ISA_VARIABLE
 from splitserve.backends.reference.backend import ReferenceBackend
 from splitserve.models.spec import Quantization
-from tests.backends.cpu.rig import chunk, model_with, relative_error, start
+from tests.backends.cpu.single_rank import chunk, model_with, relative_error, start
 
 TOLERANCE = {"float32": 1e-4, "bfloat16": 0.03}
 

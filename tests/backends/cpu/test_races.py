@@ -24,7 +24,7 @@ SUITES = (
 
 # No scheduler would give two sequences one block.
 TWO_WRITERS = """
-from tests.backends.cpu.rig import chunk, model_with, start
+from tests.backends.cpu.single_rank import chunk, model_with, start
 backend, _ = start(model_with(num_kv_heads=1), "bfloat16", threads=2)
 backend.forward([chunk(0, 16, [0]), chunk(0, 16, [1], seed=1)])
 print("the first step ran", flush=True)

@@ -15,7 +15,7 @@ from splitserve.config.parallel import Layout
 from splitserve.errors import ConfigError, PeerError
 from splitserve.protocol.request import Sampling
 from splitserve.protocol.step import NULL_BLOCK, PENDING_TOKEN, SamplingMetadata
-from tests.backends.cpu.rig import chunk, model_with, start
+from tests.backends.cpu.single_rank import chunk, model_with, start
 
 GOOD = chunk(0, 20, [0, 1])
 BAD_STEPS = {
@@ -25,6 +25,8 @@ BAD_STEPS = {
         replace(GOOD, block_tables=[[0, 1 << 32]])
     ],
     "positions for a chunk's blocks: 20, and the most is 16": [replace(GOOD, block_tables=[[0]])],
+    "one block table for each cache group": [replace(GOOD, block_tables=[[0, 1], [2, 3]])],
+    "rows of logits for a chunk: 21": [replace(GOOD, samples=GOOD.samples * 21)],
     "token id 100 is outside 0 to 99": [replace(GOOD, token_ids=[1, 100])],
     "token id -1 is outside": [replace(GOOD, token_ids=[PENDING_TOKEN])],
     "token_ids has the wrong type": [replace(GOOD, token_ids=["1"])],
@@ -53,6 +55,37 @@ def test_a_bad_step_raises_and_changes_nothing(message):
     assert_array_equal(backend.forward([GOOD]), expected)
 
 
+@pytest.mark.parametrize(
+    ("tables", "message"),
+    [
+        ([[0, 1, 2], [NULL_BLOCK, NULL_BLOCK, 5]], "block -1 is outside"),  # position 31 is seen
+        ([[0, 1, 2], [NULL_BLOCK, 4, NULL_BLOCK]], "block -1 is outside"),
+        ([[NULL_BLOCK, 1, 2], [NULL_BLOCK, 4, 5]], "block -1 is outside"),  # it has no window
+        ([[0, 1, 2], [-2, 4, 5]], "block -2 is outside"),
+        ([[0, 1, 2], [8, 4, 5]], "block 8 is outside"),
+        ([[0, 1, 2], [NULL_BLOCK, 4]], "positions for a chunk's blocks: 41"),
+        ([[0, 1, 2]], "one block table for each cache group"),
+        ([], "one block table for each cache group"),
+    ],
+    ids=str,
+)
+def test_a_table_may_lack_only_the_blocks_behind_its_window(tables, message):
+    backend, pool = start(model_with(windows=(None, 10)))
+    backend.forward([replace(chunk(0, 40, []), block_tables=[[0, 1, 2], [3, 4, 5]])])
+    good = replace(chunk(40, 41, []), block_tables=[[0, 1, 2], [NULL_BLOCK, 4, 5]])
+    before = pool.copy()
+    with pytest.raises(ValueError, match=message):
+        backend.forward([replace(good, block_tables=tables)])
+    assert_array_equal(pool, before)
+    assert np.isfinite(backend.forward([good])).all()
+
+
+def test_a_step_with_too_many_rows_of_logits_is_refused():
+    backend, _ = start(blocks=32)
+    with pytest.raises(ValueError, match="rows of logits in a step: 257, and the most is 256"):
+        backend.forward([replace(chunk(0, 300, range(19)), samples=GOOD.samples * 257)])
+
+
 def test_a_step_may_be_empty():
     backend, _ = start()
     assert backend.sample(backend.forward([]), []) == []
@@ -70,6 +103,10 @@ def test_bad_sampling_metadata_raises():
     logits = np.zeros((1, 100), np.float32)
     with pytest.raises(ValueError, match="token id 100"):
         backend.sample(logits, [SamplingMetadata(Sampling(presence_penalty=1), 1, 0, [100])])
+    with pytest.raises(ValueError, match="token id 100"):
+        backend.sample(logits, [replace(GOOD.samples[0], logprobs=0, given=100)])
+    with pytest.raises(ValueError, match="logprobs is negative"):
+        backend.sample(logits, [replace(GOOD.samples[0], logprobs=-1)])
     with pytest.raises(ValueError, match="one row of logits"):
         backend.sample(logits, GOOD.samples * 2)
 

@@ -27,7 +27,7 @@ FLAGS = (
 
 FORBIDDEN_KV = """
 import ctypes
-from tests.backends.cpu.rig import chunk, start
+from tests.backends.cpu.single_rank import chunk, start
 backend, pool = start()
 backend.forward([chunk(0, 20, [0, 1])])
 print("the first step ran", flush=True)

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from numpy.testing import assert_array_equal
 
-from tests.backends.cpu.rig import chunk, start
+from tests.backends.cpu.single_rank import chunk, start
 
 STEP = [chunk(0, 40, range(3)), chunk(0, 1, [3], seed=1)]
 

@@ -7,7 +7,7 @@ import torch
 from splitserve.backends.cuda import packing
 from splitserve.backends.cuda.kernels.matmul import WIDENING_TOKENS, PackedMatmul
 from splitserve.models.ops import Quantized
-from tests.backends.blueprint import Packing, dense
+from tests.backends.synthetic import Packing, dense
 from tests.support.devices import make_device
 
 TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 2e-2}
@@ -29,13 +29,13 @@ def columns(matrix, part):
     return Quantized(matrix.bits, codes, matrix.scales, matrix.zeros, groups)
 
 
-def product_of(device, matrix, dtype):
+def matmul_of(device, matrix, dtype):
     bias = torch.linspace(-1, 1, len(matrix.codes)).to(device.place, dtype)
     return PackedMatmul(device, packing.pack([matrix], device.place), bias), bias
 
 
 def check(device, matrix, dtype, counts):
-    matmul, bias = product_of(device, matrix, dtype)
+    matmul, bias = matmul_of(device, matrix, dtype)
     whole = torch.from_numpy(dense(matrix)).to(device.place)
     for count in counts:
         x = torch.randn(count + 1, matrix.shape[1], generator=torch.Generator().manual_seed(0))
@@ -48,7 +48,7 @@ def check(device, matrix, dtype, counts):
 
 @pytest.mark.parametrize("dtype", TOLERANCE, ids=str)
 @pytest.mark.parametrize("form", FORMS)
-def test_every_size_of_batch_gets_the_same_product(device, form, dtype):
+def test_every_size_of_batch_gets_the_same_result(device, form, dtype):
     counts = (1, 17, WIDENING_TOKENS) if dtype == torch.float32 else (1, 17, 130, WIDENING_TOKENS)
     check(device, matrix_of(FORMS[form], 70, 150), dtype, counts)
 
@@ -85,17 +85,17 @@ def test_weights_stay_packed(form, part, most_bits):
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", TOLERANCE, ids=str)
 @pytest.mark.parametrize("form", FORMS)
-def test_products_are_right_at_a_real_models_size(form, dtype):
+def test_matmuls_are_right_at_a_real_models_size(form, dtype):
     matrix = matrix_of(FORMS[form], 4608, 3584)
     check(make_device("gpu"), matrix, dtype, (1, 16, 17, 64, 65, 500, 1023, 4096))
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("count", [1, 64, 256])
-def test_a_captured_product_follows_its_input(count):
+def test_a_captured_matmul_follows_its_input(count):
     device = make_device("gpu")
     matrix = matrix_of(Packing(4, 128, order=0), 1024, 4096)
-    matmul, _ = product_of(device, matrix, torch.bfloat16)
+    matmul, _ = matmul_of(device, matrix, torch.bfloat16)
     x, out = (torch.zeros(count, n, dtype=torch.bfloat16, device="cuda") for n in (4096, 1024))
     replay = device.capture(lambda: out.copy_(matmul(x)))
     for _ in range(2):

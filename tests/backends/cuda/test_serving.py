@@ -76,8 +76,8 @@ def test_an_instance_that_plans_ahead_swaps_stops_and_samples_as_defined(where, 
         assert status.prompt_tokens_computed == 6  # so it was swapped, not computed again
         stopped = right[0][: right[0].index(right[0][1]) + 1]
         assert engine.generate(prompts[:1], 8, stop=(stopped[-1],)) == [stopped]
-        drawn = engine.generate(prompts, 5, **sampling)
-        assert drawn == on_cpu.generate(prompts, 5, **sampling)
+        sampled = engine.generate(prompts, 5, **sampling)
+        assert sampled == on_cpu.generate(prompts, 5, **sampling)
         engine.clean_status()
 
 

@@ -54,7 +54,7 @@ def everywhere(packing):
 
 
 @dataclass(frozen=True, eq=False)
-class Blueprint:
+class SyntheticModel:
     packings: dict = field(default_factory=dict)  # by `MATRICES`, `head`, `widen` and `narrow`
     shape: dict = field(default_factory=dict)  # fields of `ModelSpec`
     windows: tuple = (None,)  # one for each layer
@@ -155,7 +155,7 @@ class Blueprint:
     def logits(self, token_ids):
         """`[tokens, vocab]`, as an `Oracle` gives them."""
         w = self._weights
-        x = _product(w["widen"], w["tokens"][list(token_ids)].astype(float))
+        x = _matmul(w["widen"], w["tokens"][list(token_ids)].astype(float))
         if w["positions"] is not None:
             x = x + w["positions"][: len(x)]
         for layer, window in zip(w["layers"], self.windows, strict=True):
@@ -165,7 +165,7 @@ class Blueprint:
                     x = self._normed(norm, x + branch(layer, x))
                 else:
                     x = x + branch(layer, self._normed(norm, x))
-        return _product(self._head, _product(w["narrow"], self._normed(w["norm"], x)))
+        return _matmul(self._head, _matmul(w["narrow"], self._normed(w["norm"], x)))
 
     def _normed(self, norm, x):
         if norm is None:
@@ -177,7 +177,7 @@ class Blueprint:
 
     def _attended(self, w, x, window):
         spec, positions = self.spec, np.arange(len(x))
-        q, k, v = (_product(w[n], x).reshape(len(x), -1, spec.head_dim) for n in MATRICES[:3])
+        q, k, v = (_matmul(w[n], x).reshape(len(x), -1, spec.head_dim) for n in MATRICES[:3])
         if self.head_norms:
             q, k = self._normed(Norm(w["heads"].query), q), self._normed(Norm(w["heads"].key), k)
         if spec.rope:
@@ -189,15 +189,15 @@ class Blueprint:
         weights = np.exp(np.einsum("thd,shd->hts", q, k) * spec.attention_scale)
         weights *= (age >= 0) & (age < (window or len(x)))
         mixed = np.einsum("hts,shd->thd", weights / weights.sum(-1, keepdims=True), v)
-        return _product(w["out"], mixed.reshape(len(x), -1))
+        return _matmul(w["out"], mixed.reshape(len(x), -1))
 
     def _activated(self, w, x):
-        up = _product(w["up"], x)
+        up = _matmul(w["up"], x)
         if not self.spec.gated_mlp:
             assert self.spec.activation == "relu"
-            return _product(w["down"], up.clip(0))
-        gate = _product(w["gate"], x)
-        return _product(w["down"], gate / (1 + np.exp(-gate)) * up)
+            return _matmul(w["down"], up.clip(0))
+        gate = _matmul(w["gate"], x)
+        return _matmul(w["down"], gate / (1 + np.exp(-gate)) * up)
 
 
 def dense(weight):
@@ -207,7 +207,7 @@ def dense(weight):
     return (weight.codes - weight.zeros[:, groups]) * weight.scales[:, groups].astype(float)
 
 
-def _product(linear, x):
+def _matmul(linear, x):
     if linear is None:
         return x
     return x @ dense(linear.weight).T + (0 if linear.bias is None else linear.bias)
