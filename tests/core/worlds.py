@@ -45,7 +45,7 @@ def random_world(seed):
     block_size = draw.choice([1, 2, 4, 8])
     longest = 48
     windows = random.Random(f"windows {seed}").choice(
-        [(None,), (None,), (None,), (2,), (9,), (None, 5), (None, None, 3, 16)]
+        [(None,)] * 6 + [(2,), (9,), (None, 5), (None, None, 3, 16)]
     )
 
     def limits():
