@@ -14,6 +14,7 @@ import numpy as np
 
 from splitserve.backends.base import BackendSetup
 from splitserve.config.parallel import Layout
+from splitserve.config.scheduler import SchedulerConfig
 from splitserve.models.cache_groups import layers_in_a_block
 from splitserve.models.decoder import Decoder
 from splitserve.models.loader.checkpoint import open_weights
@@ -159,6 +160,9 @@ class Ranks:
         self._free = np.random.default_rng(0).permutation(blocks).tolist()
         self._barrier, offers = threading.Barrier(tp, timeout=60), [None] * tp
         self.pools, self.backends = [], []
+        scheduler = SchedulerConfig(
+            max_num_seqs=max_num_seqs, max_num_batched_tokens=max_num_batched_tokens
+        )
         for rank in range(self.layout.size):
             shard = shard_of(self.spec, self.layout, rank)
             page_bytes = block_size * groups[0].spec.token_bytes(dtype)
@@ -174,8 +178,7 @@ class Ranks:
                 block_size=block_size,
                 kv=pool,
                 max_model_len=self.spec.max_positions,
-                max_num_batched_tokens=max_num_batched_tokens,
-                max_num_seqs=max_num_seqs,
+                scheduler=scheduler,
                 threads=threads,
                 collective=collective if tp > 1 else None,
             )

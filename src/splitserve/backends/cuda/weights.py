@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from splitserve.backends.cuda.device import Device
-from splitserve.backends.cuda.kernels.matmul import PackedProduct
+from splitserve.backends.cuda.kernels.matmul import PackedMatmul, PackedProduct, warm_up_counts
 from splitserve.backends.cuda.packing import pack
 from splitserve.models.weights import Dense, GroupQuantized, LinearWeights, WeightArray
 
