@@ -29,7 +29,6 @@ from splitserve.config.parallel import Layout
 from splitserve.config.scheduler import SchedulerConfig
 from splitserve.errors import SplitserveError
 from splitserve.models import footprint
-from splitserve.models.decoder import Decoder
 from splitserve.models.loader.checkpoint import open_weights
 from splitserve.models.loader.source import find_model
 from splitserve.models.sharding import shard_of
@@ -132,8 +131,7 @@ class GpuStepTimer:
         )
         self._device = Gpu(0) if device == "cuda" else Interpreter()
         self.name = torch.cuda.get_device_name(0) if device == "cuda" else "Triton's interpreter"
-        build = partial(Decoder, model=model, shard=shard, weights=open_weights(source))
-        self._backend = TritonBackend(setup, build, self._device)
+        self._backend = TritonBackend(setup, partial(open_weights, source), self._device)
         shape = setup.pool_shape(max(case.sequences * case.blocks_each for case in cases))
         # Not zeros: a GPU draws less power on them, and runs faster.
         self._random = partial(torch.randn, dtype=torch.bfloat16, device=self._device.place)

@@ -21,21 +21,18 @@ from splitserve.models.loader.checkpoint import open_weights
 from splitserve.models.loader.files import read_json
 from splitserve.models.loader.source import find_model
 from splitserve.models.loader.tensors import modules
-from splitserve.models.ops import Weight
 from splitserve.models.spec import ModelSource
+from splitserve.models.weights import WeightArray
 from splitserve.runtime.resources.cpu_placement import find_cores
 
 
 def write_gptq(source: ModelSource, folder: Path, group_size: int) -> None:
     """For a Llama with no biases, such as SmolLM2."""
     weights, tensors = open_weights(source), {}
-    for (name, layer), module in modules(source.spec).items():
-        if module.weight.kind == "norm":
-            parts = {"weight": weights.norm(name, layer).weight}
-        elif layer is None:
-            parts = {"weight": weights.table(name)}
-        else:
-            parts = _pack(np.asarray(weights.linear(name, layer).weight, np.float32), group_size)
+    for module in modules(source.spec).values():
+        parts = {"weight": weights.floats(module.weight)}
+        if module.weight.kind == "linear" and module.weight.layer is not None:
+            parts = _pack(np.asarray(parts["weight"], np.float32), group_size)
         tensors |= {f"{module.path}.{key}": part.copy(order="C") for key, part in parts.items()}
     save_file(tensors, folder / "model.safetensors")
     settings = {"quant_method": "gptq", "bits": 4, "group_size": group_size, "sym": True}
@@ -43,7 +40,7 @@ def write_gptq(source: ModelSource, folder: Path, group_size: int) -> None:
     (folder / "config.json").write_text(json.dumps(config))
 
 
-def _pack(weight: Weight, group_size: int) -> dict[str, Weight]:
+def _pack(weight: WeightArray, group_size: int) -> dict[str, WeightArray]:
     outputs = len(weight)
     groups = weight.reshape(outputs, -1, group_size)
     scales = np.maximum(np.abs(groups).max(axis=2) / 7.5, 1e-6).astype(np.float16)

@@ -22,7 +22,6 @@ from splitserve.config.model import DType
 from splitserve.config.parallel import Layout
 from splitserve.config.scheduler import SchedulerConfig
 from splitserve.errors import SplitserveError
-from splitserve.models.decoder import Decoder
 from splitserve.models.loader.checkpoint import open_weights
 from splitserve.models.loader.source import find_model
 from splitserve.models.sharding import shard_of
@@ -92,8 +91,7 @@ class StepTimer:
             ),
             threads=threads,
         )
-        build = partial(Decoder, model=model, shard=shard, weights=open_weights(source))
-        self.backend = NativeBackend(setup, build)
+        self.backend = NativeBackend(setup, partial(open_weights, source))
         self._random = np.random.default_rng(0)
 
     def seconds(self, case: StepCase) -> float:

@@ -7,6 +7,7 @@ from benchmarks.perplexity import window_losses
 from benchmarks.quantized import write_gptq
 from splitserve.models.loader.checkpoint import open_weights
 from splitserve.models.loader.source import find_model
+from splitserve.models.loader.tensors import modules
 from testkit.checkpoints import make_model, random_prompt
 from testkit.oracle import oracle
 
@@ -24,7 +25,8 @@ def test_the_4_bit_copy_is_within_half_a_step_of_the_original(tmp_path):
     source = find_model(make_model(tmp_path / "original", "llama", tie_word_embeddings=True))
     write_gptq(source, tmp_path, 32)
     copy, original = (
-        open_weights(s).linear("up", 1).weight for s in (find_model(tmp_path), source)
+        open_weights(s).linear(modules(s.spec)["up", 1].weight).matrix
+        for s in (find_model(tmp_path), source)
     )
     scales, zeros = copy.scales[:, copy.groups], copy.zeros[:, copy.groups]
     assert (np.abs((copy.codes - zeros) * scales - original) <= 0.51 * scales).all()

@@ -61,7 +61,7 @@ PACKED = {f"int{bits}-{name}": case for bits in (4, 8) for name, case in _packed
         | {"key": Packing(8, 32), "value": Packing(4, 128), "up": Packing(8), "head": Packing(8)}
     ),
     "packed-projections": SyntheticModel(
-        everywhere(Packing(4, 32)) | {"widen": Packing(4, 16), "narrow": Packing(8)},
+        everywhere(Packing(4, 32)) | {"project_in": Packing(4, 16), "project_out": Packing(8)},
         OPT,
         post_norm=True,
         table_width=48,

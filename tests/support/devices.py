@@ -56,7 +56,7 @@ def visible_device_pool(device_name, shape):
 class TritonOnHostArrays:
     """The Triton back end, behind the arrays that the conformance suite reads and writes."""
 
-    def __init__(self, device_name, setup, build_model):
+    def __init__(self, device_name, setup, load_weights):
         from splitserve.backends.cuda.backend import TritonBackend
 
         self.device, self._kv = make_device(device_name), setup.kv
@@ -65,7 +65,7 @@ class TritonOnHostArrays:
         group = setup.collective and _HostGroup(setup.collective)
         # A group of threads can't be captured.
         self.inner = TritonBackend(
-            setup, build_model, self.device, group, enforce_eager=group is not None
+            setup, load_weights, self.device, group, enforce_eager=group is not None
         )
         self.name, self.kv_format = self.inner.name, self.inner.kv_format
         self._pool = to_device(self.device, setup.kv)

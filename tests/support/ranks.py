@@ -16,7 +16,6 @@ from splitserve.backends.base import BackendSetup
 from splitserve.config.parallel import Layout
 from splitserve.config.scheduler import SchedulerConfig
 from splitserve.models.cache_groups import layers_in_a_block
-from splitserve.models.decoder import Decoder
 from splitserve.models.loader.checkpoint import open_weights
 from splitserve.models.loader.source import find_model
 from splitserve.models.sharding import shard_of
@@ -31,7 +30,7 @@ class Target:
     """A back end under test. To put a new one through the suite, add it to `targets`."""
 
     name: str  # what its `name` property must say
-    make: Callable  # (setup, build_model) -> Backend
+    make: Callable  # (setup, load_weights) -> Backend
     dtypes: tuple[str, ...]
     batch_invariant: bool = False  # a row's logits are the same bits however work is divided
     odd_block_sizes: bool = True
@@ -58,18 +57,18 @@ def triton_on(device):
     return Target("triton", partial(TritonOnHostArrays, device), dtypes, device=device)
 
 
-def _reference(setup, build_model):
+def _reference(setup, load_weights):
     from splitserve.backends.reference.backend import ReferenceBackend
 
     # On tiny models torch's threads only spin, which is slow when the cores are shared.
-    return ReferenceBackend(replace(setup, threads=1), build_model)
+    return ReferenceBackend(replace(setup, threads=1), load_weights)
 
 
-def _native(isa, setup, build_model):
+def _native(isa, setup, load_weights):
     from splitserve.backends.cpu.backend import NativeBackend
 
     with mock.patch.dict(os.environ, SPLITSERVE_CPU_ISA=isa):
-        return NativeBackend(setup, build_model)
+        return NativeBackend(setup, load_weights)
 
 
 REFERENCE = Target("reference", _reference, ("float32", "bfloat16", "float16"))
@@ -129,14 +128,15 @@ class _Saved:
         self._source = find_model(name)
         self.spec = self._source.spec
 
-    def build(self, ops, shard):
-        return Decoder(ops, self.spec, shard, open_weights(self._source))
+    def load(self):
+        return open_weights(self._source)
 
 
 class Ranks:
     """Pools start full of NaN, and blocks are handed out in a shuffled order.
 
-    `model` is a checkpoint's folder or name, or else has a `spec` and a `build(ops, shard)`.
+    `model` is a checkpoint's folder or name, or else has a `spec` and a `load()` that gives its
+    `Weights`.
     """
 
     def __init__(
@@ -153,7 +153,7 @@ class Ranks:
         max_num_batched_tokens=512,
         max_num_seqs=64,
     ):
-        model = model if hasattr(model, "build") else _Saved(model)
+        model = model if hasattr(model, "load") else _Saved(model)
         self.spec, self.layout, self.block_size = model.spec, Layout(tp, pp), block_size
         groups = self.spec.cache_groups
         blocks = -(-pool_tokens // block_size) * len(groups)
@@ -183,7 +183,7 @@ class Ranks:
                 collective=collective if tp > 1 else None,
             )
             self.pools.append(pool)
-            self.backends.append(target.make(setup, partial(model.build, shard=shard)))
+            self.backends.append(target.make(setup, model.load))
 
     def admit(self, token_ids):
         needed = -(-len(token_ids) // self.block_size)

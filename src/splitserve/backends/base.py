@@ -1,8 +1,8 @@
 """What a rank asks of a back end, and what it gives one to work with."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeVar
+from typing import Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,7 +10,6 @@ from numpy.typing import NDArray
 from splitserve.config.model import DType
 from splitserve.config.scheduler import SchedulerConfig
 from splitserve.models.cache_groups import CacheSlot, cache_slots, layers_in_a_block
-from splitserve.models.ops import Ops
 from splitserve.models.sharding import Shard
 from splitserve.models.spec import ModelSpec
 from splitserve.protocol.kv_pool import PoolShape
@@ -19,9 +18,6 @@ from splitserve.protocol.step import Chunk, SamplerOutput, SamplingMetadata
 Floats = NDArray[np.float32]
 # Float32 rows, wherever a back end keeps them: `Floats` on the host, or a tensor on a device.
 ArrayT = TypeVar("ArrayT")
-
-# Loads the weights through the given ops, and returns the forward pass.
-ModelBuilder = Callable[[Ops[Any]], Callable[[], Any]]
 
 
 class Collective(Protocol):
@@ -50,8 +46,7 @@ class ModelSetup:
         return self.block_size * self.model.cache_groups[0].spec.token_bytes(self.dtype)
 
     def cache_slot(self, layer: int) -> CacheSlot:
-        """`layer` counts from this rank's first."""
-        return cache_slots(self.model.cache_groups, self.shard.layers)[self.shard.layers[layer]]
+        return cache_slots(self.model.cache_groups, self.shard.layers)[layer]
 
     def pool_shape(self, num_blocks: int, spare: int = 0) -> PoolShape:
         """With `num_blocks` for each cache group."""
@@ -62,7 +57,7 @@ class ModelSetup:
 
 @dataclass(frozen=True, kw_only=True)
 class BackendSetup(ModelSetup):
-    """For a back end that works in host memory, made as `Backend(setup, build_model)`."""
+    """For a back end that works in host memory, made as `Backend(setup, load_weights)`."""
 
     # Shaped as `PoolShape.dims`, and page-aligned.
     # Slots that were never written may hold any bits, NaN included.

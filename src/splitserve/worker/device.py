@@ -49,7 +49,7 @@ def load_on_device(
     launch: RankLaunch, device: Device, communicator: DeviceCommunicator
 ) -> Worker[Tensor]:
     config = launch.instance
-    setup, build_model = describe(launch)
+    setup, load_weights = describe(launch)
     budget = None
     if memory := device.memory():
         budget = sizing.GpuMemoryBudget(
@@ -58,7 +58,7 @@ def load_on_device(
         sizing.check_weights_fit(setup, budget, memory.free_bytes)
     try:
         backend = TritonBackend(
-            setup, build_model, device, communicator.group, enforce_eager=config.enforce_eager
+            setup, load_weights, device, communicator.group, enforce_eager=config.enforce_eager
         )
         blocks = config.cache.num_blocks
         if budget:

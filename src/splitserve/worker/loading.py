@@ -6,7 +6,6 @@ from functools import partial
 from typing import Any
 
 from splitserve.backends.base import Backend, BackendSetup, Floats
-from splitserve.models.decoder import Decoder
 from splitserve.models.loader.version import read_unchanged
 from splitserve.protocol.launch import RankLaunch
 from splitserve.protocol.rank_messages import LoadedWeights, RankTable
@@ -35,7 +34,7 @@ def load_worker(
             return start_on_device(launch, ranks.contacts[0].group_store, rendezvous.store_listener)
         from splitserve.backends.reference.backend import ReferenceBackend
 
-        return on_host(partial(ReferenceBackend, build_model=describe(launch)[1]))
+        return on_host(partial(ReferenceBackend, load_weights=describe(launch)[1]))
 
     if launch.instance.backend == "native":
         return _load_native(launch, ranks.weights_version, on_host)
@@ -47,7 +46,7 @@ def _load_native(
     launch: RankLaunch, version: str | None, on_host: Callable[[_MakeBackend], Worker[Floats]]
 ) -> Worker[Floats]:
     from splitserve.backends.cpu.backend import NativeBackend
-    from splitserve.worker.weights import BlankWeights, shared_weights
+    from splitserve.worker.weights import shared_weights
 
     weights: LoadedWeights | None = None
 
@@ -55,8 +54,7 @@ def _load_native(
         nonlocal weights
         name, shared = shared_weights(launch, version)  # held until the rank ends
         weights = LoadedWeights(shared.label, name)
-        build_model = partial(Decoder, model=setup.model, shard=setup.shard, weights=BlankWeights())
-        return NativeBackend(setup, build_model, shared.file.fileno())
+        return NativeBackend(setup, shared.file.fileno())
 
     worker = on_host(make_backend)
     return replace(worker, weights=weights)

@@ -3,36 +3,12 @@
 from typing import BinaryIO
 
 import msgspec
-import numpy as np
 
 from splitserve.backends.cpu.weights import pack_weights, packing_format
 from splitserve.models.loader.version import read_unchanged
-from splitserve.models.ops import Linear, Norm, Weight
 from splitserve.protocol.launch import RankLaunch
 from splitserve.transport.net.shared_files import SharedFile, fetch_or_make, name_for
 from splitserve.worker.worker import describe
-
-_EMPTY = np.empty((0, 0), np.float32)
-
-
-class BlankWeights:
-    """Implements `Weights`, for a back end that has them packed already."""
-
-    def table(self, name: str, rows: range | None = None) -> Weight:
-        return _EMPTY
-
-    def norm(self, name: str, layer: int | None = None) -> Norm:
-        return Norm(_EMPTY)
-
-    def linear(
-        self,
-        name: str,
-        layer: int | None = None,
-        *,
-        outputs: range | None = None,
-        inputs: range | None = None,
-    ) -> Linear:
-        return Linear(_EMPTY)
 
 
 def shared_weights(launch: RankLaunch, expected_version: str | None) -> tuple[str, SharedFile]:

@@ -2,13 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, Generic, Protocol, cast
+from functools import partial
+from typing import Generic, Protocol, cast
 
-from splitserve.backends.base import ArrayT, Backend, ModelBuilder, ModelSetup
-from splitserve.models.decoder import Decoder
+from splitserve.backends.base import ArrayT, Backend, ModelSetup
 from splitserve.models.loader.checkpoint import open_weights
-from splitserve.models.ops import Ops
 from splitserve.models.sharding import Shard, shard_of
+from splitserve.models.weights import WeightLoader
 from splitserve.protocol.launch import RankLaunch
 from splitserve.protocol.rank_messages import LoadedWeights
 from splitserve.protocol.step import SamplerOutput, StepPlan
@@ -69,7 +69,7 @@ class Worker(Generic[ArrayT]):
         )
 
 
-def describe(launch: RankLaunch) -> tuple[ModelSetup, ModelBuilder]:
+def describe(launch: RankLaunch) -> tuple[ModelSetup, WeightLoader]:
     settings = launch.instance
     model = settings.model.spec
     shard = shard_of(model, settings.layout, launch.rank)
@@ -81,9 +81,4 @@ def describe(launch: RankLaunch) -> tuple[ModelSetup, ModelBuilder]:
         max_model_len=settings.max_model_len,
         scheduler=settings.scheduler,
     )
-
-    def build_model(ops: Ops[Any]) -> Decoder[Any]:
-        weights = open_weights(settings.model)
-        return Decoder(ops, weights.spec, shard, weights)
-
-    return setup, build_model
+    return setup, partial(open_weights, settings.model)

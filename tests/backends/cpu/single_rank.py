@@ -10,7 +10,6 @@ from splitserve.backends.base import BackendSetup
 from splitserve.backends.cpu.backend import NativeBackend
 from splitserve.config.parallel import Layout
 from splitserve.config.scheduler import SchedulerConfig
-from splitserve.models.decoder import Decoder
 from splitserve.models.loader.checkpoint import open_weights
 from splitserve.models.sharding import shard_of
 from splitserve.models.spec import ModelSource
@@ -85,8 +84,7 @@ def start(
         digest="",
         dummy_weights=True,
     )
-    build = partial(Decoder, model=model, shard=shard, weights=open_weights(source))
-    return kind(setup, build), pool
+    return kind(setup, partial(open_weights, source)), pool
 
 
 def chunk(begin, end, blocks, seed=0):

@@ -23,10 +23,9 @@ from splitserve.backends.cuda.kernels.matmul import WIDENING_TOKENS, PackedMatmu
 from splitserve.backends.cuda.weights import DeviceWeights
 from splitserve.config.parallel import Layout
 from splitserve.config.scheduler import SchedulerConfig
-from splitserve.models.decoder import Decoder
-from splitserve.models.ops import Linear, Norm, Quantized
 from splitserve.models.sharding import shard_of
 from splitserve.models.spec import Quantization
+from splitserve.models.weights import Dense, GroupQuantized, LinearWeights
 from splitserve.protocol.request import Sampling
 from splitserve.protocol.step import PENDING_TOKEN, Chunk, SamplingMetadata, StepPlan
 from splitserve.transport.base import PageRange
@@ -69,33 +68,27 @@ class Shapes:
     """Implements `Weights` with no memory behind it."""
 
     def __init__(self, model):
-        self._model = model
+        self.spec = model
 
-    def table(self, name, rows=None):
-        return self._blank(len(rows or range(self._model.max_positions)), self._model.hidden_size)
+    def floats(self, weight):
+        shape = (len(weight.outputs), len(weight.inputs))
+        return np.broadcast_to(np.float32(0), shape[:1] if weight.kind == "norm" else shape)
 
-    def norm(self, name, layer=None):
-        of_a_head = name in ("query_norm", "key_norm")
-        weight = self._blank(
-            self._model.layers[0].mixer.head_dim if of_a_head else self._model.hidden_size
-        )
-        return Norm(weight, weight if self._model.final_norm.kind == "layer" else None)
+    def bias(self, weight):
+        return self.floats(weight) if weight.bias and weight.kind == "norm" else None
 
-    def linear(self, name, layer=None, *, outputs=None, inputs=None):
-        whole = range(self._model.hidden_size)
-        shape, scheme = (len(outputs or whole), len(inputs or whole)), self._model.quantization
-        if scheme is None or layer is None:
-            return Linear(self._blank(*shape))
-        return Linear(blank_codes(scheme.bits, shape, np.arange(shape[1]) // scheme.group_size))
-
-    def _blank(self, *shape):
-        return np.broadcast_to(np.float32(0), shape)
+    def linear(self, weight):
+        blank, scheme = self.floats(weight), self.spec.quantization
+        if scheme is None or weight.layer is None:
+            return LinearWeights(Dense(blank))
+        groups = np.arange(blank.shape[1]) // scheme.group_size
+        return LinearWeights(blank_codes(scheme.bits, blank.shape, groups))
 
 
 def blank_codes(bits, shape, groups, scale=1.0):
     each = (shape[0], groups.max() + 1)
     codes, zeros = np.broadcast_to(np.uint8(0), shape), np.zeros(each, np.int16)
-    return Quantized(bits, codes, np.full(each, scale, np.float32), zeros, groups)
+    return GroupQuantized(bits, codes, np.full(each, scale, np.float32), zeros, groups)
 
 
 def whole_model(device, model, dtype, name, step_tokens=64):
@@ -106,7 +99,7 @@ def whole_model(device, model, dtype, name, step_tokens=64):
     }
     setup = ModelSetup(model=model, shard=shard, dtype=dtype, block_size=16, **limits)
     device.case = f"{name} {dtype}"
-    backend = TritonBackend(setup, lambda ops: Decoder(ops, model, shard, Shapes(model)), device)
+    backend = TritonBackend(setup, lambda: Shapes(model), device)
     backend.warm_up()
     kv = DeviceKv(device, setup.pool_shape(40))
     backend.attach(kv.tensor)

@@ -6,7 +6,7 @@ import torch
 
 from splitserve.backends.cuda import packing
 from splitserve.backends.cuda.kernels.matmul import WIDENING_TOKENS, PackedMatmul
-from splitserve.models.ops import Quantized
+from splitserve.models.weights import GroupQuantized
 from tests.backends.synthetic import Packing, dense
 from tests.support.devices import make_device
 
@@ -26,7 +26,7 @@ def matrix_of(form, outputs, inputs):
 
 def columns(matrix, part):
     codes, groups = matrix.codes[:, part], matrix.groups[part]
-    return Quantized(matrix.bits, codes, matrix.scales, matrix.zeros, groups)
+    return GroupQuantized(matrix.bits, codes, matrix.scales, matrix.zeros, groups)
 
 
 def matmul_of(device, matrix, dtype):

@@ -10,7 +10,6 @@ from splitserve.backends.cuda.backend import TritonBackend, graph_sizes
 from splitserve.backends.cuda.inputs import Inputs
 from splitserve.config.parallel import Layout
 from splitserve.config.scheduler import SchedulerConfig
-from splitserve.models.decoder import Decoder
 from splitserve.models.loader.checkpoint import open_weights
 from splitserve.models.loader.source import find_model
 from splitserve.models.sharding import shard_of
@@ -29,13 +28,13 @@ def describe(model):
     scheduler = SchedulerConfig(max_num_batched_tokens=64, max_num_seqs=6)
     limits = {"max_model_len": 32, "scheduler": scheduler}
     setup = ModelSetup(model=source.spec, shard=shard, dtype="float32", block_size=16, **limits)
-    return setup, partial(Decoder, model=source.spec, shard=shard, weights=open_weights(source))
+    return setup, partial(open_weights, source)
 
 
 def start(device, model, **options):
     """Sequence `i` lives in block `i`, and the pool starts full of NaN."""
-    setup, build = describe(model)
-    backend = TritonBackend(setup, build, device, **options)
+    setup, load_weights = describe(model)
+    backend = TritonBackend(setup, load_weights, device, **options)
     pool = torch.full(setup.pool_shape(6).dims, 0xFF, dtype=torch.uint8, device=device.place)
     backend.attach(pool)
     return backend, pool

@@ -2,26 +2,22 @@
 
 from collections.abc import Sequence
 
-from splitserve.backends.base import BackendSetup, Floats, ModelBuilder
+from splitserve.backends.base import BackendSetup, Floats
 from splitserve.backends.cpu import _native
 from splitserve.backends.cpu.isa import chosen_isa
 from splitserve.backends.cpu.limits import check_supported
 from splitserve.backends.cpu.recorder import Recorder
 from splitserve.backends.cpu.weights import MappedWeights, pack_weights
 from splitserve.errors import ConfigError
+from splitserve.models.weights import WeightLoader
 from splitserve.protocol.request import TokenLogprobs
 from splitserve.protocol.step import Chunk, SamplerOutput, SamplingMetadata
 
 
 class NativeBackend:
-    """Implements `Backend`.
+    """Implements `Backend`. `weights` may be the descriptor of a file from `pack_weights`."""
 
-    `weights_fd` is a file from `pack_weights`. With one, `build_model` need give no real weights.
-    """
-
-    def __init__(
-        self, setup: BackendSetup, build_model: ModelBuilder, weights_fd: int | None = None
-    ) -> None:
+    def __init__(self, setup: BackendSetup, weights: WeightLoader | int) -> None:
         check_supported(setup.model, setup.block_size)
         if setup.dtype == "float16":
             raise ConfigError("the native back end has no float16 kernels; use --dtype bfloat16")
@@ -40,15 +36,14 @@ class NativeBackend:
             windows=[min(group.spec.window or longest, longest) for group in groups],
         )
         self._program = _native.Program(self._isa, _native.DType[setup.dtype], limits, self._pool)
-        if weights_fd is None:
-            with pack_weights(setup, build_model, setup.threads) as file:
-                weights = MappedWeights(self._program, file.fileno())
+        if isinstance(weights, int):
+            mapped = MappedWeights(self._program, weights)
         else:
-            weights = MappedWeights(self._program, weights_fd)
-        recorder = Recorder(self._program, setup, weights)
-        result: _native.RowBuffer = build_model(recorder)()
+            with pack_weights(setup, weights, setup.threads) as file:
+                mapped = MappedWeights(self._program, file.fileno())
+        recorder = Recorder(self._program, setup, mapped)
+        self._output = recorder.record().array()
         self._input = recorder.first_residual.array()
-        self._output = result.array()
 
     @property
     def name(self) -> str:

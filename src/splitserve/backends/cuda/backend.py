@@ -12,12 +12,13 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from splitserve.backends.base import ModelBuilder, ModelSetup
+from splitserve.backends.base import ModelSetup
 from splitserve.backends.cuda.device import Device
 from splitserve.backends.cuda.inputs import Inputs, LaunchShape
 from splitserve.backends.cuda.kernels.tiles import parts
 from splitserve.backends.cuda.ops import Group, TritonOps
 from splitserve.backends.cuda.sampler import DeviceSampler
+from splitserve.models.weights import WeightLoader
 from splitserve.protocol.request import Sampling
 from splitserve.protocol.step import PENDING_TOKEN, Chunk, SamplerOutput, SamplingMetadata
 
@@ -37,7 +38,7 @@ class TritonBackend:
     def __init__(
         self,
         setup: ModelSetup,
-        build_model: ModelBuilder,
+        load_weights: WeightLoader,
         device: Device,
         group: Group | None = None,
         *,
@@ -46,8 +47,8 @@ class TritonBackend:
         self._setup, self._device, self._group = setup, device, group
         self._sampler = DeviceSampler(device, setup.scheduler.max_logit_rows)
         self._ops = TritonOps(setup, device, group, self._sampler.sampled)
+        self._model = self._ops.compile(load_weights())
         self._inputs = Inputs(device, setup, self._ops.span_tokens)
-        self._model = build_model(self._ops)
         self._sizes = [] if enforce_eager else graph_sizes(setup.scheduler.max_chunks)
         self._graphs: list[Callable[[], None]] = []
         self._placeholders: dict[int, int] = {}  # by sequence, for the token being sampled
@@ -73,7 +74,7 @@ class TritonBackend:
         # The graphs keep memory of their own, as much as their largest step needs.
         graph_bytes = peaks[-1] if self._sizes else 0
         if not self._device.interpreted:
-            peaks.append(self._device.peak_bytes(self._ops.weights.rehearse))
+            peaks.append(self._device.peak_bytes(self._ops.weights.warm_up))
         return max(peaks) + graph_bytes
 
     def attach(self, pool: Tensor) -> None:
@@ -97,14 +98,14 @@ class TritonBackend:
         sequences = [chunk.sequence for chunk in chunks for _ in chunk.samples]
         self._pending = [self._placeholders.get(sequence, 0) for sequence in sequences]
         self._placeholders = {sequence: -1 - row for row, sequence in enumerate(sequences)}
-        stream = self._ops.stream[: shape.tokens]
+        stream = self._ops.residual[: shape.tokens]
         if residual is not None:
             stream.copy_(residual)
         if has_graph:
             self._graphs[graph]()
         else:
             self._run(shape)
-        return self._ops.scores[: shape.logit_rows] if self._setup.shard.is_last_stage else stream
+        return self._ops.logits[: shape.logit_rows] if self._setup.shard.is_last_stage else stream
 
     def sample(
         self, logits: Tensor, samples: Sequence[SamplingMetadata]
@@ -113,11 +114,10 @@ class TritonBackend:
 
     def _run(self, shape: LaunchShape) -> None:
         self._ops.step = self._inputs.on_device(shape)
-        self._model().settled()
+        self._model()
 
     def _set_pool(self, pool: Tensor) -> None:
-        page = (2, self._setup.block_size, self._setup.model.head_dim)
-        self._ops.kv = pool.view(self._ops.dtype).view(*pool.shape[:3], *page)
+        self._ops.kv = pool.view(self._ops.dtype)
 
     def _dummy_step(self, sizes: list[int]) -> None:
         sampling = Sampling(temperature=1.0, presence_penalty=1.0)

@@ -20,7 +20,7 @@ from torch.nn import functional
 
 from splitserve.backends.cuda.device import Device
 from splitserve.backends.cuda.kernels.tiles import parts, tile_of
-from splitserve.backends.cuda.packing import ZERO_MASK, Packed
+from splitserve.backends.cuda.packing import ZERO_MASK, DeviceMatrix
 
 WIDENING_TOKENS = 1024  # from here on
 
@@ -195,7 +195,7 @@ def warm_up_counts(most: int) -> list[int]:
 class PackedMatmul:
     """`x -> x @ matrix.T + bias`, for a contiguous `x`."""
 
-    def __init__(self, device: Device, matrix: Packed, bias: Tensor | None) -> None:
+    def __init__(self, device: Device, matrix: DeviceMatrix, bias: Tensor | None) -> None:
         self._device, self._matrix, self._bias = device, matrix, bias
         self.inputs = matrix.inputs
         self._arguments: dict[str, Any] = {

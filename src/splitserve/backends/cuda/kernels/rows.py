@@ -6,8 +6,7 @@ from torch import Tensor
 
 from splitserve.backends.cuda.device import Device
 from splitserve.backends.cuda.kernels.tiles import parts, tile_of
-from splitserve.models.layers.mlp import ActivationKind
-from splitserve.models.layers.norm import NormKind
+from splitserve.models.ops import ActivationKind, NormKind
 
 
 @triton.jit
