@@ -29,4 +29,4 @@ def test_the_4_bit_copy_is_within_half_a_step_of_the_original(tmp_path):
         for s in (find_model(tmp_path), source)
     )
     scales, zeros = copy.scales[:, copy.groups], copy.zeros[:, copy.groups]
-    assert (np.abs((copy.codes - zeros) * scales - original) <= 0.51 * scales).all()
+    assert (np.abs((copy.codes - zeros) * scales - original.values) <= 0.51 * scales).all()

@@ -22,6 +22,7 @@ STRUCTURES = {
     "head-norms": SyntheticModel(head_norms=True),
     "head-norms-of-24": SyntheticModel(shape=ODD | {"norm_eps": 0.3}, head_norms=True),
     "head-norms-of-128": SyntheticModel(shape={"head_dim": 128}, windows=(21,), head_norms=True),
+    "two-ropes": SyntheticModel(windows=(9, None, 9), rope_thetas=(10.0, 1e5, 10.0)),
     "post-norm": SyntheticModel(shape=OPT, post_norm=True),
     "post-rms-norm": SyntheticModel(shape=ODD, post_norm=True),
     "post-norm-projected": SyntheticModel(

@@ -9,7 +9,9 @@ from collections import namedtuple
 from dataclasses import dataclass, field
 
 import numpy as np
+from msgspec.structs import replace
 
+from splitserve.models.layers.layer import LayerStack
 from splitserve.models.weights import Dense, GroupQuantized, LinearWeights
 from tests.models.specs import dense_model
 
@@ -63,12 +65,20 @@ class SyntheticModel:
     windows: tuple = (None,)  # one for each layer
     head_norms: bool = False
     post_norm: bool = False
+    rope_thetas: tuple = ()  # one for each layer, if they differ
     table_width: int | None = None  # if given, projections lead to and from the hidden size
 
     @functools.cached_property
     def spec(self):
+        if not self.rope_thetas:
+            return self._spec()
+        specs = [self._spec(rope_theta=theta) for theta in self.rope_thetas]
+        layers = LayerStack.of(spec.layers[index] for index, spec in enumerate(specs))
+        return replace(specs[0], layers=layers)
+
+    def _spec(self, **changes):
         return dense_model(
-            **_SHAPE | self.shape,
+            **_SHAPE | self.shape | changes,
             num_layers=len(self.windows),
             windows=self.windows,
             head_norms=self.head_norms,

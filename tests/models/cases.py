@@ -2,7 +2,8 @@
 
 import pytest
 
-from splitserve.models.ops import Quantized
+from splitserve.models.loader.tensors import modules
+from splitserve.models.weights import Dense
 from tests.support.devices import MARKS
 from tests.support.packing import Recipe
 from tests.support.ranks import REFERENCE, targets, triton_on
@@ -61,7 +62,20 @@ BACK_ENDS = [pytest.param(REFERENCE, id="reference"), pytest.param(NATIVE, id="n
 TRITON = [pytest.param(triton_on(device), id=device, marks=mark) for device, mark in MARKS.items()]
 
 
+def declared(weights, name, layer=None, **ranges):
+    """A whole weight of a checkpoint, or the `outputs` and `inputs` of it that are given."""
+    return modules(weights.spec)[name, layer].weight._replace(**ranges)
+
+
+def linear(weights, *key, **ranges):
+    return weights.linear(declared(weights, *key, **ranges))
+
+
+def floats(weights, *key, **ranges):
+    return weights.floats(declared(weights, *key, **ranges))
+
+
 def values(weight):
-    if not isinstance(weight, Quantized):
-        return weight
+    if isinstance(weight, Dense):
+        return weight.values
     return (weight.codes - weight.zeros[:, weight.groups]) * weight.scales[:, weight.groups]

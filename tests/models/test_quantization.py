@@ -10,7 +10,6 @@ import pytest
 from numpy.testing import assert_array_equal
 from safetensors.numpy import load_file
 
-from splitserve.models.decoder import Decoder
 from splitserve.models.footprint import layers_bytes
 from splitserve.models.loader.checkpoint import open_weights
 from splitserve.models.loader.source import find_model
@@ -19,7 +18,7 @@ from splitserve.models.quantization.int8 import quantize
 from testkit.checkpoints import PROSE, SMOLLM, random_prompt
 from testkit.oracle import oracle
 from tests.backends.compare import assert_right, check_alone, tokens
-from tests.models.cases import BACK_ENDS, NATIVE, PACKED, TRITON, WINDOW, values
+from tests.models.cases import BACK_ENDS, NATIVE, PACKED, TRITON, WINDOW, floats, linear, values
 from tests.models.conftest import Folder
 from tests.support.engine import Engine
 from tests.support.packing import Recipe, pack_checkpoint
@@ -32,8 +31,7 @@ CHUNKS = [2 * WINDOW, 7, 1]
 def loaded(folder, **options):
     """What `Ranks` takes in place of a folder."""
     source = find_model(folder, **options)
-    build = partial(Decoder, model=source.spec, weights=open_weights(source))
-    return SimpleNamespace(spec=source.spec, build=build)
+    return SimpleNamespace(spec=source.spec, load=partial(open_weights, source))
 
 
 @pytest.mark.parametrize("name", PACKED)
@@ -43,15 +41,15 @@ def test_any_part_of_a_packed_matrix_has_the_packers_values(packed, name):
     for key, module in modules(source.spec).items():
         if module.weight.kind != "linear":
             continue
-        assert_array_equal(values(ours.linear(*key).weight), theirs.linear(*key).weight)
+        assert_array_equal(values(linear(ours, *key).matrix), floats(theirs, *key))
         outputs, inputs = (
             range(*sorted(random.choice(size + 1, 2, replace=False)))
             for size in (len(module.rows), len(module.weight.inputs))
         )
-        part, expected = (w.linear(*key, outputs=outputs, inputs=inputs) for w in (ours, theirs))
-        assert_array_equal(values(part.weight), expected.weight)
+        part, expected = (linear(w, *key, outputs=outputs, inputs=inputs) for w in (ours, theirs))
+        assert_array_equal(values(part.matrix), expected.matrix.values)
         assert_array_equal(part.bias, expected.bias)
-    assert ours.linear("up", 2).weight.codes.strides[0] == 1  # as the native packer reads fastest
+    assert linear(ours, "up", 2).matrix.codes.strides[0] == 1  # as the native packer reads fastest
 
 
 @pytest.mark.parametrize(
@@ -62,7 +60,7 @@ def test_a_word_holds_its_codes_in_the_formats_order(name, word, first, request)
     folder = request.getfixturevalue(name)
     filled = {f"{UP}.qweight": word, f"{UP}.qzeros": 0x77777777}
     folder.rewrite(lambda ts: ts | {n: np.full_like(ts[n], each) for n, each in filled.items()})
-    weight = open_weights(find_model(folder.path)).linear("up", 0).weight
+    weight = linear(open_weights(find_model(folder.path)), "up", 0).matrix
     assert weight.codes.T[first].tolist() == list(range(8))
     assert (weight.zeros == (8 if name == "gptq" else 7)).all()
 
@@ -74,14 +72,16 @@ def test_a_word_holds_its_codes_in_the_formats_order(name, word, first, request)
 def test_a_zero_point_of_0_borrows_from_its_neighbour_only_in_gptqmodel(gptq, meta, zeros):
     gptq.configure(quantization_config=Recipe().settings | {"meta": meta})
     gptq.rewrite(lambda ts: ts | {f"{UP}.qzeros": np.full_like(ts[f"{UP}.qzeros"], 0x7777776F)})
-    assert open_weights(find_model(gptq.path)).linear("up", 0).weight.zeros[:3, 0].tolist() == zeros
+    assert (
+        linear(open_weights(find_model(gptq.path)), "up", 0).matrix.zeros[:3, 0].tolist() == zeros
+    )
 
 
 @pytest.mark.parametrize(("part", "kind"), [("g_idx", np.int64), ("scales", np.float32)])
 def test_a_wider_type_holds_the_same_values(gptq, packed, part, kind):
     gptq.rewrite(lambda ts: ts | {f"{UP}.{part}": ts[f"{UP}.{part}"].astype(kind)})
     ours, twin = (open_weights(find_model(each)) for each in (gptq.path, packed("gptq")[1]))
-    assert_array_equal(values(ours.linear("up", 0).weight), twin.linear("up", 0).weight)
+    assert_array_equal(values(linear(ours, "up", 0).matrix), floats(twin, "up", 0))
 
 
 def test_act_order_with_no_groups_needs_no_g_idx(packed, tmp_path):
@@ -89,8 +89,8 @@ def test_act_order_with_no_groups_needs_no_g_idx(packed, tmp_path):
     folder = Folder(model, tmp_path / "model")
     folder.configure(quantization_config=Recipe(group_size=-1, act_order=True).settings)
     folder.rewrite(lambda ts: {n: t for n, t in ts.items() if not n.endswith(".g_idx")})
-    ours, theirs = (open_weights(find_model(each)).linear("up", 0) for each in (folder.path, twin))
-    assert_array_equal(values(ours.weight), theirs.weight)
+    ours, theirs = (linear(open_weights(find_model(each)), "up", 0) for each in (folder.path, twin))
+    assert_array_equal(values(ours.matrix), theirs.matrix.values)
 
 
 @pytest.mark.parametrize("target", BACK_ENDS)
@@ -152,12 +152,12 @@ def test_int8_is_near_the_original_and_the_same_in_every_layout(saved, name, tar
 @pytest.mark.parametrize("method", ["int8", "gptq", "awq"])
 def test_dummy_weights_are_quantised_on_request(saved, method):
     source = find_model(saved("llama3"), dummy_weights=True, quantization=method)
-    whole = open_weights(source).linear("down", 1).weight
+    whole = linear(open_weights(source), "down", 1).matrix
     assert whole.bits == (8 if method == "int8" else 4)
     assert values(whole).std() == pytest.approx(0.02, rel=0.1)
     assert abs(values(whole).mean()) < 0.001
-    part = open_weights(source).linear("down", 1, outputs=range(3, 50), inputs=range(130, 141))
-    assert_array_equal(values(part.weight), values(whole)[3:50, 130:141])
+    part = linear(open_weights(source), "down", 1, outputs=range(3, 50), inputs=range(130, 141))
+    assert_array_equal(values(part.matrix), values(whole)[3:50, 130:141])
 
 
 def test_the_footprint_of_a_packed_layer_is_near_its_size_on_disk(awq):

@@ -69,10 +69,10 @@ def fuse_attention(op: Op) -> Op:
         return op
     q, k, frequencies = op.query, op.key, None
     if isinstance(q, Rope) and isinstance(k, Rope) and q.frequencies == k.frequencies:
-        q, k, frequencies = q.x, k.x, q.frequencies
+        frequencies, q, k = q.frequencies, q.x, k.x
     q_norm, k_norm, eps = None, None, 0.0
     if isinstance(q, Norm) and isinstance(k, Norm) and q.kind == k.kind == "rms" and q.eps == k.eps:
-        q, k, q_norm, k_norm, eps = q.x, k.x, q.weight, k.weight, q.eps
+        q_norm, k_norm, eps, q, k = q.weight, k.weight, q.eps, q.x, k.x
     match q, k, op.value:
         case Linear(x, query), Linear(y, key), Linear(z, value) if x is y is z:
             return FusedAttention(x, query, key, value, op.params, frequencies, q_norm, k_norm, eps)

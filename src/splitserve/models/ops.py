@@ -15,6 +15,7 @@ NormKind = Literal["rms", "layer"]
 
 
 @dataclass_transform(frozen_default=True, eq_default=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Op:
     """Each subclass is a frozen dataclass. Two ops are equal only if they are one object."""
 

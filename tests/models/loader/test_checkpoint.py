@@ -15,6 +15,7 @@ from splitserve.models.loader.checkpoint import open_weights
 from splitserve.models.loader.source import find_model
 from testkit.checkpoints import GPT2, PROSE, SMOLLM
 from testkit.oracle import oracle
+from tests.models.cases import floats, linear
 from tests.support.ranks import REFERENCE, Ranks
 
 PROMPT = list(range(2, 22))
@@ -128,16 +129,16 @@ def test_the_real_models_give_transformers_logits(model):
 def test_any_float_type_is_read_as_stored(llama, tiny_llama, stored, served):
     llama.rewrite(lambda tensors: {name: t.astype(stored) for name, t in tensors.items()})
     source = find_model(llama.path)
-    weight = open_weights(source).linear("down", 2).weight
+    weight = linear(open_weights(source), "down", 2).matrix.values
     assert source.stored_dtype == weight.dtype.name == served
-    original = open_weights(find_model(tiny_llama)).linear("down", 2).weight
+    original = linear(open_weights(find_model(tiny_llama)), "down", 2).matrix.values
     assert_array_equal(weight, original.astype(stored))
 
 
 def test_a_pickle_may_hold_bfloat16(llama, tiny_llama):
     as_pickle(llama, dtype="bfloat16")
-    part = open_weights(find_model(llama.path)).linear("down", 2, inputs=range(5, 9)).weight
-    original = open_weights(find_model(tiny_llama)).linear("down", 2).weight
+    part = linear(open_weights(find_model(llama.path)), "down", 2, inputs=range(5, 9)).matrix.values
+    original = linear(open_weights(find_model(tiny_llama)), "down", 2).matrix.values
     assert_array_equal(part, original[:, 5:9].astype(ml_dtypes.bfloat16), strict=True)
 
 
@@ -167,11 +168,13 @@ def test_code_in_a_pickle_never_runs(llama):
 def test_a_part_is_the_same_as_that_part_of_the_whole(family, dummy, request):
     source = find_model(request.getfixturevalue(family).path, dummy_weights=dummy)
     one_rank, another = open_weights(source), open_weights(source)
-    assert_array_equal(another.table("tokens", range(33, 70)), one_rank.table("tokens")[33:70])
+    assert_array_equal(
+        floats(another, "tokens", outputs=range(33, 70)), floats(one_rank, "tokens")[33:70]
+    )
     for name in ("query", "key", "value", "attention_out", "up", "down"):
-        whole = one_rank.linear(name, 1)
-        part = another.linear(name, 1, outputs=range(16, 35), inputs=range(7, 50))
-        assert_array_equal(part.weight, whole.weight[16:35, 7:50])
+        whole = linear(one_rank, name, 1)
+        part = linear(another, name, 1, outputs=range(16, 35), inputs=range(7, 50))
+        assert_array_equal(part.matrix.values, whole.matrix.values[16:35, 7:50])
         assert_array_equal(part.bias, whole.bias[16:35])
 
 
@@ -179,11 +182,11 @@ def test_dummy_weights_vary_and_need_only_a_config(llama):
     llama.weights.unlink()
     weights = open_weights(find_model(llama.path, dummy_weights=True))
     rows = np.concatenate(
-        [weights.table("tokens"), *(weights.linear("up", i).weight for i in (0, 1))]
+        [floats(weights, "tokens"), *(linear(weights, "up", i).matrix.values for i in (0, 1))]
     )
     assert len(np.unique(rows, axis=0)) > 0.99 * len(rows)
     assert rows.std() == pytest.approx(0.02, rel=0.05)
-    assert weights.norm("final_norm").weight.mean() == pytest.approx(1, abs=0.05)
+    assert floats(weights, "final_norm").mean() == pytest.approx(1, abs=0.05)
 
 
 def mapped_bytes(path):
@@ -194,7 +197,7 @@ def mapped_bytes(path):
 
 def test_only_the_rows_in_use_are_mapped(llama):
     weights = open_weights(find_model(llama.path))
-    part = weights.table("tokens", range(128))
+    part = floats(weights, "tokens", outputs=range(128))
     assert part.nbytes <= mapped_bytes(llama.weights) < 1.5 * part.nbytes
     del part
     assert mapped_bytes(llama.weights) == 0
@@ -204,9 +207,9 @@ def test_a_pickle_is_unmapped_as_it_is_read(llama, monkeypatch):
     path = as_pickle(llama)
     monkeypatch.setattr("splitserve.models.loader.stores._MAPPED_PICKLE_BYTES", 200_000)
     weights = open_weights(find_model(llama.path))
-    weights.linear("up", 0)
+    linear(weights, "up", 0)
     assert mapped_bytes(path) > 0
-    weights.table("tokens")
+    floats(weights, "tokens")
     assert mapped_bytes(path) == 0
 
 

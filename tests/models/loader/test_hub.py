@@ -8,6 +8,7 @@ import shutil
 import subprocess
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
@@ -20,6 +21,7 @@ from tests.support.vocabularies import write_sentencepiece, write_vocab_and_merg
 NAME = "acme/tiny"
 COMMIT = "c" * 40
 LARGE_BYTES = 20_000_000
+CLIENT_CHUNK_BYTES = 10 << 20
 SCRIPT = """
 import json, logging, os, shutil, sys
 from splitserve.models.loader import hub, source
@@ -83,7 +85,10 @@ class Handler(BaseHTTPRequestHandler):
             self.send_header(key, str(value))
         self.end_headers()
         if self.command == "GET":
-            self.wfile.write(body[:-1])
+            for start in range(0, len(body) - 1, CLIENT_CHUNK_BYTES):
+                self.wfile.write(body[start : min(start + CLIENT_CHUNK_BYTES, len(body) - 1)])
+                if len(body) > LARGE_BYTES:
+                    self.server.closing.wait(self.server.pause_s)
             if len(body) > LARGE_BYTES:  # until it has been seen to be under way
                 log = self.server.home.with_suffix(".log")
                 wait_until(lambda: " MB of " in log.read_text(), "a report of progress")
@@ -96,7 +101,7 @@ class Handler(BaseHTTPRequestHandler):
 class Hub(ThreadingHTTPServer):
     def __init__(self, folder, home):
         super().__init__(("127.0.0.1", 0), Handler)
-        self.folder, self.home = folder, home
+        self.folder, self.home, self.pause_s = folder, home, 0
         self.requests, self.sent, self.is_silent = [], set(), False
         self.cached = home / "hub" / "models--acme--tiny" / "snapshots" / COMMIT
         self.gated, self.stalls_on, self.closing = False, None, threading.Event()
@@ -243,6 +248,14 @@ def test_a_long_download_logs_its_progress(hub, llama):
     log = hub.home.with_suffix(".log").read_text()
     assert f"Downloading model.safetensors of {NAME} (1 of 1, 25 MB)" in log
     assert re.search(r"model\.safetensors: \d+ MB of 25 MB", log)
+
+
+def test_a_process_waits_for_anothers_download_for_as_long_as_that_advances(hub, llama):
+    llama.weights.write_bytes(bytes(5 * CLIENT_CHUNK_BYTES))
+    hub.pause_s = 1.0
+    with ThreadPoolExecutor() as threads:
+        answers = list(threads.map(lambda _: hub.find(timeout_s=3), range(2)))
+    assert all("damaged header" in answer for answer in answers)  # so both have all of it
 
 
 def test_dummy_weights_fetch_no_weights(hub, llama):

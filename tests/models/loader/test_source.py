@@ -21,7 +21,8 @@ def test_finding_a_model_and_reading_it_import_nothing_heavy(tiny_llama):
 import sys
 from splitserve.models.loader.checkpoint import open_weights
 from splitserve.models.loader.source import find_model
-open_weights(find_model(sys.argv[1])).linear("up", 0)
+weights = open_weights(find_model(sys.argv[1]))
+weights.linear(next(weight for weight in weights.spec.weights() if weight.name == "up"))
 print(sorted({"torch", "transformers", "huggingface_hub"} & set(sys.modules)))
 """
     output = subprocess.check_output([sys.executable, "-c", script, tiny_llama], timeout=60)

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from splitserve.backends.cuda.device import Device
-from splitserve.backends.cuda.kernels.matmul import PackedMatmul, PackedProduct, warm_up_counts
+from splitserve.backends.cuda.kernels.matmul import PackedMatmul, warm_up_counts
 from splitserve.backends.cuda.packing import pack
 from splitserve.models.weights import Dense, GroupQuantized, LinearWeights, WeightArray
 
@@ -18,7 +18,7 @@ Matmul = Callable[[Tensor], Tensor]
 class DeviceWeights:
     def __init__(self, device: Device, dtype: torch.dtype) -> None:
         self._device, self._dtype = device, dtype
-        self._packed: list[tuple[PackedProduct, int]] = []
+        self._packed: list[tuple[int]] = []
 
     def load(self, dtype: torch.dtype, *parts: WeightArray) -> Tensor:
         """One under another. They go straight to their places, so the device holds no spare."""

@@ -5,12 +5,11 @@ first, so that an unsupported model is refused before its weights are fetched, a
 come last, so that their presence marks a finished download.
 
 Other programs fill the cache too, and may leave out files of settings. So a copy is complete only
-if it has each of those, or a mark that the repository has none.
+if it has each of those, or a marker that the repository has none.
 """
 
 import contextlib
 import logging
-import os
 import time
 from collections.abc import Callable, Collection
 from concurrent.futures import wait
@@ -21,6 +20,7 @@ from urllib.parse import urlsplit
 
 import huggingface_hub
 from huggingface_hub import constants, errors
+from huggingface_hub.utils.tqdm import tqdm
 
 from splitserve.errors import ModelError
 from splitserve.models.loader.files import read_json
@@ -36,6 +36,8 @@ ANSWER_TIMEOUT_S = 20.0
 CHECK_TIMEOUT_S = 3.0  # where the model can start without an answer
 STALL_TIMEOUT_S = 180.0  # the client writes in pieces of many megabytes, even on a slow link
 PROGRESS_INTERVAL_S = 10.0
+# Touched as bytes arrive, so that an instance that waits for another's download sees progress too.
+_HEARTBEAT = ".splitserve-progress"
 
 # The forms that a tokenizer comes in, the best first. Each ends with the file that marks it.
 _TOKENIZER_FORMS = (
@@ -91,7 +93,9 @@ def fetch_tokenizer(name: str, cache: str | None = None) -> Path:
 def _complete(name: str, folder: Path, cache: str | None, *others: str) -> None:
     """Fetch the tokenizer's settings and `others`, if the cached commit may have them."""
     wanted = (*others, *_needed_tokenizer_settings(folder))
-    unknown = [f for f in wanted if not (folder / f).exists() and not _absence(folder, f).exists()]
+    unknown = [
+        f for f in wanted if not (folder / f).exists() and not _no_exist_marker(folder, f).exists()
+    ]
     if not unknown:
         return
     cause = "HF_HUB_OFFLINE is set"
@@ -117,8 +121,8 @@ def _needed_tokenizer_settings(folder: Path) -> list[str]:
     return [*template, *(() if lists_tokens else _TOKEN_LISTS)]
 
 
-def _absence(folder: Path, file: str) -> Path:
-    """The hub client's own mark, which transformers leaves and reads too."""
+def _no_exist_marker(folder: Path, file: str) -> Path:
+    """How the hub's cache records a file that a commit lacks. transformers reads it too."""
     return folder.parent.parent / ".no_exist" / folder.name / file
 
 
@@ -190,6 +194,7 @@ class _Repository:
     ) -> None:
         timeout_s = timeout_s or ANSWER_TIMEOUT_S
         self._name, self._revision, self._cache = name, revision, cache
+        self._heartbeat = _repository_cache(name, cache) / _HEARTBEAT
         logger.info("Looking up %s at %s", name, _host())
         look_up = partial(
             huggingface_hub.model_info,
@@ -210,8 +215,9 @@ class _Repository:
             file,
             revision=self._revision,
             cache_dir=self._cache,
+            tqdm_class=_progress_bar(file, self.sizes[file], self._heartbeat),
         )
-        path = Path(str(self._watched(download, timeout_s or STALL_TIMEOUT_S, file)))
+        path = Path(str(self._watched(download, timeout_s or STALL_TIMEOUT_S)))
         # The first file is asked for by the branch, which the cache notes. The rest must match it.
         self._revision = path.parents[file.count("/")].name
         return path
@@ -219,29 +225,22 @@ class _Repository:
     def get_any(self, *files: str, timeout_s: float | None = None) -> list[Path]:
         """Those of them that it has. The cache notes the rest, so that nobody asks again."""
         paths = [self.get(file, timeout_s) for file in files if file in self.sizes]
-        for mark in (_absence(self._listed, file) for file in files if file not in self.sizes):
-            with contextlib.suppress(OSError):  # the cache may be read-only
-                mark.parent.mkdir(parents=True, exist_ok=True)
-                mark.touch()
+        for file in set(files) - self.sizes.keys():
+            _touch(_no_exist_marker(self._listed, file))
         return paths
 
-    def _watched(self, call: Callable[[], T], timeout_s: float, file: str | None = None) -> T:
-        """Run a hub call, and give up once the model's cache has not changed for `timeout_s`.
+    def _watched(self, call: Callable[[], T], timeout_s: float) -> T:
+        """Run a hub call, and give up once nothing of the model has arrived for `timeout_s`.
 
         The client's own timeouts yield to environment variables, and its retries and file locks
-        have none. Watching the cache also counts another process's download as progress.
+        have none.
         """
-        seen = _cache_state(self._name, self._cache)
-        outcome, changed_at = in_background(call, "hub"), time.monotonic()
-        reported_at = changed_at
+        outcome, last_progress = in_background(call, "hub"), _modified_ns(self._heartbeat)
+        deadline = time.monotonic() + timeout_s
         while not wait([outcome], timeout=0.25).done:
-            state, now = _cache_state(self._name, self._cache), time.monotonic()
-            if grown := state - seen:
-                seen, changed_at = state, now
-                if file and now > reported_at + PROGRESS_INTERVAL_S:
-                    reported_at = now
-                    self._report(file, max(size for _, size, _ in grown))
-            elif now > changed_at + timeout_s:
+            if (progress := _modified_ns(self._heartbeat)) != last_progress:
+                last_progress, deadline = progress, time.monotonic() + timeout_s
+            elif time.monotonic() > deadline:
                 raise ModelError(
                     f"{_host()} sent nothing of {self._name} for {timeout_s:g} s; "
                     "check the network and HF_ENDPOINT, or give a folder"
@@ -251,9 +250,38 @@ class _Repository:
         except Exception as error:  # the client lets its HTTP library's errors through
             raise ModelError(_explain(self._name, error)) from error
 
-    def _report(self, file: str, done_bytes: int) -> None:
-        if not os.isatty(2):  # on a terminal, the client draws a bar
-            logger.info("%s: %s of %s", file, _megabytes(done_bytes), _megabytes(self.sizes[file]))
+
+def _progress_bar(file: str, size_bytes: int | None, heartbeat: Path) -> type[tqdm]:
+    """The client draws it on a terminal, and elsewhere disables it."""
+    logged_at = time.monotonic()
+
+    class ProgressBar(tqdm):
+        done_bytes = 0
+
+        def update(self, n: float | None = 1) -> None:
+            nonlocal logged_at
+            super().update(n)
+            _touch(heartbeat)
+            self.done_bytes += int(n or 0)
+            if self.disable and (now := time.monotonic()) > logged_at + PROGRESS_INTERVAL_S:
+                logged_at = now
+                logger.info("%s: %s of %s", file, *map(_megabytes, (self.done_bytes, size_bytes)))
+
+    return ProgressBar
+
+
+def _touch(path: Path) -> None:
+    with contextlib.suppress(OSError):  # the cache may be read-only
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.unlink(missing_ok=True)  # in a shared cache, another user may own it
+        path.touch()
+
+
+def _modified_ns(path: Path) -> int | None:
+    try:
+        return path.stat().st_mtime_ns
+    except OSError:
+        return None
 
 
 def _megabytes(size_bytes: int | None) -> str:
@@ -262,15 +290,6 @@ def _megabytes(size_bytes: int | None) -> str:
 
 def _repository_cache(name: str, cache: str | None) -> Path:
     return Path(cache or constants.HF_HUB_CACHE, f"models--{name.replace('/', '--')}")
-
-
-def _cache_state(name: str, cache: str | None) -> set[tuple[str, int, int]]:
-    blobs = _repository_cache(name, cache) / "blobs"
-    try:
-        with os.scandir(blobs) as files:
-            return {(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files}
-    except OSError:
-        return set()
 
 
 def _explain(name: str, error: Exception) -> str:

@@ -27,6 +27,7 @@ from splitserve.models.spec import ModelSource
 T = TypeVar("T")
 
 _VERSION_CHARS = 32
+_VERSION = re.compile(b"[0-9a-f]{%d}" % _VERSION_CHARS)
 _HUB_BLOB = re.compile(r"\.\./\.\./blobs/([0-9a-f]{64})")
 _CLOCK_TICK_S = 0.02  # two writes this close together may leave a file the same times
 _READ_BYTES = 8 << 20  # large, since the thread waits for the GIL after each read
@@ -109,8 +110,8 @@ def _version(source: ModelSource, files: Sequence[Path], stamp: str) -> str:
     unknown = [path for path in files if known[path] is None]
     size_bytes = sum(path.stat().st_size for path in unknown)
     with _cache_entry(_hash(source.digest, stamp), size_bytes) as entry:
-        if entry and len(cached := entry.read().decode(errors="replace")) == _VERSION_CHARS:
-            return cached
+        if entry and _VERSION.fullmatch(cached := entry.read()):
+            return cached.decode()
         slots = threading.Semaphore(min(len(cores), _MAX_HASH_THREADS))
         hashing = {path: in_background(partial(_sha256, path, slots), "hash") for path in unknown}
         version = _hash(source.digest, *(known[path] or hashing[path].result() for path in files))
