@@ -10,23 +10,25 @@ import select
 import sys
 import threading
 
+from splitserve.cli.arguments.flags import FlagGroup
+
 _log = logging.getLogger("splitserve")
 _MOST_UNFINISHED_CHARS = 1 << 16
 WRITE_TIMEOUT_S = 0.5
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("log")
-    group.add_argument(
+    log = FlagGroup(parser, "log")
+    log.add(
         "--log-format",
-        choices=("text", "json"),
+        "json makes each line of the log one object",
         default="text",
-        help="json makes each line of the log one object (default: %(default)s)",
+        choices=("text", "json"),
     )
-    group.add_argument(
+    log.add(
         "--log-requests",
+        "a line for each HTTP request that ends; by default only with --log-format json",
         action=argparse.BooleanOptionalAction,
-        help="a line for each HTTP request that ends; by default only with --log-format json",
     )
 
 

@@ -3,6 +3,7 @@
 import argparse
 import signal
 from collections.abc import Sequence
+from types import ModuleType
 
 import splitserve
 from splitserve.cli import logs, signals
@@ -18,9 +19,12 @@ from splitserve.cli.commands import (
     serve,
     simulate,
 )
+from splitserve.cli.commands.bench import serve as bench_serve
+from splitserve.cli.commands.bench import transfer as bench_transfer
 from splitserve.errors import SplitserveError
 
-# Each module has `add_arguments(parser)` and `run(arguments)`, and its docstring is its help.
+# Each module but `bench` has `add_arguments(parser)` and `run(arguments)`, and its docstring is its
+# help.
 COMMANDS = {
     "serve": serve,
     "generate": generate,
@@ -32,19 +36,28 @@ COMMANDS = {
     "plan": plan,
     "doctor": doctor,
 }
+BENCH_COMMANDS = {"serve": bench_serve, "transfer": bench_transfer}
 
 
 def build_parser() -> argparse.ArgumentParser:
     parser = flags.Parser(prog="splitserve", description="Disaggregated LLM serving.")
     parser.add_argument("--version", action="version", version=f"%(prog)s {splitserve.__version__}")
-    commands = parser.add_subparsers(metavar="COMMAND", required=True)
-    for name, command in COMMANDS.items():
-        subparser = commands.add_parser(name, help=command.__doc__, description=command.__doc__)
+    _add_commands(parser, "COMMAND", COMMANDS)
+    return parser
+
+
+def _add_commands(parser: flags.Parser, metavar: str, commands: dict[str, ModuleType]) -> None:
+    subparsers = parser.add_subparsers(metavar=metavar, required=True, prog=parser.prog)
+    for name, command in commands.items():
+        subparser = subparsers.add_parser(name, help=command.__doc__, description=command.__doc__)
+        if command is bench:
+            subparser.usage = "%(prog)s PART [flags]"
+            _add_commands(subparser, "PART", BENCH_COMMANDS)
+            continue
         subparser.set_defaults(run=command.run)
         command.add_arguments(subparser)
         if command in (serve, router, instance):
             logs.add_arguments(subparser)
-    return parser
 
 
 def main(argv: Sequence[str] | None = None) -> int:

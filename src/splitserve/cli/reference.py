@@ -2,8 +2,8 @@
 
 import argparse
 
-from splitserve.cli.commands import bench
-from splitserve.cli.main import COMMANDS
+from splitserve.cli.arguments.flags import OPTION_NAMES
+from splitserve.cli.main import BENCH_COMMANDS, COMMANDS
 from splitserve.config.engine import OPTIONS
 from splitserve.config.options import Option
 
@@ -49,9 +49,8 @@ with `--no-`.
 
 def render() -> str:
     lines = [_INTRODUCTION, *map(_engine_row, OPTIONS)]
-    engine_names = {option.name for option in OPTIONS}
-    commands = {name: command for name, command in COMMANDS.items() if command is not bench}
-    commands |= {f"bench {name}": command for name, command in bench.COMMANDS.items()}
+    commands = {name: command for name, command in COMMANDS.items() if name != "bench"}
+    commands |= {f"bench {name}": command for name, command in BENCH_COMMANDS.items()}
     for name, command in commands.items():
         parser = argparse.ArgumentParser(prog=f"splitserve {name}", add_help=False)
         command.add_arguments(parser)
@@ -59,11 +58,7 @@ def render() -> str:
         lines += ["", f"## `{usage}`", "", command.__doc__ or "", ""]
         lines += ["| flag | meaning |", "|---|---|"]
         for action in parser._actions:
-            if (
-                action.option_strings
-                and action.dest not in engine_names
-                and action.help != argparse.SUPPRESS
-            ):
+            if action.option_strings and action.dest not in OPTION_NAMES:
                 flag = f"{action.option_strings[0]} {action.metavar or ''}".strip()
                 flag += "..." if action.nargs == "+" else ""
                 lines.append(f"| `{flag}` | {(action.help or '') % vars(action)} |")

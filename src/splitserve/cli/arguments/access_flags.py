@@ -6,31 +6,24 @@ import json
 import re
 
 from splitserve.cli.arguments import api_keys
+from splitserve.cli.arguments.flags import FlagGroup
 from splitserve.server.settings import Allowed
 
 
-def add_api_key(group: "argparse._ActionsContainer") -> None:
-    group.add_argument(
-        "--api-key",
-        nargs="+",
-        metavar="KEY",
-        help="bearer tokens, one of which clients must send; each has its own prefix cache and "
+def add_api_key(group: FlagGroup) -> None:
+    group.add(
+        "--api-key KEY...",
+        "bearer tokens, one of which clients must send; each has its own prefix cache and "
         f"its fair share; {api_keys.BY_DEFAULT}, or none",
     )
 
 
-def add_allowed(group: "argparse._ActionsContainer") -> None:
+def add_allowed(group: FlagGroup) -> None:
     for name, help in (
         ("hosts", "names that a loopback server answers to, besides localhost and addresses"),
         ("origins", "other origins whose pages may call it"),
     ):
-        group.add_argument(
-            f"--allowed-{name}",
-            type=names,
-            default=(),
-            metavar="LIST",
-            help=f"{help}; in JSON or with commas, or * (default: none)",
-        )
+        group.add(f"--allowed-{name} LIST", f"{help}; in JSON or with commas, or *", names, "")
 
 
 def allowed(arguments: argparse.Namespace, own_host: str) -> Allowed:

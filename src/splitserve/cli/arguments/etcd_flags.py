@@ -6,6 +6,7 @@ import os
 import ssl
 from typing import TypeVar
 
+from splitserve.cli.arguments.flags import FlagGroup
 from splitserve.errors import ConfigError
 from splitserve.runtime.discovery.base import PASSWORD_VARIABLE, EtcdAccess, JoinUrl
 
@@ -13,17 +14,11 @@ _Url = TypeVar("_Url", bound=JoinUrl | None)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("etcd")
-    group.add_argument(
-        "--etcd-cacert", metavar="FILE", help="use TLS, and verify etcd with this CA bundle"
-    )
-    group.add_argument(
-        "--etcd-cert", metavar="FILE", help="use TLS, and show etcd this client certificate"
-    )
-    group.add_argument("--etcd-key", metavar="FILE", help="the key of --etcd-cert")
-    group.add_argument(
-        "--etcd-user", metavar="NAME", help=f"log in, with the password in {PASSWORD_VARIABLE}"
-    )
+    etcd = FlagGroup(parser, "etcd")
+    etcd.add("--etcd-cacert FILE", "use TLS, and verify etcd with this CA bundle")
+    etcd.add("--etcd-cert FILE", "use TLS, and show etcd this client certificate")
+    etcd.add("--etcd-key FILE", "the key of --etcd-cert")
+    etcd.add("--etcd-user NAME", f"log in, with the password in {PASSWORD_VARIABLE}")
 
 
 def with_access(url: _Url, arguments: argparse.Namespace) -> _Url:

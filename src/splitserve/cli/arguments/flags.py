@@ -1,4 +1,4 @@
-"""The engine's flags, derived from `config.engine.OPTIONS`, and a parser with short errors."""
+"""A parser with short errors, how flags are declared, and the engine's, derived from `OPTIONS`."""
 
 import argparse
 import difflib
@@ -14,6 +14,8 @@ from splitserve.config.options import Option
 from splitserve.errors import ConfigError
 
 _Lists = dict[str, list[str]]
+
+OPTION_NAMES = frozenset(option.name for option in OPTIONS)
 
 _FLAG_NAME = re.compile(r"^--[\w-]+(?==|$)")
 _SHORT_FLAGS = {
@@ -85,35 +87,61 @@ class Parser(argparse.ArgumentParser):
         self.exit(2, f"{self.prog}: error: {message} (see {self.prog} --help)\n")
 
 
+class FlagGroup:
+    """A section of `--help`. With no title, its flags go under the parser's own heading."""
+
+    def __init__(self, parser: "argparse._ActionsContainer", title: str | None = None) -> None:
+        self._group = parser.add_argument_group(title) if title else parser
+
+    def add(
+        self,
+        usage: str,
+        help: str,
+        parse: Callable[[str], object] = str,
+        default: object = None,
+        **keywords: Any,
+    ) -> None:
+        """`usage` is a switch as `--json`, one value as `--port N`, or several as `--key KEY...`.
+
+        The help ends with the default, which is parsed as if it had been typed.
+        """
+        flag, _, metavar = usage.partition(" ")
+        if metavar:
+            nargs = "+" if metavar.endswith("...") else None
+            keywords |= {"metavar": metavar.removesuffix("..."), "nargs": nargs, "type": parse}
+        if default is not None:
+            keywords["default"] = str(default)
+            help += f" (default: {str(default) or 'none'})"
+        keywords = keywords or {"action": "store_true"}
+        self._group.add_argument(flag, help=help.replace("%", "%%"), **keywords)
+
+    def add_options(self, names: Container[str]) -> None:
+        """The flags of the named engine options."""
+        for option in OPTIONS:
+            if option.name in names:
+                short = _SHORT_FLAGS.get(option.name, ())
+                self._group.add_argument(option.flag, *short, **_keywords(option))
+
+    def at_most_one(self) -> "FlagGroup":
+        return FlagGroup(self._group.add_mutually_exclusive_group())
+
+
 def add_engine_arguments(parser: argparse.ArgumentParser, *, model_flag: bool = True) -> None:
     """With other positional arguments, MODEL can't be optional, and so there is no `--model`."""
+    nargs = "?" if model_flag else None
     parser.add_argument(
-        "model",
-        metavar="MODEL",
-        nargs="?" if model_flag else None,
-        help="a Hugging Face name or a folder",
+        "model", metavar="MODEL", nargs=nargs, help="a Hugging Face name or a folder"
     )
-    group = parser.add_argument_group("engine")
+    engine = FlagGroup(parser, "engine")
     if model_flag:
-        group.add_argument(
-            "--model",
-            dest="model_flag",
-            action="append",
-            metavar="NAME",
-            help="another way to give MODEL",
-        )
-    group.add_argument(
-        "--config", metavar="FILE", help="YAML with a `flag-name: value` a line; typed flags win"
-    )
-    for option in OPTIONS:
-        group.add_argument(option.flag, *_SHORT_FLAGS.get(option.name, ()), **_keywords(option))
-    group.add_argument(
-        "--distributed-executor-backend",
+        engine.add("--model NAME", "another way to give MODEL", dest="model_flag", action="append")
+    engine.add("--config FILE", "YAML with a `flag-name: value` a line; typed flags win")
+    engine.add_options(OPTION_NAMES)
+    engine.add(
+        "--distributed-executor-backend NAME",
+        "vLLM's name for --launcher: mp, uni or ray",
+        _launcher,
         dest="launcher",
-        type=_launcher,
-        default=argparse.SUPPRESS,
-        metavar="NAME",
-        help="vLLM's name for --launcher: mp, uni or ray",
     )
 
 
@@ -124,21 +152,8 @@ def _launcher(executor: str) -> str:
     return EXECUTOR_LAUNCHERS[executor]
 
 
-def add_options(parser: argparse.ArgumentParser, names: Iterable[str]) -> None:
-    """Some of the engine's flags, for a command that runs no model."""
-    for option in OPTIONS:
-        if option.name in names:
-            parser.add_argument(option.flag, **_keywords(option))
-
-
-def add_join_timeout(group: "argparse._ArgumentGroup") -> None:
-    group.add_argument(
-        "--join-timeout",
-        type=seconds,
-        default=120.0,
-        metavar="X",
-        help="seconds to wait for a first answer from --join (default: %(default)s)",
-    )
+def add_join_timeout(group: FlagGroup) -> None:
+    group.add("--join-timeout X", "seconds to wait for a first answer from --join", seconds, 120.0)
 
 
 def refuse_instance_counts(arguments: argparse.Namespace) -> None:
@@ -178,13 +193,14 @@ def seconds(text: str) -> float:
     return float(text)
 
 
-def given_options(arguments: argparse.Namespace, names: Container[str]) -> dict[str, Any]:
-    """Those of the named engine options that the user has set."""
-    return {name: value for name, value in vars(arguments).items() if name in names}
+def given(arguments: argparse.Namespace, names: Container[str]) -> dict[str, Any]:
+    """Those of the named flags that the user has set."""
+    values = vars(arguments).items()
+    return {name: value for name, value in values if name in names and value is not None}
 
 
 def engine_config(arguments: argparse.Namespace) -> EngineConfig:
-    return EngineConfig(arguments.model, **given_options(arguments, [o.name for o in OPTIONS]))
+    return EngineConfig(arguments.model, **given(arguments, OPTION_NAMES))
 
 
 def _keywords(option: Option) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
-from splitserve.cli.arguments.flags import positive_number, whole_number
+from splitserve.cli.arguments.flags import FlagGroup, positive_number, whole_number
 from splitserve.config.engine import EngineConfig
 from splitserve.errors import ConfigError
 
@@ -24,28 +24,15 @@ _PROFILE_HELP = (
 
 
 def add_arguments(parser: argparse.ArgumentParser, devices_help: str) -> None:
-    group = parser.add_argument_group("hardware")
-    group.add_argument("--profile", required=True, metavar="FILE", help=_PROFILE_HELP)
-    count = whole_number(1, MAX_DEVICES)
-    group.add_argument("--devices", type=count, metavar="N", help=devices_help)
-    group.add_argument(
-        "--devices-per-node",
-        type=count,
-        metavar="N",
-        help="GPUs in a node (default: the profile's)",
-    )
-    group.add_argument(
-        "--network-gbps",
-        type=positive_number,
-        metavar="X",
-        help="gigabits a second between nodes, for a whole node (default: the profile's)",
-    )
-    group.add_argument(
-        "--peer-gbps",
-        type=positive_number,
-        metavar="X",
-        help="gigabits a second at which KV moves within a node (default: the profile's)",
-    )
+    group, count = FlagGroup(parser, "hardware"), whole_number(1, MAX_DEVICES)
+    group.add("--profile FILE", _PROFILE_HELP, required=True)
+    group.add("--devices N", devices_help, count)
+    group.add("--devices-per-node N", "GPUs in a node (default: the profile's)", count)
+    for usage, help in (
+        ("--network-gbps X", "gigabits a second between nodes, for a whole node"),
+        ("--peer-gbps X", "gigabits a second at which KV moves within a node"),
+    ):
+        group.add(usage, f"{help} (default: the profile's)", positive_number)
 
 
 def read_env(arguments: argparse.Namespace, config: EngineConfig) -> "SimulationEnv":

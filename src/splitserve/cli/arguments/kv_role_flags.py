@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
 
+from splitserve.cli.arguments.flags import FlagGroup
 from splitserve.config.engine import EngineConfig
 from splitserve.errors import ConfigError
 from splitserve.runtime.external_proxy.mooncake_config import KVRole, read_mooncake_config
@@ -20,16 +21,14 @@ _ROLES: dict[str, KVRole] = {"producer": "producer", "consumer": "consumer"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("behind an outside proxy")
-    group.add_argument(
-        "--kv-role",
-        metavar="ROLE",
-        help=f"producer or consumer: serve as one half of a pair; by default {_ROLE_VARIABLE}",
+    group = FlagGroup(parser, "behind an outside proxy")
+    group.add(
+        "--kv-role ROLE",
+        f"producer or consumer: serve as one half of a pair; by default {_ROLE_VARIABLE}",
     )
-    group.add_argument(
-        "--kv-config",
-        metavar="FILE",
-        help=f"the mooncake.json that both halves read; by default {_FILE_VARIABLE}, or none",
+    group.add(
+        "--kv-config FILE",
+        f"the mooncake.json that both halves read; by default {_FILE_VARIABLE}, or none",
     )
 
 

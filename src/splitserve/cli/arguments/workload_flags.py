@@ -10,11 +10,10 @@ import importlib.util
 import logging
 import math
 import os
-import typing
 from collections.abc import Callable
 from pathlib import Path
 
-from splitserve.bench.workloads.requests import MAX_REQUESTS, MAX_TOKENS, TooLong, Workload
+from splitserve.bench.workloads.requests import MAX_REQUESTS, MAX_TOKENS, Workload
 from splitserve.bench.workloads.synthetic import (
     GAP_VARIATION,
     PRESETS,
@@ -22,7 +21,7 @@ from splitserve.bench.workloads.synthetic import (
     synthetic,
     with_arrivals,
 )
-from splitserve.cli.arguments.flags import positive_number, whole_number
+from splitserve.cli.arguments.flags import FlagGroup, positive_number, whole_number
 from splitserve.config.engine import EngineConfig
 from splitserve.errors import ConfigError
 
@@ -42,58 +41,36 @@ def add_workload_arguments(
 ) -> None:
     """`preset_requests` is how many requests a preset makes without `--num-requests`."""
     parser.set_defaults(preset_requests=preset_requests)
-    group = parser.add_argument_group("workload")
-    source = group.add_mutually_exclusive_group()
-    source.add_argument(
-        "--trace", metavar="FILE", help="Azure CSV, Mooncake JSONL, ShareGPT JSON or CSV of lengths"
+    group = FlagGroup(parser, "workload")
+    source = group.at_most_one()
+    source.add("--trace FILE", "Azure CSV, Mooncake JSONL, ShareGPT JSON or CSV of lengths")
+    source.add(
+        "--workload NAME", f"made-up traffic: {', '.join(PRESETS)} (default: chat)", choices=PRESETS
     )
-    source.add_argument(
-        "--workload",
-        choices=PRESETS,
-        metavar="NAME",
-        help=f"made-up traffic: {', '.join(PRESETS)} (default: chat)",
-    )
-    group.add_argument(
-        "--num-requests",
-        type=whole_number(1, MAX_REQUESTS),
-        metavar="N",
-        help="a trace is cut or looped to this many "
+    group.add(
+        "--num-requests N",
+        "a trace is cut or looped to this many "
         f"(default: all of a trace, {preset_requests} of a preset)",
+        whole_number(1, MAX_REQUESTS),
     )
-    group.add_argument("--rate", type=_rate, metavar="X", help=rate_help)
-    group.add_argument(
-        "--arrivals",
+    group.add("--rate X", rate_help, _rate)
+    group.add(
+        "--arrivals NAME",
+        "poisson or bursty, in place of a trace's own times (default: those, or poisson)",
         choices=GAP_VARIATION,
-        metavar="NAME",
-        help="poisson or bursty, in place of a trace's own times (default: those, or poisson)",
     )
-    for part in ("prompt", "output"):
-        group.add_argument(
-            f"--{part}-scale",
-            type=positive_number,
-            default=1.0,
-            metavar="X",
-            help=f"multiplies every {part}'s length (default: 1)",
-        )
-    group.add_argument(
-        "--too-long",
-        choices=typing.get_args(TooLong),
+    group.add("--prompt-scale X", "multiplies every prompt's length", positive_number, 1)
+    group.add("--output-scale X", "multiplies every output's length", positive_number, 1)
+    group.add(
+        "--too-long NAME",
+        "for a request over the length limit: miss, skip or truncate",
         default="miss",
-        metavar="NAME",
-        help="for a request over the length limit: miss, skip or truncate (default: miss)",
+        choices=_TOO_LONG_FATES,
     )
-    group.add_argument(
-        "--workload-seed",
-        type=int,
-        default=0,
-        metavar="N",
-        help="draws other made-up lengths and arrival times (default: 0)",
-    )
-    output = parser.add_argument_group("output")
-    output.add_argument("--json", action="store_true", help="print one JSON object, in seconds")
-    output.add_argument(
-        "--plot", metavar="FILE", help="draw attainment to a .png, .svg or .pdf; needs extra `plot`"
-    )
+    group.add("--workload-seed N", "draws other made-up lengths and arrival times", int, 0)
+    output = FlagGroup(parser, "output")
+    output.add("--json", "print one JSON object, in seconds")
+    output.add("--plot FILE", "draw attainment to a .png, .svg or .pdf; needs extra `plot`")
 
 
 def load_workload(arguments: argparse.Namespace) -> Workload:

@@ -29,30 +29,20 @@ _COLOURS = {"ok": 32, "warn": 33, "fail": 31, "skip": 2}
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s [flags]"
-    parser.add_argument(
-        "--url", metavar="URL", help="the root of a server or router, to check as its client"
+    group = flags.FlagGroup(parser)
+    group.add("--url URL", "the root of a server or router, to check as its client")
+    group.add(
+        "--join URL",
+        "a router's http://HOST:PORT, or etcd://HOST:PORT, to check as a joining instance",
     )
-    parser.add_argument(
-        "--join",
-        metavar="URL",
-        help="a router's http://HOST:PORT, or etcd://HOST:PORT, to check as a joining instance",
+    group.add("--target HOST:PORT", "read KV from the `splitserve bench transfer --listen` there")
+    group.add("--api-key KEY", f"the server's key; {api_keys.BY_DEFAULT}")
+    group.add(
+        "--timeout X", "seconds to wait for a server, an instance or a target", flags.seconds, 5.0
     )
-    parser.add_argument(
-        "--target",
-        metavar="HOST:PORT",
-        help="read KV from the `splitserve bench transfer --listen` there",
-    )
-    parser.add_argument("--api-key", metavar="KEY", help=f"the server's key; {api_keys.BY_DEFAULT}")
-    parser.add_argument(
-        "--timeout",
-        type=flags.seconds,
-        default=5.0,
-        metavar="X",
-        help="seconds to wait for a server, an instance or a target (default: %(default)s)",
-    )
-    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    group.add("--json", "print one JSON object")
     etcd_flags.add_arguments(parser)
-    flags.add_options(parser, _ENGINE_OPTIONS)
+    group.add_options(_ENGINE_OPTIONS)
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -62,7 +52,7 @@ def run(arguments: argparse.Namespace) -> None:
         raise ConfigError(f"--timeout is above 0, and at most {_LONGEST_TIMEOUT_S} seconds")
     join, target = _url(arguments.join, "--join", ("http", "https", "etcd")), arguments.target
     checklist = Checklist(
-        config=EngineConfig("none", **flags.given_options(arguments, _ENGINE_OPTIONS)),
+        config=EngineConfig("none", **flags.given(arguments, _ENGINE_OPTIONS)),
         url=_url(arguments.url, "--url", ("http", "https")),
         join=etcd_flags.with_access(join, arguments),
         target=None if target is None else Address(*parse_host_and_port(target, "--target", "tcp")),

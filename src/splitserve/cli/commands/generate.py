@@ -20,17 +20,14 @@ _SAMPLING_FLAGS = {
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s MODEL PROMPT... [flags]"
-    form = parser.add_argument_group("input and output")
-    form.add_argument("--chat", action="store_true", help="each prompt is a user's message")
-    form.add_argument("--json", action="store_true", help="print one JSON object a prompt")
-    sampling = parser.add_argument_group("sampling")
+    form = flags.FlagGroup(parser, "input and output")
+    form.add("--chat", "each prompt is a user's message")
+    form.add("--json", "print one JSON object a prompt")
+    sampling = flags.FlagGroup(parser, "sampling")
     for name, (kind, help) in _SAMPLING_FLAGS.items():
-        metavar = "N" if kind is int else "X"
-        sampling.add_argument("--" + name.replace("_", "-"), type=kind, metavar=metavar, help=help)
-    sampling.add_argument(
-        "--stop", action="append", metavar="TEXT", help="end before this text; may be repeated"
-    )
-    sampling.add_argument("--ignore-eos", action="store_true", help="go on past end of sequence")
+        sampling.add(f"--{name.replace('_', '-')} {'N' if kind is int else 'X'}", help, kind)
+    sampling.add("--stop TEXT", "end before this text; may be repeated", action="append")
+    sampling.add("--ignore-eos", "go on past end of sequence")
     flags.add_engine_arguments(parser, model_flag=False)
     parser.add_argument("prompts", metavar="PROMPT", nargs="+", help="text to continue")
 
@@ -39,8 +36,7 @@ def run(arguments: argparse.Namespace) -> None:
     from splitserve.frontend.sampling_params import SamplingParams
 
     config = flags.engine_config(arguments)
-    given = {name: getattr(arguments, name) for name in (*_SAMPLING_FLAGS, "stop", "ignore_eos")}
-    params = SamplingParams(**{name: value for name, value in given.items() if value is not None})
+    params = SamplingParams(**flags.given(arguments, (*_SAMPLING_FLAGS, "stop", "ignore_eos")))
 
     from splitserve.frontend.engine import Engine
     from splitserve.frontend.llm import LLM

@@ -11,30 +11,27 @@ from splitserve.runtime.discovery.base import JoinUrl
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s MODEL --role ROLE --join URL [flags]"
-    cluster = parser.add_argument_group("cluster")
-    cluster.add_argument(
+    cluster = flags.FlagGroup(parser, "cluster")
+    cluster.add(
         "--role",
-        choices=("prefill", "decode", "both"),
+        "its job while the other role has instances; a router in auto mode may give one to both",
         default="both",
-        help="its job while the other role has instances; a router in auto mode may give one to "
-        "both (default: %(default)s)",
+        choices=("prefill", "decode", "both"),
     )
-    cluster.add_argument(
-        "--join",
-        metavar="URL",
+    cluster.add(
+        "--join URL",
+        "the router's http://HOST:PORT, or etcd://HOST:PORT; list several members with commas",
         required=True,
-        help="the router's http://HOST:PORT, or etcd://HOST:PORT; list several members with commas",
     )
     flags.add_join_timeout(cluster)
     serve.add_drain_timeout(cluster, "move to other instances")
-    cluster.add_argument(
-        "--probe-port",
-        type=int,
-        metavar="N",
-        help="answer /health and /live on this port, at --node-ip or else on loopback",
+    cluster.add(
+        "--probe-port N",
+        "answer /health and /live on this port, at --node-ip or else on loopback",
+        int,
     )
     etcd_flags.add_arguments(parser)
-    access_flags.add_allowed(parser.add_argument_group("who may reach --probe-port"))
+    access_flags.add_allowed(flags.FlagGroup(parser, "who may reach --probe-port"))
     flags.add_engine_arguments(parser)
 
 

@@ -6,7 +6,6 @@ import math
 from typing import TYPE_CHECKING
 
 from splitserve.cli.arguments import flags, hardware_flags, workload_flags
-from splitserve.config.engine import OPTIONS
 from splitserve.errors import ConfigError
 from splitserve.frontend.progress import progress_bar
 
@@ -28,13 +27,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         preset_requests=_PRESET_REQUESTS,
         rate_help="find the fewest devices for this many requests a second, within any --devices",
     )
-    parser.add_argument(
-        "--effort",
-        type=flags.positive_number,
-        default=1.0,
-        metavar="X",
-        help=f"multiplies the length of each simulation, by up to {_MOST_EFFORT} (default: 1)",
-    )
+    help = f"multiplies the length of each simulation, by up to {_MOST_EFFORT}"
+    flags.FlagGroup(parser).add("--effort X", help, flags.positive_number, 1)
     flags.add_engine_arguments(parser)
 
 
@@ -79,8 +73,7 @@ def _read_problem(arguments: argparse.Namespace) -> "Problem":
     workload = workload_flags.fit_workload(workload, arguments, limit, apply_rate=False)
     if len(workload.requests) > _MOST_REQUESTS:
         workload = excerpt(workload, _MOST_REQUESTS)
-    names = [option.name for option in OPTIONS if option.name != "seed"]  # it seeds prompts here
-    given = flags.given_options(arguments, names)
+    given = flags.given(arguments, flags.OPTION_NAMES - {"seed"})  # it seeds prompts here
     most = env.devices_per_node if env.is_cpu else hardware_flags.MAX_DEVICES
     return Problem(
         env, given, workload, arguments.devices or most, arguments.rate, arguments.effort

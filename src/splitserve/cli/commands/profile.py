@@ -24,24 +24,22 @@ _LONGEST_S = 3600.0
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s MODEL --output FILE [flags]"
-    parser.add_argument("--output", metavar="FILE", required=True, help="where to save the profile")
-    parser.add_argument(
-        "--duration",
-        type=flags.seconds,
-        metavar="X",
-        help=f"seconds to measure for, once the model is loaded (default: {_DURATION_S:g})",
+    group = flags.FlagGroup(parser)
+    group.add("--output FILE", "where to save the profile", required=True)
+    group.add(
+        "--duration X",
+        f"seconds to measure for, once the model is loaded (default: {_DURATION_S:g})",
+        flags.seconds,
     )
-    parser.add_argument(
-        "--from-steps",
-        metavar="FOLDER",
-        help=f"measure nothing, and fit to the steps of a run with {STEP_LOG_VARIABLE}=FOLDER",
+    group.add(
+        "--from-steps FOLDER",
+        f"measure nothing, and fit to the steps of a run with {STEP_LOG_VARIABLE}=FOLDER",
     )
-    parser.add_argument(
-        "--base-profile",
-        metavar="FILE",
-        help="with --from-steps: the profile that supplies the front end's costs and the links",
+    group.add(
+        "--base-profile FILE",
+        "with --from-steps: the profile that supplies the front end's costs and the links",
     )
-    parser.add_argument("--json", action="store_true", help="print the profile, not a summary")
+    group.add("--json", "print the profile, not a summary")
     flags.add_engine_arguments(parser)
 
 

@@ -11,12 +11,10 @@ from splitserve.runtime.discovery.base import JoinUrl
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    cluster = parser.add_argument_group("cluster")
-    cluster.add_argument(
-        "--join",
-        metavar="URL",
-        help="etcd://HOST:PORT, to share instances with other routers; list several "
-        "members with commas",
+    cluster = flags.FlagGroup(parser, "cluster")
+    cluster.add(
+        "--join URL",
+        "etcd://HOST:PORT, to share instances with other routers; list several members with commas",
     )
     flags.add_join_timeout(cluster)
     etcd_flags.add_arguments(parser)

@@ -18,76 +18,43 @@ if TYPE_CHECKING:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s MODEL [flags]"
-    http = parser.add_argument_group("HTTP")
-    http.add_argument(
-        "--host", metavar="HOST", default="127.0.0.1", help="where to listen (default: %(default)s)"
-    )
-    http.add_argument(
-        "--port",
-        type=int,
-        default=8000,
-        metavar="N",
-        help="0 takes any free port (default: %(default)s)",
-    )
+    http = flags.FlagGroup(parser, "HTTP")
+    http.add("--host HOST", "where to listen", default="127.0.0.1")
+    http.add("--port N", "0 takes any free port", int, 8000)
     access_flags.add_api_key(http)
-    http.add_argument(
-        "--served-model-name",
-        nargs="+",
-        metavar="NAME",
-        help="the model's names in the API; replies and metrics have the first; by default MODEL",
+    http.add(
+        "--served-model-name NAME...",
+        "the model's names in the API; replies and metrics have the first; by default MODEL",
     )
-    http.add_argument(
-        "--enable-auto-tool-choice", action="store_true", help="always on; vLLM needs it"
-    )
+    http.add("--enable-auto-tool-choice", "always on; vLLM needs it")
     add_drain_timeout(http, "end with an error")
-    _add_cors_arguments(parser.add_argument_group("host names and CORS"))
-    _add_tls_arguments(parser.add_argument_group("TLS"))
+
+    cors = flags.FlagGroup(parser, "host names and CORS")
+    access_flags.add_allowed(cors)
+    cors.add("--allowed-methods LIST", "methods that those pages may use", access_flags.names, "*")
+    cors.add("--allowed-headers LIST", "headers that they may send", access_flags.names, "*")
+    cors.add("--allow-credentials", "let them send cookies")
+
+    tls, path = flags.FlagGroup(parser, "TLS"), os.path.expanduser
+    tls.add("--ssl-certfile FILE", "serve HTTPS with this PEM certificate chain", path)
+    tls.add("--ssl-keyfile FILE", "its private key, unless that is in the same file", path)
+    tls.add(
+        "--ssl-ca-certs FILE", "authorities that clients' certificates are checked against", path
+    )
+    tls.add(
+        "--ssl-cert-reqs N",
+        "a client's certificate is 0: not asked for, 1: optional, 2: required",
+        int,
+        0,
+        choices=(0, 1, 2),
+    )
     kv_role_flags.add_arguments(parser)
     flags.add_engine_arguments(parser)
 
 
-def add_drain_timeout(group: "argparse._ArgumentGroup", and_then: str) -> None:
-    group.add_argument(
-        "--drain-timeout",
-        type=flags.seconds,
-        default=30.0,
-        metavar="X",
-        help=f"seconds that requests may run on after SIGTERM, before they {and_then} "
-        "(default: %(default)s)",
-    )
-
-
-def _add_cors_arguments(group: "argparse._ArgumentGroup") -> None:
-    access_flags.add_allowed(group)
-    for name, help in (
-        ("methods", "methods that those pages may use"),
-        ("headers", "headers that they may send"),
-    ):
-        group.add_argument(
-            f"--allowed-{name}",
-            type=access_flags.names,
-            default="*",
-            metavar="LIST",
-            help=f"{help} (default: *)",
-        )
-    group.add_argument("--allow-credentials", action="store_true", help="let them send cookies")
-
-
-def _add_tls_arguments(group: "argparse._ArgumentGroup") -> None:
-    for name, help in (
-        ("certfile", "serve HTTPS with this PEM certificate chain"),
-        ("keyfile", "its private key, unless that is in the same file"),
-        ("ca-certs", "authorities that clients' certificates are checked against"),
-    ):
-        group.add_argument(f"--ssl-{name}", type=os.path.expanduser, metavar="FILE", help=help)
-    group.add_argument(
-        "--ssl-cert-reqs",
-        type=int,
-        choices=(0, 1, 2),
-        default=0,
-        metavar="N",
-        help="a client's certificate is 0: not asked for, 1: optional, 2: required (default: 0)",
-    )
+def add_drain_timeout(group: flags.FlagGroup, and_then: str) -> None:
+    help = f"seconds that requests may run on after SIGTERM, before they {and_then}"
+    group.add("--drain-timeout X", help, flags.seconds, 30.0)
 
 
 def run(arguments: argparse.Namespace, make_router: "MakeRouter | None" = None) -> None:

@@ -19,9 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "(default: a GPU for each rank, or all of the CPU)",
     )
     workload_flags.add_workload_arguments(parser, preset_requests=_PRESET_REQUESTS)
-    parser.add_argument(
-        "--goodput", action="store_true", help="search for the highest rate at 90%% attainment"
-    )
+    flags.FlagGroup(parser).add("--goodput", "search for the highest rate at 90% attainment")
     flags.add_engine_arguments(parser)
 
 

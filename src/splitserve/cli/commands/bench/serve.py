@@ -10,7 +10,7 @@ import secrets
 from splitserve.bench.workloads.requests import MAX_TOKENS
 from splitserve.cli import signals
 from splitserve.cli.arguments import api_keys, flags, workload_flags
-from splitserve.cli.arguments.flags import positive_number, whole_number
+from splitserve.cli.arguments.flags import FlagGroup, positive_number, whole_number
 from splitserve.config.engine import EngineConfig
 from splitserve.config.slo import SLOConfig
 from splitserve.errors import ConfigError
@@ -23,80 +23,46 @@ _ENGINE_OPTIONS = ("ttft_slo", "tpot_slo")
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s --url URL [flags]"
-    _add_server_arguments(parser)
-    workload_flags.add_workload_arguments(parser, preset_requests=100)
-    prompts = parser.add_argument_group("prompts")
-    prompts.add_argument(
-        "--seed",
-        type=whole_number(0, 2**63),
-        metavar="N",
-        help="picks the prompts' contents; by default new ones, which no cache holds",
+    server = FlagGroup(parser, "server")
+    server.add("--url URL", "the server's root", required=True)
+    server.add("--model NAME", "the model to ask for; by default the first of /v1/models")
+    server.add("--api-key KEY", f"bearer token; {api_keys.BY_DEFAULT}, or none")
+    server.add(
+        "--max-model-len N",
+        "the length limit; by default that of /v1/models, or none",
+        whole_number(2, 2 * MAX_TOKENS),
     )
-    prompts.add_argument(
-        "--tokenizer", metavar="NAME", help="counts the tokens of a ShareGPT trace's texts"
-    )
-    flags.add_options(parser, _ENGINE_OPTIONS)
-    _add_search_arguments(parser)
-
-
-def _add_server_arguments(parser: argparse.ArgumentParser) -> None:
-    server = parser.add_argument_group("server")
-    server.add_argument("--url", required=True, metavar="URL", help="the server's root")
-    server.add_argument(
-        "--model", metavar="NAME", help="the model to ask for; by default the first of /v1/models"
-    )
-    server.add_argument(
-        "--api-key", metavar="KEY", help=f"bearer token; {api_keys.BY_DEFAULT}, or none"
-    )
-    server.add_argument(
-        "--max-model-len",
-        type=whole_number(2, 2 * MAX_TOKENS),
-        metavar="N",
-        help="the length limit; by default that of /v1/models, or none",
-    )
-    server.add_argument(
-        "--prompt-format",
+    server.add(
+        "--prompt-format NAME",
+        "ids, text or chat; by default the first that the server accepts",
         choices=("ids", "text", "chat"),
-        metavar="NAME",
-        help="ids, text or chat; by default the first that the server accepts",
     )
-    server.add_argument(
-        "--timeout",
-        type=positive_number,
-        default=120.0,
-        metavar="X",
-        help="a request fails after this many seconds without a token (default: 120)",
+    server.add(
+        "--timeout X",
+        "a request fails after this many seconds without a token",
+        positive_number,
+        120,
     )
+    workload_flags.add_workload_arguments(parser, preset_requests=100)
 
+    prompts = FlagGroup(parser, "prompts")
+    prompts.add(
+        "--seed N",
+        "picks the prompts' contents; by default new ones, which no cache holds",
+        whole_number(0, 2**63),
+    )
+    prompts.add("--tokenizer NAME", "counts the tokens of a ShareGPT trace's texts")
+    FlagGroup(parser).add_options(_ENGINE_OPTIONS)
 
-def _add_search_arguments(parser: argparse.ArgumentParser) -> None:
-    search = parser.add_argument_group("goodput")
-    search.add_argument(
-        "--goodput",
-        action="store_true",
-        help="search, starting from --rate, for the highest rate with 90%% attainment",
+    search = FlagGroup(parser, "goodput")
+    search.add(
+        "--goodput", "search, starting from --rate, for the highest rate with 90% attainment"
     )
-    search.add_argument(
-        "--tolerance",
-        type=positive_number,
-        default=0.1,
-        metavar="X",
-        help="how close the rates that pass and miss must come (default: %(default)s)",
+    search.add(
+        "--tolerance X", "how close the rates that pass and miss must come", positive_number, 0.1
     )
-    search.add_argument(
-        "--repeats",
-        type=whole_number(1, 100),
-        default=2,
-        metavar="N",
-        help="runs at each of those two rates (default: %(default)s)",
-    )
-    search.add_argument(
-        "--max-runs",
-        type=whole_number(1, 1000),
-        default=12,
-        metavar="N",
-        help="most runs in a search (default: %(default)s)",
-    )
+    search.add("--repeats N", "runs at each of those two rates", whole_number(1, 100), 2)
+    search.add("--max-runs N", "most runs in a search", whole_number(1, 1000), 12)
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -111,7 +77,7 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.goodput and arguments.rate == math.inf:
         raise ConfigError("--goodput starts from a finite --rate")
     endpoint = Endpoint.parse(arguments.url, api_keys.client_key(arguments.api_key))
-    config = EngineConfig("none", **flags.given_options(arguments, _ENGINE_OPTIONS))
+    config = EngineConfig("none", **flags.given(arguments, _ENGINE_OPTIONS))
     objectives = SLOConfig(config.ttft_slo, config.tpot_slo)
     workload = workload_flags.load_workload(arguments)
     _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)

@@ -39,40 +39,19 @@ _UNITS = {"": 1, "k": 1 << 10, "m": 1 << 20}
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s [flags]"
-    side = parser.add_mutually_exclusive_group()
-    side.add_argument(
-        "--listen", metavar="HOST:PORT", help="be the target, until Ctrl-C; port 0 takes a free one"
-    )
-    side.add_argument(
-        "--target", metavar="HOST:PORT", help="read from that target; by default from a local one"
-    )
-    parser.add_argument(
-        "--piece-sizes",
-        type=_counts,
-        default="4K,64K,2M",
-        metavar="N,N",
-        help="bytes in a contiguous piece (default: %(default)s)",
-    )
-    parser.add_argument(
-        "--batch-sizes",
-        type=_counts,
-        default="1,8,64",
-        metavar="N,N",
-        help="scattered pieces in a transfer (default: %(default)s)",
-    )
-    parser.add_argument(
-        "--seconds",
-        type=flags.seconds,
-        default=0.5,
-        metavar="X",
-        help="time for each pair of sizes (default: %(default)s)",
-    )
-    parser.add_argument("--json", action="store_true", help="print one JSON object")
-    flags.add_options(parser, _ENGINE_OPTIONS)
+    group = flags.FlagGroup(parser)
+    side = group.at_most_one()
+    side.add("--listen HOST:PORT", "be the target, until Ctrl-C; port 0 takes a free one")
+    side.add("--target HOST:PORT", "read from that target; by default from a local one")
+    group.add("--piece-sizes N,N", "bytes in a contiguous piece", _counts, "4K,64K,2M")
+    group.add("--batch-sizes N,N", "scattered pieces in a transfer", _counts, "1,8,64")
+    group.add("--seconds X", "time for each pair of sizes", flags.seconds, 0.5)
+    group.add("--json", "print one JSON object")
+    group.add_options(_ENGINE_OPTIONS)
 
 
 def run(arguments: argparse.Namespace) -> None:
-    config = EngineConfig("none", **flags.given_options(arguments, _ENGINE_OPTIONS))
+    config = EngineConfig("none", **flags.given(arguments, _ENGINE_OPTIONS))
     is_local = not (arguments.listen or arguments.target)
     if config.transport == "auto":
         config = dataclasses.replace(config, transport="shm" if is_local else "tcp")
