@@ -20,8 +20,8 @@ def main() -> int:
     parser.add_argument(
         "--port", type=int, default=8000, help="0 takes any free port (default: 8000)"
     )
-    access_flags.add_api_key(parser)
-    access_flags.add_allowed(parser)
+    access_flags.add_api_key(flags.FlagGroup(parser))
+    access_flags.add_allowed(flags.FlagGroup(parser))
     add_engine_cli_args(parser)
     args = parser.parse_args()
     try:
