@@ -6,7 +6,7 @@ import statistics
 import pytest
 
 from splitserve.bench.goodput import GoodputTrial, estimate_goodput, search_goodput
-from splitserve.bench.report import TOO_LONG, RequestResult, attainment, score
+from splitserve.bench.report import TOO_LONG, RequestResult, score
 from splitserve.bench.workloads.requests import WorkloadRequest
 from splitserve.bench.workloads.synthetic import synthetic
 from splitserve.cli.output.plots import plot_attainment
@@ -53,7 +53,8 @@ def test_a_report_by_hand():
     assert report.tpot.mean == pytest.approx((0.05 + 0.5) / 2)
     assert report.throughput.output_tokens == 7 / 4
     assert report.phases["queueing"].mean == pytest.approx(0.2)
-    assert [attainment(RESULTS, OBJECTIVES, scale) for scale in (1.5, 5, 1e9)] == [0.5, 0.75, 0.75]
+    looser = [SLOConfig(OBJECTIVES.ttft_s * n, OBJECTIVES.tpot_s * n) for n in (1.5, 5, 1e9)]
+    assert [score(RESULTS, each, 1.0).attainment for each in looser] == [0.5, 0.75, 0.75]
     assert dict(report.attainment_by_slo_scale)[2] == 0.5
     assert score(RESULTS[:3], OBJECTIVES, 1.0).slo_scale == 5
 

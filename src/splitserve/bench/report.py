@@ -82,13 +82,6 @@ class BenchReport(msgspec.Struct, frozen=True, kw_only=True):
     warnings: tuple[str, ...] = ()
 
 
-def attainment(
-    results: Sequence[RequestResult], objectives: SLOConfig, scale: float = 1.0
-) -> float:
-    """The share of requests that met `scale` times both objectives. A failure meets neither."""
-    return sum(each.scale_needed(objectives) <= scale for each in results) / len(results)
-
-
 def score(
     results: Sequence[RequestResult],
     objectives: SLOConfig,

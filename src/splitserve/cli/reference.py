@@ -2,8 +2,10 @@
 
 import argparse
 
+from splitserve.cli import commands
 from splitserve.cli.arguments.flags import OPTION_NAMES
-from splitserve.cli.main import BENCH_COMMANDS, COMMANDS
+from splitserve.cli.commands import bench
+from splitserve.cli.main import commands_in
 from splitserve.config.engine import OPTIONS
 from splitserve.config.options import Option
 
@@ -49,9 +51,9 @@ with `--no-`.
 
 def render() -> str:
     lines = [_INTRODUCTION, *map(_engine_row, OPTIONS)]
-    commands = {name: command for name, command in COMMANDS.items() if name != "bench"}
-    commands |= {f"bench {name}": command for name, command in BENCH_COMMANDS.items()}
-    for name, command in commands.items():
+    by_name = {name: each for name, each in commands_in(commands).items() if each is not bench}
+    by_name |= {f"bench {name}": each for name, each in commands_in(bench).items()}
+    for name, command in by_name.items():
         parser = argparse.ArgumentParser(prog=f"splitserve {name}", add_help=False)
         command.add_arguments(parser)
         usage = parser.format_usage().removeprefix("usage: ").strip()

@@ -8,8 +8,7 @@ import msgspec
 
 from splitserve.bench.load.http import Endpoint, HTTPStatusError, ServerTimeoutError
 from splitserve.bench.load.stream import CompletionStream
-from splitserve.bench.load.words import prompt_text
-from splitserve.bench.workloads.prompts import SAFE_TOKEN_IDS, prompt_token_ids
+from splitserve.bench.workloads.prompts import SAFE_TOKEN_IDS, prompt_text, prompt_token_ids
 from splitserve.bench.workloads.requests import WorkloadRequest
 from splitserve.errors import PeerError
 
@@ -74,7 +73,6 @@ class Target:
 
 async def find_target(
     endpoint: Endpoint,
-    *,
     model: str | None = None,
     prompt_format: PromptFormat | None = None,
     timeout_s: float = 120.0,
@@ -82,13 +80,10 @@ async def find_target(
     """Tries tiny requests until one form works, which also warms the server up."""
     try:
         card = await _model_card(endpoint, model, min(timeout_s, _LISTING_TIMEOUT_S))
-        fields = _OPTIONAL_FIELDS | (
-            {"return_phases": True} if card.owned_by == "splitserve" else {}
-        )
+        own_fields = {"return_phases": True} if card.owned_by == "splitserve" else {}
         limit = card.max_model_len if type(card.max_model_len) is int else None
-        return await _find_format(
-            Target(endpoint, card.id, limit, timeout_s, fields), prompt_format
-        )
+        target = Target(endpoint, card.id, limit, timeout_s, _OPTIONAL_FIELDS | own_fields)
+        return await _find_format(target, prompt_format)
     except PeerError as error:
         hint = "; give its key with --api-key or SPLITSERVE_API_KEY" if _wants_key(error) else ""
         raise PeerError(f"{endpoint.url}: {error}{hint}") from None
@@ -164,12 +159,10 @@ async def _probe(target: Target, length: int, attempts: int = _PROBE_ATTEMPTS) -
         stream.tokens()
     except PeerError as error:
         # Retry a transient failure, or it would be mistaken for a refusal of this format.
-        status = getattr(error, "status", 500)
-        if (
-            attempts == 1
-            or isinstance(error, ServerTimeoutError)
-            or (status < 500 and status != 429)
-        ):
+        is_refusal = (
+            isinstance(error, HTTPStatusError) and error.status < 500 and error.status != 429
+        )
+        if attempts == 1 or is_refusal or isinstance(error, ServerTimeoutError):
             raise
         return await _probe(target, length, attempts - 1)
     return stream.usage.prompt_tokens

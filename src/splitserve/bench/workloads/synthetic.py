@@ -3,7 +3,6 @@
 import math
 import random
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Literal
 
 from splitserve.bench.workloads.requests import Workload, WorkloadRequest
@@ -23,26 +22,19 @@ def _uniform(least: int, most: int) -> Length:
     return lambda rng: rng.randint(least, most)
 
 
-@dataclass(frozen=True)
-class Preset:
-    prompt: Length
-    output: Length
-
-
-# Each fits a model of 2,048 tokens.
+# The lengths of prompts and of outputs. Each fits a model of 2,048 tokens.
 PRESETS = {
-    "chat": Preset(_log_normal(192, 0.8, 1500), _log_normal(48, 0.6, 200)),
-    "summary": Preset(_uniform(600, 1200), _uniform(32, 96)),
-    "code": Preset(_log_normal(768, 0.7, 1900), _log_normal(13, 0.9, 128)),
+    "chat": (_log_normal(192, 0.8, 1500), _log_normal(48, 0.6, 200)),
+    "summary": (_uniform(600, 1200), _uniform(32, 96)),
+    "code": (_log_normal(768, 0.7, 1900), _log_normal(13, 0.9, 128)),
 }
 
 
 def synthetic(preset: str, count: int, arrivals: Arrivals = "poisson", seed: int = 0) -> Workload:
     """At one request a second; `Workload.at_rate` gives any other."""
-    lengths, rng = PRESETS[preset], random.Random(f"lengths {seed}")
+    (prompt, output), rng = PRESETS[preset], random.Random(f"lengths {seed}")
     requests = tuple(
-        WorkloadRequest(index, 0.0, lengths.prompt(rng), lengths.output(rng))
-        for index in range(count)
+        WorkloadRequest(index, 0.0, prompt(rng), output(rng)) for index in range(count)
     )
     return with_arrivals(Workload(preset, requests, None), arrivals, seed).at_rate(1.0)
 

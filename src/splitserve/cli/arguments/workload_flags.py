@@ -1,7 +1,7 @@
 """The flags that say what traffic to send and how to show the result.
 
 `bench serve`, `simulate` and `plan` share them. Each command brings its own `--seed`, `--ttft-slo`
-and `--tpot-slo`, since those are engine flags too.
+and `--tpot-slo`, since those are engine flags too, and its own `--goodput`.
 """
 
 import argparse
@@ -14,13 +14,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from splitserve.bench.workloads.requests import MAX_REQUESTS, MAX_TOKENS, Workload
-from splitserve.bench.workloads.synthetic import (
-    GAP_VARIATION,
-    PRESETS,
-    Arrivals,
-    synthetic,
-    with_arrivals,
-)
+from splitserve.bench.workloads.synthetic import GAP_VARIATION, PRESETS, synthetic, with_arrivals
 from splitserve.cli.arguments.flags import FlagGroup, positive_number, whole_number
 from splitserve.config.engine import EngineConfig
 from splitserve.errors import ConfigError
@@ -40,7 +34,7 @@ def add_workload_arguments(
     parser: argparse.ArgumentParser, *, preset_requests: int, rate_help: str = _RATE_HELP
 ) -> None:
     """`preset_requests` is how many requests a preset makes without `--num-requests`."""
-    parser.set_defaults(preset_requests=preset_requests)
+    parser.set_defaults(preset_requests=preset_requests, goodput=False)
     group = FlagGroup(parser, "workload")
     source = group.at_most_one()
     source.add("--trace FILE", "Azure CSV, Mooncake JSONL, ShareGPT JSON or CSV of lengths")
@@ -74,13 +68,15 @@ def add_workload_arguments(
 
 
 def load_workload(arguments: argparse.Namespace) -> Workload:
-    """What the flags describe, before any server or model is known. Checks `--plot` first."""
+    """What the flags describe, before any server or model is known. Checks the flags first."""
     from splitserve.bench.traces.reader import read_trace
 
+    if arguments.goodput and arguments.rate == math.inf:
+        raise ConfigError("--goodput starts from a finite --rate")
     if arguments.plot is not None:
         _check_plot_file(arguments.plot)
     count, seed = arguments.num_requests, arguments.workload_seed
-    arrivals: Arrivals = arguments.arrivals or "poisson"
+    arrivals = arguments.arrivals or "poisson"
     if arguments.trace is None:
         preset = arguments.workload or "chat"
         workload = synthetic(preset, count or arguments.preset_requests, arrivals, seed)
@@ -106,13 +102,9 @@ def load_workload(arguments: argparse.Namespace) -> Workload:
 
 
 def fit_workload(
-    workload: Workload,
-    arguments: argparse.Namespace,
-    max_length: int | None,
-    *,
-    apply_rate: bool = True,
+    workload: Workload, arguments: argparse.Namespace, max_length: int | None
 ) -> Workload:
-    """Applies a server's length limit, and then the rate."""
+    """Applies a server's length limit, and then the rate, unless a goodput search sets it."""
     if max_length is not None:
         if max_length < 2:
             raise ConfigError(f"no request fits a length limit of {max_length}")
@@ -124,12 +116,14 @@ def fit_workload(
                 f"{over:,} of {len(requests):,} requests are over the length limit of "
                 f"{max_length:,} tokens and {_TOO_LONG_FATES[arguments.too_long]}",
             )
-    needs_gaps = not apply_rate or arguments.rate not in (None, math.inf)
+    needs_gaps = arguments.goodput or arguments.rate not in (None, math.inf)
     if workload.rate is None and needs_gaps:
         if len(workload.requests) > 1:
             logger.warning("these requests all arrive at once, so a rate spaces them as Poisson")
         workload = with_arrivals(workload, "poisson", arguments.workload_seed)
-    return workload.at_rate(arguments.rate) if apply_rate and arguments.rate else workload
+    return (
+        workload.at_rate(arguments.rate) if arguments.rate and not arguments.goodput else workload
+    )
 
 
 def _check_plot_file(path: str) -> None:

@@ -1,1 +1,8 @@
-"""One module for each subcommand."""
+"""A module for each subcommand, with `add_arguments(parser)` and `run(arguments)`.
+
+Its docstring is its help. A package of further subcommands lists them, as this one does.
+"""
+
+NAMES = (
+    "serve", "generate", "router", "instance", "bench", "profile", "simulate", "plan", "doctor",
+)  # fmt: skip

@@ -2,7 +2,6 @@
 
 import argparse
 
-from splitserve.cli import signals
 from splitserve.cli.arguments import access_flags, etcd_flags, flags
 from splitserve.cli.commands import serve
 from splitserve.config.network import required_cluster_token
@@ -36,7 +35,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    signals.exit_at_once(0)
     flags.refuse_instance_counts(arguments)
     flags.refuse_other_roles_flags(arguments)
     config = flags.engine_config(arguments)

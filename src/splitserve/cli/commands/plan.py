@@ -27,6 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         preset_requests=_PRESET_REQUESTS,
         rate_help="find the fewest devices for this many requests a second, within any --devices",
     )
+    parser.set_defaults(goodput=True)  # a plan always searches for it
     help = f"multiplies the length of each simulation, by up to {_MOST_EFFORT}"
     flags.FlagGroup(parser).add("--effort X", help, flags.positive_number, 1)
     flags.add_engine_arguments(parser)
@@ -70,7 +71,7 @@ def _read_problem(arguments: argparse.Namespace) -> "Problem":
             "give --devices for the best use of so many GPUs, or --rate for the fewest"
         )
     limit = length_limit(config, env.model)
-    workload = workload_flags.fit_workload(workload, arguments, limit, apply_rate=False)
+    workload = workload_flags.fit_workload(workload, arguments, limit)
     if len(workload.requests) > _MOST_REQUESTS:
         workload = excerpt(workload, _MOST_REQUESTS)
     given = flags.given(arguments, flags.OPTION_NAMES - {"seed"})  # it seeds prompts here

@@ -3,7 +3,6 @@
 import argparse
 from functools import partial
 
-from splitserve.cli import signals
 from splitserve.cli.arguments import etcd_flags, flags, kv_role_flags
 from splitserve.cli.commands import serve
 from splitserve.config.network import required_cluster_token
@@ -22,7 +21,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    signals.exit_at_once(0)
     flags.refuse_instance_counts(arguments)
     kv_role_flags.refuse_kv_role(arguments)
     etcd = JoinUrl.parse(arguments.join, ("etcd",)) if arguments.join is not None else None

@@ -3,10 +3,10 @@
 import argparse
 import os
 import resource
+from dataclasses import fields
 from functools import partial
 from typing import TYPE_CHECKING
 
-from splitserve.cli import signals
 from splitserve.cli.arguments import access_flags, api_keys, flags, kv_role_flags
 from splitserve.errors import ConfigError
 from splitserve.server.http.listener import listen
@@ -58,16 +58,17 @@ def add_drain_timeout(group: flags.FlagGroup, and_then: str) -> None:
 
 
 def run(arguments: argparse.Namespace, make_router: "MakeRouter | None" = None) -> None:
-    signals.exit_at_once(0)  # being told to stop is how a server ends
     config = flags.engine_config(arguments)
     if make_router is None:
         config, make_router = kv_role_flags.apply_kv_role(arguments, config)
     names = dict.fromkeys(filter(None, arguments.served_model_name or ()))
+    methods = tuple(method.upper() for method in arguments.allowed_methods)
+    headers, credentials = arguments.allowed_headers, arguments.allow_credentials
     settings = HttpSettings(
         model_names=tuple(names) or (config.model,),
         api_keys=api_keys.take_server_keys(arguments.api_key),
         allowed=access_flags.allowed(arguments, arguments.host),
-        cors=_cors(arguments),
+        cors=Cors(methods=methods, headers=headers, credentials=credentials),
         tls=_tls(arguments),
     )
     listener = listen(arguments.host, arguments.port)
@@ -82,25 +83,11 @@ def run(arguments: argparse.Namespace, make_router: "MakeRouter | None" = None) 
     run_until_stopped(partial(serve, engine, listener, settings), arguments.drain_timeout)
 
 
-def _cors(arguments: argparse.Namespace) -> Cors:
-    return Cors(
-        methods=tuple(method.upper() for method in arguments.allowed_methods),
-        headers=arguments.allowed_headers,
-        credentials=arguments.allow_credentials,
-    )
-
-
 def _tls(arguments: argparse.Namespace) -> Tls | None:
-    if arguments.ssl_certfile is None:
-        if arguments.ssl_keyfile or arguments.ssl_ca_certs or arguments.ssl_cert_reqs:
-            raise ConfigError("the other --ssl flags need --ssl-certfile")
-        return None
-    return Tls(
-        certfile=arguments.ssl_certfile,
-        keyfile=arguments.ssl_keyfile,
-        ca_certs=arguments.ssl_ca_certs,
-        cert_reqs=arguments.ssl_cert_reqs,
-    )
+    given = {field.name: getattr(arguments, f"ssl_{field.name}") for field in fields(Tls)}
+    if arguments.ssl_certfile is None and any(given.values()):
+        raise ConfigError("the other --ssl flags need --ssl-certfile")
+    return None if arguments.ssl_certfile is None else Tls(**given)
 
 
 def _allow_many_connections() -> None:

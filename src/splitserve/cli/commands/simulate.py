@@ -1,11 +1,9 @@
 """Predict how one deployment serves a workload, from a profile and the model's config."""
 
 import argparse
-import math
 
 from splitserve.cli.arguments import flags, hardware_flags, workload_flags
 from splitserve.cli.output.printing import figure, print_text
-from splitserve.errors import ConfigError
 from splitserve.frontend.progress import progress_bar
 
 _PRESET_REQUESTS = 2000
@@ -33,15 +31,11 @@ def run(arguments: argparse.Namespace) -> None:
     from splitserve.planning.simulator.traffic import mean_request
     from splitserve.planning.simulator.usage import ClusterUsage
 
-    if arguments.goodput and arguments.rate == math.inf:
-        raise ConfigError("--goodput starts from a finite --rate")
     config = flags.engine_config(arguments)
     workload = workload_flags.load_workload(arguments)
     env = hardware_flags.read_env(arguments, config)
     cluster = build_cluster(env, config, arguments.devices)
-    workload = workload_flags.fit_workload(
-        workload, arguments, cluster.max_model_len, apply_rate=not arguments.goodput
-    )
+    workload = workload_flags.fit_workload(workload, arguments, cluster.max_model_len)
     mean = mean_request(workload, config.enable_prefix_caching)
     usages: dict[float | None, ClusterUsage] = {}
 
@@ -70,10 +64,4 @@ def run(arguments: argparse.Namespace) -> None:
         print_text("\n".join([*heading, "", reports.usage_table(usages[report.rate]), ""]))
     reports.print_report(report, as_json=arguments.json, goodput=goodput, extra=extra)
     if arguments.plot:
-        from splitserve.cli.output import plots
-
-        runs = [trial.report for trial in goodput.trials] if goodput else [report]
-        at_scale = {"simulated": report}
-        plots.plot_attainment(
-            arguments.plot, {"simulated": runs}, at_scale=at_scale, title=workload.name
-        )
+        reports.plot_report(arguments.plot, report, goodput, "simulated", workload.name)

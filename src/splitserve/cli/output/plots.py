@@ -29,7 +29,6 @@ def plot_attainment(
     `at_scale` has the run of each to draw against SLO scale.
     Deployments compare best there at one rate. With one rate each, that is the only panel.
     """
-
     has_rates = any(len({each.rate for each in reports}) > 1 for reports in runs.values())
     # Labels are the user's text, and a dollar sign in one is no formula.
     with matplotlib.rc_context({"text.parse_math": False}):
@@ -80,7 +79,6 @@ def _against_scale(axes: Axes, runs: Mapping[str, BenchReport], colours: Mapping
 
 
 def _finish(axes: Axes, x_label: str, labels: Sequence[str]) -> None:
-
     axes.axhline(TARGET_ATTAINMENT, color="grey", linestyle="--", linewidth=1)
     axes.set(xlabel=x_label, ylabel="attainment", ylim=(-0.02, 1.03))
     axes.yaxis.set_major_formatter(PercentFormatter(1.0))

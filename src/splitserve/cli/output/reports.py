@@ -31,6 +31,15 @@ def print_report(
     print_text("\n\n".join(sections))
 
 
+def plot_report(
+    path: str, report: BenchReport, goodput: Goodput | None, label: str, title: str
+) -> None:
+    from splitserve.cli.output.plots import plot_attainment
+
+    runs = [trial.report for trial in goodput.trials] if goodput else [report]
+    plot_attainment(path, {label: runs}, at_scale={label: report}, title=title)
+
+
 def describe_goodput(goodput: Goodput) -> str:
     low, high = (figure(rate or 0.0) for rate in (goodput.passed_at, goodput.missed_at))
     if goodput.is_over_length_limit:

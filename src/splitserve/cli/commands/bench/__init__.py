@@ -1,1 +1,3 @@
 """Measure a server under load, or a KV transport."""
+
+NAMES = ("serve", "transfer")

@@ -2,17 +2,26 @@
 
 import argparse
 import asyncio
+import contextlib
+import gc
 import logging
+import resource
+import secrets
+from dataclasses import dataclass
 
 import msgspec
+import uvloop
 
 import splitserve
 from splitserve.bench.goodput import Goodput, GoodputTrial, estimate_goodput, search_goodput
+from splitserve.bench.load.http import Endpoint, printable
 from splitserve.bench.load.run import LoadRun
-from splitserve.bench.load.target import Target
+from splitserve.bench.load.target import Target, find_target
 from splitserve.bench.report import BenchReport, RequestResult
 from splitserve.bench.workloads.requests import Workload
-from splitserve.cli.output.reports import print_report
+from splitserve.cli import signals
+from splitserve.cli.arguments import api_keys, workload_flags
+from splitserve.cli.output import reports
 from splitserve.config.slo import SLOConfig
 from splitserve.frontend.progress import progress_bar
 
@@ -22,35 +31,64 @@ logger = logging.getLogger("splitserve")
 _LOWEST_SHARE_OF_START = 1 / 16
 
 
+def measure_server(arguments: argparse.Namespace, objectives: SLOConfig) -> None:
+    endpoint = Endpoint.parse(arguments.url, api_keys.client_key(arguments.api_key))
+    workload = workload_flags.load_workload(arguments)
+    _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))  # a socket a request
+
+    with asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner:
+        with progress_bar("trying the server", None):
+            target = runner.run(
+                find_target(endpoint, arguments.model, arguments.prompt_format, arguments.timeout)
+            )
+        max_length = arguments.max_model_len or target.max_length
+        workload = workload_flags.fit_workload(workload, arguments, max_length)
+        model, url = printable(target.model), endpoint.url
+        logger.info("measuring %s at %s, with prompts as %s", model, url, target.prompt_format)
+        gc.freeze()  # a full collection over a long trace would stall the client
+        seed = secrets.randbits(32) if arguments.seed is None else arguments.seed
+        bench = _BenchRunner(runner.get_loop(), target, workload, objectives, seed)
+        signals.on_first_signal(bench.interrupt)
+        report, goodput = bench.search(arguments) if arguments.goodput else (bench.run(), None)
+    about = {
+        "splitserve_version": splitserve.__version__,
+        "url": url,
+        "model": target.model,
+        "prompt_format": target.prompt_format,
+        "workload": workload.name,
+        "seed": seed,
+        "interrupted": bench.signal_number is not None,
+    }
+    reports.print_report(report, as_json=arguments.json, goodput=goodput, extra=about)
+    if arguments.json:
+        for warning in report.warnings:
+            logger.warning("warning: %s", warning)
+    if arguments.plot:
+        reports.plot_report(arguments.plot, report, goodput, url, f"{model} on {workload.name}")
+    if bench.signal_number is not None:
+        signals.interrupt(bench.signal_number)
+
+
 class _SearchEndedError(Exception):
     def __init__(self, report: BenchReport) -> None:
         self.report = report
 
 
-class BenchRunner:
-    """Each run has fresh prompts, so that a prefix cache can't speed up the later ones."""
-
-    def __init__(
-        self,
-        runner: asyncio.Runner,
-        target: Target,
-        workload: Workload,
-        objectives: SLOConfig,
-        seed: int,
-    ) -> None:
-        self.target = target
-        self.workload = workload
-        self.seed = seed
-        self.signal_number: int | None = None
-        self._runner = runner
-        self._objectives = objectives
-        self._runs = 0
-        self._task: asyncio.Task[None] | None = None
+@dataclass
+class _BenchRunner:
+    loop: asyncio.AbstractEventLoop
+    target: Target
+    workload: Workload
+    objectives: SLOConfig
+    seed: int  # of the next run
+    signal_number: int | None = None
+    task: asyncio.Task[None] | None = None
 
     def interrupt(self, signal_number: int) -> None:
         self.signal_number = signal_number
-        if self._task is not None:
-            self._task.get_loop().call_soon_threadsafe(self._task.cancel)
+        if self.task and not self.task.done():
+            self.loop.call_soon_threadsafe(self.task.cancel)
 
     def run(self, rate: float | None = None) -> BenchReport:
         workload = self.workload if rate is None else self.workload.at_rate(rate)
@@ -60,22 +98,19 @@ class BenchRunner:
 
         def count_result(result: RequestResult) -> None:
             nonlocal missed
-            missed += result.scale_needed(self._objectives) > 1
+            missed += result.scale_needed(self.objectives) > 1
             advance(note=f"{missed} missed, {run.in_flight} in flight")
 
-        # Far apart, so that a search with the next seed shares no prompt with this one.
-        seed = self.seed + (self._runs << 64)
-        run = LoadRun(self.target, workload, self._objectives, seed, count_result)
-        self._runs += 1
+        run = LoadRun(self.target, workload, self.objectives, self.seed, count_result)
+        # Each run has fresh prompts, so that a prefix cache can't speed up the later ones. Seeds
+        # are far apart, so that a search with the next --seed shares no prompt with this one.
+        self.seed += 1 << 64
         with progress_bar("requests", count) as advance:
-            loop = self._runner.get_loop()
-            self._task = loop.create_task(run.send_all())
+            self.task = self.loop.create_task(run.send_all())
             if self.signal_number is not None:
-                self._task.cancel()
-            loop.run_until_complete(asyncio.wait([self._task]))
-        task, self._task = self._task, None
-        if not task.cancelled():
-            task.result()
+                self.task.cancel()
+            with contextlib.suppress(asyncio.CancelledError):
+                self.loop.run_until_complete(self.task)
         return run.report()
 
     def search(self, arguments: argparse.Namespace) -> tuple[BenchReport, Goodput | None]:
@@ -112,21 +147,6 @@ class BenchRunner:
                 return msgspec.structs.replace(ended.report, warnings=tuple(warnings)), None
             goodput = estimate_goodput(trials)
         return _with_bracket_warnings(goodput, warnings), goodput
-
-    def print_report(self, report: BenchReport, goodput: Goodput | None, *, as_json: bool) -> None:
-        about = {
-            "splitserve_version": splitserve.__version__,
-            "url": self.target.endpoint.url,
-            "model": self.target.model,
-            "prompt_format": self.target.prompt_format,
-            "workload": self.workload.name,
-            "seed": self.seed,
-            "interrupted": self.signal_number is not None,
-        }
-        print_report(report, as_json=as_json, goodput=goodput, extra=about)
-        if as_json:
-            for warning in report.warnings:
-                logger.warning("warning: %s", warning)
 
 
 def _with_bracket_warnings(goodput: Goodput, warnings: list[str]) -> BenchReport:

@@ -1,22 +1,12 @@
 """Load any OpenAI-compatible server, and report its latency, throughput and attainment."""
 
 import argparse
-import gc
-import logging
-import math
-import resource
-import secrets
 
 from splitserve.bench.workloads.requests import MAX_TOKENS
-from splitserve.cli import signals
 from splitserve.cli.arguments import api_keys, flags, workload_flags
 from splitserve.cli.arguments.flags import FlagGroup, positive_number, whole_number
 from splitserve.config.engine import EngineConfig
 from splitserve.config.slo import SLOConfig
-from splitserve.errors import ConfigError
-from splitserve.frontend.progress import progress_bar
-
-logger = logging.getLogger("splitserve")
 
 _ENGINE_OPTIONS = ("ttft_slo", "tpot_slo")
 
@@ -66,55 +56,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    import asyncio
+    from splitserve.cli.commands.bench.runs import measure_server
 
-    import uvloop
-
-    from splitserve.bench.load.http import Endpoint, printable
-    from splitserve.bench.load.target import find_target
-    from splitserve.cli.commands.bench.runs import BenchRunner
-
-    if arguments.goodput and arguments.rate == math.inf:
-        raise ConfigError("--goodput starts from a finite --rate")
-    endpoint = Endpoint.parse(arguments.url, api_keys.client_key(arguments.api_key))
     config = EngineConfig("none", **flags.given(arguments, _ENGINE_OPTIONS))
-    objectives = SLOConfig(config.ttft_slo, config.tpot_slo)
-    workload = workload_flags.load_workload(arguments)
-    _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))  # a socket a request
-
-    with asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner:
-        with progress_bar("trying the server", None):
-            target = runner.run(
-                find_target(
-                    endpoint,
-                    model=arguments.model,
-                    prompt_format=arguments.prompt_format,
-                    timeout_s=arguments.timeout,
-                )
-            )
-        workload = workload_flags.fit_workload(
-            workload,
-            arguments,
-            arguments.max_model_len or target.max_length,
-            apply_rate=not arguments.goodput,
-        )
-        model = printable(target.model)
-        logger.info(
-            "measuring %s at %s, with prompts as %s", model, endpoint.url, target.prompt_format
-        )
-        gc.freeze()  # a full collection over a long trace would stall the client
-        seed = secrets.randbits(32) if arguments.seed is None else arguments.seed
-        bench = BenchRunner(runner, target, workload, objectives, seed)
-        signals.on_first_signal(bench.interrupt)
-        report, goodput = bench.search(arguments) if arguments.goodput else (bench.run(), None)
-    bench.print_report(report, goodput, as_json=arguments.json)
-    if arguments.plot is not None:
-        from splitserve.cli.output import plots
-
-        reports = [trial.report for trial in goodput.trials] if goodput else [report]
-        runs = {endpoint.url: reports}
-        title = f"{model} on {workload.name}"
-        plots.plot_attainment(arguments.plot, runs, at_scale={endpoint.url: report}, title=title)
-    if bench.signal_number is not None:
-        signals.interrupt(bench.signal_number)
+    measure_server(arguments, SLOConfig(config.ttft_slo, config.tpot_slo))
