@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from splitserve.bench.goodput import search_goodput
-from splitserve.bench.report import TARGET_ATTAINMENT, BenchReport, attainment
+from splitserve.bench.report import TARGET_ATTAINMENT, BenchReport, score
 from splitserve.bench.workloads.requests import Workload, WorkloadRequest
 from splitserve.bench.workloads.synthetic import PRESETS, synthetic
 from splitserve.config.engine import EngineConfig
@@ -50,7 +50,8 @@ def run(args: argparse.Namespace, env: SimulationEnv, options: Options, rate: fl
     report, by_phase = done.report(), ""
     for shape in PHASES if args.traffic == "alternating" else ():
         if part := [each for each in done.results if each.request.prompt_tokens == shape[0]]:
-            by_phase += f"; {attainment(part, done.objectives):.1%} of those with {shape[0]} in"
+            attainment = score(part, done.objectives, None).attainment
+            by_phase += f"; {attainment:.1%} of those with {shape[0]} in"
     print(
         f"  {describe(options)} at {rate:.4g}/s: {report.attainment:.1%} meet both "
         f"(TTFT {report.ttft_attainment:.1%}, TPOT {report.tpot_attainment:.1%}), "

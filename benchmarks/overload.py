@@ -17,7 +17,7 @@ from splitserve.bench.goodput import search_goodput
 from splitserve.bench.load.http import Endpoint
 from splitserve.bench.load.run import LoadRun
 from splitserve.bench.load.target import Target, find_target
-from splitserve.bench.report import TARGET_ATTAINMENT, RequestResult, attainment
+from splitserve.bench.report import TARGET_ATTAINMENT, RequestResult, score
 from splitserve.bench.workloads.requests import Workload
 from splitserve.bench.workloads.synthetic import synthetic
 from splitserve.config.engine import EngineConfig
@@ -64,7 +64,9 @@ def checks(result: OverloadResult, capacity: float) -> list[TargetCheck]:
         for part in (on_time, result.during)
     ]
     # The first request arrives as the overload ends, so it is still a part of that.
-    usual, recovered = (attainment(part[1:], OBJECTIVES) for part in (result.before, result.after))
+    usual, recovered = (
+        score(part[1:], OBJECTIVES, None).attainment for part in (result.before, result.after)
+    )
     slowest_s = max(result.health_s)
     misses = "".join(
         f"; one of {each.request.prompt_tokens} tokens, {each.request.arrival_s:.1f} s after, "

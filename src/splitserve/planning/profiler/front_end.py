@@ -16,7 +16,7 @@ import msgspec
 
 from splitserve.bench.load.run import LoadRun
 from splitserve.bench.load.target import Target
-from splitserve.bench.load.words import prompt_text
+from splitserve.bench.workloads.prompts import prompt_text
 from splitserve.bench.workloads.requests import Workload, WorkloadRequest
 from splitserve.config.engine import EngineConfig
 from splitserve.config.slo import SLOConfig
