@@ -13,6 +13,7 @@ import pytest
 from splitserve.config.engine import EngineConfig
 from splitserve.config.network import TransferEngineConfig
 from splitserve.doctor import addresses, gpus, kv, machine, packages
+from splitserve.doctor.results import Check, ok
 from splitserve.protocol.instance_info import GpuReach
 from tests.support.cgroups import fake_machine
 
@@ -38,7 +39,7 @@ def test_a_forced_instruction_set_is_pointed_out(monkeypatch, isa, status):
     if machine.available_isas() == ["portable"]:
         pytest.skip("this CPU has no other")
     monkeypatch.setenv(machine.ISA_VARIABLE, isa)
-    result = only(machine.check_kernels(config()))
+    result = only(Check("kernels", lambda: machine.check_kernels(config()), "a fix").results())
     assert result.status == status
     assert machine.ISA_VARIABLE in result.detail + result.fix
 
@@ -86,7 +87,6 @@ def test_gpus_that_cannot_map_each_other_are_named():
 
 
 def misbehaving_checks():
-    from splitserve.doctor.results import Check, ok
     from splitserve.transport.tcp import TcpTransport
 
     def crash():

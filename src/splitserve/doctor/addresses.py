@@ -21,16 +21,10 @@ _FEWEST_PORTS = 5
 _MOST_PORTS_TRIED = 16
 
 
-def network_towards(config: EngineConfig, peer: JoinUrl | None, token: str) -> Network:
-    """The network of an instance that joins `peer`. Raises `PeerError` if there is no route."""
-    is_found = peer is not None and not chosen_host(config)
-    return worker_network(config, token, _route_to(peer) if peer and is_found else _LOOPBACK)
-
-
 def check_addresses(config: EngineConfig, join: JoinUrl | None) -> Iterator[CheckResult]:
     name = "address"
     try:
-        route = _route_to(join) if join else _LOOPBACK
+        route = route_to(join) if join else _LOOPBACK
     except PeerError as error:
         yield skip(name, f"unknown, with no route to {join}: {error}")
         return
@@ -71,6 +65,7 @@ def _check_ports(network: Network, ports: tuple[int, int]) -> CheckResult:
     return fail("ports", f"{detail}, and a default `serve` takes {_FEWEST_PORTS}", fix)
 
 
-def _route_to(url: JoinUrl) -> str:
+def route_to(url: JoinUrl) -> str:
+    """This machine's address on the way there. Raises `PeerError` if there is no route."""
     # Not `asyncio.run`, whose ending would wait for a look-up that has timed out.
     return asyncio.new_event_loop().run_until_complete(address_that_reaches(url))

@@ -39,9 +39,8 @@ def check_etcd(url: JoinUrl, token: str | None, timeout_s: float) -> Iterator[Ch
         try:
             run(_read(dataclasses.replace(url, address=member, fallbacks=()), "routers"))
         except PeerError as error:
-            yield from_error(
-                "etcd member", f"can't use {member}: {error}", CHECK_ETCD, is_needed=False
-            )
+            detail = f"can't use {member}: {error}"
+            yield from_error("etcd member", detail, CHECK_ETCD, is_needed=False)
         else:
             yield ok("etcd member", f"{member} answers")
     try:
@@ -116,12 +115,9 @@ async def _read(url: JoinUrl, side: "Side") -> list[bytes]:
 
 
 async def _try_a_lease(url: JoinUrl, timeout_s: float) -> None:
-    from splitserve.runtime.discovery.etcd import EtcdRegistry
-
     apart = dataclasses.replace(url, path=f"{url.path}/splitserve/doctor/{secrets.token_hex(8)}")
-    writer, watcher = (
-        EtcdRegistry(apart, side, lambda _: True, lambda: None) for side in ("instances", "routers")
-    )
+    writer = etcd_registry(apart, "instances", lambda _: True, lambda: None)
+    watcher = etcd_registry(apart, "routers", lambda _: True, lambda: None)
 
     async def until_seen(wanted: list[bytes], problem: str) -> None:
         with contextlib.suppress(TimeoutError):

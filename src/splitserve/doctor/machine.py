@@ -8,7 +8,6 @@ from splitserve.backends.cpu.absence import why_no_kernels
 from splitserve.backends.cpu.isa import ISA_VARIABLE, available_isas, chosen_isa
 from splitserve.config.engine import EngineConfig
 from splitserve.doctor.results import CheckResult, cause_of, count, fail, from_error, gib, ok, warn
-from splitserve.errors import ConfigError
 from splitserve.protocol.kv_pool import PoolShape
 from splitserve.protocol.request import Sampling
 from splitserve.protocol.step import SamplingMetadata
@@ -19,6 +18,10 @@ REBUILD = f"set {ISA_VARIABLE}=portable, or install splitserve again from its so
 
 _POOL = PoolShape(2048, 1, 1, 1 << 20)  # as large as a CPU instance's default
 _OWN_FILES = 64  # beside clients' connections
+_RAISE_FILE_LIMIT = (
+    "raise it: `ulimit -Hn 65536` as root, LimitNOFILE=65536 under systemd, or "
+    "--ulimit nofile=65536 for Docker"
+)
 
 
 def check_kernels(config: EngineConfig) -> Iterator[CheckResult]:
@@ -27,11 +30,7 @@ def check_kernels(config: EngineConfig) -> Iterator[CheckResult]:
         detail = f"a CPU falls back to the reference back end, several times slower, because {why}"
         yield from_error(name, detail, REBUILD, is_needed=config.backend == "native")
         return
-    try:
-        isa, available = chosen_isa(), available_isas()
-    except ConfigError as error:
-        yield from_error(name, error, f"unset {ISA_VARIABLE}")
-        return
+    isa, available = chosen_isa(), available_isas()
 
     import numpy as np
 
@@ -101,26 +100,16 @@ def check_limits(config: EngineConfig) -> Iterator[CheckResult]:
     if hard >= for_waiting:
         yield ok("open files", detail)
     else:
-        needed, what = (
-            (for_running, "--max-num-seqs")
-            if hard < for_running
-            else (for_waiting, "--max-num-seqs and --max-waiting-requests")
-        )
-        yield fail(
-            "open files",
-            f"the hard limit is {hard:,}, and the connections that {what} would admit need "
-            f"{needed:,}",
-            "raise it: `ulimit -Hn 65536` as root, LimitNOFILE=65536 under systemd, or "
-            "--ulimit nofile=65536 for Docker",
-            is_needed=hard < for_running,
-        )
+        is_needed = hard < for_running
+        needed = for_running if is_needed else for_waiting
+        what = "--max-num-seqs" if is_needed else "--max-num-seqs and --max-waiting-requests"
+        detail = f"the hard limit is {hard:,}, and the connections that {what} would admit need"
+        yield fail("open files", f"{detail} {needed:,}", _RAISE_FILE_LIMIT, is_needed=is_needed)
     if config.transfer_protocol == "rdma":
         locked, _ = resource.getrlimit(resource.RLIMIT_MEMLOCK)
         if locked == resource.RLIM_INFINITY:
             yield ok("locked memory", "unlimited")
         else:
-            yield warn(
-                "locked memory",
-                f"the limit is {locked >> 20:,} MiB, and RDMA pins the whole KV pool",
-                "`ulimit -l unlimited`, or LimitMEMLOCK=infinity under systemd",
-            )
+            detail = f"the limit is {locked >> 20:,} MiB, and RDMA pins the whole KV pool"
+            fix = "`ulimit -l unlimited`, or LimitMEMLOCK=infinity under systemd"
+            yield warn("locked memory", detail, fix)

@@ -71,12 +71,11 @@ def check_extra(
     for requirement in _requirements(extra):
         versions = {each: _version(each) for each in (requirement.name, *about.other_builds)}
         installed = [(each, version) for each, version in versions.items() if version]
+        if not installed and is_needed:
+            yield fail(name, f"not installed, and needed for {about.use}", install)
+            return
         if not installed:
-            yield (
-                fail(name, f"not installed, and needed for {about.use}", install)
-                if is_needed
-                else skip(name, f"not installed; for {about.use}: {install}")
-            )
+            yield skip(name, f"not installed; for {about.use}: {install}")
             return
         package, version = installed[0]
         if not requirement.specifier.contains(version, prereleases=True):

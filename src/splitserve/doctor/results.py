@@ -1,9 +1,11 @@
 """What a check is, and what it yields."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Literal, NamedTuple
 
 import msgspec
+
+from splitserve.errors import SplitserveError
 
 # warn: it serves, but slowly or without some feature. fail: what was asked for would not work.
 CheckStatus = Literal["ok", "warn", "fail", "skip"]
@@ -17,10 +19,21 @@ class CheckResult(msgspec.Struct, frozen=True):
 
 
 class Check(NamedTuple):
-    name: str  # for the result that reports its crash or its timeout
+    name: str  # for the result that reports its error, its crash or its timeout
     run: Callable[[], Iterable[CheckResult]]
     fix: str  # likewise
-    is_needed: bool = True  # if not, a crash or a timeout is only a warning
+    is_needed: bool = True  # if not, those are only warnings
+
+    def results(self) -> Iterator[CheckResult]:
+        try:
+            yield from self.run()
+        except SplitserveError as error:
+            yield from_error(self.name, error, self.fix, is_needed=self.is_needed)
+        except (Exception, SystemExit) as error:
+            yield self.failure(f"{type(error).__name__}: {error}")
+
+    def failure(self, detail: str) -> CheckResult:
+        return fail(self.name, detail, self.fix, is_needed=self.is_needed)
 
 
 def ok(name: str, detail: str) -> CheckResult:

@@ -137,9 +137,8 @@ class RouterCheck:
                 detail = "not set, so the instances' addresses and KV paths can't be checked"
                 yield (fail if self.as_instance else skip)(name, detail, fix)
         except PeerError as error:
-            yield from_error(
-                name, f"{membership.JOIN_PATH} failed: {error}", "read the router's log"
-            )
+            detail = f"{membership.JOIN_PATH} failed: {error}"
+            yield from_error(name, detail, "read the router's log")
         else:
             yield ok(name, "accepted")
             yield from check_instances(list(members), token, self.timeout_s)

@@ -45,8 +45,7 @@ def _run(check: Check, timeout_s: float, hidden: list[str]) -> Iterator[CheckRes
                 problem = _describe_exit(child, output)
             finally:
                 child.kill()
-        result = fail(check.name, f"the check {problem}", check.fix, is_needed=check.is_needed)
-        yield _printable(result, hidden)
+        yield _printable(check.failure(f"the check {problem}"), hidden)
     except OSError as error:
         fix = "raise `ulimit -n` and `ulimit -u`, or the container's limit on processes"
         yield fail(check.name, f"the check could not start: {error.strerror}", fix)
@@ -56,22 +55,14 @@ def _report(
     check: Check, pipe: Connection, output: IO[bytes], timeout_s: float, hidden: list[str]
 ) -> None:
     """In the child. An empty frame says that the check is over."""
-
-    def send(result: CheckResult) -> None:
-        pipe.send_bytes(msgspec.json.encode(_printable(result, hidden)))
-        signal.setitimer(signal.ITIMER_REAL, timeout_s + _ORPHAN_GRACE_S)
-
     for descriptor in (1, 2):
         os.dup2(output.fileno(), descriptor)
     # This ends a check that hangs after its parent has been killed.
     signal.signal(signal.SIGALRM, signal.SIG_DFL)
     signal.setitimer(signal.ITIMER_REAL, timeout_s + _ORPHAN_GRACE_S)
-    try:
-        for result in check.run():
-            send(result)
-    except (Exception, SystemExit) as error:
-        detail = f"{type(error).__name__}: {error}"
-        send(fail(check.name, detail, check.fix, is_needed=check.is_needed))
+    for result in check.results():
+        pipe.send_bytes(msgspec.json.encode(_printable(result, hidden)))
+        signal.setitimer(signal.ITIMER_REAL, timeout_s + _ORPHAN_GRACE_S)
     pipe.send_bytes(b"")
 
 

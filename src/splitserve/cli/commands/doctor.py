@@ -12,7 +12,7 @@ from splitserve.cli import signals
 from splitserve.cli.arguments import api_keys, etcd_flags, flags
 from splitserve.cli.output.printing import print_json, print_text
 from splitserve.config.engine import EngineConfig
-from splitserve.config.network import Address, cluster_token, parse_host_and_port
+from splitserve.config.network import Address, parse_host_and_port
 from splitserve.doctor.results import CheckResult, count
 from splitserve.errors import ConfigError
 from splitserve.runtime.discovery.base import JoinUrl
@@ -46,22 +46,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from splitserve.doctor.checklist import Checklist
+    from splitserve.doctor.checklist import run_checklist
 
     if not 0 < arguments.timeout <= _LONGEST_TIMEOUT_S:
         raise ConfigError(f"--timeout is above 0, and at most {_LONGEST_TIMEOUT_S} seconds")
     join, target = _url(arguments.join, "--join", ("http", "https", "etcd")), arguments.target
-    checklist = Checklist(
-        config=EngineConfig("none", **flags.given(arguments, _ENGINE_OPTIONS)),
+    checklist = run_checklist(
+        EngineConfig("none", **flags.given(arguments, _ENGINE_OPTIONS)),
         url=_url(arguments.url, "--url", ("http", "https")),
         join=etcd_flags.with_access(join, arguments),
         target=None if target is None else Address(*parse_host_and_port(target, "--target", "tcp")),
         timeout_s=arguments.timeout,
         api_key=_api_key(arguments.api_key),
-        token=cluster_token(),
     )
     results = []
-    for result in checklist.run():
+    for result in checklist:
         results.append(result)
         if not arguments.json:
             print_text(_row(result))
