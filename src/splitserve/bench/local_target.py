@@ -15,9 +15,9 @@ from splitserve.worker.kv.transport_bench import BenchEndpoint, serve_pools
 
 
 @contextlib.contextmanager
-def local_target(end: BenchEndpoint) -> Iterator[Address]:
+def local_target(endpoint: BenchEndpoint) -> Iterator[Address]:
     """The child ends when its standard input closes, so it never outlives this process."""
-    with listen_tcp(Network(token="", host=end.network.host)) as listener:
+    with listen_tcp(Network(token="", host=endpoint.network.host)) as listener:
         address = address_of(listener)
         child = subprocess.Popen(
             [sys.executable, "-P", "-m", __name__, str(listener.fileno())],
@@ -29,7 +29,7 @@ def local_target(end: BenchEndpoint) -> Iterator[Address]:
     with child:
         assert child.stdin is not None
         try:
-            os.write(child.stdin.fileno(), msgspec.json.encode(end) + b"\n")
+            os.write(child.stdin.fileno(), msgspec.json.encode(endpoint) + b"\n")
             yield address
         finally:
             child.kill()

@@ -3,12 +3,12 @@
 import argparse
 import difflib
 import itertools
+import os
 import re
 import sys
 from collections.abc import Callable, Container, Iterable
 from typing import Any, NoReturn
 
-from splitserve.cli.arguments.model_argument import choose_model
 from splitserve.config.engine import EXECUTOR_LAUNCHERS, OPTIONS, VALUE_ALIASES, EngineConfig
 from splitserve.config.options import Option
 from splitserve.errors import ConfigError
@@ -42,29 +42,42 @@ class Parser(argparse.ArgumentParser):
         parsed, unknown = super().parse_known_args(from_file + words, namespace)
         if unknown:
             name = unknown[0].partition("=")[0]
-            flags = [flag for action in self._actions for flag in action.option_strings]
-            close = difflib.get_close_matches(name, flags, n=1, cutoff=0.75)
-            self.error(
-                f"unknown argument {name!r}" + (f"; did you mean {close[0]}?" if close else "")
-            )
+            close = difflib.get_close_matches(name, self._option_string_actions, n=1, cutoff=0.75)
+            hint = f"; did you mean {close[0]}?" if close else ""
+            self.error(f"unknown argument {name!r}{hint}")
         if any(action.dest == "model_flag" for action in self._actions):
             parsed.model = self._model(parsed, from_file, lists)
         return parsed, unknown
 
-    def _model(self, parsed: argparse.Namespace, from_file: list[str], lists: _Lists) -> str:
-        typed = list(parsed.model_flag or ())
-        in_file = typed.pop(0) if any(word.startswith("--model=") for word in from_file) else None
-        typed_lists = {
+    def _model(self, parsed: argparse.Namespace, file_words: list[str], file_lists: _Lists) -> str:
+        """Which word is MODEL. No error here quotes one, since it may be a key."""
+        typed: list[str] = [*(parsed.model_flag or ()), *filter(None, [parsed.model])]
+        in_file = typed.pop(0) if any(word.startswith("--model=") for word in file_words) else None
+        if len(typed) > 1:
+            self.error("the model is given twice; give either MODEL or one --model")
+        if typed:
+            return typed[0]
+        # argparse gives a flag that takes several values the MODEL that follows it, as in
+        # `--api-key KEY MODEL`. Then it must be taken out of that list.
+        long: _Lists = {
             action.option_strings[0]: values
             for action in self._actions
             if action.nargs == "+"
-            and (values := getattr(parsed, action.dest))
-            and values is not lists.get(action.dest)
+            and len(values := getattr(parsed, action.dest) or []) > 1
+            and values is not file_lists.get(action.dest)
         }
-        try:
-            return choose_model(typed + [parsed.model] * bool(parsed.model), in_file, typed_lists)
-        except ConfigError as error:
-            self.error(str(error))
+        if in_file is None and not long:
+            self.error("give a MODEL: a Hugging Face name or a folder")
+        if in_file is None and len(long) == 1:
+            return next(iter(long.values())).pop()
+        likely = [each for each in long.values() if "/" in each[-1] or os.path.isdir(each[-1])]
+        if in_file is not None and not likely:
+            return in_file
+        # Only a folder overrides the file: a name or a key may have a slash too.
+        if len(likely) != 1 or (in_file is not None and not os.path.isdir(likely[0][-1])):
+            flags = " or ".join(long)
+            self.error(f"can't tell whether {flags} ends with MODEL; give MODEL before the flags")
+        return likely[0].pop()
 
     def _from_config_file(self, words: list[str]) -> tuple[list[str], _Lists]:
         """The flags in `--config` files. They go first, so that those typed win."""

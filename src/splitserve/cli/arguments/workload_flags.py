@@ -13,8 +13,8 @@ import os
 from collections.abc import Callable
 from pathlib import Path
 
+from splitserve.bench.workloads import synthetic
 from splitserve.bench.workloads.requests import MAX_REQUESTS, MAX_TOKENS, Workload
-from splitserve.bench.workloads.synthetic import GAP_VARIATION, PRESETS, synthetic, with_arrivals
 from splitserve.cli.arguments.flags import FlagGroup, positive_number, whole_number
 from splitserve.config.engine import EngineConfig
 from splitserve.errors import ConfigError
@@ -23,7 +23,7 @@ logger = logging.getLogger("splitserve")
 
 _RATE_HELP = "mean requests a second, to which arrivals are stretched (default: the trace's, or 1)"
 _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
-_TOO_LONG_FATES = {
+_TOO_LONG_OUTCOMES = {
     "miss": "count as failed; --too-long skip or truncate changes that",
     "skip": "are left out",
     "truncate": "are cut to fit",
@@ -39,7 +39,9 @@ def add_workload_arguments(
     source = group.at_most_one()
     source.add("--trace FILE", "Azure CSV, Mooncake JSONL, ShareGPT JSON or CSV of lengths")
     source.add(
-        "--workload NAME", f"made-up traffic: {', '.join(PRESETS)} (default: chat)", choices=PRESETS
+        "--workload NAME",
+        f"made-up traffic: {', '.join(synthetic.PRESETS)} (default: chat)",
+        choices=synthetic.PRESETS,
     )
     group.add(
         "--num-requests N",
@@ -51,7 +53,7 @@ def add_workload_arguments(
     group.add(
         "--arrivals NAME",
         "poisson or bursty, in place of a trace's own times (default: those, or poisson)",
-        choices=GAP_VARIATION,
+        choices=synthetic.GAP_VARIATION,
     )
     group.add("--prompt-scale X", "multiplies every prompt's length", positive_number, 1)
     group.add("--output-scale X", "multiplies every output's length", positive_number, 1)
@@ -59,7 +61,7 @@ def add_workload_arguments(
         "--too-long NAME",
         "for a request over the length limit: miss, skip or truncate",
         default="miss",
-        choices=_TOO_LONG_FATES,
+        choices=_TOO_LONG_OUTCOMES,
     )
     group.add("--workload-seed N", "draws other made-up lengths and arrival times", int, 0)
     output = FlagGroup(parser, "output")
@@ -76,10 +78,10 @@ def load_workload(arguments: argparse.Namespace) -> Workload:
     if arguments.plot is not None:
         _check_plot_file(arguments.plot)
     count, seed = arguments.num_requests, arguments.workload_seed
-    arrivals = arguments.arrivals or "poisson"
+    arrivals: synthetic.Arrivals = arguments.arrivals or "poisson"
     if arguments.trace is None:
         preset = arguments.workload or "chat"
-        workload = synthetic(preset, count or arguments.preset_requests, arrivals, seed)
+        workload = synthetic.synthetic(preset, count or arguments.preset_requests, arrivals, seed)
     else:
         # The tokenizer is slow to load, and only a trace of texts needs it.
         counter = functools.cache(lambda: _token_counter(getattr(arguments, "tokenizer", None)))
@@ -95,7 +97,7 @@ def load_workload(arguments: argparse.Namespace) -> Workload:
         if not (is_timed or arguments.arrivals):
             logger.info("the trace has no column of times, so arrivals are Poisson")
         if arguments.arrivals or not is_timed:
-            workload = with_arrivals(workload, arrivals, seed)
+            workload = synthetic.with_arrivals(workload, arrivals, seed)
     if (arguments.prompt_scale, arguments.output_scale) == (1, 1):
         return workload
     return workload.scaled(arguments.prompt_scale, arguments.output_scale)
@@ -114,13 +116,13 @@ def fit_workload(
             logger.warning(
                 "%s",
                 f"{over:,} of {len(requests):,} requests are over the length limit of "
-                f"{max_length:,} tokens and {_TOO_LONG_FATES[arguments.too_long]}",
+                f"{max_length:,} tokens and {_TOO_LONG_OUTCOMES[arguments.too_long]}",
             )
     needs_gaps = arguments.goodput or arguments.rate not in (None, math.inf)
     if workload.rate is None and needs_gaps:
         if len(workload.requests) > 1:
             logger.warning("these requests all arrive at once, so a rate spaces them as Poisson")
-        workload = with_arrivals(workload, "poisson", arguments.workload_seed)
+        workload = synthetic.with_arrivals(workload, "poisson", arguments.workload_seed)
     return (
         workload.at_rate(arguments.rate) if arguments.rate and not arguments.goodput else workload
     )

@@ -15,14 +15,9 @@ from splitserve.cli import signals
 from splitserve.cli.arguments import flags
 from splitserve.cli.output.printing import json_line
 from splitserve.config.engine import EngineConfig
-from splitserve.config.network import (
-    LIBRARIES,
-    Address,
-    Network,
-    parse_host_and_port,
-    parse_port_range,
-)
+from splitserve.config.network import LIBRARIES, Address, Network, parse_host_and_port
 from splitserve.errors import ConfigError
+from splitserve.runtime.discovery.base import JoinUrl
 from splitserve.runtime.rpc.token_file import shared_token
 
 if TYPE_CHECKING:
@@ -59,7 +54,9 @@ def run(arguments: argparse.Namespace) -> None:
         raise ConfigError("--transport cuda-ipc needs GPUs, and --device cuda")
 
     from splitserve.bench.local_target import local_target
+    from splitserve.doctor.addresses import route_to
     from splitserve.runtime.resources.gpus import check_gpus
+    from splitserve.transport.net.sockets import blaming
     from splitserve.transport.transfer_engines.requirements import check_library, exposure
 
     if config.device == "cuda":
@@ -68,44 +65,28 @@ def run(arguments: argparse.Namespace) -> None:
         check_library(config.transport, config.transfer_engine())
         logger.warning("%s", exposure(config.transport))
     if arguments.listen:
-        _be_target(config, arguments.listen)
+        _serve_as_target(config, arguments.listen)
     elif arguments.target:
         target = Address(*parse_host_and_port(arguments.target, "--target", "tcp"))
-        host = config.node_ip or _address_that_reaches(target)
-        _measure(_end(config, host, shared_token()), target, arguments)
+        with blaming(f"can't reach the target at {target}"):
+            host = config.node_ip or route_to(JoinUrl("tcp", target, ""))
+        _measure(_endpoint(config, host, shared_token()), target, arguments)
     else:
-        end = _end(config, config.node_ip or "127.0.0.1", secrets.token_hex(32))
-        with local_target(end) as target:
-            _measure(end, target, arguments)
+        endpoint = _endpoint(config, config.node_ip or "127.0.0.1", secrets.token_hex(32))
+        with local_target(endpoint) as target:
+            _measure(endpoint, target, arguments)
     signals.leave(0)  # a library's own threads can hold up Python's shutdown
 
 
-def _end(config: EngineConfig, host: str, token: str) -> "BenchEndpoint":
+def _endpoint(config: EngineConfig, host: str, token: str) -> "BenchEndpoint":
+    from splitserve.runtime.launchers.choice import worker_network
     from splitserve.worker.kv.transport_bench import BenchEndpoint
 
-    ports, trust = parse_port_range(config.port_range), config.trust_network
-    network = Network(
-        token=token,
-        host=host,
-        port_range=ports,
-        transfer_engine=config.transfer_engine(),
-        trust_network=trust,
-    )
+    network = worker_network(dataclasses.replace(config, node_ip=host), token, host)
     return BenchEndpoint(config.transport, config.device, network)
 
 
-def _address_that_reaches(target: Address) -> str:
-    import asyncio
-
-    from splitserve.runtime.discovery.base import JoinUrl
-    from splitserve.runtime.discovery.reach import address_that_reaches
-    from splitserve.transport.net.sockets import blaming
-
-    with blaming(f"can't reach the target at {target}"):
-        return asyncio.run(address_that_reaches(JoinUrl("tcp", target, "")))
-
-
-def _be_target(config: EngineConfig, text: str) -> None:
+def _serve_as_target(config: EngineConfig, text: str) -> None:
     from splitserve.transport.net.sockets import address_of, listen_tcp
     from splitserve.worker.kv.transport_bench import serve_pools
 
@@ -113,7 +94,7 @@ def _be_target(config: EngineConfig, text: str) -> None:
     host, port = parse_host_and_port(text, "--listen", "tcp", lowest_port=0)
     if host in ("0.0.0.0", "::") and not config.node_ip:
         raise ConfigError(f"--listen {text} needs --node-ip, the address that initiators reach")
-    end = _end(config, config.node_ip or host, shared_token())
+    endpoint = _endpoint(config, config.node_ip or host, shared_token())
     try:
         listener = listen_tcp(Network(token="", host=host, port_range=(port, port)))
     except ConfigError:
@@ -121,11 +102,11 @@ def _be_target(config: EngineConfig, text: str) -> None:
             f"can't listen on {text}; give an address of this machine, and a port that is free"
         ) from None
     print(f"the target is listening on {address_of(listener)}", flush=True)
-    with contextlib.closing(serve_pools(end, listener)):
+    with contextlib.closing(serve_pools(endpoint, listener)):
         signal.pause()
 
 
-def _measure(end: "BenchEndpoint", target: Address, arguments: argparse.Namespace) -> None:
+def _measure(endpoint: "BenchEndpoint", target: Address, arguments: argparse.Namespace) -> None:
     from splitserve.worker.kv.transport_bench import MAX_POOL_BYTES, TransferTiming, sweep
 
     batches = arguments.batch_sizes
@@ -139,7 +120,7 @@ def _measure(end: "BenchEndpoint", target: Address, arguments: argparse.Namespac
         os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
         samples: list[TransferTiming] = []
         for piece_bytes in arguments.piece_sizes:
-            for sample in sweep(end, target, piece_bytes, batches, arguments.seconds):
+            for sample in sweep(endpoint, target, piece_bytes, batches, arguments.seconds):
                 if not (arguments.json or samples):
                     titles = ("piece bytes", "batch", "GB/s", "p50 ms", "p90 ms", "p99 ms")
                     print(*(f"{title:>11}" for title in titles), file=output)
@@ -148,8 +129,8 @@ def _measure(end: "BenchEndpoint", target: Address, arguments: argparse.Namespac
                     figures = (sample.gb_per_s, *(1e3 * each for each in sample.latency_s.values()))
                     sizes = f"{piece_bytes:11,} {sample.batch:11,}"
                     print(sizes, *(f"{figure:11.3f}" for figure in figures), file=output)
-        report = {"transport": end.transport, "verified": True, "results": samples}
-        summary = f"every byte that {end.transport} moved was checked"
+        report = {"transport": endpoint.transport, "verified": True, "results": samples}
+        summary = f"every byte that {endpoint.transport} moved was checked"
         output.write(json_line(report).decode() if arguments.json else summary + "\n")
 
 
