@@ -4,6 +4,7 @@ import argparse
 import asyncio
 import contextlib
 import itertools
+from abc import ABC, abstractmethod
 from collections import OrderedDict
 from collections.abc import AsyncGenerator, Iterator, Sequence
 from typing import Self
@@ -31,7 +32,7 @@ from splitserve.protocol.status import Status
 _KEPT_TIMELINES = 65536
 
 
-class OfflineLLM:
+class _BaseLLM(ABC):
     """Returns once it can serve. The workers stop at `close`, or when the program ends."""
 
     def __init__(
@@ -45,6 +46,21 @@ class OfflineLLM:
         stages = (context_sched_config, decoding_sched_config)
         config = engine_config(model_config, disagg_parallel_config, cache_config, *stages)
         self._engine = Engine(config)
+        self._start()
+
+    @abstractmethod
+    def _start(self) -> None: ...
+
+    def _request(
+        self, request_id: RequestId, text: str | None, params: SamplingParams, output: RequestOutput
+    ) -> Request:
+        if text is None:
+            text = self._engine.tokenizer.decode(output.prompt_token_ids)
+        return Request(request_id, text, output.prompt_token_ids, params)
+
+
+class OfflineLLM(_BaseLLM):
+    def _start(self) -> None:
         self._llm = splitserve.LLM.from_engine(self._engine)
         self._request_ids = itertools.count()
 
@@ -73,7 +89,7 @@ class OfflineLLM:
         steps = []
         for index, output in enumerate(outputs):
             text = None if texts is None else texts[index]
-            request = _request(self._engine, next(self._request_ids), text, params[index], output)
+            request = self._request(next(self._request_ids), text, params[index], output)
             steps.append(list(_new_steps(request, output)))
         return steps
 
@@ -84,20 +100,8 @@ class OfflineLLM:
         self._llm.close()
 
 
-class AsyncLLM:
-    """Returns once it can serve. The workers stop at `close`, or when the program ends."""
-
-    def __init__(
-        self,
-        model_config: ModelConfig,
-        disagg_parallel_config: DisaggParallelConfig,
-        cache_config: CacheConfig,
-        context_sched_config: ContextStageSchedConfig,
-        decoding_sched_config: DecodingStageSchedConfig,
-    ) -> None:
-        stages = (context_sched_config, decoding_sched_config)
-        config = engine_config(model_config, disagg_parallel_config, cache_config, *stages)
-        self._engine = Engine(config)
+class AsyncLLM(_BaseLLM):
+    def _start(self) -> None:
         self._llm = splitserve.AsyncLLM.from_engine(self._engine)
         self._timelines: OrderedDict[RequestId, Timeline] = OrderedDict()
 
@@ -125,7 +129,7 @@ class AsyncLLM:
         request = None
         async with contextlib.aclosing(outputs):
             async for output in outputs:
-                request = request or _request(self._engine, request_id, prompt, params, output)
+                request = request or self._request(request_id, prompt, params, output)
                 if output.finished and output.timeline:
                     self._keep(request_id, output.timeline)
                 for step in _new_steps(request, output):
@@ -158,17 +162,6 @@ def _checked(params: object) -> SamplingParams:
         message = f"sampling_params takes distserve.SamplingParams, not {type(params)}"
         raise InvalidRequestError(message, "sampling_params")
     return params or SamplingParams()
-
-
-def _request(
-    engine: Engine,
-    request_id: RequestId,
-    prompt: str | None,
-    params: SamplingParams,
-    output: RequestOutput,
-) -> Request:
-    text = engine.tokenizer.decode(output.prompt_token_ids) if prompt is None else prompt
-    return Request(request_id, text, output.prompt_token_ids, params)
 
 
 def _new_steps(request: Request, output: RequestOutput) -> Iterator[StepOutput]:

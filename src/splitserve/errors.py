@@ -1,4 +1,4 @@
-"""Errors that are a user's or a peer's to fix. Each message names the cause and the way out."""
+"""Errors that a user or a peer can fix. Each message names the cause and what to do."""
 
 from collections.abc import Mapping
 

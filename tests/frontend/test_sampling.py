@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from splitserve import AsyncLLM, InvalidRequestError, SamplingParams
-from splitserve.frontend.generation_config import Defaults, read_defaults
+from splitserve.frontend.generation_config import SamplingDefaults, read_defaults
 from testkit.checkpoints import BOS, BOS_ID, EOS, EOS_ID, make_llama, random_prompt
 from testkit.oracle import oracle
 from tests.frontend.test_llm import wait_until_idle
@@ -133,10 +133,10 @@ def test_what_this_model_cannot_serve_is_refused_by_name(llm, fields, options, p
 
 
 def test_unusable_defaults_are_left_out(tmp_path):
-    assert read_defaults(str(tmp_path)) == Defaults()
+    assert read_defaults(str(tmp_path)) == SamplingDefaults()
     keys = {"temperature": -1, "top_p": 0.5, "top_k": None, "max_new_tokens": "many"}
     (tmp_path / "generation_config.json").write_text(json.dumps(keys), "utf-16")
-    assert read_defaults(str(tmp_path)) == Defaults({"top_p": 0.5})
+    assert read_defaults(str(tmp_path)) == SamplingDefaults({"top_p": 0.5})
 
 
 def test_each_key_that_changes_the_output_is_used_or_reported(tmp_path, caplog):

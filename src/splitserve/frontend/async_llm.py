@@ -17,7 +17,7 @@ from splitserve.frontend.output_collector import OutputCollector
 from splitserve.frontend.outputs import Delta, RequestOutput
 from splitserve.frontend.sampling_params import SamplingParams
 from splitserve.frontend.tokenization.prompts import (
-    Message,
+    ConversationMessage,
     Prompt,
     PromptInput,
     read_messages,
@@ -78,7 +78,7 @@ class AsyncLLM:
 
     def chat(
         self,
-        messages: Sequence[Message],
+        messages: Sequence[ConversationMessage],
         sampling_params: SamplingParams | None = None,
         request_id: str | None = None,
         *,

@@ -15,11 +15,20 @@ from msgspec.structs import replace
 from splitserve.config.engine import EngineConfig
 from splitserve.errors import InvalidRequestError, WorkerError, with_field_names
 from splitserve.frontend.generation import DeltaListener, Generation
-from splitserve.frontend.generation_config import Defaults, read_defaults
+from splitserve.frontend.generation_config import SamplingDefaults, read_defaults
 from splitserve.frontend.sampling_params import SamplingParams, checked_priority, salt_digest
-from splitserve.frontend.structured.compiler import AT_ONCE, GrammarCompiler, pack_lexicon
+from splitserve.frontend.structured.compiler import (
+    MAX_CONCURRENT_COMPILES,
+    GrammarCompiler,
+    pack_tokenizer_info,
+)
 from splitserve.frontend.tokenization.loading import load_tokenizer
-from splitserve.frontend.tokenization.prompts import PLAIN_CHAT, ChatOptions, Message, Prompt
+from splitserve.frontend.tokenization.prompts import (
+    PLAIN_CHAT,
+    ChatOptions,
+    ConversationMessage,
+    Prompt,
+)
 from splitserve.frontend.tokenization.tokenizer import Tokenizer
 from splitserve.models.loader.source import find_configured_model
 from splitserve.models.spec import ModelSource
@@ -56,15 +65,15 @@ class Engine:
     ) -> None:
         self._make_router = make_router
         self.config = config
-        self.defaults = Defaults()
+        self.defaults = SamplingDefaults()
         self._hide_torch = hide_torch
         self._router: Router | None = None
         self._not_serving: str | None = _STARTING
         self._eos_token_ids: frozenset[int] = frozenset()
         self._seeds = random.Random(config.seed)
         self._tokenising = ThreadPoolExecutor(2, "splitserve-tokenise")
-        self._grammars = GrammarCompiler(self._lexicon)
-        self._compiling = ThreadPoolExecutor(AT_ONCE, "splitserve-grammar")
+        self._grammars = GrammarCompiler(self._tokenizer_info)
+        self._compiling = ThreadPoolExecutor(MAX_CONCURRENT_COMPILES, "splitserve-grammar")
 
     @property
     def router(self) -> Router:
@@ -146,7 +155,7 @@ class Engine:
 
     async def encode_chat(
         self,
-        messages: list[Message],
+        messages: list[ConversationMessage],
         options: ChatOptions = PLAIN_CHAT,
         *,
         limit: int | None = None,
@@ -168,9 +177,11 @@ class Engine:
         self.check_started()
         return work() if chars <= _INLINE_CHARS else await _in_pool(self._tokenising, work)
 
-    def _lexicon(self) -> TokenizerInfo:
+    def _tokenizer_info(self) -> TokenizerInfo:
         text, size = self.tokenizer.vocabulary.as_json()
-        return pack_lexicon(text, max(size, self.vocab_size), tuple(sorted(self._eos_token_ids)))
+        return pack_tokenizer_info(
+            text, max(size, self.vocab_size), tuple(sorted(self._eos_token_ids))
+        )
 
     def prepare(
         self,
@@ -232,7 +243,7 @@ class Engine:
         prepare = functools.partial(
             self.prepare, prompts, [params] * count, [priority] * count, cache_salt, tenant
         )
-        if params.structured_outputs is None or self._grammars.recall(params.structured_outputs):
+        if params.structured_outputs is None or self._grammars.cached(params.structured_outputs):
             return prepare()
         return await _in_pool(self._compiling, prepare)
 

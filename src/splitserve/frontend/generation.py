@@ -6,7 +6,7 @@ made by `Engine.prepare` -> `start` -> a `Delta` a token -> a finish reason, an 
 from collections.abc import Callable
 
 from splitserve.errors import SplitserveError
-from splitserve.frontend.outputs import Delta, Finish
+from splitserve.frontend.outputs import Delta, OutputFinishReason
 from splitserve.frontend.sampling_params import SamplingParams
 from splitserve.frontend.tokenization.detokenizer import Detokenizer, Vocabulary
 from splitserve.frontend.tokenization.prompts import Prompt
@@ -80,7 +80,7 @@ class Generation:
             self.cached_tokens, self.prompt_logprobs = token.cached_tokens, token.prompt_scores
         if params.max_tokens == 0:
             return Delta(None, "", "length")
-        finish: Finish | None = token.finish_reason
+        finish: OutputFinishReason | None = token.finish_reason
         stop_reason: str | int | None = None
         if finish == "stop" and token.token_id in (params.stop_token_ids or ()):
             stop_reason = token.token_id

@@ -51,7 +51,7 @@ _UNSUPPORTED: dict[str, object] = {
 
 
 @dataclass(frozen=True)
-class Defaults:
+class SamplingDefaults:
     sampling: Mapping[str, Any] = field(default_factory=dict)  # keywords for `SamplingParams`
     max_tokens: int | None = None  # for a request that sets no limit
 
@@ -60,7 +60,7 @@ class Defaults:
         return SamplingParams(**{**self.sampling, **limit})
 
 
-def read_defaults(folder: str) -> Defaults:
+def read_defaults(folder: str) -> SamplingDefaults:
     path = Path(folder, GENERATION_CONFIG)
     keys = read_json(path) if path.exists() else {}
     usable = {}
@@ -79,4 +79,4 @@ def read_defaults(folder: str) -> Defaults:
     if usable:
         _log.info("sampling defaults are the model's: %s (see --generation-config)", usable)
     max_tokens = usable.pop("max_tokens", None)
-    return Defaults(usable, max_tokens or None)
+    return SamplingDefaults(usable, max_tokens or None)

@@ -18,7 +18,7 @@ from splitserve.frontend.outputs import Delta, RequestOutput
 from splitserve.frontend.sampling_params import SamplingParams
 from splitserve.frontend.tokenization.prompts import (
     ChatOptions,
-    Message,
+    ConversationMessage,
     Prompt,
     PromptInput,
     read_messages,
@@ -76,7 +76,7 @@ class LLM:
 
     def chat(
         self,
-        messages: Sequence[Message] | Sequence[Sequence[Message]],
+        messages: Sequence[ConversationMessage] | Sequence[Sequence[ConversationMessage]],
         sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
         *,
         use_tqdm: bool = False,
@@ -103,7 +103,7 @@ class LLM:
         return self._run(self._prepare(encoded, sampling_params, priority, cache_salt), use_tqdm)
 
     def get_default_sampling_params(self) -> SamplingParams:
-        """What serves when a call gives none: the model's own recommendation."""
+        """Used when a call gives none: the model's `generation_config.json`."""
         return self._engine.defaults.params()
 
     def status(self) -> Status:

@@ -6,9 +6,9 @@ from splitserve.frontend.generation import Generation
 from splitserve.frontend.outputs import (
     CompletionOutput,
     Delta,
-    Finish,
     Logprob,
     Logprobs,
+    OutputFinishReason,
     PromptLogprobs,
     RequestOutput,
 )
@@ -21,7 +21,7 @@ class _ChoiceState:
     texts: list[str] = field(default_factory=list)
     logprobs: list[Logprobs] = field(default_factory=list)
     cumulative_logprob: float = 0.0
-    finish_reason: Finish | None = None
+    finish_reason: OutputFinishReason | None = None
     stop_reason: str | int | None = None
 
 

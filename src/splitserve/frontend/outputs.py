@@ -7,7 +7,7 @@ import msgspec
 
 from splitserve.protocol.request import Timeline, TokenLogprobs
 
-Finish = Literal["stop", "length", "abort"]
+OutputFinishReason = Literal["stop", "length", "abort"]
 
 
 class Logprob(msgspec.Struct, frozen=True, gc=False):
@@ -29,7 +29,7 @@ class Delta(msgspec.Struct, frozen=True, gc=False):
 
     token_id: int | None  # None only in the one delta of `max_tokens=0`
     text: str
-    finish_reason: Finish | None = None
+    finish_reason: OutputFinishReason | None = None
     stop_reason: str | int | None = None
     logprobs: TokenLogprobs | None = None  # as sampled; each API formats them in its own way
 
@@ -42,7 +42,7 @@ class CompletionOutput:
     token_texts: list[str]  # what each token added to `text`
     cumulative_logprob: float | None
     logprobs: list[Logprobs] | None
-    finish_reason: Finish | None
+    finish_reason: OutputFinishReason | None
     stop_reason: str | int | None  # the caller's stop string or stop token id, if one ended it
 
     def finished(self) -> bool:

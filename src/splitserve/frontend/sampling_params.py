@@ -1,4 +1,4 @@
-"""What a caller may say about how to generate, checked once for every front end."""
+"""`SamplingParams`, whose ranges are checked here for the Python API and the server alike."""
 
 import reprlib
 from collections.abc import Mapping, Sequence
@@ -21,11 +21,11 @@ MAX_LOGIT_BIASES = 1024
 _INT32_MAX = 2**31 - 1
 # Samplers work in float32, where dividing by less than this can overflow.
 _GREEDY_BELOW = 1e-5
-# A smaller share could round to zero there, and keep no token at all.
-_LEAST_TOP_P = 1e-9
+# A smaller top_p could round to zero there, and keep no token at all.
+_MIN_TOP_P = 1e-9
 # Large and odd, so that the choices of nearby seeds have none in common.
 _SEED_STRIDE = 0xD1B54A32D192ED03
-_SWITCHES = ("ignore_eos", "include_stop_str_in_output", "skip_special_tokens")
+_BOOLEAN_FIELDS = ("ignore_eos", "include_stop_str_in_output", "skip_special_tokens")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,7 +46,7 @@ class SamplingParams:
     ignore_eos: bool = False
     max_tokens: int | None = 16  # None: up to the length limit. 0: only score the prompt
     min_tokens: int = 0
-    logprobs: int | None = None  # how many of the likeliest tokens to give, beside the one drawn
+    logprobs: int | None = None  # how many of the likeliest tokens to give, beside the one sampled
     prompt_logprobs: int | None = None
     logit_bias: Mapping[int, float] | None = None  # a key may be a string of digits, as in JSON
     include_stop_str_in_output: bool = False
@@ -68,7 +68,7 @@ class SamplingParams:
             "stop": _stop_strings(self.stop),
             "stop_token_ids": _stop_token_ids(self.stop_token_ids),
         }
-        for name in _SWITCHES:
+        for name in _BOOLEAN_FIELDS:
             if not isinstance(getattr(self, name), bool):
                 _refuse(name, "true or false", getattr(self, name))
         for name in ("logprobs", "prompt_logprobs"):
@@ -90,15 +90,15 @@ class SamplingParams:
         for name, value in checked.items():
             object.__setattr__(self, name, value)
 
-    def sampling(self, spare_seed: int, choice: int = 0) -> Sampling:
-        """The part that the sampler needs. `spare_seed` serves if the caller gave none."""
-        seed = spare_seed if self.seed is None else self.seed
-        # The least share would still draw among tokens that tie.
+    def sampling(self, fallback_seed: int, choice: int = 0) -> Sampling:
+        """The part that the sampler needs. `fallback_seed` serves if the caller gave none."""
+        seed = fallback_seed if self.seed is None else self.seed
+        # Even `_MIN_TOP_P` would sample among tokens that tie.
         is_greedy = self.temperature < _GREEDY_BELOW or self.top_p == 0
         return Sampling(
             temperature=0.0 if is_greedy else self.temperature,
             top_k=max(self.top_k, 0),
-            top_p=max(self.top_p, _LEAST_TOP_P),
+            top_p=max(self.top_p, _MIN_TOP_P),
             min_p=self.min_p,
             seed=(seed + choice * _SEED_STRIDE) % 2**64,
             presence_penalty=self.presence_penalty,

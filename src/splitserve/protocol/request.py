@@ -51,8 +51,8 @@ class Request(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     max_tokens: int
     sampling: Sampling = Sampling()
     stop_token_ids: tuple[int, ...] = ()  # with the model's end of sequence, unless it is ignored
-    min_tokens: int = 0  # no stop token is drawn until there are this many
-    logprobs: int | None = None  # score each new token, beside this many of the likeliest
+    min_tokens: int = 0  # no stop token is sampled until there are this many
+    logprobs: int | None = None  # give each new token's logprob, and this many top ones
     prompt_logprobs: int | None = None  # the same for the prompt's tokens
     grammar: Grammar | None = None
     priority: int = 0  # lower goes first
@@ -101,7 +101,7 @@ def check_request(request: Request, limit: int, vocab_size: int) -> None:
 
 
 class TokenLogprobs(msgspec.Struct, frozen=True, array_like=True, gc=False):
-    """A token's place in the model's own distribution, before any rule of sampling."""
+    """From the model's own distribution, before any logits processor or temperature."""
 
     token_id: int
     logprob: float
@@ -117,9 +117,8 @@ class Token(msgspec.Struct, frozen=True, array_like=True, gc=False):
     finish_reason: FinishReason | None = None
     cached_tokens: int = 0  # on the first token: prompt tokens that the prefix cache supplied
     score: TokenLogprobs | None = None
-    prompt_scores: list[TokenLogprobs] | None = (
-        None  # on the first token: of all the prompt but its first
-    )
+    # On the first token: of each prompt token but the first.
+    prompt_scores: list[TokenLogprobs] | None = None
 
 
 class Phases(NamedTuple):

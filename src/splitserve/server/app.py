@@ -19,7 +19,7 @@ from splitserve.server.http.access import AccessPolicy
 from splitserve.server.http.admission import Admission
 from splitserve.server.http.api_keys import KeyCheck, tenant_of
 from splitserve.server.http.errors import error_response
-from splitserve.server.http.middleware import ID_HEADER, with_envelope
+from splitserve.server.http.middleware import ID_HEADER, with_request_id
 from splitserve.server.join_route import cluster_routes
 from splitserve.server.monitoring.bottleneck import Bottleneck
 from splitserve.server.monitoring.monitor import Monitor
@@ -27,7 +27,7 @@ from splitserve.server.monitoring.routes import monitor_routes, page_route
 from splitserve.server.openai import request_types, response_types, tokenize_routes
 from splitserve.server.openai.openapi import build_spec, described
 from splitserve.server.openai.preprocessing import prepare_chat, prepare_completion
-from splitserve.server.openai.request_parser import FieldReader
+from splitserve.server.openai.request_parser import RequestParser
 from splitserve.server.openai.response import OpenAIResponse
 from splitserve.server.settings import HttpSettings
 
@@ -38,7 +38,7 @@ class ServerStatus(Status, frozen=True, kw_only=True):
 
 def build_app(
     engine: Engine,
-    settings: HttpSettings,
+    http_config: HttpSettings,
     access: AccessPolicy,
     monitor: Monitor,
     admission: Admission,
@@ -52,41 +52,41 @@ def build_app(
     for kind in (SplitserveError, HTTPException, Exception):
         app.add_exception_handler(kind, refuse)
 
-    reader = FieldReader(settings.model_names)
-    generating, tokenising = _generation_routes(engine, reader), _token_routes(engine, reader)
+    parser = RequestParser(http_config.model_names)
+    generating, tokenising = _generation_routes(engine, parser), _token_routes(engine, parser)
     guarded = [
         generating,
         tokenising,
-        _description_routes(engine, reader, monitor),
+        _description_routes(engine, parser, monitor),
         monitor_routes(monitor),
     ]
     free = [_probe_routes(engine, admission), cluster_routes(engine), page_route()]
-    guarded.append(_spec_route(build_spec(guarded, free, has_key=bool(settings.api_keys))))
-    guards = [Depends(KeyCheck(settings.api_keys))] if settings.api_keys else []
+    guarded.append(_spec_route(build_spec(guarded, free, has_key=bool(http_config.api_keys))))
+    guards = [Depends(KeyCheck(http_config.api_keys))] if http_config.api_keys else []
     for router in guarded:
         app.include_router(router, dependencies=guards)
     for router in free:
         app.include_router(router)
-    admitting = admission.guarding(app, _paths(generating) | _paths(tokenising))
+    admitting = admission.middleware(app, _paths(generating) | _paths(tokenising))
     watched = monitor.watching(admitting, _paths(generating))
-    if settings.allowed.origins:
+    if http_config.allowed.origins:
         # Outside the app, so that a page can read even its 500s.
         watched = CORSMiddleware(
             watched,
-            allow_origins=settings.allowed.origins,
-            allow_methods=settings.cors.methods,
-            allow_headers=settings.cors.headers,
-            allow_credentials=settings.cors.credentials,
+            allow_origins=http_config.allowed.origins,
+            allow_methods=http_config.cors.methods,
+            allow_headers=http_config.cors.headers,
+            allow_credentials=http_config.cors.credentials,
             expose_headers=(ID_HEADER, "retry-after"),
         )
-    return with_envelope(access.guarding(watched))
+    return with_request_id(access.middleware(watched))
 
 
 def _paths(router: APIRouter) -> frozenset[str]:
     return frozenset(route.path for route in router.routes if isinstance(route, APIRoute))
 
 
-def _generation_routes(engine: Engine, reader: FieldReader) -> APIRouter:
+def _generation_routes(engine: Engine, parser: RequestParser) -> APIRouter:
     router = APIRouter()
     about = functools.partial(described, refusals=(429,), streams="text/event-stream")
 
@@ -95,37 +95,37 @@ def _generation_routes(engine: Engine, reader: FieldReader) -> APIRouter:
         **about("Continue prompts", response_types.Completion, request_types.CompletionRequest),
     )
     async def completions(request: Request) -> Response:
-        fields = await reader.read(request, request_types.CompletionRequest)
-        generations = await prepare_completion(engine, fields, tenant_of(request))
-        return OpenAIResponse(engine, fields, reader.model_names[0], generations)
+        body = await parser.parse(request, request_types.CompletionRequest)
+        generations = await prepare_completion(engine, body, tenant_of(request))
+        return OpenAIResponse(engine, body, parser.model_names[0], generations)
 
     @router.post(
         "/v1/chat/completions",
         **about("Answer a chat", response_types.ChatCompletion, request_types.ChatRequest),
     )
     async def chat_completions(request: Request) -> Response:
-        fields = await reader.read(request, request_types.ChatRequest)
-        generations, markup = await prepare_chat(engine, fields, tenant_of(request))
-        return OpenAIResponse(engine, fields, reader.model_names[0], generations, markup)
+        body = await parser.parse(request, request_types.ChatRequest)
+        generations, markup = await prepare_chat(engine, body, tenant_of(request))
+        return OpenAIResponse(engine, body, parser.model_names[0], generations, markup)
 
     @router.post(
         "/generate",
         **about(
             "DistServe's route",
-            response_types.Generated,
+            response_types.GenerateOutput,
             request_types.GenerateRequest,
             streams="text/plain",
         ),
     )
     async def generate(request: Request) -> Response:
-        fields = await reader.read(request, request_types.GenerateRequest)
-        generations = await prepare_completion(engine, fields, tenant_of(request))
-        return DistServeResponse(engine, generations, stream=bool(fields.stream))
+        body = await parser.parse(request, request_types.GenerateRequest)
+        generations = await prepare_completion(engine, body, tenant_of(request))
+        return DistServeResponse(engine, generations, stream=bool(body.stream))
 
     return router
 
 
-def _token_routes(engine: Engine, reader: FieldReader) -> APIRouter:
+def _token_routes(engine: Engine, parser: RequestParser) -> APIRouter:
     router = APIRouter()
 
     @router.post(
@@ -133,8 +133,8 @@ def _token_routes(engine: Engine, reader: FieldReader) -> APIRouter:
         **described("Text to token ids", response_types.Tokenized, request_types.TokenizeRequest),
     )
     async def tokenize(request: Request) -> Response:
-        fields = await reader.read(request, request_types.TokenizeRequest)
-        return _json(await tokenize_routes.tokenize(engine, fields))
+        body = await parser.parse(request, request_types.TokenizeRequest)
+        return _json(await tokenize_routes.tokenize(engine, body))
 
     @router.post(
         "/detokenize",
@@ -143,33 +143,33 @@ def _token_routes(engine: Engine, reader: FieldReader) -> APIRouter:
         ),
     )
     async def detokenize(request: Request) -> Response:
-        fields = await reader.read(request, request_types.DetokenizeRequest)
-        return _json(await tokenize_routes.detokenize(engine, fields))
+        body = await parser.parse(request, request_types.DetokenizeRequest)
+        return _json(await tokenize_routes.detokenize(engine, body))
 
     return router
 
 
-def _description_routes(engine: Engine, reader: FieldReader, monitor: Monitor) -> APIRouter:
+def _description_routes(engine: Engine, parser: RequestParser, monitor: Monitor) -> APIRouter:
     router = APIRouter()
     created = int(time.time())
 
-    def card(name: str) -> response_types.Model:
+    def card(name: str) -> response_types.ModelCard:
         engine.check_started()
-        return response_types.Model(name, "model", created, "splitserve", engine.max_model_len)
+        return response_types.ModelCard(name, "model", created, "splitserve", engine.max_model_len)
 
     @router.get(
         "/v1/models",
         **described("List the model's names", response_types.ModelList, refusals=(503,)),
     )
     async def models() -> Response:
-        return _json(response_types.ModelList("list", [card(name) for name in reader.model_names]))
+        return _json(response_types.ModelList("list", [card(name) for name in parser.model_names]))
 
     @router.get(
         "/v1/models/{name:path}",
-        **described("One model", response_types.Model, refusals=(404, 503)),
+        **described("One model", response_types.ModelCard, refusals=(404, 503)),
     )
     async def model(name: str) -> Response:
-        reader.check_model(name)
+        parser.check_model(name)
         return _json(card(name))
 
     @router.get("/status", **described("Instances and hand-offs", ServerStatus, refusals=(503,)))
@@ -178,9 +178,9 @@ def _description_routes(engine: Engine, reader: FieldReader, monitor: Monitor) -
         fields = msgspec.structs.asdict(now)
         return _json(ServerStatus(**fields, bottleneck=monitor.bottleneck(now)))
 
-    @router.get("/version", **described("The version of splitserve", response_types.Version))
+    @router.get("/version", **described("The version of splitserve", response_types.VersionInfo))
     async def version() -> Response:
-        return _json(response_types.Version(splitserve.__version__))
+        return _json(response_types.VersionInfo(splitserve.__version__))
 
     return router
 

@@ -11,7 +11,7 @@ from splitserve.frontend.lifetime import lifetime_events
 from splitserve.frontend.outputs import Delta
 from splitserve.server.generation_response import GenerationResponse
 from splitserve.server.http.errors import error_json
-from splitserve.server.openai.response_types import Generated, LifetimeEvent
+from splitserve.server.openai.response_types import GenerateOutput, LifetimeEvent
 
 
 class DistServeResponse(GenerationResponse):
@@ -33,7 +33,7 @@ class DistServeResponse(GenerationResponse):
         self._unsent.clear()
         if self._error is not None:
             return error_json(self._error)
-        return msgspec.json.encode(Generated("".join(self._texts)))
+        return msgspec.json.encode(GenerateOutput("".join(self._texts)))
 
     async def _whole_body(self) -> bytes:
         [generation] = self._generations
@@ -44,4 +44,4 @@ class DistServeResponse(GenerationResponse):
         times = lifetime_events(generation.timeline)
         events = [LifetimeEvent(timestamp, name) for name, timestamp in times.items()]
         text = prompt + "".join(self._texts)
-        return msgspec.json.encode(Generated(text, self._timestamps, events))
+        return msgspec.json.encode(GenerateOutput(text, self._timestamps, events))

@@ -15,13 +15,13 @@ def cluster_routes(engine: Engine) -> APIRouter:
 
     @routes.post(JOIN_PATH, include_in_schema=False)
     async def join(request: Request) -> Response:
-        gateway = engine.router
-        if not isinstance(gateway, StandaloneRouter):
+        router = engine.router
+        if not isinstance(router, StandaloneRouter):
             message = "only `splitserve router` takes instances that join"
             raise RefusalError(404, message, code="takes_no_joiners")
         notice = await read_body(request, MAX_NOTICE_BYTES)
         try:
-            return Response(gateway.announce(notice), media_type="text/plain")
+            return Response(router.announce(notice), media_type="text/plain")
         except WrongTokenError as error:
             raise RefusalError(403, str(error), code="wrong_cluster_token") from None
         except PeerError as error:

@@ -1,4 +1,4 @@
-"""A server's life. HTTP is up first and down last, so that `/live` answers throughout.
+"""Running the server. HTTP is up first and down last, so that `/live` answers throughout.
 
 starting -> serving -> draining -> closing
 """
@@ -30,16 +30,16 @@ _RECOUNT_S = 1.0
 
 
 async def serve(
-    engine: Engine, listener: socket.socket, settings: HttpSettings, stop: Shutdown
+    engine: Engine, listener: socket.socket, http_config: HttpSettings, stop: Shutdown
 ) -> None:
     """Starts the engine, and closes it however this ends."""
     began = time.monotonic()
-    model_name = settings.model_names[0]
-    url = url_of(listener, "https" if settings.tls else "http")
+    model_name = http_config.model_names[0]
+    url = url_of(listener, "https" if http_config.tls else "http")
     monitor, admission = Monitor(engine, model_name), Admission()
-    access = AccessPolicy.of(listener, settings.allowed, has_key=bool(settings.api_keys))
-    app = build_app(engine, settings, access, monitor, admission)
-    http = HttpServer(app, listener, settings.tls)
+    access = AccessPolicy.of(listener, http_config.allowed, has_key=bool(http_config.api_keys))
+    app = build_app(engine, http_config, access, monitor, admission)
+    http = HttpServer(app, listener, http_config.tls)
     tasks = [asyncio.create_task(job) for job in (_reserve_files(engine, http), monitor.run())]
     _log.info("listening on %s", url)
     try:

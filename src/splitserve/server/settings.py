@@ -1,4 +1,4 @@
-"""How the HTTP server meets its clients. Checked when made, before anything slow."""
+"""The HTTP server's options. They are checked when made, before anything slow starts."""
 
 import re
 from dataclasses import dataclass, field

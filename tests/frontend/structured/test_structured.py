@@ -19,7 +19,7 @@ SCHEMA = {
 }
 
 
-def shaped(sampling=(), **form):
+def constrained(sampling=(), **form):
     fields = {"n": 3, "seed": 0, "max_tokens": 100, **dict(sampling)}
     return SamplingParams(structured_outputs=StructuredOutputsParams(**form), **fields)
 
@@ -38,7 +38,7 @@ def shaped(sampling=(), **form):
     ids=lambda value: next(iter(value)) if isinstance(value, dict) else "",
 )
 def test_each_form_shapes_every_choice_and_then_ends_it(llm, form, pattern):
-    [result] = llm.generate("The town", shaped({"ignore_eos": True}, **form))
+    [result] = llm.generate("The town", constrained({"ignore_eos": True}, **form))
     for output in result.outputs:
         assert re.fullmatch(pattern, output.text, re.DOTALL)
         assert output.finish_reason == "stop"
@@ -46,13 +46,13 @@ def test_each_form_shapes_every_choice_and_then_ends_it(llm, form, pattern):
 
 def test_a_json_object_is_one(llm):
     closer = llm._engine.tokenizer.encode('"}', 100).token_ids[1:]
-    params = shaped({"logit_bias": dict.fromkeys(closer, 30)}, json_object=True)
+    params = constrained({"logit_bias": dict.fromkeys(closer, 30)}, json_object=True)
     for output in llm.generate("The town", params)[0].outputs:
         assert isinstance(json.loads(output.text), dict)
 
 
 def test_a_worker_needs_no_torch_or_tokenizer_library_for_a_grammar(llm):
-    llm.generate("The", shaped(regex="[ab]{4}"))
+    llm.generate("The", constrained(regex="[ab]{4}"))
     workers = [psutil.Process(instance.pids[0]) for instance in llm.status().instances]
     mapped = " ".join(each.path for worker in workers for each in worker.memory_maps())
     assert "/llguidance/" in mapped
@@ -61,7 +61,7 @@ def test_a_worker_needs_no_torch_or_tokenizer_library_for_a_grammar(llm):
 
 def test_min_tokens_holds_until_the_grammar_allows_only_the_end(llm):
     sampling = {"min_tokens": 50, "n": 1}
-    assert llm.generate("The", shaped(sampling, regex="7{1,4}"))[0].outputs[0].text == "7777"
+    assert llm.generate("The", constrained(sampling, regex="7{1,4}"))[0].outputs[0].text == "7777"
 
 
 def chain(length):
@@ -90,11 +90,13 @@ def test_a_bad_grammar_is_refused_briefly_before_any_work(llm, monkeypatch):
         # No other refusal may race the clock.
         monkeypatch.setattr(compiler, "MAX_COMPILE_S", 0.3 if "takes over" in cause else 30)
         with pytest.raises(InvalidRequestError, match=cause) as refusal:
-            llm.generate(["The", "town"], [GREEDY, shaped(**form)])
+            llm.generate(["The", "town"], [GREEDY, constrained(**form)])
         assert refusal.value.param == "structured_outputs"
         assert len(str(refusal.value)) < 400
     assert tokens_generated(llm) == before
-    assert llm.generate("The", shaped(choice=["still here"]))[0].outputs[0].text == "still here"
+    assert (
+        llm.generate("The", constrained(choice=["still here"]))[0].outputs[0].text == "still here"
+    )
 
 
 @pytest.mark.parametrize(
@@ -122,7 +124,7 @@ def test_a_grammar_that_fails_midway_fails_its_request_alone(llm):
     """After its first tokens, this one has more ways to go on than llguidance will follow."""
     rules = "".join(f'r{i}: "{i}" r{i} | "{i}!"\n' for i in range(2500))
     ways = " | ".join(f"r{i}" for i in range(2500))
-    params = shaped({"n": 1}, lark=f'start: /[a-z]/ "\\n" /[0-9]{{30}}/ "-" ({ways})\n{rules}')
+    params = constrained({"n": 1}, lark=f'start: /[a-z]/ "\\n" /[0-9]{{30}}/ "-" ({ways})\n{rules}')
     with ThreadPoolExecutor() as pool:
         llm._engine._compile(params)
         bystander = pool.submit(

@@ -269,7 +269,7 @@ def character_tokenizer(token, normalizer=None, merges=()):
 
 
 @pytest.mark.parametrize(
-    ("flags", "options", "text", "spelled"),
+    ("flags", "options", "text", "tokens"),
     [
         ({"normalized": True}, {"normalizer": normalizers.NFKC()}, "\uff1cs\uff1e", "< s > <s>"),
         ({"normalized": True}, {"normalizer": normalizers.Lowercase()}, "<S>", "< s > <s>"),
@@ -281,12 +281,12 @@ def character_tokenizer(token, normalizer=None, merges=()):
         ({}, {}, "é", "<unk> <s>"),
     ],
 )
-def test_no_step_of_a_tokenizer_makes_a_control_token_from_text(flags, options, text, spelled):
+def test_no_step_of_a_tokenizer_makes_a_control_token_from_text(flags, options, text, tokens):
     token = AddedToken("<s>", **{"special": True, "normalized": False} | flags)
     tokenizer = ours.Tokenizer(character_tokenizer(token, **options))
     for add in (False, True):
         token_ids = encode(tokenizer, [user(text)], add_special_tokens=add).token_ids
-        assert list(map(tokenizer.spelling, token_ids)) == ["<first>"] * add + spelled.split()
+        assert list(map(tokenizer.id_to_token, token_ids)) == ["<first>"] * add + tokens.split()
 
 
 def test_a_second_template_for_tools_is_guarded_too(tiny_llama):

@@ -8,7 +8,7 @@ import pytest
 from tokenizers import AddedToken, Tokenizer, normalizers, pre_tokenizers
 
 from splitserve import LLM, SamplingParams, StructuredOutputsParams
-from splitserve.frontend.structured.compiler import GrammarCompiler, pack_lexicon
+from splitserve.frontend.structured.compiler import GrammarCompiler, pack_tokenizer_info
 from splitserve.frontend.tokenization.detokenizer import Detokenizer, Vocabulary
 from splitserve.worker.sampling.matchers import Matchers, failure
 from testkit.checkpoints import VOCAB_SIZE, make_llama
@@ -70,7 +70,7 @@ def altering(request, tiny_llama, tmp_path):
 
 def test_every_form_of_grammar_gives_its_text_whatever_the_tokenizer_would_change(altering):
     vocabulary, end = altering
-    tokenizer_info = pack_lexicon(vocabulary.as_json()[0], VOCAB_SIZE + 1, (end,))
+    tokenizer_info = pack_tokenizer_info(vocabulary.as_json()[0], VOCAB_SIZE + 1, (end,))
     compiler, matchers, rng = (
         GrammarCompiler(lambda: tokenizer_info),
         Matchers(tokenizer_info),

@@ -108,9 +108,9 @@ def served(request, tmp_path_factory):
 
 @pytest.mark.parametrize("pattern", [r" the (town|sea)  [0-9]{2}", "[a-c]𠜎é\n"])
 def test_a_grammar_shapes_the_text_and_allows_no_id_without_a_token(served, pattern):
-    shaped = StructuredOutputsParams(regex=pattern)
+    constrained = StructuredOutputsParams(regex=pattern)
     params = SamplingParams(
-        structured_outputs=shaped, n=3, seed=0, max_tokens=50, logit_bias={NO_TOKEN_ID: 100}
+        structured_outputs=constrained, n=3, seed=0, max_tokens=50, logit_bias={NO_TOKEN_ID: 100}
     )
     for output in served.generate("The town", params)[0].outputs:
         assert re.fullmatch(pattern, output.text)

@@ -1,7 +1,7 @@
 """What a model writes: tool calls and reasoning. Any text is valid, however it is cut up."""
 
-from splitserve.frontend.parsers.reasoning import ReasoningReader
-from splitserve.frontend.parsers.tool_calls import ToolCallReader
+from splitserve.frontend.parsers.reasoning import ReasoningParser
+from splitserve.frontend.parsers.tool_calls import ToolCallParser
 from tests.fuzz.harness import Target
 from tests.fuzz.mutation import mutate_text
 
@@ -21,7 +21,7 @@ def _fed(reader, text, size):
 
 def _calls(form, text, size):
     shown, calls = "", []
-    for piece, parts in _fed(ToolCallReader(form, {"f"}, parallel=True), text, size):
+    for piece, parts in _fed(ToolCallParser(form, {"f"}, parallel=True), text, size):
         shown += piece
         for part in parts:
             if part.name is not None:
@@ -44,7 +44,7 @@ def read_reasoning(data, _):
     text = data.decode(errors="replace")
     for inside in (False, True):
         cut, whole = (
-            list(map("".join, zip(*_fed(ReasoningReader(inside=inside), text, size), strict=True)))
+            list(map("".join, zip(*_fed(ReasoningParser(inside=inside), text, size), strict=True)))
             for size in (3, 1 << 20)
         )
         assert cut == whole

@@ -11,7 +11,7 @@ from splitserve.server.settings import Allowed
 from testkit.netns import Namespace, why_no_namespaces
 
 
-def verdict(headers, *, address="127.0.0.1", has_key=False, **allowed):
+def refusal_code(headers, *, address="127.0.0.1", has_key=False, **allowed):
     listener = SimpleNamespace(getsockname=lambda: (address, 8000))
     policy = AccessPolicy.of(listener, Allowed(**allowed), has_key=has_key)
     lines = (line.partition(": ") for line in headers.split("; "))
@@ -24,7 +24,9 @@ def verdict(headers, *, address="127.0.0.1", has_key=False, **allowed):
     ["localhost", "LocalHost.:9", "127.0.0.1:8000", "192.0.2.1", "[::1]:8000", "[fe80::1%lo]"],
 )
 def test_localhost_and_addresses_are_always_answered(host):
-    assert verdict(f"Host: {host}") is verdict(f"Host: {host}", hosts=("llm.test",)) is None
+    assert (
+        refusal_code(f"Host: {host}") is refusal_code(f"Host: {host}", hosts=("llm.test",)) is None
+    )
 
 
 @pytest.mark.parametrize("address", ["127.0.0.1", "127.0.1.1", "::1"])
@@ -42,20 +44,20 @@ def test_localhost_and_addresses_are_always_answered(host):
     ],
 )
 def test_other_names_are_refused_on_loopback(host, address):
-    assert verdict(f"Host: {host}", address=address) == "host_not_allowed"
+    assert refusal_code(f"Host: {host}", address=address) == "host_not_allowed"
 
 
 @pytest.mark.parametrize("server", [{"has_key": True}, {"address": "0.0.0.0"}, {"address": "::"}])
 def test_with_a_key_or_beyond_loopback_names_are_checked_only_if_listed(server):
-    assert verdict("Host: other.test", **server) is None
-    assert verdict("Host: other.test", hosts=("llm.test",), **server) == "host_not_allowed"
+    assert refusal_code("Host: other.test", **server) is None
+    assert refusal_code("Host: other.test", hosts=("llm.test",), **server) == "host_not_allowed"
 
 
 @pytest.mark.parametrize(
     "allowed", [{"hosts": ("llm.test",)}, {"hosts": ("*",)}, {"own_host": "LLM.test"}]
 )
 def test_a_name_is_answered_once_it_is_given(allowed):
-    assert verdict("Host: llm.test:8443", **allowed) is None
+    assert refusal_code("Host: llm.test:8443", **allowed) is None
 
 
 @pytest.mark.parametrize(
@@ -71,7 +73,7 @@ def test_a_name_is_answered_once_it_is_given(allowed):
     ],
 )
 def test_the_servers_own_page_is_served_however_it_was_reached(headers):
-    assert verdict(headers, has_key=True) is None
+    assert refusal_code(headers, has_key=True) is None
 
 
 @pytest.mark.parametrize(
@@ -90,8 +92,10 @@ def test_the_servers_own_page_is_served_however_it_was_reached(headers):
     ],
 )
 def test_other_pages_are_refused_even_with_a_key(headers):
-    assert verdict(headers, has_key=True, origins=("https://app.test",)) == "origin_not_allowed"
-    assert verdict(headers, has_key=True, origins=("*",)) is None
+    assert (
+        refusal_code(headers, has_key=True, origins=("https://app.test",)) == "origin_not_allowed"
+    )
+    assert refusal_code(headers, has_key=True, origins=("*",)) is None
 
 
 _DIAL_BOTH = """

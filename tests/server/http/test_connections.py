@@ -51,7 +51,7 @@ async def site(monkeypatch):
 
     state.dial = dial
     listener = socket.create_server(("127.0.0.1", 0))
-    state.http = connections.HttpServer(state.admission.guarding(app, frozenset("/")), listener)
+    state.http = connections.HttpServer(state.admission.middleware(app, frozenset("/")), listener)
     yield state
     for writer in writers:
         writer.close()

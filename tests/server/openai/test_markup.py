@@ -10,8 +10,8 @@ import pytest
 from splitserve.config.engine import EngineConfig
 from splitserve.errors import ConfigError
 from splitserve.frontend.parsers.output_format import OutputFormat
-from splitserve.frontend.parsers.reasoning import ReasoningReader
-from splitserve.frontend.parsers.tool_calls import ToolCallReader
+from splitserve.frontend.parsers.reasoning import ReasoningParser
+from splitserve.frontend.parsers.tool_calls import ToolCallParser
 from splitserve.frontend.parsers.tool_choice import read_tool_use
 from splitserve.frontend.tokenization.loading import load_tokenizer
 from splitserve.frontend.tokenization.prompts import ChatOptions, read_messages
@@ -25,8 +25,8 @@ G = '{"name": "g", "parameters": {}}'
 def read(pieces, form="hermes", thinking="may", names=("f", "g"), parallel=True):
     """Reasoning, text and calls, joined as a client joins them."""
     thoughts, tools = (
-        ReasoningReader(inside=thinking == "inside"),
-        ToolCallReader(form, names, parallel=parallel),
+        ReasoningParser(inside=thinking == "inside"),
+        ToolCallParser(form, names, parallel=parallel),
     )
     reasoning, text, calls = "", "", []
     for number, piece in enumerate(pieces, 1):
@@ -89,8 +89,8 @@ def test_reasoning_is_split_from_the_answer():
 
 
 def test_arguments_are_given_as_they_are_written_and_extra_calls_can_be_dropped():
-    reader = ToolCallReader("hermes", ["f"], parallel=True)
-    [part] = reader.feed('<tool_call>{"name": "f", "arguments": {"a": "lo', last=False)[1]
+    parser = ToolCallParser("hermes", ["f"], parallel=True)
+    [part] = parser.feed('<tool_call>{"name": "f", "arguments": {"a": "lo', last=False)[1]
     assert (part.name, part.arguments) == ("f", '{"a": "lo')
     assert read(f"{G}{F}", "llama3_json", parallel=False) == ("", "", [("g", "{}")])
 

@@ -8,15 +8,15 @@ from collections.abc import Callable, Generator
 from typing import TypeVar
 
 _T = TypeVar("_T")
-Steps = Generator[None, None, _T]
+ParseSteps = Generator[None, None, _T]
 
 
-class Reader:
+class IncrementalParser:
     def __init__(self) -> None:
         self._char = ""  # empty at the end of the text
-        self._steps: Steps[None] | None = None
+        self._steps: ParseSteps[None] | None = None
 
-    def _read(self) -> Steps[None]:
+    def _read(self) -> ParseSteps[None]:
         """Must go on until the end of the text."""
         raise NotImplementedError
 
@@ -29,14 +29,14 @@ class Reader:
             for _ in steps:
                 pass
 
-    def _spaces(self) -> Steps[str]:
+    def _spaces(self) -> ParseSteps[str]:
         taken = []
         while self._char.isspace():
             taken.append(self._char)
             yield
         return "".join(taken)
 
-    def _match(self, word: str) -> Steps[str]:
+    def _match(self, word: str) -> ParseSteps[str]:
         """Takes as much of `word` as is there, and returns that."""
         for count, char in enumerate(word):
             if self._char != char:
@@ -44,7 +44,7 @@ class Reader:
             yield
         return word
 
-    def _until(self, marker: str, show: Callable[[str], object]) -> Steps[str]:
+    def _until(self, marker: str, show: Callable[[str], object]) -> ParseSteps[str]:
         """Shows what comes before a marker, in which the first character is not repeated.
 
         Returns the marker with the spaces before it, or nothing if the text ended first.
@@ -60,7 +60,7 @@ class Reader:
                 yield
         return ""
 
-    def _rest(self, show: Callable[[str], object]) -> Steps[None]:
+    def _rest(self, show: Callable[[str], object]) -> ParseSteps[None]:
         while self._char:
             show(self._char)
             yield

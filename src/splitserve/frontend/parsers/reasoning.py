@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from splitserve.frontend.parsers.incremental import Reader, Steps
+from splitserve.frontend.parsers.incremental import IncrementalParser, ParseSteps
 
 OPEN, CLOSE = "<think>", "</think>"
 
@@ -18,7 +18,7 @@ def thinking_after(prompt: str) -> Thinking:
     return "no" if end.endswith(CLOSE) else "may"
 
 
-class ReasoningReader(Reader):
+class ReasoningParser(IncrementalParser):
     def __init__(self, *, inside: bool) -> None:
         super().__init__()
         self._inside = inside
@@ -33,7 +33,7 @@ class ReasoningReader(Reader):
         self._answer.clear()
         return parts
 
-    def _read(self) -> Steps[None]:
+    def _read(self) -> ParseSteps[None]:
         spaces = yield from self._spaces()
         seen = "" if self._inside else (yield from self._match(OPEN))
         if self._inside or seen == OPEN:

@@ -15,7 +15,7 @@ from typing import Literal
 
 import msgspec
 
-from splitserve.frontend.parsers.incremental import Reader, Steps
+from splitserve.frontend.parsers.incremental import IncrementalParser, ParseSteps
 
 ToolFormat = Literal["hermes", "llama3_json"]
 
@@ -28,13 +28,13 @@ _HEAD = re.compile(
 
 
 @dataclass(slots=True)
-class CallPart:
+class ToolCallDelta:
     index: int
     name: str | None  # only in a call's first part
     arguments: str
 
 
-class _Call(msgspec.Struct):
+class _ToolCallJson(msgspec.Struct):
     name: str
     arguments: msgspec.Raw = msgspec.Raw()
     parameters: msgspec.Raw = msgspec.Raw()
@@ -59,7 +59,7 @@ class _Nesting:
             self.depth += (char in "{[") - (char in "}]")
 
 
-class ToolCallReader(Reader):
+class ToolCallParser(IncrementalParser):
     def __init__(self, form: ToolFormat, names: Collection[str], *, parallel: bool) -> None:
         """Unless `parallel`, calls after the first are dropped."""
         super().__init__()
@@ -67,20 +67,20 @@ class ToolCallReader(Reader):
         self._names = names
         self._parallel = parallel
         self._text: list[str] = []
-        self._parts: list[CallPart] = []
+        self._parts: list[ToolCallDelta] = []
         self.calls = 0
 
-    def feed(self, text: str, *, last: bool) -> tuple[str, list[CallPart]]:
+    def feed(self, text: str, *, last: bool) -> tuple[str, list[ToolCallDelta]]:
         """The text and the parts of calls that became certain."""
         self._push(text, last=last)
         shown, parts, self._parts = "".join(self._text), self._parts, []
         self._text.clear()
         return shown, parts
 
-    def _read(self) -> Steps[None]:
+    def _read(self) -> ParseSteps[None]:
         return self._read_tagged() if self._tagged else self._read_bare()
 
-    def _read_tagged(self) -> Steps[None]:
+    def _read_tagged(self) -> ParseSteps[None]:
         while held := (yield from self._until(OPEN, self._text.append)):
             held += yield from self._spaces()
             if not (yield from self._call(held)):
@@ -90,7 +90,7 @@ class ToolCallReader(Reader):
             yield from self._match(CLOSE)
             yield from self._spaces()
 
-    def _read_bare(self) -> Steps[None]:
+    def _read_bare(self) -> ParseSteps[None]:
         held = yield from self._spaces()
         tag = yield from self._match(_PYTHON_TAG)
         if tag in ("", _PYTHON_TAG):
@@ -103,7 +103,7 @@ class ToolCallReader(Reader):
             self._text.append(held + tag)
         yield from self._rest(self._text.append)
 
-    def _call(self, held: str) -> Steps[bool]:
+    def _call(self, held: str) -> ParseSteps[bool]:
         """Reads an object, if one begins here. If it is no call, it is text, and so is `held`."""
         taken: list[str] = []
         nesting, head_tried = _Nesting(), False
@@ -124,7 +124,7 @@ class ToolCallReader(Reader):
             self._text += (held, *taken)
         return call is not None
 
-    def _arguments(self, nesting: _Nesting) -> Steps[None]:
+    def _arguments(self, nesting: _Nesting) -> ParseSteps[None]:
         while self._char and nesting.depth > 1:
             nesting.add(self._char)
             self._add(None, self._char)
@@ -136,7 +136,7 @@ class ToolCallReader(Reader):
     def _whole_call(self, text: str) -> tuple[str, str] | None:
         """A call with its keys in another order, with no arguments, or with them in a string."""
         try:
-            call = msgspec.json.decode(text, type=_Call)
+            call = msgspec.json.decode(text, type=_ToolCallJson)
             arguments = bytes(call.arguments or call.parameters).decode()
             if arguments.startswith('"'):
                 arguments = msgspec.json.decode(arguments, type=str)
@@ -161,4 +161,4 @@ class ToolCallReader(Reader):
         if name is None and self._parts:
             self._parts[-1].arguments += arguments
         else:
-            self._parts.append(CallPart(self.calls - 1, name, arguments))
+            self._parts.append(ToolCallDelta(self.calls - 1, name, arguments))

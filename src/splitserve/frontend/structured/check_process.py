@@ -1,7 +1,7 @@
-"""A process that tries grammars out, so that one that never ends, or crashes, harms nothing else.
+"""A process that compiles grammars first, so that one that hangs or crashes harms nothing else.
 
-It is given a socket. First comes a tokenizer_info, which it answers with an empty verdict, and then
-one specification at a time. It exits when the socket closes.
+It is given a socket. First comes a `TokenizerInfo`, which it answers with an empty result, and then
+one `StructuredOutputsParams` at a time, with its time limit. It exits when the socket closes.
 """
 
 import contextlib
@@ -13,10 +13,11 @@ import socket
 import sys
 import threading
 from io import BufferedIOBase
-from typing import Literal, TypeVar
+from typing import Literal, TypeVar, get_args
 
 import msgspec
 
+from splitserve.frontend.structured.params import StructuredOutputsParams
 from splitserve.protocol.request import TokenizerInfo
 from splitserve.worker.sampling.matchers import Matchers, failure, in_brief
 
@@ -30,17 +31,10 @@ JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separat
 # A character by its number, as JSON, Lark and regular expressions write it, or any other escape.
 _ESCAPE = re.compile(r"\\+(?:[xuU]\{(\w{1,6})\}|u(\w{4})|U(\w{8})|x(\w{2}))?")
 
-Form = Literal["json", "regex", "choice", "grammar", "lark"]
+_Form = Literal["json", "regex", "choice", "grammar", "lark"]
 
 
-class Specification(msgspec.Struct, frozen=True):
-    form: Form
-    text: str  # for `choice`, a JSON list
-    limit_s: float
-    frame: str | None = None
-
-
-class Verdict(msgspec.Struct, frozen=True):
+class GrammarCheckResult(msgspec.Struct, frozen=True):
     source: str = ""
     error: str | None = None
 
@@ -59,7 +53,16 @@ def receive(stream: BufferedIOBase, kind: type[_T]) -> _T:
     return msgspec.msgpack.decode(data, type=kind)
 
 
-def _source(form: Form, text: str) -> str:
+def _form_and_text(params: StructuredOutputsParams) -> tuple[_Form, str]:
+    if params.choice is not None:
+        return "choice", json.dumps(params.choice)
+    for form in get_args(_Form):
+        if (text := getattr(params, form)) is not None:
+            return form, text
+    return "json", '{"type": "object"}'
+
+
+def _source(form: _Form, text: str) -> str:
     import llguidance
 
     match form:
@@ -69,7 +72,7 @@ def _source(form: Form, text: str) -> str:
                 raise ValueError("a schema must be a JSON object")
             return json.dumps({"grammars": [{"json_schema": {"x-guidance": JSON_STYLE} | schema}]})
         case "choice":
-            # Escaped, a character beyond 16 bits would become two halves of one.
+            # Escaped, a character beyond 16 bits would become a surrogate pair.
             quoted = (json.dumps(choice, ensure_ascii=False) for choice in json.loads(text))
             return _source("lark", f"start: CHOICE\nCHOICE: {' | '.join(quoted)}")
         case _:
@@ -90,20 +93,21 @@ def _unescaped(escape: re.Match[str]) -> str:
         return ""
 
 
-def _try(matchers: Matchers, specification: Specification) -> Verdict:
+def _check(matchers: Matchers, params: StructuredOutputsParams) -> GrammarCheckResult:
+    form, text = _form_and_text(params)
     try:
-        source = _source(specification.form, specification.text)
-        frame = specification.frame
+        source = _source(form, text)
+        frame = params.frame
         # Where only one text can follow, llguidance allows only its usual tokens. If that text
-        # spells a special token, or holds SentencePiece's sign for a space, it would allow the
+        # contains a special token, or holds SentencePiece's sign for a space, it would allow the
         # wrong token alone, and then refuse it.
-        if not matchers.encodes_as_text(_ESCAPE.sub(_unescaped, f"{frame}{specification.text}")):
+        if not matchers.encodes_as_text(_ESCAPE.sub(_unescaped, f"{frame}{text}")):
             frame = '%llguidance {"no_forcing": true}\n' + (frame or "start: @answer")
         if frame is not None:
             source = _framed(frame, source)
     except (ValueError, RecursionError) as error:
-        return Verdict(error=in_brief(str(error)))
-    return Verdict(source, failure(matchers.new(source, [])))
+        return GrammarCheckResult(error=in_brief(str(error)))
+    return GrammarCheckResult(source, failure(matchers.new(source, [])))
 
 
 def _serve(descriptor: int) -> None:
@@ -112,16 +116,16 @@ def _serve(descriptor: int) -> None:
         try:
             matchers = Matchers(receive(stream, TokenizerInfo))
         except ValueError as error:
-            send(stream, Verdict(error=in_brief(str(error))))
+            send(stream, GrammarCheckResult(error=in_brief(str(error))))
             return
-        send(stream, Verdict())
+        send(stream, GrammarCheckResult())
         while True:
-            specification = receive(stream, Specification)
+            params, limit_s = receive(stream, tuple[StructuredOutputsParams, float])
             # The signal ends this process, even within llguidance or with its parent gone.
-            signal.setitimer(signal.ITIMER_PROF, specification.limit_s)
-            verdict = _try(matchers, specification)
+            signal.setitimer(signal.ITIMER_PROF, limit_s)
+            result = _check(matchers, params)
             signal.setitimer(signal.ITIMER_PROF, 0)
-            send(stream, verdict)
+            send(stream, result)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""What a caller may say about the shape of the output."""
+"""A constraint on the output: a JSON schema, a regex, a list of choices or a grammar."""
 
 import json
 from collections.abc import Mapping, Sequence

@@ -9,15 +9,15 @@ import inspect
 import re
 import secrets
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 from jinja2 import TemplateSyntaxError
 
 from splitserve.errors import InvalidRequestError
 from splitserve.frontend.parsers import reasoning, tool_calls
 from splitserve.frontend.tokenization.control_tokens import ControlTokens
-from splitserve.frontend.tokenization.prompts import PLAIN_CHAT, ChatOptions, Message
-from splitserve.frontend.tokenization.template_marks import MARK, Spellings, mark_template
+from splitserve.frontend.tokenization.prompts import PLAIN_CHAT, ChatOptions, ConversationMessage
+from splitserve.frontend.tokenization.template_marks import MARK, TokenFinder, mark_template
 
 _REPLY_TAGS = {reasoning.OPEN, reasoning.CLOSE, tool_calls.OPEN, tool_calls.CLOSE}
 # Added tokens that are not special may also be words, or runs of spaces.
@@ -26,22 +26,17 @@ _TAG = re.compile(r"<.+>|[^\w\s].*\w.*[^\w\s]")
 _SYSTEM, _USER, _ANSWER, _RESULT = (
     {"role": role, "content": "x"} for role in ("system", "user", "assistant", "tool")
 )
-_CALLS: list[Message] = [  # templates want the arguments as an object, or as text
+_CALLS: list[ConversationMessage] = [  # templates want the arguments as an object, or as text
     {**_ANSWER, "tool_calls": [{"id": "123456789", "type": "function", "function": function}]}
     for function in ({"name": "f", "arguments": {"a": "x"}}, {"name": "f", "arguments": "{}"})
 ]
 _TOOL = {"type": "function", "function": {"name": "f", "description": "x", "parameters": {}}}
 _FINISHED = ChatOptions(add_generation_prompt=False)
-_SAMPLES: list[tuple[list[Message], ChatOptions]] = [
+_SAMPLES: list[tuple[list[ConversationMessage], ChatOptions]] = [
     ([_SYSTEM, _USER], PLAIN_CHAT),
     ([_USER, _ANSWER, _USER], PLAIN_CHAT),
     *(([_USER, call, _RESULT], ChatOptions(tools=[_TOOL])) for call in _CALLS),
 ]
-
-
-class Rendering(NamedTuple):
-    pieces: list[str]  # of the text, cut before each token that the template wrote
-    control_tokens: ControlTokens | None  # None if all of them count, wherever they are
 
 
 class ChatTemplates:
@@ -57,7 +52,13 @@ class ChatTemplates:
             with contextlib.suppress(TemplateSyntaxError):  # rendering it says so, for chats alone
                 self._guarded[source] = _GuardedTemplate(pretrained, source)
 
-    def render(self, messages: list[Message], options: ChatOptions) -> Rendering:
+    def render(
+        self, messages: list[ConversationMessage], options: ChatOptions
+    ) -> tuple[list[str], ControlTokens | None]:
+        """The text, cut before each token that the template wrote, and the tokens to confine there.
+
+        None: all control tokens count, wherever they are.
+        """
         if not self.text:
             raise InvalidRequestError(
                 "this tokenizer has no chat template; send a plain prompt, or give one with "
@@ -70,12 +71,12 @@ class ChatTemplates:
             ]
         if options.chat_template_kwargs:
             self._check_variables(options.chat_template_kwargs)
-        with _refusing():
+        with _as_invalid_request():
             source = self._pretrained.get_chat_template(None, options.tools or None)
         if guarded := self._guarded.get(source):
-            return guarded.render(messages, options)
-        with _refusing():
-            return Rendering([_apply(self._pretrained, source, messages, options, {})], None)
+            return guarded.render(messages, options), guarded.control_tokens
+        with _as_invalid_request():
+            return [_apply(self._pretrained, source, messages, options, {})], None
 
     def _check_variables(self, variables: Mapping[str, Any]) -> None:
         """transformers would take these for its own arguments, and one replaces the template."""
@@ -87,7 +88,7 @@ class ChatTemplates:
 
 
 class _GuardedTemplate:
-    """One marked template, with what some sample conversations show about its tokens."""
+    """One marked template, and its control tokens, found by rendering sample conversations."""
 
     def __init__(self, pretrained: Any, source: str) -> None:
         self._pretrained = pretrained
@@ -96,23 +97,25 @@ class _GuardedTemplate:
         # A template compares roles and keys with plain words, so those can't be marked.
         special = {t.content for t in added if t.special and not _is_plain(t.content)}
         tags = {t.content for t in added if _TAG.fullmatch(t.content)}
-        self._spellings = Spellings(special | tags)
+        self._finder = TokenFinder(special | tags)
         self._named_tokens = {
             name: token
             for name, token in pretrained.special_tokens_map.items()
             if isinstance(token, str) and token in special | tags
         }
         for every_piece in (False, True):
-            self._template = mark_template(source, self._spellings, every_piece=every_piece)
+            self._template = mark_template(source, self._finder, every_piece=every_piece)
             self._is_traced = all(self._marks_all_tokens(*sample) for sample in _SAMPLES)
             if self._is_traced:
                 break
-        control = special.union(self._template.spelled, *(self._tokens(*each) for each in _SAMPLES))
+        control = special.union(
+            self._template.literal_tokens, *(self._tokens(*each) for each in _SAMPLES)
+        )
         control |= tags & _REPLY_TAGS
-        self._control_tokens = ControlTokens(pretrained.backend_tokenizer, control)
-        self._reply_markup = Spellings(self._reply_tokens(special) & control).pattern
+        self.control_tokens = ControlTokens(pretrained.backend_tokenizer, control)
+        self._reply_markup = TokenFinder(self._reply_tokens(special) & control).pattern
 
-    def render(self, messages: list[Message], options: ChatOptions) -> Rendering:
+    def render(self, messages: list[ConversationMessage], options: ChatOptions) -> list[str]:
         if not self._is_traced:
             raise InvalidRequestError(
                 "the chat template computes its special tokens, which then can't be told from a "
@@ -126,31 +129,37 @@ class _GuardedTemplate:
             else m
             for m in messages
         ]
-        with _refusing(mark):
-            return Rendering(self._apply(messages, options, mark).split(mark), self._control_tokens)
+        with _as_invalid_request(mark):
+            return self._apply(messages, options, mark).split(mark)
 
     def _reply_tokens(self, special: set[str]) -> set[str]:
         """Those that mark reasoning or a call inside a reply, and so come back in its content."""
-        replies: list[Message] = [*_CALLS, _ANSWER | {"reasoning_content": "x"}]
-        turns: list[list[Message]] = [[_SYSTEM, _USER], [_USER, _ANSWER], [_USER, _ANSWER, _USER]]
+        replies: list[ConversationMessage] = [*_CALLS, _ANSWER | {"reasoning_content": "x"}]
+        turns: list[list[ConversationMessage]] = [
+            [_SYSTEM, _USER],
+            [_USER, _ANSWER],
+            [_USER, _ANSWER, _USER],
+        ]
         # A reply's text leaves special tokens out, so those are not the model's own.
         of_replies = {t for reply in replies for t in self._tokens([_USER, reply])} - special
         of_turns = {token for messages in turns for token in self._tokens(messages)}
         return _REPLY_TAGS | ((of_replies | self._template.separators) - of_turns)
 
-    def _sample(self, messages: list[Message], options: ChatOptions) -> str:
+    def _sample(self, messages: list[ConversationMessage], options: ChatOptions) -> str:
         try:
             return _apply(self._pretrained, self._source, messages, options, {})
         except Exception:  # many templates know no system message, or no tools
             return ""
 
-    def _tokens(self, messages: list[Message], options: ChatOptions = _FINISHED) -> list[str]:
-        return self._spellings.pattern.findall(self._sample(messages, options))
+    def _tokens(
+        self, messages: list[ConversationMessage], options: ChatOptions = _FINISHED
+    ) -> list[str]:
+        return self._finder.pattern.findall(self._sample(messages, options))
 
-    def _marks_all_tokens(self, messages: list[Message], options: ChatOptions) -> bool:
+    def _marks_all_tokens(self, messages: list[ConversationMessage], options: ChatOptions) -> bool:
         if not (expected := self._sample(messages, options)):
             return True
-        mark, pattern = _new_mark(), self._spellings.pattern
+        mark, pattern = _new_mark(), self._finder.pattern
         try:
             pieces = self._apply(messages, options, mark).split(mark)
         except Exception:
@@ -159,7 +168,7 @@ class _GuardedTemplate:
         # The texts themselves may differ, since a template can print the time.
         return marked == pattern.findall(expected) and sum(map(len, pieces)) == len(expected)
 
-    def _apply(self, messages: list[Message], options: ChatOptions, mark: str) -> str:
+    def _apply(self, messages: list[ConversationMessage], options: ChatOptions, mark: str) -> str:
         variables = {name: mark + token for name, token in self._named_tokens.items()}
         source = self._template.source
         return _apply(self._pretrained, source, messages, options, variables | {MARK: mark})
@@ -168,7 +177,7 @@ class _GuardedTemplate:
 def _apply(
     pretrained: Any,
     source: str,
-    messages: list[Message],
+    messages: list[ConversationMessage],
     options: ChatOptions,
     variables: Mapping[str, str],
 ) -> str:
@@ -186,7 +195,7 @@ def _apply(
 
 
 @contextlib.contextmanager
-def _refusing(mark: str = "") -> Iterator[None]:
+def _as_invalid_request(mark: str = "") -> Iterator[None]:
     try:
         yield
     except Exception as error:  # a template is a program, and can raise anything

@@ -1,4 +1,4 @@
-"""Encoding a text in which control tokens count as such only at given places."""
+"""Encoding a text in which control tokens count as such only at given offsets."""
 
 import functools
 import secrets
@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Mapping
 from tokenizers import AddedToken, Tokenizer
 
 # Where each token that counts begins in a text, in order.
-Places = Mapping[int, str]
+TokenOffsets = Mapping[int, str]
 
 
 class ControlTokens:
@@ -27,45 +27,45 @@ class ControlTokens:
         )
         self._prefix = f"\ufdd0{secrets.token_hex(16)}"
 
-    def places(self, pieces: Iterable[str]) -> Places:
+    def offsets(self, pieces: Iterable[str]) -> TokenOffsets:
         """The tokens that begin each piece but the first, in the text that the pieces join to."""
-        places, start = {}, 0
+        offsets, start = {}, 0
         for index, piece in enumerate(pieces):
             for length in self._lengths if index else ():
                 if (token := piece[:length]) in self._ids:
-                    places[start] = token
+                    offsets[start] = token
                     break
             start += len(piece)
-        return places
+        return offsets
 
     def confine(
-        self, text: str, token_ids: list[int], places: Places, *, add_special_tokens: bool
+        self, text: str, token_ids: list[int], offsets: TokenOffsets, *, add_special_tokens: bool
     ) -> list[int]:
         """`token_ids`, the usual encoding of `text`, unless it has a control token elsewhere."""
         found = list(filter(self._id_set.__contains__, token_ids))
-        if self._always_found and found == [self._ids[token] for token in places.values()]:
+        if self._always_found and found == [self._ids[token] for token in offsets.values()]:
             return token_ids
-        if not self._has_stray_token(text, places):
+        if not self._has_stray_token(text, offsets):
             return token_ids
-        return self._encode(text, places, add_special_tokens)
+        return self._encode(text, offsets, add_special_tokens)
 
-    def _has_stray_token(self, text: str, places: Places) -> bool:
+    def _has_stray_token(self, text: str, offsets: TokenOffsets) -> bool:
         [encoding] = self._backend.encode_batch([text], add_special_tokens=False)
         for token_id, (start, end) in zip(encoding.ids, encoding.offsets, strict=True):
             if token_id in self._id_set:
                 token = self._added[token_id].content
                 at = text.find(token, start, end)  # it may have taken in the spaces around it
                 is_unknown_character = token == self._unknown and at < 0
-                if places.get(at) != token and not is_unknown_character:
+                if offsets.get(at) != token and not is_unknown_character:
                     return True
         return False
 
-    def _encode(self, text: str, places: Places, add_special_tokens: bool) -> list[int]:
+    def _encode(self, text: str, offsets: TokenOffsets, add_special_tokens: bool) -> list[int]:
         """In one call, so that prefix spaces and stripped spaces come out as they usually do."""
         renamed, original_ids = self._renamed
-        cuts = zip([0, *places], [*places, None], strict=True)
-        spelled = self._prefix.join(text[start:end] for start, end in cuts)
-        [encoding] = renamed.encode_batch_fast([spelled], add_special_tokens=add_special_tokens)
+        cuts = zip([0, *offsets], [*offsets, None], strict=True)
+        prefixed = self._prefix.join(text[start:end] for start, end in cuts)
+        [encoding] = renamed.encode_batch_fast([prefixed], add_special_tokens=add_special_tokens)
         token_ids: list[int] = []
         for token_id, is_added in zip(encoding.ids, encoding.special_tokens_mask, strict=True):
             if is_added:  # by the post-processor, which knows the original ids

@@ -41,14 +41,14 @@ class Vocabulary:
             piece = self._known[token_id] = self._look_up(token_id)
         return piece
 
-    def spelling_of(self, token_id: int) -> bytes:
-        """The same, but a special token is spelled out."""
+    def raw_bytes_of(self, token_id: int) -> bytes:
+        """The same, but a special token gives its own text."""
         return self.bytes_of(token_id) or self._special.get(token_id, b"")
 
     def text_of(self, token_id: int) -> str:
         text = self._texts.get(token_id)
         if text is None:
-            text = self._texts[token_id] = self.spelling_of(token_id).decode(errors="replace")
+            text = self._texts[token_id] = self.raw_bytes_of(token_id).decode(errors="replace")
         return text
 
     def opening_bytes_of(self, token_id: int) -> bytes:
@@ -85,7 +85,7 @@ class Detokenizer:
         skip_special_tokens: bool = True,
         keep_first_space: bool = False,
     ) -> None:
-        self._bytes_of = vocabulary.bytes_of if skip_special_tokens else vocabulary.spelling_of
+        self._bytes_of = vocabulary.bytes_of if skip_special_tokens else vocabulary.raw_bytes_of
         self._vocabulary = vocabulary
         self._utf8 = _Utf8Decoder("replace")
         self._opening = not keep_first_space and not any(map(self._bytes_of, prompt))

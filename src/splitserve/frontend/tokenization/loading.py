@@ -19,7 +19,7 @@ from splitserve.models.loader.files import opened
 _log = logging.getLogger("splitserve")
 
 _VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
-_WAY_OUT = "name a folder or a Hugging Face model that has one with --tokenizer"
+_ADVICE = "name a folder or a Hugging Face model that has one with --tokenizer"
 
 
 def load_tokenizer(config: EngineConfig, model_folder: str, *, hide_torch: bool) -> Tokenizer:
@@ -36,12 +36,12 @@ def load_tokenizer(config: EngineConfig, model_folder: str, *, hide_torch: bool)
             _log.warning("%s has no tokenizer files, so each byte of a text is one token", name)
             return _byte_tokenizer()
         # transformers would build an empty tokenizer from the model's config, without a word.
-        raise ModelError(f"{name} has no tokenizer files; {_WAY_OUT}")
+        raise ModelError(f"{name} has no tokenizer files; {_ADVICE}")
     if os.path.isdir(location) and not config.trust_remote_code:
         try:
             _check_vocabulary(Path(location))
         except ModelError as error:
-            raise ModelError(f"{error}, or {_WAY_OUT}") from None
+            raise ModelError(f"{error}, or {_ADVICE}") from None
 
     if hide_torch and not config.trust_remote_code:
         _import_transformers_without_torch()
@@ -54,9 +54,9 @@ def load_tokenizer(config: EngineConfig, model_folder: str, *, hide_torch: bool)
         )
     except Exception as error:  # transformers and tokenizers raise many kinds, the base included
         cause = str(error).strip().partition("\n")[0].rstrip(". ")
-        raise ModelError(f"can't load the tokenizer of {name} ({cause}); {_WAY_OUT}") from error
+        raise ModelError(f"can't load the tokenizer of {name} ({cause}); {_ADVICE}") from error
     if not hasattr(pretrained, "backend_tokenizer"):
-        raise ModelError(f"the tokenizer of {name} needs a tokenizer.json; {_WAY_OUT}")
+        raise ModelError(f"the tokenizer of {name} needs a tokenizer.json; {_ADVICE}")
     if template is not None:
         pretrained.chat_template = template
         _check_template(pretrained)

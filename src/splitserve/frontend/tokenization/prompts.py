@@ -13,7 +13,7 @@ MAX_MESSAGES = 10_000
 # Text, token ids, or vLLM's `{"prompt": text}` and `{"prompt_token_ids": ids}`.
 PromptInput = str | Sequence[int] | Mapping[str, Any]
 # OpenAI's message. Keys other than `role` and `content` are the chat template's business.
-Message = Mapping[str, Any]
+ConversationMessage = Mapping[str, Any]
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,14 +70,14 @@ def read_prompt(value: object) -> str | list[int]:
     raise InvalidRequestError("a prompt must be text or a list of integer token ids", "prompt")
 
 
-def read_messages(value: object) -> list[Message]:
+def read_messages(value: object) -> list[ConversationMessage]:
     """A conversation in which every `content` is a string."""
     if not isinstance(value, list | tuple) or not 0 < len(value) <= MAX_MESSAGES:
         raise _bad_messages(f"messages must be a list of 1 to {MAX_MESSAGES} messages")
     return [_read_message(message, f"messages[{index}]") for index, message in enumerate(value)]
 
 
-def _read_message(message: object, where: str) -> Message:
+def _read_message(message: object, where: str) -> ConversationMessage:
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise _bad_messages(f"{where} must be an object with a role and content")
     content = message.get("content")
@@ -98,9 +98,9 @@ def _read_message(message: object, where: str) -> Message:
     return read | {"content": content}
 
 
-def _read_tool_calls(calls: object, where: str) -> list[Message]:
+def _read_tool_calls(calls: object, where: str) -> list[ConversationMessage]:
     """OpenAI keeps arguments as JSON text, and templates want the object."""
-    read: list[Message] = []
+    read: list[ConversationMessage] = []
     for call in calls if isinstance(calls, list | tuple) else [None]:
         match call:
             case {"function": {"name": str(name), **rest}}:
@@ -114,7 +114,9 @@ def _read_tool_calls(calls: object, where: str) -> list[Message]:
                 raise _bad_messages(
                     f"{where}[{len(read)}] has arguments that are not JSON"
                 ) from None
-        read.append({**cast(Message, call), "function": {"name": name, "arguments": arguments}})
+        read.append(
+            {**cast(ConversationMessage, call), "function": {"name": name, "arguments": arguments}}
+        )
     return read
 
 

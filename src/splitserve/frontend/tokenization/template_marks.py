@@ -1,4 +1,4 @@
-"""Rewriting a chat template so that it writes a mark before each token that it spells.
+"""Rewriting a chat template so that it writes a mark before each token in its own text.
 
 The mark is a variable, so each rendering can have a fresh one that no message could hold. A
 template that looks for a token in a message then finds it only where that has been marked too.
@@ -30,11 +30,11 @@ _BRACKETS = ("<", "</", "[", "[/")
 @dataclass(frozen=True)
 class MarkedTemplate:
     source: str
-    spelled: set[str]  # the tokens that it holds whole
+    literal_tokens: set[str]  # the tokens that it holds whole
     separators: set[str]  # those of them at which it splits a text
 
 
-class Spellings:
+class TokenFinder:
     """Finds tokens in a text. For templates, not for messages: its time grows with their number."""
 
     def __init__(self, tokens: Collection[str]) -> None:
@@ -43,7 +43,7 @@ class Spellings:
         self._beginnings = {token[:end] for token in tokens for end in range(1, len(token))}
         self._longest = max(map(len, tokens), default=0)
 
-    def cut_short(self, text: str) -> Iterator[tuple[int, str]]:
+    def partial_tokens(self, text: str) -> Iterator[tuple[int, str]]:
         """The beginnings of tokens that a value may complete, as in `'<|' + role + '|>'`."""
         for hole in _HOLE.finditer(text):
             for start in range(max(0, hole.start() - self._longest), hole.start()):
@@ -52,31 +52,31 @@ class Spellings:
                     break
 
 
-def mark_template(source: str, spellings: Spellings, *, every_piece: bool) -> MarkedTemplate:
+def mark_template(source: str, finder: TokenFinder, *, every_piece: bool) -> MarkedTemplate:
     """A piece of a token is marked if it is clearly meant to build one, or with `every_piece`."""
     lexemes = _lexemes(source)
     words = ["", "", *(value if kind != "string" else "" for kind, value in lexemes), ""]
     written: list[str] = []
-    spelled: set[str] = set()
+    literal_tokens: set[str] = set()
     separators: set[str] = set()
     for index, (kind, value) in enumerate(lexemes):
         if kind not in ("data", "string"):
             written.append(value + (" " if not kind.endswith("_end") else ""))
             continue
         called = words[index] if kind == "string" and words[index + 1] == "(" else ""
-        tokens = {found.start(): found[0] for found in spellings.pattern.finditer(value)}
+        tokens = {found.start(): found[0] for found in finder.pattern.finditer(value)}
         is_joined = kind == "data" or words[index + 3] in _JOINS
         starts = set(tokens).union(
             start
-            for start, piece in spellings.cut_short(value)
+            for start, piece in finder.partial_tokens(value)
             if every_piece or (is_joined and piece not in _BRACKETS)
         )
-        spelled.update(tokens.values())
+        literal_tokens.update(tokens.values())
         if called in ("split", "rsplit", "partition", "rpartition"):
             separators.update(tokens.values())
         expression = _expression(value, [] if called in _STRIPS else sorted(starts))
         written.append(f"{{{{ {expression} }}}}" if kind == "data" else f"{expression} ")
-    return MarkedTemplate("".join(written), spelled, separators)
+    return MarkedTemplate("".join(written), literal_tokens, separators)
 
 
 def _lexemes(source: str) -> list[tuple[str, str]]:

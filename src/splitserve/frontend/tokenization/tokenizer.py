@@ -5,7 +5,12 @@ from typing import Any
 from splitserve.errors import InvalidRequestError
 from splitserve.frontend.tokenization.chat_template import ChatTemplates
 from splitserve.frontend.tokenization.detokenizer import Vocabulary
-from splitserve.frontend.tokenization.prompts import PLAIN_CHAT, ChatOptions, Message, Prompt
+from splitserve.frontend.tokenization.prompts import (
+    PLAIN_CHAT,
+    ChatOptions,
+    ConversationMessage,
+    Prompt,
+)
 
 # Few texts have more characters a token than this, so few that fit are tokenised twice.
 _CHARS_PER_TOKEN = 8
@@ -38,15 +43,18 @@ class Tokenizer:
         return Prompt(self._encode(prompt, max_model_len, "prompt", add_special_tokens), prompt)
 
     def encode_chat(
-        self, messages: list[Message], max_model_len: int, options: ChatOptions = PLAIN_CHAT
+        self,
+        messages: list[ConversationMessage],
+        max_model_len: int,
+        options: ChatOptions = PLAIN_CHAT,
     ) -> Prompt:
         """Control tokens count only where the template wrote them. Elsewhere they are text."""
         pieces, control_tokens = self._templates.render(messages, options)
         text, special = "".join(pieces), options.add_special_tokens
         token_ids = self._encode(text, max_model_len, "messages", special)
         if control_tokens is not None:
-            places = control_tokens.places(pieces)
-            token_ids = control_tokens.confine(text, token_ids, places, add_special_tokens=special)
+            offsets = control_tokens.offsets(pieces)
+            token_ids = control_tokens.confine(text, token_ids, offsets, add_special_tokens=special)
         continues = options.continue_final_message and bool(messages[-1]["content"])
         return Prompt(token_ids, text, "messages", opens_reply=not continues)
 
@@ -55,7 +63,7 @@ class Tokenizer:
         [text] = self._backend.decode_batch([token_ids], skip_special_tokens=skip_special_tokens)
         return str(text)
 
-    def spelling(self, token_id: int) -> str:
+    def id_to_token(self, token_id: int) -> str:
         """The token as the vocabulary lists it. Empty for an id that only pads the model's."""
         return self._backend.id_to_token(token_id) or ""
 

@@ -57,7 +57,7 @@ class AccessPolicy:
             return RefusalError(403, message, code="origin_not_allowed")
         return None
 
-    def guarding(self, app: ASGIApp) -> ASGIApp:
+    def middleware(self, app: ASGIApp) -> ASGIApp:
         async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
             refusal = self.refusal(scope["headers"])
             await (app if refusal is None else error_response(refusal))(scope, receive, send)
@@ -74,7 +74,7 @@ class AccessPolicy:
     def _allows_origin(self, origin: str, sent: Mapping[bytes, str]) -> bool:
         if "*" in self.origins or origin in self.origins:
             return True
-        # The browser's own verdict, which no page can set. It holds whatever a proxy does to Host.
+        # The browser sets this, and no page can. It holds whatever a proxy does to Host.
         if site := sent.get(b"sec-fetch-site"):
             return site == "same-origin"
         # Browsers send none over plain HTTP beyond loopback. The scheme is not compared, since a

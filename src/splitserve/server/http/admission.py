@@ -1,4 +1,4 @@
-"""The door of the routes that do work: who is inside, what their bodies hold, and closing it."""
+"""Admission control: counts open requests and their bytes, and refuses new ones while draining."""
 
 import asyncio
 
@@ -8,7 +8,7 @@ from splitserve.errors import OverloadedError
 from splitserve.server.http.errors import RefusalError, error_response
 
 MAX_HELD_BODY_BYTES = 512 << 20
-# A body this small is let in anyway, so that a few large ones can't shut everybody out.
+# A body this small is admitted anyway, so that a few large ones can't shut everybody out.
 SMALL_BODY_BYTES = 64 << 10
 
 
@@ -20,7 +20,7 @@ class Admission:
         self._emptied = asyncio.Event()
 
     def close(self) -> None:
-        """A request whose head has arrived is inside already."""
+        """Refuses new requests. One whose headers have arrived counts as open, and goes on."""
         self._is_closed = True
 
     def check_open(self) -> None:
@@ -32,8 +32,8 @@ class Admission:
             self._emptied.clear()
             await self._emptied.wait()
 
-    def guarding(self, app: ASGIApp, paths: frozenset[str]) -> ASGIApp:
-        """`app`, with each POST to one of `paths` passing this door."""
+    def middleware(self, app: ASGIApp, paths: frozenset[str]) -> ASGIApp:
+        """`app`, with each POST to one of `paths` counted or refused."""
 
         async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
             if scope["method"] != "POST" or scope["path"] not in paths:
@@ -41,11 +41,11 @@ class Admission:
             elif self._is_closed:
                 await error_response(stopping_error())(scope, receive, send)
             else:
-                await self._let_in(app, scope, receive, send)
+                await self._admit(app, scope, receive, send)
 
         return guarded
 
-    async def _let_in(self, app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
+    async def _admit(self, app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
         size_bytes = 0
 
         async def receive_and_count() -> Message:

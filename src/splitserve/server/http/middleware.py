@@ -1,4 +1,4 @@
-"""What surrounds every route: a request id, and a short way out for tokens."""
+"""The outermost middleware: it adds a request id, and lets streams bypass the others."""
 
 import re
 import uuid
@@ -15,8 +15,8 @@ _ID_KEY = "splitserve.request_id"
 _SEND_KEY = "splitserve.direct_send"
 
 
-def with_envelope(app: ASGIApp) -> ASGIApp:
-    async def enveloped(scope: Scope, receive: Receive, send: Send) -> None:
+def with_request_id(app: ASGIApp) -> ASGIApp:
+    async def wrapped(scope: Scope, receive: Receive, send: Send) -> None:
         async def send_with_id(message: Message) -> None:
             if message["type"] == "http.response.start":
                 header = (ID_HEADER.encode(), request_id(scope).encode())
@@ -26,7 +26,7 @@ def with_envelope(app: ASGIApp) -> ASGIApp:
         scope[_SEND_KEY] = send
         await app(scope, receive, send_with_id)
 
-    return enveloped
+    return wrapped
 
 
 def direct_send(scope: Scope) -> Send:

@@ -7,17 +7,17 @@ from collections.abc import Iterable, Sequence
 from splitserve.frontend.generation import Generation
 from splitserve.frontend.outputs import Delta, PromptLogprobs
 from splitserve.frontend.parsers.output_format import Markup
-from splitserve.frontend.parsers.reasoning import ReasoningReader
-from splitserve.frontend.parsers.tool_calls import CallPart, ToolCallReader
+from splitserve.frontend.parsers.reasoning import ReasoningParser
+from splitserve.frontend.parsers.tool_calls import ToolCallDelta, ToolCallParser
 from splitserve.frontend.tokenization.detokenizer import Detokenizer
 from splitserve.frontend.tokenization.prompts import read_messages
 from splitserve.frontend.tokenization.tokenizer import Tokenizer
 from splitserve.server.openai.logprobs import LogprobsFormatter, TextPosition, prompt_logprobs
-from splitserve.server.openai.request_types import ChatRequest, CompletionRequest, Generating
+from splitserve.server.openai.request_types import ChatRequest, CompletionRequest, SamplingRequest
 from splitserve.server.openai.response_types import (
     ChatChoice,
-    Function,
-    Message,
+    ChatMessage,
+    FunctionCall,
     TextChoice,
     ToolCall,
 )
@@ -107,14 +107,14 @@ class ChatChoiceBuilder:
         self._logprobs = _formatter(body, generation)
         self._reasoning = self._tools = None
         if markup and markup.thinking != "no":
-            self._reasoning = ReasoningReader(inside=markup.thinking == "inside")
+            self._reasoning = ReasoningParser(inside=markup.thinking == "inside")
         if markup and (tools := markup.tools):
-            self._tools = ToolCallReader(markup.tool_format, tools.schemas, parallel=tools.parallel)
+            self._tools = ToolCallParser(markup.tool_format, tools.schemas, parallel=tools.parallel)
 
     def build(self, text: str, deltas: Sequence[Delta]) -> ChatChoice:
         last, body = deltas[-1], self._body
         choice = ChatChoice(self._generation.index, None, last.finish_reason, last.stop_reason)
-        message = Message(text) if self._markup is None else self._split(text, choice)
+        message = ChatMessage(text) if self._markup is None else self._split(text, choice)
         if self._is_first:
             message.role = "assistant"
             if body.echo:
@@ -132,8 +132,8 @@ class ChatChoiceBuilder:
         self._is_first = False
         return choice
 
-    def _split(self, text: str, choice: ChatChoice) -> Message:
-        message, last, reasoning = Message(None), choice.finish_reason is not None, ""
+    def _split(self, text: str, choice: ChatChoice) -> ChatMessage:
+        message, last, reasoning = ChatMessage(None), choice.finish_reason is not None, ""
         if self._reasoning:
             reasoning, text = self._reasoning.feed(text, last=last)
             if reasoning and self._body.include_reasoning is not False:
@@ -149,8 +149,8 @@ class ChatChoiceBuilder:
             message.content = text
         return message
 
-    def _tool_call(self, part: CallPart) -> ToolCall:
-        call = ToolCall(Function(part.arguments, part.name))
+    def _tool_call(self, part: ToolCallDelta) -> ToolCall:
+        call = ToolCall(FunctionCall(part.arguments, part.name))
         if part.name is not None:
             call.id, call.type = f"call_{uuid.uuid4().hex[:24]}", "function"
         if self._body.stream:
@@ -158,7 +158,7 @@ class ChatChoiceBuilder:
         return call
 
 
-def _formatter(body: Generating, generation: Generation) -> LogprobsFormatter | None:
+def _formatter(body: SamplingRequest, generation: Generation) -> LogprobsFormatter | None:
     if (top_count := generation.params.logprobs) is None:
         return None
     as_ids = bool(body.return_tokens_as_token_ids)

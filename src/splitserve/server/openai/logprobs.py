@@ -11,10 +11,10 @@ from splitserve.frontend.outputs import Logprob, PromptLogprobs
 from splitserve.frontend.tokenization.detokenizer import Vocabulary
 from splitserve.protocol.request import TokenLogprobs
 from splitserve.server.openai.response_types import (
-    Candidate,
     ChatLogprobs,
+    ChatTokenLogprob,
     TextLogprobs,
-    TokenLogprob,
+    TopLogprob,
 )
 
 _FLOOR = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
@@ -53,9 +53,9 @@ class LogprobsFormatter:
             top = []
             for each, logprob in _top(sampled, self._top_count):
                 name, raw = label(each)
-                top.append(Candidate(name, logprob if logprob > _FLOOR else _FLOOR, raw))
+                top.append(TopLogprob(name, logprob if logprob > _FLOOR else _FLOOR, raw))
             name, raw = label(sampled.token_id)
-            content.append(TokenLogprob(name, max(_FLOOR, sampled.logprob), raw, top))
+            content.append(ChatTokenLogprob(name, max(_FLOOR, sampled.logprob), raw, top))
         return ChatLogprobs(content, None)
 
 
@@ -91,7 +91,7 @@ def _labeller(vocabulary: Vocabulary, as_ids: bool) -> Callable[[int], tuple[str
 
     @functools.cache
     def label(token_id: int) -> tuple[str, tuple[int, ...]]:
-        raw = vocabulary.spelling_of(token_id)
+        raw = vocabulary.raw_bytes_of(token_id)
         try:
             name = f"token_id:{token_id}" if as_ids else raw.decode()
         except UnicodeDecodeError:  # as OpenAI does, so that parts of characters stay distinct

@@ -26,7 +26,7 @@ from splitserve.server.openai.request_types import (
     ChatRequest,
     CompletionRequest,
     GenerateRequest,
-    Generating,
+    SamplingRequest,
     TokenizeRequest,
 )
 
@@ -36,49 +36,49 @@ _STRUCTURED = "structured_outputs"
 _SAME_NAMES = tuple(
     field.name
     for field in dataclasses.fields(SamplingParams)
-    if field.name in Generating.__struct_fields__ and field.name != _STRUCTURED
+    if field.name in SamplingRequest.__struct_fields__ and field.name != _STRUCTURED
 )
 
 
 async def prepare_completion(
-    engine: Engine, fields: CompletionRequest | GenerateRequest, tenant: bytes
+    engine: Engine, body: CompletionRequest | GenerateRequest, tenant: bytes
 ) -> list[Generation]:
-    constraint_field, constraint = _constraint(fields)
-    names = {"max_tokens": _length_field(fields), _STRUCTURED: constraint_field}
+    constraint_field, constraint = _constraint(body)
+    names = {"max_tokens": _length_field(body), _STRUCTURED: constraint_field}
     given: dict[str, Any] = {_STRUCTURED: constraint}
-    if isinstance(fields, GenerateRequest):
-        prompts = [read_prompt(fields.prompt)]
+    if isinstance(body, GenerateRequest):
+        prompts = [read_prompt(body.prompt)]
     else:
-        is_batch = isinstance(fields.prompt, list) and not any(
-            isinstance(first, int) for first in fields.prompt[:1]
+        is_batch = isinstance(body.prompt, list) and not any(
+            isinstance(first, int) for first in body.prompt[:1]
         )
-        _check_count(engine, len(fields.prompt) if is_batch else 1, fields)
-        prompts = read_prompts(fields.prompt)
-        given["logprobs"] = fields.logprobs
-        if fields.echo and (fields.logprobs is not None or _length(fields) == 0):
-            given["prompt_logprobs"] = max(fields.logprobs or 0, fields.prompt_logprobs or 0)
-            if fields.prompt_logprobs is None:
+        _check_count(engine, len(body.prompt) if is_batch else 1, body)
+        prompts = read_prompts(body.prompt)
+        given["logprobs"] = body.logprobs
+        if body.echo and (body.logprobs is not None or _length(body) == 0):
+            given["prompt_logprobs"] = max(body.logprobs or 0, body.prompt_logprobs or 0)
+            if body.prompt_logprobs is None:
                 names["prompt_logprobs"] = "logprobs"
     with _field_names(names):
-        params = _params(engine, fields, engine.defaults.max_tokens or 16, given)
-        special = fields.add_special_tokens is not False
+        params = _params(engine, body, engine.defaults.max_tokens or 16, given)
+        special = body.add_special_tokens is not False
         encoded = await engine.encode(prompts, add_special_tokens=special)
-        return await _prepare(engine, fields, encoded, params, tenant)
+        return await _prepare(engine, body, encoded, params, tenant)
 
 
 async def prepare_chat(
-    engine: Engine, fields: ChatRequest, tenant: bytes
+    engine: Engine, body: ChatRequest, tenant: bytes
 ) -> tuple[list[Generation], Markup | None]:
     """With what to look for in the output, if that is more than plain text."""
-    _check_count(engine, 1, fields)
-    if fields.top_logprobs and not fields.logprobs:
+    _check_count(engine, 1, body)
+    if body.top_logprobs and not body.logprobs:
         raise InvalidRequestError("top_logprobs needs logprobs to be true", "top_logprobs")
-    messages, options = read_messages(fields.messages), chat_options(fields)
-    parallel = fields.parallel_tool_calls is not False
-    tools = read_tool_use(fields.tools or (), fields.tool_choice, parallel=parallel)
-    constraint_field, constraint = _constraint(fields)
+    messages, options = read_messages(body.messages), chat_options(body)
+    parallel = body.parallel_tool_calls is not False
+    tools = read_tool_use(body.tools or (), body.tool_choice, parallel=parallel)
+    constraint_field, constraint = _constraint(body)
     names = {
-        "max_tokens": _length_field(fields),
+        "max_tokens": _length_field(body),
         "logprobs": "top_logprobs",
         _STRUCTURED: "tools" if tools and tools.required else constraint_field,
     }
@@ -93,24 +93,24 @@ async def prepare_chat(
         given: dict[str, Any] = {_STRUCTURED: constraint}
         if markup and output_format.hides_tags(markup):
             given["skip_special_tokens"] = False
-        if fields.logprobs:
-            given["logprobs"] = fields.top_logprobs or 0
-        params = _params(engine, fields, None, given)
-        return await _prepare(engine, fields, [prompt], params, tenant), markup
+        if body.logprobs:
+            given["logprobs"] = body.top_logprobs or 0
+        params = _params(engine, body, None, given)
+        return await _prepare(engine, body, [prompt], params, tenant), markup
 
 
-def chat_options(fields: ChatRequest | TokenizeRequest) -> ChatOptions:
-    variables = fields.chat_template_kwargs or {}
-    if isinstance(fields, ChatRequest) and (effort := fields.reasoning_effort):
+def chat_options(body: ChatRequest | TokenizeRequest) -> ChatOptions:
+    variables = body.chat_template_kwargs or {}
+    if isinstance(body, ChatRequest) and (effort := body.reasoning_effort):
         variables = {"reasoning_effort": effort, "enable_thinking": effort != "none"} | variables
-    continues, begins = bool(fields.continue_final_message), fields.add_generation_prompt
+    continues, begins = bool(body.continue_final_message), body.add_generation_prompt
     return ChatOptions(
-        tools=fields.tools,
-        documents=fields.documents,
+        tools=body.tools,
+        documents=body.documents,
         chat_template_kwargs=variables,
         add_generation_prompt=not continues if begins is None else begins,
         continue_final_message=continues,
-        add_special_tokens=bool(fields.add_special_tokens),
+        add_special_tokens=bool(body.add_special_tokens),
     )
 
 
@@ -123,55 +123,59 @@ def _field_names(names: Mapping[str, str]) -> Iterator[None]:
         raise with_field_names(error, names) from None
 
 
-def _check_count(engine: Engine, prompts: int, fields: Generating) -> None:
+def _check_count(engine: Engine, prompts: int, body: SamplingRequest) -> None:
     # More than may wait at once could never be accepted.
     limit = min(MAX_CHOICES, engine.config.max_waiting_requests)
     if not 0 < prompts <= limit:
         raise InvalidRequestError(f"a request takes 1 to {limit} prompts", "prompt")
-    if prompts * (fields.n or 1) > limit:
+    if prompts * (body.n or 1) > limit:
         raise InvalidRequestError(f"n times the number of prompts must be at most {limit}", "n")
 
 
-def _length_field(fields: Generating) -> str:
-    return "max_tokens" if fields.max_completion_tokens is None else "max_completion_tokens"
+def _length_field(body: SamplingRequest) -> str:
+    return "max_tokens" if body.max_completion_tokens is None else "max_completion_tokens"
 
 
-def _length(fields: Generating) -> int | None:
-    length: int | None = getattr(fields, _length_field(fields))
+def _length(body: SamplingRequest) -> int | None:
+    length: int | None = getattr(body, _length_field(body))
     return length
 
 
 def _params(
-    engine: Engine, fields: Generating, default_length: int | None, given: Mapping[str, Any]
+    engine: Engine, body: SamplingRequest, default_length: int | None, given: Mapping[str, Any]
 ) -> SamplingParams:
-    if fields.best_of not in (None, 1, fields.n):
+    if body.best_of not in (None, 1, body.n):
         refuse_field("best_of", "a best_of other than n")
-    plain = {name: value for name in _SAME_NAMES if (value := getattr(fields, name)) is not None}
-    if fields.no_stop_trim:
+    plain = {name: value for name in _SAME_NAMES if (value := getattr(body, name)) is not None}
+    if body.no_stop_trim:
         plain["include_stop_str_in_output"] = True
-    plain["max_tokens"] = default_length if (length := _length(fields)) is None else length
+    plain["max_tokens"] = default_length if (length := _length(body)) is None else length
     return SamplingParams(**{**engine.defaults.sampling, **plain, **given})
 
 
 async def _prepare(
-    engine: Engine, fields: Generating, prompts: list[Prompt], params: SamplingParams, tenant: bytes
+    engine: Engine,
+    body: SamplingRequest,
+    prompts: list[Prompt],
+    params: SamplingParams,
+    tenant: bytes,
 ) -> list[Generation]:
-    priority = fields.priority or 0
-    return await engine.prepare_async(prompts, params, priority, fields.cache_salt, tenant)
+    priority = body.priority or 0
+    return await engine.prepare_async(prompts, params, priority, body.cache_salt, tenant)
 
 
-def _constraint(fields: Generating) -> tuple[str, StructuredOutputsParams | None]:
+def _constraint(body: SamplingRequest) -> tuple[str, StructuredOutputsParams | None]:
     """The field that constrains the answer, and how."""
     asked: dict[str, dict[str, Any]] = {
         f"guided_{form}": {form: value}
         for form in ("json", "regex", "choice", "grammar")
-        if (value := getattr(fields, f"guided_{form}")) is not None
+        if (value := getattr(body, f"guided_{form}")) is not None
     }
-    if fields.structured_outputs:
-        forms = msgspec.structs.asdict(fields.structured_outputs)
+    if body.structured_outputs:
+        forms = msgspec.structs.asdict(body.structured_outputs)
         if any(value is not None and value is not False for value in forms.values()):
             asked[_STRUCTURED] = forms
-    if (wanted := fields.response_format) and wanted.type == "json_object":
+    if (wanted := body.response_format) and wanted.type == "json_object":
         asked["response_format"] = {"json_object": True}
     elif wanted and wanted.type == "json_schema":
         if wanted.json_schema is None:

@@ -1,4 +1,4 @@
-"""From a request's JSON to its type in `schema`. A null field counts as absent."""
+"""From a request's JSON to its type in `request_types`. A null field counts as absent."""
 
 import logging
 import re
@@ -14,21 +14,21 @@ from splitserve.server.http.body import read_json_object
 from splitserve.server.http.errors import RefusalError
 from splitserve.server.http.middleware import request_id
 from splitserve.server.openai.request_types import (
-    Addressed,
+    BaseRequest,
     GenerateRequest,
-    Generating,
+    SamplingRequest,
     StructuredOutputs,
 )
 
 _log = logging.getLogger("splitserve")
-_Body = TypeVar("_Body", bound=Addressed)
-_Harmless = Mapping[str, tuple[object, ...]]
+_Request = TypeVar("_Request", bound=BaseRequest)
+_NeutralValues = Mapping[str, tuple[object, ...]]
 
 MAX_LOGGED_FIELDS = 128
 _LOGGED_CHARS = 64
 
 # Fields of other servers that would change the answer, with the values that leave it alone.
-_UNSUPPORTED: _Harmless = {
+_UNSUPPORTED: _NeutralValues = {
     "use_beam_search": (False,),
     "suffix": ("",),
     "allowed_token_ids": (),
@@ -85,7 +85,7 @@ _INSTEAD = {
     "sampling_params": "its fields at the top of the body",
     "input_ids": "token ids as a completion's prompt",
 }
-_NOT_IN_GENERATE: _Harmless = {
+_NOT_IN_GENERATE: _NeutralValues = {
     "kv_transfer_params": ({},),
     "n": (1,),
     "echo": (False,),
@@ -99,33 +99,33 @@ _BOOKKEEPING = frozenset(
 )
 
 
-class FieldReader:
+class RequestParser:
     def __init__(self, model_names: Sequence[str]) -> None:
         self.model_names = model_names
         self._logged: set[str] = set()
 
-    async def read(self, request: Request, kind: type[_Body]) -> _Body:
+    async def parse(self, request: Request, kind: type[_Request]) -> _Request:
         body = await read_json_object(request)
         if isinstance(model := body.get("model"), str) and model:
             self.check_model(model)
         _refuse_unsupported(body, _UNSUPPORTED)
         if kind is GenerateRequest:
             _refuse_unsupported(body, _NOT_IN_GENERATE)
-        if isinstance(shape := body.get("structured_outputs"), dict):
-            for name in shape.keys() - StructuredOutputs.__struct_fields__:
-                if shape[name]:
+        if isinstance(constraint := body.get("structured_outputs"), dict):
+            for name in constraint.keys() - StructuredOutputs.__struct_fields__:
+                if constraint[name]:
                     refuse_field("structured_outputs", f"structured_outputs.{name[:_LOGGED_CHARS]}")
         # An `id` continues one of SGLang's sessions. vllm-router's `session_id` only routes.
         if isinstance(session := body.get("session_params"), dict) and session.get("id"):
             refuse_field("session_params", "session_params.id")
         try:
-            fields = msgspec.convert(body, kind)
+            parsed = msgspec.convert(body, kind)
         except msgspec.ValidationError as error:
-            raise _naming_the_field(error) from None
-        if isinstance(fields, Generating):
-            fields.request_id = request_id(request.scope, fields.request_id)
+            raise _invalid_field(error) from None
+        if isinstance(parsed, SamplingRequest):
+            parsed.request_id = request_id(request.scope, parsed.request_id)
         self._log_unknown(body.keys() - kind.__struct_fields__ - _UNSUPPORTED.keys() - _BOOKKEEPING)
-        return fields
+        return parsed
 
     def check_model(self, name: str) -> None:
         if name not in self.model_names:
@@ -144,22 +144,22 @@ class FieldReader:
 
 
 def refuse_field(name: str, what: str) -> NoReturn:
-    way_out = f"use {_INSTEAD[name]}" if name in _INSTEAD else "leave it out"
-    message = f"{what} is not supported; {way_out}"
+    advice = f"use {_INSTEAD[name]}" if name in _INSTEAD else "leave it out"
+    message = f"{what} is not supported; {advice}"
     raise RefusalError(400, message, code="unsupported_parameter", param=name)
 
 
-def _refuse_unsupported(body: Mapping[str, Any], harmless: _Harmless) -> None:
-    for name in sorted(body.keys() & harmless.keys()):
+def _refuse_unsupported(body: Mapping[str, Any], neutral: _NeutralValues) -> None:
+    for name in sorted(body.keys() & neutral.keys()):
         value = body[name]
         # By type too: 0 may ask for something where false does not.
         if value is not None and not any(
-            type(value) is type(each) and value == each for each in harmless[name]
+            type(value) is type(each) and value == each for each in neutral[name]
         ):
             refuse_field(name, f"{name} = {reprlib.repr(value)}")
 
 
-def _naming_the_field(error: msgspec.ValidationError) -> InvalidRequestError:
+def _invalid_field(error: msgspec.ValidationError) -> InvalidRequestError:
     cause, found, path = str(error).rpartition(" - at `$.")
     if not found:
         name = str(error).split("`")[1]

@@ -1,6 +1,7 @@
 """The bodies of requests. These types check them, and `/openapi.json` is made from them.
 
-A field that `_described` marks is checked by its own reader, which can say more than a type can.
+What `_schema` adds is only documentation: `SamplingParams` and the `read_*` functions check those
+limits, for the Python API too.
 """
 
 from typing import Annotated, Any, Literal
@@ -15,12 +16,12 @@ from splitserve.server.http.middleware import ID_PATTERN
 Json = dict[str, Any]
 
 
-def _described(**schema: Any) -> msgspec.Meta:
+def _schema(**schema: Any) -> msgspec.Meta:
     return msgspec.Meta(extra_json_schema=schema)
 
 
 def _range(low: float, high: float | None = None) -> msgspec.Meta:
-    return _described(minimum=low) if high is None else _described(minimum=low, maximum=high)
+    return _schema(minimum=low) if high is None else _schema(minimum=low, maximum=high)
 
 
 def _array(items: Json, **limits: int) -> Json:
@@ -56,14 +57,14 @@ _TOOL_CHOICES = [
     _object("allowed_tools", type={"const": "allowed_tools"}, allowed_tools=_ALLOWED),
 ]
 
-OnePrompt = Annotated[Any, _described(anyOf=[_TEXT, _TOKENS])]
-Prompts = Annotated[Any, _described(anyOf=[_TEXT, _TOKENS, _array(_TEXT), _array(_TOKENS)])]
-Messages = Annotated[Any, _described(**_array(_MESSAGE, minItems=1, maxItems=MAX_MESSAGES))]
-Tools = Annotated[list[Any], _described(items=_FUNCTION, maxItems=MAX_TOOLS)]
-Count = Annotated[int, _range(0)]
+OnePrompt = Annotated[Any, _schema(anyOf=[_TEXT, _TOKENS])]
+Prompts = Annotated[Any, _schema(anyOf=[_TEXT, _TOKENS, _array(_TEXT), _array(_TOKENS)])]
+Messages = Annotated[Any, _schema(**_array(_MESSAGE, minItems=1, maxItems=MAX_MESSAGES))]
+Tools = Annotated[list[Any], _schema(items=_FUNCTION, maxItems=MAX_TOOLS)]
+NonNegative = Annotated[int, _range(0)]
 Penalty = Annotated[float, _range(-2, 2)]
-Share = Annotated[float, _range(0, 1)]
-Likeliest = Annotated[int, _range(0, sampling_params.MAX_LOGPROBS)]
+Probability = Annotated[float, _range(0, 1)]
+TopCount = Annotated[int, _range(0, sampling_params.MAX_LOGPROBS)]
 
 
 class StreamOptions(msgspec.Struct):
@@ -92,27 +93,27 @@ class StructuredOutputs(msgspec.Struct):
     grammar: str | None = None
 
 
-class Addressed(msgspec.Struct, kw_only=True):
+class BaseRequest(msgspec.Struct, kw_only=True):
     model: str | None = None
 
 
-class Generating(Addressed, kw_only=True):
+class SamplingRequest(BaseRequest, kw_only=True):
     n: Annotated[int, _range(1, sampling_params.MAX_CHOICES)] | None = None
     best_of: int | None = None
-    max_tokens: Count | None = None
-    max_completion_tokens: Count | None = None
-    min_tokens: Count | None = None
+    max_tokens: NonNegative | None = None
+    max_completion_tokens: NonNegative | None = None
+    min_tokens: NonNegative | None = None
     temperature: Annotated[float, _range(0)] | None = None
     top_k: Annotated[int, _range(-1)] | None = None
-    top_p: Share | None = None
-    min_p: Share | None = None
+    top_p: Probability | None = None
+    min_p: Probability | None = None
     seed: int | None = None
     presence_penalty: Penalty | None = None
     frequency_penalty: Penalty | None = None
     repetition_penalty: Annotated[float, _range(0)] | None = None
     logit_bias: dict[str, float] | None = None
     stop: str | list[str] | None = None
-    stop_token_ids: list[Count] | None = None
+    stop_token_ids: list[NonNegative] | None = None
     ignore_eos: bool | None = None
     include_stop_str_in_output: bool | None = None
     no_stop_trim: bool | None = None  # SGLang's name for the same
@@ -129,7 +130,7 @@ class Generating(Addressed, kw_only=True):
     guided_grammar: str | None = None
 
     echo: bool | None = None
-    prompt_logprobs: Likeliest | None = None
+    prompt_logprobs: TopCount | None = None
     return_phases: bool | None = None
     return_token_ids: bool | None = None
     return_tokens_as_token_ids: bool | None = None
@@ -137,27 +138,27 @@ class Generating(Addressed, kw_only=True):
     stream_options: StreamOptions | None = None
 
     priority: int | None = None
-    cache_salt: Annotated[str, _described(minLength=1)] | None = None
-    request_id: Annotated[str, _described(pattern=f"^{ID_PATTERN}$")] | None = None
+    cache_salt: Annotated[str, _schema(minLength=1)] | None = None
+    request_id: Annotated[str, _schema(pattern=f"^{ID_PATTERN}$")] | None = None
 
 
-class CompletionRequest(Generating, kw_only=True):
+class CompletionRequest(SamplingRequest, kw_only=True):
     prompt: Prompts
-    logprobs: Likeliest | None = None
+    logprobs: TopCount | None = None
 
 
-class GenerateRequest(Generating, kw_only=True):
+class GenerateRequest(SamplingRequest, kw_only=True):
     """Its reply has no room for `n`, `echo` or log-probabilities, so those are refused."""
 
     prompt: OnePrompt
 
 
-class ChatRequest(Generating, kw_only=True):
+class ChatRequest(SamplingRequest, kw_only=True):
     messages: Messages
     logprobs: bool | None = None
-    top_logprobs: Likeliest | None = None
+    top_logprobs: TopCount | None = None
     tools: Tools | None = None
-    tool_choice: Annotated[Any, _described(anyOf=_TOOL_CHOICES)] = None
+    tool_choice: Annotated[Any, _schema(anyOf=_TOOL_CHOICES)] = None
     parallel_tool_calls: bool | None = None
     documents: list[Json] | None = None
     chat_template_kwargs: Json | None = None
@@ -167,7 +168,7 @@ class ChatRequest(Generating, kw_only=True):
     continue_final_message: bool | None = None
 
 
-class TokenizeRequest(Addressed, kw_only=True):
+class TokenizeRequest(BaseRequest, kw_only=True):
     """Give `prompt` or `messages`."""
 
     prompt: str | None = None
@@ -181,5 +182,5 @@ class TokenizeRequest(Addressed, kw_only=True):
     return_token_strs: bool | None = None
 
 
-class DetokenizeRequest(Addressed, kw_only=True):
+class DetokenizeRequest(BaseRequest, kw_only=True):
     tokens: list[Annotated[int, msgspec.Meta(ge=0)]]

@@ -25,8 +25,8 @@ from splitserve.server.openai.response_types import (
     ChatCompletion,
     Completion,
     PhaseSeconds,
-    PromptDetails,
-    Usage,
+    PromptTokensDetails,
+    UsageInfo,
 )
 
 _DONE = b"data: [DONE]\n\n"
@@ -123,13 +123,13 @@ class OpenAIResponse(GenerationResponse):
     def _chat_prompt_logprobs(self) -> PromptLogprobs | None:
         return prompt_logprobs(self._firsts[0], self._body.prompt_logprobs)
 
-    def _last_usage(self) -> Usage:
+    def _last_usage(self) -> UsageInfo:
         usage = self._usage()
         if self._body.return_phases and (timeline := self._firsts[0].timeline):
             usage.phase_seconds = PhaseSeconds(*timeline.phases())
         return usage
 
-    def _usage(self) -> Usage:
+    def _usage(self) -> UsageInfo:
         made = 0 if self._params.max_tokens == 0 else self._completion_tokens
-        cached = PromptDetails(sum(first.cached_tokens for first in self._firsts))
-        return Usage(self._prompt_tokens, made, self._prompt_tokens + made, cached)
+        cached = PromptTokensDetails(sum(first.cached_tokens for first in self._firsts))
+        return UsageInfo(self._prompt_tokens, made, self._prompt_tokens + made, cached)

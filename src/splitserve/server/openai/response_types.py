@@ -6,61 +6,61 @@ import msgspec
 
 from splitserve.frontend.outputs import PromptLogprobs
 
-Finish = Literal["stop", "length", "abort", "tool_calls"]
+ChoiceFinishReason = Literal["stop", "length", "abort", "tool_calls"]
 
 
-class _Body(msgspec.Struct, omit_defaults=True, gc=False):
+class _ResponseStruct(msgspec.Struct, omit_defaults=True, gc=False):
     """A field with no default is always there, null or not."""
 
 
-class TextLogprobs(_Body):
+class TextLogprobs(_ResponseStruct):
     tokens: list[str]
     token_logprobs: list[float | None]
     top_logprobs: list[dict[str, float] | None]
     text_offset: list[int]
 
 
-class TextChoice(_Body):
+class TextChoice(_ResponseStruct):
     index: int
     text: str
     logprobs: TextLogprobs | None
-    finish_reason: Finish | None
+    finish_reason: ChoiceFinishReason | None
     stop_reason: str | int | None = None
     prompt_logprobs: PromptLogprobs | None = None
     token_ids: list[int] | None = None
     prompt_token_ids: list[int] | None = None
 
 
-class Candidate(_Body):
+class TopLogprob(_ResponseStruct):
     token: str
     logprob: float
     bytes: tuple[int, ...]
 
 
-class TokenLogprob(Candidate):
-    top_logprobs: list[Candidate]
+class ChatTokenLogprob(TopLogprob):
+    top_logprobs: list[TopLogprob]
 
 
-class ChatLogprobs(_Body):
-    content: list[TokenLogprob]
+class ChatLogprobs(_ResponseStruct):
+    content: list[ChatTokenLogprob]
     refusal: None
 
 
-class Function(_Body):
+class FunctionCall(_ResponseStruct):
     arguments: str
     name: str | None = None
 
 
-class ToolCall(_Body):
+class ToolCall(_ResponseStruct):
     """In a stream it has `index`, and only its first part has the others."""
 
-    function: Function
+    function: FunctionCall
     id: str | None = None
     type: Literal["function"] | None = None
     index: int | None = None
 
 
-class Message(_Body):
+class ChatMessage(_ResponseStruct):
     content: str | None
     role: Literal["assistant"] | None = None
     reasoning: str | None = None
@@ -68,63 +68,63 @@ class Message(_Body):
     tool_calls: list[ToolCall] | None = None
 
 
-class ChatChoice(_Body):
+class ChatChoice(_ResponseStruct):
     """Has `message`, or in a stream `delta`."""
 
     index: int
     logprobs: ChatLogprobs | None
-    finish_reason: Finish | None
+    finish_reason: ChoiceFinishReason | None
     stop_reason: str | int | None = None
-    message: Message | None = None
-    delta: Message | None = None
+    message: ChatMessage | None = None
+    delta: ChatMessage | None = None
     token_ids: list[int] | None = None
     prompt_token_ids: list[int] | None = None
 
 
-class PromptDetails(_Body):
+class PromptTokensDetails(_ResponseStruct):
     cached_tokens: int
 
 
-class PhaseSeconds(_Body):
+class PhaseSeconds(_ResponseStruct):
     queueing: float
     prefill: float
     transfer: float
     decode: float
 
 
-class Usage(_Body):
+class UsageInfo(_ResponseStruct):
     prompt_tokens: int
     completion_tokens: int
     total_tokens: int
-    prompt_tokens_details: PromptDetails
+    prompt_tokens_details: PromptTokensDetails
     phase_seconds: PhaseSeconds | None = None
 
 
-class Completion(_Body):
+class Completion(_ResponseStruct):
     id: str
     object: Literal["text_completion"]
     created: int
     model: str
     choices: list[TextChoice]
-    usage: Usage
+    usage: UsageInfo
 
 
-class ChatCompletion(_Body):
+class ChatCompletion(_ResponseStruct):
     id: str
     object: Literal["chat.completion"]
     created: int
     model: str
     choices: list[ChatChoice]
-    usage: Usage
+    usage: UsageInfo
     prompt_logprobs: PromptLogprobs | None = None
 
 
-class LifetimeEvent(_Body):
+class LifetimeEvent(_ResponseStruct):
     timestamp: float
     event_type: str
 
 
-class Generated(_Body):
+class GenerateOutput(_ResponseStruct):
     """Streamed, each chunk has only `text`: the output so far."""
 
     text: str
@@ -132,7 +132,7 @@ class Generated(_Body):
     lifetime_events: list[LifetimeEvent] | None = None
 
 
-class Model(_Body):
+class ModelCard(_ResponseStruct):
     id: str
     object: Literal["model"]
     created: int
@@ -140,36 +140,36 @@ class Model(_Body):
     max_model_len: int
 
 
-class ModelList(_Body):
+class ModelList(_ResponseStruct):
     object: Literal["list"]
-    data: list[Model]
+    data: list[ModelCard]
 
 
-class Tokenized(_Body):
+class Tokenized(_ResponseStruct):
     count: int
     max_model_len: int
     tokens: list[int]
     token_strs: list[str] | None
 
 
-class Detokenized(_Body):
+class Detokenized(_ResponseStruct):
     prompt: str
 
 
-class Version(_Body):
+class VersionInfo(_ResponseStruct):
     version: str
 
 
-class Health(_Body):
+class Health(_ResponseStruct):
     status: Literal["ok"]
 
 
-class ErrorDetails(_Body):
+class ErrorDetails(_ResponseStruct):
     message: str
     type: str
     param: str | None
     code: str | None
 
 
-class Error(_Body):
+class Error(_ResponseStruct):
     error: ErrorDetails

@@ -8,29 +8,29 @@ from splitserve.server.openai.request_types import DetokenizeRequest, TokenizeRe
 from splitserve.server.openai.response_types import Detokenized, Tokenized
 
 # Clients count tokens to learn that a text is too long, so a short length limit does not apply.
-_LEAST_LIMIT = 1 << 18
+_MIN_LIMIT = 1 << 18
 
 
-async def tokenize(engine: Engine, fields: TokenizeRequest) -> Tokenized:
-    if (fields.prompt is None) == (fields.messages is None):
+async def tokenize(engine: Engine, body: TokenizeRequest) -> Tokenized:
+    if (body.prompt is None) == (body.messages is None):
         raise InvalidRequestError("give either prompt or messages", "prompt")
     limit = _limit(engine)
-    if fields.prompt is None:
-        messages = read_messages(fields.messages)
-        prompt = await engine.encode_chat(messages, chat_options(fields), limit=limit)
+    if body.prompt is None:
+        messages = read_messages(body.messages)
+        prompt = await engine.encode_chat(messages, chat_options(body), limit=limit)
     else:
-        special = fields.add_special_tokens is not False
-        [prompt] = await engine.encode([fields.prompt], add_special_tokens=special, limit=limit)
-    tokens, spellings = prompt.token_ids, None
+        special = body.add_special_tokens is not False
+        [prompt] = await engine.encode([body.prompt], add_special_tokens=special, limit=limit)
+    tokens, token_strs = prompt.token_ids, None
     _check_count(tokens, limit, prompt.field)
-    if fields.return_token_strs:
-        spell = engine.tokenizer.spelling
-        spellings = await engine.tokenise(len(tokens), lambda: list(map(spell, tokens)))
-    return Tokenized(len(tokens), engine.max_model_len, tokens, spellings)
+    if body.return_token_strs:
+        id_to_token = engine.tokenizer.id_to_token
+        token_strs = await engine.tokenise(len(tokens), lambda: list(map(id_to_token, tokens)))
+    return Tokenized(len(tokens), engine.max_model_len, tokens, token_strs)
 
 
-async def detokenize(engine: Engine, fields: DetokenizeRequest) -> Detokenized:
-    tokens = fields.tokens
+async def detokenize(engine: Engine, body: DetokenizeRequest) -> Detokenized:
+    tokens = body.tokens
     _check_count(tokens, _limit(engine), "tokens")
 
     def decode() -> str:
@@ -43,7 +43,7 @@ async def detokenize(engine: Engine, fields: DetokenizeRequest) -> Detokenized:
 
 
 def _limit(engine: Engine) -> int:
-    return max(_LEAST_LIMIT, engine.max_model_len)
+    return max(_MIN_LIMIT, engine.max_model_len)
 
 
 def _check_count(tokens: list[int], limit: int, field: str) -> None:
