@@ -19,7 +19,7 @@ from splitserve.models.sharding import shard_of
 from splitserve.protocol.instance_info import GpuReach, KvEndpoint
 from splitserve.runtime.resolve_config import resolve_config
 from splitserve.runtime.resources import gpus
-from splitserve.runtime.resources.gpus import Gpus, seat_on_gpus
+from splitserve.runtime.resources.gpus import Gpus, place_on_gpus
 from splitserve.runtime.router.transport_check import transports_in_use
 from splitserve.worker.kv import sizing
 from tests.backends.cuda.shapes import LLAMA_8B
@@ -138,7 +138,7 @@ except DriverError as error:
 
 
 @pytest.mark.parametrize(
-    ("sizes", "count", "seats"),
+    ("sizes", "count", "placements"),
     [
         ([1, 1], 1, [(0, 2), (0, 2)]),
         ([1, 1], 8, [(0, 1), (1, 1)]),
@@ -146,8 +146,8 @@ except DriverError as error:
         ([2, 2], 3, [(0, 2), (1, 1), (2, 1), (0, 2)]),
     ],
 )
-def test_instances_share_gpus_only_when_there_are_too_few(sizes, count, seats):
-    assert seat_on_gpus(sizes, count) == seats
+def test_instances_share_gpus_only_when_there_are_too_few(sizes, count, placements):
+    assert place_on_gpus(sizes, count) == placements
 
 
 @pytest.mark.parametrize(
@@ -169,27 +169,27 @@ def test_auto_mode_shares_no_gpu_unless_it_is_told_to(count, options, instances,
 
 
 @pytest.fixture
-def settled(tiny_llama, monkeypatch):
+def resolved(tiny_llama, monkeypatch):
     monkeypatch.delenv("TRITON_INTERPRET")
 
-    def settled(count, missing=None, **options):
+    def resolved(count, missing=None, **options):
         monkeypatch.setattr(gpus, "find_gpus", lambda: Gpus(count, "there is none"))
         monkeypatch.setattr(gpus, "missing_software", lambda: missing)
         config = EngineConfig(tiny_llama, **options)
         return resolve_config(config, find_model(tiny_llama), config.instance_roles())[0]
 
-    return settled
+    return resolved
 
 
-def test_a_gpu_is_the_default_and_sizes_its_own_pool(settled):
-    chosen = settled(1, dtype="float16")
+def test_a_gpu_is_the_default_and_sizes_its_own_pool(resolved):
+    chosen = resolved(1, dtype="float16")
     assert (chosen.device, chosen.backend, chosen.dtype) == ("cuda", "triton", "float16")
     assert (chosen.cache.num_blocks, chosen.transports) == (None, ("cuda-ipc", "shm", "tcp"))
 
 
-def test_the_cpu_is_used_if_asked_for_or_if_the_gpu_cannot_be(settled, caplog):
+def test_the_cpu_is_used_if_asked_for_or_if_the_gpu_cannot_be(resolved, caplog):
     for options in ({"device": "cpu"}, {"backend": "native"}, {"missing": "no Triton"}):
-        assert settled(1, **options).backend == "native"
+        assert resolved(1, **options).backend == "native"
     assert caplog.messages == ["using the CPU, although there is a GPU: no Triton"]
 
 
@@ -206,10 +206,10 @@ def test_the_cpu_is_used_if_asked_for_or_if_the_gpu_cannot_be(settled, caplog):
     ],
 )
 def test_what_the_gpus_cannot_do_is_refused_before_anything_starts(
-    settled, count, options, complaint
+    resolved, count, options, complaint
 ):
     with pytest.raises(ConfigError, match=complaint):
-        settled(count, **options)
+        resolved(count, **options)
 
 
 def pair(transports, **theirs):
@@ -276,11 +276,13 @@ def test_a_model_that_does_not_fit_is_refused_with_a_layout_that_would(
     model, gib, sharers, complaint
 ):
     with pytest.raises(ConfigError, match=complaint):
-        sizing.check_weights_fit(setup_of(model), sizing.Share(gib * GIB, 0.9, sharers), gib * GIB)
+        sizing.check_weights_fit(
+            setup_of(model), sizing.GpuMemoryBudget(gib * GIB, 0.9, sharers), gib * GIB
+        )
 
 
 def test_a_gpu_that_others_have_filled_is_refused_before_the_weights_are_read():
-    setup, share = setup_of(LLAMA_8B), sizing.Share(80 * GIB, 0.9, 1)
+    setup, share = setup_of(LLAMA_8B), sizing.GpuMemoryBudget(80 * GIB, 0.9, 1)
     sizing.check_weights_fit(setup, share, 16 * GIB)
     with pytest.raises(ConfigError, match=r"need 29\.9 GiB, and only 16\.0 GiB"):
         sizing.check_weights_fit(replace(setup, dtype="float32"), share, 16 * GIB)
