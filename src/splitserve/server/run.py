@@ -19,7 +19,7 @@ from splitserve.server.http.admission import Admission
 from splitserve.server.http.connections import HttpServer
 from splitserve.server.http.listener import url_of
 from splitserve.server.monitoring.monitor import Monitor
-from splitserve.server.openai.kv_transfer_params import kv_collected
+from splitserve.server.openai.kv_transfer_params import wait_for_kv_fetches
 from splitserve.server.settings import HttpSettings
 
 _log = logging.getLogger("splitserve")
@@ -83,4 +83,4 @@ async def _reserve_files(engine: Engine, http: HttpServer) -> None:
 async def _drained(engine: Engine, admission: Admission, http: HttpServer) -> None:
     await admission.emptied()
     await http.flushed()
-    await kv_collected(engine)
+    await wait_for_kv_fetches(engine)

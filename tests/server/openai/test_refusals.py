@@ -138,6 +138,28 @@ def test_the_client_raises_a_bad_chat_before_any_stream(server, field, value, wo
     assert words in error.value.body["message"]
 
 
+@pytest.mark.parametrize(
+    ("fields", "param", "message"),
+    [
+        (
+            {"prompt": "a", "max_completion_tokens": 2, "min_tokens": 3},
+            "min_tokens",
+            "min_tokens must be at most max_completion_tokens, 2, not 3",
+        ),
+        (
+            {"prompt": [[5], [5] * 9], "max_completion_tokens": 2040},
+            "max_completion_tokens",
+            "prompt 1: max_completion_tokens is 2040, but",
+        ),
+        ({"prompt": "a", "echo": True, "logprobs": 21}, "logprobs", "logprobs must be"),
+        ({"prompt": "a", "guided_choice": []}, "guided_choice", "guided_choice: choice must be"),
+    ],
+)
+def test_a_message_names_each_field_as_the_request_did(server, fields, param, message):
+    error = refusal(server.http.post("/v1/completions", json=fields), 400)
+    assert (error["param"], error["message"][: len(message)]) == (param, message)
+
+
 def with_extra(value):
     return b'{"prompt": "a", "max_tokens": 1, "extra": %b}' % value
 

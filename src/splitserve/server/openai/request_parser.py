@@ -21,7 +21,7 @@ from splitserve.server.openai.request_types import (
 )
 
 _log = logging.getLogger("splitserve")
-_Request = TypeVar("_Request", bound=BaseRequest)
+_ParsedBody = TypeVar("_ParsedBody", bound=BaseRequest)
 _NeutralValues = Mapping[str, tuple[object, ...]]
 
 MAX_LOGGED_FIELDS = 128
@@ -104,7 +104,7 @@ class RequestParser:
         self.model_names = model_names
         self._logged: set[str] = set()
 
-    async def parse(self, request: Request, kind: type[_Request]) -> _Request:
+    async def parse(self, request: Request, kind: type[_ParsedBody]) -> _ParsedBody:
         body = await read_json_object(request)
         if isinstance(model := body.get("model"), str) and model:
             self.check_model(model)

@@ -18,7 +18,7 @@ from splitserve.server.openai.choices import (
     TextChoiceBuilder,
     text_choice_builders,
 )
-from splitserve.server.openai.kv_transfer_params import direct_kv, with_kv_params
+from splitserve.server.openai.kv_transfer_params import apply_kv_params, with_kv_params
 from splitserve.server.openai.logprobs import prompt_logprobs
 from splitserve.server.openai.request_types import ChatRequest, CompletionRequest, StreamOptions
 from splitserve.server.openai.response_types import (
@@ -46,7 +46,7 @@ class OpenAIResponse(GenerationResponse):
         markup: Markup | None = None,
     ) -> None:
         super().__init__(engine, generations, stream=bool(body.stream))
-        direct_kv(engine, body.kv_transfer_params or {}, generations)
+        apply_kv_params(engine, body.kv_transfer_params or {}, generations)
         self._body = body
         self._params = params = generations[0].params
         self._is_chat = chat = isinstance(body, ChatRequest)

@@ -1,4 +1,4 @@
-"""Every feature at once gives the same answers in any deployment, and across its mishaps."""
+"""Every feature at once gives the same answers in any deployment, and across its failures."""
 
 from concurrent.futures import ThreadPoolExecutor
 

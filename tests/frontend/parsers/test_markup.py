@@ -15,11 +15,16 @@ from splitserve.frontend.parsers.tool_calls import ToolCallParser
 from splitserve.frontend.parsers.tool_choice import read_tool_use
 from splitserve.frontend.tokenization.loading import load_tokenizer
 from splitserve.frontend.tokenization.prompts import ChatOptions, read_messages
-from tests.support.chat import HERMES_TEMPLATE, LLAMA_TEMPLATE, TOOLS
+from tests.support.chat import HERMES_TEMPLATE, LLAMA_TEMPLATE, TOOLS, make_chat_model
 
 F = '{"name": "f", "arguments": {"a": "}\\"</tool_call>", "b": [{}]}}'
 F_CALL = ("f", '{"a": "}\\"</tool_call>", "b": [{}]}')
 G = '{"name": "g", "parameters": {}}'
+
+
+@pytest.fixture(scope="module")
+def chat_model(tmp_path_factory):
+    return make_chat_model(tmp_path_factory.mktemp("chat-model"))
 
 
 def read(pieces, form="hermes", thinking="may", names=("f", "g"), parallel=True):

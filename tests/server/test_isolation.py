@@ -1,4 +1,4 @@
-"""One client's work, and a model that is broken, as other clients and an operator meet them."""
+"""What other clients and the operator see of a greedy client, or of a model that gives NaN."""
 
 import contextlib
 
