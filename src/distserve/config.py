@@ -162,12 +162,8 @@ def _renamed(config: object, **option_names: str) -> Options:
     """The config's fields under the engine's names. A refusal uses the caller's."""
     options = {}
     for field, name in option_names.items():
-        option, options[name] = _OPTIONS[name], getattr(config, field)
-        try:
-            option.check(options[name])
-        except ConfigError as error:
-            theirs = f"{type(config).__name__}.{field}"
-            raise ConfigError(str(error).replace(option.flag, theirs, 1)) from None
+        options[name] = getattr(config, field)
+        _OPTIONS[name].check(options[name], f"{type(config).__name__}.{field}")
     return options
 
 

@@ -37,23 +37,23 @@ class Option:
             return self.flag if value else self.flag.replace("--", "--no-", 1)
         return f"{self.flag}={value}"
 
-    def check(self, value: object) -> None:
+    def check(self, value: object, name: str | None = None) -> None:
+        """`name` is what an error calls the option, if not its flag."""
+        name = name or self.flag
         if value is None and self.optional:
             return
         accepted = (int, float) if self.kind is float else self.kind
         if not isinstance(value, accepted) or isinstance(value, bool) != (self.kind is bool):
-            raise ConfigError(
-                f"{self.flag} takes a value of type {self.kind.__name__}, not {value!r}"
-            )
+            raise ConfigError(f"{name} takes a value of type {self.kind.__name__}, not {value!r}")
         if self.choices and value not in self.choices:
-            raise ConfigError(f"{self.flag} is one of {', '.join(self.choices)}, not {value!r}")
+            raise ConfigError(f"{name} is one of {', '.join(self.choices)}, not {value!r}")
         if isinstance(value, int | float):
             if isinstance(value, float) and not math.isfinite(value):
-                raise ConfigError(f"{self.flag} must be a finite number, not {value}")
+                raise ConfigError(f"{name} must be a finite number, not {value}")
             if self.low is not None and value < self.low:
-                raise ConfigError(f"{self.flag} must be at least {self.low}, not {value}")
+                raise ConfigError(f"{name} must be at least {self.low}, not {value}")
             if self.high is not None and value > self.high:
-                raise ConfigError(f"{self.flag} must be at most {self.high}, not {value}")
+                raise ConfigError(f"{name} must be at most {self.high}, not {value}")
 
 
 def describe_field(field: dataclasses.Field[Any]) -> Option:
