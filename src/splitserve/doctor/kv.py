@@ -1,7 +1,5 @@
-"""Moving KV between two processes by the real transports, with `bench transfer`'s two ends."""
+"""Moving KV between two processes by the real transports, as `bench transfer` does."""
 
-import contextlib
-import os
 import secrets
 import time
 from collections.abc import Iterator
@@ -10,13 +8,12 @@ from typing import TYPE_CHECKING
 from splitserve.config.engine import EngineConfig
 from splitserve.config.network import Address, Network
 from splitserve.doctor.addresses import network_towards
-from splitserve.doctor.findings import Finding, cause_of, fail, ok, refusal, skip
 from splitserve.doctor.gpus import gpus_are_usable
-from splitserve.doctor.runner import forked
+from splitserve.doctor.results import CheckResult, cause_of, fail, from_error, ok, skip
 from splitserve.errors import ConfigError, PeerError, SplitserveError
 from splitserve.runtime.discovery.base import JoinUrl
 from splitserve.runtime.rpc.token_file import shared_token
-from splitserve.transport.net.sockets import PeerConnection, address_of, listen_tcp
+from splitserve.transport.net.sockets import PeerConnection
 
 if TYPE_CHECKING:
     from splitserve.worker.kv.transport_bench import BenchEndpoint
@@ -27,7 +24,8 @@ _BLOCK_BYTES = 64 << 10
 _BLOCKS = 16  # in a scattered batch; the pool has twice as many
 
 
-def check_local_path(config: EngineConfig, transport: str) -> Iterator[Finding]:
+def check_local_path(config: EngineConfig, transport: str) -> Iterator[CheckResult]:
+    from splitserve.bench.local_target import local_target
     from splitserve.worker.kv.transport_bench import BenchEndpoint
 
     name, is_named = f"kv {transport}", config.transport == transport
@@ -37,23 +35,24 @@ def check_local_path(config: EngineConfig, transport: str) -> Iterator[Finding]:
             yield fail(name, "it needs a GPU that can be used", "use --transport auto")
         return
     # On loopback and any port, so that this fails for no reason that `addresses.py` reports.
-    end = BenchEndpoint(
-        transport,
-        device,
-        Network(token=secrets.token_hex(32), transfer_engine=config.transfer_engine()),
-    )
+    network = Network(token=secrets.token_hex(32), transfer_engine=config.transfer_engine())
+    end = BenchEndpoint(transport, device, network)
     try:
-        with _local_target(end) as target:
-            proved = _pull(end, target)
+        with local_target(end) as target:
+            verified = _pull(end, target)
     except (SplitserveError, OSError) as error:
         # `auto` passes over cuda-ipc where that fails.
-        yield refusal(name, error, OTHER_TRANSPORT, is_needed=is_named or transport != "cuda-ipc")
+        yield from_error(
+            name, error, OTHER_TRANSPORT, is_needed=is_named or transport != "cuda-ipc"
+        )
     else:
         place = "GPU 0" if device == "cuda" else "this machine"
-        yield ok(name, f"between two processes on {place}, {proved}")
+        yield ok(name, f"between two processes on {place}, {verified}")
 
 
-def check_remote_path(config: EngineConfig, target: Address, timeout_s: float) -> Iterator[Finding]:
+def check_remote_path(
+    config: EngineConfig, target: Address, timeout_s: float
+) -> Iterator[CheckResult]:
     from splitserve.worker.kv.transport_bench import BenchEndpoint
 
     name, transport = "kv target", "tcp" if config.transport == "auto" else config.transport
@@ -69,34 +68,19 @@ def check_remote_path(config: EngineConfig, target: Address, timeout_s: float) -
     except (ConfigError, OSError) as error:
         cause = cause_of(error) if isinstance(error, OSError) else error
         fix = f"run `splitserve bench transfer --listen {target}` there, and open that port"
-        yield refusal(name, f"can't reach {target}: {cause}", fix)
+        yield from_error(name, f"can't reach {target}: {cause}", fix)
         return
     end = BenchEndpoint(transport, "cuda" if config.device == "cuda" else "cpu", network)
     try:
         yield ok(name, f"from {target} to {network.host} over {transport}, {_pull(end, target)}")
     except (ConfigError, PeerError) as error:
-        yield refusal(name, error, "give the target a --port-range that this machine may reach")
+        yield from_error(name, error, "give the target a --port-range that this machine may reach")
 
 
 def _pull(end: "BenchEndpoint", target: Address) -> str:
-    """Returns what was proved."""
+    """Returns a description of what was verified."""
     from splitserve.worker.kv.transport_bench import sweep
 
     [_] = sweep(end, target, _BLOCK_BYTES, [_BLOCKS], seconds=0)
     size_mib = 2 * _BLOCKS * _BLOCK_BYTES >> 20
     return f"a pool of {size_mib} MiB was read whole and in scattered blocks; every byte was right"
-
-
-@contextlib.contextmanager
-def _local_target(end: "BenchEndpoint") -> Iterator[Address]:
-    from splitserve.worker.kv.transport_bench import serve_pools
-
-    lifeline, held = os.pipe()
-
-    def serve() -> None:
-        os.close(held)
-        serve_pools(end, listener)
-        os.read(lifeline, 1)
-
-    with listen_tcp(end.network) as listener, forked(serve):
-        yield address_of(listener)

@@ -5,8 +5,9 @@ from collections.abc import Mapping
 import msgspec
 
 from splitserve.bench.goodput import Goodput
-from splitserve.bench.report import TARGET_ATTAINMENT, BenchReport, Spread
+from splitserve.bench.report import TARGET_ATTAINMENT, BenchReport, LatencyStats
 from splitserve.cli.output.printing import figure, milliseconds, print_json, print_text, table
+from splitserve.planning.simulator.usage import ClusterUsage
 
 _MAX_CAUSES_SHOWN = 8
 
@@ -32,7 +33,7 @@ def print_report(
 
 def describe_goodput(goodput: Goodput) -> str:
     low, high = (figure(rate or 0.0) for rate in (goodput.passed_at, goodput.missed_at))
-    if goodput.is_hopeless:
+    if goodput.is_over_length_limit:
         return "goodput: 0, since too many requests are over the length limit; see --too-long"
     if goodput.bound == "upper":
         return f"goodput: under {high} requests/s, the lowest rate tried"
@@ -40,7 +41,7 @@ def describe_goodput(goodput: Goodput) -> str:
         text = f"goodput: at least {low} requests/s, the highest rate tried"
     else:
         text = f"goodput: {figure(goodput.rate)} requests/s (passed at {low}, missed at {high})"
-    if goodput.is_flattered:
+    if goodput.is_too_short:
         text += "\nArrivals ended before a queue could build up; raise --num-requests."
     return text
 
@@ -64,25 +65,25 @@ def _totals(report: BenchReport) -> str:
 
 
 def _times(report: BenchReport) -> str:
-    spreads = {
+    by_name = {
         "TTFT": report.ttft,
         "TPOT": report.tpot,
         "token gap": report.token_gap,
         "latency": report.latency,
     }
-    spreads |= {f"  {name}": spread for name, spread in (report.phases or {}).items()}
+    by_name |= {f"  {name}": stats for name, stats in (report.phases or {}).items()}
     rows = [
-        [name, *map(milliseconds, msgspec.structs.astuple(spread))]
-        for name, spread in spreads.items()
+        [name, *map(milliseconds, msgspec.structs.astuple(stats))]
+        for name, stats in by_name.items()
     ]
-    return table([["ms", *Spread.__struct_fields__], *rows])
+    return table([["ms", *LatencyStats.__struct_fields__], *rows])
 
 
 def _attainment(report: BenchReport) -> str:
     objectives = report.objectives
     text = (
         f"attainment  {report.attainment:.1%}: {report.ttft_attainment:.1%} within TTFT "
-        f"{objectives.ttft:g} s, {report.tpot_attainment:.1%} within TPOT {objectives.tpot:g} s"
+        f"{objectives.ttft_s:g} s, {report.tpot_attainment:.1%} within TPOT {objectives.tpot_s:g} s"
     )
     if report.slo_scale is not None:
         scale = figure(report.slo_scale)
@@ -98,3 +99,13 @@ def _trials(goodput: Goodput) -> str:
         failed = f"{report.requests - report.completed:,}"
         rows.append([figure(trial.rate), f"{report.attainment:.1%}", *times, failed])
     return table(rows, left=())
+
+
+def usage_table(usage: ClusterUsage) -> str:
+    rows = [["role", "instances", "busy", "pulling KV", "mean batch", "peak KV", "preemptions"]]
+    for role, each in usage.roles.items():
+        shares = f"{each.busy:.0%}", f"{each.pulling:.0%}"
+        batch = f"{each.mean_batch:.1f}", f"{each.peak_kv:.0%}", f"{each.preemptions:,}"
+        rows.append([role, str(each.instances), *shares, *batch])
+    rows.append(["front end", "1", f"{usage.front_end_busy:.0%}", "", "", "", ""])
+    return table(rows)
