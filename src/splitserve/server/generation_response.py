@@ -82,7 +82,8 @@ class GenerationResponse(Response, ABC):
             self._unfinished -= 1
         if self._streaming:
             self._unsent.append((generation, delta))
-        if self._streaming or not self._unfinished:
+            self._changed.set()
+        elif not self._unfinished:
             self._changed.set()
 
     async def _watch_client(self, receive: Receive) -> None:

@@ -1,8 +1,8 @@
 """The response to a completion or a chat: whole, or as server-sent events."""
 
 import asyncio
-import itertools
 import time
+from itertools import starmap
 from typing import Any
 
 import msgspec
@@ -81,7 +81,10 @@ class OpenAIResponse(GenerationResponse):
             # They come with choice 0's first token, and any choice's first event may need them.
             self._unsent = [each for each in ready if not self._outputs[each[0].first_index]]
             ready = [each for each in ready if self._outputs[each[0].first_index]]
-        events = b"".join(itertools.starmap(self._event, ready))
+        # A client that keeps up has one event waiting.
+        events = (
+            self._event(*ready[0]) if len(ready) == 1 else b"".join(starmap(self._event, ready))
+        )
         if self._error is not None:
             return b"%bdata: %b\n\n%b" % (events, error_json(self._error), _DONE)
         if self._unfinished:
