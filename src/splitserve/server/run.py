@@ -1,4 +1,4 @@
-"""A server's life. HTTP is up first and down last, so that `/live` answers throughout.
+"""Running the server. HTTP is up first and down last, so that `/live` answers throughout.
 
 starting -> serving -> draining -> closing
 """
@@ -19,7 +19,7 @@ from splitserve.server.http.admission import Admission
 from splitserve.server.http.connections import HttpServer
 from splitserve.server.http.listener import url_of
 from splitserve.server.monitoring.monitor import Monitor
-from splitserve.server.openai.kv_transfer_params import kv_collected
+from splitserve.server.openai.kv_transfer_params import wait_for_kv_fetches
 from splitserve.server.settings import HttpSettings
 
 _log = logging.getLogger("splitserve")
@@ -30,16 +30,16 @@ _RECOUNT_S = 1.0
 
 
 async def serve(
-    engine: Engine, listener: socket.socket, settings: HttpSettings, stop: Shutdown
+    engine: Engine, listener: socket.socket, http_config: HttpSettings, stop: Shutdown
 ) -> None:
     """Starts the engine, and closes it however this ends."""
     began = time.monotonic()
-    model_name = settings.model_names[0]
-    url = url_of(listener, "https" if settings.tls else "http")
+    model_name = http_config.model_names[0]
+    url = url_of(listener, "https" if http_config.tls else "http")
     monitor, admission = Monitor(engine, model_name), Admission()
-    access = AccessPolicy.of(listener, settings.allowed, has_key=bool(settings.api_keys))
-    app = build_app(engine, settings, access, monitor, admission)
-    http = HttpServer(app, listener, settings.tls)
+    access = AccessPolicy.of(listener, http_config.allowed, has_key=bool(http_config.api_keys))
+    app = build_app(engine, http_config, access, monitor, admission)
+    http = HttpServer(app, listener, http_config.tls)
     tasks = [asyncio.create_task(job) for job in (_reserve_files(engine, http), monitor.run())]
     _log.info("listening on %s", url)
     try:
@@ -83,4 +83,4 @@ async def _reserve_files(engine: Engine, http: HttpServer) -> None:
 async def _drained(engine: Engine, admission: Admission, http: HttpServer) -> None:
     await admission.emptied()
     await http.flushed()
-    await kv_collected(engine)
+    await wait_for_kv_fetches(engine)
