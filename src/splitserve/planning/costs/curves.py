@@ -134,21 +134,21 @@ def _stage(
     context_s = kv_share * sum(weight * curve.prompt_context_s for weight, curve in blend)
     pair_s = query_share * sum(weight * curve.prompt_pair_s for weight, curve in blend)
 
+    @cache
     def tokens_s(count: int) -> float:
         own_s = matmul_share * sum(weight * curve.tokens.seconds(count) for weight, curve in blend)
         layer_s = collectives.layer_s + collectives.layer_token_s * count
         return own_s + doublings * work.layers * layer_s
 
+    @cache
     def sampling_s(count: int) -> float:
         return logit_share * sum(weight * curve.draws.seconds(count) for weight, curve in blend)
-
-    by_tokens, by_sampled = cache(tokens_s), cache(sampling_s)
 
     def seconds(shape: StepShape) -> float:
         streams, stream_context, prompt_tokens, prompt_context, pairs, sampled = shape
         return (
-            by_tokens(streams + prompt_tokens)
-            + by_sampled(sampled)
+            tokens_s(streams + prompt_tokens)
+            + sampling_s(sampled)
             + stream_s * streams
             + position_s * stream_context
             + context_s * prompt_context

@@ -16,7 +16,7 @@ from splitserve.models.footprint import kv_token_bytes
 from splitserve.models.spec import ModelSource
 from splitserve.planning.costs.base import Costs
 from splitserve.planning.costs.distserve_profile import import_costs
-from splitserve.planning.costs.profile_file import FORMAT, Profile, check_subject, parse_profile
+from splitserve.planning.costs.profile_file import FORMAT, VERSION, Profile, check_subject
 from splitserve.planning.costs.roofline import GPUS, estimate
 from splitserve.protocol.step_shape import decode_shape, prefill_shape
 
@@ -45,7 +45,7 @@ def read_profile(path: str, config: EngineConfig, model: ModelSource) -> Profile
     document = parse_json_object(read_text(path), path)
     if document.get("format") != FORMAT:
         raise ConfigError(f"{path} was not saved by `splitserve profile`")
-    return _checked(document, path, config, model)
+    return _parse(document, path, config, model)
 
 
 def served_dtype(config: EngineConfig, model: ModelSource, device: DeviceName) -> DType:
@@ -65,17 +65,27 @@ def _load(profile: str, config: EngineConfig, model: ModelSource) -> Costs:
         )
     document = parse_json_object(read_text(profile), profile)
     if document.get("format") == FORMAT:
-        return _checked(document, profile, config, model).costs(model)
+        return _parse(document, profile, config, model).costs(model)
     return import_costs(document, profile, model, on_gpu)
 
 
-def _checked(
+def _parse(
     document: dict[str, Any], path: str, config: EngineConfig, model: ModelSource
 ) -> Profile:
-    profile = parse_profile(document, path)
-    check_subject(
-        profile.subject, model, served_dtype(config, model, profile.hardware.device), path
-    )
+    version = document.get("version")
+    if type(version) is not int or version < 1:
+        raise ConfigError(f"{path} is a broken profile: it has no version; measure it again")
+    if version > VERSION:
+        raise ConfigError(
+            f"{path} is a profile of version {version}, and this splitserve reads up to {VERSION}; "
+            "upgrade splitserve, or measure it again"
+        )
+    try:
+        profile = msgspec.convert(document, Profile)
+    except msgspec.ValidationError as error:
+        raise ConfigError(f"{path} is a broken profile: {error}; measure it again") from None
+    dtype = served_dtype(config, model, profile.hardware.device)
+    check_subject(profile.subject, model, dtype, path)
     return profile
 
 

@@ -4,8 +4,9 @@ import contextlib
 import datetime
 import os
 import secrets
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 import msgspec
 
@@ -63,21 +64,6 @@ def timestamp() -> str:
     return datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
 
 
-def parse_profile(document: dict[str, Any], path: str) -> Profile:
-    version = document.get("version")
-    if type(version) is not int or version < 1:
-        raise ConfigError(f"{path} is a broken profile: it has no version; measure it again")
-    if version > VERSION:
-        raise ConfigError(
-            f"{path} is a profile of version {version}, and this splitserve reads up to {VERSION}; "
-            "upgrade splitserve, or measure it again"
-        )
-    try:
-        return msgspec.convert(document, Profile)
-    except msgspec.ValidationError as error:
-        raise ConfigError(f"{path} is a broken profile: {error}; measure it again") from None
-
-
 def check_subject(timed: ProfiledModel, model: ModelSource, dtype: DType, path: str) -> None:
     wanted = ProfiledModel.of(model, dtype)
     fix = f"run `splitserve profile {model.name}` with the flags that you will serve with"
@@ -97,21 +83,32 @@ def check_subject(timed: ProfiledModel, model: ModelSource, dtype: DType, path: 
 
 
 def check_writable(path: str) -> None:
-    target = _target(path)
-    try:
-        _write_beside(target, b"").unlink()
-    except OSError as error:
-        raise ConfigError(f"can't write {path}: {error.strerror}") from None
+    with _staged(path, b""):
+        pass
 
 
 def save_profile(profile: Profile, path: str) -> None:
     """A reader finds the old file or the new one, and never a part of either."""
+    with _staged(path, msgspec.json.format(msgspec.json.encode(profile)) + b"\n") as commit:
+        commit()
+
+
+@contextlib.contextmanager
+def _staged(path: str, data: bytes) -> Iterator[Callable[[], object]]:
+    """Writes a temporary file beside `path`, and yields the function that renames it to `path`."""
     target = _target(path)
+    temporary = target.with_name(f".splitserve-{secrets.token_hex(8)}")
     try:
-        data = msgspec.json.format(msgspec.json.encode(profile)) + b"\n"
-        _write_beside(target, data).replace(target)
+        with temporary.open("xb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        yield lambda: temporary.replace(target)
     except OSError as error:
         raise ConfigError(f"can't write {path}: {error.strerror}") from None
+    finally:
+        with contextlib.suppress(OSError):
+            temporary.unlink()
 
 
 def _target(path: str) -> Path:
@@ -120,23 +117,8 @@ def _target(path: str) -> Path:
         raise ConfigError(f"can't write {path!r}: it is not a plain file; give a file's name")
     if os.path.exists(target) and not os.access(target, os.W_OK):
         raise ConfigError(f"can't write {path}: it is read-only")
+    folder, name = os.path.split(target)
     with contextlib.suppress(OSError):
-        if len(os.fsencode(os.path.basename(target))) > os.pathconf(
-            os.path.dirname(target), "PC_NAME_MAX"
-        ):
+        if len(os.fsencode(name)) > os.pathconf(folder, "PC_NAME_MAX"):
             raise ConfigError(f"can't write {path}: its name is too long")
     return Path(target)
-
-
-def _write_beside(target: Path, data: bytes) -> Path:
-    temporary = target.with_name(f".splitserve-{secrets.token_hex(8)}")
-    try:
-        with temporary.open("xb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-    except BaseException:
-        with contextlib.suppress(OSError):
-            temporary.unlink()
-        raise
-    return temporary
