@@ -24,15 +24,11 @@ class Clock:
             event(*arguments)
 
 
-def share_evenly(own: float, others: float) -> float:
-    return max(1.0, own + others)
-
-
 @dataclass(eq=False)
 class Resource:
     """A processor or a link. `slowdown` takes a task's own demand on it, and all the others'."""
 
-    slowdown: Callable[[Any, Any], float] = share_evenly
+    slowdown: Callable[[Any, Any], float]
     tasks: dict["Task", None] = field(default_factory=dict)
     demand: float = 0
 

@@ -1,18 +1,16 @@
 """A simulated instance: the real core, whose steps and pulls only take time."""
 
 from collections import deque
+from collections.abc import Callable
 from functools import cache, partial
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 from splitserve.config.network import Address
 from splitserve.core.commands import PeerLink, Send
 from splitserve.core.factory import make_instance
 from splitserve.models import footprint
-from splitserve.planning.costs.base import Costs
 from splitserve.planning.simulator.clock import Clock, Task
-from splitserve.planning.simulator.cluster import InstancePlacement
-from splitserve.planning.simulator.hardware import Devices
-from splitserve.planning.simulator.usage import InstanceUsage
+from splitserve.planning.simulator.cluster import Devices, InstancePlacement
 from splitserve.protocol.instance_info import Fingerprint, InstanceInfo, SharedCores
 from splitserve.protocol.messages import Message
 from splitserve.protocol.step import PullKV, SamplerOutput, StepPlan, VerifyPeer
@@ -20,14 +18,7 @@ from splitserve.protocol.step_shape import StepShape, step_shape
 
 _SWAP_BYTES_PER_S = 20e9  # assumed, for each rank: PCIe 4, or a copy within host memory
 
-
-class SimulationContext(Protocol):
-    clock: Clock
-    costs: Costs
-    devices: Devices
-    instances: dict[PeerLink, "SimulatedInstance"]
-
-    def carry(self, sender: Address, link: PeerLink, message: Message) -> None: ...
+Carry = Callable[[Address, PeerLink, Message], None]  # sends a message, from and to
 
 
 class _QueuedStep(NamedTuple):
@@ -37,20 +28,18 @@ class _QueuedStep(NamedTuple):
 
 
 class SimulatedInstance:
-    def __init__(
-        self, context: SimulationContext, placement: InstancePlacement, number: int, cores: int
-    ) -> None:
+    def __init__(self, clock: Clock, devices: Devices, number: int, carry: Carry) -> None:
+        cluster = devices.cluster
+        self._clock, self._devices, self._costs, self._carry = clock, devices, cluster.costs, carry
+        self._placement = placement = cluster.instances[number]
         config = placement.config
-        self.placement = placement
-        self.info = _describe(placement, number, cores)
+        self.info = _describe(placement, number, cluster.cores)
         self.core = make_instance(config, placement.num_blocks, self.info.incarnation)
-        self.usage = InstanceUsage(config.role, [0.0] * config.layout.pp)
-        self._context, self._clock, self._costs = context, context.clock, context.costs
         tp, pp = config.layout.tp, config.layout.pp
         self._stage_ranks = [placement.ranks[stage * tp : (stage + 1) * tp] for stage in range(pp)]
         self._threads = min(rank.threads for rank in placement.ranks)
         self._stage_costs = cache(partial(self._costs.stages, config.layout))
-        self._is_undisturbed = context.devices.has_to_itself(placement)
+        self._is_undisturbed = devices.has_to_itself(placement)
         token_bytes = footprint.kv_token_bytes(config.model.spec, config.dtype)
         self._swap_block_s = token_bytes * config.cache.block_size / (tp * pp) / _SWAP_BYTES_PER_S
         self._swap_block_s /= len(self.core.kv.groups)
@@ -60,6 +49,10 @@ class SimulatedInstance:
         self._flush_is_due = False
         self._pulls = 0
         self._pulling_since = 0.0
+        # For `RoleUsage`.
+        self.stage_busy_s = [0.0] * pp
+        self.streams = self.steps_with_streams = 0
+        self.peak_kv = self.pulling_s = 0.0
 
     def receive(self, sender: PeerLink, message: Message) -> None:
         self.core.receive(sender, message, self._clock.now)
@@ -76,7 +69,7 @@ class SimulatedInstance:
         self._flush_is_due = False
         for command in self.core.commands(self._clock.now):
             if isinstance(command, Send):
-                self._context.carry(self.info.address, command.link, command.message)
+                self._carry(self.info.address, command.link, command.message)
             elif isinstance(command, StepPlan):
                 self._begin_step(command)
             elif isinstance(command, PullKV):
@@ -86,13 +79,15 @@ class SimulatedInstance:
 
     def _begin_step(self, plan: StepPlan) -> None:
         clock, shape = self._clock, step_shape(plan.chunks)
-        if self.placement.is_instant:
+        if self._placement.is_instant:
             clock.at(clock.now, self._end_step, shape.draws)
             return
         swap_s = (len(plan.swap_in) + len(plan.swap_out)) * self._swap_block_s
         threads = plan.threads or self._threads
         stage_s = [cost(shape) + swap_s for cost in self._stage_costs(threads)]
-        self.usage.count_step(shape, self.core.kv.pool.in_use / self.core.kv.pool.size)
+        self.streams += shape.streams
+        self.steps_with_streams += shape.streams > 0
+        self.peak_kv = max(self.peak_kv, self.core.kv.pool.in_use / self.core.kv.pool.size)
         ready_at = max(clock.now, self._planned_until)
         ready_at += self._costs.host.between_steps_s(len(plan.chunks))
         self._planned_until = ready_at
@@ -103,7 +98,7 @@ class SimulatedInstance:
             if stage:
                 ready_at += self._hop_s(stage, shape)
             ready_at = self._free_at[stage] = max(ready_at, self._free_at[stage]) + seconds
-            self.usage.stage_busy_s[stage] += seconds
+            self.stage_busy_s[stage] += seconds
         clock.at(ready_at, self._end_step, shape.draws)
 
     def _hop_s(self, stage: int, shape: StepShape) -> float:
@@ -117,12 +112,12 @@ class SimulatedInstance:
 
     def _run_stage(self, stage: int) -> None:
         step, clock = self._queues[stage][0], self._clock
-        demands = self._context.devices.demands(self._stage_ranks[stage], step.threads)
+        demands = self._devices.demands(self._stage_ranks[stage], step.threads)
         Task(clock, step.stage_s[stage], demands, partial(self._leave_stage, stage, clock.now))
 
     def _leave_stage(self, stage: int, began: float) -> None:
         clock, queue = self._clock, self._queues[stage]
-        self.usage.stage_busy_s[stage] += clock.now - began
+        self.stage_busy_s[stage] += clock.now - began
         step = queue.popleft()
         if queue:
             self._run_stage(stage)
@@ -138,23 +133,20 @@ class SimulatedInstance:
         self._flush()
 
     def _begin_pull(self, pull: PullKV) -> None:
-        clock, context = self._clock, self._context
-        path = context.devices.path(
-            context.instances[pull.source.address].placement, self.placement
-        )
+        clock, path = self._clock, self._devices.path(pull.source.id, self.info.id)
         blocks = sum(len(copies.target) for copies in pull.groups)
-        tokens = blocks * self.placement.config.cache.block_size // len(pull.groups)
+        tokens = blocks * self._placement.config.cache.block_size // len(pull.groups)
         if not self._pulls:
             self._pulling_since = clock.now
         self._pulls += 1
-        context.devices.steal(tokens * path.token_s)
+        self._devices.steal(tokens * path.token_s)
         done = partial(self._end_pull, pull.id, tokens * path.token_bytes)
         clock.at(clock.now + path.latency_s, Task, clock, tokens * path.token_s, path.demands, done)
 
     def _end_pull(self, pull: int, size_bytes: int) -> None:
         self._pulls -= 1
         if not self._pulls:
-            self.usage.pulling_s += self._clock.now - self._pulling_since
+            self.pulling_s += self._clock.now - self._pulling_since
         self.core.pull_done(pull, size_bytes, None, self._clock.now)
         self._flush()
 

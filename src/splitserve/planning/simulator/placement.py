@@ -1,8 +1,8 @@
 """From `serve`'s options to a simulated cluster, sized and placed by the engine's own rules."""
 
+import itertools
 import math
 from collections import Counter
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 from splitserve.backends.base import ModelSetup
@@ -56,17 +56,16 @@ def build_cluster(
     if devices and not env.is_cpu:
         config = with_default_instances(config, devices)
     instances = _resolve(env, config, config.instance_roles())
+    count = sum(each.layout.size for each in instances)
     if env.is_cpu:
-        placements = _place_on_cores(env, config, instances, devices)
+        env.check_cores(devices)
+        cores = devices or env.devices_per_node
+        shares = place_on_cores(count, Cores(tuple((n,) for n in range(cores))), config.threads)
+        ranks = [RankPlacement(0, 0, each.threads) for each in shares]
     else:
-        placements = _place_on_gpus(env, instances, devices)
-    on_device = Counter(rank for ranks in placements for rank in ranks)
-    placed = (
-        InstancePlacement(each, _pool_blocks(env, each, [on_device[r] for r in ranks]), ranks)
-        for each, ranks in zip(instances, placements, strict=True)
-    )
-    cores = (devices or env.devices_per_node) if env.is_cpu else 1
-    return SimulatedCluster(config, env.costs, tuple(placed), env.node_bytes_per_s, cores)
+        cores, ranks = 1, _place_on_gpus(instances, devices or count, env.devices_per_node)
+    placed = _with_pools(env, instances, ranks)
+    return SimulatedCluster(config, env.costs, placed, env.node_bytes_per_s, cores)
 
 
 def place_alone(
@@ -74,12 +73,12 @@ def place_alone(
 ) -> InstancePlacement:
     """One instance of a role, on devices of its own."""
     [instance] = _resolve(env, config, {role: role})
-    size, node = instance.layout.size, env.devices_per_node
+    size, each_node = instance.layout.size, env.devices_per_node
     if env.is_cpu:
-        placements = (RankPlacement(0, 0, threads),) * size
+        ranks = [RankPlacement(0, 0, threads)] * size
     else:
-        placements = tuple(RankPlacement(*divmod(rank, node)) for rank in range(size))
-    return InstancePlacement(instance, _pool_blocks(env, instance, [1] * size), placements)
+        ranks = [RankPlacement(*divmod(rank, each_node)) for rank in range(size)]
+    return _with_pools(env, [instance], ranks)[0]
 
 
 def _resolve(
@@ -93,111 +92,94 @@ def _resolve(
     transport: TransportName = "tcp" if config.transport == "auto" else config.transport
     transports = () if config.mode == "colocated" else (transport,)
     instances = resolve_for_device(config, env.model, roles, hardware.device, backend, transports)
-    return _fit_host(env, config, instances) if env.is_cpu else instances
-
-
-def _place_on_cores(
-    env: SimulationEnv,
-    config: EngineConfig,
-    instances: Sequence[InstanceConfig],
-    devices: int | None,
-) -> list[tuple[RankPlacement, ...]]:
-    env.check_cores(devices)
-    cores = devices or env.devices_per_node
-    ranks = sum(each.layout.size for each in instances)
-    machine = Cores(tuple((core,) for core in range(cores)))
-    assigned = iter(place_on_cores(ranks, machine, config.threads))
-    return [
-        tuple(RankPlacement(0, 0, next(assigned).threads) for _ in range(each.layout.size))
-        for each in instances
-    ]
+    if not env.is_cpu:
+        return instances
+    size_bytes = hardware.memory_bytes
+    memory = MemoryLimits(machine_bytes=size_bytes, limit_bytes=size_bytes, free_bytes=size_bytes)
+    ranks = [HostRank(each, rank) for each in instances for rank in range(each.layout.size)]
+    machine = Machine("the profile's machine", memory, ranks, has_front_end=True)
+    return fit_memory(instances, [machine], fewest_pool_tokens(config)).instances
 
 
 def _place_on_gpus(
-    env: SimulationEnv, instances: Sequence[InstanceConfig], devices: int | None
-) -> list[tuple[RankPlacement, ...]]:
-    sizes = [each.layout.size for each in instances]
-    devices = devices or sum(sizes)
+    configs: list[InstanceConfig], devices: int, each_node: int
+) -> list[RankPlacement]:
+    """The ranks of every instance, in order, as the local launcher or Ray's would place them."""
+    sizes = [each.layout.size for each in configs]
     if max(sizes) > devices:
         raise ConfigError(
             f"an instance needs {max(sizes)} GPUs, one for each rank, and --devices is {devices}; "
             "lower the parallel sizes"
         )
-    if devices > env.devices_per_node:
-        return _place_on_nodes(instances, devices, env.devices_per_node)
-    assigned = iter(place_on_gpus(sizes, devices))
-    return [tuple(RankPlacement(0, next(assigned).gpu) for _ in range(size)) for size in sizes]
-
-
-def _place_on_nodes(
-    instances: Sequence[InstanceConfig], devices: int, each_node: int
-) -> list[tuple[RankPlacement, ...]]:
-    """As the Ray launcher does."""
+    if devices <= each_node:
+        return [RankPlacement(0, each.gpu) for each in place_on_gpus(sizes, devices)]
     counts = [min(each_node, devices - first) for first in range(0, devices, each_node)]
     nodes = [
         reservations.Node(str(n), f"node {n}", {"GPU": count}, {"GPU": count})
         for n, count in enumerate(counts)
     ]
-    demand = reservations.gpu_demand(instances, nodes)
-    reservations.check_cluster(sum(each.layout.size for each in instances), demand, nodes)
-    hosts = reservations.place(instances, demand, nodes)
+    demand = reservations.gpu_demand(configs, nodes)
+    reservations.check_cluster(sum(sizes), demand, nodes)
+    hosts = reservations.place(configs, demand, nodes)
     assert hosts is not None
-    taken: Counter[int] = Counter()
-    placements = []
-    for instance in instances:
-        ranks = []
-        for rank in range(instance.layout.size):
-            node = int(hosts[RankId(instance.id, rank)].id)
-            ranks.append(RankPlacement(node, taken[node] % counts[node]))
-            taken[node] += 1
-        if any(each.node != ranks[r - r % instance.layout.tp].node for r, each in enumerate(ranks)):
+    gpus = [itertools.cycle(range(count)) for count in counts]
+    by_instance = [
+        [int(hosts[RankId(each.id, rank)].id) for rank in range(each.layout.size)]
+        for each in configs
+    ]
+    _check_nodes(configs, by_instance, each_node)
+    return [RankPlacement(node, next(gpus[node])) for ranks in by_instance for node in ranks]
+
+
+def _check_nodes(configs: list[InstanceConfig], nodes: list[list[int]], each_node: int) -> None:
+    """`nodes` has the node of each rank of each instance."""
+    stage_nodes = set()
+    for config, by_rank in zip(configs, nodes, strict=True):
+        tp = config.layout.tp
+        if any(node != by_rank[rank - rank % tp] for rank, node in enumerate(by_rank)):
             raise ConfigError(
-                f"a tensor parallel group of {instance.id} would span nodes of {each_node} GPUs, "
+                f"a tensor parallel group of {config.id} would span nodes of {each_node} GPUs, "
                 "which is not modelled; use a size that divides a node, or a pipeline"
             )
-        placements.append(tuple(ranks))
-    _check_reach(instances, placements)
-    return placements
-
-
-def _check_reach(
-    instances: Sequence[InstanceConfig], placements: list[tuple[RankPlacement, ...]]
-) -> None:
-    if instances[0].transports not in (("cuda-ipc",), ("shm",)):
-        return
-    stage_nodes = {
-        tuple(rank.node for rank in ranks[:: each.layout.tp])
-        for each, ranks in zip(instances, placements, strict=True)
-    }
-    if len(stage_nodes) > 1 and len({rank.node for ranks in placements for rank in ranks}) > 1:
+        stage_nodes.add(tuple(by_rank[::tp]))
+    crosses_nodes = len(stage_nodes) > 1 and len(set().union(*stage_nodes)) > 1
+    if crosses_nodes and configs[0].transports in (("cuda-ipc",), ("shm",)):
         raise ConfigError(
-            f"--transport {instances[0].transports[0]} stays within a node, and these instances "
+            f"--transport {configs[0].transports[0]} stays within a node, and these instances "
             "neither fit on one nor have matching stages that do; use --transport auto"
         )
 
 
-def _pool_blocks(env: SimulationEnv, instance: InstanceConfig, on_device: Sequence[int]) -> int:
+def _with_pools(
+    env: SimulationEnv, configs: list[InstanceConfig], ranks: list[RankPlacement]
+) -> tuple[InstancePlacement, ...]:
+    """Gives each instance its ranks, and the KV pool that their devices have room for."""
+    on_device, remaining, placed = Counter(ranks), iter(ranks), []
+    for config in configs:
+        own = tuple(itertools.islice(remaining, config.layout.size))
+        blocks = _pool_blocks(env, config, [on_device[rank] for rank in own])
+        placed.append(InstancePlacement(config, blocks, own))
+    return tuple(placed)
+
+
+def _pool_blocks(env: SimulationEnv, instance: InstanceConfig, on_device: list[int]) -> int:
     """The KV blocks of an instance: those of its smallest rank's pool."""
     if env.is_cpu:
         assert instance.cache.num_blocks is not None
         return instance.cache.num_blocks
-    blocks = []
+    blocks, cache, memory_bytes = [], instance.cache, env.costs.hardware.memory_bytes
     for rank, count in enumerate(on_device):
         setup = ModelSetup(
             model=env.model.spec,
             shard=shard_of(env.model.spec, instance.layout, rank),
             dtype=instance.dtype,
-            block_size=instance.cache.block_size,
+            block_size=cache.block_size,
             max_model_len=instance.max_model_len,
             max_num_batched_tokens=instance.scheduler.max_num_batched_tokens,
             max_num_seqs=instance.scheduler.max_num_seqs,
         )
-        share = sizing.GpuMemoryBudget(
-            env.costs.hardware.memory_bytes, instance.cache.gpu_memory_utilization, count
-        )
-        blocks.append(
-            sizing.pool_blocks(setup, share, _working_bytes(setup), instance.cache.num_blocks)
-        )
+        share = sizing.GpuMemoryBudget(memory_bytes, cache.gpu_memory_utilization, count)
+        blocks.append(sizing.pool_blocks(setup, share, _working_bytes(setup), cache.num_blocks))
     return min(blocks)
 
 
@@ -207,13 +189,3 @@ def _working_bytes(setup: ModelSetup) -> int:
     row = 6 * model.hidden_size + 3 * len(setup.shard.mlp)
     rows_bytes = setup.max_num_batched_tokens * row * DTYPE_BYTES[setup.dtype]
     return rows_bytes + 3 * 4 * setup.max_logit_rows * model.vocab_size
-
-
-def _fit_host(
-    env: SimulationEnv, config: EngineConfig, instances: list[InstanceConfig]
-) -> list[InstanceConfig]:
-    size_bytes = env.costs.hardware.memory_bytes
-    memory = MemoryLimits(machine_bytes=size_bytes, limit_bytes=size_bytes, free_bytes=size_bytes)
-    ranks = [HostRank(each, rank) for each in instances for rank in range(each.layout.size)]
-    machine = Machine("the profile's machine", memory, ranks, has_front_end=True)
-    return fit_memory(instances, [machine], fewest_pool_tokens(config)).instances

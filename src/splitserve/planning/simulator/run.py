@@ -5,11 +5,11 @@
 Each arrow is one hop. Nothing is random, so the same cluster and workload give the same run.
 """
 
-import contextlib
 import gc
 from array import array
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from statistics import fmean
 
 from splitserve.bench.report import TOO_LONG, BenchReport, RequestResult, score
 from splitserve.bench.workloads.prompts import prompt_token_ids
@@ -20,10 +20,9 @@ from splitserve.core.commands import Deliver, PeerLink, Send
 from splitserve.core.factory import POLL_S, make_dispatcher
 from splitserve.errors import OverloadedError
 from splitserve.planning.simulator.clock import Clock
-from splitserve.planning.simulator.cluster import SimulatedCluster
-from splitserve.planning.simulator.hardware import Devices
+from splitserve.planning.simulator.cluster import Devices, SimulatedCluster
 from splitserve.planning.simulator.instance import SimulatedInstance
-from splitserve.planning.simulator.usage import ClusterUsage, summarise
+from splitserve.planning.simulator.usage import ClusterUsage, RoleUsage
 from splitserve.protocol import messages
 from splitserve.protocol import request as engine
 
@@ -61,17 +60,11 @@ class _OpenRequest:
 def simulate(
     cluster: SimulatedCluster, workload: Workload, on_ended: Callable[[], object] = lambda: None
 ) -> SimulationResult:
-    with _no_collections():
-        return _Simulator(cluster, workload, on_ended).run()
-
-
-@contextlib.contextmanager
-def _no_collections() -> Iterator[None]:
-    """Each would walk every prompt and pool in the cluster, and a request leaves no cycle."""
+    # Each collection would walk every prompt and pool, and a request leaves no cycle.
     was_enabled = gc.isenabled()
     gc.disable()
     try:
-        yield
+        return _Simulator(cluster, workload, on_ended).run()
     finally:
         if was_enabled:
             gc.enable()
@@ -81,10 +74,10 @@ class _Simulator:
     def __init__(
         self, cluster: SimulatedCluster, workload: Workload, on_ended: Callable[[], object]
     ) -> None:
-        self.clock, self.costs, self.devices = Clock(), cluster.costs, Devices(cluster)
+        self.clock, self.devices = Clock(), Devices(cluster)
         self.instances: dict[PeerLink, SimulatedInstance] = {}
-        for number, placement in enumerate(cluster.instances):
-            instance = SimulatedInstance(self, placement, number, cluster.cores)
+        for number in range(len(cluster.instances)):
+            instance = SimulatedInstance(self.clock, self.devices, number, self._carry)
             self.instances[instance.info.address] = instance
         self._config, self._host = cluster.config, cluster.costs.host
         self._max_model_len = cluster.max_model_len
@@ -104,17 +97,34 @@ class _Simulator:
         self.clock.at(POLL_S, self._tick)
         self.clock.at(_WARM_UP_S, self._send_next)
         self.clock.run()
-        usage = summarise(
-            [(instance.usage, instance.core.load()) for instance in self.instances.values()],
-            self._active_at - _WARM_UP_S,
-            self._front_end_s,
-            self._cached_tokens / max(1, self._prompt_tokens),
-        )
         results = [self._results[number] for number in range(self._sent)]
         objectives = SLOConfig(self._config.ttft_slo, self._config.tpot_slo)
-        return SimulationResult(results, usage, objectives, self._workload.rate)
+        return SimulationResult(results, self._usage(), objectives, self._workload.rate)
 
-    def carry(self, sender: Address, link: PeerLink, message: messages.Message) -> None:
+    def _usage(self) -> ClusterUsage:
+        span_s, instances = (self._active_at - _WARM_UP_S) or 1.0, self.instances.values()
+        loads, roles = [each.core.load() for each in instances], {}
+        for role in dict.fromkeys(each.info.role for each in instances):
+            alike = [each for each in instances if each.info.role == role]
+            steps = sum(each.steps_with_streams for each in alike)
+            roles[role] = RoleUsage(
+                instances=len(alike),
+                busy=min(1.0, fmean(max(each.stage_busy_s) for each in alike) / span_s),
+                pulling=fmean(each.pulling_s for each in alike) / span_s,
+                mean_batch=sum(each.streams for each in alike) / max(1, steps),
+                peak_kv=max(each.peak_kv for each in alike),
+                preemptions=sum(each.core.load().preemptions for each in alike),
+            )
+        return ClusterUsage(
+            roles=roles,
+            front_end_busy=self._front_end_s / span_s,
+            cached=self._cached_tokens / max(1, self._prompt_tokens),
+            handoffs=sum(load.handoffs_completed for load in loads),
+            failed_handoffs=sum(load.handoffs_failed for load in loads),
+            handoff_bytes=sum(load.handoff_bytes for load in loads),
+        )
+
+    def _carry(self, sender: Address, link: PeerLink, message: messages.Message) -> None:
         host, clock = self._host, self.clock
         if link != _FRONT_END:
             clock.at(clock.now + host.hop_s, self.instances[link].receive, sender, message)
