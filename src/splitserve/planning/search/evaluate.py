@@ -11,7 +11,8 @@ import msgspec
 from splitserve.bench.goodput import Goodput, search_goodput
 from splitserve.bench.report import TARGET_ATTAINMENT, BenchReport, score
 from splitserve.bench.workloads.requests import Workload
-from splitserve.planning.search.problem import DeploymentPlan, Problem, ReplicaSpec
+from splitserve.planning.search.problem import DeploymentPlan, Problem
+from splitserve.planning.search.replicas import ReplicaEstimate
 from splitserve.planning.search.results import PlanResult, explain_bound, explain_miss
 from splitserve.planning.simulator.bounds import RateBound, cluster_bound
 from splitserve.planning.simulator.cluster import InstancePlacement, SimulatedCluster
@@ -26,18 +27,18 @@ _STEADY_LIFETIMES = 12
 _SHORT_LIFETIMES = 4
 # No queue is stable at exactly its rate bound.
 _SUSTAINABLE = 0.98
+_MAX_RUNS = 5  # in a search for one goodput
 
 
 class _Effort(NamedTuple):
     run_s: float  # of one core, by the figures above
     fewest: int  # requests, whatever they cost
     enough: int  # unless a steady state needs more
-    max_runs: int
     tolerance: float
 
 
-_REPLICA = _Effort(run_s=0.4, fewest=50, enough=400, max_runs=5, tolerance=0.15)
-_DEPLOYMENT = _Effort(run_s=2.5, fewest=150, enough=1500, max_runs=5, tolerance=0.08)
+_REPLICA = _Effort(run_s=0.4, fewest=50, enough=400, tolerance=0.15)
+_DEPLOYMENT = _Effort(run_s=2.5, fewest=150, enough=1500, tolerance=0.08)
 
 
 class _ClusterRuns:
@@ -47,6 +48,7 @@ class _ClusterRuns:
         self, cluster: SimulatedCluster, workload: Workload, mean: MeanRequest, effort: _Effort
     ) -> None:
         self.cluster, self.workload, self.mean, self._effort = cluster, workload, mean, effort
+        self.max_rate = _SUSTAINABLE * cluster_bound(cluster, mean).rate
         self.usages: dict[float, ClusterUsage] = {}
         self._reports: dict[float, BenchReport] = {}
 
@@ -56,20 +58,11 @@ class _ClusterRuns:
             self._reports[rate], self.usages[rate] = _steady_report(run), run.usage
         return self._reports[rate]
 
-    def search(self, start_rate: float, max_runs: int) -> Goodput:
-        most = _SUSTAINABLE * cluster_bound(self.cluster, self.mean).rate
+    def search(self, start_rate: float, max_runs: int = _MAX_RUNS) -> Goodput:
+        tolerance = self._effort.tolerance
         return search_goodput(
-            self.run,
-            most if start_rate > 0.85 * most and self._effort is _REPLICA else start_rate,
-            tolerance=self._effort.tolerance,
-            max_runs=max_runs,
-            max_rate=most,
+            self.run, start_rate, tolerance=tolerance, max_runs=max_runs, max_rate=self.max_rate
         )
-
-    def bracket(self, start_rate: float) -> Goodput:
-        """A search that goes on for longer if it began far from the goodput."""
-        found = self.search(start_rate, self._effort.max_runs)
-        return self.search(start_rate, self._effort.max_runs + 3) if found.bound else found
 
     def is_short(self, report: BenchReport) -> bool:
         assert report.rate is not None
@@ -83,6 +76,42 @@ class _ClusterRuns:
         tpot_s = report.objectives.tpot_s if self.is_short(report) else math.inf
         found = cluster_bound(self.cluster, mean, tpot_s)
         return found._replace(rate=_SUSTAINABLE * found.rate)
+
+
+class _DeploymentRuns(_ClusterRuns):
+    """One copy of a deployment, with its share of the traffic."""
+
+    def __init__(self, problem: Problem, plan: DeploymentPlan, count: int) -> None:
+        num_replicas = min(plan.copies, MAX_REPLICAS) if problem.is_irregular else 1
+        workload = excerpt(problem.workload, count, num_replicas)
+        super().__init__(problem.cluster(plan), workload, problem.mean, _DEPLOYMENT)
+        self.plan = plan
+
+    def serves(self, rate: float) -> bool:
+        if rate > self.max_rate:
+            return False
+        report = self.run(rate)
+        return report.attainment >= TARGET_ATTAINMENT and rate <= self.rate_bound(report).rate
+
+    def bracket(self, start_rate: float) -> PlanResult:
+        """A search that goes on for longer if it began far from the goodput."""
+        found = self.search(start_rate)
+        return self.result(self.search(start_rate, _MAX_RUNS + 3) if found.bound else found)
+
+    def result(self, found: Goodput) -> PlanResult:
+        bound, missed_at = self.rate_bound(found.report), found.missed_at
+        if missed_at is None or bound.rate < found.rate:
+            limit = explain_bound(bound, found.rate)
+        else:
+            limit = explain_miss(self.run(missed_at), self.usages[missed_at], self.cluster)
+        return PlanResult(
+            plan=self.plan,
+            goodput=min(found.rate, bound.rate) * self.plan.copies,
+            limit=limit,
+            report=found.report,
+            requests=len(self.workload.requests),
+            is_short=found.rate > 0 and self.is_short(found.report),
+        )
 
 
 def _count(
@@ -107,13 +136,6 @@ def common_count(problem: Problem, estimates: Sequence[tuple[DeploymentPlan, flo
     )
 
 
-def _deployment_runs(problem: Problem, plan: DeploymentPlan, count: int) -> _ClusterRuns:
-    """One copy, with its share of the traffic."""
-    num_replicas = min(plan.copies, MAX_REPLICAS) if problem.is_irregular else 1
-    workload = excerpt(problem.workload, count, num_replicas)
-    return _ClusterRuns(problem.cluster(plan), workload, problem.mean, _DEPLOYMENT)
-
-
 def _steady_report(run: SimulationResult) -> BenchReport:
     """Leaves out the first requests, which find no queue, and the last, which no others follow."""
     latencies = [each.latency_s for each in run.results if each.error is None]
@@ -125,12 +147,13 @@ def _steady_report(run: SimulationResult) -> BenchReport:
 
 
 def measure_replica(
-    problem: Problem, spec: ReplicaSpec, num_replicas: int, estimate: float, count: int | None
+    problem: Problem, replica: ReplicaEstimate, budget: int | None
 ) -> tuple[float, int | None]:
-    """The goodput of one of `num_replicas`, if the other phase and the front end were free.
+    """One replica's goodput at this token budget, if the other phase and the front end were free.
 
     Also the count of requests, with which another budget can be tried on the same ones.
     """
+    spec, estimate, count = replica.spec._replace(budget=budget), replica.estimate, replica.requests
     placement, mean, costs = problem.alone(spec), problem.mean, problem.env.costs
     if spec.role == "decode" and not mean.decode_steps:
         return estimate, count
@@ -148,14 +171,13 @@ def measure_replica(
     if spec.role == "prefill":
         mean = dataclasses.replace(mean, decode_steps=0.0, decode_context=0.0)
     count = count or _count(problem, cluster, mean, estimate, _REPLICA)
-    workload = excerpt(problem.workload, count, num_replicas)
+    workload = excerpt(problem.workload, count, replica.num_replicas)
     workload = _prompts_only(workload) if spec.role == "prefill" else workload
-    runs = _ClusterRuns(
-        cluster, workload, mean_request(workload, config.enable_prefix_caching), _REPLICA
-    )
+    excerpt_mean = mean_request(workload, config.enable_prefix_caching)
+    runs = _ClusterRuns(cluster, workload, excerpt_mean, _REPLICA)
     # The excerpt's requests are by chance lighter or heavier than the workload's.
-    usual, here = (cluster_bound(cluster, each).rate for each in (mean, runs.mean))
-    found = runs.search(estimate, _REPLICA.max_runs)
+    usual, here = (cluster_bound(cluster, each).rate for each in (mean, excerpt_mean))
+    found = runs.search(runs.max_rate if estimate > 0.85 * runs.max_rate else estimate)
     rate = min(found.rate, runs.rate_bound(found.report).rate) or (found.missed_at or estimate) / 2
     return rate * (usual / here if math.isfinite(here) else 1.0), count
 
@@ -178,15 +200,14 @@ def _prompts_only(workload: Workload) -> Workload:
 
 def confirm(problem: Problem, plan: DeploymentPlan, estimate: float, count: int) -> PlanResult:
     """Simulates one whole copy. `estimate` is of all the copies' goodput."""
-    runs = _deployment_runs(problem, plan, count)
-    return _result(runs, plan, runs.bracket(estimate / plan.copies))
+    return _DeploymentRuns(problem, plan, count).bracket(estimate / plan.copies)
 
 
 def confirm_idle(problem: Problem, plan: DeploymentPlan, rate: float, count: int) -> PlanResult:
     """For a plan that is expected to miss the objectives even at this low rate."""
-    runs = _deployment_runs(problem, plan, min(count, _REPLICA.enough))
+    runs = _DeploymentRuns(problem, plan, min(count, _REPLICA.enough))
     found = runs.search(rate / plan.copies, max_runs=1)
-    return confirm(problem, plan, rate, count) if found.rate else _result(runs, plan, found)
+    return confirm(problem, plan, rate, count) if found.rate else runs.result(found)
 
 
 def confirm_fewest(
@@ -194,13 +215,11 @@ def confirm_fewest(
 ) -> PlanResult:
     """The first of these ever larger deployments that serves the problem's rate, or the last."""
     assert problem.rate is not None
-    rate = problem.rate
     missed, passed, index, stride = -1, len(by_size), start, 1
-    kept: _ClusterRuns | None = None
+    kept: _DeploymentRuns | None = None
     while passed - missed > 1:
-        each_rate = rate / by_size[index].copies
-        runs = _deployment_runs(problem, by_size[index], count)
-        if _serves(runs, each_rate):
+        runs = _DeploymentRuns(problem, by_size[index], count)
+        if runs.serves(problem.rate / runs.plan.copies):
             passed, kept = index, runs
         else:
             missed = index
@@ -209,37 +228,14 @@ def confirm_fewest(
         else:
             index = max(passed - stride, 0) if missed < 0 else (missed + passed) // 2
         stride *= 2
-    plan = by_size[min(passed, len(by_size) - 1)]
-    found = kept.search(rate / plan.copies, 4) if kept else runs.bracket(rate / plan.copies)
-    return _result(kept or runs, plan, found)
-
-
-def _serves(runs: _ClusterRuns, rate: float) -> bool:
-    if rate > _SUSTAINABLE * cluster_bound(runs.cluster, runs.mean).rate:
-        return False
-    report = runs.run(rate)
-    return report.attainment >= TARGET_ATTAINMENT and rate <= runs.rate_bound(report).rate
+    if kept:
+        return kept.result(kept.search(problem.rate / kept.plan.copies, 4))
+    return runs.bracket(problem.rate / runs.plan.copies)
 
 
 def sweep(
     problem: Problem, plan: DeploymentPlan, rates: Sequence[float], count: int
 ) -> list[BenchReport]:
     """Each report's rate is that of all the copies."""
-    runs = _deployment_runs(problem, plan, count)
+    runs = _DeploymentRuns(problem, plan, count)
     return [msgspec.structs.replace(runs.run(r / plan.copies), rate=r) for r in rates]
-
-
-def _result(runs: _ClusterRuns, plan: DeploymentPlan, found: Goodput) -> PlanResult:
-    bound = runs.rate_bound(found.report)
-    if found.missed_at is None or bound.rate < found.rate:
-        limit = explain_bound(bound, found.rate)
-    else:
-        limit = explain_miss(runs.run(found.missed_at), runs.usages[found.missed_at], runs.cluster)
-    return PlanResult(
-        plan=plan,
-        goodput=min(found.rate, bound.rate) * plan.copies,
-        limit=limit,
-        report=found.report,
-        requests=len(runs.workload.requests),
-        is_short=found.rate > 0 and runs.is_short(found.report),
-    )

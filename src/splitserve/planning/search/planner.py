@@ -15,14 +15,7 @@ from splitserve.config.engine import Mode
 from splitserve.config.parallel import Role
 from splitserve.errors import ConfigError
 from splitserve.planning.search import evaluate
-from splitserve.planning.search.candidates import (
-    CandidatePlan,
-    Topology,
-    best_candidate,
-    network_is_slow,
-    sizes,
-    smallest_candidate,
-)
+from splitserve.planning.search.candidates import CandidatePlan, Topology
 from splitserve.planning.search.problem import DeploymentPlan, Problem
 from splitserve.planning.search.replicas import ReplicaEstimate, ReplicaEstimates
 from splitserve.planning.search.results import PlanResult
@@ -43,11 +36,17 @@ class Planner:
     ) -> None:
         """`on_done` is told what the search is doing, after each of its jobs."""
         self._problem, self._workers, self._on_done = problem, workers, on_done
+        modes, has_role_flags = problem.modes, bool(problem.config.role_flags())
+        # Each mode to search, and whether KV must stay within nodes.
+        self._variants: list[tuple[Mode, bool]] = []
         roles: list[Role] = []
-        if "split" in problem.modes or problem.config.role_flags():
-            roles += ["prefill", "decode"]
-        if problem.modes != ("split",) and not problem.config.role_flags():
-            roles.append("both")
+        if modes != ("split",) and not has_role_flags:
+            self._variants.append(("colocated" if "colocated" in modes else "auto", False))
+            roles = ["both"]
+        if "split" in modes or has_role_flags:
+            mode: Mode = "split" if "split" in modes else "auto"
+            self._variants += [(mode, False)] + [(mode, True)] * problem.network_is_slow
+            roles = ["prefill", "decode", *roles]
         self._replicas = ReplicaEstimates(problem, roles)
 
     def search(self) -> list[PlanResult]:
@@ -75,16 +74,7 @@ class Planner:
 
     def _measure(self, wanted: Sequence[tuple[ReplicaEstimate, int | None]], note: str) -> None:
         wanted = wanted[:_JOBS_IN_A_ROUND]
-        jobs: list[SearchJob] = [
-            (
-                evaluate.measure_replica,
-                replica.spec._replace(budget=budget),
-                replica.num_replicas,
-                replica.estimate,
-                replica.requests,
-            )
-            for replica, budget in wanted
-        ]
+        jobs = [(evaluate.measure_replica, replica, budget) for replica, budget in wanted]
         measured = self._workers(jobs, lambda: self._on_done(f"single replicas: {note}"))
         for (replica, budget), (goodput, requests) in zip(wanted, measured, strict=True):
             replica.requests = requests
@@ -95,22 +85,10 @@ class Planner:
 
     def _leading(self, depth: int, measured: bool = False) -> list[ReplicaEstimate]:
         """The replicas in each variant's top `depth` candidates, those of the best first."""
-        variants = [self._candidates(*variant, measured)[:depth] for variant in self._variants()]
+        variants = [self._candidates(*variant, measured)[:depth] for variant in self._variants]
         candidates = [each for row in itertools.zip_longest(*variants) for each in row if each]
         replicas = (r for each in candidates if each.estimate for r in each.topology.replicas)
         return list(dict.fromkeys(replicas))
-
-    def _variants(self) -> list[tuple[Mode, bool]]:
-        """Each mode, and whether KV must stay within nodes."""
-        problem, roles = self._problem, self._replicas.by_role
-        modes = problem.modes
-        variants: list[tuple[Mode, bool]] = []
-        if "both" in roles:
-            variants.append(("colocated" if "colocated" in modes else "auto", False))
-        if "prefill" in roles:
-            mode: Mode = "split" if "split" in modes else "auto"
-            variants += [(mode, False)] + [(mode, True)] * network_is_slow(problem)
-        return variants
 
     def _candidates(
         self, mode: Mode, keeps_kv_in_nodes: bool, measured: bool
@@ -119,12 +97,11 @@ class Planner:
         problem = self._problem
         is_pair = mode == "split" or bool(problem.config.role_flags())
         roles: tuple[Role, ...] = ("prefill", "decode") if is_pair else ("both",)
-        topologies = (
-            Topology(mode, replicas, keeps_kv_in_nodes)
+        bests = (
+            Topology(problem, mode, replicas, keeps_kv_in_nodes).best()
             for replicas in itertools.product(*map(self._promising, roles))
             if len({each.spec.threads for each in replicas}) == 1
         )
-        candidates = [each for each in map(self._candidate, topologies) if each]
 
         def order(candidate: CandidatePlan) -> tuple[float, ...]:
             replicas = candidate.topology.replicas
@@ -134,7 +111,7 @@ class Planner:
             suffices = problem.rate and candidate.estimate >= problem.rate
             return is_guess, candidate.plan.devices if suffices else math.inf, -candidate.score
 
-        return sorted(candidates, key=order)
+        return sorted(filter(None, bests), key=order)
 
     def _promising(self, role: Role) -> list[ReplicaEstimate]:
         """The most efficient, the smallest, and the quickest when nothing meets the objectives."""
@@ -148,19 +125,8 @@ class Planner:
         )
         return list(dict.fromkeys([*best, *able[:3], *replicas[:1], *quickest]))
 
-    def _candidate(self, topology: Topology) -> CandidatePlan | None:
-        problem = self._problem
-        if problem.rate is None:
-            return best_candidate(problem, topology, problem.devices)
-        if not all(each.estimate for each in topology.replicas):
-            # More devices would not help.
-            specs = [each.spec for each in topology.replicas]
-            least = sum(each.devices * (problem.pinned_count(each.role) or 1) for each in specs)
-            return best_candidate(problem, topology, min(least, problem.devices))
-        return smallest_candidate(problem, topology, problem.rate)
-
     def _finalists(self) -> list[CandidatePlan]:
-        problem, variants, finalists = self._problem, self._variants(), []
+        problem, variants, finalists = self._problem, self._variants, []
         count = 2 * _FINALISTS if problem.devices <= _SMALL else _FINALISTS
         for mode, keeps_kv_in_nodes in variants:
             candidates = self._candidates(mode, keeps_kv_in_nodes, measured=True)
@@ -183,9 +149,8 @@ class Planner:
             return []
         pair = replicas["prefill"][0], replicas["decode"][0]
         plan = DeploymentPlan("split", tuple((each.spec, 1) for each in pair), problem.devices)
-        return [
-            CandidatePlan(Topology("split", pair), plan, min(each.estimate for each in pair) / 2)
-        ]
+        estimate = min(each.estimate for each in pair) / 2
+        return [CandidatePlan(Topology(problem, "split", pair), plan, estimate)]
 
     def _startable(self, candidates: Iterable[CandidatePlan], count: int) -> list[CandidatePlan]:
         """The first `count` that `serve` accepts. One with no goodput counts only if none has."""
@@ -213,9 +178,10 @@ class Planner:
         if problem.rate is None:
             return evaluate.confirm, plan, 0.9 * candidate.estimate
         by_size = {plan.devices: plan}
-        for devices in sizes(plan.devices // 2, min(problem.devices, 4 * plan.devices + 8)):
-            if other := best_candidate(problem, candidate.topology, devices):
-                by_size.setdefault(other.plan.devices, _like(plan, other.plan))
+        most = min(problem.devices, 4 * plan.devices + 8)
+        for other in candidate.topology.growing(plan.devices // 2, most):
+            sized = (other if other.plan.mode == plan.mode else _in_auto(other)).plan
+            by_size.setdefault(sized.devices, sized)
         plans = [by_size[n] for n in sorted(by_size) if self._starts(by_size[n])]
         return evaluate.confirm_fewest, plans, plans.index(plan)
 
@@ -263,9 +229,3 @@ def _in_auto(candidate: CandidatePlan) -> CandidatePlan:
     """Auto mode sizes its own steps."""
     groups = tuple((spec._replace(budget=None), count) for spec, count in candidate.plan.groups)
     return candidate._replace(plan=candidate.plan._replace(mode="auto", groups=groups))
-
-
-def _like(model: DeploymentPlan, sized: DeploymentPlan) -> DeploymentPlan:
-    """`model`'s mode and instances, in the numbers that `sized` has."""
-    groups = tuple((a[0], b[1]) for a, b in zip(model.groups, sized.groups, strict=True))
-    return sized._replace(mode=model.mode, groups=groups)

@@ -13,6 +13,7 @@ from splitserve.bench.workloads.requests import Workload
 from splitserve.config.engine import OPTIONS, EngineConfig, Mode
 from splitserve.config.parallel import Layout, Role
 from splitserve.config.slo import SLOConfig
+from splitserve.models.footprint import kv_token_bytes
 from splitserve.planning.simulator.cluster import InstancePlacement, SimulatedCluster
 from splitserve.planning.simulator.placement import SimulationEnv, build_cluster, place_alone
 from splitserve.planning.simulator.traffic import MeanRequest, mean_request
@@ -91,6 +92,19 @@ class Problem:
         return (
             ("colocated", "auto") if "instances" in self.given else ("colocated", "split", "auto")
         )
+
+    @property
+    def kv_bytes(self) -> float:
+        """What the mean request's hand-off moves."""
+        return self.mean.computed * kv_token_bytes(self.env.model.spec, self.env.costs.dtype)
+
+    @property
+    def network_is_slow(self) -> bool:
+        """Whether moving a prompt's KV between nodes takes a notable part of its time to decode."""
+        env, link = self.env, self.env.costs.hardware.between_nodes
+        each_gpu = min(link.bytes_per_s, env.node_bytes_per_s / env.devices_per_node)
+        notable_s = 0.05 * self.objectives.tpot_s * self.mean.decode_steps
+        return self.devices > env.devices_per_node and self.kv_bytes / each_gpu > notable_s
 
     def pinned(self, role: Role, name: str) -> int | None:
         """The user's `tp`, `pp` or `max_num_batched_tokens` for a role."""

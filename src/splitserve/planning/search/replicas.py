@@ -5,8 +5,8 @@ import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import cache, partial
 
-from splitserve.bench.workloads.requests import Workload
 from splitserve.config.parallel import Layout, Role
 from splitserve.errors import ConfigError
 from splitserve.planning.search.problem import Problem, ReplicaSpec
@@ -50,7 +50,7 @@ class ReplicaEstimates:
     def __init__(self, problem: Problem, roles: list[Role]) -> None:
         self._problem = problem
         self._budgets = _CPU_BUDGETS if problem.env.is_cpu else _GPU_BUDGETS
-        self._samples: dict[int, Workload] = {}
+        self._sample = cache(partial(excerpt, problem.workload, _SAMPLE_REQUESTS))  # by replicas
         self.refusal: ConfigError | None = None  # of the largest spec that did not fit
         self.by_role: dict[Role, list[ReplicaEstimate]] = {role: [] for role in roles}
         for role, replicas in self.by_role.items():
@@ -83,29 +83,27 @@ class ReplicaEstimates:
 
     def _estimate(self, spec: ReplicaSpec) -> ReplicaEstimate:
         problem, role, objectives = self._problem, spec.role, self._problem.objectives
-        scales: dict[int | None, float] = {}
-        by_budget: dict[int | None, ReplicaBounds] = {}
+        tried = []
         for budget in self._likely_budgets(spec):
             with contextlib.suppress(ConfigError):  # a long step's rows may not fit
-                by_budget[budget] = self._bounds(spec._replace(budget=budget))
-                scales[budget] = by_budget[budget].unloaded_scale(role, self._sample(1), objectives)
-                if not 1 < scales[budget] < 3:
+                bounds = self._bounds(spec._replace(budget=budget))
+                scale = bounds.unloaded_scale(role, self._sample(1), objectives)
+                tried.append((scale, spec._replace(budget=budget), bounds))
+                if not 1 < scale < 3:
                     break
-        budget = min(scales, key=scales.__getitem__)
-        bounds, rate = by_budget[budget], 0.0
-        if scales[budget] <= _BOUND_ERROR:
+        scale, spec, bounds = min(tried, key=lambda each: each[0])
+        rate = 0.0
+        if scale <= _BOUND_ERROR:
             rate = min(_UNBOUNDED, bounds.rate_bound(role, problem.mean, objectives.tpot_s).rate)
         num_replicas = problem.devices / spec.devices / (1 if role == "both" else 2)
         if problem.rate and rate:
             num_replicas = problem.rate / rate
         num_replicas = min(MAX_REPLICAS, 1 << int(math.log2(max(1, num_replicas))))
         if role != "decode":
-            ttft_s = objectives.ttft_s * max(1.0, scales[budget])
+            ttft_s = objectives.ttft_s * max(1.0, scale)
             rate = bounds.queueing_bound(self._sample(num_replicas), ttft_s, rate)
             rate *= _PIPELINE_FILL ** math.log2(spec.layout.pp)
-        return ReplicaEstimate(
-            spec._replace(budget=budget), scales[budget], rate, num_replicas, estimate=rate
-        )
+        return ReplicaEstimate(spec, scale, rate, num_replicas, estimate=rate)
 
     def _likely_budgets(self, spec: ReplicaSpec) -> list[int | None]:
         """Token budgets, nearest first to the longest step that fits well within the SLO."""
@@ -126,13 +124,6 @@ class ReplicaEstimates:
 
     def _bounds(self, spec: ReplicaSpec) -> ReplicaBounds:
         return ReplicaBounds(self._problem.alone(spec), self._problem.env.costs)
-
-    def _sample(self, num_replicas: int) -> Workload:
-        if num_replicas not in self._samples:
-            self._samples[num_replicas] = excerpt(
-                self._problem.workload, _SAMPLE_REQUESTS, num_replicas
-            )
-        return self._samples[num_replicas]
 
 
 def _replica_specs(problem: Problem, role: Role) -> Iterator[ReplicaSpec]:

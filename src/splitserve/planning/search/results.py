@@ -52,26 +52,26 @@ def explain_miss(
         return GoodputLimit(f"{objective}: the front end is saturated")
     assert report.phases is not None
     queueing, prefill, transfer, decode = (each.mean or 0.0 for each in report.phases.values())
-    reader: Role = "prefill" if "prefill" in usage.roles else "both"
-    writer: Role = "decode" if "decode" in usage.roles else "both"
-    decoding, name = usage.roles[writer], _NAMES.get(writer, "")
+    prefiller: Role = "prefill" if "prefill" in usage.roles else "both"
+    decoder: Role = "decode" if "decode" in usage.roles else "both"
+    decoding, name = usage.roles[decoder], _NAMES.get(decoder, "")
     most_streams = cluster.instances[-1].config.scheduler.max_num_seqs
     stages = cluster.instances[-1].config.layout.pp
-    waits_for_room = queueing > decode / 10 if objective == "TPOT" else writer == "both"
+    waits_for_room = queueing > decode / 10 if objective == "TPOT" else decoder == "both"
     if decoding.preemptions or (waits_for_room and decoding.peak_kv > _FULL_POOL):
-        return GoodputLimit(f"{objective}: {name}KV memory is full", writer)
+        return GoodputLimit(f"{objective}: {name}KV memory is full", decoder)
     if waits_for_room and decoding.mean_batch * stages > 0.75 * most_streams:
-        return GoodputLimit(f"{objective}: {name}batches are at --max-num-seqs", writer)
+        return GoodputLimit(f"{objective}: {name}batches are at --max-num-seqs", decoder)
     if objective == "TTFT":
         if queueing < prefill / 10:
-            return GoodputLimit("TTFT: the time to compute a long prompt", reader)
-        busy = f", {usage.roles[reader].busy:.0%} busy" if reader == "prefill" else ""
-        return GoodputLimit(f"TTFT: prompts queue for prefill{busy}", reader)
+            return GoodputLimit("TTFT: the time to compute a long prompt", prefiller)
+        busy = f", {usage.roles[prefiller].busy:.0%} busy" if prefiller == "prefill" else ""
+        return GoodputLimit(f"TTFT: prompts queue for prefill{busy}", prefiller)
     if transfer > decode / 5:
         return GoodputLimit("TPOT: moving KV between instances")
-    if writer == "both" and (report.token_gap.p99 or 0.0) > 1.5 * (report.token_gap.p50 or 0.0):
-        return GoodputLimit("TPOT: prompts hold up decoding", writer)
-    return GoodputLimit(f"TPOT: {name}steps, at a batch of {decoding.mean_batch:.0f}", writer)
+    if decoder == "both" and (report.token_gap.p99 or 0.0) > 1.5 * (report.token_gap.p50 or 0.0):
+        return GoodputLimit("TPOT: prompts hold up decoding", decoder)
+    return GoodputLimit(f"TPOT: {name}steps, at a batch of {decoding.mean_batch:.0f}", decoder)
 
 
 def shortfall(report: BenchReport) -> list[str]:
