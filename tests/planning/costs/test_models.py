@@ -15,12 +15,7 @@ from splitserve.errors import ConfigError
 from splitserve.planning.costs.base import Contention
 from splitserve.planning.costs.fitting import TimedStep, fit_and_check, fit_curve, nonnegative_fit
 from splitserve.planning.costs.loading import load_costs
-from splitserve.planning.profiler.step_cases import (
-    StepLimits,
-    StepPlanBuilder,
-    cases_to_fit,
-    cases_to_hold_out,
-)
+from splitserve.planning.profiler.step_cases import StepLimits
 from splitserve.protocol.step import Chunk
 from splitserve.protocol.step_shape import StepShape, decode_shape, prefill_shape, step_shape
 from tests.planning.costs.parts import LLAMA_8B, OPT_13B, curve, model_of, profile_of
@@ -48,8 +43,10 @@ def pass_s(costs, shape, tp=1, pp=1, threads=1):
 
 
 def shapes_of(cases):
-    plans = StepPlanBuilder(2048, 16, 100)
-    return [step_shape(plans.of(case).chunks) for case in cases]
+    return [
+        step_shape(Chunk(0, c.start, [1] * c.length, [[]], [None] * c.samples) for c in case)
+        for case in cases
+    ]
 
 
 def test_a_shape_counts_what_each_token_attends_to():
@@ -75,8 +72,8 @@ def test_the_nonnegative_fit_is_the_best_over_every_set_of_terms():
 def test_the_timed_cases_find_the_knee_and_predict_shapes_beyond_them():
     rng, truth = random.Random(0), curve()
     seen, unseen = (
-        [TimedStep(s, truth.seconds(s) * rng.gauss(1, 0.01)) for s in shapes_of(cases(LIMITS))]
-        for cases in (cases_to_fit, cases_to_hold_out)
+        [TimedStep(s, truth.seconds(s) * rng.gauss(1, 0.01)) for s in shapes_of(cases)]
+        for cases in (LIMITS.cases_to_fit(), LIMITS.cases_to_hold_out())
     )
     fitted, error = fit_and_check(1, 1, seen, unseen)
     assert 0 < error.median <= error.worst < 0.05
@@ -87,7 +84,7 @@ def test_the_timed_cases_find_the_knee_and_predict_shapes_beyond_them():
 
 def test_the_error_is_of_steps_that_the_fit_has_not_seen():
     truth = curve()
-    seen = [TimedStep(shape, truth.seconds(shape)) for shape in shapes_of(cases_to_fit(LIMITS))]
+    seen = [TimedStep(shape, truth.seconds(shape)) for shape in shapes_of(LIMITS.cases_to_fit())]
     odd = decode_shape(40, 100)
     _, error = fit_and_check(1, 1, seen, [TimedStep(odd, 2 * truth.seconds(odd))])
     assert error.worst == pytest.approx(0.5, abs=0.02)
@@ -101,7 +98,7 @@ def test_a_fit_to_noisy_steps_keeps_their_mean():
 
 @pytest.mark.parametrize("limits", [LIMITS, StepLimits(16, 1, 2, 16), StepLimits(16, 2, 64, 32)])
 def test_cases_keep_within_their_limits(limits):
-    for case in cases_to_fit(limits) + cases_to_hold_out(limits):
+    for case in limits.all_cases():
         assert 0 < sum(chunk.length for chunk in case) <= limits.tokens
         assert len(case) <= limits.streams
         assert all(0 <= chunk.start <= limits.positions - chunk.length for chunk in case)

@@ -51,7 +51,7 @@ class Stuck(Benchmark):
         await asyncio.Event().wait()
 
 
-async def test_one_stations_failure_is_reported_though_another_is_stuck(monkeypatch):
+async def test_one_benchmarks_failure_is_reported_though_another_is_stuck(monkeypatch):
     monkeypatch.setattr(session, "_CANCEL_TIMEOUT_S", 0.05)
     monkeypatch.setattr(session, "_CLOSE_TIMEOUT_S", 0.05)
     shares = {Stuck(): 0.5, Failing(): 0.5}

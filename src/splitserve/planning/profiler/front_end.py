@@ -23,8 +23,8 @@ from splitserve.config.slo import SLOConfig
 from splitserve.errors import WorkerError
 from splitserve.planning.costs.base import HostCosts
 from splitserve.planning.costs.roofline import ASSUMED_HOST
+from splitserve.planning.profiler.harness import Harness, host_bytes
 from splitserve.planning.profiler.live_server import LiveServer
-from splitserve.planning.profiler.microbenchmarks import StepBenchmark, host_bytes
 from splitserve.planning.profiler.step_cases import ChunkSpec
 from splitserve.planning.profiler.step_logs import ParsedStepLog, read_logs, with_gaps_of
 from splitserve.protocol.launch import InstanceConfig
@@ -66,15 +66,12 @@ class FrontEndBenchmark:
         self._streams = min(_STREAMS, instance.scheduler.max_num_seqs)
         self._folder = tempfile.TemporaryDirectory(prefix="splitserve-")
         self._server = LiveServer(config, Path(self._folder.name))
-        self._baseline: StepBenchmark | None = None
+        self.baseline: Harness | None = None  # ranks with no server, to replay steps on
         self._target: Target
         self._logs: list[ParsedStepLog] = []
         self._lone_s = 0.0
         self._prompt_tokens = self._output_tokens = 1
         self._rounds: list[_Round] = []
-
-    def compare_with(self, baseline: StepBenchmark) -> None:
-        self._baseline = baseline
 
     async def start(self) -> None:
         self._target = await self._server.start()
@@ -133,7 +130,7 @@ class FrontEndBenchmark:
             step_s=gaps.step_s + waking_s,
             chunk_s=gaps.chunk_s,
         )
-        if self._baseline is None or not usual.token_s:
+        if self.baseline is None or not usual.token_s:
             return host, 1.0
         lost_s = max(0.0, usual.long_lost_s - waking_s) / self._streams
         return host, min(_MOST_THEFT, lost_s * cores / (usual.token_s + usual.client_token_s))
@@ -159,15 +156,13 @@ class FrontEndBenchmark:
     async def _lost_s(self, burst: _Burst, streams: int) -> float:
         """What each of its full steps took beyond the same step on ranks with no server."""
         live = [step for step in burst.steps if step.shape.streams == streams]
-        if self._baseline is None or not live:
+        if self.baseline is None or not live:
             return 0.0
         case = (ChunkSpec(live[len(live) // 2].shape.stream_context // streams - 1, 1),) * streams
-        replays = min(_REPLAYS, len(live))
-        baseline = [
-            (await self._baseline.time(case, self._threads)).seconds for _ in range(replays)
-        ]
+        bare, replays = self.baseline.instances[0], min(_REPLAYS, len(live))
+        bare_s = [(await bare.time(case, self._threads)).seconds for _ in range(replays)]
         # The profile's own figures are medians, so what the mean adds to them is counted here.
-        return statistics.fmean(step.seconds for step in live) - statistics.median(baseline)
+        return statistics.fmean(step.seconds for step in live) - statistics.median(bare_s)
 
     async def _tokenising_s(self) -> float:
         endpoint = self._target.endpoint

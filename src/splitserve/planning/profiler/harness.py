@@ -1,18 +1,23 @@
 """Real ranks, started as `serve` starts them. The profiler sends them steps directly."""
 
 import asyncio
+import itertools
+import random
 import secrets
 import time
+from functools import partial
 
 from splitserve.config.engine import EngineConfig
 from splitserve.config.network import Address
 from splitserve.core.commands import PeerLink
 from splitserve.errors import WorkerError
+from splitserve.models.footprint import kv_token_bytes, weight_bytes
 from splitserve.planning.costs.fitting import TimedStep
-from splitserve.planning.profiler.step_cases import ChunkSpec, StepCase, StepPlanBuilder
-from splitserve.protocol import rank_messages
+from splitserve.planning.profiler.step_cases import ChunkSpec, StepCase
+from splitserve.protocol import rank_messages, step
 from splitserve.protocol.launch import InstanceConfig
-from splitserve.protocol.step import BlockCopies, PullKV, RankCommand, StepPlan, VerifyPeer
+from splitserve.protocol.request import Sampling
+from splitserve.protocol.step import RankCommand, StepPlan
 from splitserve.protocol.step_shape import step_shape
 from splitserve.runtime.launchers.choice import worker_network
 from splitserve.runtime.launchers.local import LocalLauncher
@@ -21,43 +26,65 @@ from splitserve.runtime.rpc.connection_pool import ConnectionPool
 from splitserve.runtime.supervisor.instance_state import SupervisedInstance
 from splitserve.runtime.supervisor.supervisor import Supervisor
 
+MOST_POSITIONS = {"cpu": 2048, "cuda": 8192}  # of one sequence in a timed step
+_MOST_KV_TOKENS = {"cpu": 24 << 10, "cuda": 512 << 10}
+_CPU_POOL_BYTES = 512 << 20
+
+
+def profiled_kv_tokens(config: InstanceConfig) -> int:
+    """How much of each KV pool the timed steps range over, if it is that large."""
+    most = _MOST_KV_TOKENS[config.device]
+    if config.device == "cuda":
+        return most
+    affordable = _CPU_POOL_BYTES // kv_token_bytes(config.model.spec, config.dtype)
+    return min(most, max(affordable, 2 * MOST_POSITIONS["cpu"]))
+
+
+def host_bytes(config: InstanceConfig) -> int:
+    spec, dtype = config.model.spec, config.dtype
+    return weight_bytes(spec, dtype) + profiled_kv_tokens(config) * kv_token_bytes(spec, dtype)
+
 
 class Harness:
     """Whether `start` returns or fails, `close` must follow."""
 
     def __init__(self, config: EngineConfig, instances: list[InstanceConfig], threads: int) -> None:
-        self._config = config
+        self.size_bytes = sum(map(host_bytes, instances))
+        self.instances: list[ProfiledInstance] = []
+        self._engine_config = config
         self._launcher = LocalLauncher(threads)
         self._supervisor = Supervisor(instances, self._launcher, self._on_change, restart=False)
         self._connections: ConnectionPool | None = None
         self._inboxes: dict[PeerLink, asyncio.Queue[AnyMessage | WorkerError]] = {}
 
-    async def start(self, kv_tokens: int) -> list["ProfiledInstance"]:
-        """The timed steps will range over `kv_tokens` of each pool, or all of a smaller one."""
+    async def start(self) -> None:
         host = await self._launcher.connect()
-        network = worker_network(self._config, secrets.token_hex(32), host)
+        network = worker_network(self._engine_config, secrets.token_hex(32), host)
         await self._supervisor.start(network)
         # The supervisor reports a lost rank, with the cause.
         self._connections = ConnectionPool(network, self._on_message, lambda link, cause: None)
-        started = [
-            ProfiledInstance(self, each, kv_tokens) for each in self._supervisor.instances.values()
-        ]
-        self._inboxes = {address: asyncio.Queue() for each in started for address in each.addresses}
-        for instance in started:
+        for supervised in self._supervisor.instances.values():
+            self.instances.append(instance := ProfiledInstance(self, supervised))
+            self._inboxes |= {address: asyncio.Queue() for address in instance.addresses}
+        for instance in self.instances:
             await instance.fill_pool()
-        return started
 
     async def close(self) -> None:
         await self._supervisor.close()
         if self._connections:
             await self._connections.close()
 
-    def send(self, address: Address, order: RankCommand) -> None:
+    async def ask(self, addresses: list[Address], *orders: RankCommand) -> list[AnyMessage]:
+        """Sends each order to each rank, and returns the ranks' answers to the last one."""
         assert self._connections is not None
-        self._connections.send(address, order)
+        for order in orders:
+            for address in addresses:
+                self._connections.send(address, order)
+        answers = [await self._answer(address) for _ in orders for address in addresses]
+        return answers[-len(addresses) :]
 
-    async def answer(self, address: Address) -> AnyMessage:
-        timeout_s = self._config.step_timeout
+    async def _answer(self, address: Address) -> AnyMessage:
+        timeout_s = self._engine_config.step_timeout
         try:
             answer = await asyncio.wait_for(self._inboxes[address].get(), timeout_s)
         except TimeoutError:
@@ -78,72 +105,70 @@ class Harness:
 class ProfiledInstance:
     """One instance of a harness."""
 
-    def __init__(self, harness: Harness, instance: SupervisedInstance, kv_tokens: int) -> None:
+    def __init__(self, harness: Harness, instance: SupervisedInstance) -> None:
         assert instance.info is not None
-        self._harness = harness
         self.info, self.config = instance.info, instance.config
         self.addresses = [rank.hello.contact.address for rank in instance.ranks if rank.hello]
-        block_size = self.config.cache.block_size
-        self.blocks = min(self.info.kv_tokens, kv_tokens) // block_size
+        self._ask = partial(harness.ask, self.addresses)
+        spec, block_size = self.config.model.spec, self.config.cache.block_size
+        self.blocks = min(self.info.kv_tokens, profiled_kv_tokens(self.config)) // block_size
         self.first_touch_s = 0.0  # for a token
-        spec = self.config.model.spec
-        self._plans = StepPlanBuilder(
-            self.blocks, block_size, spec.vocab_size, len(spec.cache_groups)
-        )
+        self._groups, self._vocab = len(spec.cache_groups), range(spec.vocab_size)
+        # Blocks are used round-robin, so that their KV is as cold as in a real server.
+        self._next_blocks = itertools.cycle(range(self.blocks * self._groups))
+        self._rng = random.Random(0)
 
     async def fill_pool(self) -> None:
         """Writes every block. Unwritten memory maps to one zero page, which is too fast to read."""
-        config = self.config
-        length = min(
-            config.cache.block_size,
-            config.scheduler.max_num_batched_tokens,
-            config.max_model_len,
-        )
+        config, block_size = self.config, self.config.cache.block_size
+        length = min(block_size, config.scheduler.max_num_batched_tokens, config.max_model_len)
         await self.time((ChunkSpec(0, length),))
-        copies = [
-            (0, block) for block in range(1, self.blocks * len(config.model.spec.cache_groups))
-        ]
-        order = StepPlan([], [], [], copies)
+        order = StepPlan([], [], [], [(0, block) for block in range(1, self.blocks * self._groups)])
         fresh_s, again_s = [_slowest(await self._ask(order)) for _ in range(2)]
-        self.first_touch_s = max(0.0, fresh_s - again_s) / (self.blocks * config.cache.block_size)
+        self.first_touch_s = max(0.0, fresh_s - again_s) / (self.blocks * block_size)
 
     async def time(self, case: StepCase, threads: int = 0) -> TimedStep:
         """By the clock of the slowest rank. With a pipeline, that is a pass through all stages."""
-        plan = self._plans.of(case, threads)
+        # Only the native back end can change its threads.
+        plan = self._plan(case, threads if self.config.backend == "native" else 0)
         orders = [plan]
         if self.config.on_device:
             # The first of two compiles what is new. Without a pipeline, a GPU is kept a step ahead.
-            orders.append(self._plans.of(case))
+            orders.append(self._plan(case))
             if self.config.layout.pp > 1:
                 await self._ask(orders.pop())
         return TimedStep(step_shape(plan.chunks), _slowest(await self._ask(*orders)))
 
     async def handshake(self, source: "ProfiledInstance") -> None:
         """Runs the KV handshake with `source`, which picks the transport."""
-        for answer in await self._ask(VerifyPeer(source.info)):
+        for answer in await self._ask(step.VerifyPeer(source.info)):
             if isinstance(answer, rank_messages.HandshakeDone) and answer.error:
                 raise WorkerError(answer.error)
 
     async def time_pull(self, source: "ProfiledInstance", blocks: int) -> tuple[int, float]:
         """The bytes that the busiest rank pulled, and the seconds from the order to the answer."""
-        there, here = source._plans.take_tables(blocks), self._plans.take_tables(blocks)
+        there, here = source._take_tables(blocks), self._take_tables(blocks)
+        pull = step.PullKV(0, source.info, list(map(step.BlockCopies, there, here)))
         began = time.monotonic()
-        answers = await self._ask(PullKV(0, source.info, list(map(BlockCopies, there, here))))
+        answers = await self._ask(pull)
         seconds = time.monotonic() - began
         pulls = [each for each in answers if isinstance(each, rank_messages.PullDone)]
         if error := next((each.error for each in pulls if each.error), None):
             raise WorkerError(error)
         return max(each.size_bytes for each in pulls), seconds
 
-    async def _ask(self, *orders: RankCommand) -> list[AnyMessage]:
-        """Sends each to every rank, and returns the ranks' answers to the last one."""
-        for order in orders:
-            for address in self.addresses:
-                self._harness.send(address, order)
-        answers = [
-            await self._harness.answer(address) for _ in orders for address in self.addresses
-        ]
-        return answers[-len(self.addresses) :]
+    def _plan(self, case: StepCase, threads: int = 0) -> StepPlan:
+        chunks = []
+        for sequence, (start, length, samples) in enumerate(case):
+            end = start + length
+            token_ids = self._rng.choices(self._vocab, k=length)
+            tables = self._take_tables(self.config.cache.blocks_for(end))
+            rows = [step.SamplingMetadata(Sampling(), end, end, [])] if samples else []
+            chunks.append(step.Chunk(sequence, start, token_ids, tables, rows, length > 1))
+        return StepPlan([], [], chunks, threads=threads)
+
+    def _take_tables(self, blocks: int) -> step.BlockTables:
+        return [list(itertools.islice(self._next_blocks, blocks)) for _ in range(self._groups)]
 
 
 def _slowest(answers: list[AnyMessage]) -> float:

@@ -1,75 +1,42 @@
 """Microbenchmarks on ranks. Each round times every case once, so drift affects all alike."""
 
 import asyncio
-import itertools
 import random
 import statistics
 from collections import defaultdict
 
 from splitserve.config.engine import EngineConfig
 from splitserve.config.parallel import Layout
-from splitserve.models.footprint import kv_token_bytes, weight_bytes
 from splitserve.planning.costs.base import LinkSpeed
 from splitserve.planning.costs.curves import Collectives, Curve, Curves, FitError
 from splitserve.planning.costs.fitting import TimedStep, fit_and_check, fit_line
-from splitserve.planning.profiler.harness import Harness, ProfiledInstance
-from splitserve.planning.profiler.step_cases import (
-    StepCase,
-    StepLimits,
-    cases_to_fit,
-    cases_to_hold_out,
-)
+from splitserve.planning.profiler.harness import MOST_POSITIONS, Harness, ProfiledInstance
+from splitserve.planning.profiler.step_cases import StepCase, StepLimits
 from splitserve.protocol.launch import InstanceConfig
 
 _MOST_STREAMS = {"cpu": 96, "cuda": 256}
-_MOST_POSITIONS = {"cpu": 2048, "cuda": 8192}
-_MOST_KV_TOKENS = {"cpu": 24 << 10, "cuda": 512 << 10}
-_CPU_POOL_BYTES = 512 << 20
 _FEWEST_TOKENS = 16  # that a slow model's largest case is cut to
 _PULL_TOKENS = (1, 128, 512)
 
 
-def profiled_kv_tokens(config: InstanceConfig) -> int:
-    most = _MOST_KV_TOKENS[config.device]
-    if config.device == "cuda":
-        return most
-    affordable = _CPU_POOL_BYTES // kv_token_bytes(config.model.spec, config.dtype)
-    return min(most, max(affordable, 2 * _MOST_POSITIONS["cpu"]))
+class _RankBenchmark(Harness):
+    """Times steps on its first instance."""
 
-
-def host_bytes(config: InstanceConfig) -> int:
-    spec, dtype = config.model.spec, config.dtype
-    return weight_bytes(spec, dtype) + profiled_kv_tokens(config) * kv_token_bytes(spec, dtype)
-
-
-class _RankBenchmark:
     def __init__(self, config: EngineConfig, instances: list[InstanceConfig], threads: int) -> None:
-        self.config = instances[0]
-        self.size_bytes = sum(map(host_bytes, instances))
-        self._threads = threads
-        self._harness = Harness(config, instances, threads)
-        self._instances: list[ProfiledInstance] = []
+        super().__init__(config, instances, threads)
+        self.config, self._threads = instances[0], threads
+        self._work: list[tuple[int, StepCase]] = []  # a round's threads and cases, from `prepare`
         self._timings: dict[tuple[int, StepCase], list[TimedStep]] = defaultdict(list)
 
-    @property
-    def backend(self) -> str:
-        return self._instances[0].info.backend
-
-    async def start(self) -> None:
-        self._instances = await self._harness.start(profiled_kv_tokens(self.config))
-
-    async def close(self) -> None:
-        await self._harness.close()
-
-    async def time(self, case: StepCase, threads: int) -> TimedStep:
-        # Only the native back end can change its threads, and only it is asked to.
-        return await self._instances[0].time(case, threads * (self.config.backend == "native"))
+    async def run_round(self) -> None:
+        for threads, case in random.sample(self._work, len(self._work)):
+            self._timings[threads, case].append(await self.instances[0].time(case, threads))
 
     async def _limits_within(self, threads: int, budget_s: float) -> StepLimits:
         """The largest limits whose cases can all be timed within `budget_s`."""
-        config, instance = self.config, self._instances[0]
+        config, instance = self.config, self.instances[0]
         kv_tokens = instance.blocks * config.cache.block_size
-        positions = min(_MOST_POSITIONS[config.device], instance.info.max_model_len, kv_tokens)
+        positions = min(MOST_POSITIONS[config.device], instance.info.max_model_len, kv_tokens)
         # A sequence's last block is seldom full, and a mixed step has a prompt beside its streams.
         room = max(1, instance.blocks // 2)
         streams = min(_MOST_STREAMS[config.device], config.scheduler.max_num_seqs, room)
@@ -79,19 +46,14 @@ class _RankBenchmark:
         [some] = case = limits.prefill(limits.tokens // 16)
         token_s = await self._quickest(case, threads) / some.length
         while limits.tokens >= 2 * _FEWEST_TOKENS:
-            cases = cases_to_fit(limits) + cases_to_hold_out(limits)
-            sizes = (sum(chunk.length for chunk in case) for case in cases)
+            sizes = (sum(chunk.length for chunk in case) for case in limits.all_cases())
             if sum(max(least_s, token_s * size) for size in sizes) <= budget_s:
                 break
             limits = limits._replace(tokens=limits.tokens // 2)
         return limits
 
     async def _quickest(self, case: StepCase, threads: int) -> float:
-        return min([(await self.time(case, threads)).seconds for _ in range(2)])
-
-    async def _time_all(self, work: list[tuple[int, StepCase]]) -> None:
-        for threads, case in random.sample(work, len(work)):
-            self._timings[threads, case].append(await self.time(case, threads))
+        return min([(await self.instances[0].time(case, threads)).seconds for _ in range(2)])
 
     def _medians(self, threads: int, cases: list[StepCase]) -> list[TimedStep]:
         runs = (self._timings[threads, case] for case in cases)
@@ -112,7 +74,7 @@ class StepBenchmark(_RankBenchmark):
 
     async def start(self) -> None:
         await super().start()
-        reader, *sources = self._instances
+        reader, *sources = self.instances
         for source in sources:
             await reader.handshake(source)
             await reader.time_pull(source, min(source.blocks, reader.blocks))
@@ -122,17 +84,12 @@ class StepBenchmark(_RankBenchmark):
         weights = {threads: threads**-0.5 for threads in self._counts}
         for threads, weight in weights.items():
             budget_s = round_s * weight / sum(weights.values())
-            self._limits[threads] = await self._limits_within(threads, budget_s)
+            self._limits[threads] = limits = await self._limits_within(threads, budget_s)
+            self._work += [(threads, case) for case in limits.all_cases()]
 
     async def run_round(self) -> None:
-        await self._time_all(
-            [
-                (threads, case)
-                for threads, limits in self._limits.items()
-                for case in cases_to_fit(limits) + cases_to_hold_out(limits)
-            ]
-        )
-        for neighbour in self._instances[1:]:
+        await super().run_round()
+        for neighbour in self.instances[1:]:
             await self._time_pulls(neighbour)
             if len(self._counts) > 1:
                 await self._time_crowded(neighbour, self._threads // 2)
@@ -140,8 +97,8 @@ class StepBenchmark(_RankBenchmark):
     def fits(self) -> list[tuple[Curve, FitError]]:
         fits = []
         for threads, limits in self._limits.items():
-            seen = cases_to_fit(limits)
-            unseen = [case for case in cases_to_hold_out(limits) if case not in seen]
+            seen = limits.cases_to_fit()
+            unseen = [case for case in limits.cases_to_hold_out() if case not in seen]
             samples = self._medians(threads, seen), self._medians(threads, unseen)
             fits.append(fit_and_check(self.config.layout.tp, threads, *samples))
         return fits
@@ -160,13 +117,13 @@ class StepBenchmark(_RankBenchmark):
 
     def first_touch_s(self) -> float:
         """What a token costs more, while it lands in a part of the pool that was never written."""
-        return statistics.fmean(instance.first_touch_s for instance in self._instances)
+        return statistics.fmean(instance.first_touch_s for instance in self.instances)
 
-    def crowding(self) -> float | None:
-        return max(0.0, statistics.median(self._slowdowns) - 1) if self._slowdowns else None
+    def crowding(self) -> float:
+        return max(0.0, statistics.median(self._slowdowns) - 1) if self._slowdowns else 0.0
 
     async def _time_pulls(self, source: ProfiledInstance) -> None:
-        reader = self._instances[0]
+        reader = self.instances[0]
         for tokens in _PULL_TOKENS * 3:
             blocks = min(-(-tokens // self.config.cache.block_size), source.blocks, reader.blocks)
             size_bytes, seconds = await reader.time_pull(source, blocks)
@@ -174,11 +131,11 @@ class StepBenchmark(_RankBenchmark):
 
     async def _time_crowded(self, neighbour: ProfiledInstance, threads: int) -> None:
         """Decoding beside a prefill, and a prefill beside decoding, each on half of the cores."""
-        limits = self._limits[threads]
+        reader, limits = self.instances[0], self._limits[threads]
         decoding, prefilling = limits.decode(4, 512), limits.prefill(limits.tokens // 8)
         for case, other in ((decoding, prefilling), (prefilling, decoding)) * 2:
-            before_s = (await self.time(case, threads)).seconds
-            crowded = asyncio.create_task(self.time(case, threads))
+            before_s = (await reader.time(case, threads)).seconds
+            crowded = asyncio.create_task(reader.time(case, threads))
             try:
                 while not crowded.done():
                     await neighbour.time(other, threads)
@@ -190,17 +147,12 @@ class StepBenchmark(_RankBenchmark):
 class CollectiveBenchmark(_RankBenchmark):
     """Twice the ranks of a measured layout. What they lose against it is the collectives' cost."""
 
-    _work: list[tuple[int, StepCase]]
-
     async def prepare(self, round_s: float) -> None:
         # These few take about an eighth of the time of a whole set.
         limits = await self._limits_within(self._threads, 8 * round_s)
         cases = [limits.decode(streams, 256) for streams in (1, 4, 16)]
         cases += [limits.prefill(limits.tokens // part) for part in (8, 2)]
-        self._work = list(itertools.product([self._threads], dict.fromkeys(cases)))
-
-    async def run_round(self) -> None:
-        await self._time_all(self._work)
+        self._work = [(self._threads, case) for case in dict.fromkeys(cases)]
 
     def collectives(self, curves: list[Curve]) -> Collectives:
         spec = self.config.model.spec

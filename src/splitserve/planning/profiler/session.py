@@ -5,7 +5,7 @@ import dataclasses
 import logging
 import time
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -16,12 +16,9 @@ from splitserve.models.footprint import weight_bytes
 from splitserve.models.spec import ModelSource
 from splitserve.planning.costs.profile_file import Profile, timestamp
 from splitserve.planning.profiler.front_end import FrontEndBenchmark
+from splitserve.planning.profiler.harness import profiled_kv_tokens
 from splitserve.planning.profiler.machine import this_machine
-from splitserve.planning.profiler.microbenchmarks import (
-    CollectiveBenchmark,
-    StepBenchmark,
-    profiled_kv_tokens,
-)
+from splitserve.planning.profiler.microbenchmarks import CollectiveBenchmark, StepBenchmark
 from splitserve.protocol.launch import InstanceConfig
 from splitserve.protocol.step_log import ProfiledModel
 from splitserve.runtime.resolve_config import resolve_config
@@ -31,6 +28,9 @@ logger = logging.getLogger("splitserve")
 
 # Told the share of the whole that is done, and what is going on.
 OnProgress = Callable[[float, str], None]
+# Each is started, chooses work for about a round's time while nothing else runs (`prepare`), runs
+# rounds and is closed. Any of those raises `WorkerError` if a process dies or passes its timeout.
+Microbenchmark = StepBenchmark | CollectiveBenchmark | FrontEndBenchmark
 
 _FEWEST_ROUNDS = 3
 _THREAD_COUNTS = 4
@@ -39,20 +39,6 @@ _SHAKY_ERROR = 0.1
 _NOTABLE_SHARE = 0.02
 _CANCEL_TIMEOUT_S = 5.0
 _CLOSE_TIMEOUT_S = 30.0  # past the deadlines of the benchmarks' own waits
-
-
-class Microbenchmark(Protocol):
-    size_bytes: int
-
-    async def start(self) -> None:
-        """Every method raises `WorkerError` if a process dies or passes its timeout."""
-
-    async def prepare(self, round_s: float) -> None:
-        """Choose work that takes at most about this long a round. Nothing else is running."""
-
-    async def run_round(self) -> None: ...
-
-    async def close(self) -> None: ...
 
 
 async def measure(
@@ -79,7 +65,8 @@ class _Session:
         first, *others = (layouts[tp] for tp in sorted(layouts))
         reader = self._resolve("reader", first)
         pair = [reader, self._resolve("source", first)] if self._fits_twice(reader) else [reader]
-        self._steps = [StepBenchmark(config, pair, self._thread_counts(first))]
+        thread_counts = self._thread_counts(first)
+        self._steps = [StepBenchmark(config, pair, thread_counts)]
         for layout in others:
             instance = self._resolve(f"tp-{layout.tp}", layout)
             self._steps.append(StepBenchmark(config, [instance], self._thread_counts(layout)))
@@ -89,21 +76,17 @@ class _Session:
         if wide.size <= hardware.devices_per_node and wide.tp <= model.spec.num_heads:
             threads = min(self._thread_counts(wide)[0], hardware.devices_per_node // wide.size)
             self._collective = CollectiveBenchmark(config, [self._resolve("wide", wide)], threads)
-        self._front_end = FrontEndBenchmark(
-            self._alone(first), reader, self._thread_counts(first)[0]
-        )
+        self._front_end = FrontEndBenchmark(self._alone(first), reader, thread_counts[0])
 
     async def run(self, duration_s: float, on_progress: OnProgress) -> None:
         weights: dict[Microbenchmark, float] = dict.fromkeys(self._steps, 6.0)
         weights |= {self._collective: 1.0} if self._collective else {}
         weights[self._front_end] = 2.0
-        shares = {
-            benchmark: weight / sum(weights.values()) for benchmark, weight in weights.items()
-        }
+        shares = {each: weight / sum(weights.values()) for each, weight in weights.items()}
         needed_bytes = sum(benchmark.size_bytes for benchmark in shares)
         together = self._is_cpu and needed_bytes < _MEMORY_SHARE * find_memory().free_bytes
         if together:
-            self._front_end.compare_with(self._steps[0])
+            self._front_end.baseline = self._steps[0]
         done = 0.0
         for group in [shares] if together else [{each: share} for each, share in shares.items()]:
             await _run_group(group, duration_s, done, on_progress)
@@ -134,10 +117,10 @@ class _Session:
             method="probes",
             created=timestamp(),
             subject=ProfiledModel.of(self._model, self._requested[0].dtype),
-            backend=self._steps[0].backend,
+            backend=self._steps[0].instances[0].info.backend,
             hardware=hardware,
             host=host,
-            sharing=hardware.sharing(self._steps[0].crowding() or 0.0, theft),
+            sharing=hardware.sharing(self._steps[0].crowding(), theft),
             curves=list(curves),
             collectives=self._collective.collectives(list(curves)) if self._collective else None,
             errors=list(errors),
@@ -147,7 +130,9 @@ class _Session:
     def _alone(self, layout: Layout, **changes: Any) -> EngineConfig:
         """The user's options, for one instance of this layout."""
         roles = ("prefill", "decode")
-        cleared = {name: None for name in vars(self._config) if name.startswith(roles)}
+        cleared: dict[str, Any] = {
+            name: None for name in vars(self._config) if name.startswith(roles)
+        }
         ours: dict[str, Any] = {
             "mode": "colocated",
             "instances": None,
@@ -157,8 +142,7 @@ class _Session:
             "shed_late": False,
             "restart": False,
         }
-        options: dict[str, Any] = cleared | ours | changes
-        return dataclasses.replace(self._config, **options)
+        return dataclasses.replace(self._config, **(cleared | ours | changes))
 
     def _resolve(self, name: str, layout: Layout) -> InstanceConfig:
         config = self._alone(layout, mode="split", swap_space=0.0)
@@ -211,9 +195,8 @@ async def _run_group(
             for benchmark in shares:
                 await benchmark.run_round()
                 spent = (time.monotonic() - began) / duration_s
-                on_progress(
-                    done + min(spent, whole * rounds / _FEWEST_ROUNDS, whole), f"round {rounds}"
-                )
+                progress = min(spent, whole * rounds / _FEWEST_ROUNDS, whole)
+                on_progress(done + progress, f"round {rounds}")
     finally:
         await _shut_down(list(shares), starts)
 
