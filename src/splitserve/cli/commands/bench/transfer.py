@@ -82,6 +82,7 @@ def _endpoint(config: EngineConfig, host: str, token: str) -> "BenchEndpoint":
     from splitserve.runtime.launchers.choice import worker_network
     from splitserve.worker.kv.transport_bench import BenchEndpoint
 
+    # As --node-ip, so that VLLM_HOST_IP does not override an address that was typed.
     network = worker_network(dataclasses.replace(config, node_ip=host), token, host)
     return BenchEndpoint(config.transport, config.device, network)
 
