@@ -108,21 +108,21 @@ def test_the_noise_is_the_defined_noise_at_both_ends_of_its_range(device):
 def test_a_vocabulary_of_many_tiles_is_sampled_as_defined(device):
     logits = np.random.default_rng(0).normal(0, 2, (6, 20_011)).astype(np.float32)
     limits = [{}, {"top_p": 0.3}, {"top_k": 50}, {"top_k": 4000, "top_p": 0.6}]
-    settings = [Sampling(temperature=1.1, seed=9, **each) for each in limits]
-    settings += [Sampling(), Sampling(repetition_penalty=3.0, frequency_penalty=1.0)]
+    params = [Sampling(temperature=1.1, seed=9, **each) for each in limits]
+    params += [Sampling(), Sampling(repetition_penalty=3.0, frequency_penalty=1.0)]
     history = np.argsort(logits[-1])[-3000:].tolist()
-    samples = [SamplingMetadata(each, 5, 2000, history * each.needs_history) for each in settings]
+    samples = [SamplingMetadata(each, 5, 2000, history * each.needs_history) for each in params]
     tokens = DeviceSampler(device, 6)(to_device(device, logits), samples, [0] * 6)
     assert list(tokens) == list(map(sample_row, logits, samples))
 
 
 @pytest.mark.parametrize("known", [[1, 2], [1, 7], [7, 2], [7, 7]], ids=str)
 def test_a_pending_token_is_penalised_as_if_it_were_known(device, known):
-    settings = Sampling(repetition_penalty=2.0, presence_penalty=0.5, frequency_penalty=0.25)
+    params = Sampling(repetition_penalty=2.0, presence_penalty=0.5, frequency_penalty=0.25)
     sampler, rows = DeviceSampler(device, 2), []
     for last in (7, PENDING_TOKEN):
         sampler.sampled[1] = 7
         rows.append(torch.full((1, 10), 8.0, device=device.place))
-        sampler(rows[-1], [SamplingMetadata(settings, 3, 1, [*known, last])], [-2])
+        sampler(rows[-1], [SamplingMetadata(params, 3, 1, [*known, last])], [-2])
     assert rows[0][0, 7] == 8 / 2 - 0.5 - 0.25 * (1 + (known[1] == 7))
     assert torch.equal(*rows)

@@ -212,13 +212,13 @@ class MeteredDevice(Interpreter):
 def load(model, total_gib=8, free_gib=8, sharers=1, **options):
     limits = {"max_num_seqs": 2, "max_num_batched_tokens": 4, "gpu_memory_utilization": 0.5}
     config = EngineConfig(model, backend="triton", mode="colocated", **limits | options)
-    [settings] = resolve_config(config, find_model(model), config.instance_roles())
+    [instance] = resolve_config(config, find_model(model), config.instance_roles())
     if "kv_cache_tokens" not in options:
-        settings = msgspec.structs.replace(
-            settings, cache=msgspec.structs.replace(settings.cache, num_blocks=None)
+        instance = msgspec.structs.replace(
+            instance, cache=msgspec.structs.replace(instance.cache, num_blocks=None)
         )
     launch = RankLaunch(
-        instance=settings, rank=0, supervisor=Address("", 0), network=NETWORK, gpu_sharers=sharers
+        instance=instance, rank=0, supervisor=Address("", 0), network=NETWORK, gpu_sharers=sharers
     )
     device = MeteredDevice(total_gib * GIB, int(free_gib * GIB))
     return load_on_device(launch, device, DeviceCommunicator(launch, device.place, None, None))

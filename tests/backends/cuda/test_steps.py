@@ -154,8 +154,8 @@ def test_steps_queued_ahead_take_their_tokens_from_the_device(device, small_llam
 @pytest.mark.gpu
 def test_no_step_waits_for_the_device(small_llama):
     backend, _ = start(make_device("gpu"), small_llama)
-    settings = Sampling(temperature=1.0, top_k=5, top_p=0.5, presence_penalty=1.0)
-    metadata = SamplingMetadata(settings, 3, 1, [1, 2, 3])
+    sampling = Sampling(temperature=1.0, top_k=5, top_p=0.5, presence_penalty=1.0)
+    metadata = SamplingMetadata(sampling, 3, 1, [1, 2, 3])
     torch.cuda.set_sync_debug_mode("error")
     try:
         for each in (chunk(0, 0, [1, 2, 3], metadata), chunk(0, 3, [PENDING_TOKEN], metadata)):

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from splitserve.backends.base import ModelBuilder, ModelSetup
 from splitserve.backends.cuda.device import Device
-from splitserve.backends.cuda.inputs import Inputs, LaunchShape
+from splitserve.backends.cuda.inputs import InputBuffers, Inputs
 from splitserve.backends.cuda.kernels.tiles import parts
 from splitserve.backends.cuda.ops import Group, TritonOps
 from splitserve.backends.cuda.sampler import DeviceSampler
@@ -54,14 +54,13 @@ class TritonBackend:
         self._pending: list[int] = []  # by row of logits, the step before's placeholder
 
     def warm_up(self) -> int:
-        """Run the largest step of each kind, on a pool of one block. This compiles the kernels.
+        """Run the largest step of each kind, on a pool of one block a group, to compile kernels.
 
         Returns the bytes that steps and graphs will need beyond what is held now.
         """
         setup = self._setup
-        self._set_pool(
-            torch.zeros(setup.pool_shape(1).dims, dtype=torch.uint8, device=self._device.place)
-        )
+        pool = torch.zeros(setup.pool_shape(1).dims, dtype=torch.uint8, device=self._device.place)
+        self._set_pool(pool)
         most, tokens = setup.scheduler.max_chunks, setup.scheduler.max_num_batched_tokens
         each, extra = divmod(min(tokens, most * setup.max_model_len), most)
         steps = (
@@ -82,37 +81,35 @@ class TritonBackend:
         self._inputs.load([], {}, max(self._sizes, default=0))
         # The largest first, so that the others fit in the memory that it took.
         self._graphs = [
-            self._device.capture(partial(self._run, LaunchShape.decoding(size)))
+            self._device.capture(partial(self._run, self._inputs.on_device(size, size, 0, size)))
             for size in reversed(self._sizes)
         ][::-1]
 
     def forward(self, chunks: Sequence[Chunk], residual: Tensor | None = None) -> Tensor:
         graph = bisect.bisect_left(self._sizes, len(chunks))
         has_graph = graph < len(self._graphs) and all(len(c.token_ids) == 1 for c in chunks)
-        shape = self._inputs.load(
-            chunks, self._placeholders, self._sizes[graph] if has_graph else 0
-        )
+        step = self._inputs.load(chunks, self._placeholders, self._sizes[graph] if has_graph else 0)
         if self._group and any(chunk.token_ids[-1] == PENDING_TOKEN for chunk in chunks):
             self._group.broadcast(self._sampler.sampled)
         sequences = [chunk.sequence for chunk in chunks for _ in chunk.samples]
         self._pending = [self._placeholders.get(sequence, 0) for sequence in sequences]
         self._placeholders = {sequence: -1 - row for row, sequence in enumerate(sequences)}
-        stream = self._ops.stream[: shape.tokens]
+        stream = self._ops.stream[: len(step.token_ids)]
         if residual is not None:
             stream.copy_(residual)
         if has_graph:
             self._graphs[graph]()
         else:
-            self._run(shape)
-        return self._ops.scores[: shape.logit_rows] if self._setup.shard.is_last_stage else stream
+            self._run(step)
+        return self._ops.scores[: len(sequences)] if self._setup.shard.is_last_stage else stream
 
     def sample(
         self, logits: Tensor, samples: Sequence[SamplingMetadata]
     ) -> Iterable[SamplerOutput]:
         return self._sampler(logits, samples, self._pending)
 
-    def _run(self, shape: LaunchShape) -> None:
-        self._ops.step = self._inputs.on_device(shape)
+    def _run(self, step: InputBuffers[Tensor]) -> None:
+        self._ops.step = step
         self._model().settled()
 
     def _set_pool(self, pool: Tensor) -> None:

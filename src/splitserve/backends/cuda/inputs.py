@@ -1,7 +1,8 @@
 """A step's tokens, positions and block tables, at device addresses that never change.
 
-They are written to pinned memory and sent in one copy. The host runs ahead of the GPU, so there are
-several pinned buffers, and none is written again until its copy has been made.
+They are written to pinned memory and sent in one copy, with one more for each further cache group.
+The host runs ahead of the GPU, so there are several pinned buffers, and none is written again until
+its copy has been made.
 """
 
 import itertools
@@ -17,28 +18,15 @@ from torch import Tensor
 from splitserve.backends.base import ModelSetup
 from splitserve.backends.cuda.device import Device, Fence
 from splitserve.backends.cuda.kernels.attention import SPAN_FIELDS
-from splitserve.backends.cuda.kernels.kv_pages import NO_BLOCK
 from splitserve.backends.cuda.kernels.tiles import parts
-from splitserve.protocol.step import PENDING_TOKEN, Chunk
+from splitserve.protocol.step import NULL_BLOCK, PENDING_TOKEN, Chunk
 
 Array = TypeVar("Array", Tensor, np.typing.NDArray[np.int32])
 
-# Triton compiles a kernel again for a pointer that is not a multiple of 16 bytes.
-_ALIGNMENT = 4
 
-
-@dataclass(frozen=True)
-class LaunchShape:
-    """All that the host knows of a step as it launches kernels. The rest is in `InputBuffers`."""
-
-    tokens: int
-    singles: int
-    spans: int
-    logit_rows: int
-
-    @classmethod
-    def decoding(cls, sequences: int) -> "LaunchShape":
-        return cls(sequences, sequences, 0, sequences)
+def _aligned(int32s: int) -> int:
+    """Triton compiles a kernel again for a pointer that is not a multiple of 16 bytes."""
+    return parts(int32s, 4) * 4
 
 
 @dataclass(frozen=True)
@@ -58,14 +46,11 @@ class Inputs:
         tokens, chunks = setup.scheduler.max_num_batched_tokens, setup.scheduler.max_chunks
         spans = tokens // span_tokens + chunks
         groups = self._groups = len(setup.model.cache_groups)
-        blocks, tables = (
-            groups * parts(size, _ALIGNMENT) * _ALIGNMENT
-            for size in (tokens, chunks * parts(setup.max_model_len, setup.block_size))
-        )
+        blocks = groups * _aligned(tokens)
+        tables = groups * _aligned(chunks * parts(setup.max_model_len, setup.block_size))
         rows, singles = setup.scheduler.max_logit_rows, chunks * SPAN_FIELDS
         sizes = (tokens, tokens, blocks, rows, singles, spans * SPAN_FIELDS, tables)
-        aligned = (parts(size, _ALIGNMENT) * _ALIGNMENT for size in sizes)
-        self._bounds = [0, *itertools.accumulate(aligned)]
+        self._bounds = [0, *itertools.accumulate(map(_aligned, sizes))]
         self._buffer = torch.zeros(self._bounds[-1], dtype=torch.int32, device=device.place)
         self._whole = self._split(self._buffer)
         self._pinned: deque[tuple[Tensor, Fence]] = deque(
@@ -73,46 +58,47 @@ class Inputs:
             for _ in range(setup.shard.layout.pp + 1)
         )
 
-    def on_device(self, shape: LaunchShape) -> InputBuffers[Tensor]:
+    def on_device(self, tokens: int, singles: int, spans: int, rows: int) -> InputBuffers[Tensor]:
+        """Views for a step with that many of each. A kernel's launch depends on nothing else."""
         whole = self._whole
         return InputBuffers(
-            whole.token_ids[: shape.tokens],
-            whole.positions[: shape.tokens],
-            whole.blocks[:, : shape.tokens],
-            whole.logits_indices[: shape.logit_rows],
-            whole.singles[: shape.singles],
-            whole.spans[: shape.spans],
+            whole.token_ids[:tokens],
+            whole.positions[:tokens],
+            whole.blocks[:, :tokens],
+            whole.logits_indices[:rows],
+            whole.singles[:singles],
+            whole.spans[:spans],
             whole.tables,
         )
 
     def load(
-        self, chunks: Sequence[Chunk], pending: Mapping[int, int], rows: int = 0
-    ) -> LaunchShape:
-        """Queue the copy. Up to `rows` decoding rows, the rest is padding, which stores no KV.
+        self, chunks: Sequence[Chunk], pending: Mapping[int, int], padded: int = 0
+    ) -> InputBuffers[Tensor]:
+        """Queue the copy. A decode step is filled up to `padded` rows with ones that store no KV.
 
         `pending` has the placeholder for each sequence's pending token; see `rows.known_token`.
         """
         pinned, wait_for_last_copy = self._pinned.popleft()
         wait_for_last_copy()
         buffers = self._split(pinned.numpy())
-        buffers.token_ids[:rows] = buffers.positions[:rows] = 0
-        buffers.logits_indices[:rows] = buffers.singles[:rows] = 0
-        buffers.blocks[:, :rows] = NO_BLOCK
-        shape, table_size = self._write(buffers, chunks, pending)
+        buffers.token_ids[:padded] = buffers.positions[:padded] = 0
+        buffers.logits_indices[:padded] = buffers.singles[:padded] = 0
+        buffers.blocks[:, :padded] = NULL_BLOCK
+        step, table_size = self._write(buffers, chunks, pending)
         used = self._bounds[-2] + table_size
         self._buffer[:used].copy_(pinned[:used], non_blocking=True)
         for group in range(1, self._groups):  # the first group's table went with the rest
             table = self._split(pinned).tables[group, :table_size]
             self._whole.tables[group, :table_size].copy_(table, non_blocking=True)
         self._pinned.append((pinned, self._device.compute.fence()))
-        return shape
+        return step
 
     def _write(
         self,
         buffers: InputBuffers[np.typing.NDArray[np.int32]],
         chunks: Sequence[Chunk],
         pending: Mapping[int, int],
-    ) -> tuple[LaunchShape, int]:
+    ) -> tuple[InputBuffers[Tensor], int]:
         token_ids: list[int] = []
         positions: list[int] = []
         entries: list[int] = []  # for each token, where its sequence's table begins
@@ -145,7 +131,7 @@ class Inputs:
         buffers.logits_indices[: len(logits_indices)] = logits_indices
         buffers.singles[: len(singles)] = np.reshape(singles, (-1, SPAN_FIELDS))
         buffers.spans[: len(spans)] = np.reshape(spans, (-1, SPAN_FIELDS))
-        return LaunchShape(tokens, len(singles), len(spans), len(logits_indices)), len(tables[0])
+        return self.on_device(tokens, len(singles), len(spans), len(logits_indices)), len(tables[0])
 
     def _split(self, buffer: Array) -> InputBuffers[Array]:
         pieces = [buffer[start:stop] for start, stop in itertools.pairwise(self._bounds)]

@@ -39,7 +39,6 @@ class DeviceLogprobs:
     """Make it while the logits are still the model's, `compute` after sampling, and `read` last."""
 
     def __init__(self, device: Device, logits: Tensor, samples: Sequence[SamplingMetadata]) -> None:
-        self._device = device
         self._wanted = [
             (row, each) for row, each in enumerate(samples) if each.logprobs is not None
         ]

@@ -14,7 +14,7 @@ from splitserve.backends.cuda.logits_processors import DeviceLogprobs, apply_bia
 from splitserve.backends.noise import noise_key
 from splitserve.protocol.step import PENDING_TOKEN, SamplerOutput, SamplingMetadata
 
-# Well inside float32's normal range, so that a setting becomes neither zero nor infinite.
+# Well inside float32's normal range, so that a parameter becomes neither zero nor infinite.
 _TINY, _HUGE = 1e-37, 1e37
 
 

@@ -13,8 +13,6 @@ from splitserve.backends.cuda.device import Device
 from splitserve.backends.cuda.kernels.tiles import parts, tile_of
 from splitserve.protocol.kv_pool import PoolShape
 
-NO_BLOCK = -1  # a row that is only padding
-
 
 @triton.jit(do_not_specialize=["count"])
 def _rotate_and_store(
@@ -91,7 +89,7 @@ def rotate_and_store(
     """Rotate the queries in place, and put the rotated keys and the values into one layer's `kv`.
 
     `kv` is `[blocks, heads, 2, block_size, head_dim]`, and `cos_sin` holds each position's cosines
-    and then its sines. `blocks` has each token's block, or `NO_BLOCK`.
+    and then its sines. `blocks` has each token's block, or `NULL_BLOCK` for padding.
     """
     _, kv_heads, _, block_size, head_dim = kv.shape
     all_heads = qkv.shape[1] // head_dim
