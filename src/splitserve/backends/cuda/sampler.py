@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from splitserve.backends.cuda.device import Device, Fence, upload
+from splitserve.backends.cuda.device import Device, upload
 from splitserve.backends.cuda.kernels import sampling
 from splitserve.backends.cuda.logits_processors import DeviceLogprobs, apply_bias_and_masks
 from splitserve.backends.noise import noise_key
@@ -32,27 +32,26 @@ class DeviceSampler:
         logprobs = DeviceLogprobs(device, logits, samples) if has_logprobs else None
         apply_bias_and_masks(device, logits, samples)
         if any(each.sampling.needs_history for each in samples):
-            penalties, seen = _penalties(samples, pending)
-            sampling.apply_penalties(
-                device, logits, upload(device, penalties), upload(device, seen), self.sampled
-            )
+            penalties, seen = (upload(device, each) for each in _penalties(samples, pending))
+            sampling.apply_penalties(device, logits, penalties, seen, self.sampled)
         params = upload(device, _sampling_params(samples, logits.shape[1]))
         sampling.sample(device, self.sampled, logits, params)
         tokens = device.pinned(len(samples), torch.int32)
         tokens.copy_(self.sampled[: len(samples)], non_blocking=True)
         if logprobs:
             logprobs.compute(self.sampled)
-        return _once_copied(tokens, logprobs, device.compute.fence())
+        wait = device.compute.fence()
 
+        def once_copied() -> Iterator[SamplerOutput]:
+            wait()
+            outputs = [
+                SamplerOutput(None if t == sampling.NO_TOKEN else t) for t in tokens.tolist()
+            ]
+            if logprobs:
+                logprobs.read(outputs)
+            yield from outputs
 
-def _once_copied(
-    tokens: Tensor, logprobs: DeviceLogprobs | None, wait: Fence
-) -> Iterator[SamplerOutput]:
-    wait()
-    outputs = [SamplerOutput(None if t == sampling.NO_TOKEN else t) for t in tokens.tolist()]
-    if logprobs:
-        logprobs.read(outputs)
-    yield from outputs
+        return once_copied()
 
 
 def _sampling_params(samples: Sequence[SamplingMetadata], vocab_size: int) -> NDArray[np.int32]:
