@@ -1,58 +1,53 @@
 """Picks the subcommand, and turns its outcome into an exit status."""
 
 import argparse
+import importlib
 import signal
 from collections.abc import Sequence
+from types import ModuleType
 
 import splitserve
-from splitserve.cli import logs, signals
+from splitserve.cli import commands, logs, signals
 from splitserve.cli.arguments import flags
-from splitserve.cli.commands import (
-    bench,
-    doctor,
-    generate,
-    instance,
-    plan,
-    profile,
-    router,
-    serve,
-    simulate,
-)
+from splitserve.cli.commands import bench, instance, router, serve
 from splitserve.errors import SplitserveError
 
-# Each module has `add_arguments(parser)` and `run(arguments)`, and its docstring is its help.
-COMMANDS = {
-    "serve": serve,
-    "generate": generate,
-    "router": router,
-    "instance": instance,
-    "bench": bench,
-    "profile": profile,
-    "simulate": simulate,
-    "plan": plan,
-    "doctor": doctor,
-}
+_SERVERS = (serve, router, instance)
+
+
+def commands_in(package: ModuleType) -> dict[str, ModuleType]:
+    return {name: importlib.import_module(f"{package.__name__}.{name}") for name in package.NAMES}
 
 
 def build_parser() -> argparse.ArgumentParser:
     parser = flags.Parser(prog="splitserve", description="Disaggregated LLM serving.")
     parser.add_argument("--version", action="version", version=f"%(prog)s {splitserve.__version__}")
-    commands = parser.add_subparsers(metavar="COMMAND", required=True)
-    for name, command in COMMANDS.items():
-        subparser = commands.add_parser(name, help=command.__doc__, description=command.__doc__)
-        subparser.set_defaults(run=command.run)
-        command.add_arguments(subparser)
-        if command in (serve, router, instance):
-            logs.add_arguments(subparser)
+    _add_commands(parser, "COMMAND", commands)
     return parser
+
+
+def _add_commands(parser: flags.Parser, metavar: str, package: ModuleType) -> None:
+    subparsers = parser.add_subparsers(metavar=metavar, required=True, prog=parser.prog)
+    for name, command in commands_in(package).items():
+        subparser = subparsers.add_parser(name, help=command.__doc__, description=command.__doc__)
+        if command is bench:
+            subparser.usage = "%(prog)s PART [flags]"
+            _add_commands(subparser, "PART", bench)
+            continue
+        subparser.set_defaults(command=command)
+        command.add_arguments(subparser)
+        if command in _SERVERS:
+            logs.add_arguments(subparser)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     signals.exit_at_once()
     arguments = build_parser().parse_args(argv)
     logs.set_up(arguments)
+    if arguments.command in _SERVERS:
+        signals.exit_at_once(0)  # being told to stop is how a server ends
     try:
-        arguments.run(arguments)
+        arguments.command.run(arguments)
     except SplitserveError as error:
         logs.report_failure(error)
         signals.leave(1)

@@ -12,7 +12,7 @@ from splitserve.cli import signals
 from splitserve.cli.arguments import api_keys, etcd_flags, flags
 from splitserve.cli.output.printing import print_json, print_text
 from splitserve.config.engine import EngineConfig
-from splitserve.config.network import Address, cluster_token, parse_host_and_port
+from splitserve.config.network import Address, parse_host_and_port
 from splitserve.doctor.results import CheckResult, count
 from splitserve.errors import ConfigError
 from splitserve.runtime.discovery.base import JoinUrl
@@ -29,49 +29,38 @@ _COLOURS = {"ok": 32, "warn": 33, "fail": 31, "skip": 2}
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s [flags]"
-    parser.add_argument(
-        "--url", metavar="URL", help="the root of a server or router, to check as its client"
+    group = flags.FlagGroup(parser)
+    group.add("--url URL", "the root of a server or router, to check as its client")
+    group.add(
+        "--join URL",
+        "a router's http://HOST:PORT, or etcd://HOST:PORT, to check as a joining instance",
     )
-    parser.add_argument(
-        "--join",
-        metavar="URL",
-        help="a router's http://HOST:PORT, or etcd://HOST:PORT, to check as a joining instance",
+    group.add("--target HOST:PORT", "read KV from the `splitserve bench transfer --listen` there")
+    group.add("--api-key KEY", f"the server's key; {api_keys.BY_DEFAULT}")
+    group.add(
+        "--timeout X", "seconds to wait for a server, an instance or a target", flags.seconds, 5.0
     )
-    parser.add_argument(
-        "--target",
-        metavar="HOST:PORT",
-        help="read KV from the `splitserve bench transfer --listen` there",
-    )
-    parser.add_argument("--api-key", metavar="KEY", help=f"the server's key; {api_keys.BY_DEFAULT}")
-    parser.add_argument(
-        "--timeout",
-        type=flags.seconds,
-        default=5.0,
-        metavar="X",
-        help="seconds to wait for a server, an instance or a target (default: %(default)s)",
-    )
-    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    group.add("--json", "print one JSON object")
     etcd_flags.add_arguments(parser)
-    flags.add_options(parser, _ENGINE_OPTIONS)
+    group.add_options(_ENGINE_OPTIONS)
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from splitserve.doctor.checklist import Checklist
+    from splitserve.doctor.checklist import run_checklist
 
     if not 0 < arguments.timeout <= _LONGEST_TIMEOUT_S:
         raise ConfigError(f"--timeout is above 0, and at most {_LONGEST_TIMEOUT_S} seconds")
     join, target = _url(arguments.join, "--join", ("http", "https", "etcd")), arguments.target
-    checklist = Checklist(
-        config=EngineConfig("none", **flags.given_options(arguments, _ENGINE_OPTIONS)),
+    checklist = run_checklist(
+        EngineConfig("none", **flags.given(arguments, _ENGINE_OPTIONS)),
         url=_url(arguments.url, "--url", ("http", "https")),
         join=etcd_flags.with_access(join, arguments),
         target=None if target is None else Address(*parse_host_and_port(target, "--target", "tcp")),
         timeout_s=arguments.timeout,
         api_key=_api_key(arguments.api_key),
-        token=cluster_token(),
     )
     results = []
-    for result in checklist.run():
+    for result in checklist:
         results.append(result)
         if not arguments.json:
             print_text(_row(result))

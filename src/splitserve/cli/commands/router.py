@@ -3,7 +3,6 @@
 import argparse
 from functools import partial
 
-from splitserve.cli import signals
 from splitserve.cli.arguments import etcd_flags, flags, kv_role_flags
 from splitserve.cli.commands import serve
 from splitserve.config.network import required_cluster_token
@@ -11,12 +10,10 @@ from splitserve.runtime.discovery.base import JoinUrl
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    cluster = parser.add_argument_group("cluster")
-    cluster.add_argument(
-        "--join",
-        metavar="URL",
-        help="etcd://HOST:PORT, to share instances with other routers; list several "
-        "members with commas",
+    cluster = flags.FlagGroup(parser, "cluster")
+    cluster.add(
+        "--join URL",
+        "etcd://HOST:PORT, to share instances with other routers; list several members with commas",
     )
     flags.add_join_timeout(cluster)
     etcd_flags.add_arguments(parser)
@@ -24,7 +21,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    signals.exit_at_once(0)
     flags.refuse_instance_counts(arguments)
     kv_role_flags.refuse_kv_role(arguments)
     etcd = JoinUrl.parse(arguments.join, ("etcd",)) if arguments.join is not None else None
