@@ -25,8 +25,8 @@ class Quantization(msgspec.Struct, frozen=True, kw_only=True):
     bits: Literal[4, 8]
     group_size: int | None = None  # inputs that share a scale; None for all of them
     act_order: bool = False  # a group's inputs are scattered
-    zero_offset: int = 0  # what the file's zero points are short by: 1 in GPTQ's first format
-    zeros_borrow: bool = False  # that was taken from whole words, not from each zero point alone
+    zero_offset: int = 0  # subtracted from the stored zero points: 1 in GPTQ's first format
+    zeros_borrow: bool = False  # it was subtracted from whole words, so it may borrow
     head: bool = False  # the head is quantised too
 
     def groups(self, inputs: int) -> int:

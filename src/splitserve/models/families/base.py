@@ -31,14 +31,14 @@ _ACTIVATIONS: Mapping[str, ActivationKind] = {
 }
 
 
-class Config(Protocol):
+class FamilyConfig(Protocol):
     def spec(self) -> ModelSpec:
         """Raises `ModelError` for a value that changes the maths in a way the decoder lacks."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Family:
-    config: type[Config]
+    config: type[FamilyConfig]
     architectures: tuple[str, ...]
     default_eos: int | None
     prefixes: tuple[str, ...]  # each may come before any name but the head's, in this order

@@ -16,10 +16,10 @@ from splitserve.models.layers.norm import NormSpec
 from splitserve.models.layers.rope import RopeConfig
 from splitserve.models.spec import ModelSpec
 
-_Natural = Annotated[int, msgspec.Meta(ge=0)]
+_NonNegative = Annotated[int, msgspec.Meta(ge=0)]
 
 
-class _Config(RopeConfig, frozen=True, kw_only=True):
+class _LlamaLikeConfig(RopeConfig, frozen=True, kw_only=True):
     model_type: str
     vocab_size: Size = 32000
     hidden_size: Size = 4096
@@ -32,7 +32,7 @@ class _Config(RopeConfig, frozen=True, kw_only=True):
     hidden_act: str = "silu"
     rms_norm_eps: Epsilon = 1e-6
     tie_word_embeddings: bool = False
-    sliding_window: _Natural | None = None
+    sliding_window: _NonNegative | None = None
     layer_types: list[Literal["full_attention", "sliding_attention"]] | None = None
 
     def _spec(
@@ -85,7 +85,7 @@ class _Config(RopeConfig, frozen=True, kw_only=True):
         return [window if each and window and window < positions else None for each in slides]
 
 
-class LlamaConfig(_Config, frozen=True, kw_only=True):
+class LlamaConfig(_LlamaLikeConfig, frozen=True, kw_only=True):
     attention_bias: bool = False
     mlp_bias: bool = False
 
@@ -98,24 +98,24 @@ class LlamaConfig(_Config, frozen=True, kw_only=True):
         return spec
 
 
-class MistralConfig(_Config, frozen=True, kw_only=True):
+class MistralConfig(_LlamaLikeConfig, frozen=True, kw_only=True):
     intermediate_size: Size = 14336
     num_key_value_heads: Count | None = 8
     max_position_embeddings: Size = 131072
-    sliding_window: _Natural | None = 4096
+    sliding_window: _NonNegative | None = 4096
 
     def spec(self) -> ModelSpec:
         return self._spec(self.sliding_window)
 
 
-class _QwenConfig(_Config, frozen=True, kw_only=True):
+class _QwenConfig(_LlamaLikeConfig, frozen=True, kw_only=True):
     vocab_size: Size = 151936
     intermediate_size: Size = 22016
     num_key_value_heads: Count | None = 32
     max_position_embeddings: Size = 32768
-    sliding_window: _Natural | None = 4096
+    sliding_window: _NonNegative | None = 4096
     use_sliding_window: bool = False
-    max_window_layers: _Natural = 28  # those that do not slide
+    max_window_layers: _NonNegative = 28  # those that do not slide
     dual_chunk_attention_config: dict[str, Any] | None = None
 
     def _qwen(self, **details: bool) -> ModelSpec:

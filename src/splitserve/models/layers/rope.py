@@ -9,8 +9,8 @@ import msgspec
 from splitserve.errors import ModelError
 
 Positive = Annotated[float, msgspec.Meta(ge=1e-9, le=1e30)]
-_MOST_POSITIONS = 1 << 24
-_WIDEST_HEAD = 4096
+_MAX_POSITIONS = 1 << 24
+_MAX_HEAD_DIM = 4096
 
 
 class RopeSpec(msgspec.Struct, frozen=True, kw_only=True):
@@ -18,7 +18,7 @@ class RopeSpec(msgspec.Struct, frozen=True, kw_only=True):
 
 
 @dataclass(frozen=True)
-class Rotary:
+class ScaledRope:
     rope: RopeSpec
     max_positions: int
     score_factor: float = 1.0  # for attention's scale
@@ -57,7 +57,7 @@ class RopeConfig(msgspec.Struct, frozen=True, kw_only=True):
     partial_rotary_factor: float | None = None
     original_max_position_embeddings: Positive | None = None
 
-    def rotary(self, head_dim: int, max_positions: int) -> Rotary:
+    def rotary(self, head_dim: int, max_positions: int) -> ScaledRope:
         blank = RopeParameters()
         scaling = self.rope_scaling if self.rope_scaling != blank else None
         given = scaling or self.rope_parameters or blank
@@ -68,8 +68,8 @@ class RopeConfig(msgspec.Struct, frozen=True, kw_only=True):
         for key in ("full_attention", "sliding_attention", "mrope_section"):
             if getattr(given, key):
                 raise ModelError(f"RoPE parameters with {key!r} are not supported")
-        if head_dim > _WIDEST_HEAD:
-            raise ModelError(f"a head size of {head_dim} is over the limit of {_WIDEST_HEAD}")
+        if head_dim > _MAX_HEAD_DIM:
+            raise ModelError(f"a head size of {head_dim} is over the limit of {_MAX_HEAD_DIM}")
         if head_dim % 2:
             raise ModelError(f"rotary positions need an even head size, not {head_dim}")
 
@@ -84,7 +84,7 @@ class RopeConfig(msgspec.Struct, frozen=True, kw_only=True):
             case "default":
                 scaled = plain
             case "linear":
-                scaled = [frequency / _needed(given, "factor") for frequency in plain]
+                scaled = [frequency / _required(given, "factor") for frequency in plain]
             case "llama3":
                 scaled = [_llama3(frequency, given, trained) for frequency in plain]
             case "yarn":
@@ -93,32 +93,37 @@ class RopeConfig(msgspec.Struct, frozen=True, kw_only=True):
                 raise ModelError(
                     f"RoPE scaling of type {other!r} is not supported; linear, llama3 and yarn are"
                 )
-        return Rotary(RopeSpec(frequencies=tuple(scaled)), max_positions)
+        return ScaledRope(RopeSpec(frequencies=tuple(scaled)), max_positions)
 
 
 def _llama3(frequency: float, given: RopeParameters, trained: float) -> float:
-    """Slow down the dimensions that turned few times in training, and keep the fast ones."""
-    low, high = _needed(given, "low_freq_factor"), _needed(given, "high_freq_factor")
-    turns = trained * frequency / math.tau
-    kept = 0.0 if turns <= low else 1.0 if turns >= high else (turns - low) / (high - low)
-    return frequency * (kept + (1 - kept) / _needed(given, "factor"))
+    """Slow down the dimensions that rotated few times in training, and keep the fast ones."""
+    low, high = _required(given, "low_freq_factor"), _required(given, "high_freq_factor")
+    rotations = trained * frequency / math.tau
+    kept = (
+        0.0 if rotations <= low else 1.0 if rotations >= high else (rotations - low) / (high - low)
+    )
+    return frequency * (kept + (1 - kept) / _required(given, "factor"))
 
 
 def _yarn(
     plain: list[float], theta: float, given: RopeParameters, trained: float, max_positions: int
-) -> Rotary:
+) -> ScaledRope:
     """Like llama3's, but blending by a pair's index, and with sharper attention."""
     if theta <= 1:
         raise ModelError("RoPE scaling of type 'yarn' needs a rope_theta above 1")
     factor = given.factor or max_positions / trained
 
-    def pair_that_makes(turns: float) -> float:
-        return len(plain) * math.log(trained / (turns * math.tau), theta)
+    def pair_with_rotations(rotations: float) -> float:
+        return len(plain) * math.log(trained / (rotations * math.tau), theta)
 
     def gain(strength: float) -> float:
         return 1 + 0.1 * strength * math.log(max(factor, 1))
 
-    first, last = pair_that_makes(given.beta_fast or 32), pair_that_makes(given.beta_slow or 1)
+    first, last = (
+        pair_with_rotations(given.beta_fast or 32),
+        pair_with_rotations(given.beta_slow or 1),
+    )
     if given.truncate:
         first, last = math.floor(first), math.ceil(last)
     first, last = max(first, 0), min(last, 2 * len(plain) - 1)
@@ -127,15 +132,15 @@ def _yarn(
     usual = gain(1)
     if given.mscale and given.mscale_all_dim:
         usual = gain(given.mscale) / gain(given.mscale_all_dim)
-    return Rotary(
+    return ScaledRope(
         RopeSpec(frequencies=tuple(scaled)),
         # Qwen's way to a longer context is to add the scaling, and leave the limit as it was.
-        max(max_positions, min(int(trained * factor), _MOST_POSITIONS)),
+        max(max_positions, min(int(trained * factor), _MAX_POSITIONS)),
         (given.attention_factor or usual) ** 2,  # it lengthens both the query and the key
     )
 
 
-def _needed(given: RopeParameters, key: str) -> float:
+def _required(given: RopeParameters, key: str) -> float:
     value: float | None = getattr(given, key)
     if value is None:
         raise ModelError(f"RoPE scaling of type {given.rope_type or given.type!r} needs {key!r}")

@@ -32,17 +32,17 @@ _USE_ITS_CONFIG = "use the config that was saved with these weights"
 
 
 def open_weights(source: ModelSource) -> "Checkpoint":
-    """Drop the result once the model is built: for `pytorch_model.bin` it holds a file open."""
+    """Drop the result once the model is loaded: for `pytorch_model.bin` it holds a file open."""
     if source.dummy_weights:
         return Checkpoint(source.spec, DummyStore(source.spec, source.stored_dtype), source.name)
     files = weight_files(Path(source.folder))
     if are_pickles(files):  # `find_model` has no torch, so it could not look at their head
-        return Checkpoint(source.spec, PickleStore(files), source.name).with_its_own_head()
+        return Checkpoint(source.spec, PickleStore(files), source.name).untie_if_head_differs()
     return Checkpoint(source.spec, SafetensorsStore(files), source.name)
 
 
 class Checkpoint:
-    """Implements `Weights`. Making one proves that the store holds exactly this model."""
+    """Implements `Weights`. The constructor checks that the store holds exactly this model."""
 
     def __init__(self, spec: ModelSpec, store: Store, origin: str) -> None:
         self.spec, self._store, self._origin = spec, store, origin
@@ -64,7 +64,7 @@ class Checkpoint:
         self._check_nothing_is_unused(self._names.keys() - expected.keys())
         self._tied = (tokens, head) if tied_head else None
 
-    def with_its_own_head(self) -> "Checkpoint":
+    def untie_if_head_differs(self) -> "Checkpoint":
         """As in transformers, a head that differs from the token table is used, though "tied"."""
         if self._tied is None or self._are_equal(*self._tied):
             return self
@@ -163,18 +163,18 @@ class Checkpoint:
                 raise self._refusal(f"{name} names a group beyond its {count}; download it again")
 
     def _check_nothing_is_unused(self, names: set[str]) -> None:
-        """Heads for other tasks may ride along, but nothing within the decoder may go unused."""
+        """Heads for other tasks are ignored, but every tensor of the decoder must be used."""
         within = (self._family.layers, *(f"{path}." for path in self._family.modules.values()))
         for name in sorted(names):
             if not name.startswith(within) or name.endswith(self._family.buffers):
                 continue
-            if not self._is_blank_bias(name):
+            if not self._is_zero_bias(name):
                 raise self._refusal(
                     f"the weights hold {name!r}, which config.json has no place for; "
                     + _USE_ITS_CONFIG
                 )
 
-    def _is_blank_bias(self, name: str) -> bool:
+    def _is_zero_bias(self, name: str) -> bool:
         """AutoGPTQ gives a bias of zeros to each matrix that has none."""
         info = self._info(name)
         is_bias = name.endswith(".bias") and info.dtype in FLOATS and len(info.shape) == 1

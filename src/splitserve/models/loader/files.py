@@ -9,7 +9,7 @@ from typing import Any, BinaryIO, TypeVar
 
 import msgspec
 
-from splitserve.config.text_files import decode_text, parse_json_object
+from splitserve.config.text_files import parse_json_object
 from splitserve.errors import ConfigError, ModelError
 
 T = TypeVar("T")
@@ -50,7 +50,7 @@ def read_json(path: Path) -> dict[str, Any]:
     if len(data) > MAX_JSON_BYTES:
         raise ModelError(f"{path} is over the limit of {MAX_JSON_BYTES >> 20} MiB for JSON")
     try:
-        return parse_json_object(decode_text(data, str(path)), str(path))
+        return parse_json_object(data, str(path))
     except ConfigError as error:
         raise ModelError(str(error)) from None
 

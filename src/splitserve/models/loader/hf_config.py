@@ -24,7 +24,7 @@ class ModelConfig:
     eos_token_ids: tuple[int, ...]
 
 
-class _Ending(msgspec.Struct, frozen=True):
+class _EosKeys(msgspec.Struct, frozen=True):
     eos_token_id: int | list[int] | None = None
 
     @property
@@ -33,7 +33,7 @@ class _Ending(msgspec.Struct, frozen=True):
         return [given] if isinstance(given, int) else given or []
 
 
-class _Common(msgspec.Struct, frozen=True):
+class _CommonKeys(msgspec.Struct, frozen=True):
     """The keys that mean the same in every family."""
 
     model_type: str
@@ -49,7 +49,7 @@ class _Common(msgspec.Struct, frozen=True):
 def read_config(folder: Path) -> ModelConfig:
     path = folder / CONFIG
     keys = read_json(path)
-    common = parse(keys, _Common, path)
+    common = parse(keys, _CommonKeys, path)
     family = _family(common, path)
     config = parse(keys, family.config, path)
     try:
@@ -59,18 +59,18 @@ def read_config(folder: Path) -> ModelConfig:
     quantization = read_quantization(path, common.quantization_config)
     spec = msgspec.structs.replace(spec, quantization=quantization)
 
-    ends = parse({"eos_token_id": family.default_eos} | keys, _Ending, path).ids
+    eos_ids = parse({"eos_token_id": family.default_eos} | keys, _EosKeys, path).ids
     if (generation := folder / GENERATION_CONFIG).exists():
-        ends = parse(read_json(generation), _Ending, generation).ids + ends
+        eos_ids = parse(read_json(generation), _EosKeys, generation).ids + eos_ids
     declared = common.dtype or common.torch_dtype
     return ModelConfig(
         spec=spec,
         dtype=next((dtype for dtype in DTYPE_BYTES if dtype == declared), "float32"),
-        eos_token_ids=tuple(dict.fromkeys(end for end in ends if 0 <= end < spec.vocab_size)),
+        eos_token_ids=tuple(dict.fromkeys(eos for eos in eos_ids if 0 <= eos < spec.vocab_size)),
     )
 
 
-def _family(common: _Common, path: Path) -> Family:
+def _family(common: _CommonKeys, path: Path) -> Family:
     family = FAMILIES.get(common.model_type)
     named = common.architectures or []
     if family is None or (named and set(named).isdisjoint(family.architectures)):

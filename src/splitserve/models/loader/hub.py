@@ -235,9 +235,9 @@ class _Repository:
         The client's own timeouts yield to environment variables, and its retries and file locks
         have none.
         """
-        outcome, last_progress = in_background(call, "hub"), _modified_ns(self._heartbeat)
+        future, last_progress = in_background(call, "hub"), _modified_ns(self._heartbeat)
         deadline = time.monotonic() + timeout_s
-        while not wait([outcome], timeout=0.25).done:
+        while not wait([future], timeout=0.25).done:
             if (progress := _modified_ns(self._heartbeat)) != last_progress:
                 last_progress, deadline = progress, time.monotonic() + timeout_s
             elif time.monotonic() > deadline:
@@ -246,7 +246,7 @@ class _Repository:
                     "check the network and HF_ENDPOINT, or give a folder"
                 )
         try:
-            return outcome.result()
+            return future.result()
         except Exception as error:  # the client lets its HTTP library's errors through
             raise ModelError(_explain(self._name, error)) from error
 

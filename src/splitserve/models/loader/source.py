@@ -62,12 +62,12 @@ def find_model(
     elif are_pickles(files):
         dtype, sample = config.dtype, _sample_pickles(files)
     else:
-        checkpoint = Checkpoint(config.spec, SafetensorsStore(files), name).with_its_own_head()
+        checkpoint = Checkpoint(config.spec, SafetensorsStore(files), name).untie_if_head_differs()
         if checkpoint.spec != stored:
             _log.warning("%s ties its embeddings, but has a head that differs; using that", name)
             stored = checkpoint.spec
         dtype, sample = checkpoint.dtype, checkpoint.digest()
-        if not checkpoint.is_packed:  # saved in floats again, beside its old settings
+        if not checkpoint.is_packed:  # dequantised and saved with its old quantization_config
             stored = msgspec.structs.replace(stored, quantization=None)
     served = apply_option(stored.quantization, quantization, name, dummy_weights=dummy_weights)
     return ModelSource(

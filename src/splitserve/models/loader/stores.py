@@ -38,6 +38,7 @@ _AUTOGPTQ_FILE = re.compile(r"gptq_model-\d+bit--?\d+g\.(safetensors|bin)")
 _MAPPED_PICKLE_BYTES = 64 << 20
 
 Index = tuple[slice, ...]  # one slice for each dimension
+_Extent = Annotated[int, msgspec.Meta(ge=0)]
 
 
 def numpy_dtype(name: str) -> np.dtype[Any]:
@@ -101,13 +102,10 @@ def are_pickles(files: Sequence[Path]) -> bool:
     return files[0].suffix != ".safetensors"
 
 
-_Natural = Annotated[int, msgspec.Meta(ge=0)]
-
-
 class _HeaderEntry(msgspec.Struct):
     dtype: str
-    shape: tuple[_Natural, ...]
-    data_offsets: tuple[_Natural, _Natural]
+    shape: tuple[_Extent, ...]
+    data_offsets: tuple[_Extent, _Extent]
 
 
 class SafetensorsStore:

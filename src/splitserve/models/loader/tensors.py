@@ -41,7 +41,7 @@ def expected_tensors(
     """Unless `is_packed` says otherwise, the matrices that a quantiser usually packs are."""
     scheme = None if spec.quantization_name == "int8" else spec.quantization
     tensors: dict[str, TensorInfo] = {}
-    for module in modules(spec).values():  # of those that share a tensor, the last one ends it
+    for module in modules(spec).values():  # the last module of a fused tensor gives its size
         weight, outputs = module.weight, module.rows.stop
         inputs = len(weight.inputs)
         packed = is_packed(module) if is_packed else scheme and scheme.covers(weight)

@@ -10,14 +10,14 @@ T = TypeVar("T")
 
 def in_background(call: Callable[[], T], name: str) -> Future[T]:
     """On a thread that can be abandoned, which an executor's can't."""
-    outcome: Future[T] = Future()
-    outcome.set_running_or_notify_cancel()
+    future: Future[T] = Future()
+    future.set_running_or_notify_cancel()
 
     def run() -> None:
         try:
-            outcome.set_result(call())
+            future.set_result(call())
         except Exception as error:
-            outcome.set_exception(error)
+            future.set_exception(error)
 
     threading.Thread(target=run, name=name, daemon=True).start()
-    return outcome
+    return future

@@ -61,7 +61,7 @@ def read_unchanged(
     """
     if source.dummy_weights:
         return read(), _hash(source.digest)
-    files, stamp = _look_at(source)
+    files, stamp = _files_and_stamp(source)
     if stamp != source.stamp and expected is None:
         raise _changed(source, files, "while it was loading")
     hashing = in_background(partial(_version, source, files, stamp), "hash")
@@ -81,7 +81,7 @@ def read_unchanged(
         _require_stamp(source, stamp)
 
 
-def _look_at(source: ModelSource) -> tuple[list[Path], str]:
+def _files_and_stamp(source: ModelSource) -> tuple[list[Path], str]:
     try:
         files = weight_files(Path(source.folder))
         return files, stamp_of(files)
@@ -90,7 +90,7 @@ def _look_at(source: ModelSource) -> tuple[list[Path], str]:
 
 
 def _require_stamp(source: ModelSource, stamp: str) -> None:
-    files, now = _look_at(source)
+    files, now = _files_and_stamp(source)
     if now != stamp:
         raise _changed(source, files, "while it was loading")
 
@@ -160,7 +160,7 @@ def _cache_entry(key: str, size_bytes: int) -> Iterator[BinaryIO | None]:
 
 
 def _lock(entry: BinaryIO, timeout_s: float) -> None:
-    """Goes on without the lock in the end, since its holder may be frozen."""
+    """Gives up on the lock after `timeout_s`, since its holder may be frozen."""
     deadline = time.monotonic() + timeout_s
     while time.monotonic() < deadline:
         with contextlib.suppress(BlockingIOError):

@@ -16,13 +16,13 @@ SETTINGS_FILES = ("quantize_config.json", "quant_config.json")
 
 _ZERO_OFFSETS = {("gptq", "gptq"): 1, ("gptq", "gptq_v2"): 0, ("awq", "gemm"): 0}
 _USUAL_GROUP_SIZE = 128
-_WAY_OUT = "use a checkpoint in AWQ's GEMM format, in GPTQ's, or unquantised"
+_ADVICE = "use a checkpoint in AWQ's GEMM format, in GPTQ's, or unquantised"
 
 _GroupSize = Annotated[int, msgspec.Meta(ge=-1, le=1 << 24)]
 
 
-class _Settings(msgspec.Struct, frozen=True):
-    """Every writer's spellings. Symmetry is not among them: zero points are stored either way."""
+class _QuantizationKeys(msgspec.Struct, frozen=True):
+    """The keys of every quantiser. Symmetry is not among them: zero points are stored either way."""
 
     quant_method: str | None = None
     method: str | None = None
@@ -54,11 +54,11 @@ def read_quantization(config: Path, embedded: Mapping[str, Any] | None) -> Quant
     if not keys:
         return None
     origin = f"{config}: quantization_config" if embedded else beside
-    settings = parse(keys, _Settings, origin)
+    settings = parse(keys, _QuantizationKeys, origin)
     try:
         return _scheme(settings)
     except ModelError as unsupported:
-        raise ModelError(f"{origin}: {unsupported} is not supported; {_WAY_OUT}") from None
+        raise ModelError(f"{origin}: {unsupported} is not supported; {_ADVICE}") from None
 
 
 def apply_option(
@@ -84,7 +84,7 @@ def apply_option(
     )
 
 
-def _scheme(given: _Settings) -> Quantization:
+def _scheme(given: _QuantizationKeys) -> Quantization:
     """Raises the name of whatever is not supported."""
     method = _method(given)
     usual = (given.version or "gemm") if method == "awq" else "gptq"
@@ -121,7 +121,7 @@ def _scheme(given: _Settings) -> Quantization:
     )
 
 
-def _method(given: _Settings) -> Literal["awq", "gptq"]:
+def _method(given: _QuantizationKeys) -> Literal["awq", "gptq"]:
     named = given.quant_method or given.method
     if named is None:  # the oldest files are known by their keys
         if given.load_in_4bit or given.load_in_8bit:

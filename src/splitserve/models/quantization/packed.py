@@ -19,7 +19,7 @@ from splitserve.models.loader.stores import TensorInfo
 from splitserve.models.spec import Quantization
 from splitserve.models.weights import GroupQuantized, WeightArray
 
-Read = Callable[..., WeightArray]  # (one of the names above, a range for each dimension)
+ReadTensor = Callable[..., WeightArray]  # (one of the names above, a range for each dimension)
 
 _AWQ_ORDER = (0, 2, 4, 6, 1, 3, 5, 7)
 _BLOCK_WORDS = 1 << 15  # unpacked together, so that every pass over them is in the cache
@@ -48,7 +48,7 @@ def input_groups(
 
 
 def unpack(
-    scheme: Quantization, read: Read, groups: NDArray[np.int32], outputs: range, inputs: range
+    scheme: Quantization, read: ReadTensor, groups: NDArray[np.int32], outputs: range, inputs: range
 ) -> GroupQuantized:
     """`groups` is of all the inputs. The result's matrices are views of inputs-major arrays."""
     output_words = _words(scheme, outputs)

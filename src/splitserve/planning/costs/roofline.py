@@ -113,16 +113,18 @@ class Roofline:
         logits_read_s = logits_share * head_bytes(self.model, self.dtype) * byte_s
         logits_multiply_s = work.logit_flops * flop_s
         logit_bytes = self.model.vocab_size * _LOGIT_BYTES if work.logit_flops else 0
-        draw_s = logit_bytes * (2 * byte_s + (tp - 1) / tp / link.bytes_per_s)
+        sample_s = logit_bytes * (2 * byte_s + (tp - 1) / tp / link.bytes_per_s)
         hypot = math.hypot  # a rounded knee: no kernel reaches both limits at once
 
         def seconds(shape: StepShape) -> float:
-            streams, stream_context, prompt_tokens, prompt_context, pairs, draws = shape
+            streams, stream_context, prompt_tokens, prompt_context, pairs, logit_rows = shape
             tokens = streams + prompt_tokens
             total = fixed_s + token_s * tokens + hypot(read_s, multiply_s * tokens)
             total += position_s * (stream_context + prompt_context) + pair_s * pairs
-            if draws:
-                total += hypot(logits_read_s, logits_multiply_s * draws) + draw_s * draws
+            if logit_rows:
+                total += (
+                    hypot(logits_read_s, logits_multiply_s * logit_rows) + sample_s * logit_rows
+                )
             return total
 
         return seconds
