@@ -28,18 +28,24 @@ def decode_text(data: bytes, path: str) -> str:
     try:
         return io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
     except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise ConfigError(
-            f"{path}, line {line}: byte {error.object[error.start]:#x} is not valid "
-            f"{error.encoding.upper()}; save the file as UTF-8"
-        ) from None
+        raise _not_text(error, path) from None
 
 
-def parse_json_object(text: str, path: str) -> dict[str, Any]:
+def _not_text(error: UnicodeDecodeError, path: str) -> ConfigError:
+    line = error.object.count(b"\n", 0, error.start) + 1
+    return ConfigError(
+        f"{path}, line {line}: byte {error.object[error.start]:#x} is not valid "
+        f"{error.encoding.upper()}; save the file as UTF-8"
+    )
+
+
+def parse_json_object(text: str | bytes, path: str) -> dict[str, Any]:
     try:
         value = json.loads(text)
         # JSON can spell half of a surrogate pair, which no later message could carry.
         json.dumps(value, ensure_ascii=False).encode()
+    except UnicodeDecodeError as error:
+        raise _not_text(error, path) from None
     except UnicodeEncodeError as error:
         lone = ascii(error.object[error.start])
         raise ConfigError(f"{path} has {lone}, half of a surrogate pair; remove it") from None
