@@ -73,10 +73,10 @@ def handoffs(world):
 
 
 @pytest.mark.parametrize("async_scheduling", [False, True])
-def test_a_long_prompt_leaves_streams_no_long_gap_however_much_slack_they_have(look_ahead):
+def test_a_long_prompt_leaves_streams_no_long_gap_however_much_slack_they_have(async_scheduling):
     gaps = {}
     for is_auto in (True, False):
-        world = cluster(is_auto=is_auto, limits=replace(LIMITS, async_scheduling=look_ahead))
+        world = cluster(is_auto=is_auto, limits=replace(LIMITS, async_scheduling=async_scheduling))
         streams = [stream(world, 200) for _ in range(4)]
         long = send(world, 1200, 1, after_s=0.6)
         world.run()

@@ -5,6 +5,8 @@ import random
 import pytest
 
 from splitserve.core.costs.learner import CostLearner
+from splitserve.core.costs.step_stats import StepStats
+from splitserve.protocol.step import StepPlan
 from splitserve.protocol.step_costs import LearnedCosts
 from splitserve.protocol.step_shape import StepShape
 
@@ -70,3 +72,35 @@ def test_tokens_within_a_time_take_that_time():
     assert CPU.prompt_s(900, CPU.tokens_within(0.04, 900)) == pytest.approx(0.04)
     assert CPU.tokens_within(float("inf"), 900) == float("inf")
     assert CPU.tokens_within(-1, 900) == 0
+
+
+def test_one_step_is_enough_to_predict_a_queue_of_its_like():
+    learner = CostLearner()
+    learner.observe(shape(0, 90), 1, 0.1)
+    assert learner.costs.prefill_token_s == pytest.approx(0.1 / 90, rel=0.01)
+    assert learner.costs.most_streams == 0
+
+
+def test_decoding_alone_says_nothing_of_prompts_and_leaves_them_time_enough():
+    learner = CostLearner()
+    for _ in range(40):
+        learner.observe(shape(4), 1, seconds(CPU, shape(4)))
+    assert learner.costs.prefill_token_s == 0
+    assert learner.costs.worst_case_s(shape(0, 2000)) > seconds(CPU, shape(0, 2000))
+
+
+@pytest.mark.parametrize(("idle_s", "speed", "expected"), [(11, 4, 4), (1, 4, 1), (11, 0.25, 1)])
+def test_only_a_fast_step_after_idleness_replaces_what_was_learned(idle_s, speed, expected):
+    learner, step = CostLearner(), shape(0, 200)
+    teach(learner, CPU, 300)
+    learner.observe(step, 1, seconds(CPU, step) / speed, idle_s)
+    assert seconds(learner.costs, step) == pytest.approx(seconds(CPU, step) / expected, rel=0.3)
+
+
+def test_a_steps_time_is_that_of_one_stage_however_full_the_pipeline():
+    steps, plan = StepStats(stages=2), StepPlan([], [], [], [], 0)
+    steps.began(plan, 20)
+    assert steps.ended(22) == (plan, 1, 20)
+    steps.began(plan, 22)  # 5 s in each stage
+    steps.began(plan, 22)  # 1 s in each, behind it
+    assert [steps.ended(now)[1:] for now in (32, 33)] == [(5, 0), (1, 0)]

@@ -207,7 +207,11 @@ def test_streams_that_would_decode_too_slowly_or_wait_for_room_are_shed():
     assert crowded["admitted"] == LIMITS.max_num_seqs
 
 
-def test_a_pace_that_was_once_slow_does_not_shut_an_idle_cluster_for_ever():
+def test_a_decode_instance_that_has_timed_one_stream_still_takes_a_burst():
+    assert offer(warmed(SLOConfig(ttft_s=100, tpot_s=0.03)), 16, 4, 100) == {"admitted": 16}
+
+
+def test_costs_that_were_once_high_do_not_shut_an_idle_cluster_for_ever():
     world = warmed(SLOConfig(ttft_s=0.001, tpot_s=0.001))
     assert offer(world, 3, 320, 10)["admitted"] == 0
     wait(world, 11)

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from splitserve.core.costs.regression import WeightedStep, fit_costs
 from splitserve.protocol.step import StepPlan
-from splitserve.protocol.step_costs import LearnedCosts
+from splitserve.protocol.step_costs import STALE_AFTER_S, LearnedCosts
 from splitserve.protocol.step_shape import StepShape, step_shape
 
 _MOST_SHAPES = 48
@@ -27,11 +27,12 @@ _FIT_EVERY_S = 0.5  # of steps, at most, so that fitting takes about a thousandt
 _TOLERANCE = 0.05
 _STEPS_TO_BLAME_THREADS = 4
 _SCALING_GAIN = 0.2
-_DECODE_STEPS_A_LESSON = 4  # they are many and alike
-_TRUSTED_TOKENS = 48
-# With a whole CPU on loan, a few steps use half of it, to show what the other half is worth.
-_TRIALS = 12
-_PROMPT_STEPS_A_TRIAL = 128
+_DECODE_STEPS_A_SAMPLE = 4  # they are many and alike
+_DEPTH_GAIN = 0.2
+_STALE_SPEEDUP = 2.0
+# A few prefill steps run on half of the threads, to measure how speed scales with them.
+_SCALING_PROBES = 12
+_PROMPT_STEPS_A_PROBE = 128
 
 
 @dataclass(slots=True)
@@ -44,70 +45,72 @@ class _Mean:
 class CostLearner:
     def __init__(self) -> None:
         self.costs: LearnedCosts | None = None  # for the threads of the first step
-        self.most_tokens = 0  # in any step so far; beyond it the costs are a guess
-        self.deepest = 0  # likewise, of the mean position of a step's prompt tokens
+        self.deepest = 0  # the largest mean position of a step's prompt tokens so far
         self._means: dict[tuple[int, ...], _Mean] = {}  # least recently seen first
         self._steps = 0
         self._threads = 0
         self._steps_on_threads = 0
         self._since_fit_s = 0.0
         self._misfit = 0.0
-        self._prompt_steps = self._decode_steps = self._trials = 0
-        self.wants_trial = False  # of the next step on half the threads
+        self._prompt_steps = self._decode_steps = self._probes = 0
+        self.wants_half_threads = False  # for the next step
 
-    @property
-    def trusted_costs(self) -> LearnedCosts | None:
-        """Only once there has been a step long enough to show what a token costs."""
-        costs = self.costs
-        return costs if costs and costs.token_s and self.most_tokens >= _TRUSTED_TOKENS else None
+    def costs_on(self, threads: int) -> LearnedCosts | None:
+        """`threads` is as in a `StepPlan`."""
+        return self.costs and self.costs.on(threads or 1)
 
-    def step_done(self, plan: StepPlan, seconds: float) -> None:
+    def step_done(self, plan: StepPlan, seconds: float, idle_s: float) -> None:
         if not plan.chunks or plan.swap_in or plan.swap_out:
             return
         # Prompts come last in a plan.
         if plan.chunks[-1].is_prefill:
             self._prompt_steps += 1
-            is_turn = self._prompt_steps >= (self._trials + 1) * _PROMPT_STEPS_A_TRIAL
+            is_turn = self._prompt_steps >= (self._probes + 1) * _PROMPT_STEPS_A_PROBE
             goes_on = not plan.chunks[-1].samples
-            if is_turn and goes_on and plan.threads > 1 and self._trials < _TRIALS:
-                self._trials, self.wants_trial = self._trials + 1, True
+            if is_turn and goes_on and plan.threads > 1 and self._probes < _SCALING_PROBES:
+                self._probes, self.wants_half_threads = self._probes + 1, True
         else:
             self._decode_steps += 1
-            if self._steps > _FIRST_STEPS and self._decode_steps % _DECODE_STEPS_A_LESSON:
+            if self._steps > _FIRST_STEPS and self._decode_steps % _DECODE_STEPS_A_SAMPLE:
                 return
-        self.observe(step_shape(plan.chunks), plan.threads or 1, seconds)
+        self.observe(step_shape(plan.chunks), plan.threads or 1, seconds, idle_s)
 
-    def observe(self, shape: StepShape, threads: int, seconds: float) -> None:
+    def observe(self, shape: StepShape, threads: int, seconds: float, idle_s: float = 0.0) -> None:
         if seconds <= 0:
             return
-        streams, context, prompt_tokens, _, pairs, _ = shape
         self._steps_on_threads = self._steps_on_threads + 1 if threads == self._threads else 1
         self._threads = threads
         costs, error = self.costs, 0.0
         if costs:
             more_threads = threads / costs.threads
             seconds *= more_threads**costs.scaling
-            expected_s = costs.step_s(streams, context, prompt_tokens, pairs)
-            error = math.log(seconds / max(expected_s, seconds / 100))
+            error = math.log(seconds / max(costs.shape_s(shape), seconds / 100))
             if more_threads != 1 and self._steps_on_threads <= _STEPS_TO_BLAME_THREADS:
-                if prompt_tokens > costs.free_tokens:
+                if shape.prompt_tokens > costs.free_tokens:
                     scaling = costs.scaling - _SCALING_GAIN * _clip(error) / math.log(more_threads)
                     self.costs = replace(costs, scaling=min(1.0, max(0.0, scaling)))
                 return
+            is_faster = error < -math.log(_STALE_SPEEDUP) and shape.tokens <= costs.most_tokens
+            if is_faster and idle_s > STALE_AFTER_S:
+                # No step is fast by accident, so the means are from a slow spell that has ended.
+                self._means.clear()
+                self._steps = self.deepest = 0
+                costs = LearnedCosts(floor_s=0.0, threads=costs.threads, scaling=costs.scaling)
+        costs = costs or LearnedCosts(floor_s=0.0, threads=threads)
         self._steps += 1
         self._since_fit_s += seconds
         self._misfit += (abs(_clip(error)) - self._misfit) * _DRIFT_GAIN
-        is_beyond = streams + prompt_tokens > 1.5 * self.most_tokens
-        self.most_tokens = max(self.most_tokens, streams + prompt_tokens)
+        is_beyond = shape.tokens > 1.5 * costs.most_tokens
+        costs = _with_shape_seen(costs, shape)
         self._remember(shape, seconds)
         is_early = self._steps <= _FIRST_STEPS and abs(error) > _TOLERANCE
         # A good fit is redone too, more seldom: the factors may be hiding a wrong term.
         due_s = _FIT_EVERY_S * (1 if self._misfit > _TOLERANCE else 10)
-        if costs is None or is_beyond or is_early or self._since_fit_s >= due_s:
-            self._fit(threads)
+        if is_beyond or is_early or self._since_fit_s >= due_s:
+            self.costs = self._fit(costs)
         else:
             factor = math.exp(_DRIFT_GAIN * _clip(error))
-            computes = prompt_tokens > costs.free_tokens
+            computes = shape.prompt_tokens > costs.free_tokens
             self.costs = costs.scaled(1, factor) if computes else costs.scaled(factor, 1)
 
     def _remember(self, shape: StepShape, seconds: float) -> None:
@@ -132,13 +135,12 @@ class CostLearner:
         if len(self._means) > _MOST_SHAPES:
             del self._means[next(iter(self._means))]
 
-    def _fit(self, threads: int) -> None:
-        before = self.costs
+    def _fit(self, costs: LearnedCosts) -> LearnedCosts:
         samples = []
         for mean in self._means.values():
             age = (self._steps - mean.seen_at) / _HALF_LIFE_STEPS
             samples.append(WeightedStep._make([*mean.values, mean.count * max(0.5**age, 0.02)]))
-        costs = fit_costs(samples, before.threads if before else threads)
+        costs = fit_costs(samples, costs)
         # Again, without those that the rest contradict, such as a first step's page faults.
         errors = [costs.step_s(*each[:4]) / each.seconds - 1 for each in samples]
         if max(map(abs, errors)) > 4 * _TOLERANCE:
@@ -146,9 +148,21 @@ class CostLearner:
                 each._replace(weight=each.weight / (1 + (error / (2 * _TOLERANCE)) ** 2))
                 for each, error in zip(samples, errors, strict=True)
             ]
-            costs = fit_costs(samples, costs.threads)
-        self.costs = replace(costs, scaling=before.scaling) if before else costs
+            costs = fit_costs(samples, costs)
         self._since_fit_s = 0.0
+        return costs
+
+
+def _with_shape_seen(costs: LearnedCosts, shape: StepShape) -> LearnedCosts:
+    depth = costs.prompt_depth
+    if shape.prompt_tokens:
+        depth += (shape.prompt_pairs / shape.prompt_tokens - depth) * (_DEPTH_GAIN if depth else 1)
+    return replace(
+        costs,
+        most_tokens=max(costs.most_tokens, shape.tokens),
+        most_streams=max(costs.most_streams, shape.streams),
+        prompt_depth=depth,
+    )
 
 
 def _clip(log_error: float) -> float:

@@ -3,6 +3,8 @@
 from operator import mul
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from splitserve.core.costs.least_squares import nonnegative_least_squares
 from splitserve.protocol.step_costs import LearnedCosts
 
@@ -21,7 +23,8 @@ class WeightedStep(NamedTuple):
     weight: float
 
 
-def fit_costs(samples: list[WeightedStep], threads: int) -> LearnedCosts:
+def fit_costs(samples: list[WeightedStep], before: LearnedCosts) -> LearnedCosts:
+    """`before`, with its times fitted anew. The knee is `free_tokens`."""
     targets = [each.weight**0.5 for each in samples]
     scales = [target / each.seconds for target, each in zip(targets, samples, strict=True)]
     streams, context, prompt_tokens, pairs, _, _ = zip(*samples, strict=True)
@@ -36,14 +39,14 @@ def fit_costs(samples: list[WeightedStep], threads: int) -> LearnedCosts:
         if not fits or error < fits[-1][0] * _KNEE_MUST_GAIN - 1e-4 * len(samples):
             fits.append((error, knee, terms))
     _, knee, (floor_s, token_s, stream_s, context_s, pair_s) = fits[-1]
-    return LearnedCosts(
+    return replace(
+        before,
         floor_s=floor_s,
         free_tokens=knee,
         token_s=token_s,
         stream_s=stream_s,
         context_s=context_s,
         pair_s=pair_s,
-        threads=threads,
     )
 
 

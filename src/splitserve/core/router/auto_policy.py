@@ -30,6 +30,7 @@ _LONG_PROMPT = 0.5  # in TPOTs: a shorter one slips into a step or two
 _OUT_OF_ROLE = 0.2  # in TTFTs
 _OVERLOADED = 3.0  # in TTFTs
 _SPREADING_MUST_GAIN = 0.8
+_TRUSTED_TOKENS = 48
 
 
 class AutoPolicy(Policy):
@@ -75,7 +76,7 @@ class AutoPolicy(Policy):
         return Route(prefill, decode, length - hits.cached(prefill), hits.keys)
 
     def tick(self, members: list[InstanceView], now: float) -> None:
-        if known := [member.stats.costs for member in members if member.stats.costs]:
+        if known := list(filter(None, map(_trusted_costs, members))):
             self._usual = sorted(known, key=lambda costs: costs.token_s)[len(known) // 2]
         generated = {member: member.load.tokens_generated for member in members if member.load}
         for member, count in generated.items():
@@ -92,19 +93,14 @@ class AutoPolicy(Policy):
             self._roles.review(members, self._usual, now)
 
     def _costs(self, member: InstanceView) -> LearnedCosts:
-        return member.stats.costs or self._usual
+        return _trusted_costs(member) or self._usual
 
     def _first_token_s(self, member: InstanceView, hits: Hits, length: int) -> float:
         costs = self._costs(member)
         tokens = member.all_queued_tokens + RECENT_WEIGHT * member.recent_tokens
         tokens += length - hits.best + (hits.best - hits.cached(member)) * hits.weight
-        overhead_s = costs.overhead_s + costs.streams_s(
-            member.all_streams, member.all_stream_tokens
-        )
-        # Prompts get what the streams leave of a TPOT. Past that, the more streams the worse.
-        taken = overhead_s / (MEAN_GAP * self._tpot_s)
-        stretch = 1 / (1 - taken) if taken < 0.9 else 10 * taken / 0.9
-        return tokens * costs.prompt_s(0, length) / length * stretch
+        slowdown = prefill_slowdown(member, costs, self._tpot_s)
+        return tokens * costs.prompt_s(0, length) / length * slowdown
 
     def _decoder(
         self, prefill: InstanceView, members: list[InstanceView], length: int
@@ -162,6 +158,20 @@ class AutoPolicy(Policy):
             ways * costs.floor_s, (costs.overhead_s + work_s / ways) * ways**costs.scaling
         )
         return apart_s > _SPREADING_MUST_GAIN * together_s
+
+
+def prefill_slowdown(member: InstanceView, costs: LearnedCosts, tpot_s: float) -> float:
+    """How many times longer prompts take there, since they get what the streams leave of a TPOT."""
+    overhead_s = costs.overhead_s + costs.streams_s(member.all_streams, member.all_stream_tokens)
+    taken = overhead_s / (MEAN_GAP * max(tpot_s, 1e-6))
+    # Past nine tenths it stays finite, and still rises with the streams.
+    return 1 / (1 - taken) if taken < 0.9 else 10 * taken / 0.9
+
+
+def _trusted_costs(member: InstanceView) -> LearnedCosts | None:
+    """Only once there has been a step long enough to show what a token costs."""
+    costs = member.stats.costs
+    return costs if costs and costs.token_s and costs.most_tokens >= _TRUSTED_TOKENS else None
 
 
 def _have_set_roles(members: list[InstanceView]) -> bool:

@@ -15,6 +15,7 @@ from splitserve.core.router.prefix_index import PrefixIndex
 from splitserve.protocol.instance_info import InstanceInfo
 from splitserve.protocol.messages import InstanceReport, InstanceStats
 from splitserve.protocol.status import InstanceLoad
+from splitserve.protocol.step_costs import LearnedCosts
 
 _RECENT_HALF_LIFE_S = 5.0
 # A longer gap between ticks means that we were suspended, which convicts nobody.
@@ -50,6 +51,17 @@ class InstanceView:
     @property
     def is_stuck(self) -> bool:
         return self.stuck_step == self.stats.steps_done
+
+    @property
+    def costs(self) -> LearnedCosts | None:
+        """On the threads that it has now. None until it has timed a step."""
+        costs = self.stats.costs
+        return costs and costs.on(self.threads or costs.threads)
+
+    @property
+    def prefill_token_s(self) -> float:
+        """0 until it has timed a prompt."""
+        return costs.prefill_token_s if (costs := self.costs) else 0.0
 
     @property
     def all_queued_tokens(self) -> int:

@@ -99,7 +99,7 @@ class CacheAware(Policy):
     def place(self, job: RoutingRequest, members: list[InstanceView], hits: Hits) -> Route:
         choices, length = prefill_choices(members), len(job.token_ids)
         cached, best, weight = hits.cached, hits.best, hits.weight
-        paces = [member.stats.prefill_token_s for member in choices]
+        paces = [member.prefill_token_s for member in choices]
         usual_pace = sum(paces) / sum(map(bool, paces)) if any(paces) else 1.0
         decodes_too = job.in_place or not any(m.info.role == "decode" for m in members)
 
@@ -146,7 +146,7 @@ class CacheAware(Policy):
 
 def _pace_among_peers(member: InstanceView, usual_pace: float) -> float:
     """Like instances differ by noise, so only a large difference counts."""
-    ratio = (member.stats.prefill_token_s or usual_pace) / usual_pace
+    ratio = (member.prefill_token_s or usual_pace) / usual_pace
     return 1.0 if 0.6 < ratio < 1.6 else ratio
 
 

@@ -4,13 +4,13 @@ Under overload every request that is let in is only just in time, so each rule k
 """
 
 from splitserve.config.slo import SLOConfig
+from splitserve.core.router.auto_policy import prefill_slowdown
 from splitserve.core.router.instances import InstanceView
 from splitserve.core.router.policies import Route
 from splitserve.errors import OverloadedError
 from splitserve.protocol.request import Request
+from splitserve.protocol.step_costs import STALE_AFTER_S
 
-# Past this, an idle instance is given a request whatever its last pace was, to learn it again.
-_STALE_PACE_S = 10.0
 _QUEUE_MARGIN = 1.25
 _STREAMS_HELD_TO = 0.75  # of the TPOT
 # Shares of the time. With no step left free of prompts, the pace of decoding would go unmeasured.
@@ -36,10 +36,14 @@ class Shedder:
 
     def _check_first_token(self, route: Route) -> None:
         member, limit_s = route.prefill, self._objectives.ttft_s
-        if member.stats.idle_s > _STALE_PACE_S and not member.all_queued_tokens:
-            return
+        if member.stats.idle_s > STALE_AFTER_S and not member.all_queued_tokens:
+            return  # only a request can refresh its costs
         tokens = _QUEUE_MARGIN * member.all_queued_tokens + route.uncached_tokens
-        if (ttft_s := tokens * member.stats.prefill_token_s) > limit_s:
+        if costs := member.costs:  # the prompt's last step must still pass the later stages
+            tokens += (member.info.layout.pp - 1) * min(tokens, costs.most_tokens)
+            if self._is_paced:
+                tokens *= prefill_slowdown(member, costs, self._objectives.tpot_s)
+        if (ttft_s := tokens * member.prefill_token_s) > limit_s:
             raise OverloadedError(
                 f"the first token would take about {ttft_s:.2f} s, past --ttft-slo {limit_s:g}; "
                 "try again later",
@@ -50,8 +54,8 @@ class Shedder:
         member = route.decode
         if member.all_streams and not member.has_room(length):
             raise self._past_tpot("decoding would wait for room")
-        if (step_s := _step_s(member, route.prefill)) > self._objectives.tpot_s:
-            raise self._past_tpot(f"decoding would take about {step_s:.3f} s a token")
+        if (gap_s := _token_gap_s(member, route.prefill)) > self._objectives.tpot_s:
+            raise self._past_tpot(f"decoding would take about {gap_s:.3f} s a token")
 
     def _charge_streams(self, route: Route, now: float) -> None:
         """A leaky bucket: prompts get the share of the time that streams can spare."""
@@ -59,9 +63,9 @@ class Shedder:
         if not (member.all_streams and tpot_s):
             self._made_up_at.pop(member.bit, None)
             return
-        spare = 1 - _step_s(member, member) / (_STREAMS_HELD_TO * tpot_s)
+        spare = 1 - _token_gap_s(member, member) / (_STREAMS_HELD_TO * tpot_s)
         spare = min(max(spare, _LEAST_FOR_PROMPTS), _MOST_FOR_PROMPTS)
-        token_s = member.stats.prefill_token_s
+        token_s = member.prefill_token_s * member.info.layout.pp  # it holds up every stage in turn
         # The queue also has other routers' prompts, and those sent before the pace was known.
         owed_s = max(
             self._made_up_at.get(member.bit, now) - now, member.all_queued_tokens * token_s
@@ -76,13 +80,16 @@ class Shedder:
         return OverloadedError(f"{cause}, past --tpot-slo {limit_s:g}; try again later")
 
 
-def _step_s(member: InstanceView, prefill: InstanceView) -> float:
-    """With one more stream, and no prompt."""
-    stats, streams = member.stats, member.all_streams
-    if stats.idle_s > _STALE_PACE_S and not streams:
+def _token_gap_s(member: InstanceView, prefill: InstanceView) -> float:
+    """The time between a stream's tokens, with one more stream and no prompt."""
+    costs, streams, stages = member.costs, member.all_streams + 1, member.info.layout.pp
+    if member.stats.idle_s > STALE_AFTER_S and not member.all_streams:
         return 0.0
-    # One more stream costs about one prompt token, and never more than an equal share of the step.
-    each_s = stats.prefill_token_s or prefill.stats.prefill_token_s
-    if stats.decode_batch:
-        each_s = min(each_s, stats.decode_step_s / max(stats.decode_batch, 1.0))
-    return stats.decode_step_s + (streams + 1 - stats.decode_batch) * each_s
+    # Past the largest batch that has been timed, a stream is taken to cost one prompt token, and
+    # never more than an equal share of that batch's step.
+    each_s = member.prefill_token_s or prefill.prefill_token_s
+    if costs is None or not costs.most_streams:
+        return streams * each_s
+    timed = min(streams, costs.most_streams * stages)
+    gap_s = costs.token_gap_s(timed, member.all_stream_tokens * timed / max(streams - 1, 1), stages)
+    return gap_s + (streams - timed) * min(each_s, gap_s / timed)

@@ -102,21 +102,17 @@ class _Need:
 
 
 class SLOScheduler:
-    def __init__(self, objectives: SLOConfig, pace: StepStats, stages: int) -> None:
+    def __init__(self, objectives: SLOConfig, learner: CostLearner, steps: StepStats) -> None:
         self.objectives = objectives
-        self.learner = CostLearner()
-        self._pace = pace
-        self._stages = stages
+        self.costs: LearnedCosts | None = None  # on the next step's threads
+        self._learner = learner
+        self._steps = steps
+        self._stages = steps.stages
         self._now = self._starts_at = 0.0  # the second is for the next step
-        self._threads = 1
         self.is_peer_idle = False  # another instance has nothing to do
 
-    @property
-    def costs(self) -> LearnedCosts | None:
-        return self.learner.costs and self.learner.costs.on(self._threads)
-
-    def prepare(self, threads: int, now: float) -> None:
-        self._threads, self._now, self._starts_at = threads or 1, now, now
+    def prepare(self, costs: LearnedCosts | None, now: float) -> None:
+        self.costs, self._now, self._starts_at = costs, now, now
 
     def deadline(self, waited_s: float, now: float) -> float:
         return now - waited_s + self.objectives.ttft_s * (1 - _FIRST_TOKEN_MARGIN)
@@ -129,9 +125,9 @@ class SLOScheduler:
         """Whether one more stream leaves the protected ones within the TPOT."""
         streams = [each for each in active if not each.hands_off]
         share = _LATE_STREAMS_FILL if sequence.deadline_class is DeadlineClass.LATE else MEAN_GAP
-        if self._round_s([*streams, sequence]) <= share * self.objectives.tpot_s:
+        if self._token_gap_s([*streams, sequence]) <= share * self.objectives.tpot_s:
             return True
-        return self._slack_s(streams, self._round_s(streams)) == math.inf
+        return self._slack_s(streams, self._token_gap_s(streams)) == math.inf
 
     def allow(
         self, streams: list[Sequence], queue: list[Sequence]
@@ -142,7 +138,7 @@ class SLOScheduler:
             return None, []
         prompts = [each for each in queue if not (each.needs_remote_kv or _is_late(each))]
         has_late = any(map(_is_late, queue))
-        self._starts_at = self._pace.free_at(self._now, costs)
+        self._starts_at = self._steps.free_at(self._now, costs)
         count = -(-len(streams) // self._stages)
         context = sum([each.scheduled for each in streams]) // self._stages
         decode_s = costs.step_s(count, context)
@@ -163,7 +159,7 @@ class SLOScheduler:
         if self.is_peer_idle or any(each.deadline_class is DeadlineClass.DUE for each in prompts):
             gap_s = max(gap_s, decode_s + max(_DUE_PROMPTS_GET * tpot_s, 2 * costs.token_s))
         hidden_s = costs.token_s * max(0, costs.free_tokens - count)
-        tried = max(_UNTRIED_TOKENS, 3 * self.learner.most_tokens) if streams else math.inf
+        tried = max(_UNTRIED_TOKENS, 3 * costs.most_tokens) if streams else math.inf
         ends_at = self._starts_at + decode_s - hidden_s
         unheld_s = decode_s + max(decode_s, _DUE_PROMPTS_GET * tpot_s)
         starts_at = self._starts_at
@@ -171,20 +167,19 @@ class SLOScheduler:
             costs, starts_at, ends_at, starts_at + gap_s, starts_at + unheld_s, count, tried
         ), late
 
-    def _round_s(self, streams: list[Sequence]) -> float:
-        """From one of a stream's tokens to the next, with no prompt in the way."""
+    def _token_gap_s(self, streams: list[Sequence]) -> float:
         assert self.costs is not None
-        stages, context = self._stages, sum([len(each.tokens) for each in streams])
-        return stages * self.costs.step_s(len(streams) / stages, context / stages)
+        context = sum([len(each.tokens) for each in streams])
+        return self.costs.token_gap_s(len(streams), context, self._stages)
 
-    def _slack_s(self, streams: Iterable[Sequence], round_s: float) -> float:
+    def _slack_s(self, streams: Iterable[Sequence], token_gap_s: float) -> float:
         """Until the first protected stream needs its next token. Infinite if there is none."""
         assert self.costs is not None
         now, tpot_s = self._starts_at, self.objectives.tpot_s
         least_s = math.inf
         if self.costs.floor_s > tpot_s:
             return least_s
-        gap_s, gain_s = MEAN_GAP * tpot_s, max(0.0, tpot_s - round_s)
+        gap_s, gain_s = MEAN_GAP * tpot_s, max(0.0, tpot_s - token_gap_s)
         grace_s = _FIRST_TOKEN_MARGIN * self.objectives.ttft_s
         for stream in streams:
             request = stream.request
@@ -197,7 +192,7 @@ class SLOScheduler:
             is_lost = began > stream.deadline + grace_s
             if slack_s >= least_s or is_lost or not index:
                 continue
-            behind_s = round_s - slack_s - index * (tpot_s - gap_s)
+            behind_s = token_gap_s - slack_s - index * (tpot_s - gap_s)
             if behind_s > (request.max_tokens - index) * gain_s:
                 continue
             # One that can't stop yet may borrow against half of what it could make up by then.
@@ -221,7 +216,7 @@ class SLOScheduler:
             start, left_s = prompt.prompt_start, prompt.deadline - self._starts_at
             count = len(prompt.tokens) - start
             # Far past any depth that has been tried, the cost of attention is too poor a guess.
-            work_s = costs.prompt_s(min(start, 3 * self.learner.deepest - count / 2), count)
+            work_s = costs.prompt_s(min(start, 3 * self._learner.deepest - count / 2), count)
             if prompt.deadline_class is DeadlineClass.DUE or prompt.is_overdue:
                 total_s += work_s
                 continue
