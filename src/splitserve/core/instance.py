@@ -9,6 +9,7 @@ from dataclasses import asdict
 
 from splitserve.config.scheduler import SchedulerConfig
 from splitserve.core.commands import InstanceCommand, PeerLink, Restart, Send, Warn
+from splitserve.core.costs.learner import CostLearner
 from splitserve.core.costs.step_stats import StepStats
 from splitserve.core.kv_cache.manager import KVCacheManager
 from splitserve.core.kv_transfer.handshake import KVHandshakes
@@ -39,7 +40,8 @@ class Instance:
         self.transports: set[str] = set()  # that have brought KV here; only reported
         self._timeouts = timeouts
         self._incarnation = incarnation
-        self._pace = StepStats()
+        self._steps = StepStats(config.pipeline_stages)
+        self._learner = CostLearner()
         self._origins_heard_at: dict[PeerLink, float] = {}
         self._commands: list[InstanceCommand] = []
         self._leases = Leases(kv, timeouts, incarnation, self._commands)
@@ -76,7 +78,9 @@ class Instance:
             case messages.StartHandshake(source):
                 self._handshakes.ask(source, sender)
             case messages.Claim(_, transfer_token_s):
-                self.scheduler.tapers = transfer_token_s > _SLOW_LINK * self._pace.prefill_token_s
+                costs = self._learner.costs_on(self._threads)
+                prefill_token_s = costs.prefill_token_s if costs else 0.0
+                self.scheduler.tapers = transfer_token_s > _SLOW_LINK * prefill_token_s
                 self._leases.claim(sender, message, now)
             case messages.Release(attempt) if self._leases.release(sender, message, now):
                 self._end(attempt, now)
@@ -88,9 +92,7 @@ class Instance:
                 self._end(attempt, now)
 
     def step_done(self, sampled: list[SamplerOutput], now: float) -> None:
-        plan, took_s = self._pace.ended(now, self.scheduler.config.pipeline_stages)
-        if slo := self.scheduler.slo:
-            slo.learner.step_done(plan, took_s)
+        self._learner.step_done(*self._steps.ended(now))
         tokens: dict[PeerLink, list[tuple[Attempt, Token]]] = defaultdict(list)
         for sequence, outputs in self.scheduler.finish_step(sampled):
             for output in outputs:
@@ -150,9 +152,8 @@ class Instance:
             # First in line, so that the device is busy again before any message is written.
             steps = sum(isinstance(command, StepPlan) for command in self._commands)
             self._commands.insert(steps, plan)
-            self._pace.began(plan, now)
-            if slo := self.scheduler.slo:
-                slo.learner.wants_trial = False
+            self._steps.began(plan, now)
+            self._learner.wants_half_threads = False
         for sequence in self.scheduler.take_admitted():
             self._admitted(sequence, now)
         if to_revoke := dict.fromkeys(self.scheduler.to_revoke):
@@ -198,11 +199,12 @@ class Instance:
 
     def _prepare(self, now: float) -> None:
         scheduler, slo = self.scheduler, self.scheduler.slo
-        is_trial = slo is not None and slo.learner.wants_trial and self._threads > 1
-        scheduler.threads = self._threads // 2 if is_trial else self._threads
-        scheduler.delays.prepare(now, self._pace.prefill_token_s)
+        is_halved = slo is not None and self._learner.wants_half_threads and self._threads > 1
+        scheduler.threads = self._threads // 2 if is_halved else self._threads
+        costs = self._learner.costs_on(scheduler.threads)
+        scheduler.delays.prepare(now, costs.prefill_token_s if costs else 0.0)
         if slo:
-            slo.prepare(scheduler.threads, now)
+            slo.prepare(costs, now)
 
     def _report(self, sender: PeerLink, poll: messages.Poll, now: float) -> messages.InstanceReport:
         others = [each for each in self._sequences.values() if each.origin != sender]
@@ -216,12 +218,9 @@ class Instance:
             ),
             others_streams=len(streams),
             others_stream_tokens=sum(len(each.tokens) for each in streams),
-            prefill_token_s=self._pace.prefill_token_s,
-            decode_step_s=self._pace.decode_step_s,
-            decode_batch=self._pace.decode_batch,
-            idle_s=0.0 if self.scheduler.running else now - self._pace.last_step_at,
+            idle_s=0.0 if self.scheduler.running else now - self._steps.last_step_at,
             steps_done=self.scheduler.steps_done,
-            costs=slo.learner.trusted_costs if (slo := self.scheduler.slo) else None,
+            costs=self._learner.costs,
         )
         place = poll.cache_place
         cache = None if place is None else self.kv.pool.cache_changes(place)
@@ -235,7 +234,7 @@ class Instance:
             held.values(),
             self.scheduler,
             self._receiver,
-            self._pace,
+            self._learner,
             self._timeouts,
             has_leases=self._leases.num_complete > 0,
         )
@@ -258,9 +257,7 @@ class Instance:
         self._sequences[submit.attempt] = sequence
         self.scheduler.delays.bound_s = submit.max_delay_s
         if objectives := submit.objectives:
-            slo = self.scheduler.slo or SLOScheduler(
-                objectives, self._pace, self.scheduler.config.pipeline_stages
-            )
+            slo = self.scheduler.slo or SLOScheduler(objectives, self._learner, self._steps)
             self.scheduler.slo, slo.objectives = slo, objectives
             if not submit.output:
                 sequence.deadline = slo.deadline(submit.waited_s, now)

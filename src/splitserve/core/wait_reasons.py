@@ -8,7 +8,7 @@ import math
 from collections.abc import Collection
 from functools import cached_property
 
-from splitserve.core.costs.step_stats import StepStats
+from splitserve.core.costs.learner import CostLearner
 from splitserve.core.kv_transfer.receiver import KVReceiver
 from splitserve.core.scheduler.scheduler import Scheduler
 from splitserve.core.sequence import Sequence, SequenceStatus
@@ -16,7 +16,7 @@ from splitserve.core.timeouts import Timeouts
 from splitserve.protocol.messages import Wait
 from splitserve.protocol.step_shape import step_shape
 
-_OVERDUE = 20  # times as long as a step should take, at the pace of those before it
+_OVERDUE = 20  # times as long as a step should take, by the learned costs
 
 
 class WaitReasons:
@@ -27,7 +27,7 @@ class WaitReasons:
         sequences: Collection[Sequence],
         scheduler: Scheduler,
         receiver: KVReceiver,
-        pace: StepStats,
+        learner: CostLearner,
         timeouts: Timeouts,
         *,
         has_leases: bool,
@@ -35,7 +35,7 @@ class WaitReasons:
         self._sequences = sequences
         self._scheduler = scheduler
         self._receiver = receiver
-        self._pace = pace
+        self._learner = learner
         self._has_leases = has_leases
         # A hand-off's own deadlines pass first, since they have a cheaper cure.
         self._hand_off_s = 2 * timeouts.transfer_s + timeouts.lease_s
@@ -60,13 +60,8 @@ class WaitReasons:
     def _step(self) -> Wait | None:
         if (plan := self._scheduler.oldest_step) is None:
             return None
-        pace, shape = self._pace, step_shape(plan.chunks)
-        stream_s = pace.decode_step_s / max(pace.decode_batch, 1.0)
-        usual_s = (
-            pace.decode_step_s
-            + shape.streams * (stream_s or pace.prefill_token_s)
-            + shape.prompt_tokens * (pace.prefill_token_s or stream_s)
-        )
+        costs, stages = self._learner.costs_on(plan.threads), self._scheduler.config.pipeline_stages
+        usual_s = stages * costs.worst_case_s(step_shape(plan.chunks)) if costs else 0.0
         return Wait("step", self._scheduler.steps_done, _OVERDUE * usual_s or math.inf)
 
     @cached_property

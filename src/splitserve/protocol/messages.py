@@ -101,18 +101,15 @@ class Failed(_Message, frozen=True):
 
 
 class InstanceStats(msgspec.Struct, frozen=True, kw_only=True):
-    """What a router can't work out from its own requests. A pace of 0 is not yet known."""
+    """What a router can't work out from its own requests."""
 
     draining: bool = False
     others_queued_tokens: int = 0  # from other routers
     others_streams: int = 0
     others_stream_tokens: int = 0
-    prefill_token_s: float = 0.0
-    decode_step_s: float = 0.0
-    decode_batch: float = 0.0  # streams in those steps
     idle_s: float = 0.0
     steps_done: int = 0
-    costs: LearnedCosts | None = None  # only where requests have come with objectives
+    costs: LearnedCosts | None = None  # None until it has timed a step
 
 
 class CacheChanges(msgspec.Struct, frozen=True, array_like=True):
