@@ -39,8 +39,7 @@ def send(world, length, max_tokens, after_s=0.0, **fields):
 
 
 def stream(world, max_tokens, after_s=0.0):
-    """It might stop at any token, for all that the scheduler knows."""
-    return send(world, 40, max_tokens, after_s, stop_token_ids=(VOCAB + 1,))
+    return send(world, 40, max_tokens, after_s)
 
 
 def wait(world, seconds):
@@ -165,7 +164,7 @@ def test_a_stream_is_not_admitted_at_the_cost_of_all_the_others():
     counts = {}
     for is_auto in (False, True):
         world = cluster(is_auto=is_auto)
-        clients = [send(world, 2, 40, n / 200, stop_token_ids=(VOCAB + 1,)) for n in range(140)]
+        clients = [send(world, 2, 40, n / 200) for n in range(140)]
         world.run()
         counts[is_auto] = good(clients)
     assert counts[True] >= 80 > 2 * counts[False]

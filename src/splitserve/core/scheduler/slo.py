@@ -195,9 +195,8 @@ class SLOScheduler:
             behind_s = token_gap_s - slack_s - index * (tpot_s - gap_s)
             if behind_s > (request.max_tokens - index) * gain_s:
                 continue
-            # One that can't stop yet may borrow against half of what it could make up by then.
-            sure = request.min_tokens if request.stop_token_ids else request.max_tokens
-            slack_s += max(0, sure - index - 1) * gain_s / 2
+            # It can't stop before `min_tokens`, so it may use half of what it could regain by then.
+            slack_s += max(0, request.min_tokens - index - 1) * gain_s / 2
             if slack_s > -_PAST_SAVING * tpot_s:
                 least_s = min(least_s, slack_s)
         return least_s
