@@ -26,7 +26,8 @@ class LearnedCosts(msgspec.Struct, frozen=True, kw_only=True):
     # The largest steps that have been timed. Beyond them, the costs are a guess.
     most_tokens: int = 0
     most_streams: int = 0
-    prompt_depth: float = 0.0  # the mean position of recent prompt tokens; 0 before any prompt
+    prefill_steps: int = 0  # that have been timed
+    prompt_depth: float = 0.0  # the mean position of recent prompt tokens
 
     @property
     def overhead_s(self) -> float:
@@ -36,7 +37,7 @@ class LearnedCosts(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def prefill_token_s(self) -> float:
         """A queued prompt token's share of the largest step so far. 0 before any prompt."""
-        if not self.prompt_depth:
+        if not self.prefill_steps:
             return 0.0
         tokens = self.most_tokens
         return self.step_s(0, 0, tokens, tokens * self.prompt_depth) / tokens

@@ -68,6 +68,20 @@ def test_one_system_prompt_does_not_pile_requests_on_one_instance(gap_s):
     assert sum(load.prompt_tokens_computed for load in loads(world)) <= 4 * 400 + 201 * 20
 
 
+def test_a_much_slower_instance_gets_less_of_a_burst():
+    world = cluster(prefill=2, decode=1)
+    world.least_step_s = world.step_s
+    finish(world, world.request(text(400, "fast"), 1, (0, 0)))
+    world.least_step_s = world.step_s = 5 * world.step_s
+    finish(world, world.request(text(400, "slow"), 1, (1, 1)))
+    wait(world, 0.5)
+    for number in range(20):
+        world.request(text(100, number), 2)
+    world.run()
+    fast, slow, _ = (load.prompt_tokens_computed - 400 for load in loads(world))
+    assert fast > 3 * slow
+
+
 def test_a_short_prompt_goes_around_a_long_one():
     world = cluster(prefill=2, decode=1)
     world.request(text(2000, "long"), 2)

@@ -161,6 +161,7 @@ def _with_shape_seen(costs: LearnedCosts, shape: StepShape) -> LearnedCosts:
         costs,
         most_tokens=max(costs.most_tokens, shape.tokens),
         most_streams=max(costs.most_streams, shape.streams),
+        prefill_steps=costs.prefill_steps + bool(shape.prompt_tokens),
         prompt_depth=depth,
     )
 

@@ -13,6 +13,7 @@ _RECOMPUTED_WEIGHT = 3.0
 RECENT_WEIGHT = 0.05
 _RECENT_MATCHES = 256
 _FEWEST_SHARERS_TO_SPREAD = 8
+_FEWEST_STEPS_TO_COMPARE = 8
 
 
 @dataclass(frozen=True, slots=True)
@@ -99,17 +100,16 @@ class CacheAware(Policy):
     def place(self, job: RoutingRequest, members: list[InstanceView], hits: Hits) -> Route:
         choices, length = prefill_choices(members), len(job.token_ids)
         cached, best, weight = hits.cached, hits.best, hits.weight
-        paces = [member.prefill_token_s for member in choices]
-        usual_pace = sum(paces) / sum(map(bool, paces)) if any(paces) else 1.0
+        slowness = _relative_token_times(choices)
         decodes_too = job.in_place or not any(m.info.role == "decode" for m in members)
 
         def prefill_cost(member: InstanceView) -> float:
             tokens = member.all_queued_tokens + length - best + (best - cached(member)) * weight
             if decodes_too or member.info.role == "decode":
                 tokens += length * _decode_cost(member, length)
-            # Recent work only breaks ties, so a hiccup in the pace must not magnify it.
+            # Recent work only breaks ties, so a slow spell must not magnify it.
             recent = RECENT_WEIGHT * member.recent_tokens
-            return tokens * _pace_among_peers(member, usual_pace) + recent
+            return tokens * slowness.get(member, 1.0) + recent
 
         prefill = min(choices, key=prefill_cost)
         choices = [prefill] if job.in_place else decode_choices(prefill, members)
@@ -144,10 +144,16 @@ class CacheAware(Policy):
         return _RECOMPUTED_WEIGHT / sharers
 
 
-def _pace_among_peers(member: InstanceView, usual_pace: float) -> float:
-    """Like instances differ by noise, so only a large difference counts."""
-    ratio = (member.prefill_token_s or usual_pace) / usual_pace
-    return 1.0 if 0.6 < ratio < 1.6 else ratio
+def _relative_token_times(members: list[InstanceView]) -> dict[InstanceView, float]:
+    """Each one's time for a prompt token, over the mean, where that is more than noise."""
+    times = {
+        member: costs.prefill_token_s
+        for member in members
+        if (costs := member.costs) and costs.prefill_steps >= _FEWEST_STEPS_TO_COMPARE
+    }
+    total_s = sum(times.values())
+    ratios = {member: token_s * len(times) / total_s for member, token_s in times.items()}
+    return {member: ratio for member, ratio in ratios.items() if not 0.6 < ratio < 1.6}
 
 
 def _decode_cost(member: InstanceView, length: int) -> float:
