@@ -68,6 +68,20 @@ def test_one_system_prompt_does_not_pile_requests_on_one_instance(gap_s):
     assert sum(load.prompt_tokens_computed for load in loads(world)) <= 4 * 400 + 201 * 20
 
 
+def test_a_much_slower_instance_gets_less_of_a_burst():
+    world = cluster(prefill=2, decode=1)
+    world.least_step_s = world.step_s
+    finish(world, world.request(text(400, "fast"), 1, (0, 0)))
+    world.least_step_s = world.step_s = 5 * world.step_s
+    finish(world, world.request(text(400, "slow"), 1, (1, 1)))
+    wait(world, 0.5)
+    for number in range(20):
+        world.request(text(100, number), 2)
+    world.run()
+    fast, slow, _ = (load.prompt_tokens_computed - 400 for load in loads(world))
+    assert fast > 3 * slow
+
+
 def test_a_short_prompt_goes_around_a_long_one():
     world = cluster(prefill=2, decode=1)
     world.request(text(2000, "long"), 2)
@@ -207,7 +221,11 @@ def test_streams_that_would_decode_too_slowly_or_wait_for_room_are_shed():
     assert crowded["admitted"] == LIMITS.max_num_seqs
 
 
-def test_a_pace_that_was_once_slow_does_not_shut_an_idle_cluster_for_ever():
+def test_a_decode_instance_that_has_timed_one_stream_still_takes_a_burst():
+    assert offer(warmed(SLOConfig(ttft_s=100, tpot_s=0.03)), 16, 4, 100) == {"admitted": 16}
+
+
+def test_costs_that_were_once_high_do_not_shut_an_idle_cluster_for_ever():
     world = warmed(SLOConfig(ttft_s=0.001, tpot_s=0.001))
     assert offer(world, 3, 320, 10)["admitted"] == 0
     wait(world, 11)
