@@ -18,7 +18,7 @@ Matmul = Callable[[Tensor], Tensor]
 class DeviceWeights:
     def __init__(self, device: Device, dtype: torch.dtype) -> None:
         self._device, self._dtype = device, dtype
-        self._packed: list[tuple[int]] = []
+        self._packed: list[tuple[PackedMatmul, int]] = []
 
     def load(self, dtype: torch.dtype, *parts: WeightArray) -> Tensor:
         """One under another. They go straight to their places, so the device holds no spare."""

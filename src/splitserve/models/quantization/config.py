@@ -22,7 +22,7 @@ _GroupSize = Annotated[int, msgspec.Meta(ge=-1, le=1 << 24)]
 
 
 class _QuantizationKeys(msgspec.Struct, frozen=True):
-    """The keys of every quantiser. Symmetry is not among them: zero points are stored either way."""
+    """Every quantiser's keys. Symmetry is not among them: zero points are stored either way."""
 
     quant_method: str | None = None
     method: str | None = None
