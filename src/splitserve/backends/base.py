@@ -69,13 +69,8 @@ class BackendSetup(ModelSetup):
 class Backend(Protocol[ArrayT]):
     """Used by one thread at a time. On a device, its calls return once their work is queued."""
 
-    @property
-    def name(self) -> str:
-        """The `--backend` value, with any detail after a hyphen: `native-avx2`."""
-
-    @property
-    def kv_format(self) -> str:
-        """Names the layout inside a KV page. KV moves only between equal formats."""
+    name: str  # the `--backend` value, with any detail after a hyphen: `native-avx2`
+    kv_format: str  # names the layout inside a KV page; KV moves only between equal formats
 
     def forward(self, chunks: Sequence[Chunk], residual: ArrayT | None = None) -> ArrayT:
         """Run this rank's layers. `residual` is the previous stage's result.

@@ -7,20 +7,9 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from splitserve.backends.graph import run_order
+from splitserve.models import ops
 from splitserve.models.layers.base import WeightSpec
-from splitserve.models.ops import (
-    Activation,
-    ActivationKind,
-    Add,
-    AllReduce,
-    AttentionParams,
-    Linear,
-    Multiply,
-    Norm,
-    Op,
-    PagedAttention,
-    Rope,
-)
+from splitserve.models.ops import Op
 
 
 class FusedAttention(Op):
@@ -30,7 +19,7 @@ class FusedAttention(Op):
     query: WeightSpec
     key: WeightSpec
     value: WeightSpec
-    params: AttentionParams
+    params: ops.AttentionParams
     frequencies: tuple[float, ...] | None
     query_norm: WeightSpec | None
     key_norm: WeightSpec | None
@@ -43,7 +32,7 @@ class FusedActivation(Op):
     x: Op
     gate: WeightSpec | None
     up: WeightSpec
-    kind: ActivationKind
+    kind: ops.ActivationKind
 
 
 class FusedLinearAdd(Op):
@@ -65,31 +54,32 @@ def fuse(output: Op, *rules: Callable[[Op], Op]) -> Op:
 
 
 def fuse_attention(op: Op) -> Op:
-    if not isinstance(op, PagedAttention):
+    if not isinstance(op, ops.PagedAttention):
         return op
     q, k, frequencies = op.query, op.key, None
-    if isinstance(q, Rope) and isinstance(k, Rope) and q.frequencies == k.frequencies:
+    if isinstance(q, ops.Rope) and isinstance(k, ops.Rope) and q.frequencies == k.frequencies:
         frequencies, q, k = q.frequencies, q.x, k.x
     q_norm, k_norm, eps = None, None, 0.0
-    if isinstance(q, Norm) and isinstance(k, Norm) and q.kind == k.kind == "rms" and q.eps == k.eps:
-        q_norm, k_norm, eps, q, k = q.weight, k.weight, q.eps, q.x, k.x
+    match q, k:
+        case ops.Norm(kind="rms") as q, ops.Norm(kind="rms") as k if q.eps == k.eps:
+            q_norm, k_norm, eps, q, k = q.weight, k.weight, q.eps, q.x, k.x
     match q, k, op.value:
-        case Linear(x, query), Linear(y, key), Linear(z, value) if x is y is z:
+        case ops.Linear(x, query), ops.Linear(y, key), ops.Linear(z, value) if x is y is z:
             return FusedAttention(x, query, key, value, op.params, frequencies, q_norm, k_norm, eps)
     return op
 
 
 def fuse_activation(op: Op) -> Op:
     match op:
-        case Activation(Linear(x, up), kind):
+        case ops.Activation(ops.Linear(x, up), kind):
             return FusedActivation(x, None, up, kind)
-        case Multiply(FusedActivation(x, None, gate, kind), Linear(y, up)) if x is y:
+        case ops.Multiply(FusedActivation(x, None, gate, kind), ops.Linear(y, up)) if x is y:
             return FusedActivation(x, gate, up, kind)
     return op
 
 
 def fuse_linear_add(op: Op) -> Op:
     match op:
-        case Add(residual, AllReduce(Linear(x, weight))):
+        case ops.Add(residual, ops.AllReduce(ops.Linear(x, weight))):
             return FusedLinearAdd(residual, x, weight)
     return op

@@ -32,7 +32,7 @@ class Op:
 
 
 class Embedding(Op):
-    """The first residual, whole on every TP rank: `projection(tokens[id]) + positions[at]`."""
+    """`projection(tokens[id]) + positions[at]`. A token in another rank's part looks up zeros."""
 
     tokens: WeightSpec
     projection: WeightSpec | None
@@ -72,6 +72,11 @@ class AttentionParams(NamedTuple):
     # Query head `h` reads KV head `h // group_size`, so a rank's outer groups may be partial.
     group_size: int
     scale: float
+
+    @property
+    def group_offset(self) -> int:
+        """The heads of the rank's first group that an earlier rank holds."""
+        return self.heads.start % self.group_size
 
 
 class PagedAttention(Op):

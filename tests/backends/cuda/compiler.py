@@ -17,8 +17,8 @@ from triton.backends.compiler import GPUTarget
 from splitserve.backends.base import ModelSetup
 from splitserve.backends.cuda import packing
 from splitserve.backends.cuda.backend import TritonBackend
-from splitserve.backends.cuda.device import Interpreter
-from splitserve.backends.cuda.kernels.attention import Attention, Heads
+from splitserve.backends.cuda.device import Device
+from splitserve.backends.cuda.kernels.attention import Attention
 from splitserve.backends.cuda.kernels.matmul import WIDENING_TOKENS, PackedMatmul
 from splitserve.backends.cuda.weights import DeviceWeights
 from splitserve.config.parallel import Layout
@@ -30,10 +30,17 @@ from splitserve.protocol.request import Sampling
 from splitserve.protocol.step import PENDING_TOKEN, Chunk, SamplingMetadata, StepPlan
 from splitserve.transport.base import PageRange
 from splitserve.worker.kv.device_memory import DeviceKv
-from tests.backends.cuda.shapes import DTYPES, LLAMA_8B, SHARED_BYTES, gpt2, llama_8b
+from tests.backends.cuda.shapes import (
+    DTYPES,
+    LLAMA_8B,
+    SHARED_BYTES,
+    attention_params,
+    gpt2,
+    llama_8b,
+)
 
 
-class Compiler(Interpreter):
+class Compiler(Device):
     """Goes through Triton's own launch path, up to where the kernel would be loaded."""
 
     def __init__(self, capability):
@@ -121,11 +128,11 @@ def whole_model(device, model, dtype, name, step_tokens=64):
         pass
 
 
-def attention_alone(device, dtype, size, group, window=0):
+def attention_alone(device, dtype, size, group, window=None):
     device.case = f"head {size} {dtype}"
-    heads = Heads(count=2 * group, group=group, skipped=0, size=size, scale=0.1, window=window)
+    heads = attention_params(count=2 * group, group=group, size=size, scale=0.1, window=window)
     kind = getattr(torch, dtype)
-    qkv = torch.empty(4, (heads.count + 4) * size, dtype=kind)
+    qkv = torch.empty(4, (2 * group + 4) * size, dtype=kind)
     spans = torch.zeros(1, 4, dtype=torch.int32)
     kv = torch.empty(1, 2, 2, 16, size, dtype=kind)
     Attention(device, heads, kind)(qkv, kv, spans[0], spans, spans)

@@ -2,6 +2,8 @@
 
 from functools import partial
 
+from splitserve.models.cache_groups import KVCacheSpec
+from splitserve.models.ops import AttentionParams
 from tests.models.specs import dense_model
 
 DTYPES = ("bfloat16", "float16", "float32")
@@ -39,3 +41,7 @@ gpt2 = partial(
     rope_theta=None,
     tied_embeddings=True,
 )
+
+
+def attention_params(count, group, size, scale, window=None):
+    return AttentionParams(0, KVCacheSpec(head_dim=size, window=window), range(count), group, scale)

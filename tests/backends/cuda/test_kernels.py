@@ -8,13 +8,14 @@ import triton.language as tl
 
 from splitserve.backends import noise
 from splitserve.backends.cuda.kernels import sampling
-from splitserve.backends.cuda.kernels.attention import Attention, Heads
+from splitserve.backends.cuda.kernels.attention import Attention
 from splitserve.backends.cuda.kernels.kv_pages import PoolPages, copy_pages, rotate_and_store
 from splitserve.backends.cuda.sampler import DeviceSampler
 from splitserve.backends.reference.sampler import sample_row
 from splitserve.protocol.kv_pool import PoolShape
 from splitserve.protocol.request import Sampling
 from splitserve.protocol.step import PENDING_TOKEN, SamplingMetadata
+from tests.backends.cuda.shapes import attention_params
 from tests.support.devices import to_device
 
 BLOCK = 16
@@ -28,17 +29,17 @@ def ints(device, values, *shape):
 def plain_attention(q, k, v, start, heads):
     """`q` is `[tokens, heads, size]`, and `k` and `v` are `[positions, size]`."""
     age = start + torch.arange(len(q))[:, None, None] - torch.arange(len(k))
-    hidden = (age < 0) | (age >= (heads.window or len(k)))
+    hidden = (age < 0) | (age >= (heads.cache.window or len(k)))
     return (q @ k.T * heads.scale).masked_fill(hidden, -torch.inf).softmax(-1) @ v
 
 
 def check_attention(device, heads, dtype, length, prompt, first_block=0):
     """One sequence's last token is decoded, beside a chunk of the `prompt` tokens before it."""
-    random = torch.Generator().manual_seed(0)
-    whole = torch.randn(length, heads.count + 2, heads.size, generator=random).to(dtype)
+    random, size = torch.Generator().manual_seed(0), heads.cache.head_dim
+    whole = torch.randn(length, len(heads.heads) + 2, size, generator=random).to(dtype)
     count = -(-length // BLOCK)
     table = first_block + torch.randperm(count, generator=random)
-    kv = torch.empty(first_block + count, 1, 2, BLOCK, heads.size, dtype=dtype, device=device.place)
+    kv = torch.empty(first_block + count, 1, 2, BLOCK, size, dtype=dtype, device=device.place)
     kv[first_block:] = torch.nan
     qkv, positions = whole.flatten(1).to(device.place), torch.arange(length)
     where = ints(device, positions.tolist()), ints(device, table[positions // BLOCK].tolist())
@@ -57,24 +58,24 @@ def check_attention(device, heads, dtype, length, prompt, first_block=0):
 @pytest.mark.parametrize("dtype", TOLERANCE, ids=str)
 @pytest.mark.parametrize(("size", "group"), [(64, 3), (128, 4), (256, 2)])
 def test_attention_at_real_head_sizes_with_its_keys_split(device, size, group, dtype):
-    heads = Heads(count=group, group=group, skipped=0, size=size, scale=size**-0.5)
+    heads = attention_params(count=group, group=group, size=size, scale=size**-0.5)
     check_attention(device, heads, dtype, length=300, prompt=45)
 
 
 @pytest.mark.parametrize("window", [1, 7, 64, 200, 1000])
 def test_a_sliding_window_hides_older_keys(device, window):
-    heads = Heads(count=2, group=2, skipped=0, size=16, scale=0.5, window=window)
+    heads = attention_params(count=2, group=2, size=16, scale=0.5, window=window)
     check_attention(device, heads, torch.float32, length=330, prompt=150)
 
 
 def test_a_long_context_uses_every_split(device):
     device.processors = 132
-    heads = Heads(count=2, group=2, skipped=0, size=16, scale=1.0)
+    heads = attention_params(count=2, group=2, size=16, scale=1.0)
     check_attention(device, heads, torch.float32, length=32 * 128 - 5, prompt=2)
 
 
 def test_blocks_past_two_to_the_31_elements_are_reached(device):
-    heads = Heads(count=1, group=1, skipped=0, size=64, scale=0.125)
+    heads = attention_params(count=1, group=1, size=64, scale=0.125)
     check_attention(device, heads, torch.float16, 40, 20, first_block=2**31 // (2 * BLOCK * 64))
 
 

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 
-from splitserve.backends.cuda.device import Interpreter, Memory
+from splitserve.backends.cuda.device import Device, Memory
 from splitserve.config.engine import EngineConfig
 from splitserve.config.network import Address, Network
 from splitserve.config.parallel import Layout
@@ -77,7 +77,7 @@ class LazyStream:
         return wait
 
 
-class LazyDevice(Interpreter):
+class LazyDevice(Device):
     def __init__(self):
         super().__init__()
         self.compute = self.current = LazyStream(self)
@@ -86,7 +86,7 @@ class LazyDevice(Interpreter):
         return LazyStream(self)
 
     def launch(self, *arguments, **constants):
-        self.current.queue.append(lambda: Interpreter.launch(self, *arguments, **constants))
+        self.current.queue.append(lambda: Device.launch(self, *arguments, **constants))
 
 
 @pytest.mark.heavy
@@ -194,7 +194,7 @@ def test_a_peers_pool_is_mapped_once_and_unmapped_when_the_peer_goes(peers):
     wait_until(lambda: events == ["mapped", "unmapped"], "the pool to be unmapped")
 
 
-class MeteredDevice(Interpreter):
+class MeteredDevice(Device):
     """Reports a GPU's numbers. Every step it is shown takes a quarter of a GiB."""
 
     def __init__(self, total_bytes, free_bytes):

@@ -23,6 +23,9 @@ class NativeBackend:
             raise ConfigError("the native back end has no float16 kernels; use --dtype bfloat16")
         self._setup = setup
         self._isa = chosen_isa()
+        self.name = f"native-{self._isa}"
+        # Every instruction set shares the layout in `csrc/kernels/kv_pages.h`.
+        self.kv_format = f"native-1-{setup.dtype}"
         self._pool = _native.ThreadPool(setup.threads)
         groups, longest = setup.model.cache_groups, setup.max_model_len
         limits = _native.Limits(
@@ -44,15 +47,6 @@ class NativeBackend:
         recorder = Recorder(self._program, setup, mapped)
         self._output = recorder.record().array()
         self._input = recorder.first_residual.array()
-
-    @property
-    def name(self) -> str:
-        return f"native-{self._isa}"
-
-    @property
-    def kv_format(self) -> str:
-        """Every instruction set shares the layout in `csrc/kernels/kv_pages.h`."""
-        return f"native-1-{self._setup.dtype}"
 
     @property
     def threads(self) -> int:

@@ -52,6 +52,8 @@ class Recorder:
                 return partial(self._activation, op)
             case FusedLinearAdd():
                 return partial(self._linear_add, op)
+            case ops.AllReduce():
+                return self._all_reduce
             case ops.LogitRows():
                 return self._logit_rows
             case ops.GatherLogits():
@@ -71,7 +73,7 @@ class Recorder:
                 self._program.embed(None, 0, learned, residual)
             [widening] = self._weights.matrices(op.projection)
             self._project(self._as_operand(narrow), widening, residual, add=learned is not None)
-        return self._all_reduce(residual)
+        return residual
 
     def _norm(self, op: ops.Norm, x: RowBuffer) -> _AnyBuffer:
         norm = _native.Norm(*self._weights.norm(op.weight), op.eps, op.kind == "layer")
@@ -106,7 +108,7 @@ class Recorder:
             heads=len(heads),
             head_dim=kv_cache.head_dim,
             group_size=group_size,
-            group_offset=heads.start % group_size,
+            group_offset=op.params.group_offset,
             scale=scale,
             query_norm=self._weights.norm(op.query_norm)[0] if op.query_norm else [],
             key_norm=self._weights.norm(op.key_norm)[0] if op.key_norm else [],

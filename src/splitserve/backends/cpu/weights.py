@@ -9,7 +9,7 @@ import contextlib
 import fcntl
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import BinaryIO
 
 import msgspec
@@ -23,7 +23,7 @@ from splitserve.backends.cpu.packing import PackedMatrix, pack
 from splitserve.backends.graph import load_order
 from splitserve.models.decoder import forward_graph
 from splitserve.models.layers.base import WeightSpec
-from splitserve.models.ops import Embedding, Op
+from splitserve.models.ops import Op
 from splitserve.models.sharding import Shard
 from splitserve.models.spec import ModelSpec
 from splitserve.models.weights import WeightArray, WeightLoader, Weights
@@ -40,12 +40,7 @@ class _Manifest(msgspec.Struct, frozen=True):
 
 def native_graph(model: ModelSpec, shard: Shard) -> Op:
     """The ops that the kernels run. The weights are packed to suit them."""
-
-    def positions_once(op: Op) -> Op:
-        """The TP group sums its ranks' embeddings, so only one of them adds the positions."""
-        return replace(op, positions=None) if isinstance(op, Embedding) and shard.tp_rank else op
-
-    rules = fusion.fuse_attention, fusion.fuse_activation, fusion.fuse_linear_add, positions_once
+    rules = fusion.fuse_attention, fusion.fuse_activation, fusion.fuse_linear_add
     return fusion.fuse(forward_graph(model, shard), *rules)
 
 

@@ -16,7 +16,7 @@ from splitserve.backends.base import ModelSetup
 from splitserve.backends.cuda.device import Device
 from splitserve.backends.cuda.inputs import InputBuffers, Inputs
 from splitserve.backends.cuda.kernels.tiles import parts
-from splitserve.backends.cuda.ops import Group, TritonOps
+from splitserve.backends.cuda.ops import DeviceCollective, TritonOps
 from splitserve.backends.cuda.sampler import DeviceSampler
 from splitserve.models.weights import WeightLoader
 from splitserve.protocol.request import Sampling
@@ -40,7 +40,7 @@ class TritonBackend:
         setup: ModelSetup,
         load_weights: WeightLoader,
         device: Device,
-        group: Group | None = None,
+        group: DeviceCollective | None = None,
         *,
         enforce_eager: bool = False,
     ) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from splitserve.backends.cuda.device import DeviceStream, Fence, Memory
+from splitserve.backends.cuda.device import Device, DeviceStream, Fence, Memory
 from splitserve.backends.cuda.driver import Driver, DriverError
 from splitserve.errors import ConfigError, UnmappableError
 from splitserve.protocol.instance_info import GpuReach
@@ -17,7 +17,7 @@ from splitserve.protocol.kv_pool import MemoryHandle
 _OLDEST = (8, 0)
 
 
-class _CudaStream:
+class _CudaStream(DeviceStream):
     """A new thread is on GPU 0, where a call would make a context. So each sets its GPU first."""
 
     def __init__(self, stream: Any) -> None:
@@ -43,7 +43,7 @@ class _CudaStream:
         return wait
 
 
-class Gpu:
+class Gpu(Device):
     """`index` counts within `CUDA_VISIBLE_DEVICES`. Make it on the thread that will run steps."""
 
     def __init__(self, index: int) -> None:
@@ -60,11 +60,11 @@ class Gpu:
                 f"{properties.name} has compute capability {properties.major}.{properties.minor}, "
                 "and the kernels need 8.0 or newer; use --device cpu"
             )
-        self.compute: DeviceStream = _CudaStream(torch.cuda.current_stream(self.place))
-        self.processors: int = properties.multi_processor_count
-        self.shared_bytes: int = properties.shared_memory_per_block_optin
+        self.compute = _CudaStream(torch.cuda.current_stream(self.place))
+        self.processors = properties.multi_processor_count
+        self.shared_bytes = properties.shared_memory_per_block_optin
         self.interpreted = False
-        self.reach: GpuReach | None = GpuReach(
+        self.reach = GpuReach(
             id=str(properties.uuid),
             ipc_namespace=os.stat("/proc/self/ns/ipc").st_ino,
             out_of_reach=tuple(

@@ -18,7 +18,7 @@ from splitserve.backends.base import ModelSetup
 from splitserve.backends.cuda.device import Device
 from splitserve.backends.cuda.inputs import InputBuffers
 from splitserve.backends.cuda.kernels import kv_pages, rows
-from splitserve.backends.cuda.kernels.attention import Attention, Heads
+from splitserve.backends.cuda.kernels.attention import Attention
 from splitserve.backends.cuda.weights import DeviceWeights, Matmul
 from splitserve.backends.graph import compile_graph
 from splitserve.models import ops
@@ -28,7 +28,7 @@ from splitserve.models.sharding import shard_of
 from splitserve.models.weights import Weights
 
 
-class Group(Protocol):
+class DeviceCollective(Protocol):
     """A tensor parallel group on devices. Each call is queued on the compute stream."""
 
     def all_reduce(self, values: Tensor) -> None: ...
@@ -64,7 +64,7 @@ class TritonOps:
     step: InputBuffers[Tensor]
 
     def __init__(
-        self, setup: ModelSetup, device: Device, group: Group | None, sampled: Tensor
+        self, setup: ModelSetup, device: Device, group: DeviceCollective | None, sampled: Tensor
     ) -> None:
         self._setup, self._shard = setup, setup.shard
         self._device, self._group, self._sampled = device, group, sampled
@@ -107,7 +107,7 @@ class TritonOps:
                 project, gated = self._linear(weights, *op.weights), gate is not None
                 return lambda x: _Hidden(rows.activate(self._device, project(x), kind, gated=gated))
             case ops.AllReduce():
-                return lambda x: _Hidden(self._all_reduce(x.summed()))
+                return self._all_reduce
             case ops.Add():
                 return lambda residual, x: _Hidden(residual.summed(), x.summed())
             case ops.LogitRows():
@@ -123,12 +123,10 @@ class TritonOps:
         def look_up(x: Tensor, added: Tensor | None) -> _Hidden:
             where = self.step.token_ids, self.step.positions, self._sampled
             rows.embed(self._device, x, table, op.tokens.outputs.start, added, *where)
-            return _Hidden(self._all_reduce(x))
+            return _Hidden(x)
 
         if op.projection is None:
-            # The group sums its ranks' rows, so only one of them adds the positions.
-            once = None if self._shard.tp_rank else learned
-            return lambda: look_up(self._step_residual(), once)
+            return lambda: look_up(self._step_residual(), learned)
         widen = self._linear(weights, op.projection)
 
         def embed() -> _Hidden:
@@ -154,7 +152,8 @@ class TritonOps:
 
     def _norm(self, weights: Weights, op: ops.Norm) -> _DeviceFunction:
         scale = self.weights.load(torch.float32, weights.floats(op.weight))
-        bias = self.weights.optional(torch.float32, weights.bias(op.weight))
+        shift = weights.bias(op.weight)
+        bias = None if shift is None else self.weights.load(torch.float32, shift)
 
         def normalise(x: _Hidden) -> _Hidden:
             out = x.values if op.in_place else torch.empty_like(x.values, dtype=self.dtype)
@@ -166,28 +165,20 @@ class TritonOps:
 
     def _attention(self, weights: Weights, op: fusion.FusedAttention) -> _DeviceFunction:
         project, params = self._linear(weights, op.query, op.key, op.value), op.params
-        heads = Heads(
-            count=len(params.heads),
-            group=params.group_size,
-            skipped=params.heads.start % params.group_size,
-            size=params.cache.head_dim,
-            scale=params.scale,
-            window=params.cache.window or 0,
-        )
-        self._attentions.append(attention := Attention(self._device, heads, self.dtype))
+        self._attentions.append(attention := Attention(self._device, params, self.dtype))
         group, index = self._setup.cache_slot(params.layer)
-        page = (2, self._setup.block_size, heads.size)
+        page = (2, self._setup.block_size, params.cache.head_dim)
         cos_sin = self._cos_sin_table(op.frequencies) if op.frequencies else None
         norms = None
         if op.query_norm and op.key_norm:
             scales = weights.floats(op.query_norm), weights.floats(op.key_norm)
-            norms = kv_pages.Norms(self.weights.load(torch.float32, *scales), op.norm_eps)
+            norms = self.weights.load(torch.float32, *scales)
 
         def attend(x: _Hidden) -> _Hidden:
             step, qkv = self.step, project(x)
             kv = self.kv.view(*self.kv.shape[:3], *page)[:, index]
             where = step.positions, step.blocks[group]
-            kv_pages.rotate_and_store(self._device, qkv, kv, cos_sin, *where, norms)
+            kv_pages.rotate_and_store(self._device, qkv, kv, cos_sin, *where, norms, op.norm_eps)
             return _Hidden(attention(qkv, kv, step.tables[group], step.singles, step.spans))
 
         return attend
@@ -224,7 +215,7 @@ class TritonOps:
     def _step_residual(self) -> Tensor:
         return self.residual[: len(self.step.token_ids)]
 
-    def _all_reduce(self, x: Tensor) -> Tensor:
+    def _all_reduce(self, x: _Hidden) -> _Hidden:
         if self._group:
-            self._group.all_reduce(x)
+            self._group.all_reduce(x.summed())
         return x

@@ -33,9 +33,6 @@ class DeviceWeights:
                 place.copy_(torch.from_numpy(copy))
         return whole
 
-    def optional(self, dtype: torch.dtype, weight: WeightArray | None) -> Tensor | None:
-        return None if weight is None else self.load(dtype, weight)
-
     def matmul(self, parts: Sequence[LinearWeights], max_rows: int) -> Matmul:
         """Their outputs side by side. Neighbours whose formats stack share one matmul."""
         stacks = [[parts[0]]]

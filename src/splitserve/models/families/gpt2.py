@@ -1,14 +1,10 @@
-"""GPT-2."""
+"""GPT-2, which has OPT's layers under other names."""
 
 import msgspec
 
 from splitserve.errors import ModelError
-from splitserve.models.families.base import Count, Epsilon, Family, Size, activation, divide
-from splitserve.models.layers.attention import AttentionSpec
-from splitserve.models.layers.embedding import EmbeddingSpec
-from splitserve.models.layers.layer import LayerNorms, LayerSpec, LayerStack
-from splitserve.models.layers.mlp import MLPSpec
-from splitserve.models.layers.norm import NormSpec
+from splitserve.models.families.base import Count, Epsilon, Family, Size, divide
+from splitserve.models.families.opt import OptConfig
 from splitserve.models.spec import ModelSpec
 
 
@@ -40,31 +36,17 @@ class Gpt2Config(msgspec.Struct, frozen=True, kw_only=True):
             self, width, "num_attention_heads" if self.num_attention_heads else "n_head"
         )
         hidden_size = self.hidden_size or self.n_embd
-        heads, positions = hidden_size // head_dim, self.max_position_embeddings or self.n_positions
-        attention = AttentionSpec(
-            num_heads=heads,
-            num_kv_heads=heads,
-            head_dim=head_dim,
-            scale=head_dim**-0.5 if self.scale_attn_weights else 1.0,
-            qkv_bias=True,
-            out_bias=True,
-        )
-        size, kind = self.n_inner or 4 * hidden_size, activation(self.activation_function)
-        mlp = MLPSpec(size=size, activation=kind, gated=False, bias=True)
-        norm = NormSpec(kind="layer", eps=self.layer_norm_epsilon)
-        layer = LayerSpec(attention, mlp, LayerNorms(norm))
-        return ModelSpec(
-            family="gpt2",
+        as_opt = OptConfig(
+            vocab_size=self.vocab_size,
             hidden_size=hidden_size,
-            max_positions=positions,
-            embedding=EmbeddingSpec(
-                vocab_size=self.vocab_size,
-                tied=self.tie_word_embeddings,
-                learned_positions=positions,
-            ),
-            layers=LayerStack.of([layer] * (self.num_hidden_layers or self.n_layer)),
-            final_norm=norm,
+            ffn_dim=self.n_inner or 4 * hidden_size,
+            num_hidden_layers=self.num_hidden_layers or self.n_layer,
+            num_attention_heads=hidden_size // head_dim,
+            max_position_embeddings=self.max_position_embeddings or self.n_positions,
+            activation_function=self.activation_function,
+            tie_word_embeddings=self.tie_word_embeddings,
         )
+        return as_opt.spec("gpt2", self.layer_norm_epsilon, scaled=self.scale_attn_weights)
 
 
 GPT2 = Family(

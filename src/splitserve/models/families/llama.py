@@ -16,7 +16,7 @@ from splitserve.models.layers.norm import NormSpec
 from splitserve.models.layers.rope import RopeConfig
 from splitserve.models.spec import ModelSpec
 
-_NonNegative = Annotated[int, msgspec.Meta(ge=0)]
+_CountOrZero = Annotated[int, msgspec.Meta(ge=0)]
 
 
 class _LlamaLikeConfig(RopeConfig, frozen=True, kw_only=True):
@@ -32,7 +32,7 @@ class _LlamaLikeConfig(RopeConfig, frozen=True, kw_only=True):
     hidden_act: str = "silu"
     rms_norm_eps: Epsilon = 1e-6
     tie_word_embeddings: bool = False
-    sliding_window: _NonNegative | None = None
+    sliding_window: _CountOrZero | None = None
     layer_types: list[Literal["full_attention", "sliding_attention"]] | None = None
 
     def _spec(
@@ -102,7 +102,7 @@ class MistralConfig(_LlamaLikeConfig, frozen=True, kw_only=True):
     intermediate_size: Size = 14336
     num_key_value_heads: Count | None = 8
     max_position_embeddings: Size = 131072
-    sliding_window: _NonNegative | None = 4096
+    sliding_window: _CountOrZero | None = 4096
 
     def spec(self) -> ModelSpec:
         return self._spec(self.sliding_window)
@@ -113,9 +113,9 @@ class _QwenConfig(_LlamaLikeConfig, frozen=True, kw_only=True):
     intermediate_size: Size = 22016
     num_key_value_heads: Count | None = 32
     max_position_embeddings: Size = 32768
-    sliding_window: _NonNegative | None = 4096
+    sliding_window: _CountOrZero | None = 4096
     use_sliding_window: bool = False
-    max_window_layers: _NonNegative = 28  # those that do not slide
+    max_window_layers: _CountOrZero = 28  # those that do not slide
     dual_chunk_attention_config: dict[str, Any] | None = None
 
     def _qwen(self, **details: bool) -> ModelSpec:

@@ -26,23 +26,25 @@ class OptConfig(msgspec.Struct, frozen=True, kw_only=True):
     enable_bias: bool = True
     tie_word_embeddings: bool = True
 
-    def spec(self) -> ModelSpec:
+    def spec(
+        self, family: str = "opt", norm_eps: float = 1e-5, *, scaled: bool = True
+    ) -> ModelSpec:
         head_dim = divide(self, "hidden_size", "num_attention_heads")
         bias, pre_norm = self.enable_bias, self.do_layer_norm_before
         attention = AttentionSpec(
             num_heads=self.num_attention_heads,
             num_kv_heads=self.num_attention_heads,
             head_dim=head_dim,
-            scale=head_dim**-0.5,
+            scale=head_dim**-0.5 if scaled else 1.0,
             qkv_bias=bias,
             out_bias=bias,
         )
         kind, width = activation(self.activation_function), self.word_embed_proj_dim
         mlp = MLPSpec(size=self.ffn_dim, activation=kind, gated=False, bias=bias)
-        norm = NormSpec(kind="layer", eps=1e-5, affine=self.layer_norm_elementwise_affine)
+        norm = NormSpec(kind="layer", eps=norm_eps, affine=self.layer_norm_elementwise_affine)
         layer = LayerSpec(attention, mlp, LayerNorms(norm, post_norm=not pre_norm))
         return ModelSpec(
-            family="opt",
+            family=family,
             hidden_size=self.hidden_size,
             max_positions=self.max_position_embeddings,
             embedding=EmbeddingSpec(

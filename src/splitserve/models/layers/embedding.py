@@ -3,7 +3,7 @@
 import msgspec
 
 from splitserve.models.layers.base import Flops, TPShard, WeightSpec, by_name
-from splitserve.models.ops import Embedding, GatherLogits, Linear, Op
+from splitserve.models.ops import AllReduce, Embedding, GatherLogits, Linear, Op
 
 
 class EmbeddingSpec(msgspec.Struct, frozen=True, kw_only=True):
@@ -41,7 +41,8 @@ class EmbeddingSpec(msgspec.Struct, frozen=True, kw_only=True):
 
     def embed(self, tp: TPShard) -> Op:
         w = self.weights(tp)
-        return Embedding(w["tokens"], w.get("project_in"), w.get("positions"))
+        positions = w.get("positions") if tp.rank == 0 else None  # so that the sum has them once
+        return AllReduce(Embedding(w["tokens"], w.get("project_in"), positions))
 
     def logits(self, x: Op, tp: TPShard) -> Op:
         for weight in self.head_weights(tp):

@@ -11,16 +11,8 @@ from splitserve.config.model import DTYPE_BYTES, DType
 from splitserve.errors import ModelError
 from splitserve.models.families import FAMILIES
 from splitserve.models.layers.base import WeightSpec
+from splitserve.models.loader import stores
 from splitserve.models.loader.dummy import DummyStore
-from splitserve.models.loader.stores import (
-    FLOATS,
-    PickleStore,
-    SafetensorsStore,
-    Store,
-    TensorInfo,
-    are_pickles,
-    weight_files,
-)
 from splitserve.models.loader.tensors import Module, expected_tensors, modules
 from splitserve.models.quantization import int8, packed
 from splitserve.models.spec import ModelSource, ModelSpec
@@ -35,16 +27,17 @@ def open_weights(source: ModelSource) -> "Checkpoint":
     """Drop the result once the model is loaded: for `pytorch_model.bin` it holds a file open."""
     if source.dummy_weights:
         return Checkpoint(source.spec, DummyStore(source.spec, source.stored_dtype), source.name)
-    files = weight_files(Path(source.folder))
-    if are_pickles(files):  # `find_model` has no torch, so it could not look at their head
-        return Checkpoint(source.spec, PickleStore(files), source.name).untie_if_head_differs()
-    return Checkpoint(source.spec, SafetensorsStore(files), source.name)
+    files = stores.weight_files(Path(source.folder))
+    if not stores.are_pickles(files):
+        return Checkpoint(source.spec, stores.SafetensorsStore(files), source.name)
+    # `find_model` has no torch, so it could not look at their head.
+    return Checkpoint(source.spec, stores.PickleStore(files), source.name).untie_if_head_differs()
 
 
 class Checkpoint:
     """Implements `Weights`. The constructor checks that the store holds exactly this model."""
 
-    def __init__(self, spec: ModelSpec, store: Store, origin: str) -> None:
+    def __init__(self, spec: ModelSpec, store: stores.Store, origin: str) -> None:
         self.spec, self._store, self._origin = spec, store, origin
         self._family = family = FAMILIES[spec.family]
         self._modules = modules(spec)
@@ -132,7 +125,7 @@ class Checkpoint:
         is_scattered = scheme and scheme.act_order and scheme.group_size
         return name.endswith(".g_idx") and not is_scattered
 
-    def _check_tensor(self, name: str, expected: TensorInfo) -> None:
+    def _check_tensor(self, name: str, expected: stores.TensorInfo) -> None:
         path = name.rpartition(".")[0]
         if name not in self._names:
             if name.endswith(".weight") and f"{path}.qweight" in self._names:
@@ -144,13 +137,13 @@ class Checkpoint:
                 f"the weights lack {name}, which the config calls for; {_USE_ITS_CONFIG}"
             )
         info = self._info(name)
-        if expected.dtype in FLOATS and info.dtype not in FLOATS:
+        if expected.dtype in stores.FLOATS and info.dtype not in stores.FLOATS:
             raise self._refusal(
                 f"{name} is quantised to {info.dtype!r}, which is not supported; "
                 "use the model's unquantised, AWQ or GPTQ checkpoint"
             )
         is_wide_index = name.endswith(".g_idx") and info.dtype == "int64"
-        if expected.dtype not in (*FLOATS, info.dtype) and not is_wide_index:
+        if expected.dtype not in (*stores.FLOATS, info.dtype) and not is_wide_index:
             raise self._refusal(f"{name} is packed in {info.dtype!r}; only int32 is supported")
         if info.shape != expected.shape:
             raise self._refusal(
@@ -177,7 +170,7 @@ class Checkpoint:
     def _is_zero_bias(self, name: str) -> bool:
         """AutoGPTQ gives a bias of zeros to each matrix that has none."""
         info = self._info(name)
-        is_bias = name.endswith(".bias") and info.dtype in FLOATS and len(info.shape) == 1
+        is_bias = name.endswith(".bias") and info.dtype in stores.FLOATS and len(info.shape) == 1
         return is_bias and not self._whole(name).any()
 
     def _refusal(self, reason: str) -> ModelError:
@@ -204,7 +197,7 @@ class Checkpoint:
         module = self._modules[weight.name, weight.layer]
         return module, module.rows[weight.outputs.start : weight.outputs.stop]
 
-    def _info(self, name: str) -> TensorInfo:
+    def _info(self, name: str) -> stores.TensorInfo:
         return self._store.tensors[self._names[name]]
 
     def _whole(self, name: str) -> WeightArray:

@@ -11,16 +11,10 @@ import msgspec
 from splitserve.config.engine import EngineConfig
 from splitserve.errors import ModelError
 from splitserve.models.identity import describe_for_digest
+from splitserve.models.loader import stores
 from splitserve.models.loader.checkpoint import Checkpoint
 from splitserve.models.loader.files import file_names, opened
 from splitserve.models.loader.hf_config import CONFIG, read_config
-from splitserve.models.loader.stores import (
-    SafetensorsStore,
-    are_pickles,
-    check_pickle,
-    entry_file,
-    weight_files,
-)
 from splitserve.models.loader.version import stamp_of
 from splitserve.models.quantization.config import apply_option
 from splitserve.models.spec import ModelSource, QuantizationMethod
@@ -55,14 +49,16 @@ def find_model(
     _check_folder(folder, dummy_weights)
     config = read_config(folder)
     stored = config.spec
-    files = [] if dummy_weights else weight_files(folder)
+    files = [] if dummy_weights else stores.weight_files(folder)
     stamp = stamp_of(files) if files else ""  # before anything is read from them
     if dummy_weights:
         dtype, sample = config.dtype, f"dummy {config.dtype}".encode()
-    elif are_pickles(files):
+    elif stores.are_pickles(files):
         dtype, sample = config.dtype, _sample_pickles(files)
     else:
-        checkpoint = Checkpoint(config.spec, SafetensorsStore(files), name).untie_if_head_differs()
+        checkpoint = Checkpoint(
+            stored, stores.SafetensorsStore(files), name
+        ).untie_if_head_differs()
         if checkpoint.spec != stored:
             _log.warning("%s ties its embeddings, but has a head that differs; using that", name)
             stored = checkpoint.spec
@@ -102,7 +98,7 @@ def _locate(name: str, dummy_weights: bool, revision: str | None, cache: str | N
 def _check_folder(folder: Path, dummy_weights: bool) -> None:
     names = file_names(folder)
     converted = any(name.startswith("decoder.") and name.endswith(".pt") for name in names)
-    usable = CONFIG in names and (dummy_weights or entry_file(names))
+    usable = CONFIG in names and (dummy_weights or stores.entry_file(names))
     if converted and not usable:
         raise ModelError(
             f"{folder} was written by DistServe's converter; use the original Hugging Face "
@@ -116,7 +112,7 @@ def _sample_pickles(files: Sequence[Path]) -> bytes:
     """Bytes from all over the files. Their tensors are checked by the workers, with torch."""
     sample = hashlib.sha256()
     for path in files:
-        check_pickle(path)
+        stores.check_pickle(path)
         with opened(path) as file:
             size = os.fstat(file.fileno()).st_size
             for index in range(_PICKLE_SAMPLES):

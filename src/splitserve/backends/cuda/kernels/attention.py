@@ -16,6 +16,7 @@ from torch import Tensor
 
 from splitserve.backends.cuda.device import Device
 from splitserve.backends.cuda.kernels.tiles import parts, power_of_two, tile_of
+from splitserve.models.ops import AttentionParams
 
 # A span is four int32s: its first row, its tokens (0 for padding), the position of the first, and
 # where its sequence's blocks begin in the tables.
@@ -137,18 +138,6 @@ def _merge(
     tl.store(out + to * HEAD_DIM + column, mixed, mask=live & (column < HEAD_DIM))
 
 
-@dataclass(frozen=True, kw_only=True)
-class Heads:
-    """A rank's attention heads."""
-
-    count: int
-    group: int  # query heads that share a KV head, in the whole model
-    skipped: int  # those of the first KV head's group that an earlier rank holds
-    size: int
-    scale: float
-    window: int = 0  # a token sees this many positions, its own included; 0: all of them
-
-
 @dataclass(frozen=True)
 class _AttentionTiling:
     rows: int
@@ -158,15 +147,16 @@ class _AttentionTiling:
 
 
 class Attention:
-    def __init__(self, device: Device, heads: Heads, dtype: torch.dtype) -> None:
-        self._device, self._heads = device, heads
-        self._columns = max(_SMALLEST_DOT, power_of_two(heads.size))
-        fewest_rows = max(_SMALLEST_DOT, power_of_two(heads.group))
+    def __init__(self, device: Device, params: AttentionParams, dtype: torch.dtype) -> None:
+        self._device, self._params = device, params
+        self._num_heads, self._head_dim = len(params.heads), params.cache.head_dim
+        self._columns = max(_SMALLEST_DOT, power_of_two(self._head_dim))
+        fewest_rows = max(_SMALLEST_DOT, power_of_two(params.group_size))
         self._decode = self._tiling(fewest_rows, dtype)
         # A program's sums live in registers. float32 has no matrix units, and needs more of them.
         sums = 16384 if dtype.itemsize == 2 else 4096
         self._prefill = self._tiling(max(fewest_rows, min(128, sums // self._columns)), dtype)
-        self.span_tokens = self._prefill.rows // heads.group
+        self.span_tokens = self._prefill.rows // params.group_size
 
     def __call__(
         self, qkv: Tensor, kv: Tensor, tables: Tensor, singles: Tensor, spans: Tensor
@@ -175,7 +165,7 @@ class Attention:
 
         `kv` is one layer's, and holds these tokens already. A row in no span is left unwritten.
         """
-        out = qkv.new_empty(len(qkv), self._heads.count * self._heads.size)
+        out = qkv.new_empty(len(qkv), self._num_heads * self._head_dim)
         if len(spans):
             self._launch(self._prefill, 1, out, None, qkv, kv, spans, tables)
         if len(singles):
@@ -185,20 +175,20 @@ class Attention:
     def _attend_in_parts(
         self, out: Tensor, qkv: Tensor, kv: Tensor, spans: Tensor, tables: Tensor
     ) -> None:
-        heads, count = self._heads, len(spans)
+        count = len(spans)
         # Not from the contexts' lengths, so that one graph serves them all.
         wanted = _PROGRAMS_PER_PROCESSOR * self._device.processors
         splits = max(1, min(_MAX_SPLITS, wanted // (count * kv.shape[1])))
-        log_sums = qkv.new_empty(count * heads.count, splits, dtype=torch.float32)
-        partial = log_sums.new_empty(*log_sums.shape, heads.size)
+        log_sums = qkv.new_empty(count * self._num_heads, splits, dtype=torch.float32)
+        partial = log_sums.new_empty(*log_sums.shape, self._head_dim)
         self._launch(self._decode, splits, partial, log_sums, qkv, kv, spans, tables)
         rows = tile_of(_MAX_SPLITS * self._columns, 4096, whole_rows=True).rows
         self._device.launch(
             _merge,
             (parts(len(log_sums), rows),),
             *(out, partial, log_sums, spans, count, splits),
-            HEADS=heads.count,
-            HEAD_DIM=heads.size,
+            HEADS=self._num_heads,
+            HEAD_DIM=self._head_dim,
             ROWS=rows,
             SPLITS=_MAX_SPLITS,
             COLUMNS=self._columns,
@@ -215,21 +205,21 @@ class Attention:
         spans: Tensor,
         tables: Tensor,
     ) -> None:
-        heads = self._heads
+        params = self._params
         _, kv_heads, _, block_size, _ = kv.shape
         self._device.launch(
             _attend,
             (len(spans) * kv_heads, splits),
             *(out, log_sums, qkv, kv, spans, tables),
-            SCALE=heads.scale * math.log2(math.e),
-            WINDOW=heads.window,
+            SCALE=params.scale * math.log2(math.e),
+            WINDOW=params.cache.window or 0,
             BLOCK_STRIDE=kv.stride(0),
             BLOCK_SIZE=block_size,
-            HEADS=heads.count,
+            HEADS=self._num_heads,
             KV_HEADS=kv_heads,
-            GROUP=heads.group,
-            SKIPPED=heads.skipped,
-            HEAD_DIM=heads.size,
+            GROUP=params.group_size,
+            SKIPPED=params.group_offset,
+            HEAD_DIM=self._head_dim,
             ROWS=tiling.rows,
             KEYS=tiling.keys,
             COLUMNS=self._columns,

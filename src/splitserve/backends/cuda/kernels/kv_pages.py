@@ -69,14 +69,6 @@ def _rotate_and_store(
     tl.store(to + HALF, high, mask=has_high & (head >= HEADS))
 
 
-@dataclass(frozen=True)
-class Norms:
-    """RMS norms for each head, before it is rotated."""
-
-    weights: Tensor  # float32: the queries', and then the keys'
-    epsilon: float
-
-
 def rotate_and_store(
     device: Device,
     qkv: Tensor,
@@ -84,12 +76,14 @@ def rotate_and_store(
     cos_sin: Tensor | None,
     positions: Tensor,
     blocks: Tensor,
-    norms: Norms | None = None,
+    norms: Tensor | None = None,
+    norm_eps: float = 0.0,
 ) -> None:
     """Rotate the queries in place, and put the rotated keys and the values into one layer's `kv`.
 
     `kv` is `[blocks, heads, 2, block_size, head_dim]`, and `cos_sin` holds each position's cosines
     and then its sines. `blocks` has each token's block, or `NULL_BLOCK` for padding.
+    `norms` has float32 weights for an RMS norm of each head: the queries', and then the keys'.
     """
     _, kv_heads, _, block_size, head_dim = kv.shape
     all_heads = qkv.shape[1] // head_dim
@@ -97,8 +91,8 @@ def rotate_and_store(
     device.launch(
         _rotate_and_store,
         (parts(len(qkv) * all_heads, tile.rows),),
-        *(qkv, kv, cos_sin, norms.weights if norms else None, positions, blocks, len(qkv)),
-        EPSILON=norms.epsilon if norms else 0.0,
+        *(qkv, kv, cos_sin, norms, positions, blocks, len(qkv)),
+        EPSILON=norm_eps,
         BLOCK_STRIDE=kv.stride(0),
         BLOCK_SIZE=block_size,
         HEADS=all_heads - 2 * kv_heads,
