@@ -113,7 +113,7 @@ class GpuStepTimer:
         import torch
 
         from splitserve.backends.cuda.backend import TritonBackend
-        from splitserve.backends.cuda.device import Interpreter
+        from splitserve.backends.cuda.device import Device
         from splitserve.backends.cuda.gpu import Gpu
 
         model = self._model = source.spec
@@ -129,7 +129,7 @@ class GpuStepTimer:
                 max_num_seqs=max(case.sequences for case in cases),
             ),
         )
-        self._device = Gpu(0) if device == "cuda" else Interpreter()
+        self._device = Gpu(0) if device == "cuda" else Device()
         self.name = torch.cuda.get_device_name(0) if device == "cuda" else "Triton's interpreter"
         self._backend = TritonBackend(setup, partial(open_weights, source), self._device)
         shape = setup.pool_shape(max(case.sequences * case.blocks_each for case in cases))

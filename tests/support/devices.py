@@ -16,9 +16,9 @@ def make_device(name, index=0):
         from splitserve.backends.cuda.gpu import Gpu
 
         return Gpu(index)
-    from splitserve.backends.cuda.device import Interpreter
+    from splitserve.backends.cuda.device import Device
 
-    return Interpreter()
+    return Device()
 
 
 @functools.cache

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from splitserve.backends.base import ModelSetup
 from splitserve.backends.cuda.backend import TritonBackend
-from splitserve.backends.cuda.device import Device, Interpreter
+from splitserve.backends.cuda.device import Device
 from splitserve.backends.cuda.gpu import Gpu
 from splitserve.config.network import Address, Network
 from splitserve.errors import ConfigError
@@ -40,7 +40,7 @@ def start_on_device(
     launch: RankLaunch, store: Address | None, store_listener: socket.socket | None
 ) -> Worker[Tensor]:
     torch.set_num_threads(launch.threads)
-    device = Gpu(launch.gpu) if launch.instance.device == "cuda" else Interpreter()
+    device = Gpu(launch.gpu) if launch.instance.device == "cuda" else Device()
     communicator = DeviceCommunicator(launch, device.place, store, store_listener)
     return load_on_device(launch, device, communicator)
 

@@ -35,7 +35,7 @@ def open_store(
 
 
 class ProcessGroup:
-    """Implements the Triton back end's `Group`. Blocks until every rank has joined."""
+    """Implements the Triton back end's `DeviceCollective`. Blocks until all ranks have joined."""
 
     def __init__(self, launch: RankLaunch, ranks: range, store: Any, timeout_s: float) -> None:
         self._ranks = ranks
