@@ -89,7 +89,7 @@ def assert_pools_hold_only(ranks, sequences, plain):
         shard, expected = shard_of(ranks.spec, ranks.layout, rank), np.full_like(pool, 0xFF)
         for layer, slot in cache_slots(groups, shard.layers).items():
             blocks = [block for sequence in sequences for block in sequence.tables[slot.group]]
-            expected[blocks, slot.layer] = plain.pools[shard.tp_rank][blocks, theirs[layer].layer]
+            expected[blocks, slot.layer] = plain.pools[shard.tp.rank][blocks, theirs[layer].layer]
         assert_array_equal(pool, expected)
 
 

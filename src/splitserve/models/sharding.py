@@ -21,10 +21,6 @@ class Shard:
     vocab: range
 
     @property
-    def tp_rank(self) -> int:
-        return self.tp.rank
-
-    @property
     def stage(self) -> int:
         return self.rank // self.layout.tp
 
@@ -39,7 +35,7 @@ class Shard:
     @property
     def samples(self) -> bool:
         """Whether this is the rank that gathers the logits and picks tokens."""
-        return self.is_last_stage and self.tp_rank == 0
+        return self.is_last_stage and self.tp.rank == 0
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ Arrays come in any float type, and perhaps not contiguous. They may be views of 
 keep no reference to them.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, Protocol
 
@@ -21,14 +21,6 @@ WeightArray = NDArray[Any]  # float32, float16 or ml_dtypes.bfloat16
 class Dense:
     values: WeightArray  # [outputs, inputs]
 
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.values.shape
-
-    def stacks_with(self, other: "WeightFormat") -> bool:
-        """Whether one matmul can take both."""
-        return isinstance(other, Dense)
-
 
 @dataclass(frozen=True)
 class GroupQuantized:
@@ -44,15 +36,6 @@ class GroupQuantized:
     # [inputs]. Act-order scatters a group, and a shard may hold any part of one, or none of it.
     groups: NDArray[np.int32]
 
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.codes.shape
-
-    def stacks_with(self, other: "WeightFormat") -> bool:
-        if not isinstance(other, GroupQuantized):
-            return False
-        return self.bits == other.bits and np.array_equal(self.groups, other.groups)
-
 
 # Back ends match on the class. Two matrices of one layer may differ in it.
 WeightFormat = Dense | GroupQuantized
@@ -61,6 +44,19 @@ WeightFormat = Dense | GroupQuantized
 class LinearWeights(NamedTuple):
     matrix: WeightFormat
     bias: WeightArray | None = None
+
+
+def can_stack(parts: Sequence[LinearWeights]) -> bool:
+    """Whether one matmul can take them all, one under another."""
+    first, *others = (part.matrix for part in parts)
+    if isinstance(first, Dense):
+        return all(isinstance(other, Dense) for other in others)
+    return all(
+        isinstance(other, GroupQuantized)
+        and other.bits == first.bits
+        and np.array_equal(other.groups, first.groups)
+        for other in others
+    )
 
 
 class Weights(Protocol):

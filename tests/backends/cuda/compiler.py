@@ -144,7 +144,7 @@ def product_alone(device, dtype, matrix, *counts):
     bias = torch.empty(len(matrix.codes), dtype=kind)
     matmul = PackedMatmul(device, packing.pack([matrix], device.place), bias)
     for count in counts:
-        matmul(torch.empty(count, matrix.shape[1], dtype=kind))
+        matmul(torch.empty(count, matrix.codes.shape[1], dtype=kind))
 
 
 def packed_weights(device):
@@ -160,7 +160,10 @@ def packed_weights(device):
 
 
 def unpacked(matrices, order, unit):
-    slices, outputs = len(order) * matrices[0].bits // 8 // unit, sum(m.shape[0] for m in matrices)
+    slices, outputs = (
+        len(order) * matrices[0].bits // 8 // unit,
+        sum(len(m.codes) for m in matrices),
+    )
     return torch.empty(slices, outputs, unit, dtype=torch.uint8)
 
 

@@ -38,7 +38,9 @@ def check(device, matrix, dtype, counts):
     matmul, bias = matmul_of(device, matrix, dtype)
     whole = torch.from_numpy(dense(matrix)).to(device.place)
     for count in counts:
-        x = torch.randn(count + 1, matrix.shape[1], generator=torch.Generator().manual_seed(0))
+        x = torch.randn(
+            count + 1, matrix.codes.shape[1], generator=torch.Generator().manual_seed(0)
+        )
         x[count] = torch.nan  # just past the end
         x = x.to(device.place, dtype)[:count]
         errors = matmul(x) - (x.double() @ whole.T + bias)

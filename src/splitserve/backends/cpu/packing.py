@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from splitserve.backends.cpu._native import LONGEST_RUN, STRIP, ZERO_POINT_BITS, DType, Packer
-from splitserve.models.weights import Dense, GroupQuantized, LinearWeights
+from splitserve.models.weights import Dense, GroupQuantized, LinearWeights, can_stack
 
 _PADDING = -1
 
@@ -49,10 +49,9 @@ class _Runs:
 
 def pack(packer: Packer, parts: Sequence[LinearWeights], gated: bool) -> list[PackedMatrix]:
     """As one matrix if their formats allow it, and otherwise one each."""
-    first = parts[0].matrix
-    if not all(first.stacks_with(part.matrix) for part in parts):
+    if not can_stack(parts):
         return [packed for part in parts for packed in pack(packer, [part], gated=False)]
-    match first:
+    match first := parts[0].matrix:
         case Dense():
             return [PackedMatrix(packer.pack([_floats(part) for part in parts], gated), None)]
         case GroupQuantized():

@@ -132,7 +132,7 @@ class Recorder:
         if x.per_logit_row:
             residual = self._logit_rows(residual)
         # One rank keeps the old residual, so the group's sum is the new one.
-        self._project(x, weights, residual, add=self._shard.tp_rank == 0)
+        self._project(x, weights, residual, add=self._shard.tp.rank == 0)
         return self._all_reduce(residual)
 
     def _rotations_for(self, frequencies: tuple[float, ...]) -> RowBuffer:

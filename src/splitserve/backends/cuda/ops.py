@@ -119,20 +119,18 @@ class TritonOps:
     def _embedding(self, weights: Weights, op: ops.Embedding) -> _DeviceFunction:
         table = self._table(weights, op.tokens)
         learned = self._table(weights, op.positions) if op.positions else None
-
-        def look_up(x: Tensor, added: Tensor | None) -> _Hidden:
-            where = self.step.token_ids, self.step.positions, self._sampled
-            rows.embed(self._device, x, table, op.tokens.outputs.start, added, *where)
-            return _Hidden(x)
-
-        if op.projection is None:
-            return lambda: look_up(self._step_residual(), learned)
-        widen = self._linear(weights, op.projection)
+        widen = self._linear(weights, op.projection) if op.projection else None
 
         def embed() -> _Hidden:
-            x, positions = self._step_residual(), self.step.positions
-            x.copy_(widen(look_up(table.new_empty(len(x), table.shape[1]), None)))
-            return _Hidden(x, None if learned is None else learned.index_select(0, positions))
+            x, step, first_token = self._step_residual(), self.step, op.tokens.outputs.start
+            where = step.token_ids, step.positions, self._sampled
+            if widen is None:
+                rows.embed(self._device, x, table, first_token, learned, *where)
+                return _Hidden(x)
+            narrow = table.new_empty(len(x), table.shape[1])
+            rows.embed(self._device, narrow, table, first_token, None, *where)
+            x.copy_(widen(_Hidden(narrow)))
+            return _Hidden(x, None if learned is None else learned.index_select(0, step.positions))
 
         return embed
 

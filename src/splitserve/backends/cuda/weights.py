@@ -10,7 +10,7 @@ from torch.nn import functional
 from splitserve.backends.cuda.device import Device
 from splitserve.backends.cuda.kernels.matmul import PackedMatmul, warm_up_counts
 from splitserve.backends.cuda.packing import pack
-from splitserve.models.weights import Dense, GroupQuantized, LinearWeights, WeightArray
+from splitserve.models.weights import Dense, GroupQuantized, LinearWeights, WeightArray, can_stack
 
 Matmul = Callable[[Tensor], Tensor]
 
@@ -34,30 +34,13 @@ class DeviceWeights:
         return whole
 
     def matmul(self, parts: Sequence[LinearWeights], max_rows: int) -> Matmul:
-        """Their outputs side by side. Neighbours whose formats stack share one matmul."""
-        stacks = [[parts[0]]]
-        for part in parts[1:]:
-            if stacks[-1][0].matrix.stacks_with(part.matrix):
-                stacks[-1].append(part)
-            else:
-                stacks.append([part])
-        matmuls = [self._stacked(stack, max_rows) for stack in stacks]
-        if len(matmuls) == 1:
-            return matmuls[0]
-        return lambda x: torch.cat([matmul(x) for matmul in matmuls], dim=1)
-
-    def warm_up(self) -> None:
-        """A packed matmul's kernels depend on its rows, so a few steps would not compile all."""
-        for matmul, max_rows in self._packed:
-            for count in warm_up_counts(max_rows):
-                shape = count, matmul.inputs
-                matmul(torch.zeros(shape, dtype=self._dtype, device=self._device.place))
-
-    def _stacked(self, parts: list[LinearWeights], max_rows: int) -> Matmul:
-        bias = None
-        if any(part.bias is not None for part in parts):
-            biases = (np.zeros(p.matrix.shape[0]) if p.bias is None else p.bias for p in parts)
-            bias = self.load(self._dtype, *biases)
+        """Their outputs side by side: in one matmul if their formats allow it."""
+        if not can_stack(parts):
+            matmuls = [self.matmul([part], max_rows) for part in parts]
+            return lambda x: torch.cat([matmul(x) for matmul in matmuls], dim=1)
+        biases = [part.bias for part in parts if part.bias is not None]
+        assert len(biases) in (0, len(parts))
+        bias = self.load(self._dtype, *biases) if biases else None
         match parts[0].matrix:
             case Dense():
                 values = (p.matrix.values for p in parts if isinstance(p.matrix, Dense))
@@ -68,3 +51,10 @@ class DeviceWeights:
                 matmul = PackedMatmul(self._device, pack(matrices, self._device.place), bias)
                 self._packed.append((matmul, max_rows))
                 return matmul
+
+    def warm_up(self) -> None:
+        """A packed matmul's kernels depend on its rows, so a few steps would not compile all."""
+        for matmul, max_rows in self._packed:
+            for count in warm_up_counts(max_rows):
+                shape = count, matmul.inputs
+                matmul(torch.zeros(shape, dtype=self._dtype, device=self._device.place))

@@ -12,13 +12,13 @@ from torch.nn import functional
 
 from splitserve.backends.base import BackendSetup, Floats
 from splitserve.backends.graph import compile_graph
-from splitserve.backends.reference.matrices import matmul_with, to_tensor
+from splitserve.backends.reference.matrices import QuantizedMatmul, to_tensor
 from splitserve.backends.reference.sampler import sample_row
 from splitserve.models import ops
 from splitserve.models.cache_groups import KVCacheSpec
 from splitserve.models.decoder import forward_graph
 from splitserve.models.layers.base import WeightSpec
-from splitserve.models.weights import WeightLoader, Weights
+from splitserve.models.weights import Dense, GroupQuantized, WeightLoader, Weights
 from splitserve.protocol.step import Chunk, SamplerOutput, SamplingMetadata
 
 _TensorFunction = Callable[..., Tensor]
@@ -137,7 +137,12 @@ class ReferenceBackend:
             table = self._table(weights, weight)
             return lambda x: functional.linear(x.to(self._dtype), table).float()
         loaded = weights.linear(weight)
-        multiply = matmul_with(loaded.matrix, self._dtype)
+        multiply: _TensorFunction
+        match loaded.matrix:
+            case Dense(values):
+                multiply = partial(functional.linear, weight=to_tensor(values, self._dtype))
+            case GroupQuantized():
+                multiply = QuantizedMatmul(loaded.matrix)
         bias = 0.0 if loaded.bias is None else to_tensor(loaded.bias, torch.float32)
         return lambda x: multiply(x.to(self._dtype)).float() + bias
 

@@ -1,14 +1,11 @@
 """Weights as the reference back end keeps them, and matmuls with them."""
 
-from collections.abc import Callable
-from functools import partial
-
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from splitserve.models.weights import Dense, GroupQuantized, WeightArray, WeightFormat
+from splitserve.models.weights import GroupQuantized, WeightArray
 
 # A quantised matrix is dequantised this many weights at a time, so that it never exists whole.
 _DEQUANTIZED_AT_ONCE = 1 << 20
@@ -17,15 +14,6 @@ _DEQUANTIZED_AT_ONCE = 1 << 20
 def to_tensor(weight: WeightArray, dtype: torch.dtype) -> Tensor:
     # By way of float32, which holds every stored type exactly: torch can't take numpy's bfloat16.
     return torch.from_numpy(np.array(weight, dtype=np.float32, order="C")).to(dtype)
-
-
-def matmul_with(weight: WeightFormat, dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
-    """`x -> x @ weight.T`, from and to `dtype`."""
-    match weight:
-        case Dense(values):
-            return partial(functional.linear, weight=to_tensor(values, dtype))
-        case GroupQuantized():
-            return QuantizedMatmul(weight)
 
 
 class QuantizedMatmul:

@@ -36,7 +36,8 @@ ANSWER_TIMEOUT_S = 20.0
 CHECK_TIMEOUT_S = 3.0  # where the model can start without an answer
 STALL_TIMEOUT_S = 180.0  # the client writes in pieces of many megabytes, even on a slow link
 PROGRESS_INTERVAL_S = 10.0
-# Touched as bytes arrive, so that an instance that waits for another's download sees progress too.
+# Touched as bytes arrive. A process that waits on the client's lock for another's download has no
+# other way to tell a slow download from a stalled one.
 _HEARTBEAT = ".splitserve-progress"
 
 # The forms that a tokenizer comes in, the best first. Each ends with the file that marks it.
@@ -194,7 +195,8 @@ class _Repository:
     ) -> None:
         timeout_s = timeout_s or ANSWER_TIMEOUT_S
         self._name, self._revision, self._cache = name, revision, cache
-        self._heartbeat = _repository_cache(name, cache) / _HEARTBEAT
+        folder = Path(cache or constants.HF_HUB_CACHE, f"models--{name.replace('/', '--')}")
+        self._heartbeat = folder / _HEARTBEAT
         logger.info("Looking up %s at %s", name, _host())
         look_up = partial(
             huggingface_hub.model_info,
@@ -205,8 +207,7 @@ class _Repository:
         )
         info = self._watched(look_up, timeout_s)
         self.sizes = {file.rfilename: file.size for file in info.siblings or ()}
-        commit = Path(info.sha or revision or "main").name
-        self._listed = _repository_cache(name, cache) / "snapshots" / commit
+        self._listed = folder / "snapshots" / Path(info.sha or revision or "main").name
 
     def get(self, file: str, timeout_s: float | None = None) -> Path:
         download = partial(
@@ -253,18 +254,16 @@ class _Repository:
 
 def _progress_bar(file: str, size_bytes: int | None, heartbeat: Path) -> type[tqdm]:
     """The client draws it on a terminal, and elsewhere disables it."""
-    logged_at = time.monotonic()
 
     class ProgressBar(tqdm):
-        done_bytes = 0
+        done_bytes, logged_at = 0, time.monotonic()
 
         def update(self, n: float | None = 1) -> None:
-            nonlocal logged_at
             super().update(n)
             _touch(heartbeat)
             self.done_bytes += int(n or 0)
-            if self.disable and (now := time.monotonic()) > logged_at + PROGRESS_INTERVAL_S:
-                logged_at = now
+            if self.disable and (now := time.monotonic()) > self.logged_at + PROGRESS_INTERVAL_S:
+                self.logged_at = now
                 logger.info("%s: %s of %s", file, *map(_megabytes, (self.done_bytes, size_bytes)))
 
     return ProgressBar
@@ -286,10 +285,6 @@ def _modified_ns(path: Path) -> int | None:
 
 def _megabytes(size_bytes: int | None) -> str:
     return "an unknown size" if size_bytes is None else f"{size_bytes / 1e6:,.0f} MB"
-
-
-def _repository_cache(name: str, cache: str | None) -> Path:
-    return Path(cache or constants.HF_HUB_CACHE, f"models--{name.replace('/', '--')}")
 
 
 def _explain(name: str, error: Exception) -> str:
