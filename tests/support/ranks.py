@@ -170,7 +170,7 @@ class Ranks:
             shape = PoolShape(blocks, layers, len(shard.kv_heads), page_bytes)
             pool = np.frombuffer(mmap.mmap(-1, shape.size_bytes), np.uint8).reshape(shape.dims)
             pool.fill(0xFF)
-            collective = ThreadCollective(shard.tp_rank, self._barrier, offers)
+            collective = ThreadCollective(shard.tp.rank, self._barrier, offers)
             setup = BackendSetup(
                 model=self.spec,
                 shard=shard,
