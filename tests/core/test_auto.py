@@ -24,7 +24,7 @@ def cluster(size=1, *, is_auto=True, goals=GOALS, limits=LIMITS, roles=None, **o
         [limits] * size,
         roles=roles or ["both"] * size,
         policy=partial(AutoPolicy, goals) if is_auto else CacheAware,
-        aims_at=goals if is_auto else None,
+        objectives=goals if is_auto else None,
         max_delay_s=MAX_DELAY_TTFTS * goals.ttft_s,
         **options,
     )
@@ -64,7 +64,7 @@ def good(clients):
 
 
 def roles(world):
-    return sorted(member.role for member in world.fronts[0].members.values())
+    return sorted(each.role for each in world.fronts[0].members.values())
 
 
 def handoffs(world):
@@ -248,21 +248,21 @@ def test_instances_on_one_cpu_spread_out_once_more_threads_prove_to_be_no_use():
 
 
 @pytest.mark.parametrize("ending", ["finishes", "dies"])
-def test_a_lender_gets_its_cores_back_and_lends_them_again(ending):
+def test_cores_are_divided_between_busy_instances_and_given_back(ending):
     world = cluster(2, cores=4, limits=replace(LIMITS, max_num_seqs=1))
     first = send(world, 20, 300)
     world.run_until(lambda: first.tokens)
-    borrower, lender = sorted(world.nodes, key=lambda node: not node.threads_used)
+    first_node, second_node = sorted(world.nodes, key=lambda node: not node.threads_used)
     second = send(world, 20, 30)
     world.run_until(lambda: second.tokens)
-    assert (borrower.threads_used[0], borrower.threads_used[-1]) == (4, 2)
-    assert set(lender.threads_used) == {2}
+    assert (first_node.threads_used[0], first_node.threads_used[-1]) == (4, 2)
+    assert set(second_node.threads_used) == {2}
     if ending == "dies":
-        world.crash(lender.number, down_s=60)
+        world.crash(second_node.number, down_s=60)
     else:
         world.run_until(lambda: second.is_done)
     wait(world, 0.03)
-    assert borrower.threads_used[-1] == 4
+    assert first_node.threads_used[-1] == 4
     world.run()
 
 
@@ -272,7 +272,7 @@ def test_round_robin_takes_turns_and_still_hands_off_from_a_crowded_instance():
         [LIMITS] * 2,
         roles=["both"] * 2,
         policy=lambda: make_dispatcher(config)._policy,
-        aims_at=GOALS,
+        objectives=GOALS,
     )
     world.least_step_s, world.step_s, world.token_s = 0.004, 0.004, 0.0005
     for n in range(76):

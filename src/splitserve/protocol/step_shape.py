@@ -7,14 +7,14 @@ from splitserve.protocol.step import Chunk
 
 
 class StepShape(NamedTuple):
-    """A stream is a chunk of one token. A piece is any longer chunk: all or part of a prompt."""
+    """A stream is a chunk of one token. Any longer chunk is all or part of a prompt."""
 
     streams: int = 0
     stream_context: int = 0  # positions that the streams attend to, their own included
-    prompt_tokens: int = 0  # in the pieces
-    prompt_context: int = 0  # positions before the pieces, whose KV they read
-    prompt_pairs: int = 0  # (token of a piece, position that it attends to)
-    draws: int = 0
+    prompt_tokens: int = 0  # in the longer chunks
+    prompt_context: int = 0  # positions before those chunks, whose KV they read
+    prompt_pairs: int = 0  # (prompt token, position that it attends to)
+    logit_rows: int = 0
 
     @property
     def tokens(self) -> int:
@@ -22,7 +22,7 @@ class StepShape(NamedTuple):
 
 
 def step_shape(chunks: Iterable[Chunk]) -> StepShape:
-    streams = stream_context = tokens = context = pairs = draws = 0
+    streams = stream_context = tokens = context = pairs = logit_rows = 0
     for chunk in chunks:
         length = len(chunk.token_ids)
         if length == 1:
@@ -32,13 +32,13 @@ def step_shape(chunks: Iterable[Chunk]) -> StepShape:
             tokens += length
             context += chunk.start
             pairs += length * chunk.start + length * (length + 1) // 2
-        draws += len(chunk.samples)
-    return StepShape(streams, stream_context, tokens, context, pairs, draws)
+        logit_rows += len(chunk.samples)
+    return StepShape(streams, stream_context, tokens, context, pairs, logit_rows)
 
 
 def decode_shape(streams: int, context: int) -> StepShape:
     """Of a step of streams that each attend to `context` positions."""
-    return StepShape(streams, streams * context, draws=streams)
+    return StepShape(streams, streams * context, logit_rows=streams)
 
 
 def prefill_shape(tokens: int, start: int = 0) -> StepShape:

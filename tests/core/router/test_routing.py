@@ -199,7 +199,7 @@ def offer(world, count, length, max_tokens):
 
 
 def warmed(objectives):
-    world = cluster(prefill=1, decode=1, shed_past=objectives)
+    world = cluster(prefill=1, decode=1, shed_objectives=objectives)
     finish(world, world.request(text(640, "warm"), 30))
     wait(world, 0.5)
     return world

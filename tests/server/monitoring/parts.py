@@ -4,7 +4,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from splitserve.config.slo import SLOConfig
 from splitserve.protocol.status import HandoffStatus, InstanceStatus, Status
-from splitserve.server.monitoring.exchange import Record, Spans
+from splitserve.server.monitoring.request_record import RequestRecord, Spans
 
 OBJECTIVES = SLOConfig(2.0, 0.05)
 MARKUP = "<img/src=x/onerror=window.ran=1>\"'\\n%s"
@@ -32,7 +32,7 @@ def status(*instances, mode="split", in_flight=0):
 def record(outcome="length", *, on=(None, None), **seconds):
     """Of 11 tokens, and on time unless `seconds` says otherwise."""
     spans = Spans(**{"prefill": 0.1, "decode": 0.1} | seconds)
-    return Record(
+    return RequestRecord(
         request_id="r",
         outcome=outcome,
         prompt_tokens=100,

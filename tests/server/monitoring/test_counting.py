@@ -10,10 +10,10 @@ from msgspec.structs import astuple
 
 from splitserve.config.engine import EngineConfig
 from splitserve.protocol.request import Timeline
-from splitserve.server.monitoring.exchange import spans_of
-from splitserve.server.monitoring.growth import MOST_REMEMBERED, REMEMBERED_S, Growth
+from splitserve.server.monitoring.counter_deltas import MOST_REMEMBERED, REMEMBERED_S, CounterDeltas
 from splitserve.server.monitoring.metrics import Metrics
 from splitserve.server.monitoring.monitor import Monitor
+from splitserve.server.monitoring.request_record import spans_of
 from splitserve.server.monitoring.window import Quantiles, summarise
 from tests.server.monitoring.parts import MARKUP, OBJECTIVES, Scrape, instance, record, status
 
@@ -69,10 +69,10 @@ async def test_series_stay_bounded_as_instances_come_and_go():
 
 
 def test_an_instance_that_left_is_forgotten_in_time():
-    growth = Growth()
-    growth.since_last(instance("decode-0"), 0)
-    assert growth.forget_departed(REMEMBERED_S) == []
-    assert growth.forget_departed(REMEMBERED_S + 1) == ["decode-0"]
+    deltas = CounterDeltas()
+    deltas.since_last(instance("decode-0"), 0)
+    assert deltas.forget_departed(REMEMBERED_S) == []
+    assert deltas.forget_departed(REMEMBERED_S + 1) == ["decode-0"]
 
 
 async def test_two_servers_in_one_process_keep_apart_and_names_stay_text():
@@ -86,7 +86,7 @@ async def test_two_servers_in_one_process_keep_apart_and_names_stay_text():
 def test_a_request_is_counted_where_each_phase_ran():
     metrics = Metrics("tiny", OBJECTIVES)
     for name in ("prefill-0", "decode-0"):
-        metrics.count_instance(instance(name), Growth().since_last(instance(name), 0))
+        metrics.count_instance(instance(name), CounterDeltas().since_last(instance(name), 0))
     for queue in (0.5, 3):
         served = record(queue=queue, on=("prefill-0", "decode-0"))
         metrics.count_first_token(served)

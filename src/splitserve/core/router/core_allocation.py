@@ -1,7 +1,7 @@
 """Instances on one CPU divide its cores between those of them that have work.
 
-A loan is only a thread count, which the borrower uses from its next step on. Nothing is held, so a
-death loses nothing, and a message that goes astray costs speed until the next tick repeats it.
+An allocation is only a thread count, which the instance uses from its next step on. Nothing is
+held, so a death loses nothing, and a lost message costs speed only until the next tick repeats it.
 """
 
 from collections.abc import Iterable
@@ -11,22 +11,22 @@ from splitserve.core.router.instances import InstanceView
 from splitserve.protocol.messages import UseThreads
 
 
-def core_pools(members: Iterable[InstanceView]) -> list[list[InstanceView]]:
+def core_pools(instances: Iterable[InstanceView]) -> list[list[InstanceView]]:
     pools: dict[str, list[InstanceView]] = {}
-    for member in members:
-        if member.info.cores:
-            pools.setdefault(member.info.cores.pool, []).append(member)
+    for instance in instances:
+        if instance.info.cores:
+            pools.setdefault(instance.info.cores.pool, []).append(instance)
     return list(pools.values())
 
 
-def lend_cores(members: Iterable[InstanceView], *, repeat: bool = False) -> list[Send]:
+def allocate_cores(instances: Iterable[InstanceView], *, repeat: bool = False) -> list[Send]:
     sends = []
-    for pool in core_pools(members):
-        busy = [member for member in pool if member.is_busy]
-        for place, member in enumerate(busy):
-            assert member.info.cores is not None
-            threads = max(1, (member.info.cores.threads + place) // len(busy))
-            if repeat or threads != member.threads:
-                member.threads = threads
-                sends.append(Send(member.info.address, UseThreads(threads)))
+    for pool in core_pools(instances):
+        busy = [instance for instance in pool if instance.is_busy]
+        for place, instance in enumerate(busy):
+            assert instance.info.cores is not None
+            threads = max(1, (instance.info.cores.threads + place) // len(busy))
+            if repeat or threads != instance.threads:
+                instance.threads = threads
+                sends.append(Send(instance.info.address, UseThreads(threads)))
     return sends

@@ -1,23 +1,24 @@
-"""The front end's decisions. It owns each request's truth: the prompt and the tokens delivered.
+"""The life of a request in the router, which keeps its prompt and the tokens delivered so far.
 
-Whatever an instance holds can be rebuilt from that. So a lost instance, a lost request, a gap in
-the tokens, and two instances that disagree on one all have the same cure: a new attempt from what
-the client has. A request that keeps being there when instances die is tried apart from other such
-suspects, and fails if they die again.
+    submitted -> routed -> sent -> tokens -> finished, aborted or failed
+    an instance is lost, or loses or stalls the request -> a new attempt, routed again
+
+Whatever an instance holds can be rebuilt from the router's copy. So a lost instance, a lost
+request, a gap in the tokens, and two instances that disagree on a token all have the same cure: a
+new attempt from what the client has.
 """
 
 import math
-from collections import Counter
-
-from msgspec.structs import replace
+from collections import defaultdict
 
 from splitserve.config.slo import SLOConfig
 from splitserve.core.commands import Deliver, DispatcherCommand, GaveUp, PeerLink, Send
-from splitserve.core.router.core_allocation import lend_cores
+from splitserve.core.router.core_allocation import allocate_cores
 from splitserve.core.router.instances import InstanceTable, InstanceView
 from splitserve.core.router.kv_handshakes import HandshakeTracker
-from splitserve.core.router.policies import Policy, Route, RoutingRequest
-from splitserve.core.router.request_state import LOSSES_TO_CONVICT, AttemptState, RequestState
+from splitserve.core.router.policies import Policy
+from splitserve.core.router.request_state import LOSSES_TO_FAIL, AttemptState, RequestState, Route
+from splitserve.core.router.request_table import RequestTable
 from splitserve.core.router.shedding import Shedder
 from splitserve.core.router.stalls import Watchdog
 from splitserve.core.timeouts import Timeouts
@@ -27,7 +28,7 @@ from splitserve.protocol.instance_info import InstanceInfo
 from splitserve.protocol.messages import Attempt, Message
 from splitserve.protocol.request import Request, Timeline, Token
 
-_MAX_FRUITLESS_ATTEMPTS = 8
+_MAX_ATTEMPTS_WITHOUT_TOKEN = 8
 _MOVE_AFTER = 0.1  # of the bound on a request's delay
 
 
@@ -38,137 +39,121 @@ class Dispatcher:
         timeouts: Timeouts,
         *,
         hands_off: bool = True,
-        aims_at: SLOConfig | None = None,
-        shed_past: SLOConfig | None = None,
+        objectives: SLOConfig | None = None,
+        shed_objectives: SLOConfig | None = None,
         max_delay_s: float = math.inf,
     ) -> None:
-        self.members = InstanceTable()
-        self.pairs = HandshakeTracker(roles_change=aims_at is not None)
+        self.requests = RequestTable()
+        self.instances = InstanceTable()
+        self.handshakes = HandshakeTracker(roles_change=objectives is not None)
         self.watchdog = Watchdog(timeouts.stall_s)
-        self.waiting_by_tenant: Counter[bytes] = Counter()  # requests with no token yet
         self.failovers = 0
         self._policy = policy
         self._timeouts = timeouts
         self._hands_off = hands_off
-        self._aims_at = aims_at
+        self._objectives = objectives
         self._max_delay_s = max_delay_s
-        self._shedder = Shedder(shed_past, is_paced=bool(aims_at)) if shed_past else None
-        self._lends_cores = False
-        self._flights: dict[int, RequestState] = {}
-        self._parked: dict[RequestState, None] = {}  # in order of arrival
-        self._held: dict[
-            RequestState, None
-        ] = {}  # routed, and waiting to hear that the route is alive
-        self._sounded: set[InstanceView] = set()
-        self._families: dict[int, dict[RequestState, None]] = {}
+        self._shedder = (
+            Shedder(shed_objectives, has_slo_scheduler=bool(objectives))
+            if shed_objectives
+            else None
+        )
+        self._shares_cores = False
+        self._unrouted: dict[RequestState, None] = {}  # in order of arrival
+        self._unsent: dict[RequestState, None] = {}  # until their instances prove to be alive
+        self._polled_since_loss: set[InstanceView] = set()
         self._commands: list[DispatcherCommand] = []
-
-    @property
-    def in_flight(self) -> int:
-        return len(self._flights)
-
-    @property
-    def waiting(self) -> int:
-        return self.waiting_by_tenant.total()
-
-    def may_queue(self, count: int, tenant: bytes, limit: int) -> bool:
-        """A full queue still takes a tenant's even share, or one could shut the others out."""
-        if self.waiting + count <= limit:
-            return True
-        tenants = len({tenant, *+self.waiting_by_tenant})
-        return self.waiting_by_tenant[tenant] + count <= limit // tenants
 
     def add(self, info: InstanceInfo) -> None:
         """It gets requests once it has answered a poll."""
-        self._lends_cores |= info.cores is not None
-        self._poll(self.members.add(info), [])
+        self._shares_cores |= info.cores is not None
+        self._commands.append(self.instances.poll(self.instances.add(info)))
 
     def remove(self, link: PeerLink, cause: str, now: float) -> None:
         """Its requests resume elsewhere."""
-        member = self.members.by_link.get(link)
-        if member is None:
+        instance = self.instances.by_link.get(link)
+        if instance is None:
             return
-        self.members.remove(member)
-        self.pairs.left(member)
-        self._sounded.clear()
-        for flight in list(self._flights.values()):
-            if flight.leg and flight.leg.depends_on(member):
-                self._fail_over(flight, cause, now, on_purpose=member.stats.draining)
+        self.instances.remove(instance)
+        self.handshakes.left(instance)
+        self._polled_since_loss.clear()
+        for state in self.requests:
+            if state.active and state.active.depends_on(instance):
+                self._fail_over(state, cause, now, on_purpose=instance.stats.draining)
 
     def submit(self, request_id: int, request: Request, now: float) -> Timeline:
         """Raises `OverloadedError`, before any work is sent, for a request that would be late."""
-        flight = RequestState(Attempt(request_id, 0), request, Timeline(now))
-        route = self._route(flight, now)
+        state = RequestState(Attempt(request_id, 0), request, Timeline(now), self._hands_off)
+        route = self._route(state, now)
         if route and self._shedder:
             self._shedder.admit(request, route, now)
-        self._flights[request_id] = flight
-        if request.parent_id is not None:
-            self._families.setdefault(request.parent_id, {})[flight] = None
-        self.waiting_by_tenant[request.tenant] += 1
-        self._launch(flight, route, now)
-        return flight.timeline
+        self.requests.add(state)
+        self._start_attempt(state, route, now)
+        return state.timeline
 
     def abort(self, request_id: int, now: float) -> None:
-        if flight := self._flights.get(request_id):
-            self._recall(flight)
-            self._land(flight, now)
+        if state := self.requests.by_id.get(request_id):
+            self._abort_attempt(state)
+            self._finish(state, now)
 
     def fail_all(self, error: SplitserveError, now: float) -> None:
-        for flight in list(self._flights.values()):
-            self._fail(flight, error, now)
+        for state in self.requests:
+            self._fail(state, error, now)
 
     def receive(self, sender: PeerLink, message: Message, now: float) -> None:
-        member = self.members.by_link.get(sender)
-        if member is None:
+        instance = self.instances.by_link.get(sender)
+        if instance is None:
             return
         match message:
             case messages.Tokens(tokens):
-                was_trying = member.is_trying_a_suspect
+                had_isolated = instance.has_isolated_request
                 for attempt, token in tokens:
-                    if flight := self._flight(attempt):
-                        self._token(flight, member, token, now)
+                    if state := self.requests.find(attempt):
+                        self._on_token(state, instance, token, now)
                     elif not token.finish_reason:
                         # Its abort may have been lost.
                         self._commands.append(Send(sender, messages.Abort(attempt)))
-                if was_trying and not member.is_trying_a_suspect:
-                    self._launch_parked(now)
+                if had_isolated and not instance.has_isolated_request:
+                    self._start_unrouted(now)
             case messages.PhaseReached(attempt, phase):
-                if (flight := self._flight(attempt)) and getattr(flight.timeline, phase) is None:
-                    setattr(flight.timeline, phase, now)
+                if (state := self.requests.find(attempt)) and getattr(
+                    state.timeline, phase
+                ) is None:
+                    setattr(state.timeline, phase, now)
             case messages.Failed(attempt):
-                if flight := self._flight(attempt):
-                    self._fail(flight, _error_of(message, member.info), now)
+                if state := self.requests.find(attempt):
+                    self._fail(state, _error_of(message, instance.info), now)
             case messages.HandshakeResult():
-                self.pairs.met(member, message)
-            case messages.InstanceReport() if message.incarnation == member.info.incarnation:
-                is_new = member.load is None
-                self.members.reported(member, message, now)
+                self.handshakes.finished(instance, message)
+            case messages.InstanceReport() if message.incarnation == instance.info.incarnation:
+                is_new = instance.load is None
+                self.instances.reported(instance, message, now)
                 for attempt in message.unknown:
-                    if flight := self._flight(attempt):
-                        self._retry(flight, member, now)
+                    if state := self.requests.find(attempt):
+                        self._retry(state, instance, now)
                 if message.waits:
-                    self._heed(member, message, now)
+                    self._recover_stalls(instance, message, now)
                 if is_new and self._hands_off:
-                    self._commands += self.pairs.joined(member, self.members.usable(), now)
-                for flight in list(self._held):
-                    self._send_if_alive(flight, now)
+                    self._commands += self.handshakes.joined(instance, self.instances.usable(), now)
+                for state in list(self._unsent):
+                    self._send_if_alive(state, now)
                 if is_new:
-                    self._launch_parked(now)
+                    self._start_unrouted(now)
 
     def tick(self, now: float) -> None:
         silence_s = self._timeouts.silence_s
-        for member in self.members.tick(now, silence_s):
-            cause = f"{member.info.id} is frozen or cut off: it was silent for {silence_s:g} s"
-            self._commands.append(GaveUp(member.info, cause))
-            self.remove(member.info.address, cause, now)
-        self._commands += self.pairs.tick(now)
-        self._policy.tick(self.members.usable(), now)
-        self._lend_cores(repeat=True)
-        self._launch_parked(now)
+        for instance in self.instances.tick(now, silence_s):
+            cause = f"{instance.info.id} is frozen or cut off: it was silent for {silence_s:g} s"
+            self._commands.append(GaveUp(instance.info, cause))
+            self.remove(instance.info.address, cause, now)
+        self._commands += self.handshakes.tick(now)
+        self._policy.tick(self.instances.usable(), now)
+        self._allocate_cores(repeat=True)
+        self._start_unrouted(now)
         self._move_to_idle_instances(now)
-        self._ask_after_quiet_ones(now)
+        self._poll_instances(now)
         self.watchdog.tick(now)
-        self._commands += self.watchdog.take_news()
+        self._commands += self.watchdog.take_unlogged()
 
     def commands(self) -> list[DispatcherCommand]:
         commands, self._commands = self._commands, []
@@ -176,260 +161,226 @@ class Dispatcher:
 
     def _move_to_idle_instances(self, now: float) -> None:
         """A queue's length was only a guess when its requests were routed."""
-        idle = {member for member in self.members.usable() if member.is_idle}
-        settled: set[InstanceView] = set()  # their oldest request is best left where it is
-        for flight in list(self._flights.values()) if idle else ():
-            if now - flight.timeline.submitted < _MOVE_AFTER * self._max_delay_s:
+        idle = {each for each in self.instances.usable() if each.is_idle}
+        skipped: set[InstanceView] = set()  # their oldest request is best left where it is
+        for state in self.requests if idle else ():
+            if now - state.timeline.submitted < _MOVE_AFTER * self._max_delay_s:
                 break
-            if not (flight.leg and flight.is_movable) or flight.leg.route.prefill in settled | idle:
+            if (
+                not (state.active and state.is_movable)
+                or state.active.route.prefill in skipped | idle
+            ):
                 continue
-            if (route := self._route(flight, now)) and route.prefill in idle:
-                self._relaunch(flight, now, route)
+            if (route := self._route(state, now)) and route.prefill in idle:
+                self._resubmit(state, now, route)
             else:
-                settled.add(flight.leg.route.prefill)
+                skipped.add(state.active.route.prefill)
 
-    def _ask_after_quiet_ones(self, now: float) -> None:
-        quiet: dict[InstanceView, list[Attempt]] = {
-            each: [] for each in self.members.by_link.values()
-        }
-        prompts: dict[InstanceView, list[Attempt]] = {each: [] for each in quiet}
-        for flight in list(self._flights.values()):
-            leg = flight.leg
-            if leg is None or not leg.is_sent or now - leg.heard_at < self._timeouts.quiet_s:
+    def _poll_instances(self, now: float) -> None:
+        """Each poll also asks after the requests there that have been quiet for a while."""
+        quiet: dict[InstanceView, list[Attempt]] = defaultdict(list)
+        prompts: dict[InstanceView, list[Attempt]] = defaultdict(list)
+        for state in self.requests:
+            active = state.active
+            if (
+                active is None
+                or not active.is_sent
+                or now - active.heard_at < self._timeouts.quiet_s
+            ):
                 continue
-            if leg.early:
-                self._retry(flight, leg.route.decode, now)
+            if active.out_of_order:  # the token before them was lost
+                self._retry(state, active.route.decode, now)
             else:
-                leg.heard_at = now
-                quiet[leg.route.decode].append(flight.attempt)
-                if leg.needs_prefill and leg.route.prefill is not leg.route.decode:
-                    prompts[leg.route.prefill].append(flight.attempt)
-        idle = {member for member in self.members.usable() if member.is_idle}
-        for member, attempts in quiet.items():
-            is_peer_idle = len(idle) > (member in idle)
-            self._poll(member, attempts, tuple(prompts[member]), is_peer_idle)
+                active.heard_at = now
+                quiet[active.route.decode].append(state.attempt)
+                if active.needs_prefill and active.route.prefill is not active.route.decode:
+                    prompts[active.route.prefill].append(state.attempt)
+        idle = {each for each in self.instances.usable() if each.is_idle}
+        for each in self.instances.by_link.values():
+            is_peer_idle = len(idle) > (each in idle)
+            self._commands.append(
+                self.instances.poll(each, quiet[each], prompts[each], is_peer_idle)
+            )
 
-    def _heed(self, member: InstanceView, report: messages.InstanceReport, now: float) -> None:
+    def _recover_stalls(
+        self, instance: InstanceView, report: messages.InstanceReport, now: float
+    ) -> None:
         for attempt, wait in report.waits:
-            flight = self._flight(attempt)
-            if flight is None or not self.watchdog.is_stalled(flight, member, wait):
+            state = self.requests.find(attempt)
+            if state is None or not self.watchdog.is_stalled(state, instance, wait):
                 continue
-            stall = self.watchdog.prescribe(flight, member, self._able(flight.request), now)
+            others = self.instances.able_to_serve(state.request)
+            stall = self.watchdog.choose_recovery(state, instance, others, now)
             if stall.recovery == "resubmit":
-                self._relaunch(flight, now)
+                self._resubmit(state, now)
             elif stall.recovery == "restart":  # its requests fail over once it has gone
-                order = messages.Quit(member.info.incarnation, f"a request {stall.symptom}")
-                self._commands.append(Send(member.info.address, order))
+                message = messages.Quit(instance.info.incarnation, f"a request {stall.symptom}")
+                self._commands.append(Send(instance.info.address, message))
             elif stall.recovery == "fail":
                 text = f"the request stalled three times; the last time, it {stall.symptom}"
-                self._fail(flight, WorkerError(text), now)
+                self._fail(state, WorkerError(text), now)
 
-    def _lend_cores(self, *, repeat: bool = False) -> None:
-        if self._lends_cores:
-            self._commands += lend_cores(self.members.by_link.values(), repeat=repeat)
+    def _allocate_cores(self, *, repeat: bool = False) -> None:
+        if self._shares_cores:
+            self._commands += allocate_cores(self.instances.by_link.values(), repeat=repeat)
 
-    def _poll(
-        self,
-        member: InstanceView,
-        quiet: list[Attempt],
-        prompts: tuple[Attempt, ...] = (),
-        is_peer_idle: bool = False,
-    ) -> None:
-        place = member.cache_place if len(self.members.by_link) > 1 else None
-        poll = messages.Poll(quiet, place, prompts, is_peer_idle)
-        self._commands.append(Send(member.info.address, poll))
-
-    def _flight(self, attempt: Attempt) -> RequestState | None:
-        flight = self._flights.get(attempt.request)
-        return flight if flight and flight.leg and flight.attempt == attempt else None
-
-    def _able(self, request: Request) -> list[InstanceView]:
-        length = len(request.prompt) + request.max_tokens
-        return [each for each in self.members.usable() if each.info.max_model_len >= length]
-
-    def _route(self, flight: RequestState, now: float) -> Route | None:
-        request = flight.request
-        members = self._able(request)
-        if members:
-            flight.stranded_at = None
-        elif flight.stranded_at is None:
-            flight.stranded_at = now
-        if flight.is_suspect:
-            members = [member for member in members if not member.is_trying_a_suspect]
-        if not members:
+    def _route(self, state: RequestState, now: float) -> Route | None:
+        instances = self.instances.able_to_serve(state.request)
+        if instances:
+            state.unroutable_since = None
+        elif state.unroutable_since is None:
+            state.unroutable_since = now
+        if state.is_isolated:
+            instances = [each for each in instances if not each.has_isolated_request]
+        if not instances:
             return None
-        members = [member for member in members if not member.is_stuck] or members
-        members = [member for member in members if member is not flight.avoids] or members
-        if not flight.is_suspect and (home := self._home(request.parent_id, members)):
-            return Route(home, home, len(flight.output), [])
-        is_last_token = request.max_tokens - len(flight.output) == 1
-        in_place = is_last_token or flight.is_suspect or not self._hands_off
-        job = RoutingRequest(request.prompt + flight.output, in_place, request.cache_salt)
-        return self._policy.route(job, members, self.members.prefixes)
+        instances = [each for each in instances if not each.is_stuck] or instances
+        instances = [each for each in instances if each is not state.avoids] or instances
+        if not state.is_isolated and (sibling := self.requests.sibling_instance(state, instances)):
+            return Route(sibling, sibling, len(state.output), [])
+        return self._policy.route(state, instances, self.instances.prefixes)
 
-    def _home(self, family: int | None, members: list[InstanceView]) -> InstanceView | None:
-        """Where another choice of the same prompt decodes, and so where that prompt will be."""
-        for kin in () if family is None else self._families.get(family, ()):
-            if kin.leg and kin.leg.route.decode in members:
-                return kin.leg.route.decode
-        return None
-
-    def _launch(self, flight: RequestState, route: Route | None, now: float) -> None:
+    def _start_attempt(self, state: RequestState, route: Route | None, now: float) -> None:
         if route is None:
-            self._parked[flight] = None
-            if flight.stranded_at is None:
+            self._unrouted[state] = None
+            if state.unroutable_since is None:
                 return
-            self.watchdog.stranded(flight, now - flight.stranded_at, now)
-            if now - flight.stranded_at >= self._timeouts.stranded_s:
-                cause = flight.last_loss or "no instance can take the request"
-                self._fail(flight, WorkerError(f"{cause}, and no other instance took over"), now)
+            self.watchdog.no_instance(state, now - state.unroutable_since, now)
+            if now - state.unroutable_since >= self._timeouts.stranded_s:
+                cause = state.last_loss or "no instance can take the request"
+                self._fail(state, WorkerError(f"{cause}, and no other instance took over"), now)
             return
-        self._parked.pop(flight, None)
-        length = len(flight.request.prompt) + len(flight.output)
-        flight.leg = AttemptState(
-            route, length, len(flight.output), now, is_trial=flight.is_suspect
-        )
-        self.members.prefixes.assume(route.prefill.bit | route.decode.bit, route.keys)
-        self._send_if_alive(flight, now)
+        self._unrouted.pop(state, None)
+        state.active = AttemptState(route, state.length, len(state.output), now, state.is_isolated)
+        self.instances.prefixes.assume(route.prefill.bit | route.decode.bit, route.keys)
+        self._send_if_alive(state, now)
 
-    def _send_if_alive(self, flight: RequestState, now: float) -> None:
+    def _send_if_alive(self, state: RequestState, now: float) -> None:
         """Instances often die together, and a request must not be blamed for those already dead."""
-        leg, lost_at = flight.leg, flight.last_loss_at
-        assert leg is not None
-        ends = dict.fromkeys((leg.route.prefill, leg.route.decode))
+        active, lost_at = state.active, state.last_loss_at
+        assert active is not None
+        ends = active.route.instances
         if unheard := [end for end in ends if lost_at is not None and end.answered_at <= lost_at]:
-            self._held[flight] = None
-            for member in unheard:
-                if member not in self._sounded:
-                    self._sounded.add(member)
-                    self._poll(member, [])
+            self._unsent[state] = None
+            for instance in unheard:
+                if instance not in self._polled_since_loss:
+                    self._polled_since_loss.add(instance)
+                    self._commands.append(self.instances.poll(instance))
             return
-        self._held.pop(flight, None)
-        leg.is_sent, leg.heard_at = True, now
-        prefill, decode = leg.route.prefill, leg.route.decode
-        flight.timeline.prefill_instance = prefill.info.id
-        flight.timeline.decode_instance = decode.info.id
-        self._lend_cores()
-        if prefill is decode:
-            self._send(flight, decode, now)
-        else:
-            self._send(flight, prefill, now, hand_off=True)
-            self._send(flight, decode, now, source=prefill.info)
+        self._unsent.pop(state, None)
+        active.is_sent, active.heard_at = True, now
+        prefill, decode = active.route.prefill, active.route.decode
+        state.timeline.prefill_instance = prefill.info.id
+        state.timeline.decode_instance = decode.info.id
+        self._allocate_cores()
+        output, waited_s = state.output.copy(), now - state.timeline.submitted
+        for end in ends:
+            submit = messages.Submit(
+                state.attempt,
+                state.request_for(end),
+                output,
+                hand_off=end is not decode,
+                source=None if end is prefill else prefill.info,
+                objectives=self._objectives,
+                waited_s=waited_s,
+                max_delay_s=self._max_delay_s,
+            )
+            self._commands.append(Send(end.info.address, submit))
 
-    def _send(
-        self,
-        flight: RequestState,
-        to: InstanceView,
-        now: float,
-        hand_off: bool = False,
-        source: InstanceInfo | None = None,
+    def _start_unrouted(self, now: float) -> None:
+        for state in list(self._unrouted):
+            self._start_attempt(state, self._route(state, now), now)
+
+    def _on_token(
+        self, state: RequestState, sender: InstanceView, token: Token, now: float
     ) -> None:
-        request = flight.request
-        if (grammar := request.grammar) and grammar.tokenizer_info.digest == to.tokenizer_info:
-            tokenizer_info = replace(grammar.tokenizer_info, packed=None)
-            request = replace(request, grammar=replace(grammar, tokenizer_info=tokenizer_info))
-        elif grammar:
-            to.tokenizer_info = (
-                grammar.tokenizer_info.digest
-            )  # megabytes, so a batch must not repeat it
-        output, waited_s = flight.output.copy(), now - flight.timeline.submitted
-        timing = self._aims_at, waited_s, self._max_delay_s
-        submit = messages.Submit(flight.attempt, request, output, hand_off, source, *timing)
-        self._commands.append(Send(to.info.address, submit))
-
-    def _launch_parked(self, now: float) -> None:
-        for flight in list(self._parked):
-            self._launch(flight, self._route(flight, now), now)
-
-    def _token(self, flight: RequestState, sender: InstanceView, token: Token, now: float) -> None:
-        leg = flight.leg
-        assert leg is not None
-        if sender is not leg.route.decode:
+        active = state.active
+        assert active is not None
+        if sender is not active.route.decode:
             # The prefill instance's token, ahead of the decode instance's repeat of it.
-            if sender is leg.route.prefill and token.index == len(flight.output):
-                self._deliver(flight, token, now)
+            if sender is active.route.prefill and token.index == len(state.output):
+                self._deliver(state, token, now)
             return
-        leg.needs_prefill = False
-        if token.index == leg.next_index == len(flight.output) and not leg.early:
-            leg.next_index += 1
-            self._deliver(flight, token, now)
+        active.needs_prefill = False
+        if token.index == active.next_index == len(state.output) and not active.out_of_order:
+            active.next_index += 1
+            self._deliver(state, token, now)
             return
-        if token.index >= leg.next_index:
-            leg.early[token.index] = token
-        # Its tokens count only in its own order, so each follows what the client has.
-        while (ready := leg.early.pop(leg.next_index, None)) is not None:
-            leg.next_index += 1
-            if ready.index == len(flight.output):
-                self._deliver(flight, ready, now)
-            elif ready.token_id != flight.output[ready.index]:
-                self._retry(flight, sender, now)
+        if token.index >= active.next_index:
+            active.out_of_order[token.index] = token
+        # In order, so that a repeated token is compared with the client's before any later one.
+        while (ready := active.out_of_order.pop(active.next_index, None)) is not None:
+            active.next_index += 1
+            if ready.index == len(state.output):
+                self._deliver(state, ready, now)
+            elif ready.token_id != state.output[ready.index]:
+                self._retry(state, sender, now)
 
-    def _deliver(self, flight: RequestState, token: Token, now: float) -> None:
-        flight.advance(token, now)
-        if len(flight.output) == 1:
-            self.waiting_by_tenant[flight.request.tenant] -= 1
-            flight.timeline.first_token = now
-            self._lend_cores()
-        self._commands.append(Deliver(flight.attempt.request, token))
+    def _deliver(self, state: RequestState, token: Token, now: float) -> None:
+        state.advance(token, now)
+        if len(state.output) == 1:
+            self.requests.waiting[state.request.tenant] -= 1
+            state.timeline.first_token = now
+            self._allocate_cores()
+        self._commands.append(Deliver(state.attempt.request, token))
         if token.finish_reason:
-            if flight.leg and flight.leg.needs_prefill:
-                self._recall(flight)
-            self._land(flight, now)
+            if state.active and state.active.needs_prefill:
+                self._abort_attempt(state)
+            self._finish(state, now)
 
-    def _fail_over(self, flight: RequestState, cause: str, now: float, *, on_purpose: bool) -> None:
-        was_there = flight.leg is not None and flight.leg.is_sent
+    def _fail_over(self, state: RequestState, cause: str, now: float, *, on_purpose: bool) -> None:
+        was_there = state.active is not None and state.active.is_sent
         self.failovers += was_there
-        flight.last_loss, flight.last_loss_at = cause, now
+        state.last_loss, state.last_loss_at = cause, now
         if was_there and not on_purpose:
-            flight.losses, flight.tokens_since_loss = flight.losses + 1, 0
-        if flight.losses >= LOSSES_TO_CONVICT:
-            text = f"{flight.losses} instances in a row failed while serving this request"
-            self._fail(flight, WorkerError(f"{text}; the last time, {cause}"), now)
+            state.losses, state.tokens_since_loss = state.losses + 1, 0
+        if state.losses >= LOSSES_TO_FAIL:
+            text = f"{state.losses} instances in a row failed while serving this request"
+            self._fail(state, WorkerError(f"{text}; the last time, {cause}"), now)
         else:
-            self._relaunch(flight, now)
+            self._resubmit(state, now)
 
-    def _retry(self, flight: RequestState, member: InstanceView, now: float) -> None:
-        flight.fruitless_attempts += 1
-        member.tokenizer_info = None
-        if flight.fruitless_attempts >= _MAX_FRUITLESS_ATTEMPTS:
-            cause = f"{member.info.id} lost the request {_MAX_FRUITLESS_ATTEMPTS} times in a row"
-            self._fail(flight, WorkerError(cause), now)
+    def _retry(self, state: RequestState, instance: InstanceView, now: float) -> None:
+        state.attempts_without_token += 1
+        instance.tokenizer_digest = None
+        if state.attempts_without_token >= _MAX_ATTEMPTS_WITHOUT_TOKEN:
+            cause = (
+                f"{instance.info.id} lost the request {_MAX_ATTEMPTS_WITHOUT_TOKEN} times in a row"
+            )
+            self._fail(state, WorkerError(cause), now)
         else:
-            self._relaunch(flight, now)
+            self._resubmit(state, now)
 
-    def _relaunch(self, flight: RequestState, now: float, route: Route | None = None) -> None:
-        self._recall(flight)
-        flight.attempt = Attempt(flight.attempt.request, flight.attempt.number + 1)
-        self._launch(flight, route or self._route(flight, now), now)
+    def _resubmit(self, state: RequestState, now: float, route: Route | None = None) -> None:
+        self._abort_attempt(state)
+        state.attempt = Attempt(state.attempt.request, state.attempt.number + 1)
+        self._start_attempt(state, route or self._route(state, now), now)
 
-    def _fail(self, flight: RequestState, error: SplitserveError, now: float) -> None:
-        self._commands.append(Deliver(flight.attempt.request, error))
-        self.abort(flight.attempt.request, now)
+    def _fail(self, state: RequestState, error: SplitserveError, now: float) -> None:
+        self._commands.append(Deliver(state.attempt.request, error))
+        self.abort(state.attempt.request, now)
 
-    def _recall(self, flight: RequestState) -> None:
-        self._held.pop(flight, None)
-        if leg := flight.leg:
-            for member in dict.fromkeys((leg.route.prefill, leg.route.decode)):
-                if self.members.by_link.get(member.info.address) is member:
-                    self._commands.append(Send(member.info.address, messages.Abort(flight.attempt)))
-            leg.close()
-            flight.leg = None
+    def _abort_attempt(self, state: RequestState) -> None:
+        self._unsent.pop(state, None)
+        if active := state.active:
+            for instance in active.route.instances:
+                if self.instances.by_link.get(instance.info.address) is instance:
+                    self._commands.append(
+                        Send(instance.info.address, messages.Abort(state.attempt))
+                    )
+            active.close()
+            state.active = None
 
-    def _land(self, flight: RequestState, now: float) -> None:
-        del self._flights[flight.attempt.request]
-        self._parked.pop(flight, None)
-        if (family := flight.request.parent_id) is not None:
-            del self._families[family][flight]
-            if not self._families[family]:
-                del self._families[family]
-        if flight.leg:
-            flight.leg.close()
-        self.waiting_by_tenant[flight.request.tenant] -= not flight.output
-        flight.timeline.ended = now
-        self._lend_cores()
+    def _finish(self, state: RequestState, now: float) -> None:
+        self.requests.remove(state)
+        self._unrouted.pop(state, None)
+        if state.active:
+            state.active.close()
+        state.timeline.ended = now
+        self._allocate_cores()
 
 
-def _error_of(failure: messages.Failed, instance: InstanceInfo) -> WorkerError:
+def _error_of(failure: messages.Failed, info: InstanceInfo) -> WorkerError:
     if failure.cause is None:
-        return NanLogitsError.on(instance.id, instance.fingerprint.dtype)
-    return WorkerError(f"{instance.id}: {failure.cause}")
+        return NanLogitsError.on(info.id, info.fingerprint.dtype)
+    return WorkerError(f"{info.id}: {failure.cause}")

@@ -7,41 +7,43 @@ other routers have sent, how fast the instance is, and what its cache holds.
 """
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from splitserve.config.parallel import Role
-from splitserve.core.commands import PeerLink
+from splitserve.core.commands import PeerLink, Send
 from splitserve.core.router.prefix_index import PrefixIndex
 from splitserve.protocol.instance_info import InstanceInfo
-from splitserve.protocol.messages import InstanceReport, InstanceStats
+from splitserve.protocol.messages import Attempt, InstanceReport, InstanceStats, Poll
+from splitserve.protocol.request import Request
 from splitserve.protocol.status import InstanceLoad
 from splitserve.protocol.step_costs import LearnedCosts
 
 _RECENT_HALF_LIFE_S = 5.0
-# A longer gap between ticks means that we were suspended, which convicts nobody.
+# A longer gap between ticks means that we were suspended, which is no instance's fault.
 _LONGEST_TICK_S = 1.0
 
 
 @dataclass(slots=True, eq=False)
 class InstanceView:
     info: InstanceInfo
-    bit: int
+    bit: int  # stands for it in the prefix index
     role: Role  # now; auto mode may give one to an instance that has none of its own
     threads: int = 0  # that we have told it to use
     load: InstanceLoad | None = None  # None until it has answered
     stats: InstanceStats = field(default_factory=InstanceStats)
     silent_s: float = 0.0
     answered_at: float = 0.0
-    watched_s: float = 0.0  # a clock that runs only while it answers
+    responsive_s: float = 0.0  # a clock that runs only while it answers
     stalled_at: float = -math.inf  # on that clock
     stuck_step: int | None = None  # the number of one that was overdue
-    cache_place: int = 0
+    journal_position: int = 0  # how far we have read the changes to its cache
     queued_tokens: int = 0  # of our prompts, yet to be computed there
     streams: int = 0  # our requests that will decode there
     stream_tokens: int = 0
     recent_tokens: float = 0.0  # prompt tokens that we have lately sent it
-    is_trying_a_suspect: bool = False
-    tokenizer_info: str | None = None  # the digest of the one that we have sent it
+    has_isolated_request: bool = False
+    tokenizer_digest: str | None = None  # of the `TokenizerInfo` that we have sent it
     unreachable: set["InstanceView"] = field(default_factory=set)  # those whose KV it can't read
 
     @property
@@ -101,34 +103,50 @@ class InstanceTable:
         assert info.address not in self.by_link
         bit = ~self._bits_in_use & (self._bits_in_use + 1)
         self._bits_in_use |= bit
-        member = self.by_link[info.address] = InstanceView(info, bit, info.role)
-        return member
+        instance = self.by_link[info.address] = InstanceView(info, bit, info.role)
+        return instance
 
-    def remove(self, member: InstanceView) -> None:
-        del self.by_link[member.info.address]
-        self._bits_in_use ^= member.bit
-        self.prefixes.forget(member.bit)
+    def remove(self, instance: InstanceView) -> None:
+        del self.by_link[instance.info.address]
+        self._bits_in_use ^= instance.bit
+        self.prefixes.forget(instance.bit)
 
     def usable(self) -> list[InstanceView]:
-        return [member for member in self.by_link.values() if member.is_usable]
+        return [instance for instance in self.by_link.values() if instance.is_usable]
 
-    def reported(self, member: InstanceView, report: InstanceReport, now: float) -> None:
-        member.watched_s += min(now - member.answered_at, _LONGEST_TICK_S)
-        member.answered_at = now
-        member.load, member.stats, member.silent_s = report.load, report.stats, 0.0
+    def able_to_serve(self, request: Request) -> list[InstanceView]:
+        length = len(request.prompt) + request.max_tokens
+        return [each for each in self.usable() if each.info.max_model_len >= length]
+
+    def poll(
+        self,
+        instance: InstanceView,
+        quiet: Iterable[Attempt] = (),
+        quiet_prompts: Iterable[Attempt] = (),
+        is_peer_idle: bool = False,
+    ) -> Send:
+        """With one instance there is no choice to make, so its cache is not followed."""
+        position = instance.journal_position if len(self.by_link) > 1 else None
+        poll = Poll(list(quiet), position, tuple(quiet_prompts), is_peer_idle)
+        return Send(instance.info.address, poll)
+
+    def reported(self, instance: InstanceView, report: InstanceReport, now: float) -> None:
+        instance.responsive_s += min(now - instance.answered_at, _LONGEST_TICK_S)
+        instance.answered_at = now
+        instance.load, instance.stats, instance.silent_s = report.load, report.stats, 0.0
         changes = report.cache
-        if changes and changes.until > member.cache_place:
+        if changes and changes.until > instance.journal_position:
             # A repeat of changes that we have is harmless, since each is a block's latest state.
-            self.prefixes.apply(member.bit, changes)
-            member.cache_place = changes.until
+            self.prefixes.apply(instance.bit, changes)
+            instance.journal_position = changes.until
 
-    def tick(self, now: float, patience_s: float) -> list[InstanceView]:
+    def tick(self, now: float, timeout_s: float) -> list[InstanceView]:
         """Returns those that have been silent for too long."""
         elapsed_s = 0.0 if self._ticked_at is None else min(now - self._ticked_at, _LONGEST_TICK_S)
         self._ticked_at = now
         self.prefixes.tick(now)
         kept = 0.5 ** (elapsed_s / _RECENT_HALF_LIFE_S)
-        for member in self.by_link.values():
-            member.silent_s += elapsed_s
-            member.recent_tokens *= kept
-        return [member for member in self.by_link.values() if member.silent_s > patience_s]
+        for instance in self.by_link.values():
+            instance.silent_s += elapsed_s
+            instance.recent_tokens *= kept
+        return [instance for instance in self.by_link.values() if instance.silent_s > timeout_s]

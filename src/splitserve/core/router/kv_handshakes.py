@@ -1,6 +1,7 @@
-"""The router's side of proving paths: it introduces each new pair, and routes around broken ones.
+"""The router's side of the KV handshake: it starts one for each new pair of instances.
 
-A request that is sent meanwhile waits for the verdict in its decode instance.
+Hand-offs avoid a pair whose handshake failed, until a retry succeeds. A request that is sent
+meanwhile waits for the result in its decode instance.
 """
 
 from dataclasses import dataclass
@@ -10,60 +11,59 @@ from splitserve.core.router.instances import InstanceView
 from splitserve.protocol.instance_info import InstanceInfo
 from splitserve.protocol.messages import HandshakeResult, StartHandshake
 
-_ASK_AGAIN_S = 5.0
+_RETRY_S = 5.0
 
 
 @dataclass(slots=True)
-class _Unproven:
+class _PendingHandshake:
     source: InstanceView
     reader: InstanceView
-    asked_at: float
+    started_at: float
     error: str | None = None
 
 
 class HandshakeTracker:
     def __init__(self, *, roles_change: bool = False) -> None:
         self._roles_change = roles_change
-        self._unproven: dict[
-            tuple[InstanceView, int], _Unproven
-        ] = {}  # by reader and source incarnation
+        # By the reader, and the source's incarnation.
+        self._pending: dict[tuple[InstanceView, int], _PendingHandshake] = {}
 
     @property
-    def unproven(self) -> int:
-        return len(self._unproven)
+    def pending(self) -> int:
+        return len(self._pending)
 
     @property
     def errors(self) -> list[str]:
-        return [pair.error for pair in self._unproven.values() if pair.error]
+        return [pair.error for pair in self._pending.values() if pair.error]
 
-    def joined(self, member: InstanceView, others: list[InstanceView], now: float) -> list[Send]:
+    def joined(self, instance: InstanceView, others: list[InstanceView], now: float) -> list[Send]:
         pairs = [
-            _Unproven(source, reader, now)
+            _PendingHandshake(source, reader, now)
             for other in others
-            for source, reader in ((member, other), (other, member))
+            for source, reader in ((instance, other), (other, instance))
             if source is not reader and may_hand_off(source.info, reader.info, self._roles_change)
         ]
-        self._unproven |= {(pair.reader, pair.source.info.incarnation): pair for pair in pairs}
-        return [_introduce(pair, now) for pair in pairs]
+        self._pending |= {(pair.reader, pair.source.info.incarnation): pair for pair in pairs}
+        return [_start(pair, now) for pair in pairs]
 
-    def left(self, member: InstanceView) -> None:
-        for key, pair in list(self._unproven.items()):
-            if member in (pair.source, pair.reader):
+    def left(self, instance: InstanceView) -> None:
+        for key, pair in list(self._pending.items()):
+            if instance in (pair.source, pair.reader):
                 pair.reader.unreachable.discard(pair.source)
-                del self._unproven[key]
+                del self._pending[key]
 
-    def met(self, reader: InstanceView, verdict: HandshakeResult) -> None:
-        pair = self._unproven.get((reader, verdict.source))
-        if pair and verdict.error:
-            pair.error = verdict.error
+    def finished(self, reader: InstanceView, result: HandshakeResult) -> None:
+        pair = self._pending.get((reader, result.source))
+        if pair and result.error:
+            pair.error = result.error
             reader.unreachable.add(pair.source)
         elif pair:
             reader.unreachable.discard(pair.source)
-            del self._unproven[reader, verdict.source]
+            del self._pending[reader, result.source]
 
     def tick(self, now: float) -> list[Send]:
-        due = [pair for pair in self._unproven.values() if now - pair.asked_at >= _ASK_AGAIN_S]
-        return [_introduce(pair, now) for pair in due]
+        due = [pair for pair in self._pending.values() if now - pair.started_at >= _RETRY_S]
+        return [_start(pair, now) for pair in due]
 
 
 def may_hand_off(source: InstanceInfo, reader: InstanceInfo, roles_change: bool) -> bool:
@@ -73,6 +73,6 @@ def may_hand_off(source: InstanceInfo, reader: InstanceInfo, roles_change: bool)
     return first != second and first != "decode" and second != "prefill"
 
 
-def _introduce(pair: _Unproven, now: float) -> Send:
-    pair.asked_at = now
+def _start(pair: _PendingHandshake, now: float) -> Send:
+    pair.started_at = now
     return Send(pair.reader.info.address, StartHandshake(pair.source.info))

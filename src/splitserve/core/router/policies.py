@@ -6,6 +6,7 @@ from typing import Protocol
 
 from splitserve.core.router.instances import InstanceView
 from splitserve.core.router.prefix_index import PrefixIndex, prefix_keys
+from splitserve.core.router.request_state import RequestState, Route
 
 # A token computed again delays the requests behind it too, so it counts for more than one queued.
 _RECOMPUTED_WEIGHT = 3.0
@@ -17,55 +18,40 @@ _FEWEST_STEPS_TO_COMPARE = 8
 
 
 @dataclass(frozen=True, slots=True)
-class RoutingRequest:
-    token_ids: list[int]
-    in_place: bool  # no hand-off, whatever the roles
-    cache_salt: bytes = b""
-
-
-@dataclass(frozen=True, slots=True)
-class Route:
-    prefill: InstanceView
-    decode: InstanceView  # the same, for no hand-off
-    uncached_tokens: int
-    keys: list[int]  # of the prompt's blocks, if the policy worked them out
-
-
-@dataclass(frozen=True, slots=True)
-class Hits:
+class CacheHits:
     """How much of a prompt each instance has cached."""
 
     keys: list[int]
     tokens: dict[int, int]  # by the instance's bit
     best: int  # among those that could prefill it
-    weight: float  # of a token that one of those has, if it is computed again on another
+    weight: float  # the cost, in queued tokens, of computing one of those again elsewhere
 
-    def cached(self, member: InstanceView) -> int:
-        return self.tokens.get(member.bit, 0)
+    def cached(self, instance: InstanceView) -> int:
+        return self.tokens.get(instance.bit, 0)
 
 
 class Policy(Protocol):
     def route(
-        self, job: RoutingRequest, members: list[InstanceView], prefixes: PrefixIndex
+        self, state: RequestState, instances: list[InstanceView], prefixes: PrefixIndex
     ) -> Route:
-        """Choose among members, of which there is at least one."""
+        """Choose among instances, of which there is at least one."""
 
-    def tick(self, members: list[InstanceView], now: float) -> None:
-        """A chance to give the members other roles."""
+    def tick(self, instances: list[InstanceView], now: float) -> None:
+        """A chance to give the instances other roles."""
         return
 
 
-def prefill_choices(members: list[InstanceView]) -> list[InstanceView]:
+def prefill_choices(instances: list[InstanceView]) -> list[InstanceView]:
     """With no instance of a role, the other role does both jobs."""
-    return [member for member in members if member.info.role != "decode"] or members
+    return [instance for instance in instances if instance.info.role != "decode"] or instances
 
 
-def decode_choices(prefill: InstanceView, members: list[InstanceView]) -> list[InstanceView]:
-    members = [member for member in members if prefill not in member.unreachable]
+def decode_choices(prefill: InstanceView, instances: list[InstanceView]) -> list[InstanceView]:
+    instances = [instance for instance in instances if prefill not in instance.unreachable]
     if prefill.info.role == "prefill":
-        return [member for member in members if member.info.role != "prefill"] or [prefill]
+        return [instance for instance in instances if instance.info.role != "prefill"] or [prefill]
     if prefill.info.role == "both":
-        return [prefill, *(member for member in members if member.info.role == "decode")]
+        return [prefill, *(instance for instance in instances if instance.info.role == "decode")]
     return [prefill]
 
 
@@ -74,11 +60,11 @@ class RoundRobin(Policy):
         self._turn = 0
 
     def route(
-        self, job: RoutingRequest, members: list[InstanceView], prefixes: PrefixIndex
+        self, state: RequestState, instances: list[InstanceView], prefixes: PrefixIndex
     ) -> Route:
-        prefill = self.next(prefill_choices(members))
-        choices = [prefill] if job.in_place else decode_choices(prefill, members)
-        return Route(prefill, choices[self._turn % len(choices)], len(job.token_ids), [])
+        prefill = self.next(prefill_choices(instances))
+        choices = [prefill] if state.in_place else decode_choices(prefill, instances)
+        return Route(prefill, choices[self._turn % len(choices)], state.length, [])
 
     def next(self, choices: list[InstanceView]) -> InstanceView:
         self._turn += 1
@@ -93,43 +79,50 @@ class CacheAware(Policy):
         self._matches: deque[int | None] = deque(maxlen=_RECENT_MATCHES)
 
     def route(
-        self, job: RoutingRequest, members: list[InstanceView], prefixes: PrefixIndex
+        self, state: RequestState, instances: list[InstanceView], prefixes: PrefixIndex
     ) -> Route:
-        return self.place(job, members, self.hits(job, members, prefill_choices(members), prefixes))
+        hits = self.hits(state, instances, prefill_choices(instances), prefixes)
+        return self.place(state.length, instances, hits, in_place=state.in_place)
 
-    def place(self, job: RoutingRequest, members: list[InstanceView], hits: Hits) -> Route:
-        choices, length = prefill_choices(members), len(job.token_ids)
+    def place(
+        self, length: int, instances: list[InstanceView], hits: CacheHits, *, in_place: bool
+    ) -> Route:
+        choices = prefill_choices(instances)
         cached, best, weight = hits.cached, hits.best, hits.weight
         slowness = _relative_token_times(choices)
-        decodes_too = job.in_place or not any(m.info.role == "decode" for m in members)
+        decodes_too = in_place or not any(m.info.role == "decode" for m in instances)
 
-        def prefill_cost(member: InstanceView) -> float:
-            tokens = member.all_queued_tokens + length - best + (best - cached(member)) * weight
-            if decodes_too or member.info.role == "decode":
-                tokens += length * _decode_cost(member, length)
+        def prefill_cost(instance: InstanceView) -> float:
+            tokens = instance.all_queued_tokens + length - best + (best - cached(instance)) * weight
+            if decodes_too or instance.info.role == "decode":
+                tokens += length * _decode_cost(instance, length)
             # Recent work only breaks ties, so a slow spell must not magnify it.
-            recent = RECENT_WEIGHT * member.recent_tokens
-            return tokens * slowness.get(member, 1.0) + recent
+            recent = RECENT_WEIGHT * instance.recent_tokens
+            return tokens * slowness.get(instance, 1.0) + recent
 
         prefill = min(choices, key=prefill_cost)
-        choices = [prefill] if job.in_place else decode_choices(prefill, members)
+        choices = [prefill] if in_place else decode_choices(prefill, instances)
         # A cached prefix saves only a copy, so it decides between near equals.
         decode = min(choices, key=lambda m: _decode_cost(m, length) - 1.5 * cached(m) / length)
         return Route(prefill, decode, length - cached(prefill), hits.keys)
 
     def hits(
         self,
-        job: RoutingRequest,
-        members: list[InstanceView],
+        state: RequestState,
+        instances: list[InstanceView],
         choices: list[InstanceView],
         prefixes: PrefixIndex,
-    ) -> Hits:
-        size = members[0].info.fingerprint.block_size
-        keys = prefix_keys(job.token_ids, size, job.cache_salt) if len(members) > 1 else []
+    ) -> CacheHits:
+        size = instances[0].info.fingerprint.block_size
+        keys = (
+            prefix_keys(state.token_ids, size, state.request.cache_salt)
+            if len(instances) > 1
+            else []
+        )
         tokens = {bit: depth * size for bit, depth in prefixes.depths(keys).items()}
-        best = max(tokens.get(member.bit, 0) for member in choices) if tokens else 0
+        best = max(tokens.get(instance.bit, 0) for instance in choices) if tokens else 0
         weight = self._copy_weight(keys[best // size - 1] if best else None, len(choices))
-        return Hits(keys, tokens, best, weight)
+        return CacheHits(keys, tokens, best, weight)
 
     def _copy_weight(self, match: int | None, instances: int) -> float:
         """What it costs, a token, to compute a cached prefix again on another instance.
@@ -144,19 +137,19 @@ class CacheAware(Policy):
         return _RECOMPUTED_WEIGHT / sharers
 
 
-def _relative_token_times(members: list[InstanceView]) -> dict[InstanceView, float]:
+def _relative_token_times(instances: list[InstanceView]) -> dict[InstanceView, float]:
     """Each one's time for a prompt token, over the mean, where that is more than noise."""
     times = {
-        member: costs.prefill_token_s
-        for member in members
-        if (costs := member.costs) and costs.prefill_steps >= _FEWEST_STEPS_TO_COMPARE
+        instance: costs.prefill_token_s
+        for instance in instances
+        if (costs := instance.costs) and costs.prefill_steps >= _FEWEST_STEPS_TO_COMPARE
     }
     total_s = sum(times.values())
-    ratios = {member: token_s * len(times) / total_s for member, token_s in times.items()}
-    return {member: ratio for member, ratio in ratios.items() if not 0.6 < ratio < 1.6}
+    ratios = {instance: token_s * len(times) / total_s for instance, token_s in times.items()}
+    return {instance: ratio for instance, ratio in ratios.items() if not 0.6 < ratio < 1.6}
 
 
-def _decode_cost(member: InstanceView, length: int) -> float:
+def _decode_cost(instance: InstanceView, length: int) -> float:
     """In streams. The share of the pool in use breaks ties, and no room at all is a last resort."""
-    crowding = member.all_stream_tokens / member.info.kv_tokens
-    return member.all_streams + crowding + (0 if member.has_room(length) else 1000)
+    crowding = instance.all_stream_tokens / instance.info.kv_tokens
+    return instance.all_streams + crowding + (0 if instance.has_room(length) else 1000)

@@ -1,6 +1,6 @@
 """A router's index of the prefixes that each instance has cached.
 
-The index only steers requests, so a stale or mistaken entry costs speed and nothing else.
+The index only guides routing, so a stale or mistaken entry costs speed and nothing else.
 """
 
 from collections.abc import Iterable
@@ -24,7 +24,7 @@ class PrefixIndex:
         self._holders: dict[int, int] = {}
         self._assumed: dict[int, int] = {}
         self._assumed_before: dict[int, int] = {}
-        self._turned_at = 0.0
+        self._rotated_at = 0.0
 
     def apply(self, bit: int, changes: CacheChanges) -> None:
         if changes.since is None:
@@ -42,8 +42,8 @@ class PrefixIndex:
             _clear(table, [key for key, mask in table.items() if mask & bit], bit)
 
     def tick(self, now: float) -> None:
-        if now - self._turned_at >= _ASSUMED_S:
-            self._assumed_before, self._assumed, self._turned_at = self._assumed, {}, now
+        if now - self._rotated_at >= _ASSUMED_S:
+            self._assumed_before, self._assumed, self._rotated_at = self._assumed, {}, now
 
     def depths(self, keys: list[int]) -> dict[int, int]:
         """For each instance's bit, how many leading blocks it has. Those with none are left out."""

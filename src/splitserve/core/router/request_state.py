@@ -1,41 +1,55 @@
-"""One request as the front end holds it, and its claim on the instances that serve it."""
+"""One request as the router holds it, and the load that it puts on the instances that serve it."""
 
 from dataclasses import dataclass, field
 
+from msgspec.structs import replace
+
 from splitserve.core.router.instances import InstanceView
-from splitserve.core.router.policies import Route
 from splitserve.protocol.messages import Attempt, Wait
 from splitserve.protocol.request import Request, Timeline, Token
 from splitserve.protocol.status import Stall
 
-# Losses with no progress between. A request may be the cause, or may only have shared the batch.
-LOSSES_TO_SUSPECT = 2
-LOSSES_TO_CONVICT = 4
-_TOKENS_TO_ACQUIT = 16
+# The poison-request counter: instances lost in a row while they served one request. It may be the
+# cause, or may only have shared the batch, so it is isolated from others like it before it fails.
+_LOSSES_TO_ISOLATE = 2
+LOSSES_TO_FAIL = 4
+_TOKENS_TO_RESET_LOSSES = 16
+
+
+@dataclass(frozen=True, slots=True)
+class Route:
+    prefill: InstanceView
+    decode: InstanceView  # the same, for no hand-off
+    uncached_tokens: int
+    keys: list[int]  # of the prompt's blocks, if the policy worked them out
+
+    @property
+    def instances(self) -> tuple[InstanceView, ...]:
+        return (self.decode,) if self.prefill is self.decode else (self.prefill, self.decode)
 
 
 @dataclass(slots=True)
 class StallTimer:
-    """What one end of a leg has been saying that the request waits for."""
+    """What one instance says that the request waits for, and since when."""
 
     wait: Wait | None
     tokens: int  # that the client had then
-    since: float  # on that member's `watched_s`
+    since: float  # on that instance's `responsive_s`
 
 
 @dataclass(slots=True, eq=False)
 class AttemptState:
-    """One attempt. It books its work on the members of its route, and `close` takes that back."""
+    """One attempt. It adds its work to the load of its route's instances, until `close`."""
 
     route: Route
     length: int
     next_index: int  # of the token that the decode instance sends next
     heard_at: float
-    is_trial: bool
-    early: dict[int, Token] = field(default_factory=dict)
-    vigils: dict[InstanceView, StallTimer] = field(default_factory=dict)
+    is_isolated: bool
+    out_of_order: dict[int, Token] = field(default_factory=dict)  # by index
+    stall_timers: dict[InstanceView, StallTimer] = field(default_factory=dict)
     is_sent: bool = False
-    needs_prefill: bool = True  # until the decode instance has spoken
+    needs_prefill: bool = True  # until the decode instance has sent a token
     _queued_tokens: int = 0
 
     def __post_init__(self) -> None:
@@ -45,10 +59,12 @@ class AttemptState:
         prefill.recent_tokens += self._queued_tokens
         decode.streams += 1
         decode.stream_tokens += self.length
-        decode.is_trying_a_suspect |= self.is_trial
+        decode.has_isolated_request |= self.is_isolated
 
-    def depends_on(self, member: InstanceView) -> bool:
-        return member is self.route.decode or (self.needs_prefill and member is self.route.prefill)
+    def depends_on(self, instance: InstanceView) -> bool:
+        return instance is self.route.decode or (
+            self.needs_prefill and instance is self.route.prefill
+        )
 
     def grow(self) -> None:
         """A token has come, so the prompt has been computed."""
@@ -57,14 +73,14 @@ class AttemptState:
         self.length += 1
         self.route.decode.stream_tokens += 1
 
-    def end_trial(self) -> None:
-        if self.is_trial:
-            self.is_trial = self.route.decode.is_trying_a_suspect = False
+    def end_isolation(self) -> None:
+        if self.is_isolated:
+            self.is_isolated = self.route.decode.has_isolated_request = False
 
     def close(self) -> None:
         self._unqueue()
-        self.end_trial()
-        self.early.clear()
+        self.end_isolation()
+        self.out_of_order.clear()
         self.route.decode.streams -= 1
         self.route.decode.stream_tokens -= self.length
 
@@ -78,20 +94,35 @@ class RequestState:
     attempt: Attempt
     request: Request
     timeline: Timeline
+    may_hand_off: bool
     output: list[int] = field(default_factory=list)
-    leg: AttemptState | None = None  # None while it waits for an instance
-    stranded_at: float | None = None  # since when no instance has been able to take it
+    active: AttemptState | None = None  # None while it waits for an instance
+    unroutable_since: float | None = None  # since when no instance has been able to take it
     last_loss: str = ""
     last_loss_at: float | None = None
     losses: int = 0
     tokens_since_loss: int = 0
-    fruitless_attempts: int = 0
+    attempts_without_token: int = 0
     stalls: list[Stall] = field(default_factory=list)  # since its last token
     avoids: InstanceView | None = None  # where it last stalled
 
     @property
-    def is_suspect(self) -> bool:
-        return self.losses >= LOSSES_TO_SUSPECT
+    def token_ids(self) -> list[int]:
+        return self.request.prompt + self.output
+
+    @property
+    def length(self) -> int:
+        return len(self.request.prompt) + len(self.output)
+
+    @property
+    def is_isolated(self) -> bool:
+        return self.losses >= _LOSSES_TO_ISOLATE
+
+    @property
+    def in_place(self) -> bool:
+        """It must decode where it prefills, whatever the roles."""
+        is_last_token = self.request.max_tokens - len(self.output) == 1
+        return is_last_token or self.is_isolated or not self.may_hand_off
 
     @property
     def is_movable(self) -> bool:
@@ -100,14 +131,24 @@ class RequestState:
         is_tied = request.parent_id is not None or request.kv_source is not None
         return self.timeline.prefill_began is None and not (self.output or is_tied)
 
+    def request_for(self, instance: InstanceView) -> Request:
+        """A grammar's `TokenizerInfo` is megabytes, so each instance is sent it only once."""
+        if (grammar := self.request.grammar) is None:
+            return self.request
+        if instance.tokenizer_digest != grammar.tokenizer_info.digest:
+            instance.tokenizer_digest = grammar.tokenizer_info.digest
+            return self.request
+        digest_only = replace(grammar.tokenizer_info, packed=None)
+        return replace(self.request, grammar=replace(grammar, tokenizer_info=digest_only))
+
     def advance(self, token: Token, now: float) -> None:
-        assert self.leg is not None
+        assert self.active is not None
         self.output.append(token.token_id)
-        self.leg.heard_at, self.fruitless_attempts = now, 0
-        self.leg.grow()
+        self.active.heard_at, self.attempts_without_token = now, 0
+        self.active.grow()
         if self.stalls:
             self.stalls, self.avoids = [], None
         self.tokens_since_loss += 1
-        if self.tokens_since_loss == _TOKENS_TO_ACQUIT:
+        if self.tokens_since_loss == _TOKENS_TO_RESET_LOSSES:
             self.losses = 0
-            self.leg.end_trial()
+            self.active.end_isolation()

@@ -24,7 +24,7 @@ _MOST_AGAINST_MIXED = (0.9, 0.97)
 
 
 @dataclass(slots=True)
-class Demand:
+class RoleDemand:
     """Seconds of steps that one window's traffic asks for, leaving out what every step costs."""
 
     long_prompts_s: float = 0.0
@@ -32,30 +32,30 @@ class Demand:
     requests: int = 0
 
 
-class Roles:
+class RolePlanner:
     def __init__(self, tpot_s: float) -> None:
-        self.demand = Demand()
+        self.demand = RoleDemand()
         self._gap_s = MEAN_GAP * tpot_s
         self._began_at: float | None = None
-        self._wishes: deque[int] = deque(maxlen=_WINDOWS_TO_AGREE)
+        self._targets: deque[int] = deque(maxlen=_WINDOWS_TO_AGREE)
 
-    def review(self, members: list[InstanceView], costs: LearnedCosts, now: float) -> None:
+    def review(self, instances: list[InstanceView], costs: LearnedCosts, now: float) -> None:
         if self._began_at is None:
             self._began_at = now
-        count = sum(member.role == "prefill" for member in members)
+        count = sum(instance.role == "prefill" for instance in instances)
         elapsed_s = now - self._began_at
         if elapsed_s >= (
             _WINDOW_S if self.demand.requests >= _WINDOW_REQUESTS else _LONGEST_WINDOW_S
         ):
-            self._wishes.append(self._wish(len(members), count, costs, elapsed_s))
-            self.demand, self._began_at = Demand(), now
-            wishes = self._wishes
-            if len(wishes) == _WINDOWS_TO_AGREE and not min(wishes) <= count <= max(wishes):
-                count = statistics.median_low(wishes)
-                wishes.clear()
-        _assign(members, min(count, len(members) - 1))
+            self._targets.append(self._target(len(instances), count, costs, elapsed_s))
+            self.demand, self._began_at = RoleDemand(), now
+            targets = self._targets
+            if len(targets) == _WINDOWS_TO_AGREE and not min(targets) <= count <= max(targets):
+                count = statistics.median_low(targets)
+                targets.clear()
+        _assign(instances, min(count, len(instances) - 1))
 
-    def _wish(self, size: int, count: int, costs: LearnedCosts, elapsed_s: float) -> int:
+    def _target(self, size: int, count: int, costs: LearnedCosts, elapsed_s: float) -> int:
         prompts, rest = self.demand.long_prompts_s / elapsed_s, self.demand.rest_s / elapsed_s
         keeping = count > 0
         if size < 2 or prompts < _LEAST_PROMPT_LOAD[keeping] or costs.floor_s >= self._gap_s:
@@ -65,14 +65,14 @@ class Roles:
         rest /= 1 - costs.floor_s / self._gap_s
         ideal = min(2 * prompts, size * prompts / (prompts + rest))
         is_near = keeping and abs(ideal - count) < max(0.75, 0.15 * count)
-        wish = min(max(count if is_near else round(ideal), 1), size - 1)
-        split = max(prompts / wish, rest / (size - wish))
+        target = min(max(count if is_near else round(ideal), 1), size - 1)
+        split = max(prompts / target, rest / (size - target))
         pays = split < _MOST_UTILISATION[keeping] or split < mixed * _MOST_AGAINST_MIXED[keeping]
-        return wish if pays else 0
+        return target if pays else 0
 
 
-def _assign(members: list[InstanceView], prefills: int) -> None:
-    """Those that prefill go on doing so. Then those with the fewest streams to finish."""
-    ranked = sorted(members, key=lambda member: (member.role != "prefill", member.streams))
-    for place, member in enumerate(ranked):
-        member.role = "both" if prefills <= 0 else "prefill" if place < prefills else "decode"
+def _assign(instances: list[InstanceView], prefills: int) -> None:
+    """Prefill instances keep their role if they can. New ones are those with the fewest streams."""
+    ranked = sorted(instances, key=lambda instance: (instance.role != "prefill", instance.streams))
+    for place, instance in enumerate(ranked):
+        instance.role = "both" if prefills <= 0 else "prefill" if place < prefills else "decode"

@@ -1,9 +1,9 @@
-"""Notices a request that nothing moves, whatever the reason, and chooses the cure.
+"""Notices a request that nothing moves, whatever the reason, and chooses how to recover.
 
     quiet -> its instances say what it waits for -> the same answer for too long
     -> resubmit it -> restart the instance -> fail it
 
-Time is counted only while an instance answers polls, so no freeze, its own or ours, makes a stall.
+Time is counted only while an instance answers polls, so a frozen process is not taken for a stall.
 """
 
 from collections import deque
@@ -17,16 +17,16 @@ from splitserve.core.router.request_state import RequestState, StallTimer
 from splitserve.protocol.messages import Wait
 from splitserve.protocol.status import Recovery, Stall
 
-_LADDER: tuple[Recovery, ...] = ("resubmit", "restart", "fail")
-_PROBATION = 10  # timeouts, for which an instance's stall is held against it
+_ESCALATION: tuple[Recovery, ...] = ("resubmit", "restart", "fail")
+_REPEAT_TIMEOUTS = 10  # an instance that stalls again within this many is restarted
 _LISTED_S = 60.0  # after it is over
 _MOST_LISTED = 64
 
 
 @dataclass(slots=True, eq=False)
-class _Entry:
+class _ListedStall:
     stall: Stall
-    flight: RequestState | None  # None once the stall is over
+    state: RequestState | None  # None once the stall is over
     open_at: float
 
 
@@ -34,101 +34,107 @@ class Watchdog:
     def __init__(self, timeout_s: float) -> None:
         self.count = 0
         self._timeout_s = timeout_s
-        self._listed: deque[_Entry] = deque(maxlen=_MOST_LISTED)
-        self._news: list[Stall] = []
+        self._listed: deque[_ListedStall] = deque(maxlen=_MOST_LISTED)
+        self._unlogged: list[Stall] = []
 
     @property
     def stalls(self) -> list[Stall]:
         return [entry.stall for entry in self._listed]
 
-    def is_stalled(self, flight: RequestState, member: InstanceView, wait: Wait | None) -> bool:
-        """Takes one end's answer."""
-        assert flight.leg is not None
-        vigils, tokens = flight.leg.vigils, len(flight.output)
-        vigil = vigils.get(member)
-        if vigil is None or vigil.wait != wait or vigil.tokens != tokens:
-            vigils[member] = StallTimer(wait, tokens, member.watched_s)
+    def is_stalled(self, state: RequestState, instance: InstanceView, wait: Wait | None) -> bool:
+        """Takes one instance's word on what the request waits for."""
+        assert state.active is not None
+        stall_timers, tokens = state.active.stall_timers, len(state.output)
+        timer = stall_timers.get(instance)
+        if timer is None or timer.wait != wait or timer.tokens != tokens:
+            stall_timers[instance] = StallTimer(wait, tokens, instance.responsive_s)
             return False
         if wait is None:
             return False
         if wait.what == "handoff":
-            # The other end is to blame, unless each only waits for the other.
-            is_mutual = all(each.wait and each.wait.what == "handoff" for each in vigils.values())
-            if not (is_mutual and member is flight.leg.route.decode):
-                vigil.since = member.watched_s
-        return member.watched_s - vigil.since >= max(self._timeout_s, wait.patience_s)
+            # The other instance is to blame, unless each only waits for the other.
+            is_mutual = all(
+                each.wait and each.wait.what == "handoff" for each in stall_timers.values()
+            )
+            if not (is_mutual and instance is state.active.route.decode):
+                timer.since = instance.responsive_s
+        return instance.responsive_s - timer.since >= max(self._timeout_s, wait.patience_s)
 
-    def prescribe(
-        self, flight: RequestState, member: InstanceView, others: list[InstanceView], now: float
+    def choose_recovery(
+        self, state: RequestState, instance: InstanceView, others: list[InstanceView], now: float
     ) -> Stall:
         """For a request that `is_stalled`. The `others` could take it."""
-        assert flight.leg is not None
-        vigil = flight.leg.vigils[member]
-        assert vigil.wait is not None
+        assert state.active is not None
+        timer = state.active.stall_timers[instance]
+        assert timer.wait is not None
         recovery: Recovery
-        if vigil.wait.what == "step":
-            # Only time can tell it from a slow one, and --step-timeout says how much.
-            member.stuck_step = vigil.wait.mark
+        if timer.wait.what == "step":
+            # It may only be slow, so a restart is left to --step-timeout.
+            instance.stuck_step = timer.wait.mark
             recovery = "wait" if all(each.is_stuck for each in others) else "resubmit"
         else:
-            recovery = self._escalate(flight, member, vigil)
+            recovery = self._escalate(state, instance, timer)
         stall = Stall(
-            request=flight.timeline.name,
-            instance=member.info.id,
-            waits_for=vigil.wait.what,
-            waited_s=round(member.watched_s - vigil.since, 1),
+            request=state.timeline.name,
+            instance=instance.info.id,
+            waits_for=timer.wait.what,
+            waited_s=round(instance.responsive_s - timer.since, 1),
             recovery=recovery,
         )
-        vigil.since, flight.avoids = member.watched_s, member
-        self._report(flight, stall, now)
+        timer.since, state.avoids = instance.responsive_s, instance
+        self._report(state, stall, now)
         return stall
 
-    def stranded(self, flight: RequestState, for_s: float, now: float) -> None:
+    def no_instance(self, state: RequestState, for_s: float, now: float) -> None:
         """No instance can take it. --failover-timeout ends that."""
         if for_s >= self._timeout_s:
             stall = Stall(
-                request=flight.timeline.name,
+                request=state.timeline.name,
                 instance=None,
                 waits_for="instance",
                 waited_s=round(for_s, 1),
                 recovery="wait",
             )
-            self._report(flight, stall, now)
+            self._report(state, stall, now)
 
     def tick(self, now: float) -> None:
         for entry in self._listed:
-            if (flight := entry.flight) is None:
+            if (state := entry.state) is None:
                 continue
             entry.open_at = now
-            if flight.timeline.ended or not any(each is entry.stall for each in flight.stalls):
-                entry.stall, entry.flight = replace(entry.stall, is_over=True), None
+            if state.timeline.ended or not any(each is entry.stall for each in state.stalls):
+                entry.stall, entry.state = replace(entry.stall, is_over=True), None
         for entry in [each for each in self._listed if now - each.open_at > _LISTED_S]:
             self._listed.remove(entry)
 
-    def take_news(self) -> list[Stalled]:
-        """Requests that stalled together, and alike, are one piece of news."""
+    def take_unlogged(self) -> list[Stalled]:
+        """Requests that stalled together, and alike, share one line in the log."""
         alike: dict[object, list[Stall]] = {}
-        for stall in self._news:
-            alike.setdefault(_kind(stall), []).append(stall)
-        self._news.clear()
+        for stall in self._unlogged:
+            alike.setdefault(_group_key(stall), []).append(stall)
+        self._unlogged.clear()
         return [Stalled(first, len(others)) for first, *others in alike.values()]
 
-    def _escalate(self, flight: RequestState, member: InstanceView, vigil: StallTimer) -> Recovery:
-        rung = sum(each.waits_for not in ("step", "instance") for each in flight.stalls)
-        if member.watched_s - member.stalled_at > _PROBATION * self._timeout_s:
-            member.stalled_at = member.watched_s
-        elif vigil.since > member.stalled_at:  # so resubmitting has not cured the instance
-            rung = max(rung, _LADDER.index("restart"))
-        return _LADDER[rung]
+    def _escalate(self, state: RequestState, instance: InstanceView, timer: StallTimer) -> Recovery:
+        level = sum(each.waits_for not in ("step", "instance") for each in state.stalls)
+        if instance.responsive_s - instance.stalled_at > _REPEAT_TIMEOUTS * self._timeout_s:
+            instance.stalled_at = instance.responsive_s
+        elif timer.since > instance.stalled_at:  # so resubmitting has not cured the instance
+            level = max(level, _ESCALATION.index("restart"))
+        return _ESCALATION[level]
 
-    def _report(self, flight: RequestState, stall: Stall, now: float) -> None:
-        if stall.recovery == "wait" and flight.stalls and _kind(flight.stalls[-1]) == _kind(stall):
+    def _report(self, state: RequestState, stall: Stall, now: float) -> None:
+        if (
+            stall.recovery == "wait"
+            and state.stalls
+            and _group_key(state.stalls[-1]) == _group_key(stall)
+        ):
             return
-        flight.stalls.append(stall)
+        state.stalls.append(stall)
         self.count += 1
-        self._news.append(stall)
-        self._listed.append(_Entry(stall, flight, now))
+        self._unlogged.append(stall)
+        self._listed.append(_ListedStall(stall, state, now))
 
 
-def _kind(stall: Stall) -> object:
+def _group_key(stall: Stall) -> object:
     return stall.instance, stall.waits_for, stall.recovery

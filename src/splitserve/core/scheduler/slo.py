@@ -26,12 +26,12 @@ MEAN_GAP = 0.95  # what streams are held to, with a margin for the way to the cl
 _CAUTIOUS_GAP = 1.5
 _LONGEST_GAP = 4.0
 _PAST_SAVING = 10.0  # a stream this far behind holds up no prompt
-_DUE_PROMPTS_GET = 0.15
-_LATE_STREAMS_FILL = 0.6
+_DUE_PROMPTS_GET = 0.15  # at least, in each step
+_LATE_STREAMS_FILL = 0.6  # a late request is admitted only while a decode step is shorter
 
 _FIRST_TOKEN_MARGIN = 0.03  # of the TTFT
 _FORECAST_ERROR = 1.2
-_UNTRIED_TOKENS = 32
+_UNTRIED_TOKENS = 32  # a step may have this many, however small those timed so far
 _TILE = 8  # matrix products waste a partial tile
 
 
@@ -83,22 +83,22 @@ class PrefillBudget:
 
 
 @dataclass(slots=True)
-class _Need:
+class _PrefillShare:
     """The shares of the time that prompts must have, to be just on time."""
 
     first: float = 0.0
     queue: float = 0.0  # behind the first
-    is_in_doubt: bool = False  # the first looks a little too late
+    is_borderline: bool = False  # the first looks late, but within the forecast's error
 
     def gap_s(self, overhead_s: float, tpot_s: float) -> float:
-        def giving(share: float) -> float:
+        def step_for(share: float) -> float:
             return overhead_s / (1 - share) if share < 1 else math.inf
 
-        # As the share nears 1, a little margin costs a far longer gap.
-        wanted_s = math.inf if self.is_in_doubt else giving(self.first / 0.9)
+        # Aim 10% early, within limits: as the share nears 1, that takes a far longer step.
+        wanted_s = math.inf if self.is_borderline else step_for(self.first / 0.9)
         cautious_s = min(wanted_s, _CAUTIOUS_GAP * tpot_s)
         # A queue is worked off with time to spare, for those that have yet to come.
-        return max(giving(self.first), cautious_s, giving(self.queue / 0.4))
+        return max(step_for(self.first), cautious_s, step_for(self.queue / 0.4))
 
 
 class SLOScheduler:
@@ -132,7 +132,7 @@ class SLOScheduler:
     def allow(
         self, streams: list[Sequence], queue: list[Sequence]
     ) -> tuple[PrefillBudget | None, list[Sequence]]:
-        """The next step's allowance, and which of the queue's prompts to give up on."""
+        """The next step's budget, and which of the queue's prompts to mark late."""
         costs, tpot_s = self.costs, self.objectives.tpot_s
         if costs is None:
             return None, []
@@ -146,7 +146,7 @@ class SLOScheduler:
         slack_s = self._slack_s(streams, decode_s * self._stages) / self._stages
         tpot_s /= self._stages
         if not streams or (has_late and slack_s == math.inf):
-            gap_s = math.inf  # nothing is left to lose, so throughput decides
+            gap_s = math.inf  # no stream is left to protect, so take full steps
             late, _ = self._triage(prompts, 1.0)
         else:
             usual_s = max(USUAL_GAP * tpot_s, decode_s * (3 if slack_s == math.inf else 1.25))
@@ -201,7 +201,9 @@ class SLOScheduler:
                 least_s = min(least_s, slack_s)
         return least_s
 
-    def _triage(self, prompts: list[Sequence], share: float) -> tuple[list[Sequence], _Need]:
+    def _triage(
+        self, prompts: list[Sequence], share: float
+    ) -> tuple[list[Sequence], _PrefillShare]:
         """Moore and Hodgson's rule: when a prompt would be late, give up the longest so far.
 
         Prompts can have `share` of the time. Also returns what those kept need.
@@ -210,7 +212,7 @@ class SLOScheduler:
         assert costs is not None
         late: list[Sequence] = []
         kept: list[tuple[int, float, int, Sequence]] = []  # the least urgent and longest first
-        total_s, need = 0.0, _Need()
+        total_s, need = 0.0, _PrefillShare()
         for prompt in prompts:
             start, left_s = prompt.prompt_start, prompt.deadline - self._starts_at
             count = len(prompt.tokens) - start
@@ -220,9 +222,9 @@ class SLOScheduler:
                 total_s += work_s
                 continue
             if work_s >= left_s * share:
-                # Hope for a lone prompt is at no other's expense.
+                # A lone prompt gets the benefit of the doubt: trying costs no other anything.
                 if len(prompts) == 1 and work_s < left_s * share * _FORECAST_ERROR:
-                    need.is_in_doubt = True
+                    need.is_borderline = True
                 else:
                     late.append(prompt)
                 continue

@@ -30,10 +30,10 @@ class ModelCheck:
         self._checked_at = -math.inf
         self._failed_probes = 0
 
-    def gave_token(self) -> None:
+    def on_token(self) -> None:
         self._has_given_a_token, self.fault = True, None
 
-    def gave_nan(self, error: NanLogitsError, now: float) -> None:
+    def on_nan(self, error: NanLogitsError, now: float) -> None:
         if now - self._checked_at < _CHECK_EVERY_S:
             return
         self._checked_at, self._failed_probes = now, 0

@@ -1,6 +1,6 @@
 """The front end's side of a cluster: token ids go in, and tokens or an error come out.
 
-Where its instances come from is a subclass's affair. It lives on one event loop, and no method is
+A subclass supplies the instances. It lives on one event loop, and no method is
 safe to call from another thread.
 """
 
@@ -24,7 +24,7 @@ from splitserve.protocol.messages import HandshakeResult, InstanceReport, Messag
 from splitserve.protocol.request import Request, Timeline, Token
 from splitserve.protocol.status import InstanceStatus, Status
 from splitserve.runtime.router.model_check import ModelCheck
-from splitserve.runtime.router.status import HandoffTally, stall_line, status_line
+from splitserve.runtime.router.status import HandoffTotals, stall_line, status_line
 from splitserve.runtime.rpc.channel import AnyMessage
 from splitserve.runtime.rpc.connection_pool import ConnectionPool
 from splitserve.runtime.tasks import BackgroundTasks
@@ -33,7 +33,7 @@ logger = logging.getLogger("splitserve")
 
 # Gets each token once and in order, until one has a finish reason or an error ends the request.
 # It is called on the loop, and must not block or raise.
-Listener = Callable[[Token | SplitserveError], None]
+TokenListener = Callable[[Token | SplitserveError], None]
 
 _STATUS_LINE_S = 5.0
 
@@ -51,16 +51,17 @@ class Router(ABC):
         self._config = config
         self._model = model
         self._dispatcher = make_dispatcher(config)
-        self._members = self._dispatcher.members.by_link
-        self._listeners: dict[int, Listener] = {}
+        self._instances = self._dispatcher.instances.by_link
+        self._requests = self._dispatcher.requests
+        self._listeners: dict[int, TokenListener] = {}
         # Far from any other router's, since instances tell requests apart by number alone.
         self._first_request = self._last_request = secrets.randbits(62)
-        self._handoffs = HandoffTally()
+        self._handoffs = HandoffTotals()
         self.model_check = ModelCheck(model.spec.vocab_size, self.submit)
         self._connections: ConnectionPool | None = None
-        self._chores = BackgroundTasks(self._break_down)
-        self._breakdown: str | None = None
-        self._has_broken_down = asyncio.Event()
+        self._tasks = BackgroundTasks(self._close_on_error)
+        self._fatal_error: str | None = None
+        self._has_failed = asyncio.Event()
         self._closing: asyncio.Task[None] | None = None
         self._is_started = False
         self._is_flushing = False
@@ -78,8 +79,8 @@ class Router(ABC):
 
     async def watch(self) -> NoReturn:
         """Raises `WorkerError` once an internal error has closed the deployment."""
-        await self._has_broken_down.wait()
-        raise WorkerError(self._breakdown)
+        await self._has_failed.wait()
+        raise WorkerError(self._fatal_error)
 
     def unhealthy(self) -> str | None:
         """Why no request can be served now."""
@@ -87,10 +88,10 @@ class Router(ABC):
 
     def _unavailable(self) -> str | None:
         if self._closing:
-            return self._breakdown or "the deployment is closed"
+            return self._fatal_error or "the deployment is closed"
         if not self._is_started:
             return "the deployment is still starting"
-        if any(member.is_usable for member in self._members.values()):
+        if any(view.is_usable for view in self._instances.values()):
             return None
         errors = [each.error for each in self._instance_statuses() if each.error]
         return "no instance is ready" + (f": {errors[-1]}" if errors else "")
@@ -99,14 +100,19 @@ class Router(ABC):
         if (cause := self._unavailable()) and not self._expects_an_instance():
             raise WorkerError(cause)
         limit = self._config.max_waiting_requests
-        if not self._dispatcher.may_queue(count, tenant, limit):
+        if not self._requests.may_queue(count, tenant, limit):
             raise OverloadedError(
-                f"{self._dispatcher.waiting} requests are waiting, and {count} more would pass "
+                f"{self._requests.waiting.total()} requests are waiting, and {count} more would pass "
                 f"--max-waiting-requests {limit}; try again later"
             )
 
     def submit(
-        self, request: Request, listener: Listener, name: str | None = None, *, batch_size: int = 1
+        self,
+        request: Request,
+        listener: TokenListener,
+        name: str | None = None,
+        *,
+        batch_size: int = 1,
     ) -> Handle:
         """Queues a request that has passed `check_request`, if `batch_size` more may wait.
 
@@ -122,14 +128,14 @@ class Router(ABC):
         return Handle(timeline, lambda: self._abort(request_id))
 
     def status(self) -> Status:
-        infos = [member.info for member in self._members.values()]
+        infos = [view.info for view in self._instances.values()]
         return Status(
             model=self._model.name,
             weights_version=self.weights_version,
             mode=self._config.mode,
             dtype=infos[0].fingerprint.dtype if infos else self._config.dtype,
             max_model_len=self.max_model_len,
-            requests_in_flight=self._dispatcher.in_flight,
+            requests_in_flight=len(self._requests.by_id),
             failovers=self._dispatcher.failovers,
             handoffs=self._handoffs.status(),
             instances=self._instance_statuses(),
@@ -154,14 +160,11 @@ class Router(ABC):
     def _on_usable(self, instance: InstanceInfo) -> None:  # noqa: B027
         """It has answered its first poll."""
 
-    def _on_proof(self, verdict: HandshakeResult) -> None:
+    def _on_handshake(self, result: HandshakeResult) -> None:
         """Called before the dispatcher hears of it."""
-        if (
-            verdict.error
-            and self._is_started
-            and verdict.error not in self._dispatcher.pairs.errors
-        ):
-            logger.warning("%s", verdict.error)
+        is_new = result.error not in self._dispatcher.handshakes.errors
+        if result.error and is_new and self._is_started:
+            logger.warning("%s", result.error)
 
     def _expects_an_instance(self) -> bool:
         """Whether a request should wait, while no instance is ready."""
@@ -169,15 +172,15 @@ class Router(ABC):
 
     def _connect(self, network: Network) -> None:
         self._connections = ConnectionPool(network, self._on_message, self._on_lost)
-        self._chores.start(self._tick(), "polling the instances")
+        self._tasks.start(self._tick(), "polling the instances")
 
     def _add(self, instance: InstanceInfo) -> None:
         self._dispatcher.add(instance)
         self._flush()
 
     def _remove(self, instance: InstanceInfo, cause: str) -> None:
-        member = self._members.get(instance.address)
-        if member and member.info is not instance:
+        view = self._instances.get(instance.address)
+        if view and view.info is not instance:
             return  # a successor has its address
         self._dispatcher.remove(instance.address, cause, time.monotonic())
         if self._connections:
@@ -188,10 +191,10 @@ class Router(ABC):
         self._dispatcher.fail_all(WorkerError(cause), time.monotonic())
         self._flush()
 
-    def _break_down(self, cause: str) -> None:
-        """Every deadline is kept by a chore, so without one a request could hang."""
-        self._breakdown = self._breakdown or f"the deployment was closed by {cause}"
-        self._has_broken_down.set()
+    def _close_on_error(self, cause: str) -> None:
+        """Background tasks enforce every deadline, so after one fails a request could hang."""
+        self._fatal_error = self._fatal_error or f"the deployment was closed by {cause}"
+        self._has_failed.set()
         self._begin_closing()
 
     def _begin_closing(self) -> asyncio.Task[None]:
@@ -199,13 +202,13 @@ class Router(ABC):
         return self._closing
 
     async def _shut_down(self) -> None:
-        cause = self._breakdown or "the deployment was closed"
+        cause = self._fatal_error or "the deployment was closed"
         try:
             self._fail_all(cause)
         finally:  # the dispatcher may be what is broken
             for request_id in list(self._listeners):
                 self._deliver(Deliver(request_id, WorkerError(cause)))
-            await self._chores.close()
+            await self._tasks.close()
             await self._stop()
             if self._connections:
                 await self._connections.close()
@@ -217,7 +220,7 @@ class Router(ABC):
             now = time.monotonic()
             self._dispatcher.tick(now)
             self._flush()
-            is_busy = self._dispatcher.in_flight > 0
+            is_busy = bool(self._requests.by_id)
             if is_busy and (not was_busy or now - logged_at >= _STATUS_LINE_S):
                 instances = self._instance_statuses()
                 if was_busy:
@@ -232,24 +235,22 @@ class Router(ABC):
             self._flush()
 
     def _on_message(self, link: PeerLink, message: AnyMessage) -> None:
-        member = self._members.get(link)
-        if member is None or not isinstance(message, Message):
+        view = self._instances.get(link)
+        if view is None or not isinstance(message, Message):
             return
-        load = member.load
+        load = view.load
         if isinstance(message, HandshakeResult):
-            self._on_proof(message)
+            self._on_handshake(message)
         self._dispatcher.receive(link, message, time.monotonic())
-        if isinstance(message, InstanceReport) and member.load is message.load:
+        if isinstance(message, InstanceReport) and view.load is message.load:
             self._handoffs.count(load or message.load, message.load)
             if load is None:
-                self._on_usable(member.info)
+                self._on_usable(view.info)
         self._flush()
 
     def _on_lost(self, link: PeerLink, cause: str) -> None:
-        if member := self._members.get(link):
-            self._on_unreachable(
-                member.info, f"{member.info.id} is out of reach at {link}: {cause}"
-            )
+        if view := self._instances.get(link):
+            self._on_unreachable(view.info, f"{view.info.id} is out of reach at {link}: {cause}")
 
     def _flush(self) -> None:
         # A listener may abort or submit. Its commands wait their turn, which keeps tokens in order.
@@ -262,7 +263,7 @@ class Router(ABC):
                     match command:
                         case Deliver():
                             self._deliver(command)
-                        case Send(link, message) if link in self._members:
+                        case Send(link, message) if link in self._instances:
                             self._connections.send(link, message)
                         case GaveUp(instance, cause):
                             self._on_unreachable(instance, cause)
@@ -278,9 +279,9 @@ class Router(ABC):
         if not isinstance(event, Token) or event.finish_reason:
             del self._listeners[delivery.request]
             if isinstance(event, Token):
-                self.model_check.gave_token()
+                self.model_check.on_token()
             elif isinstance(event, NanLogitsError):
-                self.model_check.gave_nan(event, time.monotonic())
+                self.model_check.on_nan(event, time.monotonic())
         try:
             listener(event)
         except Exception:

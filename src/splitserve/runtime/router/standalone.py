@@ -30,14 +30,14 @@ from splitserve.runtime.discovery.reach import JoinDeadline, pause
 from splitserve.runtime.discovery.registries import etcd_registry
 from splitserve.runtime.resolve_config import length_limit
 from splitserve.runtime.router.router import Router
-from splitserve.runtime.router.status import joined_status, member_status
+from splitserve.runtime.router.status import joined_status, view_status
 from splitserve.runtime.router.transport_check import transports_in_use
 from splitserve.runtime.rpc.channel import AnyMessage
 
 logger = logging.getLogger("splitserve")
 
 _REMEMBER_S = 60.0
-_MAX_STRANGERS = 256
+_MAX_UNREADABLE = 256
 
 
 class StandaloneRouter(Router):
@@ -56,19 +56,17 @@ class StandaloneRouter(Router):
         self._etcd = etcd
         self._join_timeout_s = join_timeout_s
         self._changed = asyncio.Event()
-        self._board = (
-            etcd_registry(etcd, "routers", self._is_worth_keeping, self._changed.set)
-            if etcd
-            else None
+        self._registry = (
+            etcd_registry(etcd, "routers", self._is_readable, self._changed.set) if etcd else None
         )
-        self._settled: CompatibilityKey | None = None
+        self._cluster_key: CompatibilityKey | None = None
         self._lost: dict[str, tuple[float, InstanceStatus]] = {}
-        self._strangers: dict[str, None] = {}  # tickets of notices that we can't read, oldest first
+        self._unreadable: dict[str, None] = {}  # registration ids, oldest first
         # These three are by incarnation.
         self._joined: set[int] = set()
-        self._troubles: TTLCache[int, str] = TTLCache(_REMEMBER_S)
+        self._errors: TTLCache[int, str] = TTLCache(_REMEMBER_S)
         self._superseded: TTLCache[int, None] = TTLCache(_REMEMBER_S)
-        self._said: TTLCache[str, None] = TTLCache(_REMEMBER_S)
+        self._warned: TTLCache[str, None] = TTLCache(_REMEMBER_S)
 
     def announce(self, notice: bytes) -> bytes:
         """Take an instance's notice, and return our answer. Raises `PeerError` for a bad notice."""
@@ -76,21 +74,21 @@ class StandaloneRouter(Router):
 
     async def _start(self) -> None:
         self._connect(Network(token=self._token))
-        self._chores.start(self._find_weights_version(), "hashing the checkpoint")
+        self._tasks.start(self._find_weights_version(), "hashing the checkpoint")
         if self._etcd:
-            patience = JoinDeadline(self._etcd, self._join_timeout_s)
-            while error := await self._visit_board():
-                patience.failed(error)
+            deadline = JoinDeadline(self._etcd, self._join_timeout_s)
+            while error := await self._sync_registry():
+                deadline.failed(error)
                 await pause(self._changed)
-            self._chores.start(self._follow_board(), f"following {self._etcd}")
+            self._tasks.start(self._follow_registry(), f"following {self._etcd}")
         logger.info("waiting for instances to join")
 
     async def _stop(self) -> None:
-        if self._board:
-            await self._board.close()
+        if self._registry:
+            await self._registry.close()
 
     def _instance_statuses(self) -> list[InstanceStatus]:
-        statuses = [member_status(each) for each in self._members.values() if each.load]
+        statuses = [view_status(each) for each in self._instances.values() if each.load]
         now = time.monotonic()
         self._lost = {name: lost for name, lost in self._lost.items() if lost[0] > now}
         return statuses + [status for _, status in self._lost.values()]
@@ -101,66 +99,66 @@ class StandaloneRouter(Router):
         try:
             self.weights_version = await asyncio.wrap_future(hashing)
         except ModelError as error:
-            self._break_down(f"an error: {error}")
+            self._close_on_error(f"an error: {error}")
         self._changed.set()
 
-    async def _follow_board(self) -> None:
+    async def _follow_registry(self) -> None:
         was_away = False
         while True:
             await pause(self._changed)
-            error = await self._visit_board()
+            error = await self._sync_registry()
             if error and not was_away:
                 logger.warning("can't reach %s (%s); serving on", self._etcd, error)
             elif was_away and not error:
                 logger.info("in touch with %s again", self._etcd)
             was_away = error is not None
 
-    async def _visit_board(self) -> PeerError | None:
+    async def _sync_registry(self) -> PeerError | None:
         """While etcd is away, an instance that was given up can return by its last notice."""
-        assert self._board is not None
-        strangers = dict.fromkeys(self._strangers, MemberStatus())
+        assert self._registry is not None
+        unreadable = dict.fromkeys(self._unreadable, MemberStatus())
         try:
-            await self._board.post(self._answer(self._board.notices, strangers))
+            await self._registry.post(self._answer(self._registry.notices, unreadable))
         except PeerError as error:
             return error
         return None
 
-    def _is_worth_keeping(self, notice: bytes) -> bool:
+    def _is_readable(self, notice: bytes) -> bool:
         try:
             unseal(self._token, notice, Announcement)
         except PeerError as error:
             self._warn_once(f"ignoring an entry in {self._etcd}: {error}")
-            if ticket := registration_id_of(notice):
-                self._strangers[ticket] = None
-                if len(self._strangers) > _MAX_STRANGERS:
-                    del self._strangers[next(iter(self._strangers))]
+            if registration_id := registration_id_of(notice):
+                self._unreadable[registration_id] = None
+                if len(self._unreadable) > _MAX_UNREADABLE:
+                    del self._unreadable[next(iter(self._unreadable))]
                 self._changed.set()
             return False
         return True
 
-    def _answer(self, notices: list[bytes], standings: dict[str, MemberStatus]) -> bytes:
-        for memory in (self._troubles, self._superseded):
+    def _answer(self, notices: list[bytes], statuses: dict[str, MemberStatus]) -> bytes:
+        for memory in (self._errors, self._superseded):
             memory.forget_old(time.monotonic())
-        terms = self._terms()
+        key = self._compatibility_key()
         members: tuple[InstanceInfo, ...] = ()
         for notice in notices:
             announcement = unseal(self._token, notice, Announcement)
-            info, ticket = announcement.instance, announcement.registration_id
-            standing = self._consider(info, terms) if info else MemberStatus()
-            # An old notice with the same ticket may lie beside the present one.
-            if standing.has_joined or ticket not in standings:
-                standings[ticket] = standing
+            info, registration_id = announcement.instance, announcement.registration_id
+            status = self._admit(info, key) if info else MemberStatus()
+            # An old notice with the same id may lie beside the present one.
+            if status.has_joined or registration_id not in statuses:
+                statuses[registration_id] = status
             if announcement.wants_members:
-                members = tuple(member.info for member in self._members.values())
-        return seal(self._token, Answer(terms, standings, members))
+                members = tuple(view.info for view in self._instances.values())
+        return seal(self._token, Answer(key, statuses, members))
 
-    def _terms(self) -> CompatibilityKey:
-        """Only an instance that has answered settles them, so a stale notice can't.
+    def _compatibility_key(self) -> CompatibilityKey:
+        """Only an instance that has answered fixes the key, so a stale notice can't.
 
-        They outlast the last instance while a stream waits, which must resume on the same numbers.
+        It outlasts the last instance while a stream waits, which must resume on the same numbers.
         """
-        if self._settled and (self._joined or self._dispatcher.in_flight):
-            return self._settled
+        if self._cluster_key and (self._joined or self._requests.by_id):
+            return self._cluster_key
         # A CPU serves float16 as bfloat16, so that request pins nothing.
         dtype = None if self._config.dtype in ("auto", "float16") else self._config.dtype
         return CompatibilityKey(
@@ -171,50 +169,48 @@ class StandaloneRouter(Router):
             block_size=self._config.block_size,
         )
 
-    def _consider(self, info: InstanceInfo, terms: CompatibilityKey) -> MemberStatus:
+    def _admit(self, info: InstanceInfo, key: CompatibilityKey) -> MemberStatus:
         if info.incarnation in self._joined:
             return MemberStatus(has_joined=True)
-        # If another run holds its address, that one's connection is about to be missed.
-        is_due = info.address not in self._members and info.incarnation not in self._superseded
-        if objection := terms.mismatch(info.fingerprint, "the cluster"):
-            self._warn_once(f"refusing {info.id}: {objection}")
-        elif is_due and terms.weights_version and self._connections and not self._closing:
+        # If an earlier run still holds its address, it is added once that one is found gone.
+        may_add = info.address not in self._instances and info.incarnation not in self._superseded
+        if mismatch := key.mismatch(info.fingerprint, "the cluster"):
+            self._warn_once(f"refusing {info.id}: {mismatch}")
+        elif may_add and key.weights_version and self._connections and not self._closing:
             self._add(info)
-        return MemberStatus(error=self._troubles.get(info.incarnation))
+        return MemberStatus(error=self._errors.get(info.incarnation))
 
     def _on_message(self, link: PeerLink, message: AnyMessage) -> None:
-        member = self._members.get(link) if isinstance(message, InstanceReport) else None
+        view = self._instances.get(link) if isinstance(message, InstanceReport) else None
         if (
-            member
+            view
             and isinstance(message, InstanceReport)
-            and message.incarnation != member.info.incarnation
+            and message.incarnation != view.info.incarnation
         ):
             # A stale notice must not keep the present owner of its address out.
-            self._superseded.put(member.info.incarnation, None, time.monotonic())
-            self._on_unreachable(
-                member.info, f"another instance than {member.info.id} is at {link}"
-            )
+            self._superseded.put(view.info.incarnation, None, time.monotonic())
+            self._on_unreachable(view.info, f"another instance than {view.info.id} is at {link}")
         else:
             super()._on_message(link, message)
 
     def _on_usable(self, instance: InstanceInfo) -> None:
         self._joined.add(instance.incarnation)
-        # Those still being dialled were judged by the terms that held before this one answered.
-        self._settled = terms = CompatibilityKey.of(instance.fingerprint)
-        for member in list(self._members.values()):
-            if objection := terms.mismatch(member.info.fingerprint, "the cluster"):
-                self._remove(member.info, objection)
+        # Those still being dialled were judged by the key that held before this one answered.
+        self._cluster_key = key = CompatibilityKey.of(instance.fingerprint)
+        for view in list(self._instances.values()):
+            if mismatch := key.mismatch(view.info.fingerprint, "the cluster"):
+                self._remove(view.info, mismatch)
         self._lost.pop(instance.id, None)
         logger.info("%s has joined from %s (%s)", instance.id, instance.address, instance.layout)
-        self._take_stock()
+        self._on_instances_changed()
 
     def _on_unreachable(self, instance: InstanceInfo, cause: str) -> None:
-        member, now = self._members.get(instance.address), time.monotonic()
+        view, now = self._instances.get(instance.address), time.monotonic()
         if instance.incarnation not in self._joined:
             if instance.id not in self._lost:
                 self._warn_once(cause)
-            self._troubles.put(instance.incarnation, cause, now)
-        elif member and member.stats.draining:
+            self._errors.put(instance.incarnation, cause, now)
+        elif view and view.stats.draining:
             logger.info("%s has left", instance.id)
         else:
             logger.warning("%s", cause)
@@ -223,11 +219,11 @@ class StandaloneRouter(Router):
         self._remove(instance, cause)
         if instance.incarnation in self._joined:
             self._joined.remove(instance.incarnation)
-            self._take_stock()
+            self._on_instances_changed()
 
-    def _take_stock(self) -> None:
+    def _on_instances_changed(self) -> None:
         self._changed.set()
-        infos = [member.info for member in self._members.values() if member.load]
+        infos = [view.info for view in self._instances.values() if view.load]
         self.max_model_len = min([self._own_length_limit, *(info.max_model_len for info in infos)])
         if self._config.mode != "colocated":
             try:
@@ -238,7 +234,7 @@ class StandaloneRouter(Router):
     def _warn_once(self, text: str) -> None:
         """Notices come every second."""
         now = time.monotonic()
-        self._said.forget_old(now)
-        if text not in self._said:
-            self._said.put(text, None, now)
+        self._warned.forget_old(now)
+        if text not in self._warned:
+            self._warned.put(text, None, now)
             logger.warning("%s", text)

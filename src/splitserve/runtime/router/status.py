@@ -20,10 +20,10 @@ _MOST_INSTANCES_IN_A_LINE = 8
 
 
 @dataclass
-class HandoffTally:
+class HandoffTotals:
     """Totals that outlast the instances that counted them."""
 
-    transport: str = "none"  # as foreseen
+    transport: str = "none"  # expected, until one has been used
     used: set[str] = field(default_factory=set)
     completed: int = 0
     failures: Counter[str] = field(default_factory=Counter)
@@ -45,21 +45,21 @@ class HandoffTally:
         )
 
 
-def supervised_status(instance: SupervisedInstance, member: InstanceView | None) -> InstanceStatus:
-    settings = instance.config
-    load = member.load if member and member.info is instance.info else None
+def supervised_status(instance: SupervisedInstance, view: InstanceView | None) -> InstanceStatus:
+    config = instance.config
+    load = view.load if view and view.info is instance.info else None
     return InstanceStatus(
-        id=settings.id,
-        role=member.role if member else settings.role,
+        id=config.id,
+        role=view.role if view else config.role,
         # It is of no use until the router has reached it.
         state="starting" if instance.state == "ready" and load is None else instance.state,
         pids=instance.pids,
-        backend=instance.info.backend if instance.info else settings.backend,
-        tp=settings.layout.tp,
-        pp=settings.layout.pp,
+        backend=instance.info.backend if instance.info else config.backend,
+        tp=config.layout.tp,
+        pp=config.layout.pp,
         restarts=instance.restarts,
         error=instance.error,
-        **asdict(load or InstanceLoad(kv_blocks_total=settings.cache.num_blocks or 0)),
+        **asdict(load or InstanceLoad(kv_blocks_total=config.cache.num_blocks or 0)),
     )
 
 
@@ -84,21 +84,21 @@ def joined_status(
     )
 
 
-def member_status(member: InstanceView) -> InstanceStatus:
-    state: InstanceState = "draining" if member.stats.draining else "ready"
-    return replace(joined_status(member.info, state, member.load), role=member.role)
+def view_status(view: InstanceView) -> InstanceStatus:
+    state: InstanceState = "draining" if view.stats.draining else "ready"
+    return replace(joined_status(view.info, state, view.load), role=view.role)
 
 
 def stall_line(stall: Stall, others: int) -> str:
     deadline = "--step-timeout" if stall.instance else "--failover-timeout"
-    cure = {
+    recovery = {
         "resubmit": "resubmitting",
         "restart": f"restarting {stall.instance}",
         "fail": "giving up",
         "wait": f"with nowhere else to go, waiting until {deadline}",
     }[stall.recovery]
     more = f" and {others} more" if others else ""
-    return f"stall: request {stall.request}{more} {stall.symptom}; {cure}"
+    return f"stall: request {stall.request}{more} {stall.symptom}; {recovery}"
 
 
 def status_line(now: list[InstanceStatus], before: list[InstanceStatus], elapsed_s: float) -> str:

@@ -16,7 +16,7 @@ def transports_in_use(
     model: ModelSpec, instances: list[InstanceInfo], *, roles_change: bool = False
 ) -> str:
     """Such as `shm`, `shm+tcp` or `none`. Raises if some pair has no way to move KV."""
-    # Instances that are laid out and placed alike pair alike, and a cluster has few kinds.
+    # One of each layout and placement stands for the rest, which keeps the pairs few.
     kinds = {
         (
             each.role,

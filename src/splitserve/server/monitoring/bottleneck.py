@@ -15,7 +15,7 @@ from splitserve.server.monitoring.metrics import kv_use
 from splitserve.server.monitoring.window import Window
 
 Level = Literal["idle", "ok", "warning", "fault"]
-_Job = Literal["prefill", "decode"]
+_Phase = Literal["prefill", "decode"]
 
 _FULL = 0.85  # of a KV pool; the next prompt seldom fits in the rest
 _MOSTLY = 0.8
@@ -37,12 +37,12 @@ def find_bottleneck(
     model_fault: bool = False,
 ) -> Bottleneck:
     if model_fault:
-        said = "The model's logits are not numbers for any prompt; `/health` says what to do."
-        return Bottleneck("fault", "model", said)
-    return _Case(status, window, config, is_router).verdict()
+        text = "The model's logits are not numbers for any prompt; `/health` says what to do."
+        return Bottleneck("fault", "model", text)
+    return _Diagnosis(status, window, config, is_router).bottleneck()
 
 
-class _Case:
+class _Diagnosis:
     def __init__(self, status: Status, window: Window, config: EngineConfig, is_router: bool):
         self._status, self._window, self._config = status, window, config
         self._is_router = is_router
@@ -52,34 +52,34 @@ class _Case:
         is_local = not is_router and config.launcher == "local"
         self._fills_cpu = is_local and not self._is_on_gpus and config.threads is None
 
-    def verdict(self) -> Bottleneck:
+    def bottleneck(self) -> Bottleneck:
         window = self._window
         if fault := self._fault():
             return fault
         if window.attainment is not None and window.attainment < TARGET_ATTAINMENT:
             if window.errors > max(window.late_first_tokens, window.slow_streams):
-                said = f"{_count(window.errors, 'request')} failed in the last minute"
-                return Bottleneck("fault", "errors", f"{said}; the log says why.")
+                text = f"{_count(window.errors, 'request')} failed in the last minute"
+                return Bottleneck("fault", "errors", f"{text}; the log says why.")
             if window.late_first_tokens >= window.slow_streams:
                 symptom, (cause, why, advice) = "First tokens are late", self._late_first_tokens()
             else:
                 symptom, (cause, why, advice) = "Streams are slow", self._slow_streams()
             return Bottleneck("warning", cause, f"{symptom} because {why}; {advice}.")
         if window.overloaded:
-            said = f"{_count(window.overloaded, 'request')} met a 429 in the last minute"
+            text = f"{_count(window.overloaded, 'request')} met a 429 in the last minute"
             advice = self._add(self._nearer_limit())
             if not self._config.shed_late:
                 advice = f"raise `--max-waiting-requests`, or {advice}"
-            return Bottleneck("warning", "refusals", f"{said}; {advice}.")
+            return Bottleneck("warning", "refusals", f"{text}; {advice}.")
         if window.attainment is None:
             if self._status.requests_in_flight:
                 return Bottleneck("idle", "none", "Requests are running, and none has ended yet.")
             return Bottleneck("idle", "none", "Idle: no request has ended in the last minute.")
-        job = self._nearer_limit()
+        phase = self._nearer_limit()
         percent = int(100 * window.attainment)
         who = "Requests" if percent == 100 else f"{percent}% of requests"
-        said = f"{who} meet their objectives, and {job} has the least room to spare"
-        return Bottleneck("ok", "none", f"{said}; for more load, {self._add(job)}.")
+        text = f"{who} meet their objectives, and {phase} has the least room to spare"
+        return Bottleneck("ok", "none", f"{text}; for more load, {self._add(phase)}.")
 
     def _fault(self) -> Bottleneck | None:
         instances, window = self._status.instances, self._window
@@ -102,8 +102,8 @@ class _Case:
             return Bottleneck("fault", "instance_failed", f"{who} failed; {advice}.")
         if not self._ready:
             if self._is_router:
-                said = "No instance is ready; start one with `splitserve instance --join`."
-                return Bottleneck("fault", "no_instance", said)
+                text = "No instance is ready; start one with `splitserve instance --join`."
+                return Bottleneck("fault", "no_instance", text)
             return Bottleneck("idle", "starting", "The instances are starting.")
         if stalls := self._status.stalls:
             stall = next((each for each in stalls if not each.is_over), stalls[-1])
@@ -113,15 +113,15 @@ class _Case:
                 "fail": "it was failed",
                 "wait": f"`--{'step' if stall.instance else 'failover'}-timeout` limits that",
             }[stall.recovery]
-            said = (
+            text = (
                 f"A request stalled: it {stall.symptom}; {advice}, and `/status` lists each stall."
             )
-            return Bottleneck("warning" if stall.is_over else "fault", "stalled", said)
+            return Bottleneck("warning" if stall.is_over else "fault", "stalled", text)
         if window.handoffs_failed * 10 > window.handoffs_completed:
-            said = f"{_count(window.handoffs_failed, 'hand-off')} failed in the last minute"
+            text = f"{_count(window.handoffs_failed, 'hand-off')} failed in the last minute"
             advice = "check `--node-ip` and `--port-range`, or try another `--transport`"
             return Bottleneck(
-                "warning", "handoffs_failing", f"{said}, so prompts are computed twice; {advice}."
+                "warning", "handoffs_failing", f"{text}, so prompts are computed twice; {advice}."
             )
         return None
 
@@ -135,8 +135,8 @@ class _Case:
             return "choices", why, f"lower their `n`, or {self._add('decode')}"
         if spans.prefill >= spans.queue:
             why = "computing a prompt takes that long"
-            return "prefill_compute", why, f"{self._widen('prefill')}, or raise `--ttft-slo`"
-        for each in self._doing("prefill"):
+            return "prefill_compute", why, f"{self._shard('prefill')}, or raise `--ttft-slo`"
+        for each in self._instances_for("prefill"):
             if kv_use(each) >= _FULL and each.leased > each.running:
                 return self._no_room(f"{each.id} is full of prompts that decode has no room for")
             if kv_use(each) >= _FULL:
@@ -163,18 +163,18 @@ class _Case:
             advice = "lower `--max-num-batched-tokens`, or use `--mode auto`"
             return "interference", "prompts and streams share each step", advice
         advice = self._add("decode")
-        advice += ", or raise `--tpot-slo`" if self._fills_cpu else f", or {self._widen('decode')}"
+        advice += ", or raise `--tpot-slo`" if self._fills_cpu else f", or {self._shard('decode')}"
         return "decode_compute", "each decode step takes too long", advice
 
     def _no_room(self, why: str) -> tuple[str, str, str]:
-        flags = (self._batch_limit(each) for each in self._doing("decode"))
+        flags = (self._batch_limit(each) for each in self._instances_for("decode"))
         flag = next(filter(None, flags), None)
         advice = f"raise `{flag}`" if flag else self._more_kv
         return "decode_room", why, f"{advice}, or {self._add('decode')}"
 
-    def _doing(self, job: _Job) -> list[InstanceStatus]:
-        """An instance does the other role's job too, while that role has none."""
-        return [each for each in self._ready if each.role in (job, "both")] or self._ready
+    def _instances_for(self, phase: _Phase) -> list[InstanceStatus]:
+        """An instance does the other role's work too, while that role has none."""
+        return [each for each in self._ready if each.role in (phase, "both")] or self._ready
 
     def _batch_limit(self, instance: InstanceStatus) -> str | None:
         """The flag whose limit it has reached. A router does not know its instances' flags."""
@@ -183,7 +183,7 @@ class _Case:
             return None
         return f"--{instance.role}-max-num-seqs" if own else "--max-num-seqs"
 
-    def _nearer_limit(self) -> _Job:
+    def _nearer_limit(self) -> _Phase:
         ttft, tpot = self._window.ttft, self._window.tpot
         if ttft and tpot and tpot.p90 * self._config.ttft_slo > ttft.p90 * self._config.tpot_slo:
             return "decode"
@@ -198,22 +198,22 @@ class _Case:
         takes_what_fits = self._is_on_gpus and self._config.kv_cache_tokens is None
         return f"raise `--{'gpu-memory-utilization' if takes_what_fits else 'kv-cache-tokens'}`"
 
-    def _add(self, job: _Job) -> str:
+    def _add(self, phase: _Phase) -> str:
         if self._fills_cpu:
             return _MORE_CORES
         if self._is_router:
-            role = "both" if self._status.mode == "colocated" else job
+            role = "both" if self._status.mode == "colocated" else phase
             return f"start another `splitserve instance --role {role}`"
         flag = f"--instances {len(self._status.instances) + 1}"
         if self._has_role_flags:
-            flag = f"--{job} {(getattr(self._config, job) or 1) + 1}"
+            flag = f"--{phase} {(getattr(self._config, phase) or 1) + 1}"
         return f"add an instance on devices of its own with `{flag}`"
 
-    def _widen(self, job: _Job) -> str:
+    def _shard(self, phase: _Phase) -> str:
         if self._fills_cpu:
             return _MORE_CORES
         has_own = self._has_role_flags and not self._is_router
-        flag = f"--{job}-tp" if has_own else "--tensor-parallel-size"
+        flag = f"--{phase}-tp" if has_own else "--tensor-parallel-size"
         return f"spread it over more devices with `{flag}`"
 
 

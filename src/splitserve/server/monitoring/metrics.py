@@ -13,8 +13,8 @@ from prometheus_client.metrics import MetricWrapperBase
 from splitserve.config.parallel import Role
 from splitserve.config.slo import SLOConfig
 from splitserve.protocol.status import InstanceStatus, Status
-from splitserve.server.monitoring.exchange import Record
-from splitserve.server.monitoring.growth import FAILED
+from splitserve.server.monitoring.counter_deltas import FAILED
+from splitserve.server.monitoring.request_record import RequestRecord
 
 PREFIX = "splitserve:"
 REFUSALS = {401: "unauthorized", 429: "overloaded", 500: "internal", 503: "unavailable"}
@@ -22,7 +22,7 @@ OTHER_REFUSAL = "invalid"
 
 _Metric = TypeVar("_Metric", bound=MetricWrapperBase)
 _BY_INSTANCE = ("instance_id", "role")  # Prometheus keeps `instance` for the target's address
-_NOWHERE = ("", "")
+_NO_INSTANCE = ("", "")
 
 # With the field of an instance's status that each follows.
 _COUNTERS = {
@@ -69,7 +69,7 @@ class Metrics:
     def render(self) -> bytes:
         return prometheus_client.generate_latest(self._registry)
 
-    def count_first_token(self, record: Record) -> None:
+    def count_first_token(self, record: RequestRecord) -> None:
         assert record.ttft is not None
         self._at(self._ttft, record.prefill_instance).observe(record.ttft)
         self._at(self._queue, record.prefill_instance).observe(record.spans.queue)
@@ -79,7 +79,7 @@ class Metrics:
             self._at(self._queries, record.prefill_instance).inc(record.prompt_tokens)
             self._at(self._hits, record.prefill_instance).inc(record.cached_tokens)
 
-    def count_ending(self, record: Record) -> None:
+    def count_ending(self, record: RequestRecord) -> None:
         at, spans = record.decode_instance, record.spans
         self._at(self._endings, at, record.outcome).inc()
         if (met := record.meets(self._objectives)) is not None:
@@ -100,15 +100,15 @@ class Metrics:
     def count_refusal(self, status: int) -> None:
         self._refusals.labels(self._model_name, REFUSALS.get(status, OTHER_REFUSAL)).inc()
 
-    def count_instance(self, instance: InstanceStatus, grown: Tally[str]) -> None:
-        """What has `grown` goes to its present role. Its earlier roles keep what they had."""
+    def count_instance(self, instance: InstanceStatus, delta: Tally[str]) -> None:
+        """The `delta` goes to its present role. Its earlier roles keep what they had."""
         name = instance.id
         if self._roles.get(name, instance.role) != instance.role:
             self.drop_gauges(name)
         self._roles[name] = instance.role
         for counter, field in self._counters:
-            self._at(counter, name).inc(grown[field])
-        for key, count in grown.items():
+            self._at(counter, name).inc(delta[field])
+        for key, count in delta.items():
             if key.startswith(FAILED):
                 self._at(self._handoff_failures, name, key.removeprefix(FAILED)).inc(count)
         restarts = max(0, instance.restarts - self._restarts_seen.get(name, 0))
@@ -139,7 +139,7 @@ class Metrics:
 
     def _at(self, metric: _Metric, instance_id: str | None, *more: str) -> _Metric:
         if instance_id is None or instance_id not in self._roles:
-            return metric.labels(self._model_name, *_NOWHERE, *more)
+            return metric.labels(self._model_name, *_NO_INSTANCE, *more)
         labels = (self._model_name, instance_id, self._roles[instance_id], *more)
         self._series.setdefault(instance_id, set()).add((metric, labels))
         return metric.labels(*labels)
@@ -161,7 +161,7 @@ class Metrics:
             labels, bounds = ("model_name", *_BY_INSTANCE), sorted(set(buckets))
             return Histogram(PREFIX + name, help, labels, registry=self._registry, buckets=bounds)
 
-        brief, long, tokens = _steps(-3, 1), _steps(-2, 3), _steps(0, 5)
+        brief, long, tokens = _buckets(-3, 1), _buckets(-2, 3), _buckets(0, 5)
         # With a bound at each objective, the share that meets it is exact.
         ttft, tpot = [*long, self._objectives.ttft_s], [*brief, self._objectives.tpot_s]
         self._ttft = histogram("time_to_first_token_seconds", "Arrival to first token.", ttft)
@@ -188,18 +188,24 @@ class Metrics:
         self._met = self._declare(Counter, "slo_requests_met", "Requests that met both objectives.")
 
     def _declare_server(self) -> None:
-        def alone(kind: type[_Metric], name: str, help: str) -> _Metric:
+        def unlabelled(kind: type[_Metric], name: str, help: str) -> _Metric:
             return self._declare(kind, name, help, ()).labels(self._model_name)
 
-        self._in_flight = alone(Gauge, "num_requests_in_flight", "Requests accepted and not ended.")
-        self._failovers = alone(Counter, "failovers", "Moves of a request from a lost instance.")
-        self._stalls = alone(Counter, "stalls", "Times that nothing moved a request for too long.")
-        self._attainment = alone(
+        self._in_flight = unlabelled(
+            Gauge, "num_requests_in_flight", "Requests accepted and not ended."
+        )
+        self._failovers = unlabelled(
+            Counter, "failovers", "Moves of a request from a lost instance."
+        )
+        self._stalls = unlabelled(
+            Counter, "stalls", "Times that nothing moved a request for too long."
+        )
+        self._attainment = unlabelled(
             Gauge, "slo_attainment", "Share of the last minute's requests that met both objectives."
         )
         self._attainment.set(math.nan)
-        alone(Gauge, "slo_ttft_seconds", "--ttft-slo.").set(self._objectives.ttft_s)
-        alone(Gauge, "slo_tpot_seconds", "--tpot-slo.").set(self._objectives.tpot_s)
+        unlabelled(Gauge, "slo_ttft_seconds", "--ttft-slo.").set(self._objectives.ttft_s)
+        unlabelled(Gauge, "slo_tpot_seconds", "--tpot-slo.").set(self._objectives.tpot_s)
         self._refusals = self._declare(Counter, "refusals", "Requests refused.", ("reason",))
         for reason in (*REFUSALS.values(), OTHER_REFUSAL):
             self._refusals.labels(self._model_name, reason)
@@ -210,7 +216,7 @@ class Metrics:
         return kind(PREFIX + name, help, ("model_name", *labels), registry=self._registry)
 
 
-def _steps(first_power: int, last_power: int) -> list[float]:
+def _buckets(first_power: int, last_power: int) -> list[float]:
     """1, 2, 5, 10 and so on."""
     powers = range(first_power, last_power + 1)
     return [float(f"{digit}e{power}") for power, digit in itertools.product(powers, (1, 2, 5))]

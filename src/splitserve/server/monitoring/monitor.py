@@ -1,7 +1,7 @@
-"""One server's watcher.
+"""Feeds one server's metrics, request log and dashboard.
 
 A request is touched twice: as it arrives and as it ends. Once a second, `run` reads the instances'
-counters and looks over the requests on their way. A scrape reads the counters afresh.
+counters and summarises the open requests. A scrape reads the counters afresh.
 """
 
 import asyncio
@@ -23,11 +23,11 @@ from splitserve.protocol.status import Status
 from splitserve.runtime.router.standalone import StandaloneRouter
 from splitserve.server.http.middleware import request_id
 from splitserve.server.monitoring.bottleneck import Bottleneck, find_bottleneck
-from splitserve.server.monitoring.exchange import Exchange, Record
-from splitserve.server.monitoring.growth import Growth
+from splitserve.server.monitoring.counter_deltas import CounterDeltas
 from splitserve.server.monitoring.metrics import Metrics
-from splitserve.server.monitoring.overview import Moment, Overview
+from splitserve.server.monitoring.overview import ChartPoint, Overview
 from splitserve.server.monitoring.request_log import log_request
+from splitserve.server.monitoring.request_record import RequestRecord, TrackedRequest
 from splitserve.server.monitoring.window import WINDOW_S, Quantiles, Window, summarise
 
 _log = logging.getLogger("splitserve")
@@ -45,7 +45,7 @@ _SHOWN_RUNNING, _SHOWN_ENDED = 4, 12
 class _Tick:
     began: float
     events: Counter[str] = field(default_factory=Counter)
-    grown: dict[str, Counter[str]] = field(default_factory=dict)  # by instance
+    deltas: dict[str, Counter[str]] = field(default_factory=dict)  # by instance
 
 
 class Monitor:
@@ -53,37 +53,37 @@ class Monitor:
         self._engine, self._model_name = engine, model_name
         self._objectives = SLOConfig(engine.config.ttft_slo, engine.config.tpot_slo)
         self._metrics = Metrics(model_name, self._objectives)
-        self._growth = Growth()
+        self._deltas = CounterDeltas()
         self._present: set[str] = set()
-        self._open: dict[Exchange, Scope] = {}  # in order of arrival
-        self._ended: deque[tuple[float, Record]] = deque(maxlen=_MOST_ENDED)
-        self._running: list[Record] = []
+        self._open: dict[TrackedRequest, Scope] = {}  # in order of arrival
+        self._ended: deque[tuple[float, RequestRecord]] = deque(maxlen=_MOST_ENDED)
+        self._running: list[RequestRecord] = []
         self._ticks = deque([_Tick(time.monotonic())], maxlen=int(WINDOW_S / _TICK_S))
-        self._history: deque[Moment] = deque(maxlen=_CHART_TICKS)
+        self._history: deque[ChartPoint] = deque(maxlen=_CHART_TICKS)
         self._window = Window()
         self._misses_logged_at: dict[int, float] = {}  # by level
 
-    def watching(self, app: ASGIApp, paths: frozenset[str]) -> ASGIApp:
+    def middleware(self, app: ASGIApp, paths: frozenset[str]) -> ASGIApp:
         """`app`, with each POST to one of `paths` counted and logged."""
 
-        async def watched(scope: Scope, receive: Receive, send: Send) -> None:
+        async def monitored(scope: Scope, receive: Receive, send: Send) -> None:
             if scope["path"] not in paths or scope["method"] != "POST":
                 return await app(scope, receive, send)
-            exchange, status = Exchange(time.monotonic()), None
+            tracked, status = TrackedRequest(time.monotonic()), None
 
             async def send_and_note(message: Message) -> None:
                 nonlocal status
                 status = message.get("status", status)
                 await send(message)
 
-            exchange.attach(scope)
-            self._open[exchange] = scope
+            tracked.attach(scope)
+            self._open[tracked] = scope
             try:
                 await app(scope, receive, send_and_note)
             finally:
-                self._close(exchange, status)
+                self._close(tracked, status)
 
-        return watched
+        return monitored
 
     async def run(self) -> None:
         """Until it is cancelled. No request depends on it, so it outlasts its own errors."""
@@ -93,9 +93,9 @@ class Monitor:
             now = time.monotonic()
             try:
                 self._read_instances(now)
-                self._look_over_requests(now)
+                self._update_window(now)
                 self._log_misses(now)
-                self._history.append(self._moment(now))
+                self._history.append(self._chart_point(now))
             except Exception:
                 if not is_failing:
                     _log.exception("an internal error while updating the dashboard; serving on")
@@ -124,10 +124,10 @@ class Monitor:
         # The last tick has only begun.
         *ticks, last = list(self._ticks)[-_RATE_TICKS - 1 :]
         seconds = last.began - ticks[0].began if ticks else _TICK_S
-        grown: dict[str, Counter[str]] = {}
+        deltas: dict[str, Counter[str]] = {}
         for tick in ticks:
-            for name, counts in tick.grown.items():
-                grown.setdefault(name, Counter()).update(counts)
+            for name, counts in tick.deltas.items():
+                deltas.setdefault(name, Counter()).update(counts)
         latest = (record for _, record in reversed(self._ended))
         tokenizer = getattr(self._engine, "tokenizer", None)  # it may still be loading
         return Overview(
@@ -142,21 +142,21 @@ class Monitor:
             requests_per_s=sum(tick.events["completed"] for tick in ticks) / seconds,
             rates={
                 name: {key: count / seconds for key, count in counts.items()}
-                for name, counts in grown.items()
+                for name, counts in deltas.items()
             },
             history=list(self._history),
             running=self._records_so_far(now, _SHOWN_RUNNING),
             ended=list(itertools.islice(latest, _SHOWN_ENDED)),
         )
 
-    def _close(self, exchange: Exchange, status: int | None) -> None:
-        now, scope = time.monotonic(), self._open.pop(exchange)
-        exchange.request_id = request_id(scope)
+    def _close(self, tracked: TrackedRequest, status: int | None) -> None:
+        now, scope = time.monotonic(), self._open.pop(tracked)
+        tracked.request_id = request_id(scope)
         # Some of a refused request's choices may have been accepted first.
-        records = [] if status == 429 else exchange.records(now)
-        if any(self._is_news(record.decode_instance) for record in records):
+        records = [] if status == 429 else tracked.records(now)
+        if any(self._is_unseen(record.decode_instance) for record in records):
             self._read_instances(now)
-        self._count_first_tokens(exchange, records)
+        self._count_first_tokens(tracked, records)
         events = self._ticks[-1].events
         for record in records:
             self._metrics.count_ending(record)
@@ -165,32 +165,32 @@ class Monitor:
         if status is not None and status >= 400 and not records:
             self._metrics.count_refusal(status)
             events["overloaded"] += status == 429
-        log_request(exchange.request_id, scope["path"], status, records, self._objectives)
-        exchange.choices.clear()
+        log_request(tracked.request_id, scope["path"], status, records, self._objectives)
+        tracked.choices.clear()
 
-    def _is_news(self, instance_id: str | None) -> bool:
-        return instance_id is not None and instance_id not in self._growth
+    def _is_unseen(self, instance_id: str | None) -> bool:
+        return instance_id is not None and instance_id not in self._deltas
 
-    def _count_first_tokens(self, exchange: Exchange, records: list[Record]) -> None:
+    def _count_first_tokens(self, tracked: TrackedRequest, records: list[RequestRecord]) -> None:
         for record in records:
-            if record.ttft is not None and record.choice not in exchange.timed:
-                exchange.timed.add(record.choice)
+            if record.ttft is not None and record.choice not in tracked.timed:
+                tracked.timed.add(record.choice)
                 self._metrics.count_first_token(record)
 
-    def _records_so_far(self, now: float, most: int) -> list[Record]:
-        """Of the oldest requests on their way."""
-        found: list[Record] = []
-        for exchange, scope in self._open.items():
+    def _records_so_far(self, now: float, most: int) -> list[RequestRecord]:
+        """Of the oldest open requests."""
+        found: list[RequestRecord] = []
+        for tracked, scope in self._open.items():
             if len(found) >= most:
                 break
-            if exchange.choices:  # so its body has been read, which may name its id
-                exchange.request_id = request_id(scope)
-                records = exchange.records(now)
-                self._count_first_tokens(exchange, records)
+            if tracked.choices:  # so its body has been read, which may name its id
+                tracked.request_id = request_id(scope)
+                records = tracked.records(now)
+                self._count_first_tokens(tracked, records)
                 found += records
         return found[:most]
 
-    def _look_over_requests(self, now: float) -> None:
+    def _update_window(self, now: float) -> None:
         self._running = self._records_so_far(now, _MOST_RUNNING)
         ended = [record for at, record in self._ended if now - at <= WINDOW_S]
         events: Counter[str] = Counter()
@@ -206,7 +206,7 @@ class Monitor:
 
     def _log_misses(self, now: float) -> None:
         """At the first miss, on falling below the target, and then once for each window."""
-        window, goals = self._window, self._objectives
+        window, objectives = self._window, self._objectives
         if not (window.late_first_tokens or window.slow_streams):
             return
         is_on_target = (window.attainment or 0.0) >= TARGET_ATTAINMENT
@@ -216,8 +216,8 @@ class Monitor:
         self._misses_logged_at[logging.INFO] = self._misses_logged_at[level] = now
         text = (
             f"objectives are being missed: of {window.requests} requests in the last minute, "
-            f"{window.late_first_tokens} missed --ttft-slo {goals.ttft_s:g} and "
-            f"{window.slow_streams} missed --tpot-slo {goals.tpot_s:g}"
+            f"{window.late_first_tokens} missed --ttft-slo {objectives.ttft_s:g} and "
+            f"{window.slow_streams} missed --tpot-slo {objectives.tpot_s:g}"
         )
         if not is_on_target:
             text += f". {self.bottleneck(self._engine.status()).sentence}"
@@ -233,23 +233,23 @@ class Monitor:
         instances, tick = {each.id: each for each in ranked}, self._ticks[-1]
         for name, instance in instances.items():
             # What it did before it joined this router is no part of any rate.
-            is_known = name in self._growth
-            grown = self._growth.since_last(instance, now)
-            self._metrics.count_instance(instance, grown)
-            if is_known and grown:
-                tick.grown.setdefault(name, Counter()).update(grown)
-                tick.events.update(grown)
+            is_known = name in self._deltas
+            delta = self._deltas.since_last(instance, now)
+            self._metrics.count_instance(instance, delta)
+            if is_known and delta:
+                tick.deltas.setdefault(name, Counter()).update(delta)
+                tick.events.update(delta)
         for name in self._present - instances.keys():
             self._metrics.drop_gauges(name)
         self._present = set(instances)
-        for name in self._growth.forget_departed(now):
+        for name in self._deltas.forget_departed(now):
             self._metrics.forget(name)
         self._metrics.count_server(status, self._window.attainment)
 
-    def _moment(self, now: float) -> Moment:
+    def _chart_point(self, now: float) -> ChartPoint:
         records = [record for at, record in self._ended if now - at <= _CHART_SMOOTHING_S]
         records += self._running
-        return Moment(
+        return ChartPoint(
             now,
             Quantiles.of(record.ttft for record in records),
             Quantiles.of(record.tpot for record in records),

@@ -6,13 +6,17 @@ from collections.abc import Sequence
 from msgspec.structs import asdict
 
 from splitserve.config.slo import SLOConfig
-from splitserve.server.monitoring.exchange import Record
+from splitserve.server.monitoring.request_record import RequestRecord
 
 _log = logging.getLogger("splitserve.requests")
 
 
 def log_request(
-    request_id: str, path: str, status: int | None, records: Sequence[Record], aims: SLOConfig
+    request_id: str,
+    path: str,
+    status: int | None,
+    records: Sequence[RequestRecord],
+    objectives: SLOConfig,
 ) -> None:
     """`status` is None if the client left before any reply."""
     if not _log.isEnabledFor(logging.INFO):
@@ -20,9 +24,9 @@ def log_request(
     fields: dict[str, object] = {"request_id": request_id, "path": path, "status": status}
     if not records:
         fields["outcome"] = "abort" if status is None else "refused"
-        said = f"refused with {status}" if status else "abort"
+        text = f"refused with {status}" if status else "abort"
     else:
-        # The choice that fared worst speaks for the request.
+        # The times and the outcome are those of the worst choice.
         worst = max(records, key=lambda each: (not each.is_complete, each.spans.whole))
         output_tokens = sum(each.output_tokens for each in records)
         fields |= {
@@ -35,12 +39,12 @@ def log_request(
             "tpot_s": _rounded(worst.tpot),
             "latency_s": _rounded(worst.spans.whole),
             **{f"{phase}_s": _rounded(span) for phase, span in asdict(worst.spans).items()},
-            "met_objectives": worst.meets(aims),
+            "met_objectives": worst.meets(objectives),
             "prefill_instance": worst.prefill_instance,
             "decode_instance": worst.decode_instance,
         }
-        said = f"{worst.outcome} after {output_tokens} tokens and {worst.spans.whole:.3f} s"
-    _log.info("request %s: %s", request_id, said, extra={"fields": fields})
+        text = f"{worst.outcome} after {output_tokens} tokens and {worst.spans.whole:.3f} s"
+    _log.info("request %s: %s", request_id, text, extra={"fields": fields})
 
 
 def _rounded(seconds: float | None) -> float | None:

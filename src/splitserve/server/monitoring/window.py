@@ -7,7 +7,7 @@ import msgspec
 from msgspec.structs import astuple
 
 from splitserve.config.slo import SLOConfig
-from splitserve.server.monitoring.exchange import Record, Spans
+from splitserve.server.monitoring.request_record import RequestRecord, Spans
 
 WINDOW_S = 60.0
 
@@ -44,8 +44,8 @@ class Window(msgspec.Struct, frozen=True, kw_only=True):
     handoffs_failed: int = 0
 
 
-def summarise(records: Sequence[Record], objectives: SLOConfig) -> Window:
-    """Requests on their way count too, as soon as they are late."""
+def summarise(records: Sequence[RequestRecord], objectives: SLOConfig) -> Window:
+    """Open requests count too, as soon as they are late."""
     verdicts = [met for record in records if (met := record.meets(objectives)) is not None]
     late = [each.spans for each in records if each.misses_ttft(objectives)]
     slow = [each.spans for each in records if each.is_complete and each.misses_tpot(objectives)]

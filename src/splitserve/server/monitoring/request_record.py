@@ -1,7 +1,7 @@
 """One HTTP request for tokens, and the record that each of its choices leaves.
 
 Nothing here runs for a token: a record is read off what the reply keeps anyway. No record holds
-any of a prompt or an answer, nor an error's words, which may quote them.
+any of a prompt or an answer, nor an error's text, which may quote them.
 """
 
 import dataclasses
@@ -20,7 +20,7 @@ from splitserve.protocol.request import Timeline
 
 ChoiceOutcome = Literal["running", "stop", "length", "abort", "error"]
 
-_KEY = "splitserve.exchange"
+_KEY = "splitserve.tracked_request"
 
 
 class Spans(msgspec.Struct, frozen=True, gc=False):
@@ -46,14 +46,14 @@ class Spans(msgspec.Struct, frozen=True, gc=False):
         return self.to_first_token + self.after_first_token
 
 
-class Record(msgspec.Struct, frozen=True, kw_only=True, gc=False):
+class RequestRecord(msgspec.Struct, frozen=True, kw_only=True, gc=False):
     """One choice of one request. Times are in seconds."""
 
     request_id: str
     choice: int = 0
     outcome: ChoiceOutcome
     prompt_tokens: int
-    shares_prompt: bool = False  # with an earlier choice, which speaks for it
+    shares_prompt: bool = False  # with an earlier choice, which counts its tokens
     cached_tokens: int = 0
     output_tokens: int
     spans: Spans
@@ -83,7 +83,7 @@ class Record(msgspec.Struct, frozen=True, kw_only=True, gc=False):
 
 
 @dataclass(slots=True, eq=False)
-class Exchange:
+class TrackedRequest:
     """The monitor opens it, and the reply tells it what to `follow` and of any `error`."""
 
     arrived: float
@@ -93,9 +93,9 @@ class Exchange:
     timed: set[int] = field(default_factory=set)  # the choices whose TTFT has been counted
 
     @staticmethod
-    def of(scope: Scope) -> "Exchange":
-        exchange: Exchange = scope[_KEY]
-        return exchange
+    def of(scope: Scope) -> "TrackedRequest":
+        tracked: TrackedRequest = scope[_KEY]
+        return tracked
 
     def attach(self, scope: Scope) -> None:
         scope[_KEY] = self
@@ -103,7 +103,7 @@ class Exchange:
     def follow(self, generations: Sequence[Generation], outputs: Sequence[list[Delta]]) -> None:
         self.choices = list(zip(generations, outputs, strict=True))
 
-    def records(self, now: float) -> list[Record]:
+    def records(self, now: float) -> list[RequestRecord]:
         """Of the choices that the engine accepted."""
         return [
             self._record(generation, timeline, deltas, now)
@@ -113,12 +113,12 @@ class Exchange:
 
     def _record(
         self, generation: Generation, timeline: Timeline, deltas: list[Delta], now: float
-    ) -> Record:
+    ) -> RequestRecord:
         outcome: ChoiceOutcome | None = deltas[-1].finish_reason if deltas else None
         if outcome is None:
             outcome = "running" if timeline.ended is None else "error" if self.error else "abort"
         spans = spans_of(self.arrived, timeline, now)
-        return Record(
+        return RequestRecord(
             request_id=self.request_id,
             choice=generation.index,
             outcome=outcome,

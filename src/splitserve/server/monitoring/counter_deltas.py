@@ -1,11 +1,11 @@
-"""How much each instance's counters have grown, through restarts and losses of contact."""
+"""How much each instance's counters have delta, through restarts and losses of contact."""
 
 from collections import Counter
 from dataclasses import dataclass, field
 
 from splitserve.protocol.status import InstanceStatus
 
-# Keys of a growth, beside `FAILED` and a reason.
+# The keys of a delta. Each reason for a failed hand-off has one too, after `FAILED`.
 COUNTERS = (
     "prompt_tokens_computed",
     "prompt_tokens_cached",
@@ -23,15 +23,15 @@ MOST_REMEMBERED = 64
 
 
 @dataclass(slots=True)
-class _Seen:
+class _Reading:
     at: float
     run: tuple[int, ...]
     highest: Counter[str] = field(default_factory=Counter)
 
 
-class Growth:
+class CounterDeltas:
     def __init__(self) -> None:
-        self._seen: dict[str, _Seen] = {}
+        self._seen: dict[str, _Reading] = {}
 
     def __contains__(self, instance_id: str) -> bool:
         return instance_id in self._seen
@@ -44,10 +44,10 @@ class Growth:
         # One that is out of reach shows zeros, and may come back with its old counts. In a
         # container, a new run may have the pids of the last.
         if seen is None or seen.run != run or (counts.total() and seen.highest - counts):
-            seen = self._seen[instance.id] = _Seen(now, run)
-        grown = counts - seen.highest
+            seen = self._seen[instance.id] = _Reading(now, run)
+        delta = counts - seen.highest
         seen.at, seen.highest = now, seen.highest | counts
-        return grown
+        return delta
 
     def forget_departed(self, now: float) -> list[str]:
         """Call it after `since_last`, with the same time. Returns the ids that it has dropped."""
