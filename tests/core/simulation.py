@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 
 from splitserve.core.commands import Deliver, GaveUp, Send, Stalled
 from splitserve.core.router.dispatcher import Dispatcher
-from splitserve.core.router.policies import CacheAware, Route
+from splitserve.core.router.policies import CacheAware
+from splitserve.core.router.request_state import Route
 from splitserve.protocol.request import Request, Token
 from tests.core.node import POISON, TICK_S, TIMEOUTS, Node, chain, right_tokens, score, steer
 
@@ -72,7 +73,7 @@ class Front:
     def __init__(self, world, link, policy, **options):
         self.world, self.link, self.policy = world, link, Pinned(policy)
         self.dispatcher = Dispatcher(self.policy, TIMEOUTS, **options)
-        self.members = self.dispatcher.members.by_link
+        self.members = self.dispatcher.instances.by_link
         self.gave_up = 0
         self.stalls = []
 
@@ -240,10 +241,11 @@ class World:
             if node.is_dead or any(held) or node.core.kv.swap.in_use:
                 return False
         for front in self.fronts:
-            assert front.dispatcher.in_flight == front.dispatcher.waiting == 0
+            requests = front.dispatcher.requests
+            assert len(requests.by_id) == requests.waiting.total() == 0
             for each in front.members.values():
                 assert each.queued_tokens == each.streams == each.stream_tokens == 0
-                assert not each.is_trying_a_suspect
+                assert not each.has_isolated_request
         return True
 
     def _check(self, client):

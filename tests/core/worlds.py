@@ -34,7 +34,7 @@ def auto_mode(seed, nodes):
         "policy": draw.choice(
             [partial(AutoPolicy, objectives), partial(Restless, objectives, draw)]
         ),
-        "aims_at": objectives,
+        "objectives": objectives,
         "cores": draw.choice([0, 0, 4]),
     }
 

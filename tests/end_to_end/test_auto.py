@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from splitserve.config.engine import EngineConfig
-from splitserve.core.router.policies import Route
+from splitserve.core.router.request_state import Route
 from splitserve.errors import ConfigError
 from splitserve.models.loader.source import find_model
 from splitserve.protocol.request import Request
@@ -49,7 +49,7 @@ def test_tokens_are_right_when_a_full_pool_brings_in_the_second_instance(engine)
 
 def test_either_instance_can_take_either_role(engine, monkeypatch):
     dispatcher = engine.deployment._dispatcher
-    members = list(dispatcher.members.by_link.values())
+    members = list(dispatcher.instances.by_link.values())
     for turn, pair in enumerate((members, members[::-1])):
         route, prompt = Route(*pair, 50, []), random_prompt(50, f"role {turn}")
         monkeypatch.setattr(dispatcher._policy, "route", lambda *_, route=route: route)
@@ -65,7 +65,7 @@ def test_a_stream_outlives_the_instance_that_was_given_all_the_cores(engine):
     def kill_at_the_second_token(event):
         stream(event)
         if len(stream.tokens) == 2:
-            [busy] = [each for each in deployment._members.values() if each.is_busy]
+            [busy] = [each for each in deployment._instances.values() if each.is_busy]
             os.kill(busy.info.pids[0], signal.SIGKILL)
 
     request = Request(prompt=PROMPTS[0], max_tokens=100)

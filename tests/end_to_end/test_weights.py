@@ -107,7 +107,7 @@ def test_ranks_with_the_same_shard_map_one_sealed_copy_until_the_deployment_clos
 
 def test_every_layout_and_copy_reports_the_version_of_the_files(tiny_llama, weights):
     with Engine(weights.parent, prefill_tp=2) as engine:
-        members = engine.deployment._members.values()
+        members = engine.deployment._instances.values()
         versions = {member.info.fingerprint.weights_version for member in members}
         assert versions == {engine.status().weights_version}
     assert versions == {weights_version(find_model(tiny_llama))}

@@ -20,7 +20,7 @@ ENDLESS = SamplingParams(max_tokens=None, ignore_eos=True)
 
 
 def wait_until_idle(llm):
-    members = llm._engine.router._members
+    members = llm._engine.router._instances
     stale = {member: member.load for member in list(members.values())}
     wait_until(lambda: all(m.load is not stale.get(m) for m in list(members.values())), "reports")
     wait_until(lambda: is_idle(msgspec.to_builtins(llm.status())), "the engine to hold nothing")

@@ -67,7 +67,7 @@ def test_killing_a_pipelined_decode_instance_midway_changes_nothing(llm, tiny_ll
     expected = answers(llm, 400)
     with LLM(tiny_llama, dtype="float32", decode_pp=2) as doomed, ThreadPoolExecutor() as pool:
         ranks = [psutil.Process(pid) for pid in doomed.status().instances[1].pids]
-        flights = doomed._engine.router._dispatcher._flights
+        flights = doomed._engine.router._dispatcher.requests.by_id
 
         def shortest():
             return min((len(flight.output) for flight in list(flights.values())), default=0)

@@ -82,7 +82,7 @@ class Engine:
 
     def clean_status(self):
         """The status once nothing is held, as every instance has reported since this call."""
-        members = self.deployment._members
+        members = self.deployment._instances
         stale = self.on_loop(lambda: {member: member.load for member in members.values()})
 
         def clean():

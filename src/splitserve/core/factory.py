@@ -26,8 +26,8 @@ def make_dispatcher(config: EngineConfig) -> Dispatcher:
         policy,
         router_timeouts(config),
         hands_off=config.mode != "colocated",
-        aims_at=objectives if config.mode == "auto" else None,
-        shed_past=objectives if config.shed_late else None,
+        objectives=objectives if config.mode == "auto" else None,
+        shed_objectives=objectives if config.shed_late else None,
         max_delay_s=MAX_DELAY_TTFTS * config.ttft_slo,
     )
 

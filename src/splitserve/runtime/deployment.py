@@ -43,7 +43,7 @@ class Deployment(Router):
             instances,
             self._launcher,
             self._on_change,
-            self._break_down,
+            self._close_on_error,
             restart=config.restart,
         )
         self._cluster_key: CompatibilityKey | None = None
@@ -72,11 +72,11 @@ class Deployment(Router):
         for info in infos:
             self._add(info)
         # The dispatcher gives up an instance that does not answer, and a handshake has a deadline.
-        pairs = self._dispatcher.pairs
-        while len(self._dispatcher.members.usable()) < len(infos) or pairs.unproven:
+        handshakes = self._dispatcher.handshakes
+        while len(self._dispatcher.instances.usable()) < len(infos) or handshakes.pending:
             self._changed.clear()
             await self._changed.wait()
-            errors = [each.error for each in supervised.values() if each.error] + pairs.errors
+            errors = [each.error for each in supervised.values() if each.error] + handshakes.errors
             if errors or self._closing:
                 raise WorkerError(errors[0] if errors else self.unhealthy())
 
@@ -86,7 +86,7 @@ class Deployment(Router):
 
     def _instance_statuses(self) -> list[InstanceStatus]:
         return [
-            supervised_status(each, self._members.get(each.info.address) if each.info else None)
+            supervised_status(each, self._instances.get(each.info.address) if each.info else None)
             for each in self._supervisor.instances.values()
         ]
 
@@ -97,8 +97,8 @@ class Deployment(Router):
     def _on_usable(self, instance: InstanceInfo) -> None:
         self._changed.set()
 
-    def _on_proof(self, verdict: HandshakeResult) -> None:
-        super()._on_proof(verdict)
+    def _on_handshake(self, verdict: HandshakeResult) -> None:
+        super()._on_handshake(verdict)
         self._changed.set()
 
     def _on_unreachable(self, instance: InstanceInfo, cause: str) -> None:
@@ -117,5 +117,5 @@ class Deployment(Router):
         elif instance.error:
             if instance.info:
                 self._remove(instance.info, instance.error)
-            if not self._members and not self._expects_an_instance():
+            if not self._instances and not self._expects_an_instance():
                 self._fail_all(instance.error)

@@ -68,7 +68,7 @@ def build_app(
     for router in free:
         app.include_router(router)
     admitting = admission.guarding(app, _paths(generating) | _paths(tokenising))
-    watched = monitor.watching(admitting, _paths(generating))
+    watched = monitor.middleware(admitting, _paths(generating))
     if settings.allowed.origins:
         # Outside the app, so that a page can read even its 500s.
         watched = CORSMiddleware(

@@ -18,7 +18,7 @@ from splitserve.frontend.generation import Generation
 from splitserve.frontend.outputs import Delta
 from splitserve.server.http.errors import error_response
 from splitserve.server.http.middleware import direct_send
-from splitserve.server.monitoring.exchange import Exchange
+from splitserve.server.monitoring.request_record import TrackedRequest
 
 
 class GenerationResponse(Response, ABC):
@@ -45,7 +45,7 @@ class GenerationResponse(Response, ABC):
         """The JSON of a finished request that is not streamed."""
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        Exchange.of(scope).follow(self._generations, self._outputs)
+        TrackedRequest.of(scope).follow(self._generations, self._outputs)
         watcher = asyncio.create_task(self._watch_client(receive))
         try:
             self._submit()
@@ -60,7 +60,7 @@ class GenerationResponse(Response, ABC):
                 await whole(scope, receive, send)
         finally:
             watcher.cancel()
-            Exchange.of(scope).error = self._error
+            TrackedRequest.of(scope).error = self._error
             self._abort()
 
     def _submit(self) -> None:

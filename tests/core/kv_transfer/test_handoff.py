@@ -116,7 +116,7 @@ def test_a_pair_whose_proof_fails_is_routed_around_until_it_passes():
 
     assert hand_offs() == [(0, 0), (6, 0)]
     world.broken_paths.clear()
-    world.run_until(lambda: not world.dispatcher.pairs.unproven)
+    world.run_until(lambda: not world.dispatcher.handshakes.pending)
     assert hand_offs() == [(3, 0), (9, 0)]
 
 

@@ -141,7 +141,7 @@ def test_a_full_queue_still_takes_another_keys_share():
     for _ in range(9):
         send(world, 10, 1000, tenant=b"flood")
     wait(world, 0.5)
-    may_queue = world.dispatcher.may_queue
+    may_queue = world.dispatcher.requests.may_queue
     assert not may_queue(1, b"flood", 8)
     assert may_queue(4, b"other", 8)
     assert not may_queue(5, b"other", 8)

@@ -58,7 +58,7 @@ class Curve(msgspec.Struct, frozen=True, kw_only=True):
     def seconds(self, shape: StepShape) -> float:
         return (
             self.tokens.seconds(shape.tokens)
-            + self.draws.seconds(shape.draws)
+            + self.draws.seconds(shape.logit_rows)
             + self.stream_s * shape.streams
             + self.stream_context_s * shape.stream_context
             + self.prompt_context_s * shape.prompt_context

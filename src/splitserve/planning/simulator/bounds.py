@@ -41,7 +41,7 @@ class ReplicaBounds:
     def step_s(self, shape: StepShape) -> tuple[float, float]:
         """The least time between such steps, and the time that one takes from end to end."""
         stage_s = [cost(shape) for cost in self._stages]
-        host_s = self._costs.host.between_steps_s(shape.draws)
+        host_s = self._costs.host.between_steps_s(shape.logit_rows)
         whole_s = host_s + sum(stage_s) + (len(stage_s) - 1) * self._costs.stage_hop_s(shape.tokens)
         return max(*stage_s, host_s, whole_s / self._limits.max_steps_in_flight), whole_s
 
@@ -177,5 +177,5 @@ def _fluid_shape(mean: MeanRequest, prompts: float, streams: float) -> StepShape
         stream_context=round(streams * mean.decode_context),
         prompt_tokens=round(prompts * mean.computed),
         prompt_pairs=round(prompts * mean.pairs),
-        draws=count + round(prompts),
+        logit_rows=count + round(prompts),
     )

@@ -87,7 +87,7 @@ class SimulatedInstance:
     def _begin_step(self, plan: StepPlan) -> None:
         clock, shape = self._clock, step_shape(plan.chunks)
         if self.placement.is_instant:
-            clock.at(clock.now, self._end_step, shape.draws)
+            clock.at(clock.now, self._end_step, shape.logit_rows)
             return
         swap_s = (len(plan.swap_in) + len(plan.swap_out)) * self._swap_block_s
         threads = plan.threads or self._threads
@@ -104,7 +104,7 @@ class SimulatedInstance:
                 ready_at += self._hop_s(stage, shape)
             ready_at = self._free_at[stage] = max(ready_at, self._free_at[stage]) + seconds
             self.usage.stage_busy_s[stage] += seconds
-        clock.at(ready_at, self._end_step, shape.draws)
+        clock.at(ready_at, self._end_step, shape.logit_rows)
 
     def _hop_s(self, stage: int, shape: StepShape) -> float:
         same_node = self._stage_ranks[stage - 1][0].node == self._stage_ranks[stage][0].node
@@ -127,7 +127,7 @@ class SimulatedInstance:
         if queue:
             self._run_stage(stage)
         if (stage := stage + 1) == len(self._queues):
-            self._end_step(step.shape.draws)
+            self._end_step(step.shape.logit_rows)
             return
         # A short step can't overtake a long one on the way.
         self._free_at[stage] = max(self._free_at[stage], clock.now + self._hop_s(stage, step.shape))

@@ -150,7 +150,7 @@ class _Simulator:
         self.clock.at(self._queue(own_s, host.client_request_s), self._submit, number, request)
 
     def _submit(self, number: int, request: WorkloadRequest) -> None:
-        if self._dispatcher.waiting >= self._config.max_waiting_requests:
+        if self._dispatcher.requests.waiting.total() >= self._config.max_waiting_requests:
             self._end(number, RequestResult(request, error=QUEUE_FULL))
             return
         prompt = prompt_token_ids(request, self._config.seed or 0)

@@ -59,7 +59,7 @@ class KVRoleDeployment(Deployment):
 
     @property
     def _instance(self) -> InstanceInfo | None:
-        return next((member.info for member in self._members.values()), None)
+        return next((member.info for member in self._instances.values()), None)
 
     async def _stop(self) -> None:
         if self._peer_connections:
