@@ -91,12 +91,12 @@ class LearnedCosts(msgspec.Struct, frozen=True, kw_only=True):
         factor = (self.threads / threads) ** self.scaling
         return msgspec.structs.replace(self.scaled(factor, factor), threads=threads)
 
-    def scaled(self, reading: float, computing: float) -> "LearnedCosts":
+    def scaled(self, memory_bound: float, compute_bound: float) -> "LearnedCosts":
         return msgspec.structs.replace(
             self,
-            floor_s=self.floor_s * reading,
-            stream_s=self.stream_s * reading,
-            context_s=self.context_s * reading,
-            token_s=self.token_s * computing,
-            pair_s=self.pair_s * computing,
+            floor_s=self.floor_s * memory_bound,
+            stream_s=self.stream_s * memory_bound,
+            context_s=self.context_s * memory_bound,
+            token_s=self.token_s * compute_bound,
+            pair_s=self.pair_s * compute_bound,
         )

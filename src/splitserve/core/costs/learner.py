@@ -1,7 +1,7 @@
 """What steps cost on this instance, learned from its own as they run.
 
     steps of like shape share a running mean -> a regression over those means, now and then
-    -> two factors, for reading and for computing, that follow the drift in between
+    -> two factors, for memory-bound and compute-bound time, that follow the drift in between
 
 Means by shape keep a long spell of decoding from erasing what prompts cost. A change of speed that
 comes with a change of threads is put down to the threads.
@@ -71,7 +71,8 @@ class CostLearner:
                 self._probes, self.wants_half_threads = self._probes + 1, True
         else:
             self._decode_steps += 1
-            if self._steps > _FIRST_STEPS and self._decode_steps % _DECODE_STEPS_A_SAMPLE:
+            is_settled = self._steps > _FIRST_STEPS and idle_s <= STALE_AFTER_S
+            if is_settled and self._decode_steps % _DECODE_STEPS_A_SAMPLE:
                 return
         self.observe(step_shape(plan.chunks), plan.threads or 1, seconds, idle_s)
 

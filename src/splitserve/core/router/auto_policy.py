@@ -54,15 +54,13 @@ class AutoPolicy(Policy):
         out_of_role = "decode" if is_long else "prefill"
 
         def cost_s(instance: InstanceView) -> float:
-            penalty = _OUT_OF_ROLE * (instance.role == out_of_role) + (
-                not instance.has_room(length)
-            )
+            penalty = _OUT_OF_ROLE * (instance.role == out_of_role)
+            penalty += not instance.has_room(length)
             return self._first_token_s(instance, hits, length) + penalty * self._ttft_s
 
         if self._round_robin:
-            prefill = self._round_robin.next(
-                [m for m in instances if m.role != out_of_role] or instances
-            )
+            in_role = [each for each in instances if each.role != out_of_role]
+            prefill = self._round_robin.next(in_role or instances)
         else:
             prefill = min(instances, key=cost_s)
             if not prefill.has_room(length) or cost_s(prefill) > _OVERLOADED * self._ttft_s:
@@ -74,9 +72,7 @@ class AutoPolicy(Policy):
     def tick(self, instances: list[InstanceView], now: float) -> None:
         if known := list(filter(None, map(_trusted_costs, instances))):
             self._default_costs = sorted(known, key=lambda costs: costs.token_s)[len(known) // 2]
-        generated = {
-            instance: instance.load.tokens_generated for instance in instances if instance.load
-        }
+        generated = {each: each.load.tokens_generated for each in instances if each.load}
         for instance, count in generated.items():
             tokens = count - self._generated.get(instance, count)
             context = instance.all_stream_tokens / max(instance.all_streams, 1)
@@ -115,12 +111,12 @@ class AutoPolicy(Policy):
         if prefill.role != "prefill" and here_s <= usual_s:
             return prefill
         readers = [
-            instance
-            for instance in instances
-            if instance.role != "prefill"
-            and instance is not prefill
-            and prefill not in instance.unreachable
-            and may_hand_off(prefill.info, instance.info, roles_change=True)
+            each
+            for each in instances
+            if each.role != "prefill"
+            and each is not prefill
+            and prefill not in each.unreachable
+            and may_hand_off(prefill.info, each.info, roles_change=True)
         ]
         best = min(readers, key=lambda each: (step_s(each), each.all_streams), default=prefill)
         there_s = step_s(best)
@@ -131,18 +127,18 @@ class AutoPolicy(Policy):
     ) -> list[InstanceView]:
         """Of instances that share cores, keeps one, unless it is full or two would be faster."""
         for pool in core_pools(instances):
-            roomy = [instance for instance in pool if instance.has_room(length)]
-            busy = [instance for instance in pool if instance.is_busy]
+            roomy = [each for each in pool if each.has_room(length)]
+            busy = [each for each in pool if each.is_busy]
             if len(busy) == 1 and self._has_long_queue(busy[0]):
                 roomy = busy  # a later request on another would take cores from that queue
             elif not roomy:
                 continue
-            chosen = max(roomy, key=lambda m: (m.streams, hits.cached(m), m.recent_tokens))
+            chosen = max(
+                roomy, key=lambda each: (each.streams, hits.cached(each), each.recent_tokens)
+            )
             prompts_s = self._costs(chosen).prompt_s(0, chosen.queued_tokens + length)
             if chosen.role == "both" and self._is_one_batch_faster(pool, prompts_s):
-                instances = [
-                    instance for instance in instances if instance is chosen or instance not in pool
-                ]
+                instances = [each for each in instances if each is chosen or each not in pool]
         return instances
 
     def _has_long_queue(self, instance: InstanceView) -> bool:
@@ -150,12 +146,11 @@ class AutoPolicy(Policy):
 
     def _is_one_batch_faster(self, pool: list[InstanceView], prompts_s: float) -> bool:
         """Whether one batch on all the cores beats a batch for each instance on its share."""
-        chosen, ways = max(pool, key=lambda instance: instance.streams), len(pool)
-        assert chosen.info.cores is not None
-        costs = self._costs(chosen).on(chosen.info.cores.threads)
-        work_s = costs.streams_s(chosen.streams, chosen.stream_tokens) + min(
-            prompts_s, self._tpot_s
-        )
+        busiest, ways = max(pool, key=lambda each: each.streams), len(pool)
+        assert busiest.info.cores is not None
+        costs = self._costs(busiest).on(busiest.info.cores.threads)
+        streams_s = costs.streams_s(busiest.streams, busiest.stream_tokens)
+        work_s = streams_s + min(prompts_s, self._tpot_s)
         together_s = max(costs.floor_s, costs.overhead_s + work_s)
         # Each would read all the weights, through the same memory.
         apart_s = max(
@@ -166,10 +161,8 @@ class AutoPolicy(Policy):
 
 def prefill_slowdown(instance: InstanceView, costs: LearnedCosts, tpot_s: float) -> float:
     """How many times longer prompts take there, since they get what the streams leave of a TPOT."""
-    overhead_s = costs.overhead_s + costs.streams_s(
-        instance.all_streams, instance.all_stream_tokens
-    )
-    taken = overhead_s / (MEAN_GAP * max(tpot_s, 1e-6))
+    streams_s = costs.streams_s(instance.all_streams, instance.all_stream_tokens)
+    taken = (costs.overhead_s + streams_s) / (MEAN_GAP * max(tpot_s, 1e-6))
     # Past nine tenths it stays finite, and still rises with the streams.
     return 1 / (1 - taken) if taken < 0.9 else 10 * taken / 0.9
 
@@ -182,4 +175,4 @@ def _trusted_costs(instance: InstanceView) -> LearnedCosts | None:
 
 def _have_set_roles(instances: list[InstanceView]) -> bool:
     """Whoever starts an instance with a role has chosen its layout for that, so the role stands."""
-    return any(instance.info.role != "both" for instance in instances)
+    return any(each.info.role != "both" for each in instances)

@@ -22,7 +22,7 @@ def core_pools(instances: Iterable[InstanceView]) -> list[list[InstanceView]]:
 def allocate_cores(instances: Iterable[InstanceView], *, repeat: bool = False) -> list[Send]:
     sends = []
     for pool in core_pools(instances):
-        busy = [instance for instance in pool if instance.is_busy]
+        busy = [each for each in pool if each.is_busy]
         for place, instance in enumerate(busy):
             assert instance.info.cores is not None
             threads = max(1, (instance.info.cores.threads + place) // len(busy))

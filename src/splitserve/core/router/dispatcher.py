@@ -28,7 +28,7 @@ from splitserve.protocol.instance_info import InstanceInfo
 from splitserve.protocol.messages import Attempt, Message
 from splitserve.protocol.request import Request, Timeline, Token
 
-_MAX_ATTEMPTS_WITHOUT_TOKEN = 8
+_MAX_RETRIES = 8  # with no token between
 _MOVE_AFTER = 0.1  # of the bound on a request's delay
 
 
@@ -53,11 +53,7 @@ class Dispatcher:
         self._hands_off = hands_off
         self._objectives = objectives
         self._max_delay_s = max_delay_s
-        self._shedder = (
-            Shedder(shed_objectives, has_slo_scheduler=bool(objectives))
-            if shed_objectives
-            else None
-        )
+        self._shedder = shed_objectives and Shedder(shed_objectives, is_auto=bool(objectives))
         self._shares_cores = False
         self._unrouted: dict[RequestState, None] = {}  # in order of arrival
         self._unsent: dict[RequestState, None] = {}  # until their instances prove to be alive
@@ -116,9 +112,8 @@ class Dispatcher:
                 if had_isolated and not instance.has_isolated_request:
                     self._start_unrouted(now)
             case messages.PhaseReached(attempt, phase):
-                if (state := self.requests.find(attempt)) and getattr(
-                    state.timeline, phase
-                ) is None:
+                state = self.requests.find(attempt)
+                if state and getattr(state.timeline, phase) is None:
                     setattr(state.timeline, phase, now)
             case messages.Failed(attempt):
                 if state := self.requests.find(attempt):
@@ -166,27 +161,22 @@ class Dispatcher:
         for state in self.requests if idle else ():
             if now - state.timeline.submitted < _MOVE_AFTER * self._max_delay_s:
                 break
-            if (
-                not (state.active and state.is_movable)
-                or state.active.route.prefill in skipped | idle
-            ):
+            queued_at = state.active and state.active.route.prefill
+            if queued_at is None or not state.is_movable or queued_at in skipped | idle:
                 continue
             if (route := self._route(state, now)) and route.prefill in idle:
                 self._resubmit(state, now, route)
             else:
-                skipped.add(state.active.route.prefill)
+                skipped.add(queued_at)
 
     def _poll_instances(self, now: float) -> None:
         """Each poll also asks after the requests there that have been quiet for a while."""
         quiet: dict[InstanceView, list[Attempt]] = defaultdict(list)
         prompts: dict[InstanceView, list[Attempt]] = defaultdict(list)
+        quiet_s = self._timeouts.quiet_s
         for state in self.requests:
             active = state.active
-            if (
-                active is None
-                or not active.is_sent
-                or now - active.heard_at < self._timeouts.quiet_s
-            ):
+            if active is None or not active.is_sent or now - active.heard_at < quiet_s:
                 continue
             if active.out_of_order:  # the token before them was lost
                 self._retry(state, active.route.decode, now)
@@ -198,9 +188,8 @@ class Dispatcher:
         idle = {each for each in self.instances.usable() if each.is_idle}
         for each in self.instances.by_link.values():
             is_peer_idle = len(idle) > (each in idle)
-            self._commands.append(
-                self.instances.poll(each, quiet[each], prompts[each], is_peer_idle)
-            )
+            poll = self.instances.poll(each, quiet[each], prompts[each], is_peer_idle)
+            self._commands.append(poll)
 
     def _recover_stalls(
         self, instance: InstanceView, report: messages.InstanceReport, now: float
@@ -256,7 +245,10 @@ class Dispatcher:
         self._send_if_alive(state, now)
 
     def _send_if_alive(self, state: RequestState, now: float) -> None:
-        """Instances often die together, and a request must not be blamed for those already dead."""
+        """After a loss, waits for the route's instances to answer a poll.
+
+        Instances often die together, and a request must not be blamed for those already dead.
+        """
         active, lost_at = state.active, state.last_loss_at
         assert active is not None
         ends = active.route.instances
@@ -341,12 +333,10 @@ class Dispatcher:
             self._resubmit(state, now)
 
     def _retry(self, state: RequestState, instance: InstanceView, now: float) -> None:
-        state.attempts_without_token += 1
+        state.retries += 1
         instance.tokenizer_digest = None
-        if state.attempts_without_token >= _MAX_ATTEMPTS_WITHOUT_TOKEN:
-            cause = (
-                f"{instance.info.id} lost the request {_MAX_ATTEMPTS_WITHOUT_TOKEN} times in a row"
-            )
+        if state.retries >= _MAX_RETRIES:
+            cause = f"{instance.info.id} lost the request {_MAX_RETRIES} times in a row"
             self._fail(state, WorkerError(cause), now)
         else:
             self._resubmit(state, now)
@@ -363,11 +353,9 @@ class Dispatcher:
     def _abort_attempt(self, state: RequestState) -> None:
         self._unsent.pop(state, None)
         if active := state.active:
-            for instance in active.route.instances:
-                if self.instances.by_link.get(instance.info.address) is instance:
-                    self._commands.append(
-                        Send(instance.info.address, messages.Abort(state.attempt))
-                    )
+            for each in active.route.instances:
+                if self.instances.by_link.get(each.info.address) is each:
+                    self._commands.append(Send(each.info.address, messages.Abort(state.attempt)))
             active.close()
             state.active = None
 

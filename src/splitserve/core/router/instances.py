@@ -112,7 +112,7 @@ class InstanceTable:
         self.prefixes.forget(instance.bit)
 
     def usable(self) -> list[InstanceView]:
-        return [instance for instance in self.by_link.values() if instance.is_usable]
+        return [each for each in self.by_link.values() if each.is_usable]
 
     def able_to_serve(self, request: Request) -> list[InstanceView]:
         length = len(request.prompt) + request.max_tokens
@@ -149,4 +149,4 @@ class InstanceTable:
         for instance in self.by_link.values():
             instance.silent_s += elapsed_s
             instance.recent_tokens *= kept
-        return [instance for instance in self.by_link.values() if instance.silent_s > timeout_s]
+        return [each for each in self.by_link.values() if each.silent_s > timeout_s]

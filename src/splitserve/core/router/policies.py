@@ -43,15 +43,15 @@ class Policy(Protocol):
 
 def prefill_choices(instances: list[InstanceView]) -> list[InstanceView]:
     """With no instance of a role, the other role does both jobs."""
-    return [instance for instance in instances if instance.info.role != "decode"] or instances
+    return [each for each in instances if each.info.role != "decode"] or instances
 
 
 def decode_choices(prefill: InstanceView, instances: list[InstanceView]) -> list[InstanceView]:
-    instances = [instance for instance in instances if prefill not in instance.unreachable]
+    instances = [each for each in instances if prefill not in each.unreachable]
     if prefill.info.role == "prefill":
-        return [instance for instance in instances if instance.info.role != "prefill"] or [prefill]
+        return [each for each in instances if each.info.role != "prefill"] or [prefill]
     if prefill.info.role == "both":
-        return [prefill, *(instance for instance in instances if instance.info.role == "decode")]
+        return [prefill, *(each for each in instances if each.info.role == "decode")]
     return [prefill]
 
 
@@ -90,7 +90,7 @@ class CacheAware(Policy):
         choices = prefill_choices(instances)
         cached, best, weight = hits.cached, hits.best, hits.weight
         slowness = _relative_token_times(choices)
-        decodes_too = in_place or not any(m.info.role == "decode" for m in instances)
+        decodes_too = in_place or not any(each.info.role == "decode" for each in instances)
 
         def prefill_cost(instance: InstanceView) -> float:
             tokens = instance.all_queued_tokens + length - best + (best - cached(instance)) * weight
@@ -103,7 +103,9 @@ class CacheAware(Policy):
         prefill = min(choices, key=prefill_cost)
         choices = [prefill] if in_place else decode_choices(prefill, instances)
         # A cached prefix saves only a copy, so it decides between near equals.
-        decode = min(choices, key=lambda m: _decode_cost(m, length) - 1.5 * cached(m) / length)
+        decode = min(
+            choices, key=lambda each: _decode_cost(each, length) - 1.5 * cached(each) / length
+        )
         return Route(prefill, decode, length - cached(prefill), hits.keys)
 
     def hits(
@@ -114,11 +116,8 @@ class CacheAware(Policy):
         prefixes: PrefixIndex,
     ) -> CacheHits:
         size = instances[0].info.fingerprint.block_size
-        keys = (
-            prefix_keys(state.token_ids, size, state.request.cache_salt)
-            if len(instances) > 1
-            else []
-        )
+        salt = state.request.cache_salt
+        keys = prefix_keys(state.token_ids, size, salt) if len(instances) > 1 else []
         tokens = {bit: depth * size for bit, depth in prefixes.depths(keys).items()}
         best = max(tokens.get(instance.bit, 0) for instance in choices) if tokens else 0
         weight = self._copy_weight(keys[best // size - 1] if best else None, len(choices))
@@ -140,11 +139,11 @@ class CacheAware(Policy):
 def _relative_token_times(instances: list[InstanceView]) -> dict[InstanceView, float]:
     """Each one's time for a prompt token, over the mean, where that is more than noise."""
     times = {
-        instance: costs.prefill_token_s
-        for instance in instances
-        if (costs := instance.costs) and costs.prefill_steps >= _FEWEST_STEPS_TO_COMPARE
+        each: costs.prefill_token_s
+        for each in instances
+        if (costs := each.costs) and costs.prefill_steps >= _FEWEST_STEPS_TO_COMPARE
     }
-    total_s = sum(times.values())
+    total_s = sum(times.values()) or 1.0
     ratios = {instance: token_s * len(times) / total_s for instance, token_s in times.items()}
     return {instance: ratio for instance, ratio in ratios.items() if not 0.6 < ratio < 1.6}
 

@@ -102,7 +102,7 @@ class RequestState:
     last_loss_at: float | None = None
     losses: int = 0
     tokens_since_loss: int = 0
-    attempts_without_token: int = 0
+    retries: int = 0  # since its last token
     stalls: list[Stall] = field(default_factory=list)  # since its last token
     avoids: InstanceView | None = None  # where it last stalled
 
@@ -144,7 +144,7 @@ class RequestState:
     def advance(self, token: Token, now: float) -> None:
         assert self.active is not None
         self.output.append(token.token_id)
-        self.active.heard_at, self.attempts_without_token = now, 0
+        self.active.heard_at, self.retries = now, 0
         self.active.grow()
         if self.stalls:
             self.stalls, self.avoids = [], None

@@ -73,6 +73,6 @@ class RolePlanner:
 
 def _assign(instances: list[InstanceView], prefills: int) -> None:
     """Prefill instances keep their role if they can. New ones are those with the fewest streams."""
-    ranked = sorted(instances, key=lambda instance: (instance.role != "prefill", instance.streams))
+    ranked = sorted(instances, key=lambda each: (each.role != "prefill", each.streams))
     for place, instance in enumerate(ranked):
         instance.role = "both" if prefills <= 0 else "prefill" if place < prefills else "decode"

@@ -19,10 +19,10 @@ _BURST_TPOTS = 20.0  # of prompt work, which a stream of usual length can make u
 
 
 class Shedder:
-    def __init__(self, objectives: SLOConfig, *, has_slo_scheduler: bool) -> None:
-        """With `SLOScheduler`, an instance keeps prompts from delaying its streams by itself."""
+    def __init__(self, objectives: SLOConfig, *, is_auto: bool) -> None:
+        """In auto mode, an instance keeps prompts from delaying its streams by itself."""
         self._objectives = objectives
-        self._has_slo_scheduler = has_slo_scheduler
+        self._is_auto = is_auto
         # By each instance's bit: when its streams will have made up for the prompts sent so far.
         self._made_up_at: dict[int, float] = {}
 
@@ -31,7 +31,7 @@ class Shedder:
         self._check_first_token(route)
         if request.max_tokens > 1:
             self._check_later_tokens(route, len(request.prompt))
-        if not self._has_slo_scheduler and route.prefill.info.role != "prefill":
+        if not self._is_auto and route.prefill.info.role != "prefill":
             self._limit_prompt_rate(route, now)
 
     def _check_first_token(self, route: Route) -> None:
@@ -41,7 +41,7 @@ class Shedder:
         tokens = _QUEUE_MARGIN * instance.all_queued_tokens + route.uncached_tokens
         if costs := instance.costs:  # the prompt's last step must still pass the later stages
             tokens += (instance.info.layout.pp - 1) * min(tokens, costs.most_tokens)
-            if self._has_slo_scheduler:
+            if self._is_auto:
                 tokens *= prefill_slowdown(instance, costs, self._objectives.tpot_s)
         if (ttft_s := tokens * instance.prefill_token_s) > limit_s:
             raise OverloadedError(

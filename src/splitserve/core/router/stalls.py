@@ -44,18 +44,16 @@ class Watchdog:
     def is_stalled(self, state: RequestState, instance: InstanceView, wait: Wait | None) -> bool:
         """Takes one instance's word on what the request waits for."""
         assert state.active is not None
-        stall_timers, tokens = state.active.stall_timers, len(state.output)
-        timer = stall_timers.get(instance)
+        timers, tokens = state.active.stall_timers, len(state.output)
+        timer = timers.get(instance)
         if timer is None or timer.wait != wait or timer.tokens != tokens:
-            stall_timers[instance] = StallTimer(wait, tokens, instance.responsive_s)
+            timers[instance] = StallTimer(wait, tokens, instance.responsive_s)
             return False
         if wait is None:
             return False
         if wait.what == "handoff":
             # The other instance is to blame, unless each only waits for the other.
-            is_mutual = all(
-                each.wait and each.wait.what == "handoff" for each in stall_timers.values()
-            )
+            is_mutual = all(each.wait and each.wait.what == "handoff" for each in timers.values())
             if not (is_mutual and instance is state.active.route.decode):
                 timer.since = instance.responsive_s
         return instance.responsive_s - timer.since >= max(self._timeout_s, wait.patience_s)
@@ -124,11 +122,8 @@ class Watchdog:
         return _ESCALATION[level]
 
     def _report(self, state: RequestState, stall: Stall, now: float) -> None:
-        if (
-            stall.recovery == "wait"
-            and state.stalls
-            and _group_key(state.stalls[-1]) == _group_key(stall)
-        ):
+        is_repeat = state.stalls and _group_key(state.stalls[-1]) == _group_key(stall)
+        if is_repeat and stall.recovery == "wait":
             return
         state.stalls.append(stall)
         self.count += 1

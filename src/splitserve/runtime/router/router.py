@@ -1,7 +1,6 @@
 """The front end's side of a cluster: token ids go in, and tokens or an error come out.
 
-A subclass supplies the instances. It lives on one event loop, and no method is
-safe to call from another thread.
+A subclass supplies the instances. It lives on one event loop, and no method is thread-safe.
 """
 
 import asyncio
@@ -101,8 +100,9 @@ class Router(ABC):
             raise WorkerError(cause)
         limit = self._config.max_waiting_requests
         if not self._requests.may_queue(count, tenant, limit):
+            waiting = self._requests.waiting.total()
             raise OverloadedError(
-                f"{self._requests.waiting.total()} requests are waiting, and {count} more would pass "
+                f"{waiting} requests are waiting, and {count} more would pass "
                 f"--max-waiting-requests {limit}; try again later"
             )
 

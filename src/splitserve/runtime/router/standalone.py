@@ -181,7 +181,7 @@ class StandaloneRouter(Router):
         return MemberStatus(error=self._errors.get(info.incarnation))
 
     def _on_message(self, link: PeerLink, message: AnyMessage) -> None:
-        view = self._instances.get(link) if isinstance(message, InstanceReport) else None
+        view = self._instances.get(link)
         if (
             view
             and isinstance(message, InstanceReport)

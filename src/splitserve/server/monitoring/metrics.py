@@ -188,24 +188,18 @@ class Metrics:
         self._met = self._declare(Counter, "slo_requests_met", "Requests that met both objectives.")
 
     def _declare_server(self) -> None:
-        def unlabelled(kind: type[_Metric], name: str, help: str) -> _Metric:
+        def total(kind: type[_Metric], name: str, help: str) -> _Metric:
             return self._declare(kind, name, help, ()).labels(self._model_name)
 
-        self._in_flight = unlabelled(
-            Gauge, "num_requests_in_flight", "Requests accepted and not ended."
-        )
-        self._failovers = unlabelled(
-            Counter, "failovers", "Moves of a request from a lost instance."
-        )
-        self._stalls = unlabelled(
-            Counter, "stalls", "Times that nothing moved a request for too long."
-        )
-        self._attainment = unlabelled(
+        self._in_flight = total(Gauge, "num_requests_in_flight", "Requests accepted and not ended.")
+        self._failovers = total(Counter, "failovers", "Moves of a request from a lost instance.")
+        self._stalls = total(Counter, "stalls", "Times that nothing moved a request for too long.")
+        self._attainment = total(
             Gauge, "slo_attainment", "Share of the last minute's requests that met both objectives."
         )
         self._attainment.set(math.nan)
-        unlabelled(Gauge, "slo_ttft_seconds", "--ttft-slo.").set(self._objectives.ttft_s)
-        unlabelled(Gauge, "slo_tpot_seconds", "--tpot-slo.").set(self._objectives.tpot_s)
+        total(Gauge, "slo_ttft_seconds", "--ttft-slo.").set(self._objectives.ttft_s)
+        total(Gauge, "slo_tpot_seconds", "--tpot-slo.").set(self._objectives.tpot_s)
         self._refusals = self._declare(Counter, "refusals", "Requests refused.", ("reason",))
         for reason in (*REFUSALS.values(), OTHER_REFUSAL):
             self._refusals.labels(self._model_name, reason)
