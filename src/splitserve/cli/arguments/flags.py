@@ -1,19 +1,21 @@
-"""The engine's flags, derived from `config.engine.OPTIONS`, and a parser with short errors."""
+"""A parser with short errors, how flags are declared, and the engine's, derived from `OPTIONS`."""
 
 import argparse
 import difflib
 import itertools
+import os
 import re
 import sys
 from collections.abc import Callable, Container, Iterable
 from typing import Any, NoReturn
 
-from splitserve.cli.arguments.model_argument import choose_model
 from splitserve.config.engine import EXECUTOR_LAUNCHERS, OPTIONS, VALUE_ALIASES, EngineConfig
 from splitserve.config.options import Option
 from splitserve.errors import ConfigError
 
 _Lists = dict[str, list[str]]
+
+OPTION_NAMES = frozenset(option.name for option in OPTIONS)
 
 _FLAG_NAME = re.compile(r"^--[\w-]+(?==|$)")
 _SHORT_FLAGS = {
@@ -40,29 +42,42 @@ class Parser(argparse.ArgumentParser):
         parsed, unknown = super().parse_known_args(from_file + words, namespace)
         if unknown:
             name = unknown[0].partition("=")[0]
-            flags = [flag for action in self._actions for flag in action.option_strings]
-            close = difflib.get_close_matches(name, flags, n=1, cutoff=0.75)
-            self.error(
-                f"unknown argument {name!r}" + (f"; did you mean {close[0]}?" if close else "")
-            )
+            close = difflib.get_close_matches(name, self._option_string_actions, n=1, cutoff=0.75)
+            hint = f"; did you mean {close[0]}?" if close else ""
+            self.error(f"unknown argument {name!r}{hint}")
         if any(action.dest == "model_flag" for action in self._actions):
             parsed.model = self._model(parsed, from_file, lists)
         return parsed, unknown
 
-    def _model(self, parsed: argparse.Namespace, from_file: list[str], lists: _Lists) -> str:
-        typed = list(parsed.model_flag or ())
-        in_file = typed.pop(0) if any(word.startswith("--model=") for word in from_file) else None
-        typed_lists = {
+    def _model(self, parsed: argparse.Namespace, file_words: list[str], file_lists: _Lists) -> str:
+        """Which word is MODEL. No error here quotes one, since it may be a key."""
+        typed: list[str] = [*(parsed.model_flag or ()), *filter(None, [parsed.model])]
+        in_file = typed.pop(0) if any(word.startswith("--model=") for word in file_words) else None
+        if len(typed) > 1:
+            self.error("the model is given twice; give either MODEL or one --model")
+        if typed:
+            return typed[0]
+        # argparse gives a flag that takes several values the MODEL that follows it, as in
+        # `--api-key KEY MODEL`. Then it must be taken out of that list.
+        long: _Lists = {
             action.option_strings[0]: values
             for action in self._actions
             if action.nargs == "+"
-            and (values := getattr(parsed, action.dest))
-            and values is not lists.get(action.dest)
+            and len(values := getattr(parsed, action.dest) or []) > 1
+            and values is not file_lists.get(action.dest)
         }
-        try:
-            return choose_model(typed + [parsed.model] * bool(parsed.model), in_file, typed_lists)
-        except ConfigError as error:
-            self.error(str(error))
+        if in_file is None and not long:
+            self.error("give a MODEL: a Hugging Face name or a folder")
+        if in_file is None and len(long) == 1:
+            return next(iter(long.values())).pop()
+        likely = [each for each in long.values() if "/" in each[-1] or os.path.isdir(each[-1])]
+        if in_file is not None and not likely:
+            return in_file
+        # Only a folder overrides the file: a name or a key may have a slash too.
+        if len(likely) != 1 or (in_file is not None and not os.path.isdir(likely[0][-1])):
+            flags = " or ".join(long)
+            self.error(f"can't tell whether {flags} ends with MODEL; give MODEL before the flags")
+        return likely[0].pop()
 
     def _from_config_file(self, words: list[str]) -> tuple[list[str], _Lists]:
         """The flags in `--config` files. They go first, so that those typed win."""
@@ -85,35 +100,61 @@ class Parser(argparse.ArgumentParser):
         self.exit(2, f"{self.prog}: error: {message} (see {self.prog} --help)\n")
 
 
+class FlagGroup:
+    """A section of `--help`. With no title, its flags go under the parser's own heading."""
+
+    def __init__(self, parser: "argparse._ActionsContainer", title: str | None = None) -> None:
+        self._group = parser.add_argument_group(title) if title else parser
+
+    def add(
+        self,
+        usage: str,
+        help: str,
+        parse: Callable[[str], object] = str,
+        default: object = None,
+        **keywords: Any,
+    ) -> None:
+        """`usage` is a switch as `--json`, one value as `--port N`, or several as `--key KEY...`.
+
+        The help ends with the default, which is parsed as if it had been typed.
+        """
+        flag, _, metavar = usage.partition(" ")
+        if metavar:
+            nargs = "+" if metavar.endswith("...") else None
+            keywords |= {"metavar": metavar.removesuffix("..."), "nargs": nargs, "type": parse}
+        if default is not None:
+            keywords["default"] = str(default)
+            help += f" (default: {str(default) or 'none'})"
+        keywords = keywords or {"action": "store_true"}
+        self._group.add_argument(flag, help=help.replace("%", "%%"), **keywords)
+
+    def add_options(self, names: Container[str]) -> None:
+        """The flags of the named engine options."""
+        for option in OPTIONS:
+            if option.name in names:
+                short = _SHORT_FLAGS.get(option.name, ())
+                self._group.add_argument(option.flag, *short, **_keywords(option))
+
+    def at_most_one(self) -> "FlagGroup":
+        return FlagGroup(self._group.add_mutually_exclusive_group())
+
+
 def add_engine_arguments(parser: argparse.ArgumentParser, *, model_flag: bool = True) -> None:
     """With other positional arguments, MODEL can't be optional, and so there is no `--model`."""
+    nargs = "?" if model_flag else None
     parser.add_argument(
-        "model",
-        metavar="MODEL",
-        nargs="?" if model_flag else None,
-        help="a Hugging Face name or a folder",
+        "model", metavar="MODEL", nargs=nargs, help="a Hugging Face name or a folder"
     )
-    group = parser.add_argument_group("engine")
+    engine = FlagGroup(parser, "engine")
     if model_flag:
-        group.add_argument(
-            "--model",
-            dest="model_flag",
-            action="append",
-            metavar="NAME",
-            help="another way to give MODEL",
-        )
-    group.add_argument(
-        "--config", metavar="FILE", help="YAML with a `flag-name: value` a line; typed flags win"
-    )
-    for option in OPTIONS:
-        group.add_argument(option.flag, *_SHORT_FLAGS.get(option.name, ()), **_keywords(option))
-    group.add_argument(
-        "--distributed-executor-backend",
+        engine.add("--model NAME", "another way to give MODEL", dest="model_flag", action="append")
+    engine.add("--config FILE", "YAML with a `flag-name: value` a line; typed flags win")
+    engine.add_options(OPTION_NAMES)
+    engine.add(
+        "--distributed-executor-backend NAME",
+        "vLLM's name for --launcher: mp, uni or ray",
+        _launcher,
         dest="launcher",
-        type=_launcher,
-        default=argparse.SUPPRESS,
-        metavar="NAME",
-        help="vLLM's name for --launcher: mp, uni or ray",
     )
 
 
@@ -124,21 +165,8 @@ def _launcher(executor: str) -> str:
     return EXECUTOR_LAUNCHERS[executor]
 
 
-def add_options(parser: argparse.ArgumentParser, names: Iterable[str]) -> None:
-    """Some of the engine's flags, for a command that runs no model."""
-    for option in OPTIONS:
-        if option.name in names:
-            parser.add_argument(option.flag, **_keywords(option))
-
-
-def add_join_timeout(group: "argparse._ArgumentGroup") -> None:
-    group.add_argument(
-        "--join-timeout",
-        type=seconds,
-        default=120.0,
-        metavar="X",
-        help="seconds to wait for a first answer from --join (default: %(default)s)",
-    )
+def add_join_timeout(group: FlagGroup) -> None:
+    group.add("--join-timeout X", "seconds to wait for a first answer from --join", seconds, 120.0)
 
 
 def refuse_instance_counts(arguments: argparse.Namespace) -> None:
@@ -178,13 +206,14 @@ def seconds(text: str) -> float:
     return float(text)
 
 
-def given_options(arguments: argparse.Namespace, names: Container[str]) -> dict[str, Any]:
-    """Those of the named engine options that the user has set."""
-    return {name: value for name, value in vars(arguments).items() if name in names}
+def given(arguments: argparse.Namespace, names: Container[str]) -> dict[str, Any]:
+    """Those of the named flags that the user has set."""
+    values = vars(arguments).items()
+    return {name: value for name, value in values if name in names and value is not None}
 
 
 def engine_config(arguments: argparse.Namespace) -> EngineConfig:
-    return EngineConfig(arguments.model, **given_options(arguments, [o.name for o in OPTIONS]))
+    return EngineConfig(arguments.model, **given(arguments, OPTION_NAMES))
 
 
 def _keywords(option: Option) -> dict[str, Any]:

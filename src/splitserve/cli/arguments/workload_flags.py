@@ -1,7 +1,7 @@
 """The flags that say what traffic to send and how to show the result.
 
 `bench serve`, `simulate` and `plan` share them. Each command brings its own `--seed`, `--ttft-slo`
-and `--tpot-slo`, since those are engine flags too.
+and `--tpot-slo`, since those are engine flags too, and its own `--goodput`.
 """
 
 import argparse
@@ -10,19 +10,12 @@ import importlib.util
 import logging
 import math
 import os
-import typing
 from collections.abc import Callable
 from pathlib import Path
 
-from splitserve.bench.workloads.requests import MAX_REQUESTS, MAX_TOKENS, TooLong, Workload
-from splitserve.bench.workloads.synthetic import (
-    GAP_VARIATION,
-    PRESETS,
-    Arrivals,
-    synthetic,
-    with_arrivals,
-)
-from splitserve.cli.arguments.flags import positive_number, whole_number
+from splitserve.bench.workloads import synthetic
+from splitserve.bench.workloads.requests import MAX_REQUESTS, MAX_TOKENS, Workload
+from splitserve.cli.arguments.flags import FlagGroup, positive_number, whole_number
 from splitserve.config.engine import EngineConfig
 from splitserve.errors import ConfigError
 
@@ -30,7 +23,7 @@ logger = logging.getLogger("splitserve")
 
 _RATE_HELP = "mean requests a second, to which arrivals are stretched (default: the trace's, or 1)"
 _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
-_TOO_LONG_FATES = {
+_TOO_LONG_OUTCOMES = {
     "miss": "count as failed; --too-long skip or truncate changes that",
     "skip": "are left out",
     "truncate": "are cut to fit",
@@ -41,72 +34,54 @@ def add_workload_arguments(
     parser: argparse.ArgumentParser, *, preset_requests: int, rate_help: str = _RATE_HELP
 ) -> None:
     """`preset_requests` is how many requests a preset makes without `--num-requests`."""
-    parser.set_defaults(preset_requests=preset_requests)
-    group = parser.add_argument_group("workload")
-    source = group.add_mutually_exclusive_group()
-    source.add_argument(
-        "--trace", metavar="FILE", help="Azure CSV, Mooncake JSONL, ShareGPT JSON or CSV of lengths"
+    parser.set_defaults(preset_requests=preset_requests, goodput=False)
+    group = FlagGroup(parser, "workload")
+    source = group.at_most_one()
+    source.add("--trace FILE", "Azure CSV, Mooncake JSONL, ShareGPT JSON or CSV of lengths")
+    source.add(
+        "--workload NAME",
+        f"made-up traffic: {', '.join(synthetic.PRESETS)} (default: chat)",
+        choices=synthetic.PRESETS,
     )
-    source.add_argument(
-        "--workload",
-        choices=PRESETS,
-        metavar="NAME",
-        help=f"made-up traffic: {', '.join(PRESETS)} (default: chat)",
-    )
-    group.add_argument(
-        "--num-requests",
-        type=whole_number(1, MAX_REQUESTS),
-        metavar="N",
-        help="a trace is cut or looped to this many "
+    group.add(
+        "--num-requests N",
+        "a trace is cut or looped to this many "
         f"(default: all of a trace, {preset_requests} of a preset)",
+        whole_number(1, MAX_REQUESTS),
     )
-    group.add_argument("--rate", type=_rate, metavar="X", help=rate_help)
-    group.add_argument(
-        "--arrivals",
-        choices=GAP_VARIATION,
-        metavar="NAME",
-        help="poisson or bursty, in place of a trace's own times (default: those, or poisson)",
+    group.add("--rate X", rate_help, _rate)
+    group.add(
+        "--arrivals NAME",
+        "poisson or bursty, in place of a trace's own times (default: those, or poisson)",
+        choices=synthetic.GAP_VARIATION,
     )
-    for part in ("prompt", "output"):
-        group.add_argument(
-            f"--{part}-scale",
-            type=positive_number,
-            default=1.0,
-            metavar="X",
-            help=f"multiplies every {part}'s length (default: 1)",
-        )
-    group.add_argument(
-        "--too-long",
-        choices=typing.get_args(TooLong),
+    group.add("--prompt-scale X", "multiplies every prompt's length", positive_number, 1)
+    group.add("--output-scale X", "multiplies every output's length", positive_number, 1)
+    group.add(
+        "--too-long NAME",
+        "for a request over the length limit: miss, skip or truncate",
         default="miss",
-        metavar="NAME",
-        help="for a request over the length limit: miss, skip or truncate (default: miss)",
+        choices=_TOO_LONG_OUTCOMES,
     )
-    group.add_argument(
-        "--workload-seed",
-        type=int,
-        default=0,
-        metavar="N",
-        help="draws other made-up lengths and arrival times (default: 0)",
-    )
-    output = parser.add_argument_group("output")
-    output.add_argument("--json", action="store_true", help="print one JSON object, in seconds")
-    output.add_argument(
-        "--plot", metavar="FILE", help="draw attainment to a .png, .svg or .pdf; needs extra `plot`"
-    )
+    group.add("--workload-seed N", "draws other made-up lengths and arrival times", int, 0)
+    output = FlagGroup(parser, "output")
+    output.add("--json", "print one JSON object, in seconds")
+    output.add("--plot FILE", "draw attainment to a .png, .svg or .pdf; needs extra `plot`")
 
 
 def load_workload(arguments: argparse.Namespace) -> Workload:
-    """What the flags describe, before any server or model is known. Checks `--plot` first."""
+    """What the flags describe, before any server or model is known. Checks the flags first."""
     from splitserve.bench.traces.reader import read_trace
 
+    if arguments.goodput and arguments.rate == math.inf:
+        raise ConfigError("--goodput starts from a finite --rate")
     if arguments.plot is not None:
         _check_plot_file(arguments.plot)
     count, seed = arguments.num_requests, arguments.workload_seed
-    arrivals: Arrivals = arguments.arrivals or "poisson"
+    arrivals: synthetic.Arrivals = arguments.arrivals or "poisson"
     if arguments.trace is None:
         preset = arguments.workload or "chat"
-        workload = synthetic(preset, count or arguments.preset_requests, arrivals, seed)
+        workload = synthetic.synthetic(preset, count or arguments.preset_requests, arrivals, seed)
     else:
         # The tokenizer is slow to load, and only a trace of texts needs it.
         counter = functools.cache(lambda: _token_counter(getattr(arguments, "tokenizer", None)))
@@ -122,20 +97,16 @@ def load_workload(arguments: argparse.Namespace) -> Workload:
         if not (is_timed or arguments.arrivals):
             logger.info("the trace has no column of times, so arrivals are Poisson")
         if arguments.arrivals or not is_timed:
-            workload = with_arrivals(workload, arrivals, seed)
+            workload = synthetic.with_arrivals(workload, arrivals, seed)
     if (arguments.prompt_scale, arguments.output_scale) == (1, 1):
         return workload
     return workload.scaled(arguments.prompt_scale, arguments.output_scale)
 
 
 def fit_workload(
-    workload: Workload,
-    arguments: argparse.Namespace,
-    max_length: int | None,
-    *,
-    apply_rate: bool = True,
+    workload: Workload, arguments: argparse.Namespace, max_length: int | None
 ) -> Workload:
-    """Applies a server's length limit, and then the rate."""
+    """Applies a server's length limit, and then the rate, unless a goodput search sets it."""
     if max_length is not None:
         if max_length < 2:
             raise ConfigError(f"no request fits a length limit of {max_length}")
@@ -145,14 +116,16 @@ def fit_workload(
             logger.warning(
                 "%s",
                 f"{over:,} of {len(requests):,} requests are over the length limit of "
-                f"{max_length:,} tokens and {_TOO_LONG_FATES[arguments.too_long]}",
+                f"{max_length:,} tokens and {_TOO_LONG_OUTCOMES[arguments.too_long]}",
             )
-    needs_gaps = not apply_rate or arguments.rate not in (None, math.inf)
+    needs_gaps = arguments.goodput or arguments.rate not in (None, math.inf)
     if workload.rate is None and needs_gaps:
         if len(workload.requests) > 1:
             logger.warning("these requests all arrive at once, so a rate spaces them as Poisson")
-        workload = with_arrivals(workload, "poisson", arguments.workload_seed)
-    return workload.at_rate(arguments.rate) if apply_rate and arguments.rate else workload
+        workload = synthetic.with_arrivals(workload, "poisson", arguments.workload_seed)
+    return (
+        workload.at_rate(arguments.rate) if arguments.rate and not arguments.goodput else workload
+    )
 
 
 def _check_plot_file(path: str) -> None:

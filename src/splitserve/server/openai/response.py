@@ -1,8 +1,8 @@
 """The response to a completion or a chat: whole, or as server-sent events."""
 
 import asyncio
-import itertools
 import time
+from itertools import starmap
 from typing import Any
 
 import msgspec
@@ -18,15 +18,15 @@ from splitserve.server.openai.choices import (
     TextChoiceBuilder,
     text_choice_builders,
 )
-from splitserve.server.openai.kv_transfer_params import direct_kv, with_kv_params
+from splitserve.server.openai.kv_transfer_params import apply_kv_params, with_kv_params
 from splitserve.server.openai.logprobs import prompt_logprobs
 from splitserve.server.openai.request_types import ChatRequest, CompletionRequest, StreamOptions
 from splitserve.server.openai.response_types import (
     ChatCompletion,
     Completion,
     PhaseSeconds,
-    PromptDetails,
-    Usage,
+    PromptTokensDetails,
+    UsageInfo,
 )
 
 _DONE = b"data: [DONE]\n\n"
@@ -46,7 +46,7 @@ class OpenAIResponse(GenerationResponse):
         markup: Markup | None = None,
     ) -> None:
         super().__init__(engine, generations, stream=bool(body.stream))
-        direct_kv(engine, body.kv_transfer_params or {}, generations)
+        apply_kv_params(engine, body.kv_transfer_params or {}, generations)
         self._body = body
         self._params = params = generations[0].params
         self._is_chat = chat = isinstance(body, ChatRequest)
@@ -81,7 +81,10 @@ class OpenAIResponse(GenerationResponse):
             # They come with choice 0's first token, and any choice's first event may need them.
             self._unsent = [each for each in ready if not self._outputs[each[0].first_index]]
             ready = [each for each in ready if self._outputs[each[0].first_index]]
-        events = b"".join(itertools.starmap(self._event, ready))
+        # A client that keeps up has one event waiting.
+        events = (
+            self._event(*ready[0]) if len(ready) == 1 else b"".join(starmap(self._event, ready))
+        )
         if self._error is not None:
             return b"%bdata: %b\n\n%b" % (events, error_json(self._error), _DONE)
         if self._unfinished:
@@ -123,13 +126,13 @@ class OpenAIResponse(GenerationResponse):
     def _chat_prompt_logprobs(self) -> PromptLogprobs | None:
         return prompt_logprobs(self._firsts[0], self._body.prompt_logprobs)
 
-    def _last_usage(self) -> Usage:
+    def _last_usage(self) -> UsageInfo:
         usage = self._usage()
         if self._body.return_phases and (timeline := self._firsts[0].timeline):
             usage.phase_seconds = PhaseSeconds(*timeline.phases())
         return usage
 
-    def _usage(self) -> Usage:
+    def _usage(self) -> UsageInfo:
         made = 0 if self._params.max_tokens == 0 else self._completion_tokens
-        cached = PromptDetails(sum(first.cached_tokens for first in self._firsts))
-        return Usage(self._prompt_tokens, made, self._prompt_tokens + made, cached)
+        cached = PromptTokensDetails(sum(first.cached_tokens for first in self._firsts))
+        return UsageInfo(self._prompt_tokens, made, self._prompt_tokens + made, cached)
