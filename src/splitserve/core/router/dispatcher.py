@@ -161,7 +161,7 @@ class Dispatcher:
         for state in self.requests if idle else ():
             if now - state.timeline.submitted < _MOVE_AFTER * self._max_delay_s:
                 break
-            queued_at = state.active and state.active.route.prefill
+            queued_at = state.active.route.prefill if state.active else None
             if queued_at is None or not state.is_movable or queued_at in skipped | idle:
                 continue
             if (route := self._route(state, now)) and route.prefill in idle:
