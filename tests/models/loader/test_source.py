@@ -21,7 +21,8 @@ def test_finding_a_model_and_reading_it_import_nothing_heavy(tiny_llama):
 import sys
 from splitserve.models.loader.checkpoint import open_weights
 from splitserve.models.loader.source import find_model
-open_weights(find_model(sys.argv[1])).linear("up", 0)
+weights = open_weights(find_model(sys.argv[1]))
+weights.linear(next(weight for weight in weights.spec.weights() if weight.name == "up"))
 print(sorted({"torch", "transformers", "huggingface_hub"} & set(sys.modules)))
 """
     output = subprocess.check_output([sys.executable, "-c", script, tiny_llama], timeout=60)
@@ -135,10 +136,10 @@ def test_a_stored_head_stays_tied_only_if_every_value_is_the_tables(llama, dtype
     monkeypatch.setattr("splitserve.models.loader.checkpoint._COMPARED_VALUES", 1000)
     head = load_file(llama.weights)[TOKENS].astype(dtype)
     llama.rewrite(lambda tensors: tensors | {"lm_head.weight": head})
-    assert find_model(llama.path).spec.tied_embeddings
+    assert find_model(llama.path).spec.embedding.tied
     head[-1, -1] += 1
     llama.rewrite(lambda tensors: tensors | {"lm_head.weight": head})
-    assert not find_model(llama.path).spec.tied_embeddings
+    assert not find_model(llama.path).spec.embedding.tied
 
 
 def test_the_digest_ignores_the_path_the_sharding_and_keys_of_no_effect(llama, tiny_llama):
