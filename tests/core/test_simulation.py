@@ -114,14 +114,14 @@ def never_break_a_jam(monkeypatch):
 
 
 def take_any_token_at_the_next_position(monkeypatch):
-    handle = dispatcher.Dispatcher._token
+    handle = dispatcher.Dispatcher._on_token
 
-    def trusting(self, flight, sender, token, now):
-        if token.index < len(flight.output):
-            token = type(token)(token.index, flight.output[token.index])
-        handle(self, flight, sender, token, now)
+    def trusting(self, state, sender, token, now):
+        if token.index < len(state.output):
+            token = type(token)(token.index, state.output[token.index])
+        handle(self, state, sender, token, now)
 
-    monkeypatch.setattr(dispatcher.Dispatcher, "_token", trusting)
+    monkeypatch.setattr(dispatcher.Dispatcher, "_on_token", trusting)
 
 
 @pytest.mark.parametrize(

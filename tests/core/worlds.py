@@ -74,7 +74,7 @@ def random_world(seed):
         failed_pull=maybe(0.1),
         stalled_pull=maybe(0.1),
         tie=maybe(0.8),
-        stuck_pull=maybe(0.2),
+        stuck_pull=maybe(0.35),
         failed_proof=maybe(0.2),
     )
     nodes = draw.choice([1, 2, 2, 3, 4])
