@@ -25,6 +25,7 @@ ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 every_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 
+TREES = ("src", "csrc", "tests", "testkit", "benchmarks")
 UNITS = {"KiB": 1 << 10, "MiB": 1 << 20, "GiB": 1 << 30}
 LIMITS = {
     "body": body.MAX_BODY_BYTES,
@@ -86,6 +87,13 @@ def test_every_command_has_the_flags_that_it_is_shown_with(page):
             parser = subcommands(parser)[words.pop(0)]
         flags = {word.partition("=")[0] for word in words if word.startswith("--")}
         assert flags <= parser._option_string_actions.keys(), line
+
+
+@pytest.mark.parametrize("name", ["architecture.md", "contributing.md"])
+def test_every_path_that_a_page_shows_exists(name):
+    files = [str(path) for top in TREES for path in (ROOT / top, *(ROOT / top).rglob("*"))]
+    for path in re.findall(r"`([\w/]+(?:/|\.py))`", (ROOT / "docs" / name).read_text()):
+        assert any(file.endswith("/" + path.rstrip("/")) for file in files), path
 
 
 def test_the_readme_lists_every_page():
