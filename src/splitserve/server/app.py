@@ -2,34 +2,42 @@
 
 import functools
 import time
+from collections.abc import Awaitable, Callable
 
 import msgspec
-from fastapi import APIRouter, Depends, FastAPI, Request, Response
-from fastapi.routing import APIRoute
+from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp
 
 import splitserve
-from splitserve.errors import SplitserveError, WorkerError
+from splitserve.errors import PeerError, SplitserveError, WorkerError
 from splitserve.frontend.engine import Engine
+from splitserve.protocol.membership import JOIN_PATH, MAX_NOTICE_BYTES, WrongTokenError
 from splitserve.protocol.status import Status
+from splitserve.runtime.router.standalone import StandaloneRouter
 from splitserve.server.distserve_generate import DistServeResponse
 from splitserve.server.http.access import AccessPolicy
 from splitserve.server.http.admission import Admission
 from splitserve.server.http.api_keys import KeyCheck, tenant_of
-from splitserve.server.http.errors import error_response
+from splitserve.server.http.body import read_body
+from splitserve.server.http.errors import RefusalError, error_response
 from splitserve.server.http.middleware import ID_HEADER, with_request_id
-from splitserve.server.join_route import cluster_routes
+from splitserve.server.http.routes import HttpRoute, RouteTable
 from splitserve.server.monitoring.bottleneck import Bottleneck
 from splitserve.server.monitoring.monitor import Monitor
-from splitserve.server.monitoring.routes import monitor_routes, page_route
-from splitserve.server.openai import request_types, response_types, tokenize_routes
-from splitserve.server.openai.openapi import build_spec, described
+from splitserve.server.monitoring.routes import add_monitor_routes, add_page_route
+from splitserve.server.openai import response_types
+from splitserve.server.openai.openapi import build_spec
 from splitserve.server.openai.preprocessing import prepare_chat, prepare_completion
 from splitserve.server.openai.request_parser import RequestParser
+from splitserve.server.openai.request_types import ChatRequest, CompletionRequest, GenerateRequest
 from splitserve.server.openai.response import OpenAIResponse
+from splitserve.server.openai.response_types import ChatCompletion, Completion, GenerateOutput
+from splitserve.server.openai.tokenize_routes import add_tokenize_routes
 from splitserve.server.settings import HttpSettings
+
+_EVENTS = "text/event-stream"
 
 
 class ServerStatus(Status, frozen=True, kw_only=True):
@@ -53,22 +61,26 @@ def build_app(
         app.add_exception_handler(kind, refuse)
 
     parser = RequestParser(http_config.model_names)
-    generating, tokenising = _generation_routes(engine, parser), _token_routes(engine, parser)
-    guarded = [
-        generating,
-        tokenising,
-        _description_routes(engine, parser, monitor),
-        monitor_routes(monitor),
-    ]
-    free = [_probe_routes(engine, admission), cluster_routes(engine), page_route()]
-    guarded.append(_spec_route(build_spec(guarded, free, has_key=bool(http_config.api_keys))))
-    guards = [Depends(KeyCheck(http_config.api_keys))] if http_config.api_keys else []
-    for router in guarded:
-        app.include_router(router, dependencies=guards)
-    for router in free:
-        app.include_router(router)
-    admitting = admission.middleware(app, _paths(generating) | _paths(tokenising))
-    watched = monitor.watching(admitting, _paths(generating))
+    routes = RouteTable()
+    _add_generation_routes(routes, engine, http_config.model_names[0])
+    add_tokenize_routes(routes, engine)
+    _add_description_routes(routes, engine, parser, monitor)
+    add_monitor_routes(routes, monitor)
+    add_page_route(routes)
+    _add_cluster_routes(routes, engine, admission)
+    spec = build_spec(routes, has_key=bool(http_config.api_keys))
+
+    @routes.get("/openapi.json")
+    async def openapi(request: Request) -> Response:
+        return Response(spec, media_type="application/json")
+
+    check_key = KeyCheck(http_config.api_keys) if http_config.api_keys else None
+    for route in routes:
+        app.add_api_route(route.path, _endpoint(route, parser, check_key), methods=[*route.methods])
+    admitting = admission.middleware(app, frozenset(route.path for route in routes if route.body))
+    watched = monitor.watching(
+        admitting, frozenset(route.path for route in routes if route.streams)
+    )
     if http_config.allowed.origins:
         # Outside the app, so that a page can read even its 500s.
         watched = CORSMiddleware(
@@ -82,136 +94,95 @@ def build_app(
     return with_request_id(access.middleware(watched))
 
 
-def _paths(router: APIRouter) -> frozenset[str]:
-    return frozenset(route.path for route in router.routes if isinstance(route, APIRoute))
+def _endpoint(
+    route: HttpRoute, parser: RequestParser, check_key: KeyCheck | None
+) -> Callable[[Request], Awaitable[Response]]:
+    async def endpoint(request: Request) -> Response:
+        if check_key and route.needs_key:
+            check_key(request)
+        if route.body is None:
+            reply = await route.handler(request)
+        else:
+            reply = await route.handler(request, await parser.parse(request, route.body))
+        if isinstance(reply, Response):
+            return reply
+        return Response(msgspec.json.encode(reply), media_type="application/json")
+
+    return endpoint
 
 
-def _generation_routes(engine: Engine, parser: RequestParser) -> APIRouter:
-    router = APIRouter()
-    about = functools.partial(described, refusals=(429,), streams="text/event-stream")
-
-    @router.post(
-        "/v1/completions",
-        **about("Continue prompts", response_types.Completion, request_types.CompletionRequest),
-    )
-    async def completions(request: Request) -> Response:
-        body = await parser.parse(request, request_types.CompletionRequest)
+def _add_generation_routes(routes: RouteTable, engine: Engine, model: str) -> None:
+    @routes.post("/v1/completions", "Continue prompts", Completion, CompletionRequest, _EVENTS)
+    async def completions(request: Request, body: CompletionRequest) -> Response:
         generations = await prepare_completion(engine, body, tenant_of(request))
-        return OpenAIResponse(engine, body, parser.model_names[0], generations)
+        return OpenAIResponse(engine, body, model, generations)
 
-    @router.post(
-        "/v1/chat/completions",
-        **about("Answer a chat", response_types.ChatCompletion, request_types.ChatRequest),
-    )
-    async def chat_completions(request: Request) -> Response:
-        body = await parser.parse(request, request_types.ChatRequest)
+    @routes.post("/v1/chat/completions", "Answer a chat", ChatCompletion, ChatRequest, _EVENTS)
+    async def chat_completions(request: Request, body: ChatRequest) -> Response:
         generations, markup = await prepare_chat(engine, body, tenant_of(request))
-        return OpenAIResponse(engine, body, parser.model_names[0], generations, markup)
+        return OpenAIResponse(engine, body, model, generations, markup)
 
-    @router.post(
-        "/generate",
-        **about(
-            "DistServe's route",
-            response_types.GenerateOutput,
-            request_types.GenerateRequest,
-            streams="text/plain",
-        ),
-    )
-    async def generate(request: Request) -> Response:
-        body = await parser.parse(request, request_types.GenerateRequest)
+    @routes.post("/generate", "DistServe's route", GenerateOutput, GenerateRequest, "text/plain")
+    async def generate(request: Request, body: GenerateRequest) -> Response:
         generations = await prepare_completion(engine, body, tenant_of(request))
         return DistServeResponse(engine, generations, stream=bool(body.stream))
 
-    return router
 
-
-def _token_routes(engine: Engine, parser: RequestParser) -> APIRouter:
-    router = APIRouter()
-
-    @router.post(
-        "/tokenize",
-        **described("Text to token ids", response_types.Tokenized, request_types.TokenizeRequest),
-    )
-    async def tokenize(request: Request) -> Response:
-        body = await parser.parse(request, request_types.TokenizeRequest)
-        return _json(await tokenize_routes.tokenize(engine, body))
-
-    @router.post(
-        "/detokenize",
-        **described(
-            "Token ids to text", response_types.Detokenized, request_types.DetokenizeRequest
-        ),
-    )
-    async def detokenize(request: Request) -> Response:
-        body = await parser.parse(request, request_types.DetokenizeRequest)
-        return _json(await tokenize_routes.detokenize(engine, body))
-
-    return router
-
-
-def _description_routes(engine: Engine, parser: RequestParser, monitor: Monitor) -> APIRouter:
-    router = APIRouter()
+def _add_description_routes(
+    routes: RouteTable, engine: Engine, parser: RequestParser, monitor: Monitor
+) -> None:
     created = int(time.time())
 
     def card(name: str) -> response_types.ModelCard:
         engine.check_started()
         return response_types.ModelCard(name, "model", created, "splitserve", engine.max_model_len)
 
-    @router.get(
-        "/v1/models",
-        **described("List the model's names", response_types.ModelList, refusals=(503,)),
-    )
-    async def models() -> Response:
-        return _json(response_types.ModelList("list", [card(name) for name in parser.model_names]))
+    @routes.get("/v1/models", "List the model's names", response_types.ModelList, refusals=(503,))
+    async def models(request: Request) -> response_types.ModelList:
+        return response_types.ModelList("list", [card(name) for name in parser.model_names])
 
-    @router.get(
-        "/v1/models/{name:path}",
-        **described("One model", response_types.ModelCard, refusals=(404, 503)),
+    @routes.get(
+        "/v1/models/{name:path}", "One model", response_types.ModelCard, refusals=(404, 503)
     )
-    async def model(name: str) -> Response:
-        parser.check_model(name)
-        return _json(card(name))
+    async def model(request: Request) -> response_types.ModelCard:
+        parser.check_model(name := request.path_params["name"])
+        return card(name)
 
-    @router.get("/status", **described("Instances and hand-offs", ServerStatus, refusals=(503,)))
-    async def status() -> Response:
+    @routes.get("/status", "Instances and hand-offs", ServerStatus, refusals=(503,))
+    async def status(request: Request) -> ServerStatus:
         now = engine.status()
-        fields = msgspec.structs.asdict(now)
-        return _json(ServerStatus(**fields, bottleneck=monitor.bottleneck(now)))
+        return ServerStatus(**msgspec.structs.asdict(now), bottleneck=monitor.bottleneck(now))
 
-    @router.get("/version", **described("The version of splitserve", response_types.VersionInfo))
-    async def version() -> Response:
-        return _json(response_types.VersionInfo(splitserve.__version__))
-
-    return router
+    @routes.get("/version", "The version of splitserve", response_types.VersionInfo)
+    async def version(request: Request) -> response_types.VersionInfo:
+        return response_types.VersionInfo(splitserve.__version__)
 
 
-def _spec_route(spec: bytes) -> APIRouter:
-    router = APIRouter()
+def _add_cluster_routes(routes: RouteTable, engine: Engine, admission: Admission) -> None:
+    """For load balancers and for instances, which have no API key."""
+    probe = functools.partial(routes.get, methods=("GET", "HEAD"), needs_key=False)
 
-    @router.get("/openapi.json")
-    async def openapi() -> Response:
-        return Response(spec, media_type="application/json")
-
-    return router
-
-
-def _probe_routes(engine: Engine, admission: Admission) -> APIRouter:
-    router = APIRouter()
-    probe = functools.partial(router.api_route, methods=["GET", "HEAD"])
-
-    @probe("/health", **described("Whether it can serve", response_types.Health, refusals=(503,)))
-    async def health() -> Response:
+    @probe("/health", "Whether it can serve", response_types.Health, refusals=(503,))
+    async def health(request: Request) -> response_types.Health:
         admission.check_open()
         if (reason := engine.unhealthy()) is not None:
             raise WorkerError(reason)
-        return _json(response_types.Health("ok"))
+        return response_types.Health("ok")
 
-    @probe("/live", **described("Whether the process is up", response_types.Health))
-    async def live() -> Response:
-        return _json(response_types.Health("ok"))
+    @probe("/live", "Whether the process is up", response_types.Health)
+    async def live(request: Request) -> response_types.Health:
+        return response_types.Health("ok")
 
-    return router
-
-
-def _json(value: object) -> Response:
-    return Response(msgspec.json.encode(value), media_type="application/json")
+    @routes.post(JOIN_PATH, needs_key=False)  # the cluster token guards it
+    async def join(request: Request) -> Response:
+        router = engine.router
+        if not isinstance(router, StandaloneRouter):
+            message = "only `splitserve router` takes instances that join"
+            raise RefusalError(404, message, code="takes_no_joiners")
+        notice = await read_body(request, MAX_NOTICE_BYTES)
+        try:
+            return Response(router.announce(notice), media_type="text/plain")
+        except WrongTokenError as error:
+            raise RefusalError(403, str(error), code="wrong_cluster_token") from None
+        except PeerError as error:
+            raise RefusalError(400, str(error)) from None

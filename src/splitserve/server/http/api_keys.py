@@ -11,14 +11,14 @@ _TENANT_KEY = "splitserve.tenant"
 
 
 class KeyCheck:
-    """A route's dependency: refuses a request with none of the keys, and notes whose it is."""
+    """Refuses a request with none of the keys, and notes whose it is."""
 
     def __init__(self, keys: Iterable[str]) -> None:
         encoded = {key.encode(errors="surrogateescape") for key in keys}
         # By digest, so that the time that a look-up takes tells nothing about a key.
         self._tenants = {hashlib.sha256(key).digest(): _tenant_id(key) for key in encoded}
 
-    async def __call__(self, request: Request) -> None:
+    def __call__(self, request: Request) -> None:
         scheme, _, key = request.headers.get("authorization", "").partition(" ")
         tenant = self._tenants.get(hashlib.sha256(key.encode("latin-1").strip()).digest())
         if tenant is None or scheme.lower() != "bearer":
