@@ -5,32 +5,28 @@ import hashlib
 from importlib import resources
 
 import msgspec
-from fastapi import APIRouter, Request, Response
+from fastapi import Request, Response
 
 from splitserve.server.http.api_keys import tenant_of
+from splitserve.server.http.routes import RouteTable
 from splitserve.server.monitoring.monitor import Monitor
-from splitserve.server.openai.openapi import described
 
 _PROMETHEUS_TEXT = "text/plain; version=0.0.4; charset=utf-8"
 _SCRIPTS = ("elements", "instances", "latency", "requests", "prompt", "main")
 
 
-def monitor_routes(monitor: Monitor) -> APIRouter:
-    router = APIRouter()
-
-    @router.get("/metrics", **described("Metrics, as Prometheus text", str))
-    async def metrics() -> Response:
+def add_monitor_routes(routes: RouteTable, monitor: Monitor) -> None:
+    @routes.get("/metrics", "Metrics, as Prometheus text")
+    async def metrics(request: Request) -> Response:
         return Response(await monitor.metrics(), media_type=_PROMETHEUS_TEXT)
 
-    @router.get("/dashboard.json")
+    @routes.get("/dashboard.json")
     async def overview(request: Request) -> Response:
         body = msgspec.json.encode(monitor.overview().as_seen_by(tenant_of(request)))
         return Response(body, headers={"Cache-Control": "no-store"}, media_type="application/json")
 
-    return router
 
-
-def page_route() -> APIRouter:
+def add_page_route(routes: RouteTable) -> None:
     """The same bytes for every server, so it needs no key. It is one file, so any prefix works."""
     folder = resources.files("splitserve.server") / "dashboard"
     style = (folder / "style.css").read_text("utf-8")
@@ -48,13 +44,10 @@ def page_route() -> APIRouter:
         "Referrer-Policy": "no-referrer",
         "Cache-Control": "no-cache",
     }
-    router = APIRouter()
 
-    @router.api_route("/", methods=["GET", "HEAD"])
-    async def dashboard() -> Response:
+    @routes.get("/", methods=("GET", "HEAD"), needs_key=False)
+    async def dashboard(request: Request) -> Response:
         return Response(page, headers=headers, media_type="text/html")
-
-    return router
 
 
 def _digest(source: str) -> str:
