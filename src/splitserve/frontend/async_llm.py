@@ -2,15 +2,12 @@
 
 import asyncio
 import contextlib
-import os
 import uuid
-import weakref
 from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
-from typing import Any, Self
+from typing import Self
 
-from splitserve.config.engine import EngineConfig
 from splitserve.errors import InvalidRequestError, SplitserveError
-from splitserve.frontend.background import BackgroundEngine
+from splitserve.frontend.background import BaseLLM
 from splitserve.frontend.engine import Engine
 from splitserve.frontend.generation import Generation
 from splitserve.frontend.output_collector import OutputCollector
@@ -29,32 +26,17 @@ from splitserve.protocol.status import Status
 _StreamItem = tuple[int, Delta] | SplitserveError | None
 
 
-class AsyncLLM:
+class AsyncLLM(BaseLLM):
     """Returns at once, and starts a deployment in the background. `options` are the engine flags.
 
     `ready`, `async with` and the first request all wait for start-up, and raise if it failed.
     """
 
-    def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
-        self._start(Engine(EngineConfig.from_options(model, options)))  # type: ignore[arg-type]
+    _waits_for_start = False
 
-    @classmethod
-    def from_engine(cls, engine: Engine) -> Self:
-        """Start and own an engine that has not been started. Blocks until it can serve."""
-        llm = cls.__new__(cls)
-        llm._start(engine)
-        try:
-            llm._background.started.result()
-        except BaseException:
-            llm.close()
-            raise
-        return llm
-
-    def _start(self, engine: Engine) -> None:
-        self._engine = engine
-        self._background = BackgroundEngine(self._engine)
+    def _start(self, engine: Engine, *, wait: bool) -> None:
         self._streams: dict[str, _RequestStream] = {}
-        weakref.finalize(self, self._background.close)
+        super()._start(engine, wait=wait)
 
     async def ready(self) -> None:
         await asyncio.wrap_future(self._background.started)
@@ -103,20 +85,10 @@ class AsyncLLM:
         await self.ready()
         return await asyncio.wrap_future(self._background.call(self._engine.status))
 
-    def close(self) -> None:
-        """Stop the workers. Open streams raise `WorkerError`."""
-        self._background.close()
-
     async def aclose(self) -> None:
         """`close`, without blocking the caller's loop."""
         self._background.begin_closing()
         await asyncio.wrap_future(self._background.closed)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
 
     async def __aenter__(self) -> Self:
         try:

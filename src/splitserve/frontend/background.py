@@ -8,14 +8,16 @@ import asyncio
 import contextlib
 import os
 import threading
+import weakref
 from bisect import insort
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from typing import TypeVar
+from typing import Any, Self, TypeVar
 
 import uvloop
 
+from splitserve.config.engine import EngineConfig
 from splitserve.errors import OverloadedError, SplitserveError, WorkerError
 from splitserve.frontend.engine import Engine
 from splitserve.frontend.generation import DeltaListener, Generation
@@ -32,7 +34,9 @@ class BackgroundEngine:
         self._engine = engine
         self.started: Future[None] = _promise()
         self.closed: Future[None] = _promise()
-        self._backlog = _Backlog(engine)
+        # Requests past `max_waiting_requests`. A program would rather wait than be refused.
+        self._backlog: deque[tuple[Generation, DeltaListener]] = deque()
+        self._retry: asyncio.TimerHandle | None = None
         self._pid = os.getpid()
         self._lock = threading.RLock()  # re-entrant, since garbage collection may call `close`
         self._accepting = True
@@ -61,7 +65,13 @@ class BackgroundEngine:
 
     def submit(self, generations: Sequence[Generation], listener: DeltaListener) -> Future[None]:
         """They wait here while the router's queue is full. Any later error goes to `listener`."""
-        return self.call(lambda: self._backlog.extend(generations, listener))
+
+        def enqueue() -> None:
+            for each in generations:
+                insort(self._backlog, (each, listener), key=lambda item: item[0].request.priority)
+            self._drain_backlog()
+
+        return self.call(enqueue)
 
     def abort(self, generations: Sequence[Generation]) -> None:
         def abort_all() -> None:
@@ -109,38 +119,62 @@ class BackgroundEngine:
 
     async def _shut_down(self) -> None:
         await self._engine.close()
-        self._backlog.drain()  # a closed engine refuses each, which tells its listener
+        self._drain_backlog()  # a closed engine refuses each, which tells its listener
 
-
-class _Backlog:
-    """Requests past `max_waiting_requests`. A program would rather wait than be refused."""
-
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
-        self._queue: deque[tuple[Generation, DeltaListener]] = deque()
-        self._retry: asyncio.TimerHandle | None = None
-
-    def extend(self, generations: Sequence[Generation], listener: DeltaListener) -> None:
-        for generation in generations:
-            insort(self._queue, (generation, listener), key=lambda each: each[0].request.priority)
-        self.drain()
-
-    def drain(self) -> None:
+    def _drain_backlog(self) -> None:
         if self._retry is not None:
             self._retry.cancel()
-        while self._queue:
-            generation, listener = self._queue[0]
+        while self._backlog:
+            generation, listener = self._backlog[0]
             # Choices go together, so that they can share their prompt.
             together = min(generation.params.n, self._engine.config.max_waiting_requests)
             try:
                 if not generation.aborted:
                     self._engine.submit(generation, listener, 1 if generation.choice else together)
             except OverloadedError:
-                self._retry = asyncio.get_running_loop().call_later(_RETRY_S, self.drain)
+                self._retry = asyncio.get_running_loop().call_later(_RETRY_S, self._drain_backlog)
                 return
             except SplitserveError as error:
                 listener(generation, error)
-            self._queue.popleft()
+            self._backlog.popleft()
+
+
+class BaseLLM:
+    """What `LLM` and `AsyncLLM` share: each owns a `BackgroundEngine`."""
+
+    _waits_for_start: bool  # whether the constructor does
+
+    def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
+        config = EngineConfig.from_options(model, options)  # type: ignore[arg-type]
+        self._start(Engine(config), wait=self._waits_for_start)
+
+    @classmethod
+    def from_engine(cls, engine: Engine) -> Self:
+        """Start and own an engine that has not been started. Blocks until it can serve."""
+        llm = cls.__new__(cls)
+        llm._start(engine, wait=True)
+        return llm
+
+    def _start(self, engine: Engine, *, wait: bool) -> None:
+        self._engine = engine
+        self._background = BackgroundEngine(engine)
+        weakref.finalize(self, self._background.close)
+        try:
+            if wait:
+                self._background.started.result()
+        except BaseException:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        """Stop the workers. Calls and streams in progress raise `WorkerError`."""
+        self._background.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
 
 
 def _promise() -> Future[_T]:

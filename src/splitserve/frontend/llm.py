@@ -1,17 +1,13 @@
 """`LLM`: the engine behind blocking calls."""
 
 import contextlib
-import os
 import queue
 import uuid
-import weakref
 from collections.abc import Mapping, Sequence
-from typing import Any, Self, TypeVar
+from typing import Any, TypeVar
 
-from splitserve.config.engine import EngineConfig
 from splitserve.errors import InvalidRequestError, SplitserveError
-from splitserve.frontend.background import BackgroundEngine
-from splitserve.frontend.engine import Engine
+from splitserve.frontend.background import BaseLLM
 from splitserve.frontend.generation import Generation
 from splitserve.frontend.output_collector import OutputCollector
 from splitserve.frontend.outputs import Delta, RequestOutput
@@ -30,32 +26,14 @@ from splitserve.protocol.status import Status
 _T = TypeVar("_T")
 
 
-class LLM:
+class LLM(BaseLLM):
     """Starts a deployment and returns once it can serve. `options` are the engine flags.
 
     Calls may come from many threads at once, and share batches. The workers stop at `close`, at
     the end of a `with` block, when this object is collected, or when the program ends.
     """
 
-    def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
-        self._start(Engine(EngineConfig.from_options(model, options)))  # type: ignore[arg-type]
-
-    @classmethod
-    def from_engine(cls, engine: Engine) -> Self:
-        """Start and own an engine that has not been started."""
-        llm = cls.__new__(cls)
-        llm._start(engine)
-        return llm
-
-    def _start(self, engine: Engine) -> None:
-        self._engine = engine
-        self._background = BackgroundEngine(engine)
-        weakref.finalize(self, self._background.close)
-        try:
-            self._background.started.result()
-        except BaseException:
-            self.close()
-            raise
+    _waits_for_start = True
 
     @property
     def max_model_len(self) -> int:
@@ -73,7 +51,7 @@ class LLM:
         """Continue each prompt. `sampling_params` and `priority` are one for all, or one each."""
         encode, limit = self._engine.tokenizer.encode, self.max_model_len
         encoded = [encode(prompt, limit) for prompt in read_prompts(prompts)]
-        return self._run(self._prepare(encoded, sampling_params, priority, cache_salt), use_tqdm)
+        return self._run(encoded, sampling_params, priority, cache_salt, use_tqdm)
 
     def chat(
         self,
@@ -101,7 +79,7 @@ class LLM:
         )
         chats = messages if several else [messages]
         encoded = [encode(read_messages(chat), limit, options) for chat in chats]
-        return self._run(self._prepare(encoded, sampling_params, priority, cache_salt), use_tqdm)
+        return self._run(encoded, sampling_params, priority, cache_salt, use_tqdm)
 
     def get_default_sampling_params(self) -> SamplingParams:
         """Used when a call gives none: the model's `generation_config.json`."""
@@ -110,30 +88,19 @@ class LLM:
     def status(self) -> Status:
         return self._background.call(self._engine.status).result()
 
-    def close(self) -> None:
-        """Stop the workers. Calls in progress on other threads raise `WorkerError`."""
-        self._background.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
-
-    def _prepare(
+    def _run(
         self,
         prompts: list[Prompt],
         params: SamplingParams | Sequence[SamplingParams] | None,
         priority: int | Sequence[int] | None,
         cache_salt: str | None,
-    ) -> list[Generation]:
+        use_tqdm: bool,
+    ) -> list[RequestOutput]:
         if params is None:
             params = self.get_default_sampling_params()
         all_params = _one_each("sampling_params", params, SamplingParams, len(prompts))
         priorities = _one_each("priority", 0 if priority is None else priority, int, len(prompts))
-        return self._engine.prepare(prompts, all_params, priorities, cache_salt)
-
-    def _run(self, batch: list[Generation], show: bool) -> list[RequestOutput]:
+        batch = self._engine.prepare(prompts, all_params, priorities, cache_salt)
         firsts = [each for each in batch if each.choice == 0]
         collectors = {each.index: OutputCollector(uuid.uuid4().hex, each) for each in firsts}
         endings: queue.SimpleQueue[SplitserveError | None] = queue.SimpleQueue()
@@ -149,7 +116,7 @@ class LLM:
         try:
             self._background.submit(batch, listen).result()
             bar = progress_bar("generating", len(batch), keep=True)
-            with bar if show else contextlib.nullcontext() as advance:
+            with bar if use_tqdm else contextlib.nullcontext() as advance:
                 for _ in batch:
                     if (error := endings.get()) is not None:
                         raise error
