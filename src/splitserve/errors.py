@@ -1,6 +1,7 @@
 """Errors that a user or a peer can fix. Each message names the cause and what to do."""
 
-from collections.abc import Mapping
+import contextlib
+from collections.abc import Iterator, Mapping
 
 
 class SplitserveError(Exception):
@@ -33,15 +34,17 @@ def field_error(field: str, *complaint: str) -> InvalidRequestError:
     return _from_parts((FieldName(field), *complaint), field)
 
 
-def with_field_names(
-    error: InvalidRequestError, names: Mapping[str, str], prefix: str = ""
-) -> InvalidRequestError:
-    """The same error, with each field that is a key of `names` under the caller's name for it."""
-    parts = (
-        FieldName(names.get(part, part)) if isinstance(part, FieldName) else part
-        for part in error._parts
-    )
-    return _from_parts((prefix, *parts), names.get(error.param or "", error.param))
+@contextlib.contextmanager
+def field_names(names: Mapping[str, str], prefix: str = "") -> Iterator[None]:
+    """In a refusal raised inside, each field that is a key of `names` gets the caller's name."""
+    try:
+        yield
+    except InvalidRequestError as error:
+        parts = (
+            FieldName(names.get(part, part)) if isinstance(part, FieldName) else part
+            for part in error._parts
+        )
+        raise _from_parts((prefix, *parts), names.get(error.param or "", error.param)) from None
 
 
 def _from_parts(parts: tuple[str, ...], param: str | None) -> InvalidRequestError:

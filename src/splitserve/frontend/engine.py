@@ -1,27 +1,22 @@
 """A deployment with its tokenizer, on one event loop. Every front end is a layer over this."""
 
 import asyncio
-import functools
 import logging
 import random
 import secrets
-import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import TypeVar
 
 from msgspec.structs import replace
 
 from splitserve.config.engine import EngineConfig
-from splitserve.errors import InvalidRequestError, WorkerError, with_field_names
+from splitserve.errors import WorkerError, field_names
 from splitserve.frontend.generation import DeltaListener, Generation
 from splitserve.frontend.generation_config import SamplingDefaults, read_defaults
 from splitserve.frontend.sampling_params import SamplingParams, checked_priority, salt_digest
-from splitserve.frontend.structured.compiler import (
-    MAX_CONCURRENT_COMPILES,
-    GrammarCompiler,
-    pack_tokenizer_info,
-)
+from splitserve.frontend.structured import compiler
 from splitserve.frontend.tokenization.loading import load_tokenizer
 from splitserve.frontend.tokenization.prompts import (
     PLAIN_CHAT,
@@ -31,6 +26,7 @@ from splitserve.frontend.tokenization.prompts import (
 )
 from splitserve.frontend.tokenization.tokenizer import Tokenizer
 from splitserve.models.loader.source import find_configured_model
+from splitserve.models.loader.threads import in_background
 from splitserve.models.spec import ModelSource
 from splitserve.protocol.request import Grammar, Request, TokenizerInfo, check_request, tenant_salt
 from splitserve.protocol.status import Status
@@ -72,8 +68,8 @@ class Engine:
         self._eos_token_ids: frozenset[int] = frozenset()
         self._seeds = random.Random(config.seed)
         self._tokenising = ThreadPoolExecutor(2, "splitserve-tokenise")
-        self._grammars = GrammarCompiler(self._tokenizer_info)
-        self._compiling = ThreadPoolExecutor(MAX_CONCURRENT_COMPILES, "splitserve-grammar")
+        self._grammars = compiler.GrammarCompiler(self._tokenizer_info)
+        self._compiling = ThreadPoolExecutor(compiler.MAX_CONCURRENT_COMPILES, "splitserve-grammar")
 
     @property
     def router(self) -> Router:
@@ -89,7 +85,9 @@ class Engine:
         """Whether this returns, fails or is cancelled, `close` must follow."""
         config = self.config
         _log.info("looking for %s", config.model)
-        source = await _in_own_thread(lambda: find_configured_model(config))
+        # Unlike a pool's thread, this one does not hold up exit in the middle of a download.
+        finding = in_background(partial(find_configured_model, config), "load")
+        source = await asyncio.wrap_future(finding)
         self.vocab_size = source.spec.vocab_size
         if config.generation_config == "auto":
             self.defaults = read_defaults(source.folder)
@@ -107,9 +105,8 @@ class Engine:
         self._not_serving = None
 
     async def _load_tokenizer(self, source: ModelSource) -> None:
-        self.tokenizer = await _in_own_thread(
-            lambda: load_tokenizer(self.config, source.folder, hide_torch=self._hide_torch)
-        )
+        load = partial(load_tokenizer, self.config, source.folder, hide_torch=self._hide_torch)
+        self.tokenizer = await asyncio.wrap_future(in_background(load, "load"))
         # Some chat models name their end-of-turn token only in the tokenizer's config.
         ends = {*source.eos_token_ids, self.tokenizer.eos_token_id}
         self._eos_token_ids = frozenset(
@@ -179,7 +176,7 @@ class Engine:
 
     def _tokenizer_info(self) -> TokenizerInfo:
         text, size = self.tokenizer.vocabulary.as_json()
-        return pack_tokenizer_info(
+        return compiler.pack_tokenizer_info(
             text, max(size, self.vocab_size), tuple(sorted(self._eos_token_ids))
         )
 
@@ -200,7 +197,8 @@ class Engine:
         generations: list[Generation] = []
         for index, (prompt, own, grammar) in enumerate(zip(prompts, params, grammars, strict=True)):
             seed = self._seeds.getrandbits(64)
-            try:
+            which = f"prompt {index}: " if len(prompts) > 1 else ""
+            with field_names({"prompt": prompt.field}, which):
                 request = Request(
                     prompt=prompt.token_ids,
                     max_tokens=self._max_tokens(prompt, own),
@@ -217,9 +215,6 @@ class Engine:
                     parent_id=secrets.randbits(63) if own.n > 1 else None,
                 )
                 check_request(request, self.max_model_len, self.vocab_size)
-            except InvalidRequestError as error:
-                which = f"prompt {index}: " if len(prompts) > 1 else ""
-                raise with_field_names(error, {"prompt": prompt.field}, which) from None
             vocabulary = self.tokenizer.vocabulary
             for choice in range(own.n):
                 if choice:
@@ -240,7 +235,7 @@ class Engine:
     ) -> list[Generation]:
         """`prepare` with the same parameters for all. A new grammar compiles off the loop."""
         count = len(prompts)
-        prepare = functools.partial(
+        prepare = partial(
             self.prepare, prompts, [params] * count, [priority] * count, cache_salt, tenant
         )
         if params.structured_outputs is None or self._grammars.cached(params.structured_outputs):
@@ -277,19 +272,4 @@ async def _in_pool(pool: ThreadPoolExecutor, work: Callable[[], _T]) -> _T:
         outcome = pool.submit(work)
     except RuntimeError:  # pools refuse work once the main thread has ended
         return work()
-    return await asyncio.wrap_future(outcome)
-
-
-async def _in_own_thread(work: Callable[[], _T]) -> _T:
-    """Unlike a pool's thread, this one does not hold up exit in the middle of a download."""
-    outcome: Future[_T] = Future()
-    outcome.set_running_or_notify_cancel()
-
-    def run() -> None:
-        try:
-            outcome.set_result(work())
-        except BaseException as error:
-            outcome.set_exception(error)
-
-    threading.Thread(target=run, name="splitserve-load", daemon=True).start()
     return await asyncio.wrap_future(outcome)

@@ -4,6 +4,7 @@ made by `Engine.prepare` -> `start` -> a `Delta` a token -> a finish reason, an 
 """
 
 from collections.abc import Callable
+from dataclasses import dataclass
 
 from splitserve.errors import SplitserveError
 from splitserve.frontend.outputs import Delta, OutputFinishReason
@@ -18,34 +19,28 @@ from splitserve.runtime.router.router import Handle, Router
 DeltaListener = Callable[["Generation", Delta | SplitserveError], None]
 
 
+@dataclass(eq=False, repr=False)
 class Generation:
     """Only choice 0 gets its prompt's `cached_tokens` and `prompt_logprobs`.
 
     Both are set before its first delta, though another choice's deltas may come earlier.
     """
 
-    def __init__(
-        self,
-        index: int,
-        choice: int,
-        prompt: Prompt,
-        params: SamplingParams,
-        request: Request,
-        vocabulary: Vocabulary,
-    ) -> None:
-        self.index = index  # among all that were prepared together, as OpenAI counts
-        self.choice = choice  # 0 to `n - 1`
-        self.first_index = index - choice  # of its prompt's choice 0
-        self.prompt = prompt
-        self.params = params
-        self.request = request
-        self.vocabulary = vocabulary
+    index: int  # among all that were prepared together, as OpenAI counts
+    choice: int  # 0 to `n - 1`
+    prompt: Prompt
+    params: SamplingParams
+    request: Request
+    vocabulary: Vocabulary
+
+    def __post_init__(self) -> None:
+        self.first_index = self.index - self.choice  # of its prompt's choice 0
         self.cached_tokens = 0
         self.prompt_logprobs: list[TokenLogprobs] | None = None  # from the prompt's second token
         self.aborted = False
         self._detokenizer = self.new_detokenizer()
-        keep_stop = params.include_stop_str_in_output
-        self._scanner = StopScanner(params.stop, keep_stop=keep_stop) if params.stop else None
+        stops, keep_stop = self.params.stop, self.params.include_stop_str_in_output
+        self._scanner = StopScanner(stops, keep_stop=keep_stop) if stops else None
         self._handle: Handle | None = None
 
     @property

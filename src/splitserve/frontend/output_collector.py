@@ -2,16 +2,8 @@
 
 from dataclasses import dataclass, field
 
+from splitserve.frontend import outputs
 from splitserve.frontend.generation import Generation
-from splitserve.frontend.outputs import (
-    CompletionOutput,
-    Delta,
-    Logprob,
-    Logprobs,
-    OutputFinishReason,
-    PromptLogprobs,
-    RequestOutput,
-)
 from splitserve.protocol.request import TokenLogprobs
 
 
@@ -19,9 +11,9 @@ from splitserve.protocol.request import TokenLogprobs
 class _ChoiceState:
     token_ids: list[int] = field(default_factory=list)
     texts: list[str] = field(default_factory=list)
-    logprobs: list[Logprobs] = field(default_factory=list)
+    logprobs: list[outputs.Logprobs] = field(default_factory=list)
     cumulative_logprob: float = 0.0
-    finish_reason: OutputFinishReason | None = None
+    finish_reason: outputs.OutputFinishReason | None = None
     stop_reason: str | int | None = None
 
 
@@ -32,9 +24,9 @@ class OutputCollector:
         self._request_id = request_id
         self._first = first
         self._choices = [_ChoiceState() for _ in range(first.params.n)]
-        self._prompt_logprobs: PromptLogprobs | None = None
+        self._prompt_logprobs: outputs.PromptLogprobs | None = None
 
-    def add(self, index: int, delta: Delta) -> None:
+    def add(self, index: int, delta: outputs.Delta) -> None:
         choice = self._choices[index]
         choice.finish_reason, choice.stop_reason = delta.finish_reason, delta.stop_reason
         if delta.token_id is None:
@@ -49,12 +41,12 @@ class OutputCollector:
         for choice in self._choices:
             choice.finish_reason = choice.finish_reason or "abort"
 
-    def output(self) -> RequestOutput:
+    def output(self) -> outputs.RequestOutput:
         first, has_logprobs = self._first, self._first.params.logprobs is not None
         if self._prompt_logprobs is None and first.prompt_logprobs is not None:
             self._prompt_logprobs = [None, *map(self._by_token_id, first.prompt_logprobs)]
         completions = [
-            CompletionOutput(
+            outputs.CompletionOutput(
                 index=index,
                 text="".join(choice.texts),
                 token_ids=choice.token_ids.copy(),
@@ -66,7 +58,7 @@ class OutputCollector:
             )
             for index, choice in enumerate(self._choices)
         ]
-        return RequestOutput(
+        return outputs.RequestOutput(
             request_id=self._request_id,
             prompt=first.prompt.text,
             prompt_token_ids=first.prompt.token_ids,
@@ -77,11 +69,13 @@ class OutputCollector:
             timeline=first.timeline,
         )
 
-    def _by_token_id(self, sampled: TokenLogprobs) -> Logprobs:
+    def _by_token_id(self, sampled: TokenLogprobs) -> outputs.Logprobs:
         text_of = self._first.vocabulary.text_of
         found = {
-            sampled.token_id: Logprob(sampled.logprob, sampled.rank, text_of(sampled.token_id))
+            sampled.token_id: outputs.Logprob(
+                sampled.logprob, sampled.rank, text_of(sampled.token_id)
+            )
         }
         for rank, (token_id, logprob) in enumerate(sampled.likeliest, 1):
-            found[token_id] = Logprob(logprob, rank, text_of(token_id))
+            found[token_id] = outputs.Logprob(logprob, rank, text_of(token_id))
         return found

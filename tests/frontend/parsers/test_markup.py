@@ -126,7 +126,7 @@ def real_template(name):
 
 def output_format_of(model, **options):
     config = EngineConfig(model, **options)
-    return OutputFormat.of(config, load_tokenizer(config, model, hide_torch=False))
+    return OutputFormat(config, load_tokenizer(config, model, hide_torch=False))
 
 
 @pytest.mark.parametrize("has_tags", [True, False], ids=["tags as tokens", "tags as text"])

@@ -7,7 +7,6 @@ A reply is reasoning, if the model reasons, and then text or tool calls. The sam
 import dataclasses
 import json
 from dataclasses import dataclass
-from typing import Self
 
 from splitserve.config.engine import EngineConfig
 from splitserve.errors import InvalidRequestError
@@ -29,24 +28,12 @@ class Markup:
     tool_format: ToolFormat
 
 
-@dataclass(frozen=True)
 class OutputFormat:
-    tokenizer: Tokenizer
-    tool_format: ToolFormat | None
-    reasons: bool
-
-    @classmethod
-    def of(cls, config: EngineConfig, tokenizer: Tokenizer) -> Self:
-        template, form, marks = (
-            tokenizer.chat_template,
-            config.tool_call_parser,
-            config.reasoning_parser,
-        )
-        return cls(
-            tokenizer,
-            _tool_format(template) if form == "auto" else None if form == "none" else form,
-            reasoning.CLOSE in template if marks == "auto" else marks != "none",
-        )
+    def __init__(self, config: EngineConfig, tokenizer: Tokenizer) -> None:
+        self.tokenizer = tokenizer
+        template, tags = tokenizer.chat_template, config.reasoning_parser
+        self.reasons = reasoning.CLOSE in template if tags == "auto" else tags != "none"
+        self.tool_format = _tool_format(config, template)
 
     def markup(self, prompt: str, tools: ToolUse | None, *, continues: bool) -> Markup | None:
         """None if the reply is plain text. It `continues` if the prompt ends inside a message."""
@@ -118,7 +105,9 @@ class OutputFormat:
         return _literal(text) if token_id is None else f"<[{token_id}]>"
 
 
-def _tool_format(template: str) -> ToolFormat | None:
+def _tool_format(config: EngineConfig, template: str) -> ToolFormat | None:
+    if config.tool_call_parser != "auto":
+        return None if config.tool_call_parser == "none" else config.tool_call_parser
     if tool_calls.OPEN in template:
         writes_xml = "<function=" in template or "<arg_key>" in template
         return None if writes_xml else "hermes"

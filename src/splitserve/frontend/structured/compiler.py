@@ -17,11 +17,7 @@ import msgspec
 
 from splitserve.errors import OverloadedError, WorkerError
 from splitserve.frontend.structured import check_process
-from splitserve.frontend.structured.check_process import (
-    GrammarCheckResult,
-    receive,
-    send,
-)
+from splitserve.frontend.structured.check_process import GrammarCheckResult, receive, send
 from splitserve.frontend.structured.params import StructuredOutputsParams, refuse_grammar
 from splitserve.protocol.request import Grammar, TokenizerInfo
 from splitserve.runtime.shutdown import shielding_children

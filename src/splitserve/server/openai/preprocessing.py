@@ -1,13 +1,12 @@
 """From a request's body to generations that are ready to submit: checked and tokenised."""
 
-import contextlib
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import msgspec
 
-from splitserve.errors import InvalidRequestError, with_field_names
+from splitserve.errors import InvalidRequestError, field_names
 from splitserve.frontend.engine import Engine
 from splitserve.frontend.generation import Generation
 from splitserve.frontend.parsers.output_format import Markup, OutputFormat
@@ -16,7 +15,6 @@ from splitserve.frontend.sampling_params import SamplingParams
 from splitserve.frontend.structured.params import StructuredOutputsParams
 from splitserve.frontend.tokenization.prompts import (
     ChatOptions,
-    Prompt,
     read_messages,
     read_prompt,
     read_prompts,
@@ -59,11 +57,12 @@ async def prepare_completion(
             given["prompt_logprobs"] = max(body.logprobs or 0, body.prompt_logprobs or 0)
             if body.prompt_logprobs is None:
                 names["prompt_logprobs"] = "logprobs"
-    with _field_names(names):
+    with field_names(names):
         params = _params(engine, body, engine.defaults.max_tokens or 16, given)
         special = body.add_special_tokens is not False
         encoded = await engine.encode(prompts, add_special_tokens=special)
-        return await _prepare(engine, body, encoded, params, tenant)
+        priority = body.priority or 0
+        return await engine.prepare_async(encoded, params, priority, body.cache_salt, tenant)
 
 
 async def prepare_chat(
@@ -82,9 +81,9 @@ async def prepare_chat(
         "logprobs": "top_logprobs",
         _STRUCTURED: "tools" if tools and tools.required else constraint_field,
     }
-    with _field_names(names):
+    with field_names(names):
         prompt = await engine.encode_chat(messages, options)
-        output_format = OutputFormat.of(engine.config, engine.tokenizer)
+        output_format = OutputFormat(engine.config, engine.tokenizer)
         markup = output_format.markup(
             prompt.text or "", tools, continues=options.continue_final_message
         )
@@ -96,7 +95,9 @@ async def prepare_chat(
         if body.logprobs:
             given["logprobs"] = body.top_logprobs or 0
         params = _params(engine, body, None, given)
-        return await _prepare(engine, body, [prompt], params, tenant), markup
+        priority = body.priority or 0
+        batch = await engine.prepare_async([prompt], params, priority, body.cache_salt, tenant)
+        return batch, markup
 
 
 def chat_options(body: ChatRequest | TokenizeRequest) -> ChatOptions:
@@ -112,15 +113,6 @@ def chat_options(body: ChatRequest | TokenizeRequest) -> ChatOptions:
         continue_final_message=continues,
         add_special_tokens=bool(body.add_special_tokens),
     )
-
-
-@contextlib.contextmanager
-def _field_names(names: Mapping[str, str]) -> Iterator[None]:
-    """`names` has the request's own name for each `SamplingParams` field that it gave otherwise."""
-    try:
-        yield
-    except InvalidRequestError as error:
-        raise with_field_names(error, names) from None
 
 
 def _check_count(engine: Engine, prompts: int, body: SamplingRequest) -> None:
@@ -153,17 +145,6 @@ def _params(
     return SamplingParams(**{**engine.defaults.sampling, **plain, **given})
 
 
-async def _prepare(
-    engine: Engine,
-    body: SamplingRequest,
-    prompts: list[Prompt],
-    params: SamplingParams,
-    tenant: bytes,
-) -> list[Generation]:
-    priority = body.priority or 0
-    return await engine.prepare_async(prompts, params, priority, body.cache_salt, tenant)
-
-
 def _constraint(body: SamplingRequest) -> tuple[str, StructuredOutputsParams | None]:
     """The field that constrains the answer, and how."""
     asked: dict[str, dict[str, Any]] = {
@@ -186,5 +167,5 @@ def _constraint(body: SamplingRequest) -> tuple[str, StructuredOutputsParams | N
     name, *others = asked
     if others:
         raise InvalidRequestError(f"give one of {' and '.join(asked)}", name)
-    with _field_names({_STRUCTURED: name}):
+    with field_names({_STRUCTURED: name}):
         return name, StructuredOutputsParams(**asked[name])

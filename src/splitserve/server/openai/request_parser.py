@@ -13,15 +13,10 @@ from splitserve.errors import InvalidRequestError
 from splitserve.server.http.body import read_json_object
 from splitserve.server.http.errors import RefusalError
 from splitserve.server.http.middleware import request_id
-from splitserve.server.openai.request_types import (
-    BaseRequest,
-    GenerateRequest,
-    SamplingRequest,
-    StructuredOutputs,
-)
+from splitserve.server.openai import request_types
 
 _log = logging.getLogger("splitserve")
-_ParsedBody = TypeVar("_ParsedBody", bound=BaseRequest)
+_ParsedBody = TypeVar("_ParsedBody", bound=request_types.BaseRequest)
 _NeutralValues = Mapping[str, tuple[object, ...]]
 
 MAX_LOGGED_FIELDS = 128
@@ -109,10 +104,10 @@ class RequestParser:
         if isinstance(model := body.get("model"), str) and model:
             self.check_model(model)
         _refuse_unsupported(body, _UNSUPPORTED)
-        if kind is GenerateRequest:
+        if kind is request_types.GenerateRequest:
             _refuse_unsupported(body, _NOT_IN_GENERATE)
         if isinstance(constraint := body.get("structured_outputs"), dict):
-            for name in constraint.keys() - StructuredOutputs.__struct_fields__:
+            for name in constraint.keys() - request_types.StructuredOutputs.__struct_fields__:
                 if constraint[name]:
                     refuse_field("structured_outputs", f"structured_outputs.{name[:_LOGGED_CHARS]}")
         # An `id` continues one of SGLang's sessions. vllm-router's `session_id` only routes.
@@ -122,7 +117,7 @@ class RequestParser:
             parsed = msgspec.convert(body, kind)
         except msgspec.ValidationError as error:
             raise _invalid_field(error) from None
-        if isinstance(parsed, SamplingRequest):
+        if isinstance(parsed, request_types.SamplingRequest):
             parsed.request_id = request_id(request.scope, parsed.request_id)
         self._log_unknown(body.keys() - kind.__struct_fields__ - _UNSUPPORTED.keys() - _BOOKKEEPING)
         return parsed
