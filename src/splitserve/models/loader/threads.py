@@ -16,7 +16,7 @@ def in_background(call: Callable[[], T], name: str) -> Future[T]:
     def run() -> None:
         try:
             outcome.set_result(call())
-        except Exception as error:
+        except BaseException as error:  # such as a panic in Rust, or the waiter would hang
             outcome.set_exception(error)
 
     threading.Thread(target=run, name=name, daemon=True).start()
