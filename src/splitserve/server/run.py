@@ -12,6 +12,7 @@ import time
 
 from splitserve.errors import WorkerError
 from splitserve.frontend.engine import Engine
+from splitserve.runtime.external_proxy.kv_roles import Producer
 from splitserve.runtime.shutdown import Shutdown, unless
 from splitserve.server.app import build_app
 from splitserve.server.http.access import AccessPolicy
@@ -19,7 +20,6 @@ from splitserve.server.http.admission import Admission
 from splitserve.server.http.connections import HttpServer
 from splitserve.server.http.listener import url_of
 from splitserve.server.monitoring.monitor import Monitor
-from splitserve.server.openai.kv_transfer_params import wait_for_kv_fetches
 from splitserve.server.settings import HttpSettings
 
 _log = logging.getLogger("splitserve")
@@ -27,6 +27,8 @@ _log = logging.getLogger("splitserve")
 # For clients to take their last bytes, once there is no more time to drain.
 _LAST_FLUSH_S = 1
 _RECOUNT_S = 1.0
+_KV_FETCH_TIMEOUT_S = 5.0
+_POLL_S = 0.25
 
 
 async def serve(
@@ -83,4 +85,9 @@ async def _reserve_files(engine: Engine, http: HttpServer) -> None:
 async def _drained(engine: Engine, admission: Admission, http: HttpServer) -> None:
     await admission.emptied()
     await http.flushed()
-    await wait_for_kv_fetches(engine)
+    # A producer replies before its KV is fetched. The wait is short: a consumer can do without.
+    if isinstance(engine.router, Producer):
+        for _ in range(round(_KV_FETCH_TIMEOUT_S / _POLL_S)):
+            await asyncio.sleep(_POLL_S)  # first, so that the status is from after the last reply
+            if not any(instance.leased for instance in engine.status().instances):
+                return

@@ -23,7 +23,7 @@ from splitserve.server.openai.response_types import (
 )
 
 
-class _PromptEcho:
+class PromptEcho:
     """What each choice of a completion repeats about its prompt, computed once for them all."""
 
     def __init__(self, body: CompletionRequest, first: Generation, tokenizer: Tokenizer) -> None:
@@ -58,7 +58,7 @@ class _PromptEcho:
 
 
 class TextChoiceBuilder:
-    def __init__(self, body: CompletionRequest, generation: Generation, echo: _PromptEcho) -> None:
+    def __init__(self, body: CompletionRequest, generation: Generation, echo: PromptEcho) -> None:
         self._body = body
         self._generation = generation
         self._echo = echo
@@ -88,13 +88,6 @@ class TextChoiceBuilder:
             _add_token_ids(choice, deltas, self._generation, with_prompt=self._is_first)
         self._is_first = False
         return choice
-
-
-def text_choice_builders(
-    body: CompletionRequest, generations: Sequence[Generation], tokenizer: Tokenizer
-) -> list[TextChoiceBuilder]:
-    echoes = {g.index: _PromptEcho(body, g, tokenizer) for g in generations if g.choice == 0}
-    return [TextChoiceBuilder(body, each, echoes[each.first_index]) for each in generations]
 
 
 class ChatChoiceBuilder:

@@ -11,23 +11,13 @@ from splitserve.frontend.engine import Engine
 from splitserve.frontend.generation import Generation
 from splitserve.frontend.outputs import Delta, PromptLogprobs
 from splitserve.frontend.parsers.output_format import Markup
+from splitserve.runtime.external_proxy.kv_roles import KVRoleDeployment
 from splitserve.server.generation_response import GenerationResponse
-from splitserve.server.http.errors import error_json
-from splitserve.server.openai.choices import (
-    ChatChoiceBuilder,
-    TextChoiceBuilder,
-    text_choice_builders,
-)
-from splitserve.server.openai.kv_transfer_params import apply_kv_params, with_kv_params
+from splitserve.server.http.errors import RefusalError, error_json
+from splitserve.server.openai import response_types
+from splitserve.server.openai.choices import ChatChoiceBuilder, PromptEcho, TextChoiceBuilder
 from splitserve.server.openai.logprobs import prompt_logprobs
 from splitserve.server.openai.request_types import ChatRequest, CompletionRequest, StreamOptions
-from splitserve.server.openai.response_types import (
-    ChatCompletion,
-    Completion,
-    PhaseSeconds,
-    PromptTokensDetails,
-    UsageInfo,
-)
 
 _DONE = b"data: [DONE]\n\n"
 
@@ -46,19 +36,23 @@ class OpenAIResponse(GenerationResponse):
         markup: Markup | None = None,
     ) -> None:
         super().__init__(engine, generations, stream=bool(body.stream))
-        apply_kv_params(engine, body.kv_transfer_params or {}, generations)
         self._body = body
+        self._kv_params = body.kv_transfer_params or {}
+        self._apply_kv_params()
         self._params = params = generations[0].params
         self._is_chat = chat = isinstance(body, ChatRequest)
-        self._builders: list[ChatChoiceBuilder] | list[TextChoiceBuilder] = (
-            [ChatChoiceBuilder(body, each, markup) for each in generations]
-            if isinstance(body, ChatRequest)
-            else text_choice_builders(body, generations, engine.tokenizer)
-        )
+        self._firsts = generations[:: params.n]
+        self._builders: list[ChatChoiceBuilder] | list[TextChoiceBuilder]
+        if isinstance(body, ChatRequest):
+            self._builders = [ChatChoiceBuilder(body, each, markup) for each in generations]
+        else:
+            echoes = {each.index: PromptEcho(body, each, engine.tokenizer) for each in self._firsts}
+            self._builders = [
+                TextChoiceBuilder(body, g, echoes[g.first_index]) for g in generations
+            ]
         self._is_slow_to_build = any(
             each is not None for each in (params.logprobs, params.prompt_logprobs, markup)
         )
-        self._firsts = generations[:: params.n]
         self._prompt_tokens = sum(len(first.prompt.token_ids) for first in self._firsts)
         self._completion_tokens = 0
 
@@ -74,6 +68,18 @@ class OpenAIResponse(GenerationResponse):
         self._after_choice = b'],"usage":null}\n\n' if options.include_usage else b"]}\n\n"
         self._always_usage = options.include_usage and options.continuous_usage_stats
         self._owes_prompt_logprobs = chat and body.prompt_logprobs is not None
+
+    def _apply_kv_params(self) -> None:
+        """An outside proxy sends these, to have a request keep its KV or fetch a producer's."""
+        if isinstance(router := self._engine.router, KVRoleDeployment):
+            for each in self._generations:
+                # Later choices share the first one's prompt, and a scored one is computed anyway.
+                if each.choice == 0 and each.request.prompt_logprobs is None:
+                    each.request = router.direct(each.request, self._kv_params)
+        elif self._kv_params:
+            name = "kv_transfer_params"
+            message = f"{name} needs a server with --kv-role; leave it out"
+            raise RefusalError(400, message, code="unsupported_parameter", param=name)
 
     def _next_chunk(self) -> bytes:
         ready, self._unsent = self._unsent, []
@@ -108,8 +114,11 @@ class OpenAIResponse(GenerationResponse):
     async def _whole_body(self) -> bytes:
         # On another thread, so that other streams go on meanwhile.
         whole = await asyncio.to_thread(self._whole) if self._is_slow_to_build else self._whole()
-        kv_params = self._body.kv_transfer_params or {}
-        return with_kv_params(whole, self._engine, kv_params, self._generations)
+        if isinstance(router := self._engine.router, KVRoleDeployment):
+            requests = [generation.request for generation in self._generations]
+            if ticket := router.reply_params(requests, self._kv_params):
+                return b'%b,"kv_transfer_params":%b}' % (whole[:-1], _encode(ticket))
+        return whole
 
     def _whole(self) -> bytes:
         self._completion_tokens = sum(map(len, self._outputs))
@@ -119,20 +128,28 @@ class OpenAIResponse(GenerationResponse):
         ]
         common: dict[str, Any] = self._head | {"choices": choices, "usage": self._last_usage()}
         if not self._is_chat:
-            return _encode(Completion(object="text_completion", **common))
+            return _encode(response_types.Completion(object="text_completion", **common))
         logprobs = self._chat_prompt_logprobs()
-        return _encode(ChatCompletion(object="chat.completion", prompt_logprobs=logprobs, **common))
+        return _encode(
+            response_types.ChatCompletion(
+                object="chat.completion", prompt_logprobs=logprobs, **common
+            )
+        )
 
     def _chat_prompt_logprobs(self) -> PromptLogprobs | None:
         return prompt_logprobs(self._firsts[0], self._body.prompt_logprobs)
 
-    def _last_usage(self) -> UsageInfo:
+    def _last_usage(self) -> response_types.UsageInfo:
         usage = self._usage()
         if self._body.return_phases and (timeline := self._firsts[0].timeline):
-            usage.phase_seconds = PhaseSeconds(*timeline.phases())
+            usage.phase_seconds = response_types.PhaseSeconds(*timeline.phases())
         return usage
 
-    def _usage(self) -> UsageInfo:
+    def _usage(self) -> response_types.UsageInfo:
         made = 0 if self._params.max_tokens == 0 else self._completion_tokens
-        cached = PromptTokensDetails(sum(first.cached_tokens for first in self._firsts))
-        return UsageInfo(self._prompt_tokens, made, self._prompt_tokens + made, cached)
+        cached = response_types.PromptTokensDetails(
+            sum(first.cached_tokens for first in self._firsts)
+        )
+        return response_types.UsageInfo(
+            self._prompt_tokens, made, self._prompt_tokens + made, cached
+        )
