@@ -2,21 +2,14 @@
 
 import argparse
 
-from distserve.config import (
-    CacheConfig,
-    ContextStageSchedConfig,
-    DecodingStageSchedConfig,
-    DisaggParallelConfig,
-    ModelConfig,
-    ParallelConfig,
-)
+from distserve import config
 
 Configs = tuple[
-    ModelConfig,
-    DisaggParallelConfig,
-    CacheConfig,
-    ContextStageSchedConfig,
-    DecodingStageSchedConfig,
+    config.ModelConfig,
+    config.DisaggParallelConfig,
+    config.CacheConfig,
+    config.ContextStageSchedConfig,
+    config.DecodingStageSchedConfig,
 ]
 
 
@@ -49,8 +42,8 @@ def add_engine_cli_args(parser: argparse.ArgumentParser) -> None:
 
 
 def configs_from_args(args: argparse.Namespace) -> Configs:
-    def parallel(stage: str) -> ParallelConfig:
-        return ParallelConfig(
+    def parallel(stage: str) -> config.ParallelConfig:
+        return config.ParallelConfig(
             tensor_parallel_size=getattr(args, f"{stage}_tensor_parallel_size"),
             pipeline_parallel_size=getattr(args, f"{stage}_pipeline_parallel_size"),
         )
@@ -62,7 +55,7 @@ def configs_from_args(args: argparse.Namespace) -> Configs:
             getattr(args, f"{stage}_max_tokens_per_batch"),
         )
 
-    model = ModelConfig(
+    model = config.ModelConfig(
         args.model,
         args.tokenizer,
         trust_remote_code=args.trust_remote_code,
@@ -70,13 +63,13 @@ def configs_from_args(args: argparse.Namespace) -> Configs:
         seed=args.seed,
         use_dummy_weights=args.use_dummy_weights,
     )
-    cache = CacheConfig(
+    cache = config.CacheConfig(
         args.block_size, args.max_num_blocks_per_req, args.gpu_memory_utilization, args.swap_space
     )
     return (
         model,
-        DisaggParallelConfig(parallel("context"), parallel("decoding")),
+        config.DisaggParallelConfig(parallel("context"), parallel("decoding")),
         cache,
-        ContextStageSchedConfig(*scheduling("context")),
-        DecodingStageSchedConfig(*scheduling("decoding")),
+        config.ContextStageSchedConfig(*scheduling("context")),
+        config.DecodingStageSchedConfig(*scheduling("decoding")),
     )

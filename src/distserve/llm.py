@@ -10,14 +10,7 @@ from collections.abc import AsyncGenerator, Iterator, Sequence
 from typing import Self
 
 import splitserve
-from distserve.config import (
-    CacheConfig,
-    ContextStageSchedConfig,
-    DecodingStageSchedConfig,
-    DisaggParallelConfig,
-    ModelConfig,
-    engine_config,
-)
+from distserve import config
 from distserve.engine import configs_from_args
 from distserve.lifetime import LifetimeEvent, LifetimeEventType
 from distserve.request import Request, RequestId, SamplingParams
@@ -37,15 +30,15 @@ class _BaseLLM(ABC):
 
     def __init__(
         self,
-        model_config: ModelConfig,
-        disagg_parallel_config: DisaggParallelConfig,
-        cache_config: CacheConfig,
-        context_sched_config: ContextStageSchedConfig,
-        decoding_sched_config: DecodingStageSchedConfig,
+        model_config: config.ModelConfig,
+        disagg_parallel_config: config.DisaggParallelConfig,
+        cache_config: config.CacheConfig,
+        context_sched_config: config.ContextStageSchedConfig,
+        decoding_sched_config: config.DecodingStageSchedConfig,
     ) -> None:
         stages = (context_sched_config, decoding_sched_config)
-        config = engine_config(model_config, disagg_parallel_config, cache_config, *stages)
-        self._engine = Engine(config)
+        ours = config.engine_config(model_config, disagg_parallel_config, cache_config, *stages)
+        self._engine = Engine(ours)
         self._start()
 
     @abstractmethod

@@ -1,7 +1,7 @@
 """What a caller asks for, and what has come of it so far."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 
 import splitserve
 
@@ -40,16 +40,8 @@ class SamplingParams:
             if (value := getattr(self, name)) not in plain:
                 message = f"{name} = {value!r} is not supported; leave it out"
                 raise splitserve.InvalidRequestError(message, name)
-        return splitserve.SamplingParams(
-            presence_penalty=self.presence_penalty,
-            frequency_penalty=self.frequency_penalty,
-            temperature=self.temperature,
-            top_p=self.top_p,
-            top_k=self.top_k,
-            stop=self.stop,
-            ignore_eos=self.ignore_eos,
-            max_tokens=self.max_tokens,
-        )
+        same_names = (each.name for each in fields(SamplingParams) if each.name not in _PLAIN)
+        return splitserve.SamplingParams(**{name: getattr(self, name) for name in same_names})
 
 
 @dataclass
