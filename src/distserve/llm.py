@@ -37,8 +37,8 @@ class _BaseLLM(ABC):
         decoding_sched_config: config.DecodingStageSchedConfig,
     ) -> None:
         stages = (context_sched_config, decoding_sched_config)
-        ours = config.engine_config(model_config, disagg_parallel_config, cache_config, *stages)
-        self._engine = Engine(ours)
+        joined = config.engine_config(model_config, disagg_parallel_config, cache_config, *stages)
+        self._engine = Engine(joined)
         self._start()
 
     @abstractmethod

@@ -13,13 +13,7 @@ from splitserve.frontend.generation import Generation
 from splitserve.frontend.output_collector import OutputCollector
 from splitserve.frontend.outputs import Delta, RequestOutput
 from splitserve.frontend.sampling_params import SamplingParams
-from splitserve.frontend.tokenization.prompts import (
-    ConversationMessage,
-    Prompt,
-    PromptInput,
-    read_messages,
-    read_prompt,
-)
+from splitserve.frontend.tokenization import prompts
 from splitserve.protocol.status import Status
 
 # A choice's index with its delta, an error, or None for an abort.
@@ -43,7 +37,7 @@ class AsyncLLM(BaseLLM):
 
     def generate(
         self,
-        prompt: PromptInput,
+        prompt: prompts.PromptInput,
         sampling_params: SamplingParams | None = None,
         request_id: str | None = None,
         *,
@@ -52,15 +46,15 @@ class AsyncLLM(BaseLLM):
     ) -> AsyncGenerator[RequestOutput, None]:
         """Yields the output so far, once a token. Cancelling or closing it frees the request."""
 
-        async def encode() -> Prompt:
-            [encoded] = await self._engine.encode([read_prompt(prompt)])
+        async def encode() -> prompts.Prompt:
+            [encoded] = await self._engine.encode([prompts.read_prompt(prompt)])
             return encoded
 
         return self._stream(encode, sampling_params, request_id, priority, cache_salt)
 
     def chat(
         self,
-        messages: Sequence[ConversationMessage],
+        messages: Sequence[prompts.ConversationMessage],
         sampling_params: SamplingParams | None = None,
         request_id: str | None = None,
         *,
@@ -69,8 +63,8 @@ class AsyncLLM(BaseLLM):
     ) -> AsyncGenerator[RequestOutput, None]:
         """Like `generate`, for a conversation."""
 
-        async def encode() -> Prompt:
-            return await self._engine.encode_chat(read_messages(messages))
+        async def encode() -> prompts.Prompt:
+            return await self._engine.encode_chat(prompts.read_messages(messages))
 
         return self._stream(encode, sampling_params, request_id, priority, cache_salt)
 
@@ -103,7 +97,7 @@ class AsyncLLM(BaseLLM):
 
     async def _stream(
         self,
-        encode: Callable[[], Awaitable[Prompt]],
+        encode: Callable[[], Awaitable[prompts.Prompt]],
         params: SamplingParams | None,
         request_id: str | None,
         priority: int,

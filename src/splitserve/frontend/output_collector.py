@@ -71,11 +71,8 @@ class OutputCollector:
 
     def _by_token_id(self, sampled: TokenLogprobs) -> outputs.Logprobs:
         text_of = self._first.vocabulary.text_of
-        found = {
-            sampled.token_id: outputs.Logprob(
-                sampled.logprob, sampled.rank, text_of(sampled.token_id)
-            )
-        }
+        own = sampled.token_id
+        found = {own: outputs.Logprob(sampled.logprob, sampled.rank, text_of(own))}
         for rank, (token_id, logprob) in enumerate(sampled.likeliest, 1):
             found[token_id] = outputs.Logprob(logprob, rank, text_of(token_id))
         return found

@@ -3,9 +3,14 @@
 from typing import Any
 
 from splitserve.errors import InvalidRequestError
-from splitserve.frontend.tokenization import prompts
 from splitserve.frontend.tokenization.chat_template import ChatTemplates
 from splitserve.frontend.tokenization.detokenizer import Vocabulary
+from splitserve.frontend.tokenization.prompts import (
+    PLAIN_CHAT,
+    ChatOptions,
+    ConversationMessage,
+    Prompt,
+)
 
 # Few texts have more characters a token than this, so few that fit are tokenised twice.
 _CHARS_PER_TOKEN = 8
@@ -32,19 +37,17 @@ class Tokenizer:
 
     def encode(
         self, prompt: str | list[int], max_model_len: int, *, add_special_tokens: bool = True
-    ) -> prompts.Prompt:
+    ) -> Prompt:
         if not isinstance(prompt, str):
-            return prompts.Prompt(prompt)
-        return prompts.Prompt(
-            self._encode(prompt, max_model_len, "prompt", add_special_tokens), prompt
-        )
+            return Prompt(prompt)
+        return Prompt(self._encode(prompt, max_model_len, "prompt", add_special_tokens), prompt)
 
     def encode_chat(
         self,
-        messages: list[prompts.ConversationMessage],
+        messages: list[ConversationMessage],
         max_model_len: int,
-        options: prompts.ChatOptions = prompts.PLAIN_CHAT,
-    ) -> prompts.Prompt:
+        options: ChatOptions = PLAIN_CHAT,
+    ) -> Prompt:
         """Control tokens count only where the template wrote them. Elsewhere they are text."""
         pieces, control_tokens = self._templates.render(messages, options)
         text, special = "".join(pieces), options.add_special_tokens
@@ -53,7 +56,7 @@ class Tokenizer:
             offsets = control_tokens.offsets(pieces)
             token_ids = control_tokens.confine(text, token_ids, offsets, add_special_tokens=special)
         continues = options.continue_final_message and bool(messages[-1]["content"])
-        return prompts.Prompt(token_ids, text, "messages", opens_reply=not continues)
+        return Prompt(token_ids, text, "messages", opens_reply=not continues)
 
     def decode(self, token_ids: list[int], *, skip_special_tokens: bool = True) -> str:
         # The batch call releases the GIL.

@@ -21,19 +21,13 @@ _NOT_STRUCTURE = bytes(set(range(256)).difference(b'"[]{}'))
 _DEPTH_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
 
 
-class _StrictDecoder(json.JSONDecoder):
-    """Checks the limits first, and unlike Python's own refuses NaN and lone surrogates."""
-
-    def decode(self, s: str, *_: object, **__: object) -> Any:
-        utf8 = s.encode()
-        _check_structure(utf8)
-        return msgspec.json.decode(utf8)
-
-
 async def read_json_object(request: Request) -> dict[str, Any]:
+    """It may be in UTF-8, UTF-16 or UTF-32."""
     body = await read_body(request, MAX_BODY_BYTES)
     try:
-        value = json.loads(body, cls=_StrictDecoder)  # it reads UTF-8, UTF-16 and UTF-32
+        utf8 = body.decode(json.detect_encoding(body), "surrogatepass").encode()
+        _check_structure(utf8)
+        value = msgspec.json.decode(utf8)  # unlike `json.loads`, it refuses NaN and lone surrogates
     except (msgspec.DecodeError, UnicodeError) as error:
         raise InvalidRequestError(f"the body is not valid JSON: {error}") from None
     if not isinstance(value, dict):

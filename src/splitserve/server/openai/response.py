@@ -14,10 +14,16 @@ from splitserve.frontend.parsers.output_format import Markup
 from splitserve.runtime.external_proxy.kv_roles import KVRoleDeployment
 from splitserve.server.generation_response import GenerationResponse
 from splitserve.server.http.errors import RefusalError, error_json
-from splitserve.server.openai import response_types
 from splitserve.server.openai.choices import ChatChoiceBuilder, PromptEcho, TextChoiceBuilder
 from splitserve.server.openai.logprobs import prompt_logprobs
 from splitserve.server.openai.request_types import ChatRequest, CompletionRequest, StreamOptions
+from splitserve.server.openai.response_types import (
+    ChatCompletion,
+    Completion,
+    PhaseSeconds,
+    PromptTokensDetails,
+    UsageInfo,
+)
 
 _DONE = b"data: [DONE]\n\n"
 
@@ -128,28 +134,20 @@ class OpenAIResponse(GenerationResponse):
         ]
         common: dict[str, Any] = self._head | {"choices": choices, "usage": self._last_usage()}
         if not self._is_chat:
-            return _encode(response_types.Completion(object="text_completion", **common))
+            return _encode(Completion(object="text_completion", **common))
         logprobs = self._chat_prompt_logprobs()
-        return _encode(
-            response_types.ChatCompletion(
-                object="chat.completion", prompt_logprobs=logprobs, **common
-            )
-        )
+        return _encode(ChatCompletion(object="chat.completion", prompt_logprobs=logprobs, **common))
 
     def _chat_prompt_logprobs(self) -> PromptLogprobs | None:
         return prompt_logprobs(self._firsts[0], self._body.prompt_logprobs)
 
-    def _last_usage(self) -> response_types.UsageInfo:
+    def _last_usage(self) -> UsageInfo:
         usage = self._usage()
         if self._body.return_phases and (timeline := self._firsts[0].timeline):
-            usage.phase_seconds = response_types.PhaseSeconds(*timeline.phases())
+            usage.phase_seconds = PhaseSeconds(*timeline.phases())
         return usage
 
-    def _usage(self) -> response_types.UsageInfo:
+    def _usage(self) -> UsageInfo:
         made = 0 if self._params.max_tokens == 0 else self._completion_tokens
-        cached = response_types.PromptTokensDetails(
-            sum(first.cached_tokens for first in self._firsts)
-        )
-        return response_types.UsageInfo(
-            self._prompt_tokens, made, self._prompt_tokens + made, cached
-        )
+        cached = PromptTokensDetails(sum(first.cached_tokens for first in self._firsts))
+        return UsageInfo(self._prompt_tokens, made, self._prompt_tokens + made, cached)
