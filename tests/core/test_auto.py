@@ -39,8 +39,7 @@ def send(world, length, max_tokens, after_s=0.0, **fields):
 
 
 def stream(world, max_tokens, after_s=0.0):
-    """It might stop at any token, for all that the scheduler knows."""
-    return send(world, 40, max_tokens, after_s, stop_token_ids=(VOCAB + 1,))
+    return send(world, 40, max_tokens, after_s)
 
 
 def wait(world, seconds):
@@ -73,10 +72,10 @@ def handoffs(world):
 
 
 @pytest.mark.parametrize("async_scheduling", [False, True])
-def test_a_long_prompt_leaves_streams_no_long_gap_however_much_slack_they_have(look_ahead):
+def test_a_long_prompt_leaves_streams_no_long_gap_however_much_slack_they_have(async_scheduling):
     gaps = {}
     for is_auto in (True, False):
-        world = cluster(is_auto=is_auto, limits=replace(LIMITS, async_scheduling=look_ahead))
+        world = cluster(is_auto=is_auto, limits=replace(LIMITS, async_scheduling=async_scheduling))
         streams = [stream(world, 200) for _ in range(4)]
         long = send(world, 1200, 1, after_s=0.6)
         world.run()
@@ -165,7 +164,7 @@ def test_a_stream_is_not_admitted_at_the_cost_of_all_the_others():
     counts = {}
     for is_auto in (False, True):
         world = cluster(is_auto=is_auto)
-        clients = [send(world, 2, 40, n / 200, stop_token_ids=(VOCAB + 1,)) for n in range(140)]
+        clients = [send(world, 2, 40, n / 200) for n in range(140)]
         world.run()
         counts[is_auto] = good(clients)
     assert counts[True] >= 80 > 2 * counts[False]

@@ -1,0 +1,21 @@
+"""RMSNorm and LayerNorm."""
+
+import msgspec
+
+from splitserve.models.layers.base import TPShard, WeightSpec
+from splitserve.models.ops import Norm, NormKind, Op
+
+
+class NormSpec(msgspec.Struct, frozen=True, kw_only=True):
+    kind: NormKind
+    eps: float
+    affine: bool = True  # it has a weight, and a LayerNorm a bias too
+
+    def weight(self, name: str, tp: TPShard, width: int | None = None) -> WeightSpec:
+        """Every rank holds all of it. `width` is the hidden size unless it is given."""
+        whole = tp.replicated(name, width or tp.hidden_size, 1)
+        bias = self.affine and self.kind == "layer"
+        return whole._replace(kind="norm", bias=bias, stored=self.affine)
+
+    def forward(self, x: Op, weight: WeightSpec, *, in_place: bool = False) -> Op:
+        return Norm(x, weight, self.kind, self.eps, in_place)
