@@ -86,9 +86,9 @@ def build_app(
         watched = CORSMiddleware(
             watched,
             allow_origins=http_config.allowed.origins,
-            allow_methods=http_config.cors.methods,
-            allow_headers=http_config.cors.headers,
-            allow_credentials=http_config.cors.credentials,
+            allow_methods=http_config.cors_methods,
+            allow_headers=http_config.cors_headers,
+            allow_credentials=http_config.cors_credentials,
             expose_headers=(ID_HEADER, "retry-after"),
         )
     return with_request_id(access.middleware(watched))

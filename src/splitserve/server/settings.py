@@ -29,15 +29,6 @@ class Allowed:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Cors:
-    """What the pages of an allowed origin may send."""
-
-    methods: tuple[str, ...] = ("*",)
-    headers: tuple[str, ...] = ("*",)
-    credentials: bool = False
-
-
-@dataclass(frozen=True, kw_only=True)
 class Tls:
     certfile: str
     keyfile: str | None  # None: the key is in `certfile`
@@ -68,11 +59,14 @@ class HttpSettings:
     model_names: tuple[str, ...]  # replies and metrics have the first
     api_keys: tuple[str, ...] = field(default=(), repr=False)
     allowed: Allowed = Allowed()
-    cors: Cors = Cors()
     tls: Tls | None = None
+    # What the pages of an allowed origin may send.
+    cors_methods: tuple[str, ...] = ("*",)
+    cors_headers: tuple[str, ...] = ("*",)
+    cors_credentials: bool = False
 
     def __post_init__(self) -> None:
-        if self.cors.credentials and "*" in self.allowed.origins:
+        if self.cors_credentials and "*" in self.allowed.origins:
             raise ConfigError("--allow-credentials needs --allowed-origins to name each origin")
 
 
