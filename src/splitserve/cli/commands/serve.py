@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from splitserve.cli.arguments import access_flags, api_keys, flags, kv_role_flags
 from splitserve.errors import ConfigError
 from splitserve.server.http.listener import listen
-from splitserve.server.settings import Cors, HttpSettings, Tls
+from splitserve.server.settings import HttpSettings, Tls
 
 if TYPE_CHECKING:
     from splitserve.frontend.engine import MakeRouter
@@ -62,14 +62,14 @@ def run(arguments: argparse.Namespace, make_router: "MakeRouter | None" = None) 
     if make_router is None:
         config, make_router = kv_role_flags.apply_kv_role(arguments, config)
     names = dict.fromkeys(filter(None, arguments.served_model_name or ()))
-    methods = tuple(method.upper() for method in arguments.allowed_methods)
-    headers, credentials = arguments.allowed_headers, arguments.allow_credentials
     settings = HttpSettings(
         model_names=tuple(names) or (config.model,),
         api_keys=api_keys.take_server_keys(arguments.api_key),
         allowed=access_flags.allowed(arguments, arguments.host),
-        cors=Cors(methods=methods, headers=headers, credentials=credentials),
         tls=_tls(arguments),
+        cors_methods=tuple(method.upper() for method in arguments.allowed_methods),
+        cors_headers=arguments.allowed_headers,
+        cors_credentials=arguments.allow_credentials,
     )
     listener = listen(arguments.host, arguments.port)
     _allow_many_connections()
