@@ -61,7 +61,7 @@ OnePrompt = Annotated[Any, _schema(anyOf=[_TEXT, _TOKENS])]
 Prompts = Annotated[Any, _schema(anyOf=[_TEXT, _TOKENS, _array(_TEXT), _array(_TOKENS)])]
 Messages = Annotated[Any, _schema(**_array(_MESSAGE, minItems=1, maxItems=MAX_MESSAGES))]
 Tools = Annotated[list[Any], _schema(items=_FUNCTION, maxItems=MAX_TOOLS)]
-NonNegative = Annotated[int, _range(0)]
+NonNegativeInt = Annotated[int, _range(0)]
 Penalty = Annotated[float, _range(-2, 2)]
 Probability = Annotated[float, _range(0, 1)]
 TopCount = Annotated[int, _range(0, sampling_params.MAX_LOGPROBS)]
@@ -100,9 +100,9 @@ class BaseRequest(msgspec.Struct, kw_only=True):
 class SamplingRequest(BaseRequest, kw_only=True):
     n: Annotated[int, _range(1, sampling_params.MAX_CHOICES)] | None = None
     best_of: int | None = None
-    max_tokens: NonNegative | None = None
-    max_completion_tokens: NonNegative | None = None
-    min_tokens: NonNegative | None = None
+    max_tokens: NonNegativeInt | None = None
+    max_completion_tokens: NonNegativeInt | None = None
+    min_tokens: NonNegativeInt | None = None
     temperature: Annotated[float, _range(0)] | None = None
     top_k: Annotated[int, _range(-1)] | None = None
     top_p: Probability | None = None
@@ -113,7 +113,7 @@ class SamplingRequest(BaseRequest, kw_only=True):
     repetition_penalty: Annotated[float, _range(0)] | None = None
     logit_bias: dict[str, float] | None = None
     stop: str | list[str] | None = None
-    stop_token_ids: list[NonNegative] | None = None
+    stop_token_ids: list[NonNegativeInt] | None = None
     ignore_eos: bool | None = None
     include_stop_str_in_output: bool | None = None
     no_stop_trim: bool | None = None  # SGLang's name for the same
