@@ -170,8 +170,8 @@ def test_logprobs_are_the_models_own_whatever_the_rules_of_sampling(sample, outp
         order = np.argsort(-logits).tolist()
         assert output.token_id == answer.token_id == (asked.given or token)
         assert answer.rank == order.index(answer.token_id) + 1
-        assert [other for other, _ in answer.likeliest] == order[: asked.logprobs]
-        for other, logprob in [(answer.token_id, answer.logprob), *answer.likeliest]:
+        assert [other for other, _ in answer.top_logprobs] == order[: asked.logprobs]
+        for other, logprob in [(answer.token_id, answer.logprob), *answer.top_logprobs]:
             assert logprob == pytest.approx(logprobs[other], abs=1e-5)
 
 
@@ -189,11 +189,11 @@ def test_logprobs_are_right_with_ties_and_impossible_tokens(sample, outputs, cou
         found = output.logprobs
         assert output.token_id == found.token_id == token
         assert found.rank == 1 + (logits > logits[token]).sum()
-        assert [value for _, value in found.likeliest] == pytest.approx(
+        assert [value for _, value in found.top_logprobs] == pytest.approx(
             sorted(logprobs, reverse=True)[:count], abs=1e-5
         )
-        assert len({other for other, _ in found.likeliest}) == min(count, VOCAB)
-        for other, logprob in [(token, found.logprob), *found.likeliest]:
+        assert len({other for other, _ in found.top_logprobs}) == min(count, VOCAB)
+        for other, logprob in [(token, found.logprob), *found.top_logprobs]:
             assert logprob == pytest.approx(logprobs[other], abs=1e-5)
 
 

@@ -274,11 +274,11 @@ class World:
     def _check_scores(self, request, token, slots):
         likeliest = request.logprobs
         right = None if likeliest is None else score(slots[-1], token.token_id, likeliest)
-        assert token.score == right, "wrong token score"
+        assert token.logprobs == right, "wrong token score"
         if token.index == 0 and (likeliest := request.prompt_logprobs) is not None:
             pairs = zip(slots, request.prompt[1:], strict=False)
             right = [score(slot, given, likeliest) for slot, given in pairs]
-            assert token.prompt_scores == right, "wrong token scores"
+            assert token.prompt_logprobs == right, "wrong token scores"
 
     def _submit(self, number, pair):
         client = self.clients[number]

@@ -72,7 +72,7 @@ class Generation:
     def _delta(self, token: Token) -> Delta:
         params = self.params
         if token.index == 0 and self.choice == 0:
-            self.cached_tokens, self.prompt_logprobs = token.cached_tokens, token.prompt_scores
+            self.cached_tokens, self.prompt_logprobs = token.cached_tokens, token.prompt_logprobs
         if params.max_tokens == 0:
             return Delta(None, "", "length")
         finish: OutputFinishReason | None = token.finish_reason
@@ -89,4 +89,4 @@ class Generation:
             if stop is not None:
                 finish, stop_reason = "stop", stop
                 self.abort()
-        return Delta(token.token_id, text, finish, stop_reason, token.score)
+        return Delta(token.token_id, text, finish, stop_reason, token.logprobs)

@@ -73,6 +73,6 @@ class OutputCollector:
         text_of = self._first.vocabulary.text_of
         own = sampled.token_id
         found = {own: outputs.Logprob(sampled.logprob, sampled.rank, text_of(own))}
-        for rank, (token_id, logprob) in enumerate(sampled.likeliest, 1):
+        for rank, (token_id, logprob) in enumerate(sampled.top_logprobs, 1):
             found[token_id] = outputs.Logprob(logprob, rank, text_of(token_id))
         return found

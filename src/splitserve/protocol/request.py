@@ -106,7 +106,7 @@ class TokenLogprobs(msgspec.Struct, frozen=True, array_like=True, gc=False):
     token_id: int
     logprob: float
     rank: int  # one more than the number of likelier tokens
-    likeliest: list[tuple[int, float]]  # (token, logprob), best first
+    top_logprobs: list[tuple[int, float]]  # (token, logprob), best first
 
 
 class Token(msgspec.Struct, frozen=True, array_like=True, gc=False):
@@ -116,9 +116,9 @@ class Token(msgspec.Struct, frozen=True, array_like=True, gc=False):
     token_id: int
     finish_reason: FinishReason | None = None
     cached_tokens: int = 0  # on the first token: prompt tokens that the prefix cache supplied
-    score: TokenLogprobs | None = None
+    logprobs: TokenLogprobs | None = None
     # On the first token: of each prompt token but the first.
-    prompt_scores: list[TokenLogprobs] | None = None
+    prompt_logprobs: list[TokenLogprobs] | None = None
 
 
 class Phases(NamedTuple):

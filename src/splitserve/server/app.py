@@ -16,6 +16,7 @@ from splitserve.frontend.engine import Engine
 from splitserve.protocol.membership import JOIN_PATH, MAX_NOTICE_BYTES, WrongTokenError
 from splitserve.protocol.status import Status
 from splitserve.runtime.router.standalone import StandaloneRouter
+from splitserve.server.config import HttpConfig
 from splitserve.server.distserve_generate import DistServeResponse
 from splitserve.server.http.access import AccessPolicy
 from splitserve.server.http.admission import Admission
@@ -35,7 +36,6 @@ from splitserve.server.openai.request_types import ChatRequest, CompletionReques
 from splitserve.server.openai.response import OpenAIResponse
 from splitserve.server.openai.response_types import ChatCompletion, Completion, GenerateOutput
 from splitserve.server.openai.tokenize_routes import add_tokenize_routes
-from splitserve.server.settings import HttpSettings
 
 _EVENTS = "text/event-stream"
 
@@ -46,7 +46,7 @@ class ServerStatus(Status, frozen=True, kw_only=True):
 
 def build_app(
     engine: Engine,
-    http_config: HttpSettings,
+    http_config: HttpConfig,
     access: AccessPolicy,
     monitor: Monitor,
     admission: Admission,

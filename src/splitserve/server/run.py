@@ -15,12 +15,12 @@ from splitserve.frontend.engine import Engine
 from splitserve.runtime.external_proxy.kv_roles import Producer
 from splitserve.runtime.shutdown import Shutdown, unless
 from splitserve.server.app import build_app
+from splitserve.server.config import HttpConfig
 from splitserve.server.http.access import AccessPolicy
 from splitserve.server.http.admission import Admission
 from splitserve.server.http.connections import HttpServer
 from splitserve.server.http.listener import url_of
 from splitserve.server.monitoring.monitor import Monitor
-from splitserve.server.settings import HttpSettings
 
 _log = logging.getLogger("splitserve")
 
@@ -32,7 +32,7 @@ _POLL_S = 0.25
 
 
 async def serve(
-    engine: Engine, listener: socket.socket, http_config: HttpSettings, stop: Shutdown
+    engine: Engine, listener: socket.socket, http_config: HttpConfig, stop: Shutdown
 ) -> None:
     """Starts the engine, and closes it however this ends."""
     began = time.monotonic()

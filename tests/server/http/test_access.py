@@ -6,8 +6,8 @@ from types import SimpleNamespace
 
 import pytest
 
+from splitserve.server.config import Allowed
 from splitserve.server.http.access import AccessPolicy
-from splitserve.server.settings import Allowed
 from testkit.netns import Namespace, why_no_namespaces
 
 

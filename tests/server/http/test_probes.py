@@ -6,9 +6,9 @@ from types import SimpleNamespace
 import httpx
 import pytest
 
+from splitserve.server.config import Allowed
 from splitserve.server.http.listener import url_of
 from splitserve.server.http.probes import MAX_CONNECTIONS, answer_probes, listen_for_probes
-from splitserve.server.settings import Allowed
 
 
 @pytest.fixture

@@ -66,8 +66,8 @@ class DeviceLogprobs:
                 continue
             pairs = zip(map(int, top[: self._count]), top[self._count :], strict=True)
             ranked = sorted(pairs, key=lambda pair: (-pair[1], pair[0]))[: each.logprobs]
-            likeliest = [(other, score - log_sum) for other, score in ranked]
-            logprobs = TokenLogprobs(int(token), logit - log_sum, int(rank), likeliest)
+            top_logprobs = [(other, score - log_sum) for other, score in ranked]
+            logprobs = TokenLogprobs(int(token), logit - log_sum, int(rank), top_logprobs)
             outputs[row] = SamplerOutput(int(token), logprobs)
 
     def _summary(self, logits: Tensor, tokens: Tensor) -> Tensor:

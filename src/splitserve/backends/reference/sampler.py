@@ -23,8 +23,8 @@ def sample_row(logits: Floats, metadata: SamplingMetadata) -> SamplerOutput:
     count = min(metadata.logprobs, len(logits))
     contenders = np.flatnonzero(logits >= (np.partition(logits, -count)[-count] if count else best))
     top = contenders[np.argsort(-logits[contenders], kind="stable")[:count]]
-    likeliest = [(int(other), float(logprobs[other])) for other in top]
-    result = TokenLogprobs(token_id, float(logprobs[token_id]), rank, likeliest)
+    top_logprobs = [(int(other), float(logprobs[other])) for other in top]
+    result = TokenLogprobs(token_id, float(logprobs[token_id]), rank, top_logprobs)
     return SamplerOutput(token_id, result)
 
 

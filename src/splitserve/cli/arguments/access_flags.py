@@ -7,7 +7,7 @@ import re
 
 from splitserve.cli.arguments import api_keys
 from splitserve.cli.arguments.flags import FlagGroup
-from splitserve.server.settings import Allowed
+from splitserve.server.config import Allowed
 
 
 def add_api_key(group: FlagGroup) -> None:

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 
 from splitserve.cli.arguments import access_flags, api_keys, flags, kv_role_flags
 from splitserve.errors import ConfigError
+from splitserve.server.config import HttpConfig, Tls
 from splitserve.server.http.listener import listen
-from splitserve.server.settings import HttpSettings, Tls
 
 if TYPE_CHECKING:
     from splitserve.frontend.engine import MakeRouter
@@ -62,7 +62,7 @@ def run(arguments: argparse.Namespace, make_router: "MakeRouter | None" = None) 
     if make_router is None:
         config, make_router = kv_role_flags.apply_kv_role(arguments, config)
     names = dict.fromkeys(filter(None, arguments.served_model_name or ()))
-    settings = HttpSettings(
+    http_config = HttpConfig(
         model_names=tuple(names) or (config.model,),
         api_keys=api_keys.take_server_keys(arguments.api_key),
         allowed=access_flags.allowed(arguments, arguments.host),
@@ -80,7 +80,7 @@ def run(arguments: argparse.Namespace, make_router: "MakeRouter | None" = None) 
     from splitserve.server.run import serve
 
     engine = Engine(config, hide_torch=True, make_router=make_router or Deployment)
-    run_until_stopped(partial(serve, engine, listener, settings), arguments.drain_timeout)
+    run_until_stopped(partial(serve, engine, listener, http_config), arguments.drain_timeout)
 
 
 def _tls(arguments: argparse.Namespace) -> Tls | None:

@@ -14,8 +14,8 @@ from typing import Self
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from splitserve.server.config import Allowed
 from splitserve.server.http.errors import RefusalError, error_response
-from splitserve.server.settings import Allowed
 
 _AUTHORITY = re.compile(r"(?:\[(?P<v6>[0-9a-f:.]+)(?:%[^\]]+)?\]|(?P<name>[^:]+?)\.?)(?::\d*)?")
 _QUOTED_CHARS = 300

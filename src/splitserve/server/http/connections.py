@@ -22,9 +22,9 @@ from starlette.types import ASGIApp
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 from uvicorn.server import ServerState
 
+from splitserve.server.config import Tls
 from splitserve.server.http.admission import stopping_error
 from splitserve.server.http.errors import RefusalError, error_json
-from splitserve.server.settings import Tls
 
 _log = logging.getLogger("splitserve")
 

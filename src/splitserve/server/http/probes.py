@@ -8,11 +8,11 @@ from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
 from splitserve.errors import ConfigError, WorkerError
+from splitserve.server.config import Allowed
 from splitserve.server.http.access import AccessPolicy
 from splitserve.server.http.connections import HttpServer
 from splitserve.server.http.errors import RefusalError, error_response
 from splitserve.server.http.listener import listen, url_of
-from splitserve.server.settings import Allowed
 
 _log = logging.getLogger("splitserve")
 

@@ -67,7 +67,7 @@ def prompt_logprobs(first: Generation, top_count: int | None) -> PromptLogprobs 
     for sampled in first.prompt_logprobs:
         own, top = sampled.token_id, dict(_top(sampled, top_count))
         entries = {own: Logprob(max(_FLOOR, sampled.logprob), sampled.rank, text_of(own))}
-        for rank, (each, logprob) in enumerate(sampled.likeliest, 1):
+        for rank, (each, logprob) in enumerate(sampled.top_logprobs, 1):
             if each == own or each in top:
                 entries[each] = Logprob(
                     logprob if logprob > _FLOOR else _FLOOR, rank, text_of(each)
@@ -78,7 +78,7 @@ def prompt_logprobs(first: Generation, top_count: int | None) -> PromptLogprobs 
 
 def _top(sampled: TokenLogprobs, count: int) -> list[tuple[int, float]]:
     """The `count` likeliest tokens. The sampled one is among them if its rank says so."""
-    top = sampled.likeliest
+    top = sampled.top_logprobs
     if sampled.rank <= count and sampled.token_id not in dict(top):
         own = (sampled.token_id, sampled.logprob)
         top = [*top[: sampled.rank - 1], own, *top[sampled.rank - 1 :]]  # it lost a tie

@@ -55,7 +55,7 @@ class Tls:
 
 
 @dataclass(frozen=True, kw_only=True)
-class HttpSettings:
+class HttpConfig:
     model_names: tuple[str, ...]  # replies and metrics have the first
     api_keys: tuple[str, ...] = field(default=(), repr=False)
     allowed: Allowed = Allowed()
