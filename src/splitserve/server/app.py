@@ -78,9 +78,8 @@ def build_app(
     for route in routes:
         app.add_api_route(route.path, _endpoint(route, parser, check_key), methods=[*route.methods])
     admitting = admission.middleware(app, frozenset(route.path for route in routes if route.body))
-    watched = monitor.watching(
-        admitting, frozenset(route.path for route in routes if route.streams)
-    )
+    generating = frozenset(route.path for route in routes if route.streams)
+    watched = monitor.middleware(admitting, generating)
     if http_config.allowed.origins:
         # Outside the app, so that a page can read even its 500s.
         watched = CORSMiddleware(
