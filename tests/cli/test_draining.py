@@ -94,10 +94,10 @@ def test_a_deployment_on_ray_drains_too(tiny_llama):
 @pytest.mark.heavy
 def test_a_producer_stays_until_its_kv_is_fetched(tiny_llama, tmp_path):
     env = {"SPLITSERVE_CLUSTER_TOKEN": "a token"}
-    halves = [
+    servers = [
         KVRoleServer(tiny_llama, "--kv-role", role, env=env) for role in ("producer", "consumer")
     ]
-    with running(*halves) as (producer, consumer):
+    with running(*servers) as (producer, consumer):
         prompt = next(prompts(100, "drain"))
         ticket = producer.produce(prompt)
         terminate_all(producer)

@@ -33,7 +33,14 @@ VOCAB = 1000
 POISON = VOCAB  # a prompt with this token crashes whoever computes it
 TICK_S = 0.25
 TIMEOUTS = Timeouts(
-    lease_s=4, renew_s=0.5, transfer_s=3, jam_s=1, stall_s=3, quiet_s=1, silence_s=3, memory_s=10
+    lease_s=4,
+    renew_s=0.5,
+    transfer_s=3,
+    deadlock_s=1,
+    stall_timeout=3,
+    quiet_s=1,
+    poll_timeout_s=3,
+    memory_s=10,
 )
 
 

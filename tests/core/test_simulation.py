@@ -109,8 +109,8 @@ def share_hashes_between_cache_groups(monkeypatch):
     )
 
 
-def never_break_a_jam(monkeypatch):
-    monkeypatch.setattr(Instance, "_break_jam", lambda self, now: None)
+def never_break_a_deadlock(monkeypatch):
+    monkeypatch.setattr(Instance, "_break_deadlock", lambda self, now: None)
 
 
 def take_any_token_at_the_next_position(monkeypatch):
@@ -134,7 +134,7 @@ def take_any_token_at_the_next_position(monkeypatch):
         (score_only_what_the_cache_lacks, "wrong token"),
         (hand_out_any_kept_prompt_of_the_right_length, "wrong token"),
         (share_hashes_between_cache_groups, "wrong token"),
-        (never_break_a_jam, "kv_room"),
+        (never_break_a_deadlock, "kv_room"),
     ],
 )
 def test_the_simulation_finds_a_planted_bug(plant, symptom, monkeypatch):

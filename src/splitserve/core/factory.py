@@ -44,9 +44,9 @@ def make_instance(config: InstanceConfig, num_blocks: int, incarnation: int) -> 
 
 def router_timeouts(config: EngineConfig) -> Timeouts:
     return Timeouts(
-        silence_s=config.worker_timeout + 1,
-        stranded_s=config.failover_timeout,
-        stall_s=config.stall_timeout,
+        poll_timeout_s=config.worker_timeout + 1,
+        failover_timeout=config.failover_timeout,
+        stall_timeout=config.stall_timeout,
     )
 
 

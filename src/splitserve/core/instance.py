@@ -53,7 +53,7 @@ class Instance:
         self._ended: TTLCache[Attempt, None] = TTLCache(timeouts.memory_s)
         self._next_id = 0
         self._threads = 0  # that a router has told us to use
-        self._jammed_since: float | None = None
+        self._blocked_since: float | None = None
         self._quarantine_full_since: float | None = None
 
     @property
@@ -140,7 +140,7 @@ class Instance:
         for sequence in self._leases.expire(now):
             self._revoke(sequence, f"nobody renewed it for {self._timeouts.lease_s:g} s", now)
         self._handshakes.tick(now)
-        self._break_jam(now)
+        self._break_deadlock(now)
         self._check_quarantine(now)
 
     def commands(self, now: float) -> list[InstanceCommand]:
@@ -222,7 +222,7 @@ class Instance:
             steps_done=self.scheduler.steps_done,
             costs=self._learner.costs,
         )
-        place = poll.cache_place
+        place = poll.journal_offset
         cache = None if place is None else self.kv.pool.cache_changes(place)
         unknown = [attempt for attempt in poll.quiet if attempt not in self._sequences]
         waits = self._explain(poll) if poll.quiet or poll.quiet_prompts else ()
@@ -310,20 +310,20 @@ class Instance:
         self._commands.append(Warn(f"giving up a lease: {cause}"))
         self._end(sequence.attempt, now, "revoked")
 
-    def _break_jam(self, now: float) -> None:
+    def _break_deadlock(self, now: float) -> None:
         """Two instances can fill up with leases for each other.
 
         Such a cycle needs a sequence here to be waiting for room to receive KV. Without one,
-        a jam is only back-pressure.
+        a full pool is only back-pressure.
         """
         scheduler = self.scheduler
         if not (
-            scheduler.is_jammed and any(sequence.needs_remote_kv for sequence in scheduler.waiting)
+            scheduler.is_blocked and any(sequence.needs_remote_kv for sequence in scheduler.waiting)
         ):
-            self._jammed_since = None
-        elif self._jammed_since is None:
-            self._jammed_since = now
-        elif now - self._jammed_since >= self._timeouts.jam_s:
+            self._blocked_since = None
+        elif self._blocked_since is None:
+            self._blocked_since = now
+        elif now - self._blocked_since >= self._timeouts.deadlock_s:
             if complete := self._leases.complete_handoffs():
                 self._revoke(complete[-1], "its blocks hold up another hand-off", now)
             else:
@@ -346,9 +346,9 @@ class Instance:
         if self.scheduler.running:
             return ""
         leased = self._leases.num_complete
-        if self.scheduler.is_jammed and (held := self._receiver.quarantined):
+        if self.scheduler.is_blocked and (held := self._receiver.quarantined):
             return f"KV room, while stalled transfers hold {held} blocks"
-        if self.scheduler.is_jammed:
+        if self.scheduler.is_blocked:
             return f"KV room, which {leased} leased prompts hold until a decode instance takes them"
         if self._receiver:
             return f"the KV of {len(self._receiver)} prompts from a prefill instance"

@@ -23,79 +23,79 @@ class Attempt(NamedTuple):
     number: int
 
 
-class _Message(msgspec.Struct, frozen=True, tag=True, array_like=True):
+class _TaggedMessage(msgspec.Struct, frozen=True, tag=True, array_like=True):
     pass
 
 
 # Front end to instance
 
 
-class Submit(_Message, frozen=True):
+class Submit(_TaggedMessage, frozen=True):
     attempt: Attempt
     request: Request
     output: list[int]  # delivered by earlier attempts
     hand_off: bool = False  # sample one token, then keep the KV on lease
-    source: InstanceInfo | None = None  # import the KV from this instance's lease
+    source: InstanceInfo | None = None  # receive the KV from this instance's lease
     objectives: SLOConfig | None = None  # to schedule by; None: first come, first served
     waited_s: float = 0.0  # since the request came to the front end
     max_delay_s: float = math.inf  # of its first token, against the order of arrival
 
 
-class Abort(_Message, frozen=True):
+class Abort(_TaggedMessage, frozen=True):
     attempt: Attempt
 
 
-class Poll(_Message, frozen=True):
+class Poll(_TaggedMessage, frozen=True):
     quiet: list[Attempt]  # not heard of lately
-    cache_place: int | None  # how far the sender has read the cache's journal; None: not reading
+    journal_offset: int | None  # how far the sender has read the cache's journal; None: not reading
     quiet_prompts: tuple[Attempt, ...] = ()  # likewise, but this instance only prefills them
     is_peer_idle: bool = False  # another instance has no work, so hold no request back
 
 
-class Quit(_Message, frozen=True):
+class Quit(_TaggedMessage, frozen=True):
     """Requests keep stalling here. End, so that your supervisor replaces you."""
 
     incarnation: int
     cause: str
 
 
-class UseThreads(_Message, frozen=True):
+class UseThreads(_TaggedMessage, frozen=True):
     """For each rank, from the next step on. Instances that share your cores use the rest."""
 
     threads: int
 
 
-class StartHandshake(_Message, frozen=True):
+class StartHandshake(_TaggedMessage, frozen=True):
     """Check that you can read this instance's KV."""
 
     source: InstanceInfo
 
 
-class GetInstanceInfo(_Message, frozen=True):
+class GetInstanceInfo(_TaggedMessage, frozen=True):
     """From a consumer's front end to a producer's, which answers with a `StartHandshake`."""
 
 
 # Instance to front end
 
 
-class HandshakeResult(_Message, frozen=True):
+class HandshakeResult(_TaggedMessage, frozen=True):
     source: int  # its incarnation
     error: str | None
 
 
-class Tokens(_Message, frozen=True):
+class Tokens(_TaggedMessage, frozen=True):
     tokens: list[tuple[Attempt, Token]]
 
 
 RequestPhase = Literal["prefill_began", "transfer_began", "transfer_ended"]
 
 
-class PhaseReached(_Message, frozen=True):
+class PhaseReached(_TaggedMessage, frozen=True):
     attempt: Attempt
     phase: RequestPhase
 
 
-class Failed(_Message, frozen=True):
+class Failed(_TaggedMessage, frozen=True):
     attempt: Attempt
     cause: str | None  # None: its logits were not numbers
 
@@ -125,7 +125,7 @@ class Wait(NamedTuple):
     patience_s: float = 0.0  # it may stand still this long, however short --stall-timeout is
 
 
-class InstanceReport(_Message, frozen=True):
+class InstanceReport(_TaggedMessage, frozen=True):
     incarnation: int
     load: InstanceLoad
     stats: InstanceStats
@@ -148,7 +148,7 @@ class KeptPrompt(NamedTuple):
     incarnation: int  # the producer's; a later one at that address may serve another model
 
 
-class Claim(_Message, frozen=True):
+class Claim(_TaggedMessage, frozen=True):
     """Asks how the lease stands, and renews it."""
 
     attempt: Attempt
@@ -156,7 +156,7 @@ class Claim(_Message, frozen=True):
     prompt: KeptPrompt | None = None  # None: the lease is under the same attempt
 
 
-class Release(_Message, frozen=True):
+class Release(_TaggedMessage, frozen=True):
     """All the bytes have arrived. Asks whether the lease was live throughout, and ends it."""
 
     attempt: Attempt
@@ -166,13 +166,13 @@ class Release(_Message, frozen=True):
 # Prefill instance to decode instance
 
 
-class Queued(_Message, frozen=True):
+class Queued(_TaggedMessage, frozen=True):
     """The prompt has not been admitted, so reserve nothing for it yet."""
 
     attempt: Attempt
 
 
-class Offer(_Message, frozen=True):
+class Offer(_TaggedMessage, frozen=True):
     attempt: Attempt
     lease: int
     block_tables: BlockTables  # the finished part of the prompt; it grows chunk by chunk
@@ -185,7 +185,7 @@ class Offer(_Message, frozen=True):
 LeaseOutcome = Literal["released", "ended", "revoked", "missing"]
 
 
-class Closed(_Message, frozen=True):
+class Closed(_TaggedMessage, frozen=True):
     attempt: Attempt
     lease: int
     outcome: LeaseOutcome

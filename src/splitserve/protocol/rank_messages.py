@@ -24,21 +24,21 @@ class LoadedWeights(NamedTuple):
     shared_as: str | None = None  # the name by which others on its machine can get them
 
 
-class _RankMessage(msgspec.Struct, frozen=True, tag=True, array_like=True):
+class _TaggedRankMessage(msgspec.Struct, frozen=True, tag=True, array_like=True):
     pass
 
 
 # Rank to supervisor
 
 
-class Hello(_RankMessage, frozen=True):
+class Hello(_TaggedRankMessage, frozen=True):
     id: RankId
     pid: int
     incarnation: int
     contact: RankAddresses
 
 
-class Loaded(_RankMessage, frozen=True):
+class Loaded(_TaggedRankMessage, frozen=True):
     backend: str
     kv_format: str
     num_blocks: int
@@ -47,16 +47,16 @@ class Loaded(_RankMessage, frozen=True):
     shared_cores: SharedCores | None = None
 
 
-class Heartbeat(_RankMessage, frozen=True):
+class Heartbeat(_TaggedRankMessage, frozen=True):
     step_s: float  # how long the current step has run
     requests: int  # that the instance holds; only rank 0 knows
 
 
-class RankWarning(_RankMessage, frozen=True):
+class RankWarning(_TaggedRankMessage, frozen=True):
     text: str
 
 
-class Crashed(_RankMessage, frozen=True):
+class Crashed(_TaggedRankMessage, frozen=True):
     cause: str
     blames_peer: bool  # likely an effect of another rank's failure
     blames_checkpoint: bool = False  # so a replacement will fail too, until the files are put right
@@ -65,50 +65,50 @@ class Crashed(_RankMessage, frozen=True):
 # Supervisor to rank
 
 
-class RankTable(_RankMessage, frozen=True):
+class RankTable(_TaggedRankMessage, frozen=True):
     contacts: list[RankAddresses]  # by rank
     weights_version: str | None = None  # the only one that may be loaded, once any rank has loaded
 
 
-class Drain(_RankMessage, frozen=True):
+class Drain(_TaggedRankMessage, frozen=True):
     """Tell routers to send nothing new."""
 
 
 # Between the ranks of an instance
 
 
-class StepDone(_RankMessage, frozen=True):
+class StepDone(_TaggedRankMessage, frozen=True):
     rank: int
     sampled: list[SamplerOutput]  # empty but on the rank that samples
     seconds: float = 0.0  # since it began, or since the step before it ended if that was later
 
 
-class Residual(_RankMessage, frozen=True):
+class Residual(_TaggedRankMessage, frozen=True):
     """One step's activations, for the next pipeline stage."""
 
     float32s: bytes
 
 
-class PullDone(_RankMessage, frozen=True):
+class PullDone(_TaggedRankMessage, frozen=True):
     id: int
     size_bytes: int
     transports: list[str]
     error: str | None
 
 
-class CompileDone(_RankMessage, frozen=True):
+class CompileDone(_TaggedRankMessage, frozen=True):
     sequence: int
     error: str | None
 
 
-class PullStuck(_RankMessage, frozen=True):
+class PullStuck(_TaggedRankMessage, frozen=True):
     """The pull has failed, and may write until its `PullDone`."""
 
     id: int
     error: str
 
 
-class HandshakeDone(_RankMessage, frozen=True):
+class HandshakeDone(_TaggedRankMessage, frozen=True):
     source: int  # its incarnation
     error: str | None
 

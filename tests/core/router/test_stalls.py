@@ -31,7 +31,7 @@ def test_a_stream_behind_an_overdue_step_moves_and_nothing_new_goes_there():
     later = world.request([2] * 20, 5, (0, 0), at=world.now + 20)
     world.run_until(lambda: client.is_done and later.is_done, within_s=25)
     assert told(world) == [("node-0", "step", "resubmit")]
-    assert TIMEOUTS.stall_s <= world.stalls[0].waited_s < TIMEOUTS.stall_s + 2
+    assert TIMEOUTS.stall_timeout <= world.stalls[0].waited_s < TIMEOUTS.stall_timeout + 2
     world.run()
     assert (len(client.tokens), world.restarts) == (40, 0)
 
@@ -87,11 +87,11 @@ def test_a_request_with_no_instance_is_told_once():
 
 
 @pytest.mark.parametrize("roles", [("both",), ("prefill", "decode")])
-@pytest.mark.parametrize(("step_s", "requests"), [(0.3, 60), (3 * TIMEOUTS.stall_s, 2)])
+@pytest.mark.parametrize(("step_s", "requests"), [(0.3, 60), (3 * TIMEOUTS.stall_timeout, 2)])
 def test_neither_a_long_queue_nor_slow_steps_are_a_stall(roles, step_s, requests):
     world = world_of(*roles)
     world.least_step_s = world.step_s = step_s
     clients = [world.request([number] * 30, 10) for number in range(requests)]
     world.run()
-    assert max(client.times[0] for client in clients) > 10 * TIMEOUTS.stall_s
+    assert max(client.times[0] for client in clients) > 10 * TIMEOUTS.stall_timeout
     assert not world.stalls

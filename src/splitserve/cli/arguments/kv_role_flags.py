@@ -28,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     group.add(
         "--kv-config FILE",
-        f"the mooncake.json that both halves read; by default {_FILE_VARIABLE}, or none",
+        f"the mooncake.json that both KV roles read; by default {_FILE_VARIABLE}, or none",
     )
 
 

@@ -46,7 +46,7 @@ class Dispatcher:
         self.requests = RequestTable()
         self.instances = InstanceTable()
         self.handshakes = HandshakeTracker(roles_change=objectives is not None)
-        self.watchdog = Watchdog(timeouts.stall_s)
+        self.watchdog = Watchdog(timeouts.stall_timeout)
         self.failovers = 0
         self._policy = policy
         self._timeouts = timeouts
@@ -136,9 +136,11 @@ class Dispatcher:
                     self._start_unrouted(now)
 
     def tick(self, now: float) -> None:
-        silence_s = self._timeouts.silence_s
-        for instance in self.instances.tick(now, silence_s):
-            cause = f"{instance.info.id} is frozen or cut off: it was silent for {silence_s:g} s"
+        poll_timeout_s = self._timeouts.poll_timeout_s
+        for instance in self.instances.tick(now, poll_timeout_s):
+            cause = (
+                f"{instance.info.id} is frozen or cut off: it was silent for {poll_timeout_s:g} s"
+            )
             self._commands.append(GaveUp(instance.info, cause))
             self.remove(instance.info.address, cause, now)
         self._commands += self.handshakes.tick(now)
@@ -235,7 +237,7 @@ class Dispatcher:
             if state.unroutable_since is None:
                 return
             self.watchdog.no_instance(state, now - state.unroutable_since, now)
-            if now - state.unroutable_since >= self._timeouts.stranded_s:
+            if now - state.unroutable_since >= self._timeouts.failover_timeout:
                 cause = state.last_loss or "no instance can take the request"
                 self._fail(state, WorkerError(f"{cause}, and no other instance took over"), now)
             return

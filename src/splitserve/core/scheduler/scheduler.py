@@ -73,7 +73,7 @@ class Scheduler:
         return self.queue.waiting
 
     @property
-    def is_jammed(self) -> bool:
+    def is_blocked(self) -> bool:
         """Work waits, and nothing here will make room for it."""
         return bool(self.queue) and not (self.running or self.receiving or self._in_flight)
 

@@ -8,9 +8,19 @@ from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
 from splitserve.errors import InvalidRequestError, OverloadedError, SplitserveError
-from splitserve.server.openai.response_types import Error, ErrorDetails
 
 _MAX_MESSAGE_CHARS = 2000  # a message may quote the request
+
+
+class ErrorDetails(msgspec.Struct):
+    message: str
+    type: str
+    param: str | None
+    code: str | None
+
+
+class Error(msgspec.Struct):
+    error: ErrorDetails
 
 
 class RefusalError(SplitserveError):

@@ -6,8 +6,8 @@ import msgspec
 from starlette.routing import compile_path
 
 import splitserve
+from splitserve.server.http.errors import Error
 from splitserve.server.http.routes import HttpRoute, RouteTable
-from splitserve.server.openai.response_types import Error
 
 _REFUSALS = {
     400: "a bad body or field",

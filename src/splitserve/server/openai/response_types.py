@@ -162,14 +162,3 @@ class VersionInfo(_ResponseStruct):
 
 class Health(_ResponseStruct):
     status: Literal["ok"]
-
-
-class ErrorDetails(_ResponseStruct):
-    message: str
-    type: str
-    param: str | None
-    code: str | None
-
-
-class Error(_ResponseStruct):
-    error: ErrorDetails
