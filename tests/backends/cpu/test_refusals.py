@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from numpy.testing import assert_array_equal
 
 from splitserve.backends.cpu.isa import ISA_VARIABLE, available_isas, chosen_isa
-from splitserve.backends.registry import choose_cpu_backend
+from splitserve.backends.cpu.limits import check_supported
 from splitserve.config.parallel import Layout
 from splitserve.errors import ConfigError, PeerError
 from splitserve.protocol.request import Sampling
@@ -132,7 +132,7 @@ def test_an_error_in_a_collective_reaches_the_caller():
 )
 def test_an_unsupported_shape_is_named(head_dim, block_size, message):
     with pytest.raises(ConfigError, match=message):
-        choose_cpu_backend("native", model_with(head_dim=head_dim), block_size)
+        check_supported(model_with(head_dim=head_dim), block_size)
 
 
 def test_the_best_instruction_set_is_the_default(monkeypatch):
@@ -151,8 +151,7 @@ def test_a_missing_extension_is_explained():
     output = python("""
 import sys
 sys.modules["splitserve.backends.cpu._native"] = None
-from splitserve.backends import registry
-from splitserve.backends.cpu import isa
+from splitserve.backends.cpu import isa, limits
 print(isa.available_isas())
 try:
     isa.chosen_isa()

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from splitserve.backends.base import BackendSetup, Floats
 from splitserve.backends.cpu import _native
 from splitserve.backends.cpu.isa import chosen_isa
+from splitserve.backends.cpu.limits import check_supported
 from splitserve.backends.cpu.recorder import Recorder
 from splitserve.backends.cpu.weights import MappedWeights, pack_weights
 from splitserve.errors import ConfigError
@@ -17,6 +18,7 @@ class NativeBackend:
     """Implements `Backend`. `weights` may be the descriptor of a file from `pack_weights`."""
 
     def __init__(self, setup: BackendSetup, weights: WeightLoader | int) -> None:
+        check_supported(setup.model, setup.block_size)
         if setup.dtype == "float16":
             raise ConfigError("the native back end has no float16 kernels; use --dtype bfloat16")
         self._setup = setup
