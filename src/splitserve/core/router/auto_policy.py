@@ -7,7 +7,7 @@ routing, the instances of the preferred role take turns instead.
 
 import math
 
-from splitserve.config.slo import SLOConfig
+from splitserve.config.slo import MEAN_GAP, USUAL_GAP, SLOConfig
 from splitserve.core.router.core_allocation import core_pools
 from splitserve.core.router.instances import InstanceView
 from splitserve.core.router.kv_handshakes import may_hand_off
@@ -15,7 +15,6 @@ from splitserve.core.router.policies import RECENT_WEIGHT, CacheAware, CacheHits
 from splitserve.core.router.prefix_index import PrefixIndex
 from splitserve.core.router.request_state import RequestState, Route
 from splitserve.core.router.roles import RolePlanner
-from splitserve.core.scheduler.slo import MEAN_GAP, USUAL_GAP
 from splitserve.protocol.step_costs import LearnedCosts
 
 _LONG_PROMPT = 0.5  # in TPOTs: a shorter one slips into a step or two

@@ -9,8 +9,8 @@ import statistics
 from collections import deque
 from dataclasses import dataclass
 
+from splitserve.config.slo import MEAN_GAP
 from splitserve.core.router.instances import InstanceView
-from splitserve.core.scheduler.slo import MEAN_GAP
 from splitserve.protocol.step_costs import LearnedCosts
 
 _WINDOW_S = 3.0

@@ -14,15 +14,13 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from splitserve.config.slo import SLOConfig
+from splitserve.config.slo import MEAN_GAP, USUAL_GAP, SLOConfig
 from splitserve.core.costs.learner import CostLearner
 from splitserve.core.costs.step_stats import StepStats
 from splitserve.core.sequence import DeadlineClass, Sequence
 from splitserve.protocol.step_costs import LearnedCosts
 
 # Each of these is in TPOTs.
-USUAL_GAP = 0.8
-MEAN_GAP = 0.95  # what streams are held to, with a margin for the way to the client
 _CAUTIOUS_GAP = 1.5
 _LONGEST_GAP = 4.0
 _PAST_SAVING = 10.0  # a stream this far behind holds up no prompt
