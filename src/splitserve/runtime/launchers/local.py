@@ -80,15 +80,18 @@ class LocalLauncher:
         with shielding_children():  # the rank's name is an argument only for `ps`
             process = spawn(launch.id, _RANK_MODULE, *launch.id, stdin=subprocess.PIPE, env=env)
         self._processes[launch.id] = process
+        loop = asyncio.get_running_loop()
 
-        def exited(rank: RankId, cause: str) -> None:
-            if self._processes[rank] is process:
-                self._on_exit(rank, cause)
+        def report(cause: str) -> None:
+            if self._processes[launch.id] is process:
+                self._on_exit(launch.id, cause)
 
-        arguments = (launch, process, asyncio.get_running_loop(), exited)
-        threading.Thread(
-            target=_watch_rank, args=arguments, name=str(launch.id), daemon=True
-        ).start()
+        def watch() -> None:
+            cause = _run_to_end(launch, process)
+            with contextlib.suppress(RuntimeError):  # the loop has closed
+                loop.call_soon_threadsafe(report, cause)
+
+        threading.Thread(target=watch, name=str(launch.id), daemon=True).start()
 
 
 def _on_gpus(launches: list[RankLaunch]) -> list[RankLaunch]:
@@ -105,26 +108,16 @@ def _on_gpus(launches: list[RankLaunch]) -> list[RankLaunch]:
     ]
 
 
-def _watch_rank(
-    launch: RankLaunch,
-    process: subprocess.Popen[bytes],
-    loop: asyncio.AbstractEventLoop,
-    on_exit: OnExit,
-) -> None:
-    """Hand a rank its launch, relay what it prints, and report its end."""
+def _run_to_end(launch: RankLaunch, process: subprocess.Popen[bytes]) -> str:
+    """Hand a rank its launch, relay what it prints, and return how it ended."""
     assert process.stdin is not None
     with contextlib.suppress(BrokenPipeError):
         process.stdin.write(msgspec.json.encode(launch) + b"\n")
         process.stdin.flush()
     last_line = log_output(launch.id, process)
-    cause = _describe_exit(process.wait(), last_line)
+    code = process.wait()
     with contextlib.suppress(BrokenPipeError):
         process.stdin.close()
-    with contextlib.suppress(RuntimeError):  # the loop has closed
-        loop.call_soon_threadsafe(on_exit, launch.id, cause)
-
-
-def _describe_exit(code: int, last_line: str) -> str:
     if code >= 0:
         return f"exited with status {code}" + (f": {last_line}" if last_line else "")
     name = next((known.name for known in signal.Signals if known == -code), f"signal {-code}")

@@ -5,7 +5,6 @@ is how it learns of its parent's death: `PR_SET_PDEATHSIG` fires when the creati
 """
 
 import os
-import select
 import sys
 import threading
 from typing import NoReturn
@@ -15,6 +14,7 @@ import uvloop
 
 from splitserve.errors import SplitserveError
 from splitserve.protocol.launch import RankLaunch
+from splitserve.runtime.launchers.processes import wait_for_parent_to_go
 from splitserve.runtime.rank.control_loop import Rank
 
 
@@ -31,10 +31,7 @@ def run_rank(launch_json: bytes) -> str:
 
 
 def _exit_with_parent() -> NoReturn:
-    parent = os.getppid()
-    # A process that the parent forked may hold the pipe open, so watch the parent too.
-    while os.getppid() == parent and not select.select([sys.stdin], [], [], 1.0)[0]:
-        pass
+    wait_for_parent_to_go(sys.stdin.fileno())
     os._exit(0)
 
 

@@ -5,6 +5,7 @@ import os
 from pathlib import Path
 
 import msgspec
+from msgspec.structs import replace
 
 from splitserve import __version__
 from splitserve.config.cache import CacheConfig
@@ -41,16 +42,14 @@ class RankActor:
         except SplitserveError as error:
             return msgspec.json.encode(Refused.of(error))
         # The driver counts this process as a rank, not as a front end.
-        memory = msgspec.structs.replace(find_memory(), own_bytes=0)
+        memory = replace(find_memory(), own_bytes=0)
         return msgspec.json.encode(Prepared(memory))
 
     def run(self, cache_json: bytes, max_model_len: int) -> str:
         """With the sizes that fit every node of its instance."""
-        from splitserve.runtime.rank.main import (
-            run_rank,  # the driver has no use for a worker's code
-        )
+        # Imported here, since the driver has no use for a worker's code.
+        from splitserve.runtime.rank.main import run_rank
 
-        replace = msgspec.structs.replace
         cache = msgspec.json.decode(cache_json, type=CacheConfig)
         instance = replace(self._launch.instance, cache=cache, max_model_len=max_model_len)
         return run_rank(msgspec.json.encode(replace(self._launch, instance=instance)))
@@ -59,7 +58,7 @@ class RankActor:
 def _adapt_to_node(spec: ActorLaunch) -> RankLaunch:
     if spec.version != __version__:
         raise ConfigError(f"it has splitserve {__version__}; install {spec.version} there")
-    launch, replace = spec.launch, msgspec.structs.replace
+    launch = spec.launch
     if spec.host is not None:
         host = os.environ.get("VLLM_HOST_IP") or spec.host
         launch = replace(
@@ -109,4 +108,4 @@ def find_copy(model: ModelSource) -> ModelSource:
             f"{copy.digest}, not {model.digest}): the checkpoint changed, or differs between "
             "nodes; give every node the same files"
         )
-    return msgspec.structs.replace(model, folder=copy.folder, stamp=copy.stamp)
+    return replace(model, folder=copy.folder, stamp=copy.stamp)

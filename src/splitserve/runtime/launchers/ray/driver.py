@@ -4,71 +4,32 @@ It takes commands on the socket that its argument names. When that closes, or it
 ends its actors and any cluster that it started.
 """
 
+import asyncio
 import contextlib
 import os
-import queue
 import re
-import select
 import signal
 import socket
 import sys
 import threading
 import time
-from typing import TYPE_CHECKING, NoReturn
+from typing import TYPE_CHECKING
 
 import msgspec
 
 from splitserve.errors import ConfigError, SplitserveError
+from splitserve.runtime.launchers.processes import wait_for_parent_to_go
 from splitserve.runtime.launchers.ray import messages
-from splitserve.runtime.launchers.ray.messages import DriverCommand, DriverReport
 
 if TYPE_CHECKING:
     from splitserve.runtime.launchers.ray.job import RayJob
 
 OLDEST_RAY = (2, 60)
 LEAVE_TIMEOUT_S = 15.0
-_POLL_S = 0.1
+_MAX_COMMAND_BYTES = 1 << 30  # a launch describes the model once for each rank
 
 
-class _LauncherGoneError(Exception):
-    pass
-
-
-class _LauncherConnection:
-    """The socket to the launcher. A thread listens, since a call to Ray may never return."""
-
-    def __init__(self, sock: socket.socket) -> None:
-        self.commands: queue.SimpleQueue[DriverCommand] = queue.SimpleQueue()
-        self.joined = False
-        self._socket = sock
-        self._closed = threading.Event()
-        threading.Thread(target=self._listen, name="launcher", daemon=True).start()
-
-    def report(self, report: DriverReport) -> None:
-        with contextlib.suppress(OSError):
-            self._socket.sendall(msgspec.json.encode(report) + b"\n")
-
-    def pause(self, seconds: float) -> None:
-        if self._closed.wait(seconds):
-            raise _LauncherGoneError
-
-    def _listen(self) -> None:
-        parent, unread = os.getppid(), b""
-        with contextlib.suppress(OSError):
-            # A process that the parent forked may hold the socket open, so watch the parent too.
-            while os.getppid() == parent:
-                if select.select([self._socket], [], [], 1.0)[0]:
-                    if not (data := self._socket.recv(1 << 16)):
-                        break
-                    *lines, unread = (unread + data).split(b"\n")
-                    for line in lines:
-                        self.commands.put(msgspec.json.decode(line, type=DriverCommand))
-        self._closed.set()
-        time.sleep(LEAVE_TIMEOUT_S if self.joined else 0)
-        _kill_process_group()
-
-
-def _make_job(launcher: _LauncherConnection) -> "RayJob":
+def _import_job() -> "type[RayJob]":
     need = "--launcher ray needs Ray {}.{} or newer".format(*OLDEST_RAY)
     fix = "run: pip install --upgrade 'splitserve[ray]'"
     try:
@@ -78,7 +39,7 @@ def _make_job(launcher: _LauncherConnection) -> "RayJob":
         if tuple(map(int, re.findall(r"\d+", found)[:2])) >= OLDEST_RAY:
             from splitserve.runtime.launchers.ray.job import RayJob
 
-            return RayJob(launcher.report)
+            return RayJob
     except Exception as error:  # a broken installation may raise anything
         missing = isinstance(error, ModuleNotFoundError) and error.name == "ray"
         cause = str(error).strip().partition("\n")[0]
@@ -87,22 +48,43 @@ def _make_job(launcher: _LauncherConnection) -> "RayJob":
     raise ConfigError(f"{need}, and {found} is installed; {fix}")
 
 
-def _serve(launcher: _LauncherConnection, job: "RayJob") -> NoReturn:
-    while True:
-        launcher.pause(_POLL_S)
-        job.tick()
-        while not launcher.commands.empty():
-            match launcher.commands.get():
-                case messages.Join(cluster):
-                    host = job.join(cluster)
-                    launcher.joined = True
-                    launcher.report(messages.Joined(host))
-                case messages.Launch() as command:
-                    job.launch(command)
-                case messages.Relaunch(instance):
-                    job.relaunch(instance)
-                case messages.Kill(instance):
-                    job.kill(instance)
+async def _serve(sock: socket.socket, has_joined: threading.Event) -> None:
+    reader, writer = await asyncio.open_unix_connection(sock=sock, limit=_MAX_COMMAND_BYTES)
+
+    def report(message: messages.DriverReport) -> None:
+        writer.write(msgspec.json.encode(message) + b"\n")
+
+    try:
+        async with asyncio.TaskGroup() as tasks:
+            job = _import_job()(report, tasks)
+            while True:
+                match msgspec.json.decode(await reader.readuntil(), type=messages.DriverCommand):
+                    case messages.Join(cluster):
+                        host = job.join(cluster)
+                        has_joined.set()
+                        report(messages.Joined(host))
+                    case messages.Launch() as command:
+                        tasks.create_task(job.launch(command))
+                    case messages.Relaunch(instance):
+                        job.relaunch(instance)
+                    case messages.Kill(instance):
+                        job.kill(instance)
+    except* (asyncio.IncompleteReadError, ConnectionError):
+        pass  # the launcher has gone
+    except* SplitserveError as errors:
+        report(messages.Refused.of(errors.exceptions[0]))
+    if has_joined.is_set():
+        job.leave()
+    _kill_process_group()
+
+
+def _end_with_launcher(sock: socket.socket, has_joined: threading.Event) -> None:
+    """On a thread, since a call to Ray may never return."""
+    wait_for_parent_to_go(sock.fileno())
+    with contextlib.suppress(OSError):
+        sock.shutdown(socket.SHUT_RD)  # so that `_serve` leaves the cluster in good order
+    time.sleep(LEAVE_TIMEOUT_S if has_joined.is_set() else 0)
+    _kill_process_group()
 
 
 def _kill_process_group() -> None:
@@ -113,17 +95,9 @@ def _kill_process_group() -> None:
 def main() -> None:
     sock = socket.socket(fileno=int(sys.argv[1]))
     sock.set_inheritable(False)
-    launcher, job = _LauncherConnection(sock), None
-    try:
-        job = _make_job(launcher)
-        _serve(launcher, job)
-    except SplitserveError as error:
-        launcher.report(messages.Refused.of(error))
-    except _LauncherGoneError:
-        pass
-    if job and launcher.joined:
-        job.leave()
-    _kill_process_group()
+    has_joined = threading.Event()
+    threading.Thread(target=_end_with_launcher, args=(sock, has_joined), daemon=True).start()
+    asyncio.run(_serve(sock.dup(), has_joined))
 
 
 if __name__ == "__main__":

@@ -1,21 +1,18 @@
-"""One instance's placement group and actors. No call here waits.
+"""One instance's placement group and actors. No call here blocks.
 
 claimed -> preparing -> running -> killed, and from there preparing again, in the same group
 """
 
+import asyncio
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Callable
 from typing import Any
 
 import msgspec
 import ray
 from ray.exceptions import RayError
-from ray.util.placement_group import (
-    PlacementGroup,
-    placement_group,
-    placement_group_table,
-    remove_placement_group,
-)
+from ray.util import placement_group, placement_group_table, remove_placement_group
+from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from splitserve.errors import WorkerError
@@ -43,11 +40,11 @@ class RayInstance:
         self.nodes: dict[RankId, Node] = {}
         self.memory: dict[str, MemoryLimits] = {}  # by node id, as its actors found it
         self.is_fitted = False  # whether `config` fits those nodes
+        self.run_calls: list[Any] = []  # each lasts as long as its rank
         self._demand = demand
         self._group: PlacementGroup | None = None
         self._actors: dict[RankId, Any] = {}
         self._preparing: dict[Any, RankId] = {}
-        self._running: dict[Any, tuple[RankId, int, str]] = {}  # with its restarts and host
 
     def claim(self, plan: dict[RankId, Node]) -> None:
         self.nodes = {launch.id: plan[launch.id] for launch in self.launches}
@@ -79,7 +76,8 @@ class RayInstance:
 
     def unprepared(self) -> list[str]:
         """Who is not yet ready to run. Raises if one never will be."""
-        for call in _finished(list(self._preparing)):
+        calls = list(self._preparing)
+        for call in ray.wait(calls, num_returns=len(calls), timeout=0)[0] if calls else []:
             rank = self._preparing.pop(call)
             who = self._name(rank)
             try:
@@ -91,23 +89,18 @@ class RayInstance:
             self.memory[self.nodes[rank].id] = answer.memory
         return [self._name(rank) for rank in self._preparing.values()]
 
-    def run(self) -> None:
-        sizes = msgspec.json.encode(self.config.cache), self.config.max_model_len
-        for rank, actor in self._actors.items():
-            self._running[actor.run.remote(*sizes)] = (rank, self.restarts, self.nodes[rank].host)
-
-    @property
-    def is_running(self) -> bool:
-        return bool(self._running)
-
-    def exits(self) -> Iterator[Exited]:
-        for call in _finished(list(self._running)):
-            rank, restarts, host = self._running.pop(call)
+    def run(self, tasks: asyncio.TaskGroup, on_exit: Callable[[Exited], None]) -> None:
+        async def watch(call: Any, rank: RankId, restarts: int, host: str) -> None:
             try:
-                cause = f"ended on node {host}: {ray.get(call) or 'it crashed'}"
+                cause = f"ended on node {host}: {await call or 'it crashed'}"
             except RayError as error:
                 cause = f"died on node {host}: {cause_of(error)}"
-            yield Exited(rank, restarts, cause)
+            on_exit(Exited(rank, restarts, cause))
+
+        sizes = msgspec.json.encode(self.config.cache), self.config.max_model_len
+        self.run_calls = [actor.run.remote(*sizes) for actor in self._actors.values()]
+        for rank, call in zip(self._actors, self.run_calls, strict=True):
+            tasks.create_task(watch(call, rank, self.restarts, self.nodes[rank].host))
 
     def kill(self) -> None:
         while self._actors:
@@ -124,7 +117,3 @@ def cause_of(error: BaseException) -> str:
     # What follows is the same list of guesses every time.
     cause = cause.partition(" Some common causes")[0].strip(" .")
     return textwrap.shorten(cause, _MAX_CAUSE_CHARS, placeholder=" ...")
-
-
-def _finished(calls: list[Any]) -> list[Any]:
-    return ray.wait(calls, num_returns=len(calls), timeout=0)[0] if calls else []

@@ -3,15 +3,15 @@
 join -> reserve room -> prepare the actors -> fit their pools to their nodes -> run them, and
 replace instances on request -> leave
 
-A start is a generator that yields whenever it would wait, and `tick` advances each. So one
-instance's slow replacement delays no report about another.
+Each replacement is a task of its own, so a slow one delays no report about another instance.
 """
 
+import asyncio
 import json
 import logging
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import msgspec
 import ray
@@ -20,42 +20,28 @@ from ray._private.state import available_resources_per_node
 from splitserve import __version__
 from splitserve.errors import ConfigError, SplitserveError, WorkerError
 from splitserve.protocol.launch import RankLaunch
+from splitserve.runtime.launchers.ray import messages, reservations
 from splitserve.runtime.launchers.ray.actor import ActorLaunch
 from splitserve.runtime.launchers.ray.cluster import RayCluster
 from splitserve.runtime.launchers.ray.instance import RayInstance, cause_of
-from splitserve.runtime.launchers.ray.messages import (
-    DriverReport,
-    Exited,
-    Launch,
-    Launched,
-    LogLine,
-)
-from splitserve.runtime.launchers.ray.reservations import (
-    Node,
-    ResourceDemand,
-    check_cluster,
-    cpu_demand,
-    describe_need,
-    gpu_demand,
-    place,
-)
+from splitserve.runtime.launchers.ray.messages import DriverReport
+from splitserve.runtime.launchers.ray.reservations import Node, ResourceDemand
 from splitserve.runtime.resources.memory import HostRank, Machine, fit_memory
 
-_Startup = Iterator[None]
-
+_POLL_S = 0.1
 _PROGRESS_S = 5.0
 _GRANT_TIMEOUT_S = 5.0
 _END_TIMEOUT_S = 8.0
 
 
 class RayJob:
-    _launch: Launch
+    _launch: messages.Launch
     _demand: ResourceDemand
 
-    def __init__(self, report: Callable[[DriverReport], None]) -> None:
-        self._report = report
+    def __init__(self, report: Callable[[DriverReport], None], tasks: asyncio.TaskGroup) -> None:
+        self._report, self._tasks = report, tasks
         self._instances: dict[str, RayInstance] = {}
-        self._starts: dict[str | None, _Startup] = {}  # None: the first, of every instance
+        self._replacing: dict[str, asyncio.Task[None]] = {}
         self._cpus: dict[str, int] = {}  # that each node had free when we first came to it
 
     def join(self, cluster: RayCluster) -> str:
@@ -72,83 +58,73 @@ class RayJob:
             raise ConfigError(f"can't use {cluster}: {cause}") from None
         return str(ray.util.get_node_ip_address())  # type: ignore[no-untyped-call]
 
-    def launch(self, command: Launch) -> None:
-        self._launch, self._demand = command, cpu_demand(command.threads)
+    async def launch(self, command: messages.Launch) -> None:
+        self._launch, self._demand = command, reservations.cpu_demand(command.threads)
         instances = {launch.instance.id: launch.instance for launch in command.ranks}
         if command.ranks[0].instance.device == "cuda":
-            self._demand = gpu_demand(list(instances.values()), _live_nodes())
+            self._demand = reservations.gpu_demand(list(instances.values()), _live_nodes())
         for name in instances:
             launches = [launch for launch in command.ranks if launch.instance.id == name]
             self._instances[name] = RayInstance(launches, self._demand)
-        self._starts[None] = self._start(list(self._instances.values()))
+        everyone = list(self._instances.values())
+        await self._reserve(everyone)
+        await self._prepare(everyone)
+        self._fit(everyone, command.fewest_pool_tokens)
+        for instance in everyone:
+            instance.run(self._tasks, self._report)
+        self._report(messages.Launched())
 
     def relaunch(self, name: str) -> None:
         self._instances[name].restarts += 1
-        self._starts[name] = self._replace(self._instances[name])
+        self._replacing[name] = self._tasks.create_task(self._replace(self._instances[name]))
 
     def kill(self, name: str) -> None:
-        self._starts.pop(name, None)
+        if replacing := self._replacing.pop(name, None):
+            replacing.cancel()
         self._instances[name].kill()
 
-    def tick(self) -> None:
-        for name, startup in list(self._starts.items()):
-            try:
-                next(startup)
-            except StopIteration:
-                del self._starts[name]
-        for instance in self._instances.values():
-            for exited in instance.exits():
-                self._report(exited)
-
     def leave(self) -> None:
-        self._starts.clear()
         for instance in self._instances.values():
             instance.kill()
-        deadline = time.monotonic() + _END_TIMEOUT_S
+        if calls := [call for each in self._instances.values() for call in each.run_calls]:
+            ray.wait(calls, num_returns=len(calls), timeout=_END_TIMEOUT_S)
         for instance in self._instances.values():
-            while instance.is_running and time.monotonic() < deadline:
-                time.sleep(0.01)
-                self.tick()
             instance.release()
         ray.shutdown(wait_for_processes=True)
 
-    def _start(self, instances: list[RayInstance]) -> _Startup:
-        yield from self._reserve(instances)
-        yield from self._prepare(instances)
-        self._fit(instances, self._launch.fewest_pool_tokens)
-        for instance in instances:
-            instance.run()
-        self._report(Launched())
+    def _log(self, text: str) -> None:
+        self._report(messages.LogLine(text))
 
-    def _replace(self, instance: RayInstance) -> _Startup:
+    async def _replace(self, instance: RayInstance) -> None:
         """In the room that it holds, unless a node has gone."""
         try:
             if not instance.has_room():
                 instance.release()
-                yield from self._reserve([instance])
-            yield from self._prepare([instance])
+                await self._reserve([instance])
+            await self._prepare([instance])
             if not instance.is_fitted:
                 # Clients have been told the length limit, so that much must still fit.
                 may_shrink = self._launch.fewest_pool_tokens is not None
                 self._fit([instance], instance.config.max_model_len if may_shrink else None)
-            instance.run()
+            instance.run(self._tasks, self._report)
         except SplitserveError as error:
+            cause = f"was not replaced: {error}"
             for launch in instance.launches:
-                self._report(Exited(launch.id, instance.restarts, f"was not replaced: {error}"))
+                self._report(messages.Exited(launch.id, instance.restarts, cause))
 
-    def _reserve(self, instances: list[RayInstance]) -> _Startup:
+    async def _reserve(self, instances: list[RayInstance]) -> None:
         demand, timeout_s = self._demand, self._launch.ray_timeout
         ranks = sum(len(each.launches) for each in instances)
         deadline, progress_at = time.monotonic() + timeout_s, 0.0
         while True:
             nodes = _live_nodes()
-            check_cluster(ranks, demand, nodes)
-            if plan := place([each.config for each in instances], demand, nodes):
+            reservations.check_cluster(ranks, demand, nodes)
+            if plan := reservations.place([each.config for each in instances], demand, nodes):
                 for instance in instances:
                     instance.claim(plan)
                 given_up_at = time.monotonic() + _GRANT_TIMEOUT_S
                 while time.monotonic() < given_up_at:
-                    yield
+                    await asyncio.sleep(_POLL_S)
                     if all(each.has_room() for each in instances):
                         return
                 # Another job took what looked free. Holding a part could deadlock with it.
@@ -156,22 +132,24 @@ class RayJob:
                     instance.release()
             free = sum(node.free.get(demand.resource, 0) for node in nodes)
             total = sum(node.total.get(demand.resource, 0) for node in nodes)
-            need = f"{describe_need(ranks, demand)}, and {free:g} of {total:g} are free"
+            need = (
+                f"{reservations.describe_need(ranks, demand)}, and {free:g} of {total:g} are free"
+            )
             if time.monotonic() >= deadline:
                 raise WorkerError(
                     f"the Ray cluster is still busy after {timeout_s:g} s: {need}; "
                     "end other work there, or raise --ray-timeout"
                 )
             if time.monotonic() >= progress_at:
-                self._report(LogLine(f"waiting for room in the Ray cluster: {need}"))
+                self._log(f"waiting for room in the Ray cluster: {need}")
                 progress_at = time.monotonic() + _PROGRESS_S
-            yield
+            await asyncio.sleep(_POLL_S)
 
-    def _prepare(self, instances: list[RayInstance]) -> _Startup:
+    async def _prepare(self, instances: list[RayInstance]) -> None:
         placed = [pair for each in instances for pair in each.nodes.items()]
         for host in sorted({node.host for _, node in placed}):
             ranks = ", ".join(str(rank) for rank, node in placed if node.host == host)
-            self._report(LogLine(f"node {host}: {ranks}"))
+            self._log(f"node {host}: {ranks}")
         for instance in instances:
             instance.prepare([self._actor_launch(launch) for launch in instance.launches])
         timeout_s = instances[0].config.timeouts.startup_timeout
@@ -184,9 +162,9 @@ class RayJob:
                     f"not started after {timeout_s:g} s: {late}; raise --startup-timeout"
                 )
             if now - progress_at >= _PROGRESS_S:
-                self._report(LogLine(f"waiting for {late} (starting, or fetching the model)"))
+                self._log(f"waiting for {late} (starting, or fetching the model)")
                 progress_at = now
-            yield
+            await asyncio.sleep(_POLL_S)
 
     def _fit(self, instances: list[RayInstance], fewest_tokens: int | None) -> None:
         here, machines = ray.get_runtime_context().get_node_id(), []
@@ -204,7 +182,7 @@ class RayJob:
         for instance, config in zip(instances, fitted.instances, strict=True):
             instance.config, instance.is_fitted = config, True
         for text in (*fitted.notes, *fitted.warnings):
-            self._report(LogLine(text))
+            self._log(text)
 
     def _actor_launch(self, launch: RankLaunch) -> ActorLaunch:
         node = self._instances[launch.instance.id].nodes[launch.id]

@@ -62,7 +62,7 @@ class Refused(_RayMessage, frozen=True):
     text: str
 
     @classmethod
-    def of(cls, error: SplitserveError) -> "Refused":
+    def of(cls, error: BaseException) -> "Refused":
         if isinstance(error, ConfigError):
             return cls("config", str(error))
         return cls("model" if isinstance(error, ModelError) else "worker", str(error))
