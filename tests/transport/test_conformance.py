@@ -26,8 +26,7 @@ from splitserve.transport.net.sockets import (
 from splitserve.transport.shm import ShmTransport
 from splitserve.transport.staged_shm import StagedShmTransport
 from splitserve.transport.tcp import TcpTransport
-from splitserve.transport.transfer_engines.mooncake import MooncakeTransport
-from splitserve.transport.transfer_engines.nixl import NixlTransport
+from splitserve.worker.kv.transports import TRANSPORTS
 from testkit.server import wait_until
 from tests.support.devices import MARKS, visible_device_pool
 from tests.support.isolation import ISOLATED
@@ -35,16 +34,16 @@ from tests.support.isolation import ISOLATED
 NETWORK = Network(token="secret")
 SMALL = PoolShape(blocks=40, layers=4, heads=3, page_bytes=512)
 WHOLE = ((0, 4), (0, 3))
-OVER_TCP = (TcpTransport, MooncakeTransport, NixlTransport)
+OVER_TCP = (TcpTransport, TRANSPORTS["mooncake"], TRANSPORTS["nixl"])
 
 
 @pytest.fixture(
     params=[
         pytest.param((ShmTransport, None), id="shm"),
         pytest.param((TcpTransport, None), id="tcp"),
-        pytest.param((MooncakeTransport, None), id="mooncake", marks=ISOLATED),
-        pytest.param((NixlTransport, None), id="nixl", marks=ISOLATED),
-        pytest.param((NixlTransport, "interpreter"), id="nixl-interpreter", marks=ISOLATED),
+        pytest.param((TRANSPORTS["mooncake"], None), id="mooncake", marks=ISOLATED),
+        pytest.param((TRANSPORTS["nixl"], None), id="nixl", marks=ISOLATED),
+        pytest.param((TRANSPORTS["nixl"], "interpreter"), id="nixl-interpreter", marks=ISOLATED),
         *(
             pytest.param((kind, device), id=f"{kind.__name__}-{device}", marks=mark)
             for kind in (CudaIpcTransport, StagedShmTransport, TcpTransport)
@@ -199,7 +198,8 @@ def test_a_silent_peer_is_an_error_at_the_deadline(rank, kind):
 @pytest.mark.parametrize("reply", [b"", b"\xc1junk", b"\x93\x01\x02\x03"])
 def test_a_peer_that_answers_nonsense_is_an_error(rank, kind, reply):
     _, target = rank()
-    with impostor(kind, lambda peer: peer.send_frame(reply)) as address, pytest.raises(PeerError):
+    frame = struct.pack("<I", len(reply)) + reply
+    with impostor(kind, lambda peer: peer.send(frame)) as address, pytest.raises(PeerError):
         target.pull(address, PageRange([0], *WHOLE), PageRange([0], *WHOLE), 30)
 
 
@@ -219,7 +219,7 @@ def test_junk_closes_only_its_own_connection(rank, kind):
 
 def test_a_transfer_cut_halfway_is_an_error():
     def half(peer):
-        peer.read_frame()
+        peer.read_value(PageRange)
         shape = PoolShape(1, SMALL.layers, SMALL.heads, SMALL.page_bytes)
         peer.send_value(shape)
         peer.send(bytes(shape.size_bytes // 2))

@@ -1,7 +1,6 @@
 """A worker whose weights and KV are on a GPU, or on the CPU under Triton's interpreter."""
 
 import socket
-from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -10,15 +9,9 @@ from splitserve.backends.base import ModelSetup
 from splitserve.backends.cuda.backend import TritonBackend
 from splitserve.backends.cuda.device import Device, Interpreter
 from splitserve.backends.cuda.gpu import Gpu
-from splitserve.config.network import Address, Network
+from splitserve.config.network import Address
 from splitserve.errors import ConfigError
 from splitserve.protocol.launch import RankLaunch
-from splitserve.transport.base import Transport
-from splitserve.transport.cuda_ipc import CudaIpcTransport
-from splitserve.transport.staged_shm import StagedShmTransport
-from splitserve.transport.tcp import TcpTransport
-from splitserve.transport.transfer_engines.mooncake import MooncakeTransport
-from splitserve.transport.transfer_engines.nixl import NixlTransport
 from splitserve.worker.collectives.devices import DeviceCommunicator
 from splitserve.worker.kv import sizing
 from splitserve.worker.kv.device_memory import DeviceKv
@@ -26,14 +19,6 @@ from splitserve.worker.kv.handshake import SPARE_BLOCKS
 from splitserve.worker.kv.transfer import RankKv
 from splitserve.worker.kv.transports import open_transports
 from splitserve.worker.worker import Worker, describe
-
-TRANSPORTS: dict[str, Callable[[DeviceKv, Network], Transport]] = {
-    "cuda-ipc": CudaIpcTransport,
-    "shm": StagedShmTransport,
-    "nixl": NixlTransport,
-    "mooncake": MooncakeTransport,
-    "tcp": TcpTransport,
-}
 
 
 def start_on_device(
@@ -72,9 +57,8 @@ def load_on_device(
             f"the GPU ran out of memory while loading ({'. '.join(str(error).split('. ')[1:3])}); "
             "lower --gpu-memory-utilization, --max-num-batched-tokens or --max-num-seqs"
         ) from None
-    transports = open_transports(TRANSPORTS, config.transports, kv, launch.network)
+    transports = open_transports(config.transports, kv, launch.network)
     rank_kv = RankKv(setup.model, setup.shard, kv, transports, device.reach)
-    rank_kv.show_pattern()
     return Worker(setup.shard, backend, rank_kv, communicator)
 
 

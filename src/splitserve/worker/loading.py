@@ -1,20 +1,20 @@
 """Making a rank's worker. torch is imported only for a back end that needs it."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from splitserve.backends.base import Backend, BackendSetup, Floats
+from splitserve.backends.base import Backend, BackendSetup, Collective, Floats
 from splitserve.models.decoder import Decoder
 from splitserve.models.loader.version import read_unchanged
 from splitserve.protocol.launch import RankLaunch
 from splitserve.protocol.rank_messages import LoadedWeights, RankTable
 from splitserve.worker.collectives.rendezvous import Rendezvous
-from splitserve.worker.host import load_on_host
+from splitserve.worker.kv.handshake import SPARE_BLOCKS
+from splitserve.worker.kv.host_memory import HostKv
+from splitserve.worker.kv.transfer import RankKv
+from splitserve.worker.kv.transports import open_transports
 from splitserve.worker.worker import Pipeline, Worker, describe
-
-_MakeBackend = Callable[[BackendSetup], Backend[Floats]]
 
 
 def load_worker(
@@ -25,38 +25,47 @@ def load_worker(
     `pipeline` is for a worker in host memory. Devices send activations to each other directly.
     """
 
-    def on_host(make_backend: _MakeBackend) -> Worker[Floats]:
-        return load_on_host(launch, rendezvous.join(ranks.contacts), pipeline, make_backend)
-
     def load() -> Worker[Any]:
         if launch.instance.on_device:
             from splitserve.worker.device import start_on_device
 
             return start_on_device(launch, ranks.contacts[0].group_store, rendezvous.store_listener)
-        from splitserve.backends.reference.backend import ReferenceBackend
+        collective = rendezvous.join(ranks.contacts)
+        return _load_on_host(launch, collective, pipeline, ranks.weights_version)
 
-        return on_host(partial(ReferenceBackend, build_model=describe(launch)[1]))
-
-    if launch.instance.backend == "native":
-        return _load_native(launch, ranks.weights_version, on_host)
+    if launch.instance.backend == "native":  # whichever rank packs the weights checks the files
+        return load()
     worker, version = read_unchanged(launch.instance.model, ranks.weights_version, load)
     return replace(worker, weights=LoadedWeights(version))
 
 
-def _load_native(
-    launch: RankLaunch, version: str | None, on_host: Callable[[_MakeBackend], Worker[Floats]]
+def _load_on_host(
+    launch: RankLaunch, group: Collective | None, pipeline: Pipeline[Floats], version: str | None
 ) -> Worker[Floats]:
-    from splitserve.backends.cpu.backend import NativeBackend
-    from splitserve.worker.weights import BlankWeights, shared_weights
+    config = launch.instance
+    setup, build_model = describe(launch)
+    assert config.cache.num_blocks is not None
+    memory = HostKv(
+        setup.pool_shape(config.cache.num_blocks, SPARE_BLOCKS),
+        setup.pool_shape(max(1, config.cache.swap_blocks)),
+        shareable=config.role != "decode" and "shm" in config.transports,
+    )
+    transports = open_transports(config.transports, memory.pool, launch.network)
+    setup = BackendSetup(
+        **vars(setup), kv=memory.pool.array, threads=launch.threads, collective=group
+    )
+    backend: Backend[Floats]
+    if config.backend == "native":
+        from splitserve.backends.cpu.backend import NativeBackend
+        from splitserve.worker.weights import BlankWeights, shared_weights
 
-    weights: LoadedWeights | None = None
-
-    def make_backend(setup: BackendSetup) -> Backend[Floats]:
-        nonlocal weights
         name, shared = shared_weights(launch, version)  # held until the rank ends
-        weights = LoadedWeights(shared.label, name)
         build_model = partial(Decoder, model=setup.model, shard=setup.shard, weights=BlankWeights())
-        return NativeBackend(setup, build_model, shared.file.fileno())
+        backend = NativeBackend(setup, build_model, shared.file.fileno())
+        weights = LoadedWeights(shared.label, name)
+    else:
+        from splitserve.backends.reference.backend import ReferenceBackend
 
-    worker = on_host(make_backend)
-    return replace(worker, weights=weights)
+        backend, weights = ReferenceBackend(setup, build_model), None
+    kv = RankKv(setup.model, setup.shard, memory, transports)
+    return Worker(setup.shard, backend, kv, pipeline, weights=weights)

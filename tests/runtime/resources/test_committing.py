@@ -6,7 +6,7 @@ import pytest
 
 from splitserve.protocol.kv_pool import PoolShape
 from splitserve.protocol.step import Chunk, StepPlan
-from splitserve.worker.host import HostKv
+from splitserve.worker.kv.host_memory import HostKv
 
 MIB = 1 << 20
 

@@ -16,13 +16,12 @@ from splitserve.protocol import handshake
 from splitserve.protocol.messages import Message
 from splitserve.protocol.rank_messages import RankMessage
 from splitserve.transport.net import tls
-from splitserve.transport.net.sockets import FRAME_HEADER, decode_frame, frame_size
+from splitserve.transport.net.sockets import FRAME_HEADER, decode_frame, encode_frame, frame_size
 
 AnyMessage = Message | RankMessage
 
 # Room for a pipeline's activations. Only a peer that has proved the token can send a frame at all.
 MAX_FRAME_BYTES = 1 << 30
-_encode = msgspec.msgpack.Encoder().encode
 _DECODER: "msgspec.msgpack.Decoder[AnyMessage]" = msgspec.msgpack.Decoder(AnyMessage)
 
 
@@ -60,8 +59,7 @@ class Channel(asyncio.Protocol):
         )
 
     def send(self, message: AnyMessage) -> None:
-        payload = _encode(message)
-        frame = FRAME_HEADER.pack(len(payload)) + payload
+        frame = encode_frame(message)
         if self.is_trusted:
             self._write(frame)
         else:

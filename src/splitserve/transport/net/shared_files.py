@@ -17,7 +17,7 @@ from collections.abc import Callable
 from typing import BinaryIO
 
 from splitserve.protocol.handshake import token_mac
-from splitserve.transport.net.sockets import PeerConnection
+from splitserve.transport.net.sockets import PeerConnection, listen_local
 
 logger = logging.getLogger("splitserve")
 
@@ -132,9 +132,10 @@ def fetch(name: str, token: str) -> SharedFile:
 
 def fetch_or_make(name: str, token: str, make: Callable[[], tuple[BinaryIO, str]]) -> SharedFile:
     """`make` returns a file and its label."""
-    last_error: OSError | None = None
+    listener, last_error = None, None
     for _ in range(_TRIES):
-        if listener := _claim(name):
+        with contextlib.suppress(OSError):  # another process has the name
+            listener = listen_local(name)[0]
             break
         try:
             return fetch(name, token)
@@ -152,14 +153,3 @@ def fetch_or_make(name: str, token: str, make: Callable[[], tuple[BinaryIO, str]
         shared.close()
         raise
     return shared
-
-
-def _claim(name: str) -> socket.socket | None:
-    listener = socket.socket(socket.AF_UNIX)
-    try:
-        listener.bind("\0" + name)
-    except OSError:
-        listener.close()
-        return None
-    listener.listen(_MAX_WAITING)
-    return listener

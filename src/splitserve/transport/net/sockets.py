@@ -54,13 +54,10 @@ def address_of(listener: socket.socket) -> Address:
     return Address(*listener.getsockname()[:2])
 
 
-def listen_local() -> tuple[socket.socket, str]:
-    """A Unix socket and its name. It is abstract, so no file is left behind."""
-    name = f"splitserve-{secrets.token_hex(12)}"
-    listener = socket.socket(socket.AF_UNIX)
-    listener.bind("\0" + name)
-    listener.listen(_BACKLOG)
-    return listener, name
+def listen_local(name: str | None = None) -> tuple[socket.socket, str]:
+    """A Unix socket and its name, by default random. It is abstract, so no file is left behind."""
+    name = name or f"splitserve-{secrets.token_hex(12)}"
+    return socket.create_server("\0" + name, family=socket.AF_UNIX, backlog=_BACKLOG), name
 
 
 @contextlib.contextmanager
@@ -78,6 +75,11 @@ def _cause(error: OSError) -> str:
     if isinstance(error, ssl.SSLError):
         return tls.describe(error)
     return error.strerror or ("timed out" if isinstance(error, TimeoutError) else str(error))
+
+
+def encode_frame(value: object) -> bytes:
+    payload = msgspec.msgpack.encode(value)
+    return FRAME_HEADER.pack(len(payload)) + payload
 
 
 def frame_size(header: bytes | bytearray, limit_bytes: int) -> int:
@@ -172,17 +174,12 @@ class PeerConnection:
         self.read_into(memoryview(buffer))
         return bytes(buffer)
 
-    def send_frame(self, payload: bytes) -> None:
-        self.send(FRAME_HEADER.pack(len(payload)) + payload)
-
-    def read_frame(self) -> bytes:
-        return self.read(frame_size(self.read(FRAME_HEADER.size), _MAX_FRAME_BYTES))
-
     def send_value(self, value: object) -> None:
-        self.send_frame(msgspec.msgpack.encode(value))
+        self.send(encode_frame(value))
 
     def read_value(self, kind: Any) -> Any:
-        return decode_frame(msgspec.msgpack.Decoder(kind), self.read_frame())
+        frame = self.read(frame_size(self.read(FRAME_HEADER.size), _MAX_FRAME_BYTES))
+        return decode_frame(msgspec.msgpack.Decoder(kind), frame)
 
     def send_fd(self, fd: int) -> None:
         self._arm()

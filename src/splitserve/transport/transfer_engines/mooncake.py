@@ -12,7 +12,6 @@ from splitserve.config.network import Address, Network
 from splitserve.errors import ConfigError
 from splitserve.transport.base import Region
 from splitserve.transport.pieces import Pieces
-from splitserve.transport.transfer_engines.base import RegisteredPool, TransferEngineTransport
 from splitserve.transport.transfer_engines.requirements import import_library
 
 logger = logging.getLogger("splitserve")
@@ -22,11 +21,6 @@ _PROGRESS_S = 5.0
 _MAX_POOLED_CONNECTIONS = 16
 _RETRY_WINDOW_S = 2.0
 _COMPLETED, _FAILED = 1, -1
-
-
-class MooncakeTransport(TransferEngineTransport):
-    def __init__(self, pool: RegisteredPool, network: Network) -> None:
-        super().__init__(pool, network, Mooncake(network))
 
 
 class Mooncake:

@@ -12,15 +12,9 @@ from splitserve.config.network import Network
 from splitserve.errors import ConfigError, PeerError
 from splitserve.transport.base import Region
 from splitserve.transport.pieces import Pieces
-from splitserve.transport.transfer_engines.base import RegisteredPool, TransferEngineTransport
 from splitserve.transport.transfer_engines.requirements import import_library
 
 _IDLE_PROGRESS_S = 0.05
-
-
-class NixlTransport(TransferEngineTransport):
-    def __init__(self, pool: RegisteredPool, network: Network) -> None:
-        super().__init__(pool, network, Nixl(network))
 
 
 class Nixl:

@@ -52,13 +52,11 @@ class RankKv:
         self._first_spare = memory.shape.blocks - handshake.SPARE_BLOCKS
         self.num_blocks = self._first_spare // len(model.cache_groups)  # as `CacheConfig` counts
         self._passed_over: set[str] = set()  # addresses that failed where another transport worked
-
-    def show_pattern(self) -> None:
-        shape = self.memory.shape
-        if self._transports:
+        if transports:
+            shape = memory.shape
             layers, heads = range(shape.layers), range(shape.heads)
-            contents = handshake.pattern(self._shard.rank, layers, heads, shape.page_bytes)
-            handshake.put(self.memory.pool, PageRange.whole(shape, [self._first_spare]), contents)
+            contents = handshake.pattern(shard.rank, layers, heads, shape.page_bytes)
+            handshake.put(memory.pool, PageRange.whole(shape, [self._first_spare]), contents)
 
     def verify(self, source: InstanceInfo, who: str, timeout_s: float) -> HandshakeDone:
         """Read and check the source's pattern. One at a time, since they share a block."""
@@ -75,13 +73,11 @@ class RankKv:
             else:
                 reasons = [obstacle(name, self.endpoint, theirs) for name in self._transports]
                 cause = "; ".join(failures.values()) or next(filter(None, reasons[::-1]), "")
-                return HandshakeDone(
-                    source.incarnation,
-                    (
-                        f"{who} can't read the KV of {source.id} rank {overlap.source_rank} "
-                        f"at {source.address}: {cause or 'it has no transport'}"
-                    ),
+                problem = (
+                    f"{who} can't read the KV of {source.id} rank {overlap.source_rank} "
+                    f"at {source.address}: {cause or 'it has no transport'}"
                 )
+                return HandshakeDone(source.incarnation, problem)
             for failed, why in failures.items():
                 self._passed_over.add(theirs.addresses[failed])
                 logger.warning("KV from %s comes over %s, because %s", source.id, name, why)

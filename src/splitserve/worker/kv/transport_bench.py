@@ -3,8 +3,8 @@
 import contextlib
 import socket
 import time
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import msgspec
 import numpy as np
@@ -16,8 +16,8 @@ from splitserve.protocol.kv_pool import PoolShape
 from splitserve.transport.base import PageRange, Pool, Transport
 from splitserve.transport.memory import HostPool, machine_id
 from splitserve.transport.net.sockets import PeerConnection, Server, blaming
-from splitserve.worker import host
 from splitserve.worker.kv import handshake
+from splitserve.worker.kv.transports import TRANSPORTS
 
 MAX_POOL_BYTES = 1 << 30
 TIMEOUT_S = 60.0
@@ -33,17 +33,14 @@ class BenchEndpoint(NamedTuple):
     @contextlib.contextmanager
     def open(self, shape: PoolShape) -> Iterator[tuple[Pool, Transport]]:
         pool: Pool
-        kinds: Mapping[str, Callable[[Any, Network], Transport]]
         if self.device == "cuda":
             from splitserve.backends.cuda.gpu import Gpu
-            from splitserve.worker import device
             from splitserve.worker.kv.device_memory import DeviceKv
 
-            pool, kinds = DeviceKv(Gpu(0), shape), device.TRANSPORTS
+            pool = DeviceKv(Gpu(0), shape)
         else:
-            pool, kinds = HostPool(shape, shareable=self.transport == "shm"), host.TRANSPORTS
-        make: Callable[[Any, Network], Transport] = kinds[self.transport]
-        with contextlib.closing(make(pool, self.network)) as transport:
+            pool = HostPool(shape, shareable=self.transport == "shm")
+        with contextlib.closing(TRANSPORTS[self.transport](pool, self.network)) as transport:
             yield pool, transport
 
 

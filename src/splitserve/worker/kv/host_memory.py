@@ -1,0 +1,46 @@
+"""A KV pool and its swap space in host memory."""
+
+from collections.abc import Callable
+
+from splitserve.protocol.kv_pool import PoolShape
+from splitserve.protocol.step import StepPlan
+from splitserve.transport.memory import HostPool
+
+# On a virtual machine, the faults of a new pool can add a tenth to a prefill.
+_COMMITTED_AHEAD_BYTES = 64 << 20
+_COMMIT_BYTES = 256 << 10  # a step that arrives waits for this much
+
+
+class HostKv:
+    """Implements `KvMemory`."""
+
+    def __init__(self, shape: PoolShape, swap_shape: PoolShape, *, shareable: bool) -> None:
+        self.shape = shape
+        self.pool = HostPool(shape, shareable=shareable)
+        self._swap = HostPool(swap_shape, shareable=False)
+        self._used_bytes = self._committed_bytes = 0  # the pool is used from its start onwards
+
+    def swap(self, plan: StepPlan) -> None:
+        pool, swap = self.pool.array, self._swap.array
+        for block, slot in plan.swap_out:
+            swap[slot] = pool[block]
+        for slot, block in plan.swap_in:
+            pool[block] = swap[slot]
+        for source, target in plan.copies:
+            pool[target] = pool[source]
+        if plan.chunks:
+            blocks = 1 + max([chunk.block_tables[-1][-1] for chunk in plan.chunks])
+            self._used_bytes = max(self._used_bytes, blocks * pool.strides[0])
+
+    def fence(self) -> Callable[[], None]:
+        return lambda: None
+
+    def commit_ahead(self) -> bool:
+        start = max(self._committed_bytes, self._used_bytes)
+        end = min(self._used_bytes + _COMMITTED_AHEAD_BYTES, self.shape.size_bytes)
+        if not self._used_bytes or start >= end:
+            return False
+        self._committed_bytes = min(start + _COMMIT_BYTES, end)
+        if not self.pool.commit(start, self._committed_bytes):
+            self._committed_bytes = self.shape.size_bytes
+        return True
