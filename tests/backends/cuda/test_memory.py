@@ -23,10 +23,11 @@ from splitserve.protocol.step import BlockCopies, PullKV, StepPlan
 from splitserve.runtime.resolve_config import resolve_config
 from splitserve.transport.base import PageRange
 from splitserve.worker.collectives.devices import DeviceCommunicator, interface_of
-from splitserve.worker.device import TRANSPORTS, load_on_device
+from splitserve.worker.device import load_on_device
 from splitserve.worker.kv import device_memory
 from splitserve.worker.kv.device_memory import DeviceKv
 from splitserve.worker.kv.transfer import RankKv
+from splitserve.worker.kv.transports import TRANSPORTS
 from testkit.server import wait_until
 from tests.support.devices import to_device, visible_device_pool
 
