@@ -7,13 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from splitserve.config.network import (
-    LIBRARIES,
-    Address,
-    TransferEngineConfig,
-    parse_host_and_port,
-    parse_port_range,
-)
+from splitserve.config import network
 from splitserve.config.options import describe_field, option
 from splitserve.config.parallel import Layout, Role
 from splitserve.errors import ConfigError
@@ -214,11 +208,10 @@ class EngineConfig:
                 "--instances needs --mode colocated or auto, and no --prefill or --decode flag; "
                 "else use --prefill and --decode"
             )
-        parse_port_range(self.port_range)
-        has_library = self.transport in LIBRARIES or (
-            self.transport == "auto" and self.trust_network
-        )
-        if self.transfer_engine() != TransferEngineConfig() and not has_library:
+        network.parse_port_range(self.port_range)
+        may_pick_library = self.transport == "auto" and self.trust_network
+        has_library = may_pick_library or self.transport in network.LIBRARIES
+        if self.transfer_engine() != network.TransferEngineConfig() and not has_library:
             raise ConfigError(
                 "--transfer-protocol, --transfer-device and --mooncake-etcd need --transport "
                 "mooncake or nixl, or auto with --trust-network"
@@ -262,12 +255,12 @@ class EngineConfig:
             return {f"instance-{number}": role for number, role in enumerate(roles)}
         return {f"{role}-{n}": role for role, count in counts.items() for n in range(count)}
 
-    def transfer_engine(self) -> TransferEngineConfig:
+    def transfer_engine(self) -> network.TransferEngineConfig:
         etcd = self.mooncake_etcd
         if etcd is not None:
-            etcd = str(Address(*parse_host_and_port(etcd, "--mooncake-etcd", "etcd")))
+            etcd = str(network.parse_host_and_port(etcd, "--mooncake-etcd", "etcd"))
         devices = (self.transfer_device or "").replace(",", " ").split()
-        return TransferEngineConfig(
+        return network.TransferEngineConfig(
             transfer_protocol=self.transfer_protocol,
             transfer_device=tuple(devices),
             mooncake_etcd=etcd,

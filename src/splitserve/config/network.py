@@ -70,10 +70,10 @@ def parse_port_range(text: str | None) -> tuple[int, int] | None:
     return int(match[1]), int(match[2])
 
 
-def parse_host_and_port(text: str, what: str, scheme: str, lowest_port: int = 1) -> tuple[str, int]:
+def parse_host_and_port(text: str, what: str, scheme: str, lowest_port: int = 1) -> Address:
     """The scheme may be left out."""
     name = r"\[(?P<v6>[0-9a-fA-F:.]+)\]|(?P<host>[a-zA-Z0-9_-]{1,63}(\.[a-zA-Z0-9_-]{1,63})*)"
     match = re.fullmatch(rf"({scheme}://)?({name}):(?P<port>[0-9]{{1,5}})/?", text.strip())
     if not match or not lowest_port <= int(match["port"]) <= 65535:
         raise ConfigError(f"{what} is HOST:PORT, not {reprlib.repr(text)}")
-    return match["v6"] or match["host"], int(match["port"])
+    return Address(match["v6"] or match["host"], int(match["port"]))

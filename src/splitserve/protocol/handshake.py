@@ -11,9 +11,7 @@ travels. TLS follows if either end wants it, and the MACs keep a relay from chan
 import hmac
 import secrets
 
-from splitserve.config.network import (
-    TOKEN_VARIABLE,
-)
+from splitserve.config.network import TOKEN_VARIABLE
 from splitserve.errors import PeerError
 
 HANDSHAKE_TIMEOUT_S = 10.0

@@ -1,8 +1,7 @@
-"""The registry in which instances and routers find each other, and its `--join` URL."""
+"""The `--join` URL: a router, or the etcd in which instances and routers find each other."""
 
 import contextlib
 from dataclasses import dataclass, field
-from typing import Protocol
 from urllib.parse import SplitResult, urlsplit
 
 from splitserve.config.network import Address
@@ -69,16 +68,3 @@ def _address(url: SplitResult) -> Address:
         raise ValueError("not HOST:PORT")
     url.hostname.encode("idna")
     return Address(url.hostname, url.port or _DEFAULT_PORTS[url.scheme])
-
-
-class Registry(Protocol):
-    """Carries sealed notices between instances and routers, and need not be trusted."""
-
-    async def post(self, notice: bytes) -> list[bytes]:
-        """Put up or renew our notice, and return the other side's. Call it every second.
-
-        It has a deadline, and raises `PeerError` if it fails.
-        """
-
-    async def close(self) -> None:
-        """Take our notice down, if that can be done quickly."""

@@ -12,14 +12,13 @@ import contextlib
 import logging
 import secrets
 from collections import deque
-from collections.abc import AsyncIterator, Callable
+from collections.abc import Callable
 from typing import Literal
 
 from splitserve.config.network import Address
 from splitserve.errors import PeerError
 from splitserve.runtime.discovery.base import AccessError, JoinUrl
 from splitserve.runtime.discovery.etcd_session import EtcdSession, MemberDownError
-from splitserve.runtime.tasks import BackgroundTasks
 
 logger = logging.getLogger("splitserve")
 
@@ -31,7 +30,10 @@ _MAX_KEY_BYTES = 1024
 
 
 class EtcdRegistry:
-    """`keep` judges each of the other side's entries once, so junk costs no memory."""
+    """Carries sealed notices between instances and routers, and need not be trusted.
+
+    `keep` judges each of the other side's entries once, so junk costs no memory.
+    """
 
     def __init__(
         self, url: JoinUrl, side: Side, keep: Callable[[bytes], bool], on_change: Callable[[], None]
@@ -47,8 +49,6 @@ class EtcdRegistry:
         self._entries: dict[bytes, bytes] = {}
         self._session: EtcdSession | None = None
         self._last_used: Address | None = None
-        self._tasks = BackgroundTasks()  # after a failure, the next `post` connects afresh
-        self._watching: asyncio.Task[None] | None = None
         self._lease: int | None = None
 
     @property
@@ -57,8 +57,8 @@ class EtcdRegistry:
         return list(dict.fromkeys(self._entries.values()))
 
     async def post(self, notice: bytes | None) -> list[bytes]:
-        """With no notice, it only reads."""
-        if self._session and self._watching and not self._watching.done():
+        """Put up or renew our notice, if any, and return the other side's. Call it each second."""
+        if self._session and self._session.is_watching:
             try:
                 await self._put(self._session, notice)
                 return self.notices
@@ -92,29 +92,19 @@ class EtcdRegistry:
     async def _connect(self, member: Address) -> EtcdSession:
         self._session = session = EtcdSession(member, self._access)
         await session.log_in()
-        changes = await session.watch(self._prefix, await self._list(session) + 1)
-        self._watching = self._tasks.start(self._watch(changes), "watching etcd")
-        return session
-
-    async def _list(self, session: EtcdSession) -> int:
-        """Returns the revision that was listed."""
-        entries: dict[bytes, bytes] = {}
-        listed = 0
-        async for revision, page in session.pages(self._prefix):
-            entries |= {kv.key: kv.value for kv in page if self._keeps(kv.key, kv.value)}
-            listed = revision
+        entries, revision = await session.read_prefix(self._prefix, self._keeps)
         if entries != self._entries:
             self._entries = entries
             self._on_change()
-        return listed
+        await session.watch(self._prefix, revision + 1, self._update)
+        return session
 
-    async def _watch(self, changes: AsyncIterator[tuple[bytes, bytes | None]]) -> None:
-        async for key, value in changes:
-            if value is not None and self._keeps(key, value):
-                self._entries[key] = value
-                self._on_change()
-            else:
-                self._entries.pop(key, None)
+    def _update(self, key: bytes, value: bytes | None) -> None:
+        if value is not None and self._keeps(key, value):
+            self._entries[key] = value
+            self._on_change()
+        else:
+            self._entries.pop(key, None)
 
     def _keeps(self, key: bytes, value: bytes) -> bool:
         return len(key) <= len(self._prefix) + _MAX_KEY_BYTES and self._keep(value)
@@ -131,10 +121,7 @@ class EtcdRegistry:
             await session.put(self._key, notice, lease)
 
     async def _disconnect(self) -> None:
-        session, watching = self._session, self._watching
-        self._session = self._watching = None
-        if watching:
-            watching.cancel()
+        session, self._session = self._session, None
         if session:
             await session.close()
 

@@ -6,7 +6,7 @@ aetcd's own client has no TLS, so this uses its generated stubs on a gRPC channe
 import asyncio
 import contextlib
 import os
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,7 @@ from aetcd.utils import prefix_range_end
 from splitserve.config.network import Address
 from splitserve.errors import PeerError
 from splitserve.runtime.discovery.base import PASSWORD_VARIABLE, AccessError, EtcdAccess
+from splitserve.runtime.tasks import BackgroundTasks
 
 _TIMEOUT_S = 5
 # etcd takes values of 1.5 MiB, so a listing comes in pages that any junk leaves readable.
@@ -63,6 +64,7 @@ class EtcdSession:
             else grpc.aio.insecure_channel(target, _CHANNEL_OPTIONS)
         )
         self._kv, self._leases = rpc.KVStub(self._channel), rpc.LeaseStub(self._channel)
+        self._watching: asyncio.Task[None] | None = None
 
     async def log_in(self) -> None:
         if user := self._access.user:
@@ -70,22 +72,24 @@ class EtcdSession:
             reply = await self._call(rpc.AuthStub(self._channel).Authenticate, request)
             self._metadata += (("token", reply.token),)
 
-    async def pages(self, prefix: bytes) -> AsyncIterator[tuple[int, list[rpc.KeyValue]]]:
-        """The entries under a prefix, with the one revision at which all are read."""
-        end = prefix_range_end(prefix)
+    async def read_prefix(
+        self, prefix: bytes, keep: Callable[[bytes, bytes], bool]
+    ) -> tuple[dict[bytes, bytes], int]:
+        """The entries under a prefix, and the one revision at which all were read."""
+        end, entries = prefix_range_end(prefix), {}
         request = rpc.RangeRequest(key=prefix, range_end=end, limit=_PAGE_ENTRIES)
         while True:
             page = await self._call(self._kv.Range, request)
             request.revision = request.revision or page.header.revision
-            yield request.revision, page.kvs
+            entries |= {kv.key: kv.value for kv in page.kvs if keep(kv.key, kv.value)}
             if not (page.more and page.kvs):
-                return
+                return entries, request.revision
             request.key = page.kvs[-1].key + b"\0"
 
     async def watch(
-        self, prefix: bytes, revision: int
-    ) -> AsyncIterator[tuple[bytes, bytes | None]]:
-        """Keys as they change from `revision` on, with None for a deletion. Ends with the watch."""
+        self, prefix: bytes, revision: int, on_change: Callable[[bytes, bytes | None], None]
+    ) -> None:
+        """Begins to report keys as they change from `revision` on, with None for a deletion."""
         create = rpc.WatchCreateRequest(
             key=prefix, range_end=prefix_range_end(prefix), start_revision=revision
         )
@@ -97,13 +101,18 @@ class EtcdSession:
         if first is grpc.aio.EOF or first.canceled:
             raise PeerError("it refused a watch")
 
-        async def changes() -> AsyncIterator[tuple[bytes, bytes | None]]:
+        async def follow() -> None:
             with contextlib.suppress(PeerError), self._explaining():
                 while (reply := await stream.read()) is not grpc.aio.EOF and not reply.canceled:
                     for event in reply.events:
-                        yield event.kv.key, event.kv.value if event.type == rpc.Event.PUT else None
+                        is_put = event.type == rpc.Event.PUT
+                        on_change(event.kv.key, event.kv.value if is_put else None)
 
-        return changes()
+        self._watching = BackgroundTasks().start(follow(), "watching etcd")
+
+    @property
+    def is_watching(self) -> bool:
+        return self._watching is not None and not self._watching.done()
 
     async def get(self, key: bytes) -> tuple[bytes, int] | None:
         """Its value and its lease."""
@@ -127,6 +136,8 @@ class EtcdSession:
         await self._call(self._leases.LeaseRevoke, rpc.LeaseRevokeRequest(ID=lease))
 
     async def close(self) -> None:
+        if self._watching:
+            self._watching.cancel()
         await self._channel.close()
 
     async def _call(self, method: Any, request: object) -> Any:

@@ -1,4 +1,7 @@
-"""Joining one router directly, through its HTTP port."""
+"""Joining one router directly, through its HTTP port.
+
+The router keeps no notice: it drops an instance that stops answering.
+"""
 
 import asyncio
 import os
@@ -8,12 +11,7 @@ import ssl
 import httpx
 
 from splitserve.errors import PeerError
-from splitserve.protocol.membership import (
-    JOIN_PATH,
-    MAX_NOTICE_BYTES,
-    NotARouterError,
-    WrongTokenError,
-)
+from splitserve.protocol import membership
 from splitserve.runtime.discovery.base import JoinUrl
 
 _TIMEOUT_S = 5.0  # for each read or write; the whole exchange has twice that
@@ -24,22 +22,11 @@ _MEANINGS = {
 }
 
 
-class HttpRegistry:
-    def __init__(self, url: JoinUrl) -> None:
-        self._url = url
-
-    async def post(self, notice: bytes) -> list[bytes]:
-        return [await post_notice(self._url, notice)]
-
-    async def close(self) -> None:
-        """The router keeps no notice: it drops an instance that stops answering."""
-
-
 async def post_notice(router: JoinUrl, notice: bytes) -> bytes:
     """Returns the router's sealed answer, or raises `PeerError`."""
     # The system's authorities, as SSL_CERT_FILE may name them. Plain HTTP need not load them.
     verify = router.scheme == "https" and ssl.create_default_context()
-    url, headers = f"{router}{JOIN_PATH}", {"Accept-Encoding": "identity"}
+    url, headers = f"{router}{membership.JOIN_PATH}", {"Accept-Encoding": "identity"}
     try:
         async with (
             asyncio.timeout(2 * _TIMEOUT_S),
@@ -47,16 +34,16 @@ async def post_notice(router: JoinUrl, notice: bytes) -> bytes:
             httpx.AsyncClient(verify=verify, timeout=_TIMEOUT_S, trust_env=False) as client,
             client.stream("POST", url, content=notice, headers=headers) as response,
         ):
-            body = await anext(response.aiter_raw(MAX_NOTICE_BYTES + 1), b"")
+            body = await anext(response.aiter_raw(membership.MAX_NOTICE_BYTES + 1), b"")
     except (TimeoutError, httpx.TimeoutException):
         raise PeerError("timed out") from None
     except (OSError, httpx.TransportError, httpx.InvalidURL) as error:
         raise PeerError(_explain(error)) from None
     # By code, since a proxy in between has its own reasons for any status.
     if b'"wrong_cluster_token"' in body:
-        raise WrongTokenError("the cluster token differs")
+        raise membership.WrongTokenError("the cluster token differs")
     if b'"takes_no_joiners"' in body:
-        raise NotARouterError(
+        raise membership.NotARouterError(
             "that is `splitserve serve`, which takes no joiners; run `splitserve router`"
         )
     if b'"host_not_allowed"' in body:

@@ -17,15 +17,9 @@ from splitserve.errors import ConfigError, PeerError, WorkerError
 from splitserve.models.spec import ModelSource
 from splitserve.protocol import membership
 from splitserve.protocol.instance_info import InstanceInfo
-from splitserve.protocol.membership import (
-    Announcement,
-    Answer,
-    CompatibilityKey,
-    NotARouterError,
-    WrongTokenError,
-)
-from splitserve.runtime.discovery.base import JoinUrl, Registry
-from splitserve.runtime.discovery.http import HttpRegistry
+from splitserve.protocol.membership import Announcement, Answer, CompatibilityKey
+from splitserve.runtime.discovery.base import JoinUrl
+from splitserve.runtime.discovery.http import post_notice
 from splitserve.runtime.discovery.reach import RETRY_S, JoinDeadline, address_that_reaches, pause
 from splitserve.runtime.discovery.registries import etcd_registry
 from splitserve.runtime.launchers.choice import chosen_host, make_launcher, worker_network
@@ -52,11 +46,9 @@ class Registration:
         self._token = token
         self._id = membership.new_registration_id()
         self._changed = asyncio.Event()
-        self._registry: Registry = (
-            etcd_registry(url, "instances", self._should_keep, self._changed.set)
-            if url.scheme == "etcd"
-            else HttpRegistry(url)
-        )
+        self._etcd = None
+        if url.scheme == "etcd":
+            self._etcd = etcd_registry(url, "instances", self._should_keep, self._changed.set)
         self._deadline = JoinDeadline(url, join_timeout_s)
         self._name = f"{'instance' if role == 'both' else role}-{secrets.token_hex(3)}"
         [self._instance] = resolve_config(config, model, {self._name: role}, has_front_end=False)
@@ -99,7 +91,7 @@ class Registration:
         return None
 
     async def close(self) -> None:
-        await asyncio.gather(self._supervisor.close(), self._registry.close())
+        await asyncio.gather(self._supervisor.close(), self._withdraw())
 
     def _on_internal_error(self, cause: str) -> None:
         self._internal_error = cause
@@ -127,15 +119,24 @@ class Registration:
                 raise WorkerError(instance.error)
             await self._announce(instance.info if instance.state == "ready" else None)
             await pause(self._changed)
-        await self._registry.close()
+        await self._withdraw()
+
+    async def _post(self, notice: bytes) -> list[bytes]:
+        if self._etcd:
+            return await self._etcd.post(notice)
+        return [await post_notice(self._url, notice)]
+
+    async def _withdraw(self) -> None:
+        if self._etcd:
+            await self._etcd.close()
 
     async def _announce(self, info: InstanceInfo | None) -> None:
         notice = membership.seal(self._token, Announcement(self._id, info))
         try:
-            self._handle_answers(self._unseal_answers(await self._registry.post(notice)), info)
-        except WrongTokenError:
+            self._handle_answers(self._unseal_answers(await self._post(notice)), info)
+        except membership.WrongTokenError:
             self._refused(f"its cluster token differs; set the same {TOKEN_VARIABLE} on both")
-        except NotARouterError as error:
+        except membership.NotARouterError as error:
             self._refused(str(error))
         except PeerError as error:
             self._not_yet_joined(error, "check --join")

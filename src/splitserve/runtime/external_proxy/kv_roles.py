@@ -111,7 +111,6 @@ class Consumer(KVRoleDeployment):
     _role = "decode"
     _producer: InstanceInfo | None = None
     _why_no_producer = "it is still starting"
-    _polling: asyncio.Task[None] | None = None
 
     def direct(self, request: Request, params: KVTransferParams) -> Request:
         try:
@@ -155,12 +154,7 @@ class Consumer(KVRoleDeployment):
     async def _start(self) -> None:
         await super()._start()
         if self._prefill_url:
-            self._polling = asyncio.create_task(self._poll_producer(self._prefill_url))
-
-    async def _stop(self) -> None:
-        if self._polling:
-            self._polling.cancel()
-        await super()._stop()
+            self._chores.start(self._poll_producer(self._prefill_url), "polling the producer")
 
     async def _poll_producer(self, prefill_url: Address) -> None:
         network = Network(token=self._token)

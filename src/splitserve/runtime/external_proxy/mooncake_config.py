@@ -45,7 +45,7 @@ class MooncakeConfig:
 
 
 def read_mooncake_config(path: str) -> MooncakeConfig:
-    fields = _FileFields(path, _read_text(path))
+    fields = _FileFields(path)
     protocol = fields.text("protocol")
     if protocol not in ("tcp", "rdma"):
         fields.refuse("protocol", f"protocol is tcp or rdma, not {reprlib.repr(protocol)}")
@@ -68,19 +68,15 @@ def read_mooncake_config(path: str) -> MooncakeConfig:
     )
 
 
-def _read_text(path: str) -> str:
-    if not os.path.isfile(os.path.expanduser(path)):  # a pipe would wait for ever
-        raise ConfigError(
-            f"can't read {path}: there is no such regular file; check --kv-config or "
-            "MOONCAKE_CONFIG_PATH"
-        )
-    return read_text(path, _MAX_BYTES)
-
-
 class _FileFields:
-    def __init__(self, path: str, text: str) -> None:
-        self._path, self._text = path, text
-        self._values = parse_json_object(text, path)
+    def __init__(self, path: str) -> None:
+        if not os.path.isfile(os.path.expanduser(path)):  # a pipe would wait for ever
+            raise ConfigError(
+                f"can't read {path}: there is no such regular file; check --kv-config or "
+                "MOONCAKE_CONFIG_PATH"
+            )
+        self._path, self._text = path, read_text(path, _MAX_BYTES)
+        self._values = parse_json_object(self._text, path)
 
     def text(self, key: str, default: str | None = None) -> str:
         value = self._values.get(key)
@@ -97,7 +93,7 @@ class _FileFields:
     def address(self, key: str, scheme: str) -> Address:
         text = self.text(key)
         try:
-            return Address(*parse_host_and_port(text, key, scheme))
+            return parse_host_and_port(text, key, scheme)
         except ConfigError as error:
             self.refuse(key, str(error))
 
