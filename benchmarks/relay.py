@@ -19,7 +19,7 @@ from splitserve.models.loader.source import find_model
 from splitserve.models.loader.version import weights_version
 from splitserve.protocol.membership import Announcement, seal
 from splitserve.runtime.discovery.base import JoinUrl
-from splitserve.runtime.discovery.http import HttpRegistry
+from splitserve.runtime.discovery.http import post_notice
 from testkit.server import COMMAND, Program
 
 INSTANCES, STREAMS, OUTPUT_TOKENS = 4, 512, 256
@@ -32,7 +32,7 @@ async def measure(url: str, router: psutil.Process, model: str, token: str, roun
     instances = [SimulatedInstance(token, digest, version, STEP_S) for _ in range(INSTANCES)]
     for instance in instances:
         notice = seal(token, Announcement(instance.info.id, instance.info))
-        await HttpRegistry(JoinUrl.parse(url)).post(notice)
+        await post_notice(JoinUrl.parse(url), notice)
     await asyncio.sleep(1)
     rates, costs = [], []
     for _ in range(rounds):
