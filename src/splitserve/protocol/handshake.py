@@ -10,6 +10,7 @@ travels. TLS follows if either end wants it, and the MACs keep a relay from chan
 
 import hmac
 import secrets
+from collections.abc import Callable, Generator
 
 from splitserve.config.network import TOKEN_VARIABLE
 from splitserve.errors import PeerError
@@ -24,47 +25,38 @@ VERDICT_BYTES = 1 + _MAC_BYTES
 GREETING_BYTES = len(_MAGIC) + _NONCE_BYTES
 RESPONSE_BYTES = _NONCE_BYTES + VERDICT_BYTES
 
-
-class ListenerHandshake:
-    def __init__(self, token: str, *, wants_tls: bool = False) -> None:
-        self._token = token
-        self.uses_tls = wants_tls
-        self.greeting = _MAGIC + secrets.token_bytes(_NONCE_BYTES)
-
-    def judge(self, response: bytes) -> tuple[bool, bytes]:
-        """Whether the caller knows the token, and the verdict to send."""
-        transcript = self.greeting + response[:-_MAC_BYTES]
-        if not hmac.compare_digest(
-            response[-_MAC_BYTES:], token_mac(self._token, b"caller", transcript)
-        ):
-            return False, bytes(VERDICT_BYTES)
-        self.uses_tls |= bool(response[_NONCE_BYTES])
-        decision = bytes([self.uses_tls])
-        return True, decision + token_mac(self._token, b"listener", transcript + decision)
+# One end's part. It yields how many bytes it needs, is sent them, and returns whether TLS follows.
+Exchange = Generator[int, bytes | bytearray, bool]
 
 
-class CallerHandshake:
-    def __init__(self, token: str, *, wants_tls: bool = False) -> None:
-        self._token = token
-        self.uses_tls = wants_tls
-        self._transcript = b""
+def as_listener(token: str, send: Callable[[bytes], None], *, wants_tls: bool) -> Exchange:
+    greeting = _MAGIC + secrets.token_bytes(_NONCE_BYTES)
+    send(greeting)
+    response = yield RESPONSE_BYTES
+    transcript = greeting + response[:-_MAC_BYTES]
+    if not hmac.compare_digest(response[-_MAC_BYTES:], token_mac(token, b"caller", transcript)):
+        send(bytes(VERDICT_BYTES))
+        raise PeerError("the caller does not know the cluster token")
+    uses_tls = wants_tls or bool(response[_NONCE_BYTES])
+    decision = bytes([uses_tls])
+    send(decision + token_mac(token, b"listener", transcript + decision))
+    return uses_tls
 
-    def respond(self, greeting: bytes) -> bytes:
-        if not greeting.startswith(_NAME):
-            raise PeerError("it does not speak splitserve's protocol")
-        if not greeting.startswith(_MAGIC):
-            raise PeerError(
-                "it runs another release of splitserve; install the same version on both"
-            )
-        proposal = secrets.token_bytes(_NONCE_BYTES) + bytes([self.uses_tls])
-        self._transcript = greeting + proposal
-        return proposal + token_mac(self._token, b"caller", self._transcript)
 
-    def check(self, verdict: bytes) -> None:
-        expected = token_mac(self._token, b"listener", self._transcript + verdict[:1])
-        if not hmac.compare_digest(verdict[1:], expected):
-            raise PeerError(f"the cluster token differs; set the same {TOKEN_VARIABLE} on both")
-        self.uses_tls |= bool(verdict[0])
+def as_caller(token: str, send: Callable[[bytes], None], *, wants_tls: bool) -> Exchange:
+    greeting = bytes((yield GREETING_BYTES))
+    if not greeting.startswith(_NAME):
+        raise PeerError("it does not speak splitserve's protocol")
+    if not greeting.startswith(_MAGIC):
+        raise PeerError("it runs another release of splitserve; install the same version on both")
+    proposal = secrets.token_bytes(_NONCE_BYTES) + bytes([wants_tls])
+    transcript = greeting + proposal
+    send(proposal + token_mac(token, b"caller", transcript))
+    verdict = yield VERDICT_BYTES
+    expected = token_mac(token, b"listener", transcript + verdict[:1])
+    if not hmac.compare_digest(verdict[1:], expected):
+        raise PeerError(f"the cluster token differs; set the same {TOKEN_VARIABLE} on both")
+    return wants_tls or bool(verdict[0])
 
 
 def tls_seed(token: str) -> bytes:

@@ -16,6 +16,7 @@ from splitserve.errors import PeerError, UnmappableError
 from splitserve.protocol.kv_pool import MemoryHandle, PoolShape
 from splitserve.transport.base import PageRange, check_same_shape
 from splitserve.transport.net.sockets import PeerConnection, Server, blaming, listen_local
+from splitserve.transport.pieces import PageSpan
 
 _ACTION = "reading KV from a peer's GPU"
 
@@ -29,9 +30,7 @@ class MappablePool(Protocol):
     def mapped(self, handle: MemoryHandle) -> AbstractContextManager[int]:
         """A peer's pool, as an address that `copy_from` can read. Raises as `export` does."""
 
-    def copy_from(
-        self, address: int, shape: PoolShape, source: PageRange, target: PageRange
-    ) -> None:
+    def copy_from(self, source: PageSpan, target: PageRange) -> None:
         """Returns when the copy is complete."""
 
 
@@ -58,7 +57,7 @@ class CudaIpcTransport:
                 raise PeerError("the connection closed")
             base, shape = self._peers[address]
             check_same_shape(source.within(shape), target.within(self._pool.shape))
-            self._pool.copy_from(base, shape, source, target)
+            self._pool.copy_from(PageSpan(base, shape, source), target)
 
     def close(self) -> None:
         self._server.close()

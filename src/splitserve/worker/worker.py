@@ -70,20 +70,20 @@ class Worker(Generic[ArrayT]):
 
 
 def describe(launch: RankLaunch) -> tuple[ModelSetup, ModelBuilder]:
-    settings = launch.instance
-    model = settings.model.spec
-    shard = shard_of(model, settings.layout, launch.rank)
+    config = launch.instance
+    model = config.model.spec
+    shard = shard_of(model, config.layout, launch.rank)
     setup = ModelSetup(
         model=model,
         shard=shard,
-        dtype=settings.dtype,
-        block_size=settings.cache.block_size,
-        max_model_len=settings.max_model_len,
-        scheduler=settings.scheduler,
+        dtype=config.dtype,
+        block_size=config.cache.block_size,
+        max_model_len=config.max_model_len,
+        scheduler=config.scheduler,
     )
 
     def build_model(ops: Ops[Any]) -> Decoder[Any]:
-        weights = open_weights(settings.model)
+        weights = open_weights(config.model)
         return Decoder(ops, weights.spec, shard, weights)
 
     return setup, build_model

@@ -13,8 +13,7 @@ import pytest
 
 from splitserve.config.network import Address
 from splitserve.errors import PeerError
-from splitserve.runtime.discovery.base import AccessError, EtcdAccess, JoinUrl
-from splitserve.runtime.discovery.registries import etcd_registry
+from splitserve.runtime.discovery.base import AccessError, EtcdAccess, JoinUrl, etcd_registry
 from testkit.server import COMMAND, Program
 from tests.runtime.discovery.certificates import Authority
 from tests.runtime.discovery.parts import (

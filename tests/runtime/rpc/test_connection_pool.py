@@ -9,11 +9,13 @@ import time
 import pytest
 
 from splitserve.config.network import Address, Network
+from splitserve.errors import PeerError
 from splitserve.protocol import handshake
 from splitserve.protocol.rank_messages import RankWarning
 from splitserve.runtime.rpc.channel import MAX_FRAME_BYTES
 from splitserve.runtime.rpc.connection_pool import ConnectionPool
 from splitserve.transport.net.sockets import PeerConnection, address_of, listen_tcp
+from tests.runtime.rpc.caller import response_to
 
 
 class End:
@@ -57,9 +59,16 @@ async def test_a_caller_with_another_token_is_told_so_and_is_not_heard(end):
 
 
 def test_a_response_cannot_be_replayed():
-    first, second = handshake.ListenerHandshake("secret"), handshake.ListenerHandshake("secret")
-    response = handshake.CallerHandshake("secret").respond(first.greeting)
-    assert (first.judge(response)[0], second.judge(response)[0]) == (True, False)
+    greetings = []
+    first, second = (
+        handshake.as_listener("secret", greetings.append, wants_tls=False) for _ in "ab"
+    )
+    next(first), next(second)
+    response = response_to(greetings[0], "secret")
+    with pytest.raises(StopIteration):
+        first.send(response)
+    with pytest.raises(PeerError, match="does not know the cluster token"):
+        second.send(response)
 
 
 async def test_an_address_where_nobody_answers_is_named(end, monkeypatch):

@@ -27,6 +27,7 @@ from splitserve.transport.net import tls
 from splitserve.transport.net.sockets import PeerConnection, Server, address_of, listen_tcp
 from splitserve.transport.tcp import TcpTransport
 from tests.runtime.discovery.relay import Relay, flipping
+from tests.runtime.rpc.caller import response_to
 
 TOKEN = "secret"
 SHAPE = PoolShape(blocks=6, layers=2, heads=2, page_bytes=1 << 17)
@@ -227,7 +228,7 @@ async def test_a_tls_handshake_that_stalls_ends_at_the_deadline(monkeypatch):
     def stall(address):
         with socket.create_connection(address, 30) as sock:
             greeting = sock.recv(handshake.GREETING_BYTES, socket.MSG_WAITALL)
-            sock.sendall(handshake.CallerHandshake(TOKEN).respond(greeting))
+            sock.sendall(response_to(greeting, TOKEN))
             assert sock.recv(handshake.VERDICT_BYTES)[0] == 1
             assert sock.recv(1) == b""
 

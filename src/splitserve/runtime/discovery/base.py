@@ -1,11 +1,17 @@
 """The `--join` URL: a router, or the etcd in which instances and routers find each other."""
 
 import contextlib
+import importlib.util
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 from urllib.parse import SplitResult, urlsplit
 
 from splitserve.config.network import Address
 from splitserve.errors import ConfigError, PeerError
+
+if TYPE_CHECKING:
+    from splitserve.runtime.discovery.etcd import EtcdRegistry, Side
 
 PASSWORD_VARIABLE = "ETCDCTL_PASSWORD"
 _DEFAULT_PORTS = {"http": 80, "https": 443, "etcd": 2379}
@@ -68,3 +74,14 @@ def _address(url: SplitResult) -> Address:
         raise ValueError("not HOST:PORT")
     url.hostname.encode("idna")
     return Address(url.hostname, url.port or _DEFAULT_PORTS[url.scheme])
+
+
+def etcd_registry(
+    url: JoinUrl, side: "Side", keep: Callable[[bytes], bool], on_change: Callable[[], None]
+) -> "EtcdRegistry":
+    """etcd's client is an extra, so it is imported only for a URL that needs it."""
+    if importlib.util.find_spec("aetcd") is None:
+        raise ConfigError(f"--join {url} needs the etcd extra: pip install 'splitserve[etcd]'")
+    from splitserve.runtime.discovery.etcd import EtcdRegistry
+
+    return EtcdRegistry(url, side, keep, on_change)

@@ -76,7 +76,8 @@ class EtcdSession:
         self, prefix: bytes, keep: Callable[[bytes, bytes], bool]
     ) -> tuple[dict[bytes, bytes], int]:
         """The entries under a prefix, and the one revision at which all were read."""
-        end, entries = prefix_range_end(prefix), {}
+        entries: dict[bytes, bytes] = {}
+        end = prefix_range_end(prefix)
         request = rpc.RangeRequest(key=prefix, range_end=end, limit=_PAGE_ENTRIES)
         while True:
             page = await self._call(self._kv.Range, request)

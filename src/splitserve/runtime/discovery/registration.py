@@ -18,10 +18,9 @@ from splitserve.models.spec import ModelSource
 from splitserve.protocol import membership
 from splitserve.protocol.instance_info import InstanceInfo
 from splitserve.protocol.membership import Announcement, Answer, CompatibilityKey
-from splitserve.runtime.discovery.base import JoinUrl
+from splitserve.runtime.discovery.base import JoinUrl, etcd_registry
 from splitserve.runtime.discovery.http import post_notice
 from splitserve.runtime.discovery.reach import RETRY_S, JoinDeadline, address_that_reaches, pause
-from splitserve.runtime.discovery.registries import etcd_registry
 from splitserve.runtime.launchers.choice import chosen_host, make_launcher, worker_network
 from splitserve.runtime.resolve_config import resolve_config
 from splitserve.runtime.supervisor.supervisor import Supervisor

@@ -113,11 +113,6 @@ class _MemoryUse(NamedTuple):
         return f"{size(sum(self))} ({', '.join(parts)})"
 
 
-class _Shortage(NamedTuple):
-    fitting_tokens: int
-    problem: str
-
-
 def fit_memory(
     instances: Sequence[InstanceConfig], machines: Sequence[Machine], fewest_tokens: int | None
 ) -> Fitted:
@@ -157,7 +152,8 @@ def _fit_machine(fitted: Fitted, machine: Machine, fewest_tokens: int | None) ->
     token_bytes //= first.cache.block_size
     is_on_host = first.device == "cpu"
     if is_on_host and (excess := sum(least) + kernel_bytes - memory.limit_bytes) > 0:
-        raise ConfigError(_refusal(machine, least, excess, token_bytes, fewest_tokens, first))
+        tokens_left = _tokens_without(first, excess, token_bytes)
+        raise ConfigError(_refusal(machine, least, fewest_tokens, tokens_left))
     room = min(memory.limit_bytes, memory.free_bytes + memory.own_bytes) - kernel_bytes
     if is_on_host and sum(least) > room:
         fitted.warnings.append(
@@ -226,18 +222,11 @@ def _memory_use(machine: Machine, ranks: Sequence[HostRank]) -> _MemoryUse:
     )
 
 
-def _refusal(
-    machine: Machine,
-    least: _MemoryUse,
-    excess_bytes: int,
-    token_bytes: int,
-    fewest_tokens: int | None,
-    first: InstanceConfig,
-) -> str:
+def _refusal(machine: Machine, least: _MemoryUse, fewest_tokens: int | None, tokens: int) -> str:
     problem = f"{_describe_ranks(machine)} do not fit {_describe_limit(machine)}: they need {least}"
     if fewest_tokens:
         return f"{problem}, even with --kv-cache-tokens {fewest_tokens}; {_fixes(machine)}"
-    if (tokens := _tokens_without(first, excess_bytes, token_bytes)) > 0:
+    if tokens > 0:
         return f"{problem}; lower --kv-cache-tokens to {tokens} or less, or leave it out"
     return f"{problem}, and no --kv-cache-tokens is small enough; {_fixes(machine)}"
 
@@ -248,13 +237,15 @@ def _check_address_space(machine: Machine, ranks: Sequence[HostRank]) -> None:
     if limit is None or ranks[0].instance.device != "cpu":
         return
     if shortages := [short for rank in ranks if (short := _shortage(rank, ranks, limit))]:
+        _, problem = min(shortages)
         raise ConfigError(
             f"`ulimit -v` gives a process on {machine.name} {size(limit)} of address space, and "
-            + min(shortages).problem
+            + problem
         )
 
 
-def _shortage(rank: HostRank, ranks: Sequence[HostRank], limit: int) -> _Shortage | None:
+def _shortage(rank: HostRank, ranks: Sequence[HostRank], limit: int) -> tuple[int, str] | None:
+    """The largest pool that would fit, in tokens, and what to tell the user."""
     each = rank.instance
     mapped = [rank, *(source for source in ranks if _reads(rank, source))]
     pools = sum(one.pool_bytes for one in mapped)
@@ -267,11 +258,10 @@ def _shortage(rank: HostRank, ranks: Sequence[HostRank], limit: int) -> _Shortag
     tokens = _tokens_without(each, pools + rest - limit, token_bytes)
     swap = f"{size(rank.swap_bytes)} for swap, " if rank.swap_bytes else ""
     lower = f"or use --kv-cache-tokens {tokens} or less{' and no --swap-space' if swap else ''}"
-    return _Shortage(
-        tokens,
+    return tokens, (
         f"{each.id} needs {size(total)} ({size(pools)} for the KV pools that it maps, {swap}"
         f"{size(rest)} for weights and the rest); raise `ulimit -v`, "
-        + (lower if tokens > 0 else "since no --kv-cache-tokens is small enough"),
+        + (lower if tokens > 0 else "since no --kv-cache-tokens is small enough")
     )
 
 

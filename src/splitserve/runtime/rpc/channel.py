@@ -105,27 +105,17 @@ class Channel(asyncio.Protocol):
 
     def _read(self, *, wants_tls: bool) -> Generator[int, bytearray, None]:
         """The whole conversation. It yields how many bytes it needs, and is sent them."""
-        if self._is_caller:
-            caller = handshake.CallerHandshake(self._token, wants_tls=wants_tls)
-            self._write(caller.respond(bytes((yield handshake.GREETING_BYTES))))
-            caller.check(bytes((yield handshake.VERDICT_BYTES)))
-            if caller.uses_tls:
-                self._start_tls()
-                stated = yield tls.ADDRESS_BYTES
-                if self._listener_address:
-                    tls.check_address(bytes(stated), self._listener_address)
+        shake_hands = handshake.as_caller if self._is_caller else handshake.as_listener
+        if not (yield from shake_hands(self._token, self._write, wants_tls=wants_tls)):
+            self._trust()
+        elif self._is_caller:
+            self._start_tls()
+            stated = yield tls.ADDRESS_BYTES
+            if self._listener_address:
+                tls.check_address(bytes(stated), self._listener_address)
             self._trust()
         else:
-            listener = handshake.ListenerHandshake(self._token, wants_tls=wants_tls)
-            self._write(listener.greeting)
-            trusted, verdict = listener.judge(bytes((yield handshake.RESPONSE_BYTES)))
-            self._write(verdict)
-            if not trusted:
-                raise PeerError("the caller does not know the cluster token")
-            if listener.uses_tls:
-                self._start_tls()  # `_decrypt` trusts the caller once TLS is established
-            else:
-                self._trust()
+            self._start_tls()  # `_decrypt` trusts the caller once TLS is established
         while True:
             size = frame_size((yield FRAME_HEADER.size), MAX_FRAME_BYTES)
             self._on_message(decode_frame(_DECODER, (yield size)))

@@ -128,27 +128,14 @@ class PeerConnection:
         with connection.closed_on_error():
             connection._arm()
             sock.connect("\0" + address if isinstance(address, str) else tuple(address))
-            wants_tls = not trust_network and _is_beyond_loopback(sock)
-            caller = handshake.CallerHandshake(token, wants_tls=wants_tls)
-            connection.send(caller.respond(connection.read(handshake.GREETING_BYTES)))
-            caller.check(connection.read(handshake.VERDICT_BYTES))
-            if caller.uses_tls:
-                connection._start_tls(token, is_caller=True)
+            if connection._shake_hands(token, is_caller=True, trust_network=trust_network):
                 stated = connection.read(tls.ADDRESS_BYTES)
                 if not (allow_forwarding or isinstance(address, str)):
                     tls.check_address(stated, address)
         return connection
 
     def challenge(self, token: str, *, trust_network: bool = False) -> None:
-        wants_tls = not trust_network and _is_beyond_loopback(self.socket)
-        listener = handshake.ListenerHandshake(token, wants_tls=wants_tls)
-        self.send(listener.greeting)
-        trusted, verdict = listener.judge(self.read(handshake.RESPONSE_BYTES))
-        self.send(verdict)
-        if not trusted:
-            raise PeerError("the caller does not know the cluster token")
-        if listener.uses_tls:
-            self._start_tls(token, is_caller=False)
+        if self._shake_hands(token, is_caller=False, trust_network=trust_network):
             self.send(tls.encode_address(address_of(self.socket)))
 
     def send(self, data: bytes | memoryview) -> None:
@@ -209,12 +196,24 @@ class PeerConnection:
             self.close()
             raise
 
-    def _start_tls(self, token: str, *, is_caller: bool) -> None:
+    def _shake_hands(self, token: str, *, is_caller: bool, trust_network: bool) -> bool:
+        """Returns whether the connection is now under TLS."""
+        wants_tls = not trust_network and _is_beyond_loopback(self.socket)
+        part = handshake.as_caller if is_caller else handshake.as_listener
+        exchange = part(token, self.send, wants_tls=wants_tls)
+        try:
+            size = next(exchange)
+            while True:
+                size = exchange.send(self.read(size))
+        except StopIteration as end:
+            if not end.value:
+                return False
         self.socket = secured = tls.context(token, is_caller=is_caller).wrap_socket(
             self.socket, server_side=not is_caller, do_handshake_on_connect=False
         )
         self._arm()
         secured.do_handshake()
+        return True
 
     def _send_records(self, data: memoryview) -> None:
         # OpenSSL writes each record by itself. Corked, they leave in full-sized segments.

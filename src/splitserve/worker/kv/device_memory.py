@@ -19,6 +19,7 @@ from splitserve.protocol.kv_pool import MemoryHandle, PoolShape
 from splitserve.protocol.step import StepPlan
 from splitserve.transport.base import PageRange, Region
 from splitserve.transport.memory import Bytes
+from splitserve.transport.pieces import PageSpan
 
 # Powers of two, because torch rounds pinned memory up to one.
 _STAGING_BYTES = 1 << 24
@@ -49,10 +50,10 @@ class DeviceKv:
         compute = self._device.compute
         self._swaps.follow(compute)
         with self._swaps.current():
-            for pool, slab, shape in self._by_slab(plan.swap_out):
-                copy_pages(self._device, pool, slab, shape, bus=True)
-            for pool, slab, shape in self._by_slab([(b, slot) for slot, b in plan.swap_in]):
-                copy_pages(self._device, slab, pool, shape, bus=True)
+            for pool, slab in self._by_slab(plan.swap_out):
+                self._queue_copy(pool, slab, bus=True)
+            for pool, slab in self._by_slab([(block, slot) for slot, block in plan.swap_in]):
+                self._queue_copy(slab, pool, bus=True)
         self._swapped = self._swaps.fence()
         # Swapping out runs beside the step, since its blocks are not reused until that is complete.
         if plan.swap_in:
@@ -72,13 +73,13 @@ class DeviceKv:
 
     def read(self, pages: PageRange) -> Iterator[memoryview]:
         for batch, staging in self._batches(pages):
-            self._stage(batch, staging, to_host=True)
-            yield staging.numpy().data
+            self.pack(batch, staging)
+            yield staging.data
 
     def write(self, pages: PageRange) -> Iterator[memoryview]:
         for batch, staging in self._batches(pages):
-            yield staging.numpy().data
-            self._stage(batch, staging, to_host=False)
+            yield staging.data
+            self.unpack(staging, batch)
 
     @property
     def pool(self) -> "DeviceKv":
@@ -93,10 +94,12 @@ class DeviceKv:
         return self._device.pinned(size_bytes, torch.uint8).numpy()
 
     def pack(self, pages: PageRange, buffer: Bytes) -> None:
-        self._stage(pages, torch.from_numpy(buffer), to_host=True)
+        packed = PageSpan.packed(buffer.ctypes.data, pages.within(self.shape))
+        self._transfer(self._span(pages), packed, bus=True)
 
     def unpack(self, buffer: Bytes, pages: PageRange) -> None:
-        self._stage(pages, torch.from_numpy(buffer), to_host=False)
+        packed = PageSpan.packed(buffer.ctypes.data, pages.within(self.shape))
+        self._transfer(packed, self._span(pages), bus=True)
 
     def export(self) -> MemoryHandle:
         return self._device.export(self.tensor)
@@ -104,35 +107,19 @@ class DeviceKv:
     def mapped(self, handle: MemoryHandle) -> AbstractContextManager[int]:
         return self._device.mapped(handle)
 
-    def copy_from(
-        self, address: int, shape: PoolShape, source: PageRange, target: PageRange
-    ) -> None:
-        with self._transfers.current():
-            theirs, ours = self._pool_pages(address, shape, source), self._own(target)
-            copy_pages(self._device, theirs, ours, target.within(self.shape), bus=False)
-            self._transfers.fence()()
+    def copy_from(self, source: PageSpan, target: PageRange) -> None:
+        self._transfer(source, self._span(target), bus=False)
 
-    def _batches(self, pages: PageRange) -> Iterator[tuple[PageRange, Tensor]]:
+    def _batches(self, pages: PageRange) -> Iterator[tuple[PageRange, Bytes]]:
         """Batches of the pages, each with pinned memory of its size. The memory is reused."""
         block_bytes = pages.within(self.shape).block_bytes
         size = max(1, min(len(pages.blocks), _STAGING_BYTES // block_bytes))
         with self._transfers.current():
-            staging = self._device.pinned(size * block_bytes, torch.uint8)
+            staging = self.staging(size * block_bytes)
         for batch in pages.batches(size):
             yield batch, staging[: len(batch.blocks) * block_bytes]
 
-    def _stage(self, pages: PageRange, staging: Tensor, *, to_host: bool) -> None:
-        shape = pages.within(self.shape)
-        in_order = PageRange.whole(shape)
-        with self._transfers.current():
-            pool, packed = self._own(pages), self._pool_pages(staging.data_ptr(), shape, in_order)
-            source, target = (pool, packed) if to_host else (packed, pool)
-            copy_pages(self._device, source, target, shape, bus=True)
-            self._transfers.fence()()
-
-    def _by_slab(
-        self, pairs: list[tuple[int, int]]
-    ) -> Iterator[tuple[PoolPages, PoolPages, PoolShape]]:
+    def _by_slab(self, pairs: list[tuple[int, int]]) -> Iterator[tuple[PageSpan, PageSpan]]:
         """Both ends of the copies for some (block, slot) pairs."""
         blocks, places = defaultdict[int, list[int]](list), defaultdict[int, list[int]](list)
         for block, slot in pairs:
@@ -140,18 +127,25 @@ class DeviceKv:
             blocks[slab].append(block)
             places[slab].append(place)
         for slab in blocks:
-            pages = PageRange.whole(self.shape, blocks[slab])
             if slab not in self._slabs:
                 self._slabs[slab] = self._device.pinned(self._slab_shape.size_bytes, torch.uint8)
-            address = self._slabs[slab].data_ptr()
-            slots = self._pool_pages(
-                address, self._slab_shape, PageRange.whole(self.shape, places[slab])
-            )
-            yield self._own(pages), slots, pages.within(self.shape)
+            pages, slots = (PageRange.whole(self.shape, each[slab]) for each in (blocks, places))
+            yield self._span(pages), PageSpan(self._slabs[slab].data_ptr(), self._slab_shape, slots)
 
-    def _own(self, pages: PageRange) -> PoolPages:
-        return self._pool_pages(self.tensor.data_ptr(), self.shape, pages)
+    def _span(self, pages: PageRange) -> PageSpan:
+        return PageSpan(self.tensor.data_ptr(), self.shape, pages)
 
-    def _pool_pages(self, address: int, pool: PoolShape, pages: PageRange) -> PoolPages:
+    def _transfer(self, source: PageSpan, target: PageSpan, *, bus: bool) -> None:
+        """Returns when the copy is complete."""
+        with self._transfers.current():
+            self._queue_copy(source, target, bus=bus)
+            self._transfers.fence()()
+
+    def _queue_copy(self, source: PageSpan, target: PageSpan, *, bus: bool) -> None:
+        shape = target.pages.within(target.pool)
+        copy_pages(self._device, self._upload(source), self._upload(target), shape, bus=bus)
+
+    def _upload(self, span: PageSpan) -> PoolPages:
+        address, pool, pages = span
         blocks = upload(self._device, np.array(pages.blocks, np.int32))
         return PoolPages(address, pool, blocks, pages.layers[0], pages.heads[0])
