@@ -14,8 +14,7 @@ from splitserve.doctor.router import check_roles
 from splitserve.errors import ConfigError, PeerError
 from splitserve.protocol import membership
 from splitserve.protocol.instance_info import InstanceInfo
-from splitserve.runtime.discovery.base import JoinUrl
-from splitserve.runtime.discovery.registries import etcd_registry
+from splitserve.runtime.discovery.base import JoinUrl, etcd_registry
 
 if TYPE_CHECKING:
     from splitserve.runtime.discovery.etcd import Side

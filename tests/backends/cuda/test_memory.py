@@ -22,6 +22,7 @@ from splitserve.protocol.launch import RankLaunch
 from splitserve.protocol.step import BlockCopies, PullKV, StepPlan
 from splitserve.runtime.resolve_config import resolve_config
 from splitserve.transport.base import PageRange
+from splitserve.transport.pieces import PageSpan
 from splitserve.worker.collectives.devices import DeviceCommunicator, interface_of
 from splitserve.worker.device import load_on_device
 from splitserve.worker.kv import device_memory
@@ -115,7 +116,7 @@ def test_a_transfer_is_complete_when_it_returns_and_waits_for_no_step():
     before = noisy(kv, device)
     device.compute.queue.append(lambda: pytest.fail("a transfer waited for the compute stream"))
     first, second, third = (PageRange([block], (0, 2), (0, 1)) for block in range(3))
-    kv.copy_from(kv.tensor.data_ptr(), SHAPE, first, second)
+    kv.copy_from(PageSpan(kv.tensor.data_ptr(), SHAPE, first), second)
     assert torch.equal(kv.tensor[1], before[0])
     [outward] = map(bytes, kv.read(second))
     for piece in kv.write(third):

@@ -12,7 +12,7 @@ import msgspec
 from msgspec import inspect
 
 from splitserve.errors import PeerError
-from splitserve.protocol import handshake, membership
+from splitserve.protocol import membership
 from splitserve.protocol.kv_pool import PoolShape
 from splitserve.runtime.external_proxy import transfer_params
 from splitserve.runtime.rpc.channel import AnyMessage, Channel
@@ -21,6 +21,7 @@ from splitserve.transport.net.sockets import PeerConnection
 from splitserve.transport.pieces import PageSpan, pieces_between
 from tests.fuzz.harness import Target
 from tests.fuzz.mutation import mutate_bytes, mutate_json, mutate_msgpack
+from tests.runtime.rpc.caller import response_to
 
 TOKEN = "a token"
 POOL = PoolShape(blocks=8, layers=4, heads=3, page_bytes=16)
@@ -86,7 +87,7 @@ async def _heard(pieces, *, knows_token=True, is_caller=False):
     channel = Channel(TOKEN, heard.append, causes.append, is_caller=is_caller)
     channel.connection_made(transport)
     if knows_token:
-        channel.data_received(handshake.CallerHandshake(TOKEN).respond(transport.sent))
+        channel.data_received(response_to(transport.sent, TOKEN))
     for piece in pieces:
         channel.data_received(piece)
     assert channel.is_trusted == knows_token

@@ -25,9 +25,8 @@ from splitserve.protocol.membership import (
 )
 from splitserve.protocol.messages import InstanceReport
 from splitserve.protocol.status import InstanceStatus
-from splitserve.runtime.discovery.base import JoinUrl
+from splitserve.runtime.discovery.base import JoinUrl, etcd_registry
 from splitserve.runtime.discovery.reach import JoinDeadline, pause
-from splitserve.runtime.discovery.registries import etcd_registry
 from splitserve.runtime.resolve_config import length_limit
 from splitserve.runtime.router.router import Router
 from splitserve.runtime.router.status import joined_status, member_status
