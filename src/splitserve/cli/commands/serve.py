@@ -3,10 +3,10 @@
 import argparse
 import os
 import resource
+from dataclasses import fields
 from functools import partial
 from typing import TYPE_CHECKING
 
-from splitserve.cli import signals
 from splitserve.cli.arguments import access_flags, api_keys, flags, kv_role_flags
 from splitserve.errors import ConfigError
 from splitserve.server.http.listener import listen
@@ -18,89 +18,57 @@ if TYPE_CHECKING:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s MODEL [flags]"
-    http = parser.add_argument_group("HTTP")
-    http.add_argument(
-        "--host", metavar="HOST", default="127.0.0.1", help="where to listen (default: %(default)s)"
-    )
-    http.add_argument(
-        "--port",
-        type=int,
-        default=8000,
-        metavar="N",
-        help="0 takes any free port (default: %(default)s)",
-    )
+    http = flags.FlagGroup(parser, "HTTP")
+    http.add("--host HOST", "where to listen", default="127.0.0.1")
+    http.add("--port N", "0 takes any free port", int, 8000)
     access_flags.add_api_key(http)
-    http.add_argument(
-        "--served-model-name",
-        nargs="+",
-        metavar="NAME",
-        help="the model's names in the API; replies and metrics have the first; by default MODEL",
+    http.add(
+        "--served-model-name NAME...",
+        "the model's names in the API; replies and metrics have the first; by default MODEL",
     )
-    http.add_argument(
-        "--enable-auto-tool-choice", action="store_true", help="always on; vLLM needs it"
-    )
+    http.add("--enable-auto-tool-choice", "always on; vLLM needs it")
     add_drain_timeout(http, "end with an error")
-    _add_cors_arguments(parser.add_argument_group("host names and CORS"))
-    _add_tls_arguments(parser.add_argument_group("TLS"))
+
+    cors = flags.FlagGroup(parser, "host names and CORS")
+    access_flags.add_allowed(cors)
+    cors.add("--allowed-methods LIST", "methods that those pages may use", access_flags.names, "*")
+    cors.add("--allowed-headers LIST", "headers that they may send", access_flags.names, "*")
+    cors.add("--allow-credentials", "let them send cookies")
+
+    tls, path = flags.FlagGroup(parser, "TLS"), os.path.expanduser
+    tls.add("--ssl-certfile FILE", "serve HTTPS with this PEM certificate chain", path)
+    tls.add("--ssl-keyfile FILE", "its private key, unless that is in the same file", path)
+    tls.add(
+        "--ssl-ca-certs FILE", "authorities that clients' certificates are checked against", path
+    )
+    tls.add(
+        "--ssl-cert-reqs N",
+        "a client's certificate is 0: not asked for, 1: optional, 2: required",
+        int,
+        0,
+        choices=(0, 1, 2),
+    )
     kv_role_flags.add_arguments(parser)
     flags.add_engine_arguments(parser)
 
 
-def add_drain_timeout(group: "argparse._ArgumentGroup", and_then: str) -> None:
-    group.add_argument(
-        "--drain-timeout",
-        type=flags.seconds,
-        default=30.0,
-        metavar="X",
-        help=f"seconds that requests may run on after SIGTERM, before they {and_then} "
-        "(default: %(default)s)",
-    )
-
-
-def _add_cors_arguments(group: "argparse._ArgumentGroup") -> None:
-    access_flags.add_allowed(group)
-    for name, help in (
-        ("methods", "methods that those pages may use"),
-        ("headers", "headers that they may send"),
-    ):
-        group.add_argument(
-            f"--allowed-{name}",
-            type=access_flags.names,
-            default="*",
-            metavar="LIST",
-            help=f"{help} (default: *)",
-        )
-    group.add_argument("--allow-credentials", action="store_true", help="let them send cookies")
-
-
-def _add_tls_arguments(group: "argparse._ArgumentGroup") -> None:
-    for name, help in (
-        ("certfile", "serve HTTPS with this PEM certificate chain"),
-        ("keyfile", "its private key, unless that is in the same file"),
-        ("ca-certs", "authorities that clients' certificates are checked against"),
-    ):
-        group.add_argument(f"--ssl-{name}", type=os.path.expanduser, metavar="FILE", help=help)
-    group.add_argument(
-        "--ssl-cert-reqs",
-        type=int,
-        choices=(0, 1, 2),
-        default=0,
-        metavar="N",
-        help="a client's certificate is 0: not asked for, 1: optional, 2: required (default: 0)",
-    )
+def add_drain_timeout(group: flags.FlagGroup, and_then: str) -> None:
+    help = f"seconds that requests may run on after SIGTERM, before they {and_then}"
+    group.add("--drain-timeout X", help, flags.seconds, 30.0)
 
 
 def run(arguments: argparse.Namespace, make_router: "MakeRouter | None" = None) -> None:
-    signals.exit_at_once(0)  # being told to stop is how a server ends
     config = flags.engine_config(arguments)
     if make_router is None:
         config, make_router = kv_role_flags.apply_kv_role(arguments, config)
     names = dict.fromkeys(filter(None, arguments.served_model_name or ()))
+    methods = tuple(method.upper() for method in arguments.allowed_methods)
+    headers, credentials = arguments.allowed_headers, arguments.allow_credentials
     settings = HttpSettings(
         model_names=tuple(names) or (config.model,),
         api_keys=api_keys.take_server_keys(arguments.api_key),
         allowed=access_flags.allowed(arguments, arguments.host),
-        cors=_cors(arguments),
+        cors=Cors(methods=methods, headers=headers, credentials=credentials),
         tls=_tls(arguments),
     )
     listener = listen(arguments.host, arguments.port)
@@ -115,25 +83,11 @@ def run(arguments: argparse.Namespace, make_router: "MakeRouter | None" = None) 
     run_until_stopped(partial(serve, engine, listener, settings), arguments.drain_timeout)
 
 
-def _cors(arguments: argparse.Namespace) -> Cors:
-    return Cors(
-        methods=tuple(method.upper() for method in arguments.allowed_methods),
-        headers=arguments.allowed_headers,
-        credentials=arguments.allow_credentials,
-    )
-
-
 def _tls(arguments: argparse.Namespace) -> Tls | None:
-    if arguments.ssl_certfile is None:
-        if arguments.ssl_keyfile or arguments.ssl_ca_certs or arguments.ssl_cert_reqs:
-            raise ConfigError("the other --ssl flags need --ssl-certfile")
-        return None
-    return Tls(
-        certfile=arguments.ssl_certfile,
-        keyfile=arguments.ssl_keyfile,
-        ca_certs=arguments.ssl_ca_certs,
-        cert_reqs=arguments.ssl_cert_reqs,
-    )
+    given = {field.name: getattr(arguments, f"ssl_{field.name}") for field in fields(Tls)}
+    if arguments.ssl_certfile is None and any(given.values()):
+        raise ConfigError("the other --ssl flags need --ssl-certfile")
+    return None if arguments.ssl_certfile is None else Tls(**given)
 
 
 def _allow_many_connections() -> None:
