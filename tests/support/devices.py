@@ -43,12 +43,12 @@ def visible_device_pool(device_name, shape):
     import torch
 
     from splitserve.protocol.kv_pool import MemoryHandle
-    from splitserve.worker.kv.device_memory import DeviceKv
+    from splitserve.worker.kv.device_memory import DeviceKV
 
     device = make_device(device_name)
     device.export = lambda tensor: MemoryHandle(b"", tensor.data_ptr())
     device.mapped = lambda handle: contextlib.nullcontext(handle.offset)
-    pool = DeviceKv(device, shape)
+    pool = DeviceKV(device, shape)
     pool.tensor = device.pinned(shape.size_bytes, torch.uint8).view(shape.dims)
     return pool, pool.tensor.numpy()
 

@@ -14,9 +14,9 @@ from splitserve.errors import ConfigError
 from splitserve.protocol.launch import RankLaunch
 from splitserve.worker.collectives.devices import DeviceCommunicator
 from splitserve.worker.kv import sizing
-from splitserve.worker.kv.device_memory import DeviceKv
+from splitserve.worker.kv.device_memory import DeviceKV
 from splitserve.worker.kv.handshake import SPARE_BLOCKS
-from splitserve.worker.kv.transfer import RankKv
+from splitserve.worker.kv.transfer import RankKV
 from splitserve.worker.kv.transports import open_transports
 from splitserve.worker.worker import Worker, describe
 
@@ -50,7 +50,7 @@ def load_on_device(
             blocks = _measure_pool(backend, device, setup, budget, blocks)
         assert blocks is not None
         spare = SPARE_BLOCKS if config.cache.num_blocks else 0  # else they come out of what fits
-        kv = DeviceKv(device, setup.pool_shape(communicator.min_over_ranks(blocks), spare))
+        kv = DeviceKV(device, setup.pool_shape(communicator.min_over_ranks(blocks), spare))
         backend.attach(kv.tensor)
     except torch.OutOfMemoryError as error:
         raise ConfigError(
@@ -58,7 +58,7 @@ def load_on_device(
             "lower --gpu-memory-utilization, --max-num-batched-tokens or --max-num-seqs"
         ) from None
     transports = open_transports(config.transports, kv, launch.network)
-    rank_kv = RankKv(setup.model, setup.shard, kv, transports, device.reach)
+    rank_kv = RankKV(setup.model, setup.shard, kv, transports, device.reach)
     return Worker(setup.shard, backend, rank_kv, communicator)
 
 

@@ -11,8 +11,8 @@ from splitserve.protocol.launch import RankLaunch
 from splitserve.protocol.rank_messages import LoadedWeights, RankTable
 from splitserve.worker.collectives.rendezvous import Rendezvous
 from splitserve.worker.kv.handshake import SPARE_BLOCKS
-from splitserve.worker.kv.host_memory import HostKv
-from splitserve.worker.kv.transfer import RankKv
+from splitserve.worker.kv.host_memory import HostKV
+from splitserve.worker.kv.transfer import RankKV
 from splitserve.worker.kv.transports import open_transports
 from splitserve.worker.worker import Pipeline, Worker, describe
 
@@ -45,7 +45,7 @@ def _load_on_host(
     config = launch.instance
     setup, build_model = describe(launch)
     assert config.cache.num_blocks is not None
-    memory = HostKv(
+    memory = HostKV(
         setup.pool_shape(config.cache.num_blocks, SPARE_BLOCKS),
         setup.pool_shape(max(1, config.cache.swap_blocks)),
         shareable=config.role != "decode" and "shm" in config.transports,
@@ -67,5 +67,5 @@ def _load_on_host(
         from splitserve.backends.reference.backend import ReferenceBackend
 
         backend, weights = ReferenceBackend(setup, build_model), None
-    kv = RankKv(setup.model, setup.shard, memory, transports)
+    kv = RankKV(setup.model, setup.shard, memory, transports)
     return Worker(setup.shard, backend, kv, pipeline, weights=weights)

@@ -12,7 +12,7 @@ from splitserve.models.sharding import Shard, shard_of
 from splitserve.protocol.launch import RankLaunch
 from splitserve.protocol.rank_messages import LoadedWeights
 from splitserve.protocol.step import SamplerOutput, StepPlan
-from splitserve.worker.kv.transfer import RankKv
+from splitserve.worker.kv.transfer import RankKV
 from splitserve.worker.sampling.sampler import NO_OUTPUTS, Sampler, StepOutputs
 
 
@@ -33,7 +33,7 @@ class _Threaded(Protocol):
 class Worker(Generic[ArrayT]):
     shard: Shard
     backend: Backend[ArrayT]
-    kv: RankKv
+    kv: RankKV
     pipeline: Pipeline[ArrayT]
     sampler: Sampler = field(default_factory=Sampler)
     weights: LoadedWeights | None = None  # known once all has loaded

@@ -31,7 +31,7 @@ from splitserve.models.spec import Quantization
 from splitserve.protocol.request import Sampling
 from splitserve.protocol.step import PENDING_TOKEN, Chunk, SamplingMetadata, StepPlan
 from splitserve.transport.base import PageRange
-from splitserve.worker.kv.device_memory import DeviceKv
+from splitserve.worker.kv.device_memory import DeviceKV
 from tests.backends.cuda.shapes import DTYPES, GPT2, LLAMA_8B, SHARED_BYTES
 
 
@@ -107,7 +107,7 @@ def whole_model(device, model, dtype, name, step_tokens=64):
     device.case = f"{name} {dtype}"
     backend = TritonBackend(setup, lambda ops: Decoder(ops, model, shard, Shapes(model)), device)
     backend.warm_up()
-    kv = DeviceKv(device, setup.pool_shape(40))
+    kv = DeviceKV(device, setup.pool_shape(40))
     backend.attach(kv.tensor)
 
     device.case = f"serving {name} {dtype}"

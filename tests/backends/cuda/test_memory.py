@@ -26,8 +26,8 @@ from splitserve.transport.pieces import PageSpan
 from splitserve.worker.collectives.devices import DeviceCommunicator, interface_of
 from splitserve.worker.device import load_on_device
 from splitserve.worker.kv import device_memory
-from splitserve.worker.kv.device_memory import DeviceKv
-from splitserve.worker.kv.transfer import RankKv
+from splitserve.worker.kv.device_memory import DeviceKV
+from splitserve.worker.kv.transfer import RankKV
 from splitserve.worker.kv.transports import TRANSPORTS
 from testkit.server import wait_until
 from tests.support.devices import to_device, visible_device_pool
@@ -44,7 +44,7 @@ def noisy(kv, device):
 
 def test_swapped_blocks_come_back_and_only_the_slabs_in_use_are_pinned(device, monkeypatch):
     monkeypatch.setattr(device_memory, "_SLAB_BYTES", 3 * SHAPE.block_bytes)
-    kv = DeviceKv(device, SHAPE)
+    kv = DeviceKV(device, SHAPE)
     before = noisy(kv, device)
     kv.swap(StepPlan([(0, 4), (1, 2), (2, 3), (3, 1000)], [], []))
     kv.swap(StepPlan([(4, 0)], [(1000, 7), (0, 6), (3, 5), (2, 0), (4, 1)], []))
@@ -94,7 +94,7 @@ class LazyDevice(Interpreter):
 @pytest.mark.heavy
 def test_swaps_and_steps_see_each_other_however_late_their_streams_run():
     device, seen = LazyDevice(), []
-    kv = DeviceKv(device, SHAPE)
+    kv = DeviceKV(device, SHAPE)
     device.compute.queue.append(lambda: kv.tensor[0].fill_(7))
     kv.swap(StepPlan([(0, 5)], [(5, 1)], []))
     device.compute.queue.append(lambda: seen.append(kv.tensor[1].unique().tolist()))
@@ -112,7 +112,7 @@ def test_swaps_and_steps_see_each_other_however_late_their_streams_run():
 @pytest.mark.heavy
 def test_a_transfer_is_complete_when_it_returns_and_waits_for_no_step():
     device = LazyDevice()
-    kv = DeviceKv(device, SHAPE)
+    kv = DeviceKV(device, SHAPE)
     before = noisy(kv, device)
     device.compute.queue.append(lambda: pytest.fail("a transfer waited for the compute stream"))
     first, second, third = (PageRange([block], (0, 2), (0, 1)) for block in range(3))
@@ -141,9 +141,9 @@ def peers(small_llama):
             for transport in (*ends[0].values(), *ends[1].values()):
                 stack.callback(transport.close)
             shard = shard_of(model, Layout(), 0)
-            endpoint = RankKv(model, shard, there, ends[0], gpu).endpoint
+            endpoint = RankKV(model, shard, there, ends[0], gpu).endpoint
             source = SimpleNamespace(id="prefill-0", layout=Layout(), endpoints=[endpoint])
-            target = RankKv(model, shard, here, ends[1], gpu)
+            target = RankKV(model, shard, here, ends[1], gpu)
             return SimpleNamespace(
                 pull=lambda block: target.pull(PullKV(1, source, [BlockCopies([0], [block])]), 30),
                 there=there,

@@ -6,14 +6,14 @@ import pytest
 
 from splitserve.protocol.kv_pool import PoolShape
 from splitserve.protocol.step import Chunk, StepPlan
-from splitserve.worker.kv.host_memory import HostKv
+from splitserve.worker.kv.host_memory import HostKV
 
 MIB = 1 << 20
 
 
 @pytest.mark.parametrize(("pool_mib", "committed_mib"), [(256, 65), (40, 38)])
 def test_only_a_little_past_the_used_blocks_is_committed(pool_mib, committed_mib):
-    memory = HostKv(PoolShape(pool_mib, 1, 1, MIB), PoolShape(1, 1, 1, MIB), shareable=True)
+    memory = HostKV(PoolShape(pool_mib, 1, 1, MIB), PoolShape(1, 1, 1, MIB), shareable=True)
     assert not memory.commit_ahead()
     if not memory.pool.commit(0, 1):
         pytest.skip("this kernel can't commit pages ahead")

@@ -26,8 +26,8 @@ _STAGING_BYTES = 1 << 24
 _SLAB_BYTES = 1 << 26
 
 
-class DeviceKv:
-    """Implements `KvMemory`, `Pool`, `MappablePool` and `RegisteredPool`."""
+class DeviceKV:
+    """Implements `KVMemory`, `Pool`, `MappablePool` and `RegisteredPool`."""
 
     def __init__(self, device: Device, shape: PoolShape) -> None:
         self._device, self.shape = device, shape
@@ -82,7 +82,7 @@ class DeviceKv:
             self.unpack(staging, batch)
 
     @property
-    def pool(self) -> "DeviceKv":
+    def pool(self) -> "DeviceKV":
         return self
 
     @property

@@ -11,8 +11,8 @@ _COMMITTED_AHEAD_BYTES = 64 << 20
 _COMMIT_BYTES = 256 << 10  # a step that arrives waits for this much
 
 
-class HostKv:
-    """Implements `KvMemory`."""
+class HostKV:
+    """Implements `KVMemory`."""
 
     def __init__(self, shape: PoolShape, swap_shape: PoolShape, *, shareable: bool) -> None:
         self.shape = shape

@@ -18,7 +18,7 @@ from splitserve.worker.kv import handshake
 logger = logging.getLogger("splitserve")
 
 
-class KvMemory(Protocol):
+class KVMemory(Protocol):
     """A pool and its swap space."""
 
     shape: PoolShape
@@ -36,12 +36,12 @@ class KvMemory(Protocol):
         """Take a few of the page faults that later steps would. False once there are none."""
 
 
-class RankKv:
+class RankKV:
     def __init__(
         self,
         model: ModelSpec,
         shard: Shard,
-        memory: KvMemory,
+        memory: KVMemory,
         transports: Mapping[str, Transport],  # best first
         gpu: GpuReach | None = None,
     ) -> None:

@@ -35,9 +35,9 @@ class BenchEndpoint(NamedTuple):
         pool: Pool
         if self.device == "cuda":
             from splitserve.backends.cuda.gpu import Gpu
-            from splitserve.worker.kv.device_memory import DeviceKv
+            from splitserve.worker.kv.device_memory import DeviceKV
 
-            pool = DeviceKv(Gpu(0), shape)
+            pool = DeviceKV(Gpu(0), shape)
         else:
             pool = HostPool(shape, shareable=self.transport == "shm")
         with contextlib.closing(TRANSPORTS[self.transport](pool, self.network)) as transport:
