@@ -11,7 +11,7 @@ ODD = {
     "num_kv_heads": 1,
     "head_dim": 24,
 }
-OPT = {"rope": None, "norm": "layer", "gated_mlp": False, "activation": "relu"}
+OPT = {"rope_theta": None, "norm": "layer", "gated_mlp": False, "activation": "relu"}
 
 # Blocks hold 16 tokens.
 WINDOWS = {f"window-{size}": SyntheticModel(windows=(size,)) for size in (1, 5, 16, 23, 32, 70)} | {
@@ -22,6 +22,7 @@ STRUCTURES = {
     "head-norms": SyntheticModel(head_norms=True),
     "head-norms-of-24": SyntheticModel(shape=ODD | {"norm_eps": 0.3}, head_norms=True),
     "head-norms-of-128": SyntheticModel(shape={"head_dim": 128}, windows=(21,), head_norms=True),
+    "two-ropes": SyntheticModel(windows=(9, None, 9), rope_thetas=(10.0, 1e5, 10.0)),
     "post-norm": SyntheticModel(shape=OPT, post_norm=True),
     "post-rms-norm": SyntheticModel(shape=ODD, post_norm=True),
     "post-norm-projected": SyntheticModel(
@@ -61,7 +62,7 @@ PACKED = {f"int{bits}-{name}": case for bits in (4, 8) for name, case in _packed
         | {"key": Packing(8, 32), "value": Packing(4, 128), "up": Packing(8), "head": Packing(8)}
     ),
     "packed-projections": SyntheticModel(
-        everywhere(Packing(4, 32)) | {"widen": Packing(4, 16), "narrow": Packing(8)},
+        everywhere(Packing(4, 32)) | {"project_in": Packing(4, 16), "project_out": Packing(8)},
         OPT,
         post_norm=True,
         table_width=48,

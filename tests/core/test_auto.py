@@ -24,7 +24,7 @@ def cluster(size=1, *, is_auto=True, goals=GOALS, limits=LIMITS, roles=None, **o
         [limits] * size,
         roles=roles or ["both"] * size,
         policy=partial(AutoPolicy, goals) if is_auto else CacheAware,
-        aims_at=goals if is_auto else None,
+        objectives=goals if is_auto else None,
         max_delay_s=MAX_DELAY_TTFTS * goals.ttft_s,
         **options,
     )
@@ -39,8 +39,7 @@ def send(world, length, max_tokens, after_s=0.0, **fields):
 
 
 def stream(world, max_tokens, after_s=0.0):
-    """It might stop at any token, for all that the scheduler knows."""
-    return send(world, 40, max_tokens, after_s, stop_token_ids=(VOCAB + 1,))
+    return send(world, 40, max_tokens, after_s)
 
 
 def wait(world, seconds):
@@ -65,7 +64,7 @@ def good(clients):
 
 
 def roles(world):
-    return sorted(member.role for member in world.fronts[0].members.values())
+    return sorted(each.role for each in world.fronts[0].members.values())
 
 
 def handoffs(world):
@@ -73,10 +72,10 @@ def handoffs(world):
 
 
 @pytest.mark.parametrize("async_scheduling", [False, True])
-def test_a_long_prompt_leaves_streams_no_long_gap_however_much_slack_they_have(look_ahead):
+def test_a_long_prompt_leaves_streams_no_long_gap_however_much_slack_they_have(async_scheduling):
     gaps = {}
     for is_auto in (True, False):
-        world = cluster(is_auto=is_auto, limits=replace(LIMITS, async_scheduling=look_ahead))
+        world = cluster(is_auto=is_auto, limits=replace(LIMITS, async_scheduling=async_scheduling))
         streams = [stream(world, 200) for _ in range(4)]
         long = send(world, 1200, 1, after_s=0.6)
         world.run()
@@ -165,7 +164,7 @@ def test_a_stream_is_not_admitted_at_the_cost_of_all_the_others():
     counts = {}
     for is_auto in (False, True):
         world = cluster(is_auto=is_auto)
-        clients = [send(world, 2, 40, n / 200, stop_token_ids=(VOCAB + 1,)) for n in range(140)]
+        clients = [send(world, 2, 40, n / 200) for n in range(140)]
         world.run()
         counts[is_auto] = good(clients)
     assert counts[True] >= 80 > 2 * counts[False]
@@ -249,21 +248,21 @@ def test_instances_on_one_cpu_spread_out_once_more_threads_prove_to_be_no_use():
 
 
 @pytest.mark.parametrize("ending", ["finishes", "dies"])
-def test_a_lender_gets_its_cores_back_and_lends_them_again(ending):
+def test_cores_are_divided_between_busy_instances_and_given_back(ending):
     world = cluster(2, cores=4, limits=replace(LIMITS, max_num_seqs=1))
     first = send(world, 20, 300)
     world.run_until(lambda: first.tokens)
-    borrower, lender = sorted(world.nodes, key=lambda node: not node.threads_used)
+    first_node, second_node = sorted(world.nodes, key=lambda node: not node.threads_used)
     second = send(world, 20, 30)
     world.run_until(lambda: second.tokens)
-    assert (borrower.threads_used[0], borrower.threads_used[-1]) == (4, 2)
-    assert set(lender.threads_used) == {2}
+    assert (first_node.threads_used[0], first_node.threads_used[-1]) == (4, 2)
+    assert set(second_node.threads_used) == {2}
     if ending == "dies":
-        world.crash(lender.number, down_s=60)
+        world.crash(second_node.number, down_s=60)
     else:
         world.run_until(lambda: second.is_done)
     wait(world, 0.03)
-    assert borrower.threads_used[-1] == 4
+    assert first_node.threads_used[-1] == 4
     world.run()
 
 
@@ -273,7 +272,7 @@ def test_round_robin_takes_turns_and_still_hands_off_from_a_crowded_instance():
         [LIMITS] * 2,
         roles=["both"] * 2,
         policy=lambda: make_dispatcher(config)._policy,
-        aims_at=GOALS,
+        objectives=GOALS,
     )
     world.least_step_s, world.step_s, world.token_s = 0.004, 0.004, 0.0005
     for n in range(76):

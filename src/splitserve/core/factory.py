@@ -26,8 +26,8 @@ def make_dispatcher(config: EngineConfig) -> Dispatcher:
         policy,
         router_timeouts(config),
         hands_off=config.mode != "colocated",
-        aims_at=objectives if config.mode == "auto" else None,
-        shed_past=objectives if config.shed_late else None,
+        objectives=objectives if config.mode == "auto" else None,
+        shed_objectives=objectives if config.shed_late else None,
         max_delay_s=MAX_DELAY_TTFTS * config.ttft_slo,
     )
 
@@ -44,9 +44,9 @@ def make_instance(config: InstanceConfig, num_blocks: int, incarnation: int) -> 
 
 def router_timeouts(config: EngineConfig) -> Timeouts:
     return Timeouts(
-        silence_s=config.worker_timeout + 1,
-        stranded_s=config.failover_timeout,
-        stall_s=config.stall_timeout,
+        poll_timeout_s=config.worker_timeout + 1,
+        failover_timeout=config.failover_timeout,
+        stall_timeout=config.stall_timeout,
     )
 
 

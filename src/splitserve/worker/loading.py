@@ -1,11 +1,9 @@
 """Making a rank's worker. torch is imported only for a back end that needs it."""
 
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 from splitserve.backends.base import Backend, BackendSetup, Collective, Floats
-from splitserve.models.decoder import Decoder
 from splitserve.models.loader.version import read_unchanged
 from splitserve.protocol.launch import RankLaunch
 from splitserve.protocol.rank_messages import LoadedWeights, RankTable
@@ -43,7 +41,7 @@ def _load_on_host(
     launch: RankLaunch, group: Collective | None, pipeline: Pipeline[Floats], version: str | None
 ) -> Worker[Floats]:
     config = launch.instance
-    setup, build_model = describe(launch)
+    setup, load_weights = describe(launch)
     assert config.cache.num_blocks is not None
     memory = HostKV(
         setup.pool_shape(config.cache.num_blocks, SPARE_BLOCKS),
@@ -57,15 +55,14 @@ def _load_on_host(
     backend: Backend[Floats]
     if config.backend == "native":
         from splitserve.backends.cpu.backend import NativeBackend
-        from splitserve.worker.weights import BlankWeights, shared_weights
+        from splitserve.worker.weights import shared_weights
 
         name, shared = shared_weights(launch, version)  # held until the rank ends
-        build_model = partial(Decoder, model=setup.model, shard=setup.shard, weights=BlankWeights())
-        backend = NativeBackend(setup, build_model, shared.file.fileno())
+        backend = NativeBackend(setup, shared.file.fileno())
         weights = LoadedWeights(shared.label, name)
     else:
         from splitserve.backends.reference.backend import ReferenceBackend
 
-        backend, weights = ReferenceBackend(setup, build_model), None
+        backend, weights = ReferenceBackend(setup, load_weights), None
     kv = RankKV(setup.model, setup.shard, memory, transports)
     return Worker(setup.shard, backend, kv, pipeline, weights=weights)

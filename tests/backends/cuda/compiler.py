@@ -9,7 +9,6 @@ import sys
 from types import SimpleNamespace
 from unittest import mock
 
-import msgspec
 import numpy as np
 import torch
 import triton
@@ -24,15 +23,14 @@ from splitserve.backends.cuda.kernels.matmul import WIDENING_TOKENS, PackedMatmu
 from splitserve.backends.cuda.weights import DeviceWeights
 from splitserve.config.parallel import Layout
 from splitserve.config.scheduler import SchedulerConfig
-from splitserve.models.decoder import Decoder
-from splitserve.models.ops import Linear, Norm, Quantized
 from splitserve.models.sharding import shard_of
 from splitserve.models.spec import Quantization
+from splitserve.models.weights import Dense, GroupQuantized, LinearWeights
 from splitserve.protocol.request import Sampling
 from splitserve.protocol.step import PENDING_TOKEN, Chunk, SamplingMetadata, StepPlan
 from splitserve.transport.base import PageRange
 from splitserve.worker.kv.device_memory import DeviceKV
-from tests.backends.cuda.shapes import DTYPES, GPT2, LLAMA_8B, SHARED_BYTES
+from tests.backends.cuda.shapes import DTYPES, LLAMA_8B, SHARED_BYTES, gpt2, llama_8b
 
 
 class Compiler(Interpreter):
@@ -70,31 +68,27 @@ class Shapes:
     """Implements `Weights` with no memory behind it."""
 
     def __init__(self, model):
-        self._model = model
+        self.spec = model
 
-    def table(self, name, rows=None):
-        return self._blank(len(rows or range(self._model.max_positions)), self._model.hidden_size)
+    def floats(self, weight):
+        shape = (len(weight.outputs), len(weight.inputs))
+        return np.broadcast_to(np.float32(0), shape[:1] if weight.kind == "norm" else shape)
 
-    def norm(self, name, layer=None):
-        of_a_head = name in ("query_norm", "key_norm")
-        weight = self._blank(self._model.head_dim if of_a_head else self._model.hidden_size)
-        return Norm(weight, weight if self._model.norm == "layer" else None)
+    def bias(self, weight):
+        return self.floats(weight) if weight.bias and weight.kind == "norm" else None
 
-    def linear(self, name, layer=None, *, outputs=None, inputs=None):
-        whole = range(self._model.hidden_size)
-        shape, scheme = (len(outputs or whole), len(inputs or whole)), self._model.quantization
-        if scheme is None or layer is None:
-            return Linear(self._blank(*shape))
-        return Linear(blank_codes(scheme.bits, shape, np.arange(shape[1]) // scheme.group_size))
-
-    def _blank(self, *shape):
-        return np.broadcast_to(np.float32(0), shape)
+    def linear(self, weight):
+        blank, scheme = self.floats(weight), self.spec.quantization
+        if scheme is None or weight.layer is None:
+            return LinearWeights(Dense(blank))
+        groups = np.arange(blank.shape[1]) // scheme.group_size
+        return LinearWeights(blank_codes(scheme.bits, blank.shape, groups))
 
 
 def blank_codes(bits, shape, groups, scale=1.0):
     each = (shape[0], groups.max() + 1)
     codes, zeros = np.broadcast_to(np.uint8(0), shape), np.zeros(each, np.int16)
-    return Quantized(bits, codes, np.full(each, scale, np.float32), zeros, groups)
+    return GroupQuantized(bits, codes, np.full(each, scale, np.float32), zeros, groups)
 
 
 def whole_model(device, model, dtype, name, step_tokens=64):
@@ -105,7 +99,7 @@ def whole_model(device, model, dtype, name, step_tokens=64):
     }
     setup = ModelSetup(model=model, shard=shard, dtype=dtype, block_size=16, **limits)
     device.case = f"{name} {dtype}"
-    backend = TritonBackend(setup, lambda ops: Decoder(ops, model, shard, Shapes(model)), device)
+    backend = TritonBackend(setup, lambda: Shapes(model), device)
     backend.warm_up()
     kv = DeviceKV(device, setup.pool_shape(40))
     backend.attach(kv.tensor)
@@ -149,7 +143,7 @@ def product_alone(device, dtype, matrix, *counts):
 def packed_weights(device):
     scheme = Quantization(method="gptq", bits=4, group_size=128)
     changes = {"quantization": scheme, "num_layers": 2, "head_norms": True}
-    model = msgspec.structs.replace(LLAMA_8B, **changes)
+    model = llama_8b(**changes)
     whole_model(device, model, "bfloat16", "gptq", WIDENING_TOKENS + 100)
     rows = blank_codes(8, (4096, 4096), np.zeros(4096, np.int32), scale=0.1)
     product_alone(device, "float16", rows, 1, 512, WIDENING_TOKENS)
@@ -180,12 +174,12 @@ def main(capability):
     ):
         for dtype in DTYPES:
             whole_model(device, LLAMA_8B, dtype, "llama-8b")
-            whole_model(device, GPT2, dtype, "gpt2")
+            whole_model(device, gpt2(), dtype, "gpt2")
             attention_alone(device, dtype, 256, 2, window=4096)  # Gemma's
         attention_alone(device, "bfloat16", 96, 7)
         packed_weights(device)
         for activation in ("gelu", "relu"):
-            model = msgspec.structs.replace(GPT2, activation=activation)
+            model = gpt2(activation=activation)
             whole_model(device, model, "bfloat16", activation)
 
 

@@ -26,12 +26,12 @@ MEAN_GAP = 0.95  # what streams are held to, with a margin for the way to the cl
 _CAUTIOUS_GAP = 1.5
 _LONGEST_GAP = 4.0
 _PAST_SAVING = 10.0  # a stream this far behind holds up no prompt
-_DUE_PROMPTS_GET = 0.15
-_LATE_STREAMS_FILL = 0.6
+_DUE_PROMPTS_GET = 0.15  # at least, in each step
+_LATE_STREAMS_FILL = 0.6  # a late request is admitted only while a decode step is shorter
 
 _FIRST_TOKEN_MARGIN = 0.03  # of the TTFT
 _FORECAST_ERROR = 1.2
-_UNTRIED_TOKENS = 32
+_UNTRIED_TOKENS = 32  # a step may have this many, however small those timed so far
 _TILE = 8  # matrix products waste a partial tile
 
 
@@ -83,40 +83,36 @@ class PrefillBudget:
 
 
 @dataclass(slots=True)
-class _Need:
+class _PrefillShare:
     """The shares of the time that prompts must have, to be just on time."""
 
     first: float = 0.0
     queue: float = 0.0  # behind the first
-    is_in_doubt: bool = False  # the first looks a little too late
+    is_borderline: bool = False  # the first looks late, but within the forecast's error
 
     def gap_s(self, overhead_s: float, tpot_s: float) -> float:
-        def giving(share: float) -> float:
+        def step_for(share: float) -> float:
             return overhead_s / (1 - share) if share < 1 else math.inf
 
-        # As the share nears 1, a little margin costs a far longer gap.
-        wanted_s = math.inf if self.is_in_doubt else giving(self.first / 0.9)
+        # Aim 10% early, within limits: as the share nears 1, that takes a far longer step.
+        wanted_s = math.inf if self.is_borderline else step_for(self.first / 0.9)
         cautious_s = min(wanted_s, _CAUTIOUS_GAP * tpot_s)
         # A queue is worked off with time to spare, for those that have yet to come.
-        return max(giving(self.first), cautious_s, giving(self.queue / 0.4))
+        return max(step_for(self.first), cautious_s, step_for(self.queue / 0.4))
 
 
 class SLOScheduler:
-    def __init__(self, objectives: SLOConfig, pace: StepStats, stages: int) -> None:
+    def __init__(self, objectives: SLOConfig, learner: CostLearner, steps: StepStats) -> None:
         self.objectives = objectives
-        self.learner = CostLearner()
-        self._pace = pace
-        self._stages = stages
+        self.costs: LearnedCosts | None = None  # on the next step's threads
+        self._learner = learner
+        self._steps = steps
+        self._stages = steps.stages
         self._now = self._starts_at = 0.0  # the second is for the next step
-        self._threads = 1
         self.is_peer_idle = False  # another instance has nothing to do
 
-    @property
-    def costs(self) -> LearnedCosts | None:
-        return self.learner.costs and self.learner.costs.on(self._threads)
-
-    def prepare(self, threads: int, now: float) -> None:
-        self._threads, self._now, self._starts_at = threads or 1, now, now
+    def prepare(self, costs: LearnedCosts | None, now: float) -> None:
+        self.costs, self._now, self._starts_at = costs, now, now
 
     def deadline(self, waited_s: float, now: float) -> float:
         return now - waited_s + self.objectives.ttft_s * (1 - _FIRST_TOKEN_MARGIN)
@@ -129,20 +125,20 @@ class SLOScheduler:
         """Whether one more stream leaves the protected ones within the TPOT."""
         streams = [each for each in active if not each.hands_off]
         share = _LATE_STREAMS_FILL if sequence.deadline_class is DeadlineClass.LATE else MEAN_GAP
-        if self._round_s([*streams, sequence]) <= share * self.objectives.tpot_s:
+        if self._token_gap_s([*streams, sequence]) <= share * self.objectives.tpot_s:
             return True
-        return self._slack_s(streams, self._round_s(streams)) == math.inf
+        return self._slack_s(streams, self._token_gap_s(streams)) == math.inf
 
     def allow(
         self, streams: list[Sequence], queue: list[Sequence]
     ) -> tuple[PrefillBudget | None, list[Sequence]]:
-        """The next step's allowance, and which of the queue's prompts to give up on."""
+        """The next step's budget, and which of the queue's prompts to mark late."""
         costs, tpot_s = self.costs, self.objectives.tpot_s
         if costs is None:
             return None, []
         prompts = [each for each in queue if not (each.needs_remote_kv or _is_late(each))]
         has_late = any(map(_is_late, queue))
-        self._starts_at = self._pace.free_at(self._now, costs)
+        self._starts_at = self._steps.free_at(self._now, costs)
         count = -(-len(streams) // self._stages)
         context = sum([each.scheduled for each in streams]) // self._stages
         decode_s = costs.step_s(count, context)
@@ -150,7 +146,7 @@ class SLOScheduler:
         slack_s = self._slack_s(streams, decode_s * self._stages) / self._stages
         tpot_s /= self._stages
         if not streams or (has_late and slack_s == math.inf):
-            gap_s = math.inf  # nothing is left to lose, so throughput decides
+            gap_s = math.inf  # no stream is left to protect, so take full steps
             late, _ = self._triage(prompts, 1.0)
         else:
             usual_s = max(USUAL_GAP * tpot_s, decode_s * (3 if slack_s == math.inf else 1.25))
@@ -163,7 +159,7 @@ class SLOScheduler:
         if self.is_peer_idle or any(each.deadline_class is DeadlineClass.DUE for each in prompts):
             gap_s = max(gap_s, decode_s + max(_DUE_PROMPTS_GET * tpot_s, 2 * costs.token_s))
         hidden_s = costs.token_s * max(0, costs.free_tokens - count)
-        tried = max(_UNTRIED_TOKENS, 3 * self.learner.most_tokens) if streams else math.inf
+        tried = max(_UNTRIED_TOKENS, 3 * costs.most_tokens) if streams else math.inf
         ends_at = self._starts_at + decode_s - hidden_s
         unheld_s = decode_s + max(decode_s, _DUE_PROMPTS_GET * tpot_s)
         starts_at = self._starts_at
@@ -171,20 +167,19 @@ class SLOScheduler:
             costs, starts_at, ends_at, starts_at + gap_s, starts_at + unheld_s, count, tried
         ), late
 
-    def _round_s(self, streams: list[Sequence]) -> float:
-        """From one of a stream's tokens to the next, with no prompt in the way."""
+    def _token_gap_s(self, streams: list[Sequence]) -> float:
         assert self.costs is not None
-        stages, context = self._stages, sum([len(each.tokens) for each in streams])
-        return stages * self.costs.step_s(len(streams) / stages, context / stages)
+        context = sum([len(each.tokens) for each in streams])
+        return self.costs.token_gap_s(len(streams), context, self._stages)
 
-    def _slack_s(self, streams: Iterable[Sequence], round_s: float) -> float:
+    def _slack_s(self, streams: Iterable[Sequence], token_gap_s: float) -> float:
         """Until the first protected stream needs its next token. Infinite if there is none."""
         assert self.costs is not None
         now, tpot_s = self._starts_at, self.objectives.tpot_s
         least_s = math.inf
         if self.costs.floor_s > tpot_s:
             return least_s
-        gap_s, gain_s = MEAN_GAP * tpot_s, max(0.0, tpot_s - round_s)
+        gap_s, gain_s = MEAN_GAP * tpot_s, max(0.0, tpot_s - token_gap_s)
         grace_s = _FIRST_TOKEN_MARGIN * self.objectives.ttft_s
         for stream in streams:
             request = stream.request
@@ -197,17 +192,18 @@ class SLOScheduler:
             is_lost = began > stream.deadline + grace_s
             if slack_s >= least_s or is_lost or not index:
                 continue
-            behind_s = round_s - slack_s - index * (tpot_s - gap_s)
+            behind_s = token_gap_s - slack_s - index * (tpot_s - gap_s)
             if behind_s > (request.max_tokens - index) * gain_s:
                 continue
-            # One that can't stop yet may borrow against half of what it could make up by then.
-            sure = request.min_tokens if request.stop_token_ids else request.max_tokens
-            slack_s += max(0, sure - index - 1) * gain_s / 2
+            # It can't stop before `min_tokens`, so it may use half of what it could regain by then.
+            slack_s += max(0, request.min_tokens - index - 1) * gain_s / 2
             if slack_s > -_PAST_SAVING * tpot_s:
                 least_s = min(least_s, slack_s)
         return least_s
 
-    def _triage(self, prompts: list[Sequence], share: float) -> tuple[list[Sequence], _Need]:
+    def _triage(
+        self, prompts: list[Sequence], share: float
+    ) -> tuple[list[Sequence], _PrefillShare]:
         """Moore and Hodgson's rule: when a prompt would be late, give up the longest so far.
 
         Prompts can have `share` of the time. Also returns what those kept need.
@@ -216,19 +212,19 @@ class SLOScheduler:
         assert costs is not None
         late: list[Sequence] = []
         kept: list[tuple[int, float, int, Sequence]] = []  # the least urgent and longest first
-        total_s, need = 0.0, _Need()
+        total_s, need = 0.0, _PrefillShare()
         for prompt in prompts:
             start, left_s = prompt.prompt_start, prompt.deadline - self._starts_at
             count = len(prompt.tokens) - start
             # Far past any depth that has been tried, the cost of attention is too poor a guess.
-            work_s = costs.prompt_s(min(start, 3 * self.learner.deepest - count / 2), count)
+            work_s = costs.prompt_s(min(start, 3 * self._learner.deepest - count / 2), count)
             if prompt.deadline_class is DeadlineClass.DUE or prompt.is_overdue:
                 total_s += work_s
                 continue
             if work_s >= left_s * share:
-                # Hope for a lone prompt is at no other's expense.
+                # A lone prompt gets the benefit of the doubt: trying costs no other anything.
                 if len(prompts) == 1 and work_s < left_s * share * _FORECAST_ERROR:
-                    need.is_in_doubt = True
+                    need.is_borderline = True
                 else:
                     late.append(prompt)
                 continue

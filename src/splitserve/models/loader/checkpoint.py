@@ -4,12 +4,13 @@ import hashlib
 from functools import reduce
 from pathlib import Path
 
-import msgspec
 import numpy as np
+from msgspec.structs import replace
 
 from splitserve.config.model import DTYPE_BYTES, DType
 from splitserve.errors import ModelError
 from splitserve.models.families import FAMILIES
+from splitserve.models.layers.base import WeightSpec
 from splitserve.models.loader.dummy import DummyStore
 from splitserve.models.loader.stores import (
     FLOATS,
@@ -21,9 +22,9 @@ from splitserve.models.loader.stores import (
     weight_files,
 )
 from splitserve.models.loader.tensors import Module, expected_tensors, modules
-from splitserve.models.ops import Linear, Norm, Quantized, Weight
 from splitserve.models.quantization import int8, packed
 from splitserve.models.spec import ModelSource, ModelSpec
+from splitserve.models.weights import Dense, GroupQuantized, LinearWeights, WeightArray
 
 _SAMPLED_VALUES = 256
 _COMPARED_VALUES = 1 << 22
@@ -31,17 +32,17 @@ _USE_ITS_CONFIG = "use the config that was saved with these weights"
 
 
 def open_weights(source: ModelSource) -> "Checkpoint":
-    """Drop the result once the model is built: for `pytorch_model.bin` it holds a file open."""
+    """Drop the result once the model is loaded: for `pytorch_model.bin` it holds a file open."""
     if source.dummy_weights:
         return Checkpoint(source.spec, DummyStore(source.spec, source.stored_dtype), source.name)
     files = weight_files(Path(source.folder))
     if are_pickles(files):  # `find_model` has no torch, so it could not look at their head
-        return Checkpoint(source.spec, PickleStore(files), source.name).with_its_own_head()
+        return Checkpoint(source.spec, PickleStore(files), source.name).untie_if_head_differs()
     return Checkpoint(source.spec, SafetensorsStore(files), source.name)
 
 
 class Checkpoint:
-    """Implements `Weights`. Making one proves that the store holds exactly this model."""
+    """Implements `Weights`. The constructor checks that the store holds exactly this model."""
 
     def __init__(self, spec: ModelSpec, store: Store, origin: str) -> None:
         self.spec, self._store, self._origin = spec, store, origin
@@ -54,7 +55,7 @@ class Checkpoint:
             if name in self._names or not self._is_optional(name)
         }
         tokens, head = (f"{family.modules[name]}.weight" for name in ("tokens", "head"))
-        tied_head = spec.tied_embeddings and head in self._names
+        tied_head = spec.embedding.tied and head in self._names
         if tied_head:  # writers keep either name of a shared tensor, or both
             self._names.setdefault(tokens, self._names[head])
         expected = self._expected | ({head: self._expected[tokens]} if tied_head else {})
@@ -63,42 +64,34 @@ class Checkpoint:
         self._check_nothing_is_unused(self._names.keys() - expected.keys())
         self._tied = (tokens, head) if tied_head else None
 
-    def with_its_own_head(self) -> "Checkpoint":
+    def untie_if_head_differs(self) -> "Checkpoint":
         """As in transformers, a head that differs from the token table is used, though "tied"."""
         if self._tied is None or self._are_equal(*self._tied):
             return self
-        untied = msgspec.structs.replace(self.spec, tied_embeddings=False)
+        untied = replace(self.spec, embedding=replace(self.spec.embedding, tied=False))
         return Checkpoint(untied, self._store, self._origin)
 
-    def table(self, name: str, rows: range | None = None) -> Weight:
-        module = self._modules[name, None]
-        return self._floats(module, _part(module.rows, rows), range(module.inputs or 0))
-
-    def norm(self, name: str, layer: int | None = None) -> Norm:
-        module = self._modules[name, layer]
-        if not self.spec.affine_norms:
-            return Norm(np.ones(len(module.rows), np.float32))
-        return Norm(self._read(f"{module.path}.weight", module.rows), self._bias(module, None))
-
-    def linear(
-        self,
-        name: str,
-        layer: int | None = None,
-        *,
-        outputs: range | None = None,
-        inputs: range | None = None,
-    ) -> Linear:
-        module = self._modules[name, layer]
-        rows, every_input = _part(module.rows, outputs), range(module.inputs or 0)
-        columns = _part(every_input, inputs)
-        weight: Weight | Quantized
+    def linear(self, weight: WeightSpec) -> LinearWeights:
+        module, rows = self._locate(weight)
         if self._is_packed(module):
-            weight = self._unpacked(module, rows, columns)
-        elif self.spec.quantization_name == "int8" and layer is not None:
-            weight = int8.quantize(self._floats(module, rows, every_input), columns)
-        else:
-            weight = self._floats(module, rows, columns)
-        return Linear(weight, self._bias(module, outputs))
+            return LinearWeights(self._unpacked(module, rows, weight.inputs), self.bias(weight))
+        scheme = self.spec.quantization
+        if scheme and scheme.method == "int8" and scheme.covers(weight):
+            whole_rows = self._matrix(module, rows, module.weight.inputs)
+            return LinearWeights(int8.quantize(whole_rows, weight.inputs), self.bias(weight))
+        return LinearWeights(Dense(self._matrix(module, rows, weight.inputs)), self.bias(weight))
+
+    def floats(self, weight: WeightSpec) -> WeightArray:
+        module, rows = self._locate(weight)
+        if weight.kind != "norm":
+            return self._matrix(module, rows, weight.inputs)
+        if weight.stored:
+            return self._read(f"{module.path}.weight", rows)
+        return np.ones(len(rows), np.float32)
+
+    def bias(self, weight: WeightSpec) -> WeightArray | None:
+        module, rows = self._locate(weight)
+        return self._read(f"{module.path}.bias", rows) if weight.bias else None
 
     @property
     def is_packed(self) -> bool:
@@ -107,8 +100,8 @@ class Checkpoint:
     @property
     def dtype(self) -> DType:
         """The type of the layers' matrices, which are most of a model, or else of its tokens."""
-        up = self._modules["up", 0]
-        module = self._modules["tokens", None] if self._is_packed(up) else up
+        up = self._modules.get(("up", 0))
+        module = up if up and not self._is_packed(up) else self._modules["tokens", None]
         stored = self._info(f"{module.path}.weight").dtype
         return next((dtype for dtype in DTYPE_BYTES if dtype == stored), "float32")
 
@@ -170,18 +163,18 @@ class Checkpoint:
                 raise self._refusal(f"{name} names a group beyond its {count}; download it again")
 
     def _check_nothing_is_unused(self, names: set[str]) -> None:
-        """Heads for other tasks may ride along, but nothing within the decoder may go unused."""
+        """Heads for other tasks are ignored, but every tensor of the decoder must be used."""
         within = (self._family.layers, *(f"{path}." for path in self._family.modules.values()))
         for name in sorted(names):
             if not name.startswith(within) or name.endswith(self._family.buffers):
                 continue
-            if not self._is_blank_bias(name):
+            if not self._is_zero_bias(name):
                 raise self._refusal(
                     f"the weights hold {name!r}, which config.json has no place for; "
                     + _USE_ITS_CONFIG
                 )
 
-    def _is_blank_bias(self, name: str) -> bool:
+    def _is_zero_bias(self, name: str) -> bool:
         """AutoGPTQ gives a bias of zeros to each matrix that has none."""
         info = self._info(name)
         is_bias = name.endswith(".bias") and info.dtype in FLOATS and len(info.shape) == 1
@@ -190,34 +183,34 @@ class Checkpoint:
     def _refusal(self, reason: str) -> ModelError:
         return ModelError(f"{self._origin}: {reason}")
 
-    def _floats(self, module: Module, rows: range, columns: range) -> Weight:
+    def _matrix(self, module: Module, rows: range, columns: range) -> WeightArray:
         name = f"{module.path}.weight"
         if module.transposed:
             return self._read(name, columns, rows).T
         return self._read(name, rows, columns)
 
-    def _unpacked(self, module: Module, rows: range, columns: range) -> Quantized:
-        def read(part: str, *ranges: range) -> Weight:
+    def _unpacked(self, module: Module, rows: range, columns: range) -> GroupQuantized:
+        def read(part: str, *ranges: range) -> WeightArray:
             return self._read(f"{module.path}.{part}", *ranges)
 
         scheme, order = self.spec.quantization, f"{module.path}.g_idx"
         assert scheme is not None
         stored = self._whole(order) if order in self._expected else None
-        groups = packed.input_groups(scheme, module.inputs or 0, stored)
+        groups = packed.input_groups(scheme, len(module.weight.inputs), stored)
         return packed.unpack(scheme, read, groups, rows, columns)
 
-    def _bias(self, module: Module, outputs: range | None) -> Weight | None:
-        if not module.biased:
-            return None
-        return self._read(f"{module.path}.bias", _part(module.rows, outputs))
+    def _locate(self, weight: WeightSpec) -> tuple[Module, range]:
+        """The module, and the rows of its tensor that hold the weight's outputs."""
+        module = self._modules[weight.name, weight.layer]
+        return module, module.rows[weight.outputs.start : weight.outputs.stop]
 
     def _info(self, name: str) -> TensorInfo:
         return self._store.tensors[self._names[name]]
 
-    def _whole(self, name: str) -> Weight:
+    def _whole(self, name: str) -> WeightArray:
         return self._read(name, *map(range, self._info(name).shape))
 
-    def _read(self, name: str, *ranges: range) -> Weight:
+    def _read(self, name: str, *ranges: range) -> WeightArray:
         index = tuple(slice(each.start, each.stop) for each in ranges)
         part = self._store.read(self._names[name], index)
         return part.astype(np.float32) if part.dtype == np.float64 else part
@@ -227,7 +220,3 @@ class Checkpoint:
         middle_row = [range(count // 2, count // 2 + 1) for count in rows]
         part = self._read(name, *middle_row, range(min(columns, _SAMPLED_VALUES)))
         return (part if part.dtype == np.int32 else part.astype(np.float32)).tobytes()
-
-
-def _part(whole: range, part: range | None) -> range:
-    return whole if part is None else whole[part.start : part.stop]

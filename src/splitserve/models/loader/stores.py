@@ -15,7 +15,7 @@ import numpy as np
 
 from splitserve.errors import ModelError
 from splitserve.models.loader.files import MAX_JSON_BYTES, file_names, opened, parse, read_json
-from splitserve.models.ops import Weight
+from splitserve.models.weights import WeightArray
 
 # In order of preference. An index lists the files of a checkpoint that is saved in shards.
 ENTRY_FILES = (
@@ -38,6 +38,7 @@ _AUTOGPTQ_FILE = re.compile(r"gptq_model-\d+bit--?\d+g\.(safetensors|bin)")
 _MAPPED_PICKLE_BYTES = 64 << 20
 
 Index = tuple[slice, ...]  # one slice for each dimension
+_Extent = Annotated[int, msgspec.Meta(ge=0)]
 
 
 def numpy_dtype(name: str) -> np.dtype[Any]:
@@ -56,7 +57,7 @@ class Store(Protocol):
     @property
     def tensors(self) -> Mapping[str, TensorInfo]: ...
 
-    def read(self, name: str, index: Index) -> Weight:
+    def read(self, name: str, index: Index) -> WeightArray:
         """Part of a float, int32 or int64 tensor. Its memory goes when the result is dropped."""
 
 
@@ -101,13 +102,10 @@ def are_pickles(files: Sequence[Path]) -> bool:
     return files[0].suffix != ".safetensors"
 
 
-_Natural = Annotated[int, msgspec.Meta(ge=0)]
-
-
 class _HeaderEntry(msgspec.Struct):
     dtype: str
-    shape: tuple[_Natural, ...]
-    data_offsets: tuple[_Natural, _Natural]
+    shape: tuple[_Extent, ...]
+    data_offsets: tuple[_Extent, _Extent]
 
 
 class SafetensorsStore:
@@ -149,7 +147,7 @@ class SafetensorsStore:
             self.tensors[name] = TensorInfo(entry.shape, dtype)
             self._starts[name] = path, data_start + start
 
-    def read(self, name: str, index: Index) -> Weight:
+    def read(self, name: str, index: Index) -> WeightArray:
         info, (path, start) = self.tensors[name], self._starts[name]
         dtype = numpy_dtype(info.dtype)
         rows = range(info.shape[0])[index[0]]
@@ -192,7 +190,7 @@ class PickleStore:
                 self.tensors[name] = TensorInfo(tuple(tensor.shape), dtype)
                 self._paths[name] = path
 
-    def read(self, name: str, index: Index) -> Weight:
+    def read(self, name: str, index: Index) -> WeightArray:
         import torch
 
         path = self._paths[name]

@@ -27,6 +27,7 @@ from splitserve.models.spec import ModelSource
 T = TypeVar("T")
 
 _VERSION_CHARS = 32
+_VERSION = re.compile(b"[0-9a-f]{%d}" % _VERSION_CHARS)
 _HUB_BLOB = re.compile(r"\.\./\.\./blobs/([0-9a-f]{64})")
 _CLOCK_TICK_S = 0.02  # two writes this close together may leave a file the same times
 _READ_BYTES = 8 << 20  # large, since the thread waits for the GIL after each read
@@ -60,7 +61,7 @@ def read_unchanged(
     """
     if source.dummy_weights:
         return read(), _hash(source.digest)
-    files, stamp = _look_at(source)
+    files, stamp = _files_and_stamp(source)
     if stamp != source.stamp and expected is None:
         raise _changed(source, files, "while it was loading")
     hashing = in_background(partial(_version, source, files, stamp), "hash")
@@ -80,7 +81,7 @@ def read_unchanged(
         _require_stamp(source, stamp)
 
 
-def _look_at(source: ModelSource) -> tuple[list[Path], str]:
+def _files_and_stamp(source: ModelSource) -> tuple[list[Path], str]:
     try:
         files = weight_files(Path(source.folder))
         return files, stamp_of(files)
@@ -89,7 +90,7 @@ def _look_at(source: ModelSource) -> tuple[list[Path], str]:
 
 
 def _require_stamp(source: ModelSource, stamp: str) -> None:
-    files, now = _look_at(source)
+    files, now = _files_and_stamp(source)
     if now != stamp:
         raise _changed(source, files, "while it was loading")
 
@@ -109,8 +110,8 @@ def _version(source: ModelSource, files: Sequence[Path], stamp: str) -> str:
     unknown = [path for path in files if known[path] is None]
     size_bytes = sum(path.stat().st_size for path in unknown)
     with _cache_entry(_hash(source.digest, stamp), size_bytes) as entry:
-        if entry and len(cached := entry.read().decode(errors="replace")) == _VERSION_CHARS:
-            return cached
+        if entry and _VERSION.fullmatch(cached := entry.read()):
+            return cached.decode()
         slots = threading.Semaphore(min(len(cores), _MAX_HASH_THREADS))
         hashing = {path: in_background(partial(_sha256, path, slots), "hash") for path in unknown}
         version = _hash(source.digest, *(known[path] or hashing[path].result() for path in files))
@@ -159,7 +160,7 @@ def _cache_entry(key: str, size_bytes: int) -> Iterator[BinaryIO | None]:
 
 
 def _lock(entry: BinaryIO, timeout_s: float) -> None:
-    """Goes on without the lock in the end, since its holder may be frozen."""
+    """Gives up on the lock after `timeout_s`, since its holder may be frozen."""
     deadline = time.monotonic() + timeout_s
     while time.monotonic() < deadline:
         with contextlib.suppress(BlockingIOError):

@@ -59,7 +59,7 @@ class KVRoleDeployment(Deployment):
 
     @property
     def _instance(self) -> InstanceInfo | None:
-        return next((member.info for member in self._members.values()), None)
+        return next((member.info for member in self._instances.values()), None)
 
     async def _stop(self) -> None:
         if self._peer_connections:
@@ -154,7 +154,7 @@ class Consumer(KVRoleDeployment):
     async def _start(self) -> None:
         await super()._start()
         if self._prefill_url:
-            self._chores.start(self._poll_producer(self._prefill_url), "polling the producer")
+            self._tasks.start(self._poll_producer(self._prefill_url), "polling the producer")
 
     async def _poll_producer(self, prefill_url: Address) -> None:
         network = Network(token=self._token)
