@@ -1,7 +1,9 @@
-"""Stopping in two stages, and keeping our child processes out of the first."""
+"""Stopping in two stages. Our child processes are kept out of the first, and end when we do."""
 
 import asyncio
 import contextlib
+import os
+import select
 import signal
 from collections.abc import Awaitable, Iterator
 from dataclasses import dataclass, field
@@ -43,3 +45,12 @@ def shielding_children() -> Iterator[None]:
         yield
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+def wait_for_parent_to_go(fd: int) -> None:
+    """In the child. Blocks until the parent closes its end of that pipe or socket, or dies."""
+    parent, hang_up = os.getppid(), select.poll()
+    hang_up.register(fd, select.POLLRDHUP)
+    # A process that the parent forked may hold it open, so watch the parent too.
+    while os.getppid() == parent and not hang_up.poll(1000):
+        pass

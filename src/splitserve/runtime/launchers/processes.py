@@ -1,9 +1,7 @@
-"""Starting a child process, logging what it prints, and how each notices the other's end."""
+"""Starting a child process, logging what it prints, and waiting for its end."""
 
 import asyncio
 import logging
-import os
-import select
 import subprocess
 import sys
 import time
@@ -47,12 +45,3 @@ async def reap(processes: list[subprocess.Popen[bytes]], timeout_s: float = 10.0
     for process in processes:
         while process.poll() is None and time.monotonic() < deadline:
             await asyncio.sleep(0.005)
-
-
-def wait_for_parent_to_go(fd: int) -> None:
-    """In the child. Blocks until the parent closes its end of that pipe or socket, or dies."""
-    parent, hang_up = os.getppid(), select.poll()
-    hang_up.register(fd, select.POLLRDHUP)
-    # A process that the parent forked may hold it open, so watch the parent too.
-    while os.getppid() == parent and not hang_up.poll(1000):
-        pass

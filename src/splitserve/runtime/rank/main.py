@@ -14,8 +14,8 @@ import uvloop
 
 from splitserve.errors import SplitserveError
 from splitserve.protocol.launch import RankLaunch
-from splitserve.runtime.launchers.processes import wait_for_parent_to_go
 from splitserve.runtime.rank.control_loop import Rank
+from splitserve.runtime.shutdown import wait_for_parent_to_go
 
 
 def run_rank(launch_json: bytes) -> str:

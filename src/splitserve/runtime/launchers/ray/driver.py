@@ -18,8 +18,8 @@ from typing import TYPE_CHECKING
 import msgspec
 
 from splitserve.errors import ConfigError, SplitserveError
-from splitserve.runtime.launchers.processes import wait_for_parent_to_go
 from splitserve.runtime.launchers.ray import messages
+from splitserve.runtime.shutdown import wait_for_parent_to_go
 
 if TYPE_CHECKING:
     from splitserve.runtime.launchers.ray.job import RayJob
