@@ -12,7 +12,7 @@ from splitserve.models.weights import WeightLoader
 from splitserve.protocol.launch import RankLaunch
 from splitserve.protocol.rank_messages import LoadedWeights
 from splitserve.protocol.step import SamplerOutput, StepPlan
-from splitserve.worker.kv.transfer import RankKv
+from splitserve.worker.kv.transfer import RankKV
 from splitserve.worker.sampling.sampler import NO_OUTPUTS, Sampler, StepOutputs
 
 
@@ -33,7 +33,7 @@ class _Threaded(Protocol):
 class Worker(Generic[ArrayT]):
     shard: Shard
     backend: Backend[ArrayT]
-    kv: RankKv
+    kv: RankKV
     pipeline: Pipeline[ArrayT]
     sampler: Sampler = field(default_factory=Sampler)
     weights: LoadedWeights | None = None  # known once all has loaded
@@ -70,15 +70,15 @@ class Worker(Generic[ArrayT]):
 
 
 def describe(launch: RankLaunch) -> tuple[ModelSetup, WeightLoader]:
-    settings = launch.instance
-    model = settings.model.spec
-    shard = shard_of(model, settings.layout, launch.rank)
+    config = launch.instance
+    model = config.model.spec
+    shard = shard_of(model, config.layout, launch.rank)
     setup = ModelSetup(
         model=model,
         shard=shard,
-        dtype=settings.dtype,
-        block_size=settings.cache.block_size,
-        max_model_len=settings.max_model_len,
-        scheduler=settings.scheduler,
+        dtype=config.dtype,
+        block_size=config.cache.block_size,
+        max_model_len=config.max_model_len,
+        scheduler=config.scheduler,
     )
-    return setup, partial(open_weights, settings.model)
+    return setup, partial(open_weights, config.model)

@@ -54,13 +54,10 @@ def address_of(listener: socket.socket) -> Address:
     return Address(*listener.getsockname()[:2])
 
 
-def listen_local() -> tuple[socket.socket, str]:
-    """A Unix socket and its name. It is abstract, so no file is left behind."""
-    name = f"splitserve-{secrets.token_hex(12)}"
-    listener = socket.socket(socket.AF_UNIX)
-    listener.bind("\0" + name)
-    listener.listen(_BACKLOG)
-    return listener, name
+def listen_local(name: str | None = None) -> tuple[socket.socket, str]:
+    """A Unix socket and its name, by default random. It is abstract, so no file is left behind."""
+    name = name or f"splitserve-{secrets.token_hex(12)}"
+    return socket.create_server("\0" + name, family=socket.AF_UNIX, backlog=_BACKLOG), name
 
 
 @contextlib.contextmanager
@@ -78,6 +75,11 @@ def _cause(error: OSError) -> str:
     if isinstance(error, ssl.SSLError):
         return tls.describe(error)
     return error.strerror or ("timed out" if isinstance(error, TimeoutError) else str(error))
+
+
+def encode_frame(value: object) -> bytes:
+    payload = msgspec.msgpack.encode(value)
+    return FRAME_HEADER.pack(len(payload)) + payload
 
 
 def frame_size(header: bytes | bytearray, limit_bytes: int) -> int:
@@ -126,27 +128,14 @@ class PeerConnection:
         with connection.closed_on_error():
             connection._arm()
             sock.connect("\0" + address if isinstance(address, str) else tuple(address))
-            wants_tls = not trust_network and _is_beyond_loopback(sock)
-            caller = handshake.CallerHandshake(token, wants_tls=wants_tls)
-            connection.send(caller.respond(connection.read(handshake.GREETING_BYTES)))
-            caller.check(connection.read(handshake.VERDICT_BYTES))
-            if caller.uses_tls:
-                connection._start_tls(token, is_caller=True)
+            if connection._shake_hands(token, is_caller=True, trust_network=trust_network):
                 stated = connection.read(tls.ADDRESS_BYTES)
                 if not (allow_forwarding or isinstance(address, str)):
                     tls.check_address(stated, address)
         return connection
 
     def challenge(self, token: str, *, trust_network: bool = False) -> None:
-        wants_tls = not trust_network and _is_beyond_loopback(self.socket)
-        listener = handshake.ListenerHandshake(token, wants_tls=wants_tls)
-        self.send(listener.greeting)
-        trusted, verdict = listener.judge(self.read(handshake.RESPONSE_BYTES))
-        self.send(verdict)
-        if not trusted:
-            raise PeerError("the caller does not know the cluster token")
-        if listener.uses_tls:
-            self._start_tls(token, is_caller=False)
+        if self._shake_hands(token, is_caller=False, trust_network=trust_network):
             self.send(tls.encode_address(address_of(self.socket)))
 
     def send(self, data: bytes | memoryview) -> None:
@@ -172,17 +161,12 @@ class PeerConnection:
         self.read_into(memoryview(buffer))
         return bytes(buffer)
 
-    def send_frame(self, payload: bytes) -> None:
-        self.send(FRAME_HEADER.pack(len(payload)) + payload)
-
-    def read_frame(self) -> bytes:
-        return self.read(frame_size(self.read(FRAME_HEADER.size), _MAX_FRAME_BYTES))
-
     def send_value(self, value: object) -> None:
-        self.send_frame(msgspec.msgpack.encode(value))
+        self.send(encode_frame(value))
 
     def read_value(self, kind: Any) -> Any:
-        return decode_frame(msgspec.msgpack.Decoder(kind), self.read_frame())
+        frame = self.read(frame_size(self.read(FRAME_HEADER.size), _MAX_FRAME_BYTES))
+        return decode_frame(msgspec.msgpack.Decoder(kind), frame)
 
     def send_fd(self, fd: int) -> None:
         self._arm()
@@ -212,12 +196,24 @@ class PeerConnection:
             self.close()
             raise
 
-    def _start_tls(self, token: str, *, is_caller: bool) -> None:
+    def _shake_hands(self, token: str, *, is_caller: bool, trust_network: bool) -> bool:
+        """Returns whether the connection is now under TLS."""
+        wants_tls = not trust_network and _is_beyond_loopback(self.socket)
+        part = handshake.as_caller if is_caller else handshake.as_listener
+        exchange = part(token, self.send, wants_tls=wants_tls)
+        try:
+            size = next(exchange)
+            while True:
+                size = exchange.send(self.read(size))
+        except StopIteration as end:
+            if not end.value:
+                return False
         self.socket = secured = tls.context(token, is_caller=is_caller).wrap_socket(
             self.socket, server_side=not is_caller, do_handshake_on_connect=False
         )
         self._arm()
         secured.do_handshake()
+        return True
 
     def _send_records(self, data: memoryview) -> None:
         # OpenSSL writes each record by itself. Corked, they leave in full-sized segments.
