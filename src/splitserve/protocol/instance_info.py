@@ -29,7 +29,7 @@ class GpuReach(msgspec.Struct, frozen=True, kw_only=True):
     out_of_reach: tuple[str, ...]  # of the GPUs that it sees, those with no peer-to-peer access
 
 
-class KvEndpoint(msgspec.Struct, frozen=True, kw_only=True):
+class KVEndpoint(msgspec.Struct, frozen=True, kw_only=True):
     """Where one rank's pool can be read."""
 
     machine: str  # equal where two processes can share memory
@@ -57,11 +57,11 @@ class InstanceInfo(msgspec.Struct, frozen=True, kw_only=True):
     max_num_seqs: int
     pids: list[int]  # by rank
     transports: tuple[str, ...]  # by which it will read KV, best first
-    endpoints: list[KvEndpoint]  # by rank
+    endpoints: list[KVEndpoint]  # by rank
     cores: SharedCores | None = None
 
 
-def obstacle(transport: str, ours: KvEndpoint, theirs: KvEndpoint) -> str | None:
+def obstacle(transport: str, ours: KVEndpoint, theirs: KVEndpoint) -> str | None:
     """Why our rank can't read theirs that way."""
     if transport not in theirs.addresses:
         return "the two have different --transport settings"

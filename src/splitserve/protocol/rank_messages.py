@@ -5,7 +5,7 @@ from typing import NamedTuple
 import msgspec
 
 from splitserve.config.network import Address
-from splitserve.protocol.instance_info import KvEndpoint, SharedCores
+from splitserve.protocol.instance_info import KVEndpoint, SharedCores
 from splitserve.protocol.launch import RankId
 from splitserve.protocol.step import RankCommand, SamplerOutput
 
@@ -42,7 +42,7 @@ class Loaded(_TaggedRankMessage, frozen=True):
     backend: str
     kv_format: str
     num_blocks: int
-    endpoint: KvEndpoint
+    endpoint: KVEndpoint
     weights: LoadedWeights
     shared_cores: SharedCores | None = None
 

@@ -17,7 +17,7 @@ from splitserve.config.scheduler import SchedulerConfig
 from splitserve.errors import ConfigError
 from splitserve.models.loader.source import find_model
 from splitserve.models.sharding import shard_of
-from splitserve.protocol.instance_info import GpuReach, KvEndpoint
+from splitserve.protocol.instance_info import GpuReach, KVEndpoint
 from splitserve.runtime.resolve_config import resolve_config
 from splitserve.runtime.resources import gpus
 from splitserve.runtime.resources.gpus import Gpus, place_on_gpus
@@ -221,7 +221,7 @@ def pair(transports, **theirs):
             role=role,
             layout=Layout(),
             transports=transports,
-            endpoints=[KvEndpoint(machine="m", addresses=dict.fromkeys(transports, "x"), gpu=gpu)],
+            endpoints=[KVEndpoint(machine="m", addresses=dict.fromkeys(transports, "x"), gpu=gpu)],
         )
         for role, gpu in (("prefill", msgspec.structs.replace(ours, **theirs)), ("decode", ours))
     ]

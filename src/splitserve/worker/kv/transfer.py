@@ -7,7 +7,7 @@ from typing import Protocol
 from splitserve.errors import PeerError, UnmappableError
 from splitserve.models.sharding import Overlap, Shard, reshard
 from splitserve.models.spec import ModelSpec
-from splitserve.protocol.instance_info import GpuReach, InstanceInfo, KvEndpoint, obstacle
+from splitserve.protocol.instance_info import GpuReach, InstanceInfo, KVEndpoint, obstacle
 from splitserve.protocol.kv_pool import PoolShape
 from splitserve.protocol.rank_messages import HandshakeDone, PullDone
 from splitserve.protocol.step import PullKV, StepPlan
@@ -48,7 +48,7 @@ class RankKV:
         self._model, self._shard, self._transports = model, shard, transports
         self.memory = memory
         addresses = {name: t.address for name, t in transports.items() if t.address}
-        self.endpoint = KvEndpoint(machine=machine_id(), addresses=addresses, gpu=gpu)
+        self.endpoint = KVEndpoint(machine=machine_id(), addresses=addresses, gpu=gpu)
         self._first_spare = memory.shape.blocks - handshake.SPARE_BLOCKS
         self.num_blocks = self._first_spare // len(model.cache_groups)  # as `CacheConfig` counts
         self._passed_over: set[str] = set()  # addresses that failed where another transport worked
@@ -122,7 +122,7 @@ class RankKV:
                 logger.warning("KV from %s is staged through host memory: %s", source.id, error)
         raise PeerError(f"no transport reaches {source.id} rank {rank}")
 
-    def _choices(self, theirs: KvEndpoint) -> list[str]:
+    def _choices(self, theirs: KVEndpoint) -> list[str]:
         names = [name for name in self._transports if not obstacle(name, self.endpoint, theirs)]
         return [name for name in names if theirs.addresses[name] not in self._passed_over]
 

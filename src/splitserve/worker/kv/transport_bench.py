@@ -11,7 +11,7 @@ import numpy as np
 
 from splitserve.config.network import Address, Network
 from splitserve.errors import ConfigError, PeerError, SplitserveError
-from splitserve.protocol.instance_info import KvEndpoint, obstacle
+from splitserve.protocol.instance_info import KVEndpoint, obstacle
 from splitserve.protocol.kv_pool import PoolShape
 from splitserve.transport.base import PageRange, Pool, Transport
 from splitserve.transport.memory import HostPool, machine_id
@@ -70,7 +70,7 @@ def serve_pools(end: BenchEndpoint, listener: socket.socket) -> Server:
             with end.open(request.shape) as (pool, transport):
                 _fill(pool, PageRange.whole(request.shape), block_contents)
                 addresses = {end.transport: transport.address or ""}
-                connection.send_value(KvEndpoint(machine=machine_id(), addresses=addresses))
+                connection.send_value(KVEndpoint(machine=machine_id(), addresses=addresses))
                 connection.wait_for_close()
         except SplitserveError as error:
             connection.send_value(str(error))
@@ -89,10 +89,10 @@ def remote_pool(end: BenchEndpoint, target: Address, shape: PoolShape) -> Iterat
     with contextlib.closing(connection):
         with blaming(action):
             connection.send_value(_PoolRequest(end.transport, shape))
-            theirs: KvEndpoint | str = connection.read_value(KvEndpoint | str)
+            theirs: KVEndpoint | str = connection.read_value(KVEndpoint | str)
             if isinstance(theirs, str):
                 raise PeerError(theirs)
-        ours = KvEndpoint(machine=machine_id(), addresses=theirs.addresses)
+        ours = KVEndpoint(machine=machine_id(), addresses=theirs.addresses)
         if end.transport != "cuda-ipc" and (why := obstacle(end.transport, ours, theirs)):
             raise ConfigError(f"--transport {end.transport} can't reach {target}: {why}")
         yield theirs.addresses[end.transport]
