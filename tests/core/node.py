@@ -57,7 +57,7 @@ class Limits:
     pipeline_stages: int = 1
     enable_prefix_caching: bool = True
     async_scheduling: bool = False
-    min_tapered_tokens: int = 256
+    min_last_chunk_tokens: int = 256
     windows: tuple[int | None, ...] = (None,)  # of the model's cache groups
 
     def build(self):

@@ -60,7 +60,7 @@ def random_world(seed):
             pipeline_stages=stages,
             enable_prefix_caching=draw.random() < 0.8,
             async_scheduling=stages == 1 and draw.random() < 0.5,
-            min_tapered_tokens=2,
+            min_last_chunk_tokens=2,
             windows=windows,
         )
 

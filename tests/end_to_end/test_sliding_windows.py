@@ -2,6 +2,11 @@
 
 import pytest
 
+from splitserve.config.engine import EngineConfig
+from splitserve.models.footprint import kv_token_bytes
+from splitserve.models.loader.source import find_model
+from splitserve.models.sharding import shard_of
+from splitserve.runtime.resolve_config import resolve_config
 from testkit.checkpoints import make_model, random_prompt
 from testkit.oracle import oracle
 from tests.end_to_end.test_layouts import layouts
@@ -47,3 +52,11 @@ def test_cache_groups_cross_unlike_layouts_and_outlast_preemption(hybrid, pairin
         status = engine.clean_status()
     assert (status.handoffs.completed, status.handoffs.failed) == (len(prompts), 0)
     assert status.instances[-1].preemptions > 0
+
+
+def test_the_stages_of_a_pipeline_keep_to_the_swap_space_together(hybrid):
+    config = EngineConfig(hybrid, mode="colocated", pipeline_parallel_size=3, swap_space=0.25)
+    [instance] = resolve_config(config, model := find_model(hybrid), config.instance_roles())
+    shards = [shard_of(model.spec, instance.layout, rank) for rank in range(3)]
+    token_bytes = sum(kv_token_bytes(model.spec, instance.dtype, shard) for shard in shards)
+    assert 0.24 < instance.cache.swap_blocks * 16 * token_bytes / 2**30 <= 0.25

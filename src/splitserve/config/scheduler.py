@@ -1,4 +1,4 @@
-"""How much an instance takes on at once."""
+"""How much an instance takes on at once. `runtime/resolve_config.py` fills in the defaults."""
 
 import msgspec
 
@@ -12,7 +12,9 @@ class SchedulerConfig(msgspec.Struct, frozen=True, kw_only=True):
     max_context_tokens: int | None = None  # known tokens of a batch; one sequence may pass it
     pipeline_stages: int = 1
     async_scheduling: bool = False  # plan a step before the last one's tokens are known
-    min_tapered_tokens: int = 256  # of a hand-off's last chunk; a shorter one computes too slowly
+    min_last_chunk_tokens: int = (
+        256  # of a hand-off's last chunk; a shorter one computes too slowly
+    )
 
     @property
     def max_steps_in_flight(self) -> int:

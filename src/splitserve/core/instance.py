@@ -80,7 +80,8 @@ class Instance:
             case messages.Claim(_, transfer_token_s):
                 costs = self._learner.costs_on(self._threads)
                 prefill_token_s = costs.prefill_token_s if costs else 0.0
-                self.scheduler.tapers = transfer_token_s > _SLOW_LINK * prefill_token_s
+                is_slow = transfer_token_s > _SLOW_LINK * prefill_token_s
+                self.scheduler.shrinks_last_chunks = is_slow
                 self._leases.claim(sender, message, now)
             case messages.Release(attempt) if self._leases.release(sender, message, now):
                 self._end(attempt, now)
@@ -330,7 +331,7 @@ class Instance:
                 self._leases.drop_youngest_kept(now)
 
     def _check_quarantine(self, now: float) -> None:
-        """Too many is half of the pool, or enough to keep the next request from ever fitting."""
+        """Restart if quarantined blocks fill half of the pool, or keep the next request out."""
         scheduler, held = self.scheduler, self._receiver.quarantined
         size, waiting = self.kv.pool.size, scheduler.waiting
         needed = self.kv.blocks_for([len(waiting[0].tokens) + 1]) if waiting else 0

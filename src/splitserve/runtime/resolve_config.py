@@ -8,12 +8,12 @@ from splitserve.config.device import BackendName, DeviceName, TransportName
 from splitserve.config.engine import EngineConfig
 from splitserve.config.model import DType
 from splitserve.config.network import LIBRARIES
-from splitserve.config.parallel import Role
+from splitserve.config.parallel import Layout, Role
 from splitserve.config.scheduler import SchedulerConfig
 from splitserve.config.timeouts import TimeoutConfig
 from splitserve.errors import ConfigError
 from splitserve.models.footprint import kv_token_bytes
-from splitserve.models.sharding import check_layout
+from splitserve.models.sharding import check_layout, shard_of
 from splitserve.models.spec import ModelSource
 from splitserve.protocol.launch import InstanceConfig
 from splitserve.runtime.resources.cgroups import find_memory
@@ -67,7 +67,11 @@ def resolve_for_device(
     """Looks for no device, library or limit, so it also serves for simulated hardware."""
     spec = model.spec
     dtype = _dtype(config, model, backend)
-    token_bytes = kv_token_bytes(spec, dtype)
+    # With several cache groups, a pipeline's stages together can need more than one stage would.
+    token_bytes = max(
+        sum(kv_token_bytes(spec, dtype, shard_of(spec, Layout(1, pp), n)) for n in range(pp))
+        for pp in {config.layout(role).pp for role in roles.values()}
+    )
     max_model_len = length_limit(config, model)
     pool_tokens = config.kv_cache_tokens
     if pool_tokens is None and device == "cpu":

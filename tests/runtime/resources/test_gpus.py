@@ -23,6 +23,7 @@ from splitserve.runtime.resources import gpus
 from splitserve.runtime.resources.gpus import Gpus, place_on_gpus
 from splitserve.runtime.router.transport_check import transports_in_use
 from splitserve.worker.kv import sizing
+from testkit.checkpoints import make_model
 from tests.backends.cuda.shapes import LLAMA_8B, llama_8b
 
 GIB = 1 << 30
@@ -286,3 +287,12 @@ def test_a_gpu_that_others_have_filled_is_refused_before_the_weights_are_read():
     sizing.check_weights_fit(setup, share, 16 * GIB)
     with pytest.raises(ConfigError, match=r"need 29\.9 GiB, and only 16\.0 GiB"):
         sizing.check_weights_fit(replace(setup, dtype="float32"), share, 16 * GIB)
+
+
+@pytest.mark.parametrize("full_layers", [8, 4, 6])
+def test_a_pool_fills_its_budget_however_many_cache_groups_there_are(tmp_path, full_layers):
+    sliding = {"use_sliding_window": True, "sliding_window": 16, "max_window_layers": full_layers}
+    model = find_model(make_model(tmp_path, "qwen2", num_hidden_layers=8, **sliding)).spec
+    setup, budget = setup_of(model), sizing.GpuMemoryBudget(80 * GIB, 0.9, 1)
+    pool = setup.pool_shape(sizing.pool_blocks(setup, budget, 0, None))
+    assert 70 * GIB < pool.size_bytes < budget.size_bytes

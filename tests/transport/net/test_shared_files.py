@@ -16,7 +16,7 @@ TOKEN = "a token for tests"
 STUCK_MAKER = f"""
 import sys, time
 from splitserve.transport.net import shared_files
-shared_files._BEAT_S = 0.05
+shared_files._HEARTBEAT_S = 0.05
 def make():
     print("half-way", flush=True)
     time.sleep(120)

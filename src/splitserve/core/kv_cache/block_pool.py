@@ -16,7 +16,7 @@ class BlockPool:
     def __init__(self, size: int) -> None:
         self.size = size
         self._references: dict[int, int] = {}
-        # Blank blocks go before untouched ones, since host memory is committed as it is written.
+        # Freed blocks go before never-used ones, since host memory is committed as it is written.
         self._blank: list[int] = []
         self._touched = 0
         self._evictable: OrderedDict[int, None] = OrderedDict()
@@ -89,7 +89,7 @@ class BlockPool:
         elif self._touched < self.size:
             block = self._touched
             self._touched += 1
-        else:
+        else:  # evict the least recently used
             block, _ = self._evictable.popitem(last=False)
             self._unpublish(block)
         self._references[block] = 1

@@ -1,9 +1,9 @@
 """Continuous batching: each step closes some of the gap between known and computed tokens.
 
 Sequences are admitted in the queue's order, with room for all their known tokens, so only decoding
-can run out of blocks. Then the youngest of the least urgent gives way, to swap if it fits there,
-and rejoins the queue. A client that holds more than its fair share gives way first, also to those
-that wait. A block that a step in flight may touch is not released until that step is done.
+can run out of blocks. Then the newest sequence of the lowest priority is preempted, to swap if it
+fits there. A client with more than its fair share is preempted first, even for one that only waits.
+A block that a step in flight may touch is not released until that step is done.
 
 With objectives, prompts that can still be on time go before those that can't, and a step gives
 prompts only the time that `SLOScheduler` allows. Neither applies to a sequence that is overdue.
@@ -46,7 +46,7 @@ class _Step:
     releases: list[int] = field(default_factory=list)
     time_budget: PrefillBudget | None = None
     short_of_blocks: bool = False
-    draining: set[Sequence] = field(default_factory=set)  # left out, to be preempted once idle
+    to_preempt: set[Sequence] = field(default_factory=set)  # left out until no step holds them
 
 
 class Scheduler:
@@ -58,7 +58,7 @@ class Scheduler:
         self.delays = DelayBound(self.queue, config.max_num_batched_tokens)
         self.receiving: set[Sequence] = set()
         self.running: list[Sequence] = []  # by priority, and then oldest first
-        self.tapers = False  # the link is slow, so a hand-off's last chunks are made shorter
+        self.shrinks_last_chunks = False  # of a hand-off, because the link is slow
         self.slo: SLOScheduler | None = None
         self.threads = 0  # for the next step; 0: the ranks' own
         self.leased: Callable[[], list[Sequence]] = list  # finished prompts that still hold blocks
@@ -90,7 +90,7 @@ class Scheduler:
         if sequence.deadline_class is DeadlineClass.ON_TIME and not sequence.is_scoring:
             sequence.likely_cached = self.kv.cached_tokens(sequence)
         self.delays.arrived(sequence)
-        # A choice that has waited for its prompt takes it before the pool can reuse it.
+        # With n > 1, children go first, before their parent's prompt can be evicted.
         self.queue.add(sequence, has_had_turn=sequence.is_child)
 
     def remove(self, sequence: Sequence) -> None:
@@ -186,7 +186,7 @@ class Scheduler:
                 and step.budget > 1
                 and stream.scheduled < stream.capacity
                 and len(chunks) + 1 < config.max_num_seqs
-                and stream not in step.draining
+                and stream not in step.to_preempt
             ):
                 chunks.append(stream.schedule(1))
                 step.sequences.append(stream)
@@ -269,7 +269,7 @@ class Scheduler:
         if (
             not step.budget
             or sequence.status is not SequenceStatus.RUNNING
-            or sequence in step.draining
+            or sequence in step.to_preempt
         ):
             return
         context = step.context + len(sequence.tokens)
@@ -280,8 +280,8 @@ class Scheduler:
 
     def _schedule(self, sequence: Sequence, step: _Step) -> None:
         count = min(sequence.gap(self.config.async_scheduling), step.budget)
-        if self.tapers and sequence.hands_off:
-            count = min(count, self._tapered(sequence))
+        if self.shrinks_last_chunks and sequence.hands_off:
+            count = min(count, self._shrunk_chunk(sequence))
         chunks = step.plan.chunks
         free_rows = self.config.max_logit_rows - len(chunks) - step.extra_rows
         if sequence.is_scoring:
@@ -301,10 +301,10 @@ class Scheduler:
             self.queue.discard(sequence)
             sequence.delay_s = 0.0
 
-    def _tapered(self, sequence: Sequence) -> int:
+    def _shrunk_chunk(self, sequence: Sequence) -> int:
         """Halve the last chunks: the transfer of each then overlaps the next one's compute."""
         gap = sequence.gap()
-        least = max(self.config.min_tapered_tokens, len(sequence.tokens) // 8)
+        least = max(self.config.min_last_chunk_tokens, len(sequence.tokens) // 8)
         return gap - gap // 2 if gap // 2 >= least else gap
 
     def _make_room(self, sequence: Sequence, step: _Step) -> bool:
@@ -326,7 +326,7 @@ class Scheduler:
     def _preempt(self, victim: Sequence, step: _Step) -> bool:
         """False if it must first leave the steps in flight."""
         if victim.last_step >= self.steps_done:
-            step.draining.add(victim)
+            step.to_preempt.add(victim)
             return False
         self.counters.preemptions += 1
         computed, swapped = victim.computed, self.kv.swap_out(victim, step.plan)

@@ -35,7 +35,7 @@ def load_costs(profile: str, config: EngineConfig, model: ModelSource) -> Costs:
             f"--device is {config.device}, but {profile} is for {costs.hardware.name}"
         )
     if windows := [group.spec.window for group in model.spec.cache_groups if group.spec.window]:
-        note = f"attention's window is left out, so contexts past {min(windows):,} tokens cost less"
+        note = f"contexts past the window of {min(windows):,} tokens take less time than predicted"
         costs = dataclasses.replace(costs, notes=(*costs.notes, note))
     return costs
 

@@ -55,7 +55,7 @@ def pool_blocks(
 ) -> int:
     """`working_bytes` is what torch needs beside the weights and the pool, as measured."""
     used_bytes = weight_bytes(setup) + working_bytes + _runtime_bytes(setup.shard.layout)
-    block_bytes = setup.pool_shape(1).block_bytes
+    block_bytes = setup.pool_shape(1).size_bytes  # one for each cache group
     blocks = (budget.size_bytes - used_bytes) // block_bytes
     if blocks < 2:
         raise _does_not_fit(setup, budget, working_bytes)

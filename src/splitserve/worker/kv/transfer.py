@@ -1,4 +1,7 @@
-"""One rank's KV: the memory that holds it, and the ways in which a peer's reaches it."""
+"""One rank's KV: the memory that holds it, and the ways in which a peer's reaches it.
+
+`reshard` in `models/sharding.py` says which of a peer's pages are this rank's.
+"""
 
 import logging
 from collections.abc import Callable, Mapping
@@ -49,8 +52,9 @@ class RankKV:
         self.memory = memory
         addresses = {name: t.address for name, t in transports.items() if t.address}
         self.endpoint = KVEndpoint(machine=machine_id(), addresses=addresses, gpu=gpu)
-        self._first_spare = memory.shape.blocks - handshake.SPARE_BLOCKS
-        self.num_blocks = self._first_spare // len(model.cache_groups)  # as `CacheConfig` counts
+        groups = len(model.cache_groups)
+        self.num_blocks = (memory.shape.blocks - handshake.SPARE_BLOCKS) // groups  # for each
+        self._first_spare = self.num_blocks * groups  # where peers work out that it is
         self._passed_over: set[str] = set()  # addresses that failed where another transport worked
         if transports:
             shape = memory.shape
