@@ -7,6 +7,7 @@ import torch
 from splitserve.backends.cuda import packing
 from splitserve.backends.cuda.kernels.matmul import WIDENING_TOKENS, PackedMatmul
 from splitserve.models.weights import GroupQuantized
+from tests.backends.cuda.shapes import SHARED_BYTES
 from tests.backends.synthetic import Packing, dense
 from tests.support.devices import make_device
 
@@ -59,6 +60,12 @@ def test_every_size_of_batch_gets_the_same_result(device, form, dtype):
 def test_a_shard_may_cut_groups_and_its_inputs_be_split_unevenly(device, form):
     device.processors = 132
     check(device, columns(matrix_of(FORMS[form], 20, 2000), slice(75, 1200)), torch.float32, [3])
+
+
+@pytest.mark.parametrize("form", ["int4", "int4-scattered", "int8"])
+def test_a_gpu_without_wgmma_gets_the_same_result(device, form):
+    device.shared_bytes = SHARED_BYTES[89]
+    check(device, matrix_of(FORMS[form], 70, 150), torch.bfloat16, (1, 130))
 
 
 def test_matrices_are_packed_a_few_rows_at_a_time(device, monkeypatch):

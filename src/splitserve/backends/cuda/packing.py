@@ -28,7 +28,7 @@ _CODES_AT_ONCE = 1 << 25
 class DeviceMatrix:
     bits: int
     inputs: int  # before padding
-    codes: Tensor  # uint8 [slices, outputs, unit]
+    codes: Tensor  # uint8 [slices, outputs, unit], each unit in the order of `_interleaved`
     # int32 [groups, outputs]: a float32 scale with the zero point in place of its last nine bits.
     # Those are clear in any scale that was stored in 16 bits.
     words: Tensor
@@ -69,7 +69,7 @@ def pack(matrices: Sequence[GroupQuantized], place: torch.device) -> DeviceMatri
     return DeviceMatrix(
         bits=bits,
         inputs=len(groups),
-        codes=_packed_codes(matrices, to_device(order.clip(0)), unit),
+        codes=_packed_codes(matrices, to_device(_interleaved(order.clip(0), unit)), unit),
         words=to_device(scale_bits & ~ZERO_MASK | zeros),
         scales=to_device(scales) if (scale_bits & ZERO_MASK).any() else None,
         order=None if is_in_order else to_device(order),
@@ -84,6 +84,14 @@ def _widest_unit(counts: NDArray[np.intp]) -> int:
     padded = {unit: (-(-counts // unit)).sum() * unit for unit in _UNITS}
     allowed = _SPARE_FOR_A_WIDER_UNIT * min(padded.values())
     return next(unit for unit in _UNITS if padded[unit] <= allowed)
+
+
+def _interleaved(order: NDArray[np.int32], unit: int) -> NDArray[np.int32]:
+    """Four threads share a row of a matrix unit's operand, and take two inputs each in turn.
+
+    So each gets a quarter of a unit's bytes in one load, with a pair in bytes 0 and 2, or 1 and 3.
+    """
+    return order.reshape(-1, unit // 16, 2, 4, 2).transpose(0, 3, 1, 4, 2).ravel()
 
 
 def _packed_codes(matrices: Sequence[GroupQuantized], order: Tensor, unit: int) -> Tensor:

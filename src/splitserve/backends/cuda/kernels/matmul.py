@@ -1,7 +1,12 @@
 """Matmuls with packed weights, laid out as `packing.py` says.
 
-A program widens a unit of weights in its registers and multiplies it at once. The weights are the
-left operand, which Hopper takes from registers, and which leaves the narrow side to a small batch.
+A program widens a unit of codes in its registers and multiplies it at once. The codes are the left
+operand, which Hopper takes from registers, and which leaves the narrow side to a small batch.
+
+The scale goes on a unit's sums, not on its weights. That rounds nothing, and is less work for a
+small batch. It also makes Hopper finish each `wgmma` within its turn of the loop: if one is left
+running, ptxas before 13.3 either serialises them all or overwrites the registers that it reads.
+
 Few tokens give too few programs to fill a GPU, so the inputs are then split between several, and
 a second kernel adds their sums in a fixed order.
 
@@ -31,8 +36,7 @@ _FEWEST_SPLIT_SLICES = 2
 
 
 @triton.jit
-def _unit_weights(
-    packed: tl.tensor,
+def _scale_and_zero(
     unit: tl.tensor,
     output: tl.tensor,
     outputs: tl.tensor,
@@ -40,10 +44,8 @@ def _unit_weights(
     scales: tl.tensor,
     unit_groups: tl.tensor,
     GROUP_UNITS: tl.constexpr,
-    BITS: tl.constexpr,
-    PART: tl.constexpr,
-) -> tl.tensor:
-    """Float32 `[outputs, unit]`, from that `PART` of each of the bytes `packed`."""
+) -> tuple[tl.tensor, tl.tensor]:
+    """Of one unit, as columns: float32 and int32."""
     group = unit // GROUP_UNITS if unit_groups is None else tl.load(unit_groups + unit)
     at = group * outputs + output
     word = tl.load(words + at, mask=output < outputs, other=0)
@@ -51,10 +53,59 @@ def _unit_weights(
         scale = (word & ~_ZERO_MASK).to(tl.float32, bitcast=True)
     else:
         scale = tl.load(scales + at, mask=output < outputs, other=0.0)
-    # Under this exponent an integer reads as 2**23 plus itself. A conversion is much slower.
-    code = packed.to(tl.int32) >> (PART * BITS) & ((1 << BITS) - 1) | 0x4B000000
-    zero = (word & _ZERO_MASK | 0x4B000000).to(tl.float32, bitcast=True)
-    return (code.to(tl.float32, bitcast=True) - zero[:, None]) * scale[:, None]
+    return scale[:, None], (word & _ZERO_MASK)[:, None]
+
+
+@triton.jit
+def _halves(
+    pairs: tl.tensor, MASK: tl.constexpr, EXPONENT: tl.constexpr, INTERPRETED: tl.constexpr
+) -> tl.tensor:
+    """`half & MASK | EXPONENT` for both halves of each int32, along a new last axis."""
+    if INTERPRETED:
+        return tl.join(pairs.to(tl.int16), (pairs >> 16).to(tl.int16)) & MASK | EXPONENT
+    # one instruction, where the compiler would take four
+    low, high = tl.inline_asm_elementwise(
+        "{ .reg .b32 both; lop3.b32 both, $2, $3, $4, 0xEA; mov.b32 {$0, $1}, both; }",
+        "=h,=h,r,r,r",
+        [pairs, tl.full([], MASK * 0x10001, tl.int32), tl.full([], EXPONENT * 0x10001, tl.int32)],
+        (tl.int16, tl.int16),
+        is_pure=True,
+        pack=1,
+    )
+    return tl.join(low, high)
+
+
+@triton.jit
+def _centered(
+    packed: tl.tensor,
+    zero: tl.tensor,
+    BITS: tl.constexpr,
+    PART: tl.constexpr,
+    DTYPE: tl.constexpr,
+    FOURS: tl.constexpr,
+    INTERPRETED: tl.constexpr,
+) -> tl.tensor:
+    """`[outputs, unit]`: that `PART` of each byte of the int32s `packed`, less `zero`.
+
+    Every `DTYPE` holds the result exactly. Under the right exponent an integer reads as a power of
+    two plus itself, which is much quicker than a conversion.
+    """
+    MASK: tl.constexpr = (1 << BITS) - 1
+    pairs = tl.join(packed >> (PART * BITS), packed >> (PART * BITS + 8))
+    if tl.float32 == DTYPE or (tl.bfloat16 == DTYPE and BITS == 8):
+        codes = tl.join(pairs, pairs >> 16) & MASK | 0x4B000000
+        offset = (zero | 0x4B000000).to(tl.float32, bitcast=True)
+    else:
+        EXPONENT: tl.constexpr = 0x4300 if tl.bfloat16 == DTYPE else 0x6400
+        codes = _halves(pairs, MASK, EXPONENT, INTERPRETED)
+        offset = (zero | EXPONENT).to(tl.int16).to(DTYPE, bitcast=True)
+    # Neither order moves anything on the GPU that it is for: each code stays in its thread.
+    codes = codes.reshape(packed.shape[0], 4, packed.shape[1] // 4, 2, 2)
+    codes = codes.permute(0, 2, 1, 3, 4) if FOURS else codes.permute(0, 2, 3, 1, 4)
+    codes = codes.reshape(packed.shape[0], packed.shape[1] * 4).to(offset.dtype, bitcast=True)
+    if INTERPRETED:  # it would do bfloat16's arithmetic on the bit patterns
+        return codes.to(tl.float32) - offset.to(tl.float32)
+    return (codes - offset).to(DTYPE)
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -75,31 +126,40 @@ def _multiply(
     UNIT: tl.constexpr,
     TOKENS: tl.constexpr,
     OUTPUTS: tl.constexpr,
-    WIDEN: tl.constexpr,
+    FOURS: tl.constexpr,
+    INTERPRETED: tl.constexpr,
 ) -> None:
+    PARTS: tl.constexpr = 8 // BITS
+    ONE_GROUP: tl.constexpr = unit_groups is None and GROUP_UNITS % PARTS == 0  # in each slice
     # Neighbouring programs take the same weights, so that all but one find them in the cache.
     token = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)
     output = tl.program_id(1) * OUTPUTS + tl.arange(0, OUTPUTS)
     share = (slices - 1) // tl.num_programs(2) + 1
     begin = tl.program_id(2) * share
     within = tl.arange(0, UNIT)
-    tile = codes + output[:, None] * UNIT + within[None, :]
+    tile = codes + output[:, None] * (UNIT // 4) + tl.arange(0, UNIT // 4)[None, :]
     rows = x + token[None, :].to(tl.int64) * inputs
     sums = tl.full([OUTPUTS, TOKENS], 0.0, tl.float32)
     for index in range(begin, tl.minimum(begin + share, slices)):
-        at = tile + tl.cast(index, tl.int64) * outputs * UNIT
+        at = tile + tl.cast(index, tl.int64) * outputs * (UNIT // 4)
         packed = tl.load(at, mask=(output < outputs)[:, None], other=0)
-        for part in tl.static_range(8 // BITS):
-            unit = index * (8 // BITS) + part
+        for part in tl.static_range(PARTS):
+            unit = index * PARTS + part
             column = (unit * UNIT + within)[:, None]
             inside = (token < count)[None, :] & (column < inputs)
             values = tl.load(rows + column, mask=inside, other=0.0)
-            if WIDEN:
-                values = values.to(tl.float32)
-            weights = _unit_weights(
-                packed, unit, output, outputs, words, scales, unit_groups, GROUP_UNITS, BITS, part
-            )
-            sums = tl.dot(weights.to(values.dtype), values, sums, input_precision="ieee")
+            if FOURS:  # the inputs in the order that the codes will have
+                values = values.reshape(UNIT // 16, 2, 4, 2, TOKENS).permute(0, 2, 1, 3, 4)
+                values = values.reshape(UNIT, TOKENS)
+            if part == 0 or not ONE_GROUP:
+                scale, zero = _scale_and_zero(
+                    unit, output, outputs, words, scales, unit_groups, GROUP_UNITS
+                )
+                unscaled = tl.full([OUTPUTS, TOKENS], 0.0, tl.float32)
+            weights = _centered(packed, zero, BITS, part, values.dtype, FOURS, INTERPRETED)
+            unscaled = tl.dot(weights, values.to(weights.dtype), unscaled, input_precision="ieee")
+            if part == PARTS - 1 or not ONE_GROUP:
+                sums += unscaled * scale
     if bias is not None:
         sums += tl.load(bias + output, mask=output < outputs, other=0.0).to(tl.float32)[:, None]
     to = out + (tl.program_id(2) * count + token[None, :]).to(tl.int64) * outputs + output[:, None]
@@ -147,13 +207,14 @@ def _widen(
     output = tl.program_id(1) * OUTPUTS + tl.arange(0, OUTPUTS)
     row = output[:, None].to(tl.int64)
     within = tl.arange(0, UNIT)[None, :]
-    at = codes + (index.to(tl.int64) * outputs + row) * UNIT + within
+    at = codes + (index.to(tl.int64) * outputs + row) * (UNIT // 4) + tl.arange(0, UNIT // 4)
     packed = tl.load(at, mask=row < outputs, other=0)
     for part in tl.static_range(8 // BITS):
         unit = index * (8 // BITS) + part
-        weights = _unit_weights(
-            packed, unit, output, outputs, words, scales, unit_groups, GROUP_UNITS, BITS, part
+        scale, zero = _scale_and_zero(
+            unit, output, outputs, words, scales, unit_groups, GROUP_UNITS
         )
+        weights = _centered(packed, zero, BITS, part, tl.float32, False, False) * scale
         column = unit * UNIT + within
         inside = (row < outputs) & (column < inputs)
         tl.store(out + row * inputs + column, weights.to(out.dtype.element_ty), mask=inside)
@@ -178,12 +239,31 @@ def _reorder(
 
 
 @dataclass(frozen=True)
-class _MatmulTiling:
+class MatmulTiling:
     tokens: int
     outputs: int
     warps: int
     stages: int
     programs_per_processor: int
+
+
+def _has_wgmma(device: Device) -> bool:
+    """Or its successor. Only those GPUs have so much shared memory."""
+    return device.shared_bytes > 200 << 10
+
+
+def tiling_for(
+    device: Device, matrix: DeviceMatrix, count: int, dtype: torch.dtype
+) -> MatmulTiling:
+    # A program's sums live in registers. Without `wgmma` its inputs do too, and float32 has no
+    # matrix units at all.
+    tiles = _TOKEN_TILES[: 1 if dtype.itemsize == 4 else 3 if _has_wgmma(device) else 2]
+    tokens = next((tile for tile in tiles if count <= tile), tiles[-1])
+    # Triton shares the stages between a load and the load that its address comes from.
+    stages = 4 if matrix.unit_groups is None else 7
+    if tokens < _TOKEN_TILES[-1]:
+        return MatmulTiling(tokens, 64, 4, stages, 4 if tokens == _TOKEN_TILES[0] else 2)
+    return MatmulTiling(tokens, 128, 8, stages, 1)
 
 
 def warm_up_counts(most: int) -> list[int]:
@@ -199,7 +279,7 @@ class PackedMatmul:
         self._device, self._matrix, self._bias = device, matrix, bias
         self.inputs = matrix.inputs
         self._arguments: dict[str, Any] = {
-            "codes": matrix.codes,
+            "codes": matrix.codes.view(torch.int32),
             "words": matrix.words,
             "scales": matrix.scales,
             "unit_groups": matrix.unit_groups,
@@ -220,7 +300,7 @@ class PackedMatmul:
 
     def _fused(self, x: Tensor) -> Tensor:
         (count, inputs), (slices, outputs, _) = x.shape, self._matrix.codes.shape
-        tiling = self._tiling(count, x.dtype)
+        tiling = tiling_for(self._device, self._matrix, count, x.dtype)
         tiles = parts(count, tiling.tokens), parts(outputs, tiling.outputs)
         wanted = tiling.programs_per_processor * self._device.processors // (tiles[0] * tiles[1])
         splits = max(1, min(wanted, _MAX_SPLITS, slices // _FEWEST_SPLIT_SLICES))
@@ -233,8 +313,9 @@ class PackedMatmul:
             **self._arguments,
             TOKENS=tiling.tokens,
             OUTPUTS=tiling.outputs,
-            # The interpreter would multiply bfloat16's bit patterns as integers.
-            WIDEN=self._device.interpreted and x.dtype == torch.bfloat16,
+            # Before Hopper, Triton gives a thread four neighbouring inputs, and not two pairs.
+            FOURS=x.dtype.itemsize == 2 and not _has_wgmma(self._device),
+            INTERPRETED=self._device.interpreted,
             num_warps=tiling.warps,
             num_stages=tiling.stages,
         )
@@ -248,14 +329,6 @@ class PackedMatmul:
                 COLUMNS=tile.columns,
             )
         return out
-
-    def _tiling(self, count: int, dtype: torch.dtype) -> _MatmulTiling:
-        # A program's sums live in registers. float32 has no matrix units, and needs more of them.
-        tiles = _TOKEN_TILES if dtype.itemsize == 2 else _TOKEN_TILES[:1]
-        tokens = next((tile for tile in tiles if count <= tile), tiles[-1])
-        if tokens < _TOKEN_TILES[-1]:
-            return _MatmulTiling(tokens, 64, 4, 4, 4 if tokens == _TOKEN_TILES[0] else 2)
-        return _MatmulTiling(tokens, 128, 8, 3 if self._device.shared_bytes > 1 << 17 else 2, 1)
 
     def _reordered(self, x: Tensor, order: Tensor) -> Tensor:
         out, tile = x.new_empty(len(x), len(order)), tile_of(len(order), 1024)
