@@ -2,31 +2,48 @@
 
     load the weights -> `warm_up`, to compile and to measure -> `attach` a KV pool -> steps
 
-A step that only decodes is padded up to the next of a few sizes, each of which has a graph.
+A step is padded up to the next of a few numbers of tokens, each of which has a CUDA graph of the
+layers. Steps that only decode have graphs of their own, with finer sizes and one kernel fewer.
 """
 
-import bisect
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from splitserve.backends.base import ModelSetup
 from splitserve.backends.cuda.device import Device
-from splitserve.backends.cuda.inputs import InputBuffers, Inputs
+from splitserve.backends.cuda.inputs import Inputs
 from splitserve.backends.cuda.kernels.tiles import parts
 from splitserve.backends.cuda.ops import DeviceCollective, TritonOps
 from splitserve.backends.cuda.sampler import DeviceSampler
+from splitserve.config.scheduler import SchedulerConfig
 from splitserve.models.weights import WeightLoader
 from splitserve.protocol.request import Sampling
 from splitserve.protocol.step import PENDING_TOKEN, Chunk, SamplerOutput, SamplingMetadata
 
-_GRAPH_SIZES = (1, 2, 4, *range(8, 64, 8), *range(64, 256, 16), *range(256, 513, 32))
+_DECODE_SIZES = (1, 2, 4, *range(8, 64, 8), *range(64, 256, 16), *range(256, 513, 32))
+# Beyond these, the GPU takes longer over a step than the host does to launch its kernels.
+_MIXED_SIZES = (16, 32, *range(64, 1024, 64), *range(1024, 2049, 128))
 
 
-def graph_sizes(max_sequences: int) -> list[int]:
-    return sorted({min(size, max_sequences) for size in _GRAPH_SIZES})
+class StepSize(NamedTuple):
+    """All that the launches of the layers' kernels depend on."""
+
+    tokens: int
+    has_prefill: bool
+
+    def holds(self, step: "StepSize") -> bool:
+        return self.tokens >= step.tokens and self.has_prefill >= step.has_prefill
+
+
+def graph_sizes(limits: SchedulerConfig) -> list[StepSize]:
+    """A step takes the first that holds it."""
+    decode = {StepSize(min(size, limits.max_chunks), False) for size in _DECODE_SIZES}
+    mixed = {StepSize(min(size, limits.max_num_batched_tokens), True) for size in _MIXED_SIZES}
+    return sorted(decode | mixed)
 
 
 class TritonBackend:
@@ -47,10 +64,11 @@ class TritonBackend:
         self._setup, self._device, self._group = setup, device, group
         self._sampler = DeviceSampler(device, setup.scheduler.max_logit_rows)
         self._ops = TritonOps(setup, device, group, self._sampler.sampled)
-        self._model = self._ops.compile(load_weights())
-        self._inputs = Inputs(device, setup, self._ops.span_tokens)
-        self._sizes = [] if enforce_eager else graph_sizes(setup.scheduler.max_chunks)
-        self._graphs: list[Callable[[], None]] = []
+        self._layers, self._head = self._ops.compile(load_weights())
+        self._inputs = Inputs(device, setup, self._ops.planners)
+        self._decode_tokens = min(each.decode.span_tokens for each in self._ops.planners.values())
+        self._sizes = [] if enforce_eager else graph_sizes(setup.scheduler)
+        self._graphs: dict[StepSize, Callable[[], None]] = {}
         self._placeholders: dict[int, int] = {}  # by sequence, for the token being sampled
         self._pending: list[int] = []  # by row of logits, the step before's placeholder
 
@@ -71,7 +89,10 @@ class TritonBackend:
         )
         peaks = [self._device.peak_bytes(partial(self._dummy_step, sizes)) for sizes in steps]
         # The graphs keep memory of their own, as much as their largest step needs.
-        graph_bytes = peaks[-1] if self._sizes else 0
+        graph_bytes = 0
+        if self._sizes:
+            self._inputs.load([], {}, self._sizes[-1].tokens)
+            graph_bytes = self._device.peak_bytes(partial(self._run_layers, self._sizes[-1]))
         if not self._device.interpreted:
             peaks.append(self._device.peak_bytes(self._ops.weights.warm_up))
         return max(peaks) + graph_bytes
@@ -79,39 +100,45 @@ class TritonBackend:
     def attach(self, pool: Tensor) -> None:
         """`pool` is bytes, shaped as `PoolShape.dims`. The graphs hold its address."""
         self._set_pool(pool)
-        self._inputs.load([], {}, max(self._sizes, default=0))
+        self._inputs.load([], {}, self._sizes[-1].tokens if self._sizes else 0)
         # The largest first, so that the others fit in the memory that it took.
-        self._graphs = [
-            self._device.capture(partial(self._run, self._inputs.on_device(size, size, 0, size)))
+        self._graphs = {
+            size: self._device.capture(partial(self._run_layers, size))
             for size in reversed(self._sizes)
-        ][::-1]
+        }
 
     def forward(self, chunks: Sequence[Chunk], residual: Tensor | None = None) -> Tensor:
-        graph = bisect.bisect_left(self._sizes, len(chunks))
-        has_graph = graph < len(self._graphs) and all(len(c.token_ids) == 1 for c in chunks)
-        step = self._inputs.load(chunks, self._placeholders, self._sizes[graph] if has_graph else 0)
+        counts = [len(chunk.token_ids) for chunk in chunks]
+        step = StepSize(sum(counts), max(counts) > self._decode_tokens)
+        padded = next((size for size in reversed(self._graphs) if size.holds(step)), step)
+        self._inputs.load(chunks, self._placeholders, padded.tokens)
         if self._group and any(chunk.token_ids[-1] == PENDING_TOKEN for chunk in chunks):
             self._group.broadcast(self._sampler.sampled)
         sequences = [chunk.sequence for chunk in chunks for _ in chunk.samples]
         self._pending = [self._placeholders.get(sequence, 0) for sequence in sequences]
         self._placeholders = {sequence: -1 - row for row, sequence in enumerate(sequences)}
-        stream = self._ops.residual[: len(step.token_ids)]
         if residual is not None:
-            stream.copy_(residual)
-        if has_graph:
-            self._graphs[graph]()
+            self._ops.residual[: step.tokens].copy_(residual)
+        if padded in self._graphs:
+            self._graphs[padded]()
         else:
-            self._run(step)
-        return self._ops.logits[: len(sequences)] if self._setup.shard.is_last_stage else stream
+            self._run_layers(step)
+        if self._head is None:
+            return self._ops.residual[: step.tokens]
+        if sequences:
+            self._ops.step = self._inputs.on_device(step.tokens, len(sequences))
+            self._head()
+        return self._ops.logits[: len(sequences)]
 
     def sample(
         self, logits: Tensor, samples: Sequence[SamplingMetadata]
     ) -> Iterable[SamplerOutput]:
         return self._sampler(logits, samples, self._pending)
 
-    def _run(self, step: InputBuffers[Tensor]) -> None:
-        self._ops.step = step
-        self._model()
+    def _run_layers(self, size: StepSize) -> None:
+        self._ops.step = self._inputs.on_device(size.tokens)
+        self._ops.has_prefill = size.has_prefill
+        self._layers()
 
     def _set_pool(self, pool: Tensor) -> None:
         self._ops.kv = pool.view(self._ops.dtype)

@@ -52,6 +52,7 @@ class Device:
     processors = 1
     shared_bytes = 1 << 20  # that one program of a kernel may use
     interpreted = True
+    overlaps_kernels = False  # see `kernels/dependent_launch.py`
     reach: GpuReach | None = None
 
     def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
@@ -67,7 +68,10 @@ class Device:
         return torch.empty(size, dtype=dtype)
 
     def capture(self, run: Callable[[], None]) -> Callable[[], None]:
-        """Record the work that `run` queues. Calling the result queues it again, unchanged."""
+        """Record the work that `run` queues. Calling the result queues it again, unchanged.
+
+        `run` may also be run once for real.
+        """
         return run
 
     def memory(self) -> Memory | None:

@@ -1,6 +1,7 @@
 """`Device` on an NVIDIA GPU. With `driver.py`, this is the code that only a GPU can run."""
 
 import contextlib
+import gc
 import os
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -43,6 +44,18 @@ class _CudaStream(DeviceStream):
         return wait
 
 
+@contextlib.contextmanager
+def _no_garbage_collection() -> Iterator[None]:
+    """Collecting an old graph destroys it, and CUDA then fails any capture that is under way."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 class Gpu(Device):
     """`index` counts within `CUDA_VISIBLE_DEVICES`. Make it on the thread that will run steps."""
 
@@ -64,6 +77,7 @@ class Gpu(Device):
         self.processors = properties.multi_processor_count
         self.shared_bytes = properties.shared_memory_per_block_optin
         self.interpreted = False
+        self.overlaps_kernels = properties.major >= 9
         self.reach = GpuReach(
             id=str(properties.uuid),
             ipc_namespace=os.stat("/proc/self/ns/ipc").st_ino,
@@ -74,10 +88,12 @@ class Gpu(Device):
             ),
         )
         self._graph_memory = torch.cuda.graph_pool_handle()
+        self._capturing = _CudaStream(torch.cuda.Stream(self.place))  # type: ignore[no-untyped-call]
         self._driver = Driver()
 
     def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
-        kernel[grid](*arguments, **constants, enable_fp_fusion=True)
+        overlap = constants.get("OVERLAP", False)
+        kernel[grid](*arguments, **constants, enable_fp_fusion=True, launch_pdl=overlap)
 
     def stream(self) -> DeviceStream:
         # Copies are short and somebody waits for each, so they go ahead of a long prefill.
@@ -87,11 +103,18 @@ class Gpu(Device):
         return torch.empty(size, dtype=dtype, pin_memory=True)
 
     def capture(self, run: Callable[[], None]) -> Callable[[], None]:
-        run()  # nothing may be compiled, and no library may set itself up, during a capture
         graph = torch.cuda.CUDAGraph()
-        # NCCL's watchdog thread makes CUDA calls, which in the default mode would spoil this.
-        with torch.cuda.graph(graph, pool=self._graph_memory, capture_error_mode="thread_local"):
-            run()
+        self._capturing.follow(self.compute)
+        # Not `torch.cuda.graph`, which waits for the GPU and empties the allocator each time.
+        with self._capturing.current(), _no_garbage_collection():
+            run()  # nothing may be compiled, and no library may set itself up, during a capture
+            # NCCL's watchdog thread makes CUDA calls, which in the default mode would spoil this.
+            graph.capture_begin(self._graph_memory, capture_error_mode="thread_local")
+            try:
+                run()
+            finally:
+                graph.capture_end()
+        self.compute.follow(self._capturing)
         return graph.replay
 
     def memory(self) -> Memory:

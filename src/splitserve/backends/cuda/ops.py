@@ -19,8 +19,10 @@ from splitserve.backends.cuda.device import Device
 from splitserve.backends.cuda.inputs import InputBuffers
 from splitserve.backends.cuda.kernels import kv_pages, rows
 from splitserve.backends.cuda.kernels.attention import Attention
+from splitserve.backends.cuda.kernels.dense import dense_matmul
 from splitserve.backends.cuda.weights import DeviceWeights, Matmul
-from splitserve.backends.graph import compile_graph
+from splitserve.backends.cuda.work_list import WorkPlanner
+from splitserve.backends.graph import compile_graph, run_order
 from splitserve.models import ops
 from splitserve.models.decoder import forward_graph
 from splitserve.models.layers.base import WeightSpec
@@ -57,11 +59,16 @@ class _Hidden:
 _DeviceFunction = Callable[..., _Hidden]
 
 
+def _from_the_residual(op: ops.Op) -> ops.Op:
+    return ops.LogitRows(ops.StageInput()) if isinstance(op, ops.LogitRows) else op
+
+
 class TritonOps:
     """Set `kv` once there is a pool, and `step` before each forward pass."""
 
     kv: Tensor  # [blocks, layers, heads, a page's values]
     step: InputBuffers[Tensor]
+    has_prefill = True  # whether a chunk of the step may be too long for attention's decode tile
 
     def __init__(
         self, setup: ModelSetup, device: Device, group: DeviceCollective | None, sampled: Tensor
@@ -70,7 +77,7 @@ class TritonOps:
         self._device, self._group, self._sampled = device, group, sampled
         self.dtype: torch.dtype = getattr(torch, setup.dtype)
         self.weights = DeviceWeights(device, self.dtype)
-        self._attentions: list[Attention] = []
+        self.planners: dict[int, WorkPlanner] = {}  # by cache group
         self._tables: dict[WeightSpec, Tensor] = {}
         self._cos_sin: dict[tuple[float, ...], Tensor] = {}
         # Results live outside any CUDA graph's memory, which the graphs all share.
@@ -79,16 +86,20 @@ class TritonOps:
         self.residual = floats(limits.max_num_batched_tokens, model.hidden_size)
         self.logits = floats(limits.max_logit_rows if setup.shard.samples else 0, model.vocab_size)
 
-    def compile(self, weights: Weights) -> Callable[[], Tensor]:
-        graph = forward_graph(weights.spec, self._shard)
-        graph = fusion.fuse(graph, fusion.fuse_attention, fusion.fuse_activation)
-        run = compile_graph(graph, partial(self._compile, weights))
-        return lambda: run().summed()
+    def compile(self, weights: Weights) -> tuple[Callable[[], object], Callable[[], object] | None]:
+        """The layers, which fill `residual`, and on the last stage the head, which fills `logits`.
 
-    @property
-    def span_tokens(self) -> int:
-        """The longest span that every compiled layer's attention takes."""
-        return min(attention.span_tokens for attention in self._attentions)
+        They are apart because a graph of the layers then serves any number of rows of logits.
+        """
+        layers = forward_graph(weights.spec, self._shard)
+        layers = fusion.fuse(layers, fusion.fuse_attention, fusion.fuse_activation)
+        compile_op, run_head = partial(self._compile, weights), None
+        for op in run_order(layers):
+            if isinstance(op, ops.LogitRows):
+                run_head = compile_graph(fusion.fuse(layers, _from_the_residual), compile_op)
+                layers = op.x
+        run_layers = compile_graph(layers, compile_op)
+        return lambda: run_layers().summed(), run_head
 
     def _compile(self, weights: Weights, op: ops.Op) -> _DeviceFunction:
         match op:
@@ -111,7 +122,7 @@ class TritonOps:
             case ops.Add():
                 return lambda residual, x: _Hidden(residual.summed(), x.summed())
             case ops.LogitRows():
-                return self._logit_rows
+                return lambda x: _Hidden(x.values.index_select(0, self.step.logits_indices))
             case ops.GatherLogits():
                 return self._gather()
         raise NotImplementedError(f"the triton back end has no kernel for {type(op).__name__}")
@@ -141,7 +152,9 @@ class TritonOps:
 
     def _linear(self, weights: Weights, *parts: WeightSpec) -> Callable[[_Hidden], Tensor]:
         if parts[0].kind == "table":
-            matmul: Matmul = partial(functional.linear, weight=self._table(weights, parts[0]))
+            matmul: Matmul = partial(
+                dense_matmul, self._device, self._table(weights, parts[0]), None
+            )
         else:
             limits, is_head = self._setup.scheduler, parts[0].name == "head"
             max_rows = limits.max_logit_rows if is_head else limits.max_num_batched_tokens
@@ -163,8 +176,10 @@ class TritonOps:
 
     def _attention(self, weights: Weights, op: fusion.FusedAttention) -> _DeviceFunction:
         project, params = self._linear(weights, op.query, op.key, op.value), op.params
-        self._attentions.append(attention := Attention(self._device, params, self.dtype))
+        attention = Attention(self._device, params, self.dtype)
         group, index = self._setup.cache_slot(params.layer)
+        planner = self.planners.setdefault(group, attention.planner)
+        assert planner == attention.planner
         page = (2, self._setup.block_size, params.cache.head_dim)
         cos_sin = self._cos_sin_table(op.frequencies) if op.frequencies else None
         norms = None
@@ -173,11 +188,11 @@ class TritonOps:
             norms = self.weights.load(torch.float32, *scales)
 
         def attend(x: _Hidden) -> _Hidden:
-            step, qkv = self.step, project(x)
+            inputs, qkv = self.step.groups[group], project(x)
             kv = self.kv.view(*self.kv.shape[:3], *page)[:, index]
-            where = step.positions, step.blocks[group]
+            where = self.step.positions, inputs.blocks
             kv_pages.rotate_and_store(self._device, qkv, kv, cos_sin, *where, norms, op.norm_eps)
-            return _Hidden(attention(qkv, kv, step.tables[group], step.singles, step.spans))
+            return _Hidden(attention(qkv, kv, inputs.tables, inputs.work, prefill=self.has_prefill))
 
         return attend
 
@@ -187,11 +202,6 @@ class TritonOps:
             angles = positions[:, None] * torch.tensor(frequencies, device=self._device.place)
             self._cos_sin[frequencies] = torch.cat([angles.cos(), angles.sin()], dim=1)
         return self._cos_sin[frequencies]
-
-    def _logit_rows(self, x: _Hidden) -> _Hidden:
-        chosen = self.step.logits_indices
-        addend = None if x.addend is None else x.addend.index_select(0, chosen)
-        return _Hidden(x.values.index_select(0, chosen), addend)
 
     def _gather(self) -> _DeviceFunction:
         layout = self._shard.layout

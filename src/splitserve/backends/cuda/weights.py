@@ -1,13 +1,14 @@
 """Putting weights on a device, and the matmuls that they take part in."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from splitserve.backends.cuda.device import Device
+from splitserve.backends.cuda.kernels.dense import dense_matmul
 from splitserve.backends.cuda.kernels.matmul import PackedMatmul, warm_up_counts
 from splitserve.backends.cuda.packing import pack
 from splitserve.models.weights import Dense, GroupQuantized, LinearWeights, WeightArray, can_stack
@@ -45,7 +46,7 @@ class DeviceWeights:
             case Dense():
                 values = (p.matrix.values for p in parts if isinstance(p.matrix, Dense))
                 weight = self.load(self._dtype, *values)
-                return lambda x: functional.linear(x, weight, bias)
+                return partial(dense_matmul, self._device, weight, bias)
             case GroupQuantized():
                 matrices = [p.matrix for p in parts if isinstance(p.matrix, GroupQuantized)]
                 matmul = PackedMatmul(self._device, pack(matrices, self._device.place), bias)

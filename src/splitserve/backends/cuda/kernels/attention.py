@@ -1,13 +1,13 @@
 """Paged attention, with the softmax computed online.
 
-A program takes one KV head, and a *span* of consecutive tokens from one sequence. Its rows are
-those tokens times the query heads that share the KV head, so each key is read once for all of them.
-A decoding sequence has a span of one token, and too few of those to fill a GPU: several programs
-then each take a part of its keys, and a second kernel merges what they found.
+A program takes one KV head of a work item; see `work_list.py`. Its rows are the item's tokens times
+the query heads that share the KV head, so each key is read once for all of them. Decoding has a
+small tile and is bound by bytes, and prefill has a large one and is bound by arithmetic.
 """
 
 import math
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 import triton
@@ -15,26 +15,86 @@ import triton.language as tl
 from torch import Tensor
 
 from splitserve.backends.cuda.device import Device
-from splitserve.backends.cuda.kernels.tiles import parts, power_of_two, tile_of
+from splitserve.backends.cuda.kernels.dependent_launch import (
+    start_next_kernel,
+    wait_for_last_kernel,
+)
+from splitserve.backends.cuda.kernels.tiles import parts, power_of_two
+from splitserve.backends.cuda.work_list import (
+    ITEM_FIELDS,
+    MERGE_FIELDS,
+    Split,
+    WorkLists,
+    WorkPlanner,
+)
 from splitserve.models.ops import AttentionParams
 
-# A span is four int32s: its first row, its tokens (0 for padding), the position of the first, and
-# where its sequence's blocks begin in the tables.
-SPAN_FIELDS = 4
-
-_MAX_SPLITS = 32
-_FEWEST_SPLIT_KEYS = 128
-_PROGRAMS_PER_PROCESSOR = 8
+_ITEM_FIELDS, _MERGE_FIELDS = tl.constexpr(ITEM_FIELDS), tl.constexpr(MERGE_FIELDS)
 _SMALLEST_DOT = 16
+
+
+@triton.jit
+def _attend_to_keys(
+    q: tl.tensor,
+    positions: tl.tensor,
+    start: tl.tensor,
+    stop: tl.tensor,
+    begin: tl.tensor,
+    end: tl.tensor,
+    table: tl.tensor,
+    page: tl.tensor,
+    SCALE: tl.constexpr,
+    WINDOW: tl.constexpr,
+    BLOCK_STRIDE: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    KEYS: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """For rows at `positions`, from `start` to `stop`: the best score, the weights' sum, and the
+    weighted sum of the values from `begin` to `end`. Only a span's last tile may be partial."""
+    column = tl.arange(0, q.shape[1])[None, :]
+    best = tl.full([q.shape[0]], -1e30, tl.float32)  # finite, for rows that have seen no key yet
+    total = tl.full([q.shape[0]], 0.0, tl.float32)
+    mixed = tl.full(q.shape, 0.0, tl.float32)
+    within = tl.arange(0, KEYS)
+    # Read a tile early by hand. Triton would spend half of its pipeline's stages on the table.
+    block = tl.load(table + (begin + within) // BLOCK_SIZE, mask=begin + within < end, other=0)
+    for first in range(begin, end, KEYS):
+        key = first + within
+        slot = (key.to(tl.uint32) % BLOCK_SIZE * HEAD_DIM).to(tl.int64)
+        slots = page + (block.to(tl.int64) * BLOCK_STRIDE + slot)[:, None] + column
+        # A slot past the end may hold NaN, which a weight of zero would not cancel.
+        written = (key < end)[:, None] & (column < HEAD_DIM)
+        k = tl.load(slots, mask=written, other=0.0).to(q.dtype)
+        v = tl.load(slots + BLOCK_SIZE * HEAD_DIM, mask=written, other=0.0).to(q.dtype)
+        ahead = key + KEYS
+        block = tl.load(table + ahead.to(tl.uint32) // BLOCK_SIZE, mask=ahead < end, other=0)
+        # Without "ieee", float32 operands would be rounded to 10 bits.
+        scores = tl.dot(q, tl.trans(k), input_precision="ieee")
+        is_at_an_edge = first + KEYS > start + 1
+        if WINDOW:
+            is_at_an_edge |= first < stop - WINDOW
+        if is_at_an_edge:
+            age = (positions - first)[:, None] - within[None, :]
+            visible = (age >= 0) & (age < WINDOW) if WINDOW else age >= 0
+            scores = tl.where(visible, scores, float("-inf"))
+        new_best = tl.maximum(best, tl.max(scores, 1) * SCALE)
+        weights = tl.exp2(scores * SCALE - new_best[:, None])
+        shrink = tl.exp2(best - new_best)
+        total = total * shrink + tl.sum(weights, 1)
+        mixed = tl.dot(weights.to(v.dtype), v, mixed * shrink[:, None], input_precision="ieee")
+        best = new_best
+    return best, total, mixed
 
 
 @triton.jit
 def _attend(
     out: tl.tensor,
+    partials: tl.tensor,
     log_sums: tl.tensor,
     qkv: tl.tensor,
     kv: tl.tensor,
-    spans: tl.tensor,
+    items: tl.tensor,
     tables: tl.tensor,
     SCALE: tl.constexpr,
     WINDOW: tl.constexpr,
@@ -48,194 +108,214 @@ def _attend(
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
     COLUMNS: tl.constexpr,
-    FEWEST_KEYS: tl.constexpr,
     WIDEN: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
-    # A prompt's last spans have the most keys, so they start first.
-    index = tl.num_programs(0) // KV_HEADS - 1 - tl.program_id(0) // KV_HEADS
-    kv_head = tl.program_id(0) % KV_HEADS
-    span = spans + 4 * index
-    tokens = tl.load(span + 1)
-    start = tl.load(span + 2)
-    begin = tl.maximum(start + 1 - WINDOW, 0) if WINDOW else 0
-    share = tl.maximum((start + tokens - begin - 1) // tl.num_programs(1) + 1, FEWEST_KEYS)
-    share = (share + KEYS - 1) // KEYS * KEYS
-    begin += tl.program_id(1) * share
-    end = tl.minimum(begin + share, start + tokens)
-
-    row = tl.arange(0, ROWS)[:, None]
-    token = row // GROUP
-    head = kv_head * GROUP + row % GROUP - SKIPPED
-    live = (token < tokens) & (head >= 0) & (head < HEADS)
-    step_row = (tl.load(span) + token).to(tl.int64)
-    column = tl.arange(0, COLUMNS)[None, :]
-    at = qkv + (step_row * (HEADS + 2 * KV_HEADS) + head) * HEAD_DIM + column
-    q = tl.load(at, mask=live & (column < HEAD_DIM), other=0.0)
-    if WIDEN:
-        q = q.to(tl.float32)
-
-    table = tables + tl.load(span + 3)
+    start_next_kernel(OVERLAP)
+    kv_head = tl.program_id(0)
     page = kv + kv_head * (2 * BLOCK_SIZE * HEAD_DIM)
-    best = tl.full([ROWS, 1], -1e30, tl.float32)  # finite, for rows that have seen no key yet
-    total = tl.full([ROWS, 1], 0.0, tl.float32)
-    mixed = tl.full([ROWS, COLUMNS], 0.0, tl.float32)
-    for first in range(begin, end, KEYS):
-        key = first + tl.arange(0, KEYS)
-        block = tl.load(table + key // BLOCK_SIZE, mask=key < end, other=0).to(tl.int64)
-        slots = page + (block * BLOCK_STRIDE + key % BLOCK_SIZE * HEAD_DIM)[:, None] + column
-        # A slot past the end may hold NaN, which a weight of zero would not cancel.
-        written = (key < end)[:, None] & (column < HEAD_DIM)
-        k = tl.load(slots, mask=written, other=0.0).to(q.dtype)
-        v = tl.load(slots + BLOCK_SIZE * HEAD_DIM, mask=written, other=0.0).to(q.dtype)
-        age = start + token - key[None, :]
-        visible = (age >= 0) & (age < WINDOW) if WINDOW else age >= 0
-        # Without "ieee", float32 operands would be rounded to 10 bits.
-        scores = tl.dot(q, tl.trans(k), input_precision="ieee") * SCALE
-        scores = tl.where(visible, scores, float("-inf"))
-        new_best = tl.maximum(best, tl.max(scores, 1)[:, None])
-        weights = tl.exp2(scores - new_best)
-        shrink = tl.exp2(best - new_best)
-        total = total * shrink + tl.sum(weights, 1)[:, None]
-        mixed = tl.dot(weights.to(v.dtype), v, mixed * shrink, input_precision="ieee")
-        best = new_best
+    for index in tl.range(tl.program_id(1), tl.load(items), tl.num_programs(1), disable_licm=True):
+        item = items + _ITEM_FIELDS * (1 + index)
+        first_row, tokens, start = tl.load(item), tl.load(item + 1), tl.load(item + 2)
+        table, begin, end = tables + tl.load(item + 3), tl.load(item + 4), tl.load(item + 5)
+        first_slot, splits = tl.load(item + 6), tl.load(item + 7)
+        token = tl.arange(0, ROWS) // GROUP
+        head = kv_head * GROUP + tl.arange(0, ROWS) % GROUP - SKIPPED
+        live = (token < tokens) & (head >= 0) & (head < HEADS)
+        column = tl.arange(0, COLUMNS)[None, :]
+        inside = live[:, None] & (column < HEAD_DIM)
+        row = (first_row + token).to(tl.int64)
+        wait_for_last_kernel(OVERLAP)
+        at = qkv + ((row * (HEADS + 2 * KV_HEADS) + head) * HEAD_DIM)[:, None] + column
+        q = tl.load(at, mask=inside, other=0.0)
+        if WIDEN:
+            q = q.to(tl.float32)
+        best, total, mixed = _attend_to_keys(
+            *(q, start + token, start, start + tokens, begin, end, table, page),
+            *(SCALE, WINDOW, BLOCK_STRIDE, BLOCK_SIZE, HEAD_DIM, KEYS),
+        )
+        # A row may see none of a split span's keys.
+        mixed *= tl.where(total == 0, 0.0, 1 / total)[:, None]
+        if splits == 1:
+            to = out + ((row * HEADS + head) * HEAD_DIM)[:, None] + column
+            tl.store(to, mixed.to(out.dtype.element_ty), mask=inside)
+        else:
+            slot = (first_slot + token * splits) * HEADS + head
+            tl.store(log_sums + slot, best + tl.log2(total), mask=live)
+            tl.store(partials + (slot * HEAD_DIM)[:, None] + column, mixed, mask=inside)
+    wait_for_last_kernel(OVERLAP)
 
-    if log_sums is None:
-        to = step_row * HEADS + head
-    else:
-        to = ((index * HEADS + head) * tl.num_programs(1) + tl.program_id(1)).to(tl.int64)
-        tl.store(log_sums + to, best + tl.log2(total), mask=live)
-    mixed = (mixed / total).to(out.dtype.element_ty)
-    tl.store(out + to * HEAD_DIM + column, mixed, mask=live & (total != 0) & (column < HEAD_DIM))
 
-
-@triton.jit(do_not_specialize=["count", "splits"])
+@triton.jit
 def _merge(
     out: tl.tensor,
-    partial: tl.tensor,
+    partials: tl.tensor,
     log_sums: tl.tensor,
-    spans: tl.tensor,
-    count: tl.tensor,
-    splits: tl.tensor,
+    merges: tl.tensor,
     HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     ROWS: tl.constexpr,
     SPLITS: tl.constexpr,
     COLUMNS: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
-    row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS))[:, None]  # one head of one span
-    span = spans + 4 * (row // HEADS)
-    live = tl.load(span + 1, mask=row < count * HEADS, other=0) > 0
-    split = tl.arange(0, SPLITS)[None, :]
-    part = row.to(tl.int64) * splits + split
-    log_sum = tl.load(log_sums + part, mask=live & (split < splits), other=float("-inf"))
-    weights = tl.exp2(log_sum - tl.max(log_sum, 1)[:, None])
-    column = tl.arange(0, COLUMNS)[None, :]
-    found = (log_sum != float("-inf"))[:, :, None] & (column < HEAD_DIM)[:, None, :]
-    at = partial + part[:, :, None] * HEAD_DIM + column[:, None, :]
-    mixed = tl.sum(tl.load(at, mask=found, other=0.0) * weights[:, :, None], 1)
-    mixed = (mixed / tl.sum(weights, 1)[:, None]).to(out.dtype.element_ty)
-    to = tl.load(span, mask=live, other=0).to(tl.int64) * HEADS + row % HEADS
-    tl.store(out + to * HEAD_DIM + column, mixed, mask=live & (column < HEAD_DIM))
+    start_next_kernel(OVERLAP)
+    head = (tl.program_id(0) * ROWS + tl.arange(0, ROWS))[:, None, None]
+    column = tl.arange(0, COLUMNS)[None, None, :]
+    for index in range(tl.program_id(1), tl.load(merges), tl.num_programs(1)):
+        merge = merges + _MERGE_FIELDS * (1 + index)
+        row, first_slot, splits = tl.load(merge), tl.load(merge + 1), tl.load(merge + 2)
+        best = tl.full([ROWS, 1, 1], -1e30, tl.float32)
+        total = tl.full([ROWS, 1, 1], 0.0, tl.float32)
+        mixed = tl.full([ROWS, 1, COLUMNS], 0.0, tl.float32)
+        wait_for_last_kernel(OVERLAP)
+        for first in range(0, splits, SPLITS):
+            split = first + tl.arange(0, SPLITS)[None, :, None]
+            slot, live = (first_slot + split) * HEADS + head, (split < splits) & (head < HEADS)
+            log_sum = tl.load(log_sums + slot, mask=live, other=float("-inf"))
+            at = partials + slot * HEAD_DIM + column
+            values = tl.load(at, mask=live & (column < HEAD_DIM), other=0.0)
+            new_best = tl.maximum(best, tl.max(log_sum, 1, keep_dims=True))
+            weights, shrink = tl.exp2(log_sum - new_best), tl.exp2(best - new_best)
+            total = total * shrink + tl.sum(weights, 1, keep_dims=True)
+            mixed = mixed * shrink + tl.sum(values * weights, 1, keep_dims=True)
+            best = new_best
+        to = out + (row.to(tl.int64) * HEADS + head) * HEAD_DIM + column
+        inside = (head < HEADS) & (column < HEAD_DIM)
+        tl.store(to, (mixed / total).to(out.dtype.element_ty), mask=inside)
+    wait_for_last_kernel(OVERLAP)
 
 
-@dataclass(frozen=True)
-class _AttentionTiling:
+@dataclass(frozen=True, kw_only=True)
+class AttentionTiling:
     rows: int
     keys: int
     warps: int
     stages: int
+    programs_per_processor: int
+    fewest_keys: int
+    registers: int | None = None  # a limit for each thread, so that more programs fit at once
+
+
+def attention_tilings(
+    device: Device, params: AttentionParams, dtype: torch.dtype
+) -> tuple[AttentionTiling, AttentionTiling]:
+    """For decoding and for prefill."""
+    columns = _tile_size(params.cache.head_dim)
+    row_bytes, fewest_rows = columns * dtype.itemsize, _tile_size(params.group_size)
+
+    def fitted(rows: int, most_keys: int) -> dict[str, int]:
+        """As many keys at a time, and as many loads ahead, as shared memory holds."""
+        warps = 8 if rows * row_bytes >= 16384 else 4
+        for keys, stages in ((most_keys, 3), (most_keys, 2), (most_keys // 2, 2)):
+            if (rows + 2 * keys * stages) * row_bytes + 4 * rows * keys < device.shared_bytes:
+                break
+        return {"rows": rows, "keys": _tile_size(keys), "warps": warps, "stages": stages}
+
+    # A program's sums live in registers. float32 has no matrix units, and needs more of them.
+    sums = 16384 if dtype.itemsize == 2 else 4096
+    keys = _tile_size(min(64, 16384 // row_bytes))
+    prefill_rows = max(fewest_rows, min(128, sums // columns))
+    return (
+        AttentionTiling(**fitted(fewest_rows, keys), programs_per_processor=6, fewest_keys=128),
+        AttentionTiling(**fitted(prefill_rows, keys), programs_per_processor=2, fewest_keys=1024),
+    )
+
+
+def _tile_size(least: int) -> int:
+    return max(_SMALLEST_DOT, power_of_two(least))
 
 
 class Attention:
-    def __init__(self, device: Device, params: AttentionParams, dtype: torch.dtype) -> None:
+    def __init__(
+        self,
+        device: Device,
+        params: AttentionParams,
+        dtype: torch.dtype,
+        tilings: tuple[AttentionTiling, AttentionTiling] | None = None,
+    ) -> None:
         self._device, self._params = device, params
-        self._num_heads, self._head_dim = len(params.heads), params.cache.head_dim
-        self._columns = max(_SMALLEST_DOT, power_of_two(self._head_dim))
-        fewest_rows = max(_SMALLEST_DOT, power_of_two(params.group_size))
-        self._decode = self._tiling(fewest_rows, dtype)
-        # A program's sums live in registers. float32 has no matrix units, and needs more of them.
-        sums = 16384 if dtype.itemsize == 2 else 4096
-        self._prefill = self._tiling(max(fewest_rows, min(128, sums // self._columns)), dtype)
-        self.span_tokens = self._prefill.rows // params.group_size
+        self._heads, self._head_dim = len(params.heads), params.cache.head_dim
+        self._kv_heads = parts(params.group_offset + self._heads, params.group_size)
+        self._decode, self._prefill = tilings or attention_tilings(device, params, dtype)
+        splits = self._split(self._decode), self._split(self._prefill)
+        self.planner = WorkPlanner(*splits, params.cache.window)
 
     def __call__(
-        self, qkv: Tensor, kv: Tensor, tables: Tensor, singles: Tensor, spans: Tensor
+        self, qkv: Tensor, kv: Tensor, tables: Tensor, work: WorkLists[Tensor], *, prefill: bool
     ) -> Tensor:
-        """`singles` are spans of one token, and `spans` have at most `span_tokens`.
+        """`kv` is one layer's, and holds these tokens already. A row in no item is left unwritten.
 
-        `kv` is one layer's, and holds these tokens already. A row in no span is left unwritten.
+        `prefill` says whether that list may have items.
         """
-        out = qkv.new_empty(len(qkv), self._num_heads * self._head_dim)
-        if len(spans):
-            self._launch(self._prefill, 1, out, None, qkv, kv, spans, tables)
-        if len(singles):
-            self._attend_in_parts(out, qkv, kv, singles, tables)
-        return out
-
-    def _attend_in_parts(
-        self, out: Tensor, qkv: Tensor, kv: Tensor, spans: Tensor, tables: Tensor
-    ) -> None:
-        count = len(spans)
-        # Not from the contexts' lengths, so that one graph serves them all.
-        wanted = _PROGRAMS_PER_PROCESSOR * self._device.processors
-        splits = max(1, min(_MAX_SPLITS, wanted // (count * kv.shape[1])))
-        log_sums = qkv.new_empty(count * self._num_heads, splits, dtype=torch.float32)
-        partial = log_sums.new_empty(*log_sums.shape, self._head_dim)
-        self._launch(self._decode, splits, partial, log_sums, qkv, kv, spans, tables)
-        rows = tile_of(_MAX_SPLITS * self._columns, 4096, whole_rows=True).rows
+        tokens, planner = len(qkv), self.planner
+        out = qkv.new_empty(tokens, self._heads * self._head_dim)
+        slots = planner.decode.max_slots + prefill * planner.prefill.max_slots
+        log_sums = qkv.new_empty(slots, self._heads, dtype=torch.float32)
+        results = out, log_sums.new_empty(slots, self._heads, self._head_dim), log_sums
+        launch = partial(self._launch, results, qkv, kv, tables)
+        # Each grid suits the usual step of this size. Its programs take any further items in turn.
+        if prefill:
+            spans = parts(tokens, planner.prefill.span_tokens)
+            launch(self._prefill, work.prefill, spans + planner.prefill.items)
+        launch(self._decode, work.decode, max(0 if prefill else tokens, planner.decode.items))
+        columns = power_of_two(self._head_dim)
+        rows = min(power_of_two(self._heads), max(1, 256 // columns))
+        row_tiles = parts(self._heads, rows)
         self._device.launch(
             _merge,
-            (parts(len(log_sums), rows),),
-            *(out, partial, log_sums, spans, count, splits),
-            HEADS=self._num_heads,
+            (row_tiles, min(tokens, parts(8 * self._device.processors, row_tiles))),
+            *(*results, work.merges),
+            HEADS=self._heads,
             HEAD_DIM=self._head_dim,
             ROWS=rows,
-            SPLITS=_MAX_SPLITS,
-            COLUMNS=self._columns,
+            SPLITS=16,
+            COLUMNS=columns,
+            OVERLAP=self._device.overlaps_kernels,
+            num_warps=2,
+        )
+        return out
+
+    def _split(self, tiling: AttentionTiling) -> Split:
+        programs = tiling.programs_per_processor * self._device.processors
+        return Split(
+            span_tokens=tiling.rows // self._params.group_size,
+            tile_keys=tiling.keys,
+            fewest_keys=tiling.fewest_keys,
+            items=max(1, programs // self._kv_heads),
         )
 
     def _launch(
         self,
-        tiling: _AttentionTiling,
-        splits: int,
-        out: Tensor,
-        log_sums: Tensor | None,
+        results: tuple[Tensor, Tensor, Tensor],
         qkv: Tensor,
         kv: Tensor,
-        spans: Tensor,
         tables: Tensor,
+        tiling: AttentionTiling,
+        items: Tensor,
+        programs: int,
     ) -> None:
         params = self._params
-        _, kv_heads, _, block_size, _ = kv.shape
         self._device.launch(
             _attend,
-            (len(spans) * kv_heads, splits),
-            *(out, log_sums, qkv, kv, spans, tables),
+            (self._kv_heads, programs),
+            *(*results, qkv, kv, items, tables),
             SCALE=params.scale * math.log2(math.e),
             WINDOW=params.cache.window or 0,
             BLOCK_STRIDE=kv.stride(0),
-            BLOCK_SIZE=block_size,
-            HEADS=self._num_heads,
-            KV_HEADS=kv_heads,
+            BLOCK_SIZE=kv.shape[3],
+            HEADS=self._heads,
+            KV_HEADS=self._kv_heads,
             GROUP=params.group_size,
             SKIPPED=params.group_offset,
             HEAD_DIM=self._head_dim,
             ROWS=tiling.rows,
             KEYS=tiling.keys,
-            COLUMNS=self._columns,
-            FEWEST_KEYS=_FEWEST_SPLIT_KEYS,
+            COLUMNS=_tile_size(self._head_dim),
             # The interpreter would multiply bfloat16's bit patterns as integers.
             WIDEN=self._device.interpreted and kv.dtype == torch.bfloat16,
+            OVERLAP=self._device.overlaps_kernels,
             num_warps=tiling.warps,
             num_stages=tiling.stages,
+            maxnreg=tiling.registers,
         )
-
-    def _tiling(self, rows: int, dtype: torch.dtype) -> _AttentionTiling:
-        """As many keys at a time, and as many loads ahead, as shared memory holds."""
-        row_bytes = self._columns * dtype.itemsize
-        warps = 8 if rows * row_bytes >= 16384 else 4
-        most_keys = max(_SMALLEST_DOT, min(64, 16384 // row_bytes))
-        for keys, stages in ((most_keys, 3), (most_keys, 2)):
-            if (rows + 2 * keys * stages) * row_bytes + 4 * rows * keys < self._device.shared_bytes:
-                return _AttentionTiling(rows, keys, warps, stages)
-        return _AttentionTiling(rows, max(_SMALLEST_DOT, most_keys // 2), warps, 2)

@@ -10,6 +10,10 @@ import triton.language as tl
 from torch import Tensor
 
 from splitserve.backends.cuda.device import Device
+from splitserve.backends.cuda.kernels.dependent_launch import (
+    start_next_kernel,
+    wait_for_last_kernel,
+)
 from splitserve.backends.cuda.kernels.tiles import parts, tile_of
 from splitserve.protocol.kv_pool import PoolShape
 
@@ -31,7 +35,9 @@ def _rotate_and_store(
     HEAD_DIM: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
+    start_next_kernel(OVERLAP)
     HALF: tl.constexpr = (HEAD_DIM + 1) // 2
     # A row here is one head of one token: the queries, then the keys, then the values.
     row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS))[:, None]
@@ -43,6 +49,7 @@ def _rotate_and_store(
     has_low = (block >= 0) & (column < HALF)
     has_high = (block >= 0) & (column < HEAD_DIM - HALF)
     at = qkv + row.to(tl.int64) * HEAD_DIM + column
+    wait_for_last_kernel(OVERLAP)
     x = tl.load(at, mask=has_low, other=0.0).to(tl.float32)
     y = tl.load(at + HALF, mask=has_high, other=0.0).to(tl.float32)
     is_value = head >= HEADS + KV_HEADS
@@ -100,6 +107,7 @@ def rotate_and_store(
         HEAD_DIM=head_dim,
         ROWS=tile.rows,
         COLUMNS=tile.columns,
+        OVERLAP=device.overlaps_kernels,
     )
 
 

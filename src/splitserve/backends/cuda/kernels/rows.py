@@ -5,6 +5,10 @@ import triton.language as tl
 from torch import Tensor
 
 from splitserve.backends.cuda.device import Device
+from splitserve.backends.cuda.kernels.dependent_launch import (
+    start_next_kernel,
+    wait_for_last_kernel,
+)
 from splitserve.backends.cuda.kernels.tiles import parts, tile_of
 from splitserve.models.ops import ActivationKind, NormKind
 
@@ -83,11 +87,15 @@ def _add_and_norm(
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
+    start_next_kernel(OVERLAP)
     row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS))[:, None].to(tl.int64)
     column = tl.arange(0, COLUMNS)[None, :]
     inside = (row < count) & (column < WIDTH)
     at = row * WIDTH + column
+    scale = tl.load(weight + column, mask=column < WIDTH, other=0.0)
+    wait_for_last_kernel(OVERLAP)
     x = tl.load(residual + at, mask=inside, other=0.0)
     if addend is not None:
         x += tl.load(addend + at, mask=inside, other=0.0).to(tl.float32)
@@ -95,7 +103,7 @@ def _add_and_norm(
     if CENTRED:
         x = tl.where(inside, x - tl.sum(x, 1)[:, None] / WIDTH, 0.0)
     x *= tl.rsqrt(tl.sum(x * x, 1)[:, None] / WIDTH + EPSILON)
-    x *= tl.load(weight + column, mask=column < WIDTH, other=0.0)
+    x *= scale
     if bias is not None:
         x += tl.load(bias + column, mask=column < WIDTH, other=0.0)
     tl.store(out + at, x.to(out.dtype.element_ty), mask=inside)
@@ -123,6 +131,7 @@ def add_and_norm(
         WIDTH=width,
         ROWS=tile.rows,
         COLUMNS=tile.columns,
+        OVERLAP=device.overlaps_kernels,
         num_warps=8 if tile.columns <= 8192 else 16,
     )
 
@@ -137,7 +146,10 @@ def _activate(
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
+    start_next_kernel(OVERLAP)
+    wait_for_last_kernel(OVERLAP)
     row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS))[:, None].to(tl.int64)
     column = (tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS))[None, :]
     inside = (row < count) & (column < WIDTH)
@@ -174,5 +186,6 @@ def activate(
         WIDTH=width,
         ROWS=tile.rows,
         COLUMNS=tile.columns,
+        OVERLAP=device.overlaps_kernels,
     )
     return out
