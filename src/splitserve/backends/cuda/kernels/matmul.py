@@ -24,6 +24,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from splitserve.backends.cuda.device import Device
+from splitserve.backends.cuda.kernels.dependent_launch import (
+    start_next_kernel,
+    wait_for_last_kernel,
+)
 from splitserve.backends.cuda.kernels.tiles import parts, tile_of
 from splitserve.backends.cuda.packing import ZERO_MASK, DeviceMatrix
 
@@ -128,7 +132,9 @@ def _multiply(
     OUTPUTS: tl.constexpr,
     FOURS: tl.constexpr,
     INTERPRETED: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
+    start_next_kernel(OVERLAP)
     PARTS: tl.constexpr = 8 // BITS
     ONE_GROUP: tl.constexpr = unit_groups is None and GROUP_UNITS % PARTS == 0  # in each slice
     # Neighbouring programs take the same weights, so that all but one find them in the cache.
@@ -140,6 +146,7 @@ def _multiply(
     tile = codes + output[:, None] * (UNIT // 4) + tl.arange(0, UNIT // 4)[None, :]
     rows = x + token[None, :].to(tl.int64) * inputs
     sums = tl.full([OUTPUTS, TOKENS], 0.0, tl.float32)
+    wait_for_last_kernel(OVERLAP)
     for index in range(begin, tl.minimum(begin + share, slices)):
         at = tile + tl.cast(index, tl.int64) * outputs * (UNIT // 4)
         packed = tl.load(at, mask=(output < outputs)[:, None], other=0)
@@ -177,7 +184,10 @@ def _add_splits(
     outputs: tl.tensor,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
+    start_next_kernel(OVERLAP)
+    wait_for_last_kernel(OVERLAP)
     row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS))[:, None]
     column = (tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS))[None, :]
     inside = (row < count) & (column < outputs)
@@ -230,7 +240,10 @@ def _reorder(
     places: tl.tensor,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
+    start_next_kernel(OVERLAP)
+    wait_for_last_kernel(OVERLAP)
     row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS))[:, None].to(tl.int64)
     place = (tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS))[None, :]
     source = tl.load(order + place, mask=place < places, other=-1)
@@ -316,6 +329,7 @@ class PackedMatmul:
             # Before Hopper, Triton gives a thread four neighbouring inputs, and not two pairs.
             FOURS=x.dtype.itemsize == 2 and not _has_wgmma(self._device),
             INTERPRETED=self._device.interpreted,
+            OVERLAP=self._device.overlaps_kernels,
             num_warps=tiling.warps,
             num_stages=tiling.stages,
         )
@@ -327,6 +341,7 @@ class PackedMatmul:
                 *(out, sums, self._bias, count, splits, outputs),
                 ROWS=tile.rows,
                 COLUMNS=tile.columns,
+                OVERLAP=self._device.overlaps_kernels,
             )
         return out
 
@@ -338,6 +353,7 @@ class PackedMatmul:
             *(out, x, order, *x.shape, len(order)),
             ROWS=tile.rows,
             COLUMNS=tile.columns,
+            OVERLAP=self._device.overlaps_kernels,
         )
         return out
 
