@@ -6,6 +6,7 @@ ARGS ?=
 VENV := .venv
 BIN := $(VENV)/bin
 CLIENTS ?= $(VENV)/clients
+OLDEST_TRITON ?= $(VENV)/oldest-triton
 PEERS ?= .peers
 # The tested release. A newer one may come only as a CUDA build, of several gigabytes.
 TORCH ?= 2.13.0
@@ -26,8 +27,9 @@ test: $(VENV)/.extra-dev  ## The suites that need only Python packages and a com
 	$(PYTEST) -m "not heavy and not gpu" $(ARGS)
 
 HEAVY_EXTRAS := $(addprefix $(VENV)/.extra-,dev ray etcd cuda mooncake nixl proxies browser packaging)
-test-heavy: $(HEAVY_EXTRAS) $(CLIENTS)/.installed  ## Ray, etcd, Triton, KV libraries, outside clients, emulated CPUs
-	SPLITSERVE_TEST_CLIENTS=$(CLIENTS) $(PYTEST) -m "heavy and not gpu" $(ARGS)
+test-heavy: $(HEAVY_EXTRAS) $(CLIENTS)/.installed $(OLDEST_TRITON)/.installed  ## Ray, etcd, Triton, KV libraries, outside clients, emulated CPUs
+	SPLITSERVE_TEST_CLIENTS=$(CLIENTS) SPLITSERVE_TEST_OLDEST_TRITON=$(OLDEST_TRITON) \
+		$(PYTEST) -m "heavy and not gpu" $(ARGS)
 
 test-all: test test-heavy
 
@@ -128,4 +130,9 @@ $(CLIENTS)/.installed: tests/clients/requirements.txt | $(VENV)/.installed
 	$(BIN)/python -c 'from importlib.metadata import version; print("torch==" + version("torch"))' \
 		> $(CLIENTS)/torch.txt
 	$(CLIENTS)/bin/pip install --quiet --no-compile -r $< -r $(CLIENTS)/torch.txt
+	@touch $@
+
+# Kernels are compiled with this too. Its interpreter fails with a new numpy, so it is kept apart.
+$(OLDEST_TRITON)/.installed: | $(BIN)/python
+	$(BIN)/pip install --quiet --no-compile --no-deps --upgrade --target $(OLDEST_TRITON) triton==3.6.0
 	@touch $@

@@ -1,11 +1,13 @@
 """Compiles, for a GPU that is not here, the kernels that the back end launches for real models.
 
-A script, since one process can't both interpret and compile. It prints each kernel as JSON.
+A script, since one process can't both interpret and compile. It prints each kernel as JSON:
+
+    python -m tests.backends.cuda.compiler 90 [CASE...]
 """
 
 import json
-import re
 import sys
+from functools import partial
 from types import SimpleNamespace
 from unittest import mock
 
@@ -14,61 +16,49 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from splitserve.backends.base import ModelSetup
 from splitserve.backends.cuda import packing
-from splitserve.backends.cuda.backend import TritonBackend
 from splitserve.backends.cuda.device import Device
-from splitserve.backends.cuda.kernels.attention import Attention
-from splitserve.backends.cuda.kernels.matmul import WIDENING_TOKENS, PackedMatmul
+from splitserve.backends.cuda.gpu import Gpu
+from splitserve.backends.cuda.kernels.matmul import WIDENING_TOKENS, PackedMatmul, warm_up_counts
 from splitserve.backends.cuda.weights import DeviceWeights
-from splitserve.config.parallel import Layout
-from splitserve.config.scheduler import SchedulerConfig
-from splitserve.models.sharding import shard_of
 from splitserve.models.spec import Quantization
 from splitserve.models.weights import Dense, GroupQuantized, LinearWeights
-from splitserve.protocol.request import Sampling
-from splitserve.protocol.step import PENDING_TOKEN, Chunk, SamplingMetadata, StepPlan
-from splitserve.transport.base import PageRange
-from splitserve.worker.kv.device_memory import DeviceKV
-from tests.backends.cuda.shapes import (
-    DTYPES,
-    LLAMA_8B,
-    SHARED_BYTES,
-    attention_params,
-    gpt2,
-    llama_8b,
-)
+from tests.backends.cuda import faulty_kernels, machine_code
+from tests.backends.cuda.shapes import DTYPES, SHARED_BYTES, gpt2, llama_8b
+from tests.backends.cuda.workload import copy_blocks, start_worker, varied_steps
 
 
 class Compiler(Device):
-    """Goes through Triton's own launch path, up to where the kernel would be loaded."""
+    """Goes through `Gpu`'s launch path and Triton's, up to where the kernel would be loaded."""
 
     def __init__(self, capability):
         super().__init__()
-        self.processors, self.shared_bytes = 108, SHARED_BYTES[capability]
-        self.interpreted = False
-        self.case, self.compiled = "", set()
+        self.processors, self.shared_bytes = 132, SHARED_BYTES[capability]
+        self.interpreted, self.overlaps_kernels = False, capability >= 90
+        self.case, self.is_serving, self.compiled = "", False, set()
         driver = SimpleNamespace(
             get_current_device=lambda: 0,
             get_current_stream=lambda _: 0,
             get_current_target=lambda: GPUTarget("cuda", capability, 32),
         )
         triton.runtime.driver.set_active(driver)
+        machine_code.keep_ptxas_logs()
 
     def launch(self, kernel, grid, *arguments, **constants):
-        binary = kernel.run(*arguments, grid=grid, warmup=True, **constants, enable_fp_fusion=True)
+        only_compiled = {grid: partial(self._compile, kernel, grid)}
+        Gpu.launch(self, only_compiled, grid, *arguments, **constants)
+
+    def capture(self, run):
+        run()
+        return lambda: None
+
+    def _compile(self, kernel, grid, *arguments, **options):
+        binary = kernel.run(*arguments, grid=grid, warmup=True, **options)
         if binary.hash not in self.compiled:
             self.compiled.add(binary.hash)
-            facts = {
-                "case": self.case,
-                "kernel": binary.name,
-                "shared_bytes": binary.metadata.shared,
-                "cubin_bytes": len(binary.asm["cubin"]),
-                "matrix_units": "mma" in binary.asm["ptx"],
-                "wide_loads": ".v4." in binary.asm["ptx"],
-                "loads_ahead": bool(re.search("async_copy.*xi8", binary.asm["ttgir"])),
-            }
-            print(json.dumps(facts), flush=True)
+            where = {"triton": triton.__version__, "case": self.case, "serving": self.is_serving}
+            numbers = {name: each for name, each in options.items() if isinstance(each, int)}
+            print(json.dumps(where | machine_code.inspect(binary) | numbers), flush=True)
 
 
 class Shapes:
@@ -87,7 +77,7 @@ class Shapes:
     def linear(self, weight):
         blank, scheme = self.floats(weight), self.spec.quantization
         if scheme is None or weight.layer is None:
-            return LinearWeights(Dense(blank))
+            return LinearWeights(Dense(blank), blank[:, 0] if weight.bias else None)
         groups = np.arange(blank.shape[1]) // scheme.group_size
         return LinearWeights(blank_codes(scheme.bits, blank.shape, groups))
 
@@ -98,65 +88,45 @@ def blank_codes(bits, shape, groups, scale=1.0):
     return GroupQuantized(bits, codes, np.full(each, scale, np.float32), zeros, groups)
 
 
-def whole_model(device, model, dtype, name, step_tokens=64):
-    shard = shard_of(model, Layout(), 0)
-    limits = {
-        "max_model_len": max(512, step_tokens),
-        "scheduler": SchedulerConfig(max_num_batched_tokens=step_tokens, max_num_seqs=18),
-    }
-    setup = ModelSetup(model=model, shard=shard, dtype=dtype, block_size=16, **limits)
-    device.case = f"{name} {dtype}"
-    backend = TritonBackend(setup, lambda: Shapes(model), device)
-    backend.warm_up()
-    kv = DeviceKV(device, setup.pool_shape(40))
-    backend.attach(kv.tensor)
-
-    device.case = f"serving {name} {dtype}"
-    metadata = SamplingMetadata(
-        Sampling(temperature=0.5, top_k=3, repetition_penalty=2), 3, 1, [1, 2, 3]
-    )
-    for sizes in ([1], [2], [16, 1], [1] * 16, [1] * 17, [33, 1, 1, 5]):
-        chunks = [
-            Chunk(i, 17, [7] * size, [[1, 2, 3, 4]], [metadata]) for i, size in enumerate(sizes)
-        ]
-        backend.sample(backend.forward(chunks), [metadata] * len(chunks))
-    for size in range(100, step_tokens, 97):
-        backend.forward([Chunk(0, 0, [7] * size, [[1] * size], [metadata])])
-    backend.forward([Chunk(0, 50, [PENDING_TOKEN], [[1, 2, 3, 4]], [])])
-    kv.swap(StepPlan([(1, 0)], [(slot, slot) for slot in range(16)], []))
-    for _ in kv.write(PageRange([3, 5], (1, 2), (1, 2))):
-        pass
+def whole_model(model, device, dtype, step_tokens=64, **changes):
+    spec = model(num_layers=2, **changes)
+    worker = start_worker(device, Shapes(spec), dtype, step_tokens=step_tokens)
+    device.is_serving = True
+    for plan in varied_steps(spec, step_tokens):
+        worker.step(plan)
+    for staged in (False, True):
+        copy_blocks(worker.kv.memory, worker.kv.memory, [3, 5], staged=staged)
+    device.is_serving = False
 
 
-def attention_alone(device, dtype, size, group, window=None):
-    device.case = f"head {size} {dtype}"
-    heads = attention_params(count=2 * group, group=group, size=size, scale=0.1, window=window)
-    kind = getattr(torch, dtype)
-    qkv = torch.empty(4, (2 * group + 4) * size, dtype=kind)
-    spans = torch.zeros(1, 4, dtype=torch.int32)
-    kv = torch.empty(1, 2, 2, 16, size, dtype=kind)
-    Attention(device, heads, kind)(qkv, kv, spans[0], spans, spans)
-
-
-def product_alone(device, dtype, matrix, *counts):
-    device.case = f"int{matrix.bits} {dtype}"
-    kind = getattr(torch, dtype)
+def matmul_alone(bits, groups, device, dtype, scale=1.0):
+    """Each tile of tokens. With so many outputs, a program takes all of the inputs."""
+    kind, matrix = getattr(torch, dtype), blank_codes(bits, (28672, len(groups)), groups, scale)
     bias = torch.empty(len(matrix.codes), dtype=kind)
     matmul = PackedMatmul(device, packing.pack([matrix], device.place), bias)
-    for count in counts:
-        matmul(torch.empty(count, matrix.codes.shape[1], dtype=kind))
+    for count in warm_up_counts(WIDENING_TOKENS):
+        matmul(torch.empty(count, len(groups), dtype=kind))
 
 
-def packed_weights(device):
+def _cases():
+    llama, small = partial(whole_model, llama_8b), partial(whole_model, gpt2)
+    gemma = partial(llama, num_heads=16, head_dim=256, windows=[4096] * 2)
+    for dtype in DTYPES:
+        yield from (("llama-8b", dtype, llama), ("gpt2", dtype, small), ("head-256", dtype, gemma))
+    yield "head-96", "bfloat16", partial(llama, num_heads=14, num_kv_heads=2, head_dim=96)
+    for activation in ("gelu", "relu"):
+        yield activation, "bfloat16", partial(small, activation=activation)
     scheme = Quantization(method="gptq", bits=4, group_size=128)
-    changes = {"quantization": scheme, "num_layers": 2, "head_norms": True}
-    model = llama_8b(**changes)
-    whole_model(device, model, "bfloat16", "gptq", WIDENING_TOKENS + 100)
-    rows = blank_codes(8, (4096, 4096), np.zeros(4096, np.int32), scale=0.1)
-    product_alone(device, "float16", rows, 1, 512, WIDENING_TOKENS)
-    scattered = blank_codes(4, (4096, 2048), np.random.default_rng(0).integers(32, size=2048))
-    product_alone(device, "float16", scattered, 1)
-    product_alone(device, "float32", scattered, 1)
+    changes = {"quantization": scheme, "head_norms": True, "step_tokens": WIDENING_TOKENS + 100}
+    yield "gptq", "bfloat16", partial(llama, **changes)
+    inputs, scattered = np.arange(4096), np.random.default_rng(0).integers(32, size=2048)
+    yield "int8", "bfloat16", partial(matmul_alone, 8, inputs // 128)
+    yield "int8-rows", "float16", partial(matmul_alone, 8, inputs // 4096, scale=0.1)
+    for dtype in ("float16", "float32"):
+        yield "int4-scattered", dtype, partial(matmul_alone, 4, scattered)
+
+
+CASES = {f"{name} {dtype}": partial(run, dtype=dtype) for name, dtype, run in _cases()}
 
 
 def unpacked(matrices, order, unit):
@@ -175,23 +145,17 @@ def unmultiplied(x, weight, bias=None):
     return x.new_empty(len(x), len(weight))
 
 
-def main(capability):
-    device = Compiler(capability)
+def main(capability, *names):
+    device = Compiler(int(capability))
     with (
         mock.patch.object(DeviceWeights, "load", unloaded),
         mock.patch.object(packing, "_packed_codes", unpacked),
         mock.patch("torch.nn.functional.linear", unmultiplied),
     ):
-        for dtype in DTYPES:
-            whole_model(device, LLAMA_8B, dtype, "llama-8b")
-            whole_model(device, gpt2(), dtype, "gpt2")
-            attention_alone(device, dtype, 256, 2, window=4096)  # Gemma's
-        attention_alone(device, "bfloat16", 96, 7)
-        packed_weights(device)
-        for activation in ("gelu", "relu"):
-            model = gpt2(activation=activation)
-            whole_model(device, model, "bfloat16", activation)
+        for name in names or CASES:
+            device.case = name
+            (CASES | faulty_kernels.CASES)[name](device)
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]))
+    main(*sys.argv[1:])

@@ -1,74 +1,90 @@
-"""Every kernel compiles for real GPUs, as real models launch it."""
+"""Every kernel compiles to sound machine code for real GPUs, as real models launch it."""
 
-import json
-import os
-import subprocess
-import sys
+import ast
+from pathlib import Path
 
 import pytest
 
-from tests.backends.cuda.shapes import DTYPES, SHARED_BYTES
+import splitserve
+from tests.backends.cuda.compiling import compile_kernels
+from tests.backends.cuda.shapes import SHARED_BYTES
 
 pytestmark = [pytest.mark.heavy, pytest.mark.timeout(900)]
 
-EVERY_DTYPE = {"_embed", "_add_and_norm", "_rotate_and_store", "_attend", "_merge", "_activate"}
-ANY_DTYPE = {"_apply_penalties", "_sample", "_copy_pages"}
-PACKED = {"_multiply", "_add_splits", "_widen", "_reorder"}
+# The oldest Triton's faults are Hopper's, so on other GPUs it gets only the commonest cases.
+COMMONEST = ("llama-8b bfloat16", "gptq bfloat16")
+TARGETS = {
+    **{f"installed-sm_{capability}": ("installed", capability) for capability in SHARED_BYTES},
+    "oldest-sm_90": ("oldest", 90),
+    "oldest-sm_89": ("oldest", 89, *COMMONEST),
+}
 
 
-@pytest.fixture(scope="module")
-def compilers():
-    """One for each kind of GPU, side by side. Triton's cache makes a second run quick."""
-    running = {
-        capability: subprocess.Popen(
-            [sys.executable, "-m", "tests.backends.cuda.compiler", str(capability)],
-            env=os.environ | {"TRITON_INTERPRET": "0"},
-            stdout=subprocess.PIPE,
-        )
-        for capability in SHARED_BYTES
-    }
-    yield running
-    for process in running.values():
-        process.kill()
-        process.communicate()
-
-
-@pytest.fixture(scope="module", params=SHARED_BYTES, ids="sm_{}".format)
-def capability(request):
+@pytest.fixture(scope="module", params=TARGETS.values(), ids=TARGETS)
+def target(request):
     return request.param
 
 
 @pytest.fixture(scope="module")
-def kernels(compilers, capability):
-    compiled = [json.loads(line) for line in compilers[capability].stdout]
-    assert compilers[capability].wait() == 0
-    return compiled
+def kernels(target):
+    return compile_kernels(*target)
 
 
-def test_every_kernel_compiles_in_every_dtype(kernels):
-    for dtype in DTYPES:
-        assert {k["kernel"] for k in kernels if k["case"] == f"llama-8b {dtype}"} >= EVERY_DTYPE
-    assert {each["kernel"] for each in kernels} == EVERY_DTYPE | ANY_DTYPE | PACKED
-    assert all(each["cubin_bytes"] for each in kernels)
+def kernels_in_the_source():
+    """The Triton functions that no other calls."""
+    folder = Path(splitserve.__file__).parent / "backends/cuda/kernels"
+    functions = [
+        node
+        for path in folder.rglob("*.py")
+        for node in ast.parse(path.read_text()).body
+        if isinstance(node, ast.FunctionDef)
+        and any(".jit" in ast.unparse(each) for each in node.decorator_list)
+    ]
+    nodes = [node for function in functions for node in ast.walk(function)]
+    called = {node.id for node in nodes if isinstance(node, ast.Name)}
+    called |= {node.attr for node in nodes if isinstance(node, ast.Attribute)}
+    return {function.name for function in functions} - called
 
 
-def test_every_kernel_fits_in_shared_memory(kernels, capability):
-    assert [each for each in kernels if each["shared_bytes"] > SHARED_BYTES[capability]] == []
+def test_every_kernel_is_among_those_checked(kernels, target):
+    missing = kernels_in_the_source() - {each["kernel"] for each in kernels}
+    assert {"_multiply", "_copy_pages"} <= kernels_in_the_source() - missing
+    if target[1] == 90:  # some kernels are only for Hopper
+        assert missing == set()
+
+
+def test_every_kernel_fits_in_shared_memory(kernels, target):
+    assert [each for each in kernels if each["shared_bytes"] > SHARED_BYTES[target[1]]] == []
 
 
 def test_nothing_is_left_to_compile_once_an_instance_serves(kernels):
-    assert [each for each in kernels if each["case"].startswith("serving")] == []
+    assert [each for each in kernels if each["serving"]] == []
+
+
+def test_no_kernel_spills_registers(kernels):
+    assert [each for each in kernels if each["spilled_bytes"]] == []
+
+
+def test_no_wgmma_is_serialised(kernels):
+    assert [each for each in kernels if each["serialised"]] == []
+
+
+def test_no_register_is_written_while_a_wgmma_reads_it(kernels):
+    assert [each for each in kernels if each["hazards"]] == []
+
+
+def test_matrices_are_loaded_while_those_before_them_are_multiplied(kernels):
+    multiplying = [each for each in kernels if each["multiplies"]]
+    assert multiplying
+    assert [each for each in multiplying if min(each["buffer_depths"], default=0) < 2] == []
 
 
 def test_matmuls_use_matrix_units_except_where_they_would_round_float32(kernels):
     for each in kernels:
-        if each["kernel"] in ("_attend", "_multiply"):
+        if each["multiplies"]:
             assert each["matrix_units"] != each["case"].endswith("float32"), each
 
 
-def test_packed_weights_are_loaded_ahead_of_their_use(kernels):
-    assert all(each["loads_ahead"] for each in kernels if each["kernel"] == "_multiply")
-
-
-def test_kv_is_moved_sixteen_bytes_at_a_time(kernels):
-    assert all(k["wide_loads"] for k in kernels if k["kernel"] in ("_attend", "_copy_pages"))
+def test_matrices_and_kv_are_moved_sixteen_bytes_at_a_time(kernels):
+    moving = [each for each in kernels if each["multiplies"] or each["kernel"] == "_copy_pages"]
+    assert [each for each in moving if not each["wide_loads"]] == []
