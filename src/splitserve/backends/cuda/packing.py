@@ -13,6 +13,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from splitserve.backends.cuda.host_arrays import copy_source
 from splitserve.backends.cuda.kernels.tiles import parts
 from splitserve.models.weights import GroupQuantized
 
@@ -94,7 +95,7 @@ def _packed_codes(matrices: Sequence[GroupQuantized], order: Tensor, unit: int) 
     done, count = 0, parts(_CODES_AT_ONCE, len(order))
     for matrix in matrices:
         for first in range(0, len(matrix.codes), count):
-            rows = torch.from_numpy(np.array(matrix.codes[first : first + count], order="C"))
+            rows = copy_source(matrix.codes[first : first + count], order.device)
             codes = rows.to(order.device).index_select(1, order).view(-1, slices, per_byte, unit)
             joined = codes[:, :, 0] | (codes[:, :, 1] << 4) if per_byte == 2 else codes[:, :, 0]
             packed[:, done : done + len(rows)] = joined.transpose(0, 1)

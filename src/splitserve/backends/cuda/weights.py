@@ -2,12 +2,12 @@
 
 from collections.abc import Callable, Sequence
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from splitserve.backends.cuda.device import Device
+from splitserve.backends.cuda.host_arrays import copy_source
 from splitserve.backends.cuda.kernels.matmul import PackedMatmul, warm_up_counts
 from splitserve.backends.cuda.packing import pack
 from splitserve.models.weights import Dense, GroupQuantized, LinearWeights, WeightArray, can_stack
@@ -26,11 +26,7 @@ class DeviceWeights:
         shape = (sum(sizes), *parts[0].shape[1:])
         whole = torch.empty(shape, dtype=dtype, device=self._device.place)
         for place, part in zip(whole.split(sizes), parts, strict=True):  # type: ignore[no-untyped-call]
-            copy = np.array(part, order="C")  # torch takes no read-only array
-            if copy.dtype.name == "bfloat16":  # nor numpy's bfloat16
-                place.copy_(torch.from_numpy(copy.view(np.int16)).view(torch.bfloat16))
-            else:
-                place.copy_(torch.from_numpy(copy))
+            place.copy_(copy_source(part, whole.device))
         return whole
 
     def matmul(self, parts: Sequence[LinearWeights], max_rows: int) -> Matmul:

@@ -26,7 +26,7 @@ _USE_ITS_CONFIG = "use the config that was saved with these weights"
 def open_weights(source: ModelSource) -> "Checkpoint":
     """Drop the result once the model is loaded: for `pytorch_model.bin` it holds a file open."""
     if source.dummy_weights:
-        return Checkpoint(source.spec, DummyStore(source.spec, source.stored_dtype), source.name)
+        return _DummyCheckpoint(source)
     files = stores.weight_files(Path(source.folder))
     if not stores.are_pickles(files):
         return Checkpoint(source.spec, stores.SafetensorsStore(files), source.name)
@@ -213,3 +213,21 @@ class Checkpoint:
         middle_row = [range(count // 2, count // 2 + 1) for count in rows]
         part = self._read(name, *middle_row, range(min(columns, _SAMPLED_VALUES)))
         return (part if part.dtype == np.int32 else part.astype(np.float32)).tobytes()
+
+
+class _DummyCheckpoint(Checkpoint):
+    """Makes quantised matrices as back ends take them: unpacking or quantising takes a minute."""
+
+    def __init__(self, source: ModelSource) -> None:
+        self._dummy = DummyStore(source.spec, source.stored_dtype)
+        super().__init__(source.spec, self._dummy, source.name)
+
+    def linear(self, weight: WeightSpec) -> LinearWeights:
+        scheme = self.spec.quantization
+        if not (scheme and scheme.covers(weight)):
+            return super().linear(weight)
+        module, rows = self._locate(weight)
+        shape = module.rows.stop, len(module.weight.inputs)
+        index = tuple(slice(each.start, each.stop) for each in (rows, weight.inputs))
+        matrix = self._dummy.quantized(scheme, f"{module.path}.{weight.name}", shape, index)
+        return LinearWeights(matrix, self.bias(weight))

@@ -1,56 +1,74 @@
-"""Random weights that are the same whichever rank reads whichever part."""
+"""Random weights that are the same whichever rank reads whichever part.
+
+A matrix's rows are evenly spaced windows on one short run of noise. So the matrix is a strided view
+that takes no memory, and a GPU can make it from a copy of the run.
+"""
 
 import zlib
+from typing import Any
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
+from numpy.typing import NDArray
 
 from splitserve.config.model import DType
 from splitserve.models.loader.stores import Index, numpy_dtype
 from splitserve.models.loader.tensors import expected_tensors
 from splitserve.models.quantization.packed import input_groups
 from splitserve.models.spec import ModelSpec, Quantization
-from splitserve.models.weights import WeightArray
+from splitserve.models.weights import GroupQuantized, WeightArray
 
 _SPREAD = 0.02
 _MIN_WINDOWS = 1 << 18
+_MIN_STRIDE = 2  # at 1, a matrix's columns would be windows too, and match another's rows
 
 
 class DummyStore:
-    """Each row is a window on one run of noise, so a large model fills at the speed of a copy."""
-
     def __init__(self, spec: ModelSpec, dtype: DType) -> None:
-        self.tensors = expected_tensors(spec, dtype)
-        self._scheme = spec.quantization
+        self.tensors = expected_tensors(spec, dtype, is_packed=lambda _: False)
         longest = max(max(info.shape) for info in self.tensors.values())
-        self._windows = max(longest, _MIN_WINDOWS)
+        self._windows = max(2 * _MIN_STRIDE * longest, _MIN_WINDOWS)
         random, length = np.random.default_rng(0), self._windows + longest
         self._floats: WeightArray = random.normal(0, _SPREAD, length).astype(numpy_dtype(dtype))
-        self._packed = _packed_noise(self._scheme, random, length) if self._scheme else {}
+        if spec.quantization:
+            # Uniform codes, with the zero points on either side of their mean.
+            levels = 1 << spec.quantization.bits
+            scales = _SPREAD * 12**0.5 / levels * random.uniform(0.8, 1.2, length)
+            self._codes = random.integers(levels, size=length, dtype=np.uint8)
+            self._zeros = levels // 2 - random.integers(2, size=length, dtype=np.int16)
+            self._scales = scales.astype(np.float16).astype(np.float32)
 
     def read(self, name: str, index: Index) -> WeightArray:
-        shape, part = self.tensors[name].shape, name.rpartition(".")[2]
-        random = np.random.default_rng(zlib.crc32(name.encode()))
-        if self._scheme and part == "g_idx":
-            groups = input_groups(self._scheme, shape[0], None)
-            return (random.permutation(groups) if self._scheme.act_order else groups)[index[0]]
-        noise = self._packed.get(part, self._floats)
-        starts = random.choice(self._windows, shape[0], replace=False)[index[0]]
+        shape = self.tensors[name].shape
         if len(shape) == 2:
-            return np.asarray(sliding_window_view(noise, shape[1])[starts, index[1]])
-        centre = 1 if part == "weight" else 0  # a norm's scale, or a bias
-        return np.asarray(noise[starts] + centre, noise.dtype)
+            return self._matrix(self._floats, name, *shape)[index]
+        centre = 1 if name.endswith(".weight") else 0  # a norm's scale, or a bias
+        values = self._matrix(self._floats, name, shape[0], 1)[index[0], 0]
+        return np.asarray(values + centre, self._floats.dtype)
+
+    def quantized(
+        self, scheme: Quantization, name: str, shape: tuple[int, int], index: Index
+    ) -> GroupQuantized:
+        """Part of a matrix of `shape` outputs and inputs, with no words to unpack."""
+        (outputs, inputs), (rows, columns) = shape, index
+        groups = input_groups(scheme, inputs, None)
+        groups = (_generator(name).permutation(groups) if scheme.act_order else groups)[columns]
+        used = slice(int(groups.min()), int(groups.max()) + 1)
+        return GroupQuantized(
+            bits=scheme.bits,
+            codes=self._matrix(self._codes, name, outputs, inputs)[index],
+            scales=self._matrix(self._scales, name, outputs, scheme.groups(inputs))[rows, used],
+            zeros=self._matrix(self._zeros, name, outputs, scheme.groups(inputs))[rows, used],
+            groups=groups - np.int32(used.start),
+        )
+
+    def _matrix(self, noise: NDArray[Any], name: str, rows: int, columns: int) -> NDArray[Any]:
+        random = _generator(name)
+        stride = random.integers(_MIN_STRIDE, self._windows // rows)
+        first = random.integers(self._windows - stride * rows)
+        # torch and nanobind want a writable array even just to read.
+        return sliding_window_view(noise, columns, writeable=True)[first::stride][:rows]
 
 
-def _packed_noise(
-    scheme: Quantization, random: np.random.Generator, length: int
-) -> dict[str, WeightArray]:
-    """Uniform codes, with the zero points on either side of their mean."""
-    levels, shifts = 1 << scheme.bits, np.arange(0, 32, scheme.bits)
-    zeros = levels // 2 - scheme.zero_offset - random.integers(2, size=(length, len(shifts)))
-    scale = _SPREAD * 12**0.5 / levels
-    return {
-        "qweight": random.integers(1 << 32, size=length).astype(np.int32),
-        "qzeros": (zeros << shifts).sum(axis=1).astype(np.int32),
-        "scales": (scale * random.uniform(0.8, 1.2, length)).astype(np.float16),
-    }
+def _generator(name: str) -> np.random.Generator:
+    return np.random.default_rng(zlib.crc32(name.encode()))
