@@ -21,6 +21,7 @@ from splitserve.backends.cuda.device import Device
 from splitserve.backends.cuda.kernels.attention import Attention
 from splitserve.backends.cuda.kernels.matmul import WIDENING_TOKENS, PackedMatmul
 from splitserve.backends.cuda.weights import DeviceWeights
+from splitserve.backends.cuda.work_list import WorkLists
 from splitserve.config.parallel import Layout
 from splitserve.config.scheduler import SchedulerConfig
 from splitserve.models.sharding import shard_of
@@ -46,7 +47,7 @@ class Compiler(Device):
     def __init__(self, capability):
         super().__init__()
         self.processors, self.shared_bytes = 108, SHARED_BYTES[capability]
-        self.interpreted = False
+        self.interpreted, self.overlaps_kernels = False, capability >= 90
         self.case, self.compiled = "", set()
         driver = SimpleNamespace(
             get_current_device=lambda: 0,
@@ -133,9 +134,9 @@ def attention_alone(device, dtype, size, group, window=None):
     heads = attention_params(count=2 * group, group=group, size=size, scale=0.1, window=window)
     kind = getattr(torch, dtype)
     qkv = torch.empty(4, (2 * group + 4) * size, dtype=kind)
-    spans = torch.zeros(1, 4, dtype=torch.int32)
+    ints = torch.zeros(4, dtype=torch.int32)
     kv = torch.empty(1, 2, 2, 16, size, dtype=kind)
-    Attention(device, heads, kind)(qkv, kv, spans[0], spans, spans)
+    Attention(device, heads, kind)(qkv, kv, ints, WorkLists(ints, ints, ints), prefill=True)
 
 
 def product_alone(device, dtype, matrix, *counts):

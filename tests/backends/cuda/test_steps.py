@@ -8,6 +8,7 @@ import torch
 from splitserve.backends.base import ModelSetup
 from splitserve.backends.cuda.backend import TritonBackend, graph_sizes
 from splitserve.backends.cuda.inputs import Inputs
+from splitserve.backends.cuda.work_list import Split, WorkPlanner
 from splitserve.config.parallel import Layout
 from splitserve.config.scheduler import SchedulerConfig
 from splitserve.models.loader.checkpoint import open_weights
@@ -57,13 +58,24 @@ def spy_on_replays(device):
     return replayed
 
 
+def sizes_of(replayed, model):
+    sizes = graph_sizes(describe(model)[0].scheduler)
+    return [sizes[-1 - number] for number in replayed]
+
+
 @pytest.mark.heavy
-def test_graph_sizes_reach_the_most_sequences_and_waste_few_rows():
-    assert graph_sizes(1) == [1]
-    assert graph_sizes(6) == [1, 2, 4, 6]
-    assert graph_sizes(100)[-3:] == [80, 96, 100]
-    sizes = graph_sizes(10_000)
-    assert all(min(s for s in sizes if s >= n) - n <= max(7, n // 4) for n in range(1, 513))
+def test_graph_sizes_reach_the_limits_and_waste_few_rows():
+    def sizes(sequences, tokens, has_prefill):
+        limits = SchedulerConfig(max_num_seqs=sequences, max_num_batched_tokens=tokens)
+        return [each.tokens for each in graph_sizes(limits) if each.has_prefill == has_prefill]
+
+    assert sizes(1, 64, False) == [1]
+    assert sizes(6, 64, False) == [1, 2, 4, 6]
+    assert sizes(100, 2048, False)[-3:] == [80, 96, 100]
+    assert sizes(6, 100, True) == [16, 32, 64, 100]
+    decode, mixed = sizes(10_000, 10_000, False), sizes(10_000, 10_000, True)
+    assert all(min(s for s in decode if s >= n) - n <= max(7, n // 4) for n in range(1, 513))
+    assert all(min(s for s in mixed if s >= n) - n <= max(63, n // 8) for n in range(1, 2049))
 
 
 def test_a_decode_step_takes_the_smallest_graph_and_its_padding_writes_nothing(device, small_llama):
@@ -83,7 +95,22 @@ def test_a_decode_step_takes_the_smallest_graph_and_its_padding_writes_nothing(d
             done[i] += 1
             assert_right(row[None], small_llama, texts[i], [done[i]], "float32")
         assert torch.equal(pool, expected)
-    assert [graph_sizes(6)[-1 - number] for number in replayed] == [6, 6, 4, 1, 4]
+    assert [each.tokens for each in sizes_of(replayed, small_llama)] == [16, 6, 6, 4, 1, 4]
+
+
+def test_a_mixed_step_takes_a_graph_and_its_padding_writes_nothing(device, small_llama):
+    replayed = spy_on_replays(device)
+    backend, pool = start(device, small_llama)
+    texts, done = [tokens(16, seed) for seed in range(6)], [0] * 6
+    for counts in ([9, 8, 7, 7, 2, 1], [1, 7, 6, 1, 1, 1], [6, 0, 0, 1, 0, 0]):
+        chosen = [i for i, count in enumerate(counts) if count]
+        chunks = [chunk(i, done[i], texts[i][done[i] :][: counts[i]]) for i in chosen]
+        logits = backend.forward(chunks).cpu().numpy()
+        for row, i in zip(logits, chosen, strict=True):
+            done[i] += counts[i]
+            assert_right(row[None], small_llama, texts[i], [done[i]], "float32")
+        assert all((pool.view(6, -1, 16, 16 * 4)[i, :, done[i] :] == 0xFF).all() for i in range(6))
+    assert sizes_of(replayed, small_llama) == [(64, True), (32, True), (16, True)]
 
 
 def test_enforce_eager_replays_nothing(device, small_llama):
@@ -95,7 +122,8 @@ def test_enforce_eager_replays_nothing(device, small_llama):
 
 
 @pytest.mark.heavy
-def test_steps_that_share_a_graph_launch_the_very_same_kernels(small_llama):
+@pytest.mark.parametrize(("one", "other"), [([1] * 3, [1] * 4), ([9, 1], [1, 6, 7, 2])])
+def test_steps_that_share_a_graph_launch_the_very_same_kernels(small_llama, one, other):
     """A real replay repeats what was captured, so only the inputs' contents may differ."""
     device = make_device("interpreter")
     backend, _ = start(device, small_llama)
@@ -105,9 +133,9 @@ def test_steps_that_share_a_graph_launch_the_very_same_kernels(small_llama):
         launches.append((kernel, grid, constants, arguments))
 
     device.launch = record
-    backend.forward([chunk(i, 3, [9]) for i in range(3)])
+    backend.forward([chunk(i, 3, [9] * count, None) for i, count in enumerate(one)])
     first, launches = launches, []
-    backend.forward([chunk(i, 9 + i, [i], None) for i in range(4)])
+    backend.forward([chunk(i, 5 + i, [i] * count, None) for i, count in enumerate(other)])
     assert [each[:3] for each in first] == [each[:3] for each in launches]
     pairs = [p for a, b in zip(first, launches, strict=True) for p in zip(a[3], b[3], strict=True)]
     for before, after in pairs:
@@ -123,7 +151,8 @@ def test_steps_that_share_a_graph_launch_the_very_same_kernels(small_llama):
 def test_a_pinned_buffer_is_not_written_until_its_last_copy_is_made(small_llama):
     device, pinned, copies = make_device("interpreter"), [], []
     device.pinned = lambda size, dtype: pinned.append(torch.empty(size, dtype=dtype)) or pinned[-1]
-    inputs = Inputs(device, describe(small_llama)[0], span_tokens=4)
+    split = Split(span_tokens=4, tile_keys=16, fewest_keys=16, items=2)
+    inputs = Inputs(device, describe(small_llama)[0], {0: WorkPlanner(split, split, None)})
 
     def fence():
         """Stands for a GPU that makes the copy as late as it may."""
@@ -132,7 +161,7 @@ def test_a_pinned_buffer_is_not_written_until_its_last_copy_is_made(small_llama)
 
     device.compute.fence = fence
     for token in range(1, 7):
-        inputs.load([chunk(0, 0, [token])], {})
+        inputs.load([chunk(0, 0, [token])], {}, 1)
     assert copies == [1, 2, 3, 4]  # and two are in flight
 
 
@@ -162,3 +191,23 @@ def test_no_step_waits_for_the_device(small_llama):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert len(list(sampled)) == 1
+
+
+@pytest.mark.gpu
+def test_an_old_graph_is_not_collected_during_a_capture():
+    device = make_device("gpu")
+    x = torch.zeros(4, device=device.place)
+    old = [device.capture(lambda: x.add_(1))]
+
+    def run():
+        if torch.cuda.is_current_stream_capturing():
+            cycle = [old.pop()]
+            cycle.append(cycle)
+            del cycle
+            assert len([[] for _ in range(100_000)])  # enough to start a collection
+        x.add_(1)
+
+    replay = make_device("gpu").capture(run)
+    x.zero_()
+    replay()
+    assert x.tolist() == [1] * 4

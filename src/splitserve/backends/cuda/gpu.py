@@ -5,6 +5,7 @@ import gc
 import os
 from collections.abc import Callable, Iterator
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch import Tensor
@@ -87,9 +88,11 @@ class Gpu(Device):
                 if other != index and not torch.cuda.can_device_access_peer(index, other)
             ),
         )
-        self._graph_memory = torch.cuda.graph_pool_handle()
+        self._graphs: WeakSet[torch.cuda.CUDAGraph] = WeakSet()
         self._capturing = _CudaStream(torch.cuda.Stream(self.place))  # type: ignore[no-untyped-call]
         self._driver = Driver()
+        self.versions = f"{properties.name} (driver {self._driver.version()})"
+        self.versions += f" with torch {torch.__version__}"
 
     def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
         overlap = constants.get("OVERLAP", False)
@@ -103,18 +106,20 @@ class Gpu(Device):
         return torch.empty(size, dtype=dtype, pin_memory=True)
 
     def capture(self, run: Callable[[], None]) -> Callable[[], None]:
-        graph = torch.cuda.CUDAGraph()
+        # Graphs never run at once, so they share their memory. torch frees it with the last one.
+        graph, other = torch.cuda.CUDAGraph(), next(iter(self._graphs), None)
         self._capturing.follow(self.compute)
         # Not `torch.cuda.graph`, which waits for the GPU and empties the allocator each time.
         with self._capturing.current(), _no_garbage_collection():
             run()  # nothing may be compiled, and no library may set itself up, during a capture
             # NCCL's watchdog thread makes CUDA calls, which in the default mode would spoil this.
-            graph.capture_begin(self._graph_memory, capture_error_mode="thread_local")
+            graph.capture_begin(other and other.pool(), capture_error_mode="thread_local")
             try:
                 run()
             finally:
                 graph.capture_end()
         self.compute.follow(self._capturing)
+        self._graphs.add(graph)
         return graph.replay
 
     def memory(self) -> Memory:

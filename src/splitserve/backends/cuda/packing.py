@@ -13,6 +13,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from splitserve.backends.cuda.host_arrays import copy_source
 from splitserve.backends.cuda.kernels.tiles import parts
 from splitserve.models.weights import GroupQuantized
 
@@ -44,6 +45,23 @@ class DeviceMatrix:
     @property
     def unit(self) -> int:
         return self.codes.shape[2]
+
+    def floats(self, outputs: slice) -> Tensor:
+        """Those rows of the matrix that it stands for, in plain torch."""
+        codes = self.codes[:, outputs]
+        parts = [codes & 15, codes >> 4] if self.bits == 4 else [codes]
+        units = torch.stack(parts, dim=1).flatten(0, 1)
+        groups = self.unit_groups
+        if groups is None:
+            groups = torch.arange(len(units), device=codes.device) // self.group_units
+        words = self.words[:, outputs]
+        scales = (words & ~ZERO_MASK).view(torch.float32)
+        scales = scales if self.scales is None else self.scales[:, outputs]
+        values = (units - (words & ZERO_MASK)[groups, :, None]) * scales[groups, :, None]
+        by_place = values.transpose(0, 1).flatten(1)
+        if self.order is None:
+            return by_place[:, : self.inputs]
+        return by_place[:, self.order.argsort()[-self.inputs :]]
 
 
 def pack(matrices: Sequence[GroupQuantized], place: torch.device) -> DeviceMatrix:
@@ -94,7 +112,7 @@ def _packed_codes(matrices: Sequence[GroupQuantized], order: Tensor, unit: int) 
     done, count = 0, parts(_CODES_AT_ONCE, len(order))
     for matrix in matrices:
         for first in range(0, len(matrix.codes), count):
-            rows = torch.from_numpy(np.array(matrix.codes[first : first + count], order="C"))
+            rows = copy_source(matrix.codes[first : first + count], order.device)
             codes = rows.to(order.device).index_select(1, order).view(-1, slices, per_byte, unit)
             joined = codes[:, :, 0] | (codes[:, :, 1] << 4) if per_byte == 2 else codes[:, :, 0]
             packed[:, done : done + len(rows)] = joined.transpose(0, 1)

@@ -23,7 +23,7 @@ from splitserve.protocol.step import Chunk, SamplerOutput, SamplingMetadata
 
 _TensorFunction = Callable[..., Tensor]
 
-_ACTIVATIONS: Mapping[ops.ActivationKind, _TensorFunction] = {
+ACTIVATIONS: Mapping[ops.ActivationKind, _TensorFunction] = {
     "silu": functional.silu,
     "gelu": functional.gelu,
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),
@@ -99,7 +99,7 @@ class ReferenceBackend:
             case ops.PagedAttention():
                 return self._attention(op.params)
             case ops.Activation():
-                return _ACTIVATIONS[op.kind]
+                return ACTIVATIONS[op.kind]
             case ops.Multiply():
                 return torch.mul
             case ops.Add():
