@@ -45,6 +45,8 @@ def load_on_device(
         backend = TritonBackend(
             setup, load_weights, device, communicator.group, enforce_eager=config.enforce_eager
         )
+        if not device.interpreted:
+            backend.self_check()
         blocks = config.cache.num_blocks
         if budget:
             blocks = _measure_pool(backend, device, setup, budget, blocks)

@@ -52,6 +52,7 @@ class Device:
     processors = 1
     shared_bytes = 1 << 20  # that one program of a kernel may use
     interpreted = True
+    versions = "the CPU"  # the GPU, its driver and torch
     overlaps_kernels = False  # see `kernels/dependent_launch.py`
     reach: GpuReach | None = None
 

@@ -101,11 +101,14 @@ class Inputs:
             if token_ids[-1] == PENDING_TOKEN:
                 token_ids[-1] = pending[chunk.sequence]
         tokens = len(token_ids)
-        counts = np.array([len(chunk.token_ids) for chunk in chunks], np.int32)
-        starts = np.array([chunk.start for chunk in chunks], np.int32)
+        arrays = ChunkArrays.of(
+            [len(chunk.token_ids) for chunk in chunks],
+            [chunk.start for chunk in chunks],
+            self._block_size,
+        )
+        counts, starts = arrays.tokens, arrays.starts
         sampled = np.array([len(chunk.samples) for chunk in chunks], np.int32)
         blocks = -(-(starts + counts) // self._block_size)
-        arrays = ChunkArrays(counts.cumsum() - counts, counts, starts, blocks.cumsum() - blocks)
 
         row = np.arange(tokens)
         positions = row + (starts - arrays.rows).repeat(counts)
@@ -129,12 +132,17 @@ class Inputs:
         return int(blocks.sum())
 
     def _split(self, buffer: Array) -> InputBuffers[Array]:
-        token_ids, positions, logits_indices, *pieces = (
+        pieces = [
             buffer[offset : offset + math.prod(shape)].reshape(shape)
             for offset, shape in zip(self._offsets, self._shapes, strict=True)
+        ]
+        take, tables = iter(pieces).__next__, pieces[-len(self._planners) :]
+        return InputBuffers(
+            token_ids=take(),
+            positions=take(),
+            logits_indices=take(),
+            groups={
+                number: GroupBuffers(take(), WorkLists(take(), take(), take()), table)
+                for number, table in zip(self._planners, tables, strict=True)
+            },
         )
-        groups = {}
-        for number, tables in zip(self._planners, pieces[-len(self._planners) :], strict=True):
-            blocks, decode, prefill, merges, *pieces = pieces
-            groups[number] = GroupBuffers(blocks, WorkLists(decode, prefill, merges), tables)
-        return InputBuffers(token_ids, positions, logits_indices, groups)

@@ -3,14 +3,16 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 
-import numpy as np
 import torch
 from torch import Tensor
 
+from splitserve.backends.cuda import kernel_checks
 from splitserve.backends.cuda.device import Device
-from splitserve.backends.cuda.kernels.dense import dense_matmul
+from splitserve.backends.cuda.host_arrays import copy_source
+from splitserve.backends.cuda.kernels.dense import DENSE_COUNTS, dense_matmul
 from splitserve.backends.cuda.kernels.matmul import PackedMatmul, warm_up_counts
 from splitserve.backends.cuda.packing import pack
+from splitserve.backends.cuda.self_check import KernelCheck
 from splitserve.models.weights import Dense, GroupQuantized, LinearWeights, WeightArray, can_stack
 
 Matmul = Callable[[Tensor], Tensor]
@@ -19,7 +21,8 @@ Matmul = Callable[[Tensor], Tensor]
 class DeviceWeights:
     def __init__(self, device: Device, dtype: torch.dtype) -> None:
         self._device, self._dtype = device, dtype
-        self._packed: list[tuple[PackedMatmul, int]] = []
+        self.checks: dict[str, KernelCheck] = {}
+        self._warm_ups: dict[str, tuple[Matmul, int, list[int]]] = {}
 
     def load(self, dtype: torch.dtype, *parts: WeightArray) -> Tensor:
         """One under another. They go straight to their places, so the device holds no spare."""
@@ -27,11 +30,7 @@ class DeviceWeights:
         shape = (sum(sizes), *parts[0].shape[1:])
         whole = torch.empty(shape, dtype=dtype, device=self._device.place)
         for place, part in zip(whole.split(sizes), parts, strict=True):  # type: ignore[no-untyped-call]
-            copy = np.array(part, order="C")  # torch takes no read-only array
-            if copy.dtype.name == "bfloat16":  # nor numpy's bfloat16
-                place.copy_(torch.from_numpy(copy.view(np.int16)).view(torch.bfloat16))
-            else:
-                place.copy_(torch.from_numpy(copy))
+            place.copy_(copy_source(part, whole.device))
         return whole
 
     def matmul(self, parts: Sequence[LinearWeights], max_rows: int) -> Matmul:
@@ -45,17 +44,53 @@ class DeviceWeights:
         match parts[0].matrix:
             case Dense():
                 values = (p.matrix.values for p in parts if isinstance(p.matrix, Dense))
-                weight = self.load(self._dtype, *values)
-                return partial(dense_matmul, self._device, weight, bias)
+                return self.dense(self.load(self._dtype, *values), bias, max_rows)
             case GroupQuantized():
                 matrices = [p.matrix for p in parts if isinstance(p.matrix, GroupQuantized)]
-                matmul = PackedMatmul(self._device, pack(matrices, self._device.place), bias)
-                self._packed.append((matmul, max_rows))
-                return matmul
+                matrix = pack(matrices, self._device.place)
+                matmul, shape = (
+                    PackedMatmul(self._device, matrix, bias),
+                    (matrix.outputs, matrix.inputs),
+                )
+                form = [getattr(each, "shape", each) for each in vars(matrix).values()]
+                name, counts = f"a {matrix.bits}-bit matmul", warm_up_counts(max_rows)
+                return self._register(name, form, matmul, matrix.floats, bias, shape, counts)
+
+    def dense(self, weight: Tensor, bias: Tensor | None, max_rows: int) -> Matmul:
+        matmul, (outputs, inputs) = partial(dense_matmul, self._device, weight, bias), weight.shape
+        counts = sorted({min(count, max_rows) for count in DENSE_COUNTS})
+        shape, floats = (outputs, inputs), weight.__getitem__
+        return self._register("a matmul", [], matmul, floats, bias, shape, counts)
 
     def warm_up(self) -> None:
-        """A packed matmul's kernels depend on its rows, so a few steps would not compile all."""
-        for matmul, max_rows in self._packed:
-            for count in warm_up_counts(max_rows):
-                shape = count, matmul.inputs
-                matmul(torch.zeros(shape, dtype=self._dtype, device=self._device.place))
+        """A matmul's kernels depend on its rows, so a few steps would not compile all."""
+        for matmul, inputs, counts in self._warm_ups.values():
+            for count in counts:
+                matmul(torch.zeros(count, inputs, dtype=self._dtype, device=self._device.place))
+
+    def _register(
+        self,
+        name: str,
+        form: list[object],
+        matmul: Matmul,
+        floats: Callable[[slice], Tensor],
+        bias: Tensor | None,
+        shape: tuple[int, int],
+        counts: list[int],
+    ) -> Matmul:
+        """Matmuls that agree in all but their values share their kernels."""
+        name = f"{name} by {shape[0]} x {shape[1]} weights"
+        key = f"{name} {form} {counts} {bias is None}"
+        self._warm_ups[key] = matmul, shape[1], counts
+        self.checks[key] = partial(
+            kernel_checks.matmul,
+            self._device,
+            name,
+            matmul,
+            floats,
+            bias,
+            shape,
+            counts,
+            self._dtype,
+        )
+        return matmul

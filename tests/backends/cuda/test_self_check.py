@@ -1,0 +1,129 @@
+"""A rank refuses to start with a kernel that is wrong, and checks each set of kernels once."""
+
+import pytest
+import torch
+import triton
+
+from splitserve.backends.base import ModelSetup
+from splitserve.backends.cuda.backend import TritonBackend
+from splitserve.config.parallel import Layout
+from splitserve.config.scheduler import SchedulerConfig
+from splitserve.errors import ConfigError
+from splitserve.models.sharding import shard_of
+from tests.backends.cases import CASES
+
+
+@pytest.fixture(autouse=True)
+def own_records(tmp_path, monkeypatch):
+    """Only the records are kept apart, so that compiled kernels are still shared."""
+    from splitserve.backends.cuda import self_check
+
+    record = self_check._record_of_a_pass
+    monkeypatch.setattr(self_check, "_record_of_a_pass", lambda *key: tmp_path / record(*key).name)
+
+
+def backend_of(device, case="head-norms", dtype="float32", tp=1):
+    model = CASES[case]
+    setup = ModelSetup(
+        model=model.spec,
+        shard=shard_of(model.spec, Layout(tp=tp), tp - 1),
+        dtype=dtype,
+        block_size=16,
+        max_model_len=64,
+        scheduler=SchedulerConfig(max_num_batched_tokens=20, max_num_seqs=4),
+    )
+    return TritonBackend(setup, model.load, device)
+
+
+def launched_kernels(device):
+    launch, names = device.launch, []
+
+    def spy(kernel, *arguments, **constants):
+        names.append(kernel.__name__)
+        launch(kernel, *arguments, **constants)
+
+    device.launch = spy
+    return names
+
+
+@pytest.mark.parametrize(
+    ("case", "dtype", "tp"),
+    [
+        ("window-in-one-layer", "float16", 1),
+        ("post-norm-projected", "bfloat16", 2),
+        ("int4-scattered-odd", "bfloat16", 1),
+        ("mixed-bits-and-groups", "float32", 1),
+    ],
+)
+def test_right_kernels_pass_and_every_kernel_of_a_step_is_checked(device, case, dtype, tp):
+    backend, launched = backend_of(device, case, dtype, tp), launched_kernels(device)
+    backend.self_check()
+    checked = set(launched)
+    if tp == 1:
+        launched.clear()
+        backend.warm_up()
+        assert set(launched) <= checked
+
+
+def test_a_pass_is_remembered_for_that_shape_and_those_versions(device, monkeypatch):
+    backend_of(device).self_check()
+
+    def stop(*arguments, **constants):
+        raise InterruptedError
+
+    device.launch = stop
+    backend_of(device).self_check()
+    for changes in ({"dtype": "float16"}, {"case": "head-norms-of-24"}):
+        with pytest.raises(InterruptedError):
+            backend_of(device, **changes).self_check()
+    for owner, name in ((device, "versions"), (triton, "__version__")):
+        with monkeypatch.context() as patch:
+            patch.setattr(owner, name, "another")
+            with pytest.raises(InterruptedError):
+                backend_of(device).self_check()
+
+
+@pytest.mark.parametrize(
+    ("kernel", "constant", "wrong", "named"),
+    [
+        ("_embed", "TOKENS", 50, "embeddings"),
+        ("_add_and_norm", "CENTRED", True, "rms norm"),
+        ("_activate", "ACTIVATION", "gelu", "silu"),
+        ("_rotate_and_store", "EPSILON", 0.1, "RoPE and storing KV"),
+        ("_attend", "WINDOW", 21, "decode attention"),
+        ("_merge", "HEADS", 1, "decode attention"),
+        ("_copy_pages", "WORDS", 4, "copying KV pages"),
+    ],
+)
+def test_a_planted_fault_is_named_at_every_start(device, tmp_path, kernel, constant, wrong, named):
+    launch = device.launch
+
+    def faulty(launched, *arguments, **constants):
+        fault = {constant: wrong} if launched.__name__ == kernel else {}
+        launch(launched, *arguments, **constants | fault)
+
+    device.launch, device.processors = faulty, 8
+    with pytest.raises(
+        ConfigError, match=f"self-check failed: the kernel for {named}, run eagerly"
+    ):
+        backend_of(device).self_check()
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_packed_matmul_that_is_wrong_in_one_value_is_named(device):
+    launch = device.launch
+
+    def faulty(kernel, grid, *arguments, **constants):
+        launch(kernel, grid, *arguments, **constants)
+        if kernel.__name__ == "_multiply":
+            arguments[0].view(-1)[0] = torch.nan
+
+    device.launch = faulty
+    with pytest.raises(ConfigError, match=r"for a 4-bit matmul by \d+ x \d+ weights of 1 tokens"):
+        backend_of(device, "int4-groups-of-32").self_check()
+
+
+def test_a_graph_that_does_nothing_is_caught(device):
+    device.capture = lambda run: lambda: None
+    with pytest.raises(ConfigError, match="run in a CUDA graph"):
+        backend_of(device).self_check()
