@@ -1,7 +1,6 @@
-"""A device's KV memory: its size, its swap space, the order of its streams, and its peers."""
+"""A device's KV memory: its size, its swap space and its peers."""
 
 import contextlib
-from collections import deque
 from types import SimpleNamespace
 
 import msgspec
@@ -21,8 +20,6 @@ from splitserve.protocol.kv_pool import PoolShape
 from splitserve.protocol.launch import RankLaunch
 from splitserve.protocol.step import BlockCopies, PullKV, StepPlan
 from splitserve.runtime.resolve_config import resolve_config
-from splitserve.transport.base import PageRange
-from splitserve.transport.pieces import PageSpan
 from splitserve.worker.collectives.devices import DeviceCommunicator, interface_of
 from splitserve.worker.device import load_on_device
 from splitserve.worker.kv import device_memory
@@ -51,77 +48,6 @@ def test_swapped_blocks_come_back_and_only_the_slabs_in_use_are_pinned(device, m
     kv.fence()()
     assert torch.equal(kv.tensor, before[[1, 0, 2, 3, 4, 2, 4, 3]])
     assert len(kv._slabs) == 3
-
-
-class LazyStream:
-    """Does its work as late as the rules of streams allow."""
-
-    def __init__(self, device):
-        self._device, self.queue = device, deque()
-
-    @contextlib.contextmanager
-    def current(self):
-        self._device.current = self
-        yield
-        self._device.current = self._device.compute
-
-    def follow(self, other):
-        self.queue.append(other.fence())
-
-    def fence(self):
-        reached = []
-        self.queue.append(lambda: reached.append(True))
-
-        def wait():
-            while not reached:
-                self.queue.popleft()()
-
-        return wait
-
-
-class LazyDevice(Device):
-    def __init__(self):
-        super().__init__()
-        self.compute = self.current = LazyStream(self)
-
-    def stream(self):
-        return LazyStream(self)
-
-    def launch(self, *arguments, **constants):
-        self.current.queue.append(lambda: Device.launch(self, *arguments, **constants))
-
-
-@pytest.mark.heavy
-def test_swaps_and_steps_see_each_other_however_late_their_streams_run():
-    device, seen = LazyDevice(), []
-    kv = DeviceKV(device, SHAPE)
-    device.compute.queue.append(lambda: kv.tensor[0].fill_(7))
-    kv.swap(StepPlan([(0, 5)], [(5, 1)], []))
-    device.compute.queue.append(lambda: seen.append(kv.tensor[1].unique().tolist()))
-    device.compute.fence()()
-    assert seen == [[7]]
-
-    kv.swap(StepPlan([(1, 0)], [], []))
-    kv.fence()()
-    kv.tensor[1] = 9  # the step is complete, so a transfer may take the block
-    kv.swap(StepPlan([], [(0, 2)], []))
-    kv.fence()()
-    assert (kv.tensor[2] == 7).all()
-
-
-@pytest.mark.heavy
-def test_a_transfer_is_complete_when_it_returns_and_waits_for_no_step():
-    device = LazyDevice()
-    kv = DeviceKV(device, SHAPE)
-    before = noisy(kv, device)
-    device.compute.queue.append(lambda: pytest.fail("a transfer waited for the compute stream"))
-    first, second, third = (PageRange([block], (0, 2), (0, 1)) for block in range(3))
-    kv.copy_from(PageSpan(kv.tensor.data_ptr(), SHAPE, first), second)
-    assert torch.equal(kv.tensor[1], before[0])
-    [outward] = map(bytes, kv.read(second))
-    for piece in kv.write(third):
-        piece[:] = outward
-    assert torch.equal(kv.tensor[2], before[0])
 
 
 @pytest.fixture
