@@ -65,6 +65,7 @@ class BenchReport(msgspec.Struct, frozen=True, kw_only=True):
     prompt_tokens: int
     output_tokens: int
     rate: float | None
+    max_concurrency: int | None = None  # the clients of a closed loop, which has no rate
     duration: float
     throughput: Throughput
     objectives: SLOConfig

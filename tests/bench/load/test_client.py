@@ -61,6 +61,26 @@ def test_tokens_are_told_from_other_events_wherever_reads_end(events, count, tim
     assert (counted, list(when)) == (count, times)
 
 
+async def test_a_closed_loop_keeps_its_clients_busy_whatever_the_arrival_times():
+    all_here, in_flight = threading.Barrier(3, timeout=30), []
+
+    def answer(body):
+        if body["max_tokens"] == 5:
+            all_here.wait()
+            in_flight.append(run.in_flight)
+        return tokens(body)
+
+    with OtherServer(answer) as server:
+        target = await find_target(Endpoint.parse(server.url))
+        run = LoadRun(target, workload(*[5] * 9, gap_s=3600), PATIENT, 1, max_concurrency=3)
+        await run.send_all()
+    report = run.report()
+    assert (report.completed, report.rate, max(in_flight)) == (9, None, 3)
+    # A request's wait for a client is no part of its latency.
+    first_end_s = min(each.request.arrival_s + each.latency_s for each in run.results)
+    assert sum(each.request.arrival_s < first_end_s for each in run.results) == 3
+
+
 async def test_requests_leave_without_waiting_for_replies_and_ask_for_the_right_work():
     all_here = threading.Barrier(20, timeout=30)
 

@@ -51,6 +51,15 @@ def test_against_splitserve(tiny_llama, tmp_path):
     assert sum(phases.values()) < report["latency"]["mean"]
 
 
+def test_max_concurrency_takes_the_place_of_a_rate():
+    flags = ("--max-concurrency", 2, "--num-requests", 5)
+    with OtherServer() as server:
+        report, log = finish(start(server.url, *flags))
+        assert "takes no --rate" in finish(start(server.url, *flags, "--rate", 1), 1)[1]
+    assert (report["completed"], report["max_concurrency"], report["rate"]) == (5, 2, None)
+    assert "5, 2 at a time" in log
+
+
 def test_a_search_never_sends_a_prompt_twice(tmp_path):
     flags = ("--goodput", "--rate", 20, "--max-runs", 3, "--num-requests", 5, "--seed", 0)
     with OtherServer() as server:

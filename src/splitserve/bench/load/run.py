@@ -1,7 +1,8 @@
 """One open-loop run: each request leaves at its time, however the earlier ones are doing.
 
 Latency counts from when a request was due, so a late client can only make the server look worse,
-and the report says when that happened.
+and the report says when that happened. With `max_concurrency` the loop is closed instead: that many
+clients each send the next request as soon as their last has ended.
 """
 
 import asyncio
@@ -43,6 +44,7 @@ class LoadRun:
         objectives: SLOConfig,
         seed: int,
         on_result: Callable[[RequestResult], object] = lambda result: None,
+        max_concurrency: int | None = None,
     ) -> None:
         # In order of ending. Lengths are the server's counts.
         self.results: list[RequestResult] = []
@@ -52,6 +54,8 @@ class LoadRun:
         self._objectives = objectives
         self._seed = seed
         self._on_result = on_result
+        self._max_concurrency = max_concurrency
+        self._lead_s = 0.0 if max_concurrency else _LEAD_S
         self._start = 0.0
         self._causes: dict[str, str] = {}
         self._usage_check = UsageCheck()
@@ -60,33 +64,42 @@ class LoadRun:
         self._cpu_share = 0.0
 
     async def send_all(self) -> None:
-        self._start = time.perf_counter() + _LEAD_S
+        self._start = time.perf_counter() + self._lead_s
         cpu_start_s, watcher = time.thread_time(), asyncio.create_task(self._watch_loop())
+        clients = asyncio.Semaphore(self._max_concurrency or len(self._workload.requests))
         try:
             async with asyncio.TaskGroup() as tasks:
                 for count, request in enumerate(self._workload.requests):
                     if count % _BURST == 0:
                         await asyncio.sleep(0)
-                    await _sleep_until(self._start + request.arrival_s - _LEAD_S)
+                    if not self._max_concurrency:
+                        await _sleep_until(self._start + request.arrival_s - _LEAD_S)
                     if self._workload.is_too_long(request):
                         self._record(RequestResult(request, error=TOO_LONG))
                     else:
-                        tasks.create_task(self._send(request))
+                        await clients.acquire()
+                        sending = tasks.create_task(self._send(request))
+                        sending.add_done_callback(lambda _: clients.release())
         finally:
             watcher.cancel()
-            wall_s = time.perf_counter() - self._start + _LEAD_S
+            wall_s = time.perf_counter() - self._start + self._lead_s
             self._cpu_share = (time.thread_time() - cpu_start_s) / wall_s
 
     def report(self) -> BenchReport:
-        report = score(self.results, self._objectives, self._workload.rate)
+        rate = None if self._max_concurrency else self._workload.rate
+        report = score(self.results, self._objectives, rate)
         warnings = [*self._client_warnings(report), *self._usage_check.warnings()]
         if left := len(self._workload.requests) - len(self.results):
             warnings.append(f"interrupted: {left:,} requests, unsent or unfinished, are left out")
-        return msgspec.structs.replace(report, warnings=tuple(warnings))
+        return msgspec.structs.replace(
+            report, max_concurrency=self._max_concurrency, warnings=tuple(warnings)
+        )
 
     async def _send(self, request: WorkloadRequest) -> None:
-        due, stream = self._start + request.arrival_s, CompletionStream(request.output_tokens)
         message = self._target.message(request, self._seed)
+        if self._max_concurrency:
+            request = request.arriving_at(time.perf_counter() - self._start)
+        due, stream = self._start + request.arrival_s, CompletionStream(request.output_tokens)
         self.in_flight += 1
         try:
             began = time.perf_counter()

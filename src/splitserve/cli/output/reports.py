@@ -57,6 +57,8 @@ def describe_goodput(goodput: Goodput) -> str:
 
 def _totals(report: BenchReport) -> str:
     offered = "all at once" if report.rate is None else f"at {figure(report.rate)} a second"
+    if report.max_concurrency:
+        offered = f"{report.max_concurrency:,} at a time"
     each_second = report.throughput
     lines = [
         f"requests    {report.requests:,} offered {offered}; "

@@ -5,6 +5,7 @@ import asyncio
 import contextlib
 import gc
 import logging
+import math
 import resource
 import secrets
 from dataclasses import dataclass
@@ -23,6 +24,7 @@ from splitserve.cli import signals
 from splitserve.cli.arguments import api_keys, workload_flags
 from splitserve.cli.output import reports
 from splitserve.config.slo import SLOConfig
+from splitserve.errors import ConfigError
 from splitserve.frontend.progress import progress_bar
 
 logger = logging.getLogger("splitserve")
@@ -32,6 +34,12 @@ _LOWEST_SHARE_OF_START = 1 / 16
 
 
 def measure_server(arguments: argparse.Namespace, objectives: SLOConfig) -> None:
+    is_timed = arguments.goodput or arguments.arrivals or arguments.rate not in (None, math.inf)
+    if arguments.max_concurrency and is_timed:
+        raise ConfigError(
+            "--max-concurrency sends a request whenever another ends, so it takes no --rate, "
+            "--arrivals or --goodput"
+        )
     endpoint = Endpoint.parse(arguments.url, api_keys.client_key(arguments.api_key))
     workload = workload_flags.load_workload(arguments)
     _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -48,7 +56,9 @@ def measure_server(arguments: argparse.Namespace, objectives: SLOConfig) -> None
         logger.info("measuring %s at %s, with prompts as %s", model, url, target.prompt_format)
         gc.freeze()  # a full collection over a long trace would stall the client
         seed = secrets.randbits(32) if arguments.seed is None else arguments.seed
-        bench = _BenchRunner(runner.get_loop(), target, workload, objectives, seed)
+        bench = _BenchRunner(
+            runner.get_loop(), target, workload, objectives, seed, arguments.max_concurrency
+        )
         signals.on_first_signal(bench.interrupt)
         report, goodput = bench.search(arguments) if arguments.goodput else (bench.run(), None)
     about = {
@@ -82,6 +92,7 @@ class _BenchRunner:
     workload: Workload
     objectives: SLOConfig
     seed: int  # of the next run
+    max_concurrency: int | None
     signal_number: int | None = None
     task: asyncio.Task[None] | None = None
 
@@ -93,7 +104,9 @@ class _BenchRunner:
     def run(self, rate: float | None = None) -> BenchReport:
         workload = self.workload if rate is None else self.workload.at_rate(rate)
         count, span_s = len(workload.requests), workload.requests[-1].arrival_s
-        logger.info("%s", f"requests to send: {count:,}, over {span_s:,.1f} s")
+        clients = self.max_concurrency
+        pace = f"{clients:,} at a time" if clients else f"over {span_s:,.1f} s"
+        logger.info("%s", f"requests to send: {count:,}, {pace}")
         missed = 0
 
         def count_result(result: RequestResult) -> None:
@@ -101,7 +114,7 @@ class _BenchRunner:
             missed += result.scale_needed(self.objectives) > 1
             advance(note=f"{missed} missed, {run.in_flight} in flight")
 
-        run = LoadRun(self.target, workload, self.objectives, self.seed, count_result)
+        run = LoadRun(self.target, workload, self.objectives, self.seed, count_result, clients)
         # Each run has fresh prompts, so that a prefix cache can't speed up the later ones. Seeds
         # are far apart, so that a search with the next --seed shares no prompt with this one.
         self.seed += 1 << 64
