@@ -17,7 +17,7 @@ BUILD_INPUTS := pyproject.toml CMakeLists.txt $(shell find cmake csrc -type f)
 # Or each worker would compile the sources again as it starts.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: serve test test-heavy test-all test-gpu simulate fuzz soak lint format bench bench-peers bench-gpu dist clean
+.PHONY: serve test test-heavy test-all test-gpu simulate fuzz soak lint format bench bench-peers bench-gpu gpu-wheels dist clean
 
 serve: $(VENV)/.installed  ## Serve MODEL on port 8000; more flags go in ARGS
 	$(BIN)/splitserve serve $(MODEL) $(ARGS)
@@ -32,16 +32,22 @@ test-heavy: $(HEAVY_EXTRAS) $(CLIENTS)/.installed  ## Ray, etcd, Triton, KV libr
 test-all: test test-heavy
 
 # These two build and fetch nothing: they run the sources with a Python that has a CUDA torch.
-ON_GPU = TRITON_INTERPRET=0 HF_HUB_OFFLINE=1 PYTHONPATH="$(CURDIR)/src$${PYTHONPATH:+:$$PYTHONPATH}" \
-	$(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
+ON_GPU = $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
 
 test-gpu:  ## The tests that need an NVIDIA GPU; see docs/gpu.md
-	@$(ON_GPU) -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else \
-		f"torch {torch.__version__} sees no GPU; `make test-heavy` runs the kernels without one")'
-	$(ON_GPU) -m pytest -m gpu tests/backends tests/transport $(ARGS)
+	$(ON_GPU) -m benchmarks.gpu smoke suite --time-limit 3600 --stage-timeout 3600 $(ARGS)
 
-bench-gpu:  ## Steps and a hand-off at the shape of an 8B model, against this GPU's limits
+bench-gpu:  ## Every check and figure for this GPU, within ten minutes; see docs/gpu.md
 	$(ON_GPU) -m benchmarks.gpu $(ARGS)
+
+# pip matches a manylinux version exactly, so each that these wheels may have is named.
+GPU_PYTHON ?= 3.12
+GPU_PLATFORMS ?= $(foreach glibc,2014 _2_17 _2_28 _2_31 _2_34,manylinux$(glibc)_x86_64)
+gpu-wheels:  ## What a GPU host with only torch's stack lacks, in .whl/, where the two above find it
+	rm -rf .whl
+	$(ON_GPU) -m pip download --quiet --dest .whl --only-binary :all: --python-version $(GPU_PYTHON) \
+		$(addprefix --platform ,$(GPU_PLATFORMS)) \
+		cryptography fastapi httptools llguidance msgspec pytest-asyncio 'uvicorn>=0.55,<0.59'
 
 SEEDS ?= 10000
 simulate: $(VENV)/.extra-dev  ## The seeded simulation of the core, for many more seeds

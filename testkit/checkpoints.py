@@ -85,11 +85,11 @@ def make_model(folder, model_type, *, seed=0, **config):
 _SHARED = {"vocab_size": VOCAB_SIZE, "bos_token_id": BOS_ID, "eos_token_id": EOS_ID}
 
 
-def _save(model, folder, seed):
+def randomize(model, seed):
+    """Give one of transformers' models, on any device, weights that all shape its output."""
     import torch
-    from transformers.utils import logging
 
-    generator = torch.Generator().manual_seed(seed)
+    generator = torch.Generator(model.device).manual_seed(seed)
     for name, parameter in model.named_parameters():
         mean, spread = _distribution(name, parameter.shape)
         parameter.data.normal_(mean, spread, generator=generator)
@@ -97,6 +97,12 @@ def _save(model, folder, seed):
             parameter.data -= parameter.data.mean(1, keepdim=True)
         if name.endswith("mlp.c_proj.weight"):  # or GELU's mean would drown the context
             parameter.data -= parameter.data.mean(0)
+
+
+def _save(model, folder, seed):
+    from transformers.utils import logging
+
+    randomize(model, seed)
     logging.disable_progress_bar()
     model.save_pretrained(folder)
     _tokenizer().save_pretrained(folder)
@@ -169,3 +175,17 @@ def write_llama_8b(folder: Path, **changes: object) -> str:
     """Llama-3.1-8B's shape, RoPE scaling aside, for `--load-format dummy`."""
     (folder / "config.json").write_text(json.dumps(_LLAMA_8B | changes))
     return str(folder)
+
+
+def write_word_tokenizer(folder: Path, size: int) -> None:
+    """Byte-level, as Llama 3's is. Each token after the bytes is a made-up word."""
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    words = [f"\u0120w{index}" for index in range(len(alphabet), size)]  # after a space
+    bpe = Tokenizer(models.BPE({token: i for i, token in enumerate(alphabet + words)}, merges=[]))
+    bpe.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    bpe.decoder = decoders.ByteLevel()
+    bpe.save(str(folder / "tokenizer.json"))
+    settings = {"tokenizer_class": "PreTrainedTokenizerFast"}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
