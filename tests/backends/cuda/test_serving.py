@@ -109,6 +109,7 @@ def llama_8b(tmp_path):
 
 
 @pytest.mark.gpu
+@pytest.mark.whole_gpu
 def test_an_8b_model_fills_its_share_of_the_gpu_and_serves(llama_8b):
     import torch
 
@@ -124,6 +125,7 @@ def test_an_8b_model_fills_its_share_of_the_gpu_and_serves(llama_8b):
 
 
 @pytest.mark.gpu
+@pytest.mark.whole_gpu
 @pytest.mark.parametrize("act_order", [False, True])
 def test_a_4_bit_8b_model_serves_in_less_memory_than_its_floats_would_take(tmp_path, act_order):
     import torch
