@@ -4,7 +4,7 @@ The residual is float32, and all else is in the deployment's dtype. Nothing here
 device or looks at a step's values, so a step can be captured as a CUDA graph.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Protocol
@@ -15,12 +15,15 @@ from torch.nn import functional
 
 from splitserve.backends import fusion
 from splitserve.backends.base import ModelSetup
+from splitserve.backends.cuda import kernel_checks
 from splitserve.backends.cuda.device import Device
 from splitserve.backends.cuda.inputs import InputBuffers
 from splitserve.backends.cuda.kernels import kv_pages, rows
 from splitserve.backends.cuda.kernels.attention import Attention
-from splitserve.backends.cuda.weights import DeviceWeights, Matmul
-from splitserve.backends.graph import compile_graph
+from splitserve.backends.cuda.self_check import KernelCase
+from splitserve.backends.cuda.weights import DeviceWeights
+from splitserve.backends.cuda.work_list import WorkPlanner
+from splitserve.backends.graph import compile_graph, run_order
 from splitserve.models import ops
 from splitserve.models.decoder import forward_graph
 from splitserve.models.layers.base import WeightSpec
@@ -57,11 +60,16 @@ class _Hidden:
 _DeviceFunction = Callable[..., _Hidden]
 
 
+def _from_the_residual(op: ops.Op) -> ops.Op:
+    return ops.LogitRows(ops.StageInput()) if isinstance(op, ops.LogitRows) else op
+
+
 class TritonOps:
     """Set `kv` once there is a pool, and `step` before each forward pass."""
 
     kv: Tensor  # [blocks, layers, heads, a page's values]
     step: InputBuffers[Tensor]
+    has_prefill = True  # whether a chunk of the step may be too long for attention's decode tile
 
     def __init__(
         self, setup: ModelSetup, device: Device, group: DeviceCollective | None, sampled: Tensor
@@ -70,7 +78,8 @@ class TritonOps:
         self._device, self._group, self._sampled = device, group, sampled
         self.dtype: torch.dtype = getattr(torch, setup.dtype)
         self.weights = DeviceWeights(device, self.dtype)
-        self._attentions: list[Attention] = []
+        self.checks = self.weights.checks  # for each kernel that the compiled ops launch
+        self.planners: dict[int, WorkPlanner] = {}  # by cache group
         self._tables: dict[WeightSpec, Tensor] = {}
         self._cos_sin: dict[tuple[float, ...], Tensor] = {}
         # Results live outside any CUDA graph's memory, which the graphs all share.
@@ -79,16 +88,20 @@ class TritonOps:
         self.residual = floats(limits.max_num_batched_tokens, model.hidden_size)
         self.logits = floats(limits.max_logit_rows if setup.shard.samples else 0, model.vocab_size)
 
-    def compile(self, weights: Weights) -> Callable[[], Tensor]:
-        graph = forward_graph(weights.spec, self._shard)
-        graph = fusion.fuse(graph, fusion.fuse_attention, fusion.fuse_activation)
-        run = compile_graph(graph, partial(self._compile, weights))
-        return lambda: run().summed()
+    def compile(self, weights: Weights) -> tuple[Callable[[], object], Callable[[], object] | None]:
+        """The layers, which fill `residual`, and on the last stage the head, which fills `logits`.
 
-    @property
-    def span_tokens(self) -> int:
-        """The longest span that every compiled layer's attention takes."""
-        return min(attention.span_tokens for attention in self._attentions)
+        They are apart because a graph of the layers then serves any number of rows of logits.
+        """
+        layers = forward_graph(weights.spec, self._shard)
+        layers = fusion.fuse(layers, fusion.fuse_attention, fusion.fuse_activation)
+        compile_op, run_head = partial(self._compile, weights), None
+        for op in run_order(layers):
+            if isinstance(op, ops.LogitRows):
+                run_head = compile_graph(fusion.fuse(layers, _from_the_residual), compile_op)
+                layers = op.x
+        run_layers = compile_graph(layers, compile_op)
+        return lambda: run_layers().summed(), run_head
 
     def _compile(self, weights: Weights, op: ops.Op) -> _DeviceFunction:
         match op:
@@ -103,15 +116,14 @@ class TritonOps:
                 return lambda x: _Hidden(project(x))
             case fusion.FusedAttention():
                 return self._attention(weights, op)
-            case fusion.FusedActivation(kind=kind, gate=gate):
-                project, gated = self._linear(weights, *op.weights), gate is not None
-                return lambda x: _Hidden(rows.activate(self._device, project(x), kind, gated=gated))
+            case fusion.FusedActivation():
+                return self._activation(weights, op)
             case ops.AllReduce():
                 return self._all_reduce
             case ops.Add():
                 return lambda residual, x: _Hidden(residual.summed(), x.summed())
             case ops.LogitRows():
-                return self._logit_rows
+                return lambda x: _Hidden(x.values.index_select(0, self.step.logits_indices))
             case ops.GatherLogits():
                 return self._gather()
         raise NotImplementedError(f"the triton back end has no kernel for {type(op).__name__}")
@@ -120,6 +132,11 @@ class TritonOps:
         table = self._table(weights, op.tokens)
         learned = self._table(weights, op.positions) if op.positions else None
         widen = self._linear(weights, op.projection) if op.projection else None
+        self.checks[f"embedding {table.shape} {op.tokens.outputs} {learned is None}"] = partial(
+            kernel_checks.embedding,
+            *(self._device, table, op.tokens.outputs.start, None if widen else learned),
+            self.dtype if widen else torch.float32,
+        )
 
         def embed() -> _Hidden:
             x, step, first_token = self._step_residual(), self.step, op.tokens.outputs.start
@@ -140,11 +157,11 @@ class TritonOps:
         return self._tables[table]
 
     def _linear(self, weights: Weights, *parts: WeightSpec) -> Callable[[_Hidden], Tensor]:
+        limits, is_head = self._setup.scheduler, parts[0].name in ("head", "tokens")
+        max_rows = limits.max_logit_rows if is_head else limits.max_num_batched_tokens
         if parts[0].kind == "table":
-            matmul: Matmul = partial(functional.linear, weight=self._table(weights, parts[0]))
+            matmul = self.weights.dense(self._table(weights, parts[0]), None, max_rows)
         else:
-            limits, is_head = self._setup.scheduler, parts[0].name == "head"
-            max_rows = limits.max_logit_rows if is_head else limits.max_num_batched_tokens
             matmul = self.weights.matmul(list(map(weights.linear, parts)), max_rows)
         return lambda x: matmul(x.summed().to(self.dtype))
 
@@ -152,6 +169,9 @@ class TritonOps:
         scale = self.weights.load(torch.float32, weights.floats(op.weight))
         shift = weights.bias(op.weight)
         bias = None if shift is None else self.weights.load(torch.float32, shift)
+        self.checks[f"norm {len(scale), op.kind, op.eps, op.in_place, bias is None}"] = partial(
+            kernel_checks.norm, self._device, op, scale, bias, self.dtype
+        )
 
         def normalise(x: _Hidden) -> _Hidden:
             out = x.values if op.in_place else torch.empty_like(x.values, dtype=self.dtype)
@@ -161,10 +181,20 @@ class TritonOps:
 
         return normalise
 
+    def _activation(self, weights: Weights, op: fusion.FusedActivation) -> _DeviceFunction:
+        project, gated = self._linear(weights, *op.weights), op.gate is not None
+        form = op.kind, len(op.up.outputs), gated
+        self.checks[f"activation {form}"] = partial(
+            kernel_checks.activation, self._device, *form, self.dtype
+        )
+        return lambda x: _Hidden(rows.activate(self._device, project(x), op.kind, gated=gated))
+
     def _attention(self, weights: Weights, op: fusion.FusedAttention) -> _DeviceFunction:
         project, params = self._linear(weights, op.query, op.key, op.value), op.params
-        self._attentions.append(attention := Attention(self._device, params, self.dtype))
+        attention = Attention(self._device, params, self.dtype)
         group, index = self._setup.cache_slot(params.layer)
+        planner = self.planners.setdefault(group, attention.planner)
+        assert planner == attention.planner
         page = (2, self._setup.block_size, params.cache.head_dim)
         cos_sin = self._cos_sin_table(op.frequencies) if op.frequencies else None
         norms = None
@@ -172,12 +202,22 @@ class TritonOps:
             scales = weights.floats(op.query_norm), weights.floats(op.key_norm)
             norms = self.weights.load(torch.float32, *scales)
 
+        def layer_kv() -> Tensor:
+            return self.kv.view(*self.kv.shape[:3], *page)[:, index]
+
+        def check() -> Iterator[KernelCase]:
+            device, heads, kv = self._device, len(params.heads), layer_kv()
+            yield from kernel_checks.rotation(device, heads, kv, cos_sin, norms, op.norm_eps)
+            yield from kernel_checks.attention(device, attention, params, kv)
+
+        form = params._replace(layer=0), cos_sin is None, norms is None, op.norm_eps
+        self.checks[f"attention {form} {self._setup.pool_shape(1)}"] = check
+
         def attend(x: _Hidden) -> _Hidden:
-            step, qkv = self.step, project(x)
-            kv = self.kv.view(*self.kv.shape[:3], *page)[:, index]
-            where = step.positions, step.blocks[group]
+            inputs, qkv = self.step.groups[group], project(x)
+            kv, where = layer_kv(), (self.step.positions, inputs.blocks)
             kv_pages.rotate_and_store(self._device, qkv, kv, cos_sin, *where, norms, op.norm_eps)
-            return _Hidden(attention(qkv, kv, step.tables[group], step.singles, step.spans))
+            return _Hidden(attention(qkv, kv, inputs.tables, inputs.work, prefill=self.has_prefill))
 
         return attend
 
@@ -187,11 +227,6 @@ class TritonOps:
             angles = positions[:, None] * torch.tensor(frequencies, device=self._device.place)
             self._cos_sin[frequencies] = torch.cat([angles.cos(), angles.sin()], dim=1)
         return self._cos_sin[frequencies]
-
-    def _logit_rows(self, x: _Hidden) -> _Hidden:
-        chosen = self.step.logits_indices
-        addend = None if x.addend is None else x.addend.index_select(0, chosen)
-        return _Hidden(x.values.index_select(0, chosen), addend)
 
     def _gather(self) -> _DeviceFunction:
         layout = self._shard.layout
