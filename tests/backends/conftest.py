@@ -11,7 +11,7 @@ from tests.support.ranks import Ranks, targets
 
 # For Triton, each dtype of each shape is compiled anew, or interpreted slowly.
 _IN_16_BITS_TOO = re.compile(
-    "mqa-128|head-80|gpt2-silu|held_before|last_position|-bfloat16-(one-rank|mixed-1-1-16)"
+    "mqa-128|head-80|gpt2-silu|held_before|last_position|-bfloat16-(one-rank|mixed-1-1-16|2x1-1x3)"
 )
 _SLOW_TO_INTERPRET = re.compile(
     "last_position|to_the_last|softmax|tiny_llama-(3-1|9-1|4-2)|tiny_gpt2-2-3|"

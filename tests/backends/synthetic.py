@@ -63,6 +63,7 @@ class SyntheticModel:
     packings: dict = field(default_factory=dict)  # by the name of the weight
     shape: dict = field(default_factory=dict)  # arguments of `dense_model`
     windows: tuple = (None,)  # one for each layer
+    window_shape: dict = field(default_factory=dict)  # what differs in layers with a window
     head_norms: bool = False
     post_norm: bool = False
     rope_thetas: tuple = ()  # one for each layer, if they differ
@@ -70,9 +71,10 @@ class SyntheticModel:
 
     @functools.cached_property
     def spec(self):
-        if not self.rope_thetas:
-            return self._spec()
-        specs = [self._spec(rope_theta=theta) for theta in self.rope_thetas]
+        changes = [self.window_shape if window else {} for window in self.windows]
+        for index, theta in enumerate(self.rope_thetas):
+            changes[index] = changes[index] | {"rope_theta": theta}
+        specs = [self._spec(**each) for each in changes]
         layers = LayerStack.of(spec.layers[index] for index, spec in enumerate(specs))
         return replace(specs[0], layers=layers)
 
@@ -92,8 +94,6 @@ class SyntheticModel:
         spec, random = self.spec, np.random.default_rng(0)
         hidden, width = spec.hidden_size, self.table_width or spec.hidden_size
         attention, mlp_size = spec.layers[0].mixer, spec.layers[0].ffn.size
-        size = attention.head_dim
-        queries, keys = attention.num_heads * size, attention.num_kv_heads * size
 
         def normal(mean, spread, *shape):
             return random.normal(mean, spread, shape).astype(np.float32)
@@ -112,14 +112,18 @@ class SyntheticModel:
             bias = normal(0, 0.1, hidden) if spec.layers[0].norms.spec.kind == "layer" else None
             return _Norm(normal(1, 0.2, hidden), bias)
 
-        sizes = [(queries, hidden), (keys, hidden), (keys, hidden), (hidden, queries)]
-        sizes += [(mlp_size, hidden)] * 2 + [(hidden, mlp_size)]
-        weights = {
-            layer: {name: linear(name, *size) for name, size in zip(MATRICES, sizes, strict=True)}
-            | {"attention_norm": norm(), "mlp_norm": norm()}
-            | {name: _Norm(normal(1.2, 0.3, size)) for name in ("query_norm", "key_norm")}
-            for layer in range(spec.num_layers)
-        }
+        def layer_weights(mixer):
+            size = mixer.head_dim
+            queries, keys = mixer.num_heads * size, mixer.num_kv_heads * size
+            sizes = [(queries, hidden), (keys, hidden), (keys, hidden), (hidden, queries)]
+            sizes += [(mlp_size, hidden)] * 2 + [(hidden, mlp_size)]
+            return (
+                {name: linear(name, *size) for name, size in zip(MATRICES, sizes, strict=True)}
+                | {"attention_norm": norm(), "mlp_norm": norm()}
+                | {name: _Norm(normal(1.2, 0.3, size)) for name in ("query_norm", "key_norm")}
+            )
+
+        weights = {index: layer_weights(layer.mixer) for index, layer in enumerate(spec.layers)}
         weights[None] = {
             "tokens": normal(0, 0.5, spec.vocab_size, width),
             "positions": None if attention.rope else normal(0, 0.5, spec.max_positions, hidden),

@@ -11,8 +11,6 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from splitserve.models.cache_groups import cache_slots
-from splitserve.models.sharding import shard_of
 from splitserve.protocol.request import Sampling
 from splitserve.protocol.step import SamplingMetadata
 from tests.backends.cases import CASES, ODD, OPT
@@ -81,16 +79,20 @@ def releasing_windows(ranks, sequences, steps):
             ranks.release_behind_windows(sequence)
 
 
-def assert_pools_hold_only(ranks, sequences, plain):
+def assert_pools_hold_only(ranks, sequences, plain, plain_sequences):
     """Whole pools, so a write to any other slot shows too. `plain` has one pipeline stage."""
-    groups = ranks.spec.cache_groups
-    theirs = cache_slots(groups, range(ranks.spec.num_layers))
-    for rank, pool in enumerate(ranks.pools):
-        shard, expected = shard_of(ranks.spec, ranks.layout, rank), np.full_like(pool, 0xFF)
-        for layer, slot in cache_slots(groups, shard.layers).items():
-            blocks = [block for sequence in sequences for block in sequence.tables[slot.group]]
-            expected[blocks, slot.layer] = plain.pools[shard.tp.rank][blocks, theirs[layer].layer]
-        assert_array_equal(pool, expected)
+
+    def place(setup, sequences, layer):
+        group, index = setup.cache_slot(layer)
+        tables = [setup.shard.cache.own_tables(each.tables)[group] for each in sequences]
+        return [block for table in tables for block in table], index
+
+    for setup in ranks.setups:
+        theirs, expected = plain.setups[setup.shard.tp.rank], np.full_like(setup.kv, 0xFF)
+        for layer in setup.shard.layers:
+            pages = theirs.kv[place(theirs, plain_sequences, layer)]
+            expected[place(setup, sequences, layer)] = pages
+        assert_array_equal(setup.kv, expected)
 
 
 def run(ranks, sequences, steps):
@@ -125,9 +127,9 @@ def test_any_cutting_on_any_threads_gives_the_same_logits_tokens_and_kv(start, s
     options = {"tp": rng.choice([1, 1, 1, 2]), "pool_tokens": 1280, "max_num_seqs": 512}
 
     plain = start(model, block_size=block_size, **options)
-    sequences = [plain.admit(prompt) for prompt in prompts]
-    expected = run(plain, sequences, one_token_a_step(sequences))
-    assert_pools_hold_only(plain, sequences, plain)
+    originals = [plain.admit(prompt) for prompt in prompts]
+    expected = run(plain, originals, one_token_a_step(originals))
+    assert_pools_hold_only(plain, originals, plain, originals)
 
     for size in (block_size, other_block_size):
         ranks = start(model, block_size=size, threads=3, pp=rng.choice([1, 2]), **options)
@@ -138,4 +140,4 @@ def test_any_cutting_on_any_threads_gives_the_same_logits_tokens_and_kv(start, s
         for key, (logits, output) in run(ranks, sequences, steps).items():
             assert (logits.tobytes(), output) == (expected[key][0].tobytes(), expected[key][1]), key
         if size == block_size:
-            assert_pools_hold_only(ranks, sequences, plain)
+            assert_pools_hold_only(ranks, sequences, plain, originals)

@@ -85,9 +85,9 @@ def test_pages_copied_into_another_layout_continue_the_sequence(start, dtype, ti
     source.forward([sequence.take(37)])
     moved = Sequence(sequence.token_ids, [[2, 0, 1]], computed=37)
     for rank, pool in enumerate(target.pools):
-        for part in reshard(source.spec, source.layout, target.layout, rank):
-            pages = source.pools[part.source_rank][sequence.blocks]
-            pages = pages[:, cut(part.source_layers), cut(part.source_heads)]
-            pool[moved.blocks, cut(part.target_layers), cut(part.target_heads)] = pages
+        for there, here in reshard(source.spec, source.layout, target.layout, rank):
+            pages = source.pools[there.shard.rank][sequence.blocks]
+            pages = pages[:, cut(there.layers), cut(there.heads)]
+            pool[moved.blocks, cut(here.layers), cut(here.heads)] = pages
     rows = np.concatenate([target.forward([moved.take(1)]) for _ in range(2)])
     assert_right(rows, tiny_llama, sequence.token_ids, [38, 39], dtype)

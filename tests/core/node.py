@@ -5,6 +5,7 @@ step checks every slot that a layer of each group would read, and a sampled toke
 it found. So a stale, missing, misplaced or overwritten slot shows as a wrong token.
 """
 
+from collections import defaultdict
 from dataclasses import dataclass
 
 from splitserve.config.cache import CacheConfig
@@ -58,7 +59,7 @@ class Limits:
     enable_prefix_caching: bool = True
     async_scheduling: bool = False
     min_last_chunk_tokens: int = 256
-    windows: tuple[int | None, ...] = (None,)  # of the model's cache groups
+    partitions: tuple[tuple[int | None, ...], ...] = ((None,),)  # each cache group's window
 
     def build(self):
         """A scheduler's two arguments."""
@@ -66,7 +67,7 @@ class Limits:
             kind(**{key: value for key, value in vars(self).items() if hasattr(kind, key)})
             for kind in (SchedulerConfig, CacheConfig)
         )
-        groups = [KVCacheSpec(head_dim=1, window=window) for window in self.windows]
+        groups = [[KVCacheSpec(head_dim=1, window=w) for w in each] for each in self.partitions]
         return scheduler, KVCacheManager(cache, groups, scheduler)
 
 
@@ -117,7 +118,8 @@ class Node:
             endpoints=[],
             cores=SharedCores(pool="cpu", threads=world.cores) if world.cores else None,
         )
-        self.kv = [[None] * limits.block_size for _ in range(kv.pool.size)]
+        self.kv = defaultdict(lambda: [None] * limits.block_size)
+        self.partition_of = [n for n, windows in enumerate(limits.partitions) for _ in windows]
         self.swap = {}
         self.last_sampled = {}
         self.tokenizers, self.grammars = set(), {}
@@ -189,7 +191,7 @@ class Node:
         if any(POISON in chunk.token_ids for chunk in plan.chunks) and not self.is_dead:
             self.world.crash(self.number, down_s=0.5)
         for block, slot in plan.swap_out:
-            assert slot < self.core.kv.swap.size
+            self.check_room(self.limits.swap_blocks, slot, like=block)
             self.swap[slot] = self.kv[block].copy()
         for slot, block in plan.swap_in:
             self.kv[block] = self.swap[slot].copy()
@@ -200,6 +202,13 @@ class Node:
         self.steps_in_flight -= 1
         self.handle(self.core.step_done, sampled)
 
+    def check_room(self, blocks_each, block, like):
+        """That it is in the same partition as `like`, and within those stages' memory."""
+        partitions = self.limits.partitions
+        place, partition = divmod(block, len(partitions))
+        assert partition == like % len(partitions)
+        assert 0 <= place < blocks_each * len(partitions[partition])
+
     def compute(self, chunk):
         size, first_row = self.limits.block_size, len(chunk.token_ids) - len(chunk.samples)
         slot, outputs = self.read_context(chunk), []
@@ -208,7 +217,9 @@ class Node:
                 token_id = self.last_sampled[chunk.sequence]
             position, before, slot = chunk.start + row, slot, chain(slot, token_id)
             for group, table in enumerate(chunk.block_tables):
-                assert table[position // size] != NULL_BLOCK
+                self.check_room(
+                    self.limits.num_blocks, table[position // size], self.partition_of[group]
+                )
                 self.kv[table[position // size]][position % size] = (group, before, slot)
             if row >= first_row:
                 draw = chunk.samples[row - first_row]
@@ -275,21 +286,28 @@ class Node:
             return
         stalls = world.happens(world.faults.stalled_pull)
         took_s = world.random.uniform(1, 8) if stalls else world.random.uniform(0, 0.02)
-        took_s += (
-            world.transfer_token_s
-            * max(len(each.source) for each in pull.groups)
-            * self.limits.block_size
-        )
+        blocks = max(len(table) - table.count(NULL_BLOCK) for table in pull.ours)
+        took_s += world.transfer_token_s * blocks * self.limits.block_size
         world.at(world.now + took_s, self.finish_pull, pull)
 
     def finish_pull(self, pull):
-        pairs = [pair for each in pull.groups for pair in zip(*each, strict=True)]
-        source = self.world.nodes[pull.source.address.port]
-        fails = (
-            self.world.happens(self.world.faults.failed_pull)
-            or self.world.is_cut(self.info.address, source.info.address)
-            or max(pairs)[0] >= len(source.kv)
+        source, moved = self.world.nodes[pull.source.address.port], 0
+        fails = self.world.happens(self.world.faults.failed_pull) or self.world.is_cut(
+            self.info.address, source.info.address
         )
-        for theirs, ours in pairs:
-            self.kv[ours] = ["junk"] * self.limits.block_size if fails else source.kv[theirs].copy()
-        self.handle(self.core.pull_done, pull.id, len(pairs), "cut" if fails else None)
+        for group, table in enumerate(pull.ours):
+            for index, block in enumerate(table):
+                if block != NULL_BLOCK:
+                    slots = source.read_block(self.core.kv.groups[group], pull.theirs, index)
+                    self.kv[block] = ["junk" if fails or not s else (group, *s) for s in slots]
+                    moved += 1
+        self.handle(self.core.pull_done, pull.id, moved, "cut" if fails else None)
+
+    def read_block(self, spec, tables, index):
+        """Another layout's group may have layers of any of ours of its kind, so all must agree."""
+        found = [
+            [slot[1:] if slot and slot[0] == group else None for slot in self.kv[table[index]]]
+            for group, table in enumerate(tables)
+            if self.core.kv.groups[group] == spec
+        ]
+        return [slots[0] if len(set(slots)) == 1 else None for slots in zip(*found, strict=True)]

@@ -10,6 +10,14 @@ from splitserve.protocol.request import Grammar, Sampling, TokenizerInfo
 from tests.core.node import VOCAB, Limits
 from tests.core.simulation import Faults, World
 
+# For each model, the ways in which layouts may group its layers; see `Limits.partitions`.
+MODELS_WITH_WINDOWS = [
+    [((2,),)],
+    [((9,),)],
+    [((None, 5),), ((None,), (5,)), ((None,), (None, 5, 5))],
+    [((None, None, 3, 16),), ((None, 3), (None, 16, 16), (3,))],
+]
+
 
 class Restless(AutoPolicy):
     """Changes roles far more often than traffic would make it, so that changes meet every fault."""
@@ -44,9 +52,8 @@ def random_world(seed):
     draw = random.Random(seed)
     block_size = draw.choice([1, 2, 4, 8])
     longest = 48
-    windows = random.Random(f"windows {seed}").choice(
-        [(None,)] * 6 + [(2,), (9,), (None, 5), (None, None, 3, 16)]
-    )
+    layouts = random.Random(f"windows {seed}")
+    model = layouts.choice([[((None,),)]] * 6 + MODELS_WITH_WINDOWS)
 
     def limits():
         stages = draw.choice([1, 1, 2, 3])
@@ -61,7 +68,7 @@ def random_world(seed):
             enable_prefix_caching=draw.random() < 0.8,
             async_scheduling=stages == 1 and draw.random() < 0.5,
             min_last_chunk_tokens=2,
-            windows=windows,
+            partitions=layouts.choice(model),
         )
 
     def maybe(probability):

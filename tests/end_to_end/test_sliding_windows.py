@@ -42,7 +42,11 @@ def test_a_long_sequence_holds_and_hands_off_only_its_window(tmp_path):
 
 @pytest.mark.parametrize(
     ("pairing", "transport"),
-    [("1x2 2x1", "shm"), pytest.param("2x1 1x4", "tcp", marks=pytest.mark.heavy)],
+    [
+        ("1x3 1x2", "shm"),
+        pytest.param("1x2 2x1", "shm", marks=pytest.mark.heavy),
+        pytest.param("2x1 1x4", "tcp", marks=pytest.mark.heavy),
+    ],
 )
 def test_cache_groups_cross_unlike_layouts_and_outlast_preemption(hybrid, pairing, transport):
     prompts = [random_prompt(1 + 23 * n, "groups") for n in range(8)]
@@ -59,4 +63,5 @@ def test_the_stages_of_a_pipeline_keep_to_the_swap_space_together(hybrid):
     [instance] = resolve_config(config, model := find_model(hybrid), config.instance_roles())
     shards = [shard_of(model.spec, instance.layout, rank) for rank in range(3)]
     token_bytes = sum(kv_token_bytes(model.spec, instance.dtype, shard) for shard in shards)
+    assert token_bytes == kv_token_bytes(model.spec, instance.dtype)  # as with no pipeline
     assert 0.24 < instance.cache.swap_blocks * 16 * token_bytes / 2**30 <= 0.25

@@ -11,15 +11,14 @@ from functools import partial
 from unittest import mock
 
 import numpy as np
+from msgspec import structs
 
-from splitserve.backends.base import BackendSetup
+from splitserve.backends.base import BackendSetup, ModelSetup
 from splitserve.config.parallel import Layout
 from splitserve.config.scheduler import SchedulerConfig
-from splitserve.models.cache_groups import layers_in_a_block
 from splitserve.models.loader.checkpoint import open_weights
 from splitserve.models.loader.source import find_model
-from splitserve.models.sharding import shard_of
-from splitserve.protocol.kv_pool import PoolShape
+from splitserve.models.sharding import cache_partitions, shard_of
 from splitserve.protocol.request import Sampling
 from splitserve.protocol.step import NULL_BLOCK, Chunk, SamplingMetadata
 from tests.support.devices import TritonOnHostArrays
@@ -132,6 +131,11 @@ class _Saved:
         return open_weights(self._source)
 
 
+def _plain_pool(setup, blocks):
+    shape = setup.pool_shape(blocks)
+    return np.frombuffer(mmap.mmap(-1, shape.size_bytes), np.uint8).reshape(shape.dims)
+
+
 class Ranks:
     """Pools start full of NaN, and blocks are handed out in a shuffled order.
 
@@ -152,63 +156,69 @@ class Ranks:
         pool_tokens=1024,
         max_num_batched_tokens=512,
         max_num_seqs=64,
+        make_pool=_plain_pool,
     ):
         model = model if hasattr(model, "load") else _Saved(model)
         self.spec, self.layout, self.block_size = model.spec, Layout(tp, pp), block_size
-        groups = self.spec.cache_groups
-        blocks = -(-pool_tokens // block_size) * len(groups)
-        self._free = np.random.default_rng(0).permutation(blocks).tolist()
+        partitions = cache_partitions(self.spec, self.layout)
+        blocks, step = -(-pool_tokens // block_size), len(partitions)
+        self.groups, self._free = [], []
+        for first, specs in enumerate(partitions):
+            places = np.random.default_rng(0).permutation(blocks * len(specs))
+            self.groups += specs
+            self._free += [(first + step * places).tolist()] * len(specs)
         self._barrier, offers = threading.Barrier(tp, timeout=60), [None] * tp
-        self.pools, self.backends = [], []
+        self.setups, self.pools, self.backends = [], [], []
         scheduler = SchedulerConfig(
             max_num_seqs=max_num_seqs, max_num_batched_tokens=max_num_batched_tokens
         )
         for rank in range(self.layout.size):
             shard = shard_of(self.spec, self.layout, rank)
-            page_bytes = block_size * groups[0].spec.token_bytes(dtype)
-            layers = layers_in_a_block(groups, shard.layers)
-            shape = PoolShape(blocks, layers, len(shard.kv_heads), page_bytes)
-            pool = np.frombuffer(mmap.mmap(-1, shape.size_bytes), np.uint8).reshape(shape.dims)
-            pool.fill(0xFF)
-            collective = ThreadCollective(shard.tp.rank, self._barrier, offers)
-            setup = BackendSetup(
+            setup = ModelSetup(
                 model=self.spec,
                 shard=shard,
                 dtype=dtype,
                 block_size=block_size,
-                kv=pool,
                 max_model_len=self.spec.max_positions,
                 scheduler=scheduler,
-                threads=threads,
-                collective=collective if tp > 1 else None,
             )
+            pool = make_pool(setup, blocks)
+            pool.fill(0xFF)
+            collective = ThreadCollective(shard.tp.rank, self._barrier, offers) if tp > 1 else None
+            setup = BackendSetup(**vars(setup), kv=pool, threads=threads, collective=collective)
+            self.setups.append(setup)
             self.pools.append(pool)
             self.backends.append(target.make(setup, model.load))
 
     def admit(self, token_ids):
         needed = -(-len(token_ids) // self.block_size)
-        tables = [[self._free.pop() for _ in range(needed)] for _ in self.spec.cache_groups]
+        tables = [[free.pop() for _ in range(needed)] for free in self._free]
         return Sequence(list(token_ids), tables)
 
     def release_behind_windows(self, sequence):
         """Take away the blocks that its next token can't see, and fill them with NaN."""
-        for group, table in zip(self.spec.cache_groups, sequence.tables, strict=True):
-            for index in range(group.spec.first_visible(sequence.computed) // self.block_size):
-                if table[index] != NULL_BLOCK:
-                    for pool in self.pools:
-                        pool[table[index]] = 0xFF
-                    table[index] = NULL_BLOCK
+        gone = []
+        for spec, table in zip(self.groups, sequence.tables, strict=True):
+            first = spec.first_visible(sequence.computed) // self.block_size
+            gone.append([block for block in table[:first] if block != NULL_BLOCK])
+            table[:first] = [NULL_BLOCK] * first
+        for setup in self.setups:
+            setup.kv[list(itertools.chain(*setup.shard.cache.own_tables(gone)))] = 0xFF
 
     def forward(self, chunks):
         """A row of logits for each of the chunks' `samples`."""
         tp, result = self.layout.tp, None
         for stage in range(self.layout.pp):
             group = self.backends[stage * tp : (stage + 1) * tp]
+            cache = self.setups[stage * tp].shard.cache
+            own = [
+                structs.replace(c, block_tables=cache.own_tables(c.block_tables)) for c in chunks
+            ]
             if tp == 1:
-                result = self._run(group[0], chunks, result)
+                result = self._run(group[0], own, result)
                 continue
             with ThreadPoolExecutor(tp) as threads:
-                runs = [threads.submit(self._run, backend, chunks, result) for backend in group]
+                runs = [threads.submit(self._run, backend, own, result) for backend in group]
             for run in runs:  # the cause, before the broken barriers that follow from it
                 if not isinstance(run.exception(), threading.BrokenBarrierError):
                     run.result()
@@ -223,7 +233,8 @@ class Ranks:
         """Run a sequence alone, and return the logits after each chunk."""
         sequence = self.admit(token_ids)
         rows = [self.forward([sequence.take(size)]) for size in chunk_sizes]
-        self._free += itertools.chain(*sequence.tables)  # left dirty, as in service
+        for free, table in zip(self._free, sequence.tables, strict=True):
+            free += table  # left dirty, as in service
         return np.concatenate(rows)
 
     def _run(self, backend, chunks, residual):

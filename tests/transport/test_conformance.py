@@ -111,6 +111,18 @@ def test_a_window_arrives_exactly_and_nothing_else_is_touched(rank, page_bytes):
         assert np.array_equal(ours, expected)
 
 
+@pytest.mark.parametrize("heads", [(0, 2), (1, 2)])
+def test_each_end_may_divide_its_blocks_as_another_cache_group_does(rank, heads):
+    (theirs, source), (ours, target) = rank(), rank(PoolShape(9, 1, 1, 3072))
+    there = PageRange([7, 2], (5, 8), heads, view=(12, 2, 256))
+    here = PageRange([0, 8], (1, 4), heads, view=(4, 3, 256))
+    expected = ours.copy().reshape(9, *here.view)
+    pages = theirs.reshape(-1, *there.view)[there.blocks, *there.rectangle]
+    expected[here.blocks, *here.rectangle] = pages
+    target.pull(source.address, there, here, 30)
+    assert ours.tobytes() == expected.tobytes()
+
+
 def test_a_window_larger_than_any_buffer_on_its_way_arrives_whole(rank, monkeypatch):
     monkeypatch.setattr("splitserve.transport.staged_shm._BUFFER_BYTES", 10_000)
     (theirs, source), (ours, target) = rank(), rank()
@@ -149,6 +161,7 @@ def test_pulls_from_many_threads_do_not_mix(rank):
         (PageRange([40], *WHOLE), "outside"),
         (PageRange([-1], *WHOLE), "outside"),
         (PageRange([0], (1, 5), (0, 3)), "outside"),
+        (PageRange([39], (4, 8), (0, 3), view=(8, 3, 512)), "outside"),
         (PageRange([0, 1], *WHOLE), "shaped"),
         (PageRange([0], (0, 3), (0, 3)), "shaped"),
     ],

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from splitserve.config.model import DType
 from splitserve.config.scheduler import SchedulerConfig
-from splitserve.models.cache_groups import CacheSlot, cache_slots, layers_in_a_block
+from splitserve.models.cache_groups import CacheGroup, CacheSlot
 from splitserve.models.sharding import Shard
 from splitserve.models.spec import ModelSpec
 from splitserve.protocol.kv_pool import PoolShape
@@ -42,17 +42,20 @@ class ModelSetup:
     scheduler: SchedulerConfig
 
     @property
-    def page_bytes(self) -> int:
-        return self.block_size * self.model.cache_groups[0].spec.token_bytes(self.dtype)
+    def cache_groups(self) -> tuple[CacheGroup, ...]:
+        """The rank's own. A chunk has a block table for each."""
+        return self.shard.cache.groups
 
     def cache_slot(self, layer: int) -> CacheSlot:
-        return cache_slots(self.model.cache_groups, self.shard.layers)[layer]
+        return self.shard.cache.slots[layer]
 
-    def pool_shape(self, num_blocks: int, spare: int = 0) -> PoolShape:
-        """With `num_blocks` for each cache group."""
-        groups, heads = self.model.cache_groups, len(self.shard.kv_heads)
-        layers = layers_in_a_block(groups, self.shard.layers)
-        return PoolShape(num_blocks * len(groups) + spare, layers, heads, self.page_bytes)
+    def pool_shape(self, num_blocks: int, spare: int = 0, *, group: int = 0) -> PoolShape:
+        """With `num_blocks` for each cache group. Each group sees the same bytes in its own way."""
+        cache, viewer = self.shard.cache, self.cache_groups[group]
+        layers = cache.block_token_bytes(self.dtype) // viewer.layer_bytes(self.dtype)
+        page_bytes = self.block_size * viewer.spec.token_bytes(self.dtype)
+        blocks = num_blocks * len(cache.groups) + spare
+        return PoolShape(blocks, layers, len(viewer.heads), page_bytes)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,6 +67,10 @@ class BackendSetup(ModelSetup):
     kv: NDArray[np.uint8]
     threads: int
     collective: Collective | None = None  # None when `shard.layout.tp` is 1
+
+    def kv_of(self, group: int) -> NDArray[np.uint8]:
+        """The pool, in one cache group's layers, heads and pages."""
+        return self.kv.reshape(-1, *self.pool_shape(1, group=group).dims[1:])
 
 
 class Backend(Protocol[ArrayT]):

@@ -10,6 +10,7 @@ from splitserve.core.router.auto_policy import AutoPolicy
 from splitserve.core.router.dispatcher import Dispatcher
 from splitserve.core.router.policies import CacheAware, Policy, RoundRobin
 from splitserve.core.timeouts import Timeouts
+from splitserve.models.sharding import cache_partitions
 from splitserve.protocol.launch import InstanceConfig
 
 POLL_S = 0.25  # how often a router ticks its dispatcher
@@ -34,8 +35,8 @@ def make_dispatcher(config: EngineConfig) -> Dispatcher:
 
 def make_instance(config: InstanceConfig, num_blocks: int, incarnation: int) -> Instance:
     """`num_blocks` is what the ranks found room for."""
-    groups = [group.spec for group in config.model.spec.cache_groups]
-    kv = KVCacheManager(replace(config.cache, num_blocks=num_blocks), groups, config.scheduler)
+    partitions = cache_partitions(config.model.spec, config.layout)
+    kv = KVCacheManager(replace(config.cache, num_blocks=num_blocks), partitions, config.scheduler)
     return Instance(config.scheduler, kv, instance_timeouts(config), incarnation)
 
 

@@ -1,12 +1,14 @@
 """What each layer keeps in the KV cache, and which layers share a block table.
 
-Layers with the same kind of cache form a group. All groups take their blocks from one pool, so they
-are cut to about the same number of layers. A block holds a page for each of its group's layers and
-KV heads. The groups depend on the model alone, so that KV can move between any two layouts.
+A pipeline stage's layers with the same kind of cache form groups, each with its own page size and
+heads. A block holds a page for each of one group's layers and KV heads. Groups are cut to about
+the same number of bytes, so that any block of the stage can serve any of them.
+
+Stages with like groups read the same block tables, and are one *partition* of the pool. With `n`
+partitions, block `b` is in partition `b % n`, at place `b // n` in its ranks' memory.
 """
 
-from bisect import bisect_left
-from collections import defaultdict
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -14,7 +16,7 @@ import msgspec
 
 from splitserve.config.model import DTYPE_BYTES, DType
 
-# A group with fewer layers than the largest leaves part of each of its blocks unused.
+# A group that is smaller than the largest leaves part of each of its blocks unused.
 _MAX_PADDING = 1 / 8
 
 
@@ -37,13 +39,20 @@ class KVCacheSpec(msgspec.Struct, frozen=True, kw_only=True):
         return max(0, position - self.window + 1) if self.window else 0
 
 
+# For each partition, the spec of each of its groups. A sequence's block tables are in this order.
+Partitions = Sequence[Sequence[KVCacheSpec]]
+
+
 class CacheGroup(NamedTuple):
+    """As one rank holds it."""
+
     spec: KVCacheSpec
     layers: tuple[int, ...]  # in order
+    heads: range  # KV heads, in the whole model's indices
 
-    def within(self, layers: range) -> range:
-        """Which of its layers a pipeline stage holds, as indices into `self.layers`."""
-        return range(bisect_left(self.layers, layers.start), bisect_left(self.layers, layers.stop))
+    def layer_bytes(self, dtype: DType) -> int:
+        """For one token."""
+        return len(self.heads) * self.spec.token_bytes(dtype)
 
 
 class CacheSlot(NamedTuple):
@@ -53,33 +62,42 @@ class CacheSlot(NamedTuple):
     layer: int  # within a block
 
 
-def group_layers(specs: Sequence[KVCacheSpec]) -> tuple[CacheGroup, ...]:
-    """`specs` has one for each layer. Groups with no window come first."""
-    kinds: dict[KVCacheSpec, list[int]] = defaultdict(list)
-    for layer, spec in sorted(enumerate(specs), key=lambda each: each[1].window is not None):
-        kinds[spec].append(layer)
-    counts = [len(layers) for layers in kinds.values()]
-    size = next(
-        size
-        for size in range(min(counts), 0, -1)
-        if sum(-count % size for count in counts) <= _MAX_PADDING * len(specs)
-    )
-    groups = []
-    for spec, layers in kinds.items():
-        parts = -(-len(layers) // size)
-        # Interleaved, so that a pipeline stage has about as many layers of each.
-        groups += [CacheGroup(spec, tuple(layers[part::parts])) for part in range(parts)]
-    return tuple(groups)
+class RankCache(NamedTuple):
+    """One rank's part of an instance's KV cache."""
+
+    groups: tuple[CacheGroup, ...]
+    partition: int
+    partitions: Partitions
+
+    @property
+    def slots(self) -> dict[int, CacheSlot]:
+        return {
+            layer: CacheSlot(number, index)
+            for number, group in enumerate(self.groups)
+            for index, layer in enumerate(group.layers)
+        }
+
+    def block_token_bytes(self, dtype: DType) -> int:
+        """A block's room for one token. It divides into whole layers of every group."""
+        unit = math.lcm(*(group.layer_bytes(dtype) for group in self.groups))
+        largest = max(len(group.layers) * group.layer_bytes(dtype) for group in self.groups)
+        return largest + -largest % unit
+
+    def own_tables(self, tables: list[list[int]]) -> list[list[int]]:
+        """Its groups' among an instance's tables, as places in its memory."""
+        first, count = sum(map(len, self.partitions[: self.partition])), len(self.partitions)
+        return [[block // count for block in table] for table in tables[first:][: len(self.groups)]]
+
+    def own_copies(self, copies: list[tuple[int, int]]) -> list[tuple[int, int]]:
+        count = len(self.partitions)
+        return [(a // count, b // count) for a, b in copies if a % count == self.partition]
 
 
-def cache_slots(groups: Sequence[CacheGroup], layers: range) -> dict[int, CacheSlot]:
-    """For each layer of a pipeline stage."""
-    return {
-        group.layers[member]: CacheSlot(number, index)
-        for number, group in enumerate(groups)
-        for index, member in enumerate(group.within(layers))
-    }
-
-
-def layers_in_a_block(groups: Sequence[CacheGroup], layers: range) -> int:
-    return max(len(group.within(layers)) for group in groups)
+def count_groups(layers: Sequence[int], layer_sizes: Sequence[int]) -> list[int]:
+    """How many groups to cut each kind of layer into: as few as waste little."""
+    sizes = [count * size for count, size in zip(layers, layer_sizes, strict=True)]
+    unit = math.lcm(*layer_sizes)
+    for block in range(min(sizes) + -min(sizes) % unit, 0, -unit):
+        if sum(-size % block for size in sizes) <= _MAX_PADDING * sum(sizes):
+            break
+    return [-(-size // block) for size in sizes]

@@ -8,7 +8,6 @@ from functools import lru_cache
 
 from splitserve.config.model import DTYPE_BYTES, DType
 from splitserve.config.parallel import Layout
-from splitserve.models.cache_groups import layers_in_a_block
 from splitserve.models.layers.base import TPShard, WeightSpec
 from splitserve.models.layers.layer import LayerSpec
 from splitserve.models.sharding import Shard, shard_of
@@ -45,9 +44,8 @@ def activation_width(model: ModelSpec, shard: Shard) -> int:
 
 def kv_token_bytes(model: ModelSpec, dtype: DType, shard: Shard | None = None) -> int:
     """The pool's room for one token in every cache group."""
-    shard, groups = shard or _whole(model), model.cache_groups
-    pages = len(groups) * layers_in_a_block(groups, shard.layers) * len(shard.kv_heads)
-    return pages * groups[0].spec.token_bytes(dtype)
+    cache = (shard or _whole(model)).cache
+    return len(cache.groups) * cache.block_token_bytes(dtype)
 
 
 @lru_cache(256)  # a search for a layout asks about the same few layers many times

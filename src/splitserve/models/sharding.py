@@ -1,10 +1,15 @@
 """Which part of a model each rank holds, and how KV maps from one layout onto another."""
 
+from collections import defaultdict
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import product
+from typing import NamedTuple
 
+from splitserve.config.model import DType
 from splitserve.config.parallel import Layout
 from splitserve.errors import ConfigError
+from splitserve.models.cache_groups import CacheGroup, Partitions, RankCache, count_groups
 from splitserve.models.layers.base import TPShard, split_evenly
 from splitserve.models.spec import ModelSpec
 
@@ -17,7 +22,7 @@ class Shard:
     rank: int
     layers: range
     tp: TPShard  # each part of a layer splits itself by this
-    kv_heads: range  # in the rank's KV pool
+    cache: RankCache
     vocab: range
 
     @property
@@ -38,16 +43,22 @@ class Shard:
         return self.is_last_stage and self.tp.rank == 0
 
 
-@dataclass(frozen=True)
-class Overlap:
-    """A rectangle of (layers x KV heads) to copy, in the indices of each side's blocks."""
+class Rectangle(NamedTuple):
+    """Some (layers x KV heads) of one of a rank's cache groups, in the indices of its blocks."""
 
+    shard: Shard
     group: int
-    source_rank: int
-    source_layers: range
-    source_heads: range
-    target_layers: range
-    target_heads: range
+    layers: range
+    heads: range
+
+    def token_bytes(self, dtype: DType) -> int:
+        spec = self.shard.cache.groups[self.group].spec
+        return len(self.layers) * len(self.heads) * spec.token_bytes(dtype)
+
+
+class Overlap(NamedTuple):
+    source: Rectangle
+    target: Rectangle
 
 
 def check_layout(model: ModelSpec, layout: Layout) -> None:
@@ -71,42 +82,71 @@ def shard_of(model: ModelSpec, layout: Layout, rank: int) -> Shard:
         rank=rank,
         layers=split_evenly(model.num_layers, layout.pp, stage),
         tp=tp,
-        kv_heads=model.layers[0].mixer.kv_heads(tp),
+        cache=_rank_caches(model, layout)[rank],
         vocab=tp.split_columns(model.vocab_size),
     )
+
+
+def cache_partitions(model: ModelSpec, layout: Layout) -> Partitions:
+    return _rank_caches(model, layout)[0].partitions
 
 
 def reshard(model: ModelSpec, source: Layout, target: Layout, target_rank: int) -> list[Overlap]:
     """The copies that fill one target rank's KV, each page exactly once."""
     mine = shard_of(model, target, target_rank)
+    sources = [shard_of(model, source, rank) for rank in range(source.size)]
     overlaps = []
-    for (number, group), stage in product(enumerate(model.cache_groups), range(source.pp)):
-        my_layers = group.within(mine.layers)
-        # Source ranks may replicate a head; the first that holds it supplies it.
-        missing = mine.kv_heads
-        for tp_rank in range(source.tp):
-            theirs = shard_of(model, source, stage * source.tp + tp_rank)
-            their_layers = group.within(theirs.layers)
-            layers = _intersect(my_layers, their_layers)
-            heads = _intersect(missing, theirs.kv_heads)
-            if layers and heads:
-                missing = range(heads.stop, missing.stop)
-                overlaps.append(
-                    Overlap(
-                        group=number,
-                        source_rank=theirs.rank,
-                        source_layers=_relative(layers, their_layers),
-                        source_heads=_relative(heads, theirs.kv_heads),
-                        target_layers=_relative(layers, my_layers),
-                        target_heads=_relative(heads, mine.kv_heads),
-                    )
-                )
+    for (number, group), first in product(enumerate(mine.cache.groups), sources[:: source.tp]):
+        for other, their_group in enumerate(first.cache.groups):
+            # Each group is a run of the layers of its kind, so these are neighbours in both.
+            layers = sorted(set(group.layers) & set(their_group.layers))
+            # Source ranks may replicate a head; the first that holds it supplies it.
+            missing = group.heads
+            for theirs in sources[first.rank : first.rank + source.tp] if layers else ():
+                held = theirs.cache.groups[other].heads
+                if heads := range(max(missing.start, held.start), min(missing.stop, held.stop)):
+                    missing = range(heads.stop, missing.stop)
+                    there = _rectangle(theirs, other, layers, heads)
+                    overlaps.append(Overlap(there, _rectangle(mine, number, layers, heads)))
     return overlaps
 
 
-def _intersect(a: range, b: range) -> range:
-    return range(max(a.start, b.start), min(a.stop, b.stop))
+def _rectangle(shard: Shard, number: int, layers: list[int], heads: range) -> Rectangle:
+    group = shard.cache.groups[number]
+    layer, head = group.layers.index(layers[0]), heads.start - group.heads.start
+    return Rectangle(
+        shard, number, range(layer, layer + len(layers)), range(head, head + len(heads))
+    )
 
 
-def _relative(part: range, whole: range) -> range:
-    return range(part.start - whole.start, part.stop - whole.start)
+@lru_cache(64)
+def _rank_caches(model: ModelSpec, layout: Layout) -> list[RankCache]:
+    tps = [TPShard(model.hidden_size, layout.tp, rank) for rank in range(layout.tp)]
+    ranks: list[tuple[CacheGroup, ...]] = []
+    for stage in range(layout.pp):
+        cut = _group_layers(model, split_evenly(model.num_layers, layout.pp, stage), tps[0])
+        mixers = [(model.layers[layers[0]].mixer, layers) for layers in cut]
+        ranks += (
+            tuple(CacheGroup(m.cache, own, m.kv_heads(tp)) for m, own in mixers) for tp in tps
+        )
+    specs = [tuple(group.spec for group in groups) for groups in ranks]
+    # Routers index the first group's blocks, so it has no window if any group has none.
+    partitions = sorted(dict.fromkeys(specs), key=lambda each: each[0].window is not None)
+    numbers = map(partitions.index, specs)
+    return [RankCache(groups, n, partitions) for groups, n in zip(ranks, numbers, strict=True)]
+
+
+def _group_layers(model: ModelSpec, stage: range, tp: TPShard) -> list[tuple[int, ...]]:
+    """Each group's layers. Groups with no window come first."""
+    whole, kinds, sizes = TPShard(model.hidden_size), defaultdict(list), {}
+    for layer in sorted(stage, key=lambda index: model.layers[index].mixer.cache.window or 0):
+        mixer = model.layers[layer].mixer
+        kind = mixer.cache, mixer.num_heads, mixer.kv_heads(whole)
+        kinds[kind].append(layer)
+        sizes[kind] = len(mixer.kv_heads(tp)) * mixer.cache.token_values
+    counts = count_groups([len(layers) for layers in kinds.values()], list(sizes.values()))
+    return [
+        tuple(layers[index] for index in split_evenly(len(layers), count, part))
+        for layers, count in zip(kinds.values(), counts, strict=True)
+        for part in range(count)
+    ]

@@ -7,7 +7,6 @@ from typing import Literal
 import msgspec
 
 from splitserve.config.model import DType
-from splitserve.models.cache_groups import CacheGroup, group_layers
 from splitserve.models.layers.base import TPShard, WeightSpec
 from splitserve.models.layers.embedding import EmbeddingSpec
 from splitserve.models.layers.layer import LayerStack
@@ -66,13 +65,6 @@ class ModelSpec(msgspec.Struct, frozen=True, kw_only=True, dict=True):
     @property
     def quantization_name(self) -> str:
         return self.quantization.method if self.quantization else "none"
-
-    @cached_property
-    def cache_groups(self) -> tuple[CacheGroup, ...]:
-        mixers, whole = [layer.mixer for layer in self.layers], TPShard(self.hidden_size)
-        pages = {(each.cache.token_values, each.num_heads, each.kv_heads(whole)) for each in mixers}
-        assert len(pages) == 1, "the KV pool has one page size, and one split of the KV heads"
-        return group_layers([mixer.cache for mixer in mixers])
 
     def weights(self) -> Iterator[WeightSpec]:
         """All of them, unsharded. The digest depends on their order."""

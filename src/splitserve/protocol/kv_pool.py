@@ -7,6 +7,7 @@ class PoolShape(msgspec.Struct, frozen=True):
     """Bytes laid out as `[blocks][layers][heads][page_bytes]`, so that a block is contiguous.
 
     A page is one KV head's keys and values for one block of tokens, laid out by the back end.
+    A pool is shaped for its first cache group, and the others divide a block in their own ways.
     """
 
     blocks: int

@@ -67,7 +67,7 @@ def resolve_for_device(
     """Looks for no device, library or limit, so it also serves for simulated hardware."""
     spec = model.spec
     dtype = _dtype(config, model, backend)
-    # With several cache groups, a pipeline's stages together can need more than one stage would.
+    # Each stage cuts its own cache groups, so their padding depends on the pipeline.
     token_bytes = max(
         sum(kv_token_bytes(spec, dtype, shard_of(spec, Layout(1, pp), n)) for n in range(pp))
         for pp in {config.layout(role).pp for role in roles.values()}

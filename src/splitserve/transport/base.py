@@ -5,6 +5,7 @@ from concurrent.futures import Future
 from typing import Protocol
 
 import msgspec
+from msgspec.structs import replace
 
 from splitserve.errors import PeerError
 from splitserve.protocol.kv_pool import PoolShape
@@ -16,10 +17,8 @@ class PageRange(msgspec.Struct, frozen=True, array_like=True):
     blocks: list[int]
     layers: tuple[int, int]
     heads: tuple[int, int]
-
-    @classmethod
-    def of(cls, blocks: list[int], layers: range, heads: range) -> "PageRange":
-        return cls(blocks, (layers.start, layers.stop), (heads.start, heads.stop))
+    # The layers, heads and page size into which a cache group divides a block. None: the pool's.
+    view: tuple[int, int, int] | None = None
 
     @classmethod
     def whole(cls, pool: PoolShape, blocks: list[int] | None = None) -> "PageRange":
@@ -28,16 +27,21 @@ class PageRange(msgspec.Struct, frozen=True, array_like=True):
 
     def batches(self, size: int) -> Iterator["PageRange"]:
         for start in range(0, len(self.blocks), size):
-            yield PageRange(self.blocks[start : start + size], self.layers, self.heads)
+            yield replace(self, blocks=self.blocks[start : start + size])
 
     @property
     def rectangle(self) -> tuple[slice, slice]:
         return slice(*self.layers), slice(*self.heads)
 
+    def view_of(self, pool: PoolShape) -> PoolShape:
+        return PoolShape(pool.blocks, *self.view) if self.view else pool
+
     def within(self, pool: PoolShape) -> PoolShape:
         """The shape of what it selects. Raises if any of that is outside the pool."""
+        block_bytes, pool = pool.block_bytes, self.view_of(pool)
         if not (
-            0 <= self.layers[0] < self.layers[1] <= pool.layers
+            pool.block_bytes == block_bytes
+            and 0 <= self.layers[0] < self.layers[1] <= pool.layers
             and 0 <= self.heads[0] < self.heads[1] <= pool.heads
             and all(0 <= block < pool.blocks for block in self.blocks)
         ):

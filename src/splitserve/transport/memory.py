@@ -75,7 +75,7 @@ class HostPool:
         return HostPool(PoolShape(1, 1, 1, size_bytes), shareable=False).array.reshape(-1)
 
     def pack(self, pages: PageRange, buffer: Bytes) -> None:
-        view = self.array[:, *pages.rectangle]
+        view = self._view(pages)
         for block, packed in zip(pages.blocks, buffer.reshape(-1, *view.shape[1:]), strict=True):
             packed[...] = view[block]
 
@@ -85,7 +85,7 @@ class HostPool:
         copy(PageSpan.packed(buffer.ctypes.data, shape), self.span(pages))
 
     def read(self, pages: PageRange) -> Iterator[memoryview]:
-        view = self.array[:, *pages.rectangle]
+        view = self._view(pages)
         if _is_direct(view):
             pieces = (view[block] for block in pages.blocks)
         else:
@@ -93,7 +93,7 @@ class HostPool:
         return (piece.data.cast("B") for piece in pieces)
 
     def write(self, pages: PageRange) -> Iterator[memoryview]:
-        view = self.array[:, *pages.rectangle]
+        view = self._view(pages)
         if _is_direct(view):
             yield from self.read(pages)
             return
@@ -101,6 +101,9 @@ class HostPool:
             packed = np.empty((len(batch.blocks), *view.shape[1:]), np.uint8)
             yield packed.data.cast("B")
             self.unpack(packed, batch)
+
+    def _view(self, pages: PageRange) -> Bytes:
+        return self.array.reshape(pages.view_of(self.shape).dims)[:, *pages.rectangle]
 
 
 def _is_direct(view: Bytes) -> bool:

@@ -26,11 +26,11 @@ class PageSpan(NamedTuple):
     @property
     def run_bytes(self) -> int:
         """How many of one block's selected bytes are contiguous."""
-        shape = self.pages.within(self.pool)
-        return shape.block_bytes // (1 if shape.heads == self.pool.heads else shape.layers)
+        shape, pool = self.pages.within(self.pool), self.pages.view_of(self.pool)
+        return shape.block_bytes // (1 if shape.heads == pool.heads else shape.layers)
 
     def starts(self, runs_per_block: int) -> NDArray[np.int64]:
-        pool, pages = self.pool, self.pages
+        pool, pages = self.pages.view_of(self.pool), self.pages
         layers = pages.layers[0] + np.arange(runs_per_block, dtype=np.int64)
         rows = np.array(pages.blocks, np.int64)[:, None] * pool.layers + layers
         offsets: NDArray[np.int64] = rows.ravel() * pool.heads + pages.heads[0]

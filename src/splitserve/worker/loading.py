@@ -64,5 +64,5 @@ def _load_on_host(
         from splitserve.backends.reference.backend import ReferenceBackend
 
         backend, weights = ReferenceBackend(setup, load_weights), None
-    kv = RankKV(setup.model, setup.shard, memory, transports)
+    kv = RankKV(setup, memory, transports)
     return Worker(setup.shard, backend, kv, pipeline, weights=weights)

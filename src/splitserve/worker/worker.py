@@ -5,7 +5,10 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Generic, Protocol, cast
 
+from msgspec.structs import replace
+
 from splitserve.backends.base import ArrayT, Backend, ModelSetup
+from splitserve.models.cache_groups import RankCache
 from splitserve.models.loader.checkpoint import open_weights
 from splitserve.models.sharding import Shard, shard_of
 from splitserve.models.weights import WeightLoader
@@ -45,6 +48,8 @@ class Worker(Generic[ArrayT]):
         """
         if plan.threads:
             cast(_Threaded, self.backend).threads = plan.threads
+        if len(self.shard.cache.partitions) > 1:
+            plan = _own_part(plan, self.shard.cache)
         self.kv.memory.swap(plan)
         outputs = self._compute(plan) if plan.chunks else NO_OUTPUTS
         wait = self.kv.memory.fence()
@@ -67,6 +72,12 @@ class Worker(Generic[ArrayT]):
             if self.shard.samples
             else NO_OUTPUTS
         )
+
+
+def _own_part(plan: StepPlan, cache: RankCache) -> StepPlan:
+    chunks = [replace(c, block_tables=cache.own_tables(c.block_tables)) for c in plan.chunks]
+    swap_out, swap_in, copies = map(cache.own_copies, (plan.swap_out, plan.swap_in, plan.copies))
+    return replace(plan, swap_out=swap_out, swap_in=swap_in, chunks=chunks, copies=copies)
 
 
 def describe(launch: RankLaunch) -> tuple[ModelSetup, WeightLoader]:

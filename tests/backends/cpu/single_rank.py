@@ -63,8 +63,9 @@ def start(
     """Returns the back end and its pool."""
     model = model or model_with()
     shard = shard_of(model, layout or Layout(), rank)
-    page_bytes = block_size * model.cache_groups[0].spec.token_bytes(dtype)
-    pool = fenced_pool(PoolShape(blocks, len(shard.layers), len(shard.kv_heads), page_bytes))
+    group = shard.cache.groups[0]
+    page_bytes = block_size * group.spec.token_bytes(dtype)
+    pool = fenced_pool(PoolShape(blocks, len(shard.layers), len(group.heads), page_bytes))
     defaults = {
         "max_model_len": model.max_positions,
         "scheduler": SchedulerConfig(

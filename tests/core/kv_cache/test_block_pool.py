@@ -3,20 +3,32 @@ from splitserve.core.kv_cache.block_pool import BlockPool
 
 def test_a_cached_prefix_is_evicted_last_and_from_its_tail():
     pool = BlockPool(4)
-    cached = pool.allocate(2)
+    [cached] = pool.allocate([2])
     for block, digest in zip(cached, [b"head", b"tail"], strict=True):
         pool.publish(block, digest)
     pool.release(cached)
     assert pool.in_use == 0
-    pool.allocate(2)
+    pool.allocate([2])
     assert pool.find([b"head", b"tail"]) == cached
-    pool.allocate(1)
+    pool.allocate([1])
     assert pool.find([b"head", b"tail"]) == cached[:1]
 
 
 def test_used_blocks_are_reused_before_new_memory_is_touched():
     pool = BlockPool(10**9)
     for _ in range(5):
-        blocks = pool.allocate(3)
+        [blocks] = pool.allocate([3])
         assert sorted(blocks) == [0, 1, 2]
         pool.release(blocks)
+
+
+def test_groups_share_the_blocks_of_their_partition_and_of_no_other():
+    pool = BlockPool(4, [1, 2])
+    assert pool.allocate([5, 0, 0]) is None
+    assert pool.allocate([1, 4, 5]) is None
+    assert pool.in_use == 0
+    alone, *sharing = pool.allocate([1, 7, 1])
+    assert (alone, sharing) == ([0], [[1, 3, 5, 7, 9, 11, 13], [15]])
+    assert (pool.in_use, pool.free) == (12, 0)
+    pool.release(sharing[0])
+    assert pool.in_use == pool.count(alone) == pool.total([1, 0, 1]) == 3

@@ -10,7 +10,7 @@ PROMPT = list(range(4000))
 
 def bench_with(*windows, num_blocks=300, **limits):
     shape = {"block_size": 16, "max_num_batched_tokens": 256}
-    return Bench(num_blocks=num_blocks, windows=windows, **shape | limits)
+    return Bench(num_blocks=num_blocks, partitions=(windows,), **shape | limits)
 
 
 def held(table):
@@ -67,7 +67,7 @@ def test_a_hit_needs_only_the_blocks_in_its_window_but_all_of_those():
     prefill(bench, first)
     bench.scheduler.remove(first)
     pool = bench.scheduler.kv.pool
-    pool.release(pool.allocate(20))  # evicts half of the prompt, which left the window first
+    pool.release(pool.take(0, 20))  # evicts half of the prompt, which left the window first
     whole, half = (bench.add(0, prompt=[*PROMPT[:length], 1]) for length in (640, 320))
     assert list(map(bench.scheduler.kv.cached_tokens, (whole, half))) == [640, 0]
 

@@ -238,7 +238,7 @@ def test_the_index_matches_the_cache_through_lost_replies_and_an_overrun_journal
     digests = [bytes([number]) * 16 for number in range(30)]
     for _ in range(300):
         for _ in range(draw.choice([0, 1, 3, 30])):
-            [block] = pool.allocate(1)
+            [block] = pool.take(0, 1)
             pool.publish(block, draw.choice(digests), announce=True)
             pool.release([block])
         changes = pool.cache_changes(place)
@@ -252,7 +252,7 @@ def test_the_index_matches_the_cache_through_lost_replies_and_an_overrun_journal
 def test_a_journal_remembers_no_more_changes_than_its_pool_has_blocks():
     pool = BlockPool(8)
     for number in range(100):
-        [block] = pool.allocate(1)
+        [block] = pool.take(0, 1)
         pool.publish(block, bytes([number]) * 16, announce=True)
         pool.release([block])
     end = pool.cache_changes(0).until

@@ -81,7 +81,7 @@ def test_the_relay_sees_no_prompt_and_no_output(model, site, keep, flags):
     assert msgspec.msgpack.encode(prompt[:12])[1:] not in seen
     assert msgspec.msgpack.encode("Tokens") not in seen
     assert ENV["SPLITSERVE_CLUSTER_TOKEN"].encode() not in seen
-    assert (handshake.pattern(0, range(1), range(1), 64) in seen) == bool(flags)
+    assert (handshake.pattern(0, 64) in seen) == bool(flags)
 
 
 @pytest.mark.parametrize(("target_trusts", "initiator_trusts"), [(0, 0), (1, 0), (0, 1), (1, 1)])

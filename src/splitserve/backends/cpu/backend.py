@@ -27,7 +27,7 @@ class NativeBackend:
         # Every instruction set shares the layout in `csrc/kernels/kv_pages.h`.
         self.kv_format = f"native-1-{setup.dtype}"
         self._pool = _native.ThreadPool(setup.threads)
-        groups, longest = setup.model.cache_groups, setup.max_model_len
+        groups, longest = setup.cache_groups, setup.max_model_len
         limits = _native.Limits(
             vocab_size=setup.model.vocab_size,
             positions=setup.max_model_len,

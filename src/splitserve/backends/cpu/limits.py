@@ -8,7 +8,7 @@ _MIN_PAGE_KEY_VALUES = 32
 
 
 def check_supported(model: ModelSpec, block_size: int) -> None:
-    for head_dim in {group.spec.head_dim for group in model.cache_groups}:
+    for head_dim in {layer.mixer.cache.head_dim for layer in model.layers}:
         if head_dim % 2 or head_dim > _MAX_HEAD_DIM:
             raise ConfigError(
                 f"the native back end needs an even head size of at most {_MAX_HEAD_DIM}, and this "

@@ -102,7 +102,7 @@ class Recorder:
             projected,
             self._rotations_for(op.frequencies) if op.frequencies else None,
             output,
-            kv=self._setup.kv,
+            kv=self._setup.kv_of(slot.group),
             layer=slot.layer,
             cache_group=slot.group,
             heads=len(heads),

@@ -49,7 +49,7 @@ class _StepInputs:
     def __init__(self, setup: BackendSetup, chunks: Sequence[Chunk]) -> None:
         self.token_ids = _indices([token for chunk in chunks for token in chunk.token_ids])
         self.positions = _indices([c.start + i for c in chunks for i in range(len(c.token_ids))])
-        groups, row = setup.model.cache_groups, 0
+        groups, row = setup.cache_groups, 0
         self.logit_rows: list[int] = []
         self.contexts: list[list[_ChunkContext]] = [[] for _ in groups]
         for chunk in chunks:
@@ -155,7 +155,7 @@ class ReferenceBackend:
     def _attention(self, params: ops.AttentionParams) -> _TensorFunction:
         setup, head_dim = self._setup, params.cache.head_dim
         slot = setup.cache_slot(params.layer)
-        pages = torch.from_numpy(setup.kv).view(self._dtype)[:, slot.layer]
+        pages = torch.from_numpy(setup.kv_of(slot.group)).view(self._dtype)[:, slot.layer]
         # Each is [blocks, heads, slots, head_dim].
         keys, values = pages.view(*pages.shape[:2], 2, setup.block_size, head_dim).unbind(2)
         kv_heads = _indices([head // params.group_size for head in params.heads])

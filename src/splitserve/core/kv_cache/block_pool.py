@@ -2,36 +2,58 @@
 
 A block is in use while it has references. After that it is free, and if it was published it stays
 findable by its hash until the pool reuses it, least recently used first. Each cache group has its
-own hashes.
+own hashes, and takes its blocks from its own partition (see `models/cache_groups.py`).
+
+Blocks are counted as if every partition were as full as the fullest, since that one sets the limit.
 """
 
-from collections import OrderedDict
-from collections.abc import Iterable, Sequence
+from collections import Counter, OrderedDict
+from collections.abc import Iterable, Mapping, Sequence
 
 from splitserve.core.kv_cache.journal import CacheJournal
 from splitserve.protocol.messages import CacheChanges
+from splitserve.protocol.step import BlockTables
+
+
+class _Partition:
+    def __init__(self, groups: int, blocks: range) -> None:
+        self.groups, self.size, self.in_use = groups, len(blocks), 0
+        # Freed blocks go before never-used ones, since host memory is committed as it is written.
+        self.blank: list[int] = []
+        self.never_used = iter(blocks)
+        self.evictable: OrderedDict[int, None] = OrderedDict()
 
 
 class BlockPool:
-    def __init__(self, size: int) -> None:
-        self.size = size
+    def __init__(self, num_blocks: int, partitions: Sequence[int] = (1,)) -> None:
+        """With `num_blocks` for each group. `partitions` has the number of groups in each."""
+        self.groups, step = sum(partitions), len(partitions)
+        self.size = num_blocks * self.groups
+        self._partitions = [
+            _Partition(groups, range(first, num_blocks * groups * step, step))
+            for first, groups in enumerate(partitions)
+        ]
+        self._of_group = [each for each in self._partitions for _ in range(each.groups)]
         self._references: dict[int, int] = {}
-        # Freed blocks go before never-used ones, since host memory is committed as it is written.
-        self._blank: list[int] = []
-        self._touched = 0
-        self._evictable: OrderedDict[int, None] = OrderedDict()
         self._block_of: dict[tuple[int, bytes], int] = {}
         self._keys_of: dict[int, list[tuple[int, bytes]]] = {}
         self._announced: dict[int, bytes] = {}
-        self._journal = CacheJournal(size)
+        self._journal = CacheJournal(self.size)
 
     @property
     def in_use(self) -> int:
-        return len(self._references)
+        return self._fullest({each: each.in_use for each in self._partitions})
 
     @property
     def free(self) -> int:
         return self.size - self.in_use
+
+    def count(self, blocks: Iterable[int]) -> int:
+        return self._fullest(Counter(map(self._partition, blocks)))
+
+    def total(self, counts: Iterable[int]) -> int:
+        """Of a count of blocks for each group."""
+        return self._fullest(self._by_partition(counts))
 
     def find(self, hashes: Iterable[bytes], group: int = 0) -> list[int]:
         """The blocks of these hashes, up to the first that is missing. Takes no reference."""
@@ -43,18 +65,29 @@ class BlockPool:
         return blocks
 
     def allocate(
-        self, count: int, *, reusing: Sequence[int] = (), spare: int = 0
-    ) -> list[int] | None:
-        """`count` new blocks, and a reference to `reusing`. None if that leaves under `spare`."""
-        if count + sum(block in self._evictable for block in reusing) + spare > self.free:
+        self, counts: Sequence[int], *, reusing: Sequence[int] = (), spare: int = 0
+    ) -> BlockTables | None:
+        """So many new blocks for each group, and a reference to `reusing`.
+
+        None if that would not leave each group `spare` blocks.
+        """
+        needed = self._by_partition(count + spare for count in counts)
+        needed.update(self._partition(block) for block in reusing if block not in self._references)
+        if any(each.in_use + count > each.size for each, count in needed.items()):
             return None
         self.retain(reusing)
-        return [self._take() for _ in range(count)]
+        return [self.take(group, count) for group, count in enumerate(counts)]
+
+    def take(self, group: int, count: int) -> list[int]:
+        """New blocks that the caller knows there is room for."""
+        return [self._take(self._of_group[group]) for _ in range(count)]
 
     def retain(self, blocks: Iterable[int]) -> None:
         for block in blocks:
             if block not in self._references:
-                del self._evictable[block]
+                partition = self._partition(block)
+                partition.in_use += 1
+                del partition.evictable[block]
             self._references[block] = self._references.get(block, 0) + 1
 
     def release(self, blocks: Sequence[int], *, keep_cached: bool = True) -> None:
@@ -63,11 +96,13 @@ class BlockPool:
             self._references[block] -= 1
             if self._references[block] == 0:
                 del self._references[block]
+                partition = self._partition(block)
+                partition.in_use -= 1
                 if keep_cached and block in self._keys_of:
-                    self._evictable[block] = None
+                    partition.evictable[block] = None
                 else:
                     self._unpublish(block)
-                    self._blank.append(block)
+                    partition.blank.append(block)
 
     def publish(self, block: int, digest: bytes, group: int = 0, *, announce: bool = False) -> None:
         """Make a block findable. Routers hear of it if `announce`."""
@@ -83,16 +118,25 @@ class BlockPool:
     def cache_changes(self, since: int) -> CacheChanges | None:
         return self._journal.since(since, self._announced.values())
 
-    def _take(self) -> int:
-        if self._blank:
-            block = self._blank.pop()
-        elif self._touched < self.size:
-            block = self._touched
-            self._touched += 1
-        else:  # evict the least recently used
-            block, _ = self._evictable.popitem(last=False)
+    def _partition(self, block: int) -> _Partition:
+        return self._partitions[block % len(self._partitions)]
+
+    def _by_partition(self, counts: Iterable[int]) -> Counter[_Partition]:
+        sums: Counter[_Partition] = Counter()
+        for partition, count in zip(self._of_group, counts, strict=True):
+            sums[partition] += count
+        return sums
+
+    def _fullest(self, counts: Mapping[_Partition, int]) -> int:
+        return max([-(-n * self.groups // each.groups) for each, n in counts.items()], default=0)
+
+    def _take(self, partition: _Partition) -> int:
+        block = partition.blank.pop() if partition.blank else next(partition.never_used, None)
+        if block is None:  # evict the least recently used
+            block, _ = partition.evictable.popitem(last=False)
             self._unpublish(block)
         self._references[block] = 1
+        partition.in_use += 1
         return block
 
     def _unpublish(self, block: int) -> None:

@@ -10,16 +10,15 @@ KV from elsewhere always arrives the same way. Swap space and a peer's lease bot
 hold as block tables, and `missing` turns those into the copies to make.
 """
 
-from collections.abc import Iterable
-from itertools import islice, repeat, zip_longest
+from itertools import chain, repeat, zip_longest
 
 from splitserve.config.cache import CacheConfig
 from splitserve.config.scheduler import SchedulerConfig
 from splitserve.core.kv_cache.block_pool import BlockPool
 from splitserve.core.kv_cache.hashing import hash_blocks
 from splitserve.core.sequence import Sequence
-from splitserve.models.cache_groups import KVCacheSpec
-from splitserve.protocol.step import NULL_BLOCK, BlockCopies, BlockTables, StepPlan
+from splitserve.models.cache_groups import Partitions
+from splitserve.protocol.step import NULL_BLOCK, BlockTables, StepPlan
 
 
 def blocks_in(tables: BlockTables) -> list[int]:
@@ -30,12 +29,12 @@ def blocks_in(tables: BlockTables) -> list[int]:
 
 class KVCacheManager:
     def __init__(
-        self, config: CacheConfig, groups: Iterable[KVCacheSpec], scheduler: SchedulerConfig
+        self, config: CacheConfig, partitions: Partitions, scheduler: SchedulerConfig
     ) -> None:
         assert config.num_blocks is not None
-        self.config, self.groups = config, tuple(groups)
-        self.pool = BlockPool(config.num_blocks * len(self.groups))
-        self.swap = BlockPool(config.swap_blocks * len(self.groups))
+        self.config, self.groups = config, [spec for specs in partitions for spec in specs]
+        self.pool = BlockPool(config.num_blocks, list(map(len, partitions)))
+        self.swap = BlockPool(config.swap_blocks, list(map(len, partitions)))
         self._block_size = config.block_size
         in_flight = scheduler.max_num_batched_tokens * scheduler.max_steps_in_flight
         # A window, the steps in flight, and a block for each end that is not on a boundary.
@@ -47,7 +46,7 @@ class KVCacheManager:
     def blocks_for(self, lengths: list[int]) -> int:
         """The most that sequences of these lengths hold, in all groups together."""
         needed = [-(-length // self._block_size) for length in lengths]
-        return sum([sum(map(min, needed, repeat(most))) for most in self._most_own_blocks])
+        return self.pool.total(sum(map(min, needed, repeat(n))) for n in self._most_own_blocks)
 
     def can_ever_hold(self, tokens: int) -> bool:
         return self.config.blocks_for(tokens) * len(self.groups) <= self.pool.size
@@ -72,10 +71,10 @@ class KVCacheManager:
 
     def grow(self, sequence: Sequence) -> bool:
         """Room for one more block of tokens. False if the pool has none."""
-        if (blocks := self.pool.allocate(len(self.groups))) is None:
+        if (blocks := self.pool.allocate([1] * len(self.groups))) is None:
             return False
         tables = zip(sequence.block_tables, blocks, strict=True)
-        self._set_tables(sequence, [[*table, block] for table, block in tables])
+        self._set_tables(sequence, [table + new for table, new in tables])
         return True
 
     def mark_computed(self, sequence: Sequence) -> None:
@@ -107,13 +106,12 @@ class KVCacheManager:
         sequence.block_tables, sequence.swapped, sequence.capacity = [], [], 0
         return blocks
 
-    def missing(self, sequence: Sequence, source: BlockTables, start: int) -> list[BlockCopies]:
-        """The copies that load `source`'s blocks from index `start` on, for each group."""
-        copies = []
-        for theirs, ours in zip(source, sequence.block_tables, strict=True):
-            wanted = slice(max(start, ours.count(NULL_BLOCK)), len(theirs))
-            copies.append(BlockCopies(theirs[wanted], ours[wanted]))
-        return copies
+    def missing(
+        self, sequence: Sequence, source: BlockTables, start: int
+    ) -> tuple[BlockTables, BlockTables]:
+        """`source`'s blocks from index `start` on, and the sequence's that they are to fill."""
+        ours = [table[start : len(source[0])] for table in sequence.block_tables]
+        return [table[start:] for table in source], ours
 
     def swap_out(self, sequence: Sequence, plan: StepPlan) -> BlockTables:
         """Save its computed blocks, but for those that are saved already. Empty: no room."""
@@ -123,13 +121,12 @@ class KVCacheManager:
         for group, table in enumerate(sequence.block_tables):
             first = table.count(NULL_BLOCK)
             saved.append([NULL_BLOCK] * first + self.swap.find(hashes[first:], group))
-        count = sum(end - len(table) for table in saved)
-        if not end or (blocks := self.swap.allocate(count, reusing=blocks_in(saved))) is None:
+        counts = [end - len(table) for table in saved]
+        if not end or (blocks := self.swap.allocate(counts, reusing=blocks_in(saved))) is None:
             return []
-        fresh = iter(blocks)
         for group, (table, ours) in enumerate(zip(saved, sequence.block_tables, strict=True)):
-            for index in range(len(table), end):
-                table.append(next(fresh))
+            for index, block in enumerate(blocks[group], len(table)):
+                table.append(block)
                 plan.swap_out.append((ours[index], table[index]))
                 if index < len(hashes):
                     self.swap.publish(table[index], hashes[index], group)
@@ -138,8 +135,9 @@ class KVCacheManager:
     def load_locally(self, sequence: Sequence, plan: StepPlan) -> list[int]:
         """Add the copies that a newly admitted sequence needs. Release the result after them."""
         if sequence.swapped:
-            for copies in self.missing(sequence, sequence.swapped, sequence.cached_blocks):
-                plan.swap_in.extend(zip(*copies, strict=True))
+            theirs, ours = self.missing(sequence, sequence.swapped, sequence.cached_blocks)
+            pairs = zip(chain(*theirs), chain(*ours), strict=True)
+            plan.swap_in.extend(pair for pair in pairs if pair[1] != NULL_BLOCK)
             # Steps run in order and swap out first, so only later steps can reuse these.
             self.swap.release(blocks_in(sequence.swapped), keep_cached=False)
         partial = sequence.partial_blocks
@@ -186,15 +184,12 @@ class KVCacheManager:
             first = self._first_block(group, resumes_at)
             tables.append([NULL_BLOCK] * first + table[first:])
             counts.append(self._table_length(group, len(tables[-1]), length) - len(tables[-1]))
-        reusing, spare = blocks_in(tables) + partial, streams * len(self.groups)
-        if (blocks := self.pool.allocate(sum(counts), reusing=reusing, spare=spare)) is None:
+        reusing = blocks_in(tables) + partial
+        if (blocks := self.pool.allocate(counts, reusing=reusing, spare=streams)) is None:
             return False
         sequence.cached_blocks, sequence.partial_blocks = hit, partial
         sequence.published = [len(table) for table in tables]
-        fresh = iter(blocks)
-        for table, count in zip(tables, counts, strict=True):
-            table += islice(fresh, count)
-        self._set_tables(sequence, tables)
+        self._set_tables(sequence, [old + new for old, new in zip(tables, blocks, strict=True)])
         return True
 
     def _slide(self, group: int, table: list[int], first: int, length: int) -> list[int]:
@@ -203,8 +198,8 @@ class KVCacheManager:
             return table
         # The oldest is evicted first, since a hit needs only the window before it.
         self.pool.release(table[table.count(NULL_BLOCK) : first][::-1])
-        blocks = self.pool.allocate(max(0, self._table_length(group, first, length) - len(table)))
-        assert blocks is not None  # no more than it has just freed
+        # No more than it has just freed.
+        blocks = self.pool.take(group, self._table_length(group, first, length) - len(table))
         return [NULL_BLOCK] * first + table[first:] + blocks
 
     def _first_block(self, group: int, position: int) -> int:

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 
 from splitserve.core.commands import InstanceCommand, PeerLink, Send, Warn
 from splitserve.core.kv_cache.hashing import hash_prompt
+from splitserve.core.kv_cache.manager import blocks_in
 from splitserve.core.kv_transfer.handshake import KVHandshakes
 from splitserve.core.scheduler.scheduler import Scheduler
 from splitserve.core.sequence import Sequence, SequenceStatus
@@ -82,7 +83,7 @@ class KVReceiver:
 
     @property
     def quarantined(self) -> int:
-        return sum(len(self._pulls[pull][1]) for pull in self._stuck)
+        return self._kv.pool.count(block for pull in self._stuck for block in self._pulls[pull][1])
 
     @property
     def is_pulling(self) -> bool:
@@ -234,8 +235,8 @@ class KVReceiver:
             or transfer.unverified_since is not None
         ):
             return
-        groups = self._kv.missing(sequence, offer.block_tables, transfer.blocks_here)
-        if target_blocks := [block for copies in groups for block in copies.target]:
+        theirs, ours = self._kv.missing(sequence, offer.block_tables, transfer.blocks_here)
+        if target_blocks := blocks_in(ours):
             transfer.pulling_until = _length(offer)
             if not transfer.has_pulled:
                 self._report(sequence, "transfer_began")
@@ -243,7 +244,7 @@ class KVReceiver:
             self._kv.pool.retain(target_blocks)
             self._next_pull += 1
             self._pulls[self._next_pull] = (transfer, target_blocks)
-            self._commands.append(PullKV(self._next_pull, transfer.source, groups))
+            self._commands.append(PullKV(self._next_pull, transfer.source, theirs, ours))
         elif offer.is_complete:
             transfer.release = Release(sequence.attempt, offer.lease)
             self._ask(transfer, now)

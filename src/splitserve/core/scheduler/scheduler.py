@@ -249,7 +249,7 @@ class Scheduler:
 
     def _share_room(self, step: _Step) -> None:
         """Preempt for the waiting sequences that have a better claim to the room."""
-        blocks = self.kv.pool.free + sum(len(each.releases) for each in self._in_flight)
+        blocks = self.kv.pool.free + sum(self.kv.pool.count(s.releases) for s in self._in_flight)
         claimants, victims = FairShares(self._holders()).resolve_claims(
             [each for each in self.queue.fair_order if each.status is SequenceStatus.WAITING],
             [each for each in self.running if not each.hands_off],

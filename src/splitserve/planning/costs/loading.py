@@ -34,7 +34,7 @@ def load_costs(profile: str, config: EngineConfig, model: ModelSource) -> Costs:
         raise ConfigError(
             f"--device is {config.device}, but {profile} is for {costs.hardware.name}"
         )
-    if windows := [group.spec.window for group in model.spec.cache_groups if group.spec.window]:
+    if windows := [window for layer in model.spec.layers if (window := layer.mixer.cache.window)]:
         note = f"contexts past the window of {min(windows):,} tokens take less time than predicted"
         costs = dataclasses.replace(costs, notes=(*costs.notes, note))
     return costs

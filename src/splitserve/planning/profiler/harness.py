@@ -10,8 +10,10 @@ from functools import partial
 from splitserve.config.engine import EngineConfig
 from splitserve.config.network import Address
 from splitserve.core.commands import PeerLink
+from splitserve.core.kv_cache.block_pool import BlockPool
 from splitserve.errors import WorkerError
 from splitserve.models.footprint import kv_token_bytes, weight_bytes
+from splitserve.models.sharding import cache_partitions
 from splitserve.planning.costs.fitting import TimedStep
 from splitserve.planning.profiler.step_cases import ChunkSpec, StepCase
 from splitserve.protocol import rank_messages, step
@@ -113,9 +115,11 @@ class ProfiledInstance:
         spec, block_size = self.config.model.spec, self.config.cache.block_size
         self.blocks = min(self.info.kv_tokens, profiled_kv_tokens(self.config)) // block_size
         self.first_touch_s = 0.0  # for a token
-        self._groups, self._vocab = len(spec.cache_groups), range(spec.vocab_size)
+        self._vocab = range(spec.vocab_size)
+        pool = BlockPool(self.blocks, list(map(len, cache_partitions(spec, self.config.layout))))
+        self._tables = [pool.take(group, self.blocks) for group in range(pool.groups)]
         # Blocks are used round-robin, so that their KV is as cold as in a real server.
-        self._next_blocks = itertools.cycle(range(self.blocks * self._groups))
+        self._next_blocks = list(map(itertools.cycle, self._tables))
         self._rng = random.Random(0)
 
     async def fill_pool(self) -> None:
@@ -123,7 +127,7 @@ class ProfiledInstance:
         config, block_size = self.config, self.config.cache.block_size
         length = min(block_size, config.scheduler.max_num_batched_tokens, config.max_model_len)
         await self.time((ChunkSpec(0, length),))
-        order = StepPlan([], [], [], [(0, block) for block in range(1, self.blocks * self._groups)])
+        order = StepPlan([], [], [], [(t[0], block) for t in self._tables for block in t[1:]])
         fresh_s, again_s = [_slowest(await self._ask(order)) for _ in range(2)]
         self.first_touch_s = max(0.0, fresh_s - again_s) / (self.blocks * block_size)
 
@@ -148,7 +152,7 @@ class ProfiledInstance:
     async def time_pull(self, source: "ProfiledInstance", blocks: int) -> tuple[int, float]:
         """The bytes that the busiest rank pulled, and the seconds from the order to the answer."""
         there, here = source._take_tables(blocks), self._take_tables(blocks)
-        pull = step.PullKV(0, source.info, list(map(step.BlockCopies, there, here)))
+        pull = step.PullKV(0, source.info, there, here)
         began = time.monotonic()
         answers = await self._ask(pull)
         seconds = time.monotonic() - began
@@ -168,7 +172,7 @@ class ProfiledInstance:
         return StepPlan([], [], chunks, threads=threads)
 
     def _take_tables(self, blocks: int) -> step.BlockTables:
-        return [list(itertools.islice(self._next_blocks, blocks)) for _ in range(self._groups)]
+        return [list(itertools.islice(table, blocks)) for table in self._next_blocks]
 
 
 def _slowest(answers: list[AnyMessage]) -> float:

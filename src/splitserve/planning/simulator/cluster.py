@@ -95,13 +95,12 @@ class Devices:
             return TransferPath(0.0, 0.0, 0, ())
         hardware, config = self.cluster.costs.hardware, target.config
         model = config.model.spec
-        page_bytes = model.cache_groups[0].spec.token_bytes(config.dtype)
         busy_s: dict[object, float] = defaultdict(float)
         latency_s, token_bytes = 0.0, 0
         for rank, here in enumerate(target.ranks):
             for overlap in reshard(model, source.config.layout, config.layout, rank):
-                there = source.ranks[overlap.source_rank]
-                size_bytes = len(overlap.target_layers) * len(overlap.target_heads) * page_bytes
+                there = source.ranks[overlap.source.shard.rank]
+                size_bytes = overlap.target.token_bytes(config.dtype)
                 is_far = here.node != there.node
                 link = hardware.between_nodes if is_far else hardware.within_node
                 busy_s["into", here[:2], is_far] += size_bytes / link.bytes_per_s

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from splitserve.config.network import Address
 from splitserve.core.commands import PeerLink, Send
 from splitserve.core.factory import make_instance
+from splitserve.core.kv_cache.manager import blocks_in
 from splitserve.models import footprint
 from splitserve.planning.simulator.clock import Clock, Task
 from splitserve.planning.simulator.cluster import Devices, InstancePlacement
@@ -134,8 +135,8 @@ class SimulatedInstance:
 
     def _begin_pull(self, pull: PullKV) -> None:
         clock, path = self._clock, self._devices.path(pull.source.id, self.info.id)
-        blocks = sum(len(copies.target) for copies in pull.groups)
-        tokens = blocks * self._placement.config.cache.block_size // len(pull.groups)
+        tokens = len(blocks_in(pull.ours)) * self._placement.config.cache.block_size
+        tokens //= len(pull.ours)
         if not self._pulls:
             self._pulling_since = clock.now
         self._pulls += 1

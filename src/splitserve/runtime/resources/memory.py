@@ -272,7 +272,7 @@ def _reads(rank: HostRank, source: HostRank) -> bool:
     if ours.role == "prefill" or theirs.role == "decode":
         return False
     overlaps = reshard(ours.model.spec, theirs.layout, ours.layout, rank.rank)
-    return any(each.source_rank == source.rank for each in overlaps)
+    return any(each.source.shard.rank == source.rank for each in overlaps)
 
 
 def _tokens_without(instance: InstanceConfig, excess_bytes: int, token_bytes: int) -> int:

@@ -40,14 +40,14 @@ def _routes(model: ModelSpec, prefill: InstanceInfo, decode: InstanceInfo) -> se
     routes = set()
     for rank, ours in enumerate(decode.endpoints):
         for overlap in reshard(model, prefill.layout, decode.layout, rank):
-            theirs = prefill.endpoints[overlap.source_rank]
+            theirs = prefill.endpoints[overlap.source.shard.rank]
             obstacles = {name: obstacle(name, ours, theirs) for name in decode.transports}
             name = next((name for name, why in obstacles.items() if why is None), None)
             if name is None:
                 why = next(reversed(obstacles.values()), "it takes none")
                 raise ConfigError(
                     f"--transport {'/'.join(decode.transports)} can't carry KV from {prefill.id} "
-                    f"rank {overlap.source_rank} to {decode.id} rank {rank}: {why}; "
+                    f"rank {overlap.source.shard.rank} to {decode.id} rank {rank}: {why}; "
                     "use --transport auto on both"
                 )
             why = obstacles.get("cuda-ipc")

@@ -148,4 +148,4 @@ class DeviceKV:
     def _upload(self, span: PageSpan) -> PoolPages:
         address, pool, pages = span
         blocks = upload(self._device, np.array(pages.blocks, np.int32))
-        return PoolPages(address, pool, blocks, pages.layers[0], pages.heads[0])
+        return PoolPages(address, pages.view_of(pool), blocks, pages.layers[0], pages.heads[0])

@@ -10,10 +10,9 @@ from splitserve.transport.base import PageRange, Pool
 SPARE_BLOCKS = 2
 
 
-def pattern(rank: int, layers: range, heads: range, page_bytes: int) -> bytes:
-    """Every page of every rank has its own, so a misplaced one shows too."""
-    names = (f"{rank} {layer} {head}".encode() for layer in layers for head in heads)
-    return b"".join(hashlib.shake_128(name).digest(page_bytes) for name in names)
+def pattern(rank: int, size_bytes: int) -> bytes:
+    """A rank's first spare block. No two pages are alike, so a misplaced one shows too."""
+    return hashlib.shake_128(f"rank {rank}".encode()).digest(size_bytes)
 
 
 def put(pool: Pool, pages: PageRange, contents: bytes) -> None:

@@ -5,15 +5,18 @@
 
 import logging
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Protocol
 
+import numpy as np
+
+from splitserve.backends.base import ModelSetup
 from splitserve.errors import PeerError, UnmappableError
-from splitserve.models.sharding import Overlap, Shard, reshard
-from splitserve.models.spec import ModelSpec
+from splitserve.models.sharding import Overlap, Rectangle, reshard
 from splitserve.protocol.instance_info import GpuReach, InstanceInfo, KVEndpoint, obstacle
 from splitserve.protocol.kv_pool import PoolShape
 from splitserve.protocol.rank_messages import HandshakeDone, PullDone
-from splitserve.protocol.step import PullKV, StepPlan
+from splitserve.protocol.step import NULL_BLOCK, PullKV, StepPlan
 from splitserve.transport.base import PageRange, Pool, Transport, UnsettledError
 from splitserve.transport.memory import machine_id
 from splitserve.worker.kv import handshake
@@ -42,31 +45,26 @@ class KVMemory(Protocol):
 class RankKV:
     def __init__(
         self,
-        model: ModelSpec,
-        shard: Shard,
+        setup: ModelSetup,
         memory: KVMemory,
         transports: Mapping[str, Transport],  # best first
         gpu: GpuReach | None = None,
     ) -> None:
-        self._model, self._shard, self._transports = model, shard, transports
+        self._setup, self._transports = setup, transports
         self.memory = memory
         addresses = {name: t.address for name, t in transports.items() if t.address}
         self.endpoint = KVEndpoint(machine=machine_id(), addresses=addresses, gpu=gpu)
-        groups = len(model.cache_groups)
-        self.num_blocks = (memory.shape.blocks - handshake.SPARE_BLOCKS) // groups  # for each
-        self._first_spare = self.num_blocks * groups  # where peers work out that it is
+        first_spare = memory.shape.blocks - handshake.SPARE_BLOCKS
+        self.num_blocks = first_spare // len(setup.cache_groups)  # for each
         self._passed_over: set[str] = set()  # addresses that failed where another transport worked
         if transports:
-            shape = memory.shape
-            layers, heads = range(shape.layers), range(shape.heads)
-            contents = handshake.pattern(shard.rank, layers, heads, shape.page_bytes)
-            handshake.put(memory.pool, PageRange.whole(shape, [self._first_spare]), contents)
+            contents = handshake.pattern(setup.shard.rank, memory.shape.block_bytes)
+            handshake.put(memory.pool, PageRange.whole(memory.shape, [first_spare]), contents)
 
     def verify(self, source: InstanceInfo, who: str, timeout_s: float) -> HandshakeDone:
         """Read and check the source's pattern. One at a time, since they share a block."""
-        shard = self._shard
-        for overlap in reshard(self._model, source.layout, shard.layout, shard.rank):
-            theirs = source.endpoints[overlap.source_rank]
+        for overlap in self._overlaps(source):
+            theirs = source.endpoints[rank := overlap.source.shard.rank]
             failures: dict[str, str] = {}
             for name in self._choices(theirs):
                 try:
@@ -78,7 +76,7 @@ class RankKV:
                 reasons = [obstacle(name, self.endpoint, theirs) for name in self._transports]
                 cause = "; ".join(failures.values()) or next(filter(None, reasons[::-1]), "")
                 problem = (
-                    f"{who} can't read the KV of {source.id} rank {overlap.source_rank} "
+                    f"{who} can't read the KV of {source.id} rank {rank} "
                     f"at {source.address}: {cause or 'it has no transport'}"
                 )
                 return HandshakeDone(source.incarnation, problem)
@@ -92,21 +90,33 @@ class RankKV:
 
         Raises `UnsettledError` if it has failed and the blocks may still be written.
         """
-        source, shard, used, pages = order.source, self._shard, [], 0
+        source, used, size_bytes = order.source, [], 0
         try:
-            for overlap in reshard(self._model, source.layout, shard.layout, shard.rank):
-                theirs, ours = order.groups[overlap.group]
-                if not ours:
+            for theirs, ours in self._overlaps(source):
+                targets = ours.shard.cache.own_tables(order.ours)[ours.group]
+                if (first := targets.count(NULL_BLOCK)) == len(targets):
                     continue
-                there = PageRange.of(theirs, overlap.source_layers, overlap.source_heads)
-                here = PageRange.of(ours, overlap.target_layers, overlap.target_heads)
-                pages += len(ours) * len(overlap.target_layers) * len(overlap.target_heads)
-                used.append(self._pull(source, overlap.source_rank, there, here, timeout_s))
+                sources = theirs.shard.cache.own_tables(order.theirs)[theirs.group]
+                there, here = (
+                    self._pages(theirs, sources[first:]),
+                    self._pages(ours, targets[first:]),
+                )
+                size_bytes += here.within(self.memory.shape).size_bytes
+                used.append(self._pull(source, theirs.shard.rank, there, here, timeout_s))
         except UnsettledError:
             raise
         except PeerError as error:
             return PullDone(order.id, 0, [], str(error))
-        return PullDone(order.id, pages * self.memory.shape.page_bytes, used, None)
+        return PullDone(order.id, size_bytes, used, None)
+
+    def _overlaps(self, source: InstanceInfo) -> list[Overlap]:
+        shard = self._setup.shard
+        return reshard(self._setup.model, source.layout, shard.layout, shard.rank)
+
+    def _pages(self, part: Rectangle, blocks: list[int]) -> PageRange:
+        shard, group, layers, heads = part
+        view = replace(self._setup, shard=shard).pool_shape(1, group=group).dims[1:]
+        return PageRange(blocks, (layers.start, layers.stop), (heads.start, heads.stop), view)
 
     def _pull(
         self, source: InstanceInfo, rank: int, there: PageRange, here: PageRange, timeout_s: float
@@ -131,15 +141,15 @@ class RankKV:
         return [name for name in names if theirs.addresses[name] not in self._passed_over]
 
     def _check(self, name: str, source: InstanceInfo, overlap: Overlap, timeout_s: float) -> None:
-        pool, groups = self.memory.pool, len(self._model.cache_groups)
-        first_spare = source.kv_tokens // source.fingerprint.block_size * groups
-        there = PageRange.of([first_spare], overlap.source_layers, overlap.source_heads)
-        here = PageRange.of([self._first_spare + 1], overlap.target_layers, overlap.target_heads)
-        expected = handshake.pattern(
-            overlap.source_rank, overlap.source_layers, overlap.source_heads, pool.shape.page_bytes
-        )
+        pool, theirs = self.memory.pool, overlap.source.shard
+        blocks = source.kv_tokens // source.fingerprint.block_size
+        there = self._pages(overlap.source, [blocks * len(theirs.cache.groups)])
+        here = self._pages(overlap.target, [pool.shape.blocks - 1])
+        shape = there.view_of(pool.shape)
+        block = np.frombuffer(handshake.pattern(theirs.rank, shape.block_bytes), np.uint8)
+        expected = block.reshape(shape.dims[1:])[there.rectangle].tobytes()
         handshake.put(pool, here, bytes(len(expected)))
-        address = source.endpoints[overlap.source_rank].addresses[name]
+        address = source.endpoints[theirs.rank].addresses[name]
         self._transports[name].pull(address, there, here, timeout_s)
         if handshake.get(pool, here) != expected:
             raise PeerError(f"the bytes from {address} arrived wrong")
