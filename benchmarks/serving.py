@@ -79,7 +79,7 @@ def _bare_loop(timer: StepTimer, blocks: int) -> float:
     """Seconds in the back end for the same steps that the server would plan."""
     config = SchedulerConfig(max_num_batched_tokens=STEP_TOKENS, max_num_seqs=STREAMS)
     cache = CacheConfig(num_blocks=blocks, block_size=BLOCK_SIZE)
-    scheduler = Scheduler(config, KVCacheManager(cache, [KVCacheSpec(head_dim=64)], config))
+    scheduler = Scheduler(config, KVCacheManager(cache, [[KVCacheSpec(head_dim=64)]], config))
     for number in range(STREAMS):
         request = Request(prompt=fresh_prompt(PROMPT_TOKENS), max_tokens=OUTPUT_TOKENS)
         scheduler.add(Sequence(number, Attempt(number, 0), 0, request, request.prompt.copy()))

@@ -55,7 +55,7 @@ class SimulatedInstance:
         self._step_s = step_s
         self._connections = ConnectionPool(Network(token=token), self._receive, lambda *_: None)
         self.info = simulated_info(self._connections.listen(), "both", model_digest, version)
-        kv = KVCacheManager(_CACHE, [KVCacheSpec(head_dim=64)], _SCHEDULER)
+        kv = KVCacheManager(_CACHE, [[KVCacheSpec(head_dim=64)]], _SCHEDULER)
         self._core = Instance(_SCHEDULER, kv, Timeouts(), self.info.incarnation)
 
     def _receive(self, link: PeerLink, message: AnyMessage) -> None:

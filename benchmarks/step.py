@@ -72,9 +72,10 @@ class StepTimer:
     ) -> None:
         model = self._model = source.spec
         shard = shard_of(model, Layout(), 0)
-        page_bytes = BLOCK_SIZE * model.cache_groups[0].spec.token_bytes(dtype)
+        [group] = shard.cache.groups
+        page_bytes = BLOCK_SIZE * group.spec.token_bytes(dtype)
         blocks = max(case.sequences * case.blocks_each for case in cases)
-        shape = PoolShape(blocks, model.num_layers, len(shard.kv_heads), page_bytes)
+        shape = PoolShape(blocks, model.num_layers, len(group.heads), page_bytes)
         # As on an instance that decodes. The values don't matter, but each page must exist.
         kv = HostPool(shape, shareable=False).array
         kv.fill(0x3C)

@@ -1,7 +1,5 @@
 """The work that an instance's core gives to its ranks, and what a step gives back."""
 
-from typing import NamedTuple
-
 import msgspec
 
 from splitserve.protocol.instance_info import InstanceInfo
@@ -65,19 +63,13 @@ class StepPlan(msgspec.Struct, frozen=True, tag=True, array_like=True):
     threads: int = 0  # for each rank, with any that are lent to it; 0: its own
 
 
-class BlockCopies(NamedTuple):
-    """Blocks of one cache group, in two pools."""
-
-    source: list[int]
-    target: list[int]
-
-
 class PullKV(msgspec.Struct, frozen=True, tag=True, array_like=True):
-    """Copy blocks from another instance."""
+    """Copy blocks from another instance. Both tables begin at the same position."""
 
     id: int
     source: InstanceInfo
-    groups: list[BlockCopies]
+    theirs: BlockTables
+    ours: BlockTables  # `NULL_BLOCK` where nothing is wanted
 
 
 class VerifyPeer(msgspec.Struct, frozen=True, tag=True, array_like=True):

@@ -49,8 +49,8 @@ def load_on_device(
         if budget:
             blocks = _measure_pool(backend, device, setup, budget, blocks)
         assert blocks is not None
-        spare = SPARE_BLOCKS if config.cache.num_blocks else 0  # else they come out of what fits
-        kv = DeviceKV(device, setup.pool_shape(communicator.min_over_ranks(blocks), spare))
+        blocks -= 0 if config.cache.num_blocks else SPARE_BLOCKS  # they come out of what fits
+        kv = DeviceKV(device, setup.pool_shape(communicator.min_over_ranks(blocks), SPARE_BLOCKS))
         backend.attach(kv.tensor)
     except torch.OutOfMemoryError as error:
         raise ConfigError(
@@ -58,7 +58,7 @@ def load_on_device(
             "lower --gpu-memory-utilization, --max-num-batched-tokens or --max-num-seqs"
         ) from None
     transports = open_transports(config.transports, kv, launch.network)
-    rank_kv = RankKV(setup.model, setup.shard, kv, transports, device.reach)
+    rank_kv = RankKV(setup, kv, transports, device.reach)
     return Worker(setup.shard, backend, rank_kv, communicator)
 
 

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 
+from splitserve.backends.base import ModelSetup
 from splitserve.backends.cuda.device import Device, Memory
 from splitserve.config.engine import EngineConfig
 from splitserve.config.network import Address, Network
@@ -19,7 +20,7 @@ from splitserve.models.sharding import shard_of
 from splitserve.protocol.instance_info import GpuReach
 from splitserve.protocol.kv_pool import PoolShape
 from splitserve.protocol.launch import RankLaunch
-from splitserve.protocol.step import BlockCopies, PullKV, StepPlan
+from splitserve.protocol.step import PullKV, StepPlan
 from splitserve.runtime.resolve_config import resolve_config
 from splitserve.transport.base import PageRange
 from splitserve.transport.pieces import PageSpan
@@ -128,11 +129,15 @@ def test_a_transfer_is_complete_when_it_returns_and_waits_for_no_step():
 def peers(small_llama):
     """`peers(*transports)` gives a source's pool and a target's, and a way to pull a block."""
     model, gpu = find_model(small_llama).spec, GpuReach(id="", ipc_namespace=1, out_of_reach=())
+    shard = shard_of(model, Layout(), 0)
+    setup = ModelSetup(
+        model=model, shard=shard, dtype="float32", block_size=2, max_model_len=8, scheduler=None
+    )
     with contextlib.ExitStack() as stack:
 
         def make(*names):
             (there, theirs), (here, ours) = (
-                visible_device_pool("interpreter", SHAPE) for _ in "ab"
+                visible_device_pool("interpreter", setup.pool_shape(8)) for _ in "ab"
             )
             theirs[:], ours[:] = 1, 0
             ends = [
@@ -140,12 +145,11 @@ def peers(small_llama):
             ]
             for transport in (*ends[0].values(), *ends[1].values()):
                 stack.callback(transport.close)
-            shard = shard_of(model, Layout(), 0)
-            endpoint = RankKV(model, shard, there, ends[0], gpu).endpoint
+            endpoint = RankKV(setup, there, ends[0], gpu).endpoint
             source = SimpleNamespace(id="prefill-0", layout=Layout(), endpoints=[endpoint])
-            target = RankKV(model, shard, here, ends[1], gpu)
+            target = RankKV(setup, here, ends[1], gpu)
             return SimpleNamespace(
-                pull=lambda block: target.pull(PullKV(1, source, [BlockCopies([0], [block])]), 30),
+                pull=lambda block: target.pull(PullKV(1, source, [[0]], [[block]]), 30),
                 there=there,
                 here=here,
                 ours=ours,

@@ -123,7 +123,7 @@ class TritonBackend:
         setup, chunks = self._setup, []
         rows = setup.scheduler.max_logit_rows // len(sizes)  # as with `prompt_logprobs`
         for index, size in enumerate(sizes):
-            tables = [[0] * parts(size, setup.block_size)] * len(setup.model.cache_groups)
+            tables = [[0] * parts(size, setup.block_size)] * len(setup.cache_groups)
             chunks.append(Chunk(index, 0, [0] * size, tables, [metadata] * min(size, rows)))
         logits = self.forward(chunks)
         if self._setup.shard.samples:

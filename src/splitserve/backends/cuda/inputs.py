@@ -45,7 +45,7 @@ class Inputs:
         self._device, self._block_size, self._span_tokens = device, setup.block_size, span_tokens
         tokens, chunks = setup.scheduler.max_num_batched_tokens, setup.scheduler.max_chunks
         spans = tokens // span_tokens + chunks
-        groups = self._groups = len(setup.model.cache_groups)
+        groups = self._groups = len(setup.cache_groups)
         blocks = groups * _aligned(tokens)
         tables = groups * _aligned(chunks * parts(setup.max_model_len, setup.block_size))
         rows, singles = setup.scheduler.max_logit_rows, chunks * SPAN_FIELDS

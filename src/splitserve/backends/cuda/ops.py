@@ -165,7 +165,8 @@ class TritonOps:
         project, params = self._linear(weights, op.query, op.key, op.value), op.params
         self._attentions.append(attention := Attention(self._device, params, self.dtype))
         group, index = self._setup.cache_slot(params.layer)
-        page = (2, self._setup.block_size, params.cache.head_dim)
+        heads = len(self._setup.cache_groups[group].heads)
+        layer = (heads, 2, self._setup.block_size, params.cache.head_dim)
         cos_sin = self._cos_sin_table(op.frequencies) if op.frequencies else None
         norms = None
         if op.query_norm and op.key_norm:
@@ -174,7 +175,7 @@ class TritonOps:
 
         def attend(x: _Hidden) -> _Hidden:
             step, qkv = self.step, project(x)
-            kv = self.kv.view(*self.kv.shape[:3], *page)[:, index]
+            kv = self.kv.view(len(self.kv), -1, *layer)[:, index]
             where = step.positions, step.blocks[group]
             kv_pages.rotate_and_store(self._device, qkv, kv, cos_sin, *where, norms, op.norm_eps)
             return _Hidden(attention(qkv, kv, step.tables[group], step.singles, step.spans))
