@@ -79,9 +79,10 @@ class TritonBackend:
         """Raise `ConfigError` unless each kernel gives what plain torch does."""
         setup, device = self._setup, self._device
         self._use_scratch_pool(_CHECKED_BLOCKS)
-        checks = self._ops.checks | {
-            f"copy {setup.page_bytes}": partial(kernel_checks.page_copy, device, setup.page_bytes)
-        }
+        checks = dict(self._ops.checks)
+        for group in range(len(setup.cache_groups)):
+            size = setup.pool_shape(1, group=group).page_bytes
+            checks[f"copy {size}"] = partial(kernel_checks.page_copy, device, size)
         if setup.shard.samples:
             vocab = setup.model.vocab_size
             checks[f"sampling {vocab}"] = partial(kernel_checks.sampling, device, vocab)
@@ -169,7 +170,7 @@ class TritonBackend:
         setup, chunks = self._setup, []
         rows = setup.scheduler.max_logit_rows // len(sizes)  # as with `prompt_logprobs`
         for index, size in enumerate(sizes):
-            tables = [[0] * parts(size, setup.block_size)] * len(setup.model.cache_groups)
+            tables = [[0] * parts(size, setup.block_size)] * len(setup.cache_groups)
             chunks.append(Chunk(index, 0, [0] * size, tables, [metadata] * min(size, rows)))
         logits = self.forward(chunks)
         if self._setup.shard.samples:

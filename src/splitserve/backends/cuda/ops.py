@@ -195,7 +195,8 @@ class TritonOps:
         group, index = self._setup.cache_slot(params.layer)
         planner = self.planners.setdefault(group, attention.planner)
         assert planner == attention.planner
-        page = (2, self._setup.block_size, params.cache.head_dim)
+        heads = len(self._setup.cache_groups[group].heads)
+        layer = (heads, 2, self._setup.block_size, params.cache.head_dim)
         cos_sin = self._cos_sin_table(op.frequencies) if op.frequencies else None
         norms = None
         if op.query_norm and op.key_norm:
@@ -203,7 +204,7 @@ class TritonOps:
             norms = self.weights.load(torch.float32, *scales)
 
         def layer_kv() -> Tensor:
-            return self.kv.view(*self.kv.shape[:3], *page)[:, index]
+            return self.kv.view(len(self.kv), -1, *layer)[:, index]
 
         def check() -> Iterator[KernelCase]:
             device, heads, kv = self._device, len(params.heads), layer_kv()
