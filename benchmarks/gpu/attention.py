@@ -11,13 +11,18 @@ from benchmarks.gpu.harness import Case, Sequences, noisy_pool, setup_for
 from splitserve.backends.cuda.device import Device
 from splitserve.backends.cuda.inputs import Inputs
 from splitserve.backends.cuda.kernels import kv_pages
-from splitserve.backends.cuda.kernels.attention import Attention
+from splitserve.backends.cuda.kernels.attention import Attention, AttentionTiling
 from splitserve.models.layers.layer import LayerStack
 from splitserve.models.ops import AttentionParams
 from splitserve.models.spec import ModelSpec
 
 
-def attention_call(device: Device, model: ModelSpec, case: Case) -> Callable[[], object]:
+def attention_call(
+    device: Device,
+    model: ModelSpec,
+    case: Case,
+    tilings: tuple[AttentionTiling, AttentionTiling] | None = None,
+) -> Callable[[], object]:
     """Calling the result stores the step's K and V, unrotated, and attends. It can be captured."""
     mixer, dtype = model.layers[0].mixer, getattr(torch, DTYPE)
     heads, kv_heads, head_dim = mixer.num_heads, mixer.num_kv_heads, mixer.head_dim
@@ -27,13 +32,18 @@ def attention_call(device: Device, model: ModelSpec, case: Case) -> Callable[[],
     pool = noisy_pool(device, setup, [case]).tensor
     kv = pool.view(dtype).view(-1, kv_heads, 2, BLOCK_SIZE, head_dim)
     chunks = [sequence.schedule(count) for sequence, count in Sequences(one_layer, case).make()]
-    attention = Attention(device, params, dtype)
-    step = Inputs(device, setup, attention.span_tokens).load(chunks, {})
-    width = (heads + 2 * kv_heads) * head_dim
-    qkv = torch.randn(len(step.token_ids), width, dtype=dtype, device=device.place)
+    attention, counts = Attention(device, params, dtype, tilings), [n for _, n in case.spans]
+    inputs = Inputs(device, setup, {0: attention.planner})
+    inputs.load(chunks, {}, sum(counts))
+    step, prefill = (
+        inputs.on_device(sum(counts)),
+        max(counts) > attention.planner.decode.span_tokens,
+    )
+    group, width = step.groups[0], (heads + 2 * kv_heads) * head_dim
+    qkv = torch.randn(sum(counts), width, dtype=dtype, device=device.place)
 
     def attend() -> object:
-        kv_pages.rotate_and_store(device, qkv, kv, None, step.positions, step.blocks[0])
-        return attention(qkv, kv, step.tables[0], step.singles, step.spans)
+        kv_pages.rotate_and_store(device, qkv, kv, None, step.positions, group.blocks)
+        return attention(qkv, kv, group.tables, group.work, prefill=prefill)
 
     return attend

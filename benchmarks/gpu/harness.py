@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import torch
@@ -31,7 +32,6 @@ from splitserve.protocol.messages import Attempt
 from splitserve.protocol.request import Request, Sampling
 from splitserve.protocol.step import Chunk, SamplerOutput, StepPlan
 from splitserve.worker.kv.device_memory import DeviceKV
-from splitserve.worker.kv.transfer import RankKV
 from splitserve.worker.worker import Worker
 
 GREEDY = Sampling()
@@ -134,8 +134,8 @@ class Harness:
         self.backend = TritonBackend(setup, weights, device, enforce_eager=enforce_eager)
         pool = noisy_pool(device, setup, cases)
         self.backend.attach(pool.tensor)
-        kv = RankKV(self.model, setup.shard, pool, {})
-        self._worker = Worker(setup.shard, self.backend, kv, None)
+        # It has no peers and no pipeline.
+        self._worker = Worker(setup.shard, self.backend, SimpleNamespace(memory=pool), None)
         self._warm_up_steps, self._timed_steps = (1, 1) if device.interpreted else (4, 11)
 
     def time(self, case: Case) -> Step:

@@ -8,7 +8,7 @@ import pytest
 from benchmarks.gpu.bench import Bench, SkippedError
 from benchmarks.gpu.results import Figure
 
-_FOLDERS = ("tests/backends", "tests/transport")
+_FOLDERS = ("tests/backends", "tests/transport", "--ignore=tests/backends/cpu")  # it needs C++
 _MOST_PROCESSES = 12  # each has a CUDA context, and some start workers
 
 
