@@ -99,7 +99,8 @@ class Sequences:
     _ids = itertools.count(1)
 
     def __init__(self, model: ModelSpec, case: Case) -> None:
-        self._case, random, groups = case, np.random.default_rng(0), len(model.cache_groups)
+        self._case, random = case, np.random.default_rng(0)
+        groups = len(shard_of(model, Layout(), 0).cache.groups)
         blocks = random.permutation(groups * sum(case.blocks_each)).reshape(groups, -1)
         self._tables = [t.tolist() for t in np.split(blocks, np.cumsum(case.blocks_each), axis=1)]
         self.prompts = [random.integers(model.vocab_size, size=sum(s)).tolist() for s in case.spans]
