@@ -7,8 +7,15 @@ import pytest
 
 from benchmarks.gpu.bench import Bench, SkippedError
 from benchmarks.gpu.results import Figure
+from splitserve.backends.cpu.isa import available_isas
 
-_FOLDERS = ("tests/backends", "tests/transport", "--ignore=tests/backends/cpu")  # it needs C++
+_PATHS = ("tests/backends", "tests/transport", "--ignore=tests/backends/cpu")
+# These import the C++ extension, or compare with the back end that is built on it.
+_NATIVE_PATHS = (
+    "tests/models/test_families.py",
+    "tests/models/test_quantization.py",
+    "tests/frontend/test_deployment_invariance.py",
+)
 _MOST_PROCESSES = 12  # each has a CUDA context, and some start workers
 
 
@@ -17,11 +24,12 @@ def run(bench: Bench) -> None:
         raise SkippedError("`make test-heavy` runs these tests under the interpreter")
     tally, cores = _Tally(bench), len(os.sched_getaffinity(0))
     picks = ["-k", " or ".join(bench.settings.picks)] if bench.settings.picks else []
+    paths = (*_PATHS, *(_NATIVE_PATHS if available_isas() else ()))
     # The second also has a process of its own, so that this one never holds any of the GPU.
     for marks, processes in (("not whole_gpu", min(cores, _MOST_PROCESSES)), ("whole_gpu", 1)):
         flags = ["-m", f"gpu and {marks}", "-n", str(processes), "--dist", "worksteal", *picks]
         output = ["-q", "--tb=short", "--show-capture=log", "-p", "no:cacheprovider"]
-        status = pytest.main([*flags, *output, "--durations=5", *_FOLDERS], plugins=[tally])
+        status = pytest.main([*flags, *output, "--durations=5", *paths], plugins=[tally])
         if status not in (pytest.ExitCode.OK, pytest.ExitCode.NO_TESTS_COLLECTED):
             tally.counts["failed"] = max(tally.counts["failed"], 1)
     tally.record()
