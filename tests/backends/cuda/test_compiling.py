@@ -13,21 +13,21 @@ pytestmark = [pytest.mark.heavy, pytest.mark.timeout(900)]
 
 # The oldest Triton's faults are Hopper's, so on other GPUs it gets only the commonest cases.
 COMMONEST = ("llama-8b bfloat16", "gptq bfloat16")
-TARGETS = {
+BUILDS = {
     **{f"installed-sm_{capability}": ("installed", capability) for capability in SHARED_BYTES},
     "oldest-sm_90": ("oldest", 90),
     "oldest-sm_89": ("oldest", 89, *COMMONEST),
 }
 
 
-@pytest.fixture(scope="module", params=TARGETS.values(), ids=TARGETS)
-def target(request):
+@pytest.fixture(scope="module", params=BUILDS.values(), ids=BUILDS)
+def build(request):
     return request.param
 
 
 @pytest.fixture(scope="module")
-def kernels(target):
-    return compile_kernels(*target)
+def kernels(build):
+    return compile_kernels(*build)
 
 
 def kernels_in_the_source():
@@ -46,15 +46,15 @@ def kernels_in_the_source():
     return {function.name for function in functions} - called
 
 
-def test_every_kernel_is_among_those_checked(kernels, target):
+def test_every_kernel_is_among_those_checked(kernels, build):
     missing = kernels_in_the_source() - {each["kernel"] for each in kernels}
     assert {"_multiply", "_copy_pages"} <= kernels_in_the_source() - missing
-    if target[1] == 90:  # some kernels are only for Hopper
+    if build[1] == 90:  # some kernels are only for Hopper
         assert missing == set()
 
 
-def test_every_kernel_fits_in_shared_memory(kernels, target):
-    assert [each for each in kernels if each["shared_bytes"] > SHARED_BYTES[target[1]]] == []
+def test_every_kernel_fits_in_shared_memory(kernels, build):
+    assert [each for each in kernels if each["shared_bytes"] > SHARED_BYTES[build[1]]] == []
 
 
 def test_nothing_is_left_to_compile_once_an_instance_serves(kernels):
