@@ -92,7 +92,7 @@ def whole_model(model, device, dtype, step_tokens=64, **changes):
     spec = model(num_layers=2, **changes)
     worker = start_worker(device, Shapes(spec), dtype, step_tokens=step_tokens)
     device.is_serving = True
-    for plan in varied_steps(spec, step_tokens):
+    for plan in varied_steps(worker.shard, step_tokens):
         worker.step(plan)
     for staged in (False, True):
         copy_blocks(worker.kv.memory, worker.kv.memory, [3, 5], staged=staged)

@@ -27,7 +27,7 @@ def gpu():
 
 def serve(gpu, model, **options):
     worker = start_worker(gpu, model, "bfloat16", **options)
-    for plan in varied_steps(model.spec):
+    for plan in varied_steps(worker.shard):
         with gpu.never_waiting():
             finish = worker.step(plan)
         assert len(finish()) == len(plan.chunks)

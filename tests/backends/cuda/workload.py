@@ -39,12 +39,12 @@ def start_worker(device, weights, dtype, *, step_tokens=64, max_seqs=18, warm_up
     return Worker(shard, backend, SimpleNamespace(memory=kv), pipeline=None)
 
 
-def varied_steps(spec, step_tokens=64):
+def varied_steps(shard, step_tokens=64):
     """Prompts, decoding and both at once, with each kind of sampling and of copy.
 
     The sequences share blocks, so the tokens that come out mean nothing.
     """
-    mask = b"\x55" * -(-spec.vocab_size // 8)
+    mask = b"\x55" * -(-len(shard.vocab) // 8)
     extras = (
         {},
         {"logprobs": 2},
@@ -58,7 +58,7 @@ def varied_steps(spec, step_tokens=64):
         history = ([7] * 17 + token_ids) * sampling.needs_history
         end = 17 + len(token_ids)
         metadata = SamplingMetadata(sampling, end, 9, history, **extras[kind % len(extras)])
-        return Chunk(sequence, 17, token_ids, [[1] * end] * len(spec.cache_groups), [metadata])
+        return Chunk(sequence, 17, token_ids, [[1] * end] * len(shard.cache.groups), [metadata])
 
     steps = [[1], [2], [16, 1], [1] * 16, [1] * 17, [33, 1, 1, 5]]
     steps += [[size] for size in range(100, step_tokens, 97)]
