@@ -33,10 +33,10 @@ from splitserve.protocol.kv_pool import PoolShape
 from splitserve.transport.base import PageRange
 from splitserve.transport.memory import HostPool
 from splitserve.transport.transfer_engines.requirements import check_library
+from splitserve.worker.kv.handshake import pattern
 from splitserve.worker.kv.transport_bench import (
     TIMEOUT_S,
     BenchEndpoint,
-    block_contents,
     remote_pool,
 )
 
@@ -121,7 +121,7 @@ def measure(name: str, rounds: int) -> list[float]:
 
         def check(parts: list[tuple[tuple[int, int], tuple[int, int]]], shape: PoolShape) -> None:
             for source, block in zip(theirs, ours, strict=True):
-                expected = block_contents(source, shape.block_bytes)
+                expected = pattern(source, shape.block_bytes)
                 for part in parts:
                     arrived = pool.array[block, *PageRange([], *part).rectangle]
                     assert arrived.tobytes() == expected, f"{name} moved the wrong bytes"

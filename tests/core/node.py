@@ -123,7 +123,7 @@ class Node:
         self.swap = {}
         self.last_sampled = {}
         self.tokenizers, self.grammars = set(), {}
-        self.copies = 0
+        self.copies = self.swapped_in = self.lost_from_swap = self.resharded = 0
         self.threads_used = []
         self.busy_until = self.frozen_until = 0.0
         self.steps_in_flight = 0
@@ -184,6 +184,9 @@ class Node:
         if self.world.cores:
             self.threads_used.append(plan.threads)
             took_s *= (self.world.cores / max(plan.threads, 1)) ** self.world.scaling
+        if plan.swap_out and self.world.happens(self.world.faults.lost_from_swap):
+            self.core.kv.swap._unpublish(self.world.random.choice(plan.swap_out)[1])
+            self.lost_from_swap += 1
         self.busy_until = max(self.busy_until, self.world.now) + took_s
         self.world.at(self.busy_until, self.finish_step, plan)
 
@@ -194,7 +197,9 @@ class Node:
             self.check_room(self.limits.swap_blocks, slot, like=block)
             self.swap[slot] = self.kv[block].copy()
         for slot, block in plan.swap_in:
+            self.check_room(self.limits.num_blocks, block, like=slot)
             self.kv[block] = self.swap[slot].copy()
+            self.swapped_in += 1
         for source, target in plan.copies:
             self.kv[target] = self.kv[source].copy()
             self.copies += 1
@@ -295,6 +300,7 @@ class Node:
         fails = self.world.happens(self.world.faults.failed_pull) or self.world.is_cut(
             self.info.address, source.info.address
         )
+        self.resharded += source.limits.partitions != self.limits.partitions
         for group, table in enumerate(pull.ours):
             for index, block in enumerate(table):
                 if block != NULL_BLOCK:

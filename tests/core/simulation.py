@@ -25,6 +25,7 @@ class Faults:
     tie: float = 0  # the model has two right tokens, and instances pick differently
     stuck_pull: float = 0  # says that it has failed, and writes later all the same
     failed_proof: float = 0
+    lost_from_swap: float = 0  # a block that has been saved can't be found
 
 
 @dataclass

@@ -8,7 +8,7 @@ import pytest
 from splitserve.core.commands import Send
 from splitserve.core.instance import Instance
 from splitserve.core.kv_cache import block_pool, manager
-from splitserve.core.kv_transfer import leases, receiver
+from splitserve.core.kv_transfer import leases, loader, peer_store, swap_store
 from splitserve.core.router import dispatcher
 from splitserve.core.scheduler import scheduler
 from splitserve.protocol.messages import Closed
@@ -35,6 +35,9 @@ def test_every_request_ends_with_the_right_tokens_and_nothing_stays_held():
             load = node.core.load()
             seen.update(
                 swapped=len(node.swap),
+                swapped_in=node.swapped_in,
+                lost_from_swap=node.lost_from_swap,
+                resharded=node.resharded,
                 borrowed=len(set(node.threads_used)) > 1,
                 partial_blocks_copied=node.copies,
                 preempted=load.preemptions,
@@ -54,25 +57,25 @@ def confirm_every_release(monkeypatch):
         return True
 
     monkeypatch.setattr(leases.Leases, "release", release)
-    monkeypatch.setattr(receiver.KVReceiver, "_fail", ignoring("it gave up the lease"))
+    monkeypatch.setattr(peer_store.PeerStore, "_fail", ignoring("it gave up the lease"))
 
 
 def ignoring(ignored_cause):
-    fail = receiver.KVReceiver._fail
+    fail = peer_store.PeerStore._fail
     return lambda self, entry, *why: ignored_cause in why or fail(self, entry, *why)
 
 
 def reuse_blocks_that_a_pull_may_write(monkeypatch):
-    fail = receiver.KVReceiver._fail
+    end = loader.KVLoader.end
 
-    def fail_and_free(self, entry, *why):
-        for pull, (owner, blocks) in self._pulls.items():
-            if owner is entry:
+    def end_and_free(self, load, *, is_loaded):
+        for copy, (owner, blocks) in self.copies.items():
+            if owner is load:
                 self._kv.pool.release(blocks)
-                self._pulls[pull] = (owner, [])
-        fail(self, entry, *why)
+                self.copies[copy] = (owner, [])
+        end(self, load, is_loaded=is_loaded)
 
-    monkeypatch.setattr(receiver.KVReceiver, "_fail", fail_and_free)
+    monkeypatch.setattr(loader.KVLoader, "end", end_and_free)
 
 
 def free_blocks_under_a_running_step(monkeypatch):
@@ -98,8 +101,25 @@ def score_only_what_the_cache_lacks(monkeypatch):
 
 
 def hand_out_any_kept_prompt_of_the_right_length(monkeypatch):
-    for module in (receiver, leases):
-        monkeypatch.setattr(module, "hash_prompt", lambda request: bytes(len(request.prompt)))
+    for module in (peer_store, leases):
+        monkeypatch.setattr(module, "last_hash", lambda hashes: bytes(len(hashes)))
+
+
+def trust_a_store_that_lacks_blocks(monkeypatch):
+    release = swap_store.SwapStore.release
+    monkeypatch.setattr(
+        swap_store.SwapStore, "release", lambda self, load, _, now: release(self, load, None, now)
+    )
+
+
+def name_a_partial_block_by_its_length(monkeypatch):
+    hashes = manager.KVCacheManager.hashes
+
+    def careless(self, sequence, tokens):
+        full, rest = divmod(tokens, self.config.block_size)
+        return hashes(self, sequence, tokens)[:full] + [bytes(rest)] * bool(rest)
+
+    monkeypatch.setattr(manager.KVCacheManager, "hashes", careless)
 
 
 def share_hashes_between_cache_groups(monkeypatch):
@@ -134,6 +154,8 @@ def take_any_token_at_the_next_position(monkeypatch):
         (score_only_what_the_cache_lacks, "wrong token"),
         (hand_out_any_kept_prompt_of_the_right_length, "wrong token"),
         (share_hashes_between_cache_groups, "wrong token"),
+        (trust_a_store_that_lacks_blocks, "wrong token"),
+        (name_a_partial_block_by_its_length, "wrong token"),
         (never_break_a_deadlock, "kv_room"),
     ],
 )

@@ -83,6 +83,7 @@ def random_world(seed):
         tie=maybe(0.8),
         stuck_pull=maybe(0.35),
         failed_proof=maybe(0.2),
+        lost_from_swap=layouts.choice([0, 0.8]),
     )
     nodes = draw.choice([1, 2, 2, 3, 4])
     sizes = [limits() for _ in range(nodes)]

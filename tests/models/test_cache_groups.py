@@ -6,7 +6,7 @@ from msgspec.structs import replace
 from splitserve.config.parallel import Layout
 from splitserve.models.footprint import kv_token_bytes
 from splitserve.models.layers.layer import LayerStack
-from splitserve.models.sharding import cache_partitions, shard_of
+from splitserve.models.sharding import shard_of
 from tests.models.specs import dense_model
 
 SHAPE = {"vocab_size": 64, "hidden_size": 64, "mlp_size": 64, "max_positions": 64}
@@ -71,7 +71,7 @@ def test_a_stage_pays_only_for_its_own_layers_when_the_windows_are_all_in_the_la
     ],
 )
 def test_stages_with_like_groups_share_their_block_tables(windows, partitions):
-    found = cache_partitions(model_with(windows), Layout(2, 4))
+    found = shard_of(model_with(windows), Layout(2, 4), 0).cache.partitions
     assert [[spec.window for spec in specs] for specs in found] == partitions
 
 

@@ -18,7 +18,7 @@ from splitserve.config.parallel import Layout
 from splitserve.config.scheduler import SchedulerConfig
 from splitserve.models.loader.checkpoint import open_weights
 from splitserve.models.loader.source import find_model
-from splitserve.models.sharding import cache_partitions, shard_of
+from splitserve.models.sharding import shard_of
 from splitserve.protocol.request import Sampling
 from splitserve.protocol.step import NULL_BLOCK, Chunk, SamplingMetadata
 from tests.support.devices import TritonOnHostArrays
@@ -160,7 +160,7 @@ class Ranks:
     ):
         model = model if hasattr(model, "load") else _Saved(model)
         self.spec, self.layout, self.block_size = model.spec, Layout(tp, pp), block_size
-        partitions = cache_partitions(self.spec, self.layout)
+        partitions = shard_of(self.spec, self.layout, 0).cache.partitions
         blocks, step = -(-pool_tokens // block_size), len(partitions)
         self.groups, self._free = [], []
         for first, specs in enumerate(partitions):

@@ -10,7 +10,7 @@ from splitserve.core.router.auto_policy import AutoPolicy
 from splitserve.core.router.dispatcher import Dispatcher
 from splitserve.core.router.policies import CacheAware, Policy, RoundRobin
 from splitserve.core.timeouts import Timeouts
-from splitserve.models.sharding import cache_partitions
+from splitserve.models.sharding import shard_of
 from splitserve.protocol.launch import InstanceConfig
 
 POLL_S = 0.25  # how often a router ticks its dispatcher
@@ -35,7 +35,7 @@ def make_dispatcher(config: EngineConfig) -> Dispatcher:
 
 def make_instance(config: InstanceConfig, num_blocks: int, incarnation: int) -> Instance:
     """`num_blocks` is what the ranks found room for."""
-    partitions = cache_partitions(config.model.spec, config.layout)
+    partitions = shard_of(config.model.spec, config.layout, 0).cache.partitions
     kv = KVCacheManager(replace(config.cache, num_blocks=num_blocks), partitions, config.scheduler)
     return Instance(config.scheduler, kv, instance_timeouts(config), incarnation)
 

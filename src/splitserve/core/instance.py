@@ -12,9 +12,10 @@ from splitserve.core.commands import InstanceCommand, PeerLink, Restart, Send, W
 from splitserve.core.costs.learner import CostLearner
 from splitserve.core.costs.step_stats import StepStats
 from splitserve.core.kv_cache.manager import KVCacheManager
-from splitserve.core.kv_transfer.handshake import KVHandshakes
 from splitserve.core.kv_transfer.leases import Leases
-from splitserve.core.kv_transfer.receiver import KVReceiver
+from splitserve.core.kv_transfer.loader import KVLoader
+from splitserve.core.kv_transfer.peer_store import PeerStore
+from splitserve.core.kv_transfer.swap_store import SwapStore
 from splitserve.core.scheduler.blocked_queue import BlockedQueue
 from splitserve.core.scheduler.scheduler import Scheduler
 from splitserve.core.scheduler.slo import SLOScheduler
@@ -46,8 +47,10 @@ class Instance:
         self._commands: list[InstanceCommand] = []
         self._leases = Leases(kv, timeouts, incarnation, self._commands)
         self.scheduler.leased = self._leases.complete_handoffs
-        self._handshakes = KVHandshakes(timeouts, self._commands)
-        self._receiver = KVReceiver(self.scheduler, self._handshakes, timeouts, self._commands)
+        self._loader = loader = KVLoader(self.scheduler)
+        self._peers = PeerStore(self.scheduler, loader, self._leases, timeouts, self._commands)
+        self._swap = SwapStore(self.scheduler, loader, self._leases)
+        self.scheduler.save = self._swap.save
         self._blocked = BlockedQueue(self._commands)
         self._sequences: dict[Attempt, Sequence] = {}
         self._ended: TTLCache[Attempt, None] = TTLCache(timeouts.memory_s)
@@ -76,8 +79,8 @@ class Instance:
             case messages.UseThreads(threads):
                 self._threads = threads
             case messages.StartHandshake(source):
-                self._handshakes.ask(source, sender)
-            case messages.Claim(_, transfer_token_s):
+                self._peers.handshakes.ask(source, sender)
+            case messages.Claim(transfer_token_s=transfer_token_s):
                 costs = self._learner.costs_on(self._threads)
                 prefill_token_s = costs.prefill_token_s if costs else 0.0
                 is_slow = transfer_token_s > _SLOW_LINK * prefill_token_s
@@ -85,11 +88,9 @@ class Instance:
                 self._leases.claim(sender, message, now)
             case messages.Release(attempt) if self._leases.release(sender, message, now):
                 self._end(attempt, now)
-            case messages.Queued(attempt):
-                self._receiver.heard(attempt, now)
             case messages.Offer():
-                self._receiver.offered(message, now)
-            case messages.Closed(attempt) if self._receiver.closed(message):
+                self._peers.offered(message, now)
+            case messages.Closed(attempt) if self._peers.closed(message):
                 self._end(attempt, now)
 
     def step_done(self, sampled: list[SamplerOutput], now: float) -> None:
@@ -107,9 +108,11 @@ class Instance:
             if sequence.hands_off and not outputs:
                 self._leases.advanced(sequence)
         self._commands += (Send(link, messages.Tokens(batch)) for link, batch in tokens.items())
+        self._swap.step_done(now)
 
     def pull_done(self, pull: int, size_bytes: int, error: str | None, now: float) -> None:
-        self._receiver.pull_done(pull, size_bytes, error, now)
+        self._peers.counters.handoff_bytes += size_bytes
+        self._loader.copy_done(pull, error, now)
 
     def compile_done(self, sequence_id: int, error: str | None, now: float) -> None:
         if (sequence := self._blocked.compiled(sequence_id)) and error is not None:
@@ -117,19 +120,17 @@ class Instance:
 
     def pull_stuck(self, pull: int, error: str, now: float) -> None:
         """It has failed, but may write until its `pull_done`."""
-        self._receiver.pull_stuck(pull, error)
+        self._loader.copy_stuck(pull, error, now)
 
     def handshake_done(self, source: int, error: str | None, now: float) -> None:
-        result = messages.HandshakeResult(source, error)
-        self._handshakes.finish(result, now)
-        self._receiver.handshake_done(result, now)
+        self._peers.handshake_done(messages.HandshakeResult(source, error), now)
 
     def link_lost(self, link: PeerLink, cause: str, now: float) -> None:
         self._origins_heard_at.pop(link, None)
         for sequence in list(self._sequences.values()):
             if sequence.origin == link:
                 self._end(sequence.attempt, now)
-        self._receiver.link_lost(link, cause)
+        self._peers.link_lost(link, cause)
 
     def tick(self, now: float) -> None:
         self._ended.forget_old(now)
@@ -137,10 +138,9 @@ class Instance:
             # Cut off from us, it will have resumed its requests elsewhere.
             if now - heard_at >= self._timeouts.lease_s:
                 self.link_lost(origin, "it went silent", now)
-        self._receiver.tick(now)
+        self._peers.tick(now)
         for sequence in self._leases.expire(now):
             self._revoke(sequence, f"nobody renewed it for {self._timeouts.lease_s:g} s", now)
-        self._handshakes.tick(now)
         self._break_deadlock(now)
         self._check_quarantine(now)
 
@@ -149,15 +149,15 @@ class Instance:
             self._start(sequence, submit, now)
         self._prepare(now)
         self.scheduler.admit_receivers()
+        self._begin_admitted(now)
         while plan := self.scheduler.plan():
             # First in line, so that the device is busy again before any message is written.
             steps = sum(isinstance(command, StepPlan) for command in self._commands)
             self._commands.insert(steps, plan)
             self._steps.began(plan, now)
             self._learner.wants_half_threads = False
-        for sequence in self.scheduler.take_admitted():
-            self._admitted(sequence, now)
-        if to_revoke := dict.fromkeys(self.scheduler.to_revoke):
+        is_swapping_in = self._begin_admitted(now)
+        if (to_revoke := dict.fromkeys(self.scheduler.to_revoke)) or is_swapping_in:
             self.scheduler.to_revoke.clear()
             for sequence in to_revoke:
                 self._revoke(sequence, "another request has a better claim to its blocks", now)
@@ -167,30 +167,30 @@ class Instance:
         return commands
 
     def load(self) -> InstanceLoad:
-        scheduler, waiting = self.scheduler, self.scheduler.waiting
-        swapped = sum(bool(sequence.swapped) for sequence in waiting)
-        queued_receivers = sum(sequence.needs_remote_kv for sequence in waiting)
+        scheduler = self.scheduler
         groups = len(self.kv.groups)  # users count a block once for all layers
         return InstanceLoad(
-            waiting=len(waiting) + len(self._blocked) - swapped - queued_receivers,
+            waiting=sum(not each.loads_kv for each in scheduler.waiting) + len(self._blocked),
             running=len(scheduler.running),
-            swapped=swapped,
+            swapped=sum(each.is_swapped for each in self._loader.loads),
             leased=self._leases.num_complete,
-            importing=len(self._receiver),
+            importing=len(self._peers),
             kv_blocks_total=self.kv.pool.size // groups,
             kv_blocks_in_use=-(-self.kv.pool.in_use // groups),
-            kv_blocks_quarantined=-(-self._receiver.quarantined // groups),
+            kv_blocks_quarantined=-(-self._loader.quarantined // groups),
             handoff_transports=tuple(sorted(self.transports)),
             waiting_for=self._waiting_for(),
             **asdict(scheduler.counters),
-            **asdict(self._receiver.counters),
+            **asdict(self._peers.counters),
         )
 
     def _goes_on_after(self, sequence: Sequence, token: Token, now: float) -> bool:
         if token.index == 0:
             sequence.first_token_at = now
             if sequence.request.keeps_kv:
-                self._leases.keep(sequence, now)
+                # All but the last token, which the consumer computes for logits.
+                tokens = len(sequence.request.prompt) - 1
+                self._peers.save(sequence, tokens, now + self._timeouts.lease_s)
         if token.finish_reason:
             self._end(sequence.attempt, now)
         elif sequence.hands_off:
@@ -234,10 +234,11 @@ class Instance:
         waits = WaitReasons(
             held.values(),
             self.scheduler,
-            self._receiver,
+            self._peers,
             self._learner,
             self._timeouts,
             has_leases=self._leases.num_complete > 0,
+            is_copying=bool(self._loader.copies),
         )
         asked = [*filter(held.__contains__, poll.quiet), *poll.quiet_prompts]
         return tuple([(attempt, waits.of(held.get(attempt))) for attempt in asked])
@@ -273,26 +274,31 @@ class Instance:
         needs_no_copy = request.prompt_logprobs is not None or sequence.is_child
         if submit.source:
             sequence.needs_remote_kv = True
-            self._receiver.open(sequence, submit.source, now)
+            self._peers.open(sequence, submit.source, now)
         elif request.kv_source and not (submit.hand_off or submit.attempt.number or needs_no_copy):
             sequence.needs_remote_kv = sequence.is_from_producer = True
-            self._receiver.open(sequence, request.kv_source, now)
+            self._peers.open(sequence, request.kv_source, now)
         else:
             if not (submit.output or sequence.is_child):
                 sequence.deadline_class = DeadlineClass.ON_TIME
             self.scheduler.add(sequence)
             if submit.hand_off:
                 sequence.hands_off = True
-                self._leases.open(sequence, now)
+                self._peers.save(sequence, len(sequence.tokens), now + self._timeouts.lease_s)
 
-    def _admitted(self, sequence: Sequence, now: float) -> None:
-        if sequence.needs_remote_kv:
-            self._receiver.admitted(sequence, now)
-            return
-        began = messages.PhaseReached(sequence.attempt, "prefill_began")
-        self._commands.append(Send(sequence.origin, began))
-        if sequence.hands_off:
-            self._leases.advanced(sequence)
+    def _begin_admitted(self, now: float) -> bool:
+        """Returns whether any came from swap, and so may need a step that is not planned yet."""
+        admitted = self.scheduler.take_admitted()
+        is_swapping_in = any(sequence.is_swapped for sequence in admitted)
+        for sequence in admitted:
+            if load := self._loader.loads.get(sequence):
+                self._loader.advance(load, now)
+                continue
+            began = messages.PhaseReached(sequence.attempt, "prefill_began")
+            self._commands.append(Send(sequence.origin, began))
+            if sequence.hands_off:
+                self._leases.advanced(sequence)
+        return is_swapping_in
 
     def _end(self, attempt: Attempt, now: float, outcome: LeaseOutcome = "ended") -> None:
         # Remembered even if it is unknown: an abort can overtake its request.
@@ -301,7 +307,8 @@ class Instance:
         if sequence := self._sequences.pop(attempt, None):
             self.scheduler.remove(sequence)
             self._blocked.ended(sequence)
-            self._receiver.drop(attempt)
+            self._peers.drop(attempt)
+            self._loader.loads.pop(sequence, None)
 
     def _refuse(self, sequence: Sequence, cause: str | None, now: float) -> None:
         self._commands.append(Send(sequence.origin, messages.Failed(sequence.attempt, cause)))
@@ -332,7 +339,7 @@ class Instance:
 
     def _check_quarantine(self, now: float) -> None:
         """Restart if quarantined blocks fill half of the pool, or keep the next request out."""
-        scheduler, held = self.scheduler, self._receiver.quarantined
+        scheduler, held = self.scheduler, self._loader.quarantined
         size, waiting = self.kv.pool.size, scheduler.waiting
         needed = self.kv.blocks_for([len(waiting[0].tokens) + 1]) if waiting else 0
         if not held or held <= min(size // 2, size - needed):
@@ -347,10 +354,10 @@ class Instance:
         if self.scheduler.running:
             return ""
         leased = self._leases.num_complete
-        if self.scheduler.is_blocked and (held := self._receiver.quarantined):
+        if self.scheduler.is_blocked and (held := self._loader.quarantined):
             return f"KV room, while stalled transfers hold {held} blocks"
         if self.scheduler.is_blocked:
             return f"KV room, which {leased} leased prompts hold until a decode instance takes them"
-        if self._receiver:
-            return f"the KV of {len(self._receiver)} prompts from a prefill instance"
+        if self._peers:
+            return f"the KV of {len(self._peers)} prompts from a prefill instance"
         return f"a decode instance to take {leased} leased prompts" if leased else ""

@@ -4,7 +4,7 @@ A sequence has tokens *known* and tokens *computed*. Chunked prefill, prefix hit
 and preemption all just move the second number.
 
     NEW -> WAITING -> RUNNING -> ENDED        a preempted sequence goes back to WAITING
-              `-> RECEIVING -^                and so does one whose KV transfer fails
+              `-> RECEIVING -^                and so does one whose KV fails to load
 """
 
 import math
@@ -22,7 +22,7 @@ _GREEDY = Sampling()
 class SequenceStatus(Enum):
     NEW = auto()
     WAITING = auto()
-    RECEIVING = auto()  # has its blocks, and another instance's KV is on its way into them
+    RECEIVING = auto()  # has its blocks, and KV from a peer or from swap is on its way into them
     RUNNING = auto()
     ENDED = auto()
 
@@ -46,6 +46,7 @@ class Sequence:
     hands_off: bool = False
     needs_remote_kv: bool = False
     is_from_producer: bool = False  # that KV is kept by a producer behind an external proxy
+    is_swapped: bool = False
     is_child: bool = False  # another choice of the same prompt brings that prompt here
 
     computed: int = 0
@@ -74,7 +75,6 @@ class Sequence:
     cached_blocks: int = 0  # the length of its prefix hit, at its latest admission
     published: list[int] = field(default_factory=list)  # for each table, how far it is published
     partial_blocks: list[int] = field(default_factory=list)  # held, for its next step to copy
-    swapped: BlockTables = field(default_factory=list)  # in swap space
     block_hashes: list[bytes] = field(default_factory=list)
     is_prompt_computed: bool = False
 
@@ -108,9 +108,8 @@ class Sequence:
         return is_asked and not self.generated and not self.needs_remote_kv
 
     @property
-    def awaits_token(self) -> bool:
-        """Remote KV comes with the first token, unless it is from a producer."""
-        return self.needs_remote_kv and not self.is_from_producer
+    def loads_kv(self) -> bool:
+        return self.needs_remote_kv or self.is_swapped
 
     def gap(self, async_scheduling: bool = False) -> int:
         """Tokens that a step could compute now."""

@@ -9,7 +9,7 @@ from collections.abc import Collection
 from functools import cached_property
 
 from splitserve.core.costs.learner import CostLearner
-from splitserve.core.kv_transfer.receiver import KVReceiver
+from splitserve.core.kv_transfer.peer_store import PeerStore
 from splitserve.core.scheduler.scheduler import Scheduler
 from splitserve.core.sequence import Sequence, SequenceStatus
 from splitserve.core.timeouts import Timeouts
@@ -26,17 +26,18 @@ class WaitReasons:
         self,
         sequences: Collection[Sequence],
         scheduler: Scheduler,
-        receiver: KVReceiver,
+        peers: PeerStore,
         learner: CostLearner,
         timeouts: Timeouts,
         *,
         has_leases: bool,
+        is_copying: bool,
     ) -> None:
         self._sequences = sequences
         self._scheduler = scheduler
-        self._receiver = receiver
+        self._peers = peers
         self._learner = learner
-        self._has_leases = has_leases
+        self._has_leases, self._is_copying = has_leases, is_copying
         # A hand-off's own deadlines pass first, since they have a cheaper cure.
         self._hand_off_s = 2 * timeouts.transfer_s + timeouts.lease_s
 
@@ -46,10 +47,10 @@ class WaitReasons:
             return Wait("handoff", 0, self._hand_off_s)
         if sequence.status is SequenceStatus.WAITING:
             return self._step or self._room
-        if sequence.status is SequenceStatus.RUNNING:
+        if sequence.status is SequenceStatus.RUNNING or sequence.is_swapped:
             return self._step or Wait("scheduler", self._scheduler.steps_done)
         if sequence.needs_remote_kv:
-            awaits_source, blocks_here = self._receiver.progress(sequence.attempt)
+            awaits_source, blocks_here = self._peers.progress(sequence.attempt)
             return Wait("handoff" if awaits_source else "transfer", blocks_here, self._hand_off_s)
         if sequence.is_child and sequence.request.parent_id in self._prompts_on_their_way:
             return None
@@ -73,7 +74,7 @@ class WaitReasons:
         )
         if is_back_pressure or scheduler.receiving:
             return None
-        patience_s = self._hand_off_s if self._has_leases or self._receiver.is_pulling else 0.0
+        patience_s = self._hand_off_s if self._has_leases or self._is_copying else 0.0
         return Wait("kv_room", scheduler.steps_done, patience_s)
 
     @cached_property

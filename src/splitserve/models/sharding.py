@@ -6,10 +6,9 @@ from functools import lru_cache
 from itertools import product
 from typing import NamedTuple
 
-from splitserve.config.model import DType
 from splitserve.config.parallel import Layout
 from splitserve.errors import ConfigError
-from splitserve.models.cache_groups import CacheGroup, Partitions, RankCache, count_groups
+from splitserve.models.cache_groups import CacheGroup, RankCache, count_groups
 from splitserve.models.layers.base import TPShard, split_evenly
 from splitserve.models.spec import ModelSpec
 
@@ -51,10 +50,6 @@ class Rectangle(NamedTuple):
     layers: range
     heads: range
 
-    def token_bytes(self, dtype: DType) -> int:
-        spec = self.shard.cache.groups[self.group].spec
-        return len(self.layers) * len(self.heads) * spec.token_bytes(dtype)
-
 
 class Overlap(NamedTuple):
     source: Rectangle
@@ -87,10 +82,6 @@ def shard_of(model: ModelSpec, layout: Layout, rank: int) -> Shard:
     )
 
 
-def cache_partitions(model: ModelSpec, layout: Layout) -> Partitions:
-    return _rank_caches(model, layout)[0].partitions
-
-
 def reshard(model: ModelSpec, source: Layout, target: Layout, target_rank: int) -> list[Overlap]:
     """The copies that fill one target rank's KV, each page exactly once."""
     mine = shard_of(model, target, target_rank)
@@ -114,39 +105,34 @@ def reshard(model: ModelSpec, source: Layout, target: Layout, target_rank: int) 
 def _rectangle(shard: Shard, number: int, layers: list[int], heads: range) -> Rectangle:
     group = shard.cache.groups[number]
     layer, head = group.layers.index(layers[0]), heads.start - group.heads.start
-    return Rectangle(
-        shard, number, range(layer, layer + len(layers)), range(head, head + len(heads))
-    )
+    own_layers, own_heads = range(layer, layer + len(layers)), range(head, head + len(heads))
+    return Rectangle(shard, number, own_layers, own_heads)
 
 
 @lru_cache(64)
 def _rank_caches(model: ModelSpec, layout: Layout) -> list[RankCache]:
     tps = [TPShard(model.hidden_size, layout.tp, rank) for rank in range(layout.tp)]
-    ranks: list[tuple[CacheGroup, ...]] = []
-    for stage in range(layout.pp):
-        cut = _group_layers(model, split_evenly(model.num_layers, layout.pp, stage), tps[0])
-        mixers = [(model.layers[layers[0]].mixer, layers) for layers in cut]
-        ranks += (
-            tuple(CacheGroup(m.cache, own, m.kv_heads(tp)) for m, own in mixers) for tp in tps
-        )
+    stages = [split_evenly(model.num_layers, layout.pp, stage) for stage in range(layout.pp)]
+    ranks = [groups for stage in stages for groups in _cut(model, stage, tps)]
     specs = [tuple(group.spec for group in groups) for groups in ranks]
     # Routers index the first group's blocks, so it has no window if any group has none.
-    partitions = sorted(dict.fromkeys(specs), key=lambda each: each[0].window is not None)
+    partitions = tuple(sorted(dict.fromkeys(specs), key=lambda each: each[0].window is not None))
     numbers = map(partitions.index, specs)
     return [RankCache(groups, n, partitions) for groups, n in zip(ranks, numbers, strict=True)]
 
 
-def _group_layers(model: ModelSpec, stage: range, tp: TPShard) -> list[tuple[int, ...]]:
-    """Each group's layers. Groups with no window come first."""
-    whole, kinds, sizes = TPShard(model.hidden_size), defaultdict(list), {}
+def _cut(model: ModelSpec, stage: range, tps: list[TPShard]) -> list[tuple[CacheGroup, ...]]:
+    """A stage's groups, as each of its ranks holds them. Those with no window come first."""
+    whole, kinds = TPShard(model.hidden_size), defaultdict(list)
     for layer in sorted(stage, key=lambda index: model.layers[index].mixer.cache.window or 0):
         mixer = model.layers[layer].mixer
-        kind = mixer.cache, mixer.num_heads, mixer.kv_heads(whole)
-        kinds[kind].append(layer)
-        sizes[kind] = len(mixer.kv_heads(tp)) * mixer.cache.token_values
-    counts = count_groups([len(layers) for layers in kinds.values()], list(sizes.values()))
-    return [
-        tuple(layers[index] for index in split_evenly(len(layers), count, part))
-        for layers, count in zip(kinds.values(), counts, strict=True)
+        kinds[mixer.cache, mixer.num_heads, mixer.kv_heads(whole)].append(layer)
+    mixers = [model.layers[layers[0]].mixer for layers in kinds.values()]
+    sizes = [len(mixer.kv_heads(tps[0])) * mixer.cache.token_values for mixer in mixers]
+    counts = count_groups(list(map(len, kinds.values())), sizes)
+    cut = [
+        (mixer, tuple(layers[index] for index in split_evenly(len(layers), count, part)))
+        for mixer, layers, count in zip(mixers, kinds.values(), counts, strict=True)
         for part in range(count)
     ]
+    return [tuple(CacheGroup(m.cache, own, m.kv_heads(tp)) for m, own in cut) for tp in tps]

@@ -138,22 +138,18 @@ class InstanceReport(_TaggedMessage, frozen=True):
 # Decode instance to prefill instance
 
 
-class KeptPrompt(NamedTuple):
-    """How a consumer names a prompt that a producer keeps: by the hash of its own tokens.
+class Claim(_TaggedMessage, frozen=True):
+    """Asks where some blocks are, and renews their lease.
 
-    So nothing that a proxy passes on can make it read another prompt's KV.
+    The sender hashes its own tokens and salt, so nothing that a router or a proxy passes on can
+    make it read another prompt's KV, or another tenant's.
     """
 
-    digest: bytes
-    incarnation: int  # the producer's; a later one at that address may serve another model
-
-
-class Claim(_TaggedMessage, frozen=True):
-    """Asks how the lease stands, and renews it."""
-
     attempt: Attempt
+    last_hash: bytes
+    # The incarnation of a producer; a later one at that address may serve another model.
+    producer: int | None = None  # None: the lease is under the same attempt
     transfer_token_s: float = 0.0  # how fast the sender's pulls have lately been
-    prompt: KeptPrompt | None = None  # None: the lease is under the same attempt
 
 
 class Release(_TaggedMessage, frozen=True):
@@ -166,18 +162,16 @@ class Release(_TaggedMessage, frozen=True):
 # Prefill instance to decode instance
 
 
-class Queued(_TaggedMessage, frozen=True):
-    """The prompt has not been admitted, so reserve nothing for it yet."""
-
-    attempt: Attempt
-
-
 class Offer(_TaggedMessage, frozen=True):
     attempt: Attempt
     lease: int
-    block_tables: BlockTables  # the finished part of the prompt; it grows chunk by chunk
+    block_tables: BlockTables  # of what is computed so far. Empty: not admitted, so reserve nothing
     is_complete: bool
     token: Token | None  # the first, once complete. A producer leaves out the prompt's last instead
+
+    @property
+    def length(self) -> int:
+        return min(map(len, self.block_tables))
 
 
 # released: the copy is good. ended: the request is over. revoked: compute the prompt yourself.
@@ -193,6 +187,6 @@ class Closed(_TaggedMessage, frozen=True):
 
 Message = (
     Submit | Abort | Poll | Quit | Tokens | PhaseReached | Failed | InstanceReport
-    | Claim | Release | Queued | Offer | Closed
+    | Claim | Release | Offer | Closed
     | StartHandshake | HandshakeResult | GetInstanceInfo | UseThreads
 )  # fmt: skip

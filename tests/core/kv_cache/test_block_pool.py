@@ -1,8 +1,12 @@
 from splitserve.core.kv_cache.block_pool import BlockPool
+from splitserve.models.cache_groups import KVCacheSpec
+
+FULL = KVCacheSpec(head_dim=8)
+ONE_GROUP = [[FULL]]
 
 
 def test_a_cached_prefix_is_evicted_last_and_from_its_tail():
-    pool = BlockPool(4)
+    pool = BlockPool(4, ONE_GROUP)
     [cached] = pool.allocate([2])
     for block, digest in zip(cached, [b"head", b"tail"], strict=True):
         pool.publish(block, digest)
@@ -15,7 +19,7 @@ def test_a_cached_prefix_is_evicted_last_and_from_its_tail():
 
 
 def test_used_blocks_are_reused_before_new_memory_is_touched():
-    pool = BlockPool(10**9)
+    pool = BlockPool(10**9, ONE_GROUP)
     for _ in range(5):
         [blocks] = pool.allocate([3])
         assert sorted(blocks) == [0, 1, 2]
@@ -23,7 +27,7 @@ def test_used_blocks_are_reused_before_new_memory_is_touched():
 
 
 def test_groups_share_the_blocks_of_their_partition_and_of_no_other():
-    pool = BlockPool(4, [1, 2])
+    pool = BlockPool(4, [[FULL], [FULL, FULL]])
     assert pool.allocate([5, 0, 0]) is None
     assert pool.allocate([1, 4, 5]) is None
     assert pool.in_use == 0

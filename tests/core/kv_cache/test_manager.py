@@ -70,16 +70,3 @@ def test_a_hit_needs_only_the_blocks_in_its_window_but_all_of_those():
     pool.release(pool.take(0, 20))  # evicts half of the prompt, which left the window first
     whole, half = (bench.add(0, prompt=[*PROMPT[:length], 1]) for length in (640, 320))
     assert list(map(bench.scheduler.kv.cached_tokens, (whole, half))) == [640, 0]
-
-
-def test_swap_takes_only_the_window_and_saves_a_shared_block_once():
-    bench = bench_with(128, swap_blocks=100)
-    first = bench.add(0, prompt=PROMPT[:1601])
-    prefill(bench, first)
-    second = bench.add(0, prompt=PROMPT[:1601])
-    prefill(bench, second)
-    kv, plan = bench.scheduler.kv, bench.step()
-    kv.swap_out(first, plan)
-    assert len(plan.swap_out) == 9
-    kv.swap_out(second, plan)
-    assert len(plan.swap_out) == kv.swap.in_use == 10

@@ -1,7 +1,11 @@
 """The hand-off's promises, one scene each."""
 
-import pytest
+from dataclasses import replace
 
+import pytest
+from msgspec import structs
+
+from splitserve.protocol.messages import Submit
 from tests.core.node import TIMEOUTS, Limits
 from tests.core.simulation import Faults, World
 
@@ -135,3 +139,40 @@ def test_a_kept_prompt_that_nobody_takes_expires():
     world.run_until(lambda: loads(world)[0].leased)
     world.run()
     assert loads(world)[1].handoff_failures == {"missing": 1}
+
+
+@pytest.mark.parametrize("caching", [True, False])
+@pytest.mark.parametrize("change", [{"cache_salt": b"another tenant"}, {"prompt": [1] * 9 + [2]}])
+def test_a_peer_serves_no_blocks_but_those_whose_hash_is_asked_for(change, caching):
+    """The two instances are given different requests under one attempt."""
+    world = World([replace(limits(), enable_prefix_caching=caching)] * 2)
+    carry = world.carry
+
+    def carry_wrongly(origin, link, message):
+        if isinstance(message, Submit) and message.hand_off:
+            message = structs.replace(message, request=structs.replace(message.request, **change))
+        carry(origin, link, message)
+
+    world.carry = carry_wrongly
+    client = world.request(prompt(1, 10), 5)
+    world.run_until(lambda: client.is_done)
+    decode = loads(world)[1]
+    assert (decode.handoff_failures, decode.handoff_bytes) == ({"missing": 1}, 0)
+
+
+def test_a_consumer_with_another_salt_is_not_given_a_kept_prompt():
+    world = World([limits(), limits()])
+    world.request(prompt(1, 20), 1, (0, 0), keeps_kv=True, cache_salt=b"one tenant")
+    fields = {"at": 1.0, "kv_source": world.nodes[0].info, "cache_salt": b"another"}
+    world.request(prompt(1, 20), 5, (1, 1), **fields)
+    world.run()
+    consumer = loads(world)[1]
+    assert (consumer.handoff_failures, consumer.handoff_bytes) == ({"missing": 1}, 0)
+
+
+@pytest.mark.parametrize("caching", [(True, False), (False, True), (False, False)])
+def test_instances_agree_on_hashes_whether_or_not_they_cache_prefixes(caching):
+    world = World([replace(limits(), enable_prefix_caching=each) for each in caching])
+    world.request(prompt(1, 10), 5, cache_salt=b"a tenant")
+    world.run()
+    assert (loads(world)[1].handoffs_completed, loads(world)[1].prompt_tokens_computed) == (1, 0)

@@ -12,6 +12,7 @@ from splitserve.core.router.policies import CacheAware, RoundRobin
 from splitserve.core.router.prefix_index import PrefixIndex
 from splitserve.errors import OverloadedError
 from splitserve.protocol.request import Request
+from tests.core.kv_cache.test_block_pool import ONE_GROUP
 from tests.core.node import POISON, VOCAB, Limits
 from tests.core.simulation import World
 
@@ -234,7 +235,7 @@ def test_costs_that_were_once_high_do_not_shut_an_idle_cluster_for_ever():
 
 def test_the_index_matches_the_cache_through_lost_replies_and_an_overrun_journal():
     draw = random.Random(0)
-    pool, index, place = BlockPool(8), PrefixIndex(), 0
+    pool, index, place = BlockPool(8, ONE_GROUP), PrefixIndex(), 0
     digests = [bytes([number]) * 16 for number in range(30)]
     for _ in range(300):
         for _ in range(draw.choice([0, 1, 3, 30])):
@@ -250,7 +251,7 @@ def test_the_index_matches_the_cache_through_lost_replies_and_an_overrun_journal
 
 
 def test_a_journal_remembers_no_more_changes_than_its_pool_has_blocks():
-    pool = BlockPool(8)
+    pool = BlockPool(8, ONE_GROUP)
     for number in range(100):
         [block] = pool.take(0, 1)
         pool.publish(block, bytes([number]) * 16, announce=True)

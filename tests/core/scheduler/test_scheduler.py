@@ -95,17 +95,8 @@ def crowd_out_the_youngest(bench):
     return plans[-1], bench.step()
 
 
-def test_the_youngest_gives_way_to_swap_and_resumes_where_it_was():
-    out, back = crowd_out_the_youngest(
-        Bench(num_blocks=4, swap_blocks=2, enable_prefix_caching=False)
-    )
-    assert (len(out.swap_out), len(back.swap_in), sizes(back)) == (2, 2, [(1, 1)])
-
-
-def test_the_youngest_is_recomputed_when_swap_is_full():
-    out, back = crowd_out_the_youngest(
-        Bench(num_blocks=4, swap_blocks=1, enable_prefix_caching=False)
-    )
+def test_the_youngest_gives_way_and_is_recomputed():
+    out, back = crowd_out_the_youngest(Bench(num_blocks=4, enable_prefix_caching=False))
     assert (out.swap_out, sizes(back)) == ([], [(1, 9)])
 
 

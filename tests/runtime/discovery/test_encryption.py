@@ -9,7 +9,6 @@ import msgspec
 import pytest
 
 from splitserve.worker.kv import handshake
-from splitserve.worker.kv.transport_bench import block_contents
 from testkit.checkpoints import random_prompt
 from testkit.netns import Namespace, why_no_namespaces
 from testkit.oracle import oracle
@@ -93,7 +92,7 @@ def test_the_relay_sees_kv_only_if_both_ends_trust_it(site, keep, target_trusts,
     words = ("bench", "transfer", "--target", address, *sizes, *trust * initiator_trusts)
     assert keep(start(site.b, *words)).wait(120) == 0
     wait_until(lambda: len(site.recording()) > 4 << 14, "the recorder to catch up")
-    is_seen = block_contents(0, 1 << 14)[:64] in site.recording()
+    is_seen = handshake.pattern(0, 1 << 14)[:64] in site.recording()
     assert is_seen == bool(target_trusts and initiator_trusts)
 
 
@@ -104,4 +103,4 @@ def test_doctor_reads_kv_from_another_machine(site, keep):
     doctor.wait(180)
     [check] = [each for each in json.loads(doctor.log)["checks"] if each["name"] == "kv target"]
     assert check["status"] == "ok", check
-    assert block_contents(0, 64) not in site.recording()
+    assert handshake.pattern(0, 64) not in site.recording()

@@ -11,7 +11,8 @@ from splitserve.errors import ConfigError
 from splitserve.protocol.kv_pool import PoolShape
 from splitserve.transport.base import PageRange
 from splitserve.transport.transfer_engines import requirements
-from splitserve.worker.kv.transport_bench import BenchEndpoint, block_contents, remote_pool
+from splitserve.worker.kv.handshake import pattern
+from splitserve.worker.kv.transport_bench import BenchEndpoint, remote_pool
 from testkit.netns import Namespace
 from testkit.server import COMMAND, Program
 from tests.runtime.discovery.parts import refusal
@@ -75,7 +76,7 @@ def test_a_peer_that_restarts_on_its_old_ports_is_reachable(name):
     shape = PoolShape(32, 1, 1, 1 << 16)
     blocks = list(range(shape.blocks))
     there, here = PageRange.whole(shape, blocks[::-1]), PageRange.whole(shape, blocks)
-    expected = b"".join(block_contents(block, shape.block_bytes) for block in there.blocks)
+    expected = b"".join(pattern(block, shape.block_bytes) for block in there.blocks)
     theirs = BenchEndpoint(name, "cpu", Network(token="secret", port_range=(20000, 20005)))
     with BenchEndpoint(name, "cpu", Network(token="secret")).open(shape) as (pool, transport):
         for _ in range(7):  # more often than it has ports

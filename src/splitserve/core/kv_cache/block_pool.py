@@ -11,6 +11,7 @@ from collections import Counter, OrderedDict
 from collections.abc import Iterable, Mapping, Sequence
 
 from splitserve.core.kv_cache.journal import CacheJournal
+from splitserve.models.cache_groups import Partitions
 from splitserve.protocol.messages import CacheChanges
 from splitserve.protocol.step import BlockTables
 
@@ -25,15 +26,16 @@ class _Partition:
 
 
 class BlockPool:
-    def __init__(self, num_blocks: int, partitions: Sequence[int] = (1,)) -> None:
-        """With `num_blocks` for each group. `partitions` has the number of groups in each."""
-        self.groups, step = sum(partitions), len(partitions)
+    def __init__(self, num_blocks: int, groups: Partitions, *, keeps_cached: bool = True) -> None:
+        """With `num_blocks` for each group."""
+        self.groups, step = sum(map(len, groups)), len(groups)
         self.size = num_blocks * self.groups
         self._partitions = [
-            _Partition(groups, range(first, num_blocks * groups * step, step))
-            for first, groups in enumerate(partitions)
+            _Partition(len(specs), range(first, num_blocks * len(specs) * step, step))
+            for first, specs in enumerate(groups)
         ]
         self._of_group = [each for each in self._partitions for _ in range(each.groups)]
+        self._keeps_cached = keeps_cached
         self._references: dict[int, int] = {}
         self._block_of: dict[tuple[int, bytes], int] = {}
         self._keys_of: dict[int, list[tuple[int, bytes]]] = {}
@@ -90,7 +92,7 @@ class BlockPool:
                 del partition.evictable[block]
             self._references[block] = self._references.get(block, 0) + 1
 
-    def release(self, blocks: Sequence[int], *, keep_cached: bool = True) -> None:
+    def release(self, blocks: Sequence[int]) -> None:
         # The tail goes first, so it is evicted first: it is of no use without its head.
         for block in reversed(blocks):
             self._references[block] -= 1
@@ -98,7 +100,7 @@ class BlockPool:
                 del self._references[block]
                 partition = self._partition(block)
                 partition.in_use -= 1
-                if keep_cached and block in self._keys_of:
+                if self._keeps_cached and block in self._keys_of:
                     partition.evictable[block] = None
                 else:
                     self._unpublish(block)

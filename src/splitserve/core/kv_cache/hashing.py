@@ -22,5 +22,10 @@ def hash_prompt(request: Request) -> bytes:
     return digest
 
 
+def last_hash(hashes: list[bytes]) -> bytes:
+    """It names all of their blocks, since each hash covers those before it."""
+    return hashes[-1] if hashes else b""
+
+
 def short_key(digest: bytes) -> int:
     return int.from_bytes(digest[:8], "little")

@@ -5,17 +5,14 @@
 A sequence has a block table for each group. Admission gives it room for all its known tokens, so
 only decoding can run out of blocks. A group with a sliding window needs less: it releases the
 blocks that leave the window, and a long prompt replaces each with a new one as it goes.
-
-KV from elsewhere always arrives the same way. Swap space and a peer's lease both describe what they
-hold as block tables, and `missing` turns those into the copies to make.
 """
 
-from itertools import chain, repeat, zip_longest
+from itertools import repeat, zip_longest
 
 from splitserve.config.cache import CacheConfig
 from splitserve.config.scheduler import SchedulerConfig
 from splitserve.core.kv_cache.block_pool import BlockPool
-from splitserve.core.kv_cache.hashing import hash_blocks
+from splitserve.core.kv_cache.hashing import hash_blocks, last_hash
 from splitserve.core.sequence import Sequence
 from splitserve.models.cache_groups import Partitions
 from splitserve.protocol.step import NULL_BLOCK, BlockTables, StepPlan
@@ -33,8 +30,8 @@ class KVCacheManager:
     ) -> None:
         assert config.num_blocks is not None
         self.config, self.groups = config, [spec for specs in partitions for spec in specs]
-        self.pool = BlockPool(config.num_blocks, list(map(len, partitions)))
-        self.swap = BlockPool(config.swap_blocks, list(map(len, partitions)))
+        self.pool = BlockPool(config.num_blocks, partitions)
+        self.swap = BlockPool(config.swap_blocks, partitions, keeps_cached=False)
         self._block_size = config.block_size
         in_flight = scheduler.max_num_batched_tokens * scheduler.max_steps_in_flight
         # A window, the steps in flight, and a block for each end that is not on a boundary.
@@ -82,19 +79,19 @@ class KVCacheManager:
         prompt_length = len(sequence.request.prompt)
         if not sequence.is_prompt_computed and sequence.computed >= prompt_length:
             sequence.is_prompt_computed = True
-            if digest := self._partial_hash(sequence):
+            if digest := self._partial_key(sequence):
                 for group, table in enumerate(sequence.block_tables):
                     if (last := table[(prompt_length - 1) // self._block_size]) != NULL_BLOCK:
                         self.pool.publish(last, digest, group)
-        hashes = self._hashes(sequence, sequence.computed)
-        tables = []
-        for group, table in enumerate(sequence.block_tables):
-            first = self._first_block(group, sequence.computed - 1)
+        keys = self._shared_keys(sequence, sequence.computed - sequence.computed % self._block_size)
+        firsts, tables = self.first_blocks(sequence.computed - 1), []
+        for group, (table, first) in enumerate(zip(sequence.block_tables, firsts, strict=True)):
+            announce = group == 0 and self.config.enable_prefix_caching
             # A block that it must replace is not shared yet, or releasing it would free nothing.
             is_short = len(table) * self._block_size < len(sequence.tokens)
-            end = min(first, len(hashes)) if is_short else len(hashes)
+            end = min(first, len(keys)) if is_short else len(keys)
             for index in range(sequence.published[group], end):
-                self.pool.publish(table[index], hashes[index], group, announce=group == 0)
+                self.pool.publish(table[index], keys[index], group, announce=announce)
             sequence.published[group] = max(sequence.published[group], end)
             tables.append(self._slide(group, table, first, len(sequence.tokens)))
         self._set_tables(sequence, tables)
@@ -102,61 +99,51 @@ class KVCacheManager:
     def take_blocks(self, sequence: Sequence) -> list[int]:
         """Take all that it holds. Release the result once no step can touch it."""
         blocks = blocks_in(sequence.block_tables)
-        self.swap.release(blocks_in(sequence.swapped), keep_cached=False)
-        sequence.block_tables, sequence.swapped, sequence.capacity = [], [], 0
+        sequence.block_tables, sequence.capacity = [], 0
         return blocks
 
-    def missing(
-        self, sequence: Sequence, source: BlockTables, start: int
-    ) -> tuple[BlockTables, BlockTables]:
-        """`source`'s blocks from index `start` on, and the sequence's that they are to fill."""
-        ours = [table[start : len(source[0])] for table in sequence.block_tables]
-        return [table[start:] for table in source], ours
-
-    def swap_out(self, sequence: Sequence, plan: StepPlan) -> BlockTables:
-        """Save its computed blocks, but for those that are saved already. Empty: no room."""
-        end = self.config.blocks_for(sequence.computed)
-        hashes = self._hashes(sequence, sequence.computed)
-        saved = []
-        for group, table in enumerate(sequence.block_tables):
-            first = table.count(NULL_BLOCK)
-            saved.append([NULL_BLOCK] * first + self.swap.find(hashes[first:], group))
-        counts = [end - len(table) for table in saved]
-        if not end or (blocks := self.swap.allocate(counts, reusing=blocks_in(saved))) is None:
-            return []
-        for group, (table, ours) in enumerate(zip(saved, sequence.block_tables, strict=True)):
-            for index, block in enumerate(blocks[group], len(table)):
-                table.append(block)
-                plan.swap_out.append((ours[index], table[index]))
-                if index < len(hashes):
-                    self.swap.publish(table[index], hashes[index], group)
-        return saved
-
-    def load_locally(self, sequence: Sequence, plan: StepPlan) -> list[int]:
+    def copy_partial_blocks(self, sequence: Sequence, plan: StepPlan) -> list[int]:
         """Add the copies that a newly admitted sequence needs. Release the result after them."""
-        if sequence.swapped:
-            theirs, ours = self.missing(sequence, sequence.swapped, sequence.cached_blocks)
-            pairs = zip(chain(*theirs), chain(*ours), strict=True)
-            plan.swap_in.extend(pair for pair in pairs if pair[1] != NULL_BLOCK)
-            # Steps run in order and swap out first, so only later steps can reuse these.
-            self.swap.release(blocks_in(sequence.swapped), keep_cached=False)
-        partial = sequence.partial_blocks
+        partial, sequence.partial_blocks = sequence.partial_blocks, []
         for block, table in zip(partial, sequence.block_tables, strict=False):
             plan.copies.append((block, table[sequence.cached_blocks]))
-        sequence.swapped, sequence.partial_blocks = [], []
         return partial
+
+    def hashes(self, sequence: Sequence, tokens: int) -> list[bytes]:
+        """Of the blocks of its first `tokens`, with a partial last one. Every instance agrees."""
+        size, known, salt = self._block_size, sequence.block_hashes, sequence.request.cache_salt
+        full, rest = divmod(tokens, size)
+        unhashed = sequence.tokens[len(known) * size : tokens]
+        known += hash_blocks(last_hash(known) or salt, unhashed, size)
+        tail = sequence.tokens[tokens - rest : tokens]
+        return known[:full] + hash_blocks(known[full - 1] if full else salt, tail, rest or size)
+
+    def keys(self, sequence: Sequence, hashes: list[bytes]) -> list[bytes]:
+        """In a pool. With prefix caching off, only the choices of one prompt share any."""
+        if self.config.enable_prefix_caching:
+            return hashes
+        parent_id = sequence.request.parent_id
+        owner = f"sequence {sequence.id}" if parent_id is None else f"choices {parent_id}"
+        return [digest + owner.encode() for digest in hashes]
+
+    def first_blocks(self, position: int) -> list[int]:
+        """For each group, the first that any token of `position`'s block attends to."""
+        size = self._block_size  # hits begin at blocks
+        return [spec.first_visible(position - position % size) // size for spec in self.groups]
+
+    def find(self, pool: BlockPool, keys: list[bytes], position: int) -> BlockTables:
+        """What a token at `position` would read of them, up to the first that a group lacks."""
+        firsts = enumerate(self.first_blocks(position))
+        return [[NULL_BLOCK] * first + pool.find(keys[first:], group) for group, first in firsts]
 
     def _lookup(self, sequence: Sequence, tokens: int) -> BlockTables:
         """The longest cached prefix of its first `tokens` that every group can go on from."""
-        hashes = self._hashes(sequence, tokens)
-        end = len(hashes)
-        tables: BlockTables = []
-        while (group := len(tables)) < len(self.groups):
-            first = self._first_block(group, end * self._block_size)
-            tables.append([NULL_BLOCK] * first + self.pool.find(hashes[first:end], group))
-            if len(tables[-1]) < end:  # any longer prefix needs the block that is missing
-                end, tables = len(tables[-1]), []
-        return tables
+        keys = self._shared_keys(sequence, tokens - tokens % self._block_size)
+        while True:
+            tables = self.find(self.pool, keys, len(keys) * self._block_size)
+            if (end := min(map(len, tables))) == len(keys):
+                return tables
+            keys = keys[:end]  # any longer prefix needs the block that is missing
 
     def _find_partial_blocks(self, sequence: Sequence, cached: int, reusable: int) -> list[int]:
         """The prompt's last block in each group, if another of its choices has computed it.
@@ -166,9 +153,8 @@ class KVCacheManager:
         end = len(sequence.request.prompt) - 1
         if (
             not cached < end <= min(reusable, cached + self._block_size - 1)
-            or sequence.needs_remote_kv
-            or sequence.swapped
-            or not (digest := self._partial_hash(sequence))
+            or sequence.loads_kv
+            or not (digest := self._partial_key(sequence))
         ):
             return []
         found = [self.pool.find([digest], group) for group in range(len(self.groups))]
@@ -180,9 +166,8 @@ class KVCacheManager:
         hit = len(cached[0])
         resumes_at = len(sequence.tokens) - 1 if sequence.needs_remote_kv else sequence.computed
         tables, counts = [], []
-        for group, table in enumerate(cached):
-            first = self._first_block(group, resumes_at)
-            tables.append([NULL_BLOCK] * first + table[first:])
+        for group, first in enumerate(self.first_blocks(resumes_at)):
+            tables.append([NULL_BLOCK] * first + cached[group][first:])
             counts.append(self._table_length(group, len(tables[-1]), length) - len(tables[-1]))
         reusing = blocks_in(tables) + partial
         if (blocks := self.pool.allocate(counts, reusing=reusing, spare=streams)) is None:
@@ -202,11 +187,6 @@ class KVCacheManager:
         blocks = self.pool.take(group, self._table_length(group, first, length) - len(table))
         return [NULL_BLOCK] * first + table[first:] + blocks
 
-    def _first_block(self, group: int, position: int) -> int:
-        """The first that any token of `position`'s block attends to, since hits begin at blocks."""
-        size = self._block_size
-        return self.groups[group].first_visible(position - position % size) // size
-
     def _table_length(self, group: int, start: int, length: int) -> int:
         """For a sequence of `length` tokens whose own blocks begin at index `start`."""
         return min(self.config.blocks_for(length), start + self._most_own_blocks[group])
@@ -216,27 +196,13 @@ class KVCacheManager:
         sequence.block_tables = tables
         sequence.capacity = min(map(len, tables)) * self._block_size
 
-    def _hashes(self, sequence: Sequence, tokens: int) -> list[bytes]:
-        """Of the full blocks in its first `tokens` tokens."""
-        if (root := self._root(sequence)) is None:
-            return []
-        size, known = self._block_size, sequence.block_hashes
-        unhashed = sequence.tokens[len(known) * size : tokens - tokens % size]
-        known += hash_blocks(known[-1] if known else root, unhashed, size)
-        return known[: tokens // size]
+    def _shared_keys(self, sequence: Sequence, tokens: int) -> list[bytes]:
+        """None at all if no other sequence could use its blocks."""
+        is_shared = self.config.enable_prefix_caching or sequence.request.parent_id is not None
+        return self.keys(sequence, self.hashes(sequence, tokens)) if is_shared else []
 
-    def _partial_hash(self, sequence: Sequence) -> bytes | None:
+    def _partial_key(self, sequence: Sequence) -> bytes | None:
         """Of the prompt's tokens past its full blocks, leaving out the last, as any hit does."""
-        prompt = sequence.request.prompt
-        rest = (len(prompt) - 1) % self._block_size
-        if sequence.request.parent_id is None or not rest:
-            return None
-        parent = [self._root(sequence) or b"", *self._hashes(sequence, len(prompt) - 1)][-1]
-        return hash_blocks(parent, prompt[-1 - rest : -1], rest)[0]
-
-    def _root(self, sequence: Sequence) -> bytes | None:
-        """With prefix caching off, the choices of one prompt still share a cache of their own."""
-        request = sequence.request
-        if self.config.enable_prefix_caching:
-            return request.cache_salt
-        return None if request.parent_id is None else request.parent_id.to_bytes(16)
+        tokens = len(sequence.request.prompt) - 1
+        is_needed = sequence.request.parent_id is not None and tokens % self._block_size
+        return self._shared_keys(sequence, tokens)[-1] if is_needed else None

@@ -1,1 +1,1 @@
-"""Moving a prompt's KV between instances."""
+"""Saving KV for later or for another instance, and loading it."""

@@ -1,41 +1,37 @@
-"""The prefill side of a KV transfer: a prompt's blocks, kept until another instance has them.
+"""The one table of leases: blocks that are kept until they have been loaded.
 
     a hand-off:   open -> offered chunk by chunk -> complete, with the first token -> closed
-    a producer:   complete at once -> claimed by the prompt's hash -> closed
+    a producer:   complete at once -> claimed by hash alone -> closed
+    swap:         held -> closed
 
 A complete lease holds its own references, so its blocks count against admission. That is the
 back-pressure. It closes when it is released, when its request ends, or when nobody renews it.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from splitserve.core.commands import InstanceCommand, PeerLink, Send, Warn
-from splitserve.core.kv_cache.hashing import hash_prompt
+from splitserve.core.kv_cache.block_pool import BlockPool
+from splitserve.core.kv_cache.hashing import last_hash
 from splitserve.core.kv_cache.manager import KVCacheManager, blocks_in
 from splitserve.core.sequence import Sequence
 from splitserve.core.timeouts import Timeouts
 from splitserve.core.ttl_cache import TTLCache
-from splitserve.protocol.messages import (
-    Attempt,
-    Claim,
-    Closed,
-    KeptPrompt,
-    LeaseOutcome,
-    Offer,
-    Queued,
-    Release,
-)
+from splitserve.protocol.messages import Attempt, Claim, Closed, LeaseOutcome, Offer, Release
 from splitserve.protocol.request import Token
 from splitserve.protocol.step import BlockTables
 
 
 @dataclass(slots=True)
-class _Lease:
-    id: int
+class Lease:
     sequence: Sequence
+    pool: BlockPool
     expires_at: float
     attempt: Attempt | None  # the reader's; a producer learns it from the first claim
-    prompt: KeptPrompt | None = None  # on a producer
+    blocks: list[int] = field(default_factory=list)  # that it has references to
+    last_hash: bytes | None = None  # that a peer must ask for
+    id: int = 0
+    is_kept: bool = False  # by a producer
     holder: PeerLink | None = None
     block_tables: BlockTables | None = None  # None until it is complete
     token: Token | None = None
@@ -54,10 +50,10 @@ class Leases:
         self._commands = commands
         # Ids start at a random number, so no other run of this instance can confirm our leases.
         self._incarnation = self._last_id = incarnation
-        self._open: dict[int, _Lease] = {}  # oldest first
-        self._by_attempt: dict[Attempt, _Lease] = {}
+        self._open: dict[int, Lease] = {}  # oldest first
+        self._by_attempt: dict[Attempt, Lease] = {}
         self._closed: TTLCache[Attempt, Closed] = TTLCache(timeouts.memory_s)
-        self._early_claims: TTLCache[Attempt, PeerLink] = TTLCache(timeouts.lease_s)
+        self._early_claims: TTLCache[tuple[Attempt, bytes], PeerLink] = TTLCache(timeouts.lease_s)
 
     @property
     def num_complete(self) -> int:
@@ -67,10 +63,21 @@ class Leases:
         """Oldest first."""
         return [lease.sequence for lease in self._open.values() if lease.token]
 
-    def open(self, sequence: Sequence, now: float) -> None:
-        lease = self._add(sequence, sequence.attempt, now)
-        lease.holder = self._early_claims.get(sequence.attempt)
-        self._by_attempt[sequence.attempt] = lease
+    def hold(self, lease: Lease) -> None:
+        self._last_id += 1
+        lease.id, self._open[self._last_id] = self._last_id, lease
+        if lease.attempt:
+            self._by_attempt[lease.attempt] = lease
+
+    def open(self, sequence: Sequence, tokens: int, expires_at: float) -> None:
+        """For a peer. A producer has computed the tokens already, and a hand-off has yet to."""
+        is_kept, digest = tokens <= sequence.computed, last_hash(self._kv.hashes(sequence, tokens))
+        lease = Lease(sequence, self._kv.pool, expires_at, None if is_kept else sequence.attempt)
+        lease.last_hash, lease.is_kept = digest, is_kept
+        lease.holder = self._early_claims.get((sequence.attempt, digest))
+        self.hold(lease)
+        if is_kept:
+            self._complete(lease, tokens)
 
     def advanced(self, sequence: Sequence, token: Token | None = None) -> None:
         """A hand-off's prompt has been admitted, or more of it computed. `token` completes it."""
@@ -80,25 +87,20 @@ class Leases:
             self._complete(lease, sequence.computed)
         self._offer(lease)
 
-    def keep(self, sequence: Sequence, now: float) -> None:
-        """All of a producer's prompt but the last token, which the consumer computes for logits."""
-        lease = self._add(sequence, None, now)
-        lease.prompt = KeptPrompt(hash_prompt(sequence.request), self._incarnation)
-        self._complete(lease, len(sequence.request.prompt) - 1)
-
     def claim(self, sender: PeerLink, claim: Claim, now: float) -> None:
         attempt = claim.attempt
+        lease = self._by_attempt.get(attempt) or self._unclaimed(claim)
         if closed := self._closed.get(attempt):
             self._commands.append(Send(sender, closed))
-        elif lease := self._by_attempt.get(attempt) or self._unclaimed(claim.prompt):
+        elif lease and lease.last_hash == claim.last_hash:
             self._by_attempt[attempt] = lease
             lease.attempt, lease.holder, lease.expires_at = attempt, sender, now + self._lease_s
             self._offer(lease)
-        elif claim.prompt:
+        elif lease or claim.producer is not None:
             self._commands.append(Send(sender, Closed(attempt, 0, "missing")))
         else:
             # The claim and the request come by different ways.
-            self._early_claims.put(attempt, sender, now)
+            self._early_claims.put((attempt, claim.last_hash), sender, now)
 
     def release(self, sender: PeerLink, release: Release, now: float) -> bool:
         """Tells the reader whether the lease was live throughout, and returns the same."""
@@ -113,10 +115,10 @@ class Leases:
 
     def close(self, attempt: Attempt, outcome: LeaseOutcome, now: float) -> None:
         if lease := self._by_attempt.get(attempt):
-            self._close(lease, "missing" if lease.prompt else outcome, now)
+            self._close(lease, "missing" if lease.is_kept else outcome, now)
 
     def drop_youngest_kept(self, now: float) -> None:
-        if kept := [lease for lease in self._open.values() if lease.prompt]:
+        if kept := [lease for lease in self._open.values() if lease.is_kept]:
             self._close(kept[-1], "missing", now)
 
     def expire(self, now: float) -> list[Sequence]:
@@ -124,41 +126,35 @@ class Leases:
         self._closed.forget_old(now)
         self._early_claims.forget_old(now)
         expired = [lease for lease in self._open.values() if lease.expires_at <= now]
-        if kept := [lease for lease in expired if lease.prompt]:
+        if kept := [lease for lease in expired if lease.is_kept]:
             text = f"dropping the KV of {len(kept)} prompts that no consumer took"
             self._commands.append(Warn(f"{text} in {self._lease_s:g} s"))
         for lease in kept:
             self._close(lease, "missing", now)
-        return [lease.sequence for lease in expired if not lease.prompt]
+        return [lease.sequence for lease in expired if not lease.is_kept]
 
-    def _add(self, sequence: Sequence, attempt: Attempt | None, now: float) -> _Lease:
-        self._last_id += 1
-        self._open[self._last_id] = _Lease(self._last_id, sequence, now + self._lease_s, attempt)
-        return self._open[self._last_id]
+    def _unclaimed(self, claim: Claim) -> Lease | None:
+        leases = self._open.values() if claim.producer == self._incarnation else ()
+        return next((e for e in leases if e.last_hash == claim.last_hash and not e.attempt), None)
 
-    def _unclaimed(self, prompt: KeptPrompt | None) -> _Lease | None:
-        leases = self._open.values() if prompt else ()
-        return next((each for each in leases if each.prompt == prompt and not each.attempt), None)
-
-    def _complete(self, lease: _Lease, tokens: int) -> None:
+    def _complete(self, lease: Lease, tokens: int) -> None:
         blocks = self._kv.config.blocks_for(tokens)
         lease.block_tables = [table[:blocks] for table in lease.sequence.block_tables]
-        self._kv.pool.retain(blocks_in(lease.block_tables))
+        lease.blocks = blocks_in(lease.block_tables)
+        lease.pool.retain(lease.blocks)
 
-    def _offer(self, lease: _Lease) -> None:
+    def _offer(self, lease: Lease) -> None:
         if lease.holder is None or lease.attempt is None:
             return
         sequence, is_complete = lease.sequence, lease.block_tables is not None
         finished = sequence.computed // self._kv.config.block_size
-        if tables := lease.block_tables or [table[:finished] for table in sequence.block_tables]:
-            offer = Offer(lease.attempt, lease.id, tables, is_complete, lease.token)
-            self._commands.append(Send(lease.holder, offer))
-        else:
-            self._commands.append(Send(lease.holder, Queued(lease.attempt)))
+        tables = lease.block_tables or [table[:finished] for table in sequence.block_tables]
+        offer = Offer(lease.attempt, lease.id, tables, is_complete, lease.token)
+        self._commands.append(Send(lease.holder, offer))
 
-    def _close(self, lease: _Lease, outcome: LeaseOutcome, now: float) -> None:
+    def _close(self, lease: Lease, outcome: LeaseOutcome, now: float) -> None:
         del self._open[lease.id]
-        self._kv.pool.release(blocks_in(lease.block_tables or []))
+        lease.pool.release(lease.blocks)
         if lease.attempt:
             del self._by_attempt[lease.attempt]
             closed = Closed(lease.attempt, lease.id, outcome)

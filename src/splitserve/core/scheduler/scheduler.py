@@ -63,6 +63,9 @@ class Scheduler:
         self.threads = 0  # for the next step; 0: the ranks' own
         self.leased: Callable[[], list[Sequence]] = list  # finished prompts that still hold blocks
         self.to_revoke: list[Sequence] = []  # of those, the ones that must give way
+        self.save: Callable[[Sequence, int], bool] = lambda *_: False  # a preempted one's tokens
+        self.swap_out: list[tuple[int, int]] = []  # for the next step
+        self.swap_in: list[tuple[int, int]] = []
         self._is_short_of_room = False
         self._admitted: list[Sequence] = []
         self._in_flight: deque[_Step] = deque()
@@ -82,6 +85,10 @@ class Scheduler:
         return self._in_flight[0].plan if self._in_flight else None
 
     @property
+    def next_step(self) -> int:
+        return self.steps_done + len(self._in_flight)
+
+    @property
     def _free_slots(self) -> int:
         return self.config.max_num_seqs - len(self.running) - len(self.receiving)
 
@@ -97,23 +104,23 @@ class Scheduler:
         self._detach(sequence)
         sequence.status = SequenceStatus.ENDED
 
-    def finish_receiving(self, sequence: Sequence, computed: int) -> None:
+    def end_receiving(self, sequence: Sequence, loaded: int | None) -> None:
+        """With no tokens `loaded`, it is computed here. It has waited already, so it goes first."""
+        was_remote, sequence.needs_remote_kv = sequence.needs_remote_kv, False
+        sequence.is_swapped = False
+        if loaded is None:
+            sequence.cached_tokens = None if was_remote else sequence.cached_tokens
+            self._detach(sequence)
+            self._requeue(sequence)
+            return
         self.receiving.remove(sequence)
-        sequence.needs_remote_kv = False
-        sequence.computed = sequence.scheduled = computed
+        sequence.computed = sequence.scheduled = max(sequence.computed, loaded)
         sequence.status = SequenceStatus.RUNNING
         insort(self.running, sequence, key=_PRIORITY_AND_AGE)
         self.kv.mark_computed(sequence)
 
-    def abandon_receiving(self, sequence: Sequence) -> None:
-        """Compute it here instead. It has waited already, so it goes first."""
-        self._detach(sequence)
-        sequence.needs_remote_kv = False
-        sequence.cached_tokens = None
-        self._requeue(sequence)
-
     def take_admitted(self) -> list[Sequence]:
-        """Sequences that have been given blocks for the first time since the last call."""
+        """Those given blocks since the last call: their first, or ones to load KV into."""
         admitted, self._admitted = self._admitted, []
         return admitted
 
@@ -121,16 +128,15 @@ class Scheduler:
         """Receiving KV needs no step, so it does not wait for one."""
         for sequence in self.queue.order:
             if sequence.status is SequenceStatus.WAITING and not (
-                sequence.needs_remote_kv and not self._is_held(sequence) and self._admit(sequence)
+                sequence.loads_kv and not self._is_held(sequence) and self._admit(sequence)
             ):
                 break
 
     def plan(self) -> StepPlan | None:
         if len(self._in_flight) >= self.config.max_steps_in_flight:
             return None
-        plan = StepPlan([], [], [], [], self.threads)
-        number = self.steps_done + len(self._in_flight)
-        step = _Step(number, plan, self.config.max_num_batched_tokens)
+        plan = StepPlan(self.swap_out, self.swap_in, [], [], self.threads)
+        step = _Step(self.next_step, plan, self.config.max_num_batched_tokens)
         self._in_flight.append(step)
         spare = (len(self.running) + len(self.receiving)) * len(self.kv.groups)
         self.queue.check_fit(Room(self._free_slots, self.kv.pool.free - spare, self.kv))
@@ -145,8 +151,9 @@ class Scheduler:
         share = -(-(len(decoding) + gaps.count(0)) // self.config.pipeline_stages)
         self._schedule_streams(decoding[:share], step)
         self._schedule_queue(step)
-        if step.plan.chunks or step.plan.swap_out:
-            return step.plan
+        if plan.chunks or plan.swap_out or plan.swap_in:
+            self.swap_out, self.swap_in = [], []
+            return plan
         self._in_flight.pop()
         return None
 
@@ -216,9 +223,9 @@ class Scheduler:
                 if not self._admit(sequence):
                     is_short_of_room = True
                     continue
-                if sequence.needs_remote_kv:
+                if sequence.loads_kv:
                     continue
-                step.releases += self.kv.load_locally(sequence, step.plan)
+                step.releases += self.kv.copy_partial_blocks(sequence, step.plan)
                 start = sequence.scheduled
                 self._schedule(sequence, step)
             else:
@@ -329,13 +336,14 @@ class Scheduler:
             step.to_preempt.add(victim)
             return False
         self.counters.preemptions += 1
-        computed, swapped = victim.computed, self.kv.swap_out(victim, step.plan)
-        if swapped and step.plan.swap_out:  # its blocks must outlast the copies
+        computed = victim.computed
+        victim.is_swapped = computed > 0 and self.save(victim, computed)
+        if victim.is_swapped and step.plan.swap_out:  # its blocks must outlast the copies
             victim.last_step = step.number
         self._detach(victim)
         self._requeue(victim)
-        if swapped:
-            victim.swapped, victim.computed = swapped, computed
+        if victim.is_swapped:
+            victim.computed = computed
         return True
 
     def _is_held(self, sequence: Sequence, *, after_another: bool = False) -> bool:
@@ -350,8 +358,8 @@ class Scheduler:
         if not self._free_slots:
             return False
         active = [*self.running, *self.receiving]
-        # Remote KV comes with one more token.
-        length = len(sequence.tokens) + sequence.awaits_token
+        # Remote KV comes with one more token, unless it is from a producer.
+        length = len(sequence.tokens) + (sequence.needs_remote_kv and not sequence.is_from_producer)
         context = length + sum(len(other.tokens) for other in active)
         if active and self.config.passes_context_limit(context):
             return False
@@ -361,14 +369,16 @@ class Scheduler:
         first = next(s for s in self.queue.fair_order if s.status is SequenceStatus.WAITING)
         sequence.has_overtaken = first is not sequence and not sequence.has_claim
         sequence.computed = sequence.scheduled = max(sequence.computed, cached_tokens)
+        if sequence.cached_tokens is None or sequence.loads_kv:
+            self._admitted.append(sequence)
         if sequence.cached_tokens is None:
             sequence.cached_tokens = min(cached_tokens, len(sequence.request.prompt))
             self.counters.prompt_tokens_cached += 0 if sequence.is_child else sequence.cached_tokens
-            self._admitted.append(sequence)
-        if sequence.needs_remote_kv:
+        if sequence.loads_kv:
             sequence.status = SequenceStatus.RECEIVING
             self.receiving.add(sequence)
-            self.queue.discard(sequence)
+            if sequence.prompt_left <= 1:
+                self.queue.discard(sequence)
         else:
             sequence.status = SequenceStatus.RUNNING
             insort(self.running, sequence, key=_PRIORITY_AND_AGE)

@@ -13,7 +13,7 @@ from splitserve.core.commands import PeerLink
 from splitserve.core.kv_cache.block_pool import BlockPool
 from splitserve.errors import WorkerError
 from splitserve.models.footprint import kv_token_bytes, weight_bytes
-from splitserve.models.sharding import cache_partitions
+from splitserve.models.sharding import shard_of
 from splitserve.planning.costs.fitting import TimedStep
 from splitserve.planning.profiler.step_cases import ChunkSpec, StepCase
 from splitserve.protocol import rank_messages, step
@@ -116,7 +116,7 @@ class ProfiledInstance:
         self.blocks = min(self.info.kv_tokens, profiled_kv_tokens(self.config)) // block_size
         self.first_touch_s = 0.0  # for a token
         self._vocab = range(spec.vocab_size)
-        pool = BlockPool(self.blocks, list(map(len, cache_partitions(spec, self.config.layout))))
+        pool = BlockPool(self.blocks, shard_of(spec, self.config.layout, 0).cache.partitions)
         self._tables = [pool.take(group, self.blocks) for group in range(pool.groups)]
         # Blocks are used round-robin, so that their KV is as cold as in a real server.
         self._next_blocks = list(map(itertools.cycle, self._tables))

@@ -98,9 +98,10 @@ class Devices:
         busy_s: dict[object, float] = defaultdict(float)
         latency_s, token_bytes = 0.0, 0
         for rank, here in enumerate(target.ranks):
-            for overlap in reshard(model, source.config.layout, config.layout, rank):
-                there = source.ranks[overlap.source.shard.rank]
-                size_bytes = overlap.target.token_bytes(config.dtype)
+            for theirs, _ in reshard(model, source.config.layout, config.layout, rank):
+                there = source.ranks[theirs.shard.rank]
+                page_bytes = theirs.shard.cache.groups[theirs.group].spec.token_bytes(config.dtype)
+                size_bytes = len(theirs.layers) * len(theirs.heads) * page_bytes
                 is_far = here.node != there.node
                 link = hardware.between_nodes if is_far else hardware.within_node
                 busy_s["into", here[:2], is_far] += size_bytes / link.bytes_per_s

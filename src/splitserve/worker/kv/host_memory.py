@@ -15,7 +15,6 @@ class HostKV:
     """Implements `KVMemory`."""
 
     def __init__(self, shape: PoolShape, swap_shape: PoolShape, *, shareable: bool) -> None:
-        self.shape = shape
         self.pool = HostPool(shape, shareable=shareable)
         self._swap = HostPool(swap_shape, shareable=False)
         self._used_bytes = self._committed_bytes = 0  # the pool is used from its start onwards
@@ -37,10 +36,10 @@ class HostKV:
 
     def commit_ahead(self) -> bool:
         start = max(self._committed_bytes, self._used_bytes)
-        end = min(self._used_bytes + _COMMITTED_AHEAD_BYTES, self.shape.size_bytes)
+        end = min(self._used_bytes + _COMMITTED_AHEAD_BYTES, self.pool.shape.size_bytes)
         if not self._used_bytes or start >= end:
             return False
         self._committed_bytes = min(start + _COMMIT_BYTES, end)
         if not self.pool.commit(start, self._committed_bytes):
-            self._committed_bytes = self.shape.size_bytes
+            self._committed_bytes = self.pool.shape.size_bytes
         return True

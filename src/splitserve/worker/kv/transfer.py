@@ -14,7 +14,6 @@ from splitserve.backends.base import ModelSetup
 from splitserve.errors import PeerError, UnmappableError
 from splitserve.models.sharding import Overlap, Rectangle, reshard
 from splitserve.protocol.instance_info import GpuReach, InstanceInfo, KVEndpoint, obstacle
-from splitserve.protocol.kv_pool import PoolShape
 from splitserve.protocol.rank_messages import HandshakeDone, PullDone
 from splitserve.protocol.step import NULL_BLOCK, PullKV, StepPlan
 from splitserve.transport.base import PageRange, Pool, Transport, UnsettledError
@@ -26,8 +25,6 @@ logger = logging.getLogger("splitserve")
 
 class KVMemory(Protocol):
     """A pool and its swap space."""
-
-    shape: PoolShape
 
     @property
     def pool(self) -> Pool: ...
@@ -54,12 +51,13 @@ class RankKV:
         self.memory = memory
         addresses = {name: t.address for name, t in transports.items() if t.address}
         self.endpoint = KVEndpoint(machine=machine_id(), addresses=addresses, gpu=gpu)
-        first_spare = memory.shape.blocks - handshake.SPARE_BLOCKS
+        shape = memory.pool.shape
+        first_spare = shape.blocks - handshake.SPARE_BLOCKS
         self.num_blocks = first_spare // len(setup.cache_groups)  # for each
         self._passed_over: set[str] = set()  # addresses that failed where another transport worked
         if transports:
-            contents = handshake.pattern(setup.shard.rank, memory.shape.block_bytes)
-            handshake.put(memory.pool, PageRange.whole(memory.shape, [first_spare]), contents)
+            contents = handshake.pattern(setup.shard.rank, shape.block_bytes)
+            handshake.put(memory.pool, PageRange.whole(shape, [first_spare]), contents)
 
     def verify(self, source: InstanceInfo, who: str, timeout_s: float) -> HandshakeDone:
         """Read and check the source's pattern. One at a time, since they share a block."""
@@ -97,11 +95,9 @@ class RankKV:
                 if (first := targets.count(NULL_BLOCK)) == len(targets):
                     continue
                 sources = theirs.shard.cache.own_tables(order.theirs)[theirs.group]
-                there, here = (
-                    self._pages(theirs, sources[first:]),
-                    self._pages(ours, targets[first:]),
-                )
-                size_bytes += here.within(self.memory.shape).size_bytes
+                there = self._pages(theirs, sources[first:])
+                here = self._pages(ours, targets[first:])
+                size_bytes += here.within(self.memory.pool.shape).size_bytes
                 used.append(self._pull(source, theirs.shard.rank, there, here, timeout_s))
         except UnsettledError:
             raise

@@ -68,7 +68,7 @@ def serve_pools(end: BenchEndpoint, listener: socket.socket) -> Server:
             if min(request.shape.dims) < 1 or request.shape.size_bytes > MAX_POOL_BYTES:
                 raise ConfigError(f"a pool is at most {MAX_POOL_BYTES >> 20} MiB")
             with end.open(request.shape) as (pool, transport):
-                _fill(pool, PageRange.whole(request.shape), block_contents)
+                _fill(pool, PageRange.whole(request.shape), handshake.pattern)
                 addresses = {end.transport: transport.address or ""}
                 connection.send_value(KVEndpoint(machine=machine_id(), addresses=addresses))
                 connection.wait_for_close()
@@ -80,7 +80,7 @@ def serve_pools(end: BenchEndpoint, listener: socket.socket) -> Server:
 
 @contextlib.contextmanager
 def remote_pool(end: BenchEndpoint, target: Address, shape: PoolShape) -> Iterator[str]:
-    """The address of a pool that is filled with `block_contents`."""
+    """The address of a pool that is filled with each block's `handshake.pattern`."""
     action = f"asking the target at {target}"
     with blaming(action):
         connection = PeerConnection.dial(
@@ -96,11 +96,6 @@ def remote_pool(end: BenchEndpoint, target: Address, shape: PoolShape) -> Iterat
         if end.transport != "cuda-ipc" and (why := obstacle(end.transport, ours, theirs)):
             raise ConfigError(f"--transport {end.transport} can't reach {target}: {why}")
         yield theirs.addresses[end.transport]
-
-
-def block_contents(block: int, size_bytes: int) -> bytes:
-    words = np.random.SFC64(block).random_raw(-(-size_bytes // 8))
-    return np.asarray(words).tobytes()[:size_bytes]
 
 
 def sweep(
@@ -120,7 +115,7 @@ def sweep(
             transport.pull(address, remote, local, TIMEOUT_S)
             took_s = time.perf_counter() - began
             for theirs, ours in zip(remote.blocks, local.batches(1), strict=True):
-                if handshake.get(pool, ours) != block_contents(theirs, piece_bytes):
+                if handshake.get(pool, ours) != handshake.pattern(theirs, piece_bytes):
                     raise PeerError(f"a piece of {piece_bytes} bytes from {address} arrived wrong")
             return took_s
 

@@ -1,0 +1,107 @@
+"""The one way to get a sequence's KV from outside the pool, whichever store holds it.
+
+    save, on lease -> queue for room -> load what our cache lacks, as the store finds it
+    -> release the lease -> run.  After any failure, the tokens are computed here instead.
+
+A copy keeps its own references, so blocks that it may still write are not reused: if it is stuck
+they are quarantined, while the sequence is computed in others.
+"""
+
+import itertools
+import math
+from dataclasses import dataclass
+from typing import Protocol
+
+from splitserve.core.kv_cache.manager import blocks_in
+from splitserve.core.scheduler.scheduler import Scheduler
+from splitserve.core.sequence import Sequence, SequenceStatus
+from splitserve.protocol.messages import Offer
+from splitserve.protocol.step import BlockTables
+
+_TOKENS_TO_TIME = 128  # a smaller copy shows the latency, and not the store's speed
+
+
+class KVStore(Protocol):
+    def save(self, sequence: Sequence, tokens: int, expires_at: float = math.inf) -> bool:
+        """Put the blocks of its first `tokens` on lease, by their hashes. False: no room."""
+
+    def lookup(self, load: "Load", now: float) -> Offer | None:
+        """Where the blocks of `load.hashes` are, as far as is known. On news, call `advance`."""
+
+    def load(self, load: "Load", copy: int, theirs: BlockTables, ours: BlockTables) -> None:
+        """Begin to copy blocks into the pool. Call `copy_done` when nothing more is written."""
+
+    def release(self, load: "Load", error: str | None, now: float) -> None:
+        """Nothing more will be loaded. End the lease, and then call `end`."""
+
+
+@dataclass(slots=True)
+class Load:
+    sequence: Sequence
+    store: KVStore
+    tokens: int
+    hashes: list[bytes]  # the last may be of a partial block
+    blocks_asked: int = 0  # of each table
+    copying_since: float | None = None
+
+
+class KVLoader:
+    def __init__(self, scheduler: Scheduler) -> None:
+        self.loads: dict[Sequence, Load] = {}
+        self.copies: dict[int, tuple[Load, list[int]]] = {}  # each with the blocks that it writes
+        self.token_s: dict[KVStore, float] = {}  # how fast each store's copies have lately been
+        self._scheduler, self._kv = scheduler, scheduler.kv
+        self._stuck: set[int] = set()
+        self._ids = itertools.count()
+
+    @property
+    def quarantined(self) -> int:
+        return self._kv.pool.count(block for copy in self._stuck for block in self.copies[copy][1])
+
+    def open(self, sequence: Sequence, store: KVStore, tokens: int) -> Load:
+        self.loads[sequence] = Load(sequence, store, tokens, self._kv.hashes(sequence, tokens))
+        return self.loads[sequence]
+
+    def advance(self, load: Load, now: float) -> None:
+        sequence, offer = load.sequence, load.store.lookup(load, now)
+        is_ready = sequence.status is SequenceStatus.RECEIVING and load.copying_since is None
+        if not (offer and is_ready):
+            return
+        start, end = max(load.blocks_asked, sequence.cached_blocks), offer.length
+        ours = [table[start:end] for table in sequence.block_tables]
+        if offer.is_complete and end != len(load.hashes):
+            load.store.release(load, f"it has {end} of {len(load.hashes)} blocks", now)
+        elif blocks := blocks_in(ours):
+            self._kv.pool.retain(blocks)
+            self.copies[copy := next(self._ids)] = load, blocks
+            load.store.load(load, copy, [table[start:end] for table in offer.block_tables], ours)
+            load.blocks_asked, load.copying_since = end, now
+        elif offer.is_complete:
+            load.store.release(load, None, now)
+
+    def end(self, load: Load, *, is_loaded: bool) -> None:
+        del self.loads[load.sequence]
+        self._scheduler.end_receiving(load.sequence, load.tokens if is_loaded else None)
+
+    def copy_stuck(self, copy: int, error: str, now: float) -> None:
+        """It has failed, but may write until its `copy_done`."""
+        self._stuck.add(copy)
+        self._go_on(self.copies[copy][0], error, now)
+
+    def copy_done(self, copy: int, error: str | None, now: float) -> None:
+        load, blocks = self.copies.pop(copy)
+        self._stuck.discard(copy)
+        self._kv.pool.release(blocks)
+        tokens = len(blocks) * self._kv.config.block_size / len(self._kv.groups)
+        if error is None and load.copying_since is not None and tokens >= _TOKENS_TO_TIME:
+            self.token_s[load.store] = (now - load.copying_since) / tokens
+        self._go_on(load, error, now)
+
+    def _go_on(self, load: Load, error: str | None, now: float) -> None:
+        if self.loads.get(load.sequence) is not load:
+            return
+        load.copying_since = None
+        if error is None:
+            self.advance(load, now)
+        else:
+            load.store.release(load, error, now)

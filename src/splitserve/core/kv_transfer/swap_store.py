@@ -1,0 +1,57 @@
+"""Swap space, as a `KVStore` for preempted sequences. Its copies go with the steps, in order."""
+
+import math
+from itertools import chain
+
+from splitserve.core.kv_cache.manager import blocks_in
+from splitserve.core.kv_transfer.leases import Lease, Leases
+from splitserve.core.kv_transfer.loader import KVLoader, Load
+from splitserve.core.scheduler.scheduler import Scheduler
+from splitserve.core.sequence import Sequence
+from splitserve.protocol.messages import Offer
+from splitserve.protocol.step import NULL_BLOCK, BlockTables
+
+
+class SwapStore:
+    def __init__(self, scheduler: Scheduler, loader: KVLoader, leases: Leases) -> None:
+        self._scheduler, self._kv = scheduler, scheduler.kv
+        self._loader, self._leases = loader, leases
+        self._copies: list[tuple[int, int]] = []  # each with the number of its step
+
+    def save(self, sequence: Sequence, tokens: int, expires_at: float = math.inf) -> bool:
+        """Blocks that are here already are shared."""
+        swap, keys = self._kv.swap, self._kv.keys(sequence, self._kv.hashes(sequence, tokens))
+        shared: list[int] = []
+        new: list[list[int]] = []  # for each group, the indices of the others
+        for group, first in enumerate(self._kv.first_blocks(tokens)):
+            found = {index: swap.find([keys[index]], group) for index in range(first, len(keys))}
+            shared += chain(*found.values())
+            new.append([index for index, block in found.items() if not block])
+        if (blocks := swap.allocate(list(map(len, new)), reusing=shared)) is None:
+            return False
+        for group, table in enumerate(sequence.block_tables):
+            for index, block in zip(new[group], blocks[group], strict=True):
+                swap.publish(block, keys[index], group)
+                self._scheduler.swap_out.append((table[index], block))
+        held = shared + blocks_in(blocks)
+        self._leases.hold(Lease(sequence, swap, expires_at, sequence.attempt, held))
+        self._loader.open(sequence, self, tokens)
+        return True
+
+    def lookup(self, load: Load, now: float) -> Offer:
+        keys = self._kv.keys(load.sequence, load.hashes)
+        tables = self._kv.find(self._kv.swap, keys, load.tokens)
+        return Offer(load.sequence.attempt, 0, tables, is_complete=True, token=None)
+
+    def load(self, load: Load, copy: int, theirs: BlockTables, ours: BlockTables) -> None:
+        pairs = zip(chain(*theirs), chain(*ours), strict=True)
+        self._scheduler.swap_in += (pair for pair in pairs if pair[1] != NULL_BLOCK)
+        self._copies.append((copy, self._scheduler.next_step))
+
+    def release(self, load: Load, error: str | None, now: float) -> None:
+        self._leases.close(load.sequence.attempt, "released", now)
+        self._loader.end(load, is_loaded=error is None)
+
+    def step_done(self, now: float) -> None:
+        while self._copies and self._copies[0][1] < self._scheduler.steps_done:
+            self._loader.copy_done(self._copies.pop(0)[0], None, now)
