@@ -11,6 +11,7 @@ from splitserve.backends.cuda.kernels import sampling
 from splitserve.backends.cuda.kernels.attention import Attention
 from splitserve.backends.cuda.kernels.kv_pages import PoolPages, copy_pages, rotate_and_store
 from splitserve.backends.cuda.sampler import DeviceSampler
+from splitserve.backends.cuda.work_list import ChunkArrays
 from splitserve.backends.reference.sampler import sample_row
 from splitserve.protocol.kv_pool import PoolShape
 from splitserve.protocol.request import Sampling
@@ -46,10 +47,10 @@ def check_attention(device, heads, dtype, length, prompt, first_block=0):
     rotate_and_store(device, qkv, kv, None, *where)
 
     attend, start = Attention(device, heads, dtype), length - 1 - prompt
-    step = attend.span_tokens
-    spans = [(p, min(step, length - 1 - p), p, 0) for p in range(start, length - 1, step)]
-    singles = ints(device, [length - 1, 1, length - 1, 0, 0, 0, 0, 0], -1, 4)  # and one of padding
-    out = attend(qkv, kv, ints(device, table.tolist()), singles, ints(device, spans, -1, 4))
+    places = np.array([start, length - 1], np.int32)
+    chunks = ChunkArrays(places, np.array([prompt, 1], np.int32), places, 0 * places)
+    work = attend.planner.on_device(device, chunks)
+    out = attend(qkv, kv, ints(device, table.tolist()), work, prefill=True)
     whole = whole.float()
     expected = plain_attention(whole[start:, :-2], whole[:, -2], whole[:, -1], start, heads)
     assert (out[start:].cpu().float() - expected.flatten(1)).abs().max() < TOLERANCE[dtype]
@@ -68,10 +69,11 @@ def test_a_sliding_window_hides_older_keys(device, window):
     check_attention(device, heads, torch.float32, length=330, prompt=150)
 
 
-def test_a_long_context_uses_every_split(device):
+@pytest.mark.parametrize(("prompt", "window"), [(2, None), (70, None), (70, 2100)])
+def test_a_long_context_is_split_many_ways(device, prompt, window):
     device.processors = 132
-    heads = attention_params(count=2, group=2, size=16, scale=1.0)
-    check_attention(device, heads, torch.float32, length=32 * 128 - 5, prompt=2)
+    heads = attention_params(count=2, group=2, size=16, scale=1.0, window=window)
+    check_attention(device, heads, torch.float32, length=32 * 128 - 5, prompt=prompt)
 
 
 def test_blocks_past_two_to_the_31_elements_are_reached(device):

@@ -1,6 +1,6 @@
 """The `triton` back end. Its calls only queue work, so the host can run a step ahead.
 
-    load the weights -> `warm_up`, to compile and to measure -> `attach` a KV pool -> steps
+    load the weights -> `self_check` -> `warm_up`, to compile and to measure -> `attach` a KV pool
 
 A step is padded up to the next of a few numbers of tokens, each of which has a CUDA graph of the
 layers. Steps that only decode have graphs of their own, with finer sizes and one kernel fewer.
@@ -14,16 +14,19 @@ import torch
 from torch import Tensor
 
 from splitserve.backends.base import ModelSetup
+from splitserve.backends.cuda import kernel_checks
 from splitserve.backends.cuda.device import Device
 from splitserve.backends.cuda.inputs import Inputs
 from splitserve.backends.cuda.kernels.tiles import parts
 from splitserve.backends.cuda.ops import DeviceCollective, TritonOps
 from splitserve.backends.cuda.sampler import DeviceSampler
+from splitserve.backends.cuda.self_check import run_self_check
 from splitserve.config.scheduler import SchedulerConfig
 from splitserve.models.weights import WeightLoader
 from splitserve.protocol.request import Sampling
 from splitserve.protocol.step import PENDING_TOKEN, Chunk, SamplerOutput, SamplingMetadata
 
+_CHECKED_BLOCKS = 13
 _DECODE_SIZES = (1, 2, 4, *range(8, 64, 8), *range(64, 256, 16), *range(256, 513, 32))
 # Beyond these, the GPU takes longer over a step than the host does to launch its kernels.
 _MIXED_SIZES = (16, 32, *range(64, 1024, 64), *range(1024, 2049, 128))
@@ -72,14 +75,26 @@ class TritonBackend:
         self._placeholders: dict[int, int] = {}  # by sequence, for the token being sampled
         self._pending: list[int] = []  # by row of logits, the step before's placeholder
 
+    def self_check(self) -> None:
+        """Raise `ConfigError` unless each kernel gives what plain torch does."""
+        setup, device = self._setup, self._device
+        self._use_scratch_pool(_CHECKED_BLOCKS)
+        checks = dict(self._ops.checks)
+        for group in range(len(setup.cache_groups)):
+            size = setup.pool_shape(1, group=group).page_bytes
+            checks[f"copy {size}"] = partial(kernel_checks.page_copy, device, size)
+        if setup.shard.samples:
+            vocab = setup.model.vocab_size
+            checks[f"sampling {vocab}"] = partial(kernel_checks.sampling, device, vocab)
+        run_self_check(device, checks, self._ops.dtype)
+
     def warm_up(self) -> int:
         """Run the largest step of each kind, on a pool of one block a group, to compile kernels.
 
         Returns the bytes that steps and graphs will need beyond what is held now.
         """
         setup = self._setup
-        pool = torch.zeros(setup.pool_shape(1).dims, dtype=torch.uint8, device=self._device.place)
-        self._set_pool(pool)
+        self._use_scratch_pool(1)
         most, tokens = setup.scheduler.max_chunks, setup.scheduler.max_num_batched_tokens
         each, extra = divmod(min(tokens, most * setup.max_model_len), most)
         steps = (
@@ -106,6 +121,7 @@ class TritonBackend:
             size: self._device.capture(partial(self._run_layers, size))
             for size in reversed(self._sizes)
         }
+        self._device.memory()  # which gives back what the runs before the captures took
 
     def forward(self, chunks: Sequence[Chunk], residual: Tensor | None = None) -> Tensor:
         counts = [len(chunk.token_ids) for chunk in chunks]
@@ -139,6 +155,10 @@ class TritonBackend:
         self._ops.step = self._inputs.on_device(size.tokens)
         self._ops.has_prefill = size.has_prefill
         self._layers()
+
+    def _use_scratch_pool(self, blocks: int) -> None:
+        dims = self._setup.pool_shape(blocks).dims
+        self._set_pool(torch.zeros(dims, dtype=torch.uint8, device=self._device.place))
 
     def _set_pool(self, pool: Tensor) -> None:
         self._ops.kv = pool.view(self._ops.dtype)

@@ -8,6 +8,7 @@ The lists are read from device memory, so one CUDA graph serves any lengths. Eac
 that holds its length.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
 
@@ -15,6 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
+from splitserve.backends.cuda.device import Device, upload
 from splitserve.backends.cuda.kernels.tiles import parts
 
 Ints = NDArray[np.int32]
@@ -35,6 +37,13 @@ class ChunkArrays(NamedTuple):
     tokens: Ints
     starts: Ints  # the position of its first token
     tables: Ints  # where its sequence's blocks begin
+
+    @classmethod
+    def of(cls, tokens: Sequence[int], starts: Sequence[int], block_size: int) -> "ChunkArrays":
+        """For chunks whose rows, and whose block tables, follow one another."""
+        counts, positions = np.array(tokens, np.int32), np.array(starts, np.int32)
+        blocks = -(-(positions + counts) // block_size)
+        return cls(counts.cumsum() - counts, counts, positions, blocks.cumsum() - blocks)
 
 
 class WorkLists(NamedTuple, Generic[Array]):
@@ -76,6 +85,12 @@ class WorkPlanner:
             (1 + self.prefill.max_items(tokens, chunks), ITEM_FIELDS),
             (1 + tokens, MERGE_FIELDS),
         ]
+
+    def on_device(self, device: Device, chunks: ChunkArrays) -> WorkLists[Tensor]:
+        """For attention by itself, outside a step."""
+        shapes = self.shapes(int(chunks.tokens.sum()), len(chunks.tokens))
+        self.write(lists := WorkLists(*(np.zeros(shape, np.int32) for shape in shapes)), chunks)
+        return WorkLists(*(upload(device, each) for each in lists))
 
     def write(self, lists: WorkLists[Ints], chunks: ChunkArrays) -> None:
         is_short = chunks.tokens <= self.decode.span_tokens

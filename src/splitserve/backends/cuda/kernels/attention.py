@@ -15,6 +15,7 @@ import triton.language as tl
 from torch import Tensor
 
 from splitserve.backends.cuda.device import Device
+from splitserve.backends.cuda.kernels.attention_hopper import _attend_on_hopper
 from splitserve.backends.cuda.kernels.dependent_launch import (
     start_next_kernel,
     wait_for_last_kernel,
@@ -195,6 +196,7 @@ class AttentionTiling:
     programs_per_processor: int
     fewest_keys: int
     registers: int | None = None  # a limit for each thread, so that more programs fit at once
+    on_hopper: bool = False
 
 
 def attention_tilings(
@@ -296,8 +298,13 @@ class Attention:
         programs: int,
     ) -> None:
         params = self._params
+        kernel, constants = _attend_on_hopper, {}
+        if not tiling.on_hopper:
+            # The interpreter would multiply bfloat16's bit patterns as integers.
+            widen = self._device.interpreted and kv.dtype == torch.bfloat16
+            kernel, constants = _attend, {"COLUMNS": _tile_size(self._head_dim), "WIDEN": widen}
         self._device.launch(
-            _attend,
+            kernel,
             (self._kv_heads, programs),
             *(*results, qkv, kv, items, tables),
             SCALE=params.scale * math.log2(math.e),
@@ -311,9 +318,7 @@ class Attention:
             HEAD_DIM=self._head_dim,
             ROWS=tiling.rows,
             KEYS=tiling.keys,
-            COLUMNS=_tile_size(self._head_dim),
-            # The interpreter would multiply bfloat16's bit patterns as integers.
-            WIDEN=self._device.interpreted and kv.dtype == torch.bfloat16,
+            **constants,
             OVERLAP=self._device.overlaps_kernels,
             num_warps=tiling.warps,
             num_stages=tiling.stages,

@@ -77,6 +77,9 @@ class DenseTiling:
     early: bool = True
 
 
+DENSE_COUNTS = (1, 16, 17)  # matmuls of these many tokens take each kernel, and cuBLAS
+
+
 def dense_tiling(device: Device, weight: Tensor, count: int) -> DenseTiling | None:
     """None where cuBLAS is as fast."""
     if not device.overlaps_kernels or weight.itemsize != 2 or not 0 < count <= 16:
