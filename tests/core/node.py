@@ -6,6 +6,7 @@ it found. So a stale, missing, misplaced or overwritten slot shows as a wrong to
 """
 
 from dataclasses import dataclass
+from functools import reduce
 
 from splitserve.config.cache import CacheConfig
 from splitserve.config.network import Address
@@ -28,6 +29,7 @@ from splitserve.protocol.step import (
     StepPlan,
     VerifyPeer,
 )
+from splitserve.worker.sampling.histories import Histories
 
 VOCAB = 1000
 POISON = VOCAB  # a prompt with this token crashes whoever computes it
@@ -120,6 +122,7 @@ class Node:
         self.kv = [[None] * limits.block_size for _ in range(kv.pool.size)]
         self.swap = {}
         self.last_sampled = {}
+        self.histories = Histories()
         self.tokenizers, self.grammars = set(), {}
         self.copies = 0
         self.threads_used = []
@@ -196,13 +199,16 @@ class Node:
         for source, target in plan.copies:
             self.kv[target] = self.kv[source].copy()
             self.copies += 1
+        self.histories.release(plan.released)
+        assert len(self.histories) <= self.limits.max_num_seqs
         sampled = [output for chunk in plan.chunks for output in self.compute(chunk)]
         self.steps_in_flight -= 1
         self.handle(self.core.step_done, sampled)
 
     def compute(self, chunk):
         size, first_row = self.limits.block_size, len(chunk.token_ids) - len(chunk.samples)
-        slot, outputs = self.read_context(chunk), []
+        slot, outputs, samples = self.read_context(chunk), [], chunk.samples.copy()
+        self.histories.complete([chunk.sequence] * len(samples), samples)
         for row, token_id in enumerate(chunk.token_ids):
             if token_id == PENDING_TOKEN:
                 token_id = self.last_sampled[chunk.sequence]
@@ -211,7 +217,7 @@ class Node:
                 assert table[position // size] != NULL_BLOCK
                 self.kv[table[position // size]][position % size] = (group, before, slot)
             if row >= first_row:
-                draw = chunk.samples[row - first_row]
+                draw = samples[row - first_row]
                 outputs.append(self.draw(chunk.sequence, draw, slot, position + 1))
         return outputs
 
@@ -235,6 +241,9 @@ class Node:
     def draw(self, sequence, draw, slot, length):
         assert draw.position == length
         assert len(draw.history) == length * draw.sampling.needs_history
+        if draw.history:
+            known = [self.last_sampled[sequence] if t == PENDING_TOKEN else t for t in draw.history]
+            slot = slot if reduce(chain, known, 0) == slot else -1  # which gives a wrong token
         taken = None
         if draw.output is not None:
             if (taken := self.grammars.get(sequence)) is None:

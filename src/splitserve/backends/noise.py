@@ -4,15 +4,19 @@ No generator state exists, so none has to cross a hand-off or survive a crash. K
 `gumbel` in their own language; this is the definition that they are tested against.
 """
 
+from typing import Any, TypeVar
+
 import numpy as np
 from numpy.typing import NDArray
 
 _MASK_64 = (1 << 64) - 1
 
+_Bits = TypeVar("_Bits", int, NDArray[Any])  # an array is of uint64
 
-def noise_key(seed: int, position: int) -> int:
-    """64 well-mixed bits for one row of logits."""
-    return _mix_64((_mix_64(seed) + position) & _MASK_64)
+
+def noise_key(seed: _Bits, position: _Bits) -> _Bits:
+    """64 well-mixed bits for each row of logits."""
+    return _mix_64(_mix_64(seed) + position)
 
 
 def gumbel(key: int, vocab_size: int) -> NDArray[np.float32]:
@@ -25,12 +29,13 @@ def gumbel(key: int, vocab_size: int) -> NDArray[np.float32]:
     return noise
 
 
-def _mix_64(x: int) -> int:
+def _mix_64(x: _Bits) -> _Bits:
     """SplitMix64's output function."""
     x = (x + 0x9E3779B97F4A7C15) & _MASK_64
     x = ((x ^ (x >> 30)) * 0xBF58476D1CE4E5B9) & _MASK_64
     x = ((x ^ (x >> 27)) * 0x94D049BB133111EB) & _MASK_64
-    return x ^ (x >> 31)
+    x ^= x >> 31
+    return x
 
 
 def _mix_32(x: NDArray[np.uint32]) -> NDArray[np.uint32]:

@@ -52,6 +52,7 @@ class Sequence:
     scheduled: int = 0  # computed, or in a step in flight
     tokens_in_flight: int = 0  # that those steps will sample
     last_step: int = -1
+    history_sent: int = 0  # tokens that the rank keeps for its penalties
     cached_tokens: int | None = None  # None until it is first admitted
     prompt_logprobs: list[TokenLogprobs] = field(default_factory=list)
 
@@ -156,11 +157,15 @@ class Sequence:
     def _next_token_row(self, pending: list[int]) -> SamplingMetadata:
         request, prompt_length = self.request, len(self.request.prompt)
         is_too_soon = self.scheduled - prompt_length < request.min_tokens
+        history = []
+        if request.sampling.needs_history:
+            history = self.tokens[self.history_sent :] + pending
+            self.history_sent = len(self.tokens)
         return SamplingMetadata(  # by position, which is quicker
             request.sampling,
             self.scheduled,
             prompt_length,
-            self.tokens + pending if request.sampling.needs_history else [],
+            history,
             request.stop_token_ids if is_too_soon else (),
             request.logprobs,
             None,

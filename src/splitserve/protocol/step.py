@@ -22,12 +22,17 @@ class SamplingMetadata(msgspec.Struct, frozen=True, array_like=True, omit_defaul
     sampling: Sampling
     position: int  # of the new token, counted from the start of the prompt
     prompt_length: int
-    history: list[int]  # prompt and output so far; empty unless `sampling.needs_history`
+    # Prompt and output so far; empty unless `sampling.needs_history`. A back end gets all of it,
+    # and a `StepPlan` carries only the end, from the first position that the rank lacks.
+    history: list[int]
     banned: tuple[int, ...] = ()
     logprobs: int | None = None  # give the token's, and those of this many of the likeliest
     given: int | None = None  # a token of the prompt, which needs only its log-probability
     output: list[int] | None = None  # so far; only for a sequence that has a grammar
     allowed: bytes | None = None  # from the grammar: a bit a token, the lowest bit first
+    # From the rank, so that a back end can keep counts. All but the last token of the first row
+    # that has an id in a step begin every later history with that id.
+    history_id: int | None = None
 
 
 class SamplerOutput(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True, gc=False):
@@ -63,6 +68,7 @@ class StepPlan(msgspec.Struct, frozen=True, tag=True, array_like=True):
     chunks: list[Chunk]
     copies: list[tuple[int, int]] = []  # (from block, to block), within the pool
     threads: int = 0  # for each rank, with any that are lent to it; 0: its own
+    released: list[int] = []  # sequences whose histories are forgotten before this step
 
 
 class BlockCopies(NamedTuple):

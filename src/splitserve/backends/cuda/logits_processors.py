@@ -16,7 +16,7 @@ _ROWS_AT_ONCE = 32  # bounds the working memory
 def apply_bias_and_masks(
     device: Device, logits: Tensor, samples: Sequence[SamplingMetadata]
 ) -> None:
-    """Logit bias, banned tokens and grammar masks. Penalties are in `kernels/sampling.py`."""
+    """Logit bias, banned tokens and grammar masks. Penalties are in `token_counts.py`."""
     vocab = logits.shape[1]
     biases = [(r, *pair) for r, each in enumerate(samples) for pair in each.sampling.logit_bias]
     if biases:

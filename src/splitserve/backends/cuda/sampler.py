@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 
 import numpy as np
 import torch
@@ -11,17 +12,22 @@ from torch import Tensor
 from splitserve.backends.cuda.device import Device, upload
 from splitserve.backends.cuda.kernels import sampling
 from splitserve.backends.cuda.logits_processors import DeviceLogprobs, apply_bias_and_masks
+from splitserve.backends.cuda.token_counts import TokenCounts
 from splitserve.backends.noise import noise_key
-from splitserve.protocol.step import PENDING_TOKEN, SamplerOutput, SamplingMetadata
+from splitserve.protocol.request import Sampling
+from splitserve.protocol.step import SamplerOutput, SamplingMetadata
 
 # Well inside float32's normal range, so that a parameter becomes neither zero nor infinite.
 _TINY, _HUGE = 1e-37, 1e37
 
 
 class DeviceSampler:
-    def __init__(self, device: Device, max_rows: int) -> None:
+    def __init__(self, device: Device, max_rows: int, vocab_size: int) -> None:
+        """On a rank that only reads `sampled`, a `vocab_size` of 0 saves the memory."""
         self._device = device
         self.sampled = torch.zeros(max_rows, dtype=torch.int32, device=device.place)
+        self._counts = TokenCounts(device, max_rows, vocab_size)
+        self._workspace = sampling.new_workspace(device, max_rows, vocab_size)
 
     def __call__(
         self, logits: Tensor, samples: Sequence[SamplingMetadata], pending: Sequence[int]
@@ -31,11 +37,9 @@ class DeviceSampler:
         has_logprobs = any(each.logprobs is not None for each in samples)
         logprobs = DeviceLogprobs(device, logits, samples) if has_logprobs else None
         apply_bias_and_masks(device, logits, samples)
-        if any(each.sampling.needs_history for each in samples):
-            penalties, seen = (upload(device, each) for each in _penalties(samples, pending))
-            sampling.apply_penalties(device, logits, penalties, seen, self.sampled)
         params = upload(device, _sampling_params(samples, logits.shape[1]))
-        sampling.sample(device, self.sampled, logits, params)
+        self._counts.penalise(logits, samples, pending, params, self.sampled)
+        sampling.sample(device, self.sampled, self._workspace, logits, params)
         tokens = device.pinned(len(samples), torch.int32)
         tokens.copy_(self.sampled[: len(samples)], non_blocking=True)
         if logprobs:
@@ -55,40 +59,22 @@ class DeviceSampler:
 
 
 def _sampling_params(samples: Sequence[SamplingMetadata], vocab_size: int) -> NDArray[np.int32]:
-    records = []
-    for each in samples:
-        params = each.sampling
-        if params.temperature == 0:
-            records.append((0.0, 1.0, 0, (0, 0), math.inf))
-            continue
-        key = noise_key(params.seed, each.position)
-        top_k = params.top_k if params.top_k < vocab_size else 0
-        scale = _bounded(1 / params.temperature)
-        min_p_gap = -math.log(params.min_p) / scale if params.min_p else math.inf
-        halves = (key & 0xFFFFFFFF, key >> 32)
-        records.append((scale, _bounded(params.top_p), top_k, halves, min_p_gap))
-    return np.array(records, sampling.SAMPLING_PARAMS).view(np.int32).reshape(len(records), -1)
+    packed = bytearray().join(map(_packed, [each.sampling for each in samples]))
+    records = np.frombuffer(packed, sampling.SAMPLING_PARAMS)
+    positions = np.array([each.position for each in samples], np.uint64)
+    records["key"] = noise_key(records["key"], positions)
+    records["top_k"] *= records["top_k"] < vocab_size
+    return records.view(np.int32)
 
 
-def _penalties(
-    samples: Sequence[SamplingMetadata], pending: Sequence[int]
-) -> tuple[NDArray[np.int32], NDArray[np.int32]]:
-    records, pairs, end = [], [], 0
-    for row, each in enumerate(samples):
-        params = each.sampling
-        if not params.needs_history:
-            continue
-        history, last = np.array(each.history, np.int32), 0
-        if each.history[-1:] == [PENDING_TOKEN]:
-            history, last = history[:-1], pending[row]
-        tokens, which = np.unique(history, return_inverse=True)
-        times = np.bincount(which[each.prompt_length :], minlength=len(tokens))
-        pairs.append(np.stack([tokens, times], axis=1))
-        begin, end = end, end + len(tokens)
-        costs = params.presence_penalty, params.frequency_penalty
-        records.append((row, (begin, end), last, _bounded(params.repetition_penalty), *costs))
-    penalties = np.array(records, sampling.PENALTY).view(np.int32).reshape(len(records), -1)
-    return penalties, np.concatenate(pairs, dtype=np.int32)
+@lru_cache(maxsize=4096)
+def _packed(params: Sampling) -> bytes:
+    """A `SAMPLING_PARAMS` record, with the seed for its key."""
+    scale = _bounded(1 / params.temperature) if params.temperature else 0.0
+    gap = -math.log(params.min_p) / scale if params.min_p and scale else math.inf
+    limits = _bounded(params.top_p), min(params.top_k, 2**31 - 1), gap if gap < _HUGE else math.inf
+    costs = _bounded(params.repetition_penalty), params.presence_penalty, params.frequency_penalty
+    return np.array((scale, *limits, params.seed, *costs), sampling.SAMPLING_PARAMS).tobytes()
 
 
 def _bounded(value: float) -> float:

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from splitserve.backends.base import ArrayT, Backend
 from splitserve.protocol.step import PENDING_TOKEN, Chunk, SamplerOutput, SamplingMetadata
 from splitserve.worker.sampling.grammars import Grammars
+from splitserve.worker.sampling.histories import Histories
 
 
 class StepOutputs:
@@ -37,6 +38,7 @@ NO_OUTPUTS = StepOutputs([], (), {})
 class Sampler:
     def __init__(self) -> None:
         self.grammars = Grammars()
+        self.histories = Histories()
         self._last = NO_OUTPUTS
 
     def sample(
@@ -46,6 +48,7 @@ class Sampler:
         if not sequences:
             return NO_OUTPUTS
         samples = [each for chunk in chunks for each in chunk.samples]
+        self.histories.complete(sequences, samples)
         failures = {}
         for row, metadata in enumerate(samples):
             if metadata.output is not None:
