@@ -46,6 +46,8 @@ class Worker(Generic[ArrayT]):
         if plan.threads:
             cast(_Threaded, self.backend).threads = plan.threads
         self.kv.memory.swap(plan)
+        if self.shard.samples:
+            self.sampler.histories.release(plan.released)
         outputs = self._compute(plan) if plan.chunks else NO_OUTPUTS
         wait = self.kv.memory.fence()
 

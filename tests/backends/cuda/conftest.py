@@ -8,6 +8,7 @@ from tests.support.devices import DEVICES, make_device
 # These import Triton, which `make test` does not install.
 if importlib.util.find_spec("triton") is None:
     collect_ignore = ["test_kernels.py", "test_memory.py", "test_matmul.py", "test_steps.py"]
+    collect_ignore += ["test_sampling.py"]
 
 
 @pytest.fixture(params=DEVICES)

@@ -12,7 +12,7 @@ from tests.backends.cuda.shapes import DTYPES, SHARED_BYTES
 pytestmark = [pytest.mark.heavy, pytest.mark.timeout(900)]
 
 EVERY_DTYPE = {"_embed", "_add_and_norm", "_rotate_and_store", "_attend", "_merge", "_activate"}
-ANY_DTYPE = {"_apply_penalties", "_sample", "_copy_pages"}
+ANY_DTYPE = {"_count_tokens", "_apply_penalties", "_summarise", "_sample", "_copy_pages"}
 PACKED = {"_multiply", "_add_splits", "_widen", "_reorder"}
 
 

@@ -3,18 +3,10 @@
 import numpy as np
 import pytest
 import torch
-import triton
-import triton.language as tl
 
-from splitserve.backends import noise
-from splitserve.backends.cuda.kernels import sampling
 from splitserve.backends.cuda.kernels.attention import Attention
 from splitserve.backends.cuda.kernels.kv_pages import PoolPages, copy_pages, rotate_and_store
-from splitserve.backends.cuda.sampler import DeviceSampler
-from splitserve.backends.reference.sampler import sample_row
 from splitserve.protocol.kv_pool import PoolShape
-from splitserve.protocol.request import Sampling
-from splitserve.protocol.step import PENDING_TOKEN, SamplingMetadata
 from tests.backends.cuda.shapes import attention_params
 from tests.support.devices import to_device
 
@@ -89,41 +81,3 @@ def test_pages_past_two_to_the_31_words_are_copied(device):
     assert not torch.equal(pool[-1], pool[-2])
     copy_pages(device, source, target, PoolShape(1, 2, 2, 16384), bus=False)
     assert torch.equal(pool[-1], pool[-2])
-
-
-@triton.jit
-def _noise(out, key, SIZE: tl.constexpr):
-    token = tl.program_id(0) * SIZE + tl.arange(0, SIZE)
-    low = tl.load(key).to(tl.uint32, bitcast=True)
-    high = tl.load(key + 1).to(tl.uint32, bitcast=True)
-    tl.store(out + token, sampling.gumbel(token, low, high))
-
-
-def test_the_noise_is_the_defined_noise_at_both_ends_of_its_range(device):
-    key, out = noise.noise_key(2**64 - 1, 77), torch.empty(1 << 17, device=device.place)
-    halves = to_device(device, np.array([key], np.uint64).view(np.int32))
-    device.launch(_noise, (32,), out, halves, SIZE=4096)
-    assert np.abs(out.cpu().numpy() - noise.gumbel(key, len(out))).max() < 1e-5
-
-
-def test_a_vocabulary_of_many_tiles_is_sampled_as_defined(device):
-    logits = np.random.default_rng(0).normal(0, 2, (6, 20_011)).astype(np.float32)
-    limits = [{}, {"top_p": 0.3}, {"top_k": 50}, {"top_k": 4000, "top_p": 0.6}]
-    params = [Sampling(temperature=1.1, seed=9, **each) for each in limits]
-    params += [Sampling(), Sampling(repetition_penalty=3.0, frequency_penalty=1.0)]
-    history = np.argsort(logits[-1])[-3000:].tolist()
-    samples = [SamplingMetadata(each, 5, 2000, history * each.needs_history) for each in params]
-    tokens = DeviceSampler(device, 6)(to_device(device, logits), samples, [0] * 6)
-    assert list(tokens) == list(map(sample_row, logits, samples))
-
-
-@pytest.mark.parametrize("known", [[1, 2], [1, 7], [7, 2], [7, 7]], ids=str)
-def test_a_pending_token_is_penalised_as_if_it_were_known(device, known):
-    params = Sampling(repetition_penalty=2.0, presence_penalty=0.5, frequency_penalty=0.25)
-    sampler, rows = DeviceSampler(device, 2), []
-    for last in (7, PENDING_TOKEN):
-        sampler.sampled[1] = 7
-        rows.append(torch.full((1, 10), 8.0, device=device.place))
-        sampler(rows[-1], [SamplingMetadata(params, 3, 1, [*known, last])], [-2])
-    assert rows[0][0, 7] == 8 / 2 - 0.5 - 0.25 * (1 + (known[1] == 7))
-    assert torch.equal(*rows)

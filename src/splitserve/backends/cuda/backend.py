@@ -45,7 +45,8 @@ class TritonBackend:
         enforce_eager: bool = False,
     ) -> None:
         self._setup, self._device, self._group = setup, device, group
-        self._sampler = DeviceSampler(device, setup.scheduler.max_logit_rows)
+        vocab_size = setup.model.vocab_size if setup.shard.samples else 0
+        self._sampler = DeviceSampler(device, setup.scheduler.max_logit_rows, vocab_size)
         self._ops = TritonOps(setup, device, group, self._sampler.sampled)
         self._model = self._ops.compile(load_weights())
         self._inputs = Inputs(device, setup, self._ops.span_tokens)

@@ -65,6 +65,7 @@ class Scheduler:
         self.to_revoke: list[Sequence] = []  # of those, the ones that must give way
         self._is_short_of_room = False
         self._admitted: list[Sequence] = []
+        self._released: list[int] = []  # for the next plan
         self._in_flight: deque[_Step] = deque()
         self.steps_done = 0
 
@@ -146,6 +147,8 @@ class Scheduler:
         self._schedule_streams(decoding[:share], step)
         self._schedule_queue(step)
         if step.plan.chunks or step.plan.swap_out:
+            plan.released.extend(self._released)
+            self._released.clear()
             return step.plan
         self._in_flight.pop()
         return None
@@ -387,6 +390,9 @@ class Scheduler:
             self.receiving.remove(sequence)
         elif sequence.status is SequenceStatus.RUNNING:
             self.running.remove(sequence)
+        if sequence.history_sent:
+            sequence.history_sent = 0
+            self._released.append(sequence.id)
         blocks = self.kv.take_blocks(sequence)
         if sequence.last_step >= self.steps_done:
             self._in_flight[sequence.last_step - self.steps_done].releases += blocks
