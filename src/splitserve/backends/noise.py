@@ -16,7 +16,8 @@ _Bits = TypeVar("_Bits", int, NDArray[Any])  # an array is of uint64
 
 def noise_key(seed: _Bits, position: _Bits) -> _Bits:
     """64 well-mixed bits for each row of logits."""
-    return _mix_64(_mix_64(seed) + position)
+    key: _Bits = _mix_64((_mix_64(seed) + position) & _MASK_64)
+    return key
 
 
 def gumbel(key: int, vocab_size: int) -> NDArray[np.float32]:
@@ -34,8 +35,8 @@ def _mix_64(x: _Bits) -> _Bits:
     x = (x + 0x9E3779B97F4A7C15) & _MASK_64
     x = ((x ^ (x >> 30)) * 0xBF58476D1CE4E5B9) & _MASK_64
     x = ((x ^ (x >> 27)) * 0x94D049BB133111EB) & _MASK_64
-    x ^= x >> 31
-    return x
+    mixed: _Bits = x ^ (x >> 31)
+    return mixed
 
 
 def _mix_32(x: NDArray[np.uint32]) -> NDArray[np.uint32]:

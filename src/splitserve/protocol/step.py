@@ -1,7 +1,5 @@
 """The work that an instance's core gives to its ranks, and what a step gives back."""
 
-from typing import NamedTuple
-
 import msgspec
 
 from splitserve.protocol.instance_info import InstanceInfo
@@ -71,19 +69,13 @@ class StepPlan(msgspec.Struct, frozen=True, tag=True, array_like=True):
     released: list[int] = []  # sequences whose histories are forgotten before this step
 
 
-class BlockCopies(NamedTuple):
-    """Blocks of one cache group, in two pools."""
-
-    source: list[int]
-    target: list[int]
-
-
 class PullKV(msgspec.Struct, frozen=True, tag=True, array_like=True):
-    """Copy blocks from another instance."""
+    """Copy blocks from another instance. Both tables begin at the same position."""
 
     id: int
     source: InstanceInfo
-    groups: list[BlockCopies]
+    theirs: BlockTables
+    ours: BlockTables  # `NULL_BLOCK` where nothing is wanted
 
 
 class VerifyPeer(msgspec.Struct, frozen=True, tag=True, array_like=True):

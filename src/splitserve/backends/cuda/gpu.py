@@ -1,9 +1,11 @@
 """`Device` on an NVIDIA GPU. With `driver.py`, this is the code that only a GPU can run."""
 
 import contextlib
+import gc
 import os
 from collections.abc import Callable, Iterator
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch import Tensor
@@ -43,6 +45,18 @@ class _CudaStream(DeviceStream):
         return wait
 
 
+@contextlib.contextmanager
+def _no_garbage_collection() -> Iterator[None]:
+    """Collecting an old graph destroys it, and CUDA then fails any capture that is under way."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 class Gpu(Device):
     """`index` counts within `CUDA_VISIBLE_DEVICES`. Make it on the thread that will run steps."""
 
@@ -64,6 +78,7 @@ class Gpu(Device):
         self.processors = properties.multi_processor_count
         self.shared_bytes = properties.shared_memory_per_block_optin
         self.interpreted = False
+        self.overlaps_kernels = properties.major >= 9
         self.reach = GpuReach(
             id=str(properties.uuid),
             ipc_namespace=os.stat("/proc/self/ns/ipc").st_ino,
@@ -73,11 +88,15 @@ class Gpu(Device):
                 if other != index and not torch.cuda.can_device_access_peer(index, other)
             ),
         )
-        self._graph_memory = torch.cuda.graph_pool_handle()
+        self._graphs: WeakSet[torch.cuda.CUDAGraph] = WeakSet()
+        self._capturing = _CudaStream(torch.cuda.Stream(self.place))  # type: ignore[no-untyped-call]
         self._driver = Driver()
+        self.versions = f"{properties.name} (driver {self._driver.version()})"
+        self.versions += f" with torch {torch.__version__}"
 
     def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
-        kernel[grid](*arguments, **constants, enable_fp_fusion=True)
+        overlap = constants.get("OVERLAP", False)
+        kernel[grid](*arguments, **constants, enable_fp_fusion=True, launch_pdl=overlap)
 
     def stream(self) -> DeviceStream:
         # Copies are short and somebody waits for each, so they go ahead of a long prefill.
@@ -87,11 +106,20 @@ class Gpu(Device):
         return torch.empty(size, dtype=dtype, pin_memory=True)
 
     def capture(self, run: Callable[[], None]) -> Callable[[], None]:
-        run()  # nothing may be compiled, and no library may set itself up, during a capture
-        graph = torch.cuda.CUDAGraph()
-        # NCCL's watchdog thread makes CUDA calls, which in the default mode would spoil this.
-        with torch.cuda.graph(graph, pool=self._graph_memory, capture_error_mode="thread_local"):
-            run()
+        # Graphs never run at once, so they share their memory. torch frees it with the last one.
+        graph, other = torch.cuda.CUDAGraph(), next(iter(self._graphs), None)
+        self._capturing.follow(self.compute)
+        # Not `torch.cuda.graph`, which waits for the GPU and empties the allocator each time.
+        with self._capturing.current(), _no_garbage_collection():
+            run()  # nothing may be compiled, and no library may set itself up, during a capture
+            # NCCL's watchdog thread makes CUDA calls, which in the default mode would spoil this.
+            graph.capture_begin(other and other.pool(), capture_error_mode="thread_local")
+            try:
+                run()
+            finally:
+                graph.capture_end()
+        self.compute.follow(self._capturing)
+        self._graphs.add(graph)
         return graph.replay
 
     def memory(self) -> Memory:

@@ -13,6 +13,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from splitserve.backends.cuda.host_arrays import copy_source
 from splitserve.backends.cuda.kernels.tiles import parts
 from splitserve.models.weights import GroupQuantized
 
@@ -28,7 +29,7 @@ _CODES_AT_ONCE = 1 << 25
 class DeviceMatrix:
     bits: int
     inputs: int  # before padding
-    codes: Tensor  # uint8 [slices, outputs, unit]
+    codes: Tensor  # uint8 [slices, outputs, unit], each unit in the order of `_interleaved`
     # int32 [groups, outputs]: a float32 scale with the zero point in place of its last nine bits.
     # Those are clear in any scale that was stored in 16 bits.
     words: Tensor
@@ -44,6 +45,23 @@ class DeviceMatrix:
     @property
     def unit(self) -> int:
         return self.codes.shape[2]
+
+    def floats(self, outputs: slice) -> Tensor:
+        """Those rows of the matrix that it stands for, in plain torch."""
+        codes = self.codes[:, outputs]
+        parts = [codes & 15, codes >> 4] if self.bits == 4 else [codes]
+        units = torch.stack(parts, dim=1).flatten(0, 1)
+        groups = self.unit_groups
+        if groups is None:
+            groups = torch.arange(len(units), device=codes.device) // self.group_units
+        words = self.words[:, outputs]
+        scales = (words & ~ZERO_MASK).view(torch.float32)
+        scales = scales if self.scales is None else self.scales[:, outputs]
+        values = (units - (words & ZERO_MASK)[groups, :, None]) * scales[groups, :, None]
+        by_place = values.transpose(0, 1).flatten(1)
+        if self.order is None:
+            return by_place[:, : self.inputs]
+        return by_place[:, self.order.argsort()[-self.inputs :]]
 
 
 def pack(matrices: Sequence[GroupQuantized], place: torch.device) -> DeviceMatrix:
@@ -69,7 +87,7 @@ def pack(matrices: Sequence[GroupQuantized], place: torch.device) -> DeviceMatri
     return DeviceMatrix(
         bits=bits,
         inputs=len(groups),
-        codes=_packed_codes(matrices, to_device(order.clip(0)), unit),
+        codes=_packed_codes(matrices, to_device(_interleaved(order.clip(0), unit)), unit),
         words=to_device(scale_bits & ~ZERO_MASK | zeros),
         scales=to_device(scales) if (scale_bits & ZERO_MASK).any() else None,
         order=None if is_in_order else to_device(order),
@@ -86,6 +104,14 @@ def _widest_unit(counts: NDArray[np.intp]) -> int:
     return next(unit for unit in _UNITS if padded[unit] <= allowed)
 
 
+def _interleaved(order: NDArray[np.int32], unit: int) -> NDArray[np.int32]:
+    """Four threads share a row of a matrix unit's operand, and take two inputs each in turn.
+
+    So each gets a quarter of a unit's bytes in one load, with a pair in bytes 0 and 2, or 1 and 3.
+    """
+    return order.reshape(-1, unit // 16, 2, 4, 2).transpose(0, 3, 1, 4, 2).ravel()
+
+
 def _packed_codes(matrices: Sequence[GroupQuantized], order: Tensor, unit: int) -> Tensor:
     """A few rows at a time, so that the device never holds much unpacked."""
     per_byte = 8 // matrices[0].bits
@@ -94,7 +120,7 @@ def _packed_codes(matrices: Sequence[GroupQuantized], order: Tensor, unit: int) 
     done, count = 0, parts(_CODES_AT_ONCE, len(order))
     for matrix in matrices:
         for first in range(0, len(matrix.codes), count):
-            rows = torch.from_numpy(np.array(matrix.codes[first : first + count], order="C"))
+            rows = copy_source(matrix.codes[first : first + count], order.device)
             codes = rows.to(order.device).index_select(1, order).view(-1, slices, per_byte, unit)
             joined = codes[:, :, 0] | (codes[:, :, 1] << 4) if per_byte == 2 else codes[:, :, 0]
             packed[:, done : done + len(rows)] = joined.transpose(0, 1)
