@@ -113,7 +113,7 @@ class Gpu(Device):
         with self._capturing.current(), _no_garbage_collection():
             run()  # nothing may be compiled, and no library may set itself up, during a capture
             # NCCL's watchdog thread makes CUDA calls, which in the default mode would spoil this.
-            graph.capture_begin(other and other.pool(), capture_error_mode="thread_local")
+            graph.capture_begin(other.pool() if other else None, capture_error_mode="thread_local")
             try:
                 run()
             finally:

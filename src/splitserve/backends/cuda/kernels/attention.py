@@ -8,6 +8,7 @@ small tile and is bound by bytes, and prefill has a large one and is bound by ar
 import math
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 import triton
@@ -206,7 +207,7 @@ def attention_tilings(
     columns = _tile_size(params.cache.head_dim)
     row_bytes, fewest_rows = columns * dtype.itemsize, _tile_size(params.group_size)
 
-    def fitted(rows: int, most_keys: int) -> dict[str, int]:
+    def fitted(rows: int, most_keys: int) -> dict[str, Any]:
         """As many keys at a time, and as many loads ahead, as shared memory holds."""
         warps = 8 if rows * row_bytes >= 16384 else 4
         for keys, stages in ((most_keys, 3), (most_keys, 2), (most_keys // 2, 2)):
