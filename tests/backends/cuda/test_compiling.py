@@ -46,6 +46,11 @@ def kernels_in_the_source():
     return {function.name for function in functions} - called
 
 
+def assert_none(kernels):
+    lines = list(map(str, kernels))
+    assert not lines, "\n".join(lines)
+
+
 def test_every_kernel_is_among_those_checked(kernels, build):
     missing = kernels_in_the_source() - {each["kernel"] for each in kernels}
     assert {"_multiply", "_copy_pages"} <= kernels_in_the_source() - missing
@@ -54,29 +59,29 @@ def test_every_kernel_is_among_those_checked(kernels, build):
 
 
 def test_every_kernel_fits_in_shared_memory(kernels, build):
-    assert [each for each in kernels if each["shared_bytes"] > SHARED_BYTES[build[1]]] == []
+    assert_none(each for each in kernels if each["shared_bytes"] > SHARED_BYTES[build[1]])
 
 
 def test_nothing_is_left_to_compile_once_an_instance_serves(kernels):
-    assert [each for each in kernels if each["serving"]] == []
+    assert_none(each for each in kernels if each["serving"])
 
 
 def test_no_kernel_spills_registers(kernels):
-    assert [each for each in kernels if each["spilled_bytes"]] == []
+    assert_none(each for each in kernels if each["spilled_bytes"])
 
 
 def test_no_wgmma_is_serialised(kernels):
-    assert [each for each in kernels if each["serialised"]] == []
+    assert_none(each for each in kernels if each["serialised"])
 
 
 def test_no_register_is_written_while_a_wgmma_reads_it(kernels):
-    assert [each for each in kernels if each["hazards"]] == []
+    assert_none(each for each in kernels if each["hazards"])
 
 
 def test_matrices_are_loaded_while_those_before_them_are_multiplied(kernels):
     multiplying = [each for each in kernels if each["multiplies"]]
     assert multiplying
-    assert [each for each in multiplying if min(each["buffer_depths"], default=0) < 2] == []
+    assert_none(each for each in multiplying if min(each["buffer_depths"], default=0) < 2)
 
 
 def test_matmuls_use_matrix_units_except_where_they_would_round_float32(kernels):
@@ -87,4 +92,4 @@ def test_matmuls_use_matrix_units_except_where_they_would_round_float32(kernels)
 
 def test_matrices_and_kv_are_moved_sixteen_bytes_at_a_time(kernels):
     moving = [each for each in kernels if each["multiplies"] or each["kernel"] == "_copy_pages"]
-    assert [each for each in moving if not each["wide_loads"]] == []
+    assert_none(each for each in moving if not each["wide_loads"])

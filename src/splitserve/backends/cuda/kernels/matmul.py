@@ -274,8 +274,10 @@ def tiling_for(
     tokens = next((tile for tile in tiles if count <= tile), tiles[-1])
     # Triton shares the stages between a load and the load that its address comes from.
     stages = 4 if matrix.unit_groups is None else 7
+    if tokens == _TOKEN_TILES[0]:  # each thread loads at least 16 bytes of codes
+        return MatmulTiling(tokens, max(64, 2048 // matrix.unit), 4, stages, 4)
     if tokens < _TOKEN_TILES[-1]:
-        return MatmulTiling(tokens, 64, 4, stages, 4 if tokens == _TOKEN_TILES[0] else 2)
+        return MatmulTiling(tokens, 64, 4, stages, 2)
     return MatmulTiling(tokens, 128, 8, stages, 1)
 
 
