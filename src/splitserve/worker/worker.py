@@ -51,6 +51,8 @@ class Worker(Generic[ArrayT]):
         if len(self.shard.cache.partitions) > 1:
             plan = _own_part(plan, self.shard.cache)
         self.kv.memory.swap(plan)
+        if self.shard.samples:
+            self.sampler.histories.release(plan.released)
         outputs = self._compute(plan) if plan.chunks else NO_OUTPUTS
         wait = self.kv.memory.fence()
 

@@ -211,7 +211,7 @@ def sampling(device: Device, vocab_size: int) -> Iterator[KernelCase]:
     likeliest = np.argsort(on_host)[:, -8:].tolist()
 
     def run(samples: list[SamplingMetadata]) -> Tensor:
-        outputs = DeviceSampler(device, len(samples))(logits.clone(), samples, [0] * len(samples))
+        outputs = DeviceSampler(device, *logits.shape)(logits.clone(), samples, [])
         return torch.tensor([[-1 if each.token_id is None else each.token_id] for each in outputs])
 
     for name, rule in rules.items():

@@ -68,6 +68,7 @@ class Scheduler:
         self.swap_in: list[tuple[int, int]] = []
         self._is_short_of_room = False
         self._admitted: list[Sequence] = []
+        self._released: list[int] = []  # for the next plan
         self._in_flight: deque[_Step] = deque()
         self.steps_done = 0
 
@@ -153,6 +154,8 @@ class Scheduler:
         self._schedule_queue(step)
         if plan.chunks or plan.swap_out or plan.swap_in:
             self.swap_out, self.swap_in = [], []
+            plan.released.extend(self._released)
+            self._released.clear()
             return plan
         self._in_flight.pop()
         return None
@@ -397,6 +400,9 @@ class Scheduler:
             self.receiving.remove(sequence)
         elif sequence.status is SequenceStatus.RUNNING:
             self.running.remove(sequence)
+        if sequence.history_sent:
+            sequence.history_sent = 0
+            self._released.append(sequence.id)
         blocks = self.kv.take_blocks(sequence)
         if sequence.last_step >= self.steps_done:
             self._in_flight[sequence.last_step - self.steps_done].releases += blocks
