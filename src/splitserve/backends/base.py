@@ -70,7 +70,7 @@ class BackendSetup(ModelSetup):
 
     def kv_of(self, group: int) -> NDArray[np.uint8]:
         """The pool, in one cache group's layers, heads and pages."""
-        return self.kv.reshape(-1, *self.pool_shape(1, group=group).dims[1:])
+        return self.kv.reshape(len(self.kv), *self.pool_shape(1, group=group).dims[1:])
 
 
 class Backend(Protocol[ArrayT]):

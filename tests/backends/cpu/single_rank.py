@@ -65,7 +65,7 @@ def start(
     shard = shard_of(model, layout or Layout(), rank)
     group = shard.cache.groups[0]
     page_bytes = block_size * group.spec.token_bytes(dtype)
-    pool = fenced_pool(PoolShape(blocks, len(shard.layers), len(group.heads), page_bytes))
+    pool = fenced_pool(PoolShape(blocks, len(group.layers), len(group.heads), page_bytes))
     defaults = {
         "max_model_len": model.max_positions,
         "scheduler": SchedulerConfig(
