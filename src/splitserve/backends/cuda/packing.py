@@ -5,13 +5,15 @@ kernel needs one scale for each output of a unit, however the checkpoint's group
 scattered. A *slice* is the units that share bytes: two with 4 bits, and one with 8.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from splitserve.backends.cuda.host_arrays import copy_source
 from splitserve.backends.cuda.kernels.tiles import parts
@@ -27,6 +29,8 @@ _CODES_AT_ONCE = 1 << 25
 
 @dataclass(frozen=True, kw_only=True)
 class DeviceMatrix:
+    """For a layer's experts, each tensor has a further first axis."""
+
     bits: int
     inputs: int  # before padding
     codes: Tensor  # uint8 [slices, outputs, unit], each unit in the order of `_interleaved`
@@ -40,23 +44,42 @@ class DeviceMatrix:
 
     @property
     def outputs(self) -> int:
-        return self.codes.shape[1]
+        return self.codes.shape[-2]
 
     @property
     def unit(self) -> int:
-        return self.codes.shape[2]
+        return self.codes.shape[-1]
+
+    def expert(self, index: int) -> "DeviceMatrix":
+        tensors: dict[str, Any] = {
+            name: each[index] for name, each in vars(self).items() if isinstance(each, Tensor)
+        }
+        return replace(self, **tensors)
+
+    def whole_scales(self) -> Tensor:
+        return (self.words & ~ZERO_MASK).view(torch.float32) if self.scales is None else self.scales
+
+    def whole_unit_groups(self) -> Tensor:
+        if self.unit_groups is not None:
+            return self.unit_groups
+        return self._count(len(self.codes) * 8 // self.bits) // self.group_units
+
+    def whole_order(self) -> Tensor:
+        if self.order is not None:
+            return self.order
+        places = self._count(len(self.codes) * 8 // self.bits * self.unit)
+        return places.where(places < self.inputs, PADDING)
+
+    def _count(self, stop: int) -> Tensor:
+        return torch.arange(stop, dtype=torch.int32, device=self.codes.device)
 
     def floats(self, outputs: slice) -> Tensor:
         """Those rows of the matrix that it stands for, in plain torch."""
         codes = self.codes[:, outputs]
         parts = [codes & 15, codes >> 4] if self.bits == 4 else [codes]
         units = torch.stack(parts, dim=1).flatten(0, 1)
-        groups = self.unit_groups
-        if groups is None:
-            groups = torch.arange(len(units), device=codes.device) // self.group_units
-        words = self.words[:, outputs]
-        scales = (words & ~ZERO_MASK).view(torch.float32)
-        scales = scales if self.scales is None else self.scales[:, outputs]
+        groups, words = self.whole_unit_groups(), self.words[:, outputs]
+        scales = self.whole_scales()[:, outputs]
         values = (units - (words & ZERO_MASK)[groups, :, None]) * scales[groups, :, None]
         by_place = values.transpose(0, 1).flatten(1)
         if self.order is None:
@@ -64,11 +87,67 @@ class DeviceMatrix:
         return by_place[:, self.order.argsort()[-self.inputs :]]
 
 
+class _Layout(NamedTuple):
+    """What follows from the inputs' groups alone."""
+
+    unit: int
+    held: NDArray[np.int32]  # the groups that have an input here
+    sources: Tensor  # the input of each code, as they are stored
+    order: Tensor | None
+    unit_groups: Tensor | None
+    group_units: int
+
+
 def pack(matrices: Sequence[GroupQuantized], place: torch.device) -> DeviceMatrix:
     """One under another. Each must stack with the first."""
-    bits, groups = matrices[0].bits, matrices[0].groups
+    return _pack(matrices, _layout(matrices[0].bits, matrices[0].groups, place))
+
+
+def pack_experts(experts: Iterable[Sequence[GroupQuantized]], place: torch.device) -> DeviceMatrix:
+    """As `pack` for each in turn, along a new first axis. They must agree in bits and shape."""
+    packed: list[DeviceMatrix] = []
+    last_groups = np.empty(0, np.int32)
+    for matrices in experts:
+        if not np.array_equal(groups := matrices[0].groups, last_groups):
+            unit = packed[0].unit if packed else None
+            layout, last_groups = _layout(matrices[0].bits, groups, place, unit), groups
+        packed.append(_pack(matrices, layout))
+
+    def stacked(tensors: list[Tensor], padding: int = 0) -> Tensor:
+        """With act-order, a shard of each expert has groups of its own sizes."""
+        if len({each.shape for each in tensors}) == 1:
+            return torch.stack(tensors)
+        return pad_sequence(tensors, batch_first=True, padding_value=padding)
+
+    first = packed[0]
+    scales = order = unit_groups = None
+    if any(each.scales is not None for each in packed):
+        scales = stacked([each.whole_scales() for each in packed])
+    if any(each.order is not None for each in packed):
+        order = stacked([each.whole_order() for each in packed], PADDING)
+    form = first.codes.shape, first.group_units
+    if any(m.unit_groups is not None or (m.codes.shape, m.group_units) != form for m in packed):
+        unit_groups = stacked([each.whole_unit_groups() for each in packed])
+    return replace(
+        first,
+        codes=stacked([each.codes for each in packed]),
+        words=stacked([each.words for each in packed]),
+        scales=scales,
+        order=order,
+        unit_groups=unit_groups,
+        group_units=first.group_units if unit_groups is None else 1,
+    )
+
+
+def _to_device(values: NDArray[np.generic], place: torch.device) -> Tensor:
+    return torch.from_numpy(np.array(values, order="C")).to(place)
+
+
+def _layout(
+    bits: int, groups: NDArray[np.int32], place: torch.device, unit: int | None = None
+) -> _Layout:
     held, counts = np.unique(groups, return_counts=True)
-    unit = _widest_unit(counts)
+    unit = unit or _widest_unit(counts)
     units = -(-counts // unit)
     units[-1] += units.sum() % (8 // bits)  # to fill the last slice
     order = np.full(units.sum() * unit, PADDING, np.int32)
@@ -76,25 +155,30 @@ def pack(matrices: Sequence[GroupQuantized], place: torch.device) -> DeviceMatri
     order[np.arange(len(groups)) + padding_before.repeat(counts)] = groups.argsort(kind="stable")
     is_in_order = np.array_equal(order[: len(groups)], np.arange(len(groups)))
     is_regular = (units[:-1] == units[0]).all() and units[-1] <= units[0]
-
-    scales = np.concatenate([each.scales[:, held] for each in matrices]).T
-    zeros = np.concatenate([each.zeros[:, held] for each in matrices]).T
-    scale_bits = scales.view(np.int32)
-
-    def to_device(values: NDArray[np.generic]) -> Tensor:
-        return torch.from_numpy(np.array(values, order="C")).to(place)
-
-    return DeviceMatrix(
-        bits=bits,
-        inputs=len(groups),
-        codes=_packed_codes(matrices, to_device(_interleaved(order.clip(0), unit)), unit),
-        words=to_device(scale_bits & ~ZERO_MASK | zeros),
-        scales=to_device(scales) if (scale_bits & ZERO_MASK).any() else None,
-        order=None if is_in_order else to_device(order),
-        unit_groups=None
-        if is_regular
-        else to_device(np.arange(len(held), dtype="i4").repeat(units)),
+    unit_groups = np.arange(len(held), dtype=np.int32).repeat(units)
+    return _Layout(
+        unit=unit,
+        held=held,
+        sources=_to_device(_interleaved(order.clip(0), unit), place),
+        order=None if is_in_order else _to_device(order, place),
+        unit_groups=None if is_regular else _to_device(unit_groups, place),
         group_units=int(units[0]),
+    )
+
+
+def _pack(matrices: Sequence[GroupQuantized], layout: _Layout) -> DeviceMatrix:
+    scales = np.concatenate([each.scales[:, layout.held] for each in matrices]).T
+    zeros = np.concatenate([each.zeros[:, layout.held] for each in matrices]).T
+    scale_bits, place = scales.view(np.int32), layout.sources.device
+    return DeviceMatrix(
+        bits=matrices[0].bits,
+        inputs=len(matrices[0].groups),
+        codes=_packed_codes(matrices, layout.sources, layout.unit),
+        words=_to_device(scale_bits & ~ZERO_MASK | zeros, place),
+        scales=_to_device(scales, place) if (scale_bits & ZERO_MASK).any() else None,
+        order=layout.order,
+        unit_groups=layout.unit_groups,
+        group_units=layout.group_units,
     )
 
 
