@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Protocol, TypeVar
+from typing import Protocol, TypeVar, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,6 +12,7 @@ from splitserve.config.scheduler import SchedulerConfig
 from splitserve.models.cache_groups import CacheGroup, CacheSlot
 from splitserve.models.sharding import Shard
 from splitserve.models.spec import ModelSpec
+from splitserve.protocol.expert_load import ExpertLoad
 from splitserve.protocol.kv_pool import PoolShape
 from splitserve.protocol.step import Chunk, SamplerOutput, SamplingMetadata
 
@@ -109,4 +110,15 @@ class Backend(Protocol[ArrayT]):
 
         `logprobs` come from the row as it was before rule 1, whose largest logit must be finite.
         With them, a `given` token is the answer, and no rule applies.
+        """
+
+
+@runtime_checkable
+class CountsExpertLoad(Protocol):
+    """A back end that runs experts."""
+
+    def expert_load(self) -> ExpertLoad:
+        """Any thread may call it, and it never waits for a device.
+
+        It includes every step that is complete, and perhaps later ones.
         """

@@ -24,6 +24,7 @@ from splitserve.core.timeouts import Timeouts
 from splitserve.core.ttl_cache import TTLCache
 from splitserve.core.wait_reasons import WaitReasons
 from splitserve.protocol import messages
+from splitserve.protocol.expert_load import ExpertLoad
 from splitserve.protocol.messages import Attempt, LeaseOutcome, Message
 from splitserve.protocol.request import Token
 from splitserve.protocol.status import InstanceLoad
@@ -39,6 +40,7 @@ class Instance:
         self.scheduler, self.kv = Scheduler(config, kv), kv
         self.draining = False  # routers are told, and send nothing new
         self.transports: set[str] = set()  # that have brought KV here; only reported
+        self.expert_load: list[ExpertLoad] = []  # by rank; only reported
         self._timeouts = timeouts
         self._incarnation = incarnation
         self._steps = StepStats(config.pipeline_stages)
@@ -180,6 +182,7 @@ class Instance:
             kv_blocks_quarantined=-(-self._loader.quarantined // groups),
             handoff_transports=tuple(sorted(self.transports)),
             waiting_for=self._waiting_for(),
+            expert_load=tuple(self.expert_load),
             **asdict(scheduler.counters),
             **asdict(self._peers.counters),
         )

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import msgspec
 
 from splitserve.config.network import Address
+from splitserve.protocol.expert_load import ExpertLoad
 from splitserve.protocol.instance_info import KVEndpoint, SharedCores
 from splitserve.protocol.launch import RankId
 from splitserve.protocol.step import RankCommand, SamplerOutput
@@ -81,6 +82,7 @@ class StepDone(_TaggedRankMessage, frozen=True):
     rank: int
     sampled: list[SamplerOutput]  # empty but on the rank that samples
     seconds: float = 0.0  # since it began, or since the step before it ended if that was later
+    experts: ExpertLoad | None = None  # None until the rank's experts have had a token
 
 
 class Residual(_TaggedRankMessage, frozen=True):

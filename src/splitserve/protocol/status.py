@@ -5,6 +5,7 @@ from typing import Literal
 import msgspec
 
 from splitserve.config.parallel import Role
+from splitserve.protocol.expert_load import ExpertLoad
 
 InstanceState = Literal["starting", "ready", "draining", "failed", "stopped"]
 Awaited = Literal["step", "kv_room", "handoff", "transfer", "grammar", "scheduler", "instance"]
@@ -42,6 +43,7 @@ class InstanceLoad(msgspec.Struct, frozen=True, kw_only=True):
     handoff_bytes: int = 0
     handoff_transports: tuple[str, ...] = ()  # that have brought KV here
     waiting_for: str = ""  # in words, when there is work and none of it can run
+    expert_load: tuple[ExpertLoad, ...] = ()  # by rank; empty until an expert has had a token
 
 
 class InstanceStatus(InstanceLoad, frozen=True, kw_only=True):

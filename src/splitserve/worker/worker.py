@@ -7,11 +7,12 @@ from typing import Generic, Protocol, cast
 
 from msgspec.structs import replace
 
-from splitserve.backends.base import ArrayT, Backend, ModelSetup
+from splitserve.backends.base import ArrayT, Backend, CountsExpertLoad, ModelSetup
 from splitserve.models.cache_groups import RankCache
 from splitserve.models.loader.checkpoint import open_weights
 from splitserve.models.sharding import Shard, shard_of
 from splitserve.models.weights import WeightLoader
+from splitserve.protocol.expert_load import ExpertLoad
 from splitserve.protocol.launch import RankLaunch
 from splitserve.protocol.rank_messages import LoadedWeights
 from splitserve.protocol.step import SamplerOutput, StepPlan
@@ -61,6 +62,10 @@ class Worker(Generic[ArrayT]):
             return outputs.read()
 
         return finish
+
+    def expert_load(self) -> ExpertLoad | None:
+        load = self.backend.expert_load() if isinstance(self.backend, CountsExpertLoad) else None
+        return load if load and load.tokens else None
 
     def _compute(self, plan: StepPlan) -> StepOutputs:
         residual = None

@@ -169,7 +169,8 @@ class Executor:
             # Not every back end can change its thread count.
             threads = getattr(self._worker.backend, "threads", self._launch.threads)
             self._log.record(began, seconds, threads, plan.chunks)
-        self._on_loop(reply, StepDone(self._launch.rank, sampled, seconds))
+        experts = self._worker.expert_load()
+        self._on_loop(reply, StepDone(self._launch.rank, sampled, seconds, experts))
 
     def _run_pull(self, order: PullKV, reply: OnResult, deadline: float) -> None:
         if (timeout_s := deadline - time.monotonic()) <= 0:

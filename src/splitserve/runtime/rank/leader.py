@@ -9,6 +9,7 @@ from splitserve.config.network import Address
 from splitserve.core.commands import PeerLink, Restart, Send, Warn
 from splitserve.core.factory import make_instance
 from splitserve.errors import WorkerError
+from splitserve.protocol.expert_load import ExpertLoad
 from splitserve.protocol.launch import InstanceConfig
 from splitserve.protocol.messages import Message
 from splitserve.protocol.rank_messages import (
@@ -75,6 +76,9 @@ class Leader:
             self._core.compile_done(done.sequence, done.error, time.monotonic())
         elif isinstance(done, StepDone):
             self._steps_done[done.rank].append(done)
+            if done.experts:
+                loads = self._core.expert_load or [ExpertLoad()] * len(self._steps_done)
+                loads[done.rank], self._core.expert_load = done.experts, loads
             if not all(self._steps_done):
                 return
             self._steps_began.popleft()
