@@ -137,12 +137,12 @@ void attend(Program& program, const RowBuffer& projected, const std::optional<Ro
                  output);
 }
 
-std::pair<int, int> run(Program& program, nb::iterable chunks) {
+std::pair<int, int> run(Program& program, nb::iterable chunks, int all_tokens, int all_logit_rows) {
   std::vector<Chunk> read;
   for (nb::handle chunk : chunks) read.push_back(read_chunk(chunk));
   nb::gil_scoped_release released;
   const Step step(std::move(read), program.limits());
-  program.run(step);
+  program.run(step, all_tokens, all_logit_rows);
   return {step.tokens(), step.logit_rows().size()};
 }
 
@@ -235,7 +235,8 @@ void bind_program(nb::module_& m) {
            "scale"_a, "query_norm"_a, "key_norm"_a, "norm_epsilon"_a, nb::keep_alive<1, 5>())
       .def("select_logit_rows", &Program::select_logit_rows, "input"_a, "output"_a)
       .def("call", &Program::call, "buffer"_a, "callback"_a)
-      .def("run", run, "chunks"_a);
+      .def_rw("on_all_groups", &Program::on_all_groups)
+      .def("run", run, "chunks"_a, "all_tokens"_a = 0, "all_logit_rows"_a = 0);
 }
 
 }  // namespace

@@ -28,7 +28,7 @@ const FileView& Program::map_weights(int fd, size_t size_bytes) {
 }
 
 void Program::record(const Buffer& output, std::function<void(const Step&, int rows)> run) {
-  ops_.push_back({output, std::move(run)});
+  ops_.push_back({output, on_all_groups, std::move(run)});
 }
 
 Buffer Program::allocate(int width, bool per_logit_row) {
@@ -225,9 +225,13 @@ void Program::call(const RowBuffer& buffer, std::function<void(int)> callback) {
   record(buffer, [callback](const Step&, int rows) { callback(rows); });
 }
 
-void Program::run(const Step& step) {
+void Program::run(const Step& step, int all_tokens, int all_logit_rows) {
+  require(all_tokens >= 0 && all_tokens <= limits_.max_num_batched_tokens && all_logit_rows >= 0 &&
+              all_logit_rows <= limits_.max_logit_rows,
+          "the data-parallel groups have more rows than a step holds");
   for (const Op& op : ops_) {
-    if (const int rows = op.output.rows(step)) op.run(step, rows);
+    const int all_rows = op.output.per_logit_row ? all_logit_rows : all_tokens;
+    if (const int rows = op.on_all_groups ? all_rows : op.output.rows(step)) op.run(step, rows);
   }
 }
 

@@ -86,14 +86,18 @@ class Program {
   void select_logit_rows(const RowBuffer& input, const RowBuffer& output);
   // Calls `callback` with the number of rows that `buffer` holds, on the thread that runs the step.
   void call(const RowBuffer& buffer, std::function<void(int)> callback);
+  // While this is set, recorded ops work on the rows of every data-parallel group.
+  bool on_all_groups = false;
 
   const Limits& limits() const { return limits_; }
-  void run(const Step& step);
+  // The counts are of every data-parallel group's rows together.
+  void run(const Step& step, int all_tokens, int all_logit_rows);
 
  private:
   // An op is skipped when its output has no rows.
   struct Op {
     Buffer output;
+    bool on_all_groups;
     std::function<void(const Step&, int rows)> run;
   };
 
