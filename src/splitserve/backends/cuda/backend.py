@@ -23,6 +23,7 @@ from splitserve.backends.cuda.sampler import DeviceSampler
 from splitserve.backends.cuda.self_check import run_self_check
 from splitserve.config.scheduler import SchedulerConfig
 from splitserve.models.weights import WeightLoader
+from splitserve.protocol.expert_load import ExpertLoad
 from splitserve.protocol.request import Sampling
 from splitserve.protocol.step import PENDING_TOKEN, Chunk, SamplerOutput, SamplingMetadata
 
@@ -75,6 +76,7 @@ class TritonBackend:
         self._graphs: dict[StepSize, Callable[[], None]] = {}
         self._placeholders: dict[int, int] = {}  # by sequence, for the token being sampled
         self._pending: list[int] = []  # by row of logits, the step before's placeholder
+        self._expert_load = device.pinned(2, torch.int64).zero_()
 
     def self_check(self) -> None:
         """Raise `ConfigError` unless each kernel gives what plain torch does."""
@@ -123,6 +125,8 @@ class TritonBackend:
             for size in reversed(self._sizes)
         }
         self._device.memory()  # which gives back what the runs before the captures took
+        if self._ops.expert_load is not None:  # the warm-up counts for nothing
+            self._expert_load.copy_(self._ops.expert_load.zero_())
 
     def forward(self, chunks: Sequence[Chunk], residual: Tensor | None = None) -> Tensor:
         counts = [len(chunk.token_ids) for chunk in chunks]
@@ -140,6 +144,8 @@ class TritonBackend:
             self._graphs[padded]()
         else:
             self._run_layers(step)
+        if self._ops.expert_load is not None:
+            self._expert_load.copy_(self._ops.expert_load, non_blocking=True)
         if self._head is None:
             return self._ops.residual[: step.tokens]
         if sequences:
@@ -151,6 +157,10 @@ class TritonBackend:
         self, logits: Tensor, samples: Sequence[SamplingMetadata]
     ) -> Iterable[SamplerOutput]:
         return self._sampler(logits, samples, self._pending)
+
+    def expert_load(self) -> ExpertLoad:
+        """As of the last step that the device has finished."""
+        return ExpertLoad(*self._expert_load.tolist())
 
     def _run_layers(self, size: StepSize) -> None:
         self._ops.step = self._inputs.on_device(size.tokens)

@@ -19,6 +19,7 @@ from splitserve.backends.cuda.sampler import DeviceSampler
 from splitserve.backends.cuda.self_check import KernelCase
 from splitserve.backends.cuda.work_list import ChunkArrays
 from splitserve.backends.reference.backend import ACTIVATIONS
+from splitserve.backends.fusion import AcrossHeads
 from splitserve.backends.reference.sampler import sample_row
 from splitserve.models import ops
 from splitserve.protocol.kv_pool import PoolShape
@@ -29,7 +30,7 @@ _TOKENS = 37  # fills no tile exactly
 _OUTPUTS_AT_ONCE = 4096  # bounds the memory for weights in float32
 
 
-def _noise(device: Device, dtype: torch.dtype, *shape: int) -> Tensor:
+def noise(device: Device, dtype: torch.dtype, *shape: int) -> Tensor:
     generator = torch.Generator(device.place).manual_seed(sum(shape))
     return torch.randn(shape, generator=generator, dtype=dtype, device=device.place)
 
@@ -39,12 +40,12 @@ def _ints(device: Device, values: Sequence[int] | np.ndarray) -> Tensor:
 
 
 def embedding(
-    device: Device, table: Tensor, first_token: int, learned: Tensor | None, dtype: torch.dtype
+    device: Device, table: Tensor, first_token: int, learned: Tensor | None, scale: float, dtype: torch.dtype
 ) -> Iterator[KernelCase]:
     entries = np.random.default_rng(0).integers(len(table), size=_TOKENS)
     token_ids = _ints(device, first_token + entries)
     positions = _ints(device, entries % (1 if learned is None else len(learned)))
-    expected = table[token_ids - first_token].float()
+    expected = table[token_ids - first_token].float() * scale
     if learned is not None:
         expected += learned[positions]
     placeholders = token_ids.clone()
@@ -52,7 +53,7 @@ def embedding(
 
     def run() -> Tensor:
         out = torch.empty_like(expected, dtype=dtype)
-        rows.embed(device, out, table, first_token, learned, placeholders, positions, token_ids)
+        rows.embed(device, out, table, first_token, learned, placeholders, positions, token_ids, scale)
         return out
 
     yield KernelCase("embeddings", run, expected)
@@ -61,7 +62,7 @@ def embedding(
 def norm(
     device: Device, op: ops.Norm, scale: Tensor, bias: Tensor | None, dtype: torch.dtype
 ) -> Iterator[KernelCase]:
-    stream = _noise(device, torch.float32, _TOKENS, len(scale)) + 0.5
+    stream = noise(device, torch.float32, _TOKENS, len(scale)) + 0.5
 
     def run(addend: Tensor | None) -> Tensor:
         residual = stream.clone()
@@ -82,7 +83,7 @@ def norm(
 def activation(
     device: Device, kind: ops.ActivationKind, width: int, gated: bool, dtype: torch.dtype
 ) -> Iterator[KernelCase]:
-    x = _noise(device, dtype, _TOKENS, width * (1 + gated))
+    x = noise(device, dtype, _TOKENS, width * (1 + gated))
     expected = ACTIVATIONS[kind](x[:, :width].float()) * (x[:, width:] if gated else 1)
     yield KernelCase(kind, partial(rows.activate, device, x, kind, gated=gated), expected)
 
@@ -99,7 +100,7 @@ def matmul(
 ) -> Iterator[KernelCase]:
     """`matrix` gives some of the weights' rows as floats."""
     outputs, inputs = shape
-    x = _noise(device, dtype, max(counts), inputs)
+    x = noise(device, dtype, max(counts), inputs)
     pieces = (slice(at, at + _OUTPUTS_AT_ONCE) for at in range(0, outputs, _OUTPUTS_AT_ONCE))
     expected = torch.cat([x.float() @ matrix(piece).float().T for piece in pieces], dim=1)
     if bias is not None:
@@ -111,16 +112,24 @@ def matmul(
 
 
 def rotation(
-    device: Device, heads: int, kv: Tensor, cos_sin: Tensor | None, norms: Tensor | None, eps: float
+    device: Device, heads: int, kv: Tensor, cos_sin: Tensor | None, norms: Tensor | None, eps: float, across: AcrossHeads | None = None
 ) -> Iterator[KernelCase]:
     blocks, kv_heads, _, block_size, head_dim = kv.shape
     count = min(_TOKENS, (blocks - 1) * block_size, _TOKENS if cos_sin is None else len(cos_sin))
     positions = _ints(device, range(count))
     where = blocks - 1 - positions // block_size
-    qkv = _noise(device, kv.dtype, count + 1, heads + 2 * kv_heads, head_dim)
+    qkv = noise(device, kv.dtype, count + 1, heads + 2 * kv_heads, head_dim)
     expected = qkv[:count].to(torch.float32, copy=True)
     queries_and_keys = expected[:, : heads + kv_heads]
-    if norms is not None:
+    if norms is not None and across:
+        queries, keys = queries_and_keys.flatten(1).tensor_split([heads * head_dim], 1)
+        for part, first, width in (
+            (queries, 0, across.query_width),
+            (keys, across.repeated_keys, across.key_width),
+        ):
+            part.mul_((part[:, first:].square().sum(1, keepdim=True) / width + eps).rsqrt())
+        queries_and_keys *= norms.view(-1, head_dim)
+    elif norms is not None:
         for part, scale in zip(
             queries_and_keys.tensor_split([heads], 1), norms.chunk(2), strict=True
         ):
@@ -134,7 +143,9 @@ def rotation(
     def run() -> Tensor:
         rotated = qkv.clone()
         kv.zero_()
-        kv_pages.rotate_and_store(device, rotated.flatten(1), kv, cos_sin, *padded, norms, eps)
+        flat = rotated.flatten(1)
+        means = kv_pages.mean_squares(device, flat, heads * head_dim, across) if across else None
+        kv_pages.rotate_and_store(device, flat, kv, cos_sin, *padded, norms, eps, means)
         return torch.cat(
             [rotated[:count, :heads], *kv[where, :, :, positions % block_size].unbind(2)], 1
         )
@@ -143,13 +154,15 @@ def rotation(
 
 
 def attention(
-    device: Device, attend: Attention, params: ops.AttentionParams, kv: Tensor
+    device: Device, attend: Attention, params: ops.AttentionParams, kv: Tensor, has_sinks: bool = False
 ) -> Iterator[KernelCase]:
     """A few blocks stand for long contexts, since a table may name a block many times."""
     blocks, kv_heads, _, block_size, head_dim = kv.shape
     heads, random = len(params.heads), np.random.default_rng(0)
     kv_head_of = _ints(device, (params.group_offset + np.arange(heads)) // params.group_size)
-    kv.copy_(_noise(device, kv.dtype, *kv.shape))
+    kv.copy_(noise(device, kv.dtype, *kv.shape))
+    # About as heavy as a few dozen keys, so that a sink which is counted twice shows.
+    sinks = noise(device, torch.float32, heads).clamp(-1, 1) + 4 if has_sinks else None
     for name, split in (("decode", attend.planner.decode), ("prefill", attend.planner.prefill)):
         # Each step has whole spans, and one that is split.
         few = 1 if name == "decode" else attend.planner.decode.span_tokens + 1
@@ -159,7 +172,7 @@ def attention(
         tables = _ints(
             device, random.integers(blocks, size=parts(sum(starts + counts), block_size) + 4)
         )
-        qkv = _noise(device, kv.dtype, sum(counts), heads + 2 * kv_heads, head_dim)
+        qkv = noise(device, kv.dtype, sum(counts), heads + 2 * kv_heads, head_dim)
         expected = []
         for row, count, start, table in np.stack(chunks, axis=1).tolist():
             seen = torch.arange(start + count, device=device.place)
@@ -168,10 +181,13 @@ def attention(
             hidden = (ages < 0) | (ages >= (params.cache.window or len(seen)))
             queries = qkv[row : row + count, :heads].float()
             scores = torch.einsum("qhd,khd->hqk", queries, keys[:, kv_head_of].float())
-            weights = (scores * params.scale).masked_fill(hidden, -torch.inf).softmax(-1)
+            scores = (scores * params.scale).masked_fill(hidden, -torch.inf)
+            if sinks is not None:
+                scores = torch.cat([scores, sinks[:, None, None].expand(-1, count, 1)], -1)
+            weights = scores.softmax(-1)[..., : len(seen)]
             expected.append(torch.einsum("hqk,khd->qhd", weights, values[:, kv_head_of].float()))
         work = attend.planner.on_device(device, chunks)
-        run = partial(attend, qkv.flatten(1), kv, tables, work, prefill=name == "prefill")
+        run = partial(attend, qkv.flatten(1), kv, tables, work, prefill=name == "prefill", sinks=sinks)
         yield KernelCase(f"{name} attention", partial(_by_head, run, head_dim), torch.cat(expected))
 
 
@@ -182,7 +198,7 @@ def _by_head(run: Callable[[], Tensor], head_dim: int) -> Tensor:
 
 def page_copy(device: Device, page_bytes: int) -> Iterator[KernelCase]:
     shape = PoolShape(5, 3, 2, page_bytes)
-    source = _noise(device, torch.float32, shape.size_bytes // 4).view(torch.int32).view(5, -1)
+    source = noise(device, torch.float32, shape.size_bytes // 4).view(torch.int32).view(5, -1)
     order, blocks = _ints(device, [3, 0, 4, 1, 2]), _ints(device, range(5))
 
     def run() -> Tensor:
@@ -206,7 +222,7 @@ def sampling(device: Device, vocab_size: int) -> Iterator[KernelCase]:
         "min-p": Sampling(temperature=1.5, min_p=0.3, seed=4),
         "penalties": Sampling(repetition_penalty=3.0, frequency_penalty=1.0),
     }
-    logits = 2 * _noise(device, torch.float32, 4, vocab_size)
+    logits = 2 * noise(device, torch.float32, 4, vocab_size)
     on_host = logits.cpu().numpy()
     likeliest = np.argsort(on_host)[:, -8:].tolist()
 

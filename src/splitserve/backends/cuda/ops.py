@@ -49,6 +49,7 @@ class _Hidden:
 
     values: Tensor
     addend: Tensor | None = None
+    blocks: Tensor | None = None  # if the rows are not the step's own: `NULL_BLOCK` for padding
 
     def summed(self) -> Tensor:
         if self.addend is not None:
@@ -87,6 +88,7 @@ class TritonOps:
         floats = partial(torch.zeros, dtype=torch.float32, device=device.place)
         self.residual = floats(limits.max_num_batched_tokens, model.hidden_size)
         self.logits = floats(limits.max_logit_rows if setup.shard.samples else 0, model.vocab_size)
+        self.expert_load: Tensor | None = None  # the fields of an `ExpertLoad`
 
     def compile(self, weights: Weights) -> tuple[Callable[[], object], Callable[[], object] | None]:
         """The layers, which fill `residual`, and on the last stage the head, which fills `logits`.
@@ -118,6 +120,8 @@ class TritonOps:
                 return self._attention(weights, op)
             case fusion.FusedActivation():
                 return self._activation(weights, op)
+            case ops.Experts():
+                return self._experts(weights, op)
             case ops.AllReduce():
                 return self._all_reduce
             case ops.Add():
@@ -132,15 +136,15 @@ class TritonOps:
         table = self._table(weights, op.tokens)
         learned = self._table(weights, op.positions) if op.positions else None
         widen = self._linear(weights, op.projection) if op.projection else None
-        self.checks[f"embedding {table.shape} {op.tokens.outputs} {learned is None}"] = partial(
+        self.checks[f"embedding {table.shape, op.tokens.outputs, learned is None, op.scale}"] = partial(
             kernel_checks.embedding,
-            *(self._device, table, op.tokens.outputs.start, None if widen else learned),
+            *(self._device, table, op.tokens.outputs.start, None if widen else learned, op.scale),
             self.dtype if widen else torch.float32,
         )
 
         def embed() -> _Hidden:
             x, step, first_token = self._step_residual(), self.step, op.tokens.outputs.start
-            where = step.token_ids, step.positions, self._sampled
+            where = step.token_ids, step.positions, self._sampled, op.scale
             if widen is None:
                 rows.embed(self._device, x, table, first_token, learned, *where)
                 return _Hidden(x)
@@ -189,6 +193,19 @@ class TritonOps:
         )
         return lambda x: _Hidden(rows.activate(self._device, project(x), op.kind, gated=gated))
 
+    def _experts(self, weights: Weights, op: ops.Experts) -> _DeviceFunction:
+        experts = self.weights.experts(weights, op, self._setup.scheduler.max_num_batched_tokens)
+        if self.expert_load is None:
+            self.expert_load = self.residual.new_zeros(2, dtype=torch.int64)
+        load = self.expert_load
+
+        def mix(x: _Hidden) -> _Hidden:
+            blocks = self._step_blocks() if x.blocks is None else x.blocks
+            assert len(blocks) == len(x.values)
+            return _Hidden(experts(x.summed().to(self.dtype), blocks, load))
+
+        return mix
+
     def _attention(self, weights: Weights, op: fusion.FusedAttention) -> _DeviceFunction:
         project, params = self._linear(weights, op.query, op.key, op.value), op.params
         attention = Attention(self._device, params, self.dtype)
@@ -202,23 +219,30 @@ class TritonOps:
         if op.query_norm and op.key_norm:
             scales = weights.floats(op.query_norm), weights.floats(op.key_norm)
             norms = self.weights.load(torch.float32, *scales)
+        sinks = self.weights.load(torch.float32, weights.floats(op.sinks)) if op.sinks else None
+        eps, across = op.norm_eps, op.across_heads
 
         def layer_kv() -> Tensor:
             return self.kv.view(len(self.kv), -1, *layer)[:, index]
 
         def check() -> Iterator[KernelCase]:
             device, heads, kv = self._device, len(params.heads), layer_kv()
-            yield from kernel_checks.rotation(device, heads, kv, cos_sin, norms, op.norm_eps)
-            yield from kernel_checks.attention(device, attention, params, kv)
+            yield from kernel_checks.rotation(device, heads, kv, cos_sin, norms, eps, across)
+            yield from kernel_checks.attention(device, attention, params, kv, sinks is not None)
 
-        form = params._replace(layer=0), cos_sin is None, norms is None, op.norm_eps
+        form = params._replace(layer=0), cos_sin is None, norms is None, eps, across, sinks is None
         self.checks[f"attention {form} {self._setup.pool_shape(1)}"] = check
 
         def attend(x: _Hidden) -> _Hidden:
             inputs, qkv = self.step.groups[group], project(x)
             kv, where = layer_kv(), (self.step.positions, inputs.blocks)
-            kv_pages.rotate_and_store(self._device, qkv, kv, cos_sin, *where, norms, op.norm_eps)
-            return _Hidden(attention(qkv, kv, inputs.tables, inputs.work, prefill=self.has_prefill))
+            means = None
+            if across:
+                mine = kv_pages.mean_squares(self._device, qkv, len(op.query.outputs), across)
+                means = self._all_reduce(_Hidden(mine)).values
+            kv_pages.rotate_and_store(self._device, qkv, kv, cos_sin, *where, norms, eps, means)
+            work = inputs.tables, inputs.work
+            return _Hidden(attention(qkv, kv, *work, prefill=self.has_prefill, sinks=sinks))
 
         return attend
 
@@ -248,6 +272,10 @@ class TritonOps:
 
     def _step_residual(self) -> Tensor:
         return self.residual[: len(self.step.token_ids)]
+
+    def _step_blocks(self) -> Tensor:
+        """Any cache group's show which rows are padding."""
+        return next(iter(self.step.groups.values())).blocks[: len(self.step.token_ids)]
 
     def _all_reduce(self, x: _Hidden) -> _Hidden:
         if self._group:

@@ -13,7 +13,12 @@ from splitserve.backends.cuda.kernels.dense import DENSE_COUNTS, dense_matmul
 from splitserve.backends.cuda.kernels.matmul import PackedMatmul, warm_up_counts
 from splitserve.backends.cuda.packing import pack
 from splitserve.backends.cuda.self_check import KernelCheck
-from splitserve.models.weights import Dense, GroupQuantized, LinearWeights, WeightArray, can_stack
+from splitserve.backends.cuda.expert_checks import check_experts
+from splitserve.backends.cuda.expert_weights import load_experts
+from splitserve.backends.cuda.kernels.experts import Experts
+from splitserve.backends.cuda.kernels.routing import Router
+from splitserve.models import ops
+from splitserve.models.weights import Weights, Dense, GroupQuantized, LinearWeights, WeightArray, can_stack
 
 Matmul = Callable[[Tensor], Tensor]
 
@@ -61,6 +66,27 @@ class DeviceWeights:
         counts = sorted({min(count, max_rows) for count in DENSE_COUNTS})
         shape, floats = (outputs, inputs), weight.__getitem__
         return self._register("a matmul", [], matmul, floats, bias, shape, counts)
+
+    def experts(self, weights: Weights, op: ops.Experts, max_rows: int) -> Experts:
+        device, dtype = self._device, self._dtype
+        matrix, bias = weights.linear(op.router)
+        assert isinstance(matrix, Dense)
+        correction = weights.floats(op.correction_bias) if op.correction_bias else None
+        vectors = [None if v is None else self.load(torch.float32, v) for v in (bias, correction)]
+        router = Router(op.routing, op.held, self.load(dtype, matrix.values), *vectors)
+        gate_and_up = load_experts(weights, [op.gate, op.up], dtype, device.place)
+        [down] = load_experts(weights, [op.down], dtype, device.place)
+        experts = Experts(device, router, gate_and_up, down, op.activation)
+
+        def run(x: Tensor) -> Tensor:
+            blocks, load = x.new_zeros(len(x), dtype=torch.int32), x.new_zeros(2, dtype=torch.int64)
+            return experts(x, blocks, load)
+
+        counts, forms = experts.warm_up_counts(max_rows), [m.form for m in (*gate_and_up, down)]
+        key = f"experts {op.routing, op.held, op.activation, bias is None, forms, counts}"
+        self._warm_ups[key] = run, len(op.router.inputs), counts
+        self.checks[key] = partial(check_experts, experts, counts)
+        return experts
 
     def warm_up(self) -> None:
         """A matmul's kernels depend on its rows, so a few steps would not compile all."""

@@ -21,6 +21,7 @@ from splitserve.backends.cuda.kernels.dependent_launch import (
     start_next_kernel,
     wait_for_last_kernel,
 )
+from splitserve.backends.cuda.kernels.sinks import add_sink
 from splitserve.backends.cuda.kernels.tiles import parts, power_of_two
 from splitserve.backends.cuda.work_list import (
     ITEM_FIELDS,
@@ -98,6 +99,7 @@ def _attend(
     kv: tl.tensor,
     items: tl.tensor,
     tables: tl.tensor,
+    sinks: tl.tensor,
     SCALE: tl.constexpr,
     WINDOW: tl.constexpr,
     BLOCK_STRIDE: tl.constexpr,
@@ -136,6 +138,10 @@ def _attend(
             *(q, start + token, start, start + tokens, begin, end, table, page),
             *(SCALE, WINDOW, BLOCK_STRIDE, BLOCK_SIZE, HEAD_DIM, KEYS),
         )
+        if sinks is not None:
+            sink = tl.load(sinks + head, mask=live & (end == start + tokens), other=float("-inf"))
+            best, total, shrink = add_sink(sink, best, total)
+            mixed *= shrink[:, None]
         # A row may see none of a split span's keys.
         mixed *= tl.where(total == 0, 0.0, 1 / total)[:, None]
         if splits == 1:
@@ -245,7 +251,7 @@ class Attention:
         self.planner = WorkPlanner(*splits, params.cache.window)
 
     def __call__(
-        self, qkv: Tensor, kv: Tensor, tables: Tensor, work: WorkLists[Tensor], *, prefill: bool
+        self, qkv: Tensor, kv: Tensor, tables: Tensor, work: WorkLists[Tensor], *, prefill: bool, sinks: Tensor | None = None
     ) -> Tensor:
         """`kv` is one layer's, and holds these tokens already. A row in no item is left unwritten.
 
@@ -256,7 +262,7 @@ class Attention:
         slots = planner.decode.max_slots + prefill * planner.prefill.max_slots
         log_sums = qkv.new_empty(slots, self._heads, dtype=torch.float32)
         results = out, log_sums.new_empty(slots, self._heads, self._head_dim), log_sums
-        launch = partial(self._launch, results, qkv, kv, tables)
+        launch = partial(self._launch, results, qkv, kv, tables, sinks)
         # Each grid suits the usual step of this size. Its programs take any further items in turn.
         if prefill:
             spans = parts(tokens, planner.prefill.span_tokens)
@@ -294,6 +300,7 @@ class Attention:
         qkv: Tensor,
         kv: Tensor,
         tables: Tensor,
+        sinks: Tensor | None,
         tiling: AttentionTiling,
         items: Tensor,
         programs: int,
@@ -307,7 +314,7 @@ class Attention:
         self._device.launch(
             kernel,
             (self._kv_heads, programs),
-            *(*results, qkv, kv, items, tables),
+            *(*results, qkv, kv, items, tables, sinks),
             SCALE=params.scale * math.log2(math.e),
             WINDOW=params.cache.window or 0,
             BLOCK_STRIDE=kv.stride(0),

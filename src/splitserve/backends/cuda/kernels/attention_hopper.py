@@ -15,6 +15,7 @@ from splitserve.backends.cuda.kernels.dependent_launch import (
     start_next_kernel,
     wait_for_last_kernel,
 )
+from splitserve.backends.cuda.kernels.sinks import add_sink
 from splitserve.backends.cuda.work_list import ITEM_FIELDS
 
 _ITEM_FIELDS = gl.constexpr(ITEM_FIELDS)
@@ -81,6 +82,7 @@ def _attend_on_hopper(
     kv: tl.tensor,
     items: tl.tensor,
     tables: tl.tensor,
+    sinks: tl.tensor,
     SCALE: tl.constexpr,
     WINDOW: tl.constexpr,
     BLOCK_STRIDE: tl.constexpr,
@@ -176,6 +178,11 @@ def _attend_on_hopper(
         hopper.fence_async_shared()
         mixed *= gl.convert_layout(shrink, MIXED_ROWS)[:, None]
         mixed = hopper.warpgroup_mma(weights, values.index(older), mixed)
+        if sinks is not None:
+            has_sink = (head >= 0) & (head < HEADS) & (end == start + tokens)
+            sink = gl.load(sinks + head, mask=has_sink, other=float("-inf"))
+            best, total, shrink = add_sink(gl.convert_layout(sink, SCORE_ROWS), best, total)
+            mixed *= gl.convert_layout(shrink, MIXED_ROWS)[:, None]
         # A row may see none of a split span's keys.
         mixed *= gl.convert_layout(gl.where(total == 0, 0.0, 1 / total), MIXED_ROWS)[:, None]
         if splits == 1:

@@ -151,10 +151,16 @@ class ExpertMatrices:
             return tuple(matrix.shape)
         return len(matrix.codes), matrix.outputs, matrix.inputs
 
-    def floats(self, expert: int) -> Tensor:
+    @property
+    def form(self) -> list[object]:
+        """All that its kernels are compiled for."""
+        fields = [self.matrix] if isinstance(self.matrix, Tensor) else vars(self.matrix).values()
+        return [getattr(each, "shape", each) for each in (*fields, self.bias)]
+
+    def floats(self, expert: int, outputs: slice) -> Tensor:
         if isinstance(self.matrix, Tensor):
-            return self.matrix[expert].float()
-        return self.matrix.expert(expert).floats(slice(None))
+            return self.matrix[expert, outputs].float()
+        return self.matrix.expert(expert).floats(outputs)
 
 
 def grouped_matmul(

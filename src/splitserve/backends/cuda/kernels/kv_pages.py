@@ -5,6 +5,7 @@ A page is `[key or value][slot][head_dim]`.
 
 from dataclasses import dataclass
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -15,7 +16,58 @@ from splitserve.backends.cuda.kernels.dependent_launch import (
     wait_for_last_kernel,
 )
 from splitserve.backends.cuda.kernels.tiles import parts, tile_of
+from splitserve.backends.fusion import AcrossHeads
 from splitserve.protocol.kv_pool import PoolShape
+
+
+@triton.jit(do_not_specialize=["count"])
+def _mean_squares(
+    out: tl.tensor,
+    qkv: tl.tensor,
+    count: tl.tensor,
+    STRIDE: tl.constexpr,
+    QUERIES: tl.constexpr,
+    FIRST_KEY: tl.constexpr,
+    END: tl.constexpr,
+    QUERY_WIDTH: tl.constexpr,
+    KEY_WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    start_next_kernel(OVERLAP)
+    wait_for_last_kernel(OVERLAP)
+    row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS))[:, None].to(tl.int64)
+    column = tl.arange(0, COLUMNS)[None, :]
+    x = tl.load(qkv + row * STRIDE + column, mask=(row < count) & (column < END), other=0.0)
+    squares = x.to(tl.float32) * x.to(tl.float32)
+    queries = tl.sum(tl.where(column < QUERIES, squares, 0.0), 1, keep_dims=True)
+    keys = tl.sum(tl.where(column >= FIRST_KEY, squares, 0.0), 1, keep_dims=True)
+    tl.store(out + 2 * row, queries / QUERY_WIDTH, mask=row < count)
+    tl.store(out + 2 * row + 1, keys / KEY_WIDTH, mask=row < count)
+
+
+def mean_squares(device: Device, qkv: Tensor, queries: int, across: AcrossHeads) -> Tensor:
+    """This rank's part of each token's mean square of all its queries, and of all its keys."""
+    count, width = qkv.shape
+    end = (width + queries) // 2
+    out, tile = qkv.new_empty(count, 2, dtype=torch.float32), tile_of(end, 4096, whole_rows=True)
+    device.launch(
+        _mean_squares,
+        (parts(count, tile.rows),),
+        *(out, qkv, count),
+        STRIDE=width,
+        QUERIES=queries,
+        FIRST_KEY=queries + across.repeated_keys,
+        END=end,
+        QUERY_WIDTH=across.query_width,
+        KEY_WIDTH=across.key_width,
+        ROWS=tile.rows,
+        COLUMNS=tile.columns,
+        OVERLAP=device.overlaps_kernels,
+        num_warps=8,
+    )
+    return out
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -24,6 +76,7 @@ def _rotate_and_store(
     kv: tl.tensor,
     cos_sin: tl.tensor,
     norms: tl.tensor,
+    means: tl.tensor,
     positions: tl.tensor,
     blocks: tl.tensor,
     count: tl.tensor,
@@ -54,9 +107,14 @@ def _rotate_and_store(
     y = tl.load(at + HALF, mask=has_high, other=0.0).to(tl.float32)
     is_value = head >= HEADS + KV_HEADS
     if norms is not None:
-        factor = tl.rsqrt(tl.sum(x * x + y * y, 1)[:, None] / HEAD_DIM + EPSILON)
-        factor = tl.where(is_value, 1.0, factor)
-        weight = norms + tl.where(head < HEADS, 0, HEAD_DIM) + column
+        is_key = (head >= HEADS).to(tl.int32)
+        if means is None:
+            mean = tl.sum(x * x + y * y, 1)[:, None] / HEAD_DIM
+            weight = norms + is_key * HEAD_DIM + column
+        else:
+            mean = tl.load(means + 2 * token + is_key, mask=block >= 0, other=1.0)
+            weight = norms + head * HEAD_DIM + column
+        factor = tl.where(is_value, 1.0, tl.rsqrt(mean + EPSILON))
         x *= factor * tl.load(weight, mask=has_low & ~is_value, other=1.0)
         y *= factor * tl.load(weight + HALF, mask=has_high & ~is_value, other=1.0)
     if cos_sin is not None:
@@ -85,12 +143,14 @@ def rotate_and_store(
     blocks: Tensor,
     norms: Tensor | None = None,
     norm_eps: float = 0.0,
+    means: Tensor | None = None,
 ) -> None:
     """Rotate the queries in place, and put the rotated keys and the values into one layer's `kv`.
 
     `kv` is `[blocks, heads, 2, block_size, head_dim]`, and `cos_sin` holds each position's cosines
     and then its sines. `blocks` has each token's block, or `NULL_BLOCK` for padding.
     `norms` has float32 weights for an RMS norm of each head: the queries', and then the keys'.
+    With `means`, from `mean_squares`, the norm is across heads, and each has weights of its own.
     """
     _, kv_heads, _, block_size, head_dim = kv.shape
     all_heads = qkv.shape[1] // head_dim
@@ -98,7 +158,7 @@ def rotate_and_store(
     device.launch(
         _rotate_and_store,
         (parts(len(qkv) * all_heads, tile.rows),),
-        *(qkv, kv, cos_sin, norms, positions, blocks, len(qkv)),
+        *(qkv, kv, cos_sin, norms, means, positions, blocks, len(qkv)),
         EPSILON=norm_eps,
         BLOCK_STRIDE=kv.stride(0),
         BLOCK_SIZE=block_size,

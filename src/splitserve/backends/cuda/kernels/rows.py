@@ -10,7 +10,7 @@ from splitserve.backends.cuda.kernels.dependent_launch import (
     wait_for_last_kernel,
 )
 from splitserve.backends.cuda.kernels.tiles import parts, tile_of
-from splitserve.models.ops import ActivationKind, NormKind
+from splitserve.models.ops import ActivationKind, ClampedSwiGLU, NormKind
 
 
 @triton.jit
@@ -30,6 +30,7 @@ def _embed(
     positions: tl.tensor,
     sampled: tl.tensor,
     count: tl.tensor,
+    SCALE: tl.constexpr,
     FIRST_TOKEN: tl.constexpr,
     TOKENS: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -42,7 +43,7 @@ def _embed(
     token = known_token(tl.load(token_ids + row, mask=row < count, other=0), sampled)
     entry = (token - FIRST_TOKEN).to(tl.int64)
     mine = inside & (entry >= 0) & (entry < TOKENS)
-    x = tl.load(table + entry * WIDTH + column, mask=mine, other=0.0).to(tl.float32)
+    x = tl.load(table + entry * WIDTH + column, mask=mine, other=0.0).to(tl.float32) * SCALE
     if learned is not None:
         position = tl.load(positions + row, mask=row < count, other=0).to(tl.int64)
         x += tl.load(learned + position * WIDTH + column, mask=inside, other=0.0).to(tl.float32)
@@ -58,6 +59,7 @@ def embed(
     token_ids: Tensor,
     positions: Tensor,
     sampled: Tensor,
+    scale: float = 1.0,
 ) -> None:
     """`table` begins at `first_token`. A token outside it gives zeros."""
     count, width = out.shape
@@ -66,6 +68,7 @@ def embed(
         _embed,
         (parts(count, tile.rows), parts(width, tile.columns)),
         *(out, table, learned, token_ids, positions, sampled, count),
+        SCALE=scale,
         FIRST_TOKEN=first_token,
         TOKENS=len(table),
         WIDTH=width,
@@ -136,12 +139,43 @@ def add_and_norm(
     )
 
 
+@triton.jit
+def activated(
+    x: tl.tensor, up: tl.tensor, ACTIVATION: tl.constexpr, LIMIT: tl.constexpr, ALPHA: tl.constexpr
+) -> tl.tensor:
+    """The activation of the gate `x`, times `up`. A NaN in either is kept."""
+    if ACTIVATION == "silu":
+        x = x / (1 + tl.exp(-x))
+    elif ACTIVATION == "gelu":
+        x = 0.5 * x * (1 + tl.erf(x * 0.7071067811865476))
+    elif ACTIVATION == "gelu_tanh":
+        # (1 + tanh(u)) / 2 is the logistic function of 2u.
+        x = x / (1 + tl.exp(-1.5957691216057308 * (x + 0.044715 * x * x * x)))
+    elif ACTIVATION == "clamped_swiglu":
+        x = tl.where(x > LIMIT, LIMIT, x)
+        x = x / (1 + tl.exp(-ALPHA * x))
+        up = tl.where(up > LIMIT, LIMIT, tl.where(up < -LIMIT, -LIMIT, up)) + 1
+    else:
+        tl.static_assert(ACTIVATION == "relu")
+        x = tl.where(x < 0, 0.0, x)
+    return x * up
+
+
+def activation_constants(activation: ActivationKind | ClampedSwiGLU) -> dict[str, object]:
+    if isinstance(activation, ClampedSwiGLU):
+        limit, alpha = float(activation.limit), activation.alpha
+        return {"ACTIVATION": "clamped_swiglu", "LIMIT": limit, "ALPHA": alpha}
+    return {"ACTIVATION": activation, "LIMIT": None, "ALPHA": None}
+
+
 @triton.jit(do_not_specialize=["count"])
 def _activate(
     out: tl.tensor,
     projected: tl.tensor,
     count: tl.tensor,
     ACTIVATION: tl.constexpr,
+    LIMIT: tl.constexpr,
+    ALPHA: tl.constexpr,
     GATED: tl.constexpr,
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
@@ -155,23 +189,13 @@ def _activate(
     inside = (row < count) & (column < WIDTH)
     at = projected + row * (WIDTH + GATED * WIDTH) + column
     x = tl.load(at, mask=inside, other=0.0).to(tl.float32)
-    if ACTIVATION == "silu":
-        x = x / (1 + tl.exp(-x))
-    elif ACTIVATION == "gelu":
-        x = 0.5 * x * (1 + tl.erf(x * 0.7071067811865476))
-    elif ACTIVATION == "gelu_tanh":
-        # (1 + tanh(u)) / 2 is the logistic function of 2u.
-        x = x / (1 + tl.exp(-1.5957691216057308 * (x + 0.044715 * x * x * x)))
-    else:
-        tl.static_assert(ACTIVATION == "relu")
-        x = tl.where(x < 0, 0.0, x)
-    if GATED:
-        x *= tl.load(at + WIDTH, mask=inside, other=0.0).to(tl.float32)
+    up = tl.load(at + WIDTH, mask=inside, other=0.0).to(tl.float32) if GATED else 1.0
+    x = activated(x, up, ACTIVATION, LIMIT, ALPHA)
     tl.store(out + row * WIDTH + column, x.to(out.dtype.element_ty), mask=inside)
 
 
 def activate(
-    device: Device, projected: Tensor, activation: ActivationKind, *, gated: bool
+    device: Device, projected: Tensor, activation: ActivationKind | ClampedSwiGLU, *, gated: bool
 ) -> Tensor:
     """If `gated`, each row holds the gate and then the values that it multiplies."""
     count, width = len(projected), projected.shape[1] // (1 + gated)
@@ -181,7 +205,7 @@ def activate(
         _activate,
         (parts(count, tile.rows), parts(width, tile.columns)),
         *(out, projected, count),
-        ACTIVATION=activation,
+        **activation_constants(activation),
         GATED=int(gated),
         WIDTH=width,
         ROWS=tile.rows,
