@@ -1,6 +1,10 @@
 """The synthetic models that every back end must get right."""
 
-from tests.backends.synthetic import MATRICES, Packing, SyntheticModel, everywhere
+from splitserve.models.layers.experts import ExpertsSpec
+from splitserve.models.layers.mlp import MLPSpec
+from splitserve.models.ops import ClampedSwiGLU
+from splitserve.models.routing import Routing
+from tests.backends.synthetic import EXPERT_MATRICES, MATRICES, Packing, SyntheticModel, everywhere
 
 # No size is a multiple of 16, or of any group size used with it.
 ODD = {
@@ -70,3 +74,52 @@ PACKED = {f"int{bits}-{name}": case for bits in (4, 8) for name, case in _packed
 }
 
 CASES = WINDOWS | STRUCTURES | PACKED
+
+ATTENTION_FORMS = {
+    "sinks": SyntheticModel(sinks=True, windows=(5, None)),
+    "sinks-odd": SyntheticModel(shape=ODD, sinks=True),
+    "partial-rope": SyntheticModel(rotary_dim=8, head_norms=True),
+    "norms-across-heads": SyntheticModel(norms_across_heads=True, rotary_dim=16),
+    "norms-across-odd-heads": SyntheticModel(shape=ODD, norms_across_heads=True),
+    "multipliers": SyntheticModel(
+        shape={"tied_embeddings": True}, embedding_scale=2.7, logit_scale=1 / 6
+    ),
+}
+
+
+def experts(count=8, top_k=2, routing=None, **spec):
+    routing = Routing(count=count, top_k=top_k, **routing or {})
+    return ExpertsSpec(routing=routing, **{"size": 96, "activation": "silu"} | spec)
+
+
+def _packed_experts(packing, shape=None, **spec):
+    packings = dict.fromkeys(EXPERT_MATRICES, packing)
+    return SyntheticModel(packings, shape or {}, experts=experts(5, **spec))
+
+
+_CORRECTED = {"scoring": "sigmoid", "correction_bias": True}  # its bias makes every score negative
+_SHARED = MLPSpec(size=160, activation="silu", gated=True)
+_CLAMPED = {"activation": ClampedSwiGLU(1.702, 0.8), "bias": True, "router_bias": True}
+
+EXPERTS = {
+    "softmax": SyntheticModel(experts=experts()),
+    "unnormalised": SyntheticModel(experts=experts(routing={"renormalise": False})),
+    "sigmoid-corrected": SyntheticModel(experts=experts(7, 3, _CORRECTED)),
+    "groups": SyntheticModel(
+        experts=experts(12, 3, _CORRECTED | {"groups": 4, "top_groups": 2, "scale": 2.5})
+    ),
+    "top-1": SyntheticModel(experts=experts(3, 1, activation="relu")),
+    "all-chosen": SyntheticModel(experts=experts(3, 3)),
+    "many": SyntheticModel(experts=experts(72, 8, size=32)),
+    "clamped-with-biases": SyntheticModel(experts=experts(5, **_CLAMPED)),
+    "odd": SyntheticModel(shape=ODD, experts=experts(5, size=43, bias=True)),
+    "shared": SyntheticModel(experts=experts(shared=_SHARED)),
+    "shared-with-a-gate": SyntheticModel(experts=experts(shared=_SHARED, shared_gate=True)),
+    "dense-between": SyntheticModel(experts=experts(4), windows=(None,) * 3, dense_layers=(1,)),
+    "int4-groups-of-32": _packed_experts(Packing(4, 32)),
+    "int4-groups-of-128": _packed_experts(Packing(4, 128), size=256),
+    "int4-scattered": _packed_experts(Packing(4, 32, order=0)),
+    "int4-odd": _packed_experts(Packing(4, 64), ODD, size=75),
+    "int8-whole-rows": _packed_experts(Packing(8), **_CLAMPED),
+    "int8-groups-of-32": _packed_experts(Packing(8, 32)),
+}

@@ -5,6 +5,7 @@ import functools
 import numpy as np
 
 from testkit.oracle import oracle
+from testkit.routing import without_near_ties
 from tests.backends.synthetic import SyntheticModel
 
 # A row's root-mean-square error, over its spread. One wrong key or position costs far more.
@@ -13,6 +14,15 @@ TOLERANCE = {"float32": 1e-4, "float16": 0.015, "bfloat16": 0.1}
 
 def tokens(count, seed=0, vocab_size=512):
     return np.random.default_rng(seed).integers(vocab_size, size=count).tolist()
+
+
+@functools.cache
+def tokens_for(model, count, seed, vocab_size):
+    """Random tokens whose experts rounding can't change, so that the usual tolerance holds."""
+    token_ids = tokens(count, seed, vocab_size)
+    if not isinstance(model, SyntheticModel):
+        return token_ids
+    return without_near_ties(token_ids, model.near_ties, vocab_size)
 
 
 @functools.lru_cache(maxsize=64)
@@ -29,7 +39,7 @@ def assert_right(actual, model, token_ids, ends, dtype):
 
 
 def check_alone(ranks, model, dtype, chunk_sizes, seed=0):
-    token_ids = tokens(sum(chunk_sizes), seed, ranks.spec.vocab_size)
+    token_ids = tokens_for(model, sum(chunk_sizes), seed, ranks.spec.vocab_size)
     actual = ranks.logits(token_ids, chunk_sizes)
     assert_right(actual, model, token_ids, np.cumsum(chunk_sizes).tolist(), dtype)
 
@@ -53,6 +63,6 @@ def run_together(ranks, prompts, seed, steps_of=(1, 1, 1, 2, 5, 16, 23)):
 
 
 def check_together(ranks, model, dtype, lengths, seed=0):
-    prompts = [tokens(length, i, ranks.spec.vocab_size) for i, length in enumerate(lengths)]
+    prompts = [tokens_for(model, n, i, ranks.spec.vocab_size) for i, n in enumerate(lengths)]
     for prompt, rows in zip(prompts, run_together(ranks, prompts, seed), strict=True):
         assert_right(np.stack(list(rows.values())), model, prompt, list(rows), dtype)

@@ -3,6 +3,7 @@
 The right answer is computed here too, in float64 and with none of the product's code.
 """
 
+import dataclasses
 import functools
 import math
 from collections import namedtuple
@@ -11,11 +12,15 @@ from dataclasses import dataclass, field
 import numpy as np
 from msgspec.structs import replace
 
+from splitserve.models.layers.experts import ExpertsSpec
 from splitserve.models.layers.layer import LayerStack
-from splitserve.models.weights import Dense, GroupQuantized, LinearWeights
+from splitserve.models.layers.rope import RopeSpec
+from splitserve.models.weights import Dense, GroupQuantized, LinearWeights, in_head_order
+from testkit.routing import choose, near_ties
 from tests.models.specs import dense_model
 
 MATRICES = ("query", "key", "value", "attention_out", "gate", "up", "down")
+EXPERT_MATRICES = ("expert_gate", "expert_up", "expert_down")
 _SHAPE = {
     "vocab_size": 192,
     "hidden_size": 128,
@@ -68,6 +73,13 @@ class SyntheticModel:
     post_norm: bool = False
     rope_thetas: tuple = ()  # one for each layer, if they differ
     table_width: int | None = None  # if given, projections lead to and from the hidden size
+    experts: ExpertsSpec | None = None
+    dense_layers: tuple = ()  # those that have no experts
+    sinks: bool = False
+    rotary_dim: int | None = None  # if only a head's first dimensions rotate
+    norms_across_heads: bool = False
+    embedding_scale: float = 1.0
+    logit_scale: float = 1.0
 
     @functools.cached_property
     def spec(self):
@@ -75,15 +87,29 @@ class SyntheticModel:
         for index, theta in enumerate(self.rope_thetas):
             changes[index] = changes[index] | {"rope_theta": theta}
         specs = [self._spec(**each) for each in changes]
-        layers = LayerStack.of(spec.layers[index] for index, spec in enumerate(specs))
-        return replace(specs[0], layers=layers)
+        layers = LayerStack.of(self._layer(i, spec.layers[i]) for i, spec in enumerate(specs))
+        embedding, norm = specs[0].embedding, specs[0].final_norm
+        return replace(
+            specs[0],
+            layers=layers,
+            embedding=replace(embedding, scale=self.embedding_scale),
+            final_norm=norm and replace(norm, multiplier=self.logit_scale),
+        )
+
+    def _layer(self, index, plain):
+        mixer = replace(plain.mixer, sinks=self.sinks, qk_norm_across_heads=self.norms_across_heads)
+        if self.rotary_dim:
+            fastest = mixer.rope.frequencies[: self.rotary_dim // 2]
+            mixer = replace(mixer, rope=RopeSpec(frequencies=fastest))
+        has_experts = self.experts and index not in self.dense_layers
+        return replace(plain, mixer=mixer, ffn=self.experts if has_experts else plain.ffn)
 
     def _spec(self, **changes):
         return dense_model(
             **_SHAPE | self.shape | changes,
             num_layers=len(self.windows),
             windows=self.windows,
-            head_norms=self.head_norms,
+            head_norms=self.head_norms or self.norms_across_heads,
             post_norm=self.post_norm,
             table_width=self.table_width,
         )
@@ -93,7 +119,7 @@ class SyntheticModel:
         """By layer, and None for the rest."""
         spec, random = self.spec, np.random.default_rng(0)
         hidden, width = spec.hidden_size, self.table_width or spec.hidden_size
-        attention, mlp_size = spec.layers[0].mixer, spec.layers[0].ffn.size
+        attention, mlp_size = spec.layers[0].mixer, (_SHAPE | self.shape)["mlp_size"]
 
         def normal(mean, spread, *shape):
             return random.normal(mean, spread, shape).astype(np.float32)
@@ -102,6 +128,8 @@ class SyntheticModel:
             spread = (1.5 if name in ("query", "key") else 1.0) / math.sqrt(inputs)
             bias = normal(0, 0.1, outputs) if biased else None
             if packing := self.packings.get(name):
+                if name in EXPERT_MATRICES and packing.order is not None:  # each in its own way
+                    packing = dataclasses.replace(packing, order=random.integers(1 << 30))
                 return LinearWeights(packing.matrix(random, outputs, inputs, spread), bias)
             return LinearWeights(Dense(normal(0, spread, outputs, inputs)), bias)
 
@@ -123,6 +151,27 @@ class SyntheticModel:
                 | {name: _Norm(normal(1.2, 0.3, size)) for name in ("query_norm", "key_norm")}
             )
 
+        def mlp_weights(prefix, mlp, count):
+            sizes = {
+                "gate": (mlp.size, hidden),
+                "up": (mlp.size, hidden),
+                "down": (hidden, mlp.size),
+            }
+            return {
+                prefix + name: [linear(prefix + name, *size, biased=mlp.bias) for _ in range(count)]
+                for name, size in sizes.items()
+            }
+
+        def experts_weights(ffn):
+            count = ffn.routing.count
+            return {
+                "router": linear("router", count, hidden, biased=ffn.router_bias),
+                "correction_bias": _Norm(normal(-1, 0.1, count) * ffn.routing.correction_bias),
+                "shared_router": linear("shared_router", 1, hidden, biased=False),
+                **mlp_weights("expert_", ffn, count),
+                **(mlp_weights("shared_", ffn.shared, 1) if ffn.shared else {}),
+            }
+
         weights = {index: layer_weights(layer.mixer) for index, layer in enumerate(spec.layers)}
         weights[None] = {
             "tokens": normal(0, 0.5, spec.vocab_size, width),
@@ -132,49 +181,77 @@ class SyntheticModel:
             "project_out": projection("project_out", width, hidden),
             "head": linear("head", spec.vocab_size, width, biased=False),
         }
+        for index, layer in enumerate(spec.layers):
+            mixer, own = layer.mixer, weights[index]
+            own["sinks"] = _Norm(normal(3, 2, mixer.num_heads))
+            if self.norms_across_heads:
+                own["query_norm"] = _Norm(normal(1.2, 0.3, mixer.num_heads * mixer.head_dim))
+                own["key_norm"] = _Norm(normal(1.2, 0.3, mixer.num_kv_heads * mixer.head_dim))
+            if isinstance(layer.ffn, ExpertsSpec):
+                own |= experts_weights(layer.ffn)
         return weights
 
     def load(self):
         return self
 
     def floats(self, weight):
-        whole = self._weights[weight.layer][weight.name]
-        return whole.weight if weight.kind == "norm" else whole[_span(weight.outputs)]
+        whole = self._whole(weight)
+        if weight.kind == "vector":
+            return _rows(weight, whole.weight) * weight.multiplier
+        return _rows(weight, whole)
 
     def bias(self, weight):
-        if not weight.bias:
-            return None
-        return self._weights[weight.layer][weight.name].bias[_span(weight.outputs)]
+        return _rows(weight, self._whole(weight).bias) if weight.bias else None
+
+    def _whole(self, weight):
+        found = self._weights[weight.layer][weight.name]
+        if not isinstance(found, list):
+            return found
+        [number] = weight.experts or [0]
+        return found[number]
 
     def linear(self, weight):
         """Every group's scale is kept, though the shard may hold nothing of the group."""
-        rows, columns = _span(weight.outputs), _span(weight.inputs)
+        rows, columns = functools.partial(_rows, weight), _span(weight.inputs)
         if weight.kind == "table":
             return LinearWeights(Dense(self.floats(weight)))
-        w = self._weights[weight.layer][weight.name].matrix
+        w = self._whole(weight).matrix
         if isinstance(w, Dense):
-            return LinearWeights(Dense(w.values[rows, columns]), self.bias(weight))
-        parts = w.codes[rows, columns], w.scales[rows], w.zeros[rows], w.groups[columns]
+            return LinearWeights(Dense(rows(w.values)[:, columns]), self.bias(weight))
+        parts = rows(w.codes)[:, columns], rows(w.scales), rows(w.zeros), w.groups[columns]
         return LinearWeights(GroupQuantized(w.bits, *parts), self.bias(weight))
 
     def logits(self, token_ids):
         """`[tokens, vocab]`, as an `Oracle` gives them."""
-        ends = self._weights[None]
-        x = _matmul(ends["project_in"], ends["tokens"][list(token_ids)].astype(float))
+        return self._forward(token_ids, [])
+
+    def near_ties(self, token_ids):
+        """For each token, whether rounding could change its experts in any layer."""
+        ties = [np.zeros(len(token_ids), bool)]
+        if self.experts:
+            self._forward(token_ids, ties)
+        return np.any(ties, axis=0)
+
+    def _forward(self, token_ids, ties):
+        ends, mixed = self._weights[None], functools.partial(self._mixed, ties)
+        x = ends["tokens"][list(token_ids)].astype(float) * self.embedding_scale
+        x = _matmul(ends["project_in"], x)
         if ends["positions"] is not None:
             x = x + ends["positions"][: len(x)]
         for index, layer in enumerate(self.spec.layers):
             w = self._weights[index]
+            ffn = mixed if isinstance(layer.ffn, ExpertsSpec) else self._activated
             for branch, part, norm in (
                 (self._attended, layer.mixer, w["attention_norm"]),
-                (self._activated, layer.ffn, w["mlp_norm"]),
+                (ffn, layer.ffn, w["mlp_norm"]),
             ):
                 if self.post_norm:
                     x = self._normed(norm, x + branch(part, w, x))
                 else:
                     x = x + branch(part, w, self._normed(norm, x))
         head = LinearWeights(Dense(ends["tokens"])) if self.spec.embedding.tied else ends["head"]
-        return _matmul(head, _matmul(ends["project_out"], self._normed(ends["final_norm"], x)))
+        x = _matmul(ends["project_out"], self._normed(ends["final_norm"], x))
+        return _matmul(head, x) * self.logit_scale
 
     def _normed(self, norm, x):
         if norm is None:
@@ -187,18 +264,24 @@ class SyntheticModel:
 
     def _attended(self, spec, w, x):
         positions = np.arange(len(x))
-        q, k, v = (_matmul(w[n], x).reshape(len(x), -1, spec.head_dim) for n in MATRICES[:3])
+        q, k, v = (_matmul(w[name], x) for name in MATRICES[:3])
+        if self.norms_across_heads:
+            q, k = self._normed(w["query_norm"], q), self._normed(w["key_norm"], k)
+        q, k, v = (each.reshape(len(x), -1, spec.head_dim) for each in (q, k, v))
         if self.head_norms:
             q, k = self._normed(w["query_norm"], q), self._normed(w["key_norm"], k)
         if spec.rope:
             turns = np.exp(1j * positions[:, None, None] * np.array(spec.rope.frequencies))
-            pairs = [(a + 1j * b) * turns for a, b in (np.split(q, 2, -1), np.split(k, 2, -1))]
-            q, k = (np.concatenate([each.real, each.imag], -1) for each in pairs)
+            half = turns.shape[-1]
+            for each in (q, k):
+                pairs = (each[..., :half] + 1j * each[..., half : 2 * half]) * turns
+                each[..., : 2 * half] = np.concatenate([pairs.real, pairs.imag], -1)
         k, v = (each.repeat(spec.group_size, axis=1) for each in (k, v))
         age = positions[:, None] - positions
         weights = np.exp(np.einsum("thd,shd->hts", q, k) * spec.scale)
         weights *= (age >= 0) & (age < (spec.window or len(x)))
-        mixed = np.einsum("hts,shd->thd", weights / weights.sum(-1, keepdims=True), v)
+        sunk = np.exp(w["sinks"].weight[:, None, None]) if spec.sinks else 0
+        mixed = np.einsum("hts,shd->thd", weights / (weights.sum(-1, keepdims=True) + sunk), v)
         return _matmul(w["attention_out"], mixed.reshape(len(x), -1))
 
     def _activated(self, spec, w, x):
@@ -206,8 +289,40 @@ class SyntheticModel:
         if not spec.gated:
             assert spec.activation == "relu"
             return _matmul(w["down"], up.clip(0))
-        gate = _matmul(w["gate"], x)
-        return _matmul(w["down"], gate / (1 + np.exp(-gate)) * up)
+        return _matmul(w["down"], _gated(spec.activation, _matmul(w["gate"], x), up))
+
+    def _mixed(self, ties, spec, w, x):
+        def expert(prefix, mlp, number, rows):
+            gate, up, down = (w[prefix + name][number] for name in MATRICES[4:])
+            return _matmul(down, _gated(mlp.activation, _matmul(gate, rows), _matmul(up, rows)))
+
+        router = _matmul(w["router"], x), spec.routing, w["correction_bias"].weight
+        ties.append(near_ties(*router))
+        total = np.zeros_like(x)
+        for number, weights in enumerate(choose(*router).T):
+            if len(rows := np.flatnonzero(weights)):
+                total[rows] += weights[rows, None] * expert("expert_", spec, number, x[rows])
+        if spec.shared:
+            share = _sigmoid(_matmul(w["shared_router"], x)) if spec.shared_gate else 1
+            total += share * expert("shared_", spec.shared, 0, x)
+        return total
+
+
+def _gated(activation, gate, up):
+    if activation == "silu":
+        return gate * _sigmoid(gate) * up
+    if activation == "relu":
+        return gate.clip(0) * up
+    gate, up = gate.clip(None, activation.limit), up.clip(-activation.limit, activation.limit)
+    return gate * _sigmoid(activation.alpha * gate) * (up + 1)
+
+
+def _sigmoid(x):
+    return 1 / (1 + np.exp(-x))
+
+
+def _rows(weight, whole):
+    return in_head_order(weight, whole[_span(weight.outputs)])
 
 
 def dense(weight):

@@ -151,6 +151,7 @@ class Ranks:
         *,
         tp=1,
         pp=1,
+        expert_parallel=False,
         block_size=16,
         threads=1,
         pool_tokens=1024,
@@ -159,7 +160,8 @@ class Ranks:
         make_pool=_plain_pool,
     ):
         model = model if hasattr(model, "load") else _Saved(model)
-        self.spec, self.layout, self.block_size = model.spec, Layout(tp, pp), block_size
+        self.spec, self.block_size = model.spec, block_size
+        self.layout = Layout(tp, pp, expert_parallel=expert_parallel)
         partitions = shard_of(self.spec, self.layout, 0).cache.partitions
         blocks, step = -(-pool_tokens // block_size), len(partitions)
         self.groups, self._free = [], []

@@ -5,11 +5,20 @@ A back end picks its rules. Each returns the op that it was given if its pattern
 
 from collections.abc import Callable
 from dataclasses import replace
+from typing import NamedTuple
 
 from splitserve.backends.graph import run_order
 from splitserve.models import ops
 from splitserve.models.layers.base import WeightSpec
 from splitserve.models.ops import Op
+
+
+class AcrossHeads(NamedTuple):
+    """The queries' and the keys' `NormAcrossHeads`."""
+
+    query_width: int
+    key_width: int
+    repeated_keys: int
 
 
 class FusedAttention(Op):
@@ -24,6 +33,8 @@ class FusedAttention(Op):
     query_norm: WeightSpec | None
     key_norm: WeightSpec | None
     norm_eps: float
+    across_heads: AcrossHeads | None = None  # None if each head has a norm of its own, or none
+    sinks: WeightSpec | None = None
 
 
 class FusedActivation(Op):
@@ -59,13 +70,17 @@ def fuse_attention(op: Op) -> Op:
     q, k, frequencies = op.query, op.key, None
     if isinstance(q, ops.Rope) and isinstance(k, ops.Rope) and q.frequencies == k.frequencies:
         frequencies, q, k = q.frequencies, q.x, k.x
-    q_norm, k_norm, eps = None, None, 0.0
+    q_norm, k_norm, eps, across = None, None, 0.0, None
     match q, k:
         case ops.Norm(kind="rms") as q, ops.Norm(kind="rms") as k if q.eps == k.eps:
             q_norm, k_norm, eps, q, k = q.weight, k.weight, q.eps, q.x, k.x
+        case ops.NormAcrossHeads() as q, ops.NormAcrossHeads() as k if q.eps == k.eps:
+            across = AcrossHeads(q.width, k.width, k.repeated)
+            q_norm, k_norm, eps, q, k = q.weight, k.weight, q.eps, q.x, k.x
     match q, k, op.value:
         case ops.Linear(x, query), ops.Linear(y, key), ops.Linear(z, value) if x is y is z:
-            return FusedAttention(x, query, key, value, op.params, frequencies, q_norm, k_norm, eps)
+            norms = q_norm, k_norm, eps, across
+            return FusedAttention(x, query, key, value, op.params, frequencies, *norms, op.sinks)
     return op
 
 

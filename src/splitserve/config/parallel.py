@@ -10,6 +10,8 @@ class Layout(msgspec.Struct, frozen=True):
 
     tp: int = 1
     pp: int = 1
+    dp: int = 1  # groups of ranks that attend for their own requests, and share the experts
+    expert_parallel: bool = False  # a rank holds whole experts, instead of columns of them all
 
     @property
     def size(self) -> int:

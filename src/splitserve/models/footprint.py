@@ -51,12 +51,14 @@ def kv_token_bytes(model: ModelSpec, dtype: DType, shard: Shard | None = None) -
 @lru_cache(256)  # a search for a layout asks about the same few layers many times
 def _layer_bytes(layer: LayerSpec, tp: TPShard, scheme: Quantization | None, dtype: DType) -> int:
     weights = layer.weights(tp.at(0))
-    return sum(_matrix_bytes(weight, scheme, dtype) for weight in weights if weight.kind != "norm")
+    return sum(
+        _matrix_bytes(weight, scheme, dtype) for weight in weights if weight.kind != "vector"
+    )
 
 
 def _matrix_bytes(weight: WeightSpec, scheme: Quantization | None, dtype: DType) -> int:
     if scheme and scheme.covers(weight):
-        return len(weight.outputs) * scheme.row_bytes(len(weight.inputs))
+        return weight.copies * len(weight.outputs) * scheme.row_bytes(len(weight.inputs))
     return weight.size * DTYPE_BYTES[dtype]
 
 

@@ -7,11 +7,21 @@ for each token of the step. Token ids, positions and block tables are the back e
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, dataclass_transform
 
+import msgspec
+
 from splitserve.models.cache_groups import KVCacheSpec
 from splitserve.models.layers.base import WeightSpec
+from splitserve.models.routing import Routing
 
 ActivationKind = Literal["silu", "gelu", "gelu_tanh", "relu"]
 NormKind = Literal["rms", "layer"]
+
+
+class ClampedSwiGLU(msgspec.Struct, frozen=True):
+    """`g * sigmoid(alpha * g) * (u + 1)`: the gate is capped at `limit`, and `up` at ±`limit`."""
+
+    alpha: float
+    limit: float
 
 
 @dataclass_transform(frozen_default=True, eq_default=False)
@@ -32,11 +42,12 @@ class Op:
 
 
 class Embedding(Op):
-    """`projection(tokens[id]) + positions[at]`. A token in another rank's part looks up zeros."""
+    """`projection(scale * tokens[id]) + positions[at]`. Another rank's token looks up zeros."""
 
     tokens: WeightSpec
     projection: WeightSpec | None
     positions: WeightSpec | None
+    scale: float = 1.0
 
 
 class StageInput(Op):
@@ -56,6 +67,16 @@ class Norm(Op):
     kind: NormKind
     eps: float
     in_place: bool = False  # it replaces the residual `x`, and so stays in float32
+
+
+class NormAcrossHeads(Op):
+    """An RMS norm of a row that TP ranks split: the sum of its squares is summed over them."""
+
+    x: Op
+    weight: WeightSpec  # as wide as the rank's part
+    eps: float
+    width: int  # of the whole row
+    repeated: int  # the rank's first columns that an earlier rank holds too, and counts
 
 
 class Rope(Op):
@@ -86,11 +107,35 @@ class PagedAttention(Op):
     key: Op
     value: Op
     params: AttentionParams
+    # For each of the rank's heads, one more score in the softmax, unscaled and with no value.
+    sinks: WeightSpec | None = None
 
 
 class Activation(Op):
     x: Op
     kind: ActivationKind
+
+
+class Experts(Op):
+    """Route each row over all the experts, and sum the weighted results of those that are `held`.
+
+    An expert gives `down(activation(gate(x)) * up(x))`. A row that chose none of the rank's gets
+    zeros. The order of a row's sum depends on that row alone, and the router's logits are float32.
+    """
+
+    x: Op
+    router: WeightSpec
+    correction_bias: WeightSpec | None
+    gate: WeightSpec
+    up: WeightSpec
+    down: WeightSpec
+    routing: Routing
+    activation: ActivationKind | ClampedSwiGLU
+
+    @property
+    def held(self) -> range:
+        assert self.up.experts is not None
+        return self.up.experts
 
 
 class Multiply(Op):

@@ -71,7 +71,7 @@ def check_layout(model: ModelSpec, layout: Layout) -> None:
 
 def shard_of(model: ModelSpec, layout: Layout, rank: int) -> Shard:
     stage, tp_rank = divmod(rank, layout.tp)
-    tp = TPShard(model.hidden_size, layout.tp, tp_rank)
+    tp = TPShard(model.hidden_size, layout.tp, tp_rank, expert_parallel=layout.expert_parallel)
     return Shard(
         layout=layout,
         rank=rank,

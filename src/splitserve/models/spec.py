@@ -9,6 +9,7 @@ import msgspec
 from splitserve.config.model import DType
 from splitserve.models.layers.base import TPShard, WeightSpec
 from splitserve.models.layers.embedding import EmbeddingSpec
+from splitserve.models.layers.experts import ExpertsSpec
 from splitserve.models.layers.layer import LayerStack
 from splitserve.models.layers.norm import NormSpec
 
@@ -61,6 +62,12 @@ class ModelSpec(msgspec.Struct, frozen=True, kw_only=True, dict=True):
     def num_heads(self) -> int:
         """The fewest in any layer, and so the largest TP size."""
         return min(layer.mixer.num_heads for layer in self.layers)
+
+    @cached_property
+    def experts(self) -> ExpertsSpec | None:
+        """Those of the first layer that has any. None for a dense model."""
+        ffns = (layer.ffn for layer in self.layers.distinct)
+        return next((ffn for ffn in ffns if isinstance(ffn, ExpertsSpec)), None)
 
     @property
     def quantization_name(self) -> str:

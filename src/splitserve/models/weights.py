@@ -59,15 +59,27 @@ def can_stack(parts: Sequence[LinearWeights]) -> bool:
     )
 
 
+def in_head_order(weight: WeightSpec, stored: NDArray[Any]) -> NDArray[Any]:
+    """For those that implement `Weights`: an array with a row for each output, reordered."""
+    if not weight.head_order:
+        return stored
+    heads = stored.reshape(-1, len(weight.head_order), *stored.shape[1:])
+    return heads[:, weight.head_order].reshape(stored.shape)
+
+
 class Weights(Protocol):
     @property
     def spec(self) -> ModelSpec:
         """The model that they are for. A pickle may turn out to have a head of its own."""
 
-    def linear(self, weight: WeightSpec) -> LinearWeights: ...
+    def linear(self, weight: WeightSpec) -> LinearWeights:
+        """One matrix, so of experts ask for `weight.expert(number)`. A router's is `Dense`.
+
+        A layer's experts are all `Dense`, or all quantised to the same bits and group size.
+        """
 
     def floats(self, weight: WeightSpec) -> WeightArray:
-        """A table's rows, or a norm's scale."""
+        """A table's rows, or a vector such as a norm's scale."""
 
     def bias(self, weight: WeightSpec) -> WeightArray | None: ...
 

@@ -69,10 +69,10 @@ class Shapes:
 
     def floats(self, weight):
         shape = (len(weight.outputs), len(weight.inputs))
-        return np.broadcast_to(np.float32(0), shape[:1] if weight.kind == "norm" else shape)
+        return np.broadcast_to(np.float32(0), shape[:1] if weight.kind == "vector" else shape)
 
     def bias(self, weight):
-        return self.floats(weight) if weight.bias and weight.kind == "norm" else None
+        return self.floats(weight) if weight.bias and weight.kind == "vector" else None
 
     def linear(self, weight):
         blank, scheme = self.floats(weight), self.spec.quantization

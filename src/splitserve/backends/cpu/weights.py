@@ -69,13 +69,13 @@ def pack_weights(setup: ModelSetup, load_weights: WeightLoader, threads: int) ->
 def _pack_all(packer: _native.Packer, weights: Weights, shard: Shard) -> _Manifest:
     manifest = _Manifest(weights.spec)
     for op in load_order(native_graph(weights.spec, shard)):
-        matrices = [weight for weight in op.weights if weight.kind != "norm"]
+        matrices = [weight for weight in op.weights if weight.kind != "vector"]
         is_gated = isinstance(op, fusion.FusedActivation) and op.gate is not None
         is_stacked = is_gated or isinstance(op, fusion.FusedAttention)
         for stack in [matrices] if is_stacked else [[matrix] for matrix in matrices]:
             if (key := _key(stack[0])) not in manifest.matrices:  # a tied head is packed once
                 manifest.matrices[key] = pack(packer, list(map(weights.linear, stack)), is_gated)
-        for norm in (weight for weight in op.weights if weight.kind == "norm"):
+        for norm in (weight for weight in op.weights if weight.kind == "vector"):
             manifest.norms[_key(norm)] = _bytes(weights.floats(norm)), _bytes(weights.bias(norm))
     return manifest
 

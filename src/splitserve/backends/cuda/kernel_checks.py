@@ -18,7 +18,7 @@ from splitserve.backends.cuda.kernels.tiles import parts
 from splitserve.backends.cuda.sampler import DeviceSampler
 from splitserve.backends.cuda.self_check import KernelCase
 from splitserve.backends.cuda.work_list import ChunkArrays
-from splitserve.backends.reference.backend import ACTIVATIONS
+from splitserve.backends.reference.activations import ACTIVATIONS
 from splitserve.backends.reference.sampler import sample_row
 from splitserve.models import ops
 from splitserve.protocol.kv_pool import PoolShape

@@ -3,7 +3,7 @@
 Weights, KV and matmuls are in the deployment's dtype. Everything between them is float32.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
@@ -12,6 +12,8 @@ from torch.nn import functional
 
 from splitserve.backends.base import BackendSetup, Floats
 from splitserve.backends.graph import compile_graph
+from splitserve.backends.reference.activations import ACTIVATIONS
+from splitserve.backends.reference.experts import Expert, mix, route
 from splitserve.backends.reference.matrices import QuantizedMatmul, to_tensor
 from splitserve.backends.reference.sampler import sample_row
 from splitserve.models import ops
@@ -22,13 +24,6 @@ from splitserve.models.weights import Dense, GroupQuantized, WeightLoader, Weigh
 from splitserve.protocol.step import Chunk, SamplerOutput, SamplingMetadata
 
 _TensorFunction = Callable[..., Tensor]
-
-ACTIVATIONS: Mapping[ops.ActivationKind, _TensorFunction] = {
-    "silu": functional.silu,
-    "gelu": functional.gelu,
-    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
-    "relu": functional.relu,
-}
 
 
 class _ChunkContext:
@@ -94,10 +89,14 @@ class ReferenceBackend:
                 return self._linear(weights, op.weight)
             case ops.Norm():
                 return _norm(weights, op)
+            case ops.NormAcrossHeads():
+                return partial(self._norm_across_heads, op, _vector(weights, op.weight))
             case ops.Rope():
                 return partial(self._rope, torch.tensor(op.frequencies))
             case ops.PagedAttention():
-                return self._attention(op.params)
+                return self._attention(op.params, _vector(weights, op.sinks) if op.sinks else None)
+            case ops.Experts():
+                return self._experts(weights, op)
             case ops.Activation():
                 return ACTIVATIONS[op.kind]
             case ops.Multiply():
@@ -122,7 +121,7 @@ class ReferenceBackend:
             mine = (rows >= 0) & (rows < len(table))
             x = torch.zeros(len(rows), table.shape[1])
             x[mine] = table[rows[mine]].float()
-            x = widen(x)
+            x = widen(x * op.scale)
             return x if learned is None else x + learned[self._step.positions]
 
         return embed
@@ -146,13 +145,32 @@ class ReferenceBackend:
         bias = 0.0 if loaded.bias is None else to_tensor(loaded.bias, torch.float32)
         return lambda x: multiply(x.to(self._dtype)).float() + bias
 
+    def _experts(self, weights: Weights, op: ops.Experts) -> _TensorFunction:
+        router, bias = weights.linear(op.router)
+        assert isinstance(router, Dense)
+        matrix = to_tensor(router.values, torch.float32)
+        shift = None if bias is None else to_tensor(bias, torch.float32)
+        correction = _vector(weights, op.correction_bias) if op.correction_bias else None
+        parts = op.gate, op.up, op.down
+        held = {n: Expert(*(self._linear(weights, w.expert(n)) for w in parts)) for n in op.held}
+
+        def run(x: Tensor) -> Tensor:
+            choice = route(functional.linear(x, matrix, shift), op.routing, correction)
+            return mix(x, choice, held, op.activation)
+
+        return run
+
+    def _norm_across_heads(self, op: ops.NormAcrossHeads, scale: Tensor, x: Tensor) -> Tensor:
+        squares = self._all_reduce(x[:, op.repeated :].square().sum(1, keepdim=True))
+        return x * (squares / op.width + op.eps).rsqrt() * scale
+
     def _rope(self, frequencies: Tensor, x: Tensor) -> Tensor:
         angles = self._step.positions[:, None, None] * frequencies
         cos, sin = angles.cos(), angles.sin()
         low, high = _heads(x, 2 * len(frequencies)).chunk(2, dim=-1)
         return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1).flatten(1)
 
-    def _attention(self, params: ops.AttentionParams) -> _TensorFunction:
+    def _attention(self, params: ops.AttentionParams, sinks: Tensor | None) -> _TensorFunction:
         setup, head_dim = self._setup, params.cache.head_dim
         slot = setup.cache_slot(params.layer)
         pages = torch.from_numpy(setup.kv_of(slot.group)).view(self._dtype)[:, slot.layer]
@@ -175,11 +193,13 @@ class ReferenceBackend:
                 values[blocks, :, slots] = v[context.rows].to(self._dtype)
             out = torch.empty_like(q)
             for context in contexts:
+                seen = read(keys, context), read(values, context), context.visible
+                k, v, mask = seen if sinks is None else _with_sinks(sinks, *seen)
                 out[context.rows] = functional.scaled_dot_product_attention(
                     q[context.rows].transpose(0, 1)[None],
-                    read(keys, context)[None],
-                    read(values, context)[None],
-                    attn_mask=context.visible,
+                    k[None],
+                    v[None],
+                    attn_mask=mask,
                     scale=params.scale,
                 )[0].transpose(0, 1)
             return out.flatten(1)
@@ -200,8 +220,22 @@ class ReferenceBackend:
         return mine if whole is None else whole
 
 
+def _with_sinks(
+    sinks: Tensor, keys: Tensor, values: Tensor, visible: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """A sink is one more position, with a key and a value of zeros, whose score the mask gives."""
+    mask = torch.full((len(sinks), len(visible), visible.shape[1] + 1), -torch.inf)
+    mask[..., :-1].masked_fill_(visible, 0)
+    mask[..., -1] = sinks[:, None]
+    return functional.pad(keys, (0, 0, 0, 1)), functional.pad(values, (0, 0, 0, 1)), mask
+
+
+def _vector(weights: Weights, weight: WeightSpec) -> Tensor:
+    return to_tensor(weights.floats(weight), torch.float32)
+
+
 def _norm(weights: Weights, op: ops.Norm) -> _TensorFunction:
-    scale, bias = to_tensor(weights.floats(op.weight), torch.float32), weights.bias(op.weight)
+    scale, bias = _vector(weights, op.weight), weights.bias(op.weight)
     normalise = partial(functional.rms_norm, weight=scale, eps=op.eps)
     if op.kind == "layer":
         shift = None if bias is None else to_tensor(bias, torch.float32)

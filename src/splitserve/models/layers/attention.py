@@ -6,7 +6,15 @@ from splitserve.models.cache_groups import KVCacheSpec
 from splitserve.models.layers.base import Flops, TPShard, WeightSpec, by_name
 from splitserve.models.layers.norm import NormSpec
 from splitserve.models.layers.rope import RopeSpec
-from splitserve.models.ops import AllReduce, AttentionParams, Linear, Op, PagedAttention, Rope
+from splitserve.models.ops import (
+    AllReduce,
+    AttentionParams,
+    Linear,
+    NormAcrossHeads,
+    Op,
+    PagedAttention,
+    Rope,
+)
 
 
 class AttentionSpec(msgspec.Struct, frozen=True, kw_only=True, tag="attention"):
@@ -19,6 +27,8 @@ class AttentionSpec(msgspec.Struct, frozen=True, kw_only=True, tag="attention"):
     qkv_bias: bool = False
     out_bias: bool = False
     qk_norm: NormSpec | None = None  # over each head of the queries and keys, before RoPE
+    qk_norm_across_heads: bool = False  # instead, over all the queries, and over all the keys
+    sinks: bool = False
 
     @property
     def group_size(self) -> int:
@@ -35,15 +45,22 @@ class AttentionSpec(msgspec.Struct, frozen=True, kw_only=True, tag="attention"):
         return range(heads.start // self.group_size, (heads.stop - 1) // self.group_size + 1)
 
     def weights(self, tp: TPShard) -> dict[str, WeightSpec]:
-        size, norm = self.head_dim, self.qk_norm
-        queries = _columns(tp.split_heads(self.num_heads), size)
-        keys = _columns(self.kv_heads(tp), size)
+        size, heads = self.head_dim, tp.split_heads(self.num_heads)
+        queries, keys = _columns(heads, size), _columns(self.kv_heads(tp), size)
+        order = self.rope.head_order(size) if self.rope else ()
+
+        def norm(name: str, columns: range) -> WeightSpec | None:
+            outputs = columns if self.qk_norm_across_heads else range(size)
+            weight = self.qk_norm.weight(name, tp) if self.qk_norm else None
+            return weight._replace(outputs=outputs, head_order=order) if weight else None
+
         return by_name(
-            tp.column_parallel("query", queries, self.qkv_bias),
-            tp.column_parallel("key", keys, self.qkv_bias),
+            tp.column_parallel("query", queries, self.qkv_bias)._replace(head_order=order),
+            tp.column_parallel("key", keys, self.qkv_bias)._replace(head_order=order),
             tp.column_parallel("value", keys, self.qkv_bias),
-            norm.weight("query_norm", tp, size) if norm else None,
-            norm.weight("key_norm", tp, size) if norm else None,
+            norm("query_norm", queries),
+            norm("key_norm", keys),
+            tp.vector("sinks", heads) if self.sinks else None,
             tp.row_parallel("attention_out", queries, self.out_bias),
         )
 
@@ -55,18 +72,23 @@ class AttentionSpec(msgspec.Struct, frozen=True, kw_only=True, tag="attention"):
             pair=4 * len(w["query"].outputs),
         )
 
-    def forward(self, x: Op, tp: TPShard) -> Op:
+    def forward(self, x: Op, tp: TPShard) -> list[Op]:
         assert tp.layer is not None
         w, heads = self.weights(tp), tp.split_heads(self.num_heads)
         q: Op = Linear(x, w["query"])
         k: Op = Linear(x, w["key"])
-        if norm := self.qk_norm:
+        params = AttentionParams(tp.layer, self.cache, heads, self.group_size, self.scale)
+        size, norm = self.head_dim, self.qk_norm
+        if norm and self.qk_norm_across_heads:
+            repeated = size if params.group_offset else 0
+            q = NormAcrossHeads(q, w["query_norm"], norm.eps, self.num_heads * size, 0)
+            k = NormAcrossHeads(k, w["key_norm"], norm.eps, self.num_kv_heads * size, repeated)
+        elif norm:
             q, k = norm.forward(q, w["query_norm"]), norm.forward(k, w["key_norm"])
         if self.rope:
-            q, k = Rope(q, self.rope.frequencies), Rope(k, self.rope.frequencies)
-        params = AttentionParams(tp.layer, self.cache, heads, self.group_size, self.scale)
-        attended = PagedAttention(q, k, Linear(x, w["value"]), params)
-        return AllReduce(Linear(attended, w["attention_out"]))
+            q, k = Rope(q, self.rope.padded(size)), Rope(k, self.rope.padded(size))
+        attended = PagedAttention(q, k, Linear(x, w["value"]), params, w.get("sinks"))
+        return [AllReduce(Linear(attended, w["attention_out"]))]
 
 
 def _columns(heads: range, head_dim: int) -> range:

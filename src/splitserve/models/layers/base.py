@@ -11,15 +11,27 @@ class WeightSpec(NamedTuple):
 
     name: str  # a key of `Family.modules`
     layer: int | None
-    kind: Literal["linear", "table", "norm"]
-    outputs: range  # a table's rows, or a norm's width
-    inputs: range  # a norm has one
+    kind: Literal["linear", "router", "table", "vector"]  # only the first may be quantised
+    outputs: range  # a table's rows, or a vector's values
+    inputs: range  # a vector has one
     bias: bool = False
     stored: bool = True  # a norm with no stored weight is given ones
+    experts: range | None = None  # it stands for this part of each of these experts' matrices
+    # `Weights` applies these two as it reads, so a back end need not know of them.
+    multiplier: float = 1.0  # of a vector
+    head_order: tuple[int, ...] = ()  # the stored place of each output within its head
+
+    @property
+    def copies(self) -> int:
+        return 1 if self.experts is None else len(self.experts)
 
     @property
     def size(self) -> int:
-        return len(self.outputs) * len(self.inputs)
+        return self.copies * len(self.outputs) * len(self.inputs)
+
+    def expert(self, number: int) -> "WeightSpec":
+        """One expert's matrix, which `Weights.linear` can read."""
+        return self._replace(experts=range(number, number + 1))
 
 
 class Flops(NamedTuple):
@@ -37,6 +49,29 @@ class TPShard(NamedTuple):
     size: int = 1
     rank: int = 0
     layer: int | None = None
+    # The ranks of `dp` such groups share the experts.
+    dp: int = 1
+    dp_rank: int = 0
+    expert_parallel: bool = False  # each holds whole experts, instead of columns of them all
+
+    @property
+    def expert_ranks(self) -> int:
+        return self.dp * self.size
+
+    @property
+    def expert_rank(self) -> int:
+        return self.dp_rank * self.size + self.rank
+
+    @property
+    def within_expert(self) -> "TPShard":
+        """The rank's place among those that split one expert."""
+        size, rank = (1, 0) if self.expert_parallel else (self.expert_ranks, self.expert_rank)
+        return TPShard(self.hidden_size, size, rank, self.layer)
+
+    def split_experts(self, total: int) -> range:
+        if not self.expert_parallel:
+            return range(total)
+        return split_evenly(total, self.expert_ranks, self.expert_rank)
 
     def at(self, layer: int) -> "TPShard":
         return self._replace(layer=layer)
@@ -53,6 +88,12 @@ class TPShard(NamedTuple):
 
     def replicated(self, name: str, outputs: int, inputs: int) -> WeightSpec:
         return WeightSpec(name, self.layer, "linear", range(outputs), range(inputs))
+
+    def vector(self, name: str, values: range) -> WeightSpec:
+        return WeightSpec(name, self.layer, "vector", values, range(1))
+
+    def router(self, name: str, experts: int, bias: bool) -> WeightSpec:
+        return self.column_parallel(name, range(experts), bias)._replace(kind="router")
 
     def column_parallel(self, name: str, outputs: range, bias: bool) -> WeightSpec:
         """From the hidden state to this rank's part of the outputs."""

@@ -11,6 +11,7 @@ class EmbeddingSpec(msgspec.Struct, frozen=True, kw_only=True):
     tied: bool  # the head is the token table
     learned_positions: int | None = None  # rows of a table that is added to the embedding
     width: int | None = None  # if not the hidden size; projections then join the two
+    scale: float = 1.0  # of a token's embedding, and not of a tied head
 
     def weights(self, tp: TPShard) -> dict[str, WeightSpec]:
         hidden, positions, width = tp.hidden_size, self.learned_positions, self.width
@@ -42,7 +43,7 @@ class EmbeddingSpec(msgspec.Struct, frozen=True, kw_only=True):
     def embed(self, tp: TPShard) -> Op:
         w = self.weights(tp)
         positions = w.get("positions") if tp.rank == 0 else None  # so that the sum has them once
-        return AllReduce(Embedding(w["tokens"], w.get("project_in"), positions))
+        return AllReduce(Embedding(w["tokens"], w.get("project_in"), positions, self.scale))
 
     def logits(self, x: Op, tp: TPShard) -> Op:
         for weight in self.head_weights(tp):

@@ -2,7 +2,7 @@
 
 Each of the two is a tagged struct in a file of its own, and describes itself for a `TPShard`:
 
-    both     `weights`, `flops` and `forward`
+    both     `weights`, `flops`, and `forward`, which gives the terms to add to the residual
     a mixer  `cache`, `kv_heads`, and `num_heads`, which bounds the TP size
     an ffn   `activation_width`
 
@@ -10,18 +10,20 @@ Loading, the decoder, memory sizing and the cost models read only that.
 """
 
 from collections.abc import Iterable, Iterator
+from functools import reduce
 from typing import TypeAlias
 
 import msgspec
 
 from splitserve.models.layers.attention import AttentionSpec
 from splitserve.models.layers.base import TPShard, WeightSpec
+from splitserve.models.layers.experts import ExpertsSpec
 from splitserve.models.layers.mlp import MLPSpec
 from splitserve.models.layers.norm import NormSpec
 from splitserve.models.ops import Add, Op
 
 MixerSpec: TypeAlias = AttentionSpec
-FFNSpec: TypeAlias = MLPSpec
+FFNSpec: TypeAlias = MLPSpec | ExpertsSpec
 
 
 class LayerNorms(msgspec.Struct, frozen=True):
@@ -49,9 +51,9 @@ class LayerSpec(msgspec.Struct, frozen=True):
         for name, part in (("attention_norm", self.mixer), ("mlp_norm", self.ffn)):
             weight = norm.weight(name, tp)
             if self.norms.post_norm:
-                x = norm.forward(Add(x, part.forward(x, tp)), weight, in_place=True)
+                x = norm.forward(reduce(Add, part.forward(x, tp), x), weight, in_place=True)
             else:
-                x = Add(x, part.forward(norm.forward(x, weight), tp))
+                x = reduce(Add, part.forward(norm.forward(x, weight), tp), x)
         return x
 
 

@@ -12,12 +12,12 @@ class MLPSpec(msgspec.Struct, frozen=True, kw_only=True, tag="mlp"):
     gated: bool
     bias: bool = False
 
-    def weights(self, tp: TPShard) -> dict[str, WeightSpec]:
+    def weights(self, tp: TPShard, prefix: str = "") -> dict[str, WeightSpec]:
         mine = tp.split_columns(self.size)
         return by_name(
-            tp.column_parallel("gate", mine, self.bias) if self.gated else None,
-            tp.column_parallel("up", mine, self.bias),
-            tp.row_parallel("down", mine, self.bias),
+            tp.column_parallel(f"{prefix}gate", mine, self.bias) if self.gated else None,
+            tp.column_parallel(f"{prefix}up", mine, self.bias),
+            tp.row_parallel(f"{prefix}down", mine, self.bias),
         )
 
     def flops(self, tp: TPShard) -> Flops:
@@ -27,9 +27,9 @@ class MLPSpec(msgspec.Struct, frozen=True, kw_only=True, tag="mlp"):
         """The most intermediate values that a token has at once."""
         return 3 * len(tp.split_columns(self.size))
 
-    def forward(self, x: Op, tp: TPShard) -> Op:
-        w = self.weights(tp)
-        hidden: Op = Activation(Linear(x, w["gate" if self.gated else "up"]), self.activation)
-        if self.gated:
-            hidden = Multiply(hidden, Linear(x, w["up"]))
-        return AllReduce(Linear(hidden, w["down"]))
+    def forward(self, x: Op, tp: TPShard, prefix: str = "") -> list[Op]:
+        *gate, up, down = self.weights(tp, prefix).values()
+        hidden: Op = Activation(Linear(x, gate[0] if gate else up), self.activation)
+        if gate:
+            hidden = Multiply(hidden, Linear(x, up))
+        return [AllReduce(Linear(hidden, down))]

@@ -14,7 +14,23 @@ _MAX_HEAD_DIM = 4096
 
 
 class RopeSpec(msgspec.Struct, frozen=True, kw_only=True):
-    frequencies: tuple[float, ...]  # one for each pair of a head's dimensions
+    frequencies: tuple[float, ...]  # one for each pair of dimensions that rotates
+
+    def padded(self, head_dim: int) -> tuple[float, ...]:
+        """A pair that does not rotate has a frequency of zero."""
+        return self.frequencies + (0.0,) * (head_dim // 2 - len(self.frequencies))
+
+    def head_order(self, head_dim: int) -> tuple[int, ...]:
+        """With partial RoPE, the order that puts the two of each pair half a head apart.
+
+        Queries and keys in the same order give the same scores, so kernels need only one RoPE.
+        """
+        pairs, half = len(self.frequencies), head_dim // 2
+        if pairs == half:
+            return ()
+        still = range(2 * pairs, head_dim)
+        low, high = still[: half - pairs], still[half - pairs :]
+        return (*range(pairs), *low, *range(pairs, 2 * pairs), *high)
 
 
 @dataclass(frozen=True)

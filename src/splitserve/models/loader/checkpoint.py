@@ -76,7 +76,7 @@ class Checkpoint:
 
     def floats(self, weight: WeightSpec) -> WeightArray:
         module, rows = self._locate(weight)
-        if weight.kind != "norm":
+        if weight.kind != "vector":
             return self._matrix(module, rows, weight.inputs)
         if weight.stored:
             return self._read(f"{module.path}.weight", rows)

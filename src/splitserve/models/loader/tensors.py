@@ -45,7 +45,7 @@ def expected_tensors(
         weight, outputs = module.weight, module.rows.stop
         inputs = len(weight.inputs)
         packed = is_packed(module) if is_packed else scheme and scheme.covers(weight)
-        if weight.kind == "norm":
+        if weight.kind == "vector":
             own = {"weight": TensorInfo((outputs,), dtype)} if weight.stored else {}
         elif scheme and weight.kind == "linear" and packed:
             own = packed_tensors(scheme, outputs, inputs)
