@@ -14,7 +14,7 @@ from splitserve.protocol.instance_info import InstanceInfo
 FinishReason = Literal["stop", "length"]
 
 
-class Sampling(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+class Sampling(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, cache_hash=True):
     """How to pick a token. Already validated; see `backends.base.Backend.sample` for the maths."""
 
     temperature: float = 0.0  # 0: greedy

@@ -49,31 +49,33 @@ class TokenCounts:
         """What the kernels take as `histories`. From here on the new tokens count as stored."""
         samples = [samples[row] for row in rows]
         slots = self._find_slots([each.history_id for each in samples])
-        records = np.empty(len(rows), HISTORY)
-        records["row"], records["slot"] = rows, slots
-        records["prompt_length"] = [each.prompt_length for each in samples]
-        records["end"] = [len(each.history) for each in samples]
+        ends = _ints([len(each.history) for each in samples])
         is_first = np.ones(len(rows), np.bool_)  # of its sequence's rows, which are consecutive
         is_first[1:] = slots[1:] != slots[:-1]
-        ends, before = records["end"], self._counted[slots]
+        before = self._counted[slots]
         self._counted[slots[is_first]] = ends[is_first] - 1
-        settled = records["settled"] = self._counted[slots]
-        counted = records["counted"] = np.where(is_first, before, settled)
+        settled = self._counted[slots]
+        counted = np.where(is_first, before, settled)
         assert ((counted <= settled) & (settled < ends)).all(), "a history has become shorter"
-        words = records.view(np.int32)
-        stops = (ends - counted).cumsum()
-        records["origin"] = len(words) + stops - ends
-        tokens: list[int] = []
-        for each, start in zip(samples, counted.tolist(), strict=True):
-            tokens += each.history[start:]
-        joined = np.array(tokens, np.int32)
-        places = np.flatnonzero(joined == PENDING_TOKEN)
-        joined[places] = np.take(pending, records["row"][stops.searchsorted(places, "right")])
-        return np.concatenate([words, joined])
 
-    def _find_slots(self, ids: list[int | None]) -> NDArray[np.intp]:
+        fresh: list[int] = []
+        for each, start in zip(samples, counted.tolist(), strict=True):
+            fresh += each.history[start:]
+        tokens, stops, row_indices = _ints(fresh), (ends - counted).cumsum(), _ints(rows)
+        places = (tokens == PENDING_TOKEN).nonzero()[0]
+        tokens[places] = _ints(pending)[row_indices[stops.searchsorted(places, "right")]]
+
+        records = np.empty(len(rows), HISTORY)
+        words = records.view(np.int32)
+        records["row"], records["slot"] = row_indices, slots
+        records["origin"] = len(words) + stops - ends
+        records["counted"], records["settled"], records["end"] = counted, settled, ends
+        records["prompt_length"] = _ints([each.prompt_length for each in samples])
+        return np.concatenate([words, tokens])
+
+    def _find_slots(self, ids: list[int | None]) -> NDArray[np.int32]:
         self._steps += 1
-        slots = np.array([self._slots.get(each, _NO_SLOT) for each in ids])
+        slots = _ints([self._slots.get(each, _NO_SLOT) for each in ids])
         is_missing = slots == _NO_SLOT
         self._used_at[slots[~is_missing]] = self._steps
         for index in is_missing.nonzero()[0].tolist():
@@ -90,3 +92,7 @@ class TokenCounts:
         if history_id is not None:
             self._slots[history_id] = slot
         return slot
+
+
+def _ints(values: Sequence[int]) -> NDArray[np.int32]:
+    return np.fromiter(values, np.int32, len(values))
