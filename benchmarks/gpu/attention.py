@@ -17,6 +17,11 @@ from splitserve.models.ops import AttentionParams
 from splitserve.models.spec import ModelSpec
 
 
+def attention_params(model: ModelSpec) -> AttentionParams:
+    mixer = model.layers[0].mixer
+    return AttentionParams(0, mixer.cache, range(mixer.num_heads), mixer.group_size, mixer.scale)
+
+
 def attention_call(
     device: Device,
     model: ModelSpec,
@@ -26,7 +31,7 @@ def attention_call(
     """Calling the result stores the step's K and V, unrotated, and attends. It can be captured."""
     mixer, dtype = model.layers[0].mixer, getattr(torch, DTYPE)
     heads, kv_heads, head_dim = mixer.num_heads, mixer.num_kv_heads, mixer.head_dim
-    params = AttentionParams(0, mixer.cache, range(heads), heads // kv_heads, head_dim**-0.5)
+    params = attention_params(model)
     one_layer = replace(model, layers=LayerStack.of([model.layers[0]]))
     setup = setup_for(one_layer, [case])
     pool = noisy_pool(device, setup, [case]).tensor

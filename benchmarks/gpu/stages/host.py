@@ -31,7 +31,7 @@ class _Pinned(torch.Tensor):
 
 class _StubbedDevice(Device):
     place = torch.device("meta")
-    processors, shared_bytes = 132, 227 << 10  # an H100's
+    capability, processors, shared_bytes = 90, 132, 227 << 10  # an H100's
     interpreted = False
 
     def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:

@@ -34,7 +34,7 @@ class Compiler(Device):
     def __init__(self, capability):
         super().__init__()
         self.processors, self.shared_bytes = 132, SHARED_BYTES[capability]
-        self.interpreted, self.overlaps_kernels = False, capability >= 90
+        self.interpreted, self.capability = False, capability
         self.case, self.is_serving, self.compiled = "", False, set()
         driver = SimpleNamespace(
             get_current_device=lambda: 0,

@@ -43,7 +43,7 @@ class _ComputeStream(DeviceStream):
 
 class FakeGpu(Device):
     place = torch.device("cuda", 0)
-    processors, interpreted, overlaps_kernels = 132, False, True
+    processors, interpreted, capability = 132, False, 90
 
     def __init__(self):
         self.compute = _ComputeStream(self)

@@ -53,8 +53,13 @@ class Device:
     shared_bytes = 1 << 20  # that one program of a kernel may use
     interpreted = True
     versions = "the CPU"  # the GPU, its driver and torch
-    overlaps_kernels = False  # see `kernels/dependent_launch.py`
+    capability = 0  # NVIDIA's compute capability, as 10 * major + minor
     reach: GpuReach | None = None
+
+    @property
+    def overlaps_kernels(self) -> bool:
+        """See `kernels/dependent_launch.py`."""
+        return self.capability >= 90
 
     def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
         """Queue a kernel on the current stream."""

@@ -78,7 +78,7 @@ class Gpu(Device):
         self.processors = properties.multi_processor_count
         self.shared_bytes = properties.shared_memory_per_block_optin
         self.interpreted = False
-        self.overlaps_kernels = properties.major >= 9
+        self.capability = 10 * properties.major + properties.minor
         self.reach = GpuReach(
             id=str(properties.uuid),
             ipc_namespace=os.stat("/proc/self/ns/ipc").st_ino,

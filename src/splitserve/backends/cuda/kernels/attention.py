@@ -6,17 +6,17 @@ small tile and is bound by bytes, and prefill has a large one and is bound by ar
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import torch
 import triton
 import triton.language as tl
+from packaging.version import Version
 from torch import Tensor
 
 from splitserve.backends.cuda.device import Device
-from splitserve.backends.cuda.kernels.attention_hopper import _attend_on_hopper
 from splitserve.backends.cuda.kernels.dependent_launch import (
     start_next_kernel,
     wait_for_last_kernel,
@@ -33,6 +33,8 @@ from splitserve.models.ops import AttentionParams
 
 _ITEM_FIELDS, _MERGE_FIELDS = tl.constexpr(ITEM_FIELDS), tl.constexpr(MERGE_FIELDS)
 _SMALLEST_DOT = 16
+# Gluon changes between Triton's releases, so it is used only with those that it was checked on.
+_HAS_KNOWN_GLUON = Version(triton.__version__).release[:2] <= (3, 9)
 
 
 @triton.jit
@@ -197,7 +199,7 @@ class AttentionTiling:
     programs_per_processor: int
     fewest_keys: int
     registers: int | None = None  # a limit for each thread, so that more programs fit at once
-    on_hopper: bool = False
+    on_hopper: bool = False  # for the kernel in `attention_hopper.py`
 
 
 def attention_tilings(
@@ -208,21 +210,27 @@ def attention_tilings(
     row_bytes, fewest_rows = columns * dtype.itemsize, _tile_size(params.group_size)
 
     def fitted(rows: int, most_keys: int) -> dict[str, Any]:
-        """As many keys at a time, and as many loads ahead, as shared memory holds."""
+        """As many keys at a time as shared memory holds, with the next tile loading meanwhile."""
         warps = 8 if rows * row_bytes >= 16384 else 4
-        for keys, stages in ((most_keys, 3), (most_keys, 2), (most_keys // 2, 2)):
-            if (rows + 2 * keys * stages) * row_bytes + 4 * rows * keys < device.shared_bytes:
+        buffers = 3 if device.capability >= 90 else 2  # of three stages; the third is for `wgmma`
+        for keys in (most_keys, most_keys // 2):
+            if (rows + 2 * keys * buffers) * row_bytes + 4 * rows * keys < device.shared_bytes:
                 break
-        return {"rows": rows, "keys": _tile_size(keys), "warps": warps, "stages": stages}
+        return {"rows": rows, "keys": _tile_size(keys), "warps": warps, "stages": 3}
 
     # A program's sums live in registers. float32 has no matrix units, and needs more of them.
     sums = 16384 if dtype.itemsize == 2 else 4096
-    keys = _tile_size(min(64, 16384 // row_bytes))
-    prefill_rows = max(fewest_rows, min(128, sums // columns))
-    return (
-        AttentionTiling(**fitted(fewest_rows, keys), programs_per_processor=6, fewest_keys=128),
-        AttentionTiling(**fitted(prefill_rows, keys), programs_per_processor=2, fewest_keys=1024),
+    keys = _tile_size(min(128 // dtype.itemsize, 16384 // row_bytes))
+    decode = AttentionTiling(**fitted(fewest_rows, keys), programs_per_processor=6, fewest_keys=128)
+    prefill = AttentionTiling(
+        **fitted(max(fewest_rows, min(128, sums // columns)), keys),
+        programs_per_processor=2,
+        fewest_keys=1024,
     )
+    is_usual = dtype.itemsize == 2 and params.cache.head_dim in (64, 128) and prefill.rows == 128
+    if device.capability == 90 and is_usual and _HAS_KNOWN_GLUON:
+        prefill = replace(prefill, keys=128, warps=8, on_hopper=True)
+    return decode, prefill
 
 
 def _tile_size(least: int) -> int:
@@ -299,8 +307,11 @@ class Attention:
         programs: int,
     ) -> None:
         params = self._params
-        kernel, constants = _attend_on_hopper, {}
-        if not tiling.on_hopper:
+        if tiling.on_hopper:
+            from splitserve.backends.cuda.kernels.attention_hopper import attend_on_hopper
+
+            kernel, constants = attend_on_hopper, {}
+        else:
             # The interpreter would multiply bfloat16's bit patterns as integers.
             widen = self._device.interpreted and kv.dtype == torch.bfloat16
             kernel, constants = _attend, {"COLUMNS": _tile_size(self._head_dim), "WIDEN": widen}

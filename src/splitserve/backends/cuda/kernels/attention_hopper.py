@@ -18,10 +18,11 @@ from splitserve.backends.cuda.kernels.dependent_launch import (
 from splitserve.backends.cuda.work_list import ITEM_FIELDS
 
 _ITEM_FIELDS = gl.constexpr(ITEM_FIELDS)
+_async_load = getattr(async_copy, "async_load", async_copy.async_copy_global_to_shared)  # renamed
 
 
 @gluon.jit
-def _slot_offsets(
+def _blocks_of(
     table: tl.tensor,
     key: tl.tensor,
     end: tl.tensor,
@@ -43,7 +44,7 @@ def _start_copy(
     """Keys from `end` on become zeros, since their slots may hold NaN."""
     slot = (key.to(gl.uint32) % BLOCK_SIZE * buffer.shape[1]).to(gl.int64)
     at = pages + (block.to(gl.int64) * BLOCK_STRIDE + slot)[:, None]
-    async_copy.async_copy_global_to_shared(buffer, at, mask=(key < end)[:, None])
+    _async_load(buffer, at, mask=(key < end)[:, None])
 
 
 @gluon.jit
@@ -73,7 +74,7 @@ def _softmax(
 
 
 @gluon.jit
-def _attend_on_hopper(
+def attend_on_hopper(
     out: tl.tensor,
     partials: tl.tensor,
     log_sums: tl.tensor,
@@ -115,8 +116,8 @@ def _attend_on_hopper(
         table, begin, end = tables + gl.load(item + 3), gl.load(item + 4), gl.load(item + 5)
         first_slot, splits = gl.load(item + 6), gl.load(item + 7)
         key = begin + gl.arange(0, KEYS, gl.SliceLayout(1, COPIED))
-        block = _slot_offsets(table, key, end, BLOCK_SIZE)
-        next_block = _slot_offsets(table, key + KEYS, end, BLOCK_SIZE)
+        block = _blocks_of(table, key, end, BLOCK_SIZE)
+        next_block = _blocks_of(table, key + KEYS, end, BLOCK_SIZE)
 
         queries = gl.allocate_shared_memory(DTYPE, [ROWS, HEAD_DIM], SHARED)
         keys = gl.allocate_shared_memory(DTYPE, [2, KEYS, HEAD_DIM], SHARED)
@@ -127,14 +128,14 @@ def _attend_on_hopper(
         step_row = (first_row + token).to(gl.int64)
         wait_for_last_kernel(OVERLAP)
         at = qkv + ((step_row * (HEADS + 2 * KV_HEADS) + head) * HEAD_DIM)[:, None] + column
-        async_copy.async_copy_global_to_shared(queries, at, mask=live)
+        _async_load(queries, at, mask=live)
         _start_copy(keys.index(0), key_pages, block, key, end, BLOCK_STRIDE, BLOCK_SIZE)
         async_copy.commit_group()
         _start_copy(values.index(0), value_pages, block, key, end, BLOCK_STRIDE, BLOCK_SIZE)
         key, block = key + KEYS, next_block
         _start_copy(keys.index(1), key_pages, block, key, end, BLOCK_STRIDE, BLOCK_SIZE)
         async_copy.commit_group()
-        next_block = _slot_offsets(table, key + KEYS, end, BLOCK_SIZE)
+        next_block = _blocks_of(table, key + KEYS, end, BLOCK_SIZE)
 
         positions = start + gl.arange(0, ROWS, SCORE_ROWS) // GROUP
         best = gl.full([ROWS], -1e30, gl.float32, SCORE_ROWS)
@@ -162,7 +163,7 @@ def _attend_on_hopper(
             key, block = key + KEYS, next_block
             _start_copy(keys.index(older), key_pages, block, key, end, BLOCK_STRIDE, BLOCK_SIZE)
             async_copy.commit_group()
-            next_block = _slot_offsets(table, key + KEYS, end, BLOCK_SIZE)
+            next_block = _blocks_of(table, key + KEYS, end, BLOCK_SIZE)
             mixed *= gl.convert_layout(shrink, MIXED_ROWS)[:, None]
             mixing = hopper.warpgroup_mma(weights, values.index(older), mixed, is_async=True)
             scores = hopper.warpgroup_mma_wait(1, deps=[scoring])
