@@ -10,7 +10,7 @@ _BACK_ENDS = (
     "reference",
     # "native",
     #
-    # "triton",
+    "triton",
 )
 
 

@@ -16,15 +16,28 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from splitserve.backends.cuda import packing
+from splitserve.backends.cuda import expert_weights, packing
 from splitserve.backends.cuda.device import Device
 from splitserve.backends.cuda.gpu import Gpu
 from splitserve.backends.cuda.kernels.matmul import WIDENING_TOKENS, PackedMatmul, warm_up_counts
 from splitserve.backends.cuda.weights import DeviceWeights
+from splitserve.backends.graph import run_order
+from splitserve.config.parallel import Layout
+from splitserve.models.decoder import forward_graph
+from splitserve.models.ops import Experts
+from splitserve.models.sharding import shard_of
 from splitserve.models.spec import Quantization
 from splitserve.models.weights import Dense, GroupQuantized, LinearWeights
 from tests.backends.cuda import faulty_kernels, machine_code
-from tests.backends.cuda.shapes import DTYPES, SHARED_BYTES, gpt2, llama_8b
+from tests.backends.cuda.shapes import (
+    DTYPES,
+    SHARED_BYTES,
+    gpt2,
+    gpt_oss_20b,
+    llama_8b,
+    minimax,
+    qwen3_30b,
+)
 from tests.backends.cuda.workload import copy_blocks, start_worker, varied_steps
 
 
@@ -76,9 +89,12 @@ class Shapes:
 
     def linear(self, weight):
         blank, scheme = self.floats(weight), self.spec.quantization
-        if scheme is None or weight.layer is None:
+        if scheme is None or weight.layer is None or weight.kind == "router":
             return LinearWeights(Dense(blank), blank[:, 0] if weight.bias else None)
         groups = np.arange(blank.shape[1]) // scheme.group_size
+        if scheme.act_order:
+            groups = np.random.default_rng(weight.experts[0] % 2).permutation(groups + 1)
+            groups[0] = 0  # so that the groups are uneven, as a shard's are
         return LinearWeights(blank_codes(scheme.bits, blank.shape, groups))
 
 
@@ -108,6 +124,15 @@ def matmul_alone(bits, groups, device, dtype, scale=1.0):
         matmul(torch.empty(count, len(groups), dtype=kind))
 
 
+def experts_alone(model, device, dtype, scheme=None, most=8192):
+    """Each tiling."""
+    spec = model(num_layers=1, quantization=scheme)
+    graph = run_order(forward_graph(spec, shard_of(spec, Layout(), 0)))
+    weights = DeviceWeights(device, getattr(torch, dtype))
+    weights.experts(Shapes(spec), next(op for op in graph if isinstance(op, Experts)), most)
+    weights.warm_up()
+
+
 def _cases():
     llama, small = partial(whole_model, llama_8b), partial(whole_model, gpt2)
     gemma = partial(llama, num_heads=16, head_dim=256, windows=[4096] * 2)
@@ -124,6 +149,13 @@ def _cases():
     yield "int8-rows", "float16", partial(matmul_alone, 8, inputs // 4096, scale=0.1)
     for dtype in ("float16", "float32"):
         yield "int4-scattered", dtype, partial(matmul_alone, 4, scattered)
+    yield "gpt-oss", "bfloat16", partial(whole_model, gpt_oss_20b, step_tokens=300)
+    yield "minimax", "bfloat16", partial(whole_model, minimax)
+    for dtype in ("bfloat16", "float32"):
+        yield "qwen3-moe", dtype, partial(experts_alone, qwen3_30b)
+    yield "qwen3-moe-gptq", "bfloat16", partial(experts_alone, qwen3_30b, scheme=scheme)
+    int8 = Quantization(method="gptq", bits=8, group_size=32, act_order=True)
+    yield "qwen3-moe-int8", "float16", partial(experts_alone, qwen3_30b, scheme=int8)
 
 
 CASES = {f"{name} {dtype}": partial(run, dtype=dtype) for name, dtype, run in _cases()}
@@ -141,6 +173,10 @@ def unloaded(weights, dtype, *parts):
     return torch.empty(sum(map(len, parts)), *parts[0].shape[1:], dtype=dtype)
 
 
+def uncopied(target, values):
+    pass
+
+
 def unmultiplied(x, weight, bias=None):
     return x.new_empty(len(x), len(weight))
 
@@ -149,6 +185,7 @@ def main(capability, *names):
     device = Compiler(int(capability))
     with (
         mock.patch.object(DeviceWeights, "load", unloaded),
+        mock.patch.object(expert_weights, "_copy", uncopied),
         mock.patch.object(packing, "_packed_codes", unpacked),
         mock.patch("torch.nn.functional.linear", unmultiplied),
     ):

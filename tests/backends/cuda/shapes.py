@@ -2,8 +2,13 @@
 
 from functools import partial
 
+from msgspec.structs import replace
+
 from splitserve.models.cache_groups import KVCacheSpec
-from splitserve.models.ops import AttentionParams
+from splitserve.models.layers.experts import ExpertsSpec
+from splitserve.models.layers.layer import LayerStack
+from splitserve.models.ops import AttentionParams, ClampedSwiGLU
+from splitserve.models.routing import Routing
 from tests.models.specs import dense_model
 
 DTYPES = ("bfloat16", "float16", "float32")
@@ -40,6 +45,55 @@ gpt2 = partial(
     bias=True,
     rope_theta=None,
     tied_embeddings=True,
+)
+
+
+def with_experts(experts, num_layers, mixer=None, **changes):
+    model = llama_8b(num_layers=num_layers, **changes)
+    layers = (
+        replace(layer, mixer=replace(layer.mixer, **mixer or {}), ffn=experts)
+        for layer in model.layers
+    )
+    return replace(model, layers=LayerStack.of(layers))
+
+
+qwen3_30b = partial(
+    with_experts,
+    ExpertsSpec(routing=Routing(count=128, top_k=8), size=768, activation="silu"),
+    hidden_size=2048,
+    num_kv_heads=4,
+    head_norms=True,
+)
+gpt_oss_20b = partial(
+    with_experts,
+    ExpertsSpec(
+        routing=Routing(count=32, top_k=4),
+        size=2880,
+        activation=ClampedSwiGLU(1.702, 7.0),
+        bias=True,
+        router_bias=True,
+    ),
+    mixer={"sinks": True},
+    hidden_size=2880,
+    num_heads=64,
+    head_dim=64,
+    windows=[128, None],
+    bias=True,
+)
+# MiniMax-M2's attention, with DeepSeek's routing and the most experts that any model has.
+minimax = partial(
+    with_experts,
+    ExpertsSpec(
+        routing=Routing(
+            count=512, top_k=10, scoring="sigmoid", correction_bias=True, groups=8, top_groups=4
+        ),
+        size=192,
+        activation="silu",
+    ),
+    mixer={"qk_norm_across_heads": True},
+    hidden_size=3072,
+    num_heads=48,
+    head_norms=True,
 )
 
 

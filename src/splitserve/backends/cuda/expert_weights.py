@@ -48,12 +48,17 @@ def _stacked(
         for expert, matrices in zip(whole, read(), strict=True):
             for target, each in zip(expert, matrices, strict=True):
                 assert isinstance(each, Dense)
-                target.copy_(copy_source(each.values, place))
+                _copy(target, each.values)
         matrix = whole.flatten(1, 2)
     else:
         matrix = pack_experts(map(_quantised, read()), place)
     bias = torch.from_numpy(np.concatenate(biases)).view(len(held), -1) if biases else None
     return ExpertMatrices(matrix, None if bias is None else bias.to(place, dtype))
+
+
+def _copy(target: Tensor, values: WeightArray) -> None:
+    is_transposed = values.strides[1] > values.strides[0]  # which a GPU undoes far sooner
+    target.copy_(copy_source(values, target.device, as_stored=is_transposed))
 
 
 def _quantised(matrices: list[Dense | GroupQuantized]) -> list[GroupQuantized]:

@@ -8,11 +8,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 
-def copy_source(values: NDArray[Any], place: torch.device) -> Tensor:
+def copy_source(values: NDArray[Any], place: torch.device, *, as_stored: bool = False) -> Tensor:
     """A view from which to copy `values` to `place`.
 
     If its rows overlap, as dummy weights' do, only the memory under them is sent, and the view is
-    of that.
+    of that. So it is with `as_stored`, whatever lies between the values.
     """
     if not values.flags.writeable:  # torch takes no read-only array
         values = values.copy()
@@ -21,6 +21,6 @@ def copy_source(values: NDArray[Any], place: torch.device) -> Tensor:
     else:
         view = torch.from_numpy(values)
     span = 1 + sum((size - 1) * step for size, step in zip(view.shape, view.stride(), strict=True))
-    if 0 < span < view.numel():
+    if 0 < span and (span < view.numel() or as_stored):
         return view.as_strided((span,), (1,)).to(place).as_strided(view.shape, view.stride())
     return view

@@ -40,7 +40,12 @@ def _ints(device: Device, values: Sequence[int] | np.ndarray) -> Tensor:
 
 
 def embedding(
-    device: Device, table: Tensor, first_token: int, learned: Tensor | None, scale: float, dtype: torch.dtype
+    device: Device,
+    table: Tensor,
+    first_token: int,
+    learned: Tensor | None,
+    scale: float,
+    dtype: torch.dtype,
 ) -> Iterator[KernelCase]:
     entries = np.random.default_rng(0).integers(len(table), size=_TOKENS)
     token_ids = _ints(device, first_token + entries)
@@ -53,7 +58,9 @@ def embedding(
 
     def run() -> Tensor:
         out = torch.empty_like(expected, dtype=dtype)
-        rows.embed(device, out, table, first_token, learned, placeholders, positions, token_ids, scale)
+        rows.embed(
+            device, out, table, first_token, learned, placeholders, positions, token_ids, scale
+        )
         return out
 
     yield KernelCase("embeddings", run, expected)
@@ -112,7 +119,13 @@ def matmul(
 
 
 def rotation(
-    device: Device, heads: int, kv: Tensor, cos_sin: Tensor | None, norms: Tensor | None, eps: float, across: AcrossHeads | None = None
+    device: Device,
+    heads: int,
+    kv: Tensor,
+    cos_sin: Tensor | None,
+    norms: Tensor | None,
+    eps: float,
+    across: AcrossHeads | None = None,
 ) -> Iterator[KernelCase]:
     blocks, kv_heads, _, block_size, head_dim = kv.shape
     count = min(_TOKENS, (blocks - 1) * block_size, _TOKENS if cos_sin is None else len(cos_sin))
@@ -154,7 +167,11 @@ def rotation(
 
 
 def attention(
-    device: Device, attend: Attention, params: ops.AttentionParams, kv: Tensor, has_sinks: bool = False
+    device: Device,
+    attend: Attention,
+    params: ops.AttentionParams,
+    kv: Tensor,
+    has_sinks: bool = False,
 ) -> Iterator[KernelCase]:
     """A few blocks stand for long contexts, since a table may name a block many times."""
     blocks, kv_heads, _, block_size, head_dim = kv.shape
@@ -187,7 +204,9 @@ def attention(
             weights = scores.softmax(-1)[..., : len(seen)]
             expected.append(torch.einsum("hqk,khd->qhd", weights, values[:, kv_head_of].float()))
         work = attend.planner.on_device(device, chunks)
-        run = partial(attend, qkv.flatten(1), kv, tables, work, prefill=name == "prefill", sinks=sinks)
+        run = partial(
+            attend, qkv.flatten(1), kv, tables, work, prefill=name == "prefill", sinks=sinks
+        )
         yield KernelCase(f"{name} attention", partial(_by_head, run, head_dim), torch.cat(expected))
 
 

@@ -136,10 +136,18 @@ class TritonOps:
         table = self._table(weights, op.tokens)
         learned = self._table(weights, op.positions) if op.positions else None
         widen = self._linear(weights, op.projection) if op.projection else None
-        self.checks[f"embedding {table.shape, op.tokens.outputs, learned is None, op.scale}"] = partial(
-            kernel_checks.embedding,
-            *(self._device, table, op.tokens.outputs.start, None if widen else learned, op.scale),
-            self.dtype if widen else torch.float32,
+        self.checks[f"embedding {table.shape, op.tokens.outputs, learned is None, op.scale}"] = (
+            partial(
+                kernel_checks.embedding,
+                *(
+                    self._device,
+                    table,
+                    op.tokens.outputs.start,
+                    None if widen else learned,
+                    op.scale,
+                ),
+                self.dtype if widen else torch.float32,
+            )
         )
 
         def embed() -> _Hidden:

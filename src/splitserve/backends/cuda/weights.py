@@ -8,17 +8,24 @@ from torch import Tensor
 
 from splitserve.backends.cuda import kernel_checks
 from splitserve.backends.cuda.device import Device
-from splitserve.backends.cuda.host_arrays import copy_source
-from splitserve.backends.cuda.kernels.dense import DENSE_COUNTS, dense_matmul
-from splitserve.backends.cuda.kernels.matmul import PackedMatmul, warm_up_counts
-from splitserve.backends.cuda.packing import pack
-from splitserve.backends.cuda.self_check import KernelCheck
 from splitserve.backends.cuda.expert_checks import check_experts
 from splitserve.backends.cuda.expert_weights import load_experts
+from splitserve.backends.cuda.host_arrays import copy_source
+from splitserve.backends.cuda.kernels.dense import DENSE_COUNTS, dense_matmul
 from splitserve.backends.cuda.kernels.experts import Experts
+from splitserve.backends.cuda.kernels.matmul import PackedMatmul, warm_up_counts
 from splitserve.backends.cuda.kernels.routing import Router
+from splitserve.backends.cuda.packing import pack
+from splitserve.backends.cuda.self_check import KernelCheck
 from splitserve.models import ops
-from splitserve.models.weights import Weights, Dense, GroupQuantized, LinearWeights, WeightArray, can_stack
+from splitserve.models.weights import (
+    Dense,
+    GroupQuantized,
+    LinearWeights,
+    WeightArray,
+    Weights,
+    can_stack,
+)
 
 Matmul = Callable[[Tensor], Tensor]
 

@@ -141,7 +141,8 @@ def _attend(
             *(SCALE, WINDOW, BLOCK_STRIDE, BLOCK_SIZE, HEAD_DIM, KEYS),
         )
         if sinks is not None:
-            sink = tl.load(sinks + head, mask=live & (end == start + tokens), other=float("-inf"))
+            has_sink = live & (start + token >= begin) & (start + token < end)
+            sink = tl.load(sinks + head, mask=has_sink, other=float("-inf"))
             best, total, shrink = add_sink(sink, best, total)
             mixed *= shrink[:, None]
         # A row may see none of a split span's keys.
@@ -259,7 +260,14 @@ class Attention:
         self.planner = WorkPlanner(*splits, params.cache.window)
 
     def __call__(
-        self, qkv: Tensor, kv: Tensor, tables: Tensor, work: WorkLists[Tensor], *, prefill: bool, sinks: Tensor | None = None
+        self,
+        qkv: Tensor,
+        kv: Tensor,
+        tables: Tensor,
+        work: WorkLists[Tensor],
+        *,
+        prefill: bool,
+        sinks: Tensor | None = None,
     ) -> Tensor:
         """`kv` is one layer's, and holds these tokens already. A row in no item is left unwritten.
 

@@ -1,4 +1,4 @@
-"""The tiles of the experts' kernels. Each follows from the step's tokens, never from its routing."""
+"""The tiles of the experts' kernels. They follow from a step's tokens, never its routing."""
 
 from dataclasses import dataclass
 from typing import NamedTuple

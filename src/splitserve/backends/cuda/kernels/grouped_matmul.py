@@ -7,7 +7,6 @@ counts. The grid is the most that any routing could need, and the programs left 
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor

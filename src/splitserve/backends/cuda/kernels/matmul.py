@@ -20,7 +20,14 @@ from splitserve.backends.cuda.kernels.dependent_launch import (
     start_next_kernel,
     wait_for_last_kernel,
 )
-from splitserve.backends.cuda.kernels.packed_sums import centered, has_wgmma, matrix_arguments, packed_sums, scale_and_zero, takes_fours
+from splitserve.backends.cuda.kernels.packed_sums import (
+    centered,
+    has_wgmma,
+    matrix_arguments,
+    packed_sums,
+    scale_and_zero,
+    takes_fours,
+)
 from splitserve.backends.cuda.kernels.tiles import parts, tile_of
 from splitserve.backends.cuda.packing import DeviceMatrix
 
@@ -119,9 +126,7 @@ def _widen(
     packed = tl.load(at, mask=row < outputs, other=0)
     for part in tl.static_range(8 // BITS):
         unit = index * (8 // BITS) + part
-        scale, zero = scale_and_zero(
-            unit, output, outputs, words, scales, unit_groups, GROUP_UNITS
-        )
+        scale, zero = scale_and_zero(unit, output, outputs, words, scales, unit_groups, GROUP_UNITS)
         weights = centered(packed, zero, BITS, part, tl.float32, False, False) * scale
         column = unit * UNIT + within
         inside = (row < outputs) & (column < inputs)

@@ -54,7 +54,8 @@ def _router_logits(
     )
     to = logits + (split * count + token[None, :]) * EXPERTS + expert[:, None]
     tl.store(to, sums, mask=(token < count)[None, :] & (expert < EXPERTS)[:, None])
-    tl.store(counts + expert, 0, mask=(expert < EXPERTS) & (tl.program_id(0) + split == 0))
+    if tl.program_id(0) + split == 0:
+        tl.store(counts + expert, 0, mask=expert < EXPERTS)
 
 
 @triton.jit

@@ -10,7 +10,7 @@ def add_sink(
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """The new best score and sum of weights, and the factor for the weighted values.
 
-    Of the items that share a span, only the one with its last key may add it.
+    Of the items that share a span, only the one with a row's own key may add that row's.
     """
     sink *= 1.4426950408889634  # scores are powers of two
     new_best = tl.maximum(best, sink)
