@@ -30,7 +30,7 @@ def route(logits: Tensor, routing: Routing, correction_bias: Tensor | None = Non
     scores = logits.softmax(1) if routing.scoring == "softmax" else logits.sigmoid()
     merit = scores if correction_bias is None else scores + correction_bias
     if routing.top_groups < routing.groups:
-        groups = merit.unflatten(1, (routing.groups, -1))
+        groups = torch.unflatten(merit, 1, (routing.groups, -1))
         best = _best(groups.topk(2).values.sum(2), routing.top_groups)
         dropped = torch.ones_like(groups[..., 0], dtype=torch.bool).scatter(1, best, False)
         merit = groups.masked_fill(dropped[..., None], -torch.inf).flatten(1)
