@@ -74,7 +74,8 @@ class BlockPool:
         None if that would not leave each group `spare` blocks.
         """
         needed = self._by_partition(count + spare for count in counts)
-        needed.update(self._partition(block) for block in reusing if block not in self._references)
+        for block in reusing:
+            needed[self._partition(block)] += block not in self._references
         if any(each.in_use + count > each.size for each, count in needed.items()):
             return None
         self.retain(reusing)
@@ -123,8 +124,8 @@ class BlockPool:
     def _partition(self, block: int) -> _Partition:
         return self._partitions[block % len(self._partitions)]
 
-    def _by_partition(self, counts: Iterable[int]) -> Counter[_Partition]:
-        sums: Counter[_Partition] = Counter()
+    def _by_partition(self, counts: Iterable[int]) -> dict[_Partition, int]:
+        sums = dict.fromkeys(self._partitions, 0)
         for partition, count in zip(self._of_group, counts, strict=True):
             sums[partition] += count
         return sums

@@ -115,8 +115,8 @@ class KVCacheManager:
         full, rest = divmod(tokens, size)
         unhashed = sequence.tokens[len(known) * size : tokens]
         known += hash_blocks(last_hash(known) or salt, unhashed, size)
-        tail = sequence.tokens[tokens - rest : tokens]
-        return known[:full] + hash_blocks(known[full - 1] if full else salt, tail, rest or size)
+        hashes, tail = known[:full], sequence.tokens[tokens - rest : tokens]
+        return hashes + hash_blocks(last_hash(hashes) or salt, tail, rest) if rest else hashes
 
     def keys(self, sequence: Sequence, hashes: list[bytes]) -> list[bytes]:
         """In a pool. With prefix caching off, only the choices of one prompt share any."""
