@@ -23,6 +23,11 @@ _OPS_TO_INTERPRET = re.compile(
     r"-bfloat16-(packed-projections|head-norms)]|float32-post-norm-projected-2-2|"
     r"packed_head_by.*-float16"
 )
+# And of `test_experts.py`. `cuda/test_expert_kernels.py` has each tiling.
+_EXPERTS_TO_INTERPRET = re.compile(
+    r"float32-(sigmoid-corrected|int4-odd|sinks-odd-3|norms-across-odd-heads-3|multipliers-1)]|"
+    r"float32-(clamped-with-biases-3-1-ep|partial-rope-1)]|a_sink_counts.*float32"
+)
 
 
 def pytest_collection_modifyitems(config, items):
@@ -35,6 +40,8 @@ def _is_left_out(item):
     name = item.name
     if item.path.name == "test_ops.py" and "[triton-interpreter" in name:
         return not _OPS_TO_INTERPRET.search(name)
+    if item.path.name == "test_experts.py" and "[triton-interpreter" in name:
+        return not _EXPERTS_TO_INTERPRET.search(name)
     if re.search(r"\[triton-\w+-b?float16", name) and not _IN_16_BITS_TOO.search(name):
         return True
     return "[triton-interpreter" in name and bool(_SLOW_TO_INTERPRET.search(name))

@@ -17,6 +17,7 @@ STAGES = {
         Stage("tiles", 120, "attention's tilings, against those one step away"),
         Stage("host", 60, "the host's time for a step, with the device stubbed"),
         Stage("handoff", 120, "a hand-off's share of TTFT, in a split deployment"),
+        Stage("experts", 300, "mixtures of experts: logits, the op against vLLM's, and steps"),
         Stage("packed", 150, "decode and prefill with 4-bit and int8 weights"),
     )
 }

@@ -78,7 +78,7 @@ def _matmuls(bench: Bench) -> Iterator[_Shape]:
     for names in (("query", "key", "value"), ("attention_out",), ("gate", "up"), ("down",)):
         parts = [weights[name] for name in names if name in weights]
         n, k = sum(len(part.outputs) for part in parts), len(parts[0].inputs)
-        for m, their_ms in _rows(bench, "gemm", ["m"], gemm_dtype=DTYPE, n=n, k=k):
+        for m, their_ms in measured_rows(bench, "gemm", ["m"], gemm_dtype=DTYPE, n=n, k=k):
             our_seconds = partial(_matmul_seconds, bench, m, n, k)
             yield _Shape(f"{m}x{n}x{k}", m in _MATMUL_ROWS, their_ms, our_seconds)
 
@@ -104,7 +104,7 @@ def _matmul_seconds(bench: Bench, m: int, n: int, k: int) -> float:
 
 def _attention_rows(bench: Bench, phase: str, length: str) -> list[tuple]:
     mixer = bench.source.spec.layers[0].mixer
-    return _rows(
+    return measured_rows(
         bench,
         f"{phase}_attention",
         ["batch_size", length],
@@ -116,7 +116,7 @@ def _attention_rows(bench: Bench, phase: str, length: str) -> list[tuple]:
     )
 
 
-def _rows(bench: Bench, table: str, columns: list[str], **equal: object) -> list[tuple]:
+def measured_rows(bench: Bench, table: str, columns: list[str], **equal: object) -> list[tuple]:
     """The `columns` and then the latency, in order, for the rows that have these values."""
     from pyarrow import parquet  # not at the top, so that a run without --data needs none
 

@@ -8,9 +8,10 @@ log-probabilities, which is all that a deployment gives, and then only for its l
 import asyncio
 import copy
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from pathlib import Path
 from unittest import mock
 
 import torch
@@ -24,6 +25,7 @@ from benchmarks.gpu.results import Figure
 from splitserve.models.loader.source import find_model
 from splitserve.models.spec import ModelSource
 from splitserve.protocol.request import Request
+from splitserve.protocol.step import Chunk
 from testkit.checkpoints import randomize
 
 _LAYERS = 3
@@ -36,7 +38,7 @@ _MEAN_ERROR_LIMIT, _WORST_ERROR_LIMIT = 1.5, 2.0
 
 
 @dataclass(frozen=True)
-class _Outputs:
+class Outputs:
     """Each is by prompt, and then by new token."""
 
     tokens: Tensor
@@ -50,25 +52,31 @@ class _Outputs:
 def run(bench: Bench) -> None:
     if not any(map(bench.wants, ("eager", "graph", "hand-off"))):
         return
-    rounded = _random_model(bench)
+    rounded = random_model(bench, bench.model_folder, _LAYERS)
     rounded.save_pretrained(bench.folder / "checkpoint")
     source = find_model(bench.folder / "checkpoint")
     bench.log("the checkpoint is saved")
-    case = Case("", prompts=[(0, bench.scaled(n)) for n in _PROMPT_TOKENS], sampling=GREEDY)
+    case = prompts_case(bench)
     prompts = Sequences(source.spec, case).prompts
     threads = ThreadPoolExecutor(1)
     if bench.wants("hand-off"):  # its workers start meanwhile
         handed_off = threads.submit(asyncio.run, _handed_off(bench, source, prompts))
-    judge = _Judge(bench, rounded, prompts)
+    judge = Judge(bench, rounded, prompts)
     for name in filter(bench.wants, ("eager", "graph")):
-        judge.check(name, _stepped(bench, source, case, enforce_eager=name == "eager"))
+        judge.check(name, stepped(bench, source, case, enforce_eager=name == "eager"))
     if bench.wants("hand-off"):
         judge.check("hand-off", handed_off.result())
 
 
-def _random_model(bench: Bench) -> torch.nn.Module:
-    config = AutoConfig.from_pretrained(bench.model_folder)
-    config.num_hidden_layers = min(config.num_hidden_layers, _LAYERS)
+def prompts_case(bench: Bench) -> Case:
+    return Case("", prompts=[(0, bench.scaled(n)) for n in _PROMPT_TOKENS], sampling=GREEDY)
+
+
+def random_model(bench: Bench, folder: Path, layers: int) -> torch.nn.Module:
+    config = AutoConfig.from_pretrained(folder)
+    config.num_hidden_layers = min(config.num_hidden_layers, layers)
+    if getattr(config, "layer_types", None):
+        config.layer_types = config.layer_types[:layers]
     torch.backends.cuda.enable_cudnn_sdp(False)  # it compiles for each length
     with bench.device.place:
         model = AutoModelForCausalLM.from_config(config, dtype=getattr(torch, DTYPE))
@@ -76,7 +84,14 @@ def _random_model(bench: Bench) -> torch.nn.Module:
     return model.eval()
 
 
-def _stepped(bench: Bench, source: ModelSource, case: Case, *, enforce_eager: bool) -> _Outputs:
+def stepped(
+    bench: Bench,
+    source: ModelSource,
+    case: Case,
+    *,
+    enforce_eager: bool,
+    after_step: Callable[[Sequence[Chunk]], None] = lambda chunks: None,
+) -> Outputs:
     step_tokens, count = bench.scaled(_STEP_TOKENS), bench.scaled(_NEW_TOKENS)
     harness = Harness(
         source, bench.device, [case], step_tokens=step_tokens, enforce_eager=enforce_eager
@@ -86,6 +101,7 @@ def _stepped(bench: Bench, source: ModelSource, case: Case, *, enforce_eager: bo
 
     def keeping_logits(chunks, residual=None):
         logits = forward(chunks, residual)
+        after_step(chunks)
         for row, chunk in enumerate(chunk for chunk in chunks if chunk.samples):
             rows[chunk.sequence].append(logits[row].log_softmax(0))
         return logits
@@ -101,13 +117,13 @@ def _stepped(bench: Bench, source: ModelSource, case: Case, *, enforce_eager: bo
 
     with mock.patch.object(harness.backend, "forward", keeping_logits):
         list(harness.run(steps()))
-    return _Outputs(
+    return Outputs(
         torch.tensor([sequence.tokens[-count:] for sequence in sequences]),
         torch.stack([torch.stack(rows[sequence.id]) for sequence in sequences]).cpu(),
     )
 
 
-async def _handed_off(bench: Bench, source: ModelSource, prompts: list[list[int]]) -> _Outputs:
+async def _handed_off(bench: Bench, source: ModelSource, prompts: list[list[int]]) -> Outputs:
     count = bench.scaled(_NEW_TOKENS)
     limits = {
         "kv_cache_tokens": 2 * sum(len(prompt) + OUTPUT_TOKENS for prompt in prompts),
@@ -123,16 +139,16 @@ async def _handed_off(bench: Bench, source: ModelSource, prompts: list[list[int]
     pairs = [[token.logprobs.top_logprobs for token in output] for output in outputs]
     ids, logprobs = torch.tensor(pairs, dtype=torch.float64).unbind(3)
     tokens = torch.tensor([[token.token_id for token in output] for output in outputs])
-    return _Outputs(tokens, logprobs.float(), ids.long())
+    return Outputs(tokens, logprobs.float(), ids.long())
 
 
-class _Judge:
+class Judge:
     def __init__(self, bench: Bench, rounded: torch.nn.Module, prompts: list[list[int]]) -> None:
         self._bench, self._prompts = bench, prompts
         self._rounded, self._exact = rounded, copy.deepcopy(rounded).float()
-        self._first: tuple[str, _Outputs] | None = None
+        self._first: tuple[str, Outputs] | None = None
 
-    def check(self, name: str, ours: _Outputs) -> None:
+    def check(self, name: str, ours: Outputs) -> None:
         exact, rounded = (self._logprobs(m, ours.tokens) for m in (self._exact, self._rounded))
         errors = _row_errors(ours.logprobs, ours.same_ids(exact))
         theirs = _row_errors(ours.same_ids(rounded), ours.same_ids(exact))
@@ -159,7 +175,9 @@ class _Judge:
             self._first = name, ours
             # A model that repeated one token would pass the checks above and prove little.
             share = 100 * len(ours.tokens.unique()) / ours.tokens.numel()
-            self._bench.record(Figure("distinct tokens", share, "%", at_least=50, is_check=True))
+            self._bench.record(
+                Figure(f"{name}, distinct tokens", share, "%", at_least=50, is_check=True)
+            )
 
     def _record_error(self, name: str, error: float, yardstick: float, limit: float) -> None:
         ratio, note = error / yardstick, f"RMS {error:.4f}; theirs {yardstick:.4f}"

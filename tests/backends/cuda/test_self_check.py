@@ -10,7 +10,7 @@ from splitserve.config.parallel import Layout
 from splitserve.config.scheduler import SchedulerConfig
 from splitserve.errors import ConfigError
 from splitserve.models.sharding import shard_of
-from tests.backends.cases import CASES
+from tests.backends.cases import ATTENTION_FORMS, CASES, EXPERTS
 
 
 @pytest.fixture(autouse=True)
@@ -23,7 +23,7 @@ def own_records(tmp_path, monkeypatch):
 
 
 def backend_of(device, case="head-norms", dtype="float32", tp=1):
-    model = CASES[case]
+    model = (CASES | ATTENTION_FORMS | EXPERTS)[case]
     setup = ModelSetup(
         model=model.spec,
         shard=shard_of(model.spec, Layout(tp=tp), tp - 1),
@@ -53,6 +53,9 @@ def launched_kernels(device):
         ("post-norm-projected", "bfloat16", 2),
         ("int4-scattered-odd", "bfloat16", 1),
         ("mixed-bits-and-groups", "float32", 1),
+        ("sinks-odd", "float16", 1),
+        ("norms-across-odd-heads", "bfloat16", 3),
+        ("odd", "float16", 1),
     ],
 )
 def test_right_kernels_pass_and_every_kernel_of_a_step_is_checked(device, case, dtype, tp):

@@ -21,6 +21,6 @@ def copy_source(values: NDArray[Any], place: torch.device, *, as_stored: bool = 
     else:
         view = torch.from_numpy(values)
     span = 1 + sum((size - 1) * step for size, step in zip(view.shape, view.stride(), strict=True))
-    if 0 < span and (span < view.numel() or as_stored):
+    if span > 0 and (span < view.numel() or as_stored):
         return view.as_strided((span,), (1,)).to(place).as_strided(view.shape, view.stride())
     return view

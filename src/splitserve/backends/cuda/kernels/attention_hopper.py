@@ -180,7 +180,9 @@ def attend_on_hopper(
         mixed *= gl.convert_layout(shrink, MIXED_ROWS)[:, None]
         mixed = hopper.warpgroup_mma(weights, values.index(older), mixed)
         if sinks is not None:
-            has_sink = (head >= 0) & (head < HEADS) & (start + token >= begin) & (start + token < end)
+            has_sink = (
+                (head >= 0) & (head < HEADS) & (start + token >= begin) & (start + token < end)
+            )
             sink = gl.load(sinks + head, mask=has_sink, other=float("-inf"))
             best, total, shrink = add_sink(gl.convert_layout(sink, SCORE_ROWS), best, total)
             mixed *= gl.convert_layout(shrink, MIXED_ROWS)[:, None]
