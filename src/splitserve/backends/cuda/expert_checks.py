@@ -58,7 +58,8 @@ def _is_sure(logits: Tensor, router: Router) -> Tensor:
     scores = logits.softmax(1) if routing.scoring == "softmax" else logits.sigmoid()
     merit = scores if router.correction is None else scores + router.correction
     error = _SCORE_ERROR * scores + _SUM_ERROR * merit.abs() + torch.finfo(merit.dtype).tiny
-    bounds = torch.stack([merit, merit - error, merit + error]).unflatten(2, (routing.groups, -1))
+    bounds = torch.stack([merit, merit - error, merit + error])
+    bounds = bounds.view(3, len(merit), routing.groups, -1)
     is_sure = torch.ones_like(merit[:, 0], dtype=torch.bool)
     if routing.top_groups < routing.groups:
         is_kept, is_sure = _best(bounds.topk(2).values.sum(3), routing.top_groups)
