@@ -54,6 +54,8 @@ class InstanceStatus(InstanceLoad, frozen=True, kw_only=True):
     backend: str
     tp: int
     pp: int
+    dp: int = 1
+    expert_parallel: bool = False
     restarts: int = 0
     error: str | None = None
 

@@ -9,6 +9,7 @@ import httpx
 import msgspec
 import pytest
 
+from splitserve.protocol.expert_load import ExpertLoad
 from testkit.server import Server
 from tests.server.monitoring.parts import MARKUP, instance, record, status
 from tests.support.chat import make_chat_model
@@ -187,6 +188,21 @@ def test_any_number_of_instances_fits_any_width(page, server, prefill, decode, b
     show(page, server, status=status(*fleet), ended=[], history=[])
     expect(page.locator(".instance")).to_have_count(len(fleet))
     expect(page.locator("#no-requests")).to_be_visible()
+    assert_fits(page)
+    assert "NaN" not in page.locator("#board").inner_html()
+
+
+@pytest.mark.parametrize(("tp", "pp"), [(4, 1), (32, 2)])
+def test_each_expert_rank_has_a_bar_against_its_stages_mean(page, server, tp, pp):
+    loads = (ExpertLoad(1, 1),) * (tp * pp)
+    sparse = instance("decode-0", tp=tp, pp=pp, expert_parallel=True, expert_load=loads)
+    tokens = [200, 0, *[100] * (tp - 2), *[500] * (tp * pp - tp)]
+    rates = {f"expert_tokens:{rank}": count for rank, count in enumerate(tokens)}
+    show(page, server, status=status(instance("prefill-0"), sparse), rates={"decode-0": rates})
+    expect(page.locator(".decode .experts i")).to_have_count(tp * pp)
+    expect(page.locator(".experts i.uneven")).to_have_count(1)
+    expect(page.locator(".decode dl")).to_contain_text("Busiest expert rank2.00")
+    assert "xpert" not in page.locator("#fleet .prefill").inner_html()
     assert_fits(page)
     assert "NaN" not in page.locator("#board").inner_html()
 

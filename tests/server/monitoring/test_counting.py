@@ -9,6 +9,7 @@ import pytest
 from msgspec.structs import astuple
 
 from splitserve.config.engine import EngineConfig
+from splitserve.protocol.expert_load import ExpertLoad
 from splitserve.protocol.request import Timeline
 from splitserve.server.monitoring.counter_deltas import MOST_REMEMBERED, REMEMBERED_S, CounterDeltas
 from splitserve.server.monitoring.metrics import Metrics
@@ -58,6 +59,16 @@ async def test_a_new_run_with_the_same_pids_is_counted_from_nothing():
     after = await scrape(instance("decode-0", tokens_generated=5, handoff_failures={"lapsed": 1}))
     assert after.total("generation_tokens_total") == 95
     assert after.total("handoff_failures_total", reason="lapsed") == 3
+
+
+async def test_each_ranks_expert_load_adds_up_through_a_restart():
+    scrape = scraper()
+    assert (await scrape(instance("decode-0"))).values("expert_tokens_total") == []
+    await scrape(instance("decode-0", expert_load=(ExpertLoad(90, 9), ExpertLoad(30, 5))))
+    again = instance("decode-0", restarts=1, expert_load=(ExpertLoad(4, 2), ExpertLoad()))
+    after = await scrape(again)
+    assert [after.total("expert_tokens_total", rank=rank) for rank in "01"] == [94, 30]
+    assert [after.total("expert_reads_total", rank=rank) for rank in "01"] == [11, 5]
 
 
 async def test_series_stay_bounded_as_instances_come_and_go():

@@ -21,6 +21,7 @@ from splitserve.models.cache_groups import KVCacheSpec
 from splitserve.models.decoder import forward_graph
 from splitserve.models.layers.base import WeightSpec
 from splitserve.models.weights import Dense, GroupQuantized, WeightLoader, Weights
+from splitserve.protocol.expert_load import ExpertLoad
 from splitserve.protocol.step import Chunk, SamplerOutput, SamplingMetadata
 
 _TensorFunction = Callable[..., Tensor]
@@ -64,6 +65,7 @@ class ReferenceBackend:
         self._setup = setup
         self._dtype: torch.dtype = getattr(torch, setup.dtype)
         self._tables: dict[WeightSpec, Tensor] = {}
+        self._expert_load = ExpertLoad()
         weights = load_weights()
         graph = forward_graph(weights.spec, setup.shard)
         self._model = compile_graph(graph, partial(self._compile, weights))
@@ -78,6 +80,9 @@ class ReferenceBackend:
 
     def sample(self, logits: Floats, samples: Sequence[SamplingMetadata]) -> list[SamplerOutput]:
         return [sample_row(*row) for row in zip(logits, samples, strict=True)]
+
+    def expert_load(self) -> ExpertLoad:
+        return self._expert_load
 
     def _compile(self, weights: Weights, op: ops.Op) -> _TensorFunction:
         match op:
@@ -156,6 +161,9 @@ class ReferenceBackend:
 
         def run(x: Tensor) -> Tensor:
             choice = route(functional.linear(x, matrix, shift), op.routing, correction)
+            mine = [number for number in choice.experts.flatten().tolist() if number in held]
+            load = self._expert_load
+            self._expert_load = ExpertLoad(load.tokens + len(mine), load.reads + len(set(mine)))
             return mix(x, choice, held, op.activation)
 
         return run

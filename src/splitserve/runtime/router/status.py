@@ -57,6 +57,8 @@ def supervised_status(instance: SupervisedInstance, view: InstanceView | None) -
         backend=instance.info.backend if instance.info else config.backend,
         tp=config.layout.tp,
         pp=config.layout.pp,
+        dp=config.layout.dp,
+        expert_parallel=config.layout.expert_parallel,
         restarts=instance.restarts,
         error=instance.error,
         **asdict(load or InstanceLoad(kv_blocks_total=config.cache.num_blocks or 0)),
@@ -77,6 +79,8 @@ def joined_status(
         backend=info.backend,
         tp=info.layout.tp,
         pp=info.layout.pp,
+        dp=info.layout.dp,
+        expert_parallel=info.layout.expert_parallel,
         error=error,
         **asdict(
             load or InstanceLoad(kv_blocks_total=info.kv_tokens // info.fingerprint.block_size)

@@ -21,19 +21,27 @@ function instanceFacts(instance, rates) {
       ["Prompt tokens/s", rate(rates.prompt_tokens_computed ?? 0)],
     role !== "prefill" && ["Output tokens/s", rate(rates.tokens_generated ?? 0)],
     restarts > 0 && ["Restarts", count(restarts)],
+    ...expertFacts(instance, rates),
   ].filter(Boolean);
+}
+
+function layoutName({ tp, pp, dp, expert_parallel: hasEp }) {
+  if (dp === 1 && !hasEp) return tp * pp > 1 ? `TP ${tp} × PP ${pp}` : "";
+  const sizes = Object.entries({ DP: dp, TP: tp, PP: pp }).filter(([, value]) => value > 1);
+  const parts = [sizes.map((each) => each.join(" ")).join(" × "), hasEp && dp * tp > 1 && `EP ${dp * tp}`];
+  return parts.filter(Boolean).join(" · ");
 }
 
 function instanceCard(instance, rates) {
   const facts = instanceFacts(instance, rates);
-  const layout = instance.tp * instance.pp > 1 ? `TP ${instance.tp} × PP ${instance.pp}` : "";
-  const tag = instance.state === "ready" ? layout : instance.state;
+  const tag = instance.state === "ready" ? layoutName(instance) : instance.state;
   return [
     html("div", { class: "head" }, html("b", {}, instance.id), html("span", { class: "note" }, tag)),
     kvMeter(instance),
     isUp(instance)
       ? html("dl", {}, facts.flatMap(([name, value]) => [html("dt", {}, name), html("dd", {}, value)]))
       : instance.error && html("p", { class: "failure" }, instance.error.slice(0, 240)),
+    isUp(instance) && expertBars(instance, rates),
     // Brief waits are normal, and a line that came and went would shake the page.
     isUp(instance) && instance.waiting_for && Object.keys(rates).length === 0 &&
       html("p", { class: "note" }, `Waiting for ${instance.waiting_for}`),

@@ -1,11 +1,12 @@
-"""How much each instance's counters have delta, through restarts and losses of contact."""
+"""How much each instance's counters have grown, through restarts and losses of contact."""
 
 from collections import Counter
 from dataclasses import dataclass, field
 
 from splitserve.protocol.status import InstanceStatus
 
-# The keys of a delta. Each reason for a failed hand-off has one too, after `FAILED`.
+# The keys of a delta. Each reason for a failed hand-off has one too, after `FAILED`, and so has
+# each rank with experts, after `EXPERT_TOKENS` and `EXPERT_READS`.
 COUNTERS = (
     "prompt_tokens_computed",
     "prompt_tokens_cached",
@@ -16,6 +17,7 @@ COUNTERS = (
     "handoff_bytes",
 )
 FAILED = "failed:"
+EXPERT_TOKENS, EXPERT_READS = "expert_tokens:", "expert_reads:"
 
 # An instance that has left is remembered for some scrapes more, and in case it returns.
 REMEMBERED_S = 300.0
@@ -39,6 +41,9 @@ class CounterDeltas:
     def since_last(self, instance: InstanceStatus, now: float) -> Counter[str]:
         counts = Counter({name: getattr(instance, name) for name in COUNTERS})
         counts.update({FAILED + why: count for why, count in instance.handoff_failures.items()})
+        for rank, load in enumerate(instance.expert_load):
+            counts[f"{EXPERT_TOKENS}{rank}"] = load.tokens
+            counts[f"{EXPERT_READS}{rank}"] = load.reads
         run = (instance.restarts, *instance.pids)
         seen = self._seen.get(instance.id)
         # One that is out of reach shows zeros, and may come back with its old counts. In a

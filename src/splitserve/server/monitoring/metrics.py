@@ -13,7 +13,7 @@ from prometheus_client.metrics import MetricWrapperBase
 from splitserve.config.parallel import Role
 from splitserve.config.slo import SLOConfig
 from splitserve.protocol.status import InstanceStatus, Status
-from splitserve.server.monitoring.counter_deltas import FAILED
+from splitserve.server.monitoring.counter_deltas import EXPERT_READS, EXPERT_TOKENS, FAILED
 from splitserve.server.monitoring.request_record import RequestRecord
 
 PREFIX = "splitserve:"
@@ -32,6 +32,11 @@ _COUNTERS = {
     "num_preemptions": ("Streams swapped out or dropped for want of KV room.", "preemptions"),
     "handoffs": ("Hand-offs that arrived here.", "handoffs_completed"),
     "handoff_bytes": ("Bytes of KV that arrived here.", "handoff_bytes"),
+}
+# By rank, with the prefix of each rank's key in a delta.
+_EXPERT_COUNTERS = {
+    "expert_tokens": ("Tokens routed to a rank's experts, once for each expert.", EXPERT_TOKENS),
+    "expert_reads": ("Times that one of a rank's experts had a token in a step.", EXPERT_READS),
 }
 _GAUGES: dict[str, tuple[str, Callable[[InstanceStatus], float]]] = {
     "instance_up": ("1 while the instance is ready.", lambda each: each.state == "ready"),
@@ -111,6 +116,9 @@ class Metrics:
         for key, count in delta.items():
             if key.startswith(FAILED):
                 self._at(self._handoff_failures, name, key.removeprefix(FAILED)).inc(count)
+        for counter, prefix in self._expert_counters:
+            for rank in range(len(instance.expert_load)):
+                self._at(counter, name, str(rank)).inc(delta[f"{prefix}{rank}"])
         restarts = max(0, instance.restarts - self._restarts_seen.get(name, 0))
         self._restarts_seen[name] = instance.restarts
         self._at(self._restarts, name).inc(restarts)
@@ -147,6 +155,10 @@ class Metrics:
     def _declare_instances(self) -> None:
         self._counters = [
             (self._declare(Counter, name, help), field) for name, (help, field) in _COUNTERS.items()
+        ]
+        self._expert_counters = [
+            (self._declare(Counter, name, help, (*_BY_INSTANCE, "rank")), prefix)
+            for name, (help, prefix) in _EXPERT_COUNTERS.items()
         ]
         self._gauges = [
             (self._declare(Gauge, name, help), read) for name, (help, read) in _GAUGES.items()

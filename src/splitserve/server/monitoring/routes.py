@@ -12,7 +12,7 @@ from splitserve.server.http.routes import RouteTable
 from splitserve.server.monitoring.monitor import Monitor
 
 _PROMETHEUS_TEXT = "text/plain; version=0.0.4; charset=utf-8"
-_SCRIPTS = ("elements", "instances", "latency", "requests", "prompt", "main")
+_SCRIPTS = ("elements", "experts", "instances", "latency", "requests", "prompt", "main")
 
 
 def add_monitor_routes(routes: RouteTable, monitor: Monitor) -> None:
