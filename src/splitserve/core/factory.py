@@ -4,6 +4,7 @@ from msgspec.structs import replace
 
 from splitserve.config.engine import EngineConfig
 from splitserve.config.slo import SLOConfig
+from splitserve.core.costs.learner import CostLearner
 from splitserve.core.instance import Instance
 from splitserve.core.kv_cache.manager import KVCacheManager
 from splitserve.core.router.auto_policy import AutoPolicy
@@ -37,7 +38,8 @@ def make_instance(config: InstanceConfig, num_blocks: int, incarnation: int) -> 
     """`num_blocks` is what the ranks found room for."""
     partitions = shard_of(config.model.spec, config.layout, 0).cache.partitions
     kv = KVCacheManager(replace(config.cache, num_blocks=num_blocks), partitions, config.scheduler)
-    return Instance(config.scheduler, kv, instance_timeouts(config), incarnation)
+    learner = CostLearner(config.model.spec.expert_share, config.layout.dp)
+    return Instance(config.scheduler, kv, instance_timeouts(config), incarnation, learner)
 
 
 # Of those who wait for each other, the one that can best name a cause gives up first.

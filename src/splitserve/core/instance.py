@@ -35,7 +35,12 @@ _SLOW_LINK = 0.2  # moving a token's KV takes this share of the time to compute 
 
 class Instance:
     def __init__(
-        self, config: SchedulerConfig, kv: KVCacheManager, timeouts: Timeouts, incarnation: int
+        self,
+        config: SchedulerConfig,
+        kv: KVCacheManager,
+        timeouts: Timeouts,
+        incarnation: int,
+        learner: CostLearner | None = None,
     ) -> None:
         self.scheduler, self.kv = Scheduler(config, kv), kv
         self.draining = False  # routers are told, and send nothing new
@@ -44,7 +49,7 @@ class Instance:
         self._timeouts = timeouts
         self._incarnation = incarnation
         self._steps = StepStats(config.pipeline_stages)
-        self._learner = CostLearner()
+        self._learner = learner or CostLearner()
         self._origins_heard_at: dict[PeerLink, float] = {}
         self._commands: list[InstanceCommand] = []
         self._leases = Leases(kv, timeouts, incarnation, self._commands)

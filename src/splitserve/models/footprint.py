@@ -6,9 +6,12 @@ too small to count. Every matrix of a quantised model's layers is taken to be qu
 
 from functools import lru_cache
 
+from msgspec.structs import replace
+
 from splitserve.config.model import DTYPE_BYTES, DType
 from splitserve.config.parallel import Layout
 from splitserve.models.layers.base import TPShard, WeightSpec
+from splitserve.models.layers.experts import ExpertsSpec
 from splitserve.models.layers.layer import LayerSpec
 from splitserve.models.sharding import Shard, shard_of
 from splitserve.models.spec import ModelSpec, Quantization
@@ -29,6 +32,12 @@ def layers_bytes(model: ModelSpec, dtype: DType, shard: Shard | None = None) -> 
     shard = shard or _whole(model)
     layers = (model.layers[index] for index in shard.layers)
     return sum(_layer_bytes(layer, shard.tp, model.quantization, dtype) for layer in layers)
+
+
+def routed_bytes(model: ModelSpec, dtype: DType) -> int:
+    """Of `layers_bytes`, those of the experts that only some tokens read."""
+    ffns = (layer.ffn for layer in model.layers if isinstance(layer.ffn, ExpertsSpec))
+    return sum(_routed_bytes(ffn, _whole(model).tp, model.quantization, dtype) for ffn in ffns)
 
 
 def head_bytes(model: ModelSpec, dtype: DType, shard: Shard | None = None) -> int:
@@ -54,6 +63,12 @@ def _layer_bytes(layer: LayerSpec, tp: TPShard, scheme: Quantization | None, dty
     return sum(
         _matrix_bytes(weight, scheme, dtype) for weight in weights if weight.kind != "vector"
     )
+
+
+@lru_cache(16)
+def _routed_bytes(ffn: ExpertsSpec, tp: TPShard, scheme: Quantization | None, dtype: DType) -> int:
+    weights = replace(ffn, shared=None).weights(tp.at(0)).values()
+    return sum(_matrix_bytes(weight, scheme, dtype) for weight in weights if weight.experts)
 
 
 def _matrix_bytes(weight: WeightSpec, scheme: Quantization | None, dtype: DType) -> int:

@@ -33,7 +33,10 @@ def cost_sizes(model: ModelSpec) -> dict[str, int]:
         record, _ = _flat(model)
         return {name: int(record[name]) for name in _FLAT_SIZES}
     parameters = sum(weight.size for weight in model.weights())
-    return {"num_layers": model.num_layers, "parameters": parameters}
+    sizes = {"num_layers": model.num_layers, "parameters": parameters}
+    if experts := model.experts:
+        sizes |= {"experts": experts.routing.count, "experts_per_token": experts.routing.top_k}
+    return sizes
 
 
 def _flat(model: ModelSpec) -> tuple[dict[str, Any], list[str]]:

@@ -70,6 +70,11 @@ class ModelSpec(msgspec.Struct, frozen=True, kw_only=True, dict=True):
         return next((ffn for ffn in ffns if isinstance(ffn, ExpertsSpec)), None)
 
     @property
+    def expert_share(self) -> float:
+        """Of a layer's experts, those that one token is routed to. 0 for a dense model."""
+        return self.experts.routing.top_k / self.experts.routing.count if self.experts else 0.0
+
+    @property
     def quantization_name(self) -> str:
         return self.quantization.method if self.quantization else "none"
 

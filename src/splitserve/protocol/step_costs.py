@@ -7,12 +7,27 @@ import msgspec
 from splitserve.protocol.step_shape import StepShape
 
 STALE_AFTER_S = 10.0  # of idleness, since the machine may have changed speed meanwhile
+# A prompt reads experts that the streams would leave unread. To be worth that, it should compute
+# for this many times as long.
+COMPUTE_PER_READ = 2.0
+_RARE = 1 / 6  # how often a rare expert is picked, against an even share
+
+
+def experts_read(share: float, tokens: float) -> tuple[float, float]:
+    """Of the usual experts and of the rare ones, the shares that the tokens after the first pick.
+
+    `share` is the part of a layer's experts that one token is routed to.
+    """
+    more = max(0.0, tokens - 1)
+    return 1 - (1 - share) ** more, 1 - (1 - share * _RARE) ** more
 
 
 class LearnedCosts(msgspec.Struct, frozen=True, kw_only=True):
     """A step reads the weights, which hides the compute of its first tokens. Attention is extra.
 
-    In a pipeline, a step's time is that of one stage.
+    With experts, the floor is what one token reads, and more tokens read ever fewer new experts.
+    In a pipeline, a step's time is that of one stage. With data-parallel groups, attention's is
+    that of the busiest: a forecast takes streams to be spread evenly, and prompts to be in one.
     """
 
     floor_s: float
@@ -21,6 +36,11 @@ class LearnedCosts(msgspec.Struct, frozen=True, kw_only=True):
     stream_s: float = 0.0  # for each chunk of one token
     context_s: float = 0.0  # for each token that such a chunk attends to
     pair_s: float = 0.0  # for each token of a longer chunk, and each that it attends to
+    usual_experts_s: float = 0.0  # to read all those that the first token leaves
+    rare_experts_s: float = 0.0
+    group_token_s: float = 0.0  # for each prompt token of the busiest data-parallel group
+    expert_share: float = 0.0  # of a layer's experts, those that one token is routed to
+    groups: int = 1
     threads: int = 1  # that these figures are for
     scaling: float = 1.0  # twice the threads are 2 ** scaling times as fast
     # The largest steps that have been timed. Beyond them, the costs are a guess.
@@ -32,7 +52,12 @@ class LearnedCosts(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def overhead_s(self) -> float:
         """What one more step costs, when it has tokens enough to hide the weights."""
-        return max(0.0, self.floor_s - self.free_tokens * self.token_s)
+        weights_s = self.floor_s + self.usual_experts_s + self.rare_experts_s
+        return max(0.0, weights_s - self.free_tokens * self.token_s)
+
+    @property
+    def has_experts(self) -> bool:
+        return bool(self.usual_experts_s or self.rare_experts_s)
 
     @property
     def prefill_token_s(self) -> float:
@@ -42,25 +67,48 @@ class LearnedCosts(msgspec.Struct, frozen=True, kw_only=True):
         tokens = self.most_tokens
         return self.step_s(0, 0, tokens, tokens * self.prompt_depth) / tokens
 
+    def experts_s(self, tokens: float) -> float:
+        """To read the experts that a step's tokens after the first are routed to."""
+        if not self.has_experts:
+            return 0.0
+        usual, rare = experts_read(self.expert_share, tokens)
+        return self.usual_experts_s * usual + self.rare_experts_s * rare
+
     def step_s(
         self, streams: float, context: float, prompt_tokens: float = 0, pairs: float = 0
     ) -> float:
+        tokens = streams + prompt_tokens
+        if self.groups > 1 and streams:
+            busiest = math.ceil(streams / self.groups)
+            streams, context = busiest, context * busiest / streams
+        return self.busiest_s(streams, context, prompt_tokens, pairs, tokens)
+
+    def shape_s(self, shape: StepShape) -> float:
+        streams, context, prompt_tokens, _, pairs, _, _ = shape
+        return self.busiest_s(streams, context, prompt_tokens, pairs, shape.tokens)
+
+    def busiest_s(
+        self, streams: float, context: float, prompt_tokens: float, pairs: float, tokens: float
+    ) -> float:
+        """A step, from the busiest group's sums and the `tokens` of all the groups."""
         return (
             self.floor_s
-            + self.token_s * max(0, streams + prompt_tokens - self.free_tokens)
+            + self.token_s * max(0, tokens - self.free_tokens)
             + self.stream_s * streams
             + self.context_s * context
             + self.pair_s * pairs
+            + self.group_token_s * prompt_tokens
+            + self.experts_s(tokens)
         )
-
-    def shape_s(self, shape: StepShape) -> float:
-        streams, context, prompt_tokens, _, pairs, _ = shape
-        return self.step_s(streams, context, prompt_tokens, pairs)
 
     def worst_case_s(self, shape: StepShape) -> float:
         """As if batching saved nothing on the tokens beyond the largest step so far."""
         untimed = max(0, shape.tokens / self.most_tokens - 1)
         return self.shape_s(shape) + untimed * self.step_s(self.most_tokens, 0)
+
+    def is_compute_bound(self, shape: StepShape) -> bool:
+        computed = shape.prompt_tokens - self.free_tokens
+        return computed > 0 and self.prompt_s(0, computed) >= self.experts_s(shape.tokens)
 
     def token_gap_s(self, streams: float, context: float, stages: int) -> float:
         """From one of a stream's tokens to the next, with no prompt in the way.
@@ -71,17 +119,29 @@ class LearnedCosts(msgspec.Struct, frozen=True, kw_only=True):
 
     def streams_s(self, streams: float, context: float) -> float:
         """What streams add to a step that has a prompt in it."""
-        return (self.token_s + self.stream_s) * streams + self.context_s * context
+        each_s = self.token_s + self.stream_s / self.groups
+        return each_s * streams + self.context_s * context / self.groups
+
+    def beside_prompts_s(self, streams: float, context: float, gap_s: float) -> float:
+        """Of steps that take `gap_s` on average, the mean time that does not go to prompts.
+
+        Where a prompt would read many more experts than the streams do, only some steps have one.
+        """
+        mixed_s = self.overhead_s + self.streams_s(streams, context)
+        if not self.has_experts:
+            return mixed_s
+        decode_s = self.step_s(streams, context) if streams else 0.0
+        return min(mixed_s, decode_s + max(0.0, gap_s - decode_s) / (1 + COMPUTE_PER_READ))
 
     def prompt_s(self, start: float, count: int) -> float:
         """What a prompt's tokens add to their steps."""
-        return count * (self.token_s + self.pair_s * (start + count / 2))
+        return count * (self.token_s + self.group_token_s + self.pair_s * (start + count / 2))
 
     def tokens_within(self, time_s: float, start: int) -> float:
         """The inverse of `prompt_s`."""
         if not 0 < time_s < math.inf:
             return max(time_s, 0.0)
-        first_s = self.token_s + self.pair_s * start
+        first_s = self.token_s + self.group_token_s + self.pair_s * start
         root = math.sqrt(first_s**2 + 2 * self.pair_s * time_s)
         return 2 * time_s / (first_s + root) if root else math.inf
 
@@ -97,6 +157,9 @@ class LearnedCosts(msgspec.Struct, frozen=True, kw_only=True):
             floor_s=self.floor_s * memory_bound,
             stream_s=self.stream_s * memory_bound,
             context_s=self.context_s * memory_bound,
+            usual_experts_s=self.usual_experts_s * memory_bound,
+            rare_experts_s=self.rare_experts_s * memory_bound,
             token_s=self.token_s * compute_bound,
+            group_token_s=self.group_token_s * compute_bound,
             pair_s=self.pair_s * compute_bound,
         )

@@ -13,6 +13,7 @@ from splitserve.protocol.step_shape import StepShape
 STEP_LOG_VARIABLE = "SPLITSERVE_STEP_LOG"
 STEP_LOG_SUFFIX = ".steps.jsonl"
 STEP_LOG_VERSION = 1
+LOGGED_SHAPE_FIELDS = 6  # the format has no `other_tokens`
 MAX_STEP_LOG_BYTES = 64 << 20
 
 

@@ -7,7 +7,10 @@ from splitserve.protocol.step import Chunk
 
 
 class StepShape(NamedTuple):
-    """A stream is a chunk of one token. Any longer chunk is all or part of a prompt."""
+    """A stream is a chunk of one token. Any longer chunk is all or part of a prompt.
+
+    Data-parallel groups wait for each other, so each sum is that of the group where it is largest.
+    """
 
     streams: int = 0
     stream_context: int = 0  # positions that the streams attend to, their own included
@@ -15,10 +18,11 @@ class StepShape(NamedTuple):
     prompt_context: int = 0  # positions before those chunks, whose KV they read
     prompt_pairs: int = 0  # (prompt token, position that it attends to)
     logit_rows: int = 0
+    other_tokens: int = 0  # the rest of all the groups' tokens, which add only to the experts' work
 
     @property
     def tokens(self) -> int:
-        return self.streams + self.prompt_tokens
+        return self.streams + self.prompt_tokens + self.other_tokens
 
 
 def step_shape(chunks: Iterable[Chunk]) -> StepShape:

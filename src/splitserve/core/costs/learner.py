@@ -43,7 +43,9 @@ class _Mean:
 
 
 class CostLearner:
-    def __init__(self) -> None:
+    def __init__(self, expert_share: float = 0.0, groups: int = 1) -> None:
+        """The arguments are as in `LearnedCosts`."""
+        self._blank = LearnedCosts(floor_s=0.0, expert_share=expert_share, groups=groups)
         self.costs: LearnedCosts | None = None  # for the threads of the first step
         self.deepest = 0  # the largest mean position of a step's prompt tokens so far
         self._means: dict[tuple[int, ...], _Mean] = {}  # least recently seen first
@@ -87,7 +89,7 @@ class CostLearner:
             seconds *= more_threads**costs.scaling
             error = math.log(seconds / max(costs.shape_s(shape), seconds / 100))
             if more_threads != 1 and self._steps_on_threads <= _STEPS_TO_BLAME_THREADS:
-                if shape.prompt_tokens > costs.free_tokens:
+                if costs.is_compute_bound(shape):
                     scaling = costs.scaling - _SCALING_GAIN * _clip(error) / math.log(more_threads)
                     self.costs = replace(costs, scaling=min(1.0, max(0.0, scaling)))
                 return
@@ -96,8 +98,8 @@ class CostLearner:
                 # No step is fast by accident, so the means are from a slow spell that has ended.
                 self._means.clear()
                 self._steps = self.deepest = 0
-                costs = LearnedCosts(floor_s=0.0, threads=costs.threads, scaling=costs.scaling)
-        costs = costs or LearnedCosts(floor_s=0.0, threads=threads)
+                costs = replace(self._blank, threads=costs.threads, scaling=costs.scaling)
+        costs = costs or replace(self._blank, threads=threads)
         self._steps += 1
         self._since_fit_s += seconds
         self._misfit += (abs(_clip(error)) - self._misfit) * _DRIFT_GAIN
@@ -111,20 +113,21 @@ class CostLearner:
             self.costs = self._fit(costs)
         else:
             factor = math.exp(_DRIFT_GAIN * _clip(error))
-            computes = shape.prompt_tokens > costs.free_tokens
+            computes = costs.is_compute_bound(shape)
             self.costs = costs.scaled(1, factor) if computes else costs.scaled(factor, 1)
 
     def _remember(self, shape: StepShape, seconds: float) -> None:
-        streams, context, prompt_tokens, _, pairs, _ = shape
+        streams, context, prompt_tokens, _, pairs, _, others = shape
         depth = int(pairs) // max(prompt_tokens, 1)
         self.deepest = max(self.deepest, depth)
         key = (
-            (streams + prompt_tokens).bit_length(),
+            shape.tokens.bit_length(),
+            others > prompt_tokens,
             prompt_tokens > streams,
             (context >> 10).bit_length(),
             (depth >> 8).bit_length(),
         )
-        values = [streams, context, prompt_tokens, pairs, seconds]
+        values = [streams, context, prompt_tokens, pairs, shape.tokens, seconds]
         mean = self._means.pop(key, None) or _Mean(values)
         self._means[key] = mean
         # Steps of one key differ by up to twice, so only a longer one is a hiccup.
@@ -143,7 +146,7 @@ class CostLearner:
             samples.append(WeightedStep._make([*mean.values, mean.count * max(0.5**age, 0.02)]))
         costs = fit_costs(samples, costs)
         # Again, without those that the rest contradict, such as a first step's page faults.
-        errors = [costs.step_s(*each[:4]) / each.seconds - 1 for each in samples]
+        errors = [costs.busiest_s(*each[:5]) / each.seconds - 1 for each in samples]
         if max(map(abs, errors)) > 4 * _TOLERANCE:
             samples = [
                 each._replace(weight=each.weight / (1 + (error / (2 * _TOLERANCE)) ** 2))
@@ -156,12 +159,13 @@ class CostLearner:
 
 def _with_shape_seen(costs: LearnedCosts, shape: StepShape) -> LearnedCosts:
     depth = costs.prompt_depth
+    streams = min(shape.streams * costs.groups, shape.streams + shape.other_tokens)
     if shape.prompt_tokens:
         depth += (shape.prompt_pairs / shape.prompt_tokens - depth) * (_DEPTH_GAIN if depth else 1)
     return replace(
         costs,
         most_tokens=max(costs.most_tokens, shape.tokens),
-        most_streams=max(costs.most_streams, shape.streams),
+        most_streams=max(costs.most_streams, streams),
         prefill_steps=costs.prefill_steps + bool(shape.prompt_tokens),
         prompt_depth=depth,
     )

@@ -152,16 +152,15 @@ class AutoPolicy(Policy):
         work_s = streams_s + min(prompts_s, self._tpot_s)
         together_s = max(costs.floor_s, costs.overhead_s + work_s)
         # Each would read all the weights, through the same memory.
-        apart_s = max(
-            ways * costs.floor_s, (costs.overhead_s + work_s / ways) * ways**costs.scaling
-        )
+        weights_s = costs.floor_s + costs.experts_s(busiest.streams / ways)
+        apart_s = max(ways * weights_s, (costs.overhead_s + work_s / ways) * ways**costs.scaling)
         return apart_s > _SPREADING_MUST_GAIN * together_s
 
 
 def prefill_slowdown(instance: InstanceView, costs: LearnedCosts, tpot_s: float) -> float:
     """How many times longer prompts take there, since they get what the streams leave of a TPOT."""
-    streams_s = costs.streams_s(instance.all_streams, instance.all_stream_tokens)
-    taken = (costs.overhead_s + streams_s) / (MEAN_GAP * max(tpot_s, 1e-6))
+    gap_s = MEAN_GAP * max(tpot_s, 1e-6)
+    taken = costs.beside_prompts_s(instance.all_streams, instance.all_stream_tokens, gap_s) / gap_s
     # Past nine tenths it stays finite, and still rises with the streams.
     return 1 / (1 - taken) if taken < 0.9 else 10 * taken / 0.9
 

@@ -7,6 +7,9 @@ otherwise miss its deadline.
 
 A prompt is LATE once it can't be saved, or would cost others their deadlines. It then gets the time
 that is left, until it nears the bound on waiting.
+
+With experts, even a short chunk reads most of those that a few streams would leave unread. Prompts
+then wait until the streams have the slack for a step that is worth that.
 """
 
 import heapq
@@ -18,7 +21,7 @@ from splitserve.config.slo import MEAN_GAP, USUAL_GAP, SLOConfig
 from splitserve.core.costs.learner import CostLearner
 from splitserve.core.costs.step_stats import StepStats
 from splitserve.core.sequence import DeadlineClass, Sequence
-from splitserve.protocol.step_costs import LearnedCosts
+from splitserve.protocol.step_costs import COMPUTE_PER_READ, LearnedCosts
 
 # Each of these is in TPOTs.
 _CAUTIOUS_GAP = 1.5
@@ -30,6 +33,7 @@ _LATE_STREAMS_FILL = 0.6  # a late request is admitted only while a decode step 
 _FIRST_TOKEN_MARGIN = 0.03  # of the TTFT
 _FORECAST_ERROR = 1.2
 _UNTRIED_TOKENS = 32  # a step may have this many, however small those timed so far
+_LOOKED_AT = 32  # of the queue, to tell how many experts a step would read
 _TILE = 8  # matrix products waste a partial tile
 
 
@@ -140,7 +144,8 @@ class SLOScheduler:
         count = -(-len(streams) // self._stages)
         context = sum([each.scheduled for each in streams]) // self._stages
         decode_s = costs.step_s(count, context)
-        overhead_s = costs.overhead_s + costs.streams_s(count, context)
+        hidden_s = costs.token_s * max(0, costs.free_tokens - count)
+        reads_s, worth_s = self._expert_reads_s(queue, count, hidden_s)
         slack_s = self._slack_s(streams, decode_s * self._stages) / self._stages
         tpot_s /= self._stages
         if not streams or (has_late and slack_s == math.inf):
@@ -150,20 +155,42 @@ class SLOScheduler:
             usual_s = max(USUAL_GAP * tpot_s, decode_s * (3 if slack_s == math.inf else 1.25))
             longest_s = max(_LONGEST_GAP * tpot_s, usual_s)
             best_s = min(max(slack_s, MEAN_GAP * tpot_s), longest_s)
+            overhead_s = costs.beside_prompts_s(count, context, best_s)
             late, need = self._triage(prompts, max(0.05, 1 - overhead_s / max(best_s, 1e-9)))
             needed_s = need.gap_s(overhead_s, tpot_s)
             least_s = MEAN_GAP * tpot_s if has_late else 0.0
             gap_s = min(max(usual_s, needed_s, least_s), longest_s, slack_s)
+            if reads_s:
+                step_s = min(decode_s + worth_s, max(longest_s, decode_s + 2 * reads_s))
+                gap_s = max(gap_s, step_s) if step_s <= slack_s else 0.0
         if self.is_peer_idle or any(each.deadline_class is DeadlineClass.DUE for each in prompts):
-            gap_s = max(gap_s, decode_s + max(_DUE_PROMPTS_GET * tpot_s, 2 * costs.token_s))
-        hidden_s = costs.token_s * max(0, costs.free_tokens - count)
+            gap_s = max(
+                gap_s, decode_s + max(_DUE_PROMPTS_GET * tpot_s, 2 * costs.token_s, worth_s)
+            )
         tried = max(_UNTRIED_TOKENS, 3 * costs.most_tokens) if streams else math.inf
-        ends_at = self._starts_at + decode_s - hidden_s
-        unheld_s = decode_s + max(decode_s, _DUE_PROMPTS_GET * tpot_s)
+        ends_at = self._starts_at + decode_s + reads_s - hidden_s
+        unheld_s = decode_s + max(decode_s, _DUE_PROMPTS_GET * tpot_s, worth_s)
         starts_at = self._starts_at
         return PrefillBudget(
             costs, starts_at, ends_at, starts_at + gap_s, starts_at + unheld_s, count, tried
         ), late
+
+    def _expert_reads_s(
+        self, queue: list[Sequence], streams: int, hidden_s: float
+    ) -> tuple[float, float]:
+        """What prompts would add to a step in reading experts, and in all if they make it pay."""
+        costs = self.costs
+        assert costs is not None
+        if not costs.has_experts:
+            return 0.0, 0.0
+        prompts = (each for each in queue[:_LOOKED_AT] if not each.needs_remote_kv)
+        left = [(each.prompt_start, len(each.tokens) - each.prompt_start) for each in prompts]
+        tokens = sum(count for _, count in left)
+        reads_s = costs.experts_s(streams + tokens) - costs.experts_s(streams)
+        # With two tokens to spare, so that rounding leaves no prompt a step short of its end.
+        work_s = sum(costs.prompt_s(start, count + 2) for start, count in left)
+        wanted_s = COMPUTE_PER_READ * max(0.0, reads_s - hidden_s)
+        return reads_s, reads_s + max(0.0, min(work_s, wanted_s) - hidden_s)
 
     def _token_gap_s(self, streams: list[Sequence]) -> float:
         assert self.costs is not None

@@ -13,14 +13,15 @@ import msgspec
 from splitserve.config.parallel import Layout
 from splitserve.models.spec import ModelSpec
 from splitserve.planning.costs.base import PositiveCount, Seconds, StageCost
-from splitserve.planning.costs.work import StageWork, stage_work
+from splitserve.planning.costs.work import StageWork, can_split, stage_work
 from splitserve.protocol.step_shape import StepShape
 
 
 class PiecewiseLinear(msgspec.Struct, frozen=True):
     """Seconds that rise with a count, in straight lines between knots. A count of 0 costs nothing.
 
-    It is nearly flat while a step is memory-bound, and steeper once it is compute-bound.
+    It is nearly flat while a step is memory-bound, and steeper once it is compute-bound. With
+    experts it is steepest at first, while each token reads new ones.
     """
 
     first_s: Seconds  # at a count of 1
@@ -92,15 +93,17 @@ class Curves:
     collectives: Collectives | None  # None: only the measured TP sizes are known
 
     def supports(self, layout: Layout) -> bool:
-        is_known = self.collectives is not None or any(c.tp == layout.tp for c in self.curves)
-        return is_known and layout.tp <= self.model.num_heads and layout.pp <= self.model.num_layers
+        width = layout.tp * layout.dp
+        is_known = self.collectives is not None or any(c.tp == width for c in self.curves)
+        return is_known and can_split(self.model, layout)
 
     def stages(self, layout: Layout, threads: int) -> tuple[StageCost, ...]:
-        sizes = sorted({curve.tp for curve in self.curves})
-        tp = max((size for size in sizes if size <= layout.tp), default=sizes[0])
+        # Data-parallel groups exchange about what as many TP ranks would sum.
+        sizes, width = sorted({curve.tp for curve in self.curves}), layout.tp * layout.dp
+        tp = max((size for size in sizes if size <= width), default=sizes[0])
         blend = _blend([curve for curve in self.curves if curve.tp == tp], threads)
         [whole] = stage_work(self.model, Layout(tp))
-        doublings = max(0.0, math.log2(layout.tp / tp))
+        doublings = max(0.0, math.log2(width / tp))
         added = self.collectives or Collectives(0.0, 0.0)
         return tuple(
             _stage(blend, work, whole, added, doublings) for work in stage_work(self.model, layout)
@@ -119,6 +122,23 @@ def _blend(curves: list[Curve], threads: int) -> list[tuple[float, Curve]]:
     return [(1.0, curves[-1])]
 
 
+def _knee(curve: Curve) -> float:
+    """How many tokens take as long to multiply by a weight as it takes to read it.
+
+    One token reads and multiplies by the same weights, and at the curve's end all are read anyway.
+    """
+    return max(1.0, curve.tokens.first_s / max(curve.tokens.slopes_s[-1], 1e-12))
+
+
+def _weight_reads(work: StageWork, own: int, tokens: int, knee: float) -> float:
+    """A stage's matmuls, in the time to read one weight. It divides up a measured time."""
+    total = work.token_flops / 2 * math.hypot(1, own / knee)
+    if experts := work.experts:
+        use = experts.use(tokens)
+        total += experts.layers * experts.size * math.hypot(use.reads, use.tokens / knee)
+    return total
+
+
 def _stage(
     blend: list[tuple[float, Curve]],
     work: StageWork,
@@ -127,6 +147,7 @@ def _stage(
     doublings: float,
 ) -> StageCost:
     matmul_share = work.token_flops / whole.token_flops
+    total_weight = sum(weight for weight, _ in blend)
     logit_share = work.logit_flops / whole.logit_flops
     query_share, kv_share = work.pair_flops / whole.pair_flops, work.kv_values / whole.kv_values
     stream_s = query_share * sum(weight * curve.stream_s for weight, curve in blend)
@@ -135,8 +156,12 @@ def _stage(
     pair_s = query_share * sum(weight * curve.prompt_pair_s for weight, curve in blend)
 
     @cache
-    def tokens_s(count: int) -> float:
-        own_s = matmul_share * sum(weight * curve.tokens.seconds(count) for weight, curve in blend)
+    def tokens_s(own: int, others: int) -> float:
+        count, share = own + others, matmul_share
+        if whole.experts and count:
+            knee = sum(weight * _knee(curve) for weight, curve in blend) / total_weight
+            share = _weight_reads(work, own, count, knee) / _weight_reads(whole, count, count, knee)
+        own_s = share * sum(weight * curve.tokens.seconds(count) for weight, curve in blend)
         layer_s = collectives.layer_s + collectives.layer_token_s * count
         return own_s + doublings * work.layers * layer_s
 
@@ -145,9 +170,9 @@ def _stage(
         return logit_share * sum(weight * curve.draws.seconds(count) for weight, curve in blend)
 
     def seconds(shape: StepShape) -> float:
-        streams, stream_context, prompt_tokens, prompt_context, pairs, sampled = shape
+        streams, stream_context, prompt_tokens, prompt_context, pairs, sampled, others = shape
         return (
-            tokens_s(streams + prompt_tokens)
+            tokens_s(streams + prompt_tokens, others)
             + sampling_s(sampled)
             + stream_s * streams
             + position_s * stream_context

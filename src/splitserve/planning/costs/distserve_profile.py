@@ -57,7 +57,7 @@ class _Fits:
         threshold = entry.decoding_large_small_bs_threshold
 
         def seconds(shape: StepShape) -> float:
-            streams, stream_context, prompt_tokens, prompt_context, pairs, _ = shape
+            streams, stream_context, prompt_tokens, prompt_context, pairs, _, _ = shape
             decode_s, position_s, stream_s = small if streams < threshold else large
             if not prompt_tokens:
                 return decode_s + position_s * stream_context + stream_s * streams

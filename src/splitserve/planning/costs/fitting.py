@@ -14,6 +14,7 @@ from splitserve.protocol.step_shape import StepShape
 Vector = NDArray[np.float64]
 
 _TOKEN_KNOTS = (1, 4, 8, 16, 32, 64, 128, 256, 1024, 4096)
+_EXPERT_KNOTS = (1, 2, *_TOKEN_KNOTS[1:])
 _SAMPLING_KNOTS = (1, 8, 32)
 # A small penalty on changes of slope, which decides those that the data leaves open.
 _SMOOTHING = 0.03
@@ -25,10 +26,15 @@ class TimedStep(NamedTuple):
 
 
 def fit_and_check(
-    tp: int, threads: int, samples: Sequence[TimedStep], held_out: Sequence[TimedStep]
+    tp: int,
+    threads: int,
+    samples: Sequence[TimedStep],
+    held_out: Sequence[TimedStep],
+    *,
+    has_experts: bool = False,
 ) -> tuple[Curve, FitError]:
     """The error is that of a fit to `samples` alone. The curve learns from both."""
-    blind = fit_curve(tp, threads, samples)
+    blind = fit_curve(tp, threads, samples, has_experts=has_experts)
     errors = [abs(blind.seconds(shape) / seconds - 1) for shape, seconds in held_out]
     error = FitError(
         tp=tp,
@@ -37,21 +43,26 @@ def fit_and_check(
         median=float(np.median(errors or 0)),
         worst=max(errors, default=0.0),
     )
-    return fit_curve(tp, threads, [*samples, *held_out]), error
+    return fit_curve(tp, threads, [*samples, *held_out], has_experts=has_experts), error
 
 
-def fit_curve(tp: int, threads: int, samples: Sequence[TimedStep]) -> Curve:
+def fit_curve(
+    tp: int, threads: int, samples: Sequence[TimedStep], *, has_experts: bool = False
+) -> Curve:
     shapes = np.array([sample.shape for sample in samples], np.float64)
     seconds = np.array([sample.seconds for sample in samples])
-    streams, stream_context, prompt_tokens, prompt_context, pairs, sampled = shapes.T
-    token_knots, token_terms = _piecewise_terms(streams + prompt_tokens, _TOKEN_KNOTS)
+    streams, stream_context, prompt_tokens, prompt_context, pairs, sampled, _ = shapes.T
+    tokens, knots = streams + prompt_tokens, _EXPERT_KNOTS if has_experts else _TOKEN_KNOTS
+    token_knots, token_terms = _piecewise_terms(tokens, knots)
     logit_knots, logit_terms = _piecewise_terms(sampled, _SAMPLING_KNOTS)
     terms = np.column_stack(
         [*token_terms, *logit_terms, streams, stream_context, prompt_context, pairs]
     )
     smoothing = np.zeros((len(token_knots) - 1, terms.shape[1]))
-    token_s = np.min(seconds / (streams + prompt_tokens))
-    for row in range(len(smoothing)):
+    for row, knot in enumerate(token_knots[1:]):
+        # With experts, early slopes are many times the last, so a change is judged by those nearby.
+        nearby = tokens <= max(knot, tokens.min()) if has_experts else slice(None)
+        token_s = np.min((seconds / tokens)[nearby])
         smoothing[row, row + 1 : row + 3] = _SMOOTHING / token_s, -_SMOOTHING / token_s
 
     # Errors count as shares of the *predicted* time. Shares of the measured time would favour

@@ -1,11 +1,13 @@
 """Costs estimated for a GPU that is not at hand, from its data sheet and the model's shape."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 
 from splitserve.config.model import DTYPE_BYTES, DType
 from splitserve.config.parallel import Layout
-from splitserve.models.footprint import head_bytes, layers_bytes
+from splitserve.models.footprint import head_bytes, layers_bytes, routed_bytes
 from splitserve.models.spec import ModelSpec
 from splitserve.planning.costs.base import (
     Contention,
@@ -15,7 +17,13 @@ from splitserve.planning.costs.base import (
     LinkSpeed,
     StageCost,
 )
-from splitserve.planning.costs.work import StageWork, stage_work
+from splitserve.planning.costs.work import (
+    ROUTING_SKEW,
+    ExpertWork,
+    StageWork,
+    can_split,
+    stage_work,
+)
 from splitserve.protocol.step_shape import StepShape
 
 # Assumed shares of the data sheet's figures.
@@ -25,6 +33,7 @@ MEMORY_EFFICIENCY = 0.8
 LINK_EFFICIENCY = 0.75
 # Assumed too: a layer's dozen kernels each take a moment to fill and drain the GPU.
 LAYER_S = 40e-6
+EXPERT_LAYER_S = 20e-6  # more, to route the tokens, group them and add up their results
 # Times that a token's hidden state crosses memory in a layer, outside the matmuls.
 _ROW_PASSES = 16
 _LOGIT_BYTES = 4
@@ -87,15 +96,46 @@ class Roofline:
     dtype: DType
 
     def supports(self, layout: Layout) -> bool:
-        return layout.tp <= self.model.num_heads and layout.pp <= self.model.num_layers
+        return can_split(self.model, layout)
 
     def stages(self, layout: Layout, threads: int) -> tuple[StageCost, ...]:
-        return tuple(self._stage(work, layout.tp) for work in stage_work(self.model, layout))
+        return tuple(self._stage(work, layout) for work in stage_work(self.model, layout))
 
-    def _stage(self, work: StageWork, tp: int) -> StageCost:
-        gpu, size = self.gpu, DTYPE_BYTES[self.dtype]
-        peak = gpu.float32_flops if self.dtype == "float32" else gpu.half_flops
-        byte_s = 1 / (gpu.bytes_per_s * MEMORY_EFFICIENCY)
+    def experts(self, work: ExpertWork) -> Callable[[int], float]:
+        """The time of a stage's routed experts on its busiest rank, by the step's tokens."""
+        [whole] = stage_work(self.model, Layout())
+        assert whole.experts is not None
+        weights = whole.experts.layers * whole.experts.held * whole.experts.size
+        read_s = work.size / weights * routed_bytes(self.model, self.dtype) * self._byte_s
+        multiply_s = 2 * work.size / (self._peak * MATMUL_EFFICIENCY)
+        # An expert's input, its gated columns and its result are each written or read twice.
+        values = 2 * (2 * self.model.hidden_size + work.columns)
+        row_s = values * DTYPE_BYTES[self.dtype] * self._byte_s
+
+        def seconds(count: int) -> float:
+            reads, tokens = work.use(count)
+            layer_s = math.hypot(reads * read_s, tokens * multiply_s) + tokens * row_s
+            return work.layers * (EXPERT_LAYER_S + layer_s)
+
+        return cache(seconds)
+
+    @property
+    def _peak(self) -> float:
+        return self.gpu.float32_flops if self.dtype == "float32" else self.gpu.half_flops
+
+    @property
+    def _byte_s(self) -> float:
+        return 1 / (self.gpu.bytes_per_s * MEMORY_EFFICIENCY)
+
+    def _exchanges_s(self, dp: int, own: int, others: int) -> float:
+        """Rows go to every other group, and their results come back."""
+        link = self.gpu.hardware().within_node
+        rows = max(own * (dp - 1), others)  # that the busiest group sends, or receives
+        return 2 * link.seconds(rows * self.model.hidden_size * DTYPE_BYTES[self.dtype])
+
+    def _stage(self, work: StageWork, layout: Layout) -> StageCost:
+        gpu, size, tp = self.gpu, DTYPE_BYTES[self.dtype], layout.tp
+        peak, byte_s = self._peak, self._byte_s
         flop_s = 1 / (peak * MATMUL_EFFICIENCY)
         link, row_bytes = gpu.hardware().within_node, self.model.hidden_size * size
         reduce_s = all_reduce_s(link, tp, 0)
@@ -105,7 +145,10 @@ class Roofline:
         token_s = work.layers * (_ROW_PASSES * row_bytes * byte_s + 2 * reduce_token_s)
         [whole] = stage_work(self.model, Layout())
         layers_share = work.token_flops / whole.token_flops
-        read_s = layers_share * layers_bytes(self.model, self.dtype) * byte_s
+        unrouted_bytes = layers_bytes(self.model, self.dtype) - routed_bytes(self.model, self.dtype)
+        read_s = layers_share * unrouted_bytes * byte_s
+        experts_s = self.experts(work.experts) if work.experts else None
+        exchanges = work.experts.layers if work.experts and layout.dp > 1 else 0
         multiply_s = work.token_flops * flop_s
         position_s = work.kv_values * size * byte_s
         pair_s = work.pair_flops / (peak * ATTENTION_EFFICIENCY)
@@ -117,10 +160,16 @@ class Roofline:
         hypot = math.hypot  # a rounded knee: no kernel reaches both limits at once
 
         def seconds(shape: StepShape) -> float:
-            streams, stream_context, prompt_tokens, prompt_context, pairs, logit_rows = shape
+            streams, stream_context, prompt_tokens, prompt_context, pairs, logit_rows, others = (
+                shape
+            )
             tokens = streams + prompt_tokens
             total = fixed_s + token_s * tokens + hypot(read_s, multiply_s * tokens)
             total += position_s * (stream_context + prompt_context) + pair_s * pairs
+            if experts_s:
+                total += experts_s(tokens + others)
+            if exchanges:
+                total += exchanges * self._exchanges_s(layout.dp, tokens, others)
             if logit_rows:
                 total += (
                     hypot(logits_read_s, logits_multiply_s * logit_rows) + sample_s * logit_rows
@@ -131,13 +180,18 @@ class Roofline:
 
 
 def estimate(gpu: GpuSheet, model: ModelSpec, dtype: DType) -> Costs:
+    notes = [
+        f"assumes {MEMORY_EFFICIENCY:.0%} of memory bandwidth, {MATMUL_EFFICIENCY:.0%} of peak "
+        f"in matmuls and {ATTENTION_EFFICIENCY:.0%} in attention"
+    ]
+    if model.experts:
+        notes.append(
+            f"assumes that experts are picked {ROUTING_SKEW:.0%} more or less often than the mean"
+        )
     return Costs(
         origin="estimated",
         label=f"estimated for {gpu.name} from its data sheet; nothing was measured",
-        notes=(
-            f"assumes {MEMORY_EFFICIENCY:.0%} of memory bandwidth, {MATMUL_EFFICIENCY:.0%} of peak "
-            f"in matmuls and {ATTENTION_EFFICIENCY:.0%} in attention",
-        ),
+        notes=tuple(notes),
         dtype=dtype,
         hardware=gpu.hardware(),
         host=ASSUMED_HOST,

@@ -1,12 +1,53 @@
 """The work of each pipeline stage's busiest rank."""
 
+import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from splitserve.config.parallel import Layout
+from splitserve.errors import ConfigError
 from splitserve.models.layers.base import Flops, TPShard
-from splitserve.models.layers.layer import LayerSpec
+from splitserve.models.layers.experts import ExpertsSpec
+from splitserve.models.layers.layer import FFNSpec, LayerSpec
+from splitserve.models.routing import Routing
 from splitserve.models.sharding import check_layout, shard_of
 from splitserve.models.spec import ModelSpec
+
+# Assumed: half of the experts are picked this share more often than the mean, and half less.
+ROUTING_SKEW = 0.5
+
+
+class ExpertUse(NamedTuple):
+    """What a step asks of the busiest rank, in one layer."""
+
+    reads: float  # experts that have any token
+    tokens: float  # a token counts once for each of the rank's experts that it is routed to
+
+
+@dataclass(frozen=True)
+class ExpertWork:
+    """A stage's routed experts, on the rank that holds the most of them."""
+
+    layers: int
+    routing: Routing
+    held: int
+    ranks: int  # that hold different experts
+    columns: int  # of each expert
+    size: int  # the weights of the rank's part of one expert
+
+    def use(self, tokens: int) -> ExpertUse:
+        """The mean, and what chance adds to the largest of the ranks' shares."""
+        top_k, held = self.routing.top_k, self.held
+        share = top_k / self.routing.count
+        skew = min(share, 1 - share) * ROUTING_SKEW
+        read = 1 - ((1 - share - skew) ** tokens + (1 - share + skew) ** tokens) / 2
+        routed = tokens * share * held
+        # About the largest of so many normal draws. It is 0 for one.
+        deviations = 0.8 * math.sqrt(2 * math.log(self.ranks))
+        reads = held * read + deviations * math.sqrt(held * read * (1 - read))
+        routed += deviations * math.sqrt(routed + (routed * ROUTING_SKEW) ** 2 / held)
+        routed = min(routed, tokens * min(top_k, held))
+        return ExpertUse(min(reads, held, routed), routed)
 
 
 @dataclass(frozen=True)
@@ -14,31 +55,63 @@ class StageWork:
     """Each is summed over the stage's layers."""
 
     layers: int
-    token_flops: int
+    token_flops: int  # apart from routed experts
     pair_flops: int  # for each token and each position that it attends to
     kv_values: int  # cached for each position
     logit_flops: int  # for each row; none but on the last stage
+    experts: ExpertWork | None
+
+
+def can_split(model: ModelSpec, layout: Layout) -> bool:
+    try:
+        check_layout(model, layout)
+    except ConfigError:
+        return False
+    return True
 
 
 def stage_work(model: ModelSpec, layout: Layout) -> list[StageWork]:
     check_layout(model, layout)
-    ranks = [TPShard(model.hidden_size, layout.tp, rank) for rank in range(layout.tp)]
-    by_layer = {layer: _layer_work(layer, ranks) for layer in model.layers.distinct}
+    width = layout.tp * layout.dp
+    ranks = [shard_of(model, layout, rank).tp for rank in range(width)]
+    by_layer = {layer: _layer_work(layer, ranks[: layout.tp]) for layer in model.layers.distinct}
     logit_flops = max(model.embedding.flops(rank).token for rank in ranks)
     stages = []
     for stage in range(layout.pp):
-        shard = shard_of(model, layout, stage * layout.tp)
-        layers = [by_layer[model.layers[index]] for index in shard.layers]
-        token, pair, kv = map(sum, zip(*layers, strict=True))
-        stages.append(StageWork(len(layers), token, pair, kv, logit_flops * shard.is_last_stage))
+        shard = shard_of(model, layout, stage * width)
+        layers = [model.layers[index] for index in shard.layers]
+        token, pair, kv = map(sum, zip(*map(by_layer.__getitem__, layers), strict=True))
+        logits, experts = logit_flops * shard.is_last_stage, _expert_work(layers, ranks)
+        stages.append(StageWork(len(layers), token, pair, kv, logits, experts))
     return stages
 
 
 def _layer_work(layer: LayerSpec, ranks: list[TPShard]) -> tuple[int, int, int]:
     """Ranks meet after the mixer and after the ffn, so each goes at its slowest rank's pace."""
-    mixer, ffn = (
-        Flops(*map(max, zip(*map(part.flops, ranks), strict=True)))
-        for part in (layer.mixer, layer.ffn)
-    )
+    mixer = Flops(*map(max, zip(*map(layer.mixer.flops, ranks), strict=True)))
+    ffn = max(_unrouted_flops(layer.ffn, rank) for rank in ranks)
     kv_heads = max(len(layer.mixer.kv_heads(rank)) for rank in ranks)
-    return mixer.token + mixer.kv + ffn.token, mixer.pair, kv_heads * layer.mixer.cache.token_values
+    return mixer.token + mixer.kv + ffn, mixer.pair, kv_heads * layer.mixer.cache.token_values
+
+
+def _unrouted_flops(ffn: FFNSpec, rank: TPShard) -> int:
+    if not isinstance(ffn, ExpertsSpec):
+        return ffn.flops(rank).token
+    router = 2 * ffn.routing.count * rank.hidden_size
+    return router + (ffn.shared.flops(rank).token if ffn.shared else 0)
+
+
+def _expert_work(layers: list[LayerSpec], ranks: list[TPShard]) -> ExpertWork | None:
+    specs = [layer.ffn for layer in layers if isinstance(layer.ffn, ExpertsSpec)]
+    if not specs:
+        return None
+    spec, first = specs[0], ranks[0]
+    columns = max(len(rank.within_expert.split_columns(spec.size)) for rank in ranks)
+    return ExpertWork(
+        layers=len(specs),
+        routing=spec.routing,
+        held=max(len(spec.held(rank)) for rank in ranks),
+        ranks=len(ranks) if first.expert_parallel else 1,
+        columns=columns,
+        size=3 * columns * first.hidden_size,
+    )

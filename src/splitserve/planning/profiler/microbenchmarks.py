@@ -45,7 +45,9 @@ class _RankBenchmark(Harness):
         least_s = await self._quickest(limits.decode(1, 1), threads)
         [some] = case = limits.prefill(limits.tokens // 16)
         token_s = await self._quickest(case, threads) / some.length
-        while limits.tokens >= 2 * _FEWEST_TOKENS:
+        # The curve's last slope must come after every expert has been read.
+        share = config.model.spec.expert_share
+        while limits.tokens >= 2 * (2 * _FEWEST_TOKENS / share if share else _FEWEST_TOKENS):
             sizes = (sum(chunk.length for chunk in case) for case in limits.all_cases())
             if sum(max(least_s, token_s * size) for size in sizes) <= budget_s:
                 break
@@ -100,7 +102,8 @@ class StepBenchmark(_RankBenchmark):
             seen = limits.cases_to_fit()
             unseen = [case for case in limits.cases_to_hold_out() if case not in seen]
             samples = self._medians(threads, seen), self._medians(threads, unseen)
-            fits.append(fit_and_check(self.config.layout.tp, threads, *samples))
+            tp, has_experts = self.config.layout.tp, self.config.model.spec.experts is not None
+            fits.append(fit_and_check(tp, threads, *samples, has_experts=has_experts))
         return fits
 
     def variation(self) -> float:

@@ -74,6 +74,11 @@ def _fit(logs: Sequence[ParsedStepLog], base: Profile | None) -> Profile:
                 f"{log.header.instance} ran as a pipeline, and its log times only the first stage; "
                 "fit to a run with no pipeline parallelism"
             )
+        if log.header.layout.dp > 1 or log.header.layout.expert_parallel:
+            raise ConfigError(
+                f"{log.header.instance} ran at {log.header.layout}, whose costs follow from those "
+                "of tensor parallelism; fit to a run with as many ranks and only that"
+            )
         if log.header.backend != header.backend:
             raise ConfigError(f"the logs mix two back ends: {header.backend}, {log.header.backend}")
         for step in log.steps:
@@ -83,7 +88,8 @@ def _fit(logs: Sequence[ParsedStepLog], base: Profile | None) -> Profile:
         if len(every) >= _FEWEST_STEPS:
             some = every[:: -(-len(every) // _MOST_STEPS_FITTED)]
             seen = [sample for index, sample in enumerate(some) if index % _HELD_OUT_EVERY]
-            fits.append(fit_and_check(tp, threads, seen, some[::_HELD_OUT_EVERY]))
+            unseen, has_experts = some[::_HELD_OUT_EVERY], "experts" in header.subject.sizes
+            fits.append(fit_and_check(tp, threads, seen, unseen, has_experts=has_experts))
     if not fits:
         raise ConfigError(f"the logs hold too few steps; a fit needs {_FEWEST_STEPS} of one layout")
     hardware = base.hardware if base else this_machine(header.device)

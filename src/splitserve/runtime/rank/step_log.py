@@ -48,13 +48,13 @@ class StepLog:
 
     def record(self, began: float, seconds: float, threads: int, chunks: Iterable[Chunk]) -> None:
         if not self._file.closed:
-            shape = step_shape(chunks)
-            self._write(step_log.LoggedStep(round(began, 6), round(seconds, 7), threads, shape))
+            shape = step_shape(chunks)[: step_log.LOGGED_SHAPE_FIELDS]
+            self._write((round(began, 6), round(seconds, 7), threads, shape))
 
     def close(self) -> None:
         self._file.close()
 
-    def _write(self, entry: step_log.StepLogHeader | step_log.LoggedStep) -> None:
+    def _write(self, entry: step_log.StepLogHeader | tuple[object, ...]) -> None:
         line = msgspec.json.encode(entry) + b"\n"
         self._room_bytes -= len(line)
         if self._room_bytes < 0:
