@@ -111,7 +111,8 @@ size_t pack_floats(Packer& packer, const std::vector<Part>& parts, bool gated) {
 }
 
 size_t pack_codes(Packer& packer, const std::vector<QuantizedPart>& parts, bool gated,
-                  int code_bits, const std::vector<int>& run_lengths) {
+                  int code_bits, const std::vector<int>& run_lengths,
+                  const std::vector<int>& order) {
   std::vector<Linear> linears;
   for (const auto& [codes, headers, bias] : parts) {
     if (headers.shape(0) != run_lengths.size() || headers.shape(1) != codes.shape(0)) {
@@ -121,20 +122,32 @@ size_t pack_codes(Packer& packer, const std::vector<QuantizedPart>& parts, bool 
     linears.back().headers = headers.data();
   }
   nb::gil_scoped_release released;
-  return pack(linears, gated, Runs{code_bits, run_lengths}, packer.arena, packer.pool);
+  return pack(linears, gated, Runs{code_bits, run_lengths, order}, packer.arena, packer.pool);
 }
 
 void attend(Program& program, const RowBuffer& projected, const std::optional<RowBuffer>& rotations,
             const OperandBuffer& output, KvPool kv, int layer, int cache_group, int heads,
             int head_dim, int group_size, int group_offset, float scale,
             const std::vector<float>& query_norm, const std::vector<float>& key_norm,
-            float norm_epsilon) {
+            float norm_epsilon, const std::vector<float>& sinks) {
   const std::span pool(reinterpret_cast<std::byte*>(kv.data()), kv.size());
   const int layers = kv.shape(1), kv_heads = kv.shape(2);
   program.attend(projected, rotations,
                  {pool, layers, layer, cache_group, heads, kv_heads, head_dim, group_size,
-                  group_offset, scale, query_norm, key_norm, norm_epsilon},
+                  group_offset, scale, query_norm, key_norm, norm_epsilon, sinks},
                  output);
+}
+
+void mix_experts(Program& program, const OperandBuffer& input, const RowBuffer& logits,
+                 const Routing& routing, int first_expert, const std::vector<Expert>& experts,
+                 const RowBuffer& output, Finish activation, float alpha, float limit) {
+  program.mix_experts(input, logits, routing, first_expert, experts, {activation, {alpha, limit}},
+                      output);
+}
+
+std::pair<int64_t, int64_t> expert_load(const Program& program) {
+  const auto [tokens, reads] = program.expert_load();
+  return {tokens, reads};
 }
 
 std::pair<int, int> run(Program& program, nb::iterable chunks, int all_tokens, int all_logit_rows) {
@@ -176,7 +189,8 @@ void bind_data(nb::module_& m) {
       .value("silu", Finish::kSilu)
       .value("gelu", Finish::kGelu)
       .value("gelu_tanh", Finish::kGeluTanh)
-      .value("relu", Finish::kRelu);
+      .value("relu", Finish::kRelu)
+      .value("clamped_swiglu", Finish::kClampedSwiglu);
   nb::class_<Limits>(m, "Limits")
       .def(nb::init<int, int, int, int, int, int, int, std::vector<int>>(), nb::kw_only(),
            "vocab_size"_a, "positions"_a, "max_num_batched_tokens"_a, "max_num_seqs"_a,
@@ -185,7 +199,14 @@ void bind_data(nb::module_& m) {
                                   "weight"_a, "bias"_a, "epsilon"_a, "centre"_a);
   nb::class_<Matrix>(m, "Matrix")
       .def_ro("inputs", &Matrix::inputs)
-      .def_ro("outputs", &Matrix::outputs);
+      .def_ro("outputs", &Matrix::outputs)
+      .def_prop_ro("has_order", [](const Matrix& matrix) { return bool(matrix.order); });
+  nb::class_<Expert>(m, "Expert")
+      .def(nb::init<std::optional<Matrix>, Matrix, Matrix>(), "gate"_a.none(), "up"_a, "down"_a);
+  nb::class_<Routing>(m, "Routing")
+      .def(nb::init<int, int, bool, std::vector<float>, int, int, bool, float>(), nb::kw_only(),
+           "count"_a, "top_k"_a, "sigmoid"_a, "correction_bias"_a, "groups"_a, "top_groups"_a,
+           "renormalise"_a, "scale"_a);
   nb::class_<Buffer>(m, "Buffer")
       .def_ro("width", &Buffer::width)
       .def_ro("per_logit_row", &Buffer::per_logit_row);
@@ -204,7 +225,8 @@ void bind_weights(nb::module_& m) {
   nb::class_<Packer>(m, "Packer")
       .def(nb::init<int, DType, ThreadPool&>(), "fd"_a, "dtype"_a, "pool"_a, nb::keep_alive<1, 4>())
       .def("pack", pack_floats, "parts"_a, "gated"_a)
-      .def("pack_codes", pack_codes, "parts"_a, "gated"_a, "code_bits"_a, "run_lengths"_a)
+      .def("pack_codes", pack_codes, "parts"_a, "gated"_a, "code_bits"_a, "run_lengths"_a,
+           "order"_a)
       .def("finish", [](Packer& packer) { packer.arena.finish(); }, WithoutGil());
   nb::class_<FileView>(m, "FileView").def("matrix", matrix_at, "offset_bytes"_a);
 }
@@ -217,23 +239,31 @@ void bind_program(nb::module_& m) {
            nb::rv_policy::reference_internal, WithoutGil())
       .def("rows", &Program::rows, "width"_a, "per_logit_row"_a)
       .def("operands", &Program::operands, "width"_a, "per_logit_row"_a)
-      .def("embed", &Program::embed, "tokens"_a.none(), "first_token"_a, "positions"_a.none(),
-           "output"_a)
+      .def("embed", &Program::embed, "tokens"_a.none(), "first_token"_a, "scale"_a,
+           "positions"_a.none(), "output"_a)
       .def("find_rotations", &Program::find_rotations, "frequencies"_a, "output"_a)
       .def("normalise",
            nb::overload_cast<const RowBuffer&, const Norm&, const OperandBuffer&>(
                &Program::normalise),
            "input"_a, "norm"_a, "output"_a)
       .def("normalise_in_place", &Program::normalise_in_place, "rows"_a, "norm"_a)
-      .def("reorder", &Program::reorder, "input"_a, "sources"_a, "output"_a)
+      .def("sum_squares", &Program::sum_squares, "input"_a, "runs"_a, "sums"_a)
+      .def("normalise_columns", &Program::normalise_columns, "rows"_a, "first_column"_a, "norm"_a,
+           "sums"_a, "sum_column"_a, "width"_a)
+      .def("reorder", &Program::reorder, "input"_a, "weights"_a, "output"_a)
       .def("project", &Program::project, "input"_a, "weights"_a, "add"_a, "output"_a,
            "first_column"_a = 0)
       .def("activate", &Program::activate, "input"_a, "weights"_a, "activation"_a, "gates"_a.none(),
            "output"_a)
+      .def("mix_experts", mix_experts, "input"_a, "logits"_a, "routing"_a, "first_expert"_a,
+           "experts"_a, "output"_a, "activation"_a, "alpha"_a = 0, "limit"_a = 0)
+      .def("add", &Program::add, "input"_a, "output"_a)
       .def("attend", attend, "projected"_a, "rotations"_a.none(), "output"_a, "kv"_a.noconvert(),
            "layer"_a, "cache_group"_a, "heads"_a, "head_dim"_a, "group_size"_a, "group_offset"_a,
-           "scale"_a, "query_norm"_a, "key_norm"_a, "norm_epsilon"_a, nb::keep_alive<1, 5>())
+           "scale"_a, "query_norm"_a, "key_norm"_a, "norm_epsilon"_a, "sinks"_a,
+           nb::keep_alive<1, 5>())
       .def("select_logit_rows", &Program::select_logit_rows, "input"_a, "output"_a)
+      .def("expert_load", expert_load)
       .def("call", &Program::call, "buffer"_a, "callback"_a)
       .def_rw("on_all_groups", &Program::on_all_groups)
       .def("run", run, "chunks"_a, "all_tokens"_a = 0, "all_logit_rows"_a = 0);

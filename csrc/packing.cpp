@@ -98,6 +98,26 @@ void pack_panel(const Column* columns, int inputs, Word* panel, size_t plane_wor
   }
 }
 
+// Whether each column of a line has its codes one after another.
+bool lies_along_inputs(const Column* columns) {
+  return std::all_of(columns, columns + kLineWords,
+                     [](Column c) { return c.part && c.part->input_stride_bytes == 1; });
+}
+
+// The quick way for such columns: four codes at a time.
+template <int Bits>
+void pack_code_line_by_fours(const std::byte* const* columns, int first, Word* line) {
+  uint32_t words[kLineWords] = {};
+  for (int index = 0; index < 32 / Bits; index += 4) {
+    uint32_t fours[kLineWords];
+    for (int c = 0; c < kLineWords; ++c) std::memcpy(fours + c, columns[c] + first + index, 4);
+    for (int c = 0; c < kLineWords; ++c) {
+      for (int i = 0; i < 4; ++i) words[c] |= (fours[c] >> 8 * i & 0xFF) << code_shift(Bits, index + i);
+    }
+  }
+  std::memcpy(line, words, sizeof words);
+}
+
 // Inputs past the end get code 0, since the operands there are zeros.
 void pack_code_line(const Column* columns, int bits, int first, Word* line) {
   const Linear* part = columns[0].part;
@@ -122,20 +142,28 @@ void pack_code_line(const Column* columns, int bits, int first, Word* line) {
   std::memcpy(line, words, sizeof words);
 }
 
-void pack_band(const Column* columns, const Runs& runs, Word* line, size_t plane_words) {
+// One plane of a band: `kLineWords` columns.
+void pack_code_plane(const Column* columns, const Runs& runs, Word* line) {
+  const bool by_fours = lies_along_inputs(columns);
+  const std::byte* starts[kLineWords] = {};
+  for (int c = 0; by_fours && c < kLineWords; ++c) {
+    starts[c] = columns[c].part->data + columns[c].output * columns[c].part->output_stride_bytes;
+  }
+  const int per_word = 32 / runs.code_bits;
   int input = 0;
   for (size_t run = 0; run < runs.lengths.size(); ++run) {
-    for (int c = 0; c < kBand; ++c) {
+    for (int c = 0; c < kLineWords; ++c) {
       const auto [part, output] = columns[c];
-      if (!part) continue;
-      line[c / kLineWords * plane_words + c % kLineWords] =
-          part->headers[run * part->outputs + output];
+      if (part) line[c] = part->headers[run * part->outputs + output];
     }
     line += kLineWords;
-    for (const int end = input + runs.lengths[run]; input < end; input += 32 / runs.code_bits) {
-      for (int plane = 0; plane < kPlanes; ++plane) {
-        pack_code_line(columns + plane * kLineWords, runs.code_bits, input,
-                       line + plane * plane_words);
+    for (const int end = input + runs.lengths[run]; input < end; input += per_word) {
+      if (!by_fours || input + per_word > columns[0].part->inputs) {
+        pack_code_line(columns, runs.code_bits, input, line);
+      } else if (runs.code_bits == 4) {
+        pack_code_line_by_fours<4>(starts, input, line);
+      } else {
+        pack_code_line_by_fours<8>(starts, input, line);
       }
       line += kLineWords;
     }
@@ -145,13 +173,20 @@ void pack_band(const Column* columns, const Runs& runs, Word* line, size_t plane
 // A matrix as the file describes it, with extents in place of its pointers.
 struct StoredMatrix {
   Matrix matrix;
-  Extent words, bias, run_lengths;
+  Extent words, bias, run_lengths, order;
 };
 
 size_t store(const StoredMatrix& stored, FileArena& arena) {
   const auto piece = arena.allocate<StoredMatrix>(1);
   *piece.data = stored;
   return piece.extent.offset_bytes;
+}
+
+Extent pack_ints(const std::vector<int>& values, FileArena& arena) {
+  if (values.empty()) return {};
+  const auto piece = arena.allocate<int>(values.size());
+  std::ranges::copy(values, piece.data);
+  return piece.extent;
 }
 
 Extent pack_bias(const std::vector<Column>& columns, FileArena& arena) {
@@ -202,7 +237,7 @@ size_t pack(std::span<const Linear> parts, bool gated, DType stored, FileArena& 
     pack_one(&columns[panel * kPanel], matrix.inputs, words.data + panel * panel_words,
              matrix.plane_words);
   });
-  return store({matrix, words.extent, pack_bias(columns, arena), {}}, arena);
+  return store({matrix, words.extent, pack_bias(columns, arena), {}, {}}, arena);
 }
 
 size_t pack(std::span<const Linear> parts, bool gated, const Runs& runs, FileArena& arena,
@@ -215,20 +250,25 @@ size_t pack(std::span<const Linear> parts, bool gated, const Runs& runs, FileAre
       std::accumulate(runs.lengths.begin(), runs.lengths.end(), int64_t{0}) != matrix.depth) {
     throw std::invalid_argument("the runs don't cover a quantised matrix's inputs");
   }
+  if (!runs.order.empty() && runs.order.size() != size_t(matrix.inputs)) {
+    throw std::invalid_argument("an order needs one entry for each of a matrix's inputs");
+  }
   std::vector<Column> columns = arrange(parts, gated);
   columns.resize(round_up(columns.size(), kBand));
   const int bands = columns.size() / kBand;
   const size_t band_words = (runs.lengths.size() + matrix.depth * runs.code_bits / 32) * kLineWords;
   matrix.plane_words = bands * band_words;
-  const auto lengths = arena.allocate<int>(runs.lengths.size());
-  std::ranges::copy(runs.lengths, lengths.data);
+  const Extent lengths = pack_ints(runs.lengths, arena), order = pack_ints(runs.order, arena);
   const auto words = arena.allocate<uint32_t>(kPlanes * matrix.plane_words);
   pool.for_each(bands, [&](int band) {
-    pack_band(&columns[band * kBand], runs, words.data + band * band_words, matrix.plane_words);
+    for (int plane = 0; plane < kPlanes; ++plane) {
+      pack_code_plane(&columns[band * kBand + plane * kLineWords], runs,
+                      words.data + plane * matrix.plane_words + band * band_words);
+    }
   });
   matrix.code_bits = runs.code_bits;
   matrix.runs = runs.lengths.size();
-  return store({matrix, words.extent, pack_bias(columns, arena), lengths.extent}, arena);
+  return store({matrix, words.extent, pack_bias(columns, arena), lengths, order}, arena);
 }
 
 Matrix matrix_at(const FileView& file, size_t offset_bytes) {
@@ -237,6 +277,7 @@ Matrix matrix_at(const FileView& file, size_t offset_bytes) {
   matrix.words = file.at<uint32_t>(stored.words);
   matrix.bias = file.at<float>(stored.bias);
   matrix.run_lengths = file.at<int>(stored.run_lengths);
+  matrix.order = file.at<int>(stored.order);
   return matrix;
 }
 

@@ -25,6 +25,7 @@ struct Linear {
 struct Runs {
   int code_bits;
   std::vector<int> lengths;
+  std::vector<int> order;  // as `Matrix::order`, or empty
 };
 
 // The parts' outputs follow each other. If `gated`, the parts are a gate and its partner.

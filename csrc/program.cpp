@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 #include <stdexcept>
 
 namespace splitserve {
@@ -14,6 +15,22 @@ void require(bool holds, const char* otherwise) {
 void require_shape(const Buffer& buffer, size_t width, bool per_logit_row) {
   require(size_t(buffer.width) == width && buffer.per_logit_row == per_logit_row,
           "an op's weights and activations differ in shape");
+}
+
+void require_columns(const Buffer& buffer, int first, int count) {
+  require(first >= 0 && count >= 0 && first <= buffer.width - count,
+          "an op's weights and activations differ in shape");
+}
+
+// That the weights can multiply `width` columns, once those are in their order.
+void require_reads(const Matrix& weights, int width) {
+  if (!weights.order) {
+    return require(weights.inputs == width, "an op's weights and activations differ in shape");
+  }
+  const auto exists = [&](int source) { return source >= -1 && source < width; };
+  require(weights.inputs % kStrip == 0 &&
+              std::all_of(weights.order, weights.order + weights.inputs, exists),
+          "an order must fill whole strips, from the input's columns");
 }
 
 }  // namespace
@@ -44,6 +61,12 @@ OperandBuffer Program::operands(int width, bool per_logit_row) {
   return {allocate(width, per_logit_row)};
 }
 
+Scratch Program::scratch(const std::string& role, int width) {
+  const auto [found, is_new] = scratches_.try_emplace({role, width});
+  if (is_new) found->second = allocate(width, false);
+  return {static_cast<float*>(found->second.data()), width};
+}
+
 template <class T>
 const T* Program::keep(const std::vector<T>& values, int width) {
   T* copy = constants_.allocate<T>(round_up(width, kStrip));
@@ -51,7 +74,7 @@ const T* Program::keep(const std::vector<T>& values, int width) {
   return copy;
 }
 
-void Program::embed(const std::optional<Matrix>& tokens, int first_token,
+void Program::embed(const std::optional<Matrix>& tokens, int first_token, float scale,
                     const std::optional<Matrix>& positions, const RowBuffer& output) {
   require(tokens || positions, "an embedding needs a table");
   for (const auto& table : {tokens, positions}) {
@@ -61,7 +84,7 @@ void Program::embed(const std::optional<Matrix>& tokens, int first_token,
   }
   require(!positions || positions->outputs >= limits_.positions,
           "the table of positions is too short");
-  const Embed op{tokens.value_or(Matrix{}), first_token, positions.value_or(Matrix{}),
+  const Embed op{tokens.value_or(Matrix{}), first_token, scale, positions.value_or(Matrix{}),
                  output.floats()};
   record(output, [=, this](const Step& step, int) { kernels_.embed(pool_, op, step.batch()); });
 }
@@ -111,14 +134,41 @@ void Program::normalise_in_place(const RowBuffer& rows, const Norm& norm) {
   normalise(rows, norm, rows, true);
 }
 
-void Program::reorder(const OperandBuffer& input, const std::vector<int>& sources,
+void Program::sum_squares(const RowBuffer& input, const std::vector<std::pair<int, int>>& runs,
+                          const RowBuffer& sums) {
+  require_shape(sums, runs.size(), input.per_logit_row);
+  for (const auto& [first, end] : runs) require_columns(input, first, end - first);
+  const auto sum_row = [=](size_t row) {
+    const float* x = input.floats() + row * input.width;
+    float* to = sums.floats() + row * sums.width;
+    for (const auto& [first, end] : runs) {
+      *to++ = std::transform_reduce(x + first, x + end, x + first, 0.0);
+    }
+  };
+  record(sums, [=, this](const Step&, int rows) { pool_.for_each(rows, sum_row); });
+}
+
+void Program::normalise_columns(const RowBuffer& rows, int first_column, const Norm& norm,
+                                const RowBuffer& sums, int sum_column, int width) {
+  require_columns(rows, first_column, norm.weight.size());
+  require_columns(sums, sum_column, 1);
+  require(sums.per_logit_row == rows.per_logit_row && !norm.centre && norm.bias.empty(),
+          "only an RMS norm can be split between ranks");
+  const auto normalise_row = [=](size_t row) {
+    const float mean = sums.floats()[row * sums.width + sum_column] / width;
+    const float scale = 1 / std::sqrt(mean + norm.epsilon);
+    float* x = rows.floats() + row * rows.width + first_column;
+    for (size_t c = 0; c < norm.weight.size(); ++c) x[c] = x[c] * scale * norm.weight[c];
+  };
+  record(rows, [=, this](const Step&, int count) { pool_.for_each(count, normalise_row); });
+}
+
+void Program::reorder(const OperandBuffer& input, const Matrix& weights,
                       const OperandBuffer& output) {
-  require_shape(output, sources.size(), input.per_logit_row);
-  const auto exists = [&](int source) { return source >= -1 && source < input.width; };
-  require(output.width % kStrip == 0 && std::ranges::all_of(sources, exists),
-          "an order must fill whole strips, from the input's columns");
-  const Reorder op{input.data(), output.data(), keep(sources, output.width), input.width,
-                   output.width};
+  require(weights.order, "these weights take their inputs as they come");
+  require_reads(weights, input.width);
+  require_shape(output, weights.inputs, input.per_logit_row);
+  const Reorder op{input.data(), output.data(), weights.order, input.width, output.width};
   record(output, [=, this](const Step&, int rows) { kernels_.reorder(pool_, op, rows); });
 }
 
@@ -131,8 +181,7 @@ void Program::multiply(const Buffer& input, const Matmul& op, const Buffer& outp
 void Program::project(const OperandBuffer& input, const Matrix& weights, bool add,
                       const RowBuffer& output, int first_column) {
   require(!weights.gated, "gated weights need an activation");
-  require(first_column >= 0 && first_column <= output.width - weights.outputs,
-          "an op's weights and activations differ in shape");
+  require_columns(output, first_column, weights.outputs);
   const Finish finish = add ? Finish::kAdd : Finish::kStore;
   float* first = output.floats() + first_column;
   multiply(input, {input.data(), weights, finish, first, output.width, nullptr}, output);
@@ -145,6 +194,61 @@ void Program::activate(const OperandBuffer& input, const Matrix& weights, Finish
   require(!gates || !weights.gated, "gated weights have their own gates");
   const float* apart = gates ? gates->floats() : nullptr;
   multiply(input, {input.data(), weights, activation, output.data(), output.width, apart}, output);
+}
+
+void Program::mix_experts(const OperandBuffer& input, const RowBuffer& logits,
+                          const Routing& routing, int first_expert,
+                          const std::vector<Expert>& experts, Activation activation,
+                          const RowBuffer& output) {
+  check(routing);
+  require_shape(logits, routing.count, input.per_logit_row);
+  require_shape(output, input.width, input.per_logit_row);
+  require(!experts.empty() && first_expert >= 0 &&
+              first_expert <= routing.count - std::ssize(experts),
+          "a rank holds some of the experts that are routed to");
+  const int width = input.width, size = experts[0].up.outputs;
+  int widest = width;
+  const auto require_fits = [&](const Matrix& weights, int inputs, int outputs, bool gated) {
+    require_reads(weights, inputs);
+    require(weights.outputs == outputs && weights.gated == gated, "experts differ in shape");
+    if (weights.order) widest = std::max(widest, weights.inputs);
+  };
+  for (const auto& [gate, up, down] : experts) {
+    if (gate) require_fits(*gate, width, size, false);
+    require_fits(up, width, size, !gate);
+    require_fits(down, size, width, false);
+  }
+  const ExpertsOp op{
+      .input = input.data(),
+      .logits = logits.floats(),
+      .output = output.floats(),
+      .width = width,
+      .size = size,
+      .routing = routing,
+      .first_expert = first_expert,
+      .experts = experts,
+      .activation = activation,
+      .capacity = limits_.max_num_batched_tokens,
+      .gathered = scratch("gathered", widest),
+      .gates = scratch("gates", size),
+      .activated = scratch("activated", size),
+      .results = scratch("results", width),
+  };
+  record(output, [=, this](const Step&, int rows) {
+    const ExpertLoad load = run_experts(kernels_, pool_, op, rows);
+    expert_tokens_ += load.tokens;
+    expert_reads_ += load.reads;
+  });
+}
+
+void Program::add(const RowBuffer& input, const RowBuffer& output) {
+  require_shape(output, input.width, input.per_logit_row);
+  const auto add_row = [=](size_t row) {
+    const float* from = input.floats() + row * input.width;
+    float* to = output.floats() + row * input.width;
+    std::transform(to, to + input.width, from, to, std::plus());
+  };
+  record(output, [=, this](const Step&, int rows) { pool_.for_each(rows, add_row); });
 }
 
 void Program::attend(const RowBuffer& projected, const std::optional<RowBuffer>& rotations,
@@ -165,6 +269,8 @@ void Program::attend(const RowBuffer& projected, const std::optional<RowBuffer>&
   require(layer.query_norm.size() == layer.key_norm.size() &&
               (!normalised || layer.key_norm.size() == size_t(head_dim)),
           "a head's norms don't match its size");
+  require(layer.sinks.empty() || layer.sinks.size() == size_t(layer.heads),
+          "each head needs one sink");
 
   const size_t value_bytes = dtype_ == DType::kBfloat16 ? sizeof(Bf16) : sizeof(float);
   const size_t layer_bytes = value_bytes * 2 * block_size * head_dim * layer.kv_heads;
@@ -192,6 +298,7 @@ void Program::attend(const RowBuffer& projected, const std::optional<RowBuffer>&
       .query_norm = normalised ? keep(layer.query_norm, head_dim) : nullptr,
       .key_norm = normalised ? keep(layer.key_norm, head_dim) : nullptr,
       .norm_epsilon = layer.norm_epsilon,
+      .sinks = layer.sinks.empty() ? nullptr : keep(layer.sinks, layer.heads),
   };
   record(projected,
          [=, this](const Step& step, int) { kernels_.store_kv(pool_, op, step.batch(group)); });
@@ -227,7 +334,7 @@ void Program::call(const RowBuffer& buffer, std::function<void(int)> callback) {
 
 void Program::run(const Step& step, int all_tokens, int all_logit_rows) {
   require(all_tokens >= 0 && all_tokens <= limits_.max_num_batched_tokens && all_logit_rows >= 0 &&
-              all_logit_rows <= limits_.max_logit_rows,
+              all_logit_rows <= std::min(limits_.max_logit_rows, limits_.max_num_batched_tokens),
           "the data-parallel groups have more rows than a step holds");
   for (const Op& op : ops_) {
     const int all_rows = op.output.per_logit_row ? all_logit_rows : all_tokens;

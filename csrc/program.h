@@ -3,13 +3,16 @@
 // Recording checks that the shapes agree, so that replaying needs no checks beyond `Step`'s.
 #pragma once
 
+#include <atomic>
 #include <deque>
 #include <functional>
+#include <map>
 #include <memory>
 #include <optional>
 #include <span>
 #include <vector>
 
+#include "experts.h"
 #include "packing.h"
 #include "step.h"
 
@@ -48,6 +51,7 @@ struct AttentionLayer {
   float scale;
   std::vector<float> query_norm, key_norm;  // both empty, or both of `head_dim` weights
   float norm_epsilon;
+  std::vector<float> sinks;  // one for each head, or none
 };
 
 // With no weights it changes nothing.
@@ -67,19 +71,30 @@ class Program {
   OperandBuffer operands(int width, bool per_logit_row);
 
   // Each of these records an op.
-  void embed(const std::optional<Matrix>& tokens, int first_token,
+  void embed(const std::optional<Matrix>& tokens, int first_token, float scale,
              const std::optional<Matrix>& positions, const RowBuffer& output);
   void find_rotations(std::vector<float> frequencies, const RowBuffer& output);
   void normalise(const RowBuffer& input, const Norm& norm, const OperandBuffer& output);
   void normalise_in_place(const RowBuffer& rows, const Norm& norm);
-  void reorder(const OperandBuffer& input, const std::vector<int>& sources,
-               const OperandBuffer& output);
+  // The two halves of an RMS norm of columns that ranks split. Each run of columns, given as its
+  // first and its end, has its sum in a column of `sums`. `width` is of all ranks' parts together.
+  void sum_squares(const RowBuffer& input, const std::vector<std::pair<int, int>>& runs,
+                   const RowBuffer& sums);
+  void normalise_columns(const RowBuffer& rows, int first_column, const Norm& norm,
+                         const RowBuffer& sums, int sum_column, int width);
+  // Puts the columns in the order that `weights` wants.
+  void reorder(const OperandBuffer& input, const Matrix& weights, const OperandBuffer& output);
   // Writes as many columns as the weights have, from `first_column` on.
   void project(const OperandBuffer& input, const Matrix& weights, bool add, const RowBuffer& output,
                int first_column);
   // With `gates`, those are activated and multiply the matmul's result.
   void activate(const OperandBuffer& input, const Matrix& weights, Finish activation,
                 const std::optional<RowBuffer>& gates, const OperandBuffer& output);
+  // The weighted sum of each row's experts, among those that are held, from `first_expert` on.
+  void mix_experts(const OperandBuffer& input, const RowBuffer& logits, const Routing& routing,
+                   int first_expert, const std::vector<Expert>& experts, Activation activation,
+                   const RowBuffer& output);
+  void add(const RowBuffer& input, const RowBuffer& output);
   // Stores every token's KV. An output that is `per_logit_row` takes only those rows' queries.
   void attend(const RowBuffer& projected, const std::optional<RowBuffer>& rotations,
               const AttentionLayer& layer, const OperandBuffer& output);
@@ -90,6 +105,8 @@ class Program {
   bool on_all_groups = false;
 
   const Limits& limits() const { return limits_; }
+  // Over all steps so far. Any thread may ask.
+  ExpertLoad expert_load() const { return {expert_tokens_, expert_reads_}; }
   // The counts are of every data-parallel group's rows together.
   void run(const Step& step, int all_tokens, int all_logit_rows);
 
@@ -103,6 +120,8 @@ class Program {
 
   void record(const Buffer& output, std::function<void(const Step&, int rows)> run);
   Buffer allocate(int width, bool per_logit_row);
+  // The same room for every op that asks with this role and width.
+  Scratch scratch(const std::string& role, int width);
   void multiply(const Buffer& input, const Matmul& op, const Buffer& output);
   void normalise(const RowBuffer& input, const Norm& norm, const Buffer& output, bool to_rows);
   // A copy that lasts as long as the program, padded with zeros to whole strips of `width`.
@@ -118,7 +137,9 @@ class Program {
   Mapping attention_scratch_{kAttentionScratchBytes};
   Mapping zero_page_{2 * sizeof(float) * limits_.block_size * kMaxHeadDim};
   std::vector<std::shared_ptr<Mapping>> buffers_;  // all that ops may point into
+  std::map<std::pair<std::string, int>, Buffer> scratches_;
   std::vector<Op> ops_;
+  std::atomic<int64_t> expert_tokens_{0}, expert_reads_{0};
 };
 
 }  // namespace splitserve

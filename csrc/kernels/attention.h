@@ -149,7 +149,9 @@ class Attention {
   void write(int row, int head, const Attended& result) const {
     const auto to = output_.row(row);
     const int first = head * op_.head_dim, end = first + op_.head_dim;
-    const float scale = 1 / result.softmax.total;
+    const auto [top, total] = result.softmax;
+    // A sink far above the top overflows to infinity, which rightly leaves the values no weight.
+    const float scale = 1 / (op_.sinks ? total + __builtin_expf(op_.sinks[head] - top) : total);
     if (op_.head_dim % kLanes == 0) {
       for (int c = first; c < end; c += kLanes)
         store(to.at(c), load(result.sums + c - first) * scale);

@@ -21,6 +21,15 @@ INLINE Floats activate(Finish kind, Floats x) {
   }
 }
 
+template <class T>
+INLINE Floats activate_gated(const Matmul& op, Floats gate, Floats up) {
+  if (op.finish != Finish::kClampedSwiglu) return activate<T>(op.finish, gate) * up;
+  const Floats limit = splat(op.clamp.limit);
+  const auto capped = [=](Floats x) { return x > limit ? limit : x; };  // which keeps a NaN
+  gate = capped(gate);
+  return gate * sigmoid<T>(op.clamp.alpha * gate) * (larger(-limit, capped(up)) + 1.f);
+}
+
 // A tile's rows lie far apart, and often in another core's cache. This fetches them in good time.
 INLINE void prefetch_rows(const Matmul& op, int first_row, int rows, int panel) {
   const int width = op.output_width;
@@ -67,11 +76,11 @@ INLINE void finish_operands(const Matmul& op, const float* sums, const Operands<
     for (int c = 0; c < columns; c += kLanes) {
       Floats value = load(sums + c);
       if (op.weights.gated) {
-        value = activate<T>(op.finish, value) * load(sums + kStrip + c);
+        value = activate_gated<T>(op, value, load(sums + kStrip + c));
       } else if (op.gates) {
         const float* gates = op.gates + size_t(output.tiles.first(tile) + r) * op.output_width;
-        value *=
-            activate<T>(op.finish, load_first(gates + first + c, op.output_width - first - c, 0));
+        const Floats gate = load_first(gates + first + c, op.output_width - first - c, 0);
+        value = activate_gated<T>(op, gate, value);
       } else {
         value = activate<T>(op.finish, value);
       }

@@ -2,6 +2,7 @@
 #include "kernels.h"
 
 #include "attention.h"
+#include "grouped.h"
 #include "logits.h"
 #include "matmul.h"
 #include "probes.h"
@@ -18,6 +19,8 @@ constexpr ModelKernels kModelKernels{
     matmul<Stored>,
     reorder<Operand<Stored>>,
     quantized_matmul<Operand<Stored>>,
+    gather<Operand<Stored>>,
+    grouped_matmul<Stored>,
     store_kv<Stored>,
     attend<Stored>,
     saturate<Stored>,

@@ -16,6 +16,7 @@ constexpr int kFewestPageKeys = 32;  // `block_size * head_dim`: a vector's wort
 constexpr size_t kAttentionScratchBytes = 8 << 20;
 constexpr int kSpanTokens = 16;
 constexpr int kLogitBlock = 64;
+constexpr int kMostGroups = 256;  // in one call of a grouped kernel
 
 constexpr int kNullBlock = -1;  // `NULL_BLOCK` in `protocol/step.py`
 
@@ -51,12 +52,14 @@ struct Matrix {
   int code_bits;  // 4 or 8, or 0 for weights that are not quantised
   int runs;
   const int* run_lengths;
+  const int* order;  // if not null, for each input, the activation's column; -1 stands for a zero
 };
 
 // The sum of a row from each table that has words.
 struct Embed {
   Matrix tokens;
   int first_token;  // tokens outside the table give zeros
+  float scale;      // of a token's row
   Matrix positions;
   float* output;
 };
@@ -82,15 +85,44 @@ struct Reorder {
 };
 
 // What becomes of a matmul's result. The first two write rows; the activations write operands.
-enum class Finish { kStore, kAdd, kSilu, kGelu, kGeluTanh, kRelu };
+enum class Finish { kStore, kAdd, kSilu, kGelu, kGeluTanh, kRelu, kClampedSwiglu };
+
+// `kClampedSwiglu` is `g * sigmoid(alpha * g) * (u + 1)`, with `g` and `|u|` capped at `limit`.
+struct Clamp {
+  float alpha, limit;
+};
+
+struct Activation {
+  Finish kind;
+  Clamp clamp;
+};
 
 struct Matmul {
-  const void* input;
+  const void* input = nullptr;
   Matrix weights;
   Finish finish;
   void* output;
-  int output_width;    // of the rows that `output` points into, which other matmuls may share
-  const float* gates;  // rows, for a gate that is not packed with its partner; or null
+  int output_width;  // of the rows that `output` points into, which other matmuls may share
+  const float* gates = nullptr;  // rows, for a gate that is not packed with its partner
+  Clamp clamp = {};
+};
+
+// One of a grouped matmul's products.
+struct GroupMatmul {
+  Matmul op;
+  int rows;
+};
+
+// From operands to operands: some of the rows, with their columns in a matrix's order.
+struct Gather {
+  const void* input;
+  int input_rows;
+  int inputs;
+  void* output;
+  int output_rows;
+  int outputs = 0;
+  const int* rows = nullptr;     // for each output row, or null for all of them
+  const int* columns = nullptr;  // as `Matrix::order`
 };
 
 struct Attend {
@@ -112,6 +144,7 @@ struct Attend {
   const float* query_norm;  // `[head_dim]` weights of an RMS norm, or null
   const float* key_norm;
   float norm_epsilon;
+  const float* sinks;  // for each head, a score that has no value; or null
 };
 
 // The kernels for one stored type.
@@ -121,6 +154,8 @@ struct ModelKernels {
   void (*matmul)(ThreadPool&, const Matmul&, int rows);
   void (*reorder)(ThreadPool&, const Reorder&, int rows);
   void (*quantized_matmul)(ThreadPool&, const Matmul&, int rows);
+  void (*gather)(ThreadPool&, const Gather*, int groups);
+  void (*grouped_matmul)(ThreadPool&, const GroupMatmul*, int groups);
   void (*store_kv)(ThreadPool&, const Attend&, const Batch&);
   void (*attend)(ThreadPool&, const Attend&, const Batch&);
   // Runs the matmul's multiply-add instruction from registers alone, and returns the FLOPs done.

@@ -16,6 +16,8 @@ constexpr int kStreamAheadBytes = 1024;
 // each line is fetched just once, all the way and this far ahead.
 constexpr int kNearWeightLines = 14;
 constexpr int kNearStrips = 2;
+// About how many rows can be multiplied by a panel in the time that memory takes to deliver it.
+constexpr int kRowsPerRead = 2 * kTileRows / 3;
 
 // Weights to fetch while computing: in each plane, from `first`, at `pace` bytes a line read.
 struct Lookahead {
@@ -63,38 +65,76 @@ template <class Stored, int Rows>
 }
 
 template <class Stored>
-void matmul(ThreadPool& pool, const Matmul& op, int rows) {
-  using T = Operand<Stored>;
-  const Matrix& weights = op.weights;
-  const Operands<T> input(op.input, rows, weights.inputs);
-  const Operands<T> output(op.output, rows, weights.outputs);
-  const int tile_bytes = kTileRows * weights.depth * sizeof(T);
-  const EvenSplit blocks(input.tiles.parts(), max(kFewestBlockTiles, kRowBlockBytes / tile_bytes));
-  const size_t panel_bytes = weights.plane_words / weights.panels * sizeof(Word);  // in each plane
-  const bool one_pass = rows * (kPanel / kLanes) <= 2 * kTileRows;
+class FloatMatmul {
+ public:
+  // `following`, if not null, will probably be read next.
+  FloatMatmul(const Matmul& op, int rows, const Matrix* following)
+      : op_(op),
+        input_(op.input, rows, op.weights.inputs),
+        output_(op.output, rows, op.weights.outputs),
+        blocks_(input_.tiles.parts(), block_tiles(op.weights)),
+        panel_words_(op.weights.plane_words / op.weights.panels),
+        rows_(rows),
+        following_(following) {}
 
-  pool.for_each(blocks.parts() * weights.panels, [&](int item) {
+  int items() const { return blocks_.parts() * op_.weights.panels; }
+  // Of an item, in the time that one row takes with one panel.
+  int cost() const { return max(rows_ / blocks_.parts(), kRowsPerRead) + 1; }
+
+  void run(int item) const {
+    const Matrix& weights = op_.weights;
     const int block = item / weights.panels, panel = item % weights.panels;
-    const int tiles = blocks.size(block);
-    const Word* words = weights.words + panel * (panel_bytes / sizeof(Word));
+    const int tiles = blocks_.size(block);
+    const Word* words = weights.words + panel * panel_words_;
     // The tiles take turns to fetch the next panel, so that memory is busy throughout.
-    Lookahead ahead{reinterpret_cast<const char*>(words), ceil_div(kLineBytes, tiles)};
-    ahead.first += one_pass ? kStreamAheadBytes : panel_bytes;
-    const size_t turn_bytes = panel_bytes / tiles;
+    Lookahead ahead{reinterpret_cast<const char*>(fetched_during(item, words)),
+                    ceil_div(kLineBytes, tiles)};
+    const size_t turn_bytes = panel_words_ * sizeof(Word) / tiles;
 
-    for (int tile = blocks.first(block); tile < blocks.first(block + 1); ++tile) {
+    for (int tile = blocks_.first(block); tile < blocks_.first(block + 1); ++tile) {
       alignas(kLineBytes) float sums[kTileRows * kPanel];
-      const int height = input.tiles.size(tile);
-      if (op.finish == Finish::kStore || op.finish == Finish::kAdd) {
-        prefetch_rows(op, input.tiles.first(tile), height, panel);
+      const int height = input_.tiles.size(tile);
+      if (op_.finish == Finish::kStore || op_.finish == Finish::kAdd) {
+        prefetch_rows(op_, input_.tiles.first(tile), height, panel);
       }
       with_constant<kTileRows>(height, [&]<int Rows>() {
-        multiply_panel<Stored, Rows>(input.row(tile, 0).first, weights, words, ahead, sums);
+        multiply_panel<Stored, Rows>(input_.row(tile, 0).first, weights, words, ahead, sums);
       });
       ahead.first += turn_bytes;
-      finish(op, sums, output, tile, panel);
+      finish(op_, sums, output_, tile, panel);
     }
-  });
+  }
+
+ private:
+  using T = Operand<Stored>;
+
+  static int block_tiles(const Matrix& weights) {
+    const int tile_bytes = kTileRows * weights.depth * sizeof(T);
+    return max(kFewestBlockTiles, kRowBlockBytes / tile_bytes);
+  }
+
+  const Word* fetched_during(int item, const Word* panel) const {
+    const bool one_pass = rows_ * (kPanel / kLanes) <= 2 * kTileRows;
+    if (one_pass) return panel + kStreamAheadBytes / sizeof(Word);
+    return following_ && item == items() - 1 ? following_->words : panel + panel_words_;
+  }
+
+  const Matmul& op_;
+  const Operands<T> input_, output_;
+  const EvenSplit blocks_;
+  const size_t panel_words_;  // in each plane
+  const int rows_;
+  const Matrix* following_;
+};
+
+template <class Kind>
+void run_items(ThreadPool& pool, const Kind& matmul) {
+  pool.for_each(matmul.items(), [&](int item) { matmul.run(item); });
+}
+
+template <class Stored>
+void matmul(ThreadPool& pool, const Matmul& op, int rows) {
+  run_items(pool, FloatMatmul<Stored>(op, rows, nullptr));
 }
 
 }  // namespace

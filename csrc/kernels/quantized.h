@@ -4,15 +4,15 @@
 // first-level cache. Both take the same terms in the same order, so they give the same bits.
 #pragma once
 
-#include "../thread_pool.h"
-#include "finish.h"
 #include "levels.h"
+#include "matmul.h"
 
 namespace splitserve {
 namespace {
 
 constexpr int kFewRows = kTileRows / 3;
 constexpr int kBlockRows = 96;  // their sums share the first-level cache with a widened run
+constexpr int kRowsPerWidening = 2;  // about how many take as long as widening their codes
 constexpr int kCodesAheadWords = 1024 / sizeof(Word);
 
 // One band's columns, from `column` on, as they pass run by run.
@@ -144,18 +144,24 @@ class QuantizedMatmul {
       : op_(op),
         rows_(rows),
         input_(op.input, rows, op.weights.inputs),
-        output_(op.output, rows, op.weights.outputs) {}
+        output_(op.output, rows, op.weights.outputs),
+        blocks_(input_.tiles.parts(), kBlockRows / kTileRows) {}
 
-  void run(ThreadPool& pool) const {
+  int items() const {
     const int panels = op_.weights.panels;
-    if (rows_ <= kFewRows) {
-      return pool.for_each(ceil_div(panels, kBandPanels), [&](int band) { few_rows(band); });
-    }
-    const EvenSplit blocks(input_.tiles.parts(), kBlockRows / kTileRows);
-    pool.for_each(blocks.parts() * panels, [&](int item) {
-      const int block = item / panels;
-      many_rows(item % panels, blocks.first(block), blocks.first(block + 1));
-    });
+    return rows_ <= kFewRows ? ceil_div(panels, kBandPanels) : blocks_.parts() * panels;
+  }
+
+  // Of an item, in the time that one row takes with one panel.
+  int cost() const {
+    const int each = rows_ / blocks_.parts() + kRowsPerWidening;
+    return rows_ <= kFewRows ? kBandPanels * each : each;
+  }
+
+  void run(int item) const {
+    if (rows_ <= kFewRows) return few_rows(item);
+    const int block = item / op_.weights.panels;
+    many_rows(item % op_.weights.panels, blocks_.first(block), blocks_.first(block + 1));
   }
 
  private:
@@ -201,12 +207,13 @@ class QuantizedMatmul {
   const Matmul& op_;
   const int rows_;
   const Operands<T> input_, output_;
+  const EvenSplit blocks_;
 };
 
 template <class T>
 void quantized_matmul(ThreadPool& pool, const Matmul& op, int rows) {
-  if (op.weights.code_bits == 4) return QuantizedMatmul<T, 4>(op, rows).run(pool);
-  QuantizedMatmul<T, 8>(op, rows).run(pool);
+  if (op.weights.code_bits == 4) return run_items(pool, QuantizedMatmul<T, 4>(op, rows));
+  run_items(pool, QuantizedMatmul<T, 8>(op, rows));
 }
 
 }  // namespace

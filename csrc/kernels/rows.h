@@ -10,12 +10,12 @@ namespace {
 
 // Reads the packed layout, so that a tied embedding needs no copy of its own.
 template <class Stored>
-void add_table_row(const Matrix& table, int index, float* to) {
+void add_table_row(const Matrix& table, int index, float scale, float* to) {
   constexpr int kPer = kPerWord<Stored>;
   const Word* panel = table.words + index / kPanel * (table.plane_words / table.panels);
   for (int k = 0; k < table.inputs; ++k) {
     const Word* word = panel + word_offset(table.plane_words, k / kPer, index % kPanel);
-    to[k] += to_float(load<Stored>(reinterpret_cast<const Stored*>(word) + k % kPer));
+    to[k] += scale * to_float(load<Stored>(reinterpret_cast<const Stored*>(word) + k % kPer));
   }
 }
 
@@ -26,8 +26,10 @@ void embed(ThreadPool& pool, const Embed& op, const Batch& batch) {
     float* to = op.output + size_t(row) * width;
     __builtin_memset(to, 0, width * sizeof(float));
     const int index = batch.token_ids[row] - op.first_token;
-    if (index >= 0 && index < op.tokens.outputs) add_table_row<Stored>(op.tokens, index, to);
-    if (op.positions.words) add_table_row<Stored>(op.positions, batch.positions[row], to);
+    if (index >= 0 && index < op.tokens.outputs) {
+      add_table_row<Stored>(op.tokens, index, op.scale, to);
+    }
+    if (op.positions.words) add_table_row<Stored>(op.positions, batch.positions[row], 1, to);
   });
 }
 

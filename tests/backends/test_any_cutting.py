@@ -13,7 +13,7 @@ from numpy.testing import assert_array_equal
 
 from splitserve.protocol.request import Sampling
 from splitserve.protocol.step import SamplingMetadata
-from tests.backends.cases import CASES, ODD, OPT
+from tests.backends.cases import ATTENTION_FORMS, CASES, EXPERTS, ODD, OPT
 from tests.backends.compare import tokens
 from tests.backends.synthetic import SyntheticModel
 
@@ -27,6 +27,8 @@ MODELS = [
         *map(CASES.get, ("window-23", "head-norms-of-128", "post-rms-norm", "packed-projections")),
         *map(CASES.get, ("int4-scattered-odd", "int8-groups-of-7", "int4-head")),
         *map(CASES.get, ("float-key-and-gate", "mixed-bits-and-groups")),
+        *map(EXPERTS.get, ("clamped-with-biases", "groups", "int4-scattered", "int4-odd")),
+        *map(ATTENTION_FORMS.get, ("sinks-odd", "norms-across-odd-heads")),
     )
 ]
 SEEDS = range(int(os.environ.get("SPLITSERVE_TEST_SEEDS", len(MODELS))))

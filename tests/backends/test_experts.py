@@ -8,7 +8,7 @@ from tests.backends.compare import check_alone, check_together
 
 _BACK_ENDS = (
     "reference",
-    # "native",
+    "native",
     #
     # "triton",
 )

@@ -34,7 +34,7 @@ def packed_and_read_back(table, dtype):
     matrix = program.map_weights(fd, os.fstat(fd).st_size).matrix(offset)
     os.close(fd)
     output = program.rows(width, per_logit_row=False)
-    program.embed(matrix, 0, None, output)
+    program.embed(matrix, 0, 1.0, None, output)
     program.run([Chunk(0, 0, list(range(rows)), [[0]], [])])
     return output.array()
 

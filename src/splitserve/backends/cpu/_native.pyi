@@ -23,6 +23,7 @@ class Activation(enum.Enum):
     gelu = ...
     gelu_tanh = ...
     relu = ...
+    clamped_swiglu = ...
 
 class ThreadPool:
     threads: int
@@ -52,6 +53,26 @@ class Matrix:
     def inputs(self) -> int: ...
     @property
     def outputs(self) -> int: ...
+    @property
+    def has_order(self) -> bool:
+        """Whether its inputs must be reordered."""
+
+class Expert:
+    def __init__(self, gate: Matrix | None, up: Matrix, down: Matrix) -> None: ...
+
+class Routing:
+    def __init__(
+        self,
+        *,
+        count: int,
+        top_k: int,
+        sigmoid: bool,
+        correction_bias: Sequence[float],
+        groups: int,
+        top_groups: int,
+        renormalise: bool,
+        scale: float,
+    ) -> None: ...
 
 class Buffer:
     @property
@@ -80,6 +101,7 @@ class Packer:
         gated: bool,
         code_bits: int,
         run_lengths: Sequence[int],
+        order: Sequence[int],
     ) -> int:
         """Each part is its codes, their `[runs, outputs]` headers, and a bias."""
 
@@ -96,14 +118,29 @@ class Program:
     def rows(self, width: int, per_logit_row: bool) -> RowBuffer: ...
     def operands(self, width: int, per_logit_row: bool) -> OperandBuffer: ...
     def embed(
-        self, tokens: Matrix | None, first_token: int, positions: Matrix | None, output: RowBuffer
+        self,
+        tokens: Matrix | None,
+        first_token: int,
+        scale: float,
+        positions: Matrix | None,
+        output: RowBuffer,
     ) -> None: ...
     def find_rotations(self, frequencies: Sequence[float], output: RowBuffer) -> None: ...
     def normalise(self, input: RowBuffer, norm: Norm, output: OperandBuffer) -> None: ...
     def normalise_in_place(self, rows: RowBuffer, norm: Norm) -> None: ...
-    def reorder(
-        self, input: OperandBuffer, sources: Sequence[int], output: OperandBuffer
+    def sum_squares(
+        self, input: RowBuffer, runs: Sequence[tuple[int, int]], sums: RowBuffer
     ) -> None: ...
+    def normalise_columns(
+        self,
+        rows: RowBuffer,
+        first_column: int,
+        norm: Norm,
+        sums: RowBuffer,
+        sum_column: int,
+        width: int,
+    ) -> None: ...
+    def reorder(self, input: OperandBuffer, weights: Matrix, output: OperandBuffer) -> None: ...
     def project(
         self,
         input: OperandBuffer,
@@ -120,6 +157,19 @@ class Program:
         gates: RowBuffer | None,
         output: OperandBuffer,
     ) -> None: ...
+    def mix_experts(
+        self,
+        input: OperandBuffer,
+        logits: RowBuffer,
+        routing: Routing,
+        first_expert: int,
+        experts: Sequence[Expert],
+        output: RowBuffer,
+        activation: Activation,
+        alpha: float = 0,
+        limit: float = 0,
+    ) -> None: ...
+    def add(self, input: RowBuffer, output: RowBuffer) -> None: ...
     def attend(
         self,
         projected: RowBuffer,
@@ -136,8 +186,12 @@ class Program:
         query_norm: Sequence[float],
         key_norm: Sequence[float],
         norm_epsilon: float,
+        sinks: Sequence[float],
     ) -> None: ...
     def select_logit_rows(self, input: RowBuffer, output: RowBuffer) -> None: ...
+    def expert_load(self) -> tuple[int, int]:
+        """The fields of `ExpertLoad`."""
+
     def call(self, buffer: RowBuffer, callback: Callable[[int], None]) -> None: ...
     def run(
         self, chunks: Iterable[Chunk], all_tokens: int = 0, all_logit_rows: int = 0

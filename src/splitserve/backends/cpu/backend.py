@@ -10,6 +10,7 @@ from splitserve.backends.cpu.recorder import Recorder
 from splitserve.backends.cpu.weights import MappedWeights, pack_weights
 from splitserve.errors import ConfigError
 from splitserve.models.weights import WeightLoader
+from splitserve.protocol.expert_load import ExpertLoad
 from splitserve.protocol.request import TokenLogprobs
 from splitserve.protocol.step import Chunk, SamplerOutput, SamplingMetadata
 
@@ -66,6 +67,9 @@ class NativeBackend:
             self._input[: len(residual)] = residual
         tokens, logit_rows = self._program.run(chunks)
         return self._output[: logit_rows if shard.is_last_stage else tokens]
+
+    def expert_load(self) -> ExpertLoad:
+        return ExpertLoad(*self._program.expert_load())
 
     def sample(self, logits: Floats, samples: Sequence[SamplingMetadata]) -> list[SamplerOutput]:
         return [

@@ -1,9 +1,9 @@
 """Handing matrices to the kernels, in the layouts that `csrc/kernels/formats.h` describes."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
-import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
@@ -11,11 +11,6 @@ from splitserve.backends.cpu._native import LONGEST_RUN, STRIP, ZERO_POINT_BITS,
 from splitserve.models.weights import Dense, GroupQuantized, LinearWeights, can_stack
 
 _PADDING = -1
-
-
-class PackedMatrix(msgspec.Struct, frozen=True, array_like=True):
-    offset_bytes: int  # in the file of packed weights
-    order: list[int] | None  # of its inputs, if they must be reordered; -1 stands for a zero
 
 
 class _Runs:
@@ -47,21 +42,26 @@ class _Runs:
         return np.ascontiguousarray(rounded | weight.zeros.T[self.groups].astype(np.uint32))
 
 
-def pack(packer: Packer, parts: Sequence[LinearWeights], gated: bool) -> list[PackedMatrix]:
-    """As one matrix if their formats allow it, and otherwise one each."""
+@lru_cache(4)  # thousands of experts have the same groups
+def _runs_of(groups: bytes) -> _Runs:
+    return _Runs(np.frombuffer(groups, np.int32))
+
+
+def pack(packer: Packer, parts: Sequence[LinearWeights], gated: bool) -> list[int]:
+    """As one matrix if their formats allow it, and otherwise one each. Returns their offsets."""
     if not can_stack(parts):
         return [packed for part in parts for packed in pack(packer, [part], gated=False)]
     match first := parts[0].matrix:
         case Dense():
-            return [PackedMatrix(packer.pack([_floats(part) for part in parts], gated), None)]
+            return [packer.pack([_floats(part) for part in parts], gated)]
         case GroupQuantized():
-            runs = _Runs(first.groups)
+            runs = _runs_of(first.groups.astype(np.int32).tobytes())
             described = []
             for part in parts:
                 assert isinstance(part.matrix, GroupQuantized)
                 described.append((runs.codes(part.matrix), runs.headers(part.matrix), _bias(part)))
-            offset_bytes = packer.pack_codes(described, gated, first.bits, runs.lengths)
-            return [PackedMatrix(offset_bytes, None if runs.order is None else runs.order.tolist())]
+            order = [] if runs.order is None else runs.order.tolist()
+            return [packer.pack_codes(described, gated, first.bits, runs.lengths, order)]
 
 
 def _floats(part: LinearWeights) -> tuple[NDArray[Any], DType, NDArray[np.float32] | None]:

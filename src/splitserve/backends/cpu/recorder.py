@@ -10,9 +10,9 @@ from functools import cache, partial
 
 from splitserve.backends.base import BackendSetup
 from splitserve.backends.cpu import _native
-from splitserve.backends.cpu._native import OperandBuffer, Program, RowBuffer
-from splitserve.backends.cpu.weights import MappedMatrix, MappedWeights, native_graph
-from splitserve.backends.fusion import FusedActivation, FusedAttention, FusedLinearAdd
+from splitserve.backends.cpu._native import Matrix, OperandBuffer, Program, RowBuffer
+from splitserve.backends.cpu.weights import MappedWeights, native_graph
+from splitserve.backends.fusion import AcrossHeads, FusedActivation, FusedAttention, FusedLinearAdd
 from splitserve.backends.graph import compile_graph
 from splitserve.models import ops
 
@@ -52,6 +52,10 @@ class Recorder:
                 return partial(self._activation, op)
             case FusedLinearAdd():
                 return partial(self._linear_add, op)
+            case ops.Experts():
+                return partial(self._experts, op)
+            case ops.Add():
+                return self._add
             case ops.AllReduce():
                 return self._all_reduce
             case ops.LogitRows():
@@ -62,21 +66,22 @@ class Recorder:
 
     def _embedding(self, op: ops.Embedding) -> RowBuffer:
         [table] = self._weights.matrices(op.tokens)
-        learned = self._weights.matrices(op.positions)[0].matrix if op.positions else None
+        learned = self._weights.matrices(op.positions)[0] if op.positions else None
         first_token, residual = op.tokens.outputs.start, self.first_residual
         if op.projection is None:
-            self._program.embed(table.matrix, first_token, learned, residual)
+            self._program.embed(table, first_token, op.scale, learned, residual)
         else:
-            narrow = self._rows("embedded", table.matrix.inputs, False)
-            self._program.embed(table.matrix, first_token, None, narrow)
+            narrow = self._rows("embedded", table.inputs, False)
+            self._program.embed(table, first_token, op.scale, None, narrow)
             if learned is not None:
-                self._program.embed(None, 0, learned, residual)
+                self._program.embed(None, 0, 1.0, learned, residual)
             [widening] = self._weights.matrices(op.projection)
             self._project(self._as_operand(narrow), widening, residual, add=learned is not None)
         return residual
 
     def _norm(self, op: ops.Norm, x: RowBuffer) -> _AnyBuffer:
-        norm = _native.Norm(*self._weights.norm(op.weight), op.eps, op.kind == "layer")
+        scale, bias = self._weights.vector(op.weight), self._weights.bias(op.weight)
+        norm = _native.Norm(scale, bias, op.eps, op.kind == "layer")
         if not op.in_place:
             return self._normalise(x, norm)
         self._program.normalise_in_place(x, norm)
@@ -84,7 +89,7 @@ class Recorder:
 
     def _linear(self, op: ops.Linear, x: _AnyBuffer) -> RowBuffer:
         [weights], operand = self._weights.matrices(op.weight), self._as_operand(x)
-        output = self._rows(op.weight.name, weights.matrix.outputs, x.per_logit_row)
+        output = self._rows(op.weight.name, weights.outputs, x.per_logit_row)
         self._project(operand, weights, output)
         return output
 
@@ -92,12 +97,16 @@ class Recorder:
         parts, operand = self._weights.matrices(op.query), self._as_operand(x)
         layer, kv_cache, heads, group_size, scale = op.params
         slot, is_last = self._setup.cache_slot(layer), layer == self._setup.model.num_layers - 1
-        projected = self._rows("projected", sum(part.matrix.outputs for part in parts), False)
+        projected = self._rows("projected", sum(part.outputs for part in parts), False)
         output = self._operands("attended", len(heads) * kv_cache.head_dim, is_last)
         column = 0
         for part in parts:
             self._project(operand, part, projected, first_column=column)
-            column += part.matrix.outputs
+            column += part.outputs
+        query_norm, key_norm = map(self._weights.vector, (op.query_norm, op.key_norm))
+        if op.across_heads:
+            self._norm_across_heads(projected, query_norm, key_norm, op.across_heads, op.norm_eps)
+            query_norm = key_norm = []
         self._program.attend(
             projected,
             self._rotations_for(op.frequencies) if op.frequencies else None,
@@ -110,21 +119,39 @@ class Recorder:
             group_size=group_size,
             group_offset=op.params.group_offset,
             scale=scale,
-            query_norm=self._weights.norm(op.query_norm)[0] if op.query_norm else [],
-            key_norm=self._weights.norm(op.key_norm)[0] if op.key_norm else [],
+            query_norm=query_norm,
+            key_norm=key_norm,
             norm_epsilon=op.norm_eps,
+            sinks=self._weights.vector(op.sinks),
         )
         return output
 
+    def _norm_across_heads(
+        self,
+        projected: RowBuffer,
+        query_norm: list[float],
+        key_norm: list[float],
+        across: AcrossHeads,
+        eps: float,
+    ) -> None:
+        first_key, squares = len(query_norm), self._rows("squares", 2, False)
+        counted = [(0, first_key), (first_key + across.repeated_keys, first_key + len(key_norm))]
+        self._program.sum_squares(projected, counted, squares)
+        self._all_reduce(squares)
+        halves = (0, query_norm, across.query_width), (first_key, key_norm, across.key_width)
+        for index, (first, weight, width) in enumerate(halves):
+            norm = _native.Norm(weight, [], eps, False)
+            self._program.normalise_columns(projected, first, norm, squares, index, width)
+
     def _activation(self, op: FusedActivation, x: _AnyBuffer) -> OperandBuffer:
         *separate_gate, up = self._weights.matrices(op.gate or op.up)
-        operand, width, gates = self._as_operand(x), up.matrix.outputs, None
+        operand, width, gates = self._as_operand(x), up.outputs, None
         if separate_gate:
             gates = self._rows("gates", width, x.per_logit_row)
             self._project(operand, separate_gate[0], gates)
         output = self._operands("activated", width, x.per_logit_row)
         kind = _native.Activation[op.kind]
-        self._program.activate(self._reordered(operand, up), up.matrix, kind, gates, output)
+        self._program.activate(self._reordered(operand, up), up, kind, gates, output)
         return output
 
     def _linear_add(self, op: FusedLinearAdd, residual: RowBuffer, x: OperandBuffer) -> RowBuffer:
@@ -134,6 +161,42 @@ class Recorder:
         # One rank keeps the old residual, so the group's sum is the new one.
         self._project(x, weights, residual, add=self._shard.tp.rank == 0)
         return self._all_reduce(residual)
+
+    def _experts(self, op: ops.Experts, x: _AnyBuffer) -> RowBuffer:
+        [router], operand, rule = self._weights.matrices(op.router), self._as_operand(x), op.routing
+        logits = self._rows("router logits", rule.count, x.per_logit_row)
+        self._project(operand, router, logits)
+        routing = _native.Routing(
+            count=rule.count,
+            top_k=rule.top_k,
+            sigmoid=rule.scoring == "sigmoid",
+            correction_bias=self._weights.vector(op.correction_bias),
+            groups=rule.groups,
+            top_groups=rule.top_groups,
+            renormalise=rule.renormalise,
+            scale=rule.scale,
+        )
+        experts = [self._expert(op, number) for number in op.held]
+        output = self._rows("mixed", x.width, x.per_logit_row)
+        mix = partial(
+            self._program.mix_experts, operand, logits, routing, op.held.start, experts, output
+        )
+        if isinstance(kind := op.activation, ops.ClampedSwiGLU):
+            mix(_native.Activation.clamped_swiglu, kind.alpha, kind.limit)
+        else:
+            mix(_native.Activation[kind])
+        return output
+
+    def _expert(self, op: ops.Experts, number: int) -> _native.Expert:
+        *separate_gate, up = self._weights.matrices(op.gate.expert(number))
+        [down] = self._weights.matrices(op.down.expert(number))
+        return _native.Expert(separate_gate[0] if separate_gate else None, up, down)
+
+    def _add(self, residual: RowBuffer, x: RowBuffer) -> RowBuffer:
+        if x.per_logit_row:
+            residual = self._logit_rows(residual)
+        self._program.add(x, residual)
+        return residual
 
     def _rotations_for(self, frequencies: tuple[float, ...]) -> RowBuffer:
         """The step's cosines and sines, computed just before the first layer that needs them."""
@@ -181,18 +244,18 @@ class Recorder:
     def _project(
         self,
         x: OperandBuffer,
-        weights: MappedMatrix,
+        weights: Matrix,
         output: RowBuffer,
         *,
         add: bool = False,
         first_column: int = 0,
     ) -> None:
         operand = self._reordered(x, weights)
-        self._program.project(operand, weights.matrix, add, output, first_column)
+        self._program.project(operand, weights, add, output, first_column)
 
-    def _reordered(self, x: OperandBuffer, weights: MappedMatrix) -> OperandBuffer:
-        if weights.order is None:
+    def _reordered(self, x: OperandBuffer, weights: Matrix) -> OperandBuffer:
+        if not weights.has_order:
             return x
-        reordered = self._operands("reordered", len(weights.order), x.per_logit_row)
-        self._program.reorder(x, weights.order, reordered)
+        reordered = self._operands("reordered", weights.inputs, x.per_logit_row)
+        self._program.reorder(x, weights, reordered)
         return reordered

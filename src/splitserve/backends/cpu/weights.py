@@ -8,8 +8,7 @@ The manifest has all else that `Recorder` needs, so a rank that maps the file re
 import contextlib
 import fcntl
 import os
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator
 from typing import BinaryIO
 
 import msgspec
@@ -19,11 +18,11 @@ from splitserve import __version__
 from splitserve.backends import fusion
 from splitserve.backends.base import ModelSetup
 from splitserve.backends.cpu import _native
-from splitserve.backends.cpu.packing import PackedMatrix, pack
+from splitserve.backends.cpu.packing import pack
 from splitserve.backends.graph import load_order
 from splitserve.models.decoder import forward_graph
 from splitserve.models.layers.base import WeightSpec
-from splitserve.models.ops import Op
+from splitserve.models.ops import Experts, Op
 from splitserve.models.sharding import Shard
 from splitserve.models.spec import ModelSpec
 from splitserve.models.weights import WeightArray, WeightLoader, Weights
@@ -34,8 +33,8 @@ _SEALS = fcntl.F_SEAL_WRITE | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SHRINK | fcntl.F_
 
 class _Manifest(msgspec.Struct, frozen=True):
     model: ModelSpec
-    matrices: dict[str, list[PackedMatrix]] = {}
-    norms: dict[str, tuple[bytes, bytes]] = {}  # a scale and a bias, in float32
+    matrices: dict[str, list[int]] = {}  # offsets in the file, in bytes
+    vectors: dict[str, tuple[bytes, bytes]] = {}  # its values and its bias, in float32
 
 
 def native_graph(model: ModelSpec, shard: Shard) -> Op:
@@ -69,29 +68,42 @@ def pack_weights(setup: ModelSetup, load_weights: WeightLoader, threads: int) ->
 def _pack_all(packer: _native.Packer, weights: Weights, shard: Shard) -> _Manifest:
     manifest = _Manifest(weights.spec)
     for op in load_order(native_graph(weights.spec, shard)):
-        matrices = [weight for weight in op.weights if weight.kind != "vector"]
-        is_gated = isinstance(op, fusion.FusedActivation) and op.gate is not None
-        is_stacked = is_gated or isinstance(op, fusion.FusedAttention)
-        for stack in [matrices] if is_stacked else [[matrix] for matrix in matrices]:
+        for stack, is_gated in _stacks(op):
             if (key := _key(stack[0])) not in manifest.matrices:  # a tied head is packed once
                 manifest.matrices[key] = pack(packer, list(map(weights.linear, stack)), is_gated)
-        for norm in (weight for weight in op.weights if weight.kind == "vector"):
-            manifest.norms[_key(norm)] = _bytes(weights.floats(norm)), _bytes(weights.bias(norm))
+        for each in (weight for weight in op.weights if weight.kind == "vector"):
+            manifest.vectors[_key(each)] = _bytes(weights.floats(each)), _bytes(weights.bias(each))
     return manifest
 
 
+def _stacks(op: Op) -> Iterator[tuple[list[WeightSpec], bool]]:
+    """The op's matrices, by the matmul that takes them, and whether they are a gate and its up."""
+    matrices = [weight for weight in op.weights if weight.kind != "vector"]
+    match op:
+        case fusion.FusedAttention():
+            yield matrices, False
+        case fusion.FusedActivation():
+            yield matrices, op.gate is not None
+        case Experts():
+            yield [op.router], False
+            for number in op.held:
+                yield [op.gate.expert(number), op.up.expert(number)], True
+                yield [op.down.expert(number)], False
+        case _:
+            yield from (([matrix], False) for matrix in matrices)
+
+
 def _key(weight: WeightSpec) -> str:
-    return f"{weight.layer}.{weight.name}"
+    expert = "" if weight.experts is None else f".{weight.experts.start}"
+    return f"{weight.layer}.{weight.name}{expert}"
 
 
 def _bytes(vector: WeightArray | None) -> bytes:
     return b"" if vector is None else vector.astype(np.float32).tobytes()
 
 
-@dataclass(frozen=True)
-class MappedMatrix:
-    matrix: _native.Matrix
-    order: Sequence[int] | None  # as in `PackedMatrix`
+def _floats(vector: bytes) -> list[float]:
+    return list(memoryview(vector).cast("f"))
 
 
 class MappedWeights:
@@ -104,12 +116,14 @@ class MappedWeights:
         self._view = program.map_weights(fd, start)
         self.model = self._manifest.model
 
-    def matrices(self, first: WeightSpec) -> list[MappedMatrix]:
-        """Those of the op that begins with `first`: one if they could be stacked, else each."""
-        packed = self._manifest.matrices[_key(first)]
-        return [MappedMatrix(self._view.matrix(each.offset_bytes), each.order) for each in packed]
+    def matrices(self, first: WeightSpec) -> list[_native.Matrix]:
+        """Those of the matmul that begins with `first`: one if they could be stacked, else each."""
+        return list(map(self._view.matrix, self._manifest.matrices[_key(first)]))
 
-    def norm(self, weight: WeightSpec) -> tuple[list[float], list[float]]:
-        """Its scale, and its bias, which is empty if it has none."""
-        scale, bias = self._manifest.norms[_key(weight)]
-        return np.frombuffer(scale, np.float32).tolist(), np.frombuffer(bias, np.float32).tolist()
+    def vector(self, weight: WeightSpec | None) -> list[float]:
+        """Empty for no weight."""
+        return _floats(self._manifest.vectors[_key(weight)][0]) if weight else []
+
+    def bias(self, vector: WeightSpec) -> list[float]:
+        """Empty if it has none."""
+        return _floats(self._manifest.vectors[_key(vector)][1])
