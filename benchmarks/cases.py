@@ -5,10 +5,11 @@ from dataclasses import dataclass
 import msgspec
 import numpy as np
 
-from splitserve.config.model import DType
+from splitserve.config.model import DTYPE_BYTES, DType
 from splitserve.config.parallel import Layout
 from splitserve.models.footprint import head_bytes, kv_token_bytes, layers_bytes
 from splitserve.models.layers.base import TPShard
+from splitserve.models.layers.experts import ExpertsSpec
 from splitserve.models.spec import ModelSpec
 from splitserve.planning.costs.work import stage_work
 from splitserve.protocol.request import Sampling
@@ -31,9 +32,9 @@ class StepCase:
     def blocks_each(self) -> int:
         return -(-self.length // BLOCK_SIZE)
 
-    def size_bytes(self, model: ModelSpec, dtype: DType) -> int:
+    def size_bytes(self, model: ModelSpec, dtype: DType, expert_reads: float | None = None) -> int:
         kv_bytes = self.sequences * self.length * kv_token_bytes(model, dtype)
-        return weight_bytes(model, dtype) + kv_bytes
+        return weight_bytes(model, dtype, expert_reads) + kv_bytes
 
     def flops(self, model: ModelSpec) -> int:
         pairs = sum(range(self.length - self.tokens + 1, self.length + 1))
@@ -62,7 +63,20 @@ class StepCase:
         ]
 
 
-def weight_bytes(model: ModelSpec, dtype: DType) -> int:
-    """Of the matrices that every step reads whole, unquantised."""
+def expert_layers(model: ModelSpec) -> int:
+    return sum(isinstance(layer.ffn, ExpertsSpec) for layer in model.layers)
+
+
+def weight_bytes(model: ModelSpec, dtype: DType, expert_reads: float | None = None) -> int:
+    """Of the matrices that a step reads, unquantised.
+
+    `expert_reads` counts the experts in use in all layers. By default they are those of one token.
+    """
     plain = msgspec.structs.replace(model, quantization=None)
-    return layers_bytes(plain, dtype) + head_bytes(plain, dtype)
+    whole = layers_bytes(plain, dtype) + head_bytes(plain, dtype)
+    if (experts := model.experts) is None:
+        return whole
+    layers, routing = expert_layers(model), experts.routing
+    reads = layers * routing.top_k if expert_reads is None else expert_reads
+    each = 3 * model.hidden_size * experts.size * DTYPE_BYTES[dtype]
+    return whole - round((layers * routing.count - reads) * each)

@@ -58,10 +58,10 @@ def compare(timers: dict[str, StepTimer], case: StepCase, rounds: int) -> Iterat
     names = list(timers)
     rates: dict[str, list[float]] = {name: [] for name in names}
     for timer in timers.values():
-        timer.seconds(case)  # commits the buffers
+        timer.time(case)  # commits the buffers
     for number in range(rounds):
         for name in names[number % len(names) :] + names[: number % len(names)]:
-            rates[name].append(case.tokens / timers[name].seconds(case))
+            rates[name].append(case.tokens / timers[name].time(case).seconds)
     for name, taken in rates.items():
         ratios = Spread.of([a / b for a, b in zip(taken, rates[names[0]], strict=True)])
         yield f"{case.name:<24}{name:<10}{format(Spread.of(taken), '.1f'):<30}{ratios:.2f}"

@@ -1,20 +1,23 @@
 """Times the native back end's steps, against limits probed just before each one.
 
 A step's limit is the longer of two times: to read its weights and KV once, and to do its useful
-multiply-adds. Sampling is inside the time, and adds nothing to the limit.
+multiply-adds. Sampling is inside the time, and adds nothing to the limit. Of experts, only
+those that the step's tokens were routed to count.
 """
 
 import argparse
 import dataclasses
 import json
+import statistics
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
-from benchmarks.cases import BLOCK_SIZE, StepCase, weight_bytes
+from benchmarks.cases import BLOCK_SIZE, StepCase, expert_layers, weight_bytes
 from benchmarks.probe import HardwareLimits, HardwareProbe, Spread, cpu_name
 from splitserve.backends.base import BackendSetup
 from splitserve.backends.cpu.backend import NativeBackend
@@ -40,6 +43,7 @@ class StepResult:
     tokens_per_s: float
     share_of_limit: Spread
     limited_by: str
+    experts_in_use: float | None  # in a layer, on average
 
 
 @dataclass(frozen=True)
@@ -58,10 +62,19 @@ class StepReport:
         yield f"read {self.gigabytes_per_s:.1f} GB/s, peak {self.gigaflops_per_s:.0f} GFLOP/s"
         yield f"{'median (quartiles)':<36}{'ms':<30}{'tokens/s':<10}share of the limit"
         for step in self.steps:
+            used = step.experts_in_use
+            experts = "" if used is None else f", with {used:.1f} experts a layer"
             yield (
                 f"{step.name:<36}{format(step.milliseconds, '.2f'):<30}{step.tokens_per_s:<10.0f}"
-                f"{step.share_of_limit:.0%} of {step.limited_by}"
+                f"{step.share_of_limit:.0%} of {step.limited_by}{experts}"
             )
+
+
+class Timing(NamedTuple):
+    """Of one step."""
+
+    seconds: float
+    expert_reads: float
 
 
 class StepTimer:
@@ -95,14 +108,15 @@ class StepTimer:
         self.backend = NativeBackend(setup, partial(open_weights, source))
         self._random = np.random.default_rng(0)
 
-    def seconds(self, case: StepCase) -> float:
+    def time(self, case: StepCase) -> Timing:
         chunks = case.chunks(self._model.vocab_size, self._random)
         draws = [each for chunk in chunks for each in chunk.samples]
+        reads_before = self.backend.expert_load().reads
         steps, began = 0, time.perf_counter()
         while (elapsed := time.perf_counter() - began) < ROUND_S or not steps:
             self.backend.sample(self.backend.forward(chunks), draws)
             steps += 1
-        return elapsed / steps
+        return Timing(elapsed / steps, (self.backend.expert_load().reads - reads_before) / steps)
 
 
 def measure(
@@ -111,12 +125,12 @@ def measure(
     model = source.spec
     timer = StepTimer(source, dtype, threads, cases)
     probe = HardwareProbe(threads, dtype, weight_bytes(model, dtype))
-    samples: dict[StepCase, list[tuple[HardwareLimits, float]]] = {case: [] for case in cases}
+    samples: dict[StepCase, list[tuple[HardwareLimits, Timing]]] = {case: [] for case in cases}
     for case in cases:
-        timer.seconds(case)  # commits the buffers
+        timer.time(case)  # commits the buffers
     for _ in range(rounds):
         for case in cases:
-            samples[case].append((probe.measure(), timer.seconds(case)))
+            samples[case].append((probe.measure(), timer.time(case)))
     limits = [limit for taken in samples.values() for limit, _ in taken]
     return StepReport(
         cpu=cpu_name(),
@@ -131,17 +145,21 @@ def measure(
 
 
 def _summarise(
-    case: StepCase, samples: list[tuple[HardwareLimits, float]], model: ModelSpec, dtype: DType
+    case: StepCase, samples: list[tuple[HardwareLimits, Timing]], model: ModelSpec, dtype: DType
 ) -> StepResult:
-    size_bytes, flops = case.size_bytes(model, dtype), case.flops(model)
-    shares = {
-        "bandwidth": Spread.of([size_bytes / took / limit.bytes_per_s for limit, took in samples]),
-        "peak": Spread.of([flops / took / limit.flops_per_s for limit, took in samples]),
-    }
+    flops, of_bandwidth, of_peak = case.flops(model), [], []
+    for limit, (seconds, expert_reads) in samples:
+        of_bandwidth.append(
+            case.size_bytes(model, dtype, expert_reads) / seconds / limit.bytes_per_s
+        )
+        of_peak.append(flops / seconds / limit.flops_per_s)
+    shares = {"bandwidth": Spread.of(of_bandwidth), "peak": Spread.of(of_peak)}
     limited_by = max(shares, key=lambda name: shares[name].median)
-    milliseconds = Spread.of([1e3 * took for _, took in samples])
+    milliseconds = Spread.of([1e3 * step.seconds for _, step in samples])
     tokens_per_s = 1e3 * case.sequences * case.tokens / milliseconds.median
-    return StepResult(case.name, milliseconds, tokens_per_s, shares[limited_by], limited_by)
+    reads = statistics.fmean(step.expert_reads for _, step in samples)
+    in_use = reads / expert_layers(model) if model.experts else None
+    return StepResult(case.name, milliseconds, tokens_per_s, shares[limited_by], limited_by, in_use)
 
 
 def _positive(text: str) -> int:
