@@ -10,7 +10,14 @@ from splitserve.config.parallel import Layout
 from splitserve.config.scheduler import SchedulerConfig
 from splitserve.errors import ConfigError
 from splitserve.models.sharding import shard_of
-from tests.backends.cases import ATTENTION_FORMS, CASES, EXPERTS
+from tests.backends.cases import CASES, ODD, experts
+from tests.backends.synthetic import SyntheticModel
+
+MODELS = CASES | {
+    "experts-sinks-and-wide-norms": SyntheticModel(
+        shape=ODD, experts=experts(3, size=43), sinks=True, norms_across_heads=True
+    )
+}
 
 
 @pytest.fixture(autouse=True)
@@ -23,7 +30,7 @@ def own_records(tmp_path, monkeypatch):
 
 
 def backend_of(device, case="head-norms", dtype="float32", tp=1):
-    model = (CASES | ATTENTION_FORMS | EXPERTS)[case]
+    model = MODELS[case]
     setup = ModelSetup(
         model=model.spec,
         shard=shard_of(model.spec, Layout(tp=tp), tp - 1),
@@ -53,9 +60,7 @@ def launched_kernels(device):
         ("post-norm-projected", "bfloat16", 2),
         ("int4-scattered-odd", "bfloat16", 1),
         ("mixed-bits-and-groups", "float32", 1),
-        ("sinks-odd", "float16", 1),
-        ("norms-across-odd-heads", "bfloat16", 3),
-        ("odd", "float16", 1),
+        ("experts-sinks-and-wide-norms", "float16", 1),
     ],
 )
 def test_right_kernels_pass_and_every_kernel_of_a_step_is_checked(device, case, dtype, tp):

@@ -75,7 +75,8 @@ class DeviceMatrix:
 
     def floats(self, outputs: slice) -> Tensor:
         """Those rows of the matrix that it stands for, in plain torch."""
-        codes = self.codes[:, outputs]
+        stored_at = _interleaved(np.arange(self.unit, dtype=np.int32), self.unit).argsort()
+        codes = self.codes[:, outputs][..., stored_at.tolist()]
         parts = [codes & 15, codes >> 4] if self.bits == 4 else [codes]
         units = torch.stack(parts, dim=1).flatten(0, 1)
         groups, words = self.whole_unit_groups(), self.words[:, outputs]
