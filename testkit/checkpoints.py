@@ -8,6 +8,7 @@ from pathlib import Path
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPT2 = "openai-community/gpt2"
+GRANITE_MOE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
 VOCAB_SIZE = 512
 BOS, EOS = "<s>", "</s>"
@@ -64,8 +65,30 @@ def make_gpt2(folder, *, seed=0, **config):
     return _save(GPT2LMHeadModel(GPT2Config(**_SHARED | defaults | config)), folder, seed)
 
 
-def make_model(folder, model_type, *, seed=0, **config):
-    """Save a model of any family. Its sizes suit a 4-bit packer, and no even split of 3."""
+_GRANITE = {
+    "embedding_multiplier": 2.0,
+    "residual_multiplier": 0.6,
+    "attention_multiplier": 0.15,
+    "logits_scaling": 1.5,
+    "rms_norm_eps": 0.05,  # large enough to show whether it is scaled with the residual
+    "tie_word_embeddings": True,
+}
+_EXPERTS = {"num_local_experts": 5, "num_experts_per_tok": 2, "intermediate_size": 96}
+_FAMILY_DEFAULTS = {
+    "granite": _GRANITE,
+    "granitemoe": _GRANITE | _EXPERTS,
+    "mixtral": _EXPERTS,
+    "qwen3_moe": _EXPERTS | {"moe_intermediate_size": 64, "norm_topk_prob": True, "head_dim": 32},
+    "gpt_oss": _EXPERTS | {"head_dim": 32, "sliding_window": 12, "swiglu_limit": 1.5},
+    "minimax_m2": _EXPERTS | {"head_dim": 32, "rotary_dim": 16},
+}
+
+
+def make_model(folder, model_type, *, seed=0, fused=False, **config):
+    """Save a model of any family. Its sizes suit a 4-bit packer, and no even split of 3.
+
+    Experts are saved as the family publishes them, or if `fused` as transformers holds them.
+    """
     from transformers import AutoConfig, AutoModelForCausalLM
 
     defaults = {
@@ -78,8 +101,9 @@ def make_model(folder, model_type, *, seed=0, **config):
         defaults |= {"ffn_dim": 160}
     elif model_type != "gpt2":
         defaults |= {"intermediate_size": 160, "num_key_value_heads": 2}
+    defaults |= _FAMILY_DEFAULTS.get(model_type, {})
     described = AutoConfig.for_model(model_type, **_SHARED | defaults | config)
-    return _save(AutoModelForCausalLM.from_config(described), folder, seed)
+    return _save(AutoModelForCausalLM.from_config(described), folder, seed, fused)
 
 
 _SHARED = {"vocab_size": VOCAB_SIZE, "bos_token_id": BOS_ID, "eos_token_id": EOS_ID}
@@ -97,14 +121,17 @@ def randomize(model, seed):
             parameter.data -= parameter.data.mean(1, keepdim=True)
         if name.endswith("mlp.c_proj.weight"):  # or GELU's mean would drown the context
             parameter.data -= parameter.data.mean(0)
+    for name, buffer in model.named_buffers():
+        if name.endswith("correction_bias"):
+            buffer.normal_(0, 0.05, generator=generator)
 
 
-def _save(model, folder, seed):
+def _save(model, folder, seed, fused=False):
     from transformers.utils import logging
 
     randomize(model, seed)
     logging.disable_progress_bar()
-    model.save_pretrained(folder)
+    model.save_pretrained(folder, save_original_format=not fused)
     _tokenizer().save_pretrained(folder)
     return str(folder)
 
@@ -114,15 +141,17 @@ def _distribution(name, shape):
 
     With transformers' own, attention is flat and a tied model repeats its last token for ever.
     """
-    if name.endswith(".bias"):
+    if name.endswith((".bias", "_bias")):
         return 0.0, 0.05
+    if name.endswith(".sinks"):
+        return 2.0, 1.0
     if name.endswith(("model.norm.weight", "ln_f.weight", "decoder.final_layer_norm.weight")):
         return 0.0, 1.0  # mixed signs, so that a tied head does not favour the token just read
     if len(shape) == 1:
         return 1.0, 0.2
     if any(table in name for table in ("embed_", "wte", "wpe", "lm_head")):
         return 0.0, 4 / math.sqrt(shape[1])
-    inputs = shape[0] if ".c_" in name else shape[1]
+    inputs = shape[0] if ".c_" in name else shape[-1]
     sharpens_attention = any(part in name for part in ("q_proj", "k_proj", "c_attn"))
     return 0.0, (1.5 if sharpens_attention else 1.0) / math.sqrt(inputs)
 

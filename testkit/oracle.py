@@ -1,9 +1,14 @@
 """What transformers computes in float32: the definition of a right answer."""
 
+import contextlib
 import functools
 import os
 
+import numpy as np
+
+from splitserve.models.routing import Routing
 from testkit.checkpoints import PROSE
+from testkit.routing import near_ties
 
 # What the order of a sum may change in a log-probability, in nats.
 _FLOAT32_TOLERANCE = 2e-3
@@ -39,6 +44,29 @@ class Oracle:
         import torch
 
         return self._model(torch.tensor([list(token_ids)]), use_cache=False).logits[0].numpy()
+
+    def near_ties(self, token_ids):
+        """For each token, whether rounding could change its experts in any layer."""
+        import torch
+
+        ties, config = [np.zeros(len(token_ids), bool)], self._model.config
+
+        def note(router, inputs, outputs):
+            bias = inputs[1].numpy() if len(inputs) > 1 else 0.0  # only MiniMax passes one
+            routing = Routing(
+                count=config.num_local_experts,
+                top_k=config.num_experts_per_tok,
+                scoring="sigmoid" if len(inputs) > 1 else "softmax",
+            )
+            ties.append(near_ties(outputs[0].numpy(), routing, bias))
+
+        routers = [m for m in self._model.modules() if type(m).__name__.endswith("TopKRouter")]
+        with contextlib.ExitStack() as hooks:
+            for router in routers:
+                hooks.enter_context(router.register_forward_hook(note))
+            if routers:
+                self._model.base_model(torch.tensor([list(token_ids)]), use_cache=False)
+        return np.any(ties, axis=0)
 
     def tolerance(self, dtype):
         """How far a log-probability computed in `dtype` may be from this oracle's, in nats."""

@@ -19,15 +19,16 @@ def tokens(count, seed=0, vocab_size=512):
 @functools.cache
 def tokens_for(model, count, seed, vocab_size):
     """Random tokens whose experts rounding can't change, so that the usual tolerance holds."""
-    token_ids = tokens(count, seed, vocab_size)
-    if not isinstance(model, SyntheticModel):
-        return token_ids
-    return without_near_ties(token_ids, model.near_ties, vocab_size)
+    return without_near_ties(tokens(count, seed, vocab_size), _oracle(model).near_ties, vocab_size)
+
+
+def _oracle(model):
+    return model if isinstance(model, SyntheticModel) else oracle(model)
 
 
 @functools.lru_cache(maxsize=64)
 def _expected(model, token_ids):
-    return (model if isinstance(model, SyntheticModel) else oracle(model)).logits(token_ids)
+    return _oracle(model).logits(token_ids)
 
 
 def assert_right(actual, model, token_ids, ends, dtype):

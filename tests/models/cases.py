@@ -43,6 +43,17 @@ MODELS = {
     ),
     "opt-no-final-norm": ("opt", {"_remove_final_layer_norm": True, "word_embed_proj_dim": 128}),
     "gpt2": ("gpt2", {}),
+    "granite": ("granite", {"attention_bias": True, "mlp_bias": True}),
+    "granitemoe": ("granitemoe", {}),
+    "mixtral": ("mixtral", {"sliding_window": WINDOW}),
+    "qwen3-moe": ("qwen3_moe", {"num_local_experts": 8}),
+    "qwen3-moe-dense-between": (
+        "qwen3_moe",
+        {"num_hidden_layers": 4, "decoder_sparse_step": 2, "mlp_only_layers": [3]}
+        | {"norm_topk_prob": False, **_SLIDING},
+    ),
+    "gpt-oss": ("gpt_oss", {}),
+    "minimax-m2": ("minimax_m2", {}),
 }
 
 PACKED = {
@@ -55,6 +66,9 @@ PACKED = {
     "gptq-fused": ("gpt2", Recipe(act_order=True)),
     "awq": ("qwen2", Recipe("awq")),
     "awq-in-part": ("llama3", Recipe("awq", skip=r"k_proj|0\.mlp|1\.mlp\.gate")),
+    "gptq-experts-and-router": ("qwen3-moe", Recipe(act_order=True)),
+    "awq-experts": ("minimax-m2", Recipe("awq", skip=r"\.gate\.")),
+    "gptq-8-bit-experts": ("mixtral", Recipe(bits=8, skip=r"\.gate\.|1\.block")),
 }
 
 NATIVE = next(each for each in targets() if each.name.startswith("native"))  # the fastest

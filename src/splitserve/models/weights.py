@@ -36,6 +36,9 @@ class GroupQuantized:
     # [inputs]. Act-order scatters a group, and a shard may hold any part of one, or none of it.
     groups: NDArray[np.int32]
 
+    def dequantized(self) -> Dense:
+        return Dense((self.codes - self.zeros[:, self.groups]) * self.scales[:, self.groups])
+
 
 # Back ends match on the class. Two matrices of one layer may differ in it.
 WeightFormat = Dense | GroupQuantized

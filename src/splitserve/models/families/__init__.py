@@ -4,8 +4,12 @@ from collections.abc import Mapping
 
 from splitserve.models.families.base import Family
 from splitserve.models.families.gpt2 import GPT2
+from splitserve.models.families.gpt_oss import GPT_OSS
+from splitserve.models.families.granite import GRANITE, GRANITE_MOE
 from splitserve.models.families.llama import LLAMA, MISTRAL, QWEN2, QWEN3
+from splitserve.models.families.mixtral import MINIMAX_M2, MIXTRAL
 from splitserve.models.families.opt import OPT
+from splitserve.models.families.qwen3_moe import QWEN3_MOE
 
 __all__ = ["FAMILIES", "Family"]
 
@@ -16,4 +20,10 @@ FAMILIES: Mapping[str, Family] = {
     "qwen3": QWEN3,
     "opt": OPT,
     "gpt2": GPT2,
+    "granite": GRANITE,
+    "granitemoe": GRANITE_MOE,
+    "mixtral": MIXTRAL,
+    "qwen3_moe": QWEN3_MOE,
+    "gpt_oss": GPT_OSS,
+    "minimax_m2": MINIMAX_M2,
 }

@@ -36,6 +36,22 @@ class FamilyConfig(Protocol):
         """Raises `ModelError` for a value that changes the maths in a way the decoder lacks."""
 
 
+class Parameter(str):
+    """The name of a tensor, where a module's is usual. Its bias's name ends in `_bias`."""
+
+
+@dataclass(frozen=True)
+class ExpertsForm:
+    """One way to store a layer's router and experts.
+
+    A name with `{}` takes each expert's number. Otherwise its tensors' first axis is the experts.
+    """
+
+    modules: Mapping[str, str]
+    transposed: bool = False  # each matrix is stored as [inputs, outputs]
+    interleaved: bool = False  # the outputs of gate and up alternate
+
+
 @dataclass(frozen=True, kw_only=True)
 class Family:
     config: type[FamilyConfig]
@@ -44,8 +60,10 @@ class Family:
     prefixes: tuple[str, ...]  # each may come before any name but the head's, in this order
     layers: str  # before a layer's number
     # The decoder's name for each module, and the checkpoint's. Where several share one module,
-    # their outputs lie side by side in the order query, key, value.
+    # their outputs lie side by side in the order query, key, value, or gate, up.
     modules: Mapping[str, str]
+    experts: tuple[ExpertsForm, ...] = ()  # the published form first
+    published_code: str | None = None  # an `auto_map` class that transformers has since taken in
     buffers: tuple[str, ...] = ()  # ends of names of saved tensors that the config determines
     transposed: bool = False  # a layer's matrices are stored as [inputs, outputs]
     position_offset: int = 0  # unused rows at the start of the table of positions

@@ -19,7 +19,7 @@ from splitserve.models.spec import ModelSpec
 _CountOrZero = Annotated[int, msgspec.Meta(ge=0)]
 
 
-class _LlamaLikeConfig(RopeConfig, frozen=True, kw_only=True):
+class LlamaLikeConfig(RopeConfig, frozen=True, kw_only=True):
     model_type: str
     vocab_size: Size = 32000
     hidden_size: Size = 4096
@@ -44,6 +44,8 @@ class _LlamaLikeConfig(RopeConfig, frozen=True, kw_only=True):
         out_bias: bool = False,
         mlp_bias: bool = False,
         qk_norm: bool = False,
+        qk_norm_across_heads: bool = False,
+        sinks: bool = False,
     ) -> ModelSpec:
         head_dim = self.head_dim or divide(self, "hidden_size", "num_attention_heads")
         if self.num_key_value_heads:
@@ -60,6 +62,8 @@ class _LlamaLikeConfig(RopeConfig, frozen=True, kw_only=True):
             qkv_bias=qkv_bias,
             out_bias=out_bias,
             qk_norm=norm if qk_norm else None,
+            qk_norm_across_heads=qk_norm_across_heads,
+            sinks=sinks,
         )
         mlp = MLPSpec(size=self.intermediate_size, activation=kind, gated=True, bias=mlp_bias)
         windows = self._windows(window, first_sliding_layer, rotary.max_positions)
@@ -85,7 +89,7 @@ class _LlamaLikeConfig(RopeConfig, frozen=True, kw_only=True):
         return [window if each and window and window < positions else None for each in slides]
 
 
-class LlamaConfig(_LlamaLikeConfig, frozen=True, kw_only=True):
+class LlamaConfig(LlamaLikeConfig, frozen=True, kw_only=True):
     attention_bias: bool = False
     mlp_bias: bool = False
 
@@ -98,7 +102,7 @@ class LlamaConfig(_LlamaLikeConfig, frozen=True, kw_only=True):
         return spec
 
 
-class MistralConfig(_LlamaLikeConfig, frozen=True, kw_only=True):
+class MistralConfig(LlamaLikeConfig, frozen=True, kw_only=True):
     intermediate_size: Size = 14336
     num_key_value_heads: Count | None = 8
     max_position_embeddings: Size = 131072
@@ -108,7 +112,7 @@ class MistralConfig(_LlamaLikeConfig, frozen=True, kw_only=True):
         return self._spec(self.sliding_window)
 
 
-class _QwenConfig(_LlamaLikeConfig, frozen=True, kw_only=True):
+class _QwenConfig(LlamaLikeConfig, frozen=True, kw_only=True):
     vocab_size: Size = 151936
     intermediate_size: Size = 22016
     num_key_value_heads: Count | None = 32

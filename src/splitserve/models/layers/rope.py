@@ -9,6 +9,7 @@ import msgspec
 from splitserve.errors import ModelError
 
 Positive = Annotated[float, msgspec.Meta(ge=1e-9, le=1e30)]
+_Fraction = Annotated[float, msgspec.Meta(gt=0, le=1)]
 _MAX_POSITIONS = 1 << 24
 _MAX_HEAD_DIM = 4096
 
@@ -46,7 +47,7 @@ class RopeParameters(msgspec.Struct, frozen=True):
     rope_type: str | None = None
     type: str = "default"  # the older spelling of `rope_type`
     rope_theta: Positive | None = None
-    partial_rotary_factor: float | None = None
+    partial_rotary_factor: _Fraction | None = None
     factor: Positive | None = None
     low_freq_factor: Positive | None = None
     high_freq_factor: Positive | None = None
@@ -70,7 +71,7 @@ class RopeConfig(msgspec.Struct, frozen=True, kw_only=True):
     rope_parameters: RopeParameters | None = None
     rope_scaling: RopeParameters | None = None
     rope_interleaved: bool = False
-    partial_rotary_factor: float | None = None
+    partial_rotary_factor: _Fraction | None = None
     original_max_position_embeddings: Positive | None = None
 
     def rotary(self, head_dim: int, max_positions: int) -> ScaledRope:
@@ -79,8 +80,6 @@ class RopeConfig(msgspec.Struct, frozen=True, kw_only=True):
         given = scaling or self.rope_parameters or blank
         if self.rope_interleaved:
             raise ModelError("rope_interleaved is not supported")
-        if {self.partial_rotary_factor, given.partial_rotary_factor} - {None, 1.0}:
-            raise ModelError("a partial_rotary_factor other than 1 is not supported")
         for key in ("full_attention", "sliding_attention", "mrope_section"):
             if getattr(given, key):
                 raise ModelError(f"RoPE parameters with {key!r} are not supported")
@@ -88,9 +87,16 @@ class RopeConfig(msgspec.Struct, frozen=True, kw_only=True):
             raise ModelError(f"a head size of {head_dim} is over the limit of {_MAX_HEAD_DIM}")
         if head_dim % 2:
             raise ModelError(f"rotary positions need an even head size, not {head_dim}")
+        factors = filter(None, (given.partial_rotary_factor, self.partial_rotary_factor))
+        rotating = self._rotating(head_dim, *factors)
+        if rotating % 2 or not 0 < rotating <= head_dim:
+            raise ModelError(
+                f"rotary_dim or partial_rotary_factor rotates {rotating} of a head's {head_dim} "
+                f"dimensions; use an even number from 2 to {head_dim}"
+            )
 
         theta = given.rope_theta or self.rope_theta
-        plain = [theta ** (-i / head_dim) for i in range(0, head_dim, 2)]
+        plain = [theta ** (-i / rotating) for i in range(0, rotating, 2)]
         trained = (
             self.original_max_position_embeddings
             or given.original_max_position_embeddings
@@ -103,6 +109,8 @@ class RopeConfig(msgspec.Struct, frozen=True, kw_only=True):
                 scaled = [frequency / _required(given, "factor") for frequency in plain]
             case "llama3":
                 scaled = [_llama3(frequency, given, trained) for frequency in plain]
+            case "yarn" if rotating < head_dim:  # its factor is for the rotating part of a score
+                raise ModelError("RoPE scaling of type 'yarn' is not supported with partial RoPE")
             case "yarn":
                 return _yarn(plain, theta, given, trained, max_positions)
             case other:
@@ -110,6 +118,12 @@ class RopeConfig(msgspec.Struct, frozen=True, kw_only=True):
                     f"RoPE scaling of type {other!r} is not supported; linear, llama3 and yarn are"
                 )
         return ScaledRope(RopeSpec(frequencies=tuple(scaled)), max_positions)
+
+    def _rotating(self, head_dim: int, *factors: float) -> int:
+        """How many of a head's dimensions rotate. `factors` are the `partial_rotary_factor`s."""
+        if set(factors) - {1.0}:
+            raise ModelError("a partial_rotary_factor other than 1 is not supported in this family")
+        return head_dim
 
 
 def _llama3(frequency: float, given: RopeParameters, trained: float) -> float:

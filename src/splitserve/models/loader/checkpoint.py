@@ -1,7 +1,7 @@
 """A checkpoint's tensors under the decoder's names, checked against the model's shape."""
 
 import hashlib
-from functools import reduce
+from functools import partial, reduce
 from pathlib import Path
 
 import numpy as np
@@ -12,11 +12,18 @@ from splitserve.errors import ModelError
 from splitserve.models.families import FAMILIES
 from splitserve.models.layers.base import WeightSpec
 from splitserve.models.loader import stores
-from splitserve.models.loader.dummy import DummyStore
-from splitserve.models.loader.tensors import Module, expected_tensors, modules
+from splitserve.models.loader.dummy import DummyStore, dummy_modules
+from splitserve.models.loader.tensors import Module, Modules, expected_tensors, modules_among
 from splitserve.models.quantization import int8, packed
 from splitserve.models.spec import ModelSource, ModelSpec
-from splitserve.models.weights import Dense, GroupQuantized, LinearWeights, WeightArray
+from splitserve.models.weights import (
+    Dense,
+    GroupQuantized,
+    LinearWeights,
+    WeightArray,
+    WeightFormat,
+    in_head_order,
+)
 
 _SAMPLED_VALUES = 256
 _COMPARED_VALUES = 1 << 22
@@ -40,13 +47,11 @@ class Checkpoint:
     def __init__(self, spec: ModelSpec, store: stores.Store, origin: str) -> None:
         self.spec, self._store, self._origin = spec, store, origin
         self._family = family = FAMILIES[spec.family]
-        self._modules = modules(spec)
         self._names = {reduce(str.removeprefix, family.prefixes, n): n for n in store.tensors}
-        self._expected = {
-            name: info
-            for name, info in expected_tensors(spec, "float32", self._is_packed).items()
-            if name in self._names or not self._is_optional(name)
-        }
+        self._modules = self._find_modules()
+        self._check_experts_are_alike()
+        # A model may have 50,000 experts' matrices, so only each layer's first is read here.
+        self._expected, self._sampled = self._tensors(), self._tensors(max_experts=1)
         tokens, head = (f"{family.modules[name]}.weight" for name in ("tokens", "head"))
         tied_head = spec.embedding.tied and head in self._names
         if tied_head:  # writers keep either name of a shared tensor, or both
@@ -65,42 +70,61 @@ class Checkpoint:
         return Checkpoint(untied, self._store, self._origin)
 
     def linear(self, weight: WeightSpec) -> LinearWeights:
-        module, rows = self._locate(weight)
-        if self._is_packed(module):
-            return LinearWeights(self._unpacked(module, rows, weight.inputs), self.bias(weight))
-        scheme = self.spec.quantization
-        if scheme and scheme.method == "int8" and scheme.covers(weight):
-            whole_rows = self._matrix(module, rows, module.weight.inputs)
-            return LinearWeights(int8.quantize(whole_rows, weight.inputs), self.bias(weight))
-        return LinearWeights(Dense(self._matrix(module, rows, weight.inputs)), self.bias(weight))
+        matrix, ordered = self._as_stored(weight), partial(in_head_order, weight)
+        if isinstance(matrix, GroupQuantized) and weight.kind == "router":
+            matrix = matrix.dequantized()
+        if isinstance(matrix, Dense):
+            return LinearWeights(Dense(ordered(matrix.values)), self.bias(weight))
+        codes, scales, zeros = map(ordered, (matrix.codes, matrix.scales, matrix.zeros))
+        matrix = GroupQuantized(matrix.bits, codes, scales, zeros, matrix.groups)
+        return LinearWeights(matrix, self.bias(weight))
 
     def floats(self, weight: WeightSpec) -> WeightArray:
         module, rows = self._locate(weight)
         if weight.kind != "vector":
             return self._matrix(module, rows, weight.inputs)
-        if weight.stored:
-            return self._read(f"{module.path}.weight", rows)
-        return np.ones(len(rows), np.float32)
+        values = self._read(module.values, rows) if weight.stored else np.ones(len(rows))
+        return in_head_order(weight, values.astype(np.float32) * np.float32(weight.multiplier))
 
     def bias(self, weight: WeightSpec) -> WeightArray | None:
+        if not weight.bias:
+            return None
         module, rows = self._locate(weight)
-        return self._read(f"{module.path}.bias", rows) if weight.bias else None
+        return in_head_order(weight, self._read_own(module, module.bias, rows))
 
     @property
     def is_packed(self) -> bool:
-        return any(map(self._is_packed, self._modules.values()))
+        return any(name.endswith(".qweight") for name in self._sampled)
 
     @property
     def dtype(self) -> DType:
         """The type of the layers' matrices, which are most of a model, or else of its tokens."""
-        up = self._modules.get(("up", 0))
-        module = up if up and not self._is_packed(up) else self._modules["tokens", None]
-        stored = self._info(f"{module.path}.weight").dtype
+        up = next((self._modules.get(("up", 0)) or self._modules["expert_up", 0]).stored())
+        module = self._modules["tokens", None] if self._is_packed(up) else up
+        stored = self._info(module.values).dtype
         return next((dtype for dtype in DTYPE_BYTES if dtype == stored), "float32")
 
     def digest(self) -> bytes:
         """Of a few values from each tensor, however they are named and spread over files."""
-        return hashlib.sha256(b"".join(map(self._sample, self._expected))).digest()
+        return hashlib.sha256(b"".join(map(self._sample, self._sampled))).digest()
+
+    def _find_modules(self) -> Modules:
+        return modules_among(self.spec, self._names)
+
+    def _tensors(self, max_experts: int | None = None) -> dict[str, stores.TensorInfo]:
+        found = expected_tensors(self.spec, "float32", self._is_packed, self._modules, max_experts)
+        return {
+            n: info for n, info in found.items() if n in self._names or not self._is_optional(n)
+        }
+
+    def _as_stored(self, weight: WeightSpec) -> WeightFormat:
+        module, rows = self._locate(weight)
+        if self._is_packed(module):
+            return self._unpacked(module, rows, weight.inputs)
+        scheme = self.spec.quantization
+        if scheme and scheme.method == "int8" and scheme.covers(weight):
+            return int8.quantize(self._matrix(module, rows, module.weight.inputs), weight.inputs)
+        return Dense(self._matrix(module, rows, weight.inputs))
 
     def _are_equal(self, first: str, second: str) -> bool:
         if self._names[first] == self._names[second]:
@@ -124,6 +148,19 @@ class Checkpoint:
         scheme = self.spec.quantization
         is_scattered = scheme and scheme.act_order and scheme.group_size
         return name.endswith(".g_idx") and not is_scattered
+
+    def _check_experts_are_alike(self) -> None:
+        """Kernels take a layer's experts in one format."""
+        firsts: dict[int | None, Module] = {}
+        for whole in self._modules.values() if self.spec.quantization else ():
+            for module in whole.stored() if whole.weight.experts else ():
+                first = firsts.setdefault(module.weight.layer, module)
+                is_there = module.values in self._names or self._is_packed(module)
+                if is_there and self._is_packed(module) != self._is_packed(first):
+                    raise self._refusal(
+                        f"only one of {first.path} and {module.path} is quantised; use a "
+                        "checkpoint that quantises all of a layer's experts, or none"
+                    )
 
     def _check_tensor(self, name: str, expected: stores.TensorInfo) -> None:
         path = name.rpartition(".")[0]
@@ -150,10 +187,15 @@ class Checkpoint:
                 f"{name} has shape {list(info.shape)}, and config.json calls for "
                 f"{list(expected.shape)}; {_USE_ITS_CONFIG}"
             )
-        if name.endswith(".g_idx"):
-            groups, count = self._whole(name), self._expected[f"{path}.scales"].shape[0]
-            if groups.min() < 0 or groups.max() >= count:
-                raise self._refusal(f"{name} names a group beyond its {count}; download it again")
+        if name.endswith(".g_idx") and name in self._sampled:
+            self._groups(path)
+
+    def _groups(self, path: str) -> WeightArray:
+        name = f"{path}.g_idx"
+        groups, count = self._whole(name), self._expected[f"{path}.scales"].shape[0]
+        if groups.min() < 0 or groups.max() >= count:
+            raise self._refusal(f"{name} names a group beyond its {count}; download it again")
+        return groups
 
     def _check_nothing_is_unused(self, names: set[str]) -> None:
         """Heads for other tasks are ignored, but every tensor of the decoder must be used."""
@@ -177,10 +219,14 @@ class Checkpoint:
         return ModelError(f"{self._origin}: {reason}")
 
     def _matrix(self, module: Module, rows: range, columns: range) -> WeightArray:
-        name = f"{module.path}.weight"
         if module.transposed:
-            return self._read(name, columns, rows).T
-        return self._read(name, rows, columns)
+            return self._read_own(module, module.values, columns, rows).T
+        return self._read_own(module, module.values, rows, columns)
+
+    def _read_own(self, module: Module, name: str, *ranges: range) -> WeightArray:
+        if module.fused:
+            return self._read(name, module.fused, *ranges).squeeze(0)
+        return self._read(name, *ranges)
 
     def _unpacked(self, module: Module, rows: range, columns: range) -> GroupQuantized:
         def read(part: str, *ranges: range) -> WeightArray:
@@ -188,13 +234,16 @@ class Checkpoint:
 
         scheme, order = self.spec.quantization, f"{module.path}.g_idx"
         assert scheme is not None
-        stored = self._whole(order) if order in self._expected else None
+        stored = self._groups(module.path) if order in self._expected else None
         groups = packed.input_groups(scheme, len(module.weight.inputs), stored)
         return packed.unpack(scheme, read, groups, rows, columns)
 
     def _locate(self, weight: WeightSpec) -> tuple[Module, range]:
         """The module, and the rows of its tensor that hold the weight's outputs."""
         module = self._modules[weight.name, weight.layer]
+        if weight.experts:
+            [number] = weight.experts
+            module = module.expert(number)
         return module, module.rows[weight.outputs.start : weight.outputs.stop]
 
     def _info(self, name: str) -> stores.TensorInfo:
@@ -204,7 +253,7 @@ class Checkpoint:
         return self._read(name, *map(range, self._info(name).shape))
 
     def _read(self, name: str, *ranges: range) -> WeightArray:
-        index = tuple(slice(each.start, each.stop) for each in ranges)
+        index = tuple(slice(each.start, each.stop, each.step) for each in ranges)
         part = self._store.read(self._names[name], index)
         return part.astype(np.float32) if part.dtype == np.float64 else part
 
@@ -222,12 +271,14 @@ class _DummyCheckpoint(Checkpoint):
         self._dummy = DummyStore(source.spec, source.stored_dtype)
         super().__init__(source.spec, self._dummy, source.name)
 
-    def linear(self, weight: WeightSpec) -> LinearWeights:
+    def _find_modules(self) -> Modules:
+        return dummy_modules(self.spec)
+
+    def _as_stored(self, weight: WeightSpec) -> WeightFormat:
         scheme = self.spec.quantization
         if not (scheme and scheme.covers(weight)):
-            return super().linear(weight)
+            return super()._as_stored(weight)
         module, rows = self._locate(weight)
         shape = module.rows.stop, len(module.weight.inputs)
         index = tuple(slice(each.start, each.stop) for each in (rows, weight.inputs))
-        matrix = self._dummy.quantized(scheme, f"{module.path}.{weight.name}", shape, index)
-        return LinearWeights(matrix, self.bias(weight))
+        return self._dummy.quantized(scheme, f"{module.path}.{weight.name}", shape, index)

@@ -2,6 +2,9 @@
 
 A matrix's rows are evenly spaced windows on one short run of noise. So the matrix is a strided view
 that takes no memory, and a GPU can make it from a copy of the run.
+
+With weights of one size throughout, attention soon makes all of a prompt's tokens alike, and they
+all choose the same experts. So in a model with experts, a token's own embedding outweighs the rest.
 """
 
 import zlib
@@ -12,8 +15,9 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from splitserve.config.model import DType
+from splitserve.models.families.experts import one_by_one
 from splitserve.models.loader.stores import Index, numpy_dtype
-from splitserve.models.loader.tensors import expected_tensors
+from splitserve.models.loader.tensors import Modules, expected_tensors, modules
 from splitserve.models.quantization.packed import input_groups
 from splitserve.models.spec import ModelSpec, Quantization
 from splitserve.models.weights import GroupQuantized, WeightArray
@@ -21,15 +25,31 @@ from splitserve.models.weights import GroupQuantized, WeightArray
 _SPREAD = 0.02
 _MIN_WINDOWS = 1 << 18
 _MIN_STRIDE = 2  # at 1, a matrix's columns would be windows too, and match another's rows
+# With experts:
+_EMBEDDING_SPREAD = 1.25
+_VECTOR_GAINS = {"attention_norm": 1 / 32, "correction_bias": 0.0}
+
+
+def dummy_modules(spec: ModelSpec) -> Modules:
+    """Each expert has matrices of its own, however the family stores them."""
+    return modules(spec, one_by_one("mlp", "gate", "up", "down", correction_bias="correction"))
 
 
 class DummyStore:
     def __init__(self, spec: ModelSpec, dtype: DType) -> None:
-        self.tensors = expected_tensors(spec, dtype, is_packed=lambda _: False)
+        found = dummy_modules(spec)
+        self.tensors = expected_tensors(spec, dtype, lambda _: False, found)
         longest = max(max(info.shape) for info in self.tensors.values())
         self._windows = max(2 * _MIN_STRIDE * longest, _MIN_WINDOWS)
         random, length = np.random.default_rng(0), self._windows + longest
         self._floats: WeightArray = random.normal(0, _SPREAD, length).astype(numpy_dtype(dtype))
+        self._own_noise: dict[str, WeightArray] = {}
+        self._gains: dict[str, float] = {}
+        if spec.experts:
+            gain = _EMBEDDING_SPREAD / _SPREAD / spec.embedding.scale
+            larger = (self._floats.astype(np.float32) * gain).astype(self._floats.dtype)
+            self._own_noise = {found["tokens", None].values: larger}
+            self._gains = {each.values: _VECTOR_GAINS.get(n, 1) for (n, _), each in found.items()}
         if spec.quantization:
             # Uniform codes, with the zero points on either side of their mean.
             levels = 1 << spec.quantization.bits
@@ -41,10 +61,10 @@ class DummyStore:
     def read(self, name: str, index: Index) -> WeightArray:
         shape = self.tensors[name].shape
         if len(shape) == 2:
-            return self._matrix(self._floats, name, *shape)[index]
+            return self._matrix(self._own_noise.get(name, self._floats), name, *shape)[index]
         centre = 1 if name.endswith(".weight") else 0  # a norm's scale, or a bias
         values = self._matrix(self._floats, name, shape[0], 1)[index[0], 0]
-        return np.asarray(values + centre, self._floats.dtype)
+        return np.asarray((values + centre) * self._gains.get(name, 1), self._floats.dtype)
 
     def quantized(
         self, scheme: Quantization, name: str, shape: tuple[int, int], index: Index

@@ -10,8 +10,8 @@ from splitserve.config.model import DTYPE_BYTES, DType
 from splitserve.errors import ModelError
 from splitserve.models.families import FAMILIES, Family
 from splitserve.models.loader.files import parse, read_json
-from splitserve.models.quantization.config import read_quantization
-from splitserve.models.spec import ModelSpec
+from splitserve.models.quantization.config import read_quantization, stand_in_for
+from splitserve.models.spec import ModelSpec, QuantizationMethod
 
 CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
@@ -22,6 +22,7 @@ class ModelConfig:
     spec: ModelSpec
     dtype: DType  # as declared; the tensors themselves may say otherwise
     eos_token_ids: tuple[int, ...]
+    stand_in: QuantizationMethod | None = None  # for dummy weights in a format that is not read
 
 
 class _EosKeys(msgspec.Struct, frozen=True):
@@ -46,7 +47,7 @@ class _CommonKeys(msgspec.Struct, frozen=True):
     torch_dtype: str | None = None  # the older spelling of `dtype`
 
 
-def read_config(folder: Path) -> ModelConfig:
+def read_config(folder: Path, *, dummy_weights: bool = False) -> ModelConfig:
     path = folder / CONFIG
     keys = read_json(path)
     common = parse(keys, _CommonKeys, path)
@@ -56,7 +57,8 @@ def read_config(folder: Path) -> ModelConfig:
         spec = config.spec()
     except ModelError as error:
         raise ModelError(f"{path}: {error}") from None
-    quantization = read_quantization(path, common.quantization_config)
+    stand_in = stand_in_for(common.quantization_config) if dummy_weights else None
+    quantization = None if stand_in else read_quantization(path, common.quantization_config)
     spec = msgspec.structs.replace(spec, quantization=quantization)
 
     eos_ids = parse({"eos_token_id": family.default_eos} | keys, _EosKeys, path).ids
@@ -67,6 +69,7 @@ def read_config(folder: Path) -> ModelConfig:
         spec=spec,
         dtype=next((dtype for dtype in DTYPE_BYTES if dtype == declared), "float32"),
         eos_token_ids=tuple(dict.fromkeys(eos for eos in eos_ids if 0 <= eos < spec.vocab_size)),
+        stand_in=stand_in,
     )
 
 
@@ -83,7 +86,7 @@ def _family(common: _CommonKeys, path: Path) -> Family:
         raise ModelError(
             f"{path}: compression_config is not supported; use the model's unquantised checkpoint"
         )
-    if "AutoModelForCausalLM" in (common.auto_map or {}):
+    if (common.auto_map or {}).get("AutoModelForCausalLM") not in (None, family.published_code):
         raise ModelError(
             f"{path}: auto_map names the model's own code, which is never run; "
             f"remove that key if this is a plain {common.model_type} model"

@@ -47,7 +47,15 @@ def find_model(
     download_dir = os.path.abspath(os.path.expanduser(download_dir)) if download_dir else None
     folder = _locate(name, dummy_weights, revision or None, download_dir)
     _check_folder(folder, dummy_weights)
-    config = read_config(folder)
+    config = read_config(folder, dummy_weights=dummy_weights)
+    if config.stand_in and not quantization:
+        quantization = config.stand_in
+        _log.warning(
+            "%s is quantised in a format that is not supported; its dummy weights are %s, "
+            "which has about the same size",
+            name,
+            quantization,
+        )
     stored = config.spec
     files = [] if dummy_weights else stores.weight_files(folder)
     stamp = stamp_of(files) if files else ""  # before anything is read from them

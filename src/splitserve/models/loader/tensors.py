@@ -1,58 +1,103 @@
 """The tensors that a model's spec calls for, and where each of the decoder's modules is in them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container, Iterator, Mapping
 from typing import NamedTuple
 
 from splitserve.config.model import DType
 from splitserve.models.families import FAMILIES
+from splitserve.models.families.base import ExpertsForm, Parameter
 from splitserve.models.layers.base import WeightSpec
 from splitserve.models.loader.stores import TensorInfo
 from splitserve.models.quantization.packed import packed_tensors
 from splitserve.models.spec import ModelSpec
+
+Modules = Mapping[tuple[str, int | None], "Module"]  # by the weight's name and layer
 
 
 class Module(NamedTuple):
     """A weight as a checkpoint stores it: rows of a tensor that others may share."""
 
     weight: WeightSpec  # unsharded
-    path: str  # without the family's prefixes
+    path: str  # without the family's prefixes. `{}` stands for an expert's number
     rows: range
     transposed: bool
+    is_parameter: bool = False
+    fused: range | None = None  # the experts along its tensors' first axis, if they have one
+
+    @property
+    def values(self) -> str:
+        """The name of its tensor, unless it is packed."""
+        return self.path if self.is_parameter else f"{self.path}.weight"
+
+    @property
+    def bias(self) -> str:
+        return f"{self.path}_bias" if self.is_parameter else f"{self.path}.bias"
+
+    def expert(self, number: int) -> "Module":
+        if self.fused:
+            return self._replace(fused=range(number, number + 1))
+        return self._replace(path=self.path.format(number))
+
+    def stored(self, limit: int | None = None) -> Iterator["Module"]:
+        """One for each expert that has tensors of its own, up to `limit`, or else just itself."""
+        experts = None if self.fused else self.weight.experts
+        return map(self.expert, experts[:limit]) if experts else iter([self])
 
 
-def modules(spec: ModelSpec) -> dict[tuple[str, int | None], Module]:
+def modules(spec: ModelSpec, form: ExpertsForm | None = None) -> Modules:
+    """By default, experts are in the form that the family publishes."""
     family = FAMILIES[spec.family]
-    found = {}
-    rows_taken = {family.modules.get("positions"): family.position_offset}
+    form = form or next(iter(family.experts), ExpertsForm({}))
+    paths, found = {**family.modules, **form.modules}, {}
+    taken = {paths.get("positions"): family.position_offset}
     for weight in spec.weights():
-        path, layer = family.modules[weight.name], weight.layer
-        if layer is not None:
-            path = f"{family.layers}{layer}.{path}"
-        first = rows_taken.get(path, 0)
-        rows_taken[path] = end = first + len(weight.outputs)
-        transposed = family.transposed and layer is not None
-        found[weight.name, layer] = Module(weight, path, range(first, end), transposed)
+        own, layer, count = paths[weight.name], weight.layer, len(weight.outputs)
+        path = own if layer is None else f"{family.layers}{layer}.{own}"
+        fused = None if "{}" in path else weight.experts
+        first = taken.get(path, 0)
+        if fused and form.interleaved and weight.name != "expert_down":
+            rows, taken[path] = range(first, 2 * count, 2), first + 1
+        else:
+            rows, taken[path] = range(first, first + count), first + count
+        transposed = form.transposed if fused else family.transposed and layer is not None
+        is_parameter = isinstance(own, Parameter)
+        found[weight.name, layer] = Module(weight, path, rows, transposed, is_parameter, fused)
     return found
 
 
+def modules_among(spec: ModelSpec, names: Container[str]) -> Modules:
+    """With experts in the form that a checkpoint's tensor `names` show."""
+    for form in FAMILIES[spec.family].experts:
+        found = modules(spec, form)
+        firsts = (module.expert(0) for module in found.values() if module.weight.experts)
+        if any(each.values in names or f"{each.path}.qweight" in names for each in firsts):
+            return found
+    return modules(spec)
+
+
 def expected_tensors(
-    spec: ModelSpec, dtype: DType, is_packed: Callable[[Module], bool] | None = None
+    spec: ModelSpec,
+    dtype: DType,
+    is_packed: Callable[[Module], bool] | None = None,
+    within: Modules | None = None,
+    max_experts: int | None = None,
 ) -> dict[str, TensorInfo]:
     """Unless `is_packed` says otherwise, the matrices that a quantiser usually packs are."""
     scheme = None if spec.quantization_name == "int8" else spec.quantization
     tensors: dict[str, TensorInfo] = {}
-    for module in modules(spec).values():  # the last module of a fused tensor gives its size
-        weight, outputs = module.weight, module.rows.stop
-        inputs = len(weight.inputs)
-        packed = is_packed(module) if is_packed else scheme and scheme.covers(weight)
-        if weight.kind == "vector":
-            own = {"weight": TensorInfo((outputs,), dtype)} if weight.stored else {}
-        elif scheme and weight.kind == "linear" and packed:
-            own = packed_tensors(scheme, outputs, inputs)
-        else:
-            shape = (inputs, outputs) if module.transposed else (outputs, inputs)
-            own = {"weight": TensorInfo(shape, dtype)}
-        if weight.bias:
-            own["bias"] = TensorInfo((outputs,), dtype)
-        tensors |= {f"{module.path}.{part}": info for part, info in own.items()}
+    # The last module of a shared tensor gives its size.
+    for whole in (within or modules(spec)).values():
+        weight, outputs = whole.weight, whole.rows.stop
+        inputs, experts = len(weight.inputs), (len(whole.fused),) if whole.fused else ()
+        matrix = (inputs, outputs) if whole.transposed else (outputs, inputs)
+        values = TensorInfo((outputs,) if weight.kind == "vector" else experts + matrix, dtype)
+        can_pack = weight.kind in ("linear", "router") and not whole.fused
+        parts = packed_tensors(scheme, outputs, inputs) if scheme and can_pack else {}
+        for module in whole.stored(max_experts):
+            if parts and (is_packed(module) if is_packed else scheme and scheme.covers(weight)):
+                tensors |= {f"{module.path}.{part}": info for part, info in parts.items()}
+            elif weight.stored:
+                tensors[module.values] = values
+            if weight.bias:
+                tensors[module.bias] = TensorInfo((*experts, outputs), dtype)
     return tensors

@@ -16,6 +16,7 @@ SETTINGS_FILES = ("quantize_config.json", "quant_config.json")
 
 _ZERO_OFFSETS = {("gptq", "gptq"): 1, ("gptq", "gptq_v2"): 0, ("awq", "gemm"): 0}
 _USUAL_GROUP_SIZE = 128
+_STAND_INS: Mapping[str, QuantizationMethod] = {"fp8": "int8", "mxfp4": "gptq"}
 _ADVICE = "use a checkpoint in AWQ's GEMM format, in GPTQ's, or unquantised"
 
 _GroupSize = Annotated[int, msgspec.Meta(ge=-1, le=1 << 24)]
@@ -58,7 +59,15 @@ def read_quantization(config: Path, embedded: Mapping[str, Any] | None) -> Quant
     try:
         return _scheme(settings)
     except ModelError as unsupported:
-        raise ModelError(f"{origin}: {unsupported} is not supported; {_ADVICE}") from None
+        advice = _ADVICE
+        if stand_in_for(embedded):
+            advice += ", or measure its shape with --load-format dummy"
+        raise ModelError(f"{origin}: {unsupported} is not supported; {advice}") from None
+
+
+def stand_in_for(embedded: Mapping[str, Any] | None) -> QuantizationMethod | None:
+    """For a format that can't be read, one whose weights take as many bits."""
+    return _STAND_INS.get(str((embedded or {}).get("quant_method")).lower())
 
 
 def apply_option(
