@@ -9,7 +9,7 @@ import zipfile
 import pytest
 
 from benchmarks.gpu.stages import STAGES
-from testkit.checkpoints import make_llama
+from testkit.checkpoints import make_llama, make_model
 from testkit.server import Program
 
 HIDE = """
@@ -196,3 +196,22 @@ def test_kernels_run_the_measured_shapes_that_fit_the_model(interpreted, tmp_pat
         *("matmul 4x80x48", "matmul"),
     ]
     assert figures["decode attention 2x32"]["note"].endswith("vLLM 250.0")
+
+
+@pytest.mark.heavy
+def test_the_experts_stage_checks_logits_and_counts_the_experts_in_use(interpreted, tmp_path):
+    parquet = pytest.importorskip("pyarrow.parquet")
+    from pyarrow import Table
+
+    shape = {"num_hidden_layers": 2, "num_attention_heads": 2, "num_key_value_heads": 1}
+    make_model(tmp_path / "model", "gpt_oss", **shape, intermediate_size=32)
+    row = {"moe_dtype": "bfloat16", "hidden_size": 96, "inter_size": 32, "num_experts": 5}
+    row |= {"topk": 2, "moe_tp_size": 1, "moe_ep_size": 1, "num_tokens": 8, "latency": 0.25}
+    table = Table.from_pylist([row | {"distribution": d} for d in ("balanced", "power_law_1.2")])
+    (tmp_path / "h100_kernels").mkdir()
+    parquet.write_table(table, tmp_path / "h100_kernels" / "moe_perf.parquet")
+    figures = interpreted("experts:graph,op balanced,bfloat16 decode 1x")["experts"]
+    assert 0 < figures["model logits, graph, mean error of a row"]["value"] < 1.5
+    assert figures["model logits, graph, other experts"]["is_met"]
+    assert figures["op balanced x8"]["note"].endswith("vLLM 250.0")
+    assert figures["bfloat16 decode 1x11"]["note"].endswith("2.0 of a layer's 5 experts")
