@@ -1,7 +1,12 @@
 """The tiny checkpoints that stand for each family and format, and the back ends that run them."""
 
+from functools import partial
+from types import SimpleNamespace
+
 import pytest
 
+from splitserve.models.loader.checkpoint import open_weights
+from splitserve.models.loader.source import find_model
 from splitserve.models.loader.tensors import modules
 from splitserve.models.weights import Dense
 from tests.support.devices import MARKS
@@ -74,6 +79,12 @@ PACKED = {
 NATIVE = next(each for each in targets() if each.name.startswith("native"))  # the fastest
 BACK_ENDS = [pytest.param(REFERENCE, id="reference"), pytest.param(NATIVE, id="native")]
 TRITON = [pytest.param(triton_on(device), id=device, marks=mark) for device, mark in MARKS.items()]
+
+
+def loaded(folder, **options):
+    """What `Ranks` takes in place of a folder."""
+    source = find_model(folder, **options)
+    return SimpleNamespace(spec=source.spec, load=partial(open_weights, source))
 
 
 def declared(weights, name, layer=None, **ranges):

@@ -1,8 +1,6 @@
 """Packed checkpoints hold the values that their packer meant, and int8 is near the original."""
 
 import shutil
-from functools import partial
-from types import SimpleNamespace
 
 import ml_dtypes
 import numpy as np
@@ -17,8 +15,18 @@ from splitserve.models.loader.tensors import modules
 from splitserve.models.quantization.int8 import quantize
 from testkit.checkpoints import PROSE, SMOLLM, random_prompt
 from testkit.oracle import oracle
-from tests.backends.compare import assert_right, check_alone, tokens
-from tests.models.cases import BACK_ENDS, NATIVE, PACKED, TRITON, WINDOW, floats, linear, values
+from tests.backends.compare import assert_right, check_alone, tokens_for
+from tests.models.cases import (
+    BACK_ENDS,
+    NATIVE,
+    PACKED,
+    TRITON,
+    WINDOW,
+    floats,
+    linear,
+    loaded,
+    values,
+)
 from tests.models.conftest import Folder
 from tests.support.engine import Engine
 from tests.support.packing import Recipe, pack_checkpoint
@@ -28,12 +36,6 @@ UP = "model.layers.0.mlp.up_proj"
 CHUNKS = [2 * WINDOW, 7, 1]
 
 
-def loaded(folder, **options):
-    """What `Ranks` takes in place of a folder."""
-    source = find_model(folder, **options)
-    return SimpleNamespace(spec=source.spec, load=partial(open_weights, source))
-
-
 @pytest.mark.parametrize("name", PACKED)
 def test_any_part_of_a_packed_matrix_has_the_packers_values(packed, name):
     source, twin = map(find_model, packed(name))
@@ -41,15 +43,19 @@ def test_any_part_of_a_packed_matrix_has_the_packers_values(packed, name):
     for key, module in modules(source.spec).items():
         if module.weight.kind != "linear":
             continue
-        assert_array_equal(values(linear(ours, *key).matrix), floats(theirs, *key))
+        # The last expert, and the rows as they are stored.
+        one = {"experts": module.weight.experts and module.weight.experts[-1:], "head_order": ()}
+        assert_array_equal(values(linear(ours, *key, **one).matrix), floats(theirs, *key, **one))
         outputs, inputs = (
             range(*sorted(random.choice(size + 1, 2, replace=False)))
             for size in (len(module.rows), len(module.weight.inputs))
         )
-        part, expected = (linear(w, *key, outputs=outputs, inputs=inputs) for w in (ours, theirs))
+        part, expected = (
+            linear(w, *key, outputs=outputs, inputs=inputs, **one) for w in (ours, theirs)
+        )
         assert_array_equal(values(part.matrix), expected.matrix.values)
         assert_array_equal(part.bias, expected.bias)
-    assert linear(ours, "up", 2).matrix.codes.strides[0] == 1  # as the native packer reads fastest
+    assert linear(ours, "value", 2).matrix.codes.strides[0] == 1  # the native packer's fastest
 
 
 @pytest.mark.parametrize(
@@ -138,9 +144,10 @@ def test_int8_rounds_to_the_nearest_step_of_a_scale_that_16_bits_hold(size):
 
 
 @pytest.mark.parametrize("target", BACK_ENDS)
-@pytest.mark.parametrize("name", ["qwen2", "gpt2", "opt-350m"])
+@pytest.mark.parametrize("name", ["qwen2", "gpt2", "opt-350m", "gpt-oss"])
 def test_int8_is_near_the_original_and_the_same_in_every_layout(saved, name, target):
-    model, prompt = loaded(saved(name), quantization="int8"), tokens(sum(CHUNKS))
+    model = loaded(saved(name), quantization="int8")
+    prompt = tokens_for(saved(name), sum(CHUNKS), 0, model.spec.vocab_size)
     whole = Ranks(target, model).logits(prompt, CHUNKS)
     assert_right(whole, saved(name), prompt, np.cumsum(CHUNKS), "bfloat16")
     with pytest.raises(AssertionError):  # it is quantised at all

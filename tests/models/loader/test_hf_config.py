@@ -2,17 +2,20 @@
 
 import json
 import os
+import sys
 
 import numpy as np
 import pytest
+from msgspec.structs import replace
 
 from splitserve.models.footprint import weight_bytes
 from splitserve.models.loader.source import find_model
-from splitserve.models.loader.tensors import expected_tensors
+from splitserve.models.loader.tensors import expected_tensors, modules_among
 
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 YARN = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 2048}
 QWEN = {"model_type": "qwen2", "architectures": None}
+MINIMAX = {"model_type": "minimax_m2", "architectures": None}
 
 
 def described(folder, **keys):
@@ -117,21 +120,65 @@ def test_each_layer_has_its_window(tmp_path, keys, windows):
         ("Qwen2.5-7B-Instruct", 7.62),
         ("Qwen3-0.6B", 0.596),
         ("Qwen3-8B", 8.19),
+        ("Mixtral-8x7B-v0.1", 46.7),
+        ("Qwen3-30B-A3B", 30.5),
+        ("Qwen3-235B-A22B-FP8", 235),
+        ("gpt-oss-20b", 20.9),
+        ("gpt-oss-120b", 116.8),
+        ("MiniMax-M2.5", 228.7),
     ],
 )
 def test_published_configs_call_for_the_tensors_that_transformers_has(name, billions):
-    import torch
-    from transformers import AutoConfig, AutoModelForCausalLM
-
     if "SPLITSERVE_TEST_DATA" not in os.environ:
         pytest.skip("SPLITSERVE_TEST_DATA is not set")
     folder = os.path.join(os.environ["SPLITSERVE_TEST_DATA"], "configs", name)
-    spec = find_model(folder, dummy_weights=True).spec
-    with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder))
-    theirs = {n.removeprefix("model."): tuple(p.shape) for n, p in model.named_parameters()}
-    assert {n: info.shape for n, info in expected_tensors(spec, "bfloat16").items()} == theirs
+    spec = assert_tensors_are_transformers(folder)
     assert weight_bytes(spec, "bfloat16") == pytest.approx(2e9 * billions, rel=0.002)
+
+
+def assert_tensors_are_transformers(folder):
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    spec = replace(find_model(folder, dummy_weights=True).spec, quantization=None)
+    with torch.device("meta"):
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        model = AutoModelForCausalLM.from_config(config, trust_remote_code=False)
+    theirs = {n.removeprefix("model."): tuple(t.shape) for n, t in model.state_dict().items()}
+    if config.tie_word_embeddings:
+        del theirs["lm_head.weight"]
+    ours = expected_tensors(spec, "bfloat16", within=modules_among(spec, theirs))
+    assert {name: info.shape for name, info in ours.items()} == theirs
+    return spec
+
+
+@pytest.mark.parametrize(
+    ("family", "top_k", "billions"),
+    [
+        ("granitemoe", 2, 37.0),
+        ("mixtral", 2, 46.7),  # 8x7B
+        ("qwen3_moe", 8, 15.35),
+        ("gpt_oss", 4, 116.8),  # 120B
+        ("minimax_m2", 8, 228.7),
+    ],
+)
+def test_a_family_with_experts_has_transformers_defaults(tmp_path, family, top_k, billions):
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    source, theirs = described(tmp_path, model_type=family), AutoConfig.from_pretrained(tmp_path)
+    spec = assert_tensors_are_transformers(tmp_path)
+    assert weight_bytes(spec, "bfloat16") == pytest.approx(2e9 * billions, rel=0.002)
+    assert spec.experts.routing.top_k == theirs.num_experts_per_tok == top_k
+    assert spec.experts.routing.renormalise == getattr(theirs, "norm_topk_prob", True)
+    assert spec.max_positions == theirs.max_position_embeddings
+    assert spec.final_norm.eps == theirs.rms_norm_eps
+    assert source.eos_token_ids == tuple({theirs.eos_token_id} - {None})
+
+    code = sys.modules[AutoModelForCausalLM._model_mapping[type(theirs)].__module__]
+    [rotary] = (each(theirs) for name, each in vars(code).items() if "RotaryEmbedding" in name)
+    attention = spec.layers[0].mixer
+    np.testing.assert_allclose(attention.rope.frequencies, rotary.inv_freq.numpy(), rtol=2e-6)
+    assert attention.window == getattr(theirs, "sliding_window", None)
 
 
 @pytest.mark.parametrize("key", ["dtype", "torch_dtype"])
@@ -203,6 +250,12 @@ def test_bad_json_is_refused_with_the_cause(llama, content, cause):
         ("llama", {"hidden_size": "wide"}, "hidden_size"),
         ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx"),
         ("gpt2", {"add_cross_attention": True}, "add_cross_attention"),
+        ("llama", MINIMAX | {"num_local_experts": 4}, "is 8, and a layer has 4 experts"),
+        ("llama", MINIMAX | {"rotary_dim": 18}, "rotates 18 of a head's 16 dimensions"),
+        ("llama", MINIMAX | {"rotary_dim": 8, "rope_parameters": YARN}, "with partial RoPE"),
+        ("llama", MINIMAX | {"scoring_func": "softmax"}, "scoring_func"),
+        ("llama", MINIMAX | {"shared_intermediate_size": 64}, "shared_intermediate_size"),
+        ("llama", MINIMAX | {"auto_map": {"AutoModelForCausalLM": "my.Model"}}, "auto_map"),
         ("gpt2", {"n_head": 5}, "n_head (5)"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
