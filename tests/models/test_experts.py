@@ -1,6 +1,7 @@
 """Checkpoints with experts: each way to store them, what is refused, and dummy weights."""
 
 import json
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -57,7 +58,7 @@ def test_experts_load_as_transformers_holds_them_too(saved, name, tmp_path):
     model_type, keys = MODELS[name]
     fused = make_model(tmp_path, model_type, fused=True, **keys)
     for folder in (fused, saved(name)):
-        names = SafetensorsStore([f"{folder}/model.safetensors"]).tensors
+        names = SafetensorsStore([Path(folder, "model.safetensors")]).tensors
         assert any(each.endswith("gate_up_proj") for each in names) == (folder == fused)
     check_alone(Ranks(NATIVE, fused, tp=2), saved(name), "float32", CHUNKS)
 
@@ -121,7 +122,7 @@ def test_fused_experts_that_the_config_miscounts_are_refused_with_both_shapes(sa
 
 @pytest.mark.parametrize(
     ("family", "method", "bits", "gigabytes"),
-    [("minimax_m2", "fp8", 8, 230), ("gpt_oss", "mxfp4", 4, 64)],  # their published sizes
+    [("minimax_m2", "fp8", 8, 230), ("gpt_oss", "mxfp4", 4, 64)],
 )
 def test_fp8_and_mxfp4_run_only_with_dummy_weights_of_their_size(
     tmp_path, family, method, bits, gigabytes
