@@ -48,6 +48,7 @@ MODELS = {
     ),
     "opt-no-final-norm": ("opt", {"_remove_final_layer_norm": True, "word_embed_proj_dim": 128}),
     "gpt2": ("gpt2", {}),
+    "granite": ("granite", {"attention_bias": True, "mlp_bias": True}),
     "granitemoe": ("granitemoe", {}),
     "mixtral": ("mixtral", {"sliding_window": WINDOW}),
     "qwen3-moe": ("qwen3_moe", {"num_local_experts": 8}),

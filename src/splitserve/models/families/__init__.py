@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from splitserve.models.families.base import Family
 from splitserve.models.families.gpt2 import GPT2
 from splitserve.models.families.gpt_oss import GPT_OSS
-from splitserve.models.families.granite import GRANITE_MOE
+from splitserve.models.families.granite import GRANITE, GRANITE_MOE
 from splitserve.models.families.llama import LLAMA, MISTRAL, QWEN2, QWEN3
 from splitserve.models.families.mixtral import MINIMAX_M2, MIXTRAL
 from splitserve.models.families.opt import OPT
@@ -20,6 +20,7 @@ FAMILIES: Mapping[str, Family] = {
     "qwen3": QWEN3,
     "opt": OPT,
     "gpt2": GPT2,
+    "granite": GRANITE,
     "granitemoe": GRANITE_MOE,
     "mixtral": MIXTRAL,
     "qwen3_moe": QWEN3_MOE,
