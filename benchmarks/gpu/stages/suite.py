@@ -12,6 +12,7 @@ from splitserve.backends.cpu.isa import available_isas
 _PATHS = ("tests/backends", "tests/transport", "--ignore=tests/backends/cpu")
 # These import the C++ extension, or compare with the back end that is built on it.
 _NATIVE_PATHS = (
+    "tests/models/test_experts.py",
     "tests/models/test_families.py",
     "tests/models/test_quantization.py",
     "tests/frontend/test_deployment_invariance.py",

@@ -80,7 +80,7 @@ gpt_oss_20b = partial(
     windows=[128, None],
     bias=True,
 )
-# MiniMax-M2's attention, with DeepSeek's routing and the most experts that any model has.
+# MiniMax-M2's norms across heads, with DeepSeek's routing and the most experts that any model has.
 minimax = partial(
     with_experts,
     ExpertsSpec(
@@ -92,7 +92,6 @@ minimax = partial(
     ),
     mixer={"qk_norm_across_heads": True},
     hidden_size=3072,
-    num_heads=48,
     head_norms=True,
 )
 

@@ -18,6 +18,11 @@ class ProductTiling(NamedTuple):
     stages: int
     lines: int = 0  # of 128 bytes, that are prefetched from each row of float weights
 
+    @property
+    def registers(self) -> int | None:
+        """For each thread. With no limit, ptxas aims lower for a small tile, and spills."""
+        return 128 if self.tokens * self.outputs <= 2048 else None
+
 
 @dataclass(frozen=True)
 class ExpertTilings:
@@ -37,7 +42,7 @@ def expert_tilings(
     if dtype.itemsize == 4:  # it has no matrix units, and needs more registers
         only = tile(16, 64, 32, 4, 3)
         return ExpertTilings(only, 4, 8, only, only)
-    router = tile(64, 32, 128, 4, 3), 2, 8
+    router = tile(64, 32, 64, 4, 4), 2, 8
     if count <= 256:  # the interpreter's time goes by programs
         router = tile(16, 16, 128, 2, 3, 4), 8, 8 if device.interpreted else 1
     if count <= 16 or rows <= 4:

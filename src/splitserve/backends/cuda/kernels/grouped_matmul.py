@@ -212,5 +212,6 @@ def grouped_matmul(
         OVERLAP=device.overlaps_kernels,
         num_warps=tiling.warps,
         num_stages=stages,
+        maxnreg=tiling.registers,
     )
     return out

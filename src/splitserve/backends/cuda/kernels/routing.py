@@ -242,6 +242,7 @@ def route(
         OVERLAP=device.overlaps_kernels,
         num_warps=tiling.warps,
         num_stages=tiling.stages,
+        maxnreg=tiling.registers,
     )
     rows = tilings.routed_rows
     device.launch(
