@@ -3,6 +3,7 @@
 Each KV slot holds a hash of its token and of every slot before it, marked with its cache group. A
 step checks every slot that a layer of each group would read, and a sampled token is a hash of what
 it found. So a stale, missing, misplaced or overwritten slot shows as a wrong token.
+A data-parallel group can reach only its own blocks and histories.
 """
 
 from collections import defaultdict
@@ -58,6 +59,7 @@ class Limits:
     max_context_tokens: int | None = None
     swap_blocks: int = 0
     pipeline_stages: int = 1
+    data_parallel_size: int = 1
     enable_prefix_caching: bool = True
     async_scheduling: bool = False
     min_last_chunk_tokens: int = 256
@@ -107,7 +109,7 @@ class Node:
             incarnation=incarnation,
             role=role,
             address=Address("node", number),  # every run has the same, as in a narrow port range
-            layout=Layout(),
+            layout=Layout(dp=limits.data_parallel_size),
             backend="simulated",
             fingerprint=Fingerprint(
                 model="hash", dtype="float32", block_size=limits.block_size, kv_format="hash"
@@ -124,7 +126,8 @@ class Node:
         self.partition_of = [n for n, windows in enumerate(limits.partitions) for _ in windows]
         self.swap = {}
         self.last_sampled = {}
-        self.histories = Histories()
+        self.histories = [Histories() for _ in range(limits.data_parallel_size)]
+        self.group_of, self.changed_group, self.shared_steps = {}, 0, 0
         self.tokenizers, self.grammars = set(), {}
         self.copies = self.swapped_in = self.lost_from_swap = self.resharded = 0
         self.threads_used = []
@@ -204,33 +207,38 @@ class Node:
             self.kv[block] = self.swap[slot].copy()
             self.swapped_in += 1
         for source, target in plan.copies:
+            self.check_room(self.limits.num_blocks, target, like=source)
             self.kv[target] = self.kv[source].copy()
             self.copies += 1
-        self.histories.release(plan.released)
-        assert len(self.histories) <= self.limits.max_num_seqs
-        sampled = [output for chunk in plan.chunks for output in self.compute(chunk)]
+        for histories in self.histories:
+            histories.release(plan.released)
+        assert sum(map(len, self.histories)) <= self.limits.max_num_seqs
+        self.shared_steps += len({chunk.dp_rank for chunk in plan.chunks}) > 1
+        chunks = sorted(plan.chunks, key=lambda chunk: chunk.dp_rank)  # as the ranks answer
+        sampled = [output for chunk in chunks for output in self.compute(chunk)]
         self.steps_in_flight -= 1
         self.handle(self.core.step_done, sampled)
 
     def check_room(self, blocks_each, block, like):
-        """That it is in the same partition as `like`, and within those stages' memory."""
-        partitions = self.limits.partitions
-        place, partition = divmod(block, len(partitions))
-        assert partition == like % len(partitions)
-        assert 0 <= place < blocks_each * len(partitions[partition])
+        """That it is on the same ranks as `like`, and within their memory."""
+        partitions, dp = self.limits.partitions, self.limits.data_parallel_size
+        place, ranks = divmod(block, len(partitions) * dp)
+        assert ranks == like % (len(partitions) * dp), "another rank's block"
+        assert 0 <= place < blocks_each * len(partitions[ranks // dp])
 
     def compute(self, chunk):
         size, first_row = self.limits.block_size, len(chunk.token_ids) - len(chunk.samples)
         slot, outputs, samples = self.read_context(chunk), [], chunk.samples.copy()
-        self.histories.complete([chunk.sequence] * len(samples), samples)
+        self.histories[chunk.dp_rank].complete([chunk.sequence] * len(samples), samples)
+        self.changed_group += self.group_of.get(chunk.sequence, chunk.dp_rank) != chunk.dp_rank
+        self.group_of[chunk.sequence] = chunk.dp_rank
         for row, token_id in enumerate(chunk.token_ids):
             if token_id == PENDING_TOKEN:
                 token_id = self.last_sampled[chunk.sequence]
             position, before, slot = chunk.start + row, slot, chain(slot, token_id)
             for group, table in enumerate(chunk.block_tables):
-                self.check_room(
-                    self.limits.num_blocks, table[position // size], self.partition_of[group]
-                )
+                first = self.partition_of[group] * self.limits.data_parallel_size + chunk.dp_rank
+                self.check_room(self.limits.num_blocks, table[position // size], like=first)
                 self.kv[table[position // size]][position % size] = (group, before, slot)
             if row >= first_row:
                 draw = samples[row - first_row]
@@ -245,6 +253,8 @@ class Node:
         ):
             first = spec.first_visible(chunk.start)
             assert NULL_BLOCK not in table[first // size :]
+            if any(b % self.limits.data_parallel_size != chunk.dp_rank for b in table if b >= 0):
+                return -1
             slots = [slot for block in table[first // size :] for slot in self.kv[block]]
             last = None if first else 0
             for slot in slots[first % size :][: chunk.start - first]:
@@ -310,6 +320,9 @@ class Node:
             self.info.address, source.info.address
         )
         self.resharded += source.limits.partitions != self.limits.partitions
+        for node, tables in ((self, pull.ours), (source, pull.theirs)):
+            dp = node.limits.data_parallel_size
+            assert len({block % dp for table in tables for block in table if block >= 0}) == 1
         for group, table in enumerate(pull.ours):
             for index, block in enumerate(table):
                 if block != NULL_BLOCK:

@@ -38,6 +38,8 @@ def test_every_request_ends_with_the_right_tokens_and_nothing_stays_held():
                 swapped_in=node.swapped_in,
                 lost_from_swap=node.lost_from_swap,
                 resharded=node.resharded,
+                changed_group=node.changed_group,
+                shared_steps=node.shared_steps,
                 borrowed=len(set(node.threads_used)) > 1,
                 partial_blocks_copied=node.copies,
                 preempted=load.preemptions,
@@ -91,9 +93,9 @@ def free_blocks_under_a_running_step(monkeypatch):
 def score_only_what_the_cache_lacks(monkeypatch):
     allocate = manager.KVCacheManager.allocate
 
-    def allocate_like_any_other(self, sequence, length, spare):
+    def allocate_like_any_other(self, sequence, length, *where):
         scores, sequence.prompt_logprobs = sequence.prompt_logprobs, [None] * (length - 1)
-        found = allocate(self, sequence, length, spare)
+        found = allocate(self, sequence, length, *where)
         sequence.prompt_logprobs = scores
         return found
 
@@ -125,7 +127,14 @@ def name_a_partial_block_by_its_length(monkeypatch):
 def share_hashes_between_cache_groups(monkeypatch):
     find = block_pool.BlockPool.find
     monkeypatch.setattr(
-        block_pool.BlockPool, "find", lambda self, hashes, group: find(self, hashes)
+        block_pool.BlockPool, "find", lambda self, keys, group, dp: find(self, keys, 0, dp)
+    )
+
+
+def share_a_cache_between_data_parallel_groups(monkeypatch):
+    lookup = manager.KVCacheManager._lookup
+    monkeypatch.setattr(
+        manager.KVCacheManager, "_lookup", lambda self, each, end, _: lookup(self, each, end, 0)
     )
 
 
@@ -154,6 +163,7 @@ def take_any_token_at_the_next_position(monkeypatch):
         (score_only_what_the_cache_lacks, "wrong token"),
         (hand_out_any_kept_prompt_of_the_right_length, "wrong token"),
         (share_hashes_between_cache_groups, "wrong token"),
+        (share_a_cache_between_data_parallel_groups, "wrong token"),
         (trust_a_store_that_lacks_blocks, "wrong token"),
         (name_a_partial_block_by_its_length, "wrong token"),
         (never_break_a_deadlock, "kv_room"),

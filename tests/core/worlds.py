@@ -54,6 +54,7 @@ def random_world(seed):
     longest = 48
     layouts = random.Random(f"windows {seed}")
     model = layouts.choice([[((None,),)]] * 6 + MODELS_WITH_WINDOWS)
+    groups = random.Random(f"data parallel {seed}")
 
     def limits():
         stages = draw.choice([1, 1, 2, 3])
@@ -65,6 +66,7 @@ def random_world(seed):
             max_context_tokens=draw.choice([None, None, None, 20, 100]),
             swap_blocks=draw.choice([0, 6, 100]),
             pipeline_stages=stages,
+            data_parallel_size=groups.choice([1, 1, 1, 2, 3]),
             enable_prefix_caching=draw.random() < 0.8,
             async_scheduling=stages == 1 and draw.random() < 0.5,
             min_last_chunk_tokens=2,

@@ -11,6 +11,7 @@ class SchedulerConfig(msgspec.Struct, frozen=True, kw_only=True):
     max_num_batched_tokens: int
     max_context_tokens: int | None = None  # known tokens of a batch; one sequence may pass it
     pipeline_stages: int = 1
+    data_parallel_size: int = 1  # groups, which share the limits above
     async_scheduling: bool = False  # plan a step before the last one's tokens are known
     min_last_chunk_tokens: int = (
         256  # of a hand-off's last chunk; a shorter one computes too slowly

@@ -340,7 +340,7 @@ class Instance:
     def _check_quarantine(self, now: float) -> None:
         """Restart if quarantined blocks fill half of the pool, or keep the next request out."""
         scheduler, held = self.scheduler, self._loader.quarantined
-        size, waiting = self.kv.pool.size, scheduler.waiting
+        size, waiting = self.kv.pool.size // self.kv.dp, scheduler.waiting
         needed = self.kv.blocks_for([len(waiting[0].tokens) + 1]) if waiting else 0
         if not held or held <= min(size // 2, size - needed):
             self._quarantine_full_since = None

@@ -72,6 +72,7 @@ class Sequence:
 
     # Only `KVCacheManager` writes these.
     block_tables: BlockTables = field(default_factory=list)
+    dp_rank: int = 0  # the data-parallel group that has its blocks, or last had
     capacity: int = 0  # the positions that every table has blocks for
     cached_blocks: int = 0  # the length of its prefix hit, at its latest admission
     published: list[int] = field(default_factory=list)  # for each table, how far it is published
@@ -129,7 +130,7 @@ class Sequence:
             samples.append(self._next_token_row(pending))
             self.tokens_in_flight += 1
         token_ids = self.tokens[start : self.scheduled] + pending
-        return Chunk(self.id, start, token_ids, self.block_tables, samples, is_prefill)
+        return Chunk(self.id, start, token_ids, self.block_tables, samples, is_prefill, self.dp_rank)
 
     def append(self, token_id: int, logprobs: TokenLogprobs | None = None) -> Token:
         request = self.request

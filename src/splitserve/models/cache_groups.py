@@ -6,6 +6,9 @@ the same number of bytes, so that any block of the stage can serve any of them.
 
 Stages with like groups read the same block tables, and are one *partition* of the pool. With `n`
 partitions, block `b` is in partition `b % n`, at place `b // n` in its ranks' memory.
+
+Each of `dp` data-parallel groups has all of that to itself. Block `b` of the instance is then in
+group `b % dp`, which knows it as block `b // dp`.
 """
 
 import math
@@ -68,6 +71,8 @@ class RankCache(NamedTuple):
     groups: tuple[CacheGroup, ...]
     partition: int
     partitions: Partitions
+    dp: int = 1
+    dp_rank: int = 0
 
     @property
     def slots(self) -> dict[int, CacheSlot]:
@@ -83,14 +88,24 @@ class RankCache(NamedTuple):
         largest = max(len(group.layers) * group.layer_bytes(dtype) for group in self.groups)
         return largest + -largest % unit
 
+    @property
+    def stride(self) -> int:
+        """Between the numbers of two blocks that are neighbours in its memory."""
+        return len(self.partitions) * self.dp
+
+    def holds(self, tables: list[list[int]]) -> bool:
+        """Whether these tables of one sequence have blocks, in its data-parallel group."""
+        block = max(max(table, default=-1) for table in tables)
+        return block >= 0 and block % self.dp == self.dp_rank
+
     def own_tables(self, tables: list[list[int]]) -> list[list[int]]:
         """Its groups' among an instance's tables, as places in its memory."""
-        first, count = sum(map(len, self.partitions[: self.partition])), len(self.partitions)
+        first, count = sum(map(len, self.partitions[: self.partition])), self.stride
         return [[block // count for block in table] for table in tables[first:][: len(self.groups)]]
 
     def own_copies(self, copies: list[tuple[int, int]]) -> list[tuple[int, int]]:
-        count = len(self.partitions)
-        return [(a // count, b // count) for a, b in copies if a % count == self.partition]
+        count, own = self.stride, self.partition * self.dp + self.dp_rank
+        return [(a // count, b // count) for a, b in copies if a % count == own]
 
 
 def count_groups(layers: Sequence[int], layer_sizes: Sequence[int]) -> list[int]:

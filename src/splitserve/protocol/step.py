@@ -53,6 +53,7 @@ class Chunk(msgspec.Struct, frozen=True, array_like=True, gc=False):
     block_tables: BlockTables
     samples: list[SamplingMetadata]  # one for each of its last tokens that gets a row of logits
     is_prefill: bool = False
+    dp_rank: int = 0  # the data-parallel group that computes it
 
 
 class StepPlan(msgspec.Struct, frozen=True, tag=True, array_like=True):
@@ -63,7 +64,7 @@ class StepPlan(msgspec.Struct, frozen=True, tag=True, array_like=True):
 
     swap_out: list[tuple[int, int]]  # (block of the pool, block of the swap space)
     swap_in: list[tuple[int, int]]  # the other way round
-    chunks: list[Chunk]
+    chunks: list[Chunk]  # in order of `dp_rank`
     copies: list[tuple[int, int]] = []  # (from block, to block), within the pool
     threads: int = 0  # for each rank, with any that are lent to it; 0: its own
     released: list[int] = []  # sequences whose histories are forgotten before this step

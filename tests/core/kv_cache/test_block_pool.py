@@ -33,6 +33,6 @@ def test_groups_share_the_blocks_of_their_partition_and_of_no_other():
     assert pool.in_use == 0
     alone, *sharing = pool.allocate([1, 7, 1])
     assert (alone, sharing) == ([0], [[1, 3, 5, 7, 9, 11, 13], [15]])
-    assert (pool.in_use, pool.free) == (12, 0)
+    assert (pool.in_use, pool.free_after([])) == (12, [0])
     pool.release(sharing[0])
     assert pool.in_use == pool.count(alone) == pool.total([1, 0, 1]) == 3

@@ -2,23 +2,28 @@
 
 A block is in use while it has references. After that it is free, and if it was published it stays
 findable by its hash until the pool reuses it, least recently used first. Each cache group has its
-own hashes, and takes its blocks from its own partition (see `models/cache_groups.py`).
+own hashes, and takes its blocks from its own partition (see `models/cache_groups.py`). So does each
+data-parallel group, which the arguments call `dp_rank`.
 
-Blocks are counted as if every partition were as full as the fullest, since that one sets the limit.
+A data-parallel group's blocks are counted as if each of its partitions were as full as the fullest,
+since that one sets the limit.
 """
 
 from collections import Counter, OrderedDict
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import product
 
 from splitserve.core.kv_cache.journal import CacheJournal
 from splitserve.models.cache_groups import Partitions
 from splitserve.protocol.messages import CacheChanges
 from splitserve.protocol.step import BlockTables
 
+_Key = tuple[int, int, bytes]  # `dp_rank`, cache group and hash
+
 
 class _Partition:
-    def __init__(self, groups: int, blocks: range) -> None:
-        self.groups, self.size, self.in_use = groups, len(blocks), 0
+    def __init__(self, groups: int, blocks: range, dp_rank: int) -> None:
+        self.groups, self.size, self.in_use, self.dp_rank = groups, len(blocks), 0, dp_rank
         # Freed blocks go before never-used ones, since host memory is committed as it is written.
         self.blank: list[int] = []
         self.never_used = iter(blocks)
@@ -26,63 +31,79 @@ class _Partition:
 
 
 class BlockPool:
-    def __init__(self, num_blocks: int, groups: Partitions, *, keeps_cached: bool = True) -> None:
-        """With `num_blocks` for each group."""
-        self.groups, step = sum(map(len, groups)), len(groups)
-        self.size = num_blocks * self.groups
+    def __init__(
+        self, num_blocks: int, groups: Partitions, dp: int = 1, *, keeps_cached: bool = True
+    ) -> None:
+        """With `num_blocks` for each cache group, in each of `dp` data-parallel groups."""
+        self.groups, self.dp, step = sum(map(len, groups)), dp, len(groups) * dp
+        self.size = num_blocks * self.groups * dp
         self._partitions = [
-            _Partition(len(specs), range(first, num_blocks * len(specs) * step, step))
-            for first, specs in enumerate(groups)
+            _Partition(len(specs), range(first, num_blocks * len(specs) * step, step), dp_rank)
+            for first, (specs, dp_rank) in enumerate(product(groups, range(dp)))
         ]
-        self._of_group = [each for each in self._partitions for _ in range(each.groups)]
+        self._of_group = [
+            [each for each in self._partitions[dp_rank::dp] for _ in range(each.groups)]
+            for dp_rank in range(dp)
+        ]
         self._keeps_cached = keeps_cached
         self._references: dict[int, int] = {}
-        self._block_of: dict[tuple[int, bytes], int] = {}
-        self._keys_of: dict[int, list[tuple[int, bytes]]] = {}
+        self._block_of: dict[_Key, int] = {}
+        self._keys_of: dict[int, list[_Key]] = {}
         self._announced: dict[int, bytes] = {}
+        self._announced_copies: Counter[bytes] = Counter()  # at most one in each `dp_rank`
         self._journal = CacheJournal(self.size)
 
     @property
     def in_use(self) -> int:
-        return self._fullest({each: each.in_use for each in self._partitions})
+        return sum(self._fullest({each: each.in_use for each in self._partitions}))
 
-    @property
-    def free(self) -> int:
-        return self.size - self.in_use
+    def free_after(self, releases: Iterable[int]) -> list[int]:
+        """In each data-parallel group, if these blocks were free too."""
+        in_use = self._fullest({each: each.in_use for each in self._partitions})
+        freed = self._fullest(Counter(map(self._partition, releases)))
+        return [self.size // self.dp - a + b for a, b in zip(in_use, freed, strict=True)]
 
     def count(self, blocks: Iterable[int]) -> int:
-        return self._fullest(Counter(map(self._partition, blocks)))
+        return sum(self._fullest(Counter(map(self._partition, blocks))))
+
+    def dp_rank_of(self, block: int) -> int:
+        return self._partition(block).dp_rank
 
     def total(self, counts: Iterable[int]) -> int:
         """Of a count of blocks for each group."""
-        return self._fullest(self._by_partition(counts))
+        return self._fullest(self._by_partition(counts, 0))[0]
 
-    def find(self, hashes: Iterable[bytes], group: int = 0) -> list[int]:
+    def find(self, hashes: Iterable[bytes], group: int = 0, dp_rank: int = 0) -> list[int]:
         """The blocks of these hashes, up to the first that is missing. Takes no reference."""
         blocks = []
         for digest in hashes:
-            if (block := self._block_of.get((group, digest))) is None:
+            if (block := self._block_of.get((dp_rank, group, digest))) is None:
                 break
             blocks.append(block)
         return blocks
 
     def allocate(
-        self, counts: Sequence[int], *, reusing: Sequence[int] = (), spare: int = 0
+        self,
+        counts: Sequence[int],
+        dp_rank: int = 0,
+        *,
+        reusing: Sequence[int] = (),
+        spare: int = 0,
     ) -> BlockTables | None:
         """So many new blocks for each group, and a reference to `reusing`.
 
         None if that would not leave each group `spare` blocks.
         """
-        needed = self._by_partition(count + spare for count in counts)
+        needed = self._by_partition((count + spare for count in counts), dp_rank)
         needed.update(self._partition(block) for block in reusing if block not in self._references)
         if any(each.in_use + count > each.size for each, count in needed.items()):
             return None
         self.retain(reusing)
-        return [self.take(group, count) for group, count in enumerate(counts)]
+        return [self.take(group, count, dp_rank) for group, count in enumerate(counts)]
 
-    def take(self, group: int, count: int) -> list[int]:
+    def take(self, group: int, count: int, dp_rank: int = 0) -> list[int]:
         """New blocks that the caller knows there is room for."""
-        return [self._take(self._of_group[group]) for _ in range(count)]
+        return [self._take(self._of_group[dp_rank][group]) for _ in range(count)]
 
     def retain(self, blocks: Iterable[int]) -> None:
         for block in blocks:
@@ -108,29 +129,33 @@ class BlockPool:
 
     def publish(self, block: int, digest: bytes, group: int = 0, *, announce: bool = False) -> None:
         """Make a block findable. Routers hear of it if `announce`."""
-        if (group, digest) not in self._block_of:
+        if (key := (self.dp_rank_of(block), group, digest)) not in self._block_of:
             assert block in self._references
-            self._block_of[group, digest] = block
-            self._keys_of.setdefault(block, []).append((group, digest))
+            self._block_of[key] = block
+            self._keys_of.setdefault(block, []).append(key)
             if announce:
                 assert block not in self._announced
                 self._announced[block] = digest
+                self._announced_copies[digest] += 1
                 self._journal.record(digest, cached=True)
 
     def cache_changes(self, since: int) -> CacheChanges | None:
-        return self._journal.since(since, self._announced.values())
+        return self._journal.since(since, self._announced_copies)
 
     def _partition(self, block: int) -> _Partition:
         return self._partitions[block % len(self._partitions)]
 
-    def _by_partition(self, counts: Iterable[int]) -> Counter[_Partition]:
+    def _by_partition(self, counts: Iterable[int], dp_rank: int) -> Counter[_Partition]:
         sums: Counter[_Partition] = Counter()
-        for partition, count in zip(self._of_group, counts, strict=True):
+        for partition, count in zip(self._of_group[dp_rank], counts, strict=True):
             sums[partition] += count
         return sums
 
-    def _fullest(self, counts: Mapping[_Partition, int]) -> int:
-        return max([-(-n * self.groups // each.groups) for each, n in counts.items()], default=0)
+    def _fullest(self, counts: Mapping[_Partition, int]) -> list[int]:
+        most = [0] * self.dp
+        for each, count in counts.items():
+            most[each.dp_rank] = max(most[each.dp_rank], -(-count * self.groups // each.groups))
+        return most
 
     def _take(self, partition: _Partition) -> int:
         block = partition.blank.pop() if partition.blank else next(partition.never_used, None)
@@ -145,4 +170,7 @@ class BlockPool:
         for key in self._keys_of.pop(block, ()):
             del self._block_of[key]
         if digest := self._announced.pop(block, None):
-            self._journal.record(digest, cached=False)
+            self._announced_copies[digest] -= 1
+            if not self._announced_copies[digest]:
+                del self._announced_copies[digest]
+                self._journal.record(digest, cached=False)

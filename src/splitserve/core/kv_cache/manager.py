@@ -5,6 +5,8 @@
 A sequence has a block table for each group. Admission gives it room for all its known tokens, so
 only decoding can run out of blocks. A group with a sliding window needs less: it releases the
 blocks that leave the window, and a long prompt replaces each with a new one as it goes.
+
+All of a sequence's blocks are in one data-parallel group, and only that group's cache serves it.
 """
 
 from itertools import repeat, zip_longest
@@ -30,8 +32,9 @@ class KVCacheManager:
     ) -> None:
         assert config.num_blocks is not None
         self.config, self.groups = config, [spec for specs in partitions for spec in specs]
-        self.pool = BlockPool(config.num_blocks, partitions)
-        self.swap = BlockPool(config.swap_blocks, partitions, keeps_cached=False)
+        self.dp = scheduler.data_parallel_size
+        self.pool = BlockPool(config.num_blocks, partitions, self.dp)
+        self.swap = BlockPool(config.swap_blocks, partitions, self.dp, keeps_cached=False)
         self._block_size = config.block_size
         in_flight = scheduler.max_num_batched_tokens * scheduler.max_steps_in_flight
         # A window, the steps in flight, and a block for each end that is not on a boundary.
@@ -46,29 +49,31 @@ class KVCacheManager:
         return self.pool.total(sum(map(min, needed, repeat(n))) for n in self._most_own_blocks)
 
     def can_ever_hold(self, tokens: int) -> bool:
-        return self.config.blocks_for(tokens) * len(self.groups) <= self.pool.size
+        return self.config.blocks_for(tokens) * len(self.groups) <= self.pool.size // self.dp
 
-    def cached_tokens(self, sequence: Sequence) -> int:
+    def cached_tokens(self, sequence: Sequence, dp_rank: int) -> int:
         """That the prefix cache could supply now."""
-        return len(self._lookup(sequence, len(sequence.tokens) - 1)[0]) * self._block_size
+        return len(self._lookup(sequence, len(sequence.tokens) - 1, dp_rank)[0]) * self._block_size
 
-    def allocate(self, sequence: Sequence, length: int, streams: int) -> int | None:
+    def allocate(
+        self, sequence: Sequence, length: int, streams: int, dp_rank: int = 0
+    ) -> int | None:
         """Give it blocks for `length` tokens, and return how many tokens the cache supplied.
 
         None if that would not leave `streams` other sequences room to grow by a block.
         """
         # The last token is computed for its logits, and so is any that has yet to be scored.
         reusable = len(sequence.prompt_logprobs) if sequence.is_scoring else length - 1
-        cached = self._lookup(sequence, reusable)
+        cached = self._lookup(sequence, reusable, dp_rank)
         tokens = len(cached[0]) * self._block_size
-        partial = self._find_partial_blocks(sequence, tokens, reusable)
-        if partial and self._assign(sequence, length, streams, cached, partial):
+        partial = self._find_partial_blocks(sequence, tokens, reusable, dp_rank)
+        if partial and self._assign(sequence, length, streams, dp_rank, cached, partial):
             return len(sequence.request.prompt) - 1
-        return tokens if self._assign(sequence, length, streams, cached, []) else None
+        return tokens if self._assign(sequence, length, streams, dp_rank, cached, []) else None
 
     def grow(self, sequence: Sequence) -> bool:
         """Room for one more block of tokens. False if the pool has none."""
-        if (blocks := self.pool.allocate([1] * len(self.groups))) is None:
+        if (blocks := self.pool.allocate([1] * len(self.groups), sequence.dp_rank)) is None:
             return False
         tables = zip(sequence.block_tables, blocks, strict=True)
         self._set_tables(sequence, [table + new for table, new in tables])
@@ -93,7 +98,7 @@ class KVCacheManager:
             for index in range(sequence.published[group], end):
                 self.pool.publish(table[index], keys[index], group, announce=announce)
             sequence.published[group] = max(sequence.published[group], end)
-            tables.append(self._slide(group, table, first, len(sequence.tokens)))
+            tables.append(self._slide(sequence, group, first))
         self._set_tables(sequence, tables)
 
     def take_blocks(self, sequence: Sequence) -> list[int]:
@@ -131,21 +136,21 @@ class KVCacheManager:
         size = self._block_size  # hits begin at blocks
         return [spec.first_visible(position - position % size) // size for spec in self.groups]
 
-    def find(self, pool: BlockPool, keys: list[bytes], position: int) -> BlockTables:
+    def find(self, pool: BlockPool, keys: list[bytes], position: int, dp_rank: int) -> BlockTables:
         """What a token at `position` would read of them, up to the first that a group lacks."""
         firsts = enumerate(self.first_blocks(position))
-        return [[NULL_BLOCK] * first + pool.find(keys[first:], group) for group, first in firsts]
+        return [[NULL_BLOCK] * first + pool.find(keys[first:], group, dp_rank) for group, first in firsts]
 
-    def _lookup(self, sequence: Sequence, tokens: int) -> BlockTables:
+    def _lookup(self, sequence: Sequence, tokens: int, dp_rank: int) -> BlockTables:
         """The longest cached prefix of its first `tokens` that every group can go on from."""
         keys = self._shared_keys(sequence, tokens - tokens % self._block_size)
         while True:
-            tables = self.find(self.pool, keys, len(keys) * self._block_size)
+            tables = self.find(self.pool, keys, len(keys) * self._block_size, dp_rank)
             if (end := min(map(len, tables))) == len(keys):
                 return tables
             keys = keys[:end]  # any longer prefix needs the block that is missing
 
-    def _find_partial_blocks(self, sequence: Sequence, cached: int, reusable: int) -> list[int]:
+    def _find_partial_blocks(self, sequence: Sequence, cached: int, reusable: int, dp_rank: int) -> list[int]:
         """The prompt's last block in each group, if another of its choices has computed it.
 
         That choice goes on writing the rest of the block, so this one takes a copy.
@@ -157,11 +162,11 @@ class KVCacheManager:
             or not (digest := self._partial_key(sequence))
         ):
             return []
-        found = [self.pool.find([digest], group) for group in range(len(self.groups))]
+        found = [self.pool.find([digest], group, dp_rank) for group in range(len(self.groups))]
         return blocks_in(found) if all(found) else []
 
     def _assign(
-        self, sequence: Sequence, length: int, streams: int, cached: BlockTables, partial: list[int]
+        self, sequence: Sequence, length: int, streams: int, dp_rank: int, cached: BlockTables, partial: list[int]
     ) -> bool:
         hit = len(cached[0])
         resumes_at = len(sequence.tokens) - 1 if sequence.needs_remote_kv else sequence.computed
@@ -170,22 +175,23 @@ class KVCacheManager:
             tables.append([NULL_BLOCK] * first + cached[group][first:])
             counts.append(self._table_length(group, len(tables[-1]), length) - len(tables[-1]))
         reusing = blocks_in(tables) + partial
-        if (blocks := self.pool.allocate(counts, reusing=reusing, spare=streams)) is None:
+        if (blocks := self.pool.allocate(counts, dp_rank, reusing=reusing, spare=streams)) is None:
             return False
-        sequence.cached_blocks, sequence.partial_blocks = hit, partial
+        sequence.dp_rank, sequence.cached_blocks, sequence.partial_blocks = dp_rank, hit, partial
         sequence.published = [len(table) for table in tables]
         self._set_tables(sequence, [old + new for old, new in zip(tables, blocks, strict=True)])
         return True
 
-    def _slide(self, group: int, table: list[int], first: int, length: int) -> list[int]:
+    def _slide(self, sequence: Sequence, group: int, first: int) -> list[int]:
         """Release the blocks before index `first`, and take as many as the prompt now needs."""
+        table = sequence.block_tables[group]
         if not first or table[first - 1] == NULL_BLOCK:
             return table
         # The oldest is evicted first, since a hit needs only the window before it.
         self.pool.release(table[table.count(NULL_BLOCK) : first][::-1])
         # No more than it has just freed.
-        blocks = self.pool.take(group, self._table_length(group, first, length) - len(table))
-        return [NULL_BLOCK] * first + table[first:] + blocks
+        count = self._table_length(group, first, len(sequence.tokens)) - len(table)
+        return [NULL_BLOCK] * first + table[first:] + self.pool.take(group, count, sequence.dp_rank)
 
     def _table_length(self, group: int, start: int, length: int) -> int:
         """For a sequence of `length` tokens whose own blocks begin at index `start`."""

@@ -24,10 +24,11 @@ class SwapStore:
         shared: list[int] = []
         new: list[list[int]] = []  # for each group, the indices of the others
         for group, first in enumerate(self._kv.first_blocks(tokens)):
-            found = {index: swap.find([keys[index]], group) for index in range(first, len(keys))}
+            indices = range(first, len(keys))
+            found = {index: swap.find([keys[index]], group, sequence.dp_rank) for index in indices}
             shared += chain(*found.values())
             new.append([index for index, block in found.items() if not block])
-        if (blocks := swap.allocate(list(map(len, new)), reusing=shared)) is None:
+        if (blocks := swap.allocate(list(map(len, new)), sequence.dp_rank, reusing=shared)) is None:
             return False
         for group, table in enumerate(sequence.block_tables):
             for index, block in zip(new[group], blocks[group], strict=True):
@@ -40,7 +41,7 @@ class SwapStore:
 
     def lookup(self, load: Load, now: float) -> Offer:
         keys = self._kv.keys(load.sequence, load.hashes)
-        tables = self._kv.find(self._kv.swap, keys, load.tokens)
+        tables = self._kv.find(self._kv.swap, keys, load.tokens, load.sequence.dp_rank)
         return Offer(load.sequence.attempt, 0, tables, is_complete=True, token=None)
 
     def load(self, load: Load, copy: int, theirs: BlockTables, ours: BlockTables) -> None:

@@ -21,7 +21,7 @@ class Room(NamedTuple):
     """What is free on an instance."""
 
     slots: int
-    blocks: int
+    blocks: list[int]  # in each data-parallel group, beyond one for each stream to grow into
     kv: KVCacheManager
 
 
@@ -56,7 +56,7 @@ class FairShares:
         """
         claimants: list[Sequence] = []
         victims: list[Sequence] = []
-        slots, blocks, kv = room
+        slots, blocks, kv = room.slots, room.blocks.copy(), room.kv
         while waiting and len(claimants) < _CLAIMS_A_STEP:
             candidates = dict.fromkeys((min(waiting, key=self.held), waiting[0]))
             claimant = next((c for c in candidates if self.victim(c, streams + leased)), None)
@@ -65,17 +65,20 @@ class FairShares:
             claimants.append(claimant)
             waiting = [each for each in waiting if each is not claimant]
             slots -= 1
-            blocks -= kv.blocks_for([len(claimant.tokens) + 1])
-            # Admission leaves a block for each stream to grow into.
-            while (slots < 0 or blocks < len(streams) * len(kv.groups)) and (
-                victim := self.victim(claimant, streams if slots < 0 else streams + leased)
-            ):
+            needed = kv.blocks_for([len(claimant.tokens) + 1])
+            groups = [claimant.dp_rank] if claimant.is_swapped else range(kv.dp)
+            while slots < 0 or max(blocks[dp_rank] for dp_rank in groups) < needed:
+                holders = [each for each in streams + leased if each.dp_rank in groups]
+                if not (victim := self.victim(claimant, streams if slots < 0 else holders)):
+                    break
                 victims.append(victim)
                 self._count(victim, -1)
                 slots += not victim.hands_off
-                blocks += kv.blocks_for([len(victim.tokens)])
+                spare = 0 if victim.hands_off else len(kv.groups)
+                blocks[victim.dp_rank] += kv.blocks_for([len(victim.tokens)]) + spare
                 streams = [each for each in streams if each is not victim]
                 leased = [each for each in leased if each is not victim]
+            blocks[max(groups, key=blocks.__getitem__)] -= needed
             self._count(claimant, 1)
         return claimants, victims
 

@@ -7,6 +7,9 @@ A block that a step in flight may touch is not released until that step is done.
 
 With objectives, prompts that can still be on time go before those that can't, and a step gives
 prompts only the time that `SLOScheduler` allows. Neither applies to a sequence that is overdue.
+
+Data-parallel groups share the queue and the steps. Only blocks, and who is preempted for them, are
+each group's own.
 """
 
 from bisect import insort
@@ -17,6 +20,7 @@ from operator import attrgetter
 
 from splitserve.config.scheduler import SchedulerConfig
 from splitserve.core.kv_cache.manager import KVCacheManager
+from splitserve.core.scheduler.data_parallel import busy_groups, groups_for
 from splitserve.core.scheduler.delay_bound import DelayBound
 from splitserve.core.scheduler.fair_share import FairShares, Room
 from splitserve.core.scheduler.request_queue import RequestQueue
@@ -25,6 +29,7 @@ from splitserve.core.sequence import DeadlineClass, Sequence, SequenceStatus
 from splitserve.protocol.step import Chunk, SamplerOutput, StepPlan
 
 _PRIORITY_AND_AGE = attrgetter("priority", "id")
+_DP_RANK = attrgetter("dp_rank")
 
 
 @dataclass(slots=True)
@@ -45,7 +50,7 @@ class _Step:
     sequences: list[Sequence] = field(default_factory=list)  # one for each chunk
     releases: list[int] = field(default_factory=list)
     time_budget: PrefillBudget | None = None
-    short_of_blocks: bool = False
+    full_groups: set[int] = field(default_factory=set)  # data-parallel ones that admit no more
     to_preempt: set[Sequence] = field(default_factory=set)  # left out until no step holds them
 
 
@@ -96,7 +101,8 @@ class Scheduler:
     def add(self, sequence: Sequence) -> None:
         sequence.status = SequenceStatus.WAITING
         if sequence.deadline_class is DeadlineClass.ON_TIME and not sequence.is_scoring:
-            sequence.likely_cached = self.kv.cached_tokens(sequence)
+            groups = range(self.kv.dp)
+            sequence.likely_cached = max(self.kv.cached_tokens(sequence, n) for n in groups)
         self.delays.arrived(sequence)
         # With n > 1, children go first, before their parent's prompt can be evicted.
         self.queue.add(sequence, has_had_turn=sequence.is_child)
@@ -129,7 +135,7 @@ class Scheduler:
         """Receiving KV needs no step, so it does not wait for one."""
         for sequence in self.queue.order:
             if sequence.status is SequenceStatus.WAITING and not (
-                sequence.loads_kv and not self._is_held(sequence) and self._admit(sequence)
+                sequence.loads_kv and not self._is_held(sequence) and self._admit(sequence, set())
             ):
                 break
 
@@ -139,8 +145,7 @@ class Scheduler:
         plan = StepPlan(self.swap_out, self.swap_in, [], [], self.threads)
         step = _Step(self.next_step, plan, self.config.max_num_batched_tokens)
         self._in_flight.append(step)
-        spare = (len(self.running) + len(self.receiving)) * len(self.kv.groups)
-        self.queue.check_fit(Room(self._free_slots, self.kv.pool.free - spare, self.kv))
+        self.queue.check_fit(self._room([*self.running, *self.receiving] if self.queue else [], []))
         if self.delays.mark_overdue(self.running):
             self.running.sort(key=_PRIORITY_AND_AGE)
         if self.queue and (self._is_short_of_room or not self._free_slots):
@@ -156,6 +161,9 @@ class Scheduler:
             self.swap_out, self.swap_in = [], []
             plan.released.extend(self._released)
             self._released.clear()
+            if self.kv.dp > 1:
+                plan.chunks.sort(key=_DP_RANK)
+                step.sequences.sort(key=_DP_RANK)
             return plan
         self._in_flight.pop()
         return None
@@ -203,14 +211,15 @@ class Scheduler:
                 step.budget -= 1
                 stream.last_step = step.number
             else:
-                self._schedule_running(stream, step)
+                self._schedule_running(stream, step, 1)
 
     def _schedule_queue(self, step: _Step) -> None:
         if self.slo and self.queue:
             step.time_budget = self._prefill_budget(self.slo)
         fair_order, budget = self.queue.fair_order, step.budget
         tokens: dict[Sequence, int] = {}
-        is_short_of_room, is_cut_short, is_holding = step.short_of_blocks, False, False
+        is_cut_short = is_holding = False
+        shares = [self._group_share(step)] * self.kv.dp
         for sequence in self.queue.order:
             if not step.budget:
                 break
@@ -218,25 +227,26 @@ class Scheduler:
                 is_cut_short = True
                 continue
             if sequence.status is SequenceStatus.WAITING:
-                if is_short_of_room:
+                if len(step.full_groups) == self.kv.dp:
                     continue
                 if self._is_held(sequence, after_another=is_holding):
                     is_cut_short = is_holding = True
                     continue
-                if not self._admit(sequence):
-                    is_short_of_room = True
-                    continue
-                if sequence.loads_kv:
+                if not self._admit(sequence, step.full_groups) or sequence.loads_kv:
                     continue
                 step.releases += self.kv.copy_partial_blocks(sequence, step.plan)
-                start = sequence.scheduled
-                self._schedule(sequence, step)
+                start, sequence.last_step = sequence.scheduled, step.number
+                # A last token takes no more time than a stream's.
+                if most := max(shares[sequence.dp_rank], int(sequence.gap() == 1)):
+                    self._schedule(sequence, step, most)
             else:
                 start = sequence.scheduled
-                self._schedule_running(sequence, step)
+                if most := shares[sequence.dp_rank]:
+                    self._schedule_running(sequence, step, most)
             tokens[sequence] = max(0, sequence.scheduled - start)
+            shares[sequence.dp_rank] = max(0, shares[sequence.dp_rank] - tokens[sequence])
             is_cut_short |= bool(step.budget and sequence in self.queue and step.time_budget)
-        is_short_of_room |= not self._free_slots and bool(self.waiting)
+        is_short_of_room = bool(step.full_groups or (not self._free_slots and self.waiting))
         self._is_short_of_room = is_short_of_room
         if step.plan.chunks or is_short_of_room or len(self._in_flight) == 1:
             lost = 0.0
@@ -244,6 +254,16 @@ class Scheduler:
                 lost = step.time_budget.overhead_share * step.budget / budget
             holders = self._holders() if is_short_of_room else None
             self.delays.planned(fair_order, tokens, lost, holders)
+
+    def _group_share(self, step: _Step) -> int:
+        """The most prompt tokens for one group. Even shares take the least time."""
+        if self.kv.dp == 1 or not (order := self.queue.order):
+            return step.budget
+        sharers = busy_groups(order, self.kv.dp, can_admit=not self._is_short_of_room)
+        tokens = step.budget
+        if step.time_budget and sharers > 1 and not order[0].is_overdue:
+            tokens = int(min(tokens, step.time_budget.tokens))
+        return -(-tokens // sharers)
 
     def _prefill_budget(self, slo: SLOScheduler) -> PrefillBudget | None:
         streams = [each for each in self.running if not (each.hands_off or each in self.queue)]
@@ -254,17 +274,26 @@ class Scheduler:
             self.queue.reorder()
         return budget
 
+    def _releases(self) -> list[int]:
+        return [block for step in self._in_flight for block in step.releases]
+
     def _holders(self) -> list[Sequence]:
         return [*self.running, *self.receiving, *self.leased()]
 
+    def _room(self, streams: list[Sequence], releases: list[int]) -> Room:
+        blocks = self.kv.pool.free_after(releases)
+        for stream in streams:  # admission leaves each a block to grow into
+            blocks[stream.dp_rank] -= len(self.kv.groups)
+        return Room(self._free_slots, blocks, self.kv)
+
     def _share_room(self, step: _Step) -> None:
         """Preempt for the waiting sequences that have a better claim to the room."""
-        blocks = self.kv.pool.free + sum(self.kv.pool.count(s.releases) for s in self._in_flight)
+        streams = [each for each in self.running if not each.hands_off]
         claimants, victims = FairShares(self._holders()).resolve_claims(
             [each for each in self.queue.fair_order if each.status is SequenceStatus.WAITING],
-            [each for each in self.running if not each.hands_off],
+            streams,
             self.leased(),
-            Room(self._free_slots, blocks, self.kv),
+            self._room(streams, self._releases()),
         )
         for claimant in claimants:
             claimant.has_claim = True
@@ -275,7 +304,7 @@ class Scheduler:
             else:
                 victim.gave_way = self._preempt(victim, step)
 
-    def _schedule_running(self, sequence: Sequence, step: _Step) -> None:
+    def _schedule_running(self, sequence: Sequence, step: _Step, most: int) -> None:
         if (
             not step.budget
             or sequence.status is not SequenceStatus.RUNNING
@@ -286,10 +315,10 @@ class Scheduler:
         if step.context and self.config.passes_context_limit(context):
             step.budget = 0
         elif self._make_room(sequence, step):
-            self._schedule(sequence, step)
+            self._schedule(sequence, step, most)
 
-    def _schedule(self, sequence: Sequence, step: _Step) -> None:
-        count = min(sequence.gap(self.config.async_scheduling), step.budget)
+    def _schedule(self, sequence: Sequence, step: _Step, most: int) -> None:
+        count = min(sequence.gap(self.config.async_scheduling), step.budget, most)
         if self.shrinks_last_chunks and sequence.hands_off:
             count = min(count, self._shrunk_chunk(sequence))
         chunks = step.plan.chunks
@@ -322,11 +351,11 @@ class Scheduler:
         if sequence.scheduled < sequence.capacity:
             return True
         while not self.kv.grow(sequence):
-            step.short_of_blocks = True
-            if any(earlier.releases for earlier in self._in_flight):
+            step.full_groups.add(dp_rank := sequence.dp_rank)
+            if dp_rank in map(self.kv.pool.dp_rank_of, self._releases()):
                 return False
             # A prompt on its way to a hand-off is spared: its lease would keep the blocks anyway.
-            streams = [each for each in self.running if not each.hands_off]
+            streams = [s for s in self.running if s.dp_rank == dp_rank and not s.hands_off]
             shares = FairShares(streams)
             victim = shares.victim(min(streams, key=shares.held), streams) or streams[-1]
             if not self._preempt(victim, step) or victim is sequence:
@@ -356,18 +385,27 @@ class Scheduler:
         active = [*self.running, *self.receiving]
         return after_another or not self.slo.has_time_for(sequence, active)
 
-    def _admit(self, sequence: Sequence) -> bool:
-        """False if there is no room."""
-        if not self._free_slots:
-            return False
+    def _allocate(self, sequence: Sequence, full_groups: set[int]) -> int | None:
+        """As `KVCacheManager.allocate`. Groups that lack room for it join `full_groups`."""
         active = [*self.running, *self.receiving]
         # Remote KV comes with one more token, unless it is from a producer.
         length = len(sequence.tokens) + (sequence.needs_remote_kv and not sequence.is_from_producer)
         context = length + sum(len(other.tokens) for other in active)
-        if active and self.config.passes_context_limit(context):
-            return False
-        streams = sum(not each.hands_off for each in active)
-        if (cached_tokens := self.kv.allocate(sequence, length, streams)) is None:
+        if not self._free_slots or (active and self.config.passes_context_limit(context)):
+            full_groups.update(range(self.kv.dp))
+            return None
+        groups = groups_for(sequence, self._holders(), self.kv) if self.kv.dp > 1 else [0]
+        groups = [dp_rank for dp_rank in groups if dp_rank not in full_groups]
+        for dp_rank in groups:
+            streams = sum(each.dp_rank == dp_rank and not each.hands_off for each in active)
+            if (cached_tokens := self.kv.allocate(sequence, length, streams, dp_rank)) is not None:
+                return cached_tokens
+        full_groups.update(groups)
+        return None
+
+    def _admit(self, sequence: Sequence, full_groups: set[int]) -> bool:
+        """False if there is no room."""
+        if (cached_tokens := self._allocate(sequence, full_groups)) is None:
             return False
         first = next(s for s in self.queue.fair_order if s.status is SequenceStatus.WAITING)
         sequence.has_overtaken = first is not sequence and not sequence.has_claim

@@ -51,6 +51,12 @@ class PrefillBudget:
         """Of the step's time, what does not go to prompts."""
         return 1 - self.prompts_s / max(self.ends_at - self.starts_at, self.prompts_s, 1e-9)
 
+    @property
+    def tokens(self) -> float:
+        """About how many more it has time for."""
+        fits = min(self.costs.tokens_within(self.limit_at - self.ends_at, 0), self.most_tokens)
+        return max(fits, _UNTRIED_TOKENS)
+
     def is_open_to(self, sequence: Sequence) -> bool:
         """A step is never left empty, whatever the costs say."""
         if sequence.is_overdue or not self.step_tokens:

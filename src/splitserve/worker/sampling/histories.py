@@ -29,7 +29,7 @@ class Histories:
 
     def release(self, sequences: Iterable[int]) -> None:
         for sequence in sequences:
-            del self._histories[sequence]
+            self._histories.pop(sequence, None)  # it may have been another data-parallel group's
 
     def complete(self, sequences: list[int], samples: list[SamplingMetadata]) -> None:
         """Give each row its whole history, which is valid until the next call."""
