@@ -19,6 +19,11 @@ from splitserve.protocol.step import Chunk, SamplerOutput, SamplingMetadata
 Floats = NDArray[np.float32]
 # Float32 rows, wherever a back end keeps them: `Floats` on the host, or a tensor on a device.
 ArrayT = TypeVar("ArrayT")
+GroupChunks = Sequence[Sequence[Chunk]]  # a step's, for each data-parallel group
+
+
+def token_count(chunks: Sequence[Chunk]) -> int:
+    return sum([len(chunk.token_ids) for chunk in chunks])
 
 
 class Collective(Protocol):
@@ -29,6 +34,19 @@ class Collective(Protocol):
 
     def gather(self, columns: Floats, whole: Floats | None) -> None:
         """Put each rank's `[rows, len(shard.vocab)]` side by side in the first rank's `whole`."""
+
+
+class Exchange(Protocol):
+    """The ranks that have one place in each data-parallel group. `counts` are those groups' rows.
+
+    `everyone` has the rows of all groups, in order. Both arrays are contiguous.
+    """
+
+    def dispatch(self, mine: Floats, everyone: Floats, counts: Sequence[int]) -> None:
+        """Fill `everyone` with each rank's `mine`."""
+
+    def combine(self, everyone: Floats, mine: Floats, counts: Sequence[int]) -> None:
+        """Fill `mine` with the sum of this group's rows of each rank's `everyone`, in order."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,6 +86,7 @@ class BackendSetup(ModelSetup):
     kv: NDArray[np.uint8]
     threads: int
     collective: Collective | None = None  # None when `shard.layout.tp` is 1
+    exchange: Exchange | None = None  # None when `shard.layout.dp` is 1
 
     def kv_of(self, group: int) -> NDArray[np.uint8]:
         """The pool, in one cache group's layers, heads and pages."""
@@ -80,8 +99,12 @@ class Backend(Protocol[ArrayT]):
     name: str  # the `--backend` value, with any detail after a hyphen: `native-avx2`
     kv_format: str  # names the layout inside a KV page; KV moves only between equal formats
 
-    def forward(self, chunks: Sequence[Chunk], residual: ArrayT | None = None) -> ArrayT:
+    def forward(
+        self, chunks: Sequence[Chunk], residual: ArrayT | None = None, groups: GroupChunks = ()
+    ) -> ArrayT:
         """Run this rank's layers. `residual` is the previous stage's result.
+
+        With data-parallel attention, `groups` has each group's chunks, and `chunks` may be empty.
 
         Before the last stage the result is the residual, `[tokens, hidden]`. On the rank that
         samples it is the logits, a row for each of the chunks' `samples`, and on its group's other

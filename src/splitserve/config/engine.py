@@ -5,6 +5,7 @@ import difflib
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal
 
 from splitserve.config import network
@@ -72,8 +73,20 @@ class EngineConfig:
     prefill_pp: int | None = option(None, "pipeline parallel size for prefill", low=1)
     decode_tp: int | None = option(None, "tensor parallel size for decode", low=1)
     decode_pp: int | None = option(None, "pipeline parallel size for decode", low=1)
+    prefill_dp: int | None = option(None, "data parallel size for prefill", low=1, high=1024)
+    decode_dp: int | None = option(None, "data parallel size for decode", low=1, high=1024)
     tensor_parallel_size: int = option(1, "tensor parallel size for every role", low=1)
     pipeline_parallel_size: int = option(1, "pipeline parallel size for every role", low=1)
+    data_parallel_size: int = option(
+        1,
+        "for every role, groups of an instance that attend for their own requests and share the "
+        "experts; for a dense model, that many instances",
+        low=1,
+        high=1024,
+    )
+    enable_expert_parallel: bool = option(
+        False, "ranks hold whole experts, instead of a part of each"
+    )
     disable_custom_all_reduce: bool = option(
         False, "CPU ranks on one machine reduce through gloo, not shared memory; GPUs use NCCL"
     )
@@ -102,15 +115,16 @@ class EngineConfig:
     )
     kv_cache_tokens: int | None = option(
         None,
-        "KV pool of each instance, in tokens; by default what fits on a GPU, and on a CPU 2 GiB "
-        "or one full-length request, whichever is more, as far as memory allows",
+        "KV pool of each instance or data-parallel group, in tokens; by default what fits on a "
+        "GPU, and on a CPU 2 GiB or one full-length request, whichever is more, as far as memory "
+        "allows",
         low=2,
     )
     gpu_memory_utilization: float = option(
         0.9, "share of each GPU's memory to use; ignored on a CPU", low=0.01, high=1
     )
     swap_space: float = option(
-        0.0, "most GiB for preempted requests' KV, per instance; past it they are recomputed", low=0
+        0.0, "most GiB for preempted requests' KV, per KV pool; past it they are recomputed", low=0
     )
     enable_prefix_caching: bool = option(True, "reuse the KV of prompts that begin alike")
 
@@ -267,12 +281,27 @@ class EngineConfig:
         )
 
     def layout(self, role: Role) -> Layout:
-        tp, pp = {
-            "prefill": (self.prefill_tp, self.prefill_pp),
-            "decode": (self.decode_tp, self.decode_pp),
-            "both": (None, None),
+        tp, pp, dp = {
+            "prefill": (self.prefill_tp, self.prefill_pp, self.prefill_dp),
+            "decode": (self.decode_tp, self.decode_pp, self.decode_dp),
+            "both": (None, None, None),
         }[role]
-        return Layout(tp or self.tensor_parallel_size, pp or self.pipeline_parallel_size)
+        return Layout(
+            tp or self.tensor_parallel_size,
+            pp or self.pipeline_parallel_size,
+            dp or self.data_parallel_size,
+            self.enable_expert_parallel,
+        )
+
+    def with_groups_as_instances(self) -> "EngineConfig":
+        """Each data-parallel group becomes an instance, as suits a model with no experts."""
+        plain = partial(dataclasses.replace, data_parallel_size=1, prefill_dp=None, decode_dp=None)
+        if self.mode == "split" or self.role_flags():
+            prefill, decode = self.layout("prefill").dp, self.layout("decode").dp
+            counts = {"prefill": (self.prefill or 1) * prefill, "decode": (self.decode or 1) * decode}
+            return plain(self, **counts) if prefill * decode > 1 else self
+        groups = self.data_parallel_size
+        return plain(self, instances=(self.instances or 1) * groups) if groups > 1 else self
 
 
 OPTIONS = tuple(

@@ -6,7 +6,7 @@ from splitserve.config.model import DType
 from splitserve.config.network import LIBRARIES, Address
 from splitserve.config.parallel import Layout, Role
 
-PROTOCOL_VERSION = 4
+PROTOCOL_VERSION = 5
 
 
 class Fingerprint(msgspec.Struct, frozen=True, kw_only=True):
@@ -52,13 +52,17 @@ class InstanceInfo(msgspec.Struct, frozen=True, kw_only=True):
     layout: Layout
     backend: str
     fingerprint: Fingerprint
-    kv_tokens: int
+    kv_tokens: int  # of each data-parallel group
     max_model_len: int
     max_num_seqs: int
     pids: list[int]  # by rank
     transports: tuple[str, ...]  # by which it will read KV, best first
     endpoints: list[KVEndpoint]  # by rank
     cores: SharedCores | None = None
+
+    @property
+    def all_kv_tokens(self) -> int:
+        return self.kv_tokens * self.layout.dp
 
 
 def obstacle(transport: str, ours: KVEndpoint, theirs: KVEndpoint) -> str | None:

@@ -68,6 +68,13 @@ class RankLaunch(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def tp_group(self) -> range:
-        """The ranks of this one's pipeline stage."""
+        """The ranks that share this one's layers and requests."""
         tp = self.instance.layout.tp
         return range(self.rank - self.rank % tp, self.rank - self.rank % tp + tp)
+
+    @property
+    def dp_group(self) -> range:
+        """The ranks that have this one's place in each data-parallel group."""
+        layout = self.instance.layout
+        stage = self.rank - self.rank % layout.stage_size
+        return range(stage + self.rank % layout.tp, stage + layout.stage_size, layout.tp)

@@ -11,13 +11,20 @@ from splitserve.protocol.launch import RankId
 from splitserve.protocol.step import RankCommand, SamplerOutput
 
 
+class GroupAddresses(NamedTuple):
+    """Where a rank waits for the others of a collective."""
+
+    socket: str = ""  # on one machine
+    store: Address | None = None  # across machines or devices; only the first rank has one
+
+
 class RankAddresses(msgspec.Struct, frozen=True, kw_only=True):
     """How the ranks of an instance reach one of their own."""
 
     address: Address
     machine: str
-    group_socket: str = ""  # for tensor parallelism on one machine
-    group_store: Address | None = None  # across machines or devices, on the first rank to share it
+    tp_group: GroupAddresses = GroupAddresses()  # on devices, its store serves the whole instance
+    dp_group: GroupAddresses = GroupAddresses()
 
 
 class LoadedWeights(NamedTuple):
@@ -80,7 +87,7 @@ class Drain(_TaggedRankMessage, frozen=True):
 
 class StepDone(_TaggedRankMessage, frozen=True):
     rank: int
-    sampled: list[SamplerOutput]  # empty but on the rank that samples
+    sampled: list[SamplerOutput]  # empty but on the ranks that sample
     seconds: float = 0.0  # since it began, or since the step before it ended if that was later
     experts: ExpertLoad | None = None  # None until the rank's experts have had a token
 

@@ -14,7 +14,7 @@ from splitserve.protocol.membership import CompatibilityKey
 from splitserve.protocol.messages import HandshakeResult
 from splitserve.protocol.status import InstanceStatus
 from splitserve.runtime.launchers.choice import make_launcher, worker_network
-from splitserve.runtime.resolve_config import resolve_config
+from splitserve.runtime.resolve_config import fitted_to_model, resolve_config
 from splitserve.runtime.resources.gpus import fitted_to_gpus
 from splitserve.runtime.router.router import Router
 from splitserve.runtime.router.status import supervised_status
@@ -34,7 +34,7 @@ class Deployment(Router):
         roles: dict[str, Role] | None = None,
         token: str | None = None,
     ) -> None:
-        config = config if roles else fitted_to_gpus(config)
+        config = config if roles else fitted_to_gpus(fitted_to_model(config, model))
         self._token = token or cluster_token() or secrets.token_hex(32)
         instances = resolve_config(config, model, roles or config.instance_roles())
         super().__init__(config, model, min(each.max_model_len for each in instances))

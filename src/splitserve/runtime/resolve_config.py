@@ -51,6 +51,20 @@ def resolve_config(
     return fitted.instances
 
 
+def fitted_to_model(config: EngineConfig, model: ModelSource) -> EngineConfig:
+    """With no experts to share, data-parallel groups have no reason to step together."""
+    return config if model.spec.has_experts else config.with_groups_as_instances()
+
+
+def lone_instances(
+    config: EngineConfig, model: ModelSource, name: str, role: Role
+) -> tuple[EngineConfig, dict[str, Role]]:
+    """`fitted_to_model`, for a command that starts one role. Also gives its instances, by id."""
+    fitted = fitted_to_model(config, model)
+    count = config.layout(role).dp // fitted.layout(role).dp
+    return fitted, {f"{name}-{n}" if count > 1 else name: role for n in range(count)}
+
+
 def fewest_pool_tokens(config: EngineConfig) -> int | None:
     """How far a pool may shrink to fit its machine. One that the user sized may not."""
     return FEWEST_USEFUL_TOKENS if config.kv_cache_tokens is None else None
@@ -145,6 +159,7 @@ def _scheduler(
         max_num_batched_tokens=tokens or config.max_num_batched_tokens or usual,
         max_context_tokens=config.decode_max_context_tokens if role == "decode" else None,
         pipeline_stages=stages,
+        data_parallel_size=config.layout(role).dp,
         async_scheduling=backend == "triton" and stages == 1,
     )
 

@@ -43,7 +43,7 @@ def load_on_device(
         sizing.check_weights_fit(setup, budget, memory.free_bytes)
     try:
         backend = TritonBackend(
-            setup, load_weights, device, communicator.group, enforce_eager=config.enforce_eager
+            setup, load_weights, device, communicator.group, communicator.exchange, enforce_eager=config.enforce_eager
         )
         if not device.interpreted:
             backend.self_check()

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from splitserve.backends.base import Backend, BackendSetup, Collective, Floats
+from splitserve.backends.base import Backend, BackendSetup, Collective, Exchange, Floats
 from splitserve.models.loader.version import read_unchanged
 from splitserve.protocol.launch import RankLaunch
 from splitserve.protocol.rank_messages import LoadedWeights, RankTable
@@ -27,9 +27,9 @@ def load_worker(
         if launch.instance.on_device:
             from splitserve.worker.device import start_on_device
 
-            return start_on_device(launch, ranks.contacts[0].group_store, rendezvous.store_listener)
-        collective = rendezvous.join(ranks.contacts)
-        return _load_on_host(launch, collective, pipeline, ranks.weights_version)
+            store = ranks.contacts[0].tp_group.store
+            return start_on_device(launch, store, rendezvous.device_store_listener)
+        return _load_on_host(launch, *rendezvous.join(ranks.contacts), pipeline, ranks.weights_version)
 
     if launch.instance.backend == "native":  # whichever rank packs the weights checks the files
         return load()
@@ -38,7 +38,11 @@ def load_worker(
 
 
 def _load_on_host(
-    launch: RankLaunch, group: Collective | None, pipeline: Pipeline[Floats], version: str | None
+    launch: RankLaunch,
+    group: Collective | None,
+    exchange: Exchange | None,
+    pipeline: Pipeline[Floats],
+    version: str | None,
 ) -> Worker[Floats]:
     config = launch.instance
     setup, load_weights = describe(launch)
@@ -50,7 +54,7 @@ def _load_on_host(
     )
     transports = open_transports(config.transports, memory.pool, launch.network)
     setup = BackendSetup(
-        **vars(setup), kv=memory.pool.array, threads=launch.threads, collective=group
+        **vars(setup), kv=memory.pool.array, threads=launch.threads, collective=group, exchange=exchange
     )
     backend: Backend[Floats]
     if config.backend == "native":

@@ -7,7 +7,7 @@ from typing import Generic, Protocol, cast
 
 from msgspec.structs import replace
 
-from splitserve.backends.base import ArrayT, Backend, CountsExpertLoad, ModelSetup
+from splitserve.backends.base import ArrayT, Backend, GroupChunks, token_count, CountsExpertLoad, ModelSetup
 from splitserve.models.cache_groups import RankCache
 from splitserve.models.loader.checkpoint import open_weights
 from splitserve.models.sharding import Shard, shard_of
@@ -15,7 +15,7 @@ from splitserve.models.weights import WeightLoader
 from splitserve.protocol.expert_load import ExpertLoad
 from splitserve.protocol.launch import RankLaunch
 from splitserve.protocol.rank_messages import LoadedWeights
-from splitserve.protocol.step import SamplerOutput, StepPlan
+from splitserve.protocol.step import Chunk, SamplerOutput, StepPlan
 from splitserve.worker.kv.transfer import RankKV
 from splitserve.worker.sampling.sampler import NO_OUTPUTS, Sampler, StepOutputs
 
@@ -49,12 +49,14 @@ class Worker(Generic[ArrayT]):
         """
         if plan.threads:
             cast(_Threaded, self.backend).threads = plan.threads
-        if len(self.shard.cache.partitions) > 1:
-            plan = _own_part(plan, self.shard.cache)
+        cache, has_chunks = self.shard.cache, bool(plan.chunks)
+        groups = _by_group(plan.chunks, cache.dp) if cache.dp > 1 else []
+        if cache.stride > 1:
+            plan = _own_part(plan, cache)
         self.kv.memory.swap(plan)
         if self.shard.samples:
             self.sampler.histories.release(plan.released)
-        outputs = self._compute(plan) if plan.chunks else NO_OUTPUTS
+        outputs = self._compute(plan, groups) if has_chunks else NO_OUTPUTS
         wait = self.kv.memory.fence()
 
         def finish() -> list[SamplerOutput]:
@@ -67,12 +69,13 @@ class Worker(Generic[ArrayT]):
         load = self.backend.expert_load() if isinstance(self.backend, CountsExpertLoad) else None
         return load if load and load.tokens else None
 
-    def _compute(self, plan: StepPlan) -> StepOutputs:
+    def _compute(self, plan: StepPlan, groups: GroupChunks) -> StepOutputs:
+        """With no chunks of its own, a rank still runs its experts for the other groups."""
         residual = None
-        if not self.shard.is_first_stage:
-            residual = self.pipeline.receive(sum(len(chunk.token_ids) for chunk in plan.chunks))
-        result = self.backend.forward(plan.chunks, residual)
-        if not self.shard.is_last_stage:
+        if plan.chunks and not self.shard.is_first_stage:
+            residual = self.pipeline.receive(token_count(plan.chunks))
+        result = self.backend.forward(plan.chunks, residual, groups)
+        if plan.chunks and not self.shard.is_last_stage:
             self.pipeline.send(result)
         return (
             self.sampler.sample(self.backend, result, plan.chunks)
@@ -81,8 +84,19 @@ class Worker(Generic[ArrayT]):
         )
 
 
+def _by_group(chunks: list[Chunk], dp: int) -> list[list[Chunk]]:
+    groups: list[list[Chunk]] = [[] for _ in range(dp)]
+    for chunk in chunks:
+        groups[chunk.dp_rank].append(chunk)
+    return groups
+
+
 def _own_part(plan: StepPlan, cache: RankCache) -> StepPlan:
-    chunks = [replace(c, block_tables=cache.own_tables(c.block_tables)) for c in plan.chunks]
+    chunks = [
+        replace(chunk, block_tables=cache.own_tables(chunk.block_tables))
+        for chunk in plan.chunks
+        if chunk.dp_rank == cache.dp_rank
+    ]
     swap_out, swap_in, copies = map(cache.own_copies, (plan.swap_out, plan.swap_in, plan.copies))
     return replace(plan, swap_out=swap_out, swap_in=swap_in, chunks=chunks, copies=copies)
 

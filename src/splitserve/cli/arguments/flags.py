@@ -21,6 +21,7 @@ _FLAG_NAME = re.compile(r"^--[\w-]+(?==|$)")
 _SHORT_FLAGS = {
     "tensor_parallel_size": ("-tp",),
     "pipeline_parallel_size": ("-pp",),
+    "data_parallel_size": ("-dp",),
     "quantization": ("-q",),
 }
 

@@ -79,7 +79,7 @@ class InstanceView:
         return self.stream_tokens + self.stats.others_stream_tokens
 
     def has_room(self, length: int) -> bool:
-        fits = self.all_stream_tokens + length < self.info.kv_tokens
+        fits = self.all_stream_tokens + length < self.info.all_kv_tokens
         return fits and self.all_streams < self.info.max_num_seqs
 
     @property

@@ -21,7 +21,7 @@ from splitserve.planning.profiler.machine import this_machine
 from splitserve.planning.profiler.microbenchmarks import CollectiveBenchmark, StepBenchmark
 from splitserve.protocol.launch import InstanceConfig
 from splitserve.protocol.step_log import ProfiledModel
-from splitserve.runtime.resolve_config import resolve_config
+from splitserve.runtime.resolve_config import fitted_to_model, resolve_config
 from splitserve.runtime.resources.cgroups import find_memory
 
 logger = logging.getLogger("splitserve")
@@ -46,7 +46,7 @@ async def measure(
 ) -> Profile:
     if config.launcher != "local":
         raise ConfigError("a profile is of one machine; run this on a node, without --launcher ray")
-    session = _Session(config, model)
+    session = _Session(fitted_to_model(config, model), model)
     await session.run(duration_s, on_progress)
     return session.profile()
 

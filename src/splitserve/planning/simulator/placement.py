@@ -18,7 +18,7 @@ from splitserve.planning.costs.base import Costs
 from splitserve.planning.simulator.cluster import InstancePlacement, RankPlacement, SimulatedCluster
 from splitserve.protocol.launch import InstanceConfig, RankId
 from splitserve.runtime.launchers.ray import reservations
-from splitserve.runtime.resolve_config import fewest_pool_tokens, resolve_for_device
+from splitserve.runtime.resolve_config import fewest_pool_tokens, fitted_to_model, resolve_for_device
 from splitserve.runtime.resources.cgroups import MemoryLimits
 from splitserve.runtime.resources.cpu_placement import Cores, place_on_cores
 from splitserve.runtime.resources.gpus import place_on_gpus, with_default_instances
@@ -54,6 +54,7 @@ def build_cluster(
     env: SimulationEnv, config: EngineConfig, devices: int | None = None
 ) -> SimulatedCluster:
     """By default, on a GPU for each rank or on all of the CPU. Refuses what `serve` would."""
+    config = fitted_to_model(config, env.model)
     if devices and not env.is_cpu:
         config = with_default_instances(config, devices)
     instances = _resolve(env, config, config.instance_roles())

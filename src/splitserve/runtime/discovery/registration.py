@@ -1,9 +1,8 @@
-"""`splitserve instance`: one instance, which keeps itself registered with a cluster's routers.
+"""`splitserve instance`: an instance that keeps itself registered with a cluster's routers.
 
     find our address -> start the ranks, checking compatibility -> announce, every second
 
-Until a router has admitted it, a refusal or a long wait ends it. After that it keeps trying,
-since the fault is then more likely the router's.
+A dense model's data-parallel groups are several instances, each of which joins by itself.
 """
 
 import asyncio
@@ -18,11 +17,12 @@ from splitserve.models.spec import ModelSource
 from splitserve.protocol import membership
 from splitserve.protocol.instance_info import InstanceInfo
 from splitserve.protocol.membership import Announcement, Answer, CompatibilityKey
+from splitserve.runtime.discovery.announcer import Announcer
 from splitserve.runtime.discovery.base import JoinUrl, etcd_registry
 from splitserve.runtime.discovery.http import post_notice
 from splitserve.runtime.discovery.reach import RETRY_S, JoinDeadline, address_that_reaches, pause
 from splitserve.runtime.launchers.choice import chosen_host, make_launcher, worker_network
-from splitserve.runtime.resolve_config import resolve_config
+from splitserve.runtime.resolve_config import lone_instances, resolve_config
 from splitserve.runtime.supervisor.supervisor import Supervisor
 from splitserve.runtime.tasks import cancel_and_wait
 
@@ -43,30 +43,28 @@ class Registration:
         self._config = config
         self._url = url
         self._token = token
-        self._id = membership.new_registration_id()
-        self._changed = asyncio.Event()
-        self._etcd = None
-        if url.scheme == "etcd":
-            self._etcd = etcd_registry(url, "instances", self._should_keep, self._changed.set)
-        self._deadline = JoinDeadline(url, join_timeout_s)
         self._name = f"{'instance' if role == 'both' else role}-{secrets.token_hex(3)}"
-        [self._instance] = resolve_config(config, model, {self._name: role}, has_front_end=False)
+        self._model_name = model.name
+        fitted, roles = lone_instances(config, model, self._name, role)
+        instances = resolve_config(fitted, model, roles, has_front_end=False)
+        self._announcers = {
+            each.id: Announcer(each, url, token, join_timeout_s) for each in instances
+        }
         self._launcher = make_launcher(config)
         self._supervisor = Supervisor(
-            [self._instance],
+            instances,
             self._launcher,
-            lambda _: self._changed.set(),
+            lambda each: self._announcers[each.config.id].changed.set(),
             self._on_internal_error,
             restart=config.restart,
         )
-        self._is_admitted = False
         self._is_draining = False
-        self._problem: str | None = None
         self._internal_error: str | None = None
 
     async def run(self) -> None:
         """Until it is cancelled or fails. Either way, `close` must follow."""
-        parts = [asyncio.create_task(self._start()), asyncio.create_task(self._keep_announcing())]
+        jobs = [self._start(), *map(self._keep_announcing, self._announcers)]
+        parts = [asyncio.create_task(job) for job in jobs]
         try:
             await asyncio.gather(*parts)
         finally:
@@ -75,7 +73,7 @@ class Registration:
     async def drain(self, timeout_s: float) -> None:
         logger.info("%s: draining, for at most %g s", self._name, timeout_s)
         self._is_draining = True
-        self._changed.set()
+        self._announce_soon()
         if remaining := await self._supervisor.drain(timeout_s):
             logger.info("%s: leaving %d requests to the other instances", self._name, remaining)
 
@@ -83,126 +81,47 @@ class Registration:
         """Why routers can't give it a request, if they can't."""
         if self._is_draining:
             return "it is draining"
-        if (state := self._supervisor.instances[self._name].state) != "ready":
-            return f"its state is {state}"
-        if not self._is_admitted or self._problem:
+        states = {name: each.state for name, each in self._supervisor.instances.items()}
+        if not (ready := [name for name, state in states.items() if state == "ready"]):
+            return f"its state is {min(states.values())}"
+        if not any(self._announcers[name].has_joined for name in ready):
             return "it is not joined to a router"
         return None
 
     async def close(self) -> None:
-        await asyncio.gather(self._supervisor.close(), self._withdraw())
+        withdrawals = [announcer.withdraw() for announcer in self._announcers.values()]
+        await asyncio.gather(self._supervisor.close(), *withdrawals)
 
     def _on_internal_error(self, cause: str) -> None:
         self._internal_error = cause
-        self._changed.set()
+        self._announce_soon()
+
+    def _announce_soon(self) -> None:
+        for announcer in self._announcers.values():
+            announcer.changed.set()
 
     async def _start(self) -> None:
-        logger.info("starting %s for %s", self._name, self._instance.model.name)
+        logger.info("starting %s for %s", ", ".join(self._announcers), self._model_name)
         host = await self._launcher.connect()
         while self._config.launcher == "local" and not chosen_host(self._config):
             try:
                 host = await address_that_reaches(self._url)
                 break
             except PeerError as error:
-                self._deadline.failed(error)
+                next(iter(self._announcers.values())).deadline.failed(error)
                 await asyncio.sleep(RETRY_S)
         network = worker_network(self._config, self._token, host)
         await self._supervisor.start(network)
 
-    async def _keep_announcing(self) -> None:
+    async def _keep_announcing(self, name: str) -> None:
+        announcer = self._announcers[name]
         while not self._is_draining:
             if self._internal_error:
                 raise WorkerError(self._internal_error)
-            instance = self._supervisor.instances[self._name]
+            instance = self._supervisor.instances[name]
             if instance.state == "failed" and instance.info and not self._config.restart:
                 raise WorkerError(instance.error)
-            await self._announce(instance.info if instance.state == "ready" else None)
-            await pause(self._changed)
-        await self._withdraw()
+            await announcer.announce(instance.info if instance.state == "ready" else None)
+            await pause(announcer.changed)
+        await announcer.withdraw()
 
-    async def _post(self, notice: bytes) -> list[bytes]:
-        if self._etcd:
-            return await self._etcd.post(notice)
-        return [await post_notice(self._url, notice)]
-
-    async def _withdraw(self) -> None:
-        if self._etcd:
-            await self._etcd.close()
-
-    async def _announce(self, info: InstanceInfo | None) -> None:
-        notice = membership.seal(self._token, Announcement(self._id, info))
-        try:
-            self._handle_answers(self._unseal_answers(await self._post(notice)), info)
-        except membership.WrongTokenError:
-            self._refused(f"its cluster token differs; set the same {TOKEN_VARIABLE} on both")
-        except membership.NotARouterError as error:
-            self._refused(str(error))
-        except PeerError as error:
-            self._not_yet_joined(error, "check --join")
-
-    def _should_keep(self, reply: bytes) -> bool:
-        """Ours, or from a router with another token that has heard of us."""
-        try:
-            membership.unseal(self._token, reply, Answer)
-        except PeerError:
-            return len(reply) <= membership.MAX_NOTICE_BYTES and self._id.encode() in reply
-        return True
-
-    def _unseal_answers(self, replies: list[bytes]) -> list[Answer]:
-        """Those that we can read. Raises unless one of them is meant for us."""
-        answers, errors = [], []
-        for reply in replies:
-            try:
-                answers.append(membership.unseal(self._token, reply, Answer))
-            except PeerError as error:
-                is_for_us = self._id.encode() in reply
-                errors.append(error if is_for_us else PeerError("that is no `splitserve router`"))
-        if errors and not answers:
-            raise errors[0]
-        if not any(self._id in answer.statuses for answer in answers):
-            raise PeerError("no router with this cluster token has answered there")
-        return answers
-
-    def _handle_answers(self, answers: list[Answer], info: InstanceInfo | None) -> None:
-        config = self._instance
-        planned = CompatibilityKey(
-            quantization=config.model.spec.quantization_name,
-            model=config.model.digest,
-            dtype=config.dtype,
-            block_size=config.cache.block_size,
-        )
-        ours = info.fingerprint if info else planned
-        answers = sorted(answers, key=lambda answer: self._id not in answer.statuses)
-        mismatches = [answer.compatibility_key.mismatch(ours, "the cluster") for answer in answers]
-        statuses = [each for answer in answers if (each := answer.statuses.get(self._id))]
-        errors = [status.error for status in statuses if status.error]
-        if all(mismatches):
-            self._refused(str(mismatches[0]))
-        elif info is None:
-            self._deadline.renew()  # loading has a deadline of its own
-        elif any(status.has_joined for status in statuses):
-            if self._problem or not self._is_admitted:
-                logger.info("%s has joined %s, from %s", self._name, self._url, info.address)
-            self._is_admitted, self._problem = True, None
-        elif errors:
-            fix = "check --node-ip, and that the router may connect to --port-range"
-            self._not_yet_joined(f"the router finds that {errors[0]}", fix)
-        elif mismatches[0]:
-            self._not_yet_joined(mismatches[0], "check --join")
-
-    def _not_yet_joined(self, cause: str | PeerError, fix: str) -> None:
-        if self._is_admitted:
-            self._report(f"out of touch with {self._url} ({cause}); still trying")
-        else:
-            self._deadline.failed(cause, fix)
-
-    def _refused(self, mismatch: str) -> None:
-        text = f"this instance can't join {self._url}: {mismatch}"
-        if not self._is_admitted:
-            raise ConfigError(text)
-        self._report(text)
-
-    def _report(self, problem: str) -> None:
-        if problem != self._problem:
-            self._problem = problem
-            logger.warning("%s: %s", self._name, problem)

@@ -27,7 +27,7 @@ class KVTicket(msgspec.Struct, frozen=True, array_like=True):
         host, port = self.producer.address
         ipaddress.ip_address(host)
         layout, ranks = self.producer.layout, len(self.producer.endpoints)
-        if not (0 < port < 1 << 16 and layout.tp > 0 and layout.size == ranks > 0):
+        if not (0 < port < 1 << 16 and min(layout.tp, layout.dp) > 0 and layout.size == ranks > 0):
             raise ValueError("the producer needs a port, and an endpoint for each rank")
 
     def sign(self, token: str) -> str:

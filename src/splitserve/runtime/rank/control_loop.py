@@ -106,7 +106,7 @@ class Rank:
             self._leader.link_lost(link, cause)
 
     def _to_next_stage(self, residual: rank_messages.Residual) -> None:
-        next_rank = self._launch.rank + self._launch.instance.layout.tp
+        next_rank = self._launch.rank + self._launch.instance.layout.stage_size
         self._connections.send(self._rank_addresses[next_rank], residual)
 
     def _on_loop_error(self, _: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:

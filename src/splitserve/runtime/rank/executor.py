@@ -63,7 +63,7 @@ class MessagePipeline:
         try:
             residual = self.arrived.get(timeout=config.timeouts.step_timeout)
         except queue.Empty:
-            rank = self._launch.rank - config.layout.tp
+            rank = self._launch.rank - config.layout.stage_size
             raise PeerError(
                 f"waiting for rank {rank}: no activations in {config.timeouts.step_timeout:g} s"
             ) from None

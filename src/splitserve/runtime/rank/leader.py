@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections import deque
 from collections.abc import Callable
+from typing import TypeVar
 
 from splitserve.config.network import Address
 from splitserve.core.commands import PeerLink, Restart, Send, Warn
@@ -20,9 +21,11 @@ from splitserve.protocol.rank_messages import (
     RankResult,
     StepDone,
 )
-from splitserve.protocol.step import CompileGrammar, ReleaseGrammar, StepPlan
+from splitserve.protocol.step import CompileGrammar, RankCommand, ReleaseGrammar, StepPlan
 from splitserve.runtime.rank.executor import Executor
 from splitserve.runtime.rpc.connection_pool import ConnectionPool
+
+_T = TypeVar("_T")
 
 
 class Leader:
@@ -39,8 +42,10 @@ class Leader:
     ) -> None:
         self._core = make_instance(config, num_blocks, incarnation)
         self._followers = followers
-        sampler = config.layout.size - config.layout.tp  # the last stage's first rank
-        self._sampler = followers[sampler - 1] if sampler else None
+        layout = config.layout
+        # Each data-parallel group's first rank in the last stage. A request may go to any group.
+        self._samplers = range(layout.size - layout.stage_size, layout.size, layout.tp)
+        self._ranks = range(layout.size)
         self._executor = executor
         self._connections = connections
         self._warn = warn
@@ -48,6 +53,7 @@ class Leader:
         self._steps_done: list[deque[StepDone]] = [deque() for _ in range(config.layout.size)]
         self._pulls_done: dict[int, list[PullDone]] = {}
         self._handshakes_done: dict[int, list[HandshakeDone]] = {}
+        self._compiles_done: dict[int, list[CompileDone]] = {}
         self._flush_is_due = False
         self._steps_began: deque[float] = deque()
 
@@ -71,9 +77,12 @@ class Leader:
             asyncio.get_running_loop().call_soon(self._flush)
 
     def rank_done(self, done: RankResult) -> None:
-        """A step, a pull or a handshake is over when every rank has finished its share."""
+        """A command is over when every rank that got it has finished its share."""
         if isinstance(done, CompileDone):
-            self._core.compile_done(done.sequence, done.error, time.monotonic())
+            if not (compiles := _collect(self._compiles_done, done.sequence, done, self._samplers)):
+                return
+            error = next((each.error for each in compiles if each.error), None)
+            self._core.compile_done(done.sequence, error, time.monotonic())
         elif isinstance(done, StepDone):
             self._steps_done[done.rank].append(done)
             if done.experts:
@@ -87,20 +96,14 @@ class Leader:
         elif isinstance(done, PullStuck):
             self._core.pull_stuck(done.id, done.error, time.monotonic())
         elif isinstance(done, HandshakeDone):
-            results = self._handshakes_done.setdefault(done.source, [])
-            results.append(done)
-            if len(results) <= len(self._followers):
+            if not (results := _collect(self._handshakes_done, done.source, done, self._ranks)):
                 return
-            del self._handshakes_done[done.source]
             error = next((each.error for each in results if each.error), None)
             self._core.handshake_done(done.source, error, time.monotonic())
         else:
-            shares = self._pulls_done.setdefault(done.id, [])
-            shares.append(done)
             self._core.transports.update(done.transports)
-            if len(shares) <= len(self._followers):
+            if not (shares := _collect(self._pulls_done, done.id, done, self._ranks)):
                 return
-            del self._pulls_done[done.id]
             error = next((share.error for share in shares if share.error), None)
             size_bytes = sum(share.size_bytes for share in shares)
             self._core.pull_done(done.id, size_bytes, error, time.monotonic())
@@ -124,13 +127,22 @@ class Leader:
                     self._crash(WorkerError(cause))
                 case Warn(text):
                     self._warn(text)
-                case CompileGrammar() | ReleaseGrammar() if self._sampler:
-                    self._connections.send(self._sampler, command)
                 case CompileGrammar() | ReleaseGrammar():
-                    self._executor.submit(command, self.rank_done)
+                    self._send(command, self._samplers)
                 case _:
                     if isinstance(command, StepPlan):
                         self._steps_began.append(time.monotonic())
-                    for address in self._followers:
-                        self._connections.send(address, command)
-                    self._executor.submit(command, self.rank_done)
+                    self._send(command, self._ranks)
+
+    def _send(self, command: RankCommand, ranks: range) -> None:
+        for rank in reversed(ranks):  # ours last, since its step would hold up the sending
+            if rank:
+                self._connections.send(self._followers[rank - 1], command)
+            else:
+                self._executor.submit(command, self.rank_done)
+
+
+def _collect(waiting: dict[int, list[_T]], key: int, result: _T, ranks: range) -> list[_T] | None:
+    """All the results for `key`, once there is one from each of `ranks`."""
+    waiting.setdefault(key, []).append(result)
+    return waiting.pop(key) if len(waiting[key]) == len(ranks) else None

@@ -221,7 +221,8 @@ class Supervisor:
             return
         info = instance.become_ready(loaded)
         room = f"{info.kv_tokens:,}"
-        logger.info("%s: ready on %s, with KV room for %s tokens", info.id, info.backend, room)
+        pools = f"{info.layout.dp} x {room}" if info.layout.dp > 1 else room
+        logger.info("%s: ready on %s, with KV room for %s tokens", info.id, info.backend, pools)
         if info.max_model_len < instance.config.max_model_len:
             logger.warning("%s: its memory limits a request to %s tokens", info.id, room)
         self._changed.set()

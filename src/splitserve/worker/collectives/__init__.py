@@ -1,1 +1,1 @@
-"""Sums and gathers within a tensor parallel group."""
+"""Sums and gathers within a tensor parallel group, and exchanges between data-parallel groups."""

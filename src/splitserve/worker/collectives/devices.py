@@ -1,4 +1,4 @@
-"""Communication between the devices of one instance, for tensor and pipeline parallelism."""
+"""Communication between the devices of one instance, for each kind of parallelism."""
 
 import contextlib
 import fcntl
@@ -17,7 +17,7 @@ _GET_INTERFACE_ADDRESS = 0x8915
 
 
 class DeviceCommunicator:
-    """A rank's tensor parallel group, and its `Pipeline`. Blocks until every rank has joined."""
+    """A rank's two collectives, and its `Pipeline`. Blocks until every rank has joined."""
 
     def __init__(
         self,
@@ -28,7 +28,7 @@ class DeviceCommunicator:
     ) -> None:
         self._launch, self._device = launch, device
         config, rank = launch.instance, launch.rank
-        tp, self._all_ranks = config.layout.tp, range(config.layout.size)
+        stage, self._all_ranks = config.layout.stage_size, range(config.layout.size)
         # Ranks wait for each other's weights too. A step that hangs is the supervisor's to notice.
         self._timeout_s = max(config.timeouts.startup_timeout, config.timeouts.step_timeout)
         self._store = None
@@ -38,8 +38,9 @@ class DeviceCommunicator:
             # Or NCCL would listen on a public one.
             os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
         self.group = self._join(launch.tp_group)
-        self._previous_stage = self._join(range(rank - tp, rank + 1, tp))
-        self._next_stage = self._join(range(rank, rank + tp + 1, tp))
+        self.exchange = self._join(launch.dp_group)
+        self._previous_stage = self._join(range(rank - stage, rank + 1, stage))
+        self._next_stage = self._join(range(rank, rank + stage + 1, stage))
         # NCCL connects on first use, which must come before memory is shared out.
         row = self.receive(1) if self._previous_stage else self._rows(1).zero_()
         if self._next_stage:

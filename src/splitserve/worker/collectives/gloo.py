@@ -1,6 +1,7 @@
 """Collectives across machines, through torch.distributed. Its connections check no token."""
 
 import socket
+from collections.abc import Sequence
 
 import torch
 
@@ -11,20 +12,29 @@ from splitserve.worker.collectives.process_group import ProcessGroup, open_store
 
 
 class GlooCollective:
+    """Implements `Collective` and `Exchange`."""
+
     def __init__(
         self,
         launch: RankLaunch,
+        ranks: range,
         vocabs: list[range],
         store: Address,
         listener: socket.socket | None,
     ) -> None:
-        ranks, timeouts = launch.tp_group, launch.instance.timeouts
+        timeouts = launch.instance.timeouts
         self._vocabs, self._is_first = vocabs, launch.rank == ranks[0]
         self._store = open_store(store, ranks, listener, timeouts.startup_timeout)
         self._group = ProcessGroup(launch, ranks, self._store, timeouts.step_timeout)
 
     def all_reduce(self, rows: Floats) -> None:
         self._group.all_reduce(torch.from_numpy(rows))
+
+    def dispatch(self, mine: Floats, everyone: Floats, counts: Sequence[int]) -> None:
+        everyone[:] = self._group.dispatch(torch.from_numpy(mine), counts).numpy()
+
+    def combine(self, everyone: Floats, mine: Floats, counts: Sequence[int]) -> None:
+        mine[:] = self._group.combine(torch.from_numpy(everyone), counts).numpy()
 
     def gather(self, columns: Floats, whole: Floats | None) -> None:
         vocabs = self._vocabs

@@ -6,7 +6,7 @@ With NCCL, `wait` makes the current stream wait and not the host.
 
 import contextlib
 import socket
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -35,10 +35,10 @@ def open_store(
 
 
 class ProcessGroup:
-    """Implements the Triton back end's `DeviceCollective`. Blocks until all ranks have joined."""
+    """Implements `DeviceCollective` and `DeviceExchange`. Blocks until all ranks have joined."""
 
     def __init__(self, launch: RankLaunch, ranks: range, store: Any, timeout_s: float) -> None:
-        self._ranks = ranks
+        self._ranks, self._index = ranks, ranks.index(launch.rank)
         if launch.instance.device == "cuda":
             kind = _c10d.ProcessGroupNCCL
             options = kind.Options()
@@ -51,7 +51,7 @@ class ProcessGroup:
             if kind is _c10d.ProcessGroupGloo:
                 options._devices = [kind.create_device(hostname=launch.network.host)]
             store = _c10d.PrefixStore(str(list(ranks)), store)
-            self._backend = kind(store, ranks.index(launch.rank), len(ranks), options)
+            self._backend = kind(store, self._index, len(ranks), options)
 
     def all_reduce(self, values: Tensor) -> None:
         with blaming_ranks("summing with", self._ranks):
@@ -67,6 +67,25 @@ class ProcessGroup:
         """Into `parts`, which only the first rank gives."""
         with blaming_ranks("gathering from", self._ranks):
             self._backend.gather([parts] if parts else [], [mine]).wait()
+
+    def dispatch(self, mine: Tensor, counts: Sequence[int]) -> Tensor:
+        return self._all_to_all(mine.repeat(len(counts), 1), [len(mine)] * len(counts), counts)
+
+    def combine(self, everyone: Tensor, counts: Sequence[int]) -> Tensor:
+        # Added here, since the order of a library's sum depends on where a row is.
+        own = counts[self._index]
+        parts = self._all_to_all(everyone, counts, [own] * len(counts))
+        first, *others = parts.view(len(counts), own, parts.shape[1])
+        total = first.float()
+        for other in others:
+            total += other
+        return total.to(everyone.dtype)
+
+    def _all_to_all(self, rows: Tensor, sent: Sequence[int], received: Sequence[int]) -> Tensor:
+        result = rows.new_empty(sum(received), rows.shape[1])
+        with blaming_ranks("exchanging tokens with", self._ranks):
+            self._backend.alltoall_base(result, rows, list(received), list(sent)).wait()
+        return result
 
     def broadcast(self, values: Tensor) -> None:
         with blaming_ranks("sharing tokens with", self._ranks):

@@ -10,6 +10,8 @@ import os
 import select
 import socket
 import time
+from collections.abc import Sequence
+from itertools import accumulate
 
 import numpy as np
 
@@ -25,11 +27,17 @@ _SPIN_S = 0.002
 
 
 class ShmCollective:
+    """Implements `Collective` and `Exchange`."""
+
     def __init__(
-        self, launch: RankLaunch, vocabs: list[range], sockets: list[str], listener: socket.socket
+        self,
+        launch: RankLaunch,
+        ranks: range,
+        vocabs: list[range],
+        sockets: list[str],
+        listener: socket.socket,
     ) -> None:
-        """`vocabs` and `sockets` have an entry for each rank of the group."""
-        ranks = launch.tp_group
+        """`vocabs` and `sockets` have an entry for each of `ranks`."""
         self._index, self._vocabs = ranks.index(launch.rank), vocabs
         self._timeout_s = launch.instance.timeouts.step_timeout
         self._round = 0
@@ -37,7 +45,7 @@ class ShmCollective:
         size = len(ranks)
         size_bytes = 2 * size * self._slot_floats * 4
         with blaming(f"joining ranks {ranks[0]} to {ranks[-1]}"):
-            connections = _connect_all(launch, sockets, listener)
+            connections = _connect_all(launch, self._index, sockets, listener)
             if self._index == 0:
                 fd = shared_file("splitserve-collective", size_bytes)
                 for connection in connections.values():
@@ -69,6 +77,27 @@ class ShmCollective:
                 for slot, vocab in zip(slots, vocabs, strict=True):
                     theirs = slot[: len(part) * len(vocab)].reshape(len(part), len(vocab))
                     whole[start : start + step, vocab.start : vocab.stop] = theirs
+
+    def dispatch(self, mine: Floats, everyone: Floats, counts: Sequence[int]) -> None:
+        ends, size = list(accumulate(counts)), self._slot_floats
+        parts = [everyone[end - n : end].reshape(-1) for end, n in zip(ends, counts, strict=True)]
+        for start in range(0, max(map(len, parts)), size):
+            slots = self._exchange(mine.reshape(-1)[start : start + size])
+            for part, slot in zip(parts, slots, strict=True):
+                piece = part[start : start + size]
+                piece[:] = slot[: len(piece)]
+
+    def combine(self, everyone: Floats, mine: Floats, counts: Sequence[int]) -> None:
+        flat, sums, size = everyone.reshape(-1), mine.reshape(-1), self._slot_floats
+        own = sum(counts[: self._index]) * everyone.shape[1]  # where our rows begin in `flat`
+        for start in range(0, len(flat), size):
+            first, second, *others = self._exchange(flat[start : start + size])
+            low, high = max(own, start), min(own + len(sums), start + size)
+            if low < high:
+                part, where = sums[low - own : high - own], slice(low - start, high - start)
+                np.add(first[where], second[where], out=part)
+                for other in others:
+                    part += other[where]
 
     def _exchange(self, mine: Floats) -> list[Floats]:
         self._round ^= 1
@@ -107,11 +136,11 @@ class _BarrierPeer:
 
 
 def _connect_all(
-    launch: RankLaunch, sockets: list[str], listener: socket.socket
+    launch: RankLaunch, own_index: int, sockets: list[str], listener: socket.socket
 ) -> dict[int, PeerConnection]:
     """Each rank dials those before it, and then answers those after it."""
     deadline = time.monotonic() + launch.instance.timeouts.startup_timeout
-    token, own_index = launch.network.token, launch.tp_group.index(launch.rank)
+    token = launch.network.token
     connections = {}
     for index in range(own_index):
         connections[index] = PeerConnection.dial(sockets[index], token, deadline)

@@ -89,8 +89,11 @@ class RankKV:
         Raises `UnsettledError` if it has failed and the blocks may still be written.
         """
         source, used, size_bytes = order.source, [], 0
+        is_ours = self._setup.shard.cache.holds(order.ours)
         try:
-            for theirs, ours in self._overlaps(source):
+            for theirs, ours in self._overlaps(source) if is_ours else ():
+                if not theirs.shard.cache.holds(order.theirs):
+                    continue
                 targets = ours.shard.cache.own_tables(order.ours)[ours.group]
                 if (first := targets.count(NULL_BLOCK)) == len(targets):
                     continue

@@ -70,7 +70,7 @@ def place(
 ) -> dict[RankId, Node] | None:
     """None if too little is free. Of two equal nodes, the earlier is taken.
 
-    A tensor parallel group sums its rows twice a layer, so ranks share a node's CPUs before a group
+    A stage's ranks exchange rows in every layer, so they share a node's CPUs before a stage
     is split. Stages and instances talk seldom, so they take another node before they share.
     """
     free = [node.free.get(demand.resource, 0) for node in nodes]
@@ -81,29 +81,31 @@ def place(
         elif indices := _fill_by_stage(instances, [_slots(each, demand.wanted) for each in free]):
             return {rank: nodes[index] for rank, index in indices.items()}
     shares = (demand.wanted, max(demand.wanted / 2, demand.reserved), demand.reserved)
-    for share, split_groups in (*((share, False) for share in shares), (demand.reserved, True)):
+    for share, split_stages in (*((share, False) for share in shares), (demand.reserved, True)):
         room = [_slots(amount, share) for amount in free]
-        if indices := _fill(instances, room, split_groups):
+        if indices := _fill(instances, room, split_stages):
             return {rank: nodes[index] for rank, index in indices.items()}
     return None
 
 
 def _fill(
-    instances: Sequence[InstanceConfig], room: list[int], split_groups: bool
+    instances: Sequence[InstanceConfig], room: list[int], split_stages: bool
 ) -> dict[RankId, int] | None:
-    """As many whole groups as fit go to the roomiest node, and so on, the widest first."""
+    """As many whole stages as fit go to the roomiest node, and so on, the widest first."""
     indices: dict[RankId, int] = {}
-    for instance in sorted(instances, key=lambda each: -each.layout.tp):
-        start, tp = 0, instance.layout.tp
+    for instance in sorted(instances, key=lambda each: -each.layout.stage_size):
+        start, tp, stage = 0, instance.layout.tp, instance.layout.stage_size
         while start < instance.layout.size:
             if not any(room):
                 return None
             index = room.index(max(room))
             stop = min(start + room[index], instance.layout.size)
-            if stop - stop % tp > start:
-                stop -= stop % tp
-            elif not split_groups:
+            if stop - stop % stage > start:
+                stop -= stop % stage
+            elif not split_stages:
                 return None
+            elif stop - stop % tp > start:
+                stop -= stop % tp
             indices |= {RankId(instance.id, rank): index for rank in range(start, stop)}
             room[index] -= stop - start
             start = stop
@@ -117,14 +119,14 @@ def _fill_by_stage(
     if len({each.layout.pp for each in instances}) > 1:
         return None
     indices: dict[RankId, int] = {}
-    width = sum(each.layout.tp for each in instances)
+    width = sum(each.layout.stage_size for each in instances)
     for stage in range(instances[0].layout.pp):
         index = next((index for index, slots in enumerate(room) if slots >= width), None)
         if index is None:
             return None
         room[index] -= width
         for each in instances:
-            ranks = range(stage * each.layout.tp, (stage + 1) * each.layout.tp)
+            ranks = range(stage * each.layout.stage_size, (stage + 1) * each.layout.stage_size)
             indices |= {RankId(each.id, rank): index for rank in ranks}
     return indices
 
