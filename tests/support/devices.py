@@ -63,18 +63,20 @@ class TritonOnHostArrays:
         if device_name == "gpu":
             gc.collect()  # or an earlier test's graphs could be destroyed during a capture
         group = setup.collective and _HostGroup(setup.collective)
+        exchange = setup.exchange and _HostGroup(setup.exchange)
         # A group of threads can't be captured.
+        eager = group is not None or (exchange is not None and device_name == "gpu")
         self.inner = TritonBackend(
-            setup, load_weights, self.device, group, enforce_eager=group is not None
+            setup, load_weights, self.device, group, exchange, enforce_eager=eager
         )
         self.name, self.kv_format = self.inner.name, self.inner.kv_format
         self._pool = to_device(self.device, setup.kv)
         self.inner.attach(self._pool)
 
-    def forward(self, chunks, residual=None):
+    def forward(self, chunks, residual=None, groups=()):
         self._pool.copy_(to_device(self.device, self._kv))
         residual = None if residual is None else to_device(self.device, residual)
-        result = self.inner.forward(chunks, residual).cpu().numpy()
+        result = self.inner.forward(chunks, residual, groups).cpu().numpy()
         self._kv[...] = self._pool.cpu().numpy()
         return result
 
@@ -94,6 +96,21 @@ class _HostGroup:
 
         parts = self._threads.exchange(mine.float().cpu().numpy())
         return torch.from_numpy(np.stack(parts)).to(mine)
+
+    def dispatch(self, mine, counts):
+        return self._through_host(self._threads.dispatch, mine, sum(counts), counts)
+
+    def combine(self, everyone, counts):
+        rows = counts[self._threads.rank]
+        return self._through_host(self._threads.combine, everyone, rows, counts)
+
+    def _through_host(self, function, values, rows, counts):
+        import torch
+
+        # Padding may hold NaN, and blocks are whole numbers, which float32 keeps.
+        result = np.empty((rows, values.shape[1]), np.float32)
+        function(values.float().cpu().numpy(), result, counts)
+        return torch.from_numpy(result).to(values)
 
     def broadcast(self, values):
         values.copy_(self.all_gather(values)[0])

@@ -15,8 +15,9 @@ _INTRODUCTION = """\
 `python -m splitserve.cli.reference > docs/options.md` writes this page from the code.
 
 A flag may be written with hyphens or underscores. MODEL is a Hugging Face name or a folder.
-`-tp`, `-pp` and `-q` are short for `--tensor-parallel-size`, `--pipeline-parallel-size` and
-`--quantization`. `--distributed-executor-backend mp` or `ray` means `--launcher local` or `ray`.
+`-tp`, `-pp`, `-dp` and `-q` are short for `--tensor-parallel-size`, `--pipeline-parallel-size`,
+`--data-parallel-size` and `--quantization`.
+`--distributed-executor-backend mp` or `ray` means `--launcher local` or `ray`.
 
 ## A file of flags
 

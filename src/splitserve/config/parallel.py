@@ -6,7 +6,7 @@ import msgspec
 
 
 class Layout(msgspec.Struct, frozen=True):
-    """`tp` ranks share each layer, in `pp` stages. Rank `r` is in stage `r // tp`."""
+    """`pp` stages, each of `dp` groups, each of `tp` ranks. Ranks are numbered in that order."""
 
     tp: int = 1
     pp: int = 1
@@ -14,11 +14,17 @@ class Layout(msgspec.Struct, frozen=True):
     expert_parallel: bool = False  # a rank holds whole experts, instead of columns of them all
 
     @property
+    def stage_size(self) -> int:
+        return self.tp * self.dp
+
+    @property
     def size(self) -> int:
-        return self.tp * self.pp
+        return self.stage_size * self.pp
 
     def __str__(self) -> str:
-        return f"TP {self.tp} x PP {self.pp}"
+        groups = f" x DP {self.dp}" if self.dp > 1 else ""
+        experts = " with expert parallelism" if self.expert_parallel else ""
+        return f"TP {self.tp} x PP {self.pp}{groups}{experts}"
 
 
 Role = Literal["prefill", "decode", "both"]

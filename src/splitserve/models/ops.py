@@ -138,6 +138,18 @@ class Experts(Op):
         return self.up.experts
 
 
+class Dispatch(Op):
+    """The rows of every data-parallel group, in order. Only `Experts` may read them."""
+
+    x: Op
+
+
+class Combine(Op):
+    """This group's rows of `x`, which follows a `Dispatch`, summed over the groups in order."""
+
+    x: Op
+
+
 class Multiply(Op):
     x: Op
     y: Op

@@ -10,6 +10,7 @@ from splitserve.config.parallel import Layout
 from splitserve.errors import ConfigError
 from splitserve.models.cache_groups import CacheGroup, RankCache, count_groups
 from splitserve.models.layers.base import TPShard, split_evenly
+from splitserve.models.layers.experts import ExpertsSpec
 from splitserve.models.spec import ModelSpec
 
 
@@ -26,7 +27,7 @@ class Shard:
 
     @property
     def stage(self) -> int:
-        return self.rank // self.layout.tp
+        return self.rank // self.layout.stage_size
 
     @property
     def is_first_stage(self) -> bool:
@@ -38,7 +39,7 @@ class Shard:
 
     @property
     def samples(self) -> bool:
-        """Whether this is the rank that gathers the logits and picks tokens."""
+        """Whether this is the rank that gathers its group's logits and picks tokens."""
         return self.is_last_stage and self.tp.rank == 0
 
 
@@ -67,23 +68,52 @@ def check_layout(model: ModelSpec, layout: Layout) -> None:
             f"pipeline parallel size {layout.pp} needs {layout.pp} layers, and the model "
             f"has {model.num_layers}; use at most {model.num_layers}"
         )
+    if experts := model.experts:
+        _check_expert_ranks(experts, layout)
+    elif layout.expert_parallel:
+        raise ConfigError("this model has no experts; leave out --enable-expert-parallel")
+    elif layout.dp > 1:
+        raise ConfigError(
+            f"this model has no experts, so data parallel size {layout.dp} means {layout.dp} "
+            f"instances, and this command starts one; run it {layout.dp} times instead"
+        )
+
+
+def _check_expert_ranks(experts: ExpertsSpec, layout: Layout) -> None:
+    ranks, count = layout.stage_size, experts.routing.count
+    share = f"TP {layout.tp} x DP {layout.dp} shares the experts between {ranks} ranks"
+    if layout.expert_parallel and ranks > count:
+        other = ", or leave out --enable-expert-parallel" if ranks <= experts.size else ""
+        raise ConfigError(
+            f"{share}, and a layer has {count} experts; keep TP x DP at most {count}{other}"
+        )
+    if not layout.expert_parallel and ranks > experts.size:
+        other = ", or use --enable-expert-parallel" if ranks <= count else ""
+        raise ConfigError(
+            f"{share}, and an expert has {experts.size} columns; keep TP x DP at most "
+            f"{experts.size}{other}"
+        )
 
 
 def shard_of(model: ModelSpec, layout: Layout, rank: int) -> Shard:
-    stage, tp_rank = divmod(rank, layout.tp)
-    tp = TPShard(model.hidden_size, layout.tp, tp_rank, expert_parallel=layout.expert_parallel)
+    stage, place = divmod(rank, layout.stage_size)
+    dp_rank, tp_rank = divmod(place, layout.tp)
+    tp = TPShard(
+        model.hidden_size, layout.tp, tp_rank, None, layout.dp, dp_rank, layout.expert_parallel
+    )
+    cache = _rank_caches(model, Layout(layout.tp, layout.pp))[stage * layout.tp + tp_rank]
     return Shard(
         layout=layout,
         rank=rank,
         layers=split_evenly(model.num_layers, layout.pp, stage),
         tp=tp,
-        cache=_rank_caches(model, layout)[rank],
+        cache=cache._replace(dp=layout.dp, dp_rank=dp_rank),
         vocab=tp.split_columns(model.vocab_size),
     )
 
 
 def reshard(model: ModelSpec, source: Layout, target: Layout, target_rank: int) -> list[Overlap]:
-    """The copies that fill one target rank's KV, each page exactly once."""
+    """The copies that fill one target rank's KV, each page once from each data-parallel group."""
     mine = shard_of(model, target, target_rank)
     sources = [shard_of(model, source, rank) for rank in range(source.size)]
     overlaps = []

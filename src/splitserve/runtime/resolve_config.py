@@ -53,7 +53,7 @@ def resolve_config(
 
 def fitted_to_model(config: EngineConfig, model: ModelSource) -> EngineConfig:
     """With no experts to share, data-parallel groups have no reason to step together."""
-    return config if model.spec.has_experts else config.with_groups_as_instances()
+    return config if model.spec.experts else config.with_groups_as_instances()
 
 
 def lone_instances(

@@ -2,8 +2,9 @@
 
 from collections.abc import Sequence
 
-from splitserve.backends.base import BackendSetup, Floats
+from splitserve.backends.base import BackendSetup, Floats, GroupChunks
 from splitserve.backends.cpu import _native
+from splitserve.backends.cpu.exchange import GroupRows
 from splitserve.backends.cpu.isa import chosen_isa
 from splitserve.backends.cpu.limits import check_supported
 from splitserve.backends.cpu.recorder import Recorder
@@ -44,7 +45,8 @@ class NativeBackend:
         else:
             with pack_weights(setup, weights, setup.threads) as file:
                 mapped = MappedWeights(self._program, file.fileno())
-        recorder = Recorder(self._program, setup, mapped)
+        self._group_rows = GroupRows()
+        recorder = Recorder(self._program, setup, mapped, self._group_rows)
         self._output = recorder.record().array()
         self._input = recorder.first_residual.array()
 
@@ -57,14 +59,16 @@ class NativeBackend:
     def threads(self, threads: int) -> None:
         self._pool.threads = threads
 
-    def forward(self, chunks: Sequence[Chunk], residual: Floats | None = None) -> Floats:
+    def forward(
+        self, chunks: Sequence[Chunk], residual: Floats | None = None, groups: GroupChunks = ()
+    ) -> Floats:
         shard = self._setup.shard
-        if not shard.is_first_stage:
+        if chunks and not shard.is_first_stage:
             shape = (sum(len(chunk.token_ids) for chunk in chunks), self._setup.model.hidden_size)
             if residual is None or residual.shape != shape:
                 raise ValueError(f"pipeline stage {shard.stage} needs a residual of shape {shape}")
             self._input[: len(residual)] = residual
-        tokens, logit_rows = self._program.run(chunks)
+        tokens, logit_rows = self._program.run(chunks, *self._group_rows.count(groups))
         return self._output[: logit_rows if shard.is_last_stage else tokens]
 
     def sample(self, logits: Floats, samples: Sequence[SamplingMetadata]) -> list[SamplerOutput]:

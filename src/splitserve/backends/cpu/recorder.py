@@ -11,6 +11,7 @@ from functools import cache, partial
 from splitserve.backends.base import BackendSetup
 from splitserve.backends.cpu import _native
 from splitserve.backends.cpu._native import OperandBuffer, Program, RowBuffer
+from splitserve.backends.cpu.exchange import ExchangeRecorder, GroupRows
 from splitserve.backends.cpu.weights import MappedMatrix, MappedWeights, native_graph
 from splitserve.backends.fusion import FusedActivation, FusedAttention, FusedLinearAdd
 from splitserve.backends.graph import compile_graph
@@ -18,10 +19,12 @@ from splitserve.models import ops
 
 # Rows are float32. Operands are in the dtype and the layout in which a matmul reads them.
 _AnyBuffer = RowBuffer | OperandBuffer
+_NO_NORM = _native.Norm([], [], 0.0, False)
 
 
 class Recorder:
-    def __init__(self, program: Program, setup: BackendSetup, weights: MappedWeights) -> None:
+    def __init__(self, program: Program, setup: BackendSetup, weights: MappedWeights, groups: GroupRows) -> None:
+        self._exchange = ExchangeRecorder(program, setup, groups)
         self._program, self._setup, self._weights = program, setup, weights
         self._shard = setup.shard
         # The role keeps apart buffers of one shape that are in use at the same time.
@@ -52,6 +55,12 @@ class Recorder:
                 return partial(self._activation, op)
             case FusedLinearAdd():
                 return partial(self._linear_add, op)
+            case ops.Dispatch():
+                return self._dispatch
+            case ops.Combine():
+                return self._exchange.combine
+            case ops.Add():
+                return self._exchange.add
             case ops.AllReduce():
                 return self._all_reduce
             case ops.LogitRows():
@@ -78,6 +87,7 @@ class Recorder:
     def _norm(self, op: ops.Norm, x: RowBuffer) -> _AnyBuffer:
         norm = _native.Norm(*self._weights.norm(op.weight), op.eps, op.kind == "layer")
         if not op.in_place:
+            self._last_norm = x, norm
             return self._normalise(x, norm)
         self._program.normalise_in_place(x, norm)
         return x
@@ -155,6 +165,13 @@ class Recorder:
             self._program.call(part, lambda rows: group.all_reduce(array[:rows]))
         return part
 
+    def _dispatch(self, x: _AnyBuffer) -> _AnyBuffer:
+        """Operands are not laid out as rows, so a norm's input is sent, and normalised again."""
+        if isinstance(x, RowBuffer):
+            return self._normalise(self._exchange.dispatch(x), _NO_NORM, "dispatched")
+        rows, norm = self._last_norm
+        return self._normalise(self._exchange.dispatch(rows), norm, "dispatched")
+
     def _gather(self, part: RowBuffer) -> RowBuffer:
         if (group := self._setup.collective) is None:
             return part
@@ -167,8 +184,8 @@ class Recorder:
         self._program.call(part, lambda rows: group.gather(columns[:rows], array[:rows]))
         return whole
 
-    def _normalise(self, x: RowBuffer, norm: _native.Norm) -> OperandBuffer:
-        output = self._operands("normalised", x.width, x.per_logit_row)
+    def _normalise(self, x: RowBuffer, norm: _native.Norm, role: str = "normalised") -> OperandBuffer:
+        output = self._operands(role, x.width, x.per_logit_row)
         self._program.normalise(x, norm, output)
         return output
 
@@ -176,7 +193,7 @@ class Recorder:
         """A norm with no weight only converts."""
         if isinstance(x, OperandBuffer):
             return x
-        return self._normalise(x, _native.Norm([], [], 0.0, False))
+        return self._normalise(x, _NO_NORM)
 
     def _project(
         self,

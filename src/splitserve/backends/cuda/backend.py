@@ -4,6 +4,7 @@
 
 A step is padded up to the next of a few numbers of tokens, each of which has a CUDA graph of the
 layers. Steps that only decode have graphs of their own, with finer sizes and one kernel fewer.
+Data-parallel groups all pad to one size, that of the busiest, so that their graphs match.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -13,12 +14,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from splitserve.backends.base import ModelSetup
+from splitserve.backends.base import GroupChunks, ModelSetup, token_count
 from splitserve.backends.cuda import kernel_checks
 from splitserve.backends.cuda.device import Device
 from splitserve.backends.cuda.inputs import Inputs
 from splitserve.backends.cuda.kernels.tiles import parts
-from splitserve.backends.cuda.ops import DeviceCollective, TritonOps
+from splitserve.backends.cuda.ops import DeviceCollective, DeviceExchange, TritonOps
 from splitserve.backends.cuda.sampler import DeviceSampler
 from splitserve.backends.cuda.self_check import run_self_check
 from splitserve.config.scheduler import SchedulerConfig
@@ -44,9 +45,10 @@ class StepSize(NamedTuple):
 
 def graph_sizes(limits: SchedulerConfig) -> list[StepSize]:
     """A step takes the first that holds it."""
-    decode = {StepSize(min(size, limits.max_chunks), False) for size in _DECODE_SIZES}
-    mixed = {StepSize(min(size, limits.max_num_batched_tokens), True) for size in _MIXED_SIZES}
-    return sorted(decode | mixed)
+    most = limits.max_num_batched_tokens // limits.data_parallel_size
+    decode = {StepSize(min(size, limits.max_chunks, most), False) for size in _DECODE_SIZES}
+    mixed = {StepSize(min(size, most), True) for size in _MIXED_SIZES}
+    return sorted(decode | mixed) if most else []
 
 
 class TritonBackend:
@@ -61,13 +63,14 @@ class TritonBackend:
         load_weights: WeightLoader,
         device: Device,
         group: DeviceCollective | None = None,
+        exchange: DeviceExchange | None = None,
         *,
         enforce_eager: bool = False,
     ) -> None:
         self._setup, self._device, self._group = setup, device, group
         vocab_size = setup.model.vocab_size if setup.shard.samples else 0
         self._sampler = DeviceSampler(device, setup.scheduler.max_logit_rows, vocab_size)
-        self._ops = TritonOps(setup, device, group, self._sampler.sampled)
+        self._ops = TritonOps(setup, device, group, exchange, self._sampler.sampled)
         self._layers, self._head = self._ops.compile(load_weights())
         self._inputs = Inputs(device, setup, self._ops.planners)
         self._decode_tokens = min(each.decode.span_tokens for each in self._ops.planners.values())
@@ -124,11 +127,17 @@ class TritonBackend:
         }
         self._device.memory()  # which gives back what the runs before the captures took
 
-    def forward(self, chunks: Sequence[Chunk], residual: Tensor | None = None) -> Tensor:
-        counts = [len(chunk.token_ids) for chunk in chunks]
-        step = StepSize(sum(counts), max(counts) > self._decode_tokens)
-        padded = next((size for size in reversed(self._graphs) if size.holds(step)), step)
-        self._inputs.load(chunks, self._placeholders, padded.tokens)
+    def forward(
+        self, chunks: Sequence[Chunk], residual: Tensor | None = None, groups: GroupChunks = ()
+    ) -> Tensor:
+        step = busiest = self._size_of(chunks)
+        if groups:
+            tokens, prefills = zip(*map(self._size_of, groups), strict=True)
+            busiest = StepSize(max(tokens), any(prefills))
+        padded = next((size for size in reversed(self._graphs) if size.holds(busiest)), None)
+        # A group with no chunk runs one row of padding, since no kernel takes an empty grid.
+        exact = StepSize(max(step.tokens, 1), step.has_prefill)
+        self._inputs.load(chunks, self._placeholders, (padded or exact).tokens)
         if self._group and any(chunk.token_ids[-1] == PENDING_TOKEN for chunk in chunks):
             self._group.broadcast(self._sampler.sampled)
         sequences = [chunk.sequence for chunk in chunks for _ in chunk.samples]
@@ -136,10 +145,10 @@ class TritonBackend:
         self._placeholders = {sequence: -1 - row for row, sequence in enumerate(sequences)}
         if residual is not None:
             self._ops.residual[: step.tokens].copy_(residual)
-        if padded in self._graphs:
+        if padded:
             self._graphs[padded]()
         else:
-            self._run_layers(step)
+            self._run_layers(exact, list(map(token_count, groups)))
         if self._head is None:
             return self._ops.residual[: step.tokens]
         if sequences:
@@ -152,7 +161,12 @@ class TritonBackend:
     ) -> Iterable[SamplerOutput]:
         return self._sampler(logits, samples, self._pending)
 
-    def _run_layers(self, size: StepSize) -> None:
+    def _size_of(self, chunks: Sequence[Chunk]) -> StepSize:
+        counts = [len(chunk.token_ids) for chunk in chunks]
+        return StepSize(sum(counts), max(counts, default=0) > self._decode_tokens)
+
+    def _run_layers(self, size: StepSize, group_rows: Sequence[int] = ()) -> None:
+        self._ops.group_rows = group_rows or [size.tokens] * self._setup.shard.layout.dp
         self._ops.step = self._inputs.on_device(size.tokens)
         self._ops.has_prefill = size.has_prefill
         self._layers()
@@ -173,6 +187,9 @@ class TritonBackend:
         for index, size in enumerate(sizes):
             tables = [[0] * parts(size, setup.block_size)] * len(setup.cache_groups)
             chunks.append(Chunk(index, 0, [0] * size, tables, [metadata] * min(size, rows)))
-        logits = self.forward(chunks)
-        if self._setup.shard.samples:
-            list(self.sample(logits, [metadata] * len(logits)))
+        dp, own = setup.shard.layout.dp, setup.shard.tp.dp_rank
+        for busy in range(dp):  # any one data-parallel group may get a whole step
+            groups = [chunks if dp_rank == busy else [] for dp_rank in range(dp)]
+            logits = self.forward(groups[own], None, groups)
+            if setup.shard.samples and busy == own:
+                list(self.sample(logits, [metadata] * len(logits)))

@@ -4,7 +4,7 @@ The residual is float32, and all else is in the deployment's dtype. Nothing here
 device or looks at a step's values, so a step can be captured as a CUDA graph.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Protocol
@@ -43,6 +43,14 @@ class DeviceCollective(Protocol):
         """From the group's first rank."""
 
 
+class DeviceExchange(Protocol):
+    """As `Exchange`, on devices. Each call is queued on the compute stream."""
+
+    def dispatch(self, mine: Tensor, counts: Sequence[int]) -> Tensor: ...
+
+    def combine(self, everyone: Tensor, counts: Sequence[int]) -> Tensor: ...
+
+
 @dataclass
 class _Hidden:
     """An op's result. An `addend` is left for the next norm, which adds it at no extra cost."""
@@ -70,12 +78,14 @@ class TritonOps:
     kv: Tensor  # [blocks, layers, heads, a page's values]
     step: InputBuffers[Tensor]
     has_prefill = True  # whether a chunk of the step may be too long for attention's decode tile
+    group_rows: Sequence[int] = ()  # of each data-parallel group, with their padding
 
     def __init__(
-        self, setup: ModelSetup, device: Device, group: DeviceCollective | None, sampled: Tensor
+        self, setup: ModelSetup, device: Device, group: DeviceCollective | None, exchange: DeviceExchange | None, sampled: Tensor
     ) -> None:
         self._setup, self._shard = setup, setup.shard
         self._device, self._group, self._sampled = device, group, sampled
+        self._exchange = exchange
         self.dtype: torch.dtype = getattr(torch, setup.dtype)
         self.weights = DeviceWeights(device, self.dtype)
         self.checks = self.weights.checks  # for each kernel that the compiled ops launch
@@ -118,6 +128,10 @@ class TritonOps:
                 return self._attention(weights, op)
             case fusion.FusedActivation():
                 return self._activation(weights, op)
+            case ops.Dispatch():
+                return self._dispatch
+            case ops.Combine():
+                return self._combine
             case ops.AllReduce():
                 return self._all_reduce
             case ops.Add():
@@ -248,6 +262,16 @@ class TritonOps:
 
     def _step_residual(self) -> Tensor:
         return self.residual[: len(self.step.token_ids)]
+
+    def _dispatch(self, x: _Hidden) -> _Hidden:
+        assert self._exchange is not None
+        mine = x.summed()[: self.group_rows[self._shard.tp.dp_rank]].to(self.dtype)
+        return _Hidden(self._exchange.dispatch(mine, self.group_rows))
+
+    def _combine(self, x: _Hidden) -> _Hidden:
+        assert self._exchange is not None
+        mine = self._exchange.combine(x.summed(), self.group_rows)
+        return _Hidden(mine if len(mine) else mine.new_zeros(1, mine.shape[1]))  # as padding
 
     def _all_reduce(self, x: _Hidden) -> _Hidden:
         if self._group:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from splitserve.backends.base import BackendSetup, Floats
+from splitserve.backends.base import BackendSetup, Floats, GroupChunks, token_count
 from splitserve.backends.graph import compile_graph
 from splitserve.backends.reference.activations import ACTIVATIONS
 from splitserve.backends.reference.experts import Expert, mix, route
@@ -68,11 +68,14 @@ class ReferenceBackend:
         graph = forward_graph(weights.spec, setup.shard)
         self._model = compile_graph(graph, partial(self._compile, weights))
 
-    def forward(self, chunks: Sequence[Chunk], residual: Floats | None = None) -> Floats:
+    def forward(
+        self, chunks: Sequence[Chunk], residual: Floats | None = None, groups: GroupChunks = ()
+    ) -> Floats:
         if torch.get_num_threads() != self._setup.threads:  # OpenMP keeps a count for each caller
             torch.set_num_threads(self._setup.threads)
         with torch.inference_mode():
             self._step, self._residual = _StepInputs(self._setup, chunks), residual
+            self._group_rows = list(map(token_count, groups))
             result: Floats = self._model().numpy()
         return result
 
@@ -84,7 +87,7 @@ class ReferenceBackend:
             case ops.Embedding():
                 return self._embedding(weights, op)
             case ops.StageInput():
-                return lambda: torch.tensor(self._residual)
+                return self._stage_input
             case ops.Linear():
                 return self._linear(weights, op.weight)
             case ops.Norm():
@@ -97,6 +100,10 @@ class ReferenceBackend:
                 return self._attention(op.params, _vector(weights, op.sinks) if op.sinks else None)
             case ops.Experts():
                 return self._experts(weights, op)
+            case ops.Dispatch():
+                return self._dispatch
+            case ops.Combine():
+                return self._combine
             case ops.Activation():
                 return ACTIVATIONS[op.kind]
             case ops.Multiply():
@@ -206,8 +213,25 @@ class ReferenceBackend:
 
         return attend
 
+    def _stage_input(self) -> Tensor:
+        if not len(self._step.token_ids):
+            return torch.empty(0, self._setup.model.hidden_size)
+        return torch.tensor(self._residual)
+
+    def _dispatch(self, mine: Tensor) -> Tensor:
+        assert self._setup.exchange is not None
+        everyone = torch.empty(sum(self._group_rows), mine.shape[1])
+        self._setup.exchange.dispatch(mine.numpy(), everyone.numpy(), self._group_rows)
+        return everyone
+
+    def _combine(self, everyone: Tensor) -> Tensor:
+        assert self._setup.exchange is not None
+        mine = torch.empty(len(self._step.token_ids), everyone.shape[1])
+        self._setup.exchange.combine(everyone.numpy(), mine.numpy(), self._group_rows)
+        return mine
+
     def _all_reduce(self, x: Tensor) -> Tensor:
-        if self._setup.collective is not None:
+        if self._setup.collective is not None and len(x):
             self._setup.collective.all_reduce(x.numpy())
         return x
 

@@ -4,7 +4,7 @@ import msgspec
 
 from splitserve.models.layers.base import Flops, TPShard, WeightSpec, by_name
 from splitserve.models.layers.mlp import MLPSpec
-from splitserve.models.ops import ActivationKind, AllReduce, ClampedSwiGLU, Experts, Op
+from splitserve.models.ops import ActivationKind, AllReduce, ClampedSwiGLU, Combine, Dispatch, Experts, Op
 from splitserve.models.routing import Routing
 
 _SHARED = "shared_"  # before the names of the shared expert's weights
@@ -43,7 +43,8 @@ class ExpertsSpec(msgspec.Struct, frozen=True, kw_only=True, tag="experts"):
 
     def forward(self, x: Op, tp: TPShard) -> list[Op]:
         shared = self._shared.forward(x, tp, _SHARED) if self._shared else []
-        return [AllReduce(self._routed(x, tp)), *shared]
+        routed = Combine(self._routed(Dispatch(x), tp)) if tp.dp > 1 else self._routed(x, tp)
+        return [AllReduce(routed), *shared]
 
     @property
     def _shared(self) -> "MLPSpec | _GatedMLP | None":
