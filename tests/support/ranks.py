@@ -77,7 +77,7 @@ class ThreadCollective:
     """One rank's end of a group of threads."""
 
     def __init__(self, rank, barrier, offers):
-        self._rank, self._barrier, self._offers = rank, barrier, offers
+        self.rank, self._barrier, self._offers = rank, barrier, offers
 
     def all_reduce(self, rows):
         assert rows.flags.c_contiguous
@@ -85,12 +85,20 @@ class ThreadCollective:
 
     def gather(self, columns, whole):
         parts = self.exchange(columns)
-        if self._rank == 0:
+        if self.rank == 0:
             whole[...] = np.concatenate(parts, axis=1)
+
+    def dispatch(self, mine, everyone, counts):
+        assert len(mine) == counts[self.rank]
+        everyone[...] = np.concatenate(self.exchange(mine))
+
+    def combine(self, everyone, mine, counts):
+        assert len(everyone) == sum(counts)
+        mine[...] = np.split(sum(self.exchange(everyone)), np.cumsum(counts))[self.rank]
 
     def exchange(self, mine):
         assert mine.dtype == np.float32
-        self._offers[self._rank] = mine.copy()
+        self._offers[self.rank] = mine.copy()
         self._barrier.wait()
         parts = list(self._offers)
         self._barrier.wait()
@@ -102,6 +110,7 @@ class Sequence:
     token_ids: list[int]
     tables: list[list[int]]
     computed: int = 0
+    dp_rank: int = 0
 
     @property
     def blocks(self):
@@ -119,7 +128,7 @@ class Sequence:
         positions = range(max(start, self.computed - rows) + 1, self.computed + 1)
         samples = [SamplingMetadata(Sampling(), at, len(self.token_ids), []) for at in positions]
         tokens = self.token_ids[start : self.computed]
-        return Chunk(id(self), start, tokens, self.tables, samples)
+        return Chunk(id(self), start, tokens, self.tables, samples, dp_rank=self.dp_rank)
 
 
 class _Saved:
@@ -131,6 +140,11 @@ class _Saved:
         return open_weights(self._source)
 
 
+def _own_tables(setup, tables):
+    """Here each data-parallel group numbers its blocks from 0."""
+    return setup.shard.cache._replace(dp=1).own_tables(tables)
+
+
 def _plain_pool(setup, blocks):
     shape = setup.pool_shape(blocks)
     return np.frombuffer(mmap.mmap(-1, shape.size_bytes), np.uint8).reshape(shape.dims)
@@ -138,6 +152,8 @@ def _plain_pool(setup, blocks):
 
 class Ranks:
     """Pools start full of NaN, and blocks are handed out in a shuffled order.
+
+    Sequences go to the data-parallel groups in turn.
 
     `model` is a checkpoint's folder or name, or else has a `spec` and a `load()` that gives its
     `Weights`.
@@ -151,6 +167,7 @@ class Ranks:
         *,
         tp=1,
         pp=1,
+        dp=1,
         expert_parallel=False,
         block_size=16,
         threads=1,
@@ -161,7 +178,7 @@ class Ranks:
     ):
         model = model if hasattr(model, "load") else _Saved(model)
         self.spec, self.block_size = model.spec, block_size
-        self.layout = Layout(tp, pp, expert_parallel=expert_parallel)
+        self.layout = Layout(tp, pp, dp, expert_parallel)
         partitions = shard_of(self.spec, self.layout, 0).cache.partitions
         blocks, step = -(-pool_tokens // block_size), len(partitions)
         self.groups, self._free = [], []
@@ -169,10 +186,15 @@ class Ranks:
             places = np.random.default_rng(0).permutation(blocks * len(specs))
             self.groups += specs
             self._free += [(first + step * places).tolist()] * len(specs)
-        self._barrier, offers = threading.Barrier(tp, timeout=60), [None] * tp
+        self._turns = itertools.cycle(range(dp))
+        tp_groups = [(threading.Barrier(tp, timeout=60), [None] * tp) for _ in range(dp)]
+        dp_groups = [(threading.Barrier(dp, timeout=60), [None] * dp) for _ in range(tp)]
+        self._barriers = [barrier for barrier, _ in tp_groups + dp_groups]
         self.setups, self.pools, self.backends = [], [], []
         scheduler = SchedulerConfig(
-            max_num_seqs=max_num_seqs, max_num_batched_tokens=max_num_batched_tokens
+            max_num_seqs=max_num_seqs,
+            max_num_batched_tokens=max_num_batched_tokens,
+            data_parallel_size=dp,
         )
         for rank in range(self.layout.size):
             shard = shard_of(self.spec, self.layout, rank)
@@ -186,8 +208,12 @@ class Ranks:
             )
             pool = make_pool(setup, blocks)
             pool.fill(0xFF)
-            collective = ThreadCollective(shard.tp.rank, self._barrier, offers) if tp > 1 else None
-            setup = BackendSetup(**vars(setup), kv=pool, threads=threads, collective=collective)
+            tp_rank, dp_rank = shard.tp.rank, shard.tp.dp_rank
+            collective = ThreadCollective(tp_rank, *tp_groups[dp_rank]) if tp > 1 else None
+            exchange = ThreadCollective(dp_rank, *dp_groups[tp_rank]) if dp > 1 else None
+            setup = BackendSetup(
+                **vars(setup), kv=pool, threads=threads, collective=collective, exchange=exchange
+            )
             self.setups.append(setup)
             self.pools.append(pool)
             self.backends.append(target.make(setup, model.load))
@@ -195,7 +221,8 @@ class Ranks:
     def admit(self, token_ids):
         needed = -(-len(token_ids) // self.block_size)
         tables = [[free.pop() for _ in range(needed)] for free in self._free]
-        return Sequence(list(token_ids), tables)
+        dp_rank = next(self._turns)
+        return Sequence(list(token_ids), tables, dp_rank=dp_rank)
 
     def release_behind_windows(self, sequence):
         """Take away the blocks that its next token can't see, and fill them with NaN."""
@@ -205,28 +232,36 @@ class Ranks:
             gone.append([block for block in table[:first] if block != NULL_BLOCK])
             table[:first] = [NULL_BLOCK] * first
         for setup in self.setups:
-            setup.kv[list(itertools.chain(*setup.shard.cache.own_tables(gone)))] = 0xFF
+            setup.kv[list(itertools.chain(*_own_tables(setup, gone)))] = 0xFF
 
     def forward(self, chunks):
         """A row of logits for each of the chunks' `samples`."""
-        tp, result = self.layout.tp, None
-        for stage in range(self.layout.pp):
-            group = self.backends[stage * tp : (stage + 1) * tp]
-            cache = self.setups[stage * tp].shard.cache
+        tp, dp, size = self.layout.tp, self.layout.dp, self.layout.stage_size
+        results = [None] * dp
+        for first in range(0, self.layout.size, size):
             own = [
-                structs.replace(c, block_tables=cache.own_tables(c.block_tables)) for c in chunks
+                structs.replace(c, block_tables=_own_tables(self.setups[first], c.block_tables))
+                for c in chunks
             ]
-            if tp == 1:
-                result = self._run(group[0], own, result)
+            groups = [[chunk for chunk in own if chunk.dp_rank == n] for n in range(dp)]
+            jobs = [
+                partial(self._run, backend, groups, place // tp, results[place // tp])
+                for place, backend in enumerate(self.backends[first : first + size])
+            ]
+            if size == 1:
+                results = [jobs[0]()]
                 continue
-            with ThreadPoolExecutor(tp) as threads:
-                runs = [threads.submit(self._run, backend, own, result) for backend in group]
+            with ThreadPoolExecutor(size) as threads:
+                runs = [threads.submit(job) for job in jobs]
             for run in runs:  # the cause, before the broken barriers that follow from it
                 if not isinstance(run.exception(), threading.BrokenBarrierError):
                     run.result()
-            result = runs[0].result()
-            if stage < self.layout.pp - 1:
-                assert all(np.array_equal(run.result(), result) for run in runs)
+            results = [run.result() for run in runs[::tp]]
+            if first + size < self.layout.size:
+                assert all(np.array_equal(r.result(), results[n // tp]) for n, r in enumerate(runs))
+        row_groups = [chunk.dp_rank for chunk in chunks for _ in chunk.samples]
+        result = np.concatenate(results)[np.argsort(np.argsort(row_groups, kind="stable"))]
+        assert len(result) == sum(map(len, results))
         assert result.dtype == np.float32
         assert result.shape == (sum(len(chunk.samples) for chunk in chunks), self.spec.vocab_size)
         return result
@@ -239,9 +274,12 @@ class Ranks:
             free += table  # left dirty, as in service
         return np.concatenate(rows)
 
-    def _run(self, backend, chunks, residual):
+    def _run(self, backend, groups, dp_rank, residual):
+        chunks = groups[dp_rank]
+        residual = None if residual is None or not chunks else residual.copy()
         try:
-            return np.array(backend.forward(chunks, None if residual is None else residual.copy()))
+            return np.array(backend.forward(chunks, residual, groups if len(groups) > 1 else ()))
         except BaseException:
-            self._barrier.abort()
+            for barrier in self._barriers:
+                barrier.abort()
             raise

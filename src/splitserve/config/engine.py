@@ -298,7 +298,10 @@ class EngineConfig:
         plain = partial(dataclasses.replace, data_parallel_size=1, prefill_dp=None, decode_dp=None)
         if self.mode == "split" or self.role_flags():
             prefill, decode = self.layout("prefill").dp, self.layout("decode").dp
-            counts = {"prefill": (self.prefill or 1) * prefill, "decode": (self.decode or 1) * decode}
+            counts = {
+                "prefill": (self.prefill or 1) * prefill,
+                "decode": (self.decode or 1) * decode,
+            }
             return plain(self, **counts) if prefill * decode > 1 else self
         groups = self.data_parallel_size
         return plain(self, instances=(self.instances or 1) * groups) if groups > 1 else self

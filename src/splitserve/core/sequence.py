@@ -130,7 +130,9 @@ class Sequence:
             samples.append(self._next_token_row(pending))
             self.tokens_in_flight += 1
         token_ids = self.tokens[start : self.scheduled] + pending
-        return Chunk(self.id, start, token_ids, self.block_tables, samples, is_prefill, self.dp_rank)
+        return Chunk(
+            self.id, start, token_ids, self.block_tables, samples, is_prefill, self.dp_rank
+        )
 
     def append(self, token_id: int, logprobs: TokenLogprobs | None = None) -> Token:
         request = self.request

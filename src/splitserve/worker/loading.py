@@ -29,7 +29,9 @@ def load_worker(
 
             store = ranks.contacts[0].tp_group.store
             return start_on_device(launch, store, rendezvous.device_store_listener)
-        return _load_on_host(launch, *rendezvous.join(ranks.contacts), pipeline, ranks.weights_version)
+        return _load_on_host(
+            launch, *rendezvous.join(ranks.contacts), pipeline, ranks.weights_version
+        )
 
     if launch.instance.backend == "native":  # whichever rank packs the weights checks the files
         return load()
@@ -54,7 +56,11 @@ def _load_on_host(
     )
     transports = open_transports(config.transports, memory.pool, launch.network)
     setup = BackendSetup(
-        **vars(setup), kv=memory.pool.array, threads=launch.threads, collective=group, exchange=exchange
+        **vars(setup),
+        kv=memory.pool.array,
+        threads=launch.threads,
+        collective=group,
+        exchange=exchange,
     )
     backend: Backend[Floats]
     if config.backend == "native":

@@ -7,7 +7,14 @@ from typing import Generic, Protocol, cast
 
 from msgspec.structs import replace
 
-from splitserve.backends.base import ArrayT, Backend, GroupChunks, token_count, CountsExpertLoad, ModelSetup
+from splitserve.backends.base import (
+    ArrayT,
+    Backend,
+    CountsExpertLoad,
+    GroupChunks,
+    ModelSetup,
+    token_count,
+)
 from splitserve.models.cache_groups import RankCache
 from splitserve.models.loader.checkpoint import open_weights
 from splitserve.models.sharding import Shard, shard_of

@@ -23,7 +23,9 @@ _NO_NORM = _native.Norm([], [], 0.0, False)
 
 
 class Recorder:
-    def __init__(self, program: Program, setup: BackendSetup, weights: MappedWeights, groups: GroupRows) -> None:
+    def __init__(
+        self, program: Program, setup: BackendSetup, weights: MappedWeights, groups: GroupRows
+    ) -> None:
         self._exchange = ExchangeRecorder(program, setup, groups)
         self._program, self._setup, self._weights = program, setup, weights
         self._shard = setup.shard
@@ -184,7 +186,9 @@ class Recorder:
         self._program.call(part, lambda rows: group.gather(columns[:rows], array[:rows]))
         return whole
 
-    def _normalise(self, x: RowBuffer, norm: _native.Norm, role: str = "normalised") -> OperandBuffer:
+    def _normalise(
+        self, x: RowBuffer, norm: _native.Norm, role: str = "normalised"
+    ) -> OperandBuffer:
         output = self._operands(role, x.width, x.per_logit_row)
         self._program.normalise(x, norm, output)
         return output

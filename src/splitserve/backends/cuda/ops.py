@@ -81,7 +81,12 @@ class TritonOps:
     group_rows: Sequence[int] = ()  # of each data-parallel group, with their padding
 
     def __init__(
-        self, setup: ModelSetup, device: Device, group: DeviceCollective | None, exchange: DeviceExchange | None, sampled: Tensor
+        self,
+        setup: ModelSetup,
+        device: Device,
+        group: DeviceCollective | None,
+        exchange: DeviceExchange | None,
+        sampled: Tensor,
     ) -> None:
         self._setup, self._shard = setup, setup.shard
         self._device, self._group, self._sampled = device, group, sampled

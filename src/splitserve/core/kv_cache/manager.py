@@ -120,8 +120,8 @@ class KVCacheManager:
         full, rest = divmod(tokens, size)
         unhashed = sequence.tokens[len(known) * size : tokens]
         known += hash_blocks(last_hash(known) or salt, unhashed, size)
-        tail = sequence.tokens[tokens - rest : tokens]
-        return known[:full] + hash_blocks(known[full - 1] if full else salt, tail, rest or size)
+        hashes, tail = known[:full], sequence.tokens[tokens - rest : tokens]
+        return hashes + hash_blocks(last_hash(hashes) or salt, tail, rest) if rest else hashes
 
     def keys(self, sequence: Sequence, hashes: list[bytes]) -> list[bytes]:
         """In a pool. With prefix caching off, only the choices of one prompt share any."""
@@ -139,7 +139,10 @@ class KVCacheManager:
     def find(self, pool: BlockPool, keys: list[bytes], position: int, dp_rank: int) -> BlockTables:
         """What a token at `position` would read of them, up to the first that a group lacks."""
         firsts = enumerate(self.first_blocks(position))
-        return [[NULL_BLOCK] * first + pool.find(keys[first:], group, dp_rank) for group, first in firsts]
+        return [
+            [NULL_BLOCK] * first + pool.find(keys[first:], group, dp_rank)
+            for group, first in firsts
+        ]
 
     def _lookup(self, sequence: Sequence, tokens: int, dp_rank: int) -> BlockTables:
         """The longest cached prefix of its first `tokens` that every group can go on from."""
@@ -150,7 +153,9 @@ class KVCacheManager:
                 return tables
             keys = keys[:end]  # any longer prefix needs the block that is missing
 
-    def _find_partial_blocks(self, sequence: Sequence, cached: int, reusable: int, dp_rank: int) -> list[int]:
+    def _find_partial_blocks(
+        self, sequence: Sequence, cached: int, reusable: int, dp_rank: int
+    ) -> list[int]:
         """The prompt's last block in each group, if another of its choices has computed it.
 
         That choice goes on writing the rest of the block, so this one takes a copy.
@@ -166,7 +171,13 @@ class KVCacheManager:
         return blocks_in(found) if all(found) else []
 
     def _assign(
-        self, sequence: Sequence, length: int, streams: int, dp_rank: int, cached: BlockTables, partial: list[int]
+        self,
+        sequence: Sequence,
+        length: int,
+        streams: int,
+        dp_rank: int,
+        cached: BlockTables,
+        partial: list[int],
     ) -> bool:
         hit = len(cached[0])
         resumes_at = len(sequence.tokens) - 1 if sequence.needs_remote_kv else sequence.computed

@@ -4,7 +4,15 @@ import msgspec
 
 from splitserve.models.layers.base import Flops, TPShard, WeightSpec, by_name
 from splitserve.models.layers.mlp import MLPSpec
-from splitserve.models.ops import ActivationKind, AllReduce, ClampedSwiGLU, Combine, Dispatch, Experts, Op
+from splitserve.models.ops import (
+    ActivationKind,
+    AllReduce,
+    ClampedSwiGLU,
+    Combine,
+    Dispatch,
+    Experts,
+    Op,
+)
 from splitserve.models.routing import Routing
 
 _SHARED = "shared_"  # before the names of the shared expert's weights

@@ -18,7 +18,11 @@ from splitserve.planning.costs.base import Costs
 from splitserve.planning.simulator.cluster import InstancePlacement, RankPlacement, SimulatedCluster
 from splitserve.protocol.launch import InstanceConfig, RankId
 from splitserve.runtime.launchers.ray import reservations
-from splitserve.runtime.resolve_config import fewest_pool_tokens, fitted_to_model, resolve_for_device
+from splitserve.runtime.resolve_config import (
+    fewest_pool_tokens,
+    fitted_to_model,
+    resolve_for_device,
+)
 from splitserve.runtime.resources.cgroups import MemoryLimits
 from splitserve.runtime.resources.cpu_placement import Cores, place_on_cores
 from splitserve.runtime.resources.gpus import place_on_gpus, with_default_instances

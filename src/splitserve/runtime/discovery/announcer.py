@@ -6,24 +6,16 @@ since the fault is then more likely the router's.
 
 import asyncio
 import logging
-import secrets
 
-from splitserve.config.engine import EngineConfig
 from splitserve.config.network import TOKEN_VARIABLE
-from splitserve.config.parallel import Role
-from splitserve.errors import ConfigError, PeerError, WorkerError
-from splitserve.models.spec import ModelSource
+from splitserve.errors import ConfigError, PeerError
 from splitserve.protocol import membership
 from splitserve.protocol.instance_info import InstanceInfo
 from splitserve.protocol.launch import InstanceConfig
 from splitserve.protocol.membership import Announcement, Answer, CompatibilityKey
 from splitserve.runtime.discovery.base import JoinUrl, etcd_registry
 from splitserve.runtime.discovery.http import post_notice
-from splitserve.runtime.discovery.reach import RETRY_S, JoinDeadline, address_that_reaches, pause
-from splitserve.runtime.launchers.choice import chosen_host, make_launcher, worker_network
-from splitserve.runtime.resolve_config import resolve_config
-from splitserve.runtime.supervisor.supervisor import Supervisor
-from splitserve.runtime.tasks import cancel_and_wait
+from splitserve.runtime.discovery.reach import JoinDeadline
 
 logger = logging.getLogger("splitserve")
 

@@ -10,17 +10,12 @@ import logging
 import secrets
 
 from splitserve.config.engine import EngineConfig
-from splitserve.config.network import TOKEN_VARIABLE
 from splitserve.config.parallel import Role
-from splitserve.errors import ConfigError, PeerError, WorkerError
+from splitserve.errors import PeerError, WorkerError
 from splitserve.models.spec import ModelSource
-from splitserve.protocol import membership
-from splitserve.protocol.instance_info import InstanceInfo
-from splitserve.protocol.membership import Announcement, Answer, CompatibilityKey
 from splitserve.runtime.discovery.announcer import Announcer
-from splitserve.runtime.discovery.base import JoinUrl, etcd_registry
-from splitserve.runtime.discovery.http import post_notice
-from splitserve.runtime.discovery.reach import RETRY_S, JoinDeadline, address_that_reaches, pause
+from splitserve.runtime.discovery.base import JoinUrl
+from splitserve.runtime.discovery.reach import RETRY_S, address_that_reaches, pause
 from splitserve.runtime.launchers.choice import chosen_host, make_launcher, worker_network
 from splitserve.runtime.resolve_config import lone_instances, resolve_config
 from splitserve.runtime.supervisor.supervisor import Supervisor
@@ -124,4 +119,3 @@ class Registration:
             await announcer.announce(instance.info if instance.state == "ready" else None)
             await pause(announcer.changed)
         await announcer.withdraw()
-
