@@ -1,4 +1,4 @@
-"""How data-parallel groups share an instance. That it is never wrong is the simulation's to show."""
+"""How data-parallel groups share an instance. The simulation shows that it is never wrong."""
 
 from collections import Counter
 

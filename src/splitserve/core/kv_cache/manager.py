@@ -51,9 +51,11 @@ class KVCacheManager:
     def can_ever_hold(self, tokens: int) -> bool:
         return self.config.blocks_for(tokens) * len(self.groups) <= self.pool.size // self.dp
 
-    def cached_tokens(self, sequence: Sequence, dp_rank: int) -> int:
-        """That the prefix cache could supply now."""
-        return len(self._lookup(sequence, len(sequence.tokens) - 1, dp_rank)[0]) * self._block_size
+    def cached_tokens(self, sequence: Sequence, dp_rank: int | None = None) -> int:
+        """That the prefix cache could supply now, by default in the best data-parallel group."""
+        groups = range(self.dp) if dp_rank is None else [dp_rank]
+        hits = [self._lookup(sequence, len(sequence.tokens) - 1, each)[0] for each in groups]
+        return max(map(len, hits)) * self._block_size
 
     def allocate(
         self, sequence: Sequence, length: int, streams: int, dp_rank: int = 0

@@ -101,8 +101,7 @@ class Scheduler:
     def add(self, sequence: Sequence) -> None:
         sequence.status = SequenceStatus.WAITING
         if sequence.deadline_class is DeadlineClass.ON_TIME and not sequence.is_scoring:
-            groups = range(self.kv.dp)
-            sequence.likely_cached = max(self.kv.cached_tokens(sequence, n) for n in groups)
+            sequence.likely_cached = self.kv.cached_tokens(sequence)
         self.delays.arrived(sequence)
         # With n > 1, children go first, before their parent's prompt can be evicted.
         self.queue.add(sequence, has_had_turn=sequence.is_child)

@@ -76,7 +76,7 @@ class ProcessGroup:
         own = counts[self._index]
         parts = self._all_to_all(everyone, counts, [own] * len(counts))
         first, *others = parts.view(len(counts), own, parts.shape[1])
-        total = first.float()
+        total: Tensor = first.float()
         for other in others:
             total += other
         return total.to(everyone.dtype)
