@@ -48,7 +48,7 @@ def test_every_request_ends_with_the_right_tokens_and_nothing_stays_held():
                 recomputed=load.handoffs_failed,
                 not_kept=load.handoff_failures.get("missing", 0),
             )
-    assert min(seen.pop("restarted"), seen.pop("borrowed")) > SEEDS // 50
+    assert min(map(seen.pop, ("restarted", "borrowed", "changed_group"))) > SEEDS // 50
     assert min(seen.values()) > SEEDS // 10, f"the worlds are too gentle: {seen}"
 
 

@@ -53,13 +53,3 @@ class ExchangeRecorder:
         self._program.call(x, run)
         self._program.on_all_groups = False
         return output
-
-    def add(self, residual: RowBuffer, combined: RowBuffer) -> RowBuffer:
-        assert residual.per_logit_row == combined.per_logit_row
-        total, term = residual.array(), combined.array()
-
-        def run(rows: int) -> None:
-            total[:rows] += term[:rows]
-
-        self._program.call(residual, run)
-        return residual
