@@ -27,16 +27,16 @@ def test_groups_with_many_rows_few_or_none_give_the_right_logits(start, dtype, c
     check_together(start(model, pool_tokens=128, **layout), model, dtype, [1, 30, 9])
 
 
-def test_one_group_may_have_a_whole_step(start):
+def test_one_group_may_have_a_whole_step(start, dtype):
     model = EXPERTS["shared"]
     ranks = start(model, dp=2, pool_tokens=64, max_num_batched_tokens=24)
-    check_alone(ranks, model, "float32", [24, 1])
+    check_alone(ranks, model, dtype, [24, 1])
 
 
 def test_logits_depend_neither_on_the_batch_nor_on_the_group(start, target, dtype):
     if not target.batch_invariant:
         pytest.skip("its sums depend on the batch")
-    ranks = start(EXPERTS["shared"], dtype, dp=3, tp=2, expert_parallel=True)
+    ranks = start(EXPERTS["shared"], dp=3, tp=2, expert_parallel=True)
     prompt = tokens(20)
     alone = [ranks.logits(prompt, [20])[0] for _ in range(3)]  # in each group
     crowded = [rows[20] for rows in run_together(ranks, [prompt] * 4, seed=0)]
