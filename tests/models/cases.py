@@ -1,7 +1,12 @@
 """The tiny checkpoints that stand for each family and format, and the back ends that run them."""
 
+from functools import partial
+from types import SimpleNamespace
+
 import pytest
 
+from splitserve.models.loader.checkpoint import open_weights
+from splitserve.models.loader.source import find_model
 from splitserve.models.loader.tensors import modules
 from splitserve.models.weights import Dense
 from tests.support.devices import MARKS
@@ -43,6 +48,16 @@ MODELS = {
     ),
     "opt-no-final-norm": ("opt", {"_remove_final_layer_norm": True, "word_embed_proj_dim": 128}),
     "gpt2": ("gpt2", {}),
+    "granitemoe": ("granitemoe", {}),
+    "mixtral": ("mixtral", {"sliding_window": WINDOW}),
+    "qwen3-moe": ("qwen3_moe", {"num_local_experts": 8}),
+    "qwen3-moe-dense-between": (
+        "qwen3_moe",
+        {"num_hidden_layers": 4, "decoder_sparse_step": 2, "mlp_only_layers": [3]}
+        | {"norm_topk_prob": False, **_SLIDING},
+    ),
+    "gpt-oss": ("gpt_oss", {}),
+    "minimax-m2": ("minimax_m2", {}),
 }
 
 PACKED = {
@@ -55,11 +70,20 @@ PACKED = {
     "gptq-fused": ("gpt2", Recipe(act_order=True)),
     "awq": ("qwen2", Recipe("awq")),
     "awq-in-part": ("llama3", Recipe("awq", skip=r"k_proj|0\.mlp|1\.mlp\.gate")),
+    "gptq-experts-and-router": ("qwen3-moe", Recipe(act_order=True)),
+    "awq-experts": ("minimax-m2", Recipe("awq", skip=r"\.gate\.")),
+    "gptq-8-bit-experts": ("mixtral", Recipe(bits=8, skip=r"\.gate\.|1\.block")),
 }
 
 NATIVE = next(each for each in targets() if each.name.startswith("native"))  # the fastest
 BACK_ENDS = [pytest.param(REFERENCE, id="reference"), pytest.param(NATIVE, id="native")]
 TRITON = [pytest.param(triton_on(device), id=device, marks=mark) for device, mark in MARKS.items()]
+
+
+def loaded(folder, **options):
+    """What `Ranks` takes in place of a folder."""
+    source = find_model(folder, **options)
+    return SimpleNamespace(spec=source.spec, load=partial(open_weights, source))
 
 
 def declared(weights, name, layer=None, **ranges):
