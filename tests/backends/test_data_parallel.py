@@ -37,7 +37,7 @@ def test_logits_depend_neither_on_the_batch_nor_on_the_group(start, target, dtyp
     if not target.batch_invariant:
         pytest.skip("its sums depend on the batch")
     ranks = start(EXPERTS["shared"], dp=3, tp=2, expert_parallel=True)
-    prompt = tokens(20)
+    prompt = tokens(20, vocab_size=ranks.spec.vocab_size)
     alone = [ranks.logits(prompt, [20])[0] for _ in range(3)]  # in each group
     crowded = [rows[20] for rows in run_together(ranks, [prompt] * 4, seed=0)]
     assert all(np.array_equal(each, alone[0]) for each in alone + crowded)

@@ -11,9 +11,12 @@ PROMPTS = [random_prompt(1 + 5 * n, "layout") for n in range(32)]
 
 
 def layouts(pairing):
-    """`2x2 1x1` is prefill TP 2 x PP 2, and decode TP 1 x PP 1."""
-    sizes = [int(size) for layout in pairing.split() for size in layout.split("x")]
-    return dict(zip(("prefill_tp", "prefill_pp", "decode_tp", "decode_pp"), sizes, strict=True))
+    """`2x2 1x1x3` is prefill TP 2 x PP 2, and decode TP 1 x PP 1 x DP 3."""
+    return {
+        f"{role}_{kind}": int(size)
+        for role, layout in zip(("prefill", "decode"), pairing.split(), strict=True)
+        for kind, size in zip(("tp", "pp", "dp"), layout.split("x"), strict=False)
+    }
 
 
 def check_alone_and_crowded(engine, prompts, count):
@@ -79,6 +82,7 @@ def test_a_real_model_splits_its_nine_heads_unevenly():
     [
         ({"prefill_tp": 10}, "needs 10 attention heads, and the model has 9"),
         ({"decode_pp": 7}, "needs 7 layers, and the model has 6"),
+        ({"enable_expert_parallel": True}, "no experts; leave out --enable-expert-parallel"),
         ({"mode": "colocated", "decode_tp": 2}, "--decode-tp needs --mode split"),
     ],
 )

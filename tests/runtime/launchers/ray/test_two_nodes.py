@@ -9,9 +9,12 @@ import signal
 import psutil
 import pytest
 
+from testkit.checkpoints import make_model
+from testkit.oracle import oracle
 from testkit.server import wait_until
 from tests.models.loader.test_hub import COMMIT, NAME
 from tests.runtime.launchers.ray.cluster import ADDRESS, HEAD, SECOND, TOKEN, outcome, refusal
+from tests.runtime.launchers.ray.drive import PROMPTS, TOKENS
 
 pytestmark = pytest.mark.heavy
 
@@ -42,6 +45,21 @@ def test_a_tensor_parallel_group_spans_nodes_and_a_killed_member_is_named(
         driver.wait()
         wait_until(lambda: not cluster.host_of(pids["decode"][0]), "the other instance to end")
     cluster.assert_nothing_is_left()
+
+
+def test_data_parallel_groups_span_nodes_and_are_replaced_together(cluster, tmp_path):
+    model = make_model(tmp_path, "qwen3_moe")
+    right = [oracle(model).greedy(prompt, TOKENS) for prompt in PROMPTS]
+    options = {"decode_dp": 3, "enable_expert_parallel": True, "threads": 2, "ray_address": ADDRESS}
+    with cluster.head.drive(model, stay=True, **options) as driver:
+        status = outcome(driver)
+        assert status["tokens"] == right
+        pids = pids_of(status)["decode"]
+        assert [cluster.host_of(pid) for pid in pids] == [HEAD, HEAD, SECOND]
+        assert (status["handoffs"]["completed"], status["handoffs"]["failed"]) == (4, 0)
+
+        os.kill(pids[2], signal.SIGKILL)
+        assert outcome(driver, "recovered")["tokens"] == right
 
 
 def test_a_pipeline_spans_nodes_and_a_frozen_stage_is_named_and_replaced(

@@ -152,6 +152,8 @@ def hosts(layouts, cpus, transports=("shm", "tcp")):
         ([(2, 2), (2, 1)], [2], ["aaaa", "aa"]),
         ([(6, 1), (1, 1)], [1, 1], ["aaaabb", "b"]),
         ([(1, 1)], [0, 1], ["b"]),
+        ([(1, 2, 2)], [3, 3], ["aabb"]),  # groups exchange tokens, so a stage stays whole
+        ([(3, 1, 2)], [1, 1], ["aaabbb"]),  # or else each group does
     ],
 )
 def test_groups_stay_whole_and_ranks_spread_before_they_share(layouts, cpus, expected):
