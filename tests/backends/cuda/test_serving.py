@@ -7,7 +7,7 @@ import httpx
 import pytest
 
 from splitserve.errors import WorkerError
-from testkit.checkpoints import random_prompt, write_llama_8b
+from testkit.checkpoints import make_model, random_prompt, write_llama_8b
 from testkit.oracle import oracle
 from testkit.server import COMMAND, Program, wait_until
 from tests.end_to_end.test_layouts import check_alone_and_crowded, layouts
@@ -52,6 +52,13 @@ def test_tensor_and_pipeline_layouts_are_exact(where, small_llama, pairing, tran
     gpus = options["decode_tp"] * options["decode_pp"]
     with start(where, small_llama, gpus, transport=transport, **options) as engine:
         check_alone_and_crowded(engine, PROMPTS, 5)
+
+
+def test_data_parallel_groups_are_exact(where, tmp_path):
+    model = make_model(tmp_path, "mixtral", num_hidden_layers=2, num_local_experts=3)
+    options = layouts("1x2x2 1x1x2") | {"enable_expert_parallel": True, "max_num_seqs": 4}
+    with start(where, model, 4, **options) as engine:
+        check_alone_and_crowded(engine, [PROMPTS[0], PROMPTS[0] * 3, PROMPTS[1]], 3)
 
 
 def test_an_instance_that_plans_ahead_swaps_stops_and_samples_as_defined(where, small_llama):

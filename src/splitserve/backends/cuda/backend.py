@@ -24,6 +24,7 @@ from splitserve.backends.cuda.sampler import DeviceSampler
 from splitserve.backends.cuda.self_check import run_self_check
 from splitserve.config.scheduler import SchedulerConfig
 from splitserve.models.weights import WeightLoader
+from splitserve.protocol.expert_load import ExpertLoad
 from splitserve.protocol.request import Sampling
 from splitserve.protocol.step import PENDING_TOKEN, Chunk, SamplerOutput, SamplingMetadata
 
@@ -78,6 +79,7 @@ class TritonBackend:
         self._graphs: dict[StepSize, Callable[[], None]] = {}
         self._placeholders: dict[int, int] = {}  # by sequence, for the token being sampled
         self._pending: list[int] = []  # by row of logits, the step before's placeholder
+        self._expert_load = device.pinned(2, torch.int64).zero_()
 
     def self_check(self) -> None:
         """Raise `ConfigError` unless each kernel gives what plain torch does."""
@@ -126,6 +128,8 @@ class TritonBackend:
             for size in reversed(self._sizes)
         }
         self._device.memory()  # which gives back what the runs before the captures took
+        if self._ops.expert_load is not None:  # the warm-up counts for nothing
+            self._expert_load.copy_(self._ops.expert_load.zero_())
 
     def forward(
         self, chunks: Sequence[Chunk], residual: Tensor | None = None, groups: GroupChunks = ()
@@ -149,6 +153,8 @@ class TritonBackend:
             self._graphs[padded]()
         else:
             self._run_layers(exact, list(map(token_count, groups)))
+        if self._ops.expert_load is not None:
+            self._expert_load.copy_(self._ops.expert_load, non_blocking=True)
         if self._head is None:
             return self._ops.residual[: step.tokens]
         if sequences:
@@ -161,14 +167,18 @@ class TritonBackend:
     ) -> Iterable[SamplerOutput]:
         return self._sampler(logits, samples, self._pending)
 
+    def expert_load(self) -> ExpertLoad:
+        """As of the last step that the device has finished."""
+        return ExpertLoad(*self._expert_load.tolist())
+
     def _size_of(self, chunks: Sequence[Chunk]) -> StepSize:
         counts = [len(chunk.token_ids) for chunk in chunks]
         return StepSize(sum(counts), max(counts, default=0) > self._decode_tokens)
 
     def _run_layers(self, size: StepSize, group_rows: Sequence[int] = ()) -> None:
-        self._ops.group_rows = group_rows or [size.tokens] * self._setup.shard.layout.dp
         self._ops.step = self._inputs.on_device(size.tokens)
         self._ops.has_prefill = size.has_prefill
+        self._ops.set_group_rows(group_rows or [size.tokens] * self._setup.shard.layout.dp)
         self._layers()
 
     def _use_scratch_pool(self, blocks: int) -> None:

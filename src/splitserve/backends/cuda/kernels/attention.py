@@ -21,6 +21,7 @@ from splitserve.backends.cuda.kernels.dependent_launch import (
     start_next_kernel,
     wait_for_last_kernel,
 )
+from splitserve.backends.cuda.kernels.sinks import add_sink
 from splitserve.backends.cuda.kernels.tiles import parts, power_of_two
 from splitserve.backends.cuda.work_list import (
     ITEM_FIELDS,
@@ -100,6 +101,7 @@ def _attend(
     kv: tl.tensor,
     items: tl.tensor,
     tables: tl.tensor,
+    sinks: tl.tensor,
     SCALE: tl.constexpr,
     WINDOW: tl.constexpr,
     BLOCK_STRIDE: tl.constexpr,
@@ -138,6 +140,11 @@ def _attend(
             *(q, start + token, start, start + tokens, begin, end, table, page),
             *(SCALE, WINDOW, BLOCK_STRIDE, BLOCK_SIZE, HEAD_DIM, KEYS),
         )
+        if sinks is not None:
+            has_sink = live & (start + token >= begin) & (start + token < end)
+            sink = tl.load(sinks + head, mask=has_sink, other=float("-inf"))
+            best, total, shrink = add_sink(sink, best, total)
+            mixed *= shrink[:, None]
         # A row may see none of a split span's keys.
         mixed *= tl.where(total == 0, 0.0, 1 / total)[:, None]
         if splits == 1:
@@ -253,7 +260,14 @@ class Attention:
         self.planner = WorkPlanner(*splits, params.cache.window)
 
     def __call__(
-        self, qkv: Tensor, kv: Tensor, tables: Tensor, work: WorkLists[Tensor], *, prefill: bool
+        self,
+        qkv: Tensor,
+        kv: Tensor,
+        tables: Tensor,
+        work: WorkLists[Tensor],
+        *,
+        prefill: bool,
+        sinks: Tensor | None = None,
     ) -> Tensor:
         """`kv` is one layer's, and holds these tokens already. A row in no item is left unwritten.
 
@@ -264,7 +278,7 @@ class Attention:
         slots = planner.decode.max_slots + prefill * planner.prefill.max_slots
         log_sums = qkv.new_empty(slots, self._heads, dtype=torch.float32)
         results = out, log_sums.new_empty(slots, self._heads, self._head_dim), log_sums
-        launch = partial(self._launch, results, qkv, kv, tables)
+        launch = partial(self._launch, results, qkv, kv, tables, sinks)
         # Each grid suits the usual step of this size. Its programs take any further items in turn.
         if prefill:
             spans = parts(tokens, planner.prefill.span_tokens)
@@ -302,6 +316,7 @@ class Attention:
         qkv: Tensor,
         kv: Tensor,
         tables: Tensor,
+        sinks: Tensor | None,
         tiling: AttentionTiling,
         items: Tensor,
         programs: int,
@@ -318,7 +333,7 @@ class Attention:
         self._device.launch(
             kernel,
             (self._kv_heads, programs),
-            *(*results, qkv, kv, items, tables),
+            *(*results, qkv, kv, items, tables, sinks),
             SCALE=params.scale * math.log2(math.e),
             WINDOW=params.cache.window or 0,
             BLOCK_STRIDE=kv.stride(0),
