@@ -119,6 +119,10 @@ EXPERTS = {
     "int4-groups-of-32": _packed_experts(Packing(4, 32)),
     "int4-groups-of-128": _packed_experts(Packing(4, 128), size=256),
     "int4-scattered": _packed_experts(Packing(4, 32, order=0)),
+    "int4-scattered-apart": SyntheticModel(
+        {name: Packing(4, 32, order=seed) for seed, name in enumerate(EXPERT_MATRICES)},
+        experts=experts(3),
+    ),
     "int4-odd": _packed_experts(Packing(4, 64), ODD, size=75),
     "int8-whole-rows": _packed_experts(Packing(8), **_CLAMPED),
     "int8-groups-of-32": _packed_experts(Packing(8, 32)),

@@ -25,7 +25,7 @@ _OPS_TO_INTERPRET = re.compile(
 )
 # And of `test_experts.py`. `cuda/test_expert_kernels.py` has each tiling.
 _EXPERTS_TO_INTERPRET = re.compile(
-    r"float32-(sigmoid-corrected|int4-odd|sinks-odd-3|multipliers-1|top-1-3-1-ep)]|"
+    r"float32-(sigmoid-corrected|int4-scattered-apart|sinks-odd-3|multipliers-1|top-1-3-1-ep)]|"
     r"float32-norms-across-odd-heads-3]"
 )
 

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from splitserve.backends.cuda.device import upload
+from tests.backends.cases import EXPERTS, experts
 from tests.backends.cuda.fake_gpu import FakeGpu, HostWaitError, WrongDeviceError
 from tests.backends.cuda.workload import copy_blocks, start_worker, varied_steps
 from tests.backends.synthetic import Packing, SyntheticModel, everywhere
@@ -15,6 +16,8 @@ MODELS = {
     "windows": SyntheticModel(windows=(None, 16), head_norms=True),
     "learned-positions": SyntheticModel(shape={"rope_theta": None}, table_width=64, post_norm=True),
     "act-order": SyntheticModel(everywhere(Packing(4, 32, order=0))),
+    "experts": SyntheticModel(experts=experts(bias=True), sinks=True, norms_across_heads=True),
+    "experts-in-act-order": EXPERTS["int4-scattered-apart"],
 }
 
 
