@@ -112,7 +112,9 @@ void pack_code_line_by_fours(const std::byte* const* columns, int first, Word* l
     uint32_t fours[kLineWords];
     for (int c = 0; c < kLineWords; ++c) std::memcpy(fours + c, columns[c] + first + index, 4);
     for (int c = 0; c < kLineWords; ++c) {
-      for (int i = 0; i < 4; ++i) words[c] |= (fours[c] >> 8 * i & 0xFF) << code_shift(Bits, index + i);
+      for (int i = 0; i < 4; ++i) {
+        words[c] |= (fours[c] >> 8 * i & 0xFF) << code_shift(Bits, index + i);
+      }
     }
   }
   std::memcpy(line, words, sizeof words);

@@ -9,7 +9,14 @@
 namespace splitserve {
 namespace {
 
-INLINE Floats scales_of(Words headers) { return (Floats)(headers & ~kZeroPointBits); }
+// What a widener's result must be multiplied by to give the level: a power of two.
+template <class T, int Bits>
+constexpr float kLevelUnit = 1;
+
+template <class T, int Bits>
+INLINE Floats scales_of(Words headers) {
+  return (Floats)(headers & ~kZeroPointBits) * kLevelUnit<T, Bits>;
+}
 
 // Widens a vector of columns' codes into what multiplies operands of type `T`.
 template <class T, int Bits>
@@ -42,6 +49,29 @@ class Levels<float, Bits> {
 
   Floats origins_[kSteps / 2];
 };
+
+#if defined(SPLITSERVE_AVX2)
+template <>
+constexpr float kLevelUnit<float, 4> = 0x1p-24f;
+
+// These levels fit a byte, so one subtraction serves four of them, and takes a single register.
+template <>
+class Levels<float, 4> {
+ public:
+  static constexpr int kSteps = 8;
+
+  Levels() = default;
+  INLINE explicit Levels(Words headers) : zeros_((headers & kZeroPointBits) * 0x01010101) {}
+
+  INLINE Floats at(Words codes, int step) const {
+    const int shift = code_shift(4, step);
+    return widen_byte(subtract_bytes((codes >> shift % 8) & 0x0F0F0F0F, zeros_), shift / 8);
+  }
+
+ private:
+  Words zeros_;  // in each byte
+};
+#endif
 
 template <>
 class Levels<Bf16, 8> {

@@ -52,6 +52,8 @@ template <class T, int Bits, int Rows>
 [[gnu::noinline, gnu::flatten]] void multiply_few(const T* rows, const Matrix& weights, int band,
                                                   int column, float* sums) {
   constexpr int kVectors = 4;
+  // With AVX2, several vectors take each step together, or each sum would wait for its last term.
+  constexpr int kHeld = kIsAvx2 ? kVectors / Rows : 1;
   using Widener = Levels<T, Bits>;
   BandReader<Bits> reader(weights, band, column);
   for (int run = 0; run < weights.runs; ++run) {
@@ -60,20 +62,24 @@ template <class T, int Bits, int Rows>
     UNROLL for (int v = 0; v < kVectors; ++v) {
       const Words headers = reader.vector(v);
       levels[v] = Widener(headers);
-      scales[v] = scales_of(headers);
+      scales[v] = scales_of<T, Bits>(headers);
     }
     reader.advance();
     for (const T* end = rows + weights.run_lengths[run] * Rows; rows < end; rows += kStrip * Rows) {
 #pragma GCC unroll 1
       for (int k = 0; k < kStrip; k += reader.kCodes, reader.advance()) {
-        UNROLL for (int v = 0; v < kVectors; ++v) {
-          const Words codes = reader.vector(v);
+        UNROLL for (int first = 0; first < kVectors; first += kHeld) {
+          Words codes[kHeld];
+          UNROLL for (int i = 0; i < kHeld; ++i) codes[i] = reader.vector(first + i);
           UNROLL for (int step = 0; step < Widener::kSteps; ++step) {
-            const auto level = levels[v].at(codes, step);
-            UNROLL for (int r = 0; r < Rows; ++r) {
-              accumulate(parts[r][v], factor(rows + r * kStrip + k + step * kPerWord<T>), level);
+            UNROLL for (int v = first; v < first + kHeld; ++v) {
+              const auto level = levels[v].at(codes[v - first], step);
+              UNROLL for (int r = 0; r < Rows; ++r) {
+                accumulate(parts[r][v], factor(rows + r * kStrip + k + step * kPerWord<T>), level);
+              }
             }
           }
+          if constexpr (kIsAvx2) asm volatile("" ::: "memory");  // as in `Tile`, against spills
         }
       }
     }
@@ -98,7 +104,7 @@ struct WidenedRun {
     UNROLL for (int v = 0; v < kVectors; ++v) {
       const Words headers = reader.vector(v);
       wideners[v] = Widener(headers);
-      store(scales + v * kLanes, scales_of(headers));
+      store(scales + v * kLanes, scales_of<T, Bits>(headers));
     }
     reader.advance();
     length = inputs;

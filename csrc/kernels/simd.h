@@ -32,6 +32,12 @@ constexpr bool kIsOlderXeon = true;
 constexpr bool kIsOlderXeon = false;
 #endif
 
+#if defined(SPLITSERVE_AVX2)
+constexpr bool kIsAvx2 = true;
+#else
+constexpr bool kIsAvx2 = false;
+#endif
+
 using Floats [[gnu::vector_size(4 * kLanes)]] = float;
 using Words [[gnu::vector_size(4 * kLanes)]] = uint32_t;
 
@@ -53,6 +59,18 @@ INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
 #endif
 }
 INLINE Floats larger(Floats a, Floats b) { return a > b ? a : b; }
+#endif
+
+#if defined(SPLITSERVE_AVX2)
+INLINE Words subtract_bytes(Words a, Words b) {
+  return (Words)_mm256_sub_epi8((__m256i)a, (__m256i)b);
+}
+
+// The signed byte at `place` in each word, times 2 ** 24.
+INLINE Floats widen_byte(Words words, int place) {
+  const Words picks = (Words{0, 4, 8, 12, 0, 4, 8, 12} + place) << 24 | 0x808080;
+  return _mm256_cvtepi32_ps(_mm256_shuffle_epi8((__m256i)words, (__m256i)picks));
+}
 #endif
 
 INLINE void accumulate(Floats& sum, Floats a, Floats b) {
