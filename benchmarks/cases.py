@@ -6,12 +6,10 @@ import msgspec
 import numpy as np
 
 from splitserve.config.model import DTYPE_BYTES, DType
-from splitserve.config.parallel import Layout
 from splitserve.models.footprint import head_bytes, kv_token_bytes, layers_bytes
 from splitserve.models.layers.base import TPShard
 from splitserve.models.layers.experts import ExpertsSpec
 from splitserve.models.spec import ModelSpec
-from splitserve.planning.costs.work import stage_work
 from splitserve.protocol.request import Sampling
 from splitserve.protocol.step import Chunk, SamplingMetadata
 
@@ -38,14 +36,12 @@ class StepCase:
 
     def flops(self, model: ModelSpec) -> int:
         pairs = sum(range(self.length - self.tokens + 1, self.length + 1))
-        [work], last, whole = (
-            stage_work(model, Layout()),
-            model.layers[-1],
-            TPShard(model.hidden_size),
-        )
-        each = self.tokens * work.token_flops + pairs * work.pair_flops + work.logit_flops
+        whole = TPShard(model.hidden_size)
+        parts = [part.flops(whole) for layer in model.layers for part in (layer.mixer, layer.ffn)]
+        each = sum(self.tokens * (part.token + part.kv) + pairs * part.pair for part in parts)
+        each += model.embedding.flops(whole).token
         # Rows that sample no token need only their K and V from the last layer.
-        mixer, ffn = last.mixer.flops(whole), last.ffn.flops(whole)
+        mixer, ffn = parts[-2:]
         skipped = (self.tokens - 1) * (mixer.token + ffn.token) + (pairs - self.length) * mixer.pair
         return self.sequences * (each - skipped)
 

@@ -2,8 +2,10 @@
 
 from benchmarks.cases import StepCase, weight_bytes
 from benchmarks.step import measure
+from splitserve.models import footprint
+from splitserve.models.layers.base import TPShard
 from splitserve.models.loader.source import find_model
-from testkit.checkpoints import SMOLLM
+from testkit.checkpoints import SMOLLM, make_model
 
 
 def test_the_limits_count_smollms_matrices_and_kv():
@@ -16,6 +18,22 @@ def test_the_limits_count_smollms_matrices_and_kv():
     layer, kv = (matrices - 49_152 * 576) // 30, 2 * 192 * 576
     first_row = 2 * (29 * layer + kv) + 29 * 4 * 576
     assert StepCase("", 1, 2, 2).flops(model) == StepCase("", 1, 1, 2).flops(model) + first_row
+
+
+def test_the_limits_count_only_the_experts_in_use(tmp_path):
+    shape = {"hidden_size": 64, "intermediate_size": 32, "num_hidden_layers": 3}
+    routing = {"num_local_experts": 8, "num_experts_per_tok": 2}
+    source = find_model(make_model(tmp_path, "granitemoe", **shape | routing))
+    model, expert = source.spec, 3 * 64 * 32
+    others = weight_bytes(model, "bfloat16", expert_reads=0) // 2
+    assert footprint.weight_bytes(model, "bfloat16") == 2 * (others + 3 * 8 * expert)
+    assert weight_bytes(model, "bfloat16") == 2 * (others + 3 * 2 * expert)
+    pair = model.layers[0].mixer.flops(TPShard(64)).pair
+    assert StepCase("", 1, 1, 1).flops(model) == 2 * (others + 3 * 2 * expert) + 3 * pair
+
+    cases = [StepCase("one", 1, 1, 40), StepCase("many", 16, 1, 40)]
+    one, many = measure(source, "bfloat16", threads=2, cases=cases, rounds=1).steps
+    assert one.experts_in_use == 2 < many.experts_in_use <= 8
 
 
 def test_a_report_has_a_line_for_each_case(tiny_llama):

@@ -18,6 +18,7 @@ FLAGS = "-O1 -g1 -fsanitize=thread"
 # Every op, the sampler, packing and the pool. None of these loads torch, which would take minutes.
 SUITES = (
     "tests/backends/test_any_cutting.py",
+    "tests/backends/cpu/test_expert_groups.py",
     "tests/backends/cpu/test_packing.py",
     "tests/backends/cpu/test_threads.py::test_the_thread_count_may_change_at_every_step",
 )
