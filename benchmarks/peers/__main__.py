@@ -9,7 +9,7 @@ import os
 import signal
 import sys
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 
 import msgspec
@@ -24,12 +24,22 @@ from benchmarks.probe import cpu_name
 from splitserve.backends.cpu.isa import chosen_isa
 from splitserve.errors import ConfigError, SplitserveError
 from splitserve.models.loader.source import find_model
+from splitserve.models.spec import ModelSpec
 
 _CHECKOUT = Path(__file__).parents[2]
 _GROUPS = {
     "ours": [name for name, system in SYSTEMS.items() if system.side != "peer"],
     "peers": [name for name, system in SYSTEMS.items() if system.side == "peer"],
 }
+# For a model with experts. OpenVINO's GGUF reader takes none, and the copies in memory of a model
+# that size leave no room for our fixed modes or a second vLLM.
+_EXPERTS_DEFAULTS = {
+    "--systems": "auto,vllm,llama.cpp,llama.cpp-256",
+    "--rows": "one-stream,prefill,streams,chat",
+    "--prefill": "512",
+}
+# A token takes 3.6 times the arithmetic in Granite 3.1 1B-A400M that it does in SmolLM2-135M.
+_EXPERTS_TIME_SCALE = 3.5
 _BEGAN = time.monotonic()
 
 
@@ -49,8 +59,8 @@ def main() -> int:
 
 def _prepare(args: argparse.Namespace) -> int:
     """Does all that needs the network, then runs this program again where there is none."""
-    folder, plan = args.folder.absolute(), _plan(args)
-    model = find_model(plan.model)
+    model = find_model(args.model)
+    folder, plan = args.folder.absolute(), _plan(args, model.spec)
     if plan.longest > model.spec.max_positions:
         raise ConfigError(
             f"{plan.model} has {model.spec.max_positions} positions, not {plan.longest}"
@@ -90,7 +100,10 @@ def _measure(args: argparse.Namespace) -> int:
     return 1 if results.failures else 0
 
 
-def _plan(args: argparse.Namespace) -> Plan:
+def _plan(args: argparse.Namespace, model: ModelSpec) -> Plan:
+    has_experts = model.experts is not None
+    if has_experts:
+        args = _parser(_EXPERTS_DEFAULTS).parse_args()
     chosen = {name for word in args.systems for name in _GROUPS.get(word, [word])}
     systems = [
         name for name, each in SYSTEMS.items() if name in chosen and set(each.rows) & set(args.rows)
@@ -101,9 +114,11 @@ def _plan(args: argparse.Namespace) -> Plan:
         raise ConfigError("a stream needs at least 2 tokens out")
     if args.requests < 2:
         raise ConfigError("a rate needs at least 2 requests")
+    usual_scale = _EXPERTS_TIME_SCALE if has_experts else 1.0
     settled = {
         "systems": systems,
-        "time_scale": args.time_scale or (1.0 if HostCpu.here().has_bf16 else 2.0),
+        "time_scale": args.time_scale or usual_scale * (1.0 if HostCpu.here().has_bf16 else 2.0),
+        "has_experts": has_experts,
     }
     return msgspec.convert(vars(args) | settled, Plan)
 
@@ -113,10 +128,11 @@ def _log_progress(text: str) -> None:
     print(f"{minutes:2}:{seconds:02} {text}", file=sys.stderr, flush=True)
 
 
-def _parser() -> argparse.ArgumentParser:
+def _parser(defaults: Mapping[str, str] = {}) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.peers", description=__doc__)
 
     def add(flag: str, kind: Callable, default: object, meaning: str, **more: object) -> None:
+        default = defaults.get(flag, default)
         shown = f" (default: {default})" if default else ""
         default = None if default is None else str(default)
         parser.add_argument(flag, type=kind, default=default, help=meaning + shown, **more)
@@ -133,7 +149,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--long-prompt", whole, 2000, "tokens in each interfering prompt")
     add("--requests", whole, 40, "different requests in a goodput run")
     add("--length-scale", number, 1, "multiplies the lengths of chat and summary")
-    add("--time-scale", number, None, "multiplies the objectives; by default 1, or 2 without BF16")
+    add("--time-scale", number, None, "multiplies the objectives; docs/peers.md gives the defaults")
     add("--seed", int, "0", "draws the goodput rows' lengths and arrivals")
     add("--folder", Path, _CHECKOUT / ".peers", "for the peers' environments, caches and logs")
     add("--output", Path, None, "JSON file for the raw results; by default a new one in --folder")

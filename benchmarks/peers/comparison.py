@@ -44,7 +44,9 @@ class Comparison:
         self._results, self._plan, self._output = results, results.plan, output
         self._log_progress = log_progress
         self._model = model.spec
-        commands = CommandBuilder(folder, model, HostCpu.here(), self._plan.longest)
+        drawn = (each for row in GOODPUT_ROWS for each in self._workload(row).requests)
+        longest = max(self._plan.longest, *(r.prompt_tokens + r.output_tokens for r in drawn))
+        commands = CommandBuilder(folder, model, HostCpu.here(), longest, self._plan.streams[0])
         self._servers = Servers(commands, expected_of(model, folder), results, log_progress)
         self._probe = HardwareProbe(results.cores, "bfloat16", weight_bytes(model.spec, "bfloat16"))
 

@@ -27,6 +27,7 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
     seed: int
     goodput_minutes: float
     time_scale: float  # of the objectives, and of the time between long prompts
+    has_experts: bool = False  # such models have targets of their own
 
     @property
     def longest(self) -> int:

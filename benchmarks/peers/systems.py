@@ -18,7 +18,11 @@ Side = Literal["auto", "fixed", "peer"]
 
 ROWS = ("one-stream", "prefill", "streams", "interference", "chat", "summary")
 GOODPUT_ROWS = ROWS[4:]
+# Each stream of `interference` would need a slot of the longest context.
+_LLAMA_ROWS = (*ROWS[:3], *GOODPUT_ROWS)
+_LLAMA_SHORT_STEPS = ("--step-tokens", "256", "--unified-kv")
 _WRAPPERS = "benchmarks.peers.wrappers"
+_VLLM_CONTEXT = 8192
 # What /proc/cpuinfo calls an instruction set, and what llama.cpp does.
 _LLAMA_ISAS = {"avx2": "AVX2", "avx512f": "AVX512", "avx512_bf16": "AVX512_BF16", "asimd": "NEON"}
 
@@ -42,7 +46,8 @@ SYSTEMS = {
         System("openvino-2048", "openvino", "peer", ROWS[1:3], ("--step-tokens", "2048")),
         System("vllm", "vllm", "peer"),
         System("vllm-256", "vllm", "peer", ROWS[3:], ("--max-num-batched-tokens", "256")),
-        System("llama.cpp", "llama.cpp", "peer", ROWS[:2]),
+        System("llama.cpp", "llama.cpp", "peer", _LLAMA_ROWS, ("--step-tokens", "2048")),
+        System("llama.cpp-256", "llama.cpp", "peer", _LLAMA_ROWS[2:], _LLAMA_SHORT_STEPS),
     )
 }
 
@@ -83,6 +88,7 @@ class CommandBuilder:
     model: ModelSource
     machine: HostCpu
     context: int  # the longest prompt and output
+    streams: int
 
     def launch(self, system: System, port: int, objectives: SLOConfig) -> ServerCommand:
         if system.engine == "splitserve":
@@ -123,6 +129,9 @@ class CommandBuilder:
             "model",
         ]
         command += ["--dtype", "bfloat16" if self.machine.has_bf16 else "float32"]
+        # It refuses to start unless its KV holds one sequence of this length.
+        longest = min(self.model.spec.max_positions, max(self.context, _VLLM_CONTEXT))
+        command += ["--max-model-len", str(longest)]
         command += ["--host", "127.0.0.1", "--no-enable-prefix-caching"]
         command += ["--disable-log-stats", "--disable-uvicorn-access-log"]
         variables = {
@@ -145,9 +154,8 @@ class CommandBuilder:
     def _llama(self, environment: PeerEnvironment) -> ServerCommand:
         precision = "BF16" if self.machine.has_bf16 else "F16"
         command = self._wrapper(environment, "llama_server", precision)
-        return ServerCommand(
-            [*command, "--context", str(max(self.context, 256))], self._no_telemetry
-        )
+        command += ["--context", str(max(self.context, 256)), "--slots", str(self.streams)]
+        return ServerCommand(command, self._no_telemetry)
 
     def _wrapper(self, environment: PeerEnvironment, module: str, precision: str) -> list[str]:
         python = str(environment.python)

@@ -23,6 +23,7 @@ class Figure:
     # Reaching this share of the hardware's limit meets the target too.
     limit: str | None = None
     share: float = math.inf
+    needs_both: bool = False  # the ratio and the share
 
     def reaches(self, ratio: float, target: float) -> bool:
         return ratio <= target if self.is_time else ratio >= target
@@ -43,12 +44,26 @@ def markdown(results: Results) -> str:
 
 def _figures(results: Results) -> Sequence[Figure]:
     streams = results.plan.streams[0]
+    # Times the best peer's; and for the last two, the share of the limit that will do instead.
+    many, (one, of_bandwidth), (prefill, of_peak) = (
+        (1.7, (1.25, 0.8), (1.5, 0.7))
+        if results.plan.has_experts
+        else (1.5, (1.2, 0.92), (1.1, 0.85))
+    )
     return (
         Figure("chat", "`chat` goodput, requests/s", 2, 2.0),
         Figure("summary", "`summary` goodput, requests/s", 2, 2.0),
-        Figure("streams", f"{streams} streams, tokens/s", 0, 1.5),
-        Figure("one-stream", "one stream, tokens/s", 0, 1.2, limit="read bandwidth", share=0.92),
-        Figure("prefill", "prefill, tokens/s", 0, 1.1, limit="peak", share=0.85),
+        Figure("streams", f"{streams} streams, tokens/s", 0, many),
+        Figure(
+            "one-stream",
+            "one stream, tokens/s",
+            0,
+            one,
+            limit="read bandwidth",
+            share=of_bandwidth,
+            needs_both=results.plan.has_experts,
+        ),
+        Figure("prefill", "prefill, tokens/s", 0, prefill, limit="peak", share=of_peak),
         Figure("stall", "stall, ms", 0, 1 / 3, is_time=True),
         Figure("long-ttft", "long prompt's TTFT, ms", 0, 1.33, is_time=True),
     )
@@ -101,8 +116,10 @@ def _cell(spread: Spread | None, digits: int) -> str:
 
 
 def _verdict(figure: Figure, ratio: Ratio | None, target: float, share: Spread | None) -> str:
-    if share and share.median >= figure.share:
+    if share and share.median >= figure.share and not figure.needs_both:
         return "met"
+    if share and share.median < figure.share and figure.needs_both:
+        return "missed"
     if ratio is None:
         return "not run"
     spread = ratio.spread
@@ -156,12 +173,13 @@ def _targets_table(results: Results, figures: Sequence[Figure]) -> Iterator[str]
         shares = results.samples.get(f"share of {figure.limit}", {}).get("auto")
         share = Spread.of(shares) if shares else None
         target = f"{'at most ' if figure.is_time else ''}{figure.target:.2f}"
+        joiner = "and" if figure.needs_both else "or"
         yield _line(
             [
                 figure.label.rpartition(",")[0],
                 _ratio_cell(peer),
                 f"{share:.0%} of {figure.limit}" if share else "",
-                f"{target}, or {figure.share:.0%}" if figure.limit else target,
+                f"{target}, {joiner} {figure.share:.0%}" if figure.limit else target,
                 _verdict(figure, peer, figure.target, share),
                 _ratio_cell(fixed),
                 _verdict(figure, fixed, _AUTO_TARGET, None) if figure.key in GOODPUT_ROWS else "",

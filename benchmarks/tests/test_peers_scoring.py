@@ -33,7 +33,7 @@ def search(goodputs, first_rates):
     return trials
 
 
-def results_with(samples=(), trials=()):
+def results_with(samples=(), trials=(), has_experts=False):
     plan = Plan(
         model="tiny",
         systems=list(SYSTEMS),
@@ -48,6 +48,7 @@ def results_with(samples=(), trials=()):
         seed=0,
         goodput_minutes=1.0,
         time_scale=1.0,
+        has_experts=has_experts,
     )
     return Results(
         cpu="a CPU",
@@ -122,6 +123,16 @@ def test_the_hardwares_limit_also_meets_a_target(share, verdict):
     samples = {"one-stream": {"auto": [100], "llama.cpp": [99]}}
     results = results_with(samples | {"share of read bandwidth": {"auto": [share]}})
     assert ratio_cells(results, "one stream")[3] == verdict
+
+
+@pytest.mark.parametrize(
+    ("peer", "share", "verdict"), [(79, 0.81, "met"), (79, 0.79, "missed"), (81, 0.99, "missed")]
+)
+def test_with_experts_one_stream_needs_both_its_ratio_and_its_share(peer, share, verdict):
+    samples = {"one-stream": {"auto": [100], "llama.cpp": [peer]}}
+    samples["share of read bandwidth"] = {"auto": [share]}
+    cells = ratio_cells(results_with(samples, has_experts=True), "one stream")
+    assert cells[2:4] == ["1.25, and 80%", verdict]
 
 
 @pytest.mark.parametrize(
