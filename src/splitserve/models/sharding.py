@@ -95,6 +95,14 @@ def _check_expert_ranks(experts: ExpertsSpec, layout: Layout) -> None:
         )
 
 
+def can_split(model: ModelSpec, layout: Layout) -> bool:
+    try:
+        check_layout(model, layout)
+    except ConfigError:
+        return False
+    return True
+
+
 def shard_of(model: ModelSpec, layout: Layout, rank: int) -> Shard:
     stage, place = divmod(rank, layout.stage_size)
     dp_rank, tp_rank = divmod(place, layout.tp)

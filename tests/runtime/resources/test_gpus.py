@@ -25,6 +25,7 @@ from splitserve.runtime.router.transport_check import transports_in_use
 from splitserve.worker.kv import sizing
 from testkit.checkpoints import make_model
 from tests.backends.cuda.shapes import LLAMA_8B, llama_8b
+from tests.planning.costs.parts import QWEN3_30B, model_of
 
 GIB = 1 << 30
 # Two GPUs, one allocation at 0x7f0000000000, and the signatures of NVIDIA's cuda.h.
@@ -280,6 +281,26 @@ def test_a_model_that_does_not_fit_is_refused_with_a_layout_that_would(
         sizing.check_weights_fit(
             setup_of(model), sizing.GpuMemoryBudget(gib * GIB, 0.9, sharers), gib * GIB
         )
+
+
+def test_uneven_experts_add_up_and_the_first_ranks_hold_more(tmp_path):
+    model = model_of(tmp_path, QWEN3_30B).spec
+    whole = sizing.weight_bytes(setup_of(model))
+    layout, expert_bytes = Layout(dp=3, expert_parallel=True), 48 * 3 * 2048 * 768 * 2
+    assert whole == pytest.approx(2 * 30_532_122_624, rel=1e-4)
+    assert [sizing.weight_bytes(setup_of(model, layout, rank)) for rank in range(3)] == [
+        whole - (128 - held) * expert_bytes for held in (43, 43, 42)
+    ]
+
+
+def test_expert_parallelism_is_among_the_ways_out(tmp_path):
+    setup = setup_of(model_of(tmp_path, QWEN3_30B).spec, Layout(dp=2))
+    ways = (
+        r"DP 2, 29\.9 GiB of weights.* --tensor-parallel-size 4 --pipeline-parallel-size 1 "
+        r"--data-parallel-size 1, on 4 such .*, or with .* --enable-expert-parallel, on 4 such"
+    )
+    with pytest.raises(ConfigError, match=ways):
+        sizing.check_weights_fit(setup, sizing.GpuMemoryBudget(24 * GIB, 0.9, 1), 24 * GIB)
 
 
 def test_a_gpu_that_others_have_filled_is_refused_before_the_weights_are_read():

@@ -14,6 +14,7 @@ from splitserve.runtime.resolve_config import resolve_config, resolve_for_device
 from splitserve.runtime.resources.cgroups import MemoryLimits
 from splitserve.runtime.resources.memory import HostRank, Machine, fit_memory
 from tests.backends.cuda.shapes import LLAMA_8B
+from tests.planning.costs.parts import QWEN3_30B, model_of
 from tests.support.cgroups import fake_machine
 
 GIB = 1 << 30
@@ -59,6 +60,22 @@ def test_default_pools_take_what_one_copy_of_the_weights_leaves(resolved, caplog
     assert [each.max_model_len for each in instances] == [8192, 8192]
     [note] = caplog.messages
     assert f"limited to {instances[0].cache.num_blocks * 16:,} tokens" in note
+
+
+def test_30_billion_weights_in_4_bits_fit_24_gib_at_the_defaults(monkeypatch, tmp_path, caplog):
+    awq = {"quant_method": "awq", "bits": 4, "group_size": 128, "version": "gemm"}
+    model = model_of(tmp_path / "qwen", QWEN3_30B | {"quantization_config": awq})
+    fake_machine(monkeypatch, tmp_path, files={"memory.max": "max"}, gib=24, free_gib=22)
+
+    def resolve(**options):
+        config = EngineConfig("model", device="cpu", **options)
+        return resolve_config(config, model, config.instance_roles())
+
+    first, second = resolve()
+    assert first.max_model_len == second.max_model_len > 16_000
+    assert "other programs" not in caplog.text
+    with pytest.raises(ConfigError, match="give every role the same layout"):
+        resolve(decode_dp=2)
 
 
 def test_a_pool_under_one_request_lowers_the_length_limit_and_says_so(resolved, caplog):

@@ -299,6 +299,11 @@ def _fixes(machine: Machine) -> str:
     fixes = ["add memory", "lower --max-num-seqs"]
     if len({each.instance.id for each in machine.ranks}) > 1:
         fixes.append("run one instance with --mode colocated")
-    if machine.ranks[0].instance.model.spec.quantization is None:
+    first = machine.ranks[0].instance
+    if first.backend == "native" and len({each.instance.layout for each in machine.ranks}) > 1:
+        fixes.append("give every role the same layout, so that they share their weights")
+    if any(each.instance.layout.dp > 1 for each in machine.ranks):
+        fixes.append("lower the data parallel size, since each group has a KV pool")
+    if first.model.spec.quantization is None:
         fixes.append("use --quantization int8")
     return f"{', '.join(fixes[:-1])}, or {fixes[-1]}"

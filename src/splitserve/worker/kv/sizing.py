@@ -6,7 +6,7 @@ from splitserve.backends.base import ModelSetup
 from splitserve.config.parallel import Layout
 from splitserve.errors import ConfigError
 from splitserve.models import footprint
-from splitserve.models.sharding import shard_of
+from splitserve.models.sharding import can_split, shard_of
 
 _GIB = 1 << 30
 # What torch does not count: the CUDA context with its kernels, and NCCL's buffers. It is allowed
@@ -16,7 +16,7 @@ _COMMUNICATOR_BYTES = _GIB // 2
 # In suggesting a layout, there must be room for steps and for a useful pool too.
 _GUESSED_WORKING_BYTES = 2 * _GIB
 _USEFUL_TOKENS = 8192
-_WIDEST_TP = 8
+_WIDEST_STAGE = 8
 
 
 @dataclass(frozen=True)
@@ -78,16 +78,26 @@ def check_free(needed_bytes: int, purpose: str, free_bytes: int, budget: GpuMemo
 
 
 def _does_not_fit(setup: ModelSetup, budget: GpuMemoryBudget, working_bytes: int) -> ConfigError:
-    layout = _smallest_layout(setup, replace(budget, sharers=1), working_bytes)
-    if layout is None:
+    model, alone = setup.model, replace(budget, sharers=1)
+    widths, stages = range(1, _WIDEST_STAGE + 1), range(1, model.num_layers + 1)
+    kinds = [[Layout(tp, pp) for tp in widths for pp in stages]]
+    if model.experts:
+        sizes = [(tp, dp) for tp in widths for dp in widths if 1 < tp * dp <= _WIDEST_STAGE]
+        kinds.append(
+            [Layout(tp, pp, dp, expert_parallel=True) for tp, dp in sizes for pp in stages]
+        )
+    found = (_smallest_layout(setup, alone, working_bytes, kind) for kind in kinds)
+    layouts = sorted(filter(None, found), key=lambda each: each.size)
+    if not layouts:
         fix = "no layout would fit: raise --gpu-memory-utilization, or use larger GPUs"
-    elif layout.size == 1:
+    elif layouts[0].size == 1:
         fix = "it would fit on a GPU of its own: add one, or use --mode colocated"
     else:
-        fix = (
-            f"it would fit with --tensor-parallel-size {layout.tp} --pipeline-parallel-size "
-            f"{layout.pp}, on {layout.size} such GPUs for each instance"
+        ways = (
+            f"{_flags(each, setup.shard.layout)}, on {each.size} such GPUs for each instance"
+            for each in layouts
         )
+        fix = f"it would fit with {', or with '.join(ways)}"
     other_bytes = working_bytes + _runtime_bytes(setup.shard.layout)
     return ConfigError(
         f"the model does not fit: at {setup.shard.layout}, {_gib(weight_bytes(setup))} of weights "
@@ -96,8 +106,18 @@ def _does_not_fit(setup: ModelSetup, budget: GpuMemoryBudget, working_bytes: int
     )
 
 
+def _flags(layout: Layout, present: Layout) -> str:
+    """That turn the `present` layout into this one."""
+    words = f"--tensor-parallel-size {layout.tp} --pipeline-parallel-size {layout.pp}"
+    if layout.dp > 1 or present.dp > 1:
+        words += f" --data-parallel-size {layout.dp}"
+    if layout.expert_parallel:
+        return f"{words} --enable-expert-parallel"
+    return f"{words} --no-enable-expert-parallel" if present.expert_parallel else words
+
+
 def _smallest_layout(
-    setup: ModelSetup, budget: GpuMemoryBudget, working_bytes: int
+    setup: ModelSetup, budget: GpuMemoryBudget, working_bytes: int, layouts: list[Layout]
 ) -> Layout | None:
     """On the fewest GPUs, and of those the widest, which is the quickest for one request."""
     model = setup.model
@@ -106,16 +126,17 @@ def _smallest_layout(
 
     def fits(layout: Layout) -> bool:
         ranks = (replace(setup, shard=shard_of(model, layout, r)) for r in range(layout.size))
-        largest = max(weight_bytes(rank) + rank.pool_shape(blocks).size_bytes for rank in ranks)
-        return largest + _runtime_bytes(layout) <= room_bytes
+        needs = (weight_bytes(rank) + rank.pool_shape(blocks).size_bytes for rank in ranks)
+        return all(each + _runtime_bytes(layout) <= room_bytes for each in needs)
 
-    widths = range(1, min(_WIDEST_TP, model.num_heads) + 1)
-    layouts = (Layout(tp, pp) for tp in widths for pp in range(1, model.num_layers + 1))
-    return next(filter(fits, sorted(layouts, key=lambda each: (each.size, -each.tp))), None)
+    layouts = [each for each in layouts if can_split(model, each)]
+    return next(
+        filter(fits, sorted(layouts, key=lambda each: (each.size, each.pp, -each.tp))), None
+    )
 
 
 def _runtime_bytes(layout: Layout) -> int:
-    communicators = (layout.tp > 1) + min(layout.pp - 1, 2)
+    communicators = (layout.tp > 1) + (layout.dp > 1) + min(layout.pp - 1, 2)
     return _CONTEXT_BYTES + communicators * _COMMUNICATOR_BYTES
 
 
