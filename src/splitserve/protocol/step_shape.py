@@ -1,6 +1,8 @@
 """The few sums over a step's chunks that decide how long it takes."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from itertools import groupby
+from operator import attrgetter
 from typing import NamedTuple
 
 from splitserve.protocol.step import Chunk
@@ -25,7 +27,33 @@ class StepShape(NamedTuple):
         return self.streams + self.prompt_tokens + self.other_tokens
 
 
-def step_shape(chunks: Iterable[Chunk]) -> StepShape:
+def step_shape(chunks: Sequence[Chunk]) -> StepShape:
+    """`chunks` are in the order of a `StepPlan`."""
+    if not chunks or chunks[0].dp_rank == chunks[-1].dp_rank:
+        return _group_shape(chunks)
+    groups = [_group_shape(own) for _, own in groupby(chunks, attrgetter("dp_rank"))]
+    busiest = StepShape(*map(max, *groups))
+    return busiest._replace(other_tokens=sum(each.tokens for each in groups) - busiest.tokens)
+
+
+def spread(shape: StepShape, groups: int, prompts: float = 1) -> StepShape:
+    """The sums of a whole step, once its streams and its `prompts` are dealt to the groups."""
+    if groups == 1:
+        return shape
+    streams = -(-shape.streams // groups)
+    share = min(1.0, max(1 / groups, 1 / max(prompts, 1)))
+    busiest = StepShape(
+        streams,
+        shape.stream_context * streams // max(shape.streams, 1),
+        round(shape.prompt_tokens * share),
+        round(shape.prompt_context * share),
+        round(shape.prompt_pairs * share),
+        -(-shape.logit_rows // groups),
+    )
+    return busiest._replace(other_tokens=shape.tokens - busiest.tokens)
+
+
+def _group_shape(chunks: Iterable[Chunk]) -> StepShape:
     streams = stream_context = tokens = context = pairs = logit_rows = 0
     for chunk in chunks:
         length = len(chunk.token_ids)

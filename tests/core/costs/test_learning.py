@@ -8,7 +8,7 @@ from splitserve.core.costs.learner import CostLearner
 from splitserve.core.costs.step_stats import StepStats
 from splitserve.protocol.step import StepPlan
 from splitserve.protocol.step_costs import LearnedCosts
-from splitserve.protocol.step_shape import StepShape
+from splitserve.protocol.step_shape import StepShape, spread
 
 CPU = LearnedCosts(floor_s=7e-3, free_tokens=10, token_s=4e-4, context_s=6e-7, pair_s=1e-7)
 GPU = LearnedCosts(floor_s=6e-3, free_tokens=180, token_s=3e-5, context_s=5e-8, pair_s=2e-9)
@@ -42,6 +42,36 @@ def test_costs_are_learned_through_noise_and_hiccups(truth, most_tokens, seed):
     learner = CostLearner()
     teach(learner, truth, 400, most_tokens=most_tokens, seed=seed)
     assert_knows(learner.costs, truth, most_tokens)
+
+
+def sparse_s(step):
+    """8 of 128 experts a token, of which some are three times as popular as the rest."""
+    read = 1 - ((1 - 3 / 32) ** step.tokens + (1 - 1 / 32) ** step.tokens) / 2
+    return 4e-3 + 22e-3 * read + 8e-6 * step.tokens + 4e-8 * step.stream_context
+
+
+def test_a_step_with_experts_is_forecast_from_one_stream_to_a_full_prompt():
+    learner, draw = CostLearner(expert_share=8 / 128), random.Random(0)
+    for _ in range(400):
+        step = shape(round(2 ** draw.uniform(0, 6)), draw.choice([0, draw.randint(2, 4000)]))
+        learner.observe(step, 1, sparse_s(step) * draw.lognormvariate(0, 0.05))
+    for step in (shape(1), shape(4), shape(16), shape(60), shape(2, 30), shape(0, 4000)):
+        assert seconds(learner.costs, step) == pytest.approx(sparse_s(step), rel=0.12)
+
+
+def test_with_groups_a_step_follows_the_busiest():
+    def step_s(step):
+        return sparse_s(step) + 3e-5 * step.prompt_tokens + 1e-6 * step.stream_context
+
+    learner, draw = CostLearner(expert_share=8 / 128, groups=4), random.Random(0)
+    for _ in range(400):
+        whole = shape(draw.randint(1, 200), draw.choice([0, draw.randint(2, 4000)]))
+        step = spread(whole, 4, prompts=draw.randint(1, 4))
+        learner.observe(step, 1, step_s(step) * draw.lognormvariate(0, 0.05))
+    for whole in (shape(8), shape(160), shape(8, 3000)):
+        assert seconds(learner.costs, whole) == pytest.approx(step_s(spread(whole, 4)), rel=0.12)
+    even = spread(shape(8, 3000), 4, prompts=4)
+    assert learner.costs.shape_s(even) == pytest.approx(step_s(even), rel=0.12)
 
 
 def test_a_machine_that_slows_down_is_followed():

@@ -44,7 +44,7 @@ def pass_s(costs, shape, tp=1, pp=1, threads=1):
 
 def shapes_of(cases):
     return [
-        step_shape(Chunk(0, c.start, [1] * c.length, [[]], [None] * c.samples) for c in case)
+        step_shape([Chunk(0, c.start, [1] * c.length, [[]], [None] * c.samples) for c in case])
         for case in cases
     ]
 

@@ -55,7 +55,7 @@ def run(arguments: argparse.Namespace) -> None:
 def _read_problem(arguments: argparse.Namespace) -> "Problem":
     from splitserve.planning.search.problem import Problem
     from splitserve.planning.simulator.traffic import excerpt
-    from splitserve.runtime.resolve_config import length_limit
+    from splitserve.runtime.resolve_config import fitted_to_model, length_limit
 
     config = flags.engine_config(arguments)
     if arguments.effort > _MOST_EFFORT:
@@ -75,6 +75,12 @@ def _read_problem(arguments: argparse.Namespace) -> "Problem":
     if len(workload.requests) > _MOST_REQUESTS:
         workload = excerpt(workload, _MOST_REQUESTS)
     given = flags.given(arguments, flags.OPTION_NAMES - {"seed"})  # it seeds prompts here
+    if (fitted := fitted_to_model(config, env.model)) is not config:
+        # A dense model's data-parallel groups are instances, so the flags pin their number.
+        groups = ("data_parallel_size", "prefill_dp", "decode_dp")
+        given = {name: value for name, value in given.items() if name not in groups}
+        counts = {name: getattr(fitted, name) for name in ("instances", "prefill", "decode")}
+        given |= {name: count for name, count in counts.items() if count}
     most = env.devices_per_node if env.is_cpu else hardware_flags.MAX_DEVICES
     return Problem(
         env, given, workload, arguments.devices or most, arguments.rate, arguments.effort

@@ -89,7 +89,10 @@ def describe(problem: Problem, plan: DeploymentPlan) -> str:
     parts = []
     for spec, count in plan.groups:
         words: list[str] = [] if spec.role == "both" else [spec.role]
-        words.append(f"TP{spec.layout.tp}" + f" PP{spec.layout.pp}" * (spec.layout.pp > 1))
+        layout = spec.layout
+        words.append(f"TP{layout.tp}")
+        words += [f"PP{layout.pp}"] * (layout.pp > 1) + [f"DP{layout.dp}"] * (layout.dp > 1)
+        words += [f"EP{layout.stage_size}"] * (layout.expert_parallel and layout.stage_size > 1)
         if problem.env.is_cpu:
             words.append(f"on {spec.devices} core{'s' * (spec.devices > 1)}")
         parts.append(f"{count} x {' '.join(words)}")

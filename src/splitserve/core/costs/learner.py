@@ -64,11 +64,12 @@ class CostLearner:
     def step_done(self, plan: StepPlan, seconds: float, idle_s: float) -> None:
         if not plan.chunks or plan.swap_in or plan.swap_out:
             return
-        # Prompts come last in a plan.
-        if plan.chunks[-1].is_prefill:
+        # Prompts come last in each data-parallel group's part of a plan.
+        last = plan.chunks[-1:] if self._blank.groups == 1 else reversed(plan.chunks)
+        if prompt := next((chunk for chunk in last if chunk.is_prefill), None):
             self._prompt_steps += 1
             is_turn = self._prompt_steps >= (self._probes + 1) * _PROMPT_STEPS_A_PROBE
-            goes_on = not plan.chunks[-1].samples
+            goes_on = not prompt.samples
             if is_turn and goes_on and plan.threads > 1 and self._probes < _SCALING_PROBES:
                 self._probes, self.wants_half_threads = self._probes + 1, True
         else:

@@ -11,9 +11,10 @@ from typing import Annotated
 import msgspec
 
 from splitserve.config.parallel import Layout
+from splitserve.models.sharding import can_split
 from splitserve.models.spec import ModelSpec
 from splitserve.planning.costs.base import PositiveCount, Seconds, StageCost
-from splitserve.planning.costs.work import StageWork, can_split, stage_work
+from splitserve.planning.costs.work import StageWork, stage_work
 from splitserve.protocol.step_shape import StepShape
 
 
@@ -93,13 +94,13 @@ class Curves:
     collectives: Collectives | None  # None: only the measured TP sizes are known
 
     def supports(self, layout: Layout) -> bool:
-        width = layout.tp * layout.dp
+        width = layout.stage_size
         is_known = self.collectives is not None or any(c.tp == width for c in self.curves)
         return is_known and can_split(self.model, layout)
 
     def stages(self, layout: Layout, threads: int) -> tuple[StageCost, ...]:
         # Data-parallel groups exchange about what as many TP ranks would sum.
-        sizes, width = sorted({curve.tp for curve in self.curves}), layout.tp * layout.dp
+        sizes, width = sorted({curve.tp for curve in self.curves}), layout.stage_size
         tp = max((size for size in sizes if size <= width), default=sizes[0])
         blend = _blend([curve for curve in self.curves if curve.tp == tp], threads)
         [whole] = stage_work(self.model, Layout(tp))

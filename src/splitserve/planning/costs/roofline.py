@@ -8,6 +8,7 @@ from functools import cache
 from splitserve.config.model import DTYPE_BYTES, DType
 from splitserve.config.parallel import Layout
 from splitserve.models.footprint import head_bytes, layers_bytes, routed_bytes
+from splitserve.models.sharding import can_split
 from splitserve.models.spec import ModelSpec
 from splitserve.planning.costs.base import (
     Contention,
@@ -21,7 +22,6 @@ from splitserve.planning.costs.work import (
     ROUTING_SKEW,
     ExpertWork,
     StageWork,
-    can_split,
     stage_work,
 )
 from splitserve.protocol.step_shape import StepShape

@@ -2,10 +2,10 @@
 
 import math
 from dataclasses import dataclass
+from statistics import NormalDist
 from typing import NamedTuple
 
 from splitserve.config.parallel import Layout
-from splitserve.errors import ConfigError
 from splitserve.models.layers.base import Flops, TPShard
 from splitserve.models.layers.experts import ExpertsSpec
 from splitserve.models.layers.layer import FFNSpec, LayerSpec
@@ -42,8 +42,8 @@ class ExpertWork:
         skew = min(share, 1 - share) * ROUTING_SKEW
         read = 1 - ((1 - share - skew) ** tokens + (1 - share + skew) ** tokens) / 2
         routed = tokens * share * held
-        # About the largest of so many normal draws. It is 0 for one.
-        deviations = 0.8 * math.sqrt(2 * math.log(self.ranks))
+        # Blom's estimate of the largest of so many normal draws. It is 0 for one.
+        deviations = NormalDist().inv_cdf((self.ranks - 0.375) / (self.ranks + 0.25))
         reads = held * read + deviations * math.sqrt(held * read * (1 - read))
         routed += deviations * math.sqrt(routed + (routed * ROUTING_SKEW) ** 2 / held)
         routed = min(routed, tokens * min(top_k, held))
@@ -62,17 +62,9 @@ class StageWork:
     experts: ExpertWork | None
 
 
-def can_split(model: ModelSpec, layout: Layout) -> bool:
-    try:
-        check_layout(model, layout)
-    except ConfigError:
-        return False
-    return True
-
-
 def stage_work(model: ModelSpec, layout: Layout) -> list[StageWork]:
     check_layout(model, layout)
-    width = layout.tp * layout.dp
+    width = layout.stage_size
     ranks = [shard_of(model, layout, rank).tp for rank in range(width)]
     by_layer = {layer: _layer_work(layer, ranks[: layout.tp]) for layer in model.layers.distinct}
     logit_flops = max(model.embedding.flops(rank).token for rank in ranks)

@@ -58,9 +58,11 @@ class _Session:
         self._hardware = hardware = this_machine(self._requested[0].device)
         self._is_cpu = hardware.device == "cpu"
         # A CPU needs no pipeline to hold a model, and a stage costs its share of the layers.
+        # Other ways to share the experts follow from tensor parallelism on as many ranks.
         layouts = {
-            each.layout.tp: Layout(each.layout.tp) if self._is_cpu else each.layout
+            tp: Layout(tp, 1 if self._is_cpu else each.layout.pp)
             for each in self._requested
+            for tp in [min(each.layout.stage_size, model.spec.num_heads)]
         }
         first, *others = (layouts[tp] for tp in sorted(layouts))
         reader = self._resolve("reader", first)
@@ -138,6 +140,8 @@ class _Session:
             "instances": None,
             "tensor_parallel_size": layout.tp,
             "pipeline_parallel_size": layout.pp,
+            "data_parallel_size": 1,
+            "enable_expert_parallel": False,
             "max_num_seqs": max(each.scheduler.max_num_seqs for each in self._requested),
             "shed_late": False,
             "restart": False,

@@ -100,7 +100,7 @@ class Planner:
         bests = (
             Topology(problem, mode, replicas, keeps_kv_in_nodes).best()
             for replicas in itertools.product(*map(self._promising, roles))
-            if len({each.spec.threads for each in replicas}) == 1
+            if _can_pair(replicas)
         )
 
         def order(candidate: CandidatePlan) -> tuple[float, ...]:
@@ -211,6 +211,13 @@ class Planner:
         plan = result.plan
         ranks = plan.copies * sum(spec.layout.size * count for spec, count in plan.groups)
         return plan.devices if suffices else math.inf, -result.goodput, ranks, scale
+
+
+def _can_pair(replicas: Sequence[ReplicaEstimate]) -> bool:
+    """One flag sets the threads for every role, and one sets expert parallelism."""
+    specs = [each.spec for each in replicas]
+    choices = {spec.layout.expert_parallel for spec in specs if spec.layout.stage_size > 1}
+    return len({spec.threads for spec in specs}) == 1 and len(choices) <= 1
 
 
 def _most_pooled_second(candidates: list[CandidatePlan]) -> list[CandidatePlan]:

@@ -24,6 +24,7 @@ _LARGEST_BLOCK = 256
 _SHARED_NAMES = {
     "tp": "tensor_parallel_size",
     "pp": "pipeline_parallel_size",
+    "dp": "data_parallel_size",
     "max_num_batched_tokens": "max_num_batched_tokens",
 }
 
@@ -107,7 +108,7 @@ class Problem:
         return self.devices > env.devices_per_node and self.kv_bytes / each_gpu > notable_s
 
     def pinned(self, role: Role, name: str) -> int | None:
-        """The user's `tp`, `pp` or `max_num_batched_tokens` for a role."""
+        """The user's `tp`, `pp`, `dp` or `max_num_batched_tokens` for a role."""
         value: int | None = self.given.get(f"{role}_{name}") or self.given.get(_SHARED_NAMES[name])
         return value
 
@@ -123,10 +124,12 @@ class Problem:
         env, found = self.env, dict[str, Any](mode=plan.mode)
         for spec, count in plan.groups:
             found["instances" if spec.role == "both" else spec.role] = count
-            values = spec.layout.tp, spec.layout.pp, spec.budget
+            values = spec.layout.tp, spec.layout.pp, spec.layout.dp, spec.budget
             for (name, shared), value in zip(_SHARED_NAMES.items(), values, strict=True):
                 if value not in (None, 1) and not self.pinned(spec.role, name):
                     found[shared if spec.role == "both" else f"{spec.role}_{name}"] = value
+            if spec.layout.expert_parallel:
+                found["enable_expert_parallel"] = True
         if env.is_cpu:
             found["device"] = "cpu"
             if plan.devices < env.devices_per_node:

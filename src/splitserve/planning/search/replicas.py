@@ -16,6 +16,7 @@ from splitserve.protocol.step_shape import prefill_shape
 
 _STAGES = (1, 2, 3, 4, 6, 8, 12, 16)
 _CPU_STAGES = (1, 2, 4)
+_MOST_STAGES_WITH_GROUPS = 2
 _GPU_BUDGETS = tuple(1 << power for power in range(7, 15))
 _CPU_BUDGETS = tuple(1 << power for power in range(5, 12))
 _SAMPLE_REQUESTS = 300
@@ -40,10 +41,10 @@ class ReplicaEstimate:
     requests: int | None = None  # in each of its runs
 
     @property
-    def similarity_key(self) -> tuple[Role, int, bool]:
+    def similarity_key(self) -> tuple[Role, int, bool, bool]:
         """Specs with equal keys reach about the same share of their bounds."""
         role, layout, threads, _ = self.spec
-        return role, layout.tp * threads, layout.pp > 1
+        return role, layout.stage_size * threads, layout.pp > 1, layout.dp > 1
 
 
 class ReplicaEstimates:
@@ -138,8 +139,29 @@ def _replica_specs(problem: Problem, role: Role) -> Iterator[ReplicaSpec]:
         [pp] if pp else pps,
         ([threads] if threads else widths) if env.is_cpu else [1],
     )
-    specs = [ReplicaSpec(role, Layout(tp, pp), threads) for tp, pp, threads in combinations]
+    specs = [
+        ReplicaSpec(role, layout, threads)
+        for tp, pp, threads in combinations
+        for layout in _expert_layouts(problem, role, Layout(tp, pp), tps)
+    ]
+    dp = problem.pinned(role, "dp")
     for spec in sorted(specs, key=lambda each: each.devices):
-        is_known = env.costs.supports(spec.layout) or (tp and spec.layout.pp == (pp or 1))
-        if spec.devices <= devices and is_known:
+        # What the user asked for is tried anyway, so that its refusal is the one reported.
+        is_asked = (tp or dp) and spec.layout == problem.config.layout(role)
+        if spec.devices <= devices and (env.costs.supports(spec.layout) or is_asked):
             yield spec
+
+
+def _expert_layouts(
+    problem: Problem, role: Role, plain: Layout, widths: list[int]
+) -> Iterator[Layout]:
+    """The ways to share the experts, at these TP and PP sizes. A dense model has one."""
+    pinned_dp, pinned_ep = problem.pinned(role, "dp"), problem.given.get("enable_expert_parallel")
+    # Groups share a node too. They are for large batches, which a deep pipeline would divide.
+    has_groups = problem.env.model.spec.experts and plain.pp <= _MOST_STAGES_WITH_GROUPS
+    wider = [width // plain.tp for width in widths if width > plain.tp and width % plain.tp == 0]
+    for dp in [pinned_dp] if pinned_dp else [1, *wider] if has_groups else [1]:
+        choices = [bool(pinned_ep)]
+        if pinned_ep is None and problem.env.model.spec.experts and plain.tp * dp > 1:
+            choices = [False, True]
+        yield from (Layout(plain.tp, plain.pp, dp, each) for each in choices)

@@ -16,7 +16,7 @@ from splitserve.config.slo import SLOConfig
 from splitserve.planning.costs.base import Costs
 from splitserve.planning.simulator.cluster import InstancePlacement, SimulatedCluster
 from splitserve.planning.simulator.traffic import MeanRequest, shared_tokens
-from splitserve.protocol.step_shape import StepShape, decode_shape, prefill_shape
+from splitserve.protocol.step_shape import StepShape, decode_shape, prefill_shape, spread
 
 BoundCause = Literal["compute", "KV memory", "--max-num-seqs", "TPOT", "front end"]
 
@@ -33,14 +33,19 @@ class ReplicaBounds:
     def __init__(self, placement: InstancePlacement, costs: Costs) -> None:
         config = placement.config
         self._limits, self._cache = config.scheduler, config.cache
-        self._kv_tokens = placement.num_blocks * config.cache.block_size
+        self._groups = config.layout.dp
+        self._kv_tokens = placement.num_blocks * config.cache.block_size * self._groups
         self._max_model_len = placement.max_model_len
         self._costs = costs
         self._stages = costs.stages(config.layout, min(rank.threads for rank in placement.ranks))
 
-    def step_s(self, shape: StepShape) -> tuple[float, float]:
-        """The least time between such steps, and the time that one takes from end to end."""
-        stage_s = [cost(shape) for cost in self._stages]
+    def step_s(self, shape: StepShape, prompts: float = 1) -> tuple[float, float]:
+        """The least time between such steps, and the time that one takes from end to end.
+
+        `prompts` share the prompt tokens. A rate's bound has enough for every data-parallel group.
+        """
+        busiest = spread(shape, self._groups, prompts)
+        stage_s = [cost(busiest) for cost in self._stages]
         host_s = self._costs.host.between_steps_s(shape.logit_rows)
         whole_s = host_s + sum(stage_s) + (len(stage_s) - 1) * self._costs.stage_hop_s(shape.tokens)
         return max(*stage_s, host_s, whole_s / self._limits.max_steps_in_flight), whole_s
@@ -62,7 +67,7 @@ class ReplicaBounds:
             most["KV memory"] = self._kv_tokens / limits.pipeline_stages / context
 
         def interval_s(share: float) -> float:
-            return self.step_s(_fluid_shape(mean, share * prompts, share * streams))[0]
+            return self.step_s(_fluid_shape(mean, share * prompts, share * streams), math.inf)[0]
 
         if streams and interval_s(min(most.values())) * limits.pipeline_stages > tpot_s:
             most["TPOT"] = largest(
@@ -118,7 +123,7 @@ class ReplicaBounds:
             shape = prefill_shape(size, start + (tokens - size) // 2)
             interval_s, whole_s = self.step_s(shape)
             fill = budget / size
-            full_s, _ = self.step_s(StepShape(*(round(fill * each) for each in shape)))
+            full_s, _ = self.step_s(StepShape(*(round(fill * each) for each in shape)), math.inf)
             times.append((whole_s + (chunks - 1) * interval_s, full_s * tokens / budget))
         return times
 

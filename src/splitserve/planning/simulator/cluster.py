@@ -7,7 +7,7 @@ from functools import cache
 from typing import NamedTuple
 
 from splitserve.config.engine import EngineConfig
-from splitserve.models.sharding import reshard
+from splitserve.models.sharding import reshard, shard_of
 from splitserve.planning.costs.base import Contention, Costs
 from splitserve.planning.simulator.clock import Demands, Resource
 from splitserve.protocol.launch import InstanceConfig
@@ -88,7 +88,9 @@ class Devices:
                 for task in cpu.tasks:
                     task.delay(lost_s)
 
-    def _path(self, source_id: str, target_id: str) -> TransferPath:
+    def _path(
+        self, source_id: str, target_id: str, source_group: int = 0, target_group: int = 0
+    ) -> TransferPath:
         """Ranks pull at once, so the link that is busy for longest sets the pace."""
         source, target = self._placements[source_id], self._placements[target_id]
         if source.is_instant or target.is_instant:
@@ -98,7 +100,11 @@ class Devices:
         busy_s: dict[object, float] = defaultdict(float)
         latency_s, token_bytes = 0.0, 0
         for rank, here in enumerate(target.ranks):
+            if shard_of(model, config.layout, rank).tp.dp_rank != target_group:
+                continue
             for theirs, _ in reshard(model, source.config.layout, config.layout, rank):
+                if theirs.shard.tp.dp_rank != source_group:
+                    continue
                 there = source.ranks[theirs.shard.rank]
                 page_bytes = theirs.shard.cache.groups[theirs.group].spec.token_bytes(config.dtype)
                 size_bytes = len(theirs.layers) * len(theirs.heads) * page_bytes

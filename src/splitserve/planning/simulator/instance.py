@@ -6,6 +6,7 @@ from functools import cache, partial
 from typing import NamedTuple
 
 from splitserve.config.network import Address
+from splitserve.config.parallel import Layout
 from splitserve.core.commands import PeerLink, Send
 from splitserve.core.factory import make_instance
 from splitserve.core.kv_cache.manager import blocks_in
@@ -14,7 +15,7 @@ from splitserve.planning.simulator.clock import Clock, Task
 from splitserve.planning.simulator.cluster import Devices, InstancePlacement
 from splitserve.protocol.instance_info import Fingerprint, InstanceInfo, SharedCores
 from splitserve.protocol.messages import Message
-from splitserve.protocol.step import PullKV, SamplerOutput, StepPlan, VerifyPeer
+from splitserve.protocol.step import BlockTables, PullKV, SamplerOutput, StepPlan, VerifyPeer
 from splitserve.protocol.step_shape import StepShape, step_shape
 
 _SWAP_BYTES_PER_S = 20e9  # assumed, for each rank: PCIe 4, or a copy within host memory
@@ -26,6 +27,7 @@ class _QueuedStep(NamedTuple):
     shape: StepShape
     stage_s: list[float]  # with the device to itself
     threads: int
+    sampled: int
 
 
 class SimulatedInstance:
@@ -36,8 +38,8 @@ class SimulatedInstance:
         config = placement.config
         self.info = _describe(placement, number, cluster.cores)
         self.core = make_instance(config, placement.num_blocks, self.info.incarnation)
-        tp, pp = config.layout.tp, config.layout.pp
-        self._stage_ranks = [placement.ranks[stage * tp : (stage + 1) * tp] for stage in range(pp)]
+        tp, pp, width = config.layout.tp, config.layout.pp, config.layout.stage_size
+        self._stage_ranks = [placement.ranks[n * width : (n + 1) * width] for n in range(pp)]
         self._threads = min(rank.threads for rank in placement.ranks)
         self._stage_costs = cache(partial(self._costs.stages, config.layout))
         self._is_undisturbed = devices.has_to_itself(placement)
@@ -80,27 +82,31 @@ class SimulatedInstance:
 
     def _begin_step(self, plan: StepPlan) -> None:
         clock, shape = self._clock, step_shape(plan.chunks)
+        streams, sampled = shape.streams, shape.logit_rows
+        if self.info.layout.dp > 1:  # the shape is then one group's
+            streams = sum(len(chunk.token_ids) == 1 for chunk in plan.chunks)
+            sampled = sum(len(chunk.samples) for chunk in plan.chunks)
         if self._placement.is_instant:
-            clock.at(clock.now, self._end_step, shape.logit_rows)
+            clock.at(clock.now, self._end_step, sampled)
             return
         swap_s = (len(plan.swap_in) + len(plan.swap_out)) * self._swap_block_s
         threads = plan.threads or self._threads
         stage_s = [cost(shape) + swap_s for cost in self._stage_costs(threads)]
-        self.streams += shape.streams
-        self.steps_with_streams += shape.streams > 0
+        self.streams += streams
+        self.steps_with_streams += streams > 0
         self.peak_kv = max(self.peak_kv, self.core.kv.pool.in_use / self.core.kv.pool.size)
         ready_at = max(clock.now, self._planned_until)
         ready_at += self._costs.host.between_steps_s(len(plan.chunks))
         self._planned_until = ready_at
         if not self._is_undisturbed:
-            clock.at(ready_at, self._reach_stage, 0, _QueuedStep(shape, stage_s, threads))
+            clock.at(ready_at, self._reach_stage, 0, _QueuedStep(shape, stage_s, threads, sampled))
             return
         for stage, seconds in enumerate(stage_s):
             if stage:
                 ready_at += self._hop_s(stage, shape)
             ready_at = self._free_at[stage] = max(ready_at, self._free_at[stage]) + seconds
             self.stage_busy_s[stage] += seconds
-        clock.at(ready_at, self._end_step, shape.logit_rows)
+        clock.at(ready_at, self._end_step, sampled)
 
     def _hop_s(self, stage: int, shape: StepShape) -> float:
         same_node = self._stage_ranks[stage - 1][0].node == self._stage_ranks[stage][0].node
@@ -123,7 +129,7 @@ class SimulatedInstance:
         if queue:
             self._run_stage(stage)
         if (stage := stage + 1) == len(self._queues):
-            self._end_step(step.shape.logit_rows)
+            self._end_step(step.sampled)
             return
         # A short step can't overtake a long one on the way.
         self._free_at[stage] = max(self._free_at[stage], clock.now + self._hop_s(stage, step.shape))
@@ -134,7 +140,9 @@ class SimulatedInstance:
         self._flush()
 
     def _begin_pull(self, pull: PullKV) -> None:
-        clock, path = self._clock, self._devices.path(pull.source.id, self.info.id)
+        theirs = _group_of(pull.theirs, pull.source.layout)
+        ours = _group_of(pull.ours, self.info.layout)
+        clock, path = self._clock, self._devices.path(pull.source.id, self.info.id, theirs, ours)
         tokens = len(blocks_in(pull.ours)) * self._placement.config.cache.block_size
         tokens //= len(pull.ours)
         if not self._pulls:
@@ -154,6 +162,11 @@ class SimulatedInstance:
     def _verified(self, source: int) -> None:
         self.core.handshake_done(source, None, self._clock.now)
         self._flush()
+
+
+def _group_of(tables: BlockTables, layout: Layout) -> int:
+    """The data-parallel group that holds a sequence's blocks."""
+    return max(blocks_in(tables), default=0) % layout.dp if layout.dp > 1 else 0
 
 
 def _describe(placement: InstancePlacement, number: int, cores: int) -> InstanceInfo:

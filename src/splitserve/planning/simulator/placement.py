@@ -141,13 +141,16 @@ def _check_nodes(configs: list[InstanceConfig], nodes: list[list[int]], each_nod
     """`nodes` has the node of each rank of each instance."""
     stage_nodes = set()
     for config, by_rank in zip(configs, nodes, strict=True):
-        tp = config.layout.tp
-        if any(node != by_rank[rank - rank % tp] for rank, node in enumerate(by_rank)):
+        width = config.layout.stage_size
+        if any(node != by_rank[rank - rank % width] for rank, node in enumerate(by_rank)):
+            ranks = (
+                "the data-parallel groups" if config.layout.dp > 1 else "a tensor parallel group"
+            )
             raise ConfigError(
-                f"a tensor parallel group of {config.id} would span nodes of {each_node} GPUs, "
+                f"{ranks} of {config.id} would span nodes of {each_node} GPUs, "
                 "which is not modelled; use a size that divides a node, or a pipeline"
             )
-        stage_nodes.add(tuple(by_rank[::tp]))
+        stage_nodes.add(tuple(by_rank[::width]))
     crosses_nodes = len(stage_nodes) > 1 and len(set().union(*stage_nodes)) > 1
     if crosses_nodes and configs[0].transports in (("cuda-ipc",), ("shm",)):
         raise ConfigError(

@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Iterable
+from collections.abc import Sequence
 from pathlib import Path
 
 import msgspec
@@ -46,7 +46,7 @@ class StepLog:
         name = f"{config.role}-{os.getpid()}{step_log.STEP_LOG_SUFFIX}"
         return cls(Path(folder).expanduser() / name, header)
 
-    def record(self, began: float, seconds: float, threads: int, chunks: Iterable[Chunk]) -> None:
+    def record(self, began: float, seconds: float, threads: int, chunks: Sequence[Chunk]) -> None:
         if not self._file.closed:
             shape = step_shape(chunks)[: step_log.LOGGED_SHAPE_FIELDS]
             self._write((round(began, 6), round(seconds, 7), threads, shape))
