@@ -30,3 +30,19 @@ def test_a_role_s_own_sizes_override_the_shared_ones():
     config = EngineConfig(Path("folder"), tensor_parallel_size=2, decode_tp=1, prefill_pp=3)
     assert config.model == "folder"
     assert [config.layout(role) for role in ("prefill", "decode")] == [Layout(2, 3), Layout(1, 1)]
+
+
+@pytest.mark.parametrize(
+    ("options", "roles"),
+    [
+        ({}, ["both"] * 2),
+        ({"data_parallel_size": 3}, ["both"] * 3),
+        ({"data_parallel_size": 2, "mode": "colocated", "instances": 2}, ["both"] * 4),
+        ({"data_parallel_size": 2, "prefill_dp": 1, "decode": 2}, ["prefill"] + ["decode"] * 4),
+        ({"prefill_dp": 2, "mode": "auto"}, ["prefill", "prefill", "decode"]),
+    ],
+)
+def test_data_parallel_groups_become_instances(options, roles):
+    config = EngineConfig("model", **options).with_groups_as_instances()
+    assert list(config.instance_roles().values()) == roles
+    assert {config.layout(role).size for role in roles} == {1}

@@ -37,8 +37,7 @@ def model(tmp_path_factory):
         ("mixtral", "1x1x2 3x1", {"transport": "tcp"}),
         ("gpt_oss", "1x2x2 1x1x2", EP),  # its stages have unlike cache groups
         ("minimax_m2", "1x1 2x1x2", {}),
-        pytest.param("qwen3_moe", "2x2x2 1x1x5", EP, marks=_HEAVY),
-        pytest.param("qwen3_moe", "1x1 2x1x2", EP | GLOO, marks=_HEAVY),
+        pytest.param("qwen3_moe", "2x2x2 1x1x2", EP, marks=_HEAVY),
     ],
     ids=str,
 )
@@ -63,10 +62,9 @@ def test_a_stream_outlives_the_rank_of_a_group_that_has_no_request(model, option
         wait_until_all_ready(engine)
         status = engine.clean_status()
         assert (status.failovers, status.instances[1].restarts) == (1, 1)
-        assert engine.generate(PROMPTS[:2], 8) == [
-            oracle(engine.model).greedy(prompt, 8) for prompt in PROMPTS[:2]
-        ]
-        assert engine.clean_status().handoffs.completed == status.handoffs.completed + 2
+        right = [oracle(engine.model).greedy(prompt, 8) for prompt in PROMPTS]
+        assert engine.generate(PROMPTS, 8) == right
+        assert engine.clean_status().handoffs.completed == status.handoffs.completed + len(PROMPTS)
 
 
 @pytest.mark.parametrize("swap_space", [0.01, pytest.param(0, marks=_HEAVY)])

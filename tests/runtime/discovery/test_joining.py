@@ -55,6 +55,14 @@ def length_limit(router):
     return router.http.get("/v1/models").json()["data"][0]["max_model_len"]
 
 
+def test_a_dense_models_data_parallel_groups_join_as_instances(model, cluster, router, keep):
+    both = keep(Instance(model, cluster.url, "--role", "decode", "--data-parallel-size", "2"))
+    names = both.wait_for_log(r"starting (\S+), (\S+) for").groups()
+    router.wait_for(cluster.prefill, *(SimpleNamespace(id=name) for name in names))
+    assert_serves(router, model)
+    router.wait_until_idle()
+
+
 def test_unlike_instances_hand_off_within_the_smaller_limit(model, cluster, router, add_decode):
     assert length_limit(router) == PREFILL_LIMIT
     decode = add_decode("--decode-tp", "3", "--max-model-len", DECODE_LIMIT)

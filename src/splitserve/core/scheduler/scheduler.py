@@ -20,7 +20,7 @@ from operator import attrgetter
 
 from splitserve.config.scheduler import SchedulerConfig
 from splitserve.core.kv_cache.manager import KVCacheManager
-from splitserve.core.scheduler.data_parallel import busy_groups, groups_for
+from splitserve.core.scheduler import data_parallel
 from splitserve.core.scheduler.delay_bound import DelayBound
 from splitserve.core.scheduler.fair_share import FairShares, Room
 from splitserve.core.scheduler.request_queue import RequestQueue
@@ -218,9 +218,11 @@ class Scheduler:
         fair_order, budget = self.queue.fair_order, step.budget
         tokens: dict[Sequence, int] = {}
         is_cut_short = is_holding = False
-        shares = [self._group_share(step)] * self.kv.dp
+        shares = data_parallel.token_shares(
+            self.queue.order, self.kv.dp, budget, step.time_budget, not self._is_short_of_room
+        )
         for sequence in self.queue.order:
-            if not step.budget:
+            if not (step.budget and any(shares)):
                 break
             if step.time_budget and not step.time_budget.is_open_to(sequence):
                 is_cut_short = True
@@ -253,16 +255,6 @@ class Scheduler:
                 lost = step.time_budget.overhead_share * step.budget / budget
             holders = self._holders() if is_short_of_room else None
             self.delays.planned(fair_order, tokens, lost, holders)
-
-    def _group_share(self, step: _Step) -> int:
-        """The most prompt tokens for one group. Even shares take the least time."""
-        if self.kv.dp == 1 or not (order := self.queue.order):
-            return step.budget
-        sharers = busy_groups(order, self.kv.dp, can_admit=not self._is_short_of_room)
-        tokens = step.budget
-        if step.time_budget and sharers > 1 and not order[0].is_overdue:
-            tokens = int(min(tokens, step.time_budget.tokens))
-        return -(-tokens // sharers)
 
     def _prefill_budget(self, slo: SLOScheduler) -> PrefillBudget | None:
         streams = [each for each in self.running if not (each.hands_off or each in self.queue)]
@@ -384,27 +376,18 @@ class Scheduler:
         active = [*self.running, *self.receiving]
         return after_another or not self.slo.has_time_for(sequence, active)
 
-    def _allocate(self, sequence: Sequence, full_groups: set[int]) -> int | None:
-        """As `KVCacheManager.allocate`. Groups that lack room for it join `full_groups`."""
+    def _admit(self, sequence: Sequence, full_groups: set[int]) -> bool:
+        """False if there is no room. The groups that it could have gone to join `full_groups`."""
         active = [*self.running, *self.receiving]
         # Remote KV comes with one more token, unless it is from a producer.
         length = len(sequence.tokens) + (sequence.needs_remote_kv and not sequence.is_from_producer)
         context = length + sum(len(other.tokens) for other in active)
         if not self._free_slots or (active and self.config.passes_context_limit(context)):
             full_groups.update(range(self.kv.dp))
-            return None
-        groups = groups_for(sequence, self._holders(), self.kv) if self.kv.dp > 1 else [0]
-        groups = [dp_rank for dp_rank in groups if dp_rank not in full_groups]
-        for dp_rank in groups:
-            streams = sum(each.dp_rank == dp_rank and not each.hands_off for each in active)
-            if (cached_tokens := self.kv.allocate(sequence, length, streams, dp_rank)) is not None:
-                return cached_tokens
-        full_groups.update(groups)
-        return None
-
-    def _admit(self, sequence: Sequence, full_groups: set[int]) -> bool:
-        """False if there is no room."""
-        if (cached_tokens := self._allocate(sequence, full_groups)) is None:
+            return False
+        holders = [*active, *self.leased()] if self.kv.dp > 1 else active
+        cached_tokens = data_parallel.allocate(self.kv, sequence, length, holders, full_groups)
+        if cached_tokens is None:
             return False
         first = next(s for s in self.queue.fair_order if s.status is SequenceStatus.WAITING)
         sequence.has_overtaken = first is not sequence and not sequence.has_claim

@@ -61,7 +61,9 @@ def supervised_status(instance: SupervisedInstance, view: InstanceView | None) -
         expert_parallel=config.layout.expert_parallel,
         restarts=instance.restarts,
         error=instance.error,
-        **asdict(load or InstanceLoad(kv_blocks_total=config.cache.num_blocks or 0)),
+        **asdict(
+            load or InstanceLoad(kv_blocks_total=(config.cache.num_blocks or 0) * config.layout.dp)
+        ),
     )
 
 
@@ -83,7 +85,7 @@ def joined_status(
         expert_parallel=info.layout.expert_parallel,
         error=error,
         **asdict(
-            load or InstanceLoad(kv_blocks_total=info.kv_tokens // info.fingerprint.block_size)
+            load or InstanceLoad(kv_blocks_total=info.all_kv_tokens // info.fingerprint.block_size)
         ),
     )
 
