@@ -131,9 +131,9 @@ def test_fp8_and_mxfp4_run_only_with_dummy_weights_of_their_size(
     (tmp_path / "config.json").write_text(json.dumps(keys))
     with pytest.raises(ModelError, match=f"'{method}' is not supported.*--load-format dummy"):
         find_model(tmp_path)
-    spec = find_model(tmp_path, dummy_weights=True).spec
-    assert spec.quantization.bits == bits
-    assert weight_bytes(spec, "bfloat16") == pytest.approx(gigabytes * 1e9, rel=0.03)
+    source = find_model(tmp_path, dummy_weights=True)
+    assert (source.spec.quantization.bits, source.stored_dtype) == (bits, "bfloat16")
+    assert weight_bytes(source.spec, "bfloat16") == pytest.approx(gigabytes * 1e9, rel=0.03)
     assert find_model(tmp_path, dummy_weights=True, quantization="awq").spec.quantization.bits == 4
 
 

@@ -16,6 +16,11 @@ DIGESTS = [
     ({"model_type": "qwen3"}, "75032b5bd96f7336"),
     ({"model_type": "opt"}, "4e7dee6a69b2d96f"),
     ({"model_type": "gpt2"}, "7bb4339258c28420"),
+    ({"model_type": "granitemoe"}, "75af72e56829bb02"),
+    ({"model_type": "mixtral"}, "901c32a23b0d2c8e"),
+    ({"model_type": "qwen3_moe"}, "6d828a6ee6994b32"),
+    ({"model_type": "gpt_oss"}, "75ddc4314e58790a"),
+    ({"model_type": "minimax_m2"}, "ea06915d8833bccc"),
     (
         {
             "model_type": "opt",

@@ -2,7 +2,8 @@
 
 Stored files and running peers hold these descriptions, so they must not change for a model that
 has one. The families in `_FLAT_FAMILIES` are described by one flat record, since their layers
-differ only in their windows. Any other is described by its whole spec.
+differ only in their windows. Any other is described by its whole spec, less the fields that have
+their defaults, so that a new field changes no description.
 """
 
 from typing import Any

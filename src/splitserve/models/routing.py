@@ -5,7 +5,7 @@ from typing import Literal
 import msgspec
 
 
-class Routing(msgspec.Struct, frozen=True, kw_only=True):
+class Routing(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
     """From a row of the router's logits, in float32:
 
     1. The scores are their softmax over all the experts, or the sigmoid of each.

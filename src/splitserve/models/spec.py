@@ -41,7 +41,7 @@ class Quantization(msgspec.Struct, frozen=True, kw_only=True):
         return in_a_layer or (self.head and weight.name == "head")
 
 
-class ModelSpec(msgspec.Struct, frozen=True, kw_only=True, dict=True):
+class ModelSpec(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True, dict=True):
     family: str
     hidden_size: int
     max_positions: int

@@ -27,12 +27,17 @@ SCALINGS = [
     {"rope_type": "yarn", "original_max_position_embeddings": 64, "mscale": 1, "mscale_all_dim": 2},
 ]
 WINDOWS = {"use_sliding_window": True, "sliding_window": 64, "max_window_layers": 2}
+EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
 CONFIGS = [
     LLAMA_8B | {"eos_token_id": [1, 2], "rms_norm_eps": 1e-5, "hidden_act": "silu"},
     OPT_13B | {"do_layer_norm_before": False},
     {"model_type": "gpt2", "n_embd": 96, "n_head": 6, "n_layer": 4, "n_inner": 200},
     CONFIG | {"model_type": "qwen3", "head_dim": 32} | WINDOWS,
     CONFIG | {"model_type": "mistral", "layer_types": ["sliding_attention", "full_attention"] * 2},
+    CONFIG | EXPERTS | {"model_type": "granitemoe", "residual_multiplier": 0.2, "logits_scaling": 6},
+    CONFIG | EXPERTS | {"model_type": "qwen3_moe", "mlp_only_layers": [0], "decoder_sparse_step": 1},
+    CONFIG | EXPERTS | {"model_type": "gpt_oss", "swiglu_limit": 7.0, "sliding_window": 8},
+    CONFIG | EXPERTS | {"model_type": "minimax_m2", "rotary_dim": 16},
     *(CONFIG | {"rope_theta": 5e5, "rope_scaling": scaling} for scaling in SCALINGS),
 ]
 QUANTIZATIONS = [

@@ -17,7 +17,7 @@ from splitserve.models.ops import (
 )
 
 
-class AttentionSpec(msgspec.Struct, frozen=True, kw_only=True, tag="attention"):
+class AttentionSpec(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True, tag="attention"):
     num_heads: int
     num_kv_heads: int
     head_dim: int

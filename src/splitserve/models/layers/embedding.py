@@ -6,7 +6,7 @@ from splitserve.models.layers.base import Flops, TPShard, WeightSpec, by_name
 from splitserve.models.ops import AllReduce, Embedding, GatherLogits, Linear, Op
 
 
-class EmbeddingSpec(msgspec.Struct, frozen=True, kw_only=True):
+class EmbeddingSpec(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
     vocab_size: int
     tied: bool  # the head is the token table
     learned_positions: int | None = None  # rows of a table that is added to the embedding

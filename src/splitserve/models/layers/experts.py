@@ -10,7 +10,7 @@ from splitserve.models.routing import Routing
 _SHARED = "shared_"  # before the names of the shared expert's weights
 
 
-class ExpertsSpec(msgspec.Struct, frozen=True, kw_only=True, tag="experts"):
+class ExpertsSpec(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True, tag="experts"):
     routing: Routing
     size: int  # of each expert
     activation: ActivationKind | ClampedSwiGLU

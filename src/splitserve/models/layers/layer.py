@@ -26,14 +26,14 @@ MixerSpec: TypeAlias = AttentionSpec
 FFNSpec: TypeAlias = MLPSpec | ExpertsSpec
 
 
-class LayerNorms(msgspec.Struct, frozen=True):
+class LayerNorms(msgspec.Struct, frozen=True, omit_defaults=True):
     """The mixer's norm and the ffn's."""
 
     spec: NormSpec
     post_norm: bool = False  # they follow each sum, instead of leading each branch
 
 
-class LayerSpec(msgspec.Struct, frozen=True):
+class LayerSpec(msgspec.Struct, frozen=True, omit_defaults=True):
     mixer: MixerSpec
     ffn: FFNSpec
     norms: LayerNorms

@@ -6,7 +6,7 @@ from splitserve.models.layers.base import Flops, TPShard, WeightSpec, by_name
 from splitserve.models.ops import Activation, ActivationKind, AllReduce, Linear, Multiply, Op
 
 
-class MLPSpec(msgspec.Struct, frozen=True, kw_only=True, tag="mlp"):
+class MLPSpec(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True, tag="mlp"):
     size: int
     activation: ActivationKind
     gated: bool

@@ -6,7 +6,7 @@ from splitserve.models.layers.base import TPShard, WeightSpec
 from splitserve.models.ops import Norm, NormKind, Op
 
 
-class NormSpec(msgspec.Struct, frozen=True, kw_only=True):
+class NormSpec(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
     kind: NormKind
     eps: float
     affine: bool = True  # it has a weight, and a LayerNorm a bias too

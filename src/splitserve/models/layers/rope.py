@@ -14,7 +14,7 @@ _MAX_POSITIONS = 1 << 24
 _MAX_HEAD_DIM = 4096
 
 
-class RopeSpec(msgspec.Struct, frozen=True, kw_only=True):
+class RopeSpec(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
     frequencies: tuple[float, ...]  # one for each pair of dimensions that rotates
 
     def padded(self, head_dim: int) -> tuple[float, ...]:

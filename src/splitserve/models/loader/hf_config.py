@@ -64,7 +64,7 @@ def read_config(folder: Path, *, dummy_weights: bool = False) -> ModelConfig:
     eos_ids = parse({"eos_token_id": family.default_eos} | keys, _EosKeys, path).ids
     if (generation := folder / GENERATION_CONFIG).exists():
         eos_ids = parse(read_json(generation), _EosKeys, generation).ids + eos_ids
-    declared = common.dtype or common.torch_dtype
+    declared = common.dtype or common.torch_dtype or (stand_in and "bfloat16")
     return ModelConfig(
         spec=spec,
         dtype=next((dtype for dtype in DTYPE_BYTES if dtype == declared), "float32"),
