@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from tests.backends.cases import ATTENTION_FORMS, EXPERTS
-from tests.backends.compare import check_alone, check_together
+from tests.backends.compare import assert_right, check_alone, check_together, tokens
+from tests.support.ranks import Ranks
 
 _BACK_ENDS = (
     "reference",
@@ -22,6 +23,13 @@ def applies_to(target):
 def test_each_token_gets_the_weighted_sum_of_its_experts(start, dtype, case):
     model = EXPERTS[case]
     check_alone(start(model, threads=2), model, dtype, [37, 1, 5, 1])
+
+
+def test_float32_decides_even_close_choices_rightly(target):
+    model, token_ids = EXPERTS["many"], tokens(24, vocab_size=192)
+    assert model.near_ties(token_ids).sum() > 12
+    actual = Ranks(target, model).logits(token_ids, [16] + [1] * 8)
+    assert_right(actual, model, token_ids, list(range(16, 25)), "float32")
 
 
 def test_experts_serve_mixed_batches(start, dtype):

@@ -33,7 +33,7 @@ def test_whole_experts_on_each_rank_give_transformers_logits_in_bfloat16(saved, 
 
 
 @pytest.mark.parametrize("target", TRITON)
-@pytest.mark.parametrize("name", ["granite", *FAMILIES])
+@pytest.mark.parametrize("name", FAMILIES)
 def test_a_family_with_experts_gives_transformers_logits_with_triton(saved, name, target):
     check_alone(Ranks(target, saved(name)), saved(name), "float32", [WINDOW + 2, 1])
 

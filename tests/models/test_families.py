@@ -10,7 +10,7 @@ from tests.support.engine import Engine
 from tests.support.ranks import Ranks
 
 QUICK = ["qwen3", "opt-350m"]  # between them, every op that Llama and GPT-2 do not use
-ONE_OF_EACH = ["llama-yarn", "mistral", "qwen2", "opt", *QUICK]
+ONE_OF_EACH = ["llama-yarn", "mistral", "qwen2", "opt", "granite", *QUICK]
 
 
 @pytest.mark.parametrize("target", BACK_ENDS)

@@ -26,4 +26,3 @@ def test_granite_chats_as_it_does_in_transformers():
         oracle.assert_greedy(prompt, list(output.token_ids), 24)
         assert output.text == oracle.tokenizer.decode(output.token_ids, skip_special_tokens=True)
     assert "Paris" in results[0].outputs[0].text
-

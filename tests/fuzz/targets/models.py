@@ -34,8 +34,12 @@ CONFIGS = [
     {"model_type": "gpt2", "n_embd": 96, "n_head": 6, "n_layer": 4, "n_inner": 200},
     CONFIG | {"model_type": "qwen3", "head_dim": 32} | WINDOWS,
     CONFIG | {"model_type": "mistral", "layer_types": ["sliding_attention", "full_attention"] * 2},
-    CONFIG | EXPERTS | {"model_type": "granitemoe", "residual_multiplier": 0.2, "logits_scaling": 6},
-    CONFIG | EXPERTS | {"model_type": "qwen3_moe", "mlp_only_layers": [0], "decoder_sparse_step": 1},
+    CONFIG
+    | EXPERTS
+    | {"model_type": "granitemoe", "residual_multiplier": 0.2, "logits_scaling": 6},
+    CONFIG
+    | EXPERTS
+    | {"model_type": "qwen3_moe", "mlp_only_layers": [0], "decoder_sparse_step": 1},
     CONFIG | EXPERTS | {"model_type": "gpt_oss", "swiglu_limit": 7.0, "sliding_window": 8},
     CONFIG | EXPERTS | {"model_type": "minimax_m2", "rotary_dim": 16},
     *(CONFIG | {"rope_theta": 5e5, "rope_scaling": scaling} for scaling in SCALINGS),

@@ -11,7 +11,6 @@ import zlib
 from typing import Any
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from splitserve.config.model import DType
@@ -74,20 +73,29 @@ class DummyStore:
         groups = input_groups(scheme, inputs, None)
         groups = (_generator(name).permutation(groups) if scheme.act_order else groups)[columns]
         used = slice(int(groups.min()), int(groups.max()) + 1)
+        starts, count = self._starts(name, outputs), scheme.groups(inputs)
         return GroupQuantized(
             bits=scheme.bits,
-            codes=self._matrix(self._codes, name, outputs, inputs)[index],
-            scales=self._matrix(self._scales, name, outputs, scheme.groups(inputs))[rows, used],
-            zeros=self._matrix(self._zeros, name, outputs, scheme.groups(inputs))[rows, used],
+            codes=_windows(self._codes, starts, inputs)[index],
+            scales=_windows(self._scales, starts, count)[rows, used],
+            zeros=_windows(self._zeros, starts, count)[rows, used],
             groups=groups - np.int32(used.start),
         )
 
     def _matrix(self, noise: NDArray[Any], name: str, rows: int, columns: int) -> NDArray[Any]:
+        return _windows(noise, self._starts(name, rows), columns)
+
+    def _starts(self, name: str, rows: int) -> range:
         random = _generator(name)
         stride = random.integers(_MIN_STRIDE, self._windows // rows)
         first = random.integers(self._windows - stride * rows)
-        # torch and nanobind want a writable array even just to read.
-        return sliding_window_view(noise, columns, writeable=True)[first::stride][:rows]
+        return range(first, first + stride * rows, stride)
+
+
+def _windows(noise: NDArray[Any], starts: range, columns: int) -> NDArray[Any]:
+    size = noise.itemsize
+    strides = starts.step * size, size
+    return np.ndarray((len(starts), columns), noise.dtype, noise, starts.start * size, strides)
 
 
 def _generator(name: str) -> np.random.Generator:
