@@ -4,7 +4,7 @@ The residual is float32, and all else is in the deployment's dtype. Nothing here
 device or looks at a step's values, so a step can be captured as a CUDA graph.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Protocol
@@ -43,6 +43,14 @@ class DeviceCollective(Protocol):
         """From the group's first rank."""
 
 
+class DeviceExchange(Protocol):
+    """As `Exchange`, on devices. Each call is queued on the compute stream."""
+
+    def dispatch(self, mine: Tensor, counts: Sequence[int]) -> Tensor: ...
+
+    def combine(self, everyone: Tensor, counts: Sequence[int]) -> Tensor: ...
+
+
 @dataclass
 class _Hidden:
     """An op's result. An `addend` is left for the next norm, which adds it at no extra cost."""
@@ -73,10 +81,16 @@ class TritonOps:
     has_prefill = True  # whether a chunk of the step may be too long for attention's decode tile
 
     def __init__(
-        self, setup: ModelSetup, device: Device, group: DeviceCollective | None, sampled: Tensor
+        self,
+        setup: ModelSetup,
+        device: Device,
+        group: DeviceCollective | None,
+        exchange: DeviceExchange | None,
+        sampled: Tensor,
     ) -> None:
         self._setup, self._shard = setup, setup.shard
         self._device, self._group, self._sampled = device, group, sampled
+        self._exchange = exchange
         self.dtype: torch.dtype = getattr(torch, setup.dtype)
         self.weights = DeviceWeights(device, self.dtype)
         self.checks = self.weights.checks  # for each kernel that the compiled ops launch
@@ -105,6 +119,13 @@ class TritonOps:
         run_layers = compile_graph(layers, compile_op)
         return lambda: run_layers().summed(), run_head
 
+    def set_group_rows(self, counts: Sequence[int]) -> None:
+        """Before the layers. `counts` are each data-parallel group's rows, padding included."""
+        self._group_rows = counts
+        if self._exchange:
+            mine = self._step_blocks()[: counts[self._shard.tp.dp_rank], None]
+            self._group_blocks = self._exchange.dispatch(mine, counts)[:, 0]
+
     def _compile(self, weights: Weights, op: ops.Op) -> _DeviceFunction:
         match op:
             case ops.Embedding():
@@ -122,6 +143,10 @@ class TritonOps:
                 return self._activation(weights, op)
             case ops.Experts():
                 return self._experts(weights, op)
+            case ops.Dispatch():
+                return self._dispatch
+            case ops.Combine():
+                return self._combine
             case ops.AllReduce():
                 return self._all_reduce
             case ops.Add():
@@ -284,6 +309,16 @@ class TritonOps:
     def _step_blocks(self) -> Tensor:
         """Any cache group's show which rows are padding."""
         return next(iter(self.step.groups.values())).blocks[: len(self.step.token_ids)]
+
+    def _dispatch(self, x: _Hidden) -> _Hidden:
+        assert self._exchange is not None
+        mine = x.summed()[: self._group_rows[self._shard.tp.dp_rank]].to(self.dtype)
+        return _Hidden(self._exchange.dispatch(mine, self._group_rows), blocks=self._group_blocks)
+
+    def _combine(self, x: _Hidden) -> _Hidden:
+        assert self._exchange is not None
+        mine = self._exchange.combine(x.summed(), self._group_rows)
+        return _Hidden(mine if len(mine) else mine.new_zeros(1, mine.shape[1]))  # as padding
 
     def _all_reduce(self, x: _Hidden) -> _Hidden:
         if self._group:
