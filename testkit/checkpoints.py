@@ -80,7 +80,7 @@ _FAMILY_DEFAULTS = {
     "mixtral": _EXPERTS,
     "qwen3_moe": _EXPERTS | {"moe_intermediate_size": 64, "norm_topk_prob": True, "head_dim": 32},
     "gpt_oss": _EXPERTS | {"head_dim": 32, "sliding_window": 12, "swiglu_limit": 1.5},
-    "minimax_m2": _EXPERTS | {"head_dim": 32, "rotary_dim": 16},
+    "minimax_m2": _EXPERTS | {"head_dim": 32, "partial_rotary_factor": 0.5},
 }
 
 

@@ -7,17 +7,6 @@ from tests.backends.cases import ATTENTION_FORMS, EXPERTS
 from tests.backends.compare import assert_right, check_alone, check_together, tokens
 from tests.support.ranks import Ranks
 
-_BACK_ENDS = (
-    "reference",
-    "native",
-    #
-    "triton",
-)
-
-
-def applies_to(target):
-    return target.name.startswith(_BACK_ENDS)
-
 
 @pytest.mark.parametrize("case", EXPERTS)
 def test_each_token_gets_the_weighted_sum_of_its_experts(start, dtype, case):

@@ -89,6 +89,17 @@ def test_rotary_frequencies_are_transformers(tmp_path, keys):
     assert ours.scale == pytest.approx(theirs.attention_scaling**2 / 128**0.5)
 
 
+@pytest.mark.parametrize("keys", [{"rotary_dim": 64}, {"partial_rotary_factor": 0.25}], ids=str)
+def test_minimax_rotates_as_much_of_a_head_as_in_transformers(tmp_path, keys):
+    from transformers import AutoConfig
+    from transformers.models.minimax_m2.modeling_minimax_m2 import MiniMaxM2RotaryEmbedding
+
+    ours = described(tmp_path, model_type="minimax_m2", **keys).spec.layers[0].mixer.rope
+    theirs = MiniMaxM2RotaryEmbedding(AutoConfig.from_pretrained(tmp_path))
+    assert len(ours.frequencies) < 64
+    np.testing.assert_allclose(ours.frequencies, theirs.inv_freq.numpy(), rtol=2e-6)
+
+
 def test_yarn_lengthens_the_context(tmp_path):
     assert described(tmp_path, model_type="llama", rope_scaling=YARN).spec.max_positions == 8192
 
