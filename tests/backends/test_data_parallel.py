@@ -3,11 +3,8 @@
 import numpy as np
 import pytest
 
-from tests.backends import test_experts
 from tests.backends.cases import EXPERTS
 from tests.backends.compare import check_alone, check_together, run_together, tokens
-
-applies_to = test_experts.applies_to
 
 
 @pytest.mark.parametrize(
