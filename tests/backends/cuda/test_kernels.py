@@ -1,13 +1,18 @@
 """What the conformance suite's tiny models don't reach: real head sizes, windows, large pools."""
 
+from dataclasses import replace
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
 
-from splitserve.backends.cuda.kernels.attention import Attention
+from splitserve.backends.cuda.kernels import attention_hopper, dense
+from splitserve.backends.cuda.kernels.attention import Attention, attention_tilings
 from splitserve.backends.cuda.kernels.kv_pages import PoolPages, copy_pages, rotate_and_store
 from splitserve.backends.cuda.work_list import ChunkArrays
 from splitserve.protocol.kv_pool import PoolShape
+from tests.backends.cuda.gluon_interpreter import interpret
 from tests.backends.cuda.shapes import attention_params
 from tests.support.devices import to_device
 
@@ -26,7 +31,7 @@ def plain_attention(q, k, v, start, heads):
     return (q @ k.T * heads.scale).masked_fill(hidden, -torch.inf).softmax(-1) @ v
 
 
-def check_attention(device, heads, dtype, length, prompt, first_block=0):
+def check_attention(device, heads, dtype, length, prompt, first_block=0, tilings=None):
     """One sequence's last token is decoded, beside a chunk of the `prompt` tokens before it."""
     random, size = torch.Generator().manual_seed(0), heads.cache.head_dim
     whole = torch.randn(length, len(heads.heads) + 2, size, generator=random).to(dtype)
@@ -38,7 +43,7 @@ def check_attention(device, heads, dtype, length, prompt, first_block=0):
     where = ints(device, positions.tolist()), ints(device, table[positions // BLOCK].tolist())
     rotate_and_store(device, qkv, kv, None, *where)
 
-    attend, start = Attention(device, heads, dtype), length - 1 - prompt
+    attend, start = Attention(device, heads, dtype, tilings), length - 1 - prompt
     places = np.array([start, length - 1], np.int32)
     chunks = ChunkArrays(places, np.array([prompt, 1], np.int32), places, 0 * places)
     work = attend.planner.on_device(device, chunks)
@@ -66,6 +71,68 @@ def test_a_long_context_is_split_many_ways(device, prompt, window):
     device.processors = 132
     heads = attention_params(count=2, group=2, size=16, scale=1.0, window=window)
     check_attention(device, heads, torch.float32, length=32 * 128 - 5, prompt=prompt)
+
+
+@pytest.fixture
+def on_hopper(device, monkeypatch):
+    """`check_attention` in float16 with Hopper's kernel, which the interpreter needs help with."""
+    if device.interpreted:
+        copies = interpret(attention_hopper, monkeypatch)
+    elif device.capability != 90:
+        pytest.skip("needs a Hopper GPU")
+
+    def check(heads, **sizes):
+        decode, prefill = attention_tilings(device, heads, torch.float16)
+        tilings = decode, replace(prefill, keys=128, fewest_keys=256, on_hopper=True)
+        check_attention(device, heads, torch.float16, **sizes, tilings=tilings)
+
+    check.copies = copies if device.interpreted else None
+    return check
+
+
+@pytest.mark.parametrize(
+    ("size", "group", "window", "length", "prompt", "processors"),
+    [
+        (128, 4, None, 41, 40, 1),
+        (128, 4, None, 129, 70, 1),
+        (64, 1, None, 700, 300, 1),
+        (128, 7, None, 1300, 20, 132),
+        (64, 8, 5, 400, 40, 1),
+        (64, 3, 600, 900, 50, 132),
+    ],
+)
+def test_hoppers_prefill_attention(
+    device, on_hopper, size, group, window, length, prompt, processors
+):
+    device.processors = processors
+    heads = attention_params(count=group, group=group, size=size, scale=size**-0.5, window=window)
+    on_hopper(heads, length=length, prompt=prompt)
+
+
+@pytest.mark.heavy
+@pytest.mark.filterwarnings("ignore:All-NaN")
+@pytest.mark.parametrize("device", ["interpreter"], indirect=True)
+def test_hoppers_attention_would_fail_if_it_left_a_copy_in_flight(on_hopper):
+    wait = on_hopper.copies.wait_group
+    on_hopper.copies.wait_group = lambda left: wait(left + 1)
+    with pytest.raises(AssertionError):
+        on_hopper(attention_params(count=4, group=4, size=64, scale=0.1), length=300, prompt=20)
+
+
+@pytest.mark.parametrize(("count", "has_bias"), [(1, False), (5, True), (16, True)])
+def test_a_matmul_of_few_tokens_takes_any_shape(device, monkeypatch, count, has_bias):
+    random = torch.Generator().manual_seed(0)
+    weight, bias, x = (
+        torch.randn(shape, generator=random).to(device.place, torch.float16)
+        for shape in ((75, 601), (75,), (count + 1, 601))
+    )
+    x[count] = torch.nan  # just past the end
+    tiling = dense.dense_tiling(SimpleNamespace(overlaps_kernels=True), weight, count)
+    monkeypatch.setattr(dense, "dense_tiling", lambda *_: tiling)
+    monkeypatch.setattr(dense, "functional", None)  # so that cuBLAS can't stand in
+    out = dense.dense_matmul(device, weight, bias if has_bias else None, x[:count])
+    expected = x[:count].double() @ weight.double().T + has_bias * bias
+    assert ((out - expected).abs() < 1e-3 * (1 + expected.abs())).all()
 
 
 def test_blocks_past_two_to_the_31_elements_are_reached(device):

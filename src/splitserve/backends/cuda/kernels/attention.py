@@ -205,7 +205,6 @@ class AttentionTiling:
     stages: int
     programs_per_processor: int
     fewest_keys: int
-    registers: int | None = None  # a limit for each thread, so that more programs fit at once
     on_hopper: bool = False  # for the kernel in `attention_hopper.py`
 
 
@@ -349,5 +348,4 @@ class Attention:
             OVERLAP=self._device.overlaps_kernels,
             num_warps=tiling.warps,
             num_stages=tiling.stages,
-            maxnreg=tiling.registers,
         )
