@@ -6,17 +6,18 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from splitserve import LLM
+from splitserve import LLM, SamplingParams
 from splitserve.errors import ConfigError
 from testkit.checkpoints import GRANITE_MOE, make_model, random_prompt
-from testkit.oracle import oracle
+from testkit.oracle import Oracle, oracle
 from testkit.server import wait_until
 from tests.end_to_end.test_failover import wait_until_all_ready
 from tests.end_to_end.test_layouts import check_alone_and_crowded, layouts
 from tests.frontend import test_deployment_invariance as features
 from tests.frontend.test_llm import wait_until_idle
+from tests.models.test_granite import QUESTIONS, SYSTEM
 from tests.support.engine import Engine
-from tests.support.features import answers, cases, checker, generate
+from tests.support.features import answers, cases, generate
 
 PROMPTS = [random_prompt(1 + 11 * n, "experts") for n in range(8)]
 EP = {"enable_expert_parallel": True}
@@ -84,9 +85,11 @@ def test_every_feature_works_in_groups_so_small_that_they_preempt(model, swap_sp
 @_HEAVY
 def test_granite_is_right_at_the_defaults_and_a_fail_over_changes_no_bit():
     chosen = cases(GRANITE_MOE)
+    chats = [[SYSTEM, {"role": "user", "content": question}] for question in QUESTIONS]
     with LLM(GRANITE_MOE, data_parallel_size=2, **EP) as llm, ThreadPoolExecutor() as pool:
         status = llm.status()
         assert (status.mode, status.dtype) == ("auto", "bfloat16")
+        replies = llm.chat(chats, SamplingParams(temperature=0, max_tokens=24))
         expected = generate(llm, chosen)
         wait_until_idle(llm)
         again = pool.submit(generate, llm, chosen)
@@ -94,7 +97,9 @@ def test_granite_is_right_at_the_defaults_and_a_fail_over_changes_no_bit():
         psutil.Process(busy[0].pids[1]).kill()
         assert answers(again.result()) == answers(expected)
         assert llm.status().failovers > 0
-    checker(GRANITE_MOE, "bfloat16").assert_all_right(chosen, expected)
+    right = Oracle(GRANITE_MOE)  # not the cached one, which would keep 5 GB
+    for reply in replies:
+        right.assert_greedy(reply.prompt_token_ids, list(reply.outputs[0].token_ids), 24)
 
 
 def test_groups_of_a_dense_model_are_instances(tiny_llama):
