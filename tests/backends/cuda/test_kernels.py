@@ -24,14 +24,17 @@ def ints(device, values, *shape):
     return to_device(device, np.array(values, np.int32).reshape(shape or -1))
 
 
-def plain_attention(q, k, v, start, heads):
+def plain_attention(q, k, v, start, heads, sinks):
     """`q` is `[tokens, heads, size]`, and `k` and `v` are `[positions, size]`."""
     age = start + torch.arange(len(q))[:, None, None] - torch.arange(len(k))
     hidden = (age < 0) | (age >= (heads.cache.window or len(k)))
-    return (q @ k.T * heads.scale).masked_fill(hidden, -torch.inf).softmax(-1) @ v
+    scores = (q @ k.T * heads.scale).masked_fill(hidden, -torch.inf)
+    if sinks is not None:
+        scores = torch.cat([scores, sinks[:, None].expand(len(q), -1, 1)], dim=2)
+    return scores.softmax(-1)[..., : len(k)] @ v
 
 
-def check_attention(device, heads, dtype, length, prompt, first_block=0, tilings=None):
+def check_attention(device, heads, dtype, length, prompt, first_block=0, tilings=None, sinks=None):
     """One sequence's last token is decoded, beside a chunk of the `prompt` tokens before it."""
     random, size = torch.Generator().manual_seed(0), heads.cache.head_dim
     whole = torch.randn(length, len(heads.heads) + 2, size, generator=random).to(dtype)
@@ -47,9 +50,10 @@ def check_attention(device, heads, dtype, length, prompt, first_block=0, tilings
     places = np.array([start, length - 1], np.int32)
     chunks = ChunkArrays(places, np.array([prompt, 1], np.int32), places, 0 * places)
     work = attend.planner.on_device(device, chunks)
-    out = attend(qkv, kv, ints(device, table.tolist()), work, prefill=True)
+    on_device = None if sinks is None else sinks.to(device.place)
+    out = attend(qkv, kv, ints(device, table.tolist()), work, prefill=True, sinks=on_device)
     whole = whole.float()
-    expected = plain_attention(whole[start:, :-2], whole[:, -2], whole[:, -1], start, heads)
+    expected = plain_attention(whole[start:, :-2], whole[:, -2], whole[:, -1], start, heads, sinks)
     assert (out[start:].cpu().float() - expected.flatten(1)).abs().max() < TOLERANCE[dtype]
 
 
@@ -107,6 +111,12 @@ def test_hoppers_prefill_attention(
     device.processors = processors
     heads = attention_params(count=group, group=group, size=size, scale=size**-0.5, window=window)
     on_hopper(heads, length=length, prompt=prompt)
+
+
+def test_hoppers_prefill_attention_counts_a_sink_once_in_a_split_span(device, on_hopper):
+    device.processors = 132
+    heads = attention_params(count=8, group=8, size=64, scale=0.125)
+    on_hopper(heads, length=530, prompt=30, sinks=torch.linspace(0, 9, 8))
 
 
 @pytest.mark.heavy
