@@ -49,7 +49,12 @@ def test_a_hand_off_between_unlike_layouts_is_exact(model, family, pairing, opti
     for each, sizes in zip(instances, pairing.split(), strict=True):
         assert f"{each.tp}x{each.pp}x{each.dp}" in (sizes, f"{sizes}x1")
         assert each.expert_parallel == ("enable_expert_parallel" in options)
-        assert len(each.pids) == each.tp * each.pp * each.dp
+        assert len(each.pids) == len(each.expert_load) == each.tp * each.pp * each.dp
+        assert all(0 < load.reads <= load.tokens for load in each.expert_load)
+    # A token has 2 experts in each of 3 layers, and each is counted by every rank that shares it.
+    decode = instances[1]
+    sharers = 1 if decode.expert_parallel else decode.tp * decode.dp
+    assert sum(load.tokens for load in decode.expert_load) == 6 * sharers * decode.tokens_generated
 
 
 @pytest.mark.parametrize("options", [{}, pytest.param(GLOO, marks=_HEAVY)], ids=["shm", "gloo"])
