@@ -123,6 +123,11 @@ def test_neighbours_slow_a_step_and_an_idle_core_spares_it():
     assert Contention().slowdown(1, 2) == 3
 
 
+def test_a_machine_that_slowed_during_one_stream_still_gives_a_step_some_time():
+    steps = [TimedStep(decode_shape(1, n), 1e-7 * n * n) for n in range(101, 141)]
+    assert fit_curve(1, 1, steps).tokens.seconds(1) > 0
+
+
 def test_a_roofline_is_bound_by_bandwidth_and_then_by_compute(llama, tmp_path):
     costs = costs_of("h100", llama)
     assert costs.origin == "estimated"

@@ -18,6 +18,7 @@ _EXPERT_KNOTS = (1, 2, *_TOKEN_KNOTS[1:])
 _SAMPLING_KNOTS = (1, 8, 32)
 # A small penalty on changes of slope, which decides those that the data leaves open.
 _SMOOTHING = 0.03
+_LEAST_FIXED_SHARE = 0.01  # of the quickest step
 
 
 class TimedStep(NamedTuple):
@@ -75,6 +76,9 @@ def fit_curve(
         )
         expected = np.maximum(terms @ weights, seconds.min())
 
+    if not (weights[0] or weights[len(token_terms)]):
+        # Steps that slowed by chance as their contexts grew, so attention got all the time.
+        weights[0] = _LEAST_FIXED_SHARE * seconds.min()
     fitted = iter(weights.tolist())
     return Curve(
         tp=tp,
