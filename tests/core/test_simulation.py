@@ -172,9 +172,12 @@ def take_any_token_at_the_next_position(monkeypatch):
 def test_the_simulation_finds_a_planted_bug(plant, symptom, monkeypatch):
     plant(monkeypatch)
 
+    # More groups are more room, in which the other bugs take longer to show.
+    dp_sizes = [2] if plant is share_a_cache_between_data_parallel_groups else [1]
+
     def run_seeds():
         for seed in range(3000):
-            world = random_world(seed)
+            world = random_world(seed, dp_sizes)
             # Only a tie can show that one, so spare it the other worlds.
             if world.faults.tie or plant is not take_any_token_at_the_next_position:
                 world.run()

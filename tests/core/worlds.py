@@ -47,7 +47,7 @@ def auto_mode(seed, nodes):
     }
 
 
-def random_world(seed):
+def random_world(seed, dp_sizes=(1, 1, 1, 2, 3)):
     """Small pools, shared prefixes, aborts, and each kind of fault switched on half the time."""
     draw = random.Random(seed)
     block_size = draw.choice([1, 2, 4, 8])
@@ -66,7 +66,7 @@ def random_world(seed):
             max_context_tokens=draw.choice([None, None, None, 20, 100]),
             swap_blocks=draw.choice([0, 6, 100]),
             pipeline_stages=stages,
-            data_parallel_size=groups.choice([1, 1, 1, 2, 3]),
+            data_parallel_size=groups.choice(dp_sizes),
             enable_prefix_caching=draw.random() < 0.8,
             async_scheduling=stages == 1 and draw.random() < 0.5,
             min_last_chunk_tokens=2,
