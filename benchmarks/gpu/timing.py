@@ -40,6 +40,8 @@ class Limits:
             pairs = tokens * chunk.start + tokens * (tokens + 1) // 2
             flops += tokens * work.token_flops + pairs * work.pair_flops
             flops += len(chunk.samples) * work.logit_flops
+            if experts := work.experts:
+                flops += tokens * 2 * experts.layers * experts.routing.top_k * experts.size
         return flops / self.flops_per_s
 
 

@@ -99,8 +99,8 @@ def stepped(
     sequences = [sequence for sequence, _ in Sequences(source.spec, case).make()]
     forward, rows = harness.backend.forward, defaultdict(list)
 
-    def keeping_logits(chunks, residual=None):
-        logits = forward(chunks, residual)
+    def keeping_logits(chunks, *others):
+        logits = forward(chunks, *others)
         after_step(chunks)
         for row, chunk in enumerate(chunk for chunk in chunks if chunk.samples):
             rows[chunk.sequence].append(logits[row].log_softmax(0))

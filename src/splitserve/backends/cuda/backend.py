@@ -120,7 +120,10 @@ class TritonBackend:
 
     def attach(self, pool: Tensor) -> None:
         """`pool` is bytes, shaped as `PoolShape.dims`. The graphs hold its address."""
+        # First, since destroying a graph may free cuBLAS's workspace, and a capture frees nothing.
+        self._graphs = {}
         self._set_pool(pool)
+        self._device.memory()
         self._inputs.load([], {}, self._sizes[-1].tokens if self._sizes else 0)
         # The largest first, so that the others fit in the memory that it took.
         self._graphs = {

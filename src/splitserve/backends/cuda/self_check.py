@@ -44,6 +44,7 @@ def run_self_check(device: Device, checks: Mapping[str, KernelCheck], dtype: tor
         for case in check():
             _run_case(device, case, _TOLERANCE[dtype])
             is_complete &= bool(case.expected.isfinite().all())  # a checkpoint may hold NaN
+        device.memory()  # which gives back what its graphs took
     logger.info("the kernels match plain torch on %s", device.versions)
     if is_complete:
         record.parent.mkdir(parents=True, exist_ok=True)
