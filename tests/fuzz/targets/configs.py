@@ -11,7 +11,7 @@ from splitserve.config.engine import OPTIONS, EngineConfig
 from splitserve.errors import ConfigError
 from splitserve.models.sharding import check_layout
 from splitserve.runtime.external_proxy.mooncake_config import read_mooncake_config
-from splitserve.runtime.resolve_config import resolve_for_device
+from splitserve.runtime.resolve_config import fitted_to_model, resolve_for_device
 from tests.fuzz.harness import Target, written
 from tests.fuzz.mutation import mutate_json, mutate_text
 from tests.fuzz.targets.models import toy_model
@@ -67,7 +67,8 @@ def read_config(data, folder):
     for value in vars(arguments).values():
         if isinstance(value, str):  # it may go into a path, a command or a message to a worker
             assert b"\0" not in value.encode()
-    config, model = flags.engine_config(arguments), toy_model()
+    model = toy_model()
+    config = fitted_to_model(flags.engine_config(arguments), model)
     roles = config.instance_roles()
     for role in set(roles.values()):
         check_layout(model.spec, config.layout(role))
