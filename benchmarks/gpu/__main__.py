@@ -35,7 +35,13 @@ def _parser() -> argparse.ArgumentParser:
     )
     add("--data", type=Path, metavar="FOLDER", help="measurements of peers; see docs/gpu.md")
     add("--all-cases", action="store_true", help="every shape and run in --data, not a sample")
-    add("--results", type=Path, metavar="FILE", default=ROOT / "build/gpu-results.jsonl")
+    add(
+        "--results",
+        type=Path,
+        metavar="FILE",
+        default=ROOT / "build/gpu-results.jsonl",
+        help="each stage appends a line of JSON (build/gpu-results.jsonl)",
+    )
     add("--time-limit", type=_seconds, metavar="SECONDS", default=570, help="for all stages (570)")
     add("--stage-timeout", type=_seconds, metavar="SECONDS", help="in place of each stage's own")
     add("--wheels", type=Path, metavar="FOLDER", default=ROOT / ".whl", help="for missing packages")
@@ -55,6 +61,11 @@ def _seconds(text: str) -> float:
     return seconds
 
 
+def _has_gpu() -> bool:
+    script = ROOT / "src/splitserve/backends/cuda/driver.py"  # it fails if there is none
+    return subprocess.run([sys.executable, "-I", script], capture_output=True).returncode == 0
+
+
 def main() -> int:
     parser = _parser()
     args = parser.parse_intermixed_args()
@@ -65,6 +76,12 @@ def main() -> int:
         parser.error(f"--data {args.data} is not a folder")
     if args.model and not (args.model / "config.json").is_file():
         parser.error(f"--model {args.model} has no config.json")
+    needs_gpu = args.device == "cuda" and any(STAGES[name].needs_device for name, _, _ in chosen)
+    if needs_gpu and not _has_gpu():
+        parser.error(
+            "NVIDIA's driver shows no GPU; run the stage `host`, which needs none, or interpret "
+            "the others with --device cpu --model FOLDER"
+        )
     data, model = (str(path.resolve()) if path else None for path in (args.data, args.model))
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with tempfile.TemporaryDirectory() as packages:

@@ -15,6 +15,7 @@ class Stage:
     timeout_s: float
     summary: str
     package: str = "benchmarks.gpu.stages"
+    needs_device: bool = True
 
     @property
     def module(self) -> str:

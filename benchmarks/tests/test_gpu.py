@@ -34,7 +34,7 @@ WITH_MADE_UP = f"""
 import sys
 from benchmarks.gpu.__main__ import STAGES, main
 from benchmarks.gpu.stage import Stage
-STAGES.update({{name: Stage(name, 60, "", "made_up") for name in {list(MADE_UP)}}})
+STAGES.update({{name: Stage(name, 60, "", "made_up", False) for name in {list(MADE_UP)}}})
 sys.exit(main())
 """
 
@@ -79,6 +79,14 @@ def test_a_failed_stage_keeps_its_figures_and_does_not_stop_the_rest(made_up):
     table = run.log.rpartition("--- picky")[2]
     for text in ("ValueError: a fault", "status -9", "nan  <= 1  FAILED", "no such case"):
         assert text in table
+
+
+def test_with_no_gpu_it_refuses_at_once_and_says_what_can_run(tmp_path, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    with Run(tmp_path, "-m", "benchmarks.gpu") as run:
+        assert run.wait(60) == 2
+    assert "shows no GPU; run the stage `host`" in run.log
+    assert not (tmp_path / "results.jsonl").exists()
 
 
 def test_a_missed_target_is_no_failure_and_results_are_appended(made_up):

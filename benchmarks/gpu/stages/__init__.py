@@ -15,7 +15,9 @@ STAGES = {
         Stage("serve", 180, "a server in a closed loop, against the runs in --data"),
         Stage("suite", 300, "the tests that need a GPU, in parallel"),
         Stage("tiles", 120, "attention's tilings, against those one step away"),
-        Stage("host", 60, "the host's time for a step, with the device stubbed"),
+        Stage(
+            "host", 60, "the host's time for a step, with the device stubbed", needs_device=False
+        ),
         Stage("handoff", 120, "a hand-off's share of TTFT, in a split deployment"),
         Stage("experts", 300, "mixtures of experts: logits, the op against vLLM's, and steps"),
         Stage("packed", 150, "decode and prefill with 4-bit and int8 weights"),

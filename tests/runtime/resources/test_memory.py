@@ -62,6 +62,19 @@ def test_default_pools_take_what_one_copy_of_the_weights_leaves(resolved, caplog
     assert f"limited to {instances[0].cache.num_blocks * 16:,} tokens" in note
 
 
+@pytest.mark.parametrize(
+    ("gib", "last_fix"),
+    [
+        (12, "use --quantization int8"),
+        (7, "use a 4-bit checkpoint"),
+        (4, "split the model over machines with Ray"),
+    ],
+)
+def test_weights_that_do_not_fit_get_only_advice_that_could_work(resolved, gib, last_fix):
+    with pytest.raises(ConfigError, match=f"weights alone are too large, so .*, or {last_fix}$"):
+        resolved(gib=gib)
+
+
 def test_30_billion_weights_in_4_bits_fit_24_gib_at_the_defaults(monkeypatch, tmp_path, caplog):
     awq = {"quant_method": "awq", "bits": 4, "group_size": 128, "version": "gemm"}
     model = model_of(tmp_path / "qwen", QWEN3_30B | {"quantization_config": awq})

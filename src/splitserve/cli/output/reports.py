@@ -116,7 +116,8 @@ def usage_table(usage: ClusterUsage) -> str:
     rows = [["role", "instances", "busy", "pulling KV", "mean batch", "peak KV", "preemptions"]]
     for role, each in usage.roles.items():
         shares = f"{each.busy:.0%}", f"{each.pulling:.0%}"
-        batch = f"{each.mean_batch:.1f}", f"{each.peak_kv:.0%}", f"{each.preemptions:,}"
-        rows.append([role, str(each.instances), *shares, *batch])
+        batch = f"{each.mean_batch:.1f}" if each.mean_batch else "-"  # prefill has no streams
+        memory = f"{each.peak_kv:.0%}", f"{each.preemptions:,}"
+        rows.append([role, str(each.instances), *shares, batch, *memory])
     rows.append(["front end", "1", f"{usage.front_end_busy:.0%}", "", "", "", ""])
     return table(rows)

@@ -16,6 +16,7 @@ from msgspec.structs import replace
 from splitserve.errors import ConfigError
 from splitserve.models import footprint
 from splitserve.models.sharding import Shard, reshard, shard_of
+from splitserve.models.spec import Quantization
 from splitserve.protocol.launch import InstanceConfig
 from splitserve.runtime.resources.cgroups import MemoryLimits
 from splitserve.worker.kv.handshake import SPARE_BLOCKS
@@ -32,6 +33,10 @@ _KERNEL_SHARE = 1 / 32  # page tables, socket buffers and the code that processe
 # Address space that a rank reserves and hardly touches: libraries, stacks and malloc's arenas.
 _NATIVE_RESERVED_BYTES = 768 << 20
 _TORCH_RESERVED_BYTES = 1536 << 20
+_SMALLER_WEIGHTS = {
+    "use --quantization int8": Quantization(method="int8", bits=8),
+    "use a 4-bit checkpoint": Quantization(method="gptq", bits=4, group_size=128),
+}
 
 
 class HostRank(NamedTuple):
@@ -224,6 +229,10 @@ def _memory_use(machine: Machine, ranks: Sequence[HostRank]) -> _MemoryUse:
 
 def _refusal(machine: Machine, least: _MemoryUse, fewest_tokens: int | None, tokens: int) -> str:
     problem = f"{_describe_ranks(machine)} do not fit {_describe_limit(machine)}: they need {least}"
+    first = machine.ranks[0].instance
+    one_copy = min(least.weights, footprint.weight_bytes(first.model.spec, first.dtype))
+    if one_copy > machine.memory.limit_bytes:
+        return f"{problem}; the weights alone are too large, so {_fixes_for_weights(machine)}"
     if fewest_tokens:
         return f"{problem}, even with --kv-cache-tokens {fewest_tokens}; {_fixes(machine)}"
     if tokens > 0:
@@ -293,6 +302,18 @@ def _describe_limit(machine: Machine) -> str:
     if machine.memory.is_from_cgroup:
         return f"the cgroup limit of {limit} on {machine.name}"
     return f"the {limit} of {machine.name}"
+
+
+def _fixes_for_weights(machine: Machine) -> str:
+    """Only those that could be enough."""
+    first, limit = machine.ranks[0].instance, machine.memory.limit_bytes
+    model, fixes = first.model.spec, ["add memory", "split the model over machines with Ray"]
+    if model.quantization is None:
+        for way, scheme in _SMALLER_WEIGHTS.items():
+            if footprint.weight_bytes(replace(model, quantization=scheme), first.dtype) < limit:
+                fixes.append(way)
+                break
+    return f"{', '.join(fixes[:-1])}, or {fixes[-1]}"
 
 
 def _fixes(machine: Machine) -> str:
