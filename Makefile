@@ -26,7 +26,7 @@ serve: $(VENV)/.installed  ## Serve MODEL on port 8000; more flags go in ARGS
 test: $(VENV)/.extra-dev  ## The suites that need only Python packages and a compiler
 	$(PYTEST) -m "not heavy and not gpu" $(ARGS)
 
-HEAVY_EXTRAS := $(addprefix $(VENV)/.extra-,dev ray etcd cuda mooncake nixl proxies browser packaging)
+HEAVY_EXTRAS := $(addprefix $(VENV)/.extra-,dev ray etcd cuda mooncake nixl proxies browser packaging parquet)
 test-heavy: $(HEAVY_EXTRAS) $(CLIENTS)/.installed $(OLDEST_TRITON)/.installed  ## Ray, etcd, Triton, KV libraries, outside clients, emulated CPUs
 	SPLITSERVE_TEST_CLIENTS=$(CLIENTS) SPLITSERVE_TEST_OLDEST_TRITON=$(OLDEST_TRITON) \
 		$(PYTEST) -m "heavy and not gpu" $(ARGS)

@@ -154,8 +154,10 @@ def test_the_stages_run_without_a_gpu_or_the_extension(interpreted, tmp_path):
     stages = interpreted(
         *("smoke", "logits:graph,hand-off", "steps:1x,prefill", "cliffs:one at,penalties at 1x"),
         *("serve:1x16x8", "suite", "host:mixed 64", "handoff", "packed:4-bit prefill"),
+        "tiles:stages 2",
     )
     assert stages.keys() == STAGES.keys() - {"experts", "kernels"}
+    assert stages["tiles"].keys() == {"decode, stages 2", "prefill, stages 2"}
     assert stages["smoke"]["graph replay"]["is_met"]
     assert 0 < stages["logits"]["hand-off, mean error of a row"]["value"] < 1.5
     assert stages["logits"]["hand-off against graph"]["is_met"]

@@ -35,9 +35,9 @@ def model(tmp_path_factory):
     ("family", "pairing", "options"),
     [
         ("granitemoe", "2x1 1x1x3", EP),
-        ("mixtral", "1x1x2 3x1", {"transport": "tcp"}),
-        ("gpt_oss", "1x2x2 1x1x2", EP),  # its stages have unlike cache groups
-        ("minimax_m2", "1x1 2x1x2", {}),
+        pytest.param("mixtral", "1x1x2 3x1", {"transport": "tcp"}, marks=_HEAVY),
+        pytest.param("gpt_oss", "1x2x2 1x1x2", EP, marks=_HEAVY),  # its stages' cache groups differ
+        pytest.param("minimax_m2", "1x1 2x1x2", {}, marks=_HEAVY),
         pytest.param("qwen3_moe", "2x2x2 1x1x2", EP, marks=_HEAVY),
     ],
     ids=str,

@@ -40,11 +40,9 @@ def _multiply_dense(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     LINES: tl.constexpr,
-    EARLY: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    if EARLY:
-        start_next_kernel(OVERLAP)
+    start_next_kernel(OVERLAP)
     output = (tl.program_id(0) * ROWS + tl.arange(0, ROWS))[:, None]
     rows = weight + tl.minimum(output, OUTPUTS - 1).to(tl.int64) * INPUTS
     if OVERLAP and LINES:
@@ -58,8 +56,6 @@ def _multiply_dense(
         inside = (token < count) & (column[:, None] < INPUTS)
         values = tl.load(x + token * INPUTS + column[:, None], mask=inside, other=0.0)
         sums = tl.dot(weights, values, sums)
-    if not EARLY:
-        start_next_kernel(OVERLAP)
     if bias is not None:
         sums += tl.load(bias + output, mask=output < OUTPUTS, other=0.0).to(tl.float32)
     inside = (token < count) & (output < OUTPUTS)
@@ -74,7 +70,6 @@ class DenseTiling:
     warps: int
     stages: int
     lines: int  # of 128 bytes, that are prefetched from each row
-    early: bool = True
 
 
 DENSE_COUNTS = (1, 16, 17)  # matmuls of these many tokens take each kernel, and cuBLAS
@@ -103,7 +98,6 @@ def dense_matmul(device: Device, weight: Tensor, bias: Tensor | None, x: Tensor)
         ROWS=tiling.rows,
         COLUMNS=tiling.columns,
         LINES=tiling.lines,
-        EARLY=tiling.early,
         OVERLAP=device.overlaps_kernels,
         num_warps=tiling.warps,
         num_stages=tiling.stages,
