@@ -63,7 +63,11 @@ def _seconds(text: str) -> float:
 
 def _has_gpu() -> bool:
     script = ROOT / "src/splitserve/backends/cuda/driver.py"  # it fails if there is none
-    return subprocess.run([sys.executable, "-I", script], capture_output=True).returncode == 0
+    try:
+        subprocess.run([sys.executable, "-I", script], capture_output=True, check=True, timeout=60)
+    except subprocess.SubprocessError:
+        return False
+    return True
 
 
 def main() -> int:
@@ -88,7 +92,7 @@ def main() -> int:
         try:
             runner = Runner(args.results, args.time_limit, args.stage_timeout)
             environment = stage_environment(args.device, args.wheels, Path(packages))
-        except (OSError, subprocess.CalledProcessError) as error:
+        except (OSError, subprocess.SubprocessError) as error:
             parser.exit(1, f"{parser.prog}: {error}\n")
         results = []
         for name, _, picks in chosen:

@@ -23,7 +23,7 @@ def stage_environment(device: str, wheels: Path, packages: Path) -> dict[str, st
             "--disable-pip-version-check",
         ]
         command = [sys.executable, "-m", "pip", "install", *flags, "--target", packages, *files]
-        subprocess.run(list(map(str, command)), check=True)
+        subprocess.run(list(map(str, command)), check=True, timeout=300)
     path = [ROOT / "src", ROOT, packages, os.environ.get("PYTHONPATH")]
     return os.environ | {
         "PYTHONPATH": os.pathsep.join(str(each) for each in path if each),
