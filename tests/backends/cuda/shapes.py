@@ -92,6 +92,7 @@ minimax = partial(
     ),
     mixer={"qk_norm_across_heads": True},
     hidden_size=3072,
+    num_heads=48,  # six to a KV head, which takes more registers than a power of two
     head_norms=True,
 )
 

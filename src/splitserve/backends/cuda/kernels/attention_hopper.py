@@ -49,6 +49,24 @@ def _start_copy(
 
 
 @gluon.jit
+def _rows(
+    item: tl.tensor,
+    HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    SKIPPED: tl.constexpr,
+    ROWS: tl.constexpr,
+    LAYOUT: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """Each row's token and head, whether it is in use, and its row in the step."""
+    # Opaque to the compiler, which would otherwise keep all this in registers through the loop.
+    first_row, tokens = gl.load(item, volatile=True), gl.load(item + 1, volatile=True)
+    row = gl.minimum(tokens, 0) + gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT))
+    token, head = row // GROUP, gl.program_id(0) * GROUP + row % GROUP - SKIPPED
+    live = ((token < tokens) & (head >= 0) & (head < HEADS))[:, None]
+    return token, head, live, (first_row + token).to(gl.int64)
+
+
+@gluon.jit
 def _softmax(
     scores: tl.tensor,
     best: tl.tensor,
@@ -114,7 +132,7 @@ def attend_on_hopper(
     value_pages = key_pages + BLOCK_SIZE * HEAD_DIM
     for index in range(gl.program_id(1), gl.load(items), gl.num_programs(1)):
         item = items + _ITEM_FIELDS * (1 + index)
-        first_row, tokens, start = gl.load(item), gl.load(item + 1), gl.load(item + 2)
+        tokens, start = gl.load(item + 1), gl.load(item + 2)
         table, begin, end = tables + gl.load(item + 3), gl.load(item + 4), gl.load(item + 5)
         first_slot, splits = gl.load(item + 6), gl.load(item + 7)
         key = begin + gl.arange(0, KEYS, gl.SliceLayout(1, COPIED))
@@ -124,10 +142,7 @@ def attend_on_hopper(
         queries = gl.allocate_shared_memory(DTYPE, [ROWS, HEAD_DIM], SHARED)
         keys = gl.allocate_shared_memory(DTYPE, [2, KEYS, HEAD_DIM], SHARED)
         values = gl.allocate_shared_memory(DTYPE, [2, KEYS, HEAD_DIM], SHARED)
-        row = gl.arange(0, ROWS, gl.SliceLayout(1, COPIED))
-        token, head = row // GROUP, kv_head * GROUP + row % GROUP - SKIPPED
-        live = ((token < tokens) & (head >= 0) & (head < HEADS))[:, None]
-        step_row = (first_row + token).to(gl.int64)
+        token, head, live, step_row = _rows(item, HEADS, GROUP, SKIPPED, ROWS, COPIED)
         wait_for_last_kernel(OVERLAP)
         at = qkv + ((step_row * (HEADS + 2 * KV_HEADS) + head) * HEAD_DIM)[:, None] + column
         _async_load(queries, at, mask=live)
@@ -179,6 +194,7 @@ def attend_on_hopper(
         hopper.fence_async_shared()
         mixed *= gl.convert_layout(shrink, MIXED_ROWS)[:, None]
         mixed = hopper.warpgroup_mma(weights, values.index(older), mixed)
+        token, head, live, step_row = _rows(item, HEADS, GROUP, SKIPPED, ROWS, COPIED)
         if sinks is not None:
             has_sink = (
                 (head >= 0) & (head < HEADS) & (start + token >= begin) & (start + token < end)
