@@ -116,7 +116,7 @@ class Node:
             ),
             kv_tokens=tokens,
             max_model_len=tokens,
-            max_num_seqs=limits.max_num_seqs,
+            max_num_seqs=limits.max_num_seqs * limits.data_parallel_size,
             pids=[],
             transports=("tcp",),
             endpoints=[],
@@ -179,8 +179,10 @@ class Node:
         assert (
             sum(len(chunk.token_ids) for chunk in plan.chunks) <= self.limits.max_num_batched_tokens
         )
-        assert len(plan.chunks) <= self.limits.max_num_seqs
-        assert sum(len(chunk.samples) for chunk in plan.chunks) <= self.config.max_logit_rows
+        for dp_rank in range(self.limits.data_parallel_size):
+            rows = [len(chunk.samples) for chunk in plan.chunks if chunk.dp_rank == dp_rank]
+            assert len(rows) <= self.limits.max_num_seqs
+            assert sum(rows) <= self.config.max_logit_rows
         known = {
             c.sequence: c.start + sum(t != PENDING_TOKEN for t in c.token_ids) for c in plan.chunks
         }
@@ -212,7 +214,7 @@ class Node:
             self.copies += 1
         for histories in self.histories:
             histories.release(plan.released)
-        assert sum(map(len, self.histories)) <= self.limits.max_num_seqs
+        assert max(map(len, self.histories)) <= self.limits.max_num_seqs
         self.shared_steps += len({chunk.dp_rank for chunk in plan.chunks}) > 1
         chunks = sorted(plan.chunks, key=lambda chunk: chunk.dp_rank)  # as the ranks answer
         sampled = [output for chunk in chunks for output in self.compute(chunk)]

@@ -128,7 +128,9 @@ class EngineConfig:
     )
     enable_prefix_caching: bool = option(True, "reuse the KV of prompts that begin alike")
 
-    max_num_seqs: int = option(256, "most requests running on an instance", low=1, high=65536)
+    max_num_seqs: int = option(
+        256, "most requests running on an instance, or on each DP group", low=1, high=65536
+    )
     max_num_batched_tokens: int | None = option(
         None, "most tokens in a step; longer prompts run in chunks", low=1, high=1 << 20
     )

@@ -54,7 +54,7 @@ class InstanceInfo(msgspec.Struct, frozen=True, kw_only=True):
     fingerprint: Fingerprint
     kv_tokens: int  # of each data-parallel group
     max_model_len: int
-    max_num_seqs: int
+    max_num_seqs: int  # of all its data-parallel groups
     pids: list[int]  # by rank
     transports: tuple[str, ...]  # by which it will read KV, best first
     endpoints: list[KVEndpoint]  # by rank

@@ -145,7 +145,7 @@ def _device_and_backend(
 def _scheduler(
     config: EngineConfig, device: DeviceName, backend: BackendName, role: Role
 ) -> SchedulerConfig:
-    stages = config.layout(role).pp
+    stages, dp = config.layout(role).pp, config.layout(role).dp
     seqs, tokens = {
         "prefill": (config.prefill_max_num_seqs, config.prefill_max_num_batched_tokens),
         "decode": (config.decode_max_num_seqs, config.decode_max_num_batched_tokens),
@@ -153,13 +153,16 @@ def _scheduler(
     }[role]
     # Stages stand idle while a pipeline fills and drains, and for less long with shorter steps.
     on_cpu = max(_CPU_STEP_TOKENS // stages, _CPU_STEP_TOKENS // 4)
-    usual = _GPU_STEP_TOKENS[role] if device == "cuda" else on_cpu
+    seqs = seqs or config.max_num_seqs
+    # However many groups share a step, it has a token for each of their streams.
+    on_gpu = max(_GPU_STEP_TOKENS[role], seqs * dp if dp > 1 else 0)
+    usual = on_gpu if device == "cuda" else on_cpu
     return SchedulerConfig(
-        max_num_seqs=seqs or config.max_num_seqs,
+        max_num_seqs=seqs,
         max_num_batched_tokens=tokens or config.max_num_batched_tokens or usual,
         max_context_tokens=config.decode_max_context_tokens if role == "decode" else None,
         pipeline_stages=stages,
-        data_parallel_size=config.layout(role).dp,
+        data_parallel_size=dp,
         async_scheduling=backend == "triton" and stages == 1,
     )
 

@@ -67,6 +67,16 @@ def test_one_system_prompt_does_not_pile_every_request_on_one_group():
     assert bench.scheduler.counters.prompt_tokens_cached == 22 * 200
 
 
+def test_each_group_runs_max_num_seqs_and_no_more_whatever_it_has_cached():
+    bench = Bench(data_parallel_size=3, max_num_seqs=2, num_blocks=200, max_num_batched_tokens=64)
+    for number in range(7):
+        bench.add(0, prompt=[1] * 100 + [number])
+        for _ in range(3):
+            plan = bench.step()
+    assert tokens_by_group(plan) == {0: 2, 1: 2, 2: 2}
+    assert len(bench.scheduler.waiting) == 1
+
+
 def test_a_full_group_passes_a_request_on_whatever_it_has_cached():
     bench = Bench(data_parallel_size=2, num_blocks=14)
     first = bench.add(40)

@@ -16,11 +16,16 @@ _RECOMPUTED_WEIGHT = 8
 
 
 def allocate(
-    kv: KVCacheManager, sequence: Sequence, length: int, holders: list[Sequence], full: set[int]
+    kv: KVCacheManager,
+    sequence: Sequence,
+    length: int,
+    holders: list[Sequence],
+    free_slots: list[int],
+    full: set[int],
 ) -> int | None:
     """`kv.allocate`, in the best group that has room. If none has, those tried become `full`."""
     groups = [dp_rank for dp_rank in _ranked(kv, sequence, holders) if dp_rank not in full]
-    for dp_rank in groups:
+    for dp_rank in filter(free_slots.__getitem__, groups):
         streams = sum([each.dp_rank == dp_rank and not each.hands_off for each in holders])
         if (cached_tokens := kv.allocate(sequence, length, streams, dp_rank)) is not None:
             return cached_tokens

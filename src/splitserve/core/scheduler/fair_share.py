@@ -18,10 +18,10 @@ _CLAIMS_A_STEP = 8
 
 
 class Room(NamedTuple):
-    """What is free on an instance."""
+    """What is free in each of an instance's data-parallel groups."""
 
-    slots: int
-    blocks: list[int]  # in each data-parallel group, beyond one for each stream to grow into
+    slots: list[int]
+    blocks: list[int]  # beyond one for each stream to grow into
     kv: KVCacheManager
 
 
@@ -56,7 +56,7 @@ class FairShares:
         """
         claimants: list[Sequence] = []
         victims: list[Sequence] = []
-        slots, blocks, kv = room.slots, room.blocks.copy(), room.kv
+        slots, blocks, kv = room.slots.copy(), room.blocks.copy(), room.kv
         while waiting and len(claimants) < _CLAIMS_A_STEP:
             candidates = dict.fromkeys((min(waiting, key=self.held), waiting[0]))
             claimant = next((c for c in candidates if self.victim(c, streams + leased)), None)
@@ -64,21 +64,23 @@ class FairShares:
                 break
             claimants.append(claimant)
             waiting = [each for each in waiting if each is not claimant]
-            slots -= 1
             needed = kv.blocks_for([len(claimant.tokens) + 1])
             groups = [claimant.dp_rank] if claimant.is_swapped else range(kv.dp)
-            while slots < 0 or max(blocks[dp_rank] for dp_rank in groups) < needed:
-                holders = [each for each in streams + leased if each.dp_rank in groups]
-                if not (victim := self.victim(claimant, streams if slots < 0 else holders)):
+            while not any(slots[n] > 0 and blocks[n] >= needed for n in groups):
+                holders = [each for each in streams if each.dp_rank in groups]
+                holders += [s for s in leased if s.dp_rank in groups and slots[s.dp_rank] > 0]
+                if not (victim := self.victim(claimant, holders)):
                     break
                 victims.append(victim)
                 self._count(victim, -1)
-                slots += not victim.hands_off
+                slots[victim.dp_rank] += not victim.hands_off
                 spare = 0 if victim.hands_off else len(kv.groups)
                 blocks[victim.dp_rank] += kv.blocks_for([len(victim.tokens)]) + spare
                 streams = [each for each in streams if each is not victim]
                 leased = [each for each in leased if each is not victim]
-            blocks[max(groups, key=blocks.__getitem__)] -= needed
+            best = max(groups, key=lambda n: (slots[n] > 0, blocks[n]))
+            slots[best] -= 1
+            blocks[best] -= needed
             self._count(claimant, 1)
         return claimants, victims
 

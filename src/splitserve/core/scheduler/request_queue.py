@@ -93,7 +93,7 @@ class RequestQueue:
     def check_fit(self, room: Room) -> None:
         waiting = self.waiting
         blocks = room.kv.blocks_for([len(each.tokens) - each.likely_cached + 1 for each in waiting])
-        is_crowded = bool(waiting) and (len(waiting) > room.slots or blocks > sum(room.blocks))
+        is_crowded = bool(waiting) and (len(waiting) > sum(room.slots) or blocks > sum(room.blocks))
         if is_crowded != self.is_crowded:
             self.is_crowded, self._order = is_crowded, None
 

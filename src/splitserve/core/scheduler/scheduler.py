@@ -8,14 +8,15 @@ A block that a step in flight may touch is not released until that step is done.
 With objectives, prompts that can still be on time go before those that can't, and a step gives
 prompts only the time that `SLOScheduler` allows. Neither applies to a sequence that is overdue.
 
-Data-parallel groups share the queue and the steps. Only blocks, and who is preempted for them, are
-each group's own.
+Data-parallel groups share the queue and the steps. Slots, blocks, and who is preempted for them,
+are each group's own.
 """
 
 from bisect import insort
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from itertools import chain
 from operator import attrgetter
 
 from splitserve.config.scheduler import SchedulerConfig
@@ -45,8 +46,9 @@ class _Step:
     number: int
     plan: StepPlan
     budget: int
+    rows: list[int]  # of logits in each data-parallel group, with at least one for each chunk
     context: int = 0  # known tokens of its sequences
-    extra_rows: int = 0  # of logits, beyond one for each chunk
+    is_scoring: bool = False  # some chunk has several rows
     sequences: list[Sequence] = field(default_factory=list)  # one for each chunk
     releases: list[int] = field(default_factory=list)
     time_budget: PrefillBudget | None = None
@@ -95,8 +97,12 @@ class Scheduler:
         return self.steps_done + len(self._in_flight)
 
     @property
-    def _free_slots(self) -> int:
-        return self.config.max_num_seqs - len(self.running) - len(self.receiving)
+    def _free_slots(self) -> list[int]:
+        """In each data-parallel group."""
+        if self.kv.dp == 1:
+            return [self.config.max_num_seqs - len(self.running) - len(self.receiving)]
+        held = Counter(map(_DP_RANK, chain(self.running, self.receiving)))
+        return [self.config.max_num_seqs - held[dp_rank] for dp_rank in range(self.kv.dp)]
 
     def add(self, sequence: Sequence) -> None:
         sequence.status = SequenceStatus.WAITING
@@ -142,12 +148,12 @@ class Scheduler:
         if len(self._in_flight) >= self.config.max_steps_in_flight:
             return None
         plan = StepPlan(self.swap_out, self.swap_in, [], [], self.threads)
-        step = _Step(self.next_step, plan, self.config.max_num_batched_tokens)
+        step = _Step(self.next_step, plan, self.config.max_num_batched_tokens, [0] * self.kv.dp)
         self._in_flight.append(step)
         self.queue.check_fit(self._room([*self.running, *self.receiving] if self.queue else [], []))
         if self.delays.mark_overdue(self.running):
             self.running.sort(key=_PRIORITY_AND_AGE)
-        if self.queue and (self._is_short_of_room or not self._free_slots):
+        if self.queue and (self._is_short_of_room or not any(self._free_slots)):
             self._share_room(step)
         async_scheduling = self.config.async_scheduling
         gaps = [sequence.gap(async_scheduling) for sequence in self.running]
@@ -195,22 +201,23 @@ class Scheduler:
 
     def _schedule_streams(self, streams: list[Sequence], step: _Step) -> None:
         """`_schedule_running`, with a fast path for a plain decode step."""
-        config, chunks = self.config, step.plan.chunks
-        is_plain = config.max_context_tokens is None
+        chunks, is_plain = step.plan.chunks, self.config.max_context_tokens is None
         for stream in streams:
             if (
                 is_plain
                 and step.budget > 1
                 and stream.scheduled < stream.capacity
-                and len(chunks) + 1 < config.max_num_seqs
                 and stream not in step.to_preempt
             ):
                 chunks.append(stream.schedule(1))
                 step.sequences.append(stream)
                 step.budget -= 1
+                step.rows[stream.dp_rank] += 1
                 stream.last_step = step.number
             else:
                 self._schedule_running(stream, step, 1)
+        if len(chunks) == self.config.max_running:
+            step.budget = 0
 
     def _schedule_queue(self, step: _Step) -> None:
         if self.slo and self.queue:
@@ -247,7 +254,7 @@ class Scheduler:
             tokens[sequence] = max(0, sequence.scheduled - start)
             shares[sequence.dp_rank] = max(0, shares[sequence.dp_rank] - tokens[sequence])
             is_cut_short |= bool(step.budget and sequence in self.queue and step.time_budget)
-        is_short_of_room = bool(step.full_groups or (not self._free_slots and self.waiting))
+        is_short_of_room = bool(step.full_groups or (self.waiting and not any(self._free_slots)))
         self._is_short_of_room = is_short_of_room
         if step.plan.chunks or is_short_of_room or len(self._in_flight) == 1:
             lost = 0.0
@@ -313,7 +320,7 @@ class Scheduler:
         if self.shrinks_last_chunks and sequence.hands_off:
             count = min(count, self._shrunk_chunk(sequence))
         chunks = step.plan.chunks
-        free_rows = self.config.max_logit_rows - len(chunks) - step.extra_rows
+        free_rows = self.config.max_logit_rows - step.rows[sequence.dp_rank]
         if sequence.is_scoring:
             count = min(count, free_rows)
         if step.time_budget:
@@ -322,8 +329,9 @@ class Scheduler:
         step.sequences.append(sequence)
         step.budget -= count
         rows = max(1, len(chunks[-1].samples))
-        step.extra_rows += rows - 1
-        if len(chunks) == self.config.max_num_seqs or rows == free_rows:
+        step.rows[sequence.dp_rank] += rows
+        step.is_scoring |= rows > 1
+        if len(chunks) == self.config.max_running or (step.is_scoring and rows == free_rows):
             step.budget = 0
         step.context += len(sequence.tokens)
         sequence.last_step = step.number
@@ -382,11 +390,14 @@ class Scheduler:
         # Remote KV comes with one more token, unless it is from a producer.
         length = len(sequence.tokens) + (sequence.needs_remote_kv and not sequence.is_from_producer)
         context = length + sum(len(other.tokens) for other in active)
-        if not self._free_slots or (active and self.config.passes_context_limit(context)):
+        slots = self._free_slots
+        if not any(slots) or (active and self.config.passes_context_limit(context)):
             full_groups.update(range(self.kv.dp))
             return False
         holders = [*active, *self.leased()] if self.kv.dp > 1 else active
-        cached_tokens = data_parallel.allocate(self.kv, sequence, length, holders, full_groups)
+        cached_tokens = data_parallel.allocate(
+            self.kv, sequence, length, holders, slots, full_groups
+        )
         if cached_tokens is None:
             return False
         first = next(s for s in self.queue.fair_order if s.status is SequenceStatus.WAITING)

@@ -55,7 +55,7 @@ def explain_miss(
     prefiller: Role = "prefill" if "prefill" in usage.roles else "both"
     decoder: Role = "decode" if "decode" in usage.roles else "both"
     decoding, name = usage.roles[decoder], _NAMES.get(decoder, "")
-    most_streams = cluster.instances[-1].config.scheduler.max_num_seqs
+    most_streams = cluster.instances[-1].config.scheduler.max_running
     stages = cluster.instances[-1].config.layout.pp
     waits_for_room = queueing > decode / 10 if objective == "TPOT" else decoder == "both"
     if decoding.preemptions or (waits_for_room and decoding.peak_kv > _FULL_POOL):

@@ -60,7 +60,7 @@ class ReplicaBounds:
         # In requests' worth of work in one step.
         most: dict[BoundCause, float] = {"compute": limits.max_num_batched_tokens / tokens}
         held = mean.decode_steps if streams else 1.0
-        most["--max-num-seqs"] = limits.max_num_seqs / limits.pipeline_stages / held
+        most["--max-num-seqs"] = limits.max_running / limits.pipeline_stages / held
         if streams:
             # Shared blocks count once.
             context = mean.decode_context * (mean.computed / mean.prompt)

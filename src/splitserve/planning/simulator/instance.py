@@ -187,7 +187,7 @@ def _describe(placement: InstancePlacement, number: int, cores: int) -> Instance
         ),
         kv_tokens=placement.num_blocks * config.cache.block_size,
         max_model_len=placement.max_model_len,
-        max_num_seqs=config.scheduler.max_num_seqs,
+        max_num_seqs=config.scheduler.max_running,
         pids=[],
         transports=config.transports,
         endpoints=[],

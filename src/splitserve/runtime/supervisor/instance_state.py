@@ -77,7 +77,7 @@ class SupervisedInstance:
             ),
             kv_tokens=kv_tokens,
             max_model_len=min(config.max_model_len, kv_tokens),
-            max_num_seqs=config.scheduler.max_num_seqs,
+            max_num_seqs=config.scheduler.max_running,
             pids=self.pids,
             transports=config.transports,
             endpoints=[each.endpoint for each in loaded],

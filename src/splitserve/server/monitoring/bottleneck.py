@@ -179,7 +179,7 @@ class _Diagnosis:
     def _batch_limit(self, instance: InstanceStatus) -> str | None:
         """The flag whose limit it has reached. A router does not know its instances' flags."""
         own: int | None = getattr(self._config, f"{instance.role}_max_num_seqs", None)
-        if self._is_router or instance.running < (own or self._config.max_num_seqs):
+        if self._is_router or instance.running < (own or self._config.max_num_seqs) * instance.dp:
             return None
         return f"--{instance.role}-max-num-seqs" if own else "--max-num-seqs"
 
