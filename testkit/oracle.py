@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import re
 
 import numpy as np
 
@@ -15,6 +16,7 @@ _FLOAT32_TOLERANCE = 2e-3
 # transformers' own worst error in bfloat16 is about this many times its root mean square, which
 # varies less from one CPU to the next. For SmolLM2-135M, that makes 0.4 nats.
 _BFLOAT16_HEADROOM = 7
+_ROUTER = re.compile("(Top[Kk]|Text)Router$")
 
 
 class Oracle:
@@ -49,24 +51,61 @@ class Oracle:
         """For each token, whether rounding could change its experts in any layer."""
         import torch
 
-        ties, config = [np.zeros(len(token_ids), bool)], self._model.config
+        ties = [np.zeros(len(token_ids), bool)]
 
         def note(router, inputs, outputs):
-            bias = inputs[1].numpy() if len(inputs) > 1 else 0.0  # only MiniMax passes one
-            routing = Routing(
-                count=config.num_local_experts,
-                top_k=config.num_experts_per_tok,
-                scoring="sigmoid" if len(inputs) > 1 else "softmax",
-            )
-            ties.append(near_ties(outputs[0].numpy(), routing, bias))
+            # MiniMax passes its bias in, and Gemma's router gives the softmax of its logits.
+            bias = inputs[1] if len(inputs) > 1 else getattr(router, "e_score_correction_bias", 0)
+            logits = outputs[0].log() if hasattr(router, "per_expert_scale") else outputs[0]
+            ties.append(near_ties(logits.numpy(), self._routing(router), np.asarray(bias)))
 
-        routers = [m for m in self._model.modules() if type(m).__name__.endswith("TopKRouter")]
-        with contextlib.ExitStack() as hooks:
-            for router in routers:
-                hooks.enter_context(router.register_forward_hook(note))
-            if routers:
+        if self._routers:
+            with self._routers_hooked(note):
                 self._model.base_model(torch.tensor([list(token_ids)]), use_cache=False)
         return np.any(ties, axis=0)
+
+    def logits_past_a_near_tie(self, token_ids):
+        """The last row of `logits`, once for each layer in which that token's experts nearly tie.
+
+        In that layer it takes the best expert that lost, in place of the worst that won.
+        """
+        ties = []
+
+        def note(router, inputs, outputs):
+            logits, routing = outputs[0].numpy(), self._routing(router)
+            if near_ties(logits, routing)[-1]:
+                ties.append((router, np.argsort(-logits[-1])[routing.top_k]))
+
+        def swap(loser, router, inputs, outputs):
+            _, weights, experts = outputs
+            experts[-1, weights[-1].argmin()] = int(loser)
+
+        with self._routers_hooked(note):
+            self.logits(token_ids)
+        for router, loser in ties:
+            with router.register_forward_hook(functools.partial(swap, loser)):
+                row = self.logits(token_ids)[-1]
+            yield row
+
+    @functools.cached_property
+    def _routers(self):
+        return [m for m in self._model.modules() if _ROUTER.search(type(m).__name__)]
+
+    @contextlib.contextmanager
+    def _routers_hooked(self, hook):
+        with contextlib.ExitStack() as hooks:
+            for router in self._routers:
+                hooks.enter_context(router.register_forward_hook(hook))
+            yield
+
+    def _routing(self, router):
+        config = self._model.config
+        if config.model_type == "deepseek_v3":
+            groups = {"groups": config.n_group, "top_groups": config.topk_group}
+            return Routing(count=0, top_k=router.top_k, scoring="sigmoid", **groups)
+        top_k = getattr(config, "top_k_experts", None) or config.num_experts_per_tok
+        scoring = "sigmoid" if config.model_type == "minimax_m2" else "softmax"
+        return Routing(count=0, top_k=top_k, scoring=scoring)
 
     def tolerance(self, dtype):
         """How far a log-probability computed in `dtype` may be from this oracle's, in nats."""

@@ -1,18 +1,20 @@
 """Every family and weight format in bfloat16, as published checkpoints run, on two threads."""
 
 import shutil
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from splitserve import LLM
+from splitserve import LLM, SamplingParams
 from splitserve.models.loader.source import find_model
 from splitserve.models.quantization.int8 import quantize
-from testkit.checkpoints import SMOLLM
-from tests.backends.compare import check_alone, check_together
+from testkit.checkpoints import SMOLLM, VOCAB_SIZE, random_prompt
+from testkit.oracle import oracle
+from tests.backends.compare import check_alone, check_together, tokens_for
 from tests.models.cases import MODELS, NATIVE, PACKED, WINDOW, values
-from tests.support.features import Checker, cases, generate
+from tests.support.features import Case, Checker, cases, generate
 from tests.support.packing import Recipe, pack_checkpoint
 from tests.support.ranks import Ranks
 
@@ -71,6 +73,34 @@ def test_a_packed_checkpoint_gives_transformers_logits(packed, name):
 def test_every_feature_is_right_in_a_family(saved, name, tmp_path):
     model = saved_in_bfloat16(saved(name), tmp_path / name)
     check_features(model, model)
+
+
+def test_the_check_accepts_the_other_expert_only_where_two_nearly_tie(saved):
+    model, params = saved("granitemoe"), SamplingParams(temperature=0, max_tokens=1, logprobs=3)
+    prompt = random_prompt(200, 0)
+    prompt = prompt[: np.flatnonzero(oracle(model).near_ties(prompt))[-1] + 1]
+    check = Checker(model, "bfloat16")
+    check._tolerance = 1e-4  # so that only the choice of expert can explain a difference
+
+    def assert_right(row):
+        logprobs, best = row - np.logaddexp.reduce(row), np.argsort(-row)[:3].tolist()
+        entry = {t: SimpleNamespace(logprob=logprobs[t], rank=n) for n, t in enumerate(best, 1)}
+        text = oracle(model).tokenizer.decode(best[:1], skip_special_tokens=True)
+        fields = {"token_ids": best[:1], "logprobs": [entry], "finish_reason": "length"}
+        outputs = [SimpleNamespace(index=0, text=text, **fields)]
+        result = SimpleNamespace(prompt_token_ids=prompt, outputs=outputs)
+        check.assert_right(Case(prompt, params), result)
+
+    usual, other = oracle(model).logits(prompt)[-1], next(
+        oracle(model).logits_past_a_near_tie(prompt)
+    )
+    assert np.abs(usual - other).max() > 0.01
+    assert_right(usual)
+    assert_right(other)
+    with pytest.raises(AssertionError):
+        assert_right((usual + other) / 2)
+    clear = tokens_for(model, 9, 0, VOCAB_SIZE)
+    assert not list(oracle(model).logits_past_a_near_tie(clear))
 
 
 @pytest.mark.heavy

@@ -5,6 +5,7 @@ import pytest
 from splitserve import LLM, SamplingParams
 from testkit.checkpoints import GRANITE_MOE
 from testkit.oracle import Oracle
+from tests.support.features import Checker, cases, generate
 
 # Its template's own system message holds today's date.
 SYSTEM = {"role": "system", "content": "You are a helpful assistant."}
@@ -13,11 +14,13 @@ QUESTIONS = ["What is the capital of France?", "Count from 1 to 10, with commas 
 
 
 @pytest.mark.heavy
-def test_granite_chats_as_it_does_in_transformers():
+def test_granite_chats_and_gets_every_feature_right_as_in_transformers():
     chats = [[SYSTEM, {"role": "user", "content": question}] for question in QUESTIONS]
+    chosen = cases(GRANITE_MOE)
     with LLM(GRANITE_MOE) as llm:
         assert llm.status().dtype == "bfloat16"
         results = llm.chat(chats, SamplingParams(temperature=0, max_tokens=24))
+        answers = generate(llm, chosen)
     oracle = Oracle(GRANITE_MOE)  # not the cached one, which would keep 5 GB
     for chat, result in zip(chats, results, strict=True):
         prompt = oracle.tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
@@ -26,3 +29,4 @@ def test_granite_chats_as_it_does_in_transformers():
         oracle.assert_greedy(prompt, list(output.token_ids), 24)
         assert output.text == oracle.tokenizer.decode(output.token_ids, skip_special_tokens=True)
     assert "Paris" in results[0].outputs[0].text
+    Checker(GRANITE_MOE, "bfloat16", lambda _: oracle).assert_all_right(chosen, answers)

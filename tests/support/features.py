@@ -2,7 +2,8 @@
 
 Rounding may flip a near tie, and after that two right outputs have nothing in common. So
 transformers is fed our tokens, and each must be one that the request's rules could draw from
-logits within `Oracle.tolerance` of its own.
+logits within `Oracle.tolerance` of its own. Rounding may also flip a near tie between two experts,
+so a row may instead be that close to the logits that the other expert gives.
 """
 
 import functools
@@ -81,8 +82,8 @@ def answers(results):
 class Checker:
     """Compares the answers of a deployment in `dtype` with transformers on `model`."""
 
-    def __init__(self, model, dtype):
-        self._oracle = oracle(model)
+    def __init__(self, model, dtype, load=oracle):
+        self._oracle, self._is_rounded = load(model), dtype != "float32"
         self._tolerance = self._oracle.tolerance(dtype)
         self._logits = functools.lru_cache(32)(self._oracle.logits)
 
@@ -104,8 +105,10 @@ class Checker:
             if params.prompt_logprobs is not None:
                 assert result.prompt_logprobs[0] is None
                 rows, entries = logits[: len(prompt) - 1], result.prompt_logprobs[1:]
+                self._follow_near_ties(rows, entries, prompt, 1)
                 self._assert_scores(rows, prompt[1:], entries, params.prompt_logprobs)
             rows = logits[len(prompt) - 1 :]
+            self._follow_near_ties(rows, output.logprobs, whole, len(prompt))
             self._assert_scores(rows, output.token_ids, output.logprobs, params.logprobs)
             self._assert_ending(params, output)
             if params.structured_outputs and params.structured_outputs.json:
@@ -115,6 +118,18 @@ class Checker:
             for position, row in enumerate(rows, len(prompt)):
                 scores = self._processed(row, params, whole[:position], len(prompt))
                 self._assert_drawn(whole[position], scores, params, noise_key(seed, position))
+
+    def _follow_near_ties(self, rows, entries, token_ids, first):
+        """Replace each row that is too far from its entry, if one other expert explains that."""
+
+        def is_near(row, entry):
+            logprobs = row - np.logaddexp.reduce(row)
+            return all(abs(v.logprob - logprobs[t]) <= self._tolerance for t, v in entry.items())
+
+        for index, entry in enumerate(entries if self._is_rounded else ()):
+            if not is_near(rows[index], entry):
+                others = self._oracle.logits_past_a_near_tie(token_ids[: first + index])
+                rows[index] = next((row for row in others if is_near(row, entry)), rows[index])
 
     def _assert_scores(self, rows, token_ids, entries, count):
         for row, token_id, entry in zip(rows, token_ids, entries, strict=True):
