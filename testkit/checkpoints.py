@@ -74,7 +74,43 @@ _GRANITE = {
     "tie_word_embeddings": True,
 }
 _EXPERTS = {"num_local_experts": 5, "num_experts_per_tok": 2, "intermediate_size": 96}
+_QWEN3_5 = {
+    "num_hidden_layers": 4,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention", "linear_attention"],
+    "head_dim": 32,
+    "linear_num_key_heads": 4,
+    "linear_num_value_heads": 8,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 32,
+}
+_GEMMA = {
+    "num_hidden_layers": 4,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "head_dim": 32,
+    "sliding_window": 12,
+    "pad_token_id": None,
+}
 _FAMILY_DEFAULTS = {
+    "deepseek_v3": {
+        "num_key_value_heads": 4,
+        "kv_lora_rank": 64,
+        "q_lora_rank": 32,
+        "qk_nope_head_dim": 32,
+        "qk_rope_head_dim": 16,
+        "v_head_dim": 24,
+        "first_k_dense_replace": 1,
+        "moe_intermediate_size": 64,
+        "n_routed_experts": 6,
+        "num_experts_per_tok": 2,
+        "n_group": 3,
+        "topk_group": 2,
+    },
+    "qwen3_5_text": _QWEN3_5,
+    "qwen3_5_moe_text": _QWEN3_5
+    | {"num_experts": 5, "num_experts_per_tok": 2}
+    | {"moe_intermediate_size": 64, "shared_expert_intermediate_size": 96},
+    "gemma3_text": _GEMMA | {"query_pre_attn_scalar": 24},
+    "gemma4_text": _GEMMA | {"global_head_dim": 64, "hidden_size_per_layer_input": 0},
     "granite": _GRANITE,
     "granitemoe": _GRANITE | _EXPERTS,
     "mixtral": _EXPERTS,
@@ -115,7 +151,7 @@ def randomize(model, seed):
 
     generator = torch.Generator(model.device).manual_seed(seed)
     for name, parameter in model.named_parameters():
-        mean, spread = _distribution(name, parameter.shape)
+        mean, spread = _distribution(name, parameter.shape, model.config.model_type)
         parameter.data.normal_(mean, spread, generator=generator)
         if name.endswith("fc2.weight"):  # as below
             parameter.data -= parameter.data.mean(1, keepdim=True)
@@ -124,6 +160,8 @@ def randomize(model, seed):
     for name, buffer in model.named_buffers():
         if name.endswith("correction_bias"):
             buffer.normal_(0, 0.05, generator=generator)
+        if name.endswith("layer_scalar"):
+            buffer.uniform_(0.6, 1.2, generator=generator)
 
 
 def _save(model, folder, seed, fused=False):
@@ -136,23 +174,31 @@ def _save(model, folder, seed, fused=False):
     return str(folder)
 
 
-def _distribution(name, shape):
+def _distribution(name, shape, family):
     """Scales at which every part of the model shapes the output.
 
     With transformers' own, attention is flat and a tied model repeats its last token for ever.
     """
+    adds_one = family.startswith(("qwen3_5", "gemma3")) and "linear_attn" not in name
+    offset = float(adds_one)  # to a norm's stored weight
     if name.endswith((".bias", "_bias")):
         return 0.0, 0.05
     if name.endswith(".sinks"):
         return 2.0, 1.0
     if name.endswith(("model.norm.weight", "ln_f.weight", "decoder.final_layer_norm.weight")):
-        return 0.0, 1.0  # mixed signs, so that a tied head does not favour the token just read
+        return -offset, 1.0  # mixed signs, so that a tied head does not favour the token just read
+    if name.endswith("A_log"):
+        return -2.5, 1.0  # so that a state remembers tens of tokens
+    if family.startswith("gemma4") and name.endswith(("q_norm.weight", "k_norm.weight")):
+        return 0.45, 0.1  # its scores have no other scale
     if len(shape) == 1:
-        return 1.0, 0.2
+        return 1.0 - offset, 0.2
+    if family.startswith("gemma") and "embed_tokens" in name:  # it multiplies them by that root
+        return 0.0, 2 / math.sqrt(shape[1])
     if any(table in name for table in ("embed_", "wte", "wpe", "lm_head")):
         return 0.0, 4 / math.sqrt(shape[1])
     inputs = shape[0] if ".c_" in name else shape[-1]
-    sharpens_attention = any(part in name for part in ("q_proj", "k_proj", "c_attn"))
+    sharpens_attention = any(part in name for part in ("q_proj", "q_b_proj", "k_proj", "c_attn"))
     return 0.0, (1.5 if sharpens_attention else 1.0) / math.sqrt(inputs)
 
 

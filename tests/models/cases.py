@@ -9,6 +9,7 @@ from splitserve.models.loader.checkpoint import open_weights
 from splitserve.models.loader.source import find_model
 from splitserve.models.loader.tensors import modules
 from splitserve.models.weights import Dense
+from testkit.checkpoints import VOCAB_SIZE
 from tests.support.devices import MARKS
 from tests.support.packing import Recipe
 from tests.support.ranks import REFERENCE, targets, triton_on
@@ -18,6 +19,7 @@ WINDOW = 12
 _YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
 _LLAMA3 = _YARN | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 _SLIDING = {"use_sliding_window": True, "sliding_window": WINDOW}
+_SECTIONS = {"mrope_section": [2, 1, 1], "mrope_interleaved": True}
 _ALTERNATE = ["sliding_attention", "full_attention", "sliding_attention"]
 
 MODELS = {
@@ -59,6 +61,38 @@ MODELS = {
     ),
     "gpt-oss": ("gpt_oss", {}),
     "minimax-m2": ("minimax_m2", {}),
+    "deepseek": (
+        "deepseek_v3",
+        {"rope_parameters": _YARN | {"mscale": 1.0, "mscale_all_dim": 0.7}},
+    ),
+    "deepseek-full-query": (
+        "deepseek_v3",
+        {"q_lora_rank": None, "rope_interleave": False, "attention_bias": True}
+        | {"n_group": 1, "topk_group": 1, "n_shared_experts": 2, "norm_topk_prob": False},
+    ),
+    "qwen3.5": ("qwen3_5_text", {"rope_parameters": _YARN | _SECTIONS}),
+    "qwen3.5-moe": (
+        "qwen3_5_moe_text",
+        {"linear_num_value_heads": 12, "linear_conv_kernel_dim": 3, "attention_bias": True}
+        | {"rope_parameters": {"rope_type": "default"} | _SECTIONS},
+    ),
+    "gemma3": (
+        "gemma3_text",
+        {"rope_scaling": {"rope_type": "linear", "factor": 4.0}, "final_logit_softcapping": 3.0},
+    ),
+    "gemma4-shared-kv": (
+        "gemma4_text",
+        {"num_hidden_layers": 6, "layer_types": _ALTERNATE[:2] * 3, "num_kv_shared_layers": 2}
+        | {"hidden_size_per_layer_input": 32, "vocab_size_per_layer_input": VOCAB_SIZE}
+        | {"use_double_wide_mlp": True, "final_logit_softcapping": 5.0},
+    ),
+    # Its one full layer is half the size of a sliding one, whose heads are therefore cut in two.
+    "gemma4-moe": (
+        "gemma4_text",
+        {"layer_types": ["sliding_attention"] * 3 + ["full_attention"], "attention_k_eq_v": True}
+        | {"num_key_value_heads": 4, "num_global_key_value_heads": 1, "enable_moe_block": True}
+        | {"num_experts": 5, "top_k_experts": 2, "moe_intermediate_size": 64},
+    ),
 }
 
 PACKED = {

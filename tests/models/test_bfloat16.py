@@ -91,8 +91,9 @@ def test_the_check_accepts_the_other_expert_only_where_two_nearly_tie(saved):
         result = SimpleNamespace(prompt_token_ids=prompt, outputs=outputs)
         check.assert_right(Case(prompt, params), result)
 
-    usual, other = oracle(model).logits(prompt)[-1], next(
-        oracle(model).logits_past_a_near_tie(prompt)
+    usual, other = (
+        oracle(model).logits(prompt)[-1],
+        next(oracle(model).logits_past_a_near_tie(prompt)),
     )
     assert np.abs(usual - other).max() > 0.01
     assert_right(usual)

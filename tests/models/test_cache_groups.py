@@ -55,10 +55,7 @@ def test_groups_are_cut_by_bytes_where_their_pages_differ():
 def test_a_stage_pays_only_for_its_own_layers_when_the_windows_are_all_in_the_last(pp):
     model = model_with([None] * 21 + [64] * 7)
     for shard in stages(model, pp):
-        padding = pp == 3 and shard.is_last_stage  # its seven windows are in groups of two
-        assert (
-            kv_token_bytes(model, "bfloat16", shard) == (len(shard.layers) + padding) * LAYER_BYTES
-        )
+        assert kv_token_bytes(model, "bfloat16", shard) == len(shard.layers) * LAYER_BYTES
 
 
 @pytest.mark.parametrize(

@@ -11,16 +11,17 @@ from functools import partial
 from unittest import mock
 
 import numpy as np
-from msgspec import structs
 
 from splitserve.backends.base import BackendSetup, ModelSetup
 from splitserve.config.parallel import Layout
 from splitserve.config.scheduler import SchedulerConfig
+from splitserve.models.cache_groups import StateCacheSpec
 from splitserve.models.loader.checkpoint import open_weights
 from splitserve.models.loader.source import find_model
 from splitserve.models.sharding import shard_of
 from splitserve.protocol.request import Sampling
 from splitserve.protocol.step import NULL_BLOCK, Chunk, SamplingMetadata
+from splitserve.worker.worker import own_chunk
 from tests.support.devices import TritonOnHostArrays
 
 
@@ -71,6 +72,9 @@ def _native(isa, setup, load_weights):
 
 
 REFERENCE = Target("reference", _reference, ("float32", "bfloat16", "float16"))
+
+
+_STATES = 8  # that a pool has room for
 
 
 class ThreadCollective:
@@ -178,9 +182,11 @@ class Ranks:
     ):
         model = model if hasattr(model, "load") else _Saved(model)
         self.spec, self.block_size = model.spec, block_size
+        self.dtype = dtype
         self.layout = Layout(tp, pp, dp, expert_parallel)
         partitions = shard_of(self.spec, self.layout, 0).cache.partitions
         blocks, step = -(-pool_tokens // block_size), len(partitions)
+        blocks = max(blocks, *(_STATES * self._blocks(s, 0) for each in partitions for s in each))
         self.groups, self._free = [], []
         for first, specs in enumerate(partitions):
             places = np.random.default_rng(0).permutation(blocks * len(specs))
@@ -219,10 +225,17 @@ class Ranks:
             self.backends.append(target.make(setup, model.load))
 
     def admit(self, token_ids):
-        needed = -(-len(token_ids) // self.block_size)
-        tables = [[free.pop() for _ in range(needed)] for free in self._free]
-        dp_rank = next(self._turns)
-        return Sequence(list(token_ids), tables, dp_rank=dp_rank)
+        return Sequence(list(token_ids), self.tables(len(token_ids)), dp_rank=next(self._turns))
+
+    def tables(self, length):
+        """New blocks for a sequence. With a length of 0, only for its states: a snapshot's."""
+        pairs = zip(self.groups, self._free, strict=True)
+        return [[free.pop() for _ in range(self._blocks(spec, length))] for spec, free in pairs]
+
+    def _blocks(self, spec, length):
+        if isinstance(spec, StateCacheSpec):
+            return spec.blocks(self.block_size, self.dtype)
+        return -(-length // self.block_size)
 
     def release_behind_windows(self, sequence):
         """Take away the blocks that its next token can't see, and fill them with NaN."""
@@ -239,10 +252,7 @@ class Ranks:
         tp, dp, size = self.layout.tp, self.layout.dp, self.layout.stage_size
         results = [None] * dp
         for first in range(0, self.layout.size, size):
-            own = [
-                structs.replace(c, block_tables=_own_tables(self.setups[first], c.block_tables))
-                for c in chunks
-            ]
+            own = [own_chunk(c, self.setups[first].shard.cache._replace(dp=1)) for c in chunks]
             groups = [[chunk for chunk in own if chunk.dp_rank == n] for n in range(dp)]
             jobs = [
                 partial(self._run, backend, groups, place // tp, results[place // tp])

@@ -22,12 +22,12 @@ class AcrossHeads(NamedTuple):
 
 
 class FusedAttention(Op):
-    """The three projections of `x`, any RMS norms of the heads, any RoPE, and attention."""
+    """The projections of `x`, any RMS norms of the heads, any RoPE, attention, and any gate."""
 
     x: Op
     query: WeightSpec
-    key: WeightSpec
-    value: WeightSpec
+    key: WeightSpec | None  # None if it only reads an earlier layer's pages
+    value: WeightSpec | None  # None with a key: the values are that projection's result too
     params: ops.AttentionParams
     frequencies: tuple[float, ...] | None
     query_norm: WeightSpec | None
@@ -35,6 +35,8 @@ class FusedAttention(Op):
     norm_eps: float
     across_heads: AcrossHeads | None = None  # None if each head has a norm of its own, or none
     sinks: WeightSpec | None = None
+    gate: WeightSpec | None = None
+    value_norm: bool = False  # of each head, with `norm_eps` and no weight
 
 
 class FusedActivation(Op):
@@ -67,7 +69,7 @@ def fuse(output: Op, *rules: Callable[[Op], Op]) -> Op:
 def fuse_attention(op: Op) -> Op:
     if not isinstance(op, ops.PagedAttention):
         return op
-    q, k, frequencies = op.query, op.key, None
+    q, k, v, frequencies = op.query, op.key or op.query, op.value, None
     if isinstance(q, ops.Rope) and isinstance(k, ops.Rope) and q.frequencies == k.frequencies:
         frequencies, q, k = q.frequencies, q.x, k.x
     q_norm, k_norm, eps, across = None, None, 0.0, None
@@ -77,11 +79,30 @@ def fuse_attention(op: Op) -> Op:
         case ops.NormAcrossHeads() as q, ops.NormAcrossHeads() as k if q.eps == k.eps:
             across = AcrossHeads(q.width, k.width, k.repeated)
             q_norm, k_norm, eps, q, k = q.weight, k.weight, q.eps, q.x, k.x
-    match q, k, op.value:
-        case ops.Linear(x, query), ops.Linear(y, key), ops.Linear(z, value) if x is y is z:
-            norms = q_norm, k_norm, eps, across
-            return FusedAttention(x, query, key, value, op.params, frequencies, *norms, op.sinks)
-    return op
+    match v:
+        case ops.Norm(x, weight, "rms", its_eps) if its_eps == eps and not weight.stored:
+            v = x
+    if not isinstance(q, ops.Linear):
+        return op
+    weights = {p: p.weight for p in (k, v, op.gate) if isinstance(p, ops.Linear) and p.x is q.x}
+    if not all(part is None or part in weights for part in (k, v, op.gate)):
+        return op
+    key, value, gate = (weights[p] if isinstance(p, ops.Linear) else None for p in (k, v, op.gate))
+    return FusedAttention(
+        q.x,
+        q.weight,
+        key if op.key else None,
+        None if v is k else value,
+        op.params,
+        frequencies,
+        q_norm,
+        k_norm if op.key else None,
+        eps,
+        across,
+        op.sinks,
+        gate,
+        value_norm=v is not op.value,
+    )
 
 
 def fuse_activation(op: Op) -> Op:

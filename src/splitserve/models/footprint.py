@@ -20,8 +20,9 @@ from splitserve.models.spec import ModelSpec, Quantization
 def weight_bytes(model: ModelSpec, dtype: DType, shard: Shard | None = None) -> int:
     """All that stays in memory."""
     shard = shard or _whole(model)
+    embeds = shard.is_first_stage or model.has_per_layer_inputs
     ends = {  # a set, since a tied head is the token table
-        *(model.embedding.input_weights(shard.tp) if shard.is_first_stage else ()),
+        *(model.embedding.input_weights(shard.tp) if embeds else ()),
         *(model.embedding.head_weights(shard.tp) if shard.is_last_stage else ()),
     }
     ends_bytes = sum(_matrix_bytes(weight, model.quantization, dtype) for weight in ends)

@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple, dataclass_transform
 
 import msgspec
 
-from splitserve.models.cache_groups import KVCacheSpec
+from splitserve.models.cache_groups import KVCacheSpec, LatentCacheSpec, StateCacheSpec
 from splitserve.models.layers.base import WeightSpec
 from splitserve.models.routing import Routing
 
@@ -66,7 +66,7 @@ class Norm(Op):
     weight: WeightSpec
     kind: NormKind
     eps: float
-    in_place: bool = False  # it replaces the residual `x`, and so stays in float32
+    in_place: bool = False  # it may overwrite `x`, and stays in float32 for the residual
 
 
 class NormAcrossHeads(Op):
@@ -87,7 +87,7 @@ class Rope(Op):
 
 
 class AttentionParams(NamedTuple):
-    layer: int
+    layer: int  # whose pages it uses
     cache: KVCacheSpec
     heads: range  # the rank's query heads, in the whole model's indices
     # Query head `h` reads KV head `h // group_size`, so a rank's outer groups may be partial.
@@ -101,14 +101,81 @@ class AttentionParams(NamedTuple):
 
 
 class PagedAttention(Op):
-    """Store the keys and values in the layer's pages, and attend causally within its window."""
+    """Store the keys and values in the layer's pages, and attend causally within its window.
+
+    With none, it only reads the pages, which an earlier layer has filled in this step.
+    """
 
     query: Op
-    key: Op
-    value: Op
+    key: Op | None
+    value: Op | None
     params: AttentionParams
     # For each of the rank's heads, one more score in the softmax, unscaled and with no value.
     sinks: WeightSpec | None = None
+    gate: Op | None = None  # its sigmoid multiplies the result
+
+
+class LatentParams(NamedTuple):
+    layer: int
+    cache: LatentCacheSpec
+    heads: int  # on this rank
+    frequencies: tuple[float, ...]  # as in `Rope`
+    scale: float
+    rope_scale: float
+
+
+class LatentAttention(Op):
+    """Store `latent` and the rotated `key_rope` in the layer's pages, and attend causally.
+
+    With `K` and `V` for a head's rows of `key_up` and `value_up`, a position's value is `V latent`,
+    and its score is `scale * query . (K latent) + rope_scale * rope(query_rope) . rope(key_rope)`.
+    """
+
+    query: Op
+    query_rope: Op
+    latent: Op
+    key_rope: Op
+    key_up: WeightSpec
+    value_up: WeightSpec
+    params: LatentParams
+
+
+class DeltaRuleParams(NamedTuple):
+    layer: int
+    cache: StateCacheSpec
+    heads: int  # key heads on this rank
+    eps: float  # of the result's norm
+
+
+class GatedDeltaRule(Op):
+    """Six projections of `x`, and a recurrence over each chunk's tokens, in float32.
+
+    The query, key and value each pass a causal convolution of each channel, and then SiLU. A head's
+    `q` and `k` are then divided by `sqrt(sum of squares + 1e-6)`, and `q` by `sqrt(key_dim)` too.
+    Value head `h` reads key head `h // value_heads`, and has a `[key_dim, value_dim]` matrix `S`:
+
+        S *= exp(-exp(log_rate) * softplus(decay + decay_bias))
+        S += outer(k, sigmoid(beta) * (v - k @ S))
+        result = rms_norm(q @ S) * norm * silu(gate)
+
+    A chunk at position 0 begins with zeros, and any other with what its blocks hold. It leaves its
+    last state there. If it has a `snapshot`, it also writes the state at that position there.
+    """
+
+    x: Op
+    query: WeightSpec
+    key: WeightSpec
+    value: WeightSpec
+    gate: WeightSpec
+    beta: WeightSpec
+    decay: WeightSpec
+    query_conv: WeightSpec
+    key_conv: WeightSpec
+    value_conv: WeightSpec
+    log_rate: WeightSpec
+    decay_bias: WeightSpec
+    norm: WeightSpec
+    params: DeltaRuleParams
 
 
 class Activation(Op):
@@ -131,6 +198,13 @@ class Experts(Op):
     down: WeightSpec
     routing: Routing
     activation: ActivationKind | ClampedSwiGLU
+    router_x: Op | None = None  # what the router reads, if not `x`
+    scales: WeightSpec | None = None  # one for each of all the experts; it multiplies their weights
+
+    @property
+    def is_shared(self) -> bool:
+        """Every row goes through it, so it is no part of the experts' load."""
+        return self.routing.count == 1
 
     @property
     def held(self) -> range:
@@ -139,7 +213,7 @@ class Experts(Op):
 
 
 class Dispatch(Op):
-    """The rows of every data-parallel group, in order. Only `Experts` may read them."""
+    """The rows of every data-parallel group, in order. Only `Experts` and its norms read them."""
 
     x: Op
 
@@ -160,6 +234,20 @@ class Add(Op):
 
     residual: Op
     x: Op
+
+
+class ScaleResidual(Op):
+    """Times the weight's one value. A back end may overwrite `x`."""
+
+    x: Op
+    weight: WeightSpec
+
+
+class SoftCap(Op):
+    """`cap * tanh(x / cap)`. A back end may overwrite `x`."""
+
+    x: Op
+    cap: float
 
 
 class AllReduce(Op):

@@ -1,16 +1,26 @@
 """Which part of a model each rank holds, and how KV maps from one layout onto another."""
 
+import math
 from collections import defaultdict
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import product
+from operator import floordiv
 from typing import NamedTuple
 
 from splitserve.config.parallel import Layout
 from splitserve.errors import ConfigError
-from splitserve.models.cache_groups import CacheGroup, RankCache, count_groups
+from splitserve.models.cache_groups import (
+    MAX_PADDING,
+    CacheGroup,
+    CacheSpec,
+    KVCacheSpec,
+    RankCache,
+    count_groups,
+)
 from splitserve.models.layers.base import TPShard, split_evenly
 from splitserve.models.layers.experts import ExpertsSpec
+from splitserve.models.layers.layer import MixerSpec
 from splitserve.models.spec import ModelSpec
 
 
@@ -68,6 +78,11 @@ def check_layout(model: ModelSpec, layout: Layout) -> None:
             f"pipeline parallel size {layout.pp} needs {layout.pp} layers, and the model "
             f"has {model.num_layers}; use at most {model.num_layers}"
         )
+    if layout.pp > model.max_stages:
+        raise ConfigError(
+            f"pipeline parallel size {layout.pp} is too large, since this model's layers from "
+            f"{model.max_stages - 1} on share KV and need one stage; use at most {model.max_stages}"
+        )
     if experts := model.experts:
         _check_expert_ranks(experts, layout)
     elif layout.expert_parallel:
@@ -113,7 +128,7 @@ def shard_of(model: ModelSpec, layout: Layout, rank: int) -> Shard:
     return Shard(
         layout=layout,
         rank=rank,
-        layers=split_evenly(model.num_layers, layout.pp, stage),
+        layers=_stages(model, layout.pp)[stage],
         tp=tp,
         cache=cache._replace(dp=layout.dp, dp_rank=dp_rank),
         vocab=tp.split_columns(model.vocab_size),
@@ -125,16 +140,19 @@ def reshard(model: ModelSpec, source: Layout, target: Layout, target_rank: int) 
     mine = shard_of(model, target, target_rank)
     sources = [shard_of(model, source, rank) for rank in range(source.size)]
     overlaps = []
+    found: dict[tuple[int, int], set[int]] = defaultdict(set)  # heads, by group and first layer
     for (number, group), first in product(enumerate(mine.cache.groups), sources[:: source.tp]):
         for other, their_group in enumerate(first.cache.groups):
             # Each group is a run of the layers of its kind, so these are neighbours in both.
             layers = sorted(set(group.layers) & set(their_group.layers))
-            # Source ranks may replicate a head; the first that holds it supplies it.
-            missing = group.heads
-            for theirs in sources[first.rank : first.rank + source.tp] if layers else ():
-                held = theirs.cache.groups[other].heads
-                if heads := range(max(missing.start, held.start), min(missing.stop, held.stop)):
-                    missing = range(heads.stop, missing.stop)
+            # Source ranks may replicate a head. One supplies it, and our ranks start at different
+            # ones, so that their pulls of a latent cache use as many links as they can.
+            ranks, turn = sources[first.rank : first.rank + source.tp], mine.tp.rank % source.tp
+            for theirs in ranks[turn:] + ranks[:turn] if layers else ():
+                held, key = theirs.cache.groups[other].heads, (theirs.tp.dp_rank, layers[0])
+                if new := [head for head in group.heads if head in held and head not in found[key]]:
+                    found[key].update(new)
+                    heads = range(new[0], new[-1] + 1)
                     there = _rectangle(theirs, other, layers, heads)
                     overlaps.append(Overlap(there, _rectangle(mine, number, layers, heads)))
     return overlaps
@@ -147,30 +165,60 @@ def _rectangle(shard: Shard, number: int, layers: list[int], heads: range) -> Re
     return Rectangle(shard, number, own_layers, own_heads)
 
 
+def _stages(model: ModelSpec, pp: int) -> list[range]:
+    """Even parts, unless that would part layers that share KV. The last stage then takes more."""
+    even = [split_evenly(model.num_layers, pp, stage) for stage in range(pp)]
+    if even[-1].start <= (last_cut := model.max_stages - 1):
+        return even
+    others = [split_evenly(last_cut, pp - 1, stage) for stage in range(pp - 1)]
+    return [*others, range(last_cut, model.num_layers)]
+
+
+def _order(spec: CacheSpec) -> tuple[bool, bool, int]:
+    """Every position, then windows, and then states."""
+    return not spec.keeps_every_position, spec.window is None, spec.window or 0
+
+
 @lru_cache(64)
 def _rank_caches(model: ModelSpec, layout: Layout) -> list[RankCache]:
     tps = [TPShard(model.hidden_size, layout.tp, rank) for rank in range(layout.tp)]
-    stages = [split_evenly(model.num_layers, layout.pp, stage) for stage in range(layout.pp)]
-    ranks = [groups for stage in stages for groups in _cut(model, stage, tps)]
+    ranks = [groups for stage in _stages(model, layout.pp) for groups in _cut(model, stage, tps)]
     specs = [tuple(group.spec for group in groups) for groups in ranks]
-    # Routers index the first group's blocks, so it has no window if any group has none.
-    partitions = tuple(sorted(dict.fromkeys(specs), key=lambda each: each[0].window is not None))
+    # Routers index the first group's blocks, so it keeps every position if any group does.
+    partitions = tuple(sorted(dict.fromkeys(specs), key=lambda each: _order(each[0])[:2]))
     numbers = map(partitions.index, specs)
     return [RankCache(groups, n, partitions) for groups, n in zip(ranks, numbers, strict=True)]
 
 
 def _cut(model: ModelSpec, stage: range, tps: list[TPShard]) -> list[tuple[CacheGroup, ...]]:
-    """A stage's groups, as each of its ranks holds them. Those with no window come first."""
+    """A stage's groups, as each of its ranks holds them."""
     whole, kinds = TPShard(model.hidden_size), defaultdict(list)
-    for layer in sorted(stage, key=lambda index: model.layers[index].mixer.cache.window or 0):
-        mixer = model.layers[layer].mixer
-        kinds[mixer.cache, mixer.num_heads, mixer.kv_heads(whole)].append(layer)
+    for layer in sorted(stage, key=lambda index: _order(model.layers[index].mixer.cache)):
+        if (mixer := model.layers[layer].mixer).kv_from is None:
+            kinds[mixer.cache, mixer.num_heads, mixer.kv_heads(whole)].append(layer)
     mixers = [model.layers[layers[0]].mixer for layers in kinds.values()]
+    counts, head_parts = _count_parts(mixers, list(map(len, kinds.values())), tps)
+    ranks: list[list[CacheGroup]] = [[] for _ in tps]
+    for mixer, layers, count, parts in zip(mixers, kinds.values(), counts, head_parts, strict=True):
+        for run, part, tp in product(range(count), range(parts), tps):
+            own = tuple(layers[index] for index in split_evenly(len(layers), count, run))
+            held = mixer.kv_heads(tp)
+            heads = held[part * len(held) // parts : (part + 1) * len(held) // parts]
+            ranks[tp.rank].append(CacheGroup(mixer.cache, own, heads))
+    return list(map(tuple, ranks))
+
+
+def _count_parts(
+    mixers: list[MixerSpec], layers: list[int], tps: list[TPShard]
+) -> tuple[list[int], list[int]]:
+    """For each kind of layer, how many runs to cut its layers into, and how many its heads."""
     sizes = [len(mixer.kv_heads(tps[0])) * mixer.cache.token_values for mixer in mixers]
-    counts = count_groups(list(map(len, kinds.values())), sizes)
-    cut = [
-        (mixer, tuple(layers[index] for index in split_evenly(len(layers), count, part)))
-        for mixer, layers, count in zip(mixers, kinds.values(), counts, strict=True)
-        for part in range(count)
+    counts, padding = count_groups(layers, sizes)
+    parts = [
+        math.gcd(size // math.gcd(*sizes), *(len(mixer.kv_heads(tp)) for tp in tps))
+        if isinstance(mixer.cache, KVCacheSpec)
+        else 1
+        for mixer, size in zip(mixers, sizes, strict=True)
     ]
-    return [tuple(CacheGroup(m.cache, own, m.kv_heads(tp)) for m, own in cut) for tp in tps]
+    finer, less = count_groups(layers, list(map(floordiv, sizes, parts)))
+    return (finer, parts) if padding > max(less, MAX_PADDING) else (counts, [1] * len(mixers))

@@ -7,6 +7,7 @@ from typing import Literal
 import msgspec
 
 from splitserve.config.model import DType
+from splitserve.models.cache_groups import StateCacheSpec
 from splitserve.models.layers.base import TPShard, WeightSpec
 from splitserve.models.layers.embedding import EmbeddingSpec
 from splitserve.models.layers.experts import ExpertsSpec
@@ -62,6 +63,22 @@ class ModelSpec(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True, d
     def num_heads(self) -> int:
         """The fewest in any layer, and so the largest TP size."""
         return min(layer.mixer.num_heads for layer in self.layers)
+
+    @cached_property
+    def max_stages(self) -> int:
+        """The largest PP size. No stage begins after a layer whose KV later ones read."""
+        sources = (layer.mixer.kv_from for layer in self.layers.distinct)
+        return min((index + 1 for index in sources if index is not None), default=self.num_layers)
+
+    @cached_property
+    def has_state(self) -> bool:
+        """Whether any layer's cache is a recurrent state."""
+        return any(isinstance(layer.mixer.cache, StateCacheSpec) for layer in self.layers.distinct)
+
+    @cached_property
+    def has_per_layer_inputs(self) -> bool:
+        """Then every pipeline stage embeds the tokens."""
+        return any(layer.per_layer_input for layer in self.layers.distinct)
 
     @cached_property
     def experts(self) -> ExpertsSpec | None:

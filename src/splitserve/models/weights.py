@@ -63,11 +63,11 @@ def can_stack(parts: Sequence[LinearWeights]) -> bool:
 
 
 def in_head_order(weight: WeightSpec, stored: NDArray[Any]) -> NDArray[Any]:
-    """For those that implement `Weights`: an array with a row for each output, reordered."""
+    """For those that implement `Weights`: the outputs, from a row for each stored output."""
     if not weight.head_order:
         return stored
-    heads = stored.reshape(-1, len(weight.head_order), *stored.shape[1:])
-    return heads[:, weight.head_order].reshape(stored.shape)
+    heads = stored.reshape(-1, weight.head_stride or len(weight.head_order), *stored.shape[1:])
+    return heads[:, weight.head_order].reshape(-1, *stored.shape[1:])
 
 
 class Weights(Protocol):
@@ -76,13 +76,13 @@ class Weights(Protocol):
         """The model that they are for. A pickle may turn out to have a head of its own."""
 
     def linear(self, weight: WeightSpec) -> LinearWeights:
-        """One matrix, so of experts ask for `weight.expert(number)`. A router's is `Dense`.
+        """One matrix, so of experts ask for `weight.expert(number)`. A "dense" one is `Dense`.
 
         A layer's experts are all `Dense`, or all quantised to the same bits and group size.
         """
 
     def floats(self, weight: WeightSpec) -> WeightArray:
-        """A table's rows, or a vector such as a norm's scale."""
+        """A table's rows, a convolution's `[channels, taps]`, or a vector."""
 
     def bias(self, weight: WeightSpec) -> WeightArray | None: ...
 

@@ -10,7 +10,8 @@ PENDING_TOKEN = -1
 # In a block table, for positions that have left a sliding window.
 NULL_BLOCK = -1
 
-# One for each cache group. Position `p` lives in `table[p // block_size]`.
+# One for each cache group. Position `p` lives in `table[p // block_size]`. A recurrent state's
+# table instead has all the blocks that the state fills.
 BlockTables = list[list[int]]
 
 
@@ -41,10 +42,18 @@ class SamplerOutput(msgspec.Struct, frozen=True, array_like=True, omit_defaults=
     error: str | None = None  # why there is no token, unless the logits were not numbers
 
 
+class Snapshot(msgspec.Struct, frozen=True, array_like=True, gc=False):
+    """Where a chunk also writes its recurrent states, as they are after `length` tokens."""
+
+    length: int  # from the start of the prompt: past the chunk's start, and at most its end
+    block_tables: BlockTables  # empty for the groups that hold no state
+
+
 class Chunk(msgspec.Struct, frozen=True, array_like=True, gc=False):
     """Consecutive tokens of one sequence. They attend to earlier positions through its tables.
 
-    That includes the positions of an earlier chunk in the same step.
+    That includes the positions of an earlier chunk in the same step. But a recurrent state is
+    updated in place, so no other chunk of the step may have its blocks, or its snapshot's.
     """
 
     sequence: int
@@ -54,6 +63,7 @@ class Chunk(msgspec.Struct, frozen=True, array_like=True, gc=False):
     samples: list[SamplingMetadata]  # one for each of its last tokens that gets a row of logits
     is_prefill: bool = False
     dp_rank: int = 0  # the data-parallel group that computes it
+    snapshot: Snapshot | None = None
 
 
 class StepPlan(msgspec.Struct, frozen=True, tag=True, array_like=True):
@@ -71,7 +81,7 @@ class StepPlan(msgspec.Struct, frozen=True, tag=True, array_like=True):
 
 
 class PullKV(msgspec.Struct, frozen=True, tag=True, array_like=True):
-    """Copy blocks from another instance. Both tables begin at the same position."""
+    """Copy blocks from another instance. Each of our tables may end before theirs."""
 
     id: int
     source: InstanceInfo

@@ -99,13 +99,16 @@ def _by_group(chunks: list[Chunk], dp: int) -> list[list[Chunk]]:
 
 
 def _own_part(plan: StepPlan, cache: RankCache) -> StepPlan:
-    chunks = [
-        replace(chunk, block_tables=cache.own_tables(chunk.block_tables))
-        for chunk in plan.chunks
-        if chunk.dp_rank == cache.dp_rank
-    ]
+    chunks = [own_chunk(chunk, cache) for chunk in plan.chunks if chunk.dp_rank == cache.dp_rank]
     swap_out, swap_in, copies = map(cache.own_copies, (plan.swap_out, plan.swap_in, plan.copies))
     return replace(plan, swap_out=swap_out, swap_in=swap_in, chunks=chunks, copies=copies)
+
+
+def own_chunk(chunk: Chunk, cache: RankCache) -> Chunk:
+    """With only the rank's block tables, as places in its memory."""
+    if snapshot := chunk.snapshot:
+        snapshot = replace(snapshot, block_tables=cache.own_tables(snapshot.block_tables))
+    return replace(chunk, block_tables=cache.own_tables(chunk.block_tables), snapshot=snapshot)
 
 
 def describe(launch: RankLaunch) -> tuple[ModelSetup, WeightLoader]:

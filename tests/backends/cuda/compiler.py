@@ -89,7 +89,7 @@ class Shapes:
 
     def linear(self, weight):
         blank, scheme = self.floats(weight), self.spec.quantization
-        if scheme is None or weight.layer is None or weight.kind == "router":
+        if scheme is None or weight.layer is None or weight.kind == "dense":
             return LinearWeights(Dense(blank), blank[:, 0] if weight.bias else None)
         groups = np.arange(blank.shape[1]) // scheme.group_size
         if scheme.act_order:

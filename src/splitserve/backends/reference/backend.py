@@ -13,11 +13,13 @@ from torch.nn import functional
 from splitserve.backends.base import BackendSetup, Floats, GroupChunks, token_count
 from splitserve.backends.graph import compile_graph
 from splitserve.backends.reference.activations import ACTIVATIONS
+from splitserve.backends.reference.attention import Attention, LatentAttention, rotate
+from splitserve.backends.reference.delta_rule import DeltaRule
 from splitserve.backends.reference.experts import Expert, mix, route
+from splitserve.backends.reference.inputs import StepInputs, by_head, indices
 from splitserve.backends.reference.matrices import QuantizedMatmul, to_tensor
 from splitserve.backends.reference.sampler import sample_row
 from splitserve.models import ops
-from splitserve.models.cache_groups import KVCacheSpec
 from splitserve.models.decoder import forward_graph
 from splitserve.models.layers.base import WeightSpec
 from splitserve.models.weights import Dense, GroupQuantized, WeightLoader, Weights
@@ -25,36 +27,6 @@ from splitserve.protocol.expert_load import ExpertLoad
 from splitserve.protocol.step import Chunk, SamplerOutput, SamplingMetadata
 
 _TensorFunction = Callable[..., Tensor]
-
-
-class _ChunkContext:
-    """The positions that any of one chunk's tokens see, in one cache group."""
-
-    def __init__(
-        self, chunk: Chunk, first_row: int, table: list[int], cache: KVCacheSpec, block_size: int
-    ) -> None:
-        count = len(chunk.token_ids)
-        seen = torch.arange(cache.first_visible(chunk.start), chunk.start + count)
-        ages = seen[-count:, None].int() - seen.int()
-        self.rows = slice(first_row, first_row + count)  # in the step's activations
-        self.blocks, self.slots = _indices(table)[seen // block_size], seen % block_size
-        self.visible = (ages >= 0) & (ages < (cache.window or len(seen)))  # [rows, positions]
-
-
-class _StepInputs:
-    def __init__(self, setup: BackendSetup, chunks: Sequence[Chunk]) -> None:
-        self.token_ids = _indices([token for chunk in chunks for token in chunk.token_ids])
-        self.positions = _indices([c.start + i for c in chunks for i in range(len(c.token_ids))])
-        groups, row = setup.cache_groups, 0
-        self.logit_rows: list[int] = []
-        self.contexts: list[list[_ChunkContext]] = [[] for _ in groups]
-        for chunk in chunks:
-            for contexts, table, group in zip(
-                self.contexts, chunk.block_tables, groups, strict=True
-            ):
-                contexts.append(_ChunkContext(chunk, row, table, group.spec, setup.block_size))
-            row += len(chunk.token_ids)
-            self.logit_rows += range(row - len(chunk.samples), row)
 
 
 class ReferenceBackend:
@@ -76,7 +48,7 @@ class ReferenceBackend:
         if torch.get_num_threads() != self._setup.threads:  # OpenMP keeps a count for each caller
             torch.set_num_threads(self._setup.threads)
         with torch.inference_mode():
-            self._step, self._residual = _StepInputs(self._setup, chunks), residual
+            self._step, self._residual = StepInputs(self._setup, chunks), residual
             self._group_rows = list(map(token_count, groups))
             result: Floats = self._model().numpy()
         return result
@@ -100,9 +72,16 @@ class ReferenceBackend:
             case ops.NormAcrossHeads():
                 return partial(self._norm_across_heads, op, _vector(weights, op.weight))
             case ops.Rope():
-                return partial(self._rope, torch.tensor(op.frequencies))
+                frequencies = torch.tensor(op.frequencies)
+                return lambda x: rotate(x, self._step.positions, frequencies)
             case ops.PagedAttention():
-                return self._attention(op.params, _vector(weights, op.sinks) if op.sinks else None)
+                sinks = _vector(weights, op.sinks) if op.sinks else None
+                return self._on_step(op, Attention(self._setup, op.params, sinks))
+            case ops.LatentAttention():
+                ups = (self._dense(weights, each) for each in (op.key_up, op.value_up))
+                return self._on_step(op, LatentAttention(self._setup, op.params, *ups))
+            case ops.GatedDeltaRule():
+                return self._delta_rule(weights, op)
             case ops.Experts():
                 return self._experts(weights, op)
             case ops.Dispatch():
@@ -115,10 +94,14 @@ class ReferenceBackend:
                 return torch.mul
             case ops.Add():
                 return torch.add
+            case ops.ScaleResidual():
+                return _vector(weights, op.weight).mul
+            case ops.SoftCap(cap=cap):
+                return lambda x: cap * (x / cap).tanh()
             case ops.AllReduce():
                 return self._all_reduce
             case ops.LogitRows():
-                return lambda x: x[_indices(self._step.logit_rows)]
+                return lambda x: x[indices(self._step.logit_rows)]
             case ops.GatherLogits():
                 return self._gather
         raise NotImplementedError(f"the reference back end lacks {type(op).__name__}")
@@ -166,9 +149,13 @@ class ReferenceBackend:
         parts = op.gate, op.up, op.down
         held = {n: Expert(*(self._linear(weights, w.expert(n)) for w in parts)) for n in op.held}
 
-        def run(x: Tensor) -> Tensor:
-            choice = route(functional.linear(x, matrix, shift), op.routing, correction)
-            mine = [number for number in choice.experts.flatten().tolist() if number in held]
+        scales = _vector(weights, op.scales) if op.scales else None
+        counted = () if op.is_shared else held
+
+        def run(x: Tensor, router_x: Tensor | None = None) -> Tensor:
+            logits = functional.linear(x if router_x is None else router_x, matrix, shift)
+            choice = route(logits, op.routing, correction, scales)
+            mine = [number for number in choice.experts.flatten().tolist() if number in counted]
             load = self._expert_load
             self._expert_load = ExpertLoad(load.tokens + len(mine), load.reads + len(set(mine)))
             return mix(x, choice, held, op.activation)
@@ -179,47 +166,25 @@ class ReferenceBackend:
         squares = self._all_reduce(x[:, op.repeated :].square().sum(1, keepdim=True))
         return x * (squares / op.width + op.eps).rsqrt() * scale
 
-    def _rope(self, frequencies: Tensor, x: Tensor) -> Tensor:
-        angles = self._step.positions[:, None, None] * frequencies
-        cos, sin = angles.cos(), angles.sin()
-        low, high = _heads(x, 2 * len(frequencies)).chunk(2, dim=-1)
-        return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1).flatten(1)
+    def _on_step(self, op: ops.Op, function: _TensorFunction) -> _TensorFunction:
+        """`function` takes the step, and the op's inputs by name."""
+        names = list(op.inputs)
+        return lambda *values: function(self._step, **dict(zip(names, values, strict=True)))
 
-    def _attention(self, params: ops.AttentionParams, sinks: Tensor | None) -> _TensorFunction:
-        setup, head_dim = self._setup, params.cache.head_dim
-        slot = setup.cache_slot(params.layer)
-        pages = torch.from_numpy(setup.kv_of(slot.group)).view(self._dtype)[:, slot.layer]
-        # Each is [blocks, heads, slots, head_dim].
-        keys, values = pages.view(*pages.shape[:2], 2, setup.block_size, head_dim).unbind(2)
-        kv_heads = _indices([head // params.group_size for head in params.heads])
-        kv_head_of = kv_heads - kv_heads[0]
+    def _delta_rule(self, weights: Weights, op: ops.GatedDeltaRule) -> _TensorFunction:
+        slot, vector = self._setup.cache_slot(op.params.layer), partial(_vector, weights)
+        pages = torch.from_numpy(self._setup.kv_of(slot.group)).view(torch.float32)[:, slot.layer]
+        conv = vector(op.query_conv), vector(op.key_conv), vector(op.value_conv)
+        vectors = map(vector, (op.log_rate, op.decay_bias, op.norm))
+        rule = DeltaRule(op.params, pages, slot.group, conv, *vectors)
+        qkv = [self._linear(weights, each) for each in (op.query, op.key, op.value)]
+        others = [self._linear(weights, each) for each in (op.gate, op.beta, op.decay)]
+        return lambda x: rule(self._step, [f(x) for f in qkv], *(f(x) for f in others))
 
-        def read(cache: Tensor, context: _ChunkContext) -> Tensor:
-            """[query heads, positions, head_dim]. Slots past the context are never touched."""
-            return cache[context.blocks, :, context.slots].transpose(0, 1)[kv_head_of].float()
-
-        def attend(*qkv: Tensor) -> Tensor:
-            q, k, v = (_heads(each, head_dim) for each in qkv)
-            contexts = self._step.contexts[slot.group]
-            for context in contexts:
-                count = len(context.visible)
-                blocks, slots = context.blocks[-count:], context.slots[-count:]
-                keys[blocks, :, slots] = k[context.rows].to(self._dtype)
-                values[blocks, :, slots] = v[context.rows].to(self._dtype)
-            out = torch.empty_like(q)
-            for context in contexts:
-                seen = read(keys, context), read(values, context), context.visible
-                k, v, mask = seen if sinks is None else _with_sinks(sinks, *seen)
-                out[context.rows] = functional.scaled_dot_product_attention(
-                    q[context.rows].transpose(0, 1)[None],
-                    k[None],
-                    v[None],
-                    attn_mask=mask,
-                    scale=params.scale,
-                )[0].transpose(0, 1)
-            return out.flatten(1)
-
-        return attend
+    def _dense(self, weights: Weights, weight: WeightSpec) -> Tensor:
+        matrix = weights.linear(weight).matrix
+        assert isinstance(matrix, Dense)
+        return to_tensor(matrix.values, self._dtype)
 
     def _stage_input(self) -> Tensor:
         if not len(self._step.token_ids):
@@ -252,16 +217,6 @@ class ReferenceBackend:
         return mine if whole is None else whole
 
 
-def _with_sinks(
-    sinks: Tensor, keys: Tensor, values: Tensor, visible: Tensor
-) -> tuple[Tensor, Tensor, Tensor]:
-    """A sink is one more position, with a key and a value of zeros, whose score the mask gives."""
-    mask = torch.full((len(sinks), len(visible), visible.shape[1] + 1), -torch.inf)
-    mask[..., :-1].masked_fill_(visible, 0)
-    mask[..., -1] = sinks[:, None]
-    return functional.pad(keys, (0, 0, 0, 1)), functional.pad(values, (0, 0, 0, 1)), mask
-
-
 def _vector(weights: Weights, weight: WeightSpec) -> Tensor:
     return to_tensor(weights.floats(weight), torch.float32)
 
@@ -272,12 +227,4 @@ def _norm(weights: Weights, op: ops.Norm) -> _TensorFunction:
     if op.kind == "layer":
         shift = None if bias is None else to_tensor(bias, torch.float32)
         normalise = partial(functional.layer_norm, weight=scale, bias=shift, eps=op.eps)
-    return lambda x: normalise(_heads(x, len(scale)), [len(scale)]).flatten(1)
-
-
-def _heads(x: Tensor, size: int) -> Tensor:
-    return x.view(len(x), x.shape[1] // size, size)
-
-
-def _indices(values: list[int]) -> Tensor:
-    return torch.tensor(values, dtype=torch.int64)
+    return lambda x: normalise(by_head(x, len(scale)), [len(scale)]).flatten(1)

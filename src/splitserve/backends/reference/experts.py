@@ -26,7 +26,12 @@ class Expert(NamedTuple):
     down: Callable[[Tensor], Tensor]
 
 
-def route(logits: Tensor, routing: Routing, correction_bias: Tensor | None = None) -> Choice:
+def route(
+    logits: Tensor,
+    routing: Routing,
+    correction_bias: Tensor | None = None,
+    scales: Tensor | None = None,
+) -> Choice:
     scores = logits.softmax(1) if routing.scoring == "softmax" else logits.sigmoid()
     merit = scores if correction_bias is None else scores + correction_bias
     if routing.top_groups < routing.groups:
@@ -38,6 +43,8 @@ def route(logits: Tensor, routing: Routing, correction_bias: Tensor | None = Non
     weights = scores.gather(1, experts)
     if routing.renormalise:
         weights = weights / (weights.sum(1, keepdim=True) + 1e-20)
+    if scales is not None:
+        weights = weights * scales[experts]
     return Choice(experts, weights * routing.scale)
 
 

@@ -3,12 +3,16 @@
 from collections.abc import Mapping
 
 from splitserve.models.families.base import Family
+from splitserve.models.families.deepseek import DEEPSEEK_V3
+from splitserve.models.families.gemma3 import GEMMA3
+from splitserve.models.families.gemma4 import GEMMA4
 from splitserve.models.families.gpt2 import GPT2
 from splitserve.models.families.gpt_oss import GPT_OSS
 from splitserve.models.families.granite import GRANITE, GRANITE_MOE
 from splitserve.models.families.llama import LLAMA, MISTRAL, QWEN2, QWEN3
 from splitserve.models.families.mixtral import MINIMAX_M2, MIXTRAL
 from splitserve.models.families.opt import OPT
+from splitserve.models.families.qwen3_5 import QWEN3_5, QWEN3_5_MOE
 from splitserve.models.families.qwen3_moe import QWEN3_MOE
 
 __all__ = ["FAMILIES", "Family"]
@@ -26,4 +30,9 @@ FAMILIES: Mapping[str, Family] = {
     "qwen3_moe": QWEN3_MOE,
     "gpt_oss": GPT_OSS,
     "minimax_m2": MINIMAX_M2,
+    "deepseek_v3": DEEPSEEK_V3,
+    "qwen3_5_text": QWEN3_5,
+    "qwen3_5_moe_text": QWEN3_5_MOE,
+    "gemma3_text": GEMMA3,
+    "gemma4_text": GEMMA4,
 }

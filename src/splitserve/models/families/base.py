@@ -40,6 +40,13 @@ class Parameter(str):
     """The name of a tensor, where a module's is usual. Its bias's name ends in `_bias`."""
 
 
+class AcrossLayers(str):
+    """A module outside the layers. Each has its own outputs of it, or its own columns of a table.
+
+    A vector is the same for them all.
+    """
+
+
 @dataclass(frozen=True)
 class ExpertsForm:
     """One way to store a layer's router and experts.
@@ -60,7 +67,7 @@ class Family:
     prefixes: tuple[str, ...]  # each may come before any name but the head's, in this order
     layers: str  # before a layer's number
     # The decoder's name for each module, and the checkpoint's. Where several share one module,
-    # their outputs lie side by side in the order query, key, value, or gate, up.
+    # their outputs lie side by side in the order that their part lists them, or head by head.
     modules: Mapping[str, str]
     experts: tuple[ExpertsForm, ...] = ()  # the published form first
     published_code: str | None = None  # an `auto_map` class that transformers has since taken in

@@ -12,12 +12,10 @@ from splitserve.models.routing import Routing
 from splitserve.models.spec import ModelSpec
 
 
-def routing(count: int, top_k: int) -> Routing:
+def routing(count: int, top_k: int, key: str = "num_experts_per_tok") -> Routing:
     """Softmax, renormalised over the chosen experts."""
     if top_k > count:
-        raise ModelError(
-            f"num_experts_per_tok is {top_k}, and a layer has {count} experts; use at most {count}"
-        )
+        raise ModelError(f"{key} is {top_k}, and a layer has {count} experts; use at most {count}")
     return Routing(count=count, top_k=top_k)
 
 
@@ -28,6 +26,10 @@ def with_experts(model: ModelSpec, experts: ExpertsSpec, dense: Container[int] =
         for index, layer in enumerate(model.layers)
     )
     return replace(model, layers=LayerStack.of(layers))
+
+
+def shared_expert(module: str) -> dict[str, str]:
+    return {f"shared_{part}": f"{module}.{part}_proj" for part in ("gate", "up", "down")}
 
 
 def one_by_one(block: str, gate: str, up: str, down: str, **others: str) -> ExpertsForm:

@@ -9,6 +9,7 @@ from msgspec import structs
 from splitserve.models.families.base import Count, ExpertsForm, activation
 from splitserve.models.families.experts import fused, routing, with_experts
 from splitserve.models.families.llama import LLAMA, LlamaConfig
+from splitserve.models.layers.attention import AttentionSpec
 from splitserve.models.layers.experts import ExpertsSpec
 from splitserve.models.layers.layer import LayerNorms, LayerStack
 from splitserve.models.layers.norm import NormSpec
@@ -31,6 +32,7 @@ class GraniteConfig(LlamaConfig, frozen=True, kw_only=True):
         plain, divisor = super().spec(), self.residual_multiplier
         norm = NormSpec(kind="rms", eps=self.rms_norm_eps / divisor**2)
         mixer = plain.layers[0].mixer
+        assert isinstance(mixer, AttentionSpec)
         scale = mixer.scale * mixer.head_dim**0.5 * self.attention_multiplier
         layer = structs.replace(
             plain.layers[0], mixer=structs.replace(mixer, scale=scale), norms=LayerNorms(norm)

@@ -1,8 +1,9 @@
 """Llama, and the families that differ from it in a few details: Mistral, Qwen2 and Qwen3."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 import msgspec
 
@@ -33,7 +34,7 @@ class LlamaLikeConfig(RopeConfig, frozen=True, kw_only=True):
     rms_norm_eps: Epsilon = 1e-6
     tie_word_embeddings: bool = False
     sliding_window: _CountOrZero | None = None
-    layer_types: list[Literal["full_attention", "sliding_attention"]] | None = None
+    layer_types: list[str] | None = None
 
     def _spec(
         self,
@@ -78,15 +79,21 @@ class LlamaLikeConfig(RopeConfig, frozen=True, kw_only=True):
         )
 
     def _windows(self, window: int | None, first: int, positions: int) -> list[int | None]:
-        layers = self.num_hidden_layers
-        slides = [window is not None and layer >= first for layer in range(layers)]
-        if self.layer_types is not None:
-            slides = [kind == "sliding_attention" for kind in self.layer_types]
-        if len(slides) != layers:
-            raise ModelError(f"layer_types lists {len(slides)} layers, and the model has {layers}")
+        slides = self._layers_of("sliding_attention", lambda n: window is not None and n >= first)
         if any(slides) and not window:
             raise ModelError("layers with sliding_attention need a sliding_window that is in use")
         return [window if each and window and window < positions else None for each in slides]
+
+    def _layers_of(self, kind: str, by_default: Callable[[int], bool]) -> list[bool]:
+        """Whether each layer is of that type. The others have full attention."""
+        layers, given = self.num_hidden_layers, self.layer_types
+        if given is None:
+            return [by_default(layer) for layer in range(layers)]
+        if len(given) != layers:
+            raise ModelError(f"layer_types lists {len(given)} layers, and the model has {layers}")
+        if others := set(given) - {kind, "full_attention"}:
+            raise ModelError(f"layer_types has {min(others)!r}; use 'full_attention' or {kind!r}")
+        return [each == kind for each in given]
 
 
 class LlamaConfig(LlamaLikeConfig, frozen=True, kw_only=True):

@@ -1,5 +1,6 @@
 """The terms in which a part describes itself: its weights, how they shard, and its FLOPs."""
 
+from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
 # Kernels work on panels of columns, so MLP and vocabulary shards start on multiples of this.
@@ -11,15 +12,18 @@ class WeightSpec(NamedTuple):
 
     name: str  # a key of `Family.modules`
     layer: int | None
-    kind: Literal["linear", "router", "table", "vector"]  # only the first may be quantised
-    outputs: range  # a table's rows, or a vector's values
-    inputs: range  # a vector has one
+    # Only the first reaches a back end quantised. "dense" is any other matrix that `Linear` takes.
+    kind: Literal["linear", "dense", "table", "conv", "vector"]
+    outputs: range  # a table's rows, a convolution's channels, or a vector's values
+    inputs: range  # a convolution's taps, the oldest first; a vector has one
     bias: bool = False
     stored: bool = True  # a norm with no stored weight is given ones
     experts: range | None = None  # it stands for this part of each of these experts' matrices
-    # `Weights` applies these two as it reads, so a back end need not know of them.
-    multiplier: float = 1.0  # of a vector
+    # `Weights` applies the rest as it reads, so a back end need not know of them.
+    offset: float = 0.0  # added to a vector
+    multiplier: float | tuple[float, ...] = 1.0  # and then this; a tuple is for each head as stored
     head_order: tuple[int, ...] = ()  # the stored place of each output within its head
+    head_stride: int = 0  # a stored head's rows, if another weight has some of them
 
     @property
     def copies(self) -> int:
@@ -28,6 +32,17 @@ class WeightSpec(NamedTuple):
     @property
     def size(self) -> int:
         return self.copies * len(self.outputs) * len(self.inputs)
+
+    def in_each_head(self, order: Iterable[int], stride: int) -> "WeightSpec":
+        return self._replace(head_order=tuple(order), head_stride=stride)
+
+    @property
+    def stored_outputs(self) -> range:
+        """The rows that its outputs are among."""
+        if not self.head_stride:
+            return self.outputs
+        size, stride = len(self.head_order), self.head_stride
+        return range(self.outputs.start // size * stride, self.outputs.stop // size * stride)
 
     def expert(self, number: int) -> "WeightSpec":
         """One expert's matrix, which `Weights.linear` can read."""
@@ -93,7 +108,7 @@ class TPShard(NamedTuple):
         return WeightSpec(name, self.layer, "vector", values, range(1))
 
     def router(self, name: str, experts: int, bias: bool) -> WeightSpec:
-        return self.column_parallel(name, range(experts), bias)._replace(kind="router")
+        return self.column_parallel(name, range(experts), bias)._replace(kind="dense")
 
     def column_parallel(self, name: str, outputs: range, bias: bool) -> WeightSpec:
         """From the hidden state to this rank's part of the outputs."""
@@ -103,6 +118,10 @@ class TPShard(NamedTuple):
         """Back to the hidden state. The ranks' results are summed, so only one adds the bias."""
         outputs = range(self.hidden_size)
         return WeightSpec(name, self.layer, "linear", outputs, inputs, bias and self.rank == 0)
+
+
+def head_columns(heads: range, head_dim: int) -> range:
+    return range(heads.start * head_dim, heads.stop * head_dim)
 
 
 def by_name(*weights: WeightSpec | None) -> dict[str, WeightSpec]:

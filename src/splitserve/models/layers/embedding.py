@@ -3,7 +3,7 @@
 import msgspec
 
 from splitserve.models.layers.base import Flops, TPShard, WeightSpec, by_name
-from splitserve.models.ops import AllReduce, Embedding, GatherLogits, Linear, Op
+from splitserve.models.ops import AllReduce, Embedding, GatherLogits, Linear, Op, SoftCap
 
 
 class EmbeddingSpec(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
@@ -12,6 +12,7 @@ class EmbeddingSpec(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=Tru
     learned_positions: int | None = None  # rows of a table that is added to the embedding
     width: int | None = None  # if not the hidden size; projections then join the two
     scale: float = 1.0  # of a token's embedding, and not of a tied head
+    logit_cap: float | None = None
 
     def weights(self, tp: TPShard) -> dict[str, WeightSpec]:
         hidden, positions, width = tp.hidden_size, self.learned_positions, self.width
@@ -48,4 +49,4 @@ class EmbeddingSpec(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=Tru
     def logits(self, x: Op, tp: TPShard) -> Op:
         for weight in self.head_weights(tp):
             x = Linear(x, weight)
-        return GatherLogits(x)
+        return GatherLogits(SoftCap(x, self.logit_cap) if self.logit_cap else x)

@@ -4,6 +4,7 @@ import msgspec
 
 from splitserve.models.layers.base import Flops, TPShard, WeightSpec, by_name
 from splitserve.models.layers.mlp import MLPSpec
+from splitserve.models.layers.norm import NormSpec
 from splitserve.models.ops import (
     ActivationKind,
     AllReduce,
@@ -11,6 +12,7 @@ from splitserve.models.ops import (
     Combine,
     Dispatch,
     Experts,
+    Norm,
     Op,
 )
 from splitserve.models.routing import Routing
@@ -26,6 +28,10 @@ class ExpertsSpec(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True,
     router_bias: bool = False
     shared: MLPSpec | None = None  # every token goes through it too; TP splits it as any MLP
     shared_gate: bool = False  # the sigmoid of one more logit weighs the shared expert
+    scales: bool = False  # each expert's weight is multiplied by a stored number
+    # The router and the routed experts each read the residual through a norm of their own, and the
+    # routed and the shared result each pass one more before they are added.
+    own_norms: NormSpec | None = None
 
     def held(self, tp: TPShard) -> range:
         """The experts that the rank has all or part of."""
@@ -33,7 +39,7 @@ class ExpertsSpec(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True,
 
     def weights(self, tp: TPShard) -> dict[str, WeightSpec]:
         shared = self._shared.weights(tp, _SHARED) if self._shared else {}
-        return self._routed_weights(tp) | shared
+        return self._routed_weights(tp) | shared | self._norm_weights(tp)
 
     def flops(self, tp: TPShard) -> Flops:
         """On average, if tokens spread evenly over the experts."""
@@ -51,8 +57,15 @@ class ExpertsSpec(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True,
 
     def forward(self, x: Op, tp: TPShard) -> list[Op]:
         shared = self._shared.forward(x, tp, _SHARED) if self._shared else []
+        if self.own_norms:
+            assert isinstance(x, Norm)
+            x = x.x  # the residual
         routed = Combine(self._routed(Dispatch(x), tp)) if tp.dp > 1 else self._routed(x, tp)
-        return [AllReduce(routed), *shared]
+        terms = [AllReduce(routed), *shared]
+        if norm := self.own_norms:
+            _, _, *ends = self._norm_weights(tp).values()
+            return [norm.forward(t, end, in_place=True) for t, end in zip(terms, ends, strict=True)]
+        return terms
 
     @property
     def _shared(self) -> "MLPSpec | _GatedMLP | None":
@@ -60,9 +73,20 @@ class ExpertsSpec(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True,
 
     def _routed(self, x: Op, tp: TPShard) -> Experts:
         w = self._routed_weights(tp)
-        matrices = w["expert_gate"], w["expert_up"], w["expert_down"]
-        correction = w.get("correction_bias")
-        return Experts(x, w["router"], correction, *matrices, self.routing, self.activation)
+        gate, up, down = w["expert_gate"], w["expert_up"], w["expert_down"]
+        correction, router_x = w.get("correction_bias"), None
+        if norm := self.own_norms:
+            for_router, for_experts, *_ = self._norm_weights(tp).values()
+            router_x, x = norm.forward(x, for_router), norm.forward(x, for_experts)
+        settings = self.routing, self.activation, router_x, w.get("expert_scales")
+        return Experts(x, w["router"], correction, gate, up, down, *settings)
+
+    def _norm_weights(self, tp: TPShard) -> dict[str, WeightSpec]:
+        if not (norm := self.own_norms):
+            return {}
+        names = "routed_norm", "routed_out_norm", "shared_out_norm"
+        for_router = norm.weight("router_norm", tp)._replace(multiplier=tp.hidden_size**-0.5)
+        return by_name(for_router, *(norm.weight(name, tp) for name in names))
 
     def _routed_weights(self, tp: TPShard) -> dict[str, WeightSpec]:
         count, within = self.routing.count, tp.within_expert
@@ -75,6 +99,7 @@ class ExpertsSpec(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True,
         return by_name(
             tp.router("router", count, self.router_bias),
             tp.vector("correction_bias", range(count)) if self.routing.correction_bias else None,
+            tp.vector("expert_scales", range(count)) if self.scales else None,
             *(matrix._replace(experts=self.held(tp)) for matrix in matrices),
         )
 

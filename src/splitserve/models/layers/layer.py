@@ -3,7 +3,7 @@
 Each of the two is a tagged struct in a file of its own, and describes itself for a `TPShard`:
 
     both     `weights`, `flops`, and `forward`, which gives the terms to add to the residual
-    a mixer  `cache`, `kv_heads`, and `num_heads`, which bounds the TP size
+    a mixer  `cache`, `kv_heads`, `kv_from`, and `num_heads`, which bounds the TP size
     an ffn   `activation_width`
 
 Loading, the decoder, memory sizing and the cost models read only that.
@@ -17,12 +17,15 @@ import msgspec
 
 from splitserve.models.layers.attention import AttentionSpec
 from splitserve.models.layers.base import TPShard, WeightSpec
+from splitserve.models.layers.delta_rule import DeltaRuleSpec
 from splitserve.models.layers.experts import ExpertsSpec
+from splitserve.models.layers.latent_attention import LatentAttentionSpec
 from splitserve.models.layers.mlp import MLPSpec
 from splitserve.models.layers.norm import NormSpec
-from splitserve.models.ops import Add, Op
+from splitserve.models.layers.per_layer_input import PerLayerInputSpec
+from splitserve.models.ops import Add, Op, ScaleResidual
 
-MixerSpec: TypeAlias = AttentionSpec
+MixerSpec: TypeAlias = AttentionSpec | LatentAttentionSpec | DeltaRuleSpec
 FFNSpec: TypeAlias = MLPSpec | ExpertsSpec
 
 
@@ -31,30 +34,47 @@ class LayerNorms(msgspec.Struct, frozen=True, omit_defaults=True):
 
     spec: NormSpec
     post_norm: bool = False  # they follow each sum, instead of leading each branch
+    sandwich: bool = False  # each branch ends with a norm too
 
 
 class LayerSpec(msgspec.Struct, frozen=True, omit_defaults=True):
     mixer: MixerSpec
     ffn: FFNSpec
     norms: LayerNorms
+    per_layer_input: PerLayerInputSpec | None = None
+    scales_residual: bool = False  # by a stored number, at the end
 
     def weights(self, tp: TPShard) -> list[WeightSpec]:
-        return [
-            self.norms.spec.weight("attention_norm", tp),
-            *self.mixer.weights(tp).values(),
-            self.norms.spec.weight("mlp_norm", tp),
-            *self.ffn.weights(tp).values(),
-        ]
+        norm, weights = self.norms.spec, []
+        for name, part in self._branches:
+            weights += [norm.weight(f"{name}_norm", tp), *part.weights(tp).values()]
+            weights += [norm.weight(f"{name}_out_norm", tp)] * self.norms.sandwich
+        weights += self.per_layer_input.weights(tp).values() if self.per_layer_input else ()
+        return weights + [_residual_scale(tp)] * self.scales_residual
 
-    def forward(self, x: Op, tp: TPShard) -> Op:
+    def forward(self, x: Op, tp: TPShard, embedded: Op | None = None) -> Op:
         norm = self.norms.spec
-        for name, part in (("attention_norm", self.mixer), ("mlp_norm", self.ffn)):
-            weight = norm.weight(name, tp)
+        for name, part in self._branches:
+            weight = norm.weight(f"{name}_norm", tp)
             if self.norms.post_norm:
                 x = norm.forward(reduce(Add, part.forward(x, tp), x), weight, in_place=True)
+            elif self.norms.sandwich:
+                result = reduce(Add, part.forward(norm.forward(x, weight), tp))
+                x = Add(x, norm.forward(result, norm.weight(f"{name}_out_norm", tp), in_place=True))
             else:
                 x = reduce(Add, part.forward(norm.forward(x, weight), tp), x)
-        return x
+        if self.per_layer_input:
+            assert embedded is not None
+            x = Add(x, self.per_layer_input.forward(x, embedded, tp))
+        return ScaleResidual(x, _residual_scale(tp)) if self.scales_residual else x
+
+    @property
+    def _branches(self) -> tuple[tuple[str, MixerSpec | FFNSpec], ...]:
+        return ("attention", self.mixer), ("mlp", self.ffn)
+
+
+def _residual_scale(tp: TPShard) -> WeightSpec:
+    return tp.vector("residual_scale", range(1))
 
 
 class LayerStack(msgspec.Struct, frozen=True):

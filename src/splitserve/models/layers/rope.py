@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated
 
 import msgspec
 
@@ -16,6 +16,11 @@ _MAX_HEAD_DIM = 4096
 
 class RopeSpec(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
     frequencies: tuple[float, ...]  # one for each pair of dimensions that rotates
+    query_gain: float = 1.0  # of those dimensions' part of a score, if a head has others too
+
+    def query_gains(self, head_dim: int) -> tuple[float, ...]:
+        rotating = 2 * len(self.frequencies)
+        return (self.query_gain,) * rotating + (1.0,) * (head_dim - rotating)
 
     def padded(self, head_dim: int) -> tuple[float, ...]:
         """A pair that does not rotate has a frequency of zero."""
@@ -40,6 +45,10 @@ class ScaledRope:
     max_positions: int
     score_factor: float = 1.0  # for attention's scale
 
+    def within_a_wider_head(self) -> "ScaledRope":
+        rope = RopeSpec(frequencies=self.rope.frequencies, query_gain=self.score_factor)
+        return ScaledRope(rope, self.max_positions)
+
 
 class RopeParameters(msgspec.Struct, frozen=True):
     """`rope_parameters`, or its older spelling `rope_scaling`."""
@@ -58,10 +67,14 @@ class RopeParameters(msgspec.Struct, frozen=True):
     mscale: Annotated[float, msgspec.Meta(ge=0, le=1e3)] | None = None
     mscale_all_dim: Annotated[float, msgspec.Meta(ge=0, le=1e3)] | None = None
     truncate: bool = True
-    # Read only to be refused.
-    full_attention: dict[str, Any] | None = None
-    sliding_attention: dict[str, Any] | None = None
+    # A family that has these takes them out before `rotary`, which refuses them.
+    full_attention: "RopeParameters | None" = None
+    sliding_attention: "RopeParameters | None" = None
     mrope_section: list[int] | None = None
+
+    @property
+    def kind(self) -> str:
+        return self.rope_type or self.type
 
 
 class RopeConfig(msgspec.Struct, frozen=True, kw_only=True):
@@ -74,10 +87,14 @@ class RopeConfig(msgspec.Struct, frozen=True, kw_only=True):
     partial_rotary_factor: _Fraction | None = None
     original_max_position_embeddings: Positive | None = None
 
-    def rotary(self, head_dim: int, max_positions: int) -> ScaledRope:
+    @property
+    def given_rope(self) -> RopeParameters:
         blank = RopeParameters()
         scaling = self.rope_scaling if self.rope_scaling != blank else None
-        given = scaling or self.rope_parameters or blank
+        return scaling or self.rope_parameters or blank
+
+    def rotary(self, head_dim: int, max_positions: int) -> ScaledRope:
+        given, kind = self.given_rope, self.given_rope.kind
         if self.rope_interleaved:
             raise ModelError("rope_interleaved is not supported")
         for key in ("full_attention", "sliding_attention", "mrope_section"):
@@ -88,7 +105,7 @@ class RopeConfig(msgspec.Struct, frozen=True, kw_only=True):
         if head_dim % 2:
             raise ModelError(f"rotary positions need an even head size, not {head_dim}")
         factors = filter(None, (given.partial_rotary_factor, self.partial_rotary_factor))
-        rotating = self._rotating(head_dim, *factors)
+        rotating = head_dim if kind == "proportional" else self._rotating(head_dim, *factors)
         if rotating % 2 or not 0 < rotating <= head_dim:
             raise ModelError(
                 f"rotary_dim or partial_rotary_factor rotates {rotating} of a head's {head_dim} "
@@ -102,20 +119,24 @@ class RopeConfig(msgspec.Struct, frozen=True, kw_only=True):
             or given.original_max_position_embeddings
             or max_positions
         )
-        match given.rope_type or given.type:
+        match kind:
             case "default":
                 scaled = plain
             case "linear":
                 scaled = [frequency / _required(given, "factor") for frequency in plain]
+            case "proportional":  # the first pairs turn as they would in a head where all do
+                pairs = int(next(factors, 1) * head_dim // 2)
+                scaled = [f / (given.factor or 1) * (i < pairs) for i, f in enumerate(plain)]
             case "llama3":
                 scaled = [_llama3(frequency, given, trained) for frequency in plain]
             case "yarn" if rotating < head_dim:  # its factor is for the rotating part of a score
-                raise ModelError("RoPE scaling of type 'yarn' is not supported with partial RoPE")
+                return _yarn(plain, theta, given, trained, max_positions).within_a_wider_head()
             case "yarn":
                 return _yarn(plain, theta, given, trained, max_positions)
             case other:
                 raise ModelError(
-                    f"RoPE scaling of type {other!r} is not supported; linear, llama3 and yarn are"
+                    f"RoPE scaling of type {other!r} is not supported; linear, llama3, yarn and "
+                    "proportional are"
                 )
         return ScaledRope(RopeSpec(frequencies=tuple(scaled)), max_positions)
 
@@ -124,6 +145,10 @@ class RopeConfig(msgspec.Struct, frozen=True, kw_only=True):
         if set(factors) - {1.0}:
             raise ModelError("a partial_rotary_factor other than 1 is not supported in this family")
         return head_dim
+
+
+def yarn_gain(factor: float, strength: float) -> float:
+    return 1 + 0.1 * strength * math.log(max(factor, 1))
 
 
 def _llama3(frequency: float, given: RopeParameters, trained: float) -> float:
@@ -147,9 +172,6 @@ def _yarn(
     def pair_with_rotations(rotations: float) -> float:
         return len(plain) * math.log(trained / (rotations * math.tau), theta)
 
-    def gain(strength: float) -> float:
-        return 1 + 0.1 * strength * math.log(max(factor, 1))
-
     first, last = (
         pair_with_rotations(given.beta_fast or 32),
         pair_with_rotations(given.beta_slow or 1),
@@ -159,9 +181,9 @@ def _yarn(
     first, last = max(first, 0), min(last, 2 * len(plain) - 1)
     slowed = (min(max((i - first) / (last - first or 0.001), 0), 1) for i in range(len(plain)))
     scaled = (each * (1 - part + part / factor) for each, part in zip(plain, slowed, strict=True))
-    usual = gain(1)
+    usual = yarn_gain(factor, 1)
     if given.mscale and given.mscale_all_dim:
-        usual = gain(given.mscale) / gain(given.mscale_all_dim)
+        usual = yarn_gain(factor, given.mscale) / yarn_gain(factor, given.mscale_all_dim)
     return ScaledRope(
         RopeSpec(frequencies=tuple(scaled)),
         # Qwen's way to a longer context is to add the scaling, and leave the limit as it was.
@@ -173,5 +195,5 @@ def _yarn(
 def _required(given: RopeParameters, key: str) -> float:
     value: float | None = getattr(given, key)
     if value is None:
-        raise ModelError(f"RoPE scaling of type {given.rope_type or given.type!r} needs {key!r}")
+        raise ModelError(f"RoPE scaling of type {given.kind!r} needs {key!r}")
     return value

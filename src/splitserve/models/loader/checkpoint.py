@@ -71,7 +71,7 @@ class Checkpoint:
 
     def linear(self, weight: WeightSpec) -> LinearWeights:
         matrix, ordered = self._as_stored(weight), partial(in_head_order, weight)
-        if isinstance(matrix, GroupQuantized) and weight.kind == "router":
+        if isinstance(matrix, GroupQuantized) and weight.kind == "dense":
             matrix = matrix.dequantized()
         if isinstance(matrix, Dense):
             return LinearWeights(Dense(ordered(matrix.values)), self.bias(weight))
@@ -81,10 +81,13 @@ class Checkpoint:
 
     def floats(self, weight: WeightSpec) -> WeightArray:
         module, rows = self._locate(weight)
+        if weight.kind == "conv":
+            return self._read(module.values, rows, range(1), weight.inputs).squeeze(1)
         if weight.kind != "vector":
-            return self._matrix(module, rows, weight.inputs)
+            return self._matrix(module, rows, module.columns(weight.inputs))
         values = self._read(module.values, rows) if weight.stored else np.ones(len(rows))
-        return in_head_order(weight, values.astype(np.float32) * np.float32(weight.multiplier))
+        multiplier = np.resize(np.array(weight.multiplier, np.float32), len(rows))
+        return in_head_order(weight, (values.astype(np.float32) + weight.offset) * multiplier)
 
     def bias(self, weight: WeightSpec) -> WeightArray | None:
         if not weight.bias:
@@ -151,10 +154,10 @@ class Checkpoint:
 
     def _check_experts_are_alike(self) -> None:
         """Kernels take a layer's experts in one format."""
-        firsts: dict[int | None, Module] = {}
+        firsts: dict[tuple[int | None, range | None], Module] = {}
         for whole in self._modules.values() if self.spec.quantization else ():
             for module in whole.stored() if whole.weight.experts else ():
-                first = firsts.setdefault(module.weight.layer, module)
+                first = firsts.setdefault((whole.weight.layer, whole.weight.experts), module)
                 is_there = module.values in self._names or self._is_packed(module)
                 if is_there and self._is_packed(module) != self._is_packed(first):
                     raise self._refusal(
@@ -244,7 +247,7 @@ class Checkpoint:
         if weight.experts:
             [number] = weight.experts
             module = module.expert(number)
-        return module, module.rows[weight.outputs.start : weight.outputs.stop]
+        return module, module.rows[weight.stored_outputs.start : weight.stored_outputs.stop]
 
     def _info(self, name: str) -> stores.TensorInfo:
         return self._store.tensors[self._names[name]]

@@ -26,7 +26,7 @@ _MIN_WINDOWS = 1 << 18
 _MIN_STRIDE = 2  # at 1, a matrix's columns would be windows too, and match another's rows
 # With experts:
 _EMBEDDING_SPREAD = 1.25
-_VECTOR_GAINS = {"attention_norm": 1 / 32, "correction_bias": 0.0}
+_VECTOR_GAINS = {"attention_norm": 1 / 32, "attention_out_norm": 1 / 32, "correction_bias": 0.0}
 
 
 def dummy_modules(spec: ModelSpec) -> Modules:
@@ -44,6 +44,7 @@ class DummyStore:
         self._floats: WeightArray = random.normal(0, _SPREAD, length).astype(numpy_dtype(dtype))
         self._own_noise: dict[str, WeightArray] = {}
         self._gains: dict[str, float] = {}
+        self._offsets = {each.values: each.weight.offset for each in found.values()}
         if spec.experts:
             gain = _EMBEDDING_SPREAD / _SPREAD / spec.embedding.scale
             larger = (self._floats.astype(np.float32) * gain).astype(self._floats.dtype)
@@ -61,9 +62,12 @@ class DummyStore:
         shape = self.tensors[name].shape
         if len(shape) == 2:
             return self._matrix(self._own_noise.get(name, self._floats), name, *shape)[index]
-        centre = 1 if name.endswith(".weight") else 0  # a norm's scale, or a bias
+        if len(shape) == 3:  # a convolution
+            return self._matrix(self._floats, name, shape[0], shape[2])[:, None][index]
+        centre = 1 if name.endswith((".weight", "scale", "scalar")) else 0  # a scale, or a bias
         values = self._matrix(self._floats, name, shape[0], 1)[index[0], 0]
-        return np.asarray((values + centre) * self._gains.get(name, 1), self._floats.dtype)
+        values = (values + centre) * self._gains.get(name, 1) - self._offsets.get(name, 0)
+        return np.asarray(values, self._floats.dtype)
 
     def quantized(
         self, scheme: Quantization, name: str, shape: tuple[int, int], index: Index

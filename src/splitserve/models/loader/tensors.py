@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from splitserve.config.model import DType
 from splitserve.models.families import FAMILIES
-from splitserve.models.families.base import ExpertsForm, Parameter
+from splitserve.models.families.base import AcrossLayers, ExpertsForm, Parameter
 from splitserve.models.layers.base import WeightSpec
 from splitserve.models.loader.stores import TensorInfo
 from splitserve.models.quantization.packed import packed_tensors
@@ -23,6 +23,7 @@ class Module(NamedTuple):
     transposed: bool
     is_parameter: bool = False
     fused: range | None = None  # the experts along its tensors' first axis, if they have one
+    first_column: int = 0
 
     @property
     def values(self) -> str:
@@ -32,6 +33,9 @@ class Module(NamedTuple):
     @property
     def bias(self) -> str:
         return f"{self.path}_bias" if self.is_parameter else f"{self.path}.bias"
+
+    def columns(self, inputs: range) -> range:
+        return range(self.first_column + inputs.start, self.first_column + inputs.stop)
 
     def expert(self, number: int) -> "Module":
         if self.fused:
@@ -51,17 +55,24 @@ def modules(spec: ModelSpec, form: ExpertsForm | None = None) -> Modules:
     paths, found = {**family.modules, **form.modules}, {}
     taken = {paths.get("positions"): family.position_offset}
     for weight in spec.weights():
-        own, layer, count = paths[weight.name], weight.layer, len(weight.outputs)
-        path = own if layer is None else f"{family.layers}{layer}.{own}"
-        fused = None if "{}" in path else weight.experts
-        first = taken.get(path, 0)
-        if fused and form.interleaved and weight.name != "expert_down":
+        own, layer, count = paths[weight.name], weight.layer, len(weight.stored_outputs)
+        is_shared = isinstance(own, AcrossLayers)
+        path = own if layer is None or is_shared else f"{family.layers}{layer}.{own}"
+        fused = weight.experts if weight.name in form.modules and "{}" not in path else None
+        first, column = taken.get(path, 0), 0
+        if weight.head_stride or (is_shared and weight.kind == "vector"):
+            rows = range(count)
+        elif is_shared and weight.kind == "table":
+            rows, column, taken[path] = range(count), first, first + len(weight.inputs)
+        elif fused and form.interleaved and weight.name != "expert_down":
             rows, taken[path] = range(first, 2 * count, 2), first + 1
         else:
             rows, taken[path] = range(first, first + count), first + count
         transposed = form.transposed if fused else family.transposed and layer is not None
         is_parameter = isinstance(own, Parameter)
-        found[weight.name, layer] = Module(weight, path, rows, transposed, is_parameter, fused)
+        found[weight.name, layer] = Module(
+            weight, path, rows, transposed, is_parameter, fused, column
+        )
     return found
 
 
@@ -69,7 +80,7 @@ def modules_among(spec: ModelSpec, names: Container[str]) -> Modules:
     """With experts in the form that a checkpoint's tensor `names` show."""
     for form in FAMILIES[spec.family].experts:
         found = modules(spec, form)
-        firsts = (module.expert(0) for module in found.values() if module.weight.experts)
+        firsts = (module.expert(0) for (name, _), module in found.items() if name == "expert_up")
         if any(each.values in names or f"{each.path}.qweight" in names for each in firsts):
             return found
     return modules(spec)
@@ -88,10 +99,12 @@ def expected_tensors(
     # The last module of a shared tensor gives its size.
     for whole in (within or modules(spec)).values():
         weight, outputs = whole.weight, whole.rows.stop
-        inputs, experts = len(weight.inputs), (len(whole.fused),) if whole.fused else ()
+        inputs = whole.columns(weight.inputs).stop
+        experts = (len(whole.fused),) if whole.fused else ()
         matrix = (inputs, outputs) if whole.transposed else (outputs, inputs)
-        values = TensorInfo((outputs,) if weight.kind == "vector" else experts + matrix, dtype)
-        can_pack = weight.kind in ("linear", "router") and not whole.fused
+        shapes = {"vector": (outputs,), "conv": (outputs, 1, inputs)}
+        values = TensorInfo(shapes.get(weight.kind, experts + matrix), dtype)
+        can_pack = weight.kind in ("linear", "dense") and not whole.fused
         parts = packed_tensors(scheme, outputs, inputs) if scheme and can_pack else {}
         for module in whole.stored(max_experts):
             if parts and (is_packed(module) if is_packed else scheme and scheme.covers(weight)):

@@ -1,0 +1,25 @@
+"""A recurrent state and its snapshots, on every back end."""
+
+import pytest
+from msgspec.structs import replace
+
+from splitserve.protocol.step import Snapshot
+from tests.backends.compare import assert_right, tokens_for
+from tests.models.cases import BACK_ENDS, TRITON
+from tests.support.ranks import Ranks, Sequence
+
+
+@pytest.mark.parametrize("target", BACK_ENDS + TRITON)
+@pytest.mark.parametrize(("start", "length"), [(0, 1), (0, 16), (6, 7), (6, 19), (19, 20), (6, 20)])
+def test_a_sequence_goes_on_from_a_snapshot_as_from_its_own_state(saved, target, start, length):
+    model = saved("qwen3.5")
+    ranks, token_ids = Ranks(target, model), tokens_for(model, 22, 0, 512)
+    first, snapshot = ranks.admit(token_ids), Snapshot(length, ranks.tables(0))
+    if start:
+        ranks.forward([first.take(start)])
+    ranks.forward([replace(first.take(20 - start), snapshot=snapshot)])
+    assert_right(ranks.forward([first.take(2)]), model, token_ids, [22], "float32")
+
+    tables = [state or own for state, own in zip(snapshot.block_tables, first.tables, strict=True)]
+    second = Sequence(token_ids, tables, computed=length)
+    assert_right(ranks.forward([second.take(1)]), model, token_ids, [length + 1], "float32")
