@@ -3,6 +3,7 @@
 Each KV slot holds a hash of its token and of every slot before it, marked with its cache group. A
 step checks every slot that a layer of each group would read, and a sampled token is a hash of what
 it found. So a stale, missing, misplaced or overwritten slot shows as a wrong token.
+Each block of a recurrent state holds the hash of its last token, and its own place in the state.
 A data-parallel group can reach only its own blocks and histories.
 """
 
@@ -18,7 +19,7 @@ from splitserve.core.commands import Restart, Send
 from splitserve.core.instance import Instance
 from splitserve.core.kv_cache.manager import KVCacheManager
 from splitserve.core.timeouts import Timeouts
-from splitserve.models.cache_groups import KVCacheSpec
+from splitserve.models.cache_groups import KVCacheSpec, LatentCacheSpec, StateCacheSpec
 from splitserve.protocol.instance_info import Fingerprint, InstanceInfo, SharedCores
 from splitserve.protocol.request import TokenLogprobs
 from splitserve.protocol.step import (
@@ -48,6 +49,20 @@ TIMEOUTS = Timeouts(
 )
 
 
+class SmallState(StateCacheSpec, frozen=True):
+    def blocks(self, block_size, dtype):
+        return STATE_BLOCKS
+
+
+STATE_BLOCKS = 2
+STATE = SmallState(key_dim=1, value_dim=2, value_heads=1, conv_size=1)
+LATENT = LatentCacheSpec(rank=1, rope_dim=2)
+
+
+def cache_spec(kind):
+    return kind if kind in (STATE, LATENT) else KVCacheSpec(head_dim=1, window=kind)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Limits:
     """An instance's cache and scheduler options in one, so that a test can vary any of them."""
@@ -63,7 +78,7 @@ class Limits:
     enable_prefix_caching: bool = True
     async_scheduling: bool = False
     min_last_chunk_tokens: int = 256
-    partitions: tuple[tuple[int | None, ...], ...] = ((None,),)  # each cache group's window
+    partitions: tuple = ((None,),)  # for each cache group, its window, `LATENT` or `STATE`
 
     def build(self):
         """A scheduler's two arguments."""
@@ -71,7 +86,7 @@ class Limits:
             kind(**{key: value for key, value in vars(self).items() if hasattr(kind, key)})
             for kind in (SchedulerConfig, CacheConfig)
         )
-        groups = [[KVCacheSpec(head_dim=1, window=w) for w in each] for each in self.partitions]
+        groups = [list(map(cache_spec, each)) for each in self.partitions]
         return scheduler, KVCacheManager(cache, groups, scheduler)
 
 
@@ -104,6 +119,7 @@ class Node:
         self.config, kv = limits.build()
         self.core = Instance(self.config, kv, TIMEOUTS, incarnation)
         tokens = limits.num_blocks * limits.block_size
+        longest = kv.demand.longest(limits.num_blocks, 1 << 20)
         self.info = InstanceInfo(
             id=f"node-{number}",
             incarnation=incarnation,
@@ -115,7 +131,7 @@ class Node:
                 model="hash", dtype="float32", block_size=limits.block_size, kv_format="hash"
             ),
             kv_tokens=tokens,
-            max_model_len=tokens,
+            max_model_len=longest,
             max_num_seqs=limits.max_num_seqs * limits.data_parallel_size,
             pids=[],
             transports=("tcp",),
@@ -129,7 +145,7 @@ class Node:
         self.histories = [Histories() for _ in range(limits.data_parallel_size)]
         self.group_of, self.changed_group, self.shared_steps = {}, 0, 0
         self.tokenizers, self.grammars = set(), {}
-        self.copies = self.swapped_in = self.lost_from_swap = self.resharded = 0
+        self.copies = self.swapped_in = self.lost_from_swap = self.resharded = self.snapshots = 0
         self.threads_used = []
         self.busy_until = self.frozen_until = 0.0
         self.steps_in_flight = 0
@@ -183,6 +199,11 @@ class Node:
             rows = [len(chunk.samples) for chunk in plan.chunks if chunk.dp_rank == dp_rank]
             assert len(rows) <= self.limits.max_num_seqs
             assert sum(rows) <= self.config.max_logit_rows
+        for chunk in plan.chunks:
+            length = chunk.snapshot.length if chunk.snapshot else chunk.start + 1
+            assert chunk.start < length <= chunk.start + len(chunk.token_ids)
+        targets = [target for _, target in plan.copies]  # a GPU makes a step's copies at once
+        assert len(set(targets) - {source for source, _ in plan.copies}) == len(targets)
         known = {
             c.sequence: c.start + sum(t != PENDING_TOKEN for t in c.token_ids) for c in plan.chunks
         }
@@ -240,12 +261,29 @@ class Node:
             position, before, slot = chunk.start + row, slot, chain(slot, token_id)
             for group, table in enumerate(chunk.block_tables):
                 first = self.partition_of[group] * self.limits.data_parallel_size + chunk.dp_rank
+                if self.core.kv.groups[group] == STATE:
+                    self.write_state(group, table, slot, like=first)
+                    if chunk.snapshot and chunk.snapshot.length == position + 1:
+                        self.write_state(group, chunk.snapshot.block_tables[group], slot, first)
+                        self.snapshots += 1
+                    continue
                 self.check_room(self.limits.num_blocks, table[position // size], like=first)
                 self.kv[table[position // size]][position % size] = (group, before, slot)
             if row >= first_row:
                 draw = samples[row - first_row]
                 outputs.append(self.draw(chunk.sequence, draw, slot, position + 1))
         return outputs
+
+    def write_state(self, group, table, slot, like):
+        assert len(table) == STATE_BLOCKS
+        for place, block in enumerate(table):
+            self.check_room(self.limits.num_blocks, block, like=like)
+            self.kv[block] = [(group, place, slot)] * self.limits.block_size
+
+    def read_state(self, group, table):
+        slots = [self.kv[block][0] for block in table]
+        is_whole = all(slot and slot[:2] == (group, place) for place, slot in enumerate(slots))
+        return {slot[2] for slot in slots} if is_whole else {-1}
 
     def read_context(self, chunk):
         """The slot before the chunk, if all that each group can see leads up to it."""
@@ -257,6 +295,9 @@ class Node:
             assert NULL_BLOCK not in table[first // size :]
             if any(b % self.limits.data_parallel_size != chunk.dp_rank for b in table if b >= 0):
                 return -1
+            if spec == STATE:
+                found |= self.read_state(group, table) if chunk.start else {0}
+                continue
             slots = [slot for block in table[first // size :] for slot in self.kv[block]]
             last = None if first else 0
             for slot in slots[first % size :][: chunk.start - first]:

@@ -7,7 +7,7 @@ import pytest
 
 from splitserve.core.commands import Send
 from splitserve.core.instance import Instance
-from splitserve.core.kv_cache import block_pool, manager
+from splitserve.core.kv_cache import block_pool, manager, prefix_cache
 from splitserve.core.kv_transfer import leases, loader, peer_store, swap_store
 from splitserve.core.router import dispatcher
 from splitserve.core.scheduler import scheduler
@@ -41,6 +41,7 @@ def test_every_request_ends_with_the_right_tokens_and_nothing_stays_held():
                 changed_group=node.changed_group,
                 shared_steps=node.shared_steps,
                 borrowed=len(set(node.threads_used)) > 1,
+                snapshots=node.snapshots,
                 partial_blocks_copied=node.copies,
                 preempted=load.preemptions,
                 cached=load.prompt_tokens_cached,
@@ -115,13 +116,13 @@ def trust_a_store_that_lacks_blocks(monkeypatch):
 
 
 def name_a_partial_block_by_its_length(monkeypatch):
-    hashes = manager.KVCacheManager.hashes
+    hashes = prefix_cache.PrefixCache.hashes
 
     def careless(self, sequence, tokens):
-        full, rest = divmod(tokens, self.config.block_size)
+        full, rest = divmod(tokens, self._block_size)
         return hashes(self, sequence, tokens)[:full] + [bytes(rest)] * bool(rest)
 
-    monkeypatch.setattr(manager.KVCacheManager, "hashes", careless)
+    monkeypatch.setattr(prefix_cache.PrefixCache, "hashes", careless)
 
 
 def share_hashes_between_cache_groups(monkeypatch):
@@ -132,10 +133,41 @@ def share_hashes_between_cache_groups(monkeypatch):
 
 
 def share_a_cache_between_data_parallel_groups(monkeypatch):
-    lookup = manager.KVCacheManager._lookup
+    lookup = prefix_cache.PrefixCache.lookup
     monkeypatch.setattr(
-        manager.KVCacheManager, "_lookup", lambda self, each, end, _: lookup(self, each, end, 0)
+        prefix_cache.PrefixCache, "lookup", lambda self, each, end, _: lookup(self, each, end, 0)
     )
+
+
+def go_on_in_a_snapshot_that_stays_findable(monkeypatch):
+    monkeypatch.setattr(block_pool.BlockPool, "forget", lambda self, blocks: None)
+
+
+def send_the_state_of_the_whole_prompt(monkeypatch):
+    send = manager.KVCacheManager.tables_to_send
+
+    def send_its_own(self, sequence, tokens):
+        pairs = enumerate(zip(send(self, sequence, tokens), sequence.block_tables, strict=True))
+        return [pair[group not in self.cache.paged] for group, pair in pairs]
+
+    monkeypatch.setattr(manager.KVCacheManager, "tables_to_send", send_its_own)
+
+
+def leave_a_state_that_a_step_in_flight_has_passed(monkeypatch):
+    leave = manager.KVCacheManager._leave_snapshot
+
+    def leave_as_computed(self, sequence):
+        sequence.scheduled = sequence.computed
+        leave(self, sequence)
+
+    monkeypatch.setattr(manager.KVCacheManager, "_leave_snapshot", leave_as_computed)
+
+
+STALE_STATES = [
+    go_on_in_a_snapshot_that_stays_findable,
+    send_the_state_of_the_whole_prompt,
+    leave_a_state_that_a_step_in_flight_has_passed,
+]
 
 
 def never_break_a_deadlock(monkeypatch):
@@ -166,6 +198,7 @@ def take_any_token_at_the_next_position(monkeypatch):
         (share_a_cache_between_data_parallel_groups, "wrong token"),
         (trust_a_store_that_lacks_blocks, "wrong token"),
         (name_a_partial_block_by_its_length, "wrong token"),
+        *((plant, "wrong token") for plant in STALE_STATES),
         (never_break_a_deadlock, "kv_room"),
     ],
 )
@@ -177,7 +210,7 @@ def test_the_simulation_finds_a_planted_bug(plant, symptom, monkeypatch):
 
     def run_seeds():
         for seed in range(3000):
-            world = random_world(seed, dp_sizes)
+            world = random_world(seed, dp_sizes, with_state=plant in STALE_STATES)
             # Only a tie can show that one, so spare it the other worlds.
             if world.faults.tie or plant is not take_any_token_at_the_next_position:
                 world.run()

@@ -1,13 +1,14 @@
 """A world for each seed."""
 
 import random
+from dataclasses import replace
 from functools import partial
 
 from splitserve.config.slo import SLOConfig
 from splitserve.core.router.auto_policy import AutoPolicy
 from splitserve.core.router.policies import CacheAware, RoundRobin
 from splitserve.protocol.request import Grammar, Sampling, TokenizerInfo
-from tests.core.node import VOCAB, Limits
+from tests.core.node import LATENT, STATE, VOCAB, Limits
 from tests.core.simulation import Faults, World
 
 # For each model, the ways in which layouts may group its layers; see `Limits.partitions`.
@@ -16,6 +17,11 @@ MODELS_WITH_WINDOWS = [
     [((9,),)],
     [((None, 5),), ((None,), (5,)), ((None,), (None, 5, 5))],
     [((None, None, 3, 16),), ((None, 3), (None, 16, 16), (3,))],
+]
+MODELS_WITH_STATES = [
+    [((None, STATE),), ((None,), (STATE,)), ((None, STATE, STATE), (STATE,))],
+    [((LATENT, STATE, STATE),)],
+    [((STATE,),)],
 ]
 
 
@@ -47,18 +53,21 @@ def auto_mode(seed, nodes):
     }
 
 
-def random_world(seed, dp_sizes=(1, 1, 1, 2, 3)):
+def random_world(seed, dp_sizes=(1, 1, 1, 2, 3), with_state=None):
     """Small pools, shared prefixes, aborts, and each kind of fault switched on half the time."""
     draw = random.Random(seed)
     block_size = draw.choice([1, 2, 4, 8])
     longest = 48
     layouts = random.Random(f"windows {seed}")
     model = layouts.choice([[((None,),)]] * 6 + MODELS_WITH_WINDOWS)
+    kinds = random.Random(f"states {seed}")
+    if with_state or (with_state is None and kinds.random() < 0.25):
+        model = kinds.choice(MODELS_WITH_STATES[:1] * 3 + MODELS_WITH_STATES[1:])
     groups = random.Random(f"data parallel {seed}")
 
     def limits():
         stages = draw.choice([1, 1, 2, 3])
-        return Limits(
+        chosen = Limits(
             num_blocks=-(-longest // block_size) + draw.choice([0, 2, 10, 60]),
             block_size=block_size,
             max_num_batched_tokens=draw.choice([3, 8, 64]),
@@ -72,6 +81,9 @@ def random_world(seed, dp_sizes=(1, 1, 1, 2, 3)):
             min_last_chunk_tokens=2,
             partitions=layouts.choice(model),
         )
+        # The smallest pool is then the smallest that is said to hold the longest request.
+        saved = -(-longest // block_size) - chosen.build()[1].demand.num_blocks(longest)
+        return replace(chosen, num_blocks=chosen.num_blocks - saved)
 
     def maybe(probability):
         return probability * (draw.random() < 0.5)

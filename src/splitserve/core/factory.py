@@ -37,7 +37,8 @@ def make_dispatcher(config: EngineConfig) -> Dispatcher:
 def make_instance(config: InstanceConfig, num_blocks: int, incarnation: int) -> Instance:
     """`num_blocks` is what the ranks found room for."""
     partitions = shard_of(config.model.spec, config.layout, 0).cache.partitions
-    kv = KVCacheManager(replace(config.cache, num_blocks=num_blocks), partitions, config.scheduler)
+    cache = replace(config.cache, num_blocks=num_blocks)
+    kv = KVCacheManager(cache, partitions, config.scheduler, config.dtype)
     learner = CostLearner(config.model.spec.expert_share, config.layout.dp)
     return Instance(config.scheduler, kv, instance_timeouts(config), incarnation, learner)
 

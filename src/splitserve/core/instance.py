@@ -196,8 +196,7 @@ class Instance:
         if token.index == 0:
             sequence.first_token_at = now
             if sequence.request.keeps_kv:
-                # All but the last token, which the consumer computes for logits.
-                tokens = len(sequence.request.prompt) - 1
+                tokens = self.kv.tokens_to_send(sequence, is_kept=True)
                 self._peers.save(sequence, tokens, now + self._timeouts.lease_s)
         if token.finish_reason:
             self._end(sequence.attempt, now)
@@ -264,6 +263,8 @@ class Instance:
         request = submit.request
         tokens = request.prompt + submit.output
         sequence = Sequence(self._next_id, submit.attempt, sender, request, tokens)
+        # In auto mode, the instance that decodes an answer may also prefill the next turn.
+        sequence.moves_snapshot = submit.objectives is not None or request.parent_id is not None
         self._sequences[submit.attempt] = sequence
         self.scheduler.delays.bound_s = submit.max_delay_s
         if objectives := submit.objectives:
@@ -292,7 +293,8 @@ class Instance:
             self.scheduler.add(sequence)
             if submit.hand_off:
                 sequence.hands_off = True
-                self._peers.save(sequence, len(sequence.tokens), now + self._timeouts.lease_s)
+                tokens = self.kv.tokens_to_send(sequence, is_kept=False)
+                self._peers.save(sequence, tokens, now + self._timeouts.lease_s)
 
     def _begin_admitted(self, now: float) -> bool:
         """Returns whether any came from swap, and so may need a step that is not planned yet."""

@@ -14,7 +14,14 @@ from enum import Enum, IntEnum, auto
 from splitserve.core.commands import PeerLink
 from splitserve.protocol.messages import Attempt
 from splitserve.protocol.request import FinishReason, Request, Sampling, Token, TokenLogprobs
-from splitserve.protocol.step import PENDING_TOKEN, BlockTables, Chunk, SamplingMetadata
+from splitserve.protocol.step import (
+    PENDING_TOKEN,
+    BlockTables,
+    Chunk,
+    SamplerOutput,
+    SamplingMetadata,
+    Snapshot,
+)
 
 _GREEDY = Sampling()
 
@@ -46,6 +53,7 @@ class Sequence:
     hands_off: bool = False
     needs_remote_kv: bool = False
     is_from_producer: bool = False  # that KV is kept by a producer behind an external proxy
+    moves_snapshot: bool = False  # its hand-off carries that, in place of its last recurrent state
     is_swapped: bool = False
     is_child: bool = False  # another choice of the same prompt brings that prompt here
 
@@ -74,9 +82,10 @@ class Sequence:
     block_tables: BlockTables = field(default_factory=list)
     dp_rank: int = 0  # the data-parallel group that has its blocks, or last had
     capacity: int = 0  # the positions that every table has blocks for
-    cached_blocks: int = 0  # the length of its prefix hit, at its latest admission
+    hit_tokens: int = 0  # of its prefix hit, at its latest admission
     published: list[int] = field(default_factory=list)  # for each table, how far it is published
-    partial_blocks: list[int] = field(default_factory=list)  # held, for its next step to copy
+    snapshots_due: list[int] = field(default_factory=list)  # their lengths, the shortest first
+    state_to_send: BlockTables = field(default_factory=list)  # the snapshot that a peer will pull
     block_hashes: list[bytes] = field(default_factory=list)
     is_prompt_computed: bool = False
 
@@ -120,7 +129,7 @@ class Sequence:
             known += known - len(self.request.prompt) + 1 < self.request.max_tokens
         return known - self.scheduled
 
-    def schedule(self, count: int) -> Chunk:
+    def schedule(self, count: int, snapshot: Snapshot | None = None) -> Chunk:
         start, known = self.scheduled, len(self.tokens)
         self.scheduled += count
         pending = [PENDING_TOKEN] if self.scheduled > known else []
@@ -131,7 +140,14 @@ class Sequence:
             self.tokens_in_flight += 1
         token_ids = self.tokens[start : self.scheduled] + pending
         return Chunk(
-            self.id, start, token_ids, self.block_tables, samples, is_prefill, self.dp_rank
+            self.id,
+            start,
+            token_ids,
+            self.block_tables,
+            samples,
+            is_prefill,
+            self.dp_rank,
+            snapshot,
         )
 
     def append(self, token_id: int, logprobs: TokenLogprobs | None = None) -> Token:
@@ -147,6 +163,17 @@ class Sequence:
             return Token(index, token_id, reason, 0, logprobs)
         of_prompt = None if request.prompt_logprobs is None else self.prompt_logprobs
         return Token(index, token_id, reason, self.cached_tokens or 0, logprobs, of_prompt)
+
+    def keep_prompt_logprobs(
+        self, chunk: Chunk, outputs: list[SamplerOutput]
+    ) -> list[SamplerOutput]:
+        """Returns the outputs that are left: the first failure, or else any new token."""
+        count = sum([each.given is not None for each in chunk.samples])
+        for output in outputs[:count]:
+            if output.logprobs is None:
+                return [output]
+            self.prompt_logprobs.append(output.logprobs)
+        return outputs[count:]
 
     def _prompt_rows(self, start: int) -> list[SamplingMetadata]:
         """The logits of one position give the log-probability of the next position's token."""

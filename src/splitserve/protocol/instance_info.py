@@ -6,7 +6,7 @@ from splitserve.config.model import DType
 from splitserve.config.network import LIBRARIES, Address
 from splitserve.config.parallel import Layout, Role
 
-PROTOCOL_VERSION = 5
+PROTOCOL_VERSION = 6
 
 
 class Fingerprint(msgspec.Struct, frozen=True, kw_only=True):

@@ -166,12 +166,9 @@ class Offer(_TaggedMessage, frozen=True):
     attempt: Attempt
     lease: int
     block_tables: BlockTables  # of what is computed so far. Empty: not admitted, so reserve nothing
+    length: int  # in blocks of tokens. A recurrent state is offered only with the last of them
     is_complete: bool
     token: Token | None  # the first, once complete. A producer leaves out the prompt's last instead
-
-    @property
-    def length(self) -> int:
-        return min(map(len, self.block_tables))
 
 
 # released: the copy is good. ended: the request is over. revoked: compute the prompt yourself.

@@ -242,7 +242,7 @@ class TritonOps:
     def _attention(self, weights: Weights, op: fusion.FusedAttention) -> _DeviceFunction:
         project, params = self._linear(weights, op.query, op.key, op.value), op.params
         attention = Attention(self._device, params, self.dtype)
-        group, index, _, _ = self._setup.cache_slot(params.layer)
+        group, index, _ = self._setup.cache_slot(params.layer)
         planner = self.planners.setdefault(group, attention.planner)
         assert planner == attention.planner
         heads = len(self._setup.cache_groups[group].heads)

@@ -140,6 +140,17 @@ class BlockPool:
                 self._announced_copies[digest] += 1
                 self._journal.record(digest, cached=True)
 
+    def forget(self, blocks: Iterable[int]) -> None:
+        """Make blocks unfindable. Those that are free are then the first to be reused."""
+        for block in blocks:
+            self._unpublish(block)
+            if block in (partition := self._partition(block)).evictable:
+                del partition.evictable[block]
+                partition.blank.append(block)
+
+    def are_free(self, blocks: Iterable[int]) -> bool:
+        return self._references.keys().isdisjoint(blocks)
+
     def cache_changes(self, since: int) -> CacheChanges | None:
         return self._journal.since(since, self._announced_copies)
 

@@ -1,4 +1,4 @@
-"""Allocation, prefix lookup and release for all of a model's cache groups, out of one pool.
+"""Allocation and release for all of a model's cache groups, out of one pool.
 
     allocate -> (load what is missing) -> mark_computed and grow, step by step -> take_blocks
 
@@ -6,18 +6,26 @@ A sequence has a block table for each group. Admission gives it room for all its
 only decoding can run out of blocks. A group with a sliding window needs less: it releases the
 blocks that leave the window, and a long prompt replaces each with a new one as it goes.
 
+A recurrent state has the same blocks throughout. Snapshots of it are taken near the prompt's end,
+where the prompt parts from a cached one, and for the other choices of the prompt. A sequence that
+gives up its blocks leaves its state as one more.
+
 All of a sequence's blocks are in one data-parallel group, and only that group's cache serves it.
 """
 
-from itertools import repeat, zip_longest
+from dataclasses import dataclass, field
+from itertools import chain, zip_longest
 
 from splitserve.config.cache import CacheConfig
+from splitserve.config.model import DType
 from splitserve.config.scheduler import SchedulerConfig
 from splitserve.core.kv_cache.block_pool import BlockPool
-from splitserve.core.kv_cache.hashing import hash_blocks, last_hash
-from splitserve.core.sequence import Sequence
+from splitserve.core.kv_cache.prefix_cache import Hit, PrefixCache
+from splitserve.core.kv_cache.snapshots import near_end
+from splitserve.core.sequence import Sequence, SequenceStatus
+from splitserve.models.block_demand import BlockDemand
 from splitserve.models.cache_groups import Partitions
-from splitserve.protocol.step import NULL_BLOCK, BlockTables, StepPlan
+from splitserve.protocol.step import NULL_BLOCK, BlockTables, Snapshot
 
 
 def blocks_in(tables: BlockTables) -> list[int]:
@@ -26,36 +34,74 @@ def blocks_in(tables: BlockTables) -> list[int]:
     return [block for column in columns for block in column if block != NULL_BLOCK]
 
 
+@dataclass(slots=True)
+class StepWork:
+    """What one step does for the cache, and what has to wait until that step is done."""
+
+    copies: list[tuple[int, int]] = field(default_factory=list)
+    snapshots: list[tuple[bytes, BlockTables, int]] = field(default_factory=list)  # to publish
+    releases: list[int] = field(default_factory=list)
+
+
 class KVCacheManager:
     def __init__(
-        self, config: CacheConfig, partitions: Partitions, scheduler: SchedulerConfig
+        self,
+        config: CacheConfig,
+        partitions: Partitions,
+        scheduler: SchedulerConfig,
+        dtype: DType = "bfloat16",
     ) -> None:
         assert config.num_blocks is not None
         self.config, self.groups = config, [spec for specs in partitions for spec in specs]
-        self.dp = scheduler.data_parallel_size
+        self.dp, self._num_blocks = scheduler.data_parallel_size, config.num_blocks
         self.pool = BlockPool(config.num_blocks, partitions, self.dp)
         self.swap = BlockPool(config.swap_blocks, partitions, self.dp, keeps_cached=False)
+        self.demand = BlockDemand(partitions, config.block_size, dtype, scheduler)
+        self._state_blocks = self.demand.state_blocks
+        self.cache = PrefixCache(config, self.groups, self.pool, self._state_blocks)
+        self.has_state = any(self._state_blocks)
+        # A window may have moved past a snapshot's position. No family has both.
+        assert not (self.has_state and any(spec.window for spec in self.groups))
+        self.next_step = StepWork()
         self._block_size = config.block_size
-        in_flight = scheduler.max_num_batched_tokens * scheduler.max_steps_in_flight
-        # A window, the steps in flight, and a block for each end that is not on a boundary.
-        self._most_own_blocks = [
-            config.blocks_for(spec.window + in_flight) + 2 if spec.window else config.num_blocks
-            for spec in self.groups
-        ]
 
     def blocks_for(self, lengths: list[int]) -> int:
-        """The most that sequences of these lengths hold, in all groups together."""
-        needed = [-(-length // self._block_size) for length in lengths]
-        return self.pool.total(sum(map(min, needed, repeat(n))) for n in self._most_own_blocks)
+        """What sequences of these lengths hold, in all groups together."""
+        return self.pool.total(self.demand.usual(lengths))
 
     def can_ever_hold(self, tokens: int) -> bool:
-        return self.config.blocks_for(tokens) * len(self.groups) <= self.pool.size // self.dp
+        return self.demand.num_blocks(tokens) <= self._num_blocks
 
     def cached_tokens(self, sequence: Sequence, dp_rank: int | None = None) -> int:
         """That the prefix cache could supply now, by default in the best data-parallel group."""
-        groups = range(self.dp) if dp_rank is None else [dp_rank]
-        hits = [self._lookup(sequence, len(sequence.tokens) - 1, each)[0] for each in groups]
-        return max(map(len, hits)) * self._block_size
+        most, tokens = len(sequence.tokens) - 1, 0
+        for each in range(self.dp) if dp_rank is None else [dp_rank]:
+            hit = self.cache.lookup(sequence, most, each)
+            if self.has_state and not sequence.loads_kv:
+                hit = self.cache.with_state(sequence, hit, most, each)
+            tokens = max(tokens, hit.tokens)
+        return tokens
+
+    def tokens_to_send(self, sequence: Sequence, *, is_kept: bool) -> int:
+        """Of a prompt, those whose KV goes to another instance, which computes any others.
+
+        A producer that `is_kept` leaves out the last, whose logits the consumer needs. A state
+        can't rewind, so a receiver that needs an earlier one gets the prompt's snapshot instead.
+        """
+        length = len(sequence.request.prompt if is_kept else sequence.tokens)
+        if self.has_state and (is_kept or sequence.moves_snapshot):
+            return near_end(length, self._block_size) or (0 if is_kept else length)
+        return length - is_kept
+
+    def tables_to_send(self, sequence: Sequence, tokens: int) -> BlockTables | None:
+        """For `tokens_to_send`, once its prompt is computed. None if it has lost that state."""
+        tables = [table[: self.config.blocks_for(tokens)] for table in sequence.block_tables]
+        if not (self.has_state and tokens):
+            return tables
+        is_whole = sequence.hands_off and tokens == sequence.computed
+        if not (state := sequence.block_tables if is_whole else sequence.state_to_send):
+            return None
+        return [(state if n else tables)[group] for group, n in enumerate(self._state_blocks)]
 
     def allocate(
         self, sequence: Sequence, length: int, streams: int, dp_rank: int = 0
@@ -64,136 +110,175 @@ class KVCacheManager:
 
         None if that would not leave `streams` other sequences room to grow by a block.
         """
-        # The last token is computed for its logits, and so is any that has yet to be scored.
-        reusable = len(sequence.prompt_logprobs) if sequence.is_scoring else length - 1
-        cached = self._lookup(sequence, reusable, dp_rank)
-        tokens = len(cached[0]) * self._block_size
-        partial = self._find_partial_blocks(sequence, tokens, reusable, dp_rank)
-        if partial and self._assign(sequence, length, streams, dp_rank, cached, partial):
-            return len(sequence.request.prompt) - 1
-        return tokens if self._assign(sequence, length, streams, dp_rank, cached, []) else None
+        reusable = self._reusable(sequence, length)
+        whole_blocks = self.cache.lookup(sequence, reusable, dp_rank)
+        for hit, copies in self._choices(sequence, whole_blocks, reusable, dp_rank):
+            if self._assign(sequence, length, streams, dp_rank, hit, copies=copies):
+                if self.has_state:
+                    self._plan_snapshots(sequence, hit.tokens, whole_blocks.tokens)
+                return hit.tokens
+        return None
 
     def grow(self, sequence: Sequence) -> bool:
         """Room for one more block of tokens. False if the pool has none."""
-        if (blocks := self.pool.allocate([1] * len(self.groups), sequence.dp_rank)) is None:
+        counts = [0 if state else 1 for state in self._state_blocks]
+        if (blocks := self.pool.allocate(counts, sequence.dp_rank)) is None:
             return False
         tables = zip(sequence.block_tables, blocks, strict=True)
         self._set_tables(sequence, [table + new for table, new in tables])
         return True
+
+    def snapshot(self, sequence: Sequence, end: int, streams: int) -> Snapshot | None:
+        """The one that is due in its chunk that ends at `end`, if there is room for it."""
+        if not sequence.snapshots_due or sequence.snapshots_due[0] > end:
+            return None
+        length, tables = sequence.snapshots_due.pop(0), None
+        if sequence.state_to_send and length == self._sent_length(sequence):
+            self.pool.retain(blocks_in(tables := sequence.state_to_send))
+        tables = tables or self.pool.allocate(self._state_blocks, sequence.dp_rank, spare=streams)
+        if tables is None:
+            return None
+        self.next_step.releases += blocks_in(tables)
+        if self.cache.is_shared(sequence):
+            key = self.cache.key(sequence, length)
+            self.next_step.snapshots.append((key, tables, sequence.dp_rank))
+        return Snapshot(length, tables)
+
+    def state_received(self, sequence: Sequence, streams: int) -> None:
+        """Keep a copy, as the sender has."""
+        if sequence.snapshots_due[:1] == [sequence.computed] and (
+            snapshot := self.snapshot(sequence, sequence.computed, streams)
+        ):
+            pairs = zip(sequence.block_tables, snapshot.block_tables, strict=True)
+            copies = [pair for own, new in pairs for pair in zip(own, new, strict=False)]
+            self.pool.retain(sources := [source for source, _ in copies])
+            self.next_step.releases += sources
+            self.next_step.copies += copies
+
+    def step_done(self, work: StepWork) -> None:
+        for snapshot in work.snapshots:
+            self.cache.snapshots.publish(*snapshot)
+        self.pool.release(work.releases)
 
     def mark_computed(self, sequence: Sequence) -> None:
         """Publish the blocks that it has filled, and release those that have left a window."""
         prompt_length = len(sequence.request.prompt)
         if not sequence.is_prompt_computed and sequence.computed >= prompt_length:
             sequence.is_prompt_computed = True
-            if digest := self._partial_key(sequence):
-                for group, table in enumerate(sequence.block_tables):
-                    if (last := table[(prompt_length - 1) // self._block_size]) != NULL_BLOCK:
-                        self.pool.publish(last, digest, group)
-        keys = self._shared_keys(sequence, sequence.computed - sequence.computed % self._block_size)
-        firsts, tables = self.first_blocks(sequence.computed - 1), []
-        for group, (table, first) in enumerate(zip(sequence.block_tables, firsts, strict=True)):
-            announce = group == 0 and self.config.enable_prefix_caching
-            # A block that it must replace is not shared yet, or releasing it would free nothing.
-            is_short = len(table) * self._block_size < len(sequence.tokens)
-            end = min(first, len(keys)) if is_short else len(keys)
-            for index in range(sequence.published[group], end):
-                self.pool.publish(table[index], keys[index], group, announce=announce)
-            sequence.published[group] = max(sequence.published[group], end)
-            tables.append(self._slide(sequence, group, first))
-        self._set_tables(sequence, tables)
+            if sequence.request.parent_id is not None:  # any hit leaves out the last token
+                self.cache.publish_partial(sequence, prompt_length - 1)
+        self.cache.publish(sequence, sequence.computed)
+        firsts = enumerate(self.cache.first_blocks(sequence.computed - 1))
+        self._set_tables(sequence, [self._slide(sequence, *each) for each in firsts])
 
     def take_blocks(self, sequence: Sequence) -> list[int]:
         """Take all that it holds. Release the result once no step can touch it."""
-        blocks = blocks_in(sequence.block_tables)
-        sequence.block_tables, sequence.capacity = [], 0
+        if self.has_state and sequence.status is SequenceStatus.RUNNING:
+            self._leave_snapshot(sequence)
+        blocks = blocks_in(sequence.block_tables) + blocks_in(sequence.state_to_send)
+        sequence.block_tables, sequence.state_to_send, sequence.capacity = [], [], 0
         return blocks
 
-    def copy_partial_blocks(self, sequence: Sequence, plan: StepPlan) -> list[int]:
-        """Add the copies that a newly admitted sequence needs. Release the result after them."""
-        partial, sequence.partial_blocks = sequence.partial_blocks, []
-        for block, table in zip(partial, sequence.block_tables, strict=False):
-            plan.copies.append((block, table[sequence.cached_blocks]))
-        return partial
+    def _leave_snapshot(self, sequence: Sequence) -> None:
+        """Steps run in order, so a hit may be planned before the last of its own is done."""
+        length = sequence.scheduled
+        is_known = length <= min(len(sequence.tokens), sequence.computed + 1)
+        # The copy that gives it its state may have yet to run, and no other copy can follow that.
+        if is_known and self.config.enable_prefix_caching and length > sequence.hit_tokens:
+            self.cache.publish(sequence, length)
+            self.cache.publish_partial(sequence, length)
+            key = self.cache.key(sequence, length)
+            self.cache.snapshots.publish(key, sequence.block_tables, sequence.dp_rank)
 
-    def hashes(self, sequence: Sequence, tokens: int) -> list[bytes]:
-        """Of the blocks of its first `tokens`, with a partial last one. Every instance agrees."""
-        size, known, salt = self._block_size, sequence.block_hashes, sequence.request.cache_salt
-        full, rest = divmod(tokens, size)
-        unhashed = sequence.tokens[len(known) * size : tokens]
-        known += hash_blocks(last_hash(known) or salt, unhashed, size)
-        hashes, tail = known[:full], sequence.tokens[tokens - rest : tokens]
-        return hashes + hash_blocks(last_hash(hashes) or salt, tail, rest) if rest else hashes
+    def _reusable(self, sequence: Sequence, length: int) -> int:
+        """The last token is computed for its logits, and so is any that has yet to be scored."""
+        most = len(sequence.prompt_logprobs) if sequence.is_scoring else length - 1
+        if self.has_state and sequence.loads_kv:
+            return min(most, self._loaded_length(sequence))
+        return min(most, self._sent_length(sequence) or most)
 
-    def keys(self, sequence: Sequence, hashes: list[bytes]) -> list[bytes]:
-        """In a pool. With prefix caching off, only the choices of one prompt share any."""
-        if self.config.enable_prefix_caching:
-            return hashes
-        parent_id = sequence.request.parent_id
-        owner = f"sequence {sequence.id}" if parent_id is None else f"choices {parent_id}"
-        return [digest + owner.encode() for digest in hashes]
+    def _loaded_length(self, sequence: Sequence) -> int:
+        if sequence.is_swapped:
+            return sequence.computed
+        return self.tokens_to_send(sequence, is_kept=sequence.is_from_producer)
 
-    def first_blocks(self, position: int) -> list[int]:
-        """For each group, the first that any token of `position`'s block attends to."""
-        size = self._block_size  # hits begin at blocks
-        return [spec.first_visible(position - position % size) // size for spec in self.groups]
+    def _sent_length(self, sequence: Sequence) -> int:
+        """Of the snapshot that it must keep for another instance; 0 if there is none."""
+        is_producer = sequence.request.keeps_kv and not sequence.generated
+        sends = is_producer or (sequence.hands_off and sequence.moves_snapshot)
+        if not (self.has_state and sends) or sequence.loads_kv:
+            return 0
+        return near_end(len(sequence.tokens), self._block_size)
 
-    def find(self, pool: BlockPool, keys: list[bytes], position: int, dp_rank: int) -> BlockTables:
-        """What a token at `position` would read of them, up to the first that a group lacks."""
-        firsts = enumerate(self.first_blocks(position))
-        return [
-            [NULL_BLOCK] * first + pool.find(keys[first:], group, dp_rank)
-            for group, first in firsts
-        ]
-
-    def _lookup(self, sequence: Sequence, tokens: int, dp_rank: int) -> BlockTables:
-        """The longest cached prefix of its first `tokens` that every group can go on from."""
-        keys = self._shared_keys(sequence, tokens - tokens % self._block_size)
-        while True:
-            tables = self.find(self.pool, keys, len(keys) * self._block_size, dp_rank)
-            if (end := min(map(len, tables))) == len(keys):
-                return tables
-            keys = keys[:end]  # any longer prefix needs the block that is missing
-
-    def _find_partial_blocks(
-        self, sequence: Sequence, cached: int, reusable: int, dp_rank: int
-    ) -> list[int]:
-        """The prompt's last block in each group, if another of its choices has computed it.
-
-        That choice goes on writing the rest of the block, so this one takes a copy.
-        """
+    def _choices(
+        self, sequence: Sequence, hit: Hit, reusable: int, dp_rank: int
+    ) -> list[tuple[Hit, bool]]:
+        """The best first, each with whether its sources are copied. If not, they are taken."""
+        if sequence.loads_kv:
+            return [(hit, True)]
+        if self.has_state:
+            hit = self.cache.with_state(sequence, hit, reusable, dp_rank)
+            if not hit.tokens:
+                return [(hit, True)]
+            can_take = self.pool.are_free(chain(*hit.sources))
+            if can_take and hit.tokens != self._sent_length(sequence):
+                return [(hit, True), (hit, False)]
+            return [(hit, True), (self.cache.lookup(sequence, 0, dp_rank), True)]
+        # Another choice of the prompt may have computed all but its last token.
         end = len(sequence.request.prompt) - 1
-        if (
-            not cached < end <= min(reusable, cached + self._block_size - 1)
-            or sequence.loads_kv
-            or not (digest := self._partial_key(sequence))
-        ):
-            return []
-        found = [self.pool.find([digest], group, dp_rank) for group in range(len(self.groups))]
-        return blocks_in(found) if all(found) else []
+        is_choice = sequence.request.parent_id is not None
+        if is_choice and hit.tokens < end <= min(reusable, hit.tokens + self._block_size - 1):
+            longer = self.cache.with_partial_block(sequence, hit, end, dp_rank)
+            return [(each, True) for each in (longer, hit) if each]
+        return [(hit, True)]
 
     def _assign(
-        self,
-        sequence: Sequence,
-        length: int,
-        streams: int,
-        dp_rank: int,
-        cached: BlockTables,
-        partial: list[int],
+        self, sequence: Sequence, length: int, streams: int, dp_rank: int, hit: Hit, *, copies: bool
     ) -> bool:
-        hit = len(cached[0])
         resumes_at = len(sequence.tokens) - 1 if sequence.needs_remote_kv else sequence.computed
-        tables, counts = [], []
-        for group, first in enumerate(self.first_blocks(resumes_at)):
-            tables.append([NULL_BLOCK] * first + cached[group][first:])
-            counts.append(self._table_length(group, len(tables[-1]), length) - len(tables[-1]))
-        reusing = blocks_in(tables) + partial
-        if (blocks := self.pool.allocate(counts, dp_rank, reusing=reusing, spare=streams)) is None:
+        sent = self._sent_length(sequence)
+        shared, tables, counts = [], [], []
+        for group, first in enumerate(self.cache.first_blocks(resumes_at)):
+            shared.append([NULL_BLOCK] * first + hit.shared[group][first:])
+            tables.append(shared[-1] if copies else shared[-1] + hit.sources[group])
+            counts.append(self._table_length(group, len(shared[-1]), length) - len(tables[-1]))
+        extra = [count * (sent > hit.tokens) for count in self._state_blocks]
+        sources, wanted = blocks_in(hit.sources), list(map(sum, zip(counts, extra, strict=True)))
+        reusing = blocks_in(shared) + sources
+        if (blocks := self.pool.allocate(wanted, dp_rank, reusing=reusing, spare=streams)) is None:
             return False
-        sequence.dp_rank, sequence.cached_blocks, sequence.partial_blocks = dp_rank, hit, partial
-        sequence.published = [len(table) for table in tables]
-        self._set_tables(sequence, [old + new for old, new in zip(tables, blocks, strict=True)])
+        own = [new[:count] for new, count in zip(blocks, counts, strict=True)]
+        if sent > hit.tokens:
+            sequence.state_to_send = [new[n:] for new, n in zip(blocks, counts, strict=True)]
+        elif sent:
+            sequence.state_to_send = hit.sources
+            self.pool.retain(sources)
+        if copies:
+            pairs = zip(hit.sources, own, strict=True)
+            self.next_step.copies += chain(*(zip(*pair, strict=False) for pair in pairs))
+            self.next_step.releases += sources
+        else:
+            self.pool.forget(sources)
+        sequence.dp_rank, sequence.hit_tokens = dp_rank, hit.tokens
+        sequence.published = list(map(len, shared))
+        self._set_tables(sequence, [old + new for old, new in zip(tables, own, strict=True)])
         return True
+
+    def _plan_snapshots(self, sequence: Sequence, hit: int, cached: int) -> None:
+        """`cached` is how far the other groups have its prefix, and so where the prompts part."""
+        prompt, due = len(sequence.request.prompt), {self._sent_length(sequence)}
+        if hit and not sequence.loads_kv:
+            self.cache.snapshots.touch(self.cache.key(sequence, hit), sequence.dp_rank)
+        if self.config.enable_prefix_caching:
+            due.add(near_end(prompt, self._block_size))
+            # It costs a state's room, and perhaps a step, so it must save more than one block.
+            due.add(cached if not hit or cached - hit > self._block_size else 0)
+        if sequence.request.parent_id is not None and not sequence.hands_off:
+            due.add(prompt - 1)
+        first = hit + 1
+        if sequence.loads_kv:
+            first = max(1, self._loaded_length(sequence) + sequence.is_swapped)
+        sequence.snapshots_due = sorted(length for length in due if length >= first)
 
     def _slide(self, sequence: Sequence, group: int, first: int) -> list[int]:
         """Release the blocks before index `first`, and take as many as the prompt now needs."""
@@ -208,20 +293,10 @@ class KVCacheManager:
 
     def _table_length(self, group: int, start: int, length: int) -> int:
         """For a sequence of `length` tokens whose own blocks begin at index `start`."""
-        return min(self.config.blocks_for(length), start + self._most_own_blocks[group])
+        most = start + self.demand.most_own_blocks[group]
+        return self._state_blocks[group] or min(self.config.blocks_for(length), most)
 
     def _set_tables(self, sequence: Sequence, tables: BlockTables) -> None:
         """Tables are replaced and never changed, since plans in flight share them."""
         sequence.block_tables = tables
-        sequence.capacity = min(map(len, tables)) * self._block_size
-
-    def _shared_keys(self, sequence: Sequence, tokens: int) -> list[bytes]:
-        """None at all if no other sequence could use its blocks."""
-        is_shared = self.config.enable_prefix_caching or sequence.request.parent_id is not None
-        return self.keys(sequence, self.hashes(sequence, tokens)) if is_shared else []
-
-    def _partial_key(self, sequence: Sequence) -> bytes | None:
-        """Of the prompt's tokens past its full blocks, leaving out the last, as any hit does."""
-        tokens = len(sequence.request.prompt) - 1
-        is_needed = sequence.request.parent_id is not None and tokens % self._block_size
-        return self._shared_keys(sequence, tokens)[-1] if is_needed else None
+        sequence.capacity = self.cache.length(tables, 1 << 32) * self._block_size

@@ -31,6 +31,7 @@ class Lease:
     blocks: list[int] = field(default_factory=list)  # that it has references to
     last_hash: bytes | None = None  # that a peer must ask for
     id: int = 0
+    tokens: int = 0  # that a peer gets
     is_kept: bool = False  # by a producer
     holder: PeerLink | None = None
     block_tables: BlockTables | None = None  # None until it is complete
@@ -71,20 +72,23 @@ class Leases:
 
     def open(self, sequence: Sequence, tokens: int, expires_at: float) -> None:
         """For a peer. A producer has computed the tokens already, and a hand-off has yet to."""
-        is_kept, digest = tokens <= sequence.computed, last_hash(self._kv.hashes(sequence, tokens))
+        is_kept = tokens <= sequence.computed
+        if is_kept and self._kv.tables_to_send(sequence, tokens) is None:
+            return
+        digest = last_hash(self._kv.cache.hashes(sequence, tokens))
         lease = Lease(sequence, self._kv.pool, expires_at, None if is_kept else sequence.attempt)
-        lease.last_hash, lease.is_kept = digest, is_kept
+        lease.last_hash, lease.is_kept, lease.tokens = digest, is_kept, tokens
         lease.holder = self._early_claims.get((sequence.attempt, digest))
         self.hold(lease)
         if is_kept:
-            self._complete(lease, tokens)
+            self._complete(lease)
 
     def advanced(self, sequence: Sequence, token: Token | None = None) -> None:
         """A hand-off's prompt has been admitted, or more of it computed. `token` completes it."""
         lease = self._by_attempt[sequence.attempt]
         if token:
             lease.token = token
-            self._complete(lease, sequence.computed)
+            self._complete(lease)
         self._offer(lease)
 
     def claim(self, sender: PeerLink, claim: Claim, now: float) -> None:
@@ -137,9 +141,9 @@ class Leases:
         leases = self._open.values() if claim.producer == self._incarnation else ()
         return next((e for e in leases if e.last_hash == claim.last_hash and not e.attempt), None)
 
-    def _complete(self, lease: Lease, tokens: int) -> None:
-        blocks = self._kv.config.blocks_for(tokens)
-        lease.block_tables = [table[:blocks] for table in lease.sequence.block_tables]
+    def _complete(self, lease: Lease) -> None:
+        lease.block_tables = self._kv.tables_to_send(lease.sequence, lease.tokens)
+        assert lease.block_tables is not None
         lease.blocks = blocks_in(lease.block_tables)
         lease.pool.retain(lease.blocks)
 
@@ -147,9 +151,14 @@ class Leases:
         if lease.holder is None or lease.attempt is None:
             return
         sequence, is_complete = lease.sequence, lease.block_tables is not None
-        finished = sequence.computed // self._kv.config.block_size
-        tables = lease.block_tables or [table[:finished] for table in sequence.block_tables]
-        offer = Offer(lease.attempt, lease.id, tables, is_complete, lease.token)
+        config, paged = self._kv.config, self._kv.cache.paged
+        finished = min(sequence.computed, lease.tokens) // config.block_size
+        tables = lease.block_tables or [
+            table[: finished * (group in paged)]
+            for group, table in enumerate(sequence.block_tables)
+        ]
+        length = config.blocks_for(lease.tokens) if is_complete else finished
+        offer = Offer(lease.attempt, lease.id, tables, length, is_complete, lease.token)
         self._commands.append(Send(lease.holder, offer))
 
     def _close(self, lease: Lease, outcome: LeaseOutcome, now: float) -> None:

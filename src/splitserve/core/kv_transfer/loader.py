@@ -16,7 +16,7 @@ from splitserve.core.kv_cache.manager import blocks_in
 from splitserve.core.scheduler.scheduler import Scheduler
 from splitserve.core.sequence import Sequence, SequenceStatus
 from splitserve.protocol.messages import Offer
-from splitserve.protocol.step import BlockTables
+from splitserve.protocol.step import NULL_BLOCK, BlockTables
 
 _TOKENS_TO_TIME = 128  # a smaller copy shows the latency, and not the store's speed
 
@@ -41,7 +41,9 @@ class Load:
     store: KVStore
     tokens: int
     hashes: list[bytes]  # the last may be of a partial block
-    blocks_asked: int = 0  # of each table
+    blocks_asked: int = 0  # of each table of tokens
+    has_begun: bool = False
+    has_asked_state: bool = False
     copying_since: float | None = None
 
 
@@ -59,7 +61,8 @@ class KVLoader:
         return self._kv.pool.count(block for copy in self._stuck for block in self.copies[copy][1])
 
     def open(self, sequence: Sequence, store: KVStore, tokens: int) -> Load:
-        self.loads[sequence] = Load(sequence, store, tokens, self._kv.hashes(sequence, tokens))
+        hashes = self._kv.cache.hashes(sequence, tokens)
+        self.loads[sequence] = Load(sequence, store, tokens, hashes)
         return self.loads[sequence]
 
     def advance(self, load: Load, now: float) -> None:
@@ -67,15 +70,21 @@ class KVLoader:
         is_ready = sequence.status is SequenceStatus.RECEIVING and load.copying_since is None
         if not (offer and is_ready):
             return
-        start, end = max(load.blocks_asked, sequence.cached_blocks), offer.length
-        ours = [table[start:end] for table in sequence.block_tables]
+        start = max(load.blocks_asked, sequence.hit_tokens // self._kv.config.block_size)
+        end, paged = offer.length, self._kv.cache.paged
+        wants_state = offer.is_complete and load.tokens > 0 and not load.has_asked_state
+        ours = [
+            [NULL_BLOCK] * start + table[start:end] if group in paged else table * wants_state
+            for group, table in enumerate(sequence.block_tables)
+        ]
         if offer.is_complete and end != len(load.hashes):
             load.store.release(load, f"it has {end} of {len(load.hashes)} blocks", now)
         elif blocks := blocks_in(ours):
             self._kv.pool.retain(blocks)
             self.copies[copy := next(self._ids)] = load, blocks
-            load.store.load(load, copy, [table[start:end] for table in offer.block_tables], ours)
+            load.store.load(load, copy, offer.block_tables, ours)
             load.blocks_asked, load.copying_since = end, now
+            load.has_begun, load.has_asked_state = True, offer.is_complete
         elif offer.is_complete:
             load.store.release(load, None, now)
 

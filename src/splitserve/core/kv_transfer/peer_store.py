@@ -84,7 +84,7 @@ class PeerStore:
         return transfer.offer if is_readable else None
 
     def load(self, load: Load, copy: int, theirs: BlockTables, ours: BlockTables) -> None:
-        if not load.blocks_asked:
+        if not load.has_begun:
             self._report(load.sequence, "transfer_began")
         self._commands.append(PullKV(copy, self._open[load.sequence.attempt].source, theirs, ours))
 
@@ -102,8 +102,8 @@ class PeerStore:
         return not transfer.release and transfer.moving_since is None, transfer.load.blocks_asked
 
     def open(self, sequence: Sequence, source: InstanceInfo, now: float) -> None:
-        # A producer leaves out the last token, whose logits we need.
-        load = self._loader.open(sequence, self, len(sequence.tokens) - sequence.is_from_producer)
+        tokens = self._scheduler.kv.tokens_to_send(sequence, is_kept=sequence.is_from_producer)
+        load = self._loader.open(sequence, self, tokens)
         transfer = self._open[sequence.attempt] = _Transfer(load, source, now, now)
         self._loader.advance(load, now)
         if result := self.handshakes.ask(source):

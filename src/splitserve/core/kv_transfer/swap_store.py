@@ -20,19 +20,21 @@ class SwapStore:
 
     def save(self, sequence: Sequence, tokens: int, expires_at: float = math.inf) -> bool:
         """Blocks that are here already are shared."""
-        swap, keys = self._kv.swap, self._kv.keys(sequence, self._kv.hashes(sequence, tokens))
+        swap, cache = self._kv.swap, self._kv.cache
+        keys = cache.keys(sequence, cache.hashes(sequence, tokens))
         shared: list[int] = []
-        new: list[list[int]] = []  # for each group, the indices of the others
-        for group, first in enumerate(self._kv.first_blocks(tokens)):
-            indices = range(first, len(keys))
-            found = {index: swap.find([keys[index]], group, sequence.dp_rank) for index in indices}
+        new: list[dict[int, bytes]] = []  # for each group, the others by their place in its table
+        for group, first in enumerate(cache.first_blocks(tokens)):
+            names = keys if group in cache.paged else list(cache.snapshots.keys(keys[-1], group))
+            wanted = dict(enumerate(names[first:], first))
+            found = {i: swap.find([key], group, sequence.dp_rank) for i, key in wanted.items()}
             shared += chain(*found.values())
-            new.append([index for index, block in found.items() if not block])
+            new.append({index: key for index, key in wanted.items() if not found[index]})
         if (blocks := swap.allocate(list(map(len, new)), sequence.dp_rank, reusing=shared)) is None:
             return False
         for group, table in enumerate(sequence.block_tables):
-            for index, block in zip(new[group], blocks[group], strict=True):
-                swap.publish(block, keys[index], group)
+            for (index, key), block in zip(new[group].items(), blocks[group], strict=True):
+                swap.publish(block, key, group)
                 self._scheduler.swap_out.append((table[index], block))
         held = shared + blocks_in(blocks)
         self._leases.hold(Lease(sequence, swap, expires_at, sequence.attempt, held))
@@ -40,13 +42,19 @@ class SwapStore:
         return True
 
     def lookup(self, load: Load, now: float) -> Offer:
-        keys = self._kv.keys(load.sequence, load.hashes)
-        tables = self._kv.find(self._kv.swap, keys, load.tokens, load.sequence.dp_rank)
-        return Offer(load.sequence.attempt, 0, tables, is_complete=True, token=None)
+        swap, cache, dp_rank = self._kv.swap, self._kv.cache, load.sequence.dp_rank
+        keys = cache.keys(load.sequence, load.hashes)
+        tables = cache.find(swap, keys, load.tokens, dp_rank)
+        length = 0
+        if state := cache.snapshots.find(keys[-1], dp_rank, swap):
+            length = cache.length(tables, len(keys))
+            tables = [table + own for table, own in zip(tables, state, strict=True)]
+        return Offer(load.sequence.attempt, 0, tables, length, is_complete=True, token=None)
 
     def load(self, load: Load, copy: int, theirs: BlockTables, ours: BlockTables) -> None:
-        pairs = zip(chain(*theirs), chain(*ours), strict=True)
-        self._scheduler.swap_in += (pair for pair in pairs if pair[1] != NULL_BLOCK)
+        for tables in zip(theirs, ours, strict=True):
+            pairs = zip(*tables, strict=False)
+            self._scheduler.swap_in += (pair for pair in pairs if pair[1] != NULL_BLOCK)
         self._copies.append((copy, self._scheduler.next_step))
 
     def release(self, load: Load, error: str | None, now: float) -> None:

@@ -15,45 +15,22 @@ are each group's own.
 from bisect import insort
 from collections import Counter, deque
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from itertools import chain
 from operator import attrgetter
 
 from splitserve.config.scheduler import SchedulerConfig
-from splitserve.core.kv_cache.manager import KVCacheManager
+from splitserve.core.kv_cache.manager import KVCacheManager, StepWork
 from splitserve.core.scheduler import data_parallel
 from splitserve.core.scheduler.delay_bound import DelayBound
 from splitserve.core.scheduler.fair_share import FairShares, Room
 from splitserve.core.scheduler.request_queue import RequestQueue
 from splitserve.core.scheduler.slo import PrefillBudget, SLOScheduler
+from splitserve.core.scheduler.steps import Counters, PlannedStep
 from splitserve.core.sequence import DeadlineClass, Sequence, SequenceStatus
-from splitserve.protocol.step import Chunk, SamplerOutput, StepPlan
+from splitserve.protocol.step import SamplerOutput, StepPlan
 
 _PRIORITY_AND_AGE = attrgetter("priority", "id")
 _DP_RANK = attrgetter("dp_rank")
-
-
-@dataclass(slots=True)
-class Counters:
-    prompt_tokens_computed: int = 0
-    prompt_tokens_cached: int = 0
-    tokens_generated: int = 0
-    preemptions: int = 0
-
-
-@dataclass(slots=True)
-class _Step:
-    number: int
-    plan: StepPlan
-    budget: int
-    rows: list[int]  # of logits in each data-parallel group, with at least one for each chunk
-    context: int = 0  # known tokens of its sequences
-    is_scoring: bool = False  # some chunk has several rows
-    sequences: list[Sequence] = field(default_factory=list)  # one for each chunk
-    releases: list[int] = field(default_factory=list)
-    time_budget: PrefillBudget | None = None
-    full_groups: set[int] = field(default_factory=set)  # data-parallel ones that admit no more
-    to_preempt: set[Sequence] = field(default_factory=set)  # left out until no step holds them
 
 
 class Scheduler:
@@ -76,7 +53,7 @@ class Scheduler:
         self._is_short_of_room = False
         self._admitted: list[Sequence] = []
         self._released: list[int] = []  # for the next plan
-        self._in_flight: deque[_Step] = deque()
+        self._in_flight: deque[PlannedStep] = deque()
         self.steps_done = 0
 
     @property
@@ -130,6 +107,10 @@ class Scheduler:
         sequence.status = SequenceStatus.RUNNING
         insort(self.running, sequence, key=_PRIORITY_AND_AGE)
         self.kv.mark_computed(sequence)
+        self.kv.state_received(sequence, len(self.running))
+        # A hand-off adds the first token. A snapshot comes from before the prompt's end.
+        if was_remote and sequence.gap() > sequence.is_from_producer:
+            self.queue.add(sequence, has_had_turn=True)
 
     def take_admitted(self) -> list[Sequence]:
         """Those given blocks since the last call: their first, or ones to load KV into."""
@@ -147,8 +128,9 @@ class Scheduler:
     def plan(self) -> StepPlan | None:
         if len(self._in_flight) >= self.config.max_steps_in_flight:
             return None
-        plan = StepPlan(self.swap_out, self.swap_in, [], [], self.threads)
-        step = _Step(self.next_step, plan, self.config.max_num_batched_tokens, [0] * self.kv.dp)
+        work, budget = self.kv.next_step, self.config.max_num_batched_tokens
+        plan = StepPlan(self.swap_out, self.swap_in, [], work.copies, self.threads)
+        step = PlannedStep(self.next_step, plan, work, budget, [0] * self.kv.dp)
         self._in_flight.append(step)
         self.queue.check_fit(self._room([*self.running, *self.receiving] if self.queue else [], []))
         if self.delays.mark_overdue(self.running):
@@ -162,8 +144,8 @@ class Scheduler:
         share = -(-(len(decoding) + gaps.count(0)) // self.config.pipeline_stages)
         self._schedule_streams(decoding[:share], step)
         self._schedule_queue(step)
-        if plan.chunks or plan.swap_out or plan.swap_in:
-            self.swap_out, self.swap_in = [], []
+        if plan.chunks or plan.swap_out or plan.swap_in or plan.copies:
+            self.swap_out, self.swap_in, self.kv.next_step = [], [], StepWork()
             plan.released.extend(self._released)
             self._released.clear()
             if self.kv.dp > 1:
@@ -179,7 +161,7 @@ class Scheduler:
         """The live sequences that the oldest step advanced, each with its new tokens or failure."""
         step = self._in_flight.popleft()
         self.steps_done += 1
-        self.kv.pool.release(step.releases)
+        self.kv.step_done(step.work)
         advanced, row, block_size = [], 0, self.kv.config.block_size
         for sequence, chunk in zip(step.sequences, step.plan.chunks, strict=True):
             sampled = outputs[row : (row := row + len(chunk.samples))]
@@ -190,7 +172,7 @@ class Scheduler:
             if (prompt_left := len(sequence.request.prompt) - sequence.is_child - chunk.start) > 0:
                 self.counters.prompt_tokens_computed += min(prompt_left, len(chunk.token_ids))
             if sampled and chunk.samples[0].given is not None:
-                sampled = _keep_prompt_logprobs(sequence, chunk, sampled)
+                sampled = sequence.keep_prompt_logprobs(chunk, sampled)
             sequence.tokens_in_flight -= len(sampled)
             self.counters.tokens_generated += len(sampled)
             # A window moves on with a block's first token, and a block is full with its last.
@@ -199,7 +181,7 @@ class Scheduler:
             advanced.append((sequence, sampled))
         return advanced
 
-    def _schedule_streams(self, streams: list[Sequence], step: _Step) -> None:
+    def _schedule_streams(self, streams: list[Sequence], step: PlannedStep) -> None:
         """`_schedule_running`, with a fast path for a plain decode step."""
         chunks, is_plain = step.plan.chunks, self.config.max_context_tokens is None
         for stream in streams:
@@ -219,7 +201,7 @@ class Scheduler:
         if len(chunks) == self.config.max_running:
             step.budget = 0
 
-    def _schedule_queue(self, step: _Step) -> None:
+    def _schedule_queue(self, step: PlannedStep) -> None:
         if self.slo and self.queue:
             step.time_budget = self._prefill_budget(self.slo)
         fair_order, budget = self.queue.fair_order, step.budget
@@ -242,7 +224,6 @@ class Scheduler:
                     continue
                 if not self._admit(sequence, step.full_groups) or sequence.loads_kv:
                     continue
-                step.releases += self.kv.copy_partial_blocks(sequence, step.plan)
                 start, sequence.last_step = sequence.scheduled, step.number
                 # A last token takes no more time than a stream's.
                 if most := max(shares[sequence.dp_rank], int(sequence.gap() == 1)):
@@ -273,7 +254,7 @@ class Scheduler:
         return budget
 
     def _releases(self) -> list[int]:
-        return [block for step in self._in_flight for block in step.releases]
+        return [block for step in self._in_flight for block in step.work.releases]
 
     def _holders(self) -> list[Sequence]:
         return [*self.running, *self.receiving, *self.leased()]
@@ -284,7 +265,7 @@ class Scheduler:
             blocks[stream.dp_rank] -= len(self.kv.groups)
         return Room(self._free_slots, blocks, self.kv)
 
-    def _share_room(self, step: _Step) -> None:
+    def _share_room(self, step: PlannedStep) -> None:
         """Preempt for the waiting sequences that have a better claim to the room."""
         streams = [each for each in self.running if not each.hands_off]
         claimants, victims = FairShares(self._holders()).resolve_claims(
@@ -302,7 +283,7 @@ class Scheduler:
             else:
                 victim.gave_way = self._preempt(victim, step)
 
-    def _schedule_running(self, sequence: Sequence, step: _Step, most: int) -> None:
+    def _schedule_running(self, sequence: Sequence, step: PlannedStep, most: int) -> None:
         if (
             not step.budget
             or sequence.status is not SequenceStatus.RUNNING
@@ -315,7 +296,7 @@ class Scheduler:
         elif self._make_room(sequence, step):
             self._schedule(sequence, step, most)
 
-    def _schedule(self, sequence: Sequence, step: _Step, most: int) -> None:
+    def _schedule(self, sequence: Sequence, step: PlannedStep, most: int) -> None:
         count = min(sequence.gap(self.config.async_scheduling), step.budget, most)
         if self.shrinks_last_chunks and sequence.hands_off:
             count = min(count, self._shrunk_chunk(sequence))
@@ -323,9 +304,12 @@ class Scheduler:
         free_rows = self.config.max_logit_rows - step.rows[sequence.dp_rank]
         if sequence.is_scoring:
             count = min(count, free_rows)
+        for second in sequence.snapshots_due[1:2]:  # a chunk writes only one
+            count = min(count, second - 1 - sequence.scheduled)
         if step.time_budget:
             count = step.time_budget.grant(sequence, count)
-        chunks.append(sequence.schedule(count))
+        snapshot = self.kv.snapshot(sequence, sequence.scheduled + count, len(self.running))
+        chunks.append(sequence.schedule(count, snapshot))
         step.sequences.append(sequence)
         step.budget -= count
         rows = max(1, len(chunks[-1].samples))
@@ -345,7 +329,7 @@ class Scheduler:
         least = max(self.config.min_last_chunk_tokens, len(sequence.tokens) // 8)
         return gap - gap // 2 if gap // 2 >= least else gap
 
-    def _make_room(self, sequence: Sequence, step: _Step) -> bool:
+    def _make_room(self, sequence: Sequence, step: PlannedStep) -> bool:
         """Find a block for its next token, preempting a younger sequence if need be."""
         if sequence.scheduled < sequence.capacity:
             return True
@@ -361,7 +345,7 @@ class Scheduler:
                 return False
         return True
 
-    def _preempt(self, victim: Sequence, step: _Step) -> bool:
+    def _preempt(self, victim: Sequence, step: PlannedStep) -> bool:
         """False if it must first leave the steps in flight."""
         if victim.last_step >= self.steps_done:
             step.to_preempt.add(victim)
@@ -436,18 +420,6 @@ class Scheduler:
             self._released.append(sequence.id)
         blocks = self.kv.take_blocks(sequence)
         if sequence.last_step >= self.steps_done:
-            self._in_flight[sequence.last_step - self.steps_done].releases += blocks
+            self._in_flight[sequence.last_step - self.steps_done].work.releases += blocks
         else:
             self.kv.pool.release(blocks)
-
-
-def _keep_prompt_logprobs(
-    sequence: Sequence, chunk: Chunk, outputs: list[SamplerOutput]
-) -> list[SamplerOutput]:
-    """Returns the outputs that are left: the first failure, or else any new token."""
-    count = sum([each.given is not None for each in chunk.samples])
-    for output in outputs[:count]:
-        if output.logprobs is None:
-            return [output]
-        sequence.prompt_logprobs.append(output.logprobs)
-    return outputs[count:]

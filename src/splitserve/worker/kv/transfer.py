@@ -98,7 +98,7 @@ class RankKV:
                 if (first := targets.count(NULL_BLOCK)) == len(targets):
                     continue
                 sources = theirs.shard.cache.own_tables(order.theirs)[theirs.group]
-                there = self._pages(theirs, sources[first:])
+                there = self._pages(theirs, sources[first : len(targets)])
                 here = self._pages(ours, targets[first:])
                 size_bytes += here.within(self.memory.pool.shape).size_bytes
                 used.append(self._pull(source, theirs.shard.rank, there, here, timeout_s))

@@ -1,0 +1,97 @@
+"""Latent, recurrent and shared caches give transformers' tokens in any layout, whatever happens."""
+
+import functools
+
+import psutil
+import pytest
+
+from splitserve import LLM, SamplingParams
+from splitserve.errors import ConfigError
+from testkit.checkpoints import make_model, random_prompt
+from testkit.oracle import oracle
+from tests.end_to_end.test_layouts import layouts
+from tests.frontend.test_llm import wait_until_idle
+from tests.models.cases import MODELS
+from tests.support.engine import Engine
+from tests.support.features import Checker, answers, cases, generate
+
+EP = {"enable_expert_parallel": True}
+_HEAVY = pytest.mark.heavy
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    @functools.cache
+    def save(name):
+        model_type, keys = MODELS[name]
+        return make_model(tmp_path_factory.mktemp(name), model_type, **keys)
+
+    return save
+
+
+@pytest.mark.parametrize(
+    ("name", "pairing", "options"),
+    [
+        ("qwen3.5", "1x2 3x1", {"swap_space": 0.01}),
+        pytest.param("qwen3.5-moe", "2x1 1x2x2", {"transport": "tcp", **EP}, marks=_HEAVY),
+        pytest.param("deepseek", "3x1 2x1x2", {"swap_space": 0.01, **EP}, marks=_HEAVY),
+        pytest.param("gemma3", "1x3 2x1", {}, marks=_HEAVY),
+        pytest.param("gemma4-shared-kv", "2x1 1x3", {"swap_space": 0.01}, marks=_HEAVY),
+        pytest.param("gemma4-moe", "1x1 2x2", {"transport": "tcp", **EP}, marks=_HEAVY),
+    ],
+    ids=str,
+)
+def test_tokens_survive_a_hand_off_preemption_a_prefix_hit_and_a_kill(
+    model, name, pairing, options
+):
+    right, prompts = oracle(model(name)), [random_prompt(1 + 13 * n, name) for n in range(8)]
+    cramped = {"kv_cache_tokens": 256, "block_size": 4, "max_num_batched_tokens": 24}
+    with Engine(model(name), **cramped, **layouts(pairing), **options) as engine:
+        for prompt, output in zip(prompts, engine.generate(prompts, 120), strict=True):
+            right.assert_greedy(prompt, output, 120)
+        assert len(set(output)) > 10  # a model that repeats itself would prove little
+        status = engine.clean_status()
+        assert (status.handoffs.completed, status.handoffs.failed) == (len(prompts), 0)
+        assert status.instances[-1].preemptions > 0
+
+        first_turn = random_prompt(70, "a conversation")
+        second_turn = first_turn[:-3] + engine.generate([first_turn], 9)[0]
+        stream = engine.submit(second_turn, 180)
+        stream.wait_for_tokens(3)
+        psutil.Process(engine.instance("decode").pids[-1]).kill()
+        right.assert_greedy(second_turn, stream.result(), 180)
+        assert stream.tokens[0].cached_tokens >= 60
+        assert engine.status().failovers == 1
+
+
+@pytest.mark.parametrize(
+    "name", ["qwen3.5", *(pytest.param(n, marks=_HEAVY) for n in ("deepseek", "gemma4-moe"))]
+)
+def test_every_feature_is_right_in_bfloat16_and_no_bit_depends_on_the_deployment(model, name):
+    chosen = cases(model(name))
+    with LLM(model(name), dtype="bfloat16") as llm:
+        expected = generate(llm, chosen)
+        Checker(model(name), "bfloat16").assert_all_right(chosen, expected)
+        wait_until_idle(llm)
+        assert answers(generate(llm, chosen)) == answers(expected)  # now from the prefix cache
+    cramped = {"kv_cache_tokens": 128, "block_size": 4, "max_num_batched_tokens": 23}
+    with LLM(model(name), dtype="bfloat16", mode="split", threads=2, **cramped) as llm:
+        assert answers(generate(llm, chosen)) == answers(expected)
+
+
+@_HEAVY
+def test_with_no_options_a_conversation_goes_on_from_its_recurrent_state(model):
+    params = SamplingParams(temperature=0, max_tokens=20, ignore_eos=True)
+    history = random_prompt(60, "turns")
+    with LLM(model("qwen3.5")) as llm:
+        for turn in range(4):
+            [result] = llm.generate([history], params)
+            oracle(model("qwen3.5")).assert_greedy(history, list(result.outputs[0].token_ids), 20)
+            assert result.num_cached_tokens >= (len(history) - 30 - 24 if turn else 0)
+            history = [*history, *result.outputs[0].token_ids, *random_prompt(10, turn)]
+            wait_until_idle(llm)
+
+
+def test_a_pipeline_that_would_part_layers_that_share_kv_is_refused(model):
+    with pytest.raises(ConfigError, match="from 2 on share KV and need one stage; use at most 3"):
+        Engine(model("gemma4-shared-kv"), decode_pp=4)
