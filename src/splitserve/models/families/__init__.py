@@ -15,7 +15,7 @@ from splitserve.models.families.opt import OPT
 from splitserve.models.families.qwen3_5 import QWEN3_5, QWEN3_5_MOE
 from splitserve.models.families.qwen3_moe import QWEN3_MOE
 
-__all__ = ["FAMILIES", "Family"]
+__all__ = ["FAMILIES", "UNSUPPORTED", "Family"]
 
 FAMILIES: Mapping[str, Family] = {
     "llama": LLAMA,
@@ -31,8 +31,20 @@ FAMILIES: Mapping[str, Family] = {
     "gpt_oss": GPT_OSS,
     "minimax_m2": MINIMAX_M2,
     "deepseek_v3": DEEPSEEK_V3,
+    "kimi_k2": DEEPSEEK_V3,
     "qwen3_5_text": QWEN3_5,
     "qwen3_5_moe_text": QWEN3_5_MOE,
     "gemma3_text": GEMMA3,
     "gemma4_text": GEMMA4,
+}
+
+# Well-known types that need an op which no back end has, and what that is.
+UNSUPPORTED: Mapping[str, str] = {
+    **dict.fromkeys(
+        ("deepseek_v32", "deepseek_v4", "glm_moe_dsa", "glm5_next", "glm5_next_text"),
+        "sparse attention",
+    ),
+    **dict.fromkeys(("mamba", "mamba2", "falcon_mamba"), "Mamba layers"),
+    **dict.fromkeys(("bamba", "falcon_h1", "granitemoehybrid", "jamba"), "Mamba layers"),
+    **dict.fromkeys(("nemotron_h", "nemotron_h_omni", "zamba", "zamba2"), "Mamba layers"),
 }

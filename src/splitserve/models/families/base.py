@@ -15,7 +15,11 @@ from splitserve.models.spec import ModelSpec
 
 Size = Annotated[int, msgspec.Meta(ge=1, le=1 << 24)]
 Count = Annotated[int, msgspec.Meta(ge=1, le=4096)]
+CountOrZero = Annotated[int, msgspec.Meta(ge=0, le=4096)]
 Epsilon = Annotated[float, msgspec.Meta(ge=0, le=1)]
+
+# `Family.prefixes` for a text model that is also published inside a multimodal one.
+WRAPPED_PREFIXES = ("model.", "language_model.", "model.")
 
 _ACTIVATIONS: Mapping[str, ActivationKind] = {
     "silu": "silu",
@@ -64,13 +68,14 @@ class Family:
     config: type[FamilyConfig]
     architectures: tuple[str, ...]
     default_eos: int | None
-    prefixes: tuple[str, ...]  # each may come before any name but the head's, in this order
+    prefixes: tuple[str, ...]  # each may come before any name, in this order
     layers: str  # before a layer's number
     # The decoder's name for each module, and the checkpoint's. Where several share one module,
     # their outputs lie side by side in the order that their part lists them, or head by head.
     modules: Mapping[str, str]
     experts: tuple[ExpertsForm, ...] = ()  # the published form first
     published_code: str | None = None  # an `auto_map` class that transformers has since taken in
+    mtp_module: str | None = None  # only a layer for multi-token prediction has it
     buffers: tuple[str, ...] = ()  # ends of names of saved tensors that the config determines
     transposed: bool = False  # a layer's matrices are stored as [inputs, outputs]
     position_offset: int = 0  # unused rows at the start of the table of positions

@@ -1,13 +1,20 @@
 """DeepSeek-V3, R1 and Kimi K2: latent attention, and grouped routing beside a shared expert."""
 
 from dataclasses import replace
-from typing import Annotated, Literal
+from typing import Literal
 
-import msgspec
 from msgspec import structs
 
 from splitserve.errors import ModelError
-from splitserve.models.families.base import Count, Parameter, Size, activation, divide
+from splitserve.models.families.base import (
+    WRAPPED_PREFIXES,
+    Count,
+    CountOrZero,
+    Parameter,
+    Size,
+    activation,
+    divide,
+)
 from splitserve.models.families.experts import (
     fused,
     one_by_one,
@@ -25,7 +32,6 @@ from splitserve.models.layers.rope import Positive, yarn_gain
 from splitserve.models.routing import Routing
 from splitserve.models.spec import ModelSpec
 
-_CountOrZero = Annotated[int, msgspec.Meta(ge=0, le=4096)]
 _LOW_RANK_NORM = NormSpec(kind="rms", eps=1e-6)  # whatever `rms_norm_eps` is
 
 
@@ -43,11 +49,11 @@ class DeepseekV3Config(LlamaLikeConfig, frozen=True, kw_only=True):
     v_head_dim: Count = 128
     rope_interleave: bool | None = True
     attention_bias: bool = False
-    first_k_dense_replace: _CountOrZero = 3
+    first_k_dense_replace: CountOrZero = 3
     moe_intermediate_size: Size = 2048
     n_routed_experts: Count = 256
     num_local_experts: Count | None = None  # another spelling, which wins
-    n_shared_experts: _CountOrZero = 1
+    n_shared_experts: CountOrZero = 1
     num_experts_per_tok: Count = 8
     n_group: Count = 8
     topk_group: Count = 4
@@ -58,6 +64,7 @@ class DeepseekV3Config(LlamaLikeConfig, frozen=True, kw_only=True):
     scoring_func: Literal["sigmoid"] = "sigmoid"
     topk_method: Literal["noaux_tc"] = "noaux_tc"
     moe_layer_freq: Literal[1] = 1
+    index_topk: None = None  # sparse attention
 
     def spec(self) -> ModelSpec:
         dense = structs.replace(self, head_dim=self.qk_rope_head_dim)._spec(None)
@@ -117,6 +124,8 @@ DEEPSEEK_V3 = replace(
     config=DeepseekV3Config,
     architectures=("DeepseekV3ForCausalLM", "DeepseekV3Model"),
     default_eos=1,
+    prefixes=WRAPPED_PREFIXES,
+    mtp_module="eh_proj",
     published_code="modeling_deepseek.DeepseekV3ForCausalLM",
     modules={
         **LLAMA.modules,

@@ -6,7 +6,7 @@ from typing import Literal
 from msgspec import structs
 
 from splitserve.errors import ModelError
-from splitserve.models.families.base import Count, Size, activation, divide
+from splitserve.models.families.base import WRAPPED_PREFIXES, Count, Size, activation, divide
 from splitserve.models.families.llama import QWEN3, LlamaLikeConfig
 from splitserve.models.layers.attention import AttentionSpec
 from splitserve.models.layers.embedding import EmbeddingSpec
@@ -103,6 +103,7 @@ GEMMA3 = replace(
     config=Gemma3Config,
     architectures=("Gemma3ForCausalLM", "Gemma3TextModel"),
     default_eos=1,
+    prefixes=WRAPPED_PREFIXES,
     modules={
         **QWEN3.modules,
         "attention_out_norm": "post_attention_layernorm",

@@ -10,6 +10,7 @@ from splitserve.errors import ModelError
 from splitserve.models.families.base import (
     AcrossLayers,
     Count,
+    CountOrZero,
     ExpertsForm,
     Parameter,
     Size,
@@ -25,7 +26,6 @@ from splitserve.models.layers.per_layer_input import PerLayerInputSpec
 from splitserve.models.layers.rope import RopeConfig, RopeParameters
 from splitserve.models.spec import ModelSpec
 
-_CountOrZero = Annotated[int, msgspec.Meta(ge=0, le=4096)]
 _ROPES = RopeParameters(
     sliding_attention=RopeParameters(rope_theta=1e4),
     full_attention=RopeParameters("proportional", rope_theta=1e6, partial_rotary_factor=0.25),
@@ -48,10 +48,10 @@ class Gemma4Config(GemmaLikeConfig, frozen=True, kw_only=True):
         None
     )
     attention_k_eq_v: bool = False
-    num_kv_shared_layers: _CountOrZero = 0
+    num_kv_shared_layers: CountOrZero = 0
     use_double_wide_mlp: bool = False
     vocab_size_per_layer_input: Size = 262144
-    hidden_size_per_layer_input: _CountOrZero | None = 256
+    hidden_size_per_layer_input: CountOrZero | None = 256
     enable_moe_block: bool = False
     num_experts: Count | None = None
     top_k_experts: Count | None = None

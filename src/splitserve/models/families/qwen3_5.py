@@ -6,7 +6,7 @@ from typing import Literal
 from msgspec import structs
 
 from splitserve.errors import ModelError
-from splitserve.models.families.base import Count, Parameter, Size, divide
+from splitserve.models.families.base import WRAPPED_PREFIXES, Count, Parameter, Size, divide
 from splitserve.models.families.experts import (
     fused,
     one_by_one,
@@ -98,6 +98,7 @@ QWEN3_5 = replace(
     QWEN3,
     config=Qwen35Config,
     architectures=("Qwen3_5ForCausalLM", "Qwen3_5TextModel"),
+    prefixes=WRAPPED_PREFIXES,
     modules={
         **QWEN3.modules,
         "attention_gate": "self_attn.q_proj",

@@ -1,7 +1,8 @@
 """A checkpoint's tensors under the decoder's names, checked against the model's shape."""
 
 import hashlib
-from functools import partial, reduce
+from collections.abc import Collection
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +14,7 @@ from splitserve.models.families import FAMILIES
 from splitserve.models.layers.base import WeightSpec
 from splitserve.models.loader import stores
 from splitserve.models.loader.dummy import DummyStore, dummy_modules
+from splitserve.models.loader.selection import text_tensors, weight_files
 from splitserve.models.loader.tensors import Module, Modules, expected_tensors, modules_among
 from splitserve.models.quantization import int8, packed
 from splitserve.models.spec import ModelSource, ModelSpec
@@ -34,20 +36,24 @@ def open_weights(source: ModelSource) -> "Checkpoint":
     """Drop the result once the model is loaded: for `pytorch_model.bin` it holds a file open."""
     if source.dummy_weights:
         return _DummyCheckpoint(source)
-    files = stores.weight_files(Path(source.folder))
+    files, listed = weight_files(Path(source.folder), source.spec)
     if not stores.are_pickles(files):
-        return Checkpoint(source.spec, stores.SafetensorsStore(files), source.name)
+        return Checkpoint(source.spec, stores.SafetensorsStore(files), source.name, listed)
     # `find_model` has no torch, so it could not look at their head.
-    return Checkpoint(source.spec, stores.PickleStore(files), source.name).untie_if_head_differs()
+    checkpoint = Checkpoint(source.spec, stores.PickleStore(files), source.name, listed)
+    return checkpoint.untie_if_head_differs()
 
 
 class Checkpoint:
     """Implements `Weights`. The constructor checks that the store holds exactly this model."""
 
-    def __init__(self, spec: ModelSpec, store: stores.Store, origin: str) -> None:
-        self.spec, self._store, self._origin = spec, store, origin
+    def __init__(
+        self, spec: ModelSpec, store: stores.Store, origin: str, listed: Collection[str] = ()
+    ) -> None:
+        """`listed` is that of `WeightFiles`."""
+        self.spec, self._store, self._origin, self._listed = spec, store, origin, listed
         self._family = family = FAMILIES[spec.family]
-        self._names = {reduce(str.removeprefix, family.prefixes, n): n for n in store.tensors}
+        self._names = text_tensors(spec, store.tensors, listed)
         self._modules = self._find_modules()
         self._check_experts_are_alike()
         # A model may have 50,000 experts' matrices, so only each layer's first is read here.
@@ -67,7 +73,7 @@ class Checkpoint:
         if self._tied is None or self._are_equal(*self._tied):
             return self
         untied = replace(self.spec, embedding=replace(self.spec.embedding, tied=False))
-        return Checkpoint(untied, self._store, self._origin)
+        return Checkpoint(untied, self._store, self._origin, self._listed)
 
     def linear(self, weight: WeightSpec) -> LinearWeights:
         matrix, ordered = self._as_stored(weight), partial(in_head_order, weight)
@@ -201,12 +207,8 @@ class Checkpoint:
         return groups
 
     def _check_nothing_is_unused(self, names: set[str]) -> None:
-        """Heads for other tasks are ignored, but every tensor of the decoder must be used."""
-        within = (self._family.layers, *(f"{path}." for path in self._family.modules.values()))
         for name in sorted(names):
-            if not name.startswith(within) or name.endswith(self._family.buffers):
-                continue
-            if not self._is_zero_bias(name):
+            if not (name.endswith(self._family.buffers) or self._is_zero_bias(name)):
                 raise self._refusal(
                     f"the weights hold {name!r}, which config.json has no place for; "
                     + _USE_ITS_CONFIG

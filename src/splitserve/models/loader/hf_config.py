@@ -1,5 +1,6 @@
 """`config.json` and `generation_config.json`, read without transformers."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -8,7 +9,8 @@ import msgspec
 
 from splitserve.config.model import DTYPE_BYTES, DType
 from splitserve.errors import ModelError
-from splitserve.models.families import FAMILIES, Family
+from splitserve.models.families import FAMILIES, UNSUPPORTED, Family
+from splitserve.models.families.wrappers import WRAPPERS, Wrapper
 from splitserve.models.loader.files import parse, read_json
 from splitserve.models.quantization.config import read_quantization, stand_in_for
 from splitserve.models.spec import ModelSpec, QuantizationMethod
@@ -47,17 +49,27 @@ class _CommonKeys(msgspec.Struct, frozen=True):
     torch_dtype: str | None = None  # the older spelling of `dtype`
 
 
+class _WrapperKeys(msgspec.Struct, frozen=True):
+    text_config: dict[str, Any]
+    tie_word_embeddings: bool | None = None
+    eos_token_id: int | list[int] | None = None
+
+
 def read_config(folder: Path, *, dummy_weights: bool = False) -> ModelConfig:
     path = folder / CONFIG
     keys = read_json(path)
     common = parse(keys, _CommonKeys, path)
-    family = _family(common, path)
-    config = parse(keys, family.config, path)
+    origin = str(path)
+    if wrapper := WRAPPERS.get(common.model_type):
+        keys, origin = _text_keys(keys, common, wrapper, path), f"{path}: text_config"
+        common = parse(keys, _CommonKeys, origin)
+    family = _family(common, origin)
+    config = parse(keys, family.config, origin)
     try:
         spec = config.spec()
     except ModelError as error:
-        raise ModelError(f"{path}: {error}") from None
-    stand_in = stand_in_for(common.quantization_config) if dummy_weights else None
+        raise ModelError(f"{origin}: {error}") from None
+    stand_in = stand_in_for(path, common.quantization_config) if dummy_weights else None
     quantization = None if stand_in else read_quantization(path, common.quantization_config)
     spec = msgspec.structs.replace(spec, quantization=quantization)
 
@@ -73,24 +85,60 @@ def read_config(folder: Path, *, dummy_weights: bool = False) -> ModelConfig:
     )
 
 
-def _family(common: _CommonKeys, path: Path) -> Family:
-    family = FAMILIES.get(common.model_type)
-    named = common.architectures or []
-    if family is None or (named and set(named).isdisjoint(family.architectures)):
-        supported = ", ".join(each.architectures[0] for each in FAMILIES.values())
-        raise ModelError(
-            f"{path}: the architecture {(named or [common.model_type])[0]!r} (model_type "
-            f"{common.model_type!r}) is not supported; {supported} are"
-        )
+def _text_keys(
+    keys: dict[str, Any], common: _CommonKeys, wrapper: Wrapper, path: Path
+) -> dict[str, Any]:
+    """The config that the text model would have alone. As in transformers, the outer level wins."""
+    family = FAMILIES[wrapper.text_type]
+    _check(common, (*wrapper.architectures, *family.architectures), wrapper.published_code, path)
+    outer = parse(keys, _WrapperKeys, path)
+    text = {"model_type": wrapper.text_type} | outer.text_config
+    inner = parse(text, _CommonKeys, f"{path}: text_config")
+    if FAMILIES.get(inner.model_type) is not family:
+        raise _unsupported(inner, f"{path}: text_config")
+    tied = outer.tie_word_embeddings
+    overrides = {
+        "model_type": wrapper.text_type,
+        "tie_word_embeddings": (wrapper.ties_by_default or None) if tied is None else tied,
+        "eos_token_id": outer.eos_token_id,
+        "dtype": common.dtype or common.torch_dtype,
+        "quantization_config": common.quantization_config or None,
+    }
+    dropped = ("architectures", *wrapper.ignored_keys)
+    kept = {key: value for key, value in text.items() if key not in dropped}
+    return kept | {key: value for key, value in overrides.items() if value is not None}
+
+
+def _family(common: _CommonKeys, origin: str) -> Family:
+    if (family := FAMILIES.get(common.model_type)) is None:
+        raise _unsupported(common, origin)
+    _check(common, family.architectures, family.published_code, origin)
+    return family
+
+
+def _check(
+    common: _CommonKeys, architectures: Collection[str], code: str | None, origin: object
+) -> None:
+    if common.architectures and set(common.architectures).isdisjoint(architectures):
+        raise _unsupported(common, origin)
     if common.compression_config:
         raise ModelError(
-            f"{path}: compression_config is not supported; use the model's unquantised checkpoint"
+            f"{origin}: compression_config is not supported; use the model's unquantised checkpoint"
         )
-    if (common.auto_map or {}).get("AutoModelForCausalLM") not in (None, family.published_code):
+    if (common.auto_map or {}).get("AutoModelForCausalLM") not in (None, code):
         raise ModelError(
-            f"{path}: auto_map names the model's own code, which is never run; "
+            f"{origin}: auto_map names the model's own code, which is never run; "
             f"remove that key if this is a plain {common.model_type} model"
         )
     if not common.is_causal:
-        raise ModelError(f"{path}: is_causal must be true")
-    return family
+        raise ModelError(f"{origin}: is_causal must be true")
+
+
+def _unsupported(common: _CommonKeys, origin: object) -> ModelError:
+    name = f"model_type {common.model_type!r}"
+    if common.architectures:
+        name = f"the architecture {common.architectures[0]!r} ({name})"
+    reason = f", since it has {op}" if (op := UNSUPPORTED.get(common.model_type)) else ""
+    return ModelError(
+        f"{origin}: {name} is not supported{reason}; docs/models.md lists the families that are"
+    )

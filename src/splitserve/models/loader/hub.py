@@ -23,11 +23,13 @@ from huggingface_hub import constants, errors
 from huggingface_hub.utils.tqdm import tqdm
 
 from splitserve.errors import ModelError
-from splitserve.models.loader.files import read_json
+from splitserve.models.loader.files import file_names, read_json
 from splitserve.models.loader.hf_config import CONFIG, GENERATION_CONFIG, read_config
-from splitserve.models.loader.stores import entry_file, shard_names, weight_files
+from splitserve.models.loader.selection import files_of_entry, weight_files
+from splitserve.models.loader.stores import entry_file
 from splitserve.models.loader.threads import in_background
 from splitserve.models.quantization.config import SETTINGS_FILES
+from splitserve.models.spec import ModelSpec
 
 T = TypeVar("T")
 logger = logging.getLogger(__name__)
@@ -150,7 +152,11 @@ def _has_tokenizer(folder: Path) -> bool:
 
 def _has_weights(folder: Path) -> bool:
     try:
-        return all(path.exists() for path in weight_files(folder))
+        spec = read_config(folder).spec
+    except ModelError:  # `find_model` gives the reason, and needs no network for that
+        return entry_file(file_names(folder)) is not None
+    try:
+        return all(path.exists() for path in weight_files(folder, spec).paths)
     except ModelError:
         return False
 
@@ -167,18 +173,19 @@ def _download(name: str, weights: bool, revision: str | None, cache: str | None)
         raise ModelError(f"{name} has no {CONFIG}; use a repository in transformers' format")
     folder = repository.get(CONFIG, ANSWER_TIMEOUT_S).parent
     repository.get_any(*SETTINGS_FILES)
-    read_config(folder, dummy_weights=not weights)
+    spec = read_config(folder, dummy_weights=not weights).spec
     repository.get_any(GENERATION_CONFIG, *_tokenizer_files(repository.sizes))
     if weights:
-        _download_weights(name, repository)
+        _download_weights(name, repository, spec)
     return folder
 
 
-def _download_weights(name: str, repository: "_Repository") -> None:
+def _download_weights(name: str, repository: "_Repository", spec: ModelSpec) -> None:
     entry = entry_file(repository.sizes)
     if entry is None:
         raise ModelError(f"{name} has no model.safetensors or pytorch_model.bin")
-    shards = shard_names(repository.get(entry) if entry.endswith(".json") else Path(entry))
+    files = files_of_entry(repository.get(entry) if entry.endswith(".json") else Path(entry), spec)
+    shards = [path.name for path in files.paths]
     if missing := [shard for shard in shards if shard not in repository.sizes]:
         raise ModelError(f"{name} lacks {missing[0]}, which its {entry} lists; try a --revision")
     for number, shard in enumerate(shards, 1):

@@ -15,6 +15,7 @@ from splitserve.models.loader import stores
 from splitserve.models.loader.checkpoint import Checkpoint
 from splitserve.models.loader.files import file_names, opened
 from splitserve.models.loader.hf_config import CONFIG, read_config
+from splitserve.models.loader.selection import WeightFiles, weight_files
 from splitserve.models.loader.version import stamp_of
 from splitserve.models.quantization.config import apply_option
 from splitserve.models.spec import ModelSource, QuantizationMethod
@@ -57,16 +58,15 @@ def find_model(
             quantization,
         )
     stored = config.spec
-    files = [] if dummy_weights else stores.weight_files(folder)
+    files, listed = WeightFiles([]) if dummy_weights else weight_files(folder, stored)
     stamp = stamp_of(files) if files else ""  # before anything is read from them
     if dummy_weights:
         dtype, sample = config.dtype, f"dummy {config.dtype}".encode()
     elif stores.are_pickles(files):
         dtype, sample = config.dtype, _sample_pickles(files)
     else:
-        checkpoint = Checkpoint(
-            stored, stores.SafetensorsStore(files), name
-        ).untie_if_head_differs()
+        store = stores.SafetensorsStore(files)
+        checkpoint = Checkpoint(stored, store, name, listed).untie_if_head_differs()
         if checkpoint.spec != stored:
             _log.warning("%s ties its embeddings, but has a head that differs; using that", name)
             stored = checkpoint.spec

@@ -73,20 +73,18 @@ def entry_file(names: Collection[str]) -> str | None:
     return own[-1] if len({Path(name).stem for name in own}) == 1 else None
 
 
-def shard_names(entry: Path) -> list[str]:
-    """The files of weights that an entry file stands for."""
-    if entry.suffix != ".json":
-        return [entry.name]
-    names = sorted(set(parse(read_json(entry), _ShardIndex, entry).weight_map.values()))
-    if not names:
-        raise ModelError(f"{entry} lists no tensors")
-    for name in names:
-        if Path(name).name != name or not name.isprintable():
-            raise ModelError(f"{entry} names {name!r}, which is not a file beside it")
-    return names
+def read_index(path: Path) -> dict[str, str]:
+    """The name of each tensor's file."""
+    index = parse(read_json(path), _ShardIndex, path).weight_map
+    if not index:
+        raise ModelError(f"{path} lists no tensors")
+    for name in sorted(set(index.values())):
+        if name in ("", "..") or Path(name).name != name or not name.isprintable():
+            raise ModelError(f"{path} names {name!r}, which is not a file beside it")
+    return index
 
 
-def weight_files(folder: Path) -> list[Path]:
+def find_entry(folder: Path) -> Path:
     entry = entry_file(file_names(folder))
     if entry is None:
         if any(folder.glob("model-*-of-*.safetensors")):
@@ -95,7 +93,7 @@ def weight_files(folder: Path) -> list[Path]:
             f"{folder} has no weights (model.safetensors or pytorch_model.bin, whole or in "
             "shards); --load-format dummy runs without them"
         )
-    return [folder / name for name in shard_names(folder / entry)]
+    return folder / entry
 
 
 def are_pickles(files: Sequence[Path]) -> bool:

@@ -20,7 +20,7 @@ from typing import BinaryIO, TypeVar
 
 from splitserve.errors import ModelError
 from splitserve.models.loader.files import opened
-from splitserve.models.loader.stores import weight_files
+from splitserve.models.loader.selection import weight_files
 from splitserve.models.loader.threads import in_background
 from splitserve.models.spec import ModelSource
 
@@ -83,7 +83,7 @@ def read_unchanged(
 
 def _files_and_stamp(source: ModelSource) -> tuple[list[Path], str]:
     try:
-        files = weight_files(Path(source.folder))
+        files = weight_files(Path(source.folder), source.spec).paths
         return files, stamp_of(files)
     except ModelError as error:
         raise _changed(source, [], f"and can't be read ({str(error).partition(';')[0]})") from None

@@ -1,6 +1,7 @@
 """How a checkpoint says that it is quantised, and what `--quantization` does to that."""
 
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -12,11 +13,14 @@ from splitserve.models.loader.files import parse, read_json
 from splitserve.models.spec import Quantization, QuantizationMethod
 
 # What AutoGPTQ and AutoAWQ wrote before `config.json` had a place for it, and write still.
-SETTINGS_FILES = ("quantize_config.json", "quant_config.json")
+_PACKER_FILES = ("quantize_config.json", "quant_config.json")
+_MODELOPT_FILE = "hf_quant_config.json"
+SETTINGS_FILES = (*_PACKER_FILES, _MODELOPT_FILE)
 
 _ZERO_OFFSETS = {("gptq", "gptq"): 1, ("gptq", "gptq_v2"): 0, ("awq", "gemm"): 0}
 _USUAL_GROUP_SIZE = 128
-_STAND_INS: Mapping[str, QuantizationMethod] = {"fp8": "int8", "mxfp4": "gptq"}
+_UNREAD_BITS = {"fp8": 8, "fbgemm_fp8": 8, "mxfp4": 4, "nvfp4": 4}
+_FOUR_BIT_ALGORITHM = re.compile("FP4|INT4|W4A")
 _ADVICE = "use a checkpoint in AWQ's GEMM format, in GPTQ's, or unquantised"
 
 _GroupSize = Annotated[int, msgspec.Meta(ge=-1, le=1 << 24)]
@@ -48,26 +52,65 @@ class _QuantizationKeys(msgspec.Struct, frozen=True):
     adapter: Any = None
 
 
+class _Bits(msgspec.Struct, frozen=True):
+    num_bits: int = 8
+
+
+class _Group(msgspec.Struct, frozen=True):
+    weights: _Bits | None = None
+
+
+class _Algorithm(msgspec.Struct, frozen=True):
+    quant_algo: str | None = None
+
+
+class _UnreadKeys(_Algorithm, frozen=True):
+    """How compressed-tensors and ModelOpt give their weights' widths."""
+
+    config_groups: dict[str, _Group] | None = None
+    quantized_layers: dict[str, _Algorithm] | None = None
+
+
 def read_quantization(config: Path, embedded: Mapping[str, Any] | None) -> Quantization | None:
-    """`embedded` is the config's `quantization_config`. Its keys win over a file's beside it."""
-    beside = next(filter(os.path.lexists, map(config.with_name, SETTINGS_FILES)), None)
-    keys = (read_json(beside) if beside else {}) | dict(embedded or {})
+    """`embedded` is the config's `quantization_config`."""
+    keys, origin = _settings(config, embedded)
     if not keys:
         return None
-    origin = f"{config}: quantization_config" if embedded else beside
     settings = parse(keys, _QuantizationKeys, origin)
     try:
         return _scheme(settings)
     except ModelError as unsupported:
         advice = _ADVICE
-        if stand_in_for(embedded):
+        if stand_in_for(config, embedded):
             advice += ", or measure its shape with --load-format dummy"
         raise ModelError(f"{origin}: {unsupported} is not supported; {advice}") from None
 
 
-def stand_in_for(embedded: Mapping[str, Any] | None) -> QuantizationMethod | None:
-    """For a format that can't be read, one whose weights take as many bits."""
-    return _STAND_INS.get(str((embedded or {}).get("quant_method")).lower())
+def stand_in_for(config: Path, embedded: Mapping[str, Any] | None) -> QuantizationMethod | None:
+    """For a format that can't be read, one whose weights take as many bits.
+
+    Of a mix, the narrowest counts: those are the experts or the MLPs, which are most of a model.
+    """
+    keys, origin = _settings(config, embedded)
+    method = str(keys.get("quant_method")).lower()
+    bits = _UNREAD_BITS.get(method)
+    if method in ("compressed-tensors", "modelopt"):
+        given = parse(keys, _UnreadKeys, origin)
+        groups = [each.weights for each in (given.config_groups or {}).values()]
+        names = [each.quant_algo for each in (given, *(given.quantized_layers or {}).values())]
+        widths = [4 if _FOUR_BIT_ALGORITHM.search(name) else 8 for name in names if name]
+        bits = min([*widths, *(each.num_bits for each in groups if each)], default=None)
+    return None if bits is None else "gptq" if bits <= 4 else "int8"
+
+
+def _settings(config: Path, embedded: Mapping[str, Any] | None) -> tuple[dict[str, Any], object]:
+    """The keys, and where they are from. The config's win over those of a file beside it."""
+    beside = next(filter(os.path.lexists, map(config.with_name, SETTINGS_FILES)), None)
+    keys = read_json(beside) if beside else {}
+    if beside and beside.name == _MODELOPT_FILE:
+        inner = parse(keys.get("quantization") or {}, dict[str, Any], beside)
+        keys = {"quant_method": "modelopt"} | inner if inner.get("quant_algo") else {}
+    return keys | dict(embedded or {}), f"{config}: quantization_config" if embedded else beside
 
 
 def apply_option(
