@@ -49,7 +49,7 @@ class NativeBackend:
         self._group_rows = GroupRows()
         recorder = Recorder(self._program, setup, mapped, self._group_rows)
         self._output = recorder.record().array()
-        self._input = recorder.first_residual.array()
+        self._input = recorder.stage_input.array()
 
     @property
     def threads(self) -> int:

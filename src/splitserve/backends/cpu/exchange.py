@@ -1,13 +1,12 @@
 """Recording the exchange between data-parallel groups, as calls from the native program."""
 
-from functools import cache
-
-from splitserve.backends.base import BackendSetup, GroupChunks, token_count
-from splitserve.backends.cpu._native import Program, RowBuffer
+from splitserve.backends.base import GroupChunks, token_count
+from splitserve.backends.cpu._native import RowBuffer
+from splitserve.backends.cpu.recording import Recording
 
 
 class GroupRows:
-    """Each group's rows in the step that is running. The last layer has only the logit rows."""
+    """Each group's rows in the step that is running. The last layers have only the logit rows."""
 
     def count(self, groups: GroupChunks) -> tuple[int, int]:
         """Call before each step. Returns the tokens and the logit rows of all groups together."""
@@ -22,14 +21,13 @@ class GroupRows:
 class ExchangeRecorder:
     """The ops that are recorded between `dispatch` and `combine` work on every group's rows."""
 
-    def __init__(self, program: Program, setup: BackendSetup, groups: GroupRows) -> None:
-        self._program, self._setup, self._groups = program, setup, groups
-        self._rows = cache(lambda role, *shape: program.rows(*shape))
+    def __init__(self, rec: Recording, groups: GroupRows) -> None:
+        self._rec, self._program, self._setup, self._groups = rec, rec.program, rec.setup, groups
 
     def dispatch(self, x: RowBuffer) -> RowBuffer:
         exchange, groups, dp_rank = self._setup.exchange, self._groups, self._setup.shard.tp.dp_rank
         assert exchange is not None
-        output = self._rows("dispatched", x.width, x.per_logit_row)
+        output = self._rec.rows(x.width, x.per_logit_row)
         mine, everyone = x.array(), output.array()
 
         def run(rows: int) -> None:
@@ -43,7 +41,7 @@ class ExchangeRecorder:
     def combine(self, x: RowBuffer) -> RowBuffer:
         exchange, groups, dp_rank = self._setup.exchange, self._groups, self._setup.shard.tp.dp_rank
         assert exchange is not None
-        output = self._rows("combined", x.width, x.per_logit_row)
+        output = self._rec.rows(x.width, x.per_logit_row)
         everyone, mine = x.array(), output.array()
 
         def run(rows: int) -> None:

@@ -1,6 +1,7 @@
 """The shapes that the kernels can't run. `csrc/program.cpp` enforces the same limits."""
 
 from splitserve.errors import ConfigError
+from splitserve.models.cache_groups import KVCacheSpec
 from splitserve.models.spec import ModelSpec
 
 _MAX_HEAD_DIM = 256
@@ -8,7 +9,8 @@ _MIN_PAGE_KEY_VALUES = 32
 
 
 def check_supported(model: ModelSpec, block_size: int) -> None:
-    for head_dim in {layer.mixer.cache.head_dim for layer in model.layers}:
+    caches = {layer.mixer.cache for layer in model.layers.distinct}
+    for head_dim in {cache.head_dim for cache in caches if isinstance(cache, KVCacheSpec)}:
         if head_dim % 2 or head_dim > _MAX_HEAD_DIM:
             raise ConfigError(
                 f"the native back end needs an even head size of at most {_MAX_HEAD_DIM}, and this "

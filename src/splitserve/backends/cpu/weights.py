@@ -18,9 +18,9 @@ from splitserve import __version__
 from splitserve.backends import fusion
 from splitserve.backends.base import ModelSetup
 from splitserve.backends.cpu import _native
+from splitserve.backends.cpu.graph import native_graph
 from splitserve.backends.cpu.packing import pack
 from splitserve.backends.graph import load_order
-from splitserve.models.decoder import forward_graph
 from splitserve.models.layers.base import WeightSpec
 from splitserve.models.ops import Experts, Op
 from splitserve.models.sharding import Shard
@@ -35,12 +35,6 @@ class _Manifest(msgspec.Struct, frozen=True):
     model: ModelSpec
     matrices: dict[str, list[int]] = {}  # offsets in the file, in bytes
     vectors: dict[str, tuple[bytes, bytes]] = {}  # its values and its bias, in float32
-
-
-def native_graph(model: ModelSpec, shard: Shard) -> Op:
-    """The ops that the kernels run. The weights are packed to suit them."""
-    rules = fusion.fuse_attention, fusion.fuse_activation, fusion.fuse_linear_add
-    return fusion.fuse(forward_graph(model, shard), *rules)
 
 
 def packing_format() -> str:
