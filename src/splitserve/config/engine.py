@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any, Literal
 
 from splitserve.config import network
+from splitserve.config.kv_store import KVStoreConfig
 from splitserve.config.options import describe_field, option
 from splitserve.config.parallel import Layout, Role
 from splitserve.errors import ConfigError
@@ -127,6 +128,26 @@ class EngineConfig:
         0.0, "most GiB for preempted requests' KV, per KV pool; past it they are recomputed", low=0
     )
     enable_prefix_caching: bool = option(True, "reuse the KV of prompts that begin alike")
+    kv_store_ram: float | None = option(
+        None,
+        "GiB of host memory, per KV pool, for KV that has left the pool; by default a share of "
+        "what is free on a GPU, and 0 on a CPU",
+        low=0,
+        high=1 << 20,
+    )
+    kv_store_dir: str | None = option(
+        None,
+        "folder that keeps KV across restarts; KV reveals prompts, so by default there is none",
+    )
+    kv_store_disk: float | None = option(
+        None,
+        "most GiB in --kv-store-dir; by default a share of its free space",
+        low=0.000001,
+        high=1 << 30,
+    )
+    kv_store_mooncake: str | None = option(
+        None, "master of a Mooncake Store to keep KV in, as HOST:PORT"
+    )
 
     max_num_seqs: int = option(
         256, "most requests running on an instance, or on each DP group", low=1, high=65536
@@ -205,7 +226,7 @@ class EngineConfig:
         for name, aliases in VALUE_ALIASES.items():
             if isinstance(word := getattr(self, name), str):
                 object.__setattr__(self, name, aliases.get(word, word))
-        for name in ("model", "tokenizer", "download_dir", "chat_template"):
+        for name in ("model", "tokenizer", "download_dir", "chat_template", "kv_store_dir"):
             if isinstance(path := getattr(self, name), os.PathLike):
                 object.__setattr__(self, name, os.fspath(path))
         if not isinstance(self.model, str) or not self.model:
@@ -225,6 +246,7 @@ class EngineConfig:
                 "else use --prefill and --decode"
             )
         network.parse_port_range(self.port_range)
+        self.kv_store()
         may_pick_library = self.transport == "auto" and self.trust_network
         has_library = may_pick_library or self.transport in network.LIBRARIES
         if self.transfer_engine() != network.TransferEngineConfig() and not has_library:
@@ -270,6 +292,19 @@ class EngineConfig:
             roles = [role for role, count in counts.items() for _ in range(count)]
             return {f"instance-{number}": role for number, role in enumerate(roles)}
         return {f"{role}-{n}": role for role, count in counts.items() for n in range(count)}
+
+    def kv_store(self) -> KVStoreConfig:
+        folder, master, gib = self.kv_store_dir, self.kv_store_mooncake, self.kv_store_disk
+        if folder == "":
+            raise ConfigError("--kv-store-dir takes a folder, and it is empty")
+        if gib is not None and folder is None:
+            raise ConfigError("--kv-store-disk needs --kv-store-dir")
+        if (folder or master or self.kv_store_ram) and not self.enable_prefix_caching:
+            raise ConfigError("the --kv-store flags need prefix caching; leave it on, or drop them")
+        if master is not None:
+            master = str(network.parse_host_and_port(master, "--kv-store-mooncake", "master"))
+        disk_bytes = None if gib is None else int(gib * 2**30)
+        return KVStoreConfig(kv_store_dir=folder, disk_bytes=disk_bytes, kv_store_mooncake=master)
 
     def transfer_engine(self) -> network.TransferEngineConfig:
         etcd = self.mooncake_etcd

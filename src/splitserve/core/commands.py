@@ -34,6 +34,13 @@ class Warn:
     text: str
 
 
+@dataclass(frozen=True, slots=True)
+class SetTimer:
+    """Call `tick` once this time has passed, since a wait ends before the regular one."""
+
+    delay_s: float
+
+
 class Deliver(msgspec.Struct, frozen=True):  # one for every token, and quicker to make this way
     request: int
     event: Token | SplitserveError
@@ -55,5 +62,5 @@ class Stalled:
     others: int  # requests that stalled with it, in the same way
 
 
-InstanceCommand = Send | RankCommand | Restart | Warn
+InstanceCommand = Send | RankCommand | Restart | Warn | SetTimer
 DispatcherCommand = Send | Deliver | GaveUp | Stalled

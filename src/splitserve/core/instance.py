@@ -25,6 +25,7 @@ from splitserve.core.ttl_cache import TTLCache
 from splitserve.core.wait_reasons import WaitReasons
 from splitserve.protocol import messages
 from splitserve.protocol.expert_load import ExpertLoad
+from splitserve.protocol.kv_store import StoreDone
 from splitserve.protocol.messages import Attempt, LeaseOutcome, Message
 from splitserve.protocol.request import Token
 from splitserve.protocol.status import InstanceLoad
@@ -120,6 +121,9 @@ class Instance:
     def pull_done(self, pull: int, size_bytes: int, error: str | None, now: float) -> None:
         self._peers.counters.handoff_bytes += size_bytes
         self._loader.copy_done(pull, error, now)
+
+    def store_done(self, done: StoreDone, now: float) -> None:
+        raise AssertionError(f"no command {done.id} was given")
 
     def compile_done(self, sequence_id: int, error: str | None, now: float) -> None:
         if (sequence := self._blocked.compiled(sequence_id)) and error is not None:

@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 
 import msgspec
 
+from splitserve.config.kv_store import TierName
 from splitserve.config.slo import SLOConfig
 from splitserve.protocol.instance_info import InstanceInfo
 from splitserve.protocol.request import Request, Token
@@ -50,6 +51,7 @@ class Poll(_TaggedMessage, frozen=True):
     journal_offset: int | None  # how far the sender has read the cache's journal; None: not reading
     quiet_prompts: tuple[Attempt, ...] = ()  # likewise, but this instance only prefills them
     is_peer_idle: bool = False  # another instance has no work, so hold no request back
+    tier_offsets: dict[TierName, int] = {}  # like `journal_offset`; a tier that is left out is at 0
 
 
 class Quit(_TaggedMessage, frozen=True):
@@ -110,6 +112,7 @@ class InstanceStats(msgspec.Struct, frozen=True, kw_only=True):
     idle_s: float = 0.0
     steps_done: int = 0
     costs: LearnedCosts | None = None  # None until it has timed a step
+    tier_token_s: dict[TierName, float] = {}  # to load a token. Only tiers in use; 0: not yet timed
 
 
 class CacheChanges(msgspec.Struct, frozen=True, array_like=True):
@@ -133,6 +136,7 @@ class InstanceReport(_TaggedMessage, frozen=True):
     unknown: list[Attempt]  # those of `Poll.quiet` that this instance does not hold
     # Of the other quiet ones. None: it queues behind requests that are watched themselves.
     waits: tuple[tuple[Attempt, Wait | None], ...] = ()
+    tiers: dict[TierName, CacheChanges] = {}  # like `cache`, for those that have changed
 
 
 # Decode instance to prefill instance

@@ -7,6 +7,7 @@ import msgspec
 from splitserve.config.network import Address
 from splitserve.protocol.expert_load import ExpertLoad
 from splitserve.protocol.instance_info import KVEndpoint, SharedCores
+from splitserve.protocol.kv_store import StoreDone
 from splitserve.protocol.launch import RankId
 from splitserve.protocol.step import RankCommand, SamplerOutput
 
@@ -122,7 +123,7 @@ class HandshakeDone(_TaggedRankMessage, frozen=True):
     error: str | None
 
 
-RankResult = StepDone | PullDone | PullStuck | HandshakeDone | CompileDone
+RankResult = StepDone | PullDone | PullStuck | HandshakeDone | CompileDone | StoreDone
 RankMessage = (
     Hello | Loaded | Heartbeat | RankWarning | Crashed | RankTable | Drain
     | Residual | RankCommand | RankResult

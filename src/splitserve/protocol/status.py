@@ -4,6 +4,7 @@ from typing import Literal
 
 import msgspec
 
+from splitserve.config.kv_store import TierName
 from splitserve.config.parallel import Role
 from splitserve.protocol.expert_load import ExpertLoad
 
@@ -20,6 +21,19 @@ _AWAITED: dict[Awaited, str] = {
     "scheduler": "a place in a step",
     "instance": "an instance that can take it",
 }
+
+
+class TierStats(msgspec.Struct, frozen=True, kw_only=True):
+    """One tier under the KV pool. The counts are since the instance started."""
+
+    hit_tokens: int = 0  # loaded from it, and so not computed
+    read_bytes: int = 0
+    written_bytes: int = 0
+    used_bytes: int = 0  # now. For a store that is all of it, whoever wrote it
+    errors: int = 0  # lookups, reads and writes that failed
+    timeouts: int = 0  # requests that stopped waiting for it
+    dropped_blocks: int = 0  # that left the pool before they could be written
+    is_backing_off: bool = False  # it has failed or been slow, and is left alone for a while
 
 
 class InstanceLoad(msgspec.Struct, frozen=True, kw_only=True):
@@ -44,6 +58,7 @@ class InstanceLoad(msgspec.Struct, frozen=True, kw_only=True):
     handoff_transports: tuple[str, ...] = ()  # that have brought KV here
     waiting_for: str = ""  # in words, when there is work and none of it can run
     expert_load: tuple[ExpertLoad, ...] = ()  # by rank; empty until an expert has had a token
+    kv_store: dict[TierName, TierStats] = msgspec.field(default_factory=dict)
 
 
 class InstanceStatus(InstanceLoad, frozen=True, kw_only=True):
@@ -96,3 +111,4 @@ class Status(msgspec.Struct, frozen=True, kw_only=True):
     instances: list[InstanceStatus]
     stalls: tuple[Stall, ...] = ()  # open, or over in the last minute; oldest first
     stalls_total: int = 0
+    kv_store: dict[TierName, TierStats] = msgspec.field(default_factory=dict)  # of all instances

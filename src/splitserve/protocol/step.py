@@ -3,6 +3,7 @@
 import msgspec
 
 from splitserve.protocol.instance_info import InstanceInfo
+from splitserve.protocol.kv_store import StoreCommand
 from splitserve.protocol.request import Grammar, Sampling, TokenLogprobs
 
 # Stands for the token that the step before this one is still sampling for the same sequence.
@@ -72,7 +73,7 @@ class StepPlan(msgspec.Struct, frozen=True, tag=True, array_like=True):
     A block that is swapped out is not written again until this step is done.
     """
 
-    swap_out: list[tuple[int, int]]  # (block of the pool, block of the swap space)
+    swap_out: list[tuple[int, int]]  # (block of the pool, block of the host pool)
     swap_in: list[tuple[int, int]]  # the other way round
     chunks: list[Chunk]  # in order of `dp_rank`
     copies: list[tuple[int, int]] = []  # (from block, to block), within the pool
@@ -109,4 +110,4 @@ class ReleaseGrammar(msgspec.Struct, frozen=True, tag=True, array_like=True):
     sequence: int
 
 
-RankCommand = StepPlan | PullKV | VerifyPeer | CompileGrammar | ReleaseGrammar
+RankCommand = StepPlan | PullKV | VerifyPeer | CompileGrammar | ReleaseGrammar | StoreCommand

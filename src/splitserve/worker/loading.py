@@ -51,7 +51,7 @@ def _load_on_host(
     assert config.cache.num_blocks is not None
     memory = HostKV(
         setup.pool_shape(config.cache.num_blocks, SPARE_BLOCKS),
-        setup.pool_shape(max(1, config.cache.swap_blocks)),
+        setup.pool_shape(max(1, config.cache.host_blocks)),
         shareable=config.role != "decode" and "shm" in config.transports,
     )
     transports = open_transports(config.transports, memory.pool, launch.network)

@@ -7,10 +7,11 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from splitserve.config.network import Address
-from splitserve.core.commands import PeerLink, Restart, Send, Warn
+from splitserve.core.commands import PeerLink, Restart, Send, SetTimer, Warn
 from splitserve.core.factory import make_instance
 from splitserve.errors import WorkerError
 from splitserve.protocol.expert_load import ExpertLoad
+from splitserve.protocol.kv_store import StoreDone, merge_answers
 from splitserve.protocol.launch import InstanceConfig
 from splitserve.protocol.messages import Message
 from splitserve.protocol.rank_messages import (
@@ -54,6 +55,7 @@ class Leader:
         self._pulls_done: dict[int, list[PullDone]] = {}
         self._handshakes_done: dict[int, list[HandshakeDone]] = {}
         self._compiles_done: dict[int, list[CompileDone]] = {}
+        self._stores_done: dict[int, list[StoreDone]] = {}
         self._flush_is_due = False
         self._steps_began: deque[float] = deque()
 
@@ -93,6 +95,10 @@ class Leader:
             self._steps_began.popleft()
             sampled = [token for rank in self._steps_done for token in rank.popleft().sampled]
             self._core.step_done(sampled, time.monotonic())
+        elif isinstance(done, StoreDone):
+            if not (answers := _collect(self._stores_done, done.id, done, self._ranks)):
+                return
+            self._core.store_done(merge_answers(answers), time.monotonic())
         elif isinstance(done, PullStuck):
             self._core.pull_stuck(done.id, done.error, time.monotonic())
         elif isinstance(done, HandshakeDone):
@@ -127,6 +133,8 @@ class Leader:
                     self._crash(WorkerError(cause))
                 case Warn(text):
                     self._warn(text)
+                case SetTimer(delay_s):
+                    asyncio.get_running_loop().call_later(delay_s, self.tick)
                 case CompileGrammar() | ReleaseGrammar():
                     self._send(command, self._samplers)
                 case _:
