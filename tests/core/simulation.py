@@ -71,9 +71,9 @@ class Pinned:
 class Front:
     """A router. Like a real one, it hears every live instance announce itself again and again."""
 
-    def __init__(self, world, link, policy, **options):
+    def __init__(self, world, link, policy, rebalancer=lambda: None, **options):
         self.world, self.link, self.policy = world, link, Pinned(policy)
-        self.dispatcher = Dispatcher(self.policy, TIMEOUTS, **options)
+        self.dispatcher = Dispatcher(self.policy, TIMEOUTS, rebalancer=rebalancer(), **options)
         self.members = self.dispatcher.instances.by_link
         self.gave_up = 0
         self.stalls = []
@@ -189,6 +189,12 @@ class World:
 
         self.at(self.now + down_s, restart)
 
+    def drain(self, number, for_s):
+        """As its supervisor would, with a successor for the requests that may need one."""
+        node = self.nodes[number]
+        node.core.draining = True
+        self.at(self.now + for_s, lambda: node.is_dead or self.crash(number, down_s=0.5))
+
     def freeze(self, number, for_s):
         node = self.nodes[number]
         node.frozen_until = max(node.frozen_until, self.now + for_s)
@@ -244,6 +250,7 @@ class World:
         for front in self.fronts:
             requests = front.dispatcher.requests
             assert len(requests.by_id) == requests.waiting.total() == 0
+            assert not front.dispatcher.migrations.open
             for each in front.members.values():
                 assert each.queued_tokens == each.streams == each.stream_tokens == 0
                 assert not each.has_isolated_request

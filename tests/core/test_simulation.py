@@ -8,7 +8,7 @@ import pytest
 from splitserve.core.commands import Send
 from splitserve.core.instance import Instance
 from splitserve.core.kv_cache import block_pool, manager, prefix_cache
-from splitserve.core.kv_transfer import leases, loader, peer_store, swap_store
+from splitserve.core.kv_transfer import handoff, leases, loader, peer_store, swap_store
 from splitserve.core.router import dispatcher
 from splitserve.core.scheduler import scheduler
 from splitserve.protocol.messages import Closed
@@ -30,6 +30,8 @@ def test_every_request_ends_with_the_right_tokens_and_nothing_stays_held():
         seen.update(quarantined=world.stuck_pulls, restarted=world.restarts)
         for front in world.fronts:
             seen.update(failed_over=front.dispatcher.failovers, gave_up=front.gave_up)
+            moved = front.dispatcher.migrations.status()
+            seen.update(migrated=moved.completed, stayed=moved.failed)
             seen.update(role_changes=front.policy.role_changes)
         for node in world.nodes:
             load = node.core.load()
@@ -104,7 +106,7 @@ def score_only_what_the_cache_lacks(monkeypatch):
 
 
 def hand_out_any_kept_prompt_of_the_right_length(monkeypatch):
-    for module in (peer_store, leases):
+    for module in (handoff, leases):
         monkeypatch.setattr(module, "last_hash", lambda hashes: bytes(len(hashes)))
 
 

@@ -7,6 +7,7 @@ from functools import partial
 from splitserve.config.slo import SLOConfig
 from splitserve.core.router.auto_policy import AutoPolicy
 from splitserve.core.router.policies import CacheAware, RoundRobin
+from splitserve.core.router.rebalancing import Move, Rebalancer
 from splitserve.protocol.request import Grammar, Sampling, TokenizerInfo
 from tests.core.node import LATENT, STATE, VOCAB, Limits
 from tests.core.simulation import Faults, World
@@ -39,6 +40,22 @@ class Restless(AutoPolicy):
                 member.role = self._draw.choice(["prefill", "decode", "both"])
 
 
+class Fidgety(Rebalancer):
+    """Also moves streams for no reason, whatever the roles and the room, so as to meet faults."""
+
+    def __init__(self, draw):
+        super().__init__()
+        self._draw = draw
+
+    def moves(self, instances, requests, migrating, now):
+        yield from super().moves(instances, requests, migrating, now)
+        for state in requests:
+            if state.can_migrate and self._draw.random() < 0.7:
+                target = self._draw.choice(list(instances))
+                if target.is_usable and target is not state.active.route.decode:
+                    yield Move(state, target, "balance")
+
+
 def auto_mode(seed, nodes):
     """Objectives from hopeless to easy."""
     draw = random.Random(f"auto {seed}")
@@ -53,7 +70,7 @@ def auto_mode(seed, nodes):
     }
 
 
-def random_world(seed, dp_sizes=(1, 1, 1, 2, 3), with_state=None):
+def random_world(seed, dp_sizes=(1, 1, 1, 2, 3), with_state=None, migrates=None):
     """Small pools, shared prefixes, aborts, and each kind of fault switched on half the time."""
     draw = random.Random(seed)
     block_size = draw.choice([1, 2, 4, 8])
@@ -109,6 +126,10 @@ def random_world(seed, dp_sizes=(1, 1, 1, 2, 3), with_state=None):
     }
     clients = random.Random(f"clients {seed}")
     options["max_delay_s"] = clients.choice([0, 0.1, 1, 15])
+    moves = random.Random(f"migrations {seed}")
+    if migrates or (migrates is None and moves.random() < 0.4):
+        options["rebalancer"] = partial(Fidgety, moves)
+        options["step_s"] = moves.choice([0.01, 0.05, 0.15])  # so that streams outlast a tick
     is_auto = seed % 5 < 2
     world = World(sizes, faults, seed=seed, **options | (auto_mode(seed, nodes) if is_auto else {}))
     world.token_s = 0.002 * is_auto
@@ -147,6 +168,8 @@ def random_world(seed, dp_sizes=(1, 1, 1, 2, 3), with_state=None):
     # Three losses in a row are the most that a request is promised to outlive.
     for _ in range(draw.choice([0, 1, 2, 3])):
         world.at(world.now + draw.uniform(0, window_s + 1), *random_disaster(world, draw))
+    if "rebalancer" in options and nodes > 1 and moves.random() < 0.3:
+        world.at(world.now + moves.uniform(0, window_s + 1), world.drain, moves.randrange(nodes), 2)
     return world
 
 

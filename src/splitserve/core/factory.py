@@ -10,6 +10,7 @@ from splitserve.core.kv_cache.manager import KVCacheManager
 from splitserve.core.router.auto_policy import AutoPolicy
 from splitserve.core.router.dispatcher import Dispatcher
 from splitserve.core.router.policies import CacheAware, Policy, RoundRobin
+from splitserve.core.router.rebalancing import Rebalancer
 from splitserve.core.timeouts import Timeouts
 from splitserve.models.sharding import shard_of
 from splitserve.protocol.launch import InstanceConfig
@@ -24,13 +25,15 @@ def make_dispatcher(config: EngineConfig) -> Dispatcher:
     policy: Policy = RoundRobin() if round_robin else CacheAware()
     if config.mode == "auto":
         policy = AutoPolicy(objectives, round_robin=round_robin)
+    auto_objectives = objectives if config.mode == "auto" else None
     return Dispatcher(
         policy,
         router_timeouts(config),
         hands_off=config.mode != "colocated",
-        objectives=objectives if config.mode == "auto" else None,
+        objectives=auto_objectives,
         shed_objectives=objectives if config.shed_late else None,
         max_delay_s=MAX_DELAY_TTFTS * config.ttft_slo,
+        rebalancer=None if config.mode == "colocated" else Rebalancer(auto_objectives),
     )
 
 

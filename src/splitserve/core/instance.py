@@ -14,6 +14,7 @@ from splitserve.core.costs.step_stats import StepStats
 from splitserve.core.kv_cache.manager import KVCacheManager
 from splitserve.core.kv_transfer.leases import Leases
 from splitserve.core.kv_transfer.loader import KVLoader
+from splitserve.core.kv_transfer.migration import OutgoingMigrations
 from splitserve.core.kv_transfer.peer_store import PeerStore
 from splitserve.core.kv_transfer.swap_store import SwapStore
 from splitserve.core.scheduler.blocked_queue import BlockedQueue
@@ -59,6 +60,7 @@ class Instance:
         self._peers = PeerStore(self.scheduler, loader, self._leases, timeouts, self._commands)
         self._swap = SwapStore(self.scheduler, loader, self._leases)
         self.scheduler.save = self._swap.save
+        self._leaving = OutgoingMigrations(self.scheduler, self._leases, timeouts, self._commands)
         self._blocked = BlockedQueue(self._commands)
         self._sequences: dict[Attempt, Sequence] = {}
         self._ended: TTLCache[Attempt, None] = TTLCache(timeouts.memory_s)
@@ -88,17 +90,22 @@ class Instance:
                 self._threads = threads
             case messages.StartHandshake(source):
                 self._peers.handshakes.ask(source, sender)
+            case messages.Claim(stream=messages.StreamClaim(stream)):
+                self._leaving.claim(sender, message, self._sequences.get(stream), now)
             case messages.Claim(transfer_token_s=transfer_token_s):
                 costs = self._learner.costs_on(self._threads)
                 prefill_token_s = costs.prefill_token_s if costs else 0.0
                 is_slow = transfer_token_s > _SLOW_LINK * prefill_token_s
                 self.scheduler.shrinks_last_chunks = is_slow
                 self._leases.claim(sender, message, now)
+            case messages.Release(attempt) if attempt in self._leaving:
+                if sequence := self._leaving.release(sender, message, now):
+                    self._end(sequence.attempt, now)
             case messages.Release(attempt) if self._leases.release(sender, message, now):
                 self._end(attempt, now)
             case messages.Offer():
                 self._peers.offered(message, now)
-            case messages.Closed(attempt) if self._peers.closed(message):
+            case messages.Closed(attempt) if self._peers.closed(message, now):
                 self._end(attempt, now)
 
     def step_done(self, sampled: list[SamplerOutput], now: float) -> None:
@@ -141,7 +148,8 @@ class Instance:
         for sequence in list(self._sequences.values()):
             if sequence.origin == link:
                 self._end(sequence.attempt, now)
-        self._peers.link_lost(link, cause)
+        self._peers.link_lost(link, cause, now)
+        self._leaving.link_lost(link, now)
 
     def tick(self, now: float) -> None:
         self._ended.forget_old(now)
@@ -158,6 +166,7 @@ class Instance:
     def commands(self, now: float) -> list[InstanceCommand]:
         for sequence, submit in self._blocked.take_ready():
             self._start(sequence, submit, now)
+        self._leaving.update(now)
         self._prepare(now)
         self.scheduler.admit_receivers()
         self._begin_admitted(now)
@@ -259,9 +268,7 @@ class Instance:
         if submit.attempt in self._sequences or submit.attempt in self._ended:
             return
         if not self._blocked.has_tokenizer_for(submit):
-            # Reported as lost, so that the front end sends it whole.
-            lost = self._report(sender, messages.Poll([submit.attempt], None), now)
-            self._commands.append(Send(sender, lost))
+            self._report_lost(sender, submit.attempt, now)  # so that the front end sends it whole
             return
         self._next_id += 1
         request = submit.request
@@ -274,7 +281,7 @@ class Instance:
         if objectives := submit.objectives:
             slo = self.scheduler.slo or SLOScheduler(objectives, self._learner, self._steps)
             self.scheduler.slo, slo.objectives = slo, objectives
-            if not submit.output:
+            if submit.migration or not submit.output:
                 sequence.deadline = slo.deadline(submit.waited_s, now)
         if not self.kv.can_ever_hold(len(request.prompt) + request.max_tokens):
             self._refuse(sequence, "the request is larger than the KV pool", now)
@@ -285,12 +292,14 @@ class Instance:
         request = submit.request
         # Scoring a prompt computes it anyway, and a later choice finds it in the pool.
         needs_no_copy = request.prompt_logprobs is not None or sequence.is_child
-        if submit.source:
+        if submit.migration:
+            self._peers.open_migration(sequence, submit.migration, self._give_up, now)
+        elif submit.source:
             sequence.needs_remote_kv = True
-            self._peers.open(sequence, submit.source, now)
+            self._peers.open_handoff(sequence, submit.source, now)
         elif request.kv_source and not (submit.hand_off or submit.attempt.number or needs_no_copy):
             sequence.needs_remote_kv = sequence.is_from_producer = True
-            self._peers.open(sequence, request.kv_source, now)
+            self._peers.open_handoff(sequence, request.kv_source, now)
         else:
             if not (submit.output or sequence.is_child):
                 sequence.deadline_class = DeadlineClass.ON_TIME
@@ -321,12 +330,20 @@ class Instance:
         if sequence := self._sequences.pop(attempt, None):
             self.scheduler.remove(sequence)
             self._blocked.ended(sequence)
-            self._peers.drop(attempt)
+            self._peers.drop(sequence)
             self._loader.loads.pop(sequence, None)
 
     def _refuse(self, sequence: Sequence, cause: str | None, now: float) -> None:
         self._commands.append(Send(sequence.origin, messages.Failed(sequence.attempt, cause)))
         self._end(sequence.attempt, now)
+
+    def _give_up(self, sequence: Sequence, now: float) -> None:
+        self._end(sequence.attempt, now)
+        self._report_lost(sequence.origin, sequence.attempt, now)
+
+    def _report_lost(self, origin: PeerLink, attempt: Attempt, now: float) -> None:
+        lost = self._report(origin, messages.Poll([attempt], None), now)
+        self._commands.append(Send(origin, lost))
 
     def _revoke(self, sequence: Sequence, cause: str, now: float) -> None:
         self._commands.append(Warn(f"giving up a lease: {cause}"))

@@ -55,6 +55,8 @@ class Sequence:
     is_from_producer: bool = False  # that KV is kept by a producer behind an external proxy
     moves_snapshot: bool = False  # its hand-off carries that, in place of its last recurrent state
     is_swapped: bool = False
+    is_migrating: bool = False  # another instance is copying its KV
+    is_stopped: bool = False  # and now copies the last of it
     is_child: bool = False  # another choice of the same prompt brings that prompt here
 
     computed: int = 0
@@ -124,6 +126,8 @@ class Sequence:
 
     def gap(self, async_scheduling: bool = False) -> int:
         """Tokens that a step could compute now."""
+        if self.is_stopped:
+            return 0
         known = len(self.tokens)
         if async_scheduling and self.tokens_in_flight and not self.hands_off:
             known += known - len(self.request.prompt) + 1 < self.request.max_tokens

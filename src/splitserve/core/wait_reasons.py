@@ -50,7 +50,7 @@ class WaitReasons:
         if sequence.status is SequenceStatus.RUNNING or sequence.is_swapped:
             return self._step or Wait("scheduler", self._scheduler.steps_done)
         if sequence.needs_remote_kv:
-            awaits_source, blocks_here = self._peers.progress(sequence.attempt)
+            awaits_source, blocks_here = self._peers.progress(sequence)
             return Wait("handoff" if awaits_source else "transfer", blocks_here, self._hand_off_s)
         if sequence.is_child and sequence.request.parent_id in self._prompts_on_their_way:
             return None

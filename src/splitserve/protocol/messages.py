@@ -31,6 +31,12 @@ class _TaggedMessage(msgspec.Struct, frozen=True, tag=True, array_like=True):
 # Front end to instance
 
 
+class Migration(NamedTuple):
+    source: InstanceInfo
+    stream: Attempt  # that decodes there
+    since_first_token_s: float
+
+
 class Submit(_TaggedMessage, frozen=True):
     attempt: Attempt
     request: Request
@@ -40,6 +46,7 @@ class Submit(_TaggedMessage, frozen=True):
     objectives: SLOConfig | None = None  # to schedule by; None: first come, first served
     waited_s: float = 0.0  # since the request came to the front end
     max_delay_s: float = math.inf  # of its first token, against the order of arrival
+    migration: Migration | None = None  # take this stream over, with its KV
 
 
 class Abort(_TaggedMessage, frozen=True):
@@ -102,6 +109,13 @@ class Failed(_TaggedMessage, frozen=True):
     cause: str | None  # None: its logits were not numbers
 
 
+class Migrated(_TaggedMessage, frozen=True):
+    """From the source: the stream has ended there, and goes on as the target's attempt."""
+
+    attempt: Attempt
+    successor: Attempt
+
+
 class InstanceStats(msgspec.Struct, frozen=True, kw_only=True):
     """What a router can't work out from its own requests."""
 
@@ -139,7 +153,13 @@ class InstanceReport(_TaggedMessage, frozen=True):
     tiers: dict[TierName, CacheChanges] = {}  # like `cache`, for those that have changed
 
 
-# Decode instance to prefill instance
+# From the instance that reads KV to the one that has it
+
+
+class StreamClaim(NamedTuple):
+    attempt: Attempt
+    tokens: int  # that `last_hash` covers
+    stop: bool  # the sender has nearly caught up
 
 
 class Claim(_TaggedMessage, frozen=True):
@@ -154,6 +174,7 @@ class Claim(_TaggedMessage, frozen=True):
     # The incarnation of a producer; a later one at that address may serve another model.
     producer: int | None = None  # None: the lease is under the same attempt
     transfer_token_s: float = 0.0  # how fast the sender's pulls have lately been
+    stream: StreamClaim | None = None  # a running stream, to migrate it
 
 
 class Release(_TaggedMessage, frozen=True):
@@ -163,7 +184,7 @@ class Release(_TaggedMessage, frozen=True):
     lease: int
 
 
-# Prefill instance to decode instance
+# The answers
 
 
 class Offer(_TaggedMessage, frozen=True):
@@ -173,6 +194,12 @@ class Offer(_TaggedMessage, frozen=True):
     length: int  # in blocks of tokens. A recurrent state is offered only with the last of them
     is_complete: bool
     token: Token | None  # the first, once complete. A producer leaves out the prompt's last instead
+    output: list[int] = []  # of a migrating stream. The KV is of all its tokens but the last
+
+    @property
+    def position(self) -> tuple[int, bool, int]:
+        """Later offers of one lease have no lower."""
+        return len(self.output), self.is_complete, self.length
 
 
 # released: the copy is good. ended: the request is over. revoked: compute the prompt yourself.
@@ -187,7 +214,7 @@ class Closed(_TaggedMessage, frozen=True):
 
 
 Message = (
-    Submit | Abort | Poll | Quit | Tokens | PhaseReached | Failed | InstanceReport
+    Submit | Abort | Poll | Quit | Tokens | PhaseReached | Failed | Migrated | InstanceReport
     | Claim | Release | Offer | Closed
     | StartHandshake | HandshakeResult | GetInstanceInfo | UseThreads
 )  # fmt: skip

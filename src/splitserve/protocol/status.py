@@ -11,6 +11,7 @@ from splitserve.protocol.expert_load import ExpertLoad
 InstanceState = Literal["starting", "ready", "draining", "failed", "stopped"]
 Awaited = Literal["step", "kv_room", "handoff", "transfer", "grammar", "scheduler", "instance"]
 Recovery = Literal["resubmit", "restart", "fail", "wait"]
+MigrationReason = Literal["drain", "room", "balance"]
 
 _AWAITED: dict[Awaited, str] = {
     "step": "an overdue step to end",
@@ -83,6 +84,12 @@ class HandoffStatus(msgspec.Struct, frozen=True, kw_only=True):
     failures: dict[str, int] = msgspec.field(default_factory=dict)  # `failed`, by reason
 
 
+class MigrationStatus(msgspec.Struct, frozen=True, kw_only=True):
+    completed: int = 0
+    failed: int = 0  # and so the stream stayed where it was
+    reasons: dict[str, int] = msgspec.field(default_factory=dict)  # `completed`, by reason
+
+
 class Stall(msgspec.Struct, frozen=True, kw_only=True):
     """A request that nothing moved for `--stall-timeout`, and what was done about it."""
 
@@ -108,6 +115,7 @@ class Status(msgspec.Struct, frozen=True, kw_only=True):
     requests_in_flight: int
     failovers: int  # times that a request has moved from a lost instance
     handoffs: HandoffStatus
+    migrations: MigrationStatus = msgspec.field(default_factory=MigrationStatus)
     instances: list[InstanceStatus]
     stalls: tuple[Stall, ...] = ()  # open, or over in the last minute; oldest first
     stalls_total: int = 0

@@ -128,6 +128,24 @@ class KVCacheManager:
         self._set_tables(sequence, [table + new for table, new in tables])
         return True
 
+    def catch_up(self, sequence: Sequence) -> bool:
+        """Follow a stream that decodes elsewhere while it loads. False if the pool has no room.
+
+        What has left a window is dropped unpublished, since it may have been read too late.
+        """
+        length, tables, counts = len(sequence.tokens), sequence.block_tables.copy(), []
+        for group, first in enumerate(self.cache.first_blocks(length)):
+            self.pool.release(blocks_in([tables[group][:first]]))
+            tables[group] = [NULL_BLOCK] * first + tables[group][first:]
+            sequence.published[group] = max(sequence.published[group], first)
+            counts.append(max(0, self._table_length(group, first, length + 1) - len(tables[group])))
+        blocks = self.pool.allocate(counts, sequence.dp_rank)
+        if blocks is not None:
+            tables = [table + new for table, new in zip(tables, blocks, strict=True)]
+        self._set_tables(sequence, tables)
+        sequence.snapshots_due = []
+        return blocks is not None
+
     def snapshot(self, sequence: Sequence, end: int, streams: int) -> Snapshot | None:
         """The one that is due in its chunk that ends at `end`, if there is room for it."""
         if not sequence.snapshots_due or sequence.snapshots_due[0] > end:

@@ -2,6 +2,7 @@
 
     a hand-off:   open -> offered chunk by chunk -> complete, with the first token -> closed
     a producer:   complete at once -> claimed by hash alone -> closed
+    a migration:  held while its stream decodes -> the stream stops -> closed
     swap:         held -> closed
 
 A complete lease holds its own references, so its blocks count against admission. That is the
@@ -63,6 +64,17 @@ class Leases:
     def complete_handoffs(self) -> list[Sequence]:
         """Oldest first."""
         return [lease.sequence for lease in self._open.values() if lease.token]
+
+    def is_open(self, lease: Lease) -> bool:
+        return lease.id in self._open
+
+    def has_closed(self, attempt: Attempt) -> bool:
+        return attempt in self._closed
+
+    def refuse(self, sender: PeerLink, attempt: Attempt) -> None:
+        """Answer a claim that has no lease."""
+        closed = self._closed.get(attempt) or Closed(attempt, 0, "missing")
+        self._commands.append(Send(sender, closed))
 
     def hold(self, lease: Lease) -> None:
         self._last_id += 1
@@ -126,16 +138,18 @@ class Leases:
             self._close(kept[-1], "missing", now)
 
     def expire(self, now: float) -> list[Sequence]:
-        """Closes a producer's expired leases, and returns the hand-offs that must be revoked."""
+        """Closes the leases that have expired, but returns the hand-offs, which must be revoked."""
         self._closed.forget_old(now)
         self._early_claims.forget_old(now)
         expired = [lease for lease in self._open.values() if lease.expires_at <= now]
         if kept := [lease for lease in expired if lease.is_kept]:
             text = f"dropping the KV of {len(kept)} prompts that no consumer took"
             self._commands.append(Warn(f"{text} in {self._lease_s:g} s"))
-        for lease in kept:
-            self._close(lease, "missing", now)
-        return [lease.sequence for lease in expired if not lease.is_kept]
+        handoffs = [each for each in expired if each.sequence.hands_off and not each.is_kept]
+        for lease in expired:
+            if lease.is_kept or not lease.sequence.hands_off:
+                self._close(lease, "missing" if lease.is_kept else "revoked", now)
+        return [lease.sequence for lease in handoffs]
 
     def _unclaimed(self, claim: Claim) -> Lease | None:
         leases = self._open.values() if claim.producer == self._incarnation else ()

@@ -1,20 +1,21 @@
 """Other instances' pools, as a `KVStore`. A peer reads our pool in place, so saving copies nothing.
 
-    claim by hash, and keep renewing -> the source admits the prompt -> queue for room
-    -> pull, as it is offered -> ask whether the lease held -> run
+    claim by hash, and keep renewing -> pull, as it is offered -> ask whether the lease held -> run
 
 Bytes are trusted only after that last answer, since the source reuses the blocks of a lease that
-it has given up.
+it has given up. A hand-off and a migration are both this, each with its own `Transfer`.
 """
 
 import math
-from dataclasses import dataclass, field
+from collections.abc import Callable
 
-from splitserve.core.commands import InstanceCommand, PeerLink, Send, Warn
-from splitserve.core.kv_cache.hashing import last_hash
+from splitserve.core.commands import InstanceCommand, PeerLink, Send
+from splitserve.core.kv_transfer.handoff import HandOff, TransferCounters
 from splitserve.core.kv_transfer.handshake import KVHandshakes
 from splitserve.core.kv_transfer.leases import Leases
 from splitserve.core.kv_transfer.loader import KVLoader, Load
+from splitserve.core.kv_transfer.migration import IncomingMigration
+from splitserve.core.kv_transfer.transfer import Failure, Transfer
 from splitserve.core.scheduler.scheduler import Scheduler
 from splitserve.core.sequence import Sequence
 from splitserve.core.timeouts import Timeouts
@@ -22,30 +23,6 @@ from splitserve.protocol import messages
 from splitserve.protocol.instance_info import InstanceInfo
 from splitserve.protocol.messages import Attempt, Closed, HandshakeResult, Offer, Release
 from splitserve.protocol.step import BlockTables, PullKV
-
-
-@dataclass(slots=True)
-class _Transfer:
-    load: Load
-    source: InstanceInfo
-    heard_at: float
-    unverified_since: float | None  # None once the KV handshake with the source has passed
-    asked_at: float = -math.inf
-    offer: Offer | None = None
-    release: Release | None = None  # set once every byte is here
-
-    @property
-    def moving_since(self) -> float | None:
-        """Of the pull or the handshake that it waits for."""
-        return self.load.copying_since if self.unverified_since is None else self.unverified_since
-
-
-@dataclass(slots=True)
-class TransferCounters:
-    handoffs_completed: int = 0
-    handoffs_failed: int = 0
-    handoff_failures: dict[str, int] = field(default_factory=dict)
-    handoff_bytes: int = 0
 
 
 class PeerStore:
@@ -62,7 +39,8 @@ class PeerStore:
         self._scheduler, self._loader, self._leases = scheduler, loader, leases
         self._timeouts = timeouts
         self._commands = commands
-        self._open: dict[Attempt, _Transfer] = {}
+        self._open: dict[Attempt, Transfer] = {}
+        self._of: dict[Sequence, Transfer] = {}
 
     def __len__(self) -> int:
         return len(self._open)
@@ -73,41 +51,57 @@ class PeerStore:
 
     def lookup(self, load: Load, now: float) -> Offer | None:
         """The latest answer. It asks again whenever the lease is due to be renewed."""
-        sequence = load.sequence
-        transfer = self._open[sequence.attempt]
-        if now - transfer.asked_at >= self._timeouts.renew_s:
-            producer = transfer.source.incarnation if sequence.is_from_producer else None
-            token_s = self._loader.token_s.get(self, 0.0)
-            claim = messages.Claim(sequence.attempt, last_hash(load.hashes), producer, token_s)
-            self._ask(transfer, transfer.release or claim, now)
+        transfer = self._of[load.sequence]
         is_readable = transfer.unverified_since is None and not transfer.release
-        return transfer.offer if is_readable else None
+        offer = transfer.to_pull() if is_readable else None
+        if now - transfer.asked_at >= self._timeouts.renew_s:
+            token_s = self._loader.token_s.get(self, 0.0)
+            self._ask(transfer, transfer.release or transfer.claim(token_s), now)
+        return offer
 
     def load(self, load: Load, copy: int, theirs: BlockTables, ours: BlockTables) -> None:
+        transfer = self._of[load.sequence]
         if not load.has_begun:
-            self._report(load.sequence, "transfer_began")
-        self._commands.append(PullKV(copy, self._open[load.sequence.attempt].source, theirs, ours))
+            transfer.pull_began()
+        self._commands.append(PullKV(copy, transfer.source, theirs, ours))
 
     def release(self, load: Load, error: str | None, now: float) -> None:
-        transfer = self._open[load.sequence.attempt]
+        transfer = self._of[load.sequence]
         if error is None and transfer.offer:
-            transfer.release = Release(load.sequence.attempt, transfer.offer.lease)
+            transfer.release = Release(transfer.attempt, transfer.offer.lease)
             self._ask(transfer, transfer.release, now)
         else:
-            self._fail(transfer, "transfer", str(error))
+            self._fail(transfer, "transfer", str(error), now)
 
-    def progress(self, attempt: Attempt) -> tuple[bool, int]:
+    def progress(self, sequence: Sequence) -> tuple[bool, int]:
         """Whether it waits for the source's prefill, and how many of its blocks it has pulled."""
-        transfer = self._open[attempt]
+        transfer = self._of[sequence]
         return not transfer.release and transfer.moving_since is None, transfer.load.blocks_asked
 
-    def open(self, sequence: Sequence, source: InstanceInfo, now: float) -> None:
-        tokens = self._scheduler.kv.tokens_to_send(sequence, is_kept=sequence.is_from_producer)
-        load = self._loader.open(sequence, self, tokens)
-        transfer = self._open[sequence.attempt] = _Transfer(load, source, now, now)
-        self._loader.advance(load, now)
-        if result := self.handshakes.ask(source):
-            self._on_handshake(transfer, result, now)
+    def open_handoff(self, sequence: Sequence, source: InstanceInfo, now: float) -> None:
+        scheduler, loader = self._scheduler, self._loader
+        tokens = scheduler.kv.tokens_to_send(sequence, is_kept=sequence.is_from_producer)
+        load = loader.open(sequence, self, tokens)
+        transfer = HandOff(load, source, now, scheduler, loader, self.counters, self._commands)
+        self._begin(transfer, now)
+
+    def open_migration(
+        self,
+        sequence: Sequence,
+        migration: messages.Migration,
+        give_up: Callable[[Sequence, float], None],
+        now: float,
+    ) -> None:
+        """If it fails, `give_up` must end the sequence."""
+        scheduler, loader = self._scheduler, self._loader
+        source, stream, since_first_token_s = migration
+        sequence.needs_remote_kv, sequence.moves_snapshot, sequence.cached_tokens = True, False, 0
+        sequence.first_token_at = now - since_first_token_s
+        load = loader.open(sequence, self, len(sequence.tokens))
+        transfer = IncomingMigration(
+            load, source, stream, now, scheduler, loader, give_up, self._commands
+        )
+        self._begin(transfer, now)
 
     def handshake_done(self, result: HandshakeResult, now: float) -> None:
         self.handshakes.finish(result, now)
@@ -115,95 +109,81 @@ class PeerStore:
             if each.source.incarnation == result.source and each.unverified_since is not None:
                 self._on_handshake(each, result, now)
 
-    def drop(self, attempt: Attempt) -> None:
-        if transfer := self._open.pop(attempt, None):
-            self._commands.append(Send(transfer.source.address, messages.Abort(attempt)))
+    def drop(self, sequence: Sequence) -> None:
+        if transfer := self._of.get(sequence):
+            self._forget(transfer)
+            self._commands.append(Send(transfer.source.address, messages.Abort(transfer.attempt)))
 
     def offered(self, offer: Offer, now: float) -> None:
         if (transfer := self._open.get(offer.attempt)) is None:
             return
-        transfer.heard_at, sequence = now, transfer.load.sequence
+        transfer.heard_at, last = now, transfer.offer
         if not offer.block_tables:
             return
-        if transfer.offer is None:
-            self._scheduler.add(sequence)
-        elif transfer.offer.lease != offer.lease:
-            self._fail(transfer, "revoked", "its lease was replaced")
+        if last and last.lease != offer.lease:
+            self._fail(transfer, "revoked", "its lease was replaced", now)
+        elif last and (last.is_complete or offer.position < last.position):
             return
-        elif transfer.offer.is_complete or offer.length < transfer.offer.length:
-            return
-        transfer.offer = offer
-        if offer.token and sequence.first_token_at is None:
-            sequence.first_token_at = now
-        self._loader.advance(transfer.load, now)
+        elif failure := transfer.accept(offer, now):
+            self._fail(transfer, *failure, now)
+        else:
+            transfer.offer = offer
+            self._loader.advance(transfer.load, now)
 
-    def closed(self, closed: Closed) -> bool:
+    def closed(self, closed: Closed, now: float) -> bool:
         """Returns whether the request is over, so that its sequence should end."""
         if (transfer := self._open.get(closed.attempt)) is None:
             return False
         if closed.outcome == "ended":
-            del self._open[closed.attempt]
+            self._forget(transfer)
             return True
         release = transfer.release
         if closed.outcome == "released" and release and release.lease == closed.lease:
-            del self._open[closed.attempt]
-            self.counters.handoffs_completed += 1
-            self._loader.end(transfer.load, is_loaded=True)
-            self._report(transfer.load.sequence, "transfer_ended")
-            self._adopt_token(transfer)
+            self._forget(transfer)
+            transfer.end(None, now)
         elif closed.outcome == "missing":
-            self._fail(
-                transfer, "missing", "it never had this prompt, or its KV was taken or expired"
-            )
+            cause = "it never had this prompt, or its KV was taken or expired"
+            self._fail(transfer, "missing", cause, now)
         else:
-            self._fail(transfer, "revoked", "it gave up the lease")
+            self._fail(transfer, "revoked", "it gave up the lease", now)
         return False
 
-    def link_lost(self, link: PeerLink, cause: str) -> None:
+    def link_lost(self, link: PeerLink, cause: str, now: float) -> None:
         for transfer in [each for each in self._open.values() if each.source.address == link]:
-            self._fail(transfer, "unreachable", cause)
+            self._fail(transfer, "unreachable", cause, now)
 
     def tick(self, now: float) -> None:
-        timeouts = self._timeouts
+        lease_s, transfer_s = self._timeouts.lease_s, self._timeouts.transfer_s
         for transfer in list(self._open.values()):
             since = transfer.moving_since
-            if now - transfer.heard_at >= timeouts.lease_s:
-                self._fail(transfer, "unreachable", f"it was silent for {timeouts.lease_s:g} s")
-            elif since is not None and now - since >= timeouts.transfer_s:
-                self._fail(
-                    transfer, "transfer", f"the transfer took over {timeouts.transfer_s:g} s"
-                )
+            if now - transfer.heard_at >= lease_s:
+                self._fail(transfer, "unreachable", f"it was silent for {lease_s:g} s", now)
+            elif since is not None and now - since >= transfer_s:
+                self._fail(transfer, "transfer", f"the transfer took over {transfer_s:g} s", now)
             else:
                 self._loader.advance(transfer.load, now)
         self.handshakes.tick(now)
 
-    def _ask(self, transfer: _Transfer, question: messages.Claim | Release, now: float) -> None:
+    def _begin(self, transfer: Transfer, now: float) -> None:
+        self._open[transfer.attempt] = self._of[transfer.sequence] = transfer
+        self._loader.advance(transfer.load, now)
+        if result := self.handshakes.ask(transfer.source):
+            self._on_handshake(transfer, result, now)
+
+    def _forget(self, transfer: Transfer) -> None:
+        del self._open[transfer.attempt], self._of[transfer.sequence]
+
+    def _ask(self, transfer: Transfer, question: messages.Claim | Release, now: float) -> None:
         transfer.asked_at = now
         self._commands.append(Send(transfer.source.address, question))
 
-    def _on_handshake(self, transfer: _Transfer, result: HandshakeResult, now: float) -> None:
+    def _on_handshake(self, transfer: Transfer, result: HandshakeResult, now: float) -> None:
         if result.error:
-            self._fail(transfer, "no_path", result.error)
+            self._fail(transfer, "no_path", result.error, now)
         else:
             transfer.unverified_since = None
             self._loader.advance(transfer.load, now)
 
-    def _fail(self, transfer: _Transfer, reason: str, cause: str) -> None:
-        self.drop(transfer.load.sequence.attempt)
-        self.counters.handoffs_failed += 1
-        failures = self.counters.handoff_failures
-        failures[reason] = failures.get(reason, 0) + 1
-        self._commands.append(Warn(f"recomputing a prompt from {transfer.source.id}: {cause}"))
-        self._loader.end(transfer.load, is_loaded=False)
-        self._adopt_token(transfer)
-
-    def _adopt_token(self, transfer: _Transfer) -> None:
-        """Repeat the source's token, so that our own stream says what it continues from."""
-        if transfer.offer and transfer.offer.token:
-            sequence = transfer.load.sequence
-            sequence.append(transfer.offer.token.token_id)
-            message = messages.Tokens([(sequence.attempt, transfer.offer.token)])
-            self._commands.append(Send(sequence.origin, message))
-
-    def _report(self, sequence: Sequence, phase: messages.RequestPhase) -> None:
-        self._commands.append(Send(sequence.origin, messages.PhaseReached(sequence.attempt, phase)))
+    def _fail(self, transfer: Transfer, reason: str, cause: str, now: float) -> None:
+        self.drop(transfer.sequence)
+        transfer.end(Failure(reason, cause), now)

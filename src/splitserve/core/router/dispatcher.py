@@ -11,12 +11,16 @@ new attempt from what the client has.
 import math
 from collections import defaultdict
 
+from msgspec.structs import replace
+
 from splitserve.config.slo import SLOConfig
 from splitserve.core.commands import Deliver, DispatcherCommand, GaveUp, PeerLink, Send
 from splitserve.core.router.core_allocation import allocate_cores
 from splitserve.core.router.instances import InstanceTable, InstanceView
 from splitserve.core.router.kv_handshakes import HandshakeTracker
+from splitserve.core.router.migrations import Migrations
 from splitserve.core.router.policies import Policy
+from splitserve.core.router.rebalancing import Rebalancer
 from splitserve.core.router.request_state import LOSSES_TO_FAIL, AttemptState, RequestState, Route
 from splitserve.core.router.request_table import RequestTable
 from splitserve.core.router.shedding import Shedder
@@ -27,6 +31,7 @@ from splitserve.protocol import messages
 from splitserve.protocol.instance_info import InstanceInfo
 from splitserve.protocol.messages import Attempt, Message
 from splitserve.protocol.request import Request, Timeline, Token
+from splitserve.protocol.status import MigrationReason
 
 _MAX_RETRIES = 8  # with no token between
 _MOVE_AFTER = 0.1  # of the bound on a request's delay
@@ -42,12 +47,15 @@ class Dispatcher:
         objectives: SLOConfig | None = None,
         shed_objectives: SLOConfig | None = None,
         max_delay_s: float = math.inf,
+        rebalancer: Rebalancer | None = None,
     ) -> None:
         self.requests = RequestTable()
         self.instances = InstanceTable()
         self.handshakes = HandshakeTracker(roles_change=objectives is not None)
         self.watchdog = Watchdog(timeouts.stall_timeout)
+        self.migrations = Migrations(self.requests, self.instances)
         self.failovers = 0
+        self._rebalancer = rebalancer
         self._policy = policy
         self._timeouts = timeouts
         self._hands_off = hands_off
@@ -73,6 +81,8 @@ class Dispatcher:
         self.instances.remove(instance)
         self.handshakes.left(instance)
         self._polled_since_loss.clear()
+        for state in self.migrations.to(instance):
+            self._commands += self.migrations.fail(state, now)
         for state in self.requests:
             if state.active and state.active.depends_on(instance):
                 self._fail_over(state, cause, now, on_purpose=instance.stats.draining)
@@ -92,6 +102,19 @@ class Dispatcher:
             self._abort_attempt(state)
             self._finish(state, now)
 
+    def migrate(
+        self, state: RequestState, target: InstanceView, reason: MigrationReason, now: float
+    ) -> None:
+        """Move a stream that `can_migrate`. If that fails, it goes on where it is."""
+        assert state.active is not None
+        since_first_token_s = now - (state.timeline.first_token or now)
+        origin = messages.Migration(
+            state.active.route.decode.info, state.attempt, since_first_token_s
+        )
+        attempt = self.migrations.begin(state, target, reason, now).attempt
+        submit = replace(self._submit_for(state, target, now), attempt=attempt, migration=origin)
+        self._commands.append(Send(target.info.address, submit))
+
     def fail_all(self, error: SplitserveError, now: float) -> None:
         for state in self.requests:
             self._fail(state, error, now)
@@ -106,6 +129,8 @@ class Dispatcher:
                 for attempt, token in tokens:
                     if state := self.requests.find(attempt):
                         self._on_token(state, instance, token, now)
+                    elif (state := self.migrations.stream_of(attempt, now)) and state.active:
+                        self._on_token(state, state.active.route.decode, token, now)
                     elif not token.finish_reason:
                         # Its abort may have been lost.
                         self._commands.append(Send(sender, messages.Abort(attempt)))
@@ -118,6 +143,11 @@ class Dispatcher:
             case messages.Failed(attempt):
                 if state := self.requests.find(attempt):
                     self._fail(state, _error_of(message, instance.info), now)
+            case messages.Migrated(attempt, successor):
+                self.migrations.commit(successor, now)
+                if state := self.requests.find(attempt):  # we had cancelled it, too late
+                    self._retry(state, instance, now)
+                self._allocate_cores()
             case messages.HandshakeResult():
                 self.handshakes.finished(instance, message)
             case messages.InstanceReport() if message.incarnation == instance.info.incarnation:
@@ -126,6 +156,8 @@ class Dispatcher:
                 for attempt in message.unknown:
                     if state := self.requests.find(attempt):
                         self._retry(state, instance, now)
+                    elif state := self.migrations.open.get(attempt):
+                        self._commands += self.migrations.fail(state, now)
                 if message.waits:
                     self._recover_stalls(instance, message, now)
                 if is_new and self._hands_off:
@@ -145,6 +177,10 @@ class Dispatcher:
             self.remove(instance.info.address, cause, now)
         self._commands += self.handshakes.tick(now)
         self._policy.tick(self.instances.usable(), now)
+        if self._rebalancer:
+            instances, migrating = self.instances.by_link.values(), self.migrations.open.values()
+            for move in self._rebalancer.moves(instances, self.requests, migrating, now):
+                self.migrate(*move, now)
         self._allocate_cores(repeat=True)
         self._start_unrouted(now)
         self._move_to_idle_instances(now)
@@ -177,7 +213,10 @@ class Dispatcher:
         prompts: dict[InstanceView, list[Attempt]] = defaultdict(list)
         quiet_s = self._timeouts.quiet_s
         for state in self.requests:
-            active = state.active
+            active, migration = state.active, state.migration
+            if migration and now - migration.active.heard_at >= quiet_s:
+                migration.active.heard_at = now
+                quiet[migration.target].append(migration.attempt)
             if active is None or not active.is_sent or now - active.heard_at < quiet_s:
                 continue
             if active.out_of_order:  # the token before them was lost
@@ -267,19 +306,21 @@ class Dispatcher:
         state.timeline.prefill_instance = prefill.info.id
         state.timeline.decode_instance = decode.info.id
         self._allocate_cores()
-        output, waited_s = state.output.copy(), now - state.timeline.submitted
         for end in ends:
-            submit = messages.Submit(
-                state.attempt,
-                state.request_for(end),
-                output,
-                hand_off=end is not decode,
-                source=None if end is prefill else prefill.info,
-                objectives=self._objectives,
-                waited_s=waited_s,
-                max_delay_s=self._max_delay_s,
-            )
+            source = None if end is prefill else prefill.info
+            submit = self._submit_for(state, end, now)
+            submit = replace(submit, hand_off=end is not decode, source=source)
             self._commands.append(Send(end.info.address, submit))
+
+    def _submit_for(self, state: RequestState, end: InstanceView, now: float) -> messages.Submit:
+        return messages.Submit(
+            state.attempt,
+            state.request_for(end),
+            state.output.copy(),
+            objectives=self._objectives,
+            waited_s=now - state.timeline.submitted,
+            max_delay_s=self._max_delay_s,
+        )
 
     def _start_unrouted(self, now: float) -> None:
         for state in list(self._unrouted):
@@ -345,7 +386,7 @@ class Dispatcher:
 
     def _resubmit(self, state: RequestState, now: float, route: Route | None = None) -> None:
         self._abort_attempt(state)
-        state.attempt = Attempt(state.attempt.request, state.attempt.number + 1)
+        state.attempt = state.new_attempt()
         self._start_attempt(state, route or self._route(state, now), now)
 
     def _fail(self, state: RequestState, error: SplitserveError, now: float) -> None:
@@ -354,16 +395,17 @@ class Dispatcher:
 
     def _abort_attempt(self, state: RequestState) -> None:
         self._unsent.pop(state, None)
+        self._commands += self.migrations.cancel(state)
         if active := state.active:
-            for each in active.route.instances:
-                if self.instances.by_link.get(each.info.address) is each:
-                    self._commands.append(Send(each.info.address, messages.Abort(state.attempt)))
+            for each in filter(self.instances.has, active.route.instances):
+                self._commands.append(Send(each.info.address, messages.Abort(state.attempt)))
             active.close()
             state.active = None
 
     def _finish(self, state: RequestState, now: float) -> None:
         self.requests.remove(state)
         self._unrouted.pop(state, None)
+        self._commands += self.migrations.cancel(state)
         if state.active:
             state.active.close()
         state.timeline.ended = now

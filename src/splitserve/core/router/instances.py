@@ -20,6 +20,7 @@ from splitserve.protocol.status import InstanceLoad
 from splitserve.protocol.step_costs import LearnedCosts
 
 _RECENT_HALF_LIFE_S = 5.0
+_RATE_HALF_LIFE_S = 0.25
 # A longer gap between ticks means that we were suspended, which is no instance's fault.
 _LONGEST_TICK_S = 1.0
 
@@ -42,6 +43,7 @@ class InstanceView:
     streams: int = 0  # our requests that will decode there
     stream_tokens: int = 0
     recent_tokens: float = 0.0  # prompt tokens that we have lately sent it
+    output_tokens_per_s: float = 0.0  # lately, for every router
     has_isolated_request: bool = False
     tokenizer_digest: str | None = None  # of the `TokenizerInfo` that we have sent it
     unreachable: set["InstanceView"] = field(default_factory=set)  # those whose KV it can't read
@@ -111,6 +113,9 @@ class InstanceTable:
         self._bits_in_use ^= instance.bit
         self.prefixes.forget(instance.bit)
 
+    def has(self, instance: InstanceView) -> bool:
+        return self.by_link.get(instance.info.address) is instance
+
     def usable(self) -> list[InstanceView]:
         return [each for each in self.by_link.values() if each.is_usable]
 
@@ -131,6 +136,12 @@ class InstanceTable:
         return Send(instance.info.address, poll)
 
     def reported(self, instance: InstanceView, report: InstanceReport, now: float) -> None:
+        if instance.load and (elapsed_s := now - instance.answered_at) > 0:
+            tokens = max(0, report.load.tokens_generated - instance.load.tokens_generated)
+            weight = 1 - 0.5 ** (elapsed_s / _RATE_HALF_LIFE_S)
+            instance.output_tokens_per_s += weight * (
+                tokens / elapsed_s - instance.output_tokens_per_s
+            )
         instance.responsive_s += min(now - instance.answered_at, _LONGEST_TICK_S)
         instance.answered_at = now
         instance.load, instance.stats, instance.silent_s = report.load, report.stats, 0.0

@@ -1,5 +1,6 @@
 """One request as the router holds it, and the load that it puts on the instances that serve it."""
 
+import math
 from dataclasses import dataclass, field
 
 from msgspec.structs import replace
@@ -7,7 +8,7 @@ from msgspec.structs import replace
 from splitserve.core.router.instances import InstanceView
 from splitserve.protocol.messages import Attempt, Wait
 from splitserve.protocol.request import Request, Timeline, Token
-from splitserve.protocol.status import Stall
+from splitserve.protocol.status import MigrationReason, Stall
 
 # The poison-request counter: instances lost in a row while they served one request. It may be the
 # cause, or may only have shared the batch, so it is isolated from others like it before it fails.
@@ -50,6 +51,7 @@ class AttemptState:
     stall_timers: dict[InstanceView, StallTimer] = field(default_factory=dict)
     is_sent: bool = False
     needs_prefill: bool = True  # until the decode instance has sent a token
+    migrated_from: Attempt | None = None  # whose last tokens may have yet to come
     _queued_tokens: int = 0
 
     def __post_init__(self) -> None:
@@ -89,6 +91,17 @@ class AttemptState:
         self._queued_tokens = 0
 
 
+@dataclass(frozen=True, slots=True)
+class Migration:
+    attempt: Attempt  # at the target
+    active: AttemptState
+    reason: MigrationReason
+
+    @property
+    def target(self) -> InstanceView:
+        return self.active.route.decode
+
+
 @dataclass(slots=True, eq=False)
 class RequestState:
     attempt: Attempt
@@ -105,6 +118,12 @@ class RequestState:
     retries: int = 0  # since its last token
     stalls: list[Stall] = field(default_factory=list)  # since its last token
     avoids: InstanceView | None = None  # where it last stalled
+    attempts: int = 1  # with those of migrations
+    migration: Migration | None = None
+    migrated_at: float = -math.inf
+    may_migrate_at: float = -math.inf
+    failed_migrations: int = 0  # in a row
+    failed_target: InstanceView | None = None  # of the last of those
 
     @property
     def token_ids(self) -> list[int]:
@@ -115,14 +134,18 @@ class RequestState:
         return len(self.request.prompt) + len(self.output)
 
     @property
+    def tokens_left(self) -> int:
+        """At most."""
+        return self.request.max_tokens - len(self.output)
+
+    @property
     def is_isolated(self) -> bool:
         return self.losses >= _LOSSES_TO_ISOLATE
 
     @property
     def in_place(self) -> bool:
         """It must decode where it prefills, whatever the roles."""
-        is_last_token = self.request.max_tokens - len(self.output) == 1
-        return is_last_token or self.is_isolated or not self.may_hand_off
+        return self.tokens_left == 1 or self.is_isolated or not self.may_hand_off
 
     @property
     def is_movable(self) -> bool:
@@ -130,6 +153,18 @@ class RequestState:
         request = self.request
         is_tied = request.parent_id is not None or request.kv_source is not None
         return self.timeline.prefill_began is None and not (self.output or is_tied)
+
+    @property
+    def can_migrate(self) -> bool:
+        """Its decode instance has sent all that the client has, and so agrees with that."""
+        active = self.active
+        if active is None or active.needs_prefill or self.migration or self.is_isolated:
+            return False
+        return active.next_index == len(self.output) > 0 and not active.out_of_order
+
+    def new_attempt(self) -> Attempt:
+        self.attempts += 1
+        return Attempt(self.attempt.request, self.attempts - 1)
 
     def request_for(self, instance: InstanceView) -> Request:
         """A grammar's `TokenizerInfo` is megabytes, so each instance is sent it only once."""

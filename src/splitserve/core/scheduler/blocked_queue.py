@@ -31,7 +31,7 @@ class BlockedQueue:
     def enter(self, sequence: Sequence, submit: Submit) -> bool:
         """Whether it has to wait. If so, `take_ready` gives it back."""
         parent_id, grammar = submit.request.parent_id, submit.request.grammar
-        if parent_id is not None and not submit.hand_off:
+        if parent_id is not None and not (submit.hand_off or submit.migration):
             parent = self._parents.setdefault(parent_id, sequence)
             sequence.is_child = parent is not sequence and submit.source is None
         if grammar:

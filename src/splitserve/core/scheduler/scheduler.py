@@ -125,6 +125,11 @@ class Scheduler:
             ):
                 break
 
+    def admit_now(self, sequence: Sequence) -> bool:
+        """For a stream that migrates here. False if there is no room: then remove it."""
+        self.add(sequence)
+        return self._admit(sequence, set())
+
     def plan(self) -> StepPlan | None:
         if len(self._in_flight) >= self.config.max_steps_in_flight:
             return None
@@ -411,6 +416,7 @@ class Scheduler:
     def _detach(self, sequence: Sequence) -> None:
         """Take it out of its queue, and give up all that it holds."""
         self.queue.discard(sequence)
+        sequence.is_migrating = sequence.is_stopped = False
         if sequence.status is SequenceStatus.RECEIVING:
             self.receiving.remove(sequence)
         elif sequence.status is SequenceStatus.RUNNING:

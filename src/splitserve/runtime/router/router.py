@@ -138,6 +138,7 @@ class Router(ABC):
             requests_in_flight=len(self._requests.by_id),
             failovers=self._dispatcher.failovers,
             handoffs=self._handoffs.status(),
+            migrations=self._dispatcher.migrations.status(),
             instances=self._instance_statuses(),
             stalls=tuple(self._dispatcher.watchdog.stalls),
             stalls_total=self._dispatcher.watchdog.count,

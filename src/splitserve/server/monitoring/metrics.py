@@ -65,7 +65,7 @@ class Metrics:
         self._model_name, self._objectives = model_name, objectives
         self._roles: dict[str, Role] = {}  # the latest, of each instance that has series
         self._series: dict[str, set[tuple[MetricWrapperBase, tuple[str, ...]]]] = {}
-        self._failovers_seen = self._stalls_seen = 0
+        self._failovers_seen = self._stalls_seen = self._migrations_seen = 0
         self._restarts_seen: dict[str, int] = {}
         self._declare_instances()
         self._declare_requests()
@@ -128,6 +128,8 @@ class Metrics:
     def count_server(self, status: Status, attainment: float | None) -> None:
         self._failovers.inc(status.failovers - self._failovers_seen)
         self._failovers_seen = status.failovers
+        self._migrations.inc(status.migrations.completed - self._migrations_seen)
+        self._migrations_seen = status.migrations.completed
         self._stalls.inc(status.stalls_total - self._stalls_seen)
         self._stalls_seen = status.stalls_total
         self._in_flight.set(status.requests_in_flight)
@@ -205,6 +207,7 @@ class Metrics:
 
         self._in_flight = total(Gauge, "num_requests_in_flight", "Requests accepted and not ended.")
         self._failovers = total(Counter, "failovers", "Moves of a request from a lost instance.")
+        self._migrations = total(Counter, "migrations", "Moves of a running stream with its KV.")
         self._stalls = total(Counter, "stalls", "Times that nothing moved a request for too long.")
         self._attainment = total(
             Gauge, "slo_attainment", "Share of the last minute's requests that met both objectives."

@@ -1,0 +1,170 @@
+"""Which streams should migrate, and where to.
+
+An instance that drains gives up all its streams. One that is about to run out of KV room gives up
+enough of them to need no preemption. One whose tokens come clearly slower than another's, for a
+while, gives up a few. No stream goes to an instance that only prefills.
+"""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from splitserve.config.slo import USUAL_GAP, SLOConfig
+from splitserve.core.router.instances import InstanceView
+from splitserve.core.router.request_state import RequestState
+from splitserve.protocol.status import MigrationReason
+
+_MOST_OPEN = 32  # from one instance
+_MOST_TO_BALANCE = 4  # likewise
+_SETTLE_S = 5.0  # a stream that has migrated stays for this long, unless its instance drains
+_ROOM_HORIZON_S = 1.0  # time enough to hear of a full pool, and then to copy
+_ROOMY = 0.7  # of its pool, the most that a target may hold afterwards
+_UNEVEN = 1.3  # between the two instances' gaps between tokens
+_UNEVEN_FOR_S = 2.0
+_FEWEST_TOKENS_LEFT = {"drain": 0, "room": 16, "balance": 64}
+
+
+class Move(NamedTuple):
+    state: RequestState
+    target: InstanceView
+    reason: MigrationReason
+
+
+class Rebalancer:
+    def __init__(self, objectives: SLOConfig | None = None) -> None:
+        # In auto mode, an instance's spare time is worth more to prompts than to a fast stream.
+        self._fast_enough_s = USUAL_GAP * objectives.tpot_s if objectives else 0.0
+        self._uneven_since: dict[InstanceView, float] = {}
+
+    def moves(
+        self,
+        instances: Iterable[InstanceView],
+        requests: Iterable[RequestState],
+        migrating: Iterable[RequestState],
+        now: float,
+    ) -> Iterator[Move]:
+        """Begin each before taking the next, so that its target's load counts it."""
+        ends = [each for each in instances if each.load and each.info.transports]
+        targets = [e for e in ends if e.is_usable and e.info.role != "prefill" and not e.is_stuck]
+        sources = [each for each in ends if each.streams and targets and targets != [each]]
+        self._uneven_since = {
+            source: self._uneven_since.get(source, now)
+            for source in sources
+            if any(self._would_even_out(source, target, 0, 0) for target in targets)
+        }
+        reasons = {each: reason for each in sources if (reason := self._reason(each, now))}
+        streams: dict[InstanceView, list[RequestState]] = defaultdict(list)
+        for state in requests if reasons else ():
+            if state.active and state.can_migrate and now >= state.may_migrate_at:
+                streams[state.active.route.decode].append(state)
+        leaving = Counter(each.active.route.decode for each in migrating if each.active)
+        for source, reason in reasons.items():
+            movable = [each for each in streams[source] if _is_worth_moving(each, reason, now)]
+            others = [e for e in targets if e is not source and source not in e.unreachable]
+            if reason == "drain":
+                yield from _drain(movable[: max(0, _MOST_OPEN - leaving[source])], others)
+            elif not leaving[source]:  # its load would not show those yet
+                make_moves = _make_room if reason == "room" else self._balance
+                yield from make_moves(source, movable, others)
+
+    def _reason(self, source: InstanceView, now: float) -> MigrationReason | None:
+        if source.stats.draining:
+            return "drain"
+        if source.all_streams > 1 and _tokens_short(source) > 0:
+            return "room"
+        return "balance" if now - self._uneven_since.get(source, now) >= _UNEVEN_FOR_S else None
+
+    def _balance(
+        self, source: InstanceView, streams: list[RequestState], targets: list[InstanceView]
+    ) -> Iterator[Move]:
+        tokens = 0
+        streams.sort(key=lambda each: -each.tokens_left)
+        for count, state in enumerate(streams[:_MOST_TO_BALANCE]):
+            better = [
+                each
+                for each in targets
+                if self._would_even_out(source, each, count, tokens)
+                and _has_ample_room(each, state.length)
+            ]
+            if (target := _best(state, better)) is None:
+                return
+            tokens += state.length
+            yield Move(state, target, "balance")
+
+    def _would_even_out(
+        self, source: InstanceView, target: InstanceView, streams_gone: int, tokens_gone: int
+    ) -> bool:
+        """One more stream. The target never ends up with more of them, so none comes back."""
+        streams, tokens = source.all_streams - streams_gone, source.all_stream_tokens - tokens_gone
+        if target.all_streams + 2 > streams or target.role == "prefill":
+            return False
+        ours, theirs = source.info.cores, target.info.cores
+        if ours and theirs and ours.pool == theirs.pool:  # two batches would read the weights twice
+            return False
+        if target.all_queued_tokens > source.all_queued_tokens or not (costs := source.costs):
+            return False
+        here_s = costs.token_gap_s(streams, tokens, source.info.layout.pp)
+        there_s = (target.costs or costs).token_gap_s(
+            target.all_streams + 1,
+            target.all_stream_tokens + tokens / streams,
+            target.info.layout.pp,
+        )
+        return here_s > max(_UNEVEN * there_s, self._fast_enough_s)
+
+
+def _is_worth_moving(state: RequestState, reason: MigrationReason, now: float) -> bool:
+    is_settling = reason != "drain" and now - state.migrated_at < _SETTLE_S
+    return state.tokens_left > _FEWEST_TOKENS_LEFT[reason] and not is_settling
+
+
+def _drain(streams: list[RequestState], targets: list[InstanceView]) -> Iterator[Move]:
+    for state in streams:
+        if target := _best(state, [each for each in targets if each.has_room(state.length)]):
+            yield Move(state, target, "drain")
+
+
+def _make_room(
+    source: InstanceView, streams: list[RequestState], targets: list[InstanceView]
+) -> Iterator[Move]:
+    def freed(state: RequestState) -> int:  # choices share their prompt
+        return state.length if state.request.parent_id is None else len(state.output)
+
+    short = _tokens_short(source)
+    each_grows = _ROOM_HORIZON_S * source.output_tokens_per_s / source.all_streams
+    targets = [each for each in targets if each.role != "prefill" and _tokens_short(each) <= 0]
+    most = min(_MOST_OPEN, source.all_streams // 2)
+    for state in sorted(streams, key=freed, reverse=True):
+        growth = math.ceil(min(each_grows, state.tokens_left))
+        roomy = [each for each in targets if _has_ample_room(each, state.length + growth)]
+        if short > 0 and most and (target := _best(state, roomy)):
+            short, most = short - freed(state) - growth, most - 1
+            yield Move(state, target, "room")
+
+
+def _best(state: RequestState, targets: list[InstanceView]) -> InstanceView | None:
+    length = len(state.request.prompt) + state.request.max_tokens
+    return min(
+        (each for each in targets if each.info.max_model_len >= length),
+        key=lambda each: (each is state.failed_target, each.role == "prefill", each.all_streams),
+        default=None,
+    )
+
+
+def _tokens_held(instance: InstanceView) -> float:
+    assert instance.load is not None
+    load = instance.load
+    return instance.info.all_kv_tokens * load.kv_blocks_in_use / max(1, load.kv_blocks_total)
+
+
+def _tokens_short(instance: InstanceView) -> float:
+    """Of what its streams will soon need, the part that its pool has no room for."""
+    growth = _ROOM_HORIZON_S * instance.output_tokens_per_s
+    return _tokens_held(instance) + growth - instance.info.all_kv_tokens
+
+
+def _has_ample_room(instance: InstanceView, tokens: int) -> bool:
+    held = max(_tokens_held(instance), instance.all_stream_tokens)
+    is_roomy = held + tokens <= _ROOMY * instance.info.all_kv_tokens
+    has_queue = instance.load is not None and instance.load.waiting + instance.load.swapped > 0
+    return is_roomy and instance.has_room(tokens) and not has_queue
