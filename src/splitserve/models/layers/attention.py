@@ -85,6 +85,11 @@ class AttentionSpec(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=Tru
             pair=4 * len(w["query"].outputs),
         )
 
+    def activation_width(self, tp: TPShard) -> int:
+        """The most intermediate values that a token has at once."""
+        heads = (2 + self.gated) * len(tp.split_heads(self.num_heads)) + 2 * len(self.kv_heads(tp))
+        return heads * self.head_dim
+
     def forward(self, x: Op, tp: TPShard) -> list[Op]:
         layer = tp.layer if self.kv_from is None else self.kv_from
         assert layer is not None

@@ -61,6 +61,11 @@ class DeltaRuleSpec(
         state = len(w["delta_value"].outputs) * self.key_dim
         return Flops(token=token, kv=total - token + _STATE_FLOPS * state)
 
+    def activation_width(self, tp: TPShard) -> int:
+        """The channels before and after the convolution, the gate and the result."""
+        cache = self.cache
+        return len(self.kv_heads(tp)) * 2 * (cache.channels + cache.value_heads * self.value_dim)
+
     def forward(self, x: Op, tp: TPShard) -> list[Op]:
         assert tp.layer is not None
         w = self.weights(tp)

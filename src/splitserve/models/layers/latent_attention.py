@@ -83,6 +83,12 @@ class LatentAttentionSpec(
         pair = 2 * len(tp.split_heads(self.num_heads)) * (2 * self.rank + self.rope_dim)
         return Flops(token=total - kv, kv=kv, pair=pair)
 
+    def activation_width(self, tp: TPShard) -> int:
+        """Each head's query and result, also in the latent space, and what the heads share."""
+        head = self.key_dim + self.value_dim + 2 * (self.rank + self.rope_dim)
+        shared = 2 * ((self.query_rank or 0) + self.rank + self.rope_dim)
+        return len(tp.split_heads(self.num_heads)) * head + shared
+
     def forward(self, x: Op, tp: TPShard) -> list[Op]:
         assert tp.layer is not None
         w, source, up = self.weights(tp), x, ""

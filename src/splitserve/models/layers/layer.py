@@ -2,9 +2,8 @@
 
 Each of the two is a tagged struct in a file of its own, and describes itself for a `TPShard`:
 
-    both     `weights`, `flops`, and `forward`, which gives the terms to add to the residual
+    both     `weights`, `flops`, `activation_width`, and `forward`: the terms to add to the residual
     a mixer  `cache`, `kv_heads`, `kv_from`, and `num_heads`, which bounds the TP size
-    an ffn   `activation_width`
 
 Loading, the decoder, memory sizing and the cost models read only that.
 """
