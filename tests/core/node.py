@@ -131,6 +131,7 @@ class Node:
                 model="hash", dtype="float32", block_size=limits.block_size, kv_format="hash"
             ),
             kv_tokens=tokens,
+            stream_room=kv.demand.stream_room,
             max_model_len=longest,
             max_num_seqs=limits.max_num_seqs * limits.data_parallel_size,
             pids=[],

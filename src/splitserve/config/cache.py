@@ -5,8 +5,8 @@ import msgspec
 
 class CacheConfig(msgspec.Struct, frozen=True, kw_only=True):
     block_size: int
-    # The pool has this many blocks for each cache group, so it holds as many times `block_size`
-    # tokens of one sequence. None: as many as the GPUs have room for.
+    # The pool has this many blocks for each cache group, and the groups share them: see
+    # `BlockDemand` for what that holds. None: as many as the GPUs have room for.
     num_blocks: int | None
     swap_blocks: int = 0  # likewise for each group
     enable_prefix_caching: bool = True

@@ -115,9 +115,9 @@ class EngineConfig:
     )
     kv_cache_tokens: int | None = option(
         None,
-        "KV pool of each instance or data-parallel group, in tokens; by default what fits on a "
-        "GPU, and on a CPU 2 GiB or one full-length request, whichever is more, as far as memory "
-        "allows",
+        "KV pool of each instance or data-parallel group, in tokens, with room for two recurrent "
+        "states if the model has them; by default what fits on a GPU, and on a CPU 2 GiB or one "
+        "full-length request, whichever is more, as far as memory allows",
         low=2,
     )
     gpu_memory_utilization: float = option(

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from splitserve.config.model import DTYPE_BYTES, DType
 from splitserve.config.parallel import Layout
+from splitserve.models.cache_groups import CacheSpec, StateCacheSpec
 from splitserve.models.layers.base import TPShard, WeightSpec
 from splitserve.models.layers.experts import ExpertsSpec
 from splitserve.models.layers.layer import LayerSpec
@@ -26,10 +27,13 @@ def weight_bytes(model: ModelSpec, dtype: DType, shard: Shard | None = None) -> 
         *(model.embedding.head_weights(shard.tp) if shard.is_last_stage else ()),
     }
     ends_bytes = sum(_matrix_bytes(weight, model.quantization, dtype) for weight in ends)
-    return layers_bytes(model, dtype, shard) + ends_bytes
+    layers = (model.layers[index] for index in shard.layers)
+    tables = sum(_table_size(layer, shard.tp) for layer in layers if layer.per_layer_input)
+    return layers_bytes(model, dtype, shard) + ends_bytes + tables * DTYPE_BYTES[dtype]
 
 
 def layers_bytes(model: ModelSpec, dtype: DType, shard: Shard | None = None) -> int:
+    """The layers' matrices. Their lookup tables are left out, since a token reads only a row."""
     shard = shard or _whole(model)
     layers = (model.layers[index] for index in shard.layers)
     return sum(_layer_bytes(layer, shard.tp, model.quantization, dtype) for layer in layers)
@@ -48,22 +52,42 @@ def head_bytes(model: ModelSpec, dtype: DType, shard: Shard | None = None) -> in
 
 
 def activation_width(model: ModelSpec, shard: Shard) -> int:
-    """The most values that a token has inside any of the rank's ffns."""
-    return max(model.layers[index].ffn.activation_width(shard.tp) for index in shard.layers)
+    """The most values that a token has inside any of the rank's mixers and ffns."""
+    layers = [model.layers[index] for index in shard.layers]
+    widest = max(part.activation_width(shard.tp) for e in layers for part in (e.mixer, e.ffn))
+    return widest + model.hidden_size * model.has_per_layer_inputs  # the embedding is kept
 
 
 def kv_token_bytes(model: ModelSpec, dtype: DType, shard: Shard | None = None) -> int:
-    """The pool's room for one token in every cache group."""
+    """The pool's room for one token in every cache group. `BlockDemand` says what that holds."""
     cache = (shard or _whole(model)).cache
     return len(cache.groups) * cache.block_token_bytes(dtype)
+
+
+def cache_bytes(model: ModelSpec, dtype: DType, length: float) -> float:
+    """What one sequence's cache holds, and so what its hand-off moves."""
+    return sum(
+        len(layers) * len(heads) * head_cache_bytes(spec, dtype, length)
+        for spec, layers, heads in _whole(model).cache.groups
+    )
+
+
+def head_cache_bytes(spec: CacheSpec, dtype: DType, length: float) -> float:
+    if isinstance(spec, StateCacheSpec):
+        return spec.rows * spec.value_dim * DTYPE_BYTES["float32"]
+    return min(length, spec.window or length) * spec.token_bytes(dtype)
 
 
 @lru_cache(256)  # a search for a layout asks about the same few layers many times
 def _layer_bytes(layer: LayerSpec, tp: TPShard, scheme: Quantization | None, dtype: DType) -> int:
     weights = layer.weights(tp.at(0))
-    return sum(
-        _matrix_bytes(weight, scheme, dtype) for weight in weights if weight.kind != "vector"
-    )
+    matrices = (weight for weight in weights if weight.kind not in ("vector", "table"))
+    return sum(_matrix_bytes(weight, scheme, dtype) for weight in matrices)
+
+
+@lru_cache(256)
+def _table_size(layer: LayerSpec, tp: TPShard) -> int:
+    return sum(weight.size for weight in layer.weights(tp.at(0)) if weight.kind == "table")
 
 
 @lru_cache(16)

@@ -5,6 +5,7 @@ import msgspec
 from splitserve.config.model import DType
 from splitserve.config.network import LIBRARIES, Address
 from splitserve.config.parallel import Layout, Role
+from splitserve.models.block_demand import StreamRoom, room_taken
 
 PROTOCOL_VERSION = 6
 
@@ -52,7 +53,10 @@ class InstanceInfo(msgspec.Struct, frozen=True, kw_only=True):
     layout: Layout
     backend: str
     fingerprint: Fingerprint
-    kv_tokens: int  # of each data-parallel group
+    # Each data-parallel group's `num_blocks * block_size`. With windows or states, a token is only
+    # the unit of room, and `stream_room` says how many a stream takes.
+    kv_tokens: int
+    stream_room: StreamRoom = ()
     max_model_len: int
     max_num_seqs: int  # of all its data-parallel groups
     pids: list[int]  # by rank
@@ -63,6 +67,10 @@ class InstanceInfo(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def all_kv_tokens(self) -> int:
         return self.kv_tokens * self.layout.dp
+
+    def pool_share(self, streams: int, tokens: int) -> float:
+        """Of its pools, what streams take that have `tokens` between them."""
+        return room_taken(self.stream_room, streams, tokens) / self.all_kv_tokens
 
 
 def obstacle(transport: str, ours: KVEndpoint, theirs: KVEndpoint) -> str | None:

@@ -11,6 +11,8 @@ from splitserve.config.network import Address, Network
 from splitserve.config.parallel import Layout, Role
 from splitserve.config.scheduler import SchedulerConfig
 from splitserve.config.timeouts import TimeoutConfig
+from splitserve.models.block_demand import BlockDemand
+from splitserve.models.sharding import shard_of
 from splitserve.models.spec import ModelSource
 from splitserve.protocol.instance_info import SharedCores
 
@@ -49,6 +51,16 @@ class InstanceConfig(msgspec.Struct, frozen=True, kw_only=True):
     def on_device(self) -> bool:
         """Whether a step is queued on a device, and the host goes on without waiting for it."""
         return self.backend == "triton"
+
+    @property
+    def block_demand(self) -> BlockDemand:
+        partitions = shard_of(self.model.spec, self.layout, 0).cache.partitions
+        return BlockDemand(partitions, self.cache.block_size, self.dtype, self.scheduler)
+
+    def longest_with(self, num_blocks: int | None) -> int:
+        """Its length limit with such a pool. None stands for one that is yet to be sized."""
+        limit = self.max_model_len
+        return limit if num_blocks is None else self.block_demand.longest(num_blocks, limit)
 
 
 class RankLaunch(msgspec.Struct, frozen=True, kw_only=True):

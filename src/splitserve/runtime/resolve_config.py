@@ -2,18 +2,20 @@
 
 import logging
 
+from msgspec.structs import replace
+
 from splitserve.backends.registry import choose_cpu_backend
 from splitserve.config.cache import CacheConfig
 from splitserve.config.device import BackendName, DeviceName, TransportName
 from splitserve.config.engine import EngineConfig
 from splitserve.config.model import DType
 from splitserve.config.network import LIBRARIES
-from splitserve.config.parallel import Layout, Role
+from splitserve.config.parallel import Role
 from splitserve.config.scheduler import SchedulerConfig
 from splitserve.config.timeouts import TimeoutConfig
 from splitserve.errors import ConfigError
-from splitserve.models.footprint import kv_token_bytes
-from splitserve.models.sharding import check_layout, shard_of
+from splitserve.models.cache_groups import STATE_BLOCK_MULTIPLE
+from splitserve.models.sharding import check_layout
 from splitserve.models.spec import ModelSource
 from splitserve.protocol.launch import InstanceConfig
 from splitserve.runtime.resources.cgroups import find_memory
@@ -24,6 +26,7 @@ from splitserve.transport.transfer_engines.requirements import check_library, ex
 logger = logging.getLogger("splitserve")
 
 _CPU_POOL_BYTES = 2 << 30
+_CPU_STATE_SEQUENCES = 16  # that a default pool has a state and a snapshot for
 _MAX_SWAP_GIB = 1 << 20  # more than any machine has, so that a count of blocks fits a message
 # A CPU's matrix products are at full speed well before this, and longer steps only stall streams.
 _CPU_STEP_TOKENS = 512
@@ -79,26 +82,12 @@ def resolve_for_device(
     transports: tuple[TransportName, ...],
 ) -> list[InstanceConfig]:
     """Looks for no device, library or limit, so it also serves for simulated hardware."""
-    spec = model.spec
     dtype = _dtype(config, model, backend)
-    # Each stage cuts its own cache groups, so their padding depends on the pipeline.
-    token_bytes = max(
-        sum(kv_token_bytes(spec, dtype, shard_of(spec, Layout(1, pp), n)) for n in range(pp))
-        for pp in {config.layout(role).pp for role in roles.values()}
-    )
+    _check_block_size(config, model)
     max_model_len = length_limit(config, model)
-    pool_tokens = config.kv_cache_tokens
-    if pool_tokens is None and device == "cpu":
-        pool_tokens = max(_CPU_POOL_BYTES // token_bytes, max_model_len)
-    num_blocks = pool_tokens and -(-pool_tokens // config.block_size)
-    if num_blocks and num_blocks * config.block_size < max_model_len:
-        max_model_len = num_blocks * config.block_size
-        logger.info("--kv-cache-tokens limits a request to %d tokens", max_model_len)
-    swap_bytes = int(min(config.swap_space, _MAX_SWAP_GIB) * 2**30)
     cache = CacheConfig(
         block_size=config.block_size,
-        num_blocks=num_blocks,
-        swap_blocks=swap_bytes // (token_bytes * config.block_size),
+        num_blocks=None,
         enable_prefix_caching=config.enable_prefix_caching,
         gpu_memory_utilization=config.gpu_memory_utilization,
     )
@@ -111,7 +100,7 @@ def resolve_for_device(
     adapts = config.mode == "auto" and roles == config.instance_roles()
     # No result of the native back end depends on its threads.
     shares_cores = adapts and len(roles) > 1 and backend == "native" and config.threads is None
-    return [
+    unsized = [
         InstanceConfig(
             id=name,
             role="both" if adapts else role,
@@ -131,6 +120,35 @@ def resolve_for_device(
         )
         for name, role in roles.items()
     ]
+    instances = [_with_pools(config, each) for each in unsized]
+    longest = min(each.longest_with(each.cache.num_blocks) for each in instances)
+    if longest < max_model_len:
+        logger.info("--kv-cache-tokens limits a request to %d tokens", longest)
+    return [replace(each, max_model_len=longest) for each in instances]
+
+
+def _with_pools(config: EngineConfig, instance: InstanceConfig) -> InstanceConfig:
+    """Sized by what its own layout holds: stages pad their groups, and TP ranks repeat heads."""
+    demand, ranks = instance.block_demand, range(instance.layout.size)
+    block_bytes = sum(HostRank(instance, rank).block_bytes for rank in ranks) // instance.layout.dp
+    num_blocks = None
+    if config.kv_cache_tokens:
+        num_blocks = demand.pool_of(config.kv_cache_tokens)
+    elif instance.device == "cpu":
+        states = 2 * min(_CPU_STATE_SEQUENCES, instance.scheduler.max_num_seqs)
+        longest_blocks = demand.num_blocks(instance.max_model_len, states)
+        num_blocks = max(_CPU_POOL_BYTES // block_bytes, longest_blocks)
+    swap_blocks = int(min(config.swap_space, _MAX_SWAP_GIB) * 2**30) // block_bytes
+    cache = replace(instance.cache, num_blocks=num_blocks, swap_blocks=swap_blocks)
+    return replace(instance, cache=cache)
+
+
+def _check_block_size(config: EngineConfig, model: ModelSource) -> None:
+    if model.spec.has_state and (rest := -config.block_size % STATE_BLOCK_MULTIPLE):
+        raise ConfigError(
+            f"--block-size {config.block_size} can't hold this model's recurrent states; use a "
+            f"multiple of {STATE_BLOCK_MULTIPLE}, such as {config.block_size + rest}"
+        )
 
 
 def _device_and_backend(

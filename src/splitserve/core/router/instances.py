@@ -79,7 +79,7 @@ class InstanceView:
         return self.stream_tokens + self.stats.others_stream_tokens
 
     def has_room(self, length: int) -> bool:
-        fits = self.all_stream_tokens + length < self.info.all_kv_tokens
+        fits = self.info.pool_share(self.all_streams + 1, self.all_stream_tokens + length) < 1
         return fits and self.all_streams < self.info.max_num_seqs
 
     @property

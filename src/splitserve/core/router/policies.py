@@ -150,5 +150,5 @@ def _relative_token_times(instances: list[InstanceView]) -> dict[InstanceView, f
 
 def _decode_cost(instance: InstanceView, length: int) -> float:
     """In streams. The share of the pool in use breaks ties, and no room at all is a last resort."""
-    crowding = instance.all_stream_tokens / instance.info.all_kv_tokens
+    crowding = instance.info.pool_share(instance.all_streams, instance.all_stream_tokens)
     return instance.all_streams + crowding + (0 if instance.has_room(length) else 1000)

@@ -44,7 +44,7 @@ class _Fits:
     by_tp: dict[int, _Coefficients]
 
     def supports(self, layout: Layout) -> bool:
-        fits = layout.tp <= self.model.num_heads and layout.pp <= self.model.num_layers
+        fits = layout.tp <= self.model.num_heads and layout.pp <= self.model.max_stages
         return fits and layout.tp in self.by_tp
 
     def stages(self, layout: Layout, threads: int) -> tuple[StageCost, ...]:

@@ -13,6 +13,7 @@ from splitserve.bench.report import TARGET_ATTAINMENT
 from splitserve.bench.workloads.requests import Workload
 from splitserve.config.parallel import Role
 from splitserve.config.slo import SLOConfig
+from splitserve.models.block_demand import room_taken
 from splitserve.planning.costs.base import Costs
 from splitserve.planning.simulator.cluster import InstancePlacement, SimulatedCluster
 from splitserve.planning.simulator.traffic import MeanRequest, shared_tokens
@@ -35,6 +36,7 @@ class ReplicaBounds:
         self._limits, self._cache = config.scheduler, config.cache
         self._groups = config.layout.dp
         self._kv_tokens = placement.num_blocks * config.cache.block_size * self._groups
+        self._stream_room = config.block_demand.stream_room
         self._max_model_len = placement.max_model_len
         self._costs = costs
         self._stages = costs.stages(config.layout, min(rank.threads for rank in placement.ranks))
@@ -64,7 +66,8 @@ class ReplicaBounds:
         if streams:
             # Shared blocks count once.
             context = mean.decode_context * (mean.computed / mean.prompt)
-            most["KV memory"] = self._kv_tokens / limits.pipeline_stages / context
+            room = room_taken(self._stream_room, mean.decode_steps, context)
+            most["KV memory"] = self._kv_tokens / limits.pipeline_stages / room
 
         def interval_s(share: float) -> float:
             return self.step_s(_fluid_shape(mean, share * prompts, share * streams), math.inf)[0]

@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 from typing import NamedTuple
 
 from splitserve.config.engine import EngineConfig
@@ -26,9 +26,9 @@ class InstancePlacement:
     ranks: tuple[RankPlacement, ...]  # by rank
     is_instant: bool = False  # its steps and hand-offs take no time, to judge the others alone
 
-    @property
+    @cached_property
     def max_model_len(self) -> int:
-        return min(self.config.max_model_len, self.num_blocks * self.config.cache.block_size)
+        return self.config.longest_with(self.num_blocks)
 
 
 @dataclass(frozen=True)

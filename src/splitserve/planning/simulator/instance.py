@@ -186,6 +186,7 @@ def _describe(placement: InstancePlacement, number: int, cores: int) -> Instance
             kv_format="none",
         ),
         kv_tokens=placement.num_blocks * config.cache.block_size,
+        stream_room=config.block_demand.stream_room,
         max_model_len=placement.max_model_len,
         max_num_seqs=config.scheduler.max_running,
         pids=[],

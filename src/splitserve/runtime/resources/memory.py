@@ -7,7 +7,8 @@ What can't shrink is held against the limit, so a refusal does not depend on wha
 Default pools and swap then share what is free, so that they leave other programs their memory.
 """
 
-from collections.abc import Sequence
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -22,6 +23,7 @@ from splitserve.runtime.resources.cgroups import MemoryLimits
 from splitserve.worker.kv.handshake import SPARE_BLOCKS
 
 FEWEST_USEFUL_TOKENS = 512
+_MOST_BLOCKS = 1 << 32  # that a refusal might suggest
 
 # Resident sizes, measured on x86-64 and rounded up. The front end's includes checking a grammar.
 _FRONT_END_BYTES = 160 << 20
@@ -146,18 +148,22 @@ def _fit_machine(fitted: Fitted, machine: Machine, fewest_tokens: int | None) ->
         return
     first, ids = asked[0], {each.id for each in asked}
 
+    def use(instances: list[InstanceConfig]) -> _MemoryUse:
+        return _memory_use(machine, _resized(machine, instances))
+
     def need(tokens: int | None, swap_blocks: int = 0) -> _MemoryUse:
-        return _memory_use(
-            machine, _resized(machine, [_capped(e, tokens, swap_blocks) for e in asked])
-        )
+        return use([_capped(each, tokens, 0, swap_blocks) for each in asked])
+
+    def passes_limit(tokens: int) -> bool:
+        total = use([_with_pool_of(each, tokens) for each in asked])
+        return sum(total) - total.swap + least.swap + kernel_bytes > memory.limit_bytes
 
     least = need(fewest_tokens)
     kernel_bytes = int(_KERNEL_SHARE * memory.limit_bytes)
-    token_bytes = sum(r.block_bytes for r in machine.ranks if r.instance.id in ids)
-    token_bytes //= first.cache.block_size
+    block_bytes = sum(r.block_bytes for r in machine.ranks if r.instance.id in ids)
     is_on_host = first.device == "cpu"
-    if is_on_host and (excess := sum(least) + kernel_bytes - memory.limit_bytes) > 0:
-        tokens_left = _tokens_without(first, excess, token_bytes)
+    if is_on_host and sum(least) + kernel_bytes > memory.limit_bytes:
+        tokens_left = _most_pool_tokens(first, passes_limit)
         raise ConfigError(_refusal(machine, least, fewest_tokens, tokens_left))
     room = min(memory.limit_bytes, memory.free_bytes + memory.own_bytes) - kernel_bytes
     if is_on_host and sum(least) > room:
@@ -170,39 +176,45 @@ def _fit_machine(fitted: Fitted, machine: Machine, fewest_tokens: int | None) ->
     # pools that may shrink keep at least half of the rest.
     spare = room - sum(need(fewest_tokens and first.max_model_len))
     swap_room = min(spare // 2 if fewest_tokens and is_on_host else spare, memory.limit_bytes // 2)
-    swap_blocks = max(0, swap_room) // (token_bytes * first.cache.block_size)
-    tokens = None
-    if fewest_tokens and is_on_host:
-        more_tokens = max(0, room - sum(need(fewest_tokens, swap_blocks))) // token_bytes
-        tokens = fewest_tokens + more_tokens - more_tokens % first.cache.block_size
-    fitted.instances = [
-        _capped(each, tokens, swap_blocks) if each.id in ids else each for each in fitted.instances
-    ]
+    swap_blocks = max(0, swap_room) // block_bytes
+    more_blocks = max(0, room - sum(need(fewest_tokens, swap_blocks))) // block_bytes
+    tokens = fewest_tokens if is_on_host else None
+    capped = {each.id: _capped(each, tokens, more_blocks, swap_blocks) for each in asked}
+    fitted.instances = [capped.get(each.id, each) for each in fitted.instances]
 
-    got, total = _capped(first, tokens, swap_blocks), need(tokens, swap_blocks)
+    got, total = min(capped.values(), key=lambda e: e.max_model_len), use([*capped.values()])
     why = f"so that {_describe_ranks(machine)} fit {_describe_limit(machine)}, with {total}"
-    if got.max_model_len < first.max_model_len:
+    shrunk = [capped[e.id] for e in asked if capped[e.id].cache.num_blocks != e.cache.num_blocks]
+    if got.max_model_len < (before := min(each.max_model_len for each in asked)):
         fitted.warnings.append(
-            f"the length limit is lowered from {first.max_model_len:,} to {got.max_model_len:,} "
+            f"the length limit is lowered from {before:,} to {got.max_model_len:,} "
             f"tokens, all that a KV pool holds, {why}; for more, {_fixes(machine)}"
         )
-    elif got.cache.num_blocks != first.cache.num_blocks:
-        held = (got.cache.num_blocks or 0) * got.cache.block_size
+    elif shrunk:
+        held = min(e.block_demand.kv_cache_tokens(e.cache.num_blocks or 0) for e in shrunk)
         fitted.notes.append(f"each KV pool is limited to {held:,} tokens, {why}")
-    if got.cache.swap_blocks < first.cache.swap_blocks:
+    if any(swap_blocks < each.cache.swap_blocks for each in asked):
         each_bytes = total.swap / len(asked)
         fitted.notes.append(
             f"swap is limited to {size(each_bytes)} an instance by {_describe_limit(machine)}"
         )
 
 
-def _capped(instance: InstanceConfig, tokens: int | None, swap_blocks: int) -> InstanceConfig:
+def _capped(
+    instance: InstanceConfig, length: int | None, more_blocks: int, swap_blocks: int
+) -> InstanceConfig:
+    """With at most the pool that a request of `length` needs, and `more_blocks`."""
     cache = replace(instance.cache, swap_blocks=min(instance.cache.swap_blocks, swap_blocks))
-    if tokens is None or cache.num_blocks is None:
+    if length is None or cache.num_blocks is None:
         return replace(instance, cache=cache)
-    blocks = min(cache.num_blocks, cache.blocks_for(tokens))
-    max_model_len = min(instance.max_model_len, blocks * instance.cache.block_size)
-    return replace(instance, cache=replace(cache, num_blocks=blocks), max_model_len=max_model_len)
+    blocks = min(cache.num_blocks, instance.block_demand.num_blocks(length) + more_blocks)
+    cache = replace(cache, num_blocks=blocks)
+    return replace(instance, cache=cache, max_model_len=instance.longest_with(blocks))
+
+
+def _with_pool_of(instance: InstanceConfig, kv_cache_tokens: int) -> InstanceConfig:
+    blocks = instance.block_demand.pool_of(kv_cache_tokens)
+    return replace(instance, cache=replace(instance.cache, num_blocks=blocks))
 
 
 def _resized(machine: Machine, instances: Sequence[InstanceConfig]) -> list[HostRank]:
@@ -263,8 +275,12 @@ def _shortage(rank: HostRank, ranks: Sequence[HostRank], limit: int) -> tuple[in
     rest += footprint.weight_bytes(each.model.spec, each.model.stored_dtype)  # mapped to be read
     if (total := pools + rank.swap_bytes + rest) <= limit:
         return None
-    token_bytes = sum(one.block_bytes for one in mapped) // each.cache.block_size
-    tokens = _tokens_without(each, pools + rest - limit, token_bytes)
+
+    def passes_limit(tokens: int) -> bool:
+        resized = (HostRank(_with_pool_of(one.instance, tokens), one.rank) for one in mapped)
+        return sum(one.pool_bytes for one in resized) + rest > limit
+
+    tokens = _most_pool_tokens(each, passes_limit)
     swap = f"{size(rank.swap_bytes)} for swap, " if rank.swap_bytes else ""
     lower = f"or use --kv-cache-tokens {tokens} or less{' and no --swap-space' if swap else ''}"
     return tokens, (
@@ -284,12 +300,10 @@ def _reads(rank: HostRank, source: HostRank) -> bool:
     return any(each.source.shard.rank == source.rank for each in overlaps)
 
 
-def _tokens_without(instance: InstanceConfig, excess_bytes: int, token_bytes: int) -> int:
-    """The size of a pool, in whole blocks, once the pools have given up so many bytes."""
-    block_size = instance.cache.block_size
-    return (
-        (instance.cache.num_blocks or 0) + -excess_bytes // (token_bytes * block_size)
-    ) * block_size
+def _most_pool_tokens(instance: InstanceConfig, is_too_many: Callable[[int], bool]) -> int:
+    """The largest `--kv-cache-tokens` that fits, in whole blocks. 0 if none does."""
+    step = instance.cache.block_size
+    return step * bisect_left(range(step, step * _MOST_BLOCKS, step), True, key=is_too_many)
 
 
 def _describe_ranks(machine: Machine) -> str:

@@ -7,10 +7,13 @@ import time
 from dataclasses import dataclass, field
 
 from splitserve.core.commands import PeerLink
+from splitserve.models.block_demand import room_taken
 from splitserve.protocol.instance_info import Fingerprint, InstanceInfo
 from splitserve.protocol.launch import InstanceConfig, RankId
 from splitserve.protocol.rank_messages import Hello, Loaded
 from splitserve.protocol.status import InstanceState
+
+_SHORT_REQUEST_TOKENS = 1000
 
 
 @dataclass
@@ -59,7 +62,7 @@ class SupervisedInstance:
         assert hello is not None
         self.state, self.error, self.ready_at = "ready", None, time.monotonic()
         self.lacks_checkpoint = False
-        kv_tokens = loaded[0].num_blocks * config.cache.block_size
+        num_blocks, demand = loaded[0].num_blocks, config.block_demand
         self.info = InstanceInfo(
             id=config.id,
             incarnation=hello.incarnation,
@@ -75,8 +78,9 @@ class SupervisedInstance:
                 block_size=config.cache.block_size,
                 kv_format=loaded[0].kv_format,
             ),
-            kv_tokens=kv_tokens,
-            max_model_len=min(config.max_model_len, kv_tokens),
+            kv_tokens=num_blocks * config.cache.block_size,
+            stream_room=demand.stream_room,
+            max_model_len=demand.longest(num_blocks, config.max_model_len),
             max_num_seqs=config.scheduler.max_running,
             pids=self.pids,
             transports=config.transports,
@@ -84,3 +88,18 @@ class SupervisedInstance:
             cores=loaded[0].shared_cores,
         )
         return self.info
+
+
+def describe_room(info: InstanceInfo) -> str:
+    """What its pools hold. With windows or states, that depends on the requests' lengths."""
+    times = f"{info.layout.dp} x " if info.layout.dp > 1 else ""
+    if not info.stream_room:
+        return f"{times}{info.kv_tokens:,} tokens"
+
+    def count(length: int) -> int:
+        return max(1, int(info.kv_tokens / room_taken(info.stream_room, 1, length)))
+
+    longest, short = info.max_model_len, _SHORT_REQUEST_TOKENS
+    others = f", or {times}{count(short):,} of {short:,}" if longest > short else ""
+    requests = "requests" if count(longest) > 1 or times else "request"
+    return f"{times}{count(longest):,} {requests} of {longest:,} tokens{others}"

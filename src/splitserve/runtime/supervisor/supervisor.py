@@ -19,7 +19,11 @@ from splitserve.runtime.launchers.base import Launcher
 from splitserve.runtime.rpc.channel import AnyMessage
 from splitserve.runtime.rpc.connection_pool import ConnectionPool
 from splitserve.runtime.supervisor.held_weights import HeldWeights
-from splitserve.runtime.supervisor.instance_state import SupervisedInstance, SupervisedRank
+from splitserve.runtime.supervisor.instance_state import (
+    SupervisedInstance,
+    SupervisedRank,
+    describe_room,
+)
 from splitserve.runtime.tasks import BackgroundTasks
 
 logger = logging.getLogger("splitserve")
@@ -220,11 +224,11 @@ class Supervisor:
             self._fail(instance, f"the ranks of {name} keep KV in unlike formats: {formats}")
             return
         info = instance.become_ready(loaded)
-        room = f"{info.kv_tokens:,}"
-        pools = f"{info.layout.dp} x {room}" if info.layout.dp > 1 else room
-        logger.info("%s: ready on %s, with KV room for %s tokens", info.id, info.backend, pools)
+        room = describe_room(info)
+        logger.info("%s: ready on %s, with KV room for %s", info.id, info.backend, room)
         if info.max_model_len < instance.config.max_model_len:
-            logger.warning("%s: its memory limits a request to %s tokens", info.id, room)
+            longest = f"{info.max_model_len:,}"
+            logger.warning("%s: its memory limits a request to %s tokens", info.id, longest)
         self._changed.set()
         self._on_change(instance)
 

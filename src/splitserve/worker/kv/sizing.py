@@ -6,7 +6,9 @@ from splitserve.backends.base import ModelSetup
 from splitserve.config.parallel import Layout
 from splitserve.errors import ConfigError
 from splitserve.models import footprint
+from splitserve.models.block_demand import BlockDemand
 from splitserve.models.sharding import can_split, shard_of
+from splitserve.worker.kv.handshake import SPARE_BLOCKS
 
 _GIB = 1 << 30
 # What torch does not count: the CUDA context with its kernels, and NCCL's buffers. It is allowed
@@ -45,7 +47,8 @@ def weight_bytes(setup: ModelSetup) -> int:
 
 def check_weights_fit(setup: ModelSetup, budget: GpuMemoryBudget, free_bytes: int) -> None:
     """Before anything is loaded."""
-    if weight_bytes(setup) + _runtime_bytes(setup.shard.layout) > budget.size_bytes:
+    pool_bytes = setup.pool_shape(_fewest_blocks(setup)).size_bytes
+    if weight_bytes(setup) + pool_bytes + _runtime_bytes(setup.shard.layout) > budget.size_bytes:
         raise _does_not_fit(setup, budget, 0)
     check_free(weight_bytes(setup), "the weights", free_bytes, budget)
 
@@ -57,13 +60,13 @@ def pool_blocks(
     used_bytes = weight_bytes(setup) + working_bytes + _runtime_bytes(setup.shard.layout)
     block_bytes = setup.pool_shape(1).size_bytes  # one for each cache group
     blocks = (budget.size_bytes - used_bytes) // block_bytes
-    if blocks < 2:
+    if blocks < _fewest_blocks(setup):
         raise _does_not_fit(setup, budget, working_bytes)
     if wanted_blocks and wanted_blocks > blocks:
         raise ConfigError(
             f"--kv-cache-tokens needs {_gib(wanted_blocks * block_bytes)}, and the model leaves "
             f"{_gib(blocks * block_bytes)} of this rank's {budget}; "
-            f"use at most {blocks * setup.block_size}"
+            f"use at most {_demand(setup).kv_cache_tokens(blocks)}"
         )
     return wanted_blocks or blocks
 
@@ -79,7 +82,7 @@ def check_free(needed_bytes: int, purpose: str, free_bytes: int, budget: GpuMemo
 
 def _does_not_fit(setup: ModelSetup, budget: GpuMemoryBudget, working_bytes: int) -> ConfigError:
     model, alone = setup.model, replace(budget, sharers=1)
-    widths, stages = range(1, _WIDEST_STAGE + 1), range(1, model.num_layers + 1)
+    widths, stages = range(1, _WIDEST_STAGE + 1), range(1, model.max_stages + 1)
     kinds = [[Layout(tp, pp) for tp in widths for pp in stages]]
     if model.experts:
         sizes = [(tp, dp) for tp in widths for dp in widths if 1 < tp * dp <= _WIDEST_STAGE]
@@ -98,11 +101,12 @@ def _does_not_fit(setup: ModelSetup, budget: GpuMemoryBudget, working_bytes: int
             for each in layouts
         )
         fix = f"it would fit with {', or with '.join(ways)}"
+    kv = "a recurrent state and its snapshot" if model.has_state else "KV"
     other_bytes = working_bytes + _runtime_bytes(setup.shard.layout)
     return ConfigError(
         f"the model does not fit: at {setup.shard.layout}, {_gib(weight_bytes(setup))} of weights "
-        f"and {_gib(other_bytes)} of working memory leave no room for KV in this rank's {budget}; "
-        f"{fix}"
+        f"and {_gib(other_bytes)} of working memory leave no room for {kv} in this rank's "
+        f"{budget}; {fix}"
     )
 
 
@@ -121,10 +125,11 @@ def _smallest_layout(
 ) -> Layout | None:
     """On the fewest GPUs, and of those the widest, which is the quickest for one request."""
     model = setup.model
-    blocks = -(-min(_USEFUL_TOKENS, setup.max_model_len) // setup.block_size)
+    length = min(_USEFUL_TOKENS, setup.max_model_len)
     room_bytes = budget.size_bytes - (working_bytes or _GUESSED_WORKING_BYTES)
 
     def fits(layout: Layout) -> bool:
+        blocks = _demand(replace(setup, shard=shard_of(model, layout, 0))).num_blocks(length)
         ranks = (replace(setup, shard=shard_of(model, layout, r)) for r in range(layout.size))
         needs = (weight_bytes(rank) + rank.pool_shape(blocks).size_bytes for rank in ranks)
         return all(each + _runtime_bytes(layout) <= room_bytes for each in needs)
@@ -133,6 +138,15 @@ def _smallest_layout(
     return next(
         filter(fits, sorted(layouts, key=lambda each: (each.size, each.pp, -each.tp))), None
     )
+
+
+def _demand(setup: ModelSetup) -> BlockDemand:
+    return BlockDemand(setup.shard.cache.partitions, setup.block_size, setup.dtype, setup.scheduler)
+
+
+def _fewest_blocks(setup: ModelSetup) -> int:
+    """That serve any request: a token and its answer, with their recurrent states."""
+    return _demand(setup).num_blocks(2) + SPARE_BLOCKS
 
 
 def _runtime_bytes(layout: Layout) -> int:
