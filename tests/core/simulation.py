@@ -239,7 +239,7 @@ class World:
     def _is_clean(self):
         for node in self.nodes:
             held = (node.core.requests, node.core.kv.pool.in_use, node.grammars)
-            if node.is_dead or any(held) or node.core.kv.swap.in_use:
+            if node.is_dead or any(held) or node.core.kv.host.in_use:
                 return False
         for front in self.fronts:
             requests = front.dispatcher.requests

@@ -19,7 +19,7 @@ from splitserve.core.kv_transfer.swap_store import SwapStore
 from splitserve.core.scheduler.blocked_queue import BlockedQueue
 from splitserve.core.scheduler.scheduler import Scheduler
 from splitserve.core.scheduler.slo import SLOScheduler
-from splitserve.core.sequence import DeadlineClass, Sequence
+from splitserve.core.sequence import DeadlineClass, Sequence, SequenceStatus
 from splitserve.core.timeouts import Timeouts
 from splitserve.core.ttl_cache import TTLCache
 from splitserve.core.wait_reasons import WaitReasons
@@ -167,8 +167,8 @@ class Instance:
             self._commands.insert(steps, plan)
             self._steps.began(plan, now)
             self._learner.wants_half_threads = False
-        is_swapping_in = self._begin_admitted(now)
-        if (to_revoke := dict.fromkeys(self.scheduler.to_revoke)) or is_swapping_in:
+        is_loading = self._begin_admitted(now)
+        if (to_revoke := dict.fromkeys(self.scheduler.to_revoke)) or is_loading:
             self.scheduler.to_revoke.clear()
             for sequence in to_revoke:
                 self._revoke(sequence, "another request has a better claim to its blocks", now)
@@ -301,18 +301,19 @@ class Instance:
                 self._peers.save(sequence, tokens, now + self._timeouts.lease_s)
 
     def _begin_admitted(self, now: float) -> bool:
-        """Returns whether any came from swap, and so may need a step that is not planned yet."""
+        """Returns whether any loads its own KV, and so may need a step that is not planned yet."""
         admitted = self.scheduler.take_admitted()
-        is_swapping_in = any(sequence.is_swapped for sequence in admitted)
+        is_loading = any(each.is_swapped or each.prefix_to_load for each in admitted)
         for sequence in admitted:
             if load := self._loader.loads.get(sequence):
                 self._loader.advance(load, now)
+            if (load and not sequence.compute_until) or sequence.status is SequenceStatus.ENDED:
                 continue
             began = messages.PhaseReached(sequence.attempt, "prefill_began")
             self._commands.append(Send(sequence.origin, began))
             if sequence.hands_off:
                 self._leases.advanced(sequence)
-        return is_swapping_in
+        return is_loading
 
     def _end(self, attempt: Attempt, now: float, outcome: LeaseOutcome = "ended") -> None:
         # Remembered even if it is unknown: an abort can overtake its request.

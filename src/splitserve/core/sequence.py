@@ -29,7 +29,7 @@ _GREEDY = Sampling()
 class SequenceStatus(Enum):
     NEW = auto()
     WAITING = auto()
-    RECEIVING = auto()  # has its blocks, and KV from a peer or from swap is on its way into them
+    RECEIVING = auto()  # has its blocks, and KV from a peer or a tier is on its way into them
     RUNNING = auto()
     ENDED = auto()
 
@@ -55,6 +55,9 @@ class Sequence:
     is_from_producer: bool = False  # that KV is kept by a producer behind an external proxy
     moves_snapshot: bool = False  # its hand-off carries that, in place of its last recurrent state
     is_swapped: bool = False
+    lookups: int = 0  # stores that are being asked for its prefix. It is not admitted meanwhile
+    prefix_to_load: int = 0  # tokens that a store will supply once it has its blocks
+    compute_until: int = 0  # it runs only this far, while the blocks after that are loaded
     is_child: bool = False  # another choice of the same prompt brings that prompt here
 
     computed: int = 0
@@ -120,7 +123,7 @@ class Sequence:
 
     @property
     def loads_kv(self) -> bool:
-        return self.needs_remote_kv or self.is_swapped
+        return self.needs_remote_kv or self.is_swapped or self.prefix_to_load > 0
 
     def gap(self, async_scheduling: bool = False) -> int:
         """Tokens that a step could compute now."""

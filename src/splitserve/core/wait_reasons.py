@@ -45,8 +45,10 @@ class WaitReasons:
         """None if it is excused."""
         if sequence is None or sequence.status is SequenceStatus.ENDED:  # its prompt is computed
             return Wait("handoff", 0, self._hand_off_s)
-        if sequence.status is SequenceStatus.WAITING:
+        if sequence.status is SequenceStatus.WAITING and not sequence.lookups:
             return self._step or self._room
+        if sequence.lookups or sequence.prefix_to_load or sequence.compute_until:
+            return Wait("transfer", sequence.computed, self._hand_off_s)
         if sequence.status is SequenceStatus.RUNNING or sequence.is_swapped:
             return self._step or Wait("scheduler", self._scheduler.steps_done)
         if sequence.needs_remote_kv:
@@ -72,7 +74,8 @@ class WaitReasons:
         is_back_pressure = self._has_leases and not any(
             each.needs_remote_kv for each in scheduler.waiting
         )
-        if is_back_pressure or scheduler.receiving:
+        is_loading = scheduler.receiving or any(each.compute_until for each in scheduler.running)
+        if is_back_pressure or is_loading:
             return None
         patience_s = self._hand_off_s if self._has_leases or self._is_copying else 0.0
         return Wait("kv_room", scheduler.steps_done, patience_s)

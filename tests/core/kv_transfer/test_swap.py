@@ -43,7 +43,7 @@ def test_the_youngest_gives_way_to_swap_and_resumes_where_it_was():
     assert (len(out.swap_out), bench.core.load().swapped) == (2, 1)
     bench.end(1)
     assert len(bench.step().swap_in) == 2
-    assert (sizes(bench.step()), bench.core.kv.swap.in_use) == ([(2, 1)], 0)
+    assert (sizes(bench.step()), bench.core.kv.host.in_use) == ([(2, 1)], 0)
 
 
 def test_the_youngest_is_recomputed_when_swap_is_full():
@@ -54,10 +54,10 @@ def test_the_youngest_is_recomputed_when_swap_is_full():
 
 def test_a_block_that_swap_has_lost_costs_only_time():
     bench, out = crowded(swap_blocks=2)
-    bench.core.kv.swap._unpublish(out.swap_out[-1][1])
+    bench.core.kv.host._unpublish(out.swap_out[-1][1])
     bench.end(1)
     back = bench.step()
-    assert (back.swap_in, sizes(back), bench.core.kv.swap.in_use) == ([], [(2, 9)], 0)
+    assert (back.swap_in, sizes(back), bench.core.kv.host.in_use) == ([], [(2, 9)], 0)
 
 
 @pytest.mark.parametrize(
@@ -80,4 +80,4 @@ def test_swap_takes_only_the_window_and_saves_a_shared_block_once(salt, caching,
     assert scheduler.save(first, 1601)
     assert len(scheduler.swap_out) == 9
     assert scheduler.save(second, 1601)
-    assert len(scheduler.swap_out) == bench.core.kv.swap.in_use == saved
+    assert len(scheduler.swap_out) == bench.core.kv.host.in_use == saved

@@ -55,7 +55,9 @@ class KVCacheManager:
         self.config, self.groups = config, [spec for specs in partitions for spec in specs]
         self.dp, self._num_blocks = scheduler.data_parallel_size, config.num_blocks
         self.pool = BlockPool(config.num_blocks, partitions, self.dp)
-        self.swap = BlockPool(config.swap_blocks, partitions, self.dp, keeps_cached=False)
+        self.host = BlockPool(
+            config.host_blocks, partitions, self.dp, keeps_cached=bool(config.tiers)
+        )
         self.demand = BlockDemand(partitions, config.block_size, dtype, scheduler)
         self._state_blocks = self.demand.state_blocks
         self.cache = PrefixCache(config, self.groups, self.pool, self._state_blocks)
@@ -81,6 +83,11 @@ class KVCacheManager:
                 hit = self.cache.with_state(sequence, hit, most, each)
             tokens = max(tokens, hit.tokens)
         return tokens
+
+    def most_to_load(self, sequence: Sequence) -> int:
+        """The longest prefix that it could take from a store. It computes a state that it sends."""
+        most, sent = self._reusable(sequence, len(sequence.tokens)), self._sent_length(sequence)
+        return min(most, sent - 1) if sent else most
 
     def tokens_to_send(self, sequence: Sequence, *, is_kept: bool) -> int:
         """Of a prompt, those whose KV goes to another instance, which computes any others.
@@ -198,15 +205,15 @@ class KVCacheManager:
         return min(most, self._sent_length(sequence) or most)
 
     def _loaded_length(self, sequence: Sequence) -> int:
-        if sequence.is_swapped:
-            return sequence.computed
+        if sequence.is_swapped or sequence.prefix_to_load:
+            return sequence.prefix_to_load or sequence.computed
         return self.tokens_to_send(sequence, is_kept=sequence.is_from_producer)
 
     def _sent_length(self, sequence: Sequence) -> int:
         """Of the snapshot that it must keep for another instance; 0 if there is none."""
         is_producer = sequence.request.keeps_kv and not sequence.generated
         sends = is_producer or (sequence.hands_off and sequence.moves_snapshot)
-        if not (self.has_state and sends) or sequence.loads_kv:
+        if not (self.has_state and sends) or sequence.needs_remote_kv or sequence.is_swapped:
             return 0
         return near_end(len(sequence.tokens), self._block_size)
 
@@ -236,6 +243,7 @@ class KVCacheManager:
         self, sequence: Sequence, length: int, streams: int, dp_rank: int, hit: Hit, *, copies: bool
     ) -> bool:
         resumes_at = len(sequence.tokens) - 1 if sequence.needs_remote_kv else sequence.computed
+        resumes_at = sequence.prefix_to_load or resumes_at
         sent = self._sent_length(sequence)
         shared, tables, counts = [], [], []
         for group, first in enumerate(self.cache.first_blocks(resumes_at)):

@@ -42,6 +42,7 @@ class Load:
     tokens: int
     hashes: list[bytes]  # the last may be of a partial block
     blocks_asked: int = 0  # of each table of tokens
+    blocks_loaded: int = 0  # of those
     has_begun: bool = False
     has_asked_state: bool = False
     copying_since: float | None = None
@@ -65,10 +66,15 @@ class KVLoader:
         self.loads[sequence] = Load(sequence, store, tokens, hashes)
         return self.loads[sequence]
 
+    def open_prefix(self, sequence: Sequence, store: KVStore, tokens: int) -> Load:
+        """For a waiting sequence, which will compute whatever follows its first `tokens`."""
+        sequence.prefix_to_load = tokens
+        return self.open(sequence, store, tokens)
+
     def advance(self, load: Load, now: float) -> None:
         sequence, offer = load.sequence, load.store.lookup(load, now)
-        is_ready = sequence.status is SequenceStatus.RECEIVING and load.copying_since is None
-        if not (offer and is_ready):
+        has_room = sequence.status is SequenceStatus.RECEIVING or sequence.compute_until
+        if not (offer and has_room and load.copying_since is None):
             return
         start = max(load.blocks_asked, sequence.hit_tokens // self._kv.config.block_size)
         end, paged = offer.length, self._kv.cache.paged
@@ -88,9 +94,18 @@ class KVLoader:
         elif offer.is_complete:
             load.store.release(load, None, now)
 
-    def end(self, load: Load, *, is_loaded: bool) -> None:
-        del self.loads[load.sequence]
-        self._scheduler.end_receiving(load.sequence, load.tokens if is_loaded else None)
+    def end(self, load: Load, *, is_loaded: bool, kept: int = 0) -> None:
+        """After a failure, its first `kept` tokens are sound, and stay in the prefix cache."""
+        sequence = load.sequence
+        del self.loads[sequence]
+        if sequence.compute_until:
+            self._skip_to(sequence, load.tokens if is_loaded else kept)
+        elif sequence.prefix_to_load and sequence.status is SequenceStatus.WAITING:
+            sequence.prefix_to_load = 0
+        else:
+            if kept and not is_loaded:
+                self._kv.cache.publish(sequence, kept)
+            self._scheduler.end_receiving(sequence, load.tokens if is_loaded else None)
 
     def copy_stuck(self, copy: int, error: str, now: float) -> None:
         """It has failed, but may write until its `copy_done`."""
@@ -106,11 +121,22 @@ class KVLoader:
             self.token_s[load.store] = (now - load.copying_since) / tokens
         self._go_on(load, error, now)
 
+    def _skip_to(self, sequence: Sequence, tokens: int) -> None:
+        """It has computed its head, and goes on after the tail that was loaded meanwhile."""
+        assert sequence.computed == sequence.compute_until <= tokens
+        self._scheduler.count_cached(sequence, sequence.computed, tokens)
+        sequence.computed = sequence.scheduled = tokens
+        sequence.compute_until = 0
+        self._kv.mark_computed(sequence)
+        if sequence.gap() <= 1:
+            self._scheduler.queue.discard(sequence)
+
     def _go_on(self, load: Load, error: str | None, now: float) -> None:
         if self.loads.get(load.sequence) is not load:
             return
         load.copying_since = None
         if error is None:
+            load.blocks_loaded = load.blocks_asked
             self.advance(load, now)
         else:
             load.store.release(load, error, now)

@@ -20,7 +20,7 @@ class SwapStore:
 
     def save(self, sequence: Sequence, tokens: int, expires_at: float = math.inf) -> bool:
         """Blocks that are here already are shared."""
-        swap, cache = self._kv.swap, self._kv.cache
+        swap, cache = self._kv.host, self._kv.cache
         keys = cache.keys(sequence, cache.hashes(sequence, tokens))
         shared: list[int] = []
         new: list[dict[int, bytes]] = []  # for each group, the others by their place in its table
@@ -42,7 +42,7 @@ class SwapStore:
         return True
 
     def lookup(self, load: Load, now: float) -> Offer:
-        swap, cache, dp_rank = self._kv.swap, self._kv.cache, load.sequence.dp_rank
+        swap, cache, dp_rank = self._kv.host, self._kv.cache, load.sequence.dp_rank
         keys = cache.keys(load.sequence, load.hashes)
         tables = cache.find(swap, keys, load.tokens, dp_rank)
         length = 0

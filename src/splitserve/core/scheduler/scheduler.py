@@ -96,14 +96,17 @@ class Scheduler:
     def end_receiving(self, sequence: Sequence, loaded: int | None) -> None:
         """With no tokens `loaded`, it is computed here. It has waited already, so it goes first."""
         was_remote, sequence.needs_remote_kv = sequence.needs_remote_kv, False
-        sequence.is_swapped = False
+        sequence.is_swapped, sequence.prefix_to_load = False, 0
         if loaded is None:
             sequence.cached_tokens = None if was_remote else sequence.cached_tokens
             self._detach(sequence)
             self._requeue(sequence)
             return
         self.receiving.remove(sequence)
-        sequence.computed = sequence.scheduled = max(sequence.computed, loaded)
+        sequence.computed = sequence.scheduled = max(sequence.scheduled, loaded)
+        if sequence.cached_tokens is None:
+            self._admitted.append(sequence)
+            self.count_cached(sequence, 0, sequence.computed)
         sequence.status = SequenceStatus.RUNNING
         insort(self.running, sequence, key=_PRIORITY_AND_AGE)
         self.kv.mark_computed(sequence)
@@ -111,6 +114,11 @@ class Scheduler:
         # A hand-off adds the first token. A snapshot comes from before the prompt's end.
         if was_remote and sequence.gap() > sequence.is_from_producer:
             self.queue.add(sequence, has_had_turn=True)
+
+    def count_cached(self, sequence: Sequence, start: int, end: int) -> None:
+        tokens = max(0, min(end, len(sequence.request.prompt)) - start)
+        sequence.cached_tokens = (sequence.cached_tokens or 0) + tokens
+        self.counters.prompt_tokens_cached += 0 if sequence.is_child else tokens
 
     def take_admitted(self) -> list[Sequence]:
         """Those given blocks since the last call: their first, or ones to load KV into."""
@@ -217,7 +225,7 @@ class Scheduler:
                 is_cut_short = True
                 continue
             if sequence.status is SequenceStatus.WAITING:
-                if len(step.full_groups) == self.kv.dp:
+                if len(step.full_groups) == self.kv.dp or sequence.lookups:
                     continue
                 if self._is_held(sequence, after_another=is_holding):
                     is_cut_short = is_holding = True
@@ -288,6 +296,7 @@ class Scheduler:
             not step.budget
             or sequence.status is not SequenceStatus.RUNNING
             or sequence in step.to_preempt
+            or 0 < sequence.compute_until == sequence.scheduled
         ):
             return
         context = step.context + len(sequence.tokens)
@@ -300,6 +309,8 @@ class Scheduler:
         count = min(sequence.gap(self.config.async_scheduling), step.budget, most)
         if self.shrinks_last_chunks and sequence.hands_off:
             count = min(count, self._shrunk_chunk(sequence))
+        if sequence.compute_until:
+            count = min(count, sequence.compute_until - sequence.scheduled)
         chunks = step.plan.chunks
         free_rows = self.config.max_logit_rows - step.rows[sequence.dp_rank]
         if sequence.is_scoring:
@@ -389,9 +400,10 @@ class Scheduler:
         sequence.computed = sequence.scheduled = max(sequence.computed, cached_tokens)
         if sequence.cached_tokens is None or sequence.loads_kv:
             self._admitted.append(sequence)
-        if sequence.cached_tokens is None:
-            sequence.cached_tokens = min(cached_tokens, len(sequence.request.prompt))
-            self.counters.prompt_tokens_cached += 0 if sequence.is_child else sequence.cached_tokens
+        if sequence.prefix_to_load:  # a hand-off must offer no block that a failure would give up
+            sequence.computed, sequence.scheduled = 0, max(cached_tokens, sequence.prefix_to_load)
+        elif sequence.cached_tokens is None:
+            self.count_cached(sequence, 0, cached_tokens)
         if sequence.loads_kv:
             sequence.status = SequenceStatus.RECEIVING
             self.receiving.add(sequence)
