@@ -71,7 +71,7 @@ class Rebalancer:
     def _reason(self, source: InstanceView, now: float) -> MigrationReason | None:
         if source.stats.draining:
             return "drain"
-        if source.all_streams > 1 and _tokens_short(source) > 0:
+        if source.all_streams > 1 and _shortfall(source) > 0:
             return "room"
         return "balance" if now - self._uneven_since.get(source, now) >= _UNEVEN_FOR_S else None
 
@@ -130,15 +130,15 @@ def _make_room(
     def freed(state: RequestState) -> int:  # choices share their prompt
         return state.length if state.request.parent_id is None else len(state.output)
 
-    short = _tokens_short(source)
+    short = _shortfall(source)
     each_grows = _ROOM_HORIZON_S * source.output_tokens_per_s / source.all_streams
-    targets = [each for each in targets if each.role != "prefill" and _tokens_short(each) <= 0]
+    targets = [each for each in targets if each.role != "prefill" and _shortfall(each) <= 0]
     most = min(_MOST_OPEN, source.all_streams // 2)
     for state in sorted(streams, key=freed, reverse=True):
         growth = math.ceil(min(each_grows, state.tokens_left))
         roomy = [each for each in targets if _has_ample_room(each, state.length + growth)]
         if short > 0 and most and (target := _best(state, roomy)):
-            short, most = short - freed(state) - growth, most - 1
+            short, most = short - source.info.pool_share(1, freed(state) + growth), most - 1
             yield Move(state, target, "room")
 
 
@@ -151,20 +151,26 @@ def _best(state: RequestState, targets: list[InstanceView]) -> InstanceView | No
     )
 
 
-def _tokens_held(instance: InstanceView) -> float:
+def _held(instance: InstanceView) -> float:
+    """The share of its pool, by its last report."""
     assert instance.load is not None
-    load = instance.load
-    return instance.info.all_kv_tokens * load.kv_blocks_in_use / max(1, load.kv_blocks_total)
+    return instance.load.kv_blocks_in_use / max(1, instance.load.kv_blocks_total)
 
 
-def _tokens_short(instance: InstanceView) -> float:
-    """Of what its streams will soon need, the part that its pool has no room for."""
-    growth = _ROOM_HORIZON_S * instance.output_tokens_per_s
-    return _tokens_held(instance) + growth - instance.info.all_kv_tokens
+def _added(instance: InstanceView, streams: int, tokens: float) -> float:
+    """The share of its pool that these would take beside its own."""
+    share, own = instance.info.pool_share, (instance.all_streams, instance.all_stream_tokens)
+    return share(own[0] + streams, own[1] + int(tokens)) - share(*own)
+
+
+def _shortfall(instance: InstanceView) -> float:
+    """What its streams will soon need beyond its pool, as a share of that."""
+    return _held(instance) + _added(instance, 0, _ROOM_HORIZON_S * instance.output_tokens_per_s) - 1
 
 
 def _has_ample_room(instance: InstanceView, tokens: int) -> bool:
-    held = max(_tokens_held(instance), instance.all_stream_tokens)
-    is_roomy = held + tokens <= _ROOMY * instance.info.all_kv_tokens
-    has_queue = instance.load is not None and instance.load.waiting + instance.load.swapped > 0
+    assert instance.load is not None
+    sent = instance.info.pool_share(instance.all_streams, instance.all_stream_tokens)
+    is_roomy = max(_held(instance), sent) + _added(instance, 1, tokens) <= _ROOMY
+    has_queue = instance.load.waiting + instance.load.swapped > 0
     return is_roomy and instance.has_room(tokens) and not has_queue
