@@ -24,6 +24,7 @@ class RequestResult(msgspec.Struct, frozen=True, gc=False):
     gaps_s: Sequence[float] = ()  # between tokens; an `array("f")` keeps a long run small
     phases: Phases | None = None
     error: str | None = None  # a cause, worded alike for all the requests that it failed
+    cached_tokens: int | None = None  # of its prompt, if the server says
 
     @property
     def tpot_s(self) -> float:
@@ -64,6 +65,7 @@ class BenchReport(msgspec.Struct, frozen=True, kw_only=True):
     failures: dict[str, int]  # by cause, the commonest first
     prompt_tokens: int
     output_tokens: int
+    cached_tokens: int | None = None  # prompt tokens that were reused; None if no reply said
     rate: float | None
     max_concurrency: int | None = None  # the clients of a closed loop, which has no rate
     duration: float
@@ -95,6 +97,7 @@ def score(
     causes = collections.Counter(each.error for each in results if each.error is not None)
     prompt_tokens = sum(each.request.prompt_tokens for each in done)
     output_tokens = sum(each.request.output_tokens for each in done)
+    cached = [each.cached_tokens for each in done if each.cached_tokens is not None]
     duration = max((each.request.arrival_s + each.latency_s for each in done), default=0.0)
     totals = (len(done), prompt_tokens, output_tokens)
     scales = sorted(each.scale_needed(objectives) for each in results) or [math.inf]
@@ -107,6 +110,7 @@ def score(
         failures=dict(causes.most_common()),
         prompt_tokens=prompt_tokens,
         output_tokens=output_tokens,
+        cached_tokens=sum(cached) if cached else None,
         rate=rate,
         duration=duration,
         throughput=Throughput(*(total / duration if duration else 0.0 for total in totals)),

@@ -14,6 +14,7 @@ from splitserve.bench.load.stream import CompletionStream
 from splitserve.bench.load.target import find_target
 from splitserve.bench.report import TOO_LONG
 from splitserve.bench.workloads.requests import Workload, WorkloadRequest
+from splitserve.bench.workloads.synthetic import synthetic
 from splitserve.config.slo import SLOConfig
 from splitserve.errors import ConfigError, PeerError
 from tests.bench.load.other_server import DONE, OtherServer, data, event, prompt_length, tokens
@@ -228,3 +229,31 @@ def test_urls_as_people_type_them():
             Endpoint.parse(url)
     with pytest.raises(ConfigError, match="API key"):
         Endpoint.parse("localhost", "a\r\nb")
+
+
+@pytest.mark.parametrize("prompt_format", ["ids", "text", "chat"])
+async def test_an_agents_turn_resends_the_last_one_with_the_servers_own_answer(prompt_format):
+    serials, turns = itertools.count(50_000), []
+
+    def answer(body):
+        said = [next(serials) for _ in range(body["max_tokens"])]
+        for number in said:
+            time.sleep(0.0005)  # so that a turn is due while the one before it runs
+            yield data(choices=[{"text": f"<{number}>", "token_ids": [number]}])
+        if prompt_format == "ids":
+            turns.append((body["prompt"], said))
+        else:
+            texts = [each["content"] for each in body.get("messages", ())] or [body["prompt"]]
+            turns.append((" ".join(texts), " " + "".join(f"<{number}>" for number in said)))
+        counts = {"prompt_tokens": prompt_length(body), "completion_tokens": len(said)}
+        yield data(choices=[], usage=counts | {"prompt_tokens_details": {"cached_tokens": 7}})
+        yield DONE
+
+    work = synthetic("agent", 8, working_set_tokens=1).at_rate(1000)
+    with OtherServer(answer) as server:
+        report = await load(server, work, prompt_format=prompt_format, needs_answers=True)
+    assert (report.completed, report.cached_tokens) == (8, 56)
+    assert server.bodies[-1]["return_token_ids"]
+    # The first of these brings the session's history, and is not scored.
+    for (prompt, said), (later, _) in itertools.pairwise(turns[-9:]):
+        assert later[: len(prompt) + len(said)] == prompt + said

@@ -108,3 +108,22 @@ def test_the_flags_give_the_asked_rate_after_skipping_and_for_a_clump(tmp_path):
 def test_a_plot_that_could_not_be_saved_is_refused_first(tmp_path, name, message):
     with pytest.raises(ConfigError, match=message):
         from_flags("--plot", tmp_path / name, "--trace", tmp_path / "absent")
+
+
+@pytest.mark.parametrize("working_set", [20_000, 200_000])
+def test_agent_sessions_hold_the_working_set_from_start_to_end(working_set):
+    requests = synthetic("agent", 6000, working_set_tokens=working_set).requests
+    last_turn = {each.session: each.index for each in requests}
+    lengths, held = {}, []
+    for each in requests:
+        assert lengths.get(each.session, each.history_tokens) == each.history_tokens
+        lengths[each.session] = each.prompt_tokens + each.output_tokens
+        assert each.history_tokens < each.prompt_tokens < lengths[each.session] <= 4000
+        if last_turn[each.session] == each.index:
+            del lengths[each.session]
+        held.append(sum(length - 512 for length in lengths.values()))
+    for start in (300, 3000):
+        assert sum(held[start : start + 600]) / 600 == pytest.approx(working_set, rel=0.15)
+    first, second = (prompt_token_ids(each, 0) for each in requests[:2])
+    assert first[:512] == second[:512]
+    assert first[512:520] != second[512:520]

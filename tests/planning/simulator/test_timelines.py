@@ -1,9 +1,12 @@
 """Runs that are small enough to work out by hand. A step is 10 ms, and 1 ms a prompt token."""
 
+import itertools
+
 import pytest
 
 from splitserve import ConfigError
 from splitserve.bench.report import TOO_LONG
+from splitserve.bench.workloads.synthetic import synthetic
 from splitserve.config.engine import EngineConfig
 from splitserve.planning.costs.base import Contention, LinkSpeed
 from splitserve.planning.simulator.placement import build_cluster
@@ -145,3 +148,11 @@ def test_a_gpus_pool_is_what_the_model_leaves_of_its_share(folder):
     assert pool_tokens(2) - pool_tokens(1) == pytest.approx(half_tokens, abs=16)
     with pytest.raises(ConfigError, match="does not fit"):
         pool_tokens(2, memory_bytes=512 << 20)
+
+
+def test_an_agents_turn_waits_for_the_answer_before_it_and_reuses_it(folder):
+    workload = synthetic("agent", 5, working_set_tokens=1).scaled(0.25, 0.25).at_rate(1000)
+    results = run(toy_env(folder), workload, block_size=4).results
+    for before, turn in itertools.pairwise(results):
+        assert turn.request.arrival_s == pytest.approx(before.request.arrival_s + before.latency_s)
+        assert turn.cached_tokens >= turn.request.history_tokens - 6

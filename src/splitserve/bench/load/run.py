@@ -3,6 +3,9 @@
 Latency counts from when a request was due, so a late client can only make the server look worse,
 and the report says when that happened. With `max_concurrency` the loop is closed instead: that many
 clients each send the next request as soon as their last has ended.
+
+A session's turn is due no earlier than the end of the turn before. Sessions that begin part-way
+have their histories sent before the clock starts.
 """
 
 import asyncio
@@ -17,11 +20,13 @@ from collections.abc import Callable, Iterator
 import msgspec
 import numpy as np
 
+from splitserve.bench.load.http import ServerTimeoutError
 from splitserve.bench.load.stream import CompletionStream
 from splitserve.bench.load.target import Target
 from splitserve.bench.load.usage_check import UsageCheck
 from splitserve.bench.report import TOO_LONG, BenchReport, RequestResult, latency_stats, score
 from splitserve.bench.workloads.requests import Workload, WorkloadRequest
+from splitserve.bench.workloads.sessions import Histories
 from splitserve.config.slo import SLOConfig
 from splitserve.errors import PeerError
 from splitserve.protocol.request import Phases
@@ -45,6 +50,7 @@ class LoadRun:
         seed: int,
         on_result: Callable[[RequestResult], object] = lambda result: None,
         max_concurrency: int | None = None,
+        histories: Histories | None = None,  # to go on with an earlier run's sessions and seed
     ) -> None:
         # In order of ending. Lengths are the server's counts.
         self.results: list[RequestResult] = []
@@ -57,6 +63,9 @@ class LoadRun:
         self._max_concurrency = max_concurrency
         self._lead_s = 0.0 if max_concurrency else _LEAD_S
         self._start = 0.0
+        self._histories = histories or Histories()
+        self._last_turns: dict[tuple[int, int], asyncio.Task[None]] = {}
+        self._unsent_histories = self._made_up_answers = 0
         self._causes: dict[str, str] = {}
         self._usage_check = UsageCheck()
         self._lateness_s = array("f")
@@ -64,6 +73,7 @@ class LoadRun:
         self._cpu_share = 0.0
 
     async def send_all(self) -> None:
+        await self._send_histories()
         self._start = time.perf_counter() + self._lead_s
         cpu_start_s, watcher = time.thread_time(), asyncio.create_task(self._watch_loop())
         clients = asyncio.Semaphore(self._max_concurrency or len(self._workload.requests))
@@ -78,7 +88,7 @@ class LoadRun:
                         self._record(RequestResult(request, error=TOO_LONG))
                     else:
                         await clients.acquire()
-                        sending = tasks.create_task(self._send(request))
+                        sending = tasks.create_task(self._send_in_turn(request))
                         sending.add_done_callback(lambda _: clients.release())
         finally:
             watcher.cancel()
@@ -89,14 +99,45 @@ class LoadRun:
         rate = None if self._max_concurrency else self._workload.rate
         report = score(self.results, self._objectives, rate)
         warnings = [*self._client_warnings(report), *self._usage_check.warnings()]
+        if self._unsent_histories:
+            warnings.append(f"{self._unsent_histories:,} sessions' histories failed before the run")
+        if self._made_up_answers:
+            warnings.append(
+                f"{self._made_up_answers:,} answers came without token ids, so later turns have "
+                "made-up ones; use --prompt-format text"
+            )
         if left := len(self._workload.requests) - len(self.results):
             warnings.append(f"interrupted: {left:,} requests, unsent or unfinished, are left out")
         return msgspec.structs.replace(
             report, max_concurrency=self._max_concurrency, warnings=tuple(warnings)
         )
 
+    async def _send_histories(self) -> None:
+        """One at a time, so that none waits long enough to time out."""
+        fitting = [each for each in self._workload.requests if not self._workload.is_too_long(each)]
+        for request in self._histories.earlier_turns(fitting):
+            stream = CompletionStream(request.output_tokens)
+            try:
+                connection = await self._target.endpoint.connect(self._target.timeout_s)
+                await connection.send(self._target.message(request, self._seed), stream.feed)
+            except ServerTimeoutError:
+                self._unsent_histories += 1
+                return
+            except PeerError:
+                self._unsent_histories += 1
+            self._histories.add(request, stream.token_ids, "".join(stream.texts))
+
+    async def _send_in_turn(self, request: WorkloadRequest) -> None:
+        if (key := request.session_key) and (task := asyncio.current_task()):
+            before, self._last_turns[key] = self._last_turns.get(key), task
+            if before and not before.done():
+                await asyncio.wait([before])
+                now_s = time.perf_counter() - self._start
+                request = request.arriving_at(max(request.arrival_s, now_s))
+        await self._send(request)
+
     async def _send(self, request: WorkloadRequest) -> None:
-        message = self._target.message(request, self._seed)
+        message = self._target.message(request, self._seed, self._histories.of(request))
         if self._max_concurrency:
             request = request.arriving_at(time.perf_counter() - self._start)
         due, stream = self._start + request.arrival_s, CompletionStream(request.output_tokens)
@@ -134,7 +175,11 @@ class LoadRun:
         if seconds and seconds.keys() >= set(Phases._fields):
             phases = Phases(*(seconds[name] for name in Phases._fields))
         gaps_s = array("f", np.diff(times).astype(np.float32).tobytes())
-        return RequestResult(served, times[0] - due, times[-1] - due, gaps_s, phases)
+        if request.session_key:
+            self._histories.add(request, stream.token_ids, "".join(stream.texts))
+            self._made_up_answers += self._target.prompt_format == "ids" and not stream.token_ids
+        ttft_s, latency_s, cached = times[0] - due, times[-1] - due, stream.usage.cached_tokens
+        return RequestResult(served, ttft_s, latency_s, gaps_s, phases, cached_tokens=cached)
 
     def _record(self, result: RequestResult) -> None:
         self.results.append(result)

@@ -19,6 +19,7 @@ class _ChunkChoice(msgspec.Struct, gc=False):
     text: str | None = None
     delta: _ChunkDelta | None = None
     finish_reason: str | None = None
+    token_ids: list[int] | None = None
 
 
 class _CachedTokens(msgspec.Struct, gc=False):
@@ -30,6 +31,10 @@ class ReportedUsage(msgspec.Struct, gc=False):
     completion_tokens: int | None = None
     prompt_tokens_details: _CachedTokens | None = None
     phase_seconds: dict[str, float] | None = None
+
+    @property
+    def cached_tokens(self) -> int | None:
+        return self.prompt_tokens_details.cached_tokens if self.prompt_tokens_details else None
 
 
 class _StreamEvent(msgspec.Struct, gc=False):
@@ -46,6 +51,8 @@ class CompletionStream:
     def __init__(self, max_tokens: int) -> None:
         self.usage = ReportedUsage()
         self.times = array("d")  # of every event that has a choice
+        self.token_ids: list[int] = []  # if they were asked for
+        self.texts: list[str] = []
         self._max_tokens = max_tokens
         self._textless: list[int] = []  # indices into `times`
         self._partial_line = b""
@@ -93,9 +100,10 @@ class CompletionStream:
             return
         choice = event.choices[0]
         delta = choice.delta
-        if not (
-            choice.text or (delta and (delta.content or delta.reasoning or delta.reasoning_content))
-        ):
+        self.token_ids += choice.token_ids or ()
+        if text := choice.text or (delta and delta.content):
+            self.texts.append(text)
+        elif not (delta and (delta.reasoning or delta.reasoning_content)):
             self._textless.append(len(self.times))
         self.times.append(now)
         if choice.finish_reason:

@@ -1,6 +1,8 @@
 """The server under test: its model, its length limit, and the form of request that it accepts."""
 
+import itertools
 import secrets
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -10,6 +12,7 @@ from splitserve.bench.load.http import Endpoint, HTTPStatusError, ServerTimeoutE
 from splitserve.bench.load.stream import CompletionStream
 from splitserve.bench.workloads.prompts import SAFE_TOKEN_IDS, prompt_text, prompt_token_ids
 from splitserve.bench.workloads.requests import WorkloadRequest
+from splitserve.bench.workloads.sessions import Answer, with_answers
 from splitserve.errors import PeerError
 
 PromptFormat = Literal["ids", "text", "chat"]
@@ -22,6 +25,7 @@ _PROMPT_FORMATS: tuple[tuple[PromptFormat, range], ...] = (
 )
 # A strict server refuses a field that it does not know, and names it.
 _OPTIONAL_FIELDS = {"ignore_eos": True, "stream_options": {"include_usage": True}}
+_ANSWER_IDS_FIELD = {"return_token_ids": True}
 _PROBE_TOKENS = (16, 80)
 _PROBE_SHARE = 0.75  # of the length limit, at most
 _PROBE_ATTEMPTS = 3
@@ -51,24 +55,38 @@ class Target:
     template_tokens: float = 0.0
     tokens_per_word: float = 1.0
 
-    def message(self, request: WorkloadRequest, seed: int) -> bytes:
+    def message(self, request: WorkloadRequest, seed: int, answers: Sequence[Answer] = ()) -> bytes:
+        """`answers` are those to the earlier turns of its session."""
         if self.prompt_format == "ids":
-            return self.message_with(prompt_token_ids(request, seed, self.token_ids), request)
-        words = int((request.prompt_tokens - self.template_tokens) / self.tokens_per_word)
+            token_ids = prompt_token_ids(request, seed, self.token_ids)
+            return self.message_with(with_answers(token_ids, answers), request)
         in_words = msgspec.structs.replace(
             request,
-            prompt_tokens=max(1, words),
+            prompt_tokens=self._words(request.prompt_tokens),
             prefix_span_tokens=request.prefix_span_tokens / self.tokens_per_word,
         )
-        return self.message_with(prompt_text(in_words, seed), request)
+        words, start = prompt_text(in_words, seed).split(), 0
+        texts: list[str] = []  # the user's and the model's, in turn
+        for answer in answers:
+            if (end := self._words(answer.start + answer.length)) < len(words):
+                texts += " ".join(words[start : self._words(answer.start)]), answer.text
+                start = end
+        texts.append(" ".join(words[start:]))
+        if self.prompt_format == "text":
+            return self.message_with(" ".join(texts), request)
+        roles = itertools.cycle(("user", "assistant"))
+        messages = [{"role": next(roles), "content": text} for text in texts]
+        return self._post("/v1/chat/completions", request, messages=messages)
 
     def message_with(self, prompt: str | list[int], request: WorkloadRequest) -> bytes:
+        return self._post("/v1/completions", request, prompt=prompt)
+
+    def _post(self, path: str, request: WorkloadRequest, **content: object) -> bytes:
         body = {"model": self.model, "max_tokens": request.output_tokens, "temperature": 0}
-        body |= {"stream": True, **self.fields}
-        if self.prompt_format == "chat":
-            messages = [{"role": "user", "content": prompt}]
-            return self.endpoint.request("/v1/chat/completions", body | {"messages": messages})
-        return self.endpoint.request("/v1/completions", body | {"prompt": prompt})
+        return self.endpoint.request(path, body | {"stream": True, **self.fields, **content})
+
+    def _words(self, tokens: int) -> int:
+        return max(1, int((tokens - self.template_tokens) / self.tokens_per_word))
 
 
 async def find_target(
@@ -76,11 +94,14 @@ async def find_target(
     model: str | None = None,
     prompt_format: PromptFormat | None = None,
     timeout_s: float = 120.0,
+    *,
+    needs_answers: bool = False,
 ) -> Target:
     """Tries tiny requests until one form works, which also warms the server up."""
     try:
         card = await _model_card(endpoint, model, min(timeout_s, _LISTING_TIMEOUT_S))
         own_fields = {"return_phases": True} if card.owned_by == "splitserve" else {}
+        own_fields |= _ANSWER_IDS_FIELD if needs_answers else {}
         limit = card.max_model_len if type(card.max_model_len) is int else None
         target = Target(endpoint, card.id, limit, timeout_s, _OPTIONAL_FIELDS | own_fields)
         return await _find_format(target, prompt_format)

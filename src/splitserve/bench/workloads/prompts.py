@@ -31,7 +31,8 @@ def prompt_token_ids(request: WorkloadRequest, seed: int, ids: range = SAFE_TOKE
         end = min(round(number * request.prefix_span_tokens), request.prompt_tokens)
         spans.append(_random_bytes(f"{seed} shared {request.lap} {prefix_id}", end - start))
         start = end
-    spans.append(_random_bytes(f"{seed} own {request.index}", request.prompt_tokens - start))
+    owner = request.session_key or request.index
+    spans.append(_random_bytes(f"{seed} own {owner}", request.prompt_tokens - start))
     numbers = np.frombuffer(b"".join(spans), "<u4")
     token_ids: list[int] = (numbers % len(ids) + ids.start).tolist()
     return token_ids

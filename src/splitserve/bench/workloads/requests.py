@@ -22,6 +22,13 @@ class WorkloadRequest(msgspec.Struct, frozen=True, gc=False):
     prefix_ids: tuple[int, ...] = ()
     prefix_span_tokens: float = 0.0
     lap: int = 0  # of a looped trace; laps share no tokens
+    # A session's turn waits for the one before, whose prompt and answer begin its own prompt.
+    session: int | None = None
+    history_tokens: int = 0  # how long those two are together
+
+    @property
+    def session_key(self) -> tuple[int, int] | None:
+        return None if self.session is None else (self.lap, self.session)
 
     def arriving_at(self, arrival_s: float) -> Self:
         return msgspec.structs.replace(self, arrival_s=arrival_s)
@@ -36,6 +43,10 @@ class Workload:
     requests: tuple[WorkloadRequest, ...]  # in order of arrival, the first at 0
     rate: float | None  # requests a second, from the mean gap; None if all arrive at once
     max_length: int | None = None
+
+    @property
+    def has_sessions(self) -> bool:
+        return self.requests[0].session is not None
 
     def is_too_long(self, request: WorkloadRequest) -> bool:
         """Whoever runs the workload counts such a request as failed, and does not send it."""
@@ -63,6 +74,7 @@ class Workload:
                 prompt_tokens=max(1, round(request.prompt_tokens * prompt_scale)),
                 output_tokens=max(1, round(request.output_tokens * output_scale)),
                 prefix_span_tokens=request.prefix_span_tokens * prompt_scale,
+                history_tokens=round(request.history_tokens * prompt_scale),
             )
             for request in self.requests
         )

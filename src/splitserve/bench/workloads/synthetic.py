@@ -1,41 +1,43 @@
 """Synthetic traffic: preset lengths, and Poisson or bursty arrivals."""
 
-import math
 import random
-from collections.abc import Callable
 from typing import Literal
 
+from splitserve.bench.workloads.lengths import log_normal, uniform
 from splitserve.bench.workloads.requests import Workload, WorkloadRequest
+from splitserve.bench.workloads.sessions import WORKING_SET_TOKENS, agent_turns
 
 Arrivals = Literal["poisson", "bursty"]
-Length = Callable[[random.Random], int]
 
 # Gaps follow a gamma distribution with this standard deviation over its mean.
 GAP_VARIATION: dict[Arrivals, float] = {"poisson": 1.0, "bursty": 3.0}
 
 
-def _log_normal(median: int, sigma: float, most: int) -> Length:
-    return lambda rng: min(most, max(1, round(rng.lognormvariate(math.log(median), sigma))))
-
-
-def _uniform(least: int, most: int) -> Length:
-    return lambda rng: rng.randint(least, most)
-
-
 # The lengths of prompts and of outputs. Each fits a model of 2,048 tokens.
 PRESETS = {
-    "chat": (_log_normal(192, 0.8, 1500), _log_normal(48, 0.6, 200)),
-    "summary": (_uniform(600, 1200), _uniform(32, 96)),
-    "code": (_log_normal(768, 0.7, 1900), _log_normal(13, 0.9, 128)),
+    "chat": (log_normal(192, 0.8, 1500), log_normal(48, 0.6, 200)),
+    "summary": (uniform(600, 1200), uniform(32, 96)),
+    "code": (log_normal(768, 0.7, 1900), log_normal(13, 0.9, 128)),
 }
+AGENT = "agent"
 
 
-def synthetic(preset: str, count: int, arrivals: Arrivals = "poisson", seed: int = 0) -> Workload:
-    """At one request a second; `Workload.at_rate` gives any other."""
-    (prompt, output), rng = PRESETS[preset], random.Random(f"lengths {seed}")
-    requests = tuple(
-        WorkloadRequest(index, 0.0, prompt(rng), output(rng)) for index in range(count)
-    )
+def synthetic(
+    preset: str,
+    count: int,
+    arrivals: Arrivals = "poisson",
+    seed: int = 0,
+    working_set_tokens: int = WORKING_SET_TOKENS,
+) -> Workload:
+    """One of `PRESETS`, or `AGENT`, at one request a second. `Workload.at_rate` gives any other."""
+    rng = random.Random(f"lengths {seed}")
+    if preset == AGENT:
+        requests = tuple(agent_turns(count, working_set_tokens, rng))
+    else:
+        prompt, output = PRESETS[preset]
+        requests = tuple(
+            WorkloadRequest(index, 0.0, prompt(rng), output(rng)) for index in range(count)
+        )
     return with_arrivals(Workload(preset, requests, None), arrivals, seed).at_rate(1.0)
 
 

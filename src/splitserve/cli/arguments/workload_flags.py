@@ -15,6 +15,7 @@ from pathlib import Path
 
 from splitserve.bench.workloads import synthetic
 from splitserve.bench.workloads.requests import MAX_REQUESTS, MAX_TOKENS, Workload
+from splitserve.bench.workloads.sessions import WORKING_SET_TOKENS
 from splitserve.cli.arguments.flags import FlagGroup, positive_number, whole_number
 from splitserve.config.engine import EngineConfig
 from splitserve.errors import ConfigError
@@ -22,6 +23,8 @@ from splitserve.errors import ConfigError
 logger = logging.getLogger("splitserve")
 
 _RATE_HELP = "mean requests a second, to which arrivals are stretched (default: the trace's, or 1)"
+_PRESETS = (*synthetic.PRESETS, synthetic.AGENT)
+_MAX_WORKING_SET_TOKENS = 1 << 28
 _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 _TOO_LONG_OUTCOMES = {
     "miss": "count as failed; --too-long skip or truncate changes that",
@@ -40,8 +43,13 @@ def add_workload_arguments(
     source.add("--trace FILE", "Azure CSV, Mooncake JSONL, ShareGPT JSON or CSV of lengths")
     source.add(
         "--workload NAME",
-        f"made-up traffic: {', '.join(synthetic.PRESETS)} (default: chat)",
-        choices=synthetic.PRESETS,
+        f"made-up traffic: {', '.join(_PRESETS)} (default: chat)",
+        choices=_PRESETS,
+    )
+    group.add(
+        "--working-set N",
+        f"tokens that the open sessions of `agent` hold together (default: {WORKING_SET_TOKENS})",
+        whole_number(1, _MAX_WORKING_SET_TOKENS),
     )
     group.add(
         "--num-requests N",
@@ -77,11 +85,14 @@ def load_workload(arguments: argparse.Namespace) -> Workload:
         raise ConfigError("--goodput starts from a finite --rate")
     if arguments.plot is not None:
         _check_plot_file(arguments.plot)
+    if arguments.working_set and arguments.workload != synthetic.AGENT:
+        raise ConfigError("--working-set sizes the sessions of --workload agent; add that")
     count, seed = arguments.num_requests, arguments.workload_seed
     arrivals: synthetic.Arrivals = arguments.arrivals or "poisson"
     if arguments.trace is None:
         preset = arguments.workload or "chat"
-        workload = synthetic.synthetic(preset, count or arguments.preset_requests, arrivals, seed)
+        count, tokens = count or arguments.preset_requests, arguments.working_set
+        workload = synthetic.synthetic(preset, count, arrivals, seed, tokens or WORKING_SET_TOKENS)
     else:
         # The tokenizer is slow to load, and only a trace of texts needs it.
         counter = functools.cache(lambda: _token_counter(getattr(arguments, "tokenizer", None)))

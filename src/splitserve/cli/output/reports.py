@@ -68,6 +68,9 @@ def _totals(report: BenchReport) -> str:
         f"{figure(each_second.prompt_tokens)} prompt tokens/s, "
         f"{figure(each_second.output_tokens)} output tokens/s",
     ]
+    if report.cached_tokens:
+        share = report.cached_tokens / report.prompt_tokens
+        lines.insert(2, f"reused      {report.cached_tokens:,} prompt tokens ({share:.1%})")
     causes = list(report.failures.items())
     lines += [f"failed      {count:,}: {cause}" for cause, count in causes[:_MAX_CAUSES_SHOWN]]
     if others := sum(count for _, count in causes[_MAX_CAUSES_SHOWN:]):

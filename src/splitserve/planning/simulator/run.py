@@ -7,6 +7,7 @@ Each arrow is one hop. Nothing is random, so the same cluster and workload give 
 
 import gc
 from array import array
+from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from statistics import fmean
@@ -14,6 +15,7 @@ from statistics import fmean
 from splitserve.bench.report import TOO_LONG, BenchReport, RequestResult, score
 from splitserve.bench.workloads.prompts import prompt_token_ids
 from splitserve.bench.workloads.requests import Workload, WorkloadRequest
+from splitserve.bench.workloads.sessions import Histories, with_answers
 from splitserve.config.network import Address
 from splitserve.config.slo import SLOConfig
 from splitserve.core.commands import Deliver, PeerLink, Send
@@ -55,6 +57,8 @@ class _OpenRequest:
     first_at: float = 0.0
     last_at: float = 0.0
     gaps_s: "array[float]" = field(default_factory=lambda: array("f"))
+    cached_tokens: int = 0
+    answer: list[int] = field(default_factory=list)
 
 
 def simulate(
@@ -85,6 +89,9 @@ class _Simulator:
         self._dispatcher = make_dispatcher(cluster.config)
         self._open: dict[int, _OpenRequest] = {}
         self._results: dict[int, RequestResult] = {}
+        self._histories = Histories()
+        # For each session with an open turn, the turns that are due and wait for it.
+        self._later_turns: dict[tuple[int, int], deque[int]] = {}
         self._sent = 0
         self._active_at = 0.0
         self._front_end_free_at = self._front_end_s = 0.0
@@ -147,12 +154,20 @@ class _Simulator:
         return self._front_end_free_at
 
     def _send_next(self) -> None:
-        requests, host, number = self._workload.requests, self._host, self._sent
+        requests, number = self._workload.requests, self._sent
         request = requests[number]
         self._sent += 1
         if self._sent < len(requests):
             self.clock.at(_WARM_UP_S + requests[self._sent].arrival_s, self._send_next)
-        length = request.prompt_tokens + request.output_tokens
+        if key := request.session_key:
+            if key in self._later_turns:
+                self._later_turns[key].append(number)
+                return
+            self._later_turns[key] = deque()
+        self._send(number, request)
+
+    def _send(self, number: int, request: WorkloadRequest) -> None:
+        host, length = self._host, request.prompt_tokens + request.output_tokens
         if length > self._max_model_len or self._workload.is_too_long(request):
             self._end(number, RequestResult(request, error=TOO_LONG))
             return
@@ -164,6 +179,8 @@ class _Simulator:
             self._end(number, RequestResult(request, error=QUEUE_FULL))
             return
         prompt = prompt_token_ids(request, self._config.seed or 0)
+        if answers := self._histories.of(request):
+            prompt = with_answers(prompt, answers)
         asked = engine.Request(prompt=prompt, max_tokens=request.output_tokens)
         try:
             timeline = self._dispatcher.submit(number, asked, self.clock.now)
@@ -206,8 +223,11 @@ class _Simulator:
                     opened.first_at = arrives_at
                     self._prompt_tokens += opened.request.prompt_tokens
                     self._cached_tokens += token.cached_tokens
+                    opened.cached_tokens = token.cached_tokens
                 opened.last_at = arrives_at
+                opened.answer.append(token.token_id)
                 if token.finish_reason:
+                    self._histories.add(opened.request, opened.answer)
                     self._end(command.request, _result(open_requests.pop(command.request)))
             elif isinstance(command, Send):
                 instance = self.instances[command.link]
@@ -217,9 +237,18 @@ class _Simulator:
         self._results[number] = result
         self._active_at = self.clock.now
         self._on_ended()
+        if key := result.request.session_key:
+            if not self._later_turns[key]:
+                del self._later_turns[key]
+                return
+            later, now = self._later_turns[key].popleft(), self.clock.now
+            request = self._workload.requests[later].arriving_at(now - _WARM_UP_S)
+            self.clock.at(now, self._send, later, request)
 
 
 def _result(done: _OpenRequest) -> RequestResult:
     sent_at, phases = _WARM_UP_S + done.request.arrival_s, engine.Phases(*done.timeline.phases())
     ttft_s, latency_s = done.first_at - sent_at, done.last_at - sent_at
-    return RequestResult(done.request, ttft_s, latency_s, done.gaps_s, phases)
+    return RequestResult(
+        done.request, ttft_s, latency_s, done.gaps_s, phases, cached_tokens=done.cached_tokens
+    )

@@ -48,7 +48,8 @@ def shared_tokens(requests: Sequence[WorkloadRequest], prefix_caching: bool) -> 
             name = hash((name, prefix_id))
             spans += name in seen
             seen.add(name)
-        counts.append(min(int(spans * request.prefix_span_tokens), request.prompt_tokens - 1))
+        shared = max(int(spans * request.prefix_span_tokens), request.history_tokens)
+        counts.append(min(shared, request.prompt_tokens - 1) if prefix_caching else 0)
     return counts
 
 
@@ -80,6 +81,8 @@ def excerpt(workload: Workload, count: int, replicas: int = 1) -> Workload:
 
 def _chat_key(request: WorkloadRequest) -> object:
     """Keyed by the first two prefix ids, since the first is often a shared system prompt."""
+    if request.session_key:
+        return request.session_key
     return (request.lap, *request.prefix_ids[:2]) if len(request.prefix_ids) > 1 else request.index
 
 

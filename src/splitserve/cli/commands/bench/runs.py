@@ -47,9 +47,8 @@ def measure_server(arguments: argparse.Namespace, objectives: SLOConfig) -> None
 
     with asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner:
         with progress_bar("trying the server", None):
-            target = runner.run(
-                find_target(endpoint, arguments.model, arguments.prompt_format, arguments.timeout)
-            )
+            asked = arguments.model, arguments.prompt_format, arguments.timeout
+            target = runner.run(find_target(endpoint, *asked, needs_answers=workload.has_sessions))
         max_length = arguments.max_model_len or target.max_length
         workload = workload_flags.fit_workload(workload, arguments, max_length)
         model, url = printable(target.model), endpoint.url
@@ -107,6 +106,8 @@ class _BenchRunner:
         clients = self.max_concurrency
         pace = f"{clients:,} at a time" if clients else f"over {span_s:,.1f} s"
         logger.info("%s", f"requests to send: {count:,}, {pace}")
+        if workload.has_sessions:
+            logger.info("first sending the history of each session that is under way")
         missed = 0
 
         def count_result(result: RequestResult) -> None:
