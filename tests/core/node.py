@@ -131,6 +131,7 @@ class Node:
                 model="hash", dtype="float32", block_size=limits.block_size, kv_format="hash"
             ),
             kv_tokens=tokens,
+            stream_room=kv.demand.stream_room,
             max_model_len=longest,
             max_num_seqs=limits.max_num_seqs * limits.data_parallel_size,
             pids=[],
@@ -214,7 +215,7 @@ class Node:
             self.threads_used.append(plan.threads)
             took_s *= (self.world.cores / max(plan.threads, 1)) ** self.world.scaling
         if plan.swap_out and self.world.happens(self.world.faults.lost_from_swap):
-            self.core.kv.swap._unpublish(self.world.random.choice(plan.swap_out)[1])
+            self.core.kv.host._unpublish(self.world.random.choice(plan.swap_out)[1])
             self.lost_from_swap += 1
         self.busy_until = max(self.busy_until, self.world.now) + took_s
         self.world.at(self.busy_until, self.finish_step, plan)
