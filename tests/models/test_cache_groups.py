@@ -81,7 +81,7 @@ def test_each_layer_of_any_stage_has_a_place_of_its_own_and_little_is_wasted():
         model = model_with(windows)
         for shard in stages(model, draw.randint(1, min(len(windows), 5))):
             room = kv_token_bytes(model, "bfloat16", shard)
-            assert room <= 1.125 * len(shard.layers) * LAYER_BYTES, seed
+            assert 12 * room <= 13 * len(shard.layers) * LAYER_BYTES, seed
             groups, slots = shard.cache.groups, shard.cache.slots
             assert sorted(slots) == list(shard.layers), seed
             assert len(set(slots.values())) == len(shard.layers), seed

@@ -21,7 +21,7 @@ import msgspec
 from splitserve.config.model import DTYPE_BYTES, DType
 
 # A group that is smaller than the largest leaves part of each of its blocks unused.
-MAX_PADDING = 1 / 8
+MAX_PADDING = 1 / 12
 STATE_BLOCK_MULTIPLE = 4
 
 
