@@ -12,6 +12,7 @@ from splitserve.core.router.dispatcher import Dispatcher
 from splitserve.core.router.policies import CacheAware, Policy, RoundRobin
 from splitserve.core.timeouts import Timeouts
 from splitserve.models.sharding import shard_of
+from splitserve.models.windows import windows_of
 from splitserve.protocol.launch import InstanceConfig
 
 POLL_S = 0.25  # how often a router ticks its dispatcher
@@ -36,10 +37,11 @@ def make_dispatcher(config: EngineConfig) -> Dispatcher:
 
 def make_instance(config: InstanceConfig, num_blocks: int, incarnation: int) -> Instance:
     """`num_blocks` is what the ranks found room for."""
-    partitions = shard_of(config.model.spec, config.layout, 0).cache.partitions
+    model = config.model.spec
+    shard = shard_of(model, config.layout, 0)
     cache = replace(config.cache, num_blocks=num_blocks)
-    kv = KVCacheManager(cache, partitions, config.scheduler, config.dtype)
-    learner = CostLearner(config.model.spec.expert_share, config.layout.dp)
+    kv = KVCacheManager(cache, shard.cache.partitions, config.scheduler, config.dtype)
+    learner = CostLearner(model.expert_share, config.layout.dp, windows_of(model.layers, shard.tp))
     return Instance(config.scheduler, kv, instance_timeouts(config), incarnation, learner)
 
 

@@ -4,6 +4,7 @@ import math
 
 import msgspec
 
+from splitserve.models.windows import Windows, pairs_attended, positions_read
 from splitserve.protocol.step_shape import StepShape
 
 STALE_AFTER_S = 10.0  # of idleness, since the machine may have changed speed meanwhile
@@ -22,6 +23,12 @@ def experts_read(share: float, tokens: float) -> tuple[float, float]:
     return 1 - (1 - share) ** more, 1 - (1 - share * _RARE) ** more
 
 
+def _tokens_within(time_s: float, first_s: float, growth_s: float) -> float:
+    """If the first takes `first_s`, and each takes `growth_s` more than the one before."""
+    root = math.sqrt(first_s**2 + 2 * growth_s * time_s)
+    return 2 * time_s / (first_s + root) if root else math.inf
+
+
 class LearnedCosts(msgspec.Struct, frozen=True, kw_only=True):
     """A step reads the weights, which hides the compute of its first tokens. Attention is extra.
 
@@ -33,7 +40,7 @@ class LearnedCosts(msgspec.Struct, frozen=True, kw_only=True):
     floor_s: float
     free_tokens: int = 0
     token_s: float = 0.0  # for each token past those
-    stream_s: float = 0.0  # for each chunk of one token
+    stream_s: float = 0.0  # for each chunk of one token, with any recurrent state
     context_s: float = 0.0  # for each token that such a chunk attends to
     pair_s: float = 0.0  # for each token of a longer chunk, and each that it attends to
     usual_experts_s: float = 0.0  # to read all those that the first token leaves
@@ -41,6 +48,7 @@ class LearnedCosts(msgspec.Struct, frozen=True, kw_only=True):
     group_token_s: float = 0.0  # for each prompt token of the busiest data-parallel group
     expert_share: float = 0.0  # of a layer's experts, those that one token is routed to
     groups: int = 1
+    windows: Windows = ()  # the model's; positions that they hide cost nothing
     threads: int = 1  # that these figures are for
     scaling: float = 1.0  # twice the threads are 2 ** scaling times as fast
     # The largest steps that have been timed. Beyond them, the costs are a guess.
@@ -95,8 +103,8 @@ class LearnedCosts(msgspec.Struct, frozen=True, kw_only=True):
             self.floor_s
             + self.token_s * max(0, tokens - self.free_tokens)
             + self.stream_s * streams
-            + self.context_s * context
-            + self.pair_s * pairs
+            + self.context_s * positions_read(self.windows, streams, context)
+            + self.pair_s * pairs_attended(self.windows, prompt_tokens, pairs)
             + self.group_token_s * prompt_tokens
             + self.experts_s(tokens)
         )
@@ -120,7 +128,8 @@ class LearnedCosts(msgspec.Struct, frozen=True, kw_only=True):
     def streams_s(self, streams: float, context: float) -> float:
         """What streams add to a step that has a prompt in it."""
         each_s = self.token_s + self.stream_s / self.groups
-        return each_s * streams + self.context_s * context / self.groups
+        read = positions_read(self.windows, streams, context)
+        return each_s * streams + self.context_s * read / self.groups
 
     def beside_prompts_s(self, streams: float, context: float, gap_s: float) -> float:
         """Of steps that take `gap_s` on average, the mean time that does not go to prompts.
@@ -135,15 +144,21 @@ class LearnedCosts(msgspec.Struct, frozen=True, kw_only=True):
 
     def prompt_s(self, start: float, count: int) -> float:
         """What a prompt's tokens add to their steps."""
-        return count * (self.token_s + self.group_token_s + self.pair_s * (start + count / 2))
+        pairs = pairs_attended(self.windows, 1, start + count / 2)
+        return count * (self.token_s + self.group_token_s + self.pair_s * pairs)
 
     def tokens_within(self, time_s: float, start: int) -> float:
         """The inverse of `prompt_s`."""
         if not 0 < time_s < math.inf:
             return max(time_s, 0.0)
-        first_s = self.token_s + self.group_token_s + self.pair_s * start
-        root = math.sqrt(first_s**2 + 2 * self.pair_s * time_s)
-        return 2 * time_s / (first_s + root) if root else math.inf
+        token_s, pair_s = self.token_s + self.group_token_s, self.pair_s
+        most = _tokens_within(time_s, token_s + pair_s * start, pair_s)
+        # Past a window, its layers cost the same for each token. `prompt_s` is the lowest of these.
+        for size, _, share in self.windows:
+            token_s += self.pair_s * share * size
+            pair_s = max(0.0, pair_s - self.pair_s * share)
+            most = max(most, _tokens_within(time_s, token_s + pair_s * start, pair_s))
+        return most
 
     def on(self, threads: int) -> "LearnedCosts":
         if threads == self.threads:

@@ -5,6 +5,7 @@ from itertools import groupby
 from operator import attrgetter
 from typing import NamedTuple
 
+from splitserve.models.windows import Windows, pairs_attended, positions_read
 from splitserve.protocol.step import Chunk
 
 
@@ -25,6 +26,21 @@ class StepShape(NamedTuple):
     @property
     def tokens(self) -> int:
         return self.streams + self.prompt_tokens + self.other_tokens
+
+    @property
+    def prompts(self) -> int:
+        """About how many longer chunks it has. All but the last end a prompt, and so sample."""
+        return min(max(1, self.logit_rows - self.streams), self.prompt_tokens // 2)
+
+    def within(self, windows: Windows) -> "StepShape":
+        """Less the positions that sliding windows hide, as a mean over the layers."""
+        if not windows:
+            return self
+        return self._replace(
+            stream_context=round(positions_read(windows, self.streams, self.stream_context)),
+            prompt_context=round(positions_read(windows, self.prompts, self.prompt_context)),
+            prompt_pairs=round(pairs_attended(windows, self.prompt_tokens, self.prompt_pairs)),
+        )
 
 
 def step_shape(chunks: Sequence[Chunk]) -> StepShape:

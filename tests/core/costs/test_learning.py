@@ -6,6 +6,7 @@ import pytest
 
 from splitserve.core.costs.learner import CostLearner
 from splitserve.core.costs.step_stats import StepStats
+from splitserve.models.windows import Window
 from splitserve.protocol.step import StepPlan
 from splitserve.protocol.step_costs import LearnedCosts
 from splitserve.protocol.step_shape import StepShape, spread
@@ -57,6 +58,27 @@ def test_a_step_with_experts_is_forecast_from_one_stream_to_a_full_prompt():
         learner.observe(step, 1, sparse_s(step) * draw.lognormvariate(0, 0.05))
     for step in (shape(1), shape(4), shape(16), shape(60), shape(2, 30), shape(0, 4000)):
         assert seconds(learner.costs, step) == pytest.approx(sparse_s(step), rel=0.12)
+
+
+def test_steps_past_a_window_and_with_states_are_forecast_from_shorter_ones():
+    def step(streams, context, tokens=0, start=0):
+        pairs = tokens * (start + tokens // 2)
+        whole = StepShape(streams, streams * context, tokens, start, pairs)
+        read = streams * (0.1 * context + 0.9 * min(context, 1024))
+        pairs = sum(0.2 * at + 0.8 * min(at, 1024) for at in range(start, start + tokens, 16)) * 16
+        return whole, 0.02 + 2e-4 * whole.tokens + 1e-3 * streams + 2e-6 * read + 1e-7 * pairs
+
+    learner, draw = CostLearner(windows=(Window(1024, 0.9, 0.8),)), random.Random(0)
+    for _ in range(400):
+        sizes = draw.randint(1, 24), round(2 ** draw.uniform(6, 12))
+        shape, step_s = step(*sizes, draw.choice([0, 64, 400]), draw.randint(0, 4000))
+        learner.observe(shape, 1, step_s * draw.lognormvariate(0, 0.05))
+    for sizes in ((2, 100), (20, 100), (20, 1000), (8, 50_000), (0, 0, 400, 50_000)):
+        shape, step_s = step(*sizes)
+        assert seconds(learner.costs, shape) == pytest.approx(step_s, rel=0.15)
+    for start, count in ((0, 100), (900, 400), (0, 5000), (50_000, 300)):
+        time_s = learner.costs.prompt_s(start, count)
+        assert learner.costs.tokens_within(time_s, start) == pytest.approx(count)
 
 
 def test_with_groups_a_step_follows_the_busiest():

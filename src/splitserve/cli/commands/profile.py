@@ -81,7 +81,8 @@ def _fit(config: EngineConfig, model: "ModelSource", folder: str, base: str | No
     for header, _ in logs:
         dtype = served_dtype(config, model, header.device)
         check_subject(header.subject, model, dtype, f"a log in {folder}")
-    return fit_to_logs(logs, None if base is None else read_profile(base, config, model))
+    profile = None if base is None else read_profile(base, config, model)
+    return fit_to_logs(logs, profile, model.spec)
 
 
 def _measure(config: EngineConfig, model: "ModelSource", duration_s: float) -> "Profile":

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from splitserve.core.costs.regression import WeightedStep, fit_costs
+from splitserve.models.windows import Windows
 from splitserve.protocol.step import StepPlan
 from splitserve.protocol.step_costs import STALE_AFTER_S, LearnedCosts
 from splitserve.protocol.step_shape import StepShape, step_shape
@@ -43,9 +44,11 @@ class _Mean:
 
 
 class CostLearner:
-    def __init__(self, expert_share: float = 0.0, groups: int = 1) -> None:
+    def __init__(self, expert_share: float = 0.0, groups: int = 1, windows: Windows = ()) -> None:
         """The arguments are as in `LearnedCosts`."""
-        self._blank = LearnedCosts(floor_s=0.0, expert_share=expert_share, groups=groups)
+        self._blank = LearnedCosts(
+            floor_s=0.0, expert_share=expert_share, groups=groups, windows=windows
+        )
         self.costs: LearnedCosts | None = None  # for the threads of the first step
         self.deepest = 0  # the largest mean position of a step's prompt tokens so far
         self._means: dict[tuple[int, ...], _Mean] = {}  # least recently seen first

@@ -1,11 +1,13 @@
 """The regression behind `LearnedCosts`: least squares on relative errors, with no cost below 0."""
 
+from functools import partial
 from operator import mul
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from splitserve.core.costs.least_squares import nonnegative_least_squares
+from splitserve.models.windows import pairs_attended, positions_read
 from splitserve.protocol.step_costs import LearnedCosts, experts_read
 
 _KNEES = (0, 8, 16, 32, 64, 128, 256)
@@ -42,7 +44,11 @@ def fit_costs(samples: list[WeightedStep], before: LearnedCosts) -> LearnedCosts
     targets = [each.weight**0.5 for each in samples]
     scales = [target / each.seconds for target, each in zip(targets, samples, strict=True)]
     streams, context, prompt_tokens, pairs, tokens, _, _ = zip(*samples, strict=True)
-    counts = {"stream_s": streams, "context_s": context, "pair_s": pairs}
+    counts = {
+        "stream_s": streams,
+        "context_s": tuple(map(partial(positions_read, before.windows), streams, context)),
+        "pair_s": tuple(map(partial(pairs_attended, before.windows), prompt_tokens, pairs)),
+    }
     if before.expert_share:
         read = (experts_read(before.expert_share, count) for count in tokens)
         counts["usual_experts_s"], counts["rare_experts_s"] = zip(*read, strict=True)

@@ -9,7 +9,7 @@ from splitserve.models.layers.base import Flops, TPShard, WeightSpec, by_name, h
 from splitserve.models.ops import AllReduce, DeltaRuleParams, GatedDeltaRule, Linear, Op
 
 # For each number of the state: its decay, its update, and a product with the key and the query.
-_STATE_FLOPS = 7
+STATE_FLOPS = 7
 
 
 class DeltaRuleSpec(
@@ -59,7 +59,7 @@ class DeltaRuleSpec(
         total = 2 * sum(weight.size for weight in w.values() if weight.kind != "vector")
         token = 2 * (w["delta_gate"].size + w["delta_out"].size)
         state = len(w["delta_value"].outputs) * self.key_dim
-        return Flops(token=token, kv=total - token + _STATE_FLOPS * state)
+        return Flops(token=token, kv=total - token + STATE_FLOPS * state)
 
     def activation_width(self, tp: TPShard) -> int:
         """The channels before and after the convolution, the gate and the result."""

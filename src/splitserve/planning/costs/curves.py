@@ -56,6 +56,7 @@ class Curve(msgspec.Struct, frozen=True, kw_only=True):
     stream_context_s: Seconds
     prompt_context_s: Seconds
     prompt_pair_s: Seconds
+    within_windows: bool = False  # it was fitted to what `StepShape.within` leaves of each step
 
     def seconds(self, shape: StepShape) -> float:
         return (
@@ -150,8 +151,11 @@ def _stage(
     matmul_share = work.token_flops / whole.token_flops
     total_weight = sum(weight for weight, _ in blend)
     logit_share = work.logit_flops / whole.logit_flops
-    query_share, kv_share = work.pair_flops / whole.pair_flops, work.kv_values / whole.kv_values
-    stream_s = query_share * sum(weight * curve.stream_s for weight, curve in blend)
+    query_share = work.pair_flops / max(whole.pair_flops, 1)
+    kv_share = work.kv_values / max(whole.kv_values, 1)
+    stream_share = work.state_values / whole.state_values if whole.state_values else query_share
+    windows = work.windows if all(curve.within_windows for _, curve in blend) else ()
+    stream_s = stream_share * sum(weight * curve.stream_s for weight, curve in blend)
     position_s = kv_share * sum(weight * curve.stream_context_s for weight, curve in blend)
     context_s = kv_share * sum(weight * curve.prompt_context_s for weight, curve in blend)
     pair_s = query_share * sum(weight * curve.prompt_pair_s for weight, curve in blend)
@@ -171,6 +175,7 @@ def _stage(
         return logit_share * sum(weight * curve.draws.seconds(count) for weight, curve in blend)
 
     def seconds(shape: StepShape) -> float:
+        shape = shape.within(windows)
         streams, stream_context, prompt_tokens, prompt_context, pairs, sampled, others = shape
         return (
             tokens_s(streams + prompt_tokens, others)

@@ -2,12 +2,14 @@
 
 import itertools
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from splitserve.core.costs.least_squares import nonnegative_least_squares
+from splitserve.models.windows import Windows
 from splitserve.planning.costs.curves import Curve, FitError, PiecewiseLinear
 from splitserve.protocol.step_shape import StepShape
 
@@ -33,10 +35,14 @@ def fit_and_check(
     held_out: Sequence[TimedStep],
     *,
     has_experts: bool = False,
+    windows: Windows = (),
 ) -> tuple[Curve, FitError]:
     """The error is that of a fit to `samples` alone. The curve learns from both."""
-    blind = fit_curve(tp, threads, samples, has_experts=has_experts)
-    errors = [abs(blind.seconds(shape) / seconds - 1) for shape, seconds in held_out]
+    fit = partial(fit_curve, tp, threads, has_experts=has_experts, windows=windows)
+    blind = fit(samples)
+    errors = [
+        abs(blind.seconds(each.shape.within(windows)) / each.seconds - 1) for each in held_out
+    ]
     error = FitError(
         tp=tp,
         threads=threads,
@@ -44,13 +50,18 @@ def fit_and_check(
         median=float(np.median(errors or 0)),
         worst=max(errors, default=0.0),
     )
-    return fit_curve(tp, threads, [*samples, *held_out], has_experts=has_experts), error
+    return fit([*samples, *held_out]), error
 
 
 def fit_curve(
-    tp: int, threads: int, samples: Sequence[TimedStep], *, has_experts: bool = False
+    tp: int,
+    threads: int,
+    samples: Sequence[TimedStep],
+    *,
+    has_experts: bool = False,
+    windows: Windows = (),
 ) -> Curve:
-    shapes = np.array([sample.shape for sample in samples], np.float64)
+    shapes = np.array([sample.shape.within(windows) for sample in samples], np.float64)
     seconds = np.array([sample.seconds for sample in samples])
     streams, stream_context, prompt_tokens, prompt_context, pairs, sampled, _ = shapes.T
     tokens, knots = streams + prompt_tokens, _EXPERT_KNOTS if has_experts else _TOKEN_KNOTS
@@ -89,6 +100,7 @@ def fit_curve(
         stream_context_s=next(fitted),
         prompt_context_s=next(fitted),
         prompt_pair_s=next(fitted),
+        within_windows=bool(windows),
     )
 
 

@@ -12,9 +12,10 @@ from splitserve.config.model import DType
 from splitserve.config.parallel import Layout
 from splitserve.config.text_files import parse_json_object, read_text
 from splitserve.errors import ConfigError
-from splitserve.models.footprint import kv_token_bytes
+from splitserve.models.footprint import cache_bytes
 from splitserve.models.spec import ModelSource
 from splitserve.planning.costs.base import Costs
+from splitserve.planning.costs.curves import Curves
 from splitserve.planning.costs.distserve_profile import import_costs
 from splitserve.planning.costs.profile_file import FORMAT, VERSION, Profile, check_subject
 from splitserve.planning.costs.roofline import GPUS, estimate
@@ -34,7 +35,8 @@ def load_costs(profile: str, config: EngineConfig, model: ModelSource) -> Costs:
         raise ConfigError(
             f"--device is {config.device}, but {profile} is for {costs.hardware.name}"
         )
-    if windows := [window for layer in model.spec.layers if (window := layer.mixer.cache.window)]:
+    windows = [window for layer in model.spec.layers if (window := layer.mixer.cache.window)]
+    if windows and not _models_windows(costs):
         note = f"contexts past the window of {min(windows):,} tokens take less time than predicted"
         costs = dataclasses.replace(costs, notes=(*costs.notes, note))
     return costs
@@ -51,6 +53,12 @@ def read_profile(path: str, config: EngineConfig, model: ModelSource) -> Profile
 def served_dtype(config: EngineConfig, model: ModelSource, device: DeviceName) -> DType:
     dtype = model.stored_dtype if config.dtype == "auto" else config.dtype
     return "bfloat16" if dtype == "float16" and device == "cpu" else dtype
+
+
+def _models_windows(costs: Costs) -> bool:
+    if isinstance(costs.steps, Curves):
+        return all(curve.within_windows for curve in costs.steps.curves)
+    return costs.origin == "estimated"
 
 
 def _load(profile: str, config: EngineConfig, model: ModelSource) -> Costs:
@@ -91,7 +99,7 @@ def _parse(
 
 def _check_plausible(costs: Costs, model: ModelSource, path: str) -> None:
     host, tokens = costs.host, _PROBE_TOKENS
-    kv_bytes = tokens * kv_token_bytes(model.spec, costs.dtype)
+    kv_bytes = cache_bytes(model.spec, costs.dtype, tokens)
     around_s = sum(msgspec.structs.astuple(host)) + tokens * host.prompt_token_s
     around_s += max(costs.transfer_s(kv_bytes, same_node=same) for same in (True, False))
     for layout in filter(costs.supports, map(Layout, range(1, min(model.spec.num_heads, 64) + 1))):

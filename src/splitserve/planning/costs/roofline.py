@@ -8,6 +8,7 @@ from functools import cache
 from splitserve.config.model import DTYPE_BYTES, DType
 from splitserve.config.parallel import Layout
 from splitserve.models.footprint import head_bytes, layers_bytes, routed_bytes
+from splitserve.models.layers.delta_rule import STATE_FLOPS
 from splitserve.models.sharding import can_split
 from splitserve.models.spec import ModelSpec
 from splitserve.planning.costs.base import (
@@ -152,6 +153,9 @@ class Roofline:
         multiply_s = work.token_flops * flop_s
         position_s = work.kv_values * size * byte_s
         pair_s = work.pair_flops / (peak * ATTENTION_EFFICIENCY)
+        stream_position_s = max(position_s, pair_s)  # many heads can share a latent vector
+        state_s = 2 * work.state_values * DTYPE_BYTES["float32"] * byte_s
+        token_s += STATE_FLOPS * work.state_values / (gpu.float32_flops * MATMUL_EFFICIENCY)
         logits_share = work.logit_flops / whole.logit_flops
         logits_read_s = logits_share * head_bytes(self.model, self.dtype) * byte_s
         logits_multiply_s = work.logit_flops * flop_s
@@ -161,11 +165,14 @@ class Roofline:
 
         def seconds(shape: StepShape) -> float:
             streams, stream_context, prompt_tokens, prompt_context, pairs, logit_rows, others = (
-                shape
+                shape.within(work.windows)
             )
             tokens = streams + prompt_tokens
             total = fixed_s + token_s * tokens + hypot(read_s, multiply_s * tokens)
-            total += position_s * (stream_context + prompt_context) + pair_s * pairs
+            total += stream_position_s * stream_context + position_s * prompt_context
+            total += pair_s * pairs
+            if state_s:
+                total += state_s * (streams + shape.prompts)
             if experts_s:
                 total += experts_s(tokens + others)
             if exchanges:

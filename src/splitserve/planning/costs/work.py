@@ -6,12 +6,14 @@ from statistics import NormalDist
 from typing import NamedTuple
 
 from splitserve.config.parallel import Layout
+from splitserve.models.cache_groups import StateCacheSpec
 from splitserve.models.layers.base import Flops, TPShard
 from splitserve.models.layers.experts import ExpertsSpec
 from splitserve.models.layers.layer import FFNSpec, LayerSpec
 from splitserve.models.routing import Routing
 from splitserve.models.sharding import check_layout, shard_of
 from splitserve.models.spec import ModelSpec
+from splitserve.models.windows import Windows, position_values, windows_of
 
 # Assumed: half of the experts are picked this share more often than the mean, and half less.
 ROUTING_SKEW = 0.5
@@ -57,7 +59,9 @@ class StageWork:
     layers: int
     token_flops: int  # apart from routed experts
     pair_flops: int  # for each token and each position that it attends to
-    kv_values: int  # cached for each position
+    kv_values: int  # read for each position
+    state_values: int  # of float32 recurrent states, read and written for each sequence
+    windows: Windows  # which cap the positions of some of the layers
     logit_flops: int  # for each row; none but on the last stage
     experts: ExpertWork | None
 
@@ -72,18 +76,23 @@ def stage_work(model: ModelSpec, layout: Layout) -> list[StageWork]:
     for stage in range(layout.pp):
         shard = shard_of(model, layout, stage * width)
         layers = [model.layers[index] for index in shard.layers]
-        token, pair, kv = map(sum, zip(*map(by_layer.__getitem__, layers), strict=True))
+        token, pair, kv, state = map(sum, zip(*map(by_layer.__getitem__, layers), strict=True))
         logits, experts = logit_flops * shard.is_last_stage, _expert_work(layers, ranks)
-        stages.append(StageWork(len(layers), token, pair, kv, logits, experts))
+        windows = windows_of(layers, shard.tp)
+        stages.append(StageWork(len(layers), token, pair, kv, state, windows, logits, experts))
     return stages
 
 
-def _layer_work(layer: LayerSpec, ranks: list[TPShard]) -> tuple[int, int, int]:
+def _layer_work(layer: LayerSpec, ranks: list[TPShard]) -> tuple[int, int, int, int]:
     """Ranks meet after the mixer and after the ffn, so each goes at its slowest rank's pace."""
     mixer = Flops(*map(max, zip(*map(layer.mixer.flops, ranks), strict=True)))
     ffn = max(_unrouted_flops(layer.ffn, rank) for rank in ranks)
-    kv_heads = max(len(layer.mixer.kv_heads(rank)) for rank in ranks)
-    return mixer.token + mixer.kv + ffn, mixer.pair, kv_heads * layer.mixer.cache.token_values
+    own_input = layer.per_layer_input.flops(ranks[0]).token if layer.per_layer_input else 0
+    values, state = max(position_values(layer.mixer, rank) for rank in ranks), 0
+    if isinstance(cache := layer.mixer.cache, StateCacheSpec):
+        heads = max(len(layer.mixer.kv_heads(rank)) for rank in ranks)
+        state = heads * cache.rows * cache.value_dim
+    return mixer.token + mixer.kv + ffn + own_input, mixer.pair, values, state
 
 
 def _unrouted_flops(ffn: FFNSpec, rank: TPShard) -> int:

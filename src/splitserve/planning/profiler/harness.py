@@ -1,7 +1,6 @@
 """Real ranks, started as `serve` starts them. The profiler sends them steps directly."""
 
 import asyncio
-import itertools
 import random
 import secrets
 import time
@@ -10,11 +9,10 @@ from functools import partial
 from splitserve.config.engine import EngineConfig
 from splitserve.config.network import Address
 from splitserve.core.commands import PeerLink
-from splitserve.core.kv_cache.block_pool import BlockPool
 from splitserve.errors import WorkerError
 from splitserve.models.footprint import kv_token_bytes, weight_bytes
-from splitserve.models.sharding import shard_of
 from splitserve.planning.costs.fitting import TimedStep
+from splitserve.planning.profiler.pool import ProfiledPool, profiled_blocks
 from splitserve.planning.profiler.step_cases import ChunkSpec, StepCase
 from splitserve.protocol import rank_messages, step
 from splitserve.protocol.launch import InstanceConfig
@@ -28,23 +26,11 @@ from splitserve.runtime.rpc.connection_pool import ConnectionPool
 from splitserve.runtime.supervisor.instance_state import SupervisedInstance
 from splitserve.runtime.supervisor.supervisor import Supervisor
 
-MOST_POSITIONS = {"cpu": 2048, "cuda": 8192}  # of one sequence in a timed step
-_MOST_KV_TOKENS = {"cpu": 24 << 10, "cuda": 512 << 10}
-_CPU_POOL_BYTES = 512 << 20
-
-
-def profiled_kv_tokens(config: InstanceConfig) -> int:
-    """How much of each KV pool the timed steps range over, if it is that large."""
-    most = _MOST_KV_TOKENS[config.device]
-    if config.device == "cuda":
-        return most
-    affordable = _CPU_POOL_BYTES // kv_token_bytes(config.model.spec, config.dtype)
-    return min(most, max(affordable, 2 * MOST_POSITIONS["cpu"]))
-
 
 def host_bytes(config: InstanceConfig) -> int:
     spec, dtype = config.model.spec, config.dtype
-    return weight_bytes(spec, dtype) + profiled_kv_tokens(config) * kv_token_bytes(spec, dtype)
+    room = profiled_blocks(config) * config.cache.block_size
+    return weight_bytes(spec, dtype) + room * kv_token_bytes(spec, dtype)
 
 
 class Harness:
@@ -113,13 +99,9 @@ class ProfiledInstance:
         self.addresses = [rank.hello.contact.address for rank in instance.ranks if rank.hello]
         self._ask = partial(harness.ask, self.addresses)
         spec, block_size = self.config.model.spec, self.config.cache.block_size
-        self.blocks = min(self.info.kv_tokens, profiled_kv_tokens(self.config)) // block_size
+        self.pool = ProfiledPool(self.config, self.info.kv_tokens // block_size)
         self.first_touch_s = 0.0  # for a token
         self._vocab = range(spec.vocab_size)
-        pool = BlockPool(self.blocks, shard_of(spec, self.config.layout, 0).cache.partitions)
-        self._tables = [pool.take(group, self.blocks) for group in range(pool.groups)]
-        # Blocks are used round-robin, so that their KV is as cold as in a real server.
-        self._next_blocks = list(map(itertools.cycle, self._tables))
         self._rng = random.Random(0)
 
     async def fill_pool(self) -> None:
@@ -127,9 +109,11 @@ class ProfiledInstance:
         config, block_size = self.config, self.config.cache.block_size
         length = min(block_size, config.scheduler.max_num_batched_tokens, config.max_model_len)
         await self.time((ChunkSpec(0, length),))
-        order = StepPlan([], [], [], [(t[0], block) for t in self._tables for block in t[1:]])
+        copies = [(table[0], block) for table in self.pool.tables for block in table[1:]]
+        order = StepPlan([], [], [], copies)
         fresh_s, again_s = [_slowest(await self._ask(order)) for _ in range(2)]
-        self.first_touch_s = max(0.0, fresh_s - again_s) / (self.blocks * block_size)
+        block_s = max(0.0, fresh_s - again_s) / max(1, len(copies))
+        self.first_touch_s = block_s * config.block_demand.state_blocks.count(0) / block_size
 
     async def time(self, case: StepCase, threads: int = 0) -> TimedStep:
         """By the clock of the slowest rank. With a pipeline, that is a pass through all stages."""
@@ -150,8 +134,13 @@ class ProfiledInstance:
                 raise WorkerError(answer.error)
 
     async def time_pull(self, source: "ProfiledInstance", blocks: int) -> tuple[int, float]:
-        """The bytes that the busiest rank pulled, and the seconds from the order to the answer."""
-        there, here = source._take_tables(blocks), self._take_tables(blocks)
+        """The bytes that the busiest rank pulled, and the seconds from the order to the answer.
+
+        Each cache group moves up to `blocks`, whatever it holds.
+        """
+        pairs = zip(source.pool.tables, self.pool.tables, strict=True)
+        counts = [min(blocks, len(theirs), len(ours)) for theirs, ours in pairs]
+        there, here = source.pool.take(counts), self.pool.take(counts)
         pull = step.PullKV(0, source.info, there, here)
         began = time.monotonic()
         answers = await self._ask(pull)
@@ -166,13 +155,10 @@ class ProfiledInstance:
         for sequence, (start, length, samples) in enumerate(case):
             end = start + length
             token_ids = self._rng.choices(self._vocab, k=length)
-            tables = self._take_tables(self.config.cache.blocks_for(end))
+            tables = self.pool.sequence(self.config.cache.blocks_for(end))
             rows = [step.SamplingMetadata(Sampling(), end, end, [])] if samples else []
             chunks.append(step.Chunk(sequence, start, token_ids, tables, rows, length > 1))
         return StepPlan([], [], chunks, threads=threads)
-
-    def _take_tables(self, blocks: int) -> step.BlockTables:
-        return [list(itertools.islice(table, blocks)) for table in self._next_blocks]
 
 
 def _slowest(answers: list[AnyMessage]) -> float:

@@ -4,17 +4,19 @@ import asyncio
 import random
 import statistics
 from collections import defaultdict
+from functools import partial
 
 from splitserve.config.engine import EngineConfig
 from splitserve.config.parallel import Layout
 from splitserve.planning.costs.base import LinkSpeed
 from splitserve.planning.costs.curves import Collectives, Curve, Curves, FitError
 from splitserve.planning.costs.fitting import TimedStep, fit_and_check, fit_line
-from splitserve.planning.profiler.harness import MOST_POSITIONS, Harness, ProfiledInstance
+from splitserve.planning.costs.work import stage_work
+from splitserve.planning.profiler.harness import Harness, ProfiledInstance
+from splitserve.planning.profiler.pool import MOST_POSITIONS, MOST_STREAMS
 from splitserve.planning.profiler.step_cases import StepCase, StepLimits
 from splitserve.protocol.launch import InstanceConfig
 
-_MOST_STREAMS = {"cpu": 96, "cuda": 256}
 _FEWEST_TOKENS = 16  # that a slow model's largest case is cut to
 _PULL_TOKENS = (1, 128, 512)
 
@@ -35,11 +37,11 @@ class _RankBenchmark(Harness):
     async def _limits_within(self, threads: int, budget_s: float) -> StepLimits:
         """The largest limits whose cases can all be timed within `budget_s`."""
         config, instance = self.config, self.instances[0]
-        kv_tokens = instance.blocks * config.cache.block_size
+        kv_tokens = instance.pool.blocks * config.cache.block_size
         positions = min(MOST_POSITIONS[config.device], instance.info.max_model_len, kv_tokens)
         # A sequence's last block is seldom full, and a mixed step has a prompt beside its streams.
-        room = max(1, instance.blocks // 2)
-        streams = min(_MOST_STREAMS[config.device], config.scheduler.max_num_seqs, room)
+        room = min(max(1, instance.pool.blocks // 2), instance.pool.most_chunks)
+        streams = min(MOST_STREAMS[config.device], config.scheduler.max_num_seqs, room)
         spare = max(streams, kv_tokens - streams * config.cache.block_size - positions)
         limits = StepLimits(config.scheduler.max_num_batched_tokens, streams, positions, spare)
         least_s = await self._quickest(limits.decode(1, 1), threads)
@@ -79,7 +81,7 @@ class StepBenchmark(_RankBenchmark):
         reader, *sources = self.instances
         for source in sources:
             await reader.handshake(source)
-            await reader.time_pull(source, min(source.blocks, reader.blocks))
+            await reader.time_pull(source, max(map(len, reader.pool.tables)))
 
     async def prepare(self, round_s: float) -> None:
         # Fewer threads are slower, and get more of the time.
@@ -97,13 +99,14 @@ class StepBenchmark(_RankBenchmark):
                 await self._time_crowded(neighbour, self._threads // 2)
 
     def fits(self) -> list[tuple[Curve, FitError]]:
-        fits = []
+        fits, model, tp = [], self.config.model.spec, self.config.layout.tp
+        [whole], has_experts = stage_work(model, Layout(tp)), model.experts is not None
+        fit = partial(fit_and_check, tp, has_experts=has_experts, windows=whole.windows)
         for threads, limits in self._limits.items():
             seen = limits.cases_to_fit()
             unseen = [case for case in limits.cases_to_hold_out() if case not in seen]
             samples = self._medians(threads, seen), self._medians(threads, unseen)
-            tp, has_experts = self.config.layout.tp, self.config.model.spec.experts is not None
-            fits.append(fit_and_check(tp, threads, *samples, has_experts=has_experts))
+            fits.append(fit(threads, *samples))
         return fits
 
     def variation(self) -> float:
@@ -128,7 +131,7 @@ class StepBenchmark(_RankBenchmark):
     async def _time_pulls(self, source: ProfiledInstance) -> None:
         reader = self.instances[0]
         for tokens in _PULL_TOKENS * 3:
-            blocks = min(-(-tokens // self.config.cache.block_size), source.blocks, reader.blocks)
+            blocks = self.config.cache.blocks_for(tokens)
             size_bytes, seconds = await reader.time_pull(source, blocks)
             self._pulls[size_bytes].append(seconds)
 

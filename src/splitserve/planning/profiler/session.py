@@ -16,9 +16,9 @@ from splitserve.models.footprint import weight_bytes
 from splitserve.models.spec import ModelSource
 from splitserve.planning.costs.profile_file import Profile, timestamp
 from splitserve.planning.profiler.front_end import FrontEndBenchmark
-from splitserve.planning.profiler.harness import profiled_kv_tokens
 from splitserve.planning.profiler.machine import this_machine
 from splitserve.planning.profiler.microbenchmarks import CollectiveBenchmark, StepBenchmark
+from splitserve.planning.profiler.pool import profiled_blocks
 from splitserve.protocol.launch import InstanceConfig
 from splitserve.protocol.step_log import ProfiledModel
 from splitserve.runtime.resolve_config import fitted_to_model, resolve_config
@@ -154,7 +154,7 @@ class _Session:
         [instance] = resolve_config(config, self._model, {name: "prefill"})
         cache = instance.cache
         if self._is_cpu:
-            cache = replace(cache, num_blocks=cache.blocks_for(profiled_kv_tokens(instance)))
+            cache = replace(cache, num_blocks=profiled_blocks(instance))
         budgets = [each.scheduler.max_num_batched_tokens for each in (instance, *self._requested)]
         return replace(
             instance,

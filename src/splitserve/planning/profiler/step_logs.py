@@ -11,11 +11,14 @@ import msgspec
 import numpy as np
 from msgspec.structs import replace
 
+from splitserve.config.parallel import Layout
 from splitserve.errors import ConfigError
+from splitserve.models.spec import ModelSpec
 from splitserve.planning.costs.base import HostCosts
 from splitserve.planning.costs.fitting import TimedStep, fit_and_check, fit_line
 from splitserve.planning.costs.profile_file import Profile, timestamp
 from splitserve.planning.costs.roofline import ASSUMED_HOST
+from splitserve.planning.costs.work import stage_work
 from splitserve.planning.profiler.machine import this_machine
 from splitserve.protocol import step_log
 from splitserve.protocol.step_log import LoggedStep, StepLogHeader
@@ -55,17 +58,19 @@ def read_logs(folder: str | Path) -> list[ParsedStepLog]:
     return [_read_log(path) for path in paths]
 
 
-def fit_to_logs(logs: Sequence[ParsedStepLog], base: Profile | None) -> Profile:
-    """`base` supplies what a step log can't tell: the front end's costs, and the links."""
+def fit_to_logs(
+    logs: Sequence[ParsedStepLog], base: Profile | None, model: ModelSpec | None = None
+) -> Profile:
+    """The others supply what a step log can't tell: the front end's costs, links, and windows."""
     try:  # read back, so that no profile is saved that would not load
-        return msgspec.json.decode(msgspec.json.encode(_fit(logs, base)), type=Profile)
+        return msgspec.json.decode(msgspec.json.encode(_fit(logs, base, model)), type=Profile)
     except ConfigError:
         raise
     except (ValueError, msgspec.ValidationError) as error:
         raise ConfigError(f"the logs give costs that no profile can hold: {error}") from None
 
 
-def _fit(logs: Sequence[ParsedStepLog], base: Profile | None) -> Profile:
+def _fit(logs: Sequence[ParsedStepLog], base: Profile | None, model: ModelSpec | None) -> Profile:
     header = logs[0].header
     samples: dict[tuple[int, int], list[TimedStep]] = defaultdict(list)
     for log in logs:
@@ -89,7 +94,10 @@ def _fit(logs: Sequence[ParsedStepLog], base: Profile | None) -> Profile:
             some = every[:: -(-len(every) // _MOST_STEPS_FITTED)]
             seen = [sample for index, sample in enumerate(some) if index % _HELD_OUT_EVERY]
             unseen, has_experts = some[::_HELD_OUT_EVERY], "experts" in header.subject.sizes
-            fits.append(fit_and_check(tp, threads, seen, unseen, has_experts=has_experts))
+            windows = stage_work(model, Layout(tp))[0].windows if model else ()
+            fits.append(
+                fit_and_check(tp, threads, seen, unseen, has_experts=has_experts, windows=windows)
+            )
     if not fits:
         raise ConfigError(f"the logs hold too few steps; a fit needs {_FEWEST_STEPS} of one layout")
     hardware = base.hardware if base else this_machine(header.device)

@@ -13,13 +13,14 @@ from splitserve.bench.workloads.requests import Workload
 from splitserve.config.engine import OPTIONS, EngineConfig, Mode
 from splitserve.config.parallel import Layout, Role
 from splitserve.config.slo import SLOConfig
-from splitserve.models.footprint import kv_token_bytes
+from splitserve.models.footprint import cache_bytes, weight_bytes
 from splitserve.planning.simulator.cluster import InstancePlacement, SimulatedCluster
 from splitserve.planning.simulator.placement import SimulationEnv, build_cluster, place_alone
 from splitserve.planning.simulator.traffic import MeanRequest, mean_request
 
 _BLOCKS_IN_A_PROMPT = 16
 _LARGEST_BLOCK = 256
+_WEIGHTS_SHARE = 0.8  # of a node's memory, at most
 # The suffix of a role's own option, and the option that sets it for every role.
 _SHARED_NAMES = {
     "tp": "tensor_parallel_size",
@@ -94,10 +95,18 @@ class Problem:
             ("colocated", "auto") if "instances" in self.given else ("colocated", "split", "auto")
         )
 
-    @property
+    @cached_property
     def kv_bytes(self) -> float:
         """What the mean request's hand-off moves."""
-        return self.mean.computed * kv_token_bytes(self.env.model.spec, self.env.costs.dtype)
+        return cache_bytes(self.env.model.spec, self.env.costs.dtype, self.mean.computed)
+
+    @cached_property
+    def fewest_nodes(self) -> int:
+        """That have room for the weights, and a little KV."""
+        env, hardware = self.env, self.env.costs.hardware
+        node_bytes = hardware.memory_bytes * (1 if env.is_cpu else hardware.devices_per_node)
+        size_bytes = weight_bytes(env.model.spec, env.costs.dtype)
+        return math.ceil(size_bytes / (_WEIGHTS_SHARE * node_bytes))
 
     @property
     def network_is_slow(self) -> bool:

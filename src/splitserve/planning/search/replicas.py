@@ -16,7 +16,7 @@ from splitserve.protocol.step_shape import prefill_shape
 
 _STAGES = (1, 2, 3, 4, 6, 8, 12, 16)
 _CPU_STAGES = (1, 2, 4)
-_MOST_STAGES_WITH_GROUPS = 2
+_MOST_STAGES_WITH_GROUPS = 2  # for each node that the weights need
 _GPU_BUDGETS = tuple(1 << power for power in range(7, 15))
 _CPU_BUDGETS = tuple(1 << power for power in range(5, 12))
 _SAMPLE_REQUESTS = 300
@@ -158,7 +158,8 @@ def _expert_layouts(
     """The ways to share the experts, at these TP and PP sizes. A dense model has one."""
     pinned_dp, pinned_ep = problem.pinned(role, "dp"), problem.given.get("enable_expert_parallel")
     # Groups share a node too. They are for large batches, which a deep pipeline would divide.
-    has_groups = problem.env.model.spec.experts and plain.pp <= _MOST_STAGES_WITH_GROUPS
+    most_stages = _MOST_STAGES_WITH_GROUPS * problem.fewest_nodes
+    has_groups = problem.env.model.spec.experts and plain.pp <= most_stages
     wider = [width // plain.tp for width in widths if width > plain.tp and width % plain.tp == 0]
     for dp in [pinned_dp] if pinned_dp else [1, *wider] if has_groups else [1]:
         choices = [bool(pinned_ep)]

@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
+from operator import mul
 from typing import NamedTuple
 
 from splitserve.config.engine import EngineConfig
@@ -44,13 +45,21 @@ class SimulatedCluster:
         return min(each.max_model_len for each in self.instances)
 
 
-class TransferPath(NamedTuple):
-    """What it takes to move KV from one instance to another."""
+class Transfer(NamedTuple):
+    """What it takes to move some KV from one instance to another."""
 
     latency_s: float
-    token_s: float  # with the links to itself
-    token_bytes: int
+    seconds: float  # with the links to itself
+    size_bytes: int
     demands: Demands
+
+
+class _Path(NamedTuple):
+    """Each list is for one block of each of the receiver's cache groups."""
+
+    latency_s: float
+    block_bytes: list[int]
+    busy_s: dict[object, list[float]]  # by link
 
 
 class Devices:
@@ -58,7 +67,7 @@ class Devices:
 
     def __init__(self, cluster: SimulatedCluster) -> None:
         self.cluster = cluster
-        self.path = cache(self._path)
+        self._path = cache(self._find_path)
         self._placements = {each.config.id: each for each in cluster.instances}
         self._sharing = cluster.costs.sharing
         self._is_cpu = cluster.costs.hardware.device == "cpu"
@@ -88,35 +97,46 @@ class Devices:
                 for task in cpu.tasks:
                     task.delay(lost_s)
 
-    def _path(
-        self, source_id: str, target_id: str, source_group: int = 0, target_group: int = 0
-    ) -> TransferPath:
-        """Ranks pull at once, so the link that is busy for longest sets the pace."""
+    def transfer(
+        self, source_id: str, target_id: str, blocks: list[int], dp_ranks: tuple[int, int]
+    ) -> Transfer:
+        """Of so many blocks in each of the target's cache groups.
+
+        Ranks pull at once, so the link that is busy for longest sets the pace.
+        """
+        if self._placements[source_id].is_instant or self._placements[target_id].is_instant:
+            return Transfer(0.0, 0.0, 0, ())
+        path = self._path(source_id, target_id, *dp_ranks)
+        busy_s = {link: sum(map(mul, blocks, each)) for link, each in path.busy_s.items()}
+        seconds = max(busy_s.values())
+        demands = tuple((self._links[key], each / seconds) for key, each in busy_s.items() if each)
+        return Transfer(path.latency_s, seconds, sum(map(mul, blocks, path.block_bytes)), demands)
+
+    def _find_path(self, source_id: str, target_id: str, source_dp: int, target_dp: int) -> _Path:
         source, target = self._placements[source_id], self._placements[target_id]
-        if source.is_instant or target.is_instant:
-            return TransferPath(0.0, 0.0, 0, ())
         hardware, config = self.cluster.costs.hardware, target.config
-        model = config.model.spec
-        busy_s: dict[object, float] = defaultdict(float)
-        latency_s, token_bytes = 0.0, 0
+        model, node_bytes_per_s = config.model.spec, self.cluster.node_bytes_per_s
+        groups = sum(map(len, shard_of(model, config.layout, 0).cache.partitions))
+        busy_s: dict[object, list[float]] = defaultdict(lambda: [0.0] * groups)
+        latency_s, block_bytes = 0.0, [0] * groups
         for rank, here in enumerate(target.ranks):
-            if shard_of(model, config.layout, rank).tp.dp_rank != target_group:
+            if (held := shard_of(model, config.layout, rank).cache).dp_rank != target_dp:
                 continue
-            for theirs, _ in reshard(model, source.config.layout, config.layout, rank):
-                if theirs.shard.tp.dp_rank != source_group:
+            first = sum(map(len, held.partitions[: held.partition]))
+            for theirs, ours in reshard(model, source.config.layout, config.layout, rank):
+                if theirs.shard.tp.dp_rank != source_dp:
                     continue
-                there = source.ranks[theirs.shard.rank]
-                page_bytes = theirs.shard.cache.groups[theirs.group].spec.token_bytes(config.dtype)
-                size_bytes = len(theirs.layers) * len(theirs.heads) * page_bytes
+                there, group = source.ranks[theirs.shard.rank], first + ours.group
+                token_bytes = held.groups[ours.group].spec.token_bytes(config.dtype)
+                size_bytes = len(ours.layers) * len(ours.heads) * token_bytes
+                size_bytes *= config.cache.block_size
                 is_far = here.node != there.node
                 link = hardware.between_nodes if is_far else hardware.within_node
-                busy_s["into", here[:2], is_far] += size_bytes / link.bytes_per_s
-                busy_s["out of", there[:2], is_far] += size_bytes / link.bytes_per_s
+                busy_s["into", here[:2], is_far][group] += size_bytes / link.bytes_per_s
+                busy_s["out of", there[:2], is_far][group] += size_bytes / link.bytes_per_s
                 if is_far:
-                    busy_s["into", here.node] += size_bytes / self.cluster.node_bytes_per_s
-                    busy_s["out of", there.node] += size_bytes / self.cluster.node_bytes_per_s
+                    busy_s["into", here.node][group] += size_bytes / node_bytes_per_s
+                    busy_s["out of", there.node][group] += size_bytes / node_bytes_per_s
                 latency_s = max(latency_s, link.latency_s)
-                token_bytes += size_bytes
-        token_s = max(busy_s.values())
-        demands = tuple((self._links[key], each / token_s) for key, each in busy_s.items() if each)
-        return TransferPath(latency_s, token_s, token_bytes, demands)
+                block_bytes[group] += size_bytes
+        return _Path(latency_s, block_bytes, busy_s)

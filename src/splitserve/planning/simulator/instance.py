@@ -10,15 +10,20 @@ from splitserve.config.parallel import Layout
 from splitserve.core.commands import PeerLink, Send
 from splitserve.core.factory import make_instance
 from splitserve.core.kv_cache.manager import blocks_in
-from splitserve.models import footprint
 from splitserve.planning.simulator.clock import Clock, Task
 from splitserve.planning.simulator.cluster import Devices, InstancePlacement
+from splitserve.planning.simulator.copies import CopyTimes
 from splitserve.protocol.instance_info import Fingerprint, InstanceInfo, SharedCores
 from splitserve.protocol.messages import Message
-from splitserve.protocol.step import BlockTables, PullKV, SamplerOutput, StepPlan, VerifyPeer
+from splitserve.protocol.step import (
+    NULL_BLOCK,
+    BlockTables,
+    PullKV,
+    SamplerOutput,
+    StepPlan,
+    VerifyPeer,
+)
 from splitserve.protocol.step_shape import StepShape, step_shape
-
-_SWAP_BYTES_PER_S = 20e9  # assumed, for each rank: PCIe 4, or a copy within host memory
 
 Carry = Callable[[Address, PeerLink, Message], None]  # sends a message, from and to
 
@@ -38,14 +43,12 @@ class SimulatedInstance:
         config = placement.config
         self.info = _describe(placement, number, cluster.cores)
         self.core = make_instance(config, placement.num_blocks, self.info.incarnation)
-        tp, pp, width = config.layout.tp, config.layout.pp, config.layout.stage_size
+        pp, width = config.layout.pp, config.layout.stage_size
         self._stage_ranks = [placement.ranks[n * width : (n + 1) * width] for n in range(pp)]
         self._threads = min(rank.threads for rank in placement.ranks)
         self._stage_costs = cache(partial(self._costs.stages, config.layout))
         self._is_undisturbed = devices.has_to_itself(placement)
-        token_bytes = footprint.kv_token_bytes(config.model.spec, config.dtype)
-        self._swap_block_s = token_bytes * config.cache.block_size / (tp * pp) / _SWAP_BYTES_PER_S
-        self._swap_block_s /= len(self.core.kv.groups)
+        self._copy_times = CopyTimes(config)
         self._planned_until = 0.0
         self._free_at = [0.0] * pp
         self._queues: list[deque[_QueuedStep]] = [deque() for _ in range(pp)]  # [0] is running
@@ -89,9 +92,10 @@ class SimulatedInstance:
         if self._placement.is_instant:
             clock.at(clock.now, self._end_step, sampled)
             return
-        swap_s = (len(plan.swap_in) + len(plan.swap_out)) * self._swap_block_s
         threads = plan.threads or self._threads
-        stage_s = [cost(shape) + swap_s for cost in self._stage_costs(threads)]
+        stage_s = [cost(shape) for cost in self._stage_costs(threads)]
+        for stage, seconds in enumerate(self._copy_times.of(plan)):
+            stage_s[stage] += seconds
         self.streams += streams
         self.steps_with_streams += streams > 0
         self.peak_kv = max(self.peak_kv, self.core.kv.pool.in_use / self.core.kv.pool.size)
@@ -142,15 +146,15 @@ class SimulatedInstance:
     def _begin_pull(self, pull: PullKV) -> None:
         theirs = _group_of(pull.theirs, pull.source.layout)
         ours = _group_of(pull.ours, self.info.layout)
-        clock, path = self._clock, self._devices.path(pull.source.id, self.info.id, theirs, ours)
-        tokens = len(blocks_in(pull.ours)) * self._placement.config.cache.block_size
-        tokens //= len(pull.ours)
+        clock, blocks = self._clock, [len(table) - table.count(NULL_BLOCK) for table in pull.ours]
+        transfer = self._devices.transfer(pull.source.id, self.info.id, blocks, (theirs, ours))
+        latency_s, seconds, size_bytes, demands = transfer
         if not self._pulls:
             self._pulling_since = clock.now
         self._pulls += 1
-        self._devices.steal(tokens * path.token_s)
-        done = partial(self._end_pull, pull.id, tokens * path.token_bytes)
-        clock.at(clock.now + path.latency_s, Task, clock, tokens * path.token_s, path.demands, done)
+        self._devices.steal(seconds)
+        done = partial(self._end_pull, pull.id, size_bytes)
+        clock.at(clock.now + latency_s, Task, clock, seconds, demands, done)
 
     def _end_pull(self, pull: int, size_bytes: int) -> None:
         self._pulls -= 1
