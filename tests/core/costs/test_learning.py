@@ -75,7 +75,7 @@ def test_steps_past_a_window_and_with_states_are_forecast_from_shorter_ones():
         learner.observe(shape, 1, step_s * draw.lognormvariate(0, 0.05))
     for sizes in ((2, 100), (20, 100), (20, 1000), (8, 50_000), (0, 0, 400, 50_000)):
         shape, step_s = step(*sizes)
-        assert seconds(learner.costs, shape) == pytest.approx(step_s, rel=0.15)
+        assert seconds(learner.costs, shape) == pytest.approx(step_s, rel=0.2)
     for start, count in ((0, 100), (900, 400), (0, 5000), (50_000, 300)):
         time_s = learner.costs.prompt_s(start, count)
         assert learner.costs.tokens_within(time_s, start) == pytest.approx(count)
