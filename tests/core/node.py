@@ -12,15 +12,17 @@ from dataclasses import dataclass
 from functools import reduce
 
 from splitserve.config.cache import CacheConfig
+from splitserve.config.kv_store import KVStoreConfig
 from splitserve.config.network import Address
 from splitserve.config.parallel import Layout
 from splitserve.config.scheduler import SchedulerConfig
-from splitserve.core.commands import Restart, Send
+from splitserve.core.commands import Restart, Send, SetTimer
 from splitserve.core.instance import Instance
 from splitserve.core.kv_cache.manager import KVCacheManager
 from splitserve.core.timeouts import Timeouts
 from splitserve.models.cache_groups import KVCacheSpec, LatentCacheSpec, StateCacheSpec
 from splitserve.protocol.instance_info import Fingerprint, InstanceInfo, SharedCores
+from splitserve.protocol.kv_store import CopyKV, LookupKV, ReadKV, WriteKV
 from splitserve.protocol.request import TokenLogprobs
 from splitserve.protocol.step import (
     NULL_BLOCK,
@@ -33,10 +35,12 @@ from splitserve.protocol.step import (
     VerifyPeer,
 )
 from splitserve.worker.sampling.histories import Histories
+from tests.core.stores import TierRanks
 
 VOCAB = 1000
 POISON = VOCAB  # a prompt with this token crashes whoever computes it
 TICK_S = 0.25
+NO_STORES = KVStoreConfig()
 TIMEOUTS = Timeouts(
     lease_s=4,
     renew_s=0.5,
@@ -73,6 +77,9 @@ class Limits:
     max_num_seqs: int
     max_context_tokens: int | None = None
     swap_blocks: int = 0
+    ram_blocks: int = 0
+    staging_blocks: int = 0
+    kv_store: KVStoreConfig = NO_STORES
     pipeline_stages: int = 1
     data_parallel_size: int = 1
     enable_prefix_caching: bool = True
@@ -141,7 +148,8 @@ class Node:
         )
         self.kv = defaultdict(lambda: [None] * limits.block_size)
         self.partition_of = [n for n, windows in enumerate(limits.partitions) for _ in windows]
-        self.swap = {}
+        self.host = {}
+        self.tier_ranks = TierRanks(self)
         self.last_sampled = {}
         self.histories = [Histories() for _ in range(limits.data_parallel_size)]
         self.group_of, self.changed_group, self.shared_steps = {}, 0, 0
@@ -168,6 +176,10 @@ class Node:
                     self.start_step(command)
                 case PullKV():
                     self.start_pull(command)
+                case CopyKV() | LookupKV() | ReadKV() | WriteKV():
+                    self.tier_ranks.start(command)
+                case SetTimer(delay_s):
+                    self.world.at(self.world.now + delay_s, self.handle, self.core.tick)
                 case VerifyPeer(source):
                     self.start_handshake(source)
                 case Restart():
@@ -224,11 +236,11 @@ class Node:
         if any(POISON in chunk.token_ids for chunk in plan.chunks) and not self.is_dead:
             self.world.crash(self.number, down_s=0.5)
         for block, slot in plan.swap_out:
-            self.check_room(self.limits.swap_blocks, slot, like=block)
-            self.swap[slot] = self.kv[block].copy()
+            self.check_room(self.core.kv.config.host_blocks, slot, like=block)
+            self.host[slot] = self.kv[block].copy()
         for slot, block in plan.swap_in:
             self.check_room(self.limits.num_blocks, block, like=slot)
-            self.kv[block] = self.swap[slot].copy()
+            self.kv[block] = self.host[slot].copy()
             self.swapped_in += 1
         for source, target in plan.copies:
             self.check_room(self.limits.num_blocks, target, like=source)

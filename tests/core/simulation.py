@@ -11,6 +11,7 @@ from splitserve.core.router.policies import CacheAware
 from splitserve.core.router.request_state import Route
 from splitserve.protocol.request import Request, Token
 from tests.core.node import POISON, TICK_S, TIMEOUTS, Node, chain, right_tokens, score, steer
+from tests.core.stores import SharedStore
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,12 @@ class Faults:
     stuck_pull: float = 0  # says that it has failed, and writes later all the same
     failed_proof: float = 0
     lost_from_swap: float = 0  # a block that has been saved can't be found
+    # Of a command to a store
+    store_error: float = 0  # and a read leaves junk
+    store_stuck: float = 0  # it outlasts every deadline, and then does its work all the same
+    torn_write: float = 0  # succeeds, but leaves an entry that fails its checksum
+    lost_write: float = 0  # succeeds, and leaves nothing
+    failed_copy: float = 0  # between the pools
 
 
 @dataclass
@@ -121,6 +128,7 @@ class World:
         self.may_stall = False
         self.broken_paths = set(broken_paths)  # as (source, reader)
         self.clients = []
+        self.stores = {"disk": SharedStore(), "mooncake": SharedStore()}
         self._events = []
         self._order = itertools.count()
         self._link_clear_at = {}

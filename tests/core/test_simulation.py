@@ -35,8 +35,11 @@ def test_every_request_ends_with_the_right_tokens_and_nothing_stays_held():
             seen.update(role_changes=front.policy.role_changes)
         for node in world.nodes:
             load = node.core.load()
+            for tier, stats in load.kv_store.items():
+                seen.update({f"{tier} hits": stats.hit_tokens > 0})
+                seen.update(store_errors=stats.errors, store_timeouts=stats.timeouts)
             seen.update(
-                swapped=len(node.swap),
+                swapped=len(node.host),
                 swapped_in=node.swapped_in,
                 lost_from_swap=node.lost_from_swap,
                 resharded=node.resharded,
@@ -49,6 +52,7 @@ def test_every_request_ends_with_the_right_tokens_and_nothing_stays_held():
                 cached=load.prompt_tokens_cached,
                 handed_off=load.handoffs_completed,
                 recomputed=load.handoffs_failed,
+                computed_a_head=node.tier_ranks.heads,
                 not_kept=load.handoff_failures.get("missing", 0),
             )
     assert min(map(seen.pop, ("restarted", "borrowed", "changed_group"))) > SEEDS // 50

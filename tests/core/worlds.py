@@ -4,6 +4,7 @@ import random
 from dataclasses import replace
 from functools import partial
 
+from splitserve.config.kv_store import KVStoreConfig
 from splitserve.config.slo import SLOConfig
 from splitserve.core.router.auto_policy import AutoPolicy
 from splitserve.core.router.policies import CacheAware, RoundRobin
@@ -70,7 +71,7 @@ def auto_mode(seed, nodes):
     }
 
 
-def random_world(seed, dp_sizes=(1, 1, 1, 2, 3), with_state=None, migrates=None):
+def random_world(seed, dp_sizes=(1, 1, 1, 2, 3), with_state=None, with_tiers=None, migrates=None):
     """Small pools, shared prefixes, aborts, and each kind of fault switched on half the time."""
     draw = random.Random(seed)
     block_size = draw.choice([1, 2, 4, 8])
@@ -81,6 +82,8 @@ def random_world(seed, dp_sizes=(1, 1, 1, 2, 3), with_state=None, migrates=None)
     if with_state or (with_state is None and kinds.random() < 0.25):
         model = kinds.choice(MODELS_WITH_STATES[:1] * 3 + MODELS_WITH_STATES[1:])
     groups = random.Random(f"data parallel {seed}")
+    tiers = random.Random(f"tiers {seed}")
+    has_tiers = tiers.random() < 0.4 if with_tiers is None else with_tiers
 
     def limits():
         stages = draw.choice([1, 1, 2, 3])
@@ -98,6 +101,8 @@ def random_world(seed, dp_sizes=(1, 1, 1, 2, 3), with_state=None, migrates=None)
             min_last_chunk_tokens=2,
             partitions=layouts.choice(model),
         )
+        if has_tiers and chosen.enable_prefix_caching:
+            chosen = replace(chosen, **random_tiers(tiers, longest // block_size))
         # The smallest pool is then the smallest that is said to hold the longest request.
         saved = -(-longest // block_size) - chosen.build()[1].demand.num_blocks(longest)
         return replace(chosen, num_blocks=chosen.num_blocks - saved)
@@ -165,12 +170,50 @@ def random_world(seed, dp_sizes=(1, 1, 1, 2, 3), with_state=None, migrates=None)
             choices=draw.choice([1, 1, 3]),
             **random_fields(draw),
         )
+    if has_tiers:
+        add_stores(world, tiers, window_s, longest)
     # Three losses in a row are the most that a request is promised to outlive.
     for _ in range(draw.choice([0, 1, 2, 3])):
         world.at(world.now + draw.uniform(0, window_s + 1), *random_disaster(world, draw))
     if "rebalancer" in options and nodes > 1 and moves.random() < 0.3:
         world.at(world.now + moves.uniform(0, window_s + 1), world.drain, moves.randrange(nodes), 2)
     return world
+
+
+def random_tiers(draw, blocks):
+    disk, mooncake = draw.choice([("d", None), ("d", None), (None, "m"), ("d", "m"), (None, None)])
+    return {
+        "ram_blocks": draw.choice([0, 0, 3, 10 * blocks] if disk or mooncake else [3, 10 * blocks]),
+        "staging_blocks": draw.choice([2, 8, blocks]) if disk or mooncake else 0,
+        "kv_store": KVStoreConfig(kv_store_dir=disk, kv_store_mooncake=mooncake),
+    }
+
+
+def add_stores(world, draw, window_s, longest):
+    """Stores of every speed and size, their faults, and later turns that want what they hold."""
+    rates = {"store_error": 0.1, "store_stuck": 0.05, "torn_write": 0.1, "lost_write": 0.1}
+    rates["failed_copy"] = 0.05
+    world.faults = replace(world.faults, **{k: v for k, v in rates.items() if draw.random() < 0.3})
+    world.token_s = draw.choice([0.002, 0.01])
+    block_s = world.token_s * world.nodes[0].limits.block_size
+    for store in world.stores.values():
+        store.entry_s = block_s * draw.choice([0.01, 0.3, 1])
+        store.capacity, store.evicts = draw.choice([10, 10**4, 10**4]), draw.random() < 0.7
+        at = world.now + draw.uniform(0, window_s + 4)
+        if draw.random() < 0.3:
+            world.at(
+                at, *draw.choice([(store.entries.clear,), (store.die, at + draw.random() * 9)])
+            )
+    for client in draw.choices(world.clients, k=draw.randint(2, 6)):
+        at = world.now + window_s + draw.uniform(0.5, 4)
+        world.at(at, next_turn, world, client, draw.randint(0, 5), longest)
+    world.request([0], 1, at=world.now + window_s + 4)  # the run lasts until then
+
+
+def next_turn(world, client, new_tokens, longest):
+    history = client.request.prompt + [token.token_id for token in client.tokens]
+    prompt = (history + [7] * new_tokens)[: longest - 2]
+    world.request(prompt, 2, cache_salt=client.request.cache_salt)
 
 
 def random_fields(draw):

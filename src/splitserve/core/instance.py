@@ -1,7 +1,7 @@
 """One instance's decisions. Its role is whatever each request asks of it.
 
-Tell it what happened, with `receive`, `step_done`, `pull_done`, `compile_done`, `link_lost` and a
-regular `tick`. Then ask for its `commands`.
+Tell it what happened, with `receive`, `step_done`, `pull_done`, `store_done`, `compile_done`,
+`link_lost` and a regular `tick`. Then ask for its `commands`.
 """
 
 from collections import defaultdict
@@ -12,6 +12,7 @@ from splitserve.core.commands import InstanceCommand, PeerLink, Restart, Send, W
 from splitserve.core.costs.learner import CostLearner
 from splitserve.core.costs.step_stats import StepStats
 from splitserve.core.kv_cache.manager import KVCacheManager
+from splitserve.core.kv_tiers.tiers import Tiers
 from splitserve.core.kv_transfer.leases import Leases
 from splitserve.core.kv_transfer.loader import KVLoader
 from splitserve.core.kv_transfer.migration import OutgoingMigrations
@@ -61,6 +62,11 @@ class Instance:
         self._swap = SwapStore(self.scheduler, loader, self._leases)
         self.scheduler.save = self._swap.save
         self._leaving = OutgoingMigrations(self.scheduler, self._leases, timeouts, self._commands)
+        self.tiers = kv.tiers = (
+            Tiers(self.scheduler, loader, self._learner, timeouts, self._commands)
+            if kv.config.tiers
+            else None
+        )
         self._blocked = BlockedQueue(self._commands)
         self._sequences: dict[Attempt, Sequence] = {}
         self._ended: TTLCache[Attempt, None] = TTLCache(timeouts.memory_s)
@@ -109,6 +115,8 @@ class Instance:
                 self._end(attempt, now)
 
     def step_done(self, sampled: list[SamplerOutput], now: float) -> None:
+        plan = self.scheduler.oldest_step
+        assert plan is not None
         self._learner.step_done(*self._steps.ended(now))
         tokens: dict[PeerLink, list[tuple[Attempt, Token]]] = defaultdict(list)
         for sequence, outputs in self.scheduler.finish_step(sampled):
@@ -123,14 +131,15 @@ class Instance:
             if sequence.hands_off and not outputs:
                 self._leases.advanced(sequence)
         self._commands += (Send(link, messages.Tokens(batch)) for link, batch in tokens.items())
-        self._swap.step_done(now)
+        self._swap.step_done(plan, now)
 
     def pull_done(self, pull: int, size_bytes: int, error: str | None, now: float) -> None:
         self._peers.counters.handoff_bytes += size_bytes
         self._loader.copy_done(pull, error, now)
 
     def store_done(self, done: StoreDone, now: float) -> None:
-        raise AssertionError(f"no command {done.id} was given")
+        assert self.tiers is not None
+        self.tiers.operations.finish(done, now)
 
     def compile_done(self, sequence_id: int, error: str | None, now: float) -> None:
         if (sequence := self._blocked.compiled(sequence_id)) and error is not None:
@@ -168,6 +177,8 @@ class Instance:
             self._start(sequence, submit, now)
         self._leaving.update(now)
         self._prepare(now)
+        if self.tiers:
+            self.tiers.before_planning(now)
         self.scheduler.admit_receivers()
         self._begin_admitted(now)
         while plan := self.scheduler.plan():
@@ -182,6 +193,8 @@ class Instance:
             for sequence in to_revoke:
                 self._revoke(sequence, "another request has a better claim to its blocks", now)
             return self.commands(now)
+        if self.tiers:
+            self.tiers.after_planning(now)
         commands = self._commands.copy()
         self._commands.clear()
         return commands
@@ -201,6 +214,7 @@ class Instance:
             handoff_transports=tuple(sorted(self.transports)),
             waiting_for=self._waiting_for(),
             expert_load=tuple(self.expert_load),
+            kv_store=self.tiers.stats() if self.tiers else {},
             **asdict(scheduler.counters),
             **asdict(self._peers.counters),
         )
@@ -242,12 +256,15 @@ class Instance:
             idle_s=0.0 if self.scheduler.running else now - self._steps.last_step_at,
             steps_done=self.scheduler.steps_done,
             costs=self._learner.costs,
+            tier_token_s=self.tiers.token_s(now) if self.tiers else {},
         )
         place = poll.journal_offset
         cache = None if place is None else self.kv.pool.cache_changes(place)
         unknown = [attempt for attempt in poll.quiet if attempt not in self._sequences]
         waits = self._explain(poll) if poll.quiet or poll.quiet_prompts else ()
-        return messages.InstanceReport(self._incarnation, self.load(), stats, cache, unknown, waits)
+        tiers = self.tiers.cache_changes(poll) if self.tiers else {}
+        load = self.load()
+        return messages.InstanceReport(self._incarnation, load, stats, cache, unknown, waits, tiers)
 
     def _explain(self, poll: messages.Poll) -> tuple[tuple[Attempt, messages.Wait | None], ...]:
         held = self._sequences
@@ -312,7 +329,7 @@ class Instance:
     def _begin_admitted(self, now: float) -> bool:
         """Returns whether any loads its own KV, and so may need a step that is not planned yet."""
         admitted = self.scheduler.take_admitted()
-        is_loading = any(each.is_swapped or each.prefix_to_load for each in admitted)
+        is_loading = any(e.is_swapped or e.prefix_to_load or e.compute_until for e in admitted)
         for sequence in admitted:
             if load := self._loader.loads.get(sequence):
                 self._loader.advance(load, now)
@@ -333,6 +350,8 @@ class Instance:
             self._blocked.ended(sequence)
             self._peers.drop(sequence)
             self._loader.loads.pop(sequence, None)
+            if self.tiers:
+                self.tiers.forget(sequence)
 
     def _refuse(self, sequence: Sequence, cause: str | None, now: float) -> None:
         self._commands.append(Send(sequence.origin, messages.Failed(sequence.attempt, cause)))

@@ -89,6 +89,7 @@ class Sequence:
     capacity: int = 0  # the positions that every table has blocks for
     hit_tokens: int = 0  # of its prefix hit, at its latest admission
     published: list[int] = field(default_factory=list)  # for each table, how far it is published
+    branch_tokens: int = 0  # where it parts from a stored prefix that lacks its window or state
     snapshots_due: list[int] = field(default_factory=list)  # their lengths, the shortest first
     state_to_send: BlockTables = field(default_factory=list)  # the snapshot that a peer will pull
     block_hashes: list[bytes] = field(default_factory=list)

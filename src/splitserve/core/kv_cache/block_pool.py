@@ -49,6 +49,7 @@ class BlockPool:
         self._references: dict[int, int] = {}
         self._block_of: dict[_Key, int] = {}
         self._keys_of: dict[int, list[_Key]] = {}
+        self._generations: dict[int, int] = {}
         self._announced: dict[int, bytes] = {}
         self._announced_copies: Counter[bytes] = Counter()  # at most one in each `dp_rank`
         self._journal = CacheJournal(self.size)
@@ -56,6 +57,14 @@ class BlockPool:
     @property
     def in_use(self) -> int:
         return sum(self._fullest({each: each.in_use for each in self._partitions}))
+
+    @property
+    def num_published(self) -> int:
+        return len(self._keys_of)
+
+    def generation(self, block: int) -> int:
+        """Of a published block. While it stays the same, so do the contents."""
+        return self._generations.get(block, 0)
 
     def free_after(self, releases: Iterable[int]) -> list[int]:
         """In each data-parallel group, if these blocks were free too."""
@@ -181,6 +190,7 @@ class BlockPool:
     def _unpublish(self, block: int) -> None:
         for key in self._keys_of.pop(block, ()):
             del self._block_of[key]
+            self._generations[block] = self.generation(block) + 1
         if digest := self._announced.pop(block, None):
             self._announced_copies[digest] -= 1
             if not self._announced_copies[digest]:

@@ -22,6 +22,7 @@ from splitserve.config.scheduler import SchedulerConfig
 from splitserve.core.kv_cache.block_pool import BlockPool
 from splitserve.core.kv_cache.prefix_cache import Hit, PrefixCache
 from splitserve.core.kv_cache.snapshots import near_end
+from splitserve.core.kv_cache.tier_hooks import TierHooks
 from splitserve.core.sequence import Sequence, SequenceStatus
 from splitserve.models.block_demand import BlockDemand
 from splitserve.models.cache_groups import Partitions
@@ -39,7 +40,8 @@ class StepWork:
     """What one step does for the cache, and what has to wait until that step is done."""
 
     copies: list[tuple[int, int]] = field(default_factory=list)
-    snapshots: list[tuple[bytes, BlockTables, int]] = field(default_factory=list)  # to publish
+    # To publish, each with its length and `dp_rank`.
+    snapshots: list[tuple[bytes, BlockTables, int, int]] = field(default_factory=list)
     releases: list[int] = field(default_factory=list)
 
 
@@ -65,6 +67,8 @@ class KVCacheManager:
         # A window may have moved past a snapshot's position. No family has both.
         assert not (self.has_state and any(spec.window for spec in self.groups))
         self.next_step = StepWork()
+        self.tiers: TierHooks | None = None
+        self.swapping_out: set[int] = set()  # blocks of the host pool that a step has yet to write
         self._block_size = config.block_size
 
     def blocks_for(self, lengths: list[int]) -> int:
@@ -75,14 +79,17 @@ class KVCacheManager:
         return self.demand.num_blocks(tokens) <= self._num_blocks
 
     def cached_tokens(self, sequence: Sequence, dp_rank: int | None = None) -> int:
-        """That the prefix cache could supply now, by default in the best data-parallel group."""
-        most, tokens = len(sequence.tokens) - 1, 0
-        for each in range(self.dp) if dp_rank is None else [dp_rank]:
-            hit = self.cache.lookup(sequence, most, each)
-            if self.has_state and not sequence.loads_kv:
-                hit = self.cache.with_state(sequence, hit, most, each)
-            tokens = max(tokens, hit.tokens)
-        return tokens
+        """That the pool and the tiers could supply, by default in the best data-parallel group."""
+        ranks, tiers = range(self.dp) if dp_rank is None else [dp_rank], self.tiers
+        stored = [tiers.stored_tokens(sequence, each) for each in ranks] if tiers else []
+        return max(stored + [self.pool_tokens(sequence, each) for each in ranks])
+
+    def pool_tokens(self, sequence: Sequence, dp_rank: int) -> int:
+        most = len(sequence.tokens) - 1
+        hit = self.cache.lookup(sequence, most, dp_rank)
+        if self.has_state and not sequence.loads_kv:
+            hit = self.cache.with_state(sequence, hit, most, dp_rank)
+        return hit.tokens
 
     def most_to_load(self, sequence: Sequence) -> int:
         """The longest prefix that it could take from a store. It computes a state that it sends."""
@@ -117,13 +124,19 @@ class KVCacheManager:
 
         None if that would not leave `streams` other sequences room to grow by a block.
         """
+        tiers = self.tiers if self.tiers and self.tiers.prepare(sequence, dp_rank) else None
         reusable = self._reusable(sequence, length)
         whole_blocks = self.cache.lookup(sequence, reusable, dp_rank)
         for hit, copies in self._choices(sequence, whole_blocks, reusable, dp_rank):
             if self._assign(sequence, length, streams, dp_rank, hit, copies=copies):
                 if self.has_state:
-                    self._plan_snapshots(sequence, hit.tokens, whole_blocks.tokens)
+                    shared = max(whole_blocks.tokens, sequence.branch_tokens)
+                    self._plan_snapshots(sequence, hit.tokens, shared)
+                if tiers:
+                    tiers.allocated(sequence)
                 return hit.tokens
+        if tiers:
+            sequence.prefix_to_load = sequence.compute_until = 0
         return None
 
     def grow(self, sequence: Sequence) -> bool:
@@ -166,7 +179,7 @@ class KVCacheManager:
         self.next_step.releases += blocks_in(tables)
         if self.cache.is_shared(sequence):
             key = self.cache.key(sequence, length)
-            self.next_step.snapshots.append((key, tables, sequence.dp_rank))
+            self.next_step.snapshots.append((key, tables, length, sequence.dp_rank))
         return Snapshot(length, tables)
 
     def state_received(self, sequence: Sequence, streams: int) -> None:
@@ -182,7 +195,7 @@ class KVCacheManager:
 
     def step_done(self, work: StepWork) -> None:
         for snapshot in work.snapshots:
-            self.cache.snapshots.publish(*snapshot)
+            self._publish_snapshot(*snapshot)
         self.pool.release(work.releases)
 
     def mark_computed(self, sequence: Sequence) -> None:
@@ -192,7 +205,10 @@ class KVCacheManager:
             sequence.is_prompt_computed = True
             if sequence.request.parent_id is not None:  # any hit leaves out the last token
                 self.cache.publish_partial(sequence, prompt_length - 1)
+        before = sequence.published.copy()
         self.cache.publish(sequence, sequence.computed)
+        if self.tiers and sequence.published != before:
+            self.tiers.published(sequence, before)
         firsts = enumerate(self.cache.first_blocks(sequence.computed - 1))
         self._set_tables(sequence, [self._slide(sequence, *each) for each in firsts])
 
@@ -200,6 +216,8 @@ class KVCacheManager:
         """Take all that it holds. Release the result once no step can touch it."""
         if self.has_state and sequence.status is SequenceStatus.RUNNING:
             self._leave_snapshot(sequence)
+        if self.tiers and sequence.status is SequenceStatus.RUNNING:
+            self.tiers.released(sequence)
         blocks = blocks_in(sequence.block_tables) + blocks_in(sequence.state_to_send)
         sequence.block_tables, sequence.state_to_send, sequence.capacity = [], [], 0
         return blocks
@@ -213,7 +231,12 @@ class KVCacheManager:
             self.cache.publish(sequence, length)
             self.cache.publish_partial(sequence, length)
             key = self.cache.key(sequence, length)
-            self.cache.snapshots.publish(key, sequence.block_tables, sequence.dp_rank)
+            self._publish_snapshot(key, sequence.block_tables, length, sequence.dp_rank)
+
+    def _publish_snapshot(self, key: bytes, tables: BlockTables, length: int, dp_rank: int) -> None:
+        self.cache.snapshots.publish(key, tables, dp_rank)
+        if self.tiers and not length % self._block_size:
+            self.tiers.snapshot_published(key, dp_rank)
 
     def _reusable(self, sequence: Sequence, length: int) -> int:
         """The last token is computed for its logits, and so is any that has yet to be scored."""

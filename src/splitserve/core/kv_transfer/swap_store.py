@@ -1,4 +1,8 @@
-"""Swap space, as a `KVStore` for preempted sequences. Its copies go with the steps, in order."""
+"""The host pool, as a `KVStore` for preempted sequences.
+
+Its copies go with the steps, in order, so that the blocks it frees can be counted on. What the RAM
+tier has written already is only put on lease.
+"""
 
 import math
 from itertools import chain
@@ -9,7 +13,7 @@ from splitserve.core.kv_transfer.loader import KVLoader, Load
 from splitserve.core.scheduler.scheduler import Scheduler
 from splitserve.core.sequence import Sequence
 from splitserve.protocol.messages import Offer
-from splitserve.protocol.step import NULL_BLOCK, BlockTables
+from splitserve.protocol.step import NULL_BLOCK, BlockTables, StepPlan
 
 
 class SwapStore:
@@ -20,7 +24,9 @@ class SwapStore:
 
     def save(self, sequence: Sequence, tokens: int, expires_at: float = math.inf) -> bool:
         """Blocks that are here already are shared."""
-        swap, cache = self._kv.host, self._kv.cache
+        swap, cache, config = self._kv.host, self._kv.cache, self._kv.config
+        if not (config.swap_blocks or config.ram_blocks):
+            return False
         keys = cache.keys(sequence, cache.hashes(sequence, tokens))
         shared: list[int] = []
         new: list[dict[int, bytes]] = []  # for each group, the others by their place in its table
@@ -34,8 +40,12 @@ class SwapStore:
             return False
         for group, table in enumerate(sequence.block_tables):
             for (index, key), block in zip(new[group].items(), blocks[group], strict=True):
-                swap.publish(block, key, group)
+                is_first = group == 0 and group in cache.paged and "ram" in config.tiers
+                announce = is_first and index < tokens // config.block_size
+                swap.publish(block, key, group, announce=announce)
                 self._scheduler.swap_out.append((table[index], block))
+        swap.retain(blocks_in(blocks))  # until they are written, even if the sequence ends
+        self._kv.swapping_out.update(blocks_in(blocks))
         held = shared + blocks_in(blocks)
         self._leases.hold(Lease(sequence, swap, expires_at, sequence.attempt, held))
         self._loader.open(sequence, self, tokens)
@@ -61,6 +71,9 @@ class SwapStore:
         self._leases.close(load.sequence.attempt, "released", now)
         self._loader.end(load, is_loaded=error is None)
 
-    def step_done(self, now: float) -> None:
+    def step_done(self, plan: StepPlan, now: float) -> None:
+        if written := [block for _, block in plan.swap_out]:
+            self._kv.swapping_out.difference_update(written)
+            self._kv.host.release(written)
         while self._copies and self._copies[0][1] < self._scheduler.steps_done:
             self._loader.copy_done(self._copies.pop(0)[0], None, now)

@@ -88,6 +88,8 @@ class Scheduler:
         self.delays.arrived(sequence)
         # With n > 1, children go first, before their parent's prompt can be evicted.
         self.queue.add(sequence, has_had_turn=sequence.is_child)
+        if self.kv.tiers:
+            self.kv.tiers.queued(sequence)
 
     def remove(self, sequence: Sequence) -> None:
         self._detach(sequence)
@@ -266,7 +268,8 @@ class Scheduler:
             self.queue.reorder()
         return budget
 
-    def _releases(self) -> list[int]:
+    def releases(self) -> list[int]:
+        """The blocks that are let go when the steps in flight are done."""
         return [block for step in self._in_flight for block in step.work.releases]
 
     def _holders(self) -> list[Sequence]:
@@ -285,7 +288,7 @@ class Scheduler:
             [each for each in self.queue.fair_order if each.status is SequenceStatus.WAITING],
             streams,
             self.leased(),
-            self._room(streams, self._releases()),
+            self._room(streams, self.releases()),
         )
         for claimant in claimants:
             claimant.has_claim = True
@@ -351,7 +354,7 @@ class Scheduler:
             return True
         while not self.kv.grow(sequence):
             step.full_groups.add(dp_rank := sequence.dp_rank)
-            if dp_rank in map(self.kv.pool.dp_rank_of, self._releases()):
+            if dp_rank in map(self.kv.pool.dp_rank_of, self.releases()):
                 return False
             # A prompt on its way to a hand-off is spared: its lease would keep the blocks anyway.
             streams = [s for s in self.running if s.dp_rank == dp_rank and not s.hands_off]
@@ -424,6 +427,8 @@ class Scheduler:
         sequence.deadline_class = DeadlineClass.DUE
         sequence.computed = sequence.scheduled = sequence.likely_cached = 0
         self.queue.add(sequence, has_had_turn=True)
+        if self.kv.tiers:
+            self.kv.tiers.queued(sequence)
 
     def _detach(self, sequence: Sequence) -> None:
         """Take it out of its queue, and give up all that it holds."""

@@ -1,0 +1,141 @@
+"""What an instance has learned of one tier: its speed, its health, and what it holds."""
+
+import itertools
+import math
+from collections import OrderedDict, deque
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from splitserve.config.kv_store import StoreName
+from splitserve.core.commands import InstanceCommand, SetTimer, Warn
+from splitserve.core.kv_cache.journal import CacheJournal
+from splitserve.core.kv_tiers.host_cache import Entry
+from splitserve.protocol.kv_store import StoreCommand, StoreDone
+from splitserve.protocol.messages import CacheChanges
+
+_FIRST_PAUSE_S = 1.0
+_LONGEST_PAUSE_S = 60.0
+_STALE_AFTER_S = 30.0  # so that a tier that was once too slow is tried again
+_DECAY = 0.7
+_LATENCIES_KEPT = 4
+_KNOWN_ENTRIES = 1 << 18
+_TIMER_MARGIN_S = 0.001
+
+OnDone = Callable[[StoreDone, float], None]
+
+
+class Operations:
+    """The commands that the ranks have yet to answer, each with what to do then."""
+
+    def __init__(self, commands: list[InstanceCommand]) -> None:
+        self.ids = itertools.count()
+        self._commands = commands
+        self._open: dict[int, OnDone] = {}
+        self._timer_at = -math.inf
+
+    def __len__(self) -> int:
+        return len(self._open)
+
+    def start(self, command: StoreCommand, on_done: OnDone) -> None:
+        self._open[command.id] = on_done
+        self._commands.append(command)
+
+    def finish(self, done: StoreDone, now: float) -> None:
+        self._open.pop(done.id)(done, now)
+
+    def wake_by(self, deadline: float, now: float) -> None:
+        if not now < self._timer_at <= deadline:
+            self._timer_at = deadline
+            self._commands.append(SetTimer(deadline - now + _TIMER_MARGIN_S))
+
+
+class Speed:
+    """Of recent transfers. They overlap, so each is timed from the end of the one before."""
+
+    def __init__(self) -> None:
+        self._seconds = self._blocks = 0.0
+        self._timed_at = -math.inf
+
+    def record(self, blocks: int, began: float, now: float) -> None:
+        decay = _DECAY if began - self._timed_at < _STALE_AFTER_S else 0.0
+        self._seconds = decay * self._seconds + now - max(began, self._timed_at)
+        self._blocks = decay * self._blocks + blocks
+        self._timed_at = now
+
+    def block_s(self, now: float) -> float:
+        """0 if it is not known."""
+        return self._seconds / self._blocks if now - self._timed_at < _STALE_AFTER_S else 0.0
+
+
+class Backoff:
+    """A pause that doubles while failures follow each other."""
+
+    def __init__(self, what: str, commands: list[InstanceCommand]) -> None:
+        self.failures = 0
+        self._what, self._commands = what, commands
+        self._pause_s, self._until = 0.0, -math.inf
+
+    def is_paused(self, now: float) -> bool:
+        return now < self._until
+
+    def succeeded(self) -> None:
+        self.failures, self._pause_s, self._until = 0, 0.0, -math.inf
+
+    def failed(self, cause: str, now: float, forgiven: int = 0) -> None:
+        self.failures += 1
+        if self.failures <= forgiven or self.is_paused(now):
+            return
+        if not self._pause_s:
+            self._commands.append(Warn(f"pausing {self._what}: {cause}"))
+        self._pause_s = min(2 * self._pause_s or _FIRST_PAUSE_S, _LONGEST_PAUSE_S)
+        self._until = now + self._pause_s
+
+
+@dataclass(slots=True)
+class TierCounters:
+    hit_tokens: int = 0
+    read_bytes: int = 0
+    written_bytes: int = 0
+    used_bytes: int = 0
+    errors: int = 0
+    timeouts: int = 0
+    dropped_blocks: int = 0
+
+
+class Store:
+    """A tier that others share, so that what is known of its contents is only a hint."""
+
+    def __init__(self, name: StoreName, commands: list[InstanceCommand]) -> None:
+        self.name, self.counters, self.speed = name, TierCounters(), Speed()
+        # Apart, since a full disk can still be read, and a store may answer lookups and no more.
+        self.lookups = Backoff(f"lookups in the {name} KV store", commands)
+        self.reads = Backoff(f"reads from the {name} KV store", commands)
+        self.writes = Backoff(f"writes to the {name} KV store", commands)
+        self.latencies_s: deque[float] = deque(maxlen=_LATENCIES_KEPT)  # of lookups
+        self.reading = self.writing = 0  # blocks
+        self._known: OrderedDict[tuple[int, bytes], None] = OrderedDict()
+        self._journal = CacheJournal(_KNOWN_ENTRIES)
+
+    def __contains__(self, entry: Entry) -> bool:
+        return (entry.kind, entry.hash) in self._known
+
+    def is_readable(self, now: float) -> bool:
+        return not (self.lookups.is_paused(now) or self.reads.is_paused(now))
+
+    def answered(self, done: StoreDone) -> None:
+        self.counters.errors += done.error is not None
+        if done.used_bytes is not None:
+            self.counters.used_bytes = done.used_bytes
+
+    def learn(self, kind: int, digest: bytes, *, is_stored: bool) -> None:
+        known, key = self._known, (kind, digest)
+        if kind == 0 and is_stored != (key in known):
+            self._journal.record(digest, cached=is_stored)
+        known.pop(key, None)
+        if is_stored:
+            known[key] = None
+        if len(known) > _KNOWN_ENTRIES:
+            self.learn(*next(iter(known)), is_stored=False)
+
+    def cache_changes(self, since: int) -> CacheChanges | None:
+        return self._journal.since(since, (digest for kind, digest in self._known if kind == 0))

@@ -1,0 +1,227 @@
+"""The tiers, as a `KVStore` for an admitted sequence.
+
+    each part, in order: found in RAM, or read into it -> held -> copied into the sequence's blocks
+
+A sequence stops waiting once the load falls behind what computing would have done. Only copies
+from the host pool write its blocks, so a read that it gives up leaves nothing to quarantine.
+"""
+
+import math
+from collections import Counter, deque
+from dataclasses import dataclass, field
+from functools import partial
+from typing import NamedTuple
+
+from splitserve.core.kv_tiers.host_cache import Entry, HostCache, flat
+from splitserve.core.kv_tiers.planner import LoadPlan, LoadPlanner, Part
+from splitserve.core.kv_tiers.reader import Read, Reader
+from splitserve.core.kv_tiers.tier import Operations, Speed, Store, TierCounters
+from splitserve.core.kv_transfer.loader import KVLoader, Load
+from splitserve.core.sequence import Sequence
+from splitserve.protocol.kv_store import CopyKV, StoreDone
+from splitserve.protocol.messages import Offer
+from splitserve.protocol.step import NULL_BLOCK, BlockTables
+
+_HELD = 1 / 3  # of the host pool, by one load
+_SLACK = 0.25  # of the time to compute it, by which a load may fall behind
+
+
+class _Held(NamedTuple):
+    part: Part
+    tables: BlockTables
+    read: Read | None
+
+    @property
+    def is_ready(self) -> bool:
+        return self.read is None or (self.read.is_done and not self.read.has_failed)
+
+
+class _Wait(NamedTuple):
+    """As things stood when the sequence had nothing more to compute."""
+
+    since: float
+    parts_left: int
+    compute_s: float
+    slack_s: float
+
+
+@dataclass(slots=True)
+class _Fetch:
+    load: Load
+    plan: LoadPlan
+    read_ahead: dict[Entry, Store]
+    todo: deque[Part]
+    held: deque[_Held] = field(default_factory=deque)
+    held_blocks: int = 0
+    offered: int = 0  # of those held
+    sources: Counter[Store | None] = field(default_factory=Counter)  # of the parts copied
+    wait: _Wait | None = None
+    is_over: bool = False
+    is_loaded: bool = False
+
+    @property
+    def parts_left(self) -> int:
+        return len(self.held) + len(self.todo)
+
+
+class TierStore:
+    def __init__(
+        self,
+        loader: KVLoader,
+        host: HostCache,
+        reader: Reader,
+        planner: LoadPlanner,
+        operations: Operations,
+        ram: tuple[Speed, TierCounters],
+        least_wait_s: float,
+    ) -> None:
+        self.fetches: dict[Sequence, _Fetch] = {}
+        self._loader, self._host, self._reader = loader, host, reader
+        self._planner, self._operations, self._least_wait_s = planner, operations, least_wait_s
+        self._ram_speed, self._ram_counters = ram
+
+    def open(self, load: Load, plan: LoadPlan, read_ahead: dict[Entry, Store]) -> None:
+        self._host.touch([each.entry for each in plan.parts if each.is_in_ram])
+        self.fetches[load.sequence] = _Fetch(load, plan, read_ahead, deque(plan.parts))
+        if load.sequence.compute_until:
+            load.blocks_asked = load.blocks_loaded = plan.start
+
+    def cancel(self, sequence: Sequence) -> None:
+        """It has ended, or has been preempted."""
+        if fetch := self.fetches.pop(sequence, None):
+            self._let_go(fetch)
+            if self._loader.loads.get(sequence) is fetch.load:
+                del self._loader.loads[sequence]
+
+    def advance(self, now: float) -> list[Sequence]:
+        """Returns those whose loads have just failed."""
+        failed = []
+        for sequence, fetch in list(self.fetches.items()):
+            is_waiting = sequence.computed == sequence.compute_until
+            if not fetch.is_over:
+                is_lost = not self._hold_more(fetch, now)
+                self._loader.advance(fetch.load, now)
+                if fetch.load.copying_since is None and not fetch.is_over:
+                    first = next((each.read for each in fetch.held if not each.is_ready), None)
+                    is_lost = first.has_failed if first else is_lost
+                    if is_lost or (is_waiting and self._is_overdue(fetch, now)):
+                        self.release(fetch.load, "it has less than it said, or is late", now)
+            if fetch.is_over and is_waiting:
+                self._end(fetch)
+                failed += [] if fetch.is_loaded else [sequence]
+        return failed
+
+    def save(self, sequence: Sequence, tokens: int, expires_at: float = math.inf) -> bool:
+        """A tier promises to keep nothing. Blocks are written as they are computed."""
+        return False
+
+    def lookup(self, load: Load, now: float) -> Offer | None:
+        """The blocks whose parts are all in the host pool, from the first that it lacks."""
+        fetch = self.fetches[load.sequence]
+        if fetch.is_over or load.copying_since is not None:
+            return None
+        ready = next((n for n, each in enumerate(fetch.held) if not each.is_ready), len(fetch.held))
+        length, is_complete = fetch.plan.end, ready == fetch.parts_left
+        if not is_complete:
+            length = (fetch.held[ready].part if ready < len(fetch.held) else fetch.todo[0]).block
+        tables: BlockTables = [[] for _ in load.sequence.block_tables]
+        fetch.offered = 0
+        for part, blocks, _ in fetch.held:
+            if part.block >= length and not is_complete:
+                break
+            fetch.offered += 1
+            kind = self._host.kinds[part.entry.kind]
+            for group in kind.groups:
+                skipped = 0 if kind.is_state else part.block - len(tables[group])
+                tables[group] += [NULL_BLOCK] * skipped + blocks[group]
+        if not (fetch.offered or is_complete):
+            return None
+        return Offer(load.sequence.attempt, 0, tables, length, is_complete, None)
+
+    def load(self, load: Load, copy: int, theirs: BlockTables, ours: BlockTables) -> None:
+        fetch, pairs = self.fetches[load.sequence], []
+        for sources, targets in zip(theirs, ours, strict=True):
+            pairs += [(sources[n], block) for n, block in enumerate(targets) if block != NULL_BLOCK]
+        taken = [fetch.held.popleft() for _ in range(fetch.offered)]
+        blocks = [block for each in taken for block in flat(each.tables)]
+        fetch.held_blocks -= len(blocks)
+        sources_used = [
+            each.read.store if each.read else fetch.read_ahead.get(each.part.entry)
+            for each in taken
+        ]
+        fetch.sources.update(sources_used)
+        command = CopyKV(next(self._operations.ids), False, pairs)
+        from_ram = sources_used.count(None) / len(taken)
+        self._operations.start(command, partial(self._copied, load, copy, blocks, from_ram))
+
+    def release(self, load: Load, error: str | None, now: float) -> None:
+        """The load ends in `advance`, once the sequence has computed any head."""
+        fetch = self.fetches[load.sequence]
+        fetch.is_over, fetch.is_loaded = True, error is None
+        self._let_go(fetch)
+
+    def _hold_more(self, fetch: _Fetch, now: float) -> bool:
+        """False if the next part is nowhere to be had."""
+        is_found, most = True, self._host.share(_HELD)
+        while fetch.todo:
+            part, read = fetch.todo[0], None
+            if fetch.held_blocks >= most and part.block != fetch.held[0].part.block:
+                break
+            if (tables := self._host.find(part.entry)) is None:
+                is_found = part.store is not None
+                if not (part.store and (read := self._reader.read(part.entry, part.store, now))):
+                    break
+                tables = read.entries[part.entry]
+            self._host.pool.retain(flat(tables))
+            fetch.held.append(_Held(fetch.todo.popleft(), tables, read))
+            fetch.held_blocks += self._host.size(part.entry)
+        self._reader.send(now)
+        return is_found
+
+    def _is_overdue(self, fetch: _Fetch, now: float) -> bool:
+        reads = [each.read for each in fetch.held if each.read and not each.read.is_done]
+        stores = {read.store for read in reads} or {e.store for e in fetch.todo if e.store}
+        if fetch.wait is None:
+            start = max(fetch.plan.start, fetch.load.blocks_loaded)
+            compute_s = self._planner.compute_s(start, fetch.plan.end)
+            queued_s = max((each.reading * each.speed.block_s(now) for each in stores), default=0.0)
+            fetch.wait = _Wait(now, fetch.parts_left, compute_s, _SLACK * compute_s + 2 * queued_s)
+        since, parts, compute_s, slack_s = fetch.wait
+        earned_s = compute_s * (1 - fetch.parts_left / parts)
+        deadline = since + max(self._least_wait_s, min(compute_s, slack_s + earned_s))
+        if now < deadline:
+            self._operations.wake_by(deadline, now)
+            return False
+        for store in stores:
+            store.counters.timeouts += 1
+            store.reads.failed(f"a load had not ended after {now - since:.2g} s", now)
+        for read in reads:
+            self._reader.abandon(read)
+        return True
+
+    def _copied(
+        self, load: Load, copy: int, blocks: list[int], from_ram: float, done: StoreDone, now: float
+    ) -> None:
+        self._host.pool.release(blocks)
+        self._ram_counters.errors += done.error is not None
+        if done.error is None and load.copying_since is not None:
+            self._ram_speed.record(len(blocks), load.copying_since, now)
+            self._ram_counters.read_bytes += round(done.size_bytes * from_ram)
+        self._loader.copy_done(copy, done.error, now)
+
+    def _let_go(self, fetch: _Fetch) -> None:
+        self._host.pool.release([block for each in fetch.held for block in flat(each.tables)])
+        fetch.held.clear()
+
+    def _end(self, fetch: _Fetch) -> None:
+        load, plan = fetch.load, fetch.plan
+        del self.fetches[load.sequence]
+        size = load.tokens // plan.end
+        kinds_are_full = all(kind.spec.keeps_every_position for kind in self._host.kinds)
+        end = plan.end if fetch.is_loaded else load.blocks_loaded * kinds_are_full
+        tokens, parts = max(0, end - plan.start) * size, fetch.sources.total()
+        for store, count in fetch.sources.items():
+            share = round(tokens * count / parts)
+            (store.counters if store else self._ram_counters).hit_tokens += share
+            tokens, parts = tokens - share, parts - count
+        self._loader.end(load, is_loaded=fetch.is_loaded, kept=load.blocks_loaded * size)
