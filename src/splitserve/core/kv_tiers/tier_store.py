@@ -99,13 +99,7 @@ class TierStore:
         for sequence, fetch in list(self.fetches.items()):
             is_waiting = sequence.computed == sequence.compute_until
             if not fetch.is_over:
-                is_lost = not self._hold_more(fetch, now)
-                self._loader.advance(fetch.load, now)
-                if fetch.load.copying_since is None and not fetch.is_over:
-                    first = next((each.read for each in fetch.held if not each.is_ready), None)
-                    is_lost = first.has_failed if first else is_lost
-                    if is_lost or (is_waiting and self._is_overdue(fetch, now)):
-                        self.release(fetch.load, "it has less than it said, or is late", now)
+                self._go_on(fetch, now, is_waiting=is_waiting)
             if fetch.is_over and is_waiting:
                 self._end(fetch)
                 failed += [] if fetch.is_loaded else [sequence]
@@ -159,6 +153,22 @@ class TierStore:
         fetch = self.fetches[load.sequence]
         fetch.is_over, fetch.is_loaded = True, error is None
         self._let_go(fetch)
+
+    def _go_on(self, fetch: _Fetch, now: float, *, is_waiting: bool) -> None:
+        is_found = self._hold_more(fetch, now)
+        self._loader.advance(fetch.load, now)
+        if fetch.is_over or fetch.load.copying_since is not None:
+            return
+        read = next((each.read for each in fetch.held if not each.is_ready), None)
+        if read and read.has_failed:
+            # What follows may be damaged too, so it is written again once it is computed.
+            for part in (*(each.part for each in fetch.held), *fetch.todo):
+                read.store.learn(part.entry.kind, part.entry.hash, is_stored=False)
+            self.release(fetch.load, "a read failed", now)
+        elif not (read or is_found):
+            self.release(fetch.load, "a block has been evicted", now)
+        elif is_waiting and self._is_overdue(fetch, now):
+            self.release(fetch.load, "computing would be sooner", now)
 
     def _hold_more(self, fetch: _Fetch, now: float) -> bool:
         """False if the next part is nowhere to be had."""

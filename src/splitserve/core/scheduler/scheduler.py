@@ -284,8 +284,9 @@ class Scheduler:
     def _share_room(self, step: PlannedStep) -> None:
         """Preempt for the waiting sequences that have a better claim to the room."""
         streams = [each for each in self.running if not each.hands_off]
+        waiting = [each for each in self.queue.fair_order if each.status is SequenceStatus.WAITING]
         claimants, victims = FairShares(self._holders()).resolve_claims(
-            [each for each in self.queue.fair_order if each.status is SequenceStatus.WAITING],
+            [each for each in waiting if not each.lookups],  # or a victim would take its room back
             streams,
             self.leased(),
             self._room(streams, self.releases()),
