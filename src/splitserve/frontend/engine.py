@@ -108,7 +108,7 @@ class Engine:
         load = partial(load_tokenizer, self.config, source.folder, hide_torch=self._hide_torch)
         self.tokenizer = await asyncio.wrap_future(in_background(load, "load"))
         # Some chat models name their end-of-turn token only in the tokenizer's config.
-        ends = {*source.eos_token_ids, self.tokenizer.eos_token_id}
+        ends = {*source.eos_token_ids, self.tokenizer.eos_token_id, *self.tokenizer.end_of_turn_ids}
         self._eos_token_ids = frozenset(
             end for end in ends if end is not None and end < source.spec.vocab_size
         )

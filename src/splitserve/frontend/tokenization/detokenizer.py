@@ -28,7 +28,7 @@ class Vocabulary:
         self._texts: dict[int, str] = {}
         decoder = tokenizer.decoder
         steps = _decoder_steps(json.loads(decoder.__getstate__())) if decoder else set()
-        self._alphabet = _byte_level_alphabet() if "ByteLevel" in steps else None
+        self._alphabet = byte_level_alphabet() if "ByteLevel" in steps else None
         self._has_byte_tokens = "ByteFallback" in steps
 
     def as_json(self) -> tuple[str, int]:
@@ -114,7 +114,7 @@ def _decoder_steps(decoder: dict[str, Any]) -> set[str]:
     return {decoder["type"]}.union(*map(_decoder_steps, decoder.get("decoders", ())))
 
 
-def _byte_level_alphabet() -> dict[str, int]:
+def byte_level_alphabet() -> dict[str, int]:
     """Byte-level BPE writes visible Latin-1 bytes as themselves, and the rest from U+0100 on."""
     visible = [byte for byte in range(256) if chr(byte).isprintable() and byte != 0x20]
     others = sorted(set(range(256)).difference(visible))

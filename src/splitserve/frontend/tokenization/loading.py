@@ -12,13 +12,23 @@ from typing import Any
 from splitserve.config.engine import EngineConfig
 from splitserve.config.text_files import read_text
 from splitserve.errors import ConfigError, ModelError
+from splitserve.frontend.tokenization import kimi
 from splitserve.frontend.tokenization.detokenizer import is_byte_level
 from splitserve.frontend.tokenization.tokenizer import Tokenizer
-from splitserve.models.loader.files import opened
+from splitserve.models.loader.files import opened, parse, read_json
 
 _log = logging.getLogger("splitserve")
 
-_VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
+_VOCABULARY_FILES = (
+    "tokenizer.json",
+    "tokenizer.model",
+    "vocab.json",
+    "vocab.txt",
+    kimi.VOCABULARY,
+)
+# Where a multimodal model's processor may keep the chat template, the one that wins first.
+_PROCESSOR_FILES = ("processor_config.json", "chat_template.json")
+_GEMMA_ENDS_OF_TURN = ("<end_of_turn>", "<turn|>")
 _ADVICE = "name a folder or a Hugging Face model that has one with --tokenizer"
 
 
@@ -31,7 +41,8 @@ def load_tokenizer(config: EngineConfig, model_folder: str, *, hide_torch: bool)
         location = os.path.expanduser(name)
     else:
         location = _find(name, cache) if config.tokenizer else model_folder
-    if os.path.isdir(location) and not any(Path(location, f).is_file() for f in _VOCABULARY_FILES):
+    folder = Path(location if config.tokenizer else model_folder)
+    if os.path.isdir(location) and not _vocabulary(Path(location)):
         if config.load_format == "dummy" and not config.tokenizer:
             _log.warning("%s has no tokenizer files, so each byte of a text is one token", name)
             return _byte_tokenizer()
@@ -45,13 +56,20 @@ def load_tokenizer(config: EngineConfig, model_folder: str, *, hide_torch: bool)
 
     if hide_torch and not config.trust_remote_code:
         _import_transformers_without_torch()
+    is_kimi = _vocabulary(folder) == kimi.VOCABULARY
     try:
-        pretrained = _load(
-            location,
-            trust_remote_code=config.trust_remote_code,
-            revision=None if config.tokenizer else config.revision,
-            cache_dir=cache,
+        pretrained = (
+            _load_kimi(folder)
+            if is_kimi
+            else _load(
+                location,
+                trust_remote_code=config.trust_remote_code,
+                revision=None if config.tokenizer else config.revision,
+                cache_dir=cache,
+            )
         )
+    except ModelError as error:
+        raise ModelError(f"{error}, or {_ADVICE}") from None
     except Exception as error:  # transformers and tokenizers raise many kinds, the base included
         cause = str(error).strip().partition("\n")[0].rstrip(". ")
         raise ModelError(f"can't load the tokenizer of {name} ({cause}); {_ADVICE}") from error
@@ -60,7 +78,35 @@ def load_tokenizer(config: EngineConfig, model_folder: str, *, hide_torch: bool)
     if template is not None:
         pretrained.chat_template = template
         _check_template(pretrained)
-    return Tokenizer(pretrained, trust_message_tokens=config.trust_message_tokens)
+    elif not pretrained.chat_template:
+        pretrained.chat_template = _template_in(folder, *_PROCESSOR_FILES)
+    is_gemma = type(pretrained).__name__.startswith("Gemma")
+    return Tokenizer(
+        pretrained,
+        trust_message_tokens=config.trust_message_tokens,
+        needs_bos=is_gemma,
+        ends_of_turn=_GEMMA_ENDS_OF_TURN if is_gemma else [kimi.END_OF_TURN] if is_kimi else (),
+    )
+
+
+def _vocabulary(folder: Path) -> str | None:
+    return next((name for name in _VOCABULARY_FILES if (folder / name).is_file()), None)
+
+
+def _load_kimi(folder: Path) -> Any:
+    pretrained, file = kimi.load_kimi(folder), folder / "chat_template.jinja"
+    pretrained.chat_template = (
+        read_text(str(file)) if file.is_file() else _template_in(folder, "tokenizer_config.json")
+    )
+    return pretrained
+
+
+def _template_in(folder: Path, *files: str) -> str | None:
+    """The first `chat_template` in these JSON files."""
+    for path in filter(Path.is_file, map(folder.joinpath, files)):
+        if template := read_json(path).get("chat_template"):
+            return parse(template, str, f"{path}: chat_template")
+    return None
 
 
 def _load(location: str, *, trust_remote_code: bool, **where: Any) -> Any:

@@ -9,6 +9,7 @@ from typing import Any, cast
 from splitserve.errors import InvalidRequestError
 
 MAX_MESSAGES = 10_000
+_ONLY_TEXT = "images, audio and video are not supported"
 
 # Text, token ids, or vLLM's `{"prompt": text}` and `{"prompt_token_ids": ids}`.
 PromptInput = str | Sequence[int] | Mapping[str, Any]
@@ -59,6 +60,8 @@ def read_prompts(value: object) -> list[str | list[int]]:
 
 def read_prompt(value: object) -> str | list[int]:
     if isinstance(value, Mapping):
+        if value.get("multi_modal_data"):
+            raise InvalidRequestError(f"{_ONLY_TEXT}; leave out multi_modal_data", "prompt")
         value = value.get("prompt_token_ids", value.get("prompt"))
     value = _without_arrays(value)
     if isinstance(value, str):
@@ -93,8 +96,9 @@ def _read_message(message: object, where: str) -> ConversationMessage:
         read["tool_calls"] = _read_tool_calls(read["tool_calls"], f"{where}.tool_calls")
     if "reasoning" in read:
         read.setdefault("reasoning_content", read["reasoning"])
-    if "audio" in read:
-        raise _bad_messages(f"{where}.audio is not supported; send text")
+    for key in ("audio", "images"):  # the second is Ollama's
+        if key in read:
+            raise _bad_messages(f"{where}.{key} is not supported; send text")
     return read | {"content": content}
 
 
@@ -125,7 +129,7 @@ def _read_part(part: object, where: str) -> str:
         case {"type": "text", "text": str(text)} | {"type": "refusal", "refusal": str(text)}:
             return text
     shape = '{"type": "text", "text": "..."}'
-    raise _bad_messages(f"{where}.content may hold only text parts, like {shape}")
+    raise _bad_messages(f"{where}.content may hold only text parts, like {shape}; {_ONLY_TEXT}")
 
 
 def _bad_messages(message: str) -> InvalidRequestError:

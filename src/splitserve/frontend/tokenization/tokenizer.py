@@ -1,5 +1,7 @@
 """Text and conversations to token ids. Safe to use from any thread."""
 
+from collections.abc import Collection
+from itertools import dropwhile
 from typing import Any
 
 from splitserve.errors import InvalidRequestError
@@ -21,7 +23,15 @@ _CUT_SLACK_TOKENS = 256
 class Tokenizer:
     """Wraps a transformers tokenizer that has a `tokenizers` back end."""
 
-    def __init__(self, pretrained: Any, *, trust_message_tokens: bool = False) -> None:
+    def __init__(
+        self,
+        pretrained: Any,
+        *,
+        trust_message_tokens: bool = False,
+        needs_bos: bool = False,
+        ends_of_turn: Collection[str] = (),
+    ) -> None:
+        """`needs_bos`: a text starts with one BOS, whether or not the tokenizer's files add it."""
         self._backend = pretrained.backend_tokenizer
         # A tokenizer.json may ask for these, and a prompt is never cut short in silence.
         self._backend.no_truncation()
@@ -34,13 +44,17 @@ class Tokenizer:
         added = self._backend.get_added_tokens_decoder()
         self.added_tokens: dict[str, int] = {token.content: id for id, token in added.items()}
         self.special_tokens = {token.content for token in added.values() if token.special}
+        # Published configs name these too, but a fine-tuned copy's often does not.
+        self.end_of_turn_ids = {id for id, token in added.items() if token.content in ends_of_turn}
+        self._bos_id: int | None = pretrained.bos_token_id if needs_bos else None
 
     def encode(
         self, prompt: str | list[int], max_model_len: int, *, add_special_tokens: bool = True
     ) -> Prompt:
         if not isinstance(prompt, str):
             return Prompt(prompt)
-        return Prompt(self._encode(prompt, max_model_len, "prompt", add_special_tokens), prompt)
+        token_ids = self._encode(prompt, max_model_len, "prompt", add_special_tokens)
+        return Prompt(self._with_one_bos(token_ids) if add_special_tokens else token_ids, prompt)
 
     def encode_chat(
         self,
@@ -55,6 +69,7 @@ class Tokenizer:
         if control_tokens is not None:
             offsets = control_tokens.offsets(pieces)
             token_ids = control_tokens.confine(text, token_ids, offsets, add_special_tokens=special)
+        token_ids = self._with_one_bos(token_ids) if special else token_ids
         continues = options.continue_final_message and bool(messages[-1]["content"])
         return Prompt(token_ids, text, "messages", opens_reply=not continues)
 
@@ -66,6 +81,11 @@ class Tokenizer:
     def id_to_token(self, token_id: int) -> str:
         """The token as the vocabulary lists it. Empty for an id that only pads the model's."""
         return self._backend.id_to_token(token_id) or ""
+
+    def _with_one_bos(self, token_ids: list[int]) -> list[int]:
+        if (bos := self._bos_id) is None:
+            return token_ids
+        return [bos, *dropwhile(bos.__eq__, token_ids)]
 
     def _encode(self, text: str, limit: int, field: str, add_special_tokens: bool) -> list[int]:
         try:

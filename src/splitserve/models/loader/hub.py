@@ -48,14 +48,17 @@ _TOKENIZER_FORMS = (
     ("tokenizer.model",),
     ("merges.txt", "vocab.json"),
     ("vocab.txt",),
+    ("tiktoken.model",),
 )
 _TOKENIZER_CONFIG = "tokenizer_config.json"
 _CHAT_TEMPLATE = "chat_template.jinja"
+_PROCESSOR_FILES = ("processor_config.json", "chat_template.json")  # either may hold the template
 _TOKEN_LISTS = ("special_tokens_map.json", "added_tokens.json")
 _TOKENIZER_SETTINGS = (
     _TOKENIZER_CONFIG,
     *_TOKEN_LISTS,
     _CHAT_TEMPLATE,
+    *_PROCESSOR_FILES,
     "additional_chat_templates/tool_use.jinja",
 )
 
@@ -119,7 +122,9 @@ def _needed_tokenizer_settings(folder: Path) -> list[str]:
         config = read_json(folder / _TOKENIZER_CONFIG)
     except ModelError:
         return [_TOKENIZER_CONFIG]
-    template = () if "chat_template" in config else (_CHAT_TEMPLATE,)
+    template = [] if "chat_template" in config else [_CHAT_TEMPLATE]
+    if template and "processor_class" in config and not (folder / _CHAT_TEMPLATE).exists():
+        template += _PROCESSOR_FILES
     lists_tokens = "added_tokens_decoder" in config or "eos_token" in config
     return [*template, *(() if lists_tokens else _TOKEN_LISTS)]
 
