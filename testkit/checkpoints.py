@@ -125,7 +125,14 @@ def make_model(folder, model_type, *, seed=0, fused=False, **config):
 
     Experts are saved as the family publishes them, or if `fused` as transformers holds them.
     """
-    from transformers import AutoConfig, AutoModelForCausalLM
+    from transformers import AutoModelForCausalLM
+
+    model = AutoModelForCausalLM.from_config(_tiny_config(model_type, config))
+    return _save(model, folder, seed, fused)
+
+
+def _tiny_config(model_type, config):
+    from transformers import AutoConfig
 
     defaults = {
         "hidden_size": 96,
@@ -138,8 +145,46 @@ def make_model(folder, model_type, *, seed=0, fused=False, **config):
     elif model_type != "gpt2":
         defaults |= {"intermediate_size": 160, "num_key_value_heads": 2}
     defaults |= _FAMILY_DEFAULTS.get(model_type, {})
-    described = AutoConfig.for_model(model_type, **_SHARED | defaults | config)
-    return _save(AutoModelForCausalLM.from_config(described), folder, seed, fused)
+    return AutoConfig.for_model(model_type, **_SHARED | defaults | config)
+
+
+_TOWER = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1}
+_VISION = _TOWER | {"num_attention_heads": 2}
+_QWEN_VISION = {"vision_config": _VISION | {"out_hidden_size": 96, "num_position_embeddings": 4}}
+_WRAPPERS = {
+    "qwen3_5_text": ("qwen3_5", _QWEN_VISION),
+    "qwen3_5_moe_text": ("qwen3_5_moe", _QWEN_VISION),
+    "gemma3_text": (
+        "gemma3",
+        {"vision_config": _VISION | {"image_size": 32}, "mm_tokens_per_image": 4},
+    ),
+    "gemma4_text": (
+        "gemma4",
+        {
+            "vision_config": _VISION | {"num_key_value_heads": 2, "position_embedding_size": 4},
+            "audio_config": {"hidden_size": 32, "num_hidden_layers": 1, "output_proj_dims": 32},
+        },
+    ),
+    "deepseek_v3": (
+        "kimi_k25",
+        {
+            "vision_config": _VISION | {"pos_emb_height": 2, "pos_emb_width": 2},
+            "projection_hidden_size": 32,
+        },
+    ),
+}
+
+
+def make_multimodal(model_type, *, seed=0, **config):
+    """transformers' multimodal model around `make_model`'s, to run or to save."""
+    from transformers import AutoConfig, AutoModelForImageTextToText
+
+    (wrapper, towers), text = _WRAPPERS[model_type], _tiny_config(model_type, config)
+    text.pad_token_id, tied = BOS_ID, text.tie_word_embeddings  # Gemma 4 needs one
+    whole = AutoConfig.for_model(wrapper, text_config=text, tie_word_embeddings=tied, **towers)
+    model = AutoModelForImageTextToText.from_config(whole)
+    randomize(model, seed)
+    return model.eval().requires_grad_(False)
 
 
 _SHARED = {"vocab_size": VOCAB_SIZE, "bos_token_id": BOS_ID, "eos_token_id": EOS_ID}

@@ -108,6 +108,9 @@ PACKED = {
     "gptq-experts-and-router": ("qwen3-moe", Recipe(act_order=True)),
     "awq-experts": ("minimax-m2", Recipe("awq", skip=r"\.gate\.")),
     "gptq-8-bit-experts": ("mixtral", Recipe(bits=8, skip=r"\.gate\.|1\.block")),
+    "awq-latent": ("deepseek", Recipe("awq", skip=r"\.gate\.")),
+    "gptq-delta-rule": ("qwen3.5", Recipe(act_order=True)),
+    "gptq-per-layer-inputs": ("gemma4-shared-kv", Recipe()),
 }
 
 NATIVE = next(each for each in targets() if each.name.startswith("native"))  # the fastest

@@ -45,7 +45,11 @@ def test_any_part_of_a_packed_matrix_has_the_packers_values(packed, name):
             continue
         # The last expert, and the rows as they are stored.
         one = {"experts": module.weight.experts and module.weight.experts[-1:], "head_order": ()}
-        assert_array_equal(values(linear(ours, *key, **one).matrix), floats(theirs, *key, **one))
+        one |= {"head_stride": 0}
+        whole = one | {"outputs": range(len(module.rows))}
+        assert_array_equal(
+            values(linear(ours, *key, **whole).matrix), floats(theirs, *key, **whole)
+        )
         outputs, inputs = (
             range(*sorted(random.choice(size + 1, 2, replace=False)))
             for size in (len(module.rows), len(module.weight.inputs))
@@ -55,7 +59,8 @@ def test_any_part_of_a_packed_matrix_has_the_packers_values(packed, name):
         )
         assert_array_equal(values(part.matrix), expected.matrix.values)
         assert_array_equal(part.bias, expected.bias)
-    assert linear(ours, "value", 2).matrix.codes.strides[0] == 1  # the native packer's fastest
+    name = next(n for n in ("value", "latent", "delta_value") if (n, 2) in modules(source.spec))
+    assert linear(ours, name, 2).matrix.codes.strides[0] == 1  # the native packer's fastest
 
 
 @pytest.mark.parametrize(
@@ -144,7 +149,19 @@ def test_int8_rounds_to_the_nearest_step_of_a_scale_that_16_bits_hold(size):
 
 
 @pytest.mark.parametrize("target", BACK_ENDS)
-@pytest.mark.parametrize("name", ["qwen2", "gpt2", "opt-350m", "gpt-oss"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "qwen2",
+        "gpt2",
+        "opt-350m",
+        "gpt-oss",
+        *(
+            pytest.param(name, marks=pytest.mark.heavy)
+            for name in ("deepseek", "qwen3.5-moe", "gemma4-moe")
+        ),
+    ],
+)
 def test_int8_is_near_the_original_and_the_same_in_every_layout(saved, name, target):
     model = loaded(saved(name), quantization="int8")
     prompt = tokens_for(saved(name), sum(CHUNKS), 0, model.spec.vocab_size)

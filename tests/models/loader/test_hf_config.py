@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
+from splitserve.models.families.wrappers import WRAPPERS
 from splitserve.models.footprint import weight_bytes
 from splitserve.models.loader.source import find_model
 from splitserve.models.loader.tensors import expected_tensors, modules_among
@@ -16,6 +17,10 @@ LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 YARN = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 2048}
 QWEN = {"model_type": "qwen2", "architectures": None}
 MINIMAX = {"model_type": "minimax_m2", "architectures": None}
+
+
+def wrapped(wrapper, **text):
+    return {"model_type": wrapper, "architectures": None, "text_config": text}
 
 
 def described(folder, **keys):
@@ -137,6 +142,14 @@ def test_each_layer_has_its_window(tmp_path, keys, windows):
         ("gpt-oss-20b", 20.9),
         ("gpt-oss-120b", 116.8),
         ("MiniMax-M2.5", 228.7),
+        ("DeepSeek-V3", 671),
+        ("DeepSeek-R1", 671),
+        ("Kimi-K2.5", 1026),
+        ("Qwen3.5-27B", 26.9),
+        ("Qwen3.5-35B-A3B", 34.66),
+        ("Qwen3.5-397B-A17B", 396.3),
+        ("Qwen3.6-35B-A3B-NVFP4", 34.66),
+        ("gemma-4-26B-A4B", 25.23),
     ],
 )
 def test_published_configs_call_for_the_tensors_that_transformers_has(name, billions):
@@ -154,7 +167,8 @@ def assert_tensors_are_transformers(folder):
     spec = replace(find_model(folder, dummy_weights=True).spec, quantization=None)
     with torch.device("meta"):
         config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
-        model = AutoModelForCausalLM.from_config(config, trust_remote_code=False)
+        text = config.get_text_config()
+        model = AutoModelForCausalLM.from_config(text, trust_remote_code=False)
     theirs = {n.removeprefix("model."): tuple(t.shape) for n, t in model.state_dict().items()}
     if config.tie_word_embeddings:
         del theirs["lm_head.weight"]
@@ -190,6 +204,57 @@ def test_a_family_with_experts_has_transformers_defaults(tmp_path, family, top_k
     attention = spec.layers[0].mixer
     np.testing.assert_allclose(attention.rope.frequencies, rotary.inv_freq.numpy(), rtol=2e-6)
     assert attention.window == getattr(theirs, "sliding_window", None)
+
+
+@pytest.mark.parametrize("wrapper", WRAPPERS)
+def test_a_sparse_text_config_has_transformers_defaults(tmp_path, wrapper):
+    from transformers import AutoConfig
+
+    keys = wrapped(wrapper, num_hidden_layers=6)
+    sparse, theirs = described(tmp_path, **keys), AutoConfig.from_pretrained(tmp_path)
+    assert_tensors_are_transformers(tmp_path)
+    assert sparse.spec.embedding.tied == theirs.tie_word_embeddings
+    full = described(tmp_path, **json.loads(theirs.to_json_string()))
+    assert (sparse.spec, sparse.eos_token_ids) == (full.spec, full.eos_token_ids)
+
+
+def test_a_wrappers_own_keys_win_over_its_text_configs(tmp_path):
+    inner = {"tie_word_embeddings": True, "eos_token_id": 5, "dtype": "float16"}
+    inner |= {"quantization_config": {"quant_method": "awq"}}
+    outer = {"tie_word_embeddings": False, "eos_token_id": [1, 106], "torch_dtype": "bfloat16"}
+    outer |= {"quantization_config": {"quant_method": "gptq"}}
+    for keys, expected in (
+        ({}, (True, (5,), "float16", "awq")),
+        (outer, (False, (1, 106), "bfloat16", "gptq")),
+    ):
+        source = described(tmp_path, **wrapped("qwen3_5", **inner), **keys)
+        spec, ends = source.spec, source.eos_token_ids
+        assert (spec.embedding.tied, ends, source.stored_dtype, spec.quantization_name) == expected
+
+
+def groups(*bits):
+    each = {f"group_{n}": {"weights": {"num_bits": n}} for n in bits}
+    return {"quant_method": "compressed-tensors", "config_groups": each}
+
+
+@pytest.mark.parametrize(
+    ("settings", "stand_in"),
+    [
+        ({"quant_method": "fp8"}, "int8"),
+        (groups(8), "int8"),
+        (groups(8, 4), "gptq"),
+        ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, "gptq"),
+        ({"quantization": {"quant_algo": "FP8"}}, "int8"),
+    ],
+    ids=str,
+)
+def test_a_format_that_is_not_read_has_dummy_weights_of_its_size(llama, settings, stand_in):
+    if "quantization" in settings:
+        (llama.path / "hf_quant_config.json").write_text(json.dumps(settings))
+    else:
+        llama.configure(quantization_config=settings)
+    assert find_model(llama.path, dummy_weights=True).spec.quantization_name == stand_in
+    assert "or measure its shape with --load-format dummy" in llama.refusal()
 
 
 @pytest.mark.parametrize("key", ["dtype", "torch_dtype"])
@@ -235,6 +300,18 @@ def test_bad_json_is_refused_with_the_cause(llama, content, cause):
     ("family", "keys", "named"),
     [
         ("llama", {"model_type": "mamba", "architectures": ["MambaModel"]}, "'MambaModel'"),
+        ("llama", {"model_type": "jamba"}, "since it has Mamba layers"),
+        ("llama", {"model_type": "deepseek_v32"}, "since it has sparse attention"),
+        ("llama", wrapped("kimi_k25", model_type="glm_moe_dsa"), "sparse attention"),
+        ("llama", wrapped("kimi_k25", index_topk=2048), "index_topk"),
+        ("llama", wrapped("gemma3", model_type="llama"), "text_config: model_type 'llama'"),
+        ("llama", wrapped("gemma3") | {"text_config": None}, "text_config"),
+        ("llama", wrapped("gemma3", rope_parameters=YARN), "under full_attention"),
+        ("llama", wrapped("gemma3", partial_rotary_factor=0.5), "partial_rotary_factor"),
+        ("llama", wrapped("gemma4", rope_scaling=YARN), "rope_scaling"),
+        ("llama", wrapped("gemma4", use_bidirectional_attention="all"), "bidirectional"),
+        ("llama", wrapped("qwen3_5", auto_map={"AutoModelForCausalLM": "my.Model"}), "auto_map"),
+        ("llama", wrapped("qwen3_5_moe", norm_topk_prob=False), "norm_topk_prob"),
         ("llama", {"architectures": ["LlamaForTokenClassification"]}, "TokenClassification"),
         ("llama", {"compression_config": {"format": "int-quantized"}}, "compression_config"),
         ("llama", {"auto_map": {"AutoModelForCausalLM": "my.Model"}}, "auto_map"),
@@ -263,7 +340,6 @@ def test_bad_json_is_refused_with_the_cause(llama, content, cause):
         ("gpt2", {"add_cross_attention": True}, "add_cross_attention"),
         ("llama", MINIMAX | {"num_local_experts": 4}, "is 8, and a layer has 4 experts"),
         ("llama", MINIMAX | {"rotary_dim": 18}, "rotates 18 of a head's 16 dimensions"),
-        ("llama", MINIMAX | {"rotary_dim": 8, "rope_parameters": YARN}, "with partial RoPE"),
         ("llama", MINIMAX | {"scoring_func": "softmax"}, "scoring_func"),
         ("llama", MINIMAX | {"shared_intermediate_size": 64}, "shared_intermediate_size"),
         ("llama", MINIMAX | {"auto_map": {"AutoModelForCausalLM": "my.Model"}}, "auto_map"),

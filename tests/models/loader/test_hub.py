@@ -159,6 +159,20 @@ def test_only_the_needed_files_are_fetched_and_only_once(hub, llama):
     assert hub.requests == []
 
 
+def test_a_shard_that_the_text_model_does_not_need_is_never_fetched(hub, llama):
+    llama.shard()
+    index = llama.path / "model.safetensors.index.json"
+    keys = json.loads(index.read_text())
+    keys["weight_map"]["model.visual.norm.weight"] = "tower.safetensors"
+    index.write_text(json.dumps(keys))
+    (llama.path / "tower.safetensors").write_text("not needed")
+    (llama.path / "chat_template.json").write_text("{}")
+    expected = f"{weights_version(find_model(llama.path))} 0"
+    assert hub.find(VERSION="1") == expected
+    assert {path.name for path in llama.path.iterdir()} - hub.sent == {"tower.safetensors"}
+    assert hub.find(VERSION="1", HF_HUB_OFFLINE="1") == expected
+
+
 def forget(hub, *files):
     """As if another program had filled the cache, and had not asked for these."""
     for file in files:

@@ -70,6 +70,7 @@ class Family:
     default_eos: int | None
     prefixes: tuple[str, ...]  # each may come before any name, in this order
     layers: str  # before a layer's number
+    layers_alias: str | None = None  # what some writers put there instead
     # The decoder's name for each module, and the checkpoint's. Where several share one module,
     # their outputs lie side by side in the order that their part lists them, or head by head.
     modules: Mapping[str, str]

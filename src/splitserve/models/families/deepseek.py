@@ -125,6 +125,7 @@ DEEPSEEK_V3 = replace(
     architectures=("DeepseekV3ForCausalLM", "DeepseekV3Model"),
     default_eos=1,
     prefixes=WRAPPED_PREFIXES,
+    layers_alias="blocks.",  # as transformers saves Kimi K2.5
     mtp_module="eh_proj",
     published_code="modeling_deepseek.DeepseekV3ForCausalLM",
     modules={

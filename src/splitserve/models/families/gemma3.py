@@ -1,8 +1,9 @@
 """Gemma 3: a norm at both ends of each branch, and a RoPE for each of its two kinds of layer."""
 
 from dataclasses import replace
-from typing import Literal
+from typing import Annotated, Literal
 
+import msgspec
 from msgspec import structs
 
 from splitserve.errors import ModelError
@@ -16,6 +17,8 @@ from splitserve.models.layers.norm import NormSpec
 from splitserve.models.layers.rope import Positive, RopeConfig, RopeParameters
 from splitserve.models.spec import ModelSpec
 
+_Cap = Annotated[float, msgspec.Meta(ge=1e-3, le=1e6)]
+
 
 class GemmaLikeConfig(LlamaLikeConfig, frozen=True, kw_only=True):
     hidden_size: Size = 2304
@@ -27,7 +30,17 @@ class GemmaLikeConfig(LlamaLikeConfig, frozen=True, kw_only=True):
     hidden_activation: str = "gelu_pytorch_tanh"
     tie_word_embeddings: bool = True
     attention_bias: bool = False
-    final_logit_softcapping: Positive | None = None
+    final_logit_softcapping: _Cap | None = None
+    rope_interleaved: Literal[False] = False
+
+    @property
+    def _ropes(self) -> RopeParameters | None:
+        given = self.rope_parameters
+        if given and (given.kind != "default" or given.rope_theta):
+            raise ModelError(
+                "rope_parameters must give its settings under full_attention and sliding_attention"
+            )
+        return given
 
     def _slides(self, pattern: int) -> list[bool]:
         slides = self._layers_of("sliding_attention", lambda layer: (layer + 1) % pattern > 0)
@@ -37,6 +50,7 @@ class GemmaLikeConfig(LlamaLikeConfig, frozen=True, kw_only=True):
 
     def _layer(self, slides: bool, rope: RopeConfig, scale: float, norm: NormSpec) -> LayerSpec:
         divide(self, "num_attention_heads", "num_key_value_heads")
+        rope = structs.replace(rope, partial_rotary_factor=self.partial_rotary_factor)
         rotary = rope.rotary(self.head_dim, self.max_position_embeddings)
         is_in_use = slides and (self.sliding_window or 0) < self.max_position_embeddings
         attention = AttentionSpec(
@@ -83,9 +97,10 @@ class Gemma3Config(GemmaLikeConfig, frozen=True, kw_only=True):
     use_bidirectional_attention: Literal[False] | None = False
 
     def spec(self) -> ModelSpec:
-        given = self.rope_parameters or RopeParameters()
+        given = self._ropes or RopeParameters()
         full = given.full_attention or RopeParameters()
-        if self.rope_scaling:  # the older spelling, which is for full attention alone
+        # The older spelling, which is for full attention alone.
+        if self.rope_scaling and self.rope_scaling != RopeParameters():
             theta = self.rope_scaling.rope_theta or full.rope_theta
             full = structs.replace(self.rope_scaling, rope_theta=theta)
         local_theta, local = self.rope_local_base_freq, given.sliding_attention

@@ -57,6 +57,7 @@ class Gemma4Config(GemmaLikeConfig, frozen=True, kw_only=True):
     top_k_experts: Count | None = None
     moe_intermediate_size: Size | None = None
     use_bidirectional_attention: Literal["vision"] | None = None
+    rope_scaling: None = None  # this family has only the newer spelling
 
     def spec(self) -> ModelSpec:
         slides = [*self._slides(6)[:-1], False]  # as in transformers, whatever the config says
@@ -75,7 +76,7 @@ class Gemma4Config(GemmaLikeConfig, frozen=True, kw_only=True):
         return self._model(layers)
 
     def _gemma4_layer(self, index: int, slides: bool, kv_from: int | None) -> LayerSpec:
-        ropes, norm = self.rope_parameters or _ROPES, NormSpec(kind="rms", eps=self.rms_norm_eps)
+        ropes, norm = self._ropes or _ROPES, NormSpec(kind="rms", eps=self.rms_norm_eps)
         rope = ropes.sliding_attention if slides else ropes.full_attention
         if not (rope and rope.rope_theta):
             raise ModelError("rope_parameters needs a rope_theta for each type of layer")

@@ -40,6 +40,7 @@ class Qwen35Config(LlamaLikeConfig, frozen=True, kw_only=True):
     # Only the published values are supported.
     hidden_act: Literal["silu", "swish"] = "silu"
     attn_output_gate: Literal[True] = True
+    output_gate_type: Literal["silu", "swish"] = "silu"
 
     def spec(self) -> ModelSpec:
         # The sections share positions between an image's axes. For text, all are the same.
@@ -80,6 +81,7 @@ class Qwen35MoeConfig(Qwen35Config, frozen=True, kw_only=True):
     shared_expert_intermediate_size: Size = 512
     num_experts: Count = 256
     num_experts_per_tok: Count = 8
+    norm_topk_prob: Literal[True] = True
 
     def spec(self) -> ModelSpec:
         experts = ExpertsSpec(

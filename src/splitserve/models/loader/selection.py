@@ -41,7 +41,7 @@ def text_tensors(
     """Those of `names` that the model must have a place for, by their names without prefixes."""
     family = FAMILIES[spec.family]
     within = (family.layers, *(f"{path}." for path in family.modules.values()))
-    bare = {_without_prefixes(family, name): name for name in names}
+    bare = {_bare(family, name): name for name in names}
     unused = (*_mtp_layers(spec, family, {*names, *listed}), *_shared_kv(spec, family))
     return {
         name: stored
@@ -51,8 +51,11 @@ def text_tensors(
     }
 
 
-def _without_prefixes(family: Family, name: str) -> str:
-    return reduce(str.removeprefix, family.prefixes, name)
+def _bare(family: Family, name: str) -> str:
+    name = reduce(str.removeprefix, family.prefixes, name)
+    if family.layers_alias and name.startswith(family.layers_alias):
+        return family.layers + name.removeprefix(family.layers_alias)
+    return name
 
 
 def _mtp_layers(spec: ModelSpec, family: Family, names: Collection[str]) -> set[str]:
@@ -60,7 +63,7 @@ def _mtp_layers(spec: ModelSpec, family: Family, names: Collection[str]) -> set[
     if not family.mtp_module:
         return set()
     marked = (name.partition(f".{family.mtp_module}.") for name in names)
-    layers = {f"{_without_prefixes(family, layer)}." for layer, mark, _ in marked if mark}
+    layers = {f"{_bare(family, layer)}." for layer, mark, _ in marked if mark}
     return layers - {f"{family.layers}{index}." for index in range(spec.num_layers)}
 
 
