@@ -6,9 +6,11 @@ import msgspec
 import numpy as np
 
 from splitserve.config.model import DTYPE_BYTES, DType
-from splitserve.models.footprint import head_bytes, kv_token_bytes, layers_bytes
+from splitserve.models.cache_groups import CacheSpec, StateCacheSpec
+from splitserve.models.footprint import head_bytes, layers_bytes
 from splitserve.models.layers.base import TPShard
 from splitserve.models.layers.experts import ExpertsSpec
+from splitserve.models.layers.latent_attention import LatentAttentionSpec
 from splitserve.models.spec import ModelSpec
 from splitserve.protocol.request import Sampling
 from splitserve.protocol.step import Chunk, SamplingMetadata
@@ -30,32 +32,57 @@ class StepCase:
     def blocks_each(self) -> int:
         return -(-self.length // BLOCK_SIZE)
 
+    def table_length(self, cache: CacheSpec, dtype: DType) -> int:
+        return (
+            cache.blocks(BLOCK_SIZE, dtype)
+            if isinstance(cache, StateCacheSpec)
+            else self.blocks_each
+        )
+
     def size_bytes(self, model: ModelSpec, dtype: DType, expert_reads: float | None = None) -> int:
-        kv_bytes = self.sequences * self.length * kv_token_bytes(model, dtype)
-        return weight_bytes(model, dtype, expert_reads) + kv_bytes
+        whole, mixers = TPShard(model.hidden_size), (layer.mixer for layer in model.layers)
+        each = sum(len(m.kv_heads(whole)) * self._head_bytes(m.cache, dtype) for m in mixers)
+        return weight_bytes(model, dtype, expert_reads) + self.sequences * each
+
+    def _head_bytes(self, cache: CacheSpec, dtype: DType) -> int:
+        """What one sequence reads of one head. A state is also written, which is not counted."""
+        if isinstance(cache, StateCacheSpec):
+            return cache.rows * cache.value_dim * DTYPE_BYTES["float32"]
+        seen = self.length - cache.first_visible(self.length - self.tokens)
+        return seen * cache.token_bytes(dtype)
 
     def flops(self, model: ModelSpec) -> int:
-        pairs = sum(range(self.length - self.tokens + 1, self.length + 1))
+        """After the last write to the cache, only the row that samples a token is needed."""
         whole = TPShard(model.hidden_size)
-        parts = [part.flops(whole) for layer in model.layers for part in (layer.mixer, layer.ffn)]
-        each = sum(self.tokens * (part.token + part.kv) + pairs * part.pair for part in parts)
-        each += model.embedding.flops(whole).token
-        # Rows that sample no token need only their K and V from the last layer.
-        mixer, ffn = parts[-2:]
-        skipped = (self.tokens - 1) * (mixer.token + ffn.token) + (pairs - self.length) * mixer.pair
-        return self.sequences * (each - skipped)
+        last = max(n for n, layer in enumerate(model.layers) if layer.mixer.kv_from is None)
+        each = model.embedding.flops(whole).token
+        for index, layer in enumerate(model.layers):
+            rows, mixer = self.tokens if index < last else 1, layer.mixer
+            parts = [
+                part.flops(whole) for part in (mixer, layer.ffn, layer.per_layer_input) if part
+            ]
+            positions, pair = range(self.length - rows, self.length), parts[0].pair
+            if isinstance(mixer, LatentAttentionSpec) and rows == self.length > 1:
+                # Forming every key and value then costs no more than staying in the latent space.
+                pair = 2 * mixer.num_heads * (mixer.key_dim + mixer.rope_dim + mixer.value_dim)
+            each += sum(rows * part.token + self.tokens * part.kv for part in parts)
+            each += pair * sum(at + 1 - mixer.cache.first_visible(at) for at in positions)
+        return self.sequences * each
 
-    def chunks(self, vocab_size: int, random: np.random.Generator) -> list[Chunk]:
-        tables = random.permutation(self.sequences * self.blocks_each)
+    def chunks(
+        self, vocab_size: int, tables: list[list[list[int]]], random: np.random.Generator
+    ) -> list[Chunk]:
+        """`tables` has each sequence's block tables."""
         return [
             Chunk(
                 sequence=index,
                 start=self.length - self.tokens,
                 token_ids=random.integers(vocab_size, size=self.tokens).tolist(),
-                block_tables=[table.tolist()],
+                block_tables=own,
                 samples=[SamplingMetadata(SAMPLING, self.length, self.length, [])],
+                is_prefill=self.tokens > 1,
             )
-            for index, table in enumerate(tables.reshape(self.sequences, -1))
+            for index, own in enumerate(tables)
         ]
 
 
@@ -64,12 +91,14 @@ def expert_layers(model: ModelSpec) -> int:
 
 
 def weight_bytes(model: ModelSpec, dtype: DType, expert_reads: float | None = None) -> int:
-    """Of the matrices that a step reads, unquantised.
+    """Of the matrices that a step reads, unquantised. Lookup tables are left out.
 
     `expert_reads` counts the experts in use in all layers. By default they are those of one token.
     """
     plain = msgspec.structs.replace(model, quantization=None)
-    whole = layers_bytes(plain, dtype) + head_bytes(plain, dtype)
+    weights = (w for layer in model.layers for w in layer.weights(TPShard(model.hidden_size)))
+    tables = sum(weight.size for weight in weights if weight.kind == "table") * DTYPE_BYTES[dtype]
+    whole = layers_bytes(plain, dtype) - tables + head_bytes(plain, dtype)
     if (experts := model.experts) is None:
         return whole
     layers, routing = expert_layers(model), experts.routing

@@ -1,6 +1,6 @@
 """Times the native back end's steps, against limits probed just before each one.
 
-A step's limit is the longer of two times: to read its weights and KV once, and to do its useful
+A step's limit is the longer of two times: to read its weights and cache once, and to do its useful
 multiply-adds. Sampling is inside the time, and adds nothing to the limit. Of experts, only
 those that the step's tokens were routed to count.
 """
@@ -13,13 +13,14 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
 
 from benchmarks.cases import BLOCK_SIZE, StepCase, expert_layers, weight_bytes
 from benchmarks.probe import HardwareLimits, HardwareProbe, Spread, cpu_name
-from splitserve.backends.base import BackendSetup
+from splitserve.backends.base import BackendSetup, ModelSetup
 from splitserve.backends.cpu.backend import NativeBackend
 from splitserve.config.model import DType
 from splitserve.config.parallel import Layout
@@ -29,11 +30,11 @@ from splitserve.models.loader.checkpoint import open_weights
 from splitserve.models.loader.source import find_model
 from splitserve.models.sharding import shard_of
 from splitserve.models.spec import ModelSource, ModelSpec
-from splitserve.protocol.kv_pool import PoolShape
 from splitserve.runtime.resources.cpu_placement import find_cores
 from splitserve.transport.memory import HostPool
 
 ROUND_S = 0.05  # short steps are repeated for about this long, and averaged
+MAX_PROBE_BYTES = 1 << 30  # far more than a CPU's caches hold
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,7 @@ class StepResult:
     tokens_per_s: float
     share_of_limit: Spread
     limited_by: str
+    share_of_bandwidth: Spread
     experts_in_use: float | None  # in a layer, on average
 
 
@@ -64,9 +66,11 @@ class StepReport:
         for step in self.steps:
             used = step.experts_in_use
             experts = "" if used is None else f", with {used:.1f} experts a layer"
+            other = f"; {step.share_of_bandwidth.median:.0%} of bandwidth"
             yield (
                 f"{step.name:<36}{format(step.milliseconds, '.2f'):<30}{step.tokens_per_s:<10.0f}"
-                f"{step.share_of_limit:.0%} of {step.limited_by}{experts}"
+                f"{step.share_of_limit:.0%} of {step.limited_by}"
+                f"{other if step.limited_by == 'peak' else ''}{experts}"
             )
 
 
@@ -84,32 +88,33 @@ class StepTimer:
         self, source: ModelSource, dtype: DType, threads: int, cases: list[StepCase]
     ) -> None:
         model = self._model = source.spec
-        shard = shard_of(model, Layout(), 0)
-        [group] = shard.cache.groups
-        page_bytes = BLOCK_SIZE * group.spec.token_bytes(dtype)
-        blocks = max(case.sequences * case.blocks_each for case in cases)
-        shape = PoolShape(blocks, model.num_layers, len(group.heads), page_bytes)
-        # As on an instance that decodes. The values don't matter, but each page must exist.
-        kv = HostPool(shape, shareable=False).array
-        kv.fill(0x3C)
-        setup = BackendSetup(
+        setup = ModelSetup(
             model=model,
-            shard=shard,
+            shard=shard_of(model, Layout(), 0),
             dtype=dtype,
             block_size=BLOCK_SIZE,
-            kv=kv,
             max_model_len=max(case.length for case in cases),
             scheduler=SchedulerConfig(
                 max_num_batched_tokens=max(case.sequences * case.tokens for case in cases),
                 max_num_seqs=max(case.sequences for case in cases),
             ),
-            threads=threads,
         )
-        self.backend = NativeBackend(setup, partial(open_weights, source))
+        self._dtype, self._caches = dtype, [group.spec for group in setup.cache_groups]
+        # Each group keeps to its own blocks: a state's bits might be NaN if they were read as KV.
+        sizes = [
+            max(c.sequences * c.table_length(cache, dtype) for c in cases) for cache in self._caches
+        ]
+        *self._first_blocks, blocks = accumulate(sizes, initial=0)
+        # As on an instance that decodes. The values don't matter, but each page must exist.
+        kv = HostPool(setup.pool_shape(0, spare=blocks), shareable=False).array
+        kv.fill(0x3C)
+        self.backend = NativeBackend(
+            BackendSetup(**vars(setup), kv=kv, threads=threads), partial(open_weights, source)
+        )
         self._random = np.random.default_rng(0)
 
     def time(self, case: StepCase) -> Timing:
-        chunks = case.chunks(self._model.vocab_size, self._random)
+        chunks = case.chunks(self._model.vocab_size, self._tables(case), self._random)
         draws = [each for chunk in chunks for each in chunk.samples]
         reads_before = self.backend.expert_load().reads
         steps, began = 0, time.perf_counter()
@@ -118,13 +123,22 @@ class StepTimer:
             steps += 1
         return Timing(elapsed / steps, (self.backend.expert_load().reads - reads_before) / steps)
 
+    def _tables(self, case: StepCase) -> list[list[list[int]]]:
+        """Each sequence's, with blocks in no order."""
+        counts = (case.sequences * case.table_length(cache, self._dtype) for cache in self._caches)
+        groups = [
+            (first + self._random.permutation(count)).reshape(case.sequences, -1).tolist()
+            for first, count in zip(self._first_blocks, counts, strict=True)
+        ]
+        return list(map(list, zip(*groups, strict=True)))
+
 
 def measure(
     source: ModelSource, dtype: DType, threads: int, cases: list[StepCase], rounds: int
 ) -> StepReport:
     model = source.spec
     timer = StepTimer(source, dtype, threads, cases)
-    probe = HardwareProbe(threads, dtype, weight_bytes(model, dtype))
+    probe = HardwareProbe(threads, dtype, min(weight_bytes(model, dtype), MAX_PROBE_BYTES))
     samples: dict[StepCase, list[tuple[HardwareLimits, Timing]]] = {case: [] for case in cases}
     for case in cases:
         timer.time(case)  # commits the buffers
@@ -144,6 +158,10 @@ def measure(
     )
 
 
+def print_report(report: StepReport, as_json: bool) -> None:
+    print(json.dumps(dataclasses.asdict(report)) if as_json else "\n".join(report.lines()))
+
+
 def _summarise(
     case: StepCase, samples: list[tuple[HardwareLimits, Timing]], model: ModelSpec, dtype: DType
 ) -> StepResult:
@@ -159,10 +177,18 @@ def _summarise(
     tokens_per_s = 1e3 * case.sequences * case.tokens / milliseconds.median
     reads = statistics.fmean(step.expert_reads for _, step in samples)
     in_use = reads / expert_layers(model) if model.experts else None
-    return StepResult(case.name, milliseconds, tokens_per_s, shares[limited_by], limited_by, in_use)
+    return StepResult(
+        case.name,
+        milliseconds,
+        tokens_per_s,
+        shares[limited_by],
+        limited_by,
+        shares["bandwidth"],
+        in_use,
+    )
 
 
-def _positive(text: str) -> int:
+def positive(text: str) -> int:
     if (number := int(text)) < 1:
         raise argparse.ArgumentTypeError(f"must be at least 1, not {number}")
     return number
@@ -172,10 +198,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.step", description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--dtype", choices=("bfloat16", "float32"), default="bfloat16")
-    parser.add_argument("--threads", type=_positive, default=find_cores().usable)
-    parser.add_argument("--context", type=_positive, default=256, help="tokens behind a decode")
-    parser.add_argument("--prompt", type=_positive, default=1024, help="tokens in the prefill")
-    parser.add_argument("--rounds", type=_positive, default=9)
+    parser.add_argument("--threads", type=positive, default=find_cores().usable)
+    parser.add_argument("--context", type=positive, default=256, help="tokens behind a decode")
+    parser.add_argument("--prompt", type=positive, default=1024, help="tokens in the prefill")
+    parser.add_argument("--rounds", type=positive, default=9)
     parser.add_argument("--json", action="store_true", help="print the report as JSON")
     args = parser.parse_args()
 
@@ -191,7 +217,7 @@ def main() -> None:
         report = measure(source, args.dtype, args.threads, cases, args.rounds)
     except SplitserveError as error:
         parser.error(str(error))
-    print(json.dumps(dataclasses.asdict(report)) if args.json else "\n".join(report.lines()))
+    print_report(report, args.json)
 
 
 if __name__ == "__main__":

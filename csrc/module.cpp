@@ -126,15 +126,17 @@ size_t pack_codes(Packer& packer, const std::vector<QuantizedPart>& parts, bool 
 }
 
 void attend(Program& program, const RowBuffer& projected, const std::optional<RowBuffer>& rotations,
-            const OperandBuffer& output, KvPool kv, int layer, int cache_group, int heads,
-            int head_dim, int group_size, int group_offset, float scale,
-            const std::vector<float>& query_norm, const std::vector<float>& key_norm,
-            float norm_epsilon, const std::vector<float>& sinks) {
+            const OperandBuffer& output, KvPool kv, int layer, int cache_group, int cache_groups,
+            int heads, int head_dim, int group_size, int group_offset, float scale, bool has_keys,
+            bool has_values, bool has_gates, const std::vector<float>& query_norm,
+            const std::vector<float>& key_norm, bool value_norm, float norm_epsilon,
+            const std::vector<float>& sinks) {
   const std::span pool(reinterpret_cast<std::byte*>(kv.data()), kv.size());
-  const int layers = kv.shape(1), kv_heads = kv.shape(2);
+  const int layers = kv.shape(1), kv_heads = kv.shape(2) * cache_groups;
   program.attend(projected, rotations,
-                 {pool, layers, layer, cache_group, heads, kv_heads, head_dim, group_size,
-                  group_offset, scale, query_norm, key_norm, norm_epsilon, sinks},
+                 {pool, layers, layer, cache_group, cache_groups, heads, kv_heads, head_dim,
+                  group_size, group_offset, scale, has_keys, has_values, has_gates, query_norm,
+                  key_norm, value_norm, norm_epsilon, sinks},
                  output);
 }
 
@@ -204,9 +206,10 @@ void bind_data(nb::module_& m) {
   nb::class_<Expert>(m, "Expert")
       .def(nb::init<std::optional<Matrix>, Matrix, Matrix>(), "gate"_a.none(), "up"_a, "down"_a);
   nb::class_<Routing>(m, "Routing")
-      .def(nb::init<int, int, bool, std::vector<float>, int, int, bool, float>(), nb::kw_only(),
-           "count"_a, "top_k"_a, "sigmoid"_a, "correction_bias"_a, "groups"_a, "top_groups"_a,
-           "renormalise"_a, "scale"_a);
+      .def(nb::init<int, int, bool, std::vector<float>, int, int, bool, float, std::vector<float>,
+                    bool>(),
+           nb::kw_only(), "count"_a, "top_k"_a, "sigmoid"_a, "correction_bias"_a, "groups"_a,
+           "top_groups"_a, "renormalise"_a, "scale"_a, "scales"_a, "is_shared"_a);
   nb::class_<Buffer>(m, "Buffer")
       .def_ro("width", &Buffer::width)
       .def_ro("per_logit_row", &Buffer::per_logit_row);
@@ -255,14 +258,20 @@ void bind_program(nb::module_& m) {
            "first_column"_a = 0)
       .def("activate", &Program::activate, "input"_a, "weights"_a, "activation"_a, "gates"_a.none(),
            "output"_a)
+      .def("activate_and_multiply", &Program::activate_and_multiply, "input"_a, "weights"_a,
+           "activation"_a, "factors"_a, "output"_a)
       .def("mix_experts", mix_experts, "input"_a, "logits"_a, "routing"_a, "first_expert"_a,
            "experts"_a, "output"_a, "activation"_a, "alpha"_a = 0, "limit"_a = 0)
       .def("add", &Program::add, "input"_a, "output"_a)
+      .def("scale", &Program::scale, "rows"_a, "factor"_a)
+      .def("soft_cap", &Program::soft_cap, "rows"_a, "cap"_a)
       .def("attend", attend, "projected"_a, "rotations"_a.none(), "output"_a, "kv"_a.noconvert(),
-           "layer"_a, "cache_group"_a, "heads"_a, "head_dim"_a, "group_size"_a, "group_offset"_a,
-           "scale"_a, "query_norm"_a, "key_norm"_a, "norm_epsilon"_a, "sinks"_a,
+           "layer"_a, "cache_group"_a, "cache_groups"_a, "heads"_a, "head_dim"_a, "group_size"_a,
+           "group_offset"_a, "scale"_a, "has_keys"_a, "has_values"_a, "has_gates"_a, "query_norm"_a,
+           "key_norm"_a, "value_norm"_a, "norm_epsilon"_a, "sinks"_a,
            nb::keep_alive<1, 5>())
       .def("select_logit_rows", &Program::select_logit_rows, "input"_a, "output"_a)
+      .def("select_logit_operands", &Program::select_logit_operands, "input"_a, "output"_a)
       .def("expert_load", expert_load)
       .def("call", &Program::call, "buffer"_a, "callback"_a)
       .def_rw("on_all_groups", &Program::on_all_groups)

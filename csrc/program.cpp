@@ -3,24 +3,11 @@
 #include <algorithm>
 #include <cmath>
 #include <numeric>
-#include <stdexcept>
+
+#include "require.h"
 
 namespace splitserve {
 namespace {
-
-void require(bool holds, const char* otherwise) {
-  if (!holds) throw std::invalid_argument(otherwise);
-}
-
-void require_shape(const Buffer& buffer, size_t width, bool per_logit_row) {
-  require(size_t(buffer.width) == width && buffer.per_logit_row == per_logit_row,
-          "an op's weights and activations differ in shape");
-}
-
-void require_columns(const Buffer& buffer, int first, int count) {
-  require(first >= 0 && count >= 0 && first <= buffer.width - count,
-          "an op's weights and activations differ in shape");
-}
 
 // That the weights can multiply `width` columns, once those are in their order.
 void require_reads(const Matrix& weights, int width) {
@@ -67,13 +54,6 @@ Scratch Program::scratch(const std::string& role, int width) {
   return {static_cast<float*>(found->second.data()), width};
 }
 
-template <class T>
-const T* Program::keep(const std::vector<T>& values, int width) {
-  T* copy = constants_.allocate<T>(round_up(width, kStrip));
-  std::ranges::copy(values, copy);
-  return copy;
-}
-
 void Program::embed(const std::optional<Matrix>& tokens, int first_token, float scale,
                     const std::optional<Matrix>& positions, const RowBuffer& output) {
   require(tokens || positions, "an embedding needs a table");
@@ -90,9 +70,9 @@ void Program::embed(const std::optional<Matrix>& tokens, int first_token, float 
 }
 
 void Program::find_rotations(std::vector<float> frequencies, const RowBuffer& output) {
-  require_shape(output, 2 * frequencies.size(), false);
+  require_shape(output, 2 * frequencies.size(), output.per_logit_row);
   const auto run = [=, this](const Step& step, int rows) {
-    const int* positions = step.batch().positions;
+    const int* positions = (output.per_logit_row ? step.logit_batch(0) : step.batch()).positions;
     pool_.for_each(rows, [&](int row) {
       float* cos = output.floats() + size_t(row) * output.width;
       float* sin = cos + frequencies.size();
@@ -196,6 +176,17 @@ void Program::activate(const OperandBuffer& input, const Matrix& weights, Finish
   multiply(input, {input.data(), weights, activation, output.data(), output.width, apart}, output);
 }
 
+void Program::activate_and_multiply(const OperandBuffer& input, const Matrix& weights,
+                                    Finish activation, const RowBuffer& factors,
+                                    const OperandBuffer& output) {
+  require_shape(output, weights.outputs, input.per_logit_row);
+  require_shape(factors, weights.outputs, input.per_logit_row);
+  require(!weights.gated, "gated weights have their own factors");
+  Matmul op{input.data(), weights, activation, output.data(), output.width};
+  op.factors = factors.floats();
+  multiply(input, op, output);
+}
+
 void Program::mix_experts(const OperandBuffer& input, const RowBuffer& logits,
                           const Routing& routing, int first_expert,
                           const std::vector<Expert>& experts, Activation activation,
@@ -236,6 +227,7 @@ void Program::mix_experts(const OperandBuffer& input, const RowBuffer& logits,
   };
   record(output, [=, this](const Step&, int rows) {
     const ExpertLoad load = run_experts(kernels_, pool_, op, rows);
+    if (routing.is_shared) return;
     expert_tokens_ += load.tokens;
     expert_reads_ += load.reads;
   });
@@ -251,68 +243,16 @@ void Program::add(const RowBuffer& input, const RowBuffer& output) {
   record(output, [=, this](const Step&, int rows) { pool_.for_each(rows, add_row); });
 }
 
-void Program::attend(const RowBuffer& projected, const std::optional<RowBuffer>& rotations,
-                     const AttentionLayer& layer, const OperandBuffer& output) {
-  const int head_dim = layer.head_dim, block_size = limits_.block_size;
-  require(head_dim % 2 == 0 && head_dim <= kMaxHeadDim && block_size % 2 == 0 &&
-              block_size * head_dim >= kFewestPageKeys,
-          "the kernels don't support this head size and block size");
-  require(ceil_div(layer.group_offset + layer.heads, layer.group_size) == layer.kv_heads,
-          "the query heads don't match the KV heads");
-  require_shape(projected, (layer.heads + 2 * layer.kv_heads) * head_dim, false);
-  require_shape(output, layer.heads * head_dim, output.per_logit_row);
-  if (rotations) require_shape(*rotations, head_dim, false);
-  const int group = layer.cache_group;
-  require(group >= 0 && size_t(group) < limits_.windows.size(), "there is no such cache group");
-  require(limits_.windows[group] > 0, "a window holds at least one position");
-  const bool normalised = !layer.query_norm.empty();
-  require(layer.query_norm.size() == layer.key_norm.size() &&
-              (!normalised || layer.key_norm.size() == size_t(head_dim)),
-          "a head's norms don't match its size");
-  require(layer.sinks.empty() || layer.sinks.size() == size_t(layer.heads),
-          "each head needs one sink");
-
-  const size_t value_bytes = dtype_ == DType::kBfloat16 ? sizeof(Bf16) : sizeof(float);
-  const size_t layer_bytes = value_bytes * 2 * block_size * head_dim * layer.kv_heads;
-  const size_t block_bytes = layer_bytes * layer.layers;
-  require(layer.layer >= 0 && layer.layer < layer.layers &&
-              layer.pool.size() == block_bytes * limits_.blocks,
-          "the KV pool's shape doesn't match the model's");
-
-  Attend op{
-      .projected = projected.floats(),
-      .rotations = rotations ? rotations->floats() : nullptr,
-      .output = output.data(),
-      .scratch = attention_scratch_.data(),
-      .pages = layer.pool.data() + layer.layer * layer_bytes,
-      .zero_page = zero_page_.data(),
-      .block_bytes = block_bytes,
-      .block_size = block_size,
-      .heads = layer.heads,
-      .kv_heads = layer.kv_heads,
-      .head_dim = head_dim,
-      .group_size = layer.group_size,
-      .group_offset = layer.group_offset,
-      .scale = layer.scale,
-      .window = limits_.windows[group],
-      .query_norm = normalised ? keep(layer.query_norm, head_dim) : nullptr,
-      .key_norm = normalised ? keep(layer.key_norm, head_dim) : nullptr,
-      .norm_epsilon = layer.norm_epsilon,
-      .sinks = layer.sinks.empty() ? nullptr : keep(layer.sinks, layer.heads),
+void Program::scale(const RowBuffer& rows, float factor) {
+  const auto scale_row = [=](size_t row) {
+    for (float& value : std::span(rows.floats() + row * rows.width, rows.width)) value *= factor;
   };
-  record(projected,
-         [=, this](const Step& step, int) { kernels_.store_kv(pool_, op, step.batch(group)); });
-  if (output.per_logit_row) {
-    const auto selected = [this](const RowBuffer& all) {
-      const RowBuffer some = rows(all.width, true);
-      select_logit_rows(all, some);
-      return some.floats();
-    };
-    op.projected = selected(projected);
-    if (rotations) op.rotations = selected(*rotations);
-  }
-  record(output, [=, this](const Step& step, int) {
-    kernels_.attend(pool_, op, output.per_logit_row ? step.logit_batch(group) : step.batch(group));
+  record(rows, [=, this](const Step&, int count) { pool_.for_each(count, scale_row); });
+}
+
+void Program::soft_cap(const RowBuffer& rows, float cap) {
+  record(rows, [=, this](const Step&, size_t count) {
+    kernels_.soft_cap(pool_, rows.floats(), count * rows.width, cap);
   });
 }
 
@@ -326,6 +266,16 @@ void Program::select_logit_rows(const RowBuffer& input, const RowBuffer& output)
     }
   };
   record(output, run);
+}
+
+void Program::select_logit_operands(const OperandBuffer& input, const OperandBuffer& output) {
+  require_shape(input, output.width, false);
+  require_shape(output, input.width, true);
+  record(output, [=, this](const Step& step, int rows) {
+    const Gather op{input.data(), step.tokens(), input.width,           output.data(),
+                    rows,         output.width,  step.logit_rows().data()};
+    kernels_.gather(pool_, &op, 1);
+  });
 }
 
 void Program::call(const RowBuffer& buffer, std::function<void(int)> callback) {

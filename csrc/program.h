@@ -3,6 +3,7 @@
 // Recording checks that the shapes agree, so that replaying needs no checks beyond `Step`'s.
 #pragma once
 
+#include <algorithm>
 #include <atomic>
 #include <deque>
 #include <functional>
@@ -43,13 +44,18 @@ struct AttentionLayer {
   int layers;
   int layer;  // within a block
   int cache_group;
+  int cache_groups;  // from that one on, which its KV heads are spread over
   int heads;
   int kv_heads;
   int head_dim;
   int group_size;
   int group_offset;
   float scale;
-  std::vector<float> query_norm, key_norm;  // both empty, or both of `head_dim` weights
+  // What follows the queries in a projected row. With no keys, an earlier layer has filled the
+  // pages. With keys and no values, the keys are the values too.
+  bool has_keys, has_values, has_gates;
+  std::vector<float> query_norm, key_norm;  // `head_dim` weights, or none
+  bool value_norm;
   float norm_epsilon;
   std::vector<float> sinks;  // one for each head, or none
 };
@@ -90,15 +96,20 @@ class Program {
   // With `gates`, those are activated and multiply the matmul's result.
   void activate(const OperandBuffer& input, const Matrix& weights, Finish activation,
                 const std::optional<RowBuffer>& gates, const OperandBuffer& output);
+  void activate_and_multiply(const OperandBuffer& input, const Matrix& weights, Finish activation,
+                             const RowBuffer& factors, const OperandBuffer& output);
   // The weighted sum of each row's experts, among those that are held, from `first_expert` on.
   void mix_experts(const OperandBuffer& input, const RowBuffer& logits, const Routing& routing,
                    int first_expert, const std::vector<Expert>& experts, Activation activation,
                    const RowBuffer& output);
   void add(const RowBuffer& input, const RowBuffer& output);
+  void scale(const RowBuffer& rows, float factor);
+  void soft_cap(const RowBuffer& rows, float cap);
   // Stores every token's KV. An output that is `per_logit_row` takes only those rows' queries.
   void attend(const RowBuffer& projected, const std::optional<RowBuffer>& rotations,
               const AttentionLayer& layer, const OperandBuffer& output);
   void select_logit_rows(const RowBuffer& input, const RowBuffer& output);
+  void select_logit_operands(const OperandBuffer& input, const OperandBuffer& output);
   // Calls `callback` with the number of rows that `buffer` holds, on the thread that runs the step.
   void call(const RowBuffer& buffer, std::function<void(int)> callback);
   // While this is set, recorded ops work on the rows of every data-parallel group.
@@ -126,7 +137,11 @@ class Program {
   void normalise(const RowBuffer& input, const Norm& norm, const Buffer& output, bool to_rows);
   // A copy that lasts as long as the program, padded with zeros to whole strips of `width`.
   template <class T>
-  const T* keep(const std::vector<T>& values, int width);
+  const T* keep(const std::vector<T>& values, int width) {
+    T* copy = constants_.allocate<T>(round_up(width, kStrip));
+    std::ranges::copy(values, copy);
+    return copy;
+  }
 
   const ModelKernels& kernels_;
   const DType dtype_;

@@ -35,6 +35,9 @@ void check(const Routing& routing) {
   if (!routing.correction_bias.empty() && routing.correction_bias.size() != size_t(routing.count)) {
     throw std::invalid_argument("a correction bias needs one value for each expert");
   }
+  if (!routing.scales.empty() && routing.scales.size() != size_t(routing.count)) {
+    throw std::invalid_argument("each expert needs one scale");
+  }
 }
 
 Router::Router(const Routing& routing)
@@ -54,7 +57,8 @@ void Router::choose(const float* logits, std::span<Choice> choices) {
   for (const int expert : best_) total += scores_[expert];
   const float divisor = routing_.renormalise ? total + 1e-20f : 1;
   std::ranges::transform(best_, choices.begin(), [&](int expert) {
-    return Choice{expert, scores_[expert] / divisor * routing_.scale};
+    const float own = routing_.scales.empty() ? 1 : routing_.scales[expert];
+    return Choice{expert, scores_[expert] / divisor * own * routing_.scale};
   });
 }
 

@@ -15,6 +15,8 @@ struct Routing {
   int top_groups;
   bool renormalise;
   float scale;
+  std::vector<float> scales;  // one more for each expert, or empty
+  bool is_shared;             // every row goes through it, so it is no part of the load
 };
 
 struct Choice {

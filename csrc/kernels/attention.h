@@ -18,46 +18,59 @@ constexpr int kFewestItemsEach = 4;
 // No span crosses a segment's edge, so all its queries end in the same segment.
 static_assert(kSegment % kSpanTokens == 0);
 
-// One query's result over some consecutive segments.
+// One query's result over some consecutive segments, in `head_stride` floats of someone's scratch.
 struct Attended {
-  alignas(kLineBytes) float sums[kMaxHeadDim];
-  Softmax softmax;
+  Attended(float* scratch, size_t index, int head_dim)
+      : sums(scratch + index * head_stride(head_dim) + kLineWords), scales_(sums - kLineWords) {}
 
-  void absorb(bool is_first, Softmax next, const float* next_sums, int head_dim) {
+  Softmax softmax() const { return {scales_[0], scales_[1]}; }
+
+  void absorb(bool is_first, Softmax next, const float* next_sums, int head_dim) const {
+    float &top = scales_[0], &total = scales_[1];
     if (is_first) {
-      softmax = next;
+      top = next.top, total = next.total;
       for (int d = 0; d < head_dim; d += kLanes) store(sums + d, load(next_sums + d));
       return;
     }
-    const bool rises = next.top > softmax.top;
-    const Floats lesser = exp_negative(-magnitude(splat(softmax.top - next.top)));
+    const bool rises = next.top > top;
+    const Floats lesser = exp_negative(-magnitude(splat(top - next.top)));
     const Floats mine = rises ? lesser : splat(1.f), theirs = rises ? splat(1.f) : lesser;
-    softmax = {rises ? next.top : softmax.top, softmax.total * mine[0] + next.total * theirs[0]};
+    if (rises) top = next.top;
+    total = total * mine[0] + next.total * theirs[0];
     for (int d = 0; d < head_dim; d += kLanes) {
       store(sums + d, multiply_add(load(sums + d), mine, load(next_sums + d) * theirs));
     }
   }
+
+  float* const sums;
+
+ private:
+  float* const scales_;
 };
 
 template <class Stored>
 class Attention {
  public:
-  Attention(const Attend& op, const Batch& batch)
+  Attention(const Attend& op, const Batch* batches)
       : op_(op),
-        batch_(batch),
-        items_(op.kv_heads * batch.span_count),
-        output_(op.output, batch.tokens, op.heads * op.head_dim) {}
+        batches_(batches),
+        batch_(*batches),
+        items_(op.kv_heads * batch_.span_count),
+        output_(op.output, batch_.tokens, op.heads * op.head_dim) {}
 
   void run(ThreadPool& pool) const {
     int most = 0;
-    for (int item = 0; item < batch_.span_count; ++item) most = max(most, segments(item));
+    for (int item = 0; item < batch_.span_count; ++item) most = max(most, end(item) - begin(item));
     const bool starved = pool.threads() > 1 && items_ < kFewestItemsEach * pool.threads();
-    const size_t partial_bytes = sizeof(Attended) * batch_.tokens * op_.heads * most;
-    if (starved && most > 1 && partial_bytes <= kAttentionScratchBytes) {
-      return run_by_segment(pool, most);
+    const size_t each_bytes = sizeof(float) * head_stride(op_.head_dim) * batch_.tokens * op_.heads;
+    // Room for this many segments' results, beside their running total.
+    const int at_once = min(most, int(kAttentionScratchBytes / each_bytes) - 1);
+    if (starved && at_once > 1) {
+      for (int done = 0; done < most; done += at_once) run_segments(pool, done, at_once);
+      return;
     }
     pool.for_each(items_, [&](int item) {
-      attend(item, first_segment(span(item).position), segments(item),
+      attend(item, begin(item), end(item),
              [&](int row, int head, const Attended& result) { write(row, head, result); });
     });
   }
@@ -66,33 +79,42 @@ class Attention {
   using T = Operand<Stored>;
 
   // An item is all of one span's queries that read one KV head.
-  const Span& span(int item) const { return batch_.spans[item % batch_.span_count]; }
   int kv_head(int item) const { return item / batch_.span_count; }
+  const Span& span(int item) const {
+    return batches_[kv_head(item) / op_.table_heads].spans[item % batch_.span_count];
+  }
   KVPages<Stored> pages(int item) const { return {op_, span(item), kv_head(item)}; }
-  int segments(int item) const { return span(item).position / kSegment + 1; }
   int first_seen(int position) const { return max(0, position - op_.window + 1); }
   int first_segment(int position) const { return first_seen(position) / kSegment; }
+  // The segments that it reads.
+  int begin(int item) const { return first_segment(span(item).position); }
+  int end(int item) const { return span(item).position / kSegment + 1; }
 
-  void run_by_segment(ThreadPool& pool, int most) const {
-    const auto partials = [&](int row, int head) {
-      return static_cast<Attended*>(op_.scratch) + (row * op_.heads + head) * most;
+  // Shares out each item's next `count` segments, after the `done` that are already merged.
+  void run_segments(ThreadPool& pool, int done, int count) const {
+    const auto partial = [&](int row, int head, int place) {
+      const size_t index = size_t(row * op_.heads + head) * (count + 1) + place;
+      return Attended(static_cast<float*>(op_.scratch), index, op_.head_dim);
     };
-    pool.for_each(items_ * most, [&](int index) {
-      const int item = index / most, segment = index % most;
-      if (segment < first_segment(span(item).position) || segment >= segments(item)) return;
+    pool.for_each(items_ * count, [&](int index) {
+      const int item = index / count, place = index % count, segment = begin(item) + done + place;
+      if (segment >= end(item)) return;
       attend(item, segment, segment + 1, [&](int row, int head, const Attended& result) {
-        partials(row, head)[segment].absorb(true, result.softmax, result.sums, op_.head_dim);
+        partial(row, head, place).absorb(true, result.softmax(), result.sums, op_.head_dim);
       });
     });
-    pool.for_each(batch_.tokens * op_.heads, [&](int index) {
-      const int row = index / op_.heads, head = index % op_.heads;
-      Attended whole;
-      const int first = first_segment(batch_.positions[row]);
-      for (int segment = first; segment <= batch_.positions[row] / kSegment; ++segment) {
-        const Attended& part = partials(row, head)[segment];
-        whole.absorb(segment == first, part.softmax, part.sums, op_.head_dim);
+    pool.for_each(batch_.span_count * op_.heads, [&](int index) {
+      const int item = index / op_.heads, head = index % op_.heads;
+      const int from = begin(item) + done, to = min(end(item), from + count);
+      for (int token = 0; from < to && token < span(item).tokens; ++token) {
+        const int row = span(item).first_row + token, first = first_segment(batch_.positions[row]);
+        const Attended whole = partial(row, head, count);
+        for (int segment = max(from, first); segment < to; ++segment) {
+          const Attended part = partial(row, head, segment - from);
+          whole.absorb(segment == first, part.softmax(), part.sums, op_.head_dim);
+        }
+        if (to == end(item)) write(row, head, whole);
       }
-      write(row, head, whole);
     });
   }
 
@@ -108,23 +130,31 @@ class Attention {
       const int count = min(kMostQueries, total - done);
       const auto row = [&](int query) { return first_row + (done + query) / heads; };
       const auto head = [&](int query) { return first_head + (done + query) % heads; };
-      alignas(kLineBytes) T queries[kMostQueries * kHeadStride];
+      const auto query = [&](int q) { return projected_head(op_, row(q), 0, head(q)); };
+      // Sized for the widest head, and filled from the start with no gaps.
+      alignas(kLineBytes) T room[kMostQueries * kMaxHeadDim];
+      alignas(kLineBytes) float results[kMostQueries * head_stride(kMaxHeadDim)];
+      const Operands<T> queries(room, count, op_.head_dim);
       int positions[kMostQueries];
-      for (int q = 0; q < count; ++q) prefetch(projected_head(op_, row(q), head(q)), op_.head_dim);
+      for (int q = 0; q < count; ++q) prefetch(query(q), op_.head_dim);
       for (int q = 0; q < count; ++q) {
-        read_rotated(op_, row(q), head(q), op_.scale, queries + q * kHeadStride);
+        alignas(kLineBytes) T rotated[kMaxHeadDim];
+        read_rotated(op_, row(q), query(q), op_.query_norm, op_.scale, rotated);
+        const auto to = queries.row(q);
+        for (int d = 0; d < op_.head_dim; d += kStrip) {
+          __builtin_memcpy(to.at(d), rotated + d, kStrip * sizeof(T));
+        }
         positions[q] = batch_.positions[row(q)];
       }
-      Attended results[kMostQueries];
       pass_over(item, begin, end, queries, positions, count, results);
-      for (int q = 0; q < count; ++q) deliver(row(q), head(q), results[q]);
+      for (int q = 0; q < count; ++q) deliver(row(q), head(q), Attended(results, q, op_.head_dim));
     }
   }
 
-  void pass_over(int item, int begin, int end, const T* queries, const int* positions, int count,
-                 Attended* results) const {
+  void pass_over(int item, int begin, int end, const Operands<T>& queries, const int* positions,
+                 int count, float* results) const {
     const KVPages<Stored> mine = pages(item), following = pages(min(item + 1, items_ - 1));
-    const EvenSplit tiles(count, kTileRows);
+    const EvenSplit& tiles = queries.tiles;
     Segment<Stored> segment;
     for (int index = begin; index < end; ++index) {
       segment.locate(mine, index * kSegment, following);
@@ -135,12 +165,13 @@ class Attention {
       }
       for (int tile = 0; tile < tiles.parts(); ++tile) {
         const int first = tiles.first(tile), rows = tiles.size(tile);
-        const SegmentResults<Stored> found(queries + first * kHeadStride, visible + first, rows,
+        const SegmentResults<Stored> found(queries.row(tile, 0).first, visible + first, rows,
                                            segment, op_.head_dim);
         for (int r = 0; r < rows; ++r) {
           const bool is_first = index <= max(begin, first_segment(positions[first + r]));
-          results[first + r].absorb(is_first, found.softmaxes[r], found.sums + r * kHeadStride,
-                                    op_.head_dim);
+          const float* sums = found.sums + r * head_stride(op_.head_dim);
+          Attended(results, first + r, op_.head_dim)
+              .absorb(is_first, found.softmaxes[r], sums, op_.head_dim);
         }
       }
     }
@@ -149,9 +180,16 @@ class Attention {
   void write(int row, int head, const Attended& result) const {
     const auto to = output_.row(row);
     const int first = head * op_.head_dim, end = first + op_.head_dim;
-    const auto [top, total] = result.softmax;
+    const auto [top, total] = result.softmax();
     // A sink far above the top overflows to infinity, which rightly leaves the values no weight.
     const float scale = 1 / (op_.sinks ? total + __builtin_expf(op_.sinks[head] - top) : total);
+    if (op_.first_gate) {
+      const float* gate = projected_head(op_, row, op_.first_gate, head);
+      for (int d = 0; d < op_.head_dim; d += kLanes) {
+        const Floats share = sigmoid<T>(load_first(gate + d, op_.head_dim - d, 0));
+        store(result.sums + d, load(result.sums + d) * share);
+      }
+    }
     if (op_.head_dim % kLanes == 0) {
       for (int c = first; c < end; c += kLanes)
         store(to.at(c), load(result.sums + c - first) * scale);
@@ -164,14 +202,15 @@ class Attention {
   }
 
   const Attend& op_;
-  const Batch& batch_;
+  const Batch* batches_;
+  const Batch& batch_;  // they differ only in their block tables
   const int items_;
   const Operands<T> output_;
 };
 
 template <class Stored>
-void attend(ThreadPool& pool, const Attend& op, const Batch& batch) {
-  Attention<Stored>(op, batch).run(pool);
+void attend(ThreadPool& pool, const Attend& op, const Batch* batches) {
+  Attention<Stored>(op, batches).run(pool);
 }
 
 }  // namespace

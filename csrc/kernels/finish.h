@@ -73,14 +73,18 @@ INLINE void finish_operands(const Matmul& op, const float* sums, const Operands<
   const int columns = min(per_panel, round_up(op.weights.outputs, kStrip) - first);
   for (int r = 0; r < output.tiles.size(tile); ++r, sums += kPanel) {
     const auto row = output.row(tile, r);
+    const auto beside = [&](const float* rows, int c) {
+      const size_t start = size_t(output.tiles.first(tile) + r) * op.output_width;
+      return load_first(rows + start + first + c, op.output_width - first - c, 0);
+    };
     for (int c = 0; c < columns; c += kLanes) {
       Floats value = load(sums + c);
       if (op.weights.gated) {
         value = activate_gated<T>(op, value, load(sums + kStrip + c));
       } else if (op.gates) {
-        const float* gates = op.gates + size_t(output.tiles.first(tile) + r) * op.output_width;
-        const Floats gate = load_first(gates + first + c, op.output_width - first - c, 0);
-        value = activate_gated<T>(op, gate, value);
+        value = activate_gated<T>(op, beside(op.gates, c), value);
+      } else if (op.factors) {
+        value = activate_gated<T>(op, value, beside(op.factors, c));
       } else {
         value = activate<T>(op.finish, value);
       }

@@ -23,6 +23,7 @@ constexpr ModelKernels kModelKernels{
     grouped_matmul<Stored>,
     store_kv<Stored>,
     attend<Stored>,
+    soft_cap,
     saturate<Stored>,
 };
 

@@ -11,7 +11,7 @@ namespace splitserve {
 
 class ThreadPool;
 
-constexpr int kMaxHeadDim = 256;
+constexpr int kMaxHeadDim = 512;
 constexpr int kFewestPageKeys = 32;  // `block_size * head_dim`: a vector's worth, in bfloat16
 constexpr size_t kAttentionScratchBytes = 8 << 20;
 constexpr int kSpanTokens = 16;
@@ -105,6 +105,7 @@ struct Matmul {
   int output_width;  // of the rows that `output` points into, which other matmuls may share
   const float* gates = nullptr;  // rows, for a gate that is not packed with its partner
   Clamp clamp = {};
+  const float* factors = nullptr;  // rows, which multiply the activation's result
 };
 
 // One of a grouped matmul's products.
@@ -126,7 +127,11 @@ struct Gather {
 };
 
 struct Attend {
-  const float* projected;  // rows of queries, then keys, then values
+  const float* projected;  // rows of queries, and then any keys, values and gates
+  int width;               // of those rows
+  int first_key;           // columns
+  int first_value;         // which may be `first_key`
+  int first_gate;          // 0 if there is no gate
   const float* rotations;  // rows of `head_dim / 2` cosines and as many sines, or null
   void* output;
   void* scratch;         // `kAttentionScratchBytes`
@@ -136,6 +141,7 @@ struct Attend {
   int block_size;
   int heads;
   int kv_heads;
+  int table_heads;  // the KV heads that one block table serves
   int head_dim;
   int group_size;
   int group_offset;  // query heads of the first group that belong to an earlier rank
@@ -143,6 +149,7 @@ struct Attend {
   int window;               // the most positions that a token sees
   const float* query_norm;  // `[head_dim]` weights of an RMS norm, or null
   const float* key_norm;
+  bool value_norm;  // with no weight
   float norm_epsilon;
   const float* sinks;  // for each head, a score that has no value; or null
 };
@@ -156,8 +163,10 @@ struct ModelKernels {
   void (*quantized_matmul)(ThreadPool&, const Matmul&, int rows);
   void (*gather)(ThreadPool&, const Gather*, int groups);
   void (*grouped_matmul)(ThreadPool&, const GroupMatmul*, int groups);
-  void (*store_kv)(ThreadPool&, const Attend&, const Batch&);
-  void (*attend)(ThreadPool&, const Attend&, const Batch&);
+  // These two take a batch for each of the layer's block tables.
+  void (*store_kv)(ThreadPool&, const Attend&, const Batch*);
+  void (*attend)(ThreadPool&, const Attend&, const Batch*);
+  void (*soft_cap)(ThreadPool&, float* values, size_t count, float cap);
   // Runs the matmul's multiply-add instruction from registers alone, and returns the FLOPs done.
   double (*saturate)(int rounds);
 };

@@ -28,7 +28,8 @@ class KVPages {
         blocks_(span.blocks),
         zero_page_(reinterpret_cast<Word*>(op.zero_page)),
         block_words_(op.block_bytes / sizeof(Word)),
-        head_(reinterpret_cast<Word*>(op.pages) + size_t(kv_head) * 2 * block_size * key_words) {}
+        head_(reinterpret_cast<Word*>(op.pages) +
+              size_t(kv_head % op.table_heads) * 2 * block_size * key_words) {}
 
   // The `head_dim` words that hold this position's value, and in bfloat16 its neighbour's.
   Word* value(int position) const {
@@ -57,28 +58,28 @@ class KVPages {
   Word* head_;
 };
 
-// `head` counts through the queries, the keys and the values.
-INLINE const float* projected_head(const Attend& op, int row, int head) {
-  return op.projected + (size_t(row) * (op.heads + 2 * op.kv_heads) + head) * op.head_dim;
+INLINE const float* projected_head(const Attend& op, int row, int first_column, int head) {
+  return op.projected + size_t(row) * op.width + first_column + head * op.head_dim;
 }
 
-INLINE void normalise_head(const Attend& op, const float* x, const float* weight, float* to) {
+// What an RMS norm multiplies a head by, apart from its weight.
+INLINE float norm_scale(const Attend& op, const float* x) {
   Floats squares{};
   for (int d = 0; d < op.head_dim; d += kLanes) {
     const Floats values = load_first(x + d, op.head_dim - d, 0);
     squares = multiply_add(values, values, squares);
   }
-  const float scale = 1 / __builtin_sqrtf(sum_of(squares) / op.head_dim + op.norm_epsilon);
-  for (int d = 0; d < op.head_dim; ++d) to[d] = x[d] * scale * weight[d];
+  return 1 / __builtin_sqrtf(sum_of(squares) / op.head_dim + op.norm_epsilon);
 }
 
-// A query or a key, normalised if the model does that, and turned to its position.
+// The query or key `x`, normalised if there is a `weight`, and turned to its row's position.
 template <class T>
-void read_rotated(const Attend& op, int row, int head, float scale, T* __restrict to) {
-  const float* x = projected_head(op, row, head);
+void read_rotated(const Attend& op, int row, const float* x, const float* weight, float scale,
+                  T* __restrict to) {
   float normalised[kMaxHeadDim];
-  if (const float* weight = head < op.heads ? op.query_norm : op.key_norm) {
-    normalise_head(op, x, weight, normalised);
+  if (weight) {
+    const float factor = norm_scale(op, x);
+    for (int d = 0; d < op.head_dim; ++d) normalised[d] = x[d] * factor * weight[d];
     x = normalised;
   }
   const int half = op.head_dim / 2;
@@ -112,26 +113,35 @@ void write_value(const float* value, int head_dim, int position, bool is_shared,
 }
 
 template <class Stored>
-void store_kv(ThreadPool& pool, const Attend& op, const Batch& batch) {
-  pool.for_each(op.kv_heads * batch.span_count, [&](int item) {
-    const int kv_head = item / batch.span_count;
-    const Span& span = batch.spans[item % batch.span_count];
+void store_kv(ThreadPool& pool, const Attend& op, const Batch* batches) {
+  const int spans = batches->span_count;
+  pool.for_each(op.kv_heads * spans, [&](int item) {
+    const int kv_head = item / spans;
+    const Span& span = batches[kv_head / op.table_heads].spans[item % spans];
     const KVPages<Stored> pages(op, span, kv_head);
+    const auto key_of = [&](int row) { return projected_head(op, row, op.first_key, kv_head); };
+    const auto value_of = [&](int row) { return projected_head(op, row, op.first_value, kv_head); };
     for (int row = span.first_row; row < span.first_row + span.tokens; ++row) {
-      prefetch(projected_head(op, row, op.heads + kv_head), op.head_dim);
-      prefetch(projected_head(op, row, op.heads + op.kv_heads + kv_head), op.head_dim);
+      prefetch(key_of(row), op.head_dim);
+      prefetch(value_of(row), op.head_dim);
     }
     for (int token = 0; token < span.tokens; ++token) {
       const int row = span.first_row + token, position = span.position + token;
       Stored key[kMaxHeadDim];
-      read_rotated(op, row, op.heads + kv_head, 1, key);
+      read_rotated(op, row, key_of(row), op.key_norm, 1, key);
       Word* to = pages.key(position);
       for (int w = 0; w < pages.key_words; ++w) {
         to[w * pages.run] = load<uint32_t>(key + w * kPerWord<Stored>);
       }
+      const float* value = value_of(row);
+      float normalised[kMaxHeadDim];
+      if (op.value_norm) {
+        const float factor = norm_scale(op, value);
+        for (int d = 0; d < op.head_dim; ++d) normalised[d] = value[d] * factor;
+        value = normalised;
+      }
       const bool is_shared = span.is_continued && token == span.tokens - 1;
-      write_value<Stored>(projected_head(op, row, op.heads + op.kv_heads + kv_head), op.head_dim,
-                          position, is_shared, pages.value(position));
+      write_value<Stored>(value, op.head_dim, position, is_shared, pages.value(position));
     }
   });
 }

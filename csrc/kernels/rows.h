@@ -1,4 +1,4 @@
-// Kernels that treat each row alone: embedding, normalisation and reordering.
+// Kernels that treat each row alone: embedding, normalisation, soft caps and reordering.
 #pragma once
 
 #include "../thread_pool.h"
@@ -73,6 +73,17 @@ void normalise(ThreadPool& pool, const Normalise& op, int rows) {
         const auto to = output.row(tile, r);
         normalise_row(op, op.input + start, [&](int c, Floats values) { store(to.at(c), values); });
       }
+    }
+  });
+}
+
+void soft_cap(ThreadPool& pool, float* values, size_t count, float cap) {
+  constexpr size_t kPiece = 8192;
+  pool.for_each(ceil_div(count, kPiece), [&](size_t piece) {
+    float* x = values + piece * kPiece;
+    const int size = min(kPiece, count - piece * kPiece);
+    for (int i = 0; i < size; i += kLanes) {
+      store_first(x + i, size - i, cap * hyperbolic_tangent(load_first(x + i, size - i, 0) / cap));
     }
   });
 }

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "kv_pages.h"
-#include "tile.h"
+#include "operands.h"
 
 namespace splitserve {
 namespace {
@@ -12,8 +12,8 @@ constexpr int kMostVectors = 4;  // across a tile
 constexpr int kLeadRuns = 4;     // how far prefetching runs ahead of reading
 
 // Rows of scratch are a little longer than a power of two, to spread them over the cache's sets.
-constexpr int kHeadStride = kMaxHeadDim + 16;
-constexpr int kScoreStride = kSegment + 16;
+constexpr int kScoreStride = kSegment + kLineWords;
+constexpr int head_stride(int head_dim) { return round_up(head_dim, kLineWords) + kLineWords; }
 
 // Where a segment's keys and values lie, in runs of `kKeyRun` positions.
 template <class Stored>
@@ -67,6 +67,7 @@ class Segment {
   alignas(kLineBytes) Word gathered_[kSegment * kMaxHeadDim / kPer];
 };
 
+// `queries` is a tile of operands.
 template <class Stored, int Rows>
 [[gnu::noinline, gnu::flatten]] void score_keys(const Operand<Stored>* queries,
                                                 const Segment<Stored>& segment, int count,
@@ -80,10 +81,15 @@ template <class Stored, int Rows>
       later[run] = segment.runs[p / kKeyRun + run].later_keys;
     }
     Tile<Stored, Rows, kVectors> tile;
-    for (long d = 0, offset = 0; d < head_dim; d += kPerWord<Stored>, offset += kKeyRun) {
-      UNROLL for (int run = 0; run < kRuns; ++run) prefetch(later[run] + offset);
-      tile.add(queries + d, kHeadStride,
-               [=](int v) { return keys[v * kLanes / kKeyRun] + offset + v * kLanes % kKeyRun; });
+    const Operand<Stored>* query = queries;
+    const long words = head_dim / kPerWord<Stored> * kKeyRun;
+    for (long offset = 0; offset < words; query += (Rows - 1) * kStrip) {
+      const long strip_end = min(words, offset + kStrip / kPerWord<Stored> * kKeyRun);
+      for (; offset < strip_end; offset += kKeyRun, query += kPerWord<Stored>) {
+        UNROLL for (int run = 0; run < kRuns; ++run) prefetch(later[run] + offset);
+        tile.add(query, kStrip,
+                 [=](int v) { return keys[v * kLanes / kKeyRun] + offset + v * kLanes % kKeyRun; });
+      }
     }
     tile.write(scores + p, kScoreStride);
   }
@@ -143,7 +149,7 @@ template <class Stored, int Rows, int Vectors = vectors_for(Rows, kMostVectors)>
         tile.add(weights + p, kScoreStride, [=](int v) { return words + v * kLanes; });
       }
     }
-    tile.write(sums + d, kHeadStride);
+    tile.write(sums + d, head_stride(head_dim));
   }
   if constexpr (Vectors > 1) {
     if (d < head_dim) {
@@ -174,7 +180,7 @@ struct SegmentResults {
   }
 
   Softmax softmaxes[kTileRows];
-  alignas(kLineBytes) float sums[kTileRows * kHeadStride];
+  alignas(kLineBytes) float sums[kTileRows * head_stride(kMaxHeadDim)];
 };
 
 }  // namespace

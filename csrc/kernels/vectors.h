@@ -130,6 +130,13 @@ INLINE Floats sigmoid(Floats x) {
   return (x < 0.f ? small : splat(1.f)) / (1.f + small);
 }
 
+INLINE Floats hyperbolic_tangent(Floats x) {
+  const Floats small = exp_negative(-2.f * magnitude(x)), size = (1.f - small) / (1.f + small);
+  // Near zero that difference loses its digits, and a series has them all.
+  const Floats series = x * polynomial(x * x, 62.f / 2835, -17.f / 315, 2.f / 15, -1.f / 3, 1.f);
+  return magnitude(x) < 0.25f ? series : x < 0.f ? -size : size;
+}
+
 // The standard normal distribution function, by Abramowitz and Stegun's formula 7.1.26.
 INLINE Floats normal_cdf(Floats x) {
   const Floats z = magnitude(x) * 0.70710678f;

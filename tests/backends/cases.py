@@ -4,6 +4,7 @@ from splitserve.models.layers.experts import ExpertsSpec
 from splitserve.models.layers.mlp import MLPSpec
 from splitserve.models.ops import ClampedSwiGLU
 from splitserve.models.routing import Routing
+from tests.backends.sandwich import SandwichModel
 from tests.backends.synthetic import EXPERT_MATRICES, MATRICES, Packing, SyntheticModel, everywhere
 
 # No size is a multiple of 16, or of any group size used with it.
@@ -126,4 +127,44 @@ EXPERTS = {
     "int4-odd": _packed_experts(Packing(4, 64), ODD, size=75),
     "int8-whole-rows": _packed_experts(Packing(8), **_CLAMPED),
     "int8-groups-of-32": _packed_experts(Packing(8, 32)),
+}
+
+_NORMED_KEYS = {"value_norm": True, "key_as_value": True}
+_SCATTERED = Packing(4, 32, order=0)
+
+SANDWICHES = {
+    "gated-odd": SandwichModel(
+        shape=ODD | {"head_dim": 18}, windows=(None, None), attention={"gated": True}, logit_cap=2.0
+    ),
+    "heads-of-512": SandwichModel(
+        shape={"num_heads": 2, "num_kv_heads": 1, "head_dim": 512},
+        windows=(None, None),
+        attention=_NORMED_KEYS | {"gated": True},
+    ),
+    "shared-kv": SandwichModel(
+        shape=ODD,
+        windows=(None, 11, None, 11, None),
+        attention={"value_norm": True},
+        kv_from={3: 1, 4: 2},
+        per_layer_size=21,
+        embedding_scale=3.0,
+        logit_cap=1e5,
+    ),
+    # The first layer has twice the KV of the second, so its heads take two block tables.
+    "spread-heads": SandwichModel(
+        shape={"num_kv_heads": 1, "head_dim": 64},
+        windows=(13, None),
+        window_shape={"num_kv_heads": 4, "head_dim": 32},
+        attention=_NORMED_KEYS,
+    ),
+    "experts": SandwichModel(
+        windows=(None,) * 3, kv_from={2: 1}, experts=experts(5, size=48, shared=_SHARED)
+    ),
+    "packed": SandwichModel(
+        dict.fromkeys(("query", "input_projection", "input_gate", "input_out"), _SCATTERED)
+        | {"attention_gate": Packing(8)},
+        windows=(None, None),
+        attention={"gated": True},
+        per_layer_size=40,
+    ),
 }

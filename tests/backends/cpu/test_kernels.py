@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from msgspec.structs import replace
 from numpy.testing import assert_array_equal
 
 from splitserve.backends.cpu.isa import ISA_VARIABLE
@@ -39,7 +40,8 @@ def test_every_number_of_queries_gives_a_row_the_same_bits(isa, dtype, heads):
 
 
 @pytest.mark.parametrize(
-    ("head_dim", "block_size"), [(2, 16), (6, 6), (16, 2), (18, 16), (70, 24), (256, 8), (256, 32)]
+    ("head_dim", "block_size"),
+    [(2, 16), (6, 6), (16, 2), (18, 16), (70, 24), (256, 8), (256, 32), (258, 16), (512, 6)],
 )
 def test_extreme_heads_are_right_and_stay_inside_the_pool(isa, dtype, head_dim, block_size):
     blocks = -(-275 // block_size)
@@ -61,6 +63,19 @@ def test_sharing_out_segments_among_threads_changes_no_bit(isa, dtype):
     assert np.isfinite(expected).all()
     backend.threads = 4
     assert_array_equal(backend.forward(step), expected)
+
+
+def test_segments_that_overflow_the_scratch_are_shared_out_in_turns(dtype):
+    """Of the 9 segments' results for these 768 queries, the scratch holds 4 at a time."""
+    model = model_with(num_layers=1, num_heads=48, num_kv_heads=1, head_dim=512, max_positions=2304)
+    backend, _ = start(model, dtype, blocks=144, max_num_batched_tokens=2304)
+    backend.forward([replace(chunk(0, 2304, range(144)), samples=[])])
+    step = chunk(2288, 2304, range(144))
+    step = replace(step, samples=step.samples * 16)
+    expected = backend.forward([step]).copy()
+    assert np.isfinite(expected).all()
+    backend.threads = 2
+    assert_array_equal(backend.forward([step]), expected)
 
 
 @pytest.mark.parametrize("window", [1, 7, 256, 261])

@@ -124,7 +124,7 @@ def test_an_error_in_a_collective_reaches_the_caller():
 @pytest.mark.parametrize(
     ("head_dim", "block_size", "message"),
     [
-        (258, 16, "head size of at most 256"),
+        (514, 16, "head size of at most 512"),
         (15, 16, "even head size"),
         (16, 7, "even --block-size"),
         (6, 4, "--block-size of at least 6, not 4"),

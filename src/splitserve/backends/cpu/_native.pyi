@@ -72,6 +72,8 @@ class Routing:
         top_groups: int,
         renormalise: bool,
         scale: float,
+        scales: Sequence[float],
+        is_shared: bool,
     ) -> None: ...
 
 class Buffer:
@@ -157,6 +159,14 @@ class Program:
         gates: RowBuffer | None,
         output: OperandBuffer,
     ) -> None: ...
+    def activate_and_multiply(
+        self,
+        input: OperandBuffer,
+        weights: Matrix,
+        activation: Activation,
+        factors: RowBuffer,
+        output: OperandBuffer,
+    ) -> None: ...
     def mix_experts(
         self,
         input: OperandBuffer,
@@ -170,6 +180,8 @@ class Program:
         limit: float = 0,
     ) -> None: ...
     def add(self, input: RowBuffer, output: RowBuffer) -> None: ...
+    def scale(self, rows: RowBuffer, factor: float) -> None: ...
+    def soft_cap(self, rows: RowBuffer, cap: float) -> None: ...
     def attend(
         self,
         projected: RowBuffer,
@@ -178,17 +190,23 @@ class Program:
         kv: NDArray[np.uint8],
         layer: int,
         cache_group: int,
+        cache_groups: int,
         heads: int,
         head_dim: int,
         group_size: int,
         group_offset: int,
         scale: float,
+        has_keys: bool,
+        has_values: bool,
+        has_gates: bool,
         query_norm: Sequence[float],
         key_norm: Sequence[float],
+        value_norm: bool,
         norm_epsilon: float,
         sinks: Sequence[float],
     ) -> None: ...
     def select_logit_rows(self, input: RowBuffer, output: RowBuffer) -> None: ...
+    def select_logit_operands(self, input: OperandBuffer, output: OperandBuffer) -> None: ...
     def expert_load(self) -> tuple[int, int]:
         """The fields of `ExpertLoad`."""
 

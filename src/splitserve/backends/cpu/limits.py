@@ -1,10 +1,10 @@
-"""The shapes that the kernels can't run. `csrc/program.cpp` enforces the same limits."""
+"""The shapes that the kernels can't run. `csrc/attention.cpp` enforces the same limits."""
 
 from splitserve.errors import ConfigError
 from splitserve.models.cache_groups import KVCacheSpec
 from splitserve.models.spec import ModelSpec
 
-_MAX_HEAD_DIM = 256
+_MAX_HEAD_DIM = 512
 _MIN_PAGE_KEY_VALUES = 32
 
 

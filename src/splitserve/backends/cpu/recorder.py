@@ -13,7 +13,12 @@ from splitserve.backends.cpu import _native
 from splitserve.backends.cpu._native import OperandBuffer, Program, RowBuffer
 from splitserve.backends.cpu.attention import record_attention
 from splitserve.backends.cpu.exchange import ExchangeRecorder, GroupRows
-from splitserve.backends.cpu.graph import native_graph, needed_for_all_rows, writes_cache
+from splitserve.backends.cpu.graph import (
+    FusedActivationMultiply,
+    native_graph,
+    needed_for_all_rows,
+    writes_cache,
+)
 from splitserve.backends.cpu.recording import AnyBuffer, Recording
 from splitserve.backends.cpu.weights import MappedWeights
 from splitserve.backends.fusion import FusedActivation, FusedAttention, FusedLinearAdd
@@ -65,6 +70,8 @@ class Recorder:
                 return partial(record_attention, self._rec, op, per_logit_row)
             case FusedActivation():
                 return partial(self._activation, op)
+            case FusedActivationMultiply():
+                return partial(self._activation_multiply, op)
             case FusedLinearAdd():
                 return partial(self._linear_add, op)
             case ops.Experts():
@@ -75,6 +82,10 @@ class Recorder:
                 return self._exchange.combine
             case ops.Add():
                 return self._add
+            case ops.ScaleResidual():
+                return partial(self._scale, op)
+            case ops.SoftCap():
+                return partial(self._soft_cap, op)
             case ops.AllReduce():
                 return self._rec.all_reduce
             case ops.LogitRows():
@@ -114,15 +125,28 @@ class Recorder:
         self._program.activate(self._rec.operand_for(operand, up), up, kind, gates, output)
         return output
 
+    def _activation_multiply(
+        self, op: FusedActivationMultiply, x: AnyBuffer, y: RowBuffer
+    ) -> OperandBuffer:
+        [weights], kind = self._weights.matrices(op.weight), _native.Activation[op.kind]
+        operand, output = (
+            self._rec.operand_for(x, weights),
+            self._rec.operands(y.width, y.per_logit_row),
+        )
+        self._program.activate_and_multiply(operand, weights, kind, y, output)
+        return output
+
     def _linear_add(self, op: FusedLinearAdd, residual: RowBuffer, x: AnyBuffer) -> RowBuffer:
         [weights] = self._weights.matrices(op.weight)
         # One rank keeps the old residual, so the group's sum is the new one.
         self._rec.project(x, weights, residual, add=self._setup.shard.tp.rank == 0)
         return self._rec.all_reduce(residual)
 
-    def _experts(self, op: ops.Experts, x: AnyBuffer) -> RowBuffer:
+    def _experts(
+        self, op: ops.Experts, x: AnyBuffer, router_x: AnyBuffer | None = None
+    ) -> RowBuffer:
         operand, rule = self._rec.as_operand(x), op.routing
-        logits = self._rec.project_all(operand, self._weights.matrices(op.router))
+        logits = self._rec.project_all(router_x or operand, self._weights.matrices(op.router))
         routing = _native.Routing(
             count=rule.count,
             top_k=rule.top_k,
@@ -132,6 +156,8 @@ class Recorder:
             top_groups=rule.top_groups,
             renormalise=rule.renormalise,
             scale=rule.scale,
+            scales=self._weights.vector(op.scales),
+            is_shared=op.is_shared,
         )
         experts = [self._expert(op, number) for number in op.held]
         output = self._rec.rows(x.width, x.per_logit_row)
@@ -152,6 +178,15 @@ class Recorder:
     def _add(self, residual: RowBuffer, x: RowBuffer) -> RowBuffer:
         self._program.add(x, residual)
         return residual
+
+    def _scale(self, op: ops.ScaleResidual, x: RowBuffer) -> RowBuffer:
+        [factor] = self._weights.vector(op.weight)
+        self._program.scale(x, factor)
+        return x
+
+    def _soft_cap(self, op: ops.SoftCap, x: RowBuffer) -> RowBuffer:
+        self._program.soft_cap(x, op.cap)
+        return x
 
     def _gather(self, part: RowBuffer) -> RowBuffer:
         if (group := self._setup.collective) is None:

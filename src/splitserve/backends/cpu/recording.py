@@ -60,7 +60,10 @@ class Recording:
     def logit_rows(self, x: AnyBuffer) -> AnyBuffer:
         if x.per_logit_row:
             return x
-        assert isinstance(x, RowBuffer)
+        if isinstance(x, OperandBuffer):
+            operands = self.operands(x.width, True)
+            self.program.select_logit_operands(x, operands)
+            return operands
         output = self.rows(x.width, True)
         self.program.select_logit_rows(x, output)
         return output
