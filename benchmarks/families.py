@@ -17,8 +17,8 @@ from splitserve.models.layers.experts import ExpertsSpec
 from splitserve.models.layers.layer import LayerSpec, LayerStack
 from splitserve.models.loader.source import find_model
 from splitserve.models.spec import ModelSpec
+from splitserve.runtime.resources.cgroups import find_memory
 from splitserve.runtime.resources.cpu_placement import find_cores
-from splitserve.runtime.resources.memory import available_bytes
 
 
 def cut(model: ModelSpec, kept: range, experts: int | None = None) -> ModelSpec:
@@ -75,7 +75,7 @@ def main() -> None:
         if max(*args.contexts, args.prompt) > source.spec.max_positions:
             parser.error(f"{args.model} has only {source.spec.max_positions} positions")
         model = cut(source.spec, args.layers, args.experts)
-        if (size_bytes := weight_bytes(model, args.dtype)) > available_bytes():
+        if (size_bytes := weight_bytes(model, args.dtype)) > find_memory().free_bytes:
             parser.error(f"{size_bytes / 2**30:.0f} GiB won't fit; use fewer --layers or --experts")
         name = f"layers {args.layers.start}:{args.layers.stop} of {source.name}"
         source = replace(source, name=name, spec=model)

@@ -85,7 +85,7 @@ def assert_pools_hold_only(ranks, sequences, plain, plain_sequences):
     """Whole pools, so a write to any other slot shows too. `plain` has one pipeline stage."""
 
     def place(setup, sequences, layer):
-        group, index = setup.cache_slot(layer)
+        group, index, _ = setup.cache_slot(layer)
         tables = [setup.shard.cache.own_tables(each.tables)[group] for each in sequences]
         return [block for table in tables for block in table], index
 

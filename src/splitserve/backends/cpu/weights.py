@@ -25,7 +25,7 @@ from splitserve.models.layers.base import WeightSpec
 from splitserve.models.ops import Experts, Op
 from splitserve.models.sharding import Shard
 from splitserve.models.spec import ModelSpec
-from splitserve.models.weights import WeightArray, WeightLoader, Weights
+from splitserve.models.weights import Dense, LinearWeights, WeightArray, WeightLoader, Weights
 
 _OFFSET_BYTES = 8
 _SEALS = fcntl.F_SEAL_WRITE | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_SEAL
@@ -64,10 +64,15 @@ def _pack_all(packer: _native.Packer, weights: Weights, shard: Shard) -> _Manife
     for op in load_order(native_graph(weights.spec, shard)):
         for stack, is_gated in _stacks(op):
             if (key := _key(stack[0])) not in manifest.matrices:  # a tied head is packed once
-                manifest.matrices[key] = pack(packer, list(map(weights.linear, stack)), is_gated)
+                manifest.matrices[key] = pack(packer, [_read(weights, w) for w in stack], is_gated)
         for each in (weight for weight in op.weights if weight.kind == "vector"):
             manifest.vectors[_key(each)] = _bytes(weights.floats(each)), _bytes(weights.bias(each))
     return manifest
+
+
+def _read(weights: Weights, weight: WeightSpec) -> LinearWeights:
+    is_table = weight.kind == "table"
+    return LinearWeights(Dense(weights.floats(weight))) if is_table else weights.linear(weight)
 
 
 def _stacks(op: Op) -> Iterator[tuple[list[WeightSpec], bool]]:
