@@ -216,7 +216,7 @@ def test_the_simulation_finds_a_planted_bug(plant, symptom, monkeypatch):
 
     def run_seeds():
         for seed in range(3000):
-            world = random_world(seed, dp_sizes, with_state=plant in STALE_STATES)
+            world = random_world(seed, dp_sizes, with_state=plant in STALE_STATES, with_tiers=False)
             # Only a tie can show that one, so spare it the other worlds.
             if world.faults.tie or plant is not take_any_token_at_the_next_position:
                 world.run()
