@@ -105,7 +105,9 @@ class RopeConfig(msgspec.Struct, frozen=True, kw_only=True):
         if head_dim % 2:
             raise ModelError(f"rotary positions need an even head size, not {head_dim}")
         factors = filter(None, (given.partial_rotary_factor, self.partial_rotary_factor))
-        rotating = head_dim if kind == "proportional" else self._rotating(head_dim, *factors)
+        # Any other kind is proportional, or is refused by name below.
+        can_be_partial = kind in ("default", "linear", "llama3", "yarn")
+        rotating = self._rotating(head_dim, *factors) if can_be_partial else head_dim
         if rotating % 2 or not 0 < rotating <= head_dim:
             raise ModelError(
                 f"rotary_dim or partial_rotary_factor rotates {rotating} of a head's {head_dim} "
