@@ -34,6 +34,7 @@ from tests.support.ranks import Ranks
 
 UP = "model.layers.0.mlp.up_proj"
 CHUNKS = [2 * WINDOW, 7, 1]
+SLOW = ("awq-latent", "gptq-delta-rule", "gptq-per-layer-inputs")
 
 
 @pytest.mark.parametrize("name", PACKED)
@@ -105,7 +106,9 @@ def test_act_order_with_no_groups_needs_no_g_idx(packed, tmp_path):
 
 
 @pytest.mark.parametrize("target", BACK_ENDS)
-@pytest.mark.parametrize("name", PACKED)
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=pytest.mark.heavy if n in SLOW else ()) for n in PACKED]
+)
 def test_a_packed_checkpoint_matches_transformers_on_its_dequantised_weights(packed, name, target):
     model, twin = packed(name)
     check_alone(Ranks(target, model, tp=3, pp=2), twin, "float32", CHUNKS)

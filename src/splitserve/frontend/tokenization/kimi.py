@@ -62,7 +62,7 @@ def load_kimi(folder: Path) -> Any:
     are_in_place = all(backend.token_to_id(token.content) == id for id, token in named.items())
     if first not in named or not are_in_place:
         raise ModelError(f"{path} does not fit {VOCABULARY}; copy or download them again")
-    return PreTrainedTokenizerFast(tokenizer_object=backend, **texts)
+    return PreTrainedTokenizerFast(tokenizer_object=backend, **texts)  # type: ignore[no-untyped-call]
 
 
 def _read_ranks(path: Path) -> dict[bytes, int]:
