@@ -8,9 +8,11 @@ import pytest
 from splitserve.core.commands import Send
 from splitserve.core.instance import Instance
 from splitserve.core.kv_cache import block_pool, manager, prefix_cache
+from splitserve.core.kv_tiers import reader, tier_store
 from splitserve.core.kv_transfer import handoff, leases, loader, peer_store, swap_store
 from splitserve.core.router import dispatcher
 from splitserve.core.scheduler import scheduler
+from splitserve.protocol.kv_store import StoreDone
 from splitserve.protocol.messages import Closed
 from tests.core.worlds import random_world
 
@@ -176,6 +178,40 @@ STALE_STATES = [
 ]
 
 
+def trust_a_copy_whose_source_was_reused(monkeypatch):
+    monkeypatch.setattr(block_pool.BlockPool, "generation", lambda self, block: 0)
+
+
+def trust_a_read_that_failed(monkeypatch):
+    done = reader.Reader._done
+
+    def careless(self, read, began, answer, now):
+        done(self, read, began, StoreDone(answer.id), now)
+
+    monkeypatch.setattr(reader.Reader, "_done", careless)
+
+
+def load_a_block_that_is_still_being_read(monkeypatch):
+    monkeypatch.setattr(tier_store._Held, "is_ready", True)
+
+
+def keep_more_than_arrived(monkeypatch):
+    end = loader.KVLoader.end
+
+    def end_hopefully(self, load, *, is_loaded, kept=0):
+        end(self, load, is_loaded=is_loaded, kept=load.tokens if load.sequence.compute_until else kept)
+
+    monkeypatch.setattr(loader.KVLoader, "end", end_hopefully)
+
+
+STALE_TIERS = [
+    trust_a_copy_whose_source_was_reused,
+    trust_a_read_that_failed,
+    load_a_block_that_is_still_being_read,
+    keep_more_than_arrived,
+]
+
+
 def never_break_a_deadlock(monkeypatch):
     monkeypatch.setattr(Instance, "_break_deadlock", lambda self, now: None)
 
@@ -204,7 +240,7 @@ def take_any_token_at_the_next_position(monkeypatch):
         (share_a_cache_between_data_parallel_groups, "wrong token"),
         (trust_a_store_that_lacks_blocks, "wrong token"),
         (name_a_partial_block_by_its_length, "wrong token"),
-        *((plant, "wrong token") for plant in STALE_STATES),
+        *((plant, "wrong token") for plant in STALE_STATES + STALE_TIERS),
         (never_break_a_deadlock, "kv_room"),
     ],
 )
@@ -216,7 +252,7 @@ def test_the_simulation_finds_a_planted_bug(plant, symptom, monkeypatch):
 
     def run_seeds():
         for seed in range(3000):
-            world = random_world(seed, dp_sizes, with_state=plant in STALE_STATES, with_tiers=False)
+            world = random_world(seed, dp_sizes, with_state=plant in STALE_STATES, with_tiers=plant in STALE_TIERS)
             # Only a tie can show that one, so spare it the other worlds.
             if world.faults.tie or plant is not take_any_token_at_the_next_position:
                 world.run()

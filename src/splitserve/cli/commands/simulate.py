@@ -27,6 +27,7 @@ def run(arguments: argparse.Namespace) -> None:
     from splitserve.cli.output import reports
     from splitserve.planning.simulator.bounds import cluster_bound
     from splitserve.planning.simulator.placement import build_cluster
+    from splitserve.planning.simulator.reuse import find_reuse
     from splitserve.planning.simulator.run import simulate
     from splitserve.planning.simulator.traffic import mean_request
     from splitserve.planning.simulator.usage import ClusterUsage
@@ -57,10 +58,12 @@ def run(arguments: argparse.Namespace) -> None:
         bound = cluster_bound(cluster, mean).rate
         goodput = search_goodput(run_at, arguments.rate or 0.6 * bound)
     report = goodput.report if goodput else run_at(None)
-    extra = {"costs": env.costs.summary(), "usage": usages[report.rate]}
+    reuse = find_reuse(workload, cluster.instances[0].config)
+    extra = {"costs": env.costs.summary(), "usage": usages[report.rate], "reuse": reuse}
     if not arguments.json:
         heading = [f"simulated, with costs {env.costs.label}"]
         heading += [f"note: {note}" for note in env.costs.notes]
+        heading += reports.describe_reuse(reuse)
         print_text("\n".join([*heading, "", reports.usage_table(usages[report.rate]), ""]))
     reports.print_report(report, as_json=arguments.json, goodput=goodput, extra=extra)
     if arguments.plot:

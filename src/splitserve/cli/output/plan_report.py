@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 
 from splitserve.cli.output.printing import figure, milliseconds, print_json, print_text, table
+from splitserve.cli.output.reports import describe_reuse
+from splitserve.planning.simulator.reuse import find_reuse
 from splitserve.frontend.progress import progress_bar
 from splitserve.planning.search import evaluate
 from splitserve.planning.search.problem import DeploymentPlan, Problem
@@ -18,6 +20,7 @@ def print_plan(
 ) -> None:
     leaders = best_of_each_mode(results)
     notes = _notes(problem, results)
+    reuse = find_reuse(problem.workload, problem.cluster(results[0].plan).instances[0].config)
     if as_json:
         print_json(
             {
@@ -27,6 +30,7 @@ def print_plan(
                 "unmet": unmet,
                 "objectives": problem.objectives,
                 "costs": problem.env.costs.summary(),
+                "reuse": reuse,
                 "notes": notes,
             }
         )
@@ -35,7 +39,8 @@ def print_plan(
     sections += [
         _recommendation(problem, each, each is results[0] and not unmet) for each in leaders
     ]
-    sections.append("\n".join([*_comparison(problem, leaders), *(f"note: {n}" for n in notes)]))
+    closing = [*_comparison(problem, leaders), *describe_reuse(reuse)]
+    sections.append("\n".join([*closing, *(f"note: {note}" for note in notes)]))
     print_text("\n\n".join(sections))
 
 

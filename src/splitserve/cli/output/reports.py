@@ -7,6 +7,7 @@ import msgspec
 from splitserve.bench.goodput import Goodput
 from splitserve.bench.report import TARGET_ATTAINMENT, BenchReport, LatencyStats
 from splitserve.cli.output.printing import figure, milliseconds, print_json, print_text, table
+from splitserve.planning.simulator.reuse import Reuse
 from splitserve.planning.simulator.usage import ClusterUsage
 
 _MAX_CAUSES_SHOWN = 8
@@ -123,4 +124,24 @@ def usage_table(usage: ClusterUsage) -> str:
         memory = f"{each.peak_kv:.0%}", f"{each.preemptions:,}"
         rows.append([role, str(each.instances), *shares, batch, *memory])
     rows.append(["front end", "1", f"{usage.front_end_busy:.0%}", "", "", "", ""])
-    return table(rows)
+    tiers = [
+        [name, f"{each.hit_tokens:,}", _gib(each.read_bytes), _gib(each.written_bytes)]
+        for name, each in usage.kv_store.items()
+    ]
+    heading = ["tier", "tokens loaded", "GiB read", "GiB written"]
+    return "\n\n".join([table(rows), table([heading, *tiers])] if tiers else [table(rows)])
+
+
+def describe_reuse(reuse: Reuse) -> list[str]:
+    """No lines if the prompts share nothing."""
+    sizes = ", ".join(f"{_gib(each.size_bytes)} GiB for {each.share:.0%}" for each in reuse.sizes)
+    lines = [
+        f"An endless cache would supply {reuse.endless:.1%} of the prompt tokens "
+        f"in {reuse.requests:,} requests.",
+        f"Of that, --kv-store-ram or --kv-store-disk needs in all: {sizes}.",
+    ]
+    return lines if sizes else []
+
+
+def _gib(size_bytes: int) -> str:
+    return figure(size_bytes / 2**30)

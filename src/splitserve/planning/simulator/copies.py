@@ -8,8 +8,8 @@ from splitserve.protocol.launch import InstanceConfig
 from splitserve.protocol.step import StepPlan
 
 # Assumed, for each rank.
-_SWAP_BYTES_PER_S = 20e9  # PCIe 4, or a copy within host memory
-_COPY_BYTES_PER_S = {"cpu": _SWAP_BYTES_PER_S, "cuda": 1e12}
+SWAP_BYTES_PER_S = 20e9  # PCIe 4, or a copy within host memory
+_COPY_BYTES_PER_S = {"cpu": SWAP_BYTES_PER_S, "cuda": 1e12}
 
 
 class CopyTimes:
@@ -43,7 +43,7 @@ class CopyTimes:
         return [
             max(
                 size_bytes
-                * (copied[own] / self._copy_bytes_per_s + swapped[own] / _SWAP_BYTES_PER_S)
+                * (copied[own] / self._copy_bytes_per_s + swapped[own] / SWAP_BYTES_PER_S)
                 for own, size_bytes in ranks
             )
             for ranks in self._stages

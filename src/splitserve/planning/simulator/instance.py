@@ -7,12 +7,14 @@ from typing import NamedTuple
 
 from splitserve.config.network import Address
 from splitserve.config.parallel import Layout
-from splitserve.core.commands import PeerLink, Send
+from splitserve.core.commands import PeerLink, Send, SetTimer
 from splitserve.core.factory import make_instance
 from splitserve.core.kv_cache.manager import blocks_in
 from splitserve.planning.simulator.clock import Clock, Task
 from splitserve.planning.simulator.cluster import Devices, InstancePlacement
 from splitserve.planning.simulator.copies import CopyTimes
+from splitserve.planning.simulator.tiers import SimulatedStores, SimulatedTiers
+from splitserve.protocol.kv_store import StoreCommand, StoreDone
 from splitserve.protocol.instance_info import Fingerprint, InstanceInfo, SharedCores
 from splitserve.protocol.messages import Message
 from splitserve.protocol.step import (
@@ -36,7 +38,7 @@ class _QueuedStep(NamedTuple):
 
 
 class SimulatedInstance:
-    def __init__(self, clock: Clock, devices: Devices, number: int, carry: Carry) -> None:
+    def __init__(self, clock: Clock, devices: Devices, stores: SimulatedStores, number: int, carry: Carry) -> None:
         cluster = devices.cluster
         self._clock, self._devices, self._costs, self._carry = clock, devices, cluster.costs, carry
         self._placement = placement = cluster.instances[number]
@@ -49,6 +51,7 @@ class SimulatedInstance:
         self._stage_costs = cache(partial(self._costs.stages, config.layout))
         self._is_undisturbed = devices.has_to_itself(placement)
         self._copy_times = CopyTimes(config)
+        self._tiers = SimulatedTiers(clock, stores, placement, self.core.kv.groups, self._stored)
         self._planned_until = 0.0
         self._free_at = [0.0] * pp
         self._queues: list[deque[_QueuedStep]] = [deque() for _ in range(pp)]  # [0] is running
@@ -82,6 +85,10 @@ class SimulatedInstance:
                 self._begin_pull(command)
             elif isinstance(command, VerifyPeer):
                 self._clock.at(self._clock.now, self._verified, command.source.incarnation)
+            elif isinstance(command, StoreCommand):
+                self._tiers.start(command)
+            elif isinstance(command, SetTimer):
+                self._clock.at(self._clock.now + command.delay_s, self.tick)
 
     def _begin_step(self, plan: StepPlan) -> None:
         clock, shape = self._clock, step_shape(plan.chunks)
@@ -161,6 +168,10 @@ class SimulatedInstance:
         if not self._pulls:
             self.pulling_s += self._clock.now - self._pulling_since
         self.core.pull_done(pull, size_bytes, None, self._clock.now)
+        self._flush()
+
+    def _stored(self, done: StoreDone) -> None:
+        self.core.store_done(done, self._clock.now)
         self._flush()
 
     def _verified(self, source: int) -> None:

@@ -24,7 +24,8 @@ from splitserve.errors import OverloadedError
 from splitserve.planning.simulator.clock import Clock
 from splitserve.planning.simulator.cluster import Devices, SimulatedCluster
 from splitserve.planning.simulator.instance import SimulatedInstance
-from splitserve.planning.simulator.usage import ClusterUsage, RoleUsage
+from splitserve.planning.simulator.tiers import SimulatedStores
+from splitserve.planning.simulator.usage import ClusterUsage, RoleUsage, tier_usage
 from splitserve.protocol import messages
 from splitserve.protocol import request as engine
 
@@ -80,8 +81,9 @@ class _Simulator:
     ) -> None:
         self.clock, self.devices = Clock(), Devices(cluster)
         self.instances: dict[PeerLink, SimulatedInstance] = {}
+        stores = SimulatedStores(cluster)
         for number in range(len(cluster.instances)):
-            instance = SimulatedInstance(self.clock, self.devices, number, self._carry)
+            instance = SimulatedInstance(self.clock, self.devices, stores, number, self._carry)
             self.instances[instance.info.address] = instance
         self._config, self._host = cluster.config, cluster.costs.host
         self._max_model_len = cluster.max_model_len
@@ -123,6 +125,7 @@ class _Simulator:
                 preemptions=sum(each.core.load().preemptions for each in alike),
             )
         return ClusterUsage(
+            kv_store=tier_usage([load.kv_store for load in loads]),
             roles=roles,
             front_end_busy=self._front_end_s / span_s,
             cached=self._cached_tokens / max(1, self._prompt_tokens),
