@@ -1,0 +1,1 @@
+"""Keeps KV bytes by name, outside the instance."""
