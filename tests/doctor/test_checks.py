@@ -1,5 +1,6 @@
 """Each check against a machine or an installation that has the fault."""
 
+import functools
 import json
 import os
 import resource
@@ -12,7 +13,7 @@ import pytest
 
 from splitserve.config.engine import EngineConfig
 from splitserve.config.network import TransferEngineConfig
-from splitserve.doctor import addresses, gpus, kv, machine, packages
+from splitserve.doctor import addresses, gpus, kv, kv_store, machine, packages
 from splitserve.doctor.results import Check, ok
 from splitserve.protocol.instance_info import GpuReach
 from tests.support.cgroups import fake_machine
@@ -122,3 +123,14 @@ def test_a_check_that_crashes_hangs_or_raises_is_reported_and_the_rest_run():
         ("fail", "ZeroDivisionError: division by zero"),
     ]
     assert (found[4]["status"], "arrived wrong" in found[4]["detail"]) == ("fail", True)
+
+
+def test_a_kv_store_folder_is_tried_and_left_as_it_was(tmp_path):
+    def check(size_bytes=None):
+        run = functools.partial(kv_store.check_disk, str(tmp_path), size_bytes)
+        return only(Check("folder", run, "a fix").results())
+
+    assert (check().status, check(1 << 60).status) == ("ok", "warn")
+    assert [path.name for path in tmp_path.rglob("*")] == ["splitserve-kv-v1"]
+    tmp_path.chmod(0o777)
+    assert (check().status, "chmod go-w" in check().fix) == ("fail", True)

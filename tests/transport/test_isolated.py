@@ -19,6 +19,7 @@ TESTS = Path(__file__).parents[1]
     [
         "transport/test_conformance.py",
         "transport/transfer_engines/test_libraries.py",
+        "transport/kv_store/test_stores.py",
         "transport/test_two_machines.py",
         "runtime/external_proxy/test_proxies.py",
     ],

@@ -13,6 +13,7 @@ class CacheConfig(msgspec.Struct, frozen=True, kw_only=True):
     # The host pool is the sum of these three, likewise for each group. They share its blocks.
     swap_blocks: int = 0
     ram_blocks: int = 0
+    fits_ram: bool = False  # `ram_blocks` is a ceiling, and the machine's memory decides
     staging_blocks: int = 0  # so that KV can pass to and from a store
     kv_store: KVStoreConfig = KVStoreConfig()
     enable_prefix_caching: bool = True

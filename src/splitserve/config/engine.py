@@ -148,6 +148,12 @@ class EngineConfig:
     kv_store_mooncake: str | None = option(
         None, "master of a Mooncake Store to keep KV in, as HOST:PORT"
     )
+    kv_store_mooncake_ram: float = option(
+        1.0,
+        "GiB of host memory that each instance lends to that store; 0 if other clients lend it",
+        low=0,
+        high=1 << 20,
+    )
 
     max_num_seqs: int = option(
         256, "most requests running on an instance, or on each DP group", low=1, high=65536
@@ -248,11 +254,13 @@ class EngineConfig:
         network.parse_port_range(self.port_range)
         self.kv_store()
         may_pick_library = self.transport == "auto" and self.trust_network
-        has_library = may_pick_library or self.transport in network.LIBRARIES
+        has_library = (
+            may_pick_library or self.transport in network.LIBRARIES or self.kv_store_mooncake
+        )
         if self.transfer_engine() != network.TransferEngineConfig() and not has_library:
             raise ConfigError(
                 "--transfer-protocol, --transfer-device and --mooncake-etcd need --transport "
-                "mooncake or nixl, or auto with --trust-network"
+                "mooncake or nixl, auto with --trust-network, or --kv-store-mooncake"
             )
 
     @classmethod
@@ -304,7 +312,14 @@ class EngineConfig:
         if master is not None:
             master = str(network.parse_host_and_port(master, "--kv-store-mooncake", "master"))
         disk_bytes = None if gib is None else int(gib * 2**30)
-        return KVStoreConfig(kv_store_dir=folder, disk_bytes=disk_bytes, kv_store_mooncake=master)
+        if folder is not None and "\0" in folder:
+            raise ConfigError("--kv-store-dir has a null character in it")
+        return KVStoreConfig(
+            kv_store_dir=folder and os.path.abspath(os.path.expanduser(folder)),
+            disk_bytes=disk_bytes,
+            kv_store_mooncake=master,
+            lent_bytes=int(self.kv_store_mooncake_ram * 2**30) if master else 0,
+        )
 
     def transfer_engine(self) -> network.TransferEngineConfig:
         etcd = self.mooncake_etcd

@@ -13,6 +13,7 @@ class KVStoreConfig(msgspec.Struct, frozen=True, kw_only=True):
     kv_store_dir: str | None = None
     disk_bytes: int | None = None  # for the whole folder. None: a share of its free space
     kv_store_mooncake: str | None = None  # the master, as HOST:PORT
+    lent_bytes: int = 0  # of host memory, by the instance to that store
 
     @property
     def stores(self) -> list[StoreName]:

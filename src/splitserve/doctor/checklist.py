@@ -5,7 +5,7 @@ from functools import partial
 
 from splitserve.config.engine import EngineConfig
 from splitserve.config.network import Address, TransferEngineConfig, cluster_token
-from splitserve.doctor import addresses, etcd, gpus, kv, machine, packages, router
+from splitserve.doctor import addresses, etcd, gpus, kv, kv_store, machine, packages, router
 from splitserve.doctor.results import Check, CheckResult
 from splitserve.doctor.runner import run_checks
 from splitserve.runtime.discovery.base import JoinUrl
@@ -32,6 +32,13 @@ def run_checklist(
         else:
             probe = router.RouterCheck(peer, api_key, token, timeout_s, as_instance=peer == join)
             checks.append(Check("router", probe, router.CHECK_ADDRESS))
+    stores = config.kv_store()
+    if stores.kv_store_dir:
+        check = partial(kv_store.check_disk, stores.kv_store_dir, stores.disk_bytes)
+        checks.append(Check("kv store folder", check, kv_store.OTHER_FOLDER))
+    if stores.kv_store_mooncake:
+        check = partial(kv_store.check_mooncake, config, stores.kv_store_mooncake)
+        checks.append(Check("kv store master", check, kv_store.CHECK_MASTER))
     if target:
         check = partial(kv.check_remote_path, config, target, timeout_s)
         checks.append(Check("kv target", check, kv.OPEN_PORTS))

@@ -37,6 +37,11 @@ class TierStats(msgspec.Struct, frozen=True, kw_only=True):
     is_backing_off: bool = False  # it has failed or been slow, and is left alone for a while
 
 
+TIER_COUNTERS = (
+    "hit_tokens", "read_bytes", "written_bytes", "errors", "timeouts", "dropped_blocks",
+)  # fmt: skip
+
+
 class InstanceLoad(msgspec.Struct, frozen=True, kw_only=True):
     """One instance's queues now, and its counters since it started."""
 

@@ -20,13 +20,22 @@ from splitserve.models.spec import ModelSource
 from splitserve.protocol.launch import InstanceConfig
 from splitserve.runtime.resources.cgroups import find_memory
 from splitserve.runtime.resources.gpus import can_use_gpu, check_gpus
-from splitserve.runtime.resources.memory import FEWEST_USEFUL_TOKENS, HostRank, Machine, fit_memory
+from splitserve.runtime.resources.memory import (
+    FEWEST_USEFUL_TOKENS,
+    HostRank,
+    Machine,
+    fit_memory,
+    pool_block_bytes,
+)
+from splitserve.runtime.resources.tiers import with_ram
+from splitserve.transport.kv_store.folder import check_folder
 from splitserve.transport.transfer_engines.requirements import check_library, exposure
 
 logger = logging.getLogger("splitserve")
 
 _CPU_POOL_BYTES = 2 << 30
 _CPU_STATE_SEQUENCES = 16  # that a default pool has a state and a snapshot for
+_MOST_DEFAULT_RAM_BLOCKS = 1 << 18  # the scheduler keeps a record of each
 _MAX_SWAP_GIB = 1 << 20  # more than any machine has, so that a count of blocks fits a message
 # A CPU's matrix products are at full speed well before this, and longer steps only stall streams.
 _CPU_STEP_TOKENS = 512
@@ -41,7 +50,10 @@ def resolve_config(
         check_layout(model.spec, config.layout(role))
     device, backend = _device_and_backend(config, model, roles)
     transports = _transports(config, device, backend)
+    _check_stores(config)
     instances = resolve_for_device(config, model, roles, device, backend, transports)
+    if device == "cuda" and config.kv_store_ram is None and config.enable_prefix_caching:
+        instances = [_with_default_ram(each) for each in instances]
     if config.launcher != "local":  # its launcher fits them to the nodes that they get
         return instances
     ranks = [HostRank(each, rank) for each in instances for rank in range(each.layout.size)]
@@ -88,6 +100,7 @@ def resolve_for_device(
     cache = CacheConfig(
         block_size=config.block_size,
         num_blocks=None,
+        kv_store=config.kv_store(),
         enable_prefix_caching=config.enable_prefix_caching,
         gpu_memory_utilization=config.gpu_memory_utilization,
     )
@@ -129,8 +142,7 @@ def resolve_for_device(
 
 def _with_pools(config: EngineConfig, instance: InstanceConfig) -> InstanceConfig:
     """Sized by what its own layout holds: stages pad their groups, and TP ranks repeat heads."""
-    demand, ranks = instance.block_demand, range(instance.layout.size)
-    block_bytes = sum(HostRank(instance, rank).block_bytes for rank in ranks) // instance.layout.dp
+    demand, block_bytes = instance.block_demand, pool_block_bytes(instance)
     num_blocks = None
     if config.kv_cache_tokens:
         num_blocks = demand.pool_of(config.kv_cache_tokens)
@@ -140,7 +152,24 @@ def _with_pools(config: EngineConfig, instance: InstanceConfig) -> InstanceConfi
         num_blocks = max(_CPU_POOL_BYTES // block_bytes, longest_blocks)
     swap_blocks = int(min(config.swap_space, _MAX_SWAP_GIB) * 2**30) // block_bytes
     cache = replace(instance.cache, num_blocks=num_blocks, swap_blocks=swap_blocks)
-    return replace(instance, cache=cache)
+    ram_blocks = int((config.kv_store_ram or 0) * 2**30) // block_bytes
+    return with_ram(replace(instance, cache=cache), ram_blocks, block_bytes)
+
+
+def _with_default_ram(instance: InstanceConfig) -> InstanceConfig:
+    marked = replace(instance, cache=replace(instance.cache, fits_ram=True))
+    return with_ram(marked, _MOST_DEFAULT_RAM_BLOCKS, pool_block_bytes(instance))
+
+
+def _check_stores(config: EngineConfig) -> None:
+    """On a cluster each node has its own folder and library, and a rank reports what fails."""
+    stores, is_local = config.kv_store(), config.launcher == "local"
+    if stores.kv_store_dir and is_local:
+        check_folder(stores.kv_store_dir)
+    if stores.kv_store_mooncake:
+        if is_local:
+            check_library("mooncake", config.transfer_engine(), "--kv-store-mooncake")
+        logger.warning("%s", exposure("Mooncake Store"))
 
 
 def _check_block_size(config: EngineConfig, model: ModelSource) -> None:

@@ -52,7 +52,8 @@ class HostPool:
                 raise
             raise PoolTooLargeError(
                 f"can't map {shape.size_bytes >> 20:,} MiB of KV ({error.strerror}); raise "
-                f"{_LIMITS[error.errno]}, or lower --kv-cache-tokens or --swap-space"
+                f"{_LIMITS[error.errno]}, or lower --kv-cache-tokens, --swap-space or "
+                "--kv-store-ram"
             ) from None
         with contextlib.suppress(OSError):
             memory.madvise(mmap.MADV_HUGEPAGE)

@@ -165,3 +165,33 @@ def test_a_gpu_leaves_only_its_swap_to_the_host(model):
     [asked] = resolve_for_device(config, model, config.instance_roles(), "cuda", "triton", ())
     [got] = fit_memory([asked], [node(8, (asked, 0))], 512).instances
     assert got == replace(asked, cache=replace(asked.cache, swap_blocks=4 * GIB // (16 * TOKEN)))
+
+
+def tier_bytes(instance):
+    return (instance.cache.ram_blocks + instance.cache.staging_blocks) * 16 * TOKEN
+
+
+def test_the_tiers_count_and_the_ram_tier_gives_way_to_a_full_length_request(
+    resolved, caplog, tmp_path
+):
+    assert [tier_bytes(each) for each in resolved()] == [0, 0]
+    assert [tier_bytes(each) for each in resolved(kv_store_dir=tmp_path / "kv")] == [GIB / 4] * 2
+    assert [tier_bytes(each) for each in resolved(kv_store_ram=3.0)] == [3 * GIB] * 2
+    assert not caplog.messages
+    instances = resolved(22, kv_store_ram=16.0, swap_space=1.0)
+    assert all(each.cache.ram_blocks and each.max_model_len == 8192 for each in instances)
+    assert 20 * GIB < WEIGHTS + kv_bytes(instances) + sum(map(tier_bytes, instances)) < 21 * GIB
+    assert "--kv-store-ram is limited to" in caplog.text
+
+
+@pytest.mark.parametrize(("gpus", "free_gib", "gib"), [(1, 256, 123), (8, 256, 16), (1, 20, 5)])
+def test_a_gpus_ram_tier_takes_its_share_of_the_machine(
+    model, monkeypatch, tmp_path, gpus, free_gib, gib
+):
+    fake_machine(monkeypatch, tmp_path, gib=256, free_gib=free_gib)
+    for number in range(gpus):
+        (tmp_path / f"sys/bus/pci/drivers/nvidia/0000:0{number}:00.0").mkdir(parents=True)
+    monkeypatch.setattr("splitserve.runtime.resolve_config.check_gpus", lambda *_: None)
+    config = EngineConfig("model", device="cuda", mode="colocated")
+    [instance] = resolve_config(config, model, config.instance_roles())
+    assert tier_bytes(instance) // GIB == gib

@@ -11,6 +11,8 @@ from msgspec.structs import astuple
 from splitserve.config.engine import EngineConfig
 from splitserve.protocol.expert_load import ExpertLoad
 from splitserve.protocol.request import Timeline
+from splitserve.protocol.status import InstanceLoad, TierStats
+from splitserve.runtime.router.status import TierTotals
 from splitserve.server.monitoring.counter_deltas import MOST_REMEMBERED, REMEMBERED_S, CounterDeltas
 from splitserve.server.monitoring.metrics import Metrics
 from splitserve.server.monitoring.monitor import Monitor
@@ -69,6 +71,24 @@ async def test_each_ranks_expert_load_adds_up_through_a_restart():
     after = await scrape(again)
     assert [after.total("expert_tokens_total", rank=rank) for rank in "01"] == [94, 30]
     assert [after.total("expert_reads_total", rank=rank) for rank in "01"] == [11, 5]
+
+
+async def test_each_tiers_counts_add_up_through_a_restart():
+    scrape, totals = scraper(), TierTotals()
+    stats = {"ram": TierStats(hit_tokens=5, used_bytes=3), "disk": TierStats(used_bytes=70)}
+    first, other = instance("decode-0", kv_store=stats), instance("decode-1", kv_store=stats)
+    again = instance("decode-0", restarts=1, kv_store=stats | {"disk": TierStats(read_bytes=9)})
+    await scrape(first, other)
+    after = await scrape(again, other)
+    assert after.total("kv_store_hit_tokens_total", tier="ram") == 15
+    assert after.total("kv_store_read_bytes_total", tier="disk") == 9
+    assert after.values("kv_store_used_bytes", tier="disk") == [0, 70]
+    for each in (first, other, again):
+        totals.count(InstanceLoad(), each)
+    assert totals.status([again, other, other]) == {
+        "ram": TierStats(hit_tokens=15, used_bytes=9),
+        "disk": TierStats(read_bytes=9, used_bytes=70),
+    }
 
 
 async def test_series_stay_bounded_as_instances_come_and_go():

@@ -20,7 +20,7 @@ from splitserve.runtime.discovery.base import JoinUrl
 _ENGINE_OPTIONS = (
     "device", "backend", "launcher", "transport", "transfer_protocol", "transfer_device",
     "mooncake_etcd", "node_ip", "port_range", "max_num_seqs", "max_waiting_requests",
-    "trust_network",
+    "trust_network", "kv_store_dir", "kv_store_disk", "kv_store_mooncake", "kv_store_mooncake_ram",
 )  # fmt: skip
 _LONGEST_TIMEOUT_S = 3600
 _NAME_COLUMNS = 18

@@ -69,7 +69,7 @@ class Rank:
             case rank_messages.RankTable(contacts) if link == self._launch.supervisor:
                 self._rank_addresses = [contact.address for contact in contacts]
                 load = partial(load_worker, self._launch, self._rendezvous, message, self._pipeline)
-                self._executor.start(load, self._on_loaded)
+                self._executor.start(load, contacts, self._on_loaded)
             case rank_messages.Drain() if self._leader:
                 self._leader.drain()
             case _ if self._leader and isinstance(message, Message):

@@ -1,4 +1,4 @@
-"""A rank's threads: one for steps and a few for pulls and grammars.
+"""A rank's threads: one for steps and a few for pulls, KV tiers and grammars.
 
 The control loop waits for none. On a device, one more waits for each step's end, so that the next
 can be queued meanwhile.
@@ -24,6 +24,7 @@ from splitserve.protocol.rank_messages import (
     CompileDone,
     PullDone,
     PullStuck,
+    RankAddresses,
     RankResult,
     Residual,
     StepDone,
@@ -39,6 +40,7 @@ from splitserve.protocol.step import (
 )
 from splitserve.runtime.rank.per_peer_executor import PerPeerExecutor
 from splitserve.runtime.rank.step_log import StepLog
+from splitserve.runtime.rank.tier_executor import TierExecutor
 from splitserve.transport.base import UnsettledError
 from splitserve.worker.worker import Worker
 
@@ -89,6 +91,7 @@ class Executor:
         self._pulls = PerPeerExecutor(_PULL_THREADS, "pull")
         self._compiles = ThreadPoolExecutor(_COMPILE_THREADS, "compile")
         self._handshakes = ThreadPoolExecutor(1, "handshake")  # they share one spare block
+        self._tiers = TierExecutor(launch)
         self._began: deque[float] = deque()  # for each step that has begun and not ended
         self._ended_at = 0.0
         self._log: StepLog | None = None
@@ -104,13 +107,17 @@ class Executor:
         return time.monotonic() - began
 
     def start(
-        self, load: Callable[[], Worker[Any]], on_loaded: Callable[[Worker[Any]], None]
+        self,
+        load: Callable[[], Worker[Any]],
+        contacts: list[RankAddresses],
+        on_loaded: Callable[[Worker[Any]], None],
     ) -> None:
         def run() -> None:
             if self._launch.cores:
                 # This thread and those that it starts. Control and copies take any idle core.
                 os.sched_setaffinity(0, self._launch.cores)
             self._worker = load()
+            self._tiers.attach(self._worker, contacts)
             self._log = StepLog.if_asked_for(self._launch, self._worker.backend.name)
             self._on_loop(on_loaded, self._worker)
             while True:
@@ -136,6 +143,11 @@ class Executor:
                 )
             case ReleaseGrammar(sequence):
                 grammars.forget(sequence)
+            case _:
+                self._tiers.submit(command, partial(self._guarded, self._answer, reply))
+
+    def _answer(self, reply: OnResult, work: Callable[[], RankResult]) -> None:
+        self._on_loop(reply, work())
 
     def _run_handshake(self, command: VerifyPeer, reply: OnResult) -> None:
         who = f"{self._launch.id} at {self._launch.network.host}"

@@ -15,6 +15,7 @@ from typing import Any
 
 import msgspec
 
+from splitserve import __version__
 from splitserve.config.kv_store import StoreName
 from splitserve.protocol.kv_store import (
     CopyKV,
@@ -33,18 +34,21 @@ from splitserve.worker.kv.stored import StoredKV
 from splitserve.worker.worker import Worker, describe
 
 _THREADS = {LookupKV: 2, ReadKV: 4, WriteKV: 2}  # for each store
-# Not the lowest priority: a writer holds the GIL at times, and must soon run again if it is put off.
+# Not the lowest priority: a writer holds the GIL at times, and must soon run again if it is put
+# off.
 _WRITER_NICENESS = 10
-_CONNECT_WAIT_S = 3.0
+_CONNECT_WAIT_S = 5.0
 
 
 class TierExecutor:
     def __init__(self, launch: RankLaunch) -> None:
-        """Make it on a thread that may run on any core, since its threads will do as that does."""
+        """Make it and submit to it on the control loop, whose threads may use any core."""
         self._launch, self._stores = launch, _open_stores(launch)
         self._copies = {to_host: ThreadPoolExecutor(1, "kv-copy") for to_host in (False, True)}
         self._threads = {
-            (name, kind): ThreadPoolExecutor(count, f"kv-{name}", _yield_cpu if kind is WriteKV else None)
+            (name, kind): ThreadPoolExecutor(
+                count, f"kv-{name}", _yield_cpu if kind is WriteKV else None
+            )
             for name in self._stores
             for kind, count in _THREADS.items()
         }
@@ -52,18 +56,22 @@ class TierExecutor:
         self._worker: Worker[Any]
         # Beside the model's loading: this trims a folder to its limit, or connects to a master.
         self._opening = {
-            name: self._threads[name, ReadKV if name == "mooncake" else WriteKV].submit(store.put, [])
+            name: self._threads[name, ReadKV if name == "mooncake" else WriteKV].submit(
+                store.put, []
+            )
             for name, store in self._stores.items()
         }
 
     def attach(self, worker: Worker[Any], contacts: list[RankAddresses]) -> None:
+        """It may wait, so call it on the thread that has loaded the worker."""
         launch, self._worker = self._launch, worker
         setup, _ = describe(launch)
         assert worker.weights is not None
         source = launch.instance.model
+        # With our release too, since a later one may have mended how a model is computed.
         namespace = msgspec.json.encode(
             [
-                *(source.digest, worker.weights.version, source.spec.quantization),
+                *(__version__, source.digest, worker.weights.version, source.spec.quantization),
                 *(setup.dtype, setup.block_size, worker.backend.kv_format),
             ]
         )
@@ -76,9 +84,7 @@ class TierExecutor:
             # A failure is reported with the first command that meets it.
             concurrent.futures.wait([connecting], _CONNECT_WAIT_S)
 
-    def submit(
-        self, command: StoreCommand, run: Callable[[Callable[[], StoreDone]], None]
-    ) -> None:
+    def submit(self, command: StoreCommand, run: Callable[[Callable[[], StoreDone]], None]) -> None:
         """`run` is called on the command's thread, with its work."""
         if isinstance(command, CopyKV):
             self._copies[command.to_host].submit(run, partial(self._copy, command))
@@ -99,8 +105,12 @@ def _open_stores(launch: RankLaunch) -> dict[StoreName, Store]:
     if config.kv_store_dir is not None:
         stores["disk"] = DiskStore(config.kv_store_dir, config.disk_bytes)
     if master := config.kv_store_mooncake:
-        settings = MooncakeSettings(master, network.host, network.transfer_engine, network.port_range)
-        stores["mooncake"] = MooncakeStore(settings, config.lent_bytes)
+        settings = MooncakeSettings(
+            master, network.host, network.transfer_engine, network.port_range
+        )
+        stores["mooncake"] = MooncakeStore(
+            settings, config.lent_bytes // launch.instance.layout.size
+        )
     return stores
 
 

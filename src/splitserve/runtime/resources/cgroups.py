@@ -21,6 +21,7 @@ class MemoryLimits(msgspec.Struct, frozen=True, kw_only=True):
     free_bytes: int  # under every limit, now. Cached files count as free
     own_bytes: int = 0  # that this process has taken already
     address_space_bytes: int | None = None  # `ulimit -v`, which is for each process
+    gpus: int = 0  # in the machine, even those that this process may not use
 
     @property
     def is_from_cgroup(self) -> bool:
@@ -48,6 +49,7 @@ def find_memory() -> MemoryLimits:
         free_bytes=free,
         own_bytes=_numbers(ROOT / "proc/self/status").get("RssAnon", 0) << 10,
         address_space_bytes=find_address_space(),
+        gpus=len(list((ROOT / "sys/bus/pci/drivers/nvidia").glob("*:*"))),
     )
 
 

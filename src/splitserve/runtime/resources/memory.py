@@ -1,4 +1,4 @@
-"""Fitting KV pools and swap into the host memory of each machine, for all of its ranks together.
+"""Fitting KV pools, swap and tiers into each machine's host memory, for all of its ranks together.
 
 Pages are committed as they are first written, so a pool that is too large starts well and gets the
 server killed later. Everything is therefore counted at its fullest.
@@ -20,6 +20,7 @@ from splitserve.models.sharding import Shard, reshard, shard_of
 from splitserve.models.spec import Quantization
 from splitserve.protocol.launch import InstanceConfig
 from splitserve.runtime.resources.cgroups import MemoryLimits
+from splitserve.runtime.resources.tiers import default_ram_bytes, with_ram
 from splitserve.worker.kv.handshake import SPARE_BLOCKS
 
 FEWEST_USEFUL_TOKENS = 512
@@ -68,6 +69,12 @@ class HostRank(NamedTuple):
         return self.instance.cache.swap_blocks * self.block_bytes
 
     @property
+    def tier_bytes(self) -> int:
+        cache, ranks = self.instance.cache, self.instance.layout.size
+        blocks = cache.ram_blocks + cache.staging_blocks
+        return blocks * self.block_bytes + cache.kv_store.lent_bytes // ranks
+
+    @property
     def weight_bytes(self) -> int:
         each = self.instance
         size_bytes = footprint.weight_bytes(each.model.spec, each.dtype, self.shard)
@@ -113,9 +120,10 @@ class _MemoryUse(NamedTuple):
     front_end: int
     pools: int
     swap: int
+    tiers: int
 
     def __str__(self) -> str:
-        names = ("weights", "working memory", "the front end", "KV pools", "swap")
+        names = ("weights", "working memory", "the front end", "KV pools", "swap", "KV tiers")
         parts = (f"{size(n)} for {name}" for name, n in zip(names, self, strict=True) if n)
         return f"{size(sum(self))} ({', '.join(parts)})"
 
@@ -135,6 +143,12 @@ def fit_memory(
     return fitted
 
 
+def pool_block_bytes(instance: InstanceConfig) -> int:
+    """One block of each cache group, over all the ranks of one data-parallel group."""
+    ranks = range(instance.layout.size)
+    return sum(HostRank(instance, rank).block_bytes for rank in ranks) // instance.layout.dp
+
+
 def size(size_bytes: float) -> str:
     return (
         f"{size_bytes / 2**30:.1f} GiB" if size_bytes >= 2**30 else f"{size_bytes / 2**20:.0f} MiB"
@@ -146,6 +160,9 @@ def _fit_machine(fitted: Fitted, machine: Machine, fewest_tokens: int | None) ->
     asked = [each for each in fitted.instances if each.id in here]
     if not asked:
         return
+    # The RAM tier is fitted after the swap. Until then, it has only what a store needs.
+    ram_asked = {each.id: each.cache.ram_blocks for each in asked}
+    asked = [with_ram(each, 0, pool_block_bytes(each)) for each in asked]
     first, ids = asked[0], {each.id for each in asked}
 
     def use(instances: list[InstanceConfig]) -> _MemoryUse:
@@ -177,6 +194,15 @@ def _fit_machine(fitted: Fitted, machine: Machine, fewest_tokens: int | None) ->
     spare = room - sum(need(fewest_tokens and first.max_model_len))
     swap_room = min(spare // 2 if fewest_tokens and is_on_host else spare, memory.limit_bytes // 2)
     swap_blocks = max(0, swap_room) // block_bytes
+    spare -= need(None, swap_blocks).swap
+    if first.cache.fits_ram:
+        ram_room = default_ram_bytes(
+            memory, spare, sum(r.instance.id in ids for r in machine.ranks)
+        )
+    else:
+        ram_room = spare // 2 if fewest_tokens and is_on_host else spare
+    ram_blocks = max(0, ram_room) // block_bytes
+    asked = [with_ram(e, min(ram_asked[e.id], ram_blocks), pool_block_bytes(e)) for e in asked]
     more_blocks = max(0, room - sum(need(fewest_tokens, swap_blocks))) // block_bytes
     tokens = fewest_tokens if is_on_host else None
     capped = {each.id: _capped(each, tokens, more_blocks, swap_blocks) for each in asked}
@@ -198,6 +224,11 @@ def _fit_machine(fitted: Fitted, machine: Machine, fewest_tokens: int | None) ->
         fitted.notes.append(
             f"swap is limited to {size(each_bytes)} an instance by {_describe_limit(machine)}"
         )
+    ram = f"{size(asked[0].cache.ram_blocks * pool_block_bytes(first))} for each KV pool"
+    if first.cache.fits_ram:
+        fitted.notes.append(f"the RAM tier may take {ram}; --kv-store-ram changes that")
+    elif ram_blocks < max(ram_asked.values()):
+        fitted.warnings.append(f"--kv-store-ram is limited to {ram} by {_describe_limit(machine)}")
 
 
 def _capped(
@@ -236,6 +267,7 @@ def _memory_use(machine: Machine, ranks: Sequence[HostRank]) -> _MemoryUse:
         front_end=front_end,
         pools=sum(each.pool_bytes for each in ranks),
         swap=sum(each.swap_bytes for each in ranks),
+        tiers=sum(each.tier_bytes for each in ranks),
     )
 
 
@@ -271,7 +303,7 @@ def _shortage(rank: HostRank, ranks: Sequence[HostRank], limit: int) -> tuple[in
     mapped = [rank, *(source for source in ranks if _reads(rank, source))]
     pools = sum(one.pool_bytes for one in mapped)
     rest = _NATIVE_RESERVED_BYTES if each.backend == "native" else _TORCH_RESERVED_BYTES
-    rest += rank.weight_bytes + rank.working_bytes
+    rest += rank.weight_bytes + rank.working_bytes + rank.tier_bytes
     rest += footprint.weight_bytes(each.model.spec, each.model.stored_dtype)  # mapped to be read
     if (total := pools + rank.swap_bytes + rest) <= limit:
         return None

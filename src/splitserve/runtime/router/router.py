@@ -23,7 +23,7 @@ from splitserve.protocol.messages import HandshakeResult, InstanceReport, Messag
 from splitserve.protocol.request import Request, Timeline, Token
 from splitserve.protocol.status import InstanceStatus, Status
 from splitserve.runtime.router.model_check import ModelCheck
-from splitserve.runtime.router.status import HandoffTotals, stall_line, status_line
+from splitserve.runtime.router.status import HandoffTotals, TierTotals, stall_line, status_line
 from splitserve.runtime.rpc.channel import AnyMessage
 from splitserve.runtime.rpc.connection_pool import ConnectionPool
 from splitserve.runtime.tasks import BackgroundTasks
@@ -55,7 +55,7 @@ class Router(ABC):
         self._listeners: dict[int, TokenListener] = {}
         # Far from any other router's, since instances tell requests apart by number alone.
         self._first_request = self._last_request = secrets.randbits(62)
-        self._handoffs = HandoffTotals()
+        self._handoffs, self._tiers = HandoffTotals(), TierTotals()
         self.model_check = ModelCheck(model.spec.vocab_size, self.submit)
         self._connections: ConnectionPool | None = None
         self._tasks = BackgroundTasks(self._close_on_error)
@@ -129,6 +129,7 @@ class Router(ABC):
 
     def status(self) -> Status:
         infos = [view.info for view in self._instances.values()]
+        instances = self._instance_statuses()
         return Status(
             model=self._model.name,
             weights_version=self.weights_version,
@@ -139,7 +140,8 @@ class Router(ABC):
             failovers=self._dispatcher.failovers,
             handoffs=self._handoffs.status(),
             migrations=self._dispatcher.migrations.status(),
-            instances=self._instance_statuses(),
+            instances=instances,
+            kv_store=self._tiers.status(instances),
             stalls=tuple(self._dispatcher.watchdog.stalls),
             stalls_total=self._dispatcher.watchdog.count,
         )
@@ -245,6 +247,7 @@ class Router(ABC):
         self._dispatcher.receive(link, message, time.monotonic())
         if isinstance(message, InstanceReport) and view.load is message.load:
             self._handoffs.count(load or message.load, message.load)
+            self._tiers.count(load or message.load, message.load)
             if load is None:
                 self._on_usable(view.info)
         self._flush()

@@ -1,18 +1,21 @@
 """A deployment's status, as data and as one line for the log."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
 from msgspec.structs import asdict, replace
 
+from splitserve.config.kv_store import TierName
 from splitserve.core.router.instances import InstanceView
 from splitserve.protocol.instance_info import InstanceInfo
 from splitserve.protocol.status import (
+    TIER_COUNTERS,
     HandoffStatus,
     InstanceLoad,
     InstanceState,
     InstanceStatus,
     Stall,
+    TierStats,
 )
 from splitserve.runtime.supervisor.instance_state import SupervisedInstance
 
@@ -43,6 +46,32 @@ class HandoffTotals:
             failures=dict(self.failures),
             bytes=self.size_bytes,
         )
+
+
+class TierTotals:
+    """Counts that outlast their instances, beside what the present ones hold."""
+
+    def __init__(self) -> None:
+        self._counts: dict[TierName, Counter[str]] = defaultdict(Counter)
+
+    def count(self, before: InstanceLoad, now: InstanceLoad) -> None:
+        for tier, stats in now.kv_store.items():
+            counts, earlier = self._counts[tier], before.kv_store.get(tier, TierStats())
+            for name in TIER_COUNTERS:
+                counts[name] += getattr(stats, name) - getattr(earlier, name)
+
+    def status(self, instances: list[InstanceStatus]) -> dict[TierName, TierStats]:
+        totals = {}
+        for tier, counts in self._counts.items():
+            present = [each.kv_store[tier] for each in instances if tier in each.kv_store]
+            sizes = [each.used_bytes for each in present]
+            totals[tier] = replace(
+                TierStats(is_backing_off=any(each.is_backing_off for each in present)),
+                # Instances share a store, and each has its own RAM.
+                used_bytes=sum(sizes) if tier == "ram" else max(sizes, default=0),
+                **counts,
+            )
+        return totals
 
 
 def supervised_status(instance: SupervisedInstance, view: InstanceView | None) -> InstanceStatus:

@@ -3,6 +3,8 @@
 const MOST_CARDS = 3; // of one role; more become small tiles
 const ROLE_NAMES = { prefill: "Prefill", decode: "Decode", both: "Prefill and decode" };
 
+const TIER_NAMES = { ram: "RAM", disk: "Disk", mooncake: "Mooncake" };
+
 const isUp = (instance) => ["ready", "draining"].includes(instance.state);
 const kvUse = (instance) => instance.kv_blocks_in_use / (instance.kv_blocks_total || 1);
 const kvMeter = (instance) =>
@@ -21,8 +23,23 @@ function instanceFacts(instance, rates) {
       ["Prompt tokens/s", rate(rates.prompt_tokens_computed ?? 0)],
     role !== "prefill" && ["Output tokens/s", rate(rates.tokens_generated ?? 0)],
     restarts > 0 && ["Restarts", count(restarts)],
+    ...tierFacts(instance, rates),
     ...expertFacts(instance, rates),
   ].filter(Boolean);
+}
+
+function tierFacts(instance, rates) {
+  return Object.entries(instance.kv_store).flatMap(([tier, stats]) => {
+    const name = TIER_NAMES[tier];
+    const [read, written] = ["read_bytes", "written_bytes"].map((key) => size(rates[`${tier}:${key}`] ?? 0));
+    const failures = stats.errors + stats.timeouts;
+    return [
+      [`${name} hits`, plural(stats.hit_tokens, "token")],
+      stats.used_bytes > 0 && [`${name} holds`, size(stats.used_bytes)],
+      [`${name} read / written`, stats.is_backing_off ? "paused" : `${read}/s / ${written}/s`],
+      failures > 0 && [`${name} failures`, count(failures)],
+    ];
+  });
 }
 
 function layoutName({ tp, pp, dp, expert_parallel: hasEp }) {

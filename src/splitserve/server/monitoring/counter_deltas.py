@@ -3,10 +3,10 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
-from splitserve.protocol.status import InstanceStatus
+from splitserve.protocol.status import TIER_COUNTERS, InstanceStatus
 
 # The keys of a delta. Each reason for a failed hand-off has one too, after `FAILED`, and so has
-# each rank with experts, after `EXPERT_TOKENS` and `EXPERT_READS`.
+# each rank with experts, after `EXPERT_TOKENS` and `EXPERT_READS`. A tier's are `tier:counter`.
 COUNTERS = (
     "prompt_tokens_computed",
     "prompt_tokens_cached",
@@ -44,6 +44,8 @@ class CounterDeltas:
         for rank, load in enumerate(instance.expert_load):
             counts[f"{EXPERT_TOKENS}{rank}"] = load.tokens
             counts[f"{EXPERT_READS}{rank}"] = load.reads
+        for tier, stats in instance.kv_store.items():
+            counts.update({f"{tier}:{name}": getattr(stats, name) for name in TIER_COUNTERS})
         run = (instance.restarts, *instance.pids)
         seen = self._seen.get(instance.id)
         # One that is out of reach shows zeros, and may come back with its old counts. In a

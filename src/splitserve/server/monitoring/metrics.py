@@ -27,7 +27,10 @@ _NO_INSTANCE = ("", "")
 # With the field of an instance's status that each follows.
 _COUNTERS = {
     "prompt_tokens_computed": ("Prompt tokens computed.", "prompt_tokens_computed"),
-    "prompt_tokens_reused": ("Prompt tokens found in its own pool.", "prompt_tokens_cached"),
+    "prompt_tokens_reused": (
+        "Prompt tokens found in its own pool or tiers.",
+        "prompt_tokens_cached",
+    ),
     "generation_tokens": ("Tokens generated.", "tokens_generated"),
     "num_preemptions": ("Streams swapped out or dropped for want of KV room.", "preemptions"),
     "handoffs": ("Hand-offs that arrived here.", "handoffs_completed"),
@@ -37,6 +40,19 @@ _COUNTERS = {
 _EXPERT_COUNTERS = {
     "expert_tokens": ("Tokens routed to a rank's experts, once for each expert.", EXPERT_TOKENS),
     "expert_reads": ("Times that one of a rank's experts had a token in a step.", EXPERT_READS),
+}
+# By tier, each after the field of `TierStats` that it follows.
+_TIER_COUNTERS = {
+    "hit_tokens": "Tokens that were loaded from a tier, and so not computed.",
+    "read_bytes": "Bytes of KV read from a tier.",
+    "written_bytes": "Bytes of KV written to a tier.",
+    "errors": "Lookups, reads and writes that failed.",
+    "timeouts": "Requests that stopped waiting for a tier.",
+    "dropped_blocks": "Blocks that left the pool before they could be written.",
+}
+_TIER_GAUGES = {
+    "used_bytes": "Bytes in a tier. Instances that share a store each report all of it.",
+    "is_backing_off": "1 while a tier that failed or was slow is left alone.",
 }
 _GAUGES: dict[str, tuple[str, Callable[[InstanceStatus], float]]] = {
     "instance_up": ("1 while the instance is ready.", lambda each: each.state == "ready"),
@@ -119,6 +135,11 @@ class Metrics:
         for counter, prefix in self._expert_counters:
             for rank in range(len(instance.expert_load)):
                 self._at(counter, name, str(rank)).inc(delta[f"{prefix}{rank}"])
+        for tier, stats in instance.kv_store.items():
+            for field, counter in self._tier_counters.items():
+                self._at(counter, name, tier).inc(delta[f"{tier}:{field}"])
+            for field, gauge in self._tier_gauges.items():
+                self._at(gauge, name, tier).set(getattr(stats, field))
         restarts = max(0, instance.restarts - self._restarts_seen.get(name, 0))
         self._restarts_seen[name] = instance.restarts
         self._at(self._restarts, name).inc(restarts)
@@ -162,6 +183,15 @@ class Metrics:
             (self._declare(Counter, name, help, (*_BY_INSTANCE, "rank")), prefix)
             for name, (help, prefix) in _EXPERT_COUNTERS.items()
         ]
+        by_tier = (*_BY_INSTANCE, "tier")
+        self._tier_counters = {
+            field: self._declare(Counter, f"kv_store_{field}", help, by_tier)
+            for field, help in _TIER_COUNTERS.items()
+        }
+        self._tier_gauges = {
+            field: self._declare(Gauge, f"kv_store_{field}", help, by_tier)
+            for field, help in _TIER_GAUGES.items()
+        }
         self._gauges = [
             (self._declare(Gauge, name, help), read) for name, (help, read) in _GAUGES.items()
         ]

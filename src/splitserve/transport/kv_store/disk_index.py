@@ -1,8 +1,9 @@
 """Keeps a folder to its size, among any number of processes.
 
-A file's mtime is its last use. The index has the folder's size, and a queue of the files as one scan
-found them, the oldest at its end. Eviction pops that queue, and passes over files that have been
-used since. So it is exactly LRU, and a scan is needed only when the queue or the index is gone.
+A file's mtime is its last use. The index has the folder's size, and a queue of the files as one
+scan found them, the oldest at its end. Eviction pops that queue, and passes over files that have
+been used since. So it is exactly LRU, and a scan is needed only when the queue or the index is
+gone.
 
 Room is counted before a file is made and after one is deleted, so a crash can only count too much.
 The next scan puts that right.

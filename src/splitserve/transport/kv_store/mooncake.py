@@ -1,4 +1,4 @@
-"""Mooncake Store, through its own library. The master holds only names: its clients lend the memory.
+"""Mooncake Store, through its own library. The master holds names, and its clients lend memory.
 
     no client -> a trial one connects, in a child process -> ours connects, and reconnects by itself
 
@@ -62,8 +62,8 @@ class MooncakeStore:
         if self._client is None and self._connecting.acquire(blocking=False):
             try:
                 if self._client is None and time.monotonic() >= self._retry_at:
-                    _try_in_child(self._settings)
-                    self._client = _new_client(self._settings, self._lent_bytes)
+                    _try_in_child(settings := _reachable(self._settings))
+                    self._client = _new_client(settings, self._lent_bytes)
             except (OSError, ConfigError) as error:
                 self._retry_at = time.monotonic() + _RETRY_S
                 self._failure = getattr(error, "strerror", None) or str(error)
@@ -74,7 +74,7 @@ class MooncakeStore:
         return self._client
 
     def contains(self, names: Sequence[bytes], size_bytes: int) -> list[bool]:
-        codes = self.connect().batch_is_exist([_key(name) for name in names]) if names else []
+        codes = self.connect().batch_is_exist([_key(name) for name in names])
         _raise_if_failed(codes)
         return [code == 1 for code in codes]
 
@@ -100,6 +100,11 @@ class MooncakeStore:
 
     def used_bytes(self) -> None:
         """Only its master's own metrics say."""
+
+    def close(self) -> None:
+        """No call may be under way."""
+        if self._client is not None:
+            self._client.close()
 
     def _batches(
         self, objects: Sequence[StoredObject]
@@ -135,8 +140,16 @@ def _raise_if_failed(codes: Sequence[int]) -> None:
         raise OSError(errno.EIO, _ERRORS.get(code, f"Mooncake gave error {code}"))
 
 
+def _reachable(settings: MooncakeSettings) -> MooncakeSettings:
+    """Other machines can't read the memory that is lent at a loopback address, our default."""
+    with socket.create_connection(Address.parse(settings.master), _DIAL_TIMEOUT_S) as connection:
+        route = connection.getsockname()[0]
+    return (
+        msgspec.structs.replace(settings, host=route) if settings.host == "127.0.0.1" else settings
+    )
+
+
 def _try_in_child(settings: MooncakeSettings) -> None:
-    socket.create_connection(Address.parse(settings.master), _DIAL_TIMEOUT_S).close()
     try:
         trial = subprocess.run(
             [sys.executable, "-P", "-m", __name__, msgspec.json.encode(settings)],

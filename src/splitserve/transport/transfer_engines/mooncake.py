@@ -8,7 +8,7 @@ import time
 from collections import deque
 from typing import Any
 
-from splitserve.config.network import Address, Network
+from splitserve.config.network import Address, Network, TransferEngineConfig
 from splitserve.errors import ConfigError
 from splitserve.transport.base import Region
 from splitserve.transport.pieces import Pieces
@@ -30,8 +30,7 @@ class Mooncake:
     def __init__(self, network: Network) -> None:
         config = network.transfer_engine
         protocol, etcd = config.transfer_protocol, config.mooncake_etcd
-        host = str(socket.getaddrinfo(network.host, 0, type=socket.SOCK_STREAM)[0][4][0])
-        _configure(network, host)
+        host = configure(network.host, config, network.port_range)
         self._module = import_library("mooncake", config, ".engine")
         self._engine = self._module.TransferEngine()
         if etcd:
@@ -135,17 +134,19 @@ class _MooncakeRead:
             self._batches.append((batch, piece))
 
 
-def _configure(network: Network, host: str) -> None:
-    """It reads these as it starts."""
+def configure(host: str, config: TransferEngineConfig, port_range: tuple[int, int] | None) -> str:
+    """Sets the variables that it reads as it starts. Returns the host's address."""
+    host = str(socket.getaddrinfo(host, 0, type=socket.SOCK_STREAM)[0][4][0])
     os.environ.setdefault("MC_LOG_LEVEL", "ERROR")
     os.environ["MC_TCP_BIND_ADDRESS"] = host  # what it advertises; it listens everywhere
-    if network.transfer_engine.transfer_protocol == "tcp":
+    if config.transfer_protocol == "tcp":
         os.environ["MC_FORCE_TCP"] = "1"  # or it would take any RDMA device that it finds
     else:
         os.environ.pop("MC_FORCE_TCP", None)
         os.environ["MC_FORCE_HCA"] = "1"  # or with no card that it can use, it would take TCP
-    if network.port_range:
-        os.environ["MC_MIN_RPC_PORT"], os.environ["MC_MAX_RPC_PORT"] = map(str, network.port_range)
+    if port_range:
+        os.environ["MC_MIN_RPC_PORT"], os.environ["MC_MAX_RPC_PORT"] = map(str, port_range)
+    return host
 
 
 def _wait_for_etcd(address: Address) -> None:

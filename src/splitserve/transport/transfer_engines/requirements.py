@@ -23,13 +23,12 @@ def exposure(name: str) -> str:
     )
 
 
-def check_library(name: str, config: TransferEngineConfig) -> str:
-    """Returns the name of its package, which it does not import."""
+def check_library(name: str, config: TransferEngineConfig, flag: str = "") -> str:
+    """Returns the name of its package, which it does not import. `flag` is what asks for it."""
     package = next(filter(importlib.util.find_spec, _MODULES[name]), None)
     if package is None:
-        raise ConfigError(
-            f"--transport {name} needs the {name} extra: pip install 'splitserve[{name}]'"
-        )
+        flag = flag or f"--transport {name}"
+        raise ConfigError(f"{flag} needs the {name} extra: pip install 'splitserve[{name}]'")
     if config.transfer_protocol == "rdma":
         _check_rdma(config.transfer_device)
     elif config.transfer_device and name == "nixl":
@@ -42,8 +41,10 @@ def check_library(name: str, config: TransferEngineConfig) -> str:
     return package
 
 
-def import_library(name: str, config: TransferEngineConfig, submodule: str = "") -> ModuleType:
-    package = check_library(name, config)
+def import_library(
+    name: str, config: TransferEngineConfig, submodule: str = "", flag: str = ""
+) -> ModuleType:
+    package = check_library(name, config, flag)
     try:
         return importlib.import_module(package + submodule)
     except ImportError as error:

@@ -4,6 +4,7 @@ A transfer needs no ordering against steps: the scheduler exports a block only o
 wrote it is complete, and gives a transfer only blocks that no step in flight can touch.
 """
 
+import threading
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
@@ -33,9 +34,11 @@ class DeviceKV:
         self._device, self.shape = device, shape
         self.tensor = torch.empty(shape.dims, dtype=torch.uint8, device=device.place)
         self._transfers, self._swaps = device.stream(), device.stream()
-        # Pinned memory is committed at once, so swap space is taken a slab at a time.
+        # Pinned memory is committed at once, so the host pool is taken a slab at a time.
         self._slab_shape = replace(shape, blocks=max(1, _SLAB_BYTES // shape.block_bytes))
         self._slabs: dict[int, Tensor] = {}
+        self._pinning = threading.Lock()
+        self._copies = {to_host: device.stream() for to_host in (False, True)}
         self._swapped: Fence = lambda: None
         # Compiles the kernel before a request waits for it.
         list(self.read(PageRange.whole(shape, [0])))
@@ -58,6 +61,18 @@ class DeviceKV:
         # Swapping out runs beside the step, since its blocks are not reused until that is complete.
         if plan.swap_in:
             compute.follow(self._swaps)
+
+    def copy(self, pairs: list[tuple[int, int]], *, to_host: bool) -> None:
+        stream = self._copies[to_host]
+        with stream.current():
+            for pool, slab in self._by_slab(pairs if to_host else [(b, a) for a, b in pairs]):
+                self._queue_copy(*((pool, slab) if to_host else (slab, pool)), bus=True)
+            stream.fence()()
+
+    def host_block(self, slot: int) -> Bytes:
+        slab, place = divmod(slot, self._slab_shape.blocks)
+        block: Bytes = self._slab(slab).numpy().reshape(self._slab_shape.blocks, -1)[place]
+        return block
 
     def fence(self) -> Fence:
         swapped, computed = self._swapped, self._device.compute.fence()
@@ -127,10 +142,17 @@ class DeviceKV:
             blocks[slab].append(block)
             places[slab].append(place)
         for slab in blocks:
-            if slab not in self._slabs:
-                self._slabs[slab] = self._device.pinned(self._slab_shape.size_bytes, torch.uint8)
             pages, slots = (PageRange.whole(self.shape, each[slab]) for each in (blocks, places))
-            yield self._span(pages), PageSpan(self._slabs[slab].data_ptr(), self._slab_shape, slots)
+            yield self._span(pages), PageSpan(self._slab(slab).data_ptr(), self._slab_shape, slots)
+
+    def _slab(self, number: int) -> Tensor:
+        if number not in self._slabs:
+            # A stream is made current only so that a new thread pins through our own GPU.
+            with self._pinning, self._transfers.current():
+                if number not in self._slabs:
+                    size_bytes = self._slab_shape.size_bytes
+                    self._slabs[number] = self._device.pinned(size_bytes, torch.uint8)
+        return self._slabs[number]
 
     def _span(self, pages: PageRange) -> PageSpan:
         return PageSpan(self.tensor.data_ptr(), self.shape, pages)

@@ -1,10 +1,12 @@
-"""A KV pool and its swap space in host memory."""
+"""A KV pool and its host pool, both in host memory."""
 
 from collections.abc import Callable
 
 from splitserve.protocol.kv_pool import PoolShape
 from splitserve.protocol.step import StepPlan
-from splitserve.transport.memory import HostPool
+from splitserve.transport import pieces
+from splitserve.transport.base import PageRange
+from splitserve.transport.memory import Bytes, HostPool
 
 # On a virtual machine, the faults of a new pool can add a tenth to a prefill.
 _COMMITTED_AHEAD_BYTES = 64 << 20
@@ -14,13 +16,13 @@ _COMMIT_BYTES = 256 << 10  # a step that arrives waits for this much
 class HostKV:
     """Implements `KVMemory`."""
 
-    def __init__(self, shape: PoolShape, swap_shape: PoolShape, *, shareable: bool) -> None:
+    def __init__(self, shape: PoolShape, host_shape: PoolShape, *, shareable: bool) -> None:
         self.pool = HostPool(shape, shareable=shareable)
-        self._swap = HostPool(swap_shape, shareable=False)
+        self._host = HostPool(host_shape, shareable=False)
         self._used_bytes = self._committed_bytes = 0  # the pool is used from its start onwards
 
     def swap(self, plan: StepPlan) -> None:
-        pool, swap = self.pool.array, self._swap.array
+        pool, swap = self.pool.array, self._host.array
         for block, slot in plan.swap_out:
             swap[slot] = pool[block]
         for slot, block in plan.swap_in:
@@ -30,6 +32,18 @@ class HostKV:
         if plan.chunks:
             blocks = 1 + max([chunk.block_tables[-1][-1] for chunk in plan.chunks])
             self._used_bytes = max(self._used_bytes, blocks * pool.strides[0])
+
+    def copy(self, pairs: list[tuple[int, int]], *, to_host: bool) -> None:
+        ends = (self.pool, self._host) if to_host else (self._host, self.pool)
+        source, target = (
+            end.span(PageRange.whole(end.shape, list(blocks)))
+            for end, blocks in zip(ends, zip(*pairs, strict=True), strict=True)
+        )
+        pieces.copy(source, target)
+
+    def host_block(self, slot: int) -> Bytes:
+        block: Bytes = self._host.array[slot]
+        return block.reshape(-1)
 
     def fence(self) -> Callable[[], None]:
         return lambda: None

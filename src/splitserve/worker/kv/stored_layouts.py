@@ -1,8 +1,8 @@
 """How KV that one layout stored maps onto a rank of another, and which layouts a store has.
 
-A rank stores each of its blocks whole, as an object that is named after the tokens, layers and heads
-in it. Stores can't list names, so a reader works them out from the writer's layout. Writers leave
-that in the first free one of a few numbered objects.
+A rank stores each of its blocks whole, as an object that is named after the tokens, layers and
+heads in it. Stores can't list names, so a reader works them out from the writer's layout. Writers
+leave that in the first free one of a few numbered objects.
 """
 
 from hashlib import blake2b

@@ -17,20 +17,26 @@ from splitserve.protocol.instance_info import GpuReach, InstanceInfo, KVEndpoint
 from splitserve.protocol.rank_messages import HandshakeDone, PullDone
 from splitserve.protocol.step import NULL_BLOCK, PullKV, StepPlan
 from splitserve.transport.base import PageRange, Pool, Transport, UnsettledError
-from splitserve.transport.memory import machine_id
+from splitserve.transport.memory import Bytes, machine_id
 from splitserve.worker.kv import handshake
 
 logger = logging.getLogger("splitserve")
 
 
 class KVMemory(Protocol):
-    """A pool and its swap space."""
+    """A pool, and the host pool that holds its swap space and RAM tier."""
 
     @property
     def pool(self) -> Pool: ...
 
     def swap(self, plan: StepPlan) -> None:
         """A step that begins after this finds the blocks that were swapped in."""
+
+    def copy(self, pairs: list[tuple[int, int]], *, to_host: bool) -> None:
+        """Each (from block, to block), beside the steps. It is complete when this returns."""
+
+    def host_block(self, slot: int) -> Bytes:
+        """One block of the host pool, flat."""
 
     def fence(self) -> Callable[[], None]:
         """Calling the result waits for the steps and swaps that have been begun so far."""
