@@ -199,7 +199,12 @@ def keep_more_than_arrived(monkeypatch):
     end = loader.KVLoader.end
 
     def end_hopefully(self, load, *, is_loaded, kept=0):
-        end(self, load, is_loaded=is_loaded, kept=load.tokens if load.sequence.compute_until else kept)
+        end(
+            self,
+            load,
+            is_loaded=is_loaded,
+            kept=load.tokens if load.sequence.compute_until else kept,
+        )
 
     monkeypatch.setattr(loader.KVLoader, "end", end_hopefully)
 
@@ -252,7 +257,9 @@ def test_the_simulation_finds_a_planted_bug(plant, symptom, monkeypatch):
 
     def run_seeds():
         for seed in range(3000):
-            world = random_world(seed, dp_sizes, with_state=plant in STALE_STATES, with_tiers=plant in STALE_TIERS)
+            world = random_world(
+                seed, dp_sizes, with_state=plant in STALE_STATES, with_tiers=plant in STALE_TIERS
+            )
             # Only a tie can show that one, so spare it the other worlds.
             if world.faults.tie or plant is not take_any_token_at_the_next_position:
                 world.run()

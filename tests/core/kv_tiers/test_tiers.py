@@ -1,4 +1,4 @@
-"""What the tiers save, and what they cost. That they are never wrong is the simulation's to show."""
+"""What the tiers save and cost. That they are never wrong is the simulation's to show."""
 
 import random
 from dataclasses import replace

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 
 from splitserve.cli.output.printing import figure, milliseconds, print_json, print_text, table
 from splitserve.cli.output.reports import describe_reuse
-from splitserve.planning.simulator.reuse import find_reuse
 from splitserve.frontend.progress import progress_bar
 from splitserve.planning.search import evaluate
 from splitserve.planning.search.problem import DeploymentPlan, Problem
 from splitserve.planning.search.results import PlanResult, shortfall
 from splitserve.planning.search.workers import Workers
+from splitserve.planning.simulator.reuse import find_reuse
 
 _PLOTTED_LOADS = (0.25, 0.5, 0.7, 0.85, 1.0, 1.15, 1.4)
 _NOISE = 0.05  # of a simulated goodput

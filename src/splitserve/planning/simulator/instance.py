@@ -14,8 +14,8 @@ from splitserve.planning.simulator.clock import Clock, Task
 from splitserve.planning.simulator.cluster import Devices, InstancePlacement
 from splitserve.planning.simulator.copies import CopyTimes
 from splitserve.planning.simulator.tiers import SimulatedStores, SimulatedTiers
-from splitserve.protocol.kv_store import StoreCommand, StoreDone
 from splitserve.protocol.instance_info import Fingerprint, InstanceInfo, SharedCores
+from splitserve.protocol.kv_store import StoreCommand, StoreDone
 from splitserve.protocol.messages import Message
 from splitserve.protocol.step import (
     NULL_BLOCK,
@@ -38,7 +38,9 @@ class _QueuedStep(NamedTuple):
 
 
 class SimulatedInstance:
-    def __init__(self, clock: Clock, devices: Devices, stores: SimulatedStores, number: int, carry: Carry) -> None:
+    def __init__(
+        self, clock: Clock, devices: Devices, stores: SimulatedStores, number: int, carry: Carry
+    ) -> None:
         cluster = devices.cluster
         self._clock, self._devices, self._costs, self._carry = clock, devices, cluster.costs, carry
         self._placement = placement = cluster.instances[number]
