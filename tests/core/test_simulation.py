@@ -178,10 +178,6 @@ STALE_STATES = [
 ]
 
 
-def trust_a_copy_whose_source_was_reused(monkeypatch):
-    monkeypatch.setattr(block_pool.BlockPool, "generation", lambda self, block: 0)
-
-
 def trust_a_read_that_failed(monkeypatch):
     done = reader.Reader._done
 
@@ -210,7 +206,6 @@ def keep_more_than_arrived(monkeypatch):
 
 
 STALE_TIERS = [
-    trust_a_copy_whose_source_was_reused,
     trust_a_read_that_failed,
     load_a_block_that_is_still_being_read,
     keep_more_than_arrived,

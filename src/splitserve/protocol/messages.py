@@ -58,7 +58,7 @@ class Poll(_TaggedMessage, frozen=True):
     journal_offset: int | None  # how far the sender has read the cache's journal; None: not reading
     quiet_prompts: tuple[Attempt, ...] = ()  # likewise, but this instance only prefills them
     is_peer_idle: bool = False  # another instance has no work, so hold no request back
-    tier_offsets: dict[TierName, int] = {}  # like `journal_offset`; a tier that is left out is at 0
+    tier_offsets: dict[TierName, int] | None = None  # like `journal_offset`; one left out is at 0
 
 
 class Quit(_TaggedMessage, frozen=True):

@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 
 from splitserve.config.kv_store import KVStoreConfig
+from splitserve.core.kv_cache.block_pool import BlockPool
 from splitserve.protocol.messages import Poll
 from tests.core.node import LATENT, STATE, VOCAB, Limits
 from tests.core.simulation import World
@@ -153,6 +154,24 @@ def test_a_dead_store_delays_one_request_a_little_and_is_used_again_when_it_retu
     world.run()
 
 
+def test_a_slow_copy_holds_up_no_request_and_is_thrown_away_if_its_block_was_reused(monkeypatch):
+    def run():
+        world = world_of(replace(RAM, num_blocks=51))
+        world.nodes[0].tier_ranks.copy_s = 16
+        clients = [ask(world, text(seed)) for seed in range(3)]
+        assert max(map(ttft_s, clients)) < 1.02 * 200 * TOKEN_S
+        world.nodes[0].tier_ranks.copy_s = 0
+        world.run()
+        ask(world, text(0))
+        world.run()
+        return world
+
+    assert stats(run(), "ram").dropped_blocks > 0
+    monkeypatch.setattr(BlockPool, "generation", lambda self, block: 0)
+    with pytest.raises(AssertionError, match="wrong token"):
+        run()
+
+
 def test_a_full_disk_is_still_read():
     world = stored()
     store = world.stores["disk"]
@@ -188,7 +207,7 @@ def test_a_preempted_stream_is_swapped_to_the_ram_tier_which_has_most_of_it_alre
 def test_routers_hear_what_each_tier_holds():
     world = stored(replace(DISK, ram_blocks=100, staging_blocks=0))
     core = world.nodes[0].core
-    core.receive(9, Poll([], 0), world.now)
+    core.receive(9, Poll([], 0, tier_offsets={}), world.now)
     [report] = [each.message for each in core.commands(world.now)]
     assert {name: len(each.added) for name, each in report.tiers.items()} == {
         "ram": 100,

@@ -158,9 +158,8 @@ class Tiers:
         return {n: s.block_s(now) * sum(full) / self._block_size for n, s in speeds.items()}
 
     def cache_changes(self, poll: Poll) -> dict[TierName, CacheChanges]:
-        if poll.journal_offset is None:
+        if (offsets := poll.tier_offsets) is None:
             return {}
-        offsets = poll.tier_offsets
         changes: dict[TierName, CacheChanges | None] = {}
         if self._has_ram:
             changes["ram"] = self._host.pool.cache_changes(offsets.get("ram", 0))
