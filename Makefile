@@ -82,6 +82,7 @@ bench: $(addprefix $(VENV)/.extra-,dev mooncake nixl)  ## The figures in docs/pe
 	$(BIN)/python -m benchmarks.failover
 	$(BIN)/python -m benchmarks.relay
 	$(BIN)/python -m benchmarks.transports
+	$(BIN)/python -m benchmarks.kv_store
 	$(BIN)/python -m benchmarks.overload
 	$(BIN)/python -m benchmarks.scaling
 	$(BIN)/python -m benchmarks.simulator

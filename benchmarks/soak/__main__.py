@@ -1,15 +1,17 @@
-"""Mixed requests, disconnects and kills, against a split server and an auto one at once."""
+"""Mixed requests, disconnects, kills and damaged KV, against a split and an auto server."""
 
 import argparse
 import asyncio
 import contextlib
 import os
 import tempfile
+from pathlib import Path
 
 import uvloop
 
 from benchmarks.soak.cases import MAX_LENGTH, SoakCase, make_cases
 from benchmarks.soak.run import SoakRun
+from benchmarks.soak.store_faults import LIMIT_BYTES, StoreFaults
 from benchmarks.targets import TargetCheck, conclude
 from testkit.checkpoints import make_llama
 from testkit.server import Server
@@ -21,6 +23,7 @@ _MODES = {
     "split": ("--prefill", 2, "--decode", 2, "--swap-space", 0.0005),
     "auto": ("--instances", 2),
 }
+_TIERS = ("--kv-store-ram", 0.002, "--kv-store-disk", LIMIT_BYTES / 2**30)
 _ROUND_S = 30
 _FEWEST_ROUNDS = 3
 
@@ -35,20 +38,26 @@ def soak(
 ) -> list[TargetCheck]:
     async def run_all() -> None:
         rounds = max(_FEWEST_ROUNDS, round(seconds / _ROUND_S))
+        damaging = asyncio.create_task(faults.run())
         await asyncio.gather(*(run.run(seconds, rounds, rate) for run in runs))
+        damaging.cancel()
+        with contextlib.suppress(asyncio.CancelledError):
+            await damaging
 
     # Stopping a server fails if any process that it started lives on.
     with contextlib.ExitStack() as stack:
-        servers = {}
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()), "kv")
+        servers, faults = {}, StoreFaults(folder, seed)
+        usual = (*_FLAGS, *_SMALL_POOL, *_TIERS, "--kv-store-dir", folder)
         for mode, flags in _MODES.items():
-            servers[mode] = Server(model, *_FLAGS, *_SMALL_POOL, "--mode", mode, *flags)
+            servers[mode] = Server(model, *usual, "--mode", mode, *flags)
             stack.push(servers[mode])
         runs = [
             SoakRun(mode, server.wait_until_ready(), cases, seed)
             for mode, server in servers.items()
         ]
         uvloop.run(run_all())
-    return [check for run in runs for check in run.checks()]
+    return [check for run in runs for check in run.checks()] + faults.checks()
 
 
 def main() -> None:

@@ -100,6 +100,7 @@ class SoakRun:
         def total(counter: str) -> int:
             return sum(each[counter] for each in self._latest.values())
 
+        tiers = self._status["kv_store"]
         events = {
             "right answers": self._clients.right,
             **{f"clients that left {when}": self._clients.left[when] for when in DISCONNECT_POINTS},
@@ -107,6 +108,8 @@ class SoakRun:
             "fail-overs": self._status["failovers"],
             "preemptions": total("preemptions"),
             "prompt tokens from the cache": total("prompt_tokens_cached"),
+            **{f"tokens from {tier}": each["hit_tokens"] for tier, each in tiers.items()},
+            "reads that met damage": tiers["disk"]["errors"],
         }
         if self.mode == "split":  # on one CPU, auto seldom hands off
             events["hand-offs"] = self._status["handoffs"]["completed"]

@@ -21,6 +21,7 @@ TESTS = Path(__file__).parents[1]
         "transport/transfer_engines/test_libraries.py",
         "transport/kv_store/test_stores.py",
         "transport/test_two_machines.py",
+        "end_to_end/test_kv_store.py",
         "runtime/external_proxy/test_proxies.py",
     ],
 )

@@ -10,6 +10,7 @@ import msgspec
 import pytest
 
 from splitserve.protocol.expert_load import ExpertLoad
+from splitserve.protocol.status import TierStats
 from testkit.server import Server
 from tests.server.monitoring.parts import MARKUP, instance, record, status
 from tests.support.chat import make_chat_model
@@ -205,6 +206,18 @@ def test_each_expert_rank_has_a_bar_against_its_stages_mean(page, server, tp, pp
     assert "xpert" not in page.locator("#fleet .prefill").inner_html()
     assert_fits(page)
     assert "NaN" not in page.locator("#board").inner_html()
+
+
+def test_each_tier_shows_its_hits_and_bytes(page, server):
+    tiers = {
+        "disk": TierStats(hit_tokens=1200, used_bytes=2 * 10**9),
+        "mooncake": TierStats(errors=3, is_backing_off=True),
+    }
+    both = status(instance("prefill-0", kv_store=tiers), instance("decode-0"))
+    show(page, server, status=both, rates={"prefill-0": {"disk:read_bytes": 5e7}})
+    for text in ("Disk hits1,200 tokens", "2.0 GB", "50 MB/s", "paused", "Mooncake failures3"):
+        expect(page.locator("#fleet .prefill dl")).to_contain_text(text)
+    assert_fits(page)
 
 
 def test_failures_are_shown_in_words(page, server):

@@ -153,6 +153,7 @@ def test_a_process_that_stops_with_the_lock_holds_up_no_read(folder, monkeypatch
             store.put(objects([2]))
 
 
+@pytest.mark.heavy
 def test_processes_that_are_killed_as_they_write_keep_to_one_size(folder):
     command = (sys.executable, "-c", _WRITER, folder, 20 * room_for(SIZE))
     store = store_of(folder, 20)

@@ -21,12 +21,6 @@ from tests.support.mooncake import Master, free_port
 from tests.transport.kv_store.objects import SIZE, name_of, objects, readable
 
 
-def isolated(test):
-    for mark in ISOLATED:
-        test = mark(test)
-    return test
-
-
 def client(address, lent_bytes=1 << 26):
     settings = MooncakeSettings(address, "127.0.0.1", TransferEngineConfig())
     return contextlib.closing(MooncakeStore(settings, lent_bytes))
@@ -83,7 +77,8 @@ def works(store, number):
         return readable(store, [number])
 
 
-@isolated
+@pytest.mark.heavy
+@pytest.mark.isolated
 def test_a_master_may_start_late_be_killed_and_come_back(monkeypatch):
     monkeypatch.setattr(mooncake, "_RETRY_S", 0.1)
     with client(f"127.0.0.1:{(port := free_port())}") as store:
@@ -97,7 +92,8 @@ def test_a_master_may_start_late_be_killed_and_come_back(monkeypatch):
             wait_until(lambda: works(store, 2), "the store to reconnect")
 
 
-@isolated
+@pytest.mark.heavy
+@pytest.mark.isolated
 def test_a_frozen_master_holds_up_no_other_thread(monkeypatch):
     monkeypatch.setattr(mooncake, "_TRIAL_TIMEOUT_S", 1)
     with Master() as master, client(master.address) as store:
@@ -114,7 +110,8 @@ def test_a_frozen_master_holds_up_no_other_thread(monkeypatch):
             assert reading.result(10) == [1]  # the timer's thread needed the GIL
 
 
-@isolated
+@pytest.mark.heavy
+@pytest.mark.isolated
 def test_doctor_tries_a_master():
     def doctor(address):
         config = EngineConfig("none", kv_store_mooncake=address)
@@ -125,7 +122,8 @@ def test_doctor_tries_a_master():
     assert doctor(master.address) == ["fail"]
 
 
-@isolated
+@pytest.mark.heavy
+@pytest.mark.isolated
 def test_a_full_disk_goes_on_with_what_room_the_store_has(tmp_path):
     subprocess.run(["mount", "-t", "tmpfs", "-o", "size=512k,mode=700", "x", tmp_path], check=True)
     try:

@@ -36,7 +36,9 @@ function tierFacts(instance, rates) {
     return [
       [`${name} hits`, plural(stats.hit_tokens, "token")],
       stats.used_bytes > 0 && [`${name} holds`, size(stats.used_bytes)],
-      [`${name} read / written`, stats.is_backing_off ? "paused" : `${read}/s / ${written}/s`],
+      [`${name} reads`, `${read}/s`],
+      [`${name} writes`, `${written}/s`],
+      stats.is_backing_off && [name, "paused"],
       failures > 0 && [`${name} failures`, count(failures)],
     ];
   });

@@ -1,0 +1,217 @@
+"""The disk tier against none: goodput and TTFT on `agent`, its cost on `chat`, and a restart.
+
+Two servers take turns, so that both meet the same machine. Each keeps its sessions from trial to
+trial, since computing their histories takes longer than a trial does.
+"""
+
+import argparse
+import math
+import os
+import secrets
+import statistics
+import tempfile
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import uvloop
+
+from benchmarks.deployed import fresh_prompt
+from benchmarks.probe import Spread, cpu_name
+from benchmarks.targets import TargetCheck, conclude
+from splitserve.bench.goodput import Goodput, GoodputTrial, estimate_goodput
+from splitserve.bench.load.http import Endpoint
+from splitserve.bench.load.run import LoadRun
+from splitserve.bench.load.target import find_target
+from splitserve.bench.report import BenchReport
+from splitserve.bench.workloads.requests import Workload, WorkloadRequest
+from splitserve.bench.workloads.sessions import Histories
+from splitserve.bench.workloads.synthetic import AGENT, synthetic
+from splitserve.config.engine import EngineConfig
+from splitserve.config.slo import SLOConfig
+from testkit.checkpoints import SMOLLM
+from testkit.server import Server, wait_until
+
+POOLS_IN_WORKING_SET = 5
+GOODPUT_GAIN = 5.0
+TTFT_SHARE = RESTART_SHARE = 0.1
+CHAT_COST = 0.03
+CONVERSATION_TOKENS = 4000
+
+_PARTS = ("agent", "chat", "restart")
+_TURNS = 20_000
+_FEWEST_TURNS = 10
+_STEP = 1.6
+_CHAT_CLIENTS = 8
+_CHAT_REQUESTS = 16
+
+
+@dataclass
+class Side:
+    """One server, and its sessions."""
+
+    name: str
+    server: Server
+    turns: Iterator[WorkloadRequest]
+    objectives: SLOConfig
+    seed: int = field(default_factory=lambda: secrets.randbits(32))
+    histories: Histories = field(default_factory=Histories)
+    trials: list[GoodputTrial] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self.target = uvloop.run(find_target(Endpoint.parse(self.server.url), needs_answers=True))
+
+    def run(self, workload: Workload, seed: int, clients: int | None = None) -> BenchReport:
+        run = LoadRun(
+            self.target,
+            workload,
+            self.objectives,
+            seed,
+            max_concurrency=clients,
+            histories=self.histories,
+        )
+        uvloop.run(run.send_all())
+        if failures := (report := run.report()).failures:
+            raise SystemExit(f"{self.name}: requests failed: {failures}")
+        return report
+
+    def next_turns(self, count: int) -> Workload:
+        return Workload(AGENT, (), None).with_requests([next(self.turns) for _ in range(count)])
+
+    def trial(self, rate: float, seconds: float) -> None:
+        turns = self.next_turns(max(_FEWEST_TURNS, round(rate * seconds)))
+        report = self.run(turns.at_rate(rate), self.seed)
+        self.trials.append(GoodputTrial(rate, report))
+        print(f"{self.name}: {_describe(report)} at {rate:.2f} requests/s", flush=True)
+
+    @property
+    def goodput(self) -> Goodput:
+        return estimate_goodput(self.trials)
+
+    @property
+    def next_rate(self) -> float:
+        low, high = self.goodput.passed_at, self.goodput.missed_at
+        if low and high:
+            return math.sqrt(low * high)
+        return low * _STEP if low else (high or 0.0) / _STEP
+
+
+def agent(none: Side, disk: Side, args: argparse.Namespace) -> Iterator[TargetCheck]:
+    # One client, on the same turns. That fills the caches too, and shows where to begin the search.
+    alone = [side.run(side.next_turns(args.turns), side.seed, 1) for side in (none, disk)]
+    for side, report in zip((none, disk), alone, strict=True):
+        print(f"{side.name}: {_describe(report)} with one client", flush=True)
+    without, with_tier = (report.ttft.p50 or math.nan for report in alone)
+    figure = f"{1e3 * with_tier:,.0f} ms against {1e3 * without:,.0f}: {with_tier / without:.1%}"
+    yield TargetCheck("median TTFT", figure, f"{TTFT_SHARE:.0%}", with_tier <= TTFT_SHARE * without)
+    for number in range(args.trials):
+        for side, report in zip((none, disk), alone, strict=True):
+            rate = side.next_rate if number else report.throughput.requests / 2
+            side.trial(rate, args.seconds)
+    # Each bound is taken at its least flattering.
+    without = (none.goodput.missed_at if none.goodput.bound == "upper" else none.goodput.rate) or 0
+    gain = disk.goodput.rate / without
+    figure = f"{_rate(disk.goodput)} against {_rate(none.goodput)} requests/s: {gain:.1f} times"
+    is_met = gain >= GOODPUT_GAIN and none.goodput.bound != "lower"
+    yield TargetCheck("goodput", figure, f"{GOODPUT_GAIN:g} times", is_met)
+
+
+def chat(none: Side, disk: Side, args: argparse.Namespace) -> TargetCheck:
+    """The time for the same busy run, in pairs whose order alternates."""
+    workload, costs = synthetic("chat", _CHAT_REQUESTS).scaled(args.scale, args.scale), []
+    for number in range(args.rounds):
+        seed, order = secrets.randbits(32), (none, disk)[:: 1 if number % 2 else -1]
+        seconds = {side.name: side.run(workload, seed, _CHAT_CLIENTS).duration for side in order}
+        costs.append(seconds[disk.name] / seconds[none.name] - 1)
+    is_met = statistics.median(costs) < CHAT_COST
+    return TargetCheck("cost on chat", f"{Spread.of(costs):.1%}", f"under {CHAT_COST:.0%}", is_met)
+
+
+def restart(flags: list[object], folder: str, args: argparse.Namespace) -> TargetCheck:
+    prompts = [fresh_prompt(round(CONVERSATION_TOKENS * args.scale)) for _ in range(2)]
+    with Server(args.model, *flags) as server:
+        computed_s = [_first_token_s(server, prompt) for prompt in prompts]
+        wait_until(lambda: _written_bytes(server) == _written_bytes(server), "the writes to end")
+    loaded_s = []
+    for prompt in prompts:
+        _drop_cached_pages(folder)
+        with Server(args.model, *flags) as server:
+            loaded_s.append(_first_token_s(server, prompt))
+    computed, loaded = min(computed_s), max(loaded_s)
+    figure = f"{1e3 * loaded:,.0f} ms against {1e3 * computed:,.0f}: {loaded / computed:.1%}"
+    is_met = loaded <= RESTART_SHARE * computed
+    return TargetCheck("first token after a restart", figure, f"{RESTART_SHARE:.0%}", is_met)
+
+
+def _first_token_s(server: Server, prompt: list[int]) -> float:
+    server.status()  # connects
+    began = time.monotonic()
+    server.http.post("/v1/completions", json={"prompt": prompt, "max_tokens": 1}).raise_for_status()
+    return time.monotonic() - began
+
+
+def _written_bytes(server: Server) -> int:
+    server.wait_for_counters()
+    return int(server.status()["kv_store"]["disk"]["written_bytes"])
+
+
+def _drop_cached_pages(folder: str) -> None:
+    """So that the reads come from the disk, as after a reboot."""
+    os.sync()
+    for parent, _, names in os.walk(folder):
+        for name in names:
+            with open(os.path.join(parent, name), "rb") as file:
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def _describe(report: BenchReport) -> str:
+    reused = (report.cached_tokens or 0) / report.prompt_tokens
+    ttft_ms = 1e3 * (report.ttft.p50 or 0)
+    return f"{report.attainment:.0%} on time, median TTFT {ttft_ms:,.0f} ms, {reused:.0%} reused"
+
+
+def _rate(found: Goodput) -> str:
+    if found.bound == "upper":
+        return f"under {found.missed_at:.2f}"
+    return f"{'at least ' * (found.bound == 'lower')}{found.rate:.2f}"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.kv_store", description=__doc__)
+    parser.add_argument("--model", default=SMOLLM)
+    parser.add_argument("--only", choices=_PARTS, nargs="+", default=_PARTS)
+    parser.add_argument("--mode", choices=("auto", "split", "colocated"), default="colocated")
+    parser.add_argument("--pool-tokens", type=int, default=8192, help="before --scale")
+    parser.add_argument("--scale", type=float, default=1, help="multiplies every length")
+    parser.add_argument("--turns", type=int, default=60, help="for the median TTFT")
+    parser.add_argument("--trials", type=int, default=6, help="of each server's goodput")
+    parser.add_argument("--seconds", type=float, default=90, help="of a trial's arrivals")
+    parser.add_argument("--rounds", type=int, default=15, help="pairs of runs on chat")
+    parser.add_argument("--ttft-slo", type=float, default=EngineConfig.ttft_slo)
+    parser.add_argument("--tpot-slo", type=float, default=EngineConfig.tpot_slo)
+    parser.add_argument("--folder", help="on the disk to measure; by default the temporary one")
+    args = parser.parse_args()
+    working_set, pool = POOLS_IN_WORKING_SET * args.pool_tokens, args.pool_tokens * args.scale
+    turns = synthetic(AGENT, _TURNS, working_set_tokens=working_set).scaled(args.scale, args.scale)
+    objectives, checks = SLOConfig(args.ttft_slo, args.tpot_slo), []
+    flags: list[object] = ["--mode", args.mode, "--dtype", "bfloat16"]
+    flags += ["--kv-cache-tokens", round(pool), "--ttft-slo", args.ttft_slo]
+    flags += ["--tpot-slo", args.tpot_slo]
+    print(f"{cpu_name()}: {args.model}, {args.mode}, a pool of {pool:,.0f} tokens", flush=True)
+    with tempfile.TemporaryDirectory(dir=args.folder) as folder:
+        tier = [*flags, "--kv-store-dir", folder]
+        with Server(args.model, *flags) as plain, Server(args.model, *tier) as tiered:
+            none = Side("no tier", plain, iter(turns.requests), objectives)
+            disk = Side("disk", tiered, iter(turns.requests), objectives)
+            if "agent" in args.only:
+                checks += agent(none, disk, args)
+            if "chat" in args.only:
+                checks.append(chat(none, disk, args))
+            print(f"disk: {tiered.status()['kv_store']['disk']}", flush=True)
+        if "restart" in args.only:
+            checks.append(restart(tier, folder, args))
+    conclude(checks)
+
+
+if __name__ == "__main__":
+    main()
