@@ -2,7 +2,9 @@
 #include "kernels.h"
 
 #include "attention.h"
+#include "delta_rule.h"
 #include "grouped.h"
+#include "latent_attention.h"
 #include "logits.h"
 #include "matmul.h"
 #include "probes.h"
@@ -24,6 +26,8 @@ constexpr ModelKernels kModelKernels{
     store_kv<Stored>,
     attend<Stored>,
     saturate<Stored>,
+    {store_latent<Stored>, absorb_queries<Stored>, expand_values<Stored>, attend_latent<Stored>,
+     merge_latent, delta_rule<Stored>},
 };
 
 }  // namespace

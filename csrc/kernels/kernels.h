@@ -6,6 +6,7 @@
 #pragma once
 
 #include "formats.h"
+#include "mixers.h"
 
 namespace splitserve {
 
@@ -160,6 +161,7 @@ struct ModelKernels {
   void (*attend)(ThreadPool&, const Attend&, const Batch&);
   // Runs the matmul's multiply-add instruction from registers alone, and returns the FLOPs done.
   double (*saturate)(int rounds);
+  MixerKernels mixers;
 };
 
 struct Kernels {
