@@ -9,8 +9,11 @@ namespace splitserve {
 namespace {
 
 constexpr int kConvRows = 16;   // in an item of the convolution
+constexpr int kConvVectors = 4;  // in flight at once
 constexpr int kLeadTokens = 4;  // how far the recurrence fetches ahead
 constexpr float kLengthEpsilon = 1e-6f;
+
+INLINE Floats silu(Floats x) { return x * sigmoid<float>(x); }
 
 template <class Stored>
 class DeltaRuleStep {
@@ -120,19 +123,31 @@ class DeltaRuleStep {
     const int padded = round_up(width, index < 2 ? kStrip : kStateColumns);
     for (int r = 0; r < rows; ++r) {
       float* to = scratch(head, first_row + r) + part.place;
-      for (int c = 0; c < padded; c += kLanes) {
+      int c = 0;
+      for (; c + kConvVectors * kLanes <= width; c += kConvVectors * kLanes) {
+        const float* taps = op_.taps + part.column + c;
+        Floats sums[kConvVectors] = {};
+        for (int tap = 0; tap < size; ++tap, taps += gates_at_) {
+          UNROLL for (int v = 0; v < kConvVectors; ++v) {
+            const Floats x = load(inputs[r + tap] + c + v * kLanes);
+            sums[v] = multiply_add(x, load(taps + v * kLanes), sums[v]);
+          }
+        }
+        UNROLL for (int v = 0; v < kConvVectors; ++v) store(to + c + v * kLanes, silu(sums[v]));
+      }
+      for (; c < padded; c += kLanes) {
         const float* taps = op_.taps + part.column + c;
         Floats sum{};
         for (int tap = 0; tap < size; ++tap, taps += gates_at_) {
           sum = multiply_add(load_first(inputs[r + tap] + c, width - c, 0),
                              load_first(taps, width - c, 0), sum);
         }
-        store(to + c, sum * sigmoid<float>(sum));
+        store(to + c, silu(sum));
       }
       if (index >= 2) continue;
       const float squares = sum_of_squares(to, padded) + kLengthEpsilon;
       const float scale = 1 / __builtin_sqrtf(index == 0 ? squares * width : squares);
-      for (int c = 0; c < padded; c += kLanes) store(to + c, load(to + c) * scale);
+      for (c = 0; c < padded; c += kLanes) store(to + c, load(to + c) * scale);
     }
   }
 
@@ -158,18 +173,13 @@ class DeltaRuleStep {
       keep_inputs(chunk, head, chunk.tokens, false);
     }
     const Recurrence next = recurrence(min(item + 1, recurrences() - 1));
-    const float* later[kMaxStateDim];
-    StateColumns(op_, next.value_head, next.column)
-        .locate(StatePages(op_, next.chunk.blocks, next.head), later);
-
-    const StatePages pages(op_, chunk.blocks, head);
-    StateColumns state(op_, value_head, column);
-    chunk.is_new ? state.clear() : state.read(pages);
+    StateColumns state({op_, value_head, column}, {op_, chunk.blocks, head},
+                       {op_, next.value_head, next.column}, {op_, next.chunk.blocks, next.head});
     const int stride = delta_scratch_width(op_), key_at = round_up(op_.key_dim, kStrip);
     const int values_at = delta_values_at(op_, value_head) + column;
     const int rates_at = delta_values_at(op_, op_.value_heads) + 2 * value_head;
     float* row = scratch(head, chunk.first_row);
-    state.recall(row + key_at);
+    state.begin(chunk.is_new, row + key_at);
     for (int done = 1; done <= chunk.tokens; ++done, row += stride) {
       if (done + kLeadTokens <= chunk.tokens) {
         const float* coming = row + kLeadTokens * stride;
@@ -179,13 +189,12 @@ class DeltaRuleStep {
       }
       const DeltaToken token{row, row + key_at, row + values_at, row[rates_at], row[rates_at + 1]};
       if (done < chunk.tokens) {
-        state.advance<false>(token, row + stride + key_at, nullptr);
+        state.advance<false>(token, row + stride + key_at);
       } else {
-        state.advance<true>(token, nullptr, later);
+        state.advance<true>(token, nullptr);
       }
       if (done == chunk.snapshot_tokens) state.write({op_, chunk.snapshot_blocks, head});
     }
-    state.write(pages);
   }
 
   // Saves the convolution's last inputs before token `end`. In place, each moves to an older slot.
@@ -205,6 +214,11 @@ class DeltaRuleStep {
     const int width = op_.value_dim;
     for (int r = 0; r < output_.tiles.size(tile); ++r) {
       const int row = output_.tiles.first(tile) + r;
+      if (r + 1 < output_.tiles.size(tile)) {
+        prefetch(projected(row + 1) + gates_at_ + head * op_.value_heads * width,
+                 op_.value_heads * width);
+        prefetch(scratch(head, row + 1) + delta_values_at(op_, 0), op_.value_heads * width);
+      }
       for (int own = 0; own < op_.value_heads; ++own) {
         const int column = (head * op_.value_heads + own) * width;
         const float* gates = projected(row) + gates_at_ + column;
@@ -213,7 +227,7 @@ class DeltaRuleStep {
         const float scale = 1 / __builtin_sqrtf(mean + op_.norm_epsilon);
         for (int c = 0; c < width; c += kLanes) {
           const Floats gate = load_first(gates + c, width - c, 0);
-          store(x + c, load(x + c) * scale * load(op_.norm + c) * (gate * sigmoid<T>(gate)));
+          store(x + c, load(x + c) * scale * load(op_.norm + c) * silu(gate));
         }
         put_operands<T>(output_.row(tile, r), column, width, all_value_heads_ * width, x);
       }

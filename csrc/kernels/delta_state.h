@@ -61,53 +61,66 @@ struct DeltaToken {
   float kept, beta;
 };
 
-// One group of columns of one matrix, padded with zeros.
-class StateColumns {
- public:
-  StateColumns(const DeltaRule& op, int value_head, int column)
-      : key_dim_(op.key_dim),
-        width_(min(kStateColumns, op.value_dim - column)),
-        offset_((value_head * op.value_dim + column) * op.key_dim) {}
+// Where one group of columns of one matrix lies among a key head's floats.
+struct ColumnGroup {
+  ColumnGroup(const DeltaRule& op, int value_head, int column)
+      : rows(op.key_dim),
+        width(min(kStateColumns, op.value_dim - column)),
+        offset((value_head * op.value_dim + column) * op.key_dim),
+        is_regular(op.value_dim % kStateColumns == 0 && op.page_floats % kStateColumns == 0) {}
 
-  void clear() { __builtin_memset(rows_, 0, key_dim_ * sizeof rows_[0]); }
-
-  void read(const StatePages& pages) {
-    if (width_ == kStateColumns) return pages.read(offset_, key_dim_ * width_, rows_[0]);
-    clear();
-    for (int k = 0; k < key_dim_; ++k) pages.read(offset_ + k * width_, width_, rows_[k]);
-  }
-
-  void write(const StatePages& pages) const {
-    if (width_ == kStateColumns) return pages.write(offset_, key_dim_ * width_, rows_[0]);
-    for (int k = 0; k < key_dim_; ++k) pages.write(offset_ + k * width_, width_, rows_[k]);
-  }
-
-  // Sets `later[k]` to about where row `k` lies in the pages.
-  void locate(const StatePages& pages, const float** later) const {
-    int k = 0;
-    pages.for_pieces(offset_, key_dim_ * width_, [&](const float* piece, int done, int count) {
-      for (; k * width_ < done + count; ++k) later[k] = piece + (k * width_ - done);
+  // Only if it is regular.
+  void locate(const StatePages& pages, float** places) const {
+    pages.for_pieces(offset, rows * kStateColumns, [&](float* piece, int, int count) {
+      for (const float* end = piece + count; piece < end; piece += kStateColumns) *places++ = piece;
     });
   }
 
-  // Finds `key @ state`. It takes the same terms in the same order as `advance` does.
-  void recall(const float* key) {
+  const int rows, width, offset;
+  const bool is_regular;  // each row is whole, and within one page
+};
+
+// A group of columns during a chunk, padded with zeros. A regular one moves from and to its pages
+// within the first and the last pass, and those passes fetch the group that is `next`.
+class StateColumns {
+ public:
+  StateColumns(const ColumnGroup& group, const StatePages& pages, const ColumnGroup& next,
+               const StatePages& next_pages)
+      : group_(group), pages_(pages) {
+    if (group.is_regular) {
+      group.locate(pages, places_);
+      next.locate(next_pages, later_);
+    } else {
+      for (int k = 0; k < group.rows; ++k) places_[k] = later_[k] = rows_[k];
+    }
+  }
+
+  // Reads the state, and finds `key @ state` with the same terms in the same order as `advance`.
+  [[gnu::noinline]] void begin(bool is_new, const float* key) {
+    if (is_new || !group_.is_regular) __builtin_memset(rows_, 0, group_.rows * sizeof rows_[0]);
+    for (int k = 0; !is_new && !group_.is_regular && k < group_.rows; ++k) {
+      pages_.read(group_.offset + k * group_.width, group_.width, rows_[k]);
+    }
     for (int column = 0; column < kStateColumns; column += kVectors * kLanes) {
       Floats sums[kVectors] = {};
-      for (int k = 0; k < key_dim_; ++k) {
+      for (size_t k = 0, end = group_.rows; k < end; ++k) {
+        fetch_line(k);
+        const float* from = (is_new ? rows_[k] : places_[k]) + column;
+        const Floats factor = splat(key[k]);
         UNROLL for (int v = 0; v < kVectors; ++v) {
-          sums[v] = multiply_add(splat(key[k]), load(rows_[k] + column + v * kLanes), sums[v]);
+          const Floats state = load(from + v * kLanes);
+          store(rows_[k] + column + v * kLanes, state);
+          sums[v] = multiply_add(factor, state, sums[v]);
         }
       }
       UNROLL for (int v = 0; v < kVectors; ++v) store(recalled_ + column + v * kLanes, sums[v]);
     }
   }
 
-  // One pass applies a token, finds its result, and recalls the next token's key. A chunk's last
-  // token has none to recall, and fetches the rows in `later` instead.
+  // One pass applies a token, finds its result, and multiplies by the next token's key. A chunk's
+  // last token has no next, and writes the state back instead.
   template <bool IsLast>
-  [[gnu::noinline]] void advance(const DeltaToken& token, const float* next_key,
-                                 const float* const* later) {
+  [[gnu::noinline]] void advance(const DeltaToken& token, const float* next_key) {
     const Floats kept = splat(token.kept);
     const float *query = token.query, *key = token.key;
     for (int column = 0; column < kStateColumns; column += kVectors * kLanes) {
@@ -116,20 +129,20 @@ class StateColumns {
         const int c = column + v * kLanes;
         changes[v] = (load(token.values + c) - kept * load(recalled_ + c)) * token.beta;
       }
-      for (long k = 0, end = key_dim_; k < end; ++k) {
-        if constexpr (IsLast) {
-          UNROLL for (int c = 0; c < kVectors * kLanes; c += kLineWords) {
-            prefetch(later[k] + column + c);
-          }
-        }
+      for (size_t k = 0, end = group_.rows; k < end; ++k) {
+        if constexpr (IsLast) fetch_line(end + k);
+        float *row = rows_[k] + column, *place = places_[k] + column;
         const Floats own = splat(key[k]), asked = splat(query[k]);
         const Floats next = IsLast ? Floats{} : splat(next_key[k]);
         UNROLL for (int v = 0; v < kVectors; ++v) {
-          float* at = rows_[k] + column + v * kLanes;
-          const Floats state = multiply_add(own, changes[v], load(at) * kept);
-          store(at, state);
+          const Floats state = multiply_add(own, changes[v], load(row + v * kLanes) * kept);
+          store(row + v * kLanes, state);
           results[v] = multiply_add(asked, state, results[v]);
-          if constexpr (!IsLast) sums[v] = multiply_add(next, state, sums[v]);
+          if constexpr (IsLast) {
+            store(place + v * kLanes, state);
+          } else {
+            sums[v] = multiply_add(next, state, sums[v]);
+          }
         }
       }
       UNROLL for (int v = 0; v < kVectors; ++v) {
@@ -137,14 +150,26 @@ class StateColumns {
         store(recalled_ + column + v * kLanes, sums[v]);
       }
     }
+    if (IsLast && !group_.is_regular) write(pages_);
+  }
+
+  void write(const StatePages& pages) const {
+    const int width = group_.width;
+    if (width == kStateColumns) return pages.write(group_.offset, group_.rows * width, rows_[0]);
+    for (int k = 0; k < group_.rows; ++k) pages.write(group_.offset + k * width, width, rows_[k]);
   }
 
  private:
   static constexpr int kVectors = min(4, kStateColumns / kLanes);
+  static_assert(kStateColumns == 2 * kLineWords);
+
+  INLINE void fetch_line(size_t line) const { prefetch(later_[line / 2] + line % 2 * kLineWords); }
 
   alignas(kLineBytes) float rows_[kMaxStateDim][kStateColumns];
-  alignas(kLineBytes) float recalled_[kStateColumns];
-  const int key_dim_, width_, offset_;
+  alignas(kLineBytes) float recalled_[kStateColumns];  // the coming key times the state
+  float *places_[kMaxStateDim], *later_[kMaxStateDim];
+  const ColumnGroup group_;
+  const StatePages pages_;
 };
 
 // While it lasts, this thread takes denormal numbers for zeros. A part of a state that is never

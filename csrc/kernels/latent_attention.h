@@ -48,18 +48,22 @@ struct alignas(kLineBytes) LatentSums {
     store(totals + lane, multiply_add(load(totals + lane), ours, total * theirs));
   }
 
+  template <int Vectors>
+  INLINE void mix(int dim, const Floats (&ours)[Vectors], const float* next,
+                  const Floats (&theirs)[Vectors]) {
+    UNROLL for (int v = 0; v < Vectors; ++v) {
+      float* sum = sums[dim] + v * kLanes;
+      store(sum, multiply_add(load(sum), ours[v], load(next + v * kLanes) * theirs[v]));
+    }
+  }
+
   void absorb(const LatentSums& next, int first_dim, int end_dim) {
     Floats ours[2], theirs[2];
     UNROLL for (int v = 0; v < 2; ++v) {
       const int lane = v * kLanes;
       join(lane, load(next.tops + lane), load(next.totals + lane), ours[v], theirs[v]);
     }
-    for (int d = first_dim; d < end_dim; ++d) {
-      UNROLL for (int v = 0; v < 2; ++v) {
-        float* sum = sums[d] + v * kLanes;
-        store(sum, multiply_add(load(sum), ours[v], load(next.sums[d] + v * kLanes) * theirs[v]));
-      }
-    }
+    for (int d = first_dim; d < end_dim; ++d) mix(d, ours, next.sums[d], theirs);
   }
 
   // Each result takes the place of its query.
@@ -162,43 +166,15 @@ struct Slab {
 
 // One tile of either matmul. The left-hand side has its rows and its words these many values apart.
 template <class T, int Vectors, int RowStride, int WordStride>
-INLINE Tile<T, kTileRows, Vectors> multiply_across(const T* left, const float* right, int words) {
+[[gnu::noinline, gnu::flatten]] void multiply_across(const T* left, const float* right, int words,
+                                                     float* sums) {
   Tile<T, kTileRows, Vectors> tile;
 #pragma GCC unroll 4
   for (const float* end = right + words * kQueryPanel; right < end; right += kQueryPanel) {
     tile.add(left, RowStride, [=](int v) { return right + v * kLanes; });
     left += WordStride;
   }
-  return tile;
-}
-
-template <class Stored, int Vectors>
-[[gnu::noinline, gnu::flatten]] void score_slab(const Slab<Stored>& slab, const float* queries,
-                                                int width, float* scores) {
-  using T = Operand<Stored>;
-  const int words = ceil_div(width, kPerWord<T>);
-  for (int p = 0; p < slab.count; p += kTileRows) {
-    multiply_across<T, Vectors, kSlabStride, kPerWord<T>>(slab.keys[p], queries, words)
-        .write(scores + p * kQueryPanel, kQueryPanel);
-  }
-}
-
-// Adds the weighted values to `sums`. Meanwhile it fetches `later_bytes` of each row that follows.
-template <class Stored, int Vectors>
-[[gnu::noinline, gnu::flatten]] void weigh_slab(const Slab<Stored>& slab, const float* weights,
-                                                const float* scales, int rank, int later_bytes,
-                                                float* sums) {
-  using T = Operand<Stored>;
-  constexpr int kPer = kPerWord<T>;
-  const int words = ceil_div(slab.count, kPer);
-  for (int d = 0, fetched = 0; d < rank; d += kTileRows) {
-    for (; fetched < slab.later_count && fetched * rank < (d + kTileRows) * kSlab; ++fetched) {
-      const char* row = reinterpret_cast<const char*>(slab.later[fetched]);
-      for (int at = 0; at < later_bytes; at += kLineBytes) prefetch(row + at);
-    }
-    multiply_across<T, Vectors, kPer, kSlabStride * kPer>(slab.values() + d * kPer, weights, words)
-        .add_scaled_to(sums + d * kQueryPanel, kQueryPanel, scales);
-  }
+  tile.write(sums, kQueryPanel);
 }
 
 // Turns one vector of queries' scores into their weights, in place. `last` is what each sees.
@@ -223,27 +199,35 @@ INLINE void slab_softmax(float* scores, int count, Words last, Floats& top, Floa
   }
 }
 
+// If it `fetches`, it brings the next slab into the cache as it weighs the values.
 template <class Stored, int Vectors>
 void attend_slab(const AttendLatent& op, const Slab<Stored>& slab,
                  const QueryPanel<Operand<Stored>>& queries, bool fetches, LatentSums& result) {
-  const int width = op.rank + op.rope_dim;
-  alignas(kLineBytes) float scores[kSlab * kQueryPanel], scales[kQueryPanel];
-  score_slab<Stored, Vectors>(slab, queries.words[0], width, scores);
-  Floats ours[Vectors];
-  for (int v = 0; v < Vectors; ++v) {
+  using T = Operand<Stored>;
+  constexpr int kPer = kPerWord<T>;
+  const int rank = op.rank, width = rank + op.rope_dim;
+  alignas(kLineBytes) float scores[kSlab * kQueryPanel];
+  for (int p = 0; p < slab.count; p += kTileRows) {
+    multiply_across<T, Vectors, kSlabStride, kPer>(slab.keys[p], queries.words[0],
+                                                   ceil_div(width, kPer), scores + p * kQueryPanel);
+  }
+  Floats ours[Vectors], theirs[Vectors];
+  UNROLL for (int v = 0; v < Vectors; ++v) {
     const Words last = load<Words>(queries.positions + v * kLanes) - slab.first;
-    Floats top, total, theirs;
-    slab_softmax<Operand<Stored>>(scores + v * kLanes, slab.count, last, top, total);
-    result.join(v * kLanes, top, total, ours[v], theirs);
-    store(scales + v * kLanes, theirs);
+    Floats top, total;
+    slab_softmax<T>(scores + v * kLanes, slab.count, last, top, total);
+    result.join(v * kLanes, top, total, ours[v], theirs[v]);
   }
-  for (int d = 0; d < op.rank; ++d) {
-    UNROLL for (int v = 0; v < Vectors; ++v) {
-      store(result.sums[d] + v * kLanes, load(result.sums[d] + v * kLanes) * ours[v]);
+  const int later_count = fetches ? slab.later_count : 0;
+  for (int d = 0, fetched = 0; d < rank; d += kTileRows) {
+    for (; fetched < later_count && fetched * rank < (d + kTileRows) * kSlab; ++fetched) {
+      for (int c = 0; c < width; c += kLineBytes / sizeof(Stored)) prefetch(slab.later[fetched] + c);
     }
+    alignas(kLineBytes) float weighted[kTileRows][kQueryPanel];
+    multiply_across<T, Vectors, kPer, kSlabStride * kPer>(slab.values() + d * kPer, scores,
+                                                          ceil_div(slab.count, kPer), weighted[0]);
+    UNROLL for (int r = 0; r < kTileRows; ++r) result.mix(d + r, ours, weighted[r], theirs);
   }
-  const int later_bytes = fetches ? width * sizeof(Stored) : 0;
-  weigh_slab<Stored, Vectors>(slab, scores, scales, op.rank, later_bytes, result.sums[0]);
 }
 
 template <class Stored>
