@@ -25,6 +25,7 @@ constexpr ModelKernels kModelKernels{
     grouped_matmul<Stored>,
     store_kv<Stored>,
     attend<Stored>,
+    soft_cap,
     saturate<Stored>,
     {store_latent<Stored>, absorb_queries<Stored>, expand_values<Stored>, attend_latent<Stored>,
      merge_latent, delta_rule<Stored>},
