@@ -40,7 +40,8 @@ set(common_options -ffp-contract=off -fno-math-errno -Wall -Wextra)
 nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
   csrc/attention.cpp
   csrc/experts.cpp csrc/isa.cpp csrc/memory.cpp csrc/module.cpp csrc/packing.cpp csrc/probe.cpp
-  csrc/program.cpp csrc/routing.cpp csrc/sampler.cpp csrc/step.cpp csrc/thread_pool.cpp)
+  csrc/program.cpp csrc/routing.cpp csrc/sampler.cpp csrc/step.cpp csrc/thread_pool.cpp
+  csrc/delta_rule.cpp csrc/latent_attention.cpp csrc/mixer_bindings.cpp)
 target_compile_options(_native PRIVATE ${common_options})
 target_link_libraries(_native PRIVATE Threads::Threads)
 

@@ -11,6 +11,7 @@
 #include <algorithm>
 #include <stdexcept>
 
+#include "mixer_bindings.h"
 #include "probe.h"
 #include "program.h"
 #include "sampler.h"
@@ -39,12 +40,19 @@ T field(nb::handle object, const char* name) {
   return value;
 }
 
+std::optional<Snapshot> read_snapshot(nb::handle snapshot) {
+  if (snapshot.is_none()) return {};
+  return Snapshot{field<int>(snapshot, "length"),
+                  field<std::vector<std::vector<int>>>(snapshot, "block_tables")};
+}
+
 Chunk read_chunk(nb::handle chunk) {
   return {
       .start = field<int>(chunk, "start"),
       .token_ids = field<std::vector<int>>(chunk, "token_ids"),
       .block_tables = field<std::vector<std::vector<int>>>(chunk, "block_tables"),
       .logit_rows = int(nb::len(nb::object(chunk.attr("samples")))),
+      .snapshot = read_snapshot(chunk.attr("snapshot")),
   };
 }
 
@@ -194,9 +202,10 @@ void bind_data(nb::module_& m) {
       .value("relu", Finish::kRelu)
       .value("clamped_swiglu", Finish::kClampedSwiglu);
   nb::class_<Limits>(m, "Limits")
-      .def(nb::init<int, int, int, int, int, int, int, std::vector<int>>(), nb::kw_only(),
-           "vocab_size"_a, "positions"_a, "max_num_batched_tokens"_a, "max_num_seqs"_a,
-           "max_logit_rows"_a, "blocks"_a, "block_size"_a, "windows"_a);
+      .def(nb::init<int, int, int, int, int, int, int, std::vector<int>, std::vector<int>>(),
+           nb::kw_only(), "vocab_size"_a, "positions"_a, "max_num_batched_tokens"_a,
+           "max_num_seqs"_a, "max_logit_rows"_a, "blocks"_a, "block_size"_a, "windows"_a,
+           "state_blocks"_a);
   nb::class_<Norm>(m, "Norm").def(nb::init<std::vector<float>, std::vector<float>, float, bool>(),
                                   "weight"_a, "bias"_a, "epsilon"_a, "centre"_a);
   nb::class_<Matrix>(m, "Matrix")
@@ -293,6 +302,7 @@ NB_MODULE(_native, m) {
   bind_data(m);
   bind_weights(m);
   bind_program(m);
+  bind_mixers(m);
   m.def("sample", sample_rows, "isa"_a, "pool"_a, "logits"_a, "samples"_a);
   nb::class_<Probe>(m, "Probe")
       .def(nb::init<const std::string&, DType, size_t, ThreadPool&>(), "isa"_a, "dtype"_a,

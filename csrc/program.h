@@ -14,6 +14,7 @@
 #include <vector>
 
 #include "experts.h"
+#include "mixers.h"
 #include "packing.h"
 #include "step.h"
 
@@ -108,6 +109,12 @@ class Program {
   // Stores every token's KV. An output that is `per_logit_row` takes only those rows' queries.
   void attend(const RowBuffer& projected, const std::optional<RowBuffer>& rotations,
               const AttentionLayer& layer, const OperandBuffer& output);
+  // Likewise. `compressed` is each latent vector and its rotary key.
+  void attend_latent(const RowBuffer& compressed, const RowBuffer& queries,
+                     const RowBuffer& rotations, const LatentLayer& layer,
+                     const OperandBuffer& output);
+  void apply_delta_rule(const RowBuffer& projected, const DeltaRuleLayer& layer,
+                        const OperandBuffer& output);
   void select_logit_rows(const RowBuffer& input, const RowBuffer& output);
   void select_logit_operands(const OperandBuffer& input, const OperandBuffer& output);
   // Calls `callback` with the number of rows that `buffer` holds, on the thread that runs the step.

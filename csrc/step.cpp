@@ -33,6 +33,28 @@ void check_table(const std::vector<int>& table, const Chunk& chunk, int window,
   }
 }
 
+void check_state_table(const std::vector<int>& table, size_t blocks, const Limits& limits) {
+  if (table.size() != blocks) {
+    throw std::invalid_argument("a recurrent state fills " + std::to_string(blocks) +
+                                " blocks, not " + std::to_string(table.size()));
+  }
+  check_range("block", table, limits.blocks);
+}
+
+void check_snapshot(const Snapshot& snapshot, const Chunk& chunk, const Limits& limits) {
+  if (snapshot.length <= chunk.start || snapshot.length - chunk.start > ssize(chunk.token_ids)) {
+    throw std::invalid_argument("a snapshot must follow one of its chunk's tokens");
+  }
+  if (snapshot.block_tables.size() != limits.windows.size()) {
+    throw std::invalid_argument("a snapshot needs one block table for each cache group");
+  }
+  for (size_t group = 0; group < limits.windows.size(); ++group) {
+    if (const int blocks = limits.blocks_of_state(group)) {
+      check_state_table(snapshot.block_tables[group], blocks, limits);
+    }
+  }
+}
+
 // Spans for `count` of a chunk's tokens, which are at `position` and `row` onwards.
 void add_spans(std::vector<Span>& spans, const std::vector<int>& table, int row, int position,
                int count) {
@@ -53,8 +75,13 @@ void check(const Chunk& chunk, const Limits& limits) {
     throw std::invalid_argument("a chunk needs one block table for each cache group");
   }
   for (size_t group = 0; group < limits.windows.size(); ++group) {
-    check_table(chunk.block_tables[group], chunk, limits.windows[group], limits);
+    if (const int blocks = limits.blocks_of_state(group)) {
+      check_state_table(chunk.block_tables[group], blocks, limits);
+    } else {
+      check_table(chunk.block_tables[group], chunk, limits.windows[group], limits);
+    }
   }
+  if (chunk.snapshot) check_snapshot(*chunk.snapshot, chunk, limits);
 }
 
 }  // namespace
@@ -66,13 +93,14 @@ void check_range(const char* what, const std::vector<int>& values, int end) {
 Step::Step(std::vector<Chunk> chunks, const Limits& limits)
     : chunks_(std::move(chunks)),
       spans_(limits.windows.size()),
-      logit_spans_(limits.windows.size()) {
+      logit_spans_(limits.windows.size()),
+      state_chunks_(limits.windows.size()) {
   check_at_most("chunks in a step", chunks_.size(), limits.max_num_seqs);
   for (const Chunk& chunk : chunks_) {
     check(chunk, limits);
     check_at_most("tokens in a step", tokens() + chunk.token_ids.size(),
                   limits.max_num_batched_tokens);
-    append(chunk);
+    append(chunk, limits);
   }
   check_at_most("rows of logits in a step", logit_rows_.size(), limits.max_logit_rows);
   for (std::vector<Span>& spans : spans_) mark_continued_spans(spans, limits.block_size);
@@ -92,10 +120,17 @@ void Step::mark_continued_spans(std::vector<Span>& spans, int block_size) {
   }
 }
 
-void Step::append(const Chunk& chunk) {
+void Step::append(const Chunk& chunk, const Limits& limits) {
   const int count = chunk.token_ids.size(), first_wanted = count - chunk.logit_rows;
   for (size_t group = 0; group < spans_.size(); ++group) {
     const std::vector<int>& table = chunk.block_tables[group];
+    if (limits.blocks_of_state(group)) {
+      const auto& snapshot = chunk.snapshot;
+      state_chunks_[group].push_back({tokens(), count, chunk.start == 0, table.data(),
+                                      snapshot ? snapshot->length - chunk.start : 0,
+                                      snapshot ? snapshot->block_tables[group].data() : nullptr});
+      continue;
+    }
     add_spans(spans_[group], table, tokens(), chunk.start, count);
     add_spans(logit_spans_[group], table, logit_rows_.size(), chunk.start + first_wanted,
               chunk.logit_rows);

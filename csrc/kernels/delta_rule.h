@@ -8,9 +8,9 @@
 namespace splitserve {
 namespace {
 
-constexpr int kConvRows = 16;   // in an item of the convolution
+constexpr int kConvRows = 16;    // in an item of the convolution
 constexpr int kConvVectors = 4;  // in flight at once
-constexpr int kLeadTokens = 4;  // how far the recurrence fetches ahead
+constexpr int kLeadTokens = 4;   // how far the recurrence fetches ahead
 constexpr float kLengthEpsilon = 1e-6f;
 
 INLINE Floats silu(Floats x) { return x * sigmoid<float>(x); }

@@ -40,7 +40,8 @@ class StatePages {
   }
 
   void write(int offset, int total, const float* from) const {
-    for_pieces(offset, total, [=](float* to, int done, int count) { copy(from + done, count, to); });
+    for_pieces(offset, total,
+               [=](float* to, int done, int count) { copy(from + done, count, to); });
   }
 
  private:

@@ -221,7 +221,8 @@ void attend_slab(const AttendLatent& op, const Slab<Stored>& slab,
   const int later_count = fetches ? slab.later_count : 0;
   for (int d = 0, fetched = 0; d < rank; d += kTileRows) {
     for (; fetched < later_count && fetched * rank < (d + kTileRows) * kSlab; ++fetched) {
-      for (int c = 0; c < width; c += kLineBytes / sizeof(Stored)) prefetch(slab.later[fetched] + c);
+      for (int c = 0; c < width; c += kLineBytes / sizeof(Stored))
+        prefetch(slab.later[fetched] + c);
     }
     alignas(kLineBytes) float weighted[kTileRows][kQueryPanel];
     multiply_across<T, Vectors, kPer, kSlabStride * kPer>(slab.values() + d * kPer, scores,

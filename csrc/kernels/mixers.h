@@ -82,7 +82,7 @@ struct DeltaRule {
   int value_heads;  // for each of those
   int key_dim, value_dim;
   int conv_size;
-  const float* taps;  // `[conv_size][the queries', keys' and values' columns]`
+  const float* taps;                // `[conv_size][the queries', keys' and values' columns]`
   const float *rates, *decay_bias;  // for each value head
   const float* norm;
   float norm_epsilon;

@@ -50,7 +50,8 @@ class MixerModel:
     def __init__(self, mixer, layers=2, quantization=None):
         plain = model_with(hidden_size=64, mlp_size=32, bias=False, quantization=quantization)
         stack = LayerStack.of([replace(plain.layers[0], mixer=mixer)] * layers)
-        self.spec = replace(plain, layers=stack, max_positions=1 << 14)
+        family = "qwen3_5_text" if isinstance(mixer, DeltaRuleSpec) else "deepseek_v3"
+        self.spec = replace(plain, family=family, layers=stack, max_positions=1 << 14)
         source = ModelSource(
             name="random",
             folder="",
@@ -69,7 +70,7 @@ class MixerModel:
     def floats(self, weight):
         values = self._dummy.floats(weight).astype(np.float32)
         if weight.name in ("log_rate", "decay_bias"):
-            return 40 * (values - values.mean()) - 1
+            return 40 * values - 1
         return 100 * values if weight.kind == "conv" else values
 
 

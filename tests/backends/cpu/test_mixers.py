@@ -1,4 +1,4 @@
-"""No bit from latent attention or the delta rule depends on the chunks, the batch or the threads."""
+"""No bit from latent attention or the delta rule depends on the chunks, batch or threads."""
 
 import re
 

@@ -24,6 +24,7 @@ def packed_and_read_back(table, dtype):
         blocks=1,
         block_size=rows,
         windows=[rows],
+        state_blocks=[0],
     )
     pool, fd = _native.ThreadPool(2), os.memfd_create("weights")
     program = _native.Program("portable", _native.DType[dtype], limits, pool)

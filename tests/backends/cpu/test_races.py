@@ -19,6 +19,7 @@ FLAGS = "-O1 -g1 -fsanitize=thread"
 SUITES = (
     "tests/backends/test_any_cutting.py",
     "tests/backends/cpu/test_expert_groups.py",
+    "tests/backends/cpu/test_mixers.py",
     "tests/backends/cpu/test_packing.py",
     "tests/backends/cpu/test_threads.py::test_the_thread_count_may_change_at_every_step",
 )

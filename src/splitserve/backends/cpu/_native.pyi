@@ -12,6 +12,7 @@ from splitserve.protocol.step import Chunk, SamplingMetadata
 STRIP: int
 LONGEST_RUN: int
 ZERO_POINT_BITS: int
+PANEL: int
 
 class DType(enum.Enum):
     bfloat16 = ...
@@ -41,6 +42,7 @@ class Limits:
         blocks: int,
         block_size: int,
         windows: Sequence[int],
+        state_blocks: Sequence[int],
     ) -> None: ...
 
 class Norm:
@@ -204,6 +206,39 @@ class Program:
         value_norm: bool,
         norm_epsilon: float,
         sinks: Sequence[float],
+    ) -> None: ...
+    def attend_latent(
+        self,
+        compressed: RowBuffer,
+        queries: RowBuffer,
+        rotations: RowBuffer,
+        output: OperandBuffer,
+        kv: NDArray[np.uint8],
+        layer: int,
+        cache_group: int,
+        key_up: Matrix,
+        value_up: Matrix,
+        heads: int,
+        value_dim: int,
+        scale: float,
+        rope_scale: float,
+        norm: Sequence[float],
+        norm_epsilon: float,
+    ) -> None: ...
+    def apply_delta_rule(
+        self,
+        projected: RowBuffer,
+        output: OperandBuffer,
+        kv: NDArray[np.uint8],
+        layer: int,
+        cache_group: int,
+        key_dim: int,
+        conv_size: int,
+        taps: Sequence[float],
+        log_rates: Sequence[float],
+        decay_bias: Sequence[float],
+        norm: Sequence[float],
+        norm_epsilon: float,
     ) -> None: ...
     def select_logit_rows(self, input: RowBuffer, output: RowBuffer) -> None: ...
     def select_logit_operands(self, input: OperandBuffer, output: OperandBuffer) -> None: ...

@@ -10,6 +10,7 @@ from splitserve.backends.cpu.limits import check_supported
 from splitserve.backends.cpu.recorder import Recorder
 from splitserve.backends.cpu.weights import MappedWeights, pack_weights
 from splitserve.errors import ConfigError
+from splitserve.models.cache_groups import StateCacheSpec
 from splitserve.models.weights import WeightLoader
 from splitserve.protocol.expert_load import ExpertLoad
 from splitserve.protocol.request import TokenLogprobs
@@ -26,7 +27,7 @@ class NativeBackend:
         self._setup = setup
         self._isa = chosen_isa()
         self.name = f"native-{self._isa}"
-        # Every instruction set shares the layout in `csrc/kernels/kv_pages.h`.
+        # Every instruction set shares the layouts of pages, which `csrc/kernels/` describes.
         self.kv_format = f"native-1-{setup.dtype}"
         self._pool = _native.ThreadPool(setup.threads)
         groups, longest = setup.cache_groups, setup.max_model_len
@@ -39,6 +40,12 @@ class NativeBackend:
             blocks=len(setup.kv),
             block_size=setup.block_size,
             windows=[min(group.spec.window or longest, longest) for group in groups],
+            state_blocks=[
+                spec.blocks(setup.block_size, setup.dtype)
+                if isinstance(spec, StateCacheSpec)
+                else 0
+                for spec, _, _ in groups
+            ],
         )
         self._program = _native.Program(self._isa, _native.DType[setup.dtype], limits, self._pool)
         if isinstance(weights, int):

@@ -21,11 +21,28 @@ class FusedActivationMultiply(Op):
     kind: ops.ActivationKind
 
 
+class FusedLatentAttention(Op):
+    """`LatentAttention` with its four projections, and the RMS norm of the latent vector."""
+
+    x: Op
+    query_x: Op
+    latent: WeightSpec
+    key_rope: WeightSpec
+    query: WeightSpec
+    query_rope: WeightSpec
+    key_up: WeightSpec
+    value_up: WeightSpec
+    latent_norm: WeightSpec
+    norm_eps: float
+    params: ops.LatentParams
+
+
 def native_graph(model: ModelSpec, shard: Shard) -> Op:
     """The weights are packed to suit it."""
     return fusion.fuse(
         forward_graph(model, shard),
         fusion.fuse_attention,
+        _fuse_latent_attention,
         fusion.fuse_activation,
         _fuse_activation_multiply,
         fusion.fuse_linear_add,
@@ -36,7 +53,7 @@ def native_graph(model: ModelSpec, shard: Shard) -> Op:
 def writes_cache(op: Op) -> bool:
     if isinstance(op, fusion.FusedAttention):
         return op.key is not None
-    return isinstance(op, ops.LatentAttention | ops.GatedDeltaRule)
+    return isinstance(op, FusedLatentAttention | ops.GatedDeltaRule)
 
 
 def needed_for_all_rows(output: Op) -> set[Op]:
@@ -46,6 +63,19 @@ def needed_for_all_rows(output: Op) -> set[Op]:
         if op in needed or writes_cache(op):
             needed.update(op.inputs.values())
     return needed
+
+
+def _fuse_latent_attention(op: Op) -> Op:
+    match op:
+        case ops.LatentAttention(
+            ops.Linear(query_x, query),
+            ops.Linear(query_rope_x, query_rope),
+            ops.Norm(ops.Linear(x, latent), norm, "rms", eps),
+            ops.Linear(key_rope_x, key_rope),
+        ) if query_x is query_rope_x and x is key_rope_x:
+            matrices = latent, key_rope, query, query_rope, op.key_up, op.value_up
+            return FusedLatentAttention(x, query_x, *matrices, norm, eps, op.params)
+    return op
 
 
 def _fuse_activation_multiply(op: Op) -> Op:

@@ -7,7 +7,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from splitserve.backends.cpu._native import LONGEST_RUN, STRIP, ZERO_POINT_BITS, DType, Packer
+from splitserve.backends.cpu._native import (
+    LONGEST_RUN,
+    PANEL,
+    STRIP,
+    ZERO_POINT_BITS,
+    DType,
+    Packer,
+)
 from splitserve.models.weights import Dense, GroupQuantized, LinearWeights, can_stack
 
 _PADDING = -1
@@ -62,6 +69,17 @@ def pack(packer: Packer, parts: Sequence[LinearWeights], gated: bool) -> list[in
                 described.append((runs.codes(part.matrix), runs.headers(part.matrix), _bias(part)))
             order = [] if runs.order is None else runs.order.tolist()
             return [packer.pack_codes(described, gated, first.bits, runs.lengths, order)]
+
+
+def by_head(weights: LinearWeights, heads: int, *, transpose: bool) -> LinearWeights:
+    """A small matrix for each head, one under another, and each padded to whole panels."""
+    assert isinstance(weights.matrix, Dense)
+    assert weights.bias is None
+    values = weights.matrix.values
+    each = values.reshape(heads, -1, values.shape[1])
+    each = each.swapaxes(1, 2) if transpose else each
+    padded = np.pad(each, ((0, 0), (0, -each.shape[1] % PANEL), (0, 0)))
+    return LinearWeights(Dense(padded.reshape(-1, each.shape[2])))
 
 
 def _floats(part: LinearWeights) -> tuple[NDArray[Any], DType, NDArray[np.float32] | None]:

@@ -15,10 +15,12 @@ from splitserve.backends.cpu.attention import record_attention
 from splitserve.backends.cpu.exchange import ExchangeRecorder, GroupRows
 from splitserve.backends.cpu.graph import (
     FusedActivationMultiply,
+    FusedLatentAttention,
     native_graph,
     needed_for_all_rows,
     writes_cache,
 )
+from splitserve.backends.cpu.mixers import record_delta_rule, record_latent_attention
 from splitserve.backends.cpu.recording import AnyBuffer, Recording
 from splitserve.backends.cpu.weights import MappedWeights
 from splitserve.backends.fusion import FusedActivation, FusedAttention, FusedLinearAdd
@@ -68,6 +70,10 @@ class Recorder:
                 return partial(self._rec.project_all, parts=self._weights.matrices(op.weight))
             case FusedAttention():
                 return partial(record_attention, self._rec, op, per_logit_row)
+            case FusedLatentAttention():
+                return partial(record_latent_attention, self._rec, op, per_logit_row)
+            case ops.GatedDeltaRule():
+                return partial(record_delta_rule, self._rec, op)
             case FusedActivation():
                 return partial(self._activation, op)
             case FusedActivationMultiply():

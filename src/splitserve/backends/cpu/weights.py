@@ -18,16 +18,17 @@ from splitserve import __version__
 from splitserve.backends import fusion
 from splitserve.backends.base import ModelSetup
 from splitserve.backends.cpu import _native
-from splitserve.backends.cpu.graph import native_graph
-from splitserve.backends.cpu.packing import pack
+from splitserve.backends.cpu.graph import FusedLatentAttention, native_graph
+from splitserve.backends.cpu.packing import by_head, pack
 from splitserve.backends.graph import load_order
 from splitserve.models.layers.base import WeightSpec
-from splitserve.models.ops import Experts, Op
+from splitserve.models.ops import Experts, GatedDeltaRule, Op
 from splitserve.models.sharding import Shard
 from splitserve.models.spec import ModelSpec
 from splitserve.models.weights import Dense, LinearWeights, WeightArray, WeightLoader, Weights
 
 _OFFSET_BYTES = 8
+_KEPT_AS_FLOATS = "vector", "conv"
 _SEALS = fcntl.F_SEAL_WRITE | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_SEAL
 
 
@@ -64,23 +65,31 @@ def _pack_all(packer: _native.Packer, weights: Weights, shard: Shard) -> _Manife
     for op in load_order(native_graph(weights.spec, shard)):
         for stack, is_gated in _stacks(op):
             if (key := _key(stack[0])) not in manifest.matrices:  # a tied head is packed once
-                manifest.matrices[key] = pack(packer, [_read(weights, w) for w in stack], is_gated)
-        for each in (weight for weight in op.weights if weight.kind == "vector"):
+                parts = [_read(weights, op, weight) for weight in stack]
+                manifest.matrices[key] = pack(packer, parts, is_gated)
+        for each in (weight for weight in op.weights if weight.kind in _KEPT_AS_FLOATS):
             manifest.vectors[_key(each)] = _bytes(weights.floats(each)), _bytes(weights.bias(each))
     return manifest
 
 
-def _read(weights: Weights, weight: WeightSpec) -> LinearWeights:
+def _read(weights: Weights, op: Op, weight: WeightSpec) -> LinearWeights:
+    if isinstance(op, FusedLatentAttention) and weight in (op.key_up, op.value_up):
+        return by_head(weights.linear(weight), op.params.heads, transpose=weight == op.key_up)
     is_table = weight.kind == "table"
     return LinearWeights(Dense(weights.floats(weight))) if is_table else weights.linear(weight)
 
 
 def _stacks(op: Op) -> Iterator[tuple[list[WeightSpec], bool]]:
     """The op's matrices, by the matmul that takes them, and whether they are a gate and its up."""
-    matrices = [weight for weight in op.weights if weight.kind != "vector"]
+    matrices = [weight for weight in op.weights if weight.kind not in _KEPT_AS_FLOATS]
     match op:
-        case fusion.FusedAttention():
+        case fusion.FusedAttention() | GatedDeltaRule():
             yield matrices, False
+        case FusedLatentAttention():
+            yield [op.latent, op.key_rope], False
+            yield [op.query, op.query_rope], False
+            yield [op.key_up], False
+            yield [op.value_up], False
         case fusion.FusedActivation():
             yield matrices, op.gate is not None
         case Experts():
