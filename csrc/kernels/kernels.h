@@ -6,6 +6,7 @@
 #pragma once
 
 #include "formats.h"
+#include "mixers.h"
 
 namespace splitserve {
 
@@ -169,6 +170,7 @@ struct ModelKernels {
   void (*soft_cap)(ThreadPool&, float* values, size_t count, float cap);
   // Runs the matmul's multiply-add instruction from registers alone, and returns the FLOPs done.
   double (*saturate)(int rounds);
+  MixerKernels mixers;
 };
 
 struct Kernels {
