@@ -134,8 +134,8 @@ def test_other_weights_on_the_same_folder_find_nothing(mixed, tmp_path):
 
 def test_a_state_that_lacks_any_block_is_not_found(mixed, tmp_path):
     (instance := Instance(mixed["mixed"], Layout(), tmp_path)).write()
-    files = sorted(tmp_path.rglob("*.kv"), key=lambda path: path.stat().st_mtime_ns)
-    files[0].unlink()  # the last that was written
+    blocks = set(tmp_path.rglob("*.kv")) - set(tmp_path.rglob("*-8.kv"))
+    min(blocks, key=lambda path: path.stat().st_mtime_ns).unlink()  # the last that was written
     assert instance.run(LookupKV).found[-1] == b"\1\1\0"
 
 

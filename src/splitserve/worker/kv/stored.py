@@ -96,7 +96,7 @@ class StoredKV:
         rank, objects = self._setup.shard.rank, []
         if not any(own := self._own_blocks(entries)):
             return 0
-        layouts = self._layouts.in_store(self._store)
+        layouts = self._layouts.in_store(self._store, announce=True)
         for group, (blocks, writers) in enumerate(zip(own, self._writers, strict=True)):
             blocks = [each for each in blocks if writers[each.hash[0] % len(writers)] == rank]
             if time.monotonic() < self._checks_until:
@@ -104,7 +104,6 @@ class StoredKV:
             objects += self._objects(group, _without(blocks, self._find(group, blocks, layouts)))
         if objects:
             self._store.put(objects)
-        self._layouts.announce(self._store)
         return sum(each.data.nbytes for each in objects)
 
     def _own_blocks(self, entries: list[StoreEntry]) -> list[list[_Block]]:

@@ -20,6 +20,7 @@ from splitserve.transport.memory import Bytes
 
 _MAX_LAYOUTS = 16
 _LAYOUT_BYTES = 8
+_ANNOUNCE_TRIES = 3
 
 
 class Piece(NamedTuple):
@@ -62,18 +63,17 @@ class StoredLayouts:
             self._pieces[layout] = pieces
         return self._pieces[layout][group]
 
-    def in_store(self, store: Store) -> list[Layout]:
-        """Ours first, whether or not it is there."""
-        listed = filter(None, self._read(store))
-        return list(dict.fromkeys([self.own, *listed]))
-
-    def announce(self, store: Store) -> None:
-        """Two layouts may take one slot at once, so it is read back."""
-        data = np.array([self.own.tp, self.own.pp], "<u4").view(np.uint8)
-        for _ in range(2):
-            if self.own in (listed := self._read(store)) or all(listed):
-                return
+    def in_store(self, store: Store, *, announce: bool = False) -> list[Layout]:
+        """Ours first, whether or not it is there. With `announce`, it is put there."""
+        listed = self._read(store)
+        # Two layouts may take one slot at once, so it is read back.
+        for _ in range(_ANNOUNCE_TRIES if announce else 0):
+            if self.own in listed or all(listed):
+                break
+            data = np.array([self.own.tp, self.own.pp], "<u4").view(np.uint8)
             store.put([StoredObject(self._slots[listed.index(None)], data)])
+            listed = self._read(store)
+        return list(dict.fromkeys([self.own, *filter(None, listed)]))
 
     def _read(self, store: Store) -> list[Layout | None]:
         taken = [n for n, found in enumerate(store.contains(self._slots, _LAYOUT_BYTES)) if found]
