@@ -27,7 +27,7 @@ void Program::attend(const RowBuffer& projected, const std::optional<RowBuffer>&
     require(window > 0 && window == limits_.windows[group], "a layer needs one window");
   }
   const auto head_norm = [&](const std::vector<float>& weight) {
-    require(weight.empty() || std::ssize(weight) == head_dim, "a head's norms don't match its size");
+    require(weight.empty() || std::ssize(weight) == head_dim, "a head's norm differs in size");
     return weight.empty() ? nullptr : keep(weight, head_dim);
   };
   require(layer.sinks.empty() || layer.sinks.size() == size_t(layer.heads),

@@ -120,7 +120,7 @@ class Attention {
 
   // Calls `deliver(row, head, result)` for each query of the item, over a range of segments.
   template <class Deliver>
-  void attend(int item, int begin, int end, const Deliver& deliver) const {
+  void attend(int item, int from, int to, const Deliver& deliver) const {
     const int group_start = kv_head(item) * op_.group_size - op_.group_offset;
     const int first_head = max(0, group_start);
     const int heads = min(op_.heads, group_start + op_.group_size) - first_head;
@@ -137,38 +137,48 @@ class Attention {
       const Operands<T> queries(room, count, op_.head_dim);
       int positions[kMostQueries];
       for (int q = 0; q < count; ++q) prefetch(query(q), op_.head_dim);
-      for (int q = 0; q < count; ++q) {
-        alignas(kLineBytes) T rotated[kMaxHeadDim];
-        read_rotated(op_, row(q), query(q), op_.query_norm, op_.scale, rotated);
-        const auto to = queries.row(q);
-        for (int d = 0; d < op_.head_dim; d += kStrip) {
-          __builtin_memcpy(to.at(d), rotated + d, kStrip * sizeof(T));
+      for (int tile = 0, q = 0; q < count; ++tile) {
+        for (int r = 0; r < queries.tiles.size(tile); ++r, ++q) {
+          read_query(row(q), query(q), queries.row(tile, r));
+          positions[q] = batch_.positions[row(q)];
         }
-        positions[q] = batch_.positions[row(q)];
       }
-      pass_over(item, begin, end, queries, positions, count, results);
+      pass_over(item, from, to, queries, positions, count, results);
       for (int q = 0; q < count; ++q) deliver(row(q), head(q), Attended(results, q, op_.head_dim));
     }
   }
 
-  void pass_over(int item, int begin, int end, const Operands<T>& queries, const int* positions,
+  void read_query(int row, const float* query, typename Operands<T>::Row to) const {
+    alignas(kLineBytes) T rotated[kMaxHeadDim];
+    read_rotated(op_, row, query, op_.query_norm, op_.scale, rotated);
+    for (int d = 0; d < op_.head_dim; d += kStrip, to.first += to.strip_stride) {
+      for (int i = 0; i < kStrip; ++i) to.first[i] = rotated[d + i];
+    }
+  }
+
+  void pass_over(int item, int from, int to, const Operands<T>& queries, const int* positions,
                  int count, float* results) const {
-    const KVPages<Stored> mine = pages(item), following = pages(min(item + 1, items_ - 1));
+    const int next_item = min(item + 1, items_ - 1);
+    const KVPages<Stored> mine = pages(item), following = pages(next_item);
     const EvenSplit& tiles = queries.tiles;
     Segment<Stored> segment;
-    for (int index = begin; index < end; ++index) {
-      segment.locate(mine, index * kSegment, following);
+    for (int index = from; index < to; ++index) {
+      if (index + 1 < end(item)) {
+        segment.locate(mine, index * kSegment, mine, (index + 1) * kSegment);
+      } else {
+        segment.locate(mine, index * kSegment, following, begin(next_item) * kSegment);
+      }
       Visible visible[kMostQueries];
       for (int q = 0; q < count; ++q) {
         visible[q] = {first_seen(positions[q]) - index * kSegment,
                       min(kSegment, positions[q] + 1 - index * kSegment)};
       }
-      for (int tile = 0; tile < tiles.parts(); ++tile) {
-        const int first = tiles.first(tile), rows = tiles.size(tile);
-        const SegmentResults<Stored> found(queries.row(tile, 0).first, visible + first, rows,
-                                           segment, op_.head_dim);
+      for (int tile = 0, together; tile < tiles.parts(); tile += together) {
+        together = tile == 0 ? min(kMostTiles, tiles.parts()) : 1;
+        const int first = tiles.first(tile), rows = tiles.first(tile + together) - first;
+        const SegmentResults<Stored> found(queries, tile, together, visible, segment, op_.head_dim);
         for (int r = 0; r < rows; ++r) {
-          const bool is_first = index <= max(begin, first_segment(positions[first + r]));
+          const bool is_first = index <= max(from, first_segment(positions[first + r]));
           const float* sums = found.sums + r * head_stride(op_.head_dim);
           Attended(results, first + r, op_.head_dim)
               .absorb(is_first, found.softmaxes[r], sums, op_.head_dim);

@@ -1,4 +1,7 @@
-// Attention over one segment of the context, for one tile of queries.
+// Attention over one segment of the context, for one or two tiles of queries.
+//
+// The first tiles to read a segment wait for memory. They go through its keys and then its values a
+// *piece* at a time, and take turns to fetch the next piece in the order in which it lies.
 #pragma once
 
 #include "kv_pages.h"
@@ -10,10 +13,13 @@ namespace {
 constexpr int kSegment = 256;    // positions
 constexpr int kMostVectors = 4;  // across a tile
 constexpr int kLeadRuns = 4;     // how far prefetching runs ahead of reading
+constexpr int kPiece = kLeadRuns * kKeyRun;
+constexpr int kMostTiles = 2;  // that go through a segment together
+static_assert(kPiece % (kMostVectors * kLanes) == 0);
 
 // Rows of scratch are a little longer than a power of two, to spread them over the cache's sets.
 constexpr int kScoreStride = kSegment + kLineWords;
-constexpr int head_stride(int head_dim) { return round_up(head_dim, kLineWords) + kLineWords; }
+constexpr int head_stride(int head_dim) { return round_up(unsigned(head_dim), kLineWords) + kLineWords; }
 
 // Where a segment's keys and values lie, in runs of `kKeyRun` positions.
 template <class Stored>
@@ -21,26 +27,30 @@ class Segment {
  public:
   struct Run {
     const Word* keys;
-    // Pages are scattered, so the hardware can't guess these. Each read fetches its like there.
-    const Word *later_keys, *later_values;
+    // Pages are scattered, so the hardware can't guess these. They are fetched as the run is read.
+    const Word *with_keys, *with_values;
   };
 
-  // `following` will probably be read after `pages`.
-  void locate(const KVPages<Stored>& pages, int first, const KVPages<Stored>& following) {
+  // `following` will probably be read next, from `next` on.
+  void locate(const KVPages<Stored>& pages, int first, const KVPages<Stored>& following, int next) {
     const int count = min(kSegment, pages.length - first);
     for (int p = 0; p < count;) {
       const Word* value = pages.value(first + p);
       const int block_end = min(count, p + pages.block_size - (first + p) % pages.block_size);
       for (; p < block_end; p += kPer, value += kPer * pages.key_words) values[p / kPer] = value;
     }
+    const int whole = round_up(count, kKeyRun), lead = min(kPiece, whole);
     int run = 0;
     for (int p = first; p < first + count; p += kKeyRun, ++run) {
       runs[run].keys = pages.run == kKeyRun ? pages.key(p) : gather(pages, p, run);
-      const int later = p + kLeadRuns * kKeyRun, beyond = later - round_up(pages.length, kKeyRun);
-      const KVPages<Stored>& source = beyond < 0 ? pages : following;
-      const int position = beyond < 0 ? later : min(beyond, following.length - 1);
-      runs[run].later_keys = source.key(position);
-      runs[run].later_values = source.value(position);
+      if (const int beyond = p + lead - first - whole; beyond < 0) {
+        runs[run].with_keys = pages.key(p + lead);
+        runs[run].with_values = pages.value(p + lead);
+      } else {
+        const bool exists = next + beyond < following.length;
+        runs[run].with_keys = pages.value(first + beyond);
+        runs[run].with_values = following.key(exists ? next + beyond : next);
+      }
     }
     // A wide tile may overhang the end. Those scores are masked.
     for (; run * kKeyRun % (kMostVectors * kLanes) != 0; ++run) runs[run] = runs[run - 1];
@@ -67,26 +77,33 @@ class Segment {
   alignas(kLineBytes) Word gathered_[kSegment * kMaxHeadDim / kPer];
 };
 
+// The positions that one call takes, and the tile's turn among those that share the fetching.
+struct Piece {
+  int begin, end;
+  unsigned turn, turns;
+};
+
 // `queries` is a tile of operands.
 template <class Stored, int Rows>
 [[gnu::noinline, gnu::flatten]] void score_keys(const Operand<Stored>* queries,
-                                                const Segment<Stored>& segment, int count,
+                                                const Segment<Stored>& segment, Piece piece,
                                                 int head_dim, float* scores) {
   constexpr int kVectors = vectors_for(Rows, kMostVectors), kWidth = kVectors * kLanes;
   constexpr int kRuns = ceil_div(kWidth, kKeyRun);
-  for (int p = 0; p < count; p += kWidth) {
+  const long words = head_dim / kPerWord<Stored> * kKeyRun, pace = kKeyRun / piece.turns;
+  for (int p = piece.begin; p < piece.end; p += kWidth) {
     const Word *keys[kRuns], *later[kRuns];
     UNROLL for (int run = 0; run < kRuns; ++run) {
       keys[run] = segment.runs[p / kKeyRun + run].keys + p % kKeyRun;
-      later[run] = segment.runs[p / kKeyRun + run].later_keys;
+      later[run] = segment.runs[p / kKeyRun + run].with_keys;
     }
     Tile<Stored, Rows, kVectors> tile;
     const Operand<Stored>* query = queries;
-    const long words = head_dim / kPerWord<Stored> * kKeyRun;
+    long fetched = piece.turn * pace * (words / kKeyRun);
     for (long offset = 0; offset < words; query += (Rows - 1) * kStrip) {
       const long strip_end = min(words, offset + kStrip / kPerWord<Stored> * kKeyRun);
-      for (; offset < strip_end; offset += kKeyRun, query += kPerWord<Stored>) {
-        UNROLL for (int run = 0; run < kRuns; ++run) prefetch(later[run] + offset);
+      for (; offset < strip_end; offset += kKeyRun, query += kPerWord<Stored>, fetched += pace) {
+        UNROLL for (int run = 0; run < kRuns; ++run) prefetch(later[run] + fetched);
         tile.add(query, kStrip,
                  [=](int v) { return keys[v * kLanes / kKeyRun] + offset + v * kLanes % kKeyRun; });
       }
@@ -135,16 +152,21 @@ INLINE Softmax softmax_weights(float* scores, Visible range, int count, T* weigh
 // Takes the dimensions from `d` on, in the widest tiles that they fill.
 template <class Stored, int Rows, int Vectors = vectors_for(Rows, kMostVectors)>
 [[gnu::noinline, gnu::flatten]] void weigh_values(const Operand<Stored>* weights,
-                                                  const Segment<Stored>& segment, int count,
+                                                  const Segment<Stored>& segment, Piece piece,
                                                   int head_dim, float* sums, long d = 0) {
+  // A run has this many words of each dimension, and a tile fetches its share of as many.
+  const long share = kKeyRun / kPerWord<Stored> / piece.turns;
+  const long pace = Vectors * kLanes / piece.turns;
   for (; d + (Vectors - 1) * kLanes < head_dim; d += Vectors * kLanes) {
     Tile<Stored, Rows, Vectors> tile;
-    const Word* const* value = segment.values;
-    for (long p = 0; p < count;) {
-      const Word* later = segment.runs[p / kKeyRun].later_values + d;
-      for (const long end = min<long>(count, p + kKeyRun); p < end; p += kPerWord<Stored>) {
+    if (piece.begin) tile.read(sums + d, head_stride(head_dim));
+    const Word* const* value = segment.values + piece.begin / kPerWord<Stored>;
+    const long fetched = (piece.turn * head_dim + d) * share;
+    for (long p = piece.begin; p < piece.end;) {
+      const Word* later = segment.runs[p / kKeyRun].with_values + fetched;
+      for (const long end = min<long>(piece.end, p + kKeyRun); p < end; p += kPerWord<Stored>) {
         UNROLL for (int c = 0; c < Vectors * kLanes; c += kLineWords) prefetch(later + c);
-        later += head_dim;
+        later += pace;
         const Word* words = *value++ + d;
         tile.add(weights + p, kScoreStride, [=](int v) { return words + v * kLanes; });
       }
@@ -153,7 +175,7 @@ template <class Stored, int Rows, int Vectors = vectors_for(Rows, kMostVectors)>
   }
   if constexpr (Vectors > 1) {
     if (d < head_dim) {
-      weigh_values<Stored, Rows, Vectors / 2>(weights, segment, count, head_dim, sums, d);
+      weigh_values<Stored, Rows, Vectors / 2>(weights, segment, piece, head_dim, sums, d);
     }
   }
 }
@@ -161,26 +183,47 @@ template <class Stored, int Rows, int Vectors = vectors_for(Rows, kMostVectors)>
 // Each query's softmax over the segment, and its weighted sum of the values.
 template <class Stored>
 struct SegmentResults {
-  // The last query sees the furthest.
-  SegmentResults(const Operand<Stored>* queries, const Visible* visible, int rows,
+  using T = Operand<Stored>;
+
+  // For `tiles` tiles from `first_tile` on. `visible` is for all the queries.
+  SegmentResults(const Operands<T>& queries, int first_tile, int tiles, const Visible* visible,
                  const Segment<Stored>& segment, int head_dim) {
-    alignas(kLineBytes) float scores[kTileRows * kScoreStride];
-    alignas(kLineBytes) Operand<Stored> weights[kTileRows * kScoreStride];
-    const int count = visible[rows - 1].end;
-    with_constant<kTileRows>(rows, [&]<int Rows>() {
-      score_keys<Stored, Rows>(queries, segment, count, head_dim, scores);
+    alignas(kLineBytes) float scores[kMostRows * kScoreStride];
+    alignas(kLineBytes) T weights[kMostRows * kScoreStride];
+    const int first = queries.tiles.first(first_tile);
+    const int rows = queries.tiles.first(first_tile + tiles) - first;
+    const int count = visible[first + rows - 1].end;  // the last query sees the furthest
+    // Calls `body.operator()<Rows>(tile, its first row here, piece)`.
+    const auto for_pieces = [&](const auto& body) {
+      const int size = first_tile == 0 ? kPiece : kSegment;
+      for (int p = 0; p < count; p += size) {
+        for (int turn = 0; turn < tiles; ++turn) {
+          const Piece piece{p, min(count, p + size), unsigned(turn), unsigned(tiles)};
+          const int tile = first_tile + turn, row = queries.tiles.first(tile) - first;
+          with_constant<kTileRows>(queries.tiles.size(tile), [&]<int Rows>() {
+            body.template operator()<Rows>(tile, row, piece);
+          });
+        }
+      }
+    };
+    for_pieces([&]<int Rows>(int tile, int row, Piece piece) {
+      score_keys<Stored, Rows>(queries.row(tile, 0).first, segment, piece, head_dim,
+                               scores + row * kScoreStride);
     });
     for (int r = 0; r < rows; ++r) {
-      softmaxes[r] =
-          softmax_weights(scores + r * kScoreStride, visible[r], count, weights + r * kScoreStride);
+      softmaxes[r] = softmax_weights(scores + r * kScoreStride, visible[first + r], count,
+                                     weights + r * kScoreStride);
     }
-    with_constant<kTileRows>(rows, [&]<int Rows>() {
-      weigh_values<Stored, Rows>(weights, segment, count, head_dim, sums);
+    for_pieces([&]<int Rows>(int, int row, Piece piece) {
+      weigh_values<Stored, Rows>(weights + row * kScoreStride, segment, piece, head_dim,
+                                 sums + row * head_stride(head_dim));
     });
   }
 
-  Softmax softmaxes[kTileRows];
-  alignas(kLineBytes) float sums[kTileRows * head_stride(kMaxHeadDim)];
+  static constexpr int kMostRows = kMostTiles * kTileRows;
+
+  Softmax softmaxes[kMostRows];
+  alignas(kLineBytes) float sums[kMostRows * head_stride(kMaxHeadDim)];
 };
 
 }  // namespace

@@ -36,6 +36,13 @@ class Tile {
     }
   }
 
+  // Goes on from sums that `write` left.
+  INLINE void read(const float* from, int stride) {
+    UNROLL for (int r = 0; r < Rows; ++r) {
+      UNROLL for (int v = 0; v < Vectors; ++v) sums_[r][v] = load(from + r * stride + v * kLanes);
+    }
+  }
+
   INLINE void write(float* to, int stride) const {
     UNROLL for (int r = 0; r < Rows; ++r) {
       UNROLL for (int v = 0; v < Vectors; ++v) store(to + r * stride + v * kLanes, sums_[r][v]);
