@@ -7,7 +7,7 @@ import numpy as np
 
 from splitserve.config.model import DTYPE_BYTES, DType
 from splitserve.models.cache_groups import CacheSpec, StateCacheSpec
-from splitserve.models.footprint import head_bytes, layers_bytes
+from splitserve.models.footprint import head_bytes, head_cache_bytes, layers_bytes
 from splitserve.models.layers.base import TPShard
 from splitserve.models.layers.experts import ExpertsSpec
 from splitserve.models.layers.latent_attention import LatentAttentionSpec
@@ -33,23 +33,18 @@ class StepCase:
         return -(-self.length // BLOCK_SIZE)
 
     def table_length(self, cache: CacheSpec, dtype: DType) -> int:
-        return (
-            cache.blocks(BLOCK_SIZE, dtype)
-            if isinstance(cache, StateCacheSpec)
-            else self.blocks_each
-        )
+        if isinstance(cache, StateCacheSpec):
+            return cache.blocks(BLOCK_SIZE, dtype)
+        return self.blocks_each
 
     def size_bytes(self, model: ModelSpec, dtype: DType, expert_reads: float | None = None) -> int:
+        """A layer that shares KV reads it again. A state counts once, though it is also written."""
         whole, mixers = TPShard(model.hidden_size), (layer.mixer for layer in model.layers)
-        each = sum(len(m.kv_heads(whole)) * self._head_bytes(m.cache, dtype) for m in mixers)
-        return weight_bytes(model, dtype, expert_reads) + self.sequences * each
-
-    def _head_bytes(self, cache: CacheSpec, dtype: DType) -> int:
-        """What one sequence reads of one head. A state is also written, which is not counted."""
-        if isinstance(cache, StateCacheSpec):
-            return cache.rows * cache.value_dim * DTYPE_BYTES["float32"]
-        seen = self.length - cache.first_visible(self.length - self.tokens)
-        return seen * cache.token_bytes(dtype)
+        each = sum(
+            len(mixer.kv_heads(whole)) * head_cache_bytes(mixer.cache, dtype, self.length)
+            for mixer in mixers
+        )
+        return weight_bytes(model, dtype, expert_reads) + round(self.sequences * each)
 
     def flops(self, model: ModelSpec) -> int:
         """After the last write to the cache, only the row that samples a token is needed."""
@@ -58,9 +53,7 @@ class StepCase:
         each = model.embedding.flops(whole).token
         for index, layer in enumerate(model.layers):
             rows, mixer = self.tokens if index < last else 1, layer.mixer
-            parts = [
-                part.flops(whole) for part in (mixer, layer.ffn, layer.per_layer_input) if part
-            ]
+            parts = [p.flops(whole) for p in (mixer, layer.ffn, layer.per_layer_input) if p]
             positions, pair = range(self.length - rows, self.length), parts[0].pair
             if isinstance(mixer, LatentAttentionSpec) and rows == self.length > 1:
                 # Forming every key and value then costs no more than staying in the latent space.
@@ -96,9 +89,7 @@ def weight_bytes(model: ModelSpec, dtype: DType, expert_reads: float | None = No
     `expert_reads` counts the experts in use in all layers. By default they are those of one token.
     """
     plain = msgspec.structs.replace(model, quantization=None)
-    weights = (w for layer in model.layers for w in layer.weights(TPShard(model.hidden_size)))
-    tables = sum(weight.size for weight in weights if weight.kind == "table") * DTYPE_BYTES[dtype]
-    whole = layers_bytes(plain, dtype) - tables + head_bytes(plain, dtype)
+    whole = layers_bytes(plain, dtype) + head_bytes(plain, dtype)
     if (experts := model.experts) is None:
         return whole
     layers, routing = expert_layers(model), experts.routing

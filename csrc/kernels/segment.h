@@ -19,7 +19,7 @@ static_assert(kPiece % (kMostVectors * kLanes) == 0);
 
 // Rows of scratch are a little longer than a power of two, to spread them over the cache's sets.
 constexpr int kScoreStride = kSegment + kLineWords;
-constexpr int head_stride(int head_dim) { return round_up(unsigned(head_dim), kLineWords) + kLineWords; }
+constexpr int head_stride(unsigned head_dim) { return round_up(head_dim, kLineWords) + kLineWords; }
 
 // Where a segment's keys and values lie, in runs of `kKeyRun` positions.
 template <class Stored>
