@@ -25,7 +25,7 @@ def hybrid(tmp_path_factory):
 def test_a_long_sequence_holds_and_hands_off_only_its_window(tmp_path):
     model = make_model(tmp_path, "mistral", sliding_window=128, max_position_embeddings=16384)
     prompt = random_prompt(4000, "window")
-    with Engine(model) as engine:
+    with Engine(model, kv_cache_tokens=1024) as engine:  # less than the prompt, but enough
         assert engine.generate([prompt], 20) == [oracle(model).greedy(prompt, 20)]
         window_bytes = engine.clean_status().instances[-1].handoff_bytes
         engine.generate([random_prompt(16, "one block")], 2)
