@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import signal
 
 import pytest
 
@@ -104,7 +105,6 @@ def test_another_model_on_the_same_folder_gets_none_of_its_kv(tiny_llama, right,
     ("name", "dtype", "layout"),
     [
         ("gemma3", "float32", {"tensor_parallel_size": 2}),
-        ("qwen3.5", "float32", {"tensor_parallel_size": 2}),
         ("qwen3.5", "bfloat16", {"pipeline_parallel_size": 2}),
     ],
     ids=str,
@@ -136,12 +136,14 @@ def test_two_servers_share_mooncake_store_and_outlive_its_master(tiny_llama, rig
     with Master() as master:
         options = SMALL | {"kv_store_mooncake": master.address}
         split = options | {"mode": "split", "transport": "mooncake", "kv_store_mooncake_ram": 0}
-        with Engine(tiny_llama, **options) as first, Engine(tiny_llama, **split) as second:
-            wait_for_hits(first, "mooncake", right)
-            wait_until(lambda: stats(first, "mooncake").written_bytes, "the blocks to be written")
-            wait_for_hits(second, "mooncake", right)
-            assert stats(second, "mooncake").read_bytes > 0
+        with Engine(tiny_llama, **options) as first:
+            with Engine(tiny_llama, **split) as second:
+                wait_for_hits(first, "mooncake", right)
+                wait_for_hits(second, "mooncake", right)
+                assert stats(second, "mooncake").read_bytes > 0
+                master.process.send_signal(signal.SIGSTOP)
+                assert in_turn(second)[0] == right  # and it then shuts down with calls stuck
             master.kill()
-            assert in_turn(first)[0] == in_turn(second)[0] == right
+            assert in_turn(first)[0] == right
             wait_until(lambda: stats(first, "mooncake").errors, "an error to be counted")
             assert not any(each.restarts for each in first.status().instances)

@@ -57,7 +57,8 @@ def load_on_device(
             blocks = _measure_pool(backend, device, setup, budget, blocks)
         assert blocks is not None
         blocks -= 0 if config.cache.num_blocks else SPARE_BLOCKS  # they come out of what fits
-        kv = DeviceKV(device, setup.pool_shape(communicator.min_over_ranks(blocks), SPARE_BLOCKS))
+        shape = setup.pool_shape(communicator.min_over_ranks(blocks), SPARE_BLOCKS)
+        kv = DeviceKV(device, shape, setup.pool_shape(config.cache.host_blocks).blocks)
         backend.attach(kv.tensor)
     except torch.OutOfMemoryError as error:
         raise ConfigError(

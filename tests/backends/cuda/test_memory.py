@@ -53,14 +53,18 @@ def test_swapped_blocks_come_back_and_only_the_slabs_in_use_are_pinned(device, m
 
 def test_blocks_go_to_the_host_pool_and_back_beside_the_steps(device, monkeypatch):
     monkeypatch.setattr(device_memory, "_SLAB_BYTES", 3 * SHAPE.block_bytes)
-    kv = DeviceKV(device, SHAPE)
+    monkeypatch.setattr(device_memory, "_SLABS_AHEAD", 3)
+    kv = DeviceKV(device, SHAPE, host_blocks=101)
     before = noisy(kv, device)
     kv.fence()()
+    assert not kv.commit_ahead()
     kv.copy([(0, 4), (1, 2)], to_host=True)
+    assert [kv.commit_ahead() for _ in range(4)] == [True, True, True, False]
     assert kv.host_block(4).tobytes() == before[0].cpu().numpy().tobytes()
     kv.host_block(100)[:] = kv.host_block(2)  # as a store fills it
     kv.copy([(100, 7), (4, 6)], to_host=False)
     assert torch.equal(kv.tensor, before[[0, 1, 2, 3, 4, 5, 0, 1]])
+    assert not kv.commit_ahead()  # that was the last slab
 
 
 @pytest.fixture

@@ -21,7 +21,7 @@ from tests.support.mooncake import Master, free_port
 from tests.transport.kv_store.objects import SIZE, name_of, objects, readable
 
 
-def client(address, lent_bytes=1 << 26):
+def client(address, lent_bytes=(1 << 28) // 3):
     settings = MooncakeSettings(address, "127.0.0.1", TransferEngineConfig())
     return contextlib.closing(MooncakeStore(settings, lent_bytes))
 

@@ -85,7 +85,7 @@ class DiskIndex:
         """Evict until `size_bytes` more are within the limit, or until nothing is left."""
         has_scanned = False
         while self.used_bytes + size_bytes > limit_bytes:
-            if not self._evict_some(limit_bytes - size_bytes):
+            if not self._evict_some(limit_bytes - size_bytes, spares_used=not has_scanned):
                 if has_scanned:
                     break
                 self._scan()
@@ -93,7 +93,7 @@ class DiskIndex:
         self.used_bytes += size_bytes
         os.pwrite(self._index, _header(self.used_bytes), 0)
 
-    def _evict_some(self, wanted_bytes: int) -> bool:
+    def _evict_some(self, wanted_bytes: int, *, spares_used: bool) -> bool:
         """False if the queue is empty."""
         count = max(0, os.fstat(self._index).st_size - _HEADER.size) // _RECORD.size
         first = max(0, count - _POP_RECORDS)
@@ -104,7 +104,7 @@ class DiskIndex:
             name, size_bytes, used_at = records.pop()
             file = file_name(name, size_bytes)
             with contextlib.suppress(FileNotFoundError):
-                if os.lstat(file, dir_fd=self._folder).st_mtime_ns == used_at:
+                if not spares_used or os.lstat(file, dir_fd=self._folder).st_mtime_ns == used_at:
                     os.unlink(file, dir_fd=self._folder)
                     self.used_bytes = max(0, self.used_bytes - room_for(size_bytes))
         os.ftruncate(self._index, start + len(records) * _RECORD.size)

@@ -25,18 +25,21 @@ from splitserve.transport.pieces import PageSpan
 # Powers of two, because torch rounds pinned memory up to one.
 _STAGING_BYTES = 1 << 24
 _SLAB_BYTES = 1 << 26
+_SLABS_AHEAD = 64
 
 
 class DeviceKV:
     """Implements `KVMemory`, `Pool`, `MappablePool` and `RegisteredPool`."""
 
-    def __init__(self, device: Device, shape: PoolShape) -> None:
+    def __init__(self, device: Device, shape: PoolShape, host_blocks: int = 0) -> None:
         self._device, self.shape = device, shape
         self.tensor = torch.empty(shape.dims, dtype=torch.uint8, device=device.place)
         self._transfers, self._swaps = device.stream(), device.stream()
         # Pinned memory is committed at once, so the host pool is taken a slab at a time.
         self._slab_shape = replace(shape, blocks=max(1, _SLAB_BYTES // shape.block_bytes))
         self._slabs: dict[int, Tensor] = {}
+        self._slab_count = -(-host_blocks // self._slab_shape.blocks)
+        self._slabs_used = 0  # the host pool is used from its start onwards
         self._pinning = threading.Lock()
         self._copies = {to_host: device.stream() for to_host in (False, True)}
         self._swapped: Fence = lambda: None
@@ -84,7 +87,13 @@ class DeviceKV:
         return wait
 
     def commit_ahead(self) -> bool:
-        return False
+        """Pinning may hold up the launch of kernels, so do it while there is no step."""
+        ahead = range(self._slabs_used, min(self._slabs_used + _SLABS_AHEAD, self._slab_count))
+        number = next((each for each in ahead if each not in self._slabs), None)
+        if not self._slabs_used or number is None:
+            return False
+        self._pin(number)
+        return True
 
     def read(self, pages: PageRange) -> Iterator[memoryview]:
         for batch, staging in self._batches(pages):
@@ -146,13 +155,16 @@ class DeviceKV:
             yield self._span(pages), PageSpan(self._slab(slab).data_ptr(), self._slab_shape, slots)
 
     def _slab(self, number: int) -> Tensor:
+        self._slabs_used = max(self._slabs_used, number + 1)
         if number not in self._slabs:
-            # A stream is made current only so that a new thread pins through our own GPU.
-            with self._pinning, self._transfers.current():
-                if number not in self._slabs:
-                    size_bytes = self._slab_shape.size_bytes
-                    self._slabs[number] = self._device.pinned(size_bytes, torch.uint8)
+            self._pin(number)
         return self._slabs[number]
+
+    def _pin(self, number: int) -> None:
+        # A stream is made current only so that a new thread pins through our own GPU.
+        with self._pinning, self._transfers.current():
+            if number not in self._slabs:
+                self._slabs[number] = self._device.pinned(self._slab_shape.size_bytes, torch.uint8)
 
     def _span(self, pages: PageRange) -> PageSpan:
         return PageSpan(self.tensor.data_ptr(), self.shape, pages)
