@@ -11,7 +11,8 @@ from benchmarks.gpu.harness import Case, Sequences, noisy_pool, setup_for
 from splitserve.backends.cuda.device import Device
 from splitserve.backends.cuda.inputs import Inputs
 from splitserve.backends.cuda.kernels import kv_pages
-from splitserve.backends.cuda.kernels.attention import Attention, AttentionTiling
+from splitserve.backends.cuda.kernels.attention import Attention
+from splitserve.backends.cuda.kernels.attention_tilings import AttentionTiling
 from splitserve.models.layers.layer import LayerStack
 from splitserve.models.ops import AttentionParams
 from splitserve.models.spec import ModelSpec

@@ -22,7 +22,7 @@ from benchmarks.gpu.results import Figure
 from benchmarks.gpu.timing import graph_seconds
 from splitserve.backends.cuda.device import Device
 from splitserve.backends.cuda.gpu import Gpu
-from splitserve.backends.cuda.kernels.attention import AttentionTiling, attention_tilings
+from splitserve.backends.cuda.kernels.attention_tilings import AttentionTiling, attention_tilings
 from splitserve.models.spec import ModelSpec
 
 Tilings = tuple[AttentionTiling, AttentionTiling]

@@ -32,10 +32,13 @@ from tests.backends.cuda import faulty_kernels, machine_code
 from tests.backends.cuda.shapes import (
     DTYPES,
     SHARED_BYTES,
+    deepseek_v3,
+    gemma4,
     gpt2,
     gpt_oss_20b,
     llama_8b,
     minimax,
+    qwen3_5,
     qwen3_30b,
 )
 from tests.backends.cuda.workload import copy_blocks, start_worker, varied_steps
@@ -105,10 +108,13 @@ def blank_codes(bits, shape, groups, scale=1.0):
 
 
 def whole_model(model, device, dtype, step_tokens=64, **changes):
-    spec = model(num_layers=2, **changes)
+    serve(model(num_layers=2, **changes), device, dtype, step_tokens)
+
+
+def serve(spec, device, dtype, step_tokens=64):
     worker = start_worker(device, Shapes(spec), dtype, step_tokens=step_tokens)
     device.is_serving = True
-    for plan in varied_steps(worker.shard, step_tokens):
+    for plan in varied_steps(worker.shard, step_tokens, dtype):
         worker.step(plan)
     for staged in (False, True):
         copy_blocks(worker.kv.memory, worker.kv.memory, [3, 5], staged=staged)
@@ -151,6 +157,13 @@ def _cases():
         yield "int4-scattered", dtype, partial(matmul_alone, 4, scattered)
     yield "gpt-oss", "bfloat16", partial(whole_model, gpt_oss_20b, step_tokens=300)
     yield "minimax", "bfloat16", partial(whole_model, minimax)
+    for dtype in DTYPES:
+        yield "deepseek", dtype, partial(serve, deepseek_v3())
+        yield "deepseek-tp8", dtype, partial(serve, deepseek_v3(num_heads=16))
+        yield "deepseek-tp4", dtype, partial(serve, deepseek_v3(num_heads=32))
+        yield "qwen3.5", dtype, partial(serve, qwen3_5())
+        yield "qwen3.5-27b", dtype, partial(serve, qwen3_5(48))
+        yield "gemma4", dtype, partial(serve, gemma4())
     for dtype in ("bfloat16", "float32"):
         yield "qwen3-moe", dtype, partial(experts_alone, qwen3_30b)
     yield "qwen3-moe-gptq", "bfloat16", partial(experts_alone, qwen3_30b, scheme=scheme)
@@ -188,6 +201,7 @@ def main(capability, *names):
         mock.patch.object(expert_weights, "_copy", uncopied),
         mock.patch.object(packing, "_packed_codes", unpacked),
         mock.patch("torch.nn.functional.linear", unmultiplied),
+        mock.patch("torch.bmm"),
     ):
         for name in names or CASES:
             device.case = name

@@ -5,8 +5,11 @@ from functools import partial
 from msgspec.structs import replace
 
 from splitserve.models.cache_groups import KVCacheSpec
+from splitserve.models.layers.delta_rule import DeltaRuleSpec
 from splitserve.models.layers.experts import ExpertsSpec
+from splitserve.models.layers.latent_attention import LatentAttentionSpec
 from splitserve.models.layers.layer import LayerStack
+from splitserve.models.layers.rope import RopeSpec
 from splitserve.models.ops import AttentionParams, ClampedSwiGLU
 from splitserve.models.routing import Routing
 from tests.models.specs import dense_model
@@ -95,6 +98,43 @@ minimax = partial(
     num_heads=48,  # six to a KV head, which takes more registers than a power of two
     head_norms=True,
 )
+
+
+# These have the published mixers. All else is Llama's, whose kernels are compiled already.
+_LAYER = LLAMA_8B.layers[0]
+_ROPE_64 = RopeSpec(frequencies=(0.5,) * 32)
+
+
+def _with_layers(*layers):
+    return replace(LLAMA_8B, layers=LayerStack.of(layers))
+
+
+def _attention(**changes):
+    return replace(_LAYER.mixer, num_heads=16, qk_norm=_LAYER.norms.spec, **changes)
+
+
+def deepseek_v3(num_heads=128):
+    sizes = {"rank": 512, "query_rank": 1536, "key_dim": 128, "value_dim": 128}
+    rest = {"rope": _ROPE_64, "interleaved": True, "scale": 0.1, "norm": _LAYER.norms.spec}
+    mixer = LatentAttentionSpec(num_heads=num_heads, **sizes, **rest)
+    return _with_layers(replace(_LAYER, mixer=mixer))
+
+
+def qwen3_5(num_value_heads=32):
+    sizes = {"num_heads": 16, "key_dim": 128, "value_dim": 128, "conv_size": 4}
+    rule = DeltaRuleSpec(num_value_heads=num_value_heads, **sizes, eps=1e-6)
+    full = _attention(num_kv_heads=2, head_dim=256, rope=_ROPE_64, gated=True)
+    return _with_layers(replace(_LAYER, mixer=rule), replace(_LAYER, mixer=full))
+
+
+def gemma4():
+    """A sliding layer's heads are cut between two cache groups."""
+    rope, norms = RopeSpec(frequencies=(0.5,) * 128), replace(_LAYER.norms, sandwich=True)
+    sliding = _attention(num_kv_heads=8, head_dim=256, rope=rope, window=1024, value_norm=True)
+    full = replace(sliding, num_kv_heads=2, head_dim=512, window=None, key_as_value=True)
+    mixers = sliding, full, replace(full, kv_from=1)
+    model = _with_layers(*(replace(_LAYER, mixer=each, norms=norms) for each in mixers))
+    return replace(model, embedding=replace(model.embedding, logit_cap=30.0))
 
 
 def attention_params(count, group, size, scale, window=None):

@@ -8,7 +8,8 @@ import pytest
 import torch
 
 from splitserve.backends.cuda.kernels import attention_hopper, dense
-from splitserve.backends.cuda.kernels.attention import Attention, attention_tilings
+from splitserve.backends.cuda.kernels.attention import Attention
+from splitserve.backends.cuda.kernels.attention_tilings import attention_tilings
 from splitserve.backends.cuda.kernels.kv_pages import PoolPages, copy_pages, rotate_and_store
 from splitserve.backends.cuda.work_list import ChunkArrays
 from splitserve.protocol.kv_pool import PoolShape

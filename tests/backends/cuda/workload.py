@@ -6,6 +6,7 @@ from splitserve.backends.base import ModelSetup
 from splitserve.backends.cuda.backend import TritonBackend
 from splitserve.config.parallel import Layout
 from splitserve.config.scheduler import SchedulerConfig
+from splitserve.models.cache_groups import StateCacheSpec
 from splitserve.models.sharding import shard_of
 from splitserve.protocol.request import Sampling
 from splitserve.protocol.step import PENDING_TOKEN, Chunk, SamplingMetadata, StepPlan
@@ -39,7 +40,11 @@ def start_worker(device, weights, dtype, *, step_tokens=64, max_seqs=18, warm_up
     return Worker(shard, backend, SimpleNamespace(memory=kv), pipeline=None)
 
 
-def varied_steps(shard, step_tokens=64):
+def _state_blocks(spec, dtype):
+    return spec.blocks(16, dtype) if isinstance(spec, StateCacheSpec) else 0
+
+
+def varied_steps(shard, step_tokens=64, dtype="bfloat16"):
     """Prompts, decoding and both at once, with each kind of sampling and of copy.
 
     The sequences share blocks, so the tokens that come out mean nothing.
@@ -58,7 +63,8 @@ def varied_steps(shard, step_tokens=64):
         history = ([7] * 17 + token_ids) * sampling.needs_history
         end = 17 + len(token_ids)
         metadata = SamplingMetadata(sampling, end, 9, history, **extras[kind % len(extras)])
-        return Chunk(sequence, 17, token_ids, [[1] * end] * len(shard.cache.groups), [metadata])
+        tables = [[1] * (_state_blocks(group.spec, dtype) or end) for group in shard.cache.groups]
+        return Chunk(sequence, 17, token_ids, tables, [metadata])
 
     steps = [[1], [2], [16, 1], [1] * 16, [1] * 17, [33, 1, 1, 5]]
     steps += [[size] for size in range(100, step_tokens, 97)]

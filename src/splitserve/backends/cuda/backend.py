@@ -23,6 +23,7 @@ from splitserve.backends.cuda.ops import DeviceCollective, DeviceExchange, Trito
 from splitserve.backends.cuda.sampler import DeviceSampler
 from splitserve.backends.cuda.self_check import run_self_check
 from splitserve.config.scheduler import SchedulerConfig
+from splitserve.models.cache_groups import StateCacheSpec
 from splitserve.models.weights import WeightLoader
 from splitserve.protocol.expert_load import ExpertLoad
 from splitserve.protocol.request import Sampling
@@ -73,8 +74,9 @@ class TritonBackend:
         self._sampler = DeviceSampler(device, setup.scheduler.max_logit_rows, vocab_size)
         self._ops = TritonOps(setup, device, group, exchange, self._sampler.sampled)
         self._layers, self._head = self._ops.compile(load_weights())
-        self._inputs = Inputs(device, setup, self._ops.planners)
-        self._decode_tokens = min(each.decode.span_tokens for each in self._ops.planners.values())
+        self._mixers = self._ops.mixers
+        self._inputs = Inputs(device, setup, self._mixers.planners)
+        self._decode_tokens = min(each.decode_tokens for each in self._mixers.planners.values())
         self._sizes = [] if enforce_eager else graph_sizes(setup.scheduler)
         self._graphs: dict[StepSize, Callable[[], None]] = {}
         self._placeholders: dict[int, int] = {}  # by sequence, for the token being sampled
@@ -124,6 +126,7 @@ class TritonBackend:
         self._graphs = {}
         self._set_pool(pool)
         self._device.memory()
+        # A capture also runs its step, so that step has no chunk, and advances no state.
         self._inputs.load([], {}, self._sizes[-1].tokens if self._sizes else 0)
         # The largest first, so that the others fit in the memory that it took.
         self._graphs = {
@@ -161,7 +164,7 @@ class TritonBackend:
         if self._head is None:
             return self._ops.residual[: step.tokens]
         if sequences:
-            self._ops.step = self._inputs.on_device(step.tokens, len(sequences))
+            self._mixers.step = self._inputs.on_device(step.tokens, len(sequences))
             self._head()
         return self._ops.logits[: len(sequences)]
 
@@ -179,8 +182,8 @@ class TritonBackend:
         return StepSize(sum(counts), max(counts, default=0) > self._decode_tokens)
 
     def _run_layers(self, size: StepSize, group_rows: Sequence[int] = ()) -> None:
-        self._ops.step = self._inputs.on_device(size.tokens)
-        self._ops.has_prefill = size.has_prefill
+        self._mixers.step = self._inputs.on_device(size.tokens)
+        self._mixers.has_prefill = size.has_prefill
         self._ops.set_group_rows(group_rows or [size.tokens] * self._setup.shard.layout.dp)
         self._layers()
 
@@ -189,7 +192,7 @@ class TritonBackend:
         self._set_pool(torch.zeros(dims, dtype=torch.uint8, device=self._device.place))
 
     def _set_pool(self, pool: Tensor) -> None:
-        self._ops.kv = pool.view(self._ops.dtype)
+        self._mixers.kv = pool
 
     def _dummy_step(self, sizes: list[int]) -> None:
         sampling = Sampling(temperature=1.0, presence_penalty=1.0)
@@ -197,8 +200,12 @@ class TritonBackend:
         metadata = SamplingMetadata(sampling, 1, 1, [0], logprobs=1, allowed=allowed)
         setup, chunks = self._setup, []
         rows = setup.scheduler.max_logit_rows // len(sizes)  # as with `prompt_logprobs`
+        states = [
+            spec.blocks(setup.block_size, setup.dtype) if isinstance(spec, StateCacheSpec) else 0
+            for spec, _, _ in setup.cache_groups
+        ]
         for index, size in enumerate(sizes):
-            tables = [[0] * parts(size, setup.block_size)] * len(setup.cache_groups)
+            tables = [[0] * (each or parts(size, setup.block_size)) for each in states]
             chunks.append(Chunk(index, 0, [0] * size, tables, [metadata] * min(size, rows)))
         dp, own = setup.shard.layout.dp, setup.shard.tp.dp_rank
         for busy in range(dp):  # any one data-parallel group may get a whole step

@@ -30,7 +30,7 @@ def check_experts(experts: Experts, counts: Sequence[int]) -> Iterator[KernelCas
     x, logits, is_sure = (each[first:][: max(counts)].clone() for each in (x, logits, is_sure))
     is_sure[2::7] = False
     held = {number: _expert(experts, index) for index, number in enumerate(router.held)}
-    choice = route(logits, router.routing, router.correction)
+    choice = route(logits, router.routing, router.correction, router.scales)
     expected = mix(x.float(), choice, held, experts.activation).where(is_sure[:, None], 0.0)
     x[~is_sure] = torch.nan
     blocks, load = torch.where(is_sure, 0, NULL_BLOCK).int(), x.new_zeros(2, dtype=torch.int64)

@@ -1,6 +1,7 @@
 """Each kernel beside the plain torch that defines it, at a model's own widths and with its weights.
 
 A case launches the very kernel that a step does, so nothing is compiled for the check alone.
+`mixer_checks.py` and `expert_checks.py` have the rest.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -13,20 +14,16 @@ from torch.nn import functional
 
 from splitserve.backends.cuda.device import Device, upload
 from splitserve.backends.cuda.kernels import kv_pages, rows
-from splitserve.backends.cuda.kernels.attention import Attention
-from splitserve.backends.cuda.kernels.tiles import parts
 from splitserve.backends.cuda.sampler import DeviceSampler
 from splitserve.backends.cuda.self_check import KernelCase
-from splitserve.backends.cuda.work_list import ChunkArrays
-from splitserve.backends.fusion import AcrossHeads
 from splitserve.backends.reference.activations import ACTIVATIONS
 from splitserve.backends.reference.sampler import sample_row
 from splitserve.models import ops
 from splitserve.protocol.kv_pool import PoolShape
 from splitserve.protocol.request import Sampling
-from splitserve.protocol.step import NULL_BLOCK, SamplingMetadata
+from splitserve.protocol.step import SamplingMetadata
 
-_TOKENS = 37  # fills no tile exactly
+TOKENS = 37  # fills no tile exactly
 _OUTPUTS_AT_ONCE = 4096  # bounds the memory for weights in float32
 
 
@@ -35,7 +32,7 @@ def noise(device: Device, dtype: torch.dtype, *shape: int) -> Tensor:
     return torch.randn(shape, generator=generator, dtype=dtype, device=device.place)
 
 
-def _ints(device: Device, values: Sequence[int] | np.ndarray) -> Tensor:
+def ints(device: Device, values: Sequence[int] | np.ndarray) -> Tensor:
     return upload(device, np.array(values, np.int32))
 
 
@@ -47,14 +44,14 @@ def embedding(
     scale: float,
     dtype: torch.dtype,
 ) -> Iterator[KernelCase]:
-    entries = np.random.default_rng(0).integers(len(table), size=_TOKENS)
-    token_ids = _ints(device, first_token + entries)
-    positions = _ints(device, entries % (1 if learned is None else len(learned)))
+    entries = np.random.default_rng(0).integers(len(table), size=TOKENS)
+    token_ids = ints(device, first_token + entries)
+    positions = ints(device, entries % (1 if learned is None else len(learned)))
     expected = table[token_ids - first_token].float() * scale
     if learned is not None:
         expected += learned[positions]
     placeholders = token_ids.clone()
-    placeholders[::2] = -1 - torch.arange(0, _TOKENS, 2)
+    placeholders[::2] = -1 - torch.arange(0, TOKENS, 2)
 
     def run() -> Tensor:
         out = torch.empty_like(expected, dtype=dtype)
@@ -67,32 +64,52 @@ def embedding(
 
 
 def norm(
-    device: Device, op: ops.Norm, scale: Tensor, bias: Tensor | None, dtype: torch.dtype
+    device: Device,
+    kind: ops.NormKind,
+    eps: float,
+    scale: Tensor,
+    bias: Tensor | None,
+    read: torch.dtype,
+    added: torch.dtype | None,
+    written: torch.dtype,
 ) -> Iterator[KernelCase]:
-    stream = noise(device, torch.float32, _TOKENS, len(scale)) + 0.5
+    stream = noise(device, read, TOKENS, len(scale)) + 0.5
 
     def run(addend: Tensor | None) -> Tensor:
-        residual = stream.clone()
-        out = residual if op.in_place else torch.empty_like(residual, dtype=dtype)
-        rows.add_and_norm(device, out, residual, addend, scale, bias, op.kind, op.eps)
-        return torch.stack([out.float(), residual])
+        residual, out = stream.clone(), torch.empty_like(stream, dtype=written)
+        rows.add_and_norm(device, out, residual, addend, scale, bias, kind, eps)
+        return torch.stack([out.float(), residual.float()])
 
-    for addend in (None, stream.flip(0).to(dtype)):
-        summed = stream if addend is None else stream + addend
-        if op.kind == "rms":
-            expected = functional.rms_norm(summed, scale.shape, scale, op.eps)
+    for addend in (None, stream.flip(0).to(added)) if added else (None,):
+        summed = stream.float() + (0 if addend is None else addend)
+        if kind == "rms":
+            expected = functional.rms_norm(summed, scale.shape, scale, eps)
         else:
-            expected = functional.layer_norm(summed, scale.shape, scale, bias, op.eps)
-        both = torch.stack([expected, expected if op.in_place else summed])
-        yield KernelCase(f"{op.kind} norm", partial(run, addend), both)
+            expected = functional.layer_norm(summed, scale.shape, scale, bias, eps)
+        yield KernelCase(f"{kind} norm", partial(run, addend), torch.stack([expected, summed]))
 
 
 def activation(
     device: Device, kind: ops.ActivationKind, width: int, gated: bool, dtype: torch.dtype
 ) -> Iterator[KernelCase]:
-    x = noise(device, dtype, _TOKENS, width * (1 + gated))
+    x = noise(device, dtype, TOKENS, width * (1 + gated))
     expected = ACTIVATIONS[kind](x[:, :width].float()) * (x[:, width:] if gated else 1)
     yield KernelCase(kind, partial(rows.activate, device, x, kind, gated=gated), expected)
+
+
+def gate(device: Device, width: int, stride: int, dtype: torch.dtype) -> Iterator[KernelCase]:
+    gates, values = (
+        noise(device, dtype, TOKENS, stride)[:, -width:],
+        noise(device, dtype, TOKENS, width),
+    )
+    expected = gates.float().sigmoid() * values
+    yield KernelCase("attention's gate", partial(rows.gate, device, gates, values), expected)
+
+
+def soft_cap(device: Device, cap: float, width: int, dtype: torch.dtype) -> Iterator[KernelCase]:
+    x = cap * noise(device, dtype, 3, width)
+    expected = cap * (x.float() / cap).tanh()
+    yield KernelCase("the soft cap", partial(rows.soft_cap, device, x, cap), expected)
 
 
 def matmul(
@@ -118,107 +135,10 @@ def matmul(
         )
 
 
-def rotation(
-    device: Device,
-    heads: int,
-    kv: Tensor,
-    cos_sin: Tensor | None,
-    norms: Tensor | None,
-    eps: float,
-    across: AcrossHeads | None = None,
-) -> Iterator[KernelCase]:
-    blocks, kv_heads, _, block_size, head_dim = kv.shape
-    count = min(_TOKENS, (blocks - 1) * block_size, _TOKENS if cos_sin is None else len(cos_sin))
-    positions = _ints(device, range(count))
-    where = blocks - 1 - positions // block_size
-    qkv = noise(device, kv.dtype, count + 1, heads + 2 * kv_heads, head_dim)
-    expected = qkv[:count].to(torch.float32, copy=True)
-    queries_and_keys = expected[:, : heads + kv_heads]
-    if norms is not None and across:
-        queries, keys = queries_and_keys.flatten(1).tensor_split([heads * head_dim], 1)
-        for part, first, width in (
-            (queries, 0, across.query_width),
-            (keys, across.repeated_keys, across.key_width),
-        ):
-            part.mul_((part[:, first:].square().sum(1, keepdim=True) / width + eps).rsqrt())
-        queries_and_keys *= norms.view(-1, head_dim)
-    elif norms is not None:
-        for part, scale in zip(
-            queries_and_keys.tensor_split([heads], 1), norms.chunk(2), strict=True
-        ):
-            part.copy_(functional.rms_norm(part, scale.shape, scale, eps))
-    if cos_sin is not None:
-        (cos, sin), (x, y) = cos_sin[:count, None].chunk(2, -1), queries_and_keys.chunk(2, -1)
-        queries_and_keys.copy_(torch.cat([x * cos - y * sin, y * cos + x * sin], -1))
-    # The last row is padding, which must not overwrite the first.
-    padded = functional.pad(positions, (0, 1)), functional.pad(where, (0, 1), value=NULL_BLOCK)
-
-    def run() -> Tensor:
-        rotated = qkv.clone()
-        kv.zero_()
-        flat = rotated.flatten(1)
-        means = kv_pages.mean_squares(device, flat, heads * head_dim, across) if across else None
-        kv_pages.rotate_and_store(device, flat, kv, cos_sin, *padded, norms, eps, means)
-        return torch.cat(
-            [rotated[:count, :heads], *kv[where, :, :, positions % block_size].unbind(2)], 1
-        )
-
-    yield KernelCase("RoPE and storing KV", run, expected)
-
-
-def attention(
-    device: Device,
-    attend: Attention,
-    params: ops.AttentionParams,
-    kv: Tensor,
-    has_sinks: bool = False,
-) -> Iterator[KernelCase]:
-    """A few blocks stand for long contexts, since a table may name a block many times."""
-    blocks, kv_heads, _, block_size, head_dim = kv.shape
-    heads, random = len(params.heads), np.random.default_rng(0)
-    kv_head_of = _ints(device, (params.group_offset + np.arange(heads)) // params.group_size)
-    kv.copy_(noise(device, kv.dtype, *kv.shape))
-    # About as heavy as a few dozen keys, so that a sink which is counted twice shows.
-    sinks = noise(device, torch.float32, heads).clamp(-1, 1) + 4 if has_sinks else None
-    for name, split in (("decode", attend.planner.decode), ("prefill", attend.planner.prefill)):
-        # Each step has whole spans, and one that is split.
-        few = 1 if name == "decode" else attend.planner.decode.span_tokens + 1
-        counts = [few, max(few, split.span_tokens), few] + [3 * split.span_tokens] * (few > 1)
-        starts = [0, 21, 4 * split.fewest_keys + 3, 2 * split.tile_keys + 5][: len(counts)]
-        chunks = ChunkArrays.of(counts, starts, block_size)
-        tables = _ints(
-            device, random.integers(blocks, size=parts(sum(starts + counts), block_size) + 4)
-        )
-        qkv = noise(device, kv.dtype, sum(counts), heads + 2 * kv_heads, head_dim)
-        expected = []
-        for row, count, start, table in np.stack(chunks, axis=1).tolist():
-            seen = torch.arange(start + count, device=device.place)
-            keys, values = kv[tables[table + seen // block_size], :, :, seen % block_size].unbind(2)
-            ages = seen[start:, None] - seen
-            hidden = (ages < 0) | (ages >= (params.cache.window or len(seen)))
-            queries = qkv[row : row + count, :heads].float()
-            scores = torch.einsum("qhd,khd->hqk", queries, keys[:, kv_head_of].float())
-            scores = (scores * params.scale).masked_fill(hidden, -torch.inf)
-            if sinks is not None:
-                scores = torch.cat([scores, sinks[:, None, None].expand(-1, count, 1)], -1)
-            weights = scores.softmax(-1)[..., : len(seen)]
-            expected.append(torch.einsum("hqk,khd->qhd", weights, values[:, kv_head_of].float()))
-        work = attend.planner.on_device(device, chunks)
-        run = partial(
-            attend, qkv.flatten(1), kv, tables, work, prefill=name == "prefill", sinks=sinks
-        )
-        yield KernelCase(f"{name} attention", partial(_by_head, run, head_dim), torch.cat(expected))
-
-
-def _by_head(run: Callable[[], Tensor], head_dim: int) -> Tensor:
-    out = run()
-    return out.view(len(out), -1, head_dim)
-
-
 def page_copy(device: Device, page_bytes: int) -> Iterator[KernelCase]:
     shape = PoolShape(5, 3, 2, page_bytes)
     source = noise(device, torch.float32, shape.size_bytes // 4).view(torch.int32).view(5, -1)
-    order, blocks = _ints(device, [3, 0, 4, 1, 2]), _ints(device, range(5))
+    order, blocks = ints(device, [3, 0, 4, 1, 2]), ints(device, range(5))
 
     def run() -> Tensor:
         target = torch.zeros_like(source)

@@ -4,7 +4,7 @@ The residual is float32, and all else is in the deployment's dtype. Nothing here
 device or looks at a step's values, so a step can be captured as a CUDA graph.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Protocol
@@ -17,12 +17,14 @@ from splitserve.backends import fusion
 from splitserve.backends.base import ModelSetup
 from splitserve.backends.cuda import kernel_checks
 from splitserve.backends.cuda.device import Device
-from splitserve.backends.cuda.inputs import InputBuffers
-from splitserve.backends.cuda.kernels import kv_pages, rows
-from splitserve.backends.cuda.kernels.attention import Attention
-from splitserve.backends.cuda.self_check import KernelCase
+from splitserve.backends.cuda.kernels import rows
+from splitserve.backends.cuda.mixers import (
+    Mixer,
+    Mixers,
+    WholeLatentAttention,
+    fuse_latent_attention,
+)
 from splitserve.backends.cuda.weights import DeviceWeights
-from splitserve.backends.cuda.work_list import WorkPlanner
 from splitserve.backends.graph import compile_graph, run_order
 from splitserve.models import ops
 from splitserve.models.decoder import forward_graph
@@ -73,12 +75,13 @@ def _from_the_residual(op: ops.Op) -> ops.Op:
     return ops.LogitRows(ops.StageInput()) if isinstance(op, ops.LogitRows) else op
 
 
-class TritonOps:
-    """Set `kv` once there is a pool, and `step` before each forward pass."""
+def _overwritten(op: ops.Op) -> ops.Op:
+    """The input whose memory holds the result."""
+    return op.inputs["residual" if isinstance(op, ops.Add) else "x"]
 
-    kv: Tensor  # [blocks, layers, heads, a page's values]
-    step: InputBuffers[Tensor]
-    has_prefill = True  # whether a chunk of the step may be too long for attention's decode tile
+
+class TritonOps:
+    """Its `mixers` hold the pool and the step."""
 
     def __init__(
         self,
@@ -94,9 +97,8 @@ class TritonOps:
         self.dtype: torch.dtype = getattr(torch, setup.dtype)
         self.weights = DeviceWeights(device, self.dtype)
         self.checks = self.weights.checks  # for each kernel that the compiled ops launch
-        self.planners: dict[int, WorkPlanner] = {}  # by cache group
+        self.mixers = Mixers(setup, device, self.weights, group.all_reduce if group else None)
         self._tables: dict[WeightSpec, Tensor] = {}
-        self._cos_sin: dict[tuple[float, ...], Tensor] = {}
         # Results live outside any CUDA graph's memory, which the graphs all share.
         model, limits = setup.model, setup.scheduler
         floats = partial(torch.zeros, dtype=torch.float32, device=device.place)
@@ -110,7 +112,10 @@ class TritonOps:
         They are apart because a graph of the layers then serves any number of rows of logits.
         """
         layers = forward_graph(weights.spec, self._shard)
-        layers = fusion.fuse(layers, fusion.fuse_attention, fusion.fuse_activation)
+        rules = fusion.fuse_attention, fuse_latent_attention, fusion.fuse_activation
+        self._first_residual = layers = fusion.fuse(layers, *rules)
+        while self._first_residual.inputs:  # other embeddings must not be written to `residual`
+            self._first_residual = _overwritten(self._first_residual)
         compile_op, run_head = partial(self._compile, weights), None
         for op in run_order(layers):
             if isinstance(op, ops.LogitRows):
@@ -123,7 +128,7 @@ class TritonOps:
         """Before the layers. `counts` are each data-parallel group's rows, padding included."""
         self._group_rows = counts
         if self._exchange:
-            mine = self._step_blocks()[: counts[self._shard.tp.dp_rank], None]
+            mine = self.mixers.step.padding[: counts[self._shard.tp.dp_rank], None]
             self._group_blocks = self._exchange.dispatch(mine, counts)[:, 0]
 
     def _compile(self, weights: Weights, op: ops.Op) -> _DeviceFunction:
@@ -138,7 +143,11 @@ class TritonOps:
                 project = self._linear(weights, op.weight)
                 return lambda x: _Hidden(project(x))
             case fusion.FusedAttention():
-                return self._attention(weights, op)
+                return self._mixer(self.mixers.attention(weights, op))
+            case WholeLatentAttention():
+                return self._mixer(self.mixers.latent_attention(weights, op))
+            case ops.GatedDeltaRule():
+                return self._mixer(self.mixers.delta_rule(weights, op))
             case fusion.FusedActivation():
                 return self._activation(weights, op)
             case ops.Experts():
@@ -151,34 +160,37 @@ class TritonOps:
                 return self._all_reduce
             case ops.Add():
                 return lambda residual, x: _Hidden(residual.summed(), x.summed())
+            case ops.Multiply():
+                return self._multiply
+            case ops.ScaleResidual():
+                scale = self.weights.load(torch.float32, weights.floats(op.weight))
+                return lambda x: _Hidden(x.summed().mul_(scale))
+            case ops.SoftCap():
+                return self._soft_cap(op.cap)
             case ops.LogitRows():
-                return lambda x: _Hidden(x.values.index_select(0, self.step.logits_indices))
+                return lambda x: _Hidden(x.values.index_select(0, self.mixers.step.logits_indices))
             case ops.GatherLogits():
                 return self._gather()
         raise NotImplementedError(f"the triton back end has no kernel for {type(op).__name__}")
 
     def _embedding(self, weights: Weights, op: ops.Embedding) -> _DeviceFunction:
-        table = self._table(weights, op.tokens)
+        table, first_token = self._table(weights, op.tokens), op.tokens.outputs.start
         learned = self._table(weights, op.positions) if op.positions else None
         widen = self._linear(weights, op.projection) if op.projection else None
-        self.checks[f"embedding {table.shape, op.tokens.outputs, learned is None, op.scale}"] = (
-            partial(
-                kernel_checks.embedding,
-                *(
-                    self._device,
-                    table,
-                    op.tokens.outputs.start,
-                    None if widen else learned,
-                    op.scale,
-                ),
-                self.dtype if widen else torch.float32,
-            )
+        is_residual, dtype = op is self._first_residual, self._dtype_of(op)
+        assert is_residual or widen is None
+        form = table.shape, op.tokens.outputs, learned is None, op.scale, dtype
+        self.checks[f"embedding {form}"] = partial(
+            kernel_checks.embedding,
+            *(self._device, table, first_token, None if widen else learned, op.scale),
+            self.dtype if widen else dtype,
         )
 
         def embed() -> _Hidden:
-            x, step, first_token = self._step_residual(), self.step, op.tokens.outputs.start
+            x, step = self._step_residual(), self.mixers.step
             where = step.token_ids, step.positions, self._sampled, op.scale
             if widen is None:
+                x = x if is_residual else table.new_empty(len(x), table.shape[1])
                 rows.embed(self._device, x, table, first_token, learned, *where)
                 return _Hidden(x)
             narrow = table.new_empty(len(x), table.shape[1])
@@ -206,17 +218,40 @@ class TritonOps:
         scale = self.weights.load(torch.float32, weights.floats(op.weight))
         shift = weights.bias(op.weight)
         bias = None if shift is None else self.weights.load(torch.float32, shift)
-        self.checks[f"norm {len(scale), op.kind, op.eps, op.in_place, bias is None}"] = partial(
-            kernel_checks.norm, self._device, op, scale, bias, self.dtype
+        read, written = self._dtype_of(op.x), self._dtype_of(op)
+        added = self._dtype_of(op.x.x) if isinstance(op.x, ops.Add) else self.dtype
+        form = len(scale), op.kind, op.eps, bias is None, read, added, written
+        self.checks[f"norm {form}"] = partial(
+            kernel_checks.norm, self._device, op.kind, op.eps, scale, bias, read, added, written
         )
 
         def normalise(x: _Hidden) -> _Hidden:
-            out = x.values if op.in_place else torch.empty_like(x.values, dtype=self.dtype)
+            overwrites = op.in_place and x.values.dtype == written
+            out = x.values if overwrites else torch.empty_like(x.values, dtype=written)
             addend, x.addend = x.addend, None
             rows.add_and_norm(self._device, out, x.values, addend, scale, bias, op.kind, op.eps)
-            return _Hidden(out)
+            return _Hidden(out, blocks=x.blocks)
 
         return normalise
+
+    def _dtype_of(self, op: ops.Op) -> torch.dtype:
+        while isinstance(op, ops.Add | ops.ScaleResidual | ops.AllReduce):
+            op = _overwritten(op)
+        is_residual = op is self._first_residual or isinstance(op, ops.LogitRows)
+        is_wide = is_residual or (isinstance(op, ops.Norm) and op.in_place)
+        return torch.float32 if is_wide else self.dtype
+
+    def _mixer(self, mix: Mixer) -> _DeviceFunction:
+        return lambda x: _Hidden(mix(x.summed().to(self.dtype)))
+
+    def _multiply(self, x: _Hidden, y: _Hidden) -> _Hidden:
+        out = torch.empty_like(x.values, dtype=self.dtype)
+        return _Hidden(torch.mul(x.summed(), y.summed(), out=out))
+
+    def _soft_cap(self, cap: float) -> _DeviceFunction:
+        form = cap, len(self._shard.vocab), self.dtype
+        self.checks[f"soft cap {form}"] = partial(kernel_checks.soft_cap, self._device, *form)
+        return lambda x: _Hidden(rows.soft_cap(self._device, x.summed(), cap))
 
     def _activation(self, weights: Weights, op: fusion.FusedActivation) -> _DeviceFunction:
         project, gated = self._linear(weights, *op.weights), op.gate is not None
@@ -230,61 +265,15 @@ class TritonOps:
         experts = self.weights.experts(weights, op, self._setup.scheduler.max_num_batched_tokens)
         if self.expert_load is None:
             self.expert_load = self.residual.new_zeros(2, dtype=torch.int64)
-        load = self.expert_load
+        load = torch.zeros_like(self.expert_load) if op.is_shared else self.expert_load
 
-        def mix(x: _Hidden) -> _Hidden:
-            blocks = self._step_blocks() if x.blocks is None else x.blocks
+        def mix(x: _Hidden, router_x: _Hidden | None = None) -> _Hidden:
+            blocks = self.mixers.step.padding if x.blocks is None else x.blocks
             assert len(blocks) == len(x.values)
-            return _Hidden(experts(x.summed().to(self.dtype), blocks, load))
+            routed = None if router_x is None else router_x.summed().to(self.dtype)
+            return _Hidden(experts(x.summed().to(self.dtype), blocks, load, routed))
 
         return mix
-
-    def _attention(self, weights: Weights, op: fusion.FusedAttention) -> _DeviceFunction:
-        project, params = self._linear(weights, op.query, op.key, op.value), op.params
-        attention = Attention(self._device, params, self.dtype)
-        group, index, _ = self._setup.cache_slot(params.layer)
-        planner = self.planners.setdefault(group, attention.planner)
-        assert planner == attention.planner
-        heads = len(self._setup.cache_groups[group].heads)
-        layer = (heads, 2, self._setup.block_size, params.cache.head_dim)
-        cos_sin = self._cos_sin_table(op.frequencies) if op.frequencies else None
-        norms = None
-        if op.query_norm and op.key_norm:
-            scales = weights.floats(op.query_norm), weights.floats(op.key_norm)
-            norms = self.weights.load(torch.float32, *scales)
-        sinks = self.weights.load(torch.float32, weights.floats(op.sinks)) if op.sinks else None
-        eps, across = op.norm_eps, op.across_heads
-
-        def layer_kv() -> Tensor:
-            return self.kv.view(len(self.kv), -1, *layer)[:, index]
-
-        def check() -> Iterator[KernelCase]:
-            device, heads, kv = self._device, len(params.heads), layer_kv()
-            yield from kernel_checks.rotation(device, heads, kv, cos_sin, norms, eps, across)
-            yield from kernel_checks.attention(device, attention, params, kv, sinks is not None)
-
-        form = params._replace(layer=0), cos_sin is None, norms is None, eps, across, sinks is None
-        self.checks[f"attention {form} {self._setup.pool_shape(1)}"] = check
-
-        def attend(x: _Hidden) -> _Hidden:
-            inputs, qkv = self.step.groups[group], project(x)
-            kv, where = layer_kv(), (self.step.positions, inputs.blocks)
-            means = None
-            if across:
-                mine = kv_pages.mean_squares(self._device, qkv, len(op.query.outputs), across)
-                means = self._all_reduce(_Hidden(mine)).values
-            kv_pages.rotate_and_store(self._device, qkv, kv, cos_sin, *where, norms, eps, means)
-            work = inputs.tables, inputs.work
-            return _Hidden(attention(qkv, kv, *work, prefill=self.has_prefill, sinks=sinks))
-
-        return attend
-
-    def _cos_sin_table(self, frequencies: tuple[float, ...]) -> Tensor:
-        if frequencies not in self._cos_sin:
-            positions = torch.arange(self._setup.max_model_len, device=self._device.place)
-            angles = positions[:, None] * torch.tensor(frequencies, device=self._device.place)
-            self._cos_sin[frequencies] = torch.cat([angles.cos(), angles.sin()], dim=1)
-        return self._cos_sin[frequencies]
 
     def _gather(self) -> _DeviceFunction:
         layout = self._shard.layout
@@ -304,11 +293,7 @@ class TritonOps:
         return gather
 
     def _step_residual(self) -> Tensor:
-        return self.residual[: len(self.step.token_ids)]
-
-    def _step_blocks(self) -> Tensor:
-        """Any cache group's show which rows are padding."""
-        return next(iter(self.step.groups.values())).blocks[: len(self.step.token_ids)]
+        return self.residual[: len(self.mixers.step.token_ids)]
 
     def _dispatch(self, x: _Hidden) -> _Hidden:
         assert self._exchange is not None

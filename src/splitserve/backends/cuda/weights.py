@@ -79,7 +79,8 @@ class DeviceWeights:
         matrix, bias = weights.linear(op.router)
         assert isinstance(matrix, Dense)
         correction = weights.floats(op.correction_bias) if op.correction_bias else None
-        vectors = [None if v is None else self.load(torch.float32, v) for v in (bias, correction)]
+        stored = bias, correction, weights.floats(op.scales) if op.scales else None
+        vectors = [None if each is None else self.load(torch.float32, each) for each in stored]
         router = Router(op.routing, op.held, self.load(dtype, matrix.values), *vectors)
         gate_and_up = load_experts(weights, [op.gate, op.up], dtype, device.place)
         [down] = load_experts(weights, [op.down], dtype, device.place)
@@ -90,7 +91,8 @@ class DeviceWeights:
             return experts(x, blocks, load)
 
         counts, forms = experts.warm_up_counts(max_rows), [m.form for m in (*gate_and_up, down)]
-        key = f"experts {op.routing, op.held, op.activation, bias is None, forms, counts}"
+        absent = [each is None for each in stored]
+        key = f"experts {op.routing, op.held, op.activation, absent, forms, counts}"
         self._warm_ups[key] = run, len(op.router.inputs), counts
         self.checks[key] = partial(check_experts, experts, counts)
         return experts

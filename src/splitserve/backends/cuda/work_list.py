@@ -78,6 +78,11 @@ class WorkPlanner:
     prefill: Split
     window: int | None
 
+    @property
+    def decode_tokens(self) -> int:
+        """The most in a chunk that takes the decode tile."""
+        return self.decode.span_tokens
+
     def shapes(self, tokens: int, chunks: int) -> list[tuple[int, int]]:
         """Of `WorkLists` that hold any step of up to that many tokens and chunks."""
         return [
@@ -93,7 +98,7 @@ class WorkPlanner:
         return WorkLists(*(upload(device, each) for each in lists))
 
     def write(self, lists: WorkLists[Ints], chunks: ChunkArrays) -> None:
-        is_short = chunks.tokens <= self.decode.span_tokens
+        is_short = chunks.tokens <= self.decode_tokens
         lists.merges[0] = 0
         for items, split, chosen, first_slot in (
             (lists.decode, self.decode, is_short, 0),
@@ -115,7 +120,7 @@ class WorkPlanner:
         slots = np.where(counts > 1, counts * spans.tokens, 0)
         first_slots = first_slot + slots.cumsum() - slots
 
-        span, part = _enumerate(counts)
+        span, part = each_pair(counts)
         begin, end = (
             begins[span] + tiles[span] * each // counts[span] * split.tile_keys
             for each in (part, part + 1)
@@ -123,27 +128,27 @@ class WorkPlanner:
         end = np.minimum(end, ends[span])
         fields = (*(each[span] for each in spans), begin, end, first_slots[span] + part)
         # The longest start first, so that the last to finish are short.
-        _append(items, np.stack([*fields, counts[span]], axis=1)[np.argsort(begin - end)])
+        append_rows(items, np.stack([*fields, counts[span]], axis=1)[np.argsort(begin - end)])
 
-        span, token = _enumerate(np.where(counts > 1, spans.tokens, 0))
+        span, token = each_pair(np.where(counts > 1, spans.tokens, 0))
         row, slot = spans.rows[span] + token, first_slots[span] + token * counts[span]
-        _append(merges, np.stack([row, slot, counts[span]], axis=1))
+        append_rows(merges, np.stack([row, slot, counts[span]], axis=1))
 
 
 def _spans(chunks: ChunkArrays, span_tokens: int) -> ChunkArrays:
-    chunk, span = _enumerate(-(-chunks.tokens // span_tokens))
+    chunk, span = each_pair(-(-chunks.tokens // span_tokens))
     done = span * span_tokens
     rows, tokens, starts, tables = (each[chunk] for each in chunks)
     return ChunkArrays(rows + done, np.minimum(tokens - done, span_tokens), starts + done, tables)
 
 
-def _enumerate(counts: Ints) -> tuple[Ints, Ints]:
+def each_pair(counts: Ints) -> tuple[Ints, Ints]:
     """Each pair `(i, j)` with `j < counts[i]`, as two arrays."""
     outer = np.arange(len(counts), dtype=np.int32).repeat(counts)
     return outer, np.arange(len(outer), dtype=np.int32) - (counts.cumsum() - counts)[outer]
 
 
-def _append(work_list: Ints, rows: Ints) -> None:
+def append_rows(work_list: Ints, rows: Ints) -> None:
     length = work_list[0, 0]
     work_list[1 + length : 1 + length + len(rows), : rows.shape[1]] = rows
     work_list[0, 0] += len(rows)

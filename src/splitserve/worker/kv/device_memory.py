@@ -43,8 +43,11 @@ class DeviceKV:
     def swap(self, plan: StepPlan) -> None:
         if plan.swap_out or plan.swap_in:
             self._swap(plan)
-        for source, target in plan.copies:
-            self.tensor[target].copy_(self.tensor[source])
+        if plan.copies:  # in one launch, since no copy's target is another's source
+            ends = (
+                PageRange.whole(self.shape, list(end)) for end in zip(*plan.copies, strict=True)
+            )
+            self._queue_copy(*map(self._span, ends), bus=False)
 
     def _swap(self, plan: StepPlan) -> None:
         compute = self._device.compute

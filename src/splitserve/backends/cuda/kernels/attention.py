@@ -3,26 +3,28 @@
 A program takes one KV head of a work item; see `work_list.py`. Its rows are the item's tokens times
 the query heads that share the KV head, so each key is read once for all of them. Decoding has a
 small tile and is bound by bytes, and prefill has a large one and is bound by arithmetic.
+
+With `ROPE_DIM`, pages are latent: a slot is one vector, which is both key and value, and then a
+rotary key. A query ends with a rotary part too. See `latent_attention.py`.
 """
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import torch
 import triton
 import triton.language as tl
-from packaging.version import Version
 from torch import Tensor
 
 from splitserve.backends.cuda.device import Device
+from splitserve.backends.cuda.kernels.attention_tilings import AttentionTiling, attention_tilings
 from splitserve.backends.cuda.kernels.dependent_launch import (
     start_next_kernel,
     wait_for_last_kernel,
 )
 from splitserve.backends.cuda.kernels.sinks import add_sink
-from splitserve.backends.cuda.kernels.tiles import parts, power_of_two
+from splitserve.backends.cuda.kernels.tiles import dot_size, parts, power_of_two
 from splitserve.backends.cuda.work_list import (
     ITEM_FIELDS,
     MERGE_FIELDS,
@@ -33,14 +35,12 @@ from splitserve.backends.cuda.work_list import (
 from splitserve.models.ops import AttentionParams
 
 _ITEM_FIELDS, _MERGE_FIELDS = tl.constexpr(ITEM_FIELDS), tl.constexpr(MERGE_FIELDS)
-_SMALLEST_DOT = 16
-# Gluon changes between Triton's releases, so it is used only with those that it was checked on.
-_HAS_KNOWN_GLUON = Version(triton.__version__).release[:2] <= (3, 9)
 
 
 @triton.jit
 def _attend_to_keys(
     q: tl.tensor,
+    q_rope: tl.tensor,
     positions: tl.tensor,
     start: tl.tensor,
     stop: tl.tensor,
@@ -53,6 +53,7 @@ def _attend_to_keys(
     BLOCK_STRIDE: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
     HEAD_DIM: tl.constexpr,
+    ROPE_DIM: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """For rows at `positions`, from `start` to `stop`: the best score, the weights' sum, and the
@@ -66,16 +67,23 @@ def _attend_to_keys(
     block = tl.load(table + (begin + within) // BLOCK_SIZE, mask=begin + within < end, other=0)
     for first in range(begin, end, KEYS):
         key = first + within
-        slot = (key.to(tl.uint32) % BLOCK_SIZE * HEAD_DIM).to(tl.int64)
-        slots = page + (block.to(tl.int64) * BLOCK_STRIDE + slot)[:, None] + column
+        slot = (key.to(tl.uint32) % BLOCK_SIZE * (HEAD_DIM + ROPE_DIM)).to(tl.int64)
+        slots = page + (block.to(tl.int64) * BLOCK_STRIDE + slot)[:, None]
         # A slot past the end may hold NaN, which a weight of zero would not cancel.
         written = (key < end)[:, None] & (column < HEAD_DIM)
-        k = tl.load(slots, mask=written, other=0.0).to(q.dtype)
-        v = tl.load(slots + BLOCK_SIZE * HEAD_DIM, mask=written, other=0.0).to(q.dtype)
+        k = tl.load(slots + column, mask=written, other=0.0).to(q.dtype)
+        if ROPE_DIM:
+            angle = tl.arange(0, q_rope.shape[1])[None, :]
+            turns = (key < end)[:, None] & (angle < ROPE_DIM)
+            v, k_rope = k, tl.load(slots + HEAD_DIM + angle, mask=turns, other=0.0).to(q.dtype)
+        else:
+            v = tl.load(slots + column + BLOCK_SIZE * HEAD_DIM, mask=written, other=0.0).to(q.dtype)
         ahead = key + KEYS
         block = tl.load(table + ahead.to(tl.uint32) // BLOCK_SIZE, mask=ahead < end, other=0)
         # Without "ieee", float32 operands would be rounded to 10 bits.
         scores = tl.dot(q, tl.trans(k), input_precision="ieee")
+        if ROPE_DIM:
+            scores = tl.dot(q_rope, tl.trans(k_rope), scores, input_precision="ieee")
         is_at_an_edge = first + KEYS > start + 1
         if WINDOW:
             is_at_an_edge |= first < stop - WINDOW
@@ -92,7 +100,7 @@ def _attend_to_keys(
     return best, total, mixed
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["table_stride"])
 def _attend(
     out: tl.tensor,
     partials: tl.tensor,
@@ -102,24 +110,29 @@ def _attend(
     items: tl.tensor,
     tables: tl.tensor,
     sinks: tl.tensor,
+    table_stride: tl.tensor,
     SCALE: tl.constexpr,
     WINDOW: tl.constexpr,
+    QUERY_STRIDE: tl.constexpr,
     BLOCK_STRIDE: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
     HEADS: tl.constexpr,
-    KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     SKIPPED: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
     COLUMNS: tl.constexpr,
+    TABLE_HEADS: tl.constexpr,
+    ROPE_DIM: tl.constexpr,
+    ROPE_COLUMNS: tl.constexpr,
     WIDEN: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     start_next_kernel(OVERLAP)
     kv_head = tl.program_id(0)
-    page = kv + kv_head * (2 * BLOCK_SIZE * HEAD_DIM)
+    page = kv + kv_head % TABLE_HEADS * (2 * BLOCK_SIZE * HEAD_DIM)
+    tables += kv_head // TABLE_HEADS * table_stride
     for index in tl.range(tl.program_id(1), tl.load(items), tl.num_programs(1), disable_licm=True):
         item = items + _ITEM_FIELDS * (1 + index)
         first_row, tokens, start = tl.load(item), tl.load(item + 1), tl.load(item + 2)
@@ -132,13 +145,17 @@ def _attend(
         inside = live[:, None] & (column < HEAD_DIM)
         row = (first_row + token).to(tl.int64)
         wait_for_last_kernel(OVERLAP)
-        at = qkv + ((row * (HEADS + 2 * KV_HEADS) + head) * HEAD_DIM)[:, None] + column
-        q = tl.load(at, mask=inside, other=0.0)
+        at = qkv + (row * QUERY_STRIDE + head * (HEAD_DIM + ROPE_DIM))[:, None]
+        q, q_rope = tl.load(at + column, mask=inside, other=0.0), None
         if WIDEN:
             q = q.to(tl.float32)
+        if ROPE_DIM:
+            angle = tl.arange(0, ROPE_COLUMNS)[None, :]
+            turns = live[:, None] & (angle < ROPE_DIM)
+            q_rope = tl.load(at + HEAD_DIM + angle, mask=turns, other=0.0).to(q.dtype)
         best, total, mixed = _attend_to_keys(
-            *(q, start + token, start, start + tokens, begin, end, table, page),
-            *(SCALE, WINDOW, BLOCK_STRIDE, BLOCK_SIZE, HEAD_DIM, KEYS),
+            *(q, q_rope, start + token, start, start + tokens, begin, end, table, page),
+            *(SCALE, WINDOW, BLOCK_STRIDE, BLOCK_SIZE, HEAD_DIM, ROPE_DIM, KEYS),
         )
         if sinks is not None:
             has_sink = live & (start + token >= begin) & (start + token < end)
@@ -197,52 +214,6 @@ def _merge(
     wait_for_last_kernel(OVERLAP)
 
 
-@dataclass(frozen=True, kw_only=True)
-class AttentionTiling:
-    rows: int
-    keys: int
-    warps: int
-    stages: int
-    programs_per_processor: int
-    fewest_keys: int
-    on_hopper: bool = False  # for the kernel in `attention_hopper.py`
-
-
-def attention_tilings(
-    device: Device, params: AttentionParams, dtype: torch.dtype
-) -> tuple[AttentionTiling, AttentionTiling]:
-    """For decoding and for prefill."""
-    columns = _tile_size(params.cache.head_dim)
-    row_bytes, fewest_rows = columns * dtype.itemsize, _tile_size(params.group_size)
-
-    def fitted(rows: int, most_keys: int) -> dict[str, Any]:
-        """As many keys at a time as shared memory holds, with the next tile loading meanwhile."""
-        warps = 8 if rows * row_bytes >= 16384 else 4
-        buffers = 3 if device.capability >= 90 else 2  # of three stages; the third is for `wgmma`
-        for keys in (most_keys, most_keys // 2):
-            if (rows + 2 * keys * buffers) * row_bytes + 4 * rows * keys < device.shared_bytes:
-                break
-        return {"rows": rows, "keys": _tile_size(keys), "warps": warps, "stages": 3}
-
-    # A program's sums live in registers. float32 has no matrix units, and needs more of them.
-    sums = 16384 if dtype.itemsize == 2 else 4096
-    keys = _tile_size(min(128 // dtype.itemsize, 16384 // row_bytes))
-    decode = AttentionTiling(**fitted(fewest_rows, keys), programs_per_processor=6, fewest_keys=128)
-    prefill = AttentionTiling(
-        **fitted(max(fewest_rows, min(128, sums // columns)), keys),
-        programs_per_processor=2,
-        fewest_keys=1024,
-    )
-    is_usual = dtype.itemsize == 2 and params.cache.head_dim in (64, 128) and prefill.rows == 128
-    if device.capability == 90 and is_usual and _HAS_KNOWN_GLUON:
-        prefill = replace(prefill, keys=128, warps=8, on_hopper=True)
-    return decode, prefill
-
-
-def _tile_size(least: int) -> int:
-    return max(_SMALLEST_DOT, power_of_two(least))
-
-
 class Attention:
     def __init__(
         self,
@@ -250,11 +221,18 @@ class Attention:
         params: AttentionParams,
         dtype: torch.dtype,
         tilings: tuple[AttentionTiling, AttentionTiling] | None = None,
+        *,
+        table_count: int = 1,
+        rope_dim: int = 0,
     ) -> None:
-        self._device, self._params = device, params
+        """The KV heads are spread evenly, and in order, over `table_count` block tables."""
+        self._device, self._params, self._rope_dim = device, params, rope_dim
+        self.table_count = table_count
         self._heads, self._head_dim = len(params.heads), params.cache.head_dim
         self._kv_heads = parts(params.group_offset + self._heads, params.group_size)
-        self._decode, self._prefill = tilings or attention_tilings(device, params, dtype)
+        self._decode, self._prefill = tilings or attention_tilings(device, params, dtype, rope_dim)
+        if table_count > 1 and self._prefill.on_hopper:  # that kernel reads one table
+            self._prefill = replace(self._prefill, keys=self._decode.keys, on_hopper=False)
         splits = self._split(self._decode), self._split(self._prefill)
         self.planner = WorkPlanner(*splits, params.cache.window)
 
@@ -270,7 +248,8 @@ class Attention:
     ) -> Tensor:
         """`kv` is one layer's, and holds these tokens already. A row in no item is left unwritten.
 
-        `prefill` says whether that list may have items.
+        A row of `qkv` begins with the queries. `tables` has a row for each table, if they are
+        several. `prefill` says whether that list may have items.
         """
         tokens, planner = len(qkv), self.planner
         out = qkv.new_empty(tokens, self._heads * self._head_dim)
@@ -328,17 +307,20 @@ class Attention:
         else:
             # The interpreter would multiply bfloat16's bit patterns as integers.
             widen = self._device.interpreted and kv.dtype == torch.bfloat16
-            kernel, constants = _attend, {"COLUMNS": _tile_size(self._head_dim), "WIDEN": widen}
+            kernel, constants = _attend, {"COLUMNS": dot_size(self._head_dim), "WIDEN": widen}
+            constants |= {"ROPE_DIM": self._rope_dim, "ROPE_COLUMNS": dot_size(self._rope_dim)}
+            stride = tables.stride(0) if self.table_count > 1 else 0
+            constants |= {"TABLE_HEADS": kv.shape[1], "table_stride": stride}
         self._device.launch(
             kernel,
             (self._kv_heads, programs),
             *(*results, qkv, kv, items, tables, sinks),
             SCALE=params.scale * math.log2(math.e),
             WINDOW=params.cache.window or 0,
+            QUERY_STRIDE=qkv.stride(0),
             BLOCK_STRIDE=kv.stride(0),
             BLOCK_SIZE=kv.shape[3],
             HEADS=self._heads,
-            KV_HEADS=self._kv_heads,
             GROUP=params.group_size,
             SKIPPED=params.group_offset,
             HEAD_DIM=self._head_dim,

@@ -1,8 +1,8 @@
 """Prefill attention for Hopper, in Gluon, the lower-level language that comes with Triton.
 
-It takes the arguments of `attention._attend` and gives its results. The difference is the schedule,
-which Triton can't express: the matrix units multiply one tile's weights by its values while the
-next tile's softmax is computed.
+For plain pages in one block table, it gives the results of `attention._attend`. The difference is
+the schedule, which Triton can't express: the matrix units multiply one tile's weights by its values
+while the next tile's softmax is computed.
 """
 
 import triton.language as tl
@@ -104,10 +104,10 @@ def attend_on_hopper(
     sinks: tl.tensor,
     SCALE: tl.constexpr,
     WINDOW: tl.constexpr,
+    QUERY_STRIDE: tl.constexpr,
     BLOCK_STRIDE: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
     HEADS: tl.constexpr,
-    KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     SKIPPED: tl.constexpr,
     HEAD_DIM: tl.constexpr,
@@ -144,7 +144,7 @@ def attend_on_hopper(
         values = gl.allocate_shared_memory(DTYPE, [2, KEYS, HEAD_DIM], SHARED)
         token, head, live, step_row = _rows(item, HEADS, GROUP, SKIPPED, ROWS, COPIED)
         wait_for_last_kernel(OVERLAP)
-        at = qkv + ((step_row * (HEADS + 2 * KV_HEADS) + head) * HEAD_DIM)[:, None] + column
+        at = qkv + ((step_row * (QUERY_STRIDE // HEAD_DIM) + head) * HEAD_DIM)[:, None] + column
         _async_load(queries, at, mask=live)
         _start_copy(keys.index(0), key_pages, block, key, end, BLOCK_STRIDE, BLOCK_SIZE)
         async_copy.commit_group()

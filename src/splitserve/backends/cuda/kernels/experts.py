@@ -27,9 +27,11 @@ class Experts:
     down: ExpertMatrices
     activation: ActivationKind | ClampedSwiGLU
 
-    def __call__(self, x: Tensor, blocks: Tensor, load: Tensor) -> Tensor:
+    def __call__(
+        self, x: Tensor, blocks: Tensor, load: Tensor, router_x: Tensor | None = None
+    ) -> Tensor:
         """This rank's part of the sum. `route` describes the arguments."""
-        return self.apply(x, self.route(x, blocks, load))
+        return self.apply(x, self.route(x if router_x is None else router_x, blocks, load))
 
     def route(self, x: Tensor, blocks: Tensor, load: Tensor) -> Routes:
         return route(self.device, x, self.router, blocks, load, self.tilings(len(x)))

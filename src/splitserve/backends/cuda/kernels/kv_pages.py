@@ -4,6 +4,7 @@ A page is `[key or value][slot][head_dim]`.
 """
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 import triton
@@ -47,10 +48,11 @@ def _mean_squares(
     tl.store(out + 2 * row + 1, keys / KEY_WIDTH, mask=row < count)
 
 
-def mean_squares(device: Device, qkv: Tensor, queries: int, across: AcrossHeads) -> Tensor:
+def mean_squares(
+    device: Device, qkv: Tensor, queries: int, keys: int, across: AcrossHeads
+) -> Tensor:
     """This rank's part of each token's mean square of all its queries, and of all its keys."""
-    count, width = qkv.shape
-    end = (width + queries) // 2
+    (count, width), end = qkv.shape, queries + keys
     out, tile = qkv.new_empty(count, 2, dtype=torch.float32), tile_of(end, 4096, whole_rows=True)
     device.launch(
         _mean_squares,
@@ -70,7 +72,7 @@ def mean_squares(device: Device, qkv: Tensor, queries: int, across: AcrossHeads)
     return out
 
 
-@triton.jit(do_not_specialize=["count"])
+@triton.jit(do_not_specialize=["count", "blocks_stride"])
 def _rotate_and_store(
     qkv: tl.tensor,
     kv: tl.tensor,
@@ -79,13 +81,19 @@ def _rotate_and_store(
     means: tl.tensor,
     positions: tl.tensor,
     blocks: tl.tensor,
+    blocks_stride: tl.tensor,
     count: tl.tensor,
     EPSILON: tl.constexpr,
+    STRIDE: tl.constexpr,
     BLOCK_STRIDE: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
+    TABLE_HEADS: tl.constexpr,
+    KEYS_AS_VALUES: tl.constexpr,
+    VALUE_NORM: tl.constexpr,
     HEAD_DIM: tl.constexpr,
+    ANGLES: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     OVERLAP: tl.constexpr,
@@ -97,15 +105,18 @@ def _rotate_and_store(
     token = row // (HEADS + 2 * KV_HEADS)
     head = row % (HEADS + 2 * KV_HEADS)
     column = tl.arange(0, COLUMNS)[None, :]
+    is_value = head >= HEADS + KV_HEADS
+    kv_head = tl.maximum(head - HEADS - tl.where(is_value, KV_HEADS, 0), 0)
+    blocks += kv_head // TABLE_HEADS * blocks_stride
     block = tl.load(blocks + token, mask=token < count, other=-1)
     position = tl.load(positions + token, mask=token < count, other=0)
     has_low = (block >= 0) & (column < HALF)
     has_high = (block >= 0) & (column < HEAD_DIM - HALF)
-    at = qkv + row.to(tl.int64) * HEAD_DIM + column
+    source = head - tl.where(is_value, KEYS_AS_VALUES * KV_HEADS, 0)
+    at = qkv + (token.to(tl.int64) * STRIDE + source * HEAD_DIM) + column
     wait_for_last_kernel(OVERLAP)
     x = tl.load(at, mask=has_low, other=0.0).to(tl.float32)
     y = tl.load(at + HALF, mask=has_high, other=0.0).to(tl.float32)
-    is_value = head >= HEADS + KV_HEADS
     if norms is not None:
         is_key = (head >= HEADS).to(tl.int32)
         if means is None:
@@ -114,24 +125,36 @@ def _rotate_and_store(
         else:
             mean = tl.load(means + 2 * token + is_key, mask=block >= 0, other=1.0)
             weight = norms + head * HEAD_DIM + column
-        factor = tl.where(is_value, 1.0, tl.rsqrt(mean + EPSILON))
+        factor = tl.rsqrt(mean + EPSILON)
+        if not VALUE_NORM:
+            factor = tl.where(is_value, 1.0, factor)
         x *= factor * tl.load(weight, mask=has_low & ~is_value, other=1.0)
         y *= factor * tl.load(weight + HALF, mask=has_high & ~is_value, other=1.0)
     if cos_sin is not None:
-        angle = cos_sin + position.to(tl.int64) * HEAD_DIM + column
-        cos = tl.load(angle, mask=has_low & ~is_value, other=1.0)
-        sin = tl.load(angle + HALF, mask=has_low & ~is_value, other=0.0)
+        angle = cos_sin + position.to(tl.int64) * (2 * ANGLES) + column
+        turns = has_low & ~is_value & (column < ANGLES)
+        cos = tl.load(angle, mask=turns, other=1.0)
+        sin = tl.load(angle + ANGLES, mask=turns, other=0.0)
         x, y = x * cos - y * sin, y * cos + x * sin
     low = x.to(qkv.dtype.element_ty)
     high = y.to(qkv.dtype.element_ty)
     if cos_sin is not None or norms is not None:
         tl.store(at, low, mask=has_low & (head < HEADS))
         tl.store(at + HALF, high, mask=has_high & (head < HEADS))
-    half_page = 2 * (head - HEADS) - tl.where(is_value, 2 * KV_HEADS - 1, 0)
+    half_page = 2 * (kv_head % TABLE_HEADS) + is_value.to(tl.int32)
     slot = half_page * BLOCK_SIZE + position % BLOCK_SIZE
     to = kv + (block.to(tl.int64) * BLOCK_STRIDE + slot * HEAD_DIM) + column
     tl.store(to, low, mask=has_low & (head >= HEADS))
     tl.store(to + HALF, high, mask=has_high & (head >= HEADS))
+
+
+class Heads(NamedTuple):
+    """How a row of projections begins: with the queries, the keys, and any values."""
+
+    queries: int
+    keys: int  # 0 in a layer that reads another's pages
+    keys_as_values: bool = False
+    value_norm: bool = False
 
 
 def rotate_and_store(
@@ -144,27 +167,36 @@ def rotate_and_store(
     norms: Tensor | None = None,
     norm_eps: float = 0.0,
     means: Tensor | None = None,
+    heads: Heads | None = None,
 ) -> None:
     """Rotate the queries in place, and put the rotated keys and the values into one layer's `kv`.
 
     `kv` is `[blocks, heads, 2, block_size, head_dim]`, and `cos_sin` holds each position's cosines
-    and then its sines. `blocks` has each token's block, or `NULL_BLOCK` for padding.
+    and then its sines, for as many pairs as turn. `blocks` has each token's block, or `NULL_BLOCK`
+    for padding; with more keys than `kv` has heads, it has a row for each block table.
     `norms` has float32 weights for an RMS norm of each head: the queries', and then the keys'.
     With `means`, from `mean_squares`, the norm is across heads, and each has weights of its own.
+    With no `heads`, a row is nothing but queries and the keys and values of one table.
     """
-    _, kv_heads, _, block_size, head_dim = kv.shape
-    all_heads = qkv.shape[1] // head_dim
+    _, table_heads, _, block_size, head_dim = kv.shape
+    heads = heads or Heads(qkv.shape[1] // head_dim - 2 * table_heads, table_heads)
+    all_heads = heads.queries + 2 * heads.keys
     tile = tile_of(parts(head_dim, 2), 1024, whole_rows=True)
     device.launch(
         _rotate_and_store,
         (parts(len(qkv) * all_heads, tile.rows),),
-        *(qkv, kv, cos_sin, norms, means, positions, blocks, len(qkv)),
+        *(qkv, kv, cos_sin, norms, means, positions, blocks, blocks.stride(0), len(qkv)),
         EPSILON=norm_eps,
+        STRIDE=qkv.stride(0),
         BLOCK_STRIDE=kv.stride(0),
         BLOCK_SIZE=block_size,
-        HEADS=all_heads - 2 * kv_heads,
-        KV_HEADS=kv_heads,
+        HEADS=heads.queries,
+        KV_HEADS=heads.keys,
+        TABLE_HEADS=table_heads,
+        KEYS_AS_VALUES=int(heads.keys_as_values),
+        VALUE_NORM=heads.value_norm,
         HEAD_DIM=head_dim,
+        ANGLES=0 if cos_sin is None else cos_sin.shape[1] // 2,
         ROWS=tile.rows,
         COLUMNS=tile.columns,
         OVERLAP=device.overlaps_kernels,

@@ -103,6 +103,7 @@ def _route(
     logits: tl.tensor,
     bias: tl.tensor,
     correction: tl.tensor,
+    scales: tl.tensor,
     blocks: tl.tensor,
     count: tl.tensor,
     EXPERTS: tl.constexpr,
@@ -150,6 +151,8 @@ def _route(
     is_chosen = (choice >= 0) & (token < count)
     if RENORMALISE:
         scores /= tl.sum(tl.where(is_chosen, scores, 0.0), 1, keep_dims=True) + 1e-20
+    if scales is not None:
+        scores *= tl.load(scales + expert, mask=expert < EXPERTS, other=0.0)
 
     pair, held = token * TOP_K + choice, expert - FIRST_HELD
     is_mine = is_chosen & is_live & (held >= 0) & (held < HELD)
@@ -196,8 +199,9 @@ class Router(NamedTuple):
     routing: Routing
     held: range  # the experts of this rank
     weight: Tensor  # [experts, hidden]
-    bias: Tensor | None = None  # float32, as is the next
+    bias: Tensor | None = None  # float32, as are the next
     correction: Tensor | None = None
+    scales: Tensor | None = None  # of the chosen experts' weights
 
 
 class Routes(NamedTuple):
@@ -248,7 +252,7 @@ def route(
     device.launch(
         _route,
         (parts(count, rows),),
-        *(*routes, load, logits, router.bias, router.correction, blocks, count),
+        *(*routes, load, logits, router.bias, router.correction, router.scales, blocks, count),
         EXPERTS=experts,
         FIRST_HELD=router.held.start,
         HELD=len(router.held),

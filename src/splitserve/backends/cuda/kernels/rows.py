@@ -1,5 +1,8 @@
 """Kernels that treat each token alone: embedding, norm with residual, and activation."""
 
+from collections.abc import Mapping
+
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -84,6 +87,7 @@ def _add_and_norm(
     addend: tl.tensor,
     weight: tl.tensor,
     bias: tl.tensor,
+    stride: tl.tensor,
     count: tl.tensor,
     EPSILON: tl.constexpr,
     CENTRED: tl.constexpr,
@@ -99,10 +103,11 @@ def _add_and_norm(
     at = row * WIDTH + column
     scale = tl.load(weight + column, mask=column < WIDTH, other=0.0)
     wait_for_last_kernel(OVERLAP)
-    x = tl.load(residual + at, mask=inside, other=0.0)
+    residual += row * stride + column
+    x = tl.load(residual, mask=inside, other=0.0).to(tl.float32)
     if addend is not None:
         x += tl.load(addend + at, mask=inside, other=0.0).to(tl.float32)
-        tl.store(residual + at, x, mask=inside)
+        tl.store(residual, x.to(residual.dtype.element_ty), mask=inside)
     if CENTRED:
         x = tl.where(inside, x - tl.sum(x, 1)[:, None] / WIDTH, 0.0)
     x *= tl.rsqrt(tl.sum(x * x, 1)[:, None] / WIDTH + EPSILON)
@@ -122,13 +127,13 @@ def add_and_norm(
     kind: NormKind,
     epsilon: float,
 ) -> None:
-    """Add to the float32 `residual` in place, and normalise it into `out`, which may be itself."""
+    """Add to `residual` in place, and normalise it into `out`, which may be itself."""
     count, width = residual.shape
     tile = tile_of(width, 4096, whole_rows=True)
     device.launch(
         _add_and_norm,
         (parts(count, tile.rows),),
-        *(out, residual, addend, weight, bias, count),
+        *(out, residual, addend, weight, bias, residual.stride(0), count),
         EPSILON=epsilon,
         CENTRED=kind == "layer",
         WIDTH=width,
@@ -155,6 +160,10 @@ def activated(
         x = tl.where(x > LIMIT, LIMIT, x)
         x = x / (1 + tl.exp(-ALPHA * x))
         up = tl.where(up > LIMIT, LIMIT, tl.where(up < -LIMIT, -LIMIT, up)) + 1
+    elif ACTIVATION == "sigmoid":
+        x = 1 / (1 + tl.exp(-x))
+    elif ACTIVATION == "soft_cap":
+        x = LIMIT - 2 * LIMIT / (1 + tl.exp(x * (2 / LIMIT)))
     else:
         tl.static_assert(ACTIVATION == "relu")
         x = tl.where(x < 0, 0.0, x)
@@ -171,12 +180,14 @@ def activation_constants(activation: ActivationKind | ClampedSwiGLU) -> dict[str
 @triton.jit(do_not_specialize=["count"])
 def _activate(
     out: tl.tensor,
-    projected: tl.tensor,
+    gates: tl.tensor,
+    ups: tl.tensor,
     count: tl.tensor,
     ACTIVATION: tl.constexpr,
     LIMIT: tl.constexpr,
     ALPHA: tl.constexpr,
-    GATED: tl.constexpr,
+    GATE_STRIDE: tl.constexpr,
+    UP_STRIDE: tl.constexpr,
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -187,9 +198,9 @@ def _activate(
     row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS))[:, None].to(tl.int64)
     column = (tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS))[None, :]
     inside = (row < count) & (column < WIDTH)
-    at = projected + row * (WIDTH + GATED * WIDTH) + column
-    x = tl.load(at, mask=inside, other=0.0).to(tl.float32)
-    up = tl.load(at + WIDTH, mask=inside, other=0.0).to(tl.float32) if GATED else 1.0
+    x, up = tl.load(gates + row * GATE_STRIDE + column, mask=inside, other=0.0).to(tl.float32), 1.0
+    if ups is not None:
+        up = tl.load(ups + row * UP_STRIDE + column, mask=inside, other=0.0).to(tl.float32)
     x = activated(x, up, ACTIVATION, LIMIT, ALPHA)
     tl.store(out + row * WIDTH + column, x.to(out.dtype.element_ty), mask=inside)
 
@@ -198,15 +209,39 @@ def activate(
     device: Device, projected: Tensor, activation: ActivationKind | ClampedSwiGLU, *, gated: bool
 ) -> Tensor:
     """If `gated`, each row holds the gate and then the values that it multiplies."""
-    count, width = len(projected), projected.shape[1] // (1 + gated)
-    out = projected.new_empty(count, width)
+    gates, ups = projected.chunk(2, dim=1) if gated else (projected, None)
+    return _activated(device, gates, ups, activation_constants(activation), projected.dtype)
+
+
+def gate(device: Device, gates: Tensor, values: Tensor) -> Tensor:
+    """`sigmoid(gates) * values`"""
+    constants = {"ACTIVATION": "sigmoid", "LIMIT": None, "ALPHA": None}
+    return _activated(device, gates, values, constants, values.dtype)
+
+
+def soft_cap(device: Device, x: Tensor, cap: float) -> Tensor:
+    """`cap * tanh(x / cap)`, in float32."""
+    constants = {"ACTIVATION": "soft_cap", "LIMIT": float(cap), "ALPHA": None}
+    return _activated(device, x, None, constants, torch.float32)
+
+
+def _activated(
+    device: Device,
+    gates: Tensor,
+    ups: Tensor | None,
+    constants: Mapping[str, object],
+    dtype: torch.dtype,
+) -> Tensor:
+    count, width = gates.shape
+    out = gates.new_empty(count, width, dtype=dtype)
     tile = tile_of(width, 2048)
     device.launch(
         _activate,
         (parts(count, tile.rows), parts(width, tile.columns)),
-        *(out, projected, count),
-        **activation_constants(activation),
-        GATED=int(gated),
+        *(out, gates, ups, count),
+        **constants,
+        GATE_STRIDE=gates.stride(0),
+        UP_STRIDE=0 if ups is None else ups.stride(0),
         WIDTH=width,
         ROWS=tile.rows,
         COLUMNS=tile.columns,

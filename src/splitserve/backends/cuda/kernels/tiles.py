@@ -12,6 +12,11 @@ def power_of_two(least: int) -> int:
     return 1 << max(0, least - 1).bit_length()
 
 
+def dot_size(least: int) -> int:
+    """A side of a matmul's tile."""
+    return max(16, power_of_two(least))
+
+
 def parts(total: int, size: int) -> int:
     return -(-total // size)
 
