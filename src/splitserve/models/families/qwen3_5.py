@@ -6,7 +6,7 @@ from typing import Literal
 from msgspec import structs
 
 from splitserve.errors import ModelError
-from splitserve.models.families.base import Count, Parameter, Size, divide
+from splitserve.models.families.base import WRAPPED_PREFIXES, Count, Parameter, Size, divide
 from splitserve.models.families.experts import (
     fused,
     one_by_one,
@@ -40,6 +40,7 @@ class Qwen35Config(LlamaLikeConfig, frozen=True, kw_only=True):
     # Only the published values are supported.
     hidden_act: Literal["silu", "swish"] = "silu"
     attn_output_gate: Literal[True] = True
+    output_gate_type: Literal["silu", "swish"] = "silu"
 
     def spec(self) -> ModelSpec:
         # The sections share positions between an image's axes. For text, all are the same.
@@ -80,6 +81,7 @@ class Qwen35MoeConfig(Qwen35Config, frozen=True, kw_only=True):
     shared_expert_intermediate_size: Size = 512
     num_experts: Count = 256
     num_experts_per_tok: Count = 8
+    norm_topk_prob: Literal[True] = True
 
     def spec(self) -> ModelSpec:
         experts = ExpertsSpec(
@@ -98,6 +100,7 @@ QWEN3_5 = replace(
     QWEN3,
     config=Qwen35Config,
     architectures=("Qwen3_5ForCausalLM", "Qwen3_5TextModel"),
+    prefixes=WRAPPED_PREFIXES,
     modules={
         **QWEN3.modules,
         "attention_gate": "self_attn.q_proj",
