@@ -25,6 +25,7 @@ from splitserve.config.parallel import Layout
 from splitserve.config.scheduler import SchedulerConfig
 from splitserve.core import sequence as core
 from splitserve.errors import WorkerError
+from splitserve.models.cache_groups import StateCacheSpec
 from splitserve.models.loader.checkpoint import open_weights
 from splitserve.models.sharding import shard_of
 from splitserve.models.spec import ModelSource, ModelSpec
@@ -86,9 +87,19 @@ def setup_for(model: ModelSpec, cases: Sequence[Case], step_tokens: int = 0) -> 
     )
 
 
+def _table_sizes(model: ModelSpec, case: Case) -> list[int]:
+    """For each cache group, and within it for each sequence."""
+    return [
+        spec.blocks(BLOCK_SIZE, DTYPE) if isinstance(spec, StateCacheSpec) else blocks
+        for spec, _, _ in shard_of(model, Layout(), 0).cache.groups
+        for blocks in case.blocks_each
+    ]
+
+
 def noisy_pool(device: Device, setup: ModelSetup, cases: Sequence[Case]) -> DeviceKV:
     """Not zeros: a GPU draws less power on them, and runs faster."""
-    pool = DeviceKV(device, setup.pool_shape(max(sum(case.blocks_each) for case in cases)))
+    blocks = max(sum(_table_sizes(setup.model, case)) for case in cases)
+    pool = DeviceKV(device, setup.pool_shape(math.ceil(blocks / len(setup.cache_groups))))
     pool.tensor.flatten().view(getattr(torch, DTYPE)).normal_()
     return pool
 
@@ -100,9 +111,9 @@ class Sequences:
 
     def __init__(self, model: ModelSpec, case: Case) -> None:
         self._case, random = case, np.random.default_rng(0)
-        groups = len(shard_of(model, Layout(), 0).cache.groups)
-        blocks = random.permutation(groups * sum(case.blocks_each)).reshape(groups, -1)
-        self._tables = [t.tolist() for t in np.split(blocks, np.cumsum(case.blocks_each), axis=1)]
+        ends, count = np.cumsum(_table_sizes(model, case)), len(case.spans)
+        tables = [each.tolist() for each in np.split(random.permutation(ends[-1]), ends[:-1])]
+        self._tables = [tables[index::count] for index in range(count)]
         self.prompts = [random.integers(model.vocab_size, size=sum(s)).tolist() for s in case.spans]
 
     def make(self, first: int = 0) -> Work:

@@ -14,6 +14,7 @@ from splitserve.backends.cuda.device import Device
 from splitserve.config.parallel import Layout
 from splitserve.models import footprint
 from splitserve.models.spec import ModelSpec
+from splitserve.models.windows import pairs_attended
 from splitserve.planning.costs.work import stage_work
 from splitserve.protocol.step import Chunk
 
@@ -24,10 +25,11 @@ class Limits:
     flops_per_s: float
 
     def memory_seconds(self, model: ModelSpec, chunks: Sequence[Chunk]) -> float:
-        """To read every layer's weights, the head, and each sequence's KV once."""
-        positions = sum(chunk.start + len(chunk.token_ids) for chunk in chunks)
+        """To read every layer's weights, the head, and each sequence's cache once."""
+        lengths = (chunk.start + len(chunk.token_ids) for chunk in chunks)
+        caches = sum(footprint.cache_bytes(model, DTYPE, length) for length in lengths)
         weights = footprint.layers_bytes(model, DTYPE) + footprint.head_bytes(model, DTYPE)
-        return (weights + positions * footprint.kv_token_bytes(model, DTYPE)) / self.bytes_per_s
+        return (weights + caches) / self.bytes_per_s
 
     def matrix_seconds(self, model: ModelSpec, chunks: Sequence[Chunk]) -> float:
         """For every layer's matmuls on every token, and the head on the rows that are sampled.
@@ -38,7 +40,10 @@ class Limits:
         for chunk in chunks:
             tokens = len(chunk.token_ids)
             pairs = tokens * chunk.start + tokens * (tokens + 1) // 2
-            flops += tokens * work.token_flops + pairs * work.pair_flops
+            flops += (
+                tokens * work.token_flops
+                + pairs_attended(work.windows, tokens, pairs) * work.pair_flops
+            )
             flops += len(chunk.samples) * work.logit_flops
             if experts := work.experts:
                 flops += tokens * 2 * experts.layers * experts.routing.top_k * experts.size

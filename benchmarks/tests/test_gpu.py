@@ -156,7 +156,7 @@ def test_the_stages_run_without_a_gpu_or_the_extension(interpreted, tmp_path):
         *("serve:1x16x8", "suite", "host:mixed 64", "handoff", "packed:4-bit prefill"),
         "tiles:stages 2",
     )
-    assert stages.keys() == STAGES.keys() - {"experts", "kernels"}
+    assert stages.keys() == STAGES.keys() - {"experts", "families", "kernels"}
     assert stages["tiles"].keys() == {"decode, stages 2", "prefill, stages 2"}
     assert stages["smoke"]["graph replay"]["is_met"]
     assert 0 < stages["logits"]["hand-off, mean error of a row"]["value"] < 1.5
@@ -225,3 +225,14 @@ def test_the_experts_stage_checks_logits_and_counts_the_experts_in_use(interpret
     assert figures["model logits, graph, other experts"]["is_met"]
     assert figures["op balanced x8"]["note"].endswith("vLLM 250.0")
     assert figures["bfloat16 decode 1x11"]["note"].endswith("2.0 of a layer's 5 experts")
+
+
+@pytest.mark.heavy
+def test_the_families_stage_checks_and_times_a_model_with_a_state(interpreted, tmp_path):
+    shape = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
+    shape |= {"num_attention_heads": 2, "num_key_value_heads": 1}
+    shape |= {"linear_num_key_heads": 1, "linear_num_value_heads": 1}
+    make_model(tmp_path / "model", "qwen3_5_text", **shape)
+    figures = interpreted("families:graph,decode 1x11")["families"]
+    assert 0 < figures["model logits, graph, mean error of a row"]["value"] < 1.5
+    assert figures["model decode 1x11"]["at_least"] == 80

@@ -95,6 +95,10 @@ MODELS = {
     ),
 }
 
+# Changes that make a Qwen3.5 quick to interpret.
+SMALL_STATE = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
+SMALL_STATE |= {"linear_num_key_heads": 1, "linear_num_value_heads": 1, "num_key_value_heads": 1}
+
 PACKED = {
     "gptq": ("llama3", Recipe()),
     "gptq-v2-head": ("mistral", Recipe("gptq_v2", head=True)),

@@ -4,15 +4,25 @@ import pytest
 from msgspec.structs import replace
 
 from splitserve.protocol.step import Snapshot
+from testkit.checkpoints import make_model
 from tests.backends.compare import assert_right, tokens_for
-from tests.models.cases import BACK_ENDS, TRITON
+from tests.models.cases import BACK_ENDS, SMALL_STATE, TRITON
 from tests.support.ranks import Ranks, Sequence
 
 
-@pytest.mark.parametrize("target", BACK_ENDS + TRITON)
+@pytest.mark.parametrize("target", BACK_ENDS)
 @pytest.mark.parametrize(("start", "length"), [(0, 1), (0, 16), (6, 7), (6, 19), (19, 20), (6, 20)])
 def test_a_sequence_goes_on_from_a_snapshot_as_from_its_own_state(saved, target, start, length):
-    model = saved("qwen3.5")
+    check_snapshot(saved("qwen3.5"), target, start, length)
+
+
+@pytest.mark.parametrize("target", TRITON)
+def test_triton_takes_a_snapshot_within_a_chunk(tmp_path, target):
+    """`cuda/test_delta_rule.py` has the other places."""
+    check_snapshot(make_model(tmp_path, "qwen3_5_text", **SMALL_STATE), target, 2, 3)
+
+
+def check_snapshot(model, target, start, length):
     ranks, token_ids = Ranks(target, model), tokens_for(model, 22, 0, 512)
     first, snapshot = ranks.admit(token_ids), Snapshot(length, ranks.tables(0))
     if start:

@@ -20,6 +20,7 @@ STAGES = {
         ),
         Stage("handoff", 120, "a hand-off's share of TTFT, in a split deployment"),
         Stage("experts", 300, "mixtures of experts: logits, the op against vLLM's, and steps"),
+        Stage("families", 400, "DeepSeek, Qwen3.5 and Gemma 4: logits and steps"),
         Stage("packed", 150, "decode and prefill with 4-bit and int8 weights"),
     )
 }

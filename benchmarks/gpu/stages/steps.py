@@ -23,11 +23,17 @@ def step_cases(bench: Bench, label: str = "") -> list[Case]:
     return [case for case in cases if bench.wants(case.name)]
 
 
-def record_steps(bench: Bench, harness: Harness, cases: list[Case], limits: Limits) -> None:
+def record_steps(
+    bench: Bench,
+    harness: Harness,
+    cases: list[Case],
+    limits: Limits,
+    matrix_target: int = _MATRIX_TARGET,
+) -> None:
     for case in cases:
         step = harness.time(case)
         least_seconds, unit, target = (
-            (limits.matrix_seconds, "% of matrix peak", _MATRIX_TARGET)
+            (limits.matrix_seconds, "% of matrix peak", matrix_target)
             if case.prompts
             else (limits.memory_seconds, "% of bandwidth", _BANDWIDTH_TARGET)
         )

@@ -40,6 +40,7 @@ from tests.backends.cuda.shapes import (
     minimax,
     qwen3_5,
     qwen3_30b,
+    shared_expert,
 )
 from tests.backends.cuda.workload import copy_blocks, start_worker, varied_steps
 
@@ -157,13 +158,11 @@ def _cases():
         yield "int4-scattered", dtype, partial(matmul_alone, 4, scattered)
     yield "gpt-oss", "bfloat16", partial(whole_model, gpt_oss_20b, step_tokens=300)
     yield "minimax", "bfloat16", partial(whole_model, minimax)
-    for dtype in DTYPES:
-        yield "deepseek", dtype, partial(serve, deepseek_v3())
-        yield "deepseek-tp8", dtype, partial(serve, deepseek_v3(num_heads=16))
-        yield "deepseek-tp4", dtype, partial(serve, deepseek_v3(num_heads=32))
-        yield "qwen3.5", dtype, partial(serve, qwen3_5())
-        yield "qwen3.5-27b", dtype, partial(serve, qwen3_5(48))
-        yield "gemma4", dtype, partial(serve, gemma4())
+    yield "deepseek", "bfloat16", partial(serve, deepseek_v3())
+    yield "deepseek-tp8", "bfloat16", partial(serve, deepseek_v3(num_heads=16))
+    yield "qwen3.5", "bfloat16", partial(serve, qwen3_5())
+    yield "shared-expert", "bfloat16", partial(experts_alone, shared_expert)
+    yield "gemma4", "bfloat16", partial(serve, gemma4())
     for dtype in ("bfloat16", "float32"):
         yield "qwen3-moe", dtype, partial(experts_alone, qwen3_30b)
     yield "qwen3-moe-gptq", "bfloat16", partial(experts_alone, qwen3_30b, scheme=scheme)

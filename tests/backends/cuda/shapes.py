@@ -67,6 +67,16 @@ qwen3_30b = partial(
     num_kv_heads=4,
     head_norms=True,
 )
+# Qwen3.5's shared expert, which is a mixture of one.
+shared_expert = partial(
+    with_experts,
+    ExpertsSpec(
+        routing=Routing(count=1, top_k=1, scoring="sigmoid", renormalise=False),
+        size=512,
+        activation="silu",
+    ),
+    hidden_size=2048,
+)
 gpt_oss_20b = partial(
     with_experts,
     ExpertsSpec(
@@ -83,7 +93,7 @@ gpt_oss_20b = partial(
     windows=[128, None],
     bias=True,
 )
-# MiniMax-M2's norms across heads, with DeepSeek's routing and the most experts that any model has.
+# MiniMax-M2's norms across heads, with DeepSeek's routing, Gemma's scales, and the most experts.
 minimax = partial(
     with_experts,
     ExpertsSpec(
@@ -91,6 +101,7 @@ minimax = partial(
             count=512, top_k=10, scoring="sigmoid", correction_bias=True, groups=8, top_groups=4
         ),
         size=192,
+        scales=True,
         activation="silu",
     ),
     mixer={"qk_norm_across_heads": True},
@@ -120,9 +131,9 @@ def deepseek_v3(num_heads=128):
     return _with_layers(replace(_LAYER, mixer=mixer))
 
 
-def qwen3_5(num_value_heads=32):
+def qwen3_5():
     sizes = {"num_heads": 16, "key_dim": 128, "value_dim": 128, "conv_size": 4}
-    rule = DeltaRuleSpec(num_value_heads=num_value_heads, **sizes, eps=1e-6)
+    rule = DeltaRuleSpec(num_value_heads=32, **sizes, eps=1e-6)
     full = _attention(num_kv_heads=2, head_dim=256, rope=_ROPE_64, gated=True)
     return _with_layers(replace(_LAYER, mixer=rule), replace(_LAYER, mixer=full))
 

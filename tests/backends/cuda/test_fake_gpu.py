@@ -5,10 +5,12 @@ import pytest
 import torch
 
 from splitserve.backends.cuda.device import upload
-from tests.backends.cases import EXPERTS, experts
+from testkit.checkpoints import make_model
+from tests.backends.cases import EXPERTS, SANDWICHES, experts
 from tests.backends.cuda.fake_gpu import FakeGpu, HostWaitError, WrongDeviceError
 from tests.backends.cuda.workload import copy_blocks, start_worker, varied_steps
 from tests.backends.synthetic import Packing, SyntheticModel, everywhere
+from tests.models.cases import loaded
 
 pytestmark = [pytest.mark.heavy, pytest.mark.filterwarnings("ignore:Accessing the data pointer")]
 
@@ -18,6 +20,7 @@ MODELS = {
     "act-order": SyntheticModel(everywhere(Packing(4, 32, order=0))),
     "experts": SyntheticModel(experts=experts(bias=True), sinks=True, norms_across_heads=True),
     "experts-in-act-order": EXPERTS["int4-scattered-apart"],
+    **{name: SANDWICHES[name] for name in ("shared-kv", "spread-heads")},
 }
 
 
@@ -46,6 +49,14 @@ def test_loading_steps_and_copies_run_with_cuda_tensors(gpu, model):
         for staged in (False, True):
             copy_blocks(kv, kv, [3, 5], staged=staged)
     assert gpu.launched == {"_copy_pages"}
+
+
+@pytest.mark.parametrize("family", ["deepseek_v3", "qwen3_5_moe_text"])
+def test_latent_attention_and_the_delta_rule_never_wait(tmp_path, family):
+    weights, gpu = loaded(make_model(tmp_path, family)).load(), FakeGpu()
+    with gpu.active():
+        serve(gpu, weights, enforce_eager=True)
+    assert gpu.launched & {"_store_latent", "scan_spans"}
 
 
 def test_a_step_whose_values_stay_on_the_host_fails(gpu, monkeypatch):

@@ -10,14 +10,20 @@ from splitserve.config.parallel import Layout
 from splitserve.config.scheduler import SchedulerConfig
 from splitserve.errors import ConfigError
 from splitserve.models.sharding import shard_of
-from tests.backends.cases import CASES, ODD, experts
+from testkit.checkpoints import make_model
+from tests.backends.cases import CASES, ODD, SANDWICHES, experts
 from tests.backends.synthetic import SyntheticModel
+from tests.models.cases import SMALL_STATE, loaded
 
-MODELS = CASES | {
-    "experts-sinks-and-wide-norms": SyntheticModel(
-        shape=ODD, experts=experts(3, size=43), sinks=True, norms_across_heads=True
-    )
-}
+MODELS = (
+    CASES
+    | SANDWICHES
+    | {
+        "experts-sinks-and-wide-norms": SyntheticModel(
+            shape=ODD, experts=experts(3, size=43), sinks=True, norms_across_heads=True
+        )
+    }
+)
 
 
 @pytest.fixture(autouse=True)
@@ -30,7 +36,7 @@ def own_records(tmp_path, monkeypatch):
 
 
 def backend_of(device, case="head-norms", dtype="float32", tp=1):
-    model = MODELS[case]
+    model = MODELS[case] if isinstance(case, str) else case
     setup = ModelSetup(
         model=model.spec,
         shard=shard_of(model.spec, Layout(tp=tp), tp - 1),
@@ -40,6 +46,16 @@ def backend_of(device, case="head-norms", dtype="float32", tp=1):
         scheduler=SchedulerConfig(max_num_batched_tokens=20, max_num_seqs=4),
     )
     return TritonBackend(setup, model.load, device)
+
+
+def plant_fault(device, kernel, constant, wrong):
+    launch = device.launch
+
+    def faulty(launched, *arguments, **constants):
+        fault = {constant: wrong} if launched.__name__ == kernel else {}
+        launch(launched, *arguments, **constants | fault)
+
+    device.launch = faulty
 
 
 def launched_kernels(device):
@@ -104,18 +120,37 @@ def test_a_pass_is_remembered_for_that_shape_and_those_versions(device, monkeypa
     ],
 )
 def test_a_planted_fault_is_named_at_every_start(device, tmp_path, kernel, constant, wrong, named):
-    launch = device.launch
-
-    def faulty(launched, *arguments, **constants):
-        fault = {constant: wrong} if launched.__name__ == kernel else {}
-        launch(launched, *arguments, **constants | fault)
-
-    device.launch, device.processors = faulty, 8
+    plant_fault(device, kernel, constant, wrong)
+    device.processors = 8
     with pytest.raises(
         ConfigError, match=f"self-check failed: the kernel for {named}, run eagerly"
     ):
         backend_of(device).self_check()
     assert not list(tmp_path.iterdir())
+
+
+@pytest.fixture(scope="module")
+def families(tmp_path_factory):
+    keys = {"deepseek_v3": {"num_hidden_layers": 1}, "qwen3_5_text": SMALL_STATE}
+    folder = tmp_path_factory.mktemp
+    return {name: loaded(make_model(folder(name), name, **keys[name])) for name in keys} | MODELS
+
+
+@pytest.mark.parametrize(
+    ("case", "kernel", "constant", "wrong", "named"),
+    [
+        ("deepseek_v3", "_store_latent", "GAIN", 1.5, "decode latent attention"),
+        ("qwen3_5_text", "recur", "BLOCKS", 0, "the delta rule's states in decode"),
+        ("qwen3_5_text", "solve_spans", "LEVELS", 1, "the delta rule in prefill"),
+        ("spread-heads", "_rotate_and_store", "VALUE_NORM", False, "RoPE and storing KV"),
+    ],
+)
+def test_a_fault_in_another_kind_of_cache_is_named(
+    device, families, case, kernel, constant, wrong, named
+):
+    plant_fault(device, kernel, constant, wrong)
+    with pytest.raises(ConfigError, match=f"the kernel for {named}, run eagerly"):
+        backend_of(device, families[case], "float16").self_check()
 
 
 def test_a_packed_matmul_that_is_wrong_in_one_value_is_named(device):

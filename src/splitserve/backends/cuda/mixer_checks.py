@@ -199,8 +199,8 @@ def delta_rule(rule: DeltaRule, page: int, dtype: torch.dtype) -> Iterator[Kerne
     """
     device, spec, heads = rule.device, rule.params.cache, rule.params.heads
     floats, value_heads = partial(noise, device, torch.float32), heads * spec.value_heads
-    weights = {"taps": floats(*rule.taps.shape) / 2, "rates": floats(2 * value_heads) / 2 - 1.5}
-    rule = replace(rule, **weights, norm=1 + floats(spec.value_dim) / 4)
+    taps, rates = floats(*rule.taps.shape) / 2, floats(2 * value_heads) / 2 - 1.5
+    rule = replace(rule, taps=taps, rates=rates, norm=1 + floats(spec.value_dim) / 4)
     steps = {
         "decode": ([1, 2], [0, 9], [0, 1]),
         "prefill": ([SPAN_TOKENS + 9, 11], [5, 0], [SPAN_TOKENS + 2, 0]),
@@ -223,14 +223,18 @@ def delta_rule(rule: DeltaRule, page: int, dtype: torch.dtype) -> Iterator[Kerne
         run = partial(rule, projected, logits, tables=tables, work=work, prefill=name == "prefill")
 
         left = partial(_states_left, run, pages, tables, states[0].shape[1])
-        yield KernelCase(
-            f"the delta rule in {name}", partial(_results, run, pages), torch.cat(results)
-        )
+        ours, expected = partial(_results, run, pages, value_heads), torch.cat(results)
+        yield KernelCase(f"the delta rule in {name}", ours, _as_rows(expected, value_heads))
         yield KernelCase(f"the delta rule's states in {name}", left, torch.stack(states))
 
 
-def _results(run: Callable[..., Tensor], pages: Tensor) -> Tensor:
-    return run(pages=pages.clone())[:-1]
+def _results(run: Callable[..., Tensor], pages: Tensor, heads: int) -> Tensor:
+    return _as_rows(run(pages=pages.clone())[:-1], heads)
+
+
+def _as_rows(results: Tensor, heads: int) -> Tensor:
+    """A row for each head. One token's may be nearly zero, and the norm then magnifies rounding."""
+    return results.view(len(results), heads, -1).transpose(0, 1).flatten(1)
 
 
 def _states_left(run: Callable[..., Tensor], pages: Tensor, tables: Tensor, used: int) -> Tensor:

@@ -25,7 +25,7 @@ Mixer = Callable[[Tensor], Tensor]
 
 
 class WholeLatentAttention(ops.Op):
-    """`attention` and all its inputs, which are computed from `x` in two matmuls."""
+    """`LatentAttention` and all its inputs, which are computed from `x` in two matmuls."""
 
     x: ops.Op
     down: tuple[WeightSpec, ...]  # to any low-rank query, the latent vector, and the rotary key
@@ -144,8 +144,8 @@ class Mixers:
         def check() -> Iterator[KernelCase]:
             yield from mixer_checks.latent_attention(attention, narrow, layer_kv())
             if query_norm is not None:
-                norm = "rms", op.norm_eps, query_norm, None
-                yield from kernel_checks.norm(device, *norm, dtype, None, dtype)
+                norm = op.norm_eps, query_norm, None
+                yield from kernel_checks.norm(device, "rms", *norm, dtype, None, dtype)
 
         form = params._replace(layer=0), narrow, op.norm_eps, attention.key_up.shape
         self._weights.checks[f"latent attention {form} {self._setup.pool_shape(1)}"] = check
@@ -154,8 +154,8 @@ class Mixers:
             inputs, low = self.step.groups[group], down(x)
             if query_norm is not None:
                 x = low.new_empty(len(low), narrow)
-                norm = query_norm, None, "rms", op.norm_eps
-                rows.add_and_norm(device, x, low[:, :narrow], None, *norm)
+                query = low[:, :narrow]
+                rows.add_and_norm(device, x, query, None, query_norm, None, "rms", op.norm_eps)
             where = self.step.positions, inputs.blocks, inputs.tables, inputs.work
             return attention(up(x), low[:, narrow:], layer_kv(), *where, prefill=self.has_prefill)
 

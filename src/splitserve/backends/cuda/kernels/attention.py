@@ -81,9 +81,9 @@ def _attend_to_keys(
         ahead = key + KEYS
         block = tl.load(table + ahead.to(tl.uint32) // BLOCK_SIZE, mask=ahead < end, other=0)
         # Without "ieee", float32 operands would be rounded to 10 bits.
-        scores = tl.dot(q, tl.trans(k), input_precision="ieee")
-        if ROPE_DIM:
-            scores = tl.dot(q_rope, tl.trans(k_rope), scores, input_precision="ieee")
+        # The small matmul is first, since Triton has both warp groups compute all of the first.
+        scores = tl.dot(q_rope, tl.trans(k_rope), input_precision="ieee") if ROPE_DIM else None
+        scores = tl.dot(q, tl.trans(k), scores, input_precision="ieee")
         is_at_an_edge = first + KEYS > start + 1
         if WINDOW:
             is_at_an_edge |= first < stop - WINDOW
@@ -98,6 +98,21 @@ def _attend_to_keys(
         mixed = tl.dot(weights.to(v.dtype), v, mixed * shrink[:, None], input_precision="ieee")
         best = new_best
     return best, total, mixed
+
+
+@triton.jit
+def _rows(
+    first_row: tl.tensor,
+    tokens: tl.tensor,
+    row: tl.tensor,
+    HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    SKIPPED: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """Each row's token and head, whether it is in use, and its row in the step."""
+    token, head = row // GROUP, tl.program_id(0) * GROUP + row % GROUP - SKIPPED
+    live = (token < tokens) & (head >= 0) & (head < HEADS)
+    return token, head, live, (first_row + token).to(tl.int64)
 
 
 @triton.jit(do_not_specialize=["table_stride"])
@@ -138,12 +153,9 @@ def _attend(
         first_row, tokens, start = tl.load(item), tl.load(item + 1), tl.load(item + 2)
         table, begin, end = tables + tl.load(item + 3), tl.load(item + 4), tl.load(item + 5)
         first_slot, splits = tl.load(item + 6), tl.load(item + 7)
-        token = tl.arange(0, ROWS) // GROUP
-        head = kv_head * GROUP + tl.arange(0, ROWS) % GROUP - SKIPPED
-        live = (token < tokens) & (head >= 0) & (head < HEADS)
+        token, head, live, row = _rows(first_row, tokens, tl.arange(0, ROWS), HEADS, GROUP, SKIPPED)
         column = tl.arange(0, COLUMNS)[None, :]
         inside = live[:, None] & (column < HEAD_DIM)
-        row = (first_row + token).to(tl.int64)
         wait_for_last_kernel(OVERLAP)
         at = qkv + (row * QUERY_STRIDE + head * (HEAD_DIM + ROPE_DIM))[:, None]
         q, q_rope = tl.load(at + column, mask=inside, other=0.0), None
@@ -157,6 +169,12 @@ def _attend(
             *(q, q_rope, start + token, start, start + tokens, begin, end, table, page),
             *(SCALE, WINDOW, BLOCK_STRIDE, BLOCK_SIZE, HEAD_DIM, ROPE_DIM, KEYS),
         )
+        if COLUMNS > 256:
+            # Found again, in a way that is opaque to the compiler: the loop has no spare registers.
+            first_row, tokens = tl.load(item, volatile=True), tl.load(item + 1, volatile=True)
+            again = tl.minimum(tokens, 0) + tl.arange(0, ROWS)
+            token, head, live, row = _rows(first_row, tokens, again, HEADS, GROUP, SKIPPED)
+            inside = live[:, None] & (column < HEAD_DIM)
         if sinks is not None:
             has_sink = live & (start + token >= begin) & (start + token < end)
             sink = tl.load(sinks + head, mask=has_sink, other=float("-inf"))
@@ -275,7 +293,7 @@ class Attention:
             SPLITS=16,
             COLUMNS=columns,
             OVERLAP=self._device.overlaps_kernels,
-            num_warps=2,
+            num_warps=max(2, columns // 128),
         )
         return out
 
@@ -330,4 +348,6 @@ class Attention:
             OVERLAP=self._device.overlaps_kernels,
             num_warps=tiling.warps,
             num_stages=tiling.stages,
+            # With no limit, ptxas aims lower for a tile of few rows, and spills.
+            maxnreg=255 if self._head_dim > 256 and tiling.warps <= 8 else None,
         )

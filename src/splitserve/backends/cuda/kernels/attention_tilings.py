@@ -52,7 +52,9 @@ def attention_tilings(
         for keys in (most_keys, most_keys // 2):
             if rows * row_bytes + keys * (buffers * key_bytes + 4 * rows) < device.shared_bytes:
                 break
-        return {"rows": rows, "keys": dot_size(keys), "warps": warps, "stages": 3}
+        keys = dot_size(keys)
+        stages = 3 if rows * row_bytes + 2 * keys * key_bytes < device.shared_bytes else 2
+        return {"rows": rows, "keys": keys, "warps": warps, "stages": stages}
 
     keys = dot_size(min(128 // dtype.itemsize, 32768 // key_bytes))
     decode = AttentionTiling(**fitted(fewest_rows, keys), programs_per_processor=6, fewest_keys=128)

@@ -80,7 +80,8 @@ def convolve(
             last = tl.load(at, mask=is_kept & (source >= 0), other=0.0).to(tl.float32)
             number = oldest + (source + KEPT) * CHANNELS
             old = _inputs_at(pages, block_stride, own, number, column, inside, source, PAGE)
-            last += tl.load(old, mask=is_kept & (source < 0) & (start + source >= 0), other=0.0)
+            is_old = is_kept & (source < tl.where(start > 0, 0, -KEPT))  # none at position 0
+            last += tl.load(old, mask=is_old, other=0.0)
             tl.debug_barrier()  # another thread may still be reading what this one overwrites
             number, target = oldest + within * CHANNELS, own + (1 - is_own) * BLOCKS
             new = _inputs_at(

@@ -230,7 +230,9 @@ def scan_spans(
 
             kept = tl.exp(g)[None, :]
             known = _times(state, tl.trans(k), zeros, WIDEN) * kept
-            updates = _times(-known, t, _times(v, t, zeros, WIDEN), WIDEN)
+            # Only a matmul's operands are loaded ahead, so `v` passes through one.
+            same = tl.where(within[:, None] == within[None, :], 1.0, 0.0).to(v.dtype)
+            updates = _times(_times(v, same, -known, WIDEN), t, zeros, WIDEN)
             result = _times(updates, p, _times(state, tl.trans(q), zeros, WIDEN) * kept, WIDEN)
             to = out + first_slot * VALUE_DIM + (slot[None, :] * VALUE_DIM + value)
             tl.store(to, result, mask=has_result)
