@@ -14,9 +14,12 @@ ONE_OF_EACH = ["llama-yarn", "mistral", "qwen2", "opt", "granite", *QUICK]
 _ONE_KV_HEAD = {"num_key_value_heads": 1, "layer_types": ["sliding_attention", "full_attention"]}
 # The interpreter's time goes by layers and heads. `test_sandwich.py` has more of Gemma's forms.
 SHRUNK = {
-    "deepseek": ({}, {"tp": 2}),
+    "deepseek": ({"num_hidden_layers": 1}, {"tp": 2}),
     "deepseek-full-query": ({"num_hidden_layers": 1}, {}),
-    "qwen3.5-moe": (SMALL_STATE | {"linear_num_value_heads": 3}, {"pp": 2}),
+    "qwen3.5-moe": (
+        SMALL_STATE | {"linear_num_key_heads": 2, "linear_num_value_heads": 4},
+        {"tp": 2, "pp": 2},
+    ),
     "gemma3": (_ONE_KV_HEAD, {}),
     "gemma4-moe": (_ONE_KV_HEAD, {"dp": 2, "expert_parallel": True}),
 }

@@ -20,7 +20,7 @@ MODELS = {
     "act-order": SyntheticModel(everywhere(Packing(4, 32, order=0))),
     "experts": SyntheticModel(experts=experts(bias=True), sinks=True, norms_across_heads=True),
     "experts-in-act-order": EXPERTS["int4-scattered-apart"],
-    **{name: SANDWICHES[name] for name in ("shared-kv", "spread-heads")},
+    "spread-heads": SANDWICHES["spread-heads"],
 }
 
 

@@ -163,7 +163,10 @@ def activated(
     elif ACTIVATION == "sigmoid":
         x = 1 / (1 + tl.exp(-x))
     elif ACTIVATION == "soft_cap":
-        x = LIMIT - 2 * LIMIT / (1 + tl.exp(x * (2 / LIMIT)))
+        # Near zero the two terms of tanh cancel, so its series is taken there.
+        u = x / LIMIT
+        series = x * (1 - u * u * (1 / 3 - u * u * (2 / 15)))
+        x = tl.where(tl.abs(u) < 0.1, series, LIMIT - 2 * LIMIT / (1 + tl.exp(2 * u)))
     else:
         tl.static_assert(ACTIVATION == "relu")
         x = tl.where(x < 0, 0.0, x)
