@@ -2,8 +2,9 @@
 // a time, and the gated norm. `ops.GatedDeltaRule` has the maths.
 #pragma once
 
+#include "../thread_pool.h"
 #include "delta_state.h"
-#include "latent_heads.h"
+#include "operands.h"
 
 namespace splitserve {
 namespace {

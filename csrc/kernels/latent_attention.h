@@ -169,7 +169,7 @@ template <class T, int Vectors, int RowStride, int WordStride>
 [[gnu::noinline, gnu::flatten]] void multiply_across(const T* left, const float* right, int words,
                                                      float* sums) {
   Tile<T, kTileRows, Vectors> tile;
-#pragma GCC unroll 4
+#pragma GCC unroll 1  // GCC spills the sums of an unrolled AVX-512 tile
   for (const float* end = right + words * kQueryPanel; right < end; right += kQueryPanel) {
     tile.add(left, RowStride, [=](int v) { return right + v * kLanes; });
     left += WordStride;

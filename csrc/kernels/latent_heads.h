@@ -25,15 +25,6 @@ INLINE void rotate_latent(const AttendLatent& op, size_t row, const float* x, fl
   }
 }
 
-INLINE float sum_of_squares(const float* x, int count) {
-  Floats squares{};
-  for (int d = 0; d < count; d += kLanes) {
-    const Floats values = load_first(x + d, count - d, 0);
-    squares = multiply_add(values, values, squares);
-  }
-  return sum_of(squares);
-}
-
 template <class Stored>
 void store_latent(ThreadPool& pool, const AttendLatent& op, const Batch& batch) {
   pool.for_each(batch.span_count, [&](int item) {
@@ -120,20 +111,6 @@ void absorb_queries(ThreadPool& pool, const AttendLatent& op, const Matrix& key_
       rotate_latent(op, source(r), x, op.rope_scale, absorbed_at(op, first + r, head) + op.rank);
     }
   });
-}
-
-// Writes `count` values to a row of operands. Those that end the row also clear its padding.
-template <class T>
-INLINE void put_operands(const typename Operands<T>::Row& row, int first, int count, int width,
-                         const float* values) {
-  if ((first | count) % kLanes == 0) {
-    for (int c = 0; c < count; c += kLanes) store(row.at(first + c), load(values + c));
-  } else {
-    for (int c = 0; c < count; ++c) *row.at(first + c) = from_float<T>(values[c]);
-  }
-  if (first + count == width) {
-    for (int c = width; c % kStrip != 0; ++c) *row.at(c) = T{};
-  }
 }
 
 template <class Stored>

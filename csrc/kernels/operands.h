@@ -40,5 +40,19 @@ class Operands {
   int depth_;
 };
 
+// Writes `count` values to a row of operands. Those that end the row also clear its padding.
+template <class T>
+INLINE void put_operands(const typename Operands<T>::Row& row, int first, int count, int width,
+                         const float* values) {
+  if ((first | count) % kLanes == 0) {
+    for (int c = 0; c < count; c += kLanes) store(row.at(first + c), load(values + c));
+  } else {
+    for (int c = 0; c < count; ++c) *row.at(first + c) = from_float<T>(values[c]);
+  }
+  if (first + count == width) {
+    for (int c = width; c % kStrip != 0; ++c) *row.at(c) = T{};
+  }
+}
+
 }  // namespace
 }  // namespace splitserve

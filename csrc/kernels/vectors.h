@@ -87,6 +87,15 @@ INLINE float sum_of(Floats values) {
   return reduce(values, [](Floats a, Floats b) { return a + b; });
 }
 
+INLINE float sum_of_squares(const float* x, int count) {
+  Floats squares{};
+  for (int d = 0; d < count; d += kLanes) {
+    const Floats values = load_first(x + d, count - d, 0);
+    squares = multiply_add(values, values, squares);
+  }
+  return sum_of(squares);
+}
+
 INLINE float largest_of(Floats values) {
   return reduce(values, [](Floats a, Floats b) { return larger(a, b); });
 }

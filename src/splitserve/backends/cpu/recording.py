@@ -14,7 +14,6 @@ from splitserve.backends.cpu.weights import MappedWeights
 # Rows are float32. Operands are in the dtype and the layout in which a matmul reads them.
 AnyBuffer: TypeAlias = RowBuffer | OperandBuffer
 _BufferT = TypeVar("_BufferT", RowBuffer, OperandBuffer)
-_NO_NORM = Norm([], [], 0.0, False)
 
 
 class Recording:
@@ -81,7 +80,7 @@ class Recording:
 
     def as_operand(self, x: AnyBuffer) -> OperandBuffer:
         """A norm with no weight only converts."""
-        return x if isinstance(x, OperandBuffer) else self.normalise(x, _NO_NORM)
+        return x if isinstance(x, OperandBuffer) else self.normalise(x, Norm([], [], 0.0, False))
 
     def project(
         self,
