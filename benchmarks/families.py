@@ -6,6 +6,7 @@ Steps are timed and counted as in `benchmarks.step`.
 """
 
 import argparse
+import logging
 
 from msgspec.structs import replace
 
@@ -70,6 +71,8 @@ def main() -> None:
 
     cases = [StepCase(f"decode, context {length}", 1, 1, length) for length in args.contexts]
     cases.append(StepCase(f"prefill, {args.prompt} tokens", 1, args.prompt, args.prompt))
+    # It would warn that dummy int8 weights stand in for an FP8 checkpoint's, and these don't.
+    logging.getLogger(find_model.__module__).setLevel(logging.ERROR)
     try:
         source = find_model(args.model, dummy_weights=True)
         if max(*args.contexts, args.prompt) > source.spec.max_positions:
