@@ -77,7 +77,9 @@ class TierRanks:
             target[ours] = self.junk.copy()
         if not command.to_host:
             self.heads += any(each.compute_until for each in node.core.scheduler.running)
-        half_s = self.copy_s / 2 * world.random.uniform(0.5, 1) * world.random.choice([1] * 9 + [10])
+        half_s = (
+            self.copy_s / 2 * world.random.uniform(0.5, 1) * world.random.choice([1] * 9 + [10])
+        )
 
         def read():
             blocks = [source.get(block, self.junk).copy() for block, _ in command.pairs]

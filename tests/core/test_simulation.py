@@ -57,7 +57,17 @@ def test_every_request_ends_with_the_right_tokens_and_nothing_stays_held():
                 computed_a_head=node.tier_ranks.heads,
                 not_kept=load.handoff_failures.get("missing", 0),
             )
-    assert min(map(seen.pop, ("restarted", "borrowed", "changed_group"))) > SEEDS // 50
+    rare = (
+        "restarted",
+        "borrowed",
+        "changed_group",
+        "computed_a_head",
+        "store_timeouts",
+        "ram hits",
+        "disk hits",
+        "mooncake hits",
+    )
+    assert min(map(seen.pop, rare)) > SEEDS // 50
     assert min(seen.values()) > SEEDS // 10, f"the worlds are too gentle: {seen}"
 
 

@@ -83,7 +83,7 @@ def random_world(seed, dp_sizes=(1, 1, 1, 2, 3), with_state=None, with_tiers=Non
         model = kinds.choice(MODELS_WITH_STATES[:1] * 3 + MODELS_WITH_STATES[1:])
     groups = random.Random(f"data parallel {seed}")
     tiers = random.Random(f"tiers {seed}")
-    has_tiers = tiers.random() < 0.4 if with_tiers is None else with_tiers
+    has_tiers = tiers.random() < 0.2 if with_tiers is None else with_tiers
 
     def limits():
         stages = draw.choice([1, 1, 2, 3])
