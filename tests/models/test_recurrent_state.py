@@ -1,6 +1,7 @@
 """A recurrent state and its snapshots, on every back end."""
 
 import pytest
+import torch
 from msgspec.structs import replace
 
 from splitserve.protocol.step import Snapshot
@@ -20,6 +21,19 @@ def test_a_sequence_goes_on_from_a_snapshot_as_from_its_own_state(saved, target,
 def test_triton_takes_a_snapshot_within_a_chunk(tmp_path, target):
     """`cuda/test_delta_rule.py` has the other places."""
     check_snapshot(make_model(tmp_path, "qwen3_5_text", **SMALL_STATE), target, 2, 3)
+
+
+@pytest.mark.parametrize("target", TRITON)
+def test_warming_up_and_capturing_again_leave_a_state_as_it_was(tmp_path, target):
+    model = make_model(tmp_path, "qwen3_5_text", **SMALL_STATE)
+    ranks = Ranks(target, model, max_num_batched_tokens=4, max_num_seqs=2)
+    ranks.forward([ranks.admit([5, 6]).take(2)])
+    [backend], before = ranks.backends, torch.from_numpy(ranks.pools[0])
+    pool, capture = before.to(backend.device.place, copy=True), backend.device.capture
+    backend.device.capture = lambda run: run() or capture(run)  # as a GPU's does
+    backend.inner.attach(pool)
+    backend.inner.warm_up()
+    assert torch.equal(pool.cpu(), before)
 
 
 def check_snapshot(model, target, start, length):

@@ -6,6 +6,7 @@ A script, since one process can't both interpret and compile. It prints each ker
 """
 
 import json
+import os
 import sys
 from functools import partial
 from types import SimpleNamespace
@@ -171,6 +172,8 @@ def _cases():
 
 
 CASES = {f"{name} {dtype}": partial(run, dtype=dtype) for name, dtype, run in _cases()}
+# To save time, these are compiled for other GPUs only with `SPLITSERVE_TEST_EVERY_CASE=1`.
+_USUALLY_FOR_HOPPER = ("deepseek", "qwen3.5", "shared-expert", "gemma4")
 
 
 def unpacked(matrices, order, unit):
@@ -195,6 +198,8 @@ def unmultiplied(x, weight, bias=None):
 
 def main(capability, *names):
     device = Compiler(int(capability))
+    takes_all = device.capability == 90 or os.environ.get("SPLITSERVE_TEST_EVERY_CASE") == "1"
+    usual = [name for name in CASES if takes_all or not name.startswith(_USUALLY_FOR_HOPPER)]
     with (
         mock.patch.object(DeviceWeights, "load", unloaded),
         mock.patch.object(expert_weights, "_copy", uncopied),
@@ -202,7 +207,7 @@ def main(capability, *names):
         mock.patch("torch.nn.functional.linear", unmultiplied),
         mock.patch("torch.bmm"),
     ):
-        for name in names or CASES:
+        for name in names or usual:
             device.case = name
             (CASES | faulty_kernels.CASES)[name](device)
 

@@ -40,6 +40,16 @@ def noisy(kv, device):
     return kv.tensor.clone()
 
 
+def test_all_of_a_steps_copies_take_one_launch(device):
+    kv, launch, launches = DeviceKV(device, PoolShape(9, 2, 2, 64)), device.launch, []
+    kv.tensor.random_()
+    before = kv.tensor.cpu().clone()
+    device.launch = lambda *given, **named: launches.append(launch(*given, **named))
+    kv.swap(StepPlan([], [], [], copies=[(7, 0), (2, 5), (2, 8)]))
+    assert torch.equal(kv.tensor.cpu(), before[[7, 1, 2, 3, 4, 2, 6, 7, 2]])
+    assert len(launches) == 1
+
+
 def test_swapped_blocks_come_back_and_only_the_slabs_in_use_are_pinned(device, monkeypatch):
     monkeypatch.setattr(device_memory, "_SLAB_BYTES", 3 * SHAPE.block_bytes)
     kv = DeviceKV(device, SHAPE)

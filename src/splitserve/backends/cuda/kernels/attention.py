@@ -169,7 +169,7 @@ def _attend(
             *(q, q_rope, start + token, start, start + tokens, begin, end, table, page),
             *(SCALE, WINDOW, BLOCK_STRIDE, BLOCK_SIZE, HEAD_DIM, ROPE_DIM, KEYS),
         )
-        if COLUMNS > 256:
+        if COLUMNS > 128:
             # Found again, in a way that is opaque to the compiler: the loop has no spare registers.
             first_row, tokens = tl.load(item, volatile=True), tl.load(item + 1, volatile=True)
             again = tl.minimum(tokens, 0) + tl.arange(0, ROWS)
