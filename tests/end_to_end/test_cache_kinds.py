@@ -64,16 +64,26 @@ def test_tokens_survive_a_hand_off_preemption_a_prefix_hit_and_a_kill(
         assert engine.status().failovers == 1
 
 
+# In a tiny model with experts, a near tie that rounding flips changes every later token too.
 @pytest.mark.parametrize(
-    "name", ["qwen3.5", *(pytest.param(n, marks=_HEAVY) for n in ("deepseek", "gemma4-moe"))]
+    ("name", "checked_in"),
+    [
+        ("qwen3.5", "bfloat16"),
+        pytest.param("gemma4-shared-kv", "bfloat16", marks=_HEAVY),
+        pytest.param("deepseek", "float32", marks=_HEAVY),
+    ],
 )
-def test_every_feature_is_right_in_bfloat16_and_no_bit_depends_on_the_deployment(model, name):
+def test_every_feature_is_right_and_in_bfloat16_no_bit_depends_on_the_deployment(
+    model, name, checked_in
+):
     chosen = cases(model(name))
-    with LLM(model(name), dtype="bfloat16") as llm:
-        expected = generate(llm, chosen)
-        Checker(model(name), "bfloat16").assert_all_right(chosen, expected)
-        wait_until_idle(llm)
-        assert answers(generate(llm, chosen)) == answers(expected)  # now from the prefix cache
+    for dtype in dict.fromkeys((checked_in, "bfloat16")):
+        with LLM(model(name), dtype=dtype) as llm:
+            expected = generate(llm, chosen)
+            if dtype == checked_in:
+                Checker(model(name), dtype).assert_all_right(chosen, expected)
+            wait_until_idle(llm)
+            assert answers(generate(llm, chosen)) == answers(expected)  # from the prefix cache
     cramped = {"kv_cache_tokens": 128, "block_size": 4, "max_num_batched_tokens": 23}
     with LLM(model(name), dtype="bfloat16", mode="split", threads=2, **cramped) as llm:
         assert answers(generate(llm, chosen)) == answers(expected)

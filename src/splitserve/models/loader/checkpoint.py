@@ -133,7 +133,7 @@ class Checkpoint:
         scheme = self.spec.quantization
         if scheme and scheme.method == "int8" and scheme.covers(weight):
             return int8.quantize(self._matrix(module, rows, module.weight.inputs), weight.inputs)
-        return Dense(self._matrix(module, rows, weight.inputs))
+        return Dense(self._matrix(module, rows, module.columns(weight.inputs)))
 
     def _are_equal(self, first: str, second: str) -> bool:
         if self._names[first] == self._names[second]:
