@@ -3,12 +3,14 @@
 import heapq
 import itertools
 import random
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 
 from splitserve.core.commands import Deliver, GaveUp, Send, Stalled
 from splitserve.core.router.dispatcher import Dispatcher
 from splitserve.core.router.policies import CacheAware
 from splitserve.core.router.request_state import Route
+from splitserve.protocol.messages import PeerPrefix
 from splitserve.protocol.request import Request, Token
 from tests.core.node import POISON, TICK_S, TIMEOUTS, Node, chain, right_tokens, score, steer
 
@@ -37,6 +39,7 @@ class Client:
     times: list[float] = field(default_factory=list)
     error: Exception | None = None
     aborted: bool = False
+    then: Callable[[], None] | None = None  # once it has its last token
 
     @property
     def is_done(self):
@@ -50,6 +53,7 @@ class Pinned:
         self._policy = policy
         self.pairs = {}
         self.role_changes = 0
+        self.guesses = None  # with which to name a peer for every prefix, however short
 
     def tick(self, members, now):
         before = [member.role for member in members]
@@ -64,8 +68,14 @@ class Pinned:
             or not pair
             or not set(pair) <= by_number.keys()
         ):
-            return self._policy.route(job, members, prefixes)
-        return Route(by_number[pair[0]], by_number[pair[1]], len(job.token_ids), [])
+            route = self._policy.route(job, members, prefixes)
+        else:
+            route = Route(by_number[pair[0]], by_number[pair[1]], len(job.token_ids), [])
+        others = [member for member in members if member is not route.prefill]
+        if self.guesses and others and not route.prefix:
+            guess = PeerPrefix(self.guesses.choice(others).info, self.guesses.choice([0, 0, 20]))
+            return replace(route, prefix=guess)
+        return route
 
 
 class Front:
@@ -97,6 +107,8 @@ class Front:
                     assert not clients[number].is_done
                     clients[number].tokens.append(token)
                     clients[number].times.append(self.world.now)
+                    if token.finish_reason and clients[number].then:
+                        clients[number].then()
                 case Deliver(number, error):
                     assert not clients[number].is_done
                     clients[number].error = error
@@ -156,6 +168,17 @@ class World:
         if abort_at is not None:
             self.at(abort_at, self._abort, number)
         return client
+
+    def next_turn(self, client, added, max_tokens, *, salt=None):
+        """As soon as the client has its answer, it sends that back with `added` after it."""
+
+        def send():
+            prompt = client.request.prompt + [token.token_id for token in client.tokens] + added
+            fields = {"cache_salt": client.request.cache_salt if salt is None else salt}
+            if len(prompt) + max_tokens <= min(node.info.max_model_len for node in self.nodes):
+                self.request(prompt, max_tokens, at=self.now, front=client.front, **fields)
+
+        client.then = send
 
     def proxied(
         self, prompt, max_tokens, pair, *, at=0.0, after_s=1.0, sent=None, choices=1, **fields

@@ -48,6 +48,8 @@ def test_every_request_ends_with_the_right_tokens_and_nothing_stays_held():
                 preempted=load.preemptions,
                 cached=load.prompt_tokens_cached,
                 handed_off=load.handoffs_completed,
+                prefixes_pulled=load.prefix_pulls,
+                prefixes_not_pulled=load.prefix_pulls_failed,
                 recomputed=load.handoffs_failed,
                 not_kept=load.handoff_failures.get("missing", 0),
             )

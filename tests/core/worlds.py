@@ -70,7 +70,7 @@ def auto_mode(seed, nodes):
     }
 
 
-def random_world(seed, dp_sizes=(1, 1, 1, 2, 3), with_state=None, migrates=None):
+def random_world(seed, dp_sizes=(1, 1, 1, 2, 3), with_state=None, migrates=None, pulls=None):
     """Small pools, shared prefixes, aborts, and each kind of fault switched on half the time."""
     draw = random.Random(seed)
     block_size = draw.choice([1, 2, 4, 8])
@@ -165,11 +165,44 @@ def random_world(seed, dp_sizes=(1, 1, 1, 2, 3), with_state=None, migrates=None)
             choices=draw.choice([1, 1, 3]),
             **random_fields(draw),
         )
+    turns = random.Random(f"turns {seed}")
+    if nodes > 1 and (pulls or (pulls is None and turns.random() < 0.3)):
+        for front in world.fronts:
+            front.policy.guesses = turns
+        for client in world.clients:
+            added = turns.choices(range(VOCAB), k=turns.choice([1, 3, 9]))
+            world.next_turn(client, added, turns.choice([1, 3]))
     # Three losses in a row are the most that a request is promised to outlive.
     for _ in range(draw.choice([0, 1, 2, 3])):
         world.at(world.now + draw.uniform(0, window_s + 1), *random_disaster(world, draw))
     if "rebalancer" in options and nodes > 1 and moves.random() < 0.3:
         world.at(world.now + moves.uniform(0, window_s + 1), world.drain, moves.randrange(nodes), 2)
+    return world
+
+
+def moving_world(seed):
+    """Conversations that keep changing instance, in pools so small that blocks are reused."""
+    draw = random.Random(f"moving {seed}")
+    model = draw.choice([*MODELS_WITH_WINDOWS[:3], MODELS_WITH_STATES[0], [((None,),)]])
+    sizes = [
+        Limits(
+            num_blocks=draw.choice([24, 24, 40]),
+            block_size=2,
+            max_num_batched_tokens=8,
+            max_num_seqs=4,
+            async_scheduling=draw.random() < 0.5,
+            partitions=draw.choice(model),
+        )
+        for _ in range(2)
+    ]
+    rebalancer = partial(Fidgety, draw)
+    world = World(sizes, roles=["both"] * 2, seed=seed, step_s=0.06, rebalancer=rebalancer)
+    world.transfer_token_s = draw.choice([0, 0.02, 0.03])
+    world.fronts[0].policy.guesses = draw
+    for _ in range(4):
+        prompt = draw.choices(range(VOCAB), k=draw.randint(2, 12))
+        client = world.request(prompt, 24, stop_token_ids=tuple(range(40)))
+        world.next_turn(client, [1, 2], 3)
     return world
 
 

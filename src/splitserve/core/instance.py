@@ -16,6 +16,8 @@ from splitserve.core.kv_transfer.leases import Leases
 from splitserve.core.kv_transfer.loader import KVLoader
 from splitserve.core.kv_transfer.migration import OutgoingMigrations
 from splitserve.core.kv_transfer.peer_store import PeerStore
+from splitserve.core.kv_transfer.prefix_exports import PrefixExports
+from splitserve.core.kv_transfer.prefix_pull import PrefixPulls
 from splitserve.core.kv_transfer.swap_store import SwapStore
 from splitserve.core.scheduler.blocked_queue import BlockedQueue
 from splitserve.core.scheduler.scheduler import Scheduler
@@ -61,6 +63,10 @@ class Instance:
         self._swap = SwapStore(self.scheduler, loader, self._leases)
         self.scheduler.save = self._swap.save
         self._leaving = OutgoingMigrations(self.scheduler, self._leases, timeouts, self._commands)
+        self._exports = PrefixExports(self.scheduler, self._leases, timeouts, self._commands)
+        self._pulls = PrefixPulls(
+            self.scheduler, loader, self._peers, self._learner, self._commands
+        )
         self._blocked = BlockedQueue(self._commands)
         self._sequences: dict[Attempt, Sequence] = {}
         self._ended: TTLCache[Attempt, None] = TTLCache(timeouts.memory_s)
@@ -90,6 +96,12 @@ class Instance:
                 self._threads = threads
             case messages.StartHandshake(source):
                 self._peers.handshakes.ask(source, sender)
+            case messages.FindPrefix():
+                self._exports.find(sender, message)
+            case messages.PrefixFound():
+                self._pulls.found(message, now)
+            case messages.Claim(prefix=messages.PrefixClaim()):
+                self._exports.claim(sender, message, now)
             case messages.Claim(stream=messages.StreamClaim(stream)):
                 self._leaving.claim(sender, message, self._sequences.get(stream), now)
             case messages.Claim(transfer_token_s=transfer_token_s):
@@ -123,11 +135,11 @@ class Instance:
             if sequence.hands_off and not outputs:
                 self._leases.advanced(sequence)
         self._commands += (Send(link, messages.Tokens(batch)) for link, batch in tokens.items())
+        self._exports.step_done()
         self._swap.step_done(now)
 
     def pull_done(self, pull: int, size_bytes: int, error: str | None, now: float) -> None:
-        self._peers.counters.handoff_bytes += size_bytes
-        self._loader.copy_done(pull, error, now)
+        self._peers.pull_done(pull, size_bytes, error, now)
 
     def store_done(self, done: StoreDone, now: float) -> None:
         raise AssertionError(f"no command {done.id} was given")
@@ -149,7 +161,8 @@ class Instance:
             if sequence.origin == link:
                 self._end(sequence.attempt, now)
         self._peers.link_lost(link, cause, now)
-        self._leaving.link_lost(link, now)
+        self._leases.link_lost(link, now)
+        self._pulls.link_lost(link)
 
     def tick(self, now: float) -> None:
         self._ended.forget_old(now)
@@ -158,6 +171,7 @@ class Instance:
             if now - heard_at >= self._timeouts.lease_s:
                 self.link_lost(origin, "it went silent", now)
         self._peers.tick(now)
+        self._pulls.tick(now)
         for sequence in self._leases.expire(now):
             self._revoke(sequence, f"nobody renewed it for {self._timeouts.lease_s:g} s", now)
         self._break_deadlock(now)
@@ -203,6 +217,7 @@ class Instance:
             expert_load=tuple(self.expert_load),
             **asdict(scheduler.counters),
             **asdict(self._peers.counters),
+            **asdict(self._pulls.counters),
         )
 
     def _goes_on_after(self, sequence: Sequence, token: Token, now: float) -> bool:
@@ -242,6 +257,7 @@ class Instance:
             idle_s=0.0 if self.scheduler.running else now - self._steps.last_step_at,
             steps_done=self.scheduler.steps_done,
             costs=self._learner.costs,
+            peer_token_s=self._peers.token_s(now),
         )
         place = poll.journal_offset
         cache = None if place is None else self.kv.pool.cache_changes(place)
@@ -308,6 +324,8 @@ class Instance:
                 sequence.hands_off = True
                 tokens = self.kv.tokens_to_send(sequence, is_kept=False)
                 self._peers.save(sequence, tokens, now + self._timeouts.lease_s)
+            if submit.prefix:
+                self._pulls.look_up(sequence, submit.prefix, now)
 
     def _begin_admitted(self, now: float) -> bool:
         """Returns whether any loads its own KV, and so may need a step that is not planned yet."""

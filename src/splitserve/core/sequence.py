@@ -56,7 +56,7 @@ class Sequence:
     moves_snapshot: bool = False  # its hand-off carries that, in place of its last recurrent state
     is_swapped: bool = False
     is_migrating: bool = False  # another instance is copying its KV
-    is_stopped: bool = False  # and now copies the last of it
+    is_stopped: bool = False  # on either side of a migration, while the last of its KV moves
     lookups: int = 0  # stores that are being asked for its prefix. It is not admitted meanwhile
     prefix_to_load: int = 0  # tokens that a store will supply once it has its blocks
     compute_until: int = 0  # it runs only this far, while the blocks after that are loaded

@@ -68,6 +68,11 @@ class InstanceInfo(msgspec.Struct, frozen=True, kw_only=True):
     def all_kv_tokens(self) -> int:
         return self.kv_tokens * self.layout.dp
 
+    @property
+    def has_state(self) -> bool:
+        """A recurrent one, which takes room however short its stream is."""
+        return any(room.least for partition in self.stream_room for room in partition)
+
     def pool_share(self, streams: int, tokens: int) -> float:
         """Of its pools, what streams take that have `tokens` between them."""
         return room_taken(self.stream_room, streams, tokens) / self.all_kv_tokens

@@ -37,6 +37,11 @@ class Migration(NamedTuple):
     since_first_token_s: float
 
 
+class PeerPrefix(NamedTuple):
+    source: InstanceInfo
+    tokens: int  # that it was last known to have cached
+
+
 class Submit(_TaggedMessage, frozen=True):
     attempt: Attempt
     request: Request
@@ -47,6 +52,7 @@ class Submit(_TaggedMessage, frozen=True):
     waited_s: float = 0.0  # since the request came to the front end
     max_delay_s: float = math.inf  # of its first token, against the order of arrival
     migration: Migration | None = None  # take this stream over, with its KV
+    prefix: PeerPrefix | None = None  # pull it, rather than compute it
 
 
 class Abort(_TaggedMessage, frozen=True):
@@ -126,6 +132,7 @@ class InstanceStats(msgspec.Struct, frozen=True, kw_only=True):
     idle_s: float = 0.0
     steps_done: int = 0
     costs: LearnedCosts | None = None  # None until it has timed a step
+    peer_token_s: float = 0.0  # to pull a token from another instance; 0: not timed lately
     tier_token_s: dict[TierName, float] = {}  # to load a token. Only tiers in use; 0: not yet timed
 
 
@@ -156,6 +163,21 @@ class InstanceReport(_TaggedMessage, frozen=True):
 # From the instance that reads KV to the one that has it
 
 
+class FindPrefix(_TaggedMessage, frozen=True):
+    """Asks how much of a prompt is cached. It reserves nothing."""
+
+    attempt: Attempt
+    hashes: list[bytes]  # of its full blocks
+    # With recurrent states, its tokens from some block's edge on. A snapshot may be inside a block.
+    tail_start: int
+    tail: list[int]
+
+
+class PrefixClaim(NamedTuple):
+    hashes: list[bytes]  # the last may be of a partial block
+    tokens: int
+
+
 class StreamClaim(NamedTuple):
     attempt: Attempt
     tokens: int  # that `last_hash` covers
@@ -175,6 +197,7 @@ class Claim(_TaggedMessage, frozen=True):
     producer: int | None = None  # None: the lease is under the same attempt
     transfer_token_s: float = 0.0  # how fast the sender's pulls have lately been
     stream: StreamClaim | None = None  # a running stream, to migrate it
+    prefix: PrefixClaim | None = None  # blocks of the prefix cache, all of them or none
 
 
 class Release(_TaggedMessage, frozen=True):
@@ -185,6 +208,11 @@ class Release(_TaggedMessage, frozen=True):
 
 
 # The answers
+
+
+class PrefixFound(_TaggedMessage, frozen=True):
+    attempt: Attempt
+    tokens: int
 
 
 class Offer(_TaggedMessage, frozen=True):
@@ -215,6 +243,6 @@ class Closed(_TaggedMessage, frozen=True):
 
 Message = (
     Submit | Abort | Poll | Quit | Tokens | PhaseReached | Failed | Migrated | InstanceReport
-    | Claim | Release | Offer | Closed
+    | FindPrefix | PrefixFound | Claim | Release | Offer | Closed
     | StartHandshake | HandshakeResult | GetInstanceInfo | UseThreads
 )  # fmt: skip

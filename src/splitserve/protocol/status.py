@@ -57,6 +57,9 @@ class InstanceLoad(msgspec.Struct, frozen=True, kw_only=True):
     handoff_failures: dict[str, int] = msgspec.field(default_factory=dict)  # by reason
     handoff_bytes: int = 0
     handoff_transports: tuple[str, ...] = ()  # that have brought KV here
+    prefix_pulls: int = 0  # from the prefix cache of another instance
+    prefix_pulls_failed: int = 0
+    prefix_tokens_pulled: int = 0  # they count as cached too
     waiting_for: str = ""  # in words, when there is work and none of it can run
     expert_load: tuple[ExpertLoad, ...] = ()  # by rank; empty until an expert has had a token
     kv_store: dict[TierName, TierStats] = msgspec.field(default_factory=dict)

@@ -50,7 +50,7 @@ class BlockPool:
         self._block_of: dict[_Key, int] = {}
         self._keys_of: dict[int, list[_Key]] = {}
         self._announced: dict[int, bytes] = {}
-        self._announced_copies: Counter[bytes] = Counter()  # at most one in each `dp_rank`
+        self._announced_copies: Counter[bytes] = Counter()
         self._journal = CacheJournal(self.size)
 
     @property
@@ -136,9 +136,14 @@ class BlockPool:
             self._keys_of.setdefault(block, []).append(key)
             if announce:
                 assert block not in self._announced
-                self._announced[block] = digest
-                self._announced_copies[digest] += 1
-                self._journal.record(digest, cached=True)
+                self.announce(block, digest)
+
+    def announce(self, block: int, digest: bytes) -> None:
+        """Routers hear of `digest` for as long as the block is findable."""
+        if block in self._keys_of and block not in self._announced:
+            self._announced[block] = digest
+            self._announced_copies[digest] += 1
+            self._journal.record(digest, cached=True)
 
     def forget(self, blocks: Iterable[int]) -> None:
         """Make blocks unfindable. Those that are free are then the first to be reused."""

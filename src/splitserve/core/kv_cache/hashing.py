@@ -27,5 +27,10 @@ def last_hash(hashes: list[bytes]) -> bytes:
     return hashes[-1] if hashes else b""
 
 
+def snapshot_mark(digest: bytes) -> bytes:
+    """Tells routers of a snapshot after this block. Its `short_key` differs in the lowest bit."""
+    return bytes([digest[0] ^ 1]) + digest[1:]
+
+
 def short_key(digest: bytes) -> int:
     return int.from_bytes(digest[:8], "little")

@@ -39,7 +39,9 @@ class StepWork:
     """What one step does for the cache, and what has to wait until that step is done."""
 
     copies: list[tuple[int, int]] = field(default_factory=list)
-    snapshots: list[tuple[bytes, BlockTables, int]] = field(default_factory=list)  # to publish
+    snapshots: list[tuple[bytes, BlockTables, int, bytes]] = field(
+        default_factory=list
+    )  # to publish
     releases: list[int] = field(default_factory=list)
 
 
@@ -165,8 +167,8 @@ class KVCacheManager:
             return None
         self.next_step.releases += blocks_in(tables)
         if self.cache.is_shared(sequence):
-            key = self.cache.key(sequence, length)
-            self.next_step.snapshots.append((key, tables, sequence.dp_rank))
+            key, edge = self.cache.key(sequence, length), self.cache.edge(sequence, length)
+            self.next_step.snapshots.append((key, tables, sequence.dp_rank, edge))
         return Snapshot(length, tables)
 
     def state_received(self, sequence: Sequence, streams: int) -> None:
@@ -212,8 +214,8 @@ class KVCacheManager:
         if is_known and self.config.enable_prefix_caching and length > sequence.hit_tokens:
             self.cache.publish(sequence, length)
             self.cache.publish_partial(sequence, length)
-            key = self.cache.key(sequence, length)
-            self.cache.snapshots.publish(key, sequence.block_tables, sequence.dp_rank)
+            key, edge = self.cache.key(sequence, length), self.cache.edge(sequence, length)
+            self.cache.snapshots.publish(key, sequence.block_tables, sequence.dp_rank, edge)
 
     def _reusable(self, sequence: Sequence, length: int) -> int:
         """The last token is computed for its logits, and so is any that has yet to be scored."""

@@ -49,6 +49,10 @@ class PrefixCache:
         """Of its first `tokens`, of which there is at least one."""
         return self.keys(sequence, self.hashes(sequence, tokens)[-1:])[0]
 
+    def edge(self, sequence: Sequence, tokens: int) -> bytes:
+        """The hash of the last full block of its first `tokens`, if routers may hear of that."""
+        return last_hash(self._full_keys(sequence, tokens)) if self._is_on else b""
+
     def is_shared(self, sequence: Sequence) -> bool:
         """Whether any other sequence could use its blocks."""
         return self._is_on or sequence.request.parent_id is not None
@@ -62,7 +66,7 @@ class PrefixCache:
         """The full blocks of its first `tokens`."""
         keys, firsts = self._full_keys(sequence, tokens), self.first_blocks(tokens - 1)
         for group in self.paged:
-            table, announce = sequence.block_tables[group], group == 0 and self._is_on
+            table, announce = sequence.block_tables[group], group == self.paged[0] and self._is_on
             # A block that it must replace is not shared yet, or releasing it would free nothing.
             is_short = len(table) * self._block_size < len(sequence.tokens)
             end = min(firsts[group], len(keys)) if is_short else len(keys)
@@ -93,7 +97,9 @@ class PrefixCache:
 
     def lookup(self, sequence: Sequence, tokens: int, dp_rank: int) -> Hit:
         """The longest cached prefix of its first `tokens`, in whole blocks and but for states."""
-        keys = self._full_keys(sequence, tokens)
+        return self.longest(self._full_keys(sequence, tokens), dp_rank)
+
+    def longest(self, keys: list[bytes], dp_rank: int) -> Hit:
         while True:
             tables = self.find(self._pool, keys, len(keys) * self._block_size, dp_rank)
             if (end := self.length(tables, len(keys))) == len(keys):

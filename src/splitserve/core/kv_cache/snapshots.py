@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from itertools import chain
 
 from splitserve.core.kv_cache.block_pool import BlockPool
+from splitserve.core.kv_cache.hashing import snapshot_mark
 from splitserve.protocol.step import BlockTables
 
 # A short prompt's snapshot is as large as a long one's, and must not push long prefixes out.
@@ -45,10 +46,14 @@ class Snapshots:
                 return None
         return tables
 
-    def publish(self, key: bytes, tables: BlockTables, dp_rank: int) -> None:
+    def publish(self, key: bytes, tables: BlockTables, dp_rank: int, edge: bytes = b"") -> None:
+        """`edge` is the hash of the last full block before it."""
         for group, table in enumerate(tables):
             for name, block in zip(self.keys(key, group), table, strict=False):
                 self._pool.publish(block, name, group)
+        if edge:
+            own = (table for table, count in zip(tables, self._state_blocks, strict=True) if count)
+            self._pool.announce(next(own)[0], snapshot_mark(edge))
         self.touch(key, dp_rank)
 
     def touch(self, key: bytes, dp_rank: int) -> None:

@@ -34,7 +34,7 @@ class HandOff(Transfer):
         self._scheduler, self._loader = scheduler, loader
         self._counters, self._commands = counters, commands
 
-    def claim(self, token_s: float) -> messages.Claim:
+    def claim(self, token_s: float, now: float) -> messages.Claim:
         producer = self.source.incarnation if self.sequence.is_from_producer else None
         return messages.Claim(self.attempt, last_hash(self.load.hashes), producer, token_s)
 

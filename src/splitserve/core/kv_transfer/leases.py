@@ -3,6 +3,7 @@
     a hand-off:   open -> offered chunk by chunk -> complete, with the first token -> closed
     a producer:   complete at once -> claimed by hash alone -> closed
     a migration:  held while its stream decodes -> the stream stops -> closed
+    a prefix:     cached blocks are pinned -> closed
     swap:         held -> closed
 
 A complete lease holds its own references, so its blocks count against admission. That is the
@@ -25,7 +26,7 @@ from splitserve.protocol.step import BlockTables
 
 @dataclass(slots=True)
 class Lease:
-    sequence: Sequence
+    sequence: Sequence | None  # None for a cached prefix
     pool: BlockPool
     expires_at: float
     attempt: Attempt | None  # the reader's; a producer learns it from the first claim
@@ -37,6 +38,12 @@ class Lease:
     holder: PeerLink | None = None
     block_tables: BlockTables | None = None  # None until it is complete
     token: Token | None = None
+
+    @property
+    def handoff(self) -> Sequence | None:
+        """The sequence that must end with it."""
+        hands_off = self.sequence and self.sequence.hands_off and not self.is_kept
+        return self.sequence if hands_off and self.last_hash is not None else None
 
 
 class Leases:
@@ -63,7 +70,10 @@ class Leases:
 
     def complete_handoffs(self) -> list[Sequence]:
         """Oldest first."""
-        return [lease.sequence for lease in self._open.values() if lease.token]
+        return [lease.sequence for lease in self._open.values() if lease.token and lease.sequence]
+
+    def of(self, attempt: Attempt) -> Lease | None:
+        return self._by_attempt.get(attempt)
 
     def is_open(self, lease: Lease) -> bool:
         return lease.id in self._open
@@ -133,6 +143,12 @@ class Leases:
         if lease := self._by_attempt.get(attempt):
             self._close(lease, "missing" if lease.is_kept else outcome, now)
 
+    def link_lost(self, link: PeerLink, now: float) -> None:
+        """A stream goes on, and a prefix is unpinned. A prompt waits for its reader to return."""
+        for lease in list(self._open.values()):
+            if lease.holder == link and not (lease.is_kept or lease.handoff):
+                self._close(lease, "revoked", now)
+
     def drop_youngest_kept(self, now: float) -> None:
         if kept := [lease for lease in self._open.values() if lease.is_kept]:
             self._close(kept[-1], "missing", now)
@@ -145,24 +161,24 @@ class Leases:
         if kept := [lease for lease in expired if lease.is_kept]:
             text = f"dropping the KV of {len(kept)} prompts that no consumer took"
             self._commands.append(Warn(f"{text} in {self._lease_s:g} s"))
-        handoffs = [each for each in expired if each.sequence.hands_off and not each.is_kept]
         for lease in expired:
-            if lease.is_kept or not lease.sequence.hands_off:
+            if not lease.handoff:
                 self._close(lease, "missing" if lease.is_kept else "revoked", now)
-        return [lease.sequence for lease in handoffs]
+        return [lease.handoff for lease in expired if lease.handoff]
 
     def _unclaimed(self, claim: Claim) -> Lease | None:
         leases = self._open.values() if claim.producer == self._incarnation else ()
         return next((e for e in leases if e.last_hash == claim.last_hash and not e.attempt), None)
 
     def _complete(self, lease: Lease) -> None:
+        assert lease.sequence is not None
         lease.block_tables = self._kv.tables_to_send(lease.sequence, lease.tokens)
         assert lease.block_tables is not None
         lease.blocks = blocks_in(lease.block_tables)
         lease.pool.retain(lease.blocks)
 
     def _offer(self, lease: Lease) -> None:
-        if lease.holder is None or lease.attempt is None:
+        if lease.holder is None or lease.attempt is None or lease.sequence is None:
             return
         sequence, is_complete = lease.sequence, lease.block_tables is not None
         config, paged = self._kv.config, self._kv.cache.paged

@@ -47,10 +47,10 @@ class IncomingMigration(Transfer):
         self._scheduler, self._kv, self._loader = scheduler, scheduler.kv, loader
         self._give_up, self._commands = give_up, commands
         self._stream, self._tokens, self._last_hash = stream, load.tokens, last_hash(load.hashes)
-        self._pulls, self._wants_stop = 0, False
+        self._pulls = 0
 
-    def claim(self, token_s: float) -> Claim:
-        stream = StreamClaim(self._stream, self._tokens, self._wants_stop)
+    def claim(self, token_s: float, now: float) -> Claim:
+        stream = StreamClaim(self._stream, self._tokens, self.sequence.is_stopped)
         return Claim(self.attempt, self._last_hash, stream=stream)
 
     def accept(self, offer: Offer, now: float) -> Failure | None:
@@ -66,21 +66,22 @@ class IncomingMigration(Transfer):
         offer, load = self.offer, self.load
         if offer is None or offer.is_complete:
             return offer
-        if self._wants_stop or load.copying_since is not None:
+        if self.sequence.is_stopped or load.copying_since is not None:
             return None
         start = max(load.blocks_asked, self.sequence.hit_tokens // self._kv.config.block_size)
         tables = self.sequence.block_tables
         lacking = (tables[group][start : offer.length] for group in self._kv.cache.paged)
-        behind = max((len(each) - each.count(NULL_BLOCK) for each in lacking), default=0)
-        if behind > 1 and self._pulls < _MOST_LIVE_PULLS:
+        is_behind = any(len(each) > each.count(NULL_BLOCK) for each in lacking)
+        if is_behind and self._pulls < _MOST_LIVE_PULLS:
             self._pulls += 1
             return offer
-        self._wants_stop, self.asked_at = True, -math.inf
+        self.sequence.is_stopped, self.asked_at = True, -math.inf
         return None
 
     def end(self, failure: Failure | None, now: float) -> None:
         if failure is None:
             assert self.offer is not None
+            self.sequence.is_stopped = False
             self._loader.end(self.load, is_loaded=True)
             self.sequence.tokens.append(self.offer.output[-1])
             return
@@ -141,11 +142,6 @@ class OutgoingMigrations:
         sequence = self._open.pop(release.attempt).sequence
         self._commands.append(Send(sequence.origin, Migrated(sequence.attempt, release.attempt)))
         return sequence
-
-    def link_lost(self, link: PeerLink, now: float) -> None:
-        for attempt, entry in self._open.items():
-            if entry.holder == link:
-                self._leases.close(attempt, "revoked", now)
 
     def update(self, now: float) -> None:
         """Before steps are planned: resume the streams that stay, and offer what is new."""

@@ -3,7 +3,7 @@
     claim by hash, and keep renewing -> pull, as it is offered -> ask whether the lease held -> run
 
 Bytes are trusted only after that last answer, since the source reuses the blocks of a lease that
-it has given up. A hand-off and a migration are both this, each with its own `Transfer`.
+it has given up. Hand-offs, migrations and prefix pulls are all this, each with its own `Transfer`.
 """
 
 import math
@@ -24,6 +24,8 @@ from splitserve.protocol.instance_info import InstanceInfo
 from splitserve.protocol.messages import Attempt, Closed, HandshakeResult, Offer, Release
 from splitserve.protocol.step import BlockTables, PullKV
 
+_TIMED_FOR_S = 30.0
+
 
 class PeerStore:
     def __init__(
@@ -41,6 +43,8 @@ class PeerStore:
         self._commands = commands
         self._open: dict[Attempt, Transfer] = {}
         self._of: dict[Sequence, Transfer] = {}
+        self._handoff_pulls: set[int] = set()
+        self._pulled_at = -math.inf
 
     def __len__(self) -> int:
         return len(self._open)
@@ -56,13 +60,16 @@ class PeerStore:
         offer = transfer.to_pull() if is_readable else None
         if now - transfer.asked_at >= self._timeouts.renew_s:
             token_s = self._loader.token_s.get(self, 0.0)
-            self._ask(transfer, transfer.release or transfer.claim(token_s), now)
+            if question := transfer.release or transfer.claim(token_s, now):
+                self._ask(transfer, question, now)
         return offer
 
     def load(self, load: Load, copy: int, theirs: BlockTables, ours: BlockTables) -> None:
         transfer = self._of[load.sequence]
         if not load.has_begun:
             transfer.pull_began()
+        if isinstance(transfer, HandOff):
+            self._handoff_pulls.add(copy)
         self._commands.append(PullKV(copy, transfer.source, theirs, ours))
 
     def release(self, load: Load, error: str | None, now: float) -> None:
@@ -83,7 +90,7 @@ class PeerStore:
         tokens = scheduler.kv.tokens_to_send(sequence, is_kept=sequence.is_from_producer)
         load = loader.open(sequence, self, tokens)
         transfer = HandOff(load, source, now, scheduler, loader, self.counters, self._commands)
-        self._begin(transfer, now)
+        self.begin(transfer, now)
 
     def open_migration(
         self,
@@ -101,7 +108,23 @@ class PeerStore:
         transfer = IncomingMigration(
             load, source, stream, now, scheduler, loader, give_up, self._commands
         )
-        self._begin(transfer, now)
+        self.begin(transfer, now)
+
+    def begin(self, transfer: Transfer, now: float) -> None:
+        self._open[transfer.attempt] = self._of[transfer.sequence] = transfer
+        self._loader.advance(transfer.load, now)
+        if result := self.handshakes.ask(transfer.source):
+            self._on_handshake(transfer, result, now)
+
+    def pull_done(self, pull: int, size_bytes: int, error: str | None, now: float) -> None:
+        self.counters.handoff_bytes += size_bytes * (pull in self._handoff_pulls)
+        self._handoff_pulls.discard(pull)
+        self._pulled_at = now
+        self._loader.copy_done(pull, error, now)
+
+    def token_s(self, now: float) -> float:
+        """0 unless it was timed lately, so that a link that was once slow is tried again."""
+        return self._loader.token_s.get(self, 0.0) if now - self._pulled_at < _TIMED_FOR_S else 0.0
 
     def handshake_done(self, result: HandshakeResult, now: float) -> None:
         self.handshakes.finish(result, now)
@@ -153,22 +176,12 @@ class PeerStore:
             self._fail(transfer, "unreachable", cause, now)
 
     def tick(self, now: float) -> None:
-        lease_s, transfer_s = self._timeouts.lease_s, self._timeouts.transfer_s
         for transfer in list(self._open.values()):
-            since = transfer.moving_since
-            if now - transfer.heard_at >= lease_s:
-                self._fail(transfer, "unreachable", f"it was silent for {lease_s:g} s", now)
-            elif since is not None and now - since >= transfer_s:
-                self._fail(transfer, "transfer", f"the transfer took over {transfer_s:g} s", now)
+            if failure := transfer.overdue(self._timeouts, now):
+                self._fail(transfer, *failure, now)
             else:
                 self._loader.advance(transfer.load, now)
         self.handshakes.tick(now)
-
-    def _begin(self, transfer: Transfer, now: float) -> None:
-        self._open[transfer.attempt] = self._of[transfer.sequence] = transfer
-        self._loader.advance(transfer.load, now)
-        if result := self.handshakes.ask(transfer.source):
-            self._on_handshake(transfer, result, now)
 
     def _forget(self, transfer: Transfer) -> None:
         del self._open[transfer.attempt], self._of[transfer.sequence]

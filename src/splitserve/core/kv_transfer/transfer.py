@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from typing import NamedTuple
 
 from splitserve.core.kv_transfer.loader import Load
+from splitserve.core.timeouts import Timeouts
 from splitserve.protocol.instance_info import InstanceInfo
 from splitserve.protocol.messages import Attempt, Claim, Offer, Release
 
@@ -29,8 +30,8 @@ class Transfer(ABC):
         return self.load.copying_since if self.unverified_since is None else self.unverified_since
 
     @abstractmethod
-    def claim(self, token_s: float) -> Claim:
-        """`token_s` is how fast our pulls have lately been."""
+    def claim(self, token_s: float, now: float) -> Claim | None:
+        """None if it is too soon to ask. `token_s` is how fast our pulls have lately been."""
 
     @abstractmethod
     def accept(self, offer: Offer, now: float) -> Failure | None:
@@ -39,6 +40,13 @@ class Transfer(ABC):
     @abstractmethod
     def end(self, failure: Failure | None, now: float) -> None:
         """With no failure, every byte is here and the lease was live throughout."""
+
+    def overdue(self, timeouts: Timeouts, now: float) -> Failure | None:
+        if now - self.heard_at >= timeouts.lease_s:
+            return Failure("unreachable", f"it was silent for {timeouts.lease_s:g} s")
+        if (since := self.moving_since) is not None and now - since >= timeouts.transfer_s:
+            return Failure("transfer", f"the transfer took over {timeouts.transfer_s:g} s")
+        return None
 
     def to_pull(self) -> Offer | None:
         return self.offer

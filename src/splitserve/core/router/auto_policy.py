@@ -66,7 +66,7 @@ class AutoPolicy(Policy):
                 # No choice can save it, so balance the queues as colocated instances would.
                 return self._cache_aware.place(length, instances, hits, in_place=True)
         decode = prefill if state.in_place else self._choose_decode(prefill, instances, length)
-        return Route(prefill, decode, length - hits.cached(prefill), hits.keys)
+        return hits.route(prefill, decode, length)
 
     def tick(self, instances: list[InstanceView], now: float) -> None:
         if known := list(filter(None, map(_trusted_costs, instances))):

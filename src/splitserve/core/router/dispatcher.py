@@ -307,9 +307,9 @@ class Dispatcher:
         state.timeline.decode_instance = decode.info.id
         self._allocate_cores()
         for end in ends:
-            source = None if end is prefill else prefill.info
+            source, prefix = (None, active.route.prefix) if end is prefill else (prefill.info, None)
             submit = self._submit_for(state, end, now)
-            submit = replace(submit, hand_off=end is not decode, source=source)
+            submit = replace(submit, hand_off=end is not decode, source=source, prefix=prefix)
             self._commands.append(Send(end.info.address, submit))
 
     def _submit_for(self, state: RequestState, end: InstanceView, now: float) -> messages.Submit:

@@ -10,6 +10,7 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+from splitserve.config.kv_store import TierName
 from splitserve.config.parallel import Role
 from splitserve.core.commands import PeerLink, Send
 from splitserve.core.router.prefix_index import PrefixIndex
@@ -39,6 +40,7 @@ class InstanceView:
     stalled_at: float = -math.inf  # on that clock
     stuck_step: int | None = None  # the number of one that was overdue
     journal_position: int = 0  # how far we have read the changes to its cache
+    tier_positions: dict[TierName, int] = field(default_factory=dict)  # and to each of its tiers
     queued_tokens: int = 0  # of our prompts, yet to be computed there
     streams: int = 0  # our requests that will decode there
     stream_tokens: int = 0
@@ -132,7 +134,8 @@ class InstanceTable:
     ) -> Send:
         """With one instance there is no choice to make, so its cache is not followed."""
         position = instance.journal_position if len(self.by_link) > 1 else None
-        poll = Poll(list(quiet), position, tuple(quiet_prompts), is_peer_idle)
+        tiers = instance.tier_positions.copy()
+        poll = Poll(list(quiet), position, tuple(quiet_prompts), is_peer_idle, tiers)
         return Send(instance.info.address, poll)
 
     def reported(self, instance: InstanceView, report: InstanceReport, now: float) -> None:
@@ -150,6 +153,10 @@ class InstanceTable:
             # A repeat of changes that we have is harmless, since each is a block's latest state.
             self.prefixes.apply(instance.bit, changes)
             instance.journal_position = changes.until
+        for tier, changes in report.tiers.items():
+            if changes.until > instance.tier_positions.get(tier, 0):
+                self.prefixes.apply(instance.bit, changes, tier)
+                instance.tier_positions[tier] = changes.until
 
     def tick(self, now: float, timeout_s: float) -> list[InstanceView]:
         """Returns those that have been silent for too long."""

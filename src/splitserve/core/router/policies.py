@@ -4,6 +4,7 @@ from collections import deque
 from dataclasses import dataclass
 from typing import Protocol
 
+from splitserve.core.router.cache_hits import PrefixReach, prefix_reach
 from splitserve.core.router.instances import InstanceView
 from splitserve.core.router.prefix_index import PrefixIndex, prefix_keys
 from splitserve.core.router.request_state import RequestState, Route
@@ -22,12 +23,20 @@ class CacheHits:
     """How much of a prompt each instance has cached."""
 
     keys: list[int]
-    tokens: dict[int, int]  # by the instance's bit
+    reach: PrefixReach
     best: int  # among those that could prefill it
     weight: float  # the cost, in queued tokens, of computing one of those again elsewhere
 
     def cached(self, instance: InstanceView) -> int:
-        return self.tokens.get(instance.bit, 0)
+        """With what it could load, at its worth."""
+        return int(self.reach.worth.get(instance.bit, 0))
+
+    def pooled(self, instance: InstanceView) -> int:
+        return self.reach.pooled.get(instance.bit, 0)
+
+    def route(self, prefill: InstanceView, decode: InstanceView, length: int) -> Route:
+        prefix = self.reach.sources.get(prefill.bit)
+        return Route(prefill, decode, length - self.cached(prefill), self.keys, prefix)
 
 
 class Policy(Protocol):
@@ -104,9 +113,9 @@ class CacheAware(Policy):
         choices = [prefill] if in_place else decode_choices(prefill, instances)
         # A cached prefix saves only a copy, so it decides between near equals.
         decode = min(
-            choices, key=lambda each: _decode_cost(each, length) - 1.5 * cached(each) / length
+            choices, key=lambda each: _decode_cost(each, length) - 1.5 * hits.pooled(each) / length
         )
-        return Route(prefill, decode, length - cached(prefill), hits.keys)
+        return hits.route(prefill, decode, length)
 
     def hits(
         self,
@@ -118,10 +127,10 @@ class CacheAware(Policy):
         size = instances[0].info.fingerprint.block_size
         salt = state.request.cache_salt
         keys = prefix_keys(state.token_ids, size, salt) if len(instances) > 1 else []
-        tokens = {bit: depth * size for bit, depth in prefixes.depths(keys).items()}
-        best = max(tokens.get(instance.bit, 0) for instance in choices) if tokens else 0
-        weight = self._copy_weight(keys[best // size - 1] if best else None, len(choices))
-        return CacheHits(keys, tokens, best, weight)
+        reach = prefix_reach(keys, instances, prefixes, may_pull=state.may_hand_off)
+        best = int(max(reach.worth.get(instance.bit, 0) for instance in choices))
+        weight = self._copy_weight(keys[reach.deepest - 1] if best else None, len(choices))
+        return CacheHits(keys, reach, best, weight)
 
     def _copy_weight(self, match: int | None, instances: int) -> float:
         """What it costs, a token, to compute a cached prefix again on another instance.

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from splitserve.core.router.instances import InstanceView
-from splitserve.protocol.messages import Attempt, Wait
+from splitserve.protocol.messages import Attempt, PeerPrefix, Wait
 from splitserve.protocol.request import Request, Timeline, Token
 from splitserve.protocol.status import MigrationReason, Stall
 
@@ -23,6 +23,7 @@ class Route:
     decode: InstanceView  # the same, for no hand-off
     uncached_tokens: int
     keys: list[int]  # of the prompt's blocks, if the policy worked them out
+    prefix: PeerPrefix | None = None  # for the prefill instance to pull
 
     @property
     def instances(self) -> tuple[InstanceView, ...]:

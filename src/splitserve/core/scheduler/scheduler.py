@@ -141,6 +141,9 @@ class Scheduler:
     def plan(self) -> StepPlan | None:
         if len(self._in_flight) >= self.config.max_steps_in_flight:
             return None
+        is_ahead = self._in_flight and self.config.async_scheduling
+        if is_ahead and any(each.is_stopped for each in self.receiving):
+            return None  # a stream that migrates here would wait for this step too
         work, budget = self.kv.next_step, self.config.max_num_batched_tokens
         plan = StepPlan(self.swap_out, self.swap_in, [], work.copies, self.threads)
         step = PlannedStep(self.next_step, plan, work, budget, [0] * self.kv.dp)
