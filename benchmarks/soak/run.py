@@ -110,6 +110,7 @@ class SoakRun:
         }
         if self.mode == "split":  # on one CPU, auto seldom hands off
             events["hand-offs"] = self._status["handoffs"]["completed"]
+            events["migrations"] = self._status["migrations"]["completed"]
         return list(events.items())
 
     async def _traffic(self, ends_at: float, rate: float, *, spares_first: bool) -> None:

@@ -6,6 +6,7 @@ import psutil
 import pytest
 
 from splitserve import LLM, SamplingParams
+from splitserve.core.router import cache_hits
 from splitserve.errors import ConfigError
 from testkit.checkpoints import make_model, random_prompt
 from testkit.oracle import oracle
@@ -14,6 +15,7 @@ from tests.frontend.test_llm import wait_until_idle
 from tests.models.cases import MODELS
 from tests.support.engine import Engine
 from tests.support.features import Checker, answers, cases, generate
+from tests.support.migration import migrating_all_the_time
 
 EP = {"enable_expert_parallel": True}
 _HEAVY = pytest.mark.heavy
@@ -41,8 +43,8 @@ def model(tmp_path_factory):
     ],
     ids=str,
 )
-def test_tokens_survive_a_hand_off_preemption_a_prefix_hit_and_a_kill(
-    model, name, pairing, options
+def test_tokens_survive_a_hand_off_preemption_a_prefix_hit_migration_and_a_kill(
+    model, name, pairing, options, monkeypatch
 ):
     right, prompts = oracle(model(name)), [random_prompt(1 + 13 * n, name) for n in range(8)]
     cramped = {"kv_cache_tokens": 256, "block_size": 4, "max_num_batched_tokens": 24}
@@ -53,6 +55,16 @@ def test_tokens_survive_a_hand_off_preemption_a_prefix_hit_and_a_kill(
         status = engine.clean_status()
         assert (status.handoffs.completed, status.handoffs.failed) == (len(prompts), 0)
         assert status.instances[-1].preemptions > 0
+
+        monkeypatch.setattr(cache_hits, "_PULL_OVERHEAD_S", 0)  # so small a model is quick
+        history = random_prompt(10, "an answer")
+        history += engine.generate([history], 50)[0] + random_prompt(20, "a reply")
+        engine.clean_status()
+        with migrating_all_the_time():
+            stream = engine.submit(history, 100)
+            right.assert_greedy(history, stream.result(), 100)
+        assert stream.tokens[0].cached_tokens >= 56  # pulled from the decode instance
+        assert engine.status().migrations.completed >= 2
 
         first_turn = random_prompt(70, "a conversation")
         second_turn = first_turn[:-3] + engine.generate([first_turn], 9)[0]

@@ -15,7 +15,9 @@ from splitserve import LLM, AsyncLLM, SamplingParams
 from testkit.checkpoints import GPT2, SMOLLM
 from testkit.oracle import oracle
 from testkit.server import wait_until
+from tests.frontend.test_llm import wait_until_idle
 from tests.support.features import Case, answers, cases, checker, generate
+from tests.support.migration import migrating_all_the_time
 
 # Left to itself, a rank that shares two cores with another takes one thread.
 TWO_THREADS = {"threads": 2}
@@ -101,6 +103,13 @@ def test_a_prefix_hit_changes_no_bit(default, chosen, expected):
     assert results["greedy"].num_cached_tokens == 64
 
 
+def test_migration_changes_no_bit(default, chosen, expected):
+    with migrating_all_the_time():
+        assert answers(generate(default, chosen)) == answers(expected)
+    status = default.status()
+    assert (status.migrations.completed >= len(chosen), status.failovers) == (True, 0)
+
+
 def test_recomputing_after_preemption_changes_no_bit(chosen, expected):
     options = {"mode": "colocated", "enable_prefix_caching": False}
     with LLM(SMOLLM, **options, **SMALL_POOL, **TWO_THREADS) as llm:
@@ -145,7 +154,15 @@ def test_every_feature_is_right_between_unlike_tensor_parallel_layouts(check, ch
         assert_two_threads_a_rank(llm.status())
         wait_until(lambda: llm.status().handoffs.completed, "a hand-off to be reported")
         assert llm.status().handoffs.failed == 0
+        # Only the decode instance has the answer's KV.
+        first = generate(llm, {"first": chosen["greedy"]})["first"]
+        wait_until_idle(llm)
+        history = [*first.prompt_token_ids, *first.outputs[0].token_ids, 5]
+        turn = Case(history, dataclasses.replace(chosen["greedy"].params, max_tokens=4))
+        second = generate(llm, {"second": turn})["second"]
     check.assert_all_right(chosen, results)
+    check.assert_right(turn, second)
+    assert second.num_cached_tokens == 96
 
 
 @pytest.mark.heavy

@@ -124,6 +124,26 @@ def test_sigterm_lets_streams_finish_and_takes_no_new_ones(model, router, add_de
     assert (status["failovers"], status["handoffs"]["completed"]) == (failovers, handoffs)
 
 
+@pytest.mark.heavy
+def test_a_drain_migrates_streams_to_another_decode_instance(
+    model, cluster, router, add_decode, keep
+):
+    decode, before = add_decode("--drain-timeout", "100"), router.status()
+    other = keep(Instance(model, cluster.url, "--role", "decode", "--decode-pp", "2"))
+    router.wait_for(cluster.prefill, decode, other)
+    with slowed(router.of(decode)["pids"]):
+        streams = begin_streams(router, 2, 1100)  # one on each
+        decode.send_signal(signal.SIGTERM)
+        assert decode.wait() == 0
+    for stream in streams:
+        stream.check(model)
+    router.wait_until_idle()
+    status = router.status()
+    assert status["migrations"]["reasons"]["drain"] == 1
+    assert status["failovers"] == before["failovers"]
+    assert router.of(other)["prompt_tokens_computed"] == 0
+
+
 def test_streams_that_outlast_a_drain_move(model, router, add_decode):
     decode = add_decode("--drain-timeout", "0")
     failovers = router.status()["failovers"]

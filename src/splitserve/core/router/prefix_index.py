@@ -70,7 +70,7 @@ class PrefixIndex:
         return found
 
     def tier_depths(self, keys: list[int], tiers: list[TierName], everyone: int) -> dict[int, int]:
-        """In the pool and these tiers together. What any has put in Mooncake Store, all can read."""
+        """In the pool and these tiers together. All can read what any put in Mooncake Store."""
         own = [self._tiers[tier] for tier in tiers if tier != "mooncake"]
         shared = self._tiers["mooncake"] if "mooncake" in tiers else {}
         return _depths(
