@@ -147,11 +147,14 @@ class CacheAware(Policy):
 
 def _relative_token_times(instances: list[InstanceView]) -> dict[InstanceView, float]:
     """Each one's time for a prompt token, over the mean, where that is more than noise."""
-    times = {
-        each: costs.prefill_token_s
+    known = {
+        each: costs
         for each in instances
         if (costs := each.costs) and costs.prefill_steps >= _FEWEST_STEPS_TO_COMPARE
     }
+    # In steps of one size. One that has pulled its prefixes has had only short ones.
+    tokens = min((costs.most_tokens for costs in known.values()), default=0)
+    times = {each: costs.prompt_token_s(tokens) for each, costs in known.items()}
     total_s = sum(times.values()) or 1.0
     ratios = {instance: token_s * len(times) / total_s for instance, token_s in times.items()}
     return {instance: ratio for instance, ratio in ratios.items() if not 0.6 < ratio < 1.6}
