@@ -19,6 +19,7 @@ from splitserve.core.kv_transfer.migration import OutgoingMigrations
 from splitserve.core.kv_transfer.peer_store import PeerStore
 from splitserve.core.kv_transfer.prefix_exports import PrefixExports
 from splitserve.core.kv_transfer.prefix_pull import PrefixPulls
+from splitserve.core.kv_transfer.quarantine import QuarantineLimit
 from splitserve.core.kv_transfer.swap_store import SwapStore
 from splitserve.core.scheduler.blocked_queue import BlockedQueue
 from splitserve.core.scheduler.scheduler import Scheduler
@@ -26,7 +27,7 @@ from splitserve.core.scheduler.slo import SLOScheduler
 from splitserve.core.sequence import DeadlineClass, Sequence, SequenceStatus
 from splitserve.core.timeouts import Timeouts
 from splitserve.core.ttl_cache import TTLCache
-from splitserve.core.wait_reasons import WaitReasons
+from splitserve.core.wait_reasons import WaitReasons, in_words
 from splitserve.protocol import messages
 from splitserve.protocol.expert_load import ExpertLoad
 from splitserve.protocol.kv_store import StoreDone
@@ -79,7 +80,7 @@ class Instance:
         self._next_id = 0
         self._threads = 0  # that a router has told us to use
         self._blocked_since: float | None = None
-        self._quarantine_full_since: float | None = None
+        self._quarantine = QuarantineLimit(self.scheduler, loader, timeouts.lease_s)
 
     @property
     def requests(self) -> int:
@@ -184,7 +185,8 @@ class Instance:
         for sequence in self._leases.expire(now):
             self._revoke(sequence, f"nobody renewed it for {self._timeouts.lease_s:g} s", now)
         self._break_deadlock(now)
-        self._check_quarantine(now)
+        if cause := self._quarantine.check(now):
+            self._commands.append(Restart(cause))
 
     def commands(self, now: float) -> list[InstanceCommand]:
         for sequence, submit in self._blocked.take_ready():
@@ -214,19 +216,19 @@ class Instance:
         return commands
 
     def load(self) -> InstanceLoad:
-        scheduler = self.scheduler
+        scheduler, leased, importing = self.scheduler, self._leases.num_complete, len(self._peers)
         groups = len(self.kv.groups)  # users count a block once for all layers
         return InstanceLoad(
             waiting=sum(not each.loads_kv for each in scheduler.waiting) + len(self._blocked),
             running=len(scheduler.running),
             swapped=sum(each.is_swapped for each in self._loader.loads),
-            leased=self._leases.num_complete,
-            importing=len(self._peers),
+            leased=leased,
+            importing=importing,
             kv_blocks_total=self.kv.pool.size // groups,
             kv_blocks_in_use=-(-self.kv.pool.in_use // groups),
             kv_blocks_quarantined=-(-self._loader.quarantined // groups),
             handoff_transports=tuple(sorted(self.transports)),
-            waiting_for=self._waiting_for(),
+            waiting_for=in_words(scheduler, leased, self._loader.quarantined, importing),
             expert_load=tuple(self.expert_load),
             kv_store=self.tiers.stats() if self.tiers else {},
             **asdict(scheduler.counters),
@@ -405,28 +407,3 @@ class Instance:
                 self._revoke(complete[-1], "its blocks hold up another hand-off", now)
             else:
                 self._leases.drop_youngest_kept(now)
-
-    def _check_quarantine(self, now: float) -> None:
-        """Restart if quarantined blocks fill half of the pool, or keep the next request out."""
-        scheduler, held = self.scheduler, self._loader.quarantined
-        size, waiting = self.kv.pool.size // self.kv.dp, scheduler.waiting
-        needed = self.kv.blocks_for([len(waiting[0].tokens) + 1]) if waiting else 0
-        if not held or held <= min(size // 2, size - needed):
-            self._quarantine_full_since = None
-        elif self._quarantine_full_since is None:
-            self._quarantine_full_since = now
-        elif now - self._quarantine_full_since >= self._timeouts.lease_s:
-            cause = f"stalled transfers may still write {held} of its {size} KV blocks"
-            self._commands.append(Restart(cause))
-
-    def _waiting_for(self) -> str:
-        if self.scheduler.running:
-            return ""
-        leased = self._leases.num_complete
-        if self.scheduler.is_blocked and (held := self._loader.quarantined):
-            return f"KV room, while stalled transfers hold {held} blocks"
-        if self.scheduler.is_blocked:
-            return f"KV room, which {leased} leased prompts hold until a decode instance takes them"
-        if self._peers:
-            return f"the KV of {len(self._peers)} prompts from a prefill instance"
-        return f"a decode instance to take {leased} leased prompts" if leased else ""

@@ -19,6 +19,19 @@ from splitserve.protocol.step_shape import step_shape
 _OVERDUE = 20  # times as long as a step should take, by the learned costs
 
 
+def in_words(scheduler: Scheduler, leased: int, quarantined: int, importing: int) -> str:
+    """What a whole instance waits for, when it has work and none of it can run."""
+    if scheduler.running:
+        return ""
+    if scheduler.is_blocked and quarantined:
+        return f"KV room, while stalled transfers hold {quarantined} blocks"
+    if scheduler.is_blocked:
+        return f"KV room, which {leased} leased prompts hold until a decode instance takes them"
+    if importing:
+        return f"the KV of {importing} prompts from a prefill instance"
+    return f"a decode instance to take {leased} leased prompts" if leased else ""
+
+
 class WaitReasons:
     """Of one moment."""
 

@@ -106,14 +106,8 @@ class Dispatcher:
         self, state: RequestState, target: InstanceView, reason: MigrationReason, now: float
     ) -> None:
         """Move a stream that `can_migrate`. If that fails, it goes on where it is."""
-        assert state.active is not None
-        since_first_token_s = now - (state.timeline.first_token or now)
-        origin = messages.Migration(
-            state.active.route.decode.info, state.attempt, since_first_token_s
-        )
-        attempt = self.migrations.begin(state, target, reason, now).attempt
-        submit = replace(self._submit_for(state, target, now), attempt=attempt, migration=origin)
-        self._commands.append(Send(target.info.address, submit))
+        submit = state.submit_for(target, self._objectives, self._max_delay_s, now)
+        self._commands.append(self.migrations.begin(state, target, reason, submit, now))
 
     def fail_all(self, error: SplitserveError, now: float) -> None:
         for state in self.requests:
@@ -308,19 +302,9 @@ class Dispatcher:
         self._allocate_cores()
         for end in ends:
             source, prefix = (None, active.route.prefix) if end is prefill else (prefill.info, None)
-            submit = self._submit_for(state, end, now)
+            submit = state.submit_for(end, self._objectives, self._max_delay_s, now)
             submit = replace(submit, hand_off=end is not decode, source=source, prefix=prefix)
             self._commands.append(Send(end.info.address, submit))
-
-    def _submit_for(self, state: RequestState, end: InstanceView, now: float) -> messages.Submit:
-        return messages.Submit(
-            state.attempt,
-            state.request_for(end),
-            state.output.copy(),
-            objectives=self._objectives,
-            waited_s=now - state.timeline.submitted,
-            max_delay_s=self._max_delay_s,
-        )
 
     def _start_unrouted(self, now: float) -> None:
         for state in list(self._unrouted):

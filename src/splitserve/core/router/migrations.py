@@ -9,10 +9,13 @@ sooner. The source's last tokens may then still be on their way.
 
 from collections import Counter
 
+from msgspec.structs import replace
+
 from splitserve.core.commands import Send
 from splitserve.core.router.instances import InstanceTable, InstanceView
 from splitserve.core.router.request_state import AttemptState, Migration, RequestState, Route
 from splitserve.core.router.request_table import RequestTable
+from splitserve.protocol import messages
 from splitserve.protocol.messages import Abort, Attempt
 from splitserve.protocol.status import MigrationReason, MigrationStatus
 
@@ -34,13 +37,22 @@ class Migrations:
         )
 
     def begin(
-        self, state: RequestState, target: InstanceView, reason: MigrationReason, now: float
-    ) -> Migration:
+        self,
+        state: RequestState,
+        target: InstanceView,
+        reason: MigrationReason,
+        submit: messages.Submit,
+        now: float,
+    ) -> Send:
         """The stream counts in the load of both instances until it is over."""
+        assert state.active is not None
+        source, attempt = state.active.route.decode.info, state.new_attempt()
         active = AttemptState(Route(target, target, 0, []), state.length, 0, now, is_isolated=False)
-        state.migration = Migration(state.new_attempt(), active, reason)
-        self.open[state.migration.attempt] = state
-        return state.migration
+        state.migration, self.open[attempt] = Migration(attempt, active, reason), state
+        origin = messages.Migration(
+            source, state.attempt, now - (state.timeline.first_token or now)
+        )
+        return Send(target.info.address, replace(submit, attempt=attempt, migration=origin))
 
     def commit(self, attempt: Attempt, now: float) -> RequestState | None:
         """None unless it is the attempt of an open migration."""

@@ -5,8 +5,9 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
+from splitserve.config.slo import SLOConfig
 from splitserve.core.router.instances import InstanceView
-from splitserve.protocol.messages import Attempt, PeerPrefix, Wait
+from splitserve.protocol.messages import Attempt, PeerPrefix, Submit, Wait
 from splitserve.protocol.request import Request, Timeline, Token
 from splitserve.protocol.status import MigrationReason, Stall
 
@@ -167,7 +168,19 @@ class RequestState:
         self.attempts += 1
         return Attempt(self.attempt.request, self.attempts - 1)
 
-    def request_for(self, instance: InstanceView) -> Request:
+    def submit_for(
+        self, instance: InstanceView, objectives: SLOConfig | None, max_delay_s: float, now: float
+    ) -> Submit:
+        return Submit(
+            self.attempt,
+            self._request_for(instance),
+            self.output.copy(),
+            objectives=objectives,
+            waited_s=now - self.timeline.submitted,
+            max_delay_s=max_delay_s,
+        )
+
+    def _request_for(self, instance: InstanceView) -> Request:
         """A grammar's `TokenizerInfo` is megabytes, so each instance is sent it only once."""
         if (grammar := self.request.grammar) is None:
             return self.request
