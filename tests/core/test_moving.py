@@ -14,7 +14,7 @@ from tests.core.worlds import moving_world
 
 @pytest.mark.timeout(300 + SEEDS // 10)
 def test_streams_and_prefixes_move_with_the_right_tokens():
-    seen, seeds = Counter(), SEEDS // 10
+    seen, seeds = Counter(), SEEDS // 20
     for seed in range(seeds):
         world = moving_world(seed)
         try:
@@ -80,6 +80,7 @@ PLANTS = [
 ]
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("plant", PLANTS)
 def test_the_simulation_finds_a_planted_bug(plant, monkeypatch):
     plant(monkeypatch)

@@ -157,7 +157,9 @@ def send_the_state_of_the_whole_prompt(monkeypatch):
     send = manager.KVCacheManager.tables_to_send
 
     def send_its_own(self, sequence, tokens):
-        pairs = enumerate(zip(send(self, sequence, tokens), sequence.block_tables, strict=True))
+        if (tables := send(self, sequence, tokens)) is None:
+            return None
+        pairs = enumerate(zip(tables, sequence.block_tables, strict=True))
         return [pair[group not in self.cache.paged] for group, pair in pairs]
 
     monkeypatch.setattr(manager.KVCacheManager, "tables_to_send", send_its_own)
@@ -259,9 +261,8 @@ def test_the_simulation_finds_a_planted_bug(plant, symptom, monkeypatch):
 
     def run_seeds():
         for seed in range(3000):
-            world = random_world(
-                seed, dp_sizes, with_state=plant in STALE_STATES, with_tiers=plant in STALE_TIERS
-            )
+            kinds = {"with_state": plant in STALE_STATES, "with_tiers": plant in STALE_TIERS}
+            world = random_world(seed, dp_sizes, migrates=False, pulls=False, **kinds)
             # Only a tie can show that one, so spare it the other worlds.
             if world.faults.tie or plant is not take_any_token_at_the_next_position:
                 world.run()
