@@ -173,7 +173,7 @@ def random_world(
             **random_fields(draw),
         )
     turns = random.Random(f"turns {seed}")
-    if nodes > 1 and (pulls or (pulls is None and turns.random() < 0.3)):
+    if nodes > 1 and (pulls or (pulls is None and turns.random() < (0.1 if has_tiers else 0.3))):
         for front in world.fronts:
             front.policy.guesses = turns
         for client in world.clients:
