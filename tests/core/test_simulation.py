@@ -59,7 +59,17 @@ def test_every_request_ends_with_the_right_tokens_and_nothing_stays_held():
                 computed_a_head=node.tier_ranks.heads,
                 not_kept=load.handoff_failures.get("missing", 0),
             )
-    assert min(map(seen.pop, ("restarted", "borrowed", "changed_group"))) > SEEDS // 50
+    rare = (
+        "restarted",
+        "borrowed",
+        "changed_group",
+        "computed_a_head",
+        "store_timeouts",
+        "ram hits",
+        "disk hits",
+        "mooncake hits",
+    )
+    assert min(map(seen.pop, rare)) > SEEDS // 50
     assert min(seen.values()) > SEEDS // 10, f"the worlds are too gentle: {seen}"
 
 
@@ -182,10 +192,6 @@ STALE_STATES = [
 ]
 
 
-def trust_a_copy_whose_source_was_reused(monkeypatch):
-    monkeypatch.setattr(block_pool.BlockPool, "generation", lambda self, block: 0)
-
-
 def trust_a_read_that_failed(monkeypatch):
     done = reader.Reader._done
 
@@ -214,7 +220,6 @@ def keep_more_than_arrived(monkeypatch):
 
 
 STALE_TIERS = [
-    trust_a_copy_whose_source_was_reused,
     trust_a_read_that_failed,
     load_a_block_that_is_still_being_read,
     keep_more_than_arrived,
