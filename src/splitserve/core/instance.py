@@ -17,6 +17,9 @@ from splitserve.core.kv_transfer.leases import Leases
 from splitserve.core.kv_transfer.loader import KVLoader
 from splitserve.core.kv_transfer.migration import OutgoingMigrations
 from splitserve.core.kv_transfer.peer_store import PeerStore
+from splitserve.core.kv_transfer.prefix_exports import PrefixExports
+from splitserve.core.kv_transfer.prefix_pull import PrefixPulls
+from splitserve.core.kv_transfer.quarantine import QuarantineLimit
 from splitserve.core.kv_transfer.swap_store import SwapStore
 from splitserve.core.scheduler.blocked_queue import BlockedQueue
 from splitserve.core.scheduler.scheduler import Scheduler
@@ -24,7 +27,7 @@ from splitserve.core.scheduler.slo import SLOScheduler
 from splitserve.core.sequence import DeadlineClass, Sequence, SequenceStatus
 from splitserve.core.timeouts import Timeouts
 from splitserve.core.ttl_cache import TTLCache
-from splitserve.core.wait_reasons import WaitReasons
+from splitserve.core.wait_reasons import WaitReasons, in_words
 from splitserve.protocol import messages
 from splitserve.protocol.expert_load import ExpertLoad
 from splitserve.protocol.kv_store import StoreDone
@@ -62,6 +65,10 @@ class Instance:
         self._swap = SwapStore(self.scheduler, loader, self._leases)
         self.scheduler.save = self._swap.save
         self._leaving = OutgoingMigrations(self.scheduler, self._leases, timeouts, self._commands)
+        self._exports = PrefixExports(self.scheduler, self._leases, timeouts, self._commands)
+        self._pulls = PrefixPulls(
+            self.scheduler, loader, self._peers, self._learner, self._commands
+        )
         self.tiers = kv.tiers = (
             Tiers(self.scheduler, loader, self._learner, timeouts, self._commands)
             if kv.config.tiers
@@ -73,7 +80,7 @@ class Instance:
         self._next_id = 0
         self._threads = 0  # that a router has told us to use
         self._blocked_since: float | None = None
-        self._quarantine_full_since: float | None = None
+        self._quarantine = QuarantineLimit(self.scheduler, loader, timeouts.lease_s)
 
     @property
     def requests(self) -> int:
@@ -96,6 +103,12 @@ class Instance:
                 self._threads = threads
             case messages.StartHandshake(source):
                 self._peers.handshakes.ask(source, sender)
+            case messages.FindPrefix():
+                self._exports.find(sender, message)
+            case messages.PrefixFound():
+                self._pulls.found(message, now)
+            case messages.Claim(prefix=messages.PrefixClaim()):
+                self._exports.claim(sender, message, now)
             case messages.Claim(stream=messages.StreamClaim(stream)):
                 self._leaving.claim(sender, message, self._sequences.get(stream), now)
             case messages.Claim(transfer_token_s=transfer_token_s):
@@ -131,11 +144,11 @@ class Instance:
             if sequence.hands_off and not outputs:
                 self._leases.advanced(sequence)
         self._commands += (Send(link, messages.Tokens(batch)) for link, batch in tokens.items())
+        self._exports.step_done()
         self._swap.step_done(plan, now)
 
     def pull_done(self, pull: int, size_bytes: int, error: str | None, now: float) -> None:
-        self._peers.counters.handoff_bytes += size_bytes
-        self._loader.copy_done(pull, error, now)
+        self._peers.pull_done(pull, size_bytes, error, now)
 
     def store_done(self, done: StoreDone, now: float) -> None:
         assert self.tiers is not None
@@ -158,7 +171,8 @@ class Instance:
             if sequence.origin == link:
                 self._end(sequence.attempt, now)
         self._peers.link_lost(link, cause, now)
-        self._leaving.link_lost(link, now)
+        self._leases.link_lost(link, now)
+        self._pulls.link_lost(link)
 
     def tick(self, now: float) -> None:
         self._ended.forget_old(now)
@@ -167,10 +181,12 @@ class Instance:
             if now - heard_at >= self._timeouts.lease_s:
                 self.link_lost(origin, "it went silent", now)
         self._peers.tick(now)
+        self._pulls.tick(now)
         for sequence in self._leases.expire(now):
             self._revoke(sequence, f"nobody renewed it for {self._timeouts.lease_s:g} s", now)
         self._break_deadlock(now)
-        self._check_quarantine(now)
+        if cause := self._quarantine.check(now):
+            self._commands.append(Restart(cause))
 
     def commands(self, now: float) -> list[InstanceCommand]:
         for sequence, submit in self._blocked.take_ready():
@@ -200,23 +216,24 @@ class Instance:
         return commands
 
     def load(self) -> InstanceLoad:
-        scheduler = self.scheduler
+        scheduler, leased, importing = self.scheduler, self._leases.num_complete, len(self._peers)
         groups = len(self.kv.groups)  # users count a block once for all layers
         return InstanceLoad(
             waiting=sum(not each.loads_kv for each in scheduler.waiting) + len(self._blocked),
             running=len(scheduler.running),
             swapped=sum(each.is_swapped for each in self._loader.loads),
-            leased=self._leases.num_complete,
-            importing=len(self._peers),
+            leased=leased,
+            importing=importing,
             kv_blocks_total=self.kv.pool.size // groups,
             kv_blocks_in_use=-(-self.kv.pool.in_use // groups),
             kv_blocks_quarantined=-(-self._loader.quarantined // groups),
             handoff_transports=tuple(sorted(self.transports)),
-            waiting_for=self._waiting_for(),
+            waiting_for=in_words(scheduler, leased, self._loader.quarantined, importing),
             expert_load=tuple(self.expert_load),
             kv_store=self.tiers.stats() if self.tiers else {},
             **asdict(scheduler.counters),
             **asdict(self._peers.counters),
+            **asdict(self._pulls.counters),
         )
 
     def _goes_on_after(self, sequence: Sequence, token: Token, now: float) -> bool:
@@ -256,6 +273,7 @@ class Instance:
             idle_s=0.0 if self.scheduler.running else now - self._steps.last_step_at,
             steps_done=self.scheduler.steps_done,
             costs=self._learner.costs,
+            peer_token_s=self._peers.token_s(now),
             tier_token_s=self.tiers.token_s(now) if self.tiers else {},
         )
         place = poll.journal_offset
@@ -325,6 +343,8 @@ class Instance:
                 sequence.hands_off = True
                 tokens = self.kv.tokens_to_send(sequence, is_kept=False)
                 self._peers.save(sequence, tokens, now + self._timeouts.lease_s)
+            if submit.prefix:
+                self._pulls.look_up(sequence, submit.prefix, now)
 
     def _begin_admitted(self, now: float) -> bool:
         """Returns whether any loads its own KV, and so may need a step that is not planned yet."""
@@ -387,28 +407,3 @@ class Instance:
                 self._revoke(complete[-1], "its blocks hold up another hand-off", now)
             else:
                 self._leases.drop_youngest_kept(now)
-
-    def _check_quarantine(self, now: float) -> None:
-        """Restart if quarantined blocks fill half of the pool, or keep the next request out."""
-        scheduler, held = self.scheduler, self._loader.quarantined
-        size, waiting = self.kv.pool.size // self.kv.dp, scheduler.waiting
-        needed = self.kv.blocks_for([len(waiting[0].tokens) + 1]) if waiting else 0
-        if not held or held <= min(size // 2, size - needed):
-            self._quarantine_full_since = None
-        elif self._quarantine_full_since is None:
-            self._quarantine_full_since = now
-        elif now - self._quarantine_full_since >= self._timeouts.lease_s:
-            cause = f"stalled transfers may still write {held} of its {size} KV blocks"
-            self._commands.append(Restart(cause))
-
-    def _waiting_for(self) -> str:
-        if self.scheduler.running:
-            return ""
-        leased = self._leases.num_complete
-        if self.scheduler.is_blocked and (held := self._loader.quarantined):
-            return f"KV room, while stalled transfers hold {held} blocks"
-        if self.scheduler.is_blocked:
-            return f"KV room, which {leased} leased prompts hold until a decode instance takes them"
-        if self._peers:
-            return f"the KV of {len(self._peers)} prompts from a prefill instance"
-        return f"a decode instance to take {leased} leased prompts" if leased else ""

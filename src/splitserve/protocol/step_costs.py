@@ -70,9 +70,10 @@ class LearnedCosts(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def prefill_token_s(self) -> float:
         """A queued prompt token's share of the largest step so far. 0 before any prompt."""
-        if not self.prefill_steps:
-            return 0.0
-        tokens = self.most_tokens
+        return self.prompt_token_s(self.most_tokens) if self.prefill_steps else 0.0
+
+    def prompt_token_s(self, tokens: int) -> float:
+        """One's share of a step of so many prompt tokens."""
         return self.step_s(0, 0, tokens, tokens * self.prompt_depth) / tokens
 
     def experts_s(self, tokens: float) -> float:

@@ -40,8 +40,8 @@ class StepWork:
     """What one step does for the cache, and what has to wait until that step is done."""
 
     copies: list[tuple[int, int]] = field(default_factory=list)
-    # To publish, each with its length and `dp_rank`.
-    snapshots: list[tuple[bytes, BlockTables, int, int]] = field(default_factory=list)
+    # To publish, each with its length, `dp_rank` and last full block's hash.
+    snapshots: list[tuple[bytes, BlockTables, int, int, bytes]] = field(default_factory=list)
     releases: list[int] = field(default_factory=list)
 
 
@@ -178,8 +178,8 @@ class KVCacheManager:
             return None
         self.next_step.releases += blocks_in(tables)
         if self.cache.is_shared(sequence):
-            key = self.cache.key(sequence, length)
-            self.next_step.snapshots.append((key, tables, length, sequence.dp_rank))
+            key, edge = self.cache.key(sequence, length), self.cache.edge(sequence, length)
+            self.next_step.snapshots.append((key, tables, length, sequence.dp_rank, edge))
         return Snapshot(length, tables)
 
     def state_received(self, sequence: Sequence, streams: int) -> None:
@@ -230,11 +230,13 @@ class KVCacheManager:
         if is_known and self.config.enable_prefix_caching and length > sequence.hit_tokens:
             self.cache.publish(sequence, length)
             self.cache.publish_partial(sequence, length)
-            key = self.cache.key(sequence, length)
-            self._publish_snapshot(key, sequence.block_tables, length, sequence.dp_rank)
+            key, edge = self.cache.key(sequence, length), self.cache.edge(sequence, length)
+            self._publish_snapshot(key, sequence.block_tables, length, sequence.dp_rank, edge)
 
-    def _publish_snapshot(self, key: bytes, tables: BlockTables, length: int, dp_rank: int) -> None:
-        self.cache.snapshots.publish(key, tables, dp_rank)
+    def _publish_snapshot(
+        self, key: bytes, tables: BlockTables, length: int, dp_rank: int, edge: bytes
+    ) -> None:
+        self.cache.snapshots.publish(key, tables, dp_rank, edge)
         if self.tiers and not length % self._block_size:
             self.tiers.snapshot_published(key, dp_rank)
 
