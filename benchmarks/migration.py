@@ -58,6 +58,8 @@ async def measure(config: EngineConfig, contexts: list[int], rounds: int) -> lis
     await deployment.start()
     try:
         print(f"{config.model} over {deployment.status().handoffs.transport}, on {cpu_name()}")
+        async with asyncio.timeout(_DEADLINE_S):  # an instance's first step is slow
+            await pause_and_step_s(deployment, _TOKENS_BEFORE)
         for context in contexts:
             async with asyncio.timeout(_DEADLINE_S * rounds):
                 runs = [await pause_and_step_s(deployment, context) for _ in range(rounds)]

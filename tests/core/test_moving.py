@@ -14,7 +14,7 @@ from tests.core.worlds import moving_world
 
 @pytest.mark.timeout(300 + SEEDS // 10)
 def test_streams_and_prefixes_move_with_the_right_tokens():
-    seen, seeds = Counter(), SEEDS // 20
+    seen, seeds = Counter(), SEEDS // 10
     for seed in range(seeds):
         world = moving_world(seed)
         try:
@@ -25,7 +25,7 @@ def test_streams_and_prefixes_move_with_the_right_tokens():
         assert world.dispatcher.failovers == 0
         seen.update(migrated=world.dispatcher.migrations.status().completed)
         seen.update(pulled=sum(node.core.load().prefix_pulls for node in world.nodes))
-    assert min(seen.values()) > seeds // 2, f"the worlds are too gentle: {seen}"
+    assert min(seen.values()) > seeds // 4, f"the worlds are too gentle: {seen}"
 
 
 def offer_a_state_that_a_step_in_flight_will_change(monkeypatch):
