@@ -19,7 +19,7 @@ from splitserve.models.sharding import check_layout
 from splitserve.models.spec import ModelSource
 from splitserve.protocol.launch import InstanceConfig
 from splitserve.runtime.resources.cgroups import find_memory
-from splitserve.runtime.resources.gpus import can_use_gpu, check_gpus
+from splitserve.runtime.resources.gpus import can_use_gpu, check_gpus, find_gpus
 from splitserve.runtime.resources.memory import (
     FEWEST_USEFUL_TOKENS,
     HostRank,
@@ -57,7 +57,9 @@ def resolve_config(
     if config.launcher != "local":  # its launcher fits them to the nodes that they get
         return instances
     ranks = [HostRank(each, rank) for each in instances for rank in range(each.layout.size)]
-    machine = Machine("this machine", find_memory(), ranks, has_front_end)
+    gpus = find_gpus().visible if device == "cuda" else 0
+    ranks_per_gpu = len(ranks) / gpus if 0 < gpus < len(ranks) else 1
+    machine = Machine("this machine", find_memory(), ranks, has_front_end, ranks_per_gpu)
     fitted = fit_memory(instances, [machine], fewest_pool_tokens(config))
     for note in fitted.notes:
         logger.info("%s", note)

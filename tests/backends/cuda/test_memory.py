@@ -61,9 +61,15 @@ def test_swapped_blocks_come_back_and_only_the_slabs_in_use_are_pinned(device, m
     assert len(kv._slabs) == 3
 
 
+@pytest.mark.parametrize("block_mib", [2, 5, 20, 40, 80])
+def test_a_slab_wastes_little_of_the_power_of_two_that_torch_pins(block_mib):
+    size_bytes = device_memory.slab_shape(PoolShape(1, block_mib, 1, 1 << 20)).size_bytes
+    assert size_bytes >= 15 / 16 * (1 << (size_bytes - 1).bit_length())
+
+
 def test_blocks_go_to_the_host_pool_and_back_beside_the_steps(device, monkeypatch):
     monkeypatch.setattr(device_memory, "_SLAB_BYTES", 3 * SHAPE.block_bytes)
-    monkeypatch.setattr(device_memory, "_SLABS_AHEAD", 3)
+    monkeypatch.setattr(device_memory, "_AHEAD_BYTES", 9 * SHAPE.block_bytes)
     kv = DeviceKV(device, SHAPE, host_blocks=101)
     before = noisy(kv, device)
     kv.fence()()

@@ -12,6 +12,7 @@ from splitserve.models import footprint
 from splitserve.models.loader.source import find_model
 from splitserve.runtime.resolve_config import resolve_config, resolve_for_device
 from splitserve.runtime.resources.cgroups import MemoryLimits
+from splitserve.runtime.resources.gpus import Gpus
 from splitserve.runtime.resources.memory import HostRank, Machine, fit_memory
 from tests.backends.cuda.shapes import LLAMA_8B
 from tests.planning.costs.parts import QWEN3_30B, model_of
@@ -184,14 +185,39 @@ def test_the_tiers_count_and_the_ram_tier_gives_way_to_a_full_length_request(
     assert "--kv-store-ram is limited to" in caplog.text
 
 
-@pytest.mark.parametrize(("gpus", "free_gib", "gib"), [(1, 256, 123), (8, 256, 16), (1, 20, 5)])
-def test_a_gpus_ram_tier_takes_its_share_of_the_machine(
-    model, monkeypatch, tmp_path, gpus, free_gib, gib
+@pytest.fixture
+def default_ram_gib(model, monkeypatch, tmp_path):
+    def default_ram_gib(gpus, given=None, limit_gib=None, free_gib=None, **options):
+        """Of a server that sees one GPU. Its container is `given` some of the machine's."""
+        files = {"memory.max": limit_gib * GIB if limit_gib else "max"}
+        fake_machine(monkeypatch, tmp_path, files=files, gib=256, free_gib=free_gib)
+        for number in range(gpus):
+            (tmp_path / f"sys/bus/pci/drivers/nvidia/0000:0{number}:00.0").mkdir(parents=True)
+        for name in ["ctl", "-uvm", *range(given or gpus)]:
+            (tmp_path / f"dev/nvidia{name}").mkdir(parents=True)
+        monkeypatch.setattr("splitserve.runtime.resolve_config.check_gpus", lambda *_: None)
+        monkeypatch.setattr("splitserve.runtime.resolve_config.find_gpus", lambda: Gpus(1))
+        config = EngineConfig("model", device="cuda", **{"mode": "colocated"} | options)
+        return sum(map(tier_bytes, resolve_config(config, model, config.instance_roles()))) / GIB
+
+    return default_ram_gib
+
+
+@pytest.mark.parametrize(("gpus", "free_gib", "gib"), [(1, 256, 115), (8, 256, 14), (1, 20, 5)])
+def test_a_gpus_ram_tier_takes_its_share_of_the_machine(default_ram_gib, gpus, free_gib, gib):
+    assert int(default_ram_gib(gpus, free_gib=free_gib)) == gib
+
+
+@pytest.mark.parametrize(
+    ("servers", "gib", "where"),
+    [
+        (4, 48, {"gpus": 8, "given": 4, "limit_gib": 48}),
+        (3, 256, {"gpus": 1, "gpu_memory_utilization": 0.3}),
+        (8, 256, {"gpus": 8, "mode": "split"}),
+    ],
+)
+def test_the_ram_tiers_of_servers_that_fill_the_gpus_leave_half_of_the_memory(
+    default_ram_gib, servers, gib, where
 ):
-    fake_machine(monkeypatch, tmp_path, gib=256, free_gib=free_gib)
-    for number in range(gpus):
-        (tmp_path / f"sys/bus/pci/drivers/nvidia/0000:0{number}:00.0").mkdir(parents=True)
-    monkeypatch.setattr("splitserve.runtime.resolve_config.check_gpus", lambda *_: None)
-    config = EngineConfig("model", device="cuda", mode="colocated")
-    [instance] = resolve_config(config, model, config.instance_roles())
-    assert tier_bytes(instance) // GIB == gib
+    """Each finds the memory free, since the others have yet to fill theirs."""
+    assert 0.4 * gib < servers * default_ram_gib(**where) <= 0.5 * gib

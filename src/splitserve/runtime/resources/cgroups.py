@@ -12,7 +12,7 @@ from pathlib import Path
 
 import msgspec
 
-ROOT = Path("/")  # holds proc and sys
+ROOT = Path("/")  # holds proc, sys and dev
 
 
 class MemoryLimits(msgspec.Struct, frozen=True, kw_only=True):
@@ -22,6 +22,7 @@ class MemoryLimits(msgspec.Struct, frozen=True, kw_only=True):
     own_bytes: int = 0  # that this process has taken already
     address_space_bytes: int | None = None  # `ulimit -v`, which is for each process
     gpus: int = 0  # in the machine, even those that this process may not use
+    container_gpus: int = 0  # of those, the ones that have a device file here
 
     @property
     def is_from_cgroup(self) -> bool:
@@ -50,6 +51,7 @@ def find_memory() -> MemoryLimits:
         own_bytes=_numbers(ROOT / "proc/self/status").get("RssAnon", 0) << 10,
         address_space_bytes=find_address_space(),
         gpus=len(list((ROOT / "sys/bus/pci/drivers/nvidia").glob("*:*"))),
+        container_gpus=len(list((ROOT / "dev").glob("nvidia[0-9]*"))),
     )
 
 

@@ -103,6 +103,7 @@ class Machine:
     memory: MemoryLimits
     ranks: Sequence[HostRank]
     has_front_end: bool
+    ranks_per_gpu: float = 1
 
 
 @dataclass
@@ -196,9 +197,8 @@ def _fit_machine(fitted: Fitted, machine: Machine, fewest_tokens: int | None) ->
     swap_blocks = max(0, swap_room) // block_bytes
     spare -= need(None, swap_blocks).swap
     if first.cache.fits_ram:
-        ram_room = default_ram_bytes(
-            memory, spare, sum(r.instance.id in ids for r in machine.ranks)
-        )
+        gpus = sum(r.instance.id in ids for r in machine.ranks) / machine.ranks_per_gpu
+        ram_room = default_ram_bytes(memory, spare, gpus * first.cache.gpu_memory_utilization)
     else:
         ram_room = spare // 2 if fewest_tokens and is_on_host else spare
     ram_blocks = max(0, ram_room) // block_bytes

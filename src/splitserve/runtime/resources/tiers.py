@@ -22,7 +22,13 @@ def with_ram(instance: InstanceConfig, blocks: int, block_bytes: int) -> Instanc
     return replace(instance, cache=cache)
 
 
-def default_ram_bytes(memory: MemoryLimits, spare_bytes: int, ranks: int) -> int:
-    """For some ranks together. Other servers may have the machine's other GPUs, and do the same."""
-    own_bytes = memory.machine_bytes * min(1, ranks / (memory.gpus or _USUAL_GPUS))
-    return int(_DEFAULT_SHARE * min(spare_bytes, own_bytes))
+def default_ram_bytes(memory: MemoryLimits, spare_bytes: int, gpus: float) -> int:
+    """For ranks that take the memory of so many GPUs.
+
+    Other servers may have the rest of the machine's or the container's GPUs, and do the same. They
+    all find the memory free, since a tier takes it only as it fills.
+    """
+    machine_gpus = memory.gpus or _USUAL_GPUS
+    machine_share = memory.machine_bytes * min(1, gpus / machine_gpus)
+    container_share = memory.limit_bytes * gpus / (memory.container_gpus or machine_gpus)
+    return int(_DEFAULT_SHARE * min(spare_bytes, machine_share, container_share))

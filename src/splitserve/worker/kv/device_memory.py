@@ -25,7 +25,15 @@ from splitserve.transport.pieces import PageSpan
 # Powers of two, because torch rounds pinned memory up to one.
 _STAGING_BYTES = 1 << 24
 _SLAB_BYTES = 1 << 26
-_SLABS_AHEAD = 64
+_SLAB_WASTE = 1 / 16  # at most, by that rounding
+_AHEAD_BYTES = 1 << 32
+
+
+def slab_shape(shape: PoolShape) -> PoolShape:
+    size_bytes = _SLAB_BYTES
+    while size_bytes % shape.block_bytes > _SLAB_WASTE * size_bytes:
+        size_bytes *= 2
+    return replace(shape, blocks=size_bytes // shape.block_bytes)
 
 
 class DeviceKV:
@@ -36,7 +44,7 @@ class DeviceKV:
         self.tensor = torch.empty(shape.dims, dtype=torch.uint8, device=device.place)
         self._transfers, self._swaps = device.stream(), device.stream()
         # Pinned memory is committed at once, so the host pool is taken a slab at a time.
-        self._slab_shape = replace(shape, blocks=max(1, _SLAB_BYTES // shape.block_bytes))
+        self._slab_shape = slab_shape(shape)
         self._slabs: dict[int, Tensor] = {}
         self._slab_count = -(-host_blocks // self._slab_shape.blocks)
         self._slabs_used = 0  # the host pool is used from its start onwards
@@ -91,7 +99,8 @@ class DeviceKV:
 
     def commit_ahead(self) -> bool:
         """Pinning may hold up the launch of kernels, so do it while there is no step."""
-        ahead = range(self._slabs_used, min(self._slabs_used + _SLABS_AHEAD, self._slab_count))
+        end = self._slabs_used + _AHEAD_BYTES // self._slab_shape.size_bytes
+        ahead = range(self._slabs_used, min(end, self._slab_count))
         number = next((each for each in ahead if each not in self._slabs), None)
         if not self._slabs_used or number is None:
             return False

@@ -166,6 +166,10 @@ class RayJob:
                 progress_at = now
             await asyncio.sleep(_POLL_S)
 
+    @property
+    def _gpu_sharers(self) -> int:
+        return round(1 / self._demand.reserved) if self._demand.resource == "GPU" else 1
+
     def _fit(self, instances: list[RayInstance], fewest_tokens: int | None) -> None:
         here, machines = ray.get_runtime_context().get_node_id(), []
         memories = {node: found for each in instances for node, found in each.memory.items()}
@@ -177,7 +181,7 @@ class RayJob:
                 if node.id == node_id
             ]
             name, ranks = f"node {placed[0][1].host}", [rank for rank, _ in placed]
-            machines.append(Machine(name, memory, ranks, has_front_end=node_id == here))
+            machines.append(Machine(name, memory, ranks, node_id == here, self._gpu_sharers))
         fitted = fit_memory([each.config for each in instances], machines, fewest_tokens)
         for instance, config in zip(instances, fitted.instances, strict=True):
             instance.config, instance.is_fitted = config, True
@@ -188,10 +192,8 @@ class RayJob:
         node = self._instances[launch.instance.id].nodes[launch.id]
         placed = [pair for each in self._instances.values() for pair in each.nodes.items()]
         ranks_on_node = [rank for rank, theirs in placed if theirs.id == node.id]
-        if self._demand.resource == "GPU":
-            launch = msgspec.structs.replace(launch, gpu_sharers=round(1 / self._demand.reserved))
         return ActorLaunch(
-            launch=launch,
+            launch=msgspec.structs.replace(launch, gpu_sharers=self._gpu_sharers),
             version=__version__,
             host=None if node.id == ray.get_runtime_context().get_node_id() else node.host,
             index=ranks_on_node.index(launch.id),
