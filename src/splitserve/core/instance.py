@@ -58,7 +58,7 @@ class Instance:
         self._learner = learner or CostLearner()
         self._origins_heard_at: dict[PeerLink, float] = {}
         self._commands: list[InstanceCommand] = []
-        self._leases = Leases(kv, timeouts, incarnation, self._commands)
+        self._leases = Leases(self.scheduler, timeouts, incarnation, self._commands)
         self.scheduler.leased = self._leases.complete_handoffs
         self._loader = loader = KVLoader(self.scheduler)
         self._peers = PeerStore(self.scheduler, loader, self._leases, timeouts, self._commands)

@@ -88,3 +88,14 @@ def test_the_snapshots_of_short_prompts_leave_a_long_prefix_in_the_pool():
     states = [key for key in pool._block_of if key[1]]
     assert len(states) == pool.size // 2 // (2 * STATE_BLOCKS) * 2 * STATE_BLOCKS
     assert [ask(world, SYSTEM + [n] * 30, 1)[1] for n in range(2)] == [90, 30]
+
+
+def test_a_hand_off_offers_no_block_that_the_last_turns_step_has_yet_to_fill():
+    """A step that runs ahead computes the stop token after the client has been sent it."""
+    answer, _ = ask(world_of(["both"]), SYSTEM, 4)
+    world = world_of(["both", "both"], async_scheduling=True)
+    world.least_step_s = world.step_s = 0.2
+    first = world.request(SYSTEM, 9, (0, 0), stop_token_ids=(answer[-1],))
+    first.then = lambda: world.request([*SYSTEM, *answer, *range(20)], 3, (0, 1))
+    world.run()
+    assert (computed(world), world.nodes[1].core.load().handoffs_completed) == (80, 1)

@@ -64,8 +64,7 @@ class Writer:
     def advance(self, now: float) -> None:
         if not (self._for_ram or any(self._backlogs.values())):
             return
-        # A sequence that ends publishes its state at once, though its last step may still run.
-        self._unwritten = set(self._scheduler.releases() if self._scheduler.kv.has_state else ())
+        self._unwritten = self._scheduler.unwritten()
         for store, backlog in self._backlogs.items():
             while backlog and not store.writes.is_paused(now) and self._write(store, backlog):
                 pass

@@ -15,7 +15,8 @@ from dataclasses import dataclass, field
 from splitserve.core.commands import InstanceCommand, PeerLink, Send, Warn
 from splitserve.core.kv_cache.block_pool import BlockPool
 from splitserve.core.kv_cache.hashing import last_hash
-from splitserve.core.kv_cache.manager import KVCacheManager, blocks_in
+from splitserve.core.kv_cache.manager import blocks_in
+from splitserve.core.scheduler.scheduler import Scheduler
 from splitserve.core.sequence import Sequence
 from splitserve.core.timeouts import Timeouts
 from splitserve.core.ttl_cache import TTLCache
@@ -49,12 +50,12 @@ class Lease:
 class Leases:
     def __init__(
         self,
-        kv: KVCacheManager,
+        scheduler: Scheduler,
         timeouts: Timeouts,
         incarnation: int,
         commands: list[InstanceCommand],
     ) -> None:
-        self._kv = kv
+        self._scheduler, self._kv = scheduler, scheduler.kv
         self._lease_s = timeouts.lease_s
         self._commands = commands
         # Ids start at a random number, so no other run of this instance can confirm our leases.
@@ -183,6 +184,10 @@ class Leases:
         sequence, is_complete = lease.sequence, lease.block_tables is not None
         config, paged = self._kv.config, self._kv.cache.paged
         finished = min(sequence.computed, lease.tokens) // config.block_size
+        if not is_complete and (unwritten := self._scheduler.unwritten()):
+            # Its prefix hit may have some. It makes another offer after its next step.
+            hit = (block for group in paged for block in sequence.block_tables[group][:finished])
+            finished *= unwritten.isdisjoint(hit)
         tables = lease.block_tables or [
             table[: finished * (group in paged)]
             for group, table in enumerate(sequence.block_tables)

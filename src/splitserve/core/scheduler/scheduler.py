@@ -117,6 +117,10 @@ class Scheduler:
         if was_remote and sequence.gap() > sequence.is_from_producer:
             self.queue.add(sequence, has_had_turn=True)
 
+    def unwritten(self) -> set[int]:
+        """Blocks that only steps may read yet: a state is published before its last step ends."""
+        return set(self._releases() if self.kv.has_state else ())
+
     def count_cached(self, sequence: Sequence, start: int, end: int) -> None:
         tokens = max(0, min(end, len(sequence.request.prompt)) - start)
         sequence.cached_tokens = (sequence.cached_tokens or 0) + tokens
@@ -271,7 +275,7 @@ class Scheduler:
             self.queue.reorder()
         return budget
 
-    def releases(self) -> list[int]:
+    def _releases(self) -> list[int]:
         """The blocks that are let go when the steps in flight are done."""
         return [block for step in self._in_flight for block in step.work.releases]
 
@@ -292,7 +296,7 @@ class Scheduler:
             [each for each in waiting if not each.lookups],  # or a victim would take its room back
             streams,
             self.leased(),
-            self._room(streams, self.releases()),
+            self._room(streams, self._releases()),
         )
         for claimant in claimants:
             claimant.has_claim = True
@@ -358,7 +362,7 @@ class Scheduler:
             return True
         while not self.kv.grow(sequence):
             step.full_groups.add(dp_rank := sequence.dp_rank)
-            if dp_rank in map(self.kv.pool.dp_rank_of, self.releases()):
+            if dp_rank in map(self.kv.pool.dp_rank_of, self._releases()):
                 return False
             # A prompt on its way to a hand-off is spared: its lease would keep the blocks anyway.
             streams = [s for s in self.running if s.dp_rank == dp_rank and not s.hands_off]
