@@ -3,6 +3,7 @@
 import pytest
 
 from splitserve.config.slo import SLOConfig
+from splitserve.core.kv_cache.hashing import hash_blocks
 from tests.core.node import STATE, STATE_BLOCKS, Limits
 from tests.core.simulation import World
 
@@ -99,3 +100,17 @@ def test_a_hand_off_offers_no_block_that_the_last_turns_step_has_yet_to_fill():
     first.then = lambda: world.request([*SYSTEM, *answer, *range(20)], 3, (0, 1))
     world.run()
     assert (computed(world), world.nodes[1].core.load().handoffs_completed) == (80, 1)
+
+
+def test_nor_does_a_prefix_pull_get_one_that_an_older_snapshot_vouches_for():
+    world = world_of(["both", "both"], async_scheduling=True)
+    answer, _ = ask(world, SYSTEM, 4, (0, 0))
+    ask(world, SYSTEM, 9, (0, 0), stop_token_ids=(answer[-1],))
+    pool = world.nodes[0].core.kv.pool
+    pool.forget(pool.find(hash_blocks(b"", SYSTEM + answer, 4))[-1:])  # a tail is evicted first
+    world.least_step_s = world.step_s = 0.2
+    world.fronts[0].policy.guesses = world.random
+    again = world.request(SYSTEM, 9, (0, 0), stop_token_ids=(answer[-1],))
+    again.then = lambda: world.request([*SYSTEM, *answer, *range(20)], 3, (1, 1))
+    world.run()
+    assert world.nodes[1].core.load().prefix_tokens_pulled == 64

@@ -184,7 +184,7 @@ class Leases:
         sequence, is_complete = lease.sequence, lease.block_tables is not None
         config, paged = self._kv.config, self._kv.cache.paged
         finished = min(sequence.computed, lease.tokens) // config.block_size
-        if not is_complete and (unwritten := self._scheduler.unwritten()):
+        if finished and not is_complete and (unwritten := self._scheduler.unwritten()):
             # Its prefix hit may have some. It makes another offer after its next step.
             hit = (block for group in paged for block in sequence.block_tables[group][:finished])
             finished *= unwritten.isdisjoint(hit)

@@ -6,8 +6,6 @@ A hash covers the cache salt and every token up to its end, and the reader works
 request. So a reader can get nothing but the KV of its own tokens, under its own salt.
 """
 
-from itertools import chain
-
 from splitserve.core.commands import InstanceCommand, PeerLink, Send
 from splitserve.core.kv_cache.hashing import hash_blocks
 from splitserve.core.kv_cache.manager import blocks_in
@@ -84,15 +82,12 @@ class PrefixExports:
                 continue
             blocks, nothing = blocks_in(tables), [0] * len(tables)
             streams = sum([each.dp_rank == dp_rank for each in scheduler.running])
-            state = chain(*self._kv.cache.snapshots.find(hashes[-1], dp_rank) or ())
-            # A sequence that ends leaves its state findable before its last step is done.
-            is_written = pool.are_free(state) or scheduler.next_step == scheduler.steps_done
             if pool.allocate(nothing, dp_rank, reusing=blocks, spare=streams) is None:
                 continue
             lease = Lease(None, pool, now + self._lease_s, claim.attempt, blocks, tokens=tokens)
             lease.holder, lease.block_tables = sender, tables
             self._leases.hold(lease)
-            if not is_written:
+            if not scheduler.unwritten().isdisjoint(blocks):
                 self._unwritten[lease.id] = scheduler.next_step, lease
             return lease
         return None
