@@ -6,7 +6,6 @@ A sequence stops waiting once the load falls behind what computing would have do
 from the host pool write its blocks, so a read that it gives up leaves nothing to quarantine.
 """
 
-import math
 from collections import Counter, deque
 from dataclasses import dataclass, field
 from functools import partial
@@ -104,10 +103,6 @@ class TierStore:
                 self._end(fetch)
                 failed += [] if fetch.is_loaded else [sequence]
         return failed
-
-    def save(self, sequence: Sequence, tokens: int, expires_at: float = math.inf) -> bool:
-        """A tier promises to keep nothing. Blocks are written as they are computed."""
-        return False
 
     def lookup(self, load: Load, now: float) -> Offer | None:
         """The blocks whose parts are all in the host pool, from the first that it lacks."""

@@ -8,7 +8,6 @@ they are quarantined, while the sequence is computed in others.
 """
 
 import itertools
-import math
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -22,9 +21,6 @@ _TOKENS_TO_TIME = 128  # a smaller copy shows the latency, and not the store's s
 
 
 class KVStore(Protocol):
-    def save(self, sequence: Sequence, tokens: int, expires_at: float = math.inf) -> bool:
-        """Put the blocks of its first `tokens` on lease, by their hashes. False: no room."""
-
     def lookup(self, load: "Load", now: float) -> Offer | None:
         """Where the blocks of `load.hashes` are, as far as is known. On news, call `advance`."""
 

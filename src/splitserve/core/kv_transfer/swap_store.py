@@ -22,8 +22,8 @@ class SwapStore:
         self._loader, self._leases = loader, leases
         self._copies: list[tuple[int, int]] = []  # each with the number of its step
 
-    def save(self, sequence: Sequence, tokens: int, expires_at: float = math.inf) -> bool:
-        """Blocks that are here already are shared."""
+    def save(self, sequence: Sequence, tokens: int) -> bool:
+        """Put its first `tokens` on lease, sharing blocks that are here. False: no room."""
         swap, cache, config = self._kv.host, self._kv.cache, self._kv.config
         if not (config.swap_blocks or config.ram_blocks):
             return False
@@ -47,7 +47,7 @@ class SwapStore:
         swap.retain(blocks_in(blocks))  # until they are written, even if the sequence ends
         self._kv.swapping_out.update(blocks_in(blocks))
         held = shared + blocks_in(blocks)
-        self._leases.hold(Lease(sequence, swap, expires_at, sequence.attempt, held))
+        self._leases.hold(Lease(sequence, swap, math.inf, sequence.attempt, held))
         self._loader.open(sequence, self, tokens)
         return True
 
