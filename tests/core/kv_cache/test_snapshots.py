@@ -1,10 +1,12 @@
 """Which prompts hit in a model with a recurrent state. The simulation shows that hits are right."""
 
+from unittest import mock
+
 import pytest
 
 from splitserve.config.slo import SLOConfig
 from splitserve.core.kv_cache.hashing import hash_blocks
-from tests.core.node import STATE, STATE_BLOCKS, Limits
+from tests.core.node import STATE, Limits
 from tests.core.simulation import World
 
 HYBRID = ((None, STATE, STATE),)
@@ -82,13 +84,25 @@ def test_a_pool_with_no_room_for_a_copy_takes_the_snapshot_itself():
 
 def test_the_snapshots_of_short_prompts_leave_a_long_prefix_in_the_pool():
     world = world_of(["both"], num_blocks=40)
-    pool = world.nodes[0].core.kv.pool
     ask(world, SYSTEM, 1)
     for number in range(35):
         ask(world, [number], 1)
-    states = [key for key in pool._block_of if key[1]]
-    assert len(states) == pool.size // 2 // (2 * STATE_BLOCKS) * 2 * STATE_BLOCKS
-    assert [ask(world, SYSTEM + [n] * 30, 1)[1] for n in range(2)] == [90, 30]
+    assert ask(world, SYSTEM + [1] * 30, 1)[1] == 30
+
+
+@pytest.mark.parametrize("keeps_answers", [False, True])
+def test_conversations_whose_snapshots_nearly_fill_the_pool_hit_at_every_turn(keeps_answers):
+    """A state is 40 blocks, and the pool holds 23, so each of 8 conversations has room for two."""
+    with mock.patch("tests.core.node.STATE_BLOCKS", 20):
+        world = world_of(["both"], num_blocks=310)
+        histories = [[number] * 12 for number in range(8)]
+        for turn in range(4):
+            clients = [world.request([*each, 7, 7], 2, at=world.now) for each in histories]
+            world.run()
+            assert all(bool(client.tokens[0].cached_tokens) == bool(turn) for client in clients)
+            for history, client in zip(histories, clients, strict=True):
+                answer = [token.token_id for token in client.tokens]
+                history += [7, 7] * keeps_answers + answer + [turn] * 8
 
 
 def test_a_hand_off_offers_no_block_that_the_last_turns_step_has_yet_to_fill():

@@ -10,7 +10,7 @@ since that one sets the limit.
 """
 
 from collections import Counter, OrderedDict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import product
 
 from splitserve.core.kv_cache.journal import CacheJournal
@@ -28,6 +28,7 @@ class _Partition:
         self.blank: list[int] = []
         self.never_used = iter(blocks)
         self.evictable: OrderedDict[int, None] = OrderedDict()
+        self.before_evicting: Callable[[int], None] | None = None
 
 
 class BlockPool:
@@ -162,6 +163,16 @@ class BlockPool:
                 del partition.evictable[block]
                 partition.blank.append(block)
 
+    def before_evicting(self, group: int, choose: Callable[[int], None]) -> None:
+        """When the group's partition is full, `choose(dp_rank)` may `forget` better victims."""
+        for partitions in self._of_group:
+            partitions[group].before_evicting = choose
+
+    def would_evict(self, counts: Iterable[int], dp_rank: int) -> bool:
+        """To give each group so many new blocks."""
+        needed = self._by_partition(counts, dp_rank).items()
+        return any(each.in_use + len(each.evictable) + n > each.size for each, n in needed)
+
     def are_free(self, blocks: Iterable[int]) -> bool:
         return self._references.keys().isdisjoint(blocks)
 
@@ -185,6 +196,9 @@ class BlockPool:
 
     def _take(self, partition: _Partition) -> int:
         block = partition.blank.pop() if partition.blank else next(partition.never_used, None)
+        if block is None and partition.before_evicting:
+            partition.before_evicting(partition.dp_rank)
+            block = partition.blank.pop() if partition.blank else None
         if block is None:  # evict the least recently used
             block, _ = partition.evictable.popitem(last=False)
             self._unpublish(block)

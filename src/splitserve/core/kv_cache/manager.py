@@ -21,7 +21,7 @@ from splitserve.config.model import DType
 from splitserve.config.scheduler import SchedulerConfig
 from splitserve.core.kv_cache.block_pool import BlockPool
 from splitserve.core.kv_cache.prefix_cache import Hit, PrefixCache
-from splitserve.core.kv_cache.snapshots import near_end
+from splitserve.core.kv_cache.snapshots import NewSnapshot, near_end
 from splitserve.core.kv_cache.tier_hooks import TierHooks
 from splitserve.core.sequence import Sequence, SequenceStatus
 from splitserve.models.block_demand import BlockDemand
@@ -40,8 +40,7 @@ class StepWork:
     """What one step does for the cache, and what has to wait until that step is done."""
 
     copies: list[tuple[int, int]] = field(default_factory=list)
-    # To publish, each with its length, `dp_rank` and last full block's hash.
-    snapshots: list[tuple[bytes, BlockTables, int, int, bytes]] = field(default_factory=list)
+    snapshots: list[NewSnapshot] = field(default_factory=list)  # to publish
     releases: list[int] = field(default_factory=list)
 
 
@@ -178,8 +177,7 @@ class KVCacheManager:
             return None
         self.next_step.releases += blocks_in(tables)
         if self.cache.is_shared(sequence):
-            key, edge = self.cache.key(sequence, length), self.cache.edge(sequence, length)
-            self.next_step.snapshots.append((key, tables, length, sequence.dp_rank, edge))
+            self.next_step.snapshots.append(self._new_snapshot(sequence, tables, length))
         return Snapshot(length, tables)
 
     def state_received(self, sequence: Sequence, streams: int) -> None:
@@ -195,7 +193,7 @@ class KVCacheManager:
 
     def step_done(self, work: StepWork) -> None:
         for snapshot in work.snapshots:
-            self._publish_snapshot(*snapshot)
+            self._publish_snapshot(snapshot)
         self.pool.release(work.releases)
 
     def mark_computed(self, sequence: Sequence) -> None:
@@ -230,15 +228,18 @@ class KVCacheManager:
         if is_known and self.config.enable_prefix_caching and length > sequence.hit_tokens:
             self.cache.publish(sequence, length)
             self.cache.publish_partial(sequence, length)
-            key, edge = self.cache.key(sequence, length), self.cache.edge(sequence, length)
-            self._publish_snapshot(key, sequence.block_tables, length, sequence.dp_rank, edge)
+            self._publish_snapshot(self._new_snapshot(sequence, sequence.block_tables, length))
 
-    def _publish_snapshot(
-        self, key: bytes, tables: BlockTables, length: int, dp_rank: int, edge: bytes
-    ) -> None:
-        self.cache.snapshots.publish(key, tables, dp_rank, edge)
-        if self.tiers and not length % self._block_size:
-            self.tiers.snapshot_published(key, dp_rank)
+    def _new_snapshot(self, sequence: Sequence, tables: BlockTables, length: int) -> NewSnapshot:
+        key, edge = self.cache.key(sequence, length), self.cache.edge(sequence, length)
+        is_its_own = length >= near_end(len(sequence.request.prompt), self._block_size)
+        turn = sequence.id if is_its_own else None
+        return NewSnapshot(key, tables, length, sequence.dp_rank, edge, turn)
+
+    def _publish_snapshot(self, new: NewSnapshot) -> None:
+        self.cache.snapshots.publish(new)
+        if self.tiers and not new.length % self._block_size:
+            self.tiers.snapshot_published(new.key, new.dp_rank)
 
     def _reusable(self, sequence: Sequence, length: int) -> int:
         """The last token is computed for its logits, and so is any that has yet to be scored."""
@@ -272,6 +273,11 @@ class KVCacheManager:
                 return [(hit, True)]
             can_take = self.pool.are_free(chain(*hit.sources))
             if can_take and hit.tokens != self._sent_length(sequence):
+                key = self.cache.key(sequence, hit.tokens)
+                if self._goes_past(sequence, hit.tokens) and self.cache.snapshots.is_better_taken(
+                    key, dp_rank
+                ):
+                    return [(hit, False)]
                 return [(hit, True), (hit, False)]
             return [(hit, True), (self.cache.lookup(sequence, 0, dp_rank), True)]
         # Another choice of the prompt may have computed all but its last token.
@@ -319,17 +325,23 @@ class KVCacheManager:
         """`cached` is how far the other groups have its prefix, and so where the prompts part."""
         prompt, due = len(sequence.request.prompt), {self._sent_length(sequence)}
         if hit and not sequence.loads_kv:
-            self.cache.snapshots.touch(self.cache.key(sequence, hit), sequence.dp_rank)
+            key, goes_further = self.cache.key(sequence, hit), self._goes_past(sequence, hit)
+            self.cache.snapshots.hit(key, sequence.dp_rank, sequence.id, goes_further=goes_further)
         if self.config.enable_prefix_caching:
             due.add(near_end(prompt, self._block_size))
-            # It costs a state's room, and perhaps a step, so it must save more than one block.
-            due.add(cached if not hit or cached - hit > self._block_size else 0)
+            # It costs a state's room, and perhaps a step, so it must save more than a prompt's
+            # tail.
+            due.add(cached if not hit or near_end(cached, self._block_size) > hit else 0)
         if sequence.request.parent_id is not None and not sequence.hands_off:
             due.add(prompt - 1)
         first = hit + 1
         if sequence.loads_kv:
             first = max(1, self._loaded_length(sequence) + sequence.is_swapped)
         sequence.snapshots_due = sorted(length for length in due if length >= first)
+
+    def _goes_past(self, sequence: Sequence, length: int) -> bool:
+        """Whether its prompt's snapshot will be a longer one."""
+        return near_end(len(sequence.request.prompt), self._block_size) > length
 
     def _slide(self, sequence: Sequence, group: int, first: int) -> list[int]:
         """Release the blocks before index `first`, and take as many as the prompt now needs."""

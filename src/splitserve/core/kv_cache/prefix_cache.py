@@ -23,7 +23,7 @@ class PrefixCache:
     def __init__(
         self, config: CacheConfig, groups: list[CacheSpec], pool: BlockPool, state_blocks: list[int]
     ) -> None:
-        self.snapshots = Snapshots(pool, state_blocks)
+        self.snapshots = Snapshots(pool, state_blocks, config.block_size)
         self.paged = [group for group, count in enumerate(state_blocks) if not count]
         self._groups, self._pool = groups, pool
         self._block_size, self._is_on = config.block_size, config.enable_prefix_caching
