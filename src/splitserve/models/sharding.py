@@ -19,6 +19,7 @@ from splitserve.models.cache_groups import (
     count_groups,
 )
 from splitserve.models.layers.base import TPShard, split_evenly
+from splitserve.models.layers.delta_rule import DeltaRuleSpec
 from splitserve.models.layers.experts import ExpertsSpec
 from splitserve.models.layers.layer import MixerSpec
 from splitserve.models.spec import ModelSpec
@@ -69,8 +70,10 @@ class Overlap(NamedTuple):
 
 def check_layout(model: ModelSpec, layout: Layout) -> None:
     if layout.tp > model.num_heads:
+        narrowest = min((layer.mixer for layer in model.layers), key=lambda each: each.num_heads)
+        kind = "linear-attention key" if isinstance(narrowest, DeltaRuleSpec) else "attention"
         raise ConfigError(
-            f"tensor parallel size {layout.tp} needs {layout.tp} attention heads, and the model "
+            f"tensor parallel size {layout.tp} needs {layout.tp} {kind} heads, and the model "
             f"has {model.num_heads}; use at most {model.num_heads}"
         )
     if layout.pp > model.num_layers:
