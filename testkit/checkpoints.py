@@ -82,6 +82,8 @@ _QWEN3_5 = {
     "linear_num_value_heads": 8,
     "linear_key_head_dim": 16,
     "linear_value_head_dim": 32,
+    # Or the norm of a head whose result is nearly zero would magnify its rounding error.
+    "rms_norm_eps": 1e-3,
 }
 _GEMMA = {
     "num_hidden_layers": 4,

@@ -241,6 +241,7 @@ def take_any_token_at_the_next_position(monkeypatch):
     monkeypatch.setattr(dispatcher.Dispatcher, "_on_token", trusting)
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     ("plant", "symptom"),
     [

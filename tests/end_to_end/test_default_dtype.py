@@ -148,6 +148,7 @@ async def test_a_fail_over_changes_no_bit(chosen, expected):
     assert answers(results) == answers(expected)
 
 
+@pytest.mark.heavy
 def test_every_feature_is_right_between_unlike_tensor_parallel_layouts(check, chosen):
     with LLM(SMOLLM, prefill_tp=2, decode_tp=3, **TWO_THREADS) as llm:
         results = generate(llm, chosen)

@@ -75,8 +75,8 @@ def poison_token(tmp_path, monkeypatch):
         "if 'splitserve.runtime.rank.main' in sys.orig_argv:\n"
         "    from splitserve.core.sequence import Sequence\n"
         "    schedule = Sequence.schedule\n"
-        "    def deadly(self, count):\n"
-        "        return os._exit(9) if self.tokens[:2] == [7, 7] else schedule(self, count)\n"
+        "    def deadly(self, *chunk):\n"
+        "        return os._exit(9) if self.tokens[:2] == [7, 7] else schedule(self, *chunk)\n"
         "    Sequence.schedule = deadly\n"
     )
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))

@@ -71,6 +71,7 @@ def test_a_sharded_instance_swaps_and_recomputes(tiny_llama):
         assert engine.instance("both").preemptions > 0
 
 
+@pytest.mark.heavy
 def test_a_real_model_splits_its_nine_heads_unevenly():
     texts = ["The capital of France is", "Once upon a time, there was a"]
     with Engine(SMOLLM, dtype="float32", **layouts("2x2 1x1")) as engine:

@@ -35,6 +35,7 @@ def continuation(model, prompt, length=16, **encoding):
     return tokenizer.decode(token_ids, skip_special_tokens=True)
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("name", ["offline_batch", "distserve_script"])
 def test_a_batch_example_prints_each_greedy_continuation(name, programs, tiny_llama):
     prompts = ["The capital of France is", "Water boils at"]

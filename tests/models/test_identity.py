@@ -21,6 +21,11 @@ DIGESTS = [
     ({"model_type": "qwen3_moe"}, "6d828a6ee6994b32"),
     ({"model_type": "gpt_oss"}, "75ddc4314e58790a"),
     ({"model_type": "minimax_m2"}, "ea06915d8833bccc"),
+    ({"model_type": "deepseek_v3"}, "11a051f20bf066c9"),
+    ({"model_type": "qwen3_5_text"}, "aec02a11ef97148e"),
+    ({"model_type": "qwen3_5_moe_text"}, "69a0ba1a53ada9cc"),
+    ({"model_type": "gemma3_text"}, "540b116d4e919666"),
+    ({"model_type": "gemma4_text"}, "09dda1a3a247192b"),
     (
         {
             "model_type": "opt",

@@ -2,6 +2,7 @@
 
 import contextlib
 
+import pytest
 from safetensors.numpy import load_file, save_file
 
 from testkit.checkpoints import make_llama
@@ -32,6 +33,7 @@ def test_a_request_that_fills_every_slot_makes_room_for_another(tiny_llama):
         assert server.http.get("/status").json()["requests_in_flight"] == 512
 
 
+@pytest.mark.heavy
 def test_missed_objectives_are_logged_with_advice_that_would_help(tiny_llama):
     with Server(tiny_llama, "--ttft-slo", "0") as server:
         assert complete(server, PROMPT).status_code == 200

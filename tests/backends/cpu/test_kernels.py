@@ -92,6 +92,7 @@ def test_a_window_may_leave_a_segment_in_the_middle_of_a_span(isa, dtype, window
             assert_array_equal(backend.forward([chunk(505, step.start + 1, blocks)])[0], expected)
 
 
+@pytest.mark.heavy
 def test_a_context_of_32k_tokens_matches_the_reference():
     length, step = 32768, 512
     model = model_with(num_layers=1, num_heads=1, num_kv_heads=1, max_positions=length)

@@ -86,6 +86,7 @@ def test_requests_with_a_few_choices_do_not_preempt_each_other():
     assert world.nodes[0].core.load().preemptions == 0
 
 
+@pytest.mark.heavy
 @every_mode
 @pytest.mark.parametrize(("length", "max_tokens"), [(300, 2), (10, 150)], ids=["prompts", "slots"])
 def test_a_flood_of_urgent_requests_delays_the_rest_only_within_the_bound(mode, length, max_tokens):

@@ -59,7 +59,8 @@ def _parser():
 def configs():
     numbers = [o for o in OPTIONS if o.kind in (int, float) and o.name != "instances"]
     lines = [f"{o.flag[2:]}: {o.default or 2}\n" for o in numbers]
-    return CONFIGS + [f"model: m\n{''.join(lines[start::4])}".encode() for start in range(4)]
+    needed = "model: m\nkv-store-dir: kv\nkv-store-mooncake: 127.0.0.1:9\n"
+    return CONFIGS + [f"{needed}{''.join(lines[start::4])}".encode() for start in range(4)]
 
 
 def read_config(data, folder):

@@ -11,6 +11,8 @@ import msgspec
 from splitserve.errors import ModelError
 from splitserve.frontend.generation_config import read_defaults
 from splitserve.models import footprint
+from splitserve.models.layers.attention import AttentionSpec
+from splitserve.models.layers.delta_rule import DeltaRuleSpec
 from splitserve.models.loader.source import find_model
 from splitserve.models.loader.stores import SafetensorsStore
 from splitserve.models.spec import ModelSource
@@ -42,6 +44,10 @@ CONFIGS = [
     | {"model_type": "qwen3_moe", "mlp_only_layers": [0], "decoder_sparse_step": 1},
     CONFIG | EXPERTS | {"model_type": "gpt_oss", "swiglu_limit": 7.0, "sliding_window": 8},
     CONFIG | EXPERTS | {"model_type": "minimax_m2", "rotary_dim": 16},
+    CONFIG | {"model_type": "deepseek_v3", "kv_lora_rank": 32, "n_group": 2, "topk_group": 1},
+    CONFIG | {"model_type": "qwen3_5_moe_text", "linear_num_key_heads": 4, "head_dim": 32},
+    {"model_type": "gemma3", "text_config": {"num_hidden_layers": 6, "sliding_window": 64}},
+    {"model_type": "gemma4_text", "num_hidden_layers": 12, "num_kv_shared_layers": 6},
     *(CONFIG | {"rope_theta": 5e5, "rope_scaling": scaling} for scaling in SCALINGS),
 ]
 QUANTIZATIONS = [
@@ -80,15 +86,19 @@ def use_model(folder):
     model = find_model(folder, dummy_weights=True)
     spec = model.spec
     assert msgspec.msgpack.decode(msgspec.msgpack.encode(model), type=ModelSource) == model
-    attention = spec.layers[0].mixer
-    assert attention.group_size * attention.num_kv_heads == spec.num_heads
     assert footprint.weight_bytes(spec, model.stored_dtype) > 0
     assert footprint.kv_token_bytes(spec, model.stored_dtype) > 0
     assert all(0 <= token_id < spec.vocab_size for token_id in model.eos_token_ids)
-    # Kernels hold these in 32 bits.
-    assert 0 < attention.scale < FLOAT32_MAX
-    for frequency in attention.rope.frequencies if attention.rope else ():
-        assert 0 <= frequency * spec.max_positions < FLOAT32_MAX
+    for mixer in (layer.mixer for layer in spec.layers.distinct):
+        if isinstance(mixer, DeltaRuleSpec):
+            assert mixer.cache.value_heads * mixer.num_heads == mixer.num_value_heads
+            continue
+        if isinstance(mixer, AttentionSpec):
+            assert mixer.group_size * mixer.num_kv_heads == mixer.num_heads
+        # Kernels hold these in 32 bits.
+        assert 0 < mixer.scale < FLOAT32_MAX
+        for frequency in mixer.rope.frequencies if mixer.rope else ():
+            assert 0 <= frequency * spec.max_positions < FLOAT32_MAX
     return model
 
 

@@ -181,6 +181,7 @@ def forget(hub, *files):
     hub.requests.clear()
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     "file", ["generation_config.json", "tokenizer_config.json", "chat_template.jinja"]
 )
@@ -198,6 +199,7 @@ def test_a_tokenizer_alone_gets_the_settings_that_the_cache_lacks(hub):
     assert hub.find(ONLY_TOKENIZER="1") == files
 
 
+@pytest.mark.heavy
 def test_settings_that_the_repository_lacks_are_asked_for_once(hub, llama):
     for file in ("generation_config.json", "tokenizer_config.json"):
         (llama.path / file).unlink()
@@ -209,6 +211,7 @@ def test_settings_that_the_repository_lacks_are_asked_for_once(hub, llama):
     assert (hub.find(), len(hub.requests)) == (digest, 1)
 
 
+@pytest.mark.heavy
 def test_a_cache_that_lacks_settings_starts_with_no_hub_and_says_so(hub):
     digest = hub.find()
     forget(hub, "generation_config.json")

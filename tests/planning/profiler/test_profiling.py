@@ -21,6 +21,7 @@ def profile(*words, env=None):
         return program.wait(240), program.log
 
 
+@pytest.mark.heavy
 def test_a_measured_profile_covers_this_machine_and_drives_a_simulation(tiny_llama, tmp_path):
     (scratch := tmp_path / "scratch").mkdir()
     path, env = tmp_path / "profile.json", {"TMPDIR": str(scratch)}

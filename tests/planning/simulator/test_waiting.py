@@ -61,6 +61,7 @@ def random_case(seed):
     return steps, workload_of(*requests), options
 
 
+@pytest.mark.heavy
 @pytest.mark.timeout(300 + SEEDS * 3)
 def test_no_first_token_is_over_three_objectives_later_than_in_order_of_arrival(folder):
     late = 0
@@ -87,6 +88,7 @@ def test_short_prompts_beside_long_answers(l40s, output, most):
     assert max(delays(l40s, workload_of(*[(0, 20, 5000)] * 32, *short), 1)) < most
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("rate", [12, 15])
 def test_chat_near_the_limit_and_one_long_prompt(l40s, rate):
     draw, now_s, requests = random.Random(0), 0.0, [(30.0, 16000, 100)]

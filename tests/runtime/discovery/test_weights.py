@@ -50,6 +50,7 @@ def test_instances_share_one_copy_that_outlasts_the_first_of_them(router, model,
     assert_serves(router, model)
 
 
+@pytest.mark.heavy
 def test_a_consumer_takes_no_kv_from_a_producer_that_differs_in_one_row(model, one_row_apart):
     with running(
         KVRoleServer(one_row_apart, "--kv-role", "producer", env=ENV),
