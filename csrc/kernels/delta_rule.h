@@ -35,10 +35,7 @@ class DeltaRuleStep {
       const int first = item / op_.heads * kConvRows;
       prepare(item % op_.heads, first, min(rows_, first + kConvRows));
     });
-    pool.for_each(recurrences(), [&](int item) {
-      [[maybe_unused]] const FlushDenormals flushed;
-      recur(item);
-    });
+    pool.for_each(recurrences(), [&](int item) { without_denormals([&] { recur(item); }); });
     pool.for_each(output_.tiles.parts() * op_.heads,
                   [&](int item) { finish(item / op_.heads, item % op_.heads); });
   }

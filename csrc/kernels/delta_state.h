@@ -173,19 +173,21 @@ class StateColumns {
   const StatePages pages_;
 };
 
-// While it lasts, this thread takes denormal numbers for zeros. A part of a state that is never
-// written again decays through them, and some x86 cores take a hundred times as long over each.
-class FlushDenormals {
+// Meanwhile this thread takes denormal numbers for zeros. A part of a state that is never written
+// again decays through them, and some x86 cores take a hundred times as long over each.
+// It has no guard with a destructor, which would link this build to the C++ unwinder.
+template <class Work>
+void without_denormals(const Work& work) {
 #if defined(__SSE2__)
- public:
-  FlushDenormals() { __builtin_ia32_ldmxcsr(saved_ | kFlushToZero | kDenormalsAreZeros); }
-  ~FlushDenormals() { __builtin_ia32_ldmxcsr(saved_); }
-
- private:
-  static constexpr unsigned kFlushToZero = 0x8000, kDenormalsAreZeros = 0x40;
-  const unsigned saved_ = __builtin_ia32_stmxcsr();
+  constexpr unsigned kFlushToZero = 0x8000, kDenormalsAreZeros = 0x40;
+  const unsigned saved = __builtin_ia32_stmxcsr();
+  __builtin_ia32_ldmxcsr(saved | kFlushToZero | kDenormalsAreZeros);
+  work();
+  __builtin_ia32_ldmxcsr(saved);
+#else
+  work();
 #endif
-};
+}
 
 }  // namespace
 }  // namespace splitserve
