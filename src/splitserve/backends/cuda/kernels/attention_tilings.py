@@ -63,6 +63,8 @@ def attention_tilings(
         programs_per_processor=2,
         fewest_keys=1024,
     )
+    if device.capability == 80 and dtype.itemsize == 4 and columns == 64:  # or it would spill
+        prefill = replace(prefill, keys=16)
     if rope_dim:  # a split's partial sums are as large as hundreds of its keys
         decode = replace(decode, programs_per_processor=2, fewest_keys=256)
     is_usual = dtype.itemsize == 2 and params.cache.head_dim in (64, 128) and prefill.rows == 128
