@@ -130,6 +130,7 @@ def test_closing_fails_open_requests_and_leaves_nothing(tiny_llama):
     assert set(os.listdir("/dev/shm")) <= shared_before
 
 
+@pytest.mark.heavy
 def test_deployments_that_start_together_with_one_master_port_do_not_clash(tiny_llama, monkeypatch):
     monkeypatch.setenv("MASTER_PORT", "29500")
     monkeypatch.setenv("VLLM_PORT", "29500")

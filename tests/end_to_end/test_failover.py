@@ -83,6 +83,7 @@ def poison_token(tmp_path, monkeypatch):
     return [7, 7, 1]
 
 
+@pytest.mark.heavy
 def test_a_request_that_keeps_killing_the_only_worker_fails_alone(tiny_llama, poison_token):
     with Engine(tiny_llama, mode="colocated") as engine:
         innocent, guilty = engine.submit(PROMPT, 600), engine.submit(poison_token, 5)

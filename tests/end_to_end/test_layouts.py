@@ -53,11 +53,13 @@ def test_a_hand_off_between_unlike_layouts_is_exact(tiny_llama, pairing, transpo
     assert ranks == [options[f"{r}_tp"] * options[f"{r}_pp"] for r in ("prefill", "decode")]
 
 
+@pytest.mark.heavy
 def test_biases_learned_positions_and_a_tied_head_shard_too(tiny_gpt2):
     with Engine(tiny_gpt2, **layouts("4x1 2x2")) as engine:
         check_alone_and_crowded(engine, PROMPTS[::4], 12)
 
 
+@pytest.mark.heavy
 def test_the_reference_back_end_shards_too(tiny_llama):
     with Engine(tiny_llama, backend="reference", **layouts("2x1 1x2")) as engine:
         check_alone_and_crowded(engine, PROMPTS[::8], 12)

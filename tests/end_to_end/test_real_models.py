@@ -27,6 +27,7 @@ def test_greedy_tokens_equal_transformers(model, transport):
         assert (decode.prompt_tokens_computed, decode.tokens_generated) == (0, 3 * 23)
 
 
+@pytest.mark.heavy
 def test_bfloat16_samples_do_not_depend_on_mode_chunk_size_neighbours_or_cache():
 
     prompts = [oracle(SMOLLM).tokenizer.encode(text) for text in TEXTS]

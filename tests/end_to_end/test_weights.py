@@ -113,6 +113,7 @@ def test_every_layout_and_copy_reports_the_version_of_the_files(tiny_llama, weig
     assert versions == {weights_version(find_model(tiny_llama))}
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("backend", ["reference", pytest.param("triton", marks=pytest.mark.heavy)])
 def test_a_replacement_that_reads_the_files_takes_only_the_originals(
     tiny_llama, weights, other_weights, backend

@@ -44,6 +44,7 @@ def test_a_batch_example_prints_each_greedy_continuation(name, programs, tiny_ll
     assert "".join(lines) in programs[name].log
 
 
+@pytest.mark.heavy
 def test_the_streaming_example_prints_the_whole_answer(programs, tiny_llama):
     messages = [{"role": "user", "content": "Why is the sky blue?"}]
     prompt = oracle(tiny_llama).tokenizer.apply_chat_template(

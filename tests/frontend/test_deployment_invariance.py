@@ -63,6 +63,7 @@ def test_looking_a_step_ahead_on_triton_changes_nothing(tiny_gpt2, device):
         assert_same(answers(triton, 6), expected)
 
 
+@pytest.mark.heavy
 def test_killing_a_pipelined_decode_instance_midway_changes_nothing(llm, tiny_llama):
     expected = answers(llm, 400)
     with LLM(tiny_llama, dtype="float32", decode_pp=2) as doomed, ThreadPoolExecutor() as pool:

@@ -99,7 +99,7 @@ def never_waited_for(stream):
 )
 def test_each_follow_and_fence_is_needed(in_order, name, fault):
     def faulty(seed):
-        device, names = ShuffledDevice(seed), iter(["transfers", "swaps"] * 2)
+        device, names = ShuffledDevice(seed), iter(["transfers", "swaps", "in", "out"] * 2)
 
         def stream():
             made = ShuffledDevice.stream(device)

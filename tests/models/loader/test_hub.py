@@ -267,6 +267,7 @@ def test_a_long_download_logs_its_progress(hub, llama):
     assert re.search(r"model\.safetensors: \d+ MB of 25 MB", log)
 
 
+@pytest.mark.heavy
 def test_a_process_waits_for_anothers_download_for_as_long_as_that_advances(hub, llama):
     llama.weights.write_bytes(bytes(5 * CLIENT_CHUNK_BYTES))
     hub.pause_s = 1.0

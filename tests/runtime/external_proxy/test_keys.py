@@ -1,9 +1,12 @@
 """Each server works out a key's tenant by itself, and they must agree."""
 
+import pytest
+
 from tests.runtime.discovery.parts import ENV
 from tests.runtime.external_proxy.parts import KVRoleServer, prompts, running
 
 
+@pytest.mark.heavy
 def test_kv_crosses_under_one_key_and_never_to_another(tiny_llama):
     flags = ("--dtype", "float32", "--api-key")
     producer = KVRoleServer(tiny_llama, "--kv-role", "producer", *flags, "alice", "bob", env=ENV)

@@ -1,9 +1,11 @@
 import psutil
+import pytest
 
 from testkit.server import Server, wait_until
 from tests.runtime.discovery.parts import begin_streams, slowed
 
 
+@pytest.mark.heavy
 def test_a_stuck_step_is_named_everywhere_and_its_stream_ends_elsewhere(tiny_llama):
     flags = ("--mode=colocated", "--instances=2", "--tensor-parallel-size=2", "--dtype=float32")
     with Server(tiny_llama, *flags, "--stall-timeout=1", "--worker-timeout=200") as server:
