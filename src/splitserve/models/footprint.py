@@ -15,7 +15,9 @@ from splitserve.models.layers.base import TPShard, WeightSpec
 from splitserve.models.layers.experts import ExpertsSpec
 from splitserve.models.layers.layer import LayerSpec
 from splitserve.models.sharding import Shard, shard_of
-from splitserve.models.spec import ModelSpec, Quantization
+from splitserve.models.spec import BlockQuantization, ModelSpec, Quantization
+
+_Scheme = Quantization | BlockQuantization | None
 
 
 def weight_bytes(model: ModelSpec, dtype: DType, shard: Shard | None = None) -> int:
@@ -26,29 +28,30 @@ def weight_bytes(model: ModelSpec, dtype: DType, shard: Shard | None = None) -> 
         *(model.embedding.input_weights(shard.tp) if embeds else ()),
         *(model.embedding.head_weights(shard.tp) if shard.is_last_stage else ()),
     }
-    ends_bytes = sum(_matrix_bytes(weight, model.quantization, dtype) for weight in ends)
+    ends_bytes = sum(_matrix_bytes(weight, model.any_quantization, dtype) for weight in ends)
     layers = (model.layers[index] for index in shard.layers)
-    tables = sum(_table_size(layer, shard.tp) for layer in layers if layer.per_layer_input)
-    return layers_bytes(model, dtype, shard) + ends_bytes + tables * DTYPE_BYTES[dtype]
+    tables = (table for e in layers if e.per_layer_input for table in _tables(e, shard.tp))
+    tables_bytes = sum(_matrix_bytes(table, model.any_quantization, dtype) for table in tables)
+    return layers_bytes(model, dtype, shard) + ends_bytes + tables_bytes
 
 
 def layers_bytes(model: ModelSpec, dtype: DType, shard: Shard | None = None) -> int:
     """The layers' matrices. Their lookup tables are left out, since a token reads only a row."""
     shard = shard or _whole(model)
     layers = (model.layers[index] for index in shard.layers)
-    return sum(_layer_bytes(layer, shard.tp, model.quantization, dtype) for layer in layers)
+    return sum(_layer_bytes(layer, shard.tp, model.any_quantization, dtype) for layer in layers)
 
 
 def routed_bytes(model: ModelSpec, dtype: DType) -> int:
     """Of `layers_bytes`, those of the experts that only some tokens read."""
     ffns = (layer.ffn for layer in model.layers if isinstance(layer.ffn, ExpertsSpec))
-    return sum(_routed_bytes(ffn, _whole(model).tp, model.quantization, dtype) for ffn in ffns)
+    return sum(_routed_bytes(ffn, _whole(model).tp, model.any_quantization, dtype) for ffn in ffns)
 
 
 def head_bytes(model: ModelSpec, dtype: DType, shard: Shard | None = None) -> int:
     """What the last stage reads to score the vocabulary."""
     weights = model.embedding.head_weights((shard or _whole(model)).tp)
-    return sum(_matrix_bytes(weight, model.quantization, dtype) for weight in weights)
+    return sum(_matrix_bytes(weight, model.any_quantization, dtype) for weight in weights)
 
 
 def activation_width(model: ModelSpec, shard: Shard) -> int:
@@ -79,27 +82,25 @@ def head_cache_bytes(spec: CacheSpec, dtype: DType, length: float) -> float:
 
 
 @lru_cache(256)  # a search for a layout asks about the same few layers many times
-def _layer_bytes(layer: LayerSpec, tp: TPShard, scheme: Quantization | None, dtype: DType) -> int:
+def _layer_bytes(layer: LayerSpec, tp: TPShard, scheme: _Scheme, dtype: DType) -> int:
     weights = layer.weights(tp.at(0))
     matrices = (weight for weight in weights if weight.kind not in ("vector", "table"))
     return sum(_matrix_bytes(weight, scheme, dtype) for weight in matrices)
 
 
 @lru_cache(256)
-def _table_size(layer: LayerSpec, tp: TPShard) -> int:
-    return sum(weight.size for weight in layer.weights(tp.at(0)) if weight.kind == "table")
+def _tables(layer: LayerSpec, tp: TPShard) -> list[WeightSpec]:
+    return [weight for weight in layer.weights(tp.at(0)) if weight.kind == "table"]
 
 
 @lru_cache(16)
-def _routed_bytes(ffn: ExpertsSpec, tp: TPShard, scheme: Quantization | None, dtype: DType) -> int:
+def _routed_bytes(ffn: ExpertsSpec, tp: TPShard, scheme: _Scheme, dtype: DType) -> int:
     weights = replace(ffn, shared=None).weights(tp.at(0)).values()
     return sum(_matrix_bytes(weight, scheme, dtype) for weight in weights if weight.experts)
 
 
-def _matrix_bytes(weight: WeightSpec, scheme: Quantization | None, dtype: DType) -> int:
-    if scheme and scheme.covers(weight):
-        return weight.copies * len(weight.outputs) * scheme.row_bytes(len(weight.inputs))
-    return weight.size * DTYPE_BYTES[dtype]
+def _matrix_bytes(weight: WeightSpec, scheme: _Scheme, dtype: DType) -> int:
+    return (scheme and scheme.matrix_bytes(weight)) or weight.size * DTYPE_BYTES[dtype]
 
 
 def _whole(model: ModelSpec) -> Shard:

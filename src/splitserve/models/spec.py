@@ -41,6 +41,24 @@ class Quantization(msgspec.Struct, frozen=True, kw_only=True):
         in_a_layer = weight.kind == "linear" and weight.layer is not None
         return in_a_layer or (self.head and weight.name == "head")
 
+    def matrix_bytes(self, weight: WeightSpec) -> int | None:
+        """None if it is in floats."""
+        if not self.covers(weight):
+            return None
+        return weight.copies * len(weight.outputs) * self.row_bytes(len(weight.inputs))
+
+
+class BlockQuantization(msgspec.Struct, frozen=True, kw_only=True):
+    """What sizes a model whose matrices are `BlockQuantized`, perhaps in several encodings."""
+
+    name: str  # for people and for profiles: "fp8", "Q4_K_M"
+    # By a weight's name, its mean over the layers, scales included. Others are in floats.
+    bits: tuple[tuple[str, float], ...]
+
+    def matrix_bytes(self, weight: WeightSpec) -> int | None:
+        bits = dict(self.bits).get(weight.name)
+        return None if bits is None else round(weight.size * bits / 8)
+
 
 class ModelSpec(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True, dict=True):
     family: str
@@ -50,6 +68,7 @@ class ModelSpec(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True, d
     layers: LayerStack
     final_norm: NormSpec | None
     quantization: Quantization | None = None
+    block_quantization: BlockQuantization | None = None  # never both
 
     @property
     def vocab_size(self) -> int:
@@ -93,7 +112,13 @@ class ModelSpec(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True, d
 
     @property
     def quantization_name(self) -> str:
+        if self.block_quantization:
+            return self.block_quantization.name
         return self.quantization.method if self.quantization else "none"
+
+    @property
+    def any_quantization(self) -> Quantization | BlockQuantization | None:
+        return self.quantization or self.block_quantization
 
     def weights(self) -> Iterator[WeightSpec]:
         """All of them, unsharded. The digest depends on their order."""
@@ -121,3 +146,4 @@ class ModelSource(msgspec.Struct, frozen=True, kw_only=True):
     stamp: str = ""  # of the weight files here, as they were found; see `models/loader/version.py`
     dummy_weights: bool = False
     download_dir: str | None = None
+    gguf_file: str | None = None  # in `folder`: the file, or the first of a split one

@@ -11,6 +11,7 @@ from typing import Any, Literal, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from splitserve.models.block_quantized import BlockQuantized
 from splitserve.models.layers.base import WeightSpec
 from splitserve.models.spec import ModelSpec
 
@@ -41,7 +42,7 @@ class GroupQuantized:
 
 
 # Back ends match on the class. Two matrices of one layer may differ in it.
-WeightFormat = Dense | GroupQuantized
+WeightFormat = Dense | GroupQuantized | BlockQuantized
 
 
 class LinearWeights(NamedTuple):
@@ -54,6 +55,8 @@ def can_stack(parts: Sequence[LinearWeights]) -> bool:
     first, *others = (part.matrix for part in parts)
     if isinstance(first, Dense):
         return all(isinstance(other, Dense) for other in others)
+    if isinstance(first, BlockQuantized):
+        return all(isinstance(each, BlockQuantized) and each.form == first.form for each in others)
     return all(
         isinstance(other, GroupQuantized)
         and other.bits == first.bits
@@ -78,7 +81,8 @@ class Weights(Protocol):
     def linear(self, weight: WeightSpec) -> LinearWeights:
         """One matrix, so of experts ask for `weight.expert(number)`. A "dense" one is `Dense`.
 
-        A layer's experts are all `Dense`, or all quantised to the same bits and group size.
+        It reads a table too, which may be `BlockQuantized`. One weight has the same format in
+        all of a layer's experts, but their gate, up and down may differ.
         """
 
     def floats(self, weight: WeightSpec) -> WeightArray:

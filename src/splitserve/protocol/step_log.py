@@ -28,11 +28,12 @@ class ProfiledModel(msgspec.Struct, frozen=True, kw_only=True):
     @classmethod
     def of(cls, model: ModelSource, dtype: DType) -> "ProfiledModel":
         spec, packing = model.spec, model.spec.quantization
+        in_blocks = spec.block_quantization.name if spec.block_quantization else None
         return cls(
             name=model.name,
             sizes=cost_sizes(spec),
             dtype=dtype,
-            quantization=f"{packing.method} in {packing.bits} bits" if packing else None,
+            quantization=f"{packing.method} in {packing.bits} bits" if packing else in_blocks,
         )
 
 

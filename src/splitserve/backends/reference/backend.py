@@ -17,12 +17,12 @@ from splitserve.backends.reference.attention import Attention, LatentAttention, 
 from splitserve.backends.reference.delta_rule import DeltaRule
 from splitserve.backends.reference.experts import Expert, mix, route
 from splitserve.backends.reference.inputs import StepInputs, by_head, indices
-from splitserve.backends.reference.matrices import QuantizedMatmul, to_tensor
+from splitserve.backends.reference.matrices import Matrix, to_tensor
 from splitserve.backends.reference.sampler import sample_row
 from splitserve.models import ops
 from splitserve.models.decoder import forward_graph
 from splitserve.models.layers.base import WeightSpec
-from splitserve.models.weights import Dense, GroupQuantized, WeightLoader, Weights
+from splitserve.models.weights import Dense, WeightLoader, Weights
 from splitserve.protocol.expert_load import ExpertLoad
 from splitserve.protocol.step import Chunk, SamplerOutput, SamplingMetadata
 
@@ -36,7 +36,7 @@ class ReferenceBackend:
     def __init__(self, setup: BackendSetup, load_weights: WeightLoader) -> None:
         self._setup = setup
         self._dtype: torch.dtype = getattr(torch, setup.dtype)
-        self._tables: dict[WeightSpec, Tensor] = {}
+        self._tables: dict[WeightSpec, Matrix] = {}
         self._expert_load = ExpertLoad()
         weights = load_weights()
         graph = forward_graph(weights.spec, setup.shard)
@@ -113,32 +113,26 @@ class ReferenceBackend:
 
         def embed() -> Tensor:
             rows = self._step.token_ids - op.tokens.outputs.start
-            mine = (rows >= 0) & (rows < len(table))
-            x = torch.zeros(len(rows), table.shape[1])
-            x[mine] = table[rows[mine]].float()
+            mine = (rows >= 0) & (rows < table.outputs)
+            x = torch.zeros(len(rows), table.inputs)
+            x[mine] = table.rows(rows[mine]).float()
             x = widen(x * op.scale)
-            return x if learned is None else x + learned[self._step.positions]
+            return x if learned is None else x + learned.rows(self._step.positions)
 
         return embed
 
-    def _table(self, weights: Weights, table: WeightSpec) -> Tensor:
+    def _table(self, weights: Weights, table: WeightSpec) -> Matrix:
         if table not in self._tables:  # a tied head shares it
-            self._tables[table] = to_tensor(weights.floats(table), self._dtype)
+            self._tables[table] = Matrix(weights.linear(table).matrix, self._dtype)
         return self._tables[table]
 
     def _linear(self, weights: Weights, weight: WeightSpec) -> _TensorFunction:
         if weight.kind == "table":
-            table = self._table(weights, weight)
-            return lambda x: functional.linear(x.to(self._dtype), table).float()
+            return self._table(weights, weight).multiply
         loaded = weights.linear(weight)
-        multiply: _TensorFunction
-        match loaded.matrix:
-            case Dense(values):
-                multiply = partial(functional.linear, weight=to_tensor(values, self._dtype))
-            case GroupQuantized():
-                multiply = QuantizedMatmul(loaded.matrix)
+        matrix = Matrix(loaded.matrix, self._dtype)
         bias = 0.0 if loaded.bias is None else to_tensor(loaded.bias, torch.float32)
-        return lambda x: multiply(x.to(self._dtype)).float() + bias
+        return lambda x: matrix.multiply(x) + bias
 
     def _experts(self, weights: Weights, op: ops.Experts) -> _TensorFunction:
         router, bias = weights.linear(op.router)

@@ -12,7 +12,7 @@ class WeightSpec(NamedTuple):
 
     name: str  # a key of `Family.modules`
     layer: int | None
-    # Only the first reaches a back end quantised. "dense" is any other matrix that `Linear` takes.
+    # A back end may get a "linear" or a "table" quantised. "dense" is a matrix that it never does.
     kind: Literal["linear", "dense", "table", "conv", "vector"]
     outputs: range  # a table's rows, a convolution's channels, or a vector's values
     inputs: range  # a convolution's taps, the oldest first; a vector has one

@@ -71,7 +71,7 @@ class TierExecutor:
         # With our release too, since a later one may have mended how a model is computed.
         namespace = msgspec.json.encode(
             [
-                *(__version__, source.digest, worker.weights.version, source.spec.quantization),
+                *(__version__, source.digest, worker.weights.version, source.spec.any_quantization),
                 *(setup.dtype, setup.block_size, worker.backend.kv_format),
             ]
         )

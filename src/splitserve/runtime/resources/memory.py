@@ -354,7 +354,7 @@ def _fixes_for_weights(machine: Machine) -> str:
     """Only those that could be enough."""
     first, limit = machine.ranks[0].instance, machine.memory.limit_bytes
     model, fixes = first.model.spec, ["add memory", "split the model over machines with Ray"]
-    if model.quantization is None:
+    if model.any_quantization is None:
         for way, scheme in _SMALLER_WEIGHTS.items():
             if footprint.weight_bytes(replace(model, quantization=scheme), first.dtype) < limit:
                 fixes.append(way)
@@ -371,6 +371,6 @@ def _fixes(machine: Machine) -> str:
         fixes.append("give every role the same layout, so that they share their weights")
     if any(each.instance.layout.dp > 1 for each in machine.ranks):
         fixes.append("lower the data parallel size, since each group has a KV pool")
-    if first.model.spec.quantization is None:
+    if first.model.spec.any_quantization is None:
         fixes.append("use --quantization int8")
     return f"{', '.join(fixes[:-1])}, or {fixes[-1]}"
