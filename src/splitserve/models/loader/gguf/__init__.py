@@ -1,0 +1,1 @@
+"""Reading llama.cpp's GGUF files: their headers, a model's config from those, and its tensors."""
