@@ -9,31 +9,48 @@ using __m512bh [[gnu::vector_size(64)]] = uint16_t;
 using __m512i [[gnu::vector_size(64)]] = uint16_t;
 using __m256bh [[gnu::vector_size(32)]] = uint16_t;
 
+// The instructions of inner loops go four lanes at a time: a loop over lanes is ten times slower.
+using Quarter [[gnu::vector_size(16), gnu::may_alias]] = float;
+using QuarterBits [[gnu::vector_size(16), gnu::may_alias]] = int32_t;
+#define EACH_QUARTER _Pragma("GCC unroll 4") for (int i = 0; i < 4; ++i)
+
 // The bfloat16 instructions read and write denormal numbers as zeros.
 static inline float flushed(float x) {
   return __builtin_fabsf(x) < 0x1p-126f ? __builtin_copysignf(0, x) : x;
 }
 
-static inline float widened(uint16_t bits) {
-  return flushed(__builtin_bit_cast(float, uint32_t{bits} << 16));
+static inline Quarter flushed(QuarterBits x) {
+  return (Quarter)(x & ~(((x & 0x7F800000) == 0) & 0x7FFFFFFF));
 }
 
-[[gnu::noinline, gnu::optimize("O3")]] static __m512 _mm512_fmadd_ps(__m512 a, __m512 b, __m512 c) {
-  for (int i = 0; i < 16; ++i) c[i] = __builtin_fmaf(a[i], b[i], c[i]);
-  return c;
+[[gnu::noinline]] static __m512 _mm512_fmadd_ps(const __m512& a, const __m512& b, const __m512& c) {
+  __m512 sum;
+  EACH_QUARTER {
+    ((Quarter*)&sum)[i] =
+        __builtin_ia32_vfmaddps(((Quarter*)&a)[i], ((Quarter*)&b)[i], ((Quarter*)&c)[i]);
+  }
+  return sum;
 }
 
 [[gnu::noinline]] static __m512 _mm512_maskz_max_ps(uint16_t mask, __m512 a, __m512 b) {
-  for (int i = 0; i < 16; ++i) b[i] = mask >> i & 1 ? (a[i] > b[i] ? a[i] : b[i]) : 0;
+  EACH_QUARTER {
+    const Quarter x = ((Quarter*)&a)[i], y = ((Quarter*)&b)[i];
+    ((Quarter*)&b)[i] = (QuarterBits{1, 2, 4, 8} << 4 * i & mask) ? (x > y ? x : y) : 0;
+  }
   return b;
 }
 
-[[gnu::noinline, gnu::optimize("O3"), maybe_unused]] static __m512 _mm512_dpbf16_ps(__m512 sum,
-                                                                                    __m512bh a,
-                                                                                    __m512bh b) {
-  for (int i = 0; i < 16; ++i) {
-    const float odd = __builtin_fmaf(widened(a[2 * i + 1]), widened(b[2 * i + 1]), flushed(sum[i]));
-    sum[i] = flushed(__builtin_fmaf(widened(a[2 * i]), widened(b[2 * i]), flushed(odd)));
+[[gnu::noinline, maybe_unused]] static __m512 _mm512_dpbf16_ps(const __m512& start,
+                                                               const __m512bh& a,
+                                                               const __m512bh& b) {
+  __m512 sum;
+  EACH_QUARTER {
+    const QuarterBits x = ((QuarterBits*)&a)[i], y = ((QuarterBits*)&b)[i];
+    const Quarter odd = __builtin_ia32_vfmaddps(flushed(x & ~0xFFFF), flushed(y & ~0xFFFF),
+                                                flushed(((QuarterBits*)&start)[i]));
+    const Quarter both =
+        __builtin_ia32_vfmaddps(flushed(x << 16), flushed(y << 16), flushed((QuarterBits)odd));
+    ((Quarter*)&sum)[i] = flushed((QuarterBits)both);
   }
   return sum;
 }
