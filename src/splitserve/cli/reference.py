@@ -14,7 +14,8 @@ _INTRODUCTION = """\
 
 `python -m splitserve.cli.reference > docs/options.md` writes this page from the code.
 
-A flag may be written with hyphens or underscores. MODEL is a Hugging Face name or a folder.
+A flag may be written with hyphens or underscores. MODEL is a Hugging Face name, a folder, a GGUF
+file or REPO:QUANT.
 `-tp`, `-pp`, `-dp` and `-q` are short for `--tensor-parallel-size`, `--pipeline-parallel-size`,
 `--data-parallel-size` and `--quantization`.
 `--distributed-executor-backend mp` or `ray` means `--launcher local` or `ray`.

@@ -68,7 +68,7 @@ class Parser(argparse.ArgumentParser):
             and values is not file_lists.get(action.dest)
         }
         if in_file is None and not long:
-            self.error("give a MODEL: a Hugging Face name or a folder")
+            self.error("give a MODEL: a Hugging Face name, a folder, a GGUF file or REPO:QUANT")
         if in_file is None and len(long) == 1:
             return next(iter(long.values())).pop()
         likely = [each for each in long.values() if "/" in each[-1] or os.path.isdir(each[-1])]
@@ -144,7 +144,10 @@ def add_engine_arguments(parser: argparse.ArgumentParser, *, model_flag: bool = 
     """With other positional arguments, MODEL can't be optional, and so there is no `--model`."""
     nargs = "?" if model_flag else None
     parser.add_argument(
-        "model", metavar="MODEL", nargs=nargs, help="a Hugging Face name or a folder"
+        "model",
+        metavar="MODEL",
+        nargs=nargs,
+        help="a Hugging Face name, a folder, a GGUF file or REPO:QUANT",
     )
     engine = FlagGroup(parser, "engine")
     if model_flag:

@@ -24,6 +24,7 @@ from splitserve.models.weights import (
     LinearWeights,
     WeightArray,
     WeightFormat,
+    Weights,
     in_head_order,
 )
 
@@ -32,8 +33,10 @@ _COMPARED_VALUES = 1 << 22
 _USE_ITS_CONFIG = "use the config that was saved with these weights"
 
 
-def open_weights(source: ModelSource) -> "Checkpoint":
+def open_weights(source: ModelSource) -> Weights:
     """Drop the result once the model is loaded: for `pytorch_model.bin` it holds a file open."""
+    if source.gguf_file:
+        return _open_gguf(source)
     if source.dummy_weights:
         return _DummyCheckpoint(source)
     files, listed = weight_files(Path(source.folder), source.spec)
@@ -42,6 +45,16 @@ def open_weights(source: ModelSource) -> "Checkpoint":
     # `find_model` has no torch, so it could not look at their head.
     checkpoint = Checkpoint(source.spec, stores.PickleStore(files), source.name, listed)
     return checkpoint.untie_if_head_differs()
+
+
+def _open_gguf(source: ModelSource) -> Weights:
+    from splitserve.models.loader.gguf.dummy import DummyGGUFWeights  # no other model needs `gguf`
+    from splitserve.models.loader.gguf.weights import GGUFWeights
+
+    if not source.dummy_weights:
+        return GGUFWeights(source)
+    in_floats = replace(source, spec=replace(source.spec, block_quantization=None))
+    return DummyGGUFWeights(source, _DummyCheckpoint(in_floats))
 
 
 class Checkpoint:

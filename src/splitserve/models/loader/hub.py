@@ -11,7 +11,7 @@ if it has each of those, or a marker that the repository has none.
 import contextlib
 import logging
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import wait
 from functools import partial
 from pathlib import Path
@@ -24,6 +24,7 @@ from huggingface_hub.utils.tqdm import tqdm
 
 from splitserve.errors import ModelError
 from splitserve.models.loader.files import file_names, read_json
+from splitserve.models.loader.gguf.names import models_among, no_such_quant
 from splitserve.models.loader.hf_config import CONFIG, GENERATION_CONFIG, read_config
 from splitserve.models.loader.selection import files_of_entry, weight_files
 from splitserve.models.loader.stores import entry_file
@@ -67,7 +68,7 @@ def fetch(
     name: str, *, weights: bool, revision: str | None = None, cache: str | None = None
 ) -> Path:
     """`cache` is a folder to use in place of the client's own."""
-    cached = _cached(name, CONFIG, revision, cache)
+    cached = cached_folder(name, CONFIG, revision, cache)
     if cached and weights and not _has_weights(cached):
         cached = None
     if cached and _has_tokenizer(cached):
@@ -84,12 +85,12 @@ def fetch(
 def fetch_tokenizer(name: str, cache: str | None = None) -> Path:
     """The repository may hold a model that we can't run, or no model at all."""
     for form in _TOKENIZER_FORMS:
-        if (cached := _cached(name, form[-1], None, cache)) and _has_tokenizer(cached):
+        if (cached := cached_folder(name, form[-1], None, cache)) and _has_tokenizer(cached):
             _complete(name, cached, cache)
             return cached
     if constants.HF_HUB_OFFLINE:
         raise ModelError(f"{name} is neither a folder nor cached, and HF_HUB_OFFLINE is set")
-    repository = _Repository(name, None, cache)
+    repository = Repository(name, None, cache)
     if not (files := _tokenizer_files(repository.sizes)):
         raise ModelError(f"{name} has no tokenizer.json, tokenizer.model or vocab.json")
     # The config may be all that says which kind of tokenizer it is.
@@ -107,7 +108,7 @@ def _complete(name: str, folder: Path, cache: str | None, *others: str) -> None:
     cause = "HF_HUB_OFFLINE is set"
     if not constants.HF_HUB_OFFLINE:
         try:
-            repository = _Repository(name, folder.name, cache, CHECK_TIMEOUT_S)
+            repository = Repository(name, folder.name, cache, CHECK_TIMEOUT_S)
             repository.get_any(*others, *_TOKENIZER_SETTINGS, timeout_s=ANSWER_TIMEOUT_S)
         except ModelError as error:
             cause = f"asking {_host()} for it failed ({type(error.__cause__ or error).__name__})"
@@ -134,7 +135,7 @@ def _no_exist_marker(folder: Path, file: str) -> Path:
     return folder.parent.parent / ".no_exist" / folder.name / file
 
 
-def _cached(name: str, file: str, revision: str | None, cache: str | None) -> Path | None:
+def cached_folder(name: str, file: str, revision: str | None, cache: str | None) -> Path | None:
     """The folder in the cache that holds the file."""
     try:
         path = huggingface_hub.try_to_load_from_cache(
@@ -142,7 +143,7 @@ def _cached(name: str, file: str, revision: str | None, cache: str | None) -> Pa
         )
     except errors.HFValidationError:
         raise ModelError(f"{name!r} is neither a folder nor a valid Hugging Face name") from None
-    return Path(path).parent if isinstance(path, str) else None
+    return Path(path).absolute().parent if isinstance(path, str) else None
 
 
 def _tokenizer_files(names: Collection[str]) -> tuple[str, ...]:
@@ -166,14 +167,20 @@ def _has_weights(folder: Path) -> bool:
         return False
 
 
-def _download(name: str, weights: bool, revision: str | None, cache: str | None) -> Path:
+def require_online(name: str, revision: str | None) -> None:
     if constants.HF_HUB_OFFLINE:
         wanted = f"{name} at revision {revision}" if revision else name
         raise ModelError(
             f"{wanted} is not a folder, nor complete in the Hugging Face cache, and "
             "HF_HUB_OFFLINE is set; unset it to download the model"
         )
-    repository = _Repository(name, revision, cache)
+
+
+def _download(name: str, weights: bool, revision: str | None, cache: str | None) -> Path:
+    require_online(name, revision)
+    repository = Repository(name, revision, cache)
+    if models_among(repository.sizes) and not entry_file(repository.sizes):
+        raise no_such_quant(name, repository.sizes, "")
     if CONFIG not in repository.sizes:
         raise ModelError(f"{name} has no {CONFIG}; use a repository in transformers' format")
     folder = repository.get(CONFIG, ANSWER_TIMEOUT_S).parent
@@ -185,7 +192,7 @@ def _download(name: str, weights: bool, revision: str | None, cache: str | None)
     return folder
 
 
-def _download_weights(name: str, repository: "_Repository", spec: ModelSpec) -> None:
+def _download_weights(name: str, repository: "Repository", spec: ModelSpec) -> None:
     entry = entry_file(repository.sizes)
     if entry is None:
         raise ModelError(f"{name} has no model.safetensors or pytorch_model.bin")
@@ -193,13 +200,14 @@ def _download_weights(name: str, repository: "_Repository", spec: ModelSpec) -> 
     shards = [path.name for path in files.paths]
     if missing := [shard for shard in shards if shard not in repository.sizes]:
         raise ModelError(f"{name} lacks {missing[0]}, which its {entry} lists; try a --revision")
-    for number, shard in enumerate(shards, 1):
-        size = _megabytes(repository.sizes[shard])
-        logger.info("Downloading %s of %s (%d of %d, %s)", shard, name, number, len(shards), size)
-        repository.get(shard)
+    repository.get_weights(shards)
 
 
-class _Repository:
+def cache_folder(name: str, cache: str | None) -> Path:
+    return Path(cache or constants.HF_HUB_CACHE, f"models--{name.replace('/', '--')}").absolute()
+
+
+class Repository:
     """One commit of a model on the hub."""
 
     def __init__(
@@ -207,7 +215,7 @@ class _Repository:
     ) -> None:
         timeout_s = timeout_s or ANSWER_TIMEOUT_S
         self._name, self._revision, self._cache = name, revision, cache
-        folder = Path(cache or constants.HF_HUB_CACHE, f"models--{name.replace('/', '--')}")
+        folder = cache_folder(name, cache)
         self._heartbeat = folder / _HEARTBEAT
         logger.info("Looking up %s at %s", name, _host())
         look_up = partial(
@@ -217,9 +225,10 @@ class _Repository:
             timeout=timeout_s,
             files_metadata=True,
         )
-        info = self._watched(look_up, timeout_s)
+        info = self.watched(look_up, timeout_s)
         self.sizes = {file.rfilename: file.size for file in info.siblings or ()}
-        self._listed = folder / "snapshots" / Path(info.sha or revision or "main").name
+        self.commit = info.sha or revision or "main"
+        self._listed = folder / "snapshots" / Path(self.commit).name
 
     def get(self, file: str, timeout_s: float | None = None) -> Path:
         download = partial(
@@ -230,10 +239,18 @@ class _Repository:
             cache_dir=self._cache,
             tqdm_class=_progress_bar(file, self.sizes[file], self._heartbeat),
         )
-        path = Path(str(self._watched(download, timeout_s or STALL_TIMEOUT_S)))
+        path = Path(str(self.watched(download, timeout_s or STALL_TIMEOUT_S)))
         # The first file is asked for by the branch, which the cache notes. The rest must match it.
         self._revision = path.parents[file.count("/")].name
         return path
+
+    def get_weights(self, files: Sequence[str]) -> list[Path]:
+        paths = []
+        for number, file in enumerate(files, 1):
+            progress = number, len(files), _megabytes(self.sizes[file])
+            logger.info("Downloading %s of %s (%d of %d, %s)", file, self._name, *progress)
+            paths.append(self.get(file))
+        return paths
 
     def get_any(self, *files: str, timeout_s: float | None = None) -> list[Path]:
         """Those of them that it has. The cache notes the rest, so that nobody asks again."""
@@ -242,7 +259,7 @@ class _Repository:
             _touch(_no_exist_marker(self._listed, file))
         return paths
 
-    def _watched(self, call: Callable[[], T], timeout_s: float) -> T:
+    def watched(self, call: Callable[[], T], timeout_s: float) -> T:
         """Run a hub call, and give up once nothing of the model has arrived for `timeout_s`.
 
         The client's own timeouts yield to environment variables, and its retries and file locks

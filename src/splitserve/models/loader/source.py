@@ -14,6 +14,7 @@ from splitserve.models.identity import describe_for_digest
 from splitserve.models.loader import stores
 from splitserve.models.loader.checkpoint import Checkpoint
 from splitserve.models.loader.files import file_names, opened
+from splitserve.models.loader.gguf.names import is_gguf, models_among
 from splitserve.models.loader.hf_config import CONFIG, read_config
 from splitserve.models.loader.selection import WeightFiles, weight_files
 from splitserve.models.loader.version import stamp_of
@@ -43,10 +44,12 @@ def find_model(
     revision: str | None = None,
     download_dir: str | None = None,
 ) -> ModelSource:
-    """A folder wins over a Hugging Face model of the same name. Raises `ModelError`."""
+    """A path wins over a Hugging Face model of the same name. Raises `ModelError`."""
     name = os.fspath(name_or_folder)
     download_dir = os.path.abspath(os.path.expanduser(download_dir)) if download_dir else None
     folder = _locate(name, dummy_weights, revision or None, download_dir)
+    if gguf_file := _gguf_file(folder):
+        return _find_gguf(name, gguf_file, dummy_weights, quantization, download_dir)
     _check_folder(folder, dummy_weights)
     config = read_config(folder, dummy_weights=dummy_weights)
     if config.stand_in and not quantization:
@@ -88,19 +91,52 @@ def find_model(
 
 
 def _locate(name: str, dummy_weights: bool, revision: str | None, cache: str | None) -> Path:
+    """A folder, or a GGUF file."""
     path = os.path.expanduser(name)
-    if os.path.isdir(path):
+    if os.path.isdir(path) or (is_gguf(path) and os.path.exists(path)):
         if revision:
-            _log.warning("%s is a folder, so --revision has no effect", name)
+            kind = "folder" if os.path.isdir(path) else "file"
+            _log.warning("%s is a %s, so --revision has no effect", name, kind)
         return Path(path).absolute()
     if os.path.exists(path):
-        raise ModelError(f"{name} is a file; give the folder that holds {CONFIG} and the weights")
+        raise ModelError(
+            f"{name} is a file; give the folder that holds {CONFIG} and the weights, or a .gguf"
+        )
+    if not name.startswith(("/", ".", "~")) and ":" in name:
+        from splitserve.models.loader.gguf.hub import fetch_gguf
+
+        return fetch_gguf(name, weights=not dummy_weights, revision=revision, cache=cache)
+    if name.endswith(".gguf"):
+        raise ModelError(f"there is no file {name!r}; for one on Hugging Face, give REPO:QUANT")
     if name.startswith(("/", ".", "~")) or name.endswith("/") or name.count("/") > 1:
         raise ModelError(f"there is no folder {name!r}; give a model's folder or Hugging Face name")
 
     from splitserve.models.loader.hub import fetch  # a folder needs no hub client
 
     return fetch(name, weights=not dummy_weights, revision=revision, cache=cache)
+
+
+def _gguf_file(path: Path) -> Path | None:
+    """The file itself, or that of a folder whose only weights are one GGUF model."""
+    if not path.is_dir():
+        return path
+    files = sorted(models_among(names := file_names(path)).values())
+    if not files or stores.entry_file(names):
+        return None
+    if len(files) > 1:
+        raise ModelError(f"{path} holds several GGUF models; give one of {', '.join(files)}")
+    return path / files[0]
+
+
+def _find_gguf(
+    name: str, path: Path, dummy_weights: bool, quantization: str | None, download_dir: str | None
+) -> ModelSource:
+    from splitserve.models.loader.gguf.source import find_gguf  # no other model needs `gguf`
+
+    if quantization not in (None, "gguf"):
+        raise ModelError(f"{name} is served in the types that it has; leave out --quantization")
+    source = find_gguf(name, path, dummy_weights=dummy_weights)
+    return msgspec.structs.replace(source, download_dir=download_dir)
 
 
 def _check_folder(folder: Path, dummy_weights: bool) -> None:

@@ -20,6 +20,7 @@ from typing import BinaryIO, TypeVar
 
 from splitserve.errors import ModelError
 from splitserve.models.loader.files import opened
+from splitserve.models.loader.gguf.names import parts_of
 from splitserve.models.loader.selection import weight_files
 from splitserve.models.loader.threads import in_background
 from splitserve.models.spec import ModelSource
@@ -28,7 +29,7 @@ T = TypeVar("T")
 
 _VERSION_CHARS = 32
 _VERSION = re.compile(b"[0-9a-f]{%d}" % _VERSION_CHARS)
-_HUB_BLOB = re.compile(r"\.\./\.\./blobs/([0-9a-f]{64})")
+_HUB_BLOB = re.compile(r"(?:\.\./){2,}blobs/([0-9a-f]{64})")
 _CLOCK_TICK_S = 0.02  # two writes this close together may leave a file the same times
 _READ_BYTES = 8 << 20  # large, since the thread waits for the GIL after each read
 _MAX_HASH_THREADS = 16
@@ -83,7 +84,8 @@ def read_unchanged(
 
 def _files_and_stamp(source: ModelSource) -> tuple[list[Path], str]:
     try:
-        files = weight_files(Path(source.folder), source.spec).paths
+        folder, first = Path(source.folder), source.gguf_file
+        files = parts_of(folder / first) if first else weight_files(folder, source.spec).paths
         return files, stamp_of(files)
     except ModelError as error:
         raise _changed(source, [], f"and can't be read ({str(error).partition(';')[0]})") from None

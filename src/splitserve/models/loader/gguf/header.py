@@ -21,7 +21,7 @@ from splitserve.models.spec import ModelSource
 
 Metadata = dict[str, Any]  # numbers, booleans, strings, and lists of one of those
 
-_MAX_HEADER_BYTES = 256 << 20
+MAX_HEADER_BYTES = 256 << 20
 _MAX_ITEMS = 1 << 22  # of an array, of the metadata, or tensors
 _MAX_DIMENSIONS = 4
 _VERSIONS = (2, 3)
@@ -43,8 +43,8 @@ class Tensor(NamedTuple):
     row_bytes: int  # 0 for a type that the `gguf` package does not know
 
     @property
-    def size_bytes(self) -> int:
-        return math.prod(self.shape[:-1]) * self.row_bytes
+    def rows(self) -> int:
+        return math.prod(self.shape[:-1])
 
 
 class Header(NamedTuple):
@@ -62,7 +62,7 @@ def read_header(path: Path, skip: Container[str] = ()) -> Header:
     """`skip` holds keys to leave out. The tensors' bytes need not be there."""
     with opened(path) as file:
         _check_format(path, file.read(8))
-        size = min(os.fstat(file.fileno()).st_size, _MAX_HEADER_BYTES)
+        size = min(os.fstat(file.fileno()).st_size, MAX_HEADER_BYTES)
         with mmap.mmap(file.fileno(), size, access=mmap.ACCESS_READ) as data:
             try:
                 return _Parser(path, data).header(skip)

@@ -3,6 +3,7 @@
 import dataclasses
 import os
 from pathlib import Path
+from urllib.parse import unquote
 
 import msgspec
 from msgspec.structs import replace
@@ -85,21 +86,21 @@ def _assigned_gpu() -> int:
 
 def find_copy(model: ModelSource) -> ModelSource:
     """This machine's copy of a model that was found on another."""
-    from_hub = Path(model.folder).parent.parent.name == "models--" + model.name.replace("/", "--")
-    if not from_hub and not os.path.isdir(model.folder):
+    revision, path = _hub_revision(model), Path(model.folder, model.gguf_file or "")
+    if not revision and not os.path.isdir(model.folder):
         raise ModelError(
             f"there is no folder {model.folder}; copy the model to that path on every node, "
             "or give a Hugging Face name"
         )
     try:
-        copy = find_model(model.folder, dummy_weights=model.dummy_weights)
+        copy = find_model(path, dummy_weights=model.dummy_weights)
     except ModelError:
-        if not from_hub:
+        if not revision:
             raise
         copy = find_model(
             model.name,
             dummy_weights=model.dummy_weights,
-            revision=Path(model.folder).name,  # the commit: a branch may have moved since
+            revision=revision,
             download_dir=model.download_dir,
         )
     if copy.digest != model.digest:
@@ -108,4 +109,11 @@ def find_copy(model: ModelSource) -> ModelSource:
             f"{copy.digest}, not {model.digest}): the checkpoint changed, or differs between "
             "nodes; give every node the same files"
         )
-    return replace(model, folder=copy.folder, stamp=copy.stamp)
+    return replace(model, folder=copy.folder, gguf_file=copy.gguf_file, stamp=copy.stamp)
+
+
+def _hub_revision(model: ModelSource) -> str | None:
+    """As its path in the hub's cache has it: the commit, since a branch may have moved."""
+    home = "models--" + model.name.partition(":")[0].replace("/", "--")
+    parts = Path(model.folder).parts
+    return unquote(parts[parts.index(home) + 2]) if home in parts[:-2] else None
