@@ -6,7 +6,6 @@ Steps are timed and counted as in `benchmarks.step`.
 """
 
 import argparse
-import logging
 
 from msgspec.structs import replace
 
@@ -32,6 +31,7 @@ def cut(model: ModelSpec, kept: range, experts: int | None = None) -> ModelSpec:
         embedding=replace(model.embedding, vocab_size=vocab_size),
         layers=LayerStack.of(_cut_layer(model.layers[n], kept, experts, vocab_size) for n in kept),
         quantization=None,
+        block_quantization=None,
     )
 
 
@@ -71,8 +71,6 @@ def main() -> None:
 
     cases = [StepCase(f"decode, context {length}", 1, 1, length) for length in args.contexts]
     cases.append(StepCase(f"prefill, {args.prompt} tokens", 1, args.prompt, args.prompt))
-    # It would warn that dummy int8 weights stand in for an FP8 checkpoint's, and these don't.
-    logging.getLogger(find_model.__module__).setLevel(logging.ERROR)
     try:
         source = find_model(args.model, dummy_weights=True)
         if max(*args.contexts, args.prompt) > source.spec.max_positions:

@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from splitserve.models.block_quantized import BlockQuantized
 from splitserve.models.loader.checkpoint import open_weights
 from splitserve.models.loader.source import find_model
 from splitserve.models.loader.tensors import modules
@@ -144,4 +145,6 @@ def floats(weights, *key, **ranges):
 def values(weight):
     if isinstance(weight, Dense):
         return weight.values
+    if isinstance(weight, BlockQuantized):
+        return weight.floats()
     return (weight.codes - weight.zeros[:, weight.groups]) * weight.scales[:, weight.groups]

@@ -9,7 +9,6 @@ import pytest
 
 from splitserve.backends.reference import backend
 from splitserve.errors import ModelError
-from splitserve.models.footprint import weight_bytes
 from splitserve.models.loader.checkpoint import open_weights
 from splitserve.models.loader.source import find_model
 from splitserve.models.loader.stores import SafetensorsStore
@@ -118,23 +117,6 @@ def test_fused_experts_that_the_config_miscounts_are_refused_with_both_shapes(sa
     folder = Folder(saved("granitemoe"), tmp_path / "model")
     folder.configure(intermediate_size=64)
     assert "has shape [5, 192, 96], and config.json calls for [5, 128, 96]" in folder.refusal()
-
-
-@pytest.mark.parametrize(
-    ("family", "method", "bits", "gigabytes"),
-    [("minimax_m2", "fp8", 8, 230), ("gpt_oss", "mxfp4", 4, 64)],
-)
-def test_fp8_and_mxfp4_run_only_with_dummy_weights_of_their_size(
-    tmp_path, family, method, bits, gigabytes
-):
-    keys = {"model_type": family, "quantization_config": {"quant_method": method}}
-    (tmp_path / "config.json").write_text(json.dumps(keys))
-    with pytest.raises(ModelError, match=f"'{method}' is not supported.*--load-format dummy"):
-        find_model(tmp_path)
-    source = find_model(tmp_path, dummy_weights=True)
-    assert (source.spec.quantization.bits, source.stored_dtype) == (bits, "bfloat16")
-    assert weight_bytes(source.spec, "bfloat16") == pytest.approx(gigabytes * 1e9, rel=0.03)
-    assert find_model(tmp_path, dummy_weights=True, quantization="awq").spec.quantization.bits == 4
 
 
 @pytest.mark.parametrize("quantization", [None, "gptq"])

@@ -213,8 +213,7 @@ GPTQ, AWQ = Recipe().settings, Recipe("awq").settings
 @pytest.mark.parametrize(
     ("settings", "named"),
     [
-        ({"quant_method": "fp8"}, "with 'fp8'"),
-        ({"quant_method": "compressed-tensors", "format": "pack-quantized"}, "compressed-tensors"),
+        ({"quant_method": "hqq"}, "with 'hqq'"),
         ({"load_in_8bit": True}, "'bitsandbytes'"),
         ({"group_size": 64}, "an unnamed method"),
         (AWQ | {"version": "GEMV"}, "AWQ in the format 'gemv'"),
@@ -248,7 +247,7 @@ def test_other_quantisation_is_refused_by_name(gptq, settings, named):
         ("g_idx", None, "lack layers.0.mlp.up_proj.g_idx"),
         ("g_idx", np.full(96, 3, np.int32), "names a group beyond its 3"),
         ("scales", None, "lack layers.0.mlp.up_proj.scales"),
-        ("qweight", np.zeros((12, 160), np.int16), "packed in 'I16'"),
+        ("qweight", np.zeros((12, 160), np.int16), "stored as 'I16'"),
         ("bias", np.ones(160, np.float16), "hold 'layers.0.mlp.up_proj.bias'"),
     ],
     ids=range(5),

@@ -73,7 +73,7 @@ def run(bench: Bench) -> None:
     for label, scheme in _SCHEMES.items():
         if cases := _step_cases(bench, label):
             gc.collect()  # so that it has the memory of what came before
-            spec = replace(source.spec, quantization=scheme)
+            spec = replace(source.spec, quantization=scheme, block_quantization=None)
             _record_steps(bench, replace(source, spec=spec), cases, limits())
 
 

@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 from splitserve.config import network
 from splitserve.config.kv_store import KVStoreConfig
+from splitserve.config.model import QuantizationMethod
 from splitserve.config.options import describe_field, option
 from splitserve.config.parallel import Layout, Role
 from splitserve.errors import ConfigError
@@ -19,7 +20,12 @@ Mode = Literal["auto", "split", "colocated"]
 # vLLM's words for our values.
 VALUE_ALIASES = {
     "dtype": {"half": "float16", "float": "float32"},
-    "quantization": {"awq_marlin": "awq", "gptq_marlin": "gptq", "AWQ": "awq", "GPTQ": "gptq"},
+    "quantization": {
+        **dict.fromkeys(("awq_marlin", "AWQ"), "awq"),
+        **dict.fromkeys(("gptq_marlin", "GPTQ"), "gptq"),
+        **dict.fromkeys(("modelopt_fp4", "modelopt_mixed"), "modelopt"),
+        "gpt_oss_mxfp4": "mxfp4",
+    },
 }
 EXECUTOR_LAUNCHERS = {"mp": "local", "uni": "local", "ray": "ray"}
 
@@ -99,8 +105,8 @@ class EngineConfig:
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = option(
         "auto", "type of weights and KV; auto follows the checkpoint; half and float also work"
     )
-    quantization: Literal["awq", "gptq", "int8"] | None = option(
-        None, "int8 quantises a float checkpoint as it loads; awq and gptq only confirm its format"
+    quantization: QuantizationMethod | None = option(
+        None, "int8 and fp8 quantise a float checkpoint as it loads; others only confirm its format"
     )
     enforce_eager: bool = option(False, "run decode steps on a GPU without CUDA graphs")
     threads: int | None = option(

@@ -4,3 +4,7 @@ from typing import Literal
 
 DType = Literal["bfloat16", "float16", "float32"]
 DTYPE_BYTES: dict[DType, int] = {"bfloat16": 2, "float16": 2, "float32": 4}
+
+QuantizationMethod = Literal[
+    "int8", "fp8", "awq", "gptq", "compressed-tensors", "fbgemm_fp8", "modelopt", "mxfp4", "gguf"
+]

@@ -14,15 +14,13 @@ from splitserve.models.layers.experts import ExpertsSpec
 from splitserve.models.layers.layer import LayerStack
 from splitserve.models.layers.norm import NormSpec
 
-QuantizationMethod = Literal["awq", "gptq", "int8"]
-
 _GROUP_BYTES = 4  # a scale and a zero point
 
 
 class Quantization(msgspec.Struct, frozen=True, kw_only=True):
     """How the layers' matrices are held. A checkpoint may leave any of them in floats."""
 
-    method: QuantizationMethod
+    method: Literal["awq", "gptq", "int8"]
     bits: Literal[4, 8]
     group_size: int | None = None  # inputs that share a scale; None for all of them
     act_order: bool = False  # a group's inputs are scattered
@@ -48,12 +46,60 @@ class Quantization(msgspec.Struct, frozen=True, kw_only=True):
         return weight.copies * len(weight.outputs) * self.row_bytes(len(weight.inputs))
 
 
-class BlockQuantization(msgspec.Struct, frozen=True, kw_only=True):
+class Scheme(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
+    """How a matrix is stored in an FP8, MXFP4, compressed-tensors or ModelOpt checkpoint."""
+
+    codes: Literal["fp8", "int8", "int4", "mxfp4", "nvfp4"]
+    span: int | None = None  # inputs that share a scale; None for all of them
+    height: int = 1  # outputs that share it, unless the whole matrix does
+    zeros: bool = False  # it has zero points
+    act_order: bool = False  # a span's inputs are scattered
+
+    @property
+    def bits(self) -> Literal[4, 8]:
+        return 8 if self.codes in ("fp8", "int8") else 4
+
+    @property
+    def in_groups(self) -> Quantization | None:
+        """Its like in GPTQ, if only `GroupQuantized` can hold it."""
+        is_ragged = self.codes != "nvfp4" and (self.span or 0) % 32
+        if not (self.zeros or self.act_order or is_ragged):
+            return None
+        span, order = self.span, self.act_order
+        return Quantization(method="gptq", bits=self.bits, group_size=span, act_order=order)
+
+    def held_bits(self, weight: WeightSpec) -> float:
+        """For each weight in memory, where every output has scales of its own."""
+        inputs = len(weight.inputs)
+        is_wide = self.in_groups or self.span is None or self.height > 1
+        scale_bits = 32 if is_wide else 8 if self.codes == "nvfp4" else 16
+        return self.bits + -(-inputs // (self.span or inputs)) * scale_bits / inputs
+
+
+class SchemeUse(msgspec.Struct, frozen=True, array_like=True):
+    weight: str
+    layers: tuple[int | None, ...]
+    scheme: Scheme
+
+
+class BlockQuantization(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
     """What sizes a model whose matrices are `BlockQuantized`, perhaps in several encodings."""
 
     name: str  # for people and for profiles: "fp8", "Q4_K_M"
     # By a weight's name, its mean over the layers, scales included. Others are in floats.
     bits: tuple[tuple[str, float], ...]
+    method: str = "gguf"  # as `--quantization` names it
+    uses: tuple[SchemeUse, ...] = ()  # a GGUF file names each tensor's type itself
+    at_load: bool = False  # the checkpoint is in floats
+
+    def scheme(self, weight: WeightSpec) -> Scheme | None:
+        uses = (use for use in self.uses if use.weight == weight.name)
+        return next((use.scheme for use in uses if weight.layer in use.layers), None)
+
+    def likely_scheme(self, weight: WeightSpec) -> Scheme | None:
+        """For a matrix that is quantised, whether or not the config lists it."""
+        schemes = {use.scheme for use in self.uses}
+        return schemes.pop() if len(schemes) == 1 else self.scheme(weight)
 
     def matrix_bytes(self, weight: WeightSpec) -> int | None:
         bits = dict(self.bits).get(weight.name)

@@ -164,7 +164,7 @@ def assert_tensors_are_transformers(folder):
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM
 
-    spec = replace(find_model(folder, dummy_weights=True).spec, quantization=None)
+    spec = replace(find_model(folder, dummy_weights=True).spec, block_quantization=None)
     with torch.device("meta"):
         config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
         text = config.get_text_config()
@@ -230,31 +230,6 @@ def test_a_wrappers_own_keys_win_over_its_text_configs(tmp_path):
         source = described(tmp_path, **wrapped("qwen3_5", **inner), **keys)
         spec, ends = source.spec, source.eos_token_ids
         assert (spec.embedding.tied, ends, source.stored_dtype, spec.quantization_name) == expected
-
-
-def groups(*bits):
-    each = {f"group_{n}": {"weights": {"num_bits": n}} for n in bits}
-    return {"quant_method": "compressed-tensors", "config_groups": each}
-
-
-@pytest.mark.parametrize(
-    ("settings", "stand_in"),
-    [
-        ({"quant_method": "fp8"}, "int8"),
-        (groups(8), "int8"),
-        (groups(8, 4), "gptq"),
-        ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, "gptq"),
-        ({"quantization": {"quant_algo": "FP8"}}, "int8"),
-    ],
-    ids=str,
-)
-def test_a_format_that_is_not_read_has_dummy_weights_of_its_size(llama, settings, stand_in):
-    if "quantization" in settings:
-        (llama.path / "hf_quant_config.json").write_text(json.dumps(settings))
-    else:
-        llama.configure(quantization_config=settings)
-    assert find_model(llama.path, dummy_weights=True).spec.quantization_name == stand_in
-    assert "or measure its shape with --load-format dummy" in llama.refusal()
 
 
 @pytest.mark.parametrize("key", ["dtype", "torch_dtype"])

@@ -128,7 +128,7 @@ def test_weights_that_disagree_with_the_config_are_refused(llama, keys, cause):
 
 def test_integer_weights_are_refused_as_quantised(llama):
     llama.rewrite(lambda tensors: tensors | {UP: tensors[UP].astype(np.int8)})
-    assert "up_proj.weight is quantised to 'I8'" in llama.refusal()
+    assert "up_proj is quantised, and the config has no" in llama.refusal()
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])

@@ -12,8 +12,8 @@ from splitserve.errors import ModelError
 from splitserve.models.families import FAMILIES, UNSUPPORTED, Family
 from splitserve.models.families.wrappers import WRAPPERS, Wrapper
 from splitserve.models.loader.files import parse, read_json
-from splitserve.models.quantization.config import read_quantization, stand_in_for
-from splitserve.models.spec import ModelSpec, QuantizationMethod
+from splitserve.models.quantization.config import with_quantization
+from splitserve.models.spec import ModelSpec
 
 CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
@@ -24,7 +24,6 @@ class ModelConfig:
     spec: ModelSpec
     dtype: DType  # as declared; the tensors themselves may say otherwise
     eos_token_ids: tuple[int, ...]
-    stand_in: QuantizationMethod | None = None  # for dummy weights in a format that is not read
 
 
 class _EosKeys(msgspec.Struct, frozen=True):
@@ -55,7 +54,7 @@ class _WrapperKeys(msgspec.Struct, frozen=True):
     eos_token_id: int | list[int] | None = None
 
 
-def read_config(folder: Path, *, dummy_weights: bool = False) -> ModelConfig:
+def read_config(folder: Path) -> ModelConfig:
     path = folder / CONFIG
     keys = read_json(path)
     common = parse(keys, _CommonKeys, path)
@@ -69,19 +68,16 @@ def read_config(folder: Path, *, dummy_weights: bool = False) -> ModelConfig:
         spec = config.spec()
     except ModelError as error:
         raise ModelError(f"{origin}: {error}") from None
-    stand_in = stand_in_for(path, common.quantization_config) if dummy_weights else None
-    quantization = None if stand_in else read_quantization(path, common.quantization_config)
-    spec = msgspec.structs.replace(spec, quantization=quantization)
+    spec = with_quantization(spec, path, common.quantization_config)
 
     eos_ids = parse({"eos_token_id": family.default_eos} | keys, _EosKeys, path).ids
     if (generation := folder / GENERATION_CONFIG).exists():
         eos_ids = parse(read_json(generation), _EosKeys, generation).ids + eos_ids
-    declared = common.dtype or common.torch_dtype or (stand_in and "bfloat16")
+    declared = common.dtype or common.torch_dtype or (spec.block_quantization and "bfloat16")
     return ModelConfig(
         spec=spec,
         dtype=next((dtype for dtype in DTYPE_BYTES if dtype == declared), "float32"),
         eos_token_ids=tuple(dict.fromkeys(eos for eos in eos_ids if 0 <= eos < spec.vocab_size)),
-        stand_in=stand_in,
     )
 
 

@@ -185,7 +185,7 @@ def _download(name: str, weights: bool, revision: str | None, cache: str | None)
         raise ModelError(f"{name} has no {CONFIG}; use a repository in transformers' format")
     folder = repository.get(CONFIG, ANSWER_TIMEOUT_S).parent
     repository.get_any(*SETTINGS_FILES)
-    spec = read_config(folder, dummy_weights=not weights).spec
+    spec = read_config(folder).spec
     repository.get_any(GENERATION_CONFIG, *_tokenizer_files(repository.sizes))
     if weights:
         _download_weights(name, repository, spec)

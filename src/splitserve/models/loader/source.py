@@ -9,6 +9,7 @@ from pathlib import Path
 import msgspec
 
 from splitserve.config.engine import EngineConfig
+from splitserve.config.model import QuantizationMethod
 from splitserve.errors import ModelError
 from splitserve.models.identity import describe_for_digest
 from splitserve.models.loader import stores
@@ -19,7 +20,7 @@ from splitserve.models.loader.hf_config import CONFIG, read_config
 from splitserve.models.loader.selection import WeightFiles, weight_files
 from splitserve.models.loader.version import stamp_of
 from splitserve.models.quantization.config import apply_option
-from splitserve.models.spec import ModelSource, QuantizationMethod
+from splitserve.models.spec import ModelSource
 
 _log = logging.getLogger(__name__)
 
@@ -51,15 +52,7 @@ def find_model(
     if gguf_file := _gguf_file(folder):
         return _find_gguf(name, gguf_file, dummy_weights, quantization, download_dir)
     _check_folder(folder, dummy_weights)
-    config = read_config(folder, dummy_weights=dummy_weights)
-    if config.stand_in and not quantization:
-        quantization = config.stand_in
-        _log.warning(
-            "%s is quantised in a format that is not supported; its dummy weights are %s, "
-            "which has about the same size",
-            name,
-            quantization,
-        )
+    config = read_config(folder)
     stored = config.spec
     files, listed = WeightFiles([]) if dummy_weights else weight_files(folder, stored)
     stamp = stamp_of(files) if files else ""  # before anything is read from them
@@ -72,15 +65,11 @@ def find_model(
         checkpoint = Checkpoint(stored, store, name, listed).untie_if_head_differs()
         if checkpoint.spec != stored:
             _log.warning("%s ties its embeddings, but has a head that differs; using that", name)
-            stored = checkpoint.spec
-        dtype, sample = checkpoint.dtype, checkpoint.digest()
-        if not checkpoint.is_packed:  # dequantised and saved with its old quantization_config
-            stored = msgspec.structs.replace(stored, quantization=None)
-    served = apply_option(stored.quantization, quantization, name, dummy_weights=dummy_weights)
+        stored, dtype, sample = checkpoint.stored_spec(), checkpoint.dtype, checkpoint.digest()
     return ModelSource(
         name=name,
         folder=str(folder),
-        spec=msgspec.structs.replace(stored, quantization=served),
+        spec=apply_option(stored, quantization, name, dummy_weights=dummy_weights),
         stored_dtype=dtype,
         eos_token_ids=config.eos_token_ids,
         digest=hashlib.sha256(describe_for_digest(stored) + sample).hexdigest()[:16],

@@ -25,15 +25,21 @@ ENTRY_FILES = (
     "pytorch_model.bin.index.json",
 )
 FLOATS = ("bfloat16", "float16", "float32", "float64")
-_ITEM_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4, "float64": 8, "int32": 4, "int64": 8}
-_SAFETENSORS_DTYPES = {
-    "BF16": "bfloat16",
-    "F16": "float16",
-    "F32": "float32",
-    "F64": "float64",
-    "I32": "int32",
-    "I64": "int64",
-}
+# safetensors' name for each type, numpy's and torch's, and its bytes.
+_DTYPES = (
+    ("BF16", "bfloat16", 2),
+    ("F16", "float16", 2),
+    ("F32", "float32", 4),
+    ("F64", "float64", 8),
+    ("F8_E4M3", "float8_e4m3fn", 1),
+    ("F8_E8M0", "float8_e8m0fnu", 1),
+    ("I8", "int8", 1),
+    ("U8", "uint8", 1),
+    ("I32", "int32", 4),
+    ("I64", "int64", 8),
+)
+_SAFETENSORS_DTYPES = {theirs: ours for theirs, ours, _ in _DTYPES}
+_ITEM_BYTES = {ours: size for _, ours, size in _DTYPES}
 _AUTOGPTQ_FILE = re.compile(r"gptq_model-\d+bit--?\d+g\.(safetensors|bin)")
 _MAPPED_PICKLE_BYTES = 64 << 20
 
@@ -44,12 +50,12 @@ _Extent = Annotated[int, msgspec.Meta(ge=0)]
 def numpy_dtype(name: str) -> np.dtype[Any]:
     import ml_dtypes  # slow to load, and a rank that maps packed weights reads no tensor
 
-    return np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name)
+    return np.dtype(getattr(ml_dtypes, name, name))
 
 
 @dataclass(frozen=True)
 class TensorInfo:
-    shape: tuple[int, ...]
+    shape: tuple[int, ...]  # a scalar's is (1,)
     dtype: str  # a key of `_ITEM_BYTES`, or the format's own name for any other type
 
 
@@ -58,7 +64,7 @@ class Store(Protocol):
     def tensors(self) -> Mapping[str, TensorInfo]: ...
 
     def read(self, name: str, index: Index) -> WeightArray:
-        """Part of a float, int32 or int64 tensor. Its memory goes when the result is dropped."""
+        """Part of a tensor of a known type. Its memory goes when the result is dropped."""
 
 
 class _ShardIndex(msgspec.Struct):
@@ -135,14 +141,18 @@ class SafetensorsStore:
         entries = msgspec.convert(header, dict[str, _HeaderEntry])
         end = data_start + max((entry.data_offsets[1] for entry in entries.values()), default=0)
         if end > size:
-            raise _damaged(path, f"is cut short: it has {size:,} of {end:,} bytes")
+            cut = (n for n, entry in entries.items() if data_start + entry.data_offsets[1] > size)
+            first = min(cut, key=lambda name: entries[name].data_offsets)
+            raise _damaged(
+                path, f"is cut short: it has {size:,} of {end:,} bytes, and lacks {first!r}"
+            )
         for name, entry in entries.items():
             dtype = _SAFETENSORS_DTYPES.get(entry.dtype, entry.dtype)
             start, stop = entry.data_offsets
             item_bytes = _ITEM_BYTES.get(dtype)
             if item_bytes and stop - start != math.prod(entry.shape) * item_bytes:
                 raise _damaged(path, f"has a damaged header (the size of {name!r})")
-            self.tensors[name] = TensorInfo(entry.shape, dtype)
+            self.tensors[name] = TensorInfo(entry.shape or (1,), dtype)
             self._starts[name] = path, data_start + start
 
     def read(self, name: str, index: Index) -> WeightArray:
@@ -185,22 +195,22 @@ class PickleStore:
         for path in files:
             for name, tensor in self._state(path).items():
                 dtype = str(tensor.dtype).removeprefix("torch.")
-                self.tensors[name] = TensorInfo(tuple(tensor.shape), dtype)
+                self.tensors[name] = TensorInfo(tuple(tensor.shape) or (1,), dtype)
                 self._paths[name] = path
 
     def read(self, name: str, index: Index) -> WeightArray:
         import torch
 
         path = self._paths[name]
-        rows = self._state(path)[name].detach()[index[0]]
+        rows = torch.atleast_1d(self._state(path)[name].detach())[index[0]]
         part = rows[:, *index[1:]]
         # Pages that were read count against the process until the file's last view has gone.
         self._touched_bytes += rows.nbytes
         if self._touched_bytes > _MAPPED_PICKLE_BYTES and zipfile.is_zipfile(path):
             self._loaded, self._touched_bytes = None, 0
-        if part.dtype == torch.bfloat16:
-            return np.asarray(part.view(torch.int16).numpy()).view(numpy_dtype("bfloat16"))
-        return np.asarray(part.numpy())
+        # As integers, since torch gives numpy none of ml_dtypes' types.
+        bits = part.view(getattr(torch, f"int{8 * part.itemsize}")).numpy()
+        return np.asarray(bits).view(numpy_dtype(self.tensors[name].dtype))
 
     def _state(self, path: Path) -> Mapping[str, Any]:
         """Keeps one file open at a time, since tensors are mostly read in the order saved."""

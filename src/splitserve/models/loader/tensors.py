@@ -1,6 +1,6 @@
 """The tensors that a model's spec calls for, and where each of the decoder's modules is in them."""
 
-from collections.abc import Callable, Container, Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from typing import NamedTuple
 
 from splitserve.config.model import DType
@@ -8,7 +8,6 @@ from splitserve.models.families import FAMILIES
 from splitserve.models.families.base import AcrossLayers, ExpertsForm, Parameter
 from splitserve.models.layers.base import WeightSpec
 from splitserve.models.loader.stores import TensorInfo
-from splitserve.models.quantization.packed import packed_tensors
 from splitserve.models.spec import ModelSpec
 
 Modules = Mapping[tuple[str, int | None], "Module"]  # by the weight's name and layer
@@ -29,6 +28,11 @@ class Module(NamedTuple):
     def values(self) -> str:
         """The name of its tensor, unless it is packed."""
         return self.path if self.is_parameter else f"{self.path}.weight"
+
+    @property
+    def packed(self) -> tuple[str, ...]:
+        """The names that quantisers give to its codes, if not that one."""
+        return f"{self.path}.qweight", f"{self.values}_packed", f"{self.values}_blocks"
 
     @property
     def bias(self) -> str:
@@ -81,7 +85,7 @@ def modules_among(spec: ModelSpec, names: Container[str]) -> Modules:
     for form in FAMILIES[spec.family].experts:
         found = modules(spec, form)
         firsts = (module.expert(0) for (name, _), module in found.items() if name == "expert_up")
-        if any(each.values in names or f"{each.path}.qweight" in names for each in firsts):
+        if any(name in names for each in firsts for name in (each.values, *each.packed)):
             return found
     return modules(spec)
 
@@ -89,12 +93,11 @@ def modules_among(spec: ModelSpec, names: Container[str]) -> Modules:
 def expected_tensors(
     spec: ModelSpec,
     dtype: DType,
-    is_packed: Callable[[Module], bool] | None = None,
     within: Modules | None = None,
+    quantized: Mapping[str, Mapping[str, TensorInfo]] | None = None,
     max_experts: int | None = None,
 ) -> dict[str, TensorInfo]:
-    """Unless `is_packed` says otherwise, the matrices that a quantiser usually packs are."""
-    scheme = None if spec.quantization_name == "int8" else spec.quantization
+    """`quantized` has, by a module's path, the ends of its tensors' names."""
     tensors: dict[str, TensorInfo] = {}
     # The last module of a shared tensor gives its size.
     for whole in (within or modules(spec)).values():
@@ -104,11 +107,10 @@ def expected_tensors(
         matrix = (inputs, outputs) if whole.transposed else (outputs, inputs)
         shapes = {"vector": (outputs,), "conv": (outputs, 1, inputs)}
         values = TensorInfo(shapes.get(weight.kind, experts + matrix), dtype)
-        can_pack = weight.kind in ("linear", "dense") and not whole.fused
-        parts = packed_tensors(scheme, outputs, inputs) if scheme and can_pack else {}
+        parts = (quantized or {}).get(whole.path)
         for module in whole.stored(max_experts):
-            if parts and (is_packed(module) if is_packed else scheme and scheme.covers(weight)):
-                tensors |= {f"{module.path}.{part}": info for part, info in parts.items()}
+            if parts:
+                tensors |= {module.path + end: info for end, info in parts.items()}
             elif weight.stored:
                 tensors[module.values] = values
             if weight.bias:

@@ -1,1 +1,1 @@
-"""Weights held as integer codes: AWQ and GPTQ checkpoints, and int8 applied while loading."""
+"""Weights held as codes: how checkpoints describe and store them, and quantising at load."""

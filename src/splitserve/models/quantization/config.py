@@ -1,16 +1,19 @@
 """How a checkpoint says that it is quantised, and what `--quantization` does to that."""
 
 import os
-import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import msgspec
+from msgspec.structs import replace
 
+from splitserve.config.model import QuantizationMethod
 from splitserve.errors import ModelError
 from splitserve.models.loader.files import parse, read_json
-from splitserve.models.spec import Quantization, QuantizationMethod
+from splitserve.models.quantization.methods import METHODS
+from splitserve.models.quantization.rules import resolve, summarize
+from splitserve.models.spec import ModelSpec, Quantization, Scheme
 
 # What AutoGPTQ and AutoAWQ wrote before `config.json` had a place for it, and write still.
 _PACKER_FILES = ("quantize_config.json", "quant_config.json")
@@ -19,15 +22,13 @@ SETTINGS_FILES = (*_PACKER_FILES, _MODELOPT_FILE)
 
 _ZERO_OFFSETS = {("gptq", "gptq"): 1, ("gptq", "gptq_v2"): 0, ("awq", "gemm"): 0}
 _USUAL_GROUP_SIZE = 128
-_UNREAD_BITS = {"fp8": 8, "fbgemm_fp8": 8, "mxfp4": 4, "nvfp4": 4}
-_FOUR_BIT_ALGORITHM = re.compile("FP4|INT4|W4A")
-_ADVICE = "use a checkpoint in AWQ's GEMM format, in GPTQ's, or unquantised"
+_INT8 = Quantization(method="int8", bits=8)
 
 _GroupSize = Annotated[int, msgspec.Meta(ge=-1, le=1 << 24)]
 
 
 class _QuantizationKeys(msgspec.Struct, frozen=True):
-    """Every quantiser's keys. Symmetry is not among them: zero points are stored either way."""
+    """AWQ's and GPTQ's keys. Symmetry is not among them: zero points are stored either way."""
 
     quant_method: str | None = None
     method: str | None = None
@@ -52,55 +53,28 @@ class _QuantizationKeys(msgspec.Struct, frozen=True):
     adapter: Any = None
 
 
-class _Bits(msgspec.Struct, frozen=True):
-    num_bits: int = 8
-
-
-class _Group(msgspec.Struct, frozen=True):
-    weights: _Bits | None = None
-
-
-class _Algorithm(msgspec.Struct, frozen=True):
-    quant_algo: str | None = None
-
-
-class _UnreadKeys(_Algorithm, frozen=True):
-    """How compressed-tensors and ModelOpt give their weights' widths."""
-
-    config_groups: dict[str, _Group] | None = None
-    quantized_layers: dict[str, _Algorithm] | None = None
-
-
-def read_quantization(config: Path, embedded: Mapping[str, Any] | None) -> Quantization | None:
+def with_quantization(
+    spec: ModelSpec, config: Path, embedded: Mapping[str, Any] | None
+) -> ModelSpec:
     """`embedded` is the config's `quantization_config`."""
     keys, origin = _settings(config, embedded)
     if not keys:
-        return None
+        return spec
+    method = str(keys.get("quant_method")).lower()
+    if method in METHODS:
+        rules = METHODS[method](keys, origin)
+        try:
+            return replace(spec, block_quantization=resolve(spec, method, rules))
+        except ModelError as error:
+            raise ModelError(f"{origin}: {error}") from None
     settings = parse(keys, _QuantizationKeys, origin)
     try:
-        return _scheme(settings)
+        return replace(spec, quantization=_scheme(settings))
     except ModelError as unsupported:
-        advice = _ADVICE
-        if stand_in_for(config, embedded):
-            advice += ", or measure its shape with --load-format dummy"
-        raise ModelError(f"{origin}: {unsupported} is not supported; {advice}") from None
-
-
-def stand_in_for(config: Path, embedded: Mapping[str, Any] | None) -> QuantizationMethod | None:
-    """For a format that can't be read, one whose weights take as many bits.
-
-    Of a mix, the narrowest counts: those are the experts or the MLPs, which are most of a model.
-    """
-    keys, origin = _settings(config, embedded)
-    method = str(keys.get("quant_method")).lower()
-    bits = _UNREAD_BITS.get(method)
-    if method in ("compressed-tensors", "modelopt"):
-        given = parse(keys, _UnreadKeys, origin)
-        groups = [each.weights for each in (given.config_groups or {}).values()]
-        names = [each.quant_algo for each in (given, *(given.quantized_layers or {}).values())]
-        widths = [4 if _FOUR_BIT_ALGORITHM.search(name) else 8 for name in names if name]
-        bits = min([*widths, *(each.num_bits for each in groups if each)], default=None)
-    return None if bits is None else "gptq" if bits <= 4 else "int8"
+        raise ModelError(
+            f"{origin}: {unsupported} is not supported; "
+            "docs/quantization.md lists the formats that are"
+        ) from None
 
 
 def _settings(config: Path, embedded: Mapping[str, Any] | None) -> tuple[dict[str, Any], object]:
@@ -114,25 +88,29 @@ def _settings(config: Path, embedded: Mapping[str, Any] | None) -> tuple[dict[st
 
 
 def apply_option(
-    stored: Quantization | None,
-    option: QuantizationMethod | None,
-    name: str,
-    *,
-    dummy_weights: bool,
-) -> Quantization | None:
-    if option is None or (stored and stored.method == option):
-        return stored
-    if stored:
+    spec: ModelSpec, option: QuantizationMethod | None, name: str, *, dummy_weights: bool
+) -> ModelSpec:
+    stored = spec.any_quantization
+    if option is None or (stored and option in (stored.method, spec.quantization_name)):
+        return spec
+    if stored and not (dummy_weights and spec.block_quantization):
         raise ModelError(
             f"{name} is quantised with {stored.method}, not {option}; leave out --quantization"
         )
+    spec = replace(spec, block_quantization=None)
     if option == "int8":
-        return Quantization(method="int8", bits=8)
-    if dummy_weights:  # there is no checkpoint to contradict it
-        return Quantization(method=option, bits=4, group_size=_USUAL_GROUP_SIZE)
+        return replace(spec, quantization=_INT8)
+    if option == "fp8":
+        fp8 = Scheme(codes="fp8")
+        blocks = summarize("fp8", ((each, fp8) for each in spec.weights() if _INT8.covers(each)))
+        return replace(spec, block_quantization=blocks and replace(blocks, at_load=True))
+    if dummy_weights and option in ("awq", "gptq"):  # there is no checkpoint to contradict it
+        scheme = Quantization(method=option, bits=4, group_size=_USUAL_GROUP_SIZE)
+        return replace(spec, quantization=scheme)
     raise ModelError(
-        f"{name} is not quantised, and --quantization {option} only confirms a checkpoint's "
-        "format; leave it out, or use --quantization int8"
+        f"{name} is {f'quantised with {stored.method}' if stored else 'not quantised'}, and "
+        f"--quantization {option} only confirms a checkpoint's format; leave it out, or use "
+        "--quantization int8 or fp8"
     )
 
 

@@ -18,3 +18,6 @@ def _e4m3(code: int) -> float:
 FP8 = Encoding("FP8", 1, 1, (BitField(0, 8),), tuple(map(_e4m3, range(256))))
 INT8 = Encoding("INT8", 1, 1, (BitField(0, 8),), SIGNED_BYTES)
 FP4 = Encoding("FP4", 2, 1, (BitField(0, 4),), DOUBLED_FP4)
+INT4 = Encoding("INT4", 2, 1, (BitField(0, 4),), tuple(range(-8, 8)))
+
+BY_CODES = {"fp8": FP8, "int8": INT8, "int4": INT4, "mxfp4": FP4, "nvfp4": FP4}  # `Scheme.codes`
