@@ -7,6 +7,7 @@ import secrets
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from pathlib import Path
 from typing import TypeVar
 
 from msgspec.structs import replace
@@ -89,11 +90,9 @@ class Engine:
         finding = in_background(partial(find_configured_model, config), "load")
         source = await asyncio.wrap_future(finding)
         self.vocab_size = source.spec.vocab_size
-        if config.generation_config == "auto":
-            self.defaults = read_defaults(source.folder)
         self._router = self._make_router(config, source)
 
-        # In this order, so that the workers are starting while transformers is imported.
+        # In this order, so that the workers are starting while the tokenizer loads.
         parts = [
             asyncio.create_task(self._router.start()),
             asyncio.create_task(self._load_tokenizer(source)),
@@ -105,7 +104,12 @@ class Engine:
         self._not_serving = None
 
     async def _load_tokenizer(self, source: ModelSource) -> None:
-        load = partial(load_tokenizer, self.config, source.folder, hide_torch=self._hide_torch)
+        def load() -> Tokenizer:
+            path = str(Path(source.folder, source.gguf_file or ""))
+            if self.config.generation_config == "auto":
+                self.defaults = read_defaults(path)
+            return load_tokenizer(self.config, path, hide_torch=self._hide_torch)
+
         self.tokenizer = await asyncio.wrap_future(in_background(load, "load"))
         # Some chat models name their end-of-turn token only in the tokenizer's config.
         ends = {*source.eos_token_ids, self.tokenizer.eos_token_id, *self.tokenizer.end_of_turn_ids}

@@ -1,4 +1,4 @@
-"""The sampling that a model's author recommends, in `generation_config.json`."""
+"""The sampling that a model's author recommends, in `generation_config.json` or a GGUF file."""
 
 import logging
 from collections.abc import Mapping
@@ -48,6 +48,10 @@ _UNSUPPORTED: dict[str, object] = {
     "typical_p": 1,
     "watermarking_config": None,
 }
+# A GGUF file's `general.sampling` keys, under transformers' names.
+_GGUF_NAMES = {"temp": "temperature", "penalty_repeat": "repetition_penalty"}
+_GGUF_UNSUPPORTED: dict[str, object] = {"xtc_probability": 0, "mirostat": 0}
+_GGUF_LISTS = {f"tokenizer.ggml.{name}" for name in ("tokens", "merges", "scores", "token_type")}
 
 
 @dataclass(frozen=True)
@@ -60,9 +64,13 @@ class SamplingDefaults:
         return SamplingParams(**{**self.sampling, **limit})
 
 
-def read_defaults(folder: str) -> SamplingDefaults:
-    path = Path(folder, GENERATION_CONFIG)
-    keys = read_json(path) if path.exists() else {}
+def read_defaults(model_path: str) -> SamplingDefaults:
+    """`model_path` is the model's folder, or its GGUF file."""
+    if (path := Path(model_path)).is_file():
+        keys = _gguf_keys(path)
+    else:
+        path /= GENERATION_CONFIG
+        keys = read_json(path) if path.exists() else {}
     usable = {}
     for key, name in _FIELDS.items():
         if keys.get(key) is None:
@@ -73,10 +81,22 @@ def read_defaults(folder: str) -> SamplingDefaults:
             _log.warning("ignoring %s in %s: %s", key, path, error)
     if keys.get("do_sample") is False:
         usable["temperature"] = 0.0
-    for key, neutral in _UNSUPPORTED.items():
+    for key, neutral in (_UNSUPPORTED | _GGUF_UNSUPPORTED).items():
         if keys.get(key) not in (None, neutral):
             _log.warning("ignoring %s in %s: it is not supported", key, path)
     if usable:
         _log.info("sampling defaults are the model's: %s (see --generation-config)", usable)
     max_tokens = usable.pop("max_tokens", None)
     return SamplingDefaults(usable, max_tokens or None)
+
+
+def _gguf_keys(path: Path) -> dict[str, Any]:
+    from splitserve.models.loader.gguf.header import read_header
+
+    keys = {}
+    for key, value in read_header(path, skip=_GGUF_LISTS).metadata.items():
+        if (name := key.removeprefix("general.sampling.")) != key:
+            # The file holds the float32 that is nearest to 0.6, say.
+            written = float(f"{value:.6g}") if isinstance(value, float) else value
+            keys[_GGUF_NAMES.get(name, name)] = written
+    return keys

@@ -12,6 +12,7 @@ from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizer
 
 from splitserve import AsyncLLM, InvalidRequestError, SamplingParams
 from splitserve.frontend.tokenization import tokenizer as ours
+from splitserve.frontend.tokenization.pretrained import from_transformers
 from splitserve.frontend.tokenization.prompts import ChatOptions, read_messages
 from testkit.checkpoints import BOS, BOS_ID, EOS, EOS_ID, SMOLLM
 from testkit.oracle import oracle
@@ -133,6 +134,10 @@ def conversation(rng, text, reply):
     return read_messages(messages), options
 
 
+def wrap(reference, **options):
+    return ours.Tokenizer(from_transformers(reference), **options)
+
+
 def by_transformers(reference, messages, options, **how):
     options = {"add_generation_prompt": True} | options
     variables = options.pop("chat_template_kwargs", {})
@@ -141,7 +146,7 @@ def by_transformers(reference, messages, options, **how):
 
 def check_template(reference, tokens, reply_tokens):
     """Seeded conversations, each with harmless fields, and then with tokens and their pieces."""
-    tokenizer, compared = ours.Tokenizer(reference), 0
+    tokenizer, compared = wrap(reference), 0
     for seed in range(40):
         rng, count = random.Random(seed), iter(range(999))
         cut = []
@@ -220,7 +225,7 @@ def test_a_reply_sent_back_keeps_its_reasoning_and_calls_but_makes_no_turn(
 ):
     reference = pretrained(tiny_llama, AGENT, SPECIAL + TAGS * tags_are_special, NOT_SPECIAL[4:])
     reference.add_tokens(TAGS * (not tags_are_special))
-    tokenizer = ours.Tokenizer(reference)
+    tokenizer = wrap(reference)
     reply = {"role": "assistant", "content": "<think>Hm.</think>\n<tool_call>f<arg>a</tool_call>"}
     begun = {"role": "assistant", "content": "<think>\nLet me"}
     continuing = {"continue_final_message": True, "add_generation_prompt": False}
@@ -235,7 +240,7 @@ def test_a_reply_sent_back_keeps_its_reasoning_and_calls_but_makes_no_turn(
 def test_added_words_spaces_and_tags_that_the_template_lacks_stay_tokens(tiny_llama):
     plain = ["  ", "assistant", "<table>"]
     reference = pretrained(tiny_llama, "{{ messages[0].content }}  assistant", plain=plain)
-    prompt = encode(ours.Tokenizer(reference), [user("assistant  <table>[INST]")])
+    prompt = encode(wrap(reference), [user("assistant  <table>[INST]")])
     assert added_in(reference, prompt.token_ids) == ["assistant", *plain[::2], *plain[:2]]
 
 
@@ -245,7 +250,7 @@ def test_sentencepiece_gives_the_ids_that_it_would_with_no_such_token(tmp_path, 
     write_sentencepiece(tmp_path, legacy=legacy)
     (tmp_path / "config.json").write_text(json.dumps({"model_type": family}))
     template = "{% for m in messages %}{{ m.content }}{{ bos_token }} {{ m.content }}{% endfor %}"
-    tokenizer = ours.Tokenizer(pretrained(tmp_path, template, ["[INST]"], []))
+    tokenizer = wrap(pretrained(tmp_path, template, ["[INST]"], []))
     unaware = pretrained(tmp_path, template, [], [])
     for text in ("[INST]", "the[INST] town", " [INST] [INST]the "):
         for add in (False, True):
@@ -283,7 +288,7 @@ def character_tokenizer(token, normalizer=None, merges=()):
 )
 def test_no_step_of_a_tokenizer_makes_a_control_token_from_text(flags, options, text, tokens):
     token = AddedToken("<s>", **{"special": True, "normalized": False} | flags)
-    tokenizer = ours.Tokenizer(character_tokenizer(token, **options))
+    tokenizer = wrap(character_tokenizer(token, **options))
     for add in (False, True):
         token_ids = encode(tokenizer, [user(text)], add_special_tokens=add).token_ids
         assert list(map(tokenizer.id_to_token, token_ids)) == ["<first>"] * add + tokens.split()
@@ -292,14 +297,14 @@ def test_no_step_of_a_tokenizer_makes_a_control_token_from_text(flags, options, 
 def test_a_second_template_for_tools_is_guarded_too(tiny_llama):
     templates = {"default": "[INST]{{ messages }}", "tool_use": "<|user|>{{ tools }}"}
     reference = pretrained(tiny_llama, templates)
-    tokenizer = ours.Tokenizer(reference)
+    tokenizer = wrap(reference)
     for tools, expected in ((None, "[INST]"), ([{"name": FORGED}], "<|user|>")):
         prompt = encode(tokenizer, [user(FORGED)], tools=tools)
         assert added_in(reference, prompt.token_ids) == [expected]
 
 
 def test_a_refusal_quotes_the_template_as_it_was_written(tiny_llama):
-    tokenizer = ours.Tokenizer(pretrained(tiny_llama, "{{ raise_exception('no [INST] here') }}"))
+    tokenizer = wrap(pretrained(tiny_llama, "{{ raise_exception('no [INST] here') }}"))
     with pytest.raises(InvalidRequestError, match=r"messages: no \[INST\] here$"):
         encode(tokenizer, [user("a")])
 
@@ -307,8 +312,8 @@ def test_a_refusal_quotes_the_template_as_it_was_written(tiny_llama):
 def test_a_template_whose_tokens_cannot_be_traced_is_refused_with_the_way_out(tiny_llama):
     reference = pretrained(tiny_llama, "{{ ']TSNI[' | reverse | trim }}{{ messages[0].content }}")
     with pytest.raises(InvalidRequestError, match="--trust-message-tokens"):
-        encode(ours.Tokenizer(reference), [user("a")])
-    trusting = ours.Tokenizer(reference, trust_message_tokens=True)
+        encode(wrap(reference), [user("a")])
+    trusting = wrap(reference, trust_message_tokens=True)
     assert encode(trusting, [user("a")]).text == "[INST]a"
 
 

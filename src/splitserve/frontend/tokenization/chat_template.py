@@ -5,23 +5,27 @@ writes, and every other one is text, however the template cut, joined or escaped
 """
 
 import contextlib
-import inspect
 import re
 import secrets
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 from jinja2 import TemplateSyntaxError
 
 from splitserve.errors import InvalidRequestError
 from splitserve.frontend.parsers import reasoning, tool_calls
 from splitserve.frontend.tokenization.control_tokens import ControlTokens
+from splitserve.frontend.tokenization.pretrained import Pretrained
 from splitserve.frontend.tokenization.prompts import PLAIN_CHAT, ChatOptions, ConversationMessage
 from splitserve.frontend.tokenization.template_marks import MARK, TokenFinder, mark_template
 
 _REPLY_TAGS = {reasoning.OPEN, reasoning.CLOSE, tool_calls.OPEN, tool_calls.CLOSE}
 # Added tokens that are not special may also be words, or runs of spaces.
 _TAG = re.compile(r"<.+>|[^\w\s].*\w.*[^\w\s]")
+# Not for `chat_template_kwargs`: we set these, or `Pretrained.render` takes them for its own.
+_RESERVED = {
+    *("messages", "conversation", "conversations", "tools", "documents", "chat_template", MARK),
+    *("add_generation_prompt", "continue_final_message", "tokenize"),
+}
 
 _SYSTEM, _USER, _ANSWER, _RESULT = (
     {"role": role, "content": "x"} for role in ("system", "user", "assistant", "tool")
@@ -42,10 +46,9 @@ _SAMPLES: list[tuple[list[ConversationMessage], ChatOptions]] = [
 class ChatTemplates:
     """A tokenizer's template, and its second one for tools if it has one."""
 
-    def __init__(self, pretrained: Any, *, trust_message_tokens: bool) -> None:
+    def __init__(self, pretrained: Pretrained, *, trust_message_tokens: bool) -> None:
         self._pretrained = pretrained
-        given = pretrained.chat_template
-        sources = list(given.values()) if isinstance(given, Mapping) else [given] if given else []
+        sources = pretrained.templates.values()
         self.text = "\n".join(sources)
         self._guarded = {}
         for source in () if trust_message_tokens else sources:
@@ -69,40 +72,40 @@ class ChatTemplates:
             messages = [
                 {**m, "role": "system"} if m["role"] == "developer" else m for m in messages
             ]
-        if options.chat_template_kwargs:
-            self._check_variables(options.chat_template_kwargs)
-        with _as_invalid_request():
-            source = self._pretrained.get_chat_template(None, options.tools or None)
+        for name in _RESERVED.intersection(options.chat_template_kwargs or ()):
+            message = f"chat_template_kwargs can't set {name!r}; leave it out"
+            raise InvalidRequestError(message, "chat_template_kwargs")
+        source = self._source(has_tools=bool(options.tools))
         if guarded := self._guarded.get(source):
             return guarded.render(messages, options), guarded.control_tokens
         with _as_invalid_request():
             return [_apply(self._pretrained, source, messages, options, {})], None
 
-    def _check_variables(self, variables: Mapping[str, Any]) -> None:
-        """transformers would take these for its own arguments, and one replaces the template."""
-        taken = inspect.signature(self._pretrained.apply_chat_template).parameters
-        for name in variables:
-            if name in taken or name in ("messages", "conversations", MARK):
-                message = f"chat_template_kwargs can't set {name!r}; leave it out"
-                raise InvalidRequestError(message, "chat_template_kwargs")
+    def _source(self, *, has_tools: bool) -> str:
+        templates = self._pretrained.templates
+        name = "tool_use" if has_tools and "tool_use" in templates else "default"
+        if name not in templates:
+            raise InvalidRequestError(
+                "none of this tokenizer's chat templates is the default; give one with "
+                "--chat-template",
+                "messages",
+            )
+        return templates[name]
 
 
 class _GuardedTemplate:
     """One marked template, and its control tokens, found by rendering sample conversations."""
 
-    def __init__(self, pretrained: Any, source: str) -> None:
+    def __init__(self, pretrained: Pretrained, source: str) -> None:
         self._pretrained = pretrained
         self._source = source
-        added = pretrained.backend_tokenizer.get_added_tokens_decoder().values()
+        added = pretrained.backend.get_added_tokens_decoder().values()
         # A template compares roles and keys with plain words, so those can't be marked.
         special = {t.content for t in added if t.special and not _is_plain(t.content)}
         tags = {t.content for t in added if _TAG.fullmatch(t.content)}
-        self._finder = TokenFinder(special | tags)
-        self._named_tokens = {
-            name: token
-            for name, token in pretrained.special_tokens_map.items()
-            if isinstance(token, str) and token in special | tags
-        }
+        tokens = special | tags
+        self._finder = TokenFinder(tokens)
+        self._named_tokens = {n: t for n, t in pretrained.named_tokens.items() if t in tokens}
         for every_piece in (False, True):
             self._template = mark_template(source, self._finder, every_piece=every_piece)
             self._is_traced = all(self._marks_all_tokens(*sample) for sample in _SAMPLES)
@@ -112,7 +115,7 @@ class _GuardedTemplate:
             self._template.literal_tokens, *(self._tokens(*each) for each in _SAMPLES)
         )
         control |= tags & _REPLY_TAGS
-        self.control_tokens = ControlTokens(pretrained.backend_tokenizer, control)
+        self.control_tokens = ControlTokens(pretrained.backend, control)
         self._reply_markup = TokenFinder(self._reply_tokens(special) & control).pattern
 
     def render(self, messages: list[ConversationMessage], options: ChatOptions) -> list[str]:
@@ -175,23 +178,21 @@ class _GuardedTemplate:
 
 
 def _apply(
-    pretrained: Any,
+    pretrained: Pretrained,
     source: str,
     messages: list[ConversationMessage],
     options: ChatOptions,
     variables: Mapping[str, str],
 ) -> str:
-    text: str = pretrained.apply_chat_template(
+    return pretrained.render(
         messages,
         chat_template=source,
         tools=options.tools or None,
         documents=options.documents or None,
         add_generation_prompt=options.add_generation_prompt,
         continue_final_message=options.continue_final_message,
-        tokenize=False,
-        **{**variables, **(options.chat_template_kwargs or {})},
+        **{**pretrained.named_tokens, **variables, **(options.chat_template_kwargs or {})},
     )
-    return text
 
 
 @contextlib.contextmanager

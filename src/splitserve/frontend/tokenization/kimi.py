@@ -9,24 +9,19 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
-from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, pre_tokenizers
+from tokenizers import AddedToken, Tokenizer, models
 
 from splitserve.errors import ModelError
+from splitserve.frontend.tokenization import bpe
 from splitserve.frontend.tokenization.detokenizer import byte_level_alphabet
+from splitserve.frontend.tokenization.pretrained import Pretrained
 from splitserve.models.loader.files import MAX_JSON_BYTES, opened, parse, read_json
 
 VOCABULARY = "tiktoken.model"
-END_OF_TURN = "<|im_end|>"
 
+_END_OF_TURN = "<|im_end|>"
 _CLASS = "tokenization_kimi.TikTokenTokenizer"
 _RESERVED_TOKENS = 256  # the ids after the file's
-_LEAD, _SUFFIX = r"[^\r\n\p{L}\p{N}]?", r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
-_UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
-_LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
-_WORD = (
-    rf"\p{{Han}}+|{_LEAD}{_UPPER}*{_LOWER}+{_SUFFIX}|{_LEAD}{_UPPER}+{_LOWER}*{_SUFFIX}"
-    r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
 
 
 class _Token(msgspec.Struct, frozen=True):
@@ -41,10 +36,8 @@ class _Config(msgspec.Struct, frozen=True):
     eos_token: str | _Token = "[EOS]"
 
 
-def load_kimi(folder: Path) -> Any:
-    """A tokenizer of transformers', with no chat template yet."""
-    from transformers import PreTrainedTokenizerFast
-
+def load_kimi(folder: Path) -> Pretrained:
+    """With no chat template yet."""
     path = folder / "tokenizer_config.json"
     config = parse(read_json(path), _Config, path)
     if _CLASS not in str(config.auto_map):
@@ -62,7 +55,8 @@ def load_kimi(folder: Path) -> Any:
     are_in_place = all(backend.token_to_id(token.content) == id for id, token in named.items())
     if first not in named or not are_in_place:
         raise ModelError(f"{path} does not fit {VOCABULARY}; copy or download them again")
-    return PreTrainedTokenizerFast(tokenizer_object=backend, **texts)  # type: ignore[no-untyped-call]
+    backend.add_special_tokens([t for t in texts.values() if backend.token_to_id(t) is None])
+    return Pretrained(backend, texts, ends_of_turn=[_END_OF_TURN])
 
 
 def _read_ranks(path: Path) -> dict[bytes, int]:
@@ -80,21 +74,9 @@ def _read_ranks(path: Path) -> dict[bytes, int]:
 
 
 def _byte_pair_encoder(ranks: dict[bytes, int]) -> Tokenizer:
-    """tiktoken joins any two neighbours that spell a token, the lowest id first."""
     characters = {byte: character for character, byte in byte_level_alphabet().items()}
     ids = {token.decode("latin-1").translate(characters): id for token, id in ranks.items()}
-    merges = [
-        (token[:cut], token[cut:])
-        for token in sorted(ids, key=ids.__getitem__)
-        for cut in range(1, len(token))
-        if token[:cut] in ids and token[cut:] in ids
-    ]
+    merges = bpe.merges_that_spell(sorted(ids, key=ids.__getitem__), ids)
     backend = Tokenizer(models.BPE(ids, merges, ignore_merges=True))
-    backend.pre_tokenizer = pre_tokenizers.Sequence(
-        [
-            pre_tokenizers.Split(Regex(_WORD), "isolated"),
-            pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
-        ]
-    )
-    backend.decoder = decoders.ByteLevel()
+    bpe.make_byte_level(backend, [bpe.KIMI])
     return backend

@@ -1,20 +1,26 @@
-"""Finding and loading a tokenizer. Blocking and slow: it imports transformers and may download."""
+"""Finding and loading a tokenizer. Blocking and slow: it may download, or import transformers."""
 
 import importlib
 import logging
 import os
 import re
 import sys
+from dataclasses import replace
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
+
+import tokenizers
+from jinja2 import TemplateSyntaxError
 
 from splitserve.config.engine import EngineConfig
 from splitserve.config.text_files import read_text
 from splitserve.errors import ConfigError, ModelError
 from splitserve.frontend.tokenization import kimi
 from splitserve.frontend.tokenization.detokenizer import is_byte_level
+from splitserve.frontend.tokenization.pretrained import Pretrained, by_name, from_transformers
+from splitserve.frontend.tokenization.rendering import compile_template
 from splitserve.frontend.tokenization.tokenizer import Tokenizer
+from splitserve.frontend.tokenization.tokenizer_json import load_usual
 from splitserve.models.loader.files import opened, parse, read_json
 
 _log = logging.getLogger("splitserve")
@@ -28,77 +34,76 @@ _VOCABULARY_FILES = (
 )
 # Where a multimodal model's processor may keep the chat template, the one that wins first.
 _PROCESSOR_FILES = ("processor_config.json", "chat_template.json")
-_GEMMA_ENDS_OF_TURN = ("<end_of_turn>", "<turn|>")
 _ADVICE = "name a folder or a Hugging Face model that has one with --tokenizer"
 
 
-def load_tokenizer(config: EngineConfig, model_folder: str, *, hide_torch: bool) -> Tokenizer:
-    """`hide_torch` is only for a process that is all ours: transformers there can load no model."""
+def load_tokenizer(config: EngineConfig, model_path: str, *, hide_torch: bool) -> Tokenizer:
+    """`model_path` is the model's folder, or its GGUF file.
+
+    `hide_torch` is only for a process that is all ours: transformers there can load no model.
+    """
     template = _read_template(config.chat_template)
     name = config.tokenizer or config.model
     cache = os.path.expanduser(config.download_dir) if config.download_dir else None
-    if config.trust_remote_code:  # transformers knows which files hold the code
-        location = os.path.expanduser(name)
-    else:
-        location = _find(name, cache) if config.tokenizer else model_folder
-    folder = Path(location if config.tokenizer else model_folder)
-    if os.path.isdir(location) and not _vocabulary(Path(location)):
-        if config.load_format == "dummy" and not config.tokenizer:
-            _log.warning("%s has no tokenizer files, so each byte of a text is one token", name)
-            return _byte_tokenizer()
-        # transformers would build an empty tokenizer from the model's config, without a word.
-        raise ModelError(f"{name} has no tokenizer files; {_ADVICE}")
-    if os.path.isdir(location) and not config.trust_remote_code:
-        try:
-            _check_vocabulary(Path(location))
-        except ModelError as error:
-            raise ModelError(f"{error}, or {_ADVICE}") from None
-
-    if hide_torch and not config.trust_remote_code:
-        _import_transformers_without_torch()
-    is_kimi = _vocabulary(folder) == kimi.VOCABULARY
+    if not config.tokenizer:
+        path = Path(model_path)
+    else:  # with a model's own code, transformers knows which files to fetch
+        path = Path(os.path.expanduser(name) if config.trust_remote_code else _find(name, cache))
     try:
-        pretrained = (
-            _load_kimi(folder)
-            if is_kimi
-            else _load(
-                location,
-                trust_remote_code=config.trust_remote_code,
-                revision=None if config.tokenizer else config.revision,
-                cache_dir=cache,
-            )
-        )
+        if path.is_file():
+            from splitserve.frontend.tokenization.gguf import load_gguf
+
+            pretrained = load_gguf(path)
+        else:
+            pretrained = _load_folder(config, path, cache, hide_torch=hide_torch)
     except ModelError as error:
-        raise ModelError(f"{error}, or {_ADVICE}") from None
+        raise ModelError(f"{error}{', or' if ';' in str(error) else ';'} {_ADVICE}") from None
     except Exception as error:  # transformers and tokenizers raise many kinds, the base included
         cause = str(error).strip().partition("\n")[0].rstrip(". ")
         raise ModelError(f"can't load the tokenizer of {name} ({cause}); {_ADVICE}") from error
-    if not hasattr(pretrained, "backend_tokenizer"):
-        raise ModelError(f"the tokenizer of {name} needs a tokenizer.json; {_ADVICE}")
+    if pretrained is None:
+        if config.load_format != "dummy" or config.tokenizer:
+            raise ModelError(f"{name} has no tokenizer files; {_ADVICE}")
+        _log.warning("%s has no tokenizer files, so each byte of a text is one token", name)
+        pretrained = _byte_tokenizer()
     if template is not None:
-        pretrained.chat_template = template
-        _check_template(pretrained)
-    elif not pretrained.chat_template:
-        pretrained.chat_template = _template_in(folder, *_PROCESSOR_FILES)
-    is_gemma = type(pretrained).__name__.startswith("Gemma")
-    return Tokenizer(
-        pretrained,
-        trust_message_tokens=config.trust_message_tokens,
-        needs_bos=is_gemma,
-        ends_of_turn=_GEMMA_ENDS_OF_TURN if is_gemma else [kimi.END_OF_TURN] if is_kimi else (),
-    )
+        pretrained = replace(pretrained, templates=by_name(template))
+    elif not pretrained.templates and path.is_dir():
+        pretrained = replace(pretrained, templates=by_name(_template_in(path, *_PROCESSOR_FILES)))
+    return Tokenizer(pretrained, trust_message_tokens=config.trust_message_tokens)
+
+
+def _load_folder(
+    config: EngineConfig, folder: Path, cache: str | None, *, hide_torch: bool
+) -> Pretrained | None:
+    """None if it has no vocabulary, where transformers would build an empty one without a word."""
+    name, is_trusted = config.tokenizer or config.model, config.trust_remote_code
+    location = os.path.expanduser(name) if is_trusted else str(folder)
+    if os.path.isdir(location) and not _vocabulary(Path(location)):
+        return None
+    if not is_trusted:
+        _check_vocabulary(folder)
+    if _vocabulary(folder) == kimi.VOCABULARY:
+        return _load_kimi(folder)
+    if not is_trusted and (usual := load_usual(folder)):
+        return usual
+    if hide_torch and not is_trusted:
+        _import_transformers_without_torch()
+    revision = None if config.tokenizer else config.revision
+    loaded = _load(location, trust_remote_code=is_trusted, revision=revision, cache_dir=cache)
+    if not hasattr(loaded, "backend_tokenizer"):
+        raise ModelError(f"the tokenizer of {name} needs a tokenizer.json")
+    return from_transformers(loaded)
 
 
 def _vocabulary(folder: Path) -> str | None:
     return next((name for name in _VOCABULARY_FILES if (folder / name).is_file()), None)
 
 
-def _load_kimi(folder: Path) -> Any:
+def _load_kimi(folder: Path) -> Pretrained:
     pretrained, file = kimi.load_kimi(folder), folder / "chat_template.jinja"
-    pretrained.chat_template = (
-        read_text(str(file)) if file.is_file() else _template_in(folder, "tokenizer_config.json")
-    )
-    return pretrained
+    text = read_text(str(file)) if file.is_file() else _template_in(folder, "tokenizer_config.json")
+    return replace(pretrained, templates=by_name(text))
 
 
 def _template_in(folder: Path, *files: str) -> str | None:
@@ -157,48 +162,37 @@ def _check_vocabulary(folder: Path) -> None:
 def _read_template(file_or_text: str | None) -> str | None:
     if file_or_text is None:
         return None
-    if re.search(r"\{[{%]", file_or_text) and not os.path.exists(file_or_text):
-        return file_or_text
-    try:
-        template = read_text(file_or_text)
-    except ConfigError as error:
-        raise ConfigError(f"--chat-template: {error}") from None
+    template = file_or_text
+    if not re.search(r"\{[{%]", template) or os.path.exists(template):
+        try:
+            template = read_text(file_or_text)
+        except ConfigError as error:
+            raise ConfigError(f"--chat-template: {error}") from None
     if not re.search(r"\{[{%]", template):
         raise ConfigError(f"--chat-template: {file_or_text} holds no Jinja template")
+    try:
+        compile_template(template)
+    except TemplateSyntaxError as error:
+        raise ConfigError(f"--chat-template, line {error.lineno}: {error.message}") from None
     return template
 
 
-def _check_template(pretrained: Any) -> None:
-    from jinja2 import TemplateSyntaxError
-
-    try:
-        pretrained.apply_chat_template([{"role": "user", "content": "a"}], tokenize=False)
-    except TemplateSyntaxError as error:
-        raise ConfigError(f"--chat-template, line {error.lineno}: {error.message}") from None
-    except Exception:  # it may want more than one message, which is for a request to give
-        return
-
-
-def _byte_tokenizer() -> Tokenizer:
+def _byte_tokenizer() -> Pretrained:
     """Random weights give no token a meaning, so any vocabulary will do."""
-    import tokenizers
-
     alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
     vocabulary = {character: token_id for token_id, character in enumerate(alphabet)}
     backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, []))
     backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = tokenizers.decoders.ByteLevel()
-    return Tokenizer(
-        SimpleNamespace(backend_tokenizer=backend, eos_token_id=None, chat_template=None)
-    )
+    return Pretrained(backend)
 
 
 def _find(name: str, cache: str | None) -> str:
     path = os.path.expanduser(name)
-    if os.path.isdir(path):
+    if os.path.isdir(path) or (path.lower().endswith(".gguf") and os.path.isfile(path)):
         return path
     if os.path.exists(path) or name.startswith(("/", ".", "~")):
-        raise ModelError(f"--tokenizer {name} is not a folder; give the tokenizer's folder or name")
+        raise ModelError(f"--tokenizer {name} is not a folder or a GGUF file; give one, or a name")
 
     from splitserve.models.loader.hub import fetch_tokenizer  # a folder needs no hub client
 

@@ -1,12 +1,11 @@
 """Text and conversations to token ids. Safe to use from any thread."""
 
-from collections.abc import Collection
 from itertools import dropwhile
-from typing import Any
 
 from splitserve.errors import InvalidRequestError
 from splitserve.frontend.tokenization.chat_template import ChatTemplates
 from splitserve.frontend.tokenization.detokenizer import Vocabulary
+from splitserve.frontend.tokenization.pretrained import Pretrained
 from splitserve.frontend.tokenization.prompts import (
     PLAIN_CHAT,
     ChatOptions,
@@ -21,23 +20,13 @@ _CUT_SLACK_TOKENS = 256
 
 
 class Tokenizer:
-    """Wraps a transformers tokenizer that has a `tokenizers` back end."""
-
-    def __init__(
-        self,
-        pretrained: Any,
-        *,
-        trust_message_tokens: bool = False,
-        needs_bos: bool = False,
-        ends_of_turn: Collection[str] = (),
-    ) -> None:
-        """`needs_bos`: a text starts with one BOS, whether or not the tokenizer's files add it."""
-        self._backend = pretrained.backend_tokenizer
+    def __init__(self, pretrained: Pretrained, *, trust_message_tokens: bool = False) -> None:
+        self._backend = pretrained.backend
         # A tokenizer.json may ask for these, and a prompt is never cut short in silence.
         self._backend.no_truncation()
         self._backend.no_padding()
         self.vocabulary = Vocabulary(self._backend)
-        self.eos_token_id: int | None = pretrained.eos_token_id
+        self.eos_token_id: int | None = pretrained.named_id("eos_token")
         self.size: int = self._backend.get_vocab_size()
         self._templates = ChatTemplates(pretrained, trust_message_tokens=trust_message_tokens)
         self.chat_template = self._templates.text
@@ -45,8 +34,9 @@ class Tokenizer:
         self.added_tokens: dict[str, int] = {token.content: id for id, token in added.items()}
         self.special_tokens = {token.content for token in added.values() if token.special}
         # Published configs name these too, but a fine-tuned copy's often does not.
-        self.end_of_turn_ids = {id for id, token in added.items() if token.content in ends_of_turn}
-        self._bos_id: int | None = pretrained.bos_token_id if needs_bos else None
+        ends = pretrained.ends_of_turn
+        self.end_of_turn_ids = {id for id, token in added.items() if token.content in ends}
+        self._bos_id = pretrained.named_id("bos_token") if pretrained.needs_bos else None
 
     def encode(
         self, prompt: str | list[int], max_model_len: int, *, add_special_tokens: bool = True
