@@ -49,7 +49,7 @@ gpu-wheels:  ## What a GPU host with only torch's stack lacks, in .whl/, where t
 	rm -rf .whl
 	$(ON_GPU) -m pip download --quiet --dest .whl --only-binary :all: --python-version $(GPU_PYTHON) \
 		$(addprefix --platform ,$(GPU_PLATFORMS)) \
-		cryptography fastapi httptools llguidance msgspec pytest-asyncio 'uvicorn>=0.55,<0.59'
+		cryptography fastapi gguf httptools llguidance msgspec pytest-asyncio 'uvicorn>=0.55,<0.59' zlib-ng
 
 SEEDS ?= 10000
 simulate: $(VENV)/.extra-dev  ## The seeded simulation of the core, for many more seeds

@@ -83,6 +83,25 @@ def test_blocks_go_to_the_host_pool_and_back_beside_the_steps(device, monkeypatc
     assert not kv.commit_ahead()  # that was the last slab
 
 
+def test_a_refusal_to_pin_fails_only_the_copy_and_is_not_repeated_at_once(device, monkeypatch):
+    monkeypatch.setattr(device_memory, "_SLAB_BYTES", 3 * SHAPE.block_bytes)
+    kv, pinned, tries = DeviceKV(device, SHAPE, host_blocks=12), device.pinned, []
+    kv.copy([(0, 0)], to_host=True)
+
+    def refuse_slabs(size, dtype):
+        if size != 3 * SHAPE.block_bytes:
+            return pinned(size, dtype)
+        tries.append(size)
+        raise RuntimeError("CUDA error: out of memory")
+
+    monkeypatch.setattr(device, "pinned", refuse_slabs)
+    assert not kv.commit_ahead()
+    with pytest.raises(OSError, match="lower --kv-store-ram"):
+        kv.copy([(0, 1), (1, 5)], to_host=True)
+    kv.copy([(1, 2)], to_host=True)
+    assert len(tries) == 1
+
+
 @pytest.fixture
 def peers(small_llama):
     """`peers(*transports)` gives a source's pool and a target's, and a way to pull a block."""

@@ -109,7 +109,7 @@ def test_a_stream_that_fails_over_resumes_from_the_store():
     world.run_until(lambda: len(client.tokens) == 40)
     world.crash(0, down_s=5)
     world.run()
-    assert stats(world, "disk", node=1).hit_tokens >= 232
+    assert stats(world, "disk", node=1).hit_tokens >= 228
 
 
 def test_what_arrived_before_a_damaged_block_is_kept_and_the_rest_is_written_again():
@@ -214,3 +214,19 @@ def test_routers_hear_what_each_tier_holds():
         "disk": 200,
     }
     assert report.stats.tier_token_s.keys() == {"ram", "disk"}
+
+
+def test_a_decoding_instance_writes_its_blocks_together_and_soon():
+    world = world_of(replace(DISK, num_blocks=2000, staging_blocks=400))
+    client, entries = world.request(text(0, 4), 400, (0, 0)), world.stores["disk"].entries
+    counts = set()
+
+    def is_done():
+        counts.add(len(entries))
+        assert len(client.tokens) // 4 - len(entries) < 20
+        return client.is_done
+
+    world.run_until(is_done)
+    assert 5 < len(counts) < 20  # for a hundred blocks
+    world.run()
+    assert len(entries) == 100

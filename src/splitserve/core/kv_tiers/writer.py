@@ -23,6 +23,10 @@ _COPYING = 1 / 4
 _WRITING = 1 / 8
 _COPY_ENTRIES = 256  # in flight, so that a load is not long behind them
 _WRITE_ENTRIES = 64  # in one command
+# Each command wakes threads that take time from the steps, so a busy instance gathers entries.
+_GATHERED_ENTRIES = 32
+_GATHERED = 1 / 32  # of the pool, so that none is evicted meanwhile
+_GATHERING_S = 0.5
 
 
 class _Copy(NamedTuple):
@@ -51,6 +55,7 @@ class Writer:
         self._copying_blocks = 0
         self._unsent: dict[Entry, _Copy] = {}
         self._unwritten: set[int] = set()
+        self._due_at: float | None = None  # None while there is no backlog
 
     def offer(self, entries: list[Entry], *, is_reuse: bool = False) -> None:
         """Entries of one prefix that are in the pool, the first block first."""
@@ -62,7 +67,7 @@ class Writer:
             self._add(backlog, new, store.counters)
 
     def advance(self, now: float) -> None:
-        if not (self._for_ram or any(self._backlogs.values())):
+        if not self._is_due(now):
             return
         self._unwritten = self._scheduler.unwritten()
         for store, backlog in self._backlogs.items():
@@ -84,6 +89,19 @@ class Writer:
             ]
             command = CopyKV(next(self._operations.ids), True, pairs)
             self._operations.start(command, partial(self._copied, copies))
+        if not (self._for_ram or any(self._backlogs.values())):
+            self._due_at = None
+
+    def _is_due(self, now: float) -> bool:
+        """Once it is, it stays so until every backlog is empty."""
+        if not (waiting := max(map(len, (self._for_ram, *self._backlogs.values())))):
+            return False
+        enough = min(_GATHERED_ENTRIES, _GATHERED * self._pool.size / len(self._scheduler.kv.groups))
+        if waiting >= enough or not self._scheduler.running:
+            self._due_at = now
+        elif self._due_at is None:
+            self._due_at = now + _GATHERING_S
+        return self._due_at <= now
 
     def _add(
         self, backlog: OrderedDict[Entry, None], entries: Iterable[Entry], counters: TierCounters

@@ -94,8 +94,11 @@ class TierExecutor:
 
     def _copy(self, command: CopyKV) -> StoreDone:
         memory = self._worker.kv.memory
-        if pairs := self._worker.shard.cache.own_copies(command.pairs):
-            memory.copy(pairs, to_host=command.to_host)
+        try:
+            if pairs := self._worker.shard.cache.own_copies(command.pairs):
+                memory.copy(pairs, to_host=command.to_host)
+        except OSError as error:
+            return StoreDone(command.id, error=error.strerror)
         return StoreDone(command.id, len(pairs) * memory.pool.shape.block_bytes)
 
 

@@ -1,9 +1,10 @@
 """The interface that every store implements, and the checksum that follows each object."""
 
 import struct
-import zlib
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
+
+from zlib_ng.zlib_ng import crc32  # four times as fast as the standard library's
 
 from splitserve.transport.memory import Bytes
 
@@ -20,7 +21,7 @@ class StoredObject(NamedTuple):
 
     def trailer(self) -> bytes:
         """It has the name too, so that the right bytes in the wrong place don't pass."""
-        return _TRAILER.pack(self.name, zlib.crc32(self.data.data, zlib.crc32(self.name)))
+        return _TRAILER.pack(self.name, crc32(self.data.data, crc32(self.name)))
 
 
 class Store(Protocol):

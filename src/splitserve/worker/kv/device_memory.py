@@ -4,10 +4,12 @@ A transfer needs no ordering against steps: the scheduler exports a block only o
 wrote it is complete, and gives a transfer only blocks that no step in flight can touch.
 """
 
+import errno
 import threading
+import time
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 
 import numpy as np
 import torch
@@ -27,6 +29,7 @@ _STAGING_BYTES = 1 << 24
 _SLAB_BYTES = 1 << 26
 _SLAB_WASTE = 1 / 16  # at most, by that rounding
 _AHEAD_BYTES = 1 << 32
+_PIN_PAUSE_S = 10.0  # after a refusal, since each try may hold up kernels
 
 
 def slab_shape(shape: PoolShape) -> PoolShape:
@@ -48,7 +51,7 @@ class DeviceKV:
         self._slabs: dict[int, Tensor] = {}
         self._slab_count = -(-host_blocks // self._slab_shape.blocks)
         self._slabs_used = 0  # the host pool is used from its start onwards
-        self._pinning = threading.Lock()
+        self._pinning, self._pins_again_at = threading.Lock(), 0.0
         self._copies = {to_host: device.stream() for to_host in (False, True)}
         self._swapped: Fence = lambda: None
         # Compiles the kernel before a request waits for it.
@@ -78,8 +81,10 @@ class DeviceKV:
 
     def copy(self, pairs: list[tuple[int, int]], *, to_host: bool) -> None:
         stream = self._copies[to_host]
+        # All is pinned first, so that a failure leaves no copy running.
+        ends = list(self._by_slab(pairs if to_host else [(b, a) for a, b in pairs]))
         with stream.current():
-            for pool, slab in self._by_slab(pairs if to_host else [(b, a) for a, b in pairs]):
+            for pool, slab in ends:
                 self._queue_copy(*((pool, slab) if to_host else (slab, pool)), bus=True)
             stream.fence()()
 
@@ -104,7 +109,10 @@ class DeviceKV:
         number = next((each for each in ahead if each not in self._slabs), None)
         if not self._slabs_used or number is None:
             return False
-        self._pin(number)
+        try:
+            self._pin(number)
+        except OSError:
+            return False
         return True
 
     def read(self, pages: PageRange) -> Iterator[memoryview]:
@@ -175,8 +183,15 @@ class DeviceKV:
     def _pin(self, number: int) -> None:
         # A stream is made current only so that a new thread pins through our own GPU.
         with self._pinning, self._transfers.current():
-            if number not in self._slabs:
-                self._slabs[number] = self._device.pinned(self._slab_shape.size_bytes, torch.uint8)
+            if number in self._slabs:
+                return
+            if time.monotonic() >= self._pins_again_at:
+                with suppress(RuntimeError):  # torch's error for memory that the driver refuses
+                    size_bytes = self._slab_shape.size_bytes
+                    self._slabs[number] = self._device.pinned(size_bytes, torch.uint8)
+                    return
+                self._pins_again_at = time.monotonic() + _PIN_PAUSE_S
+        raise OSError(errno.ENOMEM, "no more host memory can be pinned; lower --kv-store-ram")
 
     def _span(self, pages: PageRange) -> PageSpan:
         return PageSpan(self.tensor.data_ptr(), self.shape, pages)
