@@ -16,6 +16,7 @@ from splitserve.config.cache import CacheConfig
 from splitserve.config.scheduler import SchedulerConfig
 from splitserve.core.kv_cache.manager import KVCacheManager
 from splitserve.core.scheduler.scheduler import Scheduler
+from splitserve.core.scheduler.step_planner import StepPlanner
 from splitserve.core.sequence import Sequence
 from splitserve.models.cache_groups import KVCacheSpec
 from splitserve.models.loader.source import find_model
@@ -80,16 +81,17 @@ def _bare_loop(timer: StepTimer, blocks: int) -> float:
     config = SchedulerConfig(max_num_batched_tokens=STEP_TOKENS, max_num_seqs=STREAMS)
     cache = CacheConfig(num_blocks=blocks, block_size=BLOCK_SIZE)
     scheduler = Scheduler(config, KVCacheManager(cache, [[KVCacheSpec(head_dim=64)]], config))
+    planner = StepPlanner(scheduler)
     for number in range(STREAMS):
         request = Request(prompt=fresh_prompt(PROMPT_TOKENS), max_tokens=OUTPUT_TOKENS)
         scheduler.add(Sequence(number, Attempt(number, 0), 0, request, request.prompt.copy()))
     seconds = 0.0
-    while plan := scheduler.plan():
+    while plan := planner.plan():
         draws = [each for chunk in plan.chunks for each in chunk.samples]
         began = time.perf_counter()
         sampled = list(timer.backend.sample(timer.backend.forward(plan.chunks), draws))
         seconds += time.perf_counter() - began
-        for sequence, outputs in scheduler.finish_step(sampled):
+        for sequence, outputs in planner.finish_step(sampled):
             if outputs and sequence.append(outputs[0].token_id).finish_reason:
                 scheduler.remove(sequence)
     return seconds

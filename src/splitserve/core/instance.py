@@ -24,6 +24,7 @@ from splitserve.core.kv_transfer.swap_store import SwapStore
 from splitserve.core.scheduler.blocked_queue import BlockedQueue
 from splitserve.core.scheduler.scheduler import Scheduler
 from splitserve.core.scheduler.slo import SLOScheduler
+from splitserve.core.scheduler.step_planner import StepPlanner
 from splitserve.core.sequence import DeadlineClass, Sequence, SequenceStatus
 from splitserve.core.timeouts import Timeouts
 from splitserve.core.ttl_cache import TTLCache
@@ -49,6 +50,7 @@ class Instance:
         learner: CostLearner | None = None,
     ) -> None:
         self.scheduler, self.kv = Scheduler(config, kv), kv
+        self._planner = StepPlanner(self.scheduler)
         self.draining = False  # routers are told, and send nothing new
         self.transports: set[str] = set()  # that have brought KV here; only reported
         self.expert_load: list[ExpertLoad] = []  # by rank; only reported
@@ -115,7 +117,7 @@ class Instance:
                 costs = self._learner.costs_on(self._threads)
                 prefill_token_s = costs.prefill_token_s if costs else 0.0
                 is_slow = transfer_token_s > _SLOW_LINK * prefill_token_s
-                self.scheduler.shrinks_last_chunks = is_slow
+                self._planner.shrinks_last_chunks = is_slow
                 self._leases.claim(sender, message, now)
             case messages.Release(attempt) if attempt in self._leaving:
                 if sequence := self._leaving.release(sender, message, now):
@@ -132,7 +134,7 @@ class Instance:
         assert plan is not None
         self._learner.step_done(*self._steps.ended(now))
         tokens: dict[PeerLink, list[tuple[Attempt, Token]]] = defaultdict(list)
-        for sequence, outputs in self.scheduler.finish_step(sampled):
+        for sequence, outputs in self._planner.finish_step(sampled):
             for output in outputs:
                 if output.token_id is None:
                     self._refuse(sequence, output.error, now)
@@ -197,7 +199,7 @@ class Instance:
             self.tiers.before_planning(now)
         self.scheduler.admit_receivers()
         self._begin_admitted(now)
-        while plan := self.scheduler.plan():
+        while plan := self._planner.plan():
             # First in line, so that the device is busy again before any message is written.
             steps = sum(isinstance(command, StepPlan) for command in self._commands)
             self._commands.insert(steps, plan)

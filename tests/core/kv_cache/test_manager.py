@@ -21,7 +21,7 @@ def prefill(bench, sequence):
     """The most blocks that were in use meanwhile."""
     most = 0
     while not sequence.generated:
-        plan = bench.scheduler.plan()
+        plan = bench.planner.plan()
         most = max(most, bench.scheduler.kv.pool.in_use)
         bench.finish(plan)
     return most

@@ -2,7 +2,7 @@
 
 import pytest
 
-from splitserve.core.scheduler.scheduler import Scheduler
+from splitserve.core.scheduler.step_planner import StepPlanner
 from tests.core.node import TIMEOUTS, Limits
 from tests.core.simulation import World
 
@@ -20,7 +20,7 @@ def told(world):
 
 
 def break_scheduler(node):
-    node.core.scheduler.plan = lambda *_: None
+    node.core._planner.plan = lambda *_: None
 
 
 def test_a_stream_behind_an_overdue_step_moves_and_nothing_new_goes_there():
@@ -59,7 +59,7 @@ def test_an_instance_that_resubmitting_does_not_cure_is_restarted():
 
 
 def test_a_request_that_stalls_everywhere_fails_and_says_what_it_waited_for(monkeypatch):
-    monkeypatch.setattr(Scheduler, "plan", lambda *_: None)
+    monkeypatch.setattr(StepPlanner, "plan", lambda *_: None)
     world = world_of("both")
     client = world.request([1] * 20, 5)
     world.run()

@@ -3,6 +3,7 @@
 import itertools
 
 from splitserve.core.scheduler.scheduler import Scheduler
+from splitserve.core.scheduler.step_planner import StepPlanner
 from splitserve.core.sequence import Sequence
 from splitserve.protocol.messages import Attempt
 from splitserve.protocol.request import Request, TokenLogprobs
@@ -19,6 +20,7 @@ class Bench:
             "max_num_seqs": 16,
         }
         self.scheduler = Scheduler(*Limits(**defaults | limits).build())
+        self.planner = StepPlanner(self.scheduler)
         self._ids = itertools.count()
 
     def add(self, length, max_tokens=50, **fields):
@@ -34,16 +36,16 @@ class Bench:
             for chunk in plan.chunks
             for _ in chunk.samples
         ]
-        for sequence, sampled in self.scheduler.finish_step(outputs):
+        for sequence, sampled in self.planner.finish_step(outputs):
             for output in sampled:
                 sequence.append(output.token_id)
         return plan
 
     def step(self):
-        return self.finish(self.scheduler.plan())
+        return self.finish(self.planner.plan())
 
     def fill_pipeline(self):
-        return list(iter(self.scheduler.plan, None))
+        return list(iter(self.planner.plan, None))
 
 
 def sizes(plan):
@@ -84,7 +86,7 @@ def test_looking_ahead_counts_a_token_before_it_is_known_but_never_past_the_last
     first, second = bench.fill_pipeline()
     assert second.chunks[0].token_ids == [PENDING_TOKEN]
     bench.finish(first)
-    assert bench.scheduler.plan() is None
+    assert bench.planner.plan() is None
 
 
 def crowd_out_the_youngest(bench):

@@ -96,7 +96,7 @@ class Writer:
         """Once it is, it stays so until every backlog is empty."""
         if not (waiting := max(map(len, (self._for_ram, *self._backlogs.values())))):
             return False
-        enough = min(_GATHERED_ENTRIES, _GATHERED * self._pool.size / len(self._scheduler.kv.groups))
+        enough = min(_GATHERED_ENTRIES, _GATHERED * self._pool.size / self._pool.groups)
         if waiting >= enough or not self._scheduler.running:
             self._due_at = now
         elif self._due_at is None:

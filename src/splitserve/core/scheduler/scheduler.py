@@ -1,12 +1,9 @@
-"""Continuous batching: each step closes some of the gap between known and computed tokens.
+"""Which sequences hold the instance's slots and blocks. `StepPlanner` fills the steps from them.
 
 Sequences are admitted in the queue's order, with room for all their known tokens, so only decoding
 can run out of blocks. Then the newest sequence of the lowest priority is preempted, to swap if it
 fits there. A client with more than its fair share is preempted first, even for one that only waits.
 A block that a step in flight may touch is not released until that step is done.
-
-With objectives, prompts that can still be on time go before those that can't, and a step gives
-prompts only the time that `SLOScheduler` allows. Neither applies to a sequence that is overdue.
 
 Data-parallel groups share the queue and the steps. Slots, blocks, and who is preempted for them,
 are each group's own.
@@ -24,10 +21,10 @@ from splitserve.core.scheduler import data_parallel
 from splitserve.core.scheduler.delay_bound import DelayBound
 from splitserve.core.scheduler.fair_share import FairShares, Room
 from splitserve.core.scheduler.request_queue import RequestQueue
-from splitserve.core.scheduler.slo import PrefillBudget, SLOScheduler
+from splitserve.core.scheduler.slo import SLOScheduler
 from splitserve.core.scheduler.steps import Counters, PlannedStep
 from splitserve.core.sequence import DeadlineClass, Sequence, SequenceStatus
-from splitserve.protocol.step import SamplerOutput, StepPlan
+from splitserve.protocol.step import StepPlan
 
 _PRIORITY_AND_AGE = attrgetter("priority", "id")
 _DP_RANK = attrgetter("dp_rank")
@@ -42,7 +39,6 @@ class Scheduler:
         self.delays = DelayBound(self.queue, config.max_num_batched_tokens)
         self.receiving: set[Sequence] = set()
         self.running: list[Sequence] = []  # by priority, and then oldest first
-        self.shrinks_last_chunks = False  # of a hand-off, because the link is slow
         self.slo: SLOScheduler | None = None
         self.threads = 0  # for the next step; 0: the ranks' own
         self.leased: Callable[[], list[Sequence]] = list  # finished prompts that still hold blocks
@@ -50,10 +46,10 @@ class Scheduler:
         self.save: Callable[[Sequence, int], bool] = lambda *_: False  # a preempted one's tokens
         self.swap_out: list[tuple[int, int]] = []  # for the next step
         self.swap_in: list[tuple[int, int]] = []
-        self._is_short_of_room = False
+        self.is_short_of_room = False
         self._admitted: list[Sequence] = []
         self._released: list[int] = []  # for the next plan
-        self._in_flight: deque[PlannedStep] = deque()
+        self.in_flight: deque[PlannedStep] = deque()
         self.steps_done = 0
 
     @property
@@ -63,18 +59,18 @@ class Scheduler:
     @property
     def is_blocked(self) -> bool:
         """Work waits, and nothing here will make room for it."""
-        return bool(self.queue) and not (self.running or self.receiving or self._in_flight)
+        return bool(self.queue) and not (self.running or self.receiving or self.in_flight)
 
     @property
     def oldest_step(self) -> StepPlan | None:
-        return self._in_flight[0].plan if self._in_flight else None
+        return self.in_flight[0].plan if self.in_flight else None
 
     @property
     def next_step(self) -> int:
-        return self.steps_done + len(self._in_flight)
+        return self.steps_done + len(self.in_flight)
 
     @property
-    def _free_slots(self) -> list[int]:
+    def free_slots(self) -> list[int]:
         """In each data-parallel group."""
         if self.kv.dp == 1:
             return [self.config.max_num_seqs - len(self.running) - len(self.receiving)]
@@ -135,164 +131,65 @@ class Scheduler:
         """Receiving KV needs no step, so it does not wait for one."""
         for sequence in self.queue.order:
             if sequence.status is SequenceStatus.WAITING and not (
-                sequence.loads_kv and not self._is_held(sequence) and self._admit(sequence, set())
+                sequence.loads_kv and not self.is_held(sequence) and self.admit(sequence, set())
             ):
                 break
 
     def admit_now(self, sequence: Sequence) -> bool:
         """For a stream that migrates here. False if there is no room: then remove it."""
         self.add(sequence)
-        return self._admit(sequence, set())
+        return self.admit(sequence, set())
 
-    def plan(self) -> StepPlan | None:
-        if len(self._in_flight) >= self.config.max_steps_in_flight:
-            return None
-        is_ahead = self._in_flight and self.config.async_scheduling
-        if is_ahead and any(each.is_stopped for each in self.receiving):
-            return None  # a stream that migrates here would wait for this step too
+    def begin_step(self) -> PlannedStep:
+        """An empty one, with room made for those that have a claim to it."""
         work, budget = self.kv.next_step, self.config.max_num_batched_tokens
         plan = StepPlan(self.swap_out, self.swap_in, [], work.copies, self.threads)
         step = PlannedStep(self.next_step, plan, work, budget, [0] * self.kv.dp)
-        self._in_flight.append(step)
+        self.in_flight.append(step)
         self.queue.check_fit(self._room([*self.running, *self.receiving] if self.queue else [], []))
         if self.delays.mark_overdue(self.running):
             self.running.sort(key=_PRIORITY_AND_AGE)
-        if self.queue and (self._is_short_of_room or not any(self._free_slots)):
+        if self.queue and (self.is_short_of_room or not any(self.free_slots)):
             self._share_room(step)
-        async_scheduling = self.config.async_scheduling
-        gaps = [sequence.gap(async_scheduling) for sequence in self.running]
-        decoding = [each for each, gap in zip(self.running, gaps, strict=True) if gap == 1]
-        # Decoding comes first, shared between the steps that a pipeline keeps in flight.
-        share = -(-(len(decoding) + gaps.count(0)) // self.config.pipeline_stages)
-        self._schedule_streams(decoding[:share], step)
-        self._schedule_queue(step)
-        if plan.chunks or plan.swap_out or plan.swap_in or plan.copies:
-            self.swap_out, self.swap_in, self.kv.next_step = [], [], StepWork()
-            plan.released.extend(self._released)
-            self._released.clear()
-            if self.kv.dp > 1:
-                plan.chunks.sort(key=_DP_RANK)
-                step.sequences.sort(key=_DP_RANK)
-            return plan
-        self._in_flight.pop()
-        return None
+        return step
 
-    def finish_step(
-        self, outputs: list[SamplerOutput]
-    ) -> list[tuple[Sequence, list[SamplerOutput]]]:
-        """The live sequences that the oldest step advanced, each with its new tokens or failure."""
-        step = self._in_flight.popleft()
+    def commit_step(self, step: PlannedStep) -> StepPlan | None:
+        """None if it has nothing to do."""
+        plan = step.plan
+        if not (plan.chunks or plan.swap_out or plan.swap_in or plan.copies):
+            self.in_flight.pop()
+            return None
+        self.swap_out, self.swap_in, self.kv.next_step = [], [], StepWork()
+        plan.released.extend(self._released)
+        self._released.clear()
+        if self.kv.dp > 1:
+            plan.chunks.sort(key=_DP_RANK)
+            step.sequences.sort(key=_DP_RANK)
+        return plan
+
+    def end_step(self) -> None:
+        """The oldest."""
         self.steps_done += 1
-        self.kv.step_done(step.work)
-        advanced, row, block_size = [], 0, self.kv.config.block_size
-        for sequence, chunk in zip(step.sequences, step.plan.chunks, strict=True):
-            sampled = outputs[row : (row := row + len(chunk.samples))]
-            if sequence.status is not SequenceStatus.RUNNING:
-                continue
-            sequence.computed = chunk.start + len(chunk.token_ids)
-            # To a child, the prompt's last token is just its first step of decoding.
-            if (prompt_left := len(sequence.request.prompt) - sequence.is_child - chunk.start) > 0:
-                self.counters.prompt_tokens_computed += min(prompt_left, len(chunk.token_ids))
-            if sampled and chunk.samples[0].given is not None:
-                sampled = sequence.keep_prompt_logprobs(chunk, sampled)
-            sequence.tokens_in_flight -= len(sampled)
-            self.counters.tokens_generated += len(sampled)
-            # A window moves on with a block's first token, and a block is full with its last.
-            if prompt_left >= 0 or chunk.is_prefill or sequence.computed % block_size <= 1:
-                self.kv.mark_computed(sequence)
-            advanced.append((sequence, sampled))
-        return advanced
-
-    def _schedule_streams(self, streams: list[Sequence], step: PlannedStep) -> None:
-        """`_schedule_running`, with a fast path for a plain decode step."""
-        chunks, is_plain = step.plan.chunks, self.config.max_context_tokens is None
-        for stream in streams:
-            if (
-                is_plain
-                and step.budget > 1
-                and stream.scheduled < stream.capacity
-                and stream not in step.to_preempt
-            ):
-                chunks.append(stream.schedule(1))
-                step.sequences.append(stream)
-                step.budget -= 1
-                step.rows[stream.dp_rank] += 1
-                stream.last_step = step.number
-            else:
-                self._schedule_running(stream, step, 1)
-        if len(chunks) == self.config.max_running:
-            step.budget = 0
-
-    def _schedule_queue(self, step: PlannedStep) -> None:
-        if self.slo and self.queue:
-            step.time_budget = self._prefill_budget(self.slo)
-        fair_order, budget = self.queue.fair_order, step.budget
-        tokens: dict[Sequence, int] = {}
-        is_cut_short = is_holding = False
-        shares = data_parallel.token_shares(
-            self.queue.order, self.kv.dp, budget, step.time_budget, not self._is_short_of_room
-        )
-        for sequence in self.queue.order:
-            if not (step.budget and any(shares)):
-                break
-            if step.time_budget and not step.time_budget.is_open_to(sequence):
-                is_cut_short = True
-                continue
-            if sequence.status is SequenceStatus.WAITING:
-                if len(step.full_groups) == self.kv.dp or sequence.lookups:
-                    continue
-                if self._is_held(sequence, after_another=is_holding):
-                    is_cut_short = is_holding = True
-                    continue
-                if not self._admit(sequence, step.full_groups) or sequence.loads_kv:
-                    continue
-                start, sequence.last_step = sequence.scheduled, step.number
-                # A last token takes no more time than a stream's.
-                if most := max(shares[sequence.dp_rank], int(sequence.gap() == 1)):
-                    self._schedule(sequence, step, most)
-            else:
-                start = sequence.scheduled
-                if most := shares[sequence.dp_rank]:
-                    self._schedule_running(sequence, step, most)
-            tokens[sequence] = max(0, sequence.scheduled - start)
-            shares[sequence.dp_rank] = max(0, shares[sequence.dp_rank] - tokens[sequence])
-            is_cut_short |= bool(step.budget and sequence in self.queue and step.time_budget)
-        is_short_of_room = bool(step.full_groups or (self.waiting and not any(self._free_slots)))
-        self._is_short_of_room = is_short_of_room
-        if step.plan.chunks or is_short_of_room or len(self._in_flight) == 1:
-            lost = 0.0
-            if is_cut_short and step.time_budget:
-                lost = step.time_budget.overhead_share * step.budget / budget
-            holders = self._holders() if is_short_of_room else None
-            self.delays.planned(fair_order, tokens, lost, holders)
-
-    def _prefill_budget(self, slo: SLOScheduler) -> PrefillBudget | None:
-        streams = [each for each in self.running if not (each.hands_off or each in self.queue)]
-        streams += self.receiving  # or a long step would keep one waiting for its second token
-        budget, late = slo.allow(streams, self.queue.order)
-        for sequence in late:
-            sequence.deadline_class = DeadlineClass.LATE
-            self.queue.reorder()
-        return budget
+        self.kv.step_done(self.in_flight.popleft().work)
 
     def _releases(self) -> list[int]:
         """The blocks that are let go when the steps in flight are done."""
-        return [block for step in self._in_flight for block in step.work.releases]
+        return [block for step in self.in_flight for block in step.work.releases]
 
-    def _holders(self) -> list[Sequence]:
+    def holders(self) -> list[Sequence]:
         return [*self.running, *self.receiving, *self.leased()]
 
     def _room(self, streams: list[Sequence], releases: list[int]) -> Room:
         blocks = self.kv.pool.free_after(releases)
         for stream in streams:  # admission leaves each a block to grow into
             blocks[stream.dp_rank] -= len(self.kv.groups)
-        return Room(self._free_slots, blocks, self.kv)
+        return Room(self.free_slots, blocks, self.kv)
 
     def _share_room(self, step: PlannedStep) -> None:
         """Preempt for the waiting sequences that have a better claim to the room."""
         streams = [each for each in self.running if not each.hands_off]
         waiting = [each for each in self.queue.fair_order if each.status is SequenceStatus.WAITING]
-        claimants, victims = FairShares(self._holders()).resolve_claims(
+        claimants, victims = FairShares(self.holders()).resolve_claims(
             [each for each in waiting if not each.lookups],  # or a victim would take its room back
             streams,
             self.leased(),
@@ -307,56 +204,7 @@ class Scheduler:
             else:
                 victim.gave_way = self._preempt(victim, step)
 
-    def _schedule_running(self, sequence: Sequence, step: PlannedStep, most: int) -> None:
-        if (
-            not step.budget
-            or sequence.status is not SequenceStatus.RUNNING
-            or sequence in step.to_preempt
-            or 0 < sequence.compute_until == sequence.scheduled
-        ):
-            return
-        context = step.context + len(sequence.tokens)
-        if step.context and self.config.passes_context_limit(context):
-            step.budget = 0
-        elif self._make_room(sequence, step):
-            self._schedule(sequence, step, most)
-
-    def _schedule(self, sequence: Sequence, step: PlannedStep, most: int) -> None:
-        count = min(sequence.gap(self.config.async_scheduling), step.budget, most)
-        if self.shrinks_last_chunks and sequence.hands_off:
-            count = min(count, self._shrunk_chunk(sequence))
-        if sequence.compute_until:
-            count = min(count, sequence.compute_until - sequence.scheduled)
-        chunks = step.plan.chunks
-        free_rows = self.config.max_logit_rows - step.rows[sequence.dp_rank]
-        if sequence.is_scoring:
-            count = min(count, free_rows)
-        for second in sequence.snapshots_due[1:2]:  # a chunk writes only one
-            count = min(count, second - 1 - sequence.scheduled)
-        if step.time_budget:
-            count = step.time_budget.grant(sequence, count)
-        snapshot = self.kv.snapshot(sequence, sequence.scheduled + count, len(self.running))
-        chunks.append(sequence.schedule(count, snapshot))
-        step.sequences.append(sequence)
-        step.budget -= count
-        rows = max(1, len(chunks[-1].samples))
-        step.rows[sequence.dp_rank] += rows
-        step.is_scoring |= rows > 1
-        if len(chunks) == self.config.max_running or (step.is_scoring and rows == free_rows):
-            step.budget = 0
-        step.context += len(sequence.tokens)
-        sequence.last_step = step.number
-        if sequence.gap() <= 1:  # it goes on among the streams
-            self.queue.discard(sequence)
-            sequence.delay_s = 0.0
-
-    def _shrunk_chunk(self, sequence: Sequence) -> int:
-        """Halve the last chunks: the transfer of each then overlaps the next one's compute."""
-        gap = sequence.gap()
-        least = max(self.config.min_last_chunk_tokens, len(sequence.tokens) // 8)
-        return gap - gap // 2 if gap // 2 >= least else gap
-
-    def _make_room(self, sequence: Sequence, step: PlannedStep) -> bool:
+    def make_room(self, sequence: Sequence, step: PlannedStep) -> bool:
         """Find a block for its next token, preempting a younger sequence if need be."""
         if sequence.scheduled < sequence.capacity:
             return True
@@ -388,20 +236,20 @@ class Scheduler:
             victim.computed = computed
         return True
 
-    def _is_held(self, sequence: Sequence, *, after_another: bool = False) -> bool:
+    def is_held(self, sequence: Sequence, *, after_another: bool = False) -> bool:
         """Whether it must wait, for the sake of the streams' TPOT."""
         if not (self.slo and self.slo.may_hold(sequence)):
             return False
         active = [*self.running, *self.receiving]
         return after_another or not self.slo.has_time_for(sequence, active)
 
-    def _admit(self, sequence: Sequence, full_groups: set[int]) -> bool:
+    def admit(self, sequence: Sequence, full_groups: set[int]) -> bool:
         """False if there is no room. The groups that it could have gone to join `full_groups`."""
         active = [*self.running, *self.receiving]
         # Remote KV comes with one more token, unless it is from a producer.
         length = len(sequence.tokens) + (sequence.needs_remote_kv and not sequence.is_from_producer)
         context = length + sum(len(other.tokens) for other in active)
-        slots = self._free_slots
+        slots = self.free_slots
         if not any(slots) or (active and self.config.passes_context_limit(context)):
             full_groups.update(range(self.kv.dp))
             return False
@@ -451,6 +299,6 @@ class Scheduler:
             self._released.append(sequence.id)
         blocks = self.kv.take_blocks(sequence)
         if sequence.last_step >= self.steps_done:
-            self._in_flight[sequence.last_step - self.steps_done].work.releases += blocks
+            self.in_flight[sequence.last_step - self.steps_done].work.releases += blocks
         else:
             self.kv.pool.release(blocks)

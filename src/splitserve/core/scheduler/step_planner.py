@@ -1,0 +1,185 @@
+"""Continuous batching: each step closes some of the gap between known and computed tokens.
+
+Streams go first, and then prompts in the queue's order. With objectives, prompts that can still be
+on time go before those that can't, and a step gives prompts only the time that `SLOScheduler`
+allows. Neither applies to a sequence that is overdue.
+"""
+
+from splitserve.core.scheduler import data_parallel
+from splitserve.core.scheduler.scheduler import Scheduler
+from splitserve.core.scheduler.slo import PrefillBudget, SLOScheduler
+from splitserve.core.scheduler.steps import PlannedStep
+from splitserve.core.sequence import DeadlineClass, Sequence, SequenceStatus
+from splitserve.protocol.step import SamplerOutput, StepPlan
+
+
+class StepPlanner:
+    def __init__(self, scheduler: Scheduler) -> None:
+        self.shrinks_last_chunks = False  # of a hand-off, because the link is slow
+        self._scheduler, self._queue = scheduler, scheduler.queue
+        self._config, self._kv = scheduler.config, scheduler.kv
+
+    def plan(self) -> StepPlan | None:
+        scheduler = self._scheduler
+        if len(scheduler.in_flight) >= self._config.max_steps_in_flight:
+            return None
+        is_ahead = scheduler.in_flight and self._config.async_scheduling
+        if is_ahead and any(each.is_stopped for each in scheduler.receiving):
+            return None  # a stream that migrates here would wait for this step too
+        step = scheduler.begin_step()
+        async_scheduling = self._config.async_scheduling
+        gaps = [sequence.gap(async_scheduling) for sequence in scheduler.running]
+        decoding = [each for each, gap in zip(scheduler.running, gaps, strict=True) if gap == 1]
+        # Decoding comes first, shared between the steps that a pipeline keeps in flight.
+        share = -(-(len(decoding) + gaps.count(0)) // self._config.pipeline_stages)
+        self._schedule_streams(decoding[:share], step)
+        self._schedule_queue(step)
+        return scheduler.commit_step(step)
+
+    def finish_step(
+        self, outputs: list[SamplerOutput]
+    ) -> list[tuple[Sequence, list[SamplerOutput]]]:
+        """The live sequences that the oldest step advanced, each with its new tokens or failure."""
+        step, counters = self._scheduler.in_flight[0], self._scheduler.counters
+        self._scheduler.end_step()
+        advanced, row, block_size = [], 0, self._kv.config.block_size
+        for sequence, chunk in zip(step.sequences, step.plan.chunks, strict=True):
+            sampled = outputs[row : (row := row + len(chunk.samples))]
+            if sequence.status is not SequenceStatus.RUNNING:
+                continue
+            sequence.computed = chunk.start + len(chunk.token_ids)
+            # To a child, the prompt's last token is just its first step of decoding.
+            if (prompt_left := len(sequence.request.prompt) - sequence.is_child - chunk.start) > 0:
+                counters.prompt_tokens_computed += min(prompt_left, len(chunk.token_ids))
+            if sampled and chunk.samples[0].given is not None:
+                sampled = sequence.keep_prompt_logprobs(chunk, sampled)
+            sequence.tokens_in_flight -= len(sampled)
+            counters.tokens_generated += len(sampled)
+            # A window moves on with a block's first token, and a block is full with its last.
+            if prompt_left >= 0 or chunk.is_prefill or sequence.computed % block_size <= 1:
+                self._kv.mark_computed(sequence)
+            advanced.append((sequence, sampled))
+        return advanced
+
+    def _schedule_streams(self, streams: list[Sequence], step: PlannedStep) -> None:
+        """`_schedule_running`, with a fast path for a plain decode step."""
+        chunks, is_plain = step.plan.chunks, self._config.max_context_tokens is None
+        for stream in streams:
+            if (
+                is_plain
+                and step.budget > 1
+                and stream.scheduled < stream.capacity
+                and stream not in step.to_preempt
+            ):
+                chunks.append(stream.schedule(1))
+                step.sequences.append(stream)
+                step.budget -= 1
+                step.rows[stream.dp_rank] += 1
+                stream.last_step = step.number
+            else:
+                self._schedule_running(stream, step, 1)
+        if len(chunks) == self._config.max_running:
+            step.budget = 0
+
+    def _schedule_queue(self, step: PlannedStep) -> None:
+        scheduler = self._scheduler
+        if scheduler.slo and self._queue:
+            step.time_budget = self._prefill_budget(scheduler.slo)
+        fair_order, budget = self._queue.fair_order, step.budget
+        tokens: dict[Sequence, int] = {}
+        is_cut_short = is_holding = False
+        shares = data_parallel.token_shares(
+            self._queue.order, self._kv.dp, budget, step.time_budget, not scheduler.is_short_of_room
+        )
+        for sequence in self._queue.order:
+            if not (step.budget and any(shares)):
+                break
+            if step.time_budget and not step.time_budget.is_open_to(sequence):
+                is_cut_short = True
+                continue
+            if sequence.status is SequenceStatus.WAITING:
+                if len(step.full_groups) == self._kv.dp or sequence.lookups:
+                    continue
+                if scheduler.is_held(sequence, after_another=is_holding):
+                    is_cut_short = is_holding = True
+                    continue
+                if not scheduler.admit(sequence, step.full_groups) or sequence.loads_kv:
+                    continue
+                start, sequence.last_step = sequence.scheduled, step.number
+                # A last token takes no more time than a stream's.
+                if most := max(shares[sequence.dp_rank], int(sequence.gap() == 1)):
+                    self._schedule(sequence, step, most)
+            else:
+                start = sequence.scheduled
+                if most := shares[sequence.dp_rank]:
+                    self._schedule_running(sequence, step, most)
+            tokens[sequence] = max(0, sequence.scheduled - start)
+            shares[sequence.dp_rank] = max(0, shares[sequence.dp_rank] - tokens[sequence])
+            is_cut_short |= bool(step.budget and sequence in self._queue and step.time_budget)
+        lacks_slots = scheduler.waiting and not any(scheduler.free_slots)
+        scheduler.is_short_of_room = is_short_of_room = bool(step.full_groups or lacks_slots)
+        if step.plan.chunks or is_short_of_room or len(scheduler.in_flight) == 1:
+            lost = 0.0
+            if is_cut_short and step.time_budget:
+                lost = step.time_budget.overhead_share * step.budget / budget
+            holders = scheduler.holders() if is_short_of_room else None
+            scheduler.delays.planned(fair_order, tokens, lost, holders)
+
+    def _prefill_budget(self, slo: SLOScheduler) -> PrefillBudget | None:
+        running, receiving = self._scheduler.running, self._scheduler.receiving
+        streams = [each for each in running if not (each.hands_off or each in self._queue)]
+        streams += receiving  # or a long step would keep one waiting for its second token
+        budget, late = slo.allow(streams, self._queue.order)
+        for sequence in late:
+            sequence.deadline_class = DeadlineClass.LATE
+            self._queue.reorder()
+        return budget
+
+    def _schedule_running(self, sequence: Sequence, step: PlannedStep, most: int) -> None:
+        if (
+            not step.budget
+            or sequence.status is not SequenceStatus.RUNNING
+            or sequence in step.to_preempt
+            or 0 < sequence.compute_until == sequence.scheduled
+        ):
+            return
+        context = step.context + len(sequence.tokens)
+        if step.context and self._config.passes_context_limit(context):
+            step.budget = 0
+        elif self._scheduler.make_room(sequence, step):
+            self._schedule(sequence, step, most)
+
+    def _schedule(self, sequence: Sequence, step: PlannedStep, most: int) -> None:
+        count = min(sequence.gap(self._config.async_scheduling), step.budget, most)
+        if self.shrinks_last_chunks and sequence.hands_off:
+            count = min(count, self._shrunk_chunk(sequence))
+        if sequence.compute_until:
+            count = min(count, sequence.compute_until - sequence.scheduled)
+        chunks = step.plan.chunks
+        free_rows = self._config.max_logit_rows - step.rows[sequence.dp_rank]
+        if sequence.is_scoring:
+            count = min(count, free_rows)
+        for second in sequence.snapshots_due[1:2]:  # a chunk writes only one
+            count = min(count, second - 1 - sequence.scheduled)
+        if step.time_budget:
+            count = step.time_budget.grant(sequence, count)
+        end, streams = sequence.scheduled + count, len(self._scheduler.running)
+        chunks.append(sequence.schedule(count, self._kv.snapshot(sequence, end, streams)))
+        step.sequences.append(sequence)
+        step.budget -= count
+        rows = max(1, len(chunks[-1].samples))
+        step.rows[sequence.dp_rank] += rows
+        step.is_scoring |= rows > 1
+        if len(chunks) == self._config.max_running or (step.is_scoring and rows == free_rows):
+            step.budget = 0
+        step.context += len(sequence.tokens)
+        sequence.last_step = step.number
+        if sequence.gap() <= 1:  # it goes on among the streams
+            self._queue.discard(sequence)
+            sequence.delay_s = 0.0
+
+    def _shrunk_chunk(self, sequence: Sequence) -> int:
+        """Halve the last chunks: the transfer of each then overlaps the next one's compute."""
+        gap = sequence.gap()
+        least = max(self._config.min_last_chunk_tokens, len(sequence.tokens) // 8)
+        return gap - gap // 2 if gap // 2 >= least else gap
