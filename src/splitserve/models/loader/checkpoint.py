@@ -130,7 +130,7 @@ class Checkpoint:
         """
         for whole in self._modules.values():
             if reader := self._readers.get(whole.path):
-                reader.read(next(whole.stored()), range(1), range(1))
+                reader.read(whole.expert(0), range(1), range(1))
         if blocks := self.spec.block_quantization:
             schemes = (
                 (weight, blocks.likely_scheme(weight) if path in self._readers else None)
@@ -201,11 +201,12 @@ class Checkpoint:
 
     def _check_experts_are_alike(self) -> None:
         """Kernels take a layer's experts all in floats, or none."""
-        firsts: dict[int | None, tuple[str, bool]] = {}
+        firsts: dict[tuple[int | None, range | None], tuple[str, bool]] = {}
         for whole in self._modules.values() if self.spec.any_quantization else ():
+            key = whole.weight.layer, whole.weight.experts  # a shared expert is apart
             for module in whole.stored() if whole.weight.experts else ():
                 quantized = is_quantized(self._tensors, module)
-                first, is_first = firsts.setdefault(whole.weight.layer, (module.path, quantized))
+                first, is_first = firsts.setdefault(key, (module.path, quantized))
                 if quantized != is_first and (quantized or module.values in self._tensors):
                     raise self._tensors.refusal(
                         f"only one of {first} and {module.path} is quantised; use a "
