@@ -18,7 +18,7 @@ BUILD_INPUTS := pyproject.toml CMakeLists.txt $(shell find cmake csrc -type f)
 # Or each worker would compile the sources again as it starts.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: serve test test-heavy test-all test-gpu simulate fuzz soak lint format bench bench-peers bench-gpu gpu-wheels dist clean
+.PHONY: serve test heavy-deps test-heavy test-all test-gpu simulate fuzz soak lint-deps lint format bench bench-peers bench-gpu gpu-wheels dist clean
 
 serve: $(VENV)/.installed  ## Serve MODEL on port 8000; more flags go in ARGS
 	$(BIN)/splitserve serve $(MODEL) $(ARGS)
@@ -27,7 +27,9 @@ test: $(VENV)/.extra-dev  ## The suites that need only Python packages and a com
 	$(PYTEST) -m "not heavy and not gpu" $(ARGS)
 
 HEAVY_EXTRAS := $(addprefix $(VENV)/.extra-,dev ray etcd cuda mooncake nixl proxies browser packaging parquet)
-test-heavy: $(HEAVY_EXTRAS) $(CLIENTS)/.installed $(OLDEST_TRITON)/.installed  ## Ray, etcd, Triton, KV libraries, outside clients, emulated CPUs
+heavy-deps: $(HEAVY_EXTRAS) $(CLIENTS)/.installed $(OLDEST_TRITON)/.installed
+
+test-heavy: heavy-deps  ## Ray, etcd, Triton, KV libraries, outside clients, emulated CPUs
 	SPLITSERVE_TEST_CLIENTS=$(CLIENTS) SPLITSERVE_TEST_OLDEST_TRITON=$(OLDEST_TRITON) \
 		$(PYTEST) -m "heavy and not gpu" $(ARGS)
 
@@ -61,7 +63,9 @@ fuzz: $(VENV)/.extra-dev  ## Every parser, on changed inputs, for 30 s each
 soak: $(VENV)/.extra-dev  ## 30 minutes of requests, disconnects and kills; see docs/soak.md
 	$(BIN)/python -m benchmarks.soak $(ARGS)
 
-lint: $(VENV)/.extra-dev $(VENV)/.extra-ray $(VENV)/.extra-etcd $(VENV)/.extra-cuda
+lint-deps: $(addprefix $(VENV)/.extra-,dev ray etcd cuda)
+
+lint: lint-deps
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
