@@ -23,7 +23,7 @@ from splitserve.models.loader.checkpoint import open_weights
 from splitserve.models.loader.source import find_model
 weights = open_weights(find_model(sys.argv[1]))
 weights.linear(next(weight for weight in weights.spec.weights() if weight.name == "up"))
-print(sorted({"torch", "transformers", "huggingface_hub"} & set(sys.modules)))
+print(sorted({"torch", "transformers", "huggingface_hub", "ml_dtypes"} & set(sys.modules)))
 """
     output = subprocess.check_output([sys.executable, "-c", script, tiny_llama], timeout=60)
     assert output.strip() == b"[]"

@@ -48,9 +48,11 @@ _Extent = Annotated[int, msgspec.Meta(ge=0)]
 
 
 def numpy_dtype(name: str) -> np.dtype[Any]:
-    import ml_dtypes  # slow to load, and a rank that maps packed weights reads no tensor
+    if name in np.sctypeDict:
+        return np.dtype(name)
+    import ml_dtypes  # it takes as long to load as all the rest of a rank
 
-    return np.dtype(getattr(ml_dtypes, name, name))
+    return np.dtype(getattr(ml_dtypes, name))
 
 
 @dataclass(frozen=True)
