@@ -38,7 +38,7 @@ find_package(nanobind CONFIG REQUIRED)
 set(common_options -ffp-contract=off -fno-math-errno -Wall -Wextra)
 
 nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
-  csrc/attention.cpp
+  csrc/attention.cpp csrc/code_packing.cpp
   csrc/experts.cpp csrc/isa.cpp csrc/memory.cpp csrc/module.cpp csrc/packing.cpp csrc/probe.cpp
   csrc/program.cpp csrc/routing.cpp csrc/sampler.cpp csrc/step.cpp csrc/thread_pool.cpp
   csrc/delta_rule.cpp csrc/latent_attention.cpp csrc/mixer_bindings.cpp)
@@ -46,28 +46,33 @@ target_compile_options(_native PRIVATE ${common_options})
 target_link_libraries(_native PRIVATE Threads::Threads)
 
 # Only these objects get instruction set flags, so the module loads on any CPU.
-function(add_kernels isa)
+function(add_kernels name source isa)
   string(TOUPPER ${isa} upper)
-  add_library(kernels_${isa} OBJECT csrc/kernels/kernels.cpp)
-  target_compile_definitions(kernels_${isa} PRIVATE
-    SPLITSERVE_${upper} SPLITSERVE_KERNELS=${isa}_kernels)
-  target_compile_options(kernels_${isa} PRIVATE ${common_options} ${ARGN})
-  target_link_libraries(_native PRIVATE kernels_${isa})
+  add_library(kernels_${name} OBJECT csrc/kernels/${source}.cpp)
+  target_compile_definitions(kernels_${name} PRIVATE
+    SPLITSERVE_${upper} SPLITSERVE_KERNELS=${name}_kernels)
+  target_compile_options(kernels_${name} PRIVATE ${common_options} ${ARGN})
+  target_link_libraries(_native PRIVATE kernels_${name})
 endfunction()
 
-add_kernels(portable)
+add_kernels(portable kernels portable)
+add_kernels(portable_integer integer portable)
 if(is_x86)
-  set(avx2 -mavx2 -mfma)
+  set(avx2 -mavx2 -mfma -mf16c)
   set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
   set(avx512bf16 ${avx512} -mavx512bf16)
+  set(avx512vnni ${avx512} -mavx512vnni)
   if(SPLITSERVE_EMULATED_INTRINSICS)
     set(avx512 ${avx2} -O1 -Wno-psabi "-I${SPLITSERVE_EMULATED_INTRINSICS}")
     set(avx512bf16 ${avx512})
+    set(avx512vnni ${avx512})
     target_compile_definitions(_native PRIVATE SPLITSERVE_EMULATE_AVX512)
   endif()
   foreach(isa avx2 avx512 avx512bf16)
-    add_kernels(${isa} ${${isa}})
+    add_kernels(${isa} kernels ${isa} ${${isa}})
   endforeach()
+  add_kernels(avx2_integer integer avx2 ${avx2})
+  add_kernels(avx512_integer integer avx512 ${avx512vnni})
 endif()
 
 install(TARGETS _native LIBRARY DESTINATION splitserve/backends/cpu)

@@ -137,7 +137,12 @@ class ExpertsStep {
   void queue(Gather source, Matmul matmul) {
     source.outputs = matmul.weights.inputs;
     source.columns = matmul.weights.order;
-    const bool is_copied = source.rows || source.columns;
+    if (op_.integer && has_integer_levels(matmul.weights)) {
+      matmul.integer = op_.integer;
+      source.run = matmul.weights.run;
+      source.zero = matmul.weights.zero;
+    }
+    const bool is_copied = source.rows || source.columns || source.run;
     if (is_copied) gathers_.push_back(source);
     matmul.input = is_copied ? source.output : source.input;
     matmuls_.push_back({matmul, source.output_rows});

@@ -37,6 +37,7 @@ struct ExpertsOp {
   int first_expert;
   std::vector<Expert> experts;  // those that the rank holds
   Activation activation;
+  const IntegerKernels* integer;  // null where activations stay floats
 
   int capacity;  // slots in each scratch, and no fewer than a step has rows
   Scratch gathered, gates, activated, results;

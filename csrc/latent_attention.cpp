@@ -113,7 +113,7 @@ class LatentStep {
 };
 
 bool has_heads(const Matrix& weights, int heads, int outputs) {
-  return !weights.code_bits && !weights.gated && !weights.bias &&
+  return weights.codes == Codes::kNone && !weights.gated && !weights.bias &&
          weights.outputs == heads * round_up(outputs, kPanel);
 }
 

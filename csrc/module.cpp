@@ -1,6 +1,7 @@
 // The Python face of the kernels. `_native.pyi` describes it.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/array.h>
 #include <nanobind/stl/function.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
@@ -14,6 +15,7 @@
 #include "mixer_bindings.h"
 #include "probe.h"
 #include "program.h"
+#include "require.h"
 #include "sampler.h"
 
 namespace nb = nanobind;
@@ -25,11 +27,12 @@ namespace {
 using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
 using Bits = nb::ndarray<nb::ro, nb::ndim<2>, nb::device::cpu>;
 using Bias = nb::ndarray<const float, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
-using Headers = nb::ndarray<const uint32_t, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
 using Logits = nb::ndarray<float, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
 using KvPool = nb::ndarray<uint8_t, nb::ndim<4>, nb::c_contig, nb::device::cpu>;
 using Part = std::tuple<Bits, DType, std::optional<Bias>>;
-using QuantizedPart = std::tuple<Bits, Headers, std::optional<Bias>>;
+using QuantizedPart =
+    std::tuple<Bits, std::array<std::optional<Bits>, kFactors>, std::optional<Bias>>;
+using FactorForm = std::optional<std::tuple<FactorType, int>>;  // with its span
 
 template <class T>
 T field(nb::handle object, const char* name) {
@@ -96,7 +99,6 @@ Linear view(const Bits& bits, DType dtype, ptrdiff_t size, const std::optional<B
       .output_stride_bytes = bits.stride(0) * size,
       .input_stride_bytes = bits.stride(1) * size,
       .bias = bias ? bias->data() : nullptr,
-      .headers = nullptr,
   };
 }
 
@@ -119,18 +121,36 @@ size_t pack_floats(Packer& packer, const std::vector<Part>& parts, bool gated) {
 }
 
 size_t pack_codes(Packer& packer, const std::vector<QuantizedPart>& parts, bool gated,
-                  int code_bits, const std::vector<int>& run_lengths,
-                  const std::vector<int>& order) {
+                  const Encoding& encoding, int inputs,
+                  const std::array<FactorForm, kFactors>& forms, const std::vector<int>& order) {
+  const int first = encoding.first_input;
+  require(first >= 0 && inputs > 0 && encoding.block_size > 0, "a matrix is empty");
+  std::array<Factor, kFactors> factors{};
+  for (int i = 0; i < kFactors; ++i) {
+    if (!forms[i]) continue;
+    const auto [type, span] = *forms[i];
+    require(span > 0, "a span is empty");
+    factors[i] = {nullptr, type, ceil_div(first % span + inputs, span), span - first % span, span};
+  }
   std::vector<Linear> linears;
-  for (const auto& [codes, headers, bias] : parts) {
-    if (headers.shape(0) != run_lengths.size() || headers.shape(1) != codes.shape(0)) {
-      throw std::invalid_argument("each run of each output needs one header");
+  for (const auto& [blocks, values, bias] : parts) {
+    Linear& part = linears.emplace_back(view(blocks, {}, 1, bias));
+    require(ceil_div(first + inputs, encoding.block_size) * encoding.block_bytes <= part.inputs,
+            "a row has too few blocks");
+    part.inputs = inputs;
+    for (int i = 0; i < kFactors; ++i) {
+      if (!forms[i]) continue;
+      const ptrdiff_t size = size_of(factors[i].type), skipped = first / factors[i].span;
+      require(values[i] && values[i]->shape(0) == blocks.shape(0) &&
+                  ptrdiff_t(values[i]->shape(1)) >= skipped + factors[i].spans,
+              "each span of each output needs a scale");
+      const Linear each = view(*values[i], {}, size, {});
+      part.factors[i] = {each.data + skipped * each.input_stride_bytes, each.output_stride_bytes,
+                         each.input_stride_bytes};
     }
-    linears.push_back(view(codes, {}, 1, bias));
-    linears.back().headers = headers.data();
   }
   nb::gil_scoped_release released;
-  return pack(linears, gated, Runs{code_bits, run_lengths, order}, packer.arena, packer.pool);
+  return pack(linears, gated, encoding, factors, order, packer.arena, packer.pool);
 }
 
 void attend(Program& program, const RowBuffer& projected, const std::optional<RowBuffer>& rotations,
@@ -234,10 +254,32 @@ void bind_data(nb::module_& m) {
 }
 
 void bind_weights(nb::module_& m) {
+  nb::enum_<Codes>(m, "Codes")
+      .value("bits2", Codes::k2)
+      .value("bits3", Codes::k3)
+      .value("bits4", Codes::k4)
+      .value("bits5", Codes::k5)
+      .value("bits6", Codes::k6)
+      .value("bits8", Codes::k8)
+      .value("small_table", Codes::kSmallTable)
+      .value("table", Codes::kTable)
+      .value("fp8", Codes::kFp8);
+  nb::enum_<FactorType>(m, "FactorType")
+      .value("float32", FactorType::kFloat32)
+      .value("float16", FactorType::kFloat16)
+      .value("bfloat16", FactorType::kBfloat16)
+      .value("int8", FactorType::kInt8)
+      .value("float8_e4m3fn", FactorType::kFp8);
+  nb::class_<BitField>(m, "BitField").def(nb::init<int, int, int>(), "start"_a, "width"_a, "run"_a);
+  nb::class_<Encoding>(m, "Encoding")
+      .def(nb::init<int, int, std::vector<BitField>, int, bool, Codes, int,
+                    std::array<uint8_t, 16>>(),
+           "block_size"_a, "block_bytes"_a, "fields"_a, "first_input"_a, "is_signed"_a, "codes"_a,
+           "zero"_a, "table"_a);
   nb::class_<Packer>(m, "Packer")
       .def(nb::init<int, DType, ThreadPool&>(), "fd"_a, "dtype"_a, "pool"_a, nb::keep_alive<1, 4>())
       .def("pack", pack_floats, "parts"_a, "gated"_a)
-      .def("pack_codes", pack_codes, "parts"_a, "gated"_a, "code_bits"_a, "run_lengths"_a,
+      .def("pack_codes", pack_codes, "parts"_a, "gated"_a, "encoding"_a, "inputs"_a, "factors"_a,
            "order"_a)
       .def("finish", [](Packer& packer) { packer.arena.finish(); }, WithoutGil());
   nb::class_<FileView>(m, "FileView").def("matrix", matrix_at, "offset_bytes"_a);
@@ -277,8 +319,7 @@ void bind_program(nb::module_& m) {
       .def("attend", attend, "projected"_a, "rotations"_a.none(), "output"_a, "kv"_a.noconvert(),
            "layer"_a, "cache_group"_a, "cache_groups"_a, "heads"_a, "head_dim"_a, "group_size"_a,
            "group_offset"_a, "scale"_a, "has_keys"_a, "has_values"_a, "has_gates"_a, "query_norm"_a,
-           "key_norm"_a, "value_norm"_a, "norm_epsilon"_a, "sinks"_a,
-           nb::keep_alive<1, 5>())
+           "key_norm"_a, "value_norm"_a, "norm_epsilon"_a, "sinks"_a, nb::keep_alive<1, 5>())
       .def("select_logit_rows", &Program::select_logit_rows, "input"_a, "output"_a)
       .def("select_logit_operands", &Program::select_logit_operands, "input"_a, "output"_a)
       .def("expert_load", expert_load)
@@ -293,8 +334,7 @@ void bind_program(nb::module_& m) {
 NB_MODULE(_native, m) {
   using namespace splitserve;
   m.attr("STRIP") = kStrip;
-  m.attr("LONGEST_RUN") = kLongestRun;
-  m.attr("ZERO_POINT_BITS") = kZeroPointBits;
+  m.attr("CODE_BLOCK") = kCodeBlock;
   m.def("available_isas", available_isas);
   nb::class_<ThreadPool>(m, "ThreadPool")
       .def(nb::init<int>(), "threads"_a)

@@ -23,7 +23,11 @@ void require_reads(const Matrix& weights, int width) {
 }  // namespace
 
 Program::Program(const std::string& isa, DType dtype, const Limits& limits, ThreadPool& pool)
-    : kernels_(kernels_for(isa, dtype)), dtype_(dtype), limits_(limits), pool_(pool) {
+    : kernels_(kernels_for(isa, dtype)),
+      integer_(dtype == DType::kFloat32 ? nullptr : &integer_kernels_for(isa)),
+      dtype_(dtype),
+      limits_(limits),
+      pool_(pool) {
   require(!limits.windows.empty(), "a model has at least one cache group");
 }
 
@@ -58,14 +62,13 @@ void Program::embed(const std::optional<Matrix>& tokens, int first_token, float 
                     const std::optional<Matrix>& positions, const RowBuffer& output) {
   require(tokens || positions, "an embedding needs a table");
   for (const auto& table : {tokens, positions}) {
-    if (!table) continue;
-    require(table->code_bits == 0, "an embedding's table can't be quantised");
-    require_shape(output, table->inputs, false);
+    if (table) require_reads(*table, output.width);
   }
+  require_shape(output, output.width, false);
   require(!positions || positions->outputs >= limits_.positions,
           "the table of positions is too short");
-  const Embed op{tokens.value_or(Matrix{}), first_token, scale, positions.value_or(Matrix{}),
-                 output.floats()};
+  const Embed op{tokens.value_or(Matrix{}),    first_token,     scale,
+                 positions.value_or(Matrix{}), output.floats(), output.width};
   record(output, [=, this](const Step& step, int) { kernels_.embed(pool_, op, step.batch()); });
 }
 
@@ -154,8 +157,21 @@ void Program::reorder(const OperandBuffer& input, const Matrix& weights,
 
 void Program::multiply(const Buffer& input, const Matmul& op, const Buffer& output) {
   require_shape(input, op.weights.inputs, output.per_logit_row);
-  const auto kernel = op.weights.code_bits ? kernels_.quantized_matmul : kernels_.matmul;
-  record(output, [=, this](const Step&, int rows) { kernel(pool_, op, rows); });
+  if (!integer_ || !has_integer_levels(op.weights)) {
+    const bool is_quantized = op.weights.codes != Codes::kNone;
+    const auto kernel = is_quantized ? kernels_.quantized_matmul : kernels_.matmul;
+    return record(output, [=, this](const Step&, int rows) { kernel(pool_, op, rows); });
+  }
+  Matmul quantized = op;
+  float* runs = scratch("quantized", input.width).data;
+  quantized.input = runs;
+  quantized.integer = integer_;
+  record(output, [=, this](const Step&, int rows) {
+    const Gather source{input.data(), rows,    input.width, runs,           rows,
+                        input.width,  nullptr, nullptr,     op.weights.run, op.weights.zero};
+    kernels_.gather(pool_, &source, 1);
+    kernels_.quantized_matmul(pool_, quantized, rows);
+  });
 }
 
 void Program::project(const OperandBuffer& input, const Matrix& weights, bool add,
@@ -194,15 +210,15 @@ void Program::mix_experts(const OperandBuffer& input, const RowBuffer& logits,
   check(routing);
   require_shape(logits, routing.count, input.per_logit_row);
   require_shape(output, input.width, input.per_logit_row);
-  require(!experts.empty() && first_expert >= 0 &&
-              first_expert <= routing.count - std::ssize(experts),
-          "a rank holds some of the experts that are routed to");
+  require(
+      !experts.empty() && first_expert >= 0 && first_expert <= routing.count - std::ssize(experts),
+      "a rank holds some of the experts that are routed to");
   const int width = input.width, size = experts[0].up.outputs;
   int widest = width;
   const auto require_fits = [&](const Matrix& weights, int inputs, int outputs, bool gated) {
     require_reads(weights, inputs);
     require(weights.outputs == outputs && weights.gated == gated, "experts differ in shape");
-    if (weights.order) widest = std::max(widest, weights.inputs);
+    widest = std::max(widest, weights.inputs);
   };
   for (const auto& [gate, up, down] : experts) {
     if (gate) require_fits(*gate, width, size, false);
@@ -219,6 +235,7 @@ void Program::mix_experts(const OperandBuffer& input, const RowBuffer& logits,
       .first_expert = first_expert,
       .experts = experts,
       .activation = activation,
+      .integer = integer_,
       .capacity = limits_.max_num_batched_tokens,
       .gathered = scratch("gathered", widest),
       .gates = scratch("gates", size),
@@ -272,8 +289,8 @@ void Program::select_logit_operands(const OperandBuffer& input, const OperandBuf
   require_shape(input, output.width, false);
   require_shape(output, input.width, true);
   record(output, [=, this](const Step& step, int rows) {
-    const Gather op{input.data(), step.tokens(), input.width,           output.data(),
-                    rows,         output.width,  step.logit_rows().data()};
+    const Gather op{input.data(), step.tokens(),           input.width, output.data(), rows,
+                    output.width, step.logit_rows().data()};
     kernels_.gather(pool_, &op, 1);
   });
 }

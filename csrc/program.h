@@ -151,6 +151,7 @@ class Program {
   }
 
   const ModelKernels& kernels_;
+  const IntegerKernels* const integer_;  // null where activations stay floats
   const DType dtype_;
   const Limits limits_;
   ThreadPool& pool_;

@@ -34,15 +34,66 @@ static constexpr size_t word_offset(size_t plane_words, size_t row, size_t colum
   return line % kPlanes * plane_words + line / kPlanes * kLineWords + column % kLineWords;
 }
 
-// Quantised weights are packed by *bands* of `kBand` columns, with a line's worth in each plane.
-// The inputs are cut into *runs* of whole strips that share a scale. A column's run is a header
-// word, and then its codes. The header is the float32 scale, with the zero point in its low bits.
-constexpr int kBand = kPlanes * kLineWords;
-constexpr int kLongestRun = 128;
-constexpr uint32_t kZeroPointBits = 0x1FF;
+// A quantised weight is `level * scale + offset`. Its *code* is its level plus the matrix's zero,
+// or else a place in a table of those, or an FP8 level. A small table's entries are below 32. A
+// large table's zero is 128, as is that of 8-bit codes.
+enum class Codes { kNone, k2, k3, k4, k5, k6, k8, kSmallTable, kTable, kFp8 };
 
-// Where a word keeps its `index`-th code. Neighbours lie in opposite halves, as bfloat16 values do.
-static constexpr int code_shift(int bits, int index) { return index % 2 * 16 + index / 2 * bits; }
+static constexpr int code_bits(Codes codes) {
+  return codes < Codes::k8 ? int(codes) + 1 : codes == Codes::k8 || codes == Codes::kFp8 ? 8 : 4;
+}
+
+// Codes are packed by *bands* of `kBand` columns, with a line's worth in each plane. A column has a
+// word in each line, and a *block* of inputs takes as many lines as a code has bits.
+//
+// A *step* is four inputs, one in each byte of a word. A code is split into a low and a high field,
+// whose lines follow each other. A field of `w` bits has step `s` in its line `s % w`, from bit
+// `s / w * w` of each byte. In FP8 alone, a step's line is `[input][column]`.
+constexpr int kBand = kPlanes * kLineWords;
+constexpr int kCodeBlock = 32;
+constexpr int kStepInputs = 4;
+constexpr int kLongestRun = 128;  // a *run* is inputs that share a scale and an offset
+
+static constexpr int low_field_bits(int bits) { return bits == 8 ? 8 : bits >= 4 ? 4 : 2; }
+
+enum class FactorType { kFloat32 = 1, kFloat16, kBfloat16, kInt8, kFp8 };
+
+static constexpr size_t size_of(FactorType type) {
+  return type == FactorType::kFloat32 ? 4 : type < FactorType::kInt8 ? 2 : 1;
+}
+
+// A number for each column and each span of inputs.
+struct Factor {
+  const std::byte* values;  // `[band][spans][kBand]`, or null
+  FactorType type;
+  int spans;
+  int first_span, span;  // inputs in the first, and in each of the others
+};
+
+// Scales and offsets are each a product. A coarse span ends only where a fine one does.
+struct Factors {
+  Factor coarse, fine;
+};
+
+// A band's sums are `[panel][kBlockRows][kPanel]`, and stay in the first-level cache.
+constexpr int kBlockRows = 72;
+
+static constexpr unsigned band_offset(unsigned row, unsigned column) {
+  return (column / kPanel * kBlockRows + row) * kPanel + column % kPanel;
+}
+
+// An integer that is added to this float's bits is added to its value, which saves a conversion.
+constexpr float kIntegerOrigin = 0x1.8p23f;
+constexpr uint32_t kIntegerOriginBits = __builtin_bit_cast(uint32_t, kIntegerOrigin);
+
+// A run of one row's activations, `values * scale`, as the integer kernels read it.
+template <int Run>
+struct QuantizedRun {
+  int8_t values[Run];
+  uint32_t start;  // of a sum: `kIntegerOriginBits`, less what the weights' zero will add
+  float scale;
+  float total;  // of the activations, which an offset multiplies
+};
 
 template <class T, class U>
 static constexpr T ceil_div(T value, U unit) {

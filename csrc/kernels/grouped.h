@@ -57,15 +57,10 @@ class EvenLoop {
 // Calls `body` with the matmul for the group's kind of weights.
 template <class Stored, class Body>
 INLINE void with_matmul(const GroupMatmul& group, const Matrix* following, const Body& body) {
-  using T = Operand<Stored>;
-  switch (group.op.weights.code_bits) {
-    case 4:
-      return body(QuantizedMatmul<T, 4>(group.op, group.rows));
-    case 8:
-      return body(QuantizedMatmul<T, 8>(group.op, group.rows));
-    default:
-      return body(FloatMatmul<Stored>(group.op, group.rows, following));
+  if (group.op.weights.codes == Codes::kNone) {
+    return body(FloatMatmul<Stored>(group.op, group.rows, following));
   }
+  body(QuantizedMatmul<Operand<Stored>>(group.op, group.rows));
 }
 
 template <class Stored>
@@ -85,6 +80,8 @@ void grouped_matmul(ThreadPool& pool, const GroupMatmul* groups, int count) {
 
 template <class T>
 void gather_tile(const Gather& op, int tile) {
+  if (op.run == kStrip) return quantize_tile<T, kStrip>(op, tile);
+  if (op.run) return quantize_tile<T, kCodeBlock>(op, tile);
   const Operands<T> input(op.input, op.input_rows, op.inputs);
   const Operands<T> output(op.output, op.output_rows, op.outputs);
   for (int r = 0; r < output.tiles.size(tile); ++r) {

@@ -50,11 +50,24 @@ struct Matrix {
   int depth;   // `inputs`, rounded up to whole strips
   bool gated;  // each panel is `kStrip` gate columns, then their partners
 
-  int code_bits;  // 4 or 8, or 0 for weights that are not quantised
-  int runs;
-  const int* run_lengths;
+  Codes codes;
+  int zero;
+  uint8_t table[kLineBytes];  // 16 entries, repeated to fill any vector
+  int run;                    // a power of two, from `kStrip` to `kLongestRun`
+  Factors scales, offsets;
   const int* order;  // if not null, for each input, the activation's column; -1 stands for a zero
 };
+
+static constexpr bool has_integer_levels(const Matrix& weights) {
+  return weights.codes != Codes::kNone && weights.codes != Codes::kFp8;
+}
+
+struct IntegerKernels {
+  // Adds to `sums` (`band_offset`). `runs` is `[run][rows]`, with runs of at most `kCodeBlock`.
+  void (*multiply_band)(const Matrix&, int band, const void* runs, int rows, float* sums);
+};
+
+extern const IntegerKernels portable_integer_kernels, avx2_integer_kernels, avx512_integer_kernels;
 
 // The sum of a row from each table that has words.
 struct Embed {
@@ -63,6 +76,7 @@ struct Embed {
   float scale;      // of a token's row
   Matrix positions;
   float* output;
+  int width;
 };
 
 struct Normalise {
@@ -106,7 +120,8 @@ struct Matmul {
   int output_width;  // of the rows that `output` points into, which other matmuls may share
   const float* gates = nullptr;  // rows, for a gate that is not packed with its partner
   Clamp clamp = {};
-  const float* factors = nullptr;  // rows, which multiply the activation's result
+  const float* factors = nullptr;           // rows, which multiply the activation's result
+  const IntegerKernels* integer = nullptr;  // if not null, `input` is quantised for these weights
 };
 
 // One of a grouped matmul's products.
@@ -125,6 +140,8 @@ struct Gather {
   int outputs = 0;
   const int* rows = nullptr;     // for each output row, or null for all of them
   const int* columns = nullptr;  // as `Matrix::order`
+  // If not 0, the output is for the integer kernels, and these are the matrix's.
+  int run = 0, zero = 0;
 };
 
 struct Attend {

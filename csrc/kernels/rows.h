@@ -3,7 +3,7 @@
 
 #include "../thread_pool.h"
 #include "kernels.h"
-#include "operands.h"
+#include "widened.h"
 
 namespace splitserve {
 namespace {
@@ -11,6 +11,7 @@ namespace {
 // Reads the packed layout, so that a tied embedding needs no copy of its own.
 template <class Stored>
 void add_table_row(const Matrix& table, int index, float scale, float* to) {
+  if (table.codes != Codes::kNone) return add_widened_row(table, index, scale, to);
   constexpr int kPer = kPerWord<Stored>;
   const Word* panel = table.words + index / kPanel * (table.plane_words / table.panels);
   for (int k = 0; k < table.inputs; ++k) {
@@ -21,7 +22,7 @@ void add_table_row(const Matrix& table, int index, float scale, float* to) {
 
 template <class Stored>
 void embed(ThreadPool& pool, const Embed& op, const Batch& batch) {
-  const int width = max(op.tokens.inputs, op.positions.inputs);
+  const int width = op.width;
   pool.for_each(batch.tokens, [&](int row) {
     float* to = op.output + size_t(row) * width;
     __builtin_memset(to, 0, width * sizeof(float));

@@ -61,18 +61,6 @@ INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
 INLINE Floats larger(Floats a, Floats b) { return a > b ? a : b; }
 #endif
 
-#if defined(SPLITSERVE_AVX2)
-INLINE Words subtract_bytes(Words a, Words b) {
-  return (Words)_mm256_sub_epi8((__m256i)a, (__m256i)b);
-}
-
-// The signed byte at `place` in each word, times 2 ** 24.
-INLINE Floats widen_byte(Words words, int place) {
-  const Words picks = (Words{0, 4, 8, 12, 0, 4, 8, 12} + place) << 24 | 0x808080;
-  return _mm256_cvtepi32_ps(_mm256_shuffle_epi8((__m256i)words, (__m256i)picks));
-}
-#endif
-
 INLINE void accumulate(Floats& sum, Floats a, Floats b) {
 #if defined(SPLITSERVE_AVX2) || defined(__AVX512F__)
   // A tile needs nearly every register, and GCC spills unless each sum is pinned to one.
@@ -103,11 +91,6 @@ using Operand = Stored;
 // Adds the products of both bfloat16 halves of each word.
 INLINE void accumulate(Floats& sum, Words a, Words b) {
   sum = _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b);
-}
-
-// Each 16-bit half of the result is the half of `table` that its low five bits in `places` name.
-INLINE Words look_up_halves(Words table, Words places) {
-  return (Words)_mm512_permutexvar_epi16((__m512i)places, (__m512i)table);
 }
 
 INLINE void store(Bf16* to, Floats values) {

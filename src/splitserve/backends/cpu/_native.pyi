@@ -10,8 +10,7 @@ from numpy.typing import NDArray
 from splitserve.protocol.step import Chunk, SamplingMetadata
 
 STRIP: int
-LONGEST_RUN: int
-ZERO_POINT_BITS: int
+CODE_BLOCK: int
 PANEL: int
 
 class DType(enum.Enum):
@@ -25,6 +24,40 @@ class Activation(enum.Enum):
     gelu_tanh = ...
     relu = ...
     clamped_swiglu = ...
+
+class Codes(enum.Enum):
+    bits2 = ...
+    bits3 = ...
+    bits4 = ...
+    bits5 = ...
+    bits6 = ...
+    bits8 = ...
+    small_table = ...
+    table = ...
+    fp8 = ...
+
+class FactorType(enum.Enum):
+    float32 = ...
+    float16 = ...
+    bfloat16 = ...
+    int8 = ...
+    float8_e4m3fn = ...
+
+class BitField:
+    def __init__(self, start: int, width: int, run: int) -> None: ...
+
+class Encoding:
+    def __init__(
+        self,
+        block_size: int,
+        block_bytes: int,
+        fields: Sequence[BitField],
+        first_input: int,
+        is_signed: bool,
+        codes: Codes,
+        zero: int,
+        table: Sequence[int],
+    ) -> None: ...
 
 class ThreadPool:
     threads: int
@@ -101,13 +134,19 @@ class Packer:
 
     def pack_codes(
         self,
-        parts: Sequence[tuple[NDArray[np.uint8], NDArray[np.uint32], NDArray[np.float32] | None]],
+        parts: Sequence[
+            tuple[NDArray[np.uint8], Sequence[NDArray[Any] | None], NDArray[np.float32] | None]
+        ],
         gated: bool,
-        code_bits: int,
-        run_lengths: Sequence[int],
+        encoding: Encoding,
+        inputs: int,
+        factors: Sequence[tuple[FactorType, int] | None],
         order: Sequence[int],
     ) -> int:
-        """Each part is its codes, their `[runs, outputs]` headers, and a bias."""
+        """Each part is its rows of blocks, its four factors as unsigned integers, and a bias.
+
+        `factors` has the type and the span of each.
+        """
 
     def finish(self) -> None:
         """Unmap the file, so that it can be sealed."""

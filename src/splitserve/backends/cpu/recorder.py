@@ -103,7 +103,8 @@ class Recorder:
     def _embedding(self, op: ops.Embedding) -> RowBuffer:
         [table] = self._weights.matrices(op.tokens)
         learned = self._weights.matrices(op.positions)[0] if op.positions else None
-        first_token, embedded = op.tokens.outputs.start, self._rec.rows(table.inputs, False)
+        first_token = op.tokens.outputs.start
+        embedded = self._rec.rows(len(op.tokens.inputs), False)
         if op.projection is None:
             self._program.embed(table, first_token, op.scale, learned, embedded)
             return embedded

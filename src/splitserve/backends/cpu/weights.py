@@ -25,7 +25,7 @@ from splitserve.models.layers.base import WeightSpec
 from splitserve.models.ops import Experts, GatedDeltaRule, Op
 from splitserve.models.sharding import Shard
 from splitserve.models.spec import ModelSpec
-from splitserve.models.weights import Dense, LinearWeights, WeightArray, WeightLoader, Weights
+from splitserve.models.weights import LinearWeights, WeightArray, WeightLoader, Weights
 
 _OFFSET_BYTES = 8
 _KEPT_AS_FLOATS = "vector", "conv"
@@ -75,8 +75,7 @@ def _pack_all(packer: _native.Packer, weights: Weights, shard: Shard) -> _Manife
 def _read(weights: Weights, op: Op, weight: WeightSpec) -> LinearWeights:
     if isinstance(op, FusedLatentAttention) and weight in (op.key_up, op.value_up):
         return by_head(weights.linear(weight), op.params.heads, transpose=weight == op.key_up)
-    is_table = weight.kind == "table"
-    return LinearWeights(Dense(weights.floats(weight))) if is_table else weights.linear(weight)
+    return weights.linear(weight)
 
 
 def _stacks(op: Op) -> Iterator[tuple[list[WeightSpec], bool]]:

@@ -65,8 +65,53 @@ static inline Quarter flushed(QuarterBits x) {
   return narrow;
 }
 
-[[gnu::noinline, maybe_unused]] static __m512i _mm512_permutexvar_epi16(__m512i places,
-                                                                        __m512i table) {
-  for (int i = 0; i < 32; ++i) places[i] = table[places[i] & 31];
-  return places;
+using __m256i [[gnu::vector_size(32)]] = uint16_t;
+using __m128i [[gnu::vector_size(16)]] = int8_t;
+using Ints512 [[gnu::vector_size(64)]] = int32_t;
+using Bytes512 [[gnu::vector_size(64)]] = uint8_t;
+
+// The kernels pass these a full mask, as they do only to silence a warning.
+[[gnu::noinline, maybe_unused]] static __m512 _mm512_maskz_cvtph_ps(uint16_t, __m256i halves) {
+  using Eight [[gnu::vector_size(16)]] = int16_t;
+  struct {
+    Eight first, second;
+  } in = __builtin_bit_cast(decltype(in), halves);
+  struct {
+    decltype(__builtin_ia32_vcvtph2ps256(in.first)) first, second;
+  } out{__builtin_ia32_vcvtph2ps256(in.first), __builtin_ia32_vcvtph2ps256(in.second)};
+  return __builtin_bit_cast(__m512, out);
+}
+
+static inline __m512i _mm512_maskz_cvtepu16_epi32(uint16_t, __m256i halves) {
+  return (__m512i) __builtin_convertvector(halves, Ints512);
+}
+
+static inline __m512i _mm512_maskz_cvtepi8_epi32(uint16_t, __m128i bytes) {
+  return (__m512i) __builtin_convertvector(bytes, Ints512);
+}
+
+static inline __m128i _mm512_maskz_cvtepi32_epi8(uint16_t, __m512i words) {
+  return __builtin_convertvector((Ints512)words, __m128i);
+}
+
+static inline __m256i _mm256_cvtepi8_epi16(__m128i bytes) {
+  return __builtin_convertvector(bytes, __m256i);
+}
+
+[[gnu::noinline, maybe_unused]] static __m512i _mm512_shuffle_epi8(__m512i table, __m512i places) {
+  Bytes512 found = (Bytes512)places;
+  for (int i = 0; i < 64; ++i) {
+    found[i] = found[i] & 0x80 ? 0 : ((Bytes512)table)[i / 16 * 16 + found[i] % 16];
+  }
+  return (__m512i)found;
+}
+
+[[gnu::noinline, gnu::optimize("O3"), maybe_unused]] static __m512i _mm512_dpbusd_epi32(__m512i sum,
+                                                                                        __m512i a,
+                                                                                        __m512i b) {
+  Ints512 total = (Ints512)sum;
+  for (int i = 0; i < 16; ++i) {
+    for (int k = 4 * i; k < 4 * i + 4; ++k) total[i] += ((Bytes512)a)[k] * int8_t(((Bytes512)b)[k]);
+  }
+  return (__m512i)total;
 }

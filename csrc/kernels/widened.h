@@ -1,0 +1,213 @@
+// Operands times a band of quantised weights that are widened to floats, which loses nothing.
+//
+// A few rows widen the codes in registers. More rows share a run that is widened once into the
+// first-level cache. Both take the same terms in the same order, so they give the same bits.
+#pragma once
+
+#include "codes.h"
+#include "operands.h"
+
+namespace splitserve {
+namespace {
+
+constexpr int kFewRows = kTileRows / 3;
+
+// Integer codes become the weights themselves. FP8 becomes its levels, which bfloat16 holds too,
+// and its scale is applied to a run's sum.
+template <class T, Codes C>
+class Widener {
+ public:
+  INLINE Widener(const Matrix& weights, int band)
+      : codes_(weights, band),
+        scales_(weights.scales, band),
+        offsets_(weights.offsets, band),
+        zero_(weights.zero) {}
+
+  INLINE void move_to(int input) {
+    scales_.move_to(input);
+    offsets_.move_to(input);
+  }
+
+  INLINE Floats scale_of_sum(int column) const {
+    return C == Codes::kFp8 ? scales_.at(column) * kFp8Unit : splat(1.f);
+  }
+
+  // Calls `put(k, words)` for each word of `T` in the step that starts at `input`.
+  template <class Put>
+  INLINE void widen(unsigned input, unsigned column, const Put& put) const {
+    const Word* block = codes_.block(input, column);
+    const unsigned step = input % kCodeBlock / kStepInputs;
+    if (column % kLineWords == 0) codes_.prefetch_line(block, step % codes_.kBits);
+    if constexpr (C == Codes::kFp8) {
+      const char* line = reinterpret_cast<const char*>(block + step * kLineWords);
+      const auto level = [=](int k) {
+        return widen_float16(fp8_as_float16(line + k * kLineWords + column % kLineWords));
+      };
+      UNROLL for (int k = 0; k < kStepInputs; k += kPerWord<T>) {
+        if constexpr (sizeof(T) == sizeof(float)) {
+          put(k, level(k));
+        } else {
+          put(k, (Words)level(k) >> 16 | (Words)level(k + 1));
+        }
+      }
+    } else {
+      const Words bytes = codes_.bytes(block, column, step);
+      UNROLL for (int k = 0; k < kStepInputs; ++k) {
+        // In the mantissa of this power of two, the byte counts in ones where it lies.
+        const int shift = k % 2 * 8;
+        const float carrier = 1 << (23 - shift);
+        const Words placed = (bytes >> k / 2 * 16 & 0xFF << shift) | (Words)splat(carrier);
+        put(k, multiply_add((Floats)placed - (carrier + zero_), scales_.at(column),
+                            offsets_.at(column)));
+      }
+    }
+  }
+
+ private:
+  BandCodes<C> codes_;
+  BandFactors scales_, offsets_;
+  float zero_;
+};
+
+template <class T>
+INLINE auto factor(const T* operand) {
+  if constexpr (sizeof(T) == sizeof(Bf16)) {
+    return splat(load<uint32_t>(operand));
+  } else {
+    return splat(*operand);
+  }
+}
+
+template <class T, Codes C, int Rows>
+[[gnu::noinline, gnu::flatten]] void multiply_few(const T* rows, const Matrix& weights, int band,
+                                                  float* sums) {
+  constexpr int kVectors = 4;
+  Widener<T, C> widener(weights, band);
+  for (int first = 0; first < weights.depth; first += weights.run) {
+    widener.move_to(first);
+    const unsigned end = min(first + weights.run, weights.depth);
+#pragma GCC unroll 1
+    for (unsigned column = 0; column < kBand; column += kVectors * kLanes) {
+      Floats parts[Rows][kVectors] = {};
+#pragma GCC unroll 1
+      for (unsigned input = first; input < end; input += kStepInputs) {
+        const T* row = rows + input / kStrip * kStrip * Rows + input % kStrip;
+        UNROLL for (int v = 0; v < kVectors; ++v) {
+          widener.widen(input, column + v * kLanes, [&](int k, auto words) {
+            UNROLL for (int r = 0; r < Rows; ++r) {
+              accumulate(parts[r][v], factor(row + r * kStrip + k), words);
+            }
+          });
+          if constexpr (kIsAvx2) asm volatile("" ::: "memory");  // as in `Tile`, against spills
+        }
+      }
+      UNROLL for (int v = 0; v < kVectors; ++v) {
+        const int c = column + v * kLanes;
+        UNROLL for (int r = 0; r < Rows; ++r) {
+          float* to = sums + band_offset(r, c);
+          store(to, multiply_add(parts[r][v], widener.scale_of_sum(c), load(to)));
+        }
+      }
+    }
+  }
+}
+
+// One run of one panel, as `Tile` reads it.
+template <class T>
+struct WidenedRun {
+  alignas(kLineBytes) float words[kLongestRun / kPerWord<T> * kPanel];  // of `T`
+  alignas(kLineBytes) float scales[kPanel];
+  int first, length;  // inputs
+  int column;         // of the band
+};
+
+// Calls `body(run)` for each run of each of the band's panels from `first_column` to `end_column`.
+template <class T, Codes C, class Body>
+[[gnu::noinline]] void widen_runs(const Matrix& weights, int band, int first_column, int end_column,
+                                  const Body& body) {
+  Widener<T, C> widener(weights, band);
+  WidenedRun<T> run;
+  for (run.first = 0; run.first < weights.depth; run.first += weights.run) {
+    widener.move_to(run.first);
+    run.length = min(weights.run, weights.depth - run.first);
+    for (run.column = first_column; run.column < end_column; run.column += kPanel) {
+      for (int c = 0; c < kPanel; c += kLanes) {
+        const int first = run.first, length = run.length, column = run.column + c;
+        store(run.scales + c, widener.scale_of_sum(column));
+        for (int input = 0; input < length; input += kStepInputs) {
+          widener.widen(first + input, column, [&](int k, auto words) {
+            store(run.words + (input + k) / kPerWord<T> * kPanel + c, (Floats)words);
+          });
+        }
+      }
+      body(run);
+    }
+  }
+}
+
+template <class T, int Rows>
+[[gnu::noinline, gnu::flatten]] void multiply_run(const T* rows, const WidenedRun<T>& run,
+                                                  float* sums) {
+  constexpr int kVectors = vectors_for(Rows, kPanel / kLanes), kColumns = kVectors * kLanes;
+  const T* end = rows + run.length * Rows;
+  UNROLL for (int column = 0; column < kPanel; column += kColumns) {
+    Tile<T, Rows, kVectors> tile;
+    const Word* words = reinterpret_cast<const Word*>(run.words) + column;
+    for (const T* strip = rows; strip < end; strip += kStrip * Rows) {
+#pragma GCC unroll 2
+      for (int k = 0; k < kStrip; k += kPerWord<T>, words += kPanel) {
+        tile.add(strip + k, kStrip, [=](int v) { return words + v * kLanes; });
+      }
+    }
+    tile.add_scaled_to(sums + column, kPanel, run.scales + column);
+  }
+}
+
+template <class T>
+[[gnu::noinline]] void multiply_tiles(const Operands<T>& input, int first_tile, int end_tile,
+                                      const WidenedRun<T>& run, float* sums) {
+  sums += band_offset(0, run.column);
+  for (int tile = first_tile; tile < end_tile; sums += input.tiles.size(tile++) * kPanel) {
+    with_constant<kTileRows>(input.tiles.size(tile), [&]<int Rows>() {
+      multiply_run<T, Rows>(input.row(tile, 0).at(run.first), run, sums);
+    });
+  }
+}
+
+// With bfloat16 operands, integer codes always take the integer kernels.
+template <class T>
+void multiply_widened(const Operands<T>& input, int first_tile, int end_tile, const Matrix& weights,
+                      int band, float* sums) {
+  const auto multiply = [&]<Codes C>() {
+    if (input.tiles.parts() == 1 && input.tiles.size(0) <= kFewRows) {
+      return with_constant<kFewRows>(input.tiles.size(0), [&]<int Rows>() {
+        multiply_few<T, C, Rows>(input.row(0, 0).first, weights, band, sums);
+      });
+    }
+    widen_runs<T, C>(weights, band, 0, kBand, [&](const WidenedRun<T>& run) {
+      multiply_tiles(input, first_tile, end_tile, run, sums);
+    });
+  };
+  if constexpr (sizeof(T) == sizeof(float)) {
+    with_codes<Codes::kFp8>(weights.codes, multiply);
+  } else {
+    multiply.template operator()<Codes::kFp8>();
+  }
+}
+
+// Adds the weights of one output, times `scale`, to `to`.
+void add_widened_row(const Matrix& table, int index, float scale, float* to) {
+  const int panel = index % kBand / kPanel * kPanel, c = index % kPanel;
+  const auto add = [&](const WidenedRun<float>& run) {
+    for (int k = run.first; k < min(run.first + run.length, table.inputs); ++k) {
+      const float weight = run.words[(k - run.first) * kPanel + c] * run.scales[c];
+      if (const int at = table.order ? table.order[k] : k; at >= 0) to[at] += scale * weight;
+    }
+  };
+  with_codes<Codes::kFp8>(table.codes, [&]<Codes C>() {
+    widen_runs<float, C>(table, index / kBand, panel, panel + kPanel, add);
+  });
+}
+
+}  // namespace
+}  // namespace splitserve
