@@ -34,7 +34,7 @@ EXECUTOR_LAUNCHERS = {"mp": "local", "uni": "local", "ray": "ray"}
 class EngineConfig:
     model: str
     _: dataclasses.KW_ONLY
-    tokenizer: str | None = option(None, "tokenizer name or folder; by default the model's")
+    tokenizer: str | None = option(None, "a name, folder or GGUF file; by default the model's")
     revision: str | None = option(
         None, "branch, tag or commit of a Hugging Face model; by default main"
     )

@@ -73,6 +73,7 @@ def run(arguments: argparse.Namespace, make_router: "MakeRouter | None" = None) 
     )
     listener = listen(arguments.host, arguments.port)
     _allow_many_connections()
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # unused here, they would spin at import
 
     from splitserve.cli.stopping import run_until_stopped
     from splitserve.frontend.engine import Engine

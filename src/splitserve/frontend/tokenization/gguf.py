@@ -98,7 +98,7 @@ def load_gguf(path: Path) -> Pretrained | None:
     if len(types) != len(tokens) or len(keys.scores) not in (0, len(tokens)):
         raise damaged(path, "does not have a type and a score for each token")
     # The last tokens may only pad the vocabulary to the model's size, and stand for no text.
-    while types[len(tokens) - 1] == TokenType.UNUSED and tokens[-1].startswith("[PAD"):
+    while tokens and types[len(tokens) - 1] == TokenType.UNUSED and tokens[-1].startswith("[PAD"):
         tokens.pop()
     ids = dict(zip(tokens, range(len(tokens)), strict=True))
     if len(ids) < len(tokens):
@@ -150,7 +150,7 @@ def _pre_tokenizer(path: Path, name: str | None, architecture: str) -> _ByteLeve
         name = "gpt-2"
     if name not in _PRE_TOKENIZERS:
         has = f"an unknown pre-tokenizer, {name[:80]!r}" if name else "no pre-tokenizer's name"
-        raise ModelError(f"{path} has {has}; convert the model again")
+        raise ModelError(f"{path} has {has}")
     return _PRE_TOKENIZERS[name]
 
 

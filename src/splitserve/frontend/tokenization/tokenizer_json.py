@@ -13,7 +13,7 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre
 
 from splitserve.frontend.tokenization import bpe
 from splitserve.frontend.tokenization.pretrained import Pretrained, by_name
-from splitserve.models.loader.files import read_json
+from splitserve.models.loader.files import parse, read_json
 
 _AS_IT_IS = ("PreTrainedTokenizer", "TokenizersBackend")
 # The model types for which each class that `tokenizer_config.json` may name is known to be used.
@@ -87,7 +87,8 @@ def _special_tokens(config: Mapping[str, Any]) -> tuple[dict[str, str], list[str
     extra = config.get("extra_special_tokens") or config.get("additional_special_tokens") or []
     if isinstance(extra, dict):
         named, extra = named | extra, config.get("additional_special_tokens") or []
-    return {name: _text(token) for name, token in named.items()}, list(map(_text, extra))
+    unnamed = parse(extra, list[Any], "tokenizer_config.json: the special tokens")
+    return {name: _text(token) for name, token in named.items()}, list(map(_text, unnamed))
 
 
 def _text(token: object) -> str:
