@@ -1,13 +1,11 @@
 """All that the Triton back end asks of the hardware, and a CPU that stands in for it."""
 
 import contextlib
-import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
@@ -18,9 +16,6 @@ from splitserve.protocol.kv_pool import MemoryHandle
 
 # Calling it waits for the work that had been queued when it was made.
 Fence = Callable[[], None]
-
-# Triton's interpreter keeps the running kernel's state in its own module.
-_interpreter_lock = threading.Lock()
 
 
 class DeviceStream:
@@ -63,7 +58,9 @@ class Device:
 
     def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
         """Queue a kernel on the current stream."""
-        with _interpreter_lock, np.errstate(all="ignore"):
+        from splitserve.backends.cuda.interpreter import interpreting  # the rest needs no Triton
+
+        with interpreting():
             kernel[grid](*arguments, **constants)
 
     def stream(self) -> DeviceStream:
