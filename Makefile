@@ -10,9 +10,10 @@ OLDEST_TRITON ?= $(VENV)/oldest-triton
 PEERS ?= .peers
 # The tested release. A newer one may come only as a CUDA build, of several gigabytes.
 TORCH ?= 2.13.0
-# A file's tests share deployments, so they stay on one process.
-JOBS ?= 2
-PYTEST := $(BIN)/pytest --numprocesses $(JOBS) --dist loadfile
+# For two cores: many tests wait for time-outs and heartbeats, and a third process fills the gaps.
+JOBS ?= 3
+# A file's tests share deployments, so they stay on one process. conftest.py orders the files.
+PYTEST := $(BIN)/pytest --numprocesses $(JOBS) --dist loadfile --no-loadscope-reorder
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(shell find cmake csrc -type f)
 
 # Or each worker would compile the sources again as it starts.

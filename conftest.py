@@ -1,5 +1,6 @@
 """Set-up for both `tests/` and `benchmarks/tests/`."""
 
+import gc
 import os
 import signal
 
@@ -13,6 +14,29 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("TRITON_INTERPRET", "1")
 # A shell's background job ignores Ctrl-C, and so would every program that the tests start.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+# At the default, a seventh of the time that torch and transformers take to load goes to this.
+gc.set_threshold(50_000)
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    """Workers take the longest files first, so that none is left with one at the end.
+
+    A long file is one that raises its time-out, or else has many tests.
+    """
+    if not hasattr(config, "workerinput"):
+        return
+    files = {}
+    for item in items:
+        files.setdefault(item.path, []).append(item)
+
+    def length(tests):
+        timeouts = [mark.args[0] for test in tests for mark in test.iter_markers("timeout")]
+        return max(timeouts, default=0), len(tests)
+
+    items[:] = [
+        test for tests in sorted(files.values(), key=length, reverse=True) for test in tests
+    ]
 
 
 def pytest_runtest_setup(item):

@@ -5,7 +5,7 @@ import pytest
 
 from testkit.checkpoints import PROSE
 
-pytestmark = pytest.mark.heavy
+pytestmark = [pytest.mark.heavy, pytest.mark.timeout(600)]
 
 
 def test_guidellm_completes_a_run(run_tool, url, tmp_path):

@@ -23,7 +23,7 @@ from tests.runtime.discovery.parts import (
     streamed_token_ids,
 )
 
-pytestmark = pytest.mark.heavy
+pytestmark = [pytest.mark.heavy, pytest.mark.timeout(600)]
 
 PAGE = Path(__file__).parents[3] / "docs" / "cluster.md"
 URL = "http://10.0.0.1:8000"
