@@ -55,6 +55,27 @@ QUANTIZATIONS = [
     {"method": "gptq", "format": "gptq_v2", "meta": {"quantizer": ["a"]}, "dynamic": {"-:a": {}}},
     {"quant_method": "awq", "version": "GEMM", "pack_dtype": "int32", "backend": "autoawq"},
     {"w_bit": 4, "q_group_size": 64},
+    {
+        "quant_method": "fp8",
+        "fmt": "e4m3",
+        "weight_block_size": [128, 128],
+        "ignored_layers": ["a"],
+    },
+    {"quant_method": "mxfp4", "modules_to_not_convert": ["model.layers.*.self_attn"]},
+    {"quant_method": "modelopt", "quant_algo": "FP8_PB_WO", "group_size": 64, "ignore": ["*.0*"]},
+    {"quant_method": "modelopt", "quantized_layers": {"lm_head": {"quant_algo": "NVFP4"}}},
+    *(
+        {
+            "quant_method": "compressed-tensors",
+            "format": "pack-quantized",
+            "ignore": ["re:.*(q|k)_"],
+        }
+        | {"config_groups": {"a": {"targets": ["Linear", "re:.*mlp"], "weights": weights}}}
+        for weights in (
+            {"num_bits": 4, "group_size": 32, "symmetric": False, "actorder": "group"},
+            {"num_bits": 8, "type": "float", "block_structure": "128x128"},
+        )
+    ),
 ]
 GENERATION = {
     "eos_token_id": [1, 2],

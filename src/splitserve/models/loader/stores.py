@@ -204,7 +204,7 @@ class PickleStore:
         import torch
 
         path = self._paths[name]
-        rows = torch.atleast_1d(self._state(path)[name].detach())[index[0]]
+        rows = self._state(path)[name].detach().reshape(self.tensors[name].shape)[index[0]]
         part = rows[:, *index[1:]]
         # Pages that were read count against the process until the file's last view has gone.
         self._touched_bytes += rows.nbytes

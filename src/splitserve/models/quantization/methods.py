@@ -118,9 +118,11 @@ def _compressed_tensors(keys: _Keys, origin: object) -> list[Rule]:
     if given.sparsity_config and given.sparsity_config.format != "dense":
         return [Rule(_ALL, f"sparsity in the format {given.sparsity_config.format!r}")]
     # As in the library, a module's name wins over a pattern, and that over the name of its class.
-    names, patterns, classes = [], [], []
+    names: list[Rule] = []
+    patterns: list[Rule] = []
+    classes: list[Rule] = []
     for group in (given.config_groups or {}).values():
-        scheme = group.weights and group.weights.scheme(origin)
+        scheme = group.weights.scheme(origin) if group.weights else None
         if (layout := group.format or given.format) not in _COMPRESSED_FORMATS:
             scheme = f"the format {layout!r}"
         plain = [t for t in group.targets if t != EVERY_MATRIX and not t.startswith("re:")]
