@@ -68,7 +68,6 @@ static inline Quarter flushed(QuarterBits x) {
 using __m256i [[gnu::vector_size(32)]] = uint16_t;
 using __m128i [[gnu::vector_size(16)]] = int8_t;
 using Ints512 [[gnu::vector_size(64)]] = int32_t;
-using Bytes512 [[gnu::vector_size(64)]] = uint8_t;
 
 // The kernels pass these a full mask, as they do only to silence a warning.
 [[gnu::noinline, maybe_unused]] static __m512 _mm512_maskz_cvtph_ps(uint16_t, __m256i halves) {
@@ -99,19 +98,20 @@ static inline __m256i _mm256_cvtepi8_epi16(__m128i bytes) {
 }
 
 [[gnu::noinline, maybe_unused]] static __m512i _mm512_shuffle_epi8(__m512i table, __m512i places) {
-  Bytes512 found = (Bytes512)places;
-  for (int i = 0; i < 64; ++i) {
-    found[i] = found[i] & 0x80 ? 0 : ((Bytes512)table)[i / 16 * 16 + found[i] % 16];
+  using Bytes [[gnu::vector_size(16), gnu::may_alias]] = char;
+  EACH_QUARTER {
+    ((Bytes*)&places)[i] = __builtin_ia32_pshufb128(((Bytes*)&table)[i], ((Bytes*)&places)[i]);
   }
-  return (__m512i)found;
+  return places;
 }
 
-[[gnu::noinline, gnu::optimize("O3"), maybe_unused]] static __m512i _mm512_dpbusd_epi32(__m512i sum,
-                                                                                        __m512i a,
-                                                                                        __m512i b) {
-  Ints512 total = (Ints512)sum;
-  for (int i = 0; i < 16; ++i) {
-    for (int k = 4 * i; k < 4 * i + 4; ++k) total[i] += ((Bytes512)a)[k] * int8_t(((Bytes512)b)[k]);
+[[gnu::noinline, maybe_unused]] static __m512i _mm512_dpbusd_epi32(__m512i sum, __m512i a,
+                                                                   __m512i b) {
+  using Halves [[gnu::vector_size(16), gnu::may_alias]] = int16_t;
+  EACH_QUARTER {
+    const Halves x = ((Halves*)&a)[i], y = ((Halves*)&b)[i];
+    ((QuarterBits*)&sum)[i] += __builtin_ia32_pmaddwd128(x & 0xFF, y << 8 >> 8) +
+                               __builtin_ia32_pmaddwd128(x >> 8 & 0xFF, y >> 8);
   }
-  return (__m512i)total;
+  return sum;
 }
