@@ -1,9 +1,18 @@
 """One target for each parser. A new one needs only an entry in its module's `TARGETS`."""
 
-from tests.fuzz.targets import configs, markup, models, profiles, tokenizers, traces, wire
+from tests.fuzz.targets import (
+    configs,
+    gguf_files,
+    markup,
+    models,
+    profiles,
+    tokenizers,
+    traces,
+    wire,
+)
 
 TARGETS = {
     name: target
-    for module in (wire, configs, models, traces, profiles, markup, tokenizers)
+    for module in (wire, configs, models, gguf_files, traces, profiles, markup, tokenizers)
     for name, target in module.TARGETS.items()
 }

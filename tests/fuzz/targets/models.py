@@ -103,8 +103,8 @@ def encoded(documents):
     return lambda: [json.dumps(document).encode() for document in documents]
 
 
-def use_model(folder):
-    model = find_model(folder, dummy_weights=True)
+def use_model(folder, dummy_weights=True):
+    model = find_model(folder, dummy_weights=dummy_weights)
     spec = model.spec
     assert msgspec.msgpack.decode(msgspec.msgpack.encode(model), type=ModelSource) == model
     assert footprint.weight_bytes(spec, model.stored_dtype) > 0

@@ -34,11 +34,8 @@ class DummyGGUFWeights:
         tensor, whole = self._tensors[place.values], place.weight
         if weight.kind == "dense" or tensor.type in FLOAT_TYPES:
             return self._plain.linear(weight)
-        start = (
-            zlib.crc32(repr((weight.name, weight.layer, weight.experts)).encode())
-            % _STARTS
-            * _STRIDE
-        )
+        seed = zlib.crc32(f"{weight.name} {weight.layer} {weight.experts}".encode())
+        start = seed % _STARTS * _STRIDE
         rows = sliding_window_view(self._noise[start:], tensor.row_bytes, writeable=True)
         rows = rows[::_STRIDE][weight.outputs.start : weight.outputs.stop]
         first_row = whole._replace(outputs=range(1), head_order=(), head_stride=0)
