@@ -242,7 +242,7 @@ class EngineConfig:
             if isinstance(path := getattr(self, name), os.PathLike):
                 object.__setattr__(self, name, os.fspath(path))
         if not isinstance(self.model, str) or not self.model:
-            raise ConfigError(f"the model is a Hugging Face name or a folder, not {self.model!r}")
+            raise ConfigError(f"the model is a Hugging Face name or a path, not {self.model!r}")
         role_flags = self.role_flags()
         if self.mode is None:
             object.__setattr__(self, "mode", "split" if role_flags else "auto")

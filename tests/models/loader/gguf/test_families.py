@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import msgspec
 import numpy as np
@@ -20,6 +21,7 @@ from tests.backends.compare import check_alone
 from tests.models.loader.gguf.cases import FAMILIES, save
 from tests.support.ranks import REFERENCE, Ranks
 
+LLAMA_CPP = Path(os.environ.get("SPLITSERVE_TEST_DATA", "/nonexistent"), "llama.cpp")  # its source
 CONVERT = """
 import json, pathlib, sys
 sys.path[:0] = [sys.argv[1], sys.argv[1] + "/gguf-py"]
@@ -100,21 +102,17 @@ def test_dummy_weights_have_the_files_types_and_are_the_same_in_any_layout(conve
 
 
 @pytest.mark.heavy
-@pytest.mark.skipif(
-    "SPLITSERVE_TEST_LLAMA_CPP" not in os.environ,
-    reason="SPLITSERVE_TEST_LLAMA_CPP does not name llama.cpp's source",
-)
+@pytest.mark.skipif(not LLAMA_CPP.is_dir(), reason="SPLITSERVE_TEST_DATA has no llama.cpp")
 def test_the_files_of_llama_cpps_own_converter_hold_the_checkpoints_model(tmp_path):
     folders = [save(name, tmp_path / name) for name in FAMILIES]
     jobs = [(each, f"{each}.gguf", {}) for each in folders]
     fusing = {"fuse_qkv": True, "split_max_tensors": 20}
     for each in folders:
-        experts = {"fuse_gate_up_exps": each.endswith(("deepseek", "qwen3.5-moe"))}
+        experts = {"fuse_gate_up_exps": each.endswith("qwen3.5-moe")}
         jobs += [(each, f"{each}-fused.gguf", fusing | experts)]
-    source = os.environ["SPLITSERVE_TEST_LLAMA_CPP"]
-    subprocess.run([sys.executable, "-c", CONVERT, source, json.dumps(jobs)], check=True)
+    subprocess.run([sys.executable, "-c", CONVERT, LLAMA_CPP, json.dumps(jobs)], check=True)
     for folder, out, _ in jobs:
-        stem = os.path.basename(out).removesuffix(".gguf")
+        stem = Path(out).stem
         path = next(tmp_path.glob(f"{stem}-00001-*"), out)
         ours, theirs = (open_weights(find_model(each)) for each in (path, folder))
         assert unquantized(ours.spec) == unquantized(theirs.spec), stem

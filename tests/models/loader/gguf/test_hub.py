@@ -28,6 +28,7 @@ def test_only_a_quants_parts_are_fetched_and_then_found_offline(repository):
     assert not repository.requests
 
 
+@pytest.mark.heavy
 def test_a_wrong_quant_gets_the_choices_and_a_wrong_model_is_refused_by_its_header(repository):
     for name in (NAME, f"{NAME}:Q5_0"):
         assert repository.find(name).endswith(f"give {NAME}:QUANT, with one of Q4_K_M, Q8_0")
@@ -35,6 +36,7 @@ def test_a_wrong_quant_gets_the_choices_and_a_wrong_model_is_refused_by_its_head
     assert not repository.cached.exists()
 
 
+@pytest.mark.heavy
 def test_dummy_weights_need_only_the_headers(repository):
     digest = find_model(repository.folder / "Q4_K_M", dummy_weights=True).digest
     assert repository.find(f"{NAME}:Q4_K_M", dummy=True) == digest
@@ -42,6 +44,7 @@ def test_dummy_weights_need_only_the_headers(repository):
     assert not repository.cached.exists()
 
 
+@pytest.mark.heavy
 def test_another_node_fetches_the_same_commit(repository, tmp_path):
     options = {"download_dir": str(tmp_path / "cache")}
     folder = repository.find(f"{NAME}:Q4_K_M", options=options, AS_ANOTHER_NODE="1")

@@ -53,7 +53,7 @@ class Header(NamedTuple):
 
 
 def read_metadata(source: ModelSource) -> Metadata:
-    """With the vocabulary. A byte that is not UTF-8 becomes a lone surrogate."""
+    """With the vocabulary. A byte that is not UTF-8 becomes U+FFFD."""
     assert source.gguf_file is not None
     return read_header(Path(source.folder, source.gguf_file)).metadata
 
@@ -149,7 +149,7 @@ class _Parser:
             start = at + 8
             at = start + length_at(data, at)[0]
             if is_kept:
-                strings.append(data[start:at].decode("utf-8", "surrogateescape"))
+                strings.append(data[start:at].decode("utf-8", "replace"))
         if at > len(data):
             raise OverflowError
         self._at = at
