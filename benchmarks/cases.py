@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import msgspec
 import numpy as np
 
-from splitserve.config.model import DTYPE_BYTES, DType
+from splitserve.config.model import DType
 from splitserve.models.cache_groups import CacheSpec, StateCacheSpec
-from splitserve.models.footprint import head_bytes, head_cache_bytes, layers_bytes
+from splitserve.models.footprint import head_bytes, head_cache_bytes, layers_bytes, routed_bytes
 from splitserve.models.layers.base import TPShard
 from splitserve.models.layers.experts import ExpertsSpec
 from splitserve.models.layers.latent_attention import LatentAttentionSpec
@@ -84,7 +84,7 @@ def expert_layers(model: ModelSpec) -> int:
 
 
 def weight_bytes(model: ModelSpec, dtype: DType, expert_reads: float | None = None) -> int:
-    """Of the matrices that a step reads, unquantised. Lookup tables are left out.
+    """Of the matrices that a step reads, unquantised unless in blocks. Lookup tables are left out.
 
     `expert_reads` counts the experts in use in all layers. By default they are those of one token.
     """
@@ -94,5 +94,5 @@ def weight_bytes(model: ModelSpec, dtype: DType, expert_reads: float | None = No
         return whole
     layers, routing = expert_layers(model), experts.routing
     reads = layers * routing.top_k if expert_reads is None else expert_reads
-    each = 3 * model.hidden_size * experts.size * DTYPE_BYTES[dtype]
+    each = routed_bytes(plain, dtype) / (layers * routing.count)
     return whole - round((layers * routing.count - reads) * each)

@@ -7,43 +7,40 @@ trial, since computing their histories takes longer than a trial does.
 import argparse
 import math
 import os
-import secrets
 import statistics
 import tempfile
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
 
 import uvloop
 
 from benchmarks.deployed import fresh_prompt
-from benchmarks.probe import Spread, cpu_name
+from benchmarks.peers.rows import at_once
+from benchmarks.peers.sessions import Sessions, agent_workload
+from benchmarks.peers.table import tail_ttft
+from benchmarks.probe import cpu_name
 from benchmarks.targets import TargetCheck, conclude
 from splitserve.bench.goodput import Goodput, GoodputTrial, estimate_goodput
-from splitserve.bench.load.http import Endpoint
-from splitserve.bench.load.run import LoadRun
-from splitserve.bench.load.target import find_target
 from splitserve.bench.report import BenchReport
-from splitserve.bench.workloads.requests import Workload, WorkloadRequest
-from splitserve.bench.workloads.sessions import Histories
-from splitserve.bench.workloads.synthetic import AGENT, synthetic
+from splitserve.bench.workloads.synthetic import synthetic
 from splitserve.config.engine import EngineConfig
 from splitserve.config.slo import SLOConfig
 from testkit.checkpoints import SMOLLM
 from testkit.server import Server, wait_until
 
-POOLS_IN_WORKING_SET = 5
 GOODPUT_GAIN = 5.0
 TTFT_SHARE = RESTART_SHARE = 0.1
 CHAT_COST = 0.03
 CONVERSATION_TOKENS = 4000
 
 _PARTS = ("agent", "chat", "restart")
-_TURNS = 20_000
 _FEWEST_TURNS = 10
 _STEP = 1.6
-_CHAT_CLIENTS = 8
-_CHAT_REQUESTS = 16
+_CHAT_CLIENTS = 4
+_IDLE_POLL_S = 0.01
 
 
 @dataclass
@@ -52,37 +49,38 @@ class Side:
 
     name: str
     server: Server
-    turns: Iterator[WorkloadRequest]
-    objectives: SLOConfig
-    seed: int = field(default_factory=lambda: secrets.randbits(32))
-    histories: Histories = field(default_factory=Histories)
+    sessions: Sessions
     trials: list[GoodputTrial] = field(default_factory=list)
 
-    def __post_init__(self) -> None:
-        self.target = uvloop.run(find_target(Endpoint.parse(self.server.url), needs_answers=True))
-
-    def run(self, workload: Workload, seed: int, clients: int | None = None) -> BenchReport:
-        run = LoadRun(
-            self.target,
-            workload,
-            self.objectives,
-            seed,
-            max_concurrency=clients,
-            histories=self.histories,
-        )
-        uvloop.run(run.send_all())
-        if failures := (report := run.report()).failures:
-            raise SystemExit(f"{self.name}: requests failed: {failures}")
+    def one_client(self, turns: int) -> BenchReport:
+        uvloop.run(self.sessions.send_histories(self.server.url))
+        report = uvloop.run(self.sessions.one_client(self.server.url, turns))
+        print(f"{self.name}: {_describe(report)} with one client", flush=True)
         return report
 
-    def next_turns(self, count: int) -> Workload:
-        return Workload(AGENT, (), None).with_requests([next(self.turns) for _ in range(count)])
-
     def trial(self, rate: float, seconds: float) -> None:
-        turns = self.next_turns(max(_FEWEST_TURNS, round(rate * seconds)))
-        report = self.run(turns.at_rate(rate), self.seed)
+        report = uvloop.run(self.sessions.at_rate(self.server.url, rate, seconds, _FEWEST_TURNS))
         self.trials.append(GoodputTrial(rate, report))
         print(f"{self.name}: {_describe(report)} at {rate:.2f} requests/s", flush=True)
+
+    def busy_s(self, lengths: list[tuple[int, int]]) -> float:
+        """Until it is idle again, so that writes which it put off count too."""
+        results = uvloop.run(at_once(self.server.url, lengths))
+        ended, before_s = time.perf_counter(), -math.inf
+        while (used_s := self._cpu_s()) - before_s > _IDLE_POLL_S / 4:
+            before_s = used_s
+            time.sleep(_IDLE_POLL_S)
+        after_s = time.perf_counter() - ended - _IDLE_POLL_S  # the last poll found it idle
+        return max(each.latency_s for each in results) + after_s
+
+    def _cpu_s(self) -> float:
+        """Of its ranks. psutil's times are in ticks, which are too coarse."""
+        return sum(int(path.read_text().split()[0]) for path in self._thread_stats) / 1e9
+
+    @cached_property
+    def _thread_stats(self) -> list[Path]:
+        pids = (pid for each in self.server.status()["instances"] for pid in each["pids"])
+        return [path for pid in pids for path in Path(f"/proc/{pid}/task").glob("*/schedstat")]
 
     @property
     def goodput(self) -> Goodput:
@@ -98,33 +96,40 @@ class Side:
 
 def agent(none: Side, disk: Side, args: argparse.Namespace) -> Iterator[TargetCheck]:
     # One client, on the same turns. That fills the caches too, and shows where to begin the search.
-    alone = [side.run(side.next_turns(args.turns), side.seed, 1) for side in (none, disk)]
-    for side, report in zip((none, disk), alone, strict=True):
-        print(f"{side.name}: {_describe(report)} with one client", flush=True)
+    alone = [side.one_client(args.turns) for side in (none, disk)]
     without, with_tier = (report.ttft.p50 or math.nan for report in alone)
     figure = f"{1e3 * with_tier:,.0f} ms against {1e3 * without:,.0f}: {with_tier / without:.1%}"
     yield TargetCheck("median TTFT", figure, f"{TTFT_SHARE:.0%}", with_tier <= TTFT_SHARE * without)
     for number in range(args.trials):
         for side, report in zip((none, disk), alone, strict=True):
-            rate = side.next_rate if number else report.throughput.requests / 2
+            rate = side.next_rate if number else 0.5 / report.latency.mean
             side.trial(rate, args.seconds)
     # Each bound is taken at its least flattering.
     without = (none.goodput.missed_at if none.goodput.bound == "upper" else none.goodput.rate) or 0
     gain = disk.goodput.rate / without
-    figure = f"{_rate(disk.goodput)} against {_rate(none.goodput)} requests/s: {gain:.1f} times"
+    figure = f"{_rate(disk.goodput)} against {_rate(none.goodput)}: {gain:.1f} times"
     is_met = gain >= GOODPUT_GAIN and none.goodput.bound != "lower"
     yield TargetCheck("goodput", figure, f"{GOODPUT_GAIN:g} times", is_met)
 
 
 def chat(none: Side, disk: Side, args: argparse.Namespace) -> TargetCheck:
-    """The time for the same busy run, in pairs whose order alternates."""
-    workload, costs = synthetic("chat", _CHAT_REQUESTS).scaled(args.scale, args.scale), []
-    for number in range(args.rounds):
-        seed, order = secrets.randbits(32), (none, disk)[:: 1 if number % 2 else -1]
-        seconds = {side.name: side.run(workload, seed, _CHAT_CLIENTS).duration for side in order}
-        costs.append(seconds[disk.name] / seconds[none.name] - 1)
-    is_met = statistics.median(costs) < CHAT_COST
-    return TargetCheck("cost on chat", f"{Spread.of(costs):.1%}", f"under {CHAT_COST:.0%}", is_met)
+    """The time for the same few requests, in many short rounds. Each has a pair in either order."""
+    costs, end = [], time.monotonic() + args.chat_seconds
+    while len(costs) < 2 or time.monotonic() < end:
+        workload = synthetic("chat", _CHAT_CLIENTS, seed=len(costs)).scaled(args.scale, args.scale)
+        lengths = [(each.prompt_tokens, each.output_tokens) for each in workload.requests]
+        first, second, third, last = (side.busy_s(lengths) for side in (none, disk, disk, none))
+        costs.append((second + third) / (first + last) - 1)
+    low, median, high = median_interval(costs)
+    figure = f"{median:.1%} (95% interval {low:.1%} to {high:.1%}) in {2 * len(costs)} pairs"
+    return TargetCheck("cost on chat", figure, f"under {CHAT_COST:.0%}", median < CHAT_COST)
+
+
+def median_interval(samples: list[float]) -> tuple[float, float, float]:
+    """From order statistics, which one disturbed round can't widen."""
+    ordered = sorted(samples)
+    outside = max(0, math.floor((len(ordered) - 1 - 1.96 * math.sqrt(len(ordered))) / 2))
+    return ordered[outside], statistics.median(ordered), ordered[-1 - outside]
 
 
 def restart(flags: list[object], folder: str, args: argparse.Namespace) -> TargetCheck:
@@ -172,8 +177,9 @@ def _describe(report: BenchReport) -> str:
 
 def _rate(found: Goodput) -> str:
     if found.bound == "upper":
-        return f"under {found.missed_at:.2f}"
-    return f"{'at least ' * (found.bound == 'lower')}{found.rate:.2f}"
+        return f"under {found.missed_at:.2f} requests/s"
+    tail = f"p99 and worst TTFT {tail_ttft(found.trials)} s"
+    return f"{'at least ' * (found.bound == 'lower')}{found.rate:.2f} requests/s ({tail})"
 
 
 def main() -> None:
@@ -186,23 +192,22 @@ def main() -> None:
     parser.add_argument("--turns", type=int, default=60, help="for the median TTFT")
     parser.add_argument("--trials", type=int, default=6, help="of each server's goodput")
     parser.add_argument("--seconds", type=float, default=90, help="of a trial's arrivals")
-    parser.add_argument("--rounds", type=int, default=15, help="pairs of runs on chat")
+    parser.add_argument("--chat-seconds", type=float, default=180, help="of pairs of runs on chat")
     parser.add_argument("--ttft-slo", type=float, default=EngineConfig.ttft_slo)
     parser.add_argument("--tpot-slo", type=float, default=EngineConfig.tpot_slo)
     parser.add_argument("--folder", help="on the disk to measure; by default the temporary one")
     args = parser.parse_args()
-    working_set, pool = POOLS_IN_WORKING_SET * args.pool_tokens, args.pool_tokens * args.scale
-    turns = synthetic(AGENT, _TURNS, working_set_tokens=working_set).scaled(args.scale, args.scale)
+    turns, pool = agent_workload(args.pool_tokens, args.scale), args.pool_tokens * args.scale
     objectives, checks = SLOConfig(args.ttft_slo, args.tpot_slo), []
     flags: list[object] = ["--mode", args.mode, "--dtype", "bfloat16"]
     flags += ["--kv-cache-tokens", round(pool), "--ttft-slo", args.ttft_slo]
-    flags += ["--tpot-slo", args.tpot_slo]
+    flags += ["--tpot-slo", args.tpot_slo, "--served-model-name", "model"]
     print(f"{cpu_name()}: {args.model}, {args.mode}, a pool of {pool:,.0f} tokens", flush=True)
     with tempfile.TemporaryDirectory(dir=args.folder) as folder:
         tier = [*flags, "--kv-store-dir", folder]
         with Server(args.model, *flags) as plain, Server(args.model, *tier) as tiered:
-            none = Side("no tier", plain, iter(turns.requests), objectives)
-            disk = Side("disk", tiered, iter(turns.requests), objectives)
+            none = Side("no tier", plain, Sessions(turns, objectives))
+            disk = Side("disk", tiered, Sessions(turns, objectives))
             if "agent" in args.only:
                 checks += agent(none, disk, args)
             if "chat" in args.only:

@@ -6,6 +6,7 @@ scored from its second token on.
 
 import argparse
 import math
+from collections.abc import Iterator
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,20 +22,28 @@ from splitserve.protocol.step import Chunk, SamplingMetadata
 from splitserve.runtime.resources.cpu_placement import find_cores
 
 
+def logits_by_position(
+    source: ModelSource, dtype: DType, threads: int, windows: NDArray[np.int64]
+) -> Iterator[NDArray[np.float32]]:
+    """A row for each window, at every position but the last."""
+    count, length = windows.shape
+    case = StepCase("", count, 1, length)
+    backend = StepTimer(source, dtype, threads, [case]).backend
+    tables = np.arange(count * case.blocks_each).reshape(count, -1).tolist()
+    for position in range(length - 1):
+        draw = SamplingMetadata(SAMPLING, position + 1, length, [])
+        tokens = windows[:, position].tolist()
+        chunks = [Chunk(i, position, [tokens[i]], [tables[i]], [draw]) for i in range(count)]
+        yield np.array(backend.forward(chunks))
+
+
 def window_losses(
     source: ModelSource, dtype: DType, threads: int, windows: NDArray[np.int64]
 ) -> NDArray[np.float64]:
     """Each window's mean negative log-likelihood."""
     count, length = windows.shape
-    case = StepCase("", count, 1, length)
-    backend = StepTimer(source, dtype, threads, [case]).backend
-    tables = np.arange(count * case.blocks_each).reshape(count, -1).tolist()
     total = np.zeros(count)
-    for position in range(length - 1):
-        draw = SamplingMetadata(SAMPLING, position + 1, length, [])
-        tokens = windows[:, position].tolist()
-        chunks = [Chunk(i, position, [tokens[i]], [tables[i]], [draw]) for i in range(count)]
-        logits = np.array(backend.forward(chunks))
+    for position, logits in enumerate(logits_by_position(source, dtype, threads, windows)):
         logits -= logits.max(axis=1, keepdims=True)
         total += np.log(np.exp(logits).sum(axis=1)) - logits[range(count), windows[:, position + 1]]
     return total / (length - 1)

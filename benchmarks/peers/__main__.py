@@ -16,9 +16,10 @@ import msgspec
 
 from benchmarks.peers.comparison import Comparison
 from benchmarks.peers.install import PeerEnvironment, Unavailable
-from benchmarks.peers.isolation import has_only_loopback, run_isolated
+from benchmarks.peers.isolation import require_no_route, run_isolated
+from benchmarks.peers.model_files import GGUF_TYPES
 from benchmarks.peers.results import Plan, Results
-from benchmarks.peers.systems import ROWS, SYSTEMS, HostCpu
+from benchmarks.peers.systems import ROWS, SYSTEMS, USUAL_ROWS, HostCpu
 from benchmarks.peers.table import markdown
 from benchmarks.probe import cpu_name
 from splitserve.backends.cpu.isa import chosen_isa
@@ -31,12 +32,19 @@ _GROUPS = {
     "ours": [name for name, system in SYSTEMS.items() if system.side != "peer"],
     "peers": [name for name, system in SYSTEMS.items() if system.side == "peer"],
 }
-# For a model with experts. OpenVINO's GGUF reader takes none, and the copies in memory of a model
-# that size leave no room for our fixed modes or a second vLLM.
+# For a model with experts. At that size, memory has no room for more systems at once.
 _EXPERTS_DEFAULTS = {
     "--systems": "auto,vllm,llama.cpp,llama.cpp-256",
     "--rows": "one-stream,prefill,streams,chat",
     "--prefill": "512",
+}
+_GGUF_DEFAULTS = {
+    "--systems": "auto,bfloat16,openvino,llama.cpp",
+    "--rows": "one-stream,prefill,streams",
+    "--rounds": "3",
+    "--one-stream": "16,32",
+    "--prefill": "512",
+    "--streams": "8,32,32",
 }
 # A token takes 3.6 times the arithmetic in Granite 3.1 1B-A400M that it does in SmolLM2-135M.
 _EXPERTS_TIME_SCALE = 3.5
@@ -50,7 +58,7 @@ def main() -> int:
             print(markdown(Results.load(args.show)))
             return 0
         return _measure(args) if args.inside else _prepare(args)
-    except (SplitserveError, OSError) as error:
+    except (SplitserveError, Unavailable, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
@@ -66,6 +74,8 @@ def _prepare(args: argparse.Namespace) -> int:
             f"{plan.model} has {model.spec.max_positions} positions, not {plan.longest}"
         )
     results = Results(cpu=cpu_name(), cores=len(HostCpu.here().cores), isa=chosen_isa(), plan=plan)
+    if plan.gguf:  # its tools make the file
+        PeerEnvironment(folder, "llama.cpp").install(_log_progress)
     for peer in dict.fromkeys(SYSTEMS[name].engine for name in plan.systems):
         try:
             if peer != "splitserve":
@@ -86,8 +96,7 @@ def _prepare(args: argparse.Namespace) -> int:
 
 
 def _measure(args: argparse.Namespace) -> int:
-    if not has_only_loopback():
-        raise ConfigError("peers run only where there is no route out")
+    require_no_route()
     # The first process of a PID namespace ignores any signal that it has no handler for.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     results = Results.load(args.output)
@@ -102,9 +111,15 @@ def _measure(args: argparse.Namespace) -> int:
 
 def _plan(args: argparse.Namespace, model: ModelSpec) -> Plan:
     has_experts = model.experts is not None
-    if has_experts:
-        args = _parser(_EXPERTS_DEFAULTS).parse_args()
+    if has_experts or args.gguf:
+        args = _parser(_GGUF_DEFAULTS if args.gguf else _EXPERTS_DEFAULTS).parse_args()
     chosen = {name for word in args.systems for name in _GROUPS.get(word, [word])}
+    if not args.gguf:
+        chosen.discard("bfloat16")  # which `auto` is then
+    elif any(SYSTEMS[name].engine == "vllm" for name in chosen):
+        raise ConfigError("vLLM is not compared on GGUF files; leave it out of --systems")
+    if "agent" in args.rows and len(args.rows) > 1:
+        raise ConfigError("the agent row needs servers with other settings, so run it alone")
     systems = [
         name for name, each in SYSTEMS.items() if name in chosen and set(each.rows) & set(args.rows)
     ]
@@ -140,7 +155,8 @@ def _parser(defaults: Mapping[str, str] = {}) -> argparse.ArgumentParser:
     systems, whole, number = [*SYSTEMS, *_GROUPS], _positive(int), _positive(float)
     add("--model", str, "HuggingFaceTB/SmolLM2-135M-Instruct", "a Hugging Face name or a folder")
     add("--systems", _names(systems), "ours,peers", f"some of {', '.join(systems)}")
-    add("--rows", _names(ROWS), ",".join(ROWS), "which rows to run")
+    add("--rows", _names(ROWS), ",".join(USUAL_ROWS), "some of these, or agent alone")
+    add("--gguf", str, None, "quantise the model to this type", choices=GGUF_TYPES)
     add("--rounds", whole, 5, "turns at one-stream and prefill; the slower rows take fewer")
     add("--goodput-minutes", number, 40, "no goodput run begins after this long")
     add("--one-stream", _counts(2), "128,128", "tokens", metavar="IN,OUT")
@@ -148,7 +164,8 @@ def _parser(defaults: Mapping[str, str] = {}) -> argparse.ArgumentParser:
     add("--streams", _counts(3), "16,256,128", "streams at once, and tokens", metavar="N,IN,OUT")
     add("--long-prompt", whole, 2000, "tokens in each interfering prompt")
     add("--requests", whole, 40, "different requests in a goodput run")
-    add("--length-scale", number, 1, "multiplies the lengths of chat and summary")
+    add("--length-scale", number, 1, "multiplies the lengths of the goodput rows")
+    add("--pool-tokens", whole, 8192, "our KV pool in the agent row, before --length-scale")
     add("--time-scale", number, None, "multiplies the objectives; docs/peers.md gives the defaults")
     add("--seed", int, "0", "draws the goodput rows' lengths and arrivals")
     add("--folder", Path, _CHECKOUT / ".peers", "for the peers' environments, caches and logs")

@@ -3,22 +3,29 @@
 import asyncio
 import math
 import statistics
+import tempfile
 import time
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
 
 from benchmarks.cases import StepCase, weight_bytes
 from benchmarks.peers import rows
-from benchmarks.peers.goodput_search import first_rate, next_run, run_at
+from benchmarks.peers.commands import CommandBuilder
+from benchmarks.peers.goodput_search import first_rate, grid_rate_under, next_run, run_at
+from benchmarks.peers.model_files import ModelFiles
 from benchmarks.peers.oracle import expected_of
 from benchmarks.peers.results import Results
 from benchmarks.peers.servers import Servers
-from benchmarks.peers.systems import GOODPUT_ROWS, SYSTEMS, CommandBuilder, HostCpu, System
+from benchmarks.peers.sessions import Sessions, agent_workload
+from benchmarks.peers.systems import GOODPUT_ROWS, SYSTEMS, HostCpu, System
+from benchmarks.peers.table import AGENT_TARGET
 from benchmarks.probe import HardwareLimits, HardwareProbe
-from splitserve.bench.goodput import GoodputTrial
+from splitserve.bench.goodput import GoodputTrial, estimate_goodput
+from splitserve.bench.report import BenchReport
 from splitserve.bench.workloads.requests import Workload
-from splitserve.bench.workloads.synthetic import synthetic
+from splitserve.bench.workloads.synthetic import AGENT, synthetic
+from splitserve.models.loader.source import find_model
 from splitserve.models.spec import ModelSource
 
 _LONG_PROMPT_INTERVAL_S = 3.0
@@ -28,6 +35,8 @@ _DEFAULT_WORKLOAD = "summary"  # rows with no objectives use its, which are our 
 _SHARE_OF_ROUNDS = {"one-stream": 1.0, "prefill": 1.0, "streams": 0.6, "interference": 0.2}
 # Of the time that is left. Its lower rates make `summary` the slower search.
 _SHARE_OF_TIME = {"summary": 0.55, "chat": 1.0}
+_TURNS_ALONE = 12
+_AGENT_OBJECTIVES = 6  # how long its arrivals last, in TTFT objectives
 
 Work = Callable[[str, str], Awaitable[None]]  # takes a system's name and its address
 
@@ -43,12 +52,19 @@ class Comparison:
     ) -> None:
         self._results, self._plan, self._output = results, results.plan, output
         self._log_progress = log_progress
-        self._model = model.spec
-        drawn = (each for row in GOODPUT_ROWS for each in self._workload(row).requests)
-        longest = max(self._plan.longest, *(r.prompt_tokens + r.output_tokens for r in drawn))
-        commands = CommandBuilder(folder, model, HostCpu.here(), longest, self._plan.streams[0])
-        self._servers = Servers(commands, expected_of(model, folder), results, log_progress)
-        self._probe = HardwareProbe(results.cores, "bfloat16", weight_bytes(model.spec, "bfloat16"))
+        self._model, files = model.spec, ModelFiles(folder, model)
+        if self._plan.gguf:
+            self._model = find_model(files.gguf(self._plan.gguf)).spec
+        workloads = (self._workload(row) for row in GOODPUT_ROWS if row in self._plan.rows)
+        drawn = (r.prompt_tokens + r.output_tokens for each in workloads for r in each.requests)
+        expected = expected_of(model, folder)
+        longest = max(self._plan.longest, len(expected.prompt) + expected.tokens, *drawn)
+        self._disk = tempfile.TemporaryDirectory(dir=folder)
+        commands = CommandBuilder(files, HostCpu.here(), self._plan, longest, Path(self._disk.name))
+        self._servers = Servers(commands, expected, results, log_progress)
+        self._probe = HardwareProbe(
+            results.cores, "bfloat16", weight_bytes(self._model, "bfloat16")
+        )
 
     def run(self) -> None:
         try:
@@ -56,15 +72,20 @@ class Comparison:
                 if name not in self._results.failures:
                     self._start(SYSTEMS[name], _DEFAULT_WORKLOAD)
             self._run_rounds()
-            self._search_goodputs()
+            if self._plan.has_sessions:
+                self._search_agent_goodputs()
+            else:
+                self._search_goodputs()
             self._results.is_complete = True
         finally:
             self._servers.close()
+            self._disk.cleanup()
 
     def _start(self, system: System, objectives_of: str) -> None:
         self._log_progress(f"starting {system.name}")
         self._servers.start(system, objectives_of)
-        self._run_alone(system.name, self._warm_up)
+        if not self._plan.has_sessions:  # whose histories warm it up
+            self._run_alone(system.name, self._warm_up)
 
     def _run_alone(self, name: str, work: Work) -> None:
         self._servers.run_alone(name, lambda url: asyncio.run(work(name, url)))
@@ -81,11 +102,13 @@ class Comparison:
             "streams": self._streams,
             "interference": self._interference,
         }
+        # The probed peak is that of floats.
+        probed = ("one-stream",) if self._plan.gguf else ("one-stream", "prefill")
         for row, work in works.items():
             for number in range(math.ceil(self._plan.rounds * _SHARE_OF_ROUNDS[row] - 1e-9)):
                 # Back and forth, so that a steady drift of the machine favours nobody.
                 for name in self._systems_in(row)[:: -1 if number % 2 else 1]:
-                    if name == "auto" and row in ("one-stream", "prefill"):
+                    if name == "auto" and row in probed:
                         self._run_with_probes(name, row, work)
                     else:
                         self._run_alone(name, work)
@@ -120,6 +143,10 @@ class Comparison:
 
     async def _warm_up(self, name: str, url: str) -> None:
         plan = self._plan
+        if plan.gguf:  # these models are slow, and nothing that runs them compiles at length
+            count = plan.streams[0] if name in self._systems_in("streams") else 1
+            await rows.at_once(url, [(4, 3)] * count)
+            return
         await rows.at_once(url, [(plan.prefill, 1)])
         await rows.at_once(url, [(plan.one_stream[0], _WARM_UP_TOKENS)])
         if any(name in self._systems_in(row) for row in ("streams", "interference", *GOODPUT_ROWS)):
@@ -176,22 +203,56 @@ class Comparison:
                     self._start(SYSTEMS[name], row)  # restarted, since objectives are flags
             share = 1.0 if row == workloads[-1] else _SHARE_OF_TIME[row]
             deadline = time.monotonic() + share * (end - time.monotonic())
-            for name, rate in self._runs(row, speeds, deadline):
+            workload, streams = self._workload(row), self._plan.streams
+            guesses = {name: first_rate(workload, *each, streams) for name, each in speeds.items()}
+            for name, rate in self._runs(row, guesses, deadline):
                 self._run_alone(name, partial(self._try_rate, row, rate))
 
+    def _search_agent_goodputs(self) -> None:
+        workload, objectives = self._workload(AGENT), self._plan.objectives(AGENT)
+        sessions = {name: Sessions(workload, objectives) for name in self._systems_in(AGENT)}
+        guesses: dict[str, float] = {}
+
+        async def begin(name: str, url: str) -> None:
+            await sessions[name].send_histories(url)
+            report = await sessions[name].one_client(url, _TURNS_ALONE)
+            self._record("lone-ttft", name, 1e3 * report.ttft.p50)
+            if report.cached_tokens is not None:
+                self._record("reused", name, 100 * report.cached_tokens / report.prompt_tokens)
+            guesses[name] = 1 / report.latency.mean
+
+        async def try_rate(rate: float, name: str, url: str) -> None:
+            seconds = _AGENT_OBJECTIVES * objectives.ttft_s
+            report = await sessions[name].at_rate(url, rate, seconds, self._plan.requests)
+            self._record_trial(AGENT, name, rate, report)
+
+        for name in sessions:
+            self._run_alone(name, begin)
+        deadline = time.monotonic() + 60 * self._plan.goodput_minutes
+        # Ours first, until it has a bracket. One short miss of each peer then shows the target.
+        for name, rate in self._runs(AGENT, {"auto": guesses.get("auto")}, deadline):
+            self._run_alone(name, partial(try_rate, rate))
+            trials = self._results.trials[AGENT].get(name)
+            if trials and (ours := estimate_goodput(trials)).passed_at:
+                guesses |= dict.fromkeys(guesses, grid_rate_under(ours.passed_at / AGENT_TARGET))
+                if ours.missed_at:
+                    break
+        for name, rate in self._runs(AGENT, guesses, deadline):
+            self._run_alone(name, partial(try_rate, rate))
+
     def _runs(
-        self, row: str, speeds: dict[str, tuple[float, float]], deadline: float
+        self, row: str, guesses: Mapping[str, float | None], deadline: float
     ) -> Iterator[tuple[str, float]]:
         """The next system and rate to run, from each side in rotation."""
         trials = self._results.trials.setdefault(row, {})
-        workload, is_settled = self._workload(row), False
+        is_settled = False
         while not is_settled:
             is_settled = True
             for side in ("peer", "auto", "fixed"):
                 first_rates = {
-                    name: first_rate(workload, *speeds[name], self._plan.streams)
+                    name: guess
                     for name in self._systems_in(row)
-                    if SYSTEMS[name].side == side
+                    if SYSTEMS[name].side == side and (guess := guesses.get(name))
                 }
                 if time.monotonic() > deadline:  # every system still gets one run
                     if next_run(trials, first_rates) and row not in self._results.out_of_time:
@@ -203,16 +264,18 @@ class Comparison:
 
     def _workload(self, row: str) -> Workload:
         plan = self._plan
+        if row == AGENT:
+            return agent_workload(plan.pool_tokens, plan.length_scale, plan.seed)
         workload = synthetic(row, plan.requests, seed=plan.seed)
         return workload.scaled(plan.length_scale, plan.length_scale)
 
     async def _try_rate(self, row: str, rate: float, name: str, url: str) -> None:
         objectives = self._plan.objectives(row)
         workload = run_at(self._workload(row), rate, objectives)
-        report = await rows.open_loop(url, workload, objectives)
+        self._record_trial(row, name, rate, await rows.open_loop(url, workload, objectives))
+
+    def _record_trial(self, row: str, name: str, rate: float, report: BenchReport) -> None:
         self._results.trials[row].setdefault(name, []).append(GoodputTrial(rate, report))
         met = round(report.attainment * report.requests)
-        self._log_progress(
-            f"{row}, {name} at {rate:.2f}/s: {met} met, {report.requests - met} missed, "
-            f"of {len(workload.requests)}"
-        )
+        missed = report.requests - met
+        self._log_progress(f"{row}, {name} at {rate:.2f}/s: {met} met, {missed} missed")

@@ -44,6 +44,10 @@ def run_at(workload: Workload, rate: float, objectives: SLOConfig) -> Workload:
     return workload.at_rate(rate).resized(size * repeats)
 
 
+def grid_rate_under(rate: float) -> float:
+    return _rate(math.floor(math.log(rate, _GRID)))
+
+
 def next_run(
     trials: Mapping[str, Sequence[GoodputTrial]], first_rates: Mapping[str, float]
 ) -> tuple[str, float] | None:

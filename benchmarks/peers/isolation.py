@@ -44,9 +44,9 @@ def run_isolated(command: Sequence[str]) -> int:
         return 128 + signal.SIGINT
 
 
-def has_only_loopback() -> bool:
-    up = {name for name, state in psutil.net_if_stats().items() if state.isup}
-    return up == {"lo"}
+def require_no_route() -> None:
+    if {name for name, state in psutil.net_if_stats().items() if state.isup} != {"lo"}:
+        raise ConfigError("peers run only where there is no route out")
 
 
 def free_port() -> int:

@@ -9,7 +9,7 @@ from splitserve.config.slo import SLOConfig
 from splitserve.errors import ConfigError
 
 FORMAT_VERSION = 1
-_TTFT_S = {"chat": 1.0, "summary": 2.0}
+_TTFT_S = {"chat": 1.0, "summary": 2.0, "agent": 2.0}
 _TPOT_S = 0.05
 
 
@@ -28,12 +28,24 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
     goodput_minutes: float
     time_scale: float  # of the objectives, and of the time between long prompts
     has_experts: bool = False  # such models have targets of their own
+    gguf: str | None = None  # the file's type, if the weights are quantised
+    pool_tokens: int = 0  # of ours in `agent`, before `length_scale`
+
+    @property
+    def has_sessions(self) -> bool:
+        return "agent" in self.rows
+
+    @property
+    def scaled_pool(self) -> int:
+        return round(self.pool_tokens * self.length_scale)
 
     @property
     def longest(self) -> int:
         """Tokens in the longest request whose length is fixed."""
+        if self.has_sessions:
+            return 0
         lengths = (sum(self.one_stream), self.prefill + 1, sum(self.streams[1:]))
-        return max(*lengths, self.long_prompt + 2)
+        return max(*lengths, (self.long_prompt + 2) * ("interference" in self.rows))
 
     def objectives(self, row: str) -> SLOConfig:
         return SLOConfig(_TTFT_S[row] * self.time_scale, _TPOT_S * self.time_scale)

@@ -10,17 +10,20 @@ from pathlib import Path
 
 import httpx
 
-from benchmarks.peers.install import Unavailable, last_line
+from benchmarks.peers.commands import CommandBuilder
+from benchmarks.peers.install import LLAMA_VERSION, Unavailable, last_line
 from benchmarks.peers.isolation import free_port
 from benchmarks.peers.oracle import Expected
 from benchmarks.peers.processes import ProcessTree
 from benchmarks.peers.results import Results, Started
-from benchmarks.peers.systems import CommandBuilder, System
+from benchmarks.peers.systems import System
 from splitserve.errors import PeerError
 
 _START_S = 1200  # vLLM compiles the model the first time
 _ANSWER_S = 300
 _SETTLE_S = 2
+# There is no TLS here, and loading certificates for every poll would slow a server's start.
+_HTTP = {"timeout": _ANSWER_S, "trust_env": False, "verify": False}
 
 
 @dataclass(frozen=True)
@@ -53,18 +56,14 @@ class Servers:
         with self._dropping_on_failure(system.name):
             port = free_port()
             launch = self._commands.launch(system, port, self._results.plan.objectives(row))
-            log = self._commands.folder / "logs" / f"{system.name}.log"
+            log = self._commands.files.folder / "logs" / f"{system.name}.log"
             tree = ProcessTree(launch.command, os.environ | launch.variables, log)
             server = self._running[system.name] = _RunningServer(
                 tree, f"http://127.0.0.1:{port}", log
             )
             _wait_until_ready(server)
-            version = {} if system.engine == "splitserve" else _get(f"{server.url}/version")
-            if system.engine == "llama.cpp" and (
-                unused := self._commands.machine.unused_by_llama(version["built_for"])
-            ):
-                raise Unavailable(f"it was built without {', '.join(unused)}, which this CPU has")
-            check_text(server.url, self._expected)
+            version = self._version(system, server)
+            check_text(server.url, self._expected, is_quantised=bool(self._results.plan.gguf))
             self._results.started[system.name] = Started(launch.command, launch.variables, version)
             tree.wait_until_idle(_SETTLE_S)
             tree.freeze()
@@ -90,6 +89,15 @@ class Servers:
         for name in list(self._running):
             self.stop(name)
 
+    def _version(self, system: System, server: _RunningServer) -> dict[str, str]:
+        if system.engine != "llama.cpp":
+            return {} if system.engine == "splitserve" else _get(f"{server.url}/version").json()
+        log = server.log.read_text(errors="replace")
+        built_for = log.partition("system_info:")[2].partition("\n")[0]
+        if unused := self._commands.machine.unused_by_llama(built_for):
+            raise Unavailable(f"it was built without {', '.join(unused)}, which this CPU has")
+        return {"version": f"from llama-cpp-python {LLAMA_VERSION}", "built_for": built_for}
+
     def _ping(self, server: _RunningServer) -> None:
         _complete(server.url, self._expected.prompt[:4], 2)
 
@@ -103,9 +111,11 @@ class Servers:
             self.stop(name)
 
 
-def check_text(url: str, expected: Expected) -> None:
+def check_text(url: str, expected: Expected, *, is_quantised: bool = False) -> None:
+    """Rounded weights may change a token, and so all that follow. A wrong model fails at once."""
     text, counts = _complete(url, expected.prompt, expected.tokens)
-    if text != expected.text:
+    checked = len(expected.text) // 2 if is_quantised else None
+    if text[:checked] != expected.text[:checked]:
         raise Unavailable(f"it wrote {text!r} where transformers writes {expected.text!r}")
     if counts != (wanted := (len(expected.prompt), expected.tokens)):
         raise Unavailable(f"its usage counts {counts} tokens in and out, not {wanted}")
@@ -115,14 +125,14 @@ def _wait_until_ready(server: _RunningServer) -> None:
     deadline = time.monotonic() + _START_S
     while not server.tree.has_ended and time.monotonic() < deadline:
         with contextlib.suppress(httpx.HTTPError):
-            _get(f"{server.url}/v1/models")
+            _get(f"{server.url}/health")
             return
         time.sleep(0.2)
     raise Unavailable(f"it did not start, and last said: {last_line(server.log)}")
 
 
-def _get(url: str) -> dict[str, str]:
-    return httpx.get(url, timeout=_ANSWER_S, trust_env=False).raise_for_status().json()
+def _get(url: str) -> httpx.Response:
+    return httpx.get(url, **_HTTP).raise_for_status()
 
 
 def _complete(url: str, prompt: list[int], tokens: int) -> tuple[str, tuple[int, int] | None]:
@@ -136,7 +146,7 @@ def _complete(url: str, prompt: list[int], tokens: int) -> tuple[str, tuple[int,
         "stream": True,
         "stream_options": {"include_usage": True},
     }
-    reply = httpx.post(f"{url}/v1/completions", json=body, timeout=_ANSWER_S, trust_env=False)
+    reply = httpx.post(f"{url}/v1/completions", json=body, **_HTTP)
     lines = reply.raise_for_status().content.splitlines()
     events = [json.loads(line[5:]) for line in lines if line.startswith(b"data: {")]
     text = "".join(choice["text"] for event in events for choice in event.get("choices", ()))

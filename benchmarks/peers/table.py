@@ -1,16 +1,25 @@
 """The results as Markdown: each system's figures, then the ratios and their targets."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 from benchmarks.peers.results import Results
-from benchmarks.peers.systems import GOODPUT_ROWS, SYSTEMS, Side
+from benchmarks.peers.systems import GOODPUT_ROWS, SYSTEMS, System
 from benchmarks.probe import Spread
 from splitserve.bench.goodput import GoodputTrial, estimate_goodput
 from splitserve.bench.report import TARGET_ATTAINMENT
 
 _AUTO_TARGET = 0.95  # of our better fixed mode's goodput
+AGENT_TARGET = 2.5
+# On a GGUF file, by figure: times the best system of each engine, and our own unquantised model.
+_GGUF_TARGETS = {
+    "streams": {"llama.cpp": 2.2, "openvino": 1.5},
+    "one-stream": {"llama.cpp": 1.25, "openvino": 1.2},
+    "prefill": {"llama.cpp": 2.5, "openvino": 1.2, "splitserve": 1.5},
+}
+_GGUF_BANDWIDTH = 0.9  # will do instead of the ratio to llama.cpp
+_ONE_CLIENT = {"lone-ttft": "median TTFT with one client, ms", "reused": "tokens reused then, %"}
 
 
 @dataclass(frozen=True)
@@ -37,13 +46,14 @@ class Ratio:
 
 def markdown(results: Results) -> str:
     figures = [each for each in _figures(results) if _spreads(results, each)]
-    tables = (_systems_table(results, figures), _targets_table(results, figures)) if figures else ()
+    targets = _gguf_targets_table if results.plan.gguf else _targets_table
+    tables = (_systems_table(results, figures), targets(results, figures)) if figures else ()
     parts = (_heading(results), *tables, _notes(results))
     return "\n\n".join(text for lines in parts if (text := "\n".join(lines)))
 
 
 def _figures(results: Results) -> Sequence[Figure]:
-    streams = results.plan.streams[0]
+    streams, digits = results.plan.streams[0], 1 if results.plan.gguf else 0
     # Times the best peer's; and for the last two, the share of the limit that will do instead.
     many, (one, of_bandwidth), (prefill, of_peak) = (
         (1.7, (1.25, 0.8), (1.5, 0.7))
@@ -53,11 +63,12 @@ def _figures(results: Results) -> Sequence[Figure]:
     return (
         Figure("chat", "`chat` goodput, requests/s", 2, 2.0),
         Figure("summary", "`summary` goodput, requests/s", 2, 2.0),
-        Figure("streams", f"{streams} streams, tokens/s", 0, many),
+        Figure("agent", "`agent` goodput, requests/s", 2, AGENT_TARGET),
+        Figure("streams", f"{streams} streams, tokens/s", digits, many),
         Figure(
             "one-stream",
             "one stream, tokens/s",
-            0,
+            digits,
             one,
             limit="read bandwidth",
             share=of_bandwidth,
@@ -81,10 +92,12 @@ def _goodput(trials: Sequence[GoodputTrial]) -> Spread:
     return Spread(found.passed_at or 0.0, found.rate, found.missed_at or math.inf)
 
 
-def _ratio(results: Results, figure: Figure, side: Side) -> Ratio | None:
-    """`auto` over the best of that side."""
+def _ratio(results: Results, figure: Figure, competes: Callable[[System], bool]) -> Ratio | None:
+    """`auto` over the best of those systems."""
     spreads = _spreads(results, figure)
-    competitors = {name: each for name, each in spreads.items() if SYSTEMS[name].side == side}
+    competitors = {
+        name: each for name, each in spreads.items() if name != "auto" and competes(SYSTEMS[name])
+    }
     if "auto" not in spreads or not competitors:
         return None
     sign = -1 if figure.is_time else 1
@@ -132,7 +145,8 @@ def _verdict(figure: Figure, ratio: Ratio | None, target: float, share: Spread |
 
 def _heading(results: Results) -> Iterator[str]:
     plan = results.plan
-    yield f"{plan.model} on {results.cores} cores of {results.cpu}; our kernels use {results.isa}."
+    model = f"{plan.model} in {plan.gguf}" if plan.gguf else plan.model
+    yield f"{model} on {results.cores} cores of {results.cpu}; our kernels use {results.isa}."
     yield "Medians, with quartiles; for goodput, the rates that passed and missed."
     for key, unit in (("read bandwidth", "GB/s"), ("peak", "GFLOP/s")):
         if probed := [value for each in results.samples.get(key, {}).values() for value in each]:
@@ -149,11 +163,14 @@ def _systems_table(results: Results, figures: Sequence[Figure]) -> Iterator[str]
         yield _line([figure.label, *(_cell(spreads.get(name), figure.digits) for name in names)])
         if figure.key in GOODPUT_ROWS:
             trials = results.trials[figure.key]
-            tails = (_tail_cell(trials.get(name, ())) for name in names)
+            tails = (tail_ttft(trials.get(name, ())) for name in names)
             yield _line(["p99 and worst TTFT at that goodput, s", *tails])
+    for key, label in _ONE_CLIENT.items():
+        if found := results.samples.get(key):
+            yield _line([label, *(f"{found[n][0]:,.0f}" if n in found else "" for n in names)])
 
 
-def _tail_cell(trials: Sequence[GoodputTrial]) -> str:
+def tail_ttft(trials: Sequence[GoodputTrial]) -> str:
     """The worst of the runs that passed, at the highest rate that did. The others end early."""
     rate = estimate_goodput(trials).passed_at if trials else None
     reports = (each.report for each in trials if each.rate == rate)
@@ -169,9 +186,9 @@ def _targets_table(results: Results, figures: Sequence[Figure]) -> Iterator[str]
         *("`auto` / better fixed mode", f"target of {_AUTO_TARGET}"),
     )
     for figure in figures:
-        peer, fixed = _ratio(results, figure, "peer"), _ratio(results, figure, "fixed")
-        shares = results.samples.get(f"share of {figure.limit}", {}).get("auto")
-        share = Spread.of(shares) if shares else None
+        peer = _ratio(results, figure, lambda system: system.side == "peer")
+        fixed = _ratio(results, figure, lambda system: system.side == "fixed")
+        share = _share(results, figure)
         target = f"{'at most ' if figure.is_time else ''}{figure.target:.2f}"
         joiner = "and" if figure.needs_both else "or"
         yield _line(
@@ -185,6 +202,29 @@ def _targets_table(results: Results, figures: Sequence[Figure]) -> Iterator[str]
                 _verdict(figure, fixed, _AUTO_TARGET, None) if figure.key in GOODPUT_ROWS else "",
             ]
         )
+
+
+def _gguf_targets_table(results: Results, figures: Sequence[Figure]) -> Iterator[str]:
+    yield from _header("figure", "`auto` / other", "share of the limit", "target", "result")
+    for figure in figures:
+        for engine, target in _GGUF_TARGETS.get(figure.key, {}).items():
+            ratio = _ratio(results, figure, lambda s, e=engine: s.engine == e and s.side != "fixed")
+            share = _share(results, figure) if engine == "llama.cpp" else None
+            either = replace(figure, share=_GGUF_BANDWIDTH, needs_both=False)
+            yield _line(
+                [
+                    figure.label.rpartition(",")[0],
+                    _ratio_cell(ratio),
+                    f"{share.median:.0%} of {figure.limit}" if share else "",
+                    f"{target:.2f}, or {either.share:.0%}" if share else f"{target:.2f}",
+                    _verdict(either, ratio, target, share),
+                ]
+            )
+
+
+def _share(results: Results, figure: Figure) -> Spread | None:
+    shares = results.samples.get(f"share of {figure.limit}", {}).get("auto")
+    return Spread.of(shares) if shares else None
 
 
 def _ratio_cell(ratio: Ratio | None) -> str:

@@ -15,6 +15,7 @@ from benchmarks.peers.install import Unavailable
 from benchmarks.peers.oracle import Expected
 from benchmarks.peers.processes import ProcessTree
 from benchmarks.peers.servers import check_text
+from benchmarks.peers.sessions import Sessions, agent_workload
 from benchmarks.peers.wrappers.completions import CompletionsServer
 from splitserve.bench.workloads.requests import Workload, WorkloadRequest
 from splitserve.config.slo import SLOConfig
@@ -26,13 +27,13 @@ class FakeEngine:
     """Says "a" to every request, except that it never answers a prompt of one token."""
 
     def __init__(self):
-        self.prompts, self.added = {}, 0
+        self.prompts, self.added = {}, []
 
     def add(self, key, prompt, max_tokens):
         if not prompt:
             raise SystemExit
         self.prompts[key] = prompt
-        self.added += 1
+        self.added.append(prompt)
 
     def step(self):
         time.sleep(0.002)
@@ -68,6 +69,32 @@ def test_a_system_must_write_the_oracles_text(served):
         check_text(url, Expected([1, 2], 3, "aba"))
 
 
+def test_a_quantised_system_may_differ_only_late_in_the_text(served):
+    _, url = served
+    check_text(url, Expected([1, 2], 4, "aabb"), is_quantised=True)
+    with pytest.raises(Unavailable, match="wrote 'aaaa'"):
+        check_text(url, Expected([1, 2], 4, "abaa"), is_quantised=True)
+
+
+async def test_each_turn_resends_its_sessions_last_prompt_and_answer(served):
+    engine, url = served
+    workload = agent_workload(1000, 0.1)
+    sessions = Sessions(workload, SLOConfig(60, 60))
+    await sessions.send_histories(url)
+    engine.added.clear()
+    await sessions.one_client(url, 4)
+    report = await sessions.at_rate(url, 1000, 0, 12)  # so turns are due before the last has ended
+    assert report.completed == 12
+    by_length, last_turns, followed = {len(each): each for each in engine.added}, {}, 0
+    for turn in workload.requests[:16]:
+        if last := last_turns.get(turn.session):
+            history = by_length[last.prompt_tokens] + [0] * last.output_tokens
+            assert by_length[turn.prompt_tokens][: len(history)] == history
+            followed += 1
+        last_turns[turn.session] = turn
+    assert followed > 8
+
+
 async def test_a_run_skips_the_time_when_nothing_is_in_flight(served):
     _, url = served
     requests = tuple(WorkloadRequest(n, 3600.0 * n, 5, 3) for n in range(4))
@@ -81,7 +108,7 @@ async def test_a_run_stops_once_it_cannot_pass_and_gives_up_its_requests(served)
     report = await rows.open_loop(url, Workload("stuck", requests, 1.0), SLOConfig(0.3, 60))
     assert report.failures == {"given up": 2}
     wait_until(lambda: not engine.prompts, "the requests to be dropped")
-    assert engine.added <= 2
+    assert len(engine.added) <= 2
 
 
 async def test_streams_that_end_too_soon_give_no_stall(served):

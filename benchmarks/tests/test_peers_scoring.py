@@ -33,7 +33,7 @@ def search(goodputs, first_rates):
     return trials
 
 
-def results_with(samples=(), trials=(), has_experts=False):
+def results_with(samples=(), trials=(), has_experts=False, gguf=None):
     plan = Plan(
         model="tiny",
         systems=list(SYSTEMS),
@@ -49,6 +49,7 @@ def results_with(samples=(), trials=(), has_experts=False):
         goodput_minutes=1.0,
         time_scale=1.0,
         has_experts=has_experts,
+        gguf=gguf,
     )
     return Results(
         cpu="a CPU",
@@ -150,6 +151,20 @@ def test_a_goodput_ratio_claims_no_more_than_its_brackets(peer, ratio, verdict):
     trials = {"auto": [trial(4.0, True), trial(5.0, False)], "vllm": [trial(*run) for run in peer]}
     cells = ratio_cells(results_with(trials={"chat": trials}), "`chat` goodput")
     assert (cells[0], cells[3]) == (f"{ratio} against vllm", verdict)
+
+
+def test_a_gguf_file_has_a_target_against_each_engine():
+    prefill = {"auto": [120], "bfloat16": [100], "colocated": [500], "llama.cpp": [40]}
+    prefill |= {"openvino": [60], "openvino-2048": [110]}
+    one = {"auto": [20], "llama.cpp": [19], "openvino": [19]}
+    samples = {"prefill": prefill, "one-stream": one, "share of read bandwidth": {"auto": [0.91]}}
+    assert markdown(results_with(samples, gguf="Q4_0")).split("\n\n")[2].splitlines()[2:] == [
+        "| one stream | 1.05 against llama.cpp | 91% of read bandwidth | 1.25, or 90% | met |",
+        "| one stream | 1.05 against openvino |  | 1.20 | missed |",
+        "| prefill | 3.00 against llama.cpp |  | 2.50 | met |",
+        "| prefill | 1.09 against openvino-2048 |  | 1.20 | missed |",
+        "| prefill | 1.20 against bfloat16 |  | 1.50 | missed |",
+    ]
 
 
 def test_saved_results_read_back_unless_they_are_of_another_format(tmp_path):

@@ -4,7 +4,6 @@ One thread polls the sockets between the engine's steps. A second thread would c
 interpreter's lock, and the peer would be charged for our wrapper.
 """
 
-import argparse
 import http.client
 import json
 import selectors
@@ -37,15 +36,6 @@ class _OpenStream:
     sent: int = 0
 
 
-def common_flags() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser()
-    parser.add_argument("--gguf", required=True)
-    parser.add_argument("--tokenizer", required=True, help="a tokenizer.json")
-    parser.add_argument("--port", type=int, required=True)
-    parser.add_argument("--threads", type=int, required=True)
-    return parser
-
-
 class CompletionsServer:
     def __init__(self, engine: PeerEngine, tokenizer_file: str, version: Mapping[str, str]) -> None:
         self._engine = engine
@@ -72,7 +62,7 @@ class CompletionsServer:
                     self._selector.register(client, selectors.EVENT_READ)
                 elif event.data is None:
                     self._answer(event.fileobj)
-                else:  # a stream's client has nothing more to log_progress, so it has left
+                else:  # a stream's client has nothing more to say, so it has left
                     self._end(event.data)
 
     def _answer(self, client: socket.socket) -> None:
@@ -102,7 +92,8 @@ class CompletionsServer:
         stream.sent += 1
         is_last = stream.sent == stream.max_tokens
         text = self._tokenizer.decode([token], skip_special_tokens=False)
-        choice = {"index": 0, "text": text, "finish_reason": "length" if is_last else None}
+        reason = "length" if is_last else None
+        choice = {"index": 0, "text": text, "token_ids": [token], "finish_reason": reason}
         data = _event({"choices": [choice]})
         if is_last:
             usage = {"prompt_tokens": stream.prompt_tokens, "completion_tokens": stream.sent}

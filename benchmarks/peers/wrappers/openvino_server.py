@@ -8,7 +8,7 @@ import numpy as np
 import openvino
 import openvino_genai as genai
 
-from benchmarks.peers.wrappers.completions import CompletionsServer, common_flags
+from benchmarks.peers.wrappers.completions import CompletionsServer
 
 
 class OpenVino:
@@ -16,15 +16,15 @@ class OpenVino:
         scheduler = genai.SchedulerConfig()
         scheduler.dynamic_split_fuse = True
         scheduler.max_num_batched_tokens = args.step_tokens
-        scheduler.enable_prefix_caching = False
-        scheduler.cache_size = 2  # GB
+        scheduler.enable_prefix_caching = args.prefix_caching
+        scheduler.num_kv_blocks = args.kv_blocks
         properties = {
             "INFERENCE_NUM_THREADS": args.threads,
             "ENABLE_HYPER_THREADING": True,  # or it leaves one of two sibling threads idle
             "INFERENCE_PRECISION_HINT": args.compute,
             "KV_CACHE_PRECISION": args.kv,
         }
-        self._pipeline = genai.ContinuousBatchingPipeline(args.gguf, scheduler, "CPU", properties)
+        self._pipeline = genai.ContinuousBatchingPipeline(args.model, scheduler, "CPU", properties)
         self._handles: dict[int, genai.GenerationHandle] = {}
 
     def add(self, key: int, prompt: list[int], max_tokens: int) -> None:
@@ -46,10 +46,12 @@ class OpenVino:
 
 
 def main() -> None:
-    parser = common_flags()
-    parser.add_argument("--step-tokens", type=int, required=True)
-    parser.add_argument("--compute", required=True)
-    parser.add_argument("--kv", required=True)
+    parser = argparse.ArgumentParser(description=__doc__)
+    for flag in ("--model", "--tokenizer", "--compute", "--kv"):
+        parser.add_argument(flag, required=True)
+    for flag in ("--port", "--threads", "--step-tokens", "--kv-blocks"):
+        parser.add_argument(flag, type=int, required=True)
+    parser.add_argument("--prefix-caching", action="store_true")
     args = parser.parse_args()
     server = CompletionsServer(OpenVino(args), args.tokenizer, {"version": genai.__version__})
     server.serve(socket.create_server(("127.0.0.1", args.port)))
