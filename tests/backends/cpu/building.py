@@ -5,9 +5,12 @@ import subprocess
 import sys
 from pathlib import Path
 
+from splitserve.backends.cpu.isa import available_isas
+
 ROOT = Path(__file__).parents[3]
 TIMEOUT_S = 2400
 COMPILER = os.environ.get("CXX", "c++")
+TAKING_TURNS = ("-p", "tests.backends.cpu.taking_turns")
 
 
 def attempt(*command, **variables):
@@ -27,8 +30,17 @@ def run(*command, **variables):
     return result.stdout
 
 
-def build_extensions(folder, *definitions):
-    run("cmake", "-S", ROOT, "-B", folder, f"-DPython_EXECUTABLE={sys.executable}", *definitions)
+def absent_isas():
+    return [isa for isa in ("avx2", "avx512", "avx512bf16") if isa not in available_isas()]
+
+
+def build_extensions(folder, flags, *definitions, unused_isas):
+    run(
+        *("cmake", "-S", ROOT, "-B", folder, f"-DPython_EXECUTABLE={sys.executable}"),
+        *("-DCMAKE_BUILD_TYPE=Test", f"-DCMAKE_CXX_FLAGS={flags}", *definitions),
+        f"-DCMAKE_PROJECT_INCLUDE={Path(__file__).with_name('quicker.cmake')}",
+        f"-DUNUSED_ISAS={';'.join(unused_isas)}",
+    )
     run("cmake", "--build", folder, "--parallel", str(len(os.sched_getaffinity(0))))
     return folder
 

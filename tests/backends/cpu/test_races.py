@@ -6,6 +6,7 @@ from splitserve.backends.cpu.isa import available_isas
 from tests.backends.cpu.building import (
     ROOT,
     TIMEOUT_S,
+    absent_isas,
     build_extensions,
     library,
     passed_tests,
@@ -37,8 +38,7 @@ backend.forward([chunk(0, 16, [0]), chunk(0, 16, [0], seed=1)])
 @pytest.fixture(scope="module")
 def build():
     """It is kept, so that a second run compiles only what has changed."""
-    folder = ROOT / "build" / "thread-sanitized"
-    return build_extensions(folder, "-DCMAKE_BUILD_TYPE=Sanitized", f"-DCMAKE_CXX_FLAGS={FLAGS}")
+    return build_extensions(ROOT / "build" / "thread-sanitized", FLAGS, unused_isas=absent_isas())
 
 
 @pytest.fixture(scope="module")

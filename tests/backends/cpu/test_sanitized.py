@@ -8,7 +8,9 @@ from splitserve.backends.cpu.isa import available_isas
 from tests.backends.cpu.building import (
     COMPILER,
     ROOT,
+    TAKING_TURNS,
     TIMEOUT_S,
+    absent_isas,
     attempt,
     build_extensions,
     library,
@@ -45,8 +47,7 @@ copy_pieces(np.array([[source.ctypes.data, target.ctypes.data, 4096 + 128]]))
 @pytest.fixture(scope="module")
 def build():
     """It is kept, so that a second run compiles only what has changed."""
-    folder = ROOT / "build" / "sanitized"
-    return build_extensions(folder, "-DCMAKE_BUILD_TYPE=Sanitized", f"-DCMAKE_CXX_FLAGS={FLAGS}")
+    return build_extensions(ROOT / "build" / "sanitized", FLAGS, unused_isas=absent_isas())
 
 
 @pytest.fixture(scope="module")
@@ -96,7 +97,9 @@ def test_a_copy_that_runs_past_its_source_is_caught(python):
 
 def test_the_suites_pass_on_every_instruction_set_of_this_cpu(build, variables):
     suites = ("tests/backends", "tests/transport/test_pieces.py")
-    passed = passed_tests(build, *suites, "-k", "not [reference", **variables)
+    # `test_any_cutting.py` cuts in every way that `test_invariance.py` does, but is never as long.
+    selection = "not [reference and (not test_invariance.py or long_contexts)"
+    passed = passed_tests(build, *suites, *TAKING_TURNS, "-k", selection, **variables)
     for isa in available_isas():
         assert any(f"[native-{isa}-" in line for line in passed)
     print(f"{len(passed)} tests passed on {', '.join(available_isas())}")
