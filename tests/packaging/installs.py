@@ -84,13 +84,15 @@ def link_dependencies(folder):
 class Environment:
     def __init__(self, folder, dependencies):
         self.folder, self.bin = folder, folder / "bin"
-        run(sys.executable, "-m", "venv", folder, cwd=folder.parent)
+        run(sys.executable, "-m", "venv", "--without-pip", folder, cwd=folder.parent)
+        self.pip = (sys.executable, "-m", "pip", "--python", self.bin / "python")
         self.packages = Path(sysconfig.get_path("purelib", "venv", {"base": folder}))
         (self.packages / "dependencies.pth").write_text(f"{dependencies}\n")
 
     def install(self, what, env=None):
-        pip = (self.bin / "pip", "install", "--verbose", "--no-compile", what)
-        return run(*pip, cwd=self.folder, env=env)
+        return run(
+            *self.pip, "install", "--verbose", "--no-compile", what, cwd=self.folder, env=env
+        )
 
     def serve(self, model, *flags):
         return _InstalledServer(self.bin / "splitserve", "serve", model, "--port", "0", *flags)

@@ -101,16 +101,17 @@ def test_the_wheel_serves_with_the_native_kernels(from_wheel, tiny_llama):
 def test_code_past_the_first_x86_64_is_only_where_the_cpu_has_been_asked(dist):
     """The linker keeps one copy of an inline function, so the kernels may share none."""
     objects = list(dist.objects.glob("CMakeFiles/*.dir/**/*.cpp.o"))
-    kernels = [path for path in objects if "/kernels_avx" in str(path)]
-    assert len(kernels) == 3
+    kernels = [path for path in objects if "/kernels_" in str(path)]
+    avx = [path for path in kernels if "/kernels_avx" in str(path)]
+    assert 3 <= len(avx) < len(kernels)
     for path in kernels:
         shared = run("nm", "--demangle", "--extern-only", "--defined-only", path, cwd="/")
-        assert re.fullmatch(r"\S+ . splitserve::avx\w+_kernels\n", shared)
+        assert re.fullmatch(r"\S+ . splitserve::\w+_kernels\n", shared)
         assert "_GLOBAL__sub_I" not in run("nm", path, cwd="/")  # it would run at import
 
     newer = re.compile(r":\t(v[a-z]|popcnt|lzcnt|s[ah][lr]x|rorx|mulx|andn |bzhi|bls[ir]|movbe)")
     users = set()
-    for path in set(objects) - set(kernels):
+    for path in set(objects) - set(avx):
         listing = run("objdump", "-d", "--demangle", "--no-show-raw-insn", path, cwd="/")
         users |= {re.search("<(.*)>:", f)[1] for f in listing.split("\n\n") if newer.search(f)}
     assert users == {"(anonymous namespace)::stream(char*, char const*, unsigned long)"}
@@ -183,7 +184,7 @@ def test_kernels_that_do_not_load_are_told_from_missing_ones(dist, environment, 
 def test_a_compile_error_fails_the_install(checkout, environment):
     for source in checkout.glob("csrc/**/*.cpp"):
         source.write_text("#error a mistake of ours\n")
-    result = attempt(environment.bin / "pip", "install", checkout, cwd="/")
+    result = attempt(*environment.pip, "install", checkout, cwd="/")
     assert result.returncode != 0
     assert "a mistake of ours" in result.stdout
 

@@ -1,5 +1,6 @@
 """Which torch an install ends up with. Stand-in wheels take the place of torch's own."""
 
+import shutil
 import subprocess
 import sys
 import tomllib
@@ -17,12 +18,22 @@ PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 [TORCH] = [each for each in PROJECT["dependencies"] if Requirement(each).name == "torch"]
 
 
+@pytest.fixture(scope="module")
+def venv(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("venv")
+    run(sys.executable, "-m", "venv", folder, cwd=folder)
+    return folder
+
+
 @pytest.fixture
-def torch_after(tmp_path):
-    """Runs a command beside a fresh `.venv`, with pip's only source a folder of stand-ins."""
+def torch_after(venv, tmp_path):
+    """Runs a command beside a `.venv` with no torch. pip's only source is a folder of stand-ins."""
     (wheels := tmp_path / "wheels").mkdir()
     env = {"PIP_CONFIG_FILE": "/dev/null", "PIP_NO_INDEX": "1", "PIP_FIND_LINKS": str(wheels)}
-    run(sys.executable, "-m", "venv", ".venv", cwd=tmp_path)
+    (tmp_path / ".venv").symlink_to(venv)
+    (venv / ".torch").unlink(missing_ok=True)
+    for earlier in venv.glob("lib/*/site-packages/torch-*.dist-info"):
+        shutil.rmtree(earlier)
 
     def torch_after(*command, offered, installed=None):
         for version, tag in offered.items():
