@@ -18,8 +18,9 @@ from splitserve.models.loader.source import find_model
 from splitserve.models.quantization.ggml import GGML_TYPES
 from testkit.block_formats import random_matrix
 from tests.backends.compare import check_alone
+from tests.models.cases import BACK_ENDS, NATIVE
 from tests.models.loader.gguf.cases import FAMILIES, save
-from tests.support.ranks import REFERENCE, Ranks
+from tests.support.ranks import Ranks
 
 LLAMA_CPP = Path(os.environ.get("SPLITSERVE_TEST_DATA", "/nonexistent"), "llama.cpp")  # its source
 CONVERT = """
@@ -41,12 +42,25 @@ def unquantized(spec):
     return json.loads(msgspec.json.encode(spec), parse_float=lambda text: f"{float(text):.5g}")
 
 
+def arrays(weights, weight):
+    is_matrix = weight.kind in ("linear", "dense")
+    values = weights.linear(weight).matrix.values if is_matrix else weights.floats(weight)
+    return [values, weights.bias(weight)][: 1 + weight.bias]
+
+
 @pytest.mark.parametrize("name", FAMILIES)
 def test_a_family_in_shards_gives_transformers_logits(converted, name):
     _, path, twin = converted(name)
     assert unquantized(find_model(path).spec) == unquantized(find_model(twin).spec)
-    ranks = Ranks(REFERENCE, path, tp=3, pp=2, expert_parallel=name == "qwen3-moe")
+    ranks = Ranks(NATIVE, path, tp=3, pp=2, expert_parallel=name == "qwen3-moe")
     check_alone(ranks, twin, "float32", [24, 1])
+
+
+@pytest.mark.parametrize("target", BACK_ENDS)
+@pytest.mark.parametrize("name", ["llama3", "qwen3.5"])
+def test_a_whole_model_runs_in_its_default_dtype(converted, name, target):
+    _, path, twin = converted(name)
+    check_alone(Ranks(target, path, "bfloat16"), twin, "bfloat16", [24, 1])
 
 
 @pytest.mark.parametrize("name", ["llama3", "qwen3.5", "gemma4-shared-kv"])
@@ -118,6 +132,5 @@ def test_the_files_of_llama_cpps_own_converter_hold_the_checkpoints_model(tmp_pa
         assert unquantized(ours.spec) == unquantized(theirs.spec), stem
         for weight in ours.spec.weights():
             weight = weight.expert(weight.experts[-1]) if weight.experts else weight
-            for read in ("floats", "bias")[: 1 + weight.bias]:
-                got, expected = (getattr(each, read)(weight) for each in (ours, theirs))
+            for got, expected in zip(arrays(ours, weight), arrays(theirs, weight), strict=True):
                 np.testing.assert_allclose(got, expected, atol=1e-6, err_msg=f"{stem} {weight}")

@@ -9,7 +9,7 @@ from pathlib import Path
 from urllib.parse import quote
 
 import huggingface_hub
-from huggingface_hub import constants
+from huggingface_hub import constants, utils
 
 from splitserve.errors import ModelError
 from splitserve.models.loader import hub
@@ -71,13 +71,13 @@ def _fetch_header(repository: str, file: str, commit: str, path: Path) -> None:
     request = huggingface_hub.get_session().stream(
         "GET",
         url,
-        headers=huggingface_hub.utils.build_hf_headers(),
+        headers=utils.build_hf_headers(),  # type: ignore[attr-defined]
         follow_redirects=True,
         timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT,
     )
     path.parent.mkdir(parents=True, exist_ok=True)
     with request as response, tempfile.TemporaryDirectory(dir=path.parent) as scratch:
-        huggingface_hub.utils.hf_raise_for_status(response)
+        huggingface_hub.hf_raise_for_status(response)
         with (unfinished := Path(scratch, "header")).open("wb", buffering=0) as out:
             for piece in response.iter_bytes(_PIECE_BYTES):
                 out.write(piece)

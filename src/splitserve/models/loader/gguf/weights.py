@@ -100,7 +100,7 @@ class GGUFWeights:
             half, pair = divmod(within := rows % mixer.head_dim, mixer.head_dim // 2)
             rows = rows - within + 2 * pair + half
         [expert] = weight.experts or [0]
-        return rows + place.first_row + expert * rows_per_expert
+        return np.asarray(rows + place.first_row + expert * rows_per_expert)
 
     def _value_head_order(self, weight: WeightSpec, count: int) -> Rows:
         """The file has each key head's first value head, then each one's second, and so on."""
