@@ -136,12 +136,10 @@ def _in_blocks_of(matrix: BlockQuantized, size: int) -> BlockQuantized:
     codes, encoding = matrix.codes().reshape(matrix.outputs, -1, size), matrix.encoding
     fields, parts, start = [], [], 0
     for width in (field.width for field in encoding.fields):
-        run = size * width // 8
-        low = (codes & np.uint8((1 << width) - 1)).reshape(*codes.shape[:2], -1, run)
-        shifts = np.arange(0, 8, width, dtype=np.uint8)[:, None]
-        parts.append(np.bitwise_or.reduce(low << shifts, axis=2))
-        fields.append(BitField(start, width, run))
-        codes, start = codes >> np.uint8(width), start + run
+        low, each = codes & np.uint8((1 << width) - 1), 8 // width
+        parts.append(sum(low[..., i::each] << np.uint8(i * width) for i in range(each)))
+        fields.append(BitField(start, width))
+        codes, start = codes >> np.uint8(width), start + size // each
     encoding = encoding._replace(
         name=f"{encoding.name}/{size}", block_size=size, block_bytes=start, fields=tuple(fields)
     )
