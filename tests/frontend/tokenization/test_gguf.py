@@ -14,7 +14,9 @@ from splitserve.frontend.generation_config import read_defaults
 from splitserve.frontend.structured.compiler import pack_tokenizer_info
 from splitserve.frontend.tokenization.detokenizer import Detokenizer
 from splitserve.frontend.tokenization.gguf import load_gguf
+from splitserve.frontend.tokenization.pretrained import from_transformers
 from splitserve.frontend.tokenization.prompts import ChatOptions
+from splitserve.frontend.tokenization.tokenizer import Tokenizer
 from splitserve.worker.sampling.matchers import Matchers
 from testkit.checkpoints import GPT2, PROSE, SMOLLM
 from tests.frontend.tokenization.test_tokenizer import HELLO, load
@@ -81,14 +83,34 @@ def test_sentencepiece_gives_the_folders_tokens(write, tmp_path, prefix, has_sco
     assert ours.encode_chat(HELLO, 99) == theirs.encode_chat(HELLO, 99)
 
 
+def test_gemma_4_has_transformers_tokens_one_bos_and_its_end_of_turn(write):
+    from transformers import GemmaTokenizer
+
+    keys = sentencepiece_keys() | {"general.architecture": "gemma4"}
+    tokens, types = keys["tokenizer.ggml.tokens"], keys["tokenizer.ggml.token_type"]
+    tokens += ["<turn|>"]
+    types += [4]  # user-defined, as the converter makes some of its special tokens
+    ids = {token: id for id, token in enumerate(tokens)}
+    merges = [(a, b) for a, b in ((t[:-1], t[-1]) for t in tokens) if a in ids and b in ids]
+    own = {"model": "gemma4", "merges": list(map(" ".join, merges)), "scores": None}
+    own |= {"bos_token_id": 1, "eos_token_id": 2, "add_bos_token": False}
+    ours = load(write(keys | {f"tokenizer.ggml.{key}": value for key, value in own.items()}))
+    names = dict.fromkeys(("eos_token", "pad_token", "mask_token"), "</s>")
+    theirs = GemmaTokenizer(ids, merges, bos_token="<s>", extra_special_tokens=["<turn|>"], **names)
+    assert_same_text(ours, Tokenizer(from_transformers(theirs)))
+    assert (ours.end_of_turn_ids, ours.decode([ids["<turn|>"]])) == ({ids["<turn|>"]}, "")
+
+
 @pytest.mark.parametrize("model", ["gpt2", "llama"])
 def test_a_grammar_allows_a_texts_own_tokens_and_no_other_text(write, keys, model):
     spm = sentencepiece_keys() | {"tokenizer.ggml.add_space_prefix": False}
+    spm["tokenizer.ggml.tokens"][-1] = "  "  # as the converter writes Gemma 3's runs of spaces
+    spm["tokenizer.ggml.token_type"][-1] = 4
     ours = load(write(keys if model == "gpt2" else spm))
     matchers = Matchers(pack_tokenizer_info(*ours.vocabulary.as_json(), (ours.eos_token_id,)))
-    for text, is_allowed in (("the town é𠜎", True), ("the town e", False)):
+    for text, is_allowed in (("the  town é𠜎", True), ("the  town e", False)):
         token_ids = ours.encode(text, 99, add_special_tokens=False).token_ids
-        matcher = matchers.new("start: /the [a-z]+ é./", token_ids)
+        matcher = matchers.new("start: /the  [a-z]+ é./", token_ids)
         assert matcher.is_accepting() == is_allowed
 
 
