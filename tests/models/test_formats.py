@@ -278,3 +278,11 @@ def test_a_cut_file_is_refused_with_the_first_tensor_that_it_lacks(written, tmp_
         data[: start + json.loads(data[8:start])[name]["data_offsets"][1] - 1]
     )
     assert f"and lacks '{name}'" in folder.refusal()
+
+
+def test_fp8_that_is_stored_transposed_is_refused(saved, tmp_path):
+    """Its matrices may be square, so their shapes would not show it."""
+    model, _ = write_quantized(saved("gpt-oss"), tmp_path, fp8((32, 32), skip="lm_head|router"))
+    assert (
+        "gate_up_proj is quantised and stored transposed" in Folder(model, tmp_path / "m").refusal()
+    )
