@@ -52,7 +52,8 @@ def numpy_dtype(name: str) -> np.dtype[Any]:
         return np.dtype(name)
     import ml_dtypes  # it takes as long to load as all the rest of a rank
 
-    return np.dtype(getattr(ml_dtypes, name))
+    kind: type[np.generic] = getattr(ml_dtypes, name)
+    return np.dtype(kind)
 
 
 @dataclass(frozen=True)
