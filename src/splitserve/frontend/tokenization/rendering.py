@@ -11,11 +11,12 @@ from typing import Any, NoReturn
 
 import jinja2
 import msgspec
-from jinja2 import ext, nodes, parser, sandbox, utils
+from jinja2 import exceptions, ext, nodes, parser, sandbox, utils
 
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")  # the first that is set counts
 # Put after a message that is to be continued. It loses its space if the template trims messages.
 _END = "CONTINUE_FINAL_MESSAGE_TAG "
+_PLAIN_FORMS: dict[type, Any] = {Mapping: dict, str: str.__str__, int: int, float: float}
 
 
 def render_chat(
@@ -64,9 +65,9 @@ def _with_usual_keys(message: dict[str, Any]) -> dict[str, Any]:
 
 def _plain(value: Any) -> object:
     """Python callers may pass objects, whose methods the sandbox would let a template call."""
-    for kind, convert in ((Mapping, dict), (str, str.__str__), (int, int), (float, float)):
+    for kind, convert in _PLAIN_FORMS.items():
         if isinstance(value, kind):
-            return convert(value)  # type: ignore[operator]
+            return convert(value)
     for method in ("model_dump", "tolist"):  # pydantic's and numpy's
         if hasattr(value, method):
             return getattr(value, method)()
@@ -109,7 +110,7 @@ class _GenerationTag(ext.Extension):
 class _DictMaker:
     """`dict` without the class's other methods, which could change what the sandbox protects."""
 
-    __call__ = staticmethod(dict)
+    __call__: Any = staticmethod(dict)
     fromkeys = staticmethod(dict.fromkeys)
 
 
@@ -123,5 +124,5 @@ class _Namespace(utils.Namespace):
 
     def __setitem__(self, name: str, value: Any) -> None:
         if str(name).startswith("_"):
-            raise sandbox.SecurityError(f"a namespace can't hold {name!r}")
+            raise exceptions.SecurityError(f"a namespace can't hold {name!r}")
         super().__setitem__(name, value)
