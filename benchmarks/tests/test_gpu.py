@@ -153,8 +153,8 @@ def test_the_stages_run_without_a_gpu_or_the_extension(interpreted, tmp_path):
     )
     stages = interpreted(
         *("smoke", "logits:graph,hand-off", "steps:1x,prefill", "cliffs:one at,penalties at 1x"),
-        *("serve:1x16x8", "suite", "host:mixed 64", "handoff", "packed:4-bit prefill"),
-        "tiles:stages 2",
+        *("serve:1x16x8", "suite", "host:mixed 64", "handoff", "tiles:stages 2"),
+        "packed:FP8 prefill,Q8_0 kernels",
     )
     assert stages.keys() == STAGES.keys() - {"experts", "families", "kernels"}
     assert stages["tiles"].keys() == {"decode, stages 2", "prefill, stages 2"}
@@ -168,7 +168,8 @@ def test_the_stages_run_without_a_gpu_or_the_extension(interpreted, tmp_path):
     assert stages["serve"]["TPOT, 1x16x8"]["at_most"] == 7.5
     assert stages["host"]["mixed 64x1024 and a prompt of 448"]["value"] > 0
     assert stages["handoff"]["18 tokens"]["note"].endswith("over shm")
-    assert stages["packed"]["4-bit prefill 18"]["value"] > 0
+    assert stages["packed"]["FP8 prefill 18"]["value"] > 0
+    assert stages["packed"]["Q8_0 x1, error"]["is_met"]
 
 
 @pytest.mark.heavy

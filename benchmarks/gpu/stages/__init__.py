@@ -19,8 +19,8 @@ STAGES = {
             "host", 60, "the host's time for a step, with the device stubbed", needs_device=False
         ),
         Stage("handoff", 120, "a hand-off's share of TTFT, in a split deployment"),
-        Stage("experts", 300, "mixtures of experts: logits, the op against vLLM's, and steps"),
+        Stage("experts", 450, "mixtures of experts: logits, the op against vLLM's, and steps"),
         Stage("families", 400, "DeepSeek, Qwen3.5 and Gemma 4: logits and steps"),
-        Stage("packed", 150, "decode and prefill with 4-bit and int8 weights"),
+        Stage("packed", 400, "each block format's kernels, and steps with quantised weights"),
     )
 }

@@ -16,13 +16,14 @@ from benchmarks.gpu.expert_logits import check_logits
 from benchmarks.gpu.expert_op import expert_calls, random_experts
 from benchmarks.gpu.harness import Case, Harness
 from benchmarks.gpu.results import Figure
+from benchmarks.gpu.schemes import quantised
 from benchmarks.gpu.stages.kernels import measured_rows
 from benchmarks.gpu.timing import Limits, graph_seconds, measure_limits
 from splitserve.models import footprint
 from splitserve.models.layers.experts import ExpertsSpec
 from splitserve.models.layers.layer import LayerStack
 from splitserve.models.loader.source import find_model
-from splitserve.models.spec import ModelSource, ModelSpec, Quantization
+from splitserve.models.spec import ModelSource, ModelSpec
 
 _QWEN3_30B = {
     "model_type": "qwen3_moe",
@@ -53,7 +54,6 @@ _GPT_OSS_20B = {
 }
 _SMALL_VOCAB = {"vocab_size": 16384}  # the logits' checkpoints are then quick to write
 _USUAL_TOKENS = (1, 8, 64, 256, 2048, 8192)
-_SCHEMES = {DTYPE: None, "4-bit": Quantization(method="gptq", bits=4, group_size=128)}
 
 
 def run(bench: Bench) -> None:
@@ -70,11 +70,10 @@ def run(bench: Bench) -> None:
     if bench.settings.data:
         _record_op(bench, source.spec)
     limits = cache(partial(measure_limits, bench))
-    for label, scheme in _SCHEMES.items():
+    for label in (DTYPE, "4-bit", "FP8", "MXFP4"):
         if cases := _step_cases(bench, label):
             gc.collect()  # so that it has the memory of what came before
-            spec = replace(source.spec, quantization=scheme, block_quantization=None)
-            _record_steps(bench, replace(source, spec=spec), cases, limits())
+            _record_steps(bench, quantised(source, label), cases, limits())
 
 
 def _written(bench: Bench, name: str, config: dict[str, object]) -> Path:

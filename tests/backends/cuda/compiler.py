@@ -8,6 +8,7 @@ A script, since one process can't both interpret and compile. It prints each ker
 import json
 import os
 import sys
+from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
 from unittest import mock
@@ -20,6 +21,8 @@ from triton.backends.compiler import GPUTarget
 from splitserve.backends.cuda import expert_weights, packing
 from splitserve.backends.cuda.device import Device
 from splitserve.backends.cuda.gpu import Gpu
+from splitserve.backends.cuda.kernels.embedding import embed
+from splitserve.backends.cuda.kernels.grouped_matmul import ExpertMatrices
 from splitserve.backends.cuda.kernels.matmul import WIDENING_TOKENS, PackedMatmul, warm_up_counts
 from splitserve.backends.cuda.weights import DeviceWeights
 from splitserve.backends.graph import run_order
@@ -29,6 +32,7 @@ from splitserve.models.ops import Experts
 from splitserve.models.sharding import shard_of
 from splitserve.models.spec import Quantization
 from splitserve.models.weights import Dense, GroupQuantized, LinearWeights
+from testkit.block_formats import random_matrix
 from tests.backends.cuda import faulty_kernels, machine_code
 from tests.backends.cuda.shapes import (
     DTYPES,
@@ -141,6 +145,40 @@ def experts_alone(model, device, dtype, scheme=None, most=8192):
     weights.warm_up()
 
 
+def blocks_alone(counts_by_format, device, dtype):
+    """A count of 0 is a lookup."""
+    kind, device.processors, processors = getattr(torch, dtype), 1, device.processors
+    for name, counts in counts_by_format.items():
+        stored = random_matrix(name, 256, 4096, np.random.default_rng(0))
+        matrix = DeviceWeights(device, kind).matrix([stored])
+        for count in counts:
+            x, tokens = torch.empty(count or 1, 4096, dtype=kind), torch.empty(1, dtype=torch.int32)
+            if count:
+                PackedMatmul(device, matrix, None)(x)
+            else:
+                embed(device, x, matrix, 0, None, tokens, tokens, tokens)
+    device.processors = processors
+
+
+def block_experts(name, model, device, dtype):
+    """One row stands for all."""
+
+    def stacked(weights, parts, dtype, device):
+        stored = random_matrix(name, 1, len(parts[0].inputs), np.random.default_rng(0))
+        row = DeviceWeights(device, dtype).matrix([stored])
+        experts, outputs = len(parts[0].experts), len(parts) * len(parts[0].outputs)
+        codes, words = (
+            row.codes.expand(experts, -1, outputs, -1),
+            row.words.expand(experts, -1, outputs),
+        )
+        matrix = replace(row, codes=codes, words=words)
+        bias = torch.empty(experts, outputs, dtype=dtype) if parts[0].bias else None
+        return ExpertMatrices(matrix, bias)
+
+    with mock.patch.object(expert_weights, "_stacked", stacked):
+        experts_alone(model, device, dtype)
+
+
 def _cases():
     llama, small = partial(whole_model, llama_8b), partial(whole_model, gpt2)
     gemma = partial(llama, num_heads=16, head_dim=256, windows=[4096] * 2)
@@ -169,11 +207,18 @@ def _cases():
     yield "qwen3-moe-gptq", "bfloat16", partial(experts_alone, qwen3_30b, scheme=scheme)
     int8 = Quantization(method="gptq", bits=8, group_size=32, act_order=True)
     yield "qwen3-moe-int8", "float16", partial(experts_alone, qwen3_30b, scheme=int8)
+    tiles = warm_up_counts(WIDENING_TOKENS)
+    yield "k-quants", "bfloat16", partial(blocks_alone, {"Q4_K": [0, *tiles], "Q6_K": [1]})
+    yield "fp8", "bfloat16", partial(blocks_alone, {"FP8 by block": [1, 17, 65]})
+    yield "fp8-experts", "bfloat16", partial(block_experts, "FP8 by channel", qwen3_30b)
+    yield "mxfp4-experts", "bfloat16", partial(block_experts, "FP4 MX", gpt_oss_20b)
+    rarer = {"Q3_K": [65], "IQ4_XS": [1], "FP4 NV": [1]}
+    yield "rarer-blocks", "float16", partial(blocks_alone, rarer)
 
 
 CASES = {f"{name} {dtype}": partial(run, dtype=dtype) for name, dtype, run in _cases()}
 # To save time, these are compiled for other GPUs only with `SPLITSERVE_TEST_EVERY_CASE=1`.
-_USUALLY_FOR_HOPPER = ("deepseek", "qwen3.5", "shared-expert", "gemma4")
+_USUALLY_FOR_HOPPER = ("deepseek", "qwen3.5", "shared-expert", "gemma4", "mxfp4", "rarer")
 
 
 def unpacked(matrices, order, unit):

@@ -10,6 +10,7 @@ if importlib.util.find_spec("triton") is None:
     collect_ignore = ["test_kernels.py", "test_memory.py", "test_matmul.py", "test_steps.py"]
     collect_ignore += ["test_self_check.py", "test_fake_gpu.py", "test_stream_order.py"]
     collect_ignore += ["test_expert_kernels.py", "test_sampling.py", "test_delta_rule.py"]
+    collect_ignore += ["test_block_formats.py"]
 
 
 @pytest.fixture(params=DEVICES)

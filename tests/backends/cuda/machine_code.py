@@ -14,6 +14,7 @@ _INSTRUCTION = re.compile(r"/\*([0-9a-f]{4,})\*/\s+(@\S+ )?\s*([\w.]+)\s*([^;]*)
 _PREDICATE_FIRST = ("SHFL", "LOP3", "ATOM")
 _WRITES_NONE = ("BAR", "BRX", "CALL", "NANOSLEEP", "RET", "WARPSYNC")
 _MOST_GROUPS = 8
+_FP8_PRODUCT = re.compile(r"QG?MMA\.\w+\.F32\.E4M3\.E4M3")
 
 
 def keep_ptxas_logs():
@@ -46,16 +47,18 @@ def disassemble(cubin):
 def inspect(binary):
     """Of a kernel that was compiled after `keep_ptxas_logs`."""
     log, ptx = binary.metadata.ptxas_log, binary.asm["ptx"]
+    sass = disassemble(binary.asm["cubin"]) if "wgmma." in ptx or "e4m3" in ptx else ""
     return {
         "kernel": binary.name,
         "shared_bytes": binary.metadata.shared,
         "multiplies": bool(_DOT.search(binary.asm["ttgir"])),
         "matrix_units": "mma." in ptx,
+        "fp8_units": bool(_FP8_PRODUCT.search(sass)),
         "wide_loads": bool(re.search(r"ld\.global\S*\.(v4\.b32|v2\.b64)|cp\.async\.cg", ptx)),
         "spilled_bytes": spilled_bytes(log),
         "serialised": serialised(log),
         "buffer_depths": buffer_depths(binary.asm["ttgir"]),
-        "hazards": register_hazards(disassemble(binary.asm["cubin"])) if "wgmma." in ptx else [],
+        "hazards": register_hazards(sass) if "wgmma." in ptx else [],
     }
 
 

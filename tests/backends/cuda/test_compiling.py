@@ -12,7 +12,7 @@ from tests.backends.cuda.shapes import SHARED_BYTES
 pytestmark = [pytest.mark.heavy, pytest.mark.timeout(900)]
 
 # The oldest Triton's faults are Hopper's, so on other GPUs it gets only the commonest cases.
-COMMONEST = ("llama-8b bfloat16", "gptq bfloat16")
+COMMONEST = ("llama-8b bfloat16", "gptq bfloat16", "fp8 bfloat16")
 BUILDS = {
     **{f"installed-sm_{capability}": ("installed", capability) for capability in SHARED_BYTES},
     "oldest-sm_90": ("oldest", 90),
@@ -88,6 +88,13 @@ def test_matmuls_use_matrix_units_except_where_they_would_round_float32(kernels)
     for each in kernels:
         if each["multiplies"]:
             assert each["matrix_units"] != each["case"].endswith("float32"), each
+
+
+def test_fp8_weights_use_fp8_instructions_on_a_gpu_that_has_them(kernels, build):
+    products = [each for each in kernels if each["kernel"] in ("_multiply", "_multiply_grouped")]
+    assert any(each["case"].startswith("fp8") for each in products)
+    for each in products:
+        assert each["fp8_units"] == (each["case"].startswith("fp8") and build[1] >= 89), each
 
 
 def test_matrices_and_kv_are_moved_sixteen_bytes_at_a_time(kernels):

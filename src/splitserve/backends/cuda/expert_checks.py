@@ -7,16 +7,19 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from splitserve.backends.cuda.kernel_checks import noise
+from splitserve.backends.cuda.kernel_checks import as_multiplied, noise
 from splitserve.backends.cuda.kernels.experts import Experts
 from splitserve.backends.cuda.kernels.grouped_matmul import ExpertMatrices
 from splitserve.backends.cuda.kernels.routing import Router
+from splitserve.backends.cuda.packing import DeviceMatrix
 from splitserve.backends.cuda.self_check import KernelCase
 from splitserve.backends.reference.experts import Expert, mix, route
 from splitserve.protocol.step import NULL_BLOCK
 
 # How far rounding may move a score, and its sum with a correction bias, as shares of each.
 _SCORE_ERROR, _SUM_ERROR = 1e-3, 1e-6
+# The last bit of an activation may decide which way it rounds to FP8, whose steps are up to 1/8.
+_FP8_TOLERANCE = 0.1
 
 
 def check_experts(experts: Experts, counts: Sequence[int]) -> Iterator[KernelCase]:
@@ -34,14 +37,18 @@ def check_experts(experts: Experts, counts: Sequence[int]) -> Iterator[KernelCas
     expected = mix(x.float(), choice, held, experts.activation).where(is_sure[:, None], 0.0)
     x[~is_sure] = torch.nan
     blocks, load = torch.where(is_sure, 0, NULL_BLOCK).int(), x.new_zeros(2, dtype=torch.int64)
+    tolerance = _FP8_TOLERANCE if experts.down.fp8_arithmetic else 0.0
     for count in counts:
         run = partial(experts, x[:count], blocks, load)
-        yield KernelCase(f"{len(held)} experts with {count} tokens", run, expected[:count])
+        name = f"{len(held)} experts with {count} tokens"
+        yield KernelCase(name, run, expected[:count], tolerance=tolerance)
 
 
 def _expert(experts: Experts, index: int) -> Expert:
     def multiply(matrices: ExpertMatrices, outputs: slice, x: Tensor) -> Tensor:
         bias = None if matrices.bias is None else matrices.bias[index, outputs].float()
+        if isinstance(matrix := matrices.matrix, DeviceMatrix):
+            x = as_multiplied(x, matrix.expert(index))
         return functional.linear(x, matrices.floats(index, outputs), bias)
 
     columns, (gate, *_, up) = experts.down.shape[2], [*experts.gate_and_up] * 2

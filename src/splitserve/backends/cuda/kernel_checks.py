@@ -14,6 +14,9 @@ from torch.nn import functional
 
 from splitserve.backends.cuda.device import Device, upload
 from splitserve.backends.cuda.kernels import kv_pages, rows
+from splitserve.backends.cuda.kernels.embedding import embed
+from splitserve.backends.cuda.kernels.fp8 import LEAST_RANGE
+from splitserve.backends.cuda.packing import DeviceMatrix
 from splitserve.backends.cuda.sampler import DeviceSampler
 from splitserve.backends.cuda.self_check import KernelCase
 from splitserve.backends.reference.activations import ACTIVATIONS
@@ -36,18 +39,35 @@ def ints(device: Device, values: Sequence[int] | np.ndarray) -> Tensor:
     return upload(device, np.array(values, np.int32))
 
 
+def _floats(matrix: Tensor | DeviceMatrix, outputs: slice | Tensor) -> Tensor:
+    return matrix[outputs].float() if isinstance(matrix, Tensor) else matrix.floats(outputs)
+
+
+def as_multiplied(x: Tensor, matrix: Tensor | DeviceMatrix) -> Tensor:
+    """In float32, with the rounding that FP8 arithmetic gives it, if `matrix` has that."""
+    if isinstance(matrix, Tensor) or not matrix.fp8_arithmetic:
+        return x.float()
+    order = matrix.whole_order()
+    units = x.float()[:, order].where(order >= 0, 0.0).view(len(x), -1, matrix.unit)
+    largest = units.abs().amax(2, keepdim=True).clamp(min=LEAST_RANGE)
+    scales = largest / largest.frexp().mantissa / 256
+    rounded = (units / scales).to(torch.float8_e4m3fn).float() * scales
+    return rounded.flatten(1)[:, order.argsort()[-matrix.inputs :]]
+
+
 def embedding(
     device: Device,
-    table: Tensor,
+    table: Tensor | DeviceMatrix,
     first_token: int,
     learned: Tensor | None,
     scale: float,
     dtype: torch.dtype,
 ) -> Iterator[KernelCase]:
-    entries = np.random.default_rng(0).integers(len(table), size=TOKENS)
+    size = len(table) if isinstance(table, Tensor) else table.outputs
+    entries = np.random.default_rng(0).integers(size, size=TOKENS)
     token_ids = ints(device, first_token + entries)
     positions = ints(device, entries % (1 if learned is None else len(learned)))
-    expected = table[token_ids - first_token].float() * scale
+    expected = _floats(table, token_ids - first_token) * scale
     if learned is not None:
         expected += learned[positions]
     placeholders = token_ids.clone()
@@ -55,9 +75,7 @@ def embedding(
 
     def run() -> Tensor:
         out = torch.empty_like(expected, dtype=dtype)
-        rows.embed(
-            device, out, table, first_token, learned, placeholders, positions, token_ids, scale
-        )
+        embed(device, out, table, first_token, learned, placeholders, positions, token_ids, scale)
         return out
 
     yield KernelCase("embeddings", run, expected)
@@ -116,17 +134,17 @@ def matmul(
     device: Device,
     name: str,
     multiply: Callable[[Tensor], Tensor],
-    matrix: Callable[[slice], Tensor],
+    matrix: Tensor | DeviceMatrix,
     bias: Tensor | None,
     shape: tuple[int, int],
     counts: Sequence[int],
     dtype: torch.dtype,
 ) -> Iterator[KernelCase]:
-    """`matrix` gives some of the weights' rows as floats."""
     outputs, inputs = shape
     x = noise(device, dtype, max(counts), inputs)
     pieces = (slice(at, at + _OUTPUTS_AT_ONCE) for at in range(0, outputs, _OUTPUTS_AT_ONCE))
-    expected = torch.cat([x.float() @ matrix(piece).float().T for piece in pieces], dim=1)
+    wide = as_multiplied(x, matrix)
+    expected = torch.cat([wide @ _floats(matrix, piece).T for piece in pieces], dim=1)
     if bias is not None:
         expected += bias
     for count in counts:

@@ -18,12 +18,14 @@ from splitserve.backends.base import ModelSetup
 from splitserve.backends.cuda import kernel_checks
 from splitserve.backends.cuda.device import Device
 from splitserve.backends.cuda.kernels import rows
+from splitserve.backends.cuda.kernels.embedding import embed
 from splitserve.backends.cuda.mixers import (
     Mixer,
     Mixers,
     WholeLatentAttention,
     fuse_latent_attention,
 )
+from splitserve.backends.cuda.packing import DeviceMatrix
 from splitserve.backends.cuda.weights import DeviceWeights
 from splitserve.backends.graph import compile_graph, run_order
 from splitserve.models import ops
@@ -98,7 +100,7 @@ class TritonOps:
         self.weights = DeviceWeights(device, self.dtype)
         self.checks = self.weights.checks  # for each kernel that the compiled ops launch
         self.mixers = Mixers(setup, device, self.weights, group.all_reduce if group else None)
-        self._tables: dict[WeightSpec, Tensor] = {}
+        self._tables: dict[WeightSpec, Tensor | DeviceMatrix] = {}
         # Results live outside any CUDA graph's memory, which the graphs all share.
         model, limits = setup.model, setup.scheduler
         floats = partial(torch.zeros, dtype=torch.float32, device=device.place)
@@ -175,41 +177,44 @@ class TritonOps:
 
     def _embedding(self, weights: Weights, op: ops.Embedding) -> _DeviceFunction:
         table, first_token = self._table(weights, op.tokens), op.tokens.outputs.start
-        learned = self._table(weights, op.positions) if op.positions else None
+        positions = weights.floats(op.positions) if op.positions else None
+        learned = None if positions is None else self.weights.load(self.dtype, positions)
         widen = self._linear(weights, op.projection) if op.projection else None
         is_residual, dtype = op is self._first_residual, self._dtype_of(op)
         assert is_residual or widen is None
-        form = table.shape, op.tokens.outputs, learned is None, op.scale, dtype
+        layout = table.shape if isinstance(table, Tensor) else table.form
+        form = layout, op.tokens.outputs, learned is None, op.scale, dtype
         self.checks[f"embedding {form}"] = partial(
             kernel_checks.embedding,
             *(self._device, table, first_token, None if widen else learned, op.scale),
             self.dtype if widen else dtype,
         )
 
-        def embed() -> _Hidden:
+        def look_up() -> _Hidden:
             x, step = self._step_residual(), self.mixers.step
             where = step.token_ids, step.positions, self._sampled, op.scale
-            if widen is None:
-                x = x if is_residual else table.new_empty(len(x), table.shape[1])
-                rows.embed(self._device, x, table, first_token, learned, *where)
+            if widen is None and is_residual:
+                embed(self._device, x, table, first_token, learned, *where)
                 return _Hidden(x)
-            narrow = table.new_empty(len(x), table.shape[1])
-            rows.embed(self._device, narrow, table, first_token, None, *where)
+            narrow = x.new_empty(len(x), len(op.tokens.inputs), dtype=self.dtype)
+            embed(self._device, narrow, table, first_token, None if widen else learned, *where)
+            if widen is None:
+                return _Hidden(narrow)
             x.copy_(widen(_Hidden(narrow)))
             return _Hidden(x, None if learned is None else learned.index_select(0, step.positions))
 
-        return embed
+        return look_up
 
-    def _table(self, weights: Weights, table: WeightSpec) -> Tensor:
+    def _table(self, weights: Weights, table: WeightSpec) -> Tensor | DeviceMatrix:
         if table not in self._tables:  # a tied head shares it
-            self._tables[table] = self.weights.load(self.dtype, weights.floats(table))
+            self._tables[table] = self.weights.matrix([weights.linear(table).matrix])
         return self._tables[table]
 
     def _linear(self, weights: Weights, *parts: WeightSpec) -> Callable[[_Hidden], Tensor]:
         limits, is_head = self._setup.scheduler, parts[0].name in ("head", "tokens")
         max_rows = limits.max_logit_rows if is_head else limits.max_num_batched_tokens
         if parts[0].kind == "table":
-            matmul = self.weights.dense(self._table(weights, parts[0]), None, max_rows)
+            matmul = self.weights.matmul_by(self._table(weights, parts[0]), None, max_rows)
         else:
             matmul = self.weights.matmul(list(map(weights.linear, parts)), max_rows)
         return lambda x: matmul(x.summed().to(self.dtype))

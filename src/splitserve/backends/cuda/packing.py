@@ -2,11 +2,14 @@
 
 Inputs are sorted by group, and each group is padded to whole *units* of 16, 32 or 64 inputs. So a
 kernel needs one scale for each output of a unit, however the checkpoint's groups were cut or
-scattered. A *slice* is the units that share bytes: two with 4 bits, and one with 8.
+scattered. A *slice* is the units that share bytes: four with 2 bits, two with 4, and one with 8.
+
+`block_format.py` has what differs for a `BlockQuantized` matrix, whose groups are its finest spans.
 """
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,14 +18,23 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from splitserve.backends.cuda.block_format import (
+    HIGH_BITS_IN_A_SLICE,
+    BlockFormat,
+    BlockPacker,
+    is_fp8,
+    low_bits,
+)
 from splitserve.backends.cuda.host_arrays import copy_source
 from splitserve.backends.cuda.kernels.tiles import parts
-from splitserve.models.weights import GroupQuantized
+from splitserve.models.block_quantized import BlockQuantized
+from splitserve.models.weights import GroupQuantized, WeightFormat
 
 PADDING = -1  # in `DeviceMatrix.order`
 ZERO_MASK = 0x1FF
 
 _UNITS = (64, 32, 16)
+_FP8_UNITS = (128, 64, 32)
 _SPARE_FOR_A_WIDER_UNIT = 1.07
 _CODES_AT_ONCE = 1 << 25
 
@@ -35,12 +47,22 @@ class DeviceMatrix:
     inputs: int  # before padding
     codes: Tensor  # uint8 [slices, outputs, unit], each unit in the order of `_interleaved`
     # int32 [groups, outputs]: a float32 scale with the zero point in place of its last nine bits.
-    # Those are clear in any scale that was stored in 16 bits.
+    # Those are clear in any scale that was stored in 16 bits. With a `format`, see there.
     words: Tensor
     scales: Tensor | None  # float32 [groups, outputs], only if some scale needs those bits
     order: Tensor | None  # int32, the input at each place; None if each is at its own
     unit_groups: Tensor | None  # int32 [units]; None if each group has `group_units` of them
     group_units: int
+    format: BlockFormat | None = None
+
+    @property
+    def fp8_arithmetic(self) -> bool:
+        return self.format is not None and self.format.fp8_arithmetic
+
+    @property
+    def form(self) -> list[object]:
+        """All that its kernels are compiled for."""
+        return [getattr(each, "shape", each) for each in vars(self).values()]
 
     @property
     def outputs(self) -> int:
@@ -73,16 +95,18 @@ class DeviceMatrix:
     def _count(self, stop: int) -> Tensor:
         return torch.arange(stop, dtype=torch.int32, device=self.codes.device)
 
-    def floats(self, outputs: slice) -> Tensor:
+    def floats(self, outputs: slice | Tensor) -> Tensor:
         """Those rows of the matrix that it stands for, in plain torch."""
         stored_at = _interleaved(np.arange(self.unit, dtype=np.int32), self.unit).argsort()
-        codes = self.codes[:, outputs][..., stored_at.tolist()]
-        parts = [codes & 15, codes >> 4] if self.bits == 4 else [codes]
-        units = torch.stack(parts, dim=1).flatten(0, 1)
+        shared, mask = self.codes[:, outputs].transpose(0, 1), (1 << self.bits) - 1
+        codes = torch.stack([shared >> at & mask for at in range(0, 8, self.bits)], dim=2)
         groups, words = self.whole_unit_groups(), self.words[:, outputs]
-        scales = self.whole_scales()[:, outputs]
-        values = (units - (words & ZERO_MASK)[groups, :, None]) * scales[groups, :, None]
-        by_place = values.transpose(0, 1).flatten(1)
+        if self.format:
+            values = self.format.floats(codes, self.bits, words, groups)
+        else:
+            zeros, scales = words & ZERO_MASK, self.whole_scales()[:, outputs]
+            values = (codes.flatten(1, 2) - zeros.T[:, groups, None]) * scales.T[:, groups, None]
+        by_place = values[..., stored_at.tolist()].flatten(1)
         if self.order is None:
             return by_place[:, : self.inputs]
         return by_place[:, self.order.argsort()[-self.inputs :]]
@@ -99,20 +123,28 @@ class _Layout(NamedTuple):
     group_units: int
 
 
-def pack(matrices: Sequence[GroupQuantized], place: torch.device) -> DeviceMatrix:
-    """One under another. Each must stack with the first."""
-    return _pack(matrices, _layout(matrices[0].bits, matrices[0].groups, place))
+def pack(
+    matrices: Sequence[WeightFormat], place: torch.device, *, has_fp8: bool = False
+) -> DeviceMatrix:
+    """Quantised ones, one under another. Each must stack with the first.
+
+    With `has_fp8`, a matrix in FP8 is to be multiplied in FP8.
+    """
+    return _pack(matrices, _layout(matrices[0], place, has_fp8), has_fp8)
 
 
-def pack_experts(experts: Iterable[Sequence[GroupQuantized]], place: torch.device) -> DeviceMatrix:
-    """As `pack` for each in turn, along a new first axis. They must agree in bits and shape."""
+def pack_experts(
+    experts: Iterable[Sequence[WeightFormat]], place: torch.device, *, has_fp8: bool = False
+) -> DeviceMatrix:
+    """As `pack` for each in turn, along a new first axis. They must agree in format and shape."""
     packed: list[DeviceMatrix] = []
     last_groups = np.empty(0, np.int32)
     for matrices in experts:
-        if not np.array_equal(groups := matrices[0].groups, last_groups):
+        if not np.array_equal(groups := _groups(matrices[0]), last_groups):
             unit = packed[0].unit if packed else None
-            layout, last_groups = _layout(matrices[0].bits, groups, place, unit), groups
-        packed.append(_pack(matrices, layout))
+            layout, last_groups = _layout(matrices[0], place, has_fp8, unit), groups
+        packed.append(_pack(matrices, layout, has_fp8))
+        assert packed[-1].format == packed[0].format
 
     def stacked(tensors: list[Tensor], padding: int = 0) -> Tensor:
         """With act-order, a shard of each expert has groups of its own sizes."""
@@ -144,13 +176,42 @@ def _to_device(values: NDArray[np.generic], place: torch.device) -> Tensor:
     return torch.from_numpy(np.array(values, order="C")).to(place)
 
 
+def _finest_span(matrix: BlockQuantized) -> int:
+    return min(each.span for each in matrix.scales)
+
+
+def _groups(matrix: WeightFormat) -> NDArray[np.int32]:
+    if isinstance(matrix, GroupQuantized):
+        return matrix.groups
+    assert isinstance(matrix, BlockQuantized)
+    inputs = matrix.trimmed().inputs
+    return np.arange(inputs.start, inputs.stop, dtype=np.int32) // _finest_span(matrix)
+
+
+def _bits_and_units(matrix: WeightFormat, has_fp8: bool) -> tuple[int, Sequence[int]]:
+    """Its bits in `DeviceMatrix.codes`, and the units that it may have."""
+    if isinstance(matrix, GroupQuantized):
+        return matrix.bits, _UNITS
+    assert isinstance(matrix, BlockQuantized)
+    bits = low_bits(matrix.encoding)
+    if high_bits := matrix.encoding.bits - bits:
+        return bits, [HIGH_BITS_IN_A_SLICE // high_bits // (8 // bits)]
+    return bits, _FP8_UNITS if has_fp8 and is_fp8(matrix) else _UNITS
+
+
 def _layout(
-    bits: int, groups: NDArray[np.int32], place: torch.device, unit: int | None = None
+    matrix: WeightFormat, place: torch.device, has_fp8: bool, unit: int | None = None
 ) -> _Layout:
+    groups, (bits, choices) = _groups(matrix), _bits_and_units(matrix, has_fp8)
     held, counts = np.unique(groups, return_counts=True)
-    unit = unit or _widest_unit(counts)
+    unit = unit or _widest_unit(counts, choices)
     units = -(-counts // unit)
-    units[-1] += units.sum() % (8 // bits)  # to fill the last slice
+    spare = (0, -units.sum() % (8 // bits))  # to fill the last slice
+    if (units == 1).all():  # empty groups keep it regular
+        held, units = np.pad(held, spare, "edge"), np.pad(units, spare, "edge")
+        counts = np.pad(counts, spare)
+    else:
+        units[-1] += spare[1]
     order = np.full(units.sum() * unit, PADDING, np.int32)
     padding_before = np.cumsum(units * unit - counts) - (units * unit - counts)
     order[np.arange(len(groups)) + padding_before.repeat(counts)] = groups.argsort(kind="stable")
@@ -167,7 +228,40 @@ def _layout(
     )
 
 
-def _pack(matrices: Sequence[GroupQuantized], layout: _Layout) -> DeviceMatrix:
+def _pack(matrices: Sequence[WeightFormat], layout: _Layout, has_fp8: bool) -> DeviceMatrix:
+    if blocks := [each.trimmed() for each in matrices if isinstance(each, BlockQuantized)]:
+        return _pack_blocks(blocks, layout, has_fp8 and is_fp8(blocks[0]))
+    return _pack_groups([each for each in matrices if isinstance(each, GroupQuantized)], layout)
+
+
+def _pack_blocks(matrices: Sequence[BlockQuantized], layout: _Layout, in_fp8: bool) -> DeviceMatrix:
+    """The file's own bytes go to the device, a few rows at a time, and are rearranged there."""
+    first, sources, unit = matrices[0], layout.sources, layout.unit
+    packer = BlockPacker(matrices, layout.held * _finest_span(first), sources, unit, in_fp8)
+    bits, outputs = low_bits(first.encoding), sum(each.outputs for each in matrices)
+    codes = sources.new_empty(len(sources) * bits // 8 // unit, outputs, unit, dtype=torch.uint8)
+    words = sources.new_empty(packer.word_rows, outputs)
+    done, count = 0, parts(_CODES_AT_ONCE, len(sources))
+    for matrix in matrices:
+        for at in range(0, matrix.outputs, count):
+            units, their_words = packer(matrix.map_rows(itemgetter(slice(at, at + count))))
+            codes[:, done : done + len(units)] = _joined(units)
+            words[:, done : done + len(units)] = their_words.T
+            done += len(units)
+    return DeviceMatrix(
+        bits=bits,
+        inputs=len(first.inputs),
+        codes=codes,
+        words=words,
+        scales=None,
+        order=layout.order,
+        unit_groups=layout.unit_groups,
+        group_units=layout.group_units,
+        format=packer.format,
+    )
+
+
+def _pack_groups(matrices: Sequence[GroupQuantized], layout: _Layout) -> DeviceMatrix:
     scales = np.concatenate([each.scales[:, layout.held] for each in matrices]).T
     zeros = np.concatenate([each.zeros[:, layout.held] for each in matrices]).T
     scale_bits, place = scales.view(np.int32), layout.sources.device
@@ -183,10 +277,10 @@ def _pack(matrices: Sequence[GroupQuantized], layout: _Layout) -> DeviceMatrix:
     )
 
 
-def _widest_unit(counts: NDArray[np.intp]) -> int:
-    padded = {unit: (-(-counts // unit)).sum() * unit for unit in _UNITS}
+def _widest_unit(counts: NDArray[np.intp], choices: Sequence[int]) -> int:
+    padded = {unit: (-(-counts // unit)).sum() * unit for unit in choices}
     allowed = _SPARE_FOR_A_WIDER_UNIT * min(padded.values())
-    return next(unit for unit in _UNITS if padded[unit] <= allowed)
+    return next(unit for unit in choices if padded[unit] <= allowed)
 
 
 def _interleaved(order: NDArray[np.int32], unit: int) -> NDArray[np.int32]:
@@ -195,6 +289,14 @@ def _interleaved(order: NDArray[np.int32], unit: int) -> NDArray[np.int32]:
     So each gets a quarter of a unit's bytes in one load, with a pair in bytes 0 and 2, or 1 and 3.
     """
     return order.reshape(-1, unit // 16, 2, 4, 2).transpose(0, 3, 1, 4, 2).ravel()
+
+
+def _joined(units: Tensor) -> Tensor:
+    """From `[outputs, slices, units in a slice, unit]` to `[slices, outputs, unit]`."""
+    joined, count = units[:, :, 0], units.shape[2]
+    for part in range(1, count):
+        joined = joined | units[:, :, part] << part * 8 // count
+    return joined.transpose(0, 1)
 
 
 def _packed_codes(matrices: Sequence[GroupQuantized], order: Tensor, unit: int) -> Tensor:
@@ -207,7 +309,6 @@ def _packed_codes(matrices: Sequence[GroupQuantized], order: Tensor, unit: int) 
         for first in range(0, len(matrix.codes), count):
             rows = copy_source(matrix.codes[first : first + count], order.device)
             codes = rows.to(order.device).index_select(1, order).view(-1, slices, per_byte, unit)
-            joined = codes[:, :, 0] | (codes[:, :, 1] << 4) if per_byte == 2 else codes[:, :, 0]
-            packed[:, done : done + len(rows)] = joined.transpose(0, 1)
+            packed[:, done : done + len(rows)] = _joined(codes)
             done += len(rows)
     return packed

@@ -28,6 +28,7 @@ class KernelCase(NamedTuple):
     run: Callable[[], Tensor]  # may be called many times
     expected: Tensor  # rows lie along its last axis; integers must match exactly
     can_be_captured: bool = True
+    tolerance: float = 0.0  # if it needs more than its dtype's
 
 
 # Makes its cases one at a time, so that only one holds memory.
@@ -61,7 +62,7 @@ def _record_of_a_pass(device: Device, shapes: list[str]) -> Path:
 
 def _run_case(device: Device, case: KernelCase, tolerance: float) -> None:
     def compare(result: Tensor, how: str) -> None:
-        if wrong := _wrong_rows(result, case.expected, tolerance):
+        if wrong := _wrong_rows(result, case.expected, max(tolerance, case.tolerance)):
             raise ConfigError(
                 f"the self-check failed: the kernel for {case.kernel}, run {how}, differs from "
                 f"plain torch in {wrong} of {case.expected[..., 0].numel()} rows on "

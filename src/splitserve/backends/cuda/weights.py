@@ -13,16 +13,17 @@ from splitserve.backends.cuda.expert_weights import load_experts
 from splitserve.backends.cuda.host_arrays import copy_source
 from splitserve.backends.cuda.kernels.dense import DENSE_COUNTS, dense_matmul
 from splitserve.backends.cuda.kernels.experts import Experts
+from splitserve.backends.cuda.kernels.fp8 import has_fp8
 from splitserve.backends.cuda.kernels.matmul import PackedMatmul, warm_up_counts
 from splitserve.backends.cuda.kernels.routing import Router
-from splitserve.backends.cuda.packing import pack
+from splitserve.backends.cuda.packing import DeviceMatrix, pack
 from splitserve.backends.cuda.self_check import KernelCheck
 from splitserve.models import ops
 from splitserve.models.weights import (
     Dense,
-    GroupQuantized,
     LinearWeights,
     WeightArray,
+    WeightFormat,
     Weights,
     can_stack,
 )
@@ -48,31 +49,48 @@ class DeviceWeights:
     def matmul(self, parts: Sequence[LinearWeights], max_rows: int) -> Matmul:
         """Their outputs side by side: in one matmul if their formats allow it."""
         if not can_stack(parts):
-            matmuls = [self.matmul([part], max_rows) for part in parts]
+            runs = [[parts[0]]]
+            for part in parts[1:]:
+                if can_stack([runs[-1][0], part]):
+                    runs[-1].append(part)
+                else:
+                    runs.append([part])
+            matmuls = [self.matmul(run, max_rows) for run in runs]
             return lambda x: torch.cat([matmul(x) for matmul in matmuls], dim=1)
         biases = [part.bias for part in parts if part.bias is not None]
         assert len(biases) in (0, len(parts))
         bias = self.load(self._dtype, *biases) if biases else None
-        match parts[0].matrix:
-            case Dense():
-                values = (p.matrix.values for p in parts if isinstance(p.matrix, Dense))
-                return self.dense(self.load(self._dtype, *values), bias, max_rows)
-            case GroupQuantized():
-                matrices = [p.matrix for p in parts if isinstance(p.matrix, GroupQuantized)]
-                matrix = pack(matrices, self._device.place)
-                matmul, shape = (
-                    PackedMatmul(self._device, matrix, bias),
-                    (matrix.outputs, matrix.inputs),
-                )
-                form = [getattr(each, "shape", each) for each in vars(matrix).values()]
-                name, counts = f"a {matrix.bits}-bit matmul", warm_up_counts(max_rows)
-                return self._register(name, form, matmul, matrix.floats, bias, shape, counts)
+        return self.matmul_by(self.matrix([part.matrix for part in parts]), bias, max_rows)
 
-    def dense(self, weight: Tensor, bias: Tensor | None, max_rows: int) -> Matmul:
-        matmul, (outputs, inputs) = partial(dense_matmul, self._device, weight, bias), weight.shape
-        counts = sorted({min(count, max_rows) for count in DENSE_COUNTS})
-        shape, floats = (outputs, inputs), weight.__getitem__
-        return self._register("a matmul", [], matmul, floats, bias, shape, counts)
+    def matrix(self, parts: Sequence[WeightFormat]) -> Tensor | DeviceMatrix:
+        """One under another. They must stack."""
+        if dense := [part.values for part in parts if isinstance(part, Dense)]:
+            return self.load(self._dtype, *dense)
+        return pack(parts, self._device.place, has_fp8=has_fp8(self._device, self._dtype))
+
+    def matmul_by(
+        self, matrix: Tensor | DeviceMatrix, bias: Tensor | None, max_rows: int
+    ) -> Matmul:
+        """Matmuls that agree in all but their values share their kernels."""
+        device = self._device
+        matmul: Matmul
+        if isinstance(matrix, Tensor):
+            matmul, (outputs, inputs) = partial(dense_matmul, device, matrix, bias), matrix.shape
+            name, form, counts = "a matmul", [], sorted({min(n, max_rows) for n in DENSE_COUNTS})
+        else:
+            matmul = PackedMatmul(device, matrix, bias)
+            outputs, inputs = matrix.outputs, matrix.inputs
+            bits = matrix.bits + (matrix.format.high_bits if matrix.format else 0)
+            name = "an FP8 matmul" if matrix.fp8_arithmetic else f"a {bits}-bit matmul"
+            form, counts = matrix.form, warm_up_counts(max_rows)
+        name = f"{name} by {outputs} x {inputs} weights"
+        key = f"{name} {form} {counts} {bias is None}"
+        self._warm_ups[key] = matmul, inputs, counts
+        self.checks[key] = partial(
+            kernel_checks.matmul,
+            *(device, name, matmul, matrix, bias, (outputs, inputs), counts, self._dtype),
+        )
+        return matmul
 
     def experts(self, weights: Weights, op: ops.Experts, max_rows: int) -> Experts:
         device, dtype = self._device, self._dtype
@@ -82,8 +100,8 @@ class DeviceWeights:
         stored = bias, correction, weights.floats(op.scales) if op.scales else None
         vectors = [None if each is None else self.load(torch.float32, each) for each in stored]
         router = Router(op.routing, op.held, self.load(dtype, matrix.values), *vectors)
-        gate_and_up = load_experts(weights, [op.gate, op.up], dtype, device.place)
-        [down] = load_experts(weights, [op.down], dtype, device.place)
+        gate_and_up = load_experts(weights, [op.gate, op.up], dtype, device)
+        [down] = load_experts(weights, [op.down], dtype, device)
         experts = Experts(device, router, gate_and_up, down, op.activation)
 
         def run(x: Tensor) -> Tensor:
@@ -102,30 +120,3 @@ class DeviceWeights:
         for matmul, inputs, counts in self._warm_ups.values():
             for count in counts:
                 matmul(torch.zeros(count, inputs, dtype=self._dtype, device=self._device.place))
-
-    def _register(
-        self,
-        name: str,
-        form: list[object],
-        matmul: Matmul,
-        floats: Callable[[slice], Tensor],
-        bias: Tensor | None,
-        shape: tuple[int, int],
-        counts: list[int],
-    ) -> Matmul:
-        """Matmuls that agree in all but their values share their kernels."""
-        name = f"{name} by {shape[0]} x {shape[1]} weights"
-        key = f"{name} {form} {counts} {bias is None}"
-        self._warm_ups[key] = matmul, shape[1], counts
-        self.checks[key] = partial(
-            kernel_checks.matmul,
-            self._device,
-            name,
-            matmul,
-            floats,
-            bias,
-            shape,
-            counts,
-            self._dtype,
-        )
-        return matmul

@@ -18,7 +18,8 @@ from splitserve.backends.cuda.kernels.dependent_launch import (
 )
 from splitserve.backends.cuda.kernels.expert_tilings import ProductTiling
 from splitserve.backends.cuda.kernels.float_sums import float_sums, prefetch_rows
-from splitserve.backends.cuda.kernels.matmul import reordered
+from splitserve.backends.cuda.kernels.fp8 import fp8_sums, to_fp8
+from splitserve.backends.cuda.kernels.matmul import reordered, stages_for
 from splitserve.backends.cuda.kernels.packed_sums import matrix_arguments, packed_sums, takes_fours
 from splitserve.backends.cuda.kernels.routing import Routes
 from splitserve.backends.cuda.kernels.rows import activated, activation_constants
@@ -79,6 +80,8 @@ def _multiply_grouped(
     GROUP_UNITS: tl.constexpr = None,
     BITS: tl.constexpr = None,
     UNIT: tl.constexpr = None,
+    FORMAT: tl.constexpr = None,
+    STAGES: tl.constexpr = None,
     FOURS: tl.constexpr = None,
     ACTIVATION: tl.constexpr = None,
     LIMIT: tl.constexpr = None,
@@ -122,10 +125,17 @@ def _multiply_grouped(
         if unit_groups is not None:
             unit_groups += expert * slices * (8 // BITS)
         wait_for_last_kernel(OVERLAP)
-        sums = packed_sums(
-            *(rows, live, INPUTS, output, 0, slices, codes, words, scales, unit_groups, outputs),
-            *(GROUP_UNITS, BITS, UNIT, FOURS, INTERPRETED),
-        )
+        if x.dtype.element_ty == tl.uint8:
+            sums = fp8_sums(
+                *(rows, live, INPUTS, output, 0, slices, codes, words, unit_groups, outputs),
+                *(GROUP_UNITS, UNIT, FORMAT, STAGES, INTERPRETED),
+            )
+        else:
+            sums = packed_sums(
+                *(rows, live, INPUTS, output, 0, slices),
+                *(codes, words, scales, unit_groups, outputs),
+                *(GROUP_UNITS, BITS, UNIT, FORMAT, STAGES, FOURS, INTERPRETED),
+            )
     if bias is not None:
         sums += tl.load(bias + expert * outputs + output).to(tl.float32)[:, None]
     if ACTIVATION is not None:
@@ -153,8 +163,12 @@ class ExpertMatrices:
     @property
     def form(self) -> list[object]:
         """All that its kernels are compiled for."""
-        fields = [self.matrix] if isinstance(self.matrix, Tensor) else vars(self.matrix).values()
-        return [getattr(each, "shape", each) for each in (*fields, self.bias)]
+        matrix = self.matrix.shape if isinstance(self.matrix, Tensor) else self.matrix.form
+        return [matrix, self.bias is None]
+
+    @property
+    def fp8_arithmetic(self) -> bool:
+        return isinstance(self.matrix, DeviceMatrix) and self.matrix.fp8_arithmetic
 
     def floats(self, expert: int, outputs: slice) -> Tensor:
         if isinstance(self.matrix, Tensor):
@@ -180,17 +194,17 @@ def grouped_matmul(
     """
     (experts, outputs, _), pairs = matrices.shape, routes.experts.numel()
     arguments: dict[str, Any] = {"weight": matrices.matrix, "outputs": outputs}
-    stages = tiling.stages
+    stages, out = tiling.stages, x.new_empty(pairs, outputs // 2 if activation else outputs)
     if isinstance(matrix := matrices.matrix, DeviceMatrix):
         arguments = matrix_arguments(matrix) | {"FOURS": takes_fours(device, x.dtype)}
         arguments |= {"slices": matrix.codes.shape[1], "groups": matrix.words.shape[1]}
         if matrix.order is not None:
             x = reordered(device, x, matrix.order, routes.experts)
-        if matrix.unit_groups is not None:  # as in `matmul.tiling_for`
-            stages = 2 * stages - 1
+        if matrix.fp8_arithmetic:
+            x = to_fp8(device, x, matrix)
+        stages = arguments["STAGES"] = stages_for(matrix, stages)
     if activation:
         arguments |= activation_constants(activation)
-    out = x.new_empty(pairs, outputs // 2 if activation else outputs)
     # Each expert in use may end in a tile that is not full, and none has more pairs than tokens.
     count, used = len(routes.experts), min(experts, pairs)
     token_tiles = min(used + (pairs - used) // tiling.tokens, used * parts(count, tiling.tokens))

@@ -4,7 +4,7 @@ Few tokens give too few programs to fill a GPU, so the inputs are then split bet
 a second kernel adds their sums in a fixed order.
 
 A long prompt is bound by arithmetic, where cuBLAS is hard to match. There the matrix is widened
-for the one matmul, and let go.
+for the one matmul, and let go. With FP8 arithmetic it never is; `fp8.py` has that inner loop.
 """
 
 from dataclasses import dataclass
@@ -20,13 +20,13 @@ from splitserve.backends.cuda.kernels.dependent_launch import (
     start_next_kernel,
     wait_for_last_kernel,
 )
+from splitserve.backends.cuda.kernels.fp8 import fp8_sums, to_fp8
 from splitserve.backends.cuda.kernels.packed_sums import (
-    centered,
     has_wgmma,
     matrix_arguments,
     packed_sums,
-    scale_and_zero,
     takes_fours,
+    widened_unit,
 )
 from splitserve.backends.cuda.kernels.tiles import parts, tile_of
 from splitserve.backends.cuda.packing import DeviceMatrix
@@ -54,6 +54,8 @@ def _multiply(
     GROUP_UNITS: tl.constexpr,
     BITS: tl.constexpr,
     UNIT: tl.constexpr,
+    FORMAT: tl.constexpr,
+    STAGES: tl.constexpr,
     TOKENS: tl.constexpr,
     OUTPUTS: tl.constexpr,
     FOURS: tl.constexpr,
@@ -62,16 +64,28 @@ def _multiply(
 ) -> None:
     start_next_kernel(OVERLAP)
     # Neighbouring programs take the same weights, so that all but one find them in the cache.
-    token = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)
-    output = tl.program_id(1) * OUTPUTS + tl.arange(0, OUTPUTS)
+    IN_FP8: tl.constexpr = x.dtype.element_ty == tl.uint8
+    token_tile, output_tile = tl.program_id(0), tl.program_id(1)
+    if IN_FP8:  # a long prompt's activations outgrow the cache too, so it goes 8 tiles at a time
+        place = output_tile * tl.num_programs(0) + token_tile
+        token_tile, output_tile = tl.swizzle2d(0, place, tl.num_programs(0), tl.num_programs(1), 8)
+    token = token_tile * TOKENS + tl.arange(0, TOKENS)
+    output = output_tile * OUTPUTS + tl.arange(0, OUTPUTS)
     share = (slices - 1) // tl.num_programs(2) + 1
     begin = tl.program_id(2) * share
     wait_for_last_kernel(OVERLAP)
-    sums = packed_sums(
-        *(x + token.to(tl.int64) * inputs, token < count, inputs, output),
-        *(begin, tl.minimum(begin + share, slices), codes, words, scales, unit_groups, outputs),
-        *(GROUP_UNITS, BITS, UNIT, FOURS, INTERPRETED),
-    )
+    rows, end = x + token.to(tl.int64) * inputs, tl.minimum(begin + share, slices)
+    if IN_FP8:
+        sums = fp8_sums(
+            *(rows, token < count, inputs, output, begin, end, codes, words, unit_groups, outputs),
+            *(GROUP_UNITS, UNIT, FORMAT, STAGES, INTERPRETED),
+        )
+    else:
+        sums = packed_sums(
+            *(rows, token < count, inputs, output, begin, end),
+            *(codes, words, scales, unit_groups, outputs),
+            *(GROUP_UNITS, BITS, UNIT, FORMAT, STAGES, FOURS, INTERPRETED),
+        )
     if bias is not None:
         sums += tl.load(bias + output, mask=output < outputs, other=0.0).to(tl.float32)[:, None]
     to = out + (tl.program_id(2) * count + token[None, :]).to(tl.int64) * outputs + output[:, None]
@@ -116,7 +130,9 @@ def _widen(
     GROUP_UNITS: tl.constexpr,
     BITS: tl.constexpr,
     UNIT: tl.constexpr,
+    FORMAT: tl.constexpr,
     OUTPUTS: tl.constexpr,
+    INTERPRETED: tl.constexpr,
 ) -> None:
     index = tl.program_id(0)
     output = tl.program_id(1) * OUTPUTS + tl.arange(0, OUTPUTS)
@@ -125,10 +141,11 @@ def _widen(
     at = codes + (index.to(tl.int64) * outputs + row) * (UNIT // 4) + tl.arange(0, UNIT // 4)
     packed = tl.load(at, mask=row < outputs, other=0)
     for part in tl.static_range(8 // BITS):
-        unit = index * (8 // BITS) + part
-        scale, zero = scale_and_zero(unit, output, outputs, words, scales, unit_groups, GROUP_UNITS)
-        weights = centered(packed, zero, BITS, part, tl.float32, False, False) * scale
-        column = unit * UNIT + within
+        weights = widened_unit(
+            *(packed, index, output, outputs, words, scales, unit_groups),
+            *(GROUP_UNITS, BITS, part, FORMAT, False, INTERPRETED),
+        )
+        column = (index * (8 // BITS) + part) * UNIT + within
         inside = (row < outputs) & (column < inputs)
         tl.store(out + row * inputs + column, weights.to(out.dtype.element_ty), mask=inside)
 
@@ -187,17 +204,25 @@ class MatmulTiling:
     programs_per_processor: int
 
 
+def stages_for(matrix: DeviceMatrix, each: int) -> int:
+    """Triton shares the stages between a load and the load that its address comes from."""
+    return each if matrix.unit_groups is None else 2 * each - 1
+
+
 def tiling_for(
     device: Device, matrix: DeviceMatrix, count: int, dtype: torch.dtype
 ) -> MatmulTiling:
     # A program's sums live in registers. Without `wgmma` its inputs do too, and float32 has no
     # matrix units at all.
-    tiles = _TOKEN_TILES[: 1 if dtype.itemsize == 4 else 3 if has_wgmma(device) else 2]
+    takes_wide_tiles = has_wgmma(device) or matrix.fp8_arithmetic
+    tiles = _TOKEN_TILES[: 1 if dtype.itemsize == 4 else 3 if takes_wide_tiles else 2]
     tokens = next((tile for tile in tiles if count <= tile), tiles[-1])
-    # Triton shares the stages between a load and the load that its address comes from.
-    stages = 4 if matrix.unit_groups is None else 7
+    stages = stages_for(matrix, 4 if has_wgmma(device) or tokens < _TOKEN_TILES[-1] else 3)
     if tokens == _TOKEN_TILES[0]:  # each thread loads at least 16 bytes of codes
-        return MatmulTiling(tokens, max(64, 2048 // matrix.unit), 4, stages, 4)
+        outputs = max(64, 2048 // matrix.unit)
+        if matrix.format and matrix.unit == 32:  # or fetching scales would outweigh the work
+            outputs = 128
+        return MatmulTiling(tokens, outputs, 4, stages, 4)
     if tokens < _TOKEN_TILES[-1]:
         return MatmulTiling(tokens, 64, 4, stages, 2)
     return MatmulTiling(tokens, 128, 8, stages, 1)
@@ -222,26 +247,29 @@ class PackedMatmul:
             return x.new_empty(0, self._matrix.outputs)
         if self._matrix.order is not None:
             x = reordered(self._device, x, self._matrix.order)
+        if self._matrix.fp8_arithmetic:
+            return self._fused(to_fp8(self._device, x, self._matrix), x.dtype)
         if len(x) >= WIDENING_TOKENS:
             return functional.linear(x, self._widened(x), self._bias)
-        return self._fused(x)
+        return self._fused(x, x.dtype)
 
-    def _fused(self, x: Tensor) -> Tensor:
+    def _fused(self, x: Tensor, dtype: torch.dtype) -> Tensor:
         (count, inputs), (slices, outputs, _) = x.shape, self._matrix.codes.shape
-        tiling = tiling_for(self._device, self._matrix, count, x.dtype)
+        tiling = tiling_for(self._device, self._matrix, count, dtype)
         tiles = parts(count, tiling.tokens), parts(outputs, tiling.outputs)
         wanted = tiling.programs_per_processor * self._device.processors // (tiles[0] * tiles[1])
         splits = max(1, min(wanted, _MAX_SPLITS, slices // _FEWEST_SPLIT_SLICES))
-        out = x.new_empty(count, outputs)
+        out = x.new_empty(count, outputs, dtype=dtype)
         sums = out if splits == 1 else x.new_empty(splits, count, outputs, dtype=torch.float32)
         self._device.launch(
             _multiply,
             (*tiles, splits),
             *(sums, x, self._bias if splits == 1 else None, count, inputs, slices),
             **self._arguments,
+            STAGES=tiling.stages,
             TOKENS=tiling.tokens,
             OUTPUTS=tiling.outputs,
-            FOURS=takes_fours(self._device, x.dtype),
+            FOURS=takes_fours(self._device, dtype),
             INTERPRETED=self._device.interpreted,
             OVERLAP=self._device.overlaps_kernels,
             num_warps=tiling.warps,
@@ -263,5 +291,6 @@ class PackedMatmul:
         slices, outputs, _ = self._matrix.codes.shape
         out = x.new_empty(outputs, x.shape[1])
         grid = slices, parts(outputs, 64)
-        self._device.launch(_widen, grid, out, x.shape[1], **self._arguments, OUTPUTS=64)
+        constants = {"OUTPUTS": 64, "INTERPRETED": self._device.interpreted}
+        self._device.launch(_widen, grid, out, x.shape[1], **self._arguments, **constants)
         return out

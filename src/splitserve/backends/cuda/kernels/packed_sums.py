@@ -6,6 +6,9 @@ operand, which Hopper takes from registers, and which leaves the narrow side to 
 The scale goes on a unit's sums, not on its weights. That rounds nothing, and is less work for a
 small batch. It also makes Hopper finish each `wgmma` within its turn of the loop: if one is left
 running, ptxas before 13.3 either serialises them all or overwrites the registers that it reads.
+
+A format with offsets is the exception, and so are short blocks with many tokens, where the sums
+outnumber the weights. There each weight is computed in float32 and then rounded.
 """
 
 from typing import Any
@@ -15,6 +18,8 @@ import triton
 import triton.language as tl
 
 from splitserve.backends.cuda.device import Device
+from splitserve.backends.cuda.kernels.blocks import block_factors, block_levels
+from splitserve.backends.cuda.kernels.widening import centered
 from splitserve.backends.cuda.packing import ZERO_MASK, DeviceMatrix
 
 _ZERO_MASK = tl.constexpr(ZERO_MASK)
@@ -42,55 +47,42 @@ def scale_and_zero(
 
 
 @triton.jit
-def _halves(
-    pairs: tl.tensor, MASK: tl.constexpr, EXPONENT: tl.constexpr, INTERPRETED: tl.constexpr
-) -> tl.tensor:
-    """`half & MASK | EXPONENT` for both halves of each int32, along a new last axis."""
-    if INTERPRETED:
-        return tl.join(pairs.to(tl.int16), (pairs >> 16).to(tl.int16)) & MASK | EXPONENT
-    # one instruction, where the compiler would take four
-    low, high = tl.inline_asm_elementwise(
-        "{ .reg .b32 both; lop3.b32 both, $2, $3, $4, 0xEA; mov.b32 {$0, $1}, both; }",
-        "=h,=h,r,r,r",
-        [pairs, tl.full([], MASK * 0x10001, tl.int32), tl.full([], EXPONENT * 0x10001, tl.int32)],
-        (tl.int16, tl.int16),
-        is_pure=True,
-        pack=1,
-    )
-    return tl.join(low, high)
-
-
-@triton.jit
-def centered(
+def widened_unit(
     packed: tl.tensor,
-    zero: tl.tensor,
+    index: tl.tensor,
+    output: tl.tensor,
+    outputs: tl.tensor,
+    words: tl.tensor,
+    scales: tl.tensor,
+    unit_groups: tl.tensor,
+    GROUP_UNITS: tl.constexpr,
     BITS: tl.constexpr,
     PART: tl.constexpr,
-    DTYPE: tl.constexpr,
+    FORMAT: tl.constexpr,
     FOURS: tl.constexpr,
     INTERPRETED: tl.constexpr,
 ) -> tl.tensor:
-    """`[outputs, unit]`: that `PART` of each byte of the int32s `packed`, less `zero`.
-
-    Every `DTYPE` holds the result exactly. Under the right exponent an integer reads as a power of
-    two plus itself, which is much quicker than a conversion.
-    """
-    MASK: tl.constexpr = (1 << BITS) - 1
-    pairs = tl.join(packed >> (PART * BITS), packed >> (PART * BITS + 8))
-    if tl.float32 == DTYPE or (tl.bfloat16 == DTYPE and BITS == 8):
-        codes = tl.join(pairs, pairs >> 16) & MASK | 0x4B000000
-        offset = (zero | 0x4B000000).to(tl.float32, bitcast=True)
+    """`[output, unit]` in float32: the weights of that `PART` of the slice `index`."""
+    if FORMAT is None:
+        scale, zero = scale_and_zero(
+            index * (8 // BITS) + PART, output, outputs, words, scales, unit_groups, GROUP_UNITS
+        )
+        weights = centered(packed, zero, BITS, PART, tl.float32, FOURS, INTERPRETED) * scale
     else:
-        EXPONENT: tl.constexpr = 0x4300 if tl.bfloat16 == DTYPE else 0x6400
-        codes = _halves(pairs, MASK, EXPONENT, INTERPRETED)
-        offset = (zero | EXPONENT).to(tl.int16).to(DTYPE, bitcast=True)
-    # Neither order moves anything on the GPU that it is for: each code stays in its thread.
-    codes = codes.reshape(packed.shape[0], 4, packed.shape[1] // 4, 2, 2)
-    codes = codes.permute(0, 2, 1, 3, 4) if FOURS else codes.permute(0, 2, 3, 1, 4)
-    codes = codes.reshape(packed.shape[0], packed.shape[1] * 4).to(offset.dtype, bitcast=True)
-    if INTERPRETED:  # it would do bfloat16's arithmetic on the bit patterns
-        return codes.to(tl.float32) - offset.to(tl.float32)
-    return (codes - offset).to(DTYPE)
+        weights = block_levels(
+            *(packed, index, output, outputs, words),
+            *(BITS, PART, FORMAT, tl.float32, FOURS, INTERPRETED),
+        )
+        weights *= block_factors(
+            *(index, output, outputs, words, unit_groups),
+            *(GROUP_UNITS, BITS, PART, FORMAT),
+        )
+        if FORMAT.has_offsets:
+            weights += block_factors(
+                *(index, output, outputs, words, unit_groups),
+                *(GROUP_UNITS, BITS, PART, FORMAT, True),
+            )
+    return weights
 
 
 @triton.jit
@@ -109,6 +101,8 @@ def packed_sums(
     GROUP_UNITS: tl.constexpr,
     BITS: tl.constexpr,
     UNIT: tl.constexpr,
+    FORMAT: tl.constexpr,
+    STAGES: tl.constexpr,
     FOURS: tl.constexpr,
     INTERPRETED: tl.constexpr,
 ) -> tl.tensor:
@@ -117,10 +111,14 @@ def packed_sums(
     ONE_GROUP: tl.constexpr = unit_groups is None and GROUP_UNITS % PARTS == 0  # in each slice
     OUTPUTS: tl.constexpr = output.shape[0]
     TOKENS: tl.constexpr = rows.shape[0]
+    ON_WEIGHTS: tl.constexpr = FORMAT is not None and (
+        FORMAT.has_offsets or (PARTS > 1 and TOKENS > 2 * UNIT)
+    )
     within = tl.arange(0, UNIT)
     tile = codes + output[:, None] * (UNIT // 4) + tl.arange(0, UNIT // 4)[None, :]
     sums = tl.full([OUTPUTS, TOKENS], 0.0, tl.float32)
-    for index in range(begin, end):
+    # Unless a loop names its stages, Triton loads ahead only what goes into a product.
+    for index in tl.range(begin, end, num_stages=None if FORMAT is None else STAGES):
         at = tile + tl.cast(index, tl.int64) * outputs * (UNIT // 4)
         packed = tl.load(at, mask=(output < outputs)[:, None], other=0)
         for part in tl.static_range(PARTS):
@@ -131,15 +129,31 @@ def packed_sums(
             if FOURS:  # the inputs in the order that the codes will have
                 values = values.reshape(UNIT // 16, 2, 4, 2, TOKENS).permute(0, 2, 1, 3, 4)
                 values = values.reshape(UNIT, TOKENS)
-            if part == 0 or not ONE_GROUP:
-                scale, zero = scale_and_zero(
-                    unit, output, outputs, words, scales, unit_groups, GROUP_UNITS
-                )
+            if part == 0 or not (ONE_GROUP or ON_WEIGHTS):
                 unscaled = tl.full([OUTPUTS, TOKENS], 0.0, tl.float32)
-            weights = centered(packed, zero, BITS, part, values.dtype, FOURS, INTERPRETED)
+            if FORMAT is None:
+                if part == 0 or not ONE_GROUP:
+                    scale, zero = scale_and_zero(
+                        unit, output, outputs, words, scales, unit_groups, GROUP_UNITS
+                    )
+                weights = centered(packed, zero, BITS, part, values.dtype, FOURS, INTERPRETED)
+            elif ON_WEIGHTS:
+                weights = widened_unit(
+                    *(packed, index, output, outputs, words, scales, unit_groups),
+                    *(GROUP_UNITS, BITS, part, FORMAT, FOURS, INTERPRETED),
+                ).to(tl.float32 if INTERPRETED else values.dtype)
+            else:
+                scale = block_factors(
+                    *(index, output, outputs, words, unit_groups),
+                    *(GROUP_UNITS, BITS, part, FORMAT),
+                )
+                weights = block_levels(
+                    *(packed, index, output, outputs, words),
+                    *(BITS, part, FORMAT, values.dtype, FOURS, INTERPRETED),
+                )
             unscaled = tl.dot(weights, values.to(weights.dtype), unscaled, input_precision="ieee")
-            if part == PARTS - 1 or not ONE_GROUP:
-                sums += unscaled * scale
+            if part == PARTS - 1 or not (ONE_GROUP or ON_WEIGHTS):
+                sums += unscaled if ON_WEIGHTS else unscaled * scale
     return sums
 
 
@@ -163,4 +177,5 @@ def matrix_arguments(matrix: DeviceMatrix) -> dict[str, Any]:
         "GROUP_UNITS": matrix.group_units,
         "BITS": matrix.bits,
         "UNIT": matrix.unit,
+        "FORMAT": matrix.format,
     }

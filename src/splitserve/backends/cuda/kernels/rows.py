@@ -1,4 +1,4 @@
-"""Kernels that treat each token alone: embedding, norm with residual, and activation."""
+"""Kernels that treat each token alone: norm with residual, and activation."""
 
 from collections.abc import Mapping
 
@@ -22,62 +22,6 @@ def known_token(token: tl.tensor, sampled: tl.tensor) -> tl.tensor:
     last = tl.load(sampled + (-1 - token), mask=token < 0, other=0)
     # A row with no token ends its request, but the step planned behind it still runs.
     return tl.where(token < 0, tl.maximum(last, 0), token)
-
-
-@triton.jit(do_not_specialize=["count"])
-def _embed(
-    out: tl.tensor,
-    table: tl.tensor,
-    learned: tl.tensor,
-    token_ids: tl.tensor,
-    positions: tl.tensor,
-    sampled: tl.tensor,
-    count: tl.tensor,
-    SCALE: tl.constexpr,
-    FIRST_TOKEN: tl.constexpr,
-    TOKENS: tl.constexpr,
-    WIDTH: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-) -> None:
-    row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS))[:, None].to(tl.int64)
-    column = (tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS))[None, :]
-    inside = (row < count) & (column < WIDTH)
-    token = known_token(tl.load(token_ids + row, mask=row < count, other=0), sampled)
-    entry = (token - FIRST_TOKEN).to(tl.int64)
-    mine = inside & (entry >= 0) & (entry < TOKENS)
-    x = tl.load(table + entry * WIDTH + column, mask=mine, other=0.0).to(tl.float32) * SCALE
-    if learned is not None:
-        position = tl.load(positions + row, mask=row < count, other=0).to(tl.int64)
-        x += tl.load(learned + position * WIDTH + column, mask=inside, other=0.0).to(tl.float32)
-    tl.store(out + row * WIDTH + column, x, mask=inside)
-
-
-def embed(
-    device: Device,
-    out: Tensor,
-    table: Tensor,
-    first_token: int,
-    learned: Tensor | None,
-    token_ids: Tensor,
-    positions: Tensor,
-    sampled: Tensor,
-    scale: float = 1.0,
-) -> None:
-    """`table` begins at `first_token`. A token outside it gives zeros."""
-    count, width = out.shape
-    tile = tile_of(width, 2048)
-    device.launch(
-        _embed,
-        (parts(count, tile.rows), parts(width, tile.columns)),
-        *(out, table, learned, token_ids, positions, sampled, count),
-        SCALE=scale,
-        FIRST_TOKEN=first_token,
-        TOKENS=len(table),
-        WIDTH=width,
-        ROWS=tile.rows,
-        COLUMNS=tile.columns,
-    )
 
 
 @triton.jit(do_not_specialize=["count"])
