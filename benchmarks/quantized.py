@@ -1,7 +1,7 @@
-"""One stream's decode and prefill rates with int8 and 4-bit weights, as ratios to bfloat16's.
+"""Decode and prefill rates with quantised weights, as ratios to bfloat16's.
 
-The three are interleaved on the native back end, and a ratio is taken within each round. The 4-bit
-model is a GPTQ copy, rounded to the nearest, that is made in a temporary folder.
+The formats are interleaved on the native back end, and a ratio is taken within each round. The
+4-bit model is a GPTQ copy, rounded to the nearest, that is made in a temporary folder.
 """
 
 import argparse
@@ -61,15 +61,18 @@ def compare(timers: dict[str, StepTimer], case: StepCase, rounds: int) -> Iterat
         timer.time(case)  # commits the buffers
     for number in range(rounds):
         for name in names[number % len(names) :] + names[: number % len(names)]:
-            rates[name].append(case.tokens / timers[name].time(case).seconds)
+            rates[name].append(case.sequences * case.tokens / timers[name].time(case).seconds)
     for name, taken in rates.items():
         ratios = Spread.of([a / b for a, b in zip(taken, rates[names[0]], strict=True)])
-        yield f"{case.name:<24}{name:<10}{format(Spread.of(taken), '.1f'):<30}{ratios:.2f}"
+        yield f"{case.name:<24}{name:<28}{format(Spread.of(taken), '.1f'):<30}{ratios:.2f}"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.quantized", description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
+    parser.add_argument(
+        "--files", nargs="+", help="quantised copies of it, in place of int8, FP8 and 4 bits"
+    )
     parser.add_argument("--group-size", type=int, choices=(32, 64, 128), default=64)
     parser.add_argument("--threads", type=int, default=find_cores().usable)
     parser.add_argument("--context", type=int, default=256, help="tokens behind a decode")
@@ -82,24 +85,31 @@ def main() -> None:
         parser.error("every number must be at least 1")
 
     decode = StepCase(f"decode, context {args.context}", 1, 1, args.context)
+    streams = StepCase(f"8 streams, context {args.context}", 8, 1, args.context)
     prefill = StepCase(f"prefill, {args.prompt} tokens", 1, args.prompt, args.prompt)
     try:
         with tempfile.TemporaryDirectory() as folder:
-            plain, int8 = find_model(args.model), find_model(args.model, quantization="int8")
-            sizes = plain.spec.hidden_size, plain.spec.layers[0].ffn.size
-            if any(size % args.group_size for size in sizes):
-                parser.error(f"--group-size must divide the widths of {args.model}")
-            write_gptq(plain, Path(folder), args.group_size)
-            sources = {"bfloat16": plain, "int8": int8, "4 bits": find_model(folder)}
+            sources = {"bfloat16": find_model(args.model)}
+            if args.files:
+                sources |= {Path(file).name: find_model(file) for file in args.files}
+            else:
+                spec = sources["bfloat16"].spec
+                if any(x % args.group_size for x in (spec.hidden_size, spec.layers[0].ffn.size)):
+                    parser.error(f"--group-size must divide the widths of {args.model}")
+                write_gptq(sources["bfloat16"], Path(folder), args.group_size)
+                sources |= {x: find_model(args.model, quantization=x) for x in ("int8", "fp8")}
+                sources["4 bits"] = find_model(folder)
             timers = {
-                name: StepTimer(source, "bfloat16", args.threads, [decode, prefill])
+                name: StepTimer(source, "bfloat16", args.threads, [decode, streams, prefill])
                 for name, source in sources.items()
             }
     except SplitserveError as error:
         parser.error(str(error))
-    print(f"{args.model}, {timers['int8'].backend.name}, {args.threads} threads of {cpu_name()}")
-    print(f"{'median (quartiles)':<34}{'tokens/s':<30}ratio")
+    backend = timers["bfloat16"].backend
+    print(f"{args.model}, {backend.name}, {args.threads} threads of {cpu_name()}")
+    print(f"{'median (quartiles)':<52}{'tokens/s':<30}ratio")
     print(*compare(timers, decode, 5 * args.rounds), sep="\n")
+    print(*compare(timers, streams, 5 * args.rounds), sep="\n")
     print(*compare(timers, prefill, args.rounds), sep="\n")
 
 

@@ -7,7 +7,6 @@
 namespace splitserve {
 namespace {
 
-constexpr int kCodesAheadBytes = 1024;
 constexpr int kFactorsAheadBytes = 512;
 
 // Calls `body.operator()<codes>()`, for codes from the first kind to `Last`.
@@ -29,8 +28,8 @@ class BandCodes {
     return first_ + column / kLineWords * plane_ + input / kCodeBlock * kBlockWords;
   }
 
-  INLINE void prefetch_line(const Word* block, int line) const {
-    prefetch(block + line * kLineWords + kCodesAheadBytes / sizeof(Word));
+  INLINE void prefetch_line(const Word* block, int line, int inputs_ahead) const {
+    prefetch(block + inputs_ahead / kCodeBlock * kBlockWords + line * kLineWords);
   }
 
   // A byte for each of a step's inputs: its level plus the matrix's zero.

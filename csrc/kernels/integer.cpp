@@ -142,6 +142,7 @@ template <Codes C, int Run, bool HasOffsets>
                                                    float* sums) {
   using Held = HeldRun<C, Run, HasOffsets>;
   constexpr int kRows = ceil_div(kChains, Held::kVectors * (HasOffsets ? 2 : 1));
+  constexpr int kInputsAhead = 16 / code_bits(C) * kCodeBlock;  // about 16 lines of each plane
   const BandCodes<C> codes(weights, band);
   BandFactors scales(weights.scales, band), offsets(weights.offsets, band);
   // Where there are offsets they take in the zero too, which saves each row a load.
@@ -157,7 +158,7 @@ template <Codes C, int Run, bool HasOffsets>
           const unsigned c = column + v * kLanes;
           const Word* block = codes.block(input, c);
           UNROLL for (int line = Part - 1; line < codes.kBits; line += kCodeBlock / Run) {
-            if (c % kLineWords == 0) codes.prefetch_line(block, line);
+            if (c % kLineWords == 0) codes.prefetch_line(block, line, kInputsAhead);
           }
           UNROLL for (int step = 0; step < Held::kSteps; ++step) {
             held.bytes[step][v] = codes.bytes(block, c, (Part - 1) * Held::kSteps + step);

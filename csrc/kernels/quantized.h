@@ -42,37 +42,44 @@ INLINE void quantize_run(const Floats (&x)[Run / kLanes], int zero, QuantizedRun
   to.total = int(sum) * scale;
 }
 
+template <class T>
+[[gnu::noinline]] Floats pick_operands(typename Operands<T>::Row row, const int* columns) {
+  float picked[kLanes];
+#pragma GCC unroll 1
+  for (int i = 0; i < kLanes; ++i) picked[i] = columns[i] < 0 ? 0 : to_float(*row.at(columns[i]));
+  return load(picked);
+}
+
 // The output is `[block of rows][run][row of the block]`.
 template <class T, int Run>
-void quantize_tile(const Gather& op, int tile) {
+[[gnu::noinline]] void quantize_tile(const Gather& op, int tile) {
+  constexpr int kStripsAhead = 4;
   const Operands<T> input(op.input, op.input_rows, op.inputs);
   const EvenSplit tiles(op.output_rows, kTileRows), blocks = row_blocks(tiles);
-  const int block = blocks.part_of(tile), first_row = tiles.first(blocks.first(block));
-  const int block_rows = tiles.first(blocks.first(block + 1)) - first_row;
-  const int depth = round_up(op.outputs, kStrip), zero = op.zero;
-  auto* runs =
-      static_cast<QuantizedRun<Run>*>(op.output) + size_t(first_row) * ceil_div(depth, Run);
-  for (int row = tiles.first(tile); row < tiles.first(tile + 1); ++row) {
-    const auto from = input.row(op.rows ? op.rows[row] : row);
-    const int* columns = op.columns;
-    auto* to = runs + (row - first_row);
-    for (unsigned first = 0; first < unsigned(depth); first += Run, to += block_rows) {
+  const int block = blocks.part_of(tile), block_start = tiles.first(blocks.first(block));
+  const int block_rows = tiles.first(blocks.first(block + 1)) - block_start;
+  const int first_row = tiles.first(tile), rows = tiles.size(tile), zero = op.zero;
+  const unsigned depth = round_up(op.outputs, kStrip);
+  const int* columns = op.columns;
+
+  typename Operands<T>::Row sources[kTileRows];
+  for (int r = 0; r < rows; ++r)
+    sources[r] = input.row(op.rows ? op.rows[first_row + r] : first_row + r);
+  auto* to = static_cast<QuantizedRun<Run>*>(op.output) +
+             size_t(block_start) * ceil_div(depth, Run) + (first_row - block_start);
+  for (unsigned first = 0; first < depth; first += Run, to += block_rows) {
+    for (int r = 0; r < rows; ++r) {
+      const auto from = sources[r];
       Floats x[Run / kLanes] = {};
       UNROLL for (int v = 0; v < Run / kLanes; ++v) {
         const unsigned c = first + v * kLanes;
-        if (v * kLanes >= kStrip && c >= unsigned(depth)) break;
-        if (columns) {
-          float picked[kLanes];
-#pragma GCC unroll 1
-          for (int i = 0; i < kLanes; ++i) {
-            picked[i] = columns[c + i] < 0 ? 0 : to_float(*from.at(columns[c + i]));
-          }
-          x[v] = load(picked);
-        } else {
-          x[v] = load_operands(from.first + c / kStrip * from.strip_stride + c % kStrip);
-        }
+        if (v * kLanes >= kStrip && c >= depth) break;
+        const T* at = from.first + c / kStrip * from.strip_stride + v * kLanes % kStrip;
+        if (v * kLanes % kStrip == 0) prefetch_near(at + kStripsAhead * from.strip_stride);
+        x[v] = columns ? pick_operands<T>(from, columns + c) : load_operands(at);
       }
-      quantize_run<Run>(x, zero, *to);
+      prefetch_near(to + 2 * block_rows + r);
+      quantize_run<Run>(x, zero, to[r]);
     }
   }
 }

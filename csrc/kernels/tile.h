@@ -60,8 +60,8 @@ class Tile {
     }
   }
 
- private:
-  // Holds two vectors in registers at a time, while the rows pass by.
+  // As `add`, where `right(v)` gives the vector itself. It holds two at a time, while the rows
+  // pass.
   template <class Right>
   INLINE void add_outer(const Operand<Stored>* left, int stride, Right right) {
     constexpr int kHeld = min(Vectors, 2);
@@ -84,6 +84,7 @@ class Tile {
     }
   }
 
+ private:
   template <class Held, int Count, class Factor>
   INLINE void add_row(int row, int first, const Held (&held)[Count], Factor factor) {
     UNROLL for (int v = 0; v < Count; ++v) accumulate(sums_[row][first + v], factor, held[v]);

@@ -10,7 +10,9 @@
 namespace splitserve {
 namespace {
 
-constexpr int kFewRows = kTileRows / 3;
+// The most rows that widen in registers. FP8 has no integer kernel for its small batches.
+template <Codes C>
+constexpr int kFewRows = (C == Codes::kFp8 ? 2 : 1) * kTileRows / 3;
 
 // Integer codes become the weights themselves. FP8 becomes its levels, which bfloat16 holds too,
 // and its scale is applied to a run's sum.
@@ -28,39 +30,42 @@ class Widener {
     offsets_.move_to(input);
   }
 
-  INLINE Floats scale_of_sum(int column) const {
-    return C == Codes::kFp8 ? scales_.at(column) * kFp8Unit : splat(1.f);
+  INLINE void write_scales_of_sums(int column, float* to) const {
+    store(to, C == Codes::kFp8 ? scales_.at(column) * kFp8Unit : splat(1.f));
   }
 
-  // Calls `put(k, words)` for each word of `T` in the step that starts at `input`.
-  template <class Put>
-  INLINE void widen(unsigned input, unsigned column, const Put& put) const {
-    const Word* block = codes_.block(input, column);
-    const unsigned step = input % kCodeBlock / kStepInputs;
-    if (column % kLineWords == 0) codes_.prefetch_line(block, step % codes_.kBits);
-    if constexpr (C == Codes::kFp8) {
-      const char* line = reinterpret_cast<const char*>(block + step * kLineWords);
-      const auto level = [=](int k) {
-        return widen_float16(fp8_as_float16(line + k * kLineWords + column % kLineWords));
-      };
-      UNROLL for (int k = 0; k < kStepInputs; k += kPerWord<T>) {
-        if constexpr (sizeof(T) == sizeof(float)) {
-          put(k, level(k));
-        } else {
-          put(k, (Words)level(k) >> 16 | (Words)level(k + 1));
-        }
-      }
-    } else {
-      const Words bytes = codes_.bytes(block, column, step);
-      UNROLL for (int k = 0; k < kStepInputs; ++k) {
+  // A vector of columns, in one step.
+  struct Step {
+    const char* fp8;
+    Words bytes;
+    Floats scales, offsets;
+    float zero;
+
+    // The words of `T` from its input `k`.
+    INLINE auto at(int k) const {
+      if constexpr (C != Codes::kFp8) {
         // In the mantissa of this power of two, the byte counts in ones where it lies.
         const int shift = k % 2 * 8;
         const float carrier = 1 << (23 - shift);
         const Words placed = (bytes >> k / 2 * 16 & 0xFF << shift) | (Words)splat(carrier);
-        put(k, multiply_add((Floats)placed - (carrier + zero_), scales_.at(column),
-                            offsets_.at(column)));
+        return multiply_add((Floats)placed - (carrier + zero), scales, offsets);
+      } else if constexpr (sizeof(T) == sizeof(float)) {
+        return level(k);
+      } else {
+        return (Words)level(k) >> 16 | (Words)level(k + 1);
       }
     }
+
+    INLINE Floats level(int k) const { return widen_float16(fp8_as_float16(fp8 + k * kLineWords)); }
+  };
+
+  INLINE Step step(unsigned input, unsigned column) const {
+    const Word* block = codes_.block(input, column);
+    const unsigned index = input % kCodeBlock / kStepInputs;
+    // A whole run ahead, since the planes take turns by runs.
+    if (column % kLineWords == 0) codes_.prefetch_line(block, index % codes_.kBits, kLongestRun);
+    return {reinterpret_cast<const char*>(block + index * kLineWords) + column % kLineWords,
+            codes_.bytes(block, column, index), scales_.at(column), offsets_.at(column), zero_};
   }
 
  private:
@@ -69,45 +74,33 @@ class Widener {
   float zero_;
 };
 
-template <class T>
-INLINE auto factor(const T* operand) {
-  if constexpr (sizeof(T) == sizeof(Bf16)) {
-    return splat(load<uint32_t>(operand));
-  } else {
-    return splat(*operand);
-  }
-}
-
 template <class T, Codes C, int Rows>
 [[gnu::noinline, gnu::flatten]] void multiply_few(const T* rows, const Matrix& weights, int band,
                                                   float* sums) {
-  constexpr int kVectors = 4;
+  constexpr int kVectors = vectors_for(Rows, kPanel / kLanes), kColumns = kVectors * kLanes;
   Widener<T, C> widener(weights, band);
   for (int first = 0; first < weights.depth; first += weights.run) {
     widener.move_to(first);
     const unsigned end = min(first + weights.run, weights.depth);
 #pragma GCC unroll 1
-    for (unsigned column = 0; column < kBand; column += kVectors * kLanes) {
-      Floats parts[Rows][kVectors] = {};
+    for (unsigned part = 0; part < kBand / kColumns; ++part) {
+      Tile<T, Rows, kVectors> tile;
 #pragma GCC unroll 1
       for (unsigned input = first; input < end; input += kStepInputs) {
         const T* row = rows + input / kStrip * kStrip * Rows + input % kStrip;
+        typename Widener<T, C>::Step steps[kVectors];
         UNROLL for (int v = 0; v < kVectors; ++v) {
-          widener.widen(input, column + v * kLanes, [&](int k, auto words) {
-            UNROLL for (int r = 0; r < Rows; ++r) {
-              accumulate(parts[r][v], factor(row + r * kStrip + k), words);
-            }
-          });
-          if constexpr (kIsAvx2) asm volatile("" ::: "memory");  // as in `Tile`, against spills
+          steps[v] = widener.step(input, part * kColumns + v * kLanes);
+        }
+        UNROLL for (int k = 0; k < kStepInputs; k += kPerWord<T>) {
+          tile.add_outer(row + k, kStrip, [=](int v) { return steps[v].at(k); });
         }
       }
-      UNROLL for (int v = 0; v < kVectors; ++v) {
-        const int c = column + v * kLanes;
-        UNROLL for (int r = 0; r < Rows; ++r) {
-          float* to = sums + band_offset(r, c);
-          store(to, multiply_add(parts[r][v], widener.scale_of_sum(c), load(to)));
-        }
+      float scales[kColumns];
+      UNROLL for (int c = 0; c < kColumns; c += kLanes) {
+        widener.write_scales_of_sums(part * kColumns + c, scales + c);
       }
+      tile.add_scaled_to(sums + band_offset(0, part * kColumns), kPanel, scales);
     }
   }
 }
@@ -123,8 +116,8 @@ struct WidenedRun {
 
 // Calls `body(run)` for each run of each of the band's panels from `first_column` to `end_column`.
 template <class T, Codes C, class Body>
-[[gnu::noinline]] void widen_runs(const Matrix& weights, int band, int first_column, int end_column,
-                                  const Body& body) {
+[[gnu::noinline, gnu::flatten]] void widen_runs(const Matrix& weights, int band, int first_column,
+                                                int end_column, const Body& body) {
   Widener<T, C> widener(weights, band);
   WidenedRun<T> run;
   for (run.first = 0; run.first < weights.depth; run.first += weights.run) {
@@ -133,11 +126,13 @@ template <class T, Codes C, class Body>
     for (run.column = first_column; run.column < end_column; run.column += kPanel) {
       for (int c = 0; c < kPanel; c += kLanes) {
         const int first = run.first, length = run.length, column = run.column + c;
-        store(run.scales + c, widener.scale_of_sum(column));
-        for (int input = 0; input < length; input += kStepInputs) {
-          widener.widen(first + input, column, [&](int k, auto words) {
-            store(run.words + (input + k) / kPerWord<T> * kPanel + c, (Floats)words);
-          });
+        widener.write_scales_of_sums(column, run.scales + c);
+        float* to = run.words + c;
+        for (int input = first; input < first + length; input += kStepInputs) {
+          const auto step = widener.step(input, column);
+          UNROLL for (int k = 0; k < kStepInputs; k += kPerWord<T>, to += kPanel) {
+            store(to, (Floats)step.at(k));
+          }
         }
       }
       body(run);
@@ -179,8 +174,8 @@ template <class T>
 void multiply_widened(const Operands<T>& input, int first_tile, int end_tile, const Matrix& weights,
                       int band, float* sums) {
   const auto multiply = [&]<Codes C>() {
-    if (input.tiles.parts() == 1 && input.tiles.size(0) <= kFewRows) {
-      return with_constant<kFewRows>(input.tiles.size(0), [&]<int Rows>() {
+    if (input.tiles.parts() == 1 && input.tiles.size(0) <= kFewRows<C>) {
+      return with_constant<kFewRows<C>>(input.tiles.size(0), [&]<int Rows>() {
         multiply_few<T, C, Rows>(input.row(0, 0).first, weights, band, sums);
       });
     }

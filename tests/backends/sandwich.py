@@ -12,9 +12,9 @@ from msgspec.structs import replace
 from splitserve.models.layers.experts import ExpertsSpec
 from splitserve.models.layers.layer import LayerNorms, LayerStack
 from splitserve.models.layers.per_layer_input import PerLayerInputSpec
-from splitserve.models.weights import Dense, LinearWeights, in_head_order
+from splitserve.models.weights import Dense, LinearWeights
 from testkit.routing import choose, near_ties
-from tests.backends.synthetic import SyntheticModel, dense
+from tests.backends.synthetic import SyntheticModel, dense, rows_of, shard
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,18 +72,14 @@ class SandwichModel(SyntheticModel):
 
     def floats(self, weight):
         if weight.kind == "vector":
-            return _rows(weight, self._whole(weight)) * weight.multiplier
+            return rows_of(weight, self._whole(weight)) * weight.multiplier
         return self.linear(weight).matrix.values
 
     def bias(self, weight):
-        return _rows(weight, self._whole(weight).bias) if weight.bias else None
+        return rows_of(weight, self._whole(weight).bias) if weight.bias else None
 
     def linear(self, weight):
-        w, rows = self._whole(weight).matrix, functools.partial(_rows, weight)
-        if isinstance(w, Dense):
-            return LinearWeights(Dense(rows(w.values)[:, weight.inputs]), self.bias(weight))
-        parts = rows(w.codes)[:, weight.inputs], rows(w.scales), rows(w.zeros)
-        return LinearWeights(type(w)(w.bits, *parts, w.groups[weight.inputs]), self.bias(weight))
+        return LinearWeights(shard(weight, self._whole(weight).matrix), self.bias(weight))
 
     def _forward(self, token_ids, ties):
         ends, stored = _Layer(self, None), {}
@@ -98,7 +94,8 @@ class SandwichModel(SyntheticModel):
             if spec.per_layer_input:
                 x = x + w.own_input(x, embedded, token_ids)
             x = x * w.vector("residual_scale")
-        logits = ends.linear("head", ends.norm("final_norm", x))
+        head = "tokens" if self.spec.embedding.tied else "head"
+        logits = ends.linear(head, ends.norm("final_norm", x))
         return self.logit_cap * np.tanh(logits / self.logit_cap) if self.logit_cap else logits
 
 
@@ -168,7 +165,3 @@ class _Layer:
 
 def _sigmoid(x):
     return 1 / (1 + np.exp(-x))
-
-
-def _rows(weight, whole):
-    return in_head_order(weight, whole[weight.stored_outputs])

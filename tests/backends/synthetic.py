@@ -12,10 +12,12 @@ from dataclasses import dataclass, field
 import numpy as np
 from msgspec.structs import replace
 
+from splitserve.models.block_quantized import BlockQuantized
 from splitserve.models.layers.experts import ExpertsSpec
 from splitserve.models.layers.layer import LayerStack
 from splitserve.models.layers.rope import RopeSpec
 from splitserve.models.weights import Dense, GroupQuantized, LinearWeights, in_head_order
+from testkit.block_formats import random_matrix
 from testkit.routing import choose, near_ties
 from tests.models.specs import dense_model
 
@@ -55,6 +57,17 @@ class Packing:
         if self.bits == 4:  # as checkpoints store them
             scales = scales.astype(np.float16)
         return GroupQuantized(self.bits, codes, scales.astype("f4"), zeros.astype("i2"), groups)
+
+
+@dataclass(frozen=True)
+class Blocks:
+    """A packing in one of `testkit.block_formats.FORMATS`."""
+
+    name: str
+    order = None
+
+    def matrix(self, random, outputs, inputs, spread):
+        return random_matrix(self.name, outputs, inputs, random, spread)
 
 
 def everywhere(packing):
@@ -197,11 +210,11 @@ class SyntheticModel:
     def floats(self, weight):
         whole = self._whole(weight)
         if weight.kind == "vector":
-            return _rows(weight, whole.weight) * weight.multiplier
-        return _rows(weight, whole)
+            return rows_of(weight, whole.weight) * weight.multiplier
+        return rows_of(weight, whole)
 
     def bias(self, weight):
-        return _rows(weight, self._whole(weight).bias) if weight.bias else None
+        return rows_of(weight, self._whole(weight).bias) if weight.bias else None
 
     def _whole(self, weight):
         found = self._weights[weight.layer][weight.name]
@@ -211,15 +224,9 @@ class SyntheticModel:
         return found[number]
 
     def linear(self, weight):
-        """Every group's scale is kept, though the shard may hold nothing of the group."""
-        rows, columns = functools.partial(_rows, weight), _span(weight.inputs)
         if weight.kind == "table":
             return LinearWeights(Dense(self.floats(weight)))
-        w = self._whole(weight).matrix
-        if isinstance(w, Dense):
-            return LinearWeights(Dense(rows(w.values)[:, columns]), self.bias(weight))
-        parts = rows(w.codes)[:, columns], rows(w.scales), rows(w.zeros), w.groups[columns]
-        return LinearWeights(GroupQuantized(w.bits, *parts), self.bias(weight))
+        return LinearWeights(shard(weight, self._whole(weight).matrix), self.bias(weight))
 
     def logits(self, token_ids):
         """`[tokens, vocab]`, as an `Oracle` gives them."""
@@ -321,11 +328,24 @@ def _sigmoid(x):
     return 1 / (1 + np.exp(-x))
 
 
-def _rows(weight, whole):
-    return in_head_order(weight, whole[_span(weight.outputs)])
+def rows_of(weight, whole):
+    return in_head_order(weight, whole[_span(weight.stored_outputs)])
+
+
+def shard(weight, w):
+    """Every group's scale is kept, though the shard may hold nothing of the group."""
+    rows, columns = functools.partial(rows_of, weight), _span(weight.inputs)
+    if isinstance(w, Dense):
+        return Dense(rows(w.values)[:, columns])
+    if isinstance(w, BlockQuantized):
+        return dataclasses.replace(w.map_rows(rows), inputs=weight.inputs).trimmed()
+    parts = rows(w.codes)[:, columns], rows(w.scales), rows(w.zeros), w.groups[columns]
+    return GroupQuantized(w.bits, *parts)
 
 
 def dense(weight):
+    if isinstance(weight, BlockQuantized):
+        return weight.floats()
     if isinstance(weight, Dense):
         return weight.values
     groups = weight.groups

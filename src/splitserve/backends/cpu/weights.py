@@ -21,6 +21,7 @@ from splitserve.backends.cpu import _native
 from splitserve.backends.cpu.graph import FusedLatentAttention, native_graph
 from splitserve.backends.cpu.packing import by_head, pack
 from splitserve.backends.graph import load_order
+from splitserve.errors import ModelError
 from splitserve.models.layers.base import WeightSpec
 from splitserve.models.ops import Experts, GatedDeltaRule, Op
 from splitserve.models.sharding import Shard
@@ -66,7 +67,11 @@ def _pack_all(packer: _native.Packer, weights: Weights, shard: Shard) -> _Manife
         for stack, is_gated in _stacks(op):
             if (key := _key(stack[0])) not in manifest.matrices:  # a tied head is packed once
                 parts = [_read(weights, op, weight) for weight in stack]
-                manifest.matrices[key] = pack(packer, parts, is_gated)
+                try:
+                    manifest.matrices[key] = pack(packer, parts, is_gated)
+                except ValueError as error:
+                    names = " or ".join(map(_key, stack))
+                    raise ModelError(f"the weight {names} can't be packed: {error}") from None
         for each in (weight for weight in op.weights if weight.kind in _KEPT_AS_FLOATS):
             manifest.vectors[_key(each)] = _bytes(weights.floats(each)), _bytes(weights.bias(each))
     return manifest
