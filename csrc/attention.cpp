@@ -34,9 +34,10 @@ void Program::attend(const RowBuffer& projected, const std::optional<RowBuffer>&
           "each head needs one sink");
 
   const size_t value_bytes = dtype_ == DType::kBfloat16 ? sizeof(Bf16) : sizeof(float);
-  const size_t layer_bytes = value_bytes * 2 * block_size * keys / groups;
+  const size_t layer_bytes = layer.page_bytes * layer.kv_heads / groups;
   const size_t block_bytes = layer_bytes * layer.layers;
   require(layer.layer >= 0 && layer.layer < layer.layers &&
+              holds_tokens(layer.page_bytes, layer.format, value_bytes, block_size, 2 * head_dim) &&
               layer.pool.size() == block_bytes * limits_.blocks,
           "the KV pool's shape doesn't match the model's");
 
@@ -51,6 +52,8 @@ void Program::attend(const RowBuffer& projected, const std::optional<RowBuffer>&
       .scratch = attention_scratch_.data(),
       .pages = layer.pool.data() + layer.layer * layer_bytes,
       .zero_page = zero_page_.data(),
+      .format = layer.format,
+      .page_bytes = layer.page_bytes,
       .block_bytes = block_bytes,
       .block_size = block_size,
       .heads = layer.heads,

@@ -31,7 +31,8 @@ void Program::apply_delta_rule(const RowBuffer& projected, const DeltaRuleLayer&
           "the delta rule's weights don't match its sizes");
   require_shape(projected, channels + values + 2 * all_value_heads, false);
   require_shape(output, values, false);
-  const int group = layer.pages.cache_group, page_floats = layer.pages.page_bytes / sizeof(float);
+  const int group = layer.pages.cache_group;
+  const int page_floats = layer.pages.page_bytes / sizeof(float) / value_dim * value_dim;
   const int state_floats = (values * key_dim + (conv_size - 1) * channels) / heads;
   require(layer.pages.fits(limits_.blocks) && layer.pages.page_bytes % sizeof(float) == 0 &&
               int64_t{limits_.blocks_of_state(group)} * page_floats >= state_floats,
@@ -44,6 +45,7 @@ void Program::apply_delta_rule(const RowBuffer& projected, const DeltaRuleLayer&
       .scratch = nullptr,
       .output = output.data(),
       .pages = layer.pages.first(),
+      .page_bytes = layer.pages.page_bytes,
       .block_bytes = layer.pages.block_bytes(),
       .page_floats = page_floats,
       .heads = heads,

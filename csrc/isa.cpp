@@ -27,7 +27,7 @@ std::vector<Isa> detect() {
   const bool vnni = __builtin_cpu_supports("avx512vnni");
 #endif
   const IntegerKernels* widest = vnni ? &avx512_integer_kernels : &avx2_integer_kernels;
-  if (bf16) found.push_back({"avx512bf16", &avx512bf16_kernels, widest});
+  if (bf16 && vnni) found.push_back({"avx512bf16", &avx512bf16_kernels, widest});
   if (avx512) found.push_back({"avx512", &avx512_kernels, widest});
   if (avx2) found.push_back({"avx2", &avx2_kernels, &avx2_integer_kernels});
 #endif

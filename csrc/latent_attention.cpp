@@ -139,7 +139,8 @@ void Program::attend_latent(const RowBuffer& compressed, const RowBuffer& querie
           "latent attention needs a cache group that keeps every position");
   const size_t value_bytes = dtype_ == DType::kBfloat16 ? sizeof(Bf16) : sizeof(float);
   require(layer.pages.fits(limits_.blocks) && layer.pages.heads == 1 &&
-              layer.pages.page_bytes == value_bytes * limits_.block_size * (rank + rope_dim),
+              holds_tokens(layer.pages.page_bytes, layer.format, value_bytes, limits_.block_size,
+                           rank + rope_dim),
           "the KV pool's shape doesn't match the model's");
 
   const int tokens = limits_.max_num_batched_tokens;
@@ -158,6 +159,8 @@ void Program::attend_latent(const RowBuffer& compressed, const RowBuffer& querie
       .absorbed = room("absorbed", size_t(pass_rows) * heads * stride),
       .absorbed_stride = stride,
       .pages = layer.pages.first(),
+      .format = layer.format,
+      .page_bytes = layer.pages.page_bytes,
       .block_bytes = layer.pages.block_bytes(),
       .block_size = limits_.block_size,
       .heads = heads,

@@ -22,12 +22,12 @@ LayerPages pages_of(const Pool& kv, int layer, int cache_group) {
 
 void attend_latent(Program& program, const RowBuffer& compressed, const RowBuffer& queries,
                    const RowBuffer& rotations, const OperandBuffer& output, Pool kv, int layer,
-                   int cache_group, const Matrix& key_up, const Matrix& value_up, int heads,
-                   int value_dim, float scale, float rope_scale, const Values& norm,
+                   int cache_group, KVFormat format, const Matrix& key_up, const Matrix& value_up,
+                   int heads, int value_dim, float scale, float rope_scale, const Values& norm,
                    float norm_epsilon) {
   program.attend_latent(compressed, queries, rotations,
-                        {pages_of(kv, layer, cache_group), key_up, value_up, heads, value_dim,
-                         scale, rope_scale, norm, norm_epsilon},
+                        {pages_of(kv, layer, cache_group), format, key_up, value_up, heads,
+                         value_dim, scale, rope_scale, norm, norm_epsilon},
                         output);
 }
 
@@ -47,8 +47,8 @@ void bind_mixers(nb::module_& m) {
   m.attr("PANEL") = kPanel;
   nb::borrow<nb::class_<Program>>(nb::type<Program>())
       .def("attend_latent", attend_latent, "compressed"_a, "queries"_a, "rotations"_a, "output"_a,
-           "kv"_a.noconvert(), "layer"_a, "cache_group"_a, "key_up"_a, "value_up"_a, "heads"_a,
-           "value_dim"_a, "scale"_a, "rope_scale"_a, "norm"_a, "norm_epsilon"_a,
+           "kv"_a.noconvert(), "layer"_a, "cache_group"_a, "format"_a, "key_up"_a, "value_up"_a,
+           "heads"_a, "value_dim"_a, "scale"_a, "rope_scale"_a, "norm"_a, "norm_epsilon"_a,
            nb::keep_alive<1, 6>())
       .def("apply_delta_rule", apply_delta_rule, "projected"_a, "output"_a, "kv"_a.noconvert(),
            "layer"_a, "cache_group"_a, "key_dim"_a, "conv_size"_a, "taps"_a, "log_rates"_a,

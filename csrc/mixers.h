@@ -24,8 +24,16 @@ struct LayerPages {
   }
 };
 
+// Whether a page has room for `values` for each of its tokens, and for any scales.
+inline bool holds_tokens(size_t page_bytes, KVFormat format, size_t exact_bytes, int block_size,
+                         int values) {
+  if (format == KVFormat::kExact) return page_bytes == exact_bytes * values * block_size;
+  return page_bytes >= (values + sizeof(Word)) * block_size && page_bytes % sizeof(Word) == 0;
+}
+
 struct LatentLayer {
   LayerPages pages;
+  KVFormat format;
   Matrix key_up, value_up;  // each head's outputs in turn, padded to whole panels
   int heads;
   int value_dim;

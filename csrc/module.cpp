@@ -154,18 +154,19 @@ size_t pack_codes(Packer& packer, const std::vector<QuantizedPart>& parts, bool 
 }
 
 void attend(Program& program, const RowBuffer& projected, const std::optional<RowBuffer>& rotations,
-            const OperandBuffer& output, KvPool kv, int layer, int cache_group, int cache_groups,
-            int heads, int head_dim, int group_size, int group_offset, float scale, bool has_keys,
-            bool has_values, bool has_gates, const std::vector<float>& query_norm,
-            const std::vector<float>& key_norm, bool value_norm, float norm_epsilon,
-            const std::vector<float>& sinks) {
+            const OperandBuffer& output, KvPool kv, KVFormat format, int layer, int cache_group,
+            int cache_groups, int heads, int head_dim, int group_size, int group_offset,
+            float scale, bool has_keys, bool has_values, bool has_gates,
+            const std::vector<float>& query_norm, const std::vector<float>& key_norm,
+            bool value_norm, float norm_epsilon, const std::vector<float>& sinks) {
   const std::span pool(reinterpret_cast<std::byte*>(kv.data()), kv.size());
   const int layers = kv.shape(1), kv_heads = kv.shape(2) * cache_groups;
-  program.attend(projected, rotations,
-                 {pool, layers, layer, cache_group, cache_groups, heads, kv_heads, head_dim,
-                  group_size, group_offset, scale, has_keys, has_values, has_gates, query_norm,
-                  key_norm, value_norm, norm_epsilon, sinks},
-                 output);
+  program.attend(
+      projected, rotations,
+      {pool,       format,    kv.shape(3), layers,     layer,        cache_group,  cache_groups,
+       heads,      kv_heads,  head_dim,    group_size, group_offset, scale,        has_keys,
+       has_values, has_gates, query_norm,  key_norm,   value_norm,   norm_epsilon, sinks},
+      output);
 }
 
 void mix_experts(Program& program, const OperandBuffer& input, const RowBuffer& logits,
@@ -215,6 +216,10 @@ void bind_data(nb::module_& m) {
       .value("bfloat16", DType::kBfloat16)
       .value("float16", DType::kFloat16)
       .value("float32", DType::kFloat32);
+  nb::enum_<KVFormat>(m, "KVFormat")
+      .value("exact", KVFormat::kExact)
+      .value("int8", KVFormat::kInt8)
+      .value("fp8", KVFormat::kFp8);
   nb::enum_<Finish>(m, "Activation")
       .value("silu", Finish::kSilu)
       .value("gelu", Finish::kGelu)
@@ -317,9 +322,10 @@ void bind_program(nb::module_& m) {
       .def("scale", &Program::scale, "rows"_a, "factor"_a)
       .def("soft_cap", &Program::soft_cap, "rows"_a, "cap"_a)
       .def("attend", attend, "projected"_a, "rotations"_a.none(), "output"_a, "kv"_a.noconvert(),
-           "layer"_a, "cache_group"_a, "cache_groups"_a, "heads"_a, "head_dim"_a, "group_size"_a,
-           "group_offset"_a, "scale"_a, "has_keys"_a, "has_values"_a, "has_gates"_a, "query_norm"_a,
-           "key_norm"_a, "value_norm"_a, "norm_epsilon"_a, "sinks"_a, nb::keep_alive<1, 5>())
+           "format"_a, "layer"_a, "cache_group"_a, "cache_groups"_a, "heads"_a, "head_dim"_a,
+           "group_size"_a, "group_offset"_a, "scale"_a, "has_keys"_a, "has_values"_a, "has_gates"_a,
+           "query_norm"_a, "key_norm"_a, "value_norm"_a, "norm_epsilon"_a, "sinks"_a,
+           nb::keep_alive<1, 5>())
       .def("select_logit_rows", &Program::select_logit_rows, "input"_a, "output"_a)
       .def("select_logit_operands", &Program::select_logit_operands, "input"_a, "output"_a)
       .def("expert_load", expert_load)

@@ -42,6 +42,8 @@ struct OperandBuffer : Buffer {};
 // One layer's pages in the KV pool, and the query heads that read them.
 struct AttentionLayer {
   std::span<std::byte> pool;
+  KVFormat format;
+  size_t page_bytes;
   int layers;
   int layer;  // within a block
   int cache_group;

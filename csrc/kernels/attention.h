@@ -48,7 +48,8 @@ struct Attended {
   float* const scales_;
 };
 
-template <class Stored>
+// `Output` is the type of the operands that it writes.
+template <class Stored, class Output>
 class Attention {
  public:
   Attention(const Attend& op, const Batch* batches)
@@ -76,7 +77,7 @@ class Attention {
   }
 
  private:
-  using T = Operand<Stored>;
+  using T = KVOperand<Stored>;
 
   // An item is all of one span's queries that read one KV head.
   int kv_head(int item) const { return item / batch_.span_count; }
@@ -136,28 +137,39 @@ class Attention {
       alignas(kLineBytes) float results[kMostQueries * head_stride(kMaxHeadDim)];
       const Operands<T> queries(room, count, op_.head_dim);
       int positions[kMostQueries];
+      float scales[kMostQueries];
       for (int q = 0; q < count; ++q) prefetch(query(q), op_.head_dim);
       for (int tile = 0, q = 0; q < count; ++tile) {
         for (int r = 0; r < queries.tiles.size(tile); ++r, ++q) {
-          read_query(row(q), query(q), queries.row(tile, r));
+          scales[q] = read_query(row(q), query(q), queries.row(tile, r));
           positions[q] = batch_.positions[row(q)];
         }
       }
-      pass_over(item, from, to, queries, positions, count, results);
+      pass_over(item, from, to, queries, scales, positions, count, results);
       for (int q = 0; q < count; ++q) deliver(row(q), head(q), Attended(results, q, op_.head_dim));
     }
   }
 
-  void read_query(int row, const float* query, typename Operands<T>::Row to) const {
+  // Gives the scale of what it wrote.
+  float read_query(int row, const float* query, typename Operands<T>::Row to) const {
     alignas(kLineBytes) T rotated[kMaxHeadDim];
-    read_rotated(op_, row, query, op_.query_norm, op_.scale, rotated);
+    float scale = 1;
+    if constexpr (kIsInt8<Stored>) {
+      alignas(kLineBytes) float exact[kMaxHeadDim];
+      read_rotated(op_, row, query, op_.query_norm, op_.scale, exact);
+      const int growth = hadamard(exact, op_.head_dim);
+      scale = round_to_int16(exact, op_.head_dim, rotated) / growth;
+    } else {
+      read_rotated(op_, row, query, op_.query_norm, op_.scale, rotated);
+    }
     for (int d = 0; d < op_.head_dim; d += kStrip, to.first += to.strip_stride) {
       for (int i = 0; i < kStrip; ++i) to.first[i] = rotated[d + i];
     }
+    return scale;
   }
 
-  void pass_over(int item, int from, int to, const Operands<T>& queries, const int* positions,
-                 int count, float* results) const {
+  void pass_over(int item, int from, int to, const Operands<T>& queries, const float* scales,
+                 const int* positions, int count, float* results) const {
     const int next_item = min(item + 1, items_ - 1);
     const KVPages<Stored> mine = pages(item), following = pages(next_item);
     const EvenSplit& tiles = queries.tiles;
@@ -176,7 +188,8 @@ class Attention {
       for (int tile = 0, together; tile < tiles.parts(); tile += together) {
         together = tile == 0 ? min(kMostTiles, tiles.parts()) : 1;
         const int first = tiles.first(tile), rows = tiles.first(tile + together) - first;
-        const SegmentResults<Stored> found(queries, tile, together, visible, segment, op_.head_dim);
+        const SegmentResults<Stored> found(queries, tile, together, visible, scales, segment,
+                                           op_.head_dim);
         for (int r = 0; r < rows; ++r) {
           const bool is_first = index <= max(from, first_segment(positions[first + r]));
           const float* sums = found.sums + r * head_stride(op_.head_dim);
@@ -196,7 +209,7 @@ class Attention {
     if (op_.first_gate) {
       const float* gate = projected_head(op_, row, op_.first_gate, head);
       for (int d = 0; d < op_.head_dim; d += kLanes) {
-        const Floats share = sigmoid<T>(load_first(gate + d, op_.head_dim - d, 0));
+        const Floats share = sigmoid<Output>(load_first(gate + d, op_.head_dim - d, 0));
         store(result.sums + d, load(result.sums + d) * share);
       }
     }
@@ -204,10 +217,11 @@ class Attention {
       for (int c = first; c < end; c += kLanes)
         store(to.at(c), load(result.sums + c - first) * scale);
     } else {
-      for (int c = first; c < end; ++c) *to.at(c) = from_float<T>(result.sums[c - first] * scale);
+      for (int c = first; c < end; ++c)
+        *to.at(c) = from_float<Output>(result.sums[c - first] * scale);
     }
     if (head == op_.heads - 1) {
-      for (int c = end; c % kStrip != 0; ++c) *to.at(c) = T{};
+      for (int c = end; c % kStrip != 0; ++c) *to.at(c) = Output{};
     }
   }
 
@@ -215,12 +229,13 @@ class Attention {
   const Batch* batches_;
   const Batch& batch_;  // they differ only in their block tables
   const int items_;
-  const Operands<T> output_;
+  const Operands<Output> output_;
 };
 
-template <class Stored>
+template <class Exact>
 void attend(ThreadPool& pool, const Attend& op, const Batch* batches) {
-  Attention<Stored>(op, batches).run(pool);
+  with_kv_type<Exact>(
+      op.format, [&]<class Stored>() { Attention<Stored, Operand<Exact>>(op, batches).run(pool); });
 }
 
 }  // namespace

@@ -19,7 +19,7 @@ class StatePages {
  public:
   StatePages(const DeltaRule& op, const int* blocks, int head)
       : blocks_(blocks),
-        first_(reinterpret_cast<float*>(op.pages) + size_t(head) * op.page_floats),
+        first_(reinterpret_cast<float*>(op.pages + head * op.page_bytes)),
         block_floats_(op.block_bytes / sizeof(float)),
         page_floats_(op.page_floats) {}
 

@@ -17,6 +17,9 @@ using Word [[gnu::may_alias]] = uint32_t;
 template <class Stored>
 constexpr int kPerWord = sizeof(Word) / sizeof(Stored);
 
+// A quantised page ends with a word for each token: two bfloat16 scales. See `cache_groups.py`.
+enum class KVFormat { kExact, kInt8, kFp8 };
+
 constexpr int kLineBytes = 64;
 constexpr int kLineWords = kLineBytes / sizeof(Word);
 constexpr int kPanel = 32;  // output columns that are packed side by side

@@ -155,7 +155,8 @@ struct Attend {
   void* scratch;         // `kAttentionScratchBytes`
   std::byte* pages;      // this layer's first page in block 0
   std::byte* zero_page;  // read in place of a block that has left the window
-  size_t block_bytes;
+  KVFormat format;
+  size_t page_bytes, block_bytes;
   int block_size;
   int heads;
   int kv_heads;

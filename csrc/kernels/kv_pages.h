@@ -5,11 +5,14 @@
 //
 // So both are the right-hand side of a `Tile` as they lie. Values come first because a head that is
 // no whole number of vectors is read a little past its end.
+//
+// A quantised page has the order of a bfloat16 one, in words of half the size. At its end is
+//
+//   scales  [block_size], the key's in the low half of a 32-bit word and the value's in the high
 #pragma once
 
 #include "../thread_pool.h"
-#include "kernels.h"
-#include "vectors.h"
+#include "kv_formats.h"
 
 namespace splitserve {
 namespace {
@@ -20,27 +23,34 @@ constexpr int kKeyRun = kLineWords;
 template <class Stored>
 class KVPages {
  public:
+  using Word = KVWord<Stored>;
+
   KVPages(const Attend& op, const Span& span, int kv_head)
       : length(span.position + span.tokens),
         block_size(op.block_size),
         run(min(block_size & -block_size, kKeyRun)),
-        key_words(op.head_dim / kPerWord<Stored>),
+        key_words(op.head_dim / kPerKVWord<Stored>),
         blocks_(span.blocks),
         zero_page_(reinterpret_cast<Word*>(op.zero_page)),
         block_words_(op.block_bytes / sizeof(Word)),
-        head_(reinterpret_cast<Word*>(op.pages) +
-              size_t(kv_head % op.table_heads) * 2 * block_size * key_words) {}
+        page_words_(op.page_bytes / sizeof(Word)),
+        head_(reinterpret_cast<Word*>(op.pages) + kv_head % op.table_heads * page_words_) {}
 
   // The `head_dim` words that hold this position's value, and in bfloat16 its neighbour's.
   Word* value(int position) const {
     const int slot = position % block_size;
-    return page(position) + (slot - slot % kPerWord<Stored>)*key_words;
+    return page(position) + (slot - slot % kPerKVWord<Stored>)*key_words;
   }
 
   // The first word of this position's key. The others follow `run` words apart.
   Word* key(int position) const {
     const int slot = position % block_size, within = slot & (run - 1);
     return page(position) + (block_size + slot - within) * key_words + within;
+  }
+
+  uint32_t* scales(int position) const {
+    uint32_t* end = reinterpret_cast<uint32_t*>(page(position) + page_words_);
+    return end - block_size + position % block_size;
   }
 
   const int length, block_size, run, key_words;
@@ -54,7 +64,7 @@ class KVPages {
 
   const int* blocks_;
   Word* zero_page_;
-  size_t block_words_;
+  size_t block_words_, page_words_;
   Word* head_;
 };
 
@@ -100,7 +110,7 @@ void read_rotated(const Attend& op, int row, const float* x, const float* weight
 template <class Stored>
 void write_value(const float* value, int head_dim, int position, bool is_shared,
                  Word* __restrict to) {
-  if constexpr (kPerWord<Stored> == 1) {
+  if constexpr (kPerKVWord<Stored> == 1) {
     __builtin_memcpy(to, value, head_dim * sizeof(float));
   } else if (position % 2 == 0 && !is_shared) {
     for (int d = 0; d < head_dim; ++d) to[d] = Word(from_float<Bf16>(value[d]));
@@ -113,7 +123,23 @@ void write_value(const float* value, int head_dim, int position, bool is_shared,
 }
 
 template <class Stored>
-void store_kv(ThreadPool& pool, const Attend& op, const Batch* batches) {
+void write_quantized(const KVPages<Stored>& pages, int position, float* key, const float* value,
+                     int head_dim) {
+  Stored codes[kMaxHeadDim];
+  if (kIsInt8<Stored>) hadamard(key, head_dim);
+  const Bf16 key_scale = quantize(key, head_dim, codes);
+  KVWord<Stored>* keys = pages.key(position);
+  for (int w = 0; w < pages.key_words; ++w) {
+    keys[w * pages.run] = load<KVWord<Stored>>(codes + 2 * w);
+  }
+  const Bf16 value_scale = quantize(value, head_dim, codes);
+  std::byte* values = reinterpret_cast<std::byte*>(pages.value(position)) + position % 2;
+  for (int d = 0; d < head_dim; ++d) values[2 * d] = std::byte(codes[d]);
+  *pages.scales(position) = uint32_t(key_scale) | uint32_t(value_scale) << 16;
+}
+
+template <class Stored>
+void store_pages(ThreadPool& pool, const Attend& op, const Batch* batches) {
   const int spans = batches->span_count;
   pool.for_each(op.kv_heads * spans, [&](int item) {
     const int kv_head = item / spans;
@@ -127,12 +153,6 @@ void store_kv(ThreadPool& pool, const Attend& op, const Batch* batches) {
     }
     for (int token = 0; token < span.tokens; ++token) {
       const int row = span.first_row + token, position = span.position + token;
-      Stored key[kMaxHeadDim];
-      read_rotated(op, row, key_of(row), op.key_norm, 1, key);
-      Word* to = pages.key(position);
-      for (int w = 0; w < pages.key_words; ++w) {
-        to[w * pages.run] = load<uint32_t>(key + w * kPerWord<Stored>);
-      }
       const float* value = value_of(row);
       float normalised[kMaxHeadDim];
       if (op.value_norm) {
@@ -140,10 +160,27 @@ void store_kv(ThreadPool& pool, const Attend& op, const Batch* batches) {
         for (int d = 0; d < op.head_dim; ++d) normalised[d] = value[d] * factor;
         value = normalised;
       }
-      const bool is_shared = span.is_continued && token == span.tokens - 1;
-      write_value<Stored>(value, op.head_dim, position, is_shared, pages.value(position));
+      if constexpr (kIsQuantized<Stored>) {
+        float key[kMaxHeadDim];
+        read_rotated(op, row, key_of(row), op.key_norm, 1, key);
+        write_quantized(pages, position, key, value, op.head_dim);
+      } else {
+        Stored key[kMaxHeadDim];
+        read_rotated(op, row, key_of(row), op.key_norm, 1, key);
+        Word* to = pages.key(position);
+        for (int w = 0; w < pages.key_words; ++w) {
+          to[w * pages.run] = load<uint32_t>(key + w * kPerWord<Stored>);
+        }
+        const bool is_shared = span.is_continued && token == span.tokens - 1;
+        write_value<Stored>(value, op.head_dim, position, is_shared, pages.value(position));
+      }
     }
   });
+}
+
+template <class Exact>
+void store_kv(ThreadPool& pool, const Attend& op, const Batch* batches) {
+  with_kv_type<Exact>(op.format, [&]<class Stored>() { store_pages<Stored>(pool, op, batches); });
 }
 
 }  // namespace

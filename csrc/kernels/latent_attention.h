@@ -118,12 +118,12 @@ struct alignas(kLineBytes) QueryPanel {
 };
 
 // Some positions of the cache, copied from their pages and padded with zeros to whole tiles.
-template <class Stored>
+template <class T>
 struct Slab {
-  using T = Operand<Stored>;
   static constexpr int kPer = kPerWord<T>;
 
   // `end` is where the task's positions end.
+  template <class Stored>
   void read(const AttendLatent& op, const Span& span, int begin, int end) {
     first = begin;
     count = min(kSlab, end - begin);
@@ -131,12 +131,7 @@ struct Slab {
     for (int p = 0; p < round_up(count, kTileRows); ++p) {
       T* __restrict to = keys[p];
       if (p < count) {
-        const Stored* from = latent_at<Stored>(op, span, first + p);
-        if constexpr (sizeof(T) == sizeof(Stored)) {
-          __builtin_memcpy(to, from, width * sizeof(T));
-        } else {
-          for (int d = 0; d < width; ++d) to[d] = to_float(from[d]);
-        }
+        LatentSlot<Stored>(op, span, first + p).read(op, to);
       } else {
         __builtin_memset(to, 0, width * sizeof(T));
       }
@@ -150,7 +145,12 @@ struct Slab {
       }
     }
     later_count = max(0, min(kSlab, end - begin - kSlab));
-    for (int p = 0; p < later_count; ++p) later[p] = latent_at<Stored>(op, span, begin + kSlab + p);
+    row_bytes = width * sizeof(Stored);
+    for (int p = 0; p < later_count; ++p) {
+      const LatentSlot<Stored> slot(op, span, begin + kSlab + p);
+      later[p] = reinterpret_cast<const std::byte*>(slot.values);
+      if (kIsQuantized<Stored>) prefetch(slot.scales);
+    }
   }
 
   // A word for each dimension, and `kSlabStride` words to the next positions.
@@ -160,8 +160,8 @@ struct Slab {
   // In bfloat16 a word holds neighbours along the sum, which for values is over positions.
   alignas(kLineBytes) uint32_t pairs[kPer == 2 ? kSlab / 2 : 1][kSlabStride];
   int first, count;
-  const Stored* later[kSlab];  // the next slab's rows
-  int later_count;
+  const std::byte* later[kSlab];  // the next slab's rows
+  int later_count, row_bytes;
 };
 
 // One tile of either matmul. The left-hand side has its rows and its words these many values apart.
@@ -200,10 +200,9 @@ INLINE void slab_softmax(float* scores, int count, Words last, Floats& top, Floa
 }
 
 // If it `fetches`, it brings the next slab into the cache as it weighs the values.
-template <class Stored, int Vectors>
-void attend_slab(const AttendLatent& op, const Slab<Stored>& slab,
-                 const QueryPanel<Operand<Stored>>& queries, bool fetches, LatentSums& result) {
-  using T = Operand<Stored>;
+template <class T, int Vectors>
+void attend_slab(const AttendLatent& op, const Slab<T>& slab, const QueryPanel<T>& queries,
+                 bool fetches, LatentSums& result) {
   constexpr int kPer = kPerWord<T>;
   const int rank = op.rank, width = rank + op.rope_dim;
   alignas(kLineBytes) float scores[kSlab * kQueryPanel];
@@ -221,8 +220,7 @@ void attend_slab(const AttendLatent& op, const Slab<Stored>& slab,
   const int later_count = fetches ? slab.later_count : 0;
   for (int d = 0, fetched = 0; d < rank; d += kTileRows) {
     for (; fetched < later_count && fetched * rank < (d + kTileRows) * kSlab; ++fetched) {
-      for (int c = 0; c < width; c += kLineBytes / sizeof(Stored))
-        prefetch(slab.later[fetched] + c);
+      for (int c = 0; c < slab.row_bytes; c += kLineBytes) prefetch(slab.later[fetched] + c);
     }
     alignas(kLineBytes) float weighted[kTileRows][kQueryPanel];
     multiply_across<T, Vectors, kPer, kSlabStride * kPer>(slab.values() + d * kPer, scores,
@@ -231,14 +229,15 @@ void attend_slab(const AttendLatent& op, const Slab<Stored>& slab,
   }
 }
 
-template <class Stored>
+template <class Exact>
 void run_latent_task(const AttendLatent& op, const LatentTask& task) {
+  using T = Operand<Exact>;
   const int panels = ceil_div(task.queries, kQueryPanel), dims = round_up(op.rank, kTileRows);
   const int length = task.span->position + (task.first_query + task.queries - 1) / op.heads + 1;
   const int end = min<int64_t>(length, int64_t{task.end_segment} * kLatentSegment);
-  QueryPanel<Operand<Stored>> queries[kQueryPanels];
+  QueryPanel<T> queries[kQueryPanels];
   LatentSums whole[kQueryPanels], own_partials[kQueryPanels];
-  Slab<Stored> slab;
+  Slab<T> slab;
   for (int panel = 0; panel < panels; ++panel) queries[panel].read(op, task, panel);
 
   for (int segment = task.first_segment; segment < task.end_segment; ++segment) {
@@ -248,11 +247,12 @@ void run_latent_task(const AttendLatent& op, const LatentTask& task) {
     for (int panel = 0; panel < panels; ++panel) results[panel].clear(0, dims);
     const int begin = segment * kLatentSegment;
     for (int first = begin; first < min(end, begin + kLatentSegment); first += kSlab) {
-      slab.read(op, *task.span, first, end);
+      with_kv_type<Exact>(op.format, [&]<class Stored>() {
+        slab.template read<Stored>(op, *task.span, first, end);
+      });
       for (int panel = 0; panel < panels; ++panel) {
         with_constant<2>(ceil_div(task.queries - panel * kQueryPanel, kLanes), [&]<int Vectors>() {
-          attend_slab<Stored, Vectors>(op, slab, queries[panel], panel == panels - 1,
-                                       results[panel]);
+          attend_slab<T, Vectors>(op, slab, queries[panel], panel == panels - 1, results[panel]);
         });
       }
     }

@@ -1,6 +1,7 @@
 // Into and out of the latent space: filling the pages, and each head's own two matmuls.
 #pragma once
 
+#include "kv_formats.h"
 #include "matmul.h"
 
 namespace splitserve {
@@ -8,11 +9,33 @@ namespace {
 
 constexpr int kHeadBlockRows = 96;
 
+// Where one position lies in its page.
 template <class Stored>
-INLINE Stored* latent_at(const AttendLatent& op, const Span& span, int position) {
-  std::byte* page = op.pages + span.blocks[position / op.block_size] * op.block_bytes;
-  return reinterpret_cast<Stored*>(page) + position % op.block_size * (op.rank + op.rope_dim);
-}
+struct LatentSlot {
+  LatentSlot(const AttendLatent& op, const Span& span, int position) {
+    std::byte* page = op.pages + span.blocks[position / op.block_size] * op.block_bytes;
+    const int slot = position % op.block_size;
+    values = reinterpret_cast<Stored*>(page) + slot * (op.rank + op.rope_dim);
+    scales = reinterpret_cast<Bf16*>(page + op.page_bytes) + 2 * (slot - op.block_size);
+  }
+
+  template <class T>
+  INLINE void read(const AttendLatent& op, T* __restrict to) const {
+    const int rank = op.rank, width = rank + op.rope_dim;
+    if constexpr (kIsQuantized<Stored>) {
+      const float scale = to_float(scales[0]), rope_scale = to_float(scales[1]);
+      for (int d = 0; d < rank; ++d) to[d] = from_float<T>(value_of(values[d]) * scale);
+      for (int d = rank; d < width; ++d) to[d] = from_float<T>(value_of(values[d]) * rope_scale);
+    } else if constexpr (sizeof(T) == sizeof(Stored)) {
+      __builtin_memcpy(to, values, width * sizeof(T));
+    } else {
+      for (int d = 0; d < width; ++d) to[d] = to_float(values[d]);
+    }
+  }
+
+  Stored* values;
+  Bf16* scales;  // if it is quantised
+};
 
 template <class T>
 INLINE void rotate_latent(const AttendLatent& op, size_t row, const float* x, float scale,
@@ -25,7 +48,7 @@ INLINE void rotate_latent(const AttendLatent& op, size_t row, const float* x, fl
   }
 }
 
-template <class Stored>
+template <class Exact>
 void store_latent(ThreadPool& pool, const AttendLatent& op, const Batch& batch) {
   pool.for_each(batch.span_count, [&](int item) {
     const Span& span = batch.spans[item];
@@ -34,9 +57,18 @@ void store_latent(ThreadPool& pool, const AttendLatent& op, const Batch& batch) 
       const size_t row = span.first_row + token;
       const float* x = op.compressed + row * (rank + op.rope_dim);
       const float scale = 1 / __builtin_sqrtf(sum_of_squares(x, rank) / rank + op.norm_epsilon);
-      Stored* __restrict to = latent_at<Stored>(op, span, span.position + token);
-      for (int d = 0; d < rank; ++d) to[d] = from_float<Stored>(x[d] * scale * op.norm[d]);
-      rotate_latent(op, row, x + rank, 1, to + rank);
+      float exact[kMaxLatentRank + kMaxLatentRope];
+      for (int d = 0; d < rank; ++d) exact[d] = x[d] * scale * op.norm[d];
+      rotate_latent(op, row, x + rank, 1, exact + rank);
+      with_kv_type<Exact>(op.format, [&]<class Stored>() {
+        const LatentSlot<Stored> to(op, span, span.position + token);
+        if constexpr (kIsQuantized<Stored>) {
+          to.scales[0] = quantize(exact, rank, to.values);
+          to.scales[1] = quantize(exact + rank, op.rope_dim, to.values + rank);
+        } else {
+          for (int d = 0; d < rank + op.rope_dim; ++d) to.values[d] = from_float<Stored>(exact[d]);
+        }
+      });
     }
   });
 }

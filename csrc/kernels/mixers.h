@@ -23,6 +23,7 @@ constexpr int kMaxConvSize = 8;
 constexpr int kStateColumns = 32;  // of a state's matrix, that stay together
 
 // A page is `[block_size][rank + rope_dim]` values: the latent vector, then the rotated key.
+// If it is quantised, each of the two has a scale.
 struct AttendLatent {
   const float* compressed;  // rows: the latent vector before its norm, then the rotary key
   const float* queries;     // rows: every head's query, then every head's rotary query
@@ -32,7 +33,8 @@ struct AttendLatent {
   float* absorbed;
   int absorbed_stride;
   std::byte* pages;  // this layer's page in block 0
-  size_t block_bytes;
+  KVFormat format;
+  size_t page_bytes, block_bytes;
   int block_size;
   int heads;
   int rank;
@@ -76,8 +78,8 @@ struct DeltaRule {
   float* scratch;          // `scratch_width` floats for each row and key head
   void* output;
   std::byte* pages;  // this layer's first page in block 0
-  size_t block_bytes;
-  int page_floats;
+  size_t page_bytes, block_bytes;
+  int page_floats;  // that are in use
   int heads;        // key heads
   int value_heads;  // for each of those
   int key_dim, value_dim;

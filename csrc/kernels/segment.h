@@ -15,6 +15,7 @@ constexpr int kMostVectors = 4;  // across a tile
 constexpr int kLeadRuns = 4;     // how far prefetching runs ahead of reading
 constexpr int kPiece = kLeadRuns * kKeyRun;
 constexpr int kMostTiles = 2;  // that go through a segment together
+static_assert(int64_t{kSegment} * 127 * INT16_MAX <= INT32_MAX);
 static_assert(kPiece % (kMostVectors * kLanes) == 0);
 
 // Rows of scratch are a little longer than a power of two, to spread them over the cache's sets.
@@ -25,6 +26,8 @@ constexpr int head_stride(unsigned head_dim) { return round_up(head_dim, kLineWo
 template <class Stored>
 class Segment {
  public:
+  using Word = KVWord<Stored>;
+
   struct Run {
     const Word* keys;
     // Pages are scattered, so the hardware can't guess these. They are fetched as the run is read.
@@ -37,7 +40,15 @@ class Segment {
     for (int p = 0; p < count;) {
       const Word* value = pages.value(first + p);
       const int block_end = min(count, p + pages.block_size - (first + p) % pages.block_size);
+      if constexpr (kIsQuantized<Stored>) {
+        const uint32_t* from = pages.scales(first + p);
+        for (int i = 0; i < block_end - p; ++i) scales[p + i] = from[i];
+      }
       for (; p < block_end; p += kPer, value += kPer * pages.key_words) values[p / kPer] = value;
+    }
+    if constexpr (kIsQuantized<Stored>) {
+      const int end = min(next + kSegment, following.length);
+      for (int p = next; p < end; p += kLineWords) prefetch(following.scales(p));
     }
     const int whole = round_up(count, kKeyRun), lead = min(kPiece, whole);
     int run = 0;
@@ -57,10 +68,11 @@ class Segment {
   }
 
   Run runs[kSegment / kKeyRun];
-  const Word* values[kSegment / kPerWord<Stored>];
+  const Word* values[kSegment / kPerKVWord<Stored>];
+  alignas(kLineBytes) uint32_t scales[kIsQuantized<Stored> ? kSegment : 1];
 
  private:
-  static constexpr int kPer = kPerWord<Stored>;
+  static constexpr int kPer = kPerKVWord<Stored>;
 
   // Blocks that are no multiple of `kKeyRun` hold shorter runs, which are joined in a copy.
   const Word* gather(const KVPages<Stored>& pages, int first, int run) {
@@ -85,25 +97,27 @@ struct Piece {
 
 // `queries` is a tile of operands.
 template <class Stored, int Rows>
-[[gnu::noinline, gnu::flatten]] void score_keys(const Operand<Stored>* queries,
+[[gnu::noinline, gnu::flatten]] void score_keys(const KVOperand<Stored>* queries,
                                                 const Segment<Stored>& segment, Piece piece,
                                                 int head_dim, float* scores) {
   constexpr int kVectors = vectors_for(Rows, kMostVectors), kWidth = kVectors * kLanes;
   constexpr int kRuns = ceil_div(kWidth, kKeyRun);
-  const long words = head_dim / kPerWord<Stored> * kKeyRun, pace = kKeyRun / piece.turns;
+  const long words = head_dim / kPerKVWord<Stored> * kKeyRun, pace = kKeyRun / piece.turns;
   for (int p = piece.begin; p < piece.end; p += kWidth) {
-    const Word *keys[kRuns], *later[kRuns];
+    const KVWord<Stored>*keys[kRuns], *later[kRuns];
     UNROLL for (int run = 0; run < kRuns; ++run) {
       keys[run] = segment.runs[p / kKeyRun + run].keys + p % kKeyRun;
       later[run] = segment.runs[p / kKeyRun + run].with_keys;
     }
-    Tile<Stored, Rows, kVectors> tile;
-    const Operand<Stored>* query = queries;
+    KVTile<Stored, Rows, kVectors> tile;
+    const KVOperand<Stored>* query = queries;
     long fetched = piece.turn * pace * (words / kKeyRun);
     for (long offset = 0; offset < words; query += (Rows - 1) * kStrip) {
-      const long strip_end = min(words, offset + kStrip / kPerWord<Stored> * kKeyRun);
-      for (; offset < strip_end; offset += kKeyRun, query += kPerWord<Stored>, fetched += pace) {
-        UNROLL for (int run = 0; run < kRuns; ++run) prefetch(later[run] + fetched);
+      const long strip_end = min(words, offset + kStrip / kPerKVWord<Stored> * kKeyRun);
+      for (; offset < strip_end; offset += kKeyRun, query += kPerKVWord<Stored>, fetched += pace) {
+        if (!kIsQuantized<Stored> || offset & kKeyRun) {  // codes take two steps to a line
+          UNROLL for (int run = 0; run < kRuns; ++run) prefetch(later[run] + fetched);
+        }
         tile.add(query, kStrip,
                  [=](int v) { return keys[v * kLanes / kKeyRun] + offset + v * kLanes % kKeyRun; });
       }
@@ -123,7 +137,7 @@ struct Visible {
 };
 
 // The softmax's weights for the scores in `range`, and zeros for the rest of `count`.
-template <class T>
+template <class Precision, class T>
 INLINE Softmax softmax_weights(float* scores, Visible range, int count, T* weights) {
   const int visible = range.begin < range.end ? range.end : 0;
   for (int p = 0; p < min(range.begin, visible); ++p) scores[p] = -kInfinity;
@@ -141,7 +155,7 @@ INLINE Softmax softmax_weights(float* scores, Visible range, int count, T* weigh
   for (int p = fours; p < whole; p += kLanes) tops = larger(tops, load(scores + p));
   const float top = largest_of(tops);
   for (int p = 0; p < whole; p += kLanes) {
-    const Floats weight = exp_negative_for<T>(load(scores + p) - top);
+    const Floats weight = exp_negative_for<Precision>(load(scores + p) - top);
     totals += weight;
     store(weights + p, weight);
   }
@@ -149,25 +163,56 @@ INLINE Softmax softmax_weights(float* scores, Visible range, int count, T* weigh
   return {top, sum_of(totals)};
 }
 
+// The same for codes. A key's scale goes into its score, and a value's into its weight. `scale`
+// comes in as the query's, and goes out as the weights'.
+template <class Stored>
+INLINE Softmax scaled_softmax_weights(float* scores, Visible range, int count,
+                                      const uint32_t* scales, KVOperand<Stored>* weights,
+                                      float& scale) {
+  // A smaller weight's product might be denormal. An unseen position's scale may be NaN.
+  constexpr float kNegligible = 1e-20f;
+  const float gain = kIsInt8<Stored> ? 1 : kFp8Gain, factor = scale * gain;
+  for (int p = 0; p < count; p += kLanes) {
+    const Floats key_scales = (Floats)(load<Words>(scales + p) << 16);
+    store(scores + p, load_sums<Stored>(scores + p) * factor * key_scales);
+  }
+  const Softmax softmax = softmax_weights<Bf16>(scores, range, count, scores);
+  for (int p = 0; p < count; p += kLanes) {
+    const Floats weight = load(scores + p);
+    const Floats value_scales = (Floats)(load<Words>(scales + p) & 0xFFFF0000);
+    const Floats scaled = weight * (weight > kNegligible ? value_scales : Floats{});
+    if constexpr (kIsInt8<Stored>) {
+      store(scores + p, scaled);
+    } else {
+      store(weights + p, scaled);
+    }
+  }
+  scale = gain;
+  if constexpr (kIsInt8<Stored>) scale = round_to_int16(scores, round_up(count, kLanes), weights);
+  return softmax;
+}
+
 // Takes the dimensions from `d` on, in the widest tiles that they fill.
 template <class Stored, int Rows, int Vectors = vectors_for(Rows, kMostVectors)>
-[[gnu::noinline, gnu::flatten]] void weigh_values(const Operand<Stored>* weights,
+[[gnu::noinline, gnu::flatten]] void weigh_values(const KVOperand<Stored>* weights,
                                                   const Segment<Stored>& segment, Piece piece,
                                                   int head_dim, float* sums, long d = 0) {
   // A run has this many words of each dimension, and a tile fetches its share of as many.
-  const long share = kKeyRun / kPerWord<Stored> / piece.turns;
+  const long share = kKeyRun / kPerKVWord<Stored> / piece.turns;
   const long pace = Vectors * kLanes / piece.turns;
   for (; d + (Vectors - 1) * kLanes < head_dim; d += Vectors * kLanes) {
-    Tile<Stored, Rows, Vectors> tile;
+    KVTile<Stored, Rows, Vectors> tile;
     if (piece.begin) tile.read(sums + d, head_stride(head_dim));
-    const Word* const* value = segment.values + piece.begin / kPerWord<Stored>;
+    const auto* const* value = segment.values + piece.begin / kPerKVWord<Stored>;
     const long fetched = (piece.turn * head_dim + d) * share;
     for (long p = piece.begin; p < piece.end;) {
-      const Word* later = segment.runs[p / kKeyRun].with_values + fetched;
-      for (const long end = min<long>(piece.end, p + kKeyRun); p < end; p += kPerWord<Stored>) {
-        UNROLL for (int c = 0; c < Vectors * kLanes; c += kLineWords) prefetch(later + c);
+      const auto* later = segment.runs[p / kKeyRun].with_values + fetched;
+      for (const long end = min<long>(piece.end, p + kKeyRun); p < end; p += kPerKVWord<Stored>) {
+        UNROLL for (int c = 0; c < Vectors * kLanes; c += kLineBytes / sizeof(*later)) {
+          prefetch(later + c);
+        }
         later += pace;
-        const Word* words = *value++ + d;
+        const auto* words = *value++ + d;
         tile.add(weights + p, kScoreStride, [=](int v) { return words + v * kLanes; });
       }
     }
@@ -183,11 +228,11 @@ template <class Stored, int Rows, int Vectors = vectors_for(Rows, kMostVectors)>
 // Each query's softmax over the segment, and its weighted sum of the values.
 template <class Stored>
 struct SegmentResults {
-  using T = Operand<Stored>;
+  using T = KVOperand<Stored>;
 
-  // For `tiles` tiles from `first_tile` on. `visible` is for all the queries.
+  // For `tiles` tiles from `first_tile` on. `visible` and `query_scales` are for all the queries.
   SegmentResults(const Operands<T>& queries, int first_tile, int tiles, const Visible* visible,
-                 const Segment<Stored>& segment, int head_dim) {
+                 const float* query_scales, const Segment<Stored>& segment, int head_dim) {
     alignas(kLineBytes) float scores[kMostRows * kScoreStride];
     alignas(kLineBytes) T weights[kMostRows * kScoreStride];
     const int first = queries.tiles.first(first_tile);
@@ -210,14 +255,26 @@ struct SegmentResults {
       score_keys<Stored, Rows>(queries.row(tile, 0).first, segment, piece, head_dim,
                                scores + row * kScoreStride);
     });
-    for (int r = 0; r < rows; ++r) {
-      softmaxes[r] = softmax_weights(scores + r * kScoreStride, visible[first + r], count,
-                                     weights + r * kScoreStride);
+    float scales[kMostRows];
+    for (int r = 0, at = 0; r < rows; ++r, at += kScoreStride) {
+      if constexpr (kIsQuantized<Stored>) {
+        scales[r] = query_scales[first + r];
+        softmaxes[r] = scaled_softmax_weights<Stored>(scores + at, visible[first + r], count,
+                                                      segment.scales, weights + at, scales[r]);
+      } else {
+        softmaxes[r] = softmax_weights<T>(scores + at, visible[first + r], count, weights + at);
+      }
     }
     for_pieces([&]<int Rows>(int, int row, Piece piece) {
       weigh_values<Stored, Rows>(weights + row * kScoreStride, segment, piece, head_dim,
                                  sums + row * head_stride(head_dim));
     });
+    for (int r = 0; kIsQuantized<Stored> && r < rows; ++r) {
+      float* row = sums + r * head_stride(head_dim);
+      for (int d = 0; d < head_dim; d += kLanes) {
+        store(row + d, load_sums<Stored>(row + d) * scales[r]);
+      }
+    }
   }
 
   static constexpr int kMostRows = kMostTiles * kTileRows;

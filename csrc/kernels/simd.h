@@ -83,6 +83,40 @@ INLINE void accumulate(Floats& sum, const float* a, Floats b) {
 #endif
 }
 
+// Reads two signed bytes for each word, and widens them to its halves.
+INLINE Words widen_pairs(const void* from) {
+  using Bytes [[gnu::vector_size(2 * kLanes)]] = int8_t;
+  Bytes bytes;
+  __builtin_memcpy(&bytes, from, sizeof bytes);
+#if defined(__AVX512BW__)
+  return (Words)_mm512_maskz_cvtepi8_epi16(~0u, (__m256i)bytes);
+#elif defined(SPLITSERVE_AVX2)
+  return (Words)_mm256_cvtepi8_epi16((__m128i)bytes);
+#else
+  using Halves [[gnu::vector_size(4 * kLanes)]] = int16_t;
+  return (Words) __builtin_convertvector(bytes, Halves);
+#endif
+}
+
+// Adds the products of both signed halves of each word.
+INLINE void add_pair_products(Words& sum, Words a, Words b) {
+#if defined(__AVX512BF16__)  // every such CPU has VNNI
+  Words pinned = sum;
+  asm volatile("vpdpwssd %2, %1, %0" : "+v"(pinned) : "v"(a), "v"(b));
+  sum = pinned;
+#elif defined(__AVX512BW__) || defined(SPLITSERVE_AVX2)
+  Words pinned = sum, products;
+  asm volatile("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0"
+               : "+v"(pinned), "=&v"(products)
+               : "v"(a), "v"(b));
+  sum = pinned;
+#else
+  using Ints [[gnu::vector_size(4 * kLanes)]] = int32_t;
+  sum += (Words)(((Ints)a >> 16) * ((Ints)b >> 16));
+  sum += (Words)(((Ints)(a << 16) >> 16) * ((Ints)(b << 16) >> 16));
+#endif
+}
+
 // `Operand` is the type that activations take to be multiplied by `Stored` values.
 #if defined(SPLITSERVE_AVX512BF16)
 template <class Stored>

@@ -3,11 +3,13 @@
 from pathlib import Path
 
 import pytest
+from msgspec.structs import replace
 
 from splitserve.cli.arguments.flags import engine_config
 from splitserve.cli.main import build_parser
 from splitserve.config.engine import EngineConfig
 from splitserve.config.parallel import Layout
+from splitserve.errors import ConfigError
 from splitserve.planning.costs.loading import load_costs
 from splitserve.planning.profiler.step_logs import fit_to_logs, read_logs
 from splitserve.protocol.step_shape import decode_shape
@@ -26,6 +28,15 @@ def test_a_profile():
     costs = load_costs(str(STORED / "profile-1.json"), EngineConfig("toy"), toy_model())
     assert (costs.hardware.name, costs.sharing.cores) == ("a CPU", 8)
     assert step_s(costs) == pytest.approx(0.01, rel=0.05)
+
+
+def test_a_profile_serves_only_the_kv_cache_dtype_that_it_timed():
+    exact, config = toy_model(), EngineConfig("toy")
+    int8 = replace(exact, spec=exact.spec.with_kv_quantization("int8"))
+    assert step_s(load_costs(str(STORED / "profile-2.json"), config, int8)) > 0
+    for version, model, wording in ((1, int8, "auto, not int8"), (2, exact, "int8, not auto")):
+        with pytest.raises(ConfigError, match=f"is for --kv-cache-dtype {wording}"):
+            load_costs(str(STORED / f"profile-{version}.json"), config, model)
 
 
 def test_a_step_log():

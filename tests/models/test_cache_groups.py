@@ -88,3 +88,12 @@ def test_each_layer_of_any_stage_has_a_place_of_its_own_and_little_is_wasted():
             for layer, slot in slots.items():
                 assert groups[slot.group].spec.window == windows[layer], seed
                 assert slot.layer * LAYER_BYTES < room / len(groups), seed
+
+
+@pytest.mark.parametrize("kv", ["int8", "fp8"])
+def test_quantised_pages_of_unlike_heads_fill_the_same_blocks_at_about_half_the_size(kv):
+    full = {"num_heads": 32, "num_kv_heads": 4, "head_dim": 512}
+    sliding = {"num_heads": 32, "num_kv_heads": 16, "head_dim": 256}
+    exact = model_with(([1024] * 5 + [None]) * 10, full, sliding)
+    model = exact.with_kv_quantization(kv)
+    assert 64 * kv_token_bytes(model, "float32") == 33 * kv_token_bytes(exact, "bfloat16")

@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 from splitserve.config import network
 from splitserve.config.kv_store import KVStoreConfig
-from splitserve.config.model import QuantizationMethod
+from splitserve.config.model import KVQuantization, QuantizationMethod
 from splitserve.config.options import describe_field, option
 from splitserve.config.parallel import Layout, Role
 from splitserve.errors import ConfigError
@@ -26,6 +26,7 @@ VALUE_ALIASES = {
         **dict.fromkeys(("modelopt_fp4", "modelopt_mixed"), "modelopt"),
         "gpt_oss_mxfp4": "mxfp4",
     },
+    "kv_cache_dtype": {"fp8_e4m3": "fp8"},
 }
 EXECUTOR_LAUNCHERS = {"mp": "local", "uni": "local", "ray": "ray"}
 
@@ -107,6 +108,11 @@ class EngineConfig:
     )
     quantization: QuantizationMethod | None = option(
         None, "int8 and fp8 quantise a float checkpoint as it loads; others only confirm its format"
+    )
+    kv_cache_dtype: Literal["auto", "fp8", "int8", "bfloat16", "float16"] = option(
+        "auto",
+        "fp8 (or fp8_e4m3) and int8 keep KV in about a byte a value; auto keeps it in --dtype, "
+        "which the others only confirm",
     )
     enforce_eager: bool = option(False, "run decode steps on a GPU without CUDA graphs")
     threads: int | None = option(
@@ -306,6 +312,9 @@ class EngineConfig:
             roles = [role for role, count in counts.items() for _ in range(count)]
             return {f"instance-{number}": role for number, role in enumerate(roles)}
         return {f"{role}-{n}": role for role, count in counts.items() for n in range(count)}
+
+    def kv_quantization(self) -> KVQuantization | None:
+        return self.kv_cache_dtype if self.kv_cache_dtype in ("fp8", "int8") else None
 
     def kv_store(self) -> KVStoreConfig:
         folder, master, gib = self.kv_store_dir, self.kv_store_mooncake, self.kv_store_disk

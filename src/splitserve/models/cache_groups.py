@@ -10,6 +10,10 @@ partitions, block `b` is in partition `b % n`, at place `b // n` in its ranks' m
 
 Each of `dp` data-parallel groups has all of that to itself. Block `b` of the instance is then in
 group `b % dp`, which knows it as block `b // dp`.
+
+A quantised page has a byte for each value, and after them two bfloat16 scales for each token: for
+its key and its value, or for its latent vector and its rotary key. The room for scales grows with
+the head, so that pages of unlike heads keep their ratio and still fill the same blocks.
 """
 
 import math
@@ -18,15 +22,18 @@ from typing import NamedTuple
 
 import msgspec
 
-from splitserve.config.model import DTYPE_BYTES, DType
+from splitserve.config.model import DTYPE_BYTES, DType, KVQuantization
 
 # A group that is smaller than the largest leaves part of each of its blocks unused.
 MAX_PADDING = 1 / 12
 STATE_BLOCK_MULTIPLE = 4
+SCALE_BYTES = 4  # of a token's two scales
+_VALUES_PER_SCALE_ROOM = 128
 
 
 class CacheSpec(msgspec.Struct, frozen=True, kw_only=True):
     window: int | None = None  # the positions that a token sees, its own among them; None: all
+    quantization: KVQuantization | None = None  # None: values are in the model's dtype
 
     @property
     def token_values(self) -> int:
@@ -38,7 +45,10 @@ class CacheSpec(msgspec.Struct, frozen=True, kw_only=True):
         return self.window is None
 
     def token_bytes(self, dtype: DType) -> int:
-        return self.token_values * DTYPE_BYTES[dtype]
+        values = self.token_values
+        if not self.quantization:
+            return values * DTYPE_BYTES[dtype]
+        return values + -values % SCALE_BYTES + SCALE_BYTES * -(-values // _VALUES_PER_SCALE_ROOM)
 
     def first_visible(self, position: int) -> int:
         """The earliest position that a token at `position` attends to."""
@@ -71,7 +81,8 @@ class StateCacheSpec(CacheSpec, frozen=True, kw_only=True):
 
     A key head's state is `rows` rows of `value_dim` float32 numbers: room for a matrix for each of
     its value heads, and for the convolution's last inputs. They fill its pages in the order of the
-    block table, which therefore has `blocks` entries whatever the sequence's length.
+    block table, which therefore has `blocks` entries whatever the sequence's length. A state is
+    never quantised: `quantization` only sizes its pages to share blocks with quantised KV.
     """
 
     key_dim: int
@@ -82,7 +93,7 @@ class StateCacheSpec(CacheSpec, frozen=True, kw_only=True):
     @property
     def token_values(self) -> int:
         """A unit of room only. At published shapes, its layers then fill the same blocks as KV."""
-        return self.value_dim // 2
+        return self.value_dim if self.quantization else self.value_dim // 2
 
     @property
     def keeps_every_position(self) -> bool:
@@ -99,7 +110,7 @@ class StateCacheSpec(CacheSpec, frozen=True, kw_only=True):
         return self.value_heads * self.key_dim + -(-inputs // self.value_dim)
 
     def page_rows(self, block_size: int, dtype: DType) -> int:
-        """A whole number if the block size is a multiple of `STATE_BLOCK_MULTIPLE`."""
+        """At least one, if the block size is a multiple of `STATE_BLOCK_MULTIPLE`."""
         return block_size * self.token_bytes(dtype) // (4 * self.value_dim)
 
     def blocks(self, block_size: int, dtype: DType) -> int:

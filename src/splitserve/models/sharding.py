@@ -215,7 +215,8 @@ def _count_parts(
     mixers: list[MixerSpec], layers: list[int], tps: list[TPShard]
 ) -> tuple[list[int], list[int]]:
     """For each kind of layer, how many runs to cut its layers into, and how many its heads."""
-    sizes = [len(mixer.kv_heads(tps[0])) * mixer.cache.token_values for mixer in mixers]
+    # Only the ratios of these matter, and no dtype changes them.
+    sizes = [len(mixer.kv_heads(tps[0])) * mixer.cache.token_bytes("bfloat16") for mixer in mixers]
     counts, padding = count_groups(layers, sizes)
     parts = [
         math.gcd(size // math.gcd(*sizes), *(len(mixer.kv_heads(tp)) for tp in tps))

@@ -5,8 +5,9 @@ from functools import cached_property
 from typing import Literal
 
 import msgspec
+from msgspec.structs import replace
 
-from splitserve.config.model import DType
+from splitserve.config.model import DType, KVQuantization
 from splitserve.models.cache_groups import StateCacheSpec
 from splitserve.models.layers.base import TPShard, WeightSpec
 from splitserve.models.layers.embedding import EmbeddingSpec
@@ -165,6 +166,14 @@ class ModelSpec(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True, d
     @property
     def any_quantization(self) -> Quantization | BlockQuantization | None:
         return self.quantization or self.block_quantization
+
+    @property
+    def kv_quantization(self) -> KVQuantization | None:
+        return self.layers[0].mixer.kv_quantization
+
+    def with_kv_quantization(self, name: KVQuantization | None) -> "ModelSpec":
+        layers = (replace(e, mixer=replace(e.mixer, kv_quantization=name)) for e in self.layers)
+        return replace(self, layers=LayerStack.of(layers))
 
     def weights(self) -> Iterator[WeightSpec]:
         """All of them, unsharded. The digest depends on their order."""

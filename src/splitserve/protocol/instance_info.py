@@ -7,7 +7,7 @@ from splitserve.config.network import LIBRARIES, Address
 from splitserve.config.parallel import Layout, Role
 from splitserve.models.block_demand import StreamRoom, room_taken
 
-PROTOCOL_VERSION = 6
+PROTOCOL_VERSION = 7
 
 
 class Fingerprint(msgspec.Struct, frozen=True, kw_only=True):
@@ -18,6 +18,7 @@ class Fingerprint(msgspec.Struct, frozen=True, kw_only=True):
     model: str  # its digest, which is known before anything loads
     weights_version: str = ""  # of every byte that was loaded; empty for a simulated instance
     dtype: DType
+    kv_cache_dtype: str = "auto"
     block_size: int
     kv_format: str
 

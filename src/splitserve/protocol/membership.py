@@ -48,6 +48,7 @@ class CompatibilityKey(msgspec.Struct, frozen=True, kw_only=True):
     model: str
     weights_version: str | None = None
     dtype: str | None
+    kv_cache_dtype: str | None = None
     block_size: int
     kv_format: str | None = None
 
@@ -84,6 +85,7 @@ _FIXES = {
     "model": "give both the same checkpoint",
     "weights_version": "give both copies of the same checkpoint files",
     "dtype": "give both the same --dtype",
+    "kv_cache_dtype": "give both the same --kv-cache-dtype",
     "block_size": "give both the same --block-size",
     "kv_format": "give both the same --backend",
 }

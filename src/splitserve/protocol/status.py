@@ -119,6 +119,7 @@ class Status(msgspec.Struct, frozen=True, kw_only=True):
     weights_version: str | None = None  # of every instance's weights; None until it is known
     mode: str
     dtype: str
+    kv_cache_dtype: str = "auto"
     max_model_len: int
     requests_in_flight: int
     failovers: int  # times that a request has moved from a lost instance

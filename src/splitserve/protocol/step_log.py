@@ -4,7 +4,7 @@ from typing import Literal, NamedTuple
 
 import msgspec
 
-from splitserve.config.model import DType
+from splitserve.config.model import DType, KVQuantization
 from splitserve.config.parallel import Layout
 from splitserve.models.identity import cost_sizes
 from splitserve.models.spec import ModelSource
@@ -12,7 +12,7 @@ from splitserve.protocol.step_shape import StepShape
 
 STEP_LOG_VARIABLE = "SPLITSERVE_STEP_LOG"
 STEP_LOG_SUFFIX = ".steps.jsonl"
-STEP_LOG_VERSION = 1
+STEP_LOG_VERSION = 2
 LOGGED_SHAPE_FIELDS = 6  # the format has no `other_tokens`
 MAX_STEP_LOG_BYTES = 64 << 20
 
@@ -24,6 +24,7 @@ class ProfiledModel(msgspec.Struct, frozen=True, kw_only=True):
     sizes: dict[str, int]
     dtype: DType
     quantization: str | None
+    kv_quantization: KVQuantization | None = None  # version 1 has none
 
     @classmethod
     def of(cls, model: ModelSource, dtype: DType) -> "ProfiledModel":
@@ -34,6 +35,7 @@ class ProfiledModel(msgspec.Struct, frozen=True, kw_only=True):
             sizes=cost_sizes(spec),
             dtype=dtype,
             quantization=f"{packing.method} in {packing.bits} bits" if packing else in_blocks,
+            kv_quantization=spec.kv_quantization,
         )
 
 

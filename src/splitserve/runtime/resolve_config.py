@@ -218,6 +218,11 @@ def _scheduler(
 
 def _dtype(config: EngineConfig, model: ModelSource, backend: BackendName) -> DType:
     dtype = model.stored_dtype if config.dtype == "auto" else config.dtype
+    if config.kv_cache_dtype not in ("auto", dtype, config.kv_quantization()):
+        raise ConfigError(
+            f"--kv-cache-dtype {config.kv_cache_dtype} differs from the model's {dtype}; use auto, "
+            f"fp8 or int8, or give --dtype {config.kv_cache_dtype} too"
+        )
     if dtype == "float16" and backend != "triton":
         logger.warning("float16 is served as bfloat16 on a CPU")
         return "bfloat16"

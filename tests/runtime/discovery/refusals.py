@@ -20,6 +20,9 @@ def assert_misfits_are_refused(model, other_model, url):
         "quantization is int8, and that of the cluster is none": Instance(
             model, url, "--quantization", "int8"
         ),
+        "kv_cache_dtype is int8, and that of the cluster is auto": Instance(
+            model, url, "--kv-cache-dtype", "int8"
+        ),
         "block_size is 32, and that of the cluster is 16": Instance(
             model, url, "--block-size", "32"
         ),

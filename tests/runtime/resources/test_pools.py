@@ -133,6 +133,15 @@ def test_a_gpu_with_no_room_for_a_state_is_refused_with_a_layout_that_has(qwen):
         longest(0.8 - (spare_bytes + QWEN_STATE) / env.costs.hardware.memory_bytes)
 
 
+def test_a_float_kv_cache_dtype_only_confirms_the_models(gemma):
+    assert resolved(gemma, kv_cache_dtype="bfloat16") == resolved(gemma)
+    with pytest.raises(ConfigError, match="bfloat16 differs from the model's float32"):
+        resolved(gemma, kv_cache_dtype="bfloat16", dtype="float32")
+    assert EngineConfig("model", kv_cache_dtype="fp8_e4m3").kv_quantization() == "fp8"
+    with pytest.raises(ConfigError, match=r"one of auto, fp8, int8, .* not 'fp8_e5m2'"):
+        resolved(gemma, kv_cache_dtype="fp8_e5m2")
+
+
 def test_a_block_size_that_splits_a_row_of_a_state_is_refused(qwen, gemma):
     with pytest.raises(ConfigError, match=r"--block-size 6 .* multiple of 4, such as 8"):
         resolved(qwen, block_size=6)

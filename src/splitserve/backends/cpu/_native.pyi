@@ -13,6 +13,11 @@ STRIP: int
 CODE_BLOCK: int
 PANEL: int
 
+class KVFormat(enum.Enum):
+    exact = ...
+    int8 = ...
+    fp8 = ...
+
 class DType(enum.Enum):
     bfloat16 = ...
     float16 = ...
@@ -229,6 +234,7 @@ class Program:
         rotations: RowBuffer | None,
         output: OperandBuffer,
         kv: NDArray[np.uint8],
+        format: KVFormat,
         layer: int,
         cache_group: int,
         cache_groups: int,
@@ -255,6 +261,7 @@ class Program:
         kv: NDArray[np.uint8],
         layer: int,
         cache_group: int,
+        format: KVFormat,
         key_up: Matrix,
         value_up: Matrix,
         heads: int,

@@ -1,6 +1,6 @@
 """Recording attention over paged keys and values."""
 
-from splitserve.backends.cpu._native import Norm, OperandBuffer, RowBuffer
+from splitserve.backends.cpu._native import KVFormat, Norm, OperandBuffer, RowBuffer
 from splitserve.backends.cpu.recording import AnyBuffer, Recording
 from splitserve.backends.fusion import AcrossHeads, FusedAttention
 
@@ -23,6 +23,7 @@ def record_attention(
         rec.rotations(op.frequencies, x.per_logit_row) if op.frequencies else None,
         output,
         kv=rec.setup.kv_of(slot.group),
+        format=KVFormat[cache.quantization or "exact"],
         layer=slot.layer,
         cache_group=slot.group,
         cache_groups=slot.groups,

@@ -1,6 +1,6 @@
 """Recording latent attention and the gated delta rule."""
 
-from splitserve.backends.cpu._native import OperandBuffer
+from splitserve.backends.cpu._native import KVFormat, OperandBuffer
 from splitserve.backends.cpu.graph import FusedLatentAttention
 from splitserve.backends.cpu.recording import AnyBuffer, Recording
 from splitserve.models.ops import GatedDeltaRule
@@ -21,6 +21,7 @@ def record_latent_attention(
         kv=rec.setup.kv_of(slot.group),
         layer=slot.layer,
         cache_group=slot.group,
+        format=KVFormat[params.cache.quantization or "exact"],
         key_up=key_up,
         value_up=value_up,
         heads=params.heads,

@@ -6,6 +6,7 @@ from torch.nn import functional
 
 from splitserve.backends.base import BackendSetup
 from splitserve.backends.reference.inputs import StepInputs, by_head, indices
+from splitserve.backends.reference.pages import Pages, hadamard
 from splitserve.models.ops import AttentionParams, LatentParams
 
 
@@ -20,10 +21,9 @@ class Attention:
     def __init__(self, setup: BackendSetup, params: AttentionParams, sinks: Tensor | None) -> None:
         self._params, self._sinks = params, sinks
         slot = setup.cache_slot(params.layer)
-        pages = _pages(setup, params.layer)
-        # Each is [blocks, heads, slots, head_dim].
-        shape = *pages.shape[:2], 2, setup.block_size, params.cache.head_dim
-        self._keys, self._values = pages.view(shape).unbind(2)
+        self._keys, self._values = Pages.of_layer(setup, params.layer, params.cache)
+        is_int8 = params.cache.quantization == "int8"
+        self._hadamard = hadamard(params.cache.head_dim) if is_int8 else None
         self._groups = range(slot.group, slot.group + slot.groups)
         kv_heads = indices([head // params.group_size for head in params.heads])
         self._kv_head_of = kv_heads - kv_heads[0]
@@ -37,9 +37,9 @@ class Attention:
         gate: Tensor | None = None,
     ) -> Tensor:
         if key is not None and value is not None:
-            self._write(step, self._keys, key)
-            self._write(step, self._values, value)
-        q = by_head(query, self._params.cache.head_dim)
+            self._write(step, self._keys, self._spread(key))
+            self._write(step, self._values, by_head(value, self._params.cache.head_dim))
+        q = self._spread(query, is_query=True)
         out = torch.empty_like(q)
         for chunk, rows in enumerate(step.rows):
             k, v = (self._read(step, chunk, cache) for cache in (self._keys, self._values))
@@ -51,17 +51,23 @@ class Attention:
             )[0].transpose(0, 1)
         return out.flatten(1) if gate is None else out.flatten(1) * gate.sigmoid()
 
-    def _write(self, step: StepInputs, cache: Tensor, x: Tensor) -> None:
-        parts = by_head(x, cache.shape[-1]).to(cache.dtype).chunk(len(self._groups), dim=1)
-        for group, heads in zip(self._groups, parts, strict=True):
-            for rows, seen in zip(step.rows, step.contexts(group), strict=True):
-                cache[seen.blocks[-seen.count :], :, seen.slots[-seen.count :]] = heads[rows]
+    def _spread(self, x: Tensor, *, is_query: bool = False) -> Tensor:
+        """By head, and after any Hadamard transform."""
+        heads, matrix = by_head(x, self._params.cache.head_dim), self._hadamard
+        if matrix is None:
+            return heads
+        return heads @ (matrix / matrix[0].square().sum() if is_query else matrix)
 
-    def _read(self, step: StepInputs, chunk: int, cache: Tensor) -> Tensor:
+    def _write(self, step: StepInputs, cache: Pages, x: Tensor) -> None:
+        for group, heads in zip(self._groups, x.chunk(len(self._groups), dim=1), strict=True):
+            for rows, seen in zip(step.rows, step.contexts(group), strict=True):
+                cache.write(seen.blocks[-seen.count :], seen.slots[-seen.count :], heads[rows])
+
+    def _read(self, step: StepInputs, chunk: int, cache: Pages) -> Tensor:
         """[query heads, positions, head_dim]. Slots past the context are never touched."""
         contexts = [step.contexts(group)[chunk] for group in self._groups]
-        heads = torch.cat([cache[seen.blocks, :, seen.slots] for seen in contexts], dim=1)
-        return heads.transpose(0, 1)[self._kv_head_of].float()
+        heads = torch.cat([cache.read(seen.blocks, seen.slots) for seen in contexts], dim=1)
+        return heads.transpose(0, 1)[self._kv_head_of]
 
 
 class LatentAttention:
@@ -72,8 +78,7 @@ class LatentAttention:
     ) -> None:
         self._params, self._group = params, setup.cache_slot(params.layer).group
         self._frequencies = torch.tensor(params.frequencies)
-        pages = _pages(setup, params.layer)
-        self._cache = pages.view(len(pages), setup.block_size, params.cache.token_values)
+        self._cache = Pages.of_layer(setup, params.layer, params.cache)
         self._key_up = key_up.view(params.heads, -1, params.cache.rank)
         self._value_up = value_up.view(params.heads, -1, params.cache.rank)
 
@@ -81,16 +86,19 @@ class LatentAttention:
         self, step: StepInputs, query: Tensor, query_rope: Tensor, latent: Tensor, key_rope: Tensor
     ) -> Tensor:
         params, contexts = self._params, step.contexts(self._group)
-        new = torch.cat([latent, rotate(key_rope, step.positions, self._frequencies)], dim=1)
+        new = latent, rotate(key_rope, step.positions, self._frequencies)
         for rows, seen in zip(step.rows, contexts, strict=True):
             places = seen.blocks[-seen.count :], seen.slots[-seen.count :]
-            self._cache[places] = new[rows].to(self._cache.dtype)
+            for pages, x in zip(self._cache, new, strict=True):
+                pages.write(*places, x[rows, None])
         rope = by_head(rotate(query_rope, step.positions, self._frequencies), params.cache.rope_dim)
         absorbed = _each_head(by_head(query, self._key_up.shape[1]), self._key_up)
         q = torch.cat([absorbed * params.scale, rope * params.rope_scale], dim=2)
         out = torch.empty_like(absorbed)
         for rows, seen in zip(step.rows, contexts, strict=True):
-            cached = self._cache[seen.blocks, seen.slots].float()
+            cached = torch.cat(
+                [each.read(seen.blocks, seen.slots)[:, 0] for each in self._cache], 1
+            )
             scores = (q[rows] @ cached.T).masked_fill(~seen.visible[:, None], -torch.inf)
             out[rows] = scores.softmax(2) @ cached[:, : params.cache.rank]
         return _each_head(out, self._value_up.mT).flatten(1)
@@ -99,14 +107,6 @@ class LatentAttention:
 def _each_head(x: Tensor, matrices: Tensor) -> Tensor:
     """`[rows, heads, inputs]` times `[heads, inputs, outputs]`."""
     return torch.bmm(x.transpose(0, 1).to(matrices.dtype), matrices).transpose(0, 1).float()
-
-
-def _pages(setup: BackendSetup, layer: int) -> Tensor:
-    """[blocks, heads, a page's values]"""
-    slot = setup.cache_slot(layer)
-    return torch.from_numpy(setup.kv_of(slot.group)).view(getattr(torch, setup.dtype))[
-        :, slot.layer
-    ]
 
 
 def _with_sinks(

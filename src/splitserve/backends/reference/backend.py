@@ -168,6 +168,8 @@ class ReferenceBackend:
     def _delta_rule(self, weights: Weights, op: ops.GatedDeltaRule) -> _TensorFunction:
         slot, vector = self._setup.cache_slot(op.params.layer), partial(_vector, weights)
         pages = torch.from_numpy(self._setup.kv_of(slot.group)).view(torch.float32)[:, slot.layer]
+        spec, setup = op.params.cache, self._setup
+        pages = pages[..., : spec.page_rows(setup.block_size, setup.dtype) * spec.value_dim]
         conv = vector(op.query_conv), vector(op.key_conv), vector(op.value_conv)
         vectors = map(vector, (op.log_rate, op.decay_bias, op.norm))
         rule = DeltaRule(op.params, pages, slot.group, conv, *vectors)

@@ -12,7 +12,8 @@ _BATCHES = (1, 16, 64)
 def summary(profile: Profile, model: ModelSource) -> str:
     subject = profile.subject
     weights = " with ".join(filter(None, (subject.dtype, subject.quantization)))
-    title = f"{subject.name} in {weights}, {profile.costs(model).label}"
+    kv = f", {subject.kv_quantization} KV" if subject.kv_quantization else ""
+    title = f"{subject.name} in {weights}{kv}, {profile.costs(model).label}"
     notes = [f"note: {note}" for note in profile.notes]
     return "\n\n".join([title, _steps(profile), _others(profile), *notes])
 

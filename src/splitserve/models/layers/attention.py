@@ -2,6 +2,7 @@
 
 import msgspec
 
+from splitserve.config.model import KVQuantization
 from splitserve.models.cache_groups import KVCacheSpec
 from splitserve.models.layers.base import Flops, TPShard, WeightSpec, by_name, head_columns
 from splitserve.models.layers.norm import NormSpec
@@ -33,6 +34,7 @@ class AttentionSpec(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=Tru
     value_norm: bool = False  # `qk_norm` of each head of the values, with no weight
     key_as_value: bool = False  # one projection gives both
     kv_from: int | None = None  # an earlier layer, whose KV it reads in place of having any
+    kv_quantization: KVQuantization | None = None
 
     @property
     def group_size(self) -> int:
@@ -41,7 +43,9 @@ class AttentionSpec(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=Tru
 
     @property
     def cache(self) -> KVCacheSpec:
-        return KVCacheSpec(head_dim=self.head_dim, window=self.window)
+        return KVCacheSpec(
+            head_dim=self.head_dim, window=self.window, quantization=self.kv_quantization
+        )
 
     def kv_heads(self, tp: TPShard) -> range:
         """Those that the rank's query heads read. A neighbour may hold one of them too."""

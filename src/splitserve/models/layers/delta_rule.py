@@ -4,6 +4,7 @@ from typing import ClassVar
 
 import msgspec
 
+from splitserve.config.model import KVQuantization
 from splitserve.models.cache_groups import StateCacheSpec
 from splitserve.models.layers.base import Flops, TPShard, WeightSpec, by_name, head_columns
 from splitserve.models.ops import AllReduce, DeltaRuleParams, GatedDeltaRule, Linear, Op
@@ -21,6 +22,7 @@ class DeltaRuleSpec(
     value_dim: int
     conv_size: int
     eps: float
+    kv_quantization: KVQuantization | None = None  # of the other layers; see `StateCacheSpec`
 
     kv_from: ClassVar[None] = None
 
@@ -31,6 +33,7 @@ class DeltaRuleSpec(
             value_dim=self.value_dim,
             value_heads=self.num_value_heads // self.num_heads,
             conv_size=self.conv_size,
+            quantization=self.kv_quantization,
         )
 
     def kv_heads(self, tp: TPShard) -> range:

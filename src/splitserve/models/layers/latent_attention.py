@@ -7,6 +7,7 @@ from typing import ClassVar
 
 import msgspec
 
+from splitserve.config.model import KVQuantization
 from splitserve.models.cache_groups import LatentCacheSpec
 from splitserve.models.layers.base import Flops, TPShard, WeightSpec, by_name, head_columns
 from splitserve.models.layers.norm import NormSpec
@@ -27,6 +28,7 @@ class LatentAttentionSpec(
     scale: float
     norm: NormSpec
     bias: bool = False  # of the projections from and to the hidden state, but for a full query
+    kv_quantization: KVQuantization | None = None
 
     kv_from: ClassVar[None] = None
 
@@ -36,7 +38,9 @@ class LatentAttentionSpec(
 
     @property
     def cache(self) -> LatentCacheSpec:
-        return LatentCacheSpec(rank=self.rank, rope_dim=self.rope_dim)
+        return LatentCacheSpec(
+            rank=self.rank, rope_dim=self.rope_dim, quantization=self.kv_quantization
+        )
 
     def kv_heads(self, tp: TPShard) -> range:
         return range(1)

@@ -28,13 +28,15 @@ _PICKLE_SAMPLES = 256
 
 
 def find_configured_model(config: EngineConfig) -> ModelSource:
-    return find_model(
+    model = find_model(
         config.model,
         dummy_weights=config.load_format == "dummy",
         quantization=config.quantization,
         revision=config.revision,
         download_dir=config.download_dir,
     )
+    spec = model.spec.with_kv_quantization(config.kv_quantization())
+    return msgspec.structs.replace(model, spec=spec)
 
 
 def find_model(

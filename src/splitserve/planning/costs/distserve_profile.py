@@ -82,10 +82,10 @@ def import_costs(document: dict[str, Any], path: str, model: ModelSource, dtype:
             f"{path} is neither a splitserve profile nor in DistServe's format: {error}"
         ) from None
     name = _choose([name for name, entries in models.items() if entries], model, path)
-    if DTYPE_BYTES[dtype] != 2 or model.spec.any_quantization:
+    if DTYPE_BYTES[dtype] != 2 or model.spec.any_quantization or model.spec.kv_quantization:
         raise ConfigError(
-            f"{path} is for plain 16-bit weights; give --dtype float16 and no quantisation, or "
-            f"estimate with --profile {', '.join(GPUS)}"
+            f"{path} is for plain 16-bit weights and KV; give --dtype float16 and no quantisation, "
+            f"or estimate with --profile {', '.join(GPUS)}"
         )
     file_name = os.path.basename(path)
     gpu = next((gpu for key, gpu in GPUS.items() if key in file_name.upper()), GPUS["A100"])

@@ -18,7 +18,7 @@ from splitserve.planning.costs.curves import Collectives, Curve, Curves, FitErro
 from splitserve.protocol.step_log import ProfiledModel
 
 FORMAT = "splitserve-profile"
-VERSION = 1
+VERSION = 2
 _MOST_DEVICES = 4096
 
 
@@ -76,6 +76,9 @@ def check_subject(timed: ProfiledModel, model: ModelSource, dtype: DType, path: 
     if timed.quantization != wanted.quantization:
         was, is_now = (each.quantization or "not quantised" for each in (timed, wanted))
         raise ConfigError(f"{path} is for weights that are {was}, and these are {is_now}; {fix}")
+    if timed.kv_quantization != wanted.kv_quantization:
+        was, is_now = (each.kv_quantization or "auto" for each in (timed, wanted))
+        raise ConfigError(f"{path} is for --kv-cache-dtype {was}, not {is_now}; {fix}")
     if timed.dtype != dtype:
         raise ConfigError(
             f"{path} is for {timed.dtype}, not {dtype}; give --dtype {timed.dtype}, or {fix}"

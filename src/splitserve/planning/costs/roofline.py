@@ -151,7 +151,7 @@ class Roofline:
         experts_s = self.experts(work.experts) if work.experts else None
         exchanges = work.experts.layers if work.experts and layout.dp > 1 else 0
         multiply_s = work.token_flops * flop_s
-        position_s = work.kv_values * size * byte_s
+        position_s = work.kv_values * _kv_value_bytes(self.model, self.dtype) * byte_s
         pair_s = work.pair_flops / (peak * ATTENTION_EFFICIENCY)
         stream_position_s = max(position_s, pair_s)  # many heads can share a latent vector
         state_s = 2 * work.state_values * DTYPE_BYTES["float32"] * byte_s
@@ -184,6 +184,12 @@ class Roofline:
             return total
 
         return seconds
+
+
+def _kv_value_bytes(model: ModelSpec, dtype: DType) -> float:
+    """With its share of any scales, which is about the same in every layer."""
+    cache = model.layers[0].mixer.cache
+    return cache.token_bytes(dtype) / cache.token_values
 
 
 def estimate(gpu: GpuSheet, model: ModelSpec, dtype: DType) -> Costs:

@@ -89,6 +89,7 @@ class Announcer:
             quantization=config.model.spec.quantization_name,
             model=config.model.digest,
             dtype=config.dtype,
+            kv_cache_dtype=config.model.spec.kv_quantization or "auto",
             block_size=config.cache.block_size,
         )
         ours = info.fingerprint if info else planned

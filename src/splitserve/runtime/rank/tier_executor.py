@@ -73,6 +73,7 @@ class TierExecutor:
             [
                 *(__version__, source.digest, worker.weights.version, source.spec.any_quantization),
                 *(setup.dtype, setup.block_size, worker.backend.kv_format),
+                *filter(None, [source.spec.kv_quantization]),
             ]
         )
         machine = contacts[launch.rank].machine

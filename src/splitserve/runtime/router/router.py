@@ -135,6 +135,9 @@ class Router(ABC):
             weights_version=self.weights_version,
             mode=self._config.mode,
             dtype=infos[0].fingerprint.dtype if infos else self._config.dtype,
+            kv_cache_dtype=infos[0].fingerprint.kv_cache_dtype
+            if infos
+            else self._config.kv_cache_dtype,
             max_model_len=self.max_model_len,
             requests_in_flight=len(self._requests.by_id),
             failovers=self._dispatcher.failovers,

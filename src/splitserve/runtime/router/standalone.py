@@ -165,6 +165,7 @@ class StandaloneRouter(Router):
             model=self._model.digest,
             weights_version=self.weights_version,
             dtype=dtype,
+            kv_cache_dtype=self._config.kv_quantization(),
             block_size=self._config.block_size,
         )
 

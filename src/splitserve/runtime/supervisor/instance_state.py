@@ -75,6 +75,7 @@ class SupervisedInstance:
                 model=config.model.digest,
                 weights_version=loaded[0].weights.version,
                 dtype=config.dtype,
+                kv_cache_dtype=config.model.spec.kv_quantization or "auto",
                 block_size=config.cache.block_size,
                 kv_format=loaded[0].kv_format,
             ),

@@ -22,7 +22,8 @@ function show(overview) {
   const backends = new Set(status.instances.map((instance) => instance.backend));
   document.title = `${model} · splitserve`;
   byId("model").textContent = model;
-  byId("setup").textContent = [`${status.mode} mode`, status.dtype, ...backends].join(" · ");
+  const kv = status.kv_cache_dtype === "auto" ? [] : [`${status.kv_cache_dtype} KV`];
+  byId("setup").textContent = [`${status.mode} mode`, status.dtype, ...kv, ...backends].join(" · ");
   byId("board").hidden = byId("pause").hidden = false;
   for (const part of [showFigures, showInstances, showLatency, showRequests, showPromptBox]) part(overview);
 }
