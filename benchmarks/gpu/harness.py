@@ -101,6 +101,8 @@ def noisy_pool(device: Device, setup: ModelSetup, cases: Sequence[Case]) -> Devi
     blocks = max(sum(_table_sizes(setup.model, case)) for case in cases)
     pool = DeviceKV(device, setup.pool_shape(math.ceil(blocks / len(setup.cache_groups))))
     pool.tensor.flatten().view(getattr(torch, DTYPE)).normal_()
+    if setup.model.kv_quantization:
+        pool.tensor &= 0xFE  # so that no code is NaN
     return pool
 
 

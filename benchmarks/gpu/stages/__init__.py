@@ -21,6 +21,6 @@ STAGES = {
         Stage("handoff", 120, "a hand-off's share of TTFT, in a split deployment"),
         Stage("experts", 450, "mixtures of experts: logits, the op against vLLM's, and steps"),
         Stage("families", 400, "DeepSeek, Qwen3.5 and Gemma 4: logits and steps"),
-        Stage("packed", 400, "each block format's kernels, and steps with quantised weights"),
+        Stage("packed", 460, "each block format's kernels, and steps with quantised weights or KV"),
     )
 }

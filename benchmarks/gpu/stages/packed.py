@@ -1,4 +1,4 @@
-"""Weights that stay packed on the GPU: the cases of `steps`, and each block format's kernels."""
+"""Quantised weights and KV on the GPU: the cases of `steps`, and each block format's kernels."""
 
 import gc
 from functools import cache, partial
@@ -6,6 +6,7 @@ from operator import itemgetter
 
 import numpy as np
 import torch
+from msgspec.structs import replace
 
 from benchmarks.gpu.bench import DTYPE, Bench
 from benchmarks.gpu.harness import Harness
@@ -36,6 +37,12 @@ def run(bench: Bench) -> None:
             record_steps(bench, harness, cases, limits())
             del harness
             gc.collect()  # so that the next has its memory
+    for name in ("fp8", "int8"):
+        if cases := step_cases(bench, f"{name} KV "):
+            limits()
+            source = replace(bench.source, spec=bench.source.spec.with_kv_quantization(name))
+            record_steps(bench, Harness(source, bench.device, cases), cases, limits())
+            gc.collect()
 
 
 def _record_kernels(bench: Bench, name: str, limits: Limits) -> None:

@@ -38,5 +38,6 @@ def record_steps(
             else (limits.memory_seconds, "% of bandwidth", _BANDWIDTH_TARGET)
         )
         share = 100 * least_seconds(harness.model, step.chunks) / step.seconds
-        at_least = None if harness.model.any_quantization else target
+        is_quantised = harness.model.any_quantization or harness.model.kv_quantization
+        at_least = None if is_quantised else target
         bench.record(Figure(case.name, share, unit, at_least, note=f"{1e3 * step.seconds:.2f} ms"))

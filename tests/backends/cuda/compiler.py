@@ -200,6 +200,13 @@ def _cases():
     yield "deepseek", "bfloat16", partial(serve, deepseek_v3())
     yield "deepseek-tp8", "bfloat16", partial(serve, deepseek_v3(num_heads=16))
     yield "qwen3.5", "bfloat16", partial(serve, qwen3_5())
+    for name in ("int8", "fp8"):
+        yield (
+            f"{name}-kv",
+            "bfloat16",
+            partial(serve, llama_8b(num_layers=1).with_kv_quantization(name)),
+        )
+    yield "deepseek-fp8-kv", "bfloat16", partial(serve, deepseek_v3().with_kv_quantization("fp8"))
     yield "shared-expert", "bfloat16", partial(experts_alone, shared_expert)
     yield "gemma4", "bfloat16", partial(serve, gemma4())
     for dtype in ("bfloat16", "float32"):

@@ -1,5 +1,7 @@
 """A rank refuses to start with a kernel that is wrong, and checks each set of kernels once."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 import triton
@@ -151,6 +153,22 @@ def test_a_fault_in_another_kind_of_cache_is_named(
     plant_fault(device, kernel, constant, wrong)
     with pytest.raises(ConfigError, match=f"the kernel for {named}, run eagerly"):
         backend_of(device, families[case], "float16").self_check()
+
+
+@pytest.mark.parametrize(("case", "kv"), [("head-norms-of-24", "int8"), ("deepseek_v3", "fp8")])
+def test_kernels_for_quantised_kv_pass_unless_they_ignore_the_scales(device, families, case, kv):
+    weights = families[case].load()
+    spec = weights.spec.with_kv_quantization(kv)
+    quantised = SimpleNamespace(
+        spec=spec, floats=weights.floats, linear=weights.linear, bias=weights.bias
+    )
+    backend = backend_of(device, SimpleNamespace(spec=spec, load=lambda: quantised), "float16")
+    launch = device.launch
+    plant_fault(device, "_attend", "SCALES", 0)
+    with pytest.raises(ConfigError, match=r"the kernel for decode (latent )?attention"):
+        backend.self_check()
+    device.launch = launch
+    backend.self_check()
 
 
 def test_a_packed_matmul_that_is_wrong_in_one_value_is_named(device):

@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from splitserve.backends.cuda.device import Device
 from splitserve.backends.cuda.kernel_checks import TOKENS, ints, noise
-from splitserve.backends.cuda.kernels import kv_pages
+from splitserve.backends.cuda.kernels import kv_codes, kv_pages
 from splitserve.backends.cuda.kernels.attention import Attention
 from splitserve.backends.cuda.kernels.delta_rule import DeltaRule
 from splitserve.backends.cuda.kernels.latent_attention import LatentAttention
@@ -20,8 +20,37 @@ from splitserve.backends.cuda.self_check import KernelCase
 from splitserve.backends.cuda.state_list import SPAN_TOKENS
 from splitserve.backends.cuda.work_list import ChunkArrays, WorkPlanner
 from splitserve.backends.fusion import AcrossHeads
+from splitserve.backends.reference.pages import Pages, hadamard, quantize
 from splitserve.models import ops
 from splitserve.protocol.step import NULL_BLOCK
+
+# By the type of a page's codes: a few times what rounding to them costs.
+_CODE_TOLERANCE = {torch.int8: 0.03, torch.uint8: 0.07}
+
+
+def _parts(kv: Tensor, rank: int = 0) -> list[Pages]:
+    """Its keys and its values, or with `rank`, its latent vectors and its rotary keys."""
+    values = kv.view(torch.float8_e4m3fn) if kv.dtype == torch.uint8 else kv
+    both = values[:, :, 0].tensor_split([rank], 3) if rank else values.unbind(2)
+    if not (offset := kv_codes.scales_offset(kv)):
+        return [Pages(each, None) for each in both]
+    shape, strides = (*kv.shape[:2], kv.shape[3], 4), (*kv.stride()[:2], 4, 1)
+    scales = kv.as_strided(shape, strides, int(kv.storage_offset()) + offset)
+    return list(map(Pages, both, scales.view(torch.bfloat16).chunk(2, 3)))
+
+
+def _fill(device: Device, pages: list[Pages]) -> None:
+    width = max(each.values.shape[3] for each in pages)
+    x = noise(device, torch.float32, 2, *pages[0].values.shape[:3], width)
+    for (values, scales), each in zip(pages, x, strict=True):
+        part = each[..., : values.shape[3]]
+        if scales is not None:
+            part, scales[...] = quantize(part, values.dtype)
+        values.copy_(part)
+
+
+def _read(pages: Pages) -> Tensor:
+    return pages.values.float() * (1 if pages.scales is None else pages.scales)
 
 
 def _rotated(x: Tensor, cos_sin: Tensor) -> Tensor:
@@ -36,6 +65,7 @@ def rotation(
     device: Device,
     heads: kv_pages.Heads,
     width: int,
+    dtype: torch.dtype,
     kv: Tensor,
     cos_sin: Tensor | None,
     norms: Tensor | None,
@@ -48,7 +78,7 @@ def rotation(
     count = min(TOKENS, room, TOKENS if cos_sin is None else len(cos_sin))
     positions = ints(device, range(count))
     where = blocks - 1 - positions // block_size * tables - ints(device, range(tables))[:, None]
-    qkv = noise(device, kv.dtype, count + 1, width // size, size)
+    qkv = noise(device, dtype, count + 1, width // size, size)
     q, k, rest = qkv[:count].float().tensor_split([heads.queries, heads.queries + heads.keys], 1)
     v = k if heads.keys_as_values else rest[:, : heads.keys]
     if heads.value_norm:
@@ -62,7 +92,10 @@ def rotation(
     elif norms is not None:
         scaled = zip((q, k), norms.view(-1, size), strict=False)  # with no keys, there is one norm
         both = torch.cat([functional.rms_norm(x, [size], scale, eps) for x, scale in scaled], 1)
-    expected = torch.cat([both if cos_sin is None else _rotated(both, cos_sin[:count]), v], 1)
+    both = both if cos_sin is None else _rotated(both, cos_sin[:count])
+    if kv.dtype == torch.int8:
+        both = both @ (matrix := hadamard(size).to(device.place))
+        both[:, : heads.queries] /= matrix[0].square().sum()
     # The last row is padding, which must not overwrite the first.
     padded = functional.pad(positions, (0, 1)), functional.pad(where, (0, 1), value=NULL_BLOCK)
 
@@ -74,10 +107,12 @@ def rotation(
             widths = heads.queries * size, heads.keys * size
             means = kv_pages.mean_squares(device, flat, *widths, across)
         kv_pages.rotate_and_store(device, flat, kv, cos_sin, *padded, norms, eps, means, heads)
-        stored = torch.cat([kv[each, :, :, positions % block_size] for each in where], 1)
+        held = torch.stack([_read(each) for each in _parts(kv)], 2)
+        stored = torch.cat([held[each, :, :, positions % block_size] for each in where], 1)
         return torch.cat([rotated[:count, : heads.queries], *stored[:, : heads.keys].unbind(2)], 1)
 
-    yield KernelCase("RoPE and storing KV", run, expected)
+    tolerance = _CODE_TOLERANCE.get(kv.dtype, 0)
+    yield KernelCase("RoPE and storing KV", run, torch.cat([both, v], 1), tolerance=tolerance)
 
 
 def _steps(planner: WorkPlanner, block_size: int) -> Iterator[tuple[str, ChunkArrays, int]]:
@@ -95,6 +130,7 @@ def attention(
     attend: Attention,
     params: ops.AttentionParams,
     width: int,
+    dtype: torch.dtype,
     kv: Tensor,
     has_sinks: bool = False,
 ) -> Iterator[KernelCase]:
@@ -102,18 +138,19 @@ def attention(
     blocks, _, _, block_size, head_dim = kv.shape
     heads, random = len(params.heads), np.random.default_rng(0)
     kv_head_of = ints(device, (params.group_offset + np.arange(heads)) // params.group_size)
-    kv.copy_(noise(device, kv.dtype, *kv.shape))
+    _fill(device, _parts(kv))
+    held = torch.stack([_read(each) for each in _parts(kv)], 2)
     # About as heavy as a few dozen keys, so that a sink which is counted twice shows.
     sinks = noise(device, torch.float32, heads).clamp(-1, 1) + 4 if has_sinks else None
     for name, chunks, entries in _steps(attend.planner, block_size):
         tables = ints(device, random.integers(blocks, size=(attend.table_count, entries)))
-        qkv = noise(device, kv.dtype, int(chunks.tokens.sum()), width // head_dim, head_dim)
+        qkv = noise(device, dtype, int(chunks.tokens.sum()), width // head_dim, head_dim)
         qkv /= max(1.0, params.scale * head_dim**0.5)  # or one key would take all the weight
         expected = []
         for row, count, start, table in np.stack(chunks, axis=1).tolist():
             seen = torch.arange(start + count, device=device.place)
             pages = [
-                kv[each[table + seen // block_size], :, :, seen % block_size] for each in tables
+                held[each[table + seen // block_size], :, :, seen % block_size] for each in tables
             ]
             keys, values = torch.cat(pages, 1).unbind(2)
             ages = seen[start:, None] - seen
@@ -143,10 +180,10 @@ def latent_attention(attend: LatentAttention, before: int, kv: Tensor) -> Iterat
     The matrices are noise, since real ones can make scores so sharp that rounding decides them.
     """
     device, params, planner = attend.device, attend.params, attend.attention.planner
+    dtype, tolerance = attend.key_up.dtype, _CODE_TOLERANCE.get(kv.dtype, 0)
     (heads, key_dim, rank), (_, _, _, block_size, width) = attend.key_up.shape, kv.shape
     key_up, value_up = (
-        noise(device, kv.dtype, *each.shape) * rank**-0.5
-        for each in (attend.key_up, attend.value_up)
+        noise(device, dtype, *each.shape) * rank**-0.5 for each in (attend.key_up, attend.value_up)
     )
     norm = 1 + noise(device, torch.float32, rank) / 4
     attend = replace(attend, key_up=key_up, value_up=value_up, norm=norm)
@@ -157,7 +194,7 @@ def latent_attention(attend: LatentAttention, before: int, kv: Tensor) -> Iterat
         pool = kv.new_empty(4 + spare, kv.stride(0)).as_strided(
             (4 + spare, *kv.shape[1:]), kv.stride()
         )
-        pool.copy_(noise(device, kv.dtype, *pool.shape))
+        _fill(device, pages := _parts(pool, rank))
         row = np.arange(tokens)
         positions = row + (chunks.starts - chunks.rows).repeat(chunks.tokens)
         own = chunks.tables.repeat(chunks.tokens) + positions // block_size
@@ -167,13 +204,17 @@ def latent_attention(attend: LatentAttention, before: int, kv: Tensor) -> Iterat
         turned = ints(device, positions)
         angles = noise(device, torch.float32, int(positions.max()) + 1, (width - rank) // 2)
         attend = replace(attend, cos_sin=torch.cat([angles.cos(), angles.sin()], 1))
-        queries = noise(device, kv.dtype, tokens, heads * (key_dim + width - rank))
-        latent = noise(device, kv.dtype, tokens, before + width)[:, before:]
+        queries = noise(device, dtype, tokens, heads * (key_dim + width - rank))
+        latent = noise(device, dtype, tokens, before + width)[:, before:]
 
-        cache, cos_sin = pool[:, 0, 0].to(torch.float32, copy=True), attend.cos_sin[turned]
+        cache, cos_sin = torch.cat([_read(each)[:, 0] for each in pages], 2), attend.cos_sin[turned]
         vector = functional.rms_norm(latent[:, :rank].float(), [rank], norm, attend.norm_eps)
         key_rope = _rotated(latent[:, None, rank:], cos_sin)[:, 0]
-        cache[blocks, turned % block_size] = torch.cat([vector, key_rope], 1)
+        new = [vector, key_rope]
+        if tolerance:
+            rounded = (Pages(*quantize(each, pages[0].values.dtype)) for each in new)
+            new = list(map(_read, rounded))
+        cache[blocks, turned % block_size] = torch.cat(new, 1)
         plain, rope = (
             x.float().view(tokens, heads, -1) for x in queries.tensor_split([heads * key_dim], 1)
         )
@@ -189,7 +230,7 @@ def latent_attention(attend: LatentAttention, before: int, kv: Tensor) -> Iterat
         where = turned, blocks, tables, planner.on_device(device, chunks)
         run = partial(attend, queries, latent, pool, *where, prefill=name == "prefill")
         by_head = partial(_by_head, run, values.shape[2])
-        yield KernelCase(f"{name} latent attention", by_head, values)
+        yield KernelCase(f"{name} latent attention", by_head, values, tolerance=tolerance)
 
 
 def delta_rule(rule: DeltaRule, page: int, dtype: torch.dtype) -> Iterator[KernelCase]:

@@ -1,5 +1,6 @@
 """The ops that use the KV pool: attention, latent attention, and the delta rule."""
 
+import math
 from collections.abc import Callable, Iterator
 from functools import partial
 
@@ -10,7 +11,7 @@ from splitserve.backends.base import ModelSetup
 from splitserve.backends.cuda import kernel_checks, mixer_checks
 from splitserve.backends.cuda.device import Device
 from splitserve.backends.cuda.inputs import InputBuffers, Planner
-from splitserve.backends.cuda.kernels import kv_pages, rows
+from splitserve.backends.cuda.kernels import kv_codes, kv_pages, rows
 from splitserve.backends.cuda.kernels.attention import Attention
 from splitserve.backends.cuda.kernels.delta_rule import DeltaRule, state_planner
 from splitserve.backends.cuda.kernels.latent_attention import LatentAttention, latent_heads
@@ -72,6 +73,7 @@ class Mixers:
         self._setup, self._device, self._weights = setup, device, weights
         self._all_reduce = all_reduce
         self._dtype: torch.dtype = getattr(torch, setup.dtype)
+        self._stored = kv_codes.CODE_TYPES.get(setup.model.kv_quantization or "", self._dtype)
         self.planners: dict[int, Planner] = {}  # by the first cache group of each layer
         self._cos_sin: dict[tuple[float, ...], Tensor] = {}
 
@@ -84,16 +86,20 @@ class Mixers:
         keys = len(op.key.outputs) // size if op.key else 0
         heads = kv_pages.Heads(len(params.heads), keys, op.value is None, op.value_norm)
         width = sum(len(each.outputs) for each in (op.query, op.key, op.value, op.gate) if each)
-        layer_kv = partial(self._pages, params.layer, self._dtype, 2, self._setup.block_size, size)
+        layer_kv = partial(self._pages, params.layer, self._stored, 2, self._setup.block_size, size)
         cos_sin = self._cos_sin_table(_turning(op.frequencies)) if op.frequencies else None
         norms = self._floats(weights, op.query_norm, op.key_norm) if op.query_norm else None
         sinks = self._floats(weights, op.sinks) if op.sinks else None
         eps, across, queries = op.norm_eps, op.across_heads, len(op.query.outputs)
 
         def check() -> Iterator[KernelCase]:
-            kv = layer_kv()
-            yield from mixer_checks.rotation(device, heads, width, kv, cos_sin, norms, eps, across)
-            yield from mixer_checks.attention(device, attention, params, width, kv, bool(op.sinks))
+            rows_and_kv = width, self._dtype, layer_kv()
+            yield from mixer_checks.rotation(
+                device, heads, *rows_and_kv, cos_sin, norms, eps, across
+            )
+            yield from mixer_checks.attention(
+                device, attention, params, *rows_and_kv, bool(op.sinks)
+            )
             if op.gate:
                 yield from kernel_checks.gate(device, queries, width, self._dtype)
 
@@ -139,7 +145,9 @@ class Mixers:
         )
         group = self._setup.cache_slot(params.layer).group
         self._plan(group, attention.attention.planner)
-        layer_kv = partial(self._pages, params.layer, dtype, 1, size, params.cache.token_values)
+        layer_kv = partial(
+            self._pages, params.layer, self._stored, 1, size, params.cache.token_values
+        )
 
         def check() -> Iterator[KernelCase]:
             yield from mixer_checks.latent_attention(attention, narrow, layer_kv())
@@ -195,8 +203,10 @@ class Mixers:
     def _pages(self, layer: int, dtype: torch.dtype, *page: int) -> Tensor:
         """`[blocks, the heads of one cache group, *page]`"""
         group, index, _ = self._setup.cache_slot(layer)
-        heads = len(self._setup.cache_groups[group].heads)
-        return self.kv.flatten(1).view(dtype).view(len(self.kv), -1, heads, *page)[:, index]
+        spec, _, heads = self._setup.cache_groups[group]
+        size = self._setup.block_size * spec.token_bytes(self._setup.dtype)
+        pages = self.kv.view(len(self.kv), -1, len(heads), size)[:, index].view(dtype)
+        return pages[..., : math.prod(page)].unflatten(2, page)
 
     def _linear(self, weights: Weights, *parts: WeightSpec | None) -> Matmul:
         loaded = [weights.linear(part) for part in parts if part]

@@ -6,6 +6,9 @@ small tile and is bound by bytes, and prefill has a large one and is bound by ar
 
 With `ROPE_DIM`, pages are latent: a slot is one vector, which is both key and value, and then a
 rotary key. A query ends with a rotary part too. See `latent_attention.py`.
+
+With `SCALES`, pages are quantised; see `kv_codes.py`. Codes are multiplied as they are, since a
+key's scale can go into its score, and a value's into its weight.
 """
 
 import math
@@ -18,6 +21,7 @@ import triton.language as tl
 from torch import Tensor
 
 from splitserve.backends.cuda.device import Device
+from splitserve.backends.cuda.kernels import kv_codes
 from splitserve.backends.cuda.kernels.attention_tilings import AttentionTiling, attention_tilings
 from splitserve.backends.cuda.kernels.dependent_launch import (
     start_next_kernel,
@@ -35,6 +39,7 @@ from splitserve.backends.cuda.work_list import (
 from splitserve.models.ops import AttentionParams
 
 _ITEM_FIELDS, _MERGE_FIELDS = tl.constexpr(ITEM_FIELDS), tl.constexpr(MERGE_FIELDS)
+_WEIGHT_GAIN = tl.constexpr(256.0)  # a weight times a scale would otherwise underflow float16
 
 
 @triton.jit
@@ -55,6 +60,8 @@ def _attend_to_keys(
     HEAD_DIM: tl.constexpr,
     ROPE_DIM: tl.constexpr,
     KEYS: tl.constexpr,
+    SCALES: tl.constexpr,
+    HAS_FP8: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """For rows at `positions`, from `start` to `stop`: the best score, the weights' sum, and the
     weighted sum of the values from `begin` to `end`. Only a span's last tile may be partial."""
@@ -71,19 +78,31 @@ def _attend_to_keys(
         slots = page + (block.to(tl.int64) * BLOCK_STRIDE + slot)[:, None]
         # A slot past the end may hold NaN, which a weight of zero would not cancel.
         written = (key < end)[:, None] & (column < HEAD_DIM)
-        k = tl.load(slots + column, mask=written, other=0.0).to(q.dtype)
+        k = kv_codes.from_codes(tl.load(slots + column, mask=written, other=0), q.dtype, HAS_FP8)
         if ROPE_DIM:
             angle = tl.arange(0, q_rope.shape[1])[None, :]
             turns = (key < end)[:, None] & (angle < ROPE_DIM)
-            v, k_rope = k, tl.load(slots + HEAD_DIM + angle, mask=turns, other=0.0).to(q.dtype)
+            k_rope = tl.load(slots + HEAD_DIM + angle, mask=turns, other=0)
+            v, k_rope = k, kv_codes.from_codes(k_rope, q.dtype, HAS_FP8)
         else:
-            v = tl.load(slots + column + BLOCK_SIZE * HEAD_DIM, mask=written, other=0.0).to(q.dtype)
+            v = tl.load(slots + column + BLOCK_SIZE * HEAD_DIM, mask=written, other=0)
+            v = kv_codes.from_codes(v, q.dtype, HAS_FP8)
+        if SCALES:
+            own = page + block.to(tl.int64) * BLOCK_STRIDE
+            at = kv_codes.scales_at(own, key % BLOCK_SIZE, SCALES, tl.int32)
+            words = tl.load(at, mask=key < end, other=0x3F803F80)[None, :]  # or two ones
+            key_scale = (words << 16).to(tl.float32, bitcast=True)
+            other_scale = (words >> 16 << 16).to(tl.float32, bitcast=True)
         ahead = key + KEYS
         block = tl.load(table + ahead.to(tl.uint32) // BLOCK_SIZE, mask=ahead < end, other=0)
         # Without "ieee", float32 operands would be rounded to 10 bits.
         # The small matmul is first, since Triton has both warp groups compute all of the first.
         scores = tl.dot(q_rope, tl.trans(k_rope), input_precision="ieee") if ROPE_DIM else None
+        if SCALES and ROPE_DIM:
+            scores *= other_scale / key_scale
         scores = tl.dot(q, tl.trans(k), scores, input_precision="ieee")
+        if SCALES:
+            scores *= key_scale
         is_at_an_edge = first + KEYS > start + 1
         if WINDOW:
             is_at_an_edge |= first < stop - WINDOW
@@ -95,9 +114,11 @@ def _attend_to_keys(
         weights = tl.exp2(scores * SCALE - new_best[:, None])
         shrink = tl.exp2(best - new_best)
         total = total * shrink + tl.sum(weights, 1)
+        if SCALES:
+            weights *= (key_scale if ROPE_DIM else other_scale) * _WEIGHT_GAIN
         mixed = tl.dot(weights.to(v.dtype), v, mixed * shrink[:, None], input_precision="ieee")
         best = new_best
-    return best, total, mixed
+    return best, total, mixed / _WEIGHT_GAIN if SCALES else mixed
 
 
 @triton.jit
@@ -141,12 +162,15 @@ def _attend(
     TABLE_HEADS: tl.constexpr,
     ROPE_DIM: tl.constexpr,
     ROPE_COLUMNS: tl.constexpr,
+    PAGE_STRIDE: tl.constexpr,
+    SCALES: tl.constexpr,
+    HAS_FP8: tl.constexpr,
     WIDEN: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     start_next_kernel(OVERLAP)
     kv_head = tl.program_id(0)
-    page = kv + kv_head % TABLE_HEADS * (2 * BLOCK_SIZE * HEAD_DIM)
+    page = kv + kv_head % TABLE_HEADS * PAGE_STRIDE
     tables += kv_head // TABLE_HEADS * table_stride
     for index in tl.range(tl.program_id(1), tl.load(items), tl.num_programs(1), disable_licm=True):
         item = items + _ITEM_FIELDS * (1 + index)
@@ -167,7 +191,7 @@ def _attend(
             q_rope = tl.load(at + HEAD_DIM + angle, mask=turns, other=0.0).to(q.dtype)
         best, total, mixed = _attend_to_keys(
             *(q, q_rope, start + token, start, start + tokens, begin, end, table, page),
-            *(SCALE, WINDOW, BLOCK_STRIDE, BLOCK_SIZE, HEAD_DIM, ROPE_DIM, KEYS),
+            *(SCALE, WINDOW, BLOCK_STRIDE, BLOCK_SIZE, HEAD_DIM, ROPE_DIM, KEYS, SCALES, HAS_FP8),
         )
         if COLUMNS > 128:
             # Found again, in a way that is opaque to the compiler: the loop has no spare registers.
@@ -324,11 +348,13 @@ class Attention:
             kernel, constants = attend_on_hopper, {}
         else:
             # The interpreter would multiply bfloat16's bit patterns as integers.
-            widen = self._device.interpreted and kv.dtype == torch.bfloat16
+            widen = self._device.interpreted and qkv.dtype == torch.bfloat16
             kernel, constants = _attend, {"COLUMNS": dot_size(self._head_dim), "WIDEN": widen}
             constants |= {"ROPE_DIM": self._rope_dim, "ROPE_COLUMNS": dot_size(self._rope_dim)}
             stride = tables.stride(0) if self.table_count > 1 else 0
             constants |= {"TABLE_HEADS": kv.shape[1], "table_stride": stride}
+            constants |= {"PAGE_STRIDE": kv.stride(1), "SCALES": kv_codes.scales_offset(kv)}
+            constants |= {"HAS_FP8": self._device.capability >= 89}
         self._device.launch(
             kernel,
             (self._kv_heads, programs),

@@ -65,9 +65,12 @@ def attention_tilings(
     )
     if device.capability == 80 and dtype.itemsize == 4 and columns == 64:  # or it would spill
         prefill = replace(prefill, keys=16)
+    if params.cache.quantization:  # codes are widened in registers
+        prefill = replace(prefill, keys=dot_size(prefill.keys // 2))
     if rope_dim:  # a split's partial sums are as large as hundreds of its keys
         decode = replace(decode, programs_per_processor=2, fewest_keys=256)
     is_usual = dtype.itemsize == 2 and params.cache.head_dim in (64, 128) and prefill.rows == 128
-    if device.capability == 90 and is_usual and _HAS_KNOWN_GLUON and not rope_dim:
+    is_plain = not rope_dim and not params.cache.quantization
+    if device.capability == 90 and is_usual and is_plain and _HAS_KNOWN_GLUON:
         prefill = replace(prefill, keys=128, warps=8, on_hopper=True)
     return decode, prefill

@@ -20,6 +20,7 @@ def convolve(
     block_stride: tl.tensor,
     tables: tl.tensor,
     PAGE: tl.constexpr,
+    PAGE_STRIDE: tl.constexpr,
     BLOCKS: tl.constexpr,
     HEADS: tl.constexpr,
     GROUP: tl.constexpr,
@@ -49,7 +50,7 @@ def convolve(
     values = 2 * HEADS * KEY_DIM + head * GROUP * VALUE_DIM + value
     channel = tl.where(is_value, values, (part * HEADS + head) * KEY_DIM) + column
     oldest = GROUP * KEY_DIM * VALUE_DIM + tl.where(is_value, 2 * KEY_DIM + value, part * KEY_DIM)
-    pages += head * PAGE
+    pages += head * PAGE_STRIDE
     wait_for_last_kernel(OVERLAP)
     for index in tl.range(tl.program_id(1), tl.load(spans), tl.num_programs(1), disable_licm=True):
         row, tokens, start, table, snapshot, done = read_item(spans, index)

@@ -92,6 +92,7 @@ class DeltaRule:
         shape = {"HEADS": heads, "GROUP": spec.value_heads, "OVERLAP": device.overlaps_kernels}
         shape |= {"KEY_DIM": spec.key_dim, "VALUE_DIM": spec.value_dim}
         paged = shape | {"PAGE": pages.shape[2], "BLOCKS": self.planner.blocks}
+        paged |= {"PAGE_STRIDE": pages.stride(1)}
 
         qkv = projected.new_empty(tokens, heads * spec.channels)
         device.launch(

@@ -1,6 +1,6 @@
 """Kernels that write KV pages: a step's new keys and values, and copies of whole pages.
 
-A page is `[key or value][slot][head_dim]`.
+A page is `[key or value][slot][head_dim]`. `kv_codes.py` describes a quantised one.
 """
 
 from dataclasses import dataclass
@@ -12,6 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from splitserve.backends.cuda.device import Device
+from splitserve.backends.cuda.kernels import kv_codes
 from splitserve.backends.cuda.kernels.dependent_launch import (
     start_next_kernel,
     wait_for_last_kernel,
@@ -86,6 +87,9 @@ def _rotate_and_store(
     EPSILON: tl.constexpr,
     STRIDE: tl.constexpr,
     BLOCK_STRIDE: tl.constexpr,
+    PAGE_STRIDE: tl.constexpr,
+    SCALES: tl.constexpr,
+    HADAMARD_STAGES: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
@@ -136,14 +140,24 @@ def _rotate_and_store(
         cos = tl.load(angle, mask=turns, other=1.0)
         sin = tl.load(angle + ANGLES, mask=turns, other=0.0)
         x, y = x * cos - y * sin, y * cos + x * sin
+    if HADAMARD_STAGES is not None:
+        mixed_x, mixed_y = kv_codes.hadamard(x, y, HADAMARD_STAGES)
+        gain = tl.where(head < HEADS, 1 / (2 << HADAMARD_STAGES), 1.0)
+        x, y = tl.where(is_value, x, mixed_x * gain), tl.where(is_value, y, mixed_y * gain)
     low = x.to(qkv.dtype.element_ty)
     high = y.to(qkv.dtype.element_ty)
-    if cos_sin is not None or norms is not None:
+    if (cos_sin is not None or norms is not None) or HADAMARD_STAGES is not None:
         tl.store(at, low, mask=has_low & (head < HEADS))
         tl.store(at + HALF, high, mask=has_high & (head < HEADS))
-    half_page = 2 * (kv_head % TABLE_HEADS) + is_value.to(tl.int32)
-    slot = half_page * BLOCK_SIZE + position % BLOCK_SIZE
-    to = kv + (block.to(tl.int64) * BLOCK_STRIDE + slot * HEAD_DIM) + column
+    page = kv + (block.to(tl.int64) * BLOCK_STRIDE + kv_head % TABLE_HEADS * PAGE_STRIDE)
+    part, slot = is_value.to(tl.int32), position % BLOCK_SIZE
+    if SCALES:
+        CODE: tl.constexpr = kv.dtype.element_ty
+        scale = kv_codes.scale_of(x, y, CODE)
+        scales = kv_codes.scales_at(page, slot, SCALES, tl.int16)
+        kv_codes.store_scale(scales + part, scale, (block >= 0) & (head >= HEADS))
+        low, high = kv_codes.to_codes(x, scale, CODE), kv_codes.to_codes(y, scale, CODE)
+    to = page + (part * BLOCK_SIZE + slot) * HEAD_DIM + column
     tl.store(to, low, mask=has_low & (head >= HEADS))
     tl.store(to + HALF, high, mask=has_high & (head >= HEADS))
 
@@ -176,12 +190,14 @@ def rotate_and_store(
     for padding; with more keys than `kv` has heads, it has a row for each block table.
     `norms` has float32 weights for an RMS norm of each head: the queries', and then the keys'.
     With `means`, from `mean_squares`, the norm is across heads, and each has weights of its own.
+    For int8 pages, queries and keys also take a Hadamard transform.
     With no `heads`, a row is nothing but queries and the keys and values of one table.
     """
     _, table_heads, _, block_size, head_dim = kv.shape
     heads = heads or Heads(qkv.shape[1] // head_dim - 2 * table_heads, table_heads)
     all_heads = heads.queries + 2 * heads.keys
-    tile = tile_of(parts(head_dim, 2), 1024, whole_rows=True)
+    half, is_mixed = parts(head_dim, 2), kv.dtype == torch.int8 and head_dim % 2 == 0
+    tile = tile_of(half, 1024, whole_rows=True)
     device.launch(
         _rotate_and_store,
         (parts(len(qkv) * all_heads, tile.rows),),
@@ -189,6 +205,9 @@ def rotate_and_store(
         EPSILON=norm_eps,
         STRIDE=qkv.stride(0),
         BLOCK_STRIDE=kv.stride(0),
+        PAGE_STRIDE=kv.stride(1),
+        SCALES=kv_codes.scales_offset(kv),
+        HADAMARD_STAGES=(half & -half).bit_length() - 1 if is_mixed else None,
         BLOCK_SIZE=block_size,
         HEADS=heads.queries,
         KV_HEADS=heads.keys,

@@ -12,6 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from splitserve.backends.cuda.device import Device
+from splitserve.backends.cuda.kernels import kv_codes
 from splitserve.backends.cuda.kernels.attention import Attention
 from splitserve.backends.cuda.kernels.attention_tilings import most_rows
 from splitserve.backends.cuda.kernels.dependent_launch import (
@@ -25,18 +26,12 @@ from splitserve.models.ops import AttentionParams, LatentParams
 
 
 @triton.jit
-def _rotate(
-    to: tl.tensor,
-    at: tl.tensor,
-    inside: tl.tensor,
-    cos: tl.tensor,
-    sin: tl.tensor,
-    HALF: tl.constexpr,
-) -> None:
+def _rotated(
+    at: tl.tensor, inside: tl.tensor, cos: tl.tensor, sin: tl.tensor, HALF: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
     x = tl.load(at, mask=inside, other=0.0).to(tl.float32)
     y = tl.load(at + HALF, mask=inside, other=0.0).to(tl.float32)
-    tl.store(to, (x * cos - y * sin).to(to.dtype.element_ty), mask=inside)
-    tl.store(to + HALF, (y * cos + x * sin).to(to.dtype.element_ty), mask=inside)
+    return x * cos - y * sin, y * cos + x * sin
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -56,6 +51,7 @@ def _store_latent(
     LATENT_STRIDE: tl.constexpr,
     BLOCK_STRIDE: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
+    SCALES: tl.constexpr,
     HEADS: tl.constexpr,
     RANK: tl.constexpr,
     HALF: tl.constexpr,
@@ -79,19 +75,33 @@ def _store_latent(
     cos = tl.load(cos_sin + position * (2 * HALF) + angle, mask=turns, other=1.0)
     sin = tl.load(cos_sin + position * (2 * HALF) + HALF + angle, mask=turns, other=0.0)
     row = latent + token * LATENT_STRIDE
-    slot = kv + (block.to(tl.int64) * BLOCK_STRIDE + position % BLOCK_SIZE * WIDTH)
+    page = kv + block.to(tl.int64) * BLOCK_STRIDE
+    slot = page + position % BLOCK_SIZE * WIDTH
     x = tl.load(row + column, mask=inside, other=0.0).to(tl.float32)
     x *= tl.rsqrt(tl.sum(x * x, 2, keep_dims=True) / RANK + EPSILON) * scale
-    tl.store(slot + column, x.to(kv.dtype.element_ty), mask=inside)
-    _rotate(slot + RANK + angle, row + RANK + angle, turns, cos, sin, HALF)
+    low, high = _rotated(row + RANK + angle, turns, cos, sin, HALF)
+    STORED: tl.constexpr = kv.dtype.element_ty
+    if SCALES:
+        scales = kv_codes.scales_at(page, position % BLOCK_SIZE, SCALES, tl.int16)
+        first, second = kv_codes.scale_of(x, x, STORED), kv_codes.scale_of(low, high, STORED)
+        kv_codes.store_scale(scales, first, block >= 0)
+        kv_codes.store_scale(scales + 1, second, block >= 0)
+        x = kv_codes.to_codes(x, first, STORED)
+        low, high = kv_codes.to_codes(low, second, STORED), kv_codes.to_codes(high, second, STORED)
+    tl.store(slot + column, x.to(STORED), mask=inside)
+    tl.store(slot + RANK + angle, low.to(STORED), mask=turns)
+    tl.store(slot + RANK + HALF + angle, high.to(STORED), mask=turns)
     to = queries + (token * HEADS + head) * WIDTH + RANK + angle
     at = query_rope + token * QUERY_STRIDE + head * (2 * HALF) + angle
-    _rotate(to, at, turns & (head < HEADS), cos * GAIN, sin * GAIN, HALF)
+    is_query = turns & (head < HEADS)
+    query_low, query_high = _rotated(at, is_query, cos * GAIN, sin * GAIN, HALF)
+    tl.store(to, query_low.to(to.dtype.element_ty), mask=is_query)
+    tl.store(to + HALF, query_high.to(to.dtype.element_ty), mask=is_query)
 
 
 def latent_heads(device: Device, params: LatentParams, dtype: torch.dtype) -> Attention:
     """As many heads as a tile holds are a group. Every group reads the one page."""
-    cache = KVCacheSpec(head_dim=params.cache.rank)
+    cache = KVCacheSpec(head_dim=params.cache.rank, quantization=params.cache.quantization)
     groups = parts(params.heads, most_rows(device, cache.head_dim, dtype))
     heads, group_size = range(params.heads), parts(params.heads, groups)
     shape = AttentionParams(params.layer, cache, heads, group_size, params.scale)
@@ -159,6 +169,7 @@ class LatentAttention:
             LATENT_STRIDE=latent.stride(0),
             BLOCK_STRIDE=kv.stride(0),
             BLOCK_SIZE=kv.shape[3],
+            SCALES=kv_codes.scales_offset(kv),
             HEADS=params.heads,
             RANK=params.cache.rank,
             HALF=half,

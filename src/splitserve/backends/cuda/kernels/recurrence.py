@@ -58,6 +58,7 @@ def recur(
     block_stride: tl.tensor,
     tables: tl.tensor,
     PAGE: tl.constexpr,
+    PAGE_STRIDE: tl.constexpr,
     BLOCKS: tl.constexpr,
     HEADS: tl.constexpr,
     GROUP: tl.constexpr,
@@ -73,7 +74,7 @@ def recur(
     value = tl.program_id(0) * VALUES + tl.arange(0, VALUES)
     has_key, has_value = key < KEY_DIM, value < VALUE_DIM
     inside, number = has_key[:, None] & has_value, (head % GROUP * KEY_DIM + key) * VALUE_DIM
-    pages += head // GROUP * PAGE
+    pages += head // GROUP * PAGE_STRIDE
     wait_for_last_kernel(OVERLAP)
     for index in range(tl.program_id(2), tl.load(items), tl.num_programs(2)):
         first_row, tokens, start, table, snapshot, _ = read_item(items, index)
@@ -186,6 +187,7 @@ def scan_spans(
     block_stride: tl.tensor,
     tables: tl.tensor,
     PAGE: tl.constexpr,
+    PAGE_STRIDE: tl.constexpr,
     BLOCKS: tl.constexpr,
     HEADS: tl.constexpr,
     GROUP: tl.constexpr,
@@ -205,7 +207,7 @@ def scan_spans(
     value = (tl.program_id(0) * VALUES + tl.arange(0, VALUES))[:, None]
     has_key, has_value = key < KEY_DIM, value < VALUE_DIM
     inside, number = has_key & has_value, (head % GROUP * KEY_DIM + key) * VALUE_DIM
-    pages += head // GROUP * PAGE
+    pages += head // GROUP * PAGE_STRIDE
     zeros = tl.full([VALUES, SPAN], 0.0, tl.float32)
     wait_for_last_kernel(OVERLAP)
     for index in tl.range(tl.program_id(2), tl.load(items), tl.num_programs(2), disable_licm=True):
