@@ -1,4 +1,4 @@
-"""A model's perplexity on a text file, as it is and with `--quantization int8`.
+"""A model's perplexity on a text file, as it is and with int8 weights or quantised KV.
 
 Windows spread over the text run side by side on the native back end, a token at a time. Each is
 scored from its second token on.
@@ -9,6 +9,7 @@ import math
 from collections.abc import Iterator
 
 import numpy as np
+from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from benchmarks.cases import SAMPLING, StepCase
@@ -57,34 +58,42 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=find_cores().usable)
     parser.add_argument("--windows", type=int, default=32)
     parser.add_argument("--length", type=int, default=256, help="tokens in a window")
+    parser.add_argument("--kv-cache-dtype", nargs="+", choices=("int8", "fp8"), default=())
     args = parser.parse_args()
     if min(args.windows, args.length) < 2 or args.threads < 1:
         parser.error("--windows and --length must be at least 2, and --threads at least 1")
     try:
         text = read_text(args.text)
-        sources = find_model(args.model), find_model(args.model, quantization="int8")
+        source = find_model(args.model)
+        others = {
+            f"{name} KV": replace(source, spec=source.spec.with_kv_quantization(name))
+            for name in args.kv_cache_dtype
+        } or {"int8": find_model(args.model, quantization="int8")}
     except SplitserveError as error:
         parser.error(str(error))
-    if args.length > sources[0].spec.max_positions:
-        parser.error(f"{args.model} has only {sources[0].spec.max_positions} positions")
+    if args.length > source.spec.max_positions:
+        parser.error(f"{args.model} has only {source.spec.max_positions} positions")
 
     from transformers import AutoTokenizer
 
-    tokens = AutoTokenizer.from_pretrained(sources[0].folder).encode(text, verbose=False)
+    tokens = AutoTokenizer.from_pretrained(source.folder).encode(text, verbose=False)
     stride = len(tokens) // args.windows
     if stride < args.length:
         parser.error(
             f"{args.text} has {len(tokens)} tokens, of {args.windows * args.length} needed"
         )
     windows = np.array(tokens[: stride * args.windows]).reshape(-1, stride)[:, : args.length]
-    plain, int8 = (window_losses(source, args.dtype, args.threads, windows) for source in sources)
-    rise = int8 - plain
+    plain = window_losses(source, args.dtype, args.threads, windows)
     print(f"{args.model}, {args.windows} windows of {args.length} tokens")
     print(f"perplexity {math.exp(plain.mean()):.3f} in {args.dtype}")
-    print(
-        f"perplexity {math.exp(int8.mean()):.3f} with int8: {math.expm1(rise.mean()):+.2%}, "
-        f"standard error {rise.std(ddof=1) / math.sqrt(len(rise)):.2%}"
-    )
+    for name, other in others.items():
+        losses = window_losses(other, args.dtype, args.threads, windows)
+        rise = losses - plain
+        print(
+            f"perplexity {math.exp(losses.mean()):.3f} with {name}: "
+            f"{math.expm1(rise.mean()):+.2%}, standard error "
+            f"{rise.std(ddof=1) / math.sqrt(len(rise)):.2%}"
+        )
 
 
 if __name__ == "__main__":

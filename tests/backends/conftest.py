@@ -44,6 +44,8 @@ def _is_left_out(item):
         return not _EXPERTS_TO_INTERPRET.search(name)
     if item.path.name == "test_sandwich.py" and "[triton-interpreter" in name:
         return not re.search(r"right_logits\S+float32-(gated-odd|shared-kv|spread-heads)]", name)
+    if item.path.name == "test_quantized_kv.py" and "[triton-interpreter" in name:
+        return not re.search("odd-int8|spread-heads-fp8|qwen3.5|value-int8", name)
     if item.path.name == "test_data_parallel.py" and "[triton-interpreter" in name:
         return "whole_step[triton-interpreter-float32]" not in name  # `test_serving.py` has more
     if re.search(r"\[triton-\w+-b?float16", name) and not _IN_16_BITS_TOO.search(name):

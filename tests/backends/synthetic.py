@@ -93,6 +93,10 @@ class SyntheticModel:
     norms_across_heads: bool = False
     embedding_scale: float = 1.0
     logit_scale: float = 1.0
+    kv_quantization: str | None = None  # the right answer ignores it
+    key_outlier: float = (
+        1.0  # one rotating pair of each key is so much larger, and its query's less
+    )
 
     @functools.cached_property
     def spec(self):
@@ -111,6 +115,7 @@ class SyntheticModel:
 
     def _layer(self, index, plain):
         mixer = replace(plain.mixer, sinks=self.sinks, qk_norm_across_heads=self.norms_across_heads)
+        mixer = replace(mixer, kv_quantization=self.kv_quantization)
         if self.rotary_dim:
             fastest = mixer.rope.frequencies[: self.rotary_dim // 2]
             mixer = replace(mixer, rope=RopeSpec(frequencies=fastest))
@@ -196,6 +201,11 @@ class SyntheticModel:
         }
         for index, layer in enumerate(spec.layers):
             mixer, own = layer.mixer, weights[index]
+            if self.key_outlier != 1:
+                pair = slice(mixer.head_dim // 2 - 1, None, mixer.head_dim // 2)
+                for name, gain in (("key", self.key_outlier), ("query", 1 / self.key_outlier)):
+                    own[name].matrix.values[pair] *= gain
+                    own[name].bias[pair] *= gain
             own["sinks"] = _Norm(normal(3, 2, mixer.num_heads))
             if self.norms_across_heads:
                 own["query_norm"] = _Norm(normal(1.2, 0.3, mixer.num_heads * mixer.head_dim))

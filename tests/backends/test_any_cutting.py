@@ -29,6 +29,9 @@ MODELS = [
         *map(CASES.get, ("float-key-and-gate", "mixed-bits-and-groups")),
         *map(EXPERTS.get, ("clamped-with-biases", "groups", "int4-scattered", "int4-odd")),
         *map(ATTENTION_FORMS.get, ("sinks-odd", "norms-across-odd-heads")),
+        dataclasses.replace(CASES["window-23"], shape={"head_dim": 18}, kv_quantization="fp8"),
+        SyntheticModel(shape=ODD, kv_quantization="int8"),
+        dataclasses.replace(CASES["head-norms-of-128"], kv_quantization="int8"),
     )
 ]
 SEEDS = range(int(os.environ.get("SPLITSERVE_TEST_SEEDS", len(MODELS))))
@@ -122,7 +125,7 @@ def run(ranks, sequences, steps):
 def test_any_cutting_on_any_threads_gives_the_same_logits_tokens_and_kv(start, seed):
     rng, model = random.Random(seed), MODELS[seed % len(MODELS)]
     lengths = [rng.randint(1, 50) for _ in range(rng.randint(2, 4))]
-    if seed % 6 == 3:
+    if seed % 6 == 3 or (model.head_norms and model.kv_quantization):
         lengths[0] += 270  # past attention's first segment
     prompts = [tokens(size, [seed, n], model.spec.vocab_size) for n, size in enumerate(lengths)]
     block_size, other_block_size = rng.sample(BLOCK_SIZES, 2)

@@ -101,6 +101,20 @@ def test_every_feature_is_right_and_in_bfloat16_no_bit_depends_on_the_deployment
         assert answers(generate(llm, chosen)) == answers(expected)
 
 
+def test_int8_kv_and_states_cross_unlike_layouts_and_swap_with_the_same_bits(model):
+    folder, options = model("qwen3.5"), {"dtype": "bfloat16", "kv_cache_dtype": "int8"}
+    params = SamplingParams(temperature=0, max_tokens=60, ignore_eos=True, logprobs=2)
+    prompts = [random_prompt(9 + 13 * n, "int8") for n in range(4)]
+    with LLM(folder, mode="colocated", **options) as llm:
+        expected = [each.outputs for each in llm.generate(prompts, params)]
+    cramped = {"kv_cache_tokens": 128, "block_size": 4, "max_num_batched_tokens": 23}
+    with LLM(folder, prefill_pp=2, swap_space=0.01, threads=2, **cramped, **options) as llm:
+        assert [each.outputs for each in llm.generate(prompts, params)] == expected
+        wait_until_idle(llm)
+        status = llm.status()
+    assert (status.kv_cache_dtype, status.handoffs.completed) == ("int8", len(prompts))
+
+
 @_HEAVY
 def test_with_no_options_a_conversation_goes_on_from_its_recurrent_state(model):
     params = SamplingParams(temperature=0, max_tokens=20, ignore_eos=True)

@@ -13,11 +13,12 @@ from unittest import mock
 import numpy as np
 
 from splitserve.backends.base import BackendSetup, ModelSetup
+from splitserve.config.engine import EngineConfig
 from splitserve.config.parallel import Layout
 from splitserve.config.scheduler import SchedulerConfig
 from splitserve.models.cache_groups import StateCacheSpec
 from splitserve.models.loader.checkpoint import open_weights
-from splitserve.models.loader.source import find_model
+from splitserve.models.loader.source import find_configured_model
 from splitserve.models.sharding import shard_of
 from splitserve.protocol.request import Sampling
 from splitserve.protocol.step import NULL_BLOCK, Chunk, SamplingMetadata
@@ -135,9 +136,9 @@ class Sequence:
         return Chunk(id(self), start, tokens, self.tables, samples, dp_rank=self.dp_rank)
 
 
-class _Saved:
-    def __init__(self, name):
-        self._source = find_model(name)
+class SavedModel:
+    def __init__(self, name, kv_cache_dtype="auto"):
+        self._source = find_configured_model(EngineConfig(name, kv_cache_dtype=kv_cache_dtype))
         self.spec = self._source.spec
 
     def load(self):
@@ -180,7 +181,7 @@ class Ranks:
         max_num_seqs=64,
         make_pool=_plain_pool,
     ):
-        model = model if hasattr(model, "load") else _Saved(model)
+        model = model if hasattr(model, "load") else SavedModel(model)
         self.spec, self.block_size = model.spec, block_size
         self.dtype = dtype
         self.layout = Layout(tp, pp, dp, expert_parallel)

@@ -47,8 +47,9 @@ def delta(heads=2, value_heads=4, key_dim=12, value_dim=40, conv_size=4):
 class MixerModel:
     """Implements `Weights`. They are the dummy ones, but a state is large and long remembered."""
 
-    def __init__(self, mixer, layers=2, quantization=None):
+    def __init__(self, mixer, layers=2, quantization=None, kv_quantization=None):
         plain = model_with(hidden_size=64, mlp_size=32, bias=False, quantization=quantization)
+        mixer = replace(mixer, kv_quantization=kv_quantization)
         stack = LayerStack.of([replace(plain.layers[0], mixer=mixer)] * layers)
         family = "qwen3_5_text" if isinstance(mixer, DeltaRuleSpec) else "deepseek_v3"
         self.spec = replace(plain, family=family, layers=stack, max_positions=1 << 14)

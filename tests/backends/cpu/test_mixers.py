@@ -22,7 +22,11 @@ def every_row(ranks, sequence, sizes):
     return np.concatenate([ranks.forward([sequence.take(size, rows=size)]) for size in sizes])
 
 
-@pytest.mark.parametrize("model", [LATENT, DELTA], ids=["latent", "delta"])
+@pytest.mark.parametrize(
+    "model",
+    [LATENT, DELTA, MixerModel(latent(), kv_quantization="int8")],
+    ids=["latent", "delta", "latent-int8"],
+)
 def test_chunks_neighbours_and_threads_change_no_bit(isa, dtype, model):
     ranks = native(isa)(model, dtype)
     prompts = TOKENS[:440], TOKENS[500:540]
