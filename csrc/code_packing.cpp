@@ -68,28 +68,30 @@ void read_field(const uint8_t* from, const Encoding& encoding, BitField field, i
   }
 }
 
-// The codes of one output at a time, a byte each.
-class RowReader {
+// The codes of a band's columns, one column at a time and a byte each.
+class BandReader {
  public:
-  RowReader(const Encoding& encoding, int inputs)
+  BandReader(const Encoding& encoding, int inputs, const Column* columns)
       : encoding_(encoding),
-        first_block_(encoding.first_input / encoding.block_size),
         skipped_(encoding.first_input % encoding.block_size),
         blocks_(ceil_div(skipped_ + inputs, encoding.block_size)),
-        codes_(blocks_ * encoding.block_size + kCodeBlock) {}
+        codes_(blocks_ * encoding.block_size + kCodeBlock) {
+    const int first_byte = encoding.first_input / encoding.block_size * encoding.block_bytes;
+    ptrdiff_t strides[kBand] = {};
+    for (int c = 0; c < kBand; ++c) {
+      const auto [part, output] = columns[c];
+      if (!part) continue;
+      strides[c] = part->input_stride_bytes;
+      rows_[c] = reinterpret_cast<const uint8_t*>(part->data) + output * part->output_stride_bytes +
+                 first_byte * strides[c];
+    }
+    const auto is_strided = [](Column c) { return c.part && c.part->input_stride_bytes != 1; };
+    if (std::any_of(columns, columns + kBand, is_strided)) copy_rows(strides);
+  }
 
   // Whole blocks of `kCodeBlock` may be read from the result.
-  const uint8_t* read(Column column) {
-    const Linear& part = *column.part;
-    const ptrdiff_t stride = part.input_stride_bytes;
-    const auto* from = reinterpret_cast<const uint8_t*>(part.data) +
-                       column.output * part.output_stride_bytes +
-                       stride * first_block_ * encoding_.block_bytes;
-    if (stride != 1) {
-      copy_.resize(blocks_ * encoding_.block_bytes);
-      for (uint8_t& byte : copy_) byte = *std::exchange(from, from + stride);
-      from = copy_.data();
-    }
+  const uint8_t* read(int column) {
+    const uint8_t* from = rows_[column];
     std::ranges::fill(codes_, 0);
     int to_bit = 0;
     for (const BitField field : encoding_.fields) {
@@ -104,8 +106,27 @@ class RowReader {
   }
 
  private:
+  // AWQ's codes are transposed, so the columns take turns, to share the cache lines that they read.
+  void copy_rows(const ptrdiff_t* strides) {
+    constexpr int kTurnBytes = 8;
+    const int size = blocks_ * encoding_.block_bytes, padded = size + kLineBytes;
+    copy_.resize(size_t(kBand) * padded);
+    for (int first = 0; first < size; first += kTurnBytes) {
+      const int count = std::min(kTurnBytes, size - first);
+      for (int c = 0; c < kBand; ++c) {
+        if (!rows_[c]) continue;
+        const ptrdiff_t stride = strides[c];
+        const uint8_t* from = rows_[c] + first * stride;
+        uint8_t* to = &copy_[c * padded + first];
+        for (int i = 0; i < count; ++i) to[i] = from[i * stride];
+      }
+    }
+    for (int c = 0; c < kBand; ++c) rows_[c] = &copy_[c * padded];
+  }
+
   const Encoding& encoding_;
-  const int first_block_, skipped_, blocks_;
+  const int skipped_, blocks_;
+  const uint8_t* rows_[kBand] = {};  // each column's first block
   std::vector<uint8_t> codes_, copy_;
 };
 
@@ -214,12 +235,13 @@ size_t pack(std::span<const Linear> parts, bool gated, const Encoding& encoding,
     constexpr std::array kWriters{write_codes<2>, write_codes<3>, write_codes<4>,
                                   write_codes<5>, write_codes<6>, write_codes<8>};
     const Column* first = &columns[band * kBand];
-    RowReader reader(encoding, matrix.inputs);
+    BandReader reader(encoding, matrix.inputs, first);
     for (int plane = 0; plane < kPlanes; ++plane) {
       Word* lines = words.data + plane * matrix.plane_words + band * band_words;
       for (int c = 0; c < kLineWords; ++c) {
-        const Column column = first[plane * kLineWords + c];
-        if (column.part) kWriters[std::min(bits, 7) - 2](reader.read(column), blocks, lines + c);
+        const int column = plane * kLineWords + c;
+        if (first[column].part)
+          kWriters[std::min(bits, 7) - 2](reader.read(column), blocks, lines + c);
       }
       if (matrix.codes == Codes::kFp8 && transpose_fp8(lines, blocks * bits)) has_nan = true;
     }

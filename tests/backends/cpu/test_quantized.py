@@ -119,6 +119,14 @@ def test_a_nan_or_an_infinity_reaches_every_output_of_its_row_alone(isa):
         assert np.isfinite(found[5]).all()
 
 
+def test_codes_may_be_stored_transposed_as_in_awq():
+    matrix = replace(
+        random_matrix("INT8 by channel", 70, 50, np.random.default_rng(6)), inputs=range(3, 48)
+    )
+    transposed = replace(matrix, blocks=np.asfortranarray(matrix.blocks))
+    assert_array_equal(Packed(transposed).look_up(list(range(70))), matrix.floats())
+
+
 def test_packed_weights_are_about_the_size_of_the_files():
     rng = np.random.default_rng(4)
     for name in (name for name in FORMATS if " " not in name):
