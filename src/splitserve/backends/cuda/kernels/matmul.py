@@ -220,8 +220,8 @@ def tiling_for(
     stages = stages_for(matrix, 4 if has_wgmma(device) or tokens < _TOKEN_TILES[-1] else 3)
     if tokens == _TOKEN_TILES[0]:  # each thread loads at least 16 bytes of codes
         outputs = max(64, 2048 // matrix.unit)
-        if matrix.format and matrix.unit == 32:  # or fetching scales would outweigh the work
-            outputs = 128
+        if matrix.format and matrix.unit == 32 and dtype.itemsize == 2:
+            outputs = 128  # or fetching scales would outweigh the work
         return MatmulTiling(tokens, outputs, 4, stages, 4)
     if tokens < _TOKEN_TILES[-1]:
         return MatmulTiling(tokens, 64, 4, stages, 2)
