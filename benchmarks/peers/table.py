@@ -46,7 +46,8 @@ class Ratio:
 
 def markdown(results: Results) -> str:
     figures = [each for each in _figures(results) if _spreads(results, each)]
-    targets = _gguf_targets_table if results.plan.gguf else _targets_table
+    has_gguf_targets = results.plan.gguf and not results.plan.has_sessions
+    targets = _gguf_targets_table if has_gguf_targets else _targets_table
     tables = (_systems_table(results, figures), targets(results, figures)) if figures else ()
     parts = (_heading(results), *tables, _notes(results))
     return "\n\n".join(text for lines in parts if (text := "\n".join(lines)))
