@@ -65,8 +65,9 @@ def attention_tilings(
     )
     if device.capability == 80 and dtype.itemsize == 4 and columns == 64:  # or it would spill
         prefill = replace(prefill, keys=16)
-    if params.cache.quantization:  # codes are widened in registers
-        prefill = replace(prefill, keys=dot_size(prefill.keys // 2))
+    if params.cache.quantization:  # codes are widened in registers, and on sm_80 by hand
+        fewer = 4 if device.capability == 80 else 2
+        prefill = replace(prefill, keys=dot_size(prefill.keys // fewer))
     if rope_dim:  # a split's partial sums are as large as hundreds of its keys
         decode = replace(decode, programs_per_processor=2, fewest_keys=256)
     is_usual = dtype.itemsize == 2 and params.cache.head_dim in (64, 128) and prefill.rows == 128
