@@ -10,9 +10,10 @@
 namespace splitserve {
 namespace {
 
-// The most rows that widen in registers. FP8 has no integer kernel for its small batches.
+// The most rows that widen in registers. Other codes than FP8 come here only in float32, and each
+// height adds to the build's time.
 template <Codes C>
-constexpr int kFewRows = (C == Codes::kFp8 ? 2 : 1) * kTileRows / 3;
+constexpr int kFewRows = C == Codes::kFp8 ? 2 * kTileRows / 3 : min(2, kTileRows / 3);
 
 // Integer codes become the weights themselves. FP8 becomes its levels, which bfloat16 holds too,
 // and its scale is applied to a run's sum.

@@ -92,7 +92,7 @@ def test_every_format_multiplies_and_a_row_has_the_same_bits_in_any_batch(isa, d
             error = relative_error(together, rows.astype("f8") @ matrix.floats().T)
             is_exact = dtype == "float32" or name.startswith("FP8")
             assert error < (1e-6 if is_exact else 8e-3), (name, matrix.inputs)
-            for few in (1, 4, 7):
+            for few in (1, 2, 4, 7):
                 assert_array_equal(packed.times(rows[-few:]), together[-few:], name)
 
 
