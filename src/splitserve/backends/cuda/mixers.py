@@ -206,7 +206,7 @@ class Mixers:
         spec, _, heads = self._setup.cache_groups[group]
         size = self._setup.block_size * spec.token_bytes(self._setup.dtype)
         pages = self.kv.view(len(self.kv), -1, len(heads), size)[:, index].view(dtype)
-        return pages[..., : math.prod(page)].unflatten(2, page)
+        return torch.unflatten(pages[..., : math.prod(page)], 2, page)
 
     def _linear(self, weights: Weights, *parts: WeightSpec | None) -> Matmul:
         loaded = [weights.linear(part) for part in parts if part]

@@ -51,13 +51,13 @@ class Pages(NamedTuple):
         dtype = CODE_TYPES[spec.quantization] if spec.quantization else getattr(torch, setup.dtype)
         values = pages.view(dtype)[..., : slots * spec.token_values]
         if isinstance(spec, KVCacheSpec):
-            parts = values.unflatten(2, (2, slots, -1)).unbind(2)
+            parts = torch.unflatten(values, 2, (2, slots, -1)).unbind(2)
         else:
-            parts = values.unflatten(2, (slots, -1)).tensor_split([spec.rank], 3)
+            parts = torch.unflatten(values, 2, (slots, -1)).tensor_split([spec.rank], 3)
         if not spec.quantization:
             return [cls(part, None) for part in parts]
-        scales = pages[..., -slots * SCALE_BYTES :].view(torch.bfloat16).unflatten(2, (slots, 2))
-        return list(map(cls, parts, scales.chunk(2, 3)))
+        scales = pages[..., -slots * SCALE_BYTES :].view(torch.bfloat16)
+        return list(map(cls, parts, torch.unflatten(scales, 2, (slots, 2)).chunk(2, 3)))
 
     def write(self, blocks: Tensor, slots: Tensor, x: Tensor) -> None:
         """`x` is `[tokens, heads, size]`."""
