@@ -91,8 +91,8 @@ def _bare_loop(timer: StepTimer, blocks: int) -> float:
         began = time.perf_counter()
         sampled = list(timer.backend.sample(timer.backend.forward(plan.chunks), draws))
         seconds += time.perf_counter() - began
-        for sequence, outputs in planner.finish_step(sampled):
-            if outputs and sequence.append(outputs[0].token_id).finish_reason:
+        for sequence, _, output in planner.finish_step(sampled):
+            if output and sequence.append(output.token_id).finish_reason:
                 scheduler.remove(sequence)
     return seconds
 

@@ -11,11 +11,14 @@ from collections import defaultdict
 from dataclasses import dataclass
 from functools import reduce
 
+from msgspec.structs import replace
+
 from splitserve.config.cache import CacheConfig
 from splitserve.config.kv_store import KVStoreConfig
 from splitserve.config.network import Address
 from splitserve.config.parallel import Layout
 from splitserve.config.scheduler import SchedulerConfig
+from splitserve.config.speculation import SpeculationConfig
 from splitserve.core.commands import Restart, Send, SetTimer
 from splitserve.core.instance import Instance
 from splitserve.core.kv_cache.manager import KVCacheManager
@@ -25,21 +28,25 @@ from splitserve.protocol.instance_info import Fingerprint, InstanceInfo, SharedC
 from splitserve.protocol.kv_store import CopyKV, LookupKV, ReadKV, WriteKV
 from splitserve.protocol.request import TokenLogprobs
 from splitserve.protocol.step import (
+    CONFIDENCE_LEVELS,
     NULL_BLOCK,
     PENDING_TOKEN,
     CompileGrammar,
+    Proposal,
     PullKV,
     ReleaseGrammar,
     SamplerOutput,
     StepPlan,
     VerifyPeer,
 )
+from splitserve.protocol.step_costs import LearnedCosts
 from splitserve.worker.sampling.histories import Histories
 from tests.core.stores import TierRanks
 
 VOCAB = 1000
 POISON = VOCAB  # a prompt with this token crashes whoever computes it
 TICK_S = 0.25
+CHEAP_DRAFTS = LearnedCosts(floor_s=0.1, most_tokens=100)
 NO_STORES = KVStoreConfig()
 TIMEOUTS = Timeouts(
     lease_s=4,
@@ -85,6 +92,7 @@ class Limits:
     enable_prefix_caching: bool = True
     async_scheduling: bool = False
     min_last_chunk_tokens: int = 256
+    speculation: SpeculationConfig | None = None
     partitions: tuple = ((None,),)  # for each cache group, its window, `LATENT` or `STATE`
 
     def build(self):
@@ -125,6 +133,9 @@ class Node:
         incarnation = world.random.getrandbits(62)
         self.config, kv = limits.build()
         self.core = Instance(self.config, kv, TIMEOUTS, incarnation)
+        if (speculator := self.core._planner.drafts.speculator) and world.drafts_are_cheap:
+            speculator.prepare(CHEAP_DRAFTS)
+            speculator.prepare = lambda _: None
         tokens = limits.num_blocks * limits.block_size
         longest = kv.demand.longest(limits.num_blocks, 1 << 20)
         self.info = InstanceInfo(
@@ -218,7 +229,8 @@ class Node:
         targets = [target for _, target in plan.copies]  # a GPU makes a step's copies at once
         assert len(set(targets) - {source for source, _ in plan.copies}) == len(targets)
         known = {
-            c.sequence: c.start + sum(t != PENDING_TOKEN for t in c.token_ids) for c in plan.chunks
+            c.sequence: c.start + sum(t != PENDING_TOKEN for t in c.token_ids) - c.drafts
+            for c in plan.chunks
         }
         assert len(known) <= 1 or not self.config.passes_context_limit(sum(known.values()))
         took_s = self.world.random.uniform(self.world.least_step_s, self.world.step_s)
@@ -265,6 +277,7 @@ class Node:
     def compute(self, chunk):
         size, first_row = self.limits.block_size, len(chunk.token_ids) - len(chunk.samples)
         slot, outputs, samples = self.read_context(chunk), [], chunk.samples.copy()
+        slots = []
         self.histories[chunk.dp_rank].complete([chunk.sequence] * len(samples), samples)
         self.changed_group += self.group_of.get(chunk.sequence, chunk.dp_rank) != chunk.dp_rank
         self.group_of[chunk.sequence] = chunk.dp_rank
@@ -284,8 +297,33 @@ class Node:
                 self.kv[table[position // size]][position % size] = (group, before, slot)
             if row >= first_row:
                 draw = samples[row - first_row]
-                outputs.append(self.draw(chunk.sequence, draw, slot, position + 1))
+                drafts = chunk.draft_token_ids[: len(outputs)]
+                if drafts and (output := samples[0].output) is not None:
+                    draw = replace(draw, output=output)
+                outputs.append(self.draw(chunk.sequence, draw, slot, position + 1, drafts))
+                slots.append(slot)
+        if chunk.order:
+            last = chunk.accepted(outputs)
+            proposal = self.propose(chunk, slots[last], outputs[: last + 1])
+            outputs[last] = replace(outputs[last], proposal=proposal)
         return outputs
+
+    def propose(self, chunk, slot, kept):
+        """Mostly the right tokens. As a draft model does, it writes past the chunk's end."""
+        draw, size, world = chunk.samples[0], self.limits.block_size, self.world
+        token_ids = [each.token_id or 0 for each in kept]
+        is_forced = draw.output is not None and world.happens(0.5)
+        count = min(3, chunk.order.most_forced) if is_forced else chunk.order.model_steps
+        for position in range(draw.position + len(kept) - 1, draw.position + len(kept) + count - 1):
+            for spec, table in zip(self.core.kv.groups, chunk.block_tables, strict=True):
+                if spec != STATE and not is_forced:
+                    self.kv[table[position // size]][position % size] = "junk"
+            slot = chain(slot, token_ids[-1])
+            output = None if draw.output is None else draw.output + token_ids
+            right = steer(right_tokens(slot, 0)[0], draw.sampling.seed, (), output)
+            token_ids.append(right if world.happens(0.75) else world.random.randrange(VOCAB))
+        confidence = [] if is_forced else [world.random.randrange(CONFIDENCE_LEVELS)] * count
+        return Proposal(token_ids[len(kept) :], confidence)
 
     def write_state(self, group, table, slot, like):
         assert len(table) == STATE_BLOCKS
@@ -320,7 +358,7 @@ class Node:
             found.add(last)
         return found.pop() if len(found) == 1 else -1
 
-    def draw(self, sequence, draw, slot, length):
+    def draw(self, sequence, draw, slot, length, drafts):
         assert draw.position == length
         assert len(draw.history) == length * draw.sampling.needs_history
         if draw.history:
@@ -333,6 +371,7 @@ class Node:
                 return SamplerOutput(None, error="no grammar")
             fresh = draw.output[len(taken) :]
             taken += [self.last_sampled[sequence] if t == PENDING_TOKEN else t for t in fresh]
+            taken = taken + drafts
         token_id = draw.given
         if token_id is None:
             choices = right_tokens(slot, self.world.faults.tie)

@@ -138,6 +138,7 @@ class World:
         self.stuck_s = 8.0  # at most
         self.stuck_pulls = self.restarts = 0
         self.may_stall = False
+        self.drafts_are_cheap = seed % 8 != 7  # whatever the steps take, so that most have some
         self.broken_paths = set(broken_paths)  # as (source, reader)
         self.clients = []
         self.stores = {"disk": SharedStore(), "mooncake": SharedStore()}

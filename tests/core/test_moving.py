@@ -4,6 +4,7 @@ from collections import Counter
 
 import pytest
 
+from splitserve.config.speculation import SpeculationConfig
 from splitserve.core.kv_cache.manager import KVCacheManager
 from splitserve.core.kv_transfer.leases import Leases
 from splitserve.core.kv_transfer.migration import OutgoingMigrations
@@ -16,7 +17,7 @@ from tests.core.worlds import moving_world
 def test_streams_and_prefixes_move_with_the_right_tokens():
     seen, seeds = Counter(), SEEDS // 10
     for seed in range(seeds):
-        world = moving_world(seed)
+        world = moving_world(seed, SpeculationConfig(draft_model="draft") if seed % 2 else None)
         try:
             world.run()
         except Exception as error:

@@ -14,6 +14,7 @@ from splitserve.core.router import dispatcher
 from splitserve.core.scheduler import scheduler
 from splitserve.protocol.kv_store import StoreDone
 from splitserve.protocol.messages import Closed
+from splitserve.protocol.step import Chunk
 from tests.core.worlds import random_world
 
 SEEDS = int(os.environ.get("SPLITSERVE_TEST_SEEDS", "400"))
@@ -50,6 +51,8 @@ def test_every_request_ends_with_the_right_tokens_and_nothing_stays_held():
                 borrowed=len(set(node.threads_used)) > 1,
                 snapshots=node.snapshots,
                 partial_blocks_copied=node.copies,
+                accepted=load.tokens_accepted > 0,
+                rejected=load.tokens_drafted > load.tokens_accepted,
                 preempted=load.preemptions,
                 cached=load.prompt_tokens_cached,
                 handed_off=load.handoffs_completed,
@@ -226,6 +229,17 @@ STALE_TIERS = [
 ]
 
 
+def accept_a_wrong_draft(monkeypatch):
+    monkeypatch.setattr(Chunk, "accepted", lambda self, outputs: self.drafts)
+
+
+def keep_a_state_that_has_rejected_drafts(monkeypatch):
+    monkeypatch.setattr(manager.KVCacheManager, "rewind", lambda *_: None)
+
+
+WRONG_DRAFTS = [accept_a_wrong_draft, keep_a_state_that_has_rejected_drafts]
+
+
 def never_break_a_deadlock(monkeypatch):
     monkeypatch.setattr(Instance, "_break_deadlock", lambda self, now: None)
 
@@ -255,7 +269,7 @@ def take_any_token_at_the_next_position(monkeypatch):
         (share_a_cache_between_data_parallel_groups, "wrong token"),
         (trust_a_store_that_lacks_blocks, "wrong token"),
         (name_a_partial_block_by_its_length, "wrong token"),
-        *((plant, "wrong token") for plant in STALE_STATES + STALE_TIERS),
+        *((plant, "wrong token") for plant in STALE_STATES + STALE_TIERS + WRONG_DRAFTS),
         (never_break_a_deadlock, "kv_room"),
     ],
 )
@@ -268,6 +282,7 @@ def test_the_simulation_finds_a_planted_bug(plant, symptom, monkeypatch):
     def run_seeds():
         for seed in range(3000):
             kinds = {"with_state": plant in STALE_STATES, "with_tiers": plant in STALE_TIERS}
+            kinds["speculates"] = plant in WRONG_DRAFTS
             world = random_world(seed, dp_sizes, migrates=False, pulls=False, **kinds)
             # Only a tie can show that one, so spare it the other worlds.
             if world.faults.tie or plant is not take_any_token_at_the_next_position:

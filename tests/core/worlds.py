@@ -6,6 +6,7 @@ from functools import partial
 
 from splitserve.config.kv_store import KVStoreConfig
 from splitserve.config.slo import SLOConfig
+from splitserve.config.speculation import SpeculationConfig
 from splitserve.core.router.auto_policy import AutoPolicy
 from splitserve.core.router.policies import CacheAware, RoundRobin
 from splitserve.core.router.rebalancing import Move, Rebalancer
@@ -72,7 +73,13 @@ def auto_mode(seed, nodes):
 
 
 def random_world(
-    seed, dp_sizes=(1, 1, 1, 2, 3), with_state=None, with_tiers=None, migrates=None, pulls=None
+    seed,
+    dp_sizes=(1, 1, 1, 2, 3),
+    with_state=None,
+    with_tiers=None,
+    migrates=None,
+    pulls=None,
+    speculates=None,
 ):
     """Small pools, shared prefixes, aborts, and each kind of fault switched on half the time."""
     draw = random.Random(seed)
@@ -85,6 +92,8 @@ def random_world(
         model = kinds.choice(MODELS_WITH_STATES[:1] * 3 + MODELS_WITH_STATES[1:])
     groups = random.Random(f"data parallel {seed}")
     tiers = random.Random(f"tiers {seed}")
+    drafts = random.Random(f"drafts {seed}")
+    has_drafts = drafts.random() < 0.5 if speculates is None else speculates
     has_tiers = tiers.random() < 0.2 if with_tiers is None else with_tiers
 
     def limits():
@@ -102,6 +111,7 @@ def random_world(
             async_scheduling=stages == 1 and draw.random() < 0.5,
             min_last_chunk_tokens=2,
             partitions=layouts.choice(model),
+            speculation=random_speculation(drafts) if has_drafts else None,
         )
         if has_tiers and chosen.enable_prefix_caching:
             chosen = replace(chosen, **random_tiers(tiers, longest // block_size))
@@ -189,7 +199,7 @@ def random_world(
     return world
 
 
-def moving_world(seed):
+def moving_world(seed, speculation=None):
     """Conversations that keep changing instance, in pools so small that blocks are reused."""
     draw = random.Random(f"moving {seed}")
     model = draw.choice([*MODELS_WITH_WINDOWS[:3], MODELS_WITH_STATES[0], [((None,),)]])
@@ -201,6 +211,7 @@ def moving_world(seed):
             max_num_seqs=4,
             async_scheduling=draw.random() < 0.5,
             partitions=draw.choice(model),
+            speculation=speculation,
         )
         for _ in range(2)
     ]
@@ -213,6 +224,11 @@ def moving_world(seed):
         client = world.request(prompt, 24, stop_token_ids=tuple(range(40)))
         world.next_turn(client, [1, 2], 3)
     return world
+
+
+def random_speculation(draw):
+    most, model = draw.choice([1, 4, 32]), draw.choice([None, "draft", "draft"])
+    return SpeculationConfig(num_speculative_tokens=most, draft_model=model)
 
 
 def random_tiers(draw, blocks):

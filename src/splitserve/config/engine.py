@@ -2,6 +2,7 @@
 
 import dataclasses
 import difflib
+import json
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from splitserve.config.kv_store import KVStoreConfig
 from splitserve.config.model import KVQuantization, QuantizationMethod
 from splitserve.config.options import describe_field, option
 from splitserve.config.parallel import Layout, Role
+from splitserve.config.speculation import SpeculationConfig, parse_speculative_config
 from splitserve.errors import ConfigError
 
 Mode = Literal["auto", "split", "colocated"]
@@ -115,6 +117,14 @@ class EngineConfig:
         "which the others only confirm",
     )
     enforce_eager: bool = option(False, "run decode steps on a GPU without CUDA graphs")
+    speculation: bool = option(
+        True, "draft tokens from a request's own text, and verify them; it changes no token"
+    )
+    speculative_config: str | None = option(
+        None,
+        "JSON with vLLM's keys: model, for a draft model; num_speculative_tokens, as a ceiling; "
+        "and method",
+    )
     threads: int | None = option(
         None, "compute threads for each rank; by default its share of the cores", low=1, high=1024
     )
@@ -247,6 +257,8 @@ class EngineConfig:
         for name in ("model", "tokenizer", "download_dir", "chat_template", "kv_store_dir"):
             if isinstance(path := getattr(self, name), os.PathLike):
                 object.__setattr__(self, name, os.fspath(path))
+        if isinstance(keys := self.speculative_config, Mapping):
+            object.__setattr__(self, "speculative_config", json.dumps(keys, default=str))
         if not isinstance(self.model, str) or not self.model:
             raise ConfigError(f"the model is a Hugging Face name or a path, not {self.model!r}")
         role_flags = self.role_flags()
@@ -265,6 +277,7 @@ class EngineConfig:
             )
         network.parse_port_range(self.port_range)
         self.kv_store()
+        self.speculation_config()
         may_pick_library = self.transport == "auto" and self.trust_network
         has_library = (
             may_pick_library or self.transport in network.LIBRARIES or self.kv_store_mooncake
@@ -335,6 +348,13 @@ class EngineConfig:
             kv_store_mooncake=master,
             lent_bytes=int(self.kv_store_mooncake_ram * 2**30) if master else 0,
         )
+
+    def speculation_config(self) -> SpeculationConfig | None:
+        if self.speculation:
+            return parse_speculative_config(self.speculative_config, self.tpot_slo)
+        if self.speculative_config is not None:
+            raise ConfigError("--speculative-config and --no-speculation disagree; leave out one")
+        return None
 
     def transfer_engine(self) -> network.TransferEngineConfig:
         etcd = self.mooncake_etcd

@@ -2,6 +2,8 @@
 
 import msgspec
 
+from splitserve.config.speculation import SpeculationConfig
+
 # With this many rows, a scored prompt's matrix products run at full speed.
 _PROMPT_LOGIT_ROWS = 256
 
@@ -13,9 +15,8 @@ class SchedulerConfig(msgspec.Struct, frozen=True, kw_only=True):
     pipeline_stages: int = 1
     data_parallel_size: int = 1  # groups, which share the two limits on tokens
     async_scheduling: bool = False  # plan a step before the last one's tokens are known
-    min_last_chunk_tokens: int = (
-        256  # of a hand-off's last chunk; a shorter one computes too slowly
-    )
+    min_last_chunk_tokens: int = 256  # of a hand-off; a shorter one computes too slowly
+    speculation: SpeculationConfig | None = None
 
     @property
     def max_running(self) -> int:

@@ -132,20 +132,27 @@ class Instance:
     def step_done(self, sampled: list[SamplerOutput], now: float) -> None:
         plan = self.scheduler.oldest_step
         assert plan is not None
-        self._learner.step_done(*self._steps.ended(now))
+        _, seconds, idle_s = self._steps.ended(now)
+        if any(chunk.order for chunk in plan.chunks):  # the costs are the model's alone
+            seconds -= max((each.proposal.seconds for each in sampled if each.proposal), default=0)
+        self._learner.step_done(plan, seconds, idle_s)
         tokens: dict[PeerLink, list[tuple[Attempt, Token]]] = defaultdict(list)
-        for sequence, outputs in self._planner.finish_step(sampled):
-            for output in outputs:
-                if output.token_id is None:
-                    self._refuse(sequence, output.error, now)
-                    break
+        failed = []
+        for sequence, accepted, output in self._planner.finish_step(sampled):
+            if accepted:
+                tokens[sequence.origin] += ((sequence.attempt, each) for each in accepted)
+            if output is None:
+                if sequence.hands_off:
+                    self._leases.advanced(sequence)
+            elif output.token_id is None:
+                failed.append((sequence, output.error))
+            else:
                 token = sequence.append(output.token_id, output.logprobs)
                 tokens[sequence.origin].append((sequence.attempt, token))
-                if not self._goes_on_after(sequence, token, now):
-                    break
-            if sequence.hands_off and not outputs:
-                self._leases.advanced(sequence)
+                self._sampled(sequence, token, now)
         self._commands += (Send(link, messages.Tokens(batch)) for link, batch in tokens.items())
+        for sequence, cause in failed:  # after the tokens that came before
+            self._refuse(sequence, cause, now)
         self._exports.step_done()
         self._swap.step_done(plan, now)
 
@@ -238,7 +245,7 @@ class Instance:
             **asdict(self._pulls.counters),
         )
 
-    def _goes_on_after(self, sequence: Sequence, token: Token, now: float) -> bool:
+    def _sampled(self, sequence: Sequence, token: Token, now: float) -> None:
         if token.index == 0:
             sequence.first_token_at = now
             if sequence.request.keeps_kv:
@@ -249,7 +256,6 @@ class Instance:
         elif sequence.hands_off:
             self._leases.advanced(sequence, token)
             self.scheduler.remove(sequence)
-        return not (token.finish_reason or sequence.hands_off)
 
     def _prepare(self, now: float) -> None:
         scheduler, slo = self.scheduler, self.scheduler.slo
@@ -259,6 +265,8 @@ class Instance:
         scheduler.delays.prepare(now, costs.prefill_token_s if costs else 0.0)
         if slo:
             slo.prepare(costs, now)
+        if speculator := self._planner.drafts.speculator:
+            speculator.prepare(costs)
 
     def _report(self, sender: PeerLink, poll: messages.Poll, now: float) -> messages.InstanceReport:
         others = [each for each in self._sequences.values() if each.origin != sender]
@@ -370,6 +378,8 @@ class Instance:
         if sequence := self._sequences.pop(attempt, None):
             self.scheduler.remove(sequence)
             self._blocked.ended(sequence)
+            if speculator := self._planner.drafts.speculator:
+                speculator.forget(sequence)
             self._peers.drop(sequence)
             self._loader.loads.pop(sequence, None)
             if self.tiers:

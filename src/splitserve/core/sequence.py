@@ -11,6 +11,8 @@ import math
 from dataclasses import dataclass, field
 from enum import Enum, IntEnum, auto
 
+from msgspec.structs import replace
+
 from splitserve.core.commands import PeerLink
 from splitserve.protocol.messages import Attempt
 from splitserve.protocol.request import FinishReason, Request, Sampling, Token, TokenLogprobs
@@ -18,6 +20,7 @@ from splitserve.protocol.step import (
     PENDING_TOKEN,
     BlockTables,
     Chunk,
+    ProposalOrder,
     SamplerOutput,
     SamplingMetadata,
     Snapshot,
@@ -57,6 +60,7 @@ class Sequence:
     is_swapped: bool = False
     is_migrating: bool = False  # another instance is copying its KV
     is_stopped: bool = False  # on either side of a migration, while the last of its KV moves
+    replayed: int = 0  # accepted drafts that its recurrent state lacks, until it next samples
     lookups: int = 0  # stores that are being asked for its prefix. It is not admitted meanwhile
     prefix_to_load: int = 0  # tokens that a store will supply once it has its blocks
     compute_until: int = 0  # it runs only this far, while the blocks after that are loaded
@@ -104,6 +108,14 @@ class Sequence:
         return len(self.tokens) - len(self.request.prompt)
 
     @property
+    def tokens_left(self) -> int:
+        return self.request.max_tokens - self.generated
+
+    @property
+    def is_replaying(self) -> bool:
+        return self.replayed > 0 and self.scheduled < len(self.tokens)
+
+    @property
     def prompt_start(self) -> int:
         """Where computing it will go on from."""
         return self.scheduled if self.block_tables else max(self.computed, self.likely_cached)
@@ -116,7 +128,7 @@ class Sequence:
     @property
     def will_decode(self) -> bool:
         """Here, after the step that ends its prompt."""
-        return not self.hands_off and self.request.max_tokens - self.generated > 1
+        return not self.hands_off and self.tokens_left > 1
 
     @property
     def is_scoring(self) -> bool:
@@ -130,18 +142,18 @@ class Sequence:
 
     def gap(self, async_scheduling: bool = False) -> int:
         """Tokens that a step could compute now."""
-        if self.is_stopped:
+        if self.is_stopped and not self.is_replaying:
             return 0
         known = len(self.tokens)
         if async_scheduling and self.tokens_in_flight and not self.hands_off:
             known += known - len(self.request.prompt) + 1 < self.request.max_tokens
-        return known - self.scheduled
+        return max(0, known - self.scheduled)
 
     def schedule(self, count: int, snapshot: Snapshot | None = None) -> Chunk:
         start, known = self.scheduled, len(self.tokens)
         self.scheduled += count
         pending = [PENDING_TOKEN] if self.scheduled > known else []
-        is_prefill = start < known - 1
+        is_prefill = start < known - 1 and not self.replayed
         samples = self._prompt_rows(start) if is_prefill and self.is_scoring else []
         if self.scheduled >= known:
             samples.append(self._next_token_row(pending))
@@ -156,6 +168,25 @@ class Sequence:
             is_prefill,
             self.dp_rank,
             snapshot,
+        )
+
+    def with_drafts(
+        self, chunk: Chunk, drafts: list[int], order: ProposalOrder | None, saved: Snapshot | None
+    ) -> Chunk:
+        """Its latest chunk, which ends with its last known token."""
+        request, samples = self.request, chunk.samples.copy()
+        for token_id in drafts:
+            self.scheduled += 1
+            samples.append(self._row([token_id] * request.sampling.needs_history, None))
+        token_ids, tables = chunk.token_ids + drafts, self.block_tables
+        return replace(
+            chunk,
+            token_ids=token_ids,
+            block_tables=tables,
+            samples=samples,
+            snapshot=saved or chunk.snapshot,
+            drafts=len(drafts),
+            order=order,
         )
 
     def append(self, token_id: int, logprobs: TokenLogprobs | None = None) -> Token:
@@ -192,12 +223,16 @@ class Sequence:
         ]
 
     def _next_token_row(self, pending: list[int]) -> SamplingMetadata:
-        request, prompt_length = self.request, len(self.request.prompt)
-        is_too_soon = self.scheduled - prompt_length < request.min_tokens
-        history = []
+        request, history = self.request, []
         if request.sampling.needs_history:
             history = self.tokens[self.history_sent :] + pending
             self.history_sent = len(self.tokens)
+        output = self.tokens[len(request.prompt) :] + pending if request.grammar else None
+        return self._row(history, output)
+
+    def _row(self, history: list[int], output: list[int] | None) -> SamplingMetadata:
+        request, prompt_length = self.request, len(self.request.prompt)
+        is_too_soon = self.scheduled - prompt_length < request.min_tokens
         return SamplingMetadata(  # by position, which is quicker
             request.sampling,
             self.scheduled,
@@ -206,5 +241,5 @@ class Sequence:
             request.stop_token_ids if is_too_soon else (),
             request.logprobs,
             None,
-            self.tokens[prompt_length:] + pending if request.grammar else None,
+            output,
         )

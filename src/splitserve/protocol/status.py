@@ -56,6 +56,8 @@ class InstanceLoad(msgspec.Struct, frozen=True, kw_only=True):
     prompt_tokens_computed: int = 0
     prompt_tokens_cached: int = 0
     tokens_generated: int = 0
+    tokens_drafted: int = 0  # that steps have verified
+    tokens_accepted: int = 0
     preemptions: int = 0
     handoffs_completed: int = 0
     handoffs_failed: int = 0

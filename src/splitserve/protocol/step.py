@@ -1,5 +1,7 @@
 """The work that an instance's core gives to its ranks, and what a step gives back."""
 
+from collections.abc import Sequence
+
 import msgspec
 
 from splitserve.protocol.instance_info import InstanceInfo
@@ -10,6 +12,7 @@ from splitserve.protocol.request import Grammar, Sampling, TokenLogprobs
 PENDING_TOKEN = -1
 # In a block table, for positions that have left a sliding window.
 NULL_BLOCK = -1
+CONFIDENCE_LEVELS = 5  # even parts of the probability that a draft model gave its token
 
 # One for each cache group. Position `p` lives in `table[p // block_size]`. A recurrent state's
 # table instead has all the blocks that the state fills.
@@ -35,12 +38,31 @@ class SamplingMetadata(msgspec.Struct, frozen=True, array_like=True, omit_defaul
     history_id: int | None = None
 
 
+class ProposalOrder(msgspec.Struct, frozen=True, array_like=True, gc=False):
+    """Once it has sampled a chunk, the rank proposes the tokens that will follow."""
+
+    most_forced: int  # by the sequence's grammar. If there are none:
+    model_steps: int = 0  # the most from the draft model. The chunk's tables have room for them
+    # It takes another step only while its tokens so far have this chance of all being accepted.
+    least_chance: float = 0.0
+    rates: list[float] = []  # of acceptance, for each level of confidence
+
+
+class Proposal(msgspec.Struct, frozen=True, array_like=True, gc=False):
+    token_ids: list[int]
+    confidence: list[int] = []  # the draft model's level for each; empty if a grammar forces them
+    # What the draft model took to propose, for all of the step's chunks together.
+    steps: int = 0
+    seconds: float = 0.0
+
+
 class SamplerOutput(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True, gc=False):
     """The result of one row of logits. With no token, that row's request alone fails."""
 
     token_id: int | None
     logprobs: TokenLogprobs | None = None
     error: str | None = None  # why there is no token, unless the logits were not numbers
+    proposal: Proposal | None = None  # on the last row that its chunk keeps
 
 
 class Snapshot(msgspec.Struct, frozen=True, array_like=True, gc=False):
@@ -65,6 +87,17 @@ class Chunk(msgspec.Struct, frozen=True, array_like=True, gc=False):
     is_prefill: bool = False
     dp_rank: int = 0  # the data-parallel group that computes it
     snapshot: Snapshot | None = None
+    drafts: int = 0  # its last tokens that are only guessed. Their rows have no `output`
+    order: ProposalOrder | None = None
+
+    @property
+    def draft_token_ids(self) -> list[int]:
+        return self.token_ids[len(self.token_ids) - self.drafts :]
+
+    def accepted(self, outputs: Sequence[SamplerOutput]) -> int:
+        """Of its drafts, by its own rows' outputs. One more output than that is kept."""
+        pairs = enumerate(zip(self.draft_token_ids, outputs, strict=False))
+        return next((n for n, (drafted, each) in pairs if drafted != each.token_id), self.drafts)
 
 
 class StepPlan(msgspec.Struct, frozen=True, tag=True, array_like=True):

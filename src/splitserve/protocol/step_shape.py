@@ -12,6 +12,8 @@ from splitserve.protocol.step import Chunk
 class StepShape(NamedTuple):
     """A stream is a chunk of one token. Any longer chunk is all or part of a prompt.
 
+    A stream with drafts reads its KV once, and each draft costs what a prompt's token does.
+
     Data-parallel groups wait for each other, so each sum is that of the group where it is largest.
     """
 
@@ -73,9 +75,11 @@ def _group_shape(chunks: Iterable[Chunk]) -> StepShape:
     streams = stream_context = tokens = context = pairs = logit_rows = 0
     for chunk in chunks:
         length = len(chunk.token_ids)
-        if length == 1:
+        if length == 1 or chunk.drafts:
             streams += 1
             stream_context += chunk.start + 1
+            tokens += length - 1
+            pairs += (length - 1) * chunk.start + length * (length + 1) // 2 - 1
         else:
             tokens += length
             context += chunk.start

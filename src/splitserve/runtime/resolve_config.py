@@ -13,6 +13,7 @@ from splitserve.config.network import LIBRARIES
 from splitserve.config.parallel import Role
 from splitserve.config.scheduler import SchedulerConfig
 from splitserve.config.timeouts import TimeoutConfig
+from splitserve.core.speculation.suffix import MAX_VOCAB_SIZE
 from splitserve.errors import ConfigError
 from splitserve.models.cache_groups import STATE_BLOCK_MULTIPLE
 from splitserve.models.sharding import check_layout
@@ -126,7 +127,7 @@ def resolve_for_device(
             dtype=dtype,
             max_model_len=max_model_len,
             cache=cache,
-            scheduler=_scheduler(config, device, backend, role),
+            scheduler=_scheduler(config, model, device, backend, role),
             timeouts=timeouts,
             transports=transports,
             enforce_eager=config.enforce_eager,
@@ -192,7 +193,7 @@ def _device_and_backend(
 
 
 def _scheduler(
-    config: EngineConfig, device: DeviceName, backend: BackendName, role: Role
+    config: EngineConfig, model: ModelSource, device: DeviceName, backend: BackendName, role: Role
 ) -> SchedulerConfig:
     stages, dp = config.layout(role).pp, config.layout(role).dp
     seqs, tokens = {
@@ -206,13 +207,17 @@ def _scheduler(
     # However many groups share a step, it has a token for each of their streams.
     on_gpu = max(_GPU_STEP_TOKENS[role], seqs * dp if dp > 1 else 0)
     usual = on_gpu if device == "cuda" else on_cpu
+    speculation = config.speculation_config() if model.spec.vocab_size <= MAX_VOCAB_SIZE else None
+    # A draft model's steps each need the token before.
+    has_draft_model = speculation is not None and speculation.draft_model is not None
     return SchedulerConfig(
         max_num_seqs=seqs,
         max_num_batched_tokens=tokens or config.max_num_batched_tokens or usual,
         max_context_tokens=config.decode_max_context_tokens if role == "decode" else None,
         pipeline_stages=stages,
         data_parallel_size=dp,
-        async_scheduling=backend == "triton" and stages == 1,
+        async_scheduling=backend == "triton" and stages == 1 and not has_draft_model,
+        speculation=speculation,
     )
 
 

@@ -84,11 +84,11 @@ class Worker(Generic[ArrayT]):
         result = self.backend.forward(plan.chunks, residual, groups)
         if plan.chunks and not self.shard.is_last_stage:
             self.pipeline.send(result)
-        return (
-            self.sampler.sample(self.backend, result, plan.chunks)
-            if self.shard.samples
-            else NO_OUTPUTS
-        )
+        if not self.shard.samples:
+            return NO_OUTPUTS
+        outputs = self.sampler.sample(self.backend, result, plan.chunks)
+        self.sampler.propose_forced(plan.chunks, outputs)
+        return outputs
 
 
 def _by_group(chunks: list[Chunk], dp: int) -> list[list[Chunk]]:

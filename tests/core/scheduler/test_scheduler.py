@@ -36,8 +36,8 @@ class Bench:
             for chunk in plan.chunks
             for _ in chunk.samples
         ]
-        for sequence, sampled in self.planner.finish_step(outputs):
-            for output in sampled:
+        for sequence, _, output in self.planner.finish_step(outputs):
+            if output:
                 sequence.append(output.token_id)
         return plan
 

@@ -80,9 +80,18 @@ class CostLearner:
             is_settled = self._steps > _FIRST_STEPS and idle_s <= STALE_AFTER_S
             if is_settled and self._decode_steps % _DECODE_STEPS_A_SAMPLE:
                 return
-        self.observe(step_shape(plan.chunks), plan.threads or 1, seconds, idle_s)
+        shape = step_shape(plan.chunks)
+        self.observe(shape, plan.threads or 1, seconds, idle_s, only_decodes=prompt is None)
 
-    def observe(self, shape: StepShape, threads: int, seconds: float, idle_s: float = 0.0) -> None:
+    def observe(
+        self,
+        shape: StepShape,
+        threads: int,
+        seconds: float,
+        idle_s: float = 0.0,
+        *,
+        only_decodes: bool = False,  # so its shape's prompt tokens are drafts
+    ) -> None:
         if seconds <= 0:
             return
         self._steps_on_threads = self._steps_on_threads + 1 if threads == self._threads else 1
@@ -108,7 +117,7 @@ class CostLearner:
         self._since_fit_s += seconds
         self._misfit += (abs(_clip(error)) - self._misfit) * _DRIFT_GAIN
         is_beyond = shape.tokens > 1.5 * costs.most_tokens
-        costs = _with_shape_seen(costs, shape)
+        costs = _with_shape_seen(costs, shape, bool(shape.prompt_tokens) and not only_decodes)
         self._remember(shape, seconds)
         is_early = self._steps <= _FIRST_STEPS and abs(error) > _TOLERANCE
         # A good fit is redone too, more seldom: the factors may be hiding a wrong term.
@@ -161,16 +170,16 @@ class CostLearner:
         return costs
 
 
-def _with_shape_seen(costs: LearnedCosts, shape: StepShape) -> LearnedCosts:
+def _with_shape_seen(costs: LearnedCosts, shape: StepShape, has_prompt: bool) -> LearnedCosts:
     depth = costs.prompt_depth
     streams = min(shape.streams * costs.groups, shape.streams + shape.other_tokens)
-    if shape.prompt_tokens:
+    if has_prompt:
         depth += (shape.prompt_pairs / shape.prompt_tokens - depth) * (_DEPTH_GAIN if depth else 1)
     return replace(
         costs,
         most_tokens=max(costs.most_tokens, shape.tokens),
         most_streams=max(costs.most_streams, streams),
-        prefill_steps=costs.prefill_steps + bool(shape.prompt_tokens),
+        prefill_steps=costs.prefill_steps + has_prompt,
         prompt_depth=depth,
     )
 

@@ -138,10 +138,10 @@ class KVCacheManager:
             sequence.prefix_to_load = sequence.compute_until = 0
         return None
 
-    def grow(self, sequence: Sequence) -> bool:
-        """Room for one more block of tokens. False if the pool has none."""
+    def grow(self, sequence: Sequence, streams: int = 0) -> bool:
+        """Room for one more block of tokens. False if that would not leave `streams` a block."""
         counts = [0 if state else 1 for state in self._state_blocks]
-        if (blocks := self.pool.allocate(counts, sequence.dp_rank)) is None:
+        if (blocks := self.pool.allocate(counts, sequence.dp_rank, spare=streams)) is None:
             return False
         tables = zip(sequence.block_tables, blocks, strict=True)
         self._set_tables(sequence, [table + new for table, new in tables])
@@ -179,6 +179,19 @@ class KVCacheManager:
         if self.cache.is_shared(sequence):
             self.next_step.snapshots.append(self._new_snapshot(sequence, tables, length))
         return Snapshot(length, tables)
+
+    def checkpoint(self, sequence: Sequence, streams: int) -> Snapshot | None:
+        """For its state after the tokens scheduled so far, until their step is done."""
+        tables = self.pool.allocate(self._state_blocks, sequence.dp_rank, spare=streams)
+        self.next_step.releases += blocks_in(tables or [])
+        return None if tables is None else Snapshot(sequence.scheduled, tables)
+
+    def rewind(self, sequence: Sequence, checkpoint: Snapshot) -> None:
+        """Go on from that state. Call it as the checkpoint's step ends, before `step_done`."""
+        pairs = list(zip(sequence.block_tables, checkpoint.block_tables, strict=True))
+        self.pool.retain(blocks_in(checkpoint.block_tables))
+        self.pool.release(blocks_in([own for own, saved in pairs if saved]))
+        self._set_tables(sequence, [saved or own for own, saved in pairs])
 
     def state_received(self, sequence: Sequence, streams: int) -> None:
         """Keep a copy, as the sender has."""

@@ -156,7 +156,8 @@ class OutgoingMigrations:
             and sequence.generated > 0
             and sequence not in self._scheduler.queue
             # Before its first step, the copies of a prefix hit may have yet to run.
-            and sequence.hit_tokens < sequence.computed == len(sequence.tokens) - 1
+            and sequence.hit_tokens < sequence.computed
+            and sequence.computed + 1 + sequence.replayed >= len(sequence.tokens)
         )
         if not is_decoding or sequence.hands_off or sequence.is_migrating:
             return False
@@ -175,7 +176,8 @@ class OutgoingMigrations:
 
     def _offer(self, attempt: Attempt, entry: _Outgoing) -> None:
         sequence, config = entry.sequence, self._kv.config
-        is_complete = sequence.is_stopped and sequence.last_step < self._scheduler.steps_done
+        is_still = sequence.last_step < self._scheduler.steps_done and not sequence.is_replaying
+        is_complete = sequence.is_stopped and is_still
         tokens = sequence.computed
         length = config.blocks_for(tokens) if is_complete else tokens // config.block_size
         if entry.offered == (length, is_complete):

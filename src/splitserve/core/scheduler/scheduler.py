@@ -290,6 +290,7 @@ class Scheduler:
         """Take it out of its queue, and give up all that it holds."""
         self.queue.discard(sequence)
         sequence.is_migrating = sequence.is_stopped = False
+        sequence.replayed = 0
         if sequence.status is SequenceStatus.RECEIVING:
             self.receiving.remove(sequence)
         elif sequence.status is SequenceStatus.RUNNING:

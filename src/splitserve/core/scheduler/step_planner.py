@@ -6,11 +6,16 @@ allows. Neither applies to a sequence that is overdue.
 """
 
 from splitserve.core.scheduler import data_parallel
+from splitserve.core.scheduler.draft_planner import DraftPlanner
 from splitserve.core.scheduler.scheduler import Scheduler
 from splitserve.core.scheduler.slo import PrefillBudget, SLOScheduler
 from splitserve.core.scheduler.steps import PlannedStep
 from splitserve.core.sequence import DeadlineClass, Sequence, SequenceStatus
+from splitserve.protocol.request import Token
 from splitserve.protocol.step import SamplerOutput, StepPlan
+
+# The drafts that it has kept and appended, and then its new token or its failure, if it sampled.
+Advance = tuple[Sequence, list[Token], SamplerOutput | None]
 
 
 class StepPlanner:
@@ -18,47 +23,58 @@ class StepPlanner:
         self.shrinks_last_chunks = False  # of a hand-off, because the link is slow
         self._scheduler, self._queue = scheduler, scheduler.queue
         self._config, self._kv = scheduler.config, scheduler.kv
+        self.drafts = DraftPlanner(scheduler)
 
     def plan(self) -> StepPlan | None:
         scheduler = self._scheduler
         if len(scheduler.in_flight) >= self._config.max_steps_in_flight:
             return None
-        is_ahead = scheduler.in_flight and self._config.async_scheduling
+        is_ahead = self._config.async_scheduling and bool(scheduler.in_flight)
         if is_ahead and any(each.is_stopped for each in scheduler.receiving):
             return None  # a stream that migrates here would wait for this step too
+        if is_ahead and self.drafts.needs_tokens():
+            return None
         step = scheduler.begin_step()
         async_scheduling = self._config.async_scheduling
         gaps = [sequence.gap(async_scheduling) for sequence in scheduler.running]
-        decoding = [each for each, gap in zip(scheduler.running, gaps, strict=True) if gap == 1]
+        pairs = zip(scheduler.running, gaps, strict=True)
+        decoding = [each for each, gap in pairs if gap == 1 or (gap and each.replayed)]
         # Decoding comes first, shared between the steps that a pipeline keeps in flight.
         share = -(-(len(decoding) + gaps.count(0)) // self._config.pipeline_stages)
         self._schedule_streams(decoding[:share], step)
         self._schedule_queue(step)
+        if not is_ahead:
+            self.drafts.extend(step)
         return scheduler.commit_step(step)
 
-    def finish_step(
-        self, outputs: list[SamplerOutput]
-    ) -> list[tuple[Sequence, list[SamplerOutput]]]:
-        """The live sequences that the oldest step advanced, each with its new tokens or failure."""
+    def finish_step(self, outputs: list[SamplerOutput]) -> list[Advance]:
+        """The live sequences that the oldest step advanced."""
         step, counters = self._scheduler.in_flight[0], self._scheduler.counters
-        self._scheduler.end_step()
-        advanced, row, block_size = [], 0, self._kv.config.block_size
+        advanced, marked, row, block_size = [], [], 0, self._kv.config.block_size
         for sequence, chunk in zip(step.sequences, step.plan.chunks, strict=True):
             sampled = outputs[row : (row := row + len(chunk.samples))]
             if sequence.status is not SequenceStatus.RUNNING:
                 continue
-            sequence.computed = chunk.start + len(chunk.token_ids)
+            sequence.computed = chunk.start + (count := len(chunk.token_ids))
             # To a child, the prompt's last token is just its first step of decoding.
             if (prompt_left := len(sequence.request.prompt) - sequence.is_child - chunk.start) > 0:
-                counters.prompt_tokens_computed += min(prompt_left, len(chunk.token_ids))
+                counters.prompt_tokens_computed += min(prompt_left, count)
             if sampled and chunk.samples[0].given is not None:
                 sampled = sequence.keep_prompt_logprobs(chunk, sampled)
-            sequence.tokens_in_flight -= len(sampled)
-            counters.tokens_generated += len(sampled)
+            accepted: list[Token] = []
+            if sampled:
+                sequence.tokens_in_flight, sequence.replayed = sequence.tokens_in_flight - 1, 0
+                if chunk.drafts or chunk.order:
+                    accepted = self.drafts.verify(sequence, chunk, sampled)
+                counters.tokens_generated += len(accepted) + 1
             # A window moves on with a block's first token, and a block is full with its last.
-            if prompt_left >= 0 or chunk.is_prefill or sequence.computed % block_size <= 1:
-                self._kv.mark_computed(sequence)
-            advanced.append((sequence, sampled))
+            is_at_edge = sequence.computed % block_size <= 1
+            if is_at_edge or count > 1 or prompt_left >= 0 or chunk.is_prefill:
+                marked.append(sequence)
+            advanced.append((sequence, accepted, sampled[len(accepted)] if sampled else None))
+        self._scheduler.end_step()
+        for sequence in marked:
+            self._kv.mark_computed(sequence)
         return advanced
 
     def _schedule_streams(self, streams: list[Sequence], step: PlannedStep) -> None:
@@ -69,6 +85,7 @@ class StepPlanner:
                 is_plain
                 and step.budget > 1
                 and stream.scheduled < stream.capacity
+                and not stream.replayed
                 and stream not in step.to_preempt
             ):
                 chunks.append(stream.schedule(1))
@@ -77,7 +94,7 @@ class StepPlanner:
                 step.rows[stream.dp_rank] += 1
                 stream.last_step = step.number
             else:
-                self._schedule_running(stream, step, 1)
+                self._schedule_running(stream, step, 1 + stream.replayed)
         if len(chunks) == self._config.max_running:
             step.budget = 0
 

@@ -8,6 +8,7 @@ import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
@@ -28,6 +29,8 @@ _FAILED = "the grammar failed: "
 class _MatcherState:
     matcher: "LLMatcher"
     consumed: int
+    remake: Callable[[list[int]], "LLMatcher"]
+    drafts_on_a_copy: bool = False
 
 
 class Grammars:
@@ -47,23 +50,33 @@ class Grammars:
         self._states.pop(sequence, None)
 
     def constrain(
-        self, sequence: int, metadata: SamplingMetadata, output: list[int]
-    ) -> SamplingMetadata | str:
-        """`metadata` with a mask of the tokens that may follow `output`, or why none may."""
-        state = self._states.get(sequence)
-        if state is None:
-            return _FAILED + "its request has ended"
-        began = time.thread_time()
+        self, sequence: int, rows: list[SamplingMetadata], output: list[int], drafts: list[int]
+    ) -> list[SamplingMetadata | str]:
+        """Each row with a mask of the tokens that may follow, or why none may.
+
+        The first follows `output`, and each other a draft. Rows past a forbidden one are left out.
+        """
+        if (state := self._states.get(sequence)) is None:
+            return [_FAILED + "its request has ended"]
+        masked = [_masked(state.matcher, output[state.consumed :], rows[0])]
+        state.consumed = len(output)
+        matcher = state.matcher.deep_copy() if drafts and state.drafts_on_a_copy else state.matcher
+        for token_id, row in zip(drafts, rows[1:], strict=True):
+            if isinstance(last := masked[-1], str) or not _allows(last, token_id):
+                break
+            masked.append(_masked(matcher, [token_id], row))
+        if len(masked) > 1 and matcher is state.matcher and not matcher.rollback(len(masked) - 1):
+            # Some grammars can't roll back, and nor can one that a draft has made to fail.
+            state.matcher, state.drafts_on_a_copy = state.remake(output), True
+        return masked
+
+    def forced(self, sequence: int, output: list[int]) -> list[int]:
+        """The tokens that must follow `output`."""
+        if (state := self._states.get(sequence)) is None:
+            return []
         state.matcher.consume_tokens(output[state.consumed :])
         state.consumed = len(output)
-        allowed = state.matcher.compute_bitmask()
-        if cause := failure(state.matcher):
-            return _FAILED + cause
-        if time.thread_time() - began > MAX_MASK_S:
-            return _FAILED + f"one token took it over {MAX_MASK_S:g} s; simplify it"
-        # A grammar that can only end does so, whatever `min_tokens` says.
-        banned = metadata.banned if metadata.banned and _any_but(allowed, metadata.banned) else ()
-        return replace(metadata, allowed=allowed, banned=banned)
+        return [] if state.matcher.is_stopped() else state.matcher.compute_ff_tokens()
 
     def _compile(self, command: CompileGrammar) -> str | None:
         digest = command.grammar.tokenizer_info.digest
@@ -73,11 +86,31 @@ class Grammars:
                     self._matchers[digest] = Matchers(self._tokenizers[digest])
         except (ImportError, ValueError) as error:
             return _FAILED + in_brief(str(error))
-        matcher = self._matchers[digest].new(command.grammar.source, command.output)
-        if cause := failure(matcher):
+        make = partial(self._matchers[digest].new, command.grammar.source)
+        if cause := failure(matcher := make(command.output)):
             return _FAILED + cause
-        self._states[command.sequence] = _MatcherState(matcher, len(command.output))
+        self._states[command.sequence] = _MatcherState(matcher, len(command.output), make)
         return None
+
+
+def _masked(
+    matcher: "LLMatcher", new: list[int], metadata: SamplingMetadata
+) -> SamplingMetadata | str:
+    began = time.thread_time()
+    matcher.consume_tokens(new)
+    allowed = matcher.compute_bitmask()
+    if cause := failure(matcher):
+        return _FAILED + cause
+    if time.thread_time() - began > MAX_MASK_S:
+        return _FAILED + f"one token took it over {MAX_MASK_S:g} s; simplify it"
+    # A grammar that can only end does so, whatever `min_tokens` says.
+    banned = metadata.banned if metadata.banned and _any_but(allowed, metadata.banned) else ()
+    return replace(metadata, allowed=allowed, banned=banned)
+
+
+def _allows(row: SamplingMetadata, token_id: int) -> bool:
+    assert row.allowed is not None
+    return bool(row.allowed[token_id // 8] >> token_id % 8 & 1)
 
 
 def _any_but(allowed: bytes, tokens: tuple[int, ...]) -> bool:

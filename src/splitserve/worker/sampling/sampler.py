@@ -3,8 +3,10 @@
 import threading
 from collections.abc import Iterable, Sequence
 
+from msgspec.structs import replace
+
 from splitserve.backends.base import ArrayT, Backend
-from splitserve.protocol.step import PENDING_TOKEN, Chunk, SamplerOutput, SamplingMetadata
+from splitserve.protocol.step import PENDING_TOKEN, Chunk, Proposal, SamplerOutput, SamplingMetadata
 from splitserve.worker.sampling.grammars import Grammars
 from splitserve.worker.sampling.histories import Histories
 
@@ -49,23 +51,40 @@ class Sampler:
             return NO_OUTPUTS
         samples = [each for chunk in chunks for each in chunk.samples]
         self.histories.complete(sequences, samples)
-        failures = {}
-        for row, metadata in enumerate(samples):
-            if metadata.output is not None:
-                constrained = self._constrain(sequences[row], metadata, metadata.output)
-                if isinstance(constrained, str):
-                    failures[row] = constrained
-                else:
-                    samples[row] = constrained
+        failures, row = {}, 0
+        for chunk in chunks:
+            end = row + len(chunk.samples)
+            first = end - 1 - chunk.drafts
+            if chunk.samples and (output := samples[first].output) is not None:
+                masked = self._constrain(chunk, samples[first:end], output)
+                for at, each in enumerate(masked, first):
+                    if isinstance(each, str):
+                        failures[at] = each
+                    else:
+                        samples[at] = each
+            row = end
         self._last = StepOutputs(sequences, backend.sample(logits, samples), failures)
         return self._last
 
+    def propose_forced(self, chunks: Sequence[Chunk], outputs: StepOutputs) -> None:
+        """Add the tokens that grammars force, for the chunks that ask. It waits for the device."""
+        end = 0
+        for chunk in chunks:
+            row, end = end, end + len(chunk.samples)
+            if chunk.order and (output := chunk.samples[0].output) is not None:
+                rows = outputs.read()
+                last = row + chunk.accepted(rows[row:end])
+                new = [each.token_id for each in rows[row : last + 1] if each.token_id is not None]
+                if forced := self.grammars.forced(chunk.sequence, output + new):
+                    proposal = Proposal(forced[: chunk.order.most_forced])
+                    rows[last] = replace(rows[last], proposal=proposal)
+
     def _constrain(
-        self, sequence: int, metadata: SamplingMetadata, output: list[int]
-    ) -> SamplingMetadata | str:
+        self, chunk: Chunk, rows: list[SamplingMetadata], output: list[int]
+    ) -> list[SamplingMetadata | str]:
         if output[-1:] == [PENDING_TOKEN]:
             # This step's forward pass is queued already, so the device works while we wait.
-            if (token_id := self._last.token_of(sequence)) is None:
-                return "the request failed in the step before"
+            if (token_id := self._last.token_of(chunk.sequence)) is None:
+                return ["the request failed in the step before"]
             output = [*output[:-1], token_id]
-        return self.grammars.constrain(sequence, metadata, output)
+        return self.grammars.constrain(chunk.sequence, rows, output, chunk.draft_token_ids)
