@@ -16,6 +16,7 @@ class SpeculationConfig(msgspec.Struct, frozen=True, kw_only=True):
     num_speculative_tokens: int = MOST_DRAFTS
     draft_model: str | None = None  # as the user named it
     tpot_s: float = math.inf
+    reads_text: bool = True  # a simulated request has none
 
 
 class _Keys(msgspec.Struct, frozen=True, forbid_unknown_fields=True):

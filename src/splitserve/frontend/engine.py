@@ -18,6 +18,7 @@ from splitserve.frontend.generation import DeltaListener, Generation
 from splitserve.frontend.generation_config import SamplingDefaults, read_defaults
 from splitserve.frontend.sampling_params import SamplingParams, checked_priority, salt_digest
 from splitserve.frontend.structured import compiler
+from splitserve.frontend.tokenization.draft_vocabulary import check_draft_vocabulary
 from splitserve.frontend.tokenization.loading import load_tokenizer
 from splitserve.frontend.tokenization.prompts import (
     PLAIN_CHAT,
@@ -108,7 +109,10 @@ class Engine:
             path = str(Path(source.folder, source.gguf_file or ""))
             if self.config.generation_config == "auto":
                 self.defaults = read_defaults(path)
-            return load_tokenizer(self.config, path, hide_torch=self._hide_torch)
+            tokenizer = load_tokenizer(self.config, path, hide_torch=self._hide_torch)
+            if source.draft:
+                check_draft_vocabulary(self.config, source.draft, tokenizer, self._hide_torch)
+            return tokenizer
 
         self.tokenizer = await asyncio.wrap_future(in_background(load, "load"))
         # Some chat models name their end-of-turn token only in the tokenizer's config.

@@ -14,7 +14,7 @@ from splitserve.models.cache_groups import CacheSpec, StateCacheSpec
 from splitserve.models.layers.base import TPShard, WeightSpec
 from splitserve.models.layers.experts import ExpertsSpec
 from splitserve.models.layers.layer import LayerSpec
-from splitserve.models.sharding import Shard, shard_of
+from splitserve.models.sharding import Shard, draft_shard, shard_of
 from splitserve.models.spec import BlockQuantization, ModelSpec, Quantization
 
 _Scheme = Quantization | BlockQuantization | None
@@ -32,7 +32,9 @@ def weight_bytes(model: ModelSpec, dtype: DType, shard: Shard | None = None) -> 
     layers = (model.layers[index] for index in shard.layers)
     tables = (table for e in layers if e.per_layer_input for table in _tables(e, shard.tp))
     tables_bytes = sum(_matrix_bytes(table, model.any_quantization, dtype) for table in tables)
-    return layers_bytes(model, dtype, shard) + ends_bytes + tables_bytes
+    own = draft_shard(model, shard)
+    draft_bytes = weight_bytes(model.draft, dtype, own) if model.draft and own else 0
+    return layers_bytes(model, dtype, shard) + ends_bytes + tables_bytes + draft_bytes
 
 
 def layers_bytes(model: ModelSpec, dtype: DType, shard: Shard | None = None) -> int:

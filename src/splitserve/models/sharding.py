@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import product
 from operator import floordiv
@@ -86,6 +86,11 @@ def check_layout(model: ModelSpec, layout: Layout) -> None:
             f"pipeline parallel size {layout.pp} is too large, since this model's layers from "
             f"{model.max_stages - 1} on share KV and need one stage; use at most {model.max_stages}"
         )
+    if model.draft:
+        try:
+            check_layout(model.draft, Layout(layout.tp))
+        except ConfigError as error:
+            raise ConfigError(f"for the draft model, {error}") from None
     if experts := model.experts:
         _check_expert_ranks(experts, layout)
     elif layout.expert_parallel:
@@ -136,6 +141,21 @@ def shard_of(model: ModelSpec, layout: Layout, rank: int) -> Shard:
         cache=cache._replace(dp=layout.dp, dp_rank=dp_rank),
         vocab=tp.split_columns(model.vocab_size),
     )
+
+
+def draft_shard(model: ModelSpec, shard: Shard) -> Shard | None:
+    """The rank's part of the draft model, which each TP group of the last stage holds whole.
+
+    It sees all of the rank's cache groups, with its own layers numbered from 0.
+    """
+    if model.draft is None or not shard.is_last_stage:
+        return None
+    groups = tuple(
+        group._replace(layers=tuple(layer - model.num_layers for layer in group.layers))
+        for group in shard.cache.groups
+    )
+    own = shard_of(model.draft, Layout(shard.layout.tp), shard.tp.rank)
+    return replace(own, cache=shard.cache._replace(groups=groups))
 
 
 def reshard(model: ModelSpec, source: Layout, target: Layout, target_rank: int) -> list[Overlap]:
@@ -196,10 +216,13 @@ def _rank_caches(model: ModelSpec, layout: Layout) -> list[RankCache]:
 def _cut(model: ModelSpec, stage: range, tps: list[TPShard]) -> list[tuple[CacheGroup, ...]]:
     """A stage's groups, as each of its ranks holds them."""
     whole, kinds = TPShard(model.hidden_size), defaultdict(list)
-    for layer in sorted(stage, key=lambda index: _order(model.layers[index].mixer.cache)):
-        if (mixer := model.layers[layer].mixer).kv_from is None:
-            kinds[mixer.cache, mixer.num_heads, mixer.kv_heads(whole)].append(layer)
-    mixers = [model.layers[layers[0]].mixer for layers in kinds.values()]
+    held_mixers = {index: model.layers[index].mixer for index in stage}
+    if model.draft and stage.stop == model.num_layers:
+        held_mixers |= enumerate((layer.mixer for layer in model.draft.layers), stage.stop)
+    for layer, mixer in sorted(held_mixers.items(), key=lambda each: _order(each[1].cache)):
+        if mixer.kv_from is None:
+            kinds[mixer.cache, mixer.num_heads, mixer.kv_heads(whole), layer in stage].append(layer)
+    mixers = [held_mixers[layers[0]] for layers in kinds.values()]
     counts, head_parts = _count_parts(mixers, list(map(len, kinds.values())), tps)
     ranks: list[list[CacheGroup]] = [[] for _ in tps]
     for mixer, layers, count, parts in zip(mixers, kinds.values(), counts, head_parts, strict=True):

@@ -116,6 +116,7 @@ class ModelSpec(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True, d
     final_norm: NormSpec | None
     quantization: Quantization | None = None
     block_quantization: BlockQuantization | None = None  # never both
+    draft: "ModelSpec | None" = None  # only the cache and the memory that it takes count here
 
     @property
     def vocab_size(self) -> int:
@@ -202,3 +203,4 @@ class ModelSource(msgspec.Struct, frozen=True, kw_only=True):
     dummy_weights: bool = False
     download_dir: str | None = None
     gguf_file: str | None = None  # in `folder`: the file, or the first of a split one
+    draft: "ModelSource | None" = None

@@ -19,6 +19,7 @@ class Fingerprint(msgspec.Struct, frozen=True, kw_only=True):
     weights_version: str = ""  # of every byte that was loaded; empty for a simulated instance
     dtype: DType
     kv_cache_dtype: str = "auto"
+    draft_model: str = "none"  # its digest. Its KV moves with the model's
     block_size: int
     kv_format: str
 

@@ -49,6 +49,7 @@ class CompatibilityKey(msgspec.Struct, frozen=True, kw_only=True):
     weights_version: str | None = None
     dtype: str | None
     kv_cache_dtype: str | None = None
+    draft_model: str | None = None
     block_size: int
     kv_format: str | None = None
 
@@ -78,7 +79,11 @@ class Answer(msgspec.Struct, frozen=True, tag=True):
     members: tuple[InstanceInfo, ...] = ()  # only for whoever asked
 
 
-_NAMES = {"model": "model digest", "weights_version": "weights version"}
+_NAMES = {
+    "draft_model": "draft model",
+    "model": "model digest",
+    "weights_version": "weights version",
+}
 _FIXES = {
     "protocol": "install the same version of splitserve on both",
     "quantization": "give both the same checkpoint and --quantization",
@@ -86,6 +91,7 @@ _FIXES = {
     "weights_version": "give both copies of the same checkpoint files",
     "dtype": "give both the same --dtype",
     "kv_cache_dtype": "give both the same --kv-cache-dtype",
+    "draft_model": "give both the same model in --speculative-config",
     "block_size": "give both the same --block-size",
     "kv_format": "give both the same --backend",
 }

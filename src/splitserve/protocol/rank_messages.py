@@ -30,7 +30,7 @@ class RankAddresses(msgspec.Struct, frozen=True, kw_only=True):
 
 class LoadedWeights(NamedTuple):
     version: str  # of what the rank holds
-    shared_as: str | None = None  # the name by which others on its machine can get them
+    shared_as: tuple[str, ...] = ()  # the names by which others on its machine can get them
 
 
 class _TaggedRankMessage(msgspec.Struct, frozen=True, tag=True, array_like=True):

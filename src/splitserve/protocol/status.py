@@ -100,6 +100,11 @@ class MigrationStatus(msgspec.Struct, frozen=True, kw_only=True):
     reasons: dict[str, int] = msgspec.field(default_factory=dict)  # `completed`, by reason
 
 
+class SpeculationStatus(msgspec.Struct, frozen=True, kw_only=True):
+    drafted: int = 0  # tokens that steps have verified
+    accepted: int = 0
+
+
 class Stall(msgspec.Struct, frozen=True, kw_only=True):
     """A request that nothing moved for `--stall-timeout`, and what was done about it."""
 
@@ -127,6 +132,7 @@ class Status(msgspec.Struct, frozen=True, kw_only=True):
     failovers: int  # times that a request has moved from a lost instance
     handoffs: HandoffStatus
     migrations: MigrationStatus = msgspec.field(default_factory=MigrationStatus)
+    speculation: SpeculationStatus = msgspec.field(default_factory=SpeculationStatus)
     instances: list[InstanceStatus]
     stalls: tuple[Stall, ...] = ()  # open, or over in the last minute; oldest first
     stalls_total: int = 0

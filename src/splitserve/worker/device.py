@@ -1,6 +1,7 @@
 """A worker whose weights and KV are on a GPU, or on the CPU under Triton's interpreter."""
 
 import socket
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -13,12 +14,13 @@ from splitserve.config.network import Address
 from splitserve.errors import ConfigError
 from splitserve.protocol.launch import RankLaunch
 from splitserve.worker.collectives.devices import DeviceCommunicator
+from splitserve.worker.draft_model import DraftModel
 from splitserve.worker.kv import sizing
 from splitserve.worker.kv.device_memory import DeviceKV
 from splitserve.worker.kv.handshake import SPARE_BLOCKS
 from splitserve.worker.kv.transfer import RankKV
 from splitserve.worker.kv.transports import open_transports
-from splitserve.worker.worker import Worker, describe
+from splitserve.worker.worker import Worker, describe, describe_draft
 
 
 def start_on_device(
@@ -42,24 +44,26 @@ def load_on_device(
         )
         sizing.check_weights_fit(setup, budget, memory.free_bytes)
     try:
-        backend = TritonBackend(
-            setup,
-            load_weights,
-            device,
-            communicator.group,
-            communicator.exchange,
+        make = partial(
+            TritonBackend,
+            device=device,
+            group=communicator.group,
             enforce_eager=config.enforce_eager,
         )
-        if not device.interpreted:
+        backends = [make(setup, load_weights, exchange=communicator.exchange)]
+        if draft := describe_draft(launch):
+            backends.append(make(*draft))
+        for backend in () if device.interpreted else backends:
             backend.self_check()
         blocks = config.cache.num_blocks
         if budget:
-            blocks = _measure_pool(backend, device, setup, budget, blocks)
+            blocks = _measure_pool(backends, device, setup, budget, blocks)
         assert blocks is not None
         blocks -= 0 if config.cache.num_blocks else SPARE_BLOCKS  # they come out of what fits
         shape = setup.pool_shape(communicator.min_over_ranks(blocks), SPARE_BLOCKS)
         kv = DeviceKV(device, shape, setup.pool_shape(config.cache.host_blocks).blocks)
-        backend.attach(kv.tensor)
+        for backend in backends:
+            backend.attach(kv.tensor)
     except torch.OutOfMemoryError as error:
         raise ConfigError(
             f"the GPU ran out of memory while loading ({'. '.join(str(error).split('. ')[1:3])}); "
@@ -67,17 +71,18 @@ def load_on_device(
         ) from None
     transports = open_transports(config.transports, kv, launch.network)
     rank_kv = RankKV(setup, kv, transports, device.reach)
-    return Worker(setup.shard, backend, rank_kv, communicator)
+    drafter = DraftModel(backends[1], setup.shard.samples, communicator.share) if draft else None
+    return Worker(setup.shard, backends[0], rank_kv, communicator, draft=drafter)
 
 
 def _measure_pool(
-    backend: TritonBackend,
+    backends: list[TritonBackend],
     device: Device,
     setup: ModelSetup,
     budget: sizing.GpuMemoryBudget,
     wanted_blocks: int | None,
 ) -> int:
-    step_bytes = backend.warm_up()
+    step_bytes = sum(backend.warm_up() for backend in backends)
     memory = device.memory()
     assert memory is not None
     working_bytes = memory.held_bytes - sizing.weight_bytes(setup) + step_bytes

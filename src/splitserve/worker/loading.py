@@ -1,18 +1,22 @@
 """Making a rank's worker. torch is imported only for a back end that needs it."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
+
+import numpy as np
 
 from splitserve.backends.base import Backend, BackendSetup, Collective, Exchange, Floats
 from splitserve.models.loader.version import read_unchanged
 from splitserve.protocol.launch import RankLaunch
 from splitserve.protocol.rank_messages import LoadedWeights, RankTable
 from splitserve.worker.collectives.rendezvous import Rendezvous
+from splitserve.worker.draft_model import Broadcast, DraftModel
 from splitserve.worker.kv.handshake import SPARE_BLOCKS
 from splitserve.worker.kv.host_memory import HostKV
 from splitserve.worker.kv.transfer import RankKV
 from splitserve.worker.kv.transports import open_transports
-from splitserve.worker.worker import Pipeline, Worker, describe
+from splitserve.worker.worker import Pipeline, Worker, describe, describe_draft
 
 
 def load_worker(
@@ -55,24 +59,36 @@ def _load_on_host(
         shareable=config.role != "decode" and "shm" in config.transports,
     )
     transports = open_transports(config.transports, memory.pool, launch.network)
-    setup = BackendSetup(
-        **vars(setup),
-        kv=memory.pool.array,
-        threads=launch.threads,
-        collective=group,
-        exchange=exchange,
-    )
-    backend: Backend[Floats]
+    on_rank = partial(BackendSetup, kv=memory.pool.array, threads=launch.threads, collective=group)
+    setup, draft = on_rank(**vars(setup), exchange=exchange), describe_draft(launch)
+    backends: list[Backend[Floats]]
     if config.backend == "native":
         from splitserve.backends.cpu.backend import NativeBackend
-        from splitserve.worker.weights import shared_weights
+        from splitserve.worker.weights import shared_draft_weights, shared_weights
 
         name, shared = shared_weights(launch, version)  # held until the rank ends
-        backend = NativeBackend(setup, shared.file.fileno())
-        weights = LoadedWeights(shared.label, name)
+        backends, names = [NativeBackend(setup, shared.file.fileno())], [name]
+        if draft:
+            name, packed = shared_draft_weights(launch)
+            backends.append(NativeBackend(on_rank(**vars(draft[0])), packed.file.fileno()))
+            names.append(name)
+        weights = LoadedWeights(shared.label, tuple(names))
     else:
         from splitserve.backends.reference.backend import ReferenceBackend
 
-        backend, weights = ReferenceBackend(setup, load_weights), None
+        backends, weights = [ReferenceBackend(setup, load_weights)], None
+        if draft:
+            backends.append(ReferenceBackend(on_rank(**vars(draft[0])), draft[1]))
+    drafter = DraftModel(backends[1], setup.shard.samples, _broadcast(group)) if draft else None
     kv = RankKV(setup, memory, transports)
-    return Worker(setup.shard, backend, kv, pipeline, weights=weights)
+    return Worker(setup.shard, backends[0], kv, pipeline, draft=drafter, weights=weights)
+
+
+def _broadcast(group: Collective | None) -> Broadcast:
+    def by_summing(numbers: list[int]) -> list[int]:
+        if group:
+            group.all_reduce(rows := np.array([numbers], np.float32))
+            return list(map(int, rows[0]))
+        return numbers
+
+    return by_summing

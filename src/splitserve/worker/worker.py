@@ -1,5 +1,6 @@
 """One rank's share of the model, and the running of a step on it."""
 
+import dataclasses
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
@@ -17,12 +18,13 @@ from splitserve.backends.base import (
 )
 from splitserve.models.cache_groups import RankCache
 from splitserve.models.loader.checkpoint import open_weights
-from splitserve.models.sharding import Shard, shard_of
+from splitserve.models.sharding import Shard, draft_shard, shard_of
 from splitserve.models.weights import WeightLoader
 from splitserve.protocol.expert_load import ExpertLoad
 from splitserve.protocol.launch import RankLaunch
 from splitserve.protocol.rank_messages import LoadedWeights
 from splitserve.protocol.step import Chunk, SamplerOutput, StepPlan
+from splitserve.worker.draft_model import DraftModel
 from splitserve.worker.kv.transfer import RankKV
 from splitserve.worker.sampling.sampler import NO_OUTPUTS, Sampler, StepOutputs
 
@@ -47,6 +49,7 @@ class Worker(Generic[ArrayT]):
     kv: RankKV
     pipeline: Pipeline[ArrayT]
     sampler: Sampler = field(default_factory=Sampler)
+    draft: DraftModel[ArrayT] | None = None
     weights: LoadedWeights | None = None  # known once all has loaded
 
     def step(self, plan: StepPlan) -> Callable[[], list[SamplerOutput]]:
@@ -56,6 +59,8 @@ class Worker(Generic[ArrayT]):
         """
         if plan.threads:
             cast(_Threaded, self.backend).threads = plan.threads
+            if self.draft:
+                cast(_Threaded, self.draft.backend).threads = plan.threads
         cache, has_chunks = self.shard.cache, bool(plan.chunks)
         groups = _by_group(plan.chunks, cache.dp) if cache.dp > 1 else []
         if cache.stride > 1:
@@ -84,10 +89,12 @@ class Worker(Generic[ArrayT]):
         result = self.backend.forward(plan.chunks, residual, groups)
         if plan.chunks and not self.shard.is_last_stage:
             self.pipeline.send(result)
-        if not self.shard.samples:
-            return NO_OUTPUTS
-        outputs = self.sampler.sample(self.backend, result, plan.chunks)
-        self.sampler.propose_forced(plan.chunks, outputs)
+        outputs = NO_OUTPUTS
+        if self.shard.samples:
+            outputs = self.sampler.sample(self.backend, result, plan.chunks)
+            self.sampler.propose_forced(plan.chunks, outputs)
+        if self.draft and plan.chunks:
+            self.draft.step(plan.chunks, outputs.read)
         return outputs
 
 
@@ -124,3 +131,13 @@ def describe(launch: RankLaunch) -> tuple[ModelSetup, WeightLoader]:
         scheduler=config.scheduler,
     )
     return setup, partial(open_weights, config.model)
+
+
+def describe_draft(launch: RankLaunch) -> tuple[ModelSetup, WeightLoader] | None:
+    """None unless the rank holds part of a draft model."""
+    (setup, _), source = describe(launch), launch.instance.model.draft
+    if source is None or (shard := draft_shard(setup.model, setup.shard)) is None:
+        return None
+    limits = replace(setup.scheduler, pipeline_stages=1, data_parallel_size=1)
+    setup = dataclasses.replace(setup, model=source.spec, shard=shard, scheduler=limits)
+    return setup, partial(open_weights, source)

@@ -1,9 +1,11 @@
 """Predict how one deployment serves a workload, from a profile and the model's config."""
 
 import argparse
+from dataclasses import replace
 
 from splitserve.cli.arguments import flags, hardware_flags, workload_flags
 from splitserve.cli.output.printing import figure, print_text
+from splitserve.errors import ConfigError
 from splitserve.frontend.progress import progress_bar
 
 _PRESET_REQUESTS = 2000
@@ -18,6 +20,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     workload_flags.add_workload_arguments(parser, preset_requests=_PRESET_REQUESTS)
     flags.FlagGroup(parser).add("--goodput", "search for the highest rate at 90% attainment")
+    flags.FlagGroup(parser).add(
+        "--acceptance-rate X",
+        "the chance, up to 1, that a drafted token is kept if those before it are "
+        "(default: nothing is drafted)",
+        flags.positive_number,
+    )
     flags.add_engine_arguments(parser)
 
 
@@ -34,7 +42,10 @@ def run(arguments: argparse.Namespace) -> None:
 
     config = flags.engine_config(arguments)
     workload = workload_flags.load_workload(arguments)
-    env = hardware_flags.read_env(arguments, config)
+    acceptance = arguments.acceptance_rate
+    if acceptance is not None and (acceptance > 1 or not config.speculation):
+        raise ConfigError("--acceptance-rate is at most 1, and can't go with --no-speculation")
+    env = replace(hardware_flags.read_env(arguments, config), acceptance_rate=acceptance)
     cluster = build_cluster(env, config, arguments.devices)
     workload = workload_flags.fit_workload(workload, arguments, cluster.max_model_len)
     mean = mean_request(workload, config.enable_prefix_caching)
@@ -51,7 +62,9 @@ def run(arguments: argparse.Namespace) -> None:
             f"this deployment can keep up at most {figure(bound.rate)} requests/s ({bound.cause}), "
             "so its queues would go on growing in a longer run"
         )
-        return result.report([overload] if result.rate and result.rate >= bound.rate else [])
+        # Drafts can take a deployment past that bound.
+        is_past = result.rate and result.rate >= bound.rate and acceptance is None
+        return result.report([overload] if is_past else [])
 
     goodput = None
     if arguments.goodput:

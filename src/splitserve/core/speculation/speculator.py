@@ -65,7 +65,8 @@ class Speculator:
         self._draft_step_s = 0.0
         self._most, self._runs_ahead = config.num_speculative_tokens, limits.async_scheduling
         self._gap_s = MEAN_GAP * config.tpot_s / limits.pipeline_stages
-        self._shares_answers = cache.enable_prefix_caching
+        self._reads_text = config.reads_text
+        self._shares_answers = config.reads_text and cache.enable_prefix_caching
         self._costs: LearnedCosts | None = None
         self._streams: dict[Sequence, _Stream] = {}
         self._acceptance, self._answers = Acceptance(), RecentAnswers()
@@ -76,6 +77,7 @@ class Speculator:
 
     def choose(self, streams: list[Sequence], budget: int) -> list[Extension]:
         """For a step of these streams, which has room for `budget` more tokens."""
+        budget -= len(streams) * self._has_draft_model  # it takes each new token too
         if (costs := self._costs) is None or budget <= 0:
             return []
         seconds = max(costs.step_s(len(streams), sum([each.scheduled for each in streams])), 1e-6)
@@ -86,7 +88,8 @@ class Speculator:
         if step.least_chance >= 1:
             return []
         streams = [each for each in streams if not (each.is_migrating or each.snapshots_due)]
-        self._match(streams, seconds)
+        if self._reads_text:
+            self._match(streams, seconds)
         drafts = [self._best_draft(each) for each in streams]
         contexts = [len(each.tokens) for each in streams]
         lengths = choose_lengths(step, [chances for _, chances in drafts], contexts, budget)
@@ -142,7 +145,7 @@ class Speculator:
 
     def _best_draft(self, sequence: Sequence) -> tuple[list[int], list[float]]:
         """Its tokens and their chances. A request's last token is never drafted, but sampled."""
-        stream, known = self._streams[sequence], len(sequence.tokens)
+        stream, known = self._stream(sequence), len(sequence.tokens)
         if not stream.drafts:
             return [], []
         for draft in stream.drafts:

@@ -4,6 +4,7 @@ import hashlib
 import logging
 import os
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 import msgspec
@@ -11,6 +12,7 @@ import msgspec
 from splitserve.config.engine import EngineConfig
 from splitserve.config.model import QuantizationMethod
 from splitserve.errors import ModelError
+from splitserve.models.draft import with_draft_model
 from splitserve.models.identity import describe_for_digest
 from splitserve.models.loader import stores
 from splitserve.models.loader.checkpoint import Checkpoint
@@ -28,15 +30,17 @@ _PICKLE_SAMPLES = 256
 
 
 def find_configured_model(config: EngineConfig) -> ModelSource:
-    model = find_model(
-        config.model,
-        dummy_weights=config.load_format == "dummy",
-        quantization=config.quantization,
-        revision=config.revision,
-        download_dir=config.download_dir,
-    )
-    spec = model.spec.with_kv_quantization(config.kv_quantization())
-    return msgspec.structs.replace(model, spec=spec)
+    is_dummy, cache = config.load_format == "dummy", config.download_dir
+    find = partial(find_model, dummy_weights=is_dummy, download_dir=cache)
+
+    def with_its_kv(source: ModelSource) -> ModelSource:
+        spec = source.spec.with_kv_quantization(config.kv_quantization())
+        return msgspec.structs.replace(source, spec=spec)
+
+    model = find(config.model, quantization=config.quantization, revision=config.revision)
+    if (speculation := config.speculation_config()) and speculation.draft_model:
+        return with_draft_model(with_its_kv(model), with_its_kv(find(speculation.draft_model)))
+    return with_its_kv(model)
 
 
 def find_model(

@@ -39,6 +39,7 @@ class SimulatedCluster:
     instances: tuple[InstancePlacement, ...]
     node_bytes_per_s: float  # what all of a node's ranks can send to others together, or receive
     cores: int = 1  # of a CPU, which its instances share
+    acceptance_rate: float | None = None  # of drafted tokens; None: there are none
 
     @property
     def max_model_len(self) -> int:

@@ -13,6 +13,7 @@ from splitserve.core.kv_cache.manager import blocks_in
 from splitserve.planning.simulator.clock import Clock, Task
 from splitserve.planning.simulator.cluster import Devices, InstancePlacement
 from splitserve.planning.simulator.copies import CopyTimes
+from splitserve.planning.simulator.drafts import SimulatedDrafts
 from splitserve.planning.simulator.tiers import SimulatedStores, SimulatedTiers
 from splitserve.protocol.instance_info import Fingerprint, InstanceInfo, SharedCores
 from splitserve.protocol.kv_store import StoreCommand, StoreDone
@@ -25,7 +26,7 @@ from splitserve.protocol.step import (
     StepPlan,
     VerifyPeer,
 )
-from splitserve.protocol.step_shape import StepShape, step_shape
+from splitserve.protocol.step_shape import StepShape, decode_shape, step_shape
 
 Carry = Callable[[Address, PeerLink, Message], None]  # sends a message, from and to
 
@@ -34,7 +35,7 @@ class _QueuedStep(NamedTuple):
     shape: StepShape
     stage_s: list[float]  # with the device to itself
     threads: int
-    sampled: int
+    sampled: list[SamplerOutput]
 
 
 class SimulatedInstance:
@@ -54,6 +55,8 @@ class SimulatedInstance:
         self._is_undisturbed = devices.has_to_itself(placement)
         self._copy_times = CopyTimes(config)
         self._tiers = SimulatedTiers(clock, stores, placement, self.core.kv.groups, self._stored)
+        rate = cluster.acceptance_rate
+        self._drafts = None if rate is None else SimulatedDrafts(config, rate, number)
         self._planned_until = 0.0
         self._free_at = [0.0] * pp
         self._queues: list[deque[_QueuedStep]] = [deque() for _ in range(pp)]  # [0] is running
@@ -94,15 +97,21 @@ class SimulatedInstance:
 
     def _begin_step(self, plan: StepPlan) -> None:
         clock, shape = self._clock, step_shape(plan.chunks)
-        streams, sampled = shape.streams, shape.logit_rows
+        streams, rows = shape.streams, shape.logit_rows
         if self.info.layout.dp > 1:  # the shape is then one group's
-            streams = sum(len(chunk.token_ids) == 1 for chunk in plan.chunks)
-            sampled = sum(len(chunk.samples) for chunk in plan.chunks)
+            streams = sum(not chunk.is_prefill for chunk in plan.chunks)
+            rows = sum(len(chunk.samples) for chunk in plan.chunks)
+        sampled = [SamplerOutput(0)] * rows
         if self._placement.is_instant:
             clock.at(clock.now, self._end_step, sampled)
             return
         threads = plan.threads or self._threads
         stage_s = [cost(shape) for cost in self._stage_costs(threads)]
+        if drafts := self._drafts:
+            plain = decode_shape(max(1, shape.streams), shape.stream_context // max(1, streams))
+            step_s = drafts.time_share * sum(cost(plain) for cost in self._stage_costs(threads))
+            sampled, proposing_s = drafts.sample(plan.chunks, step_s)
+            stage_s[-1] += drafts.time_share * sum(stage_s) + proposing_s
         for stage, seconds in enumerate(self._copy_times.of(plan)):
             stage_s[stage] += seconds
         self.streams += streams
@@ -148,8 +157,8 @@ class SimulatedInstance:
         self._free_at[stage] = max(self._free_at[stage], clock.now + self._hop_s(stage, step.shape))
         clock.at(self._free_at[stage], self._reach_stage, stage, step)
 
-    def _end_step(self, sampled: int) -> None:
-        self.core.step_done([SamplerOutput(0)] * sampled, self._clock.now)
+    def _end_step(self, sampled: list[SamplerOutput]) -> None:
+        self.core.step_done(sampled, self._clock.now)
         self._flush()
 
     def _begin_pull(self, pull: PullKV) -> None:

@@ -16,6 +16,7 @@ from splitserve.models.sharding import check_layout, shard_of
 from splitserve.models.spec import ModelSource
 from splitserve.planning.costs.base import Costs
 from splitserve.planning.simulator.cluster import InstancePlacement, RankPlacement, SimulatedCluster
+from splitserve.planning.simulator.drafts import with_simulated_drafts
 from splitserve.protocol.launch import InstanceConfig, RankId
 from splitserve.runtime.launchers.ray import reservations
 from splitserve.runtime.resolve_config import (
@@ -37,6 +38,7 @@ class SimulationEnv:
     model: ModelSource
     costs: Costs
     node_bytes_per_s: float = math.inf
+    acceptance_rate: float | None = None  # of drafted tokens; None: there are none
 
     @property
     def is_cpu(self) -> bool:
@@ -71,7 +73,9 @@ def build_cluster(
     else:
         cores, ranks = 1, _place_on_gpus(instances, devices or count, env.devices_per_node)
     placed = _with_pools(env, instances, ranks)
-    return SimulatedCluster(config, env.costs, placed, env.node_bytes_per_s, cores)
+    return SimulatedCluster(
+        config, env.costs, placed, env.node_bytes_per_s, cores, env.acceptance_rate
+    )
 
 
 def place_alone(
@@ -98,6 +102,7 @@ def _resolve(
     transport: TransportName = "tcp" if config.transport == "auto" else config.transport
     transports = () if config.mode == "colocated" else (transport,)
     instances = resolve_for_device(config, env.model, roles, hardware.device, backend, transports)
+    instances = [with_simulated_drafts(each, env.acceptance_rate) for each in instances]
     if not env.is_cpu:
         return instances
     size_bytes = hardware.memory_bytes

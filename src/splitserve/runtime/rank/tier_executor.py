@@ -74,6 +74,7 @@ class TierExecutor:
                 *(__version__, source.digest, worker.weights.version, source.spec.any_quantization),
                 *(setup.dtype, setup.block_size, worker.backend.kv_format),
                 *filter(None, [source.spec.kv_quantization]),
+                *([source.draft.digest] if source.draft else []),
             ]
         )
         machine = contacts[launch.rank].machine

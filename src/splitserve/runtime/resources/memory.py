@@ -94,7 +94,8 @@ class HostRank(NamedTuple):
             # The rank's own logits, those that a group gathers, and a copy for log-probabilities.
             widths = len(shard.vocab) + model.vocab_size * ((each.layout.tp > 1) + shard.samples)
             floats += each.scheduler.max_logit_rows * widths
-        return process_bytes + 4 * floats
+        # A draft model has rows of its own, and no wider ones.
+        return process_bytes + 4 * floats * (2 if model.draft and shard.is_last_stage else 1)
 
 
 @dataclass(frozen=True)

@@ -21,9 +21,15 @@ from splitserve.models.spec import ModelSource
 from splitserve.protocol.instance_info import InstanceInfo
 from splitserve.protocol.messages import HandshakeResult, InstanceReport, Message
 from splitserve.protocol.request import Request, Timeline, Token
-from splitserve.protocol.status import InstanceStatus, Status
+from splitserve.protocol.status import InstanceStatus, SpeculationStatus, Status
 from splitserve.runtime.router.model_check import ModelCheck
-from splitserve.runtime.router.status import HandoffTotals, TierTotals, stall_line, status_line
+from splitserve.runtime.router.status import (
+    HandoffTotals,
+    TierTotals,
+    stall_line,
+    status_line,
+    with_new_drafts,
+)
 from splitserve.runtime.rpc.channel import AnyMessage
 from splitserve.runtime.rpc.connection_pool import ConnectionPool
 from splitserve.runtime.tasks import BackgroundTasks
@@ -56,6 +62,7 @@ class Router(ABC):
         # Far from any other router's, since instances tell requests apart by number alone.
         self._first_request = self._last_request = secrets.randbits(62)
         self._handoffs, self._tiers = HandoffTotals(), TierTotals()
+        self._drafts = SpeculationStatus()
         self.model_check = ModelCheck(model.spec.vocab_size, self.submit)
         self._connections: ConnectionPool | None = None
         self._tasks = BackgroundTasks(self._close_on_error)
@@ -144,6 +151,7 @@ class Router(ABC):
             handoffs=self._handoffs.status(),
             migrations=self._dispatcher.migrations.status(),
             instances=instances,
+            speculation=self._drafts,
             kv_store=self._tiers.status(instances),
             stalls=tuple(self._dispatcher.watchdog.stalls),
             stalls_total=self._dispatcher.watchdog.count,
@@ -251,6 +259,7 @@ class Router(ABC):
         if isinstance(message, InstanceReport) and view.load is message.load:
             self._handoffs.count(load or message.load, message.load)
             self._tiers.count(load or message.load, message.load)
+            self._drafts = with_new_drafts(self._drafts, load or message.load, message.load)
             if load is None:
                 self._on_usable(view.info)
         self._flush()

@@ -14,6 +14,7 @@ from splitserve.protocol.status import (
     InstanceLoad,
     InstanceState,
     InstanceStatus,
+    SpeculationStatus,
     Stall,
     TierStats,
 )
@@ -46,6 +47,15 @@ class HandoffTotals:
             failures=dict(self.failures),
             bytes=self.size_bytes,
         )
+
+
+def with_new_drafts(
+    total: SpeculationStatus, before: InstanceLoad, now: InstanceLoad
+) -> SpeculationStatus:
+    return SpeculationStatus(
+        drafted=total.drafted + now.tokens_drafted - before.tokens_drafted,
+        accepted=total.accepted + now.tokens_accepted - before.tokens_accepted,
+    )
 
 
 class TierTotals:

@@ -76,6 +76,7 @@ class SupervisedInstance:
                 weights_version=loaded[0].weights.version,
                 dtype=config.dtype,
                 kv_cache_dtype=config.model.spec.kv_quantization or "auto",
+                draft_model=config.model.draft.digest if config.model.draft else "none",
                 block_size=config.cache.block_size,
                 kv_format=loaded[0].kv_format,
             ),

@@ -210,8 +210,9 @@ class Supervisor:
             )
             self._fail(instance, cause, lacks_checkpoint=True)
             return
-        if shared_as and self._held_weights:
-            await self._held_weights.hold(shared_as)
+        for name in shared_as:
+            if self._held_weights:
+                await self._held_weights.hold(name)
         rank.loaded = loaded
         self._on_loaded(instance)
 

@@ -11,7 +11,7 @@ const kvMeter = (instance) =>
   html("div", { class: "meter" }, html("i", { width: `${kvUse(instance) * 100}%` }));
 
 function instanceFacts(instance, rates) {
-  const { role, running, waiting, importing, leased, swapped, restarts } = instance;
+  const { role, running, waiting, importing, leased, swapped, restarts, tokens_drafted: drafted } = instance;
   return [
     ["KV in use", percent(kvUse(instance))],
     ["Running", count(running)],
@@ -22,6 +22,8 @@ function instanceFacts(instance, rates) {
     (role !== "decode" || rates.prompt_tokens_computed > 0) &&
       ["Prompt tokens/s", rate(rates.prompt_tokens_computed ?? 0)],
     role !== "prefill" && ["Output tokens/s", rate(rates.tokens_generated ?? 0)],
+    drafted > 0 && ["Drafted tokens/s", rate(rates.tokens_drafted ?? 0)],
+    drafted > 0 && ["Drafts accepted", percent(instance.tokens_accepted / drafted)],
     restarts > 0 && ["Restarts", count(restarts)],
     ...tierFacts(instance, rates),
     ...expertFacts(instance, rates),

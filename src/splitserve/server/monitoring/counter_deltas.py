@@ -11,6 +11,8 @@ COUNTERS = (
     "prompt_tokens_computed",
     "prompt_tokens_cached",
     "tokens_generated",
+    "tokens_drafted",
+    "tokens_accepted",
     "preemptions",
     "handoffs_completed",
     "handoffs_failed",

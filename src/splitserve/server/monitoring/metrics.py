@@ -32,6 +32,8 @@ _COUNTERS = {
         "prompt_tokens_cached",
     ),
     "generation_tokens": ("Tokens generated.", "tokens_generated"),
+    "spec_decode_num_draft_tokens": ("Drafted tokens that steps verified.", "tokens_drafted"),
+    "spec_decode_num_accepted_tokens": ("Drafted tokens that were kept.", "tokens_accepted"),
     "num_preemptions": ("Streams swapped out or dropped for want of KV room.", "preemptions"),
     "handoffs": ("Hand-offs that arrived here.", "handoffs_completed"),
     "handoff_bytes": ("Bytes of KV that arrived here.", "handoff_bytes"),

@@ -56,6 +56,13 @@ class DeviceCommunicator:
         assert self._next_stage is not None
         self._next_stage.send(residual)
 
+    def share(self, numbers: list[int]) -> list[int]:
+        """Those of the first rank of its TP group. It waits for the device."""
+        if self.group is None:
+            return numbers
+        self.group.broadcast(values := torch.tensor(numbers, device=self._device))
+        return values.tolist()
+
     def min_over_ranks(self, number: int) -> int:
         """Every rank of the instance calls this once."""
         if self._store is None:

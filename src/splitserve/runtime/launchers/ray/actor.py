@@ -109,6 +109,7 @@ def find_copy(model: ModelSource) -> ModelSource:
             f"{copy.digest}, not {model.digest}): the checkpoint changed, or differs between "
             "nodes; give every node the same files"
         )
+    model = replace(model, draft=model.draft and find_copy(model.draft))
     return replace(model, folder=copy.folder, gguf_file=copy.gguf_file, stamp=copy.stamp)
 
 
