@@ -40,7 +40,9 @@ def alternating(rate: float, phase_s: float, phases: int) -> Workload:
 def run(args: argparse.Namespace, env: SimulationEnv, options: Options, rate: float) -> BenchReport:
     # These prompts share nothing, so a prefix cache would only slow the simulation.
     common = {"ttft_slo": args.ttft_slo, "tpot_slo": args.tpot_slo, "enable_prefix_caching": False}
-    config = EngineConfig(args.model, max_num_seqs=args.max_num_seqs, **common, **options)
+    config = EngineConfig(
+        args.model, max_num_seqs=args.max_num_seqs, speculation=False, **common, **options
+    )
     cluster = build_cluster(env, config, args.devices)
     if args.traffic == "alternating":
         workload = alternating(rate, args.phase, args.phases)

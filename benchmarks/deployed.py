@@ -11,14 +11,20 @@ from splitserve.errors import SplitserveError
 from splitserve.models.loader.source import find_configured_model
 from splitserve.protocol.request import Request, Timeline, Token
 from splitserve.runtime.deployment import Deployment
+from testkit.server import Server
 
 _SMALLEST_VOCABULARY = 500
 _DEADLINE_S = 600
 
 
+def plain_server(model: str, *flags: object, **options: Any) -> Server:
+    """With no speculation. Random prompts make a model repeat itself, which would flatter it."""
+    return Server(model, "--no-speculation", *flags, **options)
+
+
 @contextlib.asynccontextmanager
 async def deployed(model: str, **options: Any) -> AsyncIterator[Deployment]:
-    config = EngineConfig(model, **options)
+    config = EngineConfig(model, speculation=False, **options)
     deployment = Deployment(config, find_configured_model(config))
     await deployment.start()
     try:

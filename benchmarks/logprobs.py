@@ -11,9 +11,9 @@ from functools import partial
 import uvloop
 
 from benchmarks.client import complete, time_streams
+from benchmarks.deployed import plain_server
 from benchmarks.probe import Spread, cpu_name
 from testkit.checkpoints import SMOLLM
-from testkit.server import Server
 
 STREAMS, TOP_LOGPROBS = 16, 5
 # Short, so that the streams' time is that of decoding.
@@ -71,7 +71,7 @@ def main() -> None:
     if min(args.rounds, args.prompt, args.tokens) < 1:
         parser.error("--rounds, --prompt and --tokens must be at least 1")
     print(f"{args.model} with no flags, on {cpu_name()}; medians (quartiles)", flush=True)
-    with Server(args.model) as server:
+    with plain_server(args.model) as server:
         if args.only != "streams":
             cost = prompt_cost(server.url, args.prompt, args.prompt_logprobs, args.rounds)
             print(uvloop.run(cost), flush=True)

@@ -81,7 +81,9 @@ def main() -> None:
     parser.add_argument("--transport", default="auto")
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
-    config = EngineConfig(args.model, mode="split", decode=2, threads=1, transport=args.transport)
+    config = EngineConfig(
+        args.model, mode="split", decode=2, threads=1, transport=args.transport, speculation=False
+    )
     conclude(asyncio.run(measure(config, args.contexts, args.rounds)))
 
 

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import psutil
 import uvloop
 
+from benchmarks.deployed import plain_server
 from benchmarks.probe import cpu_name
 from benchmarks.targets import TargetCheck, conclude
 from splitserve.bench.goodput import search_goodput
@@ -172,10 +173,10 @@ def main() -> None:
     flags = ("--mode", args.mode, "--dtype", "bfloat16")
     print(f"{cpu_name()}: {args.model}, {args.mode}, the chat workload", flush=True)
     if (capacity := args.capacity) is None:
-        with Server(args.model, *flags) as server:
+        with plain_server(args.model, *flags) as server:
             capacity = find_capacity(server, args.start_rate, args.seconds / 2)
     print(f"capacity: {capacity:.2f} requests/s; offering {OVERLOAD * capacity:.1f}", flush=True)
-    with Server(args.model, *flags, "--shed-late") as server:
+    with plain_server(args.model, *flags, "--shed-late") as server:
         endpoint, front_end = Endpoint.parse(server.url), psutil.Process(server.process.pid)
         target = uvloop.run(find_target(endpoint, prompt_format=args.prompt_format))
         before_s = sum(front_end.cpu_times()[:2])

@@ -139,7 +139,9 @@ async def measure(engine: Engine, rounds: int, tokens: int) -> None:
 
 async def deploy(model: str, mode: str, rounds: int, tokens: int) -> None:
     print(f"{model}, {mode}, {STREAMS} streams, on two cores of {cpu_name()}")
-    engine = Engine(EngineConfig.from_options(model, {"mode": mode}), hide_torch=True)
+    engine = Engine(
+        EngineConfig.from_options(model, {"mode": mode, "speculation": False}), hide_torch=True
+    )
     try:
         await engine.start()
         await measure(engine, rounds, tokens)

@@ -14,6 +14,7 @@ import numpy as np
 import uvloop
 
 from benchmarks.client import time_streams
+from benchmarks.deployed import plain_server
 from benchmarks.probe import cpu_name
 from benchmarks.targets import TargetCheck, conclude
 from testkit.checkpoints import make_llama, random_prompt
@@ -50,7 +51,7 @@ def long_prompt(server: Server, model: str, length: int) -> float:
 
 def cost_of(job: Callable[[Server, str, int], float], model: str, size: int) -> Cost:
     """On a fresh server, so that no earlier job's memory is there to be used again."""
-    with Server(model, *_FLAGS) as server:
+    with plain_server(model, *_FLAGS) as server:
         job(server, model, 2)
         pids = [server.process.pid, *(each.pid for each in server.descendants())]
         for pid in pids:

@@ -9,7 +9,7 @@ import uvloop
 
 from benchmarks.cases import BLOCK_SIZE, StepCase
 from benchmarks.client import complete, time_streams
-from benchmarks.deployed import between, deployed, fresh_prompt, run
+from benchmarks.deployed import between, deployed, fresh_prompt, plain_server, run
 from benchmarks.probe import Spread, cpu_name
 from benchmarks.step import StepTimer
 from splitserve.config.cache import CacheConfig
@@ -22,7 +22,6 @@ from splitserve.models.cache_groups import KVCacheSpec
 from splitserve.models.loader.source import find_model
 from splitserve.protocol.messages import Attempt
 from splitserve.protocol.request import Request
-from testkit.server import Server
 
 STREAMS, PROMPT_TOKENS, OUTPUT_TOKENS = 16, 256, 128
 STEP_TOKENS = 512
@@ -33,7 +32,9 @@ def start_up(model: str, rounds: int) -> None:
     seconds = []
     for _ in range(rounds):
         began = time.monotonic()
-        with Server(model, "--dtype", "bfloat16", env={"PYTHONDONTWRITEBYTECODE": ""}) as server:
+        with plain_server(
+            model, "--dtype", "bfloat16", env={"PYTHONDONTWRITEBYTECODE": ""}
+        ) as server:
             asyncio.run(complete(server.url, 8, 8))
             seconds.append(time.monotonic() - began)
     print(f"serve, to the first answer: {Spread.of(seconds):.1f} s")
@@ -48,7 +49,7 @@ def streaming(model: str, rounds: int) -> None:
     def served_s() -> float:
         return uvloop.run(time_streams(server.url, STREAMS, PROMPT_TOKENS, OUTPUT_TOKENS))
 
-    with Server(model, *flags) as server:
+    with plain_server(model, *flags) as server:
         served_s()
         pairs = [
             (served_s(), _bare_loop(timer, STREAMS * whole.blocks_each)) for _ in range(rounds)

@@ -18,7 +18,9 @@ async def split_deployment(
 ) -> AsyncIterator[Deployment]:
     options |= {"device": bench.settings.device, "backend": "triton", "dtype": DTYPE}
     options |= {"mode": "split", "load_format": "dummy" if source.dummy_weights else "auto"}
-    deployment = Deployment(EngineConfig.from_options(source.folder, options), source)
+    deployment = Deployment(
+        EngineConfig.from_options(source.folder, {"speculation": False} | options), source
+    )
     try:
         await deployment.start()
         bench.log("the split deployment is ready")

@@ -84,7 +84,15 @@ def _server(bench: Bench) -> Iterator[str]:
     flags = ["--load-format", "dummy", "--port", "0", "--device", bench.settings.device]
     if not bench.on_gpu:
         flags += ["--backend", "triton", "--mode", "colocated"]
-    command = [sys.executable, "-m", "splitserve", "serve", bench.model_folder, *flags]
+    command = [
+        sys.executable,
+        "-m",
+        "splitserve",
+        "serve",
+        bench.model_folder,
+        "--no-speculation",
+        *flags,
+    ]
     log = subprocess.Popen(
         command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
     ).stdout

@@ -54,3 +54,12 @@ def test_a_plan_that_misses_still_answers_and_says_by_how_much(folder, tmp_path)
 )
 def test_what_can_not_be_modelled_is_refused_in_a_line(folder, words, cause):
     assert cause in refusal(words[0], folder, "--profile", "A100", *words[1:])
+
+
+def test_an_acceptance_rate_gives_about_as_many_tokens_a_step_as_it_should(folder):
+    def tpot_s(*flags):
+        light = ("--profile", "H100", "--num-requests", 10, "--rate", 0.01, "--json")
+        return json.loads(run("simulate", folder, *light, *flags).stdout)["tpot"]["mean"]
+
+    # With endless drafts a step would give 1 / (1 - 0.7) tokens.
+    assert 2 < tpot_s() / tpot_s("--acceptance-rate", 0.7) < 3.6

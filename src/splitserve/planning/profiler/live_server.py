@@ -7,6 +7,7 @@ import re
 import secrets
 import sys
 import time
+from dataclasses import replace
 from pathlib import Path
 
 from splitserve.bench.load.http import Endpoint
@@ -31,7 +32,9 @@ class LiveServer:
     """Whether `start` returns or fails, `close` must follow."""
 
     def __init__(self, config: EngineConfig, step_log: Path) -> None:
-        self._config, self._step_log = config, step_log
+        # A random prompt's answer repeats itself, and its drafts would be nearly all right.
+        self._config = replace(config, speculation=False, speculative_config=None)
+        self._step_log = step_log
         self._process: asyncio.subprocess.Process | None = None
         self._drain: asyncio.Task[bytes] | None = None
 
