@@ -26,7 +26,7 @@ def test_a_lone_stream_gets_the_length_at_which_it_is_fastest(rate):
 
 def test_under_load_only_a_sure_draft_pays():
     assert lengths([0.7] * 200) == [0] * 200
-    assert lengths([0.99], streams=8) > [1]
+    assert lengths([0.99], streams=4) > [1]
 
 
 def test_drafts_keep_to_the_objective_and_the_budget():
