@@ -12,6 +12,8 @@ from splitserve.protocol.request import Grammar, Sampling, TokenLogprobs
 PENDING_TOKEN = -1
 # In a block table, for positions that have left a sliding window.
 NULL_BLOCK = -1
+# As a row's error: the draft before it is not kept, since there was no time for this row's mask.
+UNMASKED = "unmasked"
 CONFIDENCE_LEVELS = 5  # even parts of the probability that a draft model gave its token
 
 # One for each cache group. Position `p` lives in `table[p // block_size]`. A recurrent state's
@@ -96,8 +98,10 @@ class Chunk(msgspec.Struct, frozen=True, array_like=True, gc=False):
 
     def accepted(self, outputs: Sequence[SamplerOutput]) -> int:
         """Of its drafts, by its own rows' outputs. One more output than that is kept."""
-        pairs = enumerate(zip(self.draft_token_ids, outputs, strict=False))
-        return next((n for n, (drafted, each) in pairs if drafted != each.token_id), self.drafts)
+        for count, drafted in enumerate(self.draft_token_ids):
+            if drafted != outputs[count].token_id or outputs[count + 1].error == UNMASKED:
+                return count
+        return self.drafts
 
 
 class StepPlan(msgspec.Struct, frozen=True, tag=True, array_like=True):

@@ -20,6 +20,7 @@ from splitserve.worker.kv.device_memory import DeviceKV
 from splitserve.worker.kv.handshake import SPARE_BLOCKS
 from splitserve.worker.kv.transfer import RankKV
 from splitserve.worker.kv.transports import open_transports
+from splitserve.worker.sampling.sampler import Sampler
 from splitserve.worker.worker import Worker, describe, describe_draft
 
 
@@ -72,7 +73,8 @@ def load_on_device(
     transports = open_transports(config.transports, kv, launch.network)
     rank_kv = RankKV(setup, kv, transports, device.reach)
     drafter = DraftModel(backends[1], setup.shard.samples, communicator.share) if draft else None
-    return Worker(setup.shard, backends[0], rank_kv, communicator, draft=drafter)
+    sampler = Sampler(setup.model.vocab_size)
+    return Worker(setup.shard, backends[0], rank_kv, communicator, sampler, drafter)
 
 
 def _measure_pool(

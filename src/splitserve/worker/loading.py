@@ -16,6 +16,7 @@ from splitserve.worker.kv.handshake import SPARE_BLOCKS
 from splitserve.worker.kv.host_memory import HostKV
 from splitserve.worker.kv.transfer import RankKV
 from splitserve.worker.kv.transports import open_transports
+from splitserve.worker.sampling.sampler import Sampler
 from splitserve.worker.worker import Pipeline, Worker, describe, describe_draft
 
 
@@ -80,8 +81,8 @@ def _load_on_host(
         if draft:
             backends.append(ReferenceBackend(on_rank(**vars(draft[0])), draft[1]))
     drafter = DraftModel(backends[1], setup.shard.samples, _broadcast(group)) if draft else None
-    kv = RankKV(setup, memory, transports)
-    return Worker(setup.shard, backends[0], kv, pipeline, draft=drafter, weights=weights)
+    kv, sampler = RankKV(setup, memory, transports), Sampler(setup.model.vocab_size)
+    return Worker(setup.shard, backends[0], kv, pipeline, sampler, drafter, weights)
 
 
 def _broadcast(group: Collective | None) -> Broadcast:

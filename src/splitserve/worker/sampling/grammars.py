@@ -8,13 +8,12 @@ import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
 from splitserve.protocol.request import TokenizerInfo
-from splitserve.protocol.step import CompileGrammar, SamplingMetadata
+from splitserve.protocol.step import UNMASKED, CompileGrammar, SamplingMetadata
 from splitserve.worker.sampling.matchers import Matchers, failure, in_brief
 
 if TYPE_CHECKING:
@@ -22,6 +21,7 @@ if TYPE_CHECKING:
 
 # Processor time. Every stream in the step waits for a mask, and nearly all take under 1 ms.
 MAX_MASK_S = 1.0
+MAX_DRAFT_MASKS_S = 0.02  # once a chunk's masks have taken this long, it keeps no more drafts
 _FAILED = "the grammar failed: "
 
 
@@ -29,8 +29,6 @@ _FAILED = "the grammar failed: "
 class _MatcherState:
     matcher: "LLMatcher"
     consumed: int
-    remake: Callable[[list[int]], "LLMatcher"]
-    drafts_on_a_copy: bool = False
 
 
 class Grammars:
@@ -58,16 +56,16 @@ class Grammars:
         """
         if (state := self._states.get(sequence)) is None:
             return [_FAILED + "its request has ended"]
+        ends_at = time.thread_time() + MAX_DRAFT_MASKS_S
         masked = [_masked(state.matcher, output[state.consumed :], rows[0])]
         state.consumed = len(output)
-        matcher = state.matcher.deep_copy() if drafts and state.drafts_on_a_copy else state.matcher
+        # llguidance's `rollback` keeps its last mask, and may give that again for another text.
+        matcher = state.matcher.deep_copy() if drafts else state.matcher
         for token_id, row in zip(drafts, rows[1:], strict=True):
             if isinstance(last := masked[-1], str) or not _allows(last, token_id):
                 break
-            masked.append(_masked(matcher, [token_id], row))
-        if len(masked) > 1 and matcher is state.matcher and not matcher.rollback(len(masked) - 1):
-            # Some grammars can't roll back, and nor can one that a draft has made to fail.
-            state.matcher, state.drafts_on_a_copy = state.remake(output), True
+            has_time = time.thread_time() < ends_at
+            masked.append(_masked(matcher, [token_id], row) if has_time else UNMASKED)
         return masked
 
     def forced(self, sequence: int, output: list[int]) -> list[int]:
@@ -86,10 +84,10 @@ class Grammars:
                     self._matchers[digest] = Matchers(self._tokenizers[digest])
         except (ImportError, ValueError) as error:
             return _FAILED + in_brief(str(error))
-        make = partial(self._matchers[digest].new, command.grammar.source)
-        if cause := failure(matcher := make(command.output)):
+        matcher = self._matchers[digest].new(command.grammar.source, command.output)
+        if cause := failure(matcher):
             return _FAILED + cause
-        self._states[command.sequence] = _MatcherState(matcher, len(command.output), make)
+        self._states[command.sequence] = _MatcherState(matcher, len(command.output))
         return None
 
 

@@ -1,7 +1,9 @@
 """Sampling a step's logits: grammars give their masks, and then the back end samples."""
 
+import sys
 import threading
 from collections.abc import Iterable, Sequence
+from itertools import takewhile
 
 from msgspec.structs import replace
 
@@ -38,7 +40,8 @@ NO_OUTPUTS = StepOutputs([], (), {})
 
 
 class Sampler:
-    def __init__(self) -> None:
+    def __init__(self, vocab_size: int = sys.maxsize) -> None:
+        self._vocab_size = vocab_size
         self.grammars = Grammars()
         self.histories = Histories()
         self._last = NO_OUTPUTS
@@ -75,7 +78,9 @@ class Sampler:
                 rows = outputs.read()
                 last = row + chunk.accepted(rows[row:end])
                 new = [each.token_id for each in rows[row : last + 1] if each.token_id is not None]
-                if forced := self.grammars.forced(chunk.sequence, output + new):
+                forced = self.grammars.forced(chunk.sequence, output + new)
+                # A tokenizer may have tokens that the model lacks.
+                if forced := list(takewhile(lambda each: each < self._vocab_size, forced)):
                     proposal = Proposal(forced[: chunk.order.most_forced])
                     rows[last] = replace(rows[last], proposal=proposal)
 
