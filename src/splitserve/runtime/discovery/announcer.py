@@ -90,6 +90,7 @@ class Announcer:
             model=config.model.digest,
             dtype=config.dtype,
             kv_cache_dtype=config.model.spec.kv_quantization or "auto",
+            draft_model=config.model.draft.digest if config.model.draft else "none",
             block_size=config.cache.block_size,
         )
         ours = info.fingerprint if info else planned
