@@ -16,7 +16,7 @@ from tests.runtime.discovery.parts import Instance, Router, begin_streams, compl
 from tests.runtime.external_proxy.parts import KVRoleServer, prompts, running
 from tests.runtime.launchers.ray.cluster import Machine
 
-FLAGS = ("--dtype", "float32", "--threads", "1")
+FLAGS = ("--dtype", "float32", "--threads", "1", "--no-speculation")
 PATIENT = ("--drain-timeout", "300")
 
 

@@ -100,7 +100,7 @@ def test_a_client_that_leaves_frees_its_request(http):
         return http.get("/status").json()["instances"][-1]["tokens_generated"]
 
     before = generated_once_idle()
-    body = BODY | {"stream": True, "max_tokens": 1500}
+    body = BODY | {"stream": True, "max_tokens": 1500, "temperature": 2.0}  # it never repeats
     with http.stream("POST", "/generate", json=body) as reply:
         next(reply.iter_raw())
     assert generated_once_idle() - before < 1400

@@ -48,6 +48,7 @@ def test_tokens_survive_a_hand_off_preemption_a_prefix_hit_migration_and_a_kill(
 ):
     right, prompts = oracle(model(name)), [random_prompt(1 + 13 * n, name) for n in range(8)]
     cramped = {"kv_cache_tokens": 256, "block_size": 4, "max_num_batched_tokens": 24}
+    options = options | {"speculation": False}  # so that a stream outlasts its kill
     with Engine(model(name), **cramped, **layouts(pairing), **options) as engine:
         for prompt, output in zip(prompts, engine.generate(prompts, 120), strict=True):
             right.assert_greedy(prompt, output, 120)

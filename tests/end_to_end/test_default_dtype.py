@@ -105,7 +105,8 @@ def test_a_prefix_hit_changes_no_bit(default, chosen, expected):
 
 def test_migration_changes_no_bit(default, chosen, expected):
     with migrating_all_the_time():
-        assert answers(generate(default, chosen)) == answers(expected)
+        results = generate(default, chosen, "no earlier answer to draft from")
+    assert answers(results) == answers(expected)
     status = default.status()
     assert (status.migrations.completed >= len(chosen), status.failovers) == (True, 0)
 

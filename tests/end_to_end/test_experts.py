@@ -43,7 +43,9 @@ def model(tmp_path_factory):
     ids=str,
 )
 def test_a_hand_off_between_unlike_layouts_is_exact(model, family, pairing, options):
-    with Engine(model(family), max_num_batched_tokens=48, **layouts(pairing), **options) as engine:
+    # A rejected draft would add to the experts' load.
+    options = options | {"max_num_batched_tokens": 48, "speculation": False}
+    with Engine(model(family), **layouts(pairing), **options) as engine:
         check_alone_and_crowded(engine, PROMPTS, 8)
         instances = engine.status().instances
     for each, sizes in zip(instances, pairing.split(), strict=True):
@@ -59,7 +61,7 @@ def test_a_hand_off_between_unlike_layouts_is_exact(model, family, pairing, opti
 
 @pytest.mark.parametrize("options", [{}, pytest.param(GLOO, marks=_HEAVY)], ids=["shm", "gloo"])
 def test_a_stream_outlives_the_rank_of_a_group_that_has_no_request(model, options):
-    with Engine(model("qwen3_moe"), decode_dp=2, **EP, **options) as engine:
+    with Engine(model("qwen3_moe"), decode_dp=2, speculation=False, **EP, **options) as engine:
         idle_rank = psutil.Process(engine.instance("decode").pids[1])
         stream = engine.submit(PROMPTS[1], 240)
         stream.wait_for_tokens(3)
@@ -97,7 +99,7 @@ def test_granite_is_right_at_the_defaults_and_a_fail_over_changes_no_bit():
         replies = llm.chat(chats, SamplingParams(temperature=0, max_tokens=24))
         expected = generate(llm, chosen)
         wait_until_idle(llm)
-        again = pool.submit(generate, llm, chosen)
+        again = pool.submit(generate, llm, chosen, "no earlier answer to draft from")
         busy = wait_until(lambda: [e for e in llm.status().instances if e.running], "a stream")
         psutil.Process(busy[0].pids[1]).kill()
         assert answers(again.result()) == answers(expected)

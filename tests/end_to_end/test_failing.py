@@ -47,7 +47,7 @@ def test_with_nobody_to_take_over_a_killed_or_frozen_rank_fails_its_requests_by_
     tiny_llama, fault, layout, rank
 ):
     options = {"mode": "colocated", "restart": False, "worker_timeout": 2, "max_num_seqs": 1}
-    with Engine(tiny_llama, **options, **layout) as engine:
+    with Engine(tiny_llama, speculation=False, **options, **layout) as engine:
         ranks = processes(engine)
         streams = [engine.submit(PROMPT, ENDLESS) for _ in range(8)]
         streams[0].wait_for_tokens(3)

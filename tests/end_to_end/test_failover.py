@@ -26,7 +26,9 @@ def wait_until_all_ready(engine):
 
 @pytest.fixture(scope="module")
 def pair(tiny_llama):
-    with Engine(tiny_llama, decode_tp=2, transport="tcp", worker_timeout=3) as engine:
+    options = {"decode_tp": 2, "transport": "tcp", "worker_timeout": 3}
+    # With drafts, a stream that is asked for again would end before its rank is killed.
+    with Engine(tiny_llama, speculation=False, **options) as engine:
         yield engine
 
 

@@ -43,7 +43,6 @@ def varied(model, seed):
     for name, case in cases(model).items():
         change = {"max_tokens": draw.randint(24, 48), "seed": draw.randrange(1000)}
         chosen[name] = Case(case.prompt, dataclasses.replace(case.params, **change))
-    # llguidance can't roll this one back.
     lazy = StructuredOutputsParams(grammar='start: "the town " a "the sea"\na[stop="e"]: /[a-f ]*/')
     params = SamplingParams(max_tokens=40, seed=seed, logprobs=1, structured_outputs=lazy)
     return chosen | {"lazy": Case(chosen["json"].prompt, params)}
@@ -110,6 +109,24 @@ def test_a_model_that_drafts_for_itself_is_right_after_a_hand_off_a_prefix_hit_a
                 oracle(model).assert_greedy(prompt, result.outputs[0].token_ids, count)
                 drafts_of(llm)
         assert (drafts := drafts_of(llm)).accepted > 0.8 * drafts.drafted
+
+
+@_HEAVY
+def test_triton_runs_ahead_between_drafts_with_penalties_and_a_grammar(tmp_path):
+    model, shape = make_llama(tmp_path, num_hidden_layers=1), r"the sea, the [a-o ]{4}, the town"
+    common = {"max_tokens": 14, "logprobs": 1, "seed": 1, "frequency_penalty": 0.7}
+    shaped = SamplingParams(structured_outputs=StructuredOutputsParams(regex=shape), **common)
+    # Two tokens by turns, as the penalty decides, so that drafts are both kept and rejected.
+    biased = SamplingParams(logit_bias={7: 30, 9: 30}, **common)
+    options = {"mode": "colocated", "dtype": "float32", "max_num_seqs": 2, "max_model_len": 64}
+    found = []
+    for own in ({"speculation": False}, {"backend": "triton"}):
+        with LLM(model, **options, **own) as llm:
+            results = [llm.generate([[7, 9] * 4], each)[0] for each in (shaped, biased)]
+            drafts = drafts_of(llm) if found else None
+        found.append([(e.outputs[0].token_ids, e.outputs[0].cumulative_logprob) for e in results])
+    assert found[1] == [(ids, pytest.approx(score, abs=2e-3)) for ids, score in found[0]]
+    assert drafts.accepted < drafts.drafted
 
 
 def test_what_a_grammar_forces_is_drafted(tiny_llama):

@@ -66,7 +66,8 @@ def test_looking_a_step_ahead_on_triton_changes_nothing(tiny_gpt2, device):
 @pytest.mark.heavy
 def test_killing_a_pipelined_decode_instance_midway_changes_nothing(llm, tiny_llama):
     expected = answers(llm, 400)
-    with LLM(tiny_llama, dtype="float32", decode_pp=2) as doomed, ThreadPoolExecutor() as pool:
+    options = {"dtype": "float32", "decode_pp": 2, "speculation": False}
+    with LLM(tiny_llama, **options) as doomed, ThreadPoolExecutor() as pool:
         ranks = [psutil.Process(pid) for pid in doomed.status().instances[1].pids]
         flights = doomed._engine.router._dispatcher.requests.by_id
 

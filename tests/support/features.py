@@ -68,10 +68,11 @@ def cases(model):
     }
 
 
-def generate(llm, chosen):
+def generate(llm, chosen, cache_salt=None):
     """All at once, so that they share steps. Returns a `RequestOutput` for each name."""
     prompts, params = zip(*((case.prompt, case.params) for case in chosen.values()), strict=True)
-    return dict(zip(chosen, llm.generate(list(prompts), list(params)), strict=True))
+    results = llm.generate(list(prompts), list(params), cache_salt=cache_salt)
+    return dict(zip(chosen, results, strict=True))
 
 
 def answers(results):

@@ -72,6 +72,7 @@ def test_an_instance_that_plans_ahead_swaps_stops_and_samples_as_defined(where, 
         "kv_cache_tokens": count + 6,
         "block_size": 4,
         "swap_space": 0.001,
+        "speculation": False,  # or it would not always plan ahead
     }
     with (
         start(where, small_llama, **options) as engine,

@@ -49,7 +49,8 @@ def test_a_measured_profile_covers_this_machine_and_drives_a_simulation(tiny_lla
 
 def test_a_servers_step_log_holds_its_work_and_can_be_fitted(tiny_llama, tmp_path):
     logs, path = tmp_path / "logs", tmp_path / "profile.json"
-    with Server(tiny_llama, "--mode", "split", env={"SPLITSERVE_STEP_LOG": str(logs)}) as server:
+    flags = ("--mode", "split", "--no-speculation")
+    with Server(tiny_llama, *flags, env={"SPLITSERVE_STEP_LOG": str(logs)}) as server:
         body = {"prompt": [5] * 100, "max_tokens": 41, "ignore_eos": True}
         server.http.post("/v1/completions", json=body).raise_for_status()
     decode, prefill = (log.steps for log in read_logs(logs))

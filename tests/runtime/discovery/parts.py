@@ -79,7 +79,8 @@ class Router(Server):
 
 class Instance(Program):
     def __init__(self, model, url, *flags, env=None):
-        flags = ("--join", url, "--threads", "1", *flags)
+        # With drafts, a stream that repeats itself would end before a test could disturb it.
+        flags = ("--join", url, "--threads", "1", "--no-speculation", *flags)
         super().__init__(*COMMAND, "instance", model, *flags, env=ENV | (env or {}))
 
     @property

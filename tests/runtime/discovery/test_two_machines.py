@@ -47,6 +47,8 @@ def machines(model, tmp_path_factory):
         return Program(*command, env={"PATH": path, "no_proxy": "*"})
 
     make_token, on_a, on_b, request = walk_through(model)
+    # With drafts, a stream would end before its link is cut.
+    on_a, on_b = (each.replace(" --role ", " --no-speculation --role ") for each in (on_a, on_b))
     with Namespace() as a, Namespace(beside=a) as b:
         a.link("10.0.0.1", b, "10.0.0.2")
         assert shell(a, make_token).wait() == 0

@@ -8,7 +8,8 @@ from tests.runtime.discovery.parts import begin_streams, slowed
 @pytest.mark.heavy
 def test_a_stuck_step_is_named_everywhere_and_its_stream_ends_elsewhere(tiny_llama):
     flags = ("--mode=colocated", "--instances=2", "--tensor-parallel-size=2", "--dtype=float32")
-    with Server(tiny_llama, *flags, "--stall-timeout=1", "--worker-timeout=200") as server:
+    timeouts = ("--stall-timeout=1", "--worker-timeout=200")
+    with Server(tiny_llama, *flags, *timeouts, "--no-speculation") as server:
         pids = {each["id"]: each["pids"] for each in server.status()["instances"]}
         with slowed([ranks[0] for ranks in pids.values()]):
             [stream] = begin_streams(server, 1, 1000)

@@ -73,9 +73,9 @@ REQUESTS = LONG_REQUESTS | {
 @pytest.fixture(scope="module")
 def servers(chat_model):
     flags = ("--dtype", "float32", "--worker-timeout", "120", "--no-restart")
-    colocated, split = (
-        Server(chat_model, *flags, "--mode", mode) for mode in ("colocated", "split")
-    )
+    colocated = Server(chat_model, *flags, "--mode", "colocated")
+    # It would draft from its first answers, and end the second ones before it is killed.
+    split = Server(chat_model, *flags, "--mode", "split", "--no-speculation")
     with colocated, split:
         yield {"colocated": colocated, "split": split}
     assert "Traceback" not in colocated.log + split.log
