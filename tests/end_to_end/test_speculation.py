@@ -116,17 +116,19 @@ def test_triton_runs_ahead_between_drafts_with_penalties_and_a_grammar(tmp_path)
     model, shape = make_llama(tmp_path, num_hidden_layers=1), r"the sea, the [a-o ]{4}, the town"
     common = {"max_tokens": 14, "logprobs": 1, "seed": 1, "frequency_penalty": 0.7}
     shaped = SamplingParams(structured_outputs=StructuredOutputsParams(regex=shape), **common)
-    # Two tokens by turns, as the penalty decides, so that drafts are both kept and rejected.
     biased = SamplingParams(logit_bias={7: 30, 9: 30}, **common)
+    # Whichever comes first, a long match then drafts it again, and a token that can't follow.
+    run = list(range(10, 18))
+    prompt = [*run, 7, 7, 2, *run, 9, 9, 2, *run]
     options = {"mode": "colocated", "dtype": "float32", "max_num_seqs": 2, "max_model_len": 64}
     found = []
     for own in ({"speculation": False}, {"backend": "triton"}):
         with LLM(model, **options, **own) as llm:
-            results = [llm.generate([[7, 9] * 4], each)[0] for each in (shaped, biased)]
-            drafts = drafts_of(llm) if found else None
+            results = [llm.generate([prompt], each)[0] for each in (shaped, biased)]
+            if found:
+                wait_until(lambda: (d := drafts_of(llm)).accepted < d.drafted, "a rejection")
         found.append([(e.outputs[0].token_ids, e.outputs[0].cumulative_logprob) for e in results])
     assert found[1] == [(ids, pytest.approx(score, abs=2e-3)) for ids, score in found[0]]
-    assert drafts.accepted < drafts.drafted
 
 
 def test_what_a_grammar_forces_is_drafted(tiny_llama):

@@ -19,7 +19,7 @@ from splitserve.worker.sampling.sampler import Sampler
 
 TOKENS = ["<end>", "a", "b", "x", "1", "2", "x1", "x2", "z"]
 _, A, B, X, ONE, _, X_ONE, X_TWO, Z = range(len(TOKENS))
-BRANCHES = 'start: "a" X "1" | "b" X "2"\nX: /x+/'
+BRANCHES = 'start: "a" X "1" | "b" X "2"\nX: /[xz]+/'
 
 
 def sampler_for(source, vocab_size=Z + 1):
@@ -49,8 +49,8 @@ def step(sampler, output, drafts, sampled):
 
 def test_a_rejected_draft_leaves_nothing_in_later_masks():
     sampler = sampler_for(BRANCHES)
-    assert step(sampler, [], [A], [B, X])[0] == [{A, B}, {X, X_ONE}]
-    assert step(sampler, [B], [], [X])[0] == [{X, X_TWO}]
+    assert step(sampler, [], [A], [B, X])[0] == [{A, B}, {X, Z, X_ONE}]
+    assert step(sampler, [B], [], [X])[0] == [{X, Z, X_TWO}]
 
 
 @pytest.mark.parametrize(("seconds", "kept"), [(60, [A, X, ONE]), (0, [A])])
