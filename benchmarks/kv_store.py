@@ -17,7 +17,7 @@ from pathlib import Path
 
 import uvloop
 
-from benchmarks.deployed import fresh_prompt
+from benchmarks.deployed import fresh_prompt, plain_server
 from benchmarks.peers.rows import at_once
 from benchmarks.peers.sessions import Sessions, agent_workload
 from benchmarks.peers.table import tail_ttft
@@ -134,13 +134,13 @@ def median_interval(samples: list[float]) -> tuple[float, float, float]:
 
 def restart(flags: list[object], folder: str, args: argparse.Namespace) -> TargetCheck:
     prompts = [fresh_prompt(round(CONVERSATION_TOKENS * args.scale)) for _ in range(2)]
-    with Server(args.model, *flags) as server:
+    with plain_server(args.model, *flags) as server:
         computed_s = [_first_token_s(server, prompt) for prompt in prompts]
         wait_until(lambda: _written_bytes(server) == _written_bytes(server), "the writes to end")
     loaded_s = []
     for prompt in prompts:
         _drop_cached_pages(folder)
-        with Server(args.model, *flags) as server:
+        with plain_server(args.model, *flags) as server:
             loaded_s.append(_first_token_s(server, prompt))
     computed, loaded = min(computed_s), max(loaded_s)
     figure = f"{1e3 * loaded:,.0f} ms against {1e3 * computed:,.0f}: {loaded / computed:.1%}"
@@ -205,7 +205,7 @@ def main() -> None:
     print(f"{cpu_name()}: {args.model}, {args.mode}, a pool of {pool:,.0f} tokens", flush=True)
     with tempfile.TemporaryDirectory(dir=args.folder) as folder:
         tier = [*flags, "--kv-store-dir", folder]
-        with Server(args.model, *flags) as plain, Server(args.model, *tier) as tiered:
+        with plain_server(args.model, *flags) as plain, plain_server(args.model, *tier) as tiered:
             none = Side("no tier", plain, Sessions(turns, objectives))
             disk = Side("disk", tiered, Sessions(turns, objectives))
             if "agent" in args.only:

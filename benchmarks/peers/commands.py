@@ -68,6 +68,7 @@ class CommandBuilder:
         is_quantised = self.plan.gguf and system.side != "float"
         model = self.files.gguf(self.plan.gguf) if is_quantised else self.files.model.folder
         command = [str(Path(sys.executable).with_name("splitserve")), "serve", str(model)]
+        command += ["--no-speculation"]
         command += ["--served-model-name", "model", "--dtype", "bfloat16"]
         command += ["--ttft-slo", str(objectives.ttft_s), "--tpot-slo", str(objectives.tpot_s)]
         if self.plan.has_sessions:  # each instance would have a pool
