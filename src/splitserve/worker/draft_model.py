@@ -98,7 +98,8 @@ class DraftModel(Generic[ArrayT]):
 
 def _results(chunks: Sequence[Chunk], outputs: list[SamplerOutput]) -> list[int]:
     """For each chunk, the drafts that it keeps, and then the token to go on from."""
-    results, end = [], 0
+    results: list[int] = []
+    end = 0
     for chunk in chunks:
         own = outputs[end : (end := end + len(chunk.samples))]
         accepted = chunk.accepted(own)

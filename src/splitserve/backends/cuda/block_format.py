@@ -163,7 +163,7 @@ class BlockPacker:
 
     def _send(self, values: NDArray[Any]) -> Tensor:
         """As integers of the same size."""
-        bits = np.require(values.view(f"i{values.itemsize}"), requirements="CAW")
+        bits = np.require(values.view(f"i{values.itemsize}"), requirements=("C", "A", "W"))
         return torch.from_numpy(bits).to(self._sources.device)
 
 
