@@ -199,7 +199,7 @@ def _scored_merges(keys: _Keys, types: list[int]) -> list[tuple[str, str]]:
 
 def _added_tokens(keys: _Keys, types: list[int], named: dict[str, str]) -> list[AddedToken]:
     """Those that are found in a text before it is cut into words."""
-    is_special = {TokenType.CONTROL: True, TokenType.UNKNOWN: True}
+    is_special: dict[int, bool] = {TokenType.CONTROL: True, TokenType.UNKNOWN: True}
     # The converter retypes some of Gemma 4's special tokens, so that llama.cpp prints them.
     is_special[TokenType.USER_DEFINED] = keys.model == "gemma4"
     added = {t: is_special[k] for t, k in zip(keys.tokens, types, strict=False) if k in is_special}
