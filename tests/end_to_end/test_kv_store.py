@@ -68,6 +68,12 @@ def test_evicted_kv_comes_back_from_ram_and_after_a_restart_from_disk(tiny_llama
         assert (disk.read_bytes > 0, disk.used_bytes > 0, disk.errors) == (True, True, 0)
 
 
+def test_a_stop_writes_the_last_blocks(tiny_llama, tmp_path):
+    with Engine(tiny_llama, **SMALL, kv_store_dir=tmp_path) as engine:
+        engine.generate(PROMPTS[:1], 1)
+    assert len(files_in(tmp_path)) == 200 // 16 + 1  # and the file that names the layout
+
+
 @pytest.mark.heavy
 def test_damage_and_a_deleted_folder_cost_only_time(tiny_llama, right, tmp_path):
     folder = tmp_path / "kv"

@@ -59,6 +59,7 @@ class Loaded(_TaggedRankMessage, frozen=True):
 class Heartbeat(_TaggedRankMessage, frozen=True):
     step_s: float  # how long the current step has run
     requests: int  # that the instance holds; only rank 0 knows
+    is_flushed: bool = False  # it is draining, and has nothing left to write to a KV store
 
 
 class RankWarning(_TaggedRankMessage, frozen=True):

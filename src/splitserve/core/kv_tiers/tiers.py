@@ -69,6 +69,10 @@ class Tiers:
         self._arrived: dict[Sequence, None] = {}
         self._now = 0.0
 
+    @property
+    def is_writing(self) -> bool:
+        return self._writer.is_busy(self._now)
+
     def queued(self, sequence: Sequence) -> None:
         """It has come, or has lost its blocks."""
         self.forget(sequence)

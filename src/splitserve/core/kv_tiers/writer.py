@@ -66,6 +66,11 @@ class Writer:
             new = (e for e in entries if e not in store and (store, e) not in self._writing)
             self._add(backlog, new, store.counters)
 
+    def is_busy(self, now: float) -> bool:
+        """With a store that is not paused."""
+        stores = (store for store, backlog in self._backlogs.items() if backlog or store.writing)
+        return any(not store.writes.is_paused(now) for store in stores)
+
     def advance(self, now: float) -> None:
         if not self._is_due(now):
             return

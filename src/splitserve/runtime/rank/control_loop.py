@@ -51,10 +51,12 @@ class Rank:
         contact = self._rendezvous.contact(self._connections.listen())
         self._report(rank_messages.Hello(self._launch.id, os.getpid(), self._incarnation, contact))
         while not self._ended.done():
-            requests = self._leader.requests if self._leader else 0
-            self._report(rank_messages.Heartbeat((self._leader or self._executor).step_s, requests))
-            if self._leader:
-                self._leader.tick()
+            if leader := self._leader:
+                beat = rank_messages.Heartbeat(leader.step_s, leader.requests, leader.is_flushed)
+                self._report(beat)
+                leader.tick()
+            else:
+                self._report(rank_messages.Heartbeat(self._executor.step_s, 0))
             await asyncio.wait([self._ended], timeout=_HEARTBEAT_S)
         return self._ended.result()
 

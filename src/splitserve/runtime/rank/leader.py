@@ -68,6 +68,11 @@ class Leader:
     def requests(self) -> int:
         return self._core.requests
 
+    @property
+    def is_flushed(self) -> bool:
+        tiers = self._core.tiers
+        return self._core.draining and not (tiers and tiers.is_writing)
+
     def drain(self) -> None:
         self._core.draining = True
 

@@ -25,6 +25,7 @@ class SupervisedRank:
     silent_s: float = 0.0
     step_s: float = 0.0  # of its present step, at most
     requests: int = 0
+    is_flushed: bool = False
     blames_peer: bool = False  # it reported another rank's failure, so its own exit is expected
     has_exited: bool = False
 

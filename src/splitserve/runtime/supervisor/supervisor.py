@@ -34,6 +34,7 @@ _STARTING_GRACE_S = 20.0  # imports hold the GIL, which delays a starting rank's
 _ROOT_CAUSE_WAIT_S = 1.0
 _EXIT_TIMEOUT_S = 10.0
 _DRAIN_NOTICE_S = 1.0  # for every router to have polled
+_FLUSH_S = 2.0
 _SHORT_RUN_S = 10.0
 _FIRST_BACK_OFF_S = 0.25
 _LONGEST_BACK_OFF_S = 30.0
@@ -97,6 +98,23 @@ class Supervisor:
 
     async def close(self) -> None:
         self._restart = False
+        try:
+            await self._flush_stores()
+        finally:
+            await self._stop()
+
+    async def _flush_stores(self) -> None:
+        """So that the last requests' KV outlives a stop."""
+        ready = (each for each in self.instances.values() if each.state == "ready")
+        writing = [each for each in ready if each.config.cache.kv_store.stores]
+        for instance in writing:
+            self._send(instance.ranks[0], rank_messages.Drain())
+        deadline = time.monotonic() + _FLUSH_S
+        while writing and time.monotonic() < deadline:
+            await asyncio.sleep(_WATCH_S / 10)
+            writing = [each for each in writing if not (each.has_ended or each.ranks[0].is_flushed)]
+
+    async def _stop(self) -> None:
         for instance in self.instances.values():
             if instance.state != "failed":
                 instance.state = "stopped"
@@ -166,7 +184,8 @@ class Supervisor:
         match message:
             case rank_messages.Loaded():
                 self._tasks.start(self._accept(instance, rank, message), f"readying {rank.id}")
-            case rank_messages.Heartbeat(step_s, requests):
+            case rank_messages.Heartbeat(step_s, requests, is_flushed):
+                rank.is_flushed = is_flushed
                 rank.requests, rank.step_s = requests, min(rank.step_s, step_s)
                 if rank.step_s > (limit_s := instance.config.timeouts.step_timeout):
                     self._fail(
