@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+from testkit.checkpoints import write_llama_8b
 from tests.cli.test_commands import refusal, run
 
 
@@ -56,7 +57,9 @@ def test_what_can_not_be_modelled_is_refused_in_a_line(folder, words, cause):
     assert cause in refusal(words[0], folder, "--profile", "A100", *words[1:])
 
 
-def test_an_acceptance_rate_gives_about_as_many_tokens_a_step_as_it_should(folder):
+def test_an_acceptance_rate_gives_about_as_many_tokens_a_step_as_it_should(tmp_path):
+    folder = write_llama_8b(tmp_path)
+
     def tpot_s(*flags):
         light = ("--profile", "H100", "--num-requests", 10, "--rate", 0.01, "--json")
         return json.loads(run("simulate", folder, *light, *flags).stdout)["tpot"]["mean"]

@@ -171,5 +171,6 @@ class Speculator:
         token_s = self._draft_step_s + step.streams * step.token_s(0, len(sequence.tokens))
         seconds = step.seconds + token_s * stream.step_tokens
         least = stream.step_tokens * token_s / seconds / max(sum(rates) / len(rates), 1e-3)
-        steps = 0 if is_sure else min(self._most, _MOST_PROPOSED) if least < 1 else int(is_probe)
+        pays = least < 1 and step.streams * step.fixed_s < step.seconds
+        steps = 0 if is_sure else min(self._most, _MOST_PROPOSED) if pays else int(is_probe)
         return ProposalOrder(self._most, steps, least, rates) if steps or has_grammar else None
