@@ -31,7 +31,8 @@ allowed-origins: [http://localhost:3000]
 ```
 
 Each key is a flag of the command, and flags that are typed win. A switch is `true` or `false`, and
-`null` leaves the default. A flag that takes several values takes a list.
+`null` leaves the default. A flag that takes several values takes a list, and `speculative-config`
+takes a mapping or quoted JSON.
 The file may be UTF-8, UTF-16 or UTF-32, up to 1 MiB. An unknown or
 repeated key, a bad value or a typographic quote is refused with its line. `format-version: 1` may
 be given, and a file without it is read as that version.

@@ -1,3 +1,5 @@
+import json
+
 import pytest
 
 from splitserve.cli.arguments.flags import engine_config
@@ -63,6 +65,20 @@ def test_typed_flags_win_and_a_file_may_supply_required_ones(parse):
 
 
 @pytest.mark.parametrize(
+    "value",
+    [
+        "\n  model: my draft\n  method: ~\n  num_speculative_tokens: 4",
+        '{"model": "my draft", "method": null, "num_speculative_tokens": 4}',
+        """'{"model": "my draft", "method": null, "num_speculative_tokens": 4}'""",
+    ],
+)
+def test_the_speculative_config_is_a_mapping_or_json(parse, value):
+    config = engine_config(parse(f"speculative-config: {value}", "m"))
+    keys = {"model": "my draft", "method": None, "num_speculative_tokens": 4}
+    assert json.loads(config.speculative_config) == keys
+
+
+@pytest.mark.parametrize(
     ("line", "cause"),
     [
         ("served-model-name: “tiny”", "typographic quotes"),
@@ -78,6 +94,7 @@ def test_typed_flags_win_and_a_file_may_supply_required_ones(parse):
         ("port: 2", "line 1 already sets --port"),
         ("seed: [1, 2]", "one value"),
         ("seed: {a: 1}", "don't nest"),
+        ("speculative-config: &a {model: *a}", "don't nest"),
         ("seed: &a [*a]", "don't nest"),
         ("config: other.yaml", "unknown option"),
         ("\tseed: 1", "'\\t'"),

@@ -113,6 +113,9 @@ def _words(flag: str, node: yaml.Node, action: argparse.Action) -> list[str]:
         if action.metavar == "LIST":
             return [f"{flag}={json.dumps(items)}"]
         raise ConfigError(f"{flag} takes one value, not a list")
+    if isinstance(node, yaml.MappingNode) and flag == "--speculative-config":
+        pairs = (f"{json.dumps(_text(key))}: {_json(value)}" for key, value in node.value)
+        return [f"{flag}={{{', '.join(pairs)}}}"]
     text = _text(node)
     if node.tag.endswith(":null"):
         if not text:
@@ -132,6 +135,13 @@ def _values(flag: str, node: yaml.SequenceNode) -> list[str]:
     if not node.value or any(item.tag.endswith(":null") for item in node.value):
         raise ConfigError(f"{flag} lacks a value; give one, or remove the line")
     return [_text(item) for item in node.value]
+
+
+def _json(node: yaml.Node) -> str:
+    text = _text(node)
+    if node.tag.endswith(":null"):
+        return "null"
+    return text if node.tag.endswith((":int", ":float")) else json.dumps(text)
 
 
 def _text(node: yaml.Node) -> str:
