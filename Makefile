@@ -82,6 +82,7 @@ bench: $(addprefix $(VENV)/.extra-,dev mooncake nixl)  ## The figures in docs/pe
 	$(BIN)/python -m benchmarks.memory
 	$(BIN)/python -m benchmarks.startup
 	$(BIN)/python -m benchmarks.quantized
+	$(BIN)/python -m benchmarks.kv_cache
 	$(BIN)/python -m benchmarks.layouts
 	$(BIN)/python -m benchmarks.sampling
 	$(BIN)/python -m benchmarks.logprobs

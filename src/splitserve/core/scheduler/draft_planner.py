@@ -29,7 +29,7 @@ class DraftPlanner:
             return False
         streams = [each for each in scheduler.running if each.generated and not each.hands_off]
         budget = self._config.max_num_batched_tokens - len(streams)
-        return bool(streams and self.speculator.choose(streams, budget))
+        return bool(streams and self.speculator.choose(streams, budget, len(scheduler.running)))
 
     def extend(self, step: PlannedStep) -> None:
         chunks = step.plan.chunks
@@ -41,7 +41,8 @@ class DraftPlanner:
             if sequence.will_decode and sequence.generated and chunks[place].samples
         }
         budget = self._config.max_num_batched_tokens - sum([len(c.token_ids) for c in chunks])
-        for extension in self.speculator.choose(list(places), budget) if places else ():
+        running = len(self._scheduler.running)
+        for extension in self.speculator.choose(list(places), budget, running) if places else ():
             place = places[extension.sequence]
             chunks[place] = self._extended(chunks[place], extension, step)
 

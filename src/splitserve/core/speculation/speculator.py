@@ -75,14 +75,14 @@ class Speculator:
     def prepare(self, costs: LearnedCosts | None) -> None:
         self._costs = costs
 
-    def choose(self, streams: list[Sequence], budget: int) -> list[Extension]:
-        """For a step of these streams, which has room for `budget` more tokens."""
+    def choose(self, streams: list[Sequence], budget: int, running: int) -> list[Extension]:
+        """For a step of these streams, of so many `running`, with room for `budget` more tokens."""
         budget -= len(streams) * self._has_draft_model  # it takes each new token too
         if (costs := self._costs) is None or budget <= 0:
             return []
         seconds = max(costs.step_s(len(streams), sum([each.scheduled for each in streams])), 1e-6)
         # No stream is made to miss the TPOT by another's drafts.
-        is_bound = len(streams) > 1 and seconds < self._gap_s
+        is_bound = running > 1 and seconds < self._gap_s
         limit_s = self._gap_s if is_bound else math.inf
         step = DecodeStep(costs, len(streams), seconds, limit_s, _HOST_S * self._runs_ahead)
         if step.least_chance >= 1:
