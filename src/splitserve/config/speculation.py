@@ -25,11 +25,11 @@ class _Keys(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     num_speculative_tokens: Annotated[int, msgspec.Meta(ge=1)] | None = None
 
 
-# What vLLM has users tune. Here it is learned.
+# What vLLM has users tune. Here it is learned, or follows the model.
 _TUNING_KEYS = (
     "prompt_lookup_min", "prompt_lookup_max", "suffix_decoding_max_tree_depth",
     "suffix_decoding_max_cached_requests", "suffix_decoding_max_spec_factor",
-    "suffix_decoding_min_token_prob", "disable_by_batch_size",
+    "suffix_decoding_min_token_prob", "disable_by_batch_size", "draft_tensor_parallel_size",
 )  # fmt: skip
 _FROM_TEXT = ("ngram", "suffix")
 

@@ -90,6 +90,8 @@ class Engine:
         # Unlike a pool's thread, this one does not hold up exit in the middle of a download.
         finding = in_background(partial(find_configured_model, config), "load")
         source = await asyncio.wrap_future(finding)
+        if source.draft:
+            _log.info("%s will draft for it", source.draft.name)
         self.vocab_size = source.spec.vocab_size
         self._router = self._make_router(config, source)
 

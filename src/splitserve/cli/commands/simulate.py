@@ -43,8 +43,10 @@ def run(arguments: argparse.Namespace) -> None:
     config = flags.engine_config(arguments)
     workload = workload_flags.load_workload(arguments)
     acceptance = arguments.acceptance_rate
-    if acceptance is not None and (acceptance > 1 or not config.speculation):
-        raise ConfigError("--acceptance-rate is at most 1, and can't go with --no-speculation")
+    if acceptance and acceptance > 1:
+        raise ConfigError(f"--acceptance-rate must be at most 1, not {acceptance:g}")
+    if acceptance and not config.speculation:
+        raise ConfigError("--acceptance-rate and --no-speculation disagree; leave out one")
     env = replace(hardware_flags.read_env(arguments, config), acceptance_rate=acceptance)
     cluster = build_cluster(env, config, arguments.devices)
     workload = workload_flags.fit_workload(workload, arguments, cluster.max_model_len)
