@@ -99,6 +99,7 @@ def test_the_suites_pass_on_every_instruction_set_of_this_cpu(build, variables):
     suites = ("tests/backends", "tests/transport/test_pieces.py")
     # `test_any_cutting.py` cuts in every way that `test_invariance.py` does, but is never as long.
     selection = "not [reference and (not test_invariance.py or long_contexts)"
+    selection += " and not about_the_size"  # the sanitizer's guard zones take room
     passed = passed_tests(build, *suites, *TAKING_TURNS, "-k", selection, **variables)
     for isa in available_isas():
         assert any(f"[native-{isa}-" in line for line in passed)
