@@ -20,7 +20,9 @@ _ROUTER = re.compile("(Top[Kk]|Text)Router$")
 
 
 class Oracle:
-    def __init__(self, model):
+    def __init__(self, model, *, int8_activations=False):
+        """With `int8_activations`, the tolerance also allows for the integer kernels' rounding."""
+        self._int8_activations = int8_activations
         self._folder = model if os.path.isdir(model) else _downloaded(model)
         self._continuations = {}
 
@@ -120,9 +122,13 @@ class Oracle:
         import torch
 
         token_ids = torch.tensor([self.tokenizer.encode(PROSE)[:64]])
+        narrow = self._loaded("bfloat16")
+        for name, module in narrow.named_modules():
+            if self._int8_activations and name.endswith("_proj"):
+                module.register_forward_pre_hook(_rounded_to_int8)
         exact, rounded = (
             model(token_ids, use_cache=False).logits[0].double().log_softmax(1)
-            for model in (self._model, self._loaded("bfloat16"))
+            for model in (self._model, narrow)
         )
         return (rounded - exact).gather(1, exact.topk(20).indices).square().mean().sqrt().item()
 
@@ -143,6 +149,13 @@ class Oracle:
         """The same check as `output == greedy(prompt_ids, n)`, in one pass: for long outputs."""
         logits = self.logits([*prompt_ids, *output])[len(prompt_ids) - 1 : -1]
         assert (len(output), output) == (n, logits.argmax(axis=1).tolist())
+
+
+def _rounded_to_int8(_, inputs):
+    """With a scale for each 32 inputs."""
+    runs = inputs[0].float().unflatten(-1, (-1, 32))
+    scales = runs.abs().amax(-1, keepdim=True).clamp(min=1e-30) / 127
+    return ((runs / scales).round() * scales).flatten(-2).to(inputs[0].dtype)
 
 
 def oracle(model):

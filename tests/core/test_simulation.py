@@ -283,6 +283,7 @@ def test_the_simulation_finds_a_planted_bug(plant, symptom, monkeypatch):
         for seed in range(3000):
             kinds = {"with_state": plant in STALE_STATES, "with_tiers": plant in STALE_TIERS}
             kinds["speculates"] = plant in WRONG_DRAFTS
+            kinds["with_state"] |= plant is keep_a_state_that_has_rejected_drafts
             world = random_world(seed, dp_sizes, migrates=False, pulls=False, **kinds)
             # Only a tie can show that one, so spare it the other worlds.
             if world.faults.tie or plant is not take_any_token_at_the_next_position:

@@ -1,5 +1,6 @@
 """Every family and weight format in bfloat16, as published checkpoints run, on two threads."""
 
+import functools
 import shutil
 from types import SimpleNamespace
 
@@ -11,7 +12,7 @@ from splitserve import LLM, SamplingParams
 from splitserve.models.loader.source import find_model
 from splitserve.models.quantization.int8 import quantize
 from testkit.checkpoints import SMOLLM, VOCAB_SIZE, random_prompt
-from testkit.oracle import oracle
+from testkit.oracle import Oracle, oracle
 from tests.backends.compare import check_alone, check_together, tokens_for
 from tests.models.cases import MODELS, NATIVE, PACKED, WINDOW, values
 from tests.support.features import Case, Checker, cases, generate
@@ -25,13 +26,13 @@ def check_logits(model, twin):
     check_alone(divided, twin, "bfloat16", [2 * WINDOW, 7, 1])
 
 
-def check_features(model, twin, **options):
+def check_features(model, twin, load=oracle, **options):
     """`twin` has the weights that `model` stands for, in a form that transformers loads."""
     chosen = cases(twin)
     with LLM(model, mode="split", threads=2, max_num_batched_tokens=23, **options) as llm:
         assert llm.status().dtype == "bfloat16"
         results = generate(llm, chosen)
-    Checker(twin, "bfloat16").assert_all_right(chosen, results)
+    Checker(twin, "bfloat16", load).assert_all_right(chosen, results)
 
 
 def saved_in_bfloat16(original, folder):
@@ -111,9 +112,10 @@ def test_the_check_accepts_the_other_expert_only_where_two_nearly_tie(saved):
     ids=["int8", "awq", "gptq"],
 )
 def test_every_feature_is_right_on_quantised_real_weights(tmp_path, recipe):
-    original = find_model(SMOLLM).folder
+    original, load = find_model(SMOLLM).folder, functools.partial(Oracle, int8_activations=True)
     if recipe:
-        check_features(*pack_checkpoint(original, tmp_path, recipe))
+        check_features(*pack_checkpoint(original, tmp_path, recipe), load)
     else:
-        check_features(SMOLLM, rounded_to_int8(original, tmp_path / "twin"), quantization="int8")
+        twin = rounded_to_int8(original, tmp_path / "twin")
+        check_features(SMOLLM, twin, load, quantization="int8")
     shutil.rmtree(tmp_path)

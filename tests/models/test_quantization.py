@@ -14,7 +14,7 @@ from splitserve.models.loader.source import find_model
 from splitserve.models.loader.tensors import modules
 from splitserve.models.quantization.int8 import quantize
 from testkit.checkpoints import PROSE, SMOLLM, random_prompt
-from testkit.oracle import oracle
+from testkit.oracle import Oracle, oracle
 from tests.backends.compare import assert_right, check_alone, tokens_for
 from tests.models.cases import (
     BACK_ENDS,
@@ -133,9 +133,15 @@ def test_a_real_model_in_4_bits_matches_transformers_on_its_dequantised_weights(
     recipe = Recipe(group_size=64, act_order=True)
     model, twin = pack_checkpoint(find_model(SMOLLM).folder, tmp_path, recipe)
     prompt = oracle(twin).tokenizer.encode(PROSE)[:40]
-    for dtype in ("float32", "bfloat16"):
-        actual = Ranks(NATIVE, model, dtype, tp=2, pool_tokens=48).logits(prompt, [30, 9, 1])
-        assert_right(actual, twin, prompt, [30, 39, 40], dtype)
+    exact, rounded = (
+        Ranks(NATIVE, model, dtype, tp=2, pool_tokens=48).logits(prompt, [30, 9, 1])
+        for dtype in ("float32", "bfloat16")
+    )
+    assert_right(exact, twin, prompt, [30, 39, 40], "float32")
+    errors = (rounded - exact) - np.logaddexp.reduce(rounded, 1, keepdims=True)
+    errors += np.logaddexp.reduce(exact, 1, keepdims=True)
+    likeliest = np.take_along_axis(errors, exact.argsort()[:, -5:], 1)
+    assert np.abs(likeliest).max() < Oracle(twin, int8_activations=True).tolerance("bfloat16")
     shutil.rmtree(tmp_path)
 
 

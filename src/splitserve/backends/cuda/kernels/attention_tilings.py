@@ -68,6 +68,8 @@ def attention_tilings(
     if params.cache.quantization:  # codes are widened in registers, and on sm_80 by hand
         fewer = 4 if device.capability == 80 else 2
         prefill = replace(prefill, keys=dot_size(prefill.keys // fewer))
+    if device.capability == 89 and params.cache.quantization == "fp8":  # or it would spill
+        decode = replace(decode, keys=dot_size(decode.keys // 2))
     if rope_dim:  # a split's partial sums are as large as hundreds of its keys
         decode = replace(decode, programs_per_processor=2, fewest_keys=256)
     is_usual = dtype.itemsize == 2 and params.cache.head_dim in (64, 128) and prefill.rows == 128

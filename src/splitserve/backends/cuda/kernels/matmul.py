@@ -222,6 +222,8 @@ def tiling_for(
         outputs = max(64, 2048 // matrix.unit)
         if matrix.format and matrix.unit == 32 and dtype.itemsize == 2:
             outputs = 128  # or fetching scales would outweigh the work
+        if dtype.itemsize == 4 and outputs == 128:  # with fewer warps it would spill
+            return MatmulTiling(tokens, 256, 8, stages, 2)
         return MatmulTiling(tokens, outputs, 4, stages, 4)
     if tokens < _TOKEN_TILES[-1]:
         return MatmulTiling(tokens, 64, 4, stages, 2)
