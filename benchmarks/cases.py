@@ -88,7 +88,7 @@ def weight_bytes(model: ModelSpec, dtype: DType, expert_reads: float | None = No
 
     `expert_reads` counts the experts in use in all layers. By default they are those of one token.
     """
-    plain = msgspec.structs.replace(model, quantization=None, block_quantization=None)
+    plain = msgspec.structs.replace(model, quantization=None)
     whole = layers_bytes(plain, dtype) + head_bytes(plain, dtype)
     if (experts := model.experts) is None:
         return whole

@@ -1,6 +1,7 @@
 """Speculation against --no-speculation and against llama.cpp's, on chats that end by themselves.
 
-Systems take turns on each prompt, and no prompt is sent twice. Ours must all write the same text.
+Systems take turns on each prompt. Ours must all write the same text, and each request has a salt
+of its own, so that no earlier answer drafts for it.
 """
 
 import argparse

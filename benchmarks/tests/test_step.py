@@ -15,6 +15,11 @@ from splitserve.models.loader.source import find_model
 from testkit.checkpoints import SMOLLM, make_model
 
 
+def test_the_limits_count_block_quantised_weights_as_they_are_held():
+    plain, fp8 = (find_model(SMOLLM, quantization=each).spec for each in (None, "fp8"))
+    assert 0.5 < weight_bytes(fp8, "bfloat16") / weight_bytes(plain, "bfloat16") < 0.7
+
+
 def test_the_limits_count_smollms_matrices_and_kv():
     model = find_model(SMOLLM).spec
     matrices = 134_515_008 - 61 * 576  # its parameters, less those of its norms
